@@ -1,0 +1,1 @@
+"""The `rljob` command, also installed as `kubectl-rljob`."""

@@ -1,0 +1,3 @@
+from rljob_cli.app import main
+
+main()

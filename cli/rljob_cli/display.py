@@ -1,0 +1,83 @@
+"""A run's progress: a line for each step, and in a terminal a bar below them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Self
+
+from rich import progress as bars
+
+from rljob_api.base import Json
+from rljob_api.status import Progress
+from rljob_cli import terminal
+
+
+class Display:
+    def __init__(self, steps: int, folder: Path) -> None:
+        self._steps, self._metrics = steps, folder / "metrics.jsonl"
+        self._step: int | None = None
+        self._read_bytes = 0
+        self._shown_first = False
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description:<20}", markup=False),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeElapsedColumn(),
+            bars.TimeRemainingColumn(),
+            console=terminal.out,
+            transient=True,
+            speed_estimate_period=3600,
+            refresh_per_second=4,
+            disable=not terminal.out.is_terminal,
+        )
+        self._task = self._bar.add_task("Checking", total=steps)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def update(self, activity: str, progress: Progress | None, stopping: bool) -> None:
+        words = re.sub(r"(?<=.)([A-Z])", r" \1", activity).capitalize()
+        self._bar.update(self._task, description="Saving after this step; Ctrl-C again to quit" if stopping else words)
+        if progress is None:
+            return
+        if self._step is None or progress.step < self._step:
+            self._step, self._read_bytes = progress.step, 0
+            self._bar.reset(self._task, completed=progress.step)
+            if progress.step:
+                terminal.say(f"Resuming after step {progress.step}.")
+        if progress.evaluation and not self._shown_first:
+            self._shown_first = True
+            terminal.say(f"Held-out reward before training: {progress.evaluation.first.reward:.3f}")
+        if progress.step > self._step:
+            for line in self._lines_between(self._step, progress.step):
+                terminal.say(self._describe(line))
+            self._step = progress.step
+            self._bar.update(self._task, completed=progress.step)
+
+    def _lines_between(self, after: int, last: int) -> list[Json]:
+        lines = []
+        with self._metrics.open("rb") as file:
+            file.seek(self._read_bytes)
+            for text in file:
+                if not text.endswith(b"\n") or (line := json.loads(text))["step"] > last:
+                    break
+                self._read_bytes += len(text)
+                lines += [line] * (line["step"] > after)
+        return lines
+
+    def _describe(self, line: Json) -> str:
+        text = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}  reward {_figure(line['reward'])}  {line['seconds']:5.1f}s"
+        if line["faulted"]:
+            text += f"  faults {line['faulted']}"
+        if "evaluation" in line:
+            text += f"  held-out {_figure(line['evaluation']['reward'])}"
+        return text
+
+
+def _figure(value: float | None) -> str:
+    return " none" if value is None else f"{value:.3f}"

@@ -1,0 +1,130 @@
+"""`rljob run`: does on one machine what the operator does in a cluster."""
+
+import contextlib
+import fcntl
+import os
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rljob.driver import continuity
+from rljob.driver.attempt import finished_before
+from rljob.driver.workspace import Workspace
+from rljob.storage.checkpoints import CheckpointStore
+from rljob.storage.folder import RunFolder
+from rljob_api.errors import Failure, Refusal
+from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.manifest import RLJob
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Phase, Resolved, RLJobStatus, now
+from rljob_cli import terminal
+from rljob_cli.display import Display
+from rljob_cli.supervisor import DriverProcess
+
+
+def run(job: RLJob, file: Path, output: Path | None) -> None:
+    path = (output or Path("runs", f"{job.metadata.name}-{time.strftime('%Y%m%d-%H%M%S')}")).absolute()
+    folder, base = RunFolder(path, str(path)), file.absolute().parent
+    with Display(job.spec.steps, path) as display:
+        resolved = _preflight(job, base, folder)
+        folder.check_writable()
+        with _alone_in(path):
+            launch = Launch(name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base))
+            outcome = finished_before(folder, job.spec) or _attempts(launch, job.spec, resolved, folder, display)
+    _conclude(outcome, folder)
+
+
+def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
+    import torch
+
+    from rljob.driver import preflight
+    from rljob_cli.findings import headline
+
+    spec = job.spec
+    if spec.gpus > (present := torch.cuda.device_count()):
+        raise Refusal(
+            "NotEnoughGpus",
+            f"spec.trainer and spec.inference ask for {spec.gpus} GPUs in all, and torch sees {present} here. "
+            "Lower their gpus with --set, or use rljob submit.",
+        )
+    if idle := _only_for_clusters(spec):
+        terminal.notice(f"A local run does not use {', '.join(idle)}.")
+    record = folder.record()
+    earlier = record if CheckpointStore(folder).exist() else None
+    same_model = earlier and earlier.spec["model"]["name"] == spec.model.name
+    revision = earlier.resolved.revision if earlier and same_model else None
+    plan = preflight.check(spec, Workspace(base, local=True), terminal.notice, revision)
+    if earlier:
+        continuity.require_same_run(earlier, plan.record(job.metadata.name), spec, folder.uri)
+        if (saved := CheckpointStore(folder).summary()) and saved.latest.step > spec.steps:
+            raise Refusal("InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}.")
+    terminal.say(f"{headline(plan)}\nRun folder: {folder.path}")
+    return plan.resolved
+
+
+def _only_for_clusters(spec: RLJobSpec) -> list[str]:
+    written = spec.as_written()
+    fields = [f"spec.{name}" for name in ("storage", "pod", "driver") if name in written]
+    roles = ("trainer", "inference", "rollout")
+    return fields + [f"spec.{role}.{name}" for role in roles for name in ("resources", "pod") if name in written.get(role, {})]
+
+
+@contextlib.contextmanager
+def _alone_in(path: Path) -> Iterator[None]:
+    with (path / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refusal("FolderInUse", f"Another rljob run is using {path}. Choose another --output.") from None
+        yield
+
+
+def _attempts(launch: Launch, spec: RLJobSpec, resolved: Resolved, folder: RunFolder, display: Display) -> Outcome:
+    interrupts: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: interrupts.append(received))
+    for tries_left in range(spec.backoff_limit, -1, -1):
+        with DriverProcess(launch, resolved, folder.last_attempt() + 1) as driver:
+            outcome = _follow(driver, display, interrupts)
+        if outcome.result != Result.CRASHED or not tries_left or interrupts:
+            break
+        terminal.notice(f"{outcome.reason}: {outcome.message} Starting again.")
+    _record_end(folder, outcome)
+    return outcome
+
+
+def _follow(driver: DriverProcess, display: Display, interrupts: list[int]) -> Outcome:
+    running = False
+    while (outcome := driver.outcome()) is None:
+        if len(interrupts) > 1 or (interrupts and not running):
+            return Outcome(result=Result.STOPPED, reason="Stopped", message="Stopped without saving.")
+        if report := driver.sync(stop=bool(interrupts)):
+            running = report.running or report.activity in ("Learning", "SendingWeights")
+            display.update(report.activity, report.progress, stopping=bool(interrupts))
+    display.update("", outcome.progress, stopping=False)
+    return outcome
+
+
+def _record_end(folder: RunFolder, outcome: Outcome) -> None:
+    """A driver that was killed could not say so itself."""
+    folder.attempt = folder.last_attempt()
+    status = folder.status() or RLJobStatus()
+    if outcome.result != Result.DONE and folder.record() and (status.phase, status.reason) != (outcome.phase, outcome.reason):
+        with contextlib.suppress(OSError):
+            folder.write_status(status.in_phase(outcome.phase, outcome.reason, outcome.message, now()))
+
+
+def _conclude(outcome: Outcome, folder: RunFolder) -> None:
+    if outcome.result == Result.REFUSED:
+        raise Refusal(outcome.reason, outcome.message)
+    if outcome.phase == Phase.FAILED:
+        raise Failure(outcome.reason, f"{outcome.message}\nThe logs are in {folder.path / 'logs'}")
+    if outcome.phase == Phase.SUSPENDED:
+        terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
+        sys.exit(128 + signal.SIGINT)
+    evaluation = outcome.progress.evaluation if outcome.progress else None
+    change = f" Held-out reward went from {evaluation.first.reward:.3f} to {evaluation.last.reward:.3f}." if evaluation else ""
+    terminal.say(f"Succeeded.{change}\nThe trained model is in {os.path.join(folder.path, 'export')}", "green")

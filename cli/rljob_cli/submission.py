@@ -1,0 +1,112 @@
+"""`rljob submit`: creates the job, and gets its files to it. Run again, it finishes what was interrupted."""
+
+import base64
+import hashlib
+import secrets
+import tempfile
+import time
+from pathlib import Path
+from typing import IO
+
+from rljob_api import API_VERSION, KIND
+from rljob_api.base import Json
+from rljob_api.errors import Failure, Refusal
+from rljob_api.launch import FILES_ANNOTATION, FILES_ARCHIVE, JOB_UID_LABEL, ROLE_LABEL, Files
+from rljob_api.manifest import RLJob
+from rljob_api.status import Phase, RLJobStatus
+from rljob_cli import shipment, terminal
+from rljob_cli.cluster import Cluster
+
+CONFIG_MAP_BYTES = 1_000_000
+OPERATOR_SECONDS = 60
+UPLOAD_TRIES = 3
+
+
+def submit(job: RLJob, file: Path, cluster: Cluster) -> None:
+    name = job.metadata.name
+    with tempfile.TemporaryFile() as archive:
+        folder = shipment.pack(job.spec, file.absolute().parent, archive)
+        size = archive.tell()
+        archive.seek(0)
+        files = None if folder is None else Files(sha256=hashlib.file_digest(archive, "sha256").hexdigest(), folder=folder)
+        if files and size <= CONFIG_MAP_BYTES:
+            # Not named by its content: that of a job just deleted may still await collection.
+            files = files.but(config_map=f"{name[:200].rstrip('-.')}-files-{secrets.token_hex(4)}")
+        live, files = _create(job, files, cluster)
+        archive.seek(0)
+        if files and files.config_map:
+            cluster.ensure_config_map(_config_map(files.config_map, archive.read(), live))
+        elif files:
+            _upload(name, live["metadata"]["uid"], archive, size, cluster)
+    terminal.say(f"Follow it with: kubectl get rljob {name} -n {cluster.namespace} -w")
+
+
+def _create(job: RLJob, files: Files | None, cluster: Cluster) -> tuple[Json, Files | None]:
+    metadata = job.metadata.but(namespace=cluster.namespace).to_json()
+    metadata["annotations"].pop(FILES_ANNOTATION, None)
+    if files:
+        metadata["annotations"][FILES_ANNOTATION] = files.model_dump_json(exclude_none=True)
+    body = {"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": job.spec.as_written()}
+    name = job.metadata.name
+    if (live := cluster.job(name)) is None:
+        live = cluster.create_job(body)
+        terminal.say(f"rljob/{name} created")
+        return live, files
+
+    # A dry run under another name fills in the same defaults that the stored job has.
+    wanted = cluster.create_job(body | {"metadata": {"generateName": "rljob-"}}, dry_run=True)
+    annotation = live["metadata"].get("annotations", {}).get(FILES_ANNOTATION)
+    shipped = Files.model_validate_json(annotation) if annotation else None
+    if wanted["spec"] != live["spec"] or (files and files.sha256) != (shipped and shipped.sha256):
+        raise Refusal(
+            "AlreadyExists",
+            f"rljob/{name} exists with another spec or other files, and a job cannot be edited. "
+            f"Give this one a new name with --set metadata.name=NAME, or: kubectl delete rljob {name} -n {cluster.namespace}",
+        )
+    terminal.say(f"rljob/{name} unchanged")
+    return live, shipped
+
+
+def _config_map(name: str, archive: bytes, job: Json) -> Json:
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job["metadata"]["name"], "uid": job["metadata"]["uid"]}
+    return {
+        "metadata": {"name": name, "labels": {JOB_UID_LABEL: owner["uid"]}, "ownerReferences": [owner]},
+        "immutable": True,
+        "binaryData": {FILES_ARCHIVE: base64.b64encode(archive).decode()},
+    }
+
+
+def _upload(name: str, uid: str, archive: IO[bytes], size: int, cluster: Cluster) -> None:
+    """Through the preflight pod, which has the job's storage mounted and waits for this."""
+    for _ in range(UPLOAD_TRIES):
+        if (pod := _await_preflight(name, uid, cluster)) is None:
+            return
+        terminal.say(f"Uploading {size / 2**20:.1f} MiB into the job's storage")
+        archive.seek(0)
+        if not (problem := cluster.pipe(pod, ["python", "-m", "rljob.storage.receive", str(size)], archive)):
+            return
+        time.sleep(2)
+    raise Failure(
+        "UploadFailed",
+        f"The job's files could not be uploaded: {problem}\nThis needs the right to exec into pods. Submit again to retry.",
+    )
+
+
+def _await_preflight(name: str, uid: str, cluster: Cluster) -> str | None:
+    """The running preflight pod, or None if the job is already past it."""
+    started, shown = time.monotonic(), None
+    while True:
+        if (live := cluster.job(name)) is None or live["metadata"]["uid"] != uid:
+            raise Failure("Deleted", f"rljob/{name} was deleted before its files were uploaded.")
+        status = RLJobStatus.model_validate(live.get("status", {}))
+        if status.resolved:
+            return None
+        if status.phase == Phase.FAILED:
+            raise Failure(status.reason or "Failed", status.message or "")
+        if pod := cluster.running_pod(f"{JOB_UID_LABEL}={uid},{ROLE_LABEL}=preflight"):
+            return pod
+        if "status" not in live and time.monotonic() - started > OPERATOR_SECONDS:
+            raise Failure("NoOperator", f"No operator has taken up rljob/{name}. Once it runs, submit again to upload the files.")
+        if status.message and status.message != shown:
+            terminal.say(f"Waiting to upload the files. {(shown := status.message)}")
+        time.sleep(0.5)

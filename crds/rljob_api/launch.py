@@ -1,0 +1,115 @@
+"""What a preflight or driver is started with, and the last word that it leaves."""
+
+import errno
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from rljob_api import GROUP
+from rljob_api.base import Json, Matching, ObjectName, Record
+from rljob_api.errors import Failure, Refusal
+from rljob_api.status import Phase, Progress, Resolved, plain
+
+# Variables that start a preflight or driver.
+LAUNCH_FILE = "RLJOB_LAUNCH_FILE"
+ATTEMPT = "RLJOB_ATTEMPT"
+RESOLVED = "RLJOB_RESOLVED"
+SYNC_KEY = "RLJOB_SYNC_KEY"
+RAY_HEAD = "RLJOB_RAY_HEAD"
+POD_IP = "RLJOB_POD_IP"
+SYNC_SOCKET = "RLJOB_SYNC_SOCKET"
+OUTCOME_FILE = "RLJOB_OUTCOME_FILE"
+
+NO_USAGE_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+# Where things are in the preflight and driver pods.
+CONTAINER = "main"
+STORAGE_MOUNT = "/rljob/storage"
+CODE_MOUNT = "/rljob/code"
+FILES_MOUNT = "/rljob/files"
+TERMINATION_LOG = "/dev/termination-log"
+
+JOB_UID_LABEL = f"{GROUP}/job-uid"
+ROLE_LABEL = f"{GROUP}/role"
+FILES_ANNOTATION = f"{GROUP}/files"
+FILES_ARCHIVE = "files.tar.gz"
+
+# Kubernetes keeps this many bytes of a termination message.
+MAX_OUTCOME = 4096
+
+
+class Files(Record):
+    """The local files that `rljob submit` shipped, as its annotation on the job describes them."""
+
+    version: Literal[1] = 1
+    sha256: Annotated[str, Matching("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
+    folder: str
+    """The manifest's folder within the archive."""
+    config_map: ObjectName | None = None
+    """Holds the archive. Without one, it is uploaded into the run's folder."""
+
+
+class Launch(Record):
+    """A job as it was when it started, with the chart's defaults of that time."""
+
+    version: Literal[1] = 1
+    name: str
+    spec: Json
+    folder: str
+    """The run's folder, as the driver sees it."""
+    uri: str
+    """The same folder, as the user knows it."""
+    base: str | None = None
+    """Where relative paths start in a local run."""
+    files: Files | None = None
+    claim: str | None = None
+    """The claim that holds the folder."""
+
+
+class Result(StrEnum):
+    DONE = "Done"
+    REFUSED = "Refused"
+    """The user's input is at fault, so trying again cannot help."""
+    FAILED = "Failed"
+    """The run cannot go on, for a reason that would come back."""
+    CRASHED = "Crashed"
+    """Anything else. Another attempt may succeed."""
+    STOPPED = "Stopped"
+
+
+class Outcome(Record):
+    version: Literal[1] = 1
+    result: Result
+    reason: str
+    message: str = ""
+    progress: Progress | None = None
+    resolved: Resolved | None = None
+
+    @classmethod
+    def of_error(cls, error: Exception) -> Self:
+        if isinstance(error, Failure):
+            final = Result.REFUSED if isinstance(error, Refusal) else Result.FAILED
+            return cls(result=final if error.final else Result.CRASHED, reason=error.reason, message=error.message)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return cls(result=Result.CRASHED, reason="StorageFull", message=f"{error}. Free some space, or add more.")
+        return cls(result=Result.CRASHED, reason="DriverError", message=f"{type(error).__name__}: {error}")
+
+    @property
+    def phase(self) -> Phase:
+        """The job's phase, if no other attempt follows."""
+        return {Result.DONE: Phase.SUCCEEDED, Result.STOPPED: Phase.SUSPENDED}.get(self.result, Phase.FAILED)
+
+    @property
+    def exit_code(self) -> int:
+        return {Result.DONE: 0, Result.REFUSED: 2}.get(self.result, 1)
+
+    def encode(self) -> bytes:
+        """As JSON, with the message cut so that the whole fits a termination message."""
+        outcome = self.but(message=plain(self.message))
+        while len(data := outcome.model_dump_json(exclude_none=True).encode()) > MAX_OUTCOME and outcome.message:
+            outcome = outcome.but(message=outcome.message[: len(outcome.message) * 3 // 4])
+        return data

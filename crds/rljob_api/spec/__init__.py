@@ -1,0 +1,27 @@
+"""An RLJob's `spec`: what a user writes."""
+
+from rljob_api.spec.environments import Code, Dataset, Environment, Example, Reward
+from rljob_api.spec.job import RLJobSpec
+from rljob_api.spec.learning import Algorithm, Checkpoint, Evaluation, Model, Sampling
+from rljob_api.spec.pods import Driver, Inference, Pod, Resources, Storage, Trainer, Workers
+
+__all__ = [
+    "Algorithm",
+    "Checkpoint",
+    "Code",
+    "Dataset",
+    "Driver",
+    "Environment",
+    "Evaluation",
+    "Example",
+    "Inference",
+    "Model",
+    "Pod",
+    "RLJobSpec",
+    "Resources",
+    "Reward",
+    "Sampling",
+    "Storage",
+    "Trainer",
+    "Workers",
+]

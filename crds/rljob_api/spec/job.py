@@ -1,0 +1,126 @@
+"""The top of the spec, and the rules that span its parts."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rljob_api.base import Count, Duration, Rule, Settings
+from rljob_api.spec.environments import Code, Environment
+from rljob_api.spec.learning import Algorithm, Checkpoint, Evaluation, Model, Sampling
+from rljob_api.spec.pods import Driver, Inference, Pod, Storage, Trainer, Workers
+
+
+class Timeouts(Settings):
+    startup: Duration = "30m"
+    """How long each phase of the start may take, such as loading the model."""
+    step: Duration = "30m"
+    """How long sampling, training, evaluating or saving may go without progress."""
+
+
+class RLJobSpec(Settings):
+    """One reinforcement learning run."""
+
+    mode: Literal["train"] = "train"
+    """What the job does."""
+    steps: Count
+    """Training steps in all."""
+    seed: int = Field(0, ge=0, le=2**32 - 1)
+    """Decides the order of the tasks and every sample."""
+    model: Model
+    """The language model to train."""
+    environments: list[Environment] = Field(
+        min_length=1,
+        max_length=64,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    )
+    """The tasks and their rewards."""
+    algorithm: Algorithm = Field(default_factory=Algorithm)
+    """How the model learns."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    """How replies are sampled in training. The model's generation_config.json gives only its end tokens."""
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    """How the model is measured on held-out tasks."""
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    """When the run is saved."""
+    storage: Storage | None = None
+    """Where the run's folder is. By default where the chart says, else on a claim that is deleted with the job."""
+    code: Code | None = None
+    """Your Python modules, without building an image."""
+    trainer: Trainer = Field(default_factory=Trainer)
+    """The DeepSpeed ranks: one for each GPU, or for each pod without GPUs."""
+    inference: Inference = Field(default_factory=Inference)
+    """The engines that sample replies. If only the trainer has GPUs, one engine shares each of those."""
+    rollout: Workers = Field(default_factory=Workers)
+    """The workers that run episodes and rewards."""
+    driver: Driver = Field(default_factory=Driver)
+    """The preflight, driver and Ray head pods."""
+    pod: Pod = Field(default_factory=Pod)
+    """Settings for every pod of the job, merged over the chart's."""
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    """When an attempt counts as stalled, and is started again."""
+    backoff_limit: int = Field(3, ge=0, le=1000)
+    """How often a failed attempt is tried again. Evictions and preemptions do not count."""
+
+    rules = (
+        Rule(
+            "at sampling.temperature 0 a group's members are all alike, so nothing can be learned: use more than 0",
+            "!has(self.sampling) || !has(self.sampling.temperature) || self.sampling.temperature > 0.0",
+            lambda self: self.sampling.temperature > 0,
+        ),
+        Rule(
+            "with sampling.topK 1 a group's members are all alike, so nothing can be learned: use 2 or more",
+            "!has(self.sampling) || !has(self.sampling.topK) || self.sampling.topK > 1",
+            lambda self: self.sampling.top_k != 1,
+        ),
+        Rule(
+            "sampling.maxNewTokens leaves no room for a prompt within model.maxLength: lower it, or raise that",
+            "!has(self.sampling) || !has(self.sampling.maxNewTokens) || !has(self.model.maxLength)"
+            " || self.sampling.maxNewTokens < self.model.maxLength",
+            lambda self: self.model.max_length is None or (self.sampling.max_new_tokens or 0) < self.model.max_length,
+        ),
+        Rule(
+            "every environment has weight 0, so there is nothing to train on",
+            "self.environments.exists(e, e.weight > 0.0)",
+            lambda self: any(environment.weight > 0 for environment in self.environments),
+        ),
+        Rule(
+            "each environment needs a name of its own",
+            "self.environments.all(a, self.environments.exists_one(b, a.name == b.name))",
+            lambda self: len({environment.name for environment in self.environments}) == len(self.environments),
+        ),
+        Rule(
+            "inference.gpuMemoryUtilization applies only to a job with GPUs",
+            "!has(self.inference) || !has(self.inference.gpuMemoryUtilization) || self.inference.gpus > 0"
+            " || (has(self.trainer) && self.trainer.gpus > 0)",
+            lambda self: self.inference.gpu_memory_utilization is None or self.engines_have_gpus,
+        ),
+        Rule(
+            "without inference.gpus the engines share the trainer's pods: "
+            "set inference.gpus, or remove inference.replicas, resources and pod",
+            "!has(self.inference) || self.inference.gpus > 0 || !has(self.trainer) || self.trainer.gpus == 0"
+            " || (self.inference.replicas == 1 && !has(self.inference.resources) && !has(self.inference.pod))",
+            lambda self: (
+                not self.shares_gpus
+                or (self.inference.replicas == 1 and not {"resources", "pod"} & self.inference.model_fields_set)
+            ),
+        ),
+    )
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether the engines run in the trainer's pods, on its GPUs."""
+        return self.trainer.gpus > 0 and self.inference.gpus == 0
+
+    @property
+    def engines_have_gpus(self) -> bool:
+        return self.gpus > 0
+
+    @property
+    def gpus(self) -> int:
+        return self.trainer.replicas * self.trainer.gpus + self.inference.replicas * self.inference.gpus
+
+    @property
+    def engines(self) -> int:
+        if self.shares_gpus:
+            return self.trainer.ranks
+        return self.inference.replicas * max(self.inference.gpus // self.inference.tensor_parallel, 1)

@@ -1,0 +1,80 @@
+"""The model, and how it is sampled, trained, evaluated and saved."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator
+
+from rljob_api.base import DURATION, NOT_STORED, Count, Json, Rule, Settings, Text
+
+
+class Model(Settings):
+    name: Text
+    """A Hugging Face hub id, or a folder, with safetensors weights."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub. The run keeps to the commit that this names when it starts."""
+    max_length: Count | None = None
+    """The most tokens in a prompt and its reply together. By default the model's own limit, up to 8192."""
+    chat_template: Text | None = None
+    """A Jinja chat template to use in place of the tokenizer's."""
+    chat_template_args: Json = Field(default_factory=dict)
+    """Variables for the chat template, such as enable_thinking."""
+    trust_remote_code: bool = False
+    """Whether to run Python code that comes with the model."""
+
+
+class Algorithm(Settings):
+    name: Literal["grpo"] = Field("grpo", json_schema_extra=NOT_STORED)
+    """The algorithm."""
+    learning_rate: float = Field(1e-6, gt=0, json_schema_extra=NOT_STORED)
+    """AdamW's learning rate."""
+    group_size: int = Field(8, ge=1, le=4096, json_schema_extra=NOT_STORED)
+    """Replies sampled for each task. They are compared with each other."""
+    groups_per_step: int = Field(16, ge=1, le=65536, json_schema_extra=NOT_STORED)
+    """Tasks in one training step."""
+
+    rules = (
+        Rule(
+            "with a groupSize of 1 every advantage would be zero, as a reply is compared with its group: use 2 or more",
+            "!has(self.groupSize) || self.groupSize > 1",
+            lambda self: self.group_size > 1,
+        ),
+    )
+
+
+class Sampling(Settings):
+    temperature: float = Field(1.0, ge=0, json_schema_extra=NOT_STORED)
+    """0 takes the likeliest token. By default 1 in training and 0 in evaluation."""
+    max_new_tokens: Count | None = None
+    """The most tokens in a reply. By default half of model.maxLength, up to 1024."""
+    top_k: Count | None = None
+    """Sample only among this many likeliest tokens. By default among all."""
+    top_p: float = Field(1.0, gt=0, le=1, json_schema_extra=NOT_STORED)
+    """Sample only among the likeliest tokens that together have this probability."""
+    stop: list[Text] = Field(default_factory=list, max_length=32)
+    """Strings that end a reply. They are kept in it."""
+
+
+class Evaluation(Settings):
+    every: Count | None = None
+    """Steps between evaluations. One always runs before the first step, and one after the last."""
+    episodes: int = Field(128, ge=0, le=1_000_000, json_schema_extra=NOT_STORED)
+    """The most held-out tasks to evaluate in each environment. 0 turns evaluation off."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    """How evaluation samples, where that differs from training."""
+
+
+def _check_interval(value: Any) -> int | str:
+    if isinstance(value, str):
+        return DURATION.check(value)
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{value!r} is neither a number of steps nor a duration such as 30m")
+    return value
+
+
+class Checkpoint(Settings):
+    every: Annotated[int | str, PlainValidator(_check_interval, json_schema_input_type=int | str)] = Field(
+        "30m", json_schema_extra={"pattern": DURATION.pattern, "minimum": 1}
+    )
+    """Steps or time between checkpoints. The last step is always saved, and so is the best evaluation."""
+    keep: Count = 2
+    """How many of the newest checkpoints to keep, beside the best."""

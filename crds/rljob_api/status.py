@@ -1,0 +1,214 @@
+"""An RLJob's `status`. A run folder's status.json holds the same object."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Literal, Self
+
+from pydantic import Field
+
+from rljob_api.base import Record
+
+MAX_MESSAGE = 1024
+
+
+def now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+def plain(text: str, limit: int = MAX_MESSAGE) -> str:
+    """Text that is safe to show in a terminal: bounded, and without control characters."""
+    text = "".join(character if character.isprintable() or character == "\n" else " " for character in text[: limit + 1])
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    PREFLIGHT = "Preflight"
+    QUEUED = "Queued"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Score(Record):
+    step: int
+    """The step after which it ran. 0 is before training."""
+    reward: float = Field(allow_inf_nan=False)
+    """The mean reward of the scored episodes."""
+    scored: int
+    """Episodes that got a reward."""
+    faulted: int
+    """Episodes left out because of a fault."""
+
+
+class Evaluations(Record):
+    first: Score
+    """The evaluation before training."""
+    last: Score
+    """The newest evaluation."""
+    best: Score
+    """The evaluation with the highest reward; the earliest of equals."""
+
+    def after(self, score: Score) -> Self:
+        return self.but(last=score, best=score if score.reward > self.best.reward else self.best)
+
+
+class Saved(Record):
+    step: int
+    """The last step in it."""
+    uri: str = Field(max_length=4096)
+    """Where it is: a path, or pvc://CLAIM/PATH."""
+
+
+class Checkpoints(Record):
+    latest: Saved
+    """The newest checkpoint."""
+    best: Saved | None = None
+    """The checkpoint with the highest held-out reward."""
+
+
+class Progress(Record):
+    """What the driver knows of a run."""
+
+    step: int = 0
+    """The last finished step."""
+    last_step_time: datetime | None = None
+    """When that step finished."""
+    reward: float | None = Field(None, allow_inf_nan=False)
+    """That step's mean episode reward."""
+    evaluation: Evaluations | None = None
+    """Rewards on held-out tasks."""
+    checkpoint: Checkpoints | None = None
+    """What is saved."""
+    export: str | None = Field(None, max_length=4096)
+    """Where the trained model is, once the job has succeeded: a path, or pvc://CLAIM/PATH."""
+
+
+class Resolved(Record):
+    """What the preflight decided and saw. Every attempt keeps to it."""
+
+    engine: Literal["vllm", "transformers"]
+    """The inference engine."""
+    zero: int
+    """The ZeRO stage."""
+    max_length: int
+    """The most tokens in a prompt and its reply."""
+    max_new_tokens: int
+    """The most tokens in a reply."""
+    parameters: int
+    """The size of the model."""
+    revision: str | None = None
+    """The model's commit on the hub."""
+    model_digest: str
+    """A fingerprint of the model's files."""
+    code_digest: str | None = None
+    """A fingerprint of the code."""
+    data_digests: list[str]
+    """A fingerprint of each environment's tasks."""
+    image: str | None = None
+    """The digest of the image that the preflight ran in, if its registry gave one."""
+
+
+class Ending(Record):
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, in a sentence."""
+
+
+class Attempt(Record):
+    """The operator's notes on the current try, at the preflight or at training."""
+
+    number: int = 1
+    """Counts from 1, and again from 1 once the preflight has passed."""
+    failures: int = 0
+    """Earlier tries that count against backoffLimit."""
+    not_before: datetime | None = None
+    """When this try may start, after a failed one."""
+    previous: Ending | None = None
+    """How the try before this one ended."""
+    pod_uid: str | None = None
+    """The preflight or driver pod, once it has been seen."""
+    cluster_uid: str | None = None
+    """The RayCluster, once it has been seen."""
+    head_uid: str | None = None
+    """The Ray head pod that the driver was started with."""
+
+
+class Summary(Record):
+    step: str
+    """The step out of the total."""
+    reward: str | None = None
+    """The reward, rounded."""
+
+
+class Condition(Record):
+    type: str
+    """Complete, Failed or Durable."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str = ""
+    """Why, in a sentence."""
+    last_transition_time: datetime
+    """When its status last changed."""
+
+
+class RLJobStatus(Progress):
+    """Where the run stands."""
+
+    phase: Phase = Phase.PENDING
+    """Running means that steps advance. Succeeded means that the last step is trained and saved."""
+    reason: str | None = None
+    """Why the job is in this phase, in one word."""
+    message: str | None = None
+    """The cause, and what to do about it."""
+    restarts: int = 0
+    """Attempts after the first."""
+    summary: Summary | None = None
+    """Figures as kubectl get shows them."""
+    start_time: datetime | None = None
+    """When the job was first seen."""
+    completion_time: datetime | None = None
+    """When it succeeded or failed."""
+    resolved: Resolved | None = None
+    """What the preflight decided and saw. Every attempt keeps to it."""
+    attempt: Attempt | None = None
+    """The operator's notes on the current try."""
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """For kubectl wait."""
+    observed_generation: int | None = None
+    """The generation of the spec that this status is about."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    def with_progress(self, progress: Progress, steps: int) -> Self:
+        reward = None if progress.reward is None else f"{progress.reward:.3f}"
+        fields = {name: getattr(progress, name) for name in Progress.model_fields}
+        return self.but(**fields, summary=Summary(step=f"{progress.step}/{steps}", reward=reward))
+
+    def with_condition(self, kind: str, holds: bool, reason: str, message: str, at: datetime) -> Self:
+        new = Condition(
+            type=kind, status="True" if holds else "False", reason=reason, message=message, last_transition_time=at
+        )
+        conditions = {condition.type: condition for condition in self.conditions}
+        if (old := conditions.get(kind)) and old.status == new.status:
+            new = new.but(last_transition_time=old.last_transition_time)
+        return self.but(conditions=list({**conditions, kind: new}.values()))
+
+    def in_phase(self, phase: Phase, reason: str | None, message: str | None, at: datetime) -> Self:
+        status = self.but(phase=phase, reason=reason and plain(reason, 63), message=plain(message) if message else None)
+        if not status.finished:
+            return status
+        kind = "Complete" if phase == Phase.SUCCEEDED else "Failed"
+        status = status.with_condition(kind, True, status.reason or kind, status.message or "", at)
+        return status.but(completion_time=at)

@@ -1,0 +1,29 @@
+{{- define "rljob.name" -}}
+{{ .Release.Name | trunc 50 | trimSuffix "-" }}-operator
+{{- end }}
+
+{{- define "rljob.selector" -}}
+app.kubernetes.io/name: rljob-operator
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "rljob.labels" -}}
+{{ include "rljob.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes a list: the context, and "operator" or "workload". */}}
+{{- define "rljob.image" -}}
+{{- $root := first . -}}
+{{ $root.Values.registry | default "localhost" | trimSuffix "/" }}/rljob-{{ last . }}:{{ $root.Chart.AppVersion }}
+{{- end }}
+
+{{- define "rljob.defaults" -}}
+{{- $defaults := deepCopy .Values.defaults -}}
+{{- $image := dict "image" (include "rljob.image" (list . "workload")) -}}
+{{- $_ := set $defaults "pod" (merge ($defaults.pod | default dict) $image) -}}
+{{- if not $defaults.storage }}{{ $_ := unset $defaults "storage" }}{{ end -}}
+{{/* Kubernetes would expand $(NAME) here, and not in the job's pods. */}}
+{{- toJson $defaults | replace "$" "$$" -}}
+{{- end }}

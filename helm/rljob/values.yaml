@@ -1,0 +1,25 @@
+# Where images/build put the two images, such as registry.example.com/team.
+# Leave it empty for images that were loaded into the nodes, as with kind.
+registry: ""
+
+operator:
+  # By default REGISTRY/rljob-operator:VERSION.
+  image: ""
+  imagePullSecrets: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+  env: []
+  volumes: []
+  volumeMounts: []
+
+# For every job. A job keeps the defaults that it started with.
+defaults:
+  # As an RLJob's spec.pod, which is merged over this. The image is by default REGISTRY/rljob-workload:VERSION.
+  pod: {}
+  # As an RLJob's spec.storage, for jobs that name none. The claim must exist in each job's namespace.
+  storage: {}
+  # With neither, a job gets a claim of this size from the default StorageClass. It is deleted with the job.
+  claimSize: 20Gi

@@ -1,0 +1,73 @@
+"""What the operator's pod runs: python -m rljob_operator."""
+
+import asyncio
+import base64
+import json
+import logging
+import os
+import secrets
+import sys
+from functools import partial
+
+import kopf
+import prometheus_client
+from kubernetes.aio import config
+
+from rljob_api.errors import Refusal, validate
+from rljob_api.status import Phase
+from rljob_operator import metrics
+from rljob_operator.controller import Controller
+from rljob_operator.kube import Kube
+from rljob_operator.resources.launch import Defaults
+from rljob_operator.watch import handlers
+from rljob_operator.watch.queue import WorkQueue
+from rljob_operator.watch.store import Store
+
+WORKERS = 16
+METRICS_PORT, HEALTH_PORT = 8080, 8081
+
+
+async def main(defaults: Defaults) -> None:
+    config.load_incluster_config()
+    kube, store, queue = Kube(), Store(), WorkQueue()
+    key = await _operator_key(kube, os.environ["RLJOB_NAMESPACE"], os.environ["RLJOB_KEY_SECRET"])
+    controller = Controller(kube, store, queue, defaults, key)
+    for phase in Phase:
+        metrics.JOBS.labels(phase).set_function(partial(_count, store, phase))
+    prometheus_client.start_http_server(METRICS_PORT)
+    workers = [asyncio.create_task(queue.work(controller.reconcile)) for _ in range(WORKERS)]
+    try:
+        await kopf.operator(
+            registry=handlers.registry(store, queue),
+            settings=handlers.settings(),
+            standalone=True,
+            clusterwide=True,
+            liveness_endpoint=f"http://0.0.0.0:{HEALTH_PORT}/healthz",
+        )
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await kube.close()
+
+
+async def _operator_key(kube: Kube, namespace: str, name: str) -> str:
+    """Made once and kept, so that a new operator can still talk to the drivers that an old one started."""
+    metadata = {"name": name, "namespace": namespace}
+    await kube.ensure({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": secrets.token_hex(32)}})
+    secret = await kube.get("Secret", namespace, name)
+    assert secret
+    return base64.b64decode(secret["data"]["key"]).decode()
+
+
+def _count(store: Store, phase: Phase) -> int:
+    return sum(job.get("status", {}).get("phase", Phase.PENDING) == phase for job in list(store.jobs.values()))
+
+
+if __name__ == "__main__":
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)-7s %(message)s")
+    logging.getLogger("rljob_operator").setLevel(logging.INFO)
+    try:
+        chart_defaults = validate(Defaults, json.loads(os.environ["RLJOB_DEFAULTS"]), "defaults")
+    except Refusal as refusal:
+        sys.exit(f"The chart's values are not valid. {refusal}")
+    asyncio.run(main(chart_defaults))

@@ -1,0 +1,168 @@
+"""Reads what exists, has `decide` say what should follow, and applies that with at most one status write."""
+
+import logging
+from dataclasses import dataclass
+
+from rljob_api import sync
+from rljob_api.base import Json
+from rljob_api.errors import Refusal, validate
+from rljob_api.launch import JOB_UID_LABEL, Launch
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import RLJobStatus, now
+from rljob_operator import metrics
+from rljob_operator.kube import ApiError, Kube
+from rljob_operator.reconcile.decide import decide
+from rljob_operator.reconcile.decision import Decision
+from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Cluster, Observed, Pod
+from rljob_operator.resources import cluster, keys, launch, pods
+from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.template import Blueprint
+from rljob_operator.watch import links
+from rljob_operator.watch.queue import WorkQueue
+from rljob_operator.watch.store import Key, Store
+
+log = logging.getLogger(__name__)
+DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+
+
+@dataclass
+class Memory:
+    """What is kept of a job between looks. All of it can be found again after a restart."""
+
+    launch: Launch | None = None
+    spec: RLJobSpec | None = None
+    link: links.Link | None = None
+    obstacle: Cause | None = None
+    rejection: Cause | None = None
+
+
+class Controller:
+    def __init__(self, kube: Kube, store: Store, queue: WorkQueue, defaults: launch.Defaults, key: str) -> None:
+        self._kube, self._store, self._queue, self._defaults, self._key = kube, store, queue, defaults, key
+        self._memories: dict[Key, Memory] = {}
+
+    async def reconcile(self, key: Key) -> None:
+        job = self._store.jobs.get(key)
+        if job is None or "deletionTimestamp" in job["metadata"]:
+            self._forget(key)
+            return
+        ref, memory = JobRef.of(job), self._memories.setdefault(key, Memory())
+        status = RLJobStatus.model_validate(job.get("status", {}))
+        if not status.finished and memory.spec is None:
+            await self._load_launch(job, memory)
+
+        decision = decide(memory.spec, status, self._observe(key, ref, memory), now())
+        if decision.rests_on_absence:
+            await self._read_children(key, ref)
+            decision = decide(memory.spec, status, self._observe(key, ref, memory), now())
+        if not await self._write_status(key, job, status, decision.status):
+            return
+        await self._apply(key, ref, memory, decision)
+        if decision.status.finished:
+            self._forget(key)
+        elif decision.wake_in is not None:
+            self._queue.add_after(key, decision.wake_in)
+
+    def _observe(self, key: Key, ref: JobRef, memory: Memory) -> Observed:
+        children, claim = self._store.children(key), memory.launch.claim if memory.launch else None
+        # Anyone can copy a label, so only what the job owns counts as its own.
+        return Observed(
+            pods=tuple(each for each in children if isinstance(each, Pod) and (each.role not in OWN_ROLES or each.owner == ref.uid)),
+            clusters=tuple(each for each in children if isinstance(each, Cluster) and each.owner == ref.uid),
+            contact=memory.link.contact if memory.link else None,
+            obstacle=memory.obstacle,
+            rejection=memory.rejection,
+            claim=claim,
+            owns_claim=claim == ref.name_of("storage"),
+        )
+
+    async def _read_children(self, key: Key, ref: JobRef) -> None:
+        selector = f"{JOB_UID_LABEL}={ref.uid}"
+        live_pods = [Pod.of(each) for each in await self._kube.list("Pod", ref.namespace, selector)]
+        clusters = [Cluster.of(each) for each in await self._kube.list("RayCluster", ref.namespace, selector)]
+        self._store.replace_children(key, [*live_pods, *clusters])
+
+    async def _load_launch(self, job: Json, memory: Memory) -> None:
+        ref = JobRef.of(job)
+        try:
+            if stored := await self._kube.get("ConfigMap", ref.namespace, ref.name_of("launch")):
+                found = Launch.model_validate_json(stored["data"][launch.LAUNCH_KEY])
+            else:
+                classes = [] if launch.names_storage(job, self._defaults) else await self._kube.list("StorageClass")
+                has_default = any(each["metadata"].get("annotations", {}).get(DEFAULT_CLASS) == "true" for each in classes)
+                found = launch.launch_of(job, self._defaults, has_default)
+            memory.launch, memory.spec, memory.obstacle = found, validate(RLJobSpec, found.spec, "spec"), None
+        except Refusal as refusal:
+            memory.rejection = Cause(refusal.reason, refusal.message)
+        except ApiError as error:
+            _note_refusal(memory, error)
+
+    async def _write_status(self, key: Key, job: Json, old: RLJobStatus, new: RLJobStatus) -> bool:
+        new = new.but(observed_generation=job["metadata"]["generation"])
+        if new == old:
+            return True
+        if written := await self._kube.write_status(job, new.to_json()):
+            metrics.STATUS_WRITES.inc()
+            if key in self._store.jobs:
+                self._store.note_job(written)
+            if (new.phase, new.reason) != (old.phase, old.reason):
+                log.info("%s/%s: %s %s %s", key[0], job["metadata"]["name"], new.phase, new.reason or "", ascii(new.message or "")[1:-1])
+            return True
+        live = await self._kube.get("RLJob", key[0], job["metadata"]["name"])
+        if live and live["metadata"]["uid"] == key[1]:
+            self._store.note_job(live)
+        else:
+            self._store.forget(key)
+        self._queue.add(key)
+        return False
+
+    async def _apply(self, key: Key, ref: JobRef, memory: Memory, decision: Decision) -> None:
+        self._link(key, ref, memory, decision.sync_with)
+        for pod in decision.stop:
+            await self._kube.stop_pod(ref.namespace, pod.name, pod.uid)
+        for child in decision.delete:
+            await self._kube.delete("Pod" if isinstance(child, Pod) else "RayCluster", ref.namespace, child.name, child.uid)
+        before = (memory.obstacle, memory.rejection)
+        if decision.create:
+            try:
+                for body in self._objects(ref, memory, decision):
+                    await self._kube.ensure(body)
+                memory.obstacle = None
+            except ApiError as error:
+                _note_refusal(memory, error)
+        if (memory.obstacle, memory.rejection) != before:
+            self._queue.add_after(key, 1)
+
+    def _objects(self, ref: JobRef, memory: Memory, decision: Decision) -> list[Json]:
+        assert memory.spec and memory.launch and decision.status.attempt
+        plan = Blueprint(ref, memory.spec, memory.launch, decision.status.attempt.number, decision.status.resolved)
+        if decision.head and decision.head.address:
+            return [pods.driver(plan, decision.head.address)]
+        settings = launch.config_map(ref, memory.launch)
+        if decision.create == "cluster":
+            return [settings, keys.secret(plan, self._key), cluster.ray_cluster(plan)]
+        owns_claim = memory.launch.claim == ref.name_of("storage")
+        return [settings, *[launch.owned_claim(ref, self._defaults.claim_size)] * owns_claim, pods.preflight(plan)]
+
+    def _link(self, key: Key, ref: JobRef, memory: Memory, driver: Pod | None) -> None:
+        if memory.link and memory.link.pod_uid != (driver and driver.uid):
+            memory.link.close()
+            memory.link = None
+        if driver and driver.address and not memory.link:
+            sync_key = sync.derive_key(self._key, "sync", ref.uid, driver.attempt)
+            memory.link = links.Link(driver.uid, links.url_of(driver.address), sync_key, lambda: self._queue.add(key))
+
+    def _forget(self, key: Key) -> None:
+        if (memory := self._memories.pop(key, None)) and memory.link:
+            memory.link.close()
+
+
+def _note_refusal(memory: Memory, error: ApiError) -> None:
+    if error.status == 404 and error.kind == "RayCluster":
+        memory.obstacle = Cause("KubeRayMissing", "This cluster has no KubeRay. Install its operator, and the job goes on.")
+    elif error.status in (400, 422):
+        memory.rejection = Cause("InvalidSpec", f"The job's pod settings make an invalid {error.kind}: {error.message}")
+    elif error.status == 403:
+        memory.obstacle = Cause("Forbidden", error.message)
+    else:
+        raise error

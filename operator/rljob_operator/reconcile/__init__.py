@@ -1,0 +1,1 @@
+"""Pure decisions: from what exists to the next status and what to change."""

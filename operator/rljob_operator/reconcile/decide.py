@@ -1,0 +1,70 @@
+"""One pure function from a job and what exists to its next status and the changes to make."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Attempt, Phase, RLJobStatus
+from rljob_operator.reconcile import stages
+from rljob_operator.reconcile.decision import Decision
+from rljob_operator.reconcile.observed import OWN_ROLES, Cluster, Observed, Pod
+
+KEPT_PODS = 3
+RECHECK_SECONDS = 30
+
+
+def decide(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
+    """`spec` is None if the job has no usable launch; `seen` then says why."""
+    decision = Decision(status) if status.finished else _advance(spec, status, seen, now)
+    if not decision.status.finished and decision.wake_in is None:
+        decision = replace(decision, wake_in=RECHECK_SECONDS)
+    return _tidy(decision, seen)
+
+
+def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
+    attempt = status.attempt or Attempt()
+    status = status.but(start_time=status.start_time or now, attempt=attempt)
+    if seen.rejection:
+        return Decision(status.in_phase(Phase.FAILED, seen.rejection.reason, seen.rejection.message, now))
+    if spec is None:
+        assert seen.obstacle
+        return Decision(status.in_phase(status.phase, seen.obstacle.reason, seen.obstacle.message, now))
+    status = _with_durability(status.with_progress(status, spec.steps), seen, now)
+    if attempt.not_before and now < attempt.not_before:
+        return Decision(status, wake_in=(attempt.not_before - now).total_seconds())
+    stage = stages.training if status.resolved else stages.preflight
+    return stage(stages.Look(spec, status, attempt, seen, now))
+
+
+def _with_durability(status: RLJobStatus, seen: Observed, now: datetime) -> RLJobStatus:
+    if seen.claim is None:
+        message = "Nothing is saved: there is no spec.storage, no default in the chart, and no default StorageClass."
+        return status.with_condition("Durable", False, "NoStorage", message, now)
+    if seen.owns_claim:
+        message = f"The run is on the claim {seen.claim}, which is deleted with the job."
+        return status.with_condition("Durable", True, "OwnedClaim", message, now)
+    return status.with_condition("Durable", True, "NamedClaim", f"The run is on the claim {seen.claim}.", now)
+
+
+def _tidy(decision: Decision, seen: Observed) -> Decision:
+    """Ends whatever is not of the current attempt. The newest preflight and driver pods stay, for their logs."""
+    status = decision.status
+    number = 0 if status.finished or status.attempt is None else status.attempt.number
+    role = "driver" if status.resolved else "preflight"
+    delete: list[Pod | Cluster] = [each for each in seen.clusters if _is_past(each, number, status) and not each.deleted]
+    stop = []
+    for kind in OWN_ROLES:
+        pods = sorted((pod for pod in seen.pods if pod.role == kind and not pod.deleted), key=lambda pod: -pod.attempt)
+        for age, pod in enumerate(pods):
+            if kind == role and not _is_past(pod, number, status):
+                continue
+            if age >= KEPT_PODS or not (pod.exit or pod.running_since):
+                delete.append(pod)
+            elif not pod.exit and not pod.stopping:
+                stop.append(pod)
+    return replace(decision, stop=tuple(stop), delete=tuple(delete))
+
+
+def _is_past(child: Pod | Cluster, number: int, status: RLJobStatus) -> bool:
+    """A child of a later attempt than the status knows means that the status is stale, and is left alone."""
+    return status.finished or child.attempt < number

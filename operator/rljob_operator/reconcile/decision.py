@@ -1,0 +1,24 @@
+"""The result of one look at a job."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rljob_api.status import RLJobStatus
+from rljob_operator.reconcile.observed import Cluster, Pod
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The status is written first, and nothing else is done unless that write succeeds."""
+
+    status: RLJobStatus
+    create: Literal["preflight", "cluster", "driver"] | None = None
+    head: Pod | None = None
+    """What a new driver joins."""
+    sync_with: Pod | None = None
+    stop: tuple[Pod, ...] = ()
+    """Pods to end in a way that keeps their logs."""
+    delete: tuple[Pod | Cluster, ...] = ()
+    rests_on_absence: bool = False
+    """A cache may only be late, so this must be decided again from a live read."""
+    wake_in: float | None = None

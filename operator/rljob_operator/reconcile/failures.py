@@ -1,0 +1,65 @@
+"""Who is to blame for the end of an attempt, and whether another follows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from rljob_api.launch import Result
+from rljob_api.status import Attempt, Ending, Phase, RLJobStatus, plain
+from rljob_operator.reconcile.observed import Pod
+
+FIRST_DELAY, LONGEST_DELAY = 5, 300
+
+
+@dataclass(frozen=True)
+class Loss:
+    reason: str
+    message: str
+    final: bool = False
+    free: bool = False
+    """It does not count against backoffLimit."""
+
+
+def blame(own: Pod | None, ray_pods: Sequence[Pod] = ()) -> Loss | None:
+    """`own` is the preflight or driver. Unless it blames the user, its error may only follow from another pod's end."""
+    outcome = own.outcome if own else None
+    if outcome and outcome.result in (Result.REFUSED, Result.FAILED):
+        return Loss(outcome.reason, outcome.message, final=True)
+    ended = [pod for pod in (own, *ray_pods) if pod and (pod.exit or pod.deleted)]
+    for pod in ended:
+        if pod.disruption is not None:
+            return Loss("Disrupted", f"The cluster took the {pod.role} pod {pod.name} away. {pod.disruption}", free=True)
+    for pod in ended:
+        if pod.exit and pod.exit.reason == "OOMKilled":
+            field = "driver" if pod.role in ("preflight", "head") else pod.role
+            return Loss("OutOfMemory", f"The pod {pod.name} ran out of memory. Raise spec.{field}.resources.")
+    for pod in ended:
+        if not (outcome and pod is own):
+            return _pod_lost(pod)
+    return Loss(outcome.reason, outcome.message) if outcome else None
+
+
+def _pod_lost(pod: Pod) -> Loss:
+    # A pod that is deleted is sent SIGTERM, and then SIGKILL.
+    if pod.exit is None or (pod.deleted and pod.exit.code in (None, 0, 137, 143)):
+        return Loss("PodDeleted", f"The {pod.role} pod {pod.name} was deleted.")
+    last_words = (pod.exit.message.strip().splitlines() or [pod.exit.reason])[-1]
+    if pod.role == "preflight" and ("No module named 'rljob'" in last_words or pod.exit.reason == "StartError"):
+        return Loss("WrongImage", f"The image in spec.pod.image cannot run `python -m rljob.driver`: {last_words}", final=True)
+    code = "" if pod.exit.code is None else f" with code {pod.exit.code}"
+    return Loss("PodFailed", f"The {pod.role} pod {pod.name} ended{code}: {last_words}")
+
+
+def after_loss(status: RLJobStatus, attempt: Attempt, loss: Loss, backoff_limit: int, now: datetime) -> RLJobStatus:
+    failures = attempt.failures + (not loss.free)
+    if loss.final or failures > backoff_limit:
+        tries = "" if loss.final or failures == 1 else f" ({failures} tries failed, which is past spec.backoffLimit.)"
+        return status.in_phase(Phase.FAILED, loss.reason, loss.message + tries, now)
+    delay = FIRST_DELAY if loss.free else min(FIRST_DELAY * 2**failures, LONGEST_DELAY)
+    previous = Ending(reason=plain(loss.reason, 63), message=plain(loss.message))
+    following = Attempt(
+        number=attempt.number + 1, failures=failures, not_before=now + timedelta(seconds=delay), previous=previous
+    )
+    if status.resolved is None:
+        return status.but(attempt=following).in_phase(Phase.PREFLIGHT, loss.reason, loss.message, now)
+    return status.but(attempt=following, restarts=attempt.number).in_phase(Phase.RESTARTING, loss.reason, loss.message, now)

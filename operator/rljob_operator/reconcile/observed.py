@@ -1,0 +1,174 @@
+"""What a decision may know, boiled down from Kubernetes' objects."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
+
+from rljob_api.base import Json
+from rljob_api.launch import CONTAINER, ROLE_LABEL, Outcome
+from rljob_api.sync import Report
+from rljob_operator.resources.names import ATTEMPT_LABEL
+
+IMAGE_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+START_TROUBLE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+OWN_ROLES = ("preflight", "driver")
+
+
+@dataclass(frozen=True)
+class Cause:
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int | None
+    reason: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    uid: str
+    role: str
+    attempt: int
+    owner: str | None = None
+    deleted: bool = False
+    scheduled: bool = True
+    address: str | None = None
+    running_since: datetime | None = None
+    trouble: Cause | None = None
+    """Why it cannot start."""
+    exit: Exit | None = None
+    disruption: str | None = None
+    """How the cluster took it away."""
+    stopping: bool = False
+    image_digest: str | None = None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Its last word, if it left one."""
+        try:
+            return Outcome.model_validate_json(self.exit.message) if self.exit else None
+        except ValueError:
+            return None
+
+    @classmethod
+    def of(cls, pod: Json, gone: bool = False) -> Self:
+        metadata, status = pod["metadata"], pod.get("status", {})
+        role = metadata["labels"].get(ROLE_LABEL, "")
+        conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
+        main: Json = next((each for each in status.get("containerStatuses", []) if each["name"] == CONTAINER), {})
+        started = main.get("state", {}).get("running", {}).get("startedAt")
+        disruption = conditions.get("DisruptionTarget", {})
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            role=role,
+            attempt=_attempt(metadata),
+            owner=_owner(metadata),
+            deleted=gone or "deletionTimestamp" in metadata,
+            scheduled=bool(pod["spec"].get("nodeName")),
+            address=status.get("podIP"),
+            running_since=datetime.fromisoformat(started) if started else None,
+            trouble=_trouble(role, pod, conditions),
+            exit=_exit(status, main),
+            disruption=disruption.get("message", "") if disruption.get("status") == "True" else None,
+            stopping=pod["spec"].get("activeDeadlineSeconds") == 1,
+            image_digest=_image_digest(main),
+        )
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    uid: str
+    attempt: int
+    owner: str | None = None
+    deleted: bool = False
+    created: datetime | None = None
+    failure: str | None = None
+    """Why KubeRay cannot make its pods."""
+
+    @classmethod
+    def of(cls, cluster: Json, gone: bool = False) -> Self:
+        metadata, conditions = cluster["metadata"], cluster.get("status", {}).get("conditions", [])
+        failures = (each.get("message") for each in conditions if (each["type"], each["status"]) == ("ReplicaFailure", "True"))
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            attempt=_attempt(metadata),
+            owner=_owner(metadata),
+            deleted=gone or "deletionTimestamp" in metadata,
+            created=datetime.fromisoformat(metadata["creationTimestamp"]),
+            failure=next(failures, None),
+        )
+
+
+@dataclass(frozen=True)
+class Contact:
+    """How the sync with one driver pod stands."""
+
+    pod_uid: str
+    report: Report | None = None
+    silent_seconds: float = 0
+    """Counts only time spent asking, so an operator that was down blames no driver."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    pods: tuple[Pod, ...] = ()
+    """Those that are gone too, as they last were: KubeRay deletes a failed pod at once."""
+    clusters: tuple[Cluster, ...] = ()
+    contact: Contact | None = None
+    obstacle: Cause | None = None
+    """Why the API server would not make the last object that was asked for."""
+    rejection: Cause | None = None
+    """Why the job can never start."""
+    claim: str | None = None
+    owns_claim: bool = False
+
+
+def _attempt(metadata: Json) -> int:
+    label = metadata["labels"].get(ATTEMPT_LABEL, "")
+    return int(label) if label.isdigit() else 0
+
+
+def _owner(metadata: Json) -> str | None:
+    return next((each["uid"] for each in metadata.get("ownerReferences", []) if each.get("controller")), None)
+
+
+def _trouble(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
+    scheduled, status = conditions.get("PodScheduled", {}), pod.get("status", {})
+    if scheduled.get("status") == "False":
+        # What follows is the scheduler's account of preemption, which repeats the count of nodes.
+        why = scheduled.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
+        return Cause("Unschedulable", f"No node can take the {role} pod: {why}")
+    images = {each["name"]: each.get("image") for each in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]}
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        waiting = container.get("state", {}).get("waiting", {})
+        if waiting.get("reason") in IMAGE_TROUBLE:
+            image = images.get(container["name"])
+            fix = "check its name, and spec.pod.imagePullSecrets"
+            return Cause("ImagePullFailed", f"The image {image} cannot be pulled: {fix}.\n{waiting.get('message', '')}".strip())
+        if waiting.get("reason") in START_TROUBLE:
+            return Cause("PodCannotStart", f"The {role} pod cannot start: {waiting.get('message', '')}")
+    return None
+
+
+def _exit(status: Json, main: Json) -> Exit | None:
+    inits = [each.get("state", {}).get("terminated") for each in status.get("initContainerStatuses", [])]
+    failed_init = next((each for each in inits if each and each["exitCode"] and status.get("phase") == "Failed"), None)
+    if ended := main.get("state", {}).get("terminated") or failed_init:
+        return Exit(ended["exitCode"], ended.get("reason", ""), ended.get("message", ""))
+    if status.get("phase") in ("Failed", "Succeeded"):
+        return Exit(None, status.get("reason", ""), status.get("message", ""))
+    return None
+
+
+def _image_digest(container: Json) -> str | None:
+    """Only if it names the repository that was pulled from. An image that was loaded by hand cannot be pulled by digest."""
+    digest = container.get("imageID", "").removeprefix("docker-pullable://")
+    repository, mark, _ = digest.partition("@sha256:")
+    return digest if mark and container.get("image", "").startswith((f"{repository}:", f"{repository}@")) else None

@@ -1,0 +1,141 @@
+"""The next move while a job is in its preflight, or in an attempt at training."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from rljob_api.base import seconds
+from rljob_api.groups import worker_groups
+from rljob_api.launch import Result
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Attempt, Phase, RLJobStatus
+from rljob_operator.reconcile.decision import Decision
+from rljob_operator.reconcile.failures import Loss, after_loss, blame
+from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Cluster, Observed, Pod
+
+UNREACHABLE_AFTER_SECONDS = 90
+NO_PODS_AFTER_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Look:
+    spec: RLJobSpec
+    status: RLJobStatus
+    attempt: Attempt
+    seen: Observed
+    now: datetime
+
+    def noting(self, **notes: str) -> "Look":
+        attempt = self.attempt.but(**notes)
+        return replace(self, attempt=attempt, status=self.status.but(attempt=attempt))
+
+    def own_pod(self, role: str) -> Pod | None:
+        pods = (pod for pod in self.seen.pods if (pod.role, pod.attempt) == (role, self.attempt.number))
+        return next((pod for pod in pods if self.attempt.pod_uid in (None, pod.uid)), None)
+
+    def waiting(self, phase: Phase, cause: Cause | None) -> RLJobStatus:
+        return self.status.in_phase(phase, cause.reason if cause else None, cause.message if cause else None, self.now)
+
+    def lost(self, loss: Loss, absent: bool = False) -> Decision:
+        status = after_loss(self.status, self.attempt, loss, self.spec.backoff_limit, self.now)
+        return Decision(status, rests_on_absence=absent, wake_in=0)
+
+
+def preflight(look: Look) -> Decision:
+    if (pod := look.own_pod("preflight")) is None:
+        if look.attempt.pod_uid:
+            return look.lost(Loss("PodDeleted", "The preflight pod was deleted."), absent=True)
+        return Decision(look.waiting(Phase.PREFLIGHT, look.seen.obstacle), create="preflight")
+    look = look.noting(pod_uid=pod.uid)
+    if (outcome := pod.outcome) and outcome.result == Result.DONE and outcome.resolved:
+        passed = look.status.but(resolved=outcome.resolved.but(image=pod.image_digest), attempt=Attempt())
+        return training(replace(look, status=passed, attempt=Attempt()))
+    if loss := blame(pod):
+        return look.lost(loss)
+    # One spell to wait for an upload, and one for the checks.
+    if pod.running_since and (look.now - pod.running_since).total_seconds() > 2 * seconds(look.spec.timeouts.startup):
+        return look.lost(Loss("Stalled", "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup."))
+    return Decision(look.waiting(Phase.PREFLIGHT, pod.trouble))
+
+
+def training(look: Look) -> Decision:
+    number = look.attempt.number
+    driver = look.own_pod("driver")
+    cluster = next((each for each in look.seen.clusters if each.attempt == number), None)
+    ray_pods = [pod for pod in look.seen.pods if cluster and pod.owner == cluster.uid and pod.role not in OWN_ROLES]
+    look = _with_progress(look, driver)
+
+    if driver and (outcome := driver.outcome) and outcome.result == Result.DONE and look.status.step == look.spec.steps:
+        return Decision(look.status.in_phase(Phase.SUCCEEDED, "Completed", None, look.now))
+    if ending := _ending(look, driver, cluster, ray_pods):
+        return ending
+    if cluster is None:
+        return Decision(_starting(look, look.seen.obstacle or Cause("CreatingCluster", "")), create="cluster")
+    look = look.noting(cluster_uid=cluster.uid)
+    trouble = next((pod.trouble for pod in [*ray_pods, driver] if pod and pod.trouble), None)
+    trouble = trouble or (Cause("PodsRefused", cluster.failure) if cluster.failure else None)
+    if driver is None:
+        return _before_driver(look, cluster, ray_pods, trouble)
+    return _with_driver(look.noting(pod_uid=driver.uid), driver, trouble)
+
+
+def _ending(look: Look, driver: Pod | None, cluster: Cluster | None, ray_pods: list[Pod]) -> Decision | None:
+    attempt = look.attempt
+    cluster_lost = cluster.deleted or attempt.cluster_uid not in (None, cluster.uid) if cluster else attempt.cluster_uid
+    if loss := blame(driver, ray_pods):
+        return look.lost(loss)
+    if cluster_lost:
+        return look.lost(Loss("ClusterDeleted", "The RayCluster was deleted."), absent=True)
+    if attempt.head_uid and all(pod.uid != attempt.head_uid for pod in ray_pods):
+        return look.lost(Loss("PodDeleted", "Ray's head pod is gone."), absent=True)
+    if attempt.pod_uid and driver is None:
+        return look.lost(Loss("PodDeleted", "The driver pod was deleted."), absent=True)
+    return None
+
+
+def _before_driver(look: Look, cluster: Cluster, ray_pods: list[Pod], trouble: Cause | None) -> Decision:
+    """The driver starts once every pod has a node, so time spent waiting for GPUs counts against no deadline."""
+    wanted = 1 + sum(group.settings.replicas for group in worker_groups(look.spec))
+    head = next((pod for pod in ray_pods if pod.role == "head" and pod.running_since and pod.address), None)
+    if head and not trouble and sum(pod.scheduled for pod in ray_pods) >= wanted:
+        cause = look.seen.obstacle or Cause("StartingDriver", "")
+        return Decision(_starting(look.noting(head_uid=head.uid), cause), create="driver", head=head)
+    if not ray_pods and cluster.created and (look.now - cluster.created).total_seconds() > NO_PODS_AFTER_SECONDS:
+        ignored = f"KubeRay has made no pod for the RayCluster {cluster.name}. Is it running, and watching this namespace?"
+        trouble = trouble or Cause("KubeRayIdle", ignored)
+    return Decision(_starting(look, trouble or Cause("WaitingForPods", "")))
+
+
+def _with_driver(look: Look, driver: Pod, trouble: Cause | None) -> Decision:
+    contact = look.seen.contact if look.seen.contact and look.seen.contact.pod_uid == driver.uid else None
+    silent, report = (contact.silent_seconds, contact.report) if contact else (0, None)
+    limit = look.spec.timeouts.step if look.status.phase == Phase.RUNNING else look.spec.timeouts.startup
+    unreachable = Cause(
+        "DriverUnreachable",
+        f"The operator cannot reach {driver.name} on its sync port. Check that no NetworkPolicy bars it.",
+    )
+    if silent > max(seconds(limit), UNREACHABLE_AFTER_SECONDS):
+        return look.lost(Loss(unreachable.reason, unreachable.message))
+    if silent > UNREACHABLE_AFTER_SECONDS:
+        status = look.waiting(look.status.phase, unreachable)
+    elif report and report.running:
+        status = look.waiting(Phase.RUNNING, None)
+    elif report is None and look.status.phase == Phase.RUNNING:
+        status = look.status  # This operator has only just started.
+    else:
+        status = _starting(look, trouble or Cause(report.activity if report else "StartingDriver", ""))
+    return Decision(status, sync_with=driver if driver.running_since and driver.address else None)
+
+
+def _starting(look: Look, cause: Cause) -> RLJobStatus:
+    """While all goes well after a restart, the status keeps saying why there was one."""
+    if look.attempt.number == 1:
+        return look.waiting(Phase.STARTING, cause)
+    previous = look.attempt.previous
+    return look.waiting(Phase.RESTARTING, cause if cause.message or not previous else Cause(previous.reason, previous.message))
+
+
+def _with_progress(look: Look, driver: Pod | None) -> Look:
+    contact, outcome = look.seen.contact, driver.outcome if driver else None
+    report = contact.report if driver and contact and contact.pod_uid == driver.uid else None
+    progress = (outcome and outcome.progress) or (report and report.progress)
+    return replace(look, status=look.status.with_progress(progress, look.spec.steps)) if progress else look

@@ -1,0 +1,24 @@
+"""An attempt's Secret. Its keys are derived, so the operator never has to read one back."""
+
+from rljob_api import sync
+from rljob_api.base import Json
+from rljob_operator.resources.template import Blueprint
+
+
+def secret(plan: Blueprint, operator_key: str) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": plan.job.metadata("keys", plan.attempt),
+        "immutable": True,
+        "stringData": {purpose: sync.derive_key(operator_key, purpose, plan.job.uid, plan.attempt) for purpose in ("ray", "sync")},
+    }
+
+
+def variable(plan: Blueprint, name: str, purpose: str) -> Json:
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": plan.job.name_of("keys", plan.attempt), "key": purpose}}}
+
+
+def ray_token(plan: Blueprint) -> list[Json]:
+    """In `env`, since KubeRay turns the token off unless it finds the mode there."""
+    return [{"name": "RAY_AUTH_MODE", "value": "token"}, variable(plan, "RAY_AUTH_TOKEN", "ray")]

@@ -1,0 +1,78 @@
+"""Fixes a job's settings as it starts, so that a later change to the chart does not reach it."""
+
+import json
+
+from pydantic import Field
+
+from rljob_api.base import Json, Settings
+from rljob_api.errors import Refusal, validate
+from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Files, Launch
+from rljob_api.spec import Pod, Storage
+from rljob_operator.resources.merge import merge
+from rljob_operator.resources.names import JobRef
+
+LAUNCH_KEY = "launch.json"
+
+
+class Defaults(Settings):
+    """What the chart's installer set."""
+
+    pod: Pod = Field(default_factory=Pod)
+    storage: Storage | None = None
+    claim_size: str = "20Gi"
+
+
+def names_storage(job: Json, defaults: Defaults) -> bool:
+    return "storage" in job["spec"] or defaults.storage is not None
+
+
+def launch_of(job: Json, defaults: Defaults, has_default_class: bool) -> Launch:
+    ref, spec = JobRef.of(job), job["spec"]
+    if named := spec.get("storage") or (defaults.storage and defaults.storage.as_written()):
+        claim = named["claimName"]
+    else:
+        claim = ref.name_of("storage") if has_default_class else None
+    files = _files(job)
+    if files and not files.config_map and not claim:
+        raise Refusal(
+            "NoStorage",
+            "The job's files are too large for a ConfigMap, and it has no storage to hold them. "
+            "Set spec.storage.claimName, or give the cluster a default StorageClass.",
+        )
+    folder = f"{STORAGE_MOUNT}/{ref.folder}"
+    return Launch(
+        name=ref.name,
+        spec=spec | {"pod": merge(defaults.pod.as_written(), spec.get("pod", {}))},
+        folder=folder,
+        uri=f"pvc://{claim}/{ref.folder}" if claim else folder,
+        files=files,
+        claim=claim,
+    )
+
+
+def _files(job: Json) -> Files | None:
+    if (annotation := job["metadata"].get("annotations", {}).get(FILES_ANNOTATION)) is None:
+        return None
+    try:
+        return validate(Files, json.loads(annotation), FILES_ANNOTATION)
+    except ValueError:
+        raise Refusal("InvalidSpec", f"The annotation {FILES_ANNOTATION} is not JSON. Only rljob submit sets it.") from None
+
+
+def config_map(ref: JobRef, launch: Launch) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": ref.metadata("launch"),
+        "immutable": True,
+        "data": {LAUNCH_KEY: launch.model_dump_json()},
+    }
+
+
+def owned_claim(ref: JobRef, size: str) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": ref.metadata("storage"),
+        "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}},
+    }

@@ -1,0 +1,53 @@
+"""The preflight and driver pods. They alone mount the job's storage and files."""
+
+from rljob_api import launch as names
+from rljob_api import sync
+from rljob_api.base import Json
+from rljob_operator.resources import keys
+from rljob_operator.resources.launch import LAUNCH_KEY
+from rljob_operator.resources.merge import merge
+from rljob_operator.resources.template import Blueprint, Size, template, variables
+
+LAUNCH_MOUNT = "/rljob/launch"
+RAY_PORT = 6379
+SIZE = Size("100m", 1024)
+
+
+def preflight(plan: Blueprint) -> Json:
+    return _pod(plan, "preflight", "preflight", {})
+
+
+def driver(plan: Blueprint, head_address: str) -> Json:
+    assert plan.resolved
+    host = f"[{head_address}]" if ":" in head_address else head_address
+    values = {
+        names.ATTEMPT: str(plan.attempt),
+        names.RESOLVED: plan.resolved.model_dump_json(exclude_none=True),
+        names.RAY_HEAD: f"{host}:{RAY_PORT}",
+    }
+    container = {
+        "env": [*variables(values), keys.variable(plan, names.SYNC_KEY, "sync"), *keys.ray_token(plan)],
+        "ports": [{"name": "sync", "containerPort": sync.PORT}],
+    }
+    return _pod(plan, "driver", "train", container)
+
+
+def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
+    launch, code = plan.launch, plan.spec.code
+    storage = {"persistentVolumeClaim": {"claimName": launch.claim}} if launch.claim else {"emptyDir": {}}
+    sources: dict[str, Json] = {LAUNCH_MOUNT: {"configMap": {"name": plan.job.name_of("launch")}}, names.STORAGE_MOUNT: storage}
+    if launch.files and launch.files.config_map:
+        sources[names.FILES_MOUNT] = {"configMap": {"name": launch.files.config_map}}
+    if code and code.config_map:
+        # Optional, so that the preflight starts, and can say that it is missing.
+        sources[names.CODE_MOUNT] = {"configMap": {"name": code.config_map, "optional": True}}
+    volume = {path: path.strip("/").replace("/", "-") for path in sources}
+    container = {
+        "command": ["python", "-m", "rljob.driver", command],
+        "env": variables({names.LAUNCH_FILE: f"{LAUNCH_MOUNT}/{LAUNCH_KEY}", "PYTHONUNBUFFERED": "1"}),
+        "volumeMounts": [{"name": volume[path], "mountPath": path} for path in sources],
+    }
+    volumes = [{"name": volume[path], **source} for path, source in sources.items()]
+    pod = template(plan, role, plan.spec.driver, SIZE, merge(container, extra), volumes)
+    whole: Json = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": plan.job.metadata(role, plan.attempt)})
+    return whole

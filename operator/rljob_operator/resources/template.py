@@ -1,0 +1,98 @@
+"""What every pod of a job has in common, with the user's settings merged in."""
+
+from dataclasses import dataclass
+
+from rljob_api import launch as names
+from rljob_api.base import Json
+from rljob_api.launch import Launch
+from rljob_api.spec import Driver, Resources, RLJobSpec
+from rljob_api.status import Resolved
+from rljob_operator.resources.merge import merge, without_nulls
+from rljob_operator.resources.names import JobRef
+
+GPU = "nvidia.com/gpu"
+USER = 1000
+MIB = 2**20
+OBJECT_STORE_MIB = 256
+CONTAINER_FIELDS = ("image", "env", "envFrom", "volumeMounts")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that the objects of one attempt are built from."""
+
+    job: JobRef
+    spec: RLJobSpec
+    launch: Launch
+    attempt: int
+    resolved: Resolved | None = None
+
+
+@dataclass(frozen=True)
+class Size:
+    """What a pod asks for, where the user does not say."""
+
+    cpu: str
+    memory_mib: int
+    gpus: int = 0
+
+
+def template(plan: Blueprint, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]) -> Json:
+    # Ray's object store is in /dev/shm, and so are the buffers of NCCL and of vLLM's processes.
+    shared_mib = 2 * OBJECT_STORE_MIB + 2048 * size.gpus
+    main = {
+        "name": names.CONTAINER,
+        "resources": _resources(settings.resources, size),
+        "env": [
+            *variables(names.NO_USAGE_REPORTS),
+            {"name": names.POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        ],
+        "volumeMounts": [{"name": "rljob-shm", "mountPath": "/dev/shm"}, {"name": "rljob-tmp", "mountPath": "/tmp"}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    pod = {
+        # A mesh's sidecar would break Ray's connections, and keep a finished pod running.
+        "metadata": {"labels": {"sidecar.istio.io/inject": "false"}, "annotations": {"linkerd.io/inject": "disabled"}},
+        "spec": {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": USER,
+                "runAsGroup": USER,
+                "fsGroup": USER,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [merge(main, container)],
+            "volumes": [
+                {"name": "rljob-shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{shared_mib}Mi"}},
+                {"name": "rljob-tmp", "emptyDir": {}},
+                *volumes,
+            ],
+        },
+    }
+    users = merge(plan.spec.pod.as_written(), settings.pod.as_written())
+    last = users.pop("template", {})
+    own = {field: users.pop(field) for field in CONTAINER_FIELDS if field in users}
+    if plan.resolved and plan.resolved.image and own.get("image") == (plan.spec.driver.pod.image or plan.spec.pod.image):
+        own["image"] = plan.resolved.image
+    pod = merge(pod, {"spec": {**users, "containers": [{"name": names.CONTAINER, **own}]}})
+    # A container that came back in the same pod would hide that its Ray state is gone.
+    fixed = {"metadata": {"labels": plan.job.labels(role, plan.attempt)}, "spec": {"restartPolicy": "Never"}}
+    merged: Json = without_nulls(merge(merge(pod, last), fixed))
+    return merged
+
+
+def variables(values: dict[str, str]) -> list[Json]:
+    # Kubernetes expands $(NAME) in a value, and $$ stands for $.
+    return [{"name": name, "value": value.replace("$", "$$")} for name, value in values.items()]
+
+
+def _resources(given: Resources, size: Size) -> Json:
+    gpus = {GPU: size.gpus} if size.gpus else {}
+    usual = {"cpu": size.cpu, "memory": f"{size.memory_mib}Mi"}
+    # With a limit and no request, Kubernetes requests the limit.
+    requests = {name: value for name, value in usual.items() if name not in given.limits}
+    return {"requests": requests | given.requests | gpus, "limits": given.limits | gpus}

@@ -1,0 +1,65 @@
+"""The operator's side of the sync: one task and one connection for each driver, outside of reconcile."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Callable
+
+import httpx
+
+from rljob_api import sync
+from rljob_operator.reconcile.observed import Contact
+
+# Also the shortest time between two writes of a job's progress.
+PAUSE_SECONDS = 1.0
+# httpx would load the system's certificates for every client, though the sync uses none.
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+class Link:
+    def __init__(self, pod_uid: str, url: httpx.URL, key: str, on_news: Callable[[], None]) -> None:
+        self.pod_uid = pod_uid
+        self._url, self._key, self._on_news = url, key, on_news
+        self._report: sync.Report | None = None
+        self._silent_since: float | None = None
+        self._task = asyncio.create_task(self._poll())
+
+    @property
+    def contact(self) -> Contact:
+        return Contact(self.pod_uid, self._report, 0 if self._silent_since is None else time.monotonic() - self._silent_since)
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _poll(self) -> None:
+        async with httpx.AsyncClient(verify=_NO_CERTIFICATES, trust_env=False, timeout=None) as client:
+            while True:
+                try:
+                    async with asyncio.timeout(sync.MAX_WAIT_SECONDS + 10):
+                        report = await self._ask(client)
+                except (httpx.HTTPError, TimeoutError, ValueError):
+                    self._silent_since = self._silent_since or time.monotonic()
+                else:
+                    news = self._silent_since or _gist(report) != _gist(self._report)
+                    self._report, self._silent_since = report, None
+                    if news:
+                        self._on_news()
+                await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _ask(self, client: httpx.AsyncClient) -> sync.Report:
+        request = sync.Request(after=self._report.revision if self._report and not self._silent_since else -1)
+        body = request.model_dump_json().encode()
+        async with client.stream("POST", self._url, content=body, headers=sync.request_headers(self._key, body)) as answer:
+            data = b""
+            async for piece in answer.aiter_raw():
+                if len(data := data + piece) > sync.MAX_BYTES:
+                    raise ValueError("the answer is too large")
+            return sync.read_report(self._key, request, data, answer.headers.get(sync.SIGNATURE_HEADER))
+
+
+def _gist(report: sync.Report | None) -> object:
+    return report and (report.progress, report.running or report.activity)
+
+
+def url_of(address: str) -> httpx.URL:
+    return httpx.URL(scheme="http", host=address, port=sync.PORT, path=sync.PATH)

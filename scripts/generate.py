@@ -1,0 +1,43 @@
+"""Writes the files that are made from the models. With --check, fails if any is out of date."""
+
+import sys
+from pathlib import Path
+
+import yaml
+
+from rljob_api.crd import custom_resource_definition
+
+ROOT = Path(__file__).parent.parent
+NOTE = "Made from the models in crds/rljob_api by `make generate`."
+
+
+def reference(schema, path=""):
+    """The rows of a table of all fields."""
+    schema = schema.get("items", schema)
+    for name, field in schema.get("properties", {}).items():
+        kind = " or ".join(f"`{each}`" for each in field.get("enum", [])) or field.get("type", "integer or string")
+        default = "required" if name in schema.get("required", []) else ""
+        default = f"`{str(field['default']).lower()}`" if "default" in field else default
+        full = path + name + "[]" * (field.get("type") == "array")
+        yield f"| `{full}` | {kind} | {default} | {' '.join(field['description'].split())} |"
+        if name != "pod" or not path:
+            yield from reference(field, f"{full}.")
+
+
+def generated():
+    crd = custom_resource_definition()
+    text = f"# {NOTE}\n" + yaml.safe_dump(crd, sort_keys=False, width=120, allow_unicode=True)
+    parts = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    page = [f"<!-- {NOTE} -->", "# RLJob reference", "", "`kubectl explain rljob.spec` shows the same."]
+    for name, schema in parts.items():
+        page += ["", f"## `{name}`", "", "| Field | Type | Default | Meaning |", "|---|---|---|---|", *reference(schema)]
+    return {"crds/rljobs.yaml": text, "helm/rljob/crds/rljobs.yaml": text, "docs/reference.md": "\n".join(page) + "\n"}
+
+
+if __name__ == "__main__":
+    for name, text in generated().items():
+        path = ROOT / name
+        if "--check" not in sys.argv:
+            path.write_text(text)
+        elif not path.exists() or path.read_text() != text:
+            sys.exit(f"{name} does not match the models. Run: make generate")

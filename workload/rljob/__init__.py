@@ -1,0 +1,1 @@
+"""What runs in Ray, and what users import."""

@@ -1,0 +1,1 @@
+"""The preflight, and the process that coordinates a run."""

@@ -1,0 +1,61 @@
+"""What a preflight or driver pod runs: python -m rljob.driver preflight|train."""
+
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+from rljob.driver.workspace import Workspace
+from rljob.storage.folder import RunFolder
+from rljob.telemetry import logs
+from rljob_api.base import seconds
+from rljob_api.errors import validate
+from rljob_api.launch import LAUNCH_FILE, OUTCOME_FILE, TERMINATION_LOG, Launch, Outcome, Result
+from rljob_api.spec import RLJobSpec
+
+log = logging.getLogger("rljob.driver")
+
+
+def main(command: str) -> NoReturn:
+    logs.configure()
+    # Short, since Ray puts its sockets here. Whoever started this process removes it.
+    scratch = Path(tempfile.gettempdir())
+    try:
+        launch = Launch.model_validate_json(Path(os.environ[LAUNCH_FILE]).read_bytes())
+        spec = validate(RLJobSpec, launch.spec, "spec")
+        if command == "preflight":
+            leave(_preflight(launch, spec, scratch))
+        from rljob.driver.attempt import Attempt
+
+        Attempt(launch, spec, scratch, leave).run()
+    except Exception as error:
+        leave(Outcome.of_error(error))
+
+
+def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
+    RunFolder(Path(launch.folder), launch.uri).check_writable()
+    from rljob.driver import preflight
+
+    workspace = Workspace.of(launch, scratch / "files", seconds(spec.timeouts.startup))
+    plan = preflight.check(spec, workspace, log.warning)
+    for name, data in plan.data.items():
+        log.info("%s: %d tasks to train on, %d held out", name, len(data.train), len(data.held_out))
+    return Outcome(result=Result.DONE, reason="PreflightPassed", resolved=plan.resolved)
+
+
+def leave(outcome: Outcome) -> NoReturn:
+    if outcome.result in (Result.DONE, Result.STOPPED):
+        log.info("%s. %s", outcome.reason, outcome.message)
+    else:
+        unexpected = outcome.result == Result.CRASHED and sys.exception() is not None
+        log.error("%s: %s", outcome.reason, outcome.message, exc_info=unexpected)
+    Path(os.environ.get(OUTCOME_FILE, TERMINATION_LOG)).write_bytes(outcome.encode())
+    sys.stdout.flush()
+    # An orderly exit would wait for Ray, which may be the very thing that hangs.
+    os._exit(outcome.exit_code)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,106 @@
+"""One attempt at a job, from claiming its folder to its last word."""
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from rljob.driver import ray_node
+from rljob.driver.phases import Phases
+from rljob.driver.sync import SyncServer
+from rljob.driver.workspace import Workspace
+from rljob.storage.folder import RunFolder
+from rljob_api import launch as names
+from rljob_api import sync
+from rljob_api.base import seconds
+from rljob_api.errors import Failure
+from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Phase, Progress, Resolved
+
+if TYPE_CHECKING:
+    from rljob.driver.journal import Journal
+
+log = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, leave: Callable[[Outcome], NoReturn]) -> None:
+        self._launch, self._spec, self._scratch, self._leave = launch, spec, scratch, leave
+        self._folder = RunFolder(Path(launch.folder), launch.uri)
+        self._journal: Journal | None = None
+        self._server = SyncServer(_listener(), os.environ.pop(names.SYNC_KEY))
+        self._phases = Phases(spec, lambda name: self._server.publish(activity=name), self.fail)
+
+    def run(self) -> NoReturn:
+        signal.signal(signal.SIGTERM, _terminated)
+        try:
+            self._end(self._train())
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> NoReturn:
+        self._end(Outcome.of_error(error))
+
+    def _train(self) -> Outcome:
+        if done := finished_before(self._folder, self._spec):
+            return done
+        self._folder.claim(int(os.environ[names.ATTEMPT]))
+        self._phases.start("ReadingInputs")
+        if self._launch.base:
+            ray_node.seal_local()
+        # These import torch and Ray. By now the sync answers, and Ray's variables are set.
+        from rljob.driver import continuity, loop, preflight
+        from rljob.driver.journal import Journal
+        from rljob.driver.language import LanguageJob
+
+        expected = Resolved.model_validate_json(os.environ[names.RESOLVED])
+        workspace = Workspace.of(self._launch, self._scratch / "files", seconds(self._spec.timeouts.startup))
+        plan = preflight.read(self._spec, workspace, log.warning, expected.revision)
+        continuity.require_same_inputs(expected, plan.resolved, self._spec)
+        self._journal = Journal(self._spec, plan.record(self._launch.name), self._folder, self._server.publish)
+
+        self._phases.start("StartingRay")
+        if self._launch.base:
+            ray_node.start_local(self._spec, self._scratch)
+        else:
+            ray_node.join(os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
+        signal.signal(signal.SIGTERM, _terminated)  # Ray has put its own handler in.
+
+        if loop.train(LanguageJob(plan, self._phases), self._journal, self._phases, self._server.stop_requested.is_set):
+            return Outcome(result=Result.DONE, reason="Completed")
+        return Outcome(result=Result.STOPPED, reason="Stopped", message=f"Saved after step {self._journal.step}.")
+
+    def _end(self, outcome: Outcome) -> NoReturn:
+        self._phases.close()
+        if self._journal:
+            outcome = outcome.but(progress=self._journal.progress)
+            try:
+                self._journal.end(outcome.phase, outcome.reason, outcome.message)
+            except (OSError, Failure) as error:
+                log.warning("status.json could not be written: %s", error)
+        self._leave(outcome)
+
+
+def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
+    """The result is in storage before the driver ends, since its pod may be gone before anyone has looked."""
+    status = folder.status()
+    if status and status.phase == Phase.SUCCEEDED and status.step == spec.steps and (folder.path / "export").exists():
+        return Outcome(result=Result.DONE, reason="Completed", progress=Progress.model_validate(status.to_json()))
+    return None
+
+
+def _listener() -> socket.socket:
+    if descriptor := os.environ.pop(names.SYNC_SOCKET, None):
+        listener = socket.socket(fileno=int(descriptor))
+        listener.set_inheritable(False)
+        return listener
+    address = os.environ[names.POD_IP]
+    return socket.create_server((address, sync.PORT), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
+def _terminated(*_: object) -> NoReturn:
+    raise Failure("Terminated", "The driver was told to end.", final=False)

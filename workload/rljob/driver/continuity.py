@@ -1,0 +1,47 @@
+"""A run goes on only with the inputs that it started with."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rljob.storage.folder import RunRecord
+from rljob_api.errors import Refusal
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Resolved
+
+# The parts of a spec that decide what is learned and how it is measured. The others may change between attempts.
+FIXED = ("mode", "seed", "model", "environments", "algorithm", "sampling", "evaluation")
+# Files are compared by content, so they may move.
+FREE = ("spec.evaluation.every", "spec.model.name", ".path", ".evalPath", ".timeout")
+
+
+def require_same_inputs(before: Resolved, now: Resolved, spec: RLJobSpec) -> None:
+    changed = [
+        f"the data of environment {environment.name}"
+        for environment, old, new in zip(spec.environments, before.data_digests, now.data_digests, strict=False)
+        if old != new
+    ]
+    changed += ["the code"] * (before.code_digest != now.code_digest)
+    changed += ["the model"] * (before.model_digest != now.model_digest)
+    if changed:
+        raise Refusal("InputChanged", f"Since the run started, {' and '.join(changed)} changed. Undo that, or start a new run.")
+
+
+def require_same_run(before: RunRecord, now: RunRecord, spec: RLJobSpec, uri: str) -> None:
+    for part in FIXED:
+        for path, old, new in _differences(f"spec.{part}", before.spec.get(part), now.spec.get(part)):
+            raise Refusal(
+                "InputChanged",
+                f"{uri} holds a run in which {path} is {old!r:.80}, not {new!r:.80}. Undo that, or choose another folder.",
+            )
+    require_same_inputs(before.resolved, now.resolved, spec)
+
+
+def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _differences(f"{path}.{key}", old.get(key), new.get(key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(f"{path}[{index}]", *pair)
+    elif old != new and not path.endswith(FREE):
+        yield path, old, new

@@ -1,0 +1,81 @@
+"""Gives the driver a Ray: a node that joins the job's cluster, or a whole one on this machine."""
+
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from rljob_api.errors import Failure
+from rljob_api.groups import worker_groups
+from rljob_api.launch import NO_USAGE_REPORTS
+from rljob_api.spec import RLJobSpec
+
+OBJECT_STORE_BYTES = 256 * 2**20
+
+
+def seal_local() -> None:
+    """Keeps a local Ray on loopback, and closed to other users. Ray reads these when it is imported."""
+    os.environ.update(NO_USAGE_REPORTS)
+    os.environ.update(
+        # Else Ray replaces 127.0.0.1 by the address that has a route to a public DNS server.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_AUTH_MODE="token",
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+    )
+
+
+def start_local(spec: RLJobSpec, scratch: Path) -> None:
+    import ray
+
+    resources: Counter[str] = Counter()
+    for group in worker_groups(spec):
+        resources.update({name: count * group.settings.replicas for name, count in group.resources.items()})
+    # A Ray head calls the clouds' metadata addresses unless this file is in its home. Workers need the real home.
+    home = str(Path.home())
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ["HOME"] = str(scratch)
+    # A package installed with --user is found through the home too.
+    os.environ.setdefault("PYTHONUSERBASE", os.path.join(home, ".local"))
+    try:
+        ray.init(
+            address="local",
+            num_cpus=0,
+            num_gpus=spec.gpus,
+            resources=dict(resources),
+            object_store_memory=4 * OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            runtime_env={"env_vars": {"HOME": home}},
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(scratch),
+        )
+    finally:
+        os.environ["HOME"] = home
+
+
+def join(head: str, address: str) -> None:
+    """A driver needs a raylet of its own. That one has no resources, so no actor lands on it."""
+    import ray
+
+    host, _, port = head.rpartition(":")
+    while not _listens(host, int(port)):
+        time.sleep(0.5)
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={head}", f"--node-ip-address={address}"]
+    command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats"]
+    # Ray's processes inherit the output, so a pipe would never close.
+    if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
+        raise Failure("RayUnreachable", f"The driver could not join Ray at {head}. Its log says why.", final=False)
+    ray.init(address=head, logging_level=logging.WARNING, _node_ip_address=address)
+
+
+def _listens(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,50 @@
+"""The driver's side of the sync."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from typing import Any
+
+from aiohttp import web
+
+from rljob_api import sync
+
+
+class SyncServer:
+    """Answers on a thread of its own, so that it answers whatever the driver is doing."""
+
+    def __init__(self, listener: socket.socket, key: str) -> None:
+        self.stop_requested = threading.Event()
+        self.report = sync.Report()
+        self._key = key
+        self._changed = asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        application = web.Application(client_max_size=sync.MAX_BYTES)
+        application.router.add_post(sync.PATH, self._answer)
+        self._runner = web.AppRunner(application, access_log=None)
+        self._loop.run_until_complete(self._runner.setup())
+        self._loop.run_until_complete(web.SockSite(self._runner, listener).start())
+        threading.Thread(target=self._loop.run_forever, name="sync", daemon=True).start()
+
+    def publish(self, **changes: Any) -> None:
+        self.report = self.report.but(**changes, revision=self.report.revision + 1)
+        self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _answer(self, http: web.Request) -> web.Response:
+        body = await http.read()
+        if not sync.same_signature(http.headers.get(sync.SIGNATURE_HEADER), sync.sign_request(self._key, body)):
+            raise web.HTTPUnauthorized
+        request = sync.Request.model_validate_json(body)
+        if request.stop:
+            self.stop_requested.set()
+        if request.after == self.report.revision:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), request.wait_seconds)
+        answer = self.report.model_dump_json(exclude_none=True).encode()
+        headers = {sync.SIGNATURE_HEADER: sync.sign_report(self._key, request, answer)}
+        return web.Response(body=answer, headers=headers, content_type="application/json")

@@ -1,0 +1,1 @@
+"""Users' data files, from bytes to tasks."""

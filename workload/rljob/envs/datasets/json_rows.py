@@ -1,0 +1,89 @@
+"""Rows from JSON: one a line, an array of them, or one after another. Only a row at a time is in memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rljob_api.base import Json
+from rljob_api.errors import Refusal
+
+MAX_ROW_CHARACTERS = 256 * 2**20
+_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
+_DECODER = json.JSONDecoder()
+
+
+def read(text: IO[str], name: str) -> Iterator[Json]:
+    values = _Values(text, name)
+    for count, (line, value) in enumerate(values):
+        if not isinstance(value, dict):
+            raise Refusal("InvalidData", f"{name}, line {line}: a row must be an object with named columns.")
+        alone = count == 0 and not values.in_array and values.at_end()
+        yield from _unwrap(value) if alone else [value]
+
+
+def _unwrap(document: Json) -> list[Json]:
+    """A file that is one object may be a table by columns, as pandas writes it, or hold its rows under one key."""
+    values = list(document.values())
+    if len(values) > 1 and all(isinstance(each, dict) and each and all(map(str.isdigit, each)) for each in values):
+        return [{column: cells.get(index) for column, cells in document.items()} for index in values[0]]
+    if isinstance(columns := document.get("columns"), list) and isinstance(data := document.get("data"), list):
+        return [dict(zip(columns, cells, strict=False)) for cells in data]
+    for key in ("data", "rows", "records", "items", "tasks", "examples", "train"):
+        if isinstance(rows := document.get(key), list) and rows and all(isinstance(row, dict) for row in rows):
+            return rows
+    return [document]
+
+
+class _Values:
+    def __init__(self, text: IO[str], name: str) -> None:
+        self._text, self._name = text, name
+        self._buffer, self._position, self._line = "", 0, 1
+        self.in_array = False
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        while not self.at_end():
+            if self._buffer[self._position] == ("]" if self.in_array else "["):
+                self.in_array = not self.in_array
+                self._position += 1
+            else:
+                yield self._line, self._decode()
+        if self.in_array:
+            raise Refusal("InvalidData", f"{self._name}, line {self._line}: the file is cut short, before its last ].")
+
+    def at_end(self) -> bool:
+        while True:
+            between = _BETWEEN.match(self._buffer, self._position)
+            self._advance(between.end() if between else self._position)
+            if self._position < len(self._buffer):
+                return False
+            if not self._read_more():
+                return True
+
+    def _decode(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                # No JSON token spans lines, so an error that a line break follows is not for want of more text.
+                if self._buffer.find("\n", error.pos) < 0 and self._read_more():
+                    continue
+                line = self._line + self._buffer[self._position : error.pos].rstrip().count("\n")
+                row = "" if line == self._line else f", in the row that starts at line {self._line}"
+                cause = error.msg.removesuffix(" at").replace("Invalid control character", "Unterminated string")
+                raise Refusal("InvalidData", f"{self._name}, line {line}: this is not valid JSON ({cause}){row}.") from None
+            self._advance(end)
+            return value
+
+    def _advance(self, end: int) -> None:
+        self._line += self._buffer.count("\n", self._position, end)
+        self._position = end
+
+    def _read_more(self) -> bool:
+        held = len(self._buffer) - self._position
+        if held > MAX_ROW_CHARACTERS:
+            raise Refusal("InvalidData", f"{self._name}, line {self._line}: one value is over 256 MiB. Use JSONL.")
+        more = self._text.read(max(2**20, held))
+        if more:
+            self._buffer, self._position = self._buffer[self._position :] + more, 0
+        return bool(more)

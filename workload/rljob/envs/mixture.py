@@ -1,0 +1,32 @@
+"""The order in which tasks are trained on."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rljob import seeds
+from rljob.envs.tasks import Task, Tasks
+
+
+class Mixture:
+    """Draws from each environment by its weight, and each task once in an epoch. `drawn` is all of its state."""
+
+    def __init__(self, tasks: Mapping[str, Tasks], weights: Mapping[str, float], seed: int) -> None:
+        self._tasks, self._seed = tasks, seed
+        self._weights = {name: weight for name, weight in weights.items() if weight > 0}
+        self._orders: dict[str, tuple[int, NDArray[np.int64]]] = {}
+        self.drawn = dict.fromkeys(self._weights, 0)
+
+    def draw(self) -> Task:
+        name = min(self._weights, key=lambda name: (self.drawn[name] + 0.5) / self._weights[name])
+        epoch, place = divmod(self.drawn[name], len(self._tasks[name]))
+        self.drawn[name] += 1
+        return self._tasks[name][int(self._order(name, epoch)[place])]
+
+    def _order(self, name: str, epoch: int) -> NDArray[np.int64]:
+        if name not in self._orders or self._orders[name][0] != epoch:
+            # NumPy promises that RandomState's stream never changes, and makes no such promise for Generator.
+            random = np.random.RandomState(seeds.derive(self._seed, name, epoch) % 2**32)
+            self._orders[name] = (epoch, random.permutation(len(self._tasks[name])))
+        return self._orders[name][1]

@@ -1,0 +1,1 @@
+"""Engines that sample replies: token ids in, token ids out."""

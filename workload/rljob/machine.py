@@ -1,0 +1,64 @@
+"""What the machine under a process can do."""
+
+import math
+import os
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from rljob_api.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Machine:
+    boot_id: str
+    """The same for all pods on one node."""
+    cores: int
+    cpu_limit: int
+    quick_bf16: bool
+
+
+def describe(gpu: bool) -> Machine:
+    import torch
+
+    if gpu and not torch.cuda.is_available():
+        raise Refusal(
+            "GpuUnusable",
+            f"This process was given a GPU, but torch {torch.__version__} cannot use it. "
+            f"The node needs an NVIDIA driver for CUDA {torch.version.cuda}.",
+        )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Without these instructions, bf16 is ten times slower than fp32.
+    quick_bf16 = torch.cuda.is_bf16_supported(False) if gpu else "avx512_bf16" in _read("/proc/cpuinfo")
+    return Machine(_read("/proc/sys/kernel/random/boot_id"), cores, _cpu_limit() or cores, quick_bf16)
+
+
+def share_cores(machines: Sequence[Machine]) -> list[int]:
+    """Threads for processes that compute at the same time. More threads than cores spin, and slow them all."""
+    neighbours = Counter(machine.boot_id for machine in machines)
+    return [max(1, min(machine.cpu_limit, machine.cores // neighbours[machine.boot_id], 32)) for machine in machines]
+
+
+def use_interface_of(address: str) -> None:
+    """Left alone, gloo and vLLM find their address by the host's name, or by a route to a public DNS server."""
+    os.environ.setdefault("VLLM_HOST_IP", address)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.family in (socket.AF_INET, socket.AF_INET6) and each.address == address for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _cpu_limit() -> int | None:
+    version_1 = [_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
+    quota, period = _read("/sys/fs/cgroup/cpu.max").split() or version_1
+    return math.ceil(int(quota) / int(period)) if quota.isdigit() else None
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""A language model's files and its chat format."""

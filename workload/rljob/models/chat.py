@@ -1,0 +1,55 @@
+"""Turns messages into a model's token ids, and its ids back into text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from rljob_api.base import Json
+from rljob_api.errors import Refusal
+from rljob_api.spec import Model
+
+PLAIN_TEMPLATE = "{{ bos_token or '' }}{{ messages | map(attribute='content') | join('\n\n') }}"
+
+
+class Chat:
+    def __init__(self, folder: Path, model: Model) -> None:
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        self.has_template = bool(model.chat_template or self.tokenizer.chat_template)
+        self.tokenizer.chat_template = model.chat_template or self.tokenizer.chat_template or PLAIN_TEMPLATE
+        self._arguments = model.chat_template_args
+        self.end_tokens = _end_tokens(folder, model, self.tokenizer.eos_token_id)
+
+    def render(self, messages: Sequence[Json]) -> str:
+        """The text that the model sees before its reply."""
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **self._arguments
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise Refusal("InvalidPrompt", f"The chat template fails on these messages: {error}") from error
+        return text
+
+    def encode(self, text: str) -> list[int]:
+        # The template has already written the start token.
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """A reply's text, without its end token. Other special tokens, such as tags for thinking, stay."""
+        if ids and ids[-1] in self.end_tokens:
+            ids = ids[:-1]
+        text: str = self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return text
+
+
+def _end_tokens(folder: Path, model: Model, of_tokenizer: int | None) -> tuple[int, ...]:
+    """Chat models often have two, and each file may name only one."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code).get_text_config()
+    found = [of_tokenizer, getattr(config, "eos_token_id", None)]
+    if (folder / "generation_config.json").exists():
+        found.append(GenerationConfig.from_pretrained(folder).eos_token_id)
+    tokens = {token for each in found for token in (each if isinstance(each, list) else [each])}
+    return tuple(sorted(token for token in tokens if token is not None))

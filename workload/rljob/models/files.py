@@ -1,0 +1,145 @@
+"""Finds a model's files, in a folder, the local cache or on the hub. A model that is cached needs no network."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from rljob_api.errors import Refusal
+from rljob_api.spec import Model
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    """An absolute path, or a hub id if there is a revision."""
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def without_weights(self) -> Path:
+        """A folder with the configuration and tokenizer."""
+        if self.revision is None:
+            return Path(self.name)
+        return _cached(self.name, self.revision) or self._download(SMALL_FILES)
+
+    def with_weights(self) -> Path:
+        folder = self.without_weights()
+        missing = [name for name in _weight_files(folder) if not (folder / name).exists()]
+        return self._download(missing) if missing and self.revision else folder
+
+    def digest(self) -> str:
+        """Changes if the model does. It reads the ends of each weight file, not the gigabytes between."""
+        digest = hashlib.sha256((self.revision or "").encode())
+        folder = Path(self.name)
+        for name in [] if self.revision else ["config.json", *_weight_files(folder)]:
+            with (folder / name).open("rb") as file:
+                digest.update(file.read(2**20))
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 2**20))
+                digest.update(file.read())
+        return digest.hexdigest()[:16]
+
+    def _download(self, patterns: list[str]) -> Path:
+        folder = hub.snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
+        return Path(folder)
+
+
+def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:
+    """Pins the model to a commit, and checks that its weights can be read, without downloading them."""
+    folder = base / os.path.expanduser(model.name)
+    if folder.is_dir():
+        if model.revision:
+            raise Refusal("InvalidSpec", f"spec.model.revision applies only to a hub model, and {folder} is a folder.")
+        _check_folder(folder)
+        return ModelFiles(str(folder.resolve()), None, model.trust_remote_code)
+    if model.name.startswith(("/", ".", "~")) or model.name.count("/") > 1:
+        raise Refusal("ModelNotFound", f"spec.model.name: there is no folder {os.path.normpath(folder)}.")
+    wanted = revision or model.revision or "main"
+    try:
+        cached = _cached(model.name, wanted)
+        if cached and all((cached / name).exists() for name in _weight_files(cached)):
+            return ModelFiles(model.name, cached.name, model.trust_remote_code)
+        return _locate_on_hub(model, wanted)
+    except errors.HFValidationError as error:
+        raise Refusal("ModelNotFound", f"spec.model.name is neither a folder nor a hub id: {error}") from None
+    except errors.HfHubHTTPError as error:
+        raise _explain(error, model.name, wanted) from error
+    except Refusal:
+        raise
+    except Exception as error:  # The hub's client raises its HTTP library's errors, and that library has changed.
+        raise _unreachable(model.name, error) from error
+
+
+def _locate_on_hub(model: Model, wanted: str) -> ModelFiles:
+    def commit_of(file: str, revision: str | None) -> str | None:
+        return hub.get_hf_file_metadata(hub.hf_hub_url(model.name, file, revision=revision), timeout=30).commit_hash
+
+    files = ModelFiles(model.name, commit_of("config.json", wanted), model.trust_remote_code)
+    # Asked for by its branch, the hub's client notes which commit that is, and the next run needs no network.
+    hub.hf_hub_download(model.name, "config.json", revision=wanted)
+    commit_of(_weight_files(files._download(SMALL_FILES))[0], files.revision)
+    return files
+
+
+def _explain(error: errors.HfHubHTTPError, name: str, revision: str) -> Exception:
+    token = "set HF_TOKEN to a token that may read it (in a cluster, through spec.pod.env or envFrom)"
+    if isinstance(error, errors.GatedRepoError):
+        return Refusal("ModelForbidden", f"spec.model.name: {name} is gated. Accept its terms on the hub, and {token}.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return Refusal("ModelNotFound", f"spec.model.revision: {name} has no revision {revision}.")
+    if isinstance(error, errors.EntryNotFoundError):
+        return Refusal("ModelNotFound", f"spec.model.name: {name} lacks config.json or safetensors weights.")
+    if error.response.status_code in (401, 403, 404):
+        return Refusal(
+            "ModelNotFound",
+            f"spec.model.name: {name} is not a folder, and the hub does not give it out "
+            f"(HTTP {error.response.status_code}). Check the name; if it is private, {token}.",
+        )
+    return _unreachable(name, error)
+
+
+def _unreachable(name: str, error: Exception) -> Exception:
+    return Refusal(
+        "HubUnreachable",
+        f"spec.model.name: {name} is not in the cache, and could not be fetched from the hub ({error}). "
+        "Allow access to the hub, or name a folder that holds the model.",
+        final=False,
+    )
+
+
+def _cached(name: str, revision: str) -> Path | None:
+    config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return folder if has_tokenizer else None
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return [WEIGHTS]
+    return sorted(set(json.loads((folder / INDEX).read_text())["weight_map"].values()))
+
+
+def _check_folder(folder: Path) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    for name in ("config.json", *_weight_files(folder)):
+        path = folder / name
+        if not os.access(path, os.R_OK):
+            raise Refusal("ModelNotFound", f"spec.model.name: {path} is missing, or user {os.getuid()} may not read it.")
+        try:
+            if path.suffix == ".safetensors":
+                safe_open(path, "numpy")
+        except SafetensorError as error:
+            raise Refusal(
+                "InvalidModel",
+                f"spec.model.name: {path} is cut short, or is a Git LFS pointer ({error}). Download it again.",
+            ) from None

@@ -1,0 +1,1 @@
+"""Runs episodes, and records them token by token."""

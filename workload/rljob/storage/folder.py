@@ -1,0 +1,119 @@
+"""A run's folder, apart from its checkpoints and export."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from rljob.storage import files
+from rljob_api.base import Json, Record
+from rljob_api.errors import Failure, Refusal
+from rljob_api.status import Resolved, RLJobStatus
+
+FORMAT_VERSION = 1
+OWN_NAMES = ("status.json", "metrics.jsonl", "episodes", "checkpoints", "export")
+
+
+class RunRecord(Record):
+    """run.json: what this folder is a run of."""
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    spec: Json
+    """With every default filled in."""
+    resolved: Resolved
+
+
+def require_known_format(path: Path, document: Json) -> None:
+    if (version := document.get("formatVersion", 0)) > FORMAT_VERSION:
+        raise Refusal("NewerFormat", f"{path} has format {version}, which needs a newer release of rljob.")
+
+
+class RunFolder:
+    def __init__(self, path: Path, uri: str) -> None:
+        self.path, self.uri = path, uri
+        self.attempt = 0
+
+    def check_writable(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            probe = self.path / f"{files.PARTIAL}probe"
+            files.write(probe, [bytes(4096)])
+            probe.unlink()
+        except OSError as error:
+            raise Refusal(
+                "StorageNotWritable",
+                f"User {os.getuid()} cannot write to {self.uri}: {error.strerror}. "
+                "Check the permissions and the free space there.",
+            ) from None
+
+    def record(self) -> RunRecord | None:
+        path = self.path / "run.json"
+        if not path.exists():
+            if taken := [name for name in OWN_NAMES if (self.path / name).exists()]:
+                raise Refusal("NotARunFolder", f"{self.uri} is not a run's folder, but has {taken[0]}. Choose another.")
+            return None
+        try:
+            require_known_format(path, document := json.loads(path.read_bytes()))
+            return RunRecord.model_validate(document)
+        except (ValueError, AttributeError):
+            raise Refusal("NotARunFolder", f"{path} is not a run's record. Choose another folder.") from None
+
+    def write_record(self, record: RunRecord) -> None:
+        files.replace(self.path / "run.json", json.dumps(record.to_json(), indent=2) + "\n")
+
+    def last_attempt(self) -> int:
+        return max((int(path.name) for path in self.path.glob("attempts/*") if path.name.isdigit()), default=0)
+
+    def claim(self, attempt: int) -> None:
+        """From now on, any earlier attempt that still runs may write nothing here."""
+        (self.path / "attempts").mkdir(parents=True, exist_ok=True)
+        try:
+            (self.path / "attempts" / str(attempt)).touch(exist_ok=False)
+        except FileExistsError:
+            raise Failure("Superseded", f"Another driver has run attempt {attempt} of this job.", final=False) from None
+        self.attempt = attempt
+        self.require_current()
+        files.sweep(self.path)
+
+    def is_current(self) -> bool:
+        return self.attempt == self.last_attempt() > 0
+
+    def require_current(self) -> None:
+        if not self.is_current():
+            raise Failure("Superseded", f"A later attempt has taken {self.uri} over.", final=False)
+
+    def status(self) -> RLJobStatus | None:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return RLJobStatus.model_validate_json((self.path / "status.json").read_bytes())
+        return None
+
+    def write_status(self, status: RLJobStatus) -> None:
+        self.require_current()
+        files.replace(self.path / "status.json", json.dumps(status.to_json(), indent=2) + "\n")
+
+    def add_metrics(self, line: Json) -> None:
+        self.require_current()
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(line) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_episodes(self, split: str, step: int, episodes: Iterable[Json]) -> None:
+        self.require_current()
+        (self.path / "episodes").mkdir(exist_ok=True)
+        lines = "".join(json.dumps({"step": step, "split": split, **episode}) + "\n" for episode in episodes)
+        files.replace(self.path / "episodes" / f"{split}-{step:08d}.jsonl", lines)
+
+    def rewind(self, step: int) -> None:
+        """Forgets the steps after `step`, which will be trained again, so that each is recorded once."""
+        metrics = self.path / "metrics.jsonl"
+        if metrics.exists():
+            with metrics.open() as file:
+                kept = [line for line in file if line.endswith("}\n") and json.loads(line)["step"] <= step]
+            files.replace(metrics, "".join(kept))
+        for path in self.path.glob("episodes/*.jsonl"):
+            if (match := re.fullmatch(r"\w+-(\d+)", path.stem)) and int(match[1]) > step:
+                path.unlink()

@@ -1,0 +1,1 @@
+"""The DeepSpeed trainer, and how its weights travel."""

@@ -1,0 +1,1 @@
+"""Runs users' Python in processes that can be killed."""

@@ -1,0 +1,178 @@
+"""Calls one object of a user's, in processes that are killed if it hangs and replaced if it crashes."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rljob.usercode import wire
+from rljob.usercode.tracebacks import frames_in_dump, users_line
+
+MAX_GROWTH_BYTES = 512 * 2**20
+FORK_SECONDS = 60
+
+
+class UserCodeError(Exception):
+    """The user's code raised, hung or crashed. The message reads on from the object's name, and gives the line."""
+
+    def __init__(self, message: str, kind: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Process:
+    def __init__(self, connection: socket.socket, dumps: Path, folder: str | None, pid: int = 0) -> None:
+        connection.setblocking(False)
+        self.connection, self.pid, self.alive = connection, pid, True
+        self._dumps, self._folder = dumps, folder
+        self._first_size: int | None = None
+
+    async def call(self, method: str, timeout: float, **arguments: Any) -> Any:
+        return await self.exchange(wire.pack([method, arguments]), timeout)
+
+    async def exchange(self, request: bytes, timeout: float) -> Any:
+        try:
+            async with asyncio.timeout(timeout):
+                if request:
+                    await asyncio.get_running_loop().sock_sendall(self.connection, request)
+                answer = json.loads(await self._read(wire.HEADER.unpack(await self._read(wire.HEADER.size))[0]))
+        except TimeoutError:
+            self._signal(signal.SIGUSR1)
+            raise await self._end(f"did not return within {timeout:g}s, and stood", "Timeout") from None
+        except (EOFError, ConnectionError):
+            raise await self._end("ended its process, by a crash, an exit or running out of memory", "Crash") from None
+        except asyncio.CancelledError:
+            self.kill()
+            raise
+        if "error" in answer:
+            raise UserCodeError(answer["error"], answer["kind"])
+        return answer["value"]
+
+    def has_leaked(self) -> bool:
+        try:
+            size: int = psutil.Process(self.pid).memory_info().rss
+        except psutil.NoSuchProcess:
+            return True
+        self._first_size = self._first_size or size
+        return size > self._first_size + MAX_GROWTH_BYTES
+
+    def kill(self) -> None:
+        """Ends the process, and whatever it started."""
+        if self.alive and self.pid:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self.alive = False
+        self.connection.close()
+        (self._dumps / str(self.pid)).unlink(missing_ok=True)
+
+    async def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            chunk = await asyncio.get_running_loop().sock_recv(self.connection, min(size - len(data), 2**20))
+            if not chunk:
+                raise EOFError
+            data += chunk
+        return bytes(data)
+
+    async def _end(self, what: str, kind: str) -> UserCodeError:
+        dump = self._dumps / str(self.pid)
+        try:
+            for _ in range(20 if kind == "Timeout" else 0):
+                written = dump.exists() and dump.stat().st_size
+                await asyncio.sleep(0.05)
+                if written:
+                    break
+            where = users_line(frames_in_dump(dump.read_text()), self._folder) if dump.exists() else ""
+        finally:
+            self.kill()
+        return UserCodeError(what + where if where else what.removesuffix(", and stood"), kind)
+
+    def _signal(self, number: int) -> None:
+        # Before the dump exists there is no handler, and the signal would only end the process.
+        if self.pid and (self._dumps / str(self.pid)).exists():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+class Pool:
+    """`adapter` names the class that wraps the object inside each process; calls go to its methods."""
+
+    def __init__(self, name: str, adapter: str, folder: Path | None, size: int, import_timeout: float) -> None:
+        self._arguments = [name, adapter, str(folder or "")]
+        self._folder = str(folder) if folder else None
+        self._import_timeout = import_timeout
+        self._room = asyncio.Semaphore(size)
+        self._starting = asyncio.Lock()
+        self._idle: list[Process] = []
+        self._dumps = tempfile.TemporaryDirectory(prefix="rljob-stacks-")
+        self._parent: tuple[subprocess.Popen[bytes], Process] | None = None
+
+    @contextlib.asynccontextmanager
+    async def process(self) -> AsyncIterator[Process]:
+        """A process for the caller alone."""
+        async with self._room:
+            process = self._idle.pop() if self._idle else await self._fork()
+            try:
+                yield process
+            finally:
+                if process.alive and not process.has_leaked():
+                    self._idle.append(process)
+                else:
+                    process.kill()
+
+    async def call(self, method: str, timeout: float, **arguments: Any) -> Any:
+        async with self.process() as process:
+            return await process.call(method, timeout, **arguments)
+
+    def close(self) -> None:
+        self._end_parent()
+        self._dumps.cleanup()
+
+    async def _fork(self) -> Process:
+        async with self._starting:
+            if (self._parent is None or self._parent[0].poll() is not None) and not await self._start("preload"):
+                await self._start("later")
+            assert self._parent
+            ours, theirs = socket.socketpair()
+            process = Process(ours, Path(self._dumps.name), self._folder)
+            with theirs:
+                socket.send_fds(self._parent[1].connection, [b"f"], [theirs.fileno()])
+            process.pid = await process.exchange(b"", FORK_SECONDS)
+            return process
+
+    async def _start(self, when: str) -> bool:
+        self._end_parent()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-c", "from rljob.usercode.process import main; main()"]
+            command += [str(theirs.fileno()), self._dumps.name, *self._arguments, when]
+            # What the code prints goes to stderr, where it cannot spoil a command's JSON.
+            child = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2, start_new_session=True
+            )
+        self._parent = (child, Process(ours, Path(self._dumps.name), self._folder, child.pid))
+        try:
+            return bool(await self._parent[1].exchange(b"", self._import_timeout))
+        except UserCodeError as error:
+            self._end_parent()
+            if error.kind in ("Misuse", "NoSuchModule"):
+                raise
+            raise UserCodeError(f"cannot be imported: it {error}", error.kind) from None
+
+    def _end_parent(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
+        if self._parent:
+            self._parent[1].kill()
+            self._parent[0].wait()
+            self._parent = None

@@ -1,0 +1,127 @@
+"""The processes that run users' code. The first imports it once, and forks the others on request.
+
+Forking makes a new process cost milliseconds, so every call in flight can have one of its own.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import faulthandler
+import importlib
+import inspect
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rljob.usercode import wire
+from rljob.usercode.tracebacks import users_line
+
+PR_SET_PDEATHSIG = 1
+# One loop serves every call, since a client made in one call may be used in the next.
+_RUNNER = asyncio.Runner()
+
+
+class Subject:
+    """A user's object, behind the adapter that knows how to call its kind."""
+
+    def __init__(self, name: str, adapter: str, folder: str | None) -> None:
+        self._name, self._adapter_name, self._folder = name, adapter, folder
+        self._adapter: Any = None
+
+    def load(self) -> None:
+        self._adapter = self._adapter or find(self._adapter_name)(find(self._name))
+
+    def call(self, method: str, arguments: dict[str, Any]) -> Any:
+        self.load()
+        return getattr(self._adapter, method)(**arguments)
+
+    def answer(self, action: Callable[..., Any], *arguments: Any) -> bytes:
+        try:
+            return wire.pack({"value": action(*arguments)})
+        except BaseException as error:  # Even sys.exit() is only this call's fault.
+            frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+            where = "" if isinstance(error, Misuse) else users_line(reversed(frames), self._folder)
+            text = str(error) if isinstance(error, Misuse) else f"raised {type(error).__name__}: {error}"
+            return wire.pack({"error": text[:2000] + where, "kind": type(error).__name__})
+
+
+class Misuse(Exception):
+    """The user's object does not keep to its interface. The message reads on from the object's name."""
+
+
+class NoSuchModule(Misuse):
+    pass
+
+
+def find(name: str) -> Any:
+    module, _, path = name.partition(":")
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name and f"{module}.".startswith(f"{error.name}."):
+            raise NoSuchModule(f"cannot be imported: there is no module {error.name}") from None
+        raise
+    for attribute in path.split("."):
+        if not hasattr(found, attribute):
+            raise Misuse(f"cannot be imported: {getattr(found, '__file__', None) or module} has no {attribute}")
+        found = getattr(found, attribute)
+    return found
+
+
+def finish(result: Any) -> Any:
+    """The value of a call into users' code, which may be async. Plain code runs outside any loop, so it may start one."""
+    return _RUNNER.run(result) if inspect.iscoroutine(result) else result
+
+
+def main() -> None:
+    descriptor, dumps, name, adapter, folder, preload = sys.argv[1:]
+    if folder:
+        sys.path.insert(0, folder)
+    subject = Subject(name, adapter, folder or None)
+    control = socket.socket(fileno=int(descriptor))
+    _prepare(Path(dumps))
+    control.sendall(subject.answer(_preload, subject, preload == "preload"))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if os.fork() == 0:
+            try:
+                control.close()
+                os.setsid()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _prepare(Path(dumps))
+                _serve(subject, socket.socket(fileno=descriptors[0]))
+            finally:
+                os._exit(0)
+        os.close(descriptors[0])
+    os._exit(0)
+
+
+def _preload(subject: Subject, wanted: bool) -> bool:
+    """Whether this process can be forked. Threads that an import started would be missing in the copies."""
+    if wanted:
+        subject.load()
+    return threading.active_count() == 1
+
+
+def _prepare(dumps: Path) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    dump = os.open(dumps / str(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    faulthandler.enable(dump, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()  # Or every fork would draw the same numbers.
+
+
+def _serve(subject: Subject, connection: socket.socket) -> None:
+    connection.set_inheritable(False)
+    connection.sendall(wire.pack({"value": os.getpid()}))
+    with connection.makefile("rb") as stream, contextlib.suppress(EOFError):
+        while True:
+            connection.sendall(subject.answer(subject.call, *wire.read(stream)))

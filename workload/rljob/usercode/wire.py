@@ -1,0 +1,23 @@
+"""The frames between a pool and its processes: a length, then JSON."""
+
+import json
+import struct
+from typing import IO, Any
+
+HEADER = struct.Struct("!I")
+
+
+def pack(message: Any) -> bytes:
+    data = json.dumps(message, default=_as_json).encode()
+    return HEADER.pack(len(data)) + data
+
+
+def read(stream: IO[bytes]) -> Any:
+    header = stream.read(HEADER.size)
+    if len(header) < HEADER.size:
+        raise EOFError
+    return json.loads(stream.read(HEADER.unpack(header)[0]))
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
