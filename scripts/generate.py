@@ -30,7 +30,14 @@ def generated():
     parts = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     page = [f"<!-- {NOTE} -->", "# RLJob reference", "", "`kubectl explain rljob.spec` shows the same."]
     for name, schema in parts.items():
-        page += ["", f"## `{name}`", "", "| Field | Type | Default | Meaning |", "|---|---|---|---|", *reference(schema)]
+        page += [
+            "",
+            f"## `{name}`",
+            "",
+            "| Field | Type | Default | Meaning |",
+            "|---|---|---|---|",
+            *reference(schema),
+        ]
     return {"crds/rljobs.yaml": text, "helm/rljob/crds/rljobs.yaml": text, "docs/reference.md": "\n".join(page) + "\n"}
 
 

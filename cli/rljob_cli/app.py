@@ -17,7 +17,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 File = Annotated[Path, typer.Argument(help="An RLJob manifest.", metavar="FILE", show_default=False)]
 Changes = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="spec.PATH=VALUE", help="Changes a field. The value is YAML; null removes the field."),
+    typer.Option(
+        "--set", metavar="spec.PATH=VALUE", help="Changes a field. The value is YAML; null removes the field."
+    ),
 ]
 
 
@@ -39,7 +41,9 @@ def run(
     file: File,
     output: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="The run's folder, by default a new one in runs/. The same one again resumes."),
+        typer.Option(
+            metavar="DIR", help="The run's folder, by default a new one in runs/. The same one again resumes."
+        ),
     ] = None,
     changes: Changes = None,
 ) -> None:
@@ -87,7 +91,9 @@ def submit(
 
 def _require_training() -> None:
     if not all(util.find_spec(name) for name in ("torch", "ray", "deepspeed", "transformers")):
-        raise Refusal("NotInstalled", 'This command needs the training libraries. In the checkout: pip install ".[train]"')
+        raise Refusal(
+            "NotInstalled", 'This command needs the training libraries. In the checkout: pip install ".[train]"'
+        )
 
 
 @contextlib.contextmanager

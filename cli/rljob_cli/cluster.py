@@ -56,7 +56,9 @@ class Cluster:
 
     def running_pod(self, selector: str) -> str | None:
         with _explained():
-            pods = self._core.list_namespaced_pod(self.namespace, label_selector=selector, _request_timeout=TIMEOUT).items
+            pods = self._core.list_namespaced_pod(
+                self.namespace, label_selector=selector, _request_timeout=TIMEOUT
+            ).items
             return next((pod.metadata.name for pod in pods if pod.status.phase == "Running"), None)
 
     def pipe(self, pod: str, command: list[str], source: IO[bytes]) -> str | None:
@@ -94,7 +96,11 @@ def _explained(tolerate: int = 0) -> Iterator[None]:
         try:
             message = json.loads(error.body or "")["message"]
         except (ValueError, KeyError):
-            message = "RLJob is not installed in this cluster: install its Helm chart" if error.status == 404 else error.reason
+            message = (
+                "RLJob is not installed in this cluster: install its Helm chart"
+                if error.status == 404
+                else error.reason
+            )
         kind = Refusal if error.status in (400, 404, 422) else Failure
         raise kind("ClusterRefused", f"The cluster answered: {message}") from None
     except urllib3.exceptions.HTTPError as error:

@@ -32,7 +32,9 @@ def run(job: RLJob, file: Path, output: Path | None) -> None:
         resolved = _preflight(job, base, folder)
         folder.check_writable()
         with _alone_in(path):
-            launch = Launch(name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base))
+            launch = Launch(
+                name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base)
+            )
             outcome = finished_before(folder, job.spec) or _attempts(launch, job.spec, resolved, folder, display)
     _conclude(outcome, folder)
 
@@ -60,7 +62,9 @@ def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
     if earlier:
         continuity.require_same_run(earlier, plan.record(job.metadata.name), spec, folder.uri)
         if (saved := CheckpointStore(folder).summary()) and saved.latest.step > spec.steps:
-            raise Refusal("InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}.")
+            raise Refusal(
+                "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}."
+            )
     terminal.say(f"{headline(plan)}\nRun folder: {folder.path}")
     return plan.resolved
 
@@ -69,7 +73,9 @@ def _only_for_clusters(spec: RLJobSpec) -> list[str]:
     written = spec.as_written()
     fields = [f"spec.{name}" for name in ("storage", "pod", "driver") if name in written]
     roles = ("trainer", "inference", "rollout")
-    return fields + [f"spec.{role}.{name}" for role in roles for name in ("resources", "pod") if name in written.get(role, {})]
+    return fields + [
+        f"spec.{role}.{name}" for role in roles for name in ("resources", "pod") if name in written.get(role, {})
+    ]
 
 
 @contextlib.contextmanager
@@ -112,7 +118,11 @@ def _record_end(folder: RunFolder, outcome: Outcome) -> None:
     """A driver that was killed could not say so itself."""
     folder.attempt = folder.last_attempt()
     status = folder.status() or RLJobStatus()
-    if outcome.result != Result.DONE and folder.record() and (status.phase, status.reason) != (outcome.phase, outcome.reason):
+    if (
+        outcome.result != Result.DONE
+        and folder.record()
+        and (status.phase, status.reason) != (outcome.phase, outcome.reason)
+    ):
         with contextlib.suppress(OSError):
             folder.write_status(status.in_phase(outcome.phase, outcome.reason, outcome.message, now()))
 
@@ -126,5 +136,9 @@ def _conclude(outcome: Outcome, folder: RunFolder) -> None:
         terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
         sys.exit(128 + signal.SIGINT)
     evaluation = outcome.progress.evaluation if outcome.progress else None
-    change = f" Held-out reward went from {evaluation.first.reward:.3f} to {evaluation.last.reward:.3f}." if evaluation else ""
+    change = (
+        f" Held-out reward went from {evaluation.first.reward:.3f} to {evaluation.last.reward:.3f}."
+        if evaluation
+        else ""
+    )
     terminal.say(f"Succeeded.{change}\nThe trained model is in {os.path.join(folder.path, 'export')}", "green")

@@ -40,9 +40,14 @@ def apply(document: Any, change: str) -> None:
     keys = [int(index) if index else name for name, index in re.findall(r"([^.\[\]]+)|\[(\d+)\]", path)]
     for depth, key in enumerate(keys):
         if not isinstance(document, list if isinstance(key, int) else dict):
-            raise Refusal("InvalidSpec", f"--set {path}: {keys[depth - 1]} has no {'item' if isinstance(key, int) else 'field'} {key}.")
+            raise Refusal(
+                "InvalidSpec",
+                f"--set {path}: {keys[depth - 1]} has no {'item' if isinstance(key, int) else 'field'} {key}.",
+            )
         if isinstance(key, int) and key > len(document):
-            raise Refusal("InvalidSpec", f"--set {path}: {keys[depth - 1]} has only {len(document)} items, counted from 0.")
+            raise Refusal(
+                "InvalidSpec", f"--set {path}: {keys[depth - 1]} has only {len(document)} items, counted from 0."
+            )
         absent = key == len(document) if isinstance(key, int) else document.get(key) is None
         if absent and value is None:
             return

@@ -28,7 +28,9 @@ def submit(job: RLJob, file: Path, cluster: Cluster) -> None:
         folder = shipment.pack(job.spec, file.absolute().parent, archive)
         size = archive.tell()
         archive.seek(0)
-        files = None if folder is None else Files(sha256=hashlib.file_digest(archive, "sha256").hexdigest(), folder=folder)
+        files = (
+            None if folder is None else Files(sha256=hashlib.file_digest(archive, "sha256").hexdigest(), folder=folder)
+        )
         if files and size <= CONFIG_MAP_BYTES:
             # Not named by its content: that of a job just deleted may still await collection.
             files = files.but(config_map=f"{name[:200].rstrip('-.')}-files-{secrets.token_hex(4)}")
@@ -106,7 +108,9 @@ def _await_preflight(name: str, uid: str, cluster: Cluster) -> str | None:
         if pod := cluster.running_pod(f"{JOB_UID_LABEL}={uid},{ROLE_LABEL}=preflight"):
             return pod
         if "status" not in live and time.monotonic() - started > OPERATOR_SECONDS:
-            raise Failure("NoOperator", f"No operator has taken up rljob/{name}. Once it runs, submit again to upload the files.")
+            raise Failure(
+                "NoOperator", f"No operator has taken up rljob/{name}. Once it runs, submit again to upload the files."
+            )
         if status.message and status.message != shown:
             terminal.say(f"Waiting to upload the files. {(shown := status.message)}")
         time.sleep(0.5)

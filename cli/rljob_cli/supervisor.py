@@ -30,7 +30,9 @@ MAX_SCRATCH_PARENT = 20
 class DriverProcess:
     def __init__(self, launch: Launch, resolved: Resolved, attempt: int) -> None:
         parent = tempfile.gettempdir()
-        self._scratch = Path(tempfile.mkdtemp(prefix="rljob-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT else "/tmp"))
+        self._scratch = Path(
+            tempfile.mkdtemp(prefix="rljob-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT else "/tmp")
+        )
         (self._scratch / "launch.json").write_text(launch.model_dump_json())
         self._key, self._revision = secrets.token_hex(32), -1
         log = Path(launch.folder, "logs", f"attempt-{attempt}.log")
@@ -38,7 +40,9 @@ class DriverProcess:
         # Orphans of the driver become this process's children, so that none is missed at the end.
         _prctl(PR_SET_CHILD_SUBREAPER, 1)
         with socket.create_server(("127.0.0.1", 0)) as listener, log.open("ab") as output:
-            self._client = httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=2, trust_env=False)
+            self._client = httpx.Client(
+                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=2, trust_env=False
+            )
             variables = {
                 names.LAUNCH_FILE: str(self._scratch / "launch.json"),
                 names.OUTCOME_FILE: str(self._scratch / "outcome.json"),

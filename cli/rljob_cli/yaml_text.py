@@ -33,7 +33,9 @@ def _number(loader: _Loader, node: yaml.ScalarNode) -> int | float | str:
 
 
 # PyYAML alone reads 1e-5 as text, and 2026-01-01 as a date.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789"))
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 _Loader.add_constructor("tag:yaml.org,2002:int", _number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _number)
@@ -47,7 +49,9 @@ def documents(text: str) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         fix = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise Refusal("InvalidSpec", f"line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{fix}") from None
+        raise Refusal(
+            "InvalidSpec", f"line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{fix}"
+        ) from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise Refusal("InvalidSpec", f"not valid YAML: {str(error).splitlines()[0]}") from None
 

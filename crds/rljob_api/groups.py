@@ -24,7 +24,10 @@ def worker_groups(spec: RLJobSpec) -> list[WorkerGroup]:
     ranks = {role_resource("trainer"): trainer.ranks // trainer.replicas}
     rollout = WorkerGroup("rollout", spec.rollout, 0, {role_resource("rollout"): 1})
     if spec.shares_gpus:
-        return [WorkerGroup("trainer", trainer, trainer.gpus, ranks | {role_resource("inference"): trainer.gpus}), rollout]
+        return [
+            WorkerGroup("trainer", trainer, trainer.gpus, ranks | {role_resource("inference"): trainer.gpus}),
+            rollout,
+        ]
     engines = {role_resource("inference"): spec.engines // inference.replicas}
     return [
         WorkerGroup("trainer", trainer, trainer.gpus, ranks),

@@ -17,7 +17,9 @@ def now() -> datetime:
 
 def plain(text: str, limit: int = MAX_MESSAGE) -> str:
     """Text that is safe to show in a terminal: bounded, and without control characters."""
-    text = "".join(character if character.isprintable() or character == "\n" else " " for character in text[: limit + 1])
+    text = "".join(
+        character if character.isprintable() or character == "\n" else " " for character in text[: limit + 1]
+    )
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

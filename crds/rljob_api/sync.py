@@ -42,7 +42,11 @@ def sign_request(key: str, body: bytes) -> str:
 
 
 def request_headers(key: str, body: bytes) -> dict[str, str]:
-    return {SIGNATURE_HEADER: sign_request(key, body), "Content-Type": "application/json", "Accept-Encoding": "identity"}
+    return {
+        SIGNATURE_HEADER: sign_request(key, body),
+        "Content-Type": "application/json",
+        "Accept-Encoding": "identity",
+    }
 
 
 def sign_report(key: str, request: Request, body: bytes) -> str:

@@ -53,7 +53,9 @@ async def main(defaults: Defaults) -> None:
 async def _operator_key(kube: Kube, namespace: str, name: str) -> str:
     """Made once and kept, so that a new operator can still talk to the drivers that an old one started."""
     metadata = {"name": name, "namespace": namespace}
-    await kube.ensure({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": secrets.token_hex(32)}})
+    await kube.ensure(
+        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": secrets.token_hex(32)}}
+    )
     secret = await kube.get("Secret", namespace, name)
     assert secret
     return base64.b64decode(secret["data"]["key"]).decode()

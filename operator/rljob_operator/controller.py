@@ -67,7 +67,11 @@ class Controller:
         children, claim = self._store.children(key), memory.launch.claim if memory.launch else None
         # Anyone can copy a label, so only what the job owns counts as its own.
         return Observed(
-            pods=tuple(each for each in children if isinstance(each, Pod) and (each.role not in OWN_ROLES or each.owner == ref.uid)),
+            pods=tuple(
+                each
+                for each in children
+                if isinstance(each, Pod) and (each.role not in OWN_ROLES or each.owner == ref.uid)
+            ),
             clusters=tuple(each for each in children if isinstance(each, Cluster) and each.owner == ref.uid),
             contact=memory.link.contact if memory.link else None,
             obstacle=memory.obstacle,
@@ -89,7 +93,9 @@ class Controller:
                 found = Launch.model_validate_json(stored["data"][launch.LAUNCH_KEY])
             else:
                 classes = [] if launch.names_storage(job, self._defaults) else await self._kube.list("StorageClass")
-                has_default = any(each["metadata"].get("annotations", {}).get(DEFAULT_CLASS) == "true" for each in classes)
+                has_default = any(
+                    each["metadata"].get("annotations", {}).get(DEFAULT_CLASS) == "true" for each in classes
+                )
                 found = launch.launch_of(job, self._defaults, has_default)
             memory.launch, memory.spec, memory.obstacle = found, validate(RLJobSpec, found.spec, "spec"), None
         except Refusal as refusal:
@@ -106,7 +112,14 @@ class Controller:
             if key in self._store.jobs:
                 self._store.note_job(written)
             if (new.phase, new.reason) != (old.phase, old.reason):
-                log.info("%s/%s: %s %s %s", key[0], job["metadata"]["name"], new.phase, new.reason or "", ascii(new.message or "")[1:-1])
+                log.info(
+                    "%s/%s: %s %s %s",
+                    key[0],
+                    job["metadata"]["name"],
+                    new.phase,
+                    new.reason or "",
+                    ascii(new.message or "")[1:-1],
+                )
             return True
         live = await self._kube.get("RLJob", key[0], job["metadata"]["name"])
         if live and live["metadata"]["uid"] == key[1]:
@@ -121,7 +134,9 @@ class Controller:
         for pod in decision.stop:
             await self._kube.stop_pod(ref.namespace, pod.name, pod.uid)
         for child in decision.delete:
-            await self._kube.delete("Pod" if isinstance(child, Pod) else "RayCluster", ref.namespace, child.name, child.uid)
+            await self._kube.delete(
+                "Pod" if isinstance(child, Pod) else "RayCluster", ref.namespace, child.name, child.uid
+            )
         before = (memory.obstacle, memory.rejection)
         if decision.create:
             try:
@@ -159,7 +174,9 @@ class Controller:
 
 def _note_refusal(memory: Memory, error: ApiError) -> None:
     if error.status == 404 and error.kind == "RayCluster":
-        memory.obstacle = Cause("KubeRayMissing", "This cluster has no KubeRay. Install its operator, and the job goes on.")
+        memory.obstacle = Cause(
+            "KubeRayMissing", "This cluster has no KubeRay. Install its operator, and the job goes on."
+        )
     elif error.status in (400, 422):
         memory.rejection = Cause("InvalidSpec", f"The job's pod settings make an invalid {error.kind}: {error.message}")
     elif error.status == 403:

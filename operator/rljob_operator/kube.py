@@ -45,7 +45,9 @@ class Kube:
         """None if the job has changed or gone since it was read."""
         metadata = job["metadata"]
         path = f"{metadata['name']}/status"
-        return await self._call("PUT", "RLJob", metadata["namespace"], path, job | {"status": status}, tolerate=(404, 409))
+        return await self._call(
+            "PUT", "RLJob", metadata["namespace"], path, job | {"status": status}, tolerate=(404, 409)
+        )
 
     async def stop_pod(self, namespace: str, name: str, uid: str) -> None:
         """A pod that is past its deadline is killed but kept."""

@@ -51,7 +51,9 @@ def _tidy(decision: Decision, seen: Observed) -> Decision:
     status = decision.status
     number = 0 if status.finished or status.attempt is None else status.attempt.number
     role = "driver" if status.resolved else "preflight"
-    delete: list[Pod | Cluster] = [each for each in seen.clusters if _is_past(each, number, status) and not each.deleted]
+    delete: list[Pod | Cluster] = [
+        each for each in seen.clusters if _is_past(each, number, status) and not each.deleted
+    ]
     stop = []
     for kind in OWN_ROLES:
         pods = sorted((pod for pod in seen.pods if pod.role == kind and not pod.deleted), key=lambda pod: -pod.attempt)

@@ -28,7 +28,9 @@ def blame(own: Pod | None, ray_pods: Sequence[Pod] = ()) -> Loss | None:
     ended = [pod for pod in (own, *ray_pods) if pod and (pod.exit or pod.deleted)]
     for pod in ended:
         if pod.disruption is not None:
-            return Loss("Disrupted", f"The cluster took the {pod.role} pod {pod.name} away. {pod.disruption}", free=True)
+            return Loss(
+                "Disrupted", f"The cluster took the {pod.role} pod {pod.name} away. {pod.disruption}", free=True
+            )
     for pod in ended:
         if pod.exit and pod.exit.reason == "OOMKilled":
             field = "driver" if pod.role in ("preflight", "head") else pod.role
@@ -45,7 +47,9 @@ def _pod_lost(pod: Pod) -> Loss:
         return Loss("PodDeleted", f"The {pod.role} pod {pod.name} was deleted.")
     last_words = (pod.exit.message.strip().splitlines() or [pod.exit.reason])[-1]
     if pod.role == "preflight" and ("No module named 'rljob'" in last_words or pod.exit.reason == "StartError"):
-        return Loss("WrongImage", f"The image in spec.pod.image cannot run `python -m rljob.driver`: {last_words}", final=True)
+        return Loss(
+            "WrongImage", f"The image in spec.pod.image cannot run `python -m rljob.driver`: {last_words}", final=True
+        )
     code = "" if pod.exit.code is None else f" with code {pod.exit.code}"
     return Loss("PodFailed", f"The {pod.role} pod {pod.name} ended{code}: {last_words}")
 
@@ -62,4 +66,6 @@ def after_loss(status: RLJobStatus, attempt: Attempt, loss: Loss, backoff_limit:
     )
     if status.resolved is None:
         return status.but(attempt=following).in_phase(Phase.PREFLIGHT, loss.reason, loss.message, now)
-    return status.but(attempt=following, restarts=attempt.number).in_phase(Phase.RESTARTING, loss.reason, loss.message, now)
+    return status.but(attempt=following, restarts=attempt.number).in_phase(
+        Phase.RESTARTING, loss.reason, loss.message, now
+    )

@@ -94,7 +94,9 @@ class Cluster:
     @classmethod
     def of(cls, cluster: Json, gone: bool = False) -> Self:
         metadata, conditions = cluster["metadata"], cluster.get("status", {}).get("conditions", [])
-        failures = (each.get("message") for each in conditions if (each["type"], each["status"]) == ("ReplicaFailure", "True"))
+        failures = (
+            each.get("message") for each in conditions if (each["type"], each["status"]) == ("ReplicaFailure", "True")
+        )
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -145,13 +147,17 @@ def _trouble(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
         # What follows is the scheduler's account of preemption, which repeats the count of nodes.
         why = scheduled.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
         return Cause("Unschedulable", f"No node can take the {role} pod: {why}")
-    images = {each["name"]: each.get("image") for each in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]}
+    images = {
+        each["name"]: each.get("image") for each in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    }
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         waiting = container.get("state", {}).get("waiting", {})
         if waiting.get("reason") in IMAGE_TROUBLE:
             image = images.get(container["name"])
             fix = "check its name, and spec.pod.imagePullSecrets"
-            return Cause("ImagePullFailed", f"The image {image} cannot be pulled: {fix}.\n{waiting.get('message', '')}".strip())
+            return Cause(
+                "ImagePullFailed", f"The image {image} cannot be pulled: {fix}.\n{waiting.get('message', '')}".strip()
+            )
         if waiting.get("reason") in START_TROUBLE:
             return Cause("PodCannotStart", f"The {role} pod cannot start: {waiting.get('message', '')}")
     return None

@@ -53,7 +53,9 @@ def preflight(look: Look) -> Decision:
         return look.lost(loss)
     # One spell to wait for an upload, and one for the checks.
     if pod.running_since and (look.now - pod.running_since).total_seconds() > 2 * seconds(look.spec.timeouts.startup):
-        return look.lost(Loss("Stalled", "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup."))
+        return look.lost(
+            Loss("Stalled", "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup.")
+        )
     return Decision(look.waiting(Phase.PREFLIGHT, pod.trouble))
 
 
@@ -100,7 +102,9 @@ def _before_driver(look: Look, cluster: Cluster, ray_pods: list[Pod], trouble: C
         cause = look.seen.obstacle or Cause("StartingDriver", "")
         return Decision(_starting(look.noting(head_uid=head.uid), cause), create="driver", head=head)
     if not ray_pods and cluster.created and (look.now - cluster.created).total_seconds() > NO_PODS_AFTER_SECONDS:
-        ignored = f"KubeRay has made no pod for the RayCluster {cluster.name}. Is it running, and watching this namespace?"
+        ignored = (
+            f"KubeRay has made no pod for the RayCluster {cluster.name}. Is it running, and watching this namespace?"
+        )
         trouble = trouble or Cause("KubeRayIdle", ignored)
     return Decision(_starting(look, trouble or Cause("WaitingForPods", "")))
 
@@ -131,7 +135,9 @@ def _starting(look: Look, cause: Cause) -> RLJobStatus:
     if look.attempt.number == 1:
         return look.waiting(Phase.STARTING, cause)
     previous = look.attempt.previous
-    return look.waiting(Phase.RESTARTING, cause if cause.message or not previous else Cause(previous.reason, previous.message))
+    return look.waiting(
+        Phase.RESTARTING, cause if cause.message or not previous else Cause(previous.reason, previous.message)
+    )
 
 
 def _with_progress(look: Look, driver: Pod | None) -> Look:

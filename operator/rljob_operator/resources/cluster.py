@@ -38,7 +38,10 @@ def ray_cluster(plan: Blueprint) -> Json:
         "kind": "RayCluster",
         "metadata": plan.job.metadata("ray", plan.attempt),
         "spec": {
-            "headGroupSpec": {"rayStartParams": _start_parameters(0) | {"include-dashboard": "false"}, "template": head},
+            "headGroupSpec": {
+                "rayStartParams": _start_parameters(0) | {"include-dashboard": "false"},
+                "template": head,
+            },
             "workerGroupSpecs": groups,
         },
     }

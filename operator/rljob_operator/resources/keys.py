@@ -11,12 +11,17 @@ def secret(plan: Blueprint, operator_key: str) -> Json:
         "kind": "Secret",
         "metadata": plan.job.metadata("keys", plan.attempt),
         "immutable": True,
-        "stringData": {purpose: sync.derive_key(operator_key, purpose, plan.job.uid, plan.attempt) for purpose in ("ray", "sync")},
+        "stringData": {
+            purpose: sync.derive_key(operator_key, purpose, plan.job.uid, plan.attempt) for purpose in ("ray", "sync")
+        },
     }
 
 
 def variable(plan: Blueprint, name: str, purpose: str) -> Json:
-    return {"name": name, "valueFrom": {"secretKeyRef": {"name": plan.job.name_of("keys", plan.attempt), "key": purpose}}}
+    return {
+        "name": name,
+        "valueFrom": {"secretKeyRef": {"name": plan.job.name_of("keys", plan.attempt), "key": purpose}},
+    }
 
 
 def ray_token(plan: Blueprint) -> list[Json]:

@@ -56,7 +56,9 @@ def _files(job: Json) -> Files | None:
     try:
         return validate(Files, json.loads(annotation), FILES_ANNOTATION)
     except ValueError:
-        raise Refusal("InvalidSpec", f"The annotation {FILES_ANNOTATION} is not JSON. Only rljob submit sets it.") from None
+        raise Refusal(
+            "InvalidSpec", f"The annotation {FILES_ANNOTATION} is not JSON. Only rljob submit sets it."
+        ) from None
 
 
 def config_map(ref: JobRef, launch: Launch) -> Json:

@@ -35,7 +35,10 @@ def driver(plan: Blueprint, head_address: str) -> Json:
 def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
     launch, code = plan.launch, plan.spec.code
     storage = {"persistentVolumeClaim": {"claimName": launch.claim}} if launch.claim else {"emptyDir": {}}
-    sources: dict[str, Json] = {LAUNCH_MOUNT: {"configMap": {"name": plan.job.name_of("launch")}}, names.STORAGE_MOUNT: storage}
+    sources: dict[str, Json] = {
+        LAUNCH_MOUNT: {"configMap": {"name": plan.job.name_of("launch")}},
+        names.STORAGE_MOUNT: storage,
+    }
     if launch.files and launch.files.config_map:
         sources[names.FILES_MOUNT] = {"configMap": {"name": launch.files.config_map}}
     if code and code.config_map:

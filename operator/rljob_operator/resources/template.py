@@ -76,7 +76,11 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
     users = merge(plan.spec.pod.as_written(), settings.pod.as_written())
     last = users.pop("template", {})
     own = {field: users.pop(field) for field in CONTAINER_FIELDS if field in users}
-    if plan.resolved and plan.resolved.image and own.get("image") == (plan.spec.driver.pod.image or plan.spec.pod.image):
+    if (
+        plan.resolved
+        and plan.resolved.image
+        and own.get("image") == (plan.spec.driver.pod.image or plan.spec.pod.image)
+    ):
         own["image"] = plan.resolved.image
     pod = merge(pod, {"spec": {**users, "containers": [{"name": names.CONTAINER, **own}]}})
     # A container that came back in the same pod would hide that its Ray state is gone.

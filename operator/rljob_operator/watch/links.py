@@ -26,7 +26,9 @@ class Link:
 
     @property
     def contact(self) -> Contact:
-        return Contact(self.pod_uid, self._report, 0 if self._silent_since is None else time.monotonic() - self._silent_since)
+        return Contact(
+            self.pod_uid, self._report, 0 if self._silent_since is None else time.monotonic() - self._silent_since
+        )
 
     def close(self) -> None:
         self._task.cancel()
@@ -49,7 +51,9 @@ class Link:
     async def _ask(self, client: httpx.AsyncClient) -> sync.Report:
         request = sync.Request(after=self._report.revision if self._report and not self._silent_since else -1)
         body = request.model_dump_json().encode()
-        async with client.stream("POST", self._url, content=body, headers=sync.request_headers(self._key, body)) as answer:
+        async with client.stream(
+            "POST", self._url, content=body, headers=sync.request_headers(self._key, body)
+        ) as answer:
             data = b""
             async for piece in answer.aiter_raw():
                 if len(data := data + piece) > sync.MAX_BYTES:

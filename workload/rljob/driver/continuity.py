@@ -23,7 +23,9 @@ def require_same_inputs(before: Resolved, now: Resolved, spec: RLJobSpec) -> Non
     changed += ["the code"] * (before.code_digest != now.code_digest)
     changed += ["the model"] * (before.model_digest != now.model_digest)
     if changed:
-        raise Refusal("InputChanged", f"Since the run started, {' and '.join(changed)} changed. Undo that, or start a new run.")
+        raise Refusal(
+            "InputChanged", f"Since the run started, {' and '.join(changed)} changed. Undo that, or start a new run."
+        )
 
 
 def require_same_run(before: RunRecord, now: RunRecord, spec: RLJobSpec, uri: str) -> None:

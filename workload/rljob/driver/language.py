@@ -70,7 +70,9 @@ class LanguageJob:
     def collect(self, step: int) -> Batch:
         algorithm = self._spec.algorithm
         groups = [
-            Group(self._mixture.draw(), algorithm.group_size, self._decoding, seeds.derive(self._spec.seed, step, number))
+            Group(
+                self._mixture.draw(), algorithm.group_size, self._decoding, seeds.derive(self._spec.seed, step, number)
+            )
             for number in range(algorithm.groups_per_step)
         ]
         return self._play(groups)
@@ -105,12 +107,16 @@ class LanguageJob:
         return {"updates": self._updates, "drawn": dict(self._mixture.drawn)}, self._stream("checkpoint_parts")
 
     def export(self, folder: Path) -> None:
-        export.write(folder, self._stream("export_parts"), self._plan.model.without_weights(), self._plan.chat, self._bf16)
+        export.write(
+            folder, self._stream("export_parts"), self._plan.model.without_weights(), self._plan.chat, self._bf16
+        )
 
     def _start_ranks(self, machines: list[machine.Machine], host: str, port: int) -> Iterator[Any]:
         spec, gpu = self._spec, self._spec.trainer.gpus > 0
         self._bf16 = all(each.quick_bf16 for each in machines)
-        log.info("Trainer: %d ranks, ZeRO-%d, %s", len(machines), self._plan.resolved.zero, "bf16" if self._bf16 else "fp32")
+        log.info(
+            "Trainer: %d ranks, ZeRO-%d, %s", len(machines), self._plan.resolved.zero, "bf16" if self._bf16 else "fp32"
+        )
         for number, (rank, threads) in enumerate(zip(self._ranks, machine.share_cores(machines), strict=True)):
             config = TrainerConfig(
                 model=self._plan.model,

@@ -86,7 +86,9 @@ def read(spec: RLJobSpec, workspace: Workspace, notice: Callable[[str], None], r
         )
     chat = Chat(model.without_weights(), spec.model)
     if not chat.has_template:
-        notice("The model has no chat template, so messages are joined as plain text. spec.model.chatTemplate sets one.")
+        notice(
+            "The model has no chat template, so messages are joined as plain text. spec.model.chatTemplate sets one."
+        )
     context = loading.Context(chat, max_length - longest_reply, spec.evaluation.episodes, workspace.resolve, notice)
     data = {each.name: loading.load(each, _field(index), context) for index, each in enumerate(spec.environments)}
     code = _snapshot(spec, workspace)
@@ -108,7 +110,9 @@ def read(spec: RLJobSpec, workspace: Workspace, notice: Callable[[str], None], r
 def _lengths(spec: RLJobSpec, shape: network.Shape) -> tuple[int, int]:
     max_length = spec.model.max_length or min(shape.positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
     if shape.positions and max_length > shape.positions:
-        raise Refusal("InvalidSpec", f"spec.model.maxLength is {max_length}, but the model reads only {shape.positions} tokens.")
+        raise Refusal(
+            "InvalidSpec", f"spec.model.maxLength is {max_length}, but the model reads only {shape.positions} tokens."
+        )
     return max_length, spec.sampling.max_new_tokens or max(min(max_length // 2, DEFAULT_MAX_NEW_TOKENS), 1)
 
 

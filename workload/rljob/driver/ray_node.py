@@ -65,7 +65,14 @@ def join(head: str, address: str) -> None:
     host, _, port = head.rpartition(":")
     while not _listens(host, int(port)):
         time.sleep(0.5)
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--address={head}", f"--node-ip-address={address}"]
+    command = [
+        sys.executable,
+        "-m",
+        "ray.scripts.scripts",
+        "start",
+        f"--address={head}",
+        f"--node-ip-address={address}",
+    ]
     command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats"]
     # Ray's processes inherit the output, so a pipe would never close.
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:

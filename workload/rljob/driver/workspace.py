@@ -54,7 +54,9 @@ class Workspace:
                 "spec.code.configMap exists only in a cluster. Name a folder: --set 'spec.code={path: FOLDER}'",
             )
         if not any(archive.files_in(Path(CODE_MOUNT))):
-            raise Refusal("CodeNotFound", f"spec.code.configMap: {code.config_map} is not in this namespace, or is empty.")
+            raise Refusal(
+                "CodeNotFound", f"spec.code.configMap: {code.config_map} is not in this namespace, or is empty."
+            )
         return Path(CODE_MOUNT)
 
 
@@ -64,7 +66,9 @@ def _await_upload(path: Path, files: Files, patience: float) -> None:
         log.info("Waiting for rljob submit to upload the job's files.")
     while not path.exists():
         if time.monotonic() > deadline:
-            raise Refusal("FilesNotShipped", "The job's files never arrived. Delete the job, and run rljob submit again.")
+            raise Refusal(
+                "FilesNotShipped", "The job's files never arrived. Delete the job, and run rljob submit again."
+            )
         time.sleep(0.2)
     if checksum(path).sha256 != files.sha256:
         raise Refusal("InputChanged", f"{path} is not the archive that was submitted. Submit the job again.")

@@ -31,7 +31,9 @@ class RewardFunction:
         if reward.function:
             self._pool = Pool(reward.function, ADAPTER, code, USER_PROCESSES, max(self._timeout, IMPORT_SECONDS))
         else:
-            self._pool = Pool(f"rljob.rewards:{reward.name}", ADAPTER, None, min(os.cpu_count() or 1, 8), IMPORT_SECONDS)
+            self._pool = Pool(
+                f"rljob.rewards:{reward.name}", ADAPTER, None, min(os.cpu_count() or 1, 8), IMPORT_SECONDS
+            )
 
     async def check(self) -> None:
         await self._pool.call("check", IMPORT_SECONDS)

@@ -26,6 +26,9 @@ class VllmEngine:
         os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", OMP_NUM_THREADS=str(config.threads))
         for name, value in {"VLLM_LOGGING_LEVEL": "WARNING", **({} if config.gpus else CPU_VARIABLES)}.items():
             os.environ.setdefault(name, value)
+        if not config.gpus:
+            # vLLM takes an empty list of GPUs for one that Ray has yet to fill, and then calls Triton's GPU kernels.
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         from vllm import AsyncEngineArgs
         from vllm.config import WeightTransferConfig
         from vllm.v1.engine.async_llm import AsyncLLM

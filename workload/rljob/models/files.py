@@ -46,7 +46,9 @@ class ModelFiles:
         return digest.hexdigest()[:16]
 
     def _download(self, patterns: list[str]) -> Path:
-        folder = hub.snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*")
+        folder = hub.snapshot_download(
+            self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
+        )
         return Path(folder)
 
 
@@ -134,7 +136,9 @@ def _check_folder(folder: Path) -> None:
     for name in ("config.json", *_weight_files(folder)):
         path = folder / name
         if not os.access(path, os.R_OK):
-            raise Refusal("ModelNotFound", f"spec.model.name: {path} is missing, or user {os.getuid()} may not read it.")
+            raise Refusal(
+                "ModelNotFound", f"spec.model.name: {path} is missing, or user {os.getuid()} may not read it."
+            )
         try:
             if path.suffix == ".safetensors":
                 safe_open(path, "numpy")

@@ -27,7 +27,9 @@ def shape_of(folder: Path, trust_remote_code: bool) -> Shape:
     except (ValueError, OSError) as error:
         cause = str(error).splitlines()[0]
         fix = " Set spec.model.trustRemoteCode if you trust that code." if "trust_remote_code" in str(error) else ""
-        raise Refusal("InvalidModel", f"spec.model.name does not load as a causal language model: {cause}{fix}") from None
+        raise Refusal(
+            "InvalidModel", f"spec.model.name does not load as a causal language model: {cause}{fix}"
+        ) from None
     return Shape(model.num_parameters(), getattr(config.get_text_config(), "max_position_embeddings", None))
 
 

@@ -44,7 +44,9 @@ class RolloutWorker:
 
     async def play(self, group: Group) -> tuple[list[Episode], list[Row]]:
         # The whole group goes to one engine, which then reads their prompt once.
-        engine = min(range(len(self._loads)), key=lambda index: (self._loads[index], (index + group.seed) % len(self._loads)))
+        engine = min(
+            range(len(self._loads)), key=lambda index: (self._loads[index], (index + group.seed) % len(self._loads))
+        )
         self._loads[engine] += group.size
         try:
             members = await asyncio.gather(
@@ -62,7 +64,14 @@ class RolloutWorker:
         messages = [*task.messages, {"role": "assistant", "content": completion}]
         scored = await self._scorers[task.environment].score(completion, task.row, messages, reply.stop_reason)
         episode = Episode(
-            task.environment, task.id, messages, reply.stop_reason, len(reply.tokens), scored.reward, scored.parts, scored.error
+            task.environment,
+            task.id,
+            messages,
+            reply.stop_reason,
+            len(reply.tokens),
+            scored.reward,
+            scored.parts,
+            scored.error,
         )
         return episode, [Turn(prompt, reply)]
 

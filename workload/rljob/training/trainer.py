@@ -114,9 +114,6 @@ class Trainer:
             shard["step"].fill_(updates)
         self._updates = updates
 
-    def close(self) -> None:
-        dist.destroy_process_group()
-
 
 def _require_finite(name: str, value: float) -> None:
     if not math.isfinite(value) or (name == "gradient" and value < 0):

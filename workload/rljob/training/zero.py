@@ -13,6 +13,8 @@ MAX_GRADIENT_NORM = 1.0
 
 
 def join_ranks(seat: Seat, gpu: bool) -> None:
+    if dist.is_initialized():
+        return
     # Each rank sees only its own GPU.
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK="0")
     backend = "nccl" if gpu else "gloo"

@@ -45,7 +45,9 @@ class Subject:
         try:
             return wire.pack({"value": action(*arguments)})
         except BaseException as error:  # Even sys.exit() is only this call's fault.
-            frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+            frames = [
+                (frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)
+            ]
             where = "" if isinstance(error, Misuse) else users_line(reversed(frames), self._folder)
             text = str(error) if isinstance(error, Misuse) else f"raised {type(error).__name__}: {error}"
             return wire.pack({"error": text[:2000] + where, "kind": type(error).__name__})

@@ -71,7 +71,9 @@ class _Values:
                 line = self._line + self._buffer[self._position : error.pos].rstrip().count("\n")
                 row = "" if line == self._line else f", in the row that starts at line {self._line}"
                 cause = error.msg.removesuffix(" at").replace("Invalid control character", "Unterminated string")
-                raise Refusal("InvalidData", f"{self._name}, line {line}: this is not valid JSON ({cause}){row}.") from None
+                raise Refusal(
+                    "InvalidData", f"{self._name}, line {line}: this is not valid JSON ({cause}){row}."
+                ) from None
             self._advance(end)
             return value
 

@@ -67,7 +67,9 @@ def load(environment: Environment, field: str, context: Context) -> Loaded:
     train = main.usable[~np.isin(main.prompts[main.usable], barred)]
     if environment.weight > 0:
         if len(train) == 0:
-            raise Refusal("InvalidData", f"{field}: every task is also in evalPath, and held-out tasks are never trained on.")
+            raise Refusal(
+                "InvalidData", f"{field}: every task is also in evalPath, and held-out tasks are never trained on."
+            )
         if other and (shared := len(main.usable) - len(train)):
             context.notice(f"{environment.name}: {shared} training tasks are also in evalPath, and are not trained on.")
     if context.held_out_limit and not held_out:

@@ -1,0 +1,54 @@
+BIN := .venv/bin
+UV := scripts/uv
+PYTEST := $(BIN)/python -m pytest $(ARGS)
+
+.PHONY: run setup test unit e2e e2e-long e2e-images lint format generate lock rig
+
+run: setup ## Train the quickstart on this machine
+	$(BIN)/rljob run examples/quickstart.yaml $(ARGS)
+
+setup: .venv/installed ## Make .venv
+
+.venv/installed: pyproject.toml requirements.lock
+	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.14' .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint requirements.lock --editable '.[vllm,operator,dev]'
+	touch $@
+
+test: rig ## Every test but the long ones
+	$(PYTEST) tests
+
+unit: setup ## The tests that need no model, Ray or cluster
+	$(PYTEST) tests/unit
+
+e2e: rig ## The cluster tests alone
+	$(PYTEST) tests/e2e
+
+e2e-long: rig ## The quickstart and GSM8K with a real model, locally and on the cluster
+	$(PYTEST) --long -m long tests
+
+e2e-images: setup ## Build both images, and run a job in them
+	tests/rig/images
+	RLJOB_TEST_BUILT_IMAGES=1 $(PYTEST) tests/e2e/test_training.py
+
+# Where the kernels cannot be built, the tests that need them skip and say why.
+rig: setup
+	-tests/rig/vllm-cpu .venv
+
+lint: setup ## ruff, mypy, import-linter, helm lint, and that generated files are current
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	tests/rig/tools helm lint --strict helm/rljob
+	$(BIN)/python scripts/generate.py --check
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+generate: setup ## Write the CRD and the reference from the models
+	$(BIN)/python scripts/generate.py
+
+lock: ## Bring requirements.lock in line with pyproject.toml
+	$(UV) pip compile --quiet --all-extras --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
+		pyproject.toml --output-file requirements.lock

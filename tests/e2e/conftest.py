@@ -1,0 +1,41 @@
+import os
+
+import pytest
+
+from tests.support import tiny
+from tests.support.cluster import NamedCluster, OwnCluster
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    named = os.environ.get("RLJOB_TEST_KUBECONFIG")
+    chosen = NamedCluster(named) if named else OwnCluster()
+    try:
+        chosen.start()
+        yield chosen
+    finally:
+        chosen.stop()
+
+
+@pytest.fixture
+def namespace(cluster):
+    made = cluster.namespace()
+    yield made
+    print(made.describe())  # pytest shows it only if the test failed.
+    made.kubectl("delete", "rljobs", "--all")
+    cluster.run("kubectl", "delete", "namespace", made.name, "--wait=false")
+
+
+@pytest.fixture
+def tiny_spec(namespace, tiny_model):
+    """The tiny model and its tasks fit in a ConfigMap, so this job runs on any cluster."""
+    namespace.kubectl("create", "configmap", "tiny", f"--from-file={tiny_model}")
+    namespace.kubectl("create", "configmap", "tasks", f"--from-literal=tasks.jsonl={tiny.tasks_text()}")
+    return tiny.spec("/tiny", "/tasks/tasks.jsonl", pod=_config_map("tiny"), driver={"pod": _config_map("tasks")})
+
+
+def _config_map(name):
+    return {
+        "volumes": [{"name": name, "configMap": {"name": name}}],
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}"}],
+    }

@@ -1,0 +1,73 @@
+"""A job that cannot start says why in `kubectl get rljobs`."""
+
+import pytest
+
+from tests.support import jobs
+from tests.support.cluster import RELEASE
+
+
+def test_a_wrong_image(namespace):
+    namespace.apply(jobs.manifest(jobs.SMALLEST | {"pod": {"image": "localhost/no-such-image:1"}}))
+    row = namespace.wait("test", lambda row: row["REASON"], seconds=120)[-1]
+    assert row["REASON"] == "ImagePullFailed"
+    assert "localhost/no-such-image:1" in row["MESSAGE"]
+
+
+def test_gpus_that_no_node_has(namespace, tiny_spec):
+    namespace.apply(jobs.manifest(tiny_spec | {"trainer": {"gpus": 100}}))
+    row = namespace.wait("test", lambda row: "nvidia.com/gpu" in row["MESSAGE"], seconds=300)[-1]
+    assert (row["PHASE"], row["REASON"]) == ("Starting", "Unschedulable")
+    assert not namespace.items("pods", role="driver")
+
+
+def test_a_reward_that_cannot_be_imported_never_gets_a_cluster(namespace, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/mine.py").write_text("import json\nimport no_such_library\n")
+    spec = {"environments": [jobs.environment(rewards=[{"function": "mine:score"}])], "code": {"path": "code"}}
+    file = jobs.write(tmp_path, jobs.SMALLEST | spec)
+    namespace.submit(file)
+
+    def failed_without_a_cluster(row):
+        assert not namespace.items("rayclusters")
+        return row["PHASE"] == "Failed"
+
+    row = namespace.wait("test", failed_without_a_cluster, seconds=300)[-1]
+    assert row["REASON"] == "InvalidReward"
+    assert "no_such_library" in row["MESSAGE"]
+    assert "mine.py:2" in row["MESSAGE"]
+    namespace.kubectl("wait", "--for=condition=Failed", "rljob/test", "--timeout=1s")
+
+    (tmp_path / "code/mine.py").write_text("def score():\n    return 1\n")
+    again = namespace.submit(file, check=False)
+    assert (again.returncode, "kubectl delete rljob test" in again.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason", "phrase"),
+    [
+        ({"pod": {"envFrom": [{"secretRef": {"name": "tokens"}}]}}, "PodCannotStart", '"tokens" not found'),
+        ({"storage": {"claimName": "runs"}}, "Unschedulable", '"runs" not found'),
+        ({"pod": {"template": {"spec": {"hostNetwork": True}}}}, "Forbidden", "PodSecurity"),
+        ({"pod": {"template": {"spec": {"nodeSelecter": {"a": "b"}}}}}, "InvalidSpec", "nodeSelecter"),
+        (
+            {"pod": {"volumeMounts": [{"name": "rljob-storage", "mountPath": "/rljob/storage", "readOnly": True}]}},
+            "StorageNotWritable",
+            "Read-only",
+        ),
+    ],
+)
+def test_pod_settings_that_cannot_work(namespace, changes, reason, phrase):
+    namespace.apply(jobs.manifest(jobs.SMALLEST | changes))
+    assert namespace.wait("test", lambda row: phrase in row["MESSAGE"], seconds=120)[-1]["REASON"] == reason
+
+
+def test_the_operator_may_read_no_secret_but_its_own(cluster):
+    def may(*what):
+        account = f"--as=system:serviceaccount:{RELEASE}:{RELEASE}-operator"
+        return cluster.run("kubectl", "auth", "can-i", account, *what, check=False).stdout.strip() == "yes"
+
+    assert may("get", f"secret/{RELEASE}-operator-key", "-n", RELEASE)
+    assert not may("get", "secret/other", "-n", RELEASE)
+    assert not may("list", "secrets", "-A")
+    assert not may("create", "pods", "--subresource=exec", "-A")
+    assert not may("update", "rljobs", "-A")

@@ -1,0 +1,161 @@
+"""From helm install and kubectl apply to a trained model, and back to nothing."""
+
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import jobs, needs
+from tests.support.cluster import RELEASE, OwnCluster, mounted
+from tests.support.runs import until
+
+EVERYTHING = "rljobs,rayclusters,pods,services,secrets,configmaps,persistentvolumeclaims"
+READ_RUN = """
+import glob, json
+from transformers import AutoModelForCausalLM, AutoTokenizer
+model, tokenizer = AutoModelForCausalLM.from_pretrained("export"), AutoTokenizer.from_pretrained("export")
+episodes = [json.loads(line) for line in open(sorted(glob.glob("episodes/eval-*"))[-1])][:32]
+same = 0
+for episode in episodes:
+    inputs = tokenizer.apply_chat_template(episode["messages"][:-1], add_generation_prompt=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=min(episode["tokens"], 3), do_sample=False, repetition_penalty=1.0)
+    reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1]:], skip_special_tokens=True)
+    same += bool(reply) and episode["messages"][-1]["content"].startswith(reply)
+metrics = [json.loads(line) for line in open("metrics.jsonl")]
+print(json.dumps({"same": same / len(episodes), "metrics": metrics}))
+"""
+
+
+@pytest.fixture
+def engine(cluster):
+    """The workload's image has vLLM's GPU kernels only."""
+    if not isinstance(cluster, OwnCluster) or os.environ.get("RLJOB_TEST_BUILT_IMAGES"):
+        return "transformers"
+    needs.vllm()
+    return "vllm"
+
+
+def names(namespace):
+    return {(item["kind"], item["metadata"]["name"]) for item in namespace.items(EVERYTHING)}
+
+
+def assert_trained(namespace, job, steps, engine):
+    """The status, the run folder and the export all tell the same story."""
+    namespace.kubectl("wait", "--for=condition=Complete", f"rljob/{job}", "--timeout=1s")
+    status, run = namespace.status(job), namespace.in_storage(job, READ_RUN)
+    assert (status["step"], status["checkpoint"]["latest"]["step"], status["resolved"]["engine"]) == (
+        steps,
+        steps,
+        engine,
+    )
+    assert [line["step"] for line in run["metrics"]] == list(range(1, steps + 1))
+    assert status["reward"] == run["metrics"][-1]["reward"]
+    assert max(line["mismatch"] for line in run["metrics"]) < 0.01
+    assert run["same"] >= 0.85, "in plain transformers, the export must reply as the engine did"
+    return status
+
+
+def test_a_job_learns_in_pods_and_leaves_nothing_behind(namespace, tiny_spec, engine):
+    before = names(namespace)
+    namespace.apply(jobs.manifest(tiny_spec | {"steps": 30, "trainer": {"replicas": 2}}, "letters"))
+    rows = namespace.wait("letters", lambda row: row["PHASE"] == "Running")
+
+    pods = namespace.items("pods", "letters")
+    roles = [pod["metadata"]["labels"]["rljob.dev/role"] for pod in pods]
+    assert sorted(roles) == ["driver", "head", "inference", "preflight", "rollout", "trainer", "trainer"]
+    for role, pod in zip(roles, pods, strict=True):
+        claims = [volume.get("persistentVolumeClaim") for volume in pod["spec"]["volumes"]]
+        assert any(claim and not claim.get("readOnly") for claim in claims) == (role in ("driver", "preflight"))
+
+    rows += namespace.wait("letters", lambda row: row["PHASE"] == "Succeeded")
+    assert list(dict.fromkeys(row["PHASE"] for row in rows if row["PHASE"])) == [
+        "Preflight",
+        "Starting",
+        "Running",
+        "Succeeded",
+    ]
+    assert len({row["STEP"] for row in rows if row["PHASE"] == "Running"}) >= 2
+    assert (rows[-1]["STEP"], rows[-1]["RESTARTS"]) == ("30/30", "0")
+    evaluation = assert_trained(namespace, "letters", 30, engine)["evaluation"]
+    assert evaluation["first"]["reward"] < 0.55 < 0.85 < evaluation["last"]["reward"]
+
+    until(
+        lambda: not namespace.items("rayclusters") and len(namespace.items("pods")) == 2, "the cluster to go", pause=1
+    )
+    assert "Step 30/30" in namespace.kubectl("logs", "-l", "rljob.dev/role=driver", "--tail=-1").stdout
+    namespace.kubectl("delete", "rljob", "letters")
+    until(lambda: names(namespace) == before, "the job's objects to go", seconds=120, pause=1)
+
+
+def test_a_submitted_job_outlives_its_operator_and_its_head(namespace, tiny_spec, tmp_path):
+    """Its files are too large for a ConfigMap, and a slow reward leaves the test time to act."""
+    (code := tmp_path / "jobs" / "code").mkdir(parents=True)
+    (code / "ballast.bin").write_bytes(os.urandom(1_500_000))
+    (code / "slow.py").write_text("import time\n\ndef score():\n    time.sleep(0.5)\n    return 1\n")
+    (tmp_path / "tasks.jsonl").write_text(
+        namespace.kubectl("get", "configmap", "tasks", "-o", r"jsonpath={.data.tasks\.jsonl}").stdout
+    )
+    dataset = {"path": "../tasks.jsonl", "rewards": [{"name": "math"}, {"function": "slow:score", "weight": 0}]}
+    changes = {
+        "steps": 40,
+        "environments": [{"name": "letters", "dataset": dataset}],
+        "code": {"path": "code"},
+        "checkpoint": {"every": 1},
+        "inference": {"engine": "transformers"},
+    }
+    file = jobs.write(tmp_path / "jobs", tiny_spec | changes, "sturdy")
+    assert "Uploading" in namespace.submit(file).stdout
+    namespace.wait("sturdy", lambda row: row["PHASE"] == "Running")
+
+    head = namespace.items("pods", "sturdy", "head")[0]["metadata"]["name"]
+    assert "RAY_AUTH_MODE=token" in namespace.kubectl("exec", head, "--", "cat", "/proc/1/environ").stdout
+    namespace.cluster.run("kubectl", "delete", "pod", "-n", RELEASE, "--all")
+    step = namespace.status("sturdy")["step"]
+    namespace.wait("sturdy", lambda row: row["PHASE"] == "Running" and int(row["STEP"].split("/")[0]) > step + 1)
+    namespace.kubectl("delete", "pod", head, "--grace-period=1")
+
+    rows = namespace.wait("sturdy", lambda row: row["PHASE"] == "Succeeded")
+    assert any(row["PHASE"] == "Restarting" and head in row["MESSAGE"] for row in rows)
+    assert assert_trained(namespace, "sturdy", 40, "transformers")["restarts"] == 1
+    logs = [
+        namespace.kubectl("logs", pod["metadata"]["name"]).stdout for pod in namespace.items("pods", "sturdy", "driver")
+    ]
+    assert "Step 1/40" in logs[0]
+    assert "Resuming after step" in logs[1]
+    assert "unchanged" in namespace.submit(file).stdout
+
+
+@pytest.fixture
+def hub_cache(namespace):
+    """Pod settings that give the model to a cluster that has no network."""
+    from huggingface_hub import constants
+
+    from rljob.models.files import locate
+    from rljob_api.spec import Model
+
+    if not isinstance(namespace.cluster, OwnCluster):
+        return {}
+    locate(Model(name="HuggingFaceTB/SmolLM2-135M-Instruct"), Path.cwd()).with_weights()
+    namespace.cluster.share(namespace.name, "hub", constants.HF_HUB_CACHE)
+    return mounted({"hub": "/hub"}) | {"env": [{"name": "HF_HUB_CACHE", "value": "/hub"}]}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_the_quickstart_learns(namespace, hub_cache, engine):
+    manifest = yaml.safe_load((needs.ROOT / "examples/quickstart.yaml").read_text().replace("2e-5", "2.0e-5"))
+    manifest["spec"]["pod"] = hub_cache
+    namespace.apply(manifest)
+    rows = namespace.wait("quickstart", lambda row: row["PHASE"] == "Succeeded", seconds=3500)
+    assert len({row["STEP"] for row in rows}) > 10
+    evaluation = assert_trained(namespace, "quickstart", manifest["spec"]["steps"], engine)["evaluation"]
+    print(rows[-1], evaluation)
+    assert evaluation["first"]["reward"] < 0.65 < 0.85 <= evaluation["last"]["reward"]
+
+
+@pytest.mark.long
+def test_gsm8k_runs_by_way_of_submit(namespace, hub_cache, engine):
+    namespace.submit(needs.shared("manifests/gsm8k.yaml"), f"--set=spec.pod={hub_cache}")
+    namespace.wait("gsm8k", lambda row: row["PHASE"] == "Succeeded")
+    assert assert_trained(namespace, "gsm8k", 2, engine)["evaluation"]["last"]["scored"] == 8

@@ -1,0 +1,220 @@
+"""`rljob run`, on a real Ray."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import jobs, needs, runs, tiny
+
+OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    (tmp_path / "tasks.jsonl").write_text(tiny.tasks_text())
+    return "tasks.jsonl"
+
+
+def traced(file):
+    """Runs a command in an empty network namespace, and records every address that it or its children try."""
+    if not shutil.which("strace") or subprocess.run([*OFFLINE, "true"], capture_output=True).returncode:
+        needs.lacking("this test needs strace, ip, and the right to make a network namespace")
+    return [
+        *OFFLINE,
+        "strace",
+        "-f",
+        "-qq",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,sendto,sendmsg,sendmmsg",
+        "-e",
+        "signal=none",
+        "-s",
+        "0",
+        "-o",
+        str(file),
+    ]
+
+
+def addresses(trace):
+    pattern = r'sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"'
+    found = re.findall(pattern, trace.read_text())
+    return {(address, int(port)) for port, address in found}
+
+
+def test_the_trace_sees_an_attempt_to_leave(tmp_path):
+    script = "import socket; socket.socket().connect_ex(('192.0.2.1', 80))"
+    subprocess.run([*traced(tmp_path / "trace"), runs.RLJOB[0], "-c", script], check=True)
+    assert addresses(tmp_path / "trace") == {("192.0.2.1", 80)}
+
+
+def test_a_cached_model_learns_with_vllm_and_two_ranks_and_never_leaves_loopback(tmp_path, tiny_model, tasks):
+    needs.vllm()
+    home, commit, output = tmp_path / "home", "a" * 40, tmp_path / "run"
+    repository = home / ".cache/huggingface/hub/models--tests--tiny"
+    shutil.copytree(tiny_model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    spec = tiny.spec(
+        "tests/tiny", tasks, steps=30, trainer={"replicas": 2}, sampling={"maxNewTokens": 3, "temperature": 0.9}
+    )
+    # As for a new user: no file of Ray's in the home, and no variable that turns anything off.
+    variables = {"PATH": os.environ["PATH"], "HOME": str(home)}
+
+    done = runs.rljob(
+        "run", jobs.write(tmp_path, spec), "--output", output, prefix=traced(tmp_path / "trace"), env=variables
+    )
+
+    assert done.returncode == 0, done.stderr + runs.logs(output)
+    tried = addresses(tmp_path / "trace")
+    assert len(tried) > 5
+    assert {each for each in tried if each[0] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1") or each[1] == 53} == set()
+
+    status, metrics = runs.status(output), runs.lines(output / "metrics.jsonl")
+    assert (status["phase"], status["step"], status["restarts"]) == ("Succeeded", 30, 0)
+    assert (status["resolved"]["engine"], status["resolved"]["revision"]) == ("vllm", commit)
+    assert status["evaluation"]["first"]["reward"] < 0.55 < 0.85 < status["evaluation"]["last"]["reward"]
+    assert [line["step"] for line in metrics] == list(range(1, 31))
+    assert max(line["mismatch"] for line in metrics) < 0.01
+    assert "step 30/30" in done.stdout
+    assert runs.accuracy(output / "export", tiny.tasks(40)) > 0.85
+
+    trained, held_out = (
+        {
+            episode["messages"][0]["content"]
+            for file in output.glob(f"episodes/{split}-*")
+            for episode in runs.lines(file)
+        }
+        for split in ("train", "eval")
+    )
+    assert len(held_out) == 48
+    assert not trained & held_out
+
+
+def start(*arguments):
+    return subprocess.Popen(
+        [*runs.RLJOB, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def steps_done(output):
+    return len(runs.lines(output / "metrics.jsonl")) if (output / "metrics.jsonl").exists() else 0
+
+
+def test_a_run_goes_on_after_a_lost_rank_and_after_ctrl_c(tmp_path, tiny_model, tasks):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/flaky.py").write_text(
+        "import time\n\n"
+        "def score(row):\n"
+        "    time.sleep(0.2)\n"
+        "    if row['prompt'].split()[0].endswith('7'):\n"
+        "        raise ValueError('seven')\n"
+        "    return 1\n"
+    )
+    rewards = [{"name": "math"}, {"function": "flaky:score", "weight": 0.5}]
+    spec = tiny.spec(
+        tiny_model,
+        tasks,
+        steps=1000,
+        environments=[jobs.environment(path=tasks, rewards=rewards)],
+        code={"path": "code"},
+        inference={"engine": "transformers"},
+        checkpoint={"every": 3, "keep": 1},
+        evaluation={"episodes": 16, "every": 4},
+    )
+    command, output = ["run", jobs.write(tmp_path, spec), "--output", tmp_path / "run"], tmp_path / "run"
+
+    with start(*command) as first:
+        try:
+            runs.until(lambda: steps_done(output) >= 5 or first.poll() is not None, "five steps")
+            assert "Another rljob run" in runs.rljob(*command).stderr
+            family = psutil.Process(first.pid).children(recursive=True)
+            next(each for each in family if "TrainerActor" in "".join(each.cmdline())).kill()
+            runs.until(lambda: (now := runs.status(output))["restarts"] == 1 and now["phase"] == "Running", "a restart")
+            family += psutil.Process(first.pid).children(recursive=True)
+        finally:
+            first.send_signal(signal.SIGINT)
+            said = first.communicate(timeout=300)[0]
+    stopped = runs.status(output)
+    assert (first.returncode, stopped["phase"]) == (130, "Suspended"), said
+    assert stopped["checkpoint"]["latest"]["step"] == stopped["step"]
+    assert not [each for each in family if each.is_running()]
+
+    changed = runs.rljob(*command, "--set", "spec.algorithm.learningRate=0.5")
+    assert (changed.returncode, "spec.algorithm.learningRate" in changed.stderr) == (2, True)
+
+    last = stopped["step"] + 12
+    resumed = [
+        f"--set=spec.{change}"
+        for change in (
+            f"steps={last}",
+            "trainer={replicas: 2, deepspeed: {zero: 3}}",
+            "inference.replicas=2",
+            "rollout.replicas=2",
+        )
+    ]
+    done = runs.rljob(*command, *resumed)
+    assert done.returncode == 0, done.stderr + runs.logs(output)
+    assert f"Resuming after step {stopped['step']}" in done.stdout
+
+    metrics, status = runs.lines(output / "metrics.jsonl"), runs.status(output)
+    assert [line["step"] for line in metrics] == list(range(1, last + 1))
+    assert max(line["mismatch"] for line in metrics) < 0.01, "the engines must get the restored weights"
+    assert status["evaluation"]["last"]["reward"] > status["evaluation"]["first"]["reward"] + 0.2
+    kept = {Path(each["uri"]) for each in status["checkpoint"].values()}
+    assert set(output.glob("checkpoints/*")) == kept
+
+    episodes = [episode for file in sorted(output.glob("episodes/train-*")) for episode in runs.lines(file)]
+    first_epoch = [episode["task"] for episode in episodes[::8]][:384]
+    assert len(set(first_epoch)) == len(first_epoch)
+    faults = [episode for episode in episodes if episode["reward"] is None]
+    assert len(faults) == sum(line["faulted"] for line in metrics) > 0
+    assert all("flaky.py:6" in episode["error"] for episode in faults)
+
+    assert runs.rljob(*command, *resumed).returncode == 0
+    assert runs.status(output) == status
+
+
+def test_a_run_that_stalls_fails_naming_the_phase(tmp_path, tiny_model, tasks):
+    spec = tiny.spec(tiny_model, tasks, timeouts={"startup": "1ms"}, backoffLimit=1)
+    done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", tmp_path / "run")
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert done.stderr.count("ReadingInputs made no progress") == 2
+
+
+def test_a_refused_run_leaves_no_folder(tmp_path, tiny_model, tasks):
+    done = runs.rljob("run", jobs.write(tmp_path, tiny.spec(tiny_model, tasks, trainer={"gpus": 100})), cwd=tmp_path)
+    assert (done.returncode, "100 GPUs" in done.stderr) == (2, True)
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_the_quickstart_learns(tmp_path, engine):
+    done = runs.rljob(
+        "run", needs.ROOT / "examples/quickstart.yaml", "--output", tmp_path, f"--set=spec.inference.engine={engine}"
+    )
+    assert done.returncode == 0, done.stderr + runs.logs(tmp_path)
+    evaluation = runs.status(tmp_path)["evaluation"]
+    assert evaluation["first"]["reward"] < 0.65 < 0.85 <= evaluation["last"]["reward"]
+
+
+@pytest.mark.long
+def test_gsm8k_runs_unchanged(tmp_path):
+    done = runs.rljob("run", needs.shared("manifests/gsm8k.yaml"), "--output", tmp_path)
+    assert done.returncode == 0, done.stderr + runs.logs(tmp_path)
+    metrics = runs.lines(tmp_path / "metrics.jsonl")
+    print(json.dumps(metrics))
+    assert [(line["step"], line["scored"], set(line["rewards"])) for line in metrics] == [
+        (step, 8, {"math", "rewards:brevity"}) for step in (1, 2)
+    ]
+    assert max(line["gradientNorm"] for line in metrics) > 0
+    assert max(line["mismatch"] for line in metrics) < 0.01

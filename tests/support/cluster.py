@@ -1,0 +1,246 @@
+"""The cluster that the end-to-end tests run on: one that the user names for them, or else the project's own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+from tests.support import needs
+from tests.support.runs import until
+
+RIG = needs.ROOT / "tests" / "rig"
+HOST_IMAGE = "localhost/rljob-host:1"
+RELEASE = "rljob-test"
+
+
+class Cluster:
+    """Nothing here reads the current kube context: every command gets a kubeconfig that was named or made."""
+
+    def __init__(self):
+        self.prefix, self.values, self.mounts = [], {}, []
+
+    def run(self, *command, text=None, check=True):
+        done = subprocess.run([*self.prefix, *map(str, command)], input=text, capture_output=True, text=True)
+        assert not (check and done.returncode), f"{command}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def apply(self, *objects):
+        self.run(
+            "kubectl",
+            "apply",
+            "--server-side",
+            "-f",
+            "-",
+            text=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}),
+        )
+
+    def install(self):
+        self.make_namespace(RELEASE)
+        chart = needs.ROOT / "helm" / "rljob"
+        self.run("helm", "install", RELEASE, chart, "-n", RELEASE, "--wait", "-f", "-", text=json.dumps(self.values))
+
+    def make_namespace(self, name):
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+        until(
+            lambda: self.run("kubectl", "get", "sa", "default", "-n", name, check=False).returncode == 0, "a namespace"
+        )
+
+    def namespace(self):
+        self.make_namespace(name := f"rljob-{uuid.uuid4().hex[:8]}")
+        return Namespace(self, name)
+
+
+class NamedCluster(Cluster):
+    """It needs KubeRay, a default StorageClass, and the images from images/build."""
+
+    def __init__(self, kubeconfig):
+        super().__init__()
+        self.prefix = ["env", f"KUBECONFIG={kubeconfig}"]
+        self.values = {"registry": os.environ.get("RLJOB_TEST_REGISTRY", "")}
+
+    def start(self):
+        self.install()
+
+    def stop(self):
+        self.run("helm", "uninstall", RELEASE, "-n", RELEASE, check=False)
+        self.run("kubectl", "delete", "namespace", RELEASE, check=False)
+
+
+class OwnCluster(Cluster):
+    def __init__(self):
+        super().__init__()
+        self.scratch = tempfile.TemporaryDirectory(prefix="rljob-cluster-")
+        self.folder = Path(self.scratch.name)
+        self.variables = os.environ | {"ONENODE_DIR": str(self.folder / "node")}
+        self.prefix = ["env", f"ONENODE_DIR={self.folder / 'node'}", RIG / "onenode", "run"]
+
+    def start(self):
+        for command in (
+            [RIG / "onenode", "check"],
+            [RIG / "tools", "kubernetes"],
+            [RIG / "tools", "kuberay"],
+            [RIG / "onenode", "up"],
+        ):
+            done = subprocess.run(command, env=self.variables, capture_output=True, text=True)
+            if done.returncode:
+                needs.lacking(
+                    f"{(done.stdout + done.stderr).strip()[-500:]}. RLJOB_TEST_KUBECONFIG names another cluster"
+                )
+        annotations = {"storageclass.kubernetes.io/is-default-class": "true"}
+        metadata = {"name": "folders", "annotations": annotations}
+        self.apply(
+            {
+                "apiVersion": "storage.k8s.io/v1",
+                "kind": "StorageClass",
+                "metadata": metadata,
+                "provisioner": "kubernetes.io/no-provisioner",
+            }
+        )
+        if os.environ.get("RLJOB_TEST_BUILT_IMAGES"):
+            subprocess.run([RIG / "images", "load"], env=self.variables, check=True)
+        else:
+            self._use_this_machines_python()
+        self.install()
+
+    def stop(self):
+        subprocess.run([RIG / "onenode", "down"], env=self.variables)
+        self.scratch.cleanup()
+
+    def make_namespace(self, name):
+        super().make_namespace(name)
+        for number, path in enumerate(self.mounts):
+            self.share(name, f"host-{number}", path)
+        for number in range(8):
+            (folder := self.folder / f"{name}-{number}").mkdir()
+            folder.chmod(0o777)
+            self.apply(_volume(folder.name, folder, storageClassName="folders"))
+
+    def share(self, namespace, claim, path):
+        """The restricted level forbids hostPath in a pod, but allows a claim on one."""
+        volume = f"{namespace}-{claim}"
+        spec = {
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": "1Gi"}},
+            "storageClassName": "",
+            "volumeName": volume,
+        }
+        metadata = {"name": claim, "namespace": namespace}
+        self.apply(
+            _volume(volume, path, claimRef=metadata),
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec},
+        )
+
+    def _use_this_machines_python(self):
+        """In place of images of 10 GB: an empty one, with Python and the checkout mounted read-only."""
+        root = self.folder / "image"
+        for name in ("etc", "home/rljob", "tmp"):
+            (root / name).mkdir(parents=True)
+        os.chown(root / "home/rljob", 1000, 1000)
+        for name in ("bin", "lib", "lib64"):
+            (root / name).symlink_to(f"usr/{name}")
+        (root / "etc/passwd").write_text("rljob:x:1000:1000::/home/rljob:/bin/bash\n")
+        self.run("bash", "-c", '"$0" "$1" "$2" | ctr -n k8s.io images import -', RIG / "mkimage.py", HOST_IMAGE, root)
+
+        wanted = {Path("/usr"), Path(sys.base_prefix), Path(sys.prefix), needs.ROOT}
+        self.mounts = sorted(path for path in wanted if not wanted & set(path.parents))
+        pod = {
+            "image": HOST_IMAGE,
+            "env": [{"name": "PATH", "value": f"{sys.prefix}/bin:/usr/bin"}],
+            **mounted({f"host-{number}": path for number, path in enumerate(self.mounts)}),
+        }
+        self.values = {"operator": pod, "defaults": {"pod": pod}}
+
+
+def mounted(claims):
+    return {
+        "volumes": [
+            {"name": claim, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}} for claim in claims
+        ],
+        "volumeMounts": [{"name": claim, "mountPath": str(path), "readOnly": True} for claim, path in claims.items()],
+    }
+
+
+def _volume(name, path, **extra):
+    spec = {
+        "capacity": {"storage": "100Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "hostPath": {"path": str(path)},
+        **extra,
+    }
+    return {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}
+
+
+class Namespace:
+    def __init__(self, cluster, name):
+        self.cluster, self.name = cluster, name
+
+    def kubectl(self, *arguments, **options):
+        return self.cluster.run("kubectl", "-n", self.name, *arguments, **options)
+
+    def apply(self, body, *flags, check=True):
+        return self.kubectl("apply", *flags, "-f", "-", text=json.dumps(body), check=check)
+
+    def submit(self, *arguments, check=True):
+        return self.cluster.run(sys.executable, "-m", "rljob_cli", "submit", "-n", self.name, *arguments, check=check)
+
+    def items(self, kinds, job=None, role=None):
+        labels = [f"rljob.dev/{key}={value}" for key, value in (("job", job), ("role", role)) if value]
+        return json.loads(self.kubectl("get", kinds, "-o", "json", "-l", ",".join(labels)).stdout)["items"]
+
+    def status(self, job):
+        return json.loads(self.kubectl("get", "rljob", job, "-o", "json").stdout).get("status", {})
+
+    def row(self, job):
+        """What `kubectl get rljobs` shows, by column."""
+        header, line = self.kubectl("get", "rljob", job).stdout.splitlines()
+        starts = [match.start() for match in re.finditer(r"\S+", header)]
+        return {
+            header[start:end].strip(): line[start:end].strip()
+            for start, end in zip(starts, [*starts[1:], None], strict=True)
+        }
+
+    def wait(self, job, condition, seconds=900):
+        """Returns every row seen on the way. A job that ends first fails the test."""
+        rows = []
+
+        def reached():
+            rows.append(row := self.row(job))
+            assert condition(row) or row["PHASE"] not in ("Failed", "Succeeded"), row
+            return condition(row)
+
+        until(reached, f"job {job}", seconds, pause=1)
+        return rows
+
+    def in_storage(self, job, script):
+        """Runs Python in a pod like the job's preflight, in the job's folder, and returns what it prints as JSON."""
+        spec = self.items("pods", job, "preflight")[0]["spec"]
+        folder = "/rljob/storage/" + self.status(job)["export"].split("/")[-2]
+        spec["containers"][0] |= {"command": ["python", "-c", script], "workingDir": folder}
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "reader"}, "spec": spec})
+        until(
+            lambda: (
+                self.kubectl("get", "pod", "reader", "-o", "jsonpath={.status.phase}").stdout in ("Succeeded", "Failed")
+            ),
+            "a reader",
+            pause=1,
+        )
+        output = self.kubectl("logs", "reader").stdout
+        self.kubectl("delete", "pod", "reader")
+        assert output.rstrip().endswith("}"), output
+        return json.loads(output.splitlines()[-1])
+
+    def describe(self):
+        logs = [
+            f"--- {pod['metadata']['name']}\n"
+            + self.kubectl("logs", pod["metadata"]["name"], "--tail=40", check=False).stdout
+            for pod in self.items("pods")
+        ]
+        operator = self.cluster.run(
+            "kubectl", "logs", "-n", RELEASE, f"deploy/{RELEASE}-operator", "--tail=40", check=False
+        )
+        return "\n".join([self.kubectl("get", "rljobs,rayclusters,pods,pvc").stdout, *logs, operator.stdout])

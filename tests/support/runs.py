@@ -1,0 +1,48 @@
+"""Runs the real command, and reads what it leaves."""
+
+import json
+import subprocess
+import sys
+import time
+
+RLJOB = [sys.executable, "-m", "rljob_cli"]
+
+
+def rljob(*arguments, prefix=(), **options):
+    return subprocess.run([*prefix, *RLJOB, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+
+
+def status(folder):
+    return json.loads((folder / "status.json").read_text())
+
+
+def logs(folder):
+    return "".join(path.read_text()[-6000:] for path in sorted(folder.glob("logs/*")))
+
+
+def until(condition, what, seconds=600, pause=0.2):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds}s for {what}"
+        time.sleep(pause)
+    return result
+
+
+def accuracy(folder, tasks):
+    """Of a model as plain transformers loads it."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    right = 0
+    for task in tasks:
+        messages = task.get("messages") or [{"role": "user", "content": task["prompt"]}]
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+        output = model.generate(**inputs, max_new_tokens=4, do_sample=False, repetition_penalty=1.0)
+        right += tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True) == task["answer"]
+    return right / len(tasks)

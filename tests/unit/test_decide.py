@@ -1,0 +1,213 @@
+"""The operator's decisions, from tables."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from rljob_api.launch import Outcome, Result
+from rljob_api.status import Attempt, Progress, Resolved, RLJobStatus
+from rljob_api.sync import Report
+from rljob_operator.reconcile.decide import decide
+from rljob_operator.reconcile.observed import Cause, Cluster, Contact, Exit, Observed, Pod
+from tests.support import jobs
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+RESOLVED = Resolved(
+    engine="vllm", zero=2, max_length=64, max_new_tokens=8, parameters=1, model_digest="m", data_digests=["d"]
+)
+CLUSTER = Cluster("ray", "cluster", 1, created=NOW)
+PASSED = RLJobStatus(resolved=RESOLVED, attempt=Attempt())
+RUNNING = PASSED.but(
+    phase="Running", step=3, attempt=Attempt(pod_uid="driver-1", cluster_uid="cluster", head_uid="head-1")
+)
+
+
+def pod(role, attempt=1, **changes):
+    owner = "job" if role in ("preflight", "driver") else "cluster"
+    return replace(
+        Pod(role, f"{role}-{attempt}", role, attempt, owner, address="pod-address", running_since=NOW), **changes
+    )
+
+
+def said(result, reason="Because", **fields):
+    outcome = Outcome(result=result, reason=reason, **fields)
+    return {"exit": Exit(outcome.exit_code, "", outcome.encode().decode()), "running_since": None}
+
+
+def attempt_pods(**changes):
+    roles = ("head", "trainer", "inference", "rollout", "driver")
+    return tuple(pod(role, **changes.get(role, {})) for role in roles if changes.get(role, {}) is not None)
+
+
+def look(status, pods=(), clusters=(), now=NOW, spec=None, **seen):
+    return decide(spec or jobs.spec(), status, Observed(tuple(pods), tuple(clusters), **seen), now)
+
+
+def test_a_new_job_gets_a_preflight_and_nothing_else():
+    decision = look(RLJobStatus())
+    assert (decision.status.phase, decision.create, decision.status.summary.step) == ("Preflight", "preflight", "0/10")
+
+
+def test_a_passed_preflight_fixes_its_findings_and_asks_for_the_cluster():
+    decision = look(
+        RLJobStatus(), [pod("preflight", image_digest="repo@sha256:1", **said(Result.DONE, resolved=RESOLVED))]
+    )
+    assert (decision.create, decision.status.phase) == ("cluster", "Starting")
+    assert decision.status.resolved == RESOLVED.but(image="repo@sha256:1")
+    assert (decision.delete, decision.status.restarts) == ((), 0)
+
+
+@pytest.mark.parametrize(
+    ("ending", "phase", "reason"),
+    [
+        (said(Result.REFUSED, "InvalidReward"), "Failed", "InvalidReward"),
+        (said(Result.CRASHED, "HubUnreachable"), "Preflight", "HubUnreachable"),
+        ({"exit": Exit(1, "Error", "python: No module named 'rljob')")}, "Failed", "WrongImage"),
+        ({"exit": Exit(137, "OOMKilled")}, "Preflight", "OutOfMemory"),
+        ({"running_since": NOW - timedelta(hours=2)}, "Preflight", "Stalled"),
+    ],
+)
+def test_a_preflight_that_does_not_pass_never_gets_a_cluster(ending, phase, reason):
+    decision = look(RLJobStatus(), [pod("preflight", **ending)])
+    assert (decision.status.phase, decision.status.reason, decision.create, decision.status.restarts) == (
+        phase,
+        reason,
+        None,
+        0,
+    )
+
+
+def test_the_driver_waits_until_every_pod_has_a_node():
+    stuck = {"scheduled": False, "running_since": None, "trouble": Cause("Unschedulable", "no GPU")}
+    waiting = look(PASSED, attempt_pods(driver=None, trainer=stuck), [CLUSTER], now=NOW + timedelta(days=3))
+    assert (waiting.create, waiting.status.phase, waiting.status.message) == (None, "Starting", "no GPU")
+    assert look(PASSED, attempt_pods(driver=None, rollout=None), [CLUSTER]).create is None
+    ready = look(waiting.status, attempt_pods(driver=None), [CLUSTER])
+    assert (ready.create, ready.status.attempt.head_uid, ready.status.message) == ("driver", "head-1", None)
+
+
+def test_a_cluster_that_kuberay_ignores_is_named():
+    assert look(PASSED, [], [CLUSTER], now=NOW + timedelta(minutes=2)).status.reason == "KubeRayIdle"
+
+
+def test_running_means_that_a_step_has_finished():
+    def seen(report):
+        return look(PASSED, attempt_pods(), [CLUSTER], contact=Contact("driver-1", report)).status
+
+    loading = seen(Report(activity="LoadingModel"))
+    assert (loading.phase, loading.reason) == ("Starting", "LoadingModel")
+    running = seen(Report(running=True, progress=Progress(step=4, reward=0.12345)))
+    assert (running.phase, running.reason, running.summary.step, running.summary.reward) == (
+        "Running",
+        None,
+        "4/10",
+        "0.123",
+    )
+
+
+def test_a_new_operator_changes_nothing_and_syncs():
+    settled = look(RUNNING, attempt_pods(), [CLUSTER]).status
+    decision = look(settled, attempt_pods(), [CLUSTER], now=NOW + timedelta(days=1))
+    assert (decision.status, decision.sync_with.role, decision.create, decision.delete) == (settled, "driver", None, ())
+    assert settled.phase == "Running"
+
+
+def test_success_takes_the_cluster_away_and_keeps_the_driver():
+    decision = look(
+        RUNNING, attempt_pods(driver=said(Result.DONE, progress=Progress(step=10)), head={"deleted": True}), [CLUSTER]
+    )
+    assert (decision.status.phase, decision.status.step, decision.delete, decision.stop) == (
+        "Succeeded",
+        10,
+        (CLUSTER,),
+        (),
+    )
+    assert [each.type for each in decision.status.conditions if each.status == "True"] == ["Complete"]
+    again = look(decision.status, now=NOW + timedelta(days=1))
+    assert (again.status, again.create, again.wake_in) == (decision.status, None, None)
+
+
+def test_success_is_not_believed_short_of_the_last_step():
+    assert (
+        look(RUNNING, attempt_pods(driver=said(Result.DONE, progress=Progress(step=9))), [CLUSTER]).status.phase
+        != "Succeeded"
+    )
+
+
+LOST = said(Result.CRASHED, "WorkerLost")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason", "failures", "live_read"),
+    [
+        ({"driver": LOST}, "WorkerLost", 1, False),
+        ({"driver": LOST, "trainer": {"exit": Exit(137, "OOMKilled"), "deleted": True}}, "OutOfMemory", 1, False),
+        ({"driver": LOST, "inference": {"deleted": True, "disruption": "preempted"}}, "Disrupted", 0, False),
+        ({"driver": {"exit": Exit(139, "Error", "Segmentation fault")}}, "PodFailed", 1, False),
+        ({"head": {"deleted": True}}, "PodDeleted", 1, False),
+        ({"head": {"uid": "a new head"}}, "PodDeleted", 1, True),
+        ({"driver": None}, "PodDeleted", 1, True),
+    ],
+)
+def test_a_lost_attempt_is_followed_by_another(changes, reason, failures, live_read):
+    decision = look(RUNNING, attempt_pods(**changes), [CLUSTER])
+    status = decision.status
+    assert (status.phase, status.reason, status.attempt.failures, decision.rests_on_absence) == (
+        "Restarting",
+        reason,
+        failures,
+        live_read,
+    )
+    assert (status.attempt.number, status.restarts, status.step, decision.delete) == (2, 1, 3, (CLUSTER,))
+    assert [each.role for each in decision.stop] == ([] if "driver" in changes else ["driver"])
+    assert look(status).create is None
+    later = look(status, now=status.attempt.not_before)
+    assert (later.create, later.status.phase, later.status.reason) == ("cluster", "Restarting", reason)
+
+
+def test_the_users_error_is_final_and_so_is_the_last_try():
+    assert look(RUNNING, attempt_pods(driver=said(Result.FAILED)), [CLUSTER]).status.phase == "Failed"
+    strict = jobs.spec(backoffLimit=0)
+    assert look(RUNNING, attempt_pods(driver=LOST), [CLUSTER], spec=strict).status.phase == "Failed"
+    evicted = attempt_pods(head={"deleted": True, "disruption": "drained"})
+    assert look(RUNNING, evicted, [CLUSTER], spec=strict).status.phase == "Restarting"
+
+
+@pytest.mark.parametrize(
+    ("silent", "phase", "reason"),
+    [(10, "Running", None), (100, "Running", "DriverUnreachable"), (1900, "Restarting", "DriverUnreachable")],
+)
+def test_a_silent_driver(silent, phase, reason):
+    status = look(RUNNING, attempt_pods(), [CLUSTER], contact=Contact("driver-1", Report(running=True), silent)).status
+    assert (status.phase, status.reason) == (phase, reason)
+
+
+def test_old_drivers_are_bounded_and_a_stale_status_harms_no_newer_attempt():
+    drivers = [pod("driver", number, **LOST) for number in range(1, 6)]
+    assert {each.attempt for each in look(PASSED.but(attempt=Attempt(number=6)), drivers).delete} == {1, 2}
+    stale = look(PASSED, [pod("driver", 2)], [replace(CLUSTER, attempt=2)])
+    assert (stale.delete, stale.stop) == ((), ())
+
+
+def test_a_job_without_storage_says_that_nothing_is_saved():
+    [condition] = look(RLJobStatus()).status.conditions
+    assert (condition.type, condition.status) == ("Durable", "False")
+    assert look(RLJobStatus(), claim="runs").status.conditions[0].status == "True"
+
+
+@pytest.mark.parametrize(
+    ("image", "image_id", "pinned"),
+    [
+        ("example.com/a:1", "example.com/a@sha256:ab", True),
+        ("localhost/a:1", "docker.io/library/import-1@sha256:ab", False),
+        ("localhost/a:1", "sha256:ab", False),
+    ],
+)
+def test_only_a_digest_that_can_be_pulled_is_kept(image, image_id, pinned):
+    body = {
+        "metadata": {"name": "p", "uid": "u", "labels": {}},
+        "spec": {"containers": []},
+        "status": {"containerStatuses": [{"name": "main", "image": image, "imageID": image_id}]},
+    }
+    assert Pod.of(body).image_digest == (image_id if pinned else None)

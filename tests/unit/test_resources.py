@@ -1,0 +1,198 @@
+"""The objects that a job becomes."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rljob.driver import placement
+from rljob_api.errors import Refusal
+from rljob_api.groups import worker_groups
+from rljob_api.launch import FILES_ANNOTATION
+from rljob_api.status import Resolved
+from rljob_operator.resources import cluster, keys, pods
+from rljob_operator.resources.launch import Defaults, launch_of
+from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.template import Blueprint
+from tests.support import jobs
+
+UID = "0123abcd-0000-0000-0000-000000000000"
+RESOLVED = Resolved(
+    engine="vllm", zero=2, max_length=64, max_new_tokens=8, parameters=10**8, model_digest="m", data_digests=[]
+)
+
+
+def job(annotations=None, **changes):
+    return {
+        "metadata": {"namespace": "ns", "name": "demo", "uid": UID, "annotations": annotations or {}},
+        "spec": jobs.SMALLEST | changes,
+    }
+
+
+def blueprint(defaults=None, resolved=RESOLVED, attempt=1, **changes):
+    launch = launch_of(job(**changes), Defaults.model_validate(defaults or {"pod": {"image": "ours"}}), True)
+    return Blueprint(JobRef.of(job()), jobs.spec(**launch.spec), launch, attempt, resolved)
+
+
+def all_pods(plan):
+    ray = cluster.ray_cluster(plan)["spec"]
+    workers = {group["groupName"]: group["template"] for group in ray["workerGroupSpecs"]}
+    return {
+        "preflight": pods.preflight(plan),
+        "driver": pods.driver(plan, "head"),
+        "head": ray["headGroupSpec"]["template"],
+        **workers,
+    }
+
+
+def main(pod):
+    return pod["spec"]["containers"][0]
+
+
+def env(pod):
+    return {each["name"]: each.get("value") or each["valueFrom"] for each in main(pod)["env"]}
+
+
+def test_the_users_pod_settings_reach_every_pod_over_the_charts():
+    defaults = {
+        "pod": {
+            "image": "ours",
+            "env": [{"name": "A", "value": "chart"}, {"name": "B", "value": "chart"}],
+            "tolerations": [{"key": "t1"}],
+        }
+    }
+    settings = {
+        "image": "mine",
+        "imagePullSecrets": [{"name": "pull"}],
+        "env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}],
+        "envFrom": [{"secretRef": {"name": "tokens"}}],
+        "volumes": [{"name": "data", "emptyDir": {}}],
+        "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+        "nodeSelector": {"pool": "a"},
+        "tolerations": [{"key": "t2"}],
+        "serviceAccountName": "trainer",
+        "template": {
+            "metadata": {"annotations": {"network": "ib"}, "labels": {"rljob.dev/role": "forged"}},
+            "spec": {
+                "restartPolicy": "Always",
+                "securityContext": {"runAsUser": None},
+                "containers": [{"name": "side"}, {"name": "main", "workingDir": "/w"}],
+            },
+        },
+    }
+    found = all_pods(blueprint(defaults, pod=settings, trainer={"pod": {"nodeSelector": {"pool": "b"}}}))
+    assert len(found) == 6
+    for role, pod in found.items():
+        spec = pod["spec"]
+        assert (main(pod)["image"], main(pod)["envFrom"], main(pod)["workingDir"]) == (
+            "mine",
+            settings["envFrom"],
+            "/w",
+        )
+        assert {key: env(pod)[key] for key in "AB"} == {"A": settings["env"][0]["valueFrom"], "B": "chart"}
+        assert settings["volumes"][0] in spec["volumes"]
+        assert settings["volumeMounts"][0] in main(pod)["volumeMounts"]
+        assert spec["nodeSelector"] == {"pool": "b" if role == "trainer" else "a"}
+        assert spec["tolerations"] == [{"key": "t1"}, {"key": "t2"}]
+        assert (spec["serviceAccountName"], spec["imagePullSecrets"]) == ("trainer", [{"name": "pull"}])
+        assert pod["metadata"]["annotations"]["network"] == "ib"
+        assert "runAsUser" not in spec["securityContext"]
+        assert (pod["metadata"]["labels"]["rljob.dev/role"], spec["restartPolicy"]) == (role, "Never")
+
+
+def test_every_pod_has_shared_memory_and_no_credentials_and_every_ray_node_has_the_token():
+    for role, pod in all_pods(blueprint()).items():
+        assert {"name": "rljob-shm", "emptyDir": {"medium": "Memory", "sizeLimit": "512Mi"}} in pod["spec"]["volumes"]
+        assert pod["spec"]["automountServiceAccountToken"] is False
+        assert env(pod)["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert ("RAY_AUTH_TOKEN" in env(pod)) == (env(pod).get("RAY_AUTH_MODE") == "token") == (role != "preflight")
+        assert ("RLJOB_SYNC_KEY" in env(pod)) == (role == "driver")
+
+
+def test_gpus_and_resources():
+    trainer = {"replicas": 2, "gpus": 8, "resources": {"limits": {"memory": "1Gi", "rdma/ib": 1}}}
+    plan = blueprint(trainer=trainer, inference={"gpus": 4, "tensorParallel": 2})
+    found = all_pods(plan)
+    assert main(found["trainer"])["resources"] == {
+        "requests": {"cpu": "8", "nvidia.com/gpu": 8},
+        "limits": {"memory": "1Gi", "rdma/ib": 1, "nvidia.com/gpu": 8},
+    }
+    assert {
+        role: main(pod)["resources"]["limits"].get("nvidia.com/gpu") for role, pod in found.items() if role != "trainer"
+    } == {
+        "inference": 4,
+        **dict.fromkeys(["preflight", "driver", "head", "rollout"]),
+    }
+    group = cluster.ray_cluster(plan)["spec"]["workerGroupSpecs"][0]
+    assert (group["replicas"], group["rayStartParams"]["resources"]) == (2, "'{\"rljob_trainer\": 8}'")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"trainer": {"replicas": 3, "gpus": 2}},
+        {"trainer": {"gpus": 8}, "inference": {"replicas": 2, "gpus": 4, "tensorParallel": 2}},
+    ],
+)
+def test_the_actors_ask_for_exactly_what_the_pods_offer(changes):
+    spec, left = jobs.spec(**changes), {"GPU": 0}
+    for group in worker_groups(spec):
+        for name, count in {**group.resources, "GPU": group.gpus}.items():
+            left[name] = left.get(name, 0) + count * group.settings.replicas
+    for role in (placement.trainer(spec), placement.engines(spec), placement.rollout(spec)):
+        for name, count in {**role.options["resources"], "GPU": role.options["num_gpus"]}.items():
+            left[name] -= count * role.count
+    assert list(left.values()) == pytest.approx([0] * 4)
+
+
+def test_later_pods_run_the_image_that_the_preflight_did():
+    found = all_pods(blueprint(resolved=RESOLVED.but(image="ours@sha256:1"), rollout={"pod": {"image": "other"}}))
+    assert [main(found[role])["image"] for role in ("driver", "trainer", "rollout")] == [
+        "ours@sha256:1",
+        "ours@sha256:1",
+        "other",
+    ]
+
+
+def test_keys_differ_by_purpose_and_attempt():
+    assert (
+        len({key for number in (1, 2) for key in keys.secret(blueprint(attempt=number), "k")["stringData"].values()})
+        == 4
+    )
+
+
+@given(st.from_regex(r"[a-z0-9]([-.a-z0-9]{0,250}[a-z0-9])?", fullmatch=True), st.integers(1, 99999))
+def test_any_jobs_name_gives_names_that_kuberay_takes(name, attempt):
+    ref = JobRef("ns", name, UID)
+    assert re.fullmatch(r"[a-z][-a-z0-9]{0,51}[a-z0-9]", ref.name_of("ray", attempt))
+    assert all(re.fullmatch(r"\w([-.\w]{0,61}\w)?", value) for value in ref.labels("driver", attempt).values())
+    assert len(ref.folder) <= 255
+
+
+@pytest.mark.parametrize(
+    ("own", "charts", "has_class", "claim"),
+    [
+        ("mine", "charts", True, "mine"),
+        (None, "charts", True, "charts"),
+        (None, None, True, "demo-0123abcd-storage"),
+        (None, None, False, None),
+    ],
+)
+def test_which_claim_holds_the_run(own, charts, has_class, claim):
+    defaults = Defaults.model_validate({"storage": charts and {"claimName": charts}})
+    assert launch_of(job(**({"storage": {"claimName": own}} if own else {})), defaults, has_class).claim == claim
+
+
+def test_large_files_need_storage():
+    annotations = {FILES_ANNOTATION: json.dumps({"sha256": "0" * 64, "folder": "."})}
+    with pytest.raises(Refusal, match=r"spec\.storage\.claimName"):
+        launch_of(job(annotations), Defaults(), has_default_class=False)
+
+
+def test_a_code_config_map_is_mounted_where_the_driver_looks():
+    pod = all_pods(blueprint(code={"configMap": "mine"}))["driver"]
+    assert {"name": "rljob-code", "mountPath": "/rljob/code"} in main(pod)["volumeMounts"]
+    assert {"name": "rljob-code", "configMap": {"name": "mine", "optional": True}} in pod["spec"]["volumes"]

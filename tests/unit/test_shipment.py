@@ -1,0 +1,77 @@
+"""What `rljob submit` ships is found again by the same paths."""
+
+import io
+import os
+import tarfile
+
+import pytest
+
+from rljob_api import archive
+from rljob_api.errors import Refusal
+from rljob_cli import shipment
+from tests.support import jobs
+
+
+@pytest.fixture
+def project(tmp_path):
+    files = [
+        "jobs/code/pkg/a.py",
+        "jobs/code/.env",
+        "jobs/code/venv/pyvenv.cfg",
+        "jobs/code/__pycache__/a.pyc",
+        "jobs/own.jsonl",
+        "data/a b.jsonl",
+        "data/other.jsonl",
+    ]
+    for name in files:
+        (tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "project" / name).write_text(name)
+    (tmp_path / "project/jobs/code/loop").symlink_to("..")
+    return tmp_path / "project/jobs"
+
+
+def pack(base, **changes):
+    return shipment.pack(jobs.spec(**changes), base, data := io.BytesIO()), data.getvalue()
+
+
+@pytest.mark.parametrize(
+    "path", ["../data/a b.jsonl", "own.jsonl", "../jobs/own.jsonl", "../../project/jobs/own.jsonl"]
+)
+def test_only_the_named_files_go_and_keep_their_layout(project, tmp_path, path):
+    folder, data = pack(
+        project, environments=[jobs.environment(path=path, evalPath="/on/a/volume.jsonl")], code={"path": "code"}
+    )
+    archive.unpack(io.BytesIO(data), tmp_path / "pod")
+    assert (tmp_path / "pod" / folder / path).read_text() == (project / path).read_text()
+    assert {file.name for file in (tmp_path / "pod").rglob("*") if file.is_file()} == {"a.py", os.path.basename(path)}
+
+
+def test_the_same_files_give_the_same_archive(project):
+    first = pack(project, code={"path": "code"})
+    os.utime(project / "code/pkg/a.py", (0, 0))
+    assert pack(project, code={"path": "code"}) == first
+
+
+def test_a_job_without_local_files_ships_nothing(project):
+    assert pack(project) == (None, b"")
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"environments": [jobs.environment(path="absent.jsonl")]}, r"dataset\.path: .*absent\.jsonl"),
+        ({"code": {"path": "absent"}}, "no folder"),
+        ({"model": {"name": "code"}}, "models are not shipped"),
+    ],
+)
+def test_what_cannot_be_shipped_is_refused(project, changes, phrase):
+    with pytest.raises(Refusal, match=phrase):
+        pack(project, **changes)
+
+
+def test_an_archive_cannot_write_outside_its_folder(tmp_path):
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w:gz") as made:
+        made.addfile(tarfile.TarInfo("../outside"))
+    with pytest.raises(Refusal):
+        archive.unpack(io.BytesIO(data.getvalue()), tmp_path / "inside")
+    assert not (tmp_path / "outside").exists()

@@ -1,0 +1,90 @@
+"""The operator's and the driver's ends of the sync, over loopback."""
+
+import asyncio
+import socket
+
+import httpx
+import pytest
+
+from rljob.driver.sync import SyncServer
+from rljob_api import sync
+from rljob_api.status import Progress
+from rljob_operator.watch.links import Link
+from rljob_operator.watch.queue import WorkQueue
+
+
+@pytest.fixture
+def driver():
+    listener = socket.create_server(("127.0.0.1", 0))
+    return SyncServer(listener, "key"), httpx.URL(f"http://127.0.0.1:{listener.getsockname()[1]}{sync.PATH}")
+
+
+def test_progress_reaches_the_operator(driver):
+    server, url = driver
+
+    async def follow():
+        news = asyncio.Queue()
+        link = Link("pod", url, "key", lambda: news.put_nowait(link.contact.report))
+        assert not (await news.get()).running
+        server.publish(running=True, progress=Progress(step=5))
+        return await asyncio.wait_for(news.get(), sync.MAX_WAIT_SECONDS / 2)
+
+    assert asyncio.run(follow()).progress.step == 5
+
+
+@pytest.mark.parametrize(
+    ("key", "activity"), [("another job's key", "Starting"), ("key", "x" * sync.MAX_BYTES)], ids=["key", "size"]
+)
+def test_a_false_or_huge_answer_counts_as_silence(driver, key, activity):
+    server, url = driver
+    server.publish(activity=activity)
+
+    async def follow():
+        link = Link("pod", url, key, lambda: None)
+        for _ in range(200):
+            await asyncio.sleep(0.02)
+            if link.contact.silent_seconds:
+                break
+        return link.contact
+
+    contact = asyncio.run(follow())
+    assert (contact.report, contact.silent_seconds > 0) == (None, True)
+
+
+def test_only_a_signed_request_stops_the_driver_and_an_answer_cannot_be_replayed(driver):
+    server, url = driver
+    request = sync.Request(stop=True)
+    body = request.model_dump_json().encode()
+    assert httpx.post(url, content=body, trust_env=False).status_code == 401
+    assert not server.stop_requested.is_set()
+    answer = httpx.post(url, content=body, headers=sync.request_headers("key", body), trust_env=False)
+    assert server.stop_requested.is_set()
+    with pytest.raises(ValueError, match="not signed"):
+        sync.read_report("key", sync.Request(), answer.content, answer.headers[sync.SIGNATURE_HEADER])
+
+
+def test_the_queue_joins_news_never_overlaps_a_job_and_retries_an_error():
+    async def scenario():
+        queue, events, finished = WorkQueue(), [], asyncio.Event()
+
+        async def reconcile(key):
+            events.append("in")
+            if len(events) == 1:
+                queue.add(key)
+                queue.add(key)
+            await asyncio.sleep(0.01)
+            events.append("out")
+            if len(events) == 4:
+                raise OSError("the API server is away")
+            if len(events) == 6:
+                finished.set()
+
+        workers = [asyncio.create_task(queue.work(reconcile)) for _ in range(3)]
+        queue.add(("ns", "uid"))
+        queue.add(("ns", "uid"))
+        await finished.wait()
+        await asyncio.sleep(0.1)
+        assert not any(worker.done() for worker in workers)
+        return events
+
+    assert asyncio.run(scenario()) == ["in", "out"] * 3
