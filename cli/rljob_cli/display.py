@@ -71,7 +71,8 @@ class Display:
         return lines
 
     def _describe(self, line: Json) -> str:
-        text = f"step {line['step']:>{len(str(self._steps))}}/{self._steps}  reward {_figure(line['reward'])}  {line['seconds']:5.1f}s"
+        step = str(line["step"]).rjust(len(str(self._steps)))
+        text = f"step {step}/{self._steps}  reward {_figure(line['reward'])}  {line['seconds']:5.1f}s"
         if line["faulted"]:
             text += f"  faults {line['faulted']}"
         if "evaluation" in line:

@@ -38,29 +38,32 @@ def apply(document: Any, change: str) -> None:
         raise Refusal("InvalidSpec", f"--set {change}: {refusal.message.removeprefix('line 1: ')}") from None
 
     keys = [int(index) if index else name for name, index in re.findall(r"([^.\[\]]+)|\[(\d+)\]", path)]
-    for depth, key in enumerate(keys):
-        if not isinstance(document, list if isinstance(key, int) else dict):
-            raise Refusal(
-                "InvalidSpec",
-                f"--set {path}: {keys[depth - 1]} has no {'item' if isinstance(key, int) else 'field'} {key}.",
-            )
-        if isinstance(key, int) and key > len(document):
-            raise Refusal(
-                "InvalidSpec", f"--set {path}: {keys[depth - 1]} has only {len(document)} items, counted from 0."
-            )
-        absent = key == len(document) if isinstance(key, int) else document.get(key) is None
-        if absent and value is None:
+    try:
+        _put(document, keys, value, "the manifest")
+    except LookupError as error:
+        raise Refusal("InvalidSpec", f"--set {path}: {error}.") from None
+
+
+def _put(node: Any, keys: list[Any], value: Any, name: str | int) -> None:
+    key, *deeper = keys
+    is_index = isinstance(key, int)
+    container: type = list if is_index else dict
+    if not isinstance(node, container):
+        raise LookupError(f"{name} has no {'item' if is_index else 'field'} {key}")
+    if is_index and key > len(node):
+        raise LookupError(f"{name} has only {len(node)} items, counted from 0")
+    if key == len(node) if is_index else node.get(key) is None:
+        if value is None:
             return
-        if absent and isinstance(key, int):
-            document.append(None)
-        if depth == len(keys) - 1:
-            document[key] = value
-            if value is None:
-                del document[key]
-            return
-        if absent:
-            document[key] = [] if isinstance(keys[depth + 1], int) else {}
-        document = document[key]
+        if is_index:
+            node.append(None)
+        node[key] = [] if deeper and isinstance(deeper[0], int) else {}
+    if deeper:
+        _put(node[key], deeper, value, key)
+    elif value is None:
+        del node[key]
+    else:
+        node[key] = value
 
 
 def _text(file: Path) -> str:

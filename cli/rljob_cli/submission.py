@@ -63,7 +63,8 @@ def _create(job: RLJob, files: Files | None, cluster: Cluster) -> tuple[Json, Fi
         raise Refusal(
             "AlreadyExists",
             f"rljob/{name} exists with another spec or other files, and a job cannot be edited. "
-            f"Give this one a new name with --set metadata.name=NAME, or: kubectl delete rljob {name} -n {cluster.namespace}",
+            "Give this one a new name with --set metadata.name=NAME, or: "
+            f"kubectl delete rljob {name} -n {cluster.namespace}",
         )
     terminal.say(f"rljob/{name} unchanged")
     return live, shipped
@@ -90,7 +91,8 @@ def _upload(name: str, uid: str, archive: IO[bytes], size: int, cluster: Cluster
         time.sleep(2)
     raise Failure(
         "UploadFailed",
-        f"The job's files could not be uploaded: {problem}\nThis needs the right to exec into pods. Submit again to retry.",
+        f"The job's files could not be uploaded: {problem}\n"
+        "This needs the right to exec into pods. Submit again to retry.",
     )
 
 

@@ -85,13 +85,17 @@ def structural(schema: Json, *, defaults: bool) -> Json:
                 node["x-kubernetes-preserve-unknown-fields"] = True
             case dict(values):
                 node["additionalProperties"] = convert(values)
-        if "const" in node:
-            node["enum"] = [node.pop("const")]
-        if "exclusiveMinimum" in node:
-            node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
-        return _with_default(node, defaults)
+        return _with_default(_in_openapi_words(node), defaults)
 
     return convert(schema)
+
+
+def _in_openapi_words(node: Json) -> Json:
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if "exclusiveMinimum" in node:
+        node |= {"minimum": node["exclusiveMinimum"], "exclusiveMinimum": True}
+    return node
 
 
 def _with_default(node: Json, keep: bool) -> Json:

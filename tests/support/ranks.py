@@ -22,7 +22,8 @@ class Ranks:
         return [pool.submit(function, seat, *arguments) for pool, seat in zip(self.pools, self.seats, strict=True)]
 
     def run(self, function, *arguments):
-        return [future.result(timeout=600) for future in self.submit(function, *arguments)][0]
+        first, *_ = (future.result(timeout=600) for future in self.submit(function, *arguments))
+        return first
 
     def start(self, config):
         self.run(_start, config)

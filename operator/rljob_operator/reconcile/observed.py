@@ -174,7 +174,7 @@ def _exit(status: Json, main: Json) -> Exit | None:
 
 
 def _image_digest(container: Json) -> str | None:
-    """Only if it names the repository that was pulled from. An image that was loaded by hand cannot be pulled by digest."""
+    """Only if it names the image's own repository. One that was loaded by hand cannot be pulled by digest."""
     digest = container.get("imageID", "").removeprefix("docker-pullable://")
     repository, mark, _ = digest.partition("@sha256:")
     return digest if mark and container.get("image", "").startswith((f"{repository}:", f"{repository}@")) else None

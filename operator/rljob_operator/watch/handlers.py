@@ -36,7 +36,7 @@ def registry(store: Store, queue: WorkQueue) -> kopf.OperatorRegistry:
     async def note_job(event: Any, **_: Any) -> None:
         queue.add(store.note_job(event["object"], gone=event["type"] == "DELETED"))
 
-    async def note_child(event: Any, param: Any, **_: Any) -> None:
+    async def note_child(event: Any, param: Any = None, **_: Any) -> None:
         if key := store.note_child(param, event["object"], gone=event["type"] == "DELETED"):
             queue.add(key)
 

@@ -33,7 +33,8 @@ def require_same_run(before: RunRecord, now: RunRecord, spec: RLJobSpec, uri: st
         for path, old, new in _differences(f"spec.{part}", before.spec.get(part), now.spec.get(part)):
             raise Refusal(
                 "InputChanged",
-                f"{uri} holds a run in which {path} is {old!r:.80}, not {new!r:.80}. Undo that, or choose another folder.",
+                f"{uri} holds a run in which {path} is {old!r:.80}, not {new!r:.80}. "
+                "Undo that, or choose another folder.",
             )
     require_same_inputs(before.resolved, now.resolved, spec)
 

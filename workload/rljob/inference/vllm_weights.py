@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from rljob.training.transfer import Channel, Seat
 
 
-class ChannelReceiver(WeightTransferEngine[Any, Any]):
+class ChannelReceiver(WeightTransferEngine):  # type: ignore[misc]
     init_info_cls = Seat
     update_info_cls = dict
 

@@ -23,7 +23,7 @@ def shape_of(folder: Path, trust_remote_code: bool) -> Shape:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)  # type: ignore[no-untyped-call]
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     except (ValueError, OSError) as error:
         cause = str(error).splitlines()[0]
         fix = " Set spec.model.trustRemoteCode if you trust that code." if "trust_remote_code" in str(error) else ""
@@ -35,7 +35,7 @@ def shape_of(folder: Path, trust_remote_code: bool) -> Shape:
 
 def load(files: ModelFiles, bf16: bool) -> Any:
     """In evaluation mode, also for training: with dropout, the trainer's probabilities would not be the engine's."""
-    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.utils.logging.disable_progress_bar()
     model, report = AutoModelForCausalLM.from_pretrained(
         files.with_weights(),
         dtype=torch.bfloat16 if bf16 else torch.float32,

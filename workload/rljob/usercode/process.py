@@ -77,7 +77,7 @@ def find(name: str) -> Any:
 
 
 def finish(result: Any) -> Any:
-    """The value of a call into users' code, which may be async. Plain code runs outside any loop, so it may start one."""
+    """The value of a call that may be async. Plain code runs outside any loop, so it may start one."""
     return _RUNNER.run(result) if inspect.iscoroutine(result) else result
 
 

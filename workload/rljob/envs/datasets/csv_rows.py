@@ -50,8 +50,9 @@ def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[list[str], 
 def _tab_records(lines: Iterator[str]) -> Iterator[tuple[list[str], int]]:
     """Spreadsheets quote tab-separated cells, but most programs do not, and their cells may begin with a quote."""
     for line in lines:
+        taken: list[str] = []
         try:
-            yield next(_records(itertools.chain([line], _only_within_quotes(lines, taken := [])), "\t"))
+            yield next(_records(itertools.chain([line], _only_within_quotes(lines, taken)), "\t"))
         except csv.Error:
             if taken:
                 raise
