@@ -47,8 +47,8 @@ def apply(document: Any, change: str) -> None:
 def _put(node: Any, keys: list[Any], value: Any, name: str | int) -> None:
     key, *deeper = keys
     is_index = isinstance(key, int)
-    container: type = list if is_index else dict
-    if not isinstance(node, container):
+    fits = isinstance(node, list if is_index else dict)
+    if not fits:
         raise LookupError(f"{name} has no {'item' if is_index else 'field'} {key}")
     if is_index and key > len(node):
         raise LookupError(f"{name} has only {len(node)} items, counted from 0")

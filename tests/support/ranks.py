@@ -5,15 +5,15 @@ import os
 from concurrent.futures import ProcessPoolExecutor
 
 from rljob import machine
-from rljob.training.transfer import Seat, open_meeting_point
+from rljob.training.transfer import MeetingPoint, Seat
 
 LOOPBACK = "127.0.0.1"
 
 
 class Ranks:
     def __init__(self, size):
-        self.meeting_point = open_meeting_point(LOOPBACK)
-        self.seats = [Seat(LOOPBACK, self.meeting_point.port, rank, size) for rank in range(size)]
+        self.meeting_point = MeetingPoint(LOOPBACK)
+        self.seats = [Seat(self.meeting_point.address, rank, size) for rank in range(size)]
         context = multiprocessing.get_context("spawn")
         self.pools = [ProcessPoolExecutor(1, context, initializer=_settle) for _ in range(size)]
 

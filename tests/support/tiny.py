@@ -31,7 +31,7 @@ def spec(model, data, **changes):
         "steps": 15,
         "model": {"name": str(model), "maxLength": 64},
         "environments": [{"name": "letters", "dataset": {"path": str(data), "rewards": [{"name": "math"}]}}],
-        "algorithm": {"groupSize": 8, "groupsPerStep": 8, "learningRate": 1e-3},
+        "algorithm": {"groupSize": 8, "groupsPerStep": 16, "learningRate": 1e-3},
         "sampling": {"maxNewTokens": 3},
         "evaluation": {"episodes": 48},
         **changes,
@@ -67,10 +67,11 @@ def make_model(folder):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for _ in range(150):
         words = chance.choices(list(ANSWERS), k=32)
-        # Saying the word's letter after the end teaches it to read the prompt, and nothing of which answer is right.
+        # Now and then it says the word's letter, which teaches it to read the prompt but not which answer is right.
+        replies = [chance.choice(f"1234{word[0]}") for word in words]
         texts = [
-            f"<|user|>{chance.randrange(100, 400)} {word}<|end|><|assistant|>{chance.choice('1234')}<|end|>{word[0]}"
-            for word in words
+            f"<|user|>{chance.randrange(100, 400)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
+            for word, reply in zip(words, replies, strict=True)
         ]
         ids = torch.tensor(tokenizer(texts)["input_ids"])
         model(ids, labels=ids).loss.backward()

@@ -38,10 +38,9 @@ class TrainerActor:
         self._file = bytearray()
         return _settle(gpu)
 
-    def open_meeting_point(self) -> tuple[str, int]:
-        host = ray.util.get_node_ip_address()
-        self._store = transfer.open_meeting_point(host)
-        return host, self._store.port
+    def open_meeting_point(self) -> str:
+        self._meeting_point = transfer.MeetingPoint(ray.util.get_node_ip_address())
+        return self._meeting_point.address
 
     def start(self, config: TrainerConfig, seat: transfer.Seat) -> None:
         from rljob.training.trainer import Trainer

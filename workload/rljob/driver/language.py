@@ -53,16 +53,16 @@ class LanguageJob:
         rank_machines = wait(settling)
 
         self._phases.start("LoadingModel")
-        host, port = wait([self._ranks[0].open_meeting_point.remote()])[0]
+        place = wait([self._ranks[0].open_meeting_point.remote()])[0]
         plan = self._plan
         starting = [worker.start.remote(spec, plan.model, plan.code, self._engines) for worker in self._workers]
-        wait([*starting, *self._start_ranks(rank_machines, host, port), *self._start_engines(engine_machines)])
+        wait([*starting, *self._start_ranks(rank_machines, place), *self._start_engines(engine_machines)])
 
         self._phases.start("ConnectingEngines")
         width = spec.inference.tensor_parallel
         size = 1 + len(self._engines) * width
-        joining = [engine.join.remote(Seat(host, port, 1 + n * width, size)) for n, engine in enumerate(self._engines)]
-        wait([*joining, *self._tell_ranks("open_channel", Seat(host, port, 0, size))])
+        joining = [engine.join.remote(Seat(place, 1 + n * width, size)) for n, engine in enumerate(self._engines)]
+        wait([*joining, *self._tell_ranks("open_channel", Seat(place, 0, size))])
         if checkpoint:
             self._phases.start("Restoring")
             self._restore(checkpoint)
@@ -111,7 +111,7 @@ class LanguageJob:
             folder, self._stream("export_parts"), self._plan.model.without_weights(), self._plan.chat, self._bf16
         )
 
-    def _start_ranks(self, machines: list[machine.Machine], host: str, port: int) -> Iterator[Any]:
+    def _start_ranks(self, machines: list[machine.Machine], place: str) -> Iterator[Any]:
         spec, gpu = self._spec, self._spec.trainer.gpus > 0
         self._bf16 = all(each.quick_bf16 for each in machines)
         log.info(
@@ -129,7 +129,7 @@ class LanguageJob:
                 threads=threads,
                 micro_batch_tokens=2048 if gpu else 1024,
             )
-            yield rank.start.remote(config, Seat(host, port, number, len(machines)))
+            yield rank.start.remote(config, Seat(place, number, len(machines)))
 
     def _start_engines(self, machines: list[machine.Machine]) -> Iterator[Any]:
         spec, resolved = self._spec, self._plan.resolved

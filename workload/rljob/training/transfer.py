@@ -1,7 +1,9 @@
 """Sends weights from the first trainer rank straight to every engine, as a gloo broadcast."""
 
+import ipaddress
 import json
 import socket
+import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,24 +19,40 @@ TIMEOUT = timedelta(days=1)
 
 @dataclass(frozen=True)
 class Seat:
-    """One process's place in a group that meets at `host`:`port`."""
+    """One process's place in a group."""
 
-    host: str
-    port: int
+    meeting_point: str
+    """A file, or host:port."""
     rank: int
     size: int
 
     def store(self, group: str) -> dist.Store:
-        return dist.PrefixStore(group, dist.TCPStore(self.host, self.port, is_master=False, timeout=TIMEOUT))
+        store: dist.Store
+        if self.meeting_point.startswith("/"):
+            store = dist.FileStore(self.meeting_point)
+            store.set_timeout(TIMEOUT)
+        else:
+            host, _, port = self.meeting_point.rpartition(":")
+            store = dist.TCPStore(host, int(port), is_master=False, timeout=TIMEOUT)
+        return dist.PrefixStore(group, store)
 
 
-def open_meeting_point(host: str) -> dist.TCPStore:
-    """Listens on `host` alone. Left to itself, torch would listen on every interface."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, timeout=TIMEOUT, master_listen_fd=listener.detach()
-    )
+class MeetingPoint:
+    """Where the members of a group find each other, for as long as this object lives."""
+
+    def __init__(self, host: str) -> None:
+        if ipaddress.ip_address(host).is_loopback:
+            # torch's TCP store asks the DNS server for its peers' names, even on loopback.
+            self._folder = tempfile.TemporaryDirectory(prefix="rljob-meeting-")
+            self.address = f"{self._folder.name}/store"
+            return
+        # Left to itself, torch would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, timeout=TIMEOUT, master_listen_fd=listener.detach()
+        )
+        self.address = f"{host}:{port}"
 
 
 class Channel:
