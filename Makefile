@@ -2,7 +2,7 @@ BIN := .venv/bin
 UV := scripts/uv
 PYTEST := $(BIN)/python -m pytest $(ARGS)
 
-.PHONY: run setup test unit e2e e2e-long e2e-images lint format generate lock rig
+.PHONY: run setup test unit e2e e2e-long e2e-images bench lint format generate lock rig
 
 run: setup ## Train the quickstart on this machine
 	$(BIN)/rljob run examples/quickstart.yaml $(ARGS)
@@ -23,12 +23,15 @@ unit: setup ## The tests that need no model, Ray or cluster
 e2e: rig ## The cluster tests alone
 	$(PYTEST) tests/e2e
 
-e2e-long: rig ## The quickstart and GSM8K with a real model, locally and on the cluster
+e2e-long: rig ## The quickstart, GSM8K and WebShop with a real model, locally and on the cluster
 	$(PYTEST) --long -m long tests
 
 e2e-images: setup ## Build both images, and run a job in them
 	tests/rig/images
 	RLJOB_TEST_BUILT_IMAGES=1 $(PYTEST) tests/e2e/test_training.py
+
+bench: setup ## The benchmarks, or those named in ARGS; writes build/bench.json
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # Where the kernels cannot be built, the tests that need them skip and say why.
 rig: setup

@@ -31,3 +31,10 @@ def tiny_model(tmp_path_factory):
     from tests.support import tiny
 
     return tiny.make_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture
+def check(tmp_path, tiny_model):
+    from tests.support.checking import Checker
+
+    return Checker(tmp_path, tiny_model)

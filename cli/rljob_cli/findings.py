@@ -1,17 +1,22 @@
 """`rljob check`: the preflight alone, and what it found."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from kubernetes.utils.quantity import parse_quantity
 
 from rljob.driver import preflight
+from rljob.driver.plan import Plan
 from rljob.driver.workspace import Workspace
 from rljob.envs.answers import final_answer
-from rljob.envs.datasets.loading import Loaded
+from rljob_api import groups
 from rljob_api.base import Json
 from rljob_api.manifest import RLJob
 from rljob_cli import terminal
+
+SHOWN_CHARACTERS = 3000
 
 
 def check(job: RLJob, file: Path, as_json: bool) -> None:
@@ -21,50 +26,90 @@ def check(job: RLJob, file: Path, as_json: bool) -> None:
         notices.append(text)
         terminal.notice(text)
 
-    plan = preflight.check(job.spec, Workspace(file.absolute().parent, local=True), notice)
-    environments = [_environment(name, data, plan) for name, data in plan.data.items()]
+    plan, samples = preflight.check(job.spec, Workspace(file.absolute().parent, local=True), notice)
+    environments = [_environment(name, sample, plan) for name, sample in samples.items()]
+    resources = _resources(plan)
     if as_json:
         record = plan.record(job.metadata.name).to_json()
-        print(json.dumps({**record, "environments": environments, "notices": notices}, indent=2))
+        print(
+            json.dumps({**record, "environments": environments, "resources": resources, "notices": notices}, indent=2)
+        )
         return
-    terminal.say(headline(plan), "bold")
+    terminal.say(terminal.headline(job.spec, plan.resolved), "bold")
+    terminal.say(
+        "In a cluster: {pods} pods, which request {gpus} GPUs, {cpus:g} CPUs and {memoryGi:.1f} GiB.".format(
+            **resources
+        )
+    )
+    if plan.resolved.requirements:
+        terminal.say(f"Packages added for your code: {', '.join(plan.resolved.requirements)}")
     for environment in environments:
         _show(environment)
     terminal.say(f"\n{file} is ready to run.", "green")
 
 
-def headline(plan: preflight.Plan) -> str:
-    spec, resolved = plan.spec, plan.resolved
-    return (
-        f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {spec.steps} steps of "
-        f"{spec.algorithm.groups_per_step} tasks, {spec.algorithm.group_size} replies each\n"
-        f"Trainer ranks: {spec.trainer.ranks} (ZeRO-{resolved.zero}). Engines: {spec.engines} ({resolved.engine})."
-    )
+def _resources(plan: Plan) -> Json:
+    """Of the head, the driver and the workers. The preflight has ended before they start."""
+    spec = plan.spec
+    pods = [(2, groups.DRIVER_SIZE.resources(spec.driver.resources))]
+    for group in groups.worker_groups(spec):
+        size = groups.size_of(group, spec, plan.resolved.parameters)
+        pods.append((group.settings.replicas, size.resources(group.settings.resources)))
+    total: Counter[str] = Counter()
+    for count, each in pods:
+        total.update(
+            {name: count * parse_quantity(value) for name, value in (each["limits"] | each["requests"]).items()}
+        )
+    return {
+        "pods": sum(count for count, _ in pods),
+        "gpus": spec.gpus,
+        "cpus": float(total["cpu"]),
+        "memoryGi": float(total["memory"] / 2**30),
+    }
 
 
-def _environment(name: str, data: Loaded, plan: preflight.Plan) -> Json:
-    first = data.everything[0]
-    median, high, longest = np.percentile(data.prompt_tokens, [50, 95, 100], method="higher").tolist()
+def _environment(name: str, sample: preflight.Sample, plan: Plan) -> Json:
+    supply, reference = plan.supplies[name], sample.reference
+    answer = supply.everything[0].row.get("answer")
+    lengths = supply.prompt_tokens or [len(plan.chat.encode(sample.rendered))]
+    percentiles = np.percentile(lengths, [50, 90, 99, 100], method="higher").tolist()
     return {
         "name": name,
-        "tasks": len(data.everything),
-        "train": len(data.train),
-        "heldOut": len(data.held_out),
-        "tooLong": data.too_long,
-        "promptTokens": {"p50": median, "p95": high, "max": longest},
+        "tasks": len(supply.everything) if reference else None,
+        "train": len(supply.train) if reference else None,
+        "heldOut": len(supply.held_out),
+        "tooLong": supply.too_long,
+        "promptTokens": dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True)),
         "sample": {
-            "prompt": next(message["content"] for message in reversed(first.messages) if message["role"] == "user"),
-            "answer": None if first.row.get("answer") is None else final_answer(first.row["answer"]),
-            "rendered": plan.chat.render(first.messages),
+            "prompt": next(message["content"] for message in reversed(sample.messages) if message["role"] == "user"),
+            "answer": None if answer is None else final_answer(answer),
+            "rendered": sample.rendered,
+            "reward": reference.reward if reference and answer is not None else None,
+            "rewards": reference.parts if reference and answer is not None else {},
         },
     }
 
 
 def _show(found: Json) -> None:
+    sample = found["sample"]
     terminal.say(f"\n{found['name']}", "bold")
-    terminal.say(f"  Tasks: {found['tasks']}. To train on: {found['train']}. Held out: {found['heldOut']}.")
-    terminal.say("  Prompt tokens: median {p50}, 95th percentile {p95}, longest {max}.".format(**found["promptTokens"]))
+    if found["tasks"] is None:
+        terminal.say(f"  A new seed for every group, and {found['heldOut']} held out.")
+        terminal.say(f"  Tokens in the first prompt: {found['promptTokens']['max']}.")
+    else:
+        terminal.say(
+            "  Tasks: {tasks}. To train on: {train}. Held out: {heldOut}. Too long: {tooLong}.".format(**found)
+        )
+        terminal.say(
+            "  Prompt tokens: median {p50}, 90% {p90}, 99% {p99}, longest {max}.".format(**found["promptTokens"])
+        )
     terminal.say("  The first task, as the model sees it:")
-    terminal.say("    " + found["sample"]["rendered"].rstrip("\n").replace("\n", "\n    "), "dim")
-    if found["sample"]["answer"] is not None:
-        terminal.say(f"  Its answer: {found['sample']['answer']}")
+    text = sample["rendered"].rstrip("\n")
+    if len(text) > SHOWN_CHARACTERS:
+        text = f"{text[: SHOWN_CHARACTERS // 2]}\n[... --json has all of it ...]\n{text[-SHOWN_CHARACTERS // 2 :]}"
+    terminal.say("    " + text.replace("\n", "\n    "), "dim")
+    if sample["answer"] is not None:
+        terminal.say(f"  Its answer: {sample['answer'][:500]}")
+    if sample["reward"] is not None:
+        parts = ", ".join(f"{name} {score:.3g}" for name, score in sample["rewards"].items())
+        terminal.say(f"  As a reply, the reference scores {sample['reward']:.3g} ({parts}).")

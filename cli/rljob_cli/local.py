@@ -29,7 +29,12 @@ def run(job: RLJob, file: Path, output: Path | None) -> None:
     path = (output or Path("runs", f"{job.metadata.name}-{time.strftime('%Y%m%d-%H%M%S')}")).absolute()
     folder, base = RunFolder(path, str(path)), file.absolute().parent
     with Display(job.spec.steps, path) as display:
-        resolved = _preflight(job, base, folder)
+        try:
+            resolved = _preflight(job, base, folder)
+        except Failure as failure:
+            if output:
+                folder.note_refusal(failure)
+            raise
         folder.check_writable()
         with _alone_in(path):
             launch = Launch(
@@ -43,7 +48,6 @@ def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
     import torch
 
     from rljob.driver import preflight
-    from rljob_cli.findings import headline
 
     spec = job.spec
     if spec.gpus > (present := torch.cuda.device_count()):
@@ -56,16 +60,17 @@ def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
         terminal.notice(f"A local run does not use {', '.join(idle)}.")
     record = folder.record()
     earlier = record if CheckpointStore(folder).exist() else None
-    same_model = earlier and earlier.spec["model"]["name"] == spec.model.name
-    revision = earlier.resolved.revision if earlier and same_model else None
-    plan = preflight.check(spec, Workspace(base, local=True), terminal.notice, revision)
+    # Another model or other requirements are refused below, by name. The old ones' versions would only hide that.
+    as_before = earlier and continuity.resolves_alike(earlier, spec)
+    kept = earlier.resolved if earlier and as_before else None
+    plan, _ = preflight.check(spec, Workspace(base, local=True), terminal.notice, kept)
     if earlier:
         continuity.require_same_run(earlier, plan.record(job.metadata.name), spec, folder.uri)
         if (saved := CheckpointStore(folder).summary()) and saved.latest.step > spec.steps:
             raise Refusal(
                 "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}."
             )
-    terminal.say(f"{headline(plan)}\nRun folder: {folder.path}")
+    terminal.say(f"{terminal.headline(spec, plan.resolved)}\nRun folder: {folder.path}")
     return plan.resolved
 
 

@@ -3,7 +3,8 @@
 from rich.console import Console
 from rich.text import Text
 
-from rljob_api.status import plain
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Resolved, plain
 
 out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
@@ -20,3 +21,11 @@ def notice(text: str) -> None:
 def error(title: str, text: str) -> None:
     err.print(Text(plain(title) + ":", "bold red"))
     err.print(Text("  " + plain(text, 4000).replace("\n", "\n  ")))
+
+
+def headline(spec: RLJobSpec, resolved: Resolved) -> str:
+    return (
+        f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {spec.steps} steps of "
+        f"{spec.algorithm.groups_per_step} tasks, {spec.algorithm.group_size} episodes each\n"
+        f"Trainer ranks: {spec.trainer.ranks} (ZeRO-{resolved.zero}). Engines: {spec.engines} ({resolved.engine})."
+    )

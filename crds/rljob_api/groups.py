@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from rljob_api.spec import RLJobSpec, Workers
+from rljob_api.base import Json
+from rljob_api.spec import Resources, RLJobSpec, Workers
+
+GPU = "nvidia.com/gpu"
 
 
 def role_resource(role: str) -> str:
@@ -34,3 +37,32 @@ def worker_groups(spec: RLJobSpec) -> list[WorkerGroup]:
         WorkerGroup("inference", inference, inference.gpus, engines),
         rollout,
     ]
+
+
+@dataclass(frozen=True)
+class Size:
+    """What a pod asks for, where the user does not say."""
+
+    cpu: str
+    memory_mib: int
+    gpus: int = 0
+
+    def resources(self, given: Resources) -> Json:
+        gpus = {GPU: self.gpus} if self.gpus else {}
+        usual = {"cpu": self.cpu, "memory": f"{self.memory_mib}Mi"}
+        # With a limit and no request, Kubernetes requests the limit.
+        requests = {name: value for name, value in usual.items() if name not in given.limits}
+        return {"requests": requests | given.requests | gpus, "limits": given.limits | gpus}
+
+
+DRIVER_SIZE = Size("100m", 1024)
+
+
+def size_of(group: WorkerGroup, spec: RLJobSpec, parameters: int) -> Size:
+    millions = parameters // 2**20
+    if group.gpus:
+        # Each process reads the bf16 weights through the host's memory.
+        return Size(str(group.gpus), group.gpus * (4096 + 2 * millions), group.gpus)
+    # In fp32: weights and gradients, and a share of the master weights and Adam's moments.
+    per_parameter = {"trainer": 8 + 12 // spec.trainer.ranks, "inference": 4, "rollout": 0}[group.role]
+    return Size("250m", (3072 if group.role == "inference" else 1024) + per_parameter * millions)

@@ -44,6 +44,12 @@ class Score(Record):
     """Episodes that got a reward."""
     faulted: int
     """Episodes left out because of a fault."""
+    metric: float | None = Field(None, allow_inf_nan=False)
+    """The value of evaluation.metric, if that is not the reward."""
+
+    @property
+    def merit(self) -> float:
+        return self.reward if self.metric is None else self.metric
 
 
 class Evaluations(Record):
@@ -52,10 +58,10 @@ class Evaluations(Record):
     last: Score
     """The newest evaluation."""
     best: Score
-    """The evaluation with the highest reward; the earliest of equals."""
+    """The evaluation with the highest evaluation.metric; the earliest of equals."""
 
     def after(self, score: Score) -> Self:
-        return self.but(last=score, best=score if score.reward > self.best.reward else self.best)
+        return self.but(last=score, best=score if score.merit > self.best.merit else self.best)
 
 
 class Saved(Record):
@@ -69,7 +75,7 @@ class Checkpoints(Record):
     latest: Saved
     """The newest checkpoint."""
     best: Saved | None = None
-    """The checkpoint with the highest held-out reward."""
+    """The checkpoint with the best evaluation."""
 
 
 class Progress(Record):
@@ -108,8 +114,12 @@ class Resolved(Record):
     """A fingerprint of the model's files."""
     code_digest: str | None = None
     """A fingerprint of the code."""
+    requirements: list[str] = Field(default_factory=list)
+    """The packages that code.requirements adds to the image's, each at one version."""
     data_digests: list[str]
     """A fingerprint of each environment's tasks."""
+    tool_tokens: list[int] = Field(default_factory=list)
+    """If any environment has tools, what they add to each one's prompts."""
     image: str | None = None
     """The digest of the image that the preflight ran in, if its registry gave one."""
 

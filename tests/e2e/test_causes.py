@@ -8,9 +8,8 @@ from tests.support.cluster import RELEASE
 
 def test_a_wrong_image(namespace):
     namespace.apply(jobs.manifest(jobs.SMALLEST | {"pod": {"image": "localhost/no-such-image:1"}}))
-    row = namespace.wait("test", lambda row: row["REASON"], seconds=120)[-1]
+    row = namespace.wait("test", lambda row: "localhost/no-such-image:1" in row["MESSAGE"], seconds=120)[-1]
     assert row["REASON"] == "ImagePullFailed"
-    assert "localhost/no-such-image:1" in row["MESSAGE"]
 
 
 def test_gpus_that_no_node_has(namespace, tiny_spec):

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import jobs, needs
+from tests.support import jobs, needs, wheels
 from tests.support.cluster import RELEASE, OwnCluster, mounted
-from tests.support.runs import until
+from tests.support.runs import WITH_GRPO, until
 
 EVERYTHING = "rljobs,rayclusters,pods,services,secrets,configmaps,persistentvolumeclaims"
 READ_RUN = """
@@ -89,18 +89,19 @@ def test_a_job_learns_in_pods_and_leaves_nothing_behind(namespace, tiny_spec, en
 
 
 def test_a_submitted_job_outlives_its_operator_and_its_head(namespace, tiny_spec, tmp_path):
-    """Its files are too large for a ConfigMap, and a slow reward leaves the test time to act."""
+    """Its files are too large for a ConfigMap. Its reward needs a wheel, and is slow, which leaves the test time."""
     (code := tmp_path / "jobs" / "code").mkdir(parents=True)
     (code / "ballast.bin").write_bytes(os.urandom(1_500_000))
-    (code / "slow.py").write_text("import time\n\ndef score():\n    time.sleep(0.5)\n    return 1\n")
+    (code / "slow.py").write_text("import time, pace\n\ndef score():\n    time.sleep(pace.PAUSE)\n    return 1\n")
+    wheel = wheels.write(tmp_path, "pace", "1.0", "PAUSE = 0.4")
     (tmp_path / "tasks.jsonl").write_text(
         namespace.kubectl("get", "configmap", "tasks", "-o", r"jsonpath={.data.tasks\.jsonl}").stdout
     )
     dataset = {"path": "../tasks.jsonl", "rewards": [{"name": "math"}, {"function": "slow:score", "weight": 0}]}
     changes = {
-        "steps": 40,
+        "steps": 20,
         "environments": [{"name": "letters", "dataset": dataset}],
-        "code": {"path": "code"},
+        "code": {"path": "code", "requirements": [f"../{wheel.name}"]},
         "checkpoint": {"every": 1},
         "inference": {"engine": "transformers"},
     }
@@ -117,11 +118,11 @@ def test_a_submitted_job_outlives_its_operator_and_its_head(namespace, tiny_spec
 
     rows = namespace.wait("sturdy", lambda row: row["PHASE"] == "Succeeded")
     assert any(row["PHASE"] == "Restarting" and head in row["MESSAGE"] for row in rows)
-    assert assert_trained(namespace, "sturdy", 40, "transformers")["restarts"] == 1
+    assert assert_trained(namespace, "sturdy", 20, "transformers")["restarts"] == 1
     logs = [
         namespace.kubectl("logs", pod["metadata"]["name"]).stdout for pod in namespace.items("pods", "sturdy", "driver")
     ]
-    assert "Step 1/40" in logs[0]
+    assert "Step 1/20" in logs[0]
     assert "Resuming after step" in logs[1]
     assert "unchanged" in namespace.submit(file).stdout
 
@@ -159,3 +160,13 @@ def test_gsm8k_runs_by_way_of_submit(namespace, hub_cache, engine):
     namespace.submit(needs.shared("manifests/gsm8k.yaml"), f"--set=spec.pod={hub_cache}")
     namespace.wait("gsm8k", lambda row: row["PHASE"] == "Succeeded")
     assert assert_trained(namespace, "gsm8k", 2, engine)["evaluation"]["last"]["scored"] == 8
+
+
+@pytest.mark.long
+def test_webshop_runs_without_root(namespace, hub_cache):
+    namespace.submit(needs.shared("manifests/webshop.yaml"), f"--set=spec.pod={hub_cache}", *WITH_GRPO)
+    namespace.wait("webshop", lambda row: row["REASON"] == "LoadingModel")
+    rollout = namespace.items("pods", "webshop", "rollout")[0]["metadata"]["name"]
+    assert namespace.kubectl("exec", rollout, "--", "id", "-u").stdout == "1000\n"
+    namespace.wait("webshop", lambda row: row["PHASE"] == "Succeeded")
+    assert namespace.status("webshop")["evaluation"]["last"]["scored"] == 2

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import jobs, needs, runs, tiny
+from tests.support import jobs, needs, runs, tiny, wheels
 
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
@@ -182,6 +182,94 @@ def test_a_run_goes_on_after_a_lost_rank_and_after_ctrl_c(tmp_path, tiny_model, 
     assert runs.status(output) == status
 
 
+SHAKY = """
+import os, time
+class Env:
+    def __init__(self, hang=False):
+        self.hang = hang
+    def reset(self, *, seed, options):
+        self.seed = seed
+        return open("greeting.txt").read(), {}
+    def step(self, action):
+        if self.hang and action != "look":
+            time.sleep(999)
+        if self.seed % 10 == 0:
+            os.abort()
+        return "again", action == "1", False, False, {}
+"""
+
+
+def test_a_mixture_with_a_requirement_and_an_environment_that_crashes_one_time_in_ten(tmp_path, tiny_model, tasks):
+    (code := tmp_path / "code").mkdir()
+    (tmp_path / "greeting.txt").write_text("100 aaaa")
+    (code / "shaky.py").write_text(SHAKY)
+    (code / "graded.py").write_text("import grader\ndef f(completions, **_): return [grader.SCORE] * len(completions)")
+    wheels.write(code, "grader", "1.0", "SCORE = 0.25")
+    environments = [
+        jobs.environment("letters", path=tasks, rewards=[{"name": "exact"}, {"function": "graded:f", "batch": True}]),
+        {"name": "shaky", "weight": 3, "text": {"class": "shaky:Env", "maxTurns": 3, "concurrency": 8}},
+        {"name": "lake", "weight": 0, "text": {"id": "frozenlake", "maxTurns": 2, "systemPrompt": "Walk."}},
+    ]
+    spec = tiny.spec(
+        tiny_model,
+        tasks,
+        steps=2,
+        model={"name": str(tiny_model)},
+        environments=environments,
+        code={"path": "code", "requirements": ["grader"]},
+        evaluation={"episodes": 10, "samples": 2, "metric": "letters/pass@2"},
+        inference={"engine": "transformers"},
+    )
+    done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", output := tmp_path / "run")
+    assert done.returncode == 0, done.stderr + runs.logs(output)
+
+    metrics, status = runs.lines(output / "metrics.jsonl"), runs.status(output)
+    for line in metrics:
+        assert {name: each["scored"] + each["faulted"] for name, each in line["environments"].items()} == {
+            "letters": 32,
+            "shaky": 96,
+        }
+        assert (line["rewards"]["graded:f"], line["environments"]["shaky"]["turns"]) == (0.25, 3)
+        assert line["gradientNorm"] > 0 and line["mismatch"] < 0.01
+    assert sum(line["faulted"] for line in metrics) in (16, 24)
+    evaluated = metrics[-1]["evaluation"]["environments"]
+    assert {name: each["faulted"] for name, each in evaluated.items()} == {"letters": 0, "shaky": 2, "lake": 0}
+    assert status["evaluation"]["last"]["metric"] == evaluated["letters"]["pass@2"]
+    assert runs.lines(output / "episodes/eval-00000002.jsonl")[-1]["messages"][0] == {
+        "role": "system",
+        "content": "Walk.",
+    }
+
+
+@pytest.mark.parametrize(
+    ("greeting", "code", "phrase"),
+    [
+        ("hello", 1, "step did not return within 1s, and stood at shaky.py:11"),
+        (None, 2, "reset did not return within 1s, and stood at shaky.py:8"),
+    ],
+)
+def test_an_environment_that_hangs_ends_the_run_with_its_phase_and_line(tmp_path, tiny_model, greeting, code, phrase):
+    """In reset, the preflight meets it. In step, only the model's replies do."""
+    (tmp_path / "shaky.py").write_text(SHAKY)
+    if greeting:
+        (tmp_path / "greeting.txt").write_text(greeting)
+    else:
+        os.mkfifo(tmp_path / "greeting.txt")
+    environments = [{"name": "maze", "text": {"class": "shaky:Env", "config": {"hang": True}}}]
+    spec = tiny.spec(
+        tiny_model,
+        "",
+        environments=environments,
+        code={"path": "."},
+        timeouts={"call": "1s"},
+        inference={"engine": "transformers"},
+    )
+    done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", tmp_path / "run")
+    status = runs.status(tmp_path / "run")
+    assert (done.returncode, status["phase"]) == (code, "Failed")
+    assert all("environment maze" in text and phrase in text for text in (status["message"], done.stderr)), status
+
+
 def test_a_run_that_stalls_fails_naming_the_phase(tmp_path, tiny_model, tasks):
     spec = tiny.spec(tiny_model, tasks, timeouts={"startup": "1ms"}, backoffLimit=1)
     done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", tmp_path / "run")
@@ -218,3 +306,11 @@ def test_gsm8k_runs_unchanged(tmp_path):
     ]
     assert max(line["gradientNorm"] for line in metrics) > 0
     assert max(line["mismatch"] for line in metrics) < 0.01
+
+
+@pytest.mark.long
+def test_webshop_runs_with_grpo(tmp_path):
+    done = runs.rljob("run", needs.shared("manifests/webshop.yaml"), "--output", tmp_path, *runs.WITH_GRPO)
+    assert done.returncode == 0, done.stderr + runs.logs(tmp_path)
+    metrics = runs.lines(tmp_path / "metrics.jsonl")
+    assert [(line["scored"], line["turns"] > 1, line["mismatch"] < 0.01) for line in metrics] == [(4, True, True)] * 2

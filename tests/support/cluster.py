@@ -41,7 +41,19 @@ class Cluster:
     def install(self):
         self.make_namespace(RELEASE)
         chart = needs.ROOT / "helm" / "rljob"
-        self.run("helm", "install", RELEASE, chart, "-n", RELEASE, "--wait", "-f", "-", text=json.dumps(self.values))
+        self.run(
+            "helm",
+            "install",
+            RELEASE,
+            chart,
+            "-n",
+            RELEASE,
+            "--wait",
+            "--timeout=2m",
+            "-f",
+            "-",
+            text=json.dumps(self.values),
+        )
 
     def make_namespace(self, name):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}

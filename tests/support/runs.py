@@ -6,6 +6,7 @@ import sys
 import time
 
 RLJOB = [sys.executable, "-m", "rljob_cli"]
+WITH_GRPO = ["--set=spec.algorithm.name=grpo", "--set=spec.model.lora=null"]
 
 
 def rljob(*arguments, prefix=(), **options):

@@ -4,7 +4,7 @@ import json
 import random
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 TEMPLATE = (
@@ -38,19 +38,29 @@ def spec(model, data, **changes):
     }
 
 
-def make_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    # With one merge, "xy" can be spelt in two ways.
-    vocabulary = {token: number for number, token in enumerate([*alphabet, "xy"])}
-    core = Tokenizer(models.BPE(vocabulary, [("x", "y")]))
+def make_tokenizer(corpus=("xy",), merges=1):
+    """Of bytes. With the one merge that it has by default, "xy" can be spelt in two ways."""
+    core, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.train_from_iterator(
+        corpus, trainers.BpeTrainer(vocab_size=256 + merges, initial_alphabet=alphabet, show_progress=False)
+    )
     core.add_special_tokens(["<|system|>", "<|user|>", "<|assistant|>", "<|end|>", "<|eos|>"])
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|eos|>", chat_template=TEMPLATE)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|eos|>", pad_token="<|eos|>", chat_template=TEMPLATE
+    )
 
 
-def make_model(folder):
+def format_lesson(chance):
+    """Now and then the reply is the word's letter, which teaches it to read the prompt but not which answer is right."""
+    word = chance.choice(list(ANSWERS))
+    reply = chance.choice(f"1234{word[0]}")
+    return f"<|user|>{chance.randrange(100, 400)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
+
+
+def make_model(folder, tokenizer=None, lesson=format_lesson):
     torch.manual_seed(0)
-    chance, tokenizer = random.Random(0), make_tokenizer()
+    chance, tokenizer = random.Random(0), tokenizer or make_tokenizer()
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=64,
@@ -65,16 +75,10 @@ def make_model(folder):
     )
     model = LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take ten times as long.
     for _ in range(150):
-        words = chance.choices(list(ANSWERS), k=32)
-        # Now and then it says the word's letter, which teaches it to read the prompt but not which answer is right.
-        replies = [chance.choice(f"1234{word[0]}") for word in words]
-        texts = [
-            f"<|user|>{chance.randrange(100, 400)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
-            for word, reply in zip(words, replies, strict=True)
-        ]
-        ids = torch.tensor(tokenizer(texts)["input_ids"])
-        model(ids, labels=ids).loss.backward()
+        ids = tokenizer([lesson(chance) for _ in range(32)], padding=True, return_tensors="pt")["input_ids"]
+        model(ids, labels=ids.masked_fill(ids == tokenizer.pad_token_id, -100)).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     # As in real chat models: a second end token, and sampling settings that training must not pick up.

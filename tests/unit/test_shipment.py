@@ -6,7 +6,8 @@ import tarfile
 
 import pytest
 
-from rljob_api import archive
+from rljob.usercode.bundle import Bundle
+from rljob_api import archive, paths
 from rljob_api.errors import Refusal
 from rljob_cli import shipment
 from tests.support import jobs
@@ -41,8 +42,8 @@ def test_only_the_named_files_go_and_keep_their_layout(project, tmp_path, path):
     folder, data = pack(
         project, environments=[jobs.environment(path=path, evalPath="/on/a/volume.jsonl")], code={"path": "code"}
     )
-    archive.unpack(io.BytesIO(data), tmp_path / "pod")
-    assert (tmp_path / "pod" / folder / path).read_text() == (project / path).read_text()
+    base = paths.unpack(io.BytesIO(data), folder, tmp_path / "pod")
+    assert (base / path).read_text() == (project / path).read_text()
     assert {file.name for file in (tmp_path / "pod").rglob("*") if file.is_file()} == {"a.py", os.path.basename(path)}
 
 
@@ -75,3 +76,19 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     with pytest.raises(Refusal):
         archive.unpack(io.BytesIO(data.getvalue()), tmp_path / "inside")
     assert not (tmp_path / "outside").exists()
+
+
+def test_globs_and_paths_in_a_config_are_shipped_and_reach_a_worker(project, tmp_path):
+    config = {"goals": ["../data/other.jsonl"], "mode": "code", "here": ".", "note": "a. b/c" * 100}
+    environments = [
+        jobs.environment(path="../data/a*.jsonl"),
+        {"name": "shop", "text": {"class": "a:B", "config": config}},
+    ]
+    folder, data = pack(project, environments=environments)
+    base = paths.unpack(io.BytesIO(data), folder, tmp_path / "driver")
+    assert {file.name for file in (tmp_path / "driver").rglob("*.*")} == {"a b.jsonl", "other.jsonl"}
+
+    bundle = Bundle.of(jobs.spec(environments=environments), None, base, shared_disk=False)
+    home = bundle.install(tmp_path / "worker")
+    assert home.base.is_relative_to(tmp_path / "worker")
+    assert (home.base / "../data/other.jsonl").read_text() == "data/other.jsonl"

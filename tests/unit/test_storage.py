@@ -150,3 +150,21 @@ def test_too_many_faults_in_one_environment_fail_the_run(tmp_path):
 def test_a_short_run_of_nothing_but_faults_does_not_succeed(tmp_path):
     with pytest.raises(Failure, match="2 of the last 2"):
         attempt(tmp_path, 1, steps=1).collected(1, groups(None, None))
+
+
+def test_the_metric_decides_the_best_evaluation(tmp_path):
+    journal = attempt(tmp_path, 1, evaluation={"metric": "hard/reward"})
+    for step, (easy, hard) in enumerate([(0.9, 0.1), (0.0, 0.5), (1.0, 0.4)]):
+        journal.evaluated(step, groups(easy) + groups(hard, environment="hard"))
+    assert runs.status(tmp_path)["evaluation"]["best"] == {
+        "step": 1,
+        "reward": 0.25,
+        "metric": 0.5,
+        "scored": 2,
+        "faulted": 0,
+    }
+    assert [line["environments"]["sums"]["reward"] for line in runs.lines(tmp_path / "evaluations.jsonl")] == [
+        0.9,
+        0,
+        1,
+    ]

@@ -7,22 +7,30 @@ import textwrap
 import psutil
 import pytest
 
-from rljob.envs.scoring import Scorer
-from rljob_api.spec import Reward
+from rljob.envs.scoring import Attempt, Scorer
+from rljob.envs.tasks import Task
+from rljob.usercode.pool import Home
+from rljob_api.spec import Dataset
 
 
 @pytest.fixture
 def score(tmp_path):
     """Scores each completion in turn, or all at once, with the function `f` in the given source."""
 
-    def run(source, completions=("reply",), together=False, more=(), **settings):
+    def run(source, completions=("reply",), together=False, more=(), conversational=False, **settings):
         (tmp_path / "mine.py").write_text(textwrap.dedent(source).lstrip("\n"))
-        rewards = [Reward.model_validate(each) for each in ({"function": "mine:f", **settings}, *more)]
+        dataset = Dataset.model_validate({"path": "-", "rewards": [{"function": "mine:f", **settings}, *more]})
+        task = Task(
+            "sums", "row 1", [{"role": "user", "content": "2+2?"}], {"prompt": "2+2?", "answer": "4"}, conversational
+        )
+        attempts = [
+            Attempt([*task.messages, {"role": "assistant", "content": each}], "length", [7, 8]) for each in completions
+        ]
 
         async def all_of_them():
-            with contextlib.closing(Scorer(rewards, tmp_path)) as scorer:
-                calls = [scorer.score(each, {"answer": "4"}, [{"role": "user"}], "length") for each in completions]
-                return await asyncio.gather(*calls) if together else [await call for call in calls]
+            with contextlib.closing(Scorer(dataset, Home(tmp_path), 60)) as scorer:
+                groups = [attempts] if together else [[each] for each in attempts]
+                return [each for group in groups for each in await scorer.score(task, group, {"global_step": 5})]
 
         return asyncio.run(all_of_them())
 
@@ -33,7 +41,7 @@ def score(tmp_path):
     "source",
     [
         "def f(completion): return len(completion) - 4",
-        "def f(stop_reason, row, messages, scale=1): return (stop_reason, row['answer'], len(messages)) == ('length', '4', 1)",
+        "def f(stop_reason, row, messages, scale=1): return (stop_reason, row['answer'], len(messages)) == ('length', '4', 2)",
         "def f(**all): return len(all) / 4",
         "async def f(): return 1",
         "import asyncio\ndef f(): return asyncio.run(asyncio.sleep(0, 1))",
@@ -59,7 +67,7 @@ def test_rewards_add_up_by_weight_and_none_does_not_apply(score):
         ("return float('nan')", ["returned nan"]),
         ("return '1'", ["returned '1'"]),
         ("return None", ["none applies"]),
-        ("row['Answer']", ["no column 'Answer', only answer"]),
+        ("row['Answer']", ["no column 'Answer', only prompt, answer"]),
         ("re.match('(a+)+$', 'a' * 99 + 'b')", ["within 2s", "mine.py:4"]),
         ("ctypes.string_at(0)", ["ended its process", "mine.py:4"]),
         ("os._exit(0)", ["ended its process"]),
@@ -87,3 +95,47 @@ def test_a_process_that_leaks_is_replaced(score):
     source = "import os\nheld = []\ndef f(completion):\n    held.append(b'x' * int(completion))\n    return os.getpid()"
     first, second, third = (each.reward for each in score(source, ["1", "600000000", "1"]))
     assert first == second != third
+
+
+def test_config_gives_further_arguments_and_one_function_may_serve_twice(score):
+    [scored] = score(
+        "def f(max_length): return max_length",
+        config={"maxLength": 1},
+        more=[{"function": "mine:f", "config": {"max_length": 2}}],
+    )
+    assert scored.parts == {"mine:f": 1, "mine:f-2": 2}
+
+
+@pytest.mark.parametrize(
+    ("source", "conversational"),
+    [
+        ("def f(completions, answer, **kwargs): return [float(c == a) for c, a in zip(completions, answer)]", False),
+        ("async def f(completions, **kwargs): return [c[0]['content'] == '4' for c in completions]", True),
+        (
+            """
+            def f(prompts, completion_ids, trainer_state, log_metric):
+                log_metric("a", 1)
+                assert (prompts, completion_ids, trainer_state.global_step) == (["2+2?"] * 2, [[7, 8]] * 2, 5)
+                return [0, 1]
+            """,
+            False,
+        ),
+    ],
+)
+def test_trls_signature_scores_a_group_in_one_call(score, source, conversational):
+    assert [
+        each.reward for each in score(source, ["5", "4"], together=True, batch=True, conversational=conversational)
+    ] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "phrase"),
+    [
+        ("def f(completions): return [1]", {"batch": True}, "not a list of 2 scores"),
+        ("def f(completions, solution): return [1, 1]", {"batch": True}, "takes solution, and the row has only"),
+        ("def f(completions, **kwargs): return [1, 1]", {}, "set batch: true"),
+        ("def f(row, limit=1): return 1", {"config": {"limt": 2}}, "no setting limt; its config takes limit"),
+    ],
+)
+def test_a_wrong_signature_is_explained(score, source, settings, phrase):
+    assert all(phrase in each.error for each in score(source, ["a", "b"], together=True, **settings))

@@ -1,6 +1,6 @@
 """An RLJob's `spec`: what a user writes."""
 
-from rljob_api.spec.environments import Code, Dataset, Environment, Example, Reward
+from rljob_api.spec.environments import Code, Dataset, Environment, Example, Reward, TextEnv
 from rljob_api.spec.job import RLJobSpec
 from rljob_api.spec.learning import Algorithm, Checkpoint, Evaluation, Model, Sampling
 from rljob_api.spec.pods import Driver, Inference, Pod, Resources, Storage, Trainer, Workers
@@ -22,6 +22,7 @@ __all__ = [
     "Reward",
     "Sampling",
     "Storage",
+    "TextEnv",
     "Trainer",
     "Workers",
 ]

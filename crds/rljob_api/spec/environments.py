@@ -1,26 +1,34 @@
 """Where tasks come from, and how replies are scored."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.base import Duration, Matching, ObjectName, Rule, Settings, Text
+from rljob_api.base import NOT_STORED, Duration, Json, Matching, ObjectName, Rule, Settings, Text
 
 PythonObject = Annotated[
     str, Matching(r"^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$", "of the form module:attribute", 253)
 ]
 EnvironmentName = Annotated[str, Matching(r"^[A-Za-z0-9][-_.A-Za-z0-9]*$", "a name of letters, digits, -, _ and .", 63)]
+Requirement = Annotated[
+    str, Matching(r"^[^-@:\s][^@:\n]*$", "a package's name, with versions if you like, or the path of a wheel", 253)
+]
 
 
 class Reward(Settings):
-    name: Literal["math"] | None = None
-    """A built-in reward. `math` gives 1 if the reply's final answer equals the task's, else 0."""
+    name: Literal["math", "exact", "regex", "choice", "judge"] | None = None
+    """A built-in reward."""
     function: PythonObject | None = None
     """Your own function, as module:attribute."""
     weight: float = 1.0
     """An episode's reward is the sum of its parts, each times its weight."""
-    timeout: Duration = "2m"
-    """How long one call may take before its process is killed."""
+    config: Json = Field(default_factory=dict)
+    """Further keyword arguments for the function, such as the judge's url."""
+    batch: bool = False
+    """Whether the function has TRL's signature, and scores a whole group in one call."""
+    timeout: Duration | None = None
+    """How long one call may take before its process is killed. By default timeouts.call."""
     on_error: float | None = None
     """The score to give if the function raises or times out. Without it, the episode is a fault and is left out."""
 
@@ -30,11 +38,18 @@ class Reward(Settings):
             "has(self.name) != has(self.function)",
             lambda self: (self.name is None) != (self.function is None),
         ),
+        Rule(
+            "batch applies only to a function of your own",
+            "!self.batch || has(self.function)",
+            lambda self: not self.batch or self.function is not None,
+        ),
     )
 
     @property
-    def label(self) -> str:
-        return self.name or self.function or ""
+    def needs_answers(self) -> bool:
+        if self.name == "regex" and "pattern" in self.config:
+            return bool(re.search(r"(?<!\\)\((?!\?)|\(\?P<", str(self.config["pattern"])))
+        return self.name not in (None, "judge")
 
 
 class Example(Settings):
@@ -46,23 +61,68 @@ class Example(Settings):
 
 class Dataset(Settings):
     path: Text
-    """The training tasks: a data file, or builtin://larger. A relative path starts at the manifest's folder."""
+    """The training tasks: a file, a folder or a glob, here or at an address such as hf:// or s3://."""
     eval_path: Text | None = None
-    """The held-out tasks. Without it, some of the training tasks are held out."""
+    """The held-out tasks. By default the validation or test split of a folder, or else some of the training tasks."""
+    subset: Text | None = None
+    """Which subset to take from a folder or a hub data set that has several."""
     prompt_column: Text | None = None
     """The column with the prompt, as text or as chat messages. Usual names are recognised without it."""
     answer_column: Text | None = None
     """The column with the reference answer. Usual names are recognised without it."""
+    prompt_template: Text | None = None
+    """A Jinja template that makes the user's message from the row's columns, as in {{ question }}."""
     system_prompt: Text | None = None
     """A system message for every task that has none of its own."""
     examples: list[Example] = Field(default_factory=list, max_length=64)
     """Exchanges shown before every prompt."""
     rewards: list[Reward] = Field(min_length=1, max_length=32)
     """How a reply is scored."""
+    tools: list[PythonObject] = Field(default_factory=list, max_length=128)
+    """Functions that the model may call, each as module:attribute. The first reply that calls none is scored."""
+    max_turns: int = Field(8, ge=1, le=10_000, json_schema_extra=NOT_STORED)
+    """With tools, the most replies in an episode."""
+
+    rules = (
+        Rule(
+            "maxTurns applies only to a data set with tools",
+            "!has(self.maxTurns) || (has(self.tools) && size(self.tools) > 0)",
+            lambda self: bool(self.tools) or "max_turns" not in self.model_fields_set,
+        ),
+    )
 
     @property
     def needs_answers(self) -> bool:
-        return any(reward.name for reward in self.rewards)
+        return any(reward.needs_answers for reward in self.rewards)
+
+    @property
+    def reward_labels(self) -> list[str]:
+        """What each reward is called in metrics. A second of the same name gets a number."""
+        names = [reward.name or reward.function or "" for reward in self.rewards]
+        return [f"{name}-{names[: n + 1].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
+
+
+class TextEnv(Settings):
+    id: Literal["sokoban", "frozenlake", "webshop"] | None = None
+    """A built-in environment."""
+    class_: PythonObject | None = Field(None, alias="class")
+    """Your own class with reset and step, as module:attribute."""
+    config: Json = Field(default_factory=dict)
+    """Keyword arguments for it. A relative path among them starts at the manifest's folder."""
+    max_turns: int = Field(10, ge=1, le=10_000)
+    """The most replies in an episode."""
+    system_prompt: Text | None = None
+    """A system message before the first observation."""
+    concurrency: int = Field(64, ge=1, le=512)
+    """The most episodes that a rollout worker plays at a time. Each has a process and an instance to itself."""
+
+    rules = (
+        Rule(
+            "a text environment takes exactly one of id and class",
+            "has(self.id) != has(self.class)",
+            lambda self: (self.id is None) != (self.class_ is None),
+        ),
+    )
 
 
 class Environment(Settings):
@@ -70,8 +130,18 @@ class Environment(Settings):
     """Names this environment in metrics and episodes."""
     weight: float = Field(1.0, ge=0)
     """Its share of the training tasks, against the other environments' weights. 0 is for evaluation only."""
-    dataset: Dataset
-    """Single-turn tasks from a file: a prompt, a reply and a reward."""
+    dataset: Dataset | None = None
+    """Tasks from files, and rewards for the replies."""
+    text: TextEnv | None = None
+    """An environment that takes replies as actions over several turns, and gives its own rewards."""
+
+    rules = (
+        Rule(
+            "an environment takes exactly one of dataset and text",
+            "has(self.dataset) != has(self.text)",
+            lambda self: (self.dataset is None) != (self.text is None),
+        ),
+    )
 
 
 class Code(Settings):
@@ -79,11 +149,15 @@ class Code(Settings):
     """A folder of Python modules. A relative path starts at the manifest's folder."""
     config_map: ObjectName | None = None
     """A ConfigMap in the job's namespace whose keys are Python files."""
+    requirements: list[Requirement] = Field(default_factory=list, max_length=64)
+    """Packages for your code alone: names with versions as for pip, or paths of wheels."""
 
     rules = (
         Rule(
-            "code takes exactly one of path and configMap",
-            "has(self.path) != has(self.configMap)",
-            lambda self: (self.path is None) != (self.config_map is None),
+            "code takes one of path and configMap, or only requirements",
+            "has(self.path) ? !has(self.configMap) : has(self.configMap) || has(self.requirements)",
+            lambda self: (
+                not self.config_map if self.path else bool(self.config_map) or "requirements" in self.model_fields_set
+            ),
         ),
     )

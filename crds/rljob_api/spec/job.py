@@ -15,6 +15,8 @@ class Timeouts(Settings):
     """How long each phase of the start may take, such as loading the model."""
     step: Duration = "30m"
     """How long sampling, training, evaluating or saving may go without progress."""
+    call: Duration = "2m"
+    """How long one call into your code may take: an import, a reward, a tool, a reset or a step."""
 
 
 class RLJobSpec(Settings):
@@ -57,7 +59,7 @@ class RLJobSpec(Settings):
     pod: Pod = Field(default_factory=Pod)
     """Settings for every pod of the job, merged over the chart's."""
     timeouts: Timeouts = Field(default_factory=Timeouts)
-    """When an attempt counts as stalled, and is started again."""
+    """When an attempt counts as stalled, and when a call into your code does."""
     backoff_limit: int = Field(3, ge=0, le=1000)
     """How often a failed attempt is tried again. Evictions and preemptions do not count."""
 
@@ -87,6 +89,13 @@ class RLJobSpec(Settings):
             "each environment needs a name of its own",
             "self.environments.all(a, self.environments.exists_one(b, a.name == b.name))",
             lambda self: len({environment.name for environment in self.environments}) == len(self.environments),
+        ),
+        Rule(
+            "model.toolParser applies only to a data set with tools",
+            "!has(self.model.toolParser) || self.environments.exists(e, has(e.dataset) && has(e.dataset.tools))",
+            lambda self: (
+                not self.model.tool_parser or any(each.dataset and each.dataset.tools for each in self.environments)
+            ),
         ),
         Rule(
             "inference.gpuMemoryUtilization applies only to a job with GPUs",

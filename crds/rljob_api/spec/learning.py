@@ -18,6 +18,8 @@ class Model(Settings):
     """A Jinja chat template to use in place of the tokenizer's."""
     chat_template_args: Json = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking."""
+    tool_parser: Literal["hermes", "llama3_json"] | None = None
+    """How the model writes tool calls: hermes for Qwen, llama3_json for Llama. By default as its template shows."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
 
@@ -43,7 +45,7 @@ class Algorithm(Settings):
 
 class Sampling(Settings):
     temperature: float = Field(1.0, ge=0, json_schema_extra=NOT_STORED)
-    """0 takes the likeliest token. By default 1 in training and 0 in evaluation."""
+    """0 takes the likeliest token. By default 1, and 0 in an evaluation with one sample a task."""
     max_new_tokens: Count | None = None
     """The most tokens in a reply. By default half of model.maxLength, up to 1024."""
     top_k: Count | None = None
@@ -59,8 +61,21 @@ class Evaluation(Settings):
     """Steps between evaluations. One always runs before the first step, and one after the last."""
     episodes: int = Field(128, ge=0, le=1_000_000, json_schema_extra=NOT_STORED)
     """The most held-out tasks to evaluate in each environment. 0 turns evaluation off."""
+    samples: int = Field(1, ge=1, le=4096, json_schema_extra=NOT_STORED)
+    """Episodes for each task, from which pass@k is estimated."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How evaluation samples, where that differs from training."""
+    metric: Text = Field("reward", max_length=400, json_schema_extra=NOT_STORED)
+    """What decides the best evaluation: reward, pass@K or a reward's name; ENVIRONMENT/ in front narrows it to one."""
+
+    rules = (
+        Rule(
+            "at temperature 0 all samples of a task are alike: remove samples, or raise the temperature",
+            "!has(self.samples) || self.samples == 1 || !has(self.sampling) || !has(self.sampling.temperature)"
+            " || self.sampling.temperature > 0.0",
+            lambda self: self.samples == 1 or self.sampling.temperature > 0,
+        ),
+    )
 
 
 def _check_interval(value: Any) -> int | str:

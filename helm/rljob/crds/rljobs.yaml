@@ -90,6 +90,13 @@ spec:
                     description: Variables for the chat template, such as enable_thinking.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  toolParser:
+                    enum:
+                    - hermes
+                    - llama3_json
+                    type: string
+                    description: 'How the model writes tool calls: hermes for Qwen, llama3_json for Llama. By default as its
+                      template shows.'
                   trustRemoteCode:
                     description: Whether to run Python code that comes with the model.
                     type: boolean
@@ -116,14 +123,19 @@ spec:
                     dataset:
                       properties:
                         path:
-                          description: 'The training tasks: a data file, or builtin://larger. A relative path starts at the
-                            manifest''s folder.'
+                          description: 'The training tasks: a file, a folder or a glob, here or at an address such as hf://
+                            or s3://.'
                           minLength: 1
                           type: string
                         evalPath:
                           minLength: 1
                           type: string
-                          description: The held-out tasks. Without it, some of the training tasks are held out.
+                          description: The held-out tasks. By default the validation or test split of a folder, or else some
+                            of the training tasks.
+                        subset:
+                          minLength: 1
+                          type: string
+                          description: Which subset to take from a folder or a hub data set that has several.
                         promptColumn:
                           minLength: 1
                           type: string
@@ -133,6 +145,11 @@ spec:
                           minLength: 1
                           type: string
                           description: The column with the reference answer. Usual names are recognised without it.
+                        promptTemplate:
+                          minLength: 1
+                          type: string
+                          description: A Jinja template that makes the user's message from the row's columns, as in {{ question
+                            }}.
                         systemPrompt:
                           minLength: 1
                           type: string
@@ -160,11 +177,14 @@ spec:
                           items:
                             properties:
                               name:
-                                type: string
-                                description: A built-in reward. `math` gives 1 if the reply's final answer equals the task's,
-                                  else 0.
                                 enum:
                                 - math
+                                - exact
+                                - regex
+                                - choice
+                                - judge
+                                type: string
+                                description: A built-in reward.
                               function:
                                 maxLength: 253
                                 pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
@@ -174,12 +194,19 @@ spec:
                                 description: An episode's reward is the sum of its parts, each times its weight.
                                 type: number
                                 default: 1.0
+                              config:
+                                description: Further keyword arguments for the function, such as the judge's url.
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              batch:
+                                description: Whether the function has TRL's signature, and scores a whole group in one call.
+                                type: boolean
+                                default: false
                               timeout:
-                                description: How long one call may take before its process is killed.
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                                 type: string
-                                default: 2m
+                                description: How long one call may take before its process is killed. By default timeouts.call.
                               onError:
                                 type: number
                                 description: The score to give if the function raises or times out. Without it, the episode
@@ -188,18 +215,79 @@ spec:
                             x-kubernetes-validations:
                             - rule: has(self.name) != has(self.function)
                               message: a reward takes exactly one of name and function
+                            - rule: '!self.batch || has(self.function)'
+                              message: batch applies only to a function of your own
                           maxItems: 32
                           minItems: 1
                           type: array
+                        tools:
+                          description: Functions that the model may call, each as module:attribute. The first reply that calls
+                            none is scored.
+                          items:
+                            maxLength: 253
+                            pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
+                            type: string
+                          maxItems: 128
+                          type: array
+                        maxTurns:
+                          description: With tools, the most replies in an episode. By default 8.
+                          maximum: 10000
+                          minimum: 1
+                          type: integer
                       required:
                       - path
                       - rewards
                       type: object
-                      description: 'Single-turn tasks from a file: a prompt, a reply and a reward.'
+                      description: Tasks from files, and rewards for the replies.
+                      x-kubernetes-validations:
+                      - rule: '!has(self.maxTurns) || (has(self.tools) && size(self.tools) > 0)'
+                        message: maxTurns applies only to a data set with tools
+                    text:
+                      properties:
+                        id:
+                          enum:
+                          - sokoban
+                          - frozenlake
+                          - webshop
+                          type: string
+                          description: A built-in environment.
+                        class:
+                          maxLength: 253
+                          pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
+                          type: string
+                          description: Your own class with reset and step, as module:attribute.
+                        config:
+                          description: Keyword arguments for it. A relative path among them starts at the manifest's folder.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxTurns:
+                          description: The most replies in an episode.
+                          maximum: 10000
+                          minimum: 1
+                          type: integer
+                          default: 10
+                        systemPrompt:
+                          minLength: 1
+                          type: string
+                          description: A system message before the first observation.
+                        concurrency:
+                          description: The most episodes that a rollout worker plays at a time. Each has a process and an
+                            instance to itself.
+                          maximum: 512
+                          minimum: 1
+                          type: integer
+                          default: 64
+                      type: object
+                      description: An environment that takes replies as actions over several turns, and gives its own rewards.
+                      x-kubernetes-validations:
+                      - rule: has(self.id) != has(self.class)
+                        message: a text environment takes exactly one of id and class
                   required:
                   - name
-                  - dataset
                   type: object
+                  x-kubernetes-validations:
+                  - rule: has(self.dataset) != has(self.text)
+                    message: an environment takes exactly one of dataset and text
                 maxItems: 64
                 minItems: 1
                 type: array
@@ -237,7 +325,7 @@ spec:
               sampling:
                 properties:
                   temperature:
-                    description: 0 takes the likeliest token. By default 1 in training and 0 in evaluation.
+                    description: 0 takes the likeliest token. By default 1, and 0 in an evaluation with one sample a task.
                     minimum: 0
                     type: number
                   maxNewTokens:
@@ -278,10 +366,15 @@ spec:
                     maximum: 1000000
                     minimum: 0
                     type: integer
+                  samples:
+                    description: Episodes for each task, from which pass@k is estimated. By default 1.
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
                   sampling:
                     properties:
                       temperature:
-                        description: 0 takes the likeliest token. By default 1 in training and 0 in evaluation.
+                        description: 0 takes the likeliest token. By default 1, and 0 in an evaluation with one sample a task.
                         minimum: 0
                         type: number
                       maxNewTokens:
@@ -310,8 +403,18 @@ spec:
                         type: array
                     type: object
                     description: How evaluation samples, where that differs from training.
+                  metric:
+                    description: 'What decides the best evaluation: reward, pass@K or a reward''s name; ENVIRONMENT/ in front
+                      narrows it to one. By default reward.'
+                    maxLength: 400
+                    minLength: 1
+                    type: string
                 type: object
                 description: How the model is measured on held-out tasks.
+                x-kubernetes-validations:
+                - rule: '!has(self.samples) || self.samples == 1 || !has(self.sampling) || !has(self.sampling.temperature)
+                    || self.sampling.temperature > 0.0'
+                  message: 'at temperature 0 all samples of a task are alike: remove samples, or raise the temperature'
               checkpoint:
                 properties:
                   every:
@@ -355,11 +458,19 @@ spec:
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
                     description: A ConfigMap in the job's namespace whose keys are Python files.
+                  requirements:
+                    description: 'Packages for your code alone: names with versions as for pip, or paths of wheels.'
+                    items:
+                      maxLength: 253
+                      pattern: ^[^-@:\s][^@:\n]*$
+                      type: string
+                    maxItems: 64
+                    type: array
                 type: object
                 description: Your Python modules, without building an image.
                 x-kubernetes-validations:
-                - rule: has(self.path) != has(self.configMap)
-                  message: code takes exactly one of path and configMap
+                - rule: 'has(self.path) ? !has(self.configMap) : has(self.configMap) || has(self.requirements)'
+                  message: code takes one of path and configMap, or only requirements
               trainer:
                 properties:
                   resources:
@@ -839,8 +950,14 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 30m
+                  call:
+                    description: 'How long one call into your code may take: an import, a reward, a tool, a reset or a step.'
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
+                    default: 2m
                 type: object
-                description: When an attempt counts as stalled, and is started again.
+                description: When an attempt counts as stalled, and when a call into your code does.
               backoffLimit:
                 description: How often a failed attempt is tried again. Evictions and preemptions do not count.
                 maximum: 1000
@@ -865,6 +982,8 @@ spec:
               message: every environment has weight 0, so there is nothing to train on
             - rule: self.environments.all(a, self.environments.exists_one(b, a.name == b.name))
               message: each environment needs a name of its own
+            - rule: '!has(self.model.toolParser) || self.environments.exists(e, has(e.dataset) && has(e.dataset.tools))'
+              message: model.toolParser applies only to a data set with tools
             - rule: '!has(self.inference) || !has(self.inference.gpuMemoryUtilization) || self.inference.gpus > 0 || (has(self.trainer)
                 && self.trainer.gpus > 0)'
               message: inference.gpuMemoryUtilization applies only to a job with GPUs
@@ -903,6 +1022,9 @@ spec:
                       faulted:
                         description: Episodes left out because of a fault.
                         type: integer
+                      metric:
+                        type: number
+                        description: The value of evaluation.metric, if that is not the reward.
                     required: &id001
                     - step
                     - reward
@@ -924,6 +1046,9 @@ spec:
                       faulted:
                         description: Episodes left out because of a fault.
                         type: integer
+                      metric:
+                        type: number
+                        description: The value of evaluation.metric, if that is not the reward.
                     required: *id001
                     type: object
                     description: The newest evaluation.
@@ -941,9 +1066,12 @@ spec:
                       faulted:
                         description: Episodes left out because of a fault.
                         type: integer
+                      metric:
+                        type: number
+                        description: The value of evaluation.metric, if that is not the reward.
                     required: *id001
                     type: object
-                    description: The evaluation with the highest reward; the earliest of equals.
+                    description: The evaluation with the highest evaluation.metric; the earliest of equals.
                 required:
                 - first
                 - last
@@ -977,7 +1105,7 @@ spec:
                         type: string
                     required: *id002
                     type: object
-                    description: The checkpoint with the highest held-out reward.
+                    description: The checkpoint with the best evaluation.
                 required:
                 - latest
                 type: object
@@ -1058,10 +1186,20 @@ spec:
                   codeDigest:
                     type: string
                     description: A fingerprint of the code.
+                  requirements:
+                    description: The packages that code.requirements adds to the image's, each at one version.
+                    items:
+                      type: string
+                    type: array
                   dataDigests:
                     description: A fingerprint of each environment's tasks.
                     items:
                       type: string
+                    type: array
+                  toolTokens:
+                    description: If any environment has tools, what they add to each one's prompts.
+                    items:
+                      type: integer
                     type: array
                   image:
                     type: string

@@ -4,10 +4,10 @@ import json
 import shlex
 
 from rljob_api.base import Json
-from rljob_api.groups import WorkerGroup, worker_groups
+from rljob_api.groups import DRIVER_SIZE, size_of, worker_groups
 from rljob_api.launch import POD_IP
 from rljob_operator.resources import keys
-from rljob_operator.resources.template import MIB, OBJECT_STORE_MIB, Blueprint, Size, template
+from rljob_operator.resources.template import MIB, OBJECT_STORE_MIB, Blueprint, template
 
 # KubeRay runs this in the same shell as the head. Without that file, a head calls the clouds' metadata addresses.
 HEAD_PRELUDE = (
@@ -22,14 +22,17 @@ PROBES = {
 
 
 def ray_cluster(plan: Blueprint) -> Json:
+    assert plan.resolved
     container = {"env": keys.ray_token(plan), **PROBES}
-    head = template(plan, "head", plan.spec.driver, Size("100m", 1024), container | {"command": [HEAD_PRELUDE]}, [])
+    head = template(plan, "head", plan.spec.driver, DRIVER_SIZE, container | {"command": [HEAD_PRELUDE]}, [])
     groups = [
         {
             "groupName": group.role,
             **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), group.settings.replicas),
             "rayStartParams": _start_parameters(group.gpus) | {"resources": shlex.quote(json.dumps(group.resources))},
-            "template": template(plan, group.role, group.settings, _size(plan, group), container, []),
+            "template": template(
+                plan, group.role, group.settings, size_of(group, plan.spec, plan.resolved.parameters), container, []
+            ),
         }
         for group in worker_groups(plan.spec)
     ]
@@ -55,14 +58,3 @@ def _start_parameters(gpus: int) -> dict[str, str]:
         "node-ip-address": f"${POD_IP}",
         "object-store-memory": str(OBJECT_STORE_MIB * MIB),
     }
-
-
-def _size(plan: Blueprint, group: WorkerGroup) -> Size:
-    assert plan.resolved
-    millions = plan.resolved.parameters // MIB
-    if group.gpus:
-        # Each process reads the bf16 weights through the host's memory.
-        return Size(str(group.gpus), group.gpus * (4096 + 2 * millions), group.gpus)
-    # In fp32: weights and gradients, and a share of the master weights and Adam's moments.
-    per_parameter = {"trainer": 8 + 12 // plan.spec.trainer.ranks, "inference": 4, "rollout": 0}[group.role]
-    return Size("250m", (3072 if group.role == "inference" else 1024) + per_parameter * millions)

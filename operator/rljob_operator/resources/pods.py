@@ -3,14 +3,14 @@
 from rljob_api import launch as names
 from rljob_api import sync
 from rljob_api.base import Json
+from rljob_api.groups import DRIVER_SIZE
 from rljob_operator.resources import keys
 from rljob_operator.resources.launch import LAUNCH_KEY
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.template import Blueprint, Size, template, variables
+from rljob_operator.resources.template import Blueprint, template, variables
 
 LAUNCH_MOUNT = "/rljob/launch"
 RAY_PORT = 6379
-SIZE = Size("100m", 1024)
 
 
 def preflight(plan: Blueprint) -> Json:
@@ -51,6 +51,6 @@ def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
         "volumeMounts": [{"name": volume[path], "mountPath": path} for path in sources],
     }
     volumes = [{"name": volume[path], **source} for path, source in sources.items()]
-    pod = template(plan, role, plan.spec.driver, SIZE, merge(container, extra), volumes)
+    pod = template(plan, role, plan.spec.driver, DRIVER_SIZE, merge(container, extra), volumes)
     whole: Json = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": plan.job.metadata(role, plan.attempt)})
     return whole

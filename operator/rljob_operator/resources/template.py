@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from rljob_api import launch as names
 from rljob_api.base import Json
+from rljob_api.groups import Size
 from rljob_api.launch import Launch
-from rljob_api.spec import Driver, Resources, RLJobSpec
+from rljob_api.spec import Driver, RLJobSpec
 from rljob_api.status import Resolved
 from rljob_operator.resources.merge import merge, without_nulls
 from rljob_operator.resources.names import JobRef
 
-GPU = "nvidia.com/gpu"
 USER = 1000
 MIB = 2**20
 OBJECT_STORE_MIB = 256
@@ -28,21 +28,12 @@ class Blueprint:
     resolved: Resolved | None = None
 
 
-@dataclass(frozen=True)
-class Size:
-    """What a pod asks for, where the user does not say."""
-
-    cpu: str
-    memory_mib: int
-    gpus: int = 0
-
-
 def template(plan: Blueprint, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]) -> Json:
     # Ray's object store is in /dev/shm, and so are the buffers of NCCL and of vLLM's processes.
     shared_mib = 2 * OBJECT_STORE_MIB + 2048 * size.gpus
     main = {
         "name": names.CONTAINER,
-        "resources": _resources(settings.resources, size),
+        "resources": size.resources(settings.resources),
         "env": [
             *variables(names.NO_USAGE_REPORTS),
             {"name": names.POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
@@ -92,11 +83,3 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
 def variables(values: dict[str, str]) -> list[Json]:
     # Kubernetes expands $(NAME) in a value, and $$ stands for $.
     return [{"name": name, "value": value.replace("$", "$$")} for name, value in values.items()]
-
-
-def _resources(given: Resources, size: Size) -> Json:
-    gpus = {GPU: size.gpus} if size.gpus else {}
-    usual = {"cpu": size.cpu, "memory": f"{size.memory_mib}Mi"}
-    # With a limit and no request, Kubernetes requests the limit.
-    requests = {name: value for name, value in usual.items() if name not in given.limits}
-    return {"requests": requests | given.requests | gpus, "limits": given.limits | gpus}

@@ -30,7 +30,7 @@ def settings() -> kopf.OperatorSettings:
 
 def registry(store: Store, queue: WorkQueue) -> kopf.OperatorRegistry:
     handlers = kopf.OperatorRegistry()
-    kopf.on.login(registry=handlers)(kopf.login_via_async_client)
+    kopf.on.login(registry=handlers)(kopf.login_with_service_account)
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=handlers)
     async def note_job(event: Any, **_: Any) -> None:

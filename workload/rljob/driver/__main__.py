@@ -39,9 +39,9 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     from rljob.driver import preflight
 
     workspace = Workspace.of(launch, scratch / "files", seconds(spec.timeouts.startup))
-    plan = preflight.check(spec, workspace, log.warning)
-    for name, data in plan.data.items():
-        log.info("%s: %d tasks to train on, %d held out", name, len(data.train), len(data.held_out))
+    plan, samples = preflight.check(spec, workspace, log.warning)
+    for name, sample in samples.items():
+        log.info("The first task of %s, as the model sees it:\n%s", name, sample.rendered)
     return Outcome(result=Result.DONE, reason="PreflightPassed", resolved=plan.resolved)
 
 

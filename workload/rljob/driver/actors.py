@@ -11,14 +11,11 @@ import ray
 
 from rljob import machine
 from rljob.inference.engine import Engine, EngineConfig, Reply, Request
-from rljob.models.files import ModelFiles
-from rljob.rollout.episodes import Episode
-from rljob.rollout.worker import Group, RolloutWorker
+from rljob.rollout.episodes import Episode, rows_of_group
+from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
 from rljob.training import transfer
 from rljob.training.messages import Part, StepStats, TrainerConfig
 from rljob.training.rows import Row
-from rljob.usercode.snapshot import Snapshot
-from rljob_api.spec import RLJobSpec
 
 if TYPE_CHECKING:
     from rljob.training.state import Kind
@@ -97,9 +94,13 @@ class EngineActor:
 
 
 class RolloutActor:
-    async def start(self, spec: RLJobSpec, model: ModelFiles, code: Snapshot | None, engines: Sequence[Any]) -> None:
-        self._worker = RolloutWorker(spec, model, code)
-        self._worker.use([engine.generate.remote for engine in engines])
+    async def start(self, config: RolloutConfig, engines: Sequence[Any]) -> None:
+        self._worker = RolloutWorker(config, [engine.generate.remote for engine in engines])
+        await self._worker.open()
 
     async def play(self, group: Group) -> tuple[list[Episode], list[Row]]:
-        return await self._worker.play(group)
+        members = await self._worker.play(group)
+        return [episode for episode, _ in members], rows_of_group(members)
+
+    async def close(self) -> None:
+        await self._worker.close()

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -53,13 +54,15 @@ class Attempt:
         if self._launch.base:
             ray_node.seal_local()
         # These import torch and Ray. By now the sync answers, and Ray's variables are set.
-        from rljob.driver import continuity, loop, preflight
+        from rljob.driver import continuity, loop
         from rljob.driver.journal import Journal
         from rljob.driver.language import LanguageJob
+        from rljob.driver.plan import bundle_of, read
 
         expected = Resolved.model_validate_json(os.environ[names.RESOLVED])
         workspace = Workspace.of(self._launch, self._scratch / "files", seconds(self._spec.timeouts.startup))
-        plan = preflight.read(self._spec, workspace, log.warning, expected.revision)
+        bundle = replace(bundle_of(self._spec, workspace), pins=tuple(expected.requirements))
+        plan = read(self._spec, workspace, log.warning, bundle, expected)
         continuity.require_same_inputs(expected, plan.resolved, self._spec)
         self._journal = Journal(self._spec, plan.record(self._launch.name), self._folder, self._server.publish)
 

@@ -9,9 +9,9 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved
 
 # The parts of a spec that decide what is learned and how it is measured. The others may change between attempts.
-FIXED = ("mode", "seed", "model", "environments", "algorithm", "sampling", "evaluation")
+FIXED = ("mode", "seed", "model", "environments", "algorithm", "sampling", "evaluation", "code")
 # Files are compared by content, so they may move.
-FREE = ("spec.evaluation.every", "spec.model.name", ".path", ".evalPath", ".timeout")
+FREE = ("spec.evaluation.every", "spec.model.name", ".path", ".evalPath", ".timeout", ".concurrency")
 
 
 def require_same_inputs(before: Resolved, now: Resolved, spec: RLJobSpec) -> None:
@@ -48,3 +48,9 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]
             yield from _differences(f"{path}[{index}]", *pair)
     elif old != new and not path.endswith(FREE):
         yield path, old, new
+
+
+def resolves_alike(before: RunRecord, spec: RLJobSpec) -> bool:
+    model, code = before.spec["model"], before.spec.get("code", {})
+    same_model = (model["name"], model.get("revision")) == (spec.model.name, spec.model.revision)
+    return same_model and code.get("requirements", []) == (spec.code.requirements if spec.code else [])

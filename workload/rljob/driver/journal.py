@@ -2,21 +2,19 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from rljob.driver.faults import FaultWatch
-from rljob.driver.figures import summarise
-from rljob.rollout.episodes import Episode
+from rljob.driver.figures import Groups, metric_in, summarise
 from rljob.storage import files
 from rljob.storage.checkpoints import CheckpointStore, Stream
-from rljob.storage.folder import RunFolder, RunRecord
+from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, RunRecord
 from rljob_api.base import Json, seconds
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Evaluations, Phase, Progress, RLJobStatus, Score, now
 
 log = logging.getLogger(__name__)
-Groups = Sequence[Sequence[Episode]]
 TIMED = {"Sampling": "sampleSeconds", "Learning": "learnSeconds", "SendingWeights": "sendSeconds"}
 
 
@@ -33,7 +31,7 @@ class Journal:
         if self.checkpoint:
             log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path.name)
         folder.write_record(record)
-        folder.rewind(self.step)
+        folder.rewind(self.step if self.checkpoint else -1)
         earlier = folder.status()
         self._status = RLJobStatus(
             restarts=folder.last_attempt() - 1,
@@ -54,7 +52,7 @@ class Journal:
         summary = summarise(groups)
         parts = {key: round(timings[phase], 3) for phase, key in TIMED.items()}
         line = {"step": step, **summary, "seconds": round(sum(parts.values()), 3), **parts, **figures}
-        self._folder.add_metrics(line)
+        self._folder.add_line(METRICS, line)
         shown = "none" if line["reward"] is None else f"{line['reward']:.3f}"
         log.info("Step %d/%d: reward %s, %d faults, %.1fs", step, self.steps, shown, line["faulted"], line["seconds"])
         self._running = True
@@ -68,11 +66,16 @@ class Journal:
             return {}
         self._keep_episodes("eval", step, groups)
         summary = summarise(groups)
-        if summary["reward"] is not None:
-            score = Score(step=step, reward=summary["reward"], scored=summary["scored"], faulted=summary["faulted"])
+        self._folder.add_line(EVALUATIONS, {"step": step, **summary})
+        name = self._spec.evaluation.metric
+        if (metric := metric_in(summary, name)) is not None:
+            counts = {key: summary[key] for key in ("reward", "scored", "faulted")}
+            score = Score(step=step, metric=None if name == "reward" else metric, **counts)
             log.info("Held-out reward after step %d: %.3f, over %d episodes", step, score.reward, score.scored)
             so_far = self.progress.evaluation or Evaluations(first=score, last=score, best=score)
             self._update(evaluation=so_far.after(score))
+        else:
+            log.warning("The evaluation after step %d gave no value for %s", step, name)
         return {"evaluation": summary}
 
     def checkpoint_due(self) -> bool:

@@ -15,11 +15,11 @@ from rljob.driver.actors import EngineActor, RolloutActor, TrainerActor
 from rljob.driver.calls import Calls
 from rljob.driver.loop import Batch
 from rljob.driver.phases import Phases
-from rljob.driver.preflight import Plan, evaluation_sampling
+from rljob.driver.plan import Plan
 from rljob.envs.mixture import Mixture
 from rljob.inference.engine import Decoding, EngineConfig
 from rljob.rollout.episodes import Episode
-from rljob.rollout.worker import Group
+from rljob.rollout.worker import Group, RolloutConfig
 from rljob.storage import export
 from rljob.storage.checkpoints import Checkpoint, Stream, pieces_of
 from rljob.training.messages import StepStats, TrainerConfig
@@ -37,7 +37,7 @@ class LanguageJob:
         self._calls = Calls(phases)
         self._decoding = self._decoding_for(plan.spec.sampling)
         weights = {environment.name: environment.weight for environment in plan.spec.environments}
-        self._mixture = Mixture({name: data.train for name, data in plan.data.items()}, weights, plan.spec.seed)
+        self._mixture = Mixture({name: data.train for name, data in plan.supplies.items()}, weights, plan.spec.seed)
         self._updates = self._published = 0
 
     def start(self, checkpoint: Checkpoint | None) -> None:
@@ -54,8 +54,8 @@ class LanguageJob:
 
         self._phases.start("LoadingModel")
         place = wait([self._ranks[0].open_meeting_point.remote()])[0]
-        plan = self._plan
-        starting = [worker.start.remote(spec, plan.model, plan.code, self._engines) for worker in self._workers]
+        config = RolloutConfig(spec, self._plan.model, self._plan.resolved.max_length, self._plan.bundle)
+        starting = [worker.start.remote(config, self._engines) for worker in self._workers]
         wait([*starting, *self._start_ranks(rank_machines, place), *self._start_engines(engine_machines)])
 
         self._phases.start("ConnectingEngines")
@@ -68,12 +68,10 @@ class LanguageJob:
             self._restore(checkpoint)
 
     def collect(self, step: int) -> Batch:
-        algorithm = self._spec.algorithm
+        size, seed = self._spec.algorithm.group_size, self._spec.seed
         groups = [
-            Group(
-                self._mixture.draw(), algorithm.group_size, self._decoding, seeds.derive(self._spec.seed, step, number)
-            )
-            for number in range(algorithm.groups_per_step)
+            Group(self._mixture.draw(), size, self._decoding, seeds.derive(seed, step, number), step - 1)
+            for number in range(self._spec.algorithm.groups_per_step)
         ]
         return self._play(groups)
 
@@ -94,11 +92,17 @@ class LanguageJob:
             self._calls.wait([*receiving, *self._tell_ranks("send_weights", self._plan.resolved.engine == "vllm")])
             self._published = self._updates
 
-    def evaluate(self) -> Sequence[Sequence[Episode]]:
-        decoding = self._decoding_for(evaluation_sampling(self._spec, self._plan.resolved.max_new_tokens))
+    def evaluate(self, step: int) -> Sequence[Sequence[Episode]]:
+        decoding = self._decoding_for(self._plan.evaluation_sampling)
         groups = [
-            Group(data.held_out[index], 1, decoding, seeds.derive(self._spec.seed, name, index))
-            for name, data in self._plan.data.items()
+            Group(
+                data.held_out[index],
+                self._spec.evaluation.samples,
+                decoding,
+                seeds.derive(self._spec.seed, name, index),
+                step,
+            )
+            for name, data in self._plan.supplies.items()
             for index in range(len(data.held_out))
         ]
         return self._play(groups).episodes
@@ -110,6 +114,9 @@ class LanguageJob:
         export.write(
             folder, self._stream("export_parts"), self._plan.model.without_weights(), self._plan.chat, self._bf16
         )
+
+    def close(self) -> None:
+        self._calls.wait([worker.close.remote() for worker in self._workers])
 
     def _start_ranks(self, machines: list[machine.Machine], place: str) -> Iterator[Any]:
         spec, gpu = self._spec, self._spec.trainer.gpus > 0

@@ -30,11 +30,14 @@ class Job(Protocol):
 
     def publish(self, step: int) -> None: ...
 
-    def evaluate(self) -> Sequence[Sequence[Episode]]: ...
+    def evaluate(self, step: int) -> Sequence[Sequence[Episode]]: ...
 
     def snapshot(self) -> tuple[Json, Stream]: ...
 
     def export(self, folder: Path) -> None: ...
+
+    def close(self) -> None:
+        """Lets the environments tidy up."""
 
 
 def train(job: Job, journal: Journal, phases: Phases, stop_requested: Callable[[], bool]) -> bool:
@@ -42,7 +45,7 @@ def train(job: Job, journal: Journal, phases: Phases, stop_requested: Callable[[
     job.start(journal.checkpoint)
     if journal.step == 0:
         phases.enter("Evaluating")
-        journal.evaluated(0, job.evaluate())
+        journal.evaluated(0, job.evaluate(0))
 
     for step in range(journal.step + 1, journal.steps + 1):
         phases.enter("Sampling")
@@ -57,15 +60,16 @@ def train(job: Job, journal: Journal, phases: Phases, stop_requested: Callable[[
         timings = dict(phases.seconds)
         if journal.evaluation_due(step):
             phases.enter("Evaluating")
-            figures |= journal.evaluated(step, job.evaluate())
+            figures |= journal.evaluated(step, job.evaluate(step))
         journal.stepped(step, batch.episodes, figures, timings)
         stopping = stop_requested() and step < journal.steps
         if stopping or journal.checkpoint_due():
             phases.enter("Saving")
             journal.save(*job.snapshot())
         if stopping:
-            return False
-
-    phases.enter("Exporting")
-    journal.export(job.export)
-    return True
+            break
+    else:
+        phases.enter("Exporting")
+        journal.export(job.export)
+    job.close()
+    return journal.step == journal.steps

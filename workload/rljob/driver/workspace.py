@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from rljob.storage.files import checksum
-from rljob_api import archive
+from rljob_api import archive, paths
 from rljob_api.errors import Refusal
 from rljob_api.launch import CODE_MOUNT, FILES_ARCHIVE, FILES_MOUNT, Files, Launch
 from rljob_api.spec import Code
@@ -31,13 +31,11 @@ class Workspace:
         path = Path(FILES_MOUNT if launch.files.config_map else launch.folder) / FILES_ARCHIVE
         _await_upload(path, launch.files, patience)
         with path.open("rb") as file:
-            archive.unpack(file, scratch)
-        (scratch / launch.files.folder).mkdir(parents=True, exist_ok=True)
-        return cls(scratch / launch.files.folder, local=False)
+            return cls(paths.unpack(file, launch.files.folder, scratch), local=False)
 
     def resolve(self, path: str, field: str) -> Path:
         resolved = self.base / os.path.expanduser(path)
-        if not self.has_files and not os.path.isabs(path) and not resolved.exists():
+        if not self.has_files and not os.path.isabs(path) and not paths.expand(self.base, path):
             raise Refusal(
                 "FilesNotShipped",
                 f"{field}: {path} is not in the cluster. Start the job with `rljob submit`, which ships local files, "
@@ -45,9 +43,11 @@ class Workspace:
             )
         return resolved
 
-    def code_folder(self, code: Code) -> Path:
-        if code.path:
+    def code_folder(self, code: Code | None) -> Path | None:
+        if code and code.path:
             return self.resolve(code.path, "spec.code.path")
+        if not (code and code.config_map):
+            return None
         if self.local:
             raise Refusal(
                 "CodeNotFound",

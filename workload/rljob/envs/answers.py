@@ -1,5 +1,6 @@
 """Finds the answer within a reference solution or a reply."""
 
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -14,10 +15,23 @@ def as_text(value: Any) -> str:
 
 
 def final_answer(value: Any) -> str:
-    """In GSM8K's style, a worked solution ends with #### and the answer."""
+    """In GSM8K's styles, a worked solution ends with #### or a line of "A:", and the answer."""
     text = as_text(value)
-    _, mark, last = text.rpartition("####")
-    return last.strip() if mark and "\n" not in last.strip() else text
+    marked = re.search(r"(?:####|\nA:)([^\n#]+)\Z", text)
+    return marked[1].strip() if marked else text
+
+
+def marked_answer(reply: str) -> str:
+    """What the reply marks as its answer, by <answer> tags, \\boxed{} or ####; or else all of it."""
+    reply = after_thinking(reply)
+    if "<answer>" in reply:
+        reply = reply.rpartition("<answer>")[2].partition("</answer>")[0]
+    if "\\boxed{" in reply:
+        rest, depth = reply.rpartition("\\boxed{")[2], 1
+        for end, character in enumerate(rest):
+            if (depth := depth + (character == "{") - (character == "}")) == 0:
+                return re.sub(r"^\\text(?:bf)?\{(.*)\}$", r"\1", rest[:end].strip())
+    return final_answer(reply)
 
 
 def after_thinking(reply: str) -> str:

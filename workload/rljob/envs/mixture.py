@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob import seeds
-from rljob.envs.tasks import Task, Tasks
+from rljob.envs.tasks import Seeds, Task, Tasks
 
 
 class Mixture:
@@ -22,6 +22,9 @@ class Mixture:
         name = min(self._weights, key=lambda name: (self.drawn[name] + 0.5) / self._weights[name])
         epoch, place = divmod(self.drawn[name], len(self._tasks[name]))
         self.drawn[name] += 1
+        if isinstance(self._tasks[name], Seeds):
+            # Too many to shuffle. One after another from a random start, none comes twice.
+            return self._tasks[name][(seeds.derive(self._seed, name) + place) % len(self._tasks[name])]
         return self._tasks[name][int(self._order(name, epoch)[place])]
 
     def _order(self, name: str, epoch: int) -> NDArray[np.int64]:

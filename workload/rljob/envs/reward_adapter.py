@@ -3,8 +3,10 @@
 import inspect
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+from rljob.envs import settings
 from rljob.usercode.process import Misuse, finish
 
 OFFERED = ("completion", "row", "messages", "stop_reason")
@@ -21,29 +23,53 @@ class Row(dict[str, Any]):
 
 
 class RewardAdapter:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], config: dict[str, Any], batch: bool) -> None:
         if not callable(function) or inspect.isclass(function):
             raise Misuse("is not a function")
         self._function = function
-        parameters = inspect.signature(function).parameters.values()
-        for each in parameters:
-            required = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            if required and (each.name not in OFFERED or each.kind == each.POSITIONAL_ONLY):
-                raise Misuse(f"takes {each.name}, but a reward is given only these, by name: {', '.join(OFFERED)}")
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
-        self._wanted = [name for name in OFFERED if takes_all or name in {each.name for each in parameters}]
+        self._parameters = inspect.signature(function).parameters
+        self._takes_anything = settings.takes_anything(function)
+        # Which columns a batch function may ask for is known only with the rows.
+        self._config = settings.keywords(function, config, self._parameters if batch else OFFERED)
 
     def check(self) -> None:
         """Getting this far shows that the function can be imported and called."""
 
     def score(self, **offered: Any) -> float | None:
-        offered["row"] = Row(offered["row"])
-        return as_score(finish(self._function(**{name: offered[name] for name in self._wanted})))
+        return as_score(self._call(offered | {"row": Row(offered["row"])}), may_be_none=True)
+
+    def score_batch(self, row: dict[str, Any], state: dict[str, int], **lists: list[Any]) -> list[float | None]:
+        """As TRL's GRPOTrainer calls a reward: lists of prompts, completions and each column."""
+        count = len(lists["completions"])
+        columns = {name: [value] * count for name, value in row.items() if name not in ("prompt", "completion")}
+        offered = {
+            **columns,
+            **lists,
+            "trainer_state": SimpleNamespace(**state),
+            "log_extra": _ignore,
+            "log_metric": _ignore,
+        }
+        for name, each in self._parameters.items():
+            is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if is_named and each.default is each.empty and name not in offered | self._config:
+                raise MissingColumn(f"it takes {name}, and the row has only the columns {', '.join(row)}")
+        scores = self._call(offered)
+        if not hasattr(scores, "__len__") or len(scores) != count:
+            raise Misuse(f"returned {scores!r:.80}, not a list of {count} scores")
+        return [as_score(each, may_be_none=True) for each in scores]
+
+    def _call(self, offered: dict[str, Any]) -> Any:
+        wanted = {name: value for name, value in offered.items() if self._takes_anything or name in self._parameters}
+        return finish(self._function(**wanted | self._config))
 
 
-def as_score(value: Any) -> float | None:
-    if value is None:
+def as_score(value: Any, may_be_none: bool = False) -> float | None:
+    if value is None and may_be_none:
         return None
     if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise Misuse(f"returned {value!r:.80}, not a finite number or None")
+        raise Misuse(f"returned {value!r:.80} as a reward, not a finite number")
     return float(value)
+
+
+def _ignore(*_: object, **__: object) -> None:
+    """TRL's functions may log figures of their own."""

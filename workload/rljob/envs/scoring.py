@@ -1,20 +1,37 @@
-"""Combines an environment's rewards. A reward that fails makes a fault, never a score."""
+"""Combines a data set's rewards. A reward that fails makes a fault, never a score."""
 
 import asyncio
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from rljob.usercode.pool import Pool, UserCodeError
+from rljob.envs.tasks import Task
+from rljob.usercode.pool import Home, Pool, UserCodeError
 from rljob_api.base import Json, seconds
-from rljob_api.spec import Reward
+from rljob_api.spec import Dataset, Reward
 
 ADAPTER = "rljob.envs.reward_adapter:RewardAdapter"
-IMPORT_SECONDS = 120.0
-# Users' rewards often wait for a service. The built-in ones only compute.
-USER_PROCESSES = 32
+# A short timeout is meant for the calls, and the import of a large library may take longer.
+LEAST_IMPORT_SECONDS = 10.0
+BUILT_IN_IMPORT_SECONDS = 300.0
+# Users' rewards and the judge often wait for a service. The others only compute.
+WAITING_PROCESSES = 32
+
+Result = float | None | UserCodeError
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One episode's answer to a task."""
+
+    messages: Sequence[Json]
+    """The prompt's, and then the episode's."""
+    stop_reason: str
+    tokens: Sequence[int] = ()
+
+    @property
+    def completion(self) -> str:
+        return str(next(each["content"] for each in reversed(self.messages) if each["role"] == "assistant"))
 
 
 @dataclass(frozen=True)
@@ -22,52 +39,81 @@ class Scored:
     reward: float | None
     parts: dict[str, float]
     error: str | None = None
+    success: bool = False
 
 
 class RewardFunction:
-    def __init__(self, reward: Reward, code: Path | None) -> None:
-        self.settings = reward
-        self._timeout = seconds(reward.timeout)
+    def __init__(self, reward: Reward, label: str, home: Home, timeout: float) -> None:
+        self.settings, self.label = reward, label
+        self._timeout = seconds(reward.timeout) if reward.timeout else timeout
+        settings = {"config": reward.config, "batch": reward.batch}
         if reward.function:
-            self._pool = Pool(reward.function, ADAPTER, code, USER_PROCESSES, max(self._timeout, IMPORT_SECONDS))
+            self._import_timeout = max(self._timeout, timeout, LEAST_IMPORT_SECONDS)
+            self._pool = Pool(reward.function, ADAPTER, settings, home, WAITING_PROCESSES, self._import_timeout)
         else:
-            self._pool = Pool(
-                f"rljob.rewards:{reward.name}", ADAPTER, None, min(os.cpu_count() or 1, 8), IMPORT_SECONDS
-            )
+            self._import_timeout = BUILT_IN_IMPORT_SECONDS
+            size = WAITING_PROCESSES if reward.name == "judge" else min(os.cpu_count() or 1, 8)
+            self._pool = Pool(f"rljob.rewards:{reward.name}", ADAPTER, settings, Home(), size, self._import_timeout)
 
     async def check(self) -> None:
-        await self._pool.call("check", IMPORT_SECONDS)
+        await self._pool.call("check", self._import_timeout)
 
-    async def score(self, **offered: Any) -> float | None:
+    async def score(self, task: Task, attempts: Sequence[Attempt], state: Json) -> list[Result]:
+        if not self.settings.batch:
+            return await asyncio.gather(*(self._score_one(task, attempt) for attempt in attempts))
+        # As in TRL, a prompt that is text gets completions that are text.
+        start = len(task.messages)
+        prompt = task.messages if task.conversational else task.messages[-1]["content"]
         try:
-            value: float | None = await self._pool.call("score", self._timeout, **offered)
+            scores: list[Result] = await self._pool.call(
+                "score_batch",
+                self._timeout,
+                row=task.row,
+                state=state,
+                prompts=[prompt] * len(attempts),
+                completions=[each.messages[start:] if task.conversational else each.completion for each in attempts],
+                completion_ids=[each.tokens for each in attempts],
+            )
         except UserCodeError as error:
-            if self.settings.on_error is None or error.kind == "MissingColumn":
-                raise
-            return self.settings.on_error
-        return value
+            return [self._on_error(error)] * len(attempts)
+        return scores
+
+    async def _score_one(self, task: Task, attempt: Attempt) -> Result:
+        offered = {"completion": attempt.completion, "messages": attempt.messages, "stop_reason": attempt.stop_reason}
+        try:
+            score: Result = await self._pool.call("score", self._timeout, row=task.row, **offered)
+        except UserCodeError as error:
+            return self._on_error(error)
+        return score
+
+    def _on_error(self, error: UserCodeError) -> Result:
+        return error if self.settings.on_error is None or error.kind == "MissingColumn" else self.settings.on_error
 
     def close(self) -> None:
         self._pool.close()
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward], code: Path | None) -> None:
-        self.functions = [RewardFunction(reward, code) for reward in rewards]
+    def __init__(self, dataset: Dataset, home: Home, timeout: float) -> None:
+        labelled = zip(dataset.rewards, dataset.reward_labels, strict=True)
+        self.functions = [RewardFunction(reward, label, home, timeout) for reward, label in labelled]
 
-    async def score(self, completion: str, row: Json, messages: Sequence[Json], stop_reason: str) -> Scored:
-        offered = {"completion": completion, "row": row, "messages": messages, "stop_reason": stop_reason}
-        results = await asyncio.gather(*(each.score(**offered) for each in self.functions), return_exceptions=True)
+    async def score(self, task: Task, attempts: Sequence[Attempt], state: Json) -> list[Scored]:
+        """`state` is what TRL's functions know of the trainer."""
+        by_function = await asyncio.gather(*(each.score(task, attempts, state) for each in self.functions))
+        return [self.combine(results) for results in zip(*by_function, strict=True)]
+
+    def combine(self, results: Sequence[Result]) -> Scored:
         parts, total = {}, 0.0
         for function, result in zip(self.functions, results, strict=True):
             if isinstance(result, UserCodeError):
-                return Scored(None, {}, f"reward {function.settings.label} {result}")
-            if isinstance(result, BaseException):
-                raise result
+                return Scored(None, {}, f"reward {function.label} {result}")
             if result is not None:
-                parts[function.settings.label] = result
+                parts[function.label] = result
                 total += function.settings.weight * result
-        return Scored(total, parts) if parts else Scored(None, {}, "every reward returned None, so none applies")
+        if not parts:
+            return Scored(None, {}, "every reward returned None, so none applies")
+        return Scored(total, parts, success=next(iter(parts.values())) >= 1)
 
     def close(self) -> None:
         for function in self.functions:

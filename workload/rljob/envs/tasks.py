@@ -5,10 +5,15 @@ import os
 import tempfile
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rljob_api.base import Json
+
+FIRST_TRAINING_SEED = 2**30
 
 
 @dataclass(frozen=True)
@@ -16,8 +21,11 @@ class Task:
     environment: str
     id: str
     """Where it came from, such as a file and row."""
-    messages: Sequence[Json]
-    row: Json
+    messages: Sequence[Json] = ()
+    row: Json = field(default_factory=dict)
+    """Every column. For a text environment, the seed and the split."""
+    conversational: bool = False
+    """Whether the file holds the prompt as messages, and not as text."""
 
 
 class Tasks(Protocol):
@@ -33,7 +41,10 @@ class Spool:
         self._ends = array("q", [0])
 
     def append(self, task: Task) -> None:
-        self._ends.append(self._ends[-1] + self._file.write(json.dumps([task.id, task.messages, task.row]).encode()))
+        self._ends.append(
+            self._ends[-1]
+            + self._file.write(json.dumps([task.id, task.messages, task.row, task.conversational]).encode())
+        )
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -47,10 +58,44 @@ class Spool:
 @dataclass(frozen=True)
 class Selection:
     tasks: Tasks
-    indices: Sequence[int]
+    indices: NDArray[np.intp]
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, index: int) -> Task:
         return self.tasks[int(self.indices[index])]
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """A text environment's tasks. Training draws its seeds from far above those that are held out."""
+
+    environment: str
+    split: str
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> Task:
+        seed = index if self.split == "eval" else FIRST_TRAINING_SEED + index
+        return Task(self.environment, f"seed {seed}", row={"seed": seed, "split": self.split})
+
+
+@dataclass(frozen=True)
+class Supply:
+    """All that an environment has to offer."""
+
+    train: Tasks
+    held_out: Tasks
+    everything: Tasks
+    """For a data set, all tasks of `path` in the order of its files."""
+    digest: str
+    prompt_tokens: Sequence[int] = ()
+    """The lengths of the first prompts."""
+    too_long: int = 0
+    prompts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    """A hash of the prompt of each of `everything`."""
+    barred: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Hashes of the prompts that must not be trained on."""

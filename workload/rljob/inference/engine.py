@@ -43,7 +43,7 @@ class Reply:
     """Under the distribution that was sampled from, after temperature and cuts."""
     stop_reason: Literal["stop", "length"]
     version: int
-    """The step whose weights the engine had when it began."""
+    """How many optimizer steps the engine's weights had seen when it began."""
 
 
 class Engine(Protocol):

@@ -68,14 +68,14 @@ class TransformersEngine:
                     reply.set_result(work.result()[index])
 
     def _take_batch(self) -> list[Waiting]:
-        decoding = self._waiting[0][0].decoding
+        distribution = self._waiting[0][0].decoding.distribution
         batch: list[Waiting] = []
         rest: list[Waiting] = []
         longest = 0
         for item in self._waiting:
-            length = max(longest, len(item[0].prompt) + decoding.max_new_tokens)
+            length = max(longest, len(item[0].prompt) + item[0].decoding.max_new_tokens)
             has_room = len(batch) < MAX_BATCH_REQUESTS and length * (len(batch) + 1) <= MAX_BATCH_TOKENS
-            if item[0].decoding == decoding and (has_room or not batch):
+            if item[0].decoding.distribution == distribution and (has_room or not batch):
                 batch.append(item)
                 longest = length
             else:
@@ -113,7 +113,7 @@ class TransformersEngine:
                 token = _draw(log_p_BV[row], decoding, generators[index])
                 tokens[index].append(token)
                 log_probabilities[index].append(log_p_BV[row, token].item())
-                if reason := self._stop_reason(tokens[index], decoding):
+                if reason := self._stop_reason(tokens[index], requests[index].decoding):
                     replies[index] = Reply(tuple(tokens[index]), tuple(log_probabilities[index]), reason, self._version)
             kept = [row for index, row in zip(active, rows, strict=True) if index not in replies]
             active = [index for index in active if index not in replies]

@@ -16,17 +16,22 @@ PLAIN_TEMPLATE = "{{ bos_token or '' }}{{ messages | map(attribute='content') | 
 
 class Chat:
     def __init__(self, folder: Path, model: Model) -> None:
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        except (ValueError, OSError) as error:
+            cause = " ".join(str(error).split())[:300]
+            raise Refusal("InvalidModel", f"spec.model.name: its tokenizer is missing or damaged. {cause}") from None
         self.has_template = bool(model.chat_template or self.tokenizer.chat_template)
         self.tokenizer.chat_template = model.chat_template or self.tokenizer.chat_template or PLAIN_TEMPLATE
         self._arguments = model.chat_template_args
         self.end_tokens = _end_tokens(folder, model, self.tokenizer.eos_token_id)
+        self.end_texts = [self.tokenizer.decode([token]) for token in self.end_tokens]
 
-    def render(self, messages: Sequence[Json]) -> str:
+    def render(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> str:
         """The text that the model sees before its reply."""
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **self._arguments
+                list(messages), list(tools) or None, tokenize=False, add_generation_prompt=True, **self._arguments
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise Refusal("InvalidPrompt", f"The chat template fails on these messages: {error}") from error
@@ -36,6 +41,12 @@ class Chat:
         # The template has already written the start token.
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """For text in the middle of a sequence. At the start of one, some tokenizers put a space in front."""
+        anchor = self.end_texts[0] if self.end_texts else ""
+        ids = self.encode(anchor + text)
+        return ids[1:] if anchor and ids[0] == self.end_tokens[0] else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """A reply's text, without its end token. Other special tokens, such as tags for thinking, stay."""

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,21 +36,26 @@ class ModelFiles:
         return self._download(missing) if missing and self.revision else folder
 
     def digest(self) -> str:
-        """Changes if the model does. It reads the ends of each weight file, not the gigabytes between."""
-        digest = hashlib.sha256((self.revision or "").encode())
         folder = Path(self.name)
-        for name in [] if self.revision else ["config.json", *_weight_files(folder)]:
-            with (folder / name).open("rb") as file:
-                digest.update(file.read(2**20))
-                file.seek(max(0, file.seek(0, os.SEEK_END) - 2**20))
-                digest.update(file.read())
-        return digest.hexdigest()[:16]
+        local = [] if self.revision else [folder / name for name in ("config.json", *_weight_files(folder))]
+        return fingerprint(local, self.revision or "")
 
     def _download(self, patterns: list[str]) -> Path:
         folder = hub.snapshot_download(
             self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
         return Path(folder)
+
+
+def fingerprint(paths: Sequence[Path], salt: str = "") -> str:
+    """Changes if the files do. It reads their ends, not the gigabytes between."""
+    digest = hashlib.sha256(salt.encode())
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(file.read(2**20))
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 2**20))
+            digest.update(file.read())
+    return digest.hexdigest()[:16]
 
 
 def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:

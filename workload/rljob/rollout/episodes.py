@@ -32,6 +32,12 @@ class Episode:
     """None for a fault."""
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    success: bool = False
+    """What pass@k counts."""
+    turns: int = 1
+    versions: tuple[int, ...] = ()
+    """Of the weights that each reply was sampled with."""
+    turn_rewards: tuple[float, ...] = ()
 
     def to_json(self) -> Json:
         return {
@@ -41,6 +47,10 @@ class Episode:
             "rewards": self.parts,
             "stopReason": self.stop_reason,
             "tokens": self.tokens,
+            "success": self.success,
+            "turns": self.turns,
+            "versions": self.versions,
+            **({"turnRewards": self.turn_rewards} if self.turn_rewards else {}),
             "messages": self.messages,
             **({"error": self.error} if self.error else {}),
         }

@@ -1,23 +1,27 @@
 """Plays groups of episodes against the engines."""
 
-import asyncio
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rljob import seeds
-from rljob.envs.scoring import Scorer
 from rljob.envs.tasks import Task
-from rljob.inference.engine import Decoding, Reply, Request
+from rljob.inference.engine import Decoding
 from rljob.models.chat import Chat
 from rljob.models.files import ModelFiles
-from rljob.rollout.episodes import Episode, Turn, rows_of_group
-from rljob.training.rows import Row
-from rljob.usercode.snapshot import Snapshot
+from rljob.rollout.conversation import Generate, Policy
+from rljob.rollout.players import Played, player_for
+from rljob.usercode.bundle import Bundle
 from rljob_api.spec import RLJobSpec
 
-Generate = Callable[[Request], Awaitable[Reply]]
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    spec: RLJobSpec
+    model: ModelFiles
+    max_length: int
+    bundle: Bundle
 
 
 @dataclass(frozen=True)
@@ -28,54 +32,43 @@ class Group:
     size: int
     decoding: Decoding
     seed: int
+    steps_done: int = 0
 
 
 class RolloutWorker:
-    def __init__(self, spec: RLJobSpec, model: ModelFiles, code: Snapshot | None) -> None:
+    def __init__(self, config: RolloutConfig, engines: Sequence[Generate]) -> None:
+        self._config, self._engines, self._loads = config, engines, [0] * len(engines)
         self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
-        folder = code.unpack(Path(self._scratch.name)) if code else None
-        self._chat = Chat(model.without_weights(), spec.model)
-        self._scorers = {each.name: Scorer(each.dataset.rewards, folder) for each in spec.environments}
-        self._engines: Sequence[Generate] = ()
-        self._loads: list[int] = []
+        home = config.bundle.install(Path(self._scratch.name))
+        self._chat = Chat(config.model.without_weights(), config.spec.model)
+        self._players = {each.name: player_for(each, config.spec, home) for each in config.spec.environments}
 
-    def use(self, engines: Sequence[Generate]) -> None:
-        self._engines, self._loads = engines, [0] * len(engines)
+    async def open(self) -> None:
+        for player in self._players.values():
+            await player.open(self._chat)
 
-    async def play(self, group: Group) -> tuple[list[Episode], list[Row]]:
-        # The whole group goes to one engine, which then reads their prompt once.
-        engine = min(
-            range(len(self._loads)), key=lambda index: (self._loads[index], (index + group.seed) % len(self._loads))
-        )
+    async def play(self, group: Group) -> list[Played]:
+        # The whole group stays with one engine, which then has its prompt and every earlier turn in its cache.
+        count = len(self._loads)
+        engine = min(range(count), key=lambda index: (self._loads[index], (index + group.seed) % count))
+        policies = [
+            Policy(
+                self._chat,
+                self._engines[engine],
+                group.decoding,
+                self._config.max_length,
+                seeds.derive(group.seed, member),
+            )
+            for member in range(group.size)
+        ]
+        state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
         self._loads[engine] += group.size
         try:
-            members = await asyncio.gather(
-                *(self._episode(group, member, self._engines[engine]) for member in range(group.size))
-            )
+            return await self._players[group.task.environment].play(group.task, policies, state)
         finally:
             self._loads[engine] -= group.size
-        return [episode for episode, _ in members], rows_of_group(members)
 
-    async def _episode(self, group: Group, member: int, generate: Generate) -> tuple[Episode, list[Turn]]:
-        task = group.task
-        prompt = tuple(self._chat.encode(self._chat.render(task.messages)))
-        reply = await generate(Request(prompt, group.decoding, seeds.derive(group.seed, member)))
-        completion = self._chat.decode(reply.tokens)
-        messages = [*task.messages, {"role": "assistant", "content": completion}]
-        scored = await self._scorers[task.environment].score(completion, task.row, messages, reply.stop_reason)
-        episode = Episode(
-            task.environment,
-            task.id,
-            messages,
-            reply.stop_reason,
-            len(reply.tokens),
-            scored.reward,
-            scored.parts,
-            scored.error,
-        )
-        return episode, [Turn(prompt, reply)]
-
-    def close(self) -> None:
-        for scorer in self._scorers.values():
-            scorer.close()
+    async def close(self) -> None:
+        for player in self._players.values():
+            await player.close()
         self._scratch.cleanup()

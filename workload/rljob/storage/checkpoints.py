@@ -26,9 +26,9 @@ class Manifest(RunRecord):
     files: dict[str, files.Checksum]
 
     @property
-    def held_out_reward(self) -> float | None:
+    def merit(self) -> float | None:
         evaluation = self.progress.evaluation
-        return evaluation.last.reward if evaluation and evaluation.last.step == self.progress.step else None
+        return evaluation.last.merit if evaluation and evaluation.last.step == self.progress.step else None
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ class CheckpointStore:
             self._folder.require_current()
 
     def best(self) -> Checkpoint | None:
-        scored = [checkpoint for checkpoint in self.all() if checkpoint.manifest.held_out_reward is not None]
-        return max(scored, key=lambda checkpoint: checkpoint.manifest.held_out_reward or 0.0, default=None)
+        scored = [checkpoint for checkpoint in self.all() if checkpoint.manifest.merit is not None]
+        return max(scored, key=lambda checkpoint: checkpoint.manifest.merit or 0.0, default=None)
 
     def prune(self, keep: int) -> None:
         best = self.best()

@@ -10,10 +10,11 @@ from pathlib import Path
 from rljob.storage import files
 from rljob_api.base import Json, Record
 from rljob_api.errors import Failure, Refusal
-from rljob_api.status import Resolved, RLJobStatus
+from rljob_api.status import Phase, Resolved, RLJobStatus, now
 
 FORMAT_VERSION = 1
-OWN_NAMES = ("status.json", "metrics.jsonl", "episodes", "checkpoints", "export")
+METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
+OWN_NAMES = ("status.json", METRICS, EVALUATIONS, "episodes", "checkpoints", "export")
 
 
 class RunRecord(Record):
@@ -52,7 +53,7 @@ class RunFolder:
     def record(self) -> RunRecord | None:
         path = self.path / "run.json"
         if not path.exists():
-            if taken := [name for name in OWN_NAMES if (self.path / name).exists()]:
+            if taken := [name for name in OWN_NAMES if (self.path / name).exists() and not self._is_refusal(name)]:
                 raise Refusal("NotARunFolder", f"{self.uri} is not a run's folder, but has {taken[0]}. Choose another.")
             return None
         try:
@@ -60,6 +61,17 @@ class RunFolder:
             return RunRecord.model_validate(document)
         except (ValueError, AttributeError):
             raise Refusal("NotARunFolder", f"{path} is not a run's record. Choose another folder.") from None
+
+    def note_refusal(self, failure: Failure) -> None:
+        """Leaves a status that says why a run never began, unless the folder holds something else."""
+        with contextlib.suppress(OSError, Refusal):
+            if self.record() is None:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._write_status(RLJobStatus().in_phase(Phase.FAILED, failure.reason, failure.message, now()))
+
+    def _is_refusal(self, name: str) -> bool:
+        status = self.status() if name == "status.json" else None
+        return status is not None and status.phase == Phase.FAILED and bool(status.conditions)
 
     def write_record(self, record: RunRecord) -> None:
         files.replace(self.path / "run.json", json.dumps(record.to_json(), indent=2) + "\n")
@@ -92,11 +104,14 @@ class RunFolder:
 
     def write_status(self, status: RLJobStatus) -> None:
         self.require_current()
+        self._write_status(status)
+
+    def _write_status(self, status: RLJobStatus) -> None:
         files.replace(self.path / "status.json", json.dumps(status.to_json(), indent=2) + "\n")
 
-    def add_metrics(self, line: Json) -> None:
+    def add_line(self, name: str, line: Json) -> None:
         self.require_current()
-        with (self.path / "metrics.jsonl").open("a") as file:
+        with (self.path / name).open("a") as file:
             file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
@@ -109,11 +124,11 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after `step`, which will be trained again, so that each is recorded once."""
-        metrics = self.path / "metrics.jsonl"
-        if metrics.exists():
-            with metrics.open() as file:
-                kept = [line for line in file if line.endswith("}\n") and json.loads(line)["step"] <= step]
-            files.replace(metrics, "".join(kept))
+        for log in (self.path / METRICS, self.path / EVALUATIONS):
+            if log.exists():
+                with log.open() as file:
+                    kept = [line for line in file if line.endswith("}\n") and json.loads(line)["step"] <= step]
+                files.replace(log, "".join(kept))
         for path in self.path.glob("episodes/*.jsonl"):
             if (match := re.fullmatch(r"\w+-(\d+)", path.stem)) and int(match[1]) > step:
                 path.unlink()

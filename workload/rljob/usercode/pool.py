@@ -9,7 +9,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,11 @@ import psutil
 
 from rljob.usercode import wire
 from rljob.usercode.tracebacks import frames_in_dump, users_line
+from rljob_api.base import Json
 
 MAX_GROWTH_BYTES = 512 * 2**20
 FORK_SECONDS = 60
+MAIN = "from rljob.usercode.process import main; main()"
 
 
 class UserCodeError(Exception):
@@ -57,6 +61,14 @@ class Process:
         if "error" in answer:
             raise UserCodeError(answer["error"], answer["kind"])
         return answer["value"]
+
+    def is_running(self) -> bool:
+        """An idle process says nothing, so anything to read is the end of its connection."""
+        try:
+            self.connection.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def has_leaked(self) -> bool:
         try:
@@ -104,13 +116,34 @@ class Process:
                 os.kill(self.pid, number)
 
 
-class Pool:
-    """`adapter` names the class that wraps the object inside each process; calls go to its methods."""
+@dataclass(frozen=True)
+class Home:
+    """Where a user's code is, on this machine."""
 
-    def __init__(self, name: str, adapter: str, folder: Path | None, size: int, import_timeout: float) -> None:
-        self._arguments = [name, adapter, str(folder or "")]
-        self._folder = str(folder) if folder else None
+    folder: Path | None = None
+    packages: Path | None = None
+    """What code.requirements added. Only these processes see it."""
+    base: Path | None = None
+    """The working directory, where relative paths start."""
+
+
+class Pool:
+    """`adapter` names the class that wraps the object inside each process, and is given `settings`.
+
+    Calls go to its methods.
+    """
+
+    def __init__(self, name: str, adapter: str, settings: Json, home: Home, size: int, import_timeout: float) -> None:
+        self._start_message = {
+            "name": name,
+            "adapter": adapter,
+            "settings": settings,
+            "folder": home.folder,
+            "packages": home.packages,
+        }
+        self._folder, self._base = str(home.folder) if home.folder else None, home.base
         self._import_timeout = import_timeout
+        self._failed: tuple[float, UserCodeError] | None = None
         self._room = asyncio.Semaphore(size)
         self._starting = asyncio.Lock()
         self._idle: list[Process] = []
@@ -120,8 +153,9 @@ class Pool:
     @contextlib.asynccontextmanager
     async def process(self) -> AsyncIterator[Process]:
         """A process for the caller alone."""
+        asked = time.monotonic()
         async with self._room:
-            process = self._idle.pop() if self._idle else await self._fork()
+            process = await self._take(asked)
             try:
                 yield process
             finally:
@@ -134,14 +168,25 @@ class Pool:
         async with self.process() as process:
             return await process.call(method, timeout, **arguments)
 
+    async def tell_idle(self, method: str, timeout: float) -> None:
+        """Errors are ignored: this is for tidying up."""
+        await asyncio.gather(*(process.call(method, timeout) for process in self._idle), return_exceptions=True)
+
     def close(self) -> None:
         self._end_parent()
         self._dumps.cleanup()
 
-    async def _fork(self) -> Process:
+    async def _take(self, asked: float) -> Process:
+        while self._idle:
+            if (process := self._idle.pop()).is_running():
+                return process
+            process.kill()
         async with self._starting:
-            if (self._parent is None or self._parent[0].poll() is not None) and not await self._start("preload"):
-                await self._start("later")
+            # Those who waited for an import share its failure, or each would wait for it to hang again.
+            if self._failed and self._failed[0] > asked:
+                raise self._failed[1]
+            if (self._parent is None or self._parent[0].poll() is not None) and not await self._start(preload=True):
+                await self._start(preload=False)
             assert self._parent
             ours, theirs = socket.socketpair()
             process = Process(ours, Path(self._dumps.name), self._folder)
@@ -150,24 +195,31 @@ class Pool:
             process.pid = await process.exchange(b"", FORK_SECONDS)
             return process
 
-    async def _start(self, when: str) -> bool:
+    async def _start(self, preload: bool) -> bool:
         self._end_parent()
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-c", "from rljob.usercode.process import main; main()"]
-            command += [str(theirs.fileno()), self._dumps.name, *self._arguments, when]
             # What the code prints goes to stderr, where it cannot spoil a command's JSON.
             child = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2, start_new_session=True
+                [sys.executable, "-P", "-u", "-c", MAIN, str(theirs.fileno()), self._dumps.name],
+                cwd=self._base,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                start_new_session=True,
             )
         self._parent = (child, Process(ours, Path(self._dumps.name), self._folder, child.pid))
         try:
-            return bool(await self._parent[1].exchange(b"", self._import_timeout))
-        except UserCodeError as error:
+            message = wire.pack(self._start_message | {"preload": preload})
+            return bool(await self._parent[1].exchange(message, self._import_timeout))
+        except BaseException as error:
             self._end_parent()
-            if error.kind in ("Misuse", "NoSuchModule"):
+            if not isinstance(error, UserCodeError):
                 raise
-            raise UserCodeError(f"cannot be imported: it {error}", error.kind) from None
+            if error.kind not in ("Misuse", "NoSuchModule"):
+                error = UserCodeError(f"cannot be loaded: its import {error}", error.kind)
+            self._failed = (time.monotonic(), error)
+            raise error from None
 
     def _end_parent(self) -> None:
         while self._idle:

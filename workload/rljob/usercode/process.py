@@ -11,6 +11,7 @@ import importlib
 import inspect
 import os
 import signal
+import site
 import socket
 import sys
 import threading
@@ -30,12 +31,12 @@ _RUNNER = asyncio.Runner()
 class Subject:
     """A user's object, behind the adapter that knows how to call its kind."""
 
-    def __init__(self, name: str, adapter: str, folder: str | None) -> None:
-        self._name, self._adapter_name, self._folder = name, adapter, folder
+    def __init__(self, name: str, adapter: str, settings: dict[str, Any], folder: str | None) -> None:
+        self._name, self._adapter_name, self._settings, self._folder = name, adapter, settings, folder
         self._adapter: Any = None
 
     def load(self) -> None:
-        self._adapter = self._adapter or find(self._adapter_name)(find(self._name))
+        self._adapter = self._adapter or find(self._adapter_name)(find(self._name), **self._settings)
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
         self.load()
@@ -82,13 +83,19 @@ def finish(result: Any) -> Any:
 
 
 def main() -> None:
-    descriptor, dumps, name, adapter, folder, preload = sys.argv[1:]
-    if folder:
-        sys.path.insert(0, folder)
-    subject = Subject(name, adapter, folder or None)
+    descriptor, dumps = sys.argv[1:]
     control = socket.socket(fileno=int(descriptor))
+    control.set_inheritable(False)
     _prepare(Path(dumps))
-    control.sendall(subject.answer(_preload, subject, preload == "preload"))
+    with control.makefile("rb") as stream:
+        start = wire.read(stream)
+    if start["packages"]:
+        sys.path.insert(0, start["packages"])
+        site.addsitedir(start["packages"])
+    if start["folder"]:
+        sys.path.insert(0, start["folder"])
+    subject = Subject(start["name"], start["adapter"], start["settings"], start["folder"])
+    control.sendall(subject.answer(_preload, subject, start["preload"]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         if os.fork() == 0:

@@ -5,6 +5,7 @@ import struct
 from typing import IO, Any
 
 HEADER = struct.Struct("!I")
+MAX_TEXT = 8 * 2**20
 
 
 def pack(message: Any) -> bytes:
@@ -21,3 +22,8 @@ def read(stream: IO[bytes]) -> Any:
 
 def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def bounded_text(text: str) -> str:
+    """Text that a tokenizer takes. What is cut is longer than any model's context, so the episode ends either way."""
+    return text[:MAX_TEXT].encode(errors="replace").decode()

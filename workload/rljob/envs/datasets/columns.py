@@ -8,13 +8,26 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import jinja2
+from jinja2.sandbox import SandboxedEnvironment
+
 from rljob.envs.answers import as_text
 from rljob_api.base import Json
+from rljob_api.errors import Refusal
 from rljob_api.spec import Dataset
 
 # In order of preference. ROLL has both `messages` and `prompt`, and only the first has its system message.
 PROMPTS = ("messages", "prompt", "question", "problem", "query")
-ANSWERS = ("answer", "ground_truth", "reward_model.ground_truth", "final_answer", "solution", "target", "label")
+ANSWERS = (
+    "answer",
+    "ground_truth",
+    "reward_model.ground_truth",
+    "final_answer",
+    "solution",
+    "canonical_solution",
+    "target",
+    "label",
+)
 
 
 class BadRow(Exception):
@@ -32,8 +45,9 @@ def names_to_expect(dataset: Dataset) -> list[str]:
 @dataclass(frozen=True)
 class Columns:
     dataset: Dataset
-    prompt: str
+    prompt: str | None
     answer: str | None
+    template: jinja2.Template | None
 
     @classmethod
     def recognise(cls, dataset: Dataset, row: Json, field: str) -> Self:
@@ -44,12 +58,18 @@ class Columns:
             problem = f"has no column {named!r}" if named else f"has no column that is known to hold the {setting}"
             raise BadRow(f"{problem}. Its columns are: {', '.join(row)}. Name one in {field}.{setting}Column")
 
-        prompt = choose(dataset.prompt_column, PROMPTS, "prompt", needed=True)
-        assert prompt
-        return cls(dataset, prompt, choose(dataset.answer_column, ANSWERS, "answer", dataset.needs_answers))
+        prompt = choose(dataset.prompt_column, PROMPTS, "prompt", needed=not dataset.prompt_template)
+        answer = choose(dataset.answer_column, ANSWERS, "answer", dataset.needs_answers)
+        return cls(dataset, prompt, answer, _compile(dataset.prompt_template, field))
+
+    def is_conversation(self, row: Json) -> bool:
+        return self.prompt is not None and isinstance(_parsed(_cell(row, self.prompt)), list)
 
     def messages(self, row: Json) -> list[Json]:
-        messages = _as_messages(_cell(row, self.prompt), self.prompt)
+        messages = _as_messages(_cell(row, self.prompt), self.prompt) if self.prompt else [{"role": "user"}]
+        if self.template:
+            last = next(message for message in reversed(messages) if message["role"] == "user")
+            last["content"] = _fill(self.template, row | ({"prompt": last["content"]} if self.prompt else {}))
         system = messages[:1] if messages[0]["role"] == "system" else []
         own = messages[len(system) :]
         if not system and self.dataset.system_prompt:
@@ -69,6 +89,25 @@ class Columns:
         if _is_empty(answer) and self.dataset.needs_answers:
             raise BadRow(f"has nothing in the column {self.answer!r}. Fill it in, or remove the row")
         return {**row, "answer": answer}
+
+
+def _compile(template: str | None, field: str) -> jinja2.Template | None:
+    if template is None:
+        return None
+    if "{{" not in template:
+        raise Refusal("InvalidSpec", f"{field}.promptTemplate uses no column. Write one as {{{{ question }}}}.")
+    try:
+        return SandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise Refusal("InvalidSpec", f"{field}.promptTemplate, line {error.lineno}: {error.message}") from None
+
+
+def _fill(template: jinja2.Template, row: Json) -> str:
+    present = {column: value for column, value in row.items() if value is not None}
+    try:
+        return template.render(present | {"row": present})
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise BadRow(f"does not fit promptTemplate: {error}. Its columns are: {', '.join(present)}") from None
 
 
 def _path(row: Json, name: str) -> str | None:

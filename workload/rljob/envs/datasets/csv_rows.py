@@ -74,7 +74,8 @@ def _find_header(lines: list[str], expected: set[str]) -> tuple[int, str]:
 
     candidates = itertools.product((number for number, line in enumerate(lines) if line.strip()), DELIMITERS)
     number, delimiter = max(candidates, key=rank, default=(0, ","))
-    return number, delimiter
+    # With a single column, a comma in a cell is only a comma.
+    return number, delimiter if lines and delimiter in lines[number] else "\t"
 
 
 def _check_header(cells: list[str], name: str, line: int) -> list[str]:

@@ -3,23 +3,24 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rljob import seeds
+from rljob.envs.datasets import sources
 from rljob.envs.datasets.columns import BadRow, Columns, names_to_expect
-from rljob.envs.datasets.sources import sources
-from rljob.envs.tasks import Selection, Spool, Task, Tasks
+from rljob.envs.tasks import Selection, Spool, Supply, Task
 from rljob.models.chat import Chat
 from rljob_api.errors import Refusal
-from rljob_api.spec import Environment
+from rljob_api.spec import Dataset, Environment
 
-# Without an evalPath, at most one task in this many is held out.
+# Without held-out tasks of its own, at most one task in this many is held out.
 HELD_OUT_ONE_IN = 5
+MEASURED_PROMPTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -29,54 +30,67 @@ class Context:
     held_out_limit: int
     resolve: Callable[[str, str], Path]
     notice: Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Loaded:
-    train: Tasks
-    held_out: Tasks
-    everything: Tasks
-    """All tasks of `path`, in the order of the file."""
-    prompt_tokens: NDArray[np.int64]
-    too_long: int
-    digest: str
+    tool_tokens: int = 0
+    """What the tools' descriptions add to every prompt."""
 
 
 @dataclass(frozen=True)
 class _Table:
     tasks: Spool
-    lengths: NDArray[np.int64]
+    lengths: NDArray[np.int32]
+    """In tokens for the first prompts and for any that could be too long. For the others, a bound."""
     prompts: NDArray[np.int64]
     """A hash of each prompt, by which its copies are found."""
     usable: NDArray[np.intp]
     digest: str
 
 
-def load(environment: Environment, field: str, context: Context) -> Loaded:
-    dataset = environment.dataset
-    main = _read(environment, dataset.path, field, "path", context)
-    other = _read(environment, dataset.eval_path, field, "evalPath", context) if dataset.eval_path else None
+def load(environment: Environment, dataset: Dataset, field: str, context: Context) -> Supply:
+    found = sources.find(dataset.path, dataset.subset, f"{field}.path", context.resolve)
+    apart = found.held_out
+    if dataset.eval_path:
+        subset = dataset.subset if dataset.eval_path == dataset.path else None
+        named = sources.find(dataset.eval_path, subset, f"{field}.evalPath", context.resolve)
+        apart = named.held_out or named.main
+    main = _read(environment.name, dataset, found.main, field, context)
+    other = _read(environment.name, dataset, apart, field, context) if apart else None
     if other:
-        barred, held_out = other.prompts, Selection(other.tasks, _sample(other, context.held_out_limit).tolist())
+        barred, held_out = other.prompts, Selection(other.tasks, _sample(other, context.held_out_limit))
     else:
         distinct = len(np.unique(main.prompts[main.usable]))
         most = distinct if environment.weight == 0 else min(max(distinct // HELD_OUT_ONE_IN, 1), distinct - 1)
         chosen = _sample(main, min(context.held_out_limit, most))
-        barred, held_out = main.prompts[chosen], Selection(main.tasks, chosen.tolist())
-
-    train = main.usable[~np.isin(main.prompts[main.usable], barred)]
-    if environment.weight > 0:
-        if len(train) == 0:
-            raise Refusal(
-                "InvalidData", f"{field}: every task is also in evalPath, and held-out tasks are never trained on."
-            )
-        if other and (shared := len(main.usable) - len(train)):
-            context.notice(f"{environment.name}: {shared} training tasks are also in evalPath, and are not trained on.")
+        barred, held_out = main.prompts[chosen], Selection(main.tasks, chosen)
     if context.held_out_limit and not held_out:
         context.notice(f"{environment.name} has only one prompt, so nothing is held out for evaluation.")
-    digest = hashlib.sha256((main.digest + (other.digest if other else "")).encode()).hexdigest()[:16]
-    too_long = len(main.tasks) - len(main.usable)
-    return Loaded(Selection(main.tasks, array("q", train)), held_out, main.tasks, main.lengths, too_long, digest)
+    return Supply(
+        train=Selection(main.tasks, main.usable if environment.weight else main.usable[:0]),
+        held_out=held_out,
+        everything=main.tasks,
+        digest=hashlib.sha256((main.digest + (other.digest if other else "")).encode()).hexdigest()[:16],
+        prompt_tokens=main.lengths[:MEASURED_PROMPTS].tolist(),
+        too_long=len(main.tasks) - len(main.usable),
+        prompts=main.prompts,
+        barred=barred,
+    )
+
+
+def without_held_out(supplies: dict[str, Supply], notice: Callable[[str], None]) -> dict[str, Supply]:
+    """A prompt that any environment holds out is trained on in none."""
+    barred = np.concatenate([supply.barred for supply in supplies.values()])
+    kept = dict(supplies)
+    for name, supply in supplies.items():
+        if isinstance(train := supply.train, Selection) and len(train):
+            indices = train.indices[~np.isin(supply.prompts[train.indices], barred)]
+            if len(indices) == 0:
+                raise Refusal(
+                    "InvalidData", f"Every task of {name} is also held out, and held-out tasks are never trained on."
+                )
+            own = len(supply.held_out) if getattr(supply.held_out, "tasks", None) is train.tasks else 0
+            if shared := len(train) - len(indices) - own:
+                notice(f"{name}: {shared} training tasks have the prompt of a held-out one, and are left out.")
+            kept[name] = replace(supply, train=Selection(train.tasks, indices))
+    return kept
 
 
 def _sample(table: _Table, count: int) -> NDArray[np.intp]:
@@ -85,25 +99,25 @@ def _sample(table: _Table, count: int) -> NDArray[np.intp]:
     return np.sort(table.usable[firsts[:count]])
 
 
-def _read(environment: Environment, path: str, field: str, key: str, context: Context) -> _Table:
-    dataset, tasks, digest = environment.dataset, Spool(environment.name), hashlib.sha256()
-    lengths, prompts = array("q"), array("q")
-    for source in sources(path, f"{field}.{key}", context.resolve, names_to_expect(dataset), context.notice):
+def _read(name: str, dataset: Dataset, files: Sequence[sources.Source], field: str, context: Context) -> _Table:
+    tasks, digest, lengths, prompts = Spool(name), hashlib.sha256(), array("i"), array("q")
+    for source in files:
         columns = None
-        for number, row in enumerate(source.rows, 1):
+        for number, row in enumerate(source.rows(names_to_expect(dataset), context.notice), 1):
             place = f"{source.name}, row {number}"
             try:
                 columns = columns or Columns.recognise(dataset, row, field)
-                task = Task(environment.name, place, columns.messages(row), columns.with_answer(row))
-                lengths.append(_length(task, context.chat))
+                task = Task(name, place, columns.messages(row), columns.with_answer(row), columns.is_conversation(row))
+                lengths.append(_length(task, context, exact=len(tasks) < MEASURED_PROMPTS))
             except BadRow as error:
                 raise Refusal("InvalidData", f"{place} {error}.") from None
             tasks.append(task)
-            said = [" ".join(message["content"].split()) for message in task.messages if message["role"] != "system"]
-            prompts.append(seeds.derive(*said))
+            own = [each for each in task.messages if each["role"] != "system"][2 * len(dataset.examples) :]
+            prompts.append(seeds.derive(*(" ".join(message["content"].split()) for message in own)))
             digest.update(json.dumps(row, sort_keys=True).encode())
+    path = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     if not tasks:
-        raise Refusal("InvalidData", f"{field}.{key}: {path} has no rows.")
+        raise Refusal("InvalidData", f"{files[0].field}: there are no rows in {path}.")
 
     usable = np.flatnonzero(np.asarray(lengths) <= context.max_prompt_tokens)
     room = f"the {context.max_prompt_tokens} tokens that model.maxLength leaves beside sampling.maxNewTokens"
@@ -117,12 +131,14 @@ def _read(environment: Environment, path: str, field: str, key: str, context: Co
     return _Table(tasks, np.asarray(lengths), np.asarray(prompts), usable, digest.hexdigest())
 
 
-def _length(task: Task, chat: Chat) -> int:
+def _length(task: Task, context: Context, exact: bool) -> int:
     try:
-        text = chat.render(task.messages)
-        text.encode()
+        text = context.chat.render(task.messages)
+        size = len(text.encode())
     except Refusal as error:
         raise BadRow(f"cannot be shown to the model. {error}") from None
     except UnicodeEncodeError as error:
         raise BadRow(f"has half of a character, {error.object[error.start]!r}, in its prompt. Remove it") from None
-    return len(chat.encode(text))
+    # A token holds at least one byte, so a short text cannot be too long, and tokenising is most of the work here.
+    bound = size + 1 + context.tool_tokens
+    return len(context.chat.encode(text)) + context.tool_tokens if exact or bound > context.max_prompt_tokens else bound

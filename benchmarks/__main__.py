@@ -1,0 +1,20 @@
+"""Runs the benchmarks that are named, or all, and adds their results to build/bench.json. A higher ratio is better."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+PARTS = ("learning", "data_memory")
+RESULTS = Path(__file__).parents[1] / "build" / "bench.json"
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"There is no benchmark {unknown.pop()}. There are: {', '.join(PARTS)}")
+    results = {each["name"]: each for each in json.loads(RESULTS.read_text())} if RESULTS.exists() else {}
+    new = [result for part in sys.argv[1:] or PARTS for result in importlib.import_module(f"benchmarks.{part}").run()]
+    for result in new:
+        print("{name}: {ratio:.2f}, against a target of {target}".format(**result))
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps(list((results | {each["name"]: each for each in new}).values()), indent=2) + "\n")
+    sys.exit(any(result["ratio"] < result["target"] for result in new))

@@ -1,0 +1,257 @@
+"""Episodes token by token. The engine is scripted, so that it can sample what a real one only seldom does."""
+
+import asyncio
+
+import pytest
+
+from rljob.algorithms.distribution import Distribution
+from rljob.inference.engine import Decoding, Reply
+from rljob.rollout.episodes import rows_of_group
+from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
+from rljob_api.errors import Refusal
+from tests.support import jobs, tiny
+
+COUNTER = """
+import os
+class Env:
+    def __init__(self, goal=3, ending=(True, False), log=None):
+        self.goal, self.ending, self.log = goal, ending, log
+    async def reset(self, *, seed, options):
+        self.count = 0
+        return options["split"], {}
+    def step(self, action):
+        if action == "crash":
+            os._exit(1)
+        self.count += 1
+        return f"#{self.count}", len(action), *(self.ending if self.count == self.goal else (False, False)), {}
+    def close(self):
+        if self.log:
+            open(self.log, "w").write("closed")
+"""
+# As Qwen3's: thinking is dropped from every reply before the last user's message, and tool calls are tagged JSON.
+QWEN_LIKE = (
+    '{% if tools %}{{ tools | tojson }} Call as <tool_call>{"name": ...}</tool_call>{% endif %}'
+    "{% for m in messages %}<|{{ 'user' if m.role == 'tool' else m.role }}|>"
+    "{% set old = m.role == 'assistant' and messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}"
+    "{{ m.content.split('</think>')[-1] if old else m.content }}<|end|>{% endfor %}<|assistant|>"
+)
+LLAMA_LIKE = (
+    '{% if tools %}{{ tools | tojson }} Use {"name": function name, "parameters": ...}{% endif %}'
+    "{% for m in messages %}<|{{ 'system' if m.role == 'tool' else m.role }}|>{{ m.content | trim }}<|end|>{% endfor %}<|assistant|>"
+)
+TOOLS = '''
+import os
+def divide(a: float, b: float = 1) -> float:
+    """Divides.
+
+    Args:
+        a: The number
+            on top.
+        b: The one below.
+    """
+    return a / b
+
+async def die():
+    os._exit(1)
+'''
+
+
+@pytest.fixture
+def play(check):
+    """Plays one group. Each member is a list of replies; a reply is a list of tokens, or text that the model ends."""
+
+    def run(environment, *members, max_new_tokens=200, **changes):
+        check.write("code/mine.py", COUNTER + TOOLS)
+        check.write("data.jsonl", '{"prompt": "6/2?", "answer": 3}')
+        plan = check(environment, **changes)
+        scripts, run.chat, run.requests = list(map(list, members)), plan.chat, []
+
+        async def generate(request):
+            run.requests.append(request)
+            said = (scripts[0] if len(members) == 1 else scripts.pop()).pop(0)
+            tokens = (
+                plan.chat.encode(said + "<|end|>")
+                if isinstance(said, str)
+                else plan.chat.tokenizer.convert_tokens_to_ids(said)
+            )
+            tokens = tuple(tokens[: request.decoding.max_new_tokens])
+            reason = "stop" if tokens[-1] in plan.chat.end_tokens else "length"
+            return Reply(tokens, tuple(-token / 1000 for token in tokens), reason, len(run.requests))
+
+        async def group():
+            worker = RolloutWorker(
+                RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle), [generate]
+            )
+            try:
+                await worker.open()
+                task = plan.supplies[environment["name"]].train[0]
+                return await worker.play(Group(task, len(members), Decoding(Distribution(), max_new_tokens), 0))
+            finally:
+                await worker.close()
+
+        played = asyncio.run(group())
+        run.rows = rows_of_group(played)
+        return [episode for episode, _ in played]
+
+    return run
+
+
+def counter(max_turns=10, **config):
+    return {"name": "count", "text": {"class": "mine:Env", "maxTurns": max_turns, "config": config}}
+
+
+def marked(play):
+    """Each row as text, with every trained token in brackets."""
+    decode = play.chat.tokenizer.decode
+    return [
+        "".join(
+            f"[{decode([token])}]" if trained else decode([token])
+            for token, trained in zip(row.tokens_T, row.sampled_T, strict=True)
+        )
+        for row in play.rows
+    ]
+
+
+def test_the_sampled_tokens_are_trained_and_no_others(play):
+    """The first reply spells xy in two tokens, the second runs out, and the third has the model's other end token."""
+    [episode] = play(
+        counter(4, goal=4), [["x", "y", "<|end|>"], ["a", "b", "c"], ["xy", "<|eos|>"], "z"], max_new_tokens=3
+    )
+    assert marked(play) == [
+        "<|user|>train<|end|><|assistant|>[x][y][<|end|>]<|user|>#1<|end|><|assistant|>[a][b][c]<|end|>"
+        "<|user|>#2<|end|><|assistant|>[xy][<|eos|>]<|user|>#3<|end|><|assistant|>[z][<|end|>]"
+    ]
+    [row] = play.rows
+    assert row.log_mu_N == pytest.approx(-row.tokens_T[row.sampled_T] / 1000)
+    assert (episode.reward, episode.turn_rewards, episode.versions, episode.tokens) == (
+        8,
+        (2, 3, 2, 1),
+        (1, 2, 3, 4),
+        10,
+    )
+    assert len({request.seed for request in play.requests}) == 4
+
+
+def test_a_template_that_drops_thinking_starts_a_new_row_and_the_episode_counts_once(play):
+    [episode] = play(counter(), ["a", "?</think>b", "c"], model={"chatTemplate": QWEN_LIKE})
+    first, second = marked(play)
+    assert first.startswith("<|user|>train<|end|><|assistant|>[a][<|end|>]<|user|>#1<|end|><|assistant|>[?]")
+    assert (
+        second
+        == "<|user|>train<|end|><|assistant|>a<|end|><|user|>#1<|end|><|assistant|>b<|end|><|user|>#2<|end|><|assistant|>[c][<|end|>]"
+    )
+    assert sum(len(row.log_mu_N) for row in play.rows) == episode.tokens
+
+
+@pytest.mark.parametrize(
+    ("environment", "max_length", "reason", "turns", "reward"),
+    [
+        (counter(), 512, "terminated", 3, 6),
+        (counter(ending=[False, True]), 512, "truncated", 3, 6),
+        (counter(max_turns=2), 512, "maxTurns", 2, 4),
+        (counter(), 13, "context", 1, 2),
+        (counter(), 17, "context", 2, 2),
+    ],
+)
+def test_every_episode_has_a_stop_reason(play, environment, max_length, reason, turns, reward):
+    [episode] = play(environment, ["ab"] * 3, model={"maxLength": max_length})
+    assert (episode.stop_reason, episode.turns, episode.reward) == (reason, turns, reward)
+    assert len(play.rows[0]) <= max_length
+
+
+def test_a_crash_costs_one_episode_and_is_no_part_of_the_groups_mean(play, check):
+    episodes = play(counter(goal=1, log="log"), ["a"], ["crash"], ["abc"])
+    assert sorted((episode.stop_reason, episode.reward or 0) for episode in episodes) == [
+        ("fault", 0),
+        ("terminated", 1),
+        ("terminated", 3),
+    ]
+    assert sorted(row.advantages_N[0] for row in play.rows) == [-1, 1]
+    assert len({request.seed for request in play.requests}) == 3
+    assert (check.folder / "log").read_text() == "closed"
+
+
+def test_a_tag_that_the_template_opens_reaches_the_reward(play):
+    rewards = [{"name": "regex", "config": {"pattern": r"^<think>\n2</think>3$"}}, {"name": "math"}]
+    [episode] = play(
+        jobs.environment(path="data.jsonl", rewards=rewards),
+        ["2</think>3"],
+        model={"chatTemplate": tiny.TEMPLATE + "{{ '<think>\\n' }}"},
+    )
+    assert episode.parts == {"regex": 1, "math": 1}
+    assert "<think>\n[2]" in marked(play)[0]
+
+
+def with_tools(**settings):
+    return jobs.environment(path="data.jsonl", tools=["mine:divide", "mine:die"], **settings)
+
+
+def tool_results(episode):
+    return [message["content"] for message in episode.messages if message["role"] == "tool"]
+
+
+@pytest.fixture
+def roomy(check, tiny_model, tmp_path_factory):
+    """A byte at a time, the tools' descriptions alone fill the tiny model's context."""
+    folder = tmp_path_factory.mktemp("roomy")
+    for file in tiny_model.iterdir():
+        (folder / file.name).write_bytes(file.read_bytes().replace(b'embeddings": 512', b'embeddings": 4096'))
+    check.model = {"name": str(folder)}
+
+
+@pytest.mark.usefixtures("roomy")
+@pytest.mark.parametrize(
+    ("template", "call"),
+    [
+        (
+            QWEN_LIKE,
+            'hm</think><tool_call>\n{"arguments":{"a":6,"b":"2"},"name":"divide"}\n</tool_call><tool_call>{"name":"divide","arguments":{"a":1}}',
+        ),
+        (
+            LLAMA_LIKE,
+            '<|python_tag|>{"name": "divide", "parameters": {"a": 6, "b": 2}}; {"name": "divide", "parameters": {"a": 1}}',
+        ),
+    ],
+    ids=["qwen", "llama"],
+)
+def test_tool_calls_run_and_train_as_one_row(play, template, call):
+    [episode] = play(with_tools(), [call, "It is 3"], model={"chatTemplate": template})
+    assert (tool_results(episode), episode.reward, episode.stop_reason, episode.turns) == (["3.0", "1.0"], 1, "stop", 2)
+    [row] = marked(play)
+    assert '"a": {"type": "number", "description": "The number on top."}' in row
+    assert "|>3.0<|end|>" in row
+
+
+@pytest.mark.usefixtures("roomy")
+def test_the_models_mistakes_are_shown_to_it_and_scored_but_a_tools_crash_is_a_fault(play):
+    calls = [
+        '{"name": "divide", "arguments": {"a": 1, "b": 0}}',
+        '{"name": "divide"}',
+        '{"name": "add"}',
+        "{oops",
+        '{"name": "divide"}',
+    ]
+    model = {"chatTemplate": QWEN_LIKE}
+    [episode] = play(with_tools(maxTurns=5), [f"<tool_call>{call}</tool_call>" for call in calls], model=model)
+    assert (episode.stop_reason, episode.reward) == ("maxTurns", 0)
+    for result, phrase in zip(
+        tool_results(episode), ["ZeroDivisionError", "a: Missing", "no tool add", "must be a JSON object"], strict=True
+    ):
+        assert phrase in result
+    [episode] = play(with_tools(), ['<tool_call>{"name": "die"}'], model=model)
+    assert (episode.reward, episode.error[:26]) == (None, "tool die ended its process")
+
+
+@pytest.mark.usefixtures("roomy")
+def test_a_template_must_show_tools_and_an_unknown_style_must_be_named(play):
+    with pytest.raises(Refusal, match="does not show tools"):
+        play(with_tools(), ["3"])
+    model = {"chatTemplate": "{{ tools | length if tools }}" + tiny.TEMPLATE}
+    with pytest.raises(Refusal, match="toolParser"):
+        play(with_tools(), ["3"], model=model)
+    [episode] = play(
+        with_tools(),
+        ['{"name": "divide", "parameters": {"a": 3}}', '{"name": "Ann", "age": 3}'],
+        model=model | {"toolParser": "llama3_json"},
+    )
+    assert (tool_results(episode), episode.stop_reason) == (["3.0"], "stop")

@@ -1,0 +1,145 @@
+"""Reads a job's model and data, and resolves its defaults. The preflight and every attempt do so alike."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from rljob.driver.workspace import Workspace
+from rljob.envs.datasets import loading
+from rljob.envs.datasets.sources import shown
+from rljob.envs.tasks import FIRST_TRAINING_SEED, Seeds, Supply
+from rljob.inference import choice
+from rljob.models import files, network
+from rljob.models.chat import Chat
+from rljob.storage.folder import RunRecord
+from rljob.usercode.bundle import Bundle
+from rljob_api.base import Json
+from rljob_api.errors import Refusal
+from rljob_api.spec import Environment, RLJobSpec, Sampling
+from rljob_api.status import Resolved
+
+DEFAULT_MAX_LENGTH = 8192
+DEFAULT_MAX_NEW_TOKENS = 1024
+ZERO_3_FROM_PARAMETERS = 3_000_000_000
+Notice = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: RLJobSpec
+    resolved: Resolved
+    model: files.ModelFiles
+    chat: Chat
+    bundle: Bundle
+    supplies: dict[str, Supply]
+
+    def record(self, name: str) -> RunRecord:
+        spec = self.spec.to_json()
+        # Pod settings and addresses may hold secrets, and those say nothing about what is learned.
+        for part in (spec, spec["driver"], spec["trainer"], spec["inference"], spec["rollout"]):
+            del part["pod"]
+        for dataset in (each["dataset"] for each in spec["environments"] if "dataset" in each):
+            dataset.update({key: shown(dataset[key]) for key in ("path", "evalPath") if key in dataset})
+            if not dataset["tools"]:
+                del dataset["maxTurns"]
+        spec["model"]["maxLength"] = self.resolved.max_length
+        spec["sampling"]["maxNewTokens"] = self.resolved.max_new_tokens
+        spec["evaluation"]["sampling"] = self.evaluation_sampling.to_json()
+        spec["inference"]["engine"] = self.resolved.engine
+        spec["trainer"]["deepspeed"]["zero"] = self.resolved.zero
+        return RunRecord(name=name, spec=spec, resolved=self.resolved)
+
+    @property
+    def evaluation_sampling(self) -> Sampling:
+        evaluation, training = self.spec.evaluation, self.spec.sampling
+        given = {name: getattr(evaluation.sampling, name) for name in evaluation.sampling.model_fields_set}
+        temperature = 0.0 if evaluation.samples == 1 else training.temperature
+        return training.but(**{"temperature": temperature, "max_new_tokens": self.resolved.max_new_tokens, **given})
+
+
+def bundle_of(spec: RLJobSpec, workspace: Workspace) -> Bundle:
+    return Bundle.of(spec, workspace.code_folder(spec.code), workspace.base, shared_disk=workspace.local)
+
+
+def read(
+    spec: RLJobSpec,
+    workspace: Workspace,
+    notice: Notice,
+    bundle: Bundle,
+    earlier: Resolved | None,
+    tools: Mapping[str, Sequence[Json]] | None = None,
+) -> Plan:
+    """Keeps to what was `earlier` resolved. Without that, it needs each environment's `tools`."""
+    engine = choice.choose(spec)
+    if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
+        notice(f"Sampling with transformers, which is slow on a GPU, because {choice.why_not_vllm(gpus=True)}")
+    model = files.locate(spec.model, workspace.base, earlier.revision if earlier else None)
+    shape = network.shape_of(model.without_weights(), spec.model.trust_remote_code)
+    max_length, max_new_tokens, prompt_room = _lengths(spec, shape)
+    chat = Chat(model.without_weights(), spec.model)
+    if not chat.has_template:
+        notice(
+            "The model has no chat template, so messages are joined as plain text. spec.model.chatTemplate sets one."
+        )
+
+    if tools is not None:
+        tool_tokens = [_tool_tokens(chat, tools.get(each.name, ())) for each in spec.environments]
+    else:
+        tool_tokens = earlier.tool_tokens if earlier else []
+    context = loading.Context(chat, prompt_room, spec.evaluation.episodes, workspace.resolve, notice)
+    supplies = {
+        each.name: _supply(
+            each, index, replace(context, tool_tokens=tool_tokens[index] if tool_tokens else 0), workspace
+        )
+        for index, each in enumerate(spec.environments)
+    }
+    large = shape.parameters > ZERO_3_FROM_PARAMETERS and spec.trainer.ranks > 1
+    resolved = Resolved(
+        engine=engine,
+        zero=spec.trainer.deepspeed.zero or (3 if large else 2),
+        max_length=max_length,
+        max_new_tokens=max_new_tokens,
+        parameters=shape.parameters,
+        revision=model.revision,
+        model_digest=model.digest(),
+        code_digest=bundle.digest,
+        requirements=list(bundle.pins),
+        data_digests=[each.digest for each in supplies.values()],
+        tool_tokens=tool_tokens if any(tool_tokens) else [],
+    )
+    return Plan(spec, resolved, model, chat, bundle, loading.without_held_out(supplies, notice))
+
+
+def _supply(environment: Environment, index: int, context: loading.Context, workspace: Workspace) -> Supply:
+    if environment.dataset:
+        return loading.load(environment, environment.dataset, f"spec.environments[{index}].dataset", context)
+    assert environment.text
+    # A built-in environment only reads the files that it is given. A user's may also write to them.
+    settings = environment.text.config.values() if environment.text.id else ()
+    given = [
+        workspace.base / each for each in settings if isinstance(each, str) and os.path.isfile(workspace.base / each)
+    ]
+    digest = files.fingerprint(given)
+    train = Seeds(environment.name, "train", FIRST_TRAINING_SEED)
+    return Supply(train, Seeds(environment.name, "eval", context.held_out_limit), train, digest)
+
+
+def _tool_tokens(chat: Chat, tools: Sequence[Json]) -> int:
+    question = [{"role": "user", "content": "?"}]
+    return len(chat.encode(chat.render(question, tools))) - len(chat.encode(chat.render(question))) if tools else 0
+
+
+def _lengths(spec: RLJobSpec, shape: network.Shape) -> tuple[int, int, int]:
+    """The most tokens in all, in a reply, and in a data set's prompt."""
+    max_length = spec.model.max_length or min(shape.positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+    if shape.positions and max_length > shape.positions:
+        raise Refusal(
+            "InvalidSpec", f"spec.model.maxLength is {max_length}, but the model reads only {shape.positions} tokens."
+        )
+    max_new_tokens = spec.sampling.max_new_tokens or max(min(max_length // 2, DEFAULT_MAX_NEW_TOKENS), 1)
+    if (longest_reply := max(max_new_tokens, spec.evaluation.sampling.max_new_tokens or 0)) >= max_length:
+        raise Refusal(
+            "InvalidSpec",
+            f"maxNewTokens of {longest_reply} leaves no room for a prompt within spec.model.maxLength of {max_length}.",
+        )
+    return max_length, max_new_tokens, max_length - longest_reply

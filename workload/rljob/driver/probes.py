@@ -1,0 +1,101 @@
+"""Tries each environment's code before the run, in the processes that will run it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rljob.envs.answers import as_text
+from rljob.envs.scoring import Attempt, Result, RewardFunction, Scored
+from rljob.envs.tasks import Task, Tasks
+from rljob.rollout.players import DatasetPlayer, TextPlayer
+from rljob.usercode.pool import UserCodeError
+from rljob_api.base import Json
+from rljob_api.errors import Refusal
+
+# Code that fails now and then is no reason to refuse a job, so only failing on all of these counts.
+TRIES = 4
+# Errors that no reply of the model's could have caused, or could avoid.
+HOPELESS = ("MissingColumn", "Misuse", "NameError", "ModuleNotFoundError", "ImportError", "Timeout", "Crash")
+ANY_ACTION = "look"
+
+
+@dataclass(frozen=True)
+class Place:
+    """How messages name an environment."""
+
+    name: str
+    field: str
+    searched: str
+    """Where modules were looked for."""
+
+    def refusal(self, reason: str, what: str, error: UserCodeError) -> Refusal:
+        where = f" {self.searched}" if error.kind == "NoSuchModule" else ""
+        return Refusal(reason, f"In environment {self.name}, {what}{error}{where}. ({self.field})")
+
+
+async def import_code(player: DatasetPlayer, place: Place) -> None:
+    for function in player.scorer.functions:
+        try:
+            await function.check()
+        except UserCodeError as error:
+            raise place.refusal("InvalidReward", f"reward {function.label} ", error) from None
+    try:
+        await player.tools.open()
+    except UserCodeError as error:
+        raise place.refusal("InvalidTool", "", error) from None
+
+
+async def try_rewards(player: DatasetPlayer, tasks: Tasks, place: Place, notice: Callable[[str], None]) -> Scored:
+    """Scores the first tasks' reference answers, and returns the first one's score."""
+
+    async def attempt(function: RewardFunction, task: Task) -> Result:
+        reply = {"role": "assistant", "content": as_text(task.row.get("answer", ""))}
+        return (
+            await function.score(task, [Attempt([*task.messages, reply], "stop")], {"global_step": 0, "max_steps": 1})
+        )[0]
+
+    firsts = []
+    for function in player.scorer.functions:
+        firsts.append(first := await attempt(function, tasks[0]))
+        if not isinstance(first, UserCodeError):
+            continue
+        others = await asyncio.gather(*(attempt(function, tasks[index]) for index in range(1, min(len(tasks), TRIES))))
+        refusal = place.refusal("InvalidReward", f"reward {function.label}, tried on {tasks[0].id}, ", first)
+        # A reward of the user's may fairly raise on a reference answer, as it expects a reply in some format.
+        if all(
+            isinstance(each, UserCodeError) and (function.settings.name or each.kind in HOPELESS)
+            for each in [first, *others]
+        ):
+            raise refusal
+        notice(refusal.message)
+    return player.scorer.combine(firsts)
+
+
+async def try_environment(player: TextPlayer, tasks: Tasks, place: Place, notice: Callable[[str], None]) -> list[Json]:
+    """Resets it and takes a step. Returns the messages that an episode starts with."""
+    observations: list[str] = []
+
+    async def attempt(task: Task) -> None:
+        async with player.environment.instance() as instance:
+            observations.append(await instance.reset(**task.row))
+            await instance.step(ANY_ACTION)
+
+    errors: list[UserCodeError] = []
+    attempts = [asyncio.create_task(attempt(tasks[index])) for index in range(TRIES)]
+    try:
+        for finished in asyncio.as_completed(attempts):
+            try:
+                await finished
+                break
+            except UserCodeError as error:
+                errors.append(error)
+    finally:
+        for each in attempts:
+            each.cancel()
+        await asyncio.gather(*attempts, return_exceptions=True)
+    if errors:
+        refusal = place.refusal("InvalidEnvironment", "", errors[0])
+        if len(errors) == TRIES and (not observations or all(error.kind in HOPELESS for error in errors)):
+            raise refusal
+        notice(f"{refusal.message} An episode in which this happens is a fault.")
+    return [*player.system, {"role": "user", "content": observations[0]}]

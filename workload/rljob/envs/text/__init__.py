@@ -1,0 +1,1 @@
+"""Text environments: the processes that run them, and the built-in ones."""

@@ -1,0 +1,78 @@
+"""An episode's messages, kept in step with the exact tokens that the model saw and sampled."""
+
+import dataclasses
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rljob import seeds
+from rljob.envs.tasks import Task
+from rljob.inference.engine import Decoding, Reply, Request
+from rljob.models.chat import Chat
+from rljob.rollout.episodes import Episode, Turn
+from rljob_api.base import Json
+
+Generate = Callable[[Request], Awaitable[Reply]]
+# A template may open a tag for the model. The reply then closes a tag that it never opened.
+_PREFILLED = re.compile(r"<(think|thinking|reasoning|answer)>\s*\Z")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How one episode gets its replies."""
+
+    chat: Chat
+    generate: Generate
+    decoding: Decoding
+    max_length: int
+    seed: int
+
+
+class Conversation:
+    def __init__(self, policy: Policy, messages: Sequence[Json] = (), tools: Sequence[Json] = ()) -> None:
+        self.messages = list(messages)
+        self.turns: list[Turn] = []
+        self._policy, self._chat, self._tools = policy, policy.chat, tools
+        self._text_so_far = ""
+
+    async def reply(self) -> str | None:
+        """Samples the next reply, and returns its text. None means that the context has run out."""
+        text = self._chat.render(self.messages, self._tools)
+        prompt, decoding = self._tokens_of(text), self._policy.decoding
+        room = min(self._policy.max_length - len(prompt), decoding.max_new_tokens)
+        if room < 1:
+            return None
+        seed = seeds.derive(self._policy.seed, len(self.turns))
+        reply = await self._policy.generate(Request(prompt, dataclasses.replace(decoding, max_new_tokens=room), seed))
+        said = self._chat.decode(reply.tokens)
+        prefilled = _PREFILLED.search(text[-100:])
+        content = (prefilled[0] if prefilled else "") + said
+        self.turns.append(Turn(prompt, reply))
+        self.messages.append({"role": "assistant", "content": content})
+        self._text_so_far = text + said
+        return None if reply.stop_reason == "length" and room < decoding.max_new_tokens else content
+
+    def _tokens_of(self, text: str) -> tuple[int, ...]:
+        """Goes on from the tokens so far, unless the template has rewritten an earlier turn."""
+        if not self.turns or not text.startswith(self._text_so_far):
+            return tuple(self._chat.encode(text))
+        last, rest = self.turns[-1], text[len(self._text_so_far) :]
+        so_far = last.prompt + last.reply.tokens
+        if so_far[-1] in self._chat.end_tokens:
+            # The sampled end token stands for the template's own, which may be another of the model's.
+            rest = rest.removeprefix(next((end for end in self._chat.end_texts if rest.startswith(end)), ""))
+        return so_far + tuple(self._chat.encode_continuation(rest))
+
+    def episode(self, task: Task, stop_reason: str, **outcome: Any) -> tuple[Episode, list[Turn]]:
+        episode = Episode(
+            environment=task.environment,
+            task=task.id,
+            messages=self.messages,
+            stop_reason=stop_reason,
+            tokens=sum(len(turn.reply.tokens) for turn in self.turns),
+            turns=len(self.turns),
+            versions=tuple(turn.reply.version for turn in self.turns),
+            **outcome,
+        )
+        return episode, self.turns

@@ -1,0 +1,120 @@
+"""How each kind of environment plays a group of episodes."""
+
+import asyncio
+from collections.abc import Sequence
+
+from rljob.envs.scoring import Attempt, Scorer
+from rljob.envs.tasks import Task
+from rljob.envs.text.client import TextEnvironment
+from rljob.envs.tools import Toolbox
+from rljob.models import tool_calls
+from rljob.models.chat import Chat
+from rljob.rollout.conversation import Conversation, Policy
+from rljob.rollout.episodes import Episode, Turn
+from rljob.usercode.pool import Home, UserCodeError
+from rljob_api.base import Json, seconds
+from rljob_api.spec import Dataset, Environment, RLJobSpec, TextEnv
+
+Played = tuple[Episode, list[Turn]]
+NO_ROOM = "the first prompt is longer than model.maxLength"
+
+
+class DatasetPlayer:
+    def __init__(self, dataset: Dataset, spec: RLJobSpec, home: Home) -> None:
+        self._max_turns, self._named_parser = dataset.max_turns, spec.model.tool_parser
+        self.scorer = Scorer(dataset, home, seconds(spec.timeouts.call))
+        self.tools = Toolbox(dataset.tools, home, seconds(spec.timeouts.call))
+        self._parse: tool_calls.Parser = lambda _: []
+
+    async def open(self, chat: Chat) -> None:
+        await self.tools.open()
+        if self.tools.schemas:
+            self._parse = tool_calls.parser_for(chat, self._named_parser, self.tools.schemas)
+
+    async def play(self, task: Task, policies: Sequence[Policy], state: Json) -> list[Played]:
+        talks = [Conversation(policy, task.messages, self.tools.schemas) for policy in policies]
+        ends = await asyncio.gather(*map(self._talk, talks))
+        attempts = [end for end in ends if isinstance(end, Attempt)]
+        scores = iter(await self.scorer.score(task, attempts, state) if attempts else ())
+        played = []
+        for talk, end in zip(talks, ends, strict=True):
+            if isinstance(end, Attempt):
+                played.append(talk.episode(task, end.stop_reason, **vars(next(scores))))
+            else:
+                played.append(talk.episode(task, "fault", reward=None, error=end))
+        return played
+
+    async def _talk(self, talk: Conversation) -> Attempt | str:
+        """An attempt to score, or what went wrong."""
+        while True:
+            if (reply := await talk.reply()) is None:
+                reason = "context"
+            elif not (calls := self._parse(reply)) or talk.turns[-1].reply.stop_reason == "length":
+                reason = talk.turns[-1].reply.stop_reason
+            elif len(talk.turns) == self._max_turns:
+                reason = "maxTurns"
+            else:
+                try:
+                    talk.messages += await self.tools.run(calls)
+                except UserCodeError as error:
+                    return str(error)
+                continue
+            if not talk.turns:
+                return NO_ROOM
+            return Attempt(talk.messages, reason, [token for turn in talk.turns for token in turn.reply.tokens])
+
+    async def close(self) -> None:
+        self.scorer.close()
+        self.tools.close()
+
+
+class TextPlayer:
+    def __init__(self, text: TextEnv, spec: RLJobSpec, home: Home) -> None:
+        self._max_turns = text.max_turns
+        self.system = [{"role": "system", "content": text.system_prompt}] if text.system_prompt else []
+        self.environment = TextEnvironment(text, home, seconds(spec.timeouts.call))
+
+    async def open(self, chat: Chat) -> None:
+        """Its processes start as episodes need them."""
+
+    async def play(self, task: Task, policies: Sequence[Policy], state: Json) -> list[Played]:
+        return await asyncio.gather(*(self._episode(task, Conversation(policy, self.system)) for policy in policies))
+
+    async def _episode(self, task: Task, talk: Conversation) -> Played:
+        rewards: list[float] = []
+        reason, success = "maxTurns", None
+        try:
+            async with self.environment.instance() as instance:
+                talk.messages.append({"role": "user", "content": await instance.reset(**task.row)})
+                while len(rewards) < self._max_turns:
+                    if (reply := await talk.reply()) is None:
+                        reason = "context"
+                        break
+                    step = await instance.step(reply)
+                    talk.messages.append({"role": "user", "content": step.observation})
+                    rewards.append(step.reward)
+                    success = step.success
+                    if step.terminated or step.truncated:
+                        reason = "terminated" if step.terminated else "truncated"
+                        break
+        except UserCodeError as error:
+            return talk.episode(task, "fault", reward=None, error=str(error))
+        if not talk.turns:
+            return talk.episode(task, "context", reward=None, error=NO_ROOM)
+        # A reply that the context cut short was never acted on, and earns nothing.
+        rewards += [0.0] * (len(talk.turns) - len(rewards))
+        success = sum(rewards) >= 1 if success is None else success
+        return talk.episode(task, reason, reward=sum(rewards), turn_rewards=tuple(rewards), success=success)
+
+    async def close(self) -> None:
+        await self.environment.close()
+
+
+Player = DatasetPlayer | TextPlayer
+
+
+def player_for(environment: Environment, spec: RLJobSpec, home: Home) -> Player:
+    if environment.dataset:
+        return DatasetPlayer(environment.dataset, spec, home)
+    assert environment.text
+    return TextPlayer(environment.text, spec, home)

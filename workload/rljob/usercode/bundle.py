@@ -1,0 +1,71 @@
+"""A user's code, and the files that it reads, as the run found them. Workers get it through Ray."""
+
+import hashlib
+import io
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from rljob.usercode import requirements
+from rljob.usercode.pool import Home
+from rljob_api import archive, paths
+from rljob_api.errors import Refusal
+from rljob_api.spec import RLJobSpec
+
+MAX_ASSET_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class Bundle:
+    base: str
+    """Where relative paths start: on this machine, or within `assets` if there are any."""
+    code: bytes | None = None
+    digest: str | None = None
+    """Of the Python files and wheels alone: a folder of code often holds the manifest, notes and logs as well."""
+    assets: bytes | None = None
+    wanted: tuple[str, ...] = ()
+    pins: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, spec: RLJobSpec, folder: Path | None, base: Path, shared_disk: bool) -> Self:
+        bundle = cls(str(base), wanted=tuple(spec.code.requirements if spec.code else ()))
+        if folder:
+            files = {str(path.relative_to(folder)): path for path in archive.code_files(folder)}
+            archive.pack(files, data := io.BytesIO())
+            sources = [
+                (name, path.read_bytes()) for name, path in sorted(files.items()) if name.endswith((".py", ".whl"))
+            ]
+            bundle = replace(
+                bundle, code=data.getvalue(), digest=hashlib.sha256(repr(sources).encode()).hexdigest()[:16]
+            )
+        if not shared_disk:
+            named = list(paths.assets(spec, base))
+            if paths.size(named) > MAX_ASSET_BYTES:
+                raise Refusal(
+                    "FilesTooLarge",
+                    f"{named[0].field} names over {MAX_ASSET_BYTES // 2**20} MiB of files. "
+                    "Put them on a volume in spec.pod.volumes, and give their absolute paths.",
+                )
+            bundle = replace(bundle, base=paths.pack(named, base, data := io.BytesIO()), assets=data.getvalue())
+        return bundle
+
+    def resolve(self, scratch: Path) -> Self:
+        """Decides, once, which version of each package the requirements come to."""
+        if not self.wanted:
+            return self
+        return replace(self, pins=tuple(requirements.resolve(self.wanted, self._unpack(scratch))))
+
+    def install(self, scratch: Path) -> Home:
+        home = self._unpack(scratch)
+        if not self.pins:
+            return home
+        requirements.install(self.pins, self.wanted, home, scratch / "packages")
+        return replace(home, packages=scratch / "packages")
+
+    def _unpack(self, scratch: Path) -> Home:
+        base = Path(self.base)
+        if self.assets is not None:
+            base = paths.unpack(io.BytesIO(self.assets), self.base, scratch / "files")
+        if self.code is not None:
+            archive.unpack(io.BytesIO(self.code), scratch / "code")
+        return Home(scratch / "code" if self.code else None, None, base)
