@@ -1,6 +1,7 @@
 """The commands and their options. Each imports its libraries when it is called, so that the others start quickly."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from importlib import metadata, util
@@ -109,4 +110,6 @@ def _explained(file: Path) -> Iterator[None]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may know fewer characters than the data has.
     app()

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import urllib3
 import websocket
+import yaml
 from kubernetes import client, config, stream
 
 from rljob_api import GROUP, PLURAL, VERSION
@@ -24,8 +25,10 @@ class Cluster:
         file = str(kubeconfig) if kubeconfig else None
         try:
             config.load_kube_config(file, context)
-            contexts, current = config.list_kube_config_contexts(file)
-            default = next((each for each in contexts if each["name"] == context), current)["context"].get("namespace")
+            merged = config.kube_config.KubeConfigMerger(file or config.KUBE_CONFIG_DEFAULT_LOCATION).config
+            default = config.kube_config.KubeConfigLoader(merged, context).current_context["context"].get("namespace")
+        except (yaml.YAMLError, TypeError, KeyError, OSError) as error:
+            raise Refusal("NoCluster", f"The kubeconfig cannot be read: {error}") from None
         except config.ConfigException as error:
             if kubeconfig or context or not POD_NAMESPACE.exists():
                 raise Refusal("NoCluster", f"There is no cluster to submit to: {error}") from None

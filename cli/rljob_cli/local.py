@@ -35,7 +35,6 @@ def run(job: RLJob, file: Path, output: Path | None) -> None:
             if output:
                 folder.note_refusal(failure)
             raise
-        folder.check_writable()
         with _alone_in(path):
             launch = Launch(
                 name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base)
@@ -70,6 +69,8 @@ def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
             raise Refusal(
                 "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}."
             )
+    folder.check_writable()
+    folder.check_room(spec, plan.resolved.parameters, terminal.notice)
     terminal.say(f"{terminal.headline(spec, plan.resolved)}\nRun folder: {folder.path}")
     return plan.resolved
 
@@ -95,8 +96,18 @@ def _alone_in(path: Path) -> Iterator[None]:
 
 def _attempts(launch: Launch, spec: RLJobSpec, resolved: Resolved, folder: RunFolder, display: Display) -> Outcome:
     interrupts: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, _: interrupts.append(received))
+
+    def interrupted(number: int, _: object) -> None:
+        if number == signal.SIGHUP:  # The terminal is gone, and a shell may say so twice.
+            for descriptor in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        interrupts.append(number)
+
+    signal.signal(signal.SIGINT, interrupted)
+    signal.signal(signal.SIGTERM, interrupted)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, interrupted)
     for tries_left in range(spec.backoff_limit, -1, -1):
         with DriverProcess(launch, resolved, folder.last_attempt() + 1) as driver:
             outcome = _follow(driver, display, interrupts)

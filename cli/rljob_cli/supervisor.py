@@ -33,7 +33,7 @@ class DriverProcess:
         self._scratch = Path(
             tempfile.mkdtemp(prefix="rljob-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT else "/tmp")
         )
-        (self._scratch / "launch.json").write_text(launch.model_dump_json())
+        (self._scratch / "launch.json").write_bytes(launch.model_dump_json().encode())
         self._key, self._revision = secrets.token_hex(32), -1
         log = Path(launch.folder, "logs", f"attempt-{attempt}.log")
         log.parent.mkdir(exist_ok=True)

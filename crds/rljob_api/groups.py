@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from rljob_api.base import Json
 from rljob_api.spec import Resources, RLJobSpec, Workers
-
-GPU = "nvidia.com/gpu"
+from rljob_api.spec.pods import GPU
 
 
 def role_resource(role: str) -> str:

@@ -1,18 +1,29 @@
 """A whole RLJob, as it stands in a file."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rljob_api.base import Json, ObjectName, Record, Settings
+from rljob_api.base import Json, ObjectName, Settings
 from rljob_api.spec import RLJobSpec
 
+SET_BY_SERVER = ("creationTimestamp", "generateName", "generation", "managedFields", "resourceVersion", "uid")
 
-class Metadata(Record):
+
+class Metadata(Settings):
     name: ObjectName
     namespace: ObjectName | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
+    owner_references: list[Json] = Field(default_factory=list)
+    finalizers: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_the_servers_own(cls, data: Any) -> Any:
+        return (
+            {key: value for key, value in data.items() if key not in SET_BY_SERVER} if isinstance(data, dict) else data
+        )
 
 
 class RLJob(Settings):

@@ -138,6 +138,8 @@ class Attempt(Record):
     """Counts from 1, and again from 1 once the preflight has passed."""
     failures: int = 0
     """Earlier tries that count against backoffLimit."""
+    from_step: int = 0
+    """The newest checkpoint when this try began."""
     not_before: datetime | None = None
     """When this try may start, after a failed one."""
     previous: Ending | None = None

@@ -22,4 +22,4 @@ defaults:
   # As an RLJob's spec.storage, for jobs that name none. The claim must exist in each job's namespace.
   storage: {}
   # With neither, a job gets a claim of this size from the default StorageClass. It is deleted with the job.
-  claimSize: 20Gi
+  claimSize: 100Gi

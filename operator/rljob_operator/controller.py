@@ -177,9 +177,9 @@ def _note_refusal(memory: Memory, error: ApiError) -> None:
         memory.obstacle = Cause(
             "KubeRayMissing", "This cluster has no KubeRay. Install its operator, and the job goes on."
         )
+    elif error.status == 403 or "denied" in error.message:  # Admission policies may deny with any status.
+        memory.obstacle = Cause("Forbidden", error.message)
     elif error.status in (400, 422):
         memory.rejection = Cause("InvalidSpec", f"The job's pod settings make an invalid {error.kind}: {error.message}")
-    elif error.status == 403:
-        memory.obstacle = Cause("Forbidden", error.message)
     else:
-        raise error
+        memory.obstacle = Cause("ApiError", f"The API server cannot take the job's {error.kind}: {error.message}")

@@ -255,3 +255,10 @@ def test_a_template_must_show_tools_and_an_unknown_style_must_be_named(play):
         model=model | {"toolParser": "llama3_json"},
     )
     assert (tool_results(episode), episode.stop_reason) == (["3.0"], "stop")
+
+
+def test_on_error_scores_a_step_that_the_model_broke(play):
+    environment = counter()
+    environment["text"]["onError"] = -5
+    [episode] = play(environment, ["ab", "crash"])
+    assert (episode.stop_reason, episode.turn_rewards, episode.reward, len(play.rows)) == ("error", (2, -5), -3, 1)

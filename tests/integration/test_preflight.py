@@ -352,3 +352,29 @@ def test_a_run_does_not_go_on_with_changed_data_or_code(check):
     check.write("data.jsonl", sums(range(6)))
     with pytest.raises(Refusal, match="the data of environment sums and the code changed"):
         continuity.require_same_run(before, record()[0], spec, "run")
+
+
+@pytest.mark.parametrize(("answer", "phrase"), [("(7.5)", "is read as positive"), ("7,5", "may have a decimal comma")])
+def test_an_ambiguous_number_is_pointed_out_once(check, answer, phrase):
+    check.write("data.csv", f"prompt;answer\na;1\nb;{answer}\nc;{answer}\n")
+    check(jobs.environment(path="data.csv"))
+    [notice] = check.notices
+    assert notice.startswith(f"data.csv, row 2: the answer {answer} {phrase}")
+
+
+def test_held_out_rows_enter_no_training_under_another_template(check):
+    check.write("data.jsonl", sums(range(50)))
+    plan = check(
+        jobs.environment("a", path="data.jsonl"),
+        jobs.environment("b", path="data.jsonl", promptTemplate="Say {{ prompt }}"),
+    )
+    trained, held_out = (
+        {
+            tasks[index].id
+            for each in plan.supplies.values()
+            for tasks in [getattr(each, part)]
+            for index in range(len(tasks))
+        }
+        for part in ("train", "held_out")
+    )
+    assert (len(trained | held_out), trained & held_out) == (50, set())

@@ -57,6 +57,7 @@ BROKEN = [
     ({"environments": [environment(rewards=[{"name": "math", "batch": True}])]}, "function of your own"),
     ({"model": {"name": "m", "toolParser": "hermes"}}, "only to a data set with tools"),
     ({"evaluation": {"samples": 4, "sampling": {"temperature": 0}}}, "all samples of a task are alike"),
+    ({"trainer": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "with the field gpus"),
     ({"storage": {}}, "storage needs"),
     ({"checkpoint": {"every": "soon"}}, "every"),
     ({"checkpoint": {"every": 0}}, "every"),

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rljob_api.launch import Outcome, Result
-from rljob_api.status import Attempt, Progress, Resolved, RLJobStatus
+from rljob_api.status import Attempt, Checkpoints, Progress, Resolved, RLJobStatus, Saved
 from rljob_api.sync import Report
 from rljob_operator.reconcile.decide import decide
 from rljob_operator.reconcile.observed import Cause, Cluster, Contact, Exit, Observed, Pod
@@ -211,3 +211,31 @@ def test_only_a_digest_that_can_be_pulled_is_kept(image, image_id, pinned):
         "status": {"containerStatuses": [{"name": "main", "image": image, "imageID": image_id}]},
     }
     assert Pod.of(body).image_digest == (image_id if pinned else None)
+
+
+def test_a_pod_that_has_a_node_but_does_not_start():
+    creating = {"creating_since": NOW, "running_since": None}
+    assert (
+        look(RLJobStatus(), [pod("preflight", **creating)], now=NOW + timedelta(minutes=2)).status.reason
+        == "PodNotStarted"
+    )
+    pulling = look(PASSED, attempt_pods(driver=None, trainer=creating), [CLUSTER], now=NOW + timedelta(days=1))
+    assert (pulling.create, pulling.status.phase, pulling.status.reason) == (None, "Starting", "PodNotStarted")
+    stuck = look(PASSED, attempt_pods(driver=creating), [CLUSTER], now=NOW + timedelta(hours=1))
+    assert (stuck.status.phase, CLUSTER in stuck.delete) == ("Restarting", True)
+
+
+def test_an_eviction_that_the_pod_brought_on_itself_counts():
+    message = "The node was low on resource: memory. Container main was using 9Gi, request is 1Gi, has larger consumption of memory."
+    status = look(
+        RUNNING, attempt_pods(trainer={"disruption": "low", "exit": Exit(137, "Evicted", message)}), [CLUSTER]
+    ).status
+    assert (status.reason, status.attempt.failures) == ("OutgrewNode", 1)
+
+
+@pytest.mark.parametrize(("saved", "phase"), [(2, "Failed"), (3, "Restarting")])
+def test_saved_progress_earns_the_budget_back(saved, phase):
+    status = RUNNING.but(
+        attempt=RUNNING.attempt.but(failures=3, from_step=2), checkpoint=Checkpoints(latest=Saved(step=saved, uri=""))
+    )
+    assert look(status, attempt_pods(driver=LOST), [CLUSTER]).status.phase == phase

@@ -4,6 +4,7 @@ import pytest
 
 from rljob_api.errors import Refusal
 from rljob_cli import manifests
+from rljob_cli.cluster import Cluster
 from tests.support import jobs, needs, runs
 
 TEXT = """apiVersion: rljob.dev/v1alpha1
@@ -116,3 +117,20 @@ def test_a_refusal_is_exit_code_2_and_a_few_lines(tmp_path, command):
     assert done.stderr.splitlines()[0] == f"{tmp_path}/test.yaml is refused:"
     assert done.stderr.splitlines()[1].startswith("  spec.[red]sead: unknown field")
     assert len(done.stderr.splitlines()) == 2
+
+
+def test_metadata_may_come_from_a_cluster_but_not_hold_a_typo(load):
+    assert load(TEXT, "metadata.uid=1", "metadata.creationTimestamp=2026-01-01T00:00:00Z") == load()
+    with pytest.raises(Refusal, match="did you mean namespace"):
+        load(TEXT, "metadata.namepsace=team")
+
+
+def test_a_context_serves_without_a_current_one_and_a_broken_kubeconfig_is_refused(tmp_path):
+    (file := tmp_path / "config").write_text(
+        "{clusters: [{name: c, cluster: {server: 'http://127.0.0.1:1'}}], contexts: [{name: a, context: {cluster: c, namespace: team}}]}"
+    )
+    assert Cluster(file, "a", None).namespace == "team"
+    for text in ("{", "words"):
+        file.write_text(text)
+        with pytest.raises(Refusal):
+            Cluster(file, None, None)

@@ -196,3 +196,16 @@ def test_a_code_config_map_is_mounted_where_the_driver_looks():
     pod = all_pods(blueprint(code={"configMap": "mine"}))["driver"]
     assert {"name": "rljob-code", "mountPath": "/rljob/code"} in main(pod)["volumeMounts"]
     assert {"name": "rljob-code", "configMap": {"name": "mine", "optional": True}} in pod["spec"]["volumes"]
+
+
+def test_the_digest_of_another_image_is_not_used():
+    slim = {"pod": {"template": {"spec": {"containers": [{"name": "main", "image": "slim"}]}}}}
+    found = all_pods(blueprint(resolved=RESOLVED.but(image="slim@sha256:1"), driver=slim))
+    assert [main(found[role])["image"] for role in ("head", "trainer")] == ["slim@sha256:1", "ours"]
+
+
+@pytest.mark.parametrize(
+    "template", [{"spec": "words"}, {"spec": {"containers": []}}, {"spec": {"containers": [1]}}, {"metadata": 1}]
+)
+def test_a_template_of_the_wrong_shape_does_not_break_the_builder(template):
+    assert len(all_pods(blueprint(resolved=RESOLVED.but(image="ours@sha256:1"), pod={"template": template}))) == 6

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -168,3 +169,13 @@ def test_the_metric_decides_the_best_evaluation(tmp_path):
         0,
         1,
     ]
+
+
+def test_a_volume_that_cannot_hold_the_checkpoints_is_refused(tmp_path):
+    free, notices = shutil.disk_usage(tmp_path).free, []
+    RunFolder(tmp_path, "here").check_room(jobs.spec(), free // 100, notices.append)
+    assert notices == []
+    RunFolder(tmp_path, "here").check_room(jobs.spec(), free // 40, notices.append)
+    assert "checkpoint.keep" in notices[0]
+    with pytest.raises(Refusal, match="larger volume"):
+        RunFolder(tmp_path, "here").check_room(jobs.spec(), free // 20, notices.append)

@@ -8,7 +8,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from rljob.envs.datasets import splits, tables
@@ -46,7 +46,9 @@ TEXTS = {
     "tabs": delimited("\t"),
     "all quoted": delimited("|", quoting=csv.QUOTE_ALL),
     "old Mac": delimited(",", lineterminator="\r"),
-    "spreadsheet": "sep=;\r\nSums, part 1;;\r\n;;\r\n" + delimited(";").replace("\r\n", ";\r\n") + ";;\r\n",
+    "spreadsheet": "sep=;\r\nSums, part 1;;\r\n;;\r\n"
+    + delimited(";").replace("\r\n", ";\r\n")
+    + ";;\r\nTotal;993;\r\n",
 }
 
 
@@ -82,6 +84,8 @@ CELL = st.text(st.sampled_from('ab é,;|\t"\n{['), min_size=1).map(lambda text: 
 
 @given(st.lists(st.fixed_dictionaries({"prompt": CELL, "answer": CELL}), max_size=5), st.sampled_from(",;\t|"))
 def test_whatever_a_csv_writer_writes_is_read_back(rows, delimiter):
+    # Lines that each hold a tab could also be rows with stray quotes, and are refused.
+    assume(delimiter != "\t" or not any({"\t", "\n"} <= set(row["prompt"] + row["answer"]) for row in rows))
     assert read(delimited(delimiter, rows)) == rows
 
 
@@ -95,6 +99,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(rows, delimiter):
         ('["a", "b"]', "must be an object"),
         ("prompt,answer\na,1,000\n", "line 2: 3 cells under a header of 2"),
         ('prompt,answer\na,b\n"c,d\ne,f\n', "line 3: a cell's double quotes"),
+        ('prompt\tanswer\n"To be or not\t1\nq2\t2\nq3 5"\t3\n', "line 2: .* could be rows or one cell"),
         ("prompt,prompt\na,b\n", "two columns are named"),
         ("prompt,answer\nЖизнь,1\n".encode("cp1251"), "line 2: this is not UTF-8"),
         ("prompt,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: this is not UTF-8"),
@@ -103,7 +108,7 @@ def test_whatever_a_csv_writer_writes_is_read_back(rows, delimiter):
         (b"PK\x03\x04", "Excel"),
         ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_broken_file_is_refused_with_its_line(data, phrase):
     with pytest.raises(Refusal, match=phrase):
@@ -140,3 +145,16 @@ def test_splits_and_subsets_of_a_folder(names, subset, expected):
 def test_a_subset_is_never_guessed(subset):
     with pytest.raises(Refusal, match="one of: main, socratic"):
         splits.choose(HUB, subset, "folder", "path")
+
+
+@pytest.mark.parametrize(
+    ("data", "count"),
+    [
+        ("prompt\nFirst\nName a thing, question, or idea\nLast\n", 3),
+        ("word,kind\ncat,noun\nprompt,noun\ndog,noun\n", 3),
+        ('prompt\tanswer\n"To be or not\t1\nq2\t2\n', 2),
+        ("Exported by,me\nprompt,answer\na,1\n", 1),
+    ],
+)
+def test_no_row_is_lost_to_a_false_header_or_a_stray_quote(data, count):
+    assert len(read(data)) == count

@@ -139,3 +139,28 @@ def test_trls_signature_scores_a_group_in_one_call(score, source, conversational
 )
 def test_a_wrong_signature_is_explained(score, source, settings, phrase):
     assert all(phrase in each.error for each in score(source, ["a", "b"], together=True, **settings))
+
+
+def test_what_an_import_opened_is_not_shared_and_a_slow_import_is_no_part_of_a_call(score):
+    source = """
+        import time
+        time.sleep(0.7)
+        file = open(__file__, "rb", buffering=0)
+        def f(completion):
+            file.seek(int(completion))
+            time.sleep(0.1)
+            return file.tell()
+    """
+    offsets = [number % 7 for number in range(24)]
+    assert [each.reward for each in score(source, list(map(str, offsets)), together=True, timeout="600ms")] == offsets
+
+
+def test_an_async_hang_names_the_line_that_waits(score):
+    source = "import asyncio\nasync def wait():\n    await asyncio.sleep(999)\nasync def f():\n    await wait()"
+    assert score(source, timeout="1s")[0].error.endswith("stood at mine.py:3 in wait")
+
+
+def test_a_runaway_is_ended_before_it_takes_all_memory(score, monkeypatch):
+    monkeypatch.setattr("rljob.machine.memory_bytes", lambda: 400 * 2**20)
+    source = "import time\ndef f():\n    held = b'x' * 300_000_000\n    time.sleep(999)"
+    assert "running out of memory at mine.py" in score(source)[0].error

@@ -1,5 +1,6 @@
 """What the machine under a process can do."""
 
+import functools
 import math
 import os
 import socket
@@ -49,6 +50,14 @@ def use_interface_of(address: str) -> None:
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.family in (socket.AF_INET, socket.AF_INET6) and each.address == address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+@functools.cache
+def memory_bytes() -> int:
+    """The pod's limit, or else the machine's memory."""
+    limit = _read("/sys/fs/cgroup/memory.max") or _read("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    total: int = psutil.virtual_memory().total
+    return min(int(limit), total) if limit.isdigit() else total
 
 
 def _cpu_limit() -> int | None:

@@ -113,6 +113,8 @@ class TextEnv(Settings):
     """The most replies in an episode."""
     system_prompt: Text | None = None
     """A system message before the first observation."""
+    on_error: float | None = None
+    """The reward of a step that raises, hangs or crashes, which then ends the episode. Without it, that is a fault."""
     concurrency: int = Field(64, ge=1, le=512)
     """The most episodes that a rollout worker plays at a time. Each has a process and an instance to itself."""
 

@@ -6,6 +6,7 @@ from pydantic import Field, PlainValidator
 
 from rljob_api.base import Json, Matching, ObjectName, Rule, Settings, Text
 
+GPU = "nvidia.com/gpu"
 QUANTITY = Matching(
     r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$", 'a quantity such as 2, 500m or "8Gi"', 32
 )
@@ -31,6 +32,14 @@ class Resources(Settings):
     """What each pod reserves, as in a container."""
     limits: dict[str, Quantity] = Field(default_factory=dict)
     """The most that each pod may use, as in a container."""
+
+    rules = (
+        Rule(
+            "ask for GPUs with the field gpus, or they would be held and not used",
+            f"!(has(self.requests) && '{GPU}' in self.requests) && !(has(self.limits) && '{GPU}' in self.limits)",
+            lambda self: GPU not in self.requests | self.limits,
+        ),
+    )
 
 
 class Pod(Settings):

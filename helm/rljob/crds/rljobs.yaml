@@ -270,6 +270,10 @@ spec:
                           minLength: 1
                           type: string
                           description: A system message before the first observation.
+                        onError:
+                          type: number
+                          description: The reward of a step that raises, hangs or crashes, which then ends the episode. Without
+                            it, that is a fault.
                         concurrency:
                           description: The most episodes that a rollout worker plays at a time. Each has a process and an
                             instance to itself.
@@ -497,6 +501,10 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: CPU, memory and other resources of each pod.
+                    x-kubernetes-validations:
+                    - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
+                        in self.limits)'
+                      message: ask for GPUs with the field gpus, or they would be held and not used
                   pod:
                     properties:
                       image:
@@ -605,6 +613,10 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: CPU, memory and other resources of each pod.
+                    x-kubernetes-validations:
+                    - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
+                        in self.limits)'
+                      message: ask for GPUs with the field gpus, or they would be held and not used
                   pod:
                     properties:
                       image:
@@ -726,6 +738,10 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: CPU, memory and other resources of each pod.
+                    x-kubernetes-validations:
+                    - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
+                        in self.limits)'
+                      message: ask for GPUs with the field gpus, or they would be held and not used
                   pod:
                     properties:
                       image:
@@ -818,6 +834,10 @@ spec:
                           x-kubernetes-int-or-string: true
                     type: object
                     description: CPU, memory and other resources of each pod.
+                    x-kubernetes-validations:
+                    - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
+                        in self.limits)'
+                      message: ask for GPUs with the field gpus, or they would be held and not used
                   pod:
                     properties:
                       image:
@@ -1221,6 +1241,9 @@ spec:
                     type: integer
                   failures:
                     description: Earlier tries that count against backoffLimit.
+                    type: integer
+                  fromStep:
+                    description: The newest checkpoint when this try began.
                     type: integer
                   notBefore:
                     format: date-time

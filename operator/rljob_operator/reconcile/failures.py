@@ -27,18 +27,30 @@ def blame(own: Pod | None, ray_pods: Sequence[Pod] = ()) -> Loss | None:
         return Loss(outcome.reason, outcome.message, final=True)
     ended = [pod for pod in (own, *ray_pods) if pod and (pod.exit or pod.deleted)]
     for pod in ended:
+        # The kubelet says so of a pod that it evicts for using more than it asked for. That would happen again.
+        said = (pod.disruption or "") + (pod.exit.message if pod.exit else "")
+        if pod.disruption is not None and "has larger consumption" in said:
+            return Loss(
+                "OutgrewNode",
+                f"The pod {pod.name} was evicted. Raise spec.{_settings_of(pod)}.resources. {pod.disruption}",
+            )
         if pod.disruption is not None:
             return Loss(
                 "Disrupted", f"The cluster took the {pod.role} pod {pod.name} away. {pod.disruption}", free=True
             )
     for pod in ended:
         if pod.exit and pod.exit.reason == "OOMKilled":
-            field = "driver" if pod.role in ("preflight", "head") else pod.role
-            return Loss("OutOfMemory", f"The pod {pod.name} ran out of memory. Raise spec.{field}.resources.")
+            return Loss(
+                "OutOfMemory", f"The pod {pod.name} ran out of memory. Raise spec.{_settings_of(pod)}.resources."
+            )
     for pod in ended:
         if not (outcome and pod is own):
             return _pod_lost(pod)
     return Loss(outcome.reason, outcome.message) if outcome else None
+
+
+def _settings_of(pod: Pod) -> str:
+    return "driver" if pod.role in ("preflight", "head") else pod.role
 
 
 def _pod_lost(pod: Pod) -> Loss:
@@ -55,14 +67,20 @@ def _pod_lost(pod: Pod) -> Loss:
 
 
 def after_loss(status: RLJobStatus, attempt: Attempt, loss: Loss, backoff_limit: int, now: datetime) -> RLJobStatus:
-    failures = attempt.failures + (not loss.free)
+    saved_step = status.checkpoint.latest.step if status.checkpoint else 0
+    # A node that vanishes looks like any crash, and a long run meets many. So saved progress earns the budget back.
+    failures = (0 if saved_step > attempt.from_step else attempt.failures) + (not loss.free)
     if loss.final or failures > backoff_limit:
         tries = "" if loss.final or failures == 1 else f" ({failures} tries failed, which is past spec.backoffLimit.)"
         return status.in_phase(Phase.FAILED, loss.reason, loss.message + tries, now)
     delay = FIRST_DELAY if loss.free else min(FIRST_DELAY * 2**failures, LONGEST_DELAY)
     previous = Ending(reason=plain(loss.reason, 63), message=plain(loss.message))
     following = Attempt(
-        number=attempt.number + 1, failures=failures, not_before=now + timedelta(seconds=delay), previous=previous
+        number=attempt.number + 1,
+        failures=failures,
+        from_step=saved_step,
+        not_before=now + timedelta(seconds=delay),
+        previous=previous,
     )
     if status.resolved is None:
         return status.but(attempt=following).in_phase(Phase.PREFLIGHT, loss.reason, loss.message, now)

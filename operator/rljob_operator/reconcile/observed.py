@@ -36,6 +36,8 @@ class Pod:
     owner: str | None = None
     deleted: bool = False
     scheduled: bool = True
+    creating_since: datetime | None = None
+    """When it got a node, if none of its containers has started there yet."""
     address: str | None = None
     running_since: datetime | None = None
     trouble: Cause | None = None
@@ -70,6 +72,7 @@ class Pod:
             owner=_owner(metadata),
             deleted=gone or "deletionTimestamp" in metadata,
             scheduled=bool(pod["spec"].get("nodeName")),
+            creating_since=_creating_since(status, conditions),
             address=status.get("podIP"),
             running_since=datetime.fromisoformat(started) if started else None,
             trouble=_trouble(role, pod, conditions),
@@ -141,6 +144,14 @@ def _owner(metadata: Json) -> str | None:
     return next((each["uid"] for each in metadata.get("ownerReferences", []) if each.get("controller")), None)
 
 
+def _creating_since(status: Json, conditions: dict[str, Json]) -> datetime | None:
+    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    scheduled = conditions.get("PodScheduled", {})
+    if scheduled.get("status") != "True" or any(each.get("imageID") for each in containers):
+        return None
+    return datetime.fromisoformat(scheduled["lastTransitionTime"])
+
+
 def _trouble(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
     scheduled, status = conditions.get("PodScheduled", {}), pod.get("status", {})
     if scheduled.get("status") == "False":
@@ -167,7 +178,8 @@ def _exit(status: Json, main: Json) -> Exit | None:
     inits = [each.get("state", {}).get("terminated") for each in status.get("initContainerStatuses", [])]
     failed_init = next((each for each in inits if each and each["exitCode"] and status.get("phase") == "Failed"), None)
     if ended := main.get("state", {}).get("terminated") or failed_init:
-        return Exit(ended["exitCode"], ended.get("reason", ""), ended.get("message", ""))
+        evicted = status.get("message") if status.get("reason") == "Evicted" else None
+        return Exit(ended["exitCode"], ended.get("reason", ""), evicted or ended.get("message", ""))
     if status.get("phase") in ("Failed", "Succeeded"):
         return Exit(None, status.get("reason", ""), status.get("message", ""))
     return None

@@ -14,6 +14,7 @@ from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Cluster, Observe
 
 UNREACHABLE_AFTER_SECONDS = 90
 NO_PODS_AFTER_SECONDS = 60
+SLOW_POD_AFTER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,21 @@ class Look:
     def own_pod(self, role: str) -> Pod | None:
         pods = (pod for pod in self.seen.pods if (pod.role, pod.attempt) == (role, self.attempt.number))
         return next((pod for pod in pods if self.attempt.pod_uid in (None, pod.uid)), None)
+
+    def trouble(self, *pods: Pod | None) -> Cause | None:
+        """Why one of these has not started. A volume that cannot be mounted shows only in the pod's Events."""
+        present = [pod for pod in pods if pod]
+        known = next((pod.trouble for pod in present if pod.trouble), None)
+        slow = next((pod for pod in present if self.since(pod.creating_since) > SLOW_POD_AFTER_SECONDS), None)
+        if known or not slow:
+            return known
+        why = "its image is still downloading, or a Secret, ConfigMap or claim cannot be mounted"
+        return Cause(
+            "PodNotStarted", f"The {slow.role} pod has not started: {why}. See: kubectl describe pod {slow.name}"
+        )
+
+    def since(self, moment: datetime | None) -> float:
+        return (self.now - moment).total_seconds() if moment else 0
 
     def waiting(self, phase: Phase, cause: Cause | None) -> RLJobStatus:
         return self.status.in_phase(phase, cause.reason if cause else None, cause.message if cause else None, self.now)
@@ -52,11 +68,11 @@ def preflight(look: Look) -> Decision:
     if loss := blame(pod):
         return look.lost(loss)
     # One spell to wait for an upload, and one for the checks.
-    if pod.running_since and (look.now - pod.running_since).total_seconds() > 2 * seconds(look.spec.timeouts.startup):
+    if look.since(pod.running_since) > 2 * seconds(look.spec.timeouts.startup):
         return look.lost(
             Loss("Stalled", "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup.")
         )
-    return Decision(look.waiting(Phase.PREFLIGHT, pod.trouble))
+    return Decision(look.waiting(Phase.PREFLIGHT, look.trouble(pod)))
 
 
 def training(look: Look) -> Decision:
@@ -73,7 +89,7 @@ def training(look: Look) -> Decision:
     if cluster is None:
         return Decision(_starting(look, look.seen.obstacle or Cause("CreatingCluster", "")), create="cluster")
     look = look.noting(cluster_uid=cluster.uid)
-    trouble = next((pod.trouble for pod in [*ray_pods, driver] if pod and pod.trouble), None)
+    trouble = look.trouble(*ray_pods, driver)
     trouble = trouble or (Cause("PodsRefused", cluster.failure) if cluster.failure else None)
     if driver is None:
         return _before_driver(look, cluster, ray_pods, trouble)
@@ -95,13 +111,13 @@ def _ending(look: Look, driver: Pod | None, cluster: Cluster | None, ray_pods: l
 
 
 def _before_driver(look: Look, cluster: Cluster, ray_pods: list[Pod], trouble: Cause | None) -> Decision:
-    """The driver starts once every pod has a node, so time spent waiting for GPUs counts against no deadline."""
+    """The driver starts once every pod has a node and its image, so waiting for those counts against no deadline."""
     wanted = 1 + sum(group.settings.replicas for group in worker_groups(look.spec))
     head = next((pod for pod in ray_pods if pod.role == "head" and pod.running_since and pod.address), None)
-    if head and not trouble and sum(pod.scheduled for pod in ray_pods) >= wanted:
+    if head and not trouble and sum(pod.scheduled and not pod.creating_since for pod in ray_pods) >= wanted:
         cause = look.seen.obstacle or Cause("StartingDriver", "")
         return Decision(_starting(look.noting(head_uid=head.uid), cause), create="driver", head=head)
-    if not ray_pods and cluster.created and (look.now - cluster.created).total_seconds() > NO_PODS_AFTER_SECONDS:
+    if not ray_pods and look.since(cluster.created) > NO_PODS_AFTER_SECONDS:
         ignored = (
             f"KubeRay has made no pod for the RayCluster {cluster.name}. Is it running, and watching this namespace?"
         )
@@ -117,6 +133,8 @@ def _with_driver(look: Look, driver: Pod, trouble: Cause | None) -> Decision:
         "DriverUnreachable",
         f"The operator cannot reach {driver.name} on its sync port. Check that no NetworkPolicy bars it.",
     )
+    if trouble and look.since(driver.creating_since) > seconds(look.spec.timeouts.startup):
+        return look.lost(Loss(trouble.reason, trouble.message))
     if silent > max(seconds(limit), UNREACHABLE_AFTER_SECONDS):
         return look.lost(Loss(unreachable.reason, unreachable.message))
     if silent > UNREACHABLE_AFTER_SECONDS:

@@ -19,7 +19,7 @@ class Defaults(Settings):
 
     pod: Pod = Field(default_factory=Pod)
     storage: Storage | None = None
-    claim_size: str = "20Gi"
+    claim_size: str = "100Gi"
 
 
 def names_storage(job: Json, defaults: Defaults) -> bool:

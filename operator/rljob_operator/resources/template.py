@@ -64,20 +64,28 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
             ],
         },
     }
-    users = merge(plan.spec.pod.as_written(), settings.pod.as_written())
-    last = users.pop("template", {})
-    own = {field: users.pop(field) for field in CONTAINER_FIELDS if field in users}
-    if (
-        plan.resolved
-        and plan.resolved.image
-        and own.get("image") == (plan.spec.driver.pod.image or plan.spec.pod.image)
-    ):
-        own["image"] = plan.resolved.image
-    pod = merge(pod, {"spec": {**users, "containers": [{"name": names.CONTAINER, **own}]}})
     # A container that came back in the same pod would hide that its Ray state is gone.
-    fixed = {"metadata": {"labels": plan.job.labels(role, plan.attempt)}, "spec": {"restartPolicy": "Never"}}
-    merged: Json = without_nulls(merge(merge(pod, last), fixed))
+    fixed: Json = {"metadata": {"labels": plan.job.labels(role, plan.attempt)}, "spec": {"restartPolicy": "Never"}}
+    if plan.resolved and plan.resolved.image and _image(plan.spec, settings) == _image(plan.spec, plan.spec.driver):
+        fixed["spec"]["containers"] = [{"name": names.CONTAINER, "image": plan.resolved.image}]
+    merged: Json = without_nulls(merge(merge(pod, _users(plan.spec, settings)), fixed))
     return merged
+
+
+def _users(spec: RLJobSpec, settings: Driver) -> Json:
+    """The user's settings for one role, as a piece of a pod."""
+    given = merge(spec.pod.as_written(), settings.pod.as_written())
+    last = given.pop("template", {})
+    own = {field: given.pop(field) for field in CONTAINER_FIELDS if field in given}
+    piece: Json = merge({"spec": {**given, "containers": [{"name": names.CONTAINER, **own}]}}, last)
+    return piece
+
+
+def _image(spec: RLJobSpec, settings: Driver) -> object:
+    match _users(spec, settings):
+        case {"spec": {"containers": [{"image": image}, *_]}}:
+            return image
+    return None
 
 
 def variables(values: dict[str, str]) -> list[Json]:

@@ -35,11 +35,13 @@ def main(command: str) -> NoReturn:
 
 
 def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
-    RunFolder(Path(launch.folder), launch.uri).check_writable()
+    folder = RunFolder(Path(launch.folder), launch.uri)
+    folder.check_writable()
     from rljob.driver import preflight
 
     workspace = Workspace.of(launch, scratch / "files", seconds(spec.timeouts.startup))
     plan, samples = preflight.check(spec, workspace, log.warning)
+    folder.check_room(spec, plan.resolved.parameters, log.warning)
     for name, sample in samples.items():
         log.info("The first task of %s, as the model sees it:\n%s", name, sample.rendered)
     return Outcome(result=Result.DONE, reason="PreflightPassed", resolved=plan.resolved)

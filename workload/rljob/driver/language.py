@@ -56,7 +56,10 @@ class LanguageJob:
         place = wait([self._ranks[0].open_meeting_point.remote()])[0]
         config = RolloutConfig(spec, self._plan.model, self._plan.resolved.max_length, self._plan.bundle)
         starting = [worker.start.remote(config, self._engines) for worker in self._workers]
-        wait([*starting, *self._start_ranks(rank_machines, place), *self._start_engines(engine_machines)])
+        starting += self._start_engines(engine_machines)
+        if spec.shares_gpus:
+            wait(starting)  # vLLM counts all memory that a GPU loses while it starts as its own.
+        wait([*starting, *self._start_ranks(rank_machines, place)])
 
         self._phases.start("ConnectingEngines")
         width = spec.inference.tensor_parallel

@@ -96,6 +96,6 @@ class Supply:
     """The lengths of the first prompts."""
     too_long: int = 0
     prompts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
-    """A hash of the prompt of each of `everything`."""
+    """Hashes of each of `everything`."""
     barred: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Hashes of the prompts that must not be trained on."""
+    """Hashes of the tasks that must not be trained on."""

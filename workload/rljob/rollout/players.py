@@ -70,7 +70,7 @@ class DatasetPlayer:
 
 class TextPlayer:
     def __init__(self, text: TextEnv, spec: RLJobSpec, home: Home) -> None:
-        self._max_turns = text.max_turns
+        self._max_turns, self._on_error = text.max_turns, text.on_error
         self.system = [{"role": "system", "content": text.system_prompt}] if text.system_prompt else []
         self.environment = TextEnvironment(text, home, seconds(spec.timeouts.call))
 
@@ -98,7 +98,10 @@ class TextPlayer:
                         reason = "terminated" if step.terminated else "truncated"
                         break
         except UserCodeError as error:
-            return talk.episode(task, "fault", reward=None, error=str(error))
+            if self._on_error is None or not talk.turns:
+                return talk.episode(task, "fault", reward=None, error=str(error))
+            reason, success = "error", False
+            rewards.append(self._on_error)
         if not talk.turns:
             return talk.episode(task, "context", reward=None, error=NO_ROOM)
         # A reply that the context cut short was never acted on, and earns nothing.

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,7 +109,7 @@ class CheckpointStore:
         return Checkpoints(latest=saved(found[-1]), best=saved(best) if best else None) if found else None
 
     def _paths(self) -> list[Path]:
-        return sorted(self._root.glob("step-*"))
+        return sorted(self._root.glob("step-*")) if os.path.isdir(self._root) else []
 
 
 def _open(path: Path) -> Checkpoint | None:

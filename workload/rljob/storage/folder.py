@@ -4,15 +4,19 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rljob.storage import files
 from rljob_api.base import Json, Record
 from rljob_api.errors import Failure, Refusal
+from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Resolved, RLJobStatus, now
 
 FORMAT_VERSION = 1
+# For each parameter: its fp32 weight and two moments, and at least a bf16 weight.
+CHECKPOINT_BYTES, EXPORT_BYTES = 12, 2
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 OWN_NAMES = ("status.json", METRICS, EVALUATIONS, "episodes", "checkpoints", "export")
 
@@ -50,17 +54,31 @@ class RunFolder:
                 "Check the permissions and the free space there.",
             ) from None
 
+    def check_room(self, spec: RLJobSpec, parameters: int, notice: Callable[[str], None]) -> None:
+        """A checkpoint is written before an older one goes. Some network file systems report no size at all."""
+        total, _, free = shutil.disk_usage(self.path)
+        free += sum(file.stat().st_size for file in self.path.glob("checkpoints/*/*"))
+        least, most = (
+            parameters * (CHECKPOINT_BYTES * min(count, spec.steps) + EXPORT_BYTES)
+            for count in (2, spec.checkpoint.keep + 2)
+        )
+        has = f"{self.uri} has {free / 2**30:.1f} GiB of room, and the run may take {most / 2**30:.1f} GiB."
+        if total and free < least:
+            raise Refusal("StorageTooSmall", f"{has} Give the run a larger volume.")
+        if total and free < most:
+            notice(f"{has} Lower spec.checkpoint.keep, or give the run a larger volume.")
+
     def record(self) -> RunRecord | None:
         path = self.path / "run.json"
-        if not path.exists():
-            if taken := [name for name in OWN_NAMES if (self.path / name).exists() and not self._is_refusal(name)]:
+        if not os.path.exists(path):
+            if taken := [name for name in OWN_NAMES if os.path.exists(self.path / name) and not self._is_refusal(name)]:
                 raise Refusal("NotARunFolder", f"{self.uri} is not a run's folder, but has {taken[0]}. Choose another.")
             return None
         try:
             require_known_format(path, document := json.loads(path.read_bytes()))
             return RunRecord.model_validate(document)
-        except (ValueError, AttributeError):
-            raise Refusal("NotARunFolder", f"{path} is not a run's record. Choose another folder.") from None
+        except (ValueError, AttributeError, OSError):
+            raise Refusal("NotARunFolder", f"{path} cannot be read as a run's record. Choose another folder.") from None
 
     def note_refusal(self, failure: Failure) -> None:
         """Leaves a status that says why a run never began, unless the folder holds something else."""

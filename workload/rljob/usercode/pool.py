@@ -17,11 +17,14 @@ from typing import Any
 
 import psutil
 
+from rljob import machine
 from rljob.usercode import wire
 from rljob.usercode.tracebacks import frames_in_dump, users_line
 from rljob_api.base import Json
 
 MAX_GROWTH_BYTES = 512 * 2**20
+MAX_MEMORY_SHARE = 0.5
+GUARD_SECONDS = 0.2
 FORK_SECONDS = 60
 MAIN = "from rljob.usercode.process import main; main()"
 
@@ -45,6 +48,7 @@ class Process:
         return await self.exchange(wire.pack([method, arguments]), timeout)
 
     async def exchange(self, request: bytes, timeout: float) -> Any:
+        guard = asyncio.create_task(self._guard_memory())
         try:
             async with asyncio.timeout(timeout):
                 if request:
@@ -58,6 +62,8 @@ class Process:
         except asyncio.CancelledError:
             self.kill()
             raise
+        finally:
+            guard.cancel()
         if "error" in answer:
             raise UserCodeError(answer["error"], answer["kind"])
         return answer["value"]
@@ -71,12 +77,25 @@ class Process:
         return False
 
     def has_leaked(self) -> bool:
-        try:
-            size: int = psutil.Process(self.pid).memory_info().rss
-        except psutil.NoSuchProcess:
-            return True
+        """The first call may fairly load something large."""
+        size = self._size()
         self._first_size = self._first_size or size
         return size > self._first_size + MAX_GROWTH_BYTES
+
+    def _size(self) -> int:
+        try:
+            return int(psutil.Process(self.pid).memory_info().rss) if self.pid else 0
+        except psutil.NoSuchProcess:
+            return 0
+
+    async def _guard_memory(self) -> None:
+        """Ends a runaway before the kernel ends the whole pod for it."""
+        while True:
+            await asyncio.sleep(GUARD_SECONDS)
+            if self._size() > machine.memory_bytes() * MAX_MEMORY_SHARE:
+                self._signal(signal.SIGUSR1)
+                await asyncio.sleep(0.05)
+                self._signal(signal.SIGKILL)
 
     def kill(self) -> None:
         """Ends the process, and whatever it started."""
@@ -177,23 +196,42 @@ class Pool:
         self._dumps.cleanup()
 
     async def _take(self, asked: float) -> Process:
-        while self._idle:
-            if (process := self._idle.pop()).is_running():
-                return process
-            process.kill()
+        if process := self._take_idle():
+            return process
         async with self._starting:
             # Those who waited for an import share its failure, or each would wait for it to hang again.
             if self._failed and self._failed[0] > asked:
                 raise self._failed[1]
-            if (self._parent is None or self._parent[0].poll() is not None) and not await self._start(preload=True):
-                await self._start(preload=False)
-            assert self._parent
-            ours, theirs = socket.socketpair()
-            process = Process(ours, Path(self._dumps.name), self._folder)
-            with theirs:
-                socket.send_fds(self._parent[1].connection, [b"f"], [theirs.fileno()])
-            process.pid = await process.exchange(b"", FORK_SECONDS)
-            return process
+            try:
+                return self._take_idle() or await self._fork()
+            except UserCodeError as error:
+                if error.kind not in ("Misuse", "NoSuchModule"):
+                    error = UserCodeError(f"cannot be loaded: its import {error}", error.kind)
+                self._failed = (time.monotonic(), error)
+                raise error from None
+
+    def _take_idle(self) -> Process | None:
+        while self._idle:
+            if (process := self._idle.pop()).is_running():
+                return process
+            process.kill()
+        return None
+
+    async def _fork(self) -> Process:
+        if (self._parent is None or self._parent[0].poll() is not None) and not await self._start(preload=True):
+            await self._start(preload=False)
+        assert self._parent
+        ours, theirs = socket.socketpair()
+        process = Process(ours, Path(self._dumps.name), self._folder)
+        with theirs:
+            socket.send_fds(self._parent[1].connection, [b"f"], [theirs.fileno()])
+        process.pid = await process.exchange(b"", FORK_SECONDS)
+        try:
+            await process.call("load", self._import_timeout)
+        except UserCodeError:
+            process.kill()
+            raise
+        return process
 
     async def _start(self, preload: bool) -> bool:
         self._end_parent()
@@ -212,14 +250,9 @@ class Pool:
         try:
             message = wire.pack(self._start_message | {"preload": preload})
             return bool(await self._parent[1].exchange(message, self._import_timeout))
-        except BaseException as error:
+        except BaseException:
             self._end_parent()
-            if not isinstance(error, UserCodeError):
-                raise
-            if error.kind not in ("Misuse", "NoSuchModule"):
-                error = UserCodeError(f"cannot be loaded: its import {error}", error.kind)
-            self._failed = (time.monotonic(), error)
-            raise error from None
+            raise
 
     def _end_parent(self) -> None:
         while self._idle:

@@ -7,12 +7,14 @@ import asyncio
 import contextlib
 import ctypes
 import faulthandler
+import fcntl
 import importlib
 import inspect
 import os
 import signal
 import site
 import socket
+import stat
 import sys
 import threading
 import traceback
@@ -26,6 +28,7 @@ from rljob.usercode.tracebacks import users_line
 PR_SET_PDEATHSIG = 1
 # One loop serves every call, since a client made in one call may be used in the next.
 _RUNNER = asyncio.Runner()
+_awaited: list[Any] = []
 
 
 class Subject:
@@ -39,8 +42,7 @@ class Subject:
         self._adapter = self._adapter or find(self._adapter_name)(find(self._name), **self._settings)
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
-        self.load()
-        return getattr(self._adapter, method)(**arguments)
+        return self.load() if method == "load" else getattr(self._adapter, method)(**arguments)
 
     def answer(self, action: Callable[..., Any], *arguments: Any) -> bytes:
         try:
@@ -79,7 +81,10 @@ def find(name: str) -> Any:
 
 def finish(result: Any) -> Any:
     """The value of a call that may be async. Plain code runs outside any loop, so it may start one."""
-    return _RUNNER.run(result) if inspect.iscoroutine(result) else result
+    if not inspect.iscoroutine(result):
+        return result
+    _awaited[:] = [result]
+    return _RUNNER.run(result)
 
 
 def main() -> None:
@@ -112,10 +117,31 @@ def main() -> None:
 
 
 def _preload(subject: Subject, wanted: bool) -> bool:
-    """Whether this process can be forked. Threads that an import started would be missing in the copies."""
+    """Whether this process can be forked. Copies would lack its threads, and share its files and connections."""
+    before = _stateful_descriptors()
     if wanted:
         subject.load()
-    return threading.active_count() == 1
+    return threading.active_count() == 1 and _stateful_descriptors() <= before
+
+
+def _stateful_descriptors() -> set[int]:
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # That of the listing itself is closed by now.
+            is_log = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
+            if not is_log and not stat.S_ISCHR(os.fstat(descriptor).st_mode):
+                found.add(descriptor)
+    return found
+
+
+def _dump_awaits(dump: int) -> None:
+    """A coroutine that waits is on no thread's stack."""
+    lines: list[str] = []
+    awaited = _awaited[-1] if _awaited else None
+    while frame := getattr(awaited, "cr_frame", None):
+        lines.insert(0, f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}\n')
+        awaited = getattr(awaited, "cr_await", None)
+    os.write(dump, "".join(lines).encode(errors="replace"))
 
 
 def _prepare(dumps: Path) -> None:
@@ -123,7 +149,9 @@ def _prepare(dumps: Path) -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     dump = os.open(dumps / str(os.getpid()), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     faulthandler.enable(dump, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, dump, all_threads=False)
+    faulthandler.unregister(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, lambda *_: _dump_awaits(dump))
+    faulthandler.register(signal.SIGUSR1, dump, all_threads=False, chain=True)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()  # Or every fork would draw the same numbers.
 

@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import IO
 
 from rljob.envs.datasets.columns import fold
@@ -13,11 +13,13 @@ DELIMITERS = ",\t;|"
 HEADER_WITHIN_LINES = 50
 
 
-def read(text: IO[str], name: str, expected: Collection[str]) -> Iterator[Json]:
+def read(text: IO[str], name: str, expected: Collection[str], notice: Callable[[str], None]) -> Iterator[Json]:
     """`expected` holds column names by which the header can be known."""
     csv.field_size_limit(2**28)
     start = list(itertools.islice(text, HEADER_WITHIN_LINES))
     skipped, delimiter = _find_header(start, {fold(column) for column in expected})
+    if any(line.strip(DELIMITERS + " \n") for line in start[:skipped]):
+        notice(f"{name}: line {skipped + 1} is taken for the header, and what stands above it for a title.")
     lines = itertools.chain(start[skipped:], text)
     records = _tab_records(lines) if delimiter == "\t" else _records(lines, delimiter)
     header: list[str] = []
@@ -37,7 +39,7 @@ def read(text: IO[str], name: str, expected: Collection[str]) -> Iterator[Json]:
                 yield {column: cell for column, cell in itertools.zip_longest(header, cells, fillvalue="") if column}
             line += length
     except csv.Error as error:
-        raise Refusal("InvalidData", f"{name}, line {line}: a cell's double quotes do not match ({error}).") from None
+        raise Refusal("InvalidData", f"{name}, line {line}: a cell's double quotes are unclear ({error}).") from None
 
 
 def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[list[str], int]]:
@@ -49,14 +51,20 @@ def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[list[str], 
 
 def _tab_records(lines: Iterator[str]) -> Iterator[tuple[list[str], int]]:
     """Spreadsheets quote tab-separated cells, but most programs do not, and their cells may begin with a quote."""
+    tabs = 0
     for line in lines:
-        taken: list[str] = []
+        tabs = tabs or line.count("\t")
+        more: list[str] = []
         try:
-            yield next(_records(itertools.chain([line], _only_within_quotes(lines, taken)), "\t"))
+            quoted = next(_records(itertools.chain([line], _only_within_quotes(lines, more)), "\t"))
         except csv.Error:
-            if taken:
-                raise
-            yield line.split("\t"), 1
+            quoted = None
+        each_is_a_row = tabs > 0 and all(each.count("\t") == tabs for each in (line, *more) if each.strip())
+        if more and bool(quoted) == each_is_a_row:
+            raise csv.Error(
+                "the lines up to the next quote could be rows or one cell" if quoted else "one is never closed"
+            )
+        yield from [quoted] if quoted else ((each.split("\t"), 1) for each in (line, *more))
 
 
 def _only_within_quotes(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
@@ -66,16 +74,28 @@ def _only_within_quotes(lines: Iterator[str], taken: list[str]) -> Iterator[str]
 
 
 def _find_header(lines: list[str], expected: set[str]) -> tuple[int, str]:
-    def rank(candidate: tuple[int, str]) -> tuple[bool, bool, int, int]:
-        number, delimiter = candidate
-        cells = [fold(cell) for cell in next(csv.reader([lines[number]], delimiter=delimiter), []) if cell.strip()]
-        known = len(expected.intersection(cells))
-        return known > 0, len(cells) > 1, -number, len(cells)
+    """The first line with two known names; or with one, and wider than all above it; or else with several cells."""
+    candidates = []
+    for number, line in enumerate(lines):
+        splits = {
+            delimiter: [fold(cell) for cell in _cells(line, delimiter) if cell.strip()] for delimiter in DELIMITERS
+        }
+        known, width, _, delimiter = max(
+            (len(expected.intersection(cells)), len(cells), line.count(delimiter), delimiter)
+            for delimiter, cells in splits.items()
+        )
+        if width:
+            # With a single column, a comma in a cell is only a comma.
+            candidates.append((number, delimiter if delimiter in line else "\t", known, width))
+    widest = list(itertools.accumulate((width for *_, width in candidates), max, initial=0))
+    found = [each for each in candidates if each[2] > 1]
+    found += [each for each, above in zip(candidates, widest, strict=False) if each[2] and each[3] > above]
+    found += [each for each in candidates if each[3] > 1] + candidates
+    return found[0][:2] if found else (0, ",")
 
-    candidates = itertools.product((number for number, line in enumerate(lines) if line.strip()), DELIMITERS)
-    number, delimiter = max(candidates, key=rank, default=(0, ","))
-    # With a single column, a comma in a cell is only a comma.
-    return number, delimiter if lines and delimiter in lines[number] else "\t"
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter), [])
 
 
 def _check_header(cells: list[str], name: str, line: int) -> list[str]:

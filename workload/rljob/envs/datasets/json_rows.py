@@ -70,10 +70,14 @@ class _Values:
                     continue
                 line = self._line + self._buffer[self._position : error.pos].rstrip().count("\n")
                 row = "" if line == self._line else f", in the row that starts at line {self._line}"
+                near = self._buffer[max(error.pos - 20, self._position) : error.pos + 20].strip().partition("\n")[0]
                 cause = error.msg.removesuffix(" at").replace("Invalid control character", "Unterminated string")
                 raise Refusal(
-                    "InvalidData", f"{self._name}, line {line}: this is not valid JSON ({cause}){row}."
+                    "InvalidData", f"{self._name}, line {line}: this is not valid JSON ({cause}, near {near!r}){row}."
                 ) from None
+            except (ValueError, RecursionError):
+                problem = "a number there has thousands of digits, or values are nested too deeply"
+                raise Refusal("InvalidData", f"{self._name}, line {self._line}: {problem}.") from None
             self._advance(end)
             return value
 

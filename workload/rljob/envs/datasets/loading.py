@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob import seeds
+from rljob.envs import numbers
+from rljob.envs.answers import final_answer
 from rljob.envs.datasets import sources
 from rljob.envs.datasets.columns import BadRow, Columns, names_to_expect
 from rljob.envs.tasks import Selection, Spool, Supply, Task
@@ -40,7 +42,7 @@ class _Table:
     lengths: NDArray[np.int32]
     """In tokens for the first prompts and for any that could be too long. For the others, a bound."""
     prompts: NDArray[np.int64]
-    """A hash of each prompt, by which its copies are found."""
+    """For each task a hash of its prompt and one of its row, by which its copies are found under any template."""
     usable: NDArray[np.intp]
     digest: str
 
@@ -57,7 +59,7 @@ def load(environment: Environment, dataset: Dataset, field: str, context: Contex
     if other:
         barred, held_out = other.prompts, Selection(other.tasks, _sample(other, context.held_out_limit))
     else:
-        distinct = len(np.unique(main.prompts[main.usable]))
+        distinct = len(np.unique(main.prompts[main.usable, 0]))
         most = distinct if environment.weight == 0 else min(max(distinct // HELD_OUT_ONE_IN, 1), distinct - 1)
         chosen = _sample(main, min(context.held_out_limit, most))
         barred, held_out = main.prompts[chosen], Selection(main.tasks, chosen)
@@ -77,11 +79,11 @@ def load(environment: Environment, dataset: Dataset, field: str, context: Contex
 
 def without_held_out(supplies: dict[str, Supply], notice: Callable[[str], None]) -> dict[str, Supply]:
     """A prompt that any environment holds out is trained on in none."""
-    barred = np.concatenate([supply.barred for supply in supplies.values()])
+    barred = np.concatenate([supply.barred.ravel() for supply in supplies.values()])
     kept = dict(supplies)
     for name, supply in supplies.items():
         if isinstance(train := supply.train, Selection) and len(train):
-            indices = train.indices[~np.isin(supply.prompts[train.indices], barred)]
+            indices = train.indices[~np.isin(supply.prompts[train.indices], barred).any(axis=1)]
             if len(indices) == 0:
                 raise Refusal(
                     "InvalidData", f"Every task of {name} is also held out, and held-out tasks are never trained on."
@@ -95,12 +97,13 @@ def without_held_out(supplies: dict[str, Supply], notice: Callable[[str], None])
 
 def _sample(table: _Table, count: int) -> NDArray[np.intp]:
     """The tasks whose prompts hash lowest: the same ones whatever the seed or the order of the file."""
-    _, firsts = np.unique(table.prompts[table.usable], return_index=True)
+    _, firsts = np.unique(table.prompts[table.usable, 0], return_index=True)
     return np.sort(table.usable[firsts[:count]])
 
 
 def _read(name: str, dataset: Dataset, files: Sequence[sources.Source], field: str, context: Context) -> _Table:
     tasks, digest, lengths, prompts = Spool(name), hashlib.sha256(), array("i"), array("q")
+    check_numbers = any(reward.name == "math" for reward in dataset.rewards)
     for source in files:
         columns = None
         for number, row in enumerate(source.rows(names_to_expect(dataset), context.notice), 1):
@@ -112,9 +115,13 @@ def _read(name: str, dataset: Dataset, files: Sequence[sources.Source], field: s
             except BadRow as error:
                 raise Refusal("InvalidData", f"{place} {error}.") from None
             tasks.append(task)
+            if check_numbers and (doubt := numbers.doubt(answer := final_answer(task.row["answer"]))):
+                context.notice(f"{place}: the answer {answer} {doubt}.")
+                check_numbers = False
             own = [each for each in task.messages if each["role"] != "system"][2 * len(dataset.examples) :]
             prompts.append(seeds.derive(*(" ".join(message["content"].split()) for message in own)))
-            digest.update(json.dumps(row, sort_keys=True).encode())
+            prompts.append(seeds.derive(content := json.dumps(row, sort_keys=True)))
+            digest.update(content.encode())
     path = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     if not tasks:
         raise Refusal("InvalidData", f"{files[0].field}: there are no rows in {path}.")
@@ -128,7 +135,7 @@ def _read(name: str, dataset: Dataset, files: Sequence[sources.Source], field: s
             f"{path}: {too_long} of {len(tasks)} prompts are longer than {room}, and are left out. "
             f"The longest has {max(lengths)}."
         )
-    return _Table(tasks, np.asarray(lengths), np.asarray(prompts), usable, digest.hexdigest())
+    return _Table(tasks, np.asarray(lengths), np.asarray(prompts).reshape(-1, 2), usable, digest.hexdigest())
 
 
 def _length(task: Task, context: Context, exact: bool) -> int:

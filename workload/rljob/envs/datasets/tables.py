@@ -52,7 +52,21 @@ def _read(file: IO[bytes], name: str, expected: Collection[str], notice: Callabl
     stream.seek(0)
     if first.startswith(("{", "[{", "[]", "[[", '["')) or ".json" in name.rpartition("/")[2].lower():
         return json_rows.read(stream, name)
-    return csv_rows.read(stream, name, expected)
+    return _without_total(csv_rows.read(stream, name, expected, notice), name, notice)
+
+
+def _without_total(rows: Iterator[Json], name: str, notice: Callable[[str], None]) -> Iterator[Json]:
+    """A spreadsheet may end with a row of sums."""
+    if (last := next(rows, None)) is None:
+        return
+    for row in rows:
+        yield last
+        last = row
+    label = next((cell for cell in last.values() if cell), "")
+    if label.lower().rstrip(":") in ("total", "totals", "grand total", "sum"):
+        notice(f"{name}: the last row, {label!r}, is taken for a spreadsheet's sums, and is left out.")
+    else:
+        yield last
 
 
 def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Json]:
