@@ -1,7 +1,7 @@
 """Peak memory of `rljob check` on ten thousand rows and on a million."""
 
 import json
-import os
+import re
 import subprocess
 import tempfile
 import time
@@ -23,8 +23,12 @@ def check(folder, rows):
     spec = tiny.spec(folder / "model", "data.jsonl", model={"name": str(folder / "model")})
     started = time.monotonic()
     process = subprocess.Popen([*runs.RLJOB, "check", "--json", jobs.write(folder, spec)], stdout=subprocess.PIPE)
+    # Not from wait4, whose figure starts at this process's own.
+    while process.poll() is None:
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = int(found[1]) / 1024
+        time.sleep(0.05)
     assert json.load(process.stdout)["environments"][0]["tasks"] == rows
-    peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
     size = (folder / "data.jsonl").stat().st_size / 2**20
     print(f"{rows:,} rows, {size:.0f} MiB: {peak:.0f} MiB at the peak, {time.monotonic() - started:.0f} s", flush=True)
     return peak

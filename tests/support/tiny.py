@@ -25,7 +25,7 @@ def tasks_text():
     return "".join(json.dumps(task) + "\n" for task in tasks())
 
 
-def spec(model, data, **changes):
+def spec(model, data, /, **changes):
     """A job in which the model learns `tasks`."""
     return {
         "steps": 15,
