@@ -26,6 +26,17 @@ NO_USAGE_REPORTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
+RAY_SETTINGS = {
+    # Ray's own limits take a busy or slow machine for a dead one. The job's deadlines end a real stall.
+    "RAY_agent_register_timeout_ms": "600000",
+    "RAY_gcs_server_request_timeout_seconds": "300",
+    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_worker_register_timeout_seconds": "600",
+    # No colours in a log, and no advice on an autoscaler that is not there.
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_SCHEDULER_EVENTS": "0",
+}
+
 # Where things are in the preflight and driver pods.
 CONTAINER = "main"
 STORAGE_MOUNT = "/rljob/storage"

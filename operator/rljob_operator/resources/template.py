@@ -35,7 +35,7 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
         "name": names.CONTAINER,
         "resources": size.resources(settings.resources),
         "env": [
-            *variables(names.NO_USAGE_REPORTS),
+            *variables(names.NO_USAGE_REPORTS | names.RAY_SETTINGS),
             {"name": names.POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         ],
         "volumeMounts": [{"name": "rljob-shm", "mountPath": "/dev/shm"}, {"name": "rljob-tmp", "mountPath": "/tmp"}],

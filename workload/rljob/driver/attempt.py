@@ -37,7 +37,7 @@ class Attempt:
         self._phases = Phases(spec, lambda name: self._server.publish(activity=name), self.fail)
 
     def run(self) -> NoReturn:
-        signal.signal(signal.SIGTERM, _terminated)
+        signal.signal(signal.SIGTERM, self._terminated)
         try:
             self._end(self._train())
         except Exception as error:
@@ -45,6 +45,10 @@ class Attempt:
 
     def fail(self, error: Exception) -> NoReturn:
         self._end(Outcome.of_error(error))
+
+    def _terminated(self, *_: object) -> NoReturn:
+        # An exception raised here would surface inside whatever call to Ray is under way, as some other error.
+        self.fail(Failure("Terminated", "The driver was told to end.", final=False))
 
     def _train(self) -> Outcome:
         if done := finished_before(self._folder, self._spec):
@@ -71,7 +75,7 @@ class Attempt:
             ray_node.start_local(self._spec, self._scratch)
         else:
             ray_node.join(os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
-        signal.signal(signal.SIGTERM, _terminated)  # Ray has put its own handler in.
+        signal.signal(signal.SIGTERM, self._terminated)  # Ray has put its own handler in.
 
         if loop.train(LanguageJob(plan, self._phases), self._journal, self._phases, self._server.stop_requested.is_set):
             return Outcome(result=Result.DONE, reason="Completed")
@@ -103,7 +107,3 @@ def _listener() -> socket.socket:
         return listener
     address = os.environ[names.POD_IP]
     return socket.create_server((address, sync.PORT), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-
-
-def _terminated(*_: object) -> NoReturn:
-    raise Failure("Terminated", "The driver was told to end.", final=False)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rljob_api.errors import Failure
 from rljob_api.groups import worker_groups
-from rljob_api.launch import NO_USAGE_REPORTS
+from rljob_api.launch import NO_USAGE_REPORTS, RAY_SETTINGS
 from rljob_api.spec import RLJobSpec
 
 OBJECT_STORE_BYTES = 256 * 2**20
@@ -20,7 +20,7 @@ OBJECT_STORE_BYTES = 256 * 2**20
 
 def seal_local() -> None:
     """Keeps a local Ray on loopback, and closed to other users. Ray reads these when it is imported."""
-    os.environ.update(NO_USAGE_REPORTS)
+    os.environ.update(RAY_SETTINGS | dict(os.environ) | NO_USAGE_REPORTS)
     os.environ.update(
         # Else Ray replaces 127.0.0.1 by the address that has a route to a public DNS server.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
