@@ -1,18 +1,22 @@
-"""Runs the benchmarks that are named, or all, and adds their results to build/bench.json. A higher ratio is better."""
+"""Runs the benchmarks that are named, or all, and adds their results to build/bench.json. A higher ratio is better.
+
+A benchmark with several cases takes them after a colon, as in learning:ppo,async.
+"""
 
 import importlib
 import json
 import sys
 from pathlib import Path
 
-PARTS = ("learning", "data_memory")
+PARTS = ("learning", "data_memory", "trainer_memory")
 RESULTS = Path(__file__).parents[1] / "build" / "bench.json"
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
+    asked = [part.replace(":", ",").split(",") for part in sys.argv[1:] or PARTS]
+    if unknown := {name for name, *_ in asked} - set(PARTS):
         sys.exit(f"There is no benchmark {unknown.pop()}. There are: {', '.join(PARTS)}")
     results = {each["name"]: each for each in json.loads(RESULTS.read_text())} if RESULTS.exists() else {}
-    new = [result for part in sys.argv[1:] or PARTS for result in importlib.import_module(f"benchmarks.{part}").run()]
+    new = [result for name, *cases in asked for result in importlib.import_module(f"benchmarks.{name}").run(*cases)]
     for result in new:
         print("{name}: {ratio:.2f}, against a target of {target}".format(**result))
     RESULTS.parent.mkdir(exist_ok=True)

@@ -1,38 +1,31 @@
-"""Does held-out reward rise on a multi-turn environment, and only when the rewards mean something?
+"""Does held-out reward rise on a multi-turn environment, with each algorithm, and only when the rewards mean something?
 
-A tiny model is first taught FrozenLake's format on random walks. It is then trained with GRPO, and again with the
-rewards shuffled within each group. The rollout worker, the engine and the DeepSpeed trainer are the product's, joined
-here without Ray, so that the rewards can be shuffled between them.
+A tiny model is first taught FrozenLake's format on random walks. Each algorithm then trains it, and trains it again with
+the rewards shuffled within each group. The driver's loop and its actors are the product's, on a local Ray.
 """
 
-import asyncio
 import dataclasses
-import os
 import random
+import sys
 import tempfile
 from pathlib import Path
 
-from rljob import machine, seeds
-from rljob.algorithms.distribution import Distribution
-from rljob.algorithms.losses import on_policy_loss
-from rljob.driver import figures, preflight
-from rljob.driver.workspace import Workspace
-from rljob.envs.mixture import Mixture
+from rljob.driver import ray_node
 from rljob.envs.text.frozenlake import FrozenLake
 from rljob.envs.text.grids import MOVES
-from rljob.inference.engine import Decoding, EngineConfig
-from rljob.inference.with_transformers import TransformersEngine
-from rljob.rollout.episodes import rows_of_group
-from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
-from rljob.training.messages import TrainerConfig
-from rljob.training.trainer import Trainer
-from rljob.training.transfer import MeetingPoint, Seat
 from tests.support import jobs, tiny
 
 SEEDS = (0, 1, 2)
-STEPS, GROUPS, GROUP_SIZE, LEARNING_RATE = 20, 8, 16, 1e-3
-SIZE, TURNS, HELD_OUT = 3, 6, 256
+STEPS, SIZE, TURNS, HELD_OUT = 30, 3, 6, 256
 LEAST_GAIN = 0.2
+COMMON = {"groupSize": 16, "groupsPerStep": 8, "learningRate": 1e-3}
+# Each has its algorithm, and its LoRA.
+RECIPES = {
+    "grpo": ({}, None),
+    "stepReinforce": ({"name": "stepReinforce"}, None),
+    "async": ({"maxStaleness": 2}, None),
+    "ppo": ({"name": "ppo", "learningRate": 2e-3, "critic": {"learningRate": 2e-3}}, {"rank": 16}),
+}
 
 
 def random_walk(chance):
@@ -46,76 +39,75 @@ def random_walk(chance):
     return text
 
 
-def shuffled(members, chance):
-    rewards = chance.sample([episode.reward for episode, _ in members], len(members))
+def shuffled(group, chance):
+    """FrozenLake rewards only an episode's last turn."""
+    rewards = chance.sample([each.turn_rewards[-1] for each in group], len(group))
     return [
-        (dataclasses.replace(episode, reward=each), turns)
-        for (episode, turns), each in zip(members, rewards, strict=True)
+        dataclasses.replace(each, turn_rewards=(*each.turn_rewards[:-1], reward))
+        for each, reward in zip(group, rewards, strict=True)
     ]
 
 
-async def train(plan, ranks, seed, shuffle):
+def spec_for(model, recipe, seed):
+    algorithm, lora = RECIPES[recipe]
+    return jobs.spec(
+        steps=STEPS,
+        seed=seed,
+        model={"name": str(model), "lora": lora},
+        environments=[{"name": "lake", "text": {"id": "frozenlake", "config": {"size": SIZE}, "maxTurns": TURNS}}],
+        algorithm=COMMON | algorithm,
+        sampling={"maxNewTokens": 4},
+        evaluation={"episodes": HELD_OUT, "sampling": {"temperature": 1}},
+        inference={"engine": "transformers"},
+    )
+
+
+def train(spec, shuffle):
     """Held-out reward before and after."""
-    trainer = Trainer(
-        TrainerConfig(plan.model, on_policy_loss, Distribution(), LEARNING_RATE, micro_batch_tokens=4096), ranks
-    )
-    engine = TransformersEngine(EngineConfig(plan.model, plan.resolved.max_length))
-    place = MeetingPoint("127.0.0.1")
-    await asyncio.gather(
-        asyncio.to_thread(trainer.open_channel, Seat(place.address, 0, 2)), engine.join(Seat(place.address, 1, 2))
-    )
-    worker = RolloutWorker(
-        RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle), [engine.generate]
-    )
-    supply, decoding = plan.supplies["lake"], Decoding(Distribution(), 4, plan.chat.end_tokens)
-    mixture, chance = Mixture({"lake": supply.train}, {"lake": 1}, seed), random.Random(seed)
+    import ray
 
-    async def play(tasks, size, step):
-        groups = [Group(task, size, decoding, seeds.derive(seed, step, number)) for number, task in enumerate(tasks)]
-        return await asyncio.gather(*map(worker.play, groups))
+    from rljob.driver import language, loop, preflight
+    from rljob.driver.journal import Journal
+    from rljob.driver.phases import Phases
+    from rljob.driver.workspace import Workspace
+    from rljob.storage.folder import RunFolder
 
-    async def evaluate():
-        groups = await play([supply.held_out[index] for index in range(HELD_OUT)], 1, 0)
-        return figures.summarise([[episode for episode, _ in members] for members in groups])["reward"]
+    class Shuffling(language.LanguageJob):
+        def collect(self, step):
+            batch, chance = super().collect(step), random.Random(step)
+            return loop.Batch(batch.episodes, [ray.put(shuffled(group, chance)) for group in ray.get(batch.data)])
 
-    before = await evaluate()
-    for step in range(1, STEPS + 1):
-        groups = await play([mixture.draw() for _ in range(GROUPS)], GROUP_SIZE, step)
-        trainer.learn(
-            [row for members in groups for row in rows_of_group(shuffled(members, chance) if shuffle else members)]
-        )
-        await asyncio.gather(asyncio.to_thread(trainer.send_weights, False), engine.receive_weights(step))
-    after = await evaluate()
-    await worker.close()
-    return before, after
+    with tempfile.TemporaryDirectory() as path:
+        (folder := RunFolder(Path(path), path)).claim(1)
+        plan, _ = preflight.check(spec, Workspace(Path(path), local=True), print)
+        journal, phases = Journal(spec, plan.record("lake"), folder, dict), Phases(spec, str, sys.exit)
+        ray_node.start_local(spec, Path(path))
+        try:
+            loop.train((Shuffling if shuffle else language.LanguageJob)(plan, phases), journal, phases, bool)
+        finally:
+            phases.close()
+            ray.shutdown()
+    return journal.progress.evaluation.first.reward, journal.progress.evaluation.last.reward
 
 
-def run():
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    machine.use_interface_of("127.0.0.1")
-    place, chance = MeetingPoint("127.0.0.1"), random.Random(0)
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer = tiny.make_tokenizer([random_walk(chance) for _ in range(200)], merges=200)
-        tiny.make_model(folder, tokenizer, random_walk)
-        lake = {"name": "lake", "text": {"id": "frozenlake", "config": {"size": SIZE}, "maxTurns": TURNS}}
-        spec = jobs.spec(model={"name": folder}, environments=[lake], evaluation={"episodes": HELD_OUT})
-        plan, _ = preflight.check(spec, Workspace(Path(folder), local=True), print)
-        gains = {False: [], True: []}
-        for seed in SEEDS:
-            for shuffle, found in gains.items():
-                before, after = asyncio.run(train(plan, Seat(place.address, 0, 1), seed, shuffle))
-                print(
-                    f"seed {seed}, {'shuffled' if shuffle else 'true'} rewards: held-out {before:.3f} to {after:.3f}",
-                    flush=True,
-                )
-                found.append(after - before)
-    # The control must gain under half of the least gain. A gain of under one episode counts as one.
-    control = max(*gains[True], 1 / HELD_OUT)
-    return [
-        {"name": "frozenlake: the least gain, over 0.2", "ratio": min(gains[False]) / LEAST_GAIN, "target": 1},
-        {
-            "name": "frozenlake: 0.1, over the most gain with shuffled rewards",
-            "ratio": LEAST_GAIN / 2 / control,
-            "target": 1,
-        },
-    ]
+def run(*recipes):
+    ray_node.seal_local()
+    chance = random.Random(0)
+    with tempfile.TemporaryDirectory() as model:
+        tiny.make_model(model, tiny.make_tokenizer([random_walk(chance) for _ in range(200)], merges=200), random_walk)
+        for recipe in recipes or RECIPES:
+            gains = {False: [], True: []}
+            for seed in SEEDS:
+                for shuffle, found in gains.items():
+                    before, after = train(spec_for(model, recipe, seed), shuffle)
+                    rewards = "shuffled" if shuffle else "true"
+                    print(f"{recipe}, seed {seed}, {rewards} rewards: held-out {before:.3f} to {after:.3f}", flush=True)
+                    found.append(after - before)
+            # The control must gain under half of the least gain. A gain of under one episode counts as one.
+            control = max(*gains[True], 1 / HELD_OUT)
+            yield {"name": f"{recipe}: the least gain, over 0.2", "ratio": min(gains[False]) / LEAST_GAIN, "target": 1}
+            yield {
+                "name": f"{recipe}: 0.1, over the most gain when shuffled",
+                "ratio": LEAST_GAIN / 2 / control,
+                "target": 1,
+            }

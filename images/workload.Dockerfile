@@ -2,9 +2,10 @@
 ARG BASE=docker.io/library/debian:bookworm-slim
 FROM $BASE
 
-# On a GPU, Triton compiles its launchers as it runs.
+# On a GPU, Triton compiles its launchers as it runs. Without the RDMA libraries, NCCL quietly uses TCP.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates python3 python3-venv python3-dev g++ libnuma1 \
+        libibverbs1 ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --create-home rljob \
     && python3 -m venv /opt/rljob

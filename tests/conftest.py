@@ -10,20 +10,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+ON_REQUEST = {"long": "train a real model for minutes", "gpu": "need a GPU"}
+
+
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="also run the tests that train a real model for minutes")
+    for mark, what in ON_REQUEST.items():
+        parser.addoption(f"--{mark}", action="store_true", help=f"also run the tests that {what}")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "long: trains a real model for minutes; runs only with --long")
+    for mark, what in ON_REQUEST.items():
+        config.addinivalue_line("markers", f"{mark}: tests that {what}; they run only with --{mark}")
 
 
 def pytest_collection_modifyitems(config, items):
-    order = ["unit", "integration", "e2e"]
+    order = ["unit", "integration", "gpu", "e2e"]
     items.sort(key=lambda item: order.index(item.path.parent.name))
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    for mark in ON_REQUEST:
+        if not config.getoption(mark):
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +44,22 @@ def check(tmp_path, tiny_model):
     from tests.support.checking import Checker
 
     return Checker(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Trainer ranks by their number. They start when first asked for, since that takes longer than most tests."""
+    from tests.support.ranks import Ranks
+
+    started = {}
+    yield lambda size: started.get(size) or started.setdefault(size, Ranks(size))
+    for each in started.values():
+        each.close()
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    from tests.support import tiny
+
+    (tmp_path / "tasks.jsonl").write_text(tiny.tasks_text())
+    return "tasks.jsonl"

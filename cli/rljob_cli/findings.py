@@ -1,11 +1,10 @@
 """`rljob check`: the preflight alone, and what it found."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from kubernetes.utils.quantity import parse_quantity
 
 from rljob.driver import preflight
 from rljob.driver.plan import Plan
@@ -14,6 +13,7 @@ from rljob.envs.answers import final_answer
 from rljob_api import groups
 from rljob_api.base import Json
 from rljob_api.manifest import RLJob
+from rljob_api.spec.pods import amount
 from rljob_cli import terminal
 
 SHOWN_CHARACTERS = 3000
@@ -41,6 +41,9 @@ def check(job: RLJob, file: Path, as_json: bool) -> None:
             **resources
         )
     )
+    for role, need in plan.resolved.needs.items():
+        if need.gpu_mib:
+            terminal.say(f"Each GPU of the {role} pods needs about {need.gpu_mib / 1024:.0f} GiB.")
     if plan.resolved.requirements:
         terminal.say(f"Packages added for your code: {', '.join(plan.resolved.requirements)}")
     for environment in environments:
@@ -53,18 +56,17 @@ def _resources(plan: Plan) -> Json:
     spec = plan.spec
     pods = [(2, groups.DRIVER_SIZE.resources(spec.driver.resources))]
     for group in groups.worker_groups(spec):
-        size = groups.size_of(group, spec, plan.resolved.parameters)
+        size = groups.size_of(group, plan.resolved)
         pods.append((group.settings.replicas, size.resources(group.settings.resources)))
-    total: Counter[str] = Counter()
+    total: dict[str, float] = defaultdict(float)
     for count, each in pods:
-        total.update(
-            {name: count * parse_quantity(value) for name, value in (each["limits"] | each["requests"]).items()}
-        )
+        for name, value in (each["limits"] | each["requests"]).items():
+            total[name] += count * amount(value)
     return {
         "pods": sum(count for count, _ in pods),
         "gpus": spec.gpus,
-        "cpus": float(total["cpu"]),
-        "memoryGi": float(total["memory"] / 2**30),
+        "cpus": total["cpu"],
+        "memoryGi": total["memory"] / 2**30,
     }
 
 

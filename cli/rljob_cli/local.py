@@ -46,7 +46,8 @@ def run(job: RLJob, file: Path, output: Path | None) -> None:
 def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
     import torch
 
-    from rljob.driver import preflight
+    from rljob import machine
+    from rljob.driver import fit, preflight
 
     spec = job.spec
     if spec.gpus > (present := torch.cuda.device_count()):
@@ -70,7 +71,8 @@ def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
                 "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}."
             )
     folder.check_writable()
-    folder.check_room(spec, plan.resolved.parameters, terminal.notice)
+    fit.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
+    folder.check_room(spec, plan.resolved, terminal.notice)
     terminal.say(f"{terminal.headline(spec, plan.resolved)}\nRun folder: {folder.path}")
     return plan.resolved
 

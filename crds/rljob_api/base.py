@@ -101,3 +101,6 @@ Duration = Annotated[str, DURATION]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Field(min_length=1)]
 ObjectName = Annotated[str, Matching(r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "a name of a-z, 0-9, - and .", 253)]
+PythonObject = Annotated[
+    str, Matching(r"^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$", "of the form module:attribute", 253)
+]

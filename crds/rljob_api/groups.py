@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from rljob_api.base import Json
 from rljob_api.spec import Resources, RLJobSpec, Workers
 from rljob_api.spec.pods import GPU
+from rljob_api.status import Resolved
 
 
 def role_resource(role: str) -> str:
@@ -25,11 +26,9 @@ def worker_groups(spec: RLJobSpec) -> list[WorkerGroup]:
     trainer, inference = spec.trainer, spec.inference
     ranks = {role_resource("trainer"): trainer.ranks // trainer.replicas}
     rollout = WorkerGroup("rollout", spec.rollout, 0, {role_resource("rollout"): 1})
-    if spec.shares_gpus:
-        return [
-            WorkerGroup("trainer", trainer, trainer.gpus, ranks | {role_resource("inference"): trainer.gpus}),
-            rollout,
-        ]
+    if spec.colocated:
+        beside = {role_resource("inference"): spec.engines // trainer.replicas}
+        return [WorkerGroup("trainer", trainer, trainer.gpus, ranks | beside), rollout]
     engines = {role_resource("inference"): spec.engines // inference.replicas}
     return [
         WorkerGroup("trainer", trainer, trainer.gpus, ranks),
@@ -45,10 +44,12 @@ class Size:
     cpu: str
     memory_mib: int
     gpus: int = 0
+    disk_mib: int = 0
 
     def resources(self, given: Resources) -> Json:
         gpus = {GPU: self.gpus} if self.gpus else {}
         usual = {"cpu": self.cpu, "memory": f"{self.memory_mib}Mi"}
+        usual |= {"ephemeral-storage": f"{self.disk_mib}Mi"} if self.disk_mib else {}
         # With a limit and no request, Kubernetes requests the limit.
         requests = {name: value for name, value in usual.items() if name not in given.limits}
         return {"requests": requests | given.requests | gpus, "limits": given.limits | gpus}
@@ -57,11 +58,6 @@ class Size:
 DRIVER_SIZE = Size("100m", 1024)
 
 
-def size_of(group: WorkerGroup, spec: RLJobSpec, parameters: int) -> Size:
-    millions = parameters // 2**20
-    if group.gpus:
-        # Each process reads the bf16 weights through the host's memory.
-        return Size(str(group.gpus), group.gpus * (4096 + 2 * millions), group.gpus)
-    # In fp32: weights and gradients, and a share of the master weights and Adam's moments.
-    per_parameter = {"trainer": 8 + 12 // spec.trainer.ranks, "inference": 4, "rollout": 0}[group.role]
-    return Size("250m", (3072 if group.role == "inference" else 1024) + per_parameter * millions)
+def size_of(group: WorkerGroup, resolved: Resolved) -> Size:
+    need = resolved.needs[group.role]
+    return Size(str(group.gpus or "250m"), need.memory_mib, group.gpus, need.disk_mib)

@@ -95,6 +95,15 @@ class Progress(Record):
     """Where the trained model is, once the job has succeeded: a path, or pvc://CLAIM/PATH."""
 
 
+class Need(Record):
+    gpu_mib: int = 0
+    """On each of its GPUs."""
+    memory_mib: int
+    """Of the host."""
+    disk_mib: int = 0
+    """For the model's files, unless those are on a volume."""
+
+
 class Resolved(Record):
     """What the preflight decided and saw. Every attempt keeps to it."""
 
@@ -108,6 +117,10 @@ class Resolved(Record):
     """The most tokens in a reply."""
     parameters: int
     """The size of the model."""
+    trained_parameters: int
+    """How many of those, or of the adapters' and the critic's, the optimizer changes."""
+    needs: dict[str, Need] = Field(default_factory=dict)
+    """An estimate of what one pod of each worker group uses. It sets their default requests."""
     revision: str | None = None
     """The model's commit on the hub."""
     model_digest: str

@@ -1,7 +1,7 @@
 """One suite for both engines."""
 
 import asyncio
-import dataclasses
+import contextlib
 import os
 from unittest import mock
 
@@ -13,28 +13,31 @@ from transformers import AutoModelForCausalLM
 
 from rljob import machine
 from rljob.algorithms.distribution import Distribution
-from rljob.algorithms.losses import on_policy_loss
 from rljob.inference.engine import Decoding, EngineConfig, Request
 from rljob.inference.with_transformers import TransformersEngine
 from rljob.inference.with_vllm import VllmEngine
 from rljob.models.chat import Chat
 from rljob.models.files import ModelFiles
 from rljob.rollout.episodes import Turn, rows_of
-from rljob.training import forward
-from rljob.training.messages import TrainerConfig
-from rljob_api.spec import Model
-from tests.support import needs
-from tests.support.ranks import LOOPBACK, Ranks, call
+from rljob.training.networks import Policy
+from rljob.training.rows import Trajectory
+from rljob.training.transfer import MeetingPoint, Seat
+from rljob_api.spec import Lora, Model
+from tests.support import needs, plain
+from tests.support.ranks import LOOPBACK, call
+from tests.support.recipes import algorithm
 
 
 class Bench:
-    def __init__(self, kind, folder, runner):
-        self.kind, self.runner = kind, runner
+    def __init__(self, kind, folder, runner, lora):
+        self.kind, self.folder, self.runner, self.lora = kind, folder, runner, lora
+        self.ranks, self.version = None, 0
         self.chat = Chat(folder, Model(name="tiny"))
         self.model = AutoModelForCausalLM.from_pretrained(folder)
 
         async def start():
-            return (VllmEngine if kind == "vllm" else TransformersEngine)(EngineConfig(ModelFiles(str(folder)), 256))
+            config = EngineConfig(ModelFiles(str(folder)), 512, lora=lora)
+            return (VllmEngine if kind == "vllm" else TransformersEngine)(config)
 
         self.engine = runner.run(start())
 
@@ -53,22 +56,54 @@ class Bench:
 
     def largest_gap(self, turns, distribution):
         """Between the engine's log-probabilities and the trainer's."""
-        rows = [row for turn in turns for row in rows_of([turn], 1.0)]
+        rows = [row for turn in turns for row in rows_of([turn])]
+        policy = Policy(self.model, torch.device("cpu"), distribution, False)
         with torch.no_grad():
-            log_pi = forward.log_probabilities(self.model, rows, distribution, torch.device("cpu"))
+            log_pi = torch.cat([policy([row])[:, 0] for row in rows])
         return np.abs(log_pi.numpy() - np.concatenate([row.log_mu_N for row in rows])).max()
+
+    def connect(self, ranks):
+        self.ranks, self._place = ranks, MeetingPoint(LOOPBACK)
+        recipe = algorithm(advantage={"baseline": "none"}, learningRate=0.02)
+        ranks.start(plain.config(self.folder, recipe, self.lora and self.lora.but(merge=True), zero=3))
+        opening = ranks.submit(call, "open_channel", Seat(self._place.address, 0, 2))
+        self.runner.run(self.engine.join(Seat(self._place.address, 1, 2)))
+        assert [each.result() for each in opening] == [None, None]
+        self.runner.run(self.publish())
+
+    def unlearn(self, turns):
+        """A large update, which `self.model` gets and the engine does not yet."""
+        self.ranks.learn(
+            [Trajectory("a", tuple(rows_of([each])), (len(each.reply.tokens),), (-1.0,)) for each in turns]
+        )
+        [part] = self.ranks.call("export_parts")
+        self.model.load_state_dict(safetensors.torch.load(self.ranks.call("dump", part)), strict=False)
+
+    async def publish(self):
+        self.version += 1
+        sending = self.ranks.submit(call, "send_weights", self.kind == "vllm")
+        await self.engine.receive_weights(self.version)
+        assert [each.result() for each in sending] == [None, None]
+
+
+@contextlib.contextmanager
+def started(kind, folder, lora=None):
+    if kind == "vllm":
+        needs.vllm()
+    with mock.patch.dict(os.environ), asyncio.Runner() as runner:
+        machine.use_interface_of(LOOPBACK)
+        bench = Bench(kind, folder, runner, lora)
+        try:
+            yield bench
+        finally:
+            if kind == "vllm":
+                bench.engine.close()
 
 
 @pytest.fixture(scope="module", params=["transformers", "vllm"])
 def bench(request, tiny_model):
-    if request.param == "vllm":
-        needs.vllm()
-    with mock.patch.dict(os.environ), asyncio.Runner() as runner:
-        machine.use_interface_of(LOOPBACK)
-        started = Bench(request.param, tiny_model, runner)
-        yield started
-        if request.param == "vllm":
-            started.engine.close()
+    with started(request.param, tiny_model) as bench:
+        yield bench
 
 
 @pytest.mark.parametrize(
@@ -126,27 +161,42 @@ def test_replies_of_different_lengths_share_a_batch(bench):
     assert bench.largest_gap(turns, distribution) < 2e-3
 
 
-def test_engine_and_trainer_agree_after_a_large_update(bench, tiny_model):
+def follows_the_trainer(bench, ranks):
     """The prompt fills whole blocks of the prefix cache, and the model's embeddings are tied."""
     distribution, prompts = Distribution(), [bench.prompt("1234567890" * 10 + " aaaa")] * 4
-    before = bench.sample(prompts, Decoding(distribution, 6))
-    ranks = Ranks(2)
-    try:
-        ranks.start(TrainerConfig(ModelFiles(str(tiny_model)), on_policy_loss, distribution, 0.02, zero=3))
-        opening = ranks.submit(call, "open_channel", ranks.seats[0])
-        bench.runner.run(bench.engine.join(dataclasses.replace(ranks.seats[0], rank=1)))
-        assert [each.result() for each in opening] == [None, None]
-        for version in (1, 2):
-            ranks.call("learn", [row for turn in before for row in rows_of([turn], -1.0)])
-            sending = ranks.submit(call, "send_weights", bench.kind == "vllm")
-            bench.runner.run(bench.engine.receive_weights(version))
-            assert [each.result() for each in sending] == [None, None]
-            [part] = ranks.call("export_parts")
-            bench.model.load_state_dict(safetensors.torch.load(ranks.call("dump", part)), strict=False)
+    bench.connect(ranks)
 
-            after = bench.sample(prompts, Decoding(distribution, 6))
-            assert bench.largest_gap(before, distribution) > 0.5
-            assert bench.largest_gap(after, distribution) < 2e-3
-            assert {turn.reply.version for turn in after} == {version}
-    finally:
-        ranks.close()
+    async def while_it_samples():
+        long = asyncio.create_task(bench.engine.generate(Request(prompts[0], Decoding(distribution, 400), 0)))
+        await bench.engine.generate(Request(prompts[0], Decoding(Distribution(0), 1), 0))
+        await asyncio.sleep(0.05)
+        assert not long.done()
+        await bench.publish()
+        reply = await long
+        assert (len(reply.tokens), reply.version) == (400, bench.version - 1)
+
+    async def in_turns():
+        await bench.engine.sleep()
+        await bench.engine.wake(only_weights=True)
+        await bench.publish()
+        await bench.engine.wake(only_weights=False)
+
+    for update in (bench.publish, while_it_samples, in_turns):
+        before = bench.sample(prompts, Decoding(distribution, 6))
+        bench.unlearn(before)
+        bench.runner.run(update())
+        after = bench.sample(prompts, Decoding(distribution, 6))
+        assert bench.largest_gap(before, distribution) > 0.5
+        assert bench.largest_gap(after, distribution) < 2e-3
+        assert {turn.reply.version for turn in after} == {bench.version}
+
+
+def test_engine_and_trainer_agree_after_a_large_update(bench, ranks):
+    follows_the_trainer(bench, ranks(2))
+
+
+@pytest.mark.parametrize("kind", ["transformers", "vllm"])
+def test_engine_and_trainer_agree_after_a_large_update_of_an_adapter(kind, tiny_model, ranks):
+    lora = Lora.model_validate({"rank": 4, "targetModules": ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj"]})
+    with started(kind, tiny_model, lora) as bench:
+        follows_the_trainer(bench, ranks(2))

@@ -6,7 +6,7 @@ import pytest
 
 from rljob.algorithms.distribution import Distribution
 from rljob.inference.engine import Decoding, Reply
-from rljob.rollout.episodes import rows_of_group
+from rljob.rollout.episodes import trajectories_of
 from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
 from rljob_api.errors import Refusal
 from tests.support import jobs, tiny
@@ -90,8 +90,9 @@ def play(check):
                 await worker.close()
 
         played = asyncio.run(group())
-        run.rows = rows_of_group(played)
-        return [episode for episode, _ in played]
+        run.trajectories = trajectories_of(played)
+        run.rows = [row for each in run.trajectories for row in each.rows]
+        return [each.episode for each in played]
 
     return run
 
@@ -141,6 +142,7 @@ def test_a_template_that_drops_thinking_starts_a_new_row_and_the_episode_counts_
         == "<|user|>train<|end|><|assistant|>a<|end|><|user|>#1<|end|><|assistant|>b<|end|><|user|>#2<|end|><|assistant|>[c][<|end|>]"
     )
     assert sum(len(row.log_mu_N) for row in play.rows) == episode.tokens
+    assert [each.turn_rewards for each in play.trajectories] == [episode.turn_rewards]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +161,25 @@ def test_every_episode_has_a_stop_reason(play, environment, max_length, reason, 
     assert len(play.rows[0]) <= max_length
 
 
+@pytest.mark.parametrize(
+    ("environment", "max_length", "ends_with"),
+    [
+        (counter(), 512, None),
+        (counter(ending=[False, True]), 512, "ab<|end|><|user|>#3<|end|><|assistant|>"),
+        (counter(max_turns=2), 512, "ab<|end|><|user|>#2<|end|><|assistant|>"),
+        (counter(), 17, "ab<|end|><|user|>#1<|end|><|assistant|>"),
+    ],
+)
+def test_the_critic_values_where_a_cut_off_episode_stood(play, environment, max_length, ends_with):
+    play(environment, ["ab"] * 3, model={"maxLength": max_length}, algorithm={"name": "ppo"})
+    [state] = [each.cut_off for each in play.trajectories]
+    if ends_with is None:
+        assert state is None
+    else:
+        assert play.chat.tokenizer.decode(state.tokens_T[~state.sampled_T]).endswith(ends_with)
+        assert len(state) <= max_length
+
+
 def test_a_crash_costs_one_episode_and_is_no_part_of_the_groups_mean(play, check):
     episodes = play(counter(goal=1, log="log"), ["a"], ["crash"], ["abc"])
     assert sorted((episode.stop_reason, episode.reward or 0) for episode in episodes) == [
@@ -166,7 +187,7 @@ def test_a_crash_costs_one_episode_and_is_no_part_of_the_groups_mean(play, check
         ("terminated", 1),
         ("terminated", 3),
     ]
-    assert sorted(row.advantages_N[0] for row in play.rows) == [-1, 1]
+    assert sorted(each.turn_rewards for each in play.trajectories) == [(1,), (3,)]
     assert len({request.seed for request in play.requests}) == 3
     assert (check.folder / "log").read_text() == "closed"
 
@@ -217,6 +238,7 @@ def roomy(check, tiny_model, tmp_path_factory):
 def test_tool_calls_run_and_train_as_one_row(play, template, call):
     [episode] = play(with_tools(), [call, "It is 3"], model={"chatTemplate": template})
     assert (tool_results(episode), episode.reward, episode.stop_reason, episode.turns) == (["3.0", "1.0"], 1, "stop", 2)
+    assert play.trajectories[0].turn_rewards == (0, 1)
     [row] = marked(play)
     assert '"a": {"type": "number", "description": "The number on top."}' in row
     assert "|>3.0<|end|>" in row

@@ -16,12 +16,6 @@ from tests.support import jobs, needs, runs, tiny, wheels
 OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-@pytest.fixture
-def tasks(tmp_path):
-    (tmp_path / "tasks.jsonl").write_text(tiny.tasks_text())
-    return "tasks.jsonl"
-
-
 def traced(file):
     """Runs a command in an empty network namespace, and records every address that it or its children try."""
     if not shutil.which("strace") or subprocess.run([*OFFLINE, "true"], capture_output=True).returncode:
@@ -309,8 +303,9 @@ def test_gsm8k_runs_unchanged(tmp_path):
 
 
 @pytest.mark.long
-def test_webshop_runs_with_grpo(tmp_path):
-    done = runs.rljob("run", needs.shared("manifests/webshop.yaml"), "--output", tmp_path, *runs.WITH_GRPO)
+@pytest.mark.parametrize("changes", [[], runs.WITH_GRPO], ids=["unchanged", "grpo"])
+def test_webshop_runs(tmp_path, changes):
+    done = runs.rljob("run", needs.shared("manifests/webshop.yaml"), "--output", tmp_path, *changes)
     assert done.returncode == 0, done.stderr + runs.logs(tmp_path)
     metrics = runs.lines(tmp_path / "metrics.jsonl")
     assert [(line["scored"], line["turns"] > 1, line["mismatch"] < 0.01) for line in metrics] == [(4, True, True)] * 2

@@ -1,159 +1,172 @@
 """The real DeepSpeed, against a gradient worked out with plain torch."""
 
-import dataclasses
+import gc
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
-from transformers import AutoModelForCausalLM
 
-from rljob.algorithms.distribution import Distribution
-from rljob.algorithms.losses import on_policy_loss
-from rljob.models.files import ModelFiles
-from rljob.training.messages import TrainerConfig
-from rljob.training.rows import Row
+from rljob.training.messages import KINDS
 from rljob_api.errors import Failure
-from tests.support.ranks import Ranks
+from rljob_api.spec import Lora
+from tests.support import plain
+from tests.support import ranks as processes
+from tests.support.recipes import algorithm
 
-TEMPERATURE = 0.7
-ADAM_BETA = 0.9
-
-
-@pytest.fixture(scope="module")
-def ranks():
-    started = {size: Ranks(size) for size in (1, 3)}
-    yield started
-    for each in started.values():
-        each.close()
-
-
-@pytest.fixture(scope="module")
-def config(tiny_model):
-    return TrainerConfig(ModelFiles(str(tiny_model)), on_policy_loss, Distribution(TEMPERATURE), learning_rate=1e-3)
-
-
-def log_pi(model, row):
-    tokens = torch.tensor(row.tokens_T).long()
-    every = (model(tokens[None]).logits[0, :-1] / TEMPERATURE).log_softmax(-1)
-    return every[torch.arange(len(tokens) - 1), tokens[1:]][torch.tensor(row.sampled_T[1:])]
-
-
-def make_rows(tiny_model, advantages, seed=0):
-    """Of uneven lengths, sampled by an engine that was a little off."""
-    model, chance, rows = AutoModelForCausalLM.from_pretrained(tiny_model), np.random.default_rng(seed), []
-    for advantage in advantages:
-        prompt, reply = chance.integers(2, 20), chance.integers(1, 12)
-        tokens, sampled = chance.integers(0, 250, prompt + reply, np.int32), np.arange(prompt + reply) >= prompt
-        row = Row(tokens, sampled, np.zeros(reply, np.float32), np.full(reply, advantage, np.float32))
-        log_mu = log_pi(model, row).detach().numpy() + chance.normal(0, 0.5, reply).astype(np.float32)
-        rows.append(dataclasses.replace(row, log_mu_N=log_mu))
-    return rows
-
-
-def expected_gradient(tiny_model, rows):
-    model = AutoModelForCausalLM.from_pretrained(tiny_model)
-    total = 0
-    for row in rows:
-        log_p = log_pi(model, row)
-        weight = (log_p.detach() - torch.tensor(row.log_mu_N)).exp().clamp(max=2)
-        total -= (weight * torch.tensor(row.advantages_N) * log_p).sum()
-    (total / sum(len(row.log_mu_N) for row in rows)).backward()
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    return {name: parameter.grad for name, parameter in model.named_parameters()}, float(norm)
-
-
-def tensors(files, kind):
-    return {
-        name: each
-        for part, file in files.items()
-        if part.kind == kind
-        for name, each in safetensors.torch.load(file).items()
-    }
+SMALL = [0.05, -0.02, 0.0, 0.03, 0.0, -0.04, 0.01]
+LORA = Lora.model_validate({"rank": 4, "targetModules": ["q_proj", "v_proj", "down_proj"]})
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
-@pytest.mark.parametrize(("size", "micro_batch_tokens"), [(1, 4096), (1, 1), (3, 1)])
-def test_gradient_is_the_same_however_the_step_is_split(ranks, config, tiny_model, zero, size, micro_batch_tokens):
-    rows = make_rows(tiny_model, [0.05, -0.02, 0.0, 0.03, 0.0, -0.04, 0.01])
-    expected, norm = expected_gradient(tiny_model, rows)
+@pytest.mark.parametrize(
+    ("size", "sharding"),
+    [
+        (1, {"micro_batch_tokens": 4096}),
+        (1, {"micro_batch_tokens": 1}),
+        (3, {"micro_batch_tokens": 1}),
+        (2, {"micro_batch_tokens": 40, "gradient_checkpointing": True}),
+        (2, {"micro_batch_tokens": 40, "offload": True}),
+    ],
+)
+def test_gradient_is_the_same_however_the_step_is_split(ranks, tiny_model, zero, size, sharding):
+    batch = plain.episodes(tiny_model, SMALL)
+    expected, norm = plain.expected_gradient(tiny_model, batch)
     assert 0 < norm < 1, "clipping would hide a wrong scale"
 
-    ranks[size].start(dataclasses.replace(config, zero=zero, micro_batch_tokens=micro_batch_tokens))
-    stats = ranks[size].call("learn", rows)
+    assert ranks(size).start(plain.config(tiny_model, zero=zero, **sharding)) == []
+    figures = ranks(size).learn(batch)
 
-    # After one step, Adam's first moment is the gradient times 1 - beta.
-    found = {name: moment / (1 - ADAM_BETA) for name, moment in tensors(ranks[size].dump(), "exp_avg").items()}
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-6)
-    assert stats.gradient_norm == pytest.approx(norm, rel=1e-3)
-    assert (stats.rows_trained, stats.tokens) == (5, sum(len(row.log_mu_N) for row in rows))
+    torch.testing.assert_close(ranks(size).gradient(), expected, rtol=1e-3, atol=1e-6)
+    assert figures["gradientNorm"] == pytest.approx(norm, rel=1e-3)
+    assert (figures["rowsTrained"], figures["tokens"]) == (5, plain.tokens(batch))
 
 
+@pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("zero", [1, 2, 3])
-def test_bf16_keeps_fp32_master_weights_and_clips(ranks, config, tiny_model, zero):
-    rows = make_rows(tiny_model, [5, -2, 3, -4])
-    expected, norm = expected_gradient(tiny_model, rows)
+def test_bf16_keeps_fp32_master_weights_and_clips(ranks, tiny_model, zero, offload):
+    batch = plain.episodes(tiny_model, [5, -2, 3, -4])
+    expected, norm = plain.expected_gradient(tiny_model, batch)
     assert norm > 2
-    ranks[3].start(dataclasses.replace(config, zero=zero, bf16=True, learning_rate=1e-6, micro_batch_tokens=1))
-    before = tensors(ranks[3].dump(), "weights")
-    ranks[3].call("learn", rows)
-    after = ranks[3].dump()
+    recipe = algorithm(advantage={"baseline": "none"}, learningRate=1e-6)
+    config = plain.config(tiny_model, recipe, zero=zero, bf16=True, offload=offload, micro_batch_tokens=1)
+    assert ranks(3).start(config) == []
+    before = ranks(3).state()
+    ranks(3).learn(batch)
 
-    found = torch.cat([tensors(after, "exp_avg")[name].flatten() for name in expected]) / (1 - ADAM_BETA)
-    assert (found - torch.cat([each.flatten() for each in expected.values()])).norm() < 0.1
+    found = ranks(3).gradient()
+    assert torch.cat([(found[name] - each).flatten() for name, each in expected.items()]).norm() < 0.1
     # bf16 alone could not hold so small a change of a weight near 1.
-    moved = (tensors(after, "weights")["model.norm.weight"] - before["model.norm.weight"]).abs()
+    moved = (ranks(3).state()["model.norm.weight"] - before["model.norm.weight"]).abs()
     assert 0 < moved.max() < 2e-6
 
 
+def buffer_types(seat):
+    return {each.dtype for each in processes.newest["rank"].trainers["policy"].network.buffers()}
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_the_start_changes_no_weight_and_rounds_no_rotary_frequency(ranks, tiny_model, zero):
+    ranks(2).start(plain.config(tiny_model, zero=zero, bf16=True))
+    expected = {name: each.detach().bfloat16().float() for name, each in plain.load(tiny_model).named_parameters()}
+    torch.testing.assert_close(ranks(2).state(), expected, rtol=0, atol=0)
+    assert ranks(2).run(buffer_types) == {torch.float32}
+
+
+def test_the_users_deepspeed_settings_take_effect(ranks, tiny_model):
+    ranks(1).start(plain.config(tiny_model, config={"gradient_clipping": 0.01}))
+    ranks(1).learn(plain.episodes(tiny_model, [5, -2]))
+    assert torch.cat([each.flatten() for each in ranks(1).gradient().values()]).norm() == pytest.approx(0.01, rel=1e-2)
+
+
 @pytest.mark.parametrize(
-    ("first", "second", "bf16"),
+    ("first", "second", "common"),
     [
-        ((1, 2), (3, 3), False),
-        ((3, 3), (1, 1), False),
-        ((3, 1), (3, 2), False),
-        ((3, 1), (3, 1), True),
-        ((3, 2), (3, 2), True),
-        ((3, 3), (3, 3), True),
+        ((1, 2), (3, 3), {}),
+        ((3, 3), (1, 1), {}),
+        ((3, 1), (3, 2), {}),
+        ((3, 1), (3, 1), {"bf16": True}),
+        ((3, 2), (3, 2), {"bf16": True}),
+        ((3, 3), (3, 3), {"bf16": True}),
+        ((2, 2), (3, 3), {"offload": True}),
+        ((2, 3), (1, 2), {"recipe": algorithm("ppo")}),
+        ((1, 2), (2, 3), {"recipe": algorithm("ppo", loss={"kl": 0.1}), "lora": LORA}),
     ],
 )
-def test_state_resumes_on_other_ranks_and_stages(ranks, config, tiny_model, first, second, bf16):
-    batches = [make_rows(tiny_model, [0.5, -0.5, 0.2, -0.1], seed) for seed in range(3)]
-    old, new = ranks[first[0]], ranks[second[0]]
-    old.start(dataclasses.replace(config, zero=first[1], bf16=bf16))
-    old.call("learn", batches[0])
-    updates = old.call("learn", batches[1]).updates
+def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, first, second, common):
+    batches = [plain.episodes(tiny_model, [0.5, -0.5, 0.2, -0.1], seed) for seed in range(3)]
+    old, new = ranks(first[0]), ranks(second[0])
+    old.start(plain.config(tiny_model, zero=first[1], **common))
+    old.learn(batches[0])
+    updates = old.call("learn", [batches[1]], 2).updates
     saved = old.dump()
-    old.call("learn", batches[2])
-    expected = old.dump()
+    old.learn(batches[2])
+    expected = {(role, kind): old.state(kind, role) for role in updates for kind in KINDS}
 
-    new.start(dataclasses.replace(config, zero=second[1], bf16=bf16))
+    new.start(plain.config(tiny_model, zero=second[1], **common))
     for part, file in saved.items():
-        new.call("load", part.kind, file)
+        new.call("load", part.role, part.kind, file)
         if part.kind == "weights":
-            new.call("weights_loaded", updates)
-    new.call("learn", batches[2])
+            new.call("weights_loaded", part.role, updates[part.role])
+    new.learn(batches[2])
 
-    found = new.dump()
-    for kind in ("weights", "exp_avg", "exp_avg_sq"):
-        torch.testing.assert_close(tensors(found, kind), tensors(expected, kind), rtol=1e-3, atol=2e-6)
-
-
-def test_a_step_with_nothing_to_learn_changes_no_weight_and_still_measures(ranks, config, tiny_model):
-    ranks[3].start(dataclasses.replace(config, zero=3))
-    ranks[3].call("learn", make_rows(tiny_model, [1, -1]))
-    before = ranks[3].dump()
-    stats = ranks[3].call("learn", make_rows(tiny_model, [0, 0]))
-    assert ranks[3].dump() == before
-    assert (stats.updates, stats.rows_trained, stats.gradient_norm) == (1, 0, 0)
-    assert stats.mismatch > 0
-    assert ranks[3].call("learn", []).tokens == 0
-    assert ranks[3].call("learn", make_rows(tiny_model, [1, -1])).updates == 2
+    for (role, kind), tensors in expected.items():
+        torch.testing.assert_close(new.state(kind, role), tensors, rtol=1e-3, atol=2e-6)
 
 
-def test_a_loss_that_is_not_finite_never_reaches_the_weights(ranks, config, tiny_model):
-    ranks[1].start(config)
-    before = ranks[1].dump()
-    with pytest.raises(Failure, match="not finite"):
-        ranks[1].call("learn", make_rows(tiny_model, [np.inf, 1]))
-    assert ranks[1].dump() == before
+def bytes_held(seat):
+    """By every tensor in the process. A parked copy is only a storage, and stands for the host's memory."""
+    gc.collect()
+    storages = [each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    return sum({each.data_ptr(): each.nbytes() for each in storages if each.resizable()}.values())
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_model, zero):
+    batches = [plain.episodes(tiny_model, [0.5, -0.5, 0.2], seed) for seed in range(2)]
+    config = plain.config(tiny_model, algorithm("ppo", loss={"kl": 0.1}), zero=zero, bf16=True)
+    results = []
+    for parks in (False, True):
+        ranks(2).start(config)
+        for batch in batches:
+            ranks(2).learn(batch)
+            if parks:
+                before = ranks(2).run(bytes_held)
+                [part] = ranks(2).call("export_parts")
+                weights = ranks(2).call("dump", part)
+                ranks(2).call("park", True)
+                assert ranks(2).call("dump", part) == weights
+                ranks(2).call("park", False)
+                parked = ranks(2).run(bytes_held)
+                ranks(2).call("fetch")
+                # Two networks of 99,000 parameters have fp32 weights and two moments, of which this rank has half.
+                assert before - parked > 2 * 99_000 * 12 / 2
+        results.append(ranks(2).dump())
+    assert results[0] == results[1]
+
+
+def test_a_step_with_nothing_to_learn_changes_no_weight_and_still_measures(ranks, tiny_model):
+    ranks(3).start(plain.config(tiny_model, zero=3))
+    ranks(3).learn(plain.episodes(tiny_model, [1, -1]))
+    before = ranks(3).dump()
+    stats = ranks(3).call("learn", [plain.episodes(tiny_model, [0, 0])], 2)
+    assert ranks(3).dump() == before
+    assert (stats.updates, stats.figures["rowsTrained"], stats.figures["gradientNorm"]) == ({"policy": 1}, 0, 0)
+    assert stats.figures["mismatch"] > 0
+    assert ranks(3).learn([])["tokens"] == 0
+    assert ranks(3).call("learn", [plain.episodes(tiny_model, [1, -1])], 3).updates == {"policy": 2}
+
+
+def bad_gradient(log_probs):
+    return (log_probs - log_probs.detach()).sqrt()
+
+
+@pytest.mark.parametrize(("zero", "bf16"), [(2, False), (2, True), (3, False), (3, True)])
+@pytest.mark.parametrize(
+    ("what", "reward", "loss"), [("loss", np.inf, {}), ("gradient", 1, {"function": f"{__name__}:bad_gradient"})]
+)
+def test_what_is_not_finite_never_reaches_the_weights(ranks, tiny_model, zero, bf16, what, reward, loss):
+    ranks(1).start(plain.config(tiny_model, algorithm(advantage={"baseline": "none"}, loss=loss), zero=zero, bf16=bf16))
+    before = ranks(1).dump()
+    with pytest.raises(Failure, match=f"The {what} is not finite"):
+        ranks(1).learn(plain.episodes(tiny_model, [reward, 1]))
+    assert ranks(1).dump() == before

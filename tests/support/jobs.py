@@ -4,6 +4,7 @@ import json
 
 from rljob_api.errors import validate
 from rljob_api.spec import RLJobSpec
+from rljob_api.status import Need, Resolved
 
 DATASET = {"path": "builtin://larger", "rewards": [{"name": "math"}]}
 SMALLEST = {"steps": 10, "model": {"name": "org/model"}, "environments": [{"name": "sums", "dataset": DATASET}]}
@@ -67,6 +68,29 @@ BROKEN = [
     ({"inference": {"gpus": 2, "tensorParallel": 2, "engine": "transformers"}}, "only to the vllm engine"),
     ({"inference": {"gpuMemoryUtilization": 0.5}}, "only to a job with GPUs"),
     ({"trainer": {"gpus": 1}, "inference": {"replicas": 2}}, "share the trainer's pods"),
+    ({"inference": {"colocate": True, "replicas": 2}}, "share the trainer's pods"),
+    ({"trainer": {"gpus": 1}, "inference": {"colocate": False}}, "GPUs of their own"),
+    ({"inference": {"colocate": True, "gpus": 1}}, "remove gpus, or colocate"),
+    ({"trainer": {"gpus": 3}, "inference": {"tensorParallel": 2}}, "tensorParallel must divide gpus"),
+    ({"inference": {"tensorParallel": 2}}, "tensorParallel must divide gpus"),
+    ({"inference": {"engine": "transformers", "engineArgs": {"seed": 1}}}, "only to the vllm engine"),
+    ({"trainer": {"gpus": 1}, "algorithm": {"maxStaleness": 1}}, "cannot run ahead"),
+    ({"algorithm": {"name": "rloo", "groupSize": 1}}, "every advantage would be zero"),
+    ({"algorithm": {"name": "stepReinforce", "groupSize": 1, "advantage": {"baseline": "group"}}}, "would be zero"),
+    ({"algorithm": {"groupSize": 1, "groupsPerStep": 1, "advantage": {"baseline": "batch"}}}, "one episode a step"),
+    ({"algorithm": {"name": "ppo", "groupSize": 1, "maxRefills": 4}}, "groupSize must be 2 or more"),
+    ({"algorithm": {"groupsPerStep": 1, "minibatches": 9}}, "more minibatches than episodes"),
+    ({"algorithm": {"critic": {}}}, "only to ppo"),
+    ({"algorithm": {"name": "ppo", "critic": {"warmupSteps": 10}}}, "would never learn"),
+    ({"algorithm": {"name": "gspo", "loss": {"dualClip": 3}}}, "only to the clip loss"),
+    ({"algorithm": {"advantage": {"turnGamma": 0.9}}}, "turnGamma applies only to stepReinforce, ppo"),
+    ({"algorithm": {"name": "ppo", "advantage": {"baseline": "group"}}}, "baseline applies only to"),
+    ({"algorithm": {"name": "ppo", "advantage": {"function": "a:b"}}}, "function applies only to"),
+    ({"algorithm": {"advantage": {"function": "a:b", "baseline": "batch"}}}, "takes the place of baseline"),
+    ({"algorithm": {"advantage": {"baseline": "none", "divideByStd": True}}}, "needs a baseline"),
+    ({"algorithm": {"loss": {"function": "a:b", "clipLow": 0.1}}}, "takes the place of name"),
+    ({"algorithm": {"loss": {"config": {"a": 1}}}}, "only to a function"),
+    ({"model": {"name": "m", "lora": {"rank": 0}}}, "rank"),
 ]
 SOUND = [
     {},
@@ -81,4 +105,29 @@ SOUND = [
     {"trainer": {"gpus": 1}, "inference": {"gpuMemoryUtilization": 0.4}},
     {"inference": {"gpus": 4, "tensorParallel": 2}, "driver": {"resources": {"limits": {"cpu": 2, "memory": "8Gi"}}}},
     {"environments": [environment(), environment("other", weight=0)]},
+    {"trainer": {"gpus": 4}, "inference": {"tensorParallel": 2, "engineArgs": {"max_num_seqs": 8}}},
+    {"inference": {"colocate": True}, "algorithm": {"maxStaleness": 0}},
+    {"algorithm": {"name": "ppo", "groupSize": 1, "groupsPerStep": 1, "advantage": {"biLevel": True, "kl": 0.01}}},
+    {"algorithm": {"name": "reinforcePlusPlus", "groupSize": 1}, "model": {"name": "m", "lora": {}}},
+    {"algorithm": {"groupSize": 1, "advantage": {"function": "a:b"}, "loss": {"function": "a:c", "config": {"a": 1}}}},
+    {"algorithm": {"name": "gspo", "loss": {"name": "clip", "dualClip": 3}, "maxStaleness": 2}},
+    {
+        "algorithm": {
+            "name": "stepReinforce",
+            "groupSize": 1,
+            "advantage": {"turnGamma": 1.0, "baseline": "environment", "whiten": True, "clip": 0.2},
+        }
+    },
 ]
+
+RESOLVED = Resolved(
+    engine="vllm",
+    zero=2,
+    max_length=64,
+    max_new_tokens=8,
+    parameters=10**8,
+    trained_parameters=10**8,
+    needs=dict.fromkeys(("trainer", "inference", "rollout"), Need(memory_mib=2048)),
+    model_digest="m",
+    data_digests=["d"],
+)

@@ -4,6 +4,8 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
+import safetensors.torch
+
 from rljob import machine
 from rljob.training.transfer import MeetingPoint, Seat
 
@@ -11,11 +13,11 @@ LOOPBACK = "127.0.0.1"
 
 
 class Ranks:
-    def __init__(self, size):
+    def __init__(self, size, gpus=False):
         self.meeting_point = MeetingPoint(LOOPBACK)
         self.seats = [Seat(self.meeting_point.address, rank, size) for rank in range(size)]
         context = multiprocessing.get_context("spawn")
-        self.pools = [ProcessPoolExecutor(1, context, initializer=_settle) for _ in range(size)]
+        self.pools = [ProcessPoolExecutor(1, context, _settle, (rank if gpus else None,)) for rank in range(size)]
 
     def submit(self, function, *arguments):
         """Calls function(seat, *arguments) on every rank."""
@@ -26,13 +28,26 @@ class Ranks:
         return first
 
     def start(self, config):
-        self.run(_start, config)
+        """Returns the rehearsal's notices."""
+        return self.run(_start, config)
 
     def call(self, method, *arguments):
         return self.run(call, method, *arguments)
 
+    def learn(self, episodes, step=1):
+        """As one group. Returns the figures."""
+        return self.call("learn", [episodes], step).figures
+
     def dump(self):
         return {part: self.call("dump", part) for part in self.call("checkpoint_parts")}
+
+    def state(self, kind="weights", role="policy"):
+        parts = [part for part in self.call("checkpoint_parts") if (part.role, part.kind) == (role, kind)]
+        return {name: each for part in parts for name, each in safetensors.torch.load(self.call("dump", part)).items()}
+
+    def gradient(self, role="policy"):
+        """After one step, Adam's first moment is a tenth of the gradient."""
+        return {name: 10 * moment for name, moment in self.state("exp_avg", role).items()}
 
     def close(self):
         for pool in self.pools:
@@ -41,19 +56,21 @@ class Ranks:
             pool.shutdown(cancel_futures=True)
 
 
-_trainers = []
+newest = {}
 
 
-def _settle():
-    os.environ["DS_ACCELERATOR"] = "cpu"
+def _settle(device):
+    os.environ["DS_ACCELERATOR"] = "cpu" if device is None else "cuda"
+    os.environ["CUDA_VISIBLE_DEVICES"] = "" if device is None else str(device)
     machine.use_interface_of(LOOPBACK)
 
 
 def _start(seat, config):
-    from rljob.training.trainer import Trainer
+    from rljob.training.rank import Rank
 
-    _trainers.append(Trainer(config, seat))
+    newest["rank"] = Rank(config, seat)
+    return newest["rank"].rehearse()
 
 
 def call(seat, method, *arguments):
-    return getattr(_trainers[-1], method)(*arguments)
+    return getattr(newest["rank"], method)(*arguments)

@@ -1,28 +1,28 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob.algorithms.advantages import group_relative
-from rljob.algorithms.distribution import Distribution
-from rljob.algorithms.losses import clipped_policy_loss, mismatch
-from rljob.training.rows import Row, micro_batches
+from rljob.algorithms import losses
+from rljob.algorithms.distribution import Distribution, entropy
+from rljob.training import recipe
+from rljob.training.rows import micro_batches
+from rljob.usercode.pool import Home
+from tests.support.recipes import algorithm
 
 
 def logs(*probabilities):
     return torch.tensor(probabilities).log()
 
 
-def test_an_advantage_is_the_reward_less_the_groups_mean():
-    assert group_relative(torch.tensor([4.0, 0.0, 0.0, 0.0])).tolist() == [3, -1, -1, -1]
-
-
-@given(st.floats(-1e6, 1e6), st.integers(1, 50))
-def test_equal_rewards_give_exactly_no_advantage(reward, size):
-    assert not group_relative(torch.full([size], reward, dtype=torch.float64)).any()
+def loss_and_gradient(pi, pi_old, mu, advantages, lengths=None, name="grpo", **loss):
+    log_pi = logs(*pi).requires_grad_()
+    tokens = losses.Tokens(log_pi, logs(*pi_old), logs(*mu), torch.tensor(advantages), None, lengths or [len(pi)])
+    found, clipped = recipe.policy_loss(algorithm(name, loss=loss), Home())(tokens)
+    found.sum().backward()
+    return found.tolist(), log_pi.grad.tolist(), clipped.tolist()
 
 
 @pytest.mark.parametrize(
@@ -39,14 +39,52 @@ def test_equal_rewards_give_exactly_no_advantage(reward, size):
     ],
 )
 def test_the_loss_and_its_gradient(pi, pi_old, mu, advantage, loss, gradient):
-    log_pi = logs(pi).requires_grad_()
-    found = clipped_policy_loss(log_pi, logs(pi_old), logs(mu), torch.tensor([advantage]))
+    [found], [slope], [clipped] = loss_and_gradient([pi], [pi_old], [mu], [advantage])
+    assert (found, slope) == pytest.approx((loss, gradient), abs=1e-5)
+    assert clipped == (gradient == 0)
+
+
+def test_dual_clip_bounds_the_loss_of_a_negative_advantage():
+    found, slopes, clipped = loss_and_gradient([0.5, 0.2, 0.5], [0.1] * 3, [0.1] * 3, [-2.0, -2, 2], dualClip=3)
+    assert found + slopes == pytest.approx([6, 4, -2.56, 0, 4, 0])
+    assert clipped == [True, False, True]
+
+
+def test_gspo_clips_the_geometric_mean_of_each_row():
+    # The first row's ratios are 2.42 and 0.5, with the mean 1.1. The second's are 4 and 1, with the mean 2.
+    found, slopes, clipped = loss_and_gradient(
+        [0.484, 0.1, 0.8, 0.2], [0.2] * 4, [0.2] * 4, [1.0] * 4, [2, 2], "gspo", clipHigh=0.2
+    )
+    assert found + slopes == pytest.approx([-1.1, -1.1, -1.2, -1.2, -1.1, -1.1, 0, 0])
+    assert clipped == [False, False, True, True]
+
+
+def test_cispo_clips_the_weight_and_keeps_the_gradient():
+    found, slopes, clipped = loss_and_gradient([0.9, 0.01], [0.1, 0.1], [0.2, 0.1], [1.0, -1], name="cispo")
+    assert found + slopes == pytest.approx([-2.5 * math.log(0.9), 0.1 * math.log(0.01), -2.5, 0.1])
+    assert clipped == [True, False]
+
+
+def test_a_ratio_that_overflows_has_a_finite_gradient():
+    assert loss_and_gradient([1.0], [1e-45], [1e-45], [1.0])[:2] == (pytest.approx([-1.28]), [0])
+
+
+def test_the_critics_loss():
+    values, old, returns = torch.tensor([[3.0, 3.0], [1.0, 1.0], [4.0, 0.0]])
+    assert losses.value_error(values, old, returns, None).tolist() == [0.5, 4.5]
+    assert losses.value_error(values, old, returns, 1).tolist() == [2, 4.5]
+
+
+def test_divergence():
+    found = losses.divergence(logs(0.3, 0.2), logs(0.3, 0.4))
+    assert found.tolist() == pytest.approx([0, 1 - math.log(2)], abs=1e-6)
+
+
+def test_entropy_and_its_gradient_where_tokens_were_cut():
+    logits = logs(0.4, 0.4, 0.2)[None].requires_grad_()
+    found = entropy(Distribution(top_k=2).log_probabilities(logits))
     found.backward()
-    assert (found.item(), log_pi.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
-
-
-def test_mismatch():
-    assert mismatch(logs(0.3, 0.4), logs(0.3, 0.2)).tolist() == pytest.approx([0, 1 - math.log(2)], abs=1e-6)
+    assert [found.item(), *logits.grad[0].tolist()] == pytest.approx([math.log(2), 0, 0, 0], abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -68,11 +106,18 @@ def test_the_sampling_distribution(distribution, keep, weights):
 
 @given(st.lists(st.integers(2, 300), max_size=40), st.integers(1, 5), st.integers(1, 600))
 def test_every_row_is_in_one_micro_batch_and_all_ranks_take_equally_many(lengths, ranks, budget):
-    rows = [Row(np.zeros(length), np.zeros(length), np.zeros(0), np.zeros(0)) for length in lengths]
-    plans = micro_batches(rows, ranks, budget)
-    batches = [batch for plan in plans for batch in plan]
-    assert sorted(id(row) for batch in batches for row in batch) == sorted(map(id, rows))
-    assert len({len(plan) for plan in plans}) == 1
-    assert all(len(batch) <= 1 or max(map(len, batch)) * len(batch) <= budget for batch in batches)
-    loads = [sum(len(row) for batch in plan for row in batch) for plan in plans]
-    assert max(loads) - min(loads) <= max(lengths, default=0)
+    passes = micro_batches(lengths, ranks, budget)
+    batches = [batch for shares in passes for batch in shares]
+    assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
+    assert all(len(shares) == ranks and any(shares) for shares in passes)
+    assert all(len(batch) <= 1 or sum(lengths[row] for row in batch) <= budget for batch in batches)
+    for shares in passes:
+        loads = [sum(lengths[row] for row in batch) for batch in shares]
+        assert max(loads) - min(loads) <= max(lengths)
+
+
+def test_packing_fills_the_budget_and_keeps_ranks_level():
+    lengths = [50 + number * 37 % 900 for number in range(1000)]
+    loads = [[sum(lengths[row] for row in batch) for batch in shares] for shares in micro_batches(lengths, 8, 8192)]
+    assert len(loads) == math.ceil(sum(lengths) / (8 * 8192))
+    assert sum(map(max, loads)) * 8 < 1.01 * sum(lengths)

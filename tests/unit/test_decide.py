@@ -6,16 +6,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from rljob_api.launch import Outcome, Result
-from rljob_api.status import Attempt, Checkpoints, Progress, Resolved, RLJobStatus, Saved
+from rljob_api.status import Attempt, Checkpoints, Progress, RLJobStatus, Saved
 from rljob_api.sync import Report
 from rljob_operator.reconcile.decide import decide
 from rljob_operator.reconcile.observed import Cause, Cluster, Contact, Exit, Observed, Pod
 from tests.support import jobs
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
-RESOLVED = Resolved(
-    engine="vllm", zero=2, max_length=64, max_new_tokens=8, parameters=1, model_digest="m", data_digests=["d"]
-)
+RESOLVED = jobs.RESOLVED
 CLUSTER = Cluster("ray", "cluster", 1, created=NOW)
 PASSED = RLJobStatus(resolved=RESOLVED, attempt=Attempt())
 RUNNING = PASSED.but(

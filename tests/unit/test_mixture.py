@@ -13,7 +13,7 @@ TASKS = {name: [Task(name, f"{name}{number}") for number in range(10)] for name 
 
 
 def draws(mixture, count):
-    return [mixture.draw() for _ in range(count)]
+    return [mixture.task(mixture.draw()) for _ in range(count)]
 
 
 def test_environments_come_by_weight_in_every_step():

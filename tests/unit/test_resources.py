@@ -7,11 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob.driver import placement
 from rljob_api.errors import Refusal
-from rljob_api.groups import worker_groups
 from rljob_api.launch import FILES_ANNOTATION
-from rljob_api.status import Resolved
+from rljob_api.status import Need
 from rljob_operator.resources import cluster, keys, pods
 from rljob_operator.resources.launch import Defaults, launch_of
 from rljob_operator.resources.names import JobRef
@@ -19,9 +17,7 @@ from rljob_operator.resources.template import Blueprint
 from tests.support import jobs
 
 UID = "0123abcd-0000-0000-0000-000000000000"
-RESOLVED = Resolved(
-    engine="vllm", zero=2, max_length=64, max_new_tokens=8, parameters=10**8, model_digest="m", data_digests=[]
-)
+RESOLVED = jobs.RESOLVED
 
 
 def job(annotations=None, **changes):
@@ -129,23 +125,14 @@ def test_gpus_and_resources():
     assert (group["replicas"], group["rayStartParams"]["resources"]) == (2, "'{\"rljob_trainer\": 8}'")
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"trainer": {"replicas": 3, "gpus": 2}},
-        {"trainer": {"gpus": 8}, "inference": {"replicas": 2, "gpus": 4, "tensorParallel": 2}},
-    ],
-)
-def test_the_actors_ask_for_exactly_what_the_pods_offer(changes):
-    spec, left = jobs.spec(**changes), {"GPU": 0}
-    for group in worker_groups(spec):
-        for name, count in {**group.resources, "GPU": group.gpus}.items():
-            left[name] = left.get(name, 0) + count * group.settings.replicas
-    for role in (placement.trainer(spec), placement.engines(spec), placement.rollout(spec)):
-        for name, count in {**role.options["resources"], "GPU": role.options["num_gpus"]}.items():
-            left[name] -= count * role.count
-    assert list(left.values()) == pytest.approx([0] * 4)
+def test_the_preflights_estimate_sets_the_requests():
+    needs = RESOLVED.needs | {"trainer": Need(memory_mib=5000, disk_mib=700)}
+    found = all_pods(blueprint(resolved=RESOLVED.but(needs=needs)))
+    assert main(found["trainer"])["resources"]["requests"] == {
+        "cpu": "250m",
+        "memory": "5000Mi",
+        "ephemeral-storage": "700Mi",
+    }
 
 
 def test_later_pods_run_the_image_that_the_preflight_did():

@@ -8,12 +8,9 @@ from rljob.rollout.episodes import Episode
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder, RunRecord
 from rljob_api.errors import Failure, Refusal
-from rljob_api.status import Resolved
 from tests.support import jobs, runs
 
-RESOLVED = Resolved(
-    engine="vllm", zero=2, max_length=64, max_new_tokens=8, parameters=1, model_digest="m", data_digests=[]
-)
+RESOLVED = jobs.RESOLVED
 TIMINGS = {"Sampling": 1.0, "Learning": 2.0, "SendingWeights": 0.5}
 
 
@@ -171,11 +168,18 @@ def test_the_metric_decides_the_best_evaluation(tmp_path):
     ]
 
 
+def of_size(parameters):
+    return RESOLVED.but(parameters=parameters, trained_parameters=parameters)
+
+
 def test_a_volume_that_cannot_hold_the_checkpoints_is_refused(tmp_path):
     free, notices = shutil.disk_usage(tmp_path).free, []
-    RunFolder(tmp_path, "here").check_room(jobs.spec(), free // 100, notices.append)
+    RunFolder(tmp_path, "here").check_room(jobs.spec(), of_size(free // 100), notices.append)
     assert notices == []
-    RunFolder(tmp_path, "here").check_room(jobs.spec(), free // 40, notices.append)
+    RunFolder(tmp_path, "here").check_room(jobs.spec(), of_size(free // 40), notices.append)
     assert "checkpoint.keep" in notices[0]
     with pytest.raises(Refusal, match="larger volume"):
-        RunFolder(tmp_path, "here").check_room(jobs.spec(), free // 20, notices.append)
+        RunFolder(tmp_path, "here").check_room(jobs.spec(), of_size(free // 20), notices.append)
+    adapted = jobs.spec(model={"name": "m", "lora": {}})
+    RunFolder(tmp_path, "here").check_room(adapted, of_size(free).but(trained_parameters=1000), notices.append)
+    assert len(notices) == 1

@@ -21,12 +21,15 @@ class Machine:
     cores: int
     cpu_limit: int
     quick_bf16: bool
+    gpu_bytes: int = 0
 
 
-def describe(gpu: bool) -> Machine:
+def describe(has_gpu: bool) -> Machine:
     import torch
 
-    if gpu and not torch.cuda.is_available():
+    from rljob import gpu
+
+    if has_gpu and not torch.cuda.is_available():
         raise Refusal(
             "GpuUnusable",
             f"This process was given a GPU, but torch {torch.__version__} cannot use it. "
@@ -34,8 +37,8 @@ def describe(gpu: bool) -> Machine:
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Without these instructions, bf16 is ten times slower than fp32.
-    quick_bf16 = torch.cuda.is_bf16_supported(False) if gpu else "avx512_bf16" in _read("/proc/cpuinfo")
-    return Machine(_read("/proc/sys/kernel/random/boot_id"), cores, _cpu_limit() or cores, quick_bf16)
+    quick_bf16, gpu_bytes = gpu.properties() if has_gpu else ("avx512_bf16" in _read("/proc/cpuinfo"), 0)
+    return Machine(_read("/proc/sys/kernel/random/boot_id"), cores, _cpu_limit() or cores, quick_bf16, gpu_bytes)
 
 
 def share_cores(machines: Sequence[Machine]) -> list[int]:
@@ -45,11 +48,12 @@ def share_cores(machines: Sequence[Machine]) -> list[int]:
 
 
 def use_interface_of(address: str) -> None:
-    """Left alone, gloo and vLLM find their address by the host's name, or by a route to a public DNS server."""
+    """Left alone, gloo, NCCL and vLLM find their address by the host's name, or by a route to a public DNS server."""
     os.environ.setdefault("VLLM_HOST_IP", address)
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.family in (socket.AF_INET, socket.AF_INET6) and each.address == address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
 @functools.cache

@@ -1,8 +1,9 @@
 """An RLJob's `spec`: what a user writes."""
 
+from rljob_api.spec.algorithm import Algorithm
 from rljob_api.spec.environments import Code, Dataset, Environment, Example, Reward, TextEnv
 from rljob_api.spec.job import RLJobSpec
-from rljob_api.spec.learning import Algorithm, Checkpoint, Evaluation, Model, Sampling
+from rljob_api.spec.learning import Checkpoint, Evaluation, Lora, Model, Sampling
 from rljob_api.spec.pods import Driver, Inference, Pod, Resources, Storage, Trainer, Workers
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Evaluation",
     "Example",
     "Inference",
+    "Lora",
     "Model",
     "Pod",
     "RLJobSpec",

@@ -5,11 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.base import NOT_STORED, Duration, Json, Matching, ObjectName, Rule, Settings, Text
+from rljob_api.base import NOT_STORED, Duration, Json, Matching, ObjectName, PythonObject, Rule, Settings, Text
 
-PythonObject = Annotated[
-    str, Matching(r"^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$", "of the form module:attribute", 253)
-]
 EnvironmentName = Annotated[str, Matching(r"^[A-Za-z0-9][-_.A-Za-z0-9]*$", "a name of letters, digits, -, _ and .", 63)]
 Requirement = Annotated[
     str, Matching(r"^[^-@:\s][^@:\n]*$", "a package's name, with versions if you like, or the path of a wheel", 253)

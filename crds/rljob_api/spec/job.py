@@ -5,9 +5,16 @@ from typing import Literal
 from pydantic import Field
 
 from rljob_api.base import Count, Duration, Rule, Settings
+from rljob_api.spec.algorithm import Algorithm
 from rljob_api.spec.environments import Code, Environment
-from rljob_api.spec.learning import Algorithm, Checkpoint, Evaluation, Model, Sampling
+from rljob_api.spec.learning import Checkpoint, Evaluation, Model, Sampling
 from rljob_api.spec.pods import Driver, Inference, Pod, Storage, Trainer, Workers
+
+_TRAINER_GPUS = "(has(self.trainer) ? self.trainer.gpus : 0)"
+_COLOCATED = (
+    "(has(self.inference) && has(self.inference.colocate) ? self.inference.colocate"
+    f" : {_TRAINER_GPUS} > 0 && (!has(self.inference) || self.inference.gpus == 0))"
+)
 
 
 class Timeouts(Settings):
@@ -51,7 +58,7 @@ class RLJobSpec(Settings):
     trainer: Trainer = Field(default_factory=Trainer)
     """The DeepSpeed ranks: one for each GPU, or for each pod without GPUs."""
     inference: Inference = Field(default_factory=Inference)
-    """The engines that sample replies. If only the trainer has GPUs, one engine shares each of those."""
+    """The engines that sample replies. If only the trainer has GPUs, they take turns with it on those."""
     rollout: Workers = Field(default_factory=Workers)
     """The workers that run episodes and rewards."""
     driver: Driver = Field(default_factory=Driver)
@@ -104,21 +111,53 @@ class RLJobSpec(Settings):
             lambda self: self.inference.gpu_memory_utilization is None or self.engines_have_gpus,
         ),
         Rule(
-            "without inference.gpus the engines share the trainer's pods: "
+            "colocated engines share the trainer's pods: "
             "set inference.gpus, or remove inference.replicas, resources and pod",
-            "!has(self.inference) || self.inference.gpus > 0 || !has(self.trainer) || self.trainer.gpus == 0"
+            f"!has(self.inference) || !{_COLOCATED}"
             " || (self.inference.replicas == 1 && !has(self.inference.resources) && !has(self.inference.pod))",
             lambda self: (
-                not self.shares_gpus
+                not self.colocated
                 or (self.inference.replicas == 1 and not {"resources", "pod"} & self.inference.model_fields_set)
             ),
+        ),
+        Rule(
+            "with inference.colocate false the engines need GPUs of their own: set inference.gpus",
+            f"{_COLOCATED} || {_TRAINER_GPUS} == 0 || self.inference.gpus > 0",
+            lambda self: self.colocated or self.trainer.gpus == 0 or self.inference.gpus > 0,
+        ),
+        Rule(
+            "colocated engines take turns with the trainer, so they cannot run ahead of it: "
+            "remove algorithm.maxStaleness, or set inference.gpus",
+            "!has(self.algorithm) || !has(self.algorithm.maxStaleness) || self.algorithm.maxStaleness == 0"
+            f" || !{_COLOCATED}",
+            lambda self: not (self.algorithm.max_staleness and self.colocated),
+        ),
+        Rule(
+            "inference.tensorParallel must divide gpus, as an engine's GPUs are all in one pod",
+            "!has(self.inference) || self.inference.tensorParallel == 1"
+            f" || [self.inference.gpus > 0 ? self.inference.gpus : {_TRAINER_GPUS}]"
+            ".all(gpus, gpus > 0 && gpus % self.inference.tensorParallel == 0)",
+            lambda self: max(self.inference.gpus or self.trainer.gpus, 1) % self.inference.tensor_parallel == 0,
+        ),
+        Rule(
+            "with algorithm.critic.warmupSteps as high as steps, the model would never learn",
+            "!has(self.algorithm) || !has(self.algorithm.critic) || !has(self.algorithm.critic.warmupSteps)"
+            " || self.algorithm.critic.warmupSteps < self.steps",
+            lambda self: not self.algorithm.critic or self.algorithm.critic.warmup_steps < self.steps,
         ),
     )
 
     @property
-    def shares_gpus(self) -> bool:
-        """Whether the engines run in the trainer's pods, on its GPUs."""
+    def colocated(self) -> bool:
+        """Whether the engines run in the trainer's pods, and take turns with it."""
+        if self.inference.colocate is not None:
+            return self.inference.colocate
         return self.trainer.gpus > 0 and self.inference.gpus == 0
+
+    @property
+    def recipe(self) -> Algorithm:
+        """The algorithm with its defaults filled in."""
+        return self.algorithm.with_defaults(self.model.lora is not None, self.inference.gpus > 0)
 
     @property
     def engines_have_gpus(self) -> bool:
@@ -130,6 +169,6 @@ class RLJobSpec(Settings):
 
     @property
     def engines(self) -> int:
-        if self.shares_gpus:
-            return self.trainer.ranks
+        if self.colocated:
+            return self.trainer.ranks // self.inference.tensor_parallel
         return self.inference.replicas * max(self.inference.gpus // self.inference.tensor_parallel, 1)

@@ -1,10 +1,21 @@
-"""The model, and how it is sampled, trained, evaluated and saved."""
+"""The model, and how it is sampled, evaluated and saved."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
 from rljob_api.base import DURATION, NOT_STORED, Count, Json, Rule, Settings, Text
+
+
+class Lora(Settings):
+    rank: int = Field(16, ge=1, le=512)
+    """The adapter's rank."""
+    alpha: int = Field(32, ge=1)
+    """The adapter's output is multiplied by alpha / rank."""
+    target_modules: list[Text] = Field(default_factory=list, max_length=64)
+    """The linear layers to adapt, such as q_proj. By default all of them but the output head."""
+    merge: bool = False
+    """Whether the export is the whole model with the adapter merged in, and not the adapter alone."""
 
 
 class Model(Settings):
@@ -14,6 +25,8 @@ class Model(Settings):
     """A branch, tag or commit on the hub. The run keeps to the commit that this names when it starts."""
     max_length: Count | None = None
     """The most tokens in a prompt and its reply together. By default the model's own limit, up to 8192."""
+    lora: Lora | None = None
+    """Train a low-rank adapter and leave the model's own weights as they are. A critic gets one too."""
     chat_template: Text | None = None
     """A Jinja chat template to use in place of the tokenizer's."""
     chat_template_args: Json = Field(default_factory=dict)
@@ -22,25 +35,6 @@ class Model(Settings):
     """How the model writes tool calls: hermes for Qwen, llama3_json for Llama. By default as its template shows."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
-
-
-class Algorithm(Settings):
-    name: Literal["grpo"] = Field("grpo", json_schema_extra=NOT_STORED)
-    """The algorithm."""
-    learning_rate: float = Field(1e-6, gt=0, json_schema_extra=NOT_STORED)
-    """AdamW's learning rate."""
-    group_size: int = Field(8, ge=1, le=4096, json_schema_extra=NOT_STORED)
-    """Replies sampled for each task. They are compared with each other."""
-    groups_per_step: int = Field(16, ge=1, le=65536, json_schema_extra=NOT_STORED)
-    """Tasks in one training step."""
-
-    rules = (
-        Rule(
-            "with a groupSize of 1 every advantage would be zero, as a reply is compared with its group: use 2 or more",
-            "!has(self.groupSize) || self.groupSize > 1",
-            lambda self: self.group_size > 1,
-        ),
-    )
 
 
 class Sampling(Settings):

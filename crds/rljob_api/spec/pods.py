@@ -12,6 +12,19 @@ QUANTITY = Matching(
 )
 
 
+_SUFFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "k": 1e3} | {
+    suffix: base ** (power + 1)
+    for power, letter in enumerate("KMGTPE")
+    for suffix, base in ((letter, 1000), (f"{letter}i", 1024))
+}
+
+
+def amount(quantity: int | str) -> float:
+    text = str(quantity)
+    number = text.rstrip("numkKMGTPEi")
+    return float(number) * _SUFFIXES.get(text[len(number) :], 1)
+
+
 def _check_quantity(value: Any) -> int | str:
     if isinstance(value, str):
         return QUANTITY.check(value)
@@ -85,11 +98,19 @@ class GpuWorkers(Workers):
 class DeepSpeed(Settings):
     zero: int | None = Field(None, ge=1, le=3)
     """The ZeRO stage. By default 2, or 3 for a model of over 3 billion parameters on several ranks."""
+    offload: bool = False
+    """Whether the optimizer keeps its state in the host's memory, and takes its steps on the CPU."""
+    config: Json = Field(default_factory=dict)
+    """Further settings, as in DeepSpeed's JSON configuration, merged in last."""
 
 
 class Trainer(GpuWorkers):
     deepspeed: DeepSpeed = Field(default_factory=DeepSpeed)
     """How the model is spread over the ranks."""
+    micro_batch_tokens: int | None = Field(None, ge=1, le=2**24)
+    """Rows are packed up to this many tokens for one pass; a longer row goes alone. By default 8192; 1024 on a CPU."""
+    gradient_checkpointing: bool | None = None
+    """Whether to compute activations again rather than keep them. By default on GPUs, and above 2048 tokens a pass."""
 
     @property
     def ranks(self) -> int:
@@ -99,28 +120,33 @@ class Trainer(GpuWorkers):
 class Inference(GpuWorkers):
     engine: Literal["vllm", "transformers"] | None = None
     """By default vLLM where it can run, else transformers."""
+    colocate: bool | None = None
+    """Whether engines run in the trainer's pods, and take turns with it. By default if only the trainer has GPUs."""
     tensor_parallel: int = Field(1, ge=1, le=128)
     """GPUs that share one vLLM engine."""
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
-    """The share of a GPU's memory that vLLM takes. By default 0.85, or 0.3 on a trainer's GPU."""
+    """The share of a GPU's memory that vLLM takes. By default 0.85, or 0.75 when colocated."""
+    engine_args: Json = Field(default_factory=dict)
+    """Further arguments for vLLM's engine, by their Python names, such as max_num_seqs."""
 
     rules = (
         Rule(
-            "tensorParallel must divide gpus, as an engine's GPUs are all in one pod",
-            "self.tensorParallel == 1 || (self.gpus > 0 && self.gpus % self.tensorParallel == 0)",
-            lambda self: self.tensor_parallel == 1 or (self.gpus > 0 and self.gpus % self.tensor_parallel == 0),
+            "colocated engines use the trainer's GPUs: remove gpus, or colocate",
+            "!has(self.colocate) || !self.colocate || self.gpus == 0",
+            lambda self: not (self.colocate and self.gpus),
         ),
         Rule(
-            "tensorParallel and gpuMemoryUtilization apply only to the vllm engine",
+            "tensorParallel, gpuMemoryUtilization and engineArgs apply only to the vllm engine",
             "!has(self.engine) || self.engine == 'vllm'"
-            " || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization))",
+            " || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization) && !has(self.engineArgs))",
             lambda self: self.engine != "transformers" or not self.needs_vllm,
         ),
     )
 
     @property
     def needs_vllm(self) -> bool:
-        return self.engine == "vllm" or self.tensor_parallel > 1 or self.gpu_memory_utilization is not None
+        tuned = self.gpu_memory_utilization is not None or "engine_args" in self.model_fields_set
+        return self.engine == "vllm" or self.tensor_parallel > 1 or tuned
 
 
 class Storage(Settings):

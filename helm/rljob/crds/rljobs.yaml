@@ -82,6 +82,34 @@ spec:
                     type: integer
                     description: The most tokens in a prompt and its reply together. By default the model's own limit, up
                       to 8192.
+                  lora:
+                    properties:
+                      rank:
+                        description: The adapter's rank.
+                        maximum: 512
+                        minimum: 1
+                        type: integer
+                        default: 16
+                      alpha:
+                        description: The adapter's output is multiplied by alpha / rank.
+                        minimum: 1
+                        type: integer
+                        default: 32
+                      targetModules:
+                        description: The linear layers to adapt, such as q_proj. By default all of them but the output head.
+                        items:
+                          minLength: 1
+                          type: string
+                        maxItems: 64
+                        type: array
+                      merge:
+                        description: Whether the export is the whole model with the adapter merged in, and not the adapter
+                          alone.
+                        type: boolean
+                        default: false
+                    type: object
+                    description: Train a low-rank adapter and leave the model's own weights as they are. A critic gets one
+                      too.
                   chatTemplate:
                     minLength: 1
                     type: string
@@ -301,17 +329,39 @@ spec:
               algorithm:
                 properties:
                   name:
-                    description: The algorithm. By default grpo.
-                    type: string
+                    description: A preset for advantage and loss. By default grpo.
                     enum:
                     - grpo
+                    - rloo
+                    - gspo
+                    - cispo
+                    - stepReinforce
+                    - reinforcePlusPlus
+                    - ppo
+                    type: string
                   learningRate:
-                    description: AdamW's learning rate. By default 1e-06.
                     exclusiveMinimum: true
                     type: number
+                    description: AdamW's learning rate. By default 1e-6, or 1e-5 with LoRA.
                     minimum: 0
+                  schedule:
+                    properties:
+                      name:
+                        description: After the warm-up the learning rate stays, or falls to 0 by the end of the run. By default
+                          constant.
+                        enum:
+                        - constant
+                        - linear
+                        - cosine
+                        type: string
+                      warmupSteps:
+                        description: Steps over which the learning rate rises from 0. By default 0.
+                        minimum: 0
+                        type: integer
+                    type: object
+                    description: How the learning rate changes over the steps.
                   groupSize:
-                    description: Replies sampled for each task. They are compared with each other. By default 8.
+                    description: Episodes sampled for each task. By default 8.
                     maximum: 4096
                     minimum: 1
                     type: integer
@@ -320,12 +370,231 @@ spec:
                     maximum: 65536
                     minimum: 1
                     type: integer
+                  maxRefills:
+                    description: How many more groups a step may sample, to take the place of those whose rewards are all
+                      equal. By default 0.
+                    maximum: 1048576
+                    minimum: 0
+                    type: integer
+                  epochs:
+                    description: Passes over a step's episodes. By default 1.
+                    maximum: 1000
+                    minimum: 1
+                    type: integer
+                  minibatches:
+                    description: Optimizer steps in each pass. By default 1.
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                  maxStaleness:
+                    maximum: 64
+                    minimum: 0
+                    type: integer
+                    description: How many steps sampling may run ahead of training. By default 1 if the engines have GPUs
+                      of their own, else 0.
+                  advantage:
+                    properties:
+                      baseline:
+                        enum:
+                        - group
+                        - leaveOneOut
+                        - environment
+                        - batch
+                        - none
+                        type: string
+                        description: Whose mean is taken from a reward. By default group; leaveOneOut for rloo. Not for ppo
+                          or reinforcePlusPlus.
+                      divideByStd:
+                        type: boolean
+                        description: Whether to divide by the standard deviation of the same rewards as the baseline's. By
+                          default false.
+                      gamma:
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        description: For ppo and reinforcePlusPlus, the discount from one token to the next. By default 1.
+                        minimum: 0
+                      turnGamma:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: For ppo and stepReinforce, the discount from one turn to the next. By default 0.95.
+                      gaeLambda:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: 'For ppo: 1 trusts the rewards that followed, 0 the critic. By default 1.'
+                      biLevel:
+                        type: boolean
+                        description: For ppo, whether GAE runs over the ends of turns first, and then within each turn. By
+                          default false.
+                      kl:
+                        minimum: 0
+                        type: number
+                        description: For ppo and reinforcePlusPlus, a token's reward falls by this times its log-ratio to
+                          the initial model.
+                      whiten:
+                        type: boolean
+                        description: Whether to standardise advantages over the step's tokens. By default only for ppo and
+                          reinforcePlusPlus.
+                      clip:
+                        exclusiveMinimum: true
+                        type: number
+                        description: The largest size of an advantage, after whitening.
+                        minimum: 0
+                      keepShare:
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        description: 'Train only on this share of the groups: those whose rewards vary most.'
+                        minimum: 0
+                      function:
+                        maxLength: 253
+                        pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
+                        type: string
+                        description: Your own function from a group's rewards to its advantages, as module:attribute, in place
+                          of the baseline.
+                      config:
+                        description: Further keyword arguments for the function.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    description: How rewards become advantages.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.config) || has(self.function)'
+                      message: config applies only to a function
+                    - rule: '!has(self.function) || !(has(self.baseline) || has(self.divideByStd))'
+                      message: 'a function takes the place of baseline and divideByStd: remove those'
+                    - rule: '!has(self.divideByStd) || !self.divideByStd || !has(self.baseline) || self.baseline != ''none'''
+                      message: divideByStd needs a baseline
+                  loss:
+                    properties:
+                      name:
+                        enum:
+                        - clip
+                        - gspo
+                        - cispo
+                        type: string
+                        description: By default clip, which is PPO's objective, unless the algorithm is gspo or cispo.
+                      clipLow:
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        description: The ratio is clipped at 1 less this. By default 0.2; 0.0003 for gspo, 1 for cispo.
+                        minimum: 0
+                      clipHigh:
+                        exclusiveMinimum: true
+                        type: number
+                        description: The ratio is clipped at 1 plus this. By default 0.28; 0.0004 for gspo, 4 for cispo.
+                        minimum: 0
+                      dualClip:
+                        exclusiveMinimum: true
+                        type: number
+                        description: For clip, the largest ratio that counts where the advantage is negative.
+                        minimum: 1
+                      maxImportance:
+                        minimum: 1
+                        type: number
+                        description: The cap on the weight that corrects for how a token was sampled. By default 2.
+                      average:
+                        enum:
+                        - token
+                        - episode
+                        type: string
+                        description: What counts equally in an optimizer step. By default each token; each episode for gspo.
+                      kl:
+                        description: The weight of the KL divergence from the initial model. By default 0.0.
+                        minimum: 0
+                        type: number
+                      entropy:
+                        description: The weight of the entropy bonus. By default 0.0.
+                        minimum: 0
+                        type: number
+                      function:
+                        maxLength: 253
+                        pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
+                        type: string
+                        description: Your own function that gives each token's loss, as module:attribute. kl and entropy are
+                          added to it.
+                      config:
+                        description: Further keyword arguments for the function.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                    description: How advantages become a loss.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.config) || has(self.function)'
+                      message: config applies only to a function
+                    - rule: '!has(self.function) || !(has(self.name) || has(self.clipLow) || has(self.clipHigh) || has(self.dualClip)
+                        || has(self.maxImportance))'
+                      message: 'a function takes the place of name, clipLow, clipHigh, dualClip and maxImportance: remove
+                        those'
+                  critic:
+                    properties:
+                      learningRate:
+                        exclusiveMinimum: true
+                        type: number
+                        description: By default 1e-5, or 1e-4 with LoRA. It follows the schedule.
+                        minimum: 0
+                      clip:
+                        exclusiveMinimum: true
+                        type: number
+                        description: How far a value may move within one step before its loss stops falling.
+                        minimum: 0
+                      warmupSteps:
+                        description: Steps at the start in which only the critic learns. By default 0.
+                        minimum: 0
+                        type: integer
+                    type: object
+                    description: For ppo, how the critic learns. It is a copy of the model with a value head.
                 type: object
                 description: How the model learns.
                 x-kubernetes-validations:
-                - rule: '!has(self.groupSize) || self.groupSize > 1'
+                - rule: '!has(self.groupSize) || self.groupSize > 1 || (has(self.name) ? self.name : ''grpo'') in [''ppo'',
+                    ''reinforcePlusPlus''] || (has(self.advantage) && has(self.advantage.function)) || !((has(self.advantage)
+                    && has(self.advantage.baseline) ? self.advantage.baseline : ''group'') in [''group'', ''leaveOneOut''])'
                   message: 'with a groupSize of 1 every advantage would be zero, as a reply is compared with its group: use
-                    2 or more'
+                    2 or more, or another advantage.baseline'
+                - rule: '!has(self.groupSize) || !has(self.groupsPerStep) || self.groupSize * self.groupsPerStep > 1 || (has(self.name)
+                    ? self.name : ''grpo'') == ''ppo'' || (has(self.advantage) && has(self.advantage.baseline) ? self.advantage.baseline
+                    : ''group'') == ''none'''
+                  message: with one episode a step every advantage would be zero, as there is none to compare it with
+                - rule: '!has(self.groupSize) || self.groupSize > 1 || !((has(self.maxRefills) && self.maxRefills > 0) ||
+                    (has(self.advantage) && has(self.advantage.keepShare)))'
+                  message: maxRefills and advantage.keepShare look at how a group's rewards vary, so groupSize must be 2 or
+                    more
+                - rule: '!has(self.minibatches) || self.minibatches <= (has(self.groupSize) ? self.groupSize : 8) * (has(self.groupsPerStep)
+                    ? self.groupsPerStep : 16)'
+                  message: there are more minibatches than episodes in a step
+                - rule: '!has(self.critic) || (has(self.name) ? self.name : ''grpo'') == ''ppo'''
+                  message: critic applies only to ppo
+                - rule: '!has(self.loss) || !has(self.loss.dualClip) || !((has(self.loss.name) ? self.loss.name : (has(self.name)
+                    ? self.name : ''grpo'')) in [''gspo'', ''cispo''])'
+                  message: loss.dualClip applies only to the clip loss
+                - rule: '!has(self.advantage) || !has(self.advantage.function) || (has(self.name) ? self.name : ''grpo'')
+                    in [''grpo'', ''gspo'', ''cispo'']'
+                  message: advantage.function applies only to grpo, gspo, cispo
+                - rule: '!has(self.advantage) || !has(self.advantage.baseline) || (has(self.name) ? self.name : ''grpo'')
+                    in [''grpo'', ''rloo'', ''gspo'', ''cispo'', ''stepReinforce'']'
+                  message: advantage.baseline applies only to grpo, rloo, gspo, cispo, stepReinforce
+                - rule: '!has(self.advantage) || !has(self.advantage.divideByStd) || (has(self.name) ? self.name : ''grpo'')
+                    in [''grpo'', ''rloo'', ''gspo'', ''cispo'', ''stepReinforce'']'
+                  message: advantage.divideByStd applies only to grpo, rloo, gspo, cispo, stepReinforce
+                - rule: '!has(self.advantage) || !has(self.advantage.gamma) || (has(self.name) ? self.name : ''grpo'') in
+                    [''reinforcePlusPlus'', ''ppo'']'
+                  message: advantage.gamma applies only to reinforcePlusPlus, ppo
+                - rule: '!has(self.advantage) || !has(self.advantage.turnGamma) || (has(self.name) ? self.name : ''grpo'')
+                    in [''stepReinforce'', ''ppo'']'
+                  message: advantage.turnGamma applies only to stepReinforce, ppo
+                - rule: '!has(self.advantage) || !has(self.advantage.gaeLambda) || (has(self.name) ? self.name : ''grpo'')
+                    in [''ppo'']'
+                  message: advantage.gaeLambda applies only to ppo
+                - rule: '!has(self.advantage) || !has(self.advantage.biLevel) || (has(self.name) ? self.name : ''grpo'') in
+                    [''ppo'']'
+                  message: advantage.biLevel applies only to ppo
+                - rule: '!has(self.advantage) || !has(self.advantage.kl) || (has(self.name) ? self.name : ''grpo'') in [''reinforcePlusPlus'',
+                    ''ppo'']'
+                  message: advantage.kl applies only to reinforcePlusPlus, ppo
               sampling:
                 properties:
                   temperature:
@@ -583,8 +852,27 @@ spec:
                         type: integer
                         description: The ZeRO stage. By default 2, or 3 for a model of over 3 billion parameters on several
                           ranks.
+                      offload:
+                        description: Whether the optimizer keeps its state in the host's memory, and takes its steps on the
+                          CPU.
+                        type: boolean
+                        default: false
+                      config:
+                        description: Further settings, as in DeepSpeed's JSON configuration, merged in last.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                     description: How the model is spread over the ranks.
+                  microBatchTokens:
+                    maximum: 16777216
+                    minimum: 1
+                    type: integer
+                    description: Rows are packed up to this many tokens for one pass; a longer row goes alone. By default
+                      8192; 1024 on a CPU.
+                  gradientCheckpointing:
+                    type: boolean
+                    description: Whether to compute activations again rather than keep them. By default on GPUs, and above
+                      2048 tokens a pass.
                 type: object
                 description: 'The DeepSpeed ranks: one for each GPU, or for each pod without GPUs.'
               inference:
@@ -693,6 +981,10 @@ spec:
                     - transformers
                     type: string
                     description: By default vLLM where it can run, else transformers.
+                  colocate:
+                    type: boolean
+                    description: Whether engines run in the trainer's pods, and take turns with it. By default if only the
+                      trainer has GPUs.
                   tensorParallel:
                     description: GPUs that share one vLLM engine.
                     maximum: 128
@@ -703,15 +995,20 @@ spec:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
-                    description: The share of a GPU's memory that vLLM takes. By default 0.85, or 0.3 on a trainer's GPU.
+                    description: The share of a GPU's memory that vLLM takes. By default 0.85, or 0.75 when colocated.
                     minimum: 0
+                  engineArgs:
+                    description: Further arguments for vLLM's engine, by their Python names, such as max_num_seqs.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: The engines that sample replies. If only the trainer has GPUs, one engine shares each of those.
+                description: The engines that sample replies. If only the trainer has GPUs, they take turns with it on those.
                 x-kubernetes-validations:
-                - rule: self.tensorParallel == 1 || (self.gpus > 0 && self.gpus % self.tensorParallel == 0)
-                  message: tensorParallel must divide gpus, as an engine's GPUs are all in one pod
-                - rule: '!has(self.engine) || self.engine == ''vllm'' || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization))'
-                  message: tensorParallel and gpuMemoryUtilization apply only to the vllm engine
+                - rule: '!has(self.colocate) || !self.colocate || self.gpus == 0'
+                  message: 'colocated engines use the trainer''s GPUs: remove gpus, or colocate'
+                - rule: '!has(self.engine) || self.engine == ''vllm'' || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization)
+                    && !has(self.engineArgs))'
+                  message: tensorParallel, gpuMemoryUtilization and engineArgs apply only to the vllm engine
               rollout:
                 properties:
                   resources:
@@ -1007,10 +1304,27 @@ spec:
             - rule: '!has(self.inference) || !has(self.inference.gpuMemoryUtilization) || self.inference.gpus > 0 || (has(self.trainer)
                 && self.trainer.gpus > 0)'
               message: inference.gpuMemoryUtilization applies only to a job with GPUs
-            - rule: '!has(self.inference) || self.inference.gpus > 0 || !has(self.trainer) || self.trainer.gpus == 0 || (self.inference.replicas
-                == 1 && !has(self.inference.resources) && !has(self.inference.pod))'
-              message: 'without inference.gpus the engines share the trainer''s pods: set inference.gpus, or remove inference.replicas,
-                resources and pod'
+            - rule: '!has(self.inference) || !(has(self.inference) && has(self.inference.colocate) ? self.inference.colocate
+                : (has(self.trainer) ? self.trainer.gpus : 0) > 0 && (!has(self.inference) || self.inference.gpus == 0)) ||
+                (self.inference.replicas == 1 && !has(self.inference.resources) && !has(self.inference.pod))'
+              message: 'colocated engines share the trainer''s pods: set inference.gpus, or remove inference.replicas, resources
+                and pod'
+            - rule: '(has(self.inference) && has(self.inference.colocate) ? self.inference.colocate : (has(self.trainer) ?
+                self.trainer.gpus : 0) > 0 && (!has(self.inference) || self.inference.gpus == 0)) || (has(self.trainer) ?
+                self.trainer.gpus : 0) == 0 || self.inference.gpus > 0'
+              message: 'with inference.colocate false the engines need GPUs of their own: set inference.gpus'
+            - rule: '!has(self.algorithm) || !has(self.algorithm.maxStaleness) || self.algorithm.maxStaleness == 0 || !(has(self.inference)
+                && has(self.inference.colocate) ? self.inference.colocate : (has(self.trainer) ? self.trainer.gpus : 0) >
+                0 && (!has(self.inference) || self.inference.gpus == 0))'
+              message: 'colocated engines take turns with the trainer, so they cannot run ahead of it: remove algorithm.maxStaleness,
+                or set inference.gpus'
+            - rule: '!has(self.inference) || self.inference.tensorParallel == 1 || [self.inference.gpus > 0 ? self.inference.gpus
+                : (has(self.trainer) ? self.trainer.gpus : 0)].all(gpus, gpus > 0 && gpus % self.inference.tensorParallel
+                == 0)'
+              message: inference.tensorParallel must divide gpus, as an engine's GPUs are all in one pod
+            - rule: '!has(self.algorithm) || !has(self.algorithm.critic) || !has(self.algorithm.critic.warmupSteps) || self.algorithm.critic.warmupSteps
+                < self.steps'
+              message: with algorithm.critic.warmupSteps as high as steps, the model would never learn
             - rule: self == oldSelf
               message: 'an RLJob''s spec cannot be edited: delete the job and apply it again, or give it a new name'
           status:
@@ -1197,6 +1511,26 @@ spec:
                   parameters:
                     description: The size of the model.
                     type: integer
+                  trainedParameters:
+                    description: How many of those, or of the adapters' and the critic's, the optimizer changes.
+                    type: integer
+                  needs:
+                    description: An estimate of what one pod of each worker group uses. It sets their default requests.
+                    type: object
+                    additionalProperties:
+                      properties:
+                        gpuMib:
+                          description: On each of its GPUs.
+                          type: integer
+                        memoryMib:
+                          description: Of the host.
+                          type: integer
+                        diskMib:
+                          description: For the model's files, unless those are on a volume.
+                          type: integer
+                      required:
+                      - memoryMib
+                      type: object
                   revision:
                     type: string
                     description: The model's commit on the hub.
@@ -1230,6 +1564,7 @@ spec:
                 - maxLength
                 - maxNewTokens
                 - parameters
+                - trainedParameters
                 - modelDigest
                 - dataDigests
                 type: object

@@ -30,9 +30,7 @@ def ray_cluster(plan: Blueprint) -> Json:
             "groupName": group.role,
             **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), group.settings.replicas),
             "rayStartParams": _start_parameters(group.gpus) | {"resources": shlex.quote(json.dumps(group.resources))},
-            "template": template(
-                plan, group.role, group.settings, size_of(group, plan.spec, plan.resolved.parameters), container, []
-            ),
+            "template": template(plan, group.role, group.settings, size_of(group, plan.resolved), container, []),
         }
         for group in worker_groups(plan.spec)
     ]

@@ -33,3 +33,8 @@ class Distribution:
             likelier_NK = probabilities_NK.cumsum(-1) - probabilities_NK
             top_NK = top_NK.masked_fill(likelier_NK >= self.top_p, torch.inf)
         return logits_NV < top_NK.amin(-1, keepdim=True)
+
+
+def entropy(log_p_NV: Tensor) -> Tensor:
+    # A token that was cut has a log of -inf, and 0 times that is not a number.
+    return -(log_p_NV.exp() * log_p_NV.clamp(min=-1e4)).sum(-1)

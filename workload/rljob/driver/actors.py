@@ -3,55 +3,72 @@
 Each imports its heavy libraries in its own process, so the driver needs neither DeepSpeed nor vLLM in memory.
 """
 
+import asyncio
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import ray
 
 from rljob import machine
 from rljob.inference.engine import Engine, EngineConfig, Reply, Request
-from rljob.rollout.episodes import Episode, rows_of_group
+from rljob.rollout.episodes import Episode, trajectories_of
 from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
 from rljob.training import transfer
-from rljob.training.messages import Part, StepStats, TrainerConfig
-from rljob.training.rows import Row
-
-if TYPE_CHECKING:
-    from rljob.training.state import Kind
+from rljob.training.messages import Kind, Part, Role, StepStats, TrainerConfig
+from rljob.training.rows import Trajectory
 
 
-def _settle(gpu: bool) -> machine.Machine:
+@dataclass(frozen=True)
+class Spot:
+    node: str
+    devices: tuple[str, ...]
+    """As in CUDA_VISIBLE_DEVICES."""
+
+
+def _settle(devices: Sequence[str] | None = None) -> Spot:
+    """Leaves the process only the GPUs that Ray gave it, or those that are named."""
+    context = ray.get_runtime_context()
     machine.use_interface_of(ray.util.get_node_ip_address())
-    if not gpu:
-        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-    return machine.describe(gpu)
+    visible = ",".join(context.get_accelerator_ids()["GPU"] if devices is None else devices)
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    if not visible:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    return Spot(context.get_node_id(), tuple(filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))))
+
+
+def _describe() -> machine.Machine:
+    return machine.describe(bool(os.environ["CUDA_VISIBLE_DEVICES"]))
 
 
 class TrainerActor:
     """Files move in pieces, so that neither the driver nor Ray's object store ever holds a whole one."""
 
-    def settle(self, gpu: bool) -> machine.Machine:
+    def settle(self) -> Spot:
         self._file = bytearray()
-        return _settle(gpu)
+        return _settle()
+
+    def describe(self) -> machine.Machine:
+        return _describe()
 
     def open_meeting_point(self) -> str:
         self._meeting_point = transfer.MeetingPoint(ray.util.get_node_ip_address())
         return self._meeting_point.address
 
     def start(self, config: TrainerConfig, seat: transfer.Seat) -> None:
-        from rljob.training.trainer import Trainer
+        from rljob.training.rank import Rank
 
-        self._trainer = Trainer(config, seat)
+        self._rank = Rank(config, seat)
 
-    def learn(self, groups: Sequence["ray.ObjectRef[list[Row]]"]) -> StepStats:
-        return self._trainer.learn([row for rows in ray.get(list(groups)) for row in rows])
+    def learn(self, groups: Sequence["ray.ObjectRef[list[Trajectory]]"], step: int) -> StepStats:
+        return self._rank.learn(ray.get(list(groups)), step)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._trainer, method)(*arguments)
+        return getattr(self._rank, method)(*arguments)
 
     def stage(self, part: Part) -> int:
-        self._file = bytearray(self._trainer.dump(part))
+        self._file = bytearray(self._rank.dump(part))
         return len(self._file)
 
     def take_piece(self, size: int) -> bytes:
@@ -62,16 +79,19 @@ class TrainerActor:
     def add_piece(self, piece: bytes) -> None:
         self._file += piece
 
-    def load_pieces(self, kind: "Kind") -> None:
+    def load_pieces(self, role: Role, kind: Kind) -> None:
         file, self._file = bytes(self._file), bytearray()
-        self._trainer.load(kind, file)
+        self._rank.load(role, kind, file)
 
 
 class EngineActor:
     _engine: Engine
 
-    async def settle(self, gpu: bool) -> machine.Machine:
-        return _settle(gpu)
+    async def settle(self, devices: Sequence[str] | None = None) -> Spot:
+        return _settle(devices)
+
+    async def describe(self) -> machine.Machine:
+        return _describe()
 
     async def start(self, kind: str, config: EngineConfig) -> None:
         if kind == "vllm":
@@ -86,21 +106,24 @@ class EngineActor:
     async def generate(self, request: Request) -> Reply:
         return await self._engine.generate(request)
 
-    async def join(self, seat: transfer.Seat) -> None:
-        await self._engine.join(seat)
-
-    async def receive_weights(self, version: int) -> None:
-        await self._engine.receive_weights(version)
+    async def call(self, method: str, *arguments: Any) -> None:
+        await getattr(self._engine, method)(*arguments)
 
 
 class RolloutActor:
     async def start(self, config: RolloutConfig, engines: Sequence[Any]) -> None:
         self._worker = RolloutWorker(config, [engine.generate.remote for engine in engines])
+        self._playing: set[asyncio.Task[Any]] = set()
         await self._worker.open()
 
-    async def play(self, group: Group) -> tuple[list[Episode], list[Row]]:
-        members = await self._worker.play(group)
-        return [episode for episode, _ in members], rows_of_group(members)
+    async def play(self, group: Group) -> tuple[list[Episode], list[Trajectory]]:
+        self._playing.add(task := asyncio.create_task(self._worker.play(group)))
+        task.add_done_callback(self._playing.discard)
+        members = await task
+        return [each.episode for each in members], trajectories_of(members)
 
     async def close(self) -> None:
+        for task in self._playing:
+            task.cancel()
+        await asyncio.gather(*self._playing, return_exceptions=True)
         await self._worker.close()

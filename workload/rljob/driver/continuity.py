@@ -11,7 +11,16 @@ from rljob_api.status import Resolved
 # The parts of a spec that decide what is learned and how it is measured. The others may change between attempts.
 FIXED = ("mode", "seed", "model", "environments", "algorithm", "sampling", "evaluation", "code")
 # Files are compared by content, so they may move.
-FREE = ("spec.evaluation.every", "spec.model.name", ".path", ".evalPath", ".timeout", ".concurrency")
+FREE = (
+    "spec.evaluation.every",
+    "spec.model.name",
+    "lora.merge",
+    ".maxStaleness",
+    ".path",
+    ".evalPath",
+    ".timeout",
+    ".concurrency",
+)
 
 
 def require_same_inputs(before: Resolved, now: Resolved, spec: RLJobSpec) -> None:

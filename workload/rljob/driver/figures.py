@@ -11,6 +11,7 @@ from rljob_api.errors import Refusal
 from rljob_api.spec import RLJobSpec
 
 Groups = Sequence[Sequence[Episode]]
+CUT_SHORT = ("length", "context", "maxTurns", "truncated")
 
 
 def summarise(groups: Groups) -> Json:
@@ -61,6 +62,7 @@ def _summary(groups: Groups) -> Json:
         "faulted": len(episodes) - len(scored),
         "turns": _mean(episode.turns for episode in scored),
         "replyTokens": _mean(episode.tokens for episode in scored),
+        "truncatedShare": _mean(episode.stop_reason in CUT_SHORT for episode in scored),
         "stopReasons": dict(Counter(episode.stop_reason for episode in episodes)),
     }
 

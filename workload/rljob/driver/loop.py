@@ -25,7 +25,7 @@ class Job(Protocol):
 
     def collect(self, step: int) -> Batch: ...
 
-    def learn(self, batch: Batch) -> Json:
+    def learn(self, batch: Batch, step: int) -> Json:
         """Returns figures for the step's line of metrics."""
 
     def publish(self, step: int) -> None: ...
@@ -53,7 +53,7 @@ def train(job: Job, journal: Journal, phases: Phases, stop_requested: Callable[[
         batch = job.collect(step)
         journal.collected(step, batch.episodes)
         phases.enter("Learning")
-        figures = job.learn(batch)
+        figures = job.learn(batch, step)
         phases.enter("SendingWeights")
         job.publish(step)
         phases.enter("Reporting")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from rljob.driver import fit
 from rljob.driver.workspace import Workspace
 from rljob.envs.datasets import loading
 from rljob.envs.datasets.sources import shown
@@ -12,6 +13,7 @@ from rljob.inference import choice
 from rljob.models import files, network
 from rljob.models.chat import Chat
 from rljob.storage.folder import RunRecord
+from rljob.training.messages import Sharding
 from rljob.usercode.bundle import Bundle
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -32,9 +34,11 @@ class Plan:
     chat: Chat
     bundle: Bundle
     supplies: dict[str, Supply]
+    job: fit.Job
 
     def record(self, name: str) -> RunRecord:
-        spec = self.spec.to_json()
+        model = self.spec.model.but(lora=self.job.shape.lora)
+        spec = self.spec.but(algorithm=self.spec.recipe, model=model).to_json()
         # Pod settings and addresses may hold secrets, and those say nothing about what is learned.
         for part in (spec, spec["driver"], spec["trainer"], spec["inference"], spec["rollout"]):
             del part["pod"]
@@ -42,6 +46,14 @@ class Plan:
             dataset.update({key: shown(dataset[key]) for key in ("path", "evalPath") if key in dataset})
             if not dataset["tools"]:
                 del dataset["maxTurns"]
+        # These are refused where they cannot apply, even if they are empty.
+        for part, name in (
+            (spec["algorithm"]["advantage"], "config"),
+            (spec["algorithm"]["loss"], "config"),
+            (spec["inference"], "engineArgs"),
+        ):
+            if not part[name]:
+                del part[name]
         spec["model"]["maxLength"] = self.resolved.max_length
         spec["sampling"]["maxNewTokens"] = self.resolved.max_new_tokens
         spec["evaluation"]["sampling"] = self.evaluation_sampling.to_json()
@@ -74,7 +86,7 @@ def read(
     if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
         notice(f"Sampling with transformers, which is slow on a GPU, because {choice.why_not_vllm(gpus=True)}")
     model = files.locate(spec.model, workspace.base, earlier.revision if earlier else None)
-    shape = network.shape_of(model.without_weights(), spec.model.trust_remote_code)
+    shape = network.shape_of(model.without_weights(), spec.model)
     max_length, max_new_tokens, prompt_room = _lengths(spec, shape)
     chat = Chat(model.without_weights(), spec.model)
     if not chat.has_template:
@@ -93,13 +105,16 @@ def read(
         )
         for index, each in enumerate(spec.environments)
     }
-    large = shape.parameters > ZERO_3_FROM_PARAMETERS and spec.trainer.ranks > 1
+    job = sized(spec, shape, max_length)
+    on_own_disk = model.revision is not None and not {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys()
     resolved = Resolved(
         engine=engine,
-        zero=spec.trainer.deepspeed.zero or (3 if large else 2),
+        zero=job.sharding.zero,
         max_length=max_length,
         max_new_tokens=max_new_tokens,
         parameters=shape.parameters,
+        trained_parameters=job.trained_parameters,
+        needs=fit.needs(job, on_own_disk),
         revision=model.revision,
         model_digest=model.digest(),
         code_digest=bundle.digest,
@@ -107,7 +122,22 @@ def read(
         data_digests=[each.digest for each in supplies.values()],
         tool_tokens=tool_tokens if any(tool_tokens) else [],
     )
-    return Plan(spec, resolved, model, chat, bundle, loading.without_held_out(supplies, notice))
+    return Plan(spec, resolved, model, chat, bundle, loading.without_held_out(supplies, notice), job)
+
+
+def sized(spec: RLJobSpec, shape: network.Shape, max_length: int) -> fit.Job:
+    trainer, gpus = spec.trainer, spec.trainer.gpus > 0
+    tokens = trainer.micro_batch_tokens or (8192 if gpus else 1024)
+    usually = gpus or max(tokens, max_length) > 2048
+    sharding = Sharding(
+        zero=trainer.deepspeed.zero or (3 if shape.parameters > ZERO_3_FROM_PARAMETERS and trainer.ranks > 1 else 2),
+        offload=trainer.deepspeed.offload,
+        config=trainer.deepspeed.config,
+        micro_batch_tokens=tokens,
+        gradient_checkpointing=usually if trainer.gradient_checkpointing is None else trainer.gradient_checkpointing,
+    )
+    width = spec.inference.tensor_parallel
+    return fit.Job(spec, shape, sharding, max_length, trainer.ranks, width, shape.adapter_parameters)
 
 
 def _supply(environment: Environment, index: int, context: loading.Context, workspace: Workspace) -> Supply:

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rljob.driver import figures, probes
+from rljob.driver import figures, fit, probes
 from rljob.driver.plan import Notice, Plan, bundle_of, read
 from rljob.driver.workspace import Workspace
 from rljob.envs.scoring import Scored
+from rljob.inference import vllm_arguments
 from rljob.rollout.players import DatasetPlayer, player_for
+from rljob.training import zero_config
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.spec import RLJobSpec
@@ -53,7 +55,11 @@ async def _check(
                 await probes.import_code(player, places[each.name])
                 tools[each.name] = player.tools.schemas
 
+        await probes.try_algorithm(spec, home, _searched(spec, workspace))
         plan = read(spec, workspace, notice, bundle, earlier, tools)
+        fit.require_in_pods(plan.job, plan.resolved.needs)
+        zero_config.check(plan.job.sharding, notice)
+        vllm_arguments.check(spec.inference.engine_args)
         samples = {}
         for name, player in players.items():
             tasks = plan.supplies[name].everything

@@ -1,16 +1,17 @@
-"""Tries each environment's code before the run, in the processes that will run it."""
+"""Tries users' code before the run, in processes that can be killed."""
 
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from rljob.envs.answers import as_text
-from rljob.envs.scoring import Attempt, Result, RewardFunction, Scored
+from rljob.envs.scoring import LEAST_IMPORT_SECONDS, Attempt, Result, RewardFunction, Scored
 from rljob.envs.tasks import Task, Tasks
 from rljob.rollout.players import DatasetPlayer, TextPlayer
-from rljob.usercode.pool import UserCodeError
-from rljob_api.base import Json
+from rljob.usercode.pool import Home, Pool, UserCodeError
+from rljob_api.base import Json, seconds
 from rljob_api.errors import Refusal
+from rljob_api.spec import RLJobSpec
 
 # Code that fails now and then is no reason to refuse a job, so only failing on all of these counts.
 TRIES = 4
@@ -99,3 +100,20 @@ async def try_environment(player: TextPlayer, tasks: Tasks, place: Place, notice
             raise refusal
         notice(f"{refusal.message} An episode in which this happens is a fault.")
     return [*player.system, {"role": "user", "content": observations[0]}]
+
+
+async def try_algorithm(spec: RLJobSpec, home: Home, searched: str) -> None:
+    """Calls the user's advantage and loss functions on made-up episodes."""
+    timeout = max(seconds(spec.timeouts.call), LEAST_IMPORT_SECONDS)
+    for name, given in (("advantage", spec.algorithm.advantage), ("loss", spec.algorithm.loss)):
+        if given.function:
+            adapter = f"rljob.training.plugins:Users{name.title()}"
+            pool = Pool(given.function, adapter, {"config": given.config}, home, 1, timeout)
+            try:
+                await pool.call("trial", timeout)
+            except UserCodeError as error:
+                where = f" {searched}" if error.kind == "NoSuchModule" else ""
+                message = f"spec.algorithm.{name}.function {given.function} {error}{where}."
+                raise Refusal("InvalidFunction", message) from None
+            finally:
+                pool.close()

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 from rljob import seeds
 from rljob.envs.tasks import Seeds, Task, Tasks
 
+# An environment, and how many tasks had been drawn from it before.
+Ticket = tuple[str, int]
+
 
 class Mixture:
     """Draws from each environment by its weight, and each task once in an epoch. `drawn` is all of its state."""
@@ -18,10 +21,14 @@ class Mixture:
         self._orders: dict[str, tuple[int, NDArray[np.int64]]] = {}
         self.drawn = dict.fromkeys(self._weights, 0)
 
-    def draw(self) -> Task:
+    def draw(self) -> Ticket:
         name = min(self._weights, key=lambda name: (self.drawn[name] + 0.5) / self._weights[name])
-        epoch, place = divmod(self.drawn[name], len(self._tasks[name]))
         self.drawn[name] += 1
+        return name, self.drawn[name] - 1
+
+    def task(self, ticket: Ticket) -> Task:
+        name, number = ticket
+        epoch, place = divmod(number, len(self._tasks[name]))
         if isinstance(self._tasks[name], Seeds):
             # Too many to shuffle. One after another from a random start, none comes twice.
             return self._tasks[name][(seeds.derive(self._seed, name) + place) % len(self._tasks[name])]

@@ -1,11 +1,13 @@
 """What every engine does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from rljob.algorithms.distribution import Distribution
 from rljob.models.files import ModelFiles
 from rljob.training.transfer import Seat
+from rljob_api.base import Json
+from rljob_api.spec import Lora
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,9 @@ class EngineConfig:
     threads: int = 1
     gpus: int = 0
     gpu_memory_utilization: float = 0.85
+    lora: Lora | None = None
+    sleeps: bool = False
+    arguments: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,14 +48,23 @@ class Reply:
     """Under the distribution that was sampled from, after temperature and cuts."""
     stop_reason: Literal["stop", "length"]
     version: int
-    """How many optimizer steps the engine's weights had seen when it began."""
+    """Of the engine's weights when it began: how many steps had changed them."""
 
 
 class Engine(Protocol):
     async def generate(self, request: Request) -> Reply: ...
 
     async def join(self, seat: Seat) -> None:
-        """Joins the group over which weights arrive. An engine on several GPUs takes that many ranks from `seat` on."""
+        """Joins the group over which weights arrive. Without LoRA, it takes a rank for each GPU from `seat` on."""
 
     async def receive_weights(self, version: int) -> None:
-        """Takes what the trainer is sending, in place, and forgets everything computed with the old weights."""
+        """Takes what the trainer is sending, in place, and forgets everything computed with the old weights.
+
+        Replies that are under way are not lost.
+        """
+
+    async def sleep(self) -> None:
+        """Gives up its GPUs' memory. No request may be under way."""
+
+    async def wake(self, only_weights: bool) -> None:
+        """With `only_weights` it can receive weights, but not yet sample."""

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from transformers import AutoTokenizer
 
+from rljob import gpu
 from rljob.inference.engine import Decoding, EngineConfig, Reply, Request
-from rljob.models import network
+from rljob.models import lora, network
 from rljob.training.transfer import Channel, Seat
 
 MAX_BATCH_REQUESTS = 64
@@ -21,7 +22,10 @@ Waiting = tuple[Request, "asyncio.Future[Reply]"]
 class TransformersEngine:
     def __init__(self, config: EngineConfig) -> None:
         self._device = torch.device("cuda" if config.gpus else "cpu")
-        self._model = network.load(config.model, config.bf16).requires_grad_(False).to(self._device)
+        self._model = network.load(config.model, config.bf16)
+        if config.lora:
+            lora.attach(self._model, config.lora)
+        self._model.requires_grad_(False).to(self._device)
         self._tokenizer: Any = AutoTokenizer.from_pretrained(
             config.model.without_weights(), trust_remote_code=config.model.trust_remote_code
         )
@@ -43,6 +47,13 @@ class TransformersEngine:
 
     async def receive_weights(self, version: int) -> None:
         await asyncio.wrap_future(self._thread.submit(self._receive, version))
+
+    async def sleep(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._model.to, "cpu"))
+        gpu.give_back_memory()
+
+    async def wake(self, only_weights: bool) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._model.to, self._device))
 
     def _receive(self, version: int) -> None:
         weights = self._model.state_dict()

@@ -1,63 +1,40 @@
 """The vLLM engine."""
 
+import asyncio
+import contextlib
 import dataclasses
-import os
+import tempfile
 import uuid
+from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
-from rljob.inference.engine import EngineConfig, Reply, Request
-from rljob.training.transfer import Seat
+import safetensors.torch
 
-CPU_VARIABLES = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    # Pinned threads would collide with the trainer's, which shares the cores.
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "TORCH_COMPILE_DISABLE": "1",
-}
+from rljob.inference import vllm_arguments
+from rljob.inference.engine import EngineConfig, Reply, Request
+from rljob.models import lora
+from rljob.training.transfer import Channel, Seat
 
 
 class VllmEngine:
-    """Make it inside the event loop that will use it."""
+    """Make it inside the event loop that will use it. With LoRA, it samples only once it has received an adapter."""
 
     def __init__(self, config: EngineConfig) -> None:
-        # vLLM picks its platform when it is imported. Forking a process that has Ray's threads can hang.
-        os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", OMP_NUM_THREADS=str(config.threads))
-        for name, value in {"VLLM_LOGGING_LEVEL": "WARNING", **({} if config.gpus else CPU_VARIABLES)}.items():
-            os.environ.setdefault(name, value)
-        if not config.gpus:
-            # vLLM takes an empty list of GPUs for one that Ray has yet to fill, and then calls Triton's GPU kernels.
-            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        vllm_arguments.prepare_process(config)
         from vllm import AsyncEngineArgs
-        from vllm.config import WeightTransferConfig
+        from vllm.lora.request import LoRARequest
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        on_device: dict[str, Any]
-        if config.gpus:
-            on_device = {"tensor_parallel_size": config.gpus, "gpu_memory_utilization": config.gpu_memory_utilization}
-            if config.gpus > 1:
-                on_device["distributed_executor_backend"] = "mp"
-        else:
-            # The prefix cache holds whole blocks, and the CPU's default of 128 tokens is longer than many prompts.
-            on_device = {"enforce_eager": True, "block_size": 32}
-        arguments = AsyncEngineArgs(
-            model=str(config.model.with_weights()),
-            trust_remote_code=config.model.trust_remote_code,
-            dtype="bfloat16" if config.bf16 else "float32",
-            max_model_len=config.max_length,
-            # Else the model's generation_config.json would shape sampling, and the trainer would not know.
-            generation_config="vllm",
-            logprobs_mode="processed_logprobs",
-            enable_prefix_caching=True,
-            worker_extension_cls="rljob.inference.vllm_weights.WorkerExtension",
-            weight_transfer_config=WeightTransferConfig(backend="rljob"),
-            disable_log_stats=True,
-            use_tqdm_on_load=False,
-            **on_device,
-        )
-        self._llm: Any = AsyncLLM.from_engine_args(arguments)
+        self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**vllm_arguments.build(config)))
         self._version = 0
+        self._asleep: list[str] = []
+        self._adapter: Any = None
+        if config.lora:
+            # vLLM reads an adapter only from a folder. With one id for good, replies under way go on with the new one.
+            self._folder = tempfile.TemporaryDirectory(prefix="rljob-adapter-")
+            lora.write_config(Path(self._folder.name), config.lora, config.model.name, config.model.revision)
+            self._adapter = LoRARequest("policy", 1, self._folder.name)
 
     async def generate(self, request: Request) -> Reply:
         from vllm import SamplingParams
@@ -78,7 +55,8 @@ class VllmEngine:
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        stream = self._llm.generate({"prompt_token_ids": list(request.prompt)}, parameters, uuid.uuid4().hex)
+        prompt = {"prompt_token_ids": list(request.prompt)}
+        stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
         output = [result async for result in stream][-1].outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
@@ -89,17 +67,49 @@ class VllmEngine:
     async def join(self, seat: Seat) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
-        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(dataclasses.asdict(seat)))
+        if self._adapter:
+            self._channel = await asyncio.to_thread(Channel, seat)
+        else:
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(dataclasses.asdict(seat)))
 
     async def receive_weights(self, version: int) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+        from vllm.lora.request import LoRARequest
 
-        await self._llm.pause_generation(mode="wait", clear_cache=True)
-        await self._llm.start_weight_update()
-        await self._llm.update_weights(WeightTransferUpdateRequest({}))
-        await self._llm.finish_weight_update()
-        self._version = version
-        await self._llm.resume_generation()
+        if self._adapter:
+            await asyncio.to_thread(self._receive_adapter)
+        async with self._paused():
+            if self._adapter:
+                await self._llm.add_lora(LoRARequest("policy", 1, self._folder.name, load_inplace=True))
+            else:
+                await self._llm.start_weight_update()
+                await self._llm.update_weights(WeightTransferUpdateRequest({}))
+                await self._llm.finish_weight_update()
+            self._version = version
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(level=1, mode="wait")
+        self._asleep = ["weights", "kv_cache"]
+
+    async def wake(self, only_weights: bool) -> None:
+        waking = [tag for tag in self._asleep if tag == "weights" or not only_weights]
+        if waking:
+            await self._llm.wake_up(waking)
+        self._asleep = [tag for tag in self._asleep if tag not in waking]
 
     def close(self) -> None:
         self._llm.shutdown()
+
+    def _receive_adapter(self) -> None:
+        tensors = {name: tensor.clone() for name, tensor in self._channel.receive()}
+        safetensors.torch.save_file(tensors, Path(self._folder.name, lora.WEIGHTS_FILE))
+
+    @contextlib.asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        """Replies under way keep their tokens, and read them again with the new weights."""
+        if self._asleep:  # It is paused, and its cache is empty.
+            yield
+            return
+        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        yield
+        await self._llm.resume_generation()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,13 @@ class ModelFiles:
         folder = self.without_weights()
         missing = [name for name in _weight_files(folder) if not (folder / name).exists()]
         return self._download(missing) if missing and self.revision else folder
+
+    def download_room(self) -> int | None:
+        """The free bytes where the weights would go, or None if they are here already."""
+        folder = self.without_weights()
+        return (
+            None if all((folder / name).exists() for name in _weight_files(folder)) else shutil.disk_usage(folder).free
+        )
 
     def digest(self) -> str:
         folder = Path(self.name)

@@ -8,29 +8,60 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rljob.models import lora
 from rljob.models.files import ModelFiles
 from rljob_api.errors import Refusal
+from rljob_api.spec import Lora, Model
 
 
 @dataclass(frozen=True)
 class Shape:
     parameters: int
     positions: int | None
+    layers: int
+    width: int
+    inner_width: int
+    """Of what a token passes through in a layer's feed-forward part."""
+    cache_width: int
+    """Of a token's key and value in one layer."""
+    lora: Lora | None = None
+    """With its layers named."""
+    adapter_parameters: int = 0
 
 
-def shape_of(folder: Path, trust_remote_code: bool) -> Shape:
+def shape_of(folder: Path, settings: Model) -> Shape:
     """Builds the model without weights, which also shows that it can be trained here."""
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
     except (ValueError, OSError) as error:
         cause = str(error).splitlines()[0]
         fix = " Set spec.model.trustRemoteCode if you trust that code." if "trust_remote_code" in str(error) else ""
         raise Refusal(
             "InvalidModel", f"spec.model.name does not load as a causal language model: {cause}{fix}"
         ) from None
-    return Shape(model.num_parameters(), getattr(config.get_text_config(), "max_position_embeddings", None))
+    if getattr(config, "quantization_config", None):
+        raise Refusal("InvalidModel", "spec.model.name is quantised, and cannot be trained. Name the original model.")
+
+    def given(name: str, otherwise: int) -> int:
+        value = getattr(config.get_text_config(), name, None)
+        return value if isinstance(value, int) and value > 0 else otherwise
+
+    width = model.get_input_embeddings().embedding_dim
+    heads = given("num_attention_heads", 1)
+    adapter = lora.with_targets(settings.lora, model) if settings.lora else None
+    return Shape(
+        parameters=model.num_parameters(),
+        positions=given("max_position_embeddings", 0) or None,
+        layers=given("num_hidden_layers", 1),
+        width=width,
+        inner_width=given("num_experts_per_tok", 1)
+        * given("moe_intermediate_size", given("intermediate_size", 4 * width)),
+        cache_width=2 * given("num_key_value_heads", heads) * given("head_dim", width // heads),
+        lora=adapter,
+        adapter_parameters=lora.size(adapter, model) if adapter else 0,
+    )
 
 
 def load(files: ModelFiles, bf16: bool) -> Any:

@@ -10,7 +10,7 @@ from rljob import seeds
 from rljob.envs.tasks import Task
 from rljob.inference.engine import Decoding, Reply, Request
 from rljob.models.chat import Chat
-from rljob.rollout.episodes import Episode, Turn
+from rljob.rollout.episodes import Episode, Played, Turn
 from rljob_api.base import Json
 
 Generate = Callable[[Request], Awaitable[Reply]]
@@ -64,7 +64,8 @@ class Conversation:
             rest = rest.removeprefix(next((end for end in self._chat.end_texts if rest.startswith(end)), ""))
         return so_far + tuple(self._chat.encode_continuation(rest))
 
-    def episode(self, task: Task, stop_reason: str, **outcome: Any) -> tuple[Episode, list[Turn]]:
+    def episode(self, task: Task, stop_reason: str, goes_on: bool = False, **outcome: Any) -> Played:
+        """`goes_on` says that the task had not ended, so the state that it reached is still worth something."""
         episode = Episode(
             environment=task.environment,
             task=task.id,
@@ -75,4 +76,10 @@ class Conversation:
             versions=tuple(turn.reply.version for turn in self.turns),
             **outcome,
         )
-        return episode, self.turns
+        if not goes_on:
+            return Played(episode, self.turns)
+        if self.messages[-1]["role"] == "assistant":
+            state = self.turns[-1].prompt + self.turns[-1].reply.tokens
+        else:
+            state = self._tokens_of(self._chat.render(self.messages, self._tools))
+        return Played(episode, self.turns, state[: self._policy.max_length - 1])

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
-from rljob.algorithms.advantages import group_relative
 from rljob.inference.engine import Reply
-from rljob.training.rows import Row
+from rljob.training.rows import Row, Trajectory
 from rljob_api.base import Json
 
 
@@ -56,16 +54,34 @@ class Episode:
         }
 
 
-def rows_of_group(members: Sequence[tuple[Episode, Sequence[Turn]]]) -> list[Row]:
-    """Faults are left out, of the rows and of the mean that the others are compared with."""
-    scored = [(episode.reward, turns) for episode, turns in members if episode.reward is not None]
-    if not scored:
-        return []
-    advantages_G = group_relative(torch.tensor([reward for reward, _ in scored], dtype=torch.float64))
-    return [row for (_, turns), each in zip(scored, advantages_G.tolist(), strict=True) for row in rows_of(turns, each)]
+@dataclass(frozen=True)
+class Played:
+    episode: Episode
+    turns: Sequence[Turn]
+    cut_off_at: tuple[int, ...] | None = None
+    """If it ran out of turns or room, the prompt that it would have gone on from."""
 
 
-def rows_of(turns: Sequence[Turn], advantage: float) -> list[Row]:
+def has_signal(group: Sequence[Episode]) -> bool:
+    return len({episode.reward for episode in group} - {None}) > 1
+
+
+def trajectories_of(group: Sequence[Played]) -> list[Trajectory]:
+    """Faults are left out, of the rows and so of the mean that the others are compared with."""
+    return [
+        Trajectory(
+            each.episode.environment,
+            tuple(rows_of(each.turns)),
+            tuple(len(turn.reply.tokens) for turn in each.turns),
+            each.episode.turn_rewards or (*[0.0] * (len(each.turns) - 1), each.episode.reward),
+            Row.ending_in([*each.cut_off_at, 0], 1) if each.cut_off_at else None,
+        )
+        for each in group
+        if each.episode.reward is not None
+    ]
+
+
+def rows_of(turns: Sequence[Turn]) -> list[Row]:
     """A turn joins the row before it only if its prompt begins with exactly that row's tokens."""
     runs: list[list[Turn]] = []
     so_far: tuple[int, ...] = ()
@@ -74,13 +90,13 @@ def rows_of(turns: Sequence[Turn], advantage: float) -> list[Row]:
             runs.append([])
         runs[-1].append(turn)
         so_far = turn.prompt + turn.reply.tokens
-    return [_row(run, advantage) for run in runs]
+    return [_row(run) for run in runs]
 
 
-def _row(turns: Sequence[Turn], advantage: float) -> Row:
+def _row(turns: Sequence[Turn]) -> Row:
     tokens_T = np.array(turns[-1].prompt + turns[-1].reply.tokens, np.int32)
     sampled_T = np.zeros(len(tokens_T), np.bool_)
     for turn in turns:
         sampled_T[len(turn.prompt) : len(turn.prompt) + len(turn.reply.tokens)] = True
     log_mu_N = np.array([each for turn in turns for each in turn.reply.log_probabilities], np.float32)
-    return Row(tokens_T, sampled_T, log_mu_N, np.full_like(log_mu_N, advantage))
+    return Row(tokens_T, sampled_T, log_mu_N)

@@ -10,12 +10,11 @@ from rljob.envs.tools import Toolbox
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
 from rljob.rollout.conversation import Conversation, Policy
-from rljob.rollout.episodes import Episode, Turn
+from rljob.rollout.episodes import Played
 from rljob.usercode.pool import Home, UserCodeError
 from rljob_api.base import Json, seconds
 from rljob_api.spec import Dataset, Environment, RLJobSpec, TextEnv
 
-Played = tuple[Episode, list[Turn]]
 NO_ROOM = "the first prompt is longer than model.maxLength"
 
 
@@ -71,6 +70,7 @@ class DatasetPlayer:
 class TextPlayer:
     def __init__(self, text: TextEnv, spec: RLJobSpec, home: Home) -> None:
         self._max_turns, self._on_error = text.max_turns, text.on_error
+        self._has_critic = spec.recipe.critic is not None
         self.system = [{"role": "system", "content": text.system_prompt}] if text.system_prompt else []
         self.environment = TextEnvironment(text, home, seconds(spec.timeouts.call))
 
@@ -107,7 +107,8 @@ class TextPlayer:
         # A reply that the context cut short was never acted on, and earns nothing.
         rewards += [0.0] * (len(talk.turns) - len(rewards))
         success = sum(rewards) >= 1 if success is None else success
-        return talk.episode(task, reason, reward=sum(rewards), turn_rewards=tuple(rewards), success=success)
+        goes_on = self._has_critic and reason in ("maxTurns", "truncated", "context")
+        return talk.episode(task, reason, goes_on, reward=sum(rewards), turn_rewards=tuple(rewards), success=success)
 
     async def close(self) -> None:
         await self.environment.close()

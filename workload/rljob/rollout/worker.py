@@ -11,7 +11,8 @@ from rljob.inference.engine import Decoding
 from rljob.models.chat import Chat
 from rljob.models.files import ModelFiles
 from rljob.rollout.conversation import Generate, Policy
-from rljob.rollout.players import Played, player_for
+from rljob.rollout.episodes import Played
+from rljob.rollout.players import player_for
 from rljob.usercode.bundle import Bundle
 from rljob_api.spec import RLJobSpec
 

@@ -54,12 +54,14 @@ class RunFolder:
                 "Check the permissions and the free space there.",
             ) from None
 
-    def check_room(self, spec: RLJobSpec, parameters: int, notice: Callable[[str], None]) -> None:
+    def check_room(self, spec: RLJobSpec, resolved: Resolved, notice: Callable[[str], None]) -> None:
         """A checkpoint is written before an older one goes. Some network file systems report no size at all."""
         total, _, free = shutil.disk_usage(self.path)
         free += sum(file.stat().st_size for file in self.path.glob("checkpoints/*/*"))
+        adapter_only = spec.model.lora and not spec.model.lora.merge
+        export = EXPORT_BYTES * (resolved.trained_parameters if adapter_only else resolved.parameters)
         least, most = (
-            parameters * (CHECKPOINT_BYTES * min(count, spec.steps) + EXPORT_BYTES)
+            CHECKPOINT_BYTES * resolved.trained_parameters * min(count, spec.steps) + export
             for count in (2, spec.checkpoint.keep + 2)
         )
         has = f"{self.uri} has {free / 2**30:.1f} GiB of room, and the run may take {most / 2**30:.1f} GiB."

@@ -4,7 +4,7 @@ Every function here is collective: all ranks must call it alike.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import deepspeed
 import torch
@@ -13,8 +13,8 @@ from deepspeed import utils
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
-KINDS: tuple[Kind, ...] = ("weights", "exp_avg", "exp_avg_sq")
+from rljob.models import lora
+from rljob.training.messages import Kind
 
 
 def size(parameter: Any) -> int:
@@ -43,17 +43,30 @@ def buckets(tensors: dict[str, Any], max_elements: int) -> list[list[str]]:
     return found
 
 
-def working_weights(model: Any, names: Iterable[str], as_on_hub: bool) -> Iterator[tuple[str, Tensor]]:
+def working_weights(model: Any, names: Iterable[str], as_in_files: bool) -> Iterator[tuple[str, Tensor]]:
     """The weights in the precision that the model computes in, gathered one at a time.
 
-    transformers fuses some weights as it loads them. `as_on_hub` gives them back as they stand in the model's files.
+    transformers fuses some weights as it loads them. `as_in_files` gives them back as they stand in the model's files.
+    A weight that has an adapter comes with that merged in.
     """
-    tensors = everything(model)
+    tensors, adapted = everything(model), lora.layers(model)
     for name in names:
-        tensor = tensors[name]
-        with deepspeed.zero.GatheredParameters([tensor], enabled=hasattr(tensor, "ds_id")):
-            whole = {name: tensor.detach().clone() if hasattr(tensor, "ds_id") else tensor.detach()}
-        yield from (revert_weight_conversion(model, whole) if as_on_hub else whole).items()
+        owner, wrapped, leaf = name.partition(".base_layer.")
+        layer = adapted[owner] if wrapped and leaf == "weight" else None
+        needed = list(layer.parameters()) if layer else [tensors[name]]
+        sharded = hasattr(tensors[name], "ds_id")
+        with torch.no_grad(), deepspeed.zero.GatheredParameters(needed, enabled=sharded):
+            whole = tensors[name].detach()
+            if layer:
+                whole = whole + layer.get_delta_weight(lora.ADAPTER)
+            elif sharded:
+                whole = whole.clone()
+        if not as_in_files:
+            yield name, whole
+        elif ".lora_" in name:
+            yield lora.name_in_file(name), whole
+        else:
+            yield from revert_weight_conversion(model, {name.replace(".base_layer.", "."): whole}).items()
 
 
 def read(parameter: Any, kind: Kind) -> Tensor:

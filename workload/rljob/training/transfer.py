@@ -1,4 +1,4 @@
-"""Sends weights from the first trainer rank straight to every engine, as a gloo broadcast."""
+"""Sends weights from the first trainer rank straight to every engine, as a broadcast in buckets."""
 
 import ipaddress
 import json
@@ -13,8 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rljob import gpu
+
 # The driver's deadlines end a stall long before this does.
 TIMEOUT = timedelta(days=1)
+BUCKET_BYTES = 64 * 2**20
+ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Seat:
     """A file, or host:port."""
     rank: int
     size: int
+    nccl: bool = False
+    """Whether every member has a GPU to itself. Otherwise tensors pass through the hosts' memory, over gloo."""
 
     def store(self, group: str) -> dist.Store:
         store: dist.Store
@@ -56,25 +62,56 @@ class MeetingPoint:
 
 
 class Channel:
-    """Making one waits for all the others. Each tensor follows a header, and an empty header ends a transfer."""
+    """Making one waits for all the others. Each bucket follows a header, and an empty header ends a transfer."""
 
     def __init__(self, seat: Seat) -> None:
         self._group: Any = dist.ProcessGroupGloo(seat.store("weights"), seat.rank, seat.size, TIMEOUT)
+        self._nccl = gpu.Broadcaster(seat.store("nccl"), seat.rank, seat.size) if seat.nccl else None
+        self._device = self._nccl.device if self._nccl else torch.device("cpu")
 
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in weights:
-            header = json.dumps([name, str(tensor.dtype).removeprefix("torch."), tensor.shape]).encode()
-            self._broadcast(torch.tensor([len(header)]))
-            self._broadcast(torch.frombuffer(bytearray(header), dtype=torch.uint8))
-            self._broadcast(tensor.detach().cpu().contiguous())
-        self._broadcast(torch.tensor([0]))
+        for bucket in _buckets(weights):
+            listing = [[name, str(tensor.dtype).removeprefix("torch."), tensor.shape] for name, tensor in bucket]
+            header = json.dumps(listing).encode()
+            self._announce(torch.tensor([len(header)]))
+            self._announce(torch.frombuffer(bytearray(header), dtype=torch.uint8))
+            buffer, places = self._lay_out(listing)
+            for place, (_, tensor) in zip(places, bucket, strict=True):
+                place.copy_(tensor)
+            self._broadcast(buffer)
+        self._announce(torch.tensor([0]))
 
     def receive(self) -> Iterator[tuple[str, Tensor]]:
-        while length := int(self._broadcast(torch.tensor([0], device="cpu"))):
-            header = self._broadcast(torch.empty(length, dtype=torch.uint8, device="cpu"))
-            name, dtype, shape = json.loads(header.numpy().tobytes())
-            yield name, self._broadcast(torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"))
+        while length := int(self._announce(torch.tensor([0], device="cpu"))):
+            listing = json.loads(self._announce(torch.empty(length, dtype=torch.uint8, device="cpu")).numpy().tobytes())
+            # A new buffer each time, since vLLM holds on to a layer's weights until it has them all.
+            buffer, places = self._lay_out(listing)
+            self._broadcast(buffer)
+            yield from ((name, place) for (name, _, _), place in zip(listing, places, strict=True))
 
-    def _broadcast(self, tensor: Tensor) -> Tensor:
+    def _lay_out(self, listing: list[Any]) -> tuple[Tensor, list[Tensor]]:
+        """One buffer, and a view of it for each tensor."""
+        shapes = [torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for _, dtype, shape in listing]
+        sizes = [each.nbytes + -each.nbytes % ALIGNMENT for each in shapes]
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
+        pieces = zip(buffer.split(sizes), shapes, strict=True)
+        return buffer, [piece[: like.nbytes].view(like.dtype).view(like.shape) for piece, like in pieces]
+
+    def _announce(self, tensor: Tensor) -> Tensor:
         self._group.broadcast([tensor]).wait()
         return tensor
+
+    def _broadcast(self, buffer: Tensor) -> None:
+        (self._nccl.broadcast if self._nccl else self._announce)(buffer)
+
+
+def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[list[tuple[str, Tensor]]]:
+    bucket, size = [], 0
+    for name, tensor in weights:
+        bucket.append((name, tensor))
+        size += tensor.nbytes
+        if size >= BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket

@@ -7,9 +7,9 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
+from rljob.training import zero_config
+from rljob.training.messages import Sharding
 from rljob.training.transfer import TIMEOUT, Seat
-
-MAX_GRADIENT_NORM = 1.0
 
 
 def join_ranks(seat: Seat, gpu: bool) -> None:
@@ -24,17 +24,22 @@ def join_ranks(seat: Seat, gpu: bool) -> None:
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
-def wrap(model: Any, optimizer: torch.optim.Optimizer, stage: int, bf16: bool) -> Any:
-    config = {
-        # Required, but not used: the trainer cuts its own batches, and ends a step by calling step().
-        "train_micro_batch_size_per_gpu": 1,
-        "managed_gradient_accumulation": False,
-        "gradient_clipping": MAX_GRADIENT_NORM,
-        "bf16": {"enabled": bf16},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000},
-        "steps_per_print": 2**31,
-    }
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    return engine
+def device() -> torch.device:
+    return torch.device(deepspeed.get_accelerator().current_device_name())
+
+
+def wrap(network: Any, sharding: Sharding) -> tuple[Any, torch.optim.Optimizer | None]:
+    """DeepSpeed's engine, and the optimizer inside it. A network with nothing to train gets none."""
+    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    if not trainable and sharding.zero < 3:
+        return network.to(device()), None
+    config = zero_config.build(sharding, trains=bool(trainable))
+    if sharding.zero == 3:
+        # The weights are still mapped from their files. This moves one at a time, and keeps only this rank's share.
+        deepspeed.zero.Init(module=network, config_dict_or_path=config)
+        for module in network.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device()))
+    optimizer = torch.optim.AdamW(trainable, lr=0.0, weight_decay=0.0, fused=True) if trainable else None
+    engine, *_ = deepspeed.initialize(model=network, optimizer=optimizer, config=config)
+    return engine, optimizer

@@ -141,7 +141,7 @@ class Home:
 
     folder: Path | None = None
     packages: Path | None = None
-    """What code.requirements added. Only these processes see it."""
+    """What code.requirements added."""
     base: Path | None = None
     """The working directory, where relative paths start."""
 

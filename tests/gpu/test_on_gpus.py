@@ -1,0 +1,82 @@
+"""What only GPUs can run. `make gpu` runs these; they need no network."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+
+from tests.support import jobs, plain, runs, tiny
+from tests.support import ranks as processes
+from tests.support.recipes import algorithm
+
+pytestmark = pytest.mark.gpu
+
+
+def needs_gpus(count):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"this needs {count} GPUs")
+
+
+@pytest.fixture(scope="module")
+def rank():
+    with contextlib.closing(processes.Ranks(1, gpus=True)) as started:
+        yield started
+
+
+def on_gpu(*arguments, **sharding):
+    return dataclasses.replace(plain.config(*arguments, bf16=True, **sharding), gpu=True)
+
+
+@pytest.mark.parametrize(
+    "sharding", [{"zero": 2}, {"zero": 3}, {"zero": 2, "offload": True}, {"zero": 3, "offload": True}]
+)
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 5})])
+def test_packed_flash_attention_gives_the_models_own_gradient(rank, tmp_path, kind, changes, sharding):
+    folder = tiny.make_random(tmp_path, kind, **changes)
+    batch = plain.episodes(folder, [0.05, -0.02, 0.03, -0.04], noise=0)
+    assert rank.start(on_gpu(folder, gradient_checkpointing=True, **sharding)) == []
+    assert rank.learn(batch)["mismatch"] < 0.01
+    plain.assert_close(rank.gradient(), plain.expected_gradient(folder, batch)[0], 0.15)
+
+
+def allocated(seat):
+    return torch.cuda.memory_allocated()
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_a_parked_trainer_leaves_the_gpu(tmp_path, zero):
+    folder = tiny.make_random(tmp_path, "llama", hidden_size=2048, intermediate_size=16384, initializer_range=0.02)
+    with contextlib.closing(processes.Ranks(1, gpus=True)) as rank:
+        rank.start(on_gpu(folder, algorithm("ppo", loss={"kl": 0.1}), zero=zero))
+        rank.learn(plain.episodes(folder, [1, 0]))
+        before = rank.run(allocated)
+        rank.call("park", False)
+        assert rank.run(allocated) < before / 5
+        rank.call("fetch")
+        assert rank.learn(plain.episodes(folder, [1, 0]))["gradientNorm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("trainer", "inference", "lora"),
+    [
+        ({"gpus": 1}, {}, None),
+        ({"gpus": 1}, {}, {"rank": 8}),
+        ({"gpus": 1}, {"engine": "transformers"}, None),
+        ({"gpus": 1}, {"gpus": 1}, None),
+        ({"gpus": 2, "deepspeed": {"zero": 3}}, {"tensorParallel": 2}, None),
+        ({"gpus": 2, "deepspeed": {"zero": 3}}, {"gpus": 2, "tensorParallel": 2}, None),
+    ],
+    ids=["shared", "shared-lora", "shared-transformers", "apart", "shared-tensor-parallel", "apart-tensor-parallel"],
+)
+def test_each_layout_learns(tmp_path, tiny_model, trainer, inference, lora):
+    needs_gpus(trainer["gpus"] + inference.get("gpus", 0))
+    (tmp_path / "tasks.jsonl").write_text(tiny.tasks_text())
+    model = {"name": str(tiny_model), "maxLength": 64, "lora": lora}
+    spec = tiny.spec(tiny_model, "tasks.jsonl", steps=40, model=model, trainer=trainer, inference=inference)
+    done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", output := tmp_path / "run")
+    assert done.returncode == 0, done.stderr + runs.logs(output)
+    evaluation, metrics = runs.status(output)["evaluation"], runs.lines(output / "metrics.jsonl")
+    assert evaluation["last"]["reward"] > evaluation["first"]["reward"] + 0.2
+    assert all(line["mismatch"] < 0.01 for line in metrics if not line["maxStaleness"])
+    assert ("over NCCL" in (output / "logs/attempt-1.log").read_text()) == ("gpus" in inference)

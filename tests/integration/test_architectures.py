@@ -1,0 +1,62 @@
+"""Packed rows and chunked logits, against each model's own forward pass on one row at a time."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from rljob.algorithms.distribution import Distribution
+from rljob.training import networks
+from tests.support import plain, tiny
+
+NOT_PACKED, NOT_CHUNKED = "cannot be packed", "holds the logits"
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MODELS = {
+    "llama": ({}, []),
+    "qwen2": ({"tie_word_embeddings": True}, []),
+    "qwen3": ({}, []),
+    "qwen3_moe": (EXPERTS, []),
+    "mistral": ({"sliding_window": 5}, []),
+    "gemma3_text": ({"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}, []),
+    # Its convolutions would carry one row's state into the next.
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, [NOT_PACKED]),
+    # It scales its logits after the head.
+    "granite": ({"logits_scaling": 4.0}, [NOT_CHUNKED]),
+}
+
+
+@pytest.mark.parametrize(("kind", "zero"), [*((kind, 3) for kind in MODELS), ("qwen3_moe", 2)])
+def test_a_step_on_two_ranks_has_the_models_own_gradient(ranks, tmp_path, kind, zero):
+    changes, expected_notices = MODELS[kind]
+    folder = tiny.make_random(tmp_path, kind, **changes)
+    batch = plain.episodes(folder, [0.05, -0.02, 0.03, -0.04, 0.01, 0.02, -0.01], noise=0)
+    notices = ranks(2).start(plain.config(folder, zero=zero, gradient_checkpointing=True))
+    figures = ranks(2).learn(batch)
+
+    assert figures["mismatch"] < 1e-6
+    plain.assert_close(ranks(2).gradient(), plain.expected_gradient(folder, batch)[0])
+    assert [phrase for phrase in (NOT_PACKED, NOT_CHUNKED) if phrase in "".join(notices)] == expected_notices
+    [part] = ranks(2).call("export_parts")
+    exported, original = safetensors.torch.load(ranks(2).call("dump", part)), folder / "model.safetensors"
+    torch.testing.assert_close(exported, safetensors.torch.load_file(original), rtol=0, atol=1.01e-3)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "lfm2"])
+def test_rounding_in_bf16_neither_hides_a_leak_nor_passes_for_one(ranks, tmp_path, kind):
+    changes, expected = MODELS[kind]
+    assert len(ranks(1).start(plain.config(tiny.make_random(tmp_path, kind, **changes), bf16=True))) == len(expected)
+
+
+def test_no_more_than_a_chunk_of_logits_is_ever_kept(tiny_model, monkeypatch):
+    model, rows = plain.load(tiny_model), [each.rows[0] for each in plain.episodes(tiny_model, [1] * 8)]
+    expected, _ = plain.gradient(model, sum(plain.log_pi(model, row).sum() for row in rows))
+    vocabulary, kept = model.config.vocab_size, []
+    monkeypatch.setitem(networks.CHUNK_LOGITS, "cpu", 5 * vocabulary)
+    policy = networks.Policy(plain.load(tiny_model), torch.device("cpu"), Distribution(plain.TEMPERATURE), False)
+    policy.pack(True)
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+        log_pi = policy(rows)[:, 0]
+
+    logits = {each.data_ptr(): len(each) for each in kept if each.shape[-1:] == (vocabulary,) and each.is_contiguous()}
+    assert 0 < sum(logits.values()) <= 5 < len(log_pi) / 5
+    plain.assert_close(plain.gradient(policy.model, log_pi.sum())[0], expected)

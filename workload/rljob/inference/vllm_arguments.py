@@ -1,0 +1,89 @@
+"""vLLM's settings: ours, with the user's merged in."""
+
+import contextlib
+import dataclasses
+import difflib
+import os
+import sys
+
+from rljob.inference.engine import EngineConfig
+from rljob_api.base import Json
+from rljob_api.errors import Refusal
+
+CPU_VARIABLES = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    # Pinned threads would collide with the trainer's, which shares the cores.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_SAME_TOKENS = "the trainer must see the probabilities that tokens were sampled with"
+_WEIGHTS = "weights could no longer reach every copy of the model"
+# What a user may not set, and why.
+TAKEN = {
+    **dict.fromkeys(("model", "revision", "tokenizer", "trust_remote_code", "max_model_len"), "it is in spec.model"),
+    **dict.fromkeys(("enable_lora", "max_lora_rank", "max_loras"), "it follows from spec.model.lora"),
+    **dict.fromkeys(("tensor_parallel_size", "gpu_memory_utilization", "enable_sleep_mode"), "it is in spec.inference"),
+    **dict.fromkeys(("generation_config", "override_generation_config", "logprobs_mode", "hf_overrides"), _SAME_TOKENS),
+    **dict.fromkeys(("worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"), _WEIGHTS),
+    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), _WEIGHTS),
+}
+
+
+def prepare_process(config: EngineConfig) -> None:
+    """vLLM picks its platform when it is imported."""
+    # Forking a process that has Ray's threads can hang.
+    os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", OMP_NUM_THREADS=str(config.threads))
+    for name, value in {"VLLM_LOGGING_LEVEL": "WARNING", **({} if config.gpus else CPU_VARIABLES)}.items():
+        os.environ.setdefault(name, value)
+    if not config.gpus:
+        # vLLM takes an empty list of GPUs for one that Ray has yet to fill, and then calls Triton's GPU kernels.
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
+def build(config: EngineConfig) -> Json:
+    arguments: Json = {
+        "model": str(config.model.with_weights()),
+        "trust_remote_code": config.model.trust_remote_code,
+        "dtype": "bfloat16" if config.bf16 else "float32",
+        "max_model_len": config.max_length,
+        # Else the model's generation_config.json would shape sampling, and the trainer would not know.
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "enable_prefix_caching": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    if config.lora:
+        rank = next(rank for rank in LORA_RANKS if rank >= config.lora.rank)
+        arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+    else:
+        arguments["worker_extension_cls"] = "rljob.inference.vllm_weights.WorkerExtension"
+        arguments["weight_transfer_config"] = {"backend": "rljob"}
+    if config.gpus:
+        arguments |= {
+            "tensor_parallel_size": config.gpus,
+            "distributed_executor_backend": "mp" if config.gpus > 1 else "uni",
+            "gpu_memory_utilization": config.gpu_memory_utilization,
+            "enable_sleep_mode": config.sleeps,
+        }
+    else:
+        # The prefix cache holds whole blocks, and the CPU's default of 128 tokens is longer than many prompts.
+        arguments |= {"enforce_eager": True, "block_size": 32}
+    return arguments | config.arguments
+
+
+def check(given: Json) -> None:
+    if not given:
+        return
+    if taken := sorted(given.keys() & TAKEN):
+        raise Refusal("InvalidSpec", f"spec.inference.engineArgs: remove {taken[0]}, as {TAKEN[taken[0]]}.")
+    with contextlib.redirect_stdout(sys.stderr):  # It would write among the output of rljob check --json.
+        from vllm import AsyncEngineArgs
+
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    if unknown := sorted(given.keys() - set(known)):
+        near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown[0], known, n=1))
+        raise Refusal("InvalidSpec", f"spec.inference.engineArgs: vLLM has no argument {unknown[0]}.{near}")

@@ -1,0 +1,54 @@
+"""Which groups may start, and which a step trains on, so that none is staler than the bound and none is dropped."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from rljob.envs.mixture import Mixture, Ticket
+from rljob_api.base import Json
+
+Flight = TypeVar("Flight")
+
+
+class Pipeline(Generic[Flight]):
+    """Once `done` steps are trained and published, the groups of up to `done + staleness + 1` steps may have started.
+
+    Groups that start together must be trained on by the same step, so among those the quickest go first. A step never
+    takes from a later start, as that would leave more due at the bound than one step holds.
+    """
+
+    def __init__(
+        self, mixture: Mixture, per_step: int, staleness: int, steps: int, start: Callable[[Ticket, int], Flight]
+    ) -> None:
+        self._mixture, self._per_step, self._staleness, self._steps = mixture, per_step, staleness, steps
+        self._start = start
+        self._cohorts: deque[dict[Ticket, Flight]] = deque()
+        self._left_over: deque[Ticket] = deque()
+
+    def top_up(self, done: int) -> None:
+        allowed = min(self._staleness + 1, self._steps - done) * self._per_step
+        if count := allowed - sum(map(len, self._cohorts)):
+            self._cohorts.append(self.start(count, done))
+
+    def start(self, count: int, done: int) -> dict[Ticket, Flight]:
+        tickets = [self._left_over.popleft() if self._left_over else self._mixture.draw() for _ in range(count)]
+        return {ticket: self._start(ticket, done) for ticket in tickets}
+
+    def take(self, wait: Callable[[Sequence[Flight], int], Sequence[Flight]]) -> list[Flight]:
+        """A step's groups. `wait` returns at least so many that have finished."""
+        oldest = self._cohorts[0]
+        finished = set(wait(list(oldest.values()), self._per_step))
+        tickets = [ticket for ticket, flight in oldest.items() if flight in finished][: self._per_step]
+        taken = [oldest.pop(ticket) for ticket in tickets]
+        if not oldest:
+            self._cohorts.popleft()
+        return taken
+
+    def state(self) -> Json:
+        """Groups in flight are played again after a restart."""
+        waiting = [*(ticket for cohort in self._cohorts for ticket in cohort), *self._left_over]
+        return {"drawn": dict(self._mixture.drawn), "inFlight": waiting}
+
+    def restore(self, state: Json) -> None:
+        self._mixture.drawn.update(state["drawn"])
+        self._left_over.extend((name, number) for name, number in state["inFlight"])

@@ -1,0 +1,152 @@
+"""One rank of the trainer, as the driver sees it. Its methods are collective: every rank must be called alike."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from rljob import gpu
+from rljob.models import lora, network
+from rljob.training import parking, rehearsal, state, zero
+from rljob.training.learner import Learner
+from rljob.training.messages import KINDS, Kind, Part, Role, StepStats, TrainerConfig
+from rljob.training.networks import Critic, Policy
+from rljob.training.rows import Row, Trajectory
+from rljob.training.trainer import Trainer
+from rljob.training.transfer import Channel, Seat
+from rljob.usercode.pool import Home
+
+PART_ELEMENTS = 64 * 2**20
+
+
+class Rank:
+    def __init__(self, config: TrainerConfig, seat: Seat) -> None:
+        torch.set_num_threads(config.threads)
+        torch.manual_seed(config.seed)
+        if config.gpu:
+            gpu.note_transport()
+        zero.join_ranks(seat, config.gpu)
+        self._config, self._seat, self._device = config, seat, zero.device()
+        self._channel: Channel | None = None
+        self._parking = parking.Parking(self._device)
+
+        algorithm = config.algorithm
+        self._policy = self._trainer_of_policy(self._adapted(self._load()))
+        self.trainers: dict[Role, Trainer] = {"policy": self._policy}
+        if algorithm.critic:
+            model = self._load()
+            critic = Critic(self._adapted(model.base_model), self._device, model.get_output_embeddings().in_features)
+            self.trainers["critic"] = Trainer(critic, config.sharding)
+        separate = algorithm.needs_reference and not config.lora
+        self._frozen = self._trainer_of_policy(self._load().requires_grad_(False)) if separate else None
+
+        self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
+        home = config.code.install(Path(self._scratch.name)) if config.code else Home()
+        reference = self._reference if algorithm.needs_reference else None
+        self._learner = Learner(config, home, self._policy, self.trainers.get("critic"), reference)
+
+    def rehearse(self) -> list[str]:
+        """Returns what the user should know."""
+        config, policy = self._config, self._policy.network
+        notices = list(rehearsal.choose_shortcuts(self._policy, config.max_length))
+        for trainer in self._everyone():
+            trainer.network.pack(policy.packs)
+        if self._frozen:
+            self._frozen.network.chunks = policy.chunks
+        tokens = min(config.sharding.micro_batch_tokens, config.algorithm.episodes * config.max_length)
+        for trainer in self.trainers.values():
+            rehearsal.take_largest_step(trainer, config.max_length, tokens)
+        return notices
+
+    def transport(self) -> str | None:
+        return gpu.transport()
+
+    def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> StepStats:
+        figures = self._learner.learn(groups, step)
+        return StepStats(figures, {role: trainer.updates for role, trainer in self.trainers.items()})
+
+    def park(self, but_weights: bool) -> None:
+        tensors = [tensor for trainer in self._everyone() for tensor in parking.everything(trainer)]
+        self._parking.park(tensors, parking.weights(self._policy) if but_weights else ())
+
+    def fetch(self) -> None:
+        self._parking.fetch()
+
+    def open_channel(self, seat: Seat) -> None:
+        if self._seat.rank == 0:
+            self._channel = Channel(seat)
+
+    def send_weights(self, as_in_files: bool) -> None:
+        """With LoRA, only the adapter."""
+        weights = self._weights(list(self._published(adapter=bool(self._config.lora))), as_in_files)
+        if self._channel:
+            self._channel.send(weights)
+        for _ in weights:
+            pass  # The other ranks only take part in gathering.
+
+    def checkpoint_parts(self) -> list[Part]:
+        return [
+            Part(role, kind, index, tuple(names))
+            for role, trainer in self.trainers.items()
+            for kind in (KINDS if trainer.updates else KINDS[:1])
+            for index, names in enumerate(state.buckets(state.trainable(trainer.network.saved), PART_ELEMENTS))
+        ]
+
+    def export_parts(self) -> list[Part]:
+        adapter = self._config.lora is not None and not self._config.lora.merge
+        tensors = self._published(adapter)
+        buckets = [list(tensors)] if adapter else state.buckets(tensors, 4 * PART_ELEMENTS)
+        return [Part("policy", "model", index, tuple(names)) for index, names in enumerate(buckets)]
+
+    def dump(self, part: Part) -> bytes:
+        """The part as a safetensors file on the first rank, and nothing on the others."""
+        if part.kind == "model":
+            weights = self._weights(part.names, as_in_files=True)
+            tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in weights}
+        else:
+            parameters = state.trainable(self.trainers[part.role].network.saved)
+            tensors = {name: state.read(parameters[name], part.kind) for name in part.names}
+        return safetensors.torch.save(tensors, {"format": "pt"}) if self._seat.rank == 0 else b""
+
+    def load(self, role: Role, kind: Kind, file: bytes) -> None:
+        """Load all weights, then call `weights_loaded`, then load the optimizer's moments."""
+        parameters = state.trainable(self.trainers[role].network.saved)
+        for name, tensor in safetensors.torch.load(file).items():
+            state.write(parameters[name], kind, tensor)
+
+    def weights_loaded(self, role: Role, updates: int) -> None:
+        self.trainers[role].restart(updates)
+
+    def _published(self, adapter: bool) -> dict[str, Any]:
+        model = self._policy.network.saved
+        return {name: each for name, each in state.everything(model).items() if (".lora_" in name) == adapter}
+
+    def _weights(self, names: Sequence[str], as_in_files: bool) -> Iterator[tuple[str, Tensor]]:
+        return state.working_weights(self._policy.network.saved, names, as_in_files)
+
+    def _reference(self, rows: Sequence[Row]) -> Tensor:
+        if self._frozen:
+            return self._frozen.measure(rows)
+        with lora.switched_off(self._policy.network):
+            return self._policy.measure(rows)
+
+    def _everyone(self) -> list[Trainer]:
+        return [*self.trainers.values(), *([self._frozen] if self._frozen else [])]
+
+    def _load(self) -> Any:
+        return network.load(self._config.model, self._config.sharding.bf16)
+
+    def _adapted(self, model: Any) -> Any:
+        if self._config.lora:
+            lora.attach(model, self._config.lora)
+        return model
+
+    def _trainer_of_policy(self, model: Any) -> Trainer:
+        config, loss = self._config, self._config.algorithm.loss
+        return Trainer(
+            Policy(model, self._device, config.distribution, bool(loss.entropy or loss.function)), config.sharding
+        )

@@ -1,0 +1,54 @@
+"""Turns spec.algorithm into the functions that it names."""
+
+import functools
+import site
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rljob.algorithms import estimators, losses
+from rljob.training import plugins
+from rljob.usercode.pool import Home
+from rljob.usercode.process import find
+from rljob_api.spec import Algorithm
+from rljob_api.spec.algorithm import Advantage, Loss
+
+LOSSES = {"clip": losses.clipped, "gspo": losses.gspo, "cispo": losses.cispo}
+
+
+def estimator(algorithm: Algorithm, home: Home) -> estimators.Estimator:
+    given: Any = algorithm.advantage
+    if given.function:
+        return _users(plugins.UsersAdvantage, given, "spec.algorithm.advantage.function", home)
+    if algorithm.critic:
+        return functools.partial(
+            estimators.with_critic,
+            gamma=given.gamma,
+            turn_gamma=given.turn_gamma,
+            trace=given.gae_lambda,
+            bi_level=given.bi_level,
+        )
+    if given.baseline is None:
+        return functools.partial(estimators.returns, gamma=given.gamma)
+    return functools.partial(
+        estimators.relative, baseline=given.baseline, divide_by_std=given.divide_by_std, turn_gamma=given.turn_gamma
+    )
+
+
+def policy_loss(algorithm: Algorithm, home: Home) -> losses.PolicyLoss:
+    given: Any = algorithm.loss
+    if given.function:
+        return _users(plugins.UsersLoss, given, "spec.algorithm.loss.function", home)
+    clipping = losses.Clipping(given.clip_low, given.clip_high, given.max_importance, given.dual_clip)
+    return functools.partial(LOSSES[given.name], clipping=clipping)
+
+
+def _users(kind: Any, given: Advantage | Loss, field: str, home: Home) -> Callable[..., Any]:
+    # Last on the path, neither the code nor its requirements can take the place of a library of the trainer's.
+    if home.packages:
+        site.addsitedir(str(home.packages))
+    folder = str(home.folder) if home.folder else None
+    sys.path += [folder] if folder and folder not in sys.path else []
+    named = f"{field} {given.function}"
+    plugin = plugins.blaming(lambda: kind(find(given.function or ""), given.config), named, folder)()
+    return plugins.blaming(plugin, named, folder)
