@@ -20,7 +20,12 @@ spec:
           - {prompt: "Which is larger, 23 or 71?", reply: "71"}
         rewards:
           - name: math
-  algorithm: {name: grpo, groupSize: 4, groupsPerStep: 8, learningRate: 2e-5}
+  algorithm:
+    name: grpo
+    groupSize: 4
+    groupsPerStep: 8
+    learningRate: 2e-5
+    schedule: {name: linear}
   sampling: {maxNewTokens: 6}
   evaluation: {every: 10, episodes: 128}
   trainer: {replicas: 2}

@@ -48,7 +48,9 @@ def test_ppo_with_lora_learns_taking_turns_with_the_engine_and_resumes(tmp_path,
     metrics, gain = run(tmp_path, spec, "--set=spec.steps=30")
     assert gain > 0.2
     assert max(line["mismatch"] for line in metrics) < 0.01, "the engine must get the restored adapter"
-    assert metrics[25]["valueLoss"] < metrics[0]["valueLoss"]
+    assert metrics[25]["valueLoss"] < 0.8 * metrics[25]["reward"] / 2, (
+        "a critic that began anew would have half the reward"
+    )
     assert (tmp_path / "run/export/adapter_model.safetensors").stat().st_size < 100_000
     last = runs.status(tmp_path / "run")["evaluation"]["last"]["reward"]
     assert runs.accuracy(tmp_path / "run/export", tiny.tasks(40)) == pytest.approx(last, abs=0.15)

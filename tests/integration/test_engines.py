@@ -163,7 +163,8 @@ def test_replies_of_different_lengths_share_a_batch(bench):
 
 def follows_the_trainer(bench, ranks):
     """The prompt fills whole blocks of the prefix cache, and the model's embeddings are tied."""
-    distribution, prompts = Distribution(), [bench.prompt("1234567890" * 10 + " aaaa")] * 4
+    # Hot enough that a model which one update has made certain still has something to unlearn.
+    distribution, prompts = Distribution(2.0), [bench.prompt("1234567890" * 10 + " aaaa")] * 4
     bench.connect(ranks)
 
     async def while_it_samples():

@@ -1,23 +1,27 @@
 """Ray's shells around the trainer, the engines and the rollout workers.
 
-Each imports its heavy libraries in its own process, so the driver needs neither DeepSpeed nor vLLM in memory.
+Each imports its heavy libraries only once it has settled, so none of them sees a GPU that is not its own.
 """
+
+from __future__ import annotations
 
 import asyncio
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from rljob import machine
-from rljob.inference.engine import Engine, EngineConfig, Reply, Request
-from rljob.rollout.episodes import Episode, trajectories_of
-from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
-from rljob.training import transfer
-from rljob.training.messages import Kind, Part, Role, StepStats, TrainerConfig
-from rljob.training.rows import Trajectory
+
+if TYPE_CHECKING:
+    from rljob.inference.engine import Engine, EngineConfig, Reply, Request
+    from rljob.rollout.episodes import Episode
+    from rljob.rollout.worker import Group, RolloutConfig
+    from rljob.training.messages import Kind, Part, Role, StepStats, TrainerConfig
+    from rljob.training.rows import Trajectory
+    from rljob.training.transfer import Seat
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,17 @@ class TrainerActor:
         return _describe()
 
     def open_meeting_point(self) -> str:
-        self._meeting_point = transfer.MeetingPoint(ray.util.get_node_ip_address())
+        from rljob.training.transfer import MeetingPoint
+
+        self._meeting_point = MeetingPoint(ray.util.get_node_ip_address())
         return self._meeting_point.address
 
-    def start(self, config: TrainerConfig, seat: transfer.Seat) -> None:
+    def start(self, config: TrainerConfig, seat: Seat) -> None:
         from rljob.training.rank import Rank
 
         self._rank = Rank(config, seat)
 
-    def learn(self, groups: Sequence["ray.ObjectRef[list[Trajectory]]"], step: int) -> StepStats:
+    def learn(self, groups: Sequence[ray.ObjectRef[list[Trajectory]]], step: int) -> StepStats:
         return self._rank.learn(ray.get(list(groups)), step)
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -112,11 +118,15 @@ class EngineActor:
 
 class RolloutActor:
     async def start(self, config: RolloutConfig, engines: Sequence[Any]) -> None:
+        from rljob.rollout.worker import RolloutWorker
+
         self._worker = RolloutWorker(config, [engine.generate.remote for engine in engines])
         self._playing: set[asyncio.Task[Any]] = set()
         await self._worker.open()
 
     async def play(self, group: Group) -> tuple[list[Episode], list[Trajectory]]:
+        from rljob.rollout.episodes import trajectories_of
+
         self._playing.add(task := asyncio.create_task(self._worker.play(group)))
         task.add_done_callback(self._playing.discard)
         members = await task

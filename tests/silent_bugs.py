@@ -1,0 +1,230 @@
+"""Bugs that would train without an error and ruin a run. Each is put into a copy of the source, where its test must fail.
+
+python -m tests.silent_bugs [WORD]...    only the bugs whose names have one of these words
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+SOURCE = Path(__file__).parents[1] / "workload" / "rljob"
+
+
+class Bug(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+    test: str
+
+
+EPISODES, ENGINES, TRAINER, LEARNING, ARCHITECTURES = (
+    f"tests/integration/test_{name}.py::test_"
+    for name in ("episodes", "engines", "trainer", "learning", "architectures")
+)
+EXACT_TOKENS = EPISODES + "the_sampled_tokens_are_trained_and_no_others"
+SAME_GRADIENT = TRAINER + "gradient_is_the_same_however_the_step_is_split"
+AGREE = ENGINES + "engine_and_trainer_agree_after_a_large_update"
+BUGS = [
+    Bug(
+        "text is tokenised again",
+        "rollout/conversation.py",
+        "if not self.turns or not text.startswith(self._text_so_far):",
+        "if True:",
+        EXACT_TOKENS,
+    ),
+    Bug(
+        "turns merge though the template rewrote one",
+        "rollout/episodes.py",
+        "if not runs or turn.prompt[: len(so_far)] != so_far:",
+        "if not runs:",
+        EPISODES + "a_template_that_drops_thinking_starts_a_new_row_and_the_episode_counts_once",
+    ),
+    Bug(
+        "a token that was never sampled is trained",
+        "rollout/episodes.py",
+        "len(turn.prompt) + len(turn.reply.tokens)] = True",
+        "len(turn.prompt) + len(turn.reply.tokens) + (turn.reply.stop_reason == 'length')] = True",
+        EXACT_TOKENS,
+    ),
+    Bug(
+        "vLLM reports probabilities before the temperature",
+        "inference/vllm_arguments.py",
+        '"processed_logprobs"',
+        '"raw_logprobs"',
+        ENGINES + "log_probabilities_are_the_trainers[vllm-distribution1]",
+    ),
+    Bug(
+        "the trainer leaves out temperature and top-k",
+        "training/networks.py",
+        "self._distribution.log_probabilities(",
+        "Distribution().log_probabilities(",
+        ENGINES + "log_probabilities_are_the_trainers[transformers-distribution2]",
+    ),
+    Bug(
+        "a mean of micro-batch means",
+        "training/batch.py",
+        "return (losses_N * torch.from_numpy(weights_N).to(losses_N)).sum()",
+        "return losses_N.mean() * len(rows) / len(weights)",
+        SAME_GRADIENT + "[1-sharding1-2]",
+    ),
+    Bug(
+        "DeepSpeed divides by the ranks",
+        "training/trainer.py",
+        "loss * dist.get_world_size()",
+        "loss",
+        SAME_GRADIENT + "[2-sharding3-2]",
+    ),
+    Bug(
+        "packed rows attend to each other",
+        "training/attention.py",
+        "each.split(list(bounds.lengths), dim=2)",
+        "[each]",
+        ARCHITECTURES + "no_more_than_a_chunk_of_logits_is_ever_kept",
+    ),
+    Bug(
+        "packed rows share a hybrid model's state",
+        "training/rehearsal.py",
+        "policy.pack(_all_agree(same & ~of_first.any()))",
+        "pass",
+        ARCHITECTURES + "a_step_on_two_ranks_has_the_models_own_gradient[lfm2-3]",
+    ),
+    Bug(
+        "tied embeddings never reach the engine",
+        "inference/with_transformers.py",
+        "weights[name].copy_(tensor)",
+        "'embed' in name or weights[name].copy_(tensor)",
+        AGREE + "[transformers]",
+    ),
+    Bug(
+        "vLLM keeps the old adapter",
+        "inference/with_vllm.py",
+        ", load_inplace=True",
+        "",
+        AGREE + "_of_an_adapter[vllm]",
+    ),
+    Bug(
+        "vLLM's prefix cache is stale",
+        "inference/with_vllm.py",
+        "clear_cache=True",
+        "clear_cache=False",
+        AGREE + "[vllm]",
+    ),
+    Bug(
+        "weights never reach the engine after a resume",
+        "driver/language.py",
+        "self._pipeline.restore(state)",
+        "self._pipeline.restore(state); self._published = self._version",
+        "tests/integration/test_algorithm_runs.py::test_ppo_with_lora_learns_taking_turns_with_the_engine_and_resumes",
+    ),
+    Bug(
+        "a second end token is read as truncation",
+        "models/chat.py",
+        "found.append(GenerationConfig.from_pretrained(folder).eos_token_id)",
+        "pass",
+        EPISODES + "every_episode_has_a_stop_reason",
+    ),
+    Bug(
+        "a stop string is lost",
+        "inference/with_transformers.py",
+        "Reply(tuple(tokens[index]),",
+        "Reply(tuple(tokens[index][: -1 if decoding.stop else None]),",
+        ENGINES + "a_stop_string_ends_a_reply_and_is_kept[transformers]",
+    ),
+    Bug(
+        "a prefilled tag is lost",
+        "rollout/conversation.py",
+        '(prefilled[0] if prefilled else "") + said',
+        "said",
+        EPISODES + "a_tag_that_the_template_opens_reaches_the_reward",
+    ),
+    Bug(
+        "one seed for a whole group",
+        "rollout/worker.py",
+        "seeds.derive(group.seed, member)",
+        "group.seed",
+        EPISODES + "a_crash_costs_one_episode_and_is_no_part_of_the_groups_mean",
+    ),
+    Bug(
+        "dropout is left on",
+        "models/network.py",
+        "return model.eval()",
+        "return model.train()",
+        SAME_GRADIENT + "[1-sharding0-2]",
+    ),
+    Bug(
+        "running out of turns is taken for termination",
+        "rollout/players.py",
+        '("maxTurns", "truncated", "context")',
+        '("truncated",)',
+        EPISODES + "the_critic_values_where_a_cut_off_episode_stood",
+    ),
+    Bug(
+        "a cut-off episode's last state is worth nothing",
+        "training/learner.py",
+        "next(beyond) if each.cut_off else 0.0",
+        "0.0",
+        LEARNING + "ppo_values_each_state_and_goes_on_from_where_an_episode_was_cut_off[2-None]",
+    ),
+    Bug(
+        "a fault is scored 0",
+        "rollout/players.py",
+        'talk.episode(task, "fault", reward=None, error=str(error))',
+        'talk.episode(task, "fault", reward=0.0, error=str(error))',
+        EPISODES + "a_crash_costs_one_episode_and_is_no_part_of_the_groups_mean",
+    ),
+    Bug(
+        "the policy's own failure is dropped as a fault",
+        "rollout/players.py",
+        '        if not talk.turns:\n            return talk.episode(task, "context"',
+        "        if reason == 'context':\n            return talk.episode(task, \"context\"",
+        EPISODES + "every_episode_has_a_stop_reason",
+    ),
+    Bug(
+        "a group of one is compared with itself",
+        "../../crds/rljob_api/spec/algorithm.py",
+        "lambda self: self.group_size > 1 or self.full_advantage",
+        "lambda self: True or self.full_advantage",
+        "tests/unit/test_spec.py",
+    ),
+    Bug(
+        "sampling runs further ahead than the bound",
+        "rollout/pipeline.py",
+        "min(self._staleness + 1,",
+        "min(self._staleness + 2,",
+        "tests/unit/test_pipeline.py",
+    ),
+]
+
+
+def is_caught(bug):
+    with tempfile.TemporaryDirectory() as folder:
+        copies = [Path(folder, name) for name in ("workload", "crds")]
+        for copy in copies:
+            shutil.copytree(SOURCE.parents[1] / copy.name, copy)
+        file = copies[0] / "rljob" / bug.file
+        file.write_text(file.read_text().replace(bug.right, bug.wrong))
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", "-qx", "--tb=line", bug.test],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, copies))},
+            capture_output=True,
+            text=True,
+        )
+    # Only a test that ran and failed counts, not one that is missing or whose set-up broke.
+    failure = next((line for line in done.stdout.splitlines() if line.startswith("FAILED")), None)
+    cause = next((line for line in done.stdout.splitlines() if line.startswith(("E ", "/"))), "")
+    print(
+        f"{'caught' if failure else 'MISSED'}: {bug.name}\n    {cause[:200] if failure else done.stdout[-500:]}",
+        flush=True,
+    )
+    return failure is not None
+
+
+if __name__ == "__main__":
+    caught = [is_caught(bug) for bug in BUGS if any(word in bug.name for word in sys.argv[1:] or [""])]
+    print(f"{sum(caught)} of {len(caught)} bugs caught")
+    sys.exit(not all(caught))
