@@ -163,8 +163,9 @@ def test_gsm8k_runs_by_way_of_submit(namespace, hub_cache, engine):
 
 
 @pytest.mark.long
-def test_webshop_runs_without_root(namespace, hub_cache):
-    namespace.submit(needs.shared("manifests/webshop.yaml"), f"--set=spec.pod={hub_cache}", *WITH_GRPO)
+@pytest.mark.parametrize("changes", [[], WITH_GRPO], ids=["unchanged", "grpo"])
+def test_webshop_runs_without_root(namespace, hub_cache, changes):
+    namespace.submit(needs.shared("manifests/webshop.yaml"), f"--set=spec.pod={hub_cache}", *changes)
     namespace.wait("webshop", lambda row: row["REASON"] == "LoadingModel")
     rollout = namespace.items("pods", "webshop", "rollout")[0]["metadata"]["name"]
     assert namespace.kubectl("exec", rollout, "--", "id", "-u").stdout == "1000\n"

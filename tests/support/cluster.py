@@ -9,6 +9,8 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import pytest
+
 from tests.support import needs
 from tests.support.runs import until
 
@@ -78,6 +80,9 @@ class NamedCluster(Cluster):
     def start(self):
         self.install()
 
+    def claim_of_size(self, namespace, size):
+        pytest.skip("only the project's own cluster makes volumes of any size at no cost")
+
     def stop(self):
         self.run("helm", "uninstall", RELEASE, "-n", RELEASE, check=False)
         self.run("kubectl", "delete", "namespace", RELEASE, check=False)
@@ -146,6 +151,13 @@ class OwnCluster(Cluster):
             _volume(volume, path, claimRef=metadata),
             {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec},
         )
+
+    def claim_of_size(self, namespace, size):
+        """In memory, so it reports that much room and takes only what is written."""
+        (folder := self.folder / f"{namespace}-sized").mkdir()
+        self.run("mount", "-t", "tmpfs", "-o", f"size={size},mode=777", "tmpfs", folder)
+        self.share(namespace, "sized", folder)
+        return "sized"
 
     def _use_this_machines_python(self):
         """In place of images of 10 GB: an empty one, with Python and the checkout mounted read-only."""

@@ -44,11 +44,20 @@ def policy_loss(algorithm: Algorithm, home: Home) -> losses.PolicyLoss:
 
 
 def _users(kind: Any, given: Advantage | Loss, field: str, home: Home) -> Callable[..., Any]:
-    # Last on the path, neither the code nor its requirements can take the place of a library of the trainer's.
     if home.packages:
-        site.addsitedir(str(home.packages))
-    folder = str(home.folder) if home.folder else None
-    sys.path += [folder] if folder and folder not in sys.path else []
-    named = f"{field} {given.function}"
-    plugin = plugins.blaming(lambda: kind(find(given.function or ""), given.config), named, folder)()
+        site.addsitedir(str(home.packages))  # Last on the path, so that none takes the place of the trainer's own.
+    folder, named = home.folder and str(home.folder), f"{field} {given.function}"
+    plugin = plugins.blaming(lambda: kind(_imported(given.function or "", folder), given.config), named, folder)()
     return plugins.blaming(plugin, named, folder)
+
+
+def _imported(name: str, folder: str | None) -> Any:
+    """The user's folder comes first for this import, as in the preflight, and last for those of the trainer's libraries."""
+    if folder is None:
+        return find(name)
+    sys.path.insert(0, folder)
+    try:
+        return find(name)
+    finally:
+        sys.path.remove(folder)
+        sys.path.append(folder)

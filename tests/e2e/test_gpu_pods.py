@@ -1,0 +1,44 @@
+"""A job for 24 GPUs gets the right pods, though no node here can take them."""
+
+import yaml
+from transformers import Qwen2Config
+
+from rljob_api.spec.pods import amount
+from tests.support import jobs, needs, tiny
+from tests.support.runs import until
+
+
+def test_the_gpu_manifest_yields_the_right_pods(namespace, tiny_model, tmp_path):
+    manifest = yaml.safe_load(needs.shared("manifests/gsm8k-gpu.yaml").read_text())
+    spec = manifest["spec"]
+    del spec["tracking"], spec["storage"]
+    namespace.apply(manifest, "--dry-run=server")
+
+    # The cluster has no network. The preflight reads no weights, so the tiny ones stand beside the real configuration.
+    Qwen2Config(**tiny.SEVEN_BILLION).save_pretrained(tmp_path)
+    files = [tmp_path / "config.json", *(file for file in tiny_model.iterdir() if file.name != "config.json")]
+    namespace.kubectl("create", "configmap", "large", *(f"--from-file={file}" for file in files))
+    namespace.kubectl("create", "secret", "generic", "s3-and-hub-tokens")
+    spec["model"]["name"], spec["environments"] = "/large", [jobs.environment()]
+    spec["pod"]["volumes"] = [{"name": "large", "configMap": {"name": "large"}}]
+    spec["pod"]["volumeMounts"] = [{"name": "large", "mountPath": "/large"}]
+    spec["storage"] = {"claimName": namespace.cluster.claim_of_size(namespace.name, "1T")}
+    namespace.apply(manifest)
+    row = namespace.wait("gsm8k-7b", lambda row: "nvidia.com/gpu" in row["MESSAGE"], seconds=300)[-1]
+    assert row["REASON"] == "Unschedulable"
+
+    def pods(role):
+        return namespace.items("pods", "gsm8k-7b", role)
+
+    until(lambda: [len(pods(role)) for role in ("head", "trainer", "inference", "rollout")] == [1, 2, 2, 1], "the pods")
+    for role, gpus, offered in (("trainer", 8, 8), ("inference", 4, 2), ("rollout", 0, 1)):
+        for pod in pods(role):
+            [main] = pod["spec"]["containers"]
+            assert int(main["resources"].get("limits", {}).get("nvidia.com/gpu", 0)) == gpus
+            assert f"--num-gpus={gpus} " in main["args"][0] and f'"rljob_{role}": {offered}' in main["args"][0]
+            assert main["envFrom"] == spec["pod"]["envFrom"]
+            assert spec["pod"]["tolerations"][0] in pod["spec"]["tolerations"]
+            assert pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "infiniband"
+    # Each trainer pod holds half of the offloaded gradients and optimizer: 16 bytes for each of 7.6 billion parameters.
+    requested = pods("trainer")[0]["spec"]["containers"][0]["resources"]["requests"]["memory"]
+    assert 57 * 2**30 < amount(requested) < 2 * 57 * 2**30
