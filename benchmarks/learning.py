@@ -1,7 +1,7 @@
-"""Does held-out reward rise on a multi-turn environment, with each algorithm, and only when the rewards mean something?
+"""Does held-out reward rise with each algorithm, and only if the rewards mean something?
 
-A tiny model is first taught FrozenLake's format on random walks. Each algorithm then trains it, and trains it again with
-the rewards shuffled within each group. The driver's loop and its actors are the product's, on a local Ray.
+A tiny model is first taught a task's format, and none of its answers. An algorithm then trains it, and trains it again
+with the rewards shuffled within each group. The driver's loop and its actors are the product's, on a local Ray.
 """
 
 import dataclasses
@@ -16,16 +16,9 @@ from rljob.envs.text.grids import MOVES
 from tests.support import jobs, tiny
 
 SEEDS = (0, 1, 2)
-STEPS, SIZE, TURNS, HELD_OUT = 30, 3, 6, 256
+SIZE, TURNS, HELD_OUT = 3, 6, 256
 LEAST_GAIN = 0.2
-COMMON = {"groupSize": 16, "groupsPerStep": 8, "learningRate": 1e-3}
-# Each has its algorithm, and its LoRA.
-RECIPES = {
-    "grpo": ({}, None),
-    "stepReinforce": ({"name": "stepReinforce"}, None),
-    "async": ({"maxStaleness": 2}, None),
-    "ppo": ({"name": "ppo", "learningRate": 2e-3, "critic": {"learningRate": 2e-3}}, {"rank": 16}),
-}
+WORDS = {letter * 4: str(number + 1) for number, letter in enumerate("abcdefgh")}
 
 
 def random_walk(chance):
@@ -39,8 +32,31 @@ def random_walk(chance):
     return text
 
 
+def lake(folder):
+    """Several turns."""
+    chance = random.Random(0)
+    tiny.make_model(folder, tiny.make_tokenizer([random_walk(chance) for _ in range(200)], merges=200), random_walk)
+    return {"name": "lake", "text": {"id": "frozenlake", "config": {"size": SIZE}, "maxTurns": TURNS}}
+
+
+def words(folder):
+    """One turn: each of eight words stands for a digit."""
+    tiny.make_model(folder, lesson=lambda chance: tiny.format_lesson(chance, WORDS))
+    (folder / "tasks.jsonl").write_text(tiny.tasks_text(999, WORDS))
+    return jobs.environment("words", path=str(folder / "tasks.jsonl"), rewards=[{"name": "exact"}])
+
+
+# Each has its task, steps, algorithm and LoRA.
+RECIPES = {
+    "grpo": (words, 30, {}, None),
+    "async": (words, 40, {"maxStaleness": 2}, None),
+    "ppo": (words, 40, {"name": "ppo", "learningRate": 2e-3, "critic": {"learningRate": 2e-3}}, {"rank": 16}),
+    "stepReinforce": (lake, 24, {"name": "stepReinforce"}, None),
+}
+
+
 def shuffled(group, chance):
-    """FrozenLake rewards only an episode's last turn."""
+    """Both tasks reward only an episode's last turn."""
     rewards = chance.sample([each.turn_rewards[-1] for each in group], len(group))
     return [
         dataclasses.replace(each, turn_rewards=(*each.turn_rewards[:-1], reward))
@@ -48,14 +64,14 @@ def shuffled(group, chance):
     ]
 
 
-def spec_for(model, recipe, seed):
-    algorithm, lora = RECIPES[recipe]
+def spec_for(model, environment, recipe, seed):
+    _, steps, algorithm, lora = RECIPES[recipe]
     return jobs.spec(
-        steps=STEPS,
+        steps=steps,
         seed=seed,
         model={"name": str(model), "lora": lora},
-        environments=[{"name": "lake", "text": {"id": "frozenlake", "config": {"size": SIZE}, "maxTurns": TURNS}}],
-        algorithm=COMMON | algorithm,
+        environments=[environment],
+        algorithm={"groupSize": 16, "groupsPerStep": 8, "learningRate": 1e-3} | algorithm,
         sampling={"maxNewTokens": 4},
         evaluation={"episodes": HELD_OUT, "sampling": {"temperature": 1}},
         inference={"engine": "transformers"},
@@ -67,6 +83,7 @@ def train(spec, shuffle):
     import ray
 
     from rljob.driver import language, loop, preflight
+    from rljob.driver.calls import Calls
     from rljob.driver.journal import Journal
     from rljob.driver.phases import Phases
     from rljob.driver.workspace import Workspace
@@ -83,7 +100,9 @@ def train(spec, shuffle):
         journal, phases = Journal(spec, plan.record("lake"), folder, dict), Phases(spec, str, sys.exit)
         ray_node.start_local(spec, Path(path))
         try:
-            loop.train((Shuffling if shuffle else language.LanguageJob)(plan, phases), journal, phases, bool)
+            loop.train(
+                (Shuffling if shuffle else language.LanguageJob)(plan, phases, Calls(phases)), journal, phases, bool
+            )
         finally:
             phases.close()
             ray.shutdown()
@@ -92,14 +111,13 @@ def train(spec, shuffle):
 
 def run(*recipes):
     ray_node.seal_local()
-    chance = random.Random(0)
-    with tempfile.TemporaryDirectory() as model:
-        tiny.make_model(model, tiny.make_tokenizer([random_walk(chance) for _ in range(200)], merges=200), random_walk)
-        for recipe in recipes or RECIPES:
+    for recipe in recipes or RECIPES:
+        with tempfile.TemporaryDirectory() as model:
+            environment = RECIPES[recipe][0](Path(model))
             gains = {False: [], True: []}
             for seed in SEEDS:
                 for shuffle, found in gains.items():
-                    before, after = train(spec_for(model, recipe, seed), shuffle)
+                    before, after = train(spec_for(model, environment, recipe, seed), shuffle)
                     rewards = "shuffled" if shuffle else "true"
                     print(f"{recipe}, seed {seed}, {rewards} rewards: held-out {before:.3f} to {after:.3f}", flush=True)
                     found.append(after - before)

@@ -56,7 +56,7 @@ spec:
                 - train
                 default: train
               steps:
-                description: Training steps in all.
+                description: Training steps in all. Raising it extends the run, also one that has succeeded.
                 maximum: 2147483647
                 minimum: 1
                 type: integer
@@ -1281,6 +1281,20 @@ spec:
                 minimum: 0
                 type: integer
                 default: 3
+              suspend:
+                description: Saves the run after its current step, and frees all its pods. Setting it back resumes the run.
+                type: boolean
+                default: false
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 1
+                type: integer
+                description: The job fails this long after it started, or was last resumed.
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: The job is deleted this long after it succeeded or failed, together with a claim that it owns.
             required:
             - steps
             - model
@@ -1325,8 +1339,27 @@ spec:
             - rule: '!has(self.algorithm) || !has(self.algorithm.critic) || !has(self.algorithm.critic.warmupSteps) || self.algorithm.critic.warmupSteps
                 < self.steps'
               message: with algorithm.critic.warmupSteps as high as steps, the model would never learn
-            - rule: self == oldSelf
-              message: 'an RLJob''s spec cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.mode) == has(oldSelf.mode) && (!has(self.mode) || self.mode == oldSelf.mode)
+              message: 'spec.mode cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
+              message: 'spec.seed cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
+              message: 'spec.model cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.environments) == has(oldSelf.environments) && (!has(self.environments) || self.environments ==
+                oldSelf.environments)
+              message: 'spec.environments cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.algorithm) == has(oldSelf.algorithm) && (!has(self.algorithm) || self.algorithm == oldSelf.algorithm)
+              message: 'spec.algorithm cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.sampling) == has(oldSelf.sampling) && (!has(self.sampling) || self.sampling == oldSelf.sampling)
+              message: 'spec.sampling cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.evaluation) == has(oldSelf.evaluation) && (!has(self.evaluation) || self.evaluation == oldSelf.evaluation)
+              message: 'spec.evaluation cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
+              message: 'spec.code cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
+              message: 'spec.storage cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: self.steps >= oldSelf.steps
+              message: spec.steps can only be raised
           status:
             description: Where the run stands.
             properties:
@@ -1485,7 +1518,7 @@ spec:
               startTime:
                 format: date-time
                 type: string
-                description: When the job was first seen.
+                description: When the job started, or was last resumed.
               completionTime:
                 format: date-time
                 type: string
@@ -1572,8 +1605,11 @@ spec:
                 description: The operator's notes on the current try.
                 properties:
                   number:
-                    description: Counts from 1, and again from 1 once the preflight has passed.
+                    description: Counts from 1. Training goes on with the number that the preflight passed with.
                     type: integer
+                  edition:
+                    type: string
+                    description: A fingerprint of the spec that this try runs.
                   failures:
                     description: Earlier tries that count against backoffLimit.
                     type: integer
@@ -1612,7 +1648,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Complete, Failed or Durable.
+                      description: Complete, Failed, Suspended, Durable, FlatReward, HighFaultRate or HighMismatch.
                       type: string
                     status:
                       description: Whether it holds.

@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 from rich import progress as bars
 
 from rljob_api.base import Json
-from rljob_api.status import Progress
+from rljob_api.status import Alert, Progress
 from rljob_cli import terminal
 
 
@@ -18,6 +19,7 @@ class Display:
         self._step: int | None = None
         self._read_bytes = 0
         self._shown_first = False
+        self._alerted: set[str] = set()
         self._bar = bars.Progress(
             bars.SpinnerColumn(),
             bars.TextColumn("{task.description:<20}", markup=False),
@@ -39,6 +41,12 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         self._bar.stop()
+
+    def alert(self, alerts: Sequence[Alert]) -> None:
+        for alert in alerts:
+            if alert.type not in self._alerted:
+                terminal.notice(alert.message)
+        self._alerted = {alert.type for alert in alerts}
 
     def update(self, activity: str, progress: Progress | None, stopping: bool) -> None:
         words = re.sub(r"(?<=.)([A-Z])", r" \1", activity).capitalize()

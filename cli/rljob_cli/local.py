@@ -10,10 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.driver import continuity
 from rljob.driver.attempt import finished_before
 from rljob.driver.workspace import Workspace
-from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import Launch, Outcome, Result
@@ -58,18 +56,7 @@ def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
         )
     if idle := _only_for_clusters(spec):
         terminal.notice(f"A local run does not use {', '.join(idle)}.")
-    record = folder.record()
-    earlier = record if CheckpointStore(folder).exist() else None
-    # Another model or other requirements are refused below, by name. The old ones' versions would only hide that.
-    as_before = earlier and continuity.resolves_alike(earlier, spec)
-    kept = earlier.resolved if earlier and as_before else None
-    plan, _ = preflight.check(spec, Workspace(base, local=True), terminal.notice, kept)
-    if earlier:
-        continuity.require_same_run(earlier, plan.record(job.metadata.name), spec, folder.uri)
-        if (saved := CheckpointStore(folder).summary()) and saved.latest.step > spec.steps:
-            raise Refusal(
-                "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}."
-            )
+    plan, _ = preflight.check_for(folder, job.metadata.name, spec, Workspace(base, local=True), terminal.notice)
     folder.check_writable()
     fit.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
     folder.check_room(spec, plan.resolved, terminal.notice)
@@ -79,7 +66,8 @@ def _preflight(job: RLJob, base: Path, folder: RunFolder) -> Resolved:
 
 def _only_for_clusters(spec: RLJobSpec) -> list[str]:
     written = spec.as_written()
-    fields = [f"spec.{name}" for name in ("storage", "pod", "driver") if name in written]
+    names = ("storage", "pod", "driver", "suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+    fields = [f"spec.{name}" for name in names if name in written]
     roles = ("trainer", "inference", "rollout")
     return fields + [
         f"spec.{role}.{name}" for role in roles for name in ("resources", "pod") if name in written.get(role, {})
@@ -128,6 +116,7 @@ def _follow(driver: DriverProcess, display: Display, interrupts: list[int]) -> O
         if report := driver.sync(stop=bool(interrupts)):
             running = report.running or report.activity in ("Learning", "SendingWeights")
             display.update(report.activity, report.progress, stopping=bool(interrupts))
+            display.alert(report.alerts)
     display.update("", outcome.progress, stopping=False)
     return outcome
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rljob_api import GROUP, KIND, PLURAL, VERSION
 from rljob_api.base import Json, Settings
 from rljob_api.spec import RLJobSpec
+from rljob_api.spec.job import FIXED
 from rljob_api.status import RLJobStatus
 
 COLUMNS = [
@@ -16,15 +17,21 @@ COLUMNS = [
     ("Reason", "string", ".status.reason"),
     ("Message", "string", ".status.message"),
 ]
-NO_EDITS = {
-    "rule": "self == oldSelf",
-    "message": "an RLJob's spec cannot be edited: delete the job and apply it again, or give it a new name",
-}
+EDITS = [
+    *(
+        {
+            "rule": f"has(self.{name}) == has(oldSelf.{name}) && (!has(self.{name}) || self.{name} == oldSelf.{name})",
+            "message": f"spec.{name} cannot be edited: delete the job and apply it again, or give it a new name",
+        }
+        for name in (*FIXED, "storage")
+    ),
+    {"rule": "self.steps >= oldSelf.steps", "message": "spec.steps can only be raised"},
+]
 
 
 def custom_resource_definition() -> Json:
     spec = structural(RLJobSpec.model_json_schema(), defaults=True)
-    spec["x-kubernetes-validations"].append(NO_EDITS)
+    spec["x-kubernetes-validations"].extend(EDITS)
     schema = {
         "description": "An RLJob trains a model by reinforcement learning, on a Ray cluster of its own.",
         "type": "object",

@@ -4,6 +4,8 @@ import errno
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
+from pydantic import Field
+
 from rljob_api import GROUP
 from rljob_api.base import Json, Matching, ObjectName, Record
 from rljob_api.errors import Failure, Refusal
@@ -65,11 +67,12 @@ class Files(Record):
 
 
 class Launch(Record):
-    """A job as it was when it started, with the chart's defaults of that time."""
+    """A job, with the chart's defaults as they were when it started."""
 
     version: Literal[1] = 1
     name: str
     spec: Json
+    pod_defaults: Json = Field(default_factory=dict)
     folder: str
     """The run's folder, as the driver sees it."""
     uri: str

@@ -1,5 +1,6 @@
 """An RLJob's `status`. A run folder's status.json holds the same object."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal, Self
@@ -137,6 +138,17 @@ class Resolved(Record):
     """The digest of the image that the preflight ran in, if its registry gave one."""
 
 
+ALERTS = ("FlatReward", "HighFaultRate", "HighMismatch")
+
+
+class Alert(Record):
+    """A sign that a run which goes on may be learning nothing, or the wrong thing."""
+
+    type: str
+    reason: str
+    message: str
+
+
 class Ending(Record):
     reason: str
     """Why, in one word."""
@@ -148,7 +160,9 @@ class Attempt(Record):
     """The operator's notes on the current try, at the preflight or at training."""
 
     number: int = 1
-    """Counts from 1, and again from 1 once the preflight has passed."""
+    """Counts from 1. Training goes on with the number that the preflight passed with."""
+    edition: str | None = None
+    """A fingerprint of the spec that this try runs."""
     failures: int = 0
     """Earlier tries that count against backoffLimit."""
     from_step: int = 0
@@ -174,7 +188,7 @@ class Summary(Record):
 
 class Condition(Record):
     type: str
-    """Complete, Failed or Durable."""
+    """Complete, Failed, Suspended, Durable, FlatReward, HighFaultRate or HighMismatch."""
     status: Literal["True", "False"]
     """Whether it holds."""
     reason: str
@@ -199,7 +213,7 @@ class RLJobStatus(Progress):
     summary: Summary | None = None
     """Figures as kubectl get shows them."""
     start_time: datetime | None = None
-    """When the job was first seen."""
+    """When the job started, or was last resumed."""
     completion_time: datetime | None = None
     """When it succeeded or failed."""
     resolved: Resolved | None = None
@@ -231,6 +245,16 @@ class RLJobStatus(Progress):
         if (old := conditions.get(kind)) and old.status == new.status:
             new = new.but(last_transition_time=old.last_transition_time)
         return self.but(conditions=list({**conditions, kind: new}.values()))
+
+    def with_alerts(self, alerts: Sequence[Alert], at: datetime) -> Self:
+        """A condition appears with its first alert, and is false once that has passed."""
+        status, raised = self, {alert.type: alert for alert in alerts}
+        for kind in ALERTS:
+            if alert := raised.get(kind):
+                status = status.with_condition(kind, True, plain(alert.reason, 63), plain(alert.message), at)
+            elif any(condition.type == kind for condition in self.conditions):
+                status = status.with_condition(kind, False, "Recovered", "", at)
+        return status
 
     def in_phase(self, phase: Phase, reason: str | None, message: str | None, at: datetime) -> Self:
         status = self.but(phase=phase, reason=reason and plain(reason, 63), message=plain(message) if message else None)

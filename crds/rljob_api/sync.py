@@ -10,7 +10,7 @@ import secrets
 from pydantic import Field
 
 from rljob_api.base import Record
-from rljob_api.status import Progress
+from rljob_api.status import Alert, Progress
 
 PORT = 8700
 PATH = "/v1/sync"
@@ -35,6 +35,7 @@ class Report(Record):
     running: bool = False
     """Whether this attempt has finished a step."""
     progress: Progress | None = None
+    alerts: list[Alert] = Field(default_factory=list)
 
 
 def sign_request(key: str, body: bytes) -> str:

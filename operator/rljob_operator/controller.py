@@ -1,7 +1,7 @@
 """Reads what exists, has `decide` say what should follow, and applies that with at most one status write."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rljob_api import sync
 from rljob_api.base import Json
@@ -11,7 +11,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import RLJobStatus, now
 from rljob_operator import metrics
 from rljob_operator.kube import ApiError, Kube
-from rljob_operator.reconcile.decide import decide
+from rljob_operator.reconcile.decide import RECHECK_SECONDS, decide
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Cluster, Observed, Pod
 from rljob_operator.resources import cluster, keys, launch, pods
@@ -31,6 +31,8 @@ class Memory:
 
     launch: Launch | None = None
     spec: RLJobSpec | None = None
+    generation: int = 0
+    """Of the job, when its spec was read."""
     link: links.Link | None = None
     obstacle: Cause | None = None
     rejection: Cause | None = None
@@ -48,18 +50,28 @@ class Controller:
             return
         ref, memory = JobRef.of(job), self._memories.setdefault(key, Memory())
         status = RLJobStatus.model_validate(job.get("status", {}))
-        if not status.finished and memory.spec is None:
+        generation = job["metadata"]["generation"]
+        if memory.spec is None or memory.generation != generation:
+            memory.spec, memory.rejection, memory.generation = None, None, generation
             await self._load_launch(job, memory)
 
-        decision = decide(memory.spec, status, self._observe(key, ref, memory), now())
-        if decision.rests_on_absence:
+        def decided() -> Decision:
+            seen = replace(self._observe(key, ref, memory), edited=generation != status.observed_generation)
+            return decide(memory.spec, status, seen, now())
+
+        if (decision := decided()).rests_on_absence:
             await self._read_children(key, ref)
-            decision = decide(memory.spec, status, self._observe(key, ref, memory), now())
-        if not await self._write_status(key, job, status, decision.status):
+            decision = decided()
+        if status.finished and memory.spec is None and memory.rejection is None:
+            # The API server failed. Marking this generation as seen would lose an edit.
+            self._queue.add_after(key, RECHECK_SECONDS)
+            return
+        if (written := await self._write_status(key, job, status, decision.status)) is None:
             return
         await self._apply(key, ref, memory, decision)
-        if decision.status.finished:
-            self._forget(key)
+        if decision.delete_job:
+            # With the version, an edit that has just extended the job or its time keeps it.
+            await self._kube.delete("RLJob", ref.namespace, ref.name, ref.uid, written["metadata"]["resourceVersion"])
         elif decision.wake_in is not None:
             self._queue.add_after(key, decision.wake_in)
 
@@ -89,8 +101,8 @@ class Controller:
     async def _load_launch(self, job: Json, memory: Memory) -> None:
         ref = JobRef.of(job)
         try:
-            if stored := await self._kube.get("ConfigMap", ref.namespace, ref.name_of("launch")):
-                found = Launch.model_validate_json(stored["data"][launch.LAUNCH_KEY])
+            if stored := await self._kube.get("ConfigMap", ref.namespace, launch.name_of(ref)):
+                found = launch.with_spec(Launch.model_validate_json(stored["data"][launch.LAUNCH_KEY]), job["spec"])
             else:
                 classes = [] if launch.names_storage(job, self._defaults) else await self._kube.list("StorageClass")
                 has_default = any(
@@ -103,10 +115,11 @@ class Controller:
         except ApiError as error:
             _note_refusal(memory, error)
 
-    async def _write_status(self, key: Key, job: Json, old: RLJobStatus, new: RLJobStatus) -> bool:
+    async def _write_status(self, key: Key, job: Json, old: RLJobStatus, new: RLJobStatus) -> Json | None:
+        """The job as it then is, or None if it had changed."""
         new = new.but(observed_generation=job["metadata"]["generation"])
         if new == old:
-            return True
+            return job
         if written := await self._kube.write_status(job, new.to_json()):
             metrics.STATUS_WRITES.inc()
             if key in self._store.jobs:
@@ -120,17 +133,19 @@ class Controller:
                     new.reason or "",
                     ascii(new.message or "")[1:-1],
                 )
-            return True
+            return written
         live = await self._kube.get("RLJob", key[0], job["metadata"]["name"])
         if live and live["metadata"]["uid"] == key[1]:
             self._store.note_job(live)
         else:
             self._store.forget(key)
         self._queue.add(key)
-        return False
+        return None
 
     async def _apply(self, key: Key, ref: JobRef, memory: Memory, decision: Decision) -> None:
         self._link(key, ref, memory, decision.sync_with)
+        if decision.ask_to_stop and memory.link:
+            memory.link.ask_to_stop()
         for pod in decision.stop:
             await self._kube.stop_pod(ref.namespace, pod.name, pod.uid)
         for child in decision.delete:
@@ -153,11 +168,11 @@ class Controller:
         plan = Blueprint(ref, memory.spec, memory.launch, decision.status.attempt.number, decision.status.resolved)
         if decision.head and decision.head.address:
             return [pods.driver(plan, decision.head.address)]
-        settings = launch.config_map(ref, memory.launch)
+        settings = [launch.config_map(ref, memory.launch, edition) for edition in (None, memory.spec.edition)]
         if decision.create == "cluster":
-            return [settings, keys.secret(plan, self._key), cluster.ray_cluster(plan)]
+            return [*settings, keys.secret(plan, self._key), cluster.ray_cluster(plan)]
         owns_claim = memory.launch.claim == ref.name_of("storage")
-        return [settings, *[launch.owned_claim(ref, self._defaults.claim_size)] * owns_claim, pods.preflight(plan)]
+        return [*settings, *[launch.owned_claim(ref, self._defaults.claim_size)] * owns_claim, pods.preflight(plan)]
 
     def _link(self, key: Key, ref: JobRef, memory: Memory, driver: Pod | None) -> None:
         if memory.link and memory.link.pod_uid != (driver and driver.uid):

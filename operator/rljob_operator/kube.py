@@ -54,8 +54,11 @@ class Kube:
         patch = {"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}}
         await self._call("PATCH", "Pod", namespace, name, patch, tolerate=(404, 409, 422))
 
-    async def delete(self, kind: str, namespace: str, name: str, uid: str) -> None:
-        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+    async def delete(self, kind: str, namespace: str, name: str, uid: str, version: str | None = None) -> None:
+        options = {
+            "preconditions": {"uid": uid} | ({"resourceVersion": version} if version else {}),
+            "propagationPolicy": "Background",
+        }
         await self._call("DELETE", kind, namespace, name, options, tolerate=(404, 409))
 
     async def close(self) -> None:

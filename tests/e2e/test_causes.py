@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import jobs
 from tests.support.cluster import RELEASE
+from tests.support.runs import until
 
 
 def test_a_wrong_image(namespace):
@@ -70,3 +71,10 @@ def test_the_operator_may_read_no_secret_but_its_own(cluster):
     assert not may("list", "secrets", "-A")
     assert not may("create", "pods", "--subresource=exec", "-A")
     assert not may("update", "rljobs", "-A")
+
+
+def test_a_job_past_its_deadline_fails_and_then_expires(namespace):
+    limits = {"activeDeadlineSeconds": 3, "ttlSecondsAfterFinished": 8, "storage": {"claimName": "absent"}}
+    namespace.apply(jobs.manifest(jobs.SMALLEST | limits))
+    assert namespace.wait("test", lambda row: row["PHASE"] == "Failed", seconds=60)[-1]["REASON"] == "DeadlineExceeded"
+    until(lambda: not namespace.items("rljobs,pods"), "the job to go", seconds=60, pause=1)

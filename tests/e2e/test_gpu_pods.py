@@ -39,6 +39,6 @@ def test_the_gpu_manifest_yields_the_right_pods(namespace, tiny_model, tmp_path)
             assert main["envFrom"] == spec["pod"]["envFrom"]
             assert spec["pod"]["tolerations"][0] in pod["spec"]["tolerations"]
             assert pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "infiniband"
-    # Each trainer pod holds half of the offloaded gradients and optimizer: 16 bytes for each of 7.6 billion parameters.
+    # Each trainer pod holds half of the offloaded gradients and optimizer: 20 bytes for each of 7.6 billion parameters.
     requested = pods("trainer")[0]["spec"]["containers"][0]["resources"]["requests"]["memory"]
-    assert 57 * 2**30 < amount(requested) < 2 * 57 * 2**30
+    assert 70 * 2**30 < amount(requested) < 2 * 70 * 2**30

@@ -36,9 +36,18 @@ def test_the_examples_are_accepted(dry_run, file):
     assert dry_run("-f", file).stderr == ""
 
 
-def test_a_spec_cannot_be_edited(namespace):
-    spec = jobs.SMALLEST | {"storage": {"claimName": "absent"}, "pod": {"env": [{"name": "A", "value": "1"}]}}
+def test_an_edit_that_cannot_apply_is_refused(namespace):
+    spec = jobs.SMALLEST | {"suspend": True, "model": {"name": "m", "chatTemplateArgs": {"a": 1}}}
     namespace.apply(jobs.manifest(spec))
-    for change in ({"seed": 5}, {"pod": {"env": [{"name": "A", "value": "2"}]}}):
-        assert "cannot be edited" in namespace.apply(jobs.manifest(spec | change), check=False).stderr
-    namespace.kubectl("label", "rljob", "test", "team=red")
+    for change, phrase in (
+        ({"seed": 5}, "spec.seed cannot be edited"),
+        ({"model": {"name": "m", "chatTemplateArgs": {"a": 2}}}, "spec.model cannot be edited"),
+        ({"algorithm": {"learningRate": 0.1}}, "spec.algorithm cannot be edited"),
+        ({"environments": [jobs.environment(rewards=[{"name": "exact"}])]}, "spec.environments cannot be edited"),
+        ({"storage": {"claimName": "other"}}, "spec.storage cannot be edited"),
+        ({"steps": 9}, "can only be raised"),
+    ):
+        assert phrase in namespace.apply(jobs.manifest(spec | change), check=False).stderr
+    namespace.apply(jobs.manifest(spec | {"steps": 11, "pod": {"env": [{"name": "A", "value": "2"}]}}))
+    assert namespace.wait("test", lambda row: row["STEP"] == "0/11")[-1]["PHASE"] == "Suspended"
+    assert not namespace.items("pods")

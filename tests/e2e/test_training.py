@@ -1,5 +1,6 @@
 """From helm install and kubectl apply to a trained model, and back to nothing."""
 
+import json
 import os
 from pathlib import Path
 
@@ -125,6 +126,42 @@ def test_a_submitted_job_outlives_its_operator_and_its_head(namespace, tiny_spec
     assert "Step 1/20" in logs[0]
     assert "Resuming after step" in logs[1]
     assert "unchanged" in namespace.submit(file).stdout
+
+
+@pytest.mark.long
+def test_a_job_is_mended_suspended_resumed_on_more_ranks_and_extended(namespace, tiny_spec):
+    def edit(**changes):
+        namespace.kubectl("patch", "rljob", "edited", "--type=merge", "-p", json.dumps({"spec": changes}))
+        generation = json.loads(namespace.kubectl("get", "rljob", "edited", "-o", "json").stdout)["metadata"][
+            "generation"
+        ]
+        until(lambda: namespace.status("edited")["observedGeneration"] == generation, "the operator to see the edit")
+
+    # Nothing but a stop saves it before its end.
+    quiet = {"steps": 60, "evaluation": {"episodes": 32}, "inference": {"engine": "transformers"}}
+    namespace.apply(
+        jobs.manifest(tiny_spec | quiet | {"trainer": {"resources": {"limits": {"memory": "1M"}}}}, "edited")
+    )
+    assert namespace.wait("edited", lambda row: row["PHASE"] == "Failed")[-1]["REASON"] == "DoesNotFit"
+    edit(trainer=None)
+    namespace.wait("edited", lambda row: row["PHASE"] == "Running")
+
+    edit(suspend=True)
+    namespace.wait("edited", lambda row: row["PHASE"] == "Suspended")
+    paused = namespace.status("edited")
+    assert 0 < paused["step"] == paused["checkpoint"]["latest"]["step"] < 60
+    until(
+        lambda: all(pod["status"]["phase"] != "Running" for pod in namespace.items("pods")), "the pods to go", pause=1
+    )
+    assert not namespace.items("rayclusters")
+
+    edit(suspend=False, trainer={"replicas": 2})
+    namespace.wait("edited", lambda row: row["PHASE"] == "Succeeded")
+    log = namespace.kubectl("logs", "-l", "rljob.dev/role=driver", "--tail=-1").stdout
+    assert f"Resuming after step {paused['step']}," in log and "Trainer: 2 ranks" in log
+    edit(steps=63)
+    namespace.wait("edited", lambda row: row["PHASE"] == "Succeeded")
+    assert assert_trained(namespace, "edited", 63, "transformers")["restarts"] == 2
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def allocated(seat):
     return torch.cuda.memory_allocated()
 
 
-@pytest.mark.parametrize("zero", [2, 3])
+@pytest.mark.parametrize("zero", [1, 2, 3])
 def test_a_parked_trainer_leaves_the_gpu(tmp_path, zero):
     folder = tiny.make_random(tmp_path, "llama", hidden_size=2048, intermediate_size=16384, initializer_range=0.02)
     with contextlib.closing(processes.Ranks(1, gpus=True)) as rank:

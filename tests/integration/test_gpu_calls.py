@@ -31,6 +31,7 @@ def test_vllm_takes_the_calls_for_nccl():
         mock.patch.object(nccl_common, "uid_init_process_group", autospec=True, return_value=group) as join,
         mock.patch("torch.cuda.current_device", return_value=0),
         mock.patch("torch.cuda.current_stream"),
+        mock.patch("torch.cuda.set_stream"),
         mock.patch.object(pynccl_wrapper, "NCCLLibrary", autospec=True) as library,
     ):
         library.return_value.ncclGetUniqueId.return_value = unique = pynccl_wrapper.ncclUniqueId()

@@ -271,6 +271,25 @@ def test_a_run_that_stalls_fails_naming_the_phase(tmp_path, tiny_model, tasks):
     assert done.stderr.count("ReadingInputs made no progress") == 2
 
 
+def test_a_frozen_rank_is_named_when_the_step_stalls(tmp_path, tiny_model, tasks):
+    changes = {"timeouts": {"step": "20s"}, "trainer": {"replicas": 2}, "inference": {"engine": "transformers"}}
+    # With an entropy bonus every step trains, however well the model does.
+    spec = tiny.spec(tiny_model, tasks, steps=1000, backoffLimit=0, algorithm={"loss": {"entropy": 0.01}}, **changes)
+    with start("run", jobs.write(tmp_path, spec), "--output", output := tmp_path / "run") as running:
+        try:
+            runs.until(lambda: steps_done(output) or running.poll() is not None, "a step")
+            family = psutil.Process(running.pid).children(recursive=True)
+            next(each for each in family if "TrainerActor" in "".join(each.cmdline())).suspend()
+            running.communicate(timeout=300)
+        finally:
+            running.terminate()
+    status = runs.status(output)
+    assert (running.returncode, status["reason"]) == (1, "Stalled")
+    assert re.search(r"timeouts.step. Trainer [01] did not answer.", status["message"]), status["message"]
+    assert "The driver stood at driver/calls.py" in (output / "stall.txt").read_text()
+    assert "Rollout 0 had nothing to do" in (output / "stall.txt").read_text()
+
+
 def test_a_refused_run_leaves_no_folder(tmp_path, tiny_model, tasks):
     done = runs.rljob("run", jobs.write(tmp_path, tiny.spec(tiny_model, tasks, trainer={"gpus": 100})), cwd=tmp_path)
     assert (done.returncode, "100 GPUs" in done.stderr) == (2, True)

@@ -15,7 +15,7 @@ from rljob.envs.answers import final_answer
 from rljob_api.errors import Refusal, validate
 from rljob_api.spec import RLJobSpec
 from rljob_cli import manifests
-from tests.support import jobs, needs, runs, wheels
+from tests.support import jobs, needs, runs, tiny, wheels
 
 ANY_REPLY = [{"name": "regex", "config": {"pattern": "."}}]
 

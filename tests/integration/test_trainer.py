@@ -113,35 +113,47 @@ def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, first, secon
         torch.testing.assert_close(new.state(kind, role), tensors, rtol=1e-3, atol=2e-6)
 
 
+def storages():
+    """Of every tensor in the process. A parked copy is only a storage, and stands for the host's memory."""
+    found = [each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    return {each.data_ptr(): each for each in found if each.resizable()}
+
+
+def note_tensors(seat):
+    processes.newest["earlier"] = storages()
+
+
 def bytes_held(seat):
-    """By every tensor in the process. A parked copy is only a storage, and stands for the host's memory."""
     gc.collect()
-    storages = [each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-    return sum({each.data_ptr(): each.nbytes() for each in storages if each.resizable()}.values())
+    return sum(each.nbytes() for place, each in storages().items() if place not in processes.newest["earlier"])
 
 
-@pytest.mark.parametrize("zero", [1, 2, 3])
-def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_model, zero):
+@pytest.mark.parametrize(("zero", "lora"), [(1, None), (2, None), (3, None), (2, LORA), (3, LORA)])
+def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_model, zero, lora):
     batches = [plain.episodes(tiny_model, [0.5, -0.5, 0.2], seed) for seed in range(2)]
-    config = plain.config(tiny_model, algorithm("ppo", loss={"kl": 0.1}), zero=zero, bf16=True)
-    results = []
-    for parks in (False, True):
-        ranks(2).start(config)
-        for batch in batches:
-            ranks(2).learn(batch)
-            if parks:
-                before = ranks(2).run(bytes_held)
-                [part] = ranks(2).call("export_parts")
-                weights = ranks(2).call("dump", part)
-                ranks(2).call("park", True)
-                assert ranks(2).call("dump", part) == weights
-                ranks(2).call("park", False)
-                parked = ranks(2).run(bytes_held)
-                ranks(2).call("fetch")
-                # Two networks of 99,000 parameters have fp32 weights and two moments, of which this rank has half.
-                assert before - parked > 2 * 99_000 * 12 / 2
-        results.append(ranks(2).dump())
-    assert results[0] == results[1]
+    buckets = {"zero_optimization": {"reduce_bucket_size": 1000}}
+    config = plain.config(tiny_model, algorithm("ppo", loss={"kl": 0.1}), lora, zero=zero, bf16=True, config=buckets)
+    ranks(2).start(config)
+    for batch in batches:
+        ranks(2).learn(batch)
+    expected = ranks(2).dump()
+
+    ranks(2).run(note_tensors)
+    ranks(2).start(config)
+    ranks(2).learn(batches[0])
+    [part] = ranks(2).call("export_parts")
+    weights, before = ranks(2).call("dump", part), ranks(2).run(bytes_held)
+    ranks(2).call("park", True)
+    assert ranks(2).call("dump", part) == weights
+    sending = ranks(2).run(bytes_held)
+    ranks(2).call("park", False)
+    parked = ranks(2).run(bytes_held)
+    assert parked < before / 20
+    # What is sent is an adapter of 3,600 parameters, or the model's 99,000, in bf16.
+    assert 0 < sending - parked <= 2 * (4_000 if lora else 100_000)
+    ranks(2).call("fetch")
+    ranks(2).learn(batches[1])
+    assert ranks(2).dump() == expected
 
 
 def test_a_step_with_nothing_to_learn_changes_no_weight_and_still_measures(ranks, tiny_model):

@@ -1,5 +1,6 @@
 """A model of 100,000 parameters that knows the format of a task, and none of its answers."""
 
+import itertools
 import json
 import random
 
@@ -30,15 +31,13 @@ SEVEN_BILLION = {
 }
 
 
-def tasks(count=400):
-    words = list(ANSWERS)
-    return [
-        {"prompt": f"{number} {words[number % 4]}", "answer": ANSWERS[words[number % 4]]} for number in range(count)
-    ]
+def tasks(count=400, answers=ANSWERS):
+    pairs = zip(range(count), itertools.cycle(answers.items()))
+    return [{"prompt": f"{number} {word}", "answer": answer} for number, (word, answer) in pairs]
 
 
-def tasks_text():
-    return "".join(json.dumps(task) + "\n" for task in tasks())
+def tasks_text(*arguments):
+    return "".join(json.dumps(task) + "\n" for task in tasks(*arguments))
 
 
 def spec(model, data, /, **changes):
@@ -67,10 +66,10 @@ def make_tokenizer(corpus=("xy",), merges=1):
     )
 
 
-def format_lesson(chance):
+def format_lesson(chance, answers=ANSWERS):
     """Now and then the reply is the word's letter, which teaches it to read the prompt but not which answer is right."""
-    word = chance.choice(list(ANSWERS))
-    reply = chance.choice(f"1234{word[0]}")
+    word = chance.choice(list(answers))
+    reply = chance.choice([*answers.values(), word[0]])
     return f"<|user|>{chance.randrange(100, 400)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
 
 

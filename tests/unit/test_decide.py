@@ -1,45 +1,16 @@
 """The operator's decisions, from tables."""
 
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 
-from rljob_api.launch import Outcome, Result
+from rljob_api.launch import Result
 from rljob_api.status import Attempt, Checkpoints, Progress, RLJobStatus, Saved
 from rljob_api.sync import Report
-from rljob_operator.reconcile.decide import decide
-from rljob_operator.reconcile.observed import Cause, Cluster, Contact, Exit, Observed, Pod
+from rljob_operator.reconcile.observed import Cause, Contact, Exit, Pod
 from tests.support import jobs
-
-NOW = datetime(2026, 1, 1, tzinfo=UTC)
-RESOLVED = jobs.RESOLVED
-CLUSTER = Cluster("ray", "cluster", 1, created=NOW)
-PASSED = RLJobStatus(resolved=RESOLVED, attempt=Attempt())
-RUNNING = PASSED.but(
-    phase="Running", step=3, attempt=Attempt(pod_uid="driver-1", cluster_uid="cluster", head_uid="head-1")
-)
-
-
-def pod(role, attempt=1, **changes):
-    owner = "job" if role in ("preflight", "driver") else "cluster"
-    return replace(
-        Pod(role, f"{role}-{attempt}", role, attempt, owner, address="pod-address", running_since=NOW), **changes
-    )
-
-
-def said(result, reason="Because", **fields):
-    outcome = Outcome(result=result, reason=reason, **fields)
-    return {"exit": Exit(outcome.exit_code, "", outcome.encode().decode()), "running_since": None}
-
-
-def attempt_pods(**changes):
-    roles = ("head", "trainer", "inference", "rollout", "driver")
-    return tuple(pod(role, **changes.get(role, {})) for role in roles if changes.get(role, {}) is not None)
-
-
-def look(status, pods=(), clusters=(), now=NOW, spec=None, **seen):
-    return decide(spec or jobs.spec(), status, Observed(tuple(pods), tuple(clusters), **seen), now)
+from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
 
 def test_a_new_job_gets_a_preflight_and_nothing_else():

@@ -44,8 +44,8 @@ def test_offload_and_colocation_need_the_hosts_memory(job):
         return fit.needs(job(trainer={"gpus": 8, "deepspeed": deepspeed}, inference=inference), False)["trainer"]
 
     plain, offloaded, colocated = trainer({"gpus": 1}), trainer({"gpus": 1}, offload=True), trainer({})
-    assert offloaded.memory_mib - plain.memory_mib == pytest.approx(16 * 7616e6 / 2**20, rel=0.01)
-    assert plain.gpu_mib - offloaded.gpu_mib == pytest.approx(2 * 7616e6 / 2**20, rel=0.01)
+    assert offloaded.memory_mib - plain.memory_mib == pytest.approx(20 * 7616e6 / 2**20, rel=0.01)
+    assert plain.gpu_mib - offloaded.gpu_mib == pytest.approx(16 / 8 * 7616e6 / 2**20, rel=0.01)
     assert colocated.memory_mib - plain.memory_mib > (18 + 8 * 2) * 7616e6 / 2**20
 
 
@@ -89,6 +89,8 @@ def test_a_gpu_of_unknown_size_is_judged_once_a_worker_has_it(job):
     require(one := job(trainer={"gpus": 1}, inference={"gpus": 1}))
     with pytest.raises(Refusal, match="2 GPUs for the trainer"):
         fit.require_on_gpu(one, "trainer", 16 * GIB)
+    with pytest.raises(Refusal, match=r"offload: true and spec.trainer.deepspeed.zero: 3\.$"):
+        fit.require_on_gpu(one, "trainer", 40 * GIB)
     with pytest.raises(Refusal, match="tensorParallel: 2"):
         fit.require_on_gpu(one, "inference", 16 * GIB)
     fit.require_on_gpu(job(inference={"gpus": 2, "tensorParallel": 2}), "inference", 16 * GIB)

@@ -183,3 +183,14 @@ def test_a_volume_that_cannot_hold_the_checkpoints_is_refused(tmp_path):
     adapted = jobs.spec(model={"name": "m", "lora": {}})
     RunFolder(tmp_path, "here").check_room(adapted, of_size(free).but(trained_parameters=1000), notices.append)
     assert len(notices) == 1
+
+
+def test_an_alert_is_a_condition_and_counts_the_steps_before_a_restart(tmp_path):
+    def troubled(journal, count):
+        for _ in range(count):
+            journal.stepped(journal.step + 1, groups(1.0, 0.0), {"mismatch": 0.5}, TIMINGS)
+        journal.save({}, [])
+        return [(each["type"], each["status"]) for each in runs.status(tmp_path)["conditions"]]
+
+    assert troubled(attempt(tmp_path, 1, steps=99), 9) == []
+    assert troubled(attempt(tmp_path, 2, steps=99), 1) == [("HighMismatch", "True")]

@@ -46,6 +46,8 @@ class Broadcaster:
         if rank == 0:
             store.set("id", bytes(NCCLLibrary().ncclGetUniqueId()).hex())
         self.device = torch.device("cuda", torch.cuda.current_device())
+        # Until a stream has been set, vLLM makes one of its own the current one, and the trainer would move to it.
+        torch.cuda.set_stream(torch.cuda.current_stream())
         self._group = uid_init_process_group(bytes.fromhex(store.get("id").decode()), rank, size, self.device)
         if self._group.disabled:
             raise RuntimeError("VLLM_DISABLE_PYNCCL is set, so no weights could reach the engines")

@@ -1,5 +1,7 @@
 """The top of the spec, and the rules that span its parts."""
 
+import hashlib
+import json
 from typing import Literal
 
 from pydantic import Field
@@ -10,6 +12,10 @@ from rljob_api.spec.environments import Code, Environment
 from rljob_api.spec.learning import Checkpoint, Evaluation, Model, Sampling
 from rljob_api.spec.pods import Driver, Inference, Pod, Storage, Trainer, Workers
 
+# These decide what is learned and how it is measured, so a run keeps them.
+FIXED = ("mode", "seed", "model", "environments", "algorithm", "sampling", "evaluation", "code")
+# Only the operator acts on these, so changing them disturbs no attempt.
+FOR_OPERATOR = {"suspend", "backoff_limit", "active_deadline_seconds", "ttl_seconds_after_finished"}
 _TRAINER_GPUS = "(has(self.trainer) ? self.trainer.gpus : 0)"
 _COLOCATED = (
     "(has(self.inference) && has(self.inference.colocate) ? self.inference.colocate"
@@ -32,7 +38,7 @@ class RLJobSpec(Settings):
     mode: Literal["train"] = "train"
     """What the job does."""
     steps: Count
-    """Training steps in all."""
+    """Training steps in all. Raising it extends the run, also one that has succeeded."""
     seed: int = Field(0, ge=0, le=2**32 - 1)
     """Decides the order of the tasks and every sample."""
     model: Model
@@ -69,6 +75,12 @@ class RLJobSpec(Settings):
     """When an attempt counts as stalled, and when a call into your code does."""
     backoff_limit: int = Field(3, ge=0, le=1000)
     """How often a failed attempt is tried again. Evictions and preemptions do not count."""
+    suspend: bool = False
+    """Saves the run after its current step, and frees all its pods. Setting it back resumes the run."""
+    active_deadline_seconds: Count | None = None
+    """The job fails this long after it started, or was last resumed."""
+    ttl_seconds_after_finished: int | None = Field(None, ge=0, le=2**31 - 1)
+    """The job is deleted this long after it succeeded or failed, together with a claim that it owns."""
 
     rules = (
         Rule(
@@ -146,6 +158,12 @@ class RLJobSpec(Settings):
             lambda self: not self.algorithm.critic or self.algorithm.critic.warmup_steps < self.steps,
         ),
     )
+
+    @property
+    def edition(self) -> str:
+        """Changes with any edit that needs a new attempt, and not when a later release adds a field."""
+        given = self.model_dump(mode="json", exclude=FOR_OPERATOR, exclude_defaults=True)
+        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
 
     @property
     def colocated(self) -> bool:

@@ -12,9 +12,10 @@ metadata:
   name: {{ $name }}
   labels: {{- include "rljob.labels" . | nindent 4 }}
 rules:
+  # It deletes a job only for ttlSecondsAfterFinished.
   - apiGroups: [rljob.dev]
     resources: [rljobs]
-    verbs: [get, list, watch]
+    verbs: [get, list, watch, delete]
   - apiGroups: [rljob.dev]
     resources: [rljobs/status]
     verbs: [update]

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Attempt, Phase, RLJobStatus
-from rljob_operator.reconcile import stages
+from rljob_operator.reconcile import lifecycle, stages
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.observed import OWN_ROLES, Cluster, Observed, Pod
 
@@ -15,14 +15,22 @@ RECHECK_SECONDS = 30
 
 def decide(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
     """`spec` is None if the job has no usable launch; `seen` then says why."""
-    decision = Decision(status) if status.finished else _advance(spec, status, seen, now)
+    if not status.finished:
+        decision = _advance(spec, status, seen, now)
+    elif spec and seen.edited and lifecycle.reopens(spec, status):
+        decision = lifecycle.reopened(spec, status.with_progress(status, spec.steps), now)
+    else:
+        decision = Decision(status)
     if not decision.status.finished and decision.wake_in is None:
         decision = replace(decision, wake_in=RECHECK_SECONDS)
+    if spec:
+        decision = lifecycle.with_expiry(spec, lifecycle.with_deadline(spec, decision, now), now)
     return _tidy(decision, seen)
 
 
 def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
     attempt = status.attempt or Attempt()
+    attempt = attempt.but(edition=attempt.edition or (spec and spec.edition))
     status = status.but(start_time=status.start_time or now, attempt=attempt)
     if seen.rejection:
         return Decision(status.in_phase(Phase.FAILED, seen.rejection.reason, seen.rejection.message, now))
@@ -30,10 +38,22 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
         assert seen.obstacle
         return Decision(status.in_phase(status.phase, seen.obstacle.reason, seen.obstacle.message, now))
     status = _with_durability(status.with_progress(status, spec.steps), seen, now)
+    halting = lifecycle.must_halt(spec, attempt)
+    if status.phase == Phase.SUSPENDED and not halting:
+        status = lifecycle.resumed(status, now)
+    if halting and status.phase != Phase.RUNNING:
+        return lifecycle.halted(spec, status, now)
     if attempt.not_before and now < attempt.not_before:
         return Decision(status, wake_in=(attempt.not_before - now).total_seconds())
     stage = stages.training if status.resolved else stages.preflight
-    return stage(stages.Look(spec, status, attempt, seen, now))
+    decision = stage(stages.Look(spec, status, attempt, seen, now))
+    if not halting or decision.status.finished:
+        return decision
+    if decision.status.phase == Phase.RUNNING:
+        return lifecycle.saving(spec, decision, now)
+    # However the driver ended, it was meant to.
+    ended = decision.status.but(attempt=attempt, restarts=status.restarts)
+    return replace(lifecycle.halted(spec, ended, now), rests_on_absence=decision.rests_on_absence)
 
 
 def _with_durability(status: RLJobStatus, seen: Observed, now: datetime) -> RLJobStatus:

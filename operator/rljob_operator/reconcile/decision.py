@@ -16,9 +16,12 @@ class Decision:
     head: Pod | None = None
     """What a new driver joins."""
     sync_with: Pod | None = None
+    ask_to_stop: bool = False
+    """Whether that driver is to save and end."""
     stop: tuple[Pod, ...] = ()
     """Pods to end in a way that keeps their logs."""
     delete: tuple[Pod | Cluster, ...] = ()
+    delete_job: bool = False
     rests_on_absence: bool = False
     """A cache may only be late, so this must be decided again from a live read."""
     wake_in: float | None = None

@@ -25,6 +25,8 @@ def blame(own: Pod | None, ray_pods: Sequence[Pod] = ()) -> Loss | None:
     outcome = own.outcome if own else None
     if outcome and outcome.result in (Result.REFUSED, Result.FAILED):
         return Loss(outcome.reason, outcome.message, final=True)
+    if outcome and outcome.result == Result.STOPPED:
+        return Loss(outcome.reason, outcome.message, free=True)
     ended = [pod for pod in (own, *ray_pods) if pod and (pod.exit or pod.deleted)]
     for pod in ended:
         # The kubelet says so of a pod that it evicts for using more than it asked for. That would happen again.
@@ -77,6 +79,7 @@ def after_loss(status: RLJobStatus, attempt: Attempt, loss: Loss, backoff_limit:
     previous = Ending(reason=plain(loss.reason, 63), message=plain(loss.message))
     following = Attempt(
         number=attempt.number + 1,
+        edition=attempt.edition,
         failures=failures,
         from_step=saved_step,
         not_before=now + timedelta(seconds=delay),
@@ -84,6 +87,6 @@ def after_loss(status: RLJobStatus, attempt: Attempt, loss: Loss, backoff_limit:
     )
     if status.resolved is None:
         return status.but(attempt=following).in_phase(Phase.PREFLIGHT, loss.reason, loss.message, now)
-    return status.but(attempt=following, restarts=attempt.number).in_phase(
+    return status.but(attempt=following, restarts=status.restarts + 1).in_phase(
         Phase.RESTARTING, loss.reason, loss.message, now
     )

@@ -63,8 +63,9 @@ def preflight(look: Look) -> Decision:
         return Decision(look.waiting(Phase.PREFLIGHT, look.seen.obstacle), create="preflight")
     look = look.noting(pod_uid=pod.uid)
     if (outcome := pod.outcome) and outcome.result == Result.DONE and outcome.resolved:
-        passed = look.status.but(resolved=outcome.resolved.but(image=pod.image_digest), attempt=Attempt())
-        return training(replace(look, status=passed, attempt=Attempt()))
+        attempt = Attempt(number=look.attempt.number, edition=look.attempt.edition, from_step=look.attempt.from_step)
+        passed = look.status.but(resolved=outcome.resolved.but(image=pod.image_digest), attempt=attempt)
+        return training(replace(look, status=passed, attempt=attempt))
     if loss := blame(pod):
         return look.lost(loss)
     # One spell to wait for an upload, and one for the checks.
@@ -140,7 +141,7 @@ def _with_driver(look: Look, driver: Pod, trouble: Cause | None) -> Decision:
     if silent > UNREACHABLE_AFTER_SECONDS:
         status = look.waiting(look.status.phase, unreachable)
     elif report and report.running:
-        status = look.waiting(Phase.RUNNING, None)
+        status = look.waiting(Phase.RUNNING, None).with_alerts(report.alerts, look.now)
     elif report is None and look.status.phase == Phase.RUNNING:
         status = look.status  # This operator has only just started.
     else:
@@ -150,12 +151,9 @@ def _with_driver(look: Look, driver: Pod, trouble: Cause | None) -> Decision:
 
 def _starting(look: Look, cause: Cause) -> RLJobStatus:
     """While all goes well after a restart, the status keeps saying why there was one."""
-    if look.attempt.number == 1:
+    if (previous := look.attempt.previous) is None:
         return look.waiting(Phase.STARTING, cause)
-    previous = look.attempt.previous
-    return look.waiting(
-        Phase.RESTARTING, cause if cause.message or not previous else Cause(previous.reason, previous.message)
-    )
+    return look.waiting(Phase.RESTARTING, cause if cause.message else Cause(previous.reason, previous.message))
 
 
 def _with_progress(look: Look, driver: Pod | None) -> Look:

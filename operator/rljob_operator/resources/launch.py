@@ -40,14 +40,25 @@ def launch_of(job: Json, defaults: Defaults, has_default_class: bool) -> Launch:
             "Set spec.storage.claimName, or give the cluster a default StorageClass.",
         )
     folder = f"{STORAGE_MOUNT}/{ref.folder}"
-    return Launch(
+    launch = Launch(
         name=ref.name,
-        spec=spec | {"pod": merge(defaults.pod.as_written(), spec.get("pod", {}))},
+        spec={},
+        pod_defaults=defaults.pod.as_written(),
         folder=folder,
         uri=f"pvc://{claim}/{ref.folder}" if claim else folder,
         files=files,
         claim=claim,
     )
+    return with_spec(launch, spec)
+
+
+def with_spec(launch: Launch, spec: Json) -> Launch:
+    return launch.but(spec=spec | {"pod": merge(launch.pod_defaults, spec.get("pod", {}))})
+
+
+def name_of(ref: JobRef, edition: str | None = None) -> str:
+    """The ConfigMap that pods of that edition of the spec read. The one without an edition is for the operator."""
+    return ref.name_of(f"launch-{edition}" if edition else "launch")
 
 
 def _files(job: Json) -> Files | None:
@@ -61,11 +72,11 @@ def _files(job: Json) -> Files | None:
         ) from None
 
 
-def config_map(ref: JobRef, launch: Launch) -> Json:
+def config_map(ref: JobRef, launch: Launch, edition: str | None = None) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
-        "metadata": ref.metadata("launch"),
+        "metadata": ref.metadata("launch") | {"name": name_of(ref, edition)},
         "immutable": True,
         "data": {LAUNCH_KEY: launch.model_dump_json()},
     }

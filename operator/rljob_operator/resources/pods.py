@@ -5,7 +5,7 @@ from rljob_api import sync
 from rljob_api.base import Json
 from rljob_api.groups import DRIVER_SIZE
 from rljob_operator.resources import keys
-from rljob_operator.resources.launch import LAUNCH_KEY
+from rljob_operator.resources.launch import LAUNCH_KEY, name_of
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.template import Blueprint, template, variables
 
@@ -36,7 +36,7 @@ def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
     launch, code = plan.launch, plan.spec.code
     storage = {"persistentVolumeClaim": {"claimName": launch.claim}} if launch.claim else {"emptyDir": {}}
     sources: dict[str, Json] = {
-        LAUNCH_MOUNT: {"configMap": {"name": plan.job.name_of("launch")}},
+        LAUNCH_MOUNT: {"configMap": {"name": name_of(plan.job, plan.spec.edition)}},
         names.STORAGE_MOUNT: storage,
     }
     if launch.files and launch.files.config_map:

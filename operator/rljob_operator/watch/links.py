@@ -22,6 +22,7 @@ class Link:
         self._url, self._key, self._on_news = url, key, on_news
         self._report: sync.Report | None = None
         self._silent_since: float | None = None
+        self._stop = False
         self._task = asyncio.create_task(self._poll())
 
     @property
@@ -29,6 +30,13 @@ class Link:
         return Contact(
             self.pod_uid, self._report, 0 if self._silent_since is None else time.monotonic() - self._silent_since
         )
+
+    def ask_to_stop(self) -> None:
+        """Starts the poll anew, since the one under way may wait for a long time yet."""
+        if not self._stop:
+            self._stop = True
+            self._task.cancel()
+            self._task = asyncio.create_task(self._poll())
 
     def close(self) -> None:
         self._task.cancel()
@@ -49,7 +57,8 @@ class Link:
                 await asyncio.sleep(PAUSE_SECONDS)
 
     async def _ask(self, client: httpx.AsyncClient) -> sync.Report:
-        request = sync.Request(after=self._report.revision if self._report and not self._silent_since else -1)
+        after = self._report.revision if self._report and not self._silent_since else -1
+        request = sync.Request(after=after, stop=self._stop)
         body = request.model_dump_json().encode()
         async with client.stream(
             "POST", self._url, content=body, headers=sync.request_headers(self._key, body)
@@ -62,7 +71,7 @@ class Link:
 
 
 def _gist(report: sync.Report | None) -> object:
-    return report and (report.progress, report.running or report.activity)
+    return report and (report.progress, report.alerts, report.running or report.activity)
 
 
 def url_of(address: str) -> httpx.URL:

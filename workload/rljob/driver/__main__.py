@@ -40,7 +40,7 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     from rljob.driver import preflight
 
     workspace = Workspace.of(launch, scratch / "files", seconds(spec.timeouts.startup))
-    plan, samples = preflight.check(spec, workspace, log.warning)
+    plan, samples = preflight.check_for(folder, launch.name, spec, workspace, log.warning)
     folder.check_room(spec, plan.resolved, log.warning)
     for name, sample in samples.items():
         log.info("The first task of %s, as the model sees it:\n%s", name, sample.rendered)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from rljob import machine
+from rljob.driver import stacks
 
 if TYPE_CHECKING:
     from rljob.inference.engine import Engine, EngineConfig, Reply, Request
@@ -29,6 +30,8 @@ class Spot:
     node: str
     devices: tuple[str, ...]
     """As in CUDA_VISIBLE_DEVICES."""
+    process: tuple[int, str]
+    """For `stacks.ask`."""
 
 
 def _settle(devices: Sequence[str] | None = None) -> Spot:
@@ -39,7 +42,11 @@ def _settle(devices: Sequence[str] | None = None) -> Spot:
     os.environ["CUDA_VISIBLE_DEVICES"] = visible
     if not visible:
         os.environ["DS_ACCELERATOR"] = "cpu"
-    return Spot(context.get_node_id(), tuple(filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))))
+        # On a CPU every large tensor is fresh memory, and in small pages it takes twice as long to fill.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    return Spot(
+        context.get_node_id(), tuple(filter(None, os.environ["CUDA_VISIBLE_DEVICES"].split(","))), stacks.listen()
+    )
 
 
 def _describe() -> machine.Machine:
@@ -117,6 +124,9 @@ class EngineActor:
 
 
 class RolloutActor:
+    async def settle(self) -> Spot:
+        return Spot(ray.get_runtime_context().get_node_id(), (), stacks.listen())
+
     async def start(self, config: RolloutConfig, engines: Sequence[Any]) -> None:
         from rljob.rollout.worker import RolloutWorker
 

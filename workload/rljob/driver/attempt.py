@@ -1,15 +1,17 @@
 """One attempt at a job, from claiming its folder to its last word."""
 
+import contextlib
 import logging
 import os
 import signal
 import socket
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from rljob.driver import ray_node
+from rljob.driver import ray_node, stacks
 from rljob.driver.phases import Phases
 from rljob.driver.sync import SyncServer
 from rljob.driver.workspace import Workspace
@@ -23,6 +25,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Progress, Resolved
 
 if TYPE_CHECKING:
+    from rljob.driver.calls import Calls
     from rljob.driver.journal import Journal
 
 log = logging.getLogger(__name__)
@@ -33,8 +36,9 @@ class Attempt:
         self._launch, self._spec, self._scratch, self._leave = launch, spec, scratch, leave
         self._folder = RunFolder(Path(launch.folder), launch.uri)
         self._journal: Journal | None = None
+        self._calls: Calls | None = None
         self._server = SyncServer(_listener(), os.environ.pop(names.SYNC_KEY))
-        self._phases = Phases(spec, lambda name: self._server.publish(activity=name), self.fail)
+        self._phases = Phases(spec, lambda name: self._server.publish(activity=name), self._stalled)
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, self._terminated)
@@ -45,6 +49,15 @@ class Attempt:
 
     def fail(self, error: Exception) -> NoReturn:
         self._end(Outcome.of_error(error))
+
+    def _stalled(self, failure: Failure) -> NoReturn:
+        dumps = {"The driver": stacks.ask(*stacks.listen())}
+        dumps |= _unless_it_hangs(self._calls.stacks) if self._calls else {}
+        text = "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
+        log.warning("Where each process stood:\n%s", text)
+        with contextlib.suppress(OSError, Failure):
+            self._folder.write_stall(text)
+        self.fail(Failure(failure.reason, f"{failure.message} {stacks.summary(dumps)}", final=False))
 
     def _terminated(self, *_: object) -> NoReturn:
         # An exception raised here would surface inside whatever call to Ray is under way, as some other error.
@@ -59,6 +72,7 @@ class Attempt:
             ray_node.seal_local()
         # These import torch and Ray. By now the sync answers, and Ray's variables are set.
         from rljob.driver import continuity, loop
+        from rljob.driver.calls import Calls
         from rljob.driver.journal import Journal
         from rljob.driver.language import LanguageJob
         from rljob.driver.plan import bundle_of, read
@@ -77,7 +91,9 @@ class Attempt:
             ray_node.join(os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
         signal.signal(signal.SIGTERM, self._terminated)  # Ray has put its own handler in.
 
-        if loop.train(LanguageJob(plan, self._phases), self._journal, self._phases, self._server.stop_requested.is_set):
+        self._calls = Calls(self._phases)
+        job = LanguageJob(plan, self._phases, self._calls)
+        if loop.train(job, self._journal, self._phases, self._server.stop_requested.is_set):
             return Outcome(result=Result.DONE, reason="Completed")
         return Outcome(result=Result.STOPPED, reason="Stopped", message=f"Saved after step {self._journal.step}.")
 
@@ -98,6 +114,14 @@ def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
     if status and status.phase == Phase.SUCCEEDED and status.step == spec.steps and (folder.path / "export").exists():
         return Outcome(result=Result.DONE, reason="Completed", progress=Progress.model_validate(status.to_json()))
     return None
+
+
+def _unless_it_hangs(ask: Callable[[], dict[str, str]]) -> dict[str, str]:
+    """Ray itself may be what has stalled."""
+    found: dict[str, str] = {}
+    (thread := threading.Thread(target=lambda: found.update(ask()), daemon=True)).start()
+    thread.join(45)
+    return dict(found)
 
 
 def _listener() -> socket.socket:

@@ -1,20 +1,27 @@
 """Starts actors and waits for their calls."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import ray
 from ray import exceptions
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rljob.driver import stacks
+from rljob.driver.actors import Spot
 from rljob.driver.phases import Phases
 from rljob_api.base import Json
 from rljob_api.errors import Failure
+
+STACKS_SECONDS = 30
 
 
 class Calls:
     def __init__(self, phases: Phases) -> None:
         self._phases = phases
         self._names: dict[str, str] = {}
+        self._spots: dict[str, Spot] = {}
 
     def spawn(self, shell: type, options: Sequence[Json]) -> list[Any]:
         actor: Any = ray.remote(shell)
@@ -22,6 +29,26 @@ class Calls:
         role = shell.__name__.removesuffix("Actor")
         self._names |= {handle._actor_id.hex(): f"{role} {number}" for number, handle in enumerate(handles)}
         return handles
+
+    def note_spots(self, actors: Sequence[Any], spots: Sequence[Spot]) -> None:
+        self._spots |= {self._names[actor._actor_id.hex()]: spot for actor, spot in zip(actors, spots, strict=True)}
+
+    def stacks(self) -> dict[str, str]:
+        """Of each actor. A task on its node asks, since the actor itself would answer no call."""
+        asking = {
+            name: ray.remote(stacks.ask)
+            .options(num_cpus=0, max_retries=0, scheduling_strategy=NodeAffinitySchedulingStrategy(spot.node, False))
+            .remote(*spot.process)
+            for name, spot in self._spots.items()
+        }
+        ready, _ = (
+            ray.wait(list(asking.values()), num_returns=len(asking), timeout=STACKS_SECONDS) if asking else ([], [])
+        )
+        found = dict.fromkeys(self._names.values(), "")
+        for name, call in asking.items():
+            with contextlib.suppress(exceptions.RayError):
+                found[name] = ray.get(call) if call in ready else ""
+        return found
 
     def wait(self, calls: Sequence[Any]) -> list[Any]:
         results = self.wait_for(calls, len(calls))

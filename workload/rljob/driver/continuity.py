@@ -6,10 +6,9 @@ from typing import Any
 from rljob.storage.folder import RunRecord
 from rljob_api.errors import Refusal
 from rljob_api.spec import RLJobSpec
+from rljob_api.spec.job import FIXED
 from rljob_api.status import Resolved
 
-# The parts of a spec that decide what is learned and how it is measured. The others may change between attempts.
-FIXED = ("mode", "seed", "model", "environments", "algorithm", "sampling", "evaluation", "code")
 # Files are compared by content, so they may move.
 FREE = (
     "spec.evaluation.every",

@@ -31,7 +31,7 @@ class Crew:
         of_ranks, of_engines = machines[: len(self.ranks)], machines[len(self.ranks) :]
         for role, own in (("trainer", of_ranks), ("inference", of_engines)):
             if size := min(each.gpu_bytes for each in own):
-                fit.require_on_gpu(plan.job, role, size)
+                fit.require_on_gpu(plan.job, role, size, bf16=all(each.quick_bf16 for each in own))
         self.bf16 = all(each.quick_bf16 for each in of_ranks)
 
         phases.start("LoadingModel")
@@ -61,7 +61,7 @@ class Crew:
         return [engine.call.remote(method, *arguments) for engine in self.engines]
 
     def give_turn(self, turn: Turn) -> None:
-        """One side always leaves before the other comes. For a transfer, each has only the policy's weights there."""
+        """One side always leaves before the other comes. For a transfer, the trainer leaves only what it sends."""
         if not self._spec.colocated or turn == self._turn:
             return
         if turn == "trainer":

@@ -64,9 +64,17 @@ class Job:
         in_layer = 10 * shape.width + 3 * shape.inner_width
         kept = shape.layers * shape.width + 2 * in_layer if sharding.gradient_checkpointing else shape.layers * in_layer
         activations = size * kept * max(self.max_length, sharding.micro_batch_tokens)
-        offloaded = optimizer + (gradients if sharding.zero > 1 else 0) if sharding.offload else 0
-        lasting = weights + gradients + optimizer - offloaded
-        return Use(lasting + activations, offloaded + (lasting if self.spec.colocated and self.spec.gpus else 0))
+        lasting, offloaded = weights + gradients + optimizer, 0.0
+        if sharding.offload:
+            # The host gets a copy of the gradients, and of the new weights. Only ZeRO-3 keeps no gradient on the GPU.
+            lasting -= optimizer + (gradients if sharding.zero == 3 else 0)
+            offloaded = (20 if sharding.zero == 3 else 18) * self.trained_parameters / self.ranks
+        if not (self.spec.colocated and self.spec.gpus):
+            return Use(lasting + activations, offloaded)
+        sent = size * (self.adapter_parameters or shape.parameters) / (self.ranks if sharding.zero == 3 else 1)
+        return Use(
+            max(lasting + activations, sent + size * shape.parameters / self.tensor_parallel), offloaded + lasting
+        )
 
     def engine(self, size: int) -> Use:
         """For each of its devices, with room for one episode."""
@@ -83,7 +91,10 @@ class Job:
             beside = 0 if least else sum(ON_CPU[role] for role in roles)
             return Use(0, sum(use.device + use.host for use in uses) + beside)
         host = sum(use.host + (0 if least else HOST_OF_GPU) for use in uses)
-        return Use(max(use.device for use in uses) + (0 if least else ON_GPU), group.gpus * host)
+        readers = (1 if self.sharding.zero == 3 else group.gpus) if group.role == "trainer" else 0
+        loading = readers * size * self.shape.parameters * self.shape.copied
+        device = max(use.device for use in uses) + (0 if least else ON_GPU)
+        return Use(device, group.gpus * host + (0 if least else loading))
 
     def sharded(self, **changes: object) -> Self:
         return replace(self, sharding=replace(self.sharding, **changes))  # type: ignore[arg-type]
@@ -124,15 +135,20 @@ def require_in_pods(job: Job, estimated: dict[str, Need]) -> None:
                 require_on_gpu(job, role, size, "its GPUs have" if label else "no GPU has more than")
 
 
-def require_on_gpu(job: Job, role: str, size: int, known: str = "its GPUs have") -> None:
-    if role == "trainer" and (least := job.rank(2).device) > size:
-        fitting = next((said for each, said in _smaller(job) if each.rank(2).device + ON_GPU <= size), None)
+def require_on_gpu(job: Job, role: str, size: int, known: str = "its GPUs have", bf16: bool = True) -> None:
+    number = 2 if bf16 else 4
+    if role == "trainer" and (least := job.rank(number).device) > size:
+        fitting = next((said for each, said in _smaller(job) if each.rank(number).device + ON_GPU <= size), None)
         raise _refusal(
             f"The trainer needs at least {_gib(least)} on each GPU, and {known} {_gib(size)}. "
-            + (f"It would fit with {fitting}." if fitting else "Lower spec.model.maxLength.")
+            + (
+                f"It would fit with {fitting}."
+                if fitting
+                else "Give the engines GPUs of their own, or lower maxLength."
+            )
         )
-    if role == "inference" and (least := job.engine(2).device) > job.gpu_share * size:
-        whole = job.engine(2).device * job.tensor_parallel
+    if role == "inference" and (least := job.engine(number).device) > job.gpu_share * size:
+        whole = job.engine(number).device * job.tensor_parallel
         width = 2 ** math.ceil(math.log2(whole / max(0.85 * size - ON_GPU, size / 2)))
         fix = f"spec.inference.tensorParallel: {width}, and " if width > job.tensor_parallel else ""
         raise _refusal(
@@ -166,14 +182,14 @@ def _smaller(job: Job) -> Iterator[tuple[Job, str]]:
         ({"micro_batch_tokens": min(job.sharding.micro_batch_tokens, 8192)}, "spec.trainer.microBatchTokens: 8192"),
         ({"zero": 3} if job.ranks > 1 else {}, "spec.trainer.deepspeed.zero: 3"),
         ({"offload": True}, "spec.trainer.deepspeed.offload: true"),
+        ({"zero": 3}, "spec.trainer.deepspeed.zero: 3"),
     ):
         if (changed := job.sharded(**change)) != job:
             job = changed
             said.append(text)
             yield job, " and ".join(said)
-    said += ["spec.trainer.deepspeed.zero: 3"] * (job.sharding.zero != 3)
     for ranks in (job.ranks * 2**power for power in range(1, 8)):
-        yield replace(job.sharded(zero=3), ranks=ranks), " and ".join([*said, f"{ranks} GPUs for the trainer"])
+        yield replace(job, ranks=ranks), " and ".join([*said, f"{ranks} GPUs for the trainer"])
 
 
 def _lighter(job: Job) -> Iterator[tuple[Job, str]]:

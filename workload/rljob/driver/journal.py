@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from rljob.driver import health
 from rljob.driver.faults import FaultWatch
 from rljob.driver.figures import Groups, metric_in, summarise
 from rljob.storage import files
@@ -12,7 +13,7 @@ from rljob.storage.checkpoints import CheckpointStore, Stream
 from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, RunRecord
 from rljob_api.base import Json, seconds
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import Evaluations, Phase, Progress, RLJobStatus, Score, now
+from rljob_api.status import Alert, Evaluations, Phase, Progress, RLJobStatus, Score, now
 
 log = logging.getLogger(__name__)
 TIMED = {"Sampling": "sampleSeconds", "Learning": "learnSeconds", "SendingWeights": "sendSeconds"}
@@ -32,9 +33,11 @@ class Journal:
             log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path.name)
         folder.write_record(record)
         folder.rewind(self.step if self.checkpoint else -1)
+        self._recent = folder.last_lines(METRICS, health.TREND)
+        self._alerts: list[Alert] = []
         earlier = folder.status()
         self._status = RLJobStatus(
-            restarts=folder.last_attempt() - 1,
+            restarts=len(folder.attempts()) - 1,
             resolved=record.resolved,
             start_time=earlier.start_time if earlier else now(),
         )
@@ -55,7 +58,12 @@ class Journal:
         self._folder.add_line(METRICS, line)
         shown = "none" if line["reward"] is None else f"{line['reward']:.3f}"
         log.info("Step %d/%d: reward %s, %d faults, %.1fs", step, self.steps, shown, line["faulted"], line["seconds"])
-        self._running = True
+        self._recent.append(line)
+        alerts = health.alerts(list(self._recent))
+        for alert in alerts:
+            if alert not in self._alerts:
+                log.warning("%s", alert.message)
+        self._running, self._alerts = True, alerts
         self._update(step=step, last_step_time=now(), reward=line["reward"])
 
     def evaluation_due(self, step: int) -> bool:
@@ -112,6 +120,8 @@ class Journal:
     def _update(self, **changes: object) -> None:
         self.progress = self.progress.but(**changes)
         phase = Phase.RUNNING if self._running else Phase.STARTING
-        self._status = self._status.with_progress(self.progress, self.steps).but(phase=phase)
+        self._status = (
+            self._status.with_progress(self.progress, self.steps).with_alerts(self._alerts, now()).but(phase=phase)
+        )
         self._folder.write_status(self._status)
-        self._publish(progress=self.progress, running=self._running)
+        self._publish(progress=self.progress, running=self._running, alerts=self._alerts)

@@ -32,9 +32,9 @@ Flight = tuple[Any, Any]
 
 
 class LanguageJob:
-    def __init__(self, plan: Plan, phases: Phases) -> None:
+    def __init__(self, plan: Plan, phases: Phases, calls: Calls) -> None:
         self._plan, self._spec, self._algorithm, self._phases = plan, plan.spec, plan.spec.recipe, phases
-        self._calls = Calls(phases)
+        self._calls = calls
         self._decoding = self._decoding_for(plan.spec.sampling)
         weights = {environment.name: environment.weight for environment in plan.spec.environments}
         self._mixture = Mixture({name: data.train for name, data in plan.supplies.items()}, weights, plan.spec.seed)

@@ -32,6 +32,7 @@ class Actors:
 def place(spec: RLJobSpec, calls: Calls) -> Actors:
     def settled(actors: list[Any], *arguments: list[Any]) -> list[Placed]:
         spots = calls.wait([actor.settle.remote(*own) for actor, *own in zip(actors, *arguments, strict=True)])
+        calls.note_spots(actors, spots)
         return list(map(Placed, actors, spots))
 
     width = spec.inference.tensor_parallel
@@ -40,6 +41,7 @@ def place(spec: RLJobSpec, calls: Calls) -> Actors:
     apart = [_options("inference", min(spec.inference.gpus, width)) | CONCURRENT] * spec.engines
     engines = [] if spec.colocated else calls.spawn(EngineActor, apart)
     placed = sorted(settled(ranks), key=lambda each: (each.spot.node, each.spot.devices))
+    settled(workers)
     if not spec.colocated:
         return Actors(placed, settled(engines), workers)
 

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rljob.driver import figures, fit, probes
+from rljob.driver import continuity, figures, fit, probes
 from rljob.driver.plan import Notice, Plan, bundle_of, read
 from rljob.driver.workspace import Workspace
 from rljob.envs.scoring import Scored
 from rljob.inference import vllm_arguments
 from rljob.rollout.players import DatasetPlayer, player_for
+from rljob.storage.checkpoints import CheckpointStore
+from rljob.storage.folder import RunFolder
 from rljob.training import zero_config
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -37,6 +39,24 @@ def check(
     figures.check_metric(spec)
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
         return asyncio.run(_check(spec, workspace, notice, earlier, Path(scratch)))
+
+
+def check_for(
+    folder: RunFolder, name: str, spec: RLJobSpec, workspace: Workspace, notice: Notice
+) -> tuple[Plan, dict[str, Sample]]:
+    """As `check`, and that the job can go on from whatever that folder has saved."""
+    record, store = folder.record(), CheckpointStore(folder)
+    earlier = record if store.exist() else None
+    # Another model or other requirements are refused below, by name. The old ones' versions would only hide that.
+    kept = earlier.resolved if earlier and continuity.resolves_alike(earlier, spec) else None
+    plan, samples = check(spec, workspace, notice, kept)
+    if earlier:
+        continuity.require_same_run(earlier, plan.record(name), spec, folder.uri)
+        if (saved := store.summary()) and saved.latest.step > spec.steps:
+            raise Refusal(
+                "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}."
+            )
+    return plan, samples
 
 
 async def _check(

@@ -1,6 +1,7 @@
 """Runs inside each vLLM worker, and feeds vLLM's weight-transfer API from the trainer's channel."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ class ChannelReceiver(WeightTransferEngine):  # type: ignore[misc]
 
     def init_transfer_engine(self, init_info: Seat) -> None:
         self._channel = Channel(dataclasses.replace(init_info, rank=init_info.rank + self.parallel_config.rank))
+        # vLLM warns at every update of the layers that have no weights of their own to get.
+        tied = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False)
+        expected = ("RotaryEmbedding: ", *["ParallelLMHead: "] * tied)
+        logging.getLogger(finalize_layerwise_reload.__module__).addFilter(
+            lambda record: not any(each in record.getMessage() for each in expected)
+        )
 
     def start_weight_update(self) -> None:
         initialize_layerwise_reload(self.model)

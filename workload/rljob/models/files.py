@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
+from filelock import FileLock
 from huggingface_hub import errors
 
 from rljob_api.errors import Refusal
@@ -29,7 +31,9 @@ class ModelFiles:
         """A folder with the configuration and tokenizer."""
         if self.revision is None:
             return Path(self.name)
-        return _cached(self.name, self.revision) or self._download(SMALL_FILES)
+        # The processes of a pod start together, and one must not take another's half-filled folder for a whole one.
+        with FileLock(Path(tempfile.gettempdir(), f"rljob-{os.getuid()}-{self.revision}.lock")):
+            return _cached(self.name, self.revision) or self._download(SMALL_FILES)
 
     def with_weights(self) -> Path:
         folder = self.without_weights()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from rljob.models import lora
 from rljob.models.files import ModelFiles
@@ -24,6 +25,8 @@ class Shape:
     """Of what a token passes through in a layer's feed-forward part."""
     cache_width: int
     """Of a token's key and value in one layer."""
+    copied: bool
+    """Whether loading it copies its weights, to fuse experts or to round them, rather than mapping its files."""
     lora: Lora | None = None
     """With its layers named."""
     adapter_parameters: int = 0
@@ -59,6 +62,7 @@ def shape_of(folder: Path, settings: Model) -> Shape:
         inner_width=given("num_experts_per_tok", 1)
         * given("moe_intermediate_size", given("intermediate_size", 4 * width)),
         cache_width=2 * given("num_key_value_heads", heads) * given("head_dim", width // heads),
+        copied=given("num_experts_per_tok", 0) > 0 or config.dtype not in (None, torch.bfloat16),
         lora=adapter,
         adapter_parameters=lora.size(adapter, model) if adapter else 0,
     )
@@ -75,4 +79,15 @@ def load(files: ModelFiles, bf16: bool) -> Any:
     )
     if missing := sorted(report["missing_keys"]):
         raise Refusal("InvalidModel", f"spec.model.name: its files lack {len(missing)} weights, such as {missing[0]}.")
+    return model.eval()
+
+
+def hollow(files: ModelFiles, bf16: bool) -> Any:
+    """A model whose weights take no memory until they are written."""
+    config = AutoConfig.from_pretrained(files.without_weights(), trust_remote_code=files.trust_remote_code)
+    with no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16 if bf16 else torch.float32, trust_remote_code=files.trust_remote_code
+        )
+    model.tie_weights()
     return model.eval()

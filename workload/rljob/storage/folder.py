@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 # For each parameter: its fp32 weight and two moments, and at least a bf16 weight.
 CHECKPOINT_BYTES, EXPORT_BYTES = 12, 2
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
+STALL = "stall.txt"
 OWN_NAMES = ("status.json", METRICS, EVALUATIONS, "episodes", "checkpoints", "export")
 
 
@@ -96,8 +98,11 @@ class RunFolder:
     def write_record(self, record: RunRecord) -> None:
         files.replace(self.path / "run.json", json.dumps(record.to_json(), indent=2) + "\n")
 
+    def attempts(self) -> list[int]:
+        return [int(path.name) for path in self.path.glob("attempts/*") if path.name.isdigit()]
+
     def last_attempt(self) -> int:
-        return max((int(path.name) for path in self.path.glob("attempts/*") if path.name.isdigit()), default=0)
+        return max(self.attempts(), default=0)
 
     def claim(self, attempt: int) -> None:
         """From now on, any earlier attempt that still runs may write nothing here."""
@@ -135,6 +140,15 @@ class RunFolder:
             file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
+
+    def last_lines(self, name: str, count: int) -> deque[Json]:
+        with contextlib.suppress(FileNotFoundError), (self.path / name).open() as file:
+            return deque(map(json.loads, deque(file, count)), count)
+        return deque(maxlen=count)
+
+    def write_stall(self, stacks: str) -> None:
+        self.require_current()
+        files.replace(self.path / STALL, stacks)
 
     def write_episodes(self, split: str, step: int, episodes: Iterable[Json]) -> None:
         self.require_current()

@@ -13,6 +13,13 @@ from torch import Tensor
 from rljob import gpu
 from rljob.training.trainer import Trainer
 
+# Where each of DeepSpeed's optimizers keeps master weights, and gradients that outlast a step.
+ZEROS_OWN = {
+    "BF16_Optimizer": ("fp32_groups_flat_partition", "fp32_groups_gradients_flat"),
+    "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups",),
+    "DeepSpeedZeroOptimizer_Stage3": ("fp32_partitioned_groups_flat", "grad_partitions_flat_buffers"),
+}
+
 
 class Parking:
     def __init__(self, device: torch.device) -> None:
@@ -38,17 +45,21 @@ class Parking:
             storage.copy_(copy)
 
 
-def weights(trainer: Trainer) -> Iterator[Tensor]:
-    for parameter in trainer.network.parameters():
-        yield parameter
-        yield getattr(parameter, "ds_tensor", parameter)
+def trained_weights(trainer: Trainer) -> Iterator[Tensor]:
+    return _of(each for each in trainer.network.parameters() if each.requires_grad)
 
 
 def everything(trainer: Trainer) -> Iterator[Tensor]:
-    yield from weights(trainer)
+    yield from _of(trainer.network.parameters())
     if optimizer := trainer.optimizer:
         zero: Any = trainer.engine.optimizer
-        yield from getattr(zero, "single_partition_of_fp32_groups", ())
-        yield from getattr(zero, "fp32_partitioned_groups_flat", ())
-        yield from getattr(zero, "grad_partitions_flat_buffers", {}).values()
+        for name in ZEROS_OWN[type(zero).__name__]:
+            held = getattr(zero, name)
+            yield from held.values() if isinstance(held, dict) else held
         yield from (shard[moment] for shard in optimizer.state.values() for moment in ("exp_avg", "exp_avg_sq"))
+
+
+def _of(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
+    for parameter in parameters:
+        yield parameter
+        yield getattr(parameter, "ds_tensor", parameter)

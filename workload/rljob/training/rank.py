@@ -71,7 +71,7 @@ class Rank:
 
     def park(self, but_weights: bool) -> None:
         tensors = [tensor for trainer in self._everyone() for tensor in parking.everything(trainer)]
-        self._parking.park(tensors, parking.weights(self._policy) if but_weights else ())
+        self._parking.park(tensors, parking.trained_weights(self._policy) if but_weights else ())
 
     def fetch(self) -> None:
         self._parking.fetch()
@@ -138,7 +138,9 @@ class Rank:
         return [*self.trainers.values(), *([self._frozen] if self._frozen else [])]
 
     def _load(self) -> Any:
-        return network.load(self._config.model, self._config.sharding.bf16)
+        sharding = self._config.sharding
+        from_first_rank = sharding.zero == 3 and self._seat.rank > 0
+        return (network.hollow if from_first_rank else network.load)(self._config.model, sharding.bf16)
 
     def _adapted(self, model: Any) -> Any:
         if self._config.lora:

@@ -46,13 +46,13 @@ def policy_loss(algorithm: Algorithm, home: Home) -> losses.PolicyLoss:
 def _users(kind: Any, given: Advantage | Loss, field: str, home: Home) -> Callable[..., Any]:
     if home.packages:
         site.addsitedir(str(home.packages))  # Last on the path, so that none takes the place of the trainer's own.
-    folder, named = home.folder and str(home.folder), f"{field} {given.function}"
+    folder, named = str(home.folder) if home.folder else None, f"{field} {given.function}"
     plugin = plugins.blaming(lambda: kind(_imported(given.function or "", folder), given.config), named, folder)()
     return plugins.blaming(plugin, named, folder)
 
 
 def _imported(name: str, folder: str | None) -> Any:
-    """The user's folder comes first for this import, as in the preflight, and last for those of the trainer's libraries."""
+    """The user's folder comes first for this import, as in the preflight, and last for any later one."""
     if folder is None:
         return find(name)
     sys.path.insert(0, folder)

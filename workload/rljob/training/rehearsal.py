@@ -10,7 +10,7 @@ from torch import Tensor
 from rljob.training import attention
 from rljob.training.networks import CHUNK_LOGITS, Policy
 from rljob.training.rows import Row
-from rljob.training.trainer import Trainer
+from rljob.training.trainer import BLANK, Trainer
 
 PROBE_TOKENS = 24
 # How far two kernels' rounding may move a mean log-probability, and a gradient as a share of its norm.
@@ -45,8 +45,11 @@ def choose_shortcuts(trainer: Trainer, max_length: int) -> Iterator[str]:
 def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
     """The optimizer's state is there beside the pass, as in every step but the first. No weight changes."""
     trainer.restart(0)
-    rows = [_row(trainer, max_length, 0)] * (max(1, tokens // max_length) if trainer.network.packs else 1)
-    trainer.engine.backward(0 * trainer.engine(rows).sum(), scale_wrt_gas=False)
+    whole, rest = divmod(max(tokens, max_length) if trainer.network.packs else max_length, max_length)
+    rows = [_row(trainer, length, 0) for length in [max_length] * whole + [rest] * (rest > 1)]
+    # After a first pass the gradients are there too, as in every pass but a step's first.
+    for each in ([BLANK], rows):
+        trainer.engine.backward(0 * trainer.engine(each).sum(), scale_wrt_gas=False)
     trainer.step(0.0)
     trainer.restart(0)
 

@@ -46,7 +46,7 @@ class Trainer:
         return found_N
 
     def optimize(self, rows: Sequence[Row], chosen: Sequence[int], objective: Objective, rate: float) -> Sums:
-        """One optimizer step on the chosen rows. Returns the objective's sums over all ranks, and the gradient's norm."""
+        """One optimizer step on the chosen rows. Returns the objective's sums, and the gradient's norm."""
         sums = self.accumulate(rows, chosen, objective)
         _require_finite("loss", math.isfinite(sums["loss"]))
         self.step(rate)

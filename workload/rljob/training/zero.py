@@ -10,6 +10,7 @@ import torch.distributed as dist
 from rljob.training import zero_config
 from rljob.training.messages import Sharding
 from rljob.training.transfer import TIMEOUT, Seat
+from rljob_api.base import Json
 
 
 def join_ranks(seat: Seat, gpu: bool) -> None:
@@ -35,11 +36,19 @@ def wrap(network: Any, sharding: Sharding) -> tuple[Any, torch.optim.Optimizer |
         return network.to(device()), None
     config = zero_config.build(sharding, trains=bool(trainable))
     if sharding.zero == 3:
-        # The weights are still mapped from their files. This moves one at a time, and keeps only this rank's share.
-        deepspeed.zero.Init(module=network, config_dict_or_path=config)
-        for module in network.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device()))
+        _scatter(network, config, torch.bfloat16 if sharding.bf16 else torch.float32)
     optimizer = torch.optim.AdamW(trainable, lr=0.0, weight_decay=0.0, fused=True) if trainable else None
     engine, *_ = deepspeed.initialize(model=network, optimizer=optimizer, config=config)
     return engine, optimizer
+
+
+def _scatter(network: Any, config: Json, dtype: torch.dtype) -> None:
+    """Only the first rank has read the weights. They reach the device one at a time, and each rank keeps its share."""
+    for parameter in network.parameters():
+        parameter.data = parameter.data.to(dtype)
+    deepspeed.zero.Init(module=network, config_dict_or_path=config)
+    buffers = [dict(network.named_buffers(remove_duplicate=False))]
+    dist.broadcast_object_list(buffers, 0)
+    for name, buffer in buffers[0].items():
+        owner, _, leaf = name.rpartition(".")
+        setattr(network.get_submodule(owner), leaf, buffer.to(device()))

@@ -1,0 +1,65 @@
+"""kill -9 at any moment of saving and pruning."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+from rljob.storage.checkpoints import CheckpointStore
+from rljob.storage.folder import RunFolder, RunRecord
+from rljob_api.status import Progress
+from tests.support import jobs, needs
+
+FILES = ("weights-00001.safetensors", "exp_avg-00001.safetensors", "exp_avg_sq-00001.safetensors")
+
+
+def content(step, name):
+    return [f"{step} {name} {piece};".encode() * 500 for piece in range(8)]
+
+
+def save_for_ever(path, attempt, saved):
+    (folder := RunFolder(path, "")).claim(attempt)
+    store = CheckpointStore(folder)
+    step = newest.step if (newest := store.newest_whole()) else 0
+    while True:
+        step += 1
+        record = RunRecord(name="test", spec={}, resolved=jobs.RESOLVED)
+        store.save(record, Progress(step=step), {"at": step}, [(name, content(step, name)) for name in FILES])
+        os.write(saved, f"{step}\n".encode())
+        store.prune(1)
+
+
+def kill_many(path):
+    chance, interrupted = random.Random(0), 0
+    for attempt in range(1, 101):
+        reading, writing = os.pipe()
+        if (pid := os.fork()) == 0:
+            try:
+                save_for_ever(path, attempt, writing)
+            finally:
+                os._exit(1)
+        os.close(writing)
+        with os.fdopen(reading) as saved:
+            saved.readline()
+            started = time.monotonic()
+            said = [saved.readline()]
+            time.sleep(chance.uniform(0, 2) * (time.monotonic() - started))
+            os.kill(pid, signal.SIGKILL)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+            said += saved.readlines()
+        interrupted += any(path.glob(".partial-*"))
+        found = CheckpointStore(RunFolder(path, "")).all()
+        assert len(found) == len(list(path.glob("checkpoints/*")))
+        assert found[-1].step >= int(said[-1])
+        for each in found:
+            assert (each.damage(), each.manifest.state) == (None, {"at": each.step})
+            assert all((each.path / name).read_bytes() == b"".join(content(each.step, name)) for name in FILES)
+    assert interrupted > 30, "most kills must land in the middle of a write"
+
+
+def test_a_killed_save_leaves_the_newest_whole_checkpoint_and_nothing_that_loads_wrong(tmp_path):
+    """In a process of its own, which has no threads and so may fork."""
+    script = f"import pathlib, sys; from {__name__} import kill_many; kill_many(pathlib.Path(sys.argv[1]))"
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=needs.ROOT, check=True)
