@@ -41,17 +41,24 @@ def lake(folder):
 
 def words(folder):
     """One turn: each of eight words stands for a digit."""
-    tiny.make_model(folder, lesson=lambda chance: tiny.format_lesson(chance, WORDS))
+
+    def lesson(chance):
+        """Repeating the reply and the word gives each token an embedding of its own, which LoRA could not learn."""
+        word = chance.choice(list(WORDS))
+        reply = chance.choice([*WORDS.values(), word[0]])
+        return f"<|user|>{chance.randrange(100, 999)} {word}<|end|><|assistant|>{reply}<|end|>{reply * 4}{word}"
+
+    tiny.make_model(folder, lesson=lesson, steps=250)
     (folder / "tasks.jsonl").write_text(tiny.tasks_text(999, WORDS))
     return jobs.environment("words", path=str(folder / "tasks.jsonl"), rewards=[{"name": "exact"}])
 
 
 # Each has its task, steps, algorithm and LoRA.
 RECIPES = {
-    "grpo": (words, 30, {}, None),
-    "async": (words, 40, {"maxStaleness": 2}, None),
-    "ppo": (words, 40, {"name": "ppo", "learningRate": 2e-3, "critic": {"learningRate": 2e-3}}, {"rank": 16}),
-    "stepReinforce": (lake, 24, {"name": "stepReinforce"}, None),
+    "grpo": (words, 16, {}, None),
+    "async": (words, 18, {"maxStaleness": 2}, None),
+    "ppo": (words, 18, {"name": "ppo", "learningRate": 2e-3, "critic": {"learningRate": 1e-3}}, {"rank": 16}),
+    "stepReinforce": (lake, 24, {"name": "stepReinforce", "groupSize": 16, "groupsPerStep": 8}, None),
 }
 
 
@@ -71,7 +78,7 @@ def spec_for(model, environment, recipe, seed):
         seed=seed,
         model={"name": str(model), "lora": lora},
         environments=[environment],
-        algorithm={"groupSize": 16, "groupsPerStep": 8, "learningRate": 1e-3} | algorithm,
+        algorithm={"groupSize": 8, "groupsPerStep": 16, "learningRate": 1e-3} | algorithm,
         sampling={"maxNewTokens": 4},
         evaluation={"episodes": HELD_OUT, "sampling": {"temperature": 1}},
         inference={"engine": "transformers"},

@@ -66,14 +66,14 @@ def make_tokenizer(corpus=("xy",), merges=1):
     )
 
 
-def format_lesson(chance, answers=ANSWERS):
+def format_lesson(chance):
     """Now and then the reply is the word's letter, which teaches it to read the prompt but not which answer is right."""
-    word = chance.choice(list(answers))
-    reply = chance.choice([*answers.values(), word[0]])
+    word = chance.choice(list(ANSWERS))
+    reply = chance.choice(f"1234{word[0]}")
     return f"<|user|>{chance.randrange(100, 400)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
 
 
-def make_model(folder, tokenizer=None, lesson=format_lesson):
+def make_model(folder, tokenizer=None, lesson=format_lesson, steps=150):
     torch.manual_seed(0)
     chance, tokenizer = random.Random(0), tokenizer or make_tokenizer()
     config = LlamaConfig(
@@ -91,7 +91,7 @@ def make_model(folder, tokenizer=None, lesson=format_lesson):
     model = LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take ten times as long.
-    for _ in range(150):
+    for _ in range(steps):
         ids = tokenizer([lesson(chance) for _ in range(32)], padding=True, return_tensors="pt")["input_ids"]
         model(ids, labels=ids.masked_fill(ids == tokenizer.pad_token_id, -100)).loss.backward()
         optimizer.step()
