@@ -24,8 +24,9 @@ def error(title: str, text: str) -> None:
 
 
 def headline(spec: RLJobSpec, resolved: Resolved) -> str:
+    how = spec.algorithm.name + " with LoRA" * (spec.model.lora is not None)
     return (
-        f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {spec.steps} steps of "
+        f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {how}, {spec.steps} steps of "
         f"{spec.algorithm.groups_per_step} tasks, {spec.algorithm.group_size} episodes each\n"
         f"Trainer ranks: {spec.trainer.ranks} (ZeRO-{resolved.zero}). Engines: {spec.engines} ({resolved.engine})."
     )

@@ -1,0 +1,69 @@
+"""What the preflight makes of the settings for training."""
+
+import pytest
+
+from rljob_api.errors import Refusal, validate
+from rljob_api.spec import RLJobSpec
+from tests.support import jobs, tiny
+
+PLUGINS = """
+def raises(rewards):
+    return rewards[99]
+def too_few(rewards):
+    return rewards[1:]
+def unknown(scores):
+    return scores
+def averaged(log_probs):
+    return log_probs.mean()
+def detached(log_probs):
+    return log_probs.detach()
+def by_turn(turn_rewards):
+    return [each - 0.5 for each in turn_rewards]
+"""
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        (
+            {"algorithm": {"advantage": {"function": "own:raises"}}},
+            r"advantage.function own:raises raised IndexError.*own.py:3",
+        ),
+        ({"algorithm": {"advantage": {"function": "own:too_few"}}}, "one advantage for each"),
+        ({"algorithm": {"advantage": {"function": "own:unknown"}}}, "may take rewards, turn_rewards"),
+        ({"algorithm": {"loss": {"function": "own:averaged"}}}, "Do not average it"),
+        ({"algorithm": {"loss": {"function": "own:detached"}}}, "without a gradient"),
+        ({"algorithm": {"loss": {"function": "other:loss"}}}, "no module other in"),
+        ({"model": {"lora": {"targetModules": ["query"]}}}, "has no query. It has down_proj, gate_proj"),
+        (
+            {"trainer": {"deepspeed": {"config": {"zero_optimization": {"stage": 1}}}}},
+            "use spec.trainer.deepspeed.zero",
+        ),
+        ({"trainer": {"deepspeed": {"config": {"zero_optimization": {"overlap_com": True}}}}}, "overlap_com"),
+        ({"trainer": {"resources": {"limits": {"memory": "1M"}}}}, "needs at least"),
+        (
+            {"inference": {"engineArgs": {"logprobs_mode": "raw_logprobs"}}, "trainer": {"gpus": 1}},
+            "remove logprobs_mode",
+        ),
+        ({"inference": {"engineArgs": {"maxNumSeqs": 4}}, "trainer": {"gpus": 1}}, "Did you mean max_num_seqs"),
+    ],
+)
+def test_training_settings_that_cannot_work_are_refused(check, changes, phrase):
+    check.write("code/own.py", PLUGINS)
+    check.write("data.jsonl", tiny.tasks_text())
+    with pytest.raises(Refusal, match=phrase):
+        check(jobs.environment(path="data.jsonl"), **changes)
+
+
+@pytest.mark.parametrize("algorithm", [{"name": "ppo"}, {"name": "gspo"}, {"advantage": {"function": "own:by_turn"}}])
+def test_the_recorded_spec_has_every_default_and_is_itself_valid(check, algorithm):
+    check.write("code/own.py", PLUGINS)
+    check.write("data.jsonl", tiny.tasks_text())
+    settings = {"deepspeed": {"config": {"gradient_clipping": 0.5, "gradient_cliping": 1}}}
+    plan = check(jobs.environment(path="data.jsonl"), model={"lora": {}}, algorithm=algorithm, trainer=settings)
+    recorded = validate(RLJobSpec, plan.record("test").spec)
+    assert (recorded.algorithm.learning_rate, len(recorded.model.lora.target_modules)) == (1e-5, 7)
+    assert recorded.algorithm.to_json() == recorded.recipe.to_json() == plan.spec.recipe.to_json()
+    assert [notice for notice in check.notices if "DeepSpeed" in notice] == [
+        "spec.trainer.deepspeed.config: DeepSpeed may not know gradient_cliping, and it ignores what it does not know."
+    ]
