@@ -31,12 +31,19 @@ NO_USAGE_REPORTS = {
 RAY_SETTINGS = {
     # Ray's own limits take a busy or slow machine for a dead one. The job's deadlines end a real stall.
     "RAY_agent_register_timeout_ms": "600000",
-    "RAY_gcs_server_request_timeout_seconds": "300",
-    "RAY_raylet_start_wait_time_s": "300",
+    "RAY_raylet_start_wait_time_s": "120",
     "RAY_worker_register_timeout_seconds": "600",
     # No colours in a log, and no advice on an autoscaler that is not there.
     "RAY_COLOR_PREFIX": "0",
     "RAY_SCHEDULER_EVENTS": "0",
+}
+
+# A raylet gives its agents 15 s to pick ports that it was not told, and dies if a busy node takes longer.
+RAY_AGENT_PORTS = {
+    "dashboard-agent-listen-port": "52365",
+    "dashboard-agent-grpc-port": "8701",
+    "runtime-env-agent-port": "8702",
+    "metrics-export-port": "8080",
 }
 
 # Where things are in the preflight and driver pods.

@@ -5,7 +5,7 @@ import shlex
 
 from rljob_api.base import Json
 from rljob_api.groups import DRIVER_SIZE, size_of, worker_groups
-from rljob_api.launch import POD_IP
+from rljob_api.launch import POD_IP, RAY_AGENT_PORTS
 from rljob_operator.resources import keys
 from rljob_operator.resources.template import MIB, OBJECT_STORE_MIB, Blueprint, template
 
@@ -55,4 +55,5 @@ def _start_parameters(gpus: int) -> dict[str, str]:
         "num-gpus": str(gpus),
         "node-ip-address": f"${POD_IP}",
         "object-store-memory": str(OBJECT_STORE_MIB * MIB),
+        **RAY_AGENT_PORTS,
     }

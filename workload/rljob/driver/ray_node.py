@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rljob_api.errors import Failure
 from rljob_api.groups import worker_groups
-from rljob_api.launch import NO_USAGE_REPORTS, RAY_SETTINGS
+from rljob_api.launch import NO_USAGE_REPORTS, RAY_AGENT_PORTS, RAY_SETTINGS
 from rljob_api.spec import RLJobSpec
 
 OBJECT_STORE_BYTES = 256 * 2**20
@@ -74,6 +74,7 @@ def join(head: str, address: str) -> None:
         f"--node-ip-address={address}",
     ]
     command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats"]
+    command += [f"--{name}={port}" for name, port in RAY_AGENT_PORTS.items()]
     # Ray's processes inherit the output, so a pipe would never close.
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise Failure("RayUnreachable", f"The driver could not join Ray at {head}. Its log says why.", final=False)
