@@ -152,8 +152,8 @@ BUGS = [
     Bug(
         "dropout is left on",
         "models/network.py",
-        "return model.eval()",
-        "return model.train()",
+        'such as {missing[0]}.")\n    return model.eval()',
+        'such as {missing[0]}.")\n    return model.train()',
         SAME_GRADIENT + "[1-sharding0-2]",
     ),
     Bug(

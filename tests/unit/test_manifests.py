@@ -79,7 +79,7 @@ def test_set_changes_adds_and_removes(load):
         "spec.sampling.stop[0]=END",
         "spec.code.path=null",
     ).spec
-    assert (spec.algorithm.learning_rate, spec.trainer.deepspeed.zero, spec.sampling.stop, spec.code) == (
+    assert (spec.recipe.learning_rate, spec.trainer.deepspeed.zero, spec.sampling.stop, spec.code) == (
         1e-6,
         3,
         ["END"],
