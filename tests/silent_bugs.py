@@ -119,7 +119,7 @@ BUGS = [
         "driver/language.py",
         "self._pipeline.restore(state)",
         "self._pipeline.restore(state); self._published = self._version",
-        "tests/integration/test_algorithm_runs.py::test_ppo_with_lora_learns_taking_turns_with_the_engine_and_resumes",
+        "tests/integration/test_formats.py::test_a_stopped_run_goes_on_from_its_manifest_and_folder",
     ),
     Bug(
         "a second end token is read as truncation",
