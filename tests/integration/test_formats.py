@@ -22,7 +22,8 @@ def test_a_stopped_run_goes_on_from_its_manifest_and_folder(kept, tmp_path):
     assert done.returncode == 0, done.stderr + runs.logs(folder)
     *before, first, _ = runs.lines(folder / "metrics.jsonl")
     assert before == earlier
-    assert first["kl"] > 0 and first["mismatch"] < 0.01, "the trainer and the engine both have the trained weights"
+    # An engine that still had the initial weights would be as far from the trainer as the reference is.
+    assert first["mismatch"] < first["kl"] / 5 and first["maxStaleness"] == 0
     new = max(folder.glob("checkpoints/*"))
     after = json.loads((new / "manifest.json").read_text())["state"]
     assert after["updates"] == {role: count + 2 for role, count in state["updates"].items()}
