@@ -27,7 +27,7 @@ def by_turn(turn_rewards):
     [
         (
             {"algorithm": {"advantage": {"function": "own:raises"}}},
-            r"advantage.function own:raises raised IndexError.*own.py:3",
+            r"advantage.function own:raises raised IndexError.*own.py:2",
         ),
         ({"algorithm": {"advantage": {"function": "own:too_few"}}}, "one advantage for each"),
         ({"algorithm": {"advantage": {"function": "own:unknown"}}}, "may take rewards, turn_rewards"),
