@@ -17,6 +17,7 @@ PARTS = (
     "control",
     "large_observations",
     "sandboxes",
+    "scale",
 )
 RESULTS = Path(__file__).parents[1] / "build" / "bench.json"
 

@@ -59,7 +59,8 @@ spec:
                 type: string
                 default: train
               steps:
-                description: Training steps in all; required for training. Raising it extends the run, also one that has succeeded.
+                description: Training steps in all; required to train without an entrypoint. Raising it extends even a finished
+                  run.
                 maximum: 2147483647
                 minimum: 1
                 type: integer
@@ -69,6 +70,145 @@ spec:
                 minimum: 0
                 type: integer
                 default: 0
+              entrypoint:
+                properties:
+                  command:
+                    description: A program and its arguments, without a shell. It starts in the code's folder, and ray.init()
+                      connects it.
+                    items:
+                      type: string
+                    maxItems: 1024
+                    minItems: 1
+                    type: array
+                  mountStorage:
+                    description: Whether the workers mount the job's claim too. Across nodes, that claim must be ReadWriteMany.
+                    type: boolean
+                    default: false
+                  sandbox:
+                    properties:
+                      resources:
+                        properties:
+                          requests:
+                            description: What each pod reserves, as in a container.
+                            type: object
+                            additionalProperties:
+                              minimum: 0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                              anyOf:
+                              - type: integer
+                              - type: string
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            description: The most that each pod may use, as in a container.
+                            type: object
+                            additionalProperties:
+                              minimum: 0
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                              anyOf:
+                              - type: integer
+                              - type: string
+                              x-kubernetes-int-or-string: true
+                        type: object
+                        description: By default a sandbox is limited to what its task asks for, or else to 1 CPU, 2Gi of memory
+                          and 10Gi of disk.
+                        x-kubernetes-validations:
+                        - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
+                            in self.limits)'
+                          message: ask for GPUs with the field gpus, or they would be held and not used
+                      runAsUser:
+                        description: Who runs its commands. 0 is root, which the chart must allow.
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        default: 1000
+                      runtimeClassName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: A RuntimeClass, such as one for gVisor or Kata.
+                      pod:
+                        properties:
+                          imagePullSecrets:
+                            description: As in a pod. Those of spec.pod are added.
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          nodeSelector:
+                            description: As in a pod.
+                            type: object
+                            additionalProperties:
+                              type: string
+                          tolerations:
+                            description: As in a pod.
+                            items:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                        type: object
+                        description: Where it runs, and how its images are pulled.
+                      egress:
+                        properties:
+                          setup:
+                            description: While the set-up runs. allowed is DNS and the list in allow; internet adds every
+                              public address.
+                            enum: &id001
+                            - none
+                            - allowed
+                            - internet
+                            type: string
+                            default: none
+                          agent:
+                            description: While the agent runs. It needs none to call the model.
+                            enum: &id002
+                            - none
+                            - allowed
+                            - internet
+                            type: string
+                            default: none
+                          verifier:
+                            description: While the tests run.
+                            enum: &id003
+                            - none
+                            - allowed
+                            - internet
+                            type: string
+                            default: none
+                          allow:
+                            description: Further destinations, such as a private mirror.
+                            items:
+                              properties:
+                                cidr:
+                                  description: A range of addresses.
+                                  maxLength: 43
+                                  pattern: ^[0-9a-f.:]+/[0-9]{1,3}$
+                                  type: string
+                                ports:
+                                  description: TCP ports there. By default all.
+                                  items:
+                                    maximum: 65535
+                                    minimum: 1
+                                    type: integer
+                                  maxItems: 32
+                                  type: array
+                              required: &id004
+                              - cidr
+                              type: object
+                            maxItems: 32
+                            type: array
+                        type: object
+                        description: What it may connect to. By default nothing. The chart must allow anything else.
+                        x-kubernetes-validations:
+                        - rule: 'has(self.allow) && size(self.allow) > 0 ? self.setup != ''none'' || self.agent != ''none''
+                            || self.verifier != ''none'' : self.setup != ''allowed'' && self.agent != ''allowed'' && self.verifier
+                            != ''allowed'''
+                          message: allowed needs a list in allow, and allow needs a phase with allowed or internet
+                    type: object
+                    description: Lets the program ask for sandboxes, with these settings.
+                required:
+                - command
+                type: object
+                description: A Ray program of your own, such as RLlib or verl, in place of model, environments and algorithm.
               from:
                 properties:
                   job:
@@ -611,26 +751,17 @@ spec:
                                 setup:
                                   description: While the set-up runs. allowed is DNS and the list in allow; internet adds
                                     every public address.
-                                  enum:
-                                  - none
-                                  - allowed
-                                  - internet
+                                  enum: *id001
                                   type: string
                                   default: none
                                 agent:
                                   description: While the agent runs. It needs none to call the model.
-                                  enum:
-                                  - none
-                                  - allowed
-                                  - internet
+                                  enum: *id002
                                   type: string
                                   default: none
                                 verifier:
                                   description: While the tests run.
-                                  enum:
-                                  - none
-                                  - allowed
-                                  - internet
+                                  enum: *id003
                                   type: string
                                   default: none
                                 allow:
@@ -650,8 +781,7 @@ spec:
                                           type: integer
                                         maxItems: 32
                                         type: array
-                                    required:
-                                    - cidr
+                                    required: *id004
                                     type: object
                                   maxItems: 32
                                   type: array
@@ -1889,6 +2019,12 @@ spec:
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 2m
+                  scheduling:
+                    description: How long some pods may hold GPUs while others cannot start. Then all are released, and the
+                      job tries again. By default 15m.
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
+                    type: string
                 type: object
                 description: When an attempt counts as stalled, and when a call into your code does.
               backoffLimit:
@@ -1913,12 +2049,44 @@ spec:
                 description: The job is deleted this long after it succeeded or failed, together with a claim that it owns.
             type: object
             x-kubernetes-validations:
-            - rule: has(self.steps) || self.mode == 'evaluate'
+            - rule: '!has(self.entrypoint) || self.mode == ''train'''
+              message: 'an entrypoint decides for itself what it does: remove mode'
+            - rule: '!has(self.entrypoint) || !has(self.inference) || self.inference.tensorParallel == 1'
+              message: inference.tensorParallel applies only to a job without an entrypoint
+            - rule: '!(has(self.from)) || !has(self.entrypoint)'
+              message: from applies only to a job without an entrypoint
+            - rule: '!(has(self.model)) || !has(self.entrypoint)'
+              message: model applies only to a job without an entrypoint
+            - rule: '!(has(self.network)) || !has(self.entrypoint)'
+              message: network applies only to a job without an entrypoint
+            - rule: '!(has(self.environments)) || !has(self.entrypoint)'
+              message: environments applies only to a job without an entrypoint
+            - rule: '!(has(self.algorithm)) || !has(self.entrypoint)'
+              message: algorithm applies only to a job without an entrypoint
+            - rule: '!(has(self.sampling)) || !has(self.entrypoint)'
+              message: sampling applies only to a job without an entrypoint
+            - rule: '!(has(self.evaluation)) || !has(self.entrypoint)'
+              message: evaluation applies only to a job without an entrypoint
+            - rule: '!(has(self.trainer) && has(self.trainer.deepspeed)) || !has(self.entrypoint)'
+              message: trainer.deepspeed applies only to a job without an entrypoint
+            - rule: '!(has(self.trainer) && has(self.trainer.microBatchTokens)) || !has(self.entrypoint)'
+              message: trainer.microBatchTokens applies only to a job without an entrypoint
+            - rule: '!(has(self.trainer) && has(self.trainer.gradientCheckpointing)) || !has(self.entrypoint)'
+              message: trainer.gradientCheckpointing applies only to a job without an entrypoint
+            - rule: '!(has(self.inference) && has(self.inference.engine)) || !has(self.entrypoint)'
+              message: inference.engine applies only to a job without an entrypoint
+            - rule: '!(has(self.inference) && has(self.inference.colocate)) || !has(self.entrypoint)'
+              message: inference.colocate applies only to a job without an entrypoint
+            - rule: '!(has(self.inference) && has(self.inference.gpuMemoryUtilization)) || !has(self.entrypoint)'
+              message: inference.gpuMemoryUtilization applies only to a job without an entrypoint
+            - rule: '!(has(self.inference) && has(self.inference.engineArgs)) || !has(self.entrypoint)'
+              message: inference.engineArgs applies only to a job without an entrypoint
+            - rule: has(self.steps) || self.mode == 'evaluate' || has(self.entrypoint)
               message: steps is required, unless mode is evaluate
             - rule: self.mode != 'evaluate' || !has(self.evaluation) || !has(self.evaluation.episodes) || self.evaluation.episodes
                 > 0
               message: with evaluation.episodes 0 there is nothing to evaluate
-            - rule: has(self.from) || (has(self.environments) && size(self.environments) > 0)
+            - rule: has(self.from) || has(self.entrypoint) || (has(self.environments) && size(self.environments) > 0)
               message: environments are required, unless they come from a checkpoint that from names
             - rule: '!((has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo))) && (has(self.environments)
                 && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent))))'
@@ -2068,16 +2236,16 @@ spec:
             - rule: has(self.from) || !has(self.model) || !has(self.model.toolParser) || !has(self.environments) || self.environments.exists(e,
                 has(e.dataset) && has(e.dataset.tools) || has(e.agent) && has(e.agent.command))
               message: model.toolParser applies only to a data set with tools, or to an agent with a command
-            - rule: has(self.from) || !has(self.sandboxes) || !has(self.environments) || self.environments.exists(e, has(e.agent)
-                || has(e.text) && has(e.text.sandbox) || has(e.dataset) && e.dataset.rewards.exists(r, has(r.name) && r.name
-                == 'code'))
-              message: sandboxes applies only to an agent, a text environment with a sandbox, or the code reward
+            - rule: has(self.from) || !has(self.sandboxes) || has(self.entrypoint) && has(self.entrypoint.sandbox) || has(self.environments)
+                && self.environments.exists(e, has(e.agent) || has(e.text) && has(e.text.sandbox) || has(e.dataset) && e.dataset.rewards.exists(r,
+                has(r.name) && r.name == 'code'))
+              message: sandboxes applies only to an agent, a text environment or entrypoint with a sandbox, or the code reward
             - rule: '!has(self.inference) || !has(self.inference.gpuMemoryUtilization) || self.inference.gpus > 0 || (has(self.trainer)
                 && self.trainer.gpus > 0)'
               message: inference.gpuMemoryUtilization applies only to a job with GPUs
-            - rule: '!has(self.inference) || !(has(self.inference) && has(self.inference.colocate) ? self.inference.colocate
-                : (has(self.trainer) ? self.trainer.gpus : 0) > 0 && (!has(self.inference) || self.inference.gpus == 0)) ||
-                (self.inference.replicas == 1 && !has(self.inference.resources) && !has(self.inference.pod))'
+            - rule: '!has(self.inference) || has(self.entrypoint) || !(has(self.inference) && has(self.inference.colocate)
+                ? self.inference.colocate : (has(self.trainer) ? self.trainer.gpus : 0) > 0 && (!has(self.inference) || self.inference.gpus
+                == 0)) || (self.inference.replicas == 1 && !has(self.inference.resources) && !has(self.inference.pod))'
               message: 'colocated engines share the trainer''s pods: set inference.gpus, or remove inference.replicas, resources
                 and pod'
             - rule: '(has(self.inference) && has(self.inference.colocate) ? self.inference.colocate : (has(self.trainer) ?
@@ -2117,6 +2285,8 @@ spec:
               message: 'spec.evaluation cannot be edited: delete the job and apply it again, or give it a new name'
             - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
               message: 'spec.code cannot be edited: delete the job and apply it again, or give it a new name'
+            - rule: has(self.entrypoint) == has(oldSelf.entrypoint) && (!has(self.entrypoint) || self.entrypoint == oldSelf.entrypoint)
+              message: 'spec.entrypoint cannot be edited: delete the job and apply it again, or give it a new name'
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
               message: 'spec.storage cannot be edited: delete the job and apply it again, or give it a new name'
             - rule: '!has(oldSelf.steps) || (has(self.steps) && self.steps >= oldSelf.steps)'
@@ -2126,6 +2296,8 @@ spec:
             properties:
               step:
                 description: The last finished step.
+                maximum: 9007199254740992
+                minimum: 0
                 type: integer
               lastStepTime:
                 format: date-time
@@ -2166,20 +2338,26 @@ spec:
                     properties:
                       step:
                         description: The step after which it ran. 0 is before training.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       reward:
                         description: The mean reward of the scored episodes.
                         type: number
                       scored:
                         description: Episodes that got a reward.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       faulted:
                         description: Episodes left out because of a fault.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       metric:
                         type: number
                         description: The value of evaluation.metric, if that is not the reward.
-                    required: &id001
+                    required: &id005
                     - step
                     - reward
                     - scored
@@ -2190,40 +2368,52 @@ spec:
                     properties:
                       step:
                         description: The step after which it ran. 0 is before training.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       reward:
                         description: The mean reward of the scored episodes.
                         type: number
                       scored:
                         description: Episodes that got a reward.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       faulted:
                         description: Episodes left out because of a fault.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       metric:
                         type: number
                         description: The value of evaluation.metric, if that is not the reward.
-                    required: *id001
+                    required: *id005
                     type: object
                     description: The newest evaluation.
                   best:
                     properties:
                       step:
                         description: The step after which it ran. 0 is before training.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       reward:
                         description: The mean reward of the scored episodes.
                         type: number
                       scored:
                         description: Episodes that got a reward.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       faulted:
                         description: Episodes left out because of a fault.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       metric:
                         type: number
                         description: The value of evaluation.metric, if that is not the reward.
-                    required: *id001
+                    required: *id005
                     type: object
                     description: The evaluation with the highest evaluation.metric; the earliest of equals.
                 required:
@@ -2238,12 +2428,14 @@ spec:
                     properties:
                       step:
                         description: The last step in it.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       uri:
                         description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
                         maxLength: 4096
                         type: string
-                    required: &id002
+                    required: &id006
                     - step
                     - uri
                     type: object
@@ -2252,12 +2444,14 @@ spec:
                     properties:
                       step:
                         description: The last step in it.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       uri:
                         description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
                         maxLength: 4096
                         type: string
-                    required: *id002
+                    required: *id006
                     type: object
                     description: The checkpoint with the best evaluation.
                 required:
@@ -2380,17 +2574,22 @@ spec:
                     properties:
                       step:
                         description: The last step in it.
+                        maximum: 9007199254740992
+                        minimum: 0
                         type: integer
                       uri:
                         description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
                         maxLength: 4096
                         type: string
-                    required: *id002
+                    required: *id006
                     type: object
                     description: The checkpoint that spec.from came to.
                   image:
                     type: string
                     description: The digest of the image that the preflight ran in, if its registry gave one.
+                  movablePorts:
+                    description: Whether that image's driver can be told which ports to use.
+                    type: boolean
                 required:
                 - parameters
                 - trainedParameters
@@ -2438,6 +2637,33 @@ spec:
                   headUid:
                     type: string
                     description: The Ray head pod that the driver was started with.
+                  admission:
+                    properties:
+                      time:
+                        description: When it was seen.
+                        format: date-time
+                        type: string
+                      generation:
+                        description: Of the RayCluster. Each preemption and each admission raises it.
+                        type: integer
+                    required:
+                    - time
+                    - generation
+                    type: object
+                    description: For a job in a queue, once its RayCluster may have pods.
+                  keptCluster:
+                    properties:
+                      attempt:
+                        description: The attempt that made it.
+                        type: integer
+                      podsUntil:
+                        format: date-time
+                        type: string
+                        description: Those of its pods that were made until then ended with the preemption.
+                    required:
+                    - attempt
+                    type: object
+                    description: After a preemption the RayCluster stays, and so keeps its place in the queue.
                 type: object
               history:
                 description: How the last five earlier attempts ended, oldest first.

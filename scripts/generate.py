@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import yaml
+from chart_values import schema as values_schema
 from dashboard import dashboard
 
 from rljob_api.crd import custom_resource_definition, sweep_definition
@@ -36,6 +37,7 @@ def generated():
             page += ["", f"## {title}`{name}`", "", *head, *reference(schema)]
     return files | {
         "helm/rljob/monitoring/dashboard.json": json.dumps(dashboard(), indent=2) + "\n",
+        "helm/rljob/values.schema.json": json.dumps(values_schema(), indent=2) + "\n",
         "docs/reference.md": "\n".join(page) + "\n",
     }
 

@@ -1,6 +1,7 @@
 """A run's progress: a line for each step, and in a terminal a bar below them."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +15,10 @@ from rljob_cli import terminal
 
 
 class Display:
-    def __init__(self, steps: int, folder: Path) -> None:
+    def __init__(self, steps: int | None, folder: Path) -> None:
         self._steps, self._metrics = steps, folder / "metrics.jsonl"
         self._step: int | None = None
-        self._read_bytes = 0
+        self._read_bytes = self._identity = 0
         self._shown_first = False
         self._alerted: set[str] = set()
         self._bar = bars.Progress(
@@ -70,6 +71,8 @@ class Display:
     def _lines_between(self, after: int, last: int) -> list[Json]:
         lines = []
         with self._metrics.open("rb") as file:
+            if (identity := os.fstat(file.fileno()).st_ino) != self._identity:  # A step that is told again rewrites it.
+                self._identity, self._read_bytes = identity, 0
             file.seek(self._read_bytes)
             for text in file:
                 if not text.endswith(b"\n") or (line := json.loads(text))["step"] > last:
@@ -80,8 +83,9 @@ class Display:
 
     def _describe(self, line: Json) -> str:
         step = str(line["step"]).rjust(len(str(self._steps)))
-        text = f"step {step}/{self._steps}  reward {terminal.figure(line['reward'])}  {line['seconds']:5.1f}s"
-        if line["faulted"]:
+        step += f"/{self._steps}" if self._steps else ""
+        text = f"step {step}  reward {terminal.figure(line['reward'])}  {line['seconds']:5.1f}s"
+        if line.get("faulted"):
             text += f"  faults {line['faulted']}"
         if "evaluation" in line:
             text += f"  held-out {terminal.figure(line['evaluation']['reward'])}"

@@ -12,6 +12,7 @@ import numpy as np
 from rljob.control import spaces
 from rljob.driver import preflight
 from rljob.driver.control.plan import ControlPlan
+from rljob.driver.program.plan import ProgramPlan
 from rljob.driver.workspace import Workspace
 from rljob.envs.answers import final_answer
 from rljob.envs.tasks import Seeds
@@ -40,7 +41,9 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
     spec = _with_all_solutions(job.spec) if solutions else job.spec
     workspace = Workspace(file.absolute().parent, local=True, for_check=not solutions)
     plan, samples = preflight.check(spec, workspace, notice)
-    if isinstance(plan, ControlPlan):
+    if isinstance(plan, ProgramPlan):
+        environments, show = list[Json](), _show
+    elif isinstance(plan, ControlPlan):
         environments, show = [_world(name, plan) for name in plan.roster.agents], _show_world
     else:
         environments, show = [_environment(name, sample, plan) for name, sample in samples.items()], _show
@@ -73,10 +76,10 @@ def _with_all_solutions(spec: RLJobSpec) -> RLJobSpec:
     return spec.but(sandboxes=(spec.sandboxes or Sandboxes()).but(check_solutions="all"))
 
 
-def _resources(plan: Plan | ControlPlan) -> Json:
+def _resources(plan: Plan | ControlPlan | ProgramPlan) -> Json:
     """Of the head, the driver and the workers. The preflight has ended before they start."""
     spec = plan.spec
-    pods = [(2, groups.DRIVER_SIZE.resources(spec.driver.resources))]
+    pods = [(2, groups.driver_size(spec).resources(spec.driver.resources))]
     for group in groups.worker_groups(spec):
         size = groups.size_of(group, plan.resolved)
         pods.append((group.settings.replicas, size.resources(group.settings.resources)))

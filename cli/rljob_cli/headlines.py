@@ -1,14 +1,18 @@
 """What a job is about to do, in a few lines."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 from rljob.driver.control.plan import ControlPlan
+from rljob.driver.program.plan import ProgramPlan
 
 if TYPE_CHECKING:
     from rljob.driver.plan import Plan
 
 
-def of(plan: "Plan | ControlPlan") -> str:
+def of(plan: "Plan | ControlPlan | ProgramPlan") -> str:
+    if isinstance(plan, ProgramPlan):
+        return f"Your program: {shlex.join(plan.entrypoint.command)}"
     origin = plan.resolved.origin
     text = _of_control(plan) if isinstance(plan, ControlPlan) else _of_language(plan)
     return text + (f"\nStarting from {origin.uri}" if origin else "")

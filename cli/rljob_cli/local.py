@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from rljob import machine
 from rljob.driver.attempt import finished_before
 from rljob.driver.control.plan import ControlPlan
+from rljob.driver.program.plan import ProgramPlan
 from rljob.driver.workspace import Workspace
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
@@ -26,13 +27,13 @@ from rljob_cli.display import Display
 from rljob_cli.supervisor import DriverProcess
 
 if TYPE_CHECKING:
-    from rljob.driver.plan import Plan
+    from rljob.driver.preflight import AnyPlan
 
 
 def run(job: RLJob, file: Path, output: Path | None) -> None:
     path = (output or new_folder(job.metadata.name)).absolute()
     folder, base = RunFolder(path, str(path)), file.absolute().parent
-    with Display(job.spec.steps, path) as display:
+    with Display(job.spec.last_step, path) as display:
         try:
             plan = checked(job, base, folder)
         except Failure as failure:
@@ -45,14 +46,14 @@ def run(job: RLJob, file: Path, output: Path | None) -> None:
                 name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base)
             )
             outcome = finished_before(folder, job.spec) or _attempts(launch, job.spec, resolved, folder, display)
-    _conclude(outcome, folder)
+    _conclude(outcome, job.spec, folder)
 
 
 def new_folder(name: str) -> Path:
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
-def checked(job: RLJob, base: Path, folder: RunFolder | None) -> "Plan | ControlPlan":
+def checked(job: RLJob, base: Path, folder: RunFolder | None) -> "AnyPlan":
     from rljob.driver import preflight
 
     spec = job.spec
@@ -63,7 +64,7 @@ def checked(job: RLJob, base: Path, folder: RunFolder | None) -> "Plan | Control
     plan, _ = preflight.check(spec, Workspace(base, local=True), terminal.notice, folder)
     if folder:
         folder.check_writable()
-    if not isinstance(plan, ControlPlan):
+    if not isinstance(plan, ControlPlan | ProgramPlan):
         from rljob.driver import fit
 
         fit.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
@@ -81,7 +82,7 @@ def _require_gpus(wanted: int) -> None:
         )
 
 
-def _prepare(plan: "Plan | ControlPlan", folder: RunFolder) -> Resolved:
+def _prepare(plan: "AnyPlan", folder: RunFolder) -> Resolved:
     from rljob.driver import preflight
 
     preflight.prepare(folder, plan, terminal.notice)
@@ -94,9 +95,8 @@ def _only_for_clusters(spec: RLJobSpec) -> list[str]:
     names = ("storage", "pod", "driver", "suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
     fields = [f"spec.{name}" for name in names if name in written]
     roles = ("trainer", "inference", "rollout")
-    return fields + [
-        f"spec.{role}.{name}" for role in roles for name in ("resources", "pod") if name in written.get(role, {})
-    ]
+    idle = ["pod"] if spec.entrypoint else ["resources", "pod"]  # A program's Ray has as many CPUs as they say.
+    return fields + [f"spec.{role}.{name}" for role in roles for name in idle if name in written.get(role, {})]
 
 
 def note_interrupts() -> list[int]:
@@ -175,7 +175,7 @@ def _record_end(folder: RunFolder, outcome: Outcome) -> None:
             folder.write_status(status.in_phase(outcome.phase, outcome.reason, outcome.message, now()))
 
 
-def _conclude(outcome: Outcome, folder: RunFolder) -> None:
+def _conclude(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
     if outcome.result == Result.REFUSED:
         raise Refusal(outcome.reason, outcome.message)
     if outcome.phase == Phase.FAILED:
@@ -183,6 +183,9 @@ def _conclude(outcome: Outcome, folder: RunFolder) -> None:
     if outcome.phase == Phase.SUSPENDED:
         terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
         sys.exit(128 + signal.SIGINT)
+    if spec.entrypoint:
+        terminal.say(f"Succeeded. The run is in {folder.uri}", "green")
+        return
     evaluation = outcome.progress.evaluation if outcome.progress else None
     if not (outcome.progress and outcome.progress.export):
         scored = (

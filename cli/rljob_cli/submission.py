@@ -11,7 +11,7 @@ from typing import IO
 from rljob_api import API_VERSION
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import FILES_ANNOTATION, FILES_ARCHIVE, JOB_UID_LABEL, ROLE_LABEL, Files
+from rljob_api.launch import FILES_ANNOTATION, FILES_ARCHIVE, JOB_UID_LABEL, ROLE_LABEL, Files, require_small
 from rljob_api.manifest import RLJob, RLSweep
 from rljob_api.status import Phase, RLJobStatus
 from rljob_cli import manifests, shipment, terminal
@@ -25,6 +25,7 @@ UPLOAD_TRIES = 3
 
 def submit(job: RLJob | RLSweep, file: Path, cluster: Cluster) -> None:
     name = job.metadata.name
+    require_small(job.spec.as_written())
     with tempfile.TemporaryFile() as archive:
         folder = shipment.pack(manifests.as_job(job).spec, file.absolute().parent, archive)
         size = archive.tell()

@@ -45,9 +45,9 @@ def code_files(folder: Path) -> list[Path]:
     return files
 
 
-def pack(files: Mapping[str, Path], into: IO[bytes]) -> None:
+def pack(files: Mapping[str, Path], into: IO[bytes], level: int = 6) -> None:
     with (
-        gzip.GzipFile("", "wb", 6, into, mtime=0) as compressed,
+        gzip.GzipFile("", "wb", level, into, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w|") as archive,
     ):
         for name, path in sorted(files.items()):

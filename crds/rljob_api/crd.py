@@ -57,6 +57,19 @@ def sweep_definition() -> Json:
     return _definition(SWEEP_KIND, SWEEP_PLURAL, about, RLSweepSpec, RLSweepStatus, SWEEP_EDITS, SWEEP_COLUMNS)
 
 
+def definitions() -> list[Json]:
+    return [custom_resource_definition(), sweep_definition()]
+
+
+def fields_of(definition: Json) -> set[str]:
+    def under(schema: Json, path: str) -> Iterator[str]:
+        for name, inner in schema.get("items", schema).get("properties", {}).items():
+            yield path + name
+            yield from under(inner, f"{path}{name}.")
+
+    return {name for each in definition["spec"]["versions"] for name in under(each["schema"]["openAPIV3Schema"], "")}
+
+
 def _definition(
     kind: str,
     plural: str,

@@ -1,6 +1,7 @@
 """What a preflight or driver is started with, and the last word that it leaves."""
 
 import errno
+import json
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
@@ -19,6 +20,8 @@ SYNC_KEY = "RLJOB_SYNC_KEY"
 SANDBOX_KEY = "RLJOB_SANDBOX_KEY"
 RAY_HEAD = "RLJOB_RAY_HEAD"
 POD_IP = "RLJOB_POD_IP"
+POD_NAME = "RLJOB_POD_NAME"
+FIRST_PORT = "RLJOB_FIRST_PORT"
 SYNC_SOCKET = "RLJOB_SYNC_SOCKET"
 OUTCOME_FILE = "RLJOB_OUTCOME_FILE"
 
@@ -47,14 +50,6 @@ RAY_SETTINGS = {
     "RAY_SCHEDULER_EVENTS": "0",
 }
 
-# A raylet gives its agents 15 s to pick ports that it was not told, and dies if a busy node takes longer.
-RAY_AGENT_PORTS = {
-    "dashboard-agent-listen-port": "52365",
-    "dashboard-agent-grpc-port": "8701",
-    "runtime-env-agent-port": "8702",
-    "metrics-export-port": "8080",
-}
-
 # Where things are in the preflight and driver pods.
 CONTAINER = "main"
 STORAGE_MOUNT = "/rljob/storage"
@@ -63,8 +58,6 @@ CODE_MOUNT = "/rljob/code"
 FILES_MOUNT = "/rljob/files"
 TERMINATION_LOG = "/dev/termination-log"
 
-METRICS_PORT = 8710
-
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 ROLE_LABEL = f"{GROUP}/role"
 FILES_ANNOTATION = f"{GROUP}/files"
@@ -72,6 +65,16 @@ FILES_ARCHIVE = "files.tar.gz"
 
 # Kubernetes keeps this many bytes of a termination message.
 MAX_OUTCOME = 4096
+# A launch must fit a ConfigMap, and the job with its status must fit etcd.
+MAX_SPEC_BYTES = 900 * 2**10
+
+
+def require_small(spec: Json) -> None:
+    if (size := len(json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode())) > MAX_SPEC_BYTES:
+        raise Refusal(
+            "InvalidSpec",
+            f"The spec has {size // 2**10} KiB, and may have {MAX_SPEC_BYTES // 2**10}. Move long texts into files.",
+        )
 
 
 class Files(Record):

@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from rljob_api.base import Record
 
 MAX_MESSAGE = 1024
+# A driver runs users' code, and could else report what the API server refuses to store.
+Tally = Annotated[int, Field(ge=0, le=2**53)]
 
 
 def now() -> datetime:
@@ -38,13 +40,13 @@ class Phase(StrEnum):
 
 
 class Score(Record):
-    step: int
+    step: Tally
     """The step after which it ran. 0 is before training."""
     reward: float = Field(allow_inf_nan=False)
     """The mean reward of the scored episodes."""
-    scored: int
+    scored: Tally
     """Episodes that got a reward."""
-    faulted: int
+    faulted: Tally
     """Episodes left out because of a fault."""
     metric: float | None = Field(None, allow_inf_nan=False)
     """The value of evaluation.metric, if that is not the reward."""
@@ -67,7 +69,7 @@ class Evaluations(Record):
 
 
 class Saved(Record):
-    step: int
+    step: Tally
     """The last step in it."""
     uri: str = Field(max_length=4096)
     """Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
@@ -98,9 +100,9 @@ class Trend(Record):
 class Progress(Record):
     """What the driver knows of a run."""
 
-    step: int = 0
+    step: Tally = 0
     """The last finished step."""
-    last_step_time: datetime | None = None
+    last_step_time: AwareDatetime | None = None
     """When that step finished."""
     reward: float | None = Field(None, allow_inf_nan=False)
     """That step's mean episode reward."""
@@ -156,6 +158,8 @@ class Resolved(Record):
     """The checkpoint that spec.from came to."""
     image: str | None = None
     """The digest of the image that the preflight ran in, if its registry gave one."""
+    movable_ports: bool = Field(False, exclude_if=operator.not_)
+    """Whether that image's driver can be told which ports to use."""
 
 
 DEGRADED, FELL_BACK, TRACKER_DOWN = "Degraded", "FellBack", "TrackerDown"
@@ -210,6 +214,20 @@ class Usage(Record):
         return self.gpu_hours + self.gpus * max((moment - self.counted_until).total_seconds(), 0) / 3600
 
 
+class KeptCluster(Record):
+    attempt: int
+    """The attempt that made it."""
+    pods_until: datetime | None = None
+    """Those of its pods that were made until then ended with the preemption."""
+
+
+class Admission(Record):
+    time: datetime
+    """When it was seen."""
+    generation: int
+    """Of the RayCluster. Each preemption and each admission raises it."""
+
+
 class Attempt(Record):
     """The operator's notes on the current try, at the preflight or at training."""
 
@@ -231,6 +249,14 @@ class Attempt(Record):
     """The RayCluster, once it has been seen."""
     head_uid: str | None = None
     """The Ray head pod that the driver was started with."""
+    admission: Admission | None = None
+    """For a job in a queue, once its RayCluster may have pods."""
+    kept_cluster: KeptCluster | None = None
+    """After a preemption the RayCluster stays, and so keeps its place in the queue."""
+
+    @property
+    def cluster_number(self) -> int:
+        return self.kept_cluster.attempt if self.kept_cluster else self.number
 
 
 class Summary(Record):
@@ -290,10 +316,11 @@ class RLJobStatus(Progress):
     def finished(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
 
-    def with_progress(self, progress: Progress, steps: int) -> Self:
+    def with_progress(self, progress: Progress, steps: int | None) -> Self:
+        step = str(progress.step) if steps is None else f"{progress.step}/{steps}"
         reward = None if progress.reward is None else f"{progress.reward:.3f}"
         fields = {name: getattr(progress, name) for name in Progress.model_fields}
-        return self.but(**fields, summary=Summary(step=f"{progress.step}/{steps}", reward=reward))
+        return self.but(**fields, summary=Summary(step=step, reward=reward))
 
     def with_gpus(self, held: int, at: datetime) -> Self:
         if not (held or self.usage):

@@ -87,7 +87,7 @@ class RLSweepSpec(Settings):
 
     def check(self) -> None:
         """What CEL cannot see. A combination that only some trial meets fails that trial."""
-        if (job := self.template.spec).mode != "train" or not job.evaluation.episodes or job.suspend:
+        if (job := self.template.spec).mode != "train" or job.entrypoint or not job.evaluation.episodes or job.suspend:
             raise Refusal("InvalidSpec", "spec.template.spec must train and evaluate, or no trial could be the best.")
         if job.ttl_seconds_after_finished is not None:
             raise Refusal("InvalidSpec", "spec.template.spec.ttlSecondsAfterFinished would delete the best trial too.")

@@ -2,7 +2,22 @@
 # Leave it empty for images that were loaded into the nodes, as with kind.
 registry: ""
 
+# The namespaces whose jobs it serves, which must exist. With none, it serves them all.
+namespaces: []
+
+# Whether installing and upgrading run a Job that brings the CRDs up to date. Uninstalling never removes them.
+upgradeCrds: true
+
+# Whether the built-in roles view, edit and admin get rights to RLJobs and RLSweeps.
+aggregateRoles: true
+
+# Whether each job gets NetworkPolicies that keep other pods out. Sandboxes get theirs regardless.
+networkPolicies: true
+
 operator:
+  # One acts, and the others wait for its Lease.
+  replicas: 2
+  priorityClassName: ""
   # By default REGISTRY/rljob-operator:VERSION.
   image: ""
   imagePullSecrets: []
@@ -46,8 +61,11 @@ sandboxPolicy:
 logFormat: text
 
 monitoring:
-  # These two need the Prometheus Operator.
+  # These three need the Prometheus Operator.
+  # PodMonitors for the drivers and the operator.
   podMonitors: false
+  # A Service and a ServiceMonitor for the operator, in place of its PodMonitor.
+  serviceMonitor: false
   alerts: false
   # A ConfigMap with the label that Grafana's sidecar looks for.
   dashboard: false

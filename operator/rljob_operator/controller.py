@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass, replace
-
-import aiohttp
+from dataclasses import dataclass, field, replace
 
 from rljob_api import sync
 from rljob_api.base import Json
@@ -12,15 +10,17 @@ from rljob_api.errors import Failure, Refusal, validate
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL, Launch
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import RLJobStatus, now
-from rljob_operator import metrics
-from rljob_operator.kube import ApiError, Kube
+from rljob_operator import children, hints, metrics
+from rljob_operator.installation import Installation
+from rljob_operator.kube import API_TROUBLE, ApiError, Kube
+from rljob_operator.launches import Launches
 from rljob_operator.reconcile.decide import RECHECK_SECONDS, decide
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.events import events
 from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Cluster, Observed, Pod
-from rljob_operator.resources import cluster, keys, launch, origin, pods, sandboxes
+from rljob_operator.resources import sandboxes
 from rljob_operator.resources.events import event
-from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.names import QUEUE_LABEL, JobRef, queue_labels
 from rljob_operator.resources.template import Blueprint
 from rljob_operator.sandboxes.fleet import Fleet
 from rljob_operator.watch import links
@@ -42,14 +42,22 @@ class Memory:
     link: links.Link | None = None
     obstacle: Cause | None = None
     rejection: Cause | None = None
+    asked: hints.Hints = field(default_factory=hints.Hints)
+
+    def note_refusal(self, error: ApiError) -> None:
+        if children.is_final(error):
+            self.rejection = children.cause_of(error)
+        else:
+            self.obstacle = children.cause_of(error)
 
 
 class Controller:
     def __init__(
-        self, kube: Kube, store: Store, queue: WorkQueue, fleet: Fleet, defaults: launch.Defaults, key: str
+        self, kube: Kube, store: Store, queue: WorkQueue, fleet: Fleet, installation: Installation, key: str
     ) -> None:
-        self._fleet = fleet
-        self._kube, self._store, self._queue, self._defaults, self._key = kube, store, queue, defaults, key
+        self._kube, self._store, self._queue, self._fleet, self._key = kube, store, queue, fleet, key
+        self._launches = Launches(kube, installation.defaults)
+        self._children = children.Children(kube, installation, key)
         self._memories: dict[Key, Memory] = {}
 
     async def reconcile(self, key: Key) -> None:
@@ -65,9 +73,14 @@ class Controller:
             memory.spec, memory.rejection, memory.generation = None, None, generation
             await self._load_launch(job, memory)
 
+        if await memory.asked.refresh(self._kube, ref.namespace, self._observe(key, ref, memory)):
+            self._queue.add_after(key, hints.PAUSE_SECONDS)
+
         def decided() -> Decision:
-            seen = replace(self._observe(key, ref, memory), edited=generation != status.observed_generation)
-            return decide(memory.spec, status, seen, now())
+            edited, queue = generation != status.observed_generation, queue_labels(job).get(QUEUE_LABEL)
+            return decide(
+                memory.spec, status, replace(self._observe(key, ref, memory), edited=edited, queue=queue), now()
+            )
 
         if (decision := decided()).rests_on_absence:
             await self._read_children(key, ref)
@@ -77,8 +90,11 @@ class Controller:
             self._queue.add_after(key, RECHECK_SECONDS)
             return
         if (written := await self._write_status(key, job, status, decision.status)) is None:
+            memory.spec = None  # A job that seemed new may have a launch after all.
             return
         await self._apply(key, ref, memory, decision)
+        if decision.create:
+            await self._create(key, job, memory, decision)
         await self._serve_sandboxes(key, ref, memory, decision.status)
         if decision.delete_job:
             # With the version, an edit that has just extended the job or its time keeps it.
@@ -87,21 +103,22 @@ class Controller:
             self._queue.add_after(key, decision.wake_in)
 
     def _observe(self, key: Key, ref: JobRef, memory: Memory) -> Observed:
-        children, claim = self._store.children(key), memory.launch.claim if memory.launch else None
+        known, claim = self._store.children(key), memory.launch.claim if memory.launch else None
         # Anyone can copy a label, so only what the job owns counts as its own.
         return Observed(
             pods=tuple(
                 each
-                for each in children
+                for each in known
                 if isinstance(each, Pod) and (each.role not in OWN_ROLES or each.owner == ref.uid)
             ),
-            clusters=tuple(each for each in children if isinstance(each, Cluster) and each.owner == ref.uid),
+            clusters=tuple(each for each in known if isinstance(each, Cluster) and each.owner == ref.uid),
             contact=memory.link.contact if memory.link else None,
             obstacle=memory.obstacle,
             rejection=memory.rejection,
             claim=claim,
             owns_claim=claim == ref.name_of("storage"),
             bucket=memory.launch.uri if memory.launch and memory.launch.durable and not claim else None,
+            hints=memory.asked.found,
         )
 
     async def _read_children(self, key: Key, ref: JobRef) -> None:
@@ -111,34 +128,15 @@ class Controller:
         self._store.replace_children(key, [*live_pods, *clusters])
 
     async def _load_launch(self, job: Json, memory: Memory) -> None:
-        ref = JobRef.of(job)
         try:
-            stored = await self._stored_launch(ref)
-            found = launch.with_spec(stored, job["spec"]) if stored else await self._new_launch(job)
+            found = await self._launches.of(job)
             memory.launch, memory.spec, memory.obstacle = found, validate(RLJobSpec, found.spec, "spec"), None
         except Refusal as refusal:
             memory.rejection = Cause(refusal.reason, refusal.message)
         except Failure as wait:
             memory.obstacle = Cause(wait.reason, wait.message)
         except ApiError as error:
-            _note_refusal(memory, error)
-
-    async def _stored_launch(self, ref: JobRef) -> Launch | None:
-        stored = await self._kube.get("ConfigMap", ref.namespace, launch.name_of(ref))
-        return Launch.model_validate_json(stored["data"][launch.LAUNCH_KEY]) if stored else None
-
-    async def _new_launch(self, job: Json) -> Launch:
-        classes = [] if launch.names_storage(job, self._defaults) else await self._kube.list("StorageClass")
-        has_default = launch.default_class(classes) is not None
-        parent = None
-        namespace, wanted = job["metadata"]["namespace"], job["spec"].get("from", {})
-        name = wanted.get("job")
-        if "sweep" in wanted:
-            name = origin.best_of(wanted["sweep"], await self._kube.get("RLSweep", namespace, wanted["sweep"]))
-        if name:
-            live = await self._kube.get("RLJob", namespace, name)
-            parent = await self._stored_launch(JobRef.of(live)) if live else None
-        return origin.with_source(launch.launch_of(job, self._defaults, has_default), parent)
+            memory.note_refusal(error)
 
     async def _write_status(self, key: Key, job: Json, old: RLJobStatus, new: RLJobStatus) -> Json | None:
         """The job as it then is, or None if it had changed."""
@@ -167,7 +165,7 @@ class Controller:
             try:
                 async with asyncio.timeout(EVENT_SECONDS):
                     await self._kube.ensure(event(ref, new, each, now()))
-            except (ApiError, aiohttp.ClientError, TimeoutError) as error:  # The status has it all the same.
+            except API_TROUBLE as error:  # The status has it all the same.
                 log.warning("%s/%s: the Event was not recorded: %s", ref.namespace, ref.name, error)
 
     async def _apply(self, key: Key, ref: JobRef, memory: Memory, decision: Decision) -> None:
@@ -180,35 +178,38 @@ class Controller:
             await self._kube.delete(
                 "Pod" if isinstance(child, Pod) else "RayCluster", ref.namespace, child.name, child.uid
             )
-        before = (memory.obstacle, memory.rejection)
-        if decision.create:
-            try:
-                for body in self._objects(ref, memory, decision):
-                    await self._kube.ensure(body)
-                memory.obstacle = None
-            except ApiError as error:
-                _note_refusal(memory, error)
+
+    async def _create(self, key: Key, job: Json, memory: Memory, decision: Decision) -> None:
+        status, before = decision.status, (memory.obstacle, memory.rejection)
+        assert memory.spec and memory.launch and status.attempt
+        plan = Blueprint(
+            ref := JobRef.of(job),
+            memory.spec,
+            memory.launch,
+            status.attempt.number,
+            status.resolved,
+            origin_copied=status.restarts > 0,  # Only an attempt counts as one, and that follows a passed preflight.
+            queue_labels=queue_labels(job),
+            cluster=_cluster_of(status, self._observe(key, ref, memory)),
+        )
+        if decision.create == "driver" and not plan.cluster:
+            return  # It has gone meanwhile.
+        try:
+            memory.obstacle = await self._children.make(plan, decision)
+        except ApiError as error:
+            memory.note_refusal(error)
         if (memory.obstacle, memory.rejection) != before:
             self._queue.add_after(key, 1)
 
     async def _serve_sandboxes(self, key: Key, ref: JobRef, memory: Memory, status: RLJobStatus) -> None:
-        uid = status.attempt.pod_uid if status.attempt and not status.finished else None
-        owner = next((each for each in self._observe(key, ref, memory).pods if each.uid == uid), None)
-        await self._fleet.serve(ref, memory.spec, uid, owner)
-
-    def _objects(self, ref: JobRef, memory: Memory, decision: Decision) -> list[Json]:
-        status = decision.status
-        assert memory.spec and memory.launch and status.attempt
-        copied = status.restarts > 0  # Only an attempt counts as one, and that follows a preflight that passed.
-        plan = Blueprint(ref, memory.spec, memory.launch, status.attempt.number, status.resolved, copied)
-        if decision.head and decision.head.address:
-            return [pods.driver(plan, decision.head.address)]
-        settings = [launch.config_map(ref, memory.launch, edition) for edition in (None, memory.spec.edition)]
-        if decision.create == "cluster":
-            return [*settings, keys.secret(plan, self._key), cluster.ray_cluster(plan)]
-        owns_claim = memory.launch.claim == ref.name_of("storage")
-        claims = [launch.owned_claim(ref, self._defaults.claim_size)] * owns_claim
-        return [*settings, *claims, *[keys.secret(plan, self._key)] * memory.spec.has_sandboxes, pods.preflight(plan)]
+        uid, seen = (
+            status.attempt.pod_uid if status.attempt and not status.finished else None,
+            self._observe(key, ref, memory),
+        )
+        owner, cluster = next((each for each in seen.pods if each.uid == uid), None), _cluster_of(status, seen)
+        await self._fleet.serve(
+            ref, memory.spec, uid, owner, cluster.placements.get(sandboxes.ROLE, {}) if cluster else {}
+        )
 
     def _link(self, key: Key, ref: JobRef, memory: Memory, driver: Pod | None) -> None:
         if memory.link and memory.link.pod_uid != (driver and driver.uid):
@@ -216,21 +217,13 @@ class Controller:
             memory.link = None
         if driver and driver.address and not memory.link:
             sync_key = sync.derive_key(self._key, "sync", ref.uid, driver.attempt)
-            memory.link = links.Link(driver.uid, links.url_of(driver.address), sync_key, lambda: self._queue.add(key))
+            url = links.url_of(driver.address, driver.sync_port)
+            memory.link = links.Link(driver.uid, url, sync_key, lambda: self._queue.add(key))
 
     def _forget(self, key: Key) -> None:
         if (memory := self._memories.pop(key, None)) and memory.link:
             memory.link.close()
 
 
-def _note_refusal(memory: Memory, error: ApiError) -> None:
-    if error.status == 404 and error.kind == "RayCluster":
-        memory.obstacle = Cause(
-            "KubeRayMissing", "This cluster has no KubeRay. Install its operator, and the job goes on."
-        )
-    elif error.status == 403 or "denied" in error.message:  # Admission policies may deny with any status.
-        memory.obstacle = Cause("Forbidden", error.message)
-    elif error.status in (400, 422):
-        memory.rejection = Cause("InvalidSpec", f"The job's pod settings make an invalid {error.kind}: {error.message}")
-    else:
-        memory.obstacle = Cause("ApiError", f"The API server cannot take the job's {error.kind}: {error.message}")
+def _cluster_of(status: RLJobStatus, seen: Observed) -> Cluster | None:
+    return next((each for each in seen.clusters if status.attempt and each.uid == status.attempt.cluster_uid), None)

@@ -1,18 +1,26 @@
 """Kubernetes' API as plain JSON. The client's typed models would cost more time and memory than all the rest."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
+import aiohttp
 from kubernetes.aio import client
 
 from rljob_api import API_VERSION, PLURAL, SWEEP_PLURAL
 from rljob_api.base import Json
+from rljob_operator import metrics
 
-TIMEOUT_SECONDS = 30
+TIMEOUT_SECONDS, PAGE = 30, 500
+ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 PATHS = {
     "RLJob": (f"/apis/{API_VERSION}", PLURAL),
     "RLSweep": (f"/apis/{API_VERSION}", SWEEP_PLURAL),
     "RayCluster": ("/apis/ray.io/v1", "rayclusters"),
+    "Workload": ("/apis/kueue.x-k8s.io/v1beta2", "workloads"),
+    "LocalQueue": ("/apis/kueue.x-k8s.io/v1beta2", "localqueues"),
+    "CustomResourceDefinition": ("/apis/apiextensions.k8s.io/v1", "customresourcedefinitions"),
+    "Lease": ("/apis/coordination.k8s.io/v1", "leases"),
     "StorageClass": ("/apis/storage.k8s.io/v1", "storageclasses"),
     "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
     "Pod": ("/api/v1", "pods"),
@@ -29,6 +37,9 @@ class ApiError(Exception):
         self.kind, self.status, self.message = kind, status, message
 
 
+API_TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
+
+
 class Kube:
     def __init__(self) -> None:
         self._client: Any = client.ApiClient()
@@ -36,13 +47,41 @@ class Kube:
     async def get(self, kind: str, namespace: str, name: str) -> Json | None:
         return await self._call("GET", kind, namespace, name, tolerate=(404,))
 
-    async def list(self, kind: str, namespace: str = "", selector: str = "") -> list[Json]:
-        found = await self._call("GET", kind, namespace, query=[("labelSelector", selector)], tolerate=(404,))
+    async def list(self, kind: str, namespace: str = "", selector: str = "", fields: str = "") -> list[Json]:
+        query = [("labelSelector", selector), ("fieldSelector", fields)]
+        found = await self._call("GET", kind, namespace, query=query, tolerate=(404,))
         return found["items"] if found else []
 
-    async def ensure(self, body: Json) -> None:
-        """Creates the object unless one of its name exists."""
-        await self._call("POST", body["kind"], body["metadata"]["namespace"], body=body, tolerate=(409,))
+    async def versions(self, kind: str, namespace: str, selector: str) -> AsyncIterator[tuple[str, int]]:
+        """Each object's UID and resourceVersion, as of one moment."""
+        token = ""
+        while True:
+            query = [("labelSelector", selector), ("limit", PAGE), ("continue", token)]
+            page = await self._call(
+                "GET", kind, namespace, query=query, tolerate=(404,), headers={"Accept": ONLY_METADATA}
+            )
+            for each in (page and page["items"]) or ():
+                yield each["metadata"]["uid"], int(each["metadata"]["resourceVersion"])
+            if not (token := page["metadata"].get("continue", "") if page else ""):
+                return
+
+    async def ensure(self, body: Json) -> Json | None:
+        """Creates the object. None if one of its name exists."""
+        strict = [("fieldValidation", "Strict")]  # A misspelt field in a pod template would else be dropped.
+        return await self._call("POST", body["kind"], body["metadata"]["namespace"], "", body, strict, (409,))
+
+    async def replace(self, body: Json) -> Json | None:
+        """None if it has changed or gone since it was read."""
+        metadata = body["metadata"]
+        return await self._call("PUT", body["kind"], metadata["namespace"], metadata["name"], body, None, (404, 409))
+
+    async def apply(self, body: Json, manager: str) -> None:
+        """For an object of no namespace."""
+        query, headers = (
+            [("fieldManager", manager), ("force", "true")],
+            {"Content-Type": "application/apply-patch+yaml"},
+        )
+        await self._call("PATCH", body["kind"], "", body["metadata"]["name"], body, query, headers=headers)
 
     async def write_status(self, job: Json, status: Json) -> Json | None:
         """None if the job has changed or gone since it was read."""
@@ -85,12 +124,13 @@ class Kube:
         body: Json | None = None,
         query: Any = None,
         tolerate: tuple[int, ...] = (),
+        headers: dict[str, str] | None = None,
     ) -> Json | None:
+        metrics.API_REQUESTS.labels(method, kind).inc()
         root, plural = PATHS[kind]
         path = "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
-        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
-        if method == "POST":
-            query = [("fieldValidation", "Strict")]  # A misspelt field in a pod template would else be dropped.
+        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Content-Type": form} | (headers or {})
         request = await self._client.param_serialize(
             method, path, query_params=query, header_params=headers, body=body, auth_settings=["BearerToken"]
         )

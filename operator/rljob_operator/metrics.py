@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -11,6 +11,10 @@ from rljob_api.status import ALERTS, Phase, RLJobStatus, now
 
 RECONCILE_SECONDS = Histogram("rljob_operator_reconcile_duration_seconds", "Time spent on one look at a job.")
 RECONCILE_ERRORS = Counter("rljob_operator_reconcile_errors", "Looks at a job that ended in an error.")
+API_REQUESTS = Counter(
+    "rljob_operator_api_requests", "Calls to the API server, apart from watches.", ["method", "kind"]
+)
+LEADER = Gauge("rljob_operator_leader", "1 for the replica that holds the Lease.")
 STATUS_WRITES = Counter("rljob_operator_status_writes", "Statuses written.")
 
 LABELS = ["namespace", "rljob"]

@@ -43,5 +43,12 @@ def _config_map(name):
 
 
 @pytest.fixture
+def own_cluster(cluster):
+    if not isinstance(cluster, OwnCluster):
+        pytest.skip("this test changes the node, or reaches into it")
+    return cluster
+
+
+@pytest.fixture
 def yard(namespace, tmp_path, shell_model):
     return Yard(namespace, tmp_path, shell_model)

@@ -49,6 +49,16 @@ def test_a_reward_that_cannot_be_imported_never_gets_a_cluster(namespace, tmp_pa
     ("changes", "reason", "phrase"),
     [
         ({"pod": {"envFrom": [{"secretRef": {"name": "tokens"}}]}}, "PodCannotStart", '"tokens" not found'),
+        (
+            {
+                "pod": {
+                    "volumes": [{"name": "a", "secret": {"secretName": "keys"}}],
+                    "volumeMounts": [{"name": "a", "mountPath": "/a"}],
+                }
+            },
+            "PodCannotStart",
+            'secret "keys" not found',
+        ),
         ({"storage": {"claimName": "runs"}}, "Unschedulable", '"runs" not found'),
         ({"from": {"job": "absent"}}, "OriginNotFound", "absent is not in this namespace"),
         ({"pod": {"template": {"spec": {"hostNetwork": True}}}}, "Forbidden", "PodSecurity"),
@@ -82,3 +92,12 @@ def test_a_job_past_its_deadline_fails_and_then_expires(namespace):
     namespace.apply(jobs.manifest(jobs.SMALLEST | limits))
     assert namespace.wait("test", lambda row: row["PHASE"] == "Failed", seconds=60)[-1]["REASON"] == "DeadlineExceeded"
     until(lambda: not namespace.items("rljobs,pods"), "the job to go", seconds=60, pause=1)
+
+
+def test_a_full_quota_and_a_spec_that_is_too_large(namespace):
+    namespace.kubectl("create", "quota", "none", "--hard=pods=0")
+    until(lambda: namespace.items("resourcequotas")[0].get("status"), "the quota to count", 60)
+    namespace.apply(jobs.manifest(jobs.SMALLEST))
+    assert namespace.wait("test", lambda row: "exceeded quota" in row["MESSAGE"], 60)[-1]["REASON"] == "Forbidden"
+    namespace.apply(jobs.manifest(jobs.SMALLEST | {"pod": {"env": [{"value": "x" * 2**20}]}}, "large"), "--server-side")
+    assert "may have 900" in namespace.wait("large", lambda row: row["PHASE"] == "Failed", 60)[-1]["MESSAGE"]

@@ -1,13 +1,9 @@
 """A job on the test cluster for faults to be done to."""
 
-import contextlib
 import json
 import os
 import sys
 import time
-from pathlib import Path
-
-import psutil
 
 from tests.support import jobs, tiny, wheels
 from tests.support.cluster import RELEASE, mounted
@@ -85,6 +81,7 @@ class Victim:
         """One of those that run."""
         if role == "operator":
             pods = json.loads(self.cluster.run("kubectl", "get", "pods", "-n", RELEASE, "-o", "json").stdout)["items"]
+            pods = [pod for pod in pods if pod["metadata"]["name"] == self.cluster.leader()]
         else:
             attempt = str(self.status()["attempt"]["number"])
             pods = self.namespace.items("pods", NAME, role)
@@ -94,13 +91,7 @@ class Victim:
 
     def processes(self, pod=None):
         """Of a pod's containers, or of the whole test cluster."""
-        found = []
-        for each in psutil.Process(int((self.cluster.folder / "node/pid").read_text())).children(recursive=True):
-            with contextlib.suppress(psutil.Error, OSError):
-                in_pod = pod and pod["uid"] in Path(f"/proc/{each.pid}/cgroup").read_text()
-                if not pod or (in_pod and each.cmdline() != ["/bin/sleep", "inf"]):
-                    found.append(each)
-        return found
+        return self.cluster.processes_of(pod["uid"]) if pod else self.cluster.processes()
 
     def process(self, role, program=None):
         wanted = program or PROGRAMS[role]

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from rljob.driver.journal import Snapshot
+from rljob.driver.logbook import Snapshot
 from rljob.storage import origin
 from rljob.storage.patience import Patience
 from rljob.storage.place import PIECE_BYTES, Checksum, File, content_of, open_place

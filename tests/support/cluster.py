@@ -1,5 +1,6 @@
 """The cluster that the end-to-end tests run on: one that the user names for them, or else the project's own."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import needs
@@ -44,20 +46,19 @@ class Cluster:
 
     def install(self):
         self.make_namespace(RELEASE)
-        chart = needs.ROOT / "helm" / "rljob"
-        self.run(
-            "helm",
-            "install",
-            RELEASE,
-            chart,
-            "-n",
-            RELEASE,
-            "--wait",
-            "--timeout=2m",
-            "-f",
-            "-",
-            text=json.dumps(self.values),
-        )
+        self.upgrade()
+
+    def upgrade(self, *flags):
+        command = ["helm", "upgrade", "--install", RELEASE, needs.ROOT / "helm/rljob", "-n", RELEASE]
+        self.run(*command, "--wait", "--timeout=3m", "-f", "-", *flags, text=json.dumps(self.values))
+
+    def leader(self):
+        """The name of the operator's pod that holds the Lease."""
+        lease = ["lease", f"{RELEASE}-operator", "-n", RELEASE, "-o", "jsonpath={.spec.holderIdentity}"]
+        return self.run("kubectl", "get", *lease, check=False).stdout
+
+    def operator_log(self, *flags):
+        return self.run("kubectl", "logs", "-n", RELEASE, self.leader(), *flags, check=False).stdout
 
     def make_namespace(self, name):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
@@ -167,6 +168,16 @@ class OwnCluster(Cluster):
     def enforce_policies(self):
         subprocess.run([RIG / "onenode", "policies"], env=self.variables, check=True)
 
+    def install_kueue(self):
+        subprocess.run([RIG / "onenode", "kueue"], env=self.variables, check=True)
+
+    def processes_of(self, pod_uid):
+        """Without the one that holds the pod's namespaces."""
+        return [each for each in self.processes() if _is_in(each, pod_uid)]
+
+    def processes(self):
+        return psutil.Process(int((self.folder / "node/pid").read_text())).children(recursive=True)
+
     def _use_this_machines_python(self):
         """In place of images of 10 GB: an empty one, with Python and the checkout mounted read-only."""
         root = self.folder / "image"
@@ -186,6 +197,12 @@ class OwnCluster(Cluster):
             **mounted({f"host-{number}": path for number, path in enumerate(self.mounts)}),
         }
         self.values = {"operator": pod, "defaults": {"pod": pod}, "sandboxPolicy": {"helper": pod, "allowEgress": True}}
+
+
+def _is_in(process, pod_uid):
+    with contextlib.suppress(psutil.Error, OSError):
+        return pod_uid in Path(f"/proc/{process.pid}/cgroup").read_text() and process.cmdline() != ["/bin/sleep", "inf"]
+    return False
 
 
 def mounted(claims):
@@ -283,7 +300,5 @@ class Namespace:
             + self.kubectl("logs", pod["metadata"]["name"], "--tail=40", check=False).stdout
             for pod in self.items("pods")
         ]
-        operator = self.cluster.run(
-            "kubectl", "logs", "-n", RELEASE, f"deploy/{RELEASE}-operator", "--tail=40", check=False
-        )
-        return "\n".join([self.kubectl("get", "rljobs,rayclusters,pods,pvc").stdout, *logs, operator.stdout])
+        operator = self.cluster.operator_log("--tail=40")
+        return "\n".join([self.kubectl("get", "rljobs,rayclusters,pods,pvc").stdout, *logs, operator])

@@ -1,6 +1,7 @@
 """A driver's dealings with storage, without a job."""
 
-from rljob.driver.journal import Journal, Snapshot
+from rljob.driver.journal import Journal
+from rljob.driver.logbook import Snapshot
 from rljob.rollout.episodes import Episode
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder, RunRecord

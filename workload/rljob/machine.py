@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from rljob_api.errors import Refusal
+from rljob_api.launch import POD_NAME
 
 
 @dataclass(frozen=True)
@@ -100,3 +101,8 @@ def _read(path: str) -> str:
         return Path(path).read_text().strip()
     except OSError:
         return ""
+
+
+def name() -> str:
+    """The pod's, also on the host's network."""
+    return os.environ.get(POD_NAME) or socket.gethostname()

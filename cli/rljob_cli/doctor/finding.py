@@ -31,12 +31,22 @@ class Patient:
     def deployments(self, name: str) -> list[Json]:
         return self.cluster.items("/apis/apps/v1/deployments", f"app.kubernetes.io/name={name}")
 
+    def operators(self) -> list[Json]:
+        """Those that serve this namespace."""
+        found = (
+            (each, _variable(each, "RLJOB_SERVED_NAMESPACES").split()) for each in self.deployments("rljob-operator")
+        )
+        return [each for each, served in found if not served or self.cluster.namespace in served]
+
     @cached_property
     def defaults(self) -> Defaults | None:
         """The chart's, if the user may read them."""
         with contextlib.suppress(Denied):
-            for each in self.deployments("rljob-operator"):
-                for variable in each["spec"]["template"]["spec"]["containers"][0].get("env", []):
-                    if variable["name"] == "RLJOB_DEFAULTS":
-                        return validate(Defaults, json.loads(variable["value"].replace("$$", "$")), "defaults")
+            for text in filter(None, (_variable(each, "RLJOB_DEFAULTS") for each in self.operators())):
+                return validate(Defaults, json.loads(text.replace("$$", "$")), "defaults")
         return None
+
+
+def _variable(deployment: Json, name: str) -> str:
+    variables = deployment["spec"]["template"]["spec"]["containers"][0].get("env", [])
+    return next((each.get("value", "") for each in variables if each["name"] == name), "")

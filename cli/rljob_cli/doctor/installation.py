@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from rljob_api import GROUP, PLURAL, sync
+from rljob_api import GROUP, PLURAL
 from rljob_api.base import Json
-from rljob_api.crd import custom_resource_definition, sweep_definition
+from rljob_api.crd import definitions, fields_of
 from rljob_cli.cluster import GROUPS
 from rljob_cli.doctor.finding import Finding, Patient, Verdict
 
@@ -37,32 +37,26 @@ def crd(patient: Patient) -> Iterator[Finding]:
         yield Verdict.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
         return
     lacking: list[str] = []
-    for ours in (custom_resource_definition(), sweep_definition()):
+    for ours in definitions():
         live = patient.cluster.get(
             f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{ours['metadata']['name']}"
         )
-        lacking += sorted(_fields(ours) - _fields(live)) if live else [ours["spec"]["names"]["kind"]]
+        lacking += sorted(fields_of(ours) - fields_of(live)) if live else [ours["spec"]["names"]["kind"]]
     if lacking:
-        fix = "kubectl apply --server-side --force-conflicts -f crds/"
-        yield Verdict.WARNING, f"They are older than this command, and lack {lacking[0]}. Upgrade them: {fix}"
+        yield Verdict.WARNING, f"They are older than this command, and lack {lacking[0]}. Upgrade the chart."
     else:
         yield Verdict.OK, "They have every field that this command knows."
 
 
-def _fields(definition: Json) -> set[str]:
-    def under(schema: Json, path: str) -> Iterator[str]:
-        for name, inner in schema.get("items", schema).get("properties", {}).items():
-            yield path + name
-            yield from under(inner, f"{path}{name}.")
-
-    return {name for each in definition["spec"]["versions"] for name in under(each["schema"]["openAPIV3Schema"], "")}
-
-
 def operator(patient: Patient) -> Iterator[Finding]:
-    if not (found := patient.deployments("rljob-operator")):
+    namespace = patient.cluster.namespace
+    if not patient.deployments("rljob-operator"):
         yield Verdict.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
+        return
+    if not (found := patient.operators()):
+        yield Verdict.PROBLEM, f"No release serves {namespace}. Add it to the chart's namespaces."
     if len(found) > 1:
-        yield Verdict.PROBLEM, f"{len(found)} releases are installed, and each serves every job. Keep one."
+        yield Verdict.PROBLEM, f"{len(found)} releases serve {namespace}. Keep one, or give each its own namespaces."
     yield from map(_availability, found)
 
 
@@ -115,10 +109,10 @@ def _may(patient: Patient, group: str, resource: str, verb: str) -> bool:
 def network(patient: Patient) -> Iterator[Finding]:
     policies = patient.cluster.items(patient.cluster.path("networkpolicies"))
     if general := [each["metadata"]["name"] for each in policies if not each["spec"].get("podSelector")]:
-        needed = f"a job's pods must reach each other, and the operator its driver on port {sync.PORT}"
+        needed = "a job allows its own traffic and DNS, and no more, so hubs and buckets need a rule of yours"
         yield (
             Verdict.WARNING,
-            f"The NetworkPolicy {', '.join(general)} covers every pod. Check that it allows this: {needed}.",
+            f"The NetworkPolicy {', '.join(general)} covers every pod: {needed}.",
         )
     else:
         yield Verdict.OK, "No NetworkPolicy covers every pod."

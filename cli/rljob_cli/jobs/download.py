@@ -8,7 +8,7 @@ from rich import progress as bars
 
 from rljob.storage import episodes, kept_log
 from rljob.storage.checkpoints import MANIFEST, Checkpoint, CheckpointStore
-from rljob.storage.folder import EVALUATIONS, EXPORT, METRICS, RECORD, STALL, STATUS, VIDEOS
+from rljob.storage.folder import EVALUATIONS, EXPORT, METRICS, PROGRAM, RECORD, STALL, STATUS, VIDEOS
 from rljob.storage.place import Checksum, Place
 from rljob.storage.volume import Volume
 from rljob_api.errors import Failure, Refusal
@@ -23,11 +23,13 @@ SMALL_FOLDERS = (kept_log.FOLDER, VIDEOS, "tensorboard", "wandb")
 
 def copy(run: Run, path: Path, with_episodes: bool, which: str | None) -> None:
     source, status = run.folder.place, run.folder.status()
+    own_program = "entrypoint" in run.record.spec
+    which = which or ("latest" if own_program and CheckpointStore(run.folder).exist() else None)
     checkpoint = _chosen(run, which) if which else None
     exported = status is not None and status.phase == Phase.SUCCEEDED and bool(status.export)
     present = run.folder.names()
     changing = {name: 0 for name in (RECORD, METRICS, EVALUATIONS, STALL) if name in present}
-    changing |= {name: size for folder in SMALL_FOLDERS for name, size in _under(source, folder).items()}
+    changing |= {name: size for folder in (*SMALL_FOLDERS, PROGRAM) for name, size in _under(source, folder).items()}
     # Within one attempt, these are written once.
     settled = (_under(source, episodes.FOLDER) if with_episodes else {}) | (_under(source, EXPORT) if exported else {})
     expected: dict[str, Checksum] = {}
@@ -45,7 +47,7 @@ def copy(run: Run, path: Path, with_episodes: bool, which: str | None) -> None:
     terminal.say(f"Copied {run.name} to {path}")
     if exported:
         terminal.say(f"The trained model is in {path / EXPORT}", "green")
-    elif not checkpoint and run.record.spec["mode"] == "train":
+    elif not (checkpoint or own_program) and run.record.spec["mode"] == "train":
         terminal.notice(
             "There is no trained model until the job has succeeded. --checkpoint latest copies its weights."
         )

@@ -38,9 +38,9 @@ class Overview:
 
     @property
     def seconds_left(self) -> int | None:
-        if self.status.phase != Phase.RUNNING or not self.status.trend or self.at_rest:
+        if self.status.phase != Phase.RUNNING or not self.status.trend or self.at_rest or not self.spec.get("steps"):
             return None
-        return round((int(self.spec.get("steps", 0)) - self.status.step) * self.status.trend.seconds_per_step)
+        return round((int(self.spec["steps"]) - self.status.step) * self.status.trend.seconds_per_step)
 
     def to_json(self) -> Json:
         return {

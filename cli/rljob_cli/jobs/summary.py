@@ -92,6 +92,8 @@ def _progress(job: Overview) -> Iterator[Row]:
             notes += [f"about {duration(job.seconds_left)} left", f"last {_ago(status.last_step_time)}"]
         bar = (full * done, "cyan"), (empty * (BAR_WIDTH - done), "dim")
         yield "Step", Text.assemble(f"{status.step}/{steps}  ", *bar, f"  {', '.join(notes)}".rstrip())
+    elif status.step:
+        yield "Step", Text(f"{status.step}" + (f"  {duration(trend.seconds_per_step)} a step" if trend else ""))
     if trend and trend.rewards:
         line = sparkline(trend.rewards, "▁▂▃▄▅▆▇█" if blocks else "_.-~=*#")
         scale = f"  {min(trend.rewards):.3g} to {max(trend.rewards):.3g}"

@@ -57,7 +57,7 @@ def _views(job: Job) -> Iterator[Overview]:
 
 def _line(seen: Overview) -> str:
     status = seen.status
-    parts = [f"{status.phase:10} step {status.step}/{seen.spec.get('steps', '?')}"]
+    parts = [f"{status.phase:10} step {status.step}/{seen.spec.get('steps') or '?'}"]
     parts += [f"reward {terminal.figure(status.reward)}"] * bool(status.step)
     parts += [f"held-out {status.evaluation.last.reward:.3f}"] if status.evaluation else []
     return plain("  ".join(filter(None, [*parts, status.reason, status.message, seen.caveat])), 4000).replace("\n", " ")

@@ -33,7 +33,8 @@ function overview() {
     return [
       nameOf(run), html("span", { class: status.phase }, status.phase ?? "–"), `${count(status.step ?? 0)} / ${count(spec.steps)}`,
       first ? `${figure(first.reward)} → ${figure(last.reward)}` : "–", best ? `${figure(best.reward)} at ${count(best.step)}` : "–",
-      count(totals.scored + totals.faulted), String(status.restarts ?? 0), spec.algorithm.name, spec.model?.name ?? "a network",
+      count(totals.scored + totals.faulted), String(status.restarts ?? 0), spec.algorithm?.name ?? "–",
+      spec.model?.name ?? spec.entrypoint?.command.join(" ") ?? "a network",
     ];
   });
   const notes = runs.flatMap((run) => {
@@ -57,7 +58,7 @@ function rewards() {
 
 // A figure that never moves gets a word, not a chart.
 function training() {
-  const figures = Object.entries(FIGURES).map(([name, title]) => {
+  const figures = [...Object.entries(FIGURES), ...curvesUnder(/^figures\/(.+)$/)].map(([name, title]) => {
     const values = unique(runs.flatMap((run) => run.trained[name] ?? []).map(([, value]) => value));
     return { name, title, values };
   });

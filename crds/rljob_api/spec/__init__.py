@@ -3,6 +3,7 @@
 from rljob_api.spec.agents import Agent, Sandbox, Sandboxes
 from rljob_api.spec.algorithm import Algorithm
 from rljob_api.spec.control import Gymnasium, Network, PettingZoo
+from rljob_api.spec.entrypoint import Entrypoint
 from rljob_api.spec.environments import Code, Dataset, Environment, Example, Reward, TextEnv
 from rljob_api.spec.job import ControlSpec, LanguageSpec, RLJobSpec
 from rljob_api.spec.learning import Checkpoint, Evaluation, Lora, Model, Sampling
@@ -17,6 +18,7 @@ __all__ = [
     "ControlSpec",
     "Dataset",
     "Driver",
+    "Entrypoint",
     "Environment",
     "Evaluation",
     "Example",

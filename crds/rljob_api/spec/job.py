@@ -7,11 +7,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
-from rljob_api.base import Count, Duration, Rule, Settings
+from rljob_api.base import NOT_STORED, Count, Duration, Rule, Settings
 from rljob_api.spec import kinds
 from rljob_api.spec.agents import Sandboxes
 from rljob_api.spec.algorithm import TO_LEARN, Algorithm
 from rljob_api.spec.control import Network
+from rljob_api.spec.entrypoint import Entrypoint
+from rljob_api.spec.entrypoint import rules as entrypoint_rules
 from rljob_api.spec.environments import Code, Environment
 from rljob_api.spec.learning import Checkpoint, Evaluation, Model, Sampling
 from rljob_api.spec.origin import From
@@ -19,7 +21,10 @@ from rljob_api.spec.pods import Driver, Inference, Pod, Storage, Trainer, Worker
 from rljob_api.spec.tracking import Tracking
 
 # These decide what is learned and how it is measured, so a run keeps them.
-FIXED = ("mode", "seed", "from", "model", "network", "environments", "algorithm", "sampling", "evaluation", "code")
+FIXED = (
+    *("mode", "seed", "from", "model", "network", "environments", "algorithm", "sampling", "evaluation", "code"),
+    "entrypoint",
+)
 # Only the operator acts on these, so changing them disturbs no attempt.
 FOR_OPERATOR = {"suspend", "backoff_limit", "active_deadline_seconds", "ttl_seconds_after_finished"}
 _TRAINER_GPUS = "(has(self.trainer) ? self.trainer.gpus : 0)"
@@ -45,6 +50,8 @@ class Timeouts(Settings):
     """How long sampling, training, evaluating or saving may go without progress."""
     call: Duration = "2m"
     """How long one call into your code may take: an import, a reward, a tool, a reset or a step."""
+    scheduling: Duration = Field("15m", json_schema_extra=NOT_STORED)
+    """How long some pods may hold GPUs while others cannot start. Then all are released, and the job tries again."""
 
 
 class RLJobSpec(Settings):
@@ -53,9 +60,11 @@ class RLJobSpec(Settings):
     mode: Literal["train", "evaluate", "rollout"] = "train"
     """What the job does. evaluate runs one evaluation; rollout writes the episodes of its steps. Neither trains."""
     steps: Count = Field(default_factory=int)
-    """Training steps in all; required for training. Raising it extends the run, also one that has succeeded."""
+    """Training steps in all; required to train without an entrypoint. Raising it extends even a finished run."""
     seed: int = Field(0, ge=0, le=2**32 - 1)
     """Decides the order of the tasks and every sample."""
+    entrypoint: Entrypoint | None = None
+    """A Ray program of your own, such as RLlib or verl, in place of model, environments and algorithm."""
     from_: From | None = Field(None, alias="from")
     """Start from a checkpoint's weights, at step 0. Model, environments and code come from it unless they are given."""
     environments: list[Environment] = Field(
@@ -116,15 +125,16 @@ class RLJobSpec(Settings):
     @classmethod
     def _required_without_from(cls, value: Any, info: ValidationInfo) -> Any:
         wanted = info.field_name != "model" or not all(each.control for each in info.data.get("environments", ()))
-        if wanted and not value and info.data.get("from_", True) is None:
+        if wanted and not value and info.data.get("from_", True) is info.data.get("entrypoint", True) is None:
             raise PydanticKnownError("missing")
         return value
 
     rules = (
+        *entrypoint_rules(),
         Rule(
             "steps is required, unless mode is evaluate",
-            "has(self.steps) || self.mode == 'evaluate'",
-            lambda self: self.steps > 0 or self.mode == "evaluate",
+            "has(self.steps) || self.mode == 'evaluate' || has(self.entrypoint)",
+            lambda self: self.steps > 0 or self.mode == "evaluate" or bool(self.entrypoint),
         ),
         Rule(
             "with evaluation.episodes 0 there is nothing to evaluate",
@@ -134,8 +144,8 @@ class RLJobSpec(Settings):
         ),
         Rule(
             "environments are required, unless they come from a checkpoint that from names",
-            "has(self.from) || (has(self.environments) && size(self.environments) > 0)",
-            lambda self: bool(self.from_ or self.environments),
+            "has(self.from) || has(self.entrypoint) || (has(self.environments) && size(self.environments) > 0)",
+            lambda self: bool(self.from_ or self.entrypoint or self.environments),
         ),
         *kinds.rules(),
         Rule(
@@ -181,6 +191,7 @@ class RLJobSpec(Settings):
             lambda self: (
                 self.inherits
                 or self.mode == "evaluate"
+                or not self.environments
                 or any(environment.weight > 0 for environment in self.environments)
             ),
         ),
@@ -202,8 +213,9 @@ class RLJobSpec(Settings):
             ),
         ),
         Rule(
-            "sandboxes applies only to an agent, a text environment with a sandbox, or the code reward",
-            "has(self.from) || !has(self.sandboxes) || !has(self.environments) || self.environments.exists(e,"
+            "sandboxes applies only to an agent, a text environment or entrypoint with a sandbox, or the code reward",
+            "has(self.from) || !has(self.sandboxes) || has(self.entrypoint) && has(self.entrypoint.sandbox)"
+            " || has(self.environments) && self.environments.exists(e,"
             " has(e.agent) || has(e.text) && has(e.text.sandbox)"
             " || has(e.dataset) && e.dataset.rewards.exists(r, has(r.name) && r.name == 'code'))",
             lambda self: self.inherits or self.sandboxes is None or self.has_sandboxes,
@@ -217,10 +229,11 @@ class RLJobSpec(Settings):
         Rule(
             "colocated engines share the trainer's pods: "
             "set inference.gpus, or remove inference.replicas, resources and pod",
-            f"!has(self.inference) || !{_COLOCATED}"
+            f"!has(self.inference) || has(self.entrypoint) || !{_COLOCATED}"
             " || (self.inference.replicas == 1 && !has(self.inference.resources) && !has(self.inference.pod))",
             lambda self: (
-                not self.colocated
+                bool(self.entrypoint)
+                or not self.colocated
                 or (self.inference.replicas == 1 and not {"resources", "pod"} & self.inference.model_fields_set)
             ),
         ),
@@ -265,8 +278,13 @@ class RLJobSpec(Settings):
         return any(not each.control for each in self.environments)
 
     @property
+    def borrowers(self) -> list[Environment]:
+        """All that might ask for a sandbox."""
+        return [self.entrypoint.environment] if self.entrypoint and self.entrypoint.sandbox else self.environments
+
+    @property
     def has_sandboxes(self) -> bool:
-        return any(each.sandbox for each in self.environments)
+        return any(each.sandbox for each in self.borrowers)
 
     @property
     def acting(self) -> Self:
@@ -280,6 +298,11 @@ class RLJobSpec(Settings):
             model=self.model and self.model.but(lora=None),
             evaluation=Evaluation(episodes=0),
         )
+
+    @property
+    def last_step(self) -> int | None:
+        """Without steps, only an entrypoint itself knows."""
+        return None if self.entrypoint and not self.steps else self.steps
 
     @property
     def ranks(self) -> int:

@@ -42,7 +42,7 @@ def _given(settings: Any, path: str) -> bool:
     return True
 
 
-def _barred(path: str, cel: str, kind: str, other: str) -> Rule:
+def barred(path: str, cel: str, kind: str, other: str) -> Rule:
     return Rule(
         f"{path} applies only to {other}",
         f"!({_has(path)}) || !{cel}",
@@ -73,5 +73,5 @@ def rules() -> Iterator[Rule]:
         " * (has(self.algorithm.groupsPerStep) ? self.algorithm.groupsPerStep : 16)",
         lambda self: not self.is_language or self.algorithm.minibatches <= self.algorithm.episodes,
     )
-    yield from (_barred(path, CONTROL, "is_control", "a language model") for path in FOR_LANGUAGE)
-    yield from (_barred(path, LANGUAGE, "is_language", "gymnasium and pettingzoo environments") for path in FOR_CONTROL)
+    yield from (barred(path, CONTROL, "is_control", "a language model") for path in FOR_LANGUAGE)
+    yield from (barred(path, LANGUAGE, "is_language", "gymnasium and pettingzoo environments") for path in FOR_CONTROL)

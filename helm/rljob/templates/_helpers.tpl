@@ -40,3 +40,41 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* Kubernetes would expand $(NAME) here, and not in the job's pods. */}}
 {{- toJson $defaults | replace "$" "$$" -}}
 {{- end }}
+
+{{/* On unless it is false, since helm upgrade --reuse-values leaves out values that a chart has gained. */}}
+{{- define "rljob.on" -}}
+{{ if ne (toString .) "false" }}true{{ end }}
+{{- end }}
+
+{{/* What the operator's pods and the hooks' have in common. It ends within the one container. */}}
+{{- define "rljob.pod" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  seccompProfile: {type: RuntimeDefault}
+{{- with .Values.operator.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+imagePullSecrets: {{ toJson .Values.operator.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.operator.nodeSelector }}
+tolerations: {{ toJson .Values.operator.tolerations }}
+volumes: {{ toJson .Values.operator.volumes }}
+containers:
+  - name: operator
+    image: {{ include "rljob.operatorImage" . | quote }}
+    resources: {{ toJson .Values.operator.resources }}
+    volumeMounts: {{ toJson .Values.operator.volumeMounts }}
+    terminationMessagePolicy: FallbackToLogsOnError
+    securityContext:
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* A mesh's sidecar would keep a hook running. */}}
+{{- define "rljob.hookLabels" -}}
+app.kubernetes.io/name: rljob-hook
+app.kubernetes.io/instance: {{ .Release.Name }}
+sidecar.istio.io/inject: "false"
+{{- end }}

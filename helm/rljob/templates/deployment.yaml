@@ -1,37 +1,40 @@
+{{- $name := include "rljob.name" . }}
+{{- $replicas := hasKey .Values.operator "replicas" | ternary .Values.operator.replicas 2 | int }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "rljob.name" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "rljob.labels" . | nindent 4 }}
 spec:
-  replicas: 1
-  strategy: {type: Recreate}
+  replicas: {{ $replicas }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   selector:
     matchLabels: {{- include "rljob.selector" . | nindent 6 }}
   template:
     metadata:
       labels: {{- include "rljob.labels" . | nindent 8 }}
     spec:
-      serviceAccountName: {{ include "rljob.name" . }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 1000
-        runAsGroup: 1000
-        seccompProfile: {type: RuntimeDefault}
-      imagePullSecrets: {{ toJson .Values.operator.imagePullSecrets }}
-      nodeSelector: {{ toJson .Values.operator.nodeSelector }}
-      tolerations: {{ toJson .Values.operator.tolerations }}
-      volumes: {{ toJson .Values.operator.volumes }}
-      containers:
-        - name: operator
-          image: {{ include "rljob.operatorImage" . | quote }}
+      serviceAccountName: {{ $name }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "rljob.selector" . | nindent 14 }}
+      {{- include "rljob.pod" . | nindent 6 }}
           command: [python, -m, rljob_operator]
           env:
+            - name: RLJOB_NAME
+              value: {{ $name }}
             - name: RLJOB_NAMESPACE
               value: {{ .Release.Namespace | quote }}
-            - name: RLJOB_KEY_SECRET
-              value: {{ include "rljob.name" . }}-key
+            - name: RLJOB_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: RLJOB_SERVED_NAMESPACES
+              value: {{ .Values.namespaces | default list | uniq | join " " | quote }}
+            - name: RLJOB_NETWORK_POLICIES
+              value: {{ include "rljob.on" .Values.networkPolicies | default "false" | quote }}
             - name: RLJOB_LOG_FORMAT
               value: {{ .Values.logFormat | quote }}
             - name: RLJOB_DEFAULTS
@@ -51,11 +54,18 @@ spec:
           livenessProbe:
             httpGet: {port: health, path: /healthz}
             timeoutSeconds: 10
-            failureThreshold: 6
-          resources: {{ toJson .Values.operator.resources }}
-          volumeMounts: {{ toJson .Values.operator.volumeMounts }}
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+            failureThreshold: 3
+{{- if gt $replicas 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rljob.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "rljob.selector" . | nindent 6 }}
+{{- end }}

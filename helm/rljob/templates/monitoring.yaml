@@ -3,7 +3,35 @@
   namespace: {{ .Release.Namespace }}
   labels: {{- merge (dict) .Values.monitoring.labels (include "rljob.labels" . | fromYaml) | toYaml | nindent 4 }}
 {{- end }}
-{{- if .Values.monitoring.podMonitors }}
+{{- define "rljob.operatorEndpoint" }}
+    - port: metrics
+      honorLabels: true
+      # So that a job's series outlast the replica that leads.
+      metricRelabelings:
+        - {sourceLabels: [__name__], regex: rljob_job_.*, targetLabel: instance, replacement: rljob-operator}
+        - {regex: pod, action: labeldrop}
+{{- end }}
+{{- if .Values.monitoring.serviceMonitor }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  {{- include "rljob.monitoringMetadata" . }}
+spec:
+  clusterIP: None
+  selector: {{- include "rljob.selector" . | nindent 4 }}
+  ports: [{name: metrics, port: 8080}]
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}
+  {{- include "rljob.monitoringMetadata" . }}
+spec:
+  selector:
+    matchLabels: {{- include "rljob.selector" . | nindent 6 }}
+  endpoints: {{- include "rljob.operatorEndpoint" . }}
+{{- else if .Values.monitoring.podMonitors }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -12,12 +40,9 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "rljob.selector" . | nindent 6 }}
-  podMetricsEndpoints:
-    - port: metrics
-      honorLabels: true
-      relabelings:
-        - {targetLabel: instance, replacement: rljob-operator}
-        - {regex: pod, action: labeldrop}
+  podMetricsEndpoints: {{- include "rljob.operatorEndpoint" . }}
+{{- end }}
+{{- if .Values.monitoring.podMonitors }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -33,6 +58,7 @@ spec:
     - port: metrics
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_controller_name], targetLabel: rljob}
+        - {sourceLabels: [__meta_kubernetes_pod_annotation_rljob_dev_job_name], regex: (.+), targetLabel: rljob}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

@@ -1,17 +1,5 @@
 {{- $name := include "rljob.name" . }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "rljob.labels" . | nindent 4 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $name }}
-  labels: {{- include "rljob.labels" . | nindent 4 }}
-rules:
+{{- define "rljob.jobRules" }}
   # It deletes a job only for ttlSecondsAfterFinished, and makes and suspends only a sweep's trials.
   - apiGroups: [rljob.dev]
     resources: [rljobs]
@@ -33,11 +21,45 @@ rules:
     resources: [configmaps]
     verbs: [get, create]
   - apiGroups: [""]
-    resources: [secrets, persistentvolumeclaims, events]
+    resources: [secrets, persistentvolumeclaims]
     verbs: [create]
+  # Only an Event says which volume cannot be mounted.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, create]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [create]
+    verbs: [list, create]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads, localqueues]
+    verbs: [get, list]
+{{- end }}
+{{/* Takes a list: the context, Role or ClusterRole, its name, and for a Role its namespace. */}}
+{{- define "rljob.bound" }}
+{{- $root := first . }}
+{{- $kind := index . 1 }}
+{{- $metadata := dict "name" (index . 2) "labels" (include "rljob.labels" $root | fromYaml) }}
+{{- if eq $kind "Role" }}{{ $_ := set $metadata "namespace" (last .) }}{{ end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{ toJson $metadata }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ index . 2 }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "rljob.name" $root }}, namespace: {{ $root.Release.Namespace | quote }}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{ toJson $metadata }}
+{{- end }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "rljob.labels" . | nindent 4 }}
+{{- include "rljob.bound" (list . "ClusterRole" $name) }}
+rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
     verbs: [list]
@@ -45,34 +67,31 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list, watch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $name }}
-  labels: {{- include "rljob.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "rljob.labels" . | nindent 4 }}
+{{- if .Values.namespaces }}
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
+{{- else }}
+{{- include "rljob.jobRules" . }}
+{{- end }}
+{{- range .Values.namespaces | default list | uniq }}
+{{- include "rljob.bound" (list $ "Role" (printf "%s-jobs" $name) .) }}
+rules: {{- include "rljob.jobRules" $ }}
+{{- end }}
+{{- include "rljob.bound" (list . "Role" $name .Release.Namespace) }}
 rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [{{ $name }}-key]
     verbs: [get]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "rljob.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+  # Creating cannot be limited to a name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]

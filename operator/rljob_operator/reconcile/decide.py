@@ -7,6 +7,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import DEGRADED, Attempt, Phase, RLJobStatus
 from rljob_operator.reconcile import lifecycle, stages
 from rljob_operator.reconcile.decision import Decision
+from rljob_operator.reconcile.look import Look
 from rljob_operator.reconcile.observed import OWN_ROLES, Cluster, Observed, Pod
 
 KEPT_PODS = 3
@@ -18,7 +19,7 @@ def decide(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: dat
     if not status.finished:
         decision = _advance(spec, status, seen, now)
     elif spec and seen.edited and lifecycle.reopens(spec, status):
-        decision = lifecycle.reopened(spec, status.with_progress(status, spec.steps), now)
+        decision = lifecycle.reopened(spec, status.with_progress(status, spec.last_step), now)
     else:
         decision = Decision(status)
     if not decision.status.finished and decision.wake_in is None:
@@ -53,7 +54,7 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
     if spec is None:
         assert seen.obstacle
         return Decision(status.in_phase(status.phase, seen.obstacle.reason, seen.obstacle.message, now))
-    status = _with_durability(status.with_progress(status, spec.steps), seen, now)
+    status = _with_durability(status.with_progress(status, spec.last_step), seen, now)
     halting = lifecycle.must_halt(spec, attempt)
     if status.phase == Phase.SUSPENDED and not halting:
         status = lifecycle.resumed(status, now)
@@ -62,7 +63,7 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
     if attempt.not_before and now < attempt.not_before:
         return Decision(status, wake_in=(attempt.not_before - now).total_seconds())
     stage = stages.training if status.resolved else stages.preflight
-    decision = stage(stages.Look(spec, status, attempt, seen, now))
+    decision = stage(Look(spec, status, attempt, seen, now))
     if not halting or decision.status.finished:
         return decision
     if decision.status.phase == Phase.RUNNING:
@@ -87,16 +88,16 @@ def _with_durability(status: RLJobStatus, seen: Observed, now: datetime) -> RLJo
 def _tidy(decision: Decision, seen: Observed) -> Decision:
     """Ends whatever is not of the current attempt. The newest preflight and driver pods stay, for their logs."""
     status = decision.status
-    number = 0 if status.finished or status.attempt is None else status.attempt.number
+    attempt = status.attempt or Attempt(number=0)
     role = "driver" if status.resolved else "preflight"
     delete: list[Pod | Cluster] = [
-        each for each in seen.clusters if _is_past(each, number, status) and not each.deleted
+        each for each in seen.clusters if _is_past(each, attempt.cluster_number, status) and not each.deleted
     ]
     stop = []
     for kind in OWN_ROLES:
         pods = sorted((pod for pod in seen.pods if pod.role == kind and not pod.deleted), key=lambda pod: -pod.attempt)
         for age, pod in enumerate(pods):
-            if kind == role and not _is_past(pod, number, status):
+            if kind == role and not _is_past(pod, attempt.number, status):
                 continue
             if age >= KEPT_PODS or not (pod.exit or pod.running_since):
                 delete.append(pod)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rljob_api.status import ALERTS, DEGRADED, Phase, RLJobStatus
 
-ORDERLY = ("Suspended", "Edited", "Stopping", "WaitingForVolume", "WaitingForSweep")
+ORDERLY = ("Suspended", "Edited", "Stopping", "WaitingForVolume", "WaitingForSweep", "WaitingForQuota", "Gated")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ def _arrival(new: RLJobStatus) -> str | None:
     held_out = f" Held-out reward is {new.evaluation.last.reward:.3f}." if new.evaluation else ""
     return {
         Phase.PREFLIGHT: "Checking the model, data, code and storage.",
+        Phase.QUEUED: None,  # Its reason tells of it.
         Phase.STARTING: "The checks have passed. Starting a Ray cluster.",
         Phase.RUNNING: f"Training has reached step {new.step}.",
         Phase.SUCCEEDED: f"All {new.step} steps are trained and saved.{held_out}" if new.step else held_out.strip(),

@@ -18,6 +18,8 @@ class Loss:
     final: bool = False
     free: bool = False
     """It does not count against backoffLimit."""
+    pause: int = 0
+    """The least number of seconds until the next attempt."""
 
 
 def blame(own: Pod | None, ray_pods: Sequence[Pod] = ()) -> Loss | None:
@@ -65,7 +67,7 @@ def after_loss(status: RLJobStatus, attempt: Attempt, loss: Loss, backoff_limit:
     if loss.final or failures > backoff_limit:
         tries = "" if loss.final or failures == 1 else f" ({failures} tries failed, which is past spec.backoffLimit.)"
         return status.in_phase(Phase.FAILED, loss.reason, loss.message + tries, now)
-    delay = retries.delay(0 if loss.free else failures)
+    delay = max(retries.delay(0 if loss.free else failures), loss.pause)
     previous = Ending(reason=plain(loss.reason, 63), message=plain(loss.message))
     following = Attempt(
         number=attempt.number + 1,

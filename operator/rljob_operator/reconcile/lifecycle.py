@@ -59,7 +59,8 @@ def resumed(status: RLJobStatus, now: datetime) -> RLJobStatus:
 def reopens(spec: RLJobSpec, status: RLJobStatus) -> bool:
     """Whether an edit gives a finished job more to do, or another chance."""
     if status.phase == Phase.SUCCEEDED:
-        return spec.steps > status.step
+        # An entrypoint may have ended by itself, short of its steps.
+        return spec.steps > status.step and not (status.attempt and status.attempt.edition == spec.edition)
     if status.reason == "DeadlineExceeded" and status.start_time and status.completion_time:
         used = (status.completion_time - status.start_time).total_seconds()
         return spec.active_deadline_seconds is None or spec.active_deadline_seconds > used

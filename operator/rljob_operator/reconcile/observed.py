@@ -1,14 +1,17 @@
 """What a decision may know, boiled down from Kubernetes' objects."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Self
 
+from rljob_api import KIND, sync
 from rljob_api.base import Json
 from rljob_api.launch import CONTAINER, ROLE_LABEL, Outcome
+from rljob_api.ports import Ports
 from rljob_api.spec.pods import GPU, amount
 from rljob_api.sync import Report
-from rljob_operator.resources.names import ATTEMPT_LABEL
+from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL
 
 IMAGE_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 START_TROUBLE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -51,6 +54,9 @@ class Pod:
     stopping: bool = False
     image_digest: str | None = None
     gpus: int = 0
+    created: datetime | None = None
+    scheduled_since: datetime | None = None
+    sync_port: int = sync.PORT
 
     @property
     def outcome(self) -> Outcome | None:
@@ -68,6 +74,8 @@ class Pod:
         main: Json = next((each for each in status.get("containerStatuses", []) if each["name"] == CONTAINER), {})
         started = main.get("state", {}).get("running", {}).get("startedAt")
         disruption = conditions.get("DisruptionTarget", {})
+        scheduled = conditions.get("PodScheduled", {})
+        scheduled_since = _time(scheduled.get("lastTransitionTime")) if scheduled.get("status") == "True" else None
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -76,9 +84,9 @@ class Pod:
             owner=_owner(metadata),
             deleted=gone or "deletionTimestamp" in metadata,
             scheduled=bool(pod["spec"].get("nodeName")),
-            creating_since=_creating_since(status, conditions),
+            creating_since=None if _has_an_image(status) else scheduled_since,
             address=status.get("podIP"),
-            running_since=datetime.fromisoformat(started) if started else None,
+            running_since=_time(started),
             trouble=_trouble(role, pod, conditions),
             exit=_exit(status, main),
             disruption=disruption.get("message", "") if disruption.get("status") == "True" else None,
@@ -89,6 +97,9 @@ class Pod:
                 int(amount(each.get("resources", {}).get("limits", {}).get(GPU, 0)))
                 for each in pod["spec"]["containers"]
             ),
+            created=_time(metadata.get("creationTimestamp")),
+            scheduled_since=scheduled_since,
+            sync_port=_ports(pod).sync,
         )
 
 
@@ -102,6 +113,11 @@ class Cluster:
     created: datetime | None = None
     failure: str | None = None
     """Why KubeRay cannot make its pods."""
+    queue: str | None = None
+    suspended: bool = False
+    generation: int = 1
+    placements: Mapping[str, Json] = field(default_factory=dict)
+    """For each group that only stands for pods of ours, where Kueue has admitted them."""
 
     @classmethod
     def of(cls, cluster: Json, gone: bool = False) -> Self:
@@ -117,6 +133,18 @@ class Cluster:
             deleted=gone or "deletionTimestamp" in metadata,
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             failure=next(failures, None),
+            queue=metadata["labels"].get(QUEUE_LABEL),
+            suspended=cluster["spec"].get("suspend", False),
+            generation=metadata["generation"],
+            placements={
+                group["groupName"]: {
+                    name: value
+                    for name, value in group["template"]["spec"].items()
+                    if name in ("nodeSelector", "tolerations")
+                }
+                for group in cluster["spec"].get("workerGroupSpecs", [])
+                if group.get("maxReplicas") == 0
+            },
         )
 
 
@@ -146,6 +174,10 @@ class Observed:
     """The run's folder, if it is in object storage."""
     edited: bool = False
     """Whether the spec has changed since the status was written."""
+    queue: str | None = None
+    """The one that the job's label names."""
+    hints: Mapping[str, str] = field(default_factory=dict)
+    """By a child's UID, why it waits, where only another object says so: its Events, or Kueue's Workload."""
 
 
 def _attempt(metadata: Json) -> int:
@@ -154,19 +186,31 @@ def _attempt(metadata: Json) -> int:
 
 
 def _owner(metadata: Json) -> str | None:
-    return next((each["uid"] for each in metadata.get("ownerReferences", []) if each.get("controller")), None)
+    """In a queue, a driver's controller is its RayCluster, and it still is the job's own."""
+    owners = metadata.get("ownerReferences", [])
+    found = [each for each in owners if each.get("kind") == KIND] or [each for each in owners if each.get("controller")]
+    return found[0]["uid"] if found else None
 
 
-def _creating_since(status: Json, conditions: dict[str, Json]) -> datetime | None:
-    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    scheduled = conditions.get("PodScheduled", {})
-    if scheduled.get("status") != "True" or any(each.get("imageID") for each in containers):
-        return None
-    return datetime.fromisoformat(scheduled["lastTransitionTime"])
+def _ports(pod: Json) -> Ports:
+    variables = (variable for each in pod["spec"]["containers"] for variable in each.get("env", []))
+    return Ports.of({each["name"]: each.get("value", "") for each in variables})
+
+
+def _time(moment: str | None) -> datetime | None:
+    return datetime.fromisoformat(moment) if moment else None
+
+
+def _has_an_image(status: Json) -> bool:
+    return any(
+        each.get("imageID") for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    )
 
 
 def _trouble(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
     scheduled, status = conditions.get("PodScheduled", {}), pod.get("status", {})
+    if gates := ", ".join(each["name"] for each in pod["spec"].get("schedulingGates", [])):
+        return Cause("Gated", f"The {role} pod waits to be admitted, by {gates}.")
     if scheduled.get("status") == "False":
         # What follows is the scheduler's account of preemption, which repeats the count of nodes.
         why = scheduled.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
@@ -202,8 +246,7 @@ def _exit(status: Json, main: Json) -> Exit | None:
 
 def _ended_at(disruption: Json, main: Json) -> datetime | None:
     taken = disruption.get("lastTransitionTime") if disruption.get("status") == "True" else None
-    moment = main.get("state", {}).get("terminated", {}).get("finishedAt") or taken
-    return datetime.fromisoformat(moment) if moment else None
+    return _time(main.get("state", {}).get("terminated", {}).get("finishedAt") or taken)
 
 
 def _image_digest(container: Json) -> str | None:

@@ -1,59 +1,19 @@
 """The next move while a job is in its preflight, or in an attempt at training."""
 
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import replace
 
 from rljob_api.base import seconds
 from rljob_api.groups import REPLACEABLE, worker_groups
 from rljob_api.launch import Result
-from rljob_api.spec import RLJobSpec
 from rljob_api.status import Alert, Attempt, Phase, RLJobStatus
+from rljob_operator.reconcile import queueing
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.failures import Loss, after_loss, blame
-from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Cluster, Observed, Pod
+from rljob_operator.reconcile.failures import Loss, blame
+from rljob_operator.reconcile.look import Look
+from rljob_operator.reconcile.observed import Cause, Cluster, Pod
 
 UNREACHABLE_AFTER_SECONDS = 90
 NO_PODS_AFTER_SECONDS = 60
-SLOW_POD_AFTER_SECONDS = 60
-
-
-@dataclass(frozen=True)
-class Look:
-    spec: RLJobSpec
-    status: RLJobStatus
-    attempt: Attempt
-    seen: Observed
-    now: datetime
-
-    def noting(self, **notes: str) -> "Look":
-        attempt = self.attempt.but(**notes)
-        return replace(self, attempt=attempt, status=self.status.but(attempt=attempt))
-
-    def own_pod(self, role: str) -> Pod | None:
-        pods = (pod for pod in self.seen.pods if (pod.role, pod.attempt) == (role, self.attempt.number))
-        return next((pod for pod in pods if self.attempt.pod_uid in (None, pod.uid)), None)
-
-    def trouble(self, *pods: Pod | None) -> Cause | None:
-        """Why one of these has not started. A volume that cannot be mounted shows only in the pod's Events."""
-        present = [pod for pod in pods if pod]
-        known = next((pod.trouble for pod in present if pod.trouble), None)
-        slow = next((pod for pod in present if self.since(pod.creating_since) > SLOW_POD_AFTER_SECONDS), None)
-        if known or not slow:
-            return known
-        why = "its image is still downloading, or a Secret, ConfigMap or claim cannot be mounted"
-        return Cause(
-            "PodNotStarted", f"The {slow.role} pod has not started: {why}. See: kubectl describe pod {slow.name}"
-        )
-
-    def since(self, moment: datetime | None) -> float:
-        return (self.now - moment).total_seconds() if moment else 0
-
-    def waiting(self, phase: Phase, cause: Cause | None) -> RLJobStatus:
-        return self.status.in_phase(phase, cause.reason if cause else None, cause.message if cause else None, self.now)
-
-    def lost(self, loss: Loss, absent: bool = False) -> Decision:
-        status = after_loss(self.status, self.attempt, loss, self.spec.backoff_limit, self.now)
-        return Decision(status, rests_on_absence=absent, wake_in=0)
 
 
 def preflight(look: Look) -> Decision:
@@ -77,21 +37,31 @@ def preflight(look: Look) -> Decision:
 
 
 def training(look: Look) -> Decision:
-    number = look.attempt.number
-    driver = look.own_pod("driver")
-    cluster = next((each for each in look.seen.clusters if each.attempt == number), None)
-    ray_pods = [pod for pod in look.seen.pods if cluster and pod.owner == cluster.uid and pod.role not in OWN_ROLES]
+    driver, cluster = look.own_pod("driver"), look.cluster
+    ray_pods = look.ray_pods(cluster) if cluster else []
     look = _with_progress(look, driver)
 
-    if driver and (outcome := driver.outcome) and outcome.result == Result.DONE and look.status.step == look.spec.steps:
+    done = driver and (outcome := driver.outcome) and outcome.result == Result.DONE
+    if done and (look.status.step == look.spec.steps or look.spec.entrypoint):
         return Decision(look.status.in_phase(Phase.SUCCEEDED, "Completed", None, look.now))
+    if cluster and (preempted := queueing.preemption(look, cluster, driver)):
+        return preempted
     if ending := _ending(look, driver, cluster, ray_pods):
-        return ending
+        # The watch may show a preempted cluster's pods going before it shows why.
+        return replace(ending, rests_on_absence=True) if cluster and cluster.queue else ending
     if cluster is None:
+        if look.seen.queue and not look.seen.obstacle:
+            return replace(queueing.queued(look, look.seen.queue), create="cluster")
         return Decision(_starting(look, look.seen.obstacle or Cause("CreatingCluster", "")), create="cluster")
     look = look.noting(cluster_uid=cluster.uid)
+    if cluster.suspended:
+        return queueing.queued(look, cluster.queue, look.seen.hints.get(cluster.uid, ""))
+    look = queueing.admitted(look, cluster)
     trouble = look.trouble(*ray_pods, driver)
     trouble = trouble or (Cause("PodsRefused", cluster.failure) if cluster.failure else None)
+    waits = None if driver and driver.running_since else trouble or look.seen.obstacle
+    if released := queueing.release(look, ray_pods, waits):
+        return released
     if driver is None:
         return _before_driver(look, cluster, ray_pods, trouble)
     return _with_driver(look.noting(pod_uid=driver.uid), driver, ray_pods, trouble)
@@ -135,7 +105,8 @@ def _before_driver(look: Look, cluster: Cluster, ray_pods: list[Pod], trouble: C
     if head and not trouble and sum(pod.scheduled and not pod.creating_since for pod in ray_pods) >= wanted:
         cause = look.seen.obstacle or Cause("StartingDriver", "")
         return Decision(_starting(look.noting(head_uid=head.uid), cause), create="driver", head=head)
-    if not ray_pods and look.since(cluster.created) > NO_PODS_AFTER_SECONDS:
+    admission = look.attempt.admission
+    if not ray_pods and look.since(admission.time if admission else cluster.created) > NO_PODS_AFTER_SECONDS:
         ignored = (
             f"KubeRay has made no pod for the RayCluster {cluster.name}. Is it running, and watching this namespace?"
         )
@@ -186,4 +157,4 @@ def _with_progress(look: Look, driver: Pod | None) -> Look:
     contact, outcome = look.seen.contact, driver.outcome if driver else None
     report = contact.report if driver and contact and contact.pod_uid == driver.uid else None
     progress = (outcome and outcome.progress) or (report and report.progress)
-    return replace(look, status=look.status.with_progress(progress, look.spec.steps)) if progress else look
+    return replace(look, status=look.status.with_progress(progress, look.spec.last_step)) if progress else look

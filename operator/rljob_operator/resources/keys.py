@@ -17,10 +17,8 @@ def secret(plan: Blueprint, operator_key: str) -> Json:
 
 
 def variable(plan: Blueprint, name: str, purpose: str) -> Json:
-    return {
-        "name": name,
-        "valueFrom": {"secretKeyRef": {"name": plan.job.name_of("keys", plan.attempt), "key": purpose}},
-    }
+    attempt = plan.cluster.attempt if plan.cluster and purpose == "ray" else plan.attempt
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": plan.job.name_of("keys", attempt), "key": purpose}}}
 
 
 def ray_token(plan: Blueprint) -> list[Json]:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from rljob_api.base import Json, Settings
 from rljob_api.errors import Refusal, validate
-from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Files, Launch
+from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Files, Launch, require_small
 from rljob_api.spec import Pod, Storage
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
@@ -59,6 +59,7 @@ def launch_of(job: Json, defaults: Defaults, has_default_class: bool) -> Launch:
 
 
 def with_spec(launch: Launch, spec: Json) -> Launch:
+    require_small(spec)
     return launch.but(spec=spec | {"pod": merge(launch.pod_defaults, spec.get("pod", {}))})
 
 

@@ -10,6 +10,14 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 
 JOB_LABEL = f"{GROUP}/job"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
+EDITION_LABEL = f"{GROUP}/edition"
+KUEUE = "kueue.x-k8s.io/"
+QUEUE_LABEL = f"{KUEUE}queue-name"
+
+
+def queue_labels(owner: Json) -> dict[str, str]:
+    """Kueue's, such as the queue and the priority class."""
+    return {name: value for name, value in owner["metadata"].get("labels", {}).items() if name.startswith(KUEUE)}
 
 
 @dataclass(frozen=True)

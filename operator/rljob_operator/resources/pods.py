@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
+from rljob_api import GROUP, sandboxes
 from rljob_api import launch as names
-from rljob_api import sync
 from rljob_api.base import Json
-from rljob_api.groups import DRIVER_SIZE
+from rljob_api.groups import DRIVER_SIZE, driver_size
 from rljob_operator.resources import keys
 from rljob_operator.resources.launch import LAUNCH_KEY, name_of
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.template import Blueprint, template, variables
+from rljob_operator.resources.template import Blueprint, declared, template, variables
 
 LAUNCH_MOUNT = "/rljob/launch"
-RAY_PORT = 6379
+# The label is cut to 63 characters.
+NAME_ANNOTATION = f"{GROUP}/job-name"
 READER_RESOURCES = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 
 
@@ -22,20 +23,31 @@ def preflight(plan: Blueprint) -> Json:
 
 def driver(plan: Blueprint, head_address: str) -> Json:
     assert plan.resolved
-    host = f"[{head_address}]" if ":" in head_address else head_address
+    host, ports = f"[{head_address}]" if ":" in head_address else head_address, plan.ports("driver", plan.spec.driver)
     values = {
         names.ATTEMPT: str(plan.attempt),
         names.RESOLVED: plan.resolved.model_dump_json(exclude_none=True),
-        names.RAY_HEAD: f"{host}:{RAY_PORT}",
+        names.RAY_HEAD: f"{host}:{plan.ports('head', plan.spec.driver).gcs}",
     }
+    listening = declared(sync=ports.sync, metrics=ports.metrics)
+    if ports.moved:
+        values[names.FIRST_PORT] = str(ports.agent)
+        listening += declared(agent=ports.agent)
+    listening += declared(sandboxes=sandboxes.PORT) * plan.spec.has_sandboxes
     container = {
         "env": [*variables(values), keys.variable(plan, names.SYNC_KEY, "sync"), *keys.ray_token(plan)],
-        "ports": [
-            {"name": "sync", "containerPort": sync.PORT},
-            {"name": "metrics", "containerPort": names.METRICS_PORT},
-        ],
+        "ports": listening,
     }
-    return _pod(plan, "driver", "train", container)
+    pod: Json = merge(
+        _pod(plan, "driver", "train", container), {"metadata": {"annotations": {NAME_ANNOTATION: plan.job.name}}}
+    )
+    if plan.cluster and plan.cluster.queue:
+        # Kueue leaves alone what an admitted cluster controls. The job's own claim keeps the pod once that is gone.
+        cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": plan.cluster.name, "uid": plan.cluster.uid}
+        (job,) = pod["metadata"]["ownerReferences"]
+        pod["metadata"]["ownerReferences"] = [job | {"controller": False}, cluster | {"controller": True}]
+        pod["spec"] = merge(pod["spec"], plan.cluster.placements.get("driver", {}))
+    return pod
 
 
 def reader(plan: Blueprint, suffix: str) -> Json:
@@ -74,7 +86,8 @@ def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
     if plan.spec.has_sandboxes and role != "reader":
         container["env"].append(keys.variable(plan, names.SANDBOX_KEY, "sandboxes"))
     volumes = [{"name": volume[path], **source} for path, source in sources.items()]
-    pod = template(plan, role, plan.spec.driver, DRIVER_SIZE, merge(container, extra), volumes)
+    size = driver_size(plan.spec) if role == "driver" else DRIVER_SIZE
+    pod = template(plan, role, plan.spec.driver, size, merge(container, extra), volumes)
     whole: Json = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": plan.job.metadata(role, plan.attempt)})
     return whole
 

@@ -4,22 +4,23 @@ from collections.abc import Iterator
 
 import rljob_sandbox as helper
 from rljob_api.base import Json
+from rljob_api.groups import ROLES
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.sandboxes import CANARIES
 from rljob_api.spec.agents import Egress, Reach
 from rljob_operator.reconcile.observed import OWN_ROLES
+from rljob_operator.resources.network import DNS, pods_of, policy
 from rljob_operator.resources.sandboxes import EGRESS_LABEL, ROLE, Yard
-
-DNS = {"ports": [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]}
 
 
 def policies(yard: Yard) -> Iterator[Json]:
     # It has no owner, since a deleted job's sandboxes may outlast the job's own policies by some seconds.
     yield _policy({"name": "rljob-sandboxes", "namespace": yard.job.namespace}, {}, ingress=[], egress=[])
     own = {JOB_UID_LABEL: yard.job.uid}
-    workers = {"from": [_pods(yard, "rollout", *OWN_ROLES)], "ports": [{"port": helper.PORT}]}
+    borrowing = ROLES if yard.spec.entrypoint else ("rollout",)
+    workers = {"from": [pods_of(yard.job, *borrowing, *OWN_ROLES)], "ports": [{"port": helper.PORT}]}
     yield _policy(yard.job.metadata("ingress"), own, ingress=[workers])
-    for each in yard.spec.environments:
+    for each in yard.spec.borrowers:
         for kind in (egress := each.agent.sandbox.egress if each.agent else Egress()).kinds:
             label = yard.egress_label(each.name, kind)
             ways = list(_ways(yard, egress, kind))
@@ -28,7 +29,7 @@ def policies(yard: Yard) -> Iterator[Json]:
 
 def _ways(yard: Yard, egress: Egress, kind: Reach) -> Iterator[Json]:
     yield DNS
-    yield {"to": [_pods(yard, *OWN_ROLES)], "ports": [{"port": CANARIES[kind]}]}
+    yield {"to": [pods_of(yard.job, *OWN_ROLES)], "ports": [{"port": CANARIES[kind]}]}
     for each in egress.allow:
         yield {"to": [{"ipBlock": {"cidr": each.cidr}}], "ports": [{"port": port} for port in each.ports]}
     for whole in ("0.0.0.0/0", "::/0") if kind == "internet" else ():
@@ -36,16 +37,5 @@ def _ways(yard: Yard, egress: Egress, kind: Reach) -> Iterator[Json]:
         yield {"to": [{"ipBlock": {"cidr": whole, "except": barred}}]}
 
 
-def _pods(yard: Yard, *roles: str) -> Json:
-    among = {"key": ROLE_LABEL, "operator": "In", "values": list(roles)}
-    return {"podSelector": {"matchLabels": {JOB_UID_LABEL: yard.job.uid}, "matchExpressions": [among]}}
-
-
 def _policy(metadata: Json, labels: dict[str, str], **ways: list[Json]) -> Json:
-    selector = {"matchLabels": {ROLE_LABEL: ROLE} | labels}
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": metadata,
-        "spec": {"podSelector": selector, "policyTypes": [each.title() for each in ways], **ways},
-    }
+    return policy(metadata, {"matchLabels": {ROLE_LABEL: ROLE} | labels}, **ways)

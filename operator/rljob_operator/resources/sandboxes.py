@@ -1,6 +1,6 @@
 """A sandbox's pod. It has nothing of the job's: no token, no Secret and no volume."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import rljob_sandbox as helper
 from rljob_api import GROUP
@@ -33,17 +33,19 @@ class Yard:
     spec: RLJobSpec
     owner: Pod
     limits: Limits
+    placement: Json = field(default_factory=dict)
+    """Where Kueue has admitted them."""
 
     def pod_name(self, name: str) -> str:
         return f"{self.job.name_of(ROLE, self.owner.attempt)}-{name}"
 
     def egress_label(self, environment: str, kind: str) -> str:
-        names = [each.name for each in self.spec.environments]
+        names = [each.name for each in self.spec.borrowers]
         return f"{names.index(environment)}-{kind}" if environment in names else kind
 
 
 def pod(yard: Yard, name: str, want: Want) -> Json:
-    environment = next((each for each in yard.spec.environments if each.name == want.shape.environment), None)
+    environment = next((each for each in yard.spec.borrowers if each.name == want.shape.environment), None)
     if not (environment and (settings := environment.sandbox)):
         message = f"Environment {want.shape.environment} has sandboxes, so this job's own manifest must list it."
         raise Refusal("SandboxRefused", message)
@@ -104,8 +106,19 @@ def pod(yard: Yard, name: str, want: Want) -> Json:
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": merge(NO_MESH, metadata),
-        "spec": merge(spec, settings.pod.as_written()),
+        "spec": merge(merge(spec, settings.pod.as_written()), yard.placement),
     }
+
+
+def largest(spec: RLJobSpec) -> Json:
+    """A pod that requests as much as any of the job's sandboxes, for Kueue to count. Few queues list disk."""
+    settings = [each.sandbox for each in spec.borrowers if each.sandbox]
+    asked = [USUAL_REQUESTS | each.resources.limits | each.resources.requests for each in settings]
+    names = {name for each in asked for name in each} - {"ephemeral-storage"}
+    most = {name: max((each[name] for each in asked if name in each), key=amount) for name in sorted(names)}
+    places = [each.pod.as_written() for each in settings]
+    container = {"name": CONTAINER, "image": "never-started", "resources": {"requests": most}}
+    return {"spec": {"containers": [container]} | (places[0] if places.count(places[0]) == len(places) else {})}
 
 
 def _require_allowed(environment: Environment, settings: Sandbox, limits: Limits) -> None:

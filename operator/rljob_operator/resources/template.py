@@ -1,22 +1,25 @@
 """What every pod of a job has in common, with the user's settings merged in."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from rljob_api import launch as names
 from rljob_api.base import Json
 from rljob_api.groups import Size
 from rljob_api.launch import Launch
+from rljob_api.ports import Ports
 from rljob_api.spec import Driver, RLJobSpec
 from rljob_api.status import Resolved
+from rljob_operator.reconcile.observed import Cluster
 from rljob_operator.resources.merge import merge, without_nulls
-from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.names import EDITION_LABEL, JobRef
 
 USER = 1000
 MIB = 2**20
-OBJECT_STORE_MIB = 256
 CONTAINER_FIELDS = ("image", "env", "envFrom", "volumeMounts")
 # A mesh's sidecar would break Ray's connections, and keep a finished pod running.
 NO_MESH = {"labels": {"sidecar.istio.io/inject": "false"}, "annotations": {"linkerd.io/inject": "disabled"}}
+NOT_FOR_USERS = ("name", "generateName", "namespace", "ownerReferences")
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
@@ -30,17 +33,31 @@ class Blueprint:
     attempt: int
     resolved: Resolved | None = None
     origin_copied: bool = False
+    queue_labels: Mapping[str, str] = field(default_factory=dict)
+    cluster: Cluster | None = None
+    """Once it exists. After a preemption it is an earlier attempt's."""
+
+    def on_host(self, settings: Driver) -> bool:
+        match _users(self.spec, settings):
+            case {"spec": {"hostNetwork": True}}:
+                return True
+        return False
+
+    def ports(self, role: str, settings: Driver) -> Ports:
+        movable = role != "driver" or (self.resolved and self.resolved.movable_ports)
+        return Ports.on_host(self.job.uid, role) if movable and self.on_host(settings) else Ports()
 
 
 def template(plan: Blueprint, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]) -> Json:
     # Ray's object store is in /dev/shm, and so are the buffers of NCCL and of vLLM's processes.
-    shared_mib = 2 * OBJECT_STORE_MIB + 2048 * size.gpus
+    shared_mib = 2 * size.store_mib + 2048 * size.gpus
     main = {
         "name": names.CONTAINER,
         "resources": size.resources(settings.resources),
         "env": [
             *variables(names.NO_USAGE_REPORTS | names.RAY_SETTINGS),
             {"name": names.POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            {"name": names.POD_NAME, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         ],
         "volumeMounts": [{"name": "rljob-shm", "mountPath": "/dev/shm"}, {"name": "rljob-tmp", "mountPath": "/tmp"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -51,6 +68,7 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
         "spec": {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
+            "dnsPolicy": "ClusterFirstWithHostNet" if plan.on_host(settings) else None,
             "securityContext": {
                 "runAsNonRoot": True,
                 "runAsUser": USER,
@@ -67,8 +85,13 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
             ],
         },
     }
-    # A container that came back in the same pod would hide that its Ray state is gone.
-    fixed: Json = {"metadata": {"labels": plan.job.labels(role, plan.attempt)}, "spec": {"restartPolicy": "Never"}}
+    labels = plan.job.labels(role, plan.attempt) | {EDITION_LABEL: plan.spec.edition}
+    fixed: Json = {
+        # With KubeRay's label or another's owner, a pod would count as part of another job.
+        "metadata": {"labels": labels | {"ray.io/cluster": None}} | dict.fromkeys(NOT_FOR_USERS),
+        # A container that came back in the same pod would hide that its Ray state is gone.
+        "spec": {"restartPolicy": "Never"},
+    }
     if plan.resolved and plan.resolved.image and _image(plan.spec, settings) == _image(plan.spec, plan.spec.driver):
         fixed["spec"]["containers"] = [{"name": names.CONTAINER, "image": plan.resolved.image}]
     merged: Json = without_nulls(merge(merge(pod, _users(plan.spec, settings)), fixed))
@@ -79,7 +102,7 @@ def _users(spec: RLJobSpec, settings: Driver) -> Json:
     """The user's settings for one role, as a piece of a pod."""
     given = merge(spec.pod.as_written(), settings.pod.as_written())
     last = given.pop("template", {})
-    own = {field: given.pop(field) for field in CONTAINER_FIELDS if field in given}
+    own = {name: given.pop(name) for name in CONTAINER_FIELDS if name in given}
     piece: Json = merge({"spec": {**given, "containers": [{"name": names.CONTAINER, **own}]}}, last)
     return piece
 
@@ -94,3 +117,8 @@ def _image(spec: RLJobSpec, settings: Driver) -> object:
 def variables(values: dict[str, str]) -> list[Json]:
     # Kubernetes expands $(NAME) in a value, and $$ stands for $.
     return [{"name": name, "value": value.replace("$", "$$")} for name, value in values.items()]
+
+
+def declared(**ports: int) -> list[Json]:
+    """On the host's network, the scheduler keeps pods that declare the same port on different nodes."""
+    return [{"name": name.replace("_", "-"), "containerPort": port} for name, port in ports.items()]

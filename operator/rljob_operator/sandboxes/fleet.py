@@ -1,6 +1,8 @@
 """All jobs' sandboxes: which pods there are, whose they are, and how many more there may be."""
 
 import asyncio
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from rljob_api import sync
 from rljob_api.base import Json
@@ -12,7 +14,7 @@ from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.sandboxes import ROLE, Yard
 from rljob_operator.sandboxes.keeper import Keeper
 from rljob_operator.sandboxes.limits import Limits
-from rljob_operator.sandboxes.observed import Seen
+from rljob_operator.sandboxes.observed import DELETED, Seen
 from rljob_operator.sandboxes.sharing import Pace, share
 from rljob_operator.watch.store import Key
 
@@ -28,7 +30,19 @@ class Fleet:
     def note(self, body: Json, gone: bool) -> Key | None:
         """The job to look at again, if the pod is of no attempt that is known to run."""
         key = (body["metadata"]["namespace"], body["metadata"]["labels"][JOB_UID_LABEL])
-        seen, pods, keeper = Seen.of(body, gone), self._pods.setdefault(key, {}), self._keepers.get(key)
+        return self._note(key, Seen.of(body, gone), gone)
+
+    def uids(self) -> set[str]:
+        return {each.uid for pods in self._pods.values() for each in pods.values()}
+
+    def lose(self, uids: Collection[str]) -> Iterator[Key]:
+        for key, pods in list(self._pods.items()):
+            for seen in [each for each in pods.values() if each.uid in uids]:
+                self._note(key, replace(seen, deleted=True, state=DELETED), gone=True)
+                yield key
+
+    def _note(self, key: Key, seen: Seen, gone: bool) -> Key | None:
+        pods, keeper = self._pods.setdefault(key, {}), self._keepers.get(key)
         pods[seen.name] = seen
         if gone:
             del pods[seen.name]
@@ -38,14 +52,16 @@ class Fleet:
             del self._pods[key]
         return None if seen.deleted or (keeper and keeper.yard.owner.uid == seen.owner) else key
 
-    async def serve(self, job: JobRef, spec: RLJobSpec | None, owner_uid: str | None, owner: Pod | None) -> None:
+    async def serve(
+        self, job: JobRef, spec: RLJobSpec | None, owner_uid: str | None, owner: Pod | None, placement: Json
+    ) -> None:
         """`owner_uid` is of the job's present preflight or driver. No other keeps its sandboxes."""
         key = (job.namespace, job.uid)
         if key in self._keepers and self._keepers[key].yard.owner.uid != owner_uid:
             await self.forget(key)
         if key not in self._keepers and spec and spec.has_sandboxes and owner and owner.address:
             secret = sync.derive_key(self._key, "sandboxes", job.uid, owner.attempt)
-            yard = Yard(job, spec, owner, self._limits)
+            yard = Yard(job, spec, owner, self._limits, placement)
             self._keepers[key] = Keeper(yard, secret, self._pods.setdefault(key, {}), self._kube, self)
         stale = [
             each
@@ -63,6 +79,10 @@ class Fleet:
             await keeper.close()
         if not self._pods.get(key):
             self._pods.pop(key, None)
+
+    async def close(self) -> None:
+        for key in list(self._keepers):
+            await self.forget(key)
 
     def room(self, keeper: Keeper) -> int:
         return share(self._limits.total, (each.demand for each in self._keepers.values() if each is not keeper))

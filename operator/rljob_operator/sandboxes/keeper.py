@@ -6,7 +6,6 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-import aiohttp
 import httpx
 
 from rljob_api import sandboxes
@@ -14,7 +13,7 @@ from rljob_api.errors import Refusal
 from rljob_api.sandboxes import MOST_CHANGES, Answer, Request, State, Want
 from rljob_api.spec import Sandboxes
 from rljob_api.status import plain
-from rljob_operator.kube import ApiError, Kube
+from rljob_operator.kube import API_TROUBLE, ApiError, Kube
 from rljob_operator.resources import policies
 from rljob_operator.resources.sandboxes import EGRESS_LABEL, Yard, pod
 from rljob_operator.sandboxes.observed import Seen
@@ -22,7 +21,6 @@ from rljob_operator.watch import links
 
 log = logging.getLogger(__name__)
 RETRY_SECONDS = 1.0
-API_TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Commons(Protocol):

@@ -15,6 +15,8 @@ OWN_DISK = ("exceeds the total limit of containers", "exceeded its local ephemer
 
 NO_SUCH_IMAGE = re.compile("not found|manifest unknown|unauthorized|denied|forbidden|invalid reference", re.IGNORECASE)
 
+DELETED = State(ended="lost", message="was deleted")
+
 
 @dataclass(frozen=True)
 class Seen:
@@ -39,7 +41,7 @@ def _ending(pod: Pod, status: Json) -> State | None:
     if pod.disruption is not None or status.get("reason") == "Evicted":
         return State(ended="lost", message=f"was taken away by the cluster. {pod.disruption or ''}".strip())
     if pod.deleted:
-        return State(ended="lost", message="was deleted")
+        return DELETED
     if not pod.exit:
         return None
     ran = any("terminated" in each.get("state", {}) for each in status.get("containerStatuses", []))

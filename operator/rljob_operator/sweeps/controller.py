@@ -9,6 +9,7 @@ from rljob_api.launch import FILES_ANNOTATION
 from rljob_api.status import Phase, RLJobStatus, now
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus, State
 from rljob_operator.kube import ApiError, Kube
+from rljob_operator.resources.names import queue_labels
 from rljob_operator.sweeps.decide import decide, in_sweep_phase
 from rljob_operator.watch.queue import WorkQueue
 from rljob_operator.watch.store import Key, Store
@@ -88,7 +89,7 @@ def _job(sweep: Json, name: str, spec: Json) -> Json:
         "metadata": {
             "name": name,
             "namespace": metadata["namespace"],
-            "labels": {SWEEP_LABEL: metadata["name"][:63].rstrip("-.")},
+            "labels": queue_labels(sweep) | {SWEEP_LABEL: metadata["name"][:63].rstrip("-.")},
             "annotations": {
                 key: text for key, text in metadata.get("annotations", {}).items() if key == FILES_ANNOTATION
             },

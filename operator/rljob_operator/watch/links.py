@@ -83,5 +83,5 @@ def _gist(report: sync.Report | None) -> object:
     return report and (report.progress, report.alerts, report.trouble, report.running or report.activity)
 
 
-def url_of(address: str) -> httpx.URL:
-    return httpx.URL(scheme="http", host=address, port=sync.PORT, path=sync.PATH)
+def url_of(address: str, port: int) -> httpx.URL:
+    return httpx.URL(scheme="http", host=address, port=port, path=sync.PATH)

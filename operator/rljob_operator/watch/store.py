@@ -1,6 +1,7 @@
 """The newest that the watches have shown of each job and its children."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 
 from rljob_api.base import Json
 from rljob_api.groups import REPLACEABLE
@@ -25,34 +26,45 @@ class Store:
         self.sweeps: dict[Key, Json] = {}
         self._children: dict[Key, Children] = {}
 
-    def note_job(self, job: Json, gone: bool = False) -> Key:
-        key = (job["metadata"]["namespace"], job["metadata"]["uid"])
-        if gone:
+    def note_job(self, job: Json, gone: bool = False) -> Key | None:
+        """Its key, if this is news."""
+        key = _note(self.jobs, job, gone)
+        if key and gone:
             self.forget(key)
-        # The watch may bring an older version than the answer to this operator's own write.
-        elif key not in self.jobs or _version(job) >= _version(self.jobs[key]):
-            self.jobs[key] = job
         return key
 
     def note_sweep(self, sweep: Json, gone: bool = False) -> Key:
-        key = (sweep["metadata"]["namespace"], sweep["metadata"]["uid"])
-        if gone:
-            self.sweeps.pop(key, None)
-        elif key not in self.sweeps or _version(sweep) >= _version(self.sweeps[key]):
-            self.sweeps[key] = sweep
-        return key
+        _note(self.sweeps, sweep, gone)
+        return (sweep["metadata"]["namespace"], sweep["metadata"]["uid"])
 
     def note_child(self, kind: type[Pod] | type[Cluster], body: Json, gone: bool = False) -> Key | None:
         """The job to look at again, unless nothing that matters has changed."""
         key = (body["metadata"]["namespace"], body["metadata"]["labels"][JOB_UID_LABEL])
-        child, children = kind.of(body, gone), self._children.setdefault(key, Children())
+        return key if self._keep(key, kind.of(body, gone), gone) else None
+
+    def _keep(self, key: Key, child: Pod | Cluster, gone: bool) -> bool:
+        children = self._children.setdefault(key, Children())
         before = children.present.pop(child.uid, None)
         (children.gone if gone else children.present)[child.uid] = child
         if len(children.gone) > KEPT_GONE:
             del children.gone[_least_telling(list(children.gone.values())).uid]
         if key not in self.jobs and not children.present:
             del self._children[key]
-        return None if child == before else key
+        return child != before
+
+    def uids(self) -> set[str]:
+        owners = {uid for _, uid in (*self.jobs, *self.sweeps)}
+        return owners.union(*(each.present for each in self._children.values()))
+
+    def lose(self, uids: Collection[str]) -> Iterator[Key]:
+        for key in [key for key in (*self.jobs, *self.sweeps) if key[1] in uids]:
+            self.sweeps.pop(key, None)
+            self.forget(key)
+            yield key
+        for key, children in list(self._children.items()):
+            for child in [each for uid, each in children.present.items() if uid in uids]:
+                self._keep(key, replace(child, deleted=True), gone=True)
+                yield key
 
     def replace_children(self, key: Key, live: list[Pod | Cluster]) -> None:
         self._children.setdefault(key, Children()).present = {child.uid: child for child in live}
@@ -64,6 +76,20 @@ class Store:
     def forget(self, key: Key) -> None:
         self.jobs.pop(key, None)
         self._children.pop(key, None)
+
+
+def _note(known: dict[Key, Json], body: Json, gone: bool) -> Key | None:
+    key = (body["metadata"]["namespace"], body["metadata"]["uid"])
+    if gone:
+        known.pop(key, None)
+    # The watch may bring an older version than the answer to this operator's own write.
+    elif key in known and _version(body) <= _version(known[key]):
+        return None
+    else:  # A write without managedFields leaves them as they are, and they are half of the object.
+        known[key] = body | {
+            "metadata": {name: each for name, each in body["metadata"].items() if name != "managedFields"}
+        }
+    return key
 
 
 def _least_telling(gone: list[Pod | Cluster]) -> Pod | Cluster:

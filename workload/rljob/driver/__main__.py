@@ -47,7 +47,7 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     preflight.prepare(folder, plan, log.warning)
     for name, sample in samples.items():
         log.info("The first task of %s, as the model sees it:\n%s", name, sample.rendered)
-    return Outcome(result=Result.DONE, reason="PreflightPassed", resolved=plan.resolved)
+    return Outcome(result=Result.DONE, reason="PreflightPassed", resolved=plan.resolved.but(movable_ports=True))
 
 
 def leave(outcome: Outcome) -> NoReturn:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ class Spot:
 
 def own_spot(devices: Sequence[str] = ()) -> Spot:
     node = ray.get_runtime_context().get_node_id()
-    return Spot(node, tuple(devices), stacks.listen(), socket.gethostname(), machine.memory_kills())
+    return Spot(node, tuple(devices), stacks.listen(), machine.name(), machine.memory_kills())
 
 
 def settle_down(devices: Sequence[str] | None = None) -> Spot:
@@ -178,7 +177,7 @@ class EngineActor:
         from rljob.inference.engine import EngineLost
 
         if cause := self._broken or (hasattr(self, "_engine") and self._engine.failure()):
-            raise EngineLost("WorkerLost", f"The engine on {socket.gethostname()} has failed: {cause}.", False)
+            raise EngineLost("WorkerLost", f"The engine on {machine.name()} has failed: {cause}.", False)
 
     async def live(self) -> NoReturn:
         while True:

@@ -23,19 +23,19 @@ from rljob.storage.patience import Patience
 from rljob.telemetry import logs
 from rljob.telemetry.meters import Meters
 from rljob_api import launch as names
-from rljob_api import sync
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.ports import Ports
 from rljob_api.spec import ControlSpec, LanguageSpec, RLJobSpec
 from rljob_api.status import Phase, Progress, Resolved
 
 if TYPE_CHECKING:
-    from rljob.driver.calls import Calls
     from rljob.driver.control.plan import ControlPlan
-    from rljob.driver.journal import Journal
+    from rljob.driver.logbook import Logbook
     from rljob.driver.loop import Job
     from rljob.driver.plan import Plan
+    from rljob.sandboxes.broker import Broker
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -45,8 +45,8 @@ LAST_WORDS_SECONDS, TRACKERS_SECONDS = 15, 30
 class Attempt:
     def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, leave: Callable[[Outcome], NoReturn]) -> None:
         self._launch, self._spec, self._scratch, self._leave = launch, spec, scratch, leave
-        self._journal: Journal | None = None
-        self._calls: Calls | None = None
+        self._journal: Logbook | None = None
+        self._inquest: Callable[[], tuple[str, str]] = partial(_where_all_stand, dict)
         self._server = SyncServer(_listener(), os.environ.pop(names.SYNC_KEY))
         self._troubles = Troubles(self._server.publish)
         self._folder = RunFolder(launch.folder, launch.uri, Patience(seconds(spec.timeouts.step), self._storage_fails))
@@ -63,13 +63,11 @@ class Attempt:
         self._end(Outcome.of_error(error))
 
     def _stalled(self, failure: Failure) -> NoReturn:
-        dumps = {"The driver": stacks.ask(*stacks.listen())}
-        dumps |= (self._calls and _within(45, self._calls.stacks)) or {}
-        text = "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
+        summary, text = self._inquest()
         log.warning("Where each process stood:\n%s", text)
         if self._folder.attempt:
             _within(LAST_WORDS_SECONDS, partial(self._folder.write_stall, text))
-        self.fail(Failure(failure.reason, f"{failure.message} {stacks.summary(dumps)}", final=False))
+        self.fail(Failure(failure.reason, f"{failure.message} {summary}", final=False))
 
     def _storage_fails(self, trouble: Failure | None) -> None:
         self._phases.progressed()  # The wait has a deadline of its own, which names the cause.
@@ -80,45 +78,77 @@ class Attempt:
         self.fail(Failure("Terminated", "The driver was told to end.", final=False))
 
     def _train(self) -> Outcome:
-        if done := finished_before(self._folder, self._spec):
-            return done
+        if earlier := finished_before(self._folder, self._spec):
+            return earlier
         self._folder.claim(int(os.environ[names.ATTEMPT]))
         meters = Meters()
         if self._launch.base:
             ray_node.seal_local()
         else:
             logs.add(KeptLog(self._folder.place, self._folder.attempt))
-            meters.serve(os.environ[names.POD_IP], names.METRICS_PORT)
+            meters.serve(os.environ[names.POD_IP], Ports.of(os.environ).metrics)
         self._phases.start("ReadingInputs")
+        expected = Resolved.model_validate_json(os.environ[names.RESOLVED])
+        patience = seconds(self._spec.timeouts.startup)
+        workspace = Workspace.of(self._launch, self._folder, self._scratch / "files", patience)
+        journal, done = (self._run_program if self._spec.entrypoint else self._run_loop)(workspace, expected, meters)
+        if done:
+            journal.end(Phase.SUCCEEDED, "Completed", "")  # Unlike any other end, this must reach the storage.
+            return Outcome(result=Result.DONE, reason="Completed")
+        saved = journal.progress.checkpoint
+        message = f"Saved after step {saved.latest.step}." if saved else f"Stopped after step {journal.step}."
+        return Outcome(result=Result.STOPPED, reason="Stopped", message=message)
+
+    def _run_loop(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
         # These import torch and Ray. By now the sync answers, and Ray's variables are set.
         from rljob.driver import continuity, inheritance, loop
         from rljob.driver.calls import Calls
         from rljob.driver.journal import Journal
 
-        expected = Resolved.model_validate_json(os.environ[names.RESOLVED])
-        patience = seconds(self._spec.timeouts.startup)
-        workspace = Workspace.of(self._launch, self._folder, self._scratch / "files", patience)
         origin = inheritance.origin_of(self._spec, workspace, self._folder)
         spec = inheritance.complete(self._spec, origin, self._scratch / "inherited")
         plan, make_job = self._read(spec, workspace, expected, origin)
         continuity.require_same_inputs(expected, plan.resolved, spec)
         record = plan.record(self._launch.name)
         meters.expect([each.name for each in spec.environments if each.weight])
-        self._journal = Journal(spec, record, self._folder, self._server.publish, self._phases.progressed, meters.add)
+        journal = Journal(spec, record, self._folder, self._server.publish, self._phases.progressed, meters.add)
+        self._journal = journal
+        self._start_ray(spec)
+        self._inquest = partial(_where_all_stand, (calls := Calls(self._phases)).stacks)
+        job = make_job(self._phases, calls, self._troubles, self._folder)
+        return journal, loop.train(job, journal, self._phases, self._server.stop_requested.is_set)
 
+    def _run_program(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
+        from rljob.driver import continuity
+        from rljob.driver.program.diary import Diary
+        from rljob.driver.program.plan import ProgramPlan
+        from rljob.driver.program.running import Program
+
+        spec = self._spec
+        assert spec.entrypoint
+        plan = ProgramPlan(spec, spec.entrypoint, replace(workspace.bundle(spec), pins=tuple(expected.requirements)))
+        continuity.require_same_inputs(expected, plan.resolved, spec)
+        record = plan.record(self._launch.name)
+        diary = Diary(spec, record, self._folder, self._server.publish, self._phases.progressed, meters.add_reported)
+        self._journal = diary
+        program = Program(plan, workspace, self._phases, self._lend(spec, workspace))
+        self._start_ray(spec)
+        self._inquest = program.inquest
+        return diary, program.run(diary, self._launch.folder, self._scratch, self._server.stop_requested.is_set)
+
+    def _start_ray(self, spec: RLJobSpec) -> None:
         self._phases.start("StartingRay")
         if self._launch.base:
             ray_node.start_local(spec, self._scratch)
         else:
-            ray_node.join(os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
+            ray_node.join(spec, os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
         signal.signal(signal.SIGTERM, self._terminated)  # Ray has put its own handler in.
 
-        self._calls = Calls(self._phases)
-        job = make_job(self._phases, self._calls, self._troubles, self._folder)
-        if loop.train(job, self._journal, self._phases, self._server.stop_requested.is_set):
-            self._journal.end(Phase.SUCCEEDED, "Completed", "")  # Unlike any other end, this must reach the storage.
-            return Outcome(result=Result.DONE, reason="Completed")
-        return Outcome(result=Result.STOPPED, reason="Stopped", message=f"Saved after step {self._journal.step}.")
+    def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "Broker | None":
+        from rljob.sandboxes import broker
+
+        callbacks = {"progressed": self._phases.progressed, "on_trouble": partial(self._troubles.note, "sandboxes")}
+        return broker.start(spec, workspace.base if workspace.local else None, **callbacks)
 
     def _read(
         self, spec: LanguageSpec | ControlSpec, workspace: Workspace, expected: Resolved, origin: Checkpoint | None
@@ -131,11 +161,8 @@ class Attempt:
             return own, partial(job.ControlJob, own)
         from rljob.driver.language import LanguageJob, RolloutJob
         from rljob.driver.plan import read
-        from rljob.sandboxes import broker
 
-        found = read(spec, workspace, log.warning, bundle, expected, origin)
-        callbacks = {"progressed": self._phases.progressed, "on_trouble": partial(self._troubles.note, "sandboxes")}
-        lending = broker.start(spec, workspace.base if workspace.local else None, **callbacks)
+        found, lending = read(spec, workspace, log.warning, bundle, expected, origin), self._lend(spec, workspace)
         return found, partial(RolloutJob if spec.mode == "rollout" else LanguageJob, found, lending)
 
     def _end(self, outcome: Outcome) -> NoReturn:
@@ -151,15 +178,20 @@ class Attempt:
 
 def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
     """The result is in storage before the driver ends, since its pod may be gone before anyone has looked."""
-    status = folder.status()
-    if (
-        status
-        and status.phase == Phase.SUCCEEDED
-        and status.step == spec.steps
-        and (EXPORT in folder.names() or spec.mode != "train")
-    ):
-        return Outcome(result=Result.DONE, reason="Completed", progress=Progress.model_validate(status.to_json()))
-    return None
+    if not (status := folder.status()) or status.phase != Phase.SUCCEEDED:
+        return None
+    if spec.entrypoint:  # It may have ended by itself, short of its steps.
+        done = (record := folder.record()) is not None and record.spec["steps"] == spec.steps
+    else:
+        done = status.step == spec.steps and (EXPORT in folder.names() or spec.mode != "train")
+    progress = Progress.model_validate(status.to_json())
+    return Outcome(result=Result.DONE, reason="Completed", progress=progress) if done else None
+
+
+def _where_all_stand(of_actors: Callable[[], dict[str, str]]) -> tuple[str, str]:
+    """In a few words, and in full."""
+    dumps = {"The driver": stacks.ask(*stacks.listen())} | (_within(45, of_actors) or {})
+    return stacks.summary(dumps), "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
 
 
 def _within(limit: float, action: Callable[[], T]) -> T | None:
@@ -182,5 +214,5 @@ def _listener() -> socket.socket:
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
         return listener
-    address = os.environ[names.POD_IP]
-    return socket.create_server((address, sync.PORT), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    address, port = os.environ[names.POD_IP], Ports.of(os.environ).sync
+    return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)

@@ -1,87 +1,27 @@
-"""Keeps a run's progress: in its folder, in the log, and for whoever syncs."""
+"""Adds what our own loop knows to a run's logbook: episodes, evaluations and signs of trouble."""
 
 import logging
-import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
-from rljob.driver import continuity, health
+from rljob.driver import health
 from rljob.driver.faults import FaultWatch
 from rljob.driver.figures import Groups, metric_in, summarise
-from rljob.driver.trend import Course
-from rljob.storage.checkpoints import MANIFEST, CheckpointStore
-from rljob.storage.folder import EVALUATIONS, EXPORT, METRICS, RunFolder, RunRecord
-from rljob.storage.place import File
-from rljob.storage.saving import Saving
-from rljob.telemetry.tracking import Trackers
-from rljob_api import redaction
-from rljob_api.base import Json, seconds
-from rljob_api.spec import RLJobSpec
-from rljob_api.status import EVALUATION_FAILING, FELL_BACK, Alert, Evaluations, Phase, Progress, RLJobStatus, Score, now
+from rljob.driver.logbook import Logbook
+from rljob.storage.folder import EVALUATIONS
+from rljob_api.base import Json
+from rljob_api.status import EVALUATION_FAILING, Alert, Evaluations, Score
 
 log = logging.getLogger(__name__)
 TIMED = {"Sampling": "sampleSeconds", "Learning": "learnSeconds", "SendingWeights": "sendSeconds"}
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    state: Json
-    files: Iterable[File]
-    """Each is copied out of the job as it is asked for, and then takes memory until it is written."""
-    room: float = 0
-    """How many bytes of such copies there is memory for."""
-    writers: int = 1
-
-
-class Journal:
-    def __init__(
-        self,
-        spec: RLJobSpec,
-        record: RunRecord,
-        folder: RunFolder,
-        publish: Callable[..., None],
-        progressed: Callable[[], None] = lambda: None,
-        observe: Callable[[Json], None] = lambda line: None,
-    ) -> None:
-        """Takes the run up from its newest whole checkpoint."""
-        self._spec, self._record, self._folder, self._publish = spec, record, folder, publish
-        self._observe, self._course = observe, Course()
-        self._store = CheckpointStore(folder)
+class Journal(Logbook):
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
         self._faults = FaultWatch()
-        self._saved_at = self._stepped_at = time.monotonic()
-        self._saver, self._lock = ThreadPoolExecutor(1, "saver"), threading.Lock()
-        self._saving: Future[None] | None = None
-        self.steps, self.trains = spec.steps, spec.mode == "train"
-        self.checkpoint, damage = self._store.newest_whole(progressed)
-        self.progress = self.checkpoint.manifest.progress if self.checkpoint else Progress()
-        self._saved_step = self.step
-        if self.checkpoint:
-            log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path)
-        message = f"The run went back to step {self.step}, since a newer checkpoint is damaged: {damage}."
-        self._notes = [Alert(type=FELL_BACK, reason="CheckpointDamaged", message=message)] if damage else []
-        folder.write_record(record)
-        self._recent: deque[Json] = deque(maxlen=health.TREND)
-        folder.rewind(kept := self.step if self.checkpoint else -1)
-        for line in folder.lines(METRICS, up_to=kept):
-            self._recent.append(line)
-            self._course.add(line)
-        self.trackers = Trackers(spec.tracking, record, continuity.identity(record), folder, kept)
-        self._alerts: list[Alert] = []
         self._of_evaluation: list[Alert] = []
-        self._status = _carried_on(folder.status(), folder.attempts(), spec.gpus).but(resolved=record.resolved)
-        self._running = False
-        self._ending: tuple[Phase, str, str] | None = None
-        self._update(checkpoint=self._store.summary())
-
-    @property
-    def step(self) -> int:
-        return self.progress.step
-
-    def begin_steps(self) -> None:
-        self._stepped_at = time.monotonic()
 
     def collected(self, step: int, groups: Groups) -> None:
         if self._saving and self._saving.done():
@@ -98,23 +38,16 @@ class Journal:
         began, self._stepped_at = self._stepped_at, time.monotonic()
         line["wallSeconds"] = wall = max(round(self._stepped_at - began, 3), line["seconds"], 0.001)
         line["trainerIdleShare"] = round(max(1 - (line["learnSeconds"] + line["sendSeconds"]) / wall, 0), 3)
-        line["time"] = (finished := now()).isoformat()
-        self._folder.add_line(METRICS, line)
-        self.trackers.add(line)
-        self._observe(line)
-        self._course.add(line)
         shown = "none" if line["reward"] is None else f"{line['reward']:.3f}"
         text = f"Step {step}/{self.steps}: reward {shown}, {line['faulted']} faults, {line['seconds']:.1f}s"
         log.info("%s", text, extra={"fields": {key: line[key] for key in ("step", "reward", "faulted", "seconds")}})
-        self._recent.append(line)
-        signs = health.alerts(list(self._recent), self._alerts)
-        alerts = [each for each in signs if self.trains or each.type != "FlatReward"]
-        alerts += [*self.trackers.alerts(), *own, *self._of_evaluation]
-        for alert in alerts:
-            if alert not in self._alerts:
-                log.warning("%s", alert.message)
-        self._running, self._alerts = True, alerts
-        self._update(step=step, last_step_time=finished, reward=line["reward"], trend=self._course.trend())
+
+        def alerts() -> list[Alert]:
+            signs = health.alerts(list(self._recent), self._alerts)
+            signs = [each for each in signs if self.trains or each.type != "FlatReward"]
+            return [*signs, *self.trackers.alerts(), *own, *self._of_evaluation]
+
+        self._record_step(line, alerts)
 
     def evaluation_due(self, step: int) -> bool:
         return step == self.steps or step % (self._spec.evaluation.every or self.steps) == 0
@@ -139,57 +72,6 @@ class Journal:
             log.warning("The evaluation after step %d gave no value for %s", step, name)
         return {"evaluation": summary}
 
-    def checkpoint_due(self) -> bool:
-        every, evaluation = self._spec.checkpoint.every, self.progress.evaluation
-        if self.step == self.steps or not self.trains or (evaluation and evaluation.best.step == self.step):
-            return True
-        if isinstance(every, int):
-            return self.step % every == 0
-        return (not self._saving or self._saving.done()) and time.monotonic() - self._saved_at >= seconds(every)
-
-    def save_unless_saved(self, take: Callable[[], Snapshot]) -> None:
-        if self._saved_step < self.step:
-            self.save(take)
-
-    def save(self, take: Callable[[], Snapshot]) -> None:
-        """Returns once the job may change again. The files are written meanwhile."""
-        started = time.monotonic()
-        self.finish_saving()
-        snapshot, progress, self._saved_at = take(), self.progress, time.monotonic()
-        self._saved_step = progress.step
-        saving = Saving(self._folder, self._store.path_for(progress.step), snapshot.writers)
-        saving.take(snapshot.files, snapshot.room)
-        paused = time.monotonic() - started
-
-        def finish() -> None:
-            self._folder.flush()  # Else a resumed run's metrics could lack steps that the checkpoint has.
-            saving.finish(
-                lambda files: File.of(MANIFEST, self._store.manifest(self._record, progress, snapshot.state, files))
-            )
-            self._store.prune(self._spec.checkpoint.keep)
-            spent = time.monotonic() - started
-            log.info("Saved step %d in %.1fs, of which training paused for %.1fs", progress.step, spent, paused)
-            self._update(checkpoint=self._store.summary())
-
-        self._saving = self._saver.submit(finish)
-
-    def finish_saving(self) -> None:
-        """Raises what a save has failed of."""
-        if saving := self._saving:
-            self._saving = None
-            saving.result()
-
-    def export(self, files: Iterable[File]) -> None:
-        (saving := Saving(self._folder, EXPORT)).take(files)
-        saving.finish()
-        self._update(export=f"{self._folder.uri}/{EXPORT}")
-
-    def end(self, phase: Phase, reason: str, message: str) -> None:
-        """It takes no lock, as it may be called from a signal's handler, or because a write hangs."""
-        self._ending = (phase, reason, redaction.hide(message))
-        self._folder.write_status(self._status.with_gpus(0, now()).in_phase(*self._ending, now()))
-        self._folder.flush()
-
     def _keep_episodes(self, split: str, step: int, groups: Groups) -> None:
         lines = ({"group": number, **episode.to_json()} for number, group in enumerate(groups) for episode in group)
         self._folder.write_episodes(split, step, lines, prune=self.trains)
@@ -206,24 +88,3 @@ class Journal:
         self._faults.add(episodes)
         # Where episodes outlast the run, the only ones that end are faults.
         self._faults.check(last_chance=step == self.steps and (self._spec.is_language or not self.steps))
-
-    def _update(self, **changes: object) -> None:
-        with self._lock:
-            self.progress, alerts = self.progress.but(**changes), self._alerts + self._notes
-            status = self._status.with_progress(self.progress, self.steps).with_alerts(alerts, now())
-            status = status.with_gpus(0 if self._ending else self._spec.gpus, now())
-            self._status = status.but(phase=Phase.RUNNING if self._running else Phase.STARTING)
-            self._folder.write_status(self._status.in_phase(*self._ending, now()) if self._ending else self._status)
-            self._publish(progress=self.progress, running=self._running, alerts=alerts)
-
-
-def _carried_on(earlier: RLJobStatus | None, attempts: list[int], gpus: int) -> RLJobStatus:
-    """What a new attempt keeps of the folder's status. A driver that was killed held its GPUs until its last write."""
-    status = RLJobStatus(restarts=len(attempts) - 1, start_time=now())
-    if earlier and len(attempts) > 1:
-        reason = earlier.reason or "DriverLost"
-        history = earlier.with_ending(sorted(attempts)[-2], reason, earlier.message or "", now()).history
-        status = status.but(
-            start_time=earlier.start_time or now(), history=history, usage=earlier.usage and earlier.usage.but(gpus=0)
-        )
-    return status.with_gpus(gpus, now())

@@ -15,7 +15,7 @@ from rljob.driver.crew import Crew
 from rljob.driver.figures import Groups
 from rljob.driver.flights import Flight, Flights
 from rljob.driver.forecast import Forecast
-from rljob.driver.journal import Snapshot
+from rljob.driver.logbook import Snapshot
 from rljob.driver.phases import Phases
 from rljob.driver.plan import Plan
 from rljob.driver.trainer_files import TrainerFiles

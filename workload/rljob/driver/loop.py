@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from rljob.driver.figures import Groups
-from rljob.driver.journal import Journal, Snapshot
+from rljob.driver.journal import Journal
+from rljob.driver.logbook import Snapshot
 from rljob.driver.phases import Phases
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.place import File

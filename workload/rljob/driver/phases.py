@@ -22,7 +22,7 @@ class Phases:
         self._closed = threading.Event()
         self.seconds: dict[str, float] = {}
         """Time spent in each phase since it was last cleared."""
-        self._entered = time.monotonic()
+        self._entered, self.stalled = time.monotonic(), False
         threading.Thread(target=self._watch, name="deadlines", daemon=True).start()
 
     def start(self, name: str) -> None:
@@ -52,5 +52,6 @@ class Phases:
             limit = getattr(self._timeouts, timeout)
             if time.monotonic() - self._last_progress > seconds(limit):
                 message = f"{name} made no progress for {limit}. If it needs longer, raise spec.timeouts.{timeout}."
+                self.stalled = True
                 self._on_stall(Failure("Stalled", message, final=False))
                 return

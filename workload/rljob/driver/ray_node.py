@@ -11,11 +11,12 @@ from collections import Counter
 from pathlib import Path
 
 from rljob_api.errors import Failure
-from rljob_api.groups import worker_groups
-from rljob_api.launch import NO_USAGE_REPORTS, RAY_AGENT_PORTS, RAY_SETTINGS
+from rljob_api.groups import STORE_MIB, driver_size, role_resource, worker_groups
+from rljob_api.launch import NO_USAGE_REPORTS, RAY_SETTINGS
+from rljob_api.ports import Ports
 from rljob_api.spec import RLJobSpec
 
-OBJECT_STORE_BYTES = 256 * 2**20
+MIB = 2**20
 
 
 def seal_local() -> None:
@@ -33,7 +34,7 @@ def start_local(spec: RLJobSpec, scratch: Path) -> None:
     import ray
 
     resources: Counter[str] = Counter()
-    for group in worker_groups(spec):
+    for group in (groups := worker_groups(spec)):
         resources.update({name: count * group.settings.replicas for name, count in group.resources.items()})
     # A Ray head calls the clouds' metadata addresses unless this file is in its home. Workers need the real home.
     home = str(Path.home())
@@ -44,11 +45,11 @@ def start_local(spec: RLJobSpec, scratch: Path) -> None:
     try:
         ray.init(
             address="local",
-            num_cpus=0,
+            num_cpus=sum(group.cpus * group.settings.replicas for group in groups),
             num_gpus=spec.gpus,
             resources=dict(resources),
-            object_store_memory=4 * OBJECT_STORE_BYTES,
-            include_dashboard=False,
+            object_store_memory=None if spec.entrypoint else 4 * STORE_MIB * MIB,
+            include_dashboard=bool(spec.entrypoint),
             logging_level=logging.WARNING,
             runtime_env={"env_vars": {"HOME": home}},
             _node_ip_address="127.0.0.1",
@@ -58,13 +59,14 @@ def start_local(spec: RLJobSpec, scratch: Path) -> None:
         os.environ["HOME"] = home
 
 
-def join(head: str, address: str) -> None:
+def join(spec: RLJobSpec, head: str, address: str) -> None:
     """A driver needs a raylet of its own. That one has no resources, so no actor lands on it."""
     import ray
 
     host, _, port = head.rpartition(":")
     while not _listens(host, int(port)):
         time.sleep(0.5)
+    store = driver_size(spec).store_mib * MIB
     command = [
         sys.executable,
         "-m",
@@ -73,12 +75,27 @@ def join(head: str, address: str) -> None:
         f"--address={head}",
         f"--node-ip-address={address}",
     ]
-    command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={OBJECT_STORE_BYTES}", "--disable-usage-stats"]
-    command += [f"--{name}={port}" for name, port in RAY_AGENT_PORTS.items()]
+    command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={store}", "--disable-usage-stats"]
+    command += [f"--{name}={port}" for name, port in Ports.of(os.environ).of_ray.items()]
     # Ray's processes inherit the output, so a pipe would never close.
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise Failure("RayUnreachable", f"The driver could not join Ray at {head}. Its log says why.", final=False)
     ray.init(address=head, logging_level=logging.WARNING, _node_ip_address=address)
+
+
+def address() -> str:
+    import ray
+
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def await_workers(spec: RLJobSpec) -> None:
+    """Others' programs count the GPUs once, as they start."""
+    import ray
+
+    wanted = {role_resource(group.role): group.settings.replicas for group in worker_groups(spec)}
+    while any(ray.cluster_resources().get(name, 0) < count for name, count in wanted.items()):
+        time.sleep(0.5)
 
 
 def _listens(host: str, port: int) -> bool:

@@ -42,7 +42,7 @@ def why_not_bubblewrap() -> str | None:
 class OnThisMachine:
     def __init__(self, spec: RLJobSpec, base: Path) -> None:
         self._settings, self._base = spec.sandboxes or Sandboxes(), base
-        self._environments = {each.name: each for each in spec.environments}
+        self._environments = {each.name: each for each in spec.borrowers}
         self.room, self.demand = self._settings.max, 0
         self.on_change: Callable[[], None] = lambda: None
         self._processes: dict[str, asyncio.subprocess.Process] = {}

@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 CHECKPOINT_BYTES, EXPORT_BYTES = 12, 2
 METRICS, EVALUATIONS, VIDEOS = "metrics.jsonl", "evaluations.jsonl", "videos"
 RECORD, STATUS, STALL, EXPORT = "run.json", "status.json", "stall.txt", "export"
+PROGRAM = "program"
 OWN_NAMES = (STATUS, METRICS, EVALUATIONS, episodes.FOLDER, "checkpoints", EXPORT)
 
 

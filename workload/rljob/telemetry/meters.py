@@ -62,6 +62,12 @@ class Meters:
         if line["step"]:
             self._count(line)
 
+    def add_reported(self, line: Json) -> None:
+        """Of an entrypoint."""
+        if line["reward"] is not None:
+            self._reward.labels("entrypoint", "train").set(line["reward"])
+        self._steps.observe(line["seconds"])
+
     def _count(self, line: Json) -> None:
         for name, own in line["environments"].items():
             self._faults.labels(name).inc(own["faulted"])

@@ -12,7 +12,7 @@ from rljob.driver.control.plan import ControlPlan
 from rljob.driver.control.pulse import Pulse
 from rljob.driver.control.runners import Runners
 from rljob.driver.figures import Groups
-from rljob.driver.journal import Snapshot
+from rljob.driver.logbook import Snapshot
 from rljob.driver.phases import Phases
 from rljob.driver.team import Team
 from rljob.driver.troubles import Troubles

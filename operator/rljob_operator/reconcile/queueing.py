@@ -1,0 +1,55 @@
+"""Waiting for room: in Kueue's queue, after its preemption, and with only some of the pods placed."""
+
+from dataclasses import replace
+
+from rljob_api.base import seconds
+from rljob_api.status import Admission, KeptCluster, Phase
+from rljob_operator.reconcile.decision import Decision
+from rljob_operator.reconcile.failures import Loss, blame
+from rljob_operator.reconcile.look import Look
+from rljob_operator.reconcile.observed import Cause, Cluster, Pod
+
+# For the scheduler to give the GPUs to a job that can use them.
+STEP_BACK_SECONDS = 60
+
+
+def queued(look: Look, queue: str | None, why: str = "") -> Decision:
+    """As for a suspended Job, activeDeadlineSeconds counts from the admission."""
+    place = f"In the queue {queue}." if queue else "The RayCluster is suspended, as Kueue does until it admits one."
+    status = look.waiting(Phase.QUEUED, Cause("WaitingForQuota", f"{place} {why}".strip()))
+    return Decision(status.but(start_time=None))
+
+
+def admitted(look: Look, cluster: Cluster) -> Look:
+    if look.attempt.admission or not (cluster.queue or look.status.phase == Phase.QUEUED):
+        return look
+    return look.noting(admission=Admission(time=look.now, generation=cluster.generation))
+
+
+def preemption(look: Look, cluster: Cluster, driver: Pod | None) -> Decision | None:
+    """Kueue suspends the cluster and may admit it again before anyone has looked. That shows in its generation."""
+    admission, pods = look.attempt.admission, look.ray_pods(cluster)
+    if not admission or cluster.deleted or ((loss := blame(driver)) and loss.final):
+        return None
+    gone = [pod for pod in pods if cluster.suspended or pod.deleted or pod.exit]
+    present = {pod.uid for pod in pods} - {pod.uid for pod in gone}
+    emptied = look.attempt.head_uid not in present if look.attempt.head_uid else bool(gone)
+    if not (cluster.suspended or (emptied and cluster.generation >= admission.generation + 2)):
+        return None
+    decision = look.lost(Loss("Preempted", "Kueue took the job's quota back. It keeps its place.", free=True), True)
+    if decision.status.finished or not decision.status.attempt:
+        return decision
+    before = look.attempt.kept_cluster.pods_until if look.attempt.kept_cluster else None
+    until = max(filter(None, [before, *(pod.created for pod in gone)]), default=None)
+    kept = KeptCluster(attempt=cluster.attempt, pods_until=until)
+    following = decision.status.attempt.but(kept_cluster=kept, cluster_uid=cluster.uid)
+    return replace(decision, status=decision.status.but(attempt=following))
+
+
+def release(look: Look, ray_pods: list[Pod], cause: Cause | None) -> Decision | None:
+    """Two jobs that each hold half of the GPUs would else wait for each other for ever."""
+    held = max((look.since(pod.scheduled_since) for pod in ray_pods if pod.gpus), default=0)
+    if not cause or cause.reason == "PodNotStarted" or held <= seconds(limit := look.spec.timeouts.scheduling):
+        return None
+    message = f"GPUs were held for over {limit} (spec.timeouts.scheduling) while another pod waited. {cause.message}"
+    return look.lost(Loss("GpusReleased", message, free=True, pause=STEP_BACK_SECONDS))

@@ -1,0 +1,112 @@
+"""Jobs in the real Kueue."""
+
+import json
+
+import pytest
+
+from tests.support import programs
+from tests.support.runs import until
+
+pytestmark = pytest.mark.long
+KUEUE = "kueue.x-k8s.io"
+BOXED = """
+from rljob import client
+
+def step(count):
+    with client.sandbox("localhost/busybox:1") as box:
+        assert box.run("echo $((6 * 7))").output == "42\\n"
+        box.run("sleep 3")
+"""
+
+
+def kueue(kind, name, **fields):
+    return {"apiVersion": f"{KUEUE}/v1beta2", "kind": kind, "metadata": {"name": name}, **fields}
+
+
+@pytest.fixture
+def make_queue(own_cluster, namespace):
+    def make(name, cpu):
+        quotas = [{"name": "cpu", "nominalQuota": cpu}, {"name": "memory", "nominalQuota": "100Gi"}]
+        group = {"coveredResources": ["cpu", "memory"], "flavors": [{"name": "linux", "resources": quotas}]}
+        spec = {
+            "namespaceSelector": {},
+            "resourceGroups": [group],
+            "preemption": {"withinClusterQueue": "LowerPriority"},
+        }
+        flavor = kueue("ResourceFlavor", "linux", spec={"nodeLabels": {"kubernetes.io/os": "linux"}})
+        until(lambda: not namespace.apply(flavor, check=False).returncode, "Kueue's webhook", 120, pause=1)
+        own_cluster.apply(
+            kueue("ClusterQueue", namespace.name, spec=spec), kueue("WorkloadPriorityClass", "urgent", value=9)
+        )
+        namespace.apply(kueue("LocalQueue", name, spec={"clusterQueue": namespace.name}))
+
+    own_cluster.install_kueue()
+    return make
+
+
+def test_jobs_take_turns_and_a_preempted_one_resumes_before_a_later_one(namespace, make_queue, tmp_path):
+    def submit(name, labels=None, **changes):
+        labels = json.dumps({f"{KUEUE}/queue-name": "team"} | (labels or {}))
+        namespace.submit(programs.counter(tmp_path, name, **changes), f"--set=metadata.labels={labels}")
+
+    def alone(name):
+        """A condition for that job, which also sees that no two have a driver."""
+
+        def check(row):
+            drivers = [pod for pod in namespace.items("pods", role="driver") if pod["status"]["phase"] == "Running"]
+            assert row["PHASE"] != "Running" or [pod["metadata"]["labels"]["rljob.dev/job"] for pod in drivers] in (
+                [name],
+                [],
+            )
+            return row["PHASE"] == "Succeeded"
+
+        return check
+
+    make_queue("team", "500m")  # A job has three pods of 100m. Without its driver's, two would fit.
+    submit("first", steps=60, backoffLimit=0)
+    namespace.wait("first", lambda row: row["PHASE"] == "Running")
+    submit("second", steps=3, activeDeadlineSeconds=100)
+    row = namespace.wait("second", lambda row: "insufficient unused quota for cpu" in row["MESSAGE"])[-1]
+    assert (row["PHASE"], row["REASON"]) == ("Queued", "WaitingForQuota")
+    assert [pod["metadata"]["labels"]["rljob.dev/role"] for pod in namespace.items("pods", "second")] == ["preflight"]
+    print(namespace.kubectl("get", "rljobs").stdout)
+
+    (cluster,) = namespace.items("rayclusters", "first")
+    submit("urgent", {f"{KUEUE}/priority-class": "urgent"}, steps=3)
+    namespace.wait("first", lambda row: row["PHASE"] == "Queued")
+    saved = namespace.status("first")["checkpoint"]["latest"]["step"]
+    namespace.wait("urgent", alone("urgent"))
+    namespace.wait("first", lambda row: row["PHASE"] == "Running")
+    assert namespace.items("rayclusters", "first")[0]["metadata"]["uid"] == cluster["metadata"]["uid"]
+    assert namespace.row("second")["PHASE"] == "Queued"
+    namespace.wait("first", alone("first"))
+    status = namespace.status("first")
+    assert (status["step"], status["reward"], [each["reason"] for each in status["history"]]) == (60, 6, ["Preempted"])
+    log = namespace.rljob("logs", "first").stdout
+    assert int(log.partition("Counting from ")[2].split()[0]) >= saved > 0
+    namespace.wait("second", alone("second"))
+    print(namespace.kubectl("get", "rljobs").stdout, namespace.events("first"))
+
+
+def test_in_a_default_queue_the_driver_and_sandboxes_are_admitted_with_the_cluster(namespace, make_queue, tmp_path):
+    namespace.cluster.enforce_policies()
+    make_queue("default", "550m")  # With three sandboxes it would not fit.
+    namespace.submit(programs.counter(tmp_path, pace=BOXED, steps=3, entrypoint={"sandbox": {}}, sandboxes={"max": 3}))
+    assert (
+        "cpu"
+        in namespace.wait("test", lambda row: row["PHASE"] == "Queued" and "quota" in row["MESSAGE"])[-1]["MESSAGE"]
+    )
+    assert not namespace.items("pods", role="trainer")
+    namespace.kubectl("patch", "rljob", "test", "--type=merge", "-p", '{"spec": {"sandboxes": {"max": 2}}}')
+    namespace.wait("test", lambda row: row["PHASE"] == "Running")
+    (box, *_) = until(lambda: namespace.items("pods", role="sandbox"), "a sandbox", 60)
+    for pod in (box, *namespace.items("pods", role="driver")):
+        assert pod["spec"]["nodeSelector"] == {"kubernetes.io/os": "linux"}
+        assert "finalizers" not in pod["metadata"] and f"{KUEUE}/managed" not in pod["metadata"]["labels"]
+    namespace.wait("test", lambda row: row["PHASE"] == "Succeeded")
+    until(
+        lambda: not namespace.items("rayclusters") and not namespace.items("pods", role="head"), "the cluster to go", 90
+    )
+    assert "Step 3" in namespace.kubectl("logs", "-l", "rljob.dev/role=driver", "--tail=-1").stdout
+    namespace.kubectl("delete", "rljob", "test")
+    until(lambda: not namespace.items("pods,workloads"), "all to go", 90, pause=1)

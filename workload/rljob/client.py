@@ -1,0 +1,130 @@
+"""For a program that runs as a job's spec.entrypoint. It works in the program's Ray tasks and actors too.
+
+Outside a job, nothing is reported, saved or restored, so the same program still runs by itself.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import ssl
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+import httpx
+
+from rljob_api import archive, reports
+
+if TYPE_CHECKING:
+    from rljob.sandboxes.blocking import Sandbox
+
+__all__ = ["folder", "report", "restore", "sandbox", "stop_requested"]
+
+
+def report(
+    reward: SupportsFloat | None = None,
+    *,
+    step: int | None = None,
+    save: Callable[[Path], object] | None = None,
+    **figures: SupportsFloat,
+) -> None:
+    """Tells that a step has finished: by default the next.
+
+    When a checkpoint is due, `save` is given an empty folder to fill. Raises SystemExit after spec.steps, and when
+    the job is to stop.
+    """
+    if not _in_a_job():
+        return
+    told = reports.Report(
+        step=step,
+        reward=_finite(reward),
+        figures={name: number for name, value in figures.items() if (number := _finite(value)) is not None},
+        can_save=save is not None,
+    )
+    with _asking("POST", reports.REPORT, content=told.model_dump_json()) as answer:
+        order = reports.Order.model_validate_json(answer.read())
+    if order.save and save:
+        _save(save, order.step)
+    if order.end:
+        sys.exit(0)
+
+
+def restore(load: Callable[[Path], object]) -> int:
+    """Gives `load` what `save` last wrote, if there is a checkpoint. Returns its step, or 0."""
+    if not _in_a_job():
+        return 0
+    with tempfile.TemporaryDirectory(prefix="rljob-restore-") as scratch:
+        with _asking("GET", reports.CHECKPOINT) as answer, tempfile.TemporaryFile() as copy:
+            if not (step := int(answer.headers[reports.STEP_HEADER])):
+                return 0
+            copy.writelines(answer.iter_bytes())
+            copy.seek(0)
+            archive.unpack(copy, Path(scratch))
+        load(Path(scratch))
+    return step
+
+
+def stop_requested() -> bool:
+    """Whether the job is being suspended or edited. A program that asks this must then end by itself."""
+    if not _in_a_job():
+        return False
+    with _asking("GET", reports.STOP) as answer:
+        return answer.read() == b"true"
+
+
+def folder() -> str:
+    """A path or an s3:// address that is the same in every attempt, and the program's alone."""
+    return os.environ.get(reports.FOLDER, ".")
+
+
+@contextlib.contextmanager
+def sandbox(image: str | None = None, env: dict[str, str] | None = None) -> Iterator["Sandbox"]:
+    """A fresh one, which ends with the block. It needs spec.entrypoint.sandbox."""
+    from rljob.sandboxes import blocking
+
+    if not _in_a_job():
+        raise RuntimeError("There are sandboxes only in a job. Start this program with rljob run or rljob submit.")
+    with blocking.lease(_broker(), image, env) as box:
+        yield box
+
+
+@functools.cache
+def _broker() -> bytes:
+    with _asking("GET", reports.SANDBOXES) as answer:
+        return answer.read()
+
+
+def _save(save: Callable[[Path], object], step: int) -> None:
+    with tempfile.TemporaryFile() as packed:
+        with tempfile.TemporaryDirectory(prefix="rljob-save-") as scratch:
+            save(Path(scratch))
+            files = {str(path.relative_to(scratch)): path for path in archive.everything_in(Path(scratch))}
+            archive.pack(files, packed, level=0)  # Weights do not compress.
+        packed.seek(0)
+        with _asking("PUT", reports.CHECKPOINT, content=packed, headers={reports.STEP_HEADER: str(step)}):
+            pass
+
+
+def _in_a_job() -> bool:
+    return reports.URL in os.environ
+
+
+def _finite(value: SupportsFloat | None) -> float | None:
+    """RLlib's mean is NaN until an episode has ended."""
+    return number if value is not None and math.isfinite(number := float(value)) else None
+
+
+@contextlib.contextmanager
+def _asking(method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+    # The driver keeps the deadlines. By default httpx would load the system's certificates for every call.
+    settings: dict[str, Any] = {"timeout": None, "trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+    with (
+        httpx.Client(headers={"Authorization": f"Bearer {os.environ[reports.TOKEN]}"}, **settings) as own,
+        own.stream(method, os.environ[reports.URL] + path, **request) as answer,
+    ):
+        if answer.is_error:
+            raise RuntimeError(f"rljob: {answer.read().decode()}")
+        yield answer

@@ -1,0 +1,144 @@
+"""Answers the program's client, from whichever pod it calls."""
+
+import json
+import secrets
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import IO, Any
+
+from rljob.driver.phases import Phases
+from rljob.driver.program.diary import Diary, Misuse
+from rljob.sandboxes.broker import Contact
+from rljob.storage.place import PIECE_BYTES, Bytes
+from rljob_api import reports, sync
+from rljob_api.errors import Failure
+from rljob_api.launch import Result
+from rljob_api.spec.agents import Egress
+
+
+class Desk:
+    def __init__(
+        self,
+        diary: Diary,
+        phases: Phases,
+        stop_requested: Callable[[], bool],
+        sandboxes: tuple[Contact, Egress] | None,
+    ) -> None:
+        self.diary, self._phases, self._stop_requested, self._sandboxes = diary, phases, stop_requested, sandboxes
+        self.lock = threading.Lock()
+        self.reported = self._stops_itself = self.told_to_stop = False
+        self.verdict: Result | None = None
+        """Once the program has been told to end, and has saved. How it then ends makes no difference."""
+        self.failure: Failure | None = None
+        self._once_saved: Result | None = None
+
+    def report(self, told: reports.Report) -> reports.Order:
+        self.diary.add(told)
+        self.reported = True
+        self._phases.enter("Training")
+        done, stopping = 0 < self.diary.steps <= self.diary.step, self._stop_requested()
+        verdict = Result.DONE if done else Result.STOPPED if stopping and not self._stops_itself else None
+        if save := told.can_save and self.diary.step > 0 and (done or stopping or self.diary.checkpoint_due()):
+            self._once_saved = verdict
+        else:
+            self.verdict = verdict
+        return reports.Order(step=self.diary.step, save=save, end=verdict is not None)
+
+    def keep(self, step: int, packed: IO[bytes], size: int) -> None:
+        self._phases.enter("Saving")
+        self.diary.keep(step, packed, size)
+        self._phases.enter("Training")
+        self.verdict = self._once_saved
+
+    def stop(self) -> bool:
+        self._stops_itself, self.told_to_stop = True, self._stop_requested()
+        return self.told_to_stop
+
+    def sandboxes(self) -> bytes:
+        if not self._sandboxes:
+            raise Misuse("this job has no sandboxes. Set spec.entrypoint.sandbox, to {} for the defaults.")
+        contact, egress = self._sandboxes
+        return json.dumps(asdict(contact) | {"egress": egress.to_json()}).encode()
+
+
+def serve(desk: Desk, host: str) -> dict[str, str]:
+    """The variables by which a client finds it."""
+    server = _Server(desk, host)
+    threading.Thread(target=server.serve_forever, name="desk", daemon=True).start()
+    address = f"[{host}]" if ":" in host else host
+    return {reports.URL: f"http://{address}:{server.server_address[1]}", reports.TOKEN: server.token}
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def __init__(self, desk: Desk, host: str) -> None:
+        self.desk, self.token = desk, secrets.token_hex(32)
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, 0), _Call)
+
+    def server_bind(self) -> None:
+        """Without the usual look-up of the host's name, which waits for DNS."""
+        self.socket.bind(self.server_address)
+        self.server_address = self.socket.getsockname()
+
+
+class _Call(BaseHTTPRequestHandler):
+    server: _Server
+
+    def do_GET(self) -> None:
+        if not sync.same_signature(self.headers["Authorization"], f"Bearer {self.server.token}"):
+            self._send(b"the token is not this attempt's.", HTTPStatus.UNAUTHORIZED)
+            return
+        try:
+            self._answer(self.server.desk, int(self.headers.get("Content-Length", 0)))
+        except (Misuse, ValueError) as error:
+            self._send(str(error).encode(), HTTPStatus.BAD_REQUEST)
+        except Failure as failure:
+            self.server.desk.failure = failure
+            self._send(failure.message.encode(), HTTPStatus.SERVICE_UNAVAILABLE)
+
+    do_POST = do_PUT = do_GET
+
+    def _answer(self, desk: Desk, size: int) -> None:
+        match self.command, self.path:
+            case "POST", reports.REPORT if size <= reports.MAX_BYTES:
+                told = reports.Report.model_validate_json(self.rfile.read(size))
+                with desk.lock:
+                    self._send(desk.report(told).model_dump_json().encode())
+            case "PUT", reports.CHECKPOINT:
+                with tempfile.TemporaryFile() as packed:
+                    while left := size - packed.tell():
+                        if not packed.write(self.rfile.read(min(left, PIECE_BYTES))):
+                            return  # The program has died, and half a checkpoint is none.
+                    with desk.lock:
+                        desk.keep(int(self.headers[reports.STEP_HEADER]), packed, size)
+                        self._send(b"")
+            case "GET", reports.CHECKPOINT:
+                with desk.lock:
+                    step, length, pieces = desk.diary.newest()
+                    self._stream(pieces, {"Content-Length": length, reports.STEP_HEADER: step})
+            case "GET", reports.STOP:
+                self._send(json.dumps(desk.stop()).encode())
+            case "GET", reports.SANDBOXES:
+                self._send(desk.sandboxes())
+            case _:
+                raise Misuse(f"the driver takes no {self.command} {self.path} of {size} bytes.")
+
+    def _send(self, body: bytes, status: HTTPStatus = HTTPStatus.OK) -> None:
+        self._stream([body], {"Content-Length": len(body)}, status)
+
+    def _stream(self, pieces: Iterable[Bytes], headers: dict[str, int], status: HTTPStatus = HTTPStatus.OK) -> None:
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.writelines(pieces)
+
+    def log_message(self, *_: Any) -> None:
+        pass

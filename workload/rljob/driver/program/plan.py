@@ -1,0 +1,107 @@
+"""What can be known of a program before it runs."""
+
+import ast
+import asyncio
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rljob.driver.workspace import Workspace
+from rljob.sandboxes import broker
+from rljob.sandboxes.client import Lender
+from rljob.sandboxes.errors import Fault, Gone
+from rljob.sandboxes.on_this_machine import OnThisMachine
+from rljob.storage.folder import RunRecord
+from rljob.usercode.bundle import Bundle
+from rljob.usercode.pool import Home
+from rljob_api import editing
+from rljob_api.errors import Failure, Refusal
+from rljob_api.groups import PROGRAM_MIB, ROLES, worker_groups
+from rljob_api.sandboxes import Shape
+from rljob_api.spec import Entrypoint, RLJobSpec
+from rljob_api.spec.entrypoint import FOR_OUR_TRAINER, NAME
+from rljob_api.status import Need, Resolved
+
+
+@dataclass(frozen=True)
+class ProgramPlan:
+    spec: RLJobSpec
+    entrypoint: Entrypoint
+    bundle: Bundle
+    origin = None
+
+    @property
+    def resolved(self) -> Resolved:
+        return Resolved(
+            parameters=0,
+            trained_parameters=0,
+            needs={group.role: Need(memory_mib=PROGRAM_MIB) for group in worker_groups(self.spec)},
+            model_digest="",
+            code_digest=self.bundle.digest,
+            requirements=list(self.bundle.pins),
+            data_digests=[],
+        )
+
+    def record(self, name: str) -> RunRecord:
+        spec, absent = self.spec.to_json(), set(ROLES) - self.resolved.needs.keys()
+        for path in (*FOR_OUR_TRAINER, "pod", *(f"{role}.pod" for role in ("driver", *ROLES)), *absent):
+            editing.put(spec, path, None)
+        return RunRecord(name=name, spec=spec, resolved=self.resolved)
+
+
+def search_path(home: Home) -> str:
+    """`python` is the one that runs this, also in a virtual environment that was not activated."""
+    added = [home.packages / "bin"] if home.packages else []
+    return os.pathsep.join(map(str, [*added, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]))
+
+
+def working_folder(home: Home, workspace: Workspace) -> Path:
+    return home.folder or workspace.base
+
+
+def check(plan: ProgramPlan, workspace: Workspace, notice: Callable[[str], None], scratch: Path) -> None:
+    home = plan.bundle.install(scratch)
+    folder, (program, *arguments) = working_folder(home, workspace), plan.entrypoint.command
+    where = f"in {plan.spec.code.path or plan.spec.code.config_map}" if plan.spec.code and home.folder else "here"
+    if not shutil.which(folder / program if "/" in program else program, path=search_path(home)):
+        shell = " It is run without a shell, so give each word as an item of the list." * (" " in program)
+        _missing(f"there is no program {program} that can be run.{shell}", workspace, notice)
+    elif Path(program).name.startswith("python") and arguments and arguments[0].endswith(".py"):
+        try:
+            ast.parse((folder / arguments[0]).read_bytes(), arguments[0])
+        except OSError:
+            _missing(f"there is no {arguments[0]} {where}. Name its folder in spec.code.path.", workspace, notice)
+        except SyntaxError as error:
+            raise Refusal("InvalidProgram", f"{arguments[0]}:{error.lineno}: {error.msg}") from None
+    if plan.entrypoint.sandbox and not workspace.for_check:
+        _try_a_sandbox(plan.spec, workspace)
+
+
+def _missing(what: str, workspace: Workspace, notice: Callable[[str], None]) -> None:
+    """What this machine lacks may be in the job's image."""
+    if not workspace.for_check:
+        raise Refusal("InvalidProgram", f"spec.entrypoint.command: {what}")
+    notice(f"spec.entrypoint.command: {what} In a cluster, the image may have it.")
+
+
+def _try_a_sandbox(spec: RLJobSpec, workspace: Workspace) -> None:
+    async def lease(contact: broker.Contact) -> None:
+        with contextlib.closing(Lender(contact)) as lender:
+            async with lender.lease(shape):
+                pass
+
+    shape = Shape(environment=NAME)
+    if workspace.local:
+        OnThisMachine(spec, workspace.base).require_possible(shape)
+    lending = broker.start(spec, workspace.base if workspace.local else None)
+    assert lending
+    with contextlib.closing(lending):
+        try:
+            asyncio.run(lease(lending.contact))
+        except Fault as fault:
+            kind = Failure if isinstance(fault, Gone) else Refusal
+            raise kind(fault.reason, f"spec.entrypoint.sandbox: {fault}", kind is Refusal) from None
