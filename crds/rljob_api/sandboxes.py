@@ -68,6 +68,8 @@ class Request(Poll):
 class Answer(Record):
     revision: int
     changes: dict[Name, Want | None] = Field(default_factory=dict, max_length=MOST_CHANGES)
+    emptied: list[Name] = Field(default_factory=list, max_length=MOST_CHANGES)
+    """Those among the ended in which nothing runs. They need no policies and no room while the kubelet clears up."""
     more: bool = False
     demand: int = Field(0, ge=0)
     """How many it would have with room for all."""

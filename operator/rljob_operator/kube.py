@@ -105,10 +105,13 @@ class Kube:
         patch = {"metadata": {"uid": metadata["uid"]}, "spec": {"suspend": True}}
         await self._call("PATCH", "RLJob", metadata["namespace"], metadata["name"], patch, tolerate=(404, 409))
 
-    async def delete(self, kind: str, namespace: str, name: str, uid: str, version: str | None = None) -> None:
+    async def delete(
+        self, kind: str, namespace: str, name: str, uid: str, version: str | None = None, at_once: bool = False
+    ) -> None:
         options = {
             "preconditions": {"uid": uid} | ({"resourceVersion": version} if version else {}),
             "propagationPolicy": "Background",
+            **({"gracePeriodSeconds": 0} if at_once else {}),
         }
         await self._call("DELETE", kind, namespace, name, options, tolerate=(404, 409))
 

@@ -42,7 +42,12 @@ class Helper:
         self._guard = asyncio.create_task(self._family.guard(memory))
         methods = (commands.run, commands.shell, commands.ask, commands.stop, commands.keep, commands.sweep)
         on_files = (files.put, files.get, files.read, files.write, files.clear)
-        peer.methods = {each.__name__: each for each in (*methods, *on_files, relay.listen, reach)}
+
+        async def end() -> None:
+            peer.methods = {}
+            await self._family.kill()
+
+        peer.methods = {each.__name__: each for each in (*methods, *on_files, relay.listen, reach, end)}
         return commands.folder
 
 

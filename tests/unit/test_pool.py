@@ -33,13 +33,14 @@ class World:
 
     def __init__(self):
         self.pods, self.made, self.peak, self.refusal, self.fleet = {}, [], 0, None, None
+        self.forced = []
 
     async def start_operator(self, **limits):
         await self.stop_operator()
         self.fleet = Fleet(self, Limits.model_validate({"helper": {"image": "h"}, "perSecond": 1e6} | limits), "key")
         for pod in self.pods.values():
             self.fleet.note(pod, gone=False)
-        await self.fleet.serve(JOB, jobs.spec(**jobs.agent(), sandboxes={"max": 2000}), DRIVER.uid, DRIVER)
+        await self.fleet.serve(JOB, jobs.spec(**jobs.agent(), sandboxes={"max": 2000}), DRIVER.uid, DRIVER, {})
 
     async def stop_operator(self):
         if self.fleet:
@@ -55,7 +56,8 @@ class World:
             self.peak = max(self.peak, len(self.pods))
             self.fleet.note(self.pods[name], gone=False)
 
-    async def delete(self, kind, namespace, name, uid):
+    async def delete(self, kind, namespace, name, uid, at_once=False):
+        self.forced += [name] * at_once
         if name in self.pods:
             self.fleet.note(self.pods.pop(name), gone=True)
 
@@ -100,9 +102,12 @@ def test_sandboxes_are_made_ahead_after_their_policies_and_give_way_to_an_episod
         held = await asyncio.gather(*(pool.take(B) for _ in range(3)))
         await world.has(b=3)
         pool.look_ahead([])
+        held[0].emptied = True
         for box in held:
             pool.give_back(box)
         await world.has()
+        # Any other may still run something, and so must keep its policies until it has ended.
+        assert [name.rpartition("-")[2] for name in world.forced] == [held[0].name]
 
     within(story, 3)
 
@@ -130,7 +135,7 @@ def test_a_new_operator_keeps_every_sandbox_also_past_one_page_and_ends_them_wit
         pool.give_back(await pool.take(B))
         await world.has(a=len(before))
         assert set(world.pods) == before
-        await world.fleet.serve(JOB, None, "the next driver", None)
+        await world.fleet.serve(JOB, None, "the next driver", None, {})
         assert not world.pods
 
     within(story, 1000)

@@ -60,6 +60,7 @@ class Keeper:
         self._prefix = yard.pod_name("")
         self._wants: dict[str, Want] = {}
         self._states: dict[str, State] = {}
+        self._emptied: set[str] = set()
         self._knows_all = self._sealed = False
         self._to_make, self._to_tend, self._to_tell = Chores(), Chores(), Chores()
         self._client = links.client()
@@ -105,6 +106,9 @@ class Keeper:
                 await asyncio.sleep(RETRY_SECONDS / 4)
                 continue
             revision, self.demand = answer.revision, min(answer.demand, self._most)
+            self._emptied |= {
+                name for name in answer.emptied if name in self._wants and not answer.changes.get(name, True)
+            }
             for name, want in answer.changes.items():
                 self._change(name, want)
             if not (self._knows_all or answer.more):
@@ -161,10 +165,12 @@ class Keeper:
         await asyncio.gather(*map(self._tend_one, names))
 
     async def _tend_one(self, name: str) -> None:
+        emptied = name in self._emptied
+        self._emptied.discard(name)
         if (seen := self._pods.get(self.yard.pod_name(name))) is None or seen.deleted or not self._knows_all:
             return
         if (want := self._wants.get(name)) is None:
-            await self._kube.delete("Pod", self.yard.job.namespace, seen.name, seen.uid)
+            await self._kube.delete("Pod", self.yard.job.namespace, seen.name, seen.uid, at_once=emptied)
             self._pods.pop(seen.name, None)  # The watch may never tell of it.
         elif seen.egress != (label := self.yard.egress_label(want.shape.environment, want.shape.egress)):
             await self._kube.label_pod(self.yard.job.namespace, seen.name, seen.uid, {EGRESS_LABEL: label})

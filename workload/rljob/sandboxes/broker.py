@@ -143,9 +143,10 @@ class _Desk:
             if self._pool.provider.obstacle() is not NO_OPERATOR:
                 return State(ended="lost", message="cannot be reached any more").to_json()
 
-    async def release(self, ticket: int) -> None:
+    async def release(self, ticket: int, emptied: bool = False) -> None:
         if (taking := self._tickets.pop(ticket, None)) and not taking.cancel() and not taking.exception():
-            self._pool.give_back(taking.result())
+            (box := taking.result()).emptied = emptied
+            self._pool.give_back(box)
 
     async def alive(self, ticket: int) -> None:
         self._progressed()

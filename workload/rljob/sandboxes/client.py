@@ -125,6 +125,7 @@ class Lender:
     @contextlib.asynccontextmanager
     async def lease(self, shape: Shape, env: Mapping[str, str] | None = None) -> AsyncIterator[Sandbox]:
         peer, ticket = await self._connected(), next(self._tickets)
+        emptied = False
 
         async def ask(method: str, **arguments: Any) -> Any:
             try:
@@ -144,9 +145,12 @@ class Lender:
             with contextlib.closing(helper):
                 await (sandbox := Sandbox(shape, helper, Terms.model_validate(given["terms"]), ask)).claim(env or {})
                 yield sandbox
+                with contextlib.suppress(wire.Hangup, wire.Declined, TimeoutError):
+                    await asyncio.wait_for(helper.call("end"), TICK_SECONDS)
+                    emptied = True
         finally:
             with contextlib.suppress(Gone):
-                await ask("release")
+                await ask("release", emptied=emptied)
 
     def close(self) -> None:
         if self._broker:

@@ -39,6 +39,7 @@ class InCluster:
         self._obstacles: dict[str, State] = {}
         self._changes: dict[str, tuple[int, Want | None]] = {}
         """The last of each sandbox, oldest first."""
+        self._emptied: set[str] = set()
         self._revision, self._delivered, self._heard = 0, 0, time.monotonic()
 
     async def open(self) -> None:
@@ -83,6 +84,7 @@ class InCluster:
     def end(self, box: Box) -> None:
         self._obstacles.pop(box.name, None)
         if self._pods.pop(box.name, None):
+            self._emptied |= {box.name} if box.emptied else set()
             self._change(box.name, None)
 
     def obstacle(self) -> State | None:
@@ -145,12 +147,14 @@ class InCluster:
             name for name, (revision, want) in self._changes.items() if not want and revision <= request.after
         ]:
             del self._changes[name]
+            self._emptied.discard(name)
         newer = ((name, change) for name, change in self._changes.items() if change[0] > request.after)
         page = dict(itertools.islice(newer, MOST_CHANGES))
         more = next(newer, None) is not None
         return Answer(
             revision=max(revision for revision, _ in page.values()) if more else self._revision,
             changes={name: want for name, (_, want) in page.items()},
+            emptied=[name for name in page if name in self._emptied],
             more=more,
             demand=self.demand,
         )

@@ -39,6 +39,8 @@ class Box:
     address: Address | None = None
     """Once it is ready."""
     terms: Terms = field(default_factory=Terms)
+    emptied: bool = False
+    """Whether its helper has confirmed that nothing runs in it any more."""
 
 
 class Provider(Protocol):
