@@ -10,11 +10,19 @@ DATASET = {"path": "builtin://larger", "rewards": [{"name": "math"}]}
 SMALLEST = {"steps": 10, "model": {"name": "org/model"}, "environments": [{"name": "sums", "dataset": DATASET}]}
 
 
+NO_MODEL = {"model": None, "environments": None}
+PROGRAM = NO_MODEL | {"entrypoint": {"command": ["python", "train.py"]}}
 CARTPOLE = {"model": None, "environments": [{"name": "pole", "gymnasium": {"id": "CartPole-v1"}}]}
 
 
 def spec(**changes):
-    kind = RLJobSpec if "from" in changes else LanguageSpec if changes.get("model", True) else ControlSpec
+    kind = (
+        RLJobSpec
+        if {"from", "entrypoint"} & set(changes)
+        else LanguageSpec
+        if changes.get("model", True)
+        else ControlSpec
+    )
     return validate(kind, SMALLEST | changes, "spec")
 
 
@@ -42,6 +50,11 @@ def agent(**settings):
 
 # Specs that break one rule each, and a phrase of the refusal. The API server must refuse each as well.
 BROKEN = [
+    (PROGRAM | {"model": {"name": "m"}}, "model applies only to a job without an entrypoint"),
+    (PROGRAM | {"trainer": {"deepspeed": {}}}, "deepspeed applies only to a job without an entrypoint"),
+    (PROGRAM | {"mode": "evaluate"}, "remove mode"),
+    (PROGRAM | {"sandboxes": {"max": 4}}, "entrypoint with a sandbox"),
+    (NO_MODEL | {"entrypoint": {"command": []}}, "command"),
     ({"steps": 0}, "steps"),
     ({"steps": "5"}, "steps"),
     ({"mode": "dream"}, "mode"),
@@ -145,6 +158,8 @@ SOUND = [
     agent(command=["a"]) | {"model": {"name": "m", "toolParser": "hermes"}},
     {"environments": [environment(rewards=[{"name": "code"}], sandbox={"image": "a:1"})], "sandboxes": {}},
     {"mode": "rollout", "algorithm": {"groupSize": 1, "groupsPerStep": 1}, "sampling": {"temperature": 0}},
+    PROGRAM | {"steps": None, "trainer": {"gpus": 8}, "inference": {"replicas": 2}, "timeouts": {"scheduling": "1h"}},
+    NO_MODEL | {"entrypoint": {"command": ["a"], "sandbox": {}, "mountStorage": True}, "sandboxes": {"max": 4}},
     CARTPOLE,
     CARTPOLE | {"algorithm": {"name": "ppo", "minibatches": 256, "advantage": {"gamma": 0.9}}},
     CARTPOLE | {"trainer": {"gpus": 1}, "network": {"class": "a:B", "config": {"a": 1}}, "evaluation": {"video": True}},

@@ -21,7 +21,8 @@ RAY_ROLES = ("head", "trainer", "inference", "rollout")
 class World:
     """An API server, KubeRay, the kubelet and a driver, as far as a decision can tell."""
 
-    def __init__(self):
+    def __init__(self, queue):
+        self.queue = queue
         self.settings, self.generation, self.now = {"backoffLimit": 2}, 1, NOW
         self.status, self.version, self.objects, self.gone = RLJobStatus(), 0, {}, {}
         self.views, self.steps, self.asked_to_stop, self.uids = [], {}, set(), itertools.count()
@@ -37,7 +38,8 @@ class World:
             )
             driver = max((pod for pod in pods if pod.uid in self.steps), key=lambda pod: pod.attempt, default=None)
             contact = driver and Contact(driver.uid, Report(running=True, progress=self.progress(driver)))
-            seen = Observed(pods, clusters, contact, claim="runs", edited=generation != status.observed_generation)
+            seen = Observed(pods, clusters, contact, claim="runs", queue=self.queue)
+            seen = replace(seen, edited=generation != status.observed_generation)
             return decide(jobs.spec(**changes), status, seen, self.now)
 
         if (decision := decided(self.views[max(-1 - age, -len(self.views))][-1])).rests_on_absence:
@@ -64,8 +66,9 @@ class World:
     def create(self, role, number, owner="job"):
         if (name := f"{role}-{number}") not in [each.name for each in self.objects.values()]:
             uid = str(next(self.uids))
-            pod = Pod(name, uid, role, number, owner, address="here")
-            self.objects[uid] = Cluster(name, uid, number, owner, created=self.now) if role == "cluster" else pod
+            pod = Pod(name, uid, role, number, owner, address="here", created=self.now)
+            cluster = Cluster(name, uid, number, owner, created=self.now, queue=self.queue, suspended=bool(self.queue))
+            self.objects[uid] = cluster if role == "cluster" else pod
 
     def change(self, child, **changes):
         if child.uid in self.objects:
@@ -85,7 +88,9 @@ class World:
         """Whatever is not the operator takes its next ordinary step."""
         self.now += timedelta(seconds=20)
         for each in list(self.objects.values()):
-            if isinstance(each, Cluster):
+            if isinstance(each, Cluster) and each.suspended:
+                self.change(each, suspended=False, generation=each.generation + 1)
+            elif isinstance(each, Cluster):
                 for role in RAY_ROLES:
                     self.create(role, each.attempt, each.uid)
             elif each.exit:
@@ -118,6 +123,18 @@ class World:
                 else {"exit": Exit(1, "Error"), "running_since": None},
             )
 
+    def preempt(self):
+        for cluster in [each for each in self.objects.values() if getattr(each, "queue", None) and not each.suspended]:
+            self.change(cluster, suspended=True, generation=cluster.generation + 1)
+            for pod in [each for each in self.objects.values() if each.owner == cluster.uid]:
+                self.remove(pod)
+
+    def attempts(self):
+        """A cluster that was kept through a preemption is the newest attempt's, with its pods."""
+        now = self.status.attempt
+        kept = {now.cluster_uid} if now and now.kept_cluster else set()
+        return {now.number if kept & {each.uid, each.owner} else each.attempt for each in self.live()}
+
     def edit(self, changes):
         self.settings, self.generation, self.version = self.settings | changes, self.generation + 1, self.version + 1
 
@@ -133,6 +150,7 @@ EVENTS = st.one_of(
     st.just(("advance",)),
     st.just(("work",)),
     st.just(("restart",)),
+    st.just(("preempt",)),
     st.tuples(st.just("reconcile"), st.integers(0, 6), st.integers(0, 3), st.integers(0, 4)),
     st.tuples(st.just("lose"), st.sampled_from(["delete", "evict", "crash", "fail"]), st.integers(0, 9)),
     st.tuples(
@@ -144,16 +162,16 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=300)
-@given(st.integers(0, 8), st.lists(EVENTS, min_size=10, max_size=40))
-def test_no_two_attempts_live_no_job_is_revived_and_no_child_is_left(head_start, events):
+@settings(max_examples=400)
+@given(st.sampled_from([None, "team"]), st.integers(0, 10), st.lists(EVENTS, min_size=10, max_size=40))
+def test_no_two_attempts_live_no_job_is_revived_and_no_child_is_left(queue, head_start, events):
     def advance():
         world.work()
         world.reconcile()
         # A stale or dying operator may leave an old attempt for a moment. One look at what exists must end it.
-        assert len({each.attempt for each in world.live()}) <= 1, "two attempts live"
+        assert len(world.attempts()) <= 1, "two attempts live"
 
-    world = World()
+    world = World(queue)
     for name, *arguments in [("advance",)] * head_start + events:
         (advance if name == "advance" else getattr(world, name))(*arguments)
         assert sum(getattr(each, "role", "") == "driver" and bool(each.running_since) for each in world.live()) <= 1

@@ -14,42 +14,7 @@ from rljob_api.status import Need
 from rljob_operator.resources import cluster, keys, origin, pods
 from rljob_operator.resources.launch import Defaults, launch_of
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import Blueprint
-from tests.support import jobs
-
-UID = "0123abcd-0000-0000-0000-000000000000"
-RESOLVED = jobs.RESOLVED
-
-
-def job(annotations=None, **changes):
-    return {
-        "metadata": {"namespace": "ns", "name": "demo", "uid": UID, "annotations": annotations or {}},
-        "spec": jobs.SMALLEST | changes,
-    }
-
-
-def blueprint(defaults=None, resolved=RESOLVED, attempt=1, **changes):
-    launch = launch_of(job(**changes), Defaults.model_validate(defaults or {"pod": {"image": "ours"}}), True)
-    return Blueprint(JobRef.of(job()), jobs.spec(**launch.spec), launch, attempt, resolved)
-
-
-def all_pods(plan):
-    ray = cluster.ray_cluster(plan)["spec"]
-    workers = {group["groupName"]: group["template"] for group in ray["workerGroupSpecs"]}
-    return {
-        "preflight": pods.preflight(plan),
-        "driver": pods.driver(plan, "head"),
-        "head": ray["headGroupSpec"]["template"],
-        **workers,
-    }
-
-
-def main(pod):
-    return pod["spec"]["containers"][0]
-
-
-def env(pod):
-    return {each["name"]: each.get("value") or each["valueFrom"] for each in main(pod)["env"]}
+from tests.support.blueprints import RESOLVED, UID, all_pods, blueprint, env, job, main
 
 
 def test_the_users_pod_settings_reach_every_pod_over_the_charts():

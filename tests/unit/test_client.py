@@ -1,0 +1,114 @@
+"""rljob.client against the driver's real desk and a real folder, without Ray."""
+
+import contextlib
+import math
+import subprocess
+import sys
+
+import pytest
+
+from rljob import client
+from rljob.driver.phases import Phases
+from rljob.driver.program import desk as desks
+from rljob.driver.program.diary import Diary
+from rljob.driver.program.plan import ProgramPlan
+from rljob.storage.folder import RunFolder
+from rljob.usercode.bundle import Bundle
+from rljob_api import reports
+from rljob_api.launch import Result
+from tests.support import jobs, runs
+
+
+@pytest.fixture
+def attempt(tmp_path, monkeypatch):
+    """Starts the next attempt. Its desk's `stopping` asks for a stop."""
+
+    def start(**changes):
+        spec = jobs.spec(**jobs.PROGRAM | {"steps": None, "checkpoint": {"every": 2}} | changes)
+        (folder := RunFolder(tmp_path, str(tmp_path))).claim(folder.last_attempt() + 1)
+        diary = Diary(spec, ProgramPlan(spec, spec.entrypoint, Bundle("")).record("test"), folder, lambda **_: None)
+        stack.callback((phases := Phases(spec, lambda _: None, print)).close)
+        desk = desks.Desk(diary, phases, lambda: desk.stopping, None)
+        desk.stopping = False
+        for name, value in desks.serve(desk, "127.0.0.1").items():
+            monkeypatch.setenv(name, value)
+        return desk
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def writing(text):
+    return lambda folder: (folder / ".state").write_text(text)
+
+
+def rewards(folder):
+    return [(line["step"], line["reward"]) for line in runs.lines(folder / "metrics.jsonl")]
+
+
+def test_a_program_goes_on_from_its_last_checkpoint_and_each_step_is_recorded_once(attempt, tmp_path):
+    attempt()
+    assert client.restore(pytest.fail) == 0
+    for reward in (math.nan, 2, 3):
+        client.report(reward, save=writing(f"at {reward}"), loss=0.5, odd=math.inf)
+    desk, loaded = attempt(steps=4), []
+    assert client.restore(lambda folder: loaded.append((folder / ".state").read_text())) == 2
+    client.report(30, save=pytest.fail)
+    with pytest.raises(SystemExit, match="0"):
+        client.report(40, save=writing("last"))
+    assert (loaded, rewards(tmp_path), desk.verdict) == (["at 2"], [(1, None), (2, 2), (3, 30), (4, 40)], Result.DONE)
+    assert runs.lines(tmp_path / "metrics.jsonl")[0]["figures"] == {"loss": 0.5}
+    assert runs.status(tmp_path)["checkpoint"]["latest"]["step"] == 4
+
+
+def test_a_program_with_checkpoints_of_its_own_says_where_it_goes_on(attempt, tmp_path):
+    attempt()
+    for step in (10, 20, 30):
+        client.report(1, step=step)
+    assert attempt().diary.step == 30
+    client.report(2, step=20)
+    assert (rewards(tmp_path), runs.status(tmp_path)["summary"]["step"]) == ([(10, 1), (20, 2)], "20")
+
+
+def test_a_stop_saves_and_ends_the_program_unless_it_sees_to_that_itself(attempt):
+    (desk := attempt()).stopping = True
+    client.restore(pytest.fail)
+    with pytest.raises(SystemExit):
+        client.report(1, save=writing("stopped"))
+    assert (desk.verdict, desk.diary.progress.checkpoint.latest.step) == (Result.STOPPED, 1)
+    desk = attempt()
+    assert not client.stop_requested()
+    desk.stopping = True
+    client.report(1, step=2)
+    assert (client.stop_requested(), desk.told_to_stop, desk.verdict) == (True, True, None)
+
+
+def test_a_save_that_fails_leaves_no_checkpoint_and_no_success(attempt):
+    desk = attempt(steps=1)
+    client.restore(pytest.fail)
+    with pytest.raises(ZeroDivisionError):
+        client.report(1, save=lambda _: 1 / 0)
+    assert (desk.verdict, desk.diary.progress.checkpoint) == (None, None)
+
+
+def test_mistakes_that_would_train_afresh_in_silence_are_errors(attempt, monkeypatch):
+    attempt(checkpoint={"every": 1})
+    with pytest.raises(RuntimeError, match=r"call client\.restore"):
+        client.report(1, save=writing(""))
+    client.restore(pytest.fail)
+    client.report(1, save=writing(""))
+    attempt()
+    with pytest.raises(RuntimeError, match="step 1 is saved"):
+        client.report(1)
+    with pytest.raises(RuntimeError, match=r"spec\.entrypoint\.sandbox"), client.sandbox():
+        pass
+    monkeypatch.setenv(reports.TOKEN, "another")
+    with pytest.raises(RuntimeError, match="token"):
+        client.report(1, step=2)
+
+
+def test_outside_a_job_the_client_does_nothing_and_a_programs_driver_needs_no_torch():
+    client.report(1, save=pytest.fail)
+    assert (client.restore(pytest.fail), client.stop_requested(), client.folder()) == (0, False, ".")
+    modules = "rljob.client, rljob.driver.__main__, rljob.driver.preflight, rljob.driver.attempt, rljob.driver.program.running"
+    subprocess.run([sys.executable, "-c", f"import sys; sys.modules['torch'] = None; import {modules}"], check=True)

@@ -1,0 +1,93 @@
+"""Waiting in Kueue, its preemptions, and GPUs that are held in vain."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from rljob_api.launch import Result
+from rljob_api.status import Admission, Phase
+from rljob_operator.reconcile.events import events
+from rljob_operator.reconcile.observed import Cause, Exit
+from tests.support import jobs
+from tests.support.decisions import CLUSTER, NOW, PASSED, RUNNING, attempt_pods, look, said
+
+WAITING = replace(CLUSTER, queue="team", suspended=True)
+ADMITTED = replace(CLUSTER, queue="team", generation=2)
+IN_QUEUE = RUNNING.but(attempt=RUNNING.attempt.but(admission=Admission(time=NOW, generation=2)))
+LATER = NOW + timedelta(days=1)
+PODS = tuple(replace(each, created=NOW) for each in attempt_pods())
+DRIVER = PODS[-1]
+
+
+def test_a_job_waits_with_kueues_reason_and_against_no_deadline():
+    spec = jobs.spec(activeDeadlineSeconds=60)
+    made = look(PASSED, queue="team", spec=spec)
+    assert (made.status.phase, made.create) == (Phase.QUEUED, "cluster")
+    assert [(each.reason, each.warning) for each in events(PASSED, made.status)][:1] == [("WaitingForQuota", False)]
+    waits = look(made.status, [], [WAITING], LATER, spec, hints={"cluster": "2 more GPUs needed"}).status
+    assert (waits.phase, waits.message) == (Phase.QUEUED, "In the queue team. 2 more GPUs needed")
+    assert (
+        look(waits, [], [WAITING], LATER + timedelta(days=1), spec, hints={"cluster": "2 more GPUs needed"}).status
+        == waits
+    )
+    starts = look(waits, [], [ADMITTED], LATER, spec).status
+    assert (starts.phase, starts.reason, starts.start_time) == (Phase.STARTING, "WaitingForPods", LATER)
+
+
+@pytest.mark.parametrize(
+    ("pods", "cluster"),
+    [
+        pytest.param(PODS, replace(WAITING, generation=3), id="seen at once"),
+        pytest.param([DRIVER], replace(ADMITTED, generation=4), id="seen after it was admitted again"),
+        pytest.param([replace(DRIVER, **said(Result.CRASHED))], replace(WAITING, generation=3), id="after a crash"),
+    ],
+)
+def test_a_preemption_is_free_and_keeps_the_cluster(pods, cluster):
+    decision = look(IN_QUEUE, pods, [cluster], spec=jobs.spec(backoffLimit=0))
+    status = decision.status
+    assert (status.reason, status.attempt.number, status.attempt.failures) == ("Preempted", 2, 0)
+    assert cluster not in decision.delete and decision.rests_on_absence
+
+
+def test_the_next_attempt_joins_the_kept_clusters_new_pods_and_any_other_loss_deletes_it():
+    status = look(IN_QUEUE, PODS, [replace(WAITING, generation=3)]).status
+    old = [replace(each, deleted=True) for each in PODS]
+    assert look(status, old, [replace(WAITING, generation=3)], LATER).status.phase == Phase.QUEUED
+    new = [replace(each, uid=f"new-{each.role}", created=LATER) for each in PODS[:-1]]
+    again = replace(ADMITTED, generation=4)
+    decision = look(status, old + new, [again], LATER)
+    assert (decision.create, decision.head.uid, decision.delete) == ("driver", "new-head", ())
+    broken = [replace(new[0], exit=Exit(137, "OOMKilled")), *new[1:]]
+    lost = look(decision.status, old + broken, [again], LATER)
+    assert (lost.status.reason, lost.delete, lost.status.attempt.kept_cluster) == ("OutOfMemory", (again,), None)
+
+
+def test_a_queued_jobs_lost_pod_is_blamed_only_after_a_live_read_and_a_final_verdict_stands():
+    decision = look(IN_QUEUE, attempt_pods(head={"deleted": True}), [ADMITTED])
+    assert (decision.status.reason, decision.rests_on_absence) == ("PodDeleted", True)
+    failed = attempt_pods(driver=said(Result.FAILED, "Diverged"))
+    assert look(IN_QUEUE, failed, [replace(WAITING, generation=3)]).status.phase == Phase.FAILED
+
+
+NO_NODE = {"scheduled": False, "running_since": None, "trouble": Cause("Unschedulable", "No node.")}
+HOLDING = {"gpus": 8, "scheduled_since": NOW}
+
+
+@pytest.mark.parametrize(
+    ("changes", "obstacle", "minutes", "released"),
+    [
+        ({"trainer": HOLDING, "inference": NO_NODE}, None, 14, False),
+        ({"trainer": HOLDING, "inference": NO_NODE}, None, 16, True),
+        ({"trainer": HOLDING}, Cause("Forbidden", "exceeded quota"), 16, True),
+        ({"trainer": NO_NODE | {"gpus": 8}, "inference": {"scheduled_since": NOW}}, None, 999, False),
+        ({"trainer": HOLDING | {"creating_since": NOW, "running_since": None}}, None, 999, False),
+    ],
+)
+def test_gpus_are_held_only_so_long_while_another_pod_waits(changes, obstacle, minutes, released):
+    now = NOW + timedelta(minutes=minutes)
+    pods = attempt_pods(driver=None, **changes)
+    decision = look(PASSED, pods, [CLUSTER], now, jobs.spec(backoffLimit=0), obstacle=obstacle)
+    assert (decision.status.reason == "GpusReleased", CLUSTER in decision.delete) == (released, released)
+    assert not decision.status.finished
+    assert decision.status.attempt.not_before == (now + timedelta(minutes=1) if released else None)

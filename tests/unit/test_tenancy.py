@@ -1,0 +1,127 @@
+"""What keeps one job from another, and from the operator."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from pydantic import ValidationError
+
+from rljob_api import sync
+from rljob_api.errors import Refusal
+from rljob_api.ports import Ports
+from rljob_api.status import ALERTS, Phase
+from rljob_operator.reconcile.observed import Cluster, Contact, Pod
+from rljob_operator.resources import cluster, network, pods
+from tests.support import jobs
+from tests.support.blueprints import RESOLVED, UID, all_pods, blueprint, env, main
+from tests.support.decisions import CLUSTER, RUNNING, attempt_pods, look
+
+ON_HOST = {"template": {"spec": {"hostNetwork": True}}}
+QUEUED = {"kueue.x-k8s.io/queue-name": "team"}
+
+
+def test_a_template_cannot_move_a_pod_or_pass_it_off_as_anothers():
+    labels = {"ray.io/cluster": "theirs", "rljob.dev/job-uid": "theirs", "rljob.dev/edition": "theirs"}
+    metadata = {"labels": labels, "name": "theirs", "namespace": "theirs", "ownerReferences": [{"uid": "theirs"}]}
+    assert "theirs" not in json.dumps(all_pods(blueprint(pod={"template": {"metadata": metadata}})))
+
+
+def test_no_text_of_the_users_reaches_a_command_line():
+    text = "$(touch pwned)"
+    settings = {"env": [{"name": "A", "value": text}], "nodeSelector": {text: text}, "image": text}
+    spec = jobs.NO_MODEL | {
+        "entrypoint": {"command": [text]},
+        "pod": settings,
+        "trainer": {"resources": {"limits": {text: 1}}},
+    }
+    ray = cluster.ray_cluster(plan := blueprint(**spec))["spec"]
+    lines = [group["rayStartParams"] for group in (ray["headGroupSpec"], *ray["workerGroupSpecs"])]
+    lines += [(main(pod).get("command"), main(pod).get("args")) for pod in all_pods(plan).values()]
+    assert "pwned" not in json.dumps(lines)
+
+
+def test_on_the_hosts_network_no_two_roles_share_a_port_and_the_operator_finds_the_drivers():
+    plan = blueprint(resolved=RESOLVED.but(movable_ports=True), pod=ON_HOST)
+    found = all_pods(plan)
+    declared = [port["containerPort"] for pod in found.values() for port in main(pod).get("ports", [])]
+    assert len(declared) == len(set(declared)) == 12
+    ray = cluster.ray_cluster(plan)["spec"]
+    started = [group["rayStartParams"] for group in (ray["headGroupSpec"], *ray["workerGroupSpecs"])]
+    fixed = [port for each in started for name, port in each.items() if name.endswith("port") and port != "0"]
+    assert len(fixed) == len(set(fixed)) == 19
+    assert env(found["driver"])["RLJOB_RAY_HEAD"] == f"head:{started[0]['port']}"
+    assert {pod["spec"]["dnsPolicy"] for pod in found.values()} == {"ClusterFirstWithHostNet"}
+    found["driver"]["metadata"]["uid"] = "driver"
+    assert Pod.of(found["driver"]).sync_port == Ports.of(env(found["driver"])).sync == Ports.on_host(UID, "driver").sync
+    assert "RLJOB_FIRST_PORT" not in env(pods.driver(blueprint(pod=ON_HOST), "head")), "an older image cannot move"
+
+
+def policy(selector, *ways):
+    return {"spec": {"podSelector": selector, "policyTypes": ways}}
+
+
+def trainers(operator):
+    return {"matchExpressions": [{"key": "rljob.dev/role", "operator": operator, "values": ["trainer"]}]}
+
+
+@pytest.mark.parametrize(
+    ("others", "let_out", "scraped"),
+    [
+        ([], "", True),
+        ([policy({"matchLabels": {"app": "other"}}, "Ingress", "Egress")], "", True),
+        ([policy({}, "Ingress")], "", False),
+        ([policy(trainers("In"), "Egress")], "trainer", True),
+        ([policy(trainers("NotIn"), "Egress")], "preflight driver head inference rollout", True),
+    ],
+)
+def test_a_job_opens_only_what_the_namespace_has_closed_to_it(others, let_out, scraped):
+    plan = blueprint()
+    inward, *outward = (each["spec"] for each in network.policies(plan, "system", others))
+    assert [each["podSelector"]["matchLabels"]["rljob.dev/role"] for each in outward] == let_out.split()
+    assert [rule["ports"] for rule in inward["ingress"] if "from" not in rule] == [
+        [{"port": 8710}, {"port": 8080}]
+    ] * scraped
+    assert all(
+        inward["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+        for pod in all_pods(plan).values()
+    )
+    assert not list(network.policies(blueprint(trainer={"pod": ON_HOST}), "system", others))
+
+
+def test_kueue_counts_the_driver_and_the_sandboxes_and_a_kept_cluster_keeps_its_token():
+    spec = jobs.agent(sandbox={"resources": {"limits": {"memory": "1Gi"}}}) | {"sandboxes": {"max": 50}}
+    made = cluster.ray_cluster(plan := replace(blueprint(**spec), queue_labels=QUEUED), 20)
+    held = {each["groupName"]: each for each in made["spec"]["workerGroupSpecs"] if not each["maxReplicas"]}
+    assert {role: each["replicas"] for role, each in held.items()} == {"driver": 1, "sandbox": 20}
+    assert main(held["sandbox"]["template"])["resources"] == {"requests": {"cpu": "100m", "memory": "1Gi"}}
+    assert all(each["maxReplicas"] for each in cluster.ray_cluster(blueprint(**spec))["spec"]["workerGroupSpecs"])
+
+    made["metadata"] |= {"uid": "ray", "generation": 2, "creationTimestamp": "2026-01-01T00:00:00Z"}
+    held["driver"]["template"]["spec"]["nodeSelector"] = {"flavor": "spot"}
+    driver = pods.driver(replace(plan, attempt=2, cluster=Cluster.of(made)), "head")
+    secrets = [env(driver)[name]["secretKeyRef"]["name"][-6:] for name in ("RAY_AUTH_TOKEN", "RLJOB_SYNC_KEY")]
+    assert (secrets, driver["spec"]["nodeSelector"]) == (["keys-1", "keys-2"], {"flavor": "spot"})
+    assert [each["uid"] for each in driver["metadata"]["ownerReferences"] if each["controller"]] == ["ray"]
+    driver["metadata"]["uid"] = "driver"
+    assert Pod.of(driver).owner == UID
+
+
+def test_a_spec_past_its_limit_is_refused():
+    assert blueprint(pod={"env": [{"name": "A", "value": "x" * 890 * 2**10}]})
+    with pytest.raises(Refusal, match="may have 900"):
+        blueprint(pod={"env": [{"name": "A", "value": "x" * 900 * 2**10}]})
+
+
+@pytest.mark.parametrize("progress", [{"step": 2**63}, {"step": -1}, {"lastStepTime": "2026-01-01T00:00:00"}])
+def test_a_report_that_no_status_could_hold_is_refused(progress):
+    with pytest.raises(ValidationError):
+        sync.Report.model_validate({"progress": progress})
+
+
+def test_whatever_a_driver_reports_the_status_stays_small():
+    long, saved = "\U0001f600" * 4096, {"step": 2**53, "uri": "\U0001f600" * 4096}
+    alerts = [{"type": kind, "reason": long, "message": long} for kind in (*ALERTS, *map(str, range(100)))]
+    progress = {"checkpoint": {"latest": saved, "best": saved}, "export": long, "reward": 1e308}
+    report = sync.Report.model_validate({"running": True, "progress": progress, "alerts": alerts, "trouble": alerts[3]})
+    status = look(RUNNING, attempt_pods(), [CLUSTER], contact=Contact("driver-1", report)).status
+    assert status.phase == Phase.RUNNING and len(status.model_dump_json().encode()) < 100 * 2**10
