@@ -85,7 +85,7 @@ def as_spec(document):
         part = {"environments": [jobs.environment(**document)]}
     else:
         raise Refusal("InvalidSpec", f"no part of a job, nor anything else that is known, has {', '.join(keys)}")
-    return validate(RLJobSpec, merged(jobs.SMALLEST, part), "spec")
+    return validate(RLJobSpec, part if "entrypoint" in part else merged(jobs.SMALLEST, part), "spec")
 
 
 def check_values(given, known):
