@@ -20,8 +20,8 @@ from rljob_api import groups
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.manifest import RLJob
+from rljob_api.quantities import amount
 from rljob_api.spec import RLJobSpec, Sandboxes
-from rljob_api.spec.pods import amount
 from rljob_cli import headlines, terminal
 
 if TYPE_CHECKING:

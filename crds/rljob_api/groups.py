@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from rljob_api.base import Json
+from rljob_api.quantities import GPU, amount
 from rljob_api.spec import Driver, Resources, RLJobSpec, Workers
-from rljob_api.spec.pods import GPU, amount
 from rljob_api.status import Resolved
 
 # The driver replaces these in place. Losing any other pod ends the attempt.

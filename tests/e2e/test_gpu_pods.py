@@ -3,7 +3,7 @@
 import yaml
 from transformers import Qwen2Config
 
-from rljob_api.spec.pods import amount
+from rljob_api.quantities import amount
 from tests.support import jobs, needs, tiny
 from tests.support.runs import until
 

@@ -9,8 +9,8 @@ from rljob_api.base import Json
 from rljob_api.errors import Failure, validate
 from rljob_api.groups import DRIVER_SIZE, worker_groups
 from rljob_api.launch import ROLE_LABEL
+from rljob_api.quantities import GPU, amount
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.pods import GPU, amount
 from rljob_cli.cluster import Denied
 from rljob_cli.doctor.finding import Finding, Patient, Verdict
 from rljob_operator.resources import launch

@@ -5,24 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator
 
 from rljob_api.base import Json, Matching, ObjectName, Rule, Settings, Text
+from rljob_api.quantities import GPU
 
-GPU = "nvidia.com/gpu"
 QUANTITY = Matching(
     r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$", 'a quantity such as 2, 500m or "8Gi"', 32
 )
-
-
-_SUFFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "k": 1e3} | {
-    suffix: base ** (power + 1)
-    for power, letter in enumerate("KMGTPE")
-    for suffix, base in ((letter, 1000), (f"{letter}i", 1024))
-}
-
-
-def amount(quantity: int | str) -> float:
-    text = str(quantity)
-    number = text.rstrip("numkKMGTPEi")
-    return float(number) * _SUFFIXES.get(text[len(number) :], 1)
 
 
 def _check_quantity(value: Any) -> int | str:

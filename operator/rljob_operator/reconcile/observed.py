@@ -9,7 +9,7 @@ from rljob_api import KIND, sync
 from rljob_api.base import Json
 from rljob_api.launch import CONTAINER, ROLE_LABEL, Outcome
 from rljob_api.ports import Ports
-from rljob_api.spec.pods import GPU, amount
+from rljob_api.quantities import GPU, amount
 from rljob_api.sync import Report
 from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL
 

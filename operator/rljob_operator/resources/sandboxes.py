@@ -7,9 +7,9 @@ from rljob_api import GROUP
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.launch import CONTAINER
+from rljob_api.quantities import amount
 from rljob_api.sandboxes import Shape, Want
 from rljob_api.spec import Environment, RLJobSpec, Sandbox
-from rljob_api.spec.pods import amount
 from rljob_operator.reconcile.observed import Pod
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef

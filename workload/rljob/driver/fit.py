@@ -9,8 +9,8 @@ from rljob.models.network import Shape
 from rljob.training.messages import Sharding
 from rljob_api.errors import Refusal
 from rljob_api.groups import WorkerGroup, worker_groups
+from rljob_api.quantities import amount
 from rljob_api.spec import LanguageSpec
-from rljob_api.spec.pods import amount
 from rljob_api.status import Need
 
 MIB, GIB = 2**20, 2**30

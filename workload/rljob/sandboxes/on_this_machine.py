@@ -17,10 +17,10 @@ import rljob_sandbox as helper
 from rljob.sandboxes.errors import Fault
 from rljob.sandboxes.pool import Box, Terms
 from rljob_api.errors import Refusal
+from rljob_api.quantities import amount
 from rljob_api.sandboxes import Shape, State
 from rljob_api.spec import Environment, RLJobSpec, Sandboxes
 from rljob_api.spec.agents import Reach
-from rljob_api.spec.pods import amount
 from rljob_sandbox import wire
 
 # Of this machine's files a sandbox sees only these, and so no home and no task.

@@ -6,6 +6,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 from rljob.storage import episodes, recorders
 from rljob.storage.patience import Patience
@@ -13,8 +14,10 @@ from rljob.storage.place import PARTIAL, Place, StorageTrouble, content_of, line
 from rljob_api import redaction
 from rljob_api.base import Json, Record
 from rljob_api.errors import Failure, Refusal
-from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Resolved, RLJobStatus, now
+
+if TYPE_CHECKING:  # rljob status starts sooner without it.
+    from rljob_api.spec import RLJobSpec
 
 FORMAT_VERSION = 1
 # For each parameter: its fp32 weight and two moments, and at least a bf16 weight.
@@ -66,7 +69,7 @@ class RunFolder:
                 f"User {os.getuid()} cannot write to {self.uri}: {error.strerror}. Check the permissions there.",
             ) from None
 
-    def check_room(self, spec: RLJobSpec, resolved: Resolved, notice: Callable[[str], None]) -> None:
+    def check_room(self, spec: "RLJobSpec", resolved: Resolved, notice: Callable[[str], None]) -> None:
         """A checkpoint is written before an older one goes."""
         if spec.mode != "train" or (free := self.place.room()) is None:
             return

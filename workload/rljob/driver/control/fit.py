@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rljob.control import spaces
 from rljob.control.roster import Roster
 from rljob_api.errors import Refusal
+from rljob_api.quantities import amount
 from rljob_api.spec import ControlSpec
-from rljob_api.spec.pods import amount
 from rljob_api.status import Need
 
 MIB, GIB = 2**20, 2**30
