@@ -32,6 +32,19 @@ def test_progress_reaches_the_operator(driver):
     assert asyncio.run(follow()).progress.step == 5
 
 
+def test_hundreds_of_drivers_that_never_answer_hold_up_no_other(driver):
+    _, url = driver
+
+    async def follow(silent):
+        slow = [Link("slow", url.copy_with(port=silent.getsockname()[1]), "key", pytest.fail) for _ in range(200)]
+        link = Link("pod", url, "key", (news := asyncio.Event()).set)
+        await asyncio.wait_for(news.wait(), sync.MAX_WAIT_SECONDS)
+        return link.contact.report, {each.contact.silent_seconds for each in slow}
+
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as silent:
+        assert asyncio.run(follow(silent)) == (sync.Report(), {0})
+
+
 @pytest.mark.parametrize(
     ("key", "activity"), [("another job's key", "Starting"), ("key", "x" * sync.MAX_BYTES)], ids=["key", "size"]
 )

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from rljob_api import sync
 from rljob_api.errors import Refusal
+from rljob_api.launch import Outcome
 from rljob_api.ports import Ports
 from rljob_api.status import ALERTS, Phase
 from rljob_operator.reconcile.observed import Cluster, Contact, Pod
@@ -125,3 +126,16 @@ def test_whatever_a_driver_reports_the_status_stays_small():
     report = sync.Report.model_validate({"running": True, "progress": progress, "alerts": alerts, "trouble": alerts[3]})
     status = look(RUNNING, attempt_pods(), [CLUSTER], contact=Contact("driver-1", report)).status
     assert status.phase == Phase.RUNNING and len(status.model_dump_json().encode()) < 100 * 2**10
+
+
+def test_no_pod_gets_a_meshs_sidecar():
+    for pod in all_pods(blueprint()).values():
+        assert pod["metadata"]["labels"]["sidecar.istio.io/inject"] == "false"
+        assert pod["metadata"]["annotations"]["linkerd.io/inject"] == "disabled"
+
+
+def test_what_a_newer_driver_adds_to_its_report_or_its_verdict_is_ignored():
+    added = {"added": {"later": 1}}
+    assert sync.Report.model_validate(added | {"progress": added | {"step": 3}}).progress.step == 3
+    verdict = added | {"result": "Done", "reason": "Passed", "resolved": RESOLVED.to_json() | added}
+    assert Outcome.model_validate(verdict).resolved == RESOLVED
