@@ -100,7 +100,7 @@ class Controller:
             # With the version, an edit that has just extended the job or its time keeps it.
             await self._kube.delete("RLJob", ref.namespace, ref.name, ref.uid, written["metadata"]["resourceVersion"])
         elif decision.wake_in is not None:
-            self._queue.add_after(key, decision.wake_in)
+            self._queue.add_after(key, decision.wake_in, urgent=decision.wake_in != RECHECK_SECONDS)
 
     def _observe(self, key: Key, ref: JobRef, memory: Memory) -> Observed:
         known, claim = self._store.children(key), memory.launch.claim if memory.launch else None

@@ -101,3 +101,20 @@ def test_the_queue_joins_news_never_overlaps_a_job_and_retries_an_error():
         return events
 
     assert asyncio.run(scenario()) == ["in", "out"] * 3
+
+
+def test_urgent_news_goes_first_and_takes_the_place_of_a_jobs_other_news():
+    async def scenario():
+        queue, order = WorkQueue(), []
+
+        async def reconcile(key):
+            order.append(key)
+
+        for key, urgent in (("a", False), ("b", False), ("c", True), ("b", True), ("c", False)):
+            queue.add(key, urgent)
+        worker = asyncio.create_task(queue.work(reconcile))
+        await asyncio.sleep(0.05)
+        worker.cancel()
+        return order
+
+    assert asyncio.run(scenario()) == ["c", "b", "a"]

@@ -55,7 +55,7 @@ def registry(store: Store, queue: WorkQueue, sweeps: WorkQueue, fleet: Fleet, au
         body, gone = heard("Pod", event)
         is_sandbox = body["metadata"]["labels"].get(ROLE_LABEL) == sandboxes.ROLE
         if key := fleet.note(body, gone) if is_sandbox else store.note_child(Pod, body, gone):
-            queue.add(key)
+            queue.add(key, urgent=gone or "nodeName" in body["spec"])  # A pod without a node holds nothing.
 
     @kopf.on.event(*CLUSTERS, registry=handlers)
     async def note_cluster(event: Any, **_: Any) -> None:
