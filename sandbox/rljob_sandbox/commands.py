@@ -105,7 +105,8 @@ class Commands:
             if ended := next((name for name, holds in causes.items() if holds), None):
                 await self._family.kill(before)
                 return ended
-        return self._family.excess
+        async with self._family.guarding:
+            return self._family.excess
 
     def _start(self, command: list[str], env: dict[str, str] | None, user: str | int | None, **pipes: Any) -> Child:
         try:

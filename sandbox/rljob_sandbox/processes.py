@@ -33,6 +33,8 @@ class Family:
         """What the set-up left running."""
         self.excess: str | None = None
         """Why the guard last killed."""
+        self.guarding = asyncio.Lock()
+        """Held while it kills, since a command that started meanwhile would be killed too."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def start(self, command: list[str], **options: Any) -> Child:
@@ -72,7 +74,8 @@ class Family:
             sizes = self.members().values()
             if len(sizes) > MOST_PROCESSES or (memory and sum(sizes) > memory):
                 self.excess = "processes" if len(sizes) > MOST_PROCESSES else "memory"
-                await self.kill(self.kept)
+                async with self.guarding:
+                    await self.kill(self.kept)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
