@@ -65,7 +65,7 @@ def measure(yard, episodes):
 
     def copy_a_pod():
         pods.extend([] if pods else yard.sandboxes()[:1])
-        time.sleep(5)
+        time.sleep(15)  # Each look at the job takes its CPU from the sandboxes.
 
     agents.task(yard.folder / "tasks/a")
     environment, pods = agents.environment(tasks={"image": BARE}, maxTurns=1), []

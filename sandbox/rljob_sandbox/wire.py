@@ -15,7 +15,7 @@ from rljob_sandbox import VERSION
 
 HEADER = struct.Struct("!II")
 MAX_TEXT, MAX_DATA = 32 * 2**20, 256 * 2**20
-GREETING_SECONDS = 30
+GREETING_SECONDS, WELCOME = 30, b"welcome\n"
 
 Methods = Mapping[str, Callable[..., Awaitable[Any]]]
 Address = str | tuple[str, int]
@@ -33,9 +33,9 @@ class Declined(Exception):
 class Peer:
     """Bytes travel as the argument `data`, or as the whole result."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, welcomed: bool = True) -> None:
         self.methods: Methods = {}
-        self._reader, self._writer = reader, writer
+        self._reader, self._writer, self._welcomed = reader, writer, welcomed
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._answering: set[asyncio.Task[None]] = set()
@@ -63,6 +63,8 @@ class Peer:
     async def _listen(self) -> None:
         try:
             with contextlib.suppress(OSError, EOFError, ValueError, KeyError):
+                if not self._welcomed and await self._reader.readline() != WELCOME:
+                    return
                 while True:
                     text_size, data_size = HEADER.unpack(await self._reader.readexactly(HEADER.size))
                     if text_size > MAX_TEXT or data_size > MAX_DATA:
@@ -110,15 +112,18 @@ async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name
         async with asyncio.timeout(GREETING_SECONDS):
             writer.write(f"{name} {VERSION}\n".encode())
             if hmac.compare_digest(digest_of((await reader.readline()).decode().strip()), digest):
-                writer.write(b"welcome\n")
+                writer.write(WELCOME)
                 _keep_alive(writer)
                 return Peer(reader, writer)
     writer.close()
     return None
 
 
-async def dial(address: Address, name: str, token: str) -> Peer:
-    """An address may have passed to another pod, so only the listener of that name is shown the token."""
+async def dial(address: Address, name: str, token: str, hasty: bool = False) -> Peer:
+    """An address may have passed to another pod, so only the listener of that name is shown the token.
+
+    If `hasty`, the first call need not wait for the welcome, and a refusal shows as its Hangup.
+    """
     async with asyncio.timeout(GREETING_SECONDS):
         opening = (
             asyncio.open_unix_connection(address) if isinstance(address, str) else asyncio.open_connection(*address)
@@ -128,13 +133,13 @@ async def dial(address: Address, name: str, token: str) -> Peer:
             if (await reader.readline()).partition(b" ")[0] != name.encode():
                 raise Hangup("another listens there")
             writer.write(f"{token}\n".encode())
-            if await reader.readline() != b"welcome\n":
+            if not hasty and await reader.readline() != WELCOME:
                 raise Hangup("the token was refused")
         except BaseException:
             writer.close()
             raise
     _keep_alive(writer)
-    return Peer(reader, writer)
+    return Peer(reader, writer, welcomed=not hasty)
 
 
 def _keep_alive(writer: asyncio.StreamWriter) -> None:

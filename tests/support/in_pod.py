@@ -47,7 +47,7 @@ async def speed(plan, lending, count):
     await asyncio.sleep(2 * window / rate)
     waits, trips = [], []
     with contextlib.closing(Lender(lending.contact)) as lender:
-        for _ in range(40):
+        for _ in range(100):
             asked = time.monotonic()
             async with lender.lease(shape) as box:
                 waits.append(time.monotonic() - asked)

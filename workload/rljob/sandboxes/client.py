@@ -139,7 +139,7 @@ class Lender:
                 raise Fault(given["reason"], f"a sandbox{of} cannot start: {given['message']}")
             address = given["address"] if isinstance(given["address"], str) else tuple(given["address"])
             try:
-                helper = await wire.dial(address, given["name"], given["token"])
+                helper = await wire.dial(address, given["name"], given["token"], hasty=True)
             except OSError as error:
                 raise Gone(f"the sandbox cannot be reached: {error!r}") from None
             with contextlib.closing(helper):

@@ -18,6 +18,8 @@ from rljob_api.spec.agents import Reach
 from rljob_sandbox import PORT, wire
 
 SILENT_SECONDS, TICK_SECONDS = 45, 5
+# A change mostly means that an episode is starting. Deleting its forerunner and making a spare can wait until it has.
+GATHER_SECONDS = 0.05
 # A registry that is busy or down gets this long, over the kubelet's tries.
 PULL_SECONDS = 180
 NO_OPERATOR = State(reason="OperatorAway", message="The operator, which makes them, has not been heard from.")
@@ -143,6 +145,7 @@ class InCluster:
             self._news.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), request.wait_seconds)
+        await asyncio.sleep(GATHER_SECONDS)
         for name in [
             name for name, (revision, want) in self._changes.items() if not want and revision <= request.after
         ]:
