@@ -23,7 +23,7 @@ async def crds(kube: Kube) -> None:
             # Without a field in its schema, the API server drops that from every job.
             print(f"{name} is of a newer release, with {min(newer)}, and stays as it is.")
         else:
-            await kube.apply(ours, "rljob")
+            await kube.apply(ours, "helm")  # Under another name, a later helm install would find a conflict.
             print(f"{name} is current.")
 
 
