@@ -56,8 +56,8 @@ async def main(installation: Installation, pod: str) -> NoReturn:
     prometheus_client.REGISTRY.register(metrics.Jobs(store.jobs.values))
     controller = Controller(kube, store, queue, fleet, installation, key)
     work = [queue.work(controller.reconcile) for _ in range(WORKERS)]
-    work += [sweeps.work(SweepController(kube, store, sweeps).reconcile), audit.run(), lease.hold()]
-    acting = [asyncio.create_task(each) for each in work]
+    work += [sweeps.work(SweepController(kube, store, sweeps).reconcile), audit.run(), controller.announcer.run()]
+    acting = [asyncio.create_task(each) for each in (*work, lease.hold())]
     watching = await kopf.spawn_tasks(
         registry=handlers.registry(store, queue, sweeps, fleet, audit),
         settings=handlers.settings(),

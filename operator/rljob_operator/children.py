@@ -36,7 +36,7 @@ class Children:
         if decision.head and decision.head.address:
             kept = plan.cluster is not None and plan.cluster.attempt != plan.attempt
             return [*[secret] * kept, pods.driver(plan, decision.head.address)]
-        settings = [launch.config_map(job, plan.launch, edition) for edition in (None, plan.spec.edition)]
+        settings = [launch.config_map(job, plan.launch, edition) for edition in dict.fromkeys((None, plan.edition))]
         if decision.create == "cluster":
             ray = cluster.ray_cluster(await self._in_its_queue(plan), self._installation.limits.total)
             return [*settings, secret, *await self._policies(plan), ray]

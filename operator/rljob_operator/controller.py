@@ -1,7 +1,5 @@
 """Reads what exists, has `decide` say what should follow, and applies that with at most one status write."""
 
-import asyncio
-import logging
 from dataclasses import dataclass, field, replace
 
 from rljob_api import sync
@@ -11,24 +9,20 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL, Launch
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import RLJobStatus, now
 from rljob_operator import children, hints, metrics
+from rljob_operator.announcer import Announcer
 from rljob_operator.installation import Installation
-from rljob_operator.kube import API_TROUBLE, ApiError, Kube
+from rljob_operator.kube import ApiError, Kube
 from rljob_operator.launches import Launches
 from rljob_operator.reconcile.decide import RECHECK_SECONDS, decide
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.events import events
 from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Cluster, Observed, Pod
 from rljob_operator.resources import sandboxes
-from rljob_operator.resources.events import event
 from rljob_operator.resources.names import QUEUE_LABEL, JobRef, queue_labels
 from rljob_operator.resources.template import Blueprint
 from rljob_operator.sandboxes.fleet import Fleet
 from rljob_operator.watch import links
 from rljob_operator.watch.queue import WorkQueue
 from rljob_operator.watch.store import Key, Store
-
-log = logging.getLogger(__name__)
-EVENT_SECONDS = 5
 
 
 @dataclass
@@ -56,6 +50,7 @@ class Controller:
         self, kube: Kube, store: Store, queue: WorkQueue, fleet: Fleet, installation: Installation, key: str
     ) -> None:
         self._kube, self._store, self._queue, self._fleet, self._key = kube, store, queue, fleet, key
+        self.announcer = Announcer(kube)
         self._launches = Launches(kube, installation.defaults)
         self._children = children.Children(kube, installation, key)
         self._memories: dict[Key, Memory] = {}
@@ -147,7 +142,7 @@ class Controller:
             metrics.STATUS_WRITES.inc()
             if key in self._store.jobs:
                 self._store.note_job(written)
-            await self._announce(JobRef.of(job), old, new)
+            self.announcer.tell(JobRef.of(job), old, new)
             return written
         live = await self._kube.get("RLJob", key[0], job["metadata"]["name"])
         if live and live["metadata"]["uid"] == key[1]:
@@ -156,17 +151,6 @@ class Controller:
             self._store.forget(key)
         self._queue.add(key)
         return None
-
-    async def _announce(self, ref: JobRef, old: RLJobStatus, new: RLJobStatus) -> None:
-        for each in events(old, new):
-            fields = {"namespace": ref.namespace, "rljob": ref.name, "phase": new.phase, "reason": each.reason}
-            text = f"{ref.namespace}/{ref.name}: {each.reason}: {each.message}"
-            log.log(logging.WARNING if each.warning else logging.INFO, "%s", text, extra={"fields": fields})
-            try:
-                async with asyncio.timeout(EVENT_SECONDS):
-                    await self._kube.ensure(event(ref, new, each, now()))
-            except API_TROUBLE as error:  # The status has it all the same.
-                log.warning("%s/%s: the Event was not recorded: %s", ref.namespace, ref.name, error)
 
     async def _apply(self, key: Key, ref: JobRef, memory: Memory, decision: Decision) -> None:
         self._link(key, ref, memory, decision.sync_with)

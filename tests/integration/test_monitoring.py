@@ -112,7 +112,8 @@ def test_the_chart_ships_the_same_rules_and_dashboard_and_passes_on_the_log_form
     assert kinds["PrometheusRule"]["spec"] == yaml.safe_load((FILES / "alerts.yaml").read_text())
     assert kinds["ConfigMap"]["data"]["rljob.json"] == (FILES / "dashboard.json").read_text()
     variables = {
-        each["name"]: each["value"] for each in kinds["Deployment"]["spec"]["template"]["spec"]["containers"][0]["env"]
+        each["name"]: each.get("value")
+        for each in kinds["Deployment"]["spec"]["template"]["spec"]["containers"][0]["env"]
     }
     assert json.loads(variables["RLJOB_DEFAULTS"])["pod"]["env"] == [{"name": "RLJOB_LOG_FORMAT", "value": "json"}]
     assert variables["RLJOB_LOG_FORMAT"] == "json"

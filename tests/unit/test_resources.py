@@ -194,3 +194,9 @@ def test_only_a_forks_first_preflight_mounts_the_other_claim(wanted, folder, mou
 def test_an_origin_that_a_cluster_cannot_have_is_refused(wanted, phrase):
     with pytest.raises(Refusal, match=phrase):
         origin.with_source(blueprint(**{"from": wanted}).launch, None)
+
+
+def test_only_the_first_attempt_reads_the_launch_that_the_job_started_with():
+    first, later = (pods.preflight(blueprint(attempt=number))["spec"]["volumes"] for number in (1, 2))
+    names = [each["configMap"]["name"] for each in first + later if "configMap" in each]
+    assert names == ["demo-0123abcd-launch", f"demo-0123abcd-launch-{blueprint().spec.edition}"]

@@ -64,7 +64,7 @@ def with_spec(launch: Launch, spec: Json) -> Launch:
 
 
 def name_of(ref: JobRef, edition: str | None = None) -> str:
-    """The ConfigMap that pods of that edition of the spec read. The one without an edition is for the operator."""
+    """The ConfigMap that pods of that edition of the spec read. The one without is as the job started."""
     return ref.name_of(f"launch-{edition}" if edition else "launch")
 
 

@@ -67,7 +67,7 @@ def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
     launch, code = plan.launch, plan.spec.code
     storage = {"persistentVolumeClaim": {"claimName": launch.claim}} if launch.claim else {"emptyDir": {}}
     sources: dict[str, Json] = {
-        LAUNCH_MOUNT: {"configMap": {"name": name_of(plan.job, plan.spec.edition)}},
+        LAUNCH_MOUNT: {"configMap": {"name": name_of(plan.job, plan.edition)}},
         names.STORAGE_MOUNT: storage,
     }
     if launch.files and launch.files.config_map:

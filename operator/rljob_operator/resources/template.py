@@ -37,6 +37,11 @@ class Blueprint:
     cluster: Cluster | None = None
     """Once it exists. After a preemption it is an earlier attempt's."""
 
+    @property
+    def edition(self) -> str | None:
+        """Of the launch that its pods read. Any edit ends the first attempt, so that one reads the first launch."""
+        return self.spec.edition if self.attempt > 1 else None
+
     def on_host(self, settings: Driver) -> bool:
         match _users(self.spec, settings):
             case {"spec": {"hostNetwork": True}}:
