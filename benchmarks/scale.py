@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tests.support import jobs
 from tests.support.cluster import RELEASE, OwnCluster
+from tests.support.runs import until
 
 NOWHERE = {"nodeSelector": {"no": "node"}}
 RAY_POD = {"spec": NOWHERE | {"containers": [{"name": "ray", "image": "ray"}]}}
@@ -91,6 +92,13 @@ class Leader:
         return sum(float(count) for kind, method, count in counts if kind != "Lease" and method != "GET")
 
 
+def all_told(cluster, count):
+    """The Event is the last write that a change leads to."""
+    columns = "-o=custom-columns=:.involvedObject.name,:.reason"
+    lines = cluster.run("kubectl", "get", "events", "-n", "many", "--field-selector=involvedObject.kind=RLJob", columns)
+    return len(set(re.findall(r"(job-\d+) +(?:Unschedulable|WaitingForVolume)", lines.stdout))) == count
+
+
 def measure(side, count):
     cluster = OwnCluster()
     try:
@@ -100,9 +108,7 @@ def measure(side, count):
         found = {"idle": (leader := Leader(cluster)).peak_mib()}
         found["seconds"] = float(cluster.run(sys.executable, "-m", __name__, side, count, "many").stdout)
         if side == "ours":
-            waiting = ["kubectl", "get", "rljobs", "-n", "many", "--no-headers"]
-            while re.findall(" Unschedulable | WaitingForVolume ", cluster.run(*waiting).stdout)[count - 1 :] == []:
-                time.sleep(5)
+            until(lambda: all_told(cluster, count), "every job to say why it waits", pause=5)
             time.sleep(5)
             before = leader.writes()
             time.sleep(QUIET_SECONDS)
