@@ -72,10 +72,9 @@ class Controller:
             self._queue.add_after(key, hints.PAUSE_SECONDS)
 
         def decided() -> Decision:
-            edited, queue = generation != status.observed_generation, queue_labels(job).get(QUEUE_LABEL)
-            return decide(
-                memory.spec, status, replace(self._observe(key, ref, memory), edited=edited, queue=queue), now()
-            )
+            seen, queue = self._observe(key, ref, memory), queue_labels(job).get(QUEUE_LABEL)
+            seen = replace(seen, edited=generation != status.observed_generation, queue=queue)
+            return decide(memory.spec, status, seen, now())
 
         if (decision := decided()).rests_on_absence:
             await self._read_children(key, ref)
@@ -85,7 +84,8 @@ class Controller:
             self._queue.add_after(key, RECHECK_SECONDS)
             return
         if (written := await self._write_status(key, job, status, decision.status)) is None:
-            memory.spec = None  # A job that seemed new may have a launch after all.
+            if "status" not in job:  # It only seemed new, and may have a launch.
+                memory.spec = None
             return
         await self._apply(key, ref, memory, decision)
         if decision.create:
@@ -186,14 +186,11 @@ class Controller:
             self._queue.add_after(key, 1)
 
     async def _serve_sandboxes(self, key: Key, ref: JobRef, memory: Memory, status: RLJobStatus) -> None:
-        uid, seen = (
-            status.attempt.pod_uid if status.attempt and not status.finished else None,
-            self._observe(key, ref, memory),
-        )
+        uid = status.attempt.pod_uid if status.attempt and not status.finished else None
+        seen = self._observe(key, ref, memory)
         owner, cluster = next((each for each in seen.pods if each.uid == uid), None), _cluster_of(status, seen)
-        await self._fleet.serve(
-            ref, memory.spec, uid, owner, cluster.placements.get(sandboxes.ROLE, {}) if cluster else {}
-        )
+        placement = cluster.placements.get(sandboxes.ROLE, {}) if cluster else {}
+        await self._fleet.serve(ref, memory.spec, uid, owner, placement)
 
     def _link(self, key: Key, ref: JobRef, memory: Memory, driver: Pod | None) -> None:
         if memory.link and memory.link.pod_uid != (driver and driver.uid):
