@@ -83,15 +83,15 @@ BUGS = [
     Bug(
         "packed rows attend to each other",
         "training/attention.py",
-        "each.split(list(bounds.lengths), dim=2)",
-        "[each]",
+        "query.split(bounds.asking, 2), key.split(bounds.seen, 2), value.split(bounds.seen, 2)",
+        "[query], [key], [value]",
         ARCHITECTURES + "no_more_than_a_chunk_of_logits_is_ever_kept",
     ),
     Bug(
         "packed rows share a hybrid model's state",
         "training/rehearsal.py",
-        "policy.pack(_all_agree(same & ~of_first.any()))",
-        "pass",
+        "return _all_agree(same & ~gradient.index_fill(0, path, 0).any())",
+        "return True",
         ARCHITECTURES + "a_step_on_two_ranks_has_the_models_own_gradient[lfm2-3]",
     ),
     Bug(

@@ -34,7 +34,7 @@ def on_gpu(*arguments, **sharding):
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 5})])
 def test_packed_flash_attention_gives_the_models_own_gradient(rank, tmp_path, kind, changes, sharding):
     folder = tiny.make_random(tmp_path, kind, **changes)
-    batch = plain.episodes(folder, [0.05, -0.02, 0.03, -0.04], noise=0)
+    batch = plain.episodes(folder, [0.05, -0.02], noise=0) + plain.relatives(folder, [0.03, -0.04] * 4)
     assert rank.start(on_gpu(folder, gradient_checkpointing=True, **sharding)) == []
     assert rank.learn(batch)["mismatch"] < 0.01
     plain.assert_close(rank.gradient(), plain.expected_gradient(folder, batch)[0], 0.15)

@@ -1,11 +1,11 @@
-"""Packed rows and chunked logits, against each model's own forward pass on one row at a time."""
+"""Packed rows, shared prompts and chunked logits, against each model's own forward pass on one row at a time."""
 
 import pytest
 import safetensors.torch
 import torch
 
 from rljob.algorithms.distribution import Distribution
-from rljob.training import networks
+from rljob.training import attention, networks
 from tests.support import plain, tiny
 
 NOT_PACKED, NOT_CHUNKED = "cannot be packed", "holds the logits"
@@ -28,13 +28,15 @@ MODELS = {
 def test_a_step_on_two_ranks_has_the_models_own_gradient(ranks, tmp_path, kind, zero):
     changes, expected_notices = MODELS[kind]
     folder = tiny.make_random(tmp_path, kind, **changes)
-    batch = plain.episodes(folder, [0.05, -0.02, 0.03, -0.04, 0.01, 0.02, -0.01], noise=0)
+    batch = plain.episodes(folder, [0.05, -0.02, 0.03], noise=0) + plain.relatives(
+        folder, [-0.04, 0.01, 0.02, -0.01] * 3
+    )
     notices = ranks(2).start(plain.config(folder, zero=zero, gradient_checkpointing=True))
     figures = ranks(2).learn(batch)
 
     assert figures["mismatch"] < 1e-6
     plain.assert_close(ranks(2).gradient(), plain.expected_gradient(folder, batch)[0])
-    assert [phrase for phrase in (NOT_PACKED, NOT_CHUNKED) if phrase in "".join(notices)] == expected_notices
+    assert len(notices) == len(expected_notices) and all(map(str.__contains__, notices, expected_notices))
     [part] = ranks(2).call("export_parts")
     exported, original = safetensors.torch.load(ranks(2).call("dump", part)), folder / "model.safetensors"
     torch.testing.assert_close(exported, safetensors.torch.load_file(original), rtol=0, atol=1.01e-3)
@@ -60,3 +62,20 @@ def test_no_more_than_a_chunk_of_logits_is_ever_kept(tiny_model, monkeypatch):
     logits = {each.data_ptr(): len(each) for each in kept if each.shape[-1:] == (vocabulary,) and each.is_contiguous()}
     assert 0 < sum(logits.values()) <= 5 < len(log_pi) / 5
     plain.assert_close(plain.gradient(policy.model, log_pi.sum())[0], expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_what_rows_share_is_computed_once_also_in_blocks(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(attention, "BLOCK", 3)
+    folder, read = tiny.make_random(tmp_path, kind, **MODELS[kind][0]), []
+    rows = sorted((each.rows[0] for each in plain.relatives(folder, [1] * 12)), key=lambda row: row.read_T.tobytes())
+    model = plain.load(folder)
+    expected_N = torch.cat([plain.log_pi(model, row) for row in rows])
+    policy = networks.Policy(plain.load(folder), torch.device("cpu"), Distribution(plain.TEMPERATURE), False)
+    policy.pack(True, share=True)
+    policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
+
+    torch.testing.assert_close(found_N := policy(rows)[:, 0], expected_N, rtol=1e-4, atol=1e-4)
+    plain.assert_close(plain.gradient(policy.model, found_N.sum())[0], plain.gradient(model, expected_N.sum())[0])
+    beginnings = {tuple(row.read_T[: end + 1]) for row in rows for end in range(len(row.read_T))}
+    assert len(beginnings) <= read[0] < len(beginnings) + len(rows) < sum(map(len, rows)) * 0.7

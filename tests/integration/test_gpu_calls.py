@@ -16,9 +16,9 @@ from rljob_api.spec import Lora
 
 @pytest.mark.parametrize("window", [None, 4])
 def test_torch_takes_the_call_for_packed_attention(window):
-    query, key = torch.empty(10, 4, 8, device="meta"), torch.empty(10, 2, 8, device="meta")
+    query, key = torch.empty(10, 4, 8, device="meta"), torch.empty(13, 2, 8, device="meta")
     starts = torch.empty(3, dtype=torch.int32, device="meta")
-    assert gpu.packed_attention(query, key, key, starts, 6, window, 0.5).shape == query.shape
+    assert gpu.packed_attention(query, key, key, (starts, starts), (6, 7), window, 0.5).shape == query.shape
 
 
 def test_vllm_takes_the_calls_for_nccl():

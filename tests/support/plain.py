@@ -42,6 +42,18 @@ def episodes(folder, rewards, seed=0, noise=0.5):
     return found
 
 
+def relatives(folder, rewards, seed=0):
+    """Each begins as some earlier one does: for a few tokens, for all of its prompt, into its reply, or to its end."""
+    model, chance, rows = load(folder), np.random.default_rng(seed), []
+    for number in range(len(rewards)):
+        stem = rows[chance.integers(number)].tokens_T if number else chance.integers(0, 250, 18)
+        kept = [len(stem), 2, len(stem) - 2, len(stem) // 2][number % 4]
+        tokens = [*stem[:kept], *chance.integers(0, 250, [0, 14, 3, 5][number % 4])]
+        row = Row.ending_in(tokens, int(chance.integers(1, len(tokens) // 2 + 1)))
+        rows.append(dataclasses.replace(row, log_mu_N=log_pi(model, row).detach().numpy()))
+    return [Trajectory("a", (row,), (len(row.log_mu_N),), (reward,)) for row, reward in zip(rows, rewards, strict=True)]
+
+
 def loss(model, batch):
     """The default recipe, with one optimizer step."""
     total = 0

@@ -18,15 +18,22 @@ def properties() -> tuple[bool, int]:
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, window: int | None, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    window: int | None,
+    scale: float | None,
 ) -> Tensor:
-    """Flash attention within each row. The tensors' axes are token, head, and the head's width."""
+    """Flash attention within each row, whose last query is that of its last key.
+
+    The tensors' axes are token, head, and the head's width. The pairs are of the queries and of the keys.
+    """
     from torch.nn.attention.varlen import varlen_attn
 
     reach = (window - 1 if window else -1, 0)
-    found = varlen_attn(
-        query, key, value, starts, starts, longest, longest, scale=scale, window_size=reach, enable_gqa=True
-    )
+    found = varlen_attn(query, key, value, *starts, *longest, scale=scale, window_size=reach, enable_gqa=True)
     assert isinstance(found, Tensor)
     return found
 

@@ -1,27 +1,45 @@
-"""Attention for rows that lie end to end in one sequence. It builds no mask, so memory grows with the length alone."""
+"""Attention for rows that lie in one sequence as a prefix tree. No mask spans the sequence."""
 
+import functools
 import itertools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rljob import gpu
+from rljob.training.tree import Tree
 
 NAME = "rljob_packed"
+BLOCK = 512
 
 
 @dataclass(frozen=True)
 class Bounds:
-    lengths: tuple[int, ...]
-    starts: Tensor
+    """The tokens that a row adds ask, and see the whole of the row up to themselves."""
+
+    asking: list[int]
+    seen: list[int]
+    asking_starts: Tensor
+    seen_starts: Tensor
+    places: Tensor | None
+    """Of what the rows see, one row after the other. Where they share nothing, it lies so already."""
+    masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
+    """Every layer uses the same, on a CPU."""
 
     @classmethod
-    def of(cls, lengths: list[int], device: torch.device) -> Self:
-        return cls(tuple(lengths), torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device))
+    def of(cls, tree: Tree, device: torch.device) -> Self:
+        def starts(lengths: list[int]) -> Tensor:
+            return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+        seen = list(map(len, tree.paths))
+        places = None if seen == tree.added else torch.from_numpy(np.concatenate(tree.paths)).to(device)
+        return cls(tree.added, seen, starts(tree.added), starts(seen), places)
 
 
 def suits(model: Any, device: torch.device) -> bool:
@@ -41,30 +59,43 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Takes the axes batch, head, token, width, and gives batch, token, head, width."""
     window, scale = _window(module), given.get("scaling")
+    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+    if bounds.places is not None:
+        # In fp32, as a shared token's gradient is a sum over many rows.
+        key, value = (each.float().index_select(0, bounds.places).to(each.dtype) for each in (key, value))
     if query.is_cuda:
-        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-        found = gpu.packed_attention(query, key, value, bounds.starts, max(bounds.lengths), window, scale)
-        return found[None], None
-    rows = zip(*(each.split(list(bounds.lengths), dim=2) for each in (query, key, value)), strict=True)
-    return torch.cat([_within_row(*row, window=window, scale=scale).transpose(1, 2) for row in rows], dim=1), None
+        starts, longest = (bounds.asking_starts, bounds.seen_starts), (max(bounds.asking), max(bounds.seen))
+        return gpu.packed_attention(query, key, value, starts, longest, window, scale)[None], None
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    rows = zip(query.split(bounds.asking, 2), key.split(bounds.seen, 2), value.split(bounds.seen, 2), strict=True)
+    return torch.cat(
+        [each.transpose(1, 2) for row in rows for each in _within_row(*row, bounds, window, scale)], 1
+    ), None
 
 
-def _within_row(*row: Tensor, window: int | None, scale: float | None) -> Tensor:
-    query, key, value = row
-    length = query.shape[2]
-    if window is None or length <= window:
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-    blocks = []
-    for start in range(0, length, window):
-        asking, seen = slice(start, start + window), slice(max(0, start - window), start + window)
-        distances = torch.arange(length)[asking, None] - torch.arange(length)[seen]
-        mask = (distances >= 0) & (distances < window)
-        blocks.append(
-            scaled_dot_product_attention(
-                query[:, :, asking], key[:, :, seen], value[:, :, seen], mask, scale=scale, enable_gqa=True
-            )
-        )
-    return torch.cat(blocks, dim=2)
+def _within_row(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Bounds, window: int | None, scale: float | None
+) -> Iterator[Tensor]:
+    """The queries are those of the row's last tokens. Yields their results in blocks."""
+    attend = functools.partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    length = key.shape[2]
+    shared = length - query.shape[2]
+    if shared <= length // 4 and length <= (window or length):
+        # torch's causal kernel lines the first query up with the first key. A few idle queries cost less than a mask.
+        padded = pad(query, (0, 0, shared, 0)) if shared else query
+        yield attend(padded, key, value, is_causal=True)[:, :, shared:]
+        return
+    end = shared
+    for block in query.split(BLOCK, 2):
+        seen, end = slice(max(0, end - window) if window else 0, end + block.shape[2]), end + block.shape[2]
+        if (shape := (block.shape[2], seen.stop - seen.start, window)) not in bounds.masks:
+            bounds.masks[shape] = _mask(*shape).to(query.dtype)
+        yield attend(block, key[:, :, seen], value[:, :, seen], bounds.masks[shape])
+
+
+def _mask(asking: int, seen: int, window: int | None) -> Tensor:
+    distances = torch.arange(seen - asking, seen)[:, None] - torch.arange(seen)
+    return torch.where((distances >= 0) & (distances < (window or seen)), 0.0, -torch.inf)
 
 
 def _window(module: Any) -> int | None:

@@ -14,6 +14,7 @@ from rljob.algorithms.distribution import Distribution, entropy
 from rljob.models.head import logits
 from rljob.training import attention
 from rljob.training.rows import Row
+from rljob.training.tree import Tree
 
 # How many logits exist at a time, by the kind of device.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
@@ -29,14 +30,16 @@ class Network(nn.Module):
         self._own_attention = model.config.get_text_config()._attn_implementation
         self.packs = False
         """Whether a pass may hold several rows."""
+        self.shares = False
+        """Whether those have what they begin with in common computed once."""
 
     @property
     def saved(self) -> Any:
         """The module whose parameters' names stand in a checkpoint."""
         return self
 
-    def pack(self, on: bool) -> None:
-        self.packs = on
+    def pack(self, on: bool, share: bool = False) -> None:
+        self.packs, self.shares = on, on and share
         self.model.config.get_text_config()._attn_implementation = attention.NAME if on else self._own_attention
 
     def recompute_activations(self) -> None:
@@ -49,11 +52,12 @@ class Network(nn.Module):
         """The model's arguments, the positions that a sampled token follows, and those tokens."""
         assert self.packs or len(rows) == 1
         joined = functools.partial(_joined, device=self.device)
-        inputs: dict[str, Any] = {"input_ids": joined([row.tokens_T[:-1] for row in rows])[None], "use_cache": False}
+        tree = Tree.of([row.read_T for row in rows], self.shares)
+        inputs: dict[str, Any] = {"input_ids": joined([tree.tokens_T])[None], "use_cache": False}
         if self.packs:
-            inputs["position_ids"] = joined([np.arange(len(row) - 1) for row in rows])[None]
-            inputs["bounds"] = attention.Bounds.of([len(row) - 1 for row in rows], self.device)
-        positions_N = joined([np.flatnonzero(np.concatenate([row.sampled_T[1:] for row in rows]))])
+            inputs["position_ids"] = joined([tree.positions_T])[None]
+            inputs["bounds"] = attention.Bounds.of(tree, self.device)
+        positions_N = joined([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
         return inputs, positions_N, joined([row.tokens_T[row.sampled_T] for row in rows])
 
 

@@ -40,7 +40,7 @@ class Rank:
         if algorithm.critic:
             model = self._load()
             critic = Critic(self._adapted(model.base_model), self._device, model.get_output_embeddings().in_features)
-            self.trainers["critic"] = Trainer(critic, config.sharding)
+            self.trainers["critic"] = Trainer(critic, config.sharding, config.max_length)
         separate = algorithm.needs_reference and not config.lora
         self._frozen = self._trainer_of_policy(self._load().requires_grad_(False)) if separate else None
 
@@ -54,7 +54,7 @@ class Rank:
         config, policy = self._config, self._policy.network
         notices = list(rehearsal.choose_shortcuts(self._policy, config.max_length))
         for trainer in self._everyone():
-            trainer.network.pack(policy.packs)
+            trainer.network.pack(policy.packs, policy.shares)
         if self._frozen:
             self._frozen.network.chunks = policy.chunks
         tokens = min(config.sharding.micro_batch_tokens, config.algorithm.episodes * config.max_length)
@@ -152,6 +152,5 @@ class Rank:
 
     def _trainer_of_policy(self, model: Any) -> Trainer:
         config, loss = self._config, self._config.algorithm.loss
-        return Trainer(
-            Policy(model, self._device, config.distribution, bool(loss.entropy or loss.function)), config.sharding
-        )
+        policy = Policy(model, self._device, config.distribution, bool(loss.entropy or loss.function))
+        return Trainer(policy, config.sharding, config.max_length)

@@ -11,6 +11,7 @@ from rljob.training import attention
 from rljob.training.networks import CHUNK_LOGITS, Policy
 from rljob.training.rows import Row
 from rljob.training.trainer import BLANK, Trainer
+from rljob.training.tree import Tree
 
 PROBE_TOKENS = 24
 # How far two kernels' rounding may move a mean log-probability, and a gradient as a share of its norm.
@@ -18,10 +19,11 @@ TOLERANCE = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.15, 0.3)}
 
 
 def choose_shortcuts(trainer: Trainer, max_length: int) -> Iterator[str]:
-    """Turns packing and chunked logits on where they give the model's own results. Tells of each that does not."""
+    """Turns packing, sharing and chunked logits on where they give the model's own results. Tells of the rest."""
     policy = trainer.network
     assert isinstance(policy, Policy)
     first, second = (_row(trainer, min(PROBE_TOKENS, max_length), seed) for seed in (1, 2))
+    first.tokens_T[: len(first) // 2] = second.tokens_T[: len(first) // 2]
     could_chunk, policy.chunks = policy.chunks, False
     alone_N, alone_gradient = _probe(trainer, [second])
     policy.chunks = could_chunk
@@ -29,24 +31,31 @@ def choose_shortcuts(trainer: Trainer, max_length: int) -> Iterator[str]:
     if not policy.chunks:
         yield "This model does more than a linear head does, so a pass holds the logits of all its sampled tokens."
 
-    policy.pack(attention.suits(policy.model, policy.device))
-    if policy.packs:
+    def keeps_rows_apart(share: bool) -> bool:
+        policy.pack(True, share)
         packed_N, gradient = _probe(trainer, [first, second])
-        of_first, of_second = gradient.split([len(first) - 1, len(second) - 1])
+        path = torch.from_numpy(Tree.of([first.read_T, second.read_T], share).paths[1]).to(policy.device)
         values, gradients = TOLERANCE[policy.model.dtype]
         same = (packed_N - alone_N).abs().mean() < values
-        same &= (of_second - alone_gradient).norm() < gradients * alone_gradient.norm()
-        # Rounding cannot hide this one: nothing of a row may depend on the row before it.
-        policy.pack(_all_agree(same & ~of_first.any()))
+        same &= (gradient[path] - alone_gradient).norm() < gradients * alone_gradient.norm()
+        # Rounding cannot hide this one: nothing of a row may depend on what only the row before it holds.
+        return _all_agree(same & ~gradient.index_fill(0, path, 0).any())
+
+    suits = attention.suits(policy.model, policy.device)
+    shares = suits and keeps_rows_apart(share=True)
+    policy.pack(shares or (suits and keeps_rows_apart(share=False)), shares)
     if not policy.packs:
         yield "This model's rows cannot be packed, so each takes a pass of its own."
+    elif not policy.shares:
+        yield "This model's rows cannot share their prompts, so each computes its own."
 
 
 def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
     """The optimizer's state is there beside the pass, as in every step but the first. No weight changes."""
     trainer.restart(0)
     whole, rest = divmod(max(tokens, max_length) if trainer.network.packs else max_length, max_length)
-    rows = [_row(trainer, length, 0) for length in [max_length] * whole + [rest] * (rest > 1)]
+    # Rows that differ, so that they share nothing.
+    rows = [_row(trainer, length, seed) for seed, length in enumerate([max_length] * whole + [rest] * (rest > 1))]
     # After a first pass the gradients are there too, as in every pass but a step's first.
     for each in ([BLANK], rows):
         trainer.engine.backward(0 * trainer.engine(each).sum(), scale_wrt_gas=False)

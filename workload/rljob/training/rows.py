@@ -21,6 +21,11 @@ class Row:
     def __len__(self) -> int:
         return len(self.tokens_T)
 
+    @property
+    def read_T(self) -> NDArray[np.int32]:
+        """What the model is given: nothing follows the last token."""
+        return self.tokens_T[:-1]
+
     @classmethod
     def ending_in(cls, tokens: Sequence[int], sampled: int) -> Self:
         """For measuring, where no engine gave probabilities."""

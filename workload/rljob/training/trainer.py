@@ -16,6 +16,7 @@ from rljob.training import zero
 from rljob.training.messages import Sharding
 from rljob.training.networks import Network
 from rljob.training.rows import Row, micro_batches
+from rljob.training.tree import micro_trees
 from rljob_api.errors import Failure
 
 # Stands in where a rank has no row, since ZeRO needs every rank in every pass.
@@ -26,12 +27,12 @@ Sums = defaultdict[str, float]
 
 
 class Trainer:
-    def __init__(self, network: Network, sharding: Sharding) -> None:
+    def __init__(self, network: Network, sharding: Sharding, max_length: int) -> None:
         if sharding.gradient_checkpointing:
             network.recompute_activations()
         self.network, self.updates = network, 0
         self.engine, self.optimizer = zero.wrap(network, sharding)
-        self._budget = sharding.micro_batch_tokens
+        self._budget, self._max_length = sharding.micro_batch_tokens, max_length
 
     @torch.no_grad()
     def measure(self, rows: Sequence[Row]) -> Tensor:
@@ -86,8 +87,12 @@ class Trainer:
         self.updates = updates
 
     def _passes(self, rows: Sequence[Row], chosen: Sequence[int]) -> Iterator[tuple[Tensor, list[int]]]:
-        lengths, budget = [len(rows[index]) for index in chosen], self._budget if self.network.packs else 1
-        for shares in micro_batches(lengths, dist.get_world_size(), budget):
+        read, ranks = [rows[index].read_T for index in chosen], dist.get_world_size()
+        if self.network.shares:
+            passes = micro_trees(read, ranks, self._budget, room=self._max_length)
+        else:
+            passes = micro_batches(list(map(len, read)), ranks, self._budget if self.network.packs else 1)
+        for shares in passes:
             indices = [chosen[place] for place in shares[dist.get_rank()]]
             yield self.engine([rows[index] for index in indices] or [BLANK]), indices
 
