@@ -2,7 +2,7 @@ BIN := .venv/bin
 UV := scripts/uv
 PYTEST := $(BIN)/python -m pytest $(ARGS)
 
-.PHONY: run setup test unit e2e e2e-long e2e-images faults gpu bugs bench lint format generate lock rig
+.PHONY: run setup test unit e2e e2e-long e2e-images faults gpu bugs bench bench-gpu lint format generate lock rig
 
 run: setup ## Train the quickstart on this machine
 	$(BIN)/rljob run examples/quickstart.yaml $(ARGS)
@@ -39,8 +39,11 @@ gpu: setup ## The tests that need GPUs
 bugs: rig ## Put each known silent bug into a copy of the source, and see that its test fails
 	$(BIN)/python -m tests.silent_bugs $(ARGS)
 
-bench: setup ## The benchmarks, or those named in ARGS; writes build/bench.json
+bench: rig ## The benchmarks, or those named in ARGS; writes build/bench.json
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: setup ## Those of them that a GPU bears on, on one GPU
+	RLJOB_BENCH_GPU=1 $(BIN)/python -m benchmarks $(ARGS)
 
 # Where the kernels cannot be built, the tests that need them skip and say why.
 rig: setup

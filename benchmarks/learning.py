@@ -6,11 +6,10 @@ with the rewards shuffled within each group. The driver's loop and its actors ar
 
 import dataclasses
 import random
-import sys
 import tempfile
 from pathlib import Path
 
-from rljob.driver import ray_node
+from benchmarks import driving
 from rljob.envs.text.frozenlake import FrozenLake
 from rljob.envs.text.grids import MOVES
 from tests.support import agents, jobs, tiny
@@ -97,14 +96,7 @@ def train(spec, shuffle):
     """Held-out reward before and after."""
     import ray
 
-    from rljob.driver import language, loop, preflight
-    from rljob.driver.calls import Calls
-    from rljob.driver.journal import Journal
-    from rljob.driver.phases import Phases
-    from rljob.driver.troubles import Troubles
-    from rljob.driver.workspace import Workspace
-    from rljob.sandboxes import broker
-    from rljob.storage.folder import RunFolder
+    from rljob.driver import language
 
     class Shuffling(language.LanguageJob):
         def start(self, checkpoint):
@@ -118,25 +110,11 @@ def train(spec, shuffle):
 
             self._flights.hand_over = shuffle_first
 
-    with tempfile.TemporaryDirectory() as path:
-        (folder := RunFolder(Path(path), path)).claim(1)
-        plan, _ = preflight.check(spec, Workspace(Path(path), local=True), print)
-        journal, phases = Journal(plan.spec, plan.record("lake"), folder, dict), Phases(spec, str, sys.exit)
-        ray_node.start_local(spec, Path(path))
-        lending = broker.start(spec, Path(path))
-        try:
-            kind = Shuffling if shuffle else language.LanguageJob
-            loop.train(kind(plan, lending, phases, Calls(phases), Troubles(dict), folder), journal, phases, bool)
-        finally:
-            phases.close()
-            ray.shutdown()
-            if lending:
-                lending.close()
-    return journal.progress.evaluation.first.reward, journal.progress.evaluation.last.reward
+    _, evaluations = driving.drive(driving.plan_of(spec), Shuffling if shuffle else None)
+    return evaluations[0]["reward"], evaluations[-1]["reward"]
 
 
 def run(*recipes):
-    ray_node.seal_local()
     for recipe in recipes or RECIPES:
         with tempfile.TemporaryDirectory() as model:
             environment = RECIPES[recipe][0](Path(model))
