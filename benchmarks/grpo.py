@@ -5,13 +5,12 @@ Times are of the steps alone, without evaluating. The first step, which warms up
 
 import statistics
 
-import yaml
-
 from benchmarks import driving, turns
+from rljob_cli import yaml_text
 from tests.support import jobs, needs
 
 GOAL = 0.9
-QUICKSTART = yaml.safe_load((needs.ROOT / "examples/quickstart.yaml").read_text())["spec"] | {
+QUICKSTART = yaml_text.documents((needs.ROOT / "examples/quickstart.yaml").read_text())[0]["spec"] | {
     "trainer": {"gpus": int(turns.GPU)}
 }
 
