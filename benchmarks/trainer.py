@@ -81,7 +81,7 @@ def prompts(rank, bf16):
 
     def step(share):
         seconds = rank.run(learn, rows, share)
-        gradients[share] = torch.cat([each.flatten() for each in rank.gradient().values()])
+        gradients[share] = torch.cat([each.flatten() for _, each in sorted(rank.gradient().items())])
         return seconds
 
     def shared(_):
