@@ -1,6 +1,7 @@
-"""GRPO beside TRL's GRPOTrainer: the same model, tasks, rewards and recipe, with one trainer process each.
+"""GRPO beside TRL's GRPOTrainer: the same model, tasks, rewards and recipe, with one trainer and vLLM each.
 
-Times are of the steps alone, without evaluating. The first step, which warms up, counts only towards the time to 0.9.
+Times are of the steps alone, without evaluating. The first step, which warms up, counts only towards the time to 0.9,
+at which a run ends.
 """
 
 import statistics
@@ -21,7 +22,7 @@ def gsm8k_spec(seed, **changes):
     dataset = {"path": str(needs.shared("data/gsm8k/train.jsonl")), "systemPrompt": prompt, "rewards": rewards}
     own = {
         "seed": seed,
-        "steps": 3,
+        "steps": 2,
         "model": QUICKSTART["model"] | {"maxLength": 512},
         "environments": [{"name": "gsm8k", "dataset": dataset}],
         "code": {"path": "code"},
@@ -38,7 +39,7 @@ def compare(spec_for):
     plans = [driving.plan_of(spec_for(seed)) for seed in range(turns.ROUNDS)]
 
     def ours(seed):
-        metrics, evaluations = driving.drive(plans[seed])
+        metrics, evaluations = driving.drive(plans[seed], enough=lambda held_out: held_out.last.reward >= GOAL)
         parts = ("sampleSeconds", "learnSeconds", "sendSeconds", "rowsTrained", "replyTokens", "mismatch")
         print({part: round(statistics.fmean(line[part] for line in metrics[1:]), 4) for part in parts})
         curve = [[line["step"], line["reward"]] for line in evaluations]
@@ -48,7 +49,9 @@ def compare(spec_for):
         plan = plans[seed]
         (supply,) = plan.supplies.values()
         given = {"spec": plan.record("peer").spec, "gpu": turns.GPU, "model": str(plan.model.with_weights())}
-        return turns.peer("with_trl", given | {"train": trained_on(plan), "heldOut": rows(supply.held_out)})
+        return turns.peer(
+            "with_trl", given | {"goal": GOAL, "train": trained_on(plan), "heldOut": rows(supply.held_out)}
+        )
 
     return turns.in_turn(ours, trl)
 
@@ -93,5 +96,7 @@ def gsm8k():
 
 
 def run(*cases):
+    if not turns.GPU:
+        needs.vllm()
     for case in cases or ("quickstart", "gsm8k"):
         yield from {"quickstart": quickstart, "gsm8k": gsm8k}[case]()

@@ -12,7 +12,7 @@ from benchmarks import driving, grpo, turns
 from rljob.driver import actors, placement
 from tests.support import needs
 
-STEPS, GROUPS = 3, 64 if turns.GPU else 4
+STEPS, GROUPS = 2, 64 if turns.GPU else 4
 
 
 def note(path, request):

@@ -9,6 +9,8 @@ import sys
 from tests.support import needs
 
 GPU = bool(os.environ.get("RLJOB_BENCH_GPU"))
+# Our actors set this for themselves. The peers, and a trainer without Ray, get it from here.
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 ROUNDS = int(os.environ.get("RLJOB_BENCH_ROUNDS", "3"))
 
 

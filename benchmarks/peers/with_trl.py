@@ -8,10 +8,10 @@ import time
 import datasets
 import torch
 import transformers
-import trl
 
 from benchmarks.code.parts import wobble
-from rljob import machine, rewards
+from benchmarks.peers.with_vllm import settle
+from rljob import rewards
 
 
 def correct(completions, answer, **_):
@@ -23,29 +23,29 @@ def apart(completions, **_):
 
 
 class Watch(transformers.TrainerCallback):
-    def __init__(self, spec, tasks, tokenizer):
-        self._spec, self._tasks, self._tokenizer = spec, tasks, tokenizer
+    def __init__(self, given, trainer):
+        self._given, self._trainer = given, trainer
         self.seconds, self.curve = [], []
 
     def on_step_begin(self, *_, **__):
         self._began = time.monotonic()
 
-    def on_step_end(self, _, state, __, model, **___):
-        if model.device.type == "cuda":
+    def on_step_end(self, _, state, control, **__):
+        if self._given["gpu"]:
             torch.cuda.synchronize()
         self.seconds.append(round(time.monotonic() - self._began, 3))
-        if (every := self._spec["evaluation"].get("every")) and state.global_step % every == 0:
-            self.curve.append([state.global_step, self._evaluate(model)])
+        if (every := self._given["spec"]["evaluation"].get("every")) and state.global_step % every == 0:
+            self.curve.append([state.global_step, reward := self._evaluate()])
+            control.should_training_stop |= reward >= self._given["goal"]
 
-    def _evaluate(self, model):
-        prompts, answers = ([task[column] for task in self._tasks] for column in ("prompt", "answer"))
-        inputs = self._tokenizer.apply_chat_template(
-            prompts, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
-        ).to(model.device)
-        most = self._spec["sampling"]["maxNewTokens"]
-        output = model.generate(**inputs, max_new_tokens=most, do_sample=False, use_cache=True)
-        texts = self._tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return sum(correct([[{"content": text}] for text in texts], answers)) / len(texts)
+    def _evaluate(self):
+        from vllm import SamplingParams
+
+        prompts, answers = ([task[column] for task in self._given["heldOut"]] for column in ("prompt", "answer"))
+        (engine := self._trainer.vllm_generation).sync_weights()
+        greedy = SamplingParams(temperature=0, max_tokens=self._given["spec"]["sampling"]["maxNewTokens"])
+        replies = [[{"content": each.outputs[0].text}] for each in engine.llm.chat(prompts, greedy, use_tqdm=False)]
+        return sum(correct(replies, answers)) / len(replies)
 
 
 def main(given, folder):
@@ -53,7 +53,9 @@ def main(given, folder):
     algorithm, weights = spec["algorithm"], [each["weight"] for each in spec["environments"][0]["dataset"]["rewards"]]
     rows = algorithm["groupSize"] * algorithm["groupsPerStep"]
     in_a_pass = min(rows, 64 if gpu else 32)
-    machine.use_interface_of("127.0.0.1")
+    engine = settle(given["model"], spec["model"]["maxLength"], gpu)
+    import trl
+
     settings = trl.GRPOConfig(
         folder,
         seed=spec["seed"],
@@ -72,9 +74,10 @@ def main(given, folder):
         beta=0,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
-        bf16=machine.describe(gpu).quick_bf16,
+        bf16=engine.bf16,
         use_cpu=not gpu,
-        use_vllm=gpu,
+        use_vllm=True,
+        vllm_importance_sampling_correction=False,  # It would cost TRL another forward pass.
         vllm_max_model_length=spec["model"]["maxLength"],
         report_to="none",
         save_strategy="no",
@@ -83,9 +86,10 @@ def main(given, folder):
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(given["model"], dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(given["model"], padding_side="left")
-    watch, tasks = Watch(spec, given["heldOut"], tokenizer), datasets.Dataset.from_list(given["train"])
-    functions = [correct, apart][: len(weights)]
-    trl.GRPOTrainer(model, functions, settings, tasks, processing_class=tokenizer, callbacks=[watch]).train()
+    functions, tasks = [correct, apart][: len(weights)], datasets.Dataset.from_list(given["train"])
+    trainer = trl.GRPOTrainer(model, functions, settings, tasks, processing_class=tokenizer)
+    trainer.add_callback(watch := Watch(given, trainer))
+    trainer.train()
     return {"seconds": watch.seconds, "curve": watch.curve}
 
 

@@ -10,12 +10,17 @@ from rljob.inference.engine import EngineConfig
 from rljob.models.files import ModelFiles
 
 
-def main(given):
-    found = machine.describe(given["gpu"])
-    threads = machine.share_cores([found])[0]
-    config = EngineConfig(ModelFiles(given["model"]), given["maxLength"], found.quick_bf16, threads, int(given["gpu"]))
+def settle(model, max_length, gpu):
+    """Gives this process what our engines' have."""
+    found = machine.describe(gpu)
+    config = EngineConfig(ModelFiles(model), max_length, found.quick_bf16, machine.share_cores([found])[0], int(gpu))
     machine.use_interface_of("127.0.0.1")
     vllm_arguments.prepare_process(config)
+    return config
+
+
+def main(given):
+    config = settle(given["model"], given["maxLength"], given["gpu"])
     from vllm import LLM, SamplingParams
 
     arguments = vllm_arguments.build(config)

@@ -17,7 +17,8 @@ class Distribution:
         logits_NV = logits_NV.float()
         if self.temperature == 0:
             return logits_NV.log_softmax(-1)
-        logits_NV = logits_NV / self.temperature
+        if self.temperature != 1:
+            logits_NV = logits_NV / self.temperature
         if self.top_k is not None or self.top_p < 1:
             cut_NV = self._cut(logits_NV.detach())
             if keep_N is not None:

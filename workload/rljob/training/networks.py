@@ -87,8 +87,9 @@ class Policy(Network):
 
     def _score(self, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
         log_p_NV = self._distribution.log_probabilities(logits_NV, targets_N)
-        entropy_N = entropy(log_p_NV if self._entropy_gradient else log_p_NV.detach())
-        return torch.stack([log_p_NV.gather(-1, targets_N[:, None])[:, 0], entropy_N], dim=1)
+        # In this order, as the backward pass computes a chunk again only as far as the last thing with a gradient.
+        log_p_N = log_p_NV.gather(-1, targets_N[:, None])[:, 0]
+        return torch.stack([log_p_N, entropy(log_p_NV if self._entropy_gradient else log_p_NV.detach())], dim=1)
 
 
 class ChunkedHead(nn.Module):
