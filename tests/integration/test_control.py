@@ -1,5 +1,6 @@
 """PPO for Gymnasium and PettingZoo, without Ray."""
 
+import copy
 import io
 import subprocess
 import sys
@@ -10,8 +11,8 @@ import torch
 from gymnasium import spaces as gym
 from PIL import Image
 
-from rljob.control import export, fragments, learner, spaces
-from rljob.control.actions import Actions
+from rljob.control import export, fragments, observations, spaces
+from rljob.control.actions import Actions, Draw
 from rljob.control.features import Moments
 from rljob.control.fragments import End
 from rljob.control.policy import Policy
@@ -134,7 +135,8 @@ def test_probabilities_and_entropy_are_torchs_and_draws_follow_them():
         + three.log_prob(draw.choices_BK[:, 1])
     )
     torch.testing.assert_close(
-        actions.score(outputs, draw), (log_p, normal.entropy().sum(1) + two.entropy() + three.entropy())
+        (actions.log_probability(outputs, draw), actions.entropy(outputs)),
+        (log_p, normal.entropy().sum(1) + two.entropy() + three.entropy()),
     )
     torch.testing.assert_close(draw.choices_BK[:, 1].bincount() / 20_000, three.probs[0], atol=0.01, rtol=0)
     torch.testing.assert_close(draw.numbers_BD.std(0), normal.scale[0], atol=0, rtol=0.02)
@@ -193,8 +195,8 @@ def test_an_image_of_any_size_gets_a_network_that_sees_its_last_pixel(shape):
 def test_the_update_is_the_same_in_chunks_and_small_passes(monkeypatch):
     (whole := Loop(CARTPOLE, algorithm={"epochs": 2})).train()
     monkeypatch.setattr(fragments, "CHUNK_BYTES", 100)
-    monkeypatch.setattr(learner, "SMALL_BATCH_BYTES", 0)
-    monkeypatch.setattr(learner, "PASS_BYTES", 16 * 50)
+    monkeypatch.setattr(observations, "SMALL_BATCH_BYTES", 0)
+    monkeypatch.setattr(observations, "PASS_BYTES", 16 * 50)
     (pieces := Loop(CARTPOLE, algorithm={"epochs": 2})).train()
     torch.testing.assert_close(
         pieces.learner.policies["agent"].state_dict(), whole.learner.policies["agent"].state_dict()
@@ -266,3 +268,28 @@ def test_the_preflight_refuses_a_job_that_cannot_work(check, environments, chang
     with pytest.raises(Refusal) as refusal:
         check.control(*environments, **changes)
     assert phrase in refusal.value.message
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1"])
+def test_a_step_is_that_of_plain_autograd_and_torchs_own_adam(task):
+    algorithm = {"epochs": 6, "minibatches": 1, "learningRate": 0.02, "loss": {"entropy": 0.1}}
+    algorithm |= {"normalizeRewards": False, "advantage": {"whiten": False}}
+    loop = Loop({"name": "a", "gymnasium": {"id": task}}, algorithm=algorithm, network={"normalizeObservations": False})
+    played, [(name, policy)] = loop.play(), loop.learner.policies.items()
+    seen = torch.from_numpy(np.concatenate([chunk[0] for chunk in loop.learner._chunks["1", name]]))
+    draw = Draw(torch.from_numpy(played.choices_NK), torch.from_numpy(played.numbers_ND))
+    advantages = torch.from_numpy(fragments.advantages(played, 1, 0.99, 0.95)).float()
+    targets = advantages + torch.from_numpy(played.values_N)
+    plain = copy.deepcopy(policy)
+    optimizer = torch.optim.Adam(plain.parameters(), 0.02, eps=1e-5)
+    for _ in range(6):
+        outputs, values = plain([seen])
+        ratio = (plain.actions.log_probability(outputs, draw) - torch.from_numpy(played.log_mu_N)).exp()
+        gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+        (0.5 * (values - targets) ** 2 - gain - 0.1 * plain.actions.entropy(outputs)).mean().backward()
+        assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert loop.learner.learn({"1": loop.fragments}, 1)["clipShare"] > 0.05
+    torch.testing.assert_close(policy.state_dict(), plain.state_dict(), rtol=0, atol=1e-3)

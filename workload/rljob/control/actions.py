@@ -70,19 +70,21 @@ class Actions(nn.Module):
             logits_BKN = logits_BKN - torch.empty_like(logits_BKN).exponential_(generator=chance).log()
         return Draw(logits_BKN.argmax(-1), numbers_BD)
 
-    def score(self, outputs_BW: Tensor, draw: Draw) -> tuple[Tensor, Tensor]:
-        """Each draw's log-probability, and the entropy of what it was drawn from."""
-        log_p_B = entropy_B = outputs_BW.new_zeros(len(outputs_BW))
+    def log_probability(self, outputs_BW: Tensor, draw: Draw) -> Tensor:
+        parts = []
         if self._choices:
-            log_p_BKN = self._logits(outputs_BW).log_softmax(-1)
-            log_p_B = log_p_BKN.gather(2, draw.choices_BK[..., None]).sum((1, 2))
-            entropy_B = -(log_p_BKN.exp() * log_p_BKN).sum((1, 2))
+            parts.append(self._logits(outputs_BW).log_softmax(-1).gather(2, draw.choices_BK.unsqueeze(2)).sum((1, 2)))
         if self._numbers:
             distance_BD = (draw.numbers_BD - outputs_BW[:, : self._numbers]) * (-self.log_deviation_D).exp()
-            spread = self.log_deviation_D.sum() + self._numbers * math.log(2 * math.pi) / 2
-            log_p_B = log_p_B - distance_BD.square().sum(1) / 2 - spread
-            entropy_B = entropy_B + (spread + self._numbers / 2)
-        return log_p_B, entropy_B
+            parts.append(-distance_BD.square().sum(1) / 2 - self._spread())
+        return sum(parts[1:], parts[0])
+
+    def entropy(self, outputs_BW: Tensor) -> Tensor:
+        entropy_B = outputs_BW.new_zeros(len(outputs_BW))
+        if self._choices:
+            log_p_BKN = self._logits(outputs_BW).log_softmax(-1)
+            entropy_B = -(log_p_BKN.exp() * log_p_BKN).sum((1, 2))
+        return entropy_B + (self._spread() + self._numbers / 2) if self._numbers else entropy_B
 
     def in_space(self, draw: Draw) -> list[Tensor]:
         """A batch for each leaf, of its shape and type, and within its bounds."""
@@ -102,9 +104,12 @@ class Actions(nn.Module):
             found.append(own.reshape(own.shape[0], *shape).to(getattr(torch, kind.name)))
         return found
 
+    def _spread(self) -> Tensor:
+        return self.log_deviation_D.sum() + self._numbers * math.log(2 * math.pi) / 2
+
     def _logits(self, outputs_BW: Tensor) -> Tensor:
         if self._choices == 1:
-            return outputs_BW[:, None, self._numbers :]
+            return (outputs_BW[:, self._numbers :] if self._numbers else outputs_BW).unsqueeze(1)
         return outputs_BW[:, self.places_KN].masked_fill(self.absent_KN, NEVER)
 
 

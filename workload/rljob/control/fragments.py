@@ -5,7 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from rljob.control.actions import Draw
+from rljob.control.policy import Policy
 from rljob.control.spaces import Array
 
 CHUNK_BYTES = 8 * 2**20
@@ -40,9 +44,10 @@ class Fragment:
 
 
 class Recording:
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, policy: Policy, send: Send) -> None:
+        self._policy, self._send = policy, send
         self._waiting: list[Sequence[Array]] = []
+        self._unscored: list[tuple[Tensor, ...]] = []
         self._waiting_bytes = 0
         self._acts: list[Sequence[Array]] = []
         self.rewards: list[float] = []
@@ -51,16 +56,16 @@ class Recording:
         self.next_rows: list[int] = []
         self.last_values: list[float] = []
 
-    def add(self, observations: Sequence[Array], acts: Sequence[Array]) -> range:
-        """`acts` are the first four of a Fragment's fields. Returns the new rows."""
-        rows = range(len(self.ends), len(self.ends) + len(acts[0]))
-        self._acts.append(acts)
+    def add(self, observations: Sequence[Array], features_BF: Tensor, outputs_BW: Tensor, draw: Draw) -> range:
+        """Returns the new rows."""
+        rows = range(len(self.ends), len(self.ends) + len(observations[0]))
+        self._unscored.append((features_BF, outputs_BW, *draw))
         for column in (self.rewards, self.returns, self.last_values):
             column.extend([0.0] * len(rows))
         self.next_rows.extend(rows)
         self.ends.extend([End.UNKNOWN] * len(rows))
         self._waiting.append(observations)
-        self._waiting_bytes += sum(each.nbytes for each in observations)
+        self._waiting_bytes += sum(each.nbytes for each in observations) + features_BF.nbytes + outputs_BW.nbytes
         if self._waiting_bytes >= CHUNK_BYTES:
             self._flush()
         return rows
@@ -75,10 +80,14 @@ class Recording:
         )
 
     def _flush(self) -> None:
+        """Acting needs no value and no probability, so those are found here, for many rounds at once."""
         if self._waiting:
+            features_NF, outputs_NW, *draw = map(torch.cat, zip(*self._unscored, strict=True))
+            log_mu_N = self._policy.actions.log_probability(outputs_NW, Draw(*draw))
+            self._acts.append([each.numpy() for each in (*draw, log_mu_N, self._policy.critic(features_NF)[:, 0])])
             leaves = [np.concatenate(each) for each in zip(*self._waiting, strict=True)]
             size = max(CHUNK_BYTES * len(leaves[0]) // self._waiting_bytes, 1)
-            self._waiting, self._waiting_bytes = [], 0
+            self._waiting, self._unscored, self._waiting_bytes = [], [], 0
             for start in range(0, len(leaves[0]), size):
                 self._send([each[start : start + size] for each in leaves])
 

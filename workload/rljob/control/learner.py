@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -15,7 +15,9 @@ from rljob import seeds
 from rljob.algorithms import losses, schedules
 from rljob.control import fragments
 from rljob.control.actions import Draw
+from rljob.control.adam import MOMENTS, Adam
 from rljob.control.fragments import End, Fragment
+from rljob.control.observations import Observations
 from rljob.control.policy import Policies, Policy, as_file
 from rljob.control.roster import Roster
 from rljob.control.spaces import Array
@@ -23,39 +25,10 @@ from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.spec import ControlSpec
 
-# Of observations as floats, in one pass through the network; and as they are stored, for a batch to be copied whole.
-PASS_BYTES, SMALL_BATCH_BYTES = 32 * 2**20, 64 * 2**20
-VALUE_WEIGHT, MOST_GRADIENT = 0.5, 0.5
-WEIGHTS, MOMENTS = "weights", ("exp_avg", "exp_avg_sq")
+VALUE_WEIGHT, WEIGHTS = 0.5, "weights"
 
 
-class Observations:
-    """Large ones stay in the chunks that they came in, so that there is never a second copy."""
-
-    def __init__(self, chunks: Sequence[list[Array]], device: str) -> None:
-        self._device, self._rows = (
-            device,
-            [[leaf[row] for leaf in chunk] for chunk in chunks for row in range(len(chunk[0]))]
-            if _is_large(chunks)
-            else [],
-        )
-        self._whole = (
-            []
-            if self._rows
-            else [torch.from_numpy(np.concatenate(each)).to(device) for each in zip(*chunks, strict=True)]
-        )
-        self.rows_a_pass = max(PASS_BYTES // (4 * sum(leaf[0].size for leaf in chunks[0])), 1)
-
-    def __getitem__(self, rows: Tensor) -> list[Tensor]:
-        if self._whole:
-            return [each[rows] for each in self._whole]
-        chosen = zip(*(self._rows[row] for row in rows.tolist()), strict=True)
-        return [torch.from_numpy(np.stack(leaf)).to(self._device) for leaf in chosen]
-
-
-@dataclass(frozen=True)
-class Batch:
-    observations: Observations
+class Batch(NamedTuple):
     choices_NK: Tensor
     numbers_ND: Tensor
     log_mu_N: Tensor
@@ -67,10 +40,7 @@ class Learner:
     def __init__(self, spec: ControlSpec, roster: Roster, device: str = "cpu") -> None:
         self._spec, self._device, self._recipe = spec, device, spec.algorithm.for_control(roster.has_images)
         self.policies = Policies.of(roster, spec.network, spec.seed)
-        self._optimizers = {
-            name: torch.optim.Adam(_trained(policy.to(device)).values(), eps=1e-5, fused=True)
-            for name, policy in self.policies.items()
-        }
+        self._optimizers = {name: Adam(policy.to(device)) for name, policy in self.policies.items()}
         self._chunks: dict[tuple[str, str], list[list[Array]]] = defaultdict(list)
 
     def receive(self, ticket: str, policy: str, chunk: list[Array]) -> None:
@@ -94,7 +64,7 @@ class Learner:
                 observations = Observations(
                     [each for ticket in own for each in chunks.pop((ticket, name))], self._device
                 )
-                self._optimizers[name].param_groups[0]["lr"] = rate
+                self._optimizers[name].rate = rate
                 for key, value in self._update(name, policy, observations, list(own.values()), step):
                     found[key].append(value)
         return {key: statistics.fmean(values) for key, values in found.items()} | {
@@ -104,25 +74,17 @@ class Learner:
 
     def checkpoint(self) -> tuple[dict[str, bytes], Json]:
         """Its files by kind, and how many optimizer steps each parameter has had."""
-        states = {
-            f"{name}.{key}": state
-            for name, policy in self.policies.items()
-            for key, parameter in _trained(policy).items()
-            if (state := self._optimizers[name].state.get(parameter))
-        }
+        states = {f"{name}.{key}": own for name, each in self._optimizers.items() for key, own in each.state.items()}
         files = {kind: as_file({key: state[kind] for key, state in states.items()}) for kind in MOMENTS}
         return files | {WEIGHTS: self.policies.dump()}, {key: int(state["step"]) for key, state in states.items()}
 
     def restore(self, files: dict[str, bytes], updates: Json) -> None:
         self.policies.load(files[WEIGHTS])
         moments = {kind: safetensors.torch.load(files[kind]) for kind in MOMENTS if updates}
-        for name, policy in self.policies.items():
-            for key, parameter in _trained(policy).items():
-                if count := updates.get(key := f"{name}.{key}"):
-                    state = {kind: each[key] for kind, each in moments.items()} | {"step": torch.tensor(float(count))}
-                    self._optimizers[name].state[parameter] = {
-                        kind: each.to(self._device) for kind, each in state.items()
-                    }
+        for name, optimizer in self._optimizers.items():
+            for key in optimizer.parameters:
+                if count := updates.get(full := f"{name}.{key}"):
+                    optimizer.restore(key, {kind: each[full] for kind, each in moments.items()}, count)
 
     def _update(
         self, name: str, policy: Policy, observations: Observations, played: list[Fragment], step: int
@@ -148,17 +110,14 @@ class Learner:
             advantages_N = (advantages_N - advantages_N[rows].mean()) / (advantages_N[rows].std() + 1e-8)
         if limit := recipe.advantage.clip:
             advantages_N = advantages_N.clamp(-limit, limit)
-        batch = Batch(
-            observations, column("choices_NK"), column("numbers_ND"), column("log_mu_N"), advantages_N, targets_N
-        )
+        features = observations.features(policy.features)
+        batch = Batch(column("choices_NK"), column("numbers_ND"), column("log_mu_N"), advantages_N, targets_N)
 
         chance = torch.Generator().manual_seed(seeds.derive(self._spec.seed, name, step))
-        orders = (rows[torch.randperm(len(rows), generator=chance)] for _ in range(recipe.epochs))
-        figures = [
-            self._optimize(name, batch, some)
-            for order in orders
-            for some in order.tensor_split(min(recipe.minibatches, len(rows)))
-        ]
+        figures = []
+        for _ in range(recipe.epochs):
+            order = rows[torch.randperm(len(rows), generator=chance)]
+            figures.append(self._epoch(name, features, batch, order, observations.rows_a_pass))
         means = torch.stack(figures).mean(0).tolist()
         if not all(map(math.isfinite, means)):
             raise Failure("Diverged", f"In step {step} the loss was not finite. Lower spec.algorithm.learningRate.")
@@ -167,35 +126,40 @@ class Learner:
         )
         yield "rowsTrained", len(rows)
 
-    def _optimize(self, name: str, batch: Batch, rows: Tensor) -> Tensor:
-        policy, optimizer, settings = self.policies[name], self._optimizers[name], self._recipe.loss
+    def _epoch(
+        self, name: str, features: Callable[[Tensor], Tensor], batch: Batch, order: Tensor, rows_a_pass: int
+    ) -> Tensor:
+        """Returns its figures. A small network's time goes by the number of operations, so a minibatch has few."""
+        policy, settings = self.policies[name], self._recipe.loss
         low, high = 1 - (settings.clip_low or 0), 1 + (settings.clip_high or 0)
-        sums = []
-        for some in rows.split(batch.observations.rows_a_pass):
-            outputs_BW, values_B = policy(batch.observations[some])
-            log_pi_B, entropy_B = policy.actions.score(outputs_BW, Draw(batch.choices_NK[some], batch.numbers_ND[some]))
-            log_ratio_B, advantages_B = (
-                (log_pi_B - batch.log_mu_N[some]).clamp(max=losses.MAX_LOG_RATIO),
-                batch.advantages_N[some],
+        shuffled, seen, norms = Batch(*(each[order] for each in batch)), [], []
+        count = min(self._recipe.minibatches, len(order))
+        for minibatch in zip(*(each.tensor_split(count) for each in (order, *shuffled)), strict=True):
+            size = len(minibatch[0])
+            passes = (
+                zip(*(each.split(rows_a_pass) for each in minibatch), strict=True)
+                if size > rows_a_pass
+                else [minibatch]
             )
-            clipped_B = (ratio_B := log_ratio_B.exp()).clamp(low, high)
-            loss_B = -torch.minimum(ratio_B * advantages_B, clipped_B * advantages_B)
-            error_B = (values_B - batch.targets_N[some]).square()
-            total_B = loss_B + VALUE_WEIGHT * error_B
-            ((total_B - settings.entropy * entropy_B if settings.entropy else total_B).sum() / len(rows)).backward()
-            with torch.no_grad():
-                sums.append(
-                    torch.stack([loss_B, error_B, entropy_B, clipped_B != ratio_B, ratio_B - 1 - log_ratio_B]).sum(1)
-                )
-        norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], MOST_GRADIENT, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        return torch.cat([torch.stack(sums).sum(0) / len(rows), norm[None]])
+            for rows, choices_BK, numbers_BD, log_mu_B, advantages_B, targets_B in passes:
+                outputs_BW, values_B = policy.heads(features(rows))
+                log_pi_B = policy.actions.log_probability(outputs_BW, Draw(choices_BK, numbers_BD))
+                with torch.no_grad():
+                    ratio_B = (log_pi_B - log_mu_B).clamp_(max=losses.MAX_LOG_RATIO).exp_()
+                    gain_B, error_B = ratio_B * advantages_B, values_B - targets_B
+                    # The slope of -min(r·A, clip(r)·A) in log π: -r·A, or none where the clipped one is the lesser.
+                    slope_B = gain_B * (gain_B <= ratio_B.clamp(low, high) * advantages_B) / -size
+                ends, slopes = [log_pi_B, values_B], [slope_B, error_B * (2 * VALUE_WEIGHT / size)]
+                if settings.entropy:
+                    ends.append(entropy_B := policy.actions.entropy(outputs_BW))
+                    slopes.append(torch.full_like(entropy_B, -settings.entropy / size))
+                torch.autograd.backward(ends, slopes)
+                seen.append((ratio_B, error_B, outputs_BW.detach()))
+            norms.append(self._optimizers[name].step())
 
-
-def _trained(policy: Policy) -> dict[str, torch.nn.Parameter]:
-    return {name: each for name, each in policy.named_parameters() if each.requires_grad and each.numel()}
-
-
-def _is_large(chunks: Sequence[list[Array]]) -> bool:
-    return sum(leaf.nbytes for chunk in chunks for leaf in chunk) > SMALL_BATCH_BYTES
+        ratio_N, error_N, outputs_NW = map(torch.cat, zip(*seen, strict=True))
+        clipped_N, advantages_N = ratio_N.clamp(low, high), shuffled.advantages_N
+        loss_N = -torch.minimum(ratio_N * advantages_N, clipped_N * advantages_N)
+        change_N = ratio_N - 1 - ratio_N.clamp(min=1e-30).log()
+        by_row = [loss_N, error_N.square(), policy.actions.entropy(outputs_NW).detach(), clipped_N != ratio_N, change_N]
+        return torch.cat([torch.stack(by_row).mean(1), torch.stack(norms).mean()[None]])

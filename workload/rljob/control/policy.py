@@ -33,9 +33,11 @@ class Policy(nn.Module):
         self.critic = _layers(width, network, 1, gain=1.0)
 
     def forward(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return self.heads(self.features(batch))
+
+    def heads(self, features_BF: Tensor) -> tuple[Tensor, Tensor]:
         """The actor's outputs, and the values."""
-        features_BF = self.features(batch)
-        return self.actor(features_BF), self.critic(features_BF)[:, 0]
+        return self.actor(features_BF), self.critic(features_BF).squeeze(1)
 
     def best_actions(self, batch: Sequence[Tensor]) -> list[Tensor]:
         return self.actions.in_space(self.actions.draw(self.actor(self.features(batch)), None))

@@ -70,7 +70,9 @@ class Runner:
         """Episodes go on from where the last call left them."""
         self._policies.load(weights)
         self._seeds, self._chance = random.Random(seed), torch.Generator().manual_seed(seed)
-        self._recordings = {name: Recording(functools.partial(send, name)) for name in self._policies}
+        self._recordings = {
+            name: Recording(each, functools.partial(send, name)) for name, each in self._policies.items()
+        }
         self._episodes: list[Episode] = []
         for slots in self._rounds(transitions):
             for slot in slots:
@@ -132,10 +134,8 @@ class Runner:
         for name, own in asking.items():
             policy, recording = self._policies[name], self._recordings[name]
             batch = [np.array(leaf) for leaf in zip(*(seen for _, _, seen in own), strict=True)]
-            outputs_BW, values_B = policy(list(map(torch.from_numpy, batch)))
-            draw = policy.actions.draw(outputs_BW, self._chance)
-            log_mu_B, _ = policy.actions.score(outputs_BW, draw)
-            rows = recording.add(batch, [each.numpy() for each in (*draw, log_mu_B, values_B)])
+            outputs_BW = policy.actor(features_BF := policy.features(list(map(torch.from_numpy, batch))))
+            rows = recording.add(batch, features_BF, outputs_BW, draw := policy.actions.draw(outputs_BW, self._chance))
             for (slot, agent, seen), row, action in zip(
                 own, rows, policy.actions_by_row(policy.actions.in_space(draw)), strict=True
             ):

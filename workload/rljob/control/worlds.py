@@ -89,6 +89,13 @@ class World:
         result = self._env.step(actions if self._several else actions[ALONE])
         if len(result) != 5:
             raise Misuse(OLD_GYM)
+        if (
+            not (self._several or result[2] or result[3])
+            and self.turns + 1 < self._limit
+            and math.isfinite(reward := float(result[1]))
+        ):
+            self.turns += 1  # The usual step, which needs none of the bookkeeping below.
+            return Outcome(self._read({ALONE: result[0]}), {ALONE: reward}, set(), set(), None)
         parts: list[dict[Agent, Any]] = result[:4] if self._several else [{ALONE: each} for each in result[:4]]
         seen, given, *flags = parts
         rewards = {agent: float(reward) for agent, reward in given.items()}
