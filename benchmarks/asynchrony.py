@@ -1,4 +1,7 @@
-"""Episodes whose environment is slow and uneven, with a staleness of 2 and of 0. The model is tiny."""
+"""Episodes whose environment is slow and uneven, with a staleness of 2 and of 0.
+
+The model is tiny and random, and learns too slowly to change its replies. So both sides meet the same waits.
+"""
 
 import tempfile
 
@@ -10,16 +13,18 @@ from tests.support import jobs, tiny
 GROUP, GROUPS, STALENESS = 4, 8, 2
 
 
-def rate(model, staleness, steps):
+def rate(model, staleness, steps, seed):
     text = {"class": "parts:Slow", "maxTurns": 4, "concurrency": (STALENESS + 1) * GROUP * GROUPS}
     spec = tiny.spec(
         model,
         "",
         steps=steps,
+        seed=seed,
+        inference={"engine": "transformers"},
         model={"name": model, "maxLength": 128},
         environments=[{"name": "slow", "text": text}],
         code={"path": "code"},
-        algorithm={"groupSize": GROUP, "groupsPerStep": GROUPS, "maxStaleness": staleness},
+        algorithm={"groupSize": GROUP, "groupsPerStep": GROUPS, "maxStaleness": staleness, "learningRate": 1e-12},
         evaluation={"episodes": 1},
     )
     metrics, _ = driving.drive(driving.plan_of(jobs.spec(**spec)))
@@ -36,15 +41,15 @@ def limit(steps=100_000):
     return slowest.sum() / ends[-1]
 
 
-def run(steps="15"):
+def run(steps="12"):
     with tempfile.TemporaryDirectory() as model:
-        tiny.make_model(model)
+        tiny.make_roomy(model)
 
-        def ahead(_):
-            return rate(model, STALENESS, int(steps))
+        def ahead(seed):
+            return rate(model, STALENESS, int(steps), seed)
 
-        def synchronous(_):
-            return rate(model, 0, int(steps) // (STALENESS + 1))
+        def synchronous(seed):
+            return rate(model, 0, int(steps), seed)
 
         found = turns.in_turn(ahead, synchronous)
     print(f"Over many steps, no system that keeps the bound and drops no episode can pass {limit():.2f}.")

@@ -11,13 +11,14 @@ def wobble(completion):
 
 
 class Slow:
-    """Each of four turns waits a log-normal time, with a median of 1 s."""
+    """Each of four turns waits a log-normal time, with a median of 1 s. The task and the reply decide it."""
 
     def reset(self, *, seed, options):
-        self._turns, self._waits = 0, options["split"] == "train"
-        return "123 aaaa", {}
+        self._seed, self._turns, self._waits = seed, 0, options["split"] == "train"
+        return "go", {}
 
     async def step(self, action):
-        await asyncio.sleep(random.SystemRandom().lognormvariate(0, 1) * self._waits)
+        chance = random.Random(repr((self._seed, self._turns, action)))
+        await asyncio.sleep(chance.lognormvariate(0, 1) * self._waits)
         self._turns += 1
-        return "123 aaaa", random.SystemRandom().random(), self._turns == 4, False, {}
+        return "on", chance.random(), self._turns == 4, False, {}

@@ -4,7 +4,7 @@ It calls torch's fused kernel, which also scales the gradient. For a small netwo
 cost more in their own bookkeeping than the kernel does.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -36,14 +36,10 @@ class Adam:
             self.restore(name, dict.fromkeys(MOMENTS, torch.zeros(())), 0)
         parameters: list[Tensor] = list(moving.values())
         gradients = [each.grad for each in parameters if each.grad is not None]
-        norm = _norm(gradients)
+        norm: Tensor = torch.stack(torch._foreach_norm(gradients)).norm().float()
         first, second, steps = ([self.state[name][kind] for name in moving] for kind in (*MOMENTS, "step"))
         scale = (norm / MOST_GRADIENT).clamp(min=1)
         adam(parameters, gradients, first, second, [], steps, fused=True, grad_scale=scale, lr=self.rate, **SETTINGS)  # type: ignore[arg-type]
         for each in parameters:
             each.grad = None
         return norm
-
-
-def _norm(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors))).norm().float()
