@@ -80,9 +80,9 @@ class Calls:
             results |= {call: self.result(call) for call in self.ready(pending)}
         return [results[call] for call in calls]
 
-    def ready(self, calls: Sequence[Any], patience: float = 1) -> list[Any]:
-        """With a timeout, Python's signal handlers get their turn."""
-        ready, pending = ray.wait(list(calls), timeout=patience)
+    def ready(self, calls: Sequence[Any], patience: float = 1, wanted: int = 1) -> list[Any]:
+        """Once so many are, or after a while. With that timeout, Python's signal handlers get their turn."""
+        ready, pending = ray.wait(list(calls), num_returns=max(min(wanted, len(calls)), 1), timeout=patience)
         if ready and pending:
             ready += ray.wait(pending, num_returns=len(pending), timeout=0)[0]
         return ready

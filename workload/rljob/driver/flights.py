@@ -47,7 +47,8 @@ class Flights:
             playing = {flight.call: flight for flight in flights if flight.call and not flight.episodes}
             if not playing:
                 self._crew.workers.tend(patience=1)
-            for call in self._calls.ready(list(playing)):
+            # Waking for each one would take time by the square of their number.
+            for call in self._calls.ready(list(playing), wanted=count - len(done)):
                 try:
                     playing[call].episodes = self._calls.result(call)
                 except Lost as lost:
