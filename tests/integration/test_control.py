@@ -293,3 +293,8 @@ def test_a_step_is_that_of_plain_autograd_and_torchs_own_adam(task):
 
     assert loop.learner.learn({"1": loop.fragments}, 1)["clipShare"] > 0.05
     torch.testing.assert_close(policy.state_dict(), plain.state_dict(), rtol=0, atol=1e-3)
+
+
+def test_the_driver_of_such_a_job_starts_without_torch():
+    modules = ", ".join(f"rljob.driver.{name}" for name in ("attempt", "loop", "control.job", "preflight"))
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

@@ -87,6 +87,7 @@ class Attempt:
         else:
             logs.add(KeptLog(self._folder.place, self._folder.attempt))
             meters.serve(os.environ[names.POD_IP], Ports.of(os.environ).metrics)
+            self._join = ray_node.begin_joining(self._spec, os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
         self._phases.start("ReadingInputs")
         expected = Resolved.model_validate_json(os.environ[names.RESOLVED])
         patience = seconds(self._spec.timeouts.startup)
@@ -100,7 +101,7 @@ class Attempt:
         return Outcome(result=Result.STOPPED, reason="Stopped", message=message)
 
     def _run_loop(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
-        # These import torch and Ray. By now the sync answers, and Ray's variables are set.
+        # These import Ray. By now the sync answers, and Ray's variables are set.
         from rljob.driver import continuity, inheritance, loop
         from rljob.driver.calls import Calls
         from rljob.driver.journal import Journal
@@ -141,7 +142,7 @@ class Attempt:
         if self._launch.base:
             ray_node.start_local(spec, self._scratch)
         else:
-            ray_node.join(spec, os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
+            self._join()
         signal.signal(signal.SIGTERM, self._terminated)  # Ray has put its own handler in.
 
     def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "Broker | None":

@@ -3,8 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
-from rljob.rollout.episodes import Episode
-from rljob.rollout.retries import LOST
+from rljob.rollout.episodes import LOST, Episode
 from rljob_api.errors import Failure
 
 WINDOW = 256

@@ -5,8 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from rljob.rollout.episodes import Episode
-from rljob.rollout.retries import LOST
+from rljob.rollout.episodes import LOST, Episode
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.spec import LanguageSpec

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from rljob_api.errors import Failure
@@ -16,7 +18,7 @@ from rljob_api.launch import NO_USAGE_REPORTS, RAY_SETTINGS
 from rljob_api.ports import Ports
 from rljob_api.spec import RLJobSpec
 
-MIB = 2**20
+MIB, PAUSE_SECONDS = 2**20, 0.1
 
 
 def seal_local() -> None:
@@ -59,13 +61,24 @@ def start_local(spec: RLJobSpec, scratch: Path) -> None:
         os.environ["HOME"] = home
 
 
-def join(spec: RLJobSpec, head: str, address: str) -> None:
-    """A driver needs a raylet of its own. That one has no resources, so no actor lands on it."""
-    import ray
+def begin_joining(spec: RLJobSpec, head: str, address: str) -> Callable[[], None]:
+    """The node starts while the driver does other things. What is returned waits for it, and connects."""
+    starting = ThreadPoolExecutor(1, "ray-node").submit(_start_node, spec, head, address)
 
+    def connect() -> None:
+        import ray
+
+        starting.result()
+        ray.init(address=head, logging_level=logging.WARNING, _node_ip_address=address)
+
+    return connect
+
+
+def _start_node(spec: RLJobSpec, head: str, address: str) -> None:
+    """A driver needs a raylet of its own. That one has no resources, so no actor lands on it."""
     host, _, port = head.rpartition(":")
     while not _listens(host, int(port)):
-        time.sleep(0.5)
+        time.sleep(PAUSE_SECONDS)
     store = driver_size(spec).store_mib * MIB
     command = [
         sys.executable,
@@ -80,7 +93,6 @@ def join(spec: RLJobSpec, head: str, address: str) -> None:
     # Ray's processes inherit the output, so a pipe would never close.
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise Failure("RayUnreachable", f"The driver could not join Ray at {head}. Its log says why.", final=False)
-    ray.init(address=head, logging_level=logging.WARNING, _node_ip_address=address)
 
 
 def address() -> str:
@@ -95,7 +107,7 @@ def await_workers(spec: RLJobSpec) -> None:
 
     wanted = {role_resource(group.role): group.settings.replicas for group in worker_groups(spec)}
     while any(ray.cluster_resources().get(name, 0) < count for name, count in wanted.items()):
-        time.sleep(0.5)
+        time.sleep(PAUSE_SECONDS)
 
 
 def _listens(host: str, port: int) -> bool:

@@ -2,12 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rljob.inference.engine import Reply
 from rljob.training.rows import Row, Trajectory
 from rljob_api.base import Json
+
+if TYPE_CHECKING:  # It imports torch, of which a Gymnasium job's driver has no need.
+    from rljob.inference.engine import Reply
+
+LOST = "sandboxLost"
 
 
 @dataclass(frozen=True)
@@ -15,7 +20,7 @@ class Turn:
     """One call to the engine, as the ids that went in and came out. Text is never turned back into ids."""
 
     prompt: tuple[int, ...]
-    reply: Reply
+    reply: "Reply"
 
 
 @dataclass(frozen=True)

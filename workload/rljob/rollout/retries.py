@@ -5,11 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from rljob.rollout.conversation import Policy
-from rljob.rollout.episodes import Played
+from rljob.rollout.episodes import LOST, Played
 from rljob.sandboxes.client import TRIES
 from rljob.sandboxes.errors import Gone
-
-LOST = "sandboxLost"
 
 
 def fault_reason(error: Exception) -> str:
