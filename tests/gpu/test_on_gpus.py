@@ -29,7 +29,7 @@ def on_gpu(*arguments, **sharding):
 
 
 @pytest.mark.parametrize(
-    "sharding", [{"zero": 2}, {"zero": 3}, {"zero": 2, "offload": True}, {"zero": 3, "offload": True}]
+    "sharding", [{"zero": 1}, {"zero": 2}, {"zero": 3}, {"zero": 2, "offload": True}, {"zero": 3, "offload": True}]
 )
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 5})])
 def test_packed_flash_attention_gives_the_models_own_gradient(rank, tmp_path, kind, changes, sharding):

@@ -84,6 +84,7 @@ def test_the_users_deepspeed_settings_take_effect(ranks, tiny_model):
         ((1, 2), (3, 3), {}),
         ((3, 3), (1, 1), {}),
         ((3, 1), (3, 2), {}),
+        ((1, 1), (1, 1), {"bf16": True}),
         ((3, 1), (3, 1), {"bf16": True}),
         ((3, 2), (3, 2), {"bf16": True}),
         ((3, 3), (3, 3), {"bf16": True}),
@@ -128,7 +129,7 @@ def bytes_held(seat):
     return sum(each.nbytes() for place, each in storages().items() if place not in processes.newest["earlier"])
 
 
-@pytest.mark.parametrize(("zero", "lora"), [(1, None), (2, None), (3, None), (2, LORA), (3, LORA)])
+@pytest.mark.parametrize(("zero", "lora"), [(1, None), (2, None), (3, None), (1, LORA), (2, LORA), (3, LORA)])
 def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_model, zero, lora):
     batches = [plain.episodes(tiny_model, [0.5, -0.5, 0.2], seed) for seed in range(2)]
     buckets = {"zero_optimization": {"reduce_bucket_size": 1000}}
@@ -172,7 +173,7 @@ def bad_gradient(log_probs):
     return (log_probs - log_probs.detach()).sqrt()
 
 
-@pytest.mark.parametrize(("zero", "bf16"), [(2, False), (2, True), (3, False), (3, True)])
+@pytest.mark.parametrize(("zero", "bf16"), [(zero, bf16) for zero in (1, 2, 3) for bf16 in (False, True)])
 @pytest.mark.parametrize(
     ("what", "reward", "loss"), [("loss", np.inf, {}), ("gradient", 1, {"function": f"{__name__}:bad_gradient"})]
 )

@@ -200,3 +200,14 @@ def test_only_the_first_attempt_reads_the_launch_that_the_job_started_with():
     first, later = (pods.preflight(blueprint(attempt=number))["spec"]["volumes"] for number in (1, 2))
     names = [each["configMap"]["name"] for each in first + later if "configMap" in each]
     assert names == ["demo-0123abcd-launch", f"demo-0123abcd-launch-{blueprint().spec.edition}"]
+
+
+@pytest.mark.parametrize("mounts", [False, True])
+def test_a_programs_workers_get_their_cpus_and_the_claim_only_if_asked(mounts):
+    entrypoint, trainer = {"command": ["a"], "mountStorage": mounts}, {"resources": {"limits": {"cpu": "2500m"}}}
+    plan = blueprint(**jobs.NO_MODEL, entrypoint=entrypoint, trainer=trainer, storage={"claimName": "runs"})
+    [group] = cluster.ray_cluster(plan)["spec"]["workerGroupSpecs"]
+    claims = [each.get("persistentVolumeClaim", {}).get("claimName") for each in group["template"]["spec"]["volumes"]]
+    paths = [each["mountPath"] for each in main(group["template"])["volumeMounts"]]
+    assert ("runs" in claims, "/rljob/storage" in paths) == (mounts, mounts)
+    assert group["rayStartParams"]["num-cpus"] == "3"

@@ -84,7 +84,7 @@ class GpuWorkers(Workers):
 
 class DeepSpeed(Settings):
     zero: int | None = Field(None, ge=1, le=3)
-    """The ZeRO stage. By default 2, or 3 for a model of over 3 billion parameters on several ranks."""
+    """The ZeRO stage. By default 1 on one rank without offload, 3 past 3 billion parameters on several, and else 2."""
     offload: bool = False
     """Whether the optimizer keeps its state in the host's memory, and takes its steps on the CPU."""
     config: Json = Field(default_factory=dict)

@@ -1622,8 +1622,8 @@ spec:
                                 maximum: 3
                                 minimum: 1
                                 type: integer
-                                description: The ZeRO stage. By default 2, or 3 for a model of over 3 billion parameters on
-                                  several ranks.
+                                description: The ZeRO stage. By default 1 on one rank without offload, 3 past 3 billion parameters
+                                  on several, and else 2.
                               offload:
                                 description: Whether the optimizer keeps its state in the host's memory, and takes its steps
                                   on the CPU.

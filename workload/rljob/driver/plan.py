@@ -143,7 +143,7 @@ def sized(spec: LanguageSpec, shape: network.Shape, max_length: int) -> fit.Job:
     tokens = trainer.micro_batch_tokens or (8192 if gpus else 1024)
     usually = gpus or max(tokens, max_length) > 2048
     sharding = Sharding(
-        zero=trainer.deepspeed.zero or (3 if shape.parameters > ZERO_3_FROM_PARAMETERS and trainer.ranks > 1 else 2),
+        zero=trainer.deepspeed.zero or _usual_stage(spec, shape),
         offload=trainer.deepspeed.offload,
         config=trainer.deepspeed.config,
         micro_batch_tokens=tokens,
@@ -151,6 +151,13 @@ def sized(spec: LanguageSpec, shape: network.Shape, max_length: int) -> fit.Job:
     )
     width = spec.inference.tensor_parallel
     return fit.Job(spec, shape, sharding, max_length, trainer.ranks, width, shape.adapter_parameters)
+
+
+def _usual_stage(spec: LanguageSpec, shape: network.Shape) -> int:
+    if spec.trainer.ranks > 1:
+        return 3 if shape.parameters > ZERO_3_FROM_PARAMETERS else 2
+    # One rank has nothing to shard, and ZeRO-2 would still copy every pass's gradient through its buckets.
+    return 2 if spec.trainer.deepspeed.offload else 1
 
 
 def _supply(environment: Environment, index: int, context: loading.Context, workspace: Workspace) -> Supply:
