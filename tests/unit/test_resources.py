@@ -14,6 +14,7 @@ from rljob_api.status import Need
 from rljob_operator.resources import cluster, keys, origin, pods
 from rljob_operator.resources.launch import Defaults, launch_of
 from rljob_operator.resources.names import JobRef
+from tests.support import jobs
 from tests.support.blueprints import RESOLVED, UID, all_pods, blueprint, env, job, main
 
 
