@@ -105,8 +105,9 @@ def assert_read_after_its_end(namespace, job, copy):
 
 def test_a_job_learns_in_pods_and_leaves_nothing_behind(namespace, tiny_spec, engine, prometheus, tmp_path):
     before, started = namespace.names(), time.time()
-    # In one run of forty, in plain torch too, an update costs the model its end token. On some CPUs seed 0 is one.
-    namespace.apply(jobs.manifest(tiny_spec | {"steps": 30, "seed": 1, "trainer": {"replicas": 2}}, "letters"))
+    namespace.apply(
+        jobs.manifest(tiny_spec | {"steps": 30, "algorithm": tiny.STEADY, "trainer": {"replicas": 2}}, "letters")
+    )
     rows = namespace.wait("letters", lambda row: row["PHASE"] == "Running")
 
     pods = namespace.items("pods", "letters")

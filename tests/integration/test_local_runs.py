@@ -57,7 +57,12 @@ def test_a_cached_model_learns_with_vllm_and_two_ranks_and_never_leaves_loopback
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     spec = tiny.spec(
-        "tests/tiny", tasks, steps=30, trainer={"replicas": 2}, sampling={"maxNewTokens": 3, "temperature": 0.9}
+        "tests/tiny",
+        tasks,
+        steps=30,
+        algorithm=tiny.STEADY,
+        trainer={"replicas": 2},
+        sampling={"maxNewTokens": 3, "temperature": 0.9},
     )
     # As for a new user: no file of Ray's in the home, and no variable that turns anything off.
     variables = {"PATH": os.environ["PATH"], "HOME": str(home)}
