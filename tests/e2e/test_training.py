@@ -77,7 +77,7 @@ def assert_seen_while_running(namespace, job):
     assert seen["secondsLeft"] > 0
     assert [pod["state"] for pod in seen["pods"] if pod["role"] == "trainer"] == ["Running"] * 2
     episodes = namespace.rljob("episodes", job, "--step=1", "--limit=0", "-o", "json").stdout.splitlines()
-    assert len(episodes) == 128
+    assert len(episodes) == tiny.STEADY["groupSize"] * tiny.STEADY["groupsPerStep"]
     assert not namespace.items("pods", job, "reader"), "the driver serves its own folder"
 
 
