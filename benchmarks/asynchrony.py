@@ -52,5 +52,5 @@ def run(steps="12"):
             return rate(model, 0, int(steps), seed)
 
         found = turns.in_turn(ahead, synchronous)
-    print(f"Over many steps, no system that keeps the bound and drops no episode can pass {limit():.2f}.")
+    print(f"If only the environment took time, the ratio over many steps would be {limit():.2f}.")
     yield turns.ratio("asynchrony: episodes a second, over synchronous", *found, 2.5)
