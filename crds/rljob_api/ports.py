@@ -12,6 +12,12 @@ from rljob_api.launch import FIRST_PORT
 # Between the ports that Ray gives its workers, and those of NodePort Services.
 FIRST, BLOCK, BLOCKS = 20_000, 10, 1000
 ROLES = ("head", "driver", "trainer", "inference", "rollout")
+TELL_RAYLET = (
+    "{ (for _ in {1..900}; do sleep 1; for file in /proc/[0-9]*/cmdline; do"
+    " mapfile -d '' words <$file && [[ ${words[*]} =~ --node_id=([0-9a-f]+).*--session_dir=([[:graph:]]+) ]]"
+    " && to=${BASH_REMATCH[2]}/dashboard_agent_listen_port_${BASH_REMATCH[1]}"
+    " && printf PORT >$to.new && mv -n $to.new $to && exit; done; done) &>/dev/null & }"
+)
 
 
 @dataclass(frozen=True)
@@ -60,3 +66,11 @@ class Ports:
         # Two raylets on one host would hand out the same ports of a range. With none, the kernel picks.
         free = {"min-worker-port": 0, "max-worker-port": 0} if self.moved else {}
         return {name: str(port) for name, port in (fixed | free).items()}
+
+    @property
+    def prelude(self) -> str:
+        """For bash, before `ray start`, which tells the raylet all of its agents' ports but one.
+
+        The raylet expects that one in a file. This writes it as soon as there is a raylet.
+        """
+        return TELL_RAYLET.replace("PORT", str(self.agent))

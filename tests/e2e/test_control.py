@@ -30,6 +30,7 @@ def test_a_sweep_outlives_its_operator_and_its_best_is_evaluated(namespace, tmp_
     assert [each["state"] for each in status["trials"]] == ["Succeeded"] * trials
     assert [each["parameters"] for each in status["trials"][:2]] == [each["parameters"] for each in proposed]
     assert len(namespace.items("rljobs")) == trials + 1
+    assert [each["status"]["restarts"] for each in namespace.items("rljobs")] == [0] * (trials + 1)
     best = status["best"]
     assert namespace.status(best["job"])["checkpoint"]["best"] == best["checkpoint"]
     assert best["job"] in namespace.kubectl("get", "rlsweeps").stdout

@@ -35,7 +35,7 @@ def ray_cluster(plan: Blueprint, most_sandboxes: int = 2**31) -> Json:
 
 def _head(plan: Blueprint) -> Json:
     ports, size = plan.ports("head", plan.spec.driver), replace(driver_size(plan.spec), store_mib=DRIVER_SIZE.store_mib)
-    container = _container(plan, ports) | {"command": [HEAD_PRELUDE]}
+    container = _container(plan, ports) | {"command": [f"{HEAD_PRELUDE} && {ports.prelude}"]}
     # Others' programs use Ray's state API, which the dashboard serves.
     parameters = _start_parameters(ports, size) | {"include-dashboard": str(bool(plan.spec.entrypoint)).lower()}
     if ports.moved:
@@ -88,6 +88,7 @@ def _placeholders(plan: Blueprint, most_sandboxes: int) -> list[Json]:
 def _container(plan: Blueprint, ports: Ports) -> Json:
     health = {"httpGet": {"port": ports.agent, "path": "/api/local_raylet_healthz"}, "timeoutSeconds": 10}
     return {
+        "command": [ports.prelude],
         "env": keys.ray_token(plan),
         "readinessProbe": health | {"periodSeconds": 5, "failureThreshold": 24},
         "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 60},

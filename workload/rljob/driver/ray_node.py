@@ -79,8 +79,9 @@ def _start_node(spec: RLJobSpec, head: str, address: str) -> None:
     host, _, port = head.rpartition(":")
     while not _listens(host, int(port)):
         time.sleep(PAUSE_SECONDS)
-    store = driver_size(spec).store_mib * MIB
+    store, ports = driver_size(spec).store_mib * MIB, Ports.of(os.environ)
     command = [
+        *("bash", "-c", f'{ports.prelude} && exec "$0" "$@"'),
         sys.executable,
         "-m",
         "ray.scripts.scripts",
@@ -89,7 +90,7 @@ def _start_node(spec: RLJobSpec, head: str, address: str) -> None:
         f"--node-ip-address={address}",
     ]
     command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={store}", "--disable-usage-stats"]
-    command += [f"--{name}={port}" for name, port in Ports.of(os.environ).of_ray.items()]
+    command += [f"--{name}={port}" for name, port in ports.of_ray.items()]
     # Ray's processes inherit the output, so a pipe would never close.
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise Failure("RayUnreachable", f"The driver could not join Ray at {head}. Its log says why.", final=False)
