@@ -45,8 +45,9 @@ bench: rig ## The benchmarks, or those named in ARGS; writes build/bench.json
 bench-gpu: setup ## Those of them that a GPU bears on, on one GPU
 	RLJOB_BENCH_GPU=1 $(BIN)/python -m benchmarks $(ARGS)
 
-# Where the kernels cannot be built, the tests that need them skip and say why.
+# Test pods cannot write bytecode. Where the kernels cannot be built, the tests that need them skip and say why.
 rig: setup
+	$(BIN)/python -m compileall -q cli crds operator sandbox workload
 	-tests/rig/vllm-cpu .venv
 
 lint: setup ## ruff, mypy, import-linter, helm lint, and that generated files are current

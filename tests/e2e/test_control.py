@@ -9,6 +9,7 @@ from tests.support.cluster import RELEASE
 from tests.support.runs import until
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", sweeps.SOURCES)
 def test_a_sweep_outlives_its_operator_and_its_best_is_evaluated(namespace, tmp_path, source):
     folder, trials = sweeps.write(tmp_path / "manifests", source, 2), 2 if source == "own" else 4

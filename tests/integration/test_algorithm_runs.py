@@ -77,6 +77,7 @@ def test_asynchronous_grpo_learns_within_its_bound(tmp_path, tiny_model):
     assert any(len(set(each["versions"])) > 1 for each in episodes), "weights change while an episode is in flight"
 
 
+@pytest.mark.long
 def test_step_reinforce_learns_with_refills_and_a_loss_of_the_users(tmp_path, tiny_model):
     (tmp_path / "two.py").write_text(TWO_TURNS + "def loss(log_probs, advantages): return -advantages * log_probs\n")
     algorithm = {"name": "stepReinforce", "groupSize": 4, "groupsPerStep": 16, "learningRate": 1e-3, "maxRefills": 6}

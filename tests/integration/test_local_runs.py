@@ -271,6 +271,7 @@ def test_an_environment_that_hangs_ends_the_run_with_its_phase_and_line(tmp_path
     assert all("environment maze" in text and phrase in text for text in (status["message"], done.stderr)), status
 
 
+@pytest.mark.long
 def test_a_run_that_stalls_fails_naming_the_phase(tmp_path, tiny_model, tasks):
     spec = tiny.spec(tiny_model, tasks, timeouts={"startup": "1ms"}, backoffLimit=1)
     done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", tmp_path / "run")

@@ -80,6 +80,7 @@ def fork_of(path, **changes):
     return {"steps": 2, "from": {"path": str(path)}, "inference": {"engine": "transformers"}} | changes
 
 
+@pytest.mark.long
 def test_a_fork_starts_where_its_origin_ended_with_its_environments_and_code(job, left_alone, tmp_path):
     shutil.copytree(left_alone, tmp_path / "parent")
     shutil.copy(job.parent / "tasks.jsonl", tmp_path)
