@@ -1,9 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from tests.support import tiny
-from tests.support.cluster import NamedCluster, OwnCluster
+from tests.support.cluster import NamedCluster, OwnCluster, mounted
 from tests.support.yards import Yard
 
 
@@ -52,3 +53,18 @@ def own_cluster(cluster):
 @pytest.fixture
 def yard(namespace, tmp_path, shell_model):
     return Yard(namespace, tmp_path, shell_model)
+
+
+@pytest.fixture
+def hub_cache(namespace):
+    """Pod settings that give the model to a cluster that has no network."""
+    from huggingface_hub import constants
+
+    from rljob.models.files import locate
+    from rljob_api.spec import Model
+
+    if not isinstance(namespace.cluster, OwnCluster):
+        return {}
+    locate(Model(name="HuggingFaceTB/SmolLM2-135M-Instruct"), Path.cwd()).with_weights()
+    namespace.cluster.share(namespace.name, "hub", constants.HF_HUB_CACHE)
+    return mounted({"hub": "/hub"}) | {"env": [{"name": "HF_HUB_CACHE", "value": "/hub"}]}

@@ -5,13 +5,12 @@ import json
 import os
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.support import jobs, needs, runs, tiny, wheels
-from tests.support.cluster import RELEASE, OwnCluster, mounted
+from tests.support.cluster import RELEASE, OwnCluster
 from tests.support.prometheus import Prometheus, dashboard_queries
 from tests.support.runs import WITH_GRPO, until
 
@@ -226,21 +225,6 @@ def test_a_job_is_mended_suspended_resumed_on_more_ranks_and_extended(namespace,
     edit(steps=63)
     namespace.wait("edited", lambda row: row["PHASE"] == "Succeeded")
     assert assert_trained(namespace, "edited", 63, "transformers")["restarts"] == 2
-
-
-@pytest.fixture
-def hub_cache(namespace):
-    """Pod settings that give the model to a cluster that has no network."""
-    from huggingface_hub import constants
-
-    from rljob.models.files import locate
-    from rljob_api.spec import Model
-
-    if not isinstance(namespace.cluster, OwnCluster):
-        return {}
-    locate(Model(name="HuggingFaceTB/SmolLM2-135M-Instruct"), Path.cwd()).with_weights()
-    namespace.cluster.share(namespace.name, "hub", constants.HF_HUB_CACHE)
-    return mounted({"hub": "/hub"}) | {"env": [{"name": "HF_HUB_CACHE", "value": "/hub"}]}
 
 
 @pytest.mark.long
