@@ -88,7 +88,8 @@ def _placeholders(plan: Blueprint, most_sandboxes: int) -> list[Json]:
 def _container(plan: Blueprint, ports: Ports) -> Json:
     health = {"httpGet": {"port": ports.agent, "path": "/api/local_raylet_healthz"}, "timeoutSeconds": 10}
     return {
-        "command": [ports.prelude],
+        # KubeRay appends a template's own args. A redirection may begin their command, or stand alone.
+        "command": [f"{ports.prelude} && </dev/null"],
         "env": keys.ray_token(plan),
         "readinessProbe": health | {"periodSeconds": 5, "failureThreshold": 24},
         "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 60},
