@@ -69,6 +69,11 @@ def assert_replaced_in_time(cluster, namespace):
     assert cluster.leader() not in (old, "")
 
 
+def test_a_killed_leader_is_replaced(own_cluster, namespace):
+    assert_replaced_in_time(own_cluster, namespace)
+
+
+@pytest.mark.long
 def test_rllib_trains_through_a_failover_an_upgrade_and_a_restart(own_cluster, namespace, restored, tmp_path):
     cluster = own_cluster
     cluster.enforce_policies()

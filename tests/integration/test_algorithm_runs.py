@@ -28,6 +28,7 @@ def run(folder, spec, *more):
     return runs.lines(folder / "run/metrics.jsonl"), evaluation["last"]["reward"] - evaluation["first"]["reward"]
 
 
+@pytest.mark.long
 def test_ppo_with_lora_learns_taking_turns_with_the_engine_and_resumes(tmp_path, tiny_model, tasks):
     spec = tiny.spec(
         tiny_model,

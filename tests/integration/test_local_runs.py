@@ -200,6 +200,7 @@ class Env:
 """
 
 
+@pytest.mark.long
 def test_a_mixture_with_a_requirement_and_an_environment_that_crashes_one_time_in_ten(tmp_path, tiny_model, tasks):
     (code := tmp_path / "code").mkdir()
     (tmp_path / "greeting.txt").write_text("100 aaaa")
@@ -245,7 +246,7 @@ def test_a_mixture_with_a_requirement_and_an_environment_that_crashes_one_time_i
 @pytest.mark.parametrize(
     ("greeting", "code", "phrase"),
     [
-        ("hello", 1, "step did not return within 1s, and stood at shaky.py:11"),
+        pytest.param("hello", 1, "step did not return within 1s, and stood at shaky.py:11", marks=pytest.mark.long),
         (None, 2, "reset did not return within 1s, and stood at shaky.py:8"),
     ],
 )

@@ -251,6 +251,7 @@ def test_an_old_attempts_late_manifest_is_no_checkpoint(bucket):
     new = []
     with pytest.raises(Failure, match="later attempt"):
         save(old, [File(WEIGHTS, 3, freezing)])
+    new[0].folder.flush()  # It is removing the episodes of the steps that it will take again.
     assert "checkpoints/step-00000005-attempt-1/manifest.json" in everything(bucket)
     assert saved_steps(bucket) == [1]
     advance(new[0], saving=True)
