@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import needs
+from tests.support import agents, images, jobs, needs, registry
 from tests.support.manual import Page
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
@@ -24,16 +25,17 @@ class Reader:
         start = 'cd "$0" && export KUBECONFIG=$0/kubeconfig PATH=$1:$PATH && eval "$2"'
         self._shell = [*namespace.cluster.prefix, "bash", "-c", start, folder, os.path.dirname(sys.executable)]
 
-    def begin(self, page, phrase, before=""):
-        """The one line of the page that has the phrase."""
+    def begin(self, page, phrase, before="", after=""):
+        """The one line of the page that has the phrase, with the reader's own registry."""
         blocks = Page.read(needs.ROOT / page).blocks("sh")
         (line,) = (line for block in blocks for line in block.splitlines() if phrase in line)
+        line = line.replace("registry.example.com", registry.ADDRESS)
         return subprocess.Popen(
-            [*self._shell, before + line], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            [*self._shell, before + line + after], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
 
-    def follow(self, page, phrase, before=""):
-        said = (process := self.begin(page, phrase, before)).communicate()[0]
+    def follow(self, page, phrase, before="", after=""):
+        said = (process := self.begin(page, phrase, before, after)).communicate()[0]
         print(f"$ {phrase}\n{said[-1500:]}")
         assert process.returncode == 0
         return said
@@ -101,3 +103,36 @@ def test_the_sweep_is_applied_and_reported(reader, namespace, tmp_path):
     reader.follow("docs/sweeps.md", "rlsweep/pendulum")
     (report,) = tmp_path.glob("*.html")
     assert all(job["metadata"]["name"] in report.read_text() for job in namespace.items("rljobs"))
+
+
+def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namespace, tmp_path, monkeypatch):
+    if not shutil.which("buildah"):
+        needs.lacking("there is no buildah")
+    recipe = {"environment/Dockerfile": "FROM scratch\nCOPY root /\nCOPY Dockerfile /built"}
+    task = agents.task(tmp_path / "tasks/My Task", test=agents.verdict("[ -e a ]"), files=recipe)
+    images.busybox(task / "environment/root")
+    reader = Reader(namespace, tmp_path)
+    with registry.running(namespace.cluster, tmp_path / "registry") as variables:
+        for name, value in (variables | {"BUILDAH_ISOLATION": "chroot", "STORAGE_DRIVER": "vfs"}).items():
+            monkeypatch.setenv(name, str(value))
+        for count in (1, 0):
+            assert f"Built {count} " in reader.follow("docs/agents.md", "tasks build", after=" --builder buildah")
+
+        environments = [agents.environment(setup=[{"command": "[ -e /built ]"}], maxTurns=1)]
+        yard.submit(environments, "locked-out")
+        status = yard.ended("locked-out")
+        assert status["reason"] == "ImagePullFailed" and "sandbox.pod.imagePullSecrets" in status["message"], status
+
+        secret = ["--type=kubernetes.io/dockerconfigjson", f"--from-literal=.dockerconfigjson={registry.LOGIN}"]
+        namespace.kubectl("create", "secret", "generic", "registry", *secret)
+        environments[0]["agent"]["sandbox"] = {"pod": {"imagePullSecrets": [{"name": "registry"}]}}
+        yard.submit(environments, mode="rollout", sandboxes={"checkSolutions": "all"})
+        assert yard.ended()["phase"] == "Succeeded"
+
+    local = {
+        "model": {"name": str(yard.cluster.folder / namespace.name)},
+        "environments": [agents.environment()],
+        "sandboxes": {"localImages": {"*": str(task / "environment/root")}},
+    }
+    jobs.write(tmp_path, jobs.SMALLEST | local).replace(tmp_path / "job.yaml")
+    assert "solution" in reader.follow("docs/agents.md", "--solutions")
