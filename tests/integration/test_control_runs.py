@@ -99,6 +99,7 @@ def test_a_run_learns_though_runners_die_freeze_and_hang_and_every_evaluation_ra
     assert {(line["rowsTrained"], line["faulted"]) for line in metrics} == {(512, 0)}
     assert metrics[0]["reward"] < 2.5 < 3.5 < min(metrics[-1]["rewards"].values())
     assert metrics[kept]["reward"] > metrics[kept - 1]["reward"] - 0.4, "it must go on from its weights"
+    assert "blocking ray.get" not in (output / "logs/attempt-2.log").read_text()
     assert "evaluation" not in status and {"left.pt2", "right.pt2"} < {each.name for each in output.glob("export/*")}
 
 

@@ -123,6 +123,7 @@ class RunnerActor(Shell):
     def _make(self, spec: ControlSpec, roster: Any, folder: str | None) -> object:
         from rljob.control.runner import Runner
 
+        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # `play` waits on a thread, and not on the event loop.
         return Runner(spec, roster, folder)
 
     async def play(self, weights: bytes, learner: Any, ticket: str, transitions: int, seed: int) -> list[Episode]:
