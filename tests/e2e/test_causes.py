@@ -13,6 +13,7 @@ def test_a_wrong_image(namespace):
     assert row["REASON"] == "ImagePullFailed"
 
 
+@pytest.mark.long
 def test_gpus_that_no_node_has(namespace, tiny_spec):
     namespace.apply(jobs.manifest(tiny_spec | {"trainer": {"gpus": 100}}))
     row = namespace.wait("test", lambda row: "nvidia.com/gpu" in row["MESSAGE"], seconds=300)[-1]

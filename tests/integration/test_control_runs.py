@@ -125,6 +125,14 @@ def test_the_shared_herd_learns_under_the_same_faults(tmp_path):
     assert (running.returncode, runs.status(output)["step"]) == (0, 30) and runs.status(output)["reward"] > 36
 
 
+def test_a_sweep_names_the_best_of_its_trials(tmp_path):
+    status = succeeded(sweeps.write(tmp_path, "own", 2) / "sweep.yaml", output=(output := tmp_path / "sweep"))
+    rewards = [runs.status(trial)["evaluation"]["best"]["reward"] for trial in sorted(output.glob("pole-*"))]
+    assert [(each["state"], each["reward"]) for each in status["trials"]] == [("Succeeded", each) for each in rewards]
+    assert (len(rewards), status["best"]["reward"]) == (2, max(rewards))
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("whose", sweeps.SOURCES)
 def test_the_best_of_a_sweep_gives_its_recorded_reward_after_its_code_is_gone(tmp_path, whose):
     source = sweeps.write(tmp_path / "manifests", whose, 4)

@@ -103,6 +103,7 @@ def start(*arguments):
     )
 
 
+@pytest.mark.long
 def test_a_run_goes_on_after_a_lost_rank_and_after_ctrl_c(tmp_path, tiny_model, tasks, monkeypatch):
     monkeypatch.setenv("JUDGE_TOKEN", secret := "t0ken-of-the-judge")
     (tmp_path / "code").mkdir()

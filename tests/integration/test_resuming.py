@@ -49,6 +49,7 @@ def tensors(output):
     return files, (output / "export/model.safetensors").read_bytes()
 
 
+@pytest.mark.long
 def test_a_run_that_is_healed_killed_and_resumed_ends_with_the_same_weights(job, left_alone, tmp_path):
     def after(step):
         runs.until(lambda: runs.steps_done(output) >= step or running.poll() is not None, f"step {step}", pause=0.02)

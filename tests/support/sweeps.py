@@ -3,11 +3,9 @@
 import json
 import shutil
 
-import pytest
-
 from tests.support import jobs, needs
 
-SOURCES = ["own", pytest.param("shared", marks=pytest.mark.long)]
+SOURCES = ["own", "shared"]
 CODE = """
 import gymnasium
 
