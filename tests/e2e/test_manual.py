@@ -135,4 +135,4 @@ def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namesp
         "sandboxes": {"localImages": {"*": str(task / "environment/root")}},
     }
     jobs.write(tmp_path, jobs.SMALLEST | local).replace(tmp_path / "job.yaml")
-    assert "solution" in reader.follow("docs/agents.md", "--solutions")
+    assert "1 of 1 tasks have a solution" in reader.follow("docs/agents.md", "--solutions")

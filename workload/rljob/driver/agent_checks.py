@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -75,11 +74,11 @@ async def try_agent(player: AgentPlayer, plan: Plan, place: Place, notice: Calla
 
 async def _try_solutions(player: AgentPlayer, plan: Plan, place: Place, notice: Callable[[str], None]) -> None:
     problems: list[str] = []
-    works, counted = assignments(plan.supplies[place.name]), itertools.count()
+    works, solved = assignments(plan.supplies[place.name]), list[bool]()
 
     async def work_through() -> None:
         for work in works:
-            next(counted)
+            solved.append(work.has_solution)
             if problem := await _problem(player, work):
                 problems.append(work.name)
                 notice(f"{place.name}, task {work.name}: {problem}")
@@ -89,9 +88,11 @@ async def _try_solutions(player: AgentPlayer, plan: Plan, place: Place, notice: 
         names = ", ".join(sorted(problems)[:NAMED]) + ", and more" * (len(problems) > NAMED)
         raise Refusal(
             "SolutionFails",
-            f"In environment {place.name}, {len(problems)} of {next(counted)} tasks have a solution that fails, "
+            f"In environment {place.name}, {len(problems)} of {len(solved)} tasks have a solution that fails, "
             f"or tests that pass untouched: {names}. Mend or remove them.",
         )
+    counts = f"{sum(solved)} of {len(solved)} tasks have a solution"
+    notice(f"{place.name}: {counts}. Each scores 1, and no tests pass untouched.")
 
 
 async def _problem(player: AgentPlayer, work: Assignment) -> str | None:
