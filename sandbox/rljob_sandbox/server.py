@@ -14,6 +14,8 @@ from rljob_sandbox.relay import Relay
 
 # Long enough for a lost packet to be sent again.
 REACH_SECONDS = 1.5
+# A container's end keeps its node busy, just as the worker that hung up claims the next sandbox.
+LINGER_SECONDS = 0.1
 
 
 class Helper:
@@ -89,6 +91,7 @@ def main(name: str, digest: str, path: str | None = None) -> None:
 
     async def serve() -> None:
         await Helper(name, digest).serve(listener)
+        await asyncio.sleep(0 if path else LINGER_SECONDS)
         os._exit(0)
 
     asyncio.new_event_loop().run_until_complete(serve())
