@@ -70,13 +70,13 @@ def test_the_quickstart_is_started_suspended_read_and_downloaded(reader, namespa
     reader.follow("docs/status.md", "rljob suspend")
     assert namespace.row("quickstart")["PHASE"] == "Suspended"
     reader.follow("docs/status.md", "rljob resume")
-    assert "step 30/30" in reader.follow("docs/watching.md", "quickstart -f")
+    assert "Step 30/30" in reader.follow("docs/watching.md", "quickstart -f")
     reader.watch("README.md", "kubectl get", lambda line: " Succeeded " in line)
     evaluation = namespace.status("quickstart")["evaluation"]
     assert evaluation["first"]["reward"] < 0.65 < 0.85 <= evaluation["last"]["reward"]
 
     assert "30/30" in reader.follow("README.md", "rljob status")
-    assert "step 30/30" in reader.follow("docs/watching.md", "--attempt 2")
+    assert "Step 30/30" in reader.follow("docs/watching.md", "--attempt 2")
     assert "larger" in reader.follow("docs/watching.md", "--preflight")
     assert "Which is larger" in reader.follow("docs/watching.md", "--max-reward")
     for phrase in ("--faults", "--contains"):
