@@ -15,15 +15,17 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 
 
 class Reader:
-    """One whose kubeconfig names the namespace, in a folder that has the examples."""
+    """One whose kubeconfig names the namespace, if there is one, in a folder that has the examples."""
 
     def __init__(self, namespace, folder):
-        config = json.loads(namespace.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
-        config["contexts"][0]["context"]["namespace"] = namespace.name
-        (folder / "kubeconfig").write_text(json.dumps(config))
+        if namespace:
+            config = json.loads(namespace.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
+            config["contexts"][0]["context"]["namespace"] = namespace.name
+            (folder / "kubeconfig").write_text(json.dumps(config))
         (folder / "examples").symlink_to(needs.ROOT / "examples")
         start = 'cd "$0" && export KUBECONFIG=$0/kubeconfig PATH=$1:$PATH && eval "$2"'
-        self._shell = [*namespace.cluster.prefix, "bash", "-c", start, folder, os.path.dirname(sys.executable)]
+        prefix = namespace.cluster.prefix if namespace else []
+        self._shell = [*prefix, "bash", "-c", start, folder, os.path.dirname(sys.executable)]
 
     def begin(self, page, phrase, before="", after=""):
         """The one line of the page that has the phrase, with the reader's own registry."""
@@ -129,10 +131,10 @@ def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namesp
         yard.submit(environments, mode="rollout", sandboxes={"checkSolutions": "all"})
         assert yard.ended()["phase"] == "Succeeded"
 
-    local = {
-        "model": {"name": str(yard.cluster.folder / namespace.name)},
-        "environments": [agents.environment()],
-        "sandboxes": {"localImages": {"*": str(task / "environment/root")}},
-    }
-    jobs.write(tmp_path, jobs.SMALLEST | local).replace(tmp_path / "job.yaml")
-    assert "1 of 1 tasks have a solution" in reader.follow("docs/agents.md", "--solutions")
+
+def test_solutions_are_checked_on_this_machine(tmp_path, shell_model):
+    needs.bubblewrap()
+    agents.task(tmp_path / "tasks/a")
+    spec = {"model": {"name": str(shell_model)}, "environments": [agents.environment()]}
+    jobs.write(tmp_path, jobs.SMALLEST | spec).replace(tmp_path / "job.yaml")
+    assert "1 of 1 tasks have a solution" in Reader(None, tmp_path).follow("docs/agents.md", "--solutions")
