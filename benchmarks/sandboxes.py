@@ -13,11 +13,13 @@ from pathlib import Path
 import psutil
 
 from tests.support import agents, tiny
-from tests.support.cluster import OwnCluster
+from tests.support.cluster import RELEASE, OwnCluster
 from tests.support.runs import until
 from tests.support.yards import BARE, Yard
 
 WINDOW, PLAIN_PODS = 16, 160
+# So that a window of them fits on two cores beside the operator, which has the chart's own request here.
+SMALL = {"resources": {"requests": {"cpu": "50m"}}}
 
 
 def plain_rate(pod, count):
@@ -68,7 +70,7 @@ def measure(yard, episodes):
         time.sleep(15)  # Each look at the job takes its CPU from the sandboxes.
 
     agents.task(yard.folder / "tasks/a")
-    environment, pods = agents.environment(tasks={"image": BARE}, maxTurns=1), []
+    environment, pods = agents.environment(tasks={"image": BARE}, maxTurns=1, sandbox=SMALL), []
     ours = yard.in_pod([environment], "speed", episodes, meanwhile=copy_a_pod, sandboxes={"max": WINDOW})
     until(lambda: not helpers(), "the helpers' processes to go", 60)
     pod = {key: pods[0][key] for key in ("apiVersion", "kind", "metadata", "spec")}
@@ -76,6 +78,7 @@ def measure(yard, episodes):
     rate = float(yard.cluster.run(sys.executable, "-m", __name__, text=json.dumps(pod)).stdout)
     trip = exec_seconds(yard, pod)
     print(f"{episodes} episodes at {ours['rate']:.2f} a second, and nothing is left. Plain pods: {rate:.2f} a second.")
+    print(yard.cluster.run("kubectl", "get", "pods", "-n", RELEASE).stdout)
     print(f"Wait for a sandbox at two thirds of that rate, p90: {1000 * ours['wait']:.1f} ms.")
     print(f"A command: {1000 * ours['trip']:.1f} ms. With kubectl exec: {1000 * trip:.0f} ms.")
     return [
@@ -89,6 +92,8 @@ def run(episodes="1000"):
     cluster = OwnCluster()
     try:
         cluster.start()
+        del cluster.values["operator"]["resources"]
+        cluster.upgrade()
         with tempfile.TemporaryDirectory() as folder:
             yard = Yard(cluster.namespace(), Path(folder), tiny.make_roomy(Path(folder, "model")))
             return measure(yard, int(episodes))

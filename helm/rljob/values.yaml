@@ -22,7 +22,8 @@ operator:
   image: ""
   imagePullSecrets: []
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
+    # With much less CPU, a busy node starves the leader until it loses its Lease.
+    requests: {cpu: 250m, memory: 128Mi}
     limits: {memory: 512Mi}
   nodeSelector: {}
   tolerations: []

@@ -38,7 +38,8 @@ async def main(installation: Installation, pod: str) -> NoReturn:
     config.load_incluster_config()
     kube, store, queue, sweeps = Kube(), Store(), WorkQueue(), WorkQueue()
     key = await _operator_key(kube, installation.namespace, f"{installation.name}-key")
-    fleet, lease = Fleet(kube, installation.limits, key), Lease(kube, installation.namespace, installation.name, pod)
+    fleet = Fleet(kube, installation.limits, key)
+    lease = Lease(Kube(), installation.namespace, installation.name, pod)  # It must not queue for a connection.
 
     def look_again(key: Key) -> None:
         queue.add(key)

@@ -125,6 +125,8 @@ class OwnCluster(Cluster):
             subprocess.run([RIG / "images", "load"], env=self.variables, check=True)
         else:
             self._use_this_machines_python()
+        # Two cores leave the largest jobs no room beside the chart's own request.
+        self.values["operator"] = self.values.get("operator", {}) | {"resources": {"requests": {"cpu": "50m"}}}
         self.install()
 
     def stop(self):
