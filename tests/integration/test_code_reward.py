@@ -1,5 +1,7 @@
 import asyncio
 import json
+import shutil
+from unittest import mock
 
 import pytest
 
@@ -68,7 +70,8 @@ def test_rows_without_usable_tests_are_refused(scores, row, words):
 
 
 def test_without_bubblewrap_a_run_is_refused_unless_its_user_accepts_that(scores, monkeypatch):
-    monkeypatch.setattr(on_this_machine, "why_not_bubblewrap", lambda: "bubblewrap is not installed")
+    monkeypatch.setattr(on_this_machine, "why_not_bubblewrap", on_this_machine.why_not_bubblewrap.__wrapped__)
+    monkeypatch.setattr(on_this_machine, "shutil", mock.Mock(wraps=shutil, which=lambda _: None))
     with pytest.raises(Refusal, match=r"not installed. Install it, or .* spec.sandboxes.allowUnisolated"):
         scores([MBPP], [])
     assert scores([MBPP], ["def pair(x): return x, {x}"], sandboxes={"allowUnisolated": True}) == [1]

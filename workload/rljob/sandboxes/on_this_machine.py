@@ -33,10 +33,12 @@ OPT_IN = "set spec.sandboxes.allowUnisolated"
 
 @functools.cache
 def why_not_bubblewrap() -> str | None:
+    """With the fix."""
     if not shutil.which("bwrap"):
-        return "bubblewrap (bwrap) is not installed"
+        return "bubblewrap (bwrap) is not installed. Install it"
     tried = subprocess.run(["bwrap", *SEALED, "--ro-bind", "/", "/", "--proc", "/proc", "true"], capture_output=True)
-    return f"bubblewrap does not work here ({tried.stderr.decode().strip()})" if tried.returncode else None
+    said = tried.stderr.decode().strip()
+    return f"bubblewrap does not work here ({said}). Run where it may make namespaces" if tried.returncode else None
 
 
 class OnThisMachine:
@@ -52,16 +54,16 @@ class OnThisMachine:
         environment, lenient = self._environments[shape.environment], self._settings.allow_unisolated
         what, problem = f"Environment {environment.name}", why_not_bubblewrap()
         if problem and environment.agent:
-            message = f"{what} needs folders such as {helper.TESTS} of its own, and {problem}. Install it."
+            message = f"{what} needs folders such as {helper.TESTS} of its own, and {problem}."
             raise Refusal("NoSandbox", message)
         if problem and not lenient:
-            message = f"{what} runs the model's code, and {problem}. Install it, or for no isolation at all {OPT_IN}."
+            message = f"{what} runs the model's code, and {problem}, or for no isolation at all {OPT_IN}."
             raise Refusal("NoSandbox", message)
         if _online(environment) and not lenient:
             message = f"{what} has egress. Locally that is this machine's whole network, in every phase. For that, "
             raise Refusal("NotIsolated", f"{message}{OPT_IN}.")
         if self._files_of(shape.image) != Path("/") and problem:
-            raise Refusal("NoSandbox", f"{what} needs the image {shape.image}, and {problem}. Install it.")
+            raise Refusal("NoSandbox", f"{what} needs the image {shape.image}, and {problem}.")
         if environment.agent and (image := environment.agent.image) and not (self._files_of(image) / "agent").is_dir():
             raise Refusal(
                 "NoSandbox", f"There is no folder agent in {self._files_of(image)}, which stands for {image}."
