@@ -206,8 +206,8 @@ def test_what_cannot_be_done_is_refused_with_the_fix(run, tmp_path):
     assert [(each.name, each.read_text()) for each in (tmp_path / "taken").iterdir()] == [("rljob.yaml", "mine")]
 
 
-@pytest.mark.parametrize("kind", ["dataset", "text"])
-def test_what_init_writes_passes_the_preflight(tmp_path, tiny_model, kind):
+@pytest.mark.parametrize(("kind", "question"), [("dataset", "Which is larger"), ("text", "Which is smaller")])
+def test_what_init_writes_passes_the_preflight(tmp_path, tiny_model, kind, question):
     from rljob.driver import preflight
     from rljob.driver.workspace import Workspace
 
@@ -218,7 +218,7 @@ def test_what_init_writes_passes_the_preflight(tmp_path, tiny_model, kind):
     notices = []
     _, samples = preflight.check(job.spec, Workspace(tmp_path / "My Job_1", local=True), notices.append)
     assert (job.metadata.name, notices) == ("my-job-1", [])
-    assert "Which is smaller" in next(iter(samples.values())).messages[-1]["content"]
+    assert question in next(iter(samples.values())).messages[-1]["content"]
 
 
 def test_the_tab_key_offers_commands_options_and_runs(tmp_path):
