@@ -43,8 +43,8 @@ def _arrival(new: RLJobStatus) -> str | None:
         Phase.PREFLIGHT: "Checking the model, data, code and storage.",
         Phase.QUEUED: None,  # Its reason tells of it.
         Phase.STARTING: "The checks have passed. Starting a Ray cluster.",
-        Phase.RUNNING: f"Training has reached step {new.step}.",
-        Phase.SUCCEEDED: f"All {new.step} steps are trained and saved.{held_out}" if new.step else held_out.strip(),
+        Phase.RUNNING: f"The job has reached step {new.step}.",
+        Phase.SUCCEEDED: f"The job has finished with step {new.step}.{held_out}" if new.step else held_out.strip(),
     }.get(new.phase, new.message or new.reason)
 
 

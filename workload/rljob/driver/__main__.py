@@ -53,7 +53,7 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
 def leave(outcome: Outcome) -> NoReturn:
     outcome = outcome.but(message=redaction.hide(outcome.message))
     if outcome.result in (Result.DONE, Result.STOPPED):
-        log.info("%s. %s", outcome.reason, outcome.message)
+        log.info("%s", f"{outcome.reason}. {outcome.message}".rstrip())
     else:
         unexpected = outcome.result == Result.CRASHED and sys.exception() is not None
         log.error("%s: %s", outcome.reason, outcome.message, exc_info=unexpected)

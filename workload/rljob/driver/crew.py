@@ -191,7 +191,7 @@ class Crew:
 
     def _engine_configs(self, machines: list[machine.Machine]) -> Iterator[EngineConfig]:
         spec, plan = self._spec, self._plan
-        log.info("Inference: %d %s engines", len(machines), plan.resolved.engine)
+        log.info("Engines: %d (%s)", len(machines), plan.resolved.engine)
         for each, threads in zip(machines, machine.share_cores(machines), strict=True):
             yield EngineConfig(
                 model=plan.model,
@@ -215,7 +215,7 @@ class Crew:
     def _connect(self) -> None:
         width, engines = 1 if self._spec.model.lora else self._spec.inference.tensor_parallel, self._serving
         first = Seat(self._place, 0, 1 + len(engines) * width, self._nccl, self._generation)
-        log.info("Weights reach %d engines over %s", len(engines), "NCCL" if self._nccl else "gloo")
+        log.info("Weights go to the engines over %s", "NCCL" if self._nccl else "gloo")
         joining = [each.call.remote("join", replace(first, rank=1 + n * width)) for n, each in enumerate(engines)]
         self._wait([*joining, *self.tell_ranks("open_channel", first)])
 

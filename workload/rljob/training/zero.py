@@ -1,6 +1,9 @@
 """Sets DeepSpeed up."""
 
+import contextlib
+import io
 import os
+import warnings
 from typing import Any
 
 import deepspeed
@@ -19,6 +22,8 @@ def join_ranks(seat: Seat, gpu: bool) -> None:
     # Each rank sees only its own GPU.
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK="0")
     backend = "nccl" if gpu else "gloo"
+    # DeepSpeed calls these by their old names, which is nothing that a user can mend.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
     # Else DeepSpeed compiles a shared-memory transport at every start, which ranks in different pods cannot use.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     dist.init_process_group(backend, store=seat.store("ranks"), rank=seat.rank, world_size=seat.size, timeout=TIMEOUT)
@@ -38,7 +43,9 @@ def wrap(network: Any, sharding: Sharding) -> tuple[Any, torch.optim.Optimizer |
     if sharding.zero == 3:
         _scatter(network, config, torch.bfloat16 if sharding.bf16 else torch.float32)
     optimizer = torch.optim.AdamW(trainable, lr=0.0, weight_decay=0.0, fused=True) if trainable else None
-    engine, *_ = deepspeed.initialize(model=network, optimizer=optimizer, config=config)
+    # Its bf16 optimizer prints a dozen lines on memory. Its warnings go through a logger, and still appear.
+    with contextlib.redirect_stdout(io.StringIO()):
+        engine, *_ = deepspeed.initialize(model=network, optimizer=optimizer, config=config)
     return engine, optimizer
 
 
