@@ -1,6 +1,8 @@
 """The commands that start a job. Each imports its libraries when it is called, so that the others start quickly."""
 
+import atexit
 import enum
+import gc
 import io
 import sys
 from importlib import util
@@ -170,7 +172,18 @@ def command_first(words: list[str]) -> list[str]:
     return [*words[start : start + 1], *words[:start], *words[start + 1 :]]
 
 
+def _start_sooner() -> None:
+    # Searching the libraries for garbage, as they load and again at the exit, would take a fifth of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    from rljob_api.base import Record
+
+    # Reading the status' descriptions out of its source would take a tenth, and no command shows them.
+    Record.model_config["use_attribute_docstrings"] = False
+
+
 def main() -> None:
+    _start_sooner()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may know fewer characters than the data has.
     app(command_first(sys.argv[1:]))
