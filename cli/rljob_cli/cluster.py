@@ -8,15 +8,14 @@ from typing import Any
 from urllib.parse import quote
 
 import urllib3
-import yaml
-from kubernetes import client, config
+from kubernetes import client
 
 from rljob_api import API_VERSION, PLURAL, SWEEP_PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
+from rljob_cli.kubeconfig import load_kubeconfig
 
 TIMEOUT = 30
-POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 GROUPS = {
     PLURAL: f"/apis/{API_VERSION}",
     SWEEP_PLURAL: f"/apis/{API_VERSION}",
@@ -31,20 +30,9 @@ class Denied(Failure):
 
 class Cluster:
     def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
-        file = str(kubeconfig) if kubeconfig else None
-        try:
-            config.load_kube_config(file, context)
-            merged = config.kube_config.KubeConfigMerger(file or config.KUBE_CONFIG_DEFAULT_LOCATION).config
-            default = config.kube_config.KubeConfigLoader(merged, context).current_context["context"].get("namespace")
-        except (yaml.YAMLError, TypeError, KeyError, OSError) as error:
-            raise Refusal("NoCluster", f"The kubeconfig cannot be read: {error}") from None
-        except config.ConfigException as error:
-            if kubeconfig or context or not POD_NAMESPACE.exists():
-                raise Refusal("NoCluster", f"No cluster is set up: {error}") from None
-            config.load_incluster_config()
-            default = POD_NAMESPACE.read_text()
+        configuration, default = load_kubeconfig(kubeconfig, context)
         self.namespace: str = namespace or default or "default"
-        self.client: Any = client.ApiClient()
+        self.client: Any = client.ApiClient(configuration)
 
     def path(self, plural: str, *rest: str) -> str:
         """In the namespace."""

@@ -1,0 +1,68 @@
+"""Finds the cluster, the user and the namespace that kubectl would use."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from kubernetes import client, config
+from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader, KubeConfigMerger
+
+from rljob_api.errors import Refusal
+
+POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+LISTS = ("clusters", "contexts", "users")
+
+
+class _Files(KubeConfigMerger):  # type: ignore[misc]
+    """The library's own takes the last file's current context, and fails on a file that is empty or in UTF-16."""
+
+    config_merged: Any
+
+    def load_config(self, path: str) -> None:
+        try:
+            content = yaml.load(Path(path).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+            if self.config_merged is None:
+                self.config_merged = ConfigNode(path, {kind: [] for kind in LISTS}, path)
+            for kind in LISTS:
+                self._merge(kind, content.get(kind) or [], path)
+        except OSError as error:
+            raise Refusal("NoCluster", f"The kubeconfig {path} cannot be read: {error.strerror}.") from None
+        except (yaml.YAMLError, AttributeError, TypeError, KeyError) as error:
+            # Only the line's number, since the line may hold a token.
+            where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+            raise Refusal("NoCluster", f"The kubeconfig {path} is not as kubectl writes one{where}.") from None
+        self.config_files[path] = content
+
+    @property
+    def current_context(self) -> str | None:
+        return next(filter(None, (each.get("current-context") for each in self.config_files.values())), None)
+
+
+def load_kubeconfig(file: Path | None, context: str | None) -> tuple[Any, str | None]:
+    """The client's configuration, and the context's namespace."""
+    paths = str(file or os.environ.get("KUBECONFIG") or "~/.kube/config")
+    files, configuration = _Files(paths), client.Configuration()
+    context = context or files.current_context
+    try:
+        if not (file or context) and POD_NAMESPACE.exists():
+            config.load_incluster_config(configuration)
+            return configuration, POD_NAMESPACE.read_text()
+        if not files.paths:
+            raise Refusal("NoCluster", f"No cluster is set up: there is no kubeconfig at {paths}.")
+        names = [each["name"] for each in files.config.value["contexts"]]
+        if context not in names:
+            lack = f"no context {context}" if context else "no current context"
+            choice = f" Give --context one of: {', '.join(map(str, names[:20]))}." if names else ""
+            raise Refusal("NoCluster", f"No cluster is set up: {paths} has {lack}.{choice}")
+        loader = KubeConfigLoader(files.config, context, config_base_path=None, config_persister=files.save_changes)
+        loader.load_and_set(configuration)
+    except (config.ConfigException, TypeError, KeyError, ValueError, OSError) as error:
+        raise Refusal("NoCluster", f"The kubeconfig cannot be used: {error}") from None
+    chosen = loader.current_context["context"]
+    user = files.config["users"].get_with_name(chosen.get("user"), safe=True)
+    if user and (other := (user.safe_get("user") or {}).get("as")):
+        from rljob_cli import terminal
+
+        terminal.notice(f"rljob cannot impersonate {other}, and acts as {chosen['user']} itself.")
+    return configuration, chosen.get("namespace")
