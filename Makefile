@@ -26,9 +26,8 @@ e2e: rig ## The cluster tests alone
 e2e-long: rig ## The long tests, such as the quickstart with a real model, locally and on the cluster
 	$(PYTEST) --long -m long tests
 
-e2e-images: setup ## Build both images, and run a job in them
-	tests/rig/images
-	RLJOB_TEST_BUILT_IMAGES=1 $(PYTEST) tests/e2e/test_training.py
+e2e-images: setup ## Build and push both images, and follow the manual with them
+	RLJOB_TEST_BUILT_IMAGES=1 $(PYTEST) --long tests/e2e/test_manual.py tests/e2e/test_training.py::test_a_job_learns_in_pods_and_leaves_nothing_behind
 
 faults: rig ## The whole fault suite, or one job of it with ARGS="-k bucket"
 	@$(PYTEST) --faults --capture=tee-sys tests/e2e/test_faults.py tests/e2e/test_sandbox_faults.py

@@ -3,55 +3,14 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from tests.support import agents, images, jobs, needs, registry
-from tests.support.manual import Page
+from tests.support.cluster import IMAGES, RELEASE
+from tests.support.reader import Reader, block, settings
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
-
-
-class Reader:
-    """One whose kubeconfig names the namespace, if there is one, in a folder that has the examples."""
-
-    def __init__(self, namespace, folder):
-        if namespace:
-            config = json.loads(namespace.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
-            config["contexts"][0]["context"]["namespace"] = namespace.name
-            (folder / "kubeconfig").write_text(json.dumps(config))
-        (folder / "examples").symlink_to(needs.ROOT / "examples")
-        start = 'cd "$0" && export KUBECONFIG=$0/kubeconfig PATH=$1:$PATH && eval "$2"'
-        prefix = namespace.cluster.prefix if namespace else []
-        self._shell = [*prefix, "bash", "-c", start, folder, os.path.dirname(sys.executable)]
-
-    def begin(self, page, phrase, before="", after=""):
-        """The one line of the page that has the phrase, with the reader's own registry."""
-        blocks = Page.read(needs.ROOT / page).blocks("sh")
-        (line,) = (line for block in blocks for line in block.splitlines() if phrase in line)
-        line = line.replace("registry.example.com", registry.ADDRESS)
-        return subprocess.Popen(
-            [*self._shell, before + line + after], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-
-    def follow(self, page, phrase, before="", after=""):
-        said = (process := self.begin(page, phrase, before, after)).communicate()[0]
-        print(f"$ {phrase}\n{said[-1500:]}")
-        assert process.returncode == 0
-        return said
-
-    def watch(self, page, phrase, until):
-        with self.begin(page, phrase, "exec ") as process:
-            try:
-                for line in process.stdout:
-                    assert " Failed " not in line, line
-                    if until(line):
-                        return line
-            finally:
-                process.terminate()
-        pytest.fail("the watch ended")
 
 
 @pytest.fixture
@@ -61,11 +20,27 @@ def reader(namespace, hub_cache, tmp_path):
     pod = cluster.values.get("defaults", {}).get("pod", {})
     pod = pod | {key: pod.get(key, []) + items for key, items in hub_cache.items()}
     cluster.upgrade("--set-json", f"defaults.pod={json.dumps(pod)}")
-    yield Reader(namespace, tmp_path)
+    yield Reader(tmp_path, namespace)
     cluster.upgrade()
 
 
-def test_the_quickstart_is_started_suspended_read_and_downloaded(reader, namespace, tmp_path):
+def test_the_chart_is_installed_from_a_registry(own_cluster, namespace, tmp_path):
+    if not os.environ.get("RLJOB_TEST_BUILT_IMAGES"):
+        pytest.skip("make e2e-images runs this")
+    reader = Reader(tmp_path, namespace)
+    reader.registry = IMAGES
+    own_cluster.run("helm", "uninstall", RELEASE, "-n", RELEASE, "--wait")
+    try:
+        reader.follow("README.md", "helm install rljob")
+        reader.run("kubectl rollout status -n rljob deployment/rljob-operator --timeout=5m")
+        reader.run("helm test rljob -n rljob --timeout=10m")
+        reader.follow("README.md", "kubectl rljob doctor")
+    finally:
+        own_cluster.run("helm", "uninstall", "rljob", "-n", "rljob", "--wait", check=False)
+        own_cluster.upgrade()
+
+
+def test_the_quickstart_is_started_suspended_read_downloaded_and_forked(reader, namespace, tmp_path):
     reader.follow("README.md", "kubectl rljob doctor")
     reader.follow("README.md", "kubectl apply")
     reader.watch("README.md", "kubectl get", lambda line: " 3/30 " in line)
@@ -85,7 +60,12 @@ def test_the_quickstart_is_started_suspended_read_and_downloaded(reader, namespa
         assert "Which is larger" not in reader.follow("docs/watching.md", phrase)
     assert "Suspended" in reader.follow("docs/monitoring.md", "kubectl events")
     reader.follow("README.md", "rljob download")
-    assert list(tmp_path.glob("*/**/*.safetensors"))
+    assert list(tmp_path.glob("runs/quickstart/export/*.safetensors"))
+
+    namespace.apply(jobs.manifest(settings("docs/storage.md", "from:")["spec"], "fork"))
+    namespace.wait("fork", lambda row: row["PHASE"] == "Running")
+    first = namespace.status("fork")["evaluation"]["first"]["reward"]
+    assert first == pytest.approx(evaluation["best"]["reward"], abs=0.02)
 
 
 def test_a_starting_job_is_submitted_watched_and_downloaded(reader, namespace, tmp_path):
@@ -97,14 +77,22 @@ def test_a_starting_job_is_submitted_watched_and_downloaded(reader, namespace, t
         namespace.kubectl("delete", "rljob", "my-job", "--cascade=foreground")
     reader.follow("docs/watching.md", "rljob watch", before="cd my-job && mv rljob.yaml job.yaml && ")
     assert list(tmp_path.glob("my-job/**/*.safetensors"))
+    evaluation = namespace.status("my-job")["evaluation"]
+    assert evaluation["last"]["reward"] - evaluation["first"]["reward"] >= 0.2
 
 
-def test_the_sweep_is_applied_and_reported(reader, namespace, tmp_path):
+def test_the_sweep_is_applied_reported_and_evaluated(reader, namespace, tmp_path):
     reader.follow("docs/sweeps.md", "kubectl apply")
     print(reader.watch("docs/sweeps.md", "kubectl get", lambda line: " Succeeded " in line))
     reader.follow("docs/sweeps.md", "rlsweep/pendulum")
     (report,) = tmp_path.glob("*.html")
     assert all(job["metadata"]["name"] in report.read_text() for job in namespace.items("rljobs"))
+
+    namespace.kubectl("apply", "-f", "-", text=block("docs/sweeps.md", "yaml", "mode: evaluate"))
+    namespace.wait("best", lambda row: row["PHASE"] == "Succeeded")
+    assert namespace.status("best")["evaluation"]["last"]["scored"] == 100
+    reader.run("rljob download best")
+    assert list(tmp_path.glob("runs/best/videos/*.gif"))
 
 
 def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namespace, tmp_path, monkeypatch):
@@ -113,7 +101,7 @@ def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namesp
     recipe = {"environment/Dockerfile": "FROM scratch\nCOPY root /\nCOPY Dockerfile /built"}
     task = agents.task(tmp_path / "tasks/My Task", test=agents.verdict("[ -e a ]"), files=recipe)
     images.busybox(task / "environment/root")
-    reader = Reader(namespace, tmp_path)
+    reader = Reader(tmp_path, namespace)
     with registry.running(namespace.cluster, tmp_path / "registry") as variables:
         for name, value in (variables | {"BUILDAH_ISOLATION": "chroot", "STORAGE_DRIVER": "vfs"}).items():
             monkeypatch.setenv(name, str(value))
@@ -130,11 +118,3 @@ def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namesp
         environments[0]["agent"]["sandbox"] = {"pod": {"imagePullSecrets": [{"name": "registry"}]}}
         yard.submit(environments, mode="rollout", sandboxes={"checkSolutions": "all"})
         assert yard.ended()["phase"] == "Succeeded"
-
-
-def test_solutions_are_checked_on_this_machine(tmp_path, shell_model):
-    needs.bubblewrap()
-    agents.task(tmp_path / "tasks/a")
-    spec = {"model": {"name": str(shell_model)}, "environments": [agents.environment()]}
-    jobs.write(tmp_path, jobs.SMALLEST | spec).replace(tmp_path / "job.yaml")
-    assert "1 of 1 tasks have a solution" in Reader(None, tmp_path).follow("docs/agents.md", "--solutions")

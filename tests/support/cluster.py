@@ -13,13 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import needs
+from tests.support import needs, registry
 from tests.support.runs import until
 
 RIG = needs.ROOT / "tests" / "rig"
 HOST_IMAGE = "localhost/rljob-host:1"
 RELEASE = "rljob-test"
 NODE_ADDRESS = "10.200.0.1"
+IMAGES = "127.0.0.1:5001"
 EVERYTHING = "rljobs,rayclusters,pods,services,secrets,configmaps,persistentvolumeclaims"
 
 
@@ -95,7 +96,7 @@ class OwnCluster(Cluster):
     def __init__(self):
         super().__init__()
         self.scratch = tempfile.TemporaryDirectory(prefix="rljob-cluster-")
-        self.folder = Path(self.scratch.name)
+        self.folder, self.servers = Path(self.scratch.name), contextlib.ExitStack()
         self.variables = os.environ | {"ONENODE_DIR": str(self.folder / "node")}
         self.prefix = ["env", f"ONENODE_DIR={self.folder / 'node'}", RIG / "onenode", "run"]
 
@@ -122,7 +123,7 @@ class OwnCluster(Cluster):
             }
         )
         if os.environ.get("RLJOB_TEST_BUILT_IMAGES"):
-            subprocess.run([RIG / "images", "load"], env=self.variables, check=True)
+            self._use_built_images()
         else:
             self._use_this_machines_python()
         # Two cores leave the largest jobs no room beside the chart's own request.
@@ -130,6 +131,7 @@ class OwnCluster(Cluster):
         self.install()
 
     def stop(self):
+        self.servers.close()
         subprocess.run([RIG / "onenode", "down"], env=self.variables)
         self.scratch.cleanup()
 
@@ -179,6 +181,11 @@ class OwnCluster(Cluster):
 
     def processes(self):
         return psutil.Process(int((self.folder / "node/pid").read_text())).children(recursive=True)
+
+    def _use_built_images(self):
+        self.servers.enter_context(registry.running(self, self.folder / "registry", IMAGES, private=False))
+        subprocess.run([RIG / "images", f"{IMAGES}/team"], env=self.variables, check=True)
+        self.values = {"registry": f"{IMAGES}/team"}
 
     def _use_this_machines_python(self):
         """In place of images of 10 GB: an empty one, with Python and the checkout mounted read-only."""

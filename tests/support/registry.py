@@ -1,4 +1,4 @@
-"""A real image registry that wants a password, on the loopback of the test cluster's node."""
+"""A real image registry, on the loopback of the test cluster's node."""
 
 import base64
 import contextlib
@@ -13,15 +13,16 @@ LOGIN = json.dumps({"auths": {ADDRESS: {"auth": base64.b64encode(f"{USER}:{PASSW
 
 
 @contextlib.contextmanager
-def running(cluster, folder):
-    """Gives the variables with which buildah is logged in there."""
+def running(cluster, folder, address=ADDRESS, private=True):
+    """Gives the variables with which buildah is logged in at the usual address."""
     program = subprocess.check_output([needs.ROOT / "tests/rig/tools", "registry"], text=True).strip()
     settings = {
         "version": 0.1,
-        "http": {"addr": ADDRESS},
+        "http": {"addr": address},
         "storage": {"filesystem": {"rootdirectory": str(folder / "blobs")}},
-        "auth": {"htpasswd": {"realm": "tests", "path": str(folder / "users")}},
     }
+    if private:
+        settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "users")}}
     files = {
         "settings.json": json.dumps(settings),
         "users": f"{USER}:{HASHED}\n",
