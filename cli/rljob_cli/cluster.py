@@ -13,7 +13,7 @@ from kubernetes import client
 from rljob_api import API_VERSION, PLURAL, SWEEP_PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
-from rljob_cli.kubeconfig import load_kubeconfig
+from rljob_cli.kubeconfig import Headers, load_kubeconfig
 
 TIMEOUT = 30
 GROUPS = {
@@ -30,7 +30,7 @@ class Denied(Failure):
 
 class Cluster:
     def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
-        configuration, default = load_kubeconfig(kubeconfig, context)
+        configuration, default, self._impersonation = load_kubeconfig(kubeconfig, context)
         self.namespace: str = namespace or default or "default"
         self.client: Any = client.ApiClient(configuration)
 
@@ -73,19 +73,20 @@ class Cluster:
         change = {"op": "add", "path": path, "value": value}
         return self.patch(self.path(f"{job['kind'].lower()}s", job["metadata"]["name"]), [same, change], dry_run)
 
-    def signed(self, method: str, path: str, query: Query, body: object = None) -> Any:
+    def signed(self, method: str, path: str, query: Query) -> tuple[str, Headers]:
+        """A request's address and headers."""
         kind = "application/json-patch+json" if method == "PATCH" else "application/json"
         pairs = [
             (name, each) for name, value in query.items() for each in (value if isinstance(value, list) else [value])
         ]
-        return self.client.param_serialize(
+        _, url, headers, _, _ = self.client.param_serialize(
             method,
             path,
             query_params=[pair for pair in pairs if pair[1] is not None],
             header_params={"Content-Type": kind},
-            body=body,
             auth_settings=["BearerToken"],
         )
+        return url, [*headers.items(), *self._impersonation]
 
     def _json(self, method: str, path: str, query: Query, body: object = None, tolerate: int = 0) -> Any:
         with _reachable():
@@ -97,7 +98,11 @@ class Cluster:
             raise Failure("ClusterUnreachable", "What answers at the cluster's address is not Kubernetes.") from None
 
     def _call(self, method: str, path: str, query: Query, body: object, tolerate: int, timeout: object) -> Any:
-        answer = self.client.call_api(*self.signed(method, path, query, body), _request_timeout=timeout).response
+        url, pairs = self.signed(method, path, query)
+        # Python sends headers in Latin-1, and Kubernetes reads a user's name as UTF-8.
+        headers = urllib3.HTTPHeaderDict([(name, value.encode().decode("latin-1")) for name, value in pairs])
+        body = self.client.sanitize_for_serialization(body)
+        answer = self.client.call_api(method, url, headers, body, _request_timeout=timeout).response
         if answer.status < 300 or answer.status == tolerate:
             return answer
         try:

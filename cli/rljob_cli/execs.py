@@ -3,8 +3,9 @@
 import contextlib
 import json
 import re
+import ssl
 from collections.abc import Iterator
-from typing import Self
+from typing import Any, Self
 
 import websocket
 from kubernetes.stream import ws_client
@@ -12,10 +13,30 @@ from kubernetes.stream import ws_client
 from rljob_api.errors import Failure
 from rljob_api.launch import CONTAINER
 from rljob_cli.cluster import Cluster
+from rljob_cli.kubeconfig import Headers
 
 # The first byte of each message.
 INPUT, OUTPUT, ERRORS, RESULT = range(4)
 SILENCE_SECONDS = 600
+PROTOCOLS = ("Sec-WebSocket-Protocol", "v5.channel.k8s.io,v4.channel.k8s.io")
+
+
+def _connect(configuration: Any, url: str, headers: Headers) -> websocket.WebSocket:
+    """The library's own drops every header but the token, and so any impersonation."""
+    tls = {
+        "cert_reqs": ssl.CERT_REQUIRED if configuration.verify_ssl else ssl.CERT_NONE,
+        "ca_certs": configuration.ssl_ca_cert,
+        "certfile": configuration.cert_file,
+        "keyfile": configuration.key_file,
+        "server_hostname": configuration.tls_server_name,
+    }
+    return websocket.create_connection(
+        url,
+        timeout=SILENCE_SECONDS,
+        sslopt=tls,
+        header=[f"{name}: {value}" for name, value in (*headers, PROTOCOLS)],
+        **ws_client.websocket_proxycare({}, configuration, url, None),
+    )
 
 
 class Exec:
@@ -23,10 +44,9 @@ class Exec:
         self._pod, self._output, self._errors = pod, bytearray(), b""
         self._result: str | None = None
         query = {"container": CONTAINER, "command": command, "stdin": True, "stdout": True, "stderr": True}
-        _, url, headers, _, _ = cluster.signed("GET", cluster.path("pods", pod, "exec"), query)
+        url, headers = cluster.signed("GET", cluster.path("pods", pod, "exec"), query)
         with self._explained():
-            self._socket = ws_client.create_websocket(cluster.client.configuration, re.sub("^http", "ws", url), headers)
-            self._socket.settimeout(SILENCE_SECONDS)
+            self._socket = _connect(cluster.client.configuration, re.sub("^http", "ws", url), headers)
 
     def __enter__(self) -> Self:
         return self

@@ -2,16 +2,25 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import yaml
 from kubernetes import client, config
 from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader, KubeConfigMerger
 
+from rljob_api.base import Json
 from rljob_api.errors import Refusal
 
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 LISTS = ("clusters", "contexts", "users")
+Headers = list[tuple[str, str]]
+
+
+class Access(NamedTuple):
+    configuration: Any
+    namespace: str | None
+    impersonation: Headers
 
 
 class _Files(KubeConfigMerger):  # type: ignore[misc]
@@ -39,15 +48,14 @@ class _Files(KubeConfigMerger):  # type: ignore[misc]
         return next(filter(None, (each.get("current-context") for each in self.config_files.values())), None)
 
 
-def load_kubeconfig(file: Path | None, context: str | None) -> tuple[Any, str | None]:
-    """The client's configuration, and the context's namespace."""
+def load_kubeconfig(file: Path | None, context: str | None) -> Access:
     paths = str(file or os.environ.get("KUBECONFIG") or "~/.kube/config")
     files, configuration = _Files(paths), client.Configuration()
     context = context or files.current_context
     try:
         if not (file or context) and POD_NAMESPACE.exists():
             config.load_incluster_config(configuration)
-            return configuration, POD_NAMESPACE.read_text()
+            return Access(configuration, POD_NAMESPACE.read_text(), [])
         if not files.paths:
             raise Refusal("NoCluster", f"No cluster is set up: there is no kubeconfig at {paths}.")
         names = [each["name"] for each in files.config.value["contexts"]]
@@ -57,12 +65,20 @@ def load_kubeconfig(file: Path | None, context: str | None) -> tuple[Any, str | 
             raise Refusal("NoCluster", f"No cluster is set up: {paths} has {lack}.{choice}")
         loader = KubeConfigLoader(files.config, context, config_base_path=None, config_persister=files.save_changes)
         loader.load_and_set(configuration)
+        chosen = loader.current_context["context"]
+        user = files.config["users"].get_with_name(chosen.get("user"), safe=True)
+        return Access(configuration, chosen.get("namespace"), _impersonation(user and user.safe_get("user")))
     except (config.ConfigException, TypeError, KeyError, ValueError, OSError) as error:
         raise Refusal("NoCluster", f"The kubeconfig cannot be used: {error}") from None
-    chosen = loader.current_context["context"]
-    user = files.config["users"].get_with_name(chosen.get("user"), safe=True)
-    if user and (other := (user.safe_get("user") or {}).get("as")):
-        from rljob_cli import terminal
 
-        terminal.notice(f"rljob cannot impersonate {other}, and acts as {chosen['user']} itself.")
-    return configuration, chosen.get("namespace")
+
+def _impersonation(user: Json | None) -> Headers:
+    """The library ignores these settings, and would act with all of the user's own rights."""
+    user = user or {}
+    one, several = {"User": user.get("as"), "Uid": user.get("as-uid")}, {"Group": user.get("as-groups") or []}
+    several |= {f"Extra-{quote(key, safe='')}": each for key, each in dict(user.get("as-user-extra") or {}).items()}
+    several |= {name: [value] for name, value in one.items() if value}
+    for name, values in several.items():
+        if not (isinstance(values, list) and all(isinstance(each, str) and each.isprintable() for each in values)):
+            raise ValueError(f"{values!r} is not what kubectl takes for the {name.lower()} to act as.")
+    return [(f"Impersonate-{name}", each) for name, values in several.items() for each in values]

@@ -87,3 +87,40 @@ def test_a_waiting_job_is_shown_suspended_and_resumed_through_kubectl(namespace,
     namespace.wait("test", lambda row: row["REASON"] == "Unschedulable", seconds=60)
     assert "not suspended" in namespace.rljob("resume", "test").stdout
     assert namespace.events("test") == ["Preflight", "Unschedulable", "Suspended", "Preflight", "Unschedulable"]
+
+
+AS_SEEN = """
+import json, sys
+from rljob_api.errors import Failure
+from rljob_cli.cluster import Cluster
+from rljob_cli.execs import Exec
+
+cluster = Cluster(sys.argv[1], None, sys.argv[2])
+print(json.dumps(cluster.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", {})["status"]))
+try:
+    Exec(cluster, "absent", ["true"])
+except Failure as failure:
+    print(failure)
+"""
+
+
+def test_a_kubeconfig_that_acts_as_another_user_has_that_users_rights_alone(namespace, tmp_path):
+    config = json.loads(namespace.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
+    other = {"as": "zoë 李", "as-uid": "7", "as-groups": ["a, b", "c"], "as-user-extra": {"a.org/team": ["x", "y"]}}
+    config["users"][0]["user"] |= other
+    (file := tmp_path / "kubeconfig").write_text(json.dumps(config))
+
+    def seen():
+        return namespace.cluster.run(sys.executable, "-c", AS_SEEN, file, namespace.name).stdout.splitlines()
+
+    its = json.loads(namespace.cluster.run("kubectl", "--kubeconfig", file, "auth", "whoami", "-o", "json").stdout)
+    who, exec_failure = seen()
+    assert json.loads(who) == its["status"] and its["status"]["userInfo"]["username"] == other["as"]
+    assert "you need the right to exec" in exec_failure
+    assert (
+        f'User "{other["as"]}" cannot get' in namespace.rljob("status", "a", "--kubeconfig", file, check=False).stderr
+    )
+
+    namespace.kubectl("create", "role", "exec", "--verb=get,create", "--resource=pods/exec")
+    namespace.kubectl("create", "rolebinding", "exec", "--role=exec", "--group=c")
+    assert "404" in seen()[1]

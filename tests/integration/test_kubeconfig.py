@@ -45,8 +45,8 @@ def files(tmp_path, monkeypatch):
 
 
 def reached(cluster):
-    _, url, headers, _, _ = cluster.signed("GET", "", {})
-    return url, headers["authorization"], cluster.namespace
+    url, headers = cluster.signed("GET", "", {})
+    return url, dict(headers)["authorization"], cluster.namespace
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,8 @@ def test_a_pods_own_cluster_is_used_only_where_no_other_is_named(tmp_path, monke
         Cluster(None, None, None)
 
 
-def test_impersonation_is_not_dropped_in_silence(tmp_path, capsys):
-    (tmp_path / "other").write_text(written("admin", token="t", **{"as": "viewer"}))
-    Cluster(tmp_path / "other", None, None)
-    assert "cannot impersonate viewer, and acts as admin" in capsys.readouterr().err
+@pytest.mark.parametrize("setting", [{"as": "a\r\nb: c"}, {"as": ["a"]}, {"as": "a", "as-groups": "viewers"}])
+def test_an_impersonation_that_cannot_be_sent_is_refused(tmp_path, setting):
+    (tmp_path / "other").write_text(written("admin", token="t", **setting))
+    with pytest.raises(Refusal, match="to act as"):
+        Cluster(tmp_path / "other", None, None)
