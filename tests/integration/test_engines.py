@@ -28,6 +28,8 @@ from tests.support import needs, plain
 from tests.support.ranks import LOOPBACK, call
 from tests.support.recipes import algorithm
 
+LARGE_GAP = 0.5
+
 
 class Bench:
     def __init__(self, kind, folder, runner, lora):
@@ -72,13 +74,15 @@ class Bench:
         assert [each.result() for each in opening] == [None, None]
         self.runner.run(self.publish())
 
-    def unlearn(self, turns):
-        """A large update, which `self.model` gets and the engine does not yet."""
-        self.ranks.learn(
-            [Trajectory("a", tuple(rows_of([each])), (len(each.reply.tokens),), (-1.0,)) for each in turns]
-        )
-        [part] = self.ranks.call("export_parts")
-        self.model.load_state_dict(safetensors.torch.load(self.ranks.call("dump", part)), strict=False)
+    def unlearn(self, turns, distribution):
+        """A large update, which `self.model` gets and the engine does not yet. One step's size varies with the CPU."""
+        batch = [Trajectory("a", tuple(rows_of([each])), (len(each.reply.tokens),), (-1.0,)) for each in turns]
+        for _ in range(5):
+            self.ranks.learn(batch)
+            [part] = self.ranks.call("export_parts")
+            self.model.load_state_dict(safetensors.torch.load(self.ranks.call("dump", part)), strict=False)
+            if self.largest_gap(turns, distribution) > LARGE_GAP:
+                return
 
     async def publish(self):
         self.version += 1
@@ -200,10 +204,10 @@ def follows_the_trainer(bench, ranks):
 
     for update in (bench.publish, while_it_samples, in_turns):
         before = bench.sample(prompts, Decoding(distribution, 6))
-        bench.unlearn(before)
+        bench.unlearn(before, distribution)
         bench.runner.run(update())
         after = bench.sample(prompts, Decoding(distribution, 6))
-        assert bench.largest_gap(before, distribution) > 0.5
+        assert bench.largest_gap(before, distribution) > LARGE_GAP
         assert bench.largest_gap(after, distribution) < 2e-3
         assert {turn.reply.version for turn in after} == {bench.version}
 
