@@ -1,10 +1,15 @@
 """What the preflight makes of the settings for training."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
+from rljob.inference.choice import CPU_HEAD_WIDTHS
 from rljob_api.errors import Refusal, validate
 from rljob_api.spec import LanguageSpec
-from tests.support import jobs, tiny
+from tests.support import jobs, needs, tiny
 
 PLUGINS = """
 def raises(rewards):
@@ -67,3 +72,34 @@ def test_the_recorded_spec_has_every_default_and_is_itself_valid(check, algorith
     assert [notice for notice in check.notices if "DeepSpeed" in notice] == [
         "spec.trainer.deepspeed.config: DeepSpeed may not know gradient_cliping, and it ignores what it does not know."
     ]
+
+
+def test_vllm_is_chosen_on_a_cpu_only_for_a_model_that_it_can_sample(check, roomy_model):
+    needs.vllm()
+    check.write("data.jsonl", tiny.tasks_text())
+    environment, narrow = jobs.environment(path="data.jsonl"), {"name": str(roomy_model)}
+    assert check(environment).resolved.engine == "vllm"
+    assert check(environment, model=narrow).resolved.engine == "transformers"
+    assert check(environment, model=narrow, trainer={"gpus": 1}).resolved.engine == "vllm"
+    with pytest.raises(Refusal, match=r"attention heads of size 8.*engine: transformers"):
+        check(environment, model=narrow, inference={"engine": "vllm"})
+
+
+WIDTHS_THAT_RUN = """
+import contextlib, torch
+from vllm._custom_ops import cpu_attn_get_scheduler_metadata as plan
+from vllm.v1.attention.backends.cpu_attn import _get_attn_isa as isa
+
+lengths, starts = torch.tensor([1]).int(), torch.tensor([0, 1]).int()
+for width in range(1, 1025):
+    with contextlib.suppress(RuntimeError):
+        plan(1, 2, 2, width, lengths, torch.float32, starts, True, -1, isa(torch.float32, 128, width), False)
+        print(width)
+"""
+
+
+def test_the_known_head_sizes_are_those_of_vllms_cpu_kernels():
+    needs.vllm()
+    variables = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR"}
+    printed = subprocess.check_output([sys.executable, "-c", WIDTHS_THAT_RUN], env=variables)
+    assert tuple(map(int, printed.split())) == CPU_HEAD_WIDTHS

@@ -92,11 +92,11 @@ def read(
     tools: Mapping[str, Sequence[Json]] | None = None,
 ) -> Plan:
     """Keeps to what was `earlier` resolved. Without that, it needs each environment's `tools`."""
-    engine = choice.choose(spec)
-    if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
-        notice(f"Sampling with transformers, which is slow on a GPU, because {choice.why_not_vllm(gpus=True)}")
     model = files.locate(spec.model, workspace.base, earlier.revision if earlier else None)
     shape = network.shape_of(model.without_weights(), spec.model)
+    engine = choice.choose(spec, shape.head_width)
+    if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
+        notice(f"Sampling with transformers, which is slow on a GPU, because {choice.why_not_vllm(gpus=True)}")
     if origin:
         inheritance.require_same_model(origin, model.digest(), shape.lora)
     max_length, max_new_tokens, prompt_room = _lengths(spec, shape)

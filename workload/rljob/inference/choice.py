@@ -7,20 +7,25 @@ from typing import Literal
 from rljob_api.errors import Refusal
 from rljob_api.spec import LanguageSpec
 
+# With any other, vLLM starts, and its core dies at the first request.
+CPU_HEAD_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
-def why_not_vllm(gpus: bool) -> str | None:
+
+def why_not_vllm(gpus: bool, head_width: int | None = None) -> str | None:
     package = find_spec("vllm")
     if package is None or package.origin is None:
         return 'vLLM is not installed: pip install ".[vllm]"'
     if not gpus and not any(Path(package.origin).parent.glob("_C_AVX*.so")):
         return "the installed vLLM has no CPU kernels, and the job asks for no GPU: set inference.gpus"
+    if not gpus and head_width and head_width not in CPU_HEAD_WIDTHS:
+        return f"its CPU kernels cannot run this model's attention heads of size {head_width}: set inference.gpus"
     return None
 
 
-def choose(spec: LanguageSpec) -> Literal["vllm", "transformers"]:
+def choose(spec: LanguageSpec, head_width: int | None) -> Literal["vllm", "transformers"]:
     if spec.inference.engine == "transformers":
         return "transformers"
-    obstacle = why_not_vllm(spec.engines_have_gpus)
+    obstacle = why_not_vllm(spec.engines_have_gpus, head_width)
     if obstacle and spec.inference.needs_vllm:
         raise Refusal("EngineUnavailable", f"spec.inference needs vLLM, but {obstacle}, or use engine: transformers.")
     return "transformers" if obstacle else "vllm"

@@ -37,7 +37,7 @@ class VllmEngine:
             self._adapter = LoRARequest("policy", 1, self._folder.name)
 
     def failure(self) -> str | None:
-        return "vLLM's core has ended" if self._llm.errored else None
+        return "vLLM's core has ended (any error that it gave is in the log)" if self._llm.errored else None
 
     async def generate(self, request: Request) -> Reply:
         from vllm import SamplingParams

@@ -30,6 +30,8 @@ class Shape:
     lora: Lora | None = None
     """With its layers named."""
     adapter_parameters: int = 0
+    head_width: int | None = None
+    """None without attention heads, or with latent ones."""
 
 
 def shape_of(folder: Path, settings: Model) -> Shape:
@@ -53,6 +55,7 @@ def shape_of(folder: Path, settings: Model) -> Shape:
 
     width = model.get_input_embeddings().embedding_dim
     heads = given("num_attention_heads", 1)
+    head_width = given("head_dim", width // heads)
     adapter = lora.with_targets(settings.lora, model) if settings.lora else None
     return Shape(
         parameters=model.num_parameters(),
@@ -61,10 +64,11 @@ def shape_of(folder: Path, settings: Model) -> Shape:
         width=width,
         inner_width=given("num_experts_per_tok", 1)
         * given("moe_intermediate_size", given("intermediate_size", 4 * width)),
-        cache_width=2 * given("num_key_value_heads", heads) * given("head_dim", width // heads),
+        cache_width=2 * given("num_key_value_heads", heads) * head_width,
         copied=given("num_experts_per_tok", 0) > 0 or config.dtype not in (None, torch.bfloat16),
         lora=adapter,
         adapter_parameters=lora.size(adapter, model) if adapter else 0,
+        head_width=head_width if given("num_attention_heads", 0) and not given("kv_lora_rank", 0) else None,
     )
 
 
