@@ -75,10 +75,10 @@ def load_kubeconfig(file: Path | None, context: str | None) -> Access:
 def _impersonation(user: Json | None) -> Headers:
     """The library ignores these settings, and would act with all of the user's own rights."""
     user = user or {}
-    one, several = {"User": user.get("as"), "Uid": user.get("as-uid")}, {"Group": user.get("as-groups") or []}
-    several |= {f"Extra-{quote(key, safe='')}": each for key, each in dict(user.get("as-user-extra") or {}).items()}
-    several |= {name: [value] for name, value in one.items() if value}
-    for name, values in several.items():
+    acting = {name: [user[key]] for name, key in (("User", "as"), ("Uid", "as-uid")) if user.get(key)}
+    acting["Group"] = user.get("as-groups") or []
+    acting |= {f"Extra-{quote(key, safe='')}": each for key, each in dict(user.get("as-user-extra") or {}).items()}
+    for name, values in acting.items():
         if not (isinstance(values, list) and all(isinstance(each, str) and each.isprintable() for each in values)):
             raise ValueError(f"{values!r} is not what kubectl takes for the {name.lower()} to act as.")
-    return [(f"Impersonate-{name}", each) for name, values in several.items() for each in values]
+    return [(f"Impersonate-{name}", each) for name, values in acting.items() for each in values]

@@ -50,7 +50,7 @@ def stranger(namespace, tmp_path):
     """A kubeconfig whose context has the namespace, and a user who may only look at jobs."""
     namespace.kubectl("create", "role", "viewer", "--verb=get,list", "--resource=rljobs")
     namespace.kubectl("create", "rolebinding", "viewer", "--role=viewer", f"--serviceaccount={namespace.name}:default")
-    config = json.loads(namespace.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
+    config = namespace.cluster.kubeconfig()
     config["users"][0]["user"] = {"token": namespace.kubectl("create", "token", "default").stdout.strip()}
     config["contexts"][0]["context"]["namespace"] = namespace.name
     config["contexts"][0]["name"], config["current-context"] = "viewer", "none"
@@ -105,7 +105,7 @@ except Failure as failure:
 
 
 def test_a_kubeconfig_that_acts_as_another_user_has_that_users_rights_alone(namespace, tmp_path):
-    config = json.loads(namespace.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
+    config = namespace.cluster.kubeconfig()
     other = {"as": "zoë 李", "as-uid": "7", "as-groups": ["a, b", "c"], "as-user-extra": {"a.org/team": ["x", "y"]}}
     config["users"][0]["user"] |= other
     (file := tmp_path / "kubeconfig").write_text(json.dumps(config))

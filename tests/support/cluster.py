@@ -45,6 +45,10 @@ class Cluster:
             text=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}),
         )
 
+    def kubeconfig(self):
+        """A copy that needs no other file."""
+        return json.loads(self.run("kubectl", "config", "view", "--flatten", "--minify", "-o", "json").stdout)
+
     def install(self):
         self.make_namespace(RELEASE)
         self.upgrade()

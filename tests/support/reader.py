@@ -27,7 +27,7 @@ class Reader:
 
     def __init__(self, folder, namespace=None):
         if namespace:
-            config = json.loads(namespace.kubectl("config", "view", "--flatten", "--minify", "-o", "json").stdout)
+            config = namespace.cluster.kubeconfig()
             config["contexts"][0]["context"]["namespace"] = namespace.name
             (folder / "kubeconfig").write_text(json.dumps(config))
         for name in ("examples", "helm"):
