@@ -12,7 +12,6 @@ from rljob_api.errors import Refusal
 
 CPU_VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     # Pinned threads would collide with the trainer's, which shares the cores.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -72,7 +71,7 @@ def build(config: EngineConfig) -> Json:
         }
     else:
         # The prefix cache holds whole blocks, and the CPU's default of 128 tokens is longer than many prompts.
-        arguments |= {"enforce_eager": True, "block_size": 32}
+        arguments |= {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": 2**30}
     return arguments | config.arguments
 
 
