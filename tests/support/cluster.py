@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -105,6 +106,8 @@ class OwnCluster(Cluster):
         self.prefix = ["env", f"ONENODE_DIR={self.folder / 'node'}", RIG / "onenode", "run"]
 
     def start(self):
+        if os.environ.get("RLJOB_TEST_BUILT_IMAGES") and not (shutil.which("buildah") and shutil.which("mmdebstrap")):
+            pytest.exit("To build the images, install buildah and mmdebstrap.", 1)
         for command in (
             [RIG / "onenode", "check"],
             [RIG / "tools", "kubernetes"],
