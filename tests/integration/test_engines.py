@@ -23,6 +23,7 @@ from rljob.rollout.episodes import Turn, rows_of
 from rljob.training.networks import Policy
 from rljob.training.rows import Trajectory
 from rljob.training.transfer import MeetingPoint, Seat
+from rljob_api.errors import Failure
 from rljob_api.spec import Lora, Model
 from tests.support import needs, plain
 from tests.support.ranks import LOOPBACK, call
@@ -32,14 +33,14 @@ LARGE_GAP = 0.5
 
 
 class Bench:
-    def __init__(self, kind, folder, runner, lora):
+    def __init__(self, kind, folder, runner, lora, arguments):
         self.kind, self.folder, self.runner, self.lora = kind, folder, runner, lora
         self.ranks, self.version = None, 0
         self.chat = Chat(folder, Model(name="tiny"))
         self.model = AutoModelForCausalLM.from_pretrained(folder)
 
         async def start():
-            config = EngineConfig(ModelFiles(str(folder)), 512, lora=lora)
+            config = EngineConfig(ModelFiles(str(folder)), 512, lora=lora, arguments=arguments)
             return (VllmEngine if kind == "vllm" else TransformersEngine)(config)
 
         self.engine = runner.run(start())
@@ -92,12 +93,12 @@ class Bench:
 
 
 @contextlib.contextmanager
-def started(kind, folder, lora=None):
+def started(kind, folder, lora=None, **arguments):
     if kind == "vllm":
         needs.vllm()
     with mock.patch.dict(os.environ), asyncio.Runner() as runner:
         machine.use_interface_of(LOOPBACK)
-        bench = Bench(kind, folder, runner, lora)
+        bench = Bench(kind, folder, runner, lora, arguments)
         try:
             yield bench
         finally:
@@ -221,3 +222,30 @@ def test_engine_and_trainer_agree_after_a_large_update_of_an_adapter(kind, tiny_
     lora = Lora.model_validate({"rank": 4, "targetModules": ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj"]})
     with started(kind, tiny_model, lora) as bench:
         follows_the_trainer(bench, ranks(2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"kv_cache_memory_bytes": 1000}, "ValueError: No available memory for the cache"),
+        # Workers with processes of their own, as with several GPUs.
+        pytest.param(
+            {"distributed_executor_backend": "mp", "worker_cls": "absent.Worker"},
+            r"ModuleNotFoundError: .*'absent'",
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_vllm_that_cannot_start_is_quoted(tiny_model, arguments, error):
+    with pytest.raises(Failure, match=f"could not start: {error}"), started("vllm", tiny_model, **arguments):
+        pass
+
+
+@pytest.mark.long
+def test_vllm_that_ends_while_it_samples_is_quoted(roomy_model):
+    """Its CPU kernels have none for this model's heads, which it finds at the first request."""
+    with started("vllm", roomy_model) as bench:
+        assert bench.engine.failure() is None
+        with pytest.raises(Exception, match="See stack trace"):
+            bench.sample([bench.prompt("1 aaaa")], Decoding(Distribution(), 1))
+        assert "has ended with RuntimeError: Unsupported CPU attention" in bench.engine.failure()

@@ -11,10 +11,13 @@ from typing import Any
 
 import safetensors.torch
 
+from rljob import machine
 from rljob.inference import vllm_arguments
 from rljob.inference.engine import EngineConfig, Reply, Request
+from rljob.inference.vllm_errors import FirstError
 from rljob.models import lora
 from rljob.training.transfer import Channel, Seat
+from rljob_api.errors import Failure
 
 
 class VllmEngine:
@@ -22,11 +25,17 @@ class VllmEngine:
 
     def __init__(self, config: EngineConfig) -> None:
         vllm_arguments.prepare_process(config)
+        self._error = FirstError()
         from vllm import AsyncEngineArgs
         from vllm.lora.request import LoRARequest
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**vllm_arguments.build(config)))
+        try:
+            self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**vllm_arguments.build(config)))
+        except RuntimeError:
+            if cause := self._error.read():
+                raise Failure("WorkerError", f"vLLM on {machine.name()} could not start: {cause}.", False) from None
+            raise
         self._version = 0
         self._asleep: list[str] = []
         self._adapter: Any = None
@@ -37,7 +46,9 @@ class VllmEngine:
             self._adapter = LoRARequest("policy", 1, self._folder.name)
 
     def failure(self) -> str | None:
-        return "vLLM's core has ended (any error that it gave is in the log)" if self._llm.errored else None
+        if not self._llm.errored:
+            return None
+        return f"vLLM's core has ended with {cause}" if (cause := self._error.read()) else "vLLM's core has ended"
 
     async def generate(self, request: Request) -> Reply:
         from vllm import SamplingParams
