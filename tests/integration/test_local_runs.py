@@ -27,7 +27,8 @@ def traced(file):
         "-qq",
         "--seccomp-bpf",
         "-e",
-        "trace=connect,sendto,sendmsg,sendmmsg",
+        # strace stops a new thread at every call until it makes one of these, and each starts with the last.
+        "trace=connect,sendto,sendmsg,sendmmsg,set_robust_list",
         "-e",
         "signal=none",
         "-s",
@@ -43,8 +44,11 @@ def addresses(trace):
     return {(address, int(port)) for port, address in found}
 
 
-def test_the_trace_sees_an_attempt_to_leave(tmp_path):
-    script = "import socket; socket.socket().connect_ex(('192.0.2.1', 80))"
+@pytest.mark.parametrize("call", ["socket().connect(away)", "socket(type=SOCK_DGRAM).sendto(b'x', away)"])
+def test_the_trace_sees_an_attempt_to_leave(tmp_path, call):
+    script = (
+        f"from socket import *; import threading; away = '192.0.2.1', 80; threading.Timer(0, lambda: {call}).start()"
+    )
     subprocess.run([*traced(tmp_path / "trace"), runs.RLJOB[0], "-c", script], check=True)
     assert addresses(tmp_path / "trace") == {("192.0.2.1", 80)}
 
