@@ -206,7 +206,7 @@ def test_what_cannot_be_done_is_refused_with_the_fix(run, tmp_path):
     assert [(each.name, each.read_text()) for each in (tmp_path / "taken").iterdir()] == [("rljob.yaml", "mine")]
 
 
-@pytest.mark.parametrize(("kind", "question"), [("dataset", "Which is larger"), ("text", "Which is smaller")])
+@pytest.mark.parametrize(("kind", "question"), [("dataset", "Which is larger"), ("text", "food or tool")])
 def test_what_init_writes_passes_the_preflight(tmp_path, tiny_model, kind, question):
     from rljob.driver import preflight
     from rljob.driver.workspace import Workspace

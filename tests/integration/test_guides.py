@@ -33,6 +33,7 @@ def test_the_readmes_starting_job_learns(reader, tmp_path):
 def test_the_starting_job_of_several_turns_learns(reader, tmp_path):
     reader.run("rljob init game --kind text && rljob run game/rljob.yaml --output played")
     assert gain(tmp_path / "played") >= 0.2
+    assert runs.status(tmp_path / "played")["evaluation"]["last"]["reward"] > 0.6, "a guess earns about 0.16"
 
 
 def test_the_guides_data_set_game_and_functions_train_together(reader, tmp_path):

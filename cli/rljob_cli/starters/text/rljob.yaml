@@ -9,9 +9,9 @@ spec:
     name: HuggingFaceTB/SmolLM2-135M-Instruct  # Small enough for a CPU. Any causal model's hub id or path will do.
     maxLength: 256
   environments:
-    - name: streak
+    - name: sorting
       text:
-        class: streak:Streak
+        class: sorting:Sorting
         config: {rounds: 3}
         maxTurns: 3
   code: {path: code}
@@ -21,6 +21,6 @@ spec:
     groupsPerStep: 8
     learningRate: 2.0e-5  # For a model of billions of parameters, leave this out.
   sampling: {maxNewTokens: 6}
-  evaluation: {every: 10, episodes: 16}
+  evaluation: {every: 10, episodes: 32}
   # trainer: {gpus: 1}
   # inference: {gpus: 1}  # Without this, the engine takes turns on the trainer's GPU.
