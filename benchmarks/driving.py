@@ -21,9 +21,9 @@ def plan_of(spec):
 def drive(plan, kind=None, enough=lambda evaluation: False):
     """Returns the lines of metrics and of evaluations. Nothing is saved or exported, as the peers save nothing."""
     import ray
+    from rljob.driver.calls import Calls
 
     from rljob.driver import language, loop
-    from rljob.driver.calls import Calls
     from rljob.driver.journal import Journal
     from rljob.driver.phases import Phases
     from rljob.driver.troubles import Troubles

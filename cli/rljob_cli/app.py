@@ -5,7 +5,6 @@ import enum
 import gc
 import io
 import sys
-from importlib import util
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +12,7 @@ import typer
 
 from rljob_cli import job_commands
 from rljob_cli.completion import CLUSTER_OPTIONS
-from rljob_cli.options import Changes, Context, File, Format, Kubeconfig, Namespace, Output, explained
+from rljob_cli.options import INTERRUPTED, Changes, Context, File, Format, Kubeconfig, Namespace, Output, explained
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(job_commands.app)
@@ -64,10 +63,10 @@ def check(
 ) -> None:
     """Checks a manifest, its model, data and code, and shows what the model will see."""
     with explained(file):
-        from rljob_cli import manifests
+        from rljob_cli import api, manifests
 
         job = manifests.load(file, changes or [])
-        _require_training()
+        api.require_training()
         from rljob_cli import findings
 
         findings.check(manifests.as_job(job), file, as_json or output == Format.JSON, solutions)
@@ -83,19 +82,18 @@ def run(
         ),
     ] = None,
     changes: Changes = None,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="Runs the whole job in this process, without Ray.")
+    ] = False,
 ) -> None:
     """Runs a manifest on this machine."""
     with explained(file):
-        from rljob_cli import manifests
+        from rljob_cli import api, manifests
 
         job = manifests.load(file, changes or [])
-        _require_training()
-        from rljob_cli import local, local_sweep
-
-        if job.kind == "RLSweep":
-            local_sweep.run(job, file, output)
-        else:
-            local.run(job, file, output)
+        status = api.run_here(job, file.absolute().parent, output, in_process)
+    if status["phase"] == "Suspended":
+        raise typer.Exit(INTERRUPTED)
 
 
 @app.command()
@@ -153,15 +151,6 @@ def build(
         from rljob_cli import task_images
 
         task_images.build(folder, registry, builder, flags or [])
-
-
-def _require_training() -> None:
-    from rljob_api.errors import Refusal
-
-    if not all(util.find_spec(name) for name in ("torch", "ray", "deepspeed", "transformers")):
-        raise Refusal(
-            "NotInstalled", 'This command needs the training libraries. In the checkout: pip install ".[train]"'
-        )
 
 
 def command_first(words: list[str]) -> list[str]:

@@ -13,13 +13,16 @@ from rljob_api.base import Json
 from rljob_api.status import Alert, Progress
 from rljob_cli import terminal
 
+STOPPING = "Saving after this step; Ctrl-C again to quit"
+
 
 class Display:
-    def __init__(self, steps: int | None, folder: Path) -> None:
+    def __init__(self, steps: int | None, folder: Path, with_bar: bool = True) -> None:
         self._steps, self._metrics = steps, folder / "metrics.jsonl"
         self._step: int | None = None
         self._read_bytes = self._identity = 0
         self._shown_first = False
+        self._said_stopping = False
         self._alerted: set[str] = set()
         self._bar = bars.Progress(
             bars.SpinnerColumn(),
@@ -32,7 +35,7 @@ class Display:
             transient=True,
             speed_estimate_period=3600,
             refresh_per_second=4,
-            disable=not terminal.out.is_terminal,
+            disable=not (with_bar and terminal.out.is_terminal),
         )
         self._task = self._bar.add_task("Checking", total=steps)
 
@@ -51,7 +54,10 @@ class Display:
 
     def update(self, activity: str, progress: Progress | None, stopping: bool) -> None:
         words = re.sub(r"(?<=.)([A-Z])", r" \1", activity).capitalize()
-        self._bar.update(self._task, description="Saving after this step; Ctrl-C again to quit" if stopping else words)
+        self._bar.update(self._task, description=STOPPING if stopping else words)
+        if stopping and self._bar.disable and not self._said_stopping:
+            self._said_stopping = True
+            terminal.say(f"{STOPPING}.")
         if progress is None:
             return
         if self._step is None or progress.step < self._step:

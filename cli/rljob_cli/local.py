@@ -3,57 +3,68 @@
 import contextlib
 import os
 import shlex
-import signal
-import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rljob import machine
 from rljob.driver.attempt import finished_before
 from rljob.driver.control.plan import ControlPlan
+from rljob.driver.in_process import borrowed_process, require_possible
 from rljob.driver.program.plan import ProgramPlan
 from rljob.driver.workspace import Workspace
-from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
-from rljob_api import retries
+from rljob.usercode.main_thread import MainThread
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import Launch, Outcome, Result
 from rljob_api.manifest import RLJob
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Resolved, RLJobStatus, now
 from rljob_cli import folder_lock, headlines, terminal
+from rljob_cli.attempts import Attempts
 from rljob_cli.display import Display
-from rljob_cli.supervisor import DriverProcess
+from rljob_cli.interrupts import Interrupts
 
 if TYPE_CHECKING:
     from rljob.driver.preflight import AnyPlan
 
 
-def run(job: RLJob, file: Path, output: Path | None) -> None:
+def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -> RLJobStatus:
+    """Returns the status of a run that has succeeded or was suspended. After a signal it raises KeyboardInterrupt."""
     path = (output or new_folder(job.metadata.name)).absolute()
-    folder, base = RunFolder(path, str(path)), file.absolute().parent
-    with Display(job.spec.last_step, path) as display:
+    folder = RunFolder(path, str(path))
+    launch = Launch(name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base))
+    with contextlib.ExitStack() as stack:
+        if in_process:
+            require_possible(job.spec)
+            stack.enter_context(borrowed_process(job.spec, base))
+        # A bar would draw over a debugger's prompt.
+        display = stack.enter_context(Display(job.spec.last_step, path, with_bar=not in_process))
         try:
-            plan = checked(job, base, folder)
+            plan = checked(job, base, folder, in_process)
         except Failure as failure:
             if output:
                 folder.note_refusal(failure)
             raise
-        with folder_lock.alone_in(path):
-            resolved = _prepare(plan, folder)
-            launch = Launch(
-                name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base)
-            )
-            outcome = finished_before(folder, job.spec) or _attempts(launch, job.spec, resolved, folder, display)
+        stack.enter_context(folder_lock.alone_in(path))
+        resolved = _prepare(plan, folder)
+        interrupts = stack.enter_context(Interrupts())
+        outcome = finished_before(folder, job.spec)
+        if outcome is None:
+            outcome = Attempts(launch, resolved, folder, display, interrupts).run(job.spec, in_process)
+            _record_end(folder, outcome)
     _conclude(outcome, job.spec, folder)
+    if interrupts.count and outcome.phase == Phase.SUSPENDED:
+        raise KeyboardInterrupt
+    return (folder.status() or RLJobStatus()).but(phase=outcome.phase)
 
 
 def new_folder(name: str) -> Path:
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
-def checked(job: RLJob, base: Path, folder: RunFolder | None) -> "AnyPlan":
+def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool = False) -> "AnyPlan":
     from rljob.driver import preflight
 
     spec = job.spec
@@ -61,7 +72,14 @@ def checked(job: RLJob, base: Path, folder: RunFolder | None) -> "AnyPlan":
         _require_gpus(spec.gpus)
     if idle := _only_for_clusters(spec):
         terminal.notice(f"A local run does not use {', '.join(idle)}.")
-    plan, _ = preflight.check(spec, Workspace(base, local=True), terminal.notice, folder)
+    if in_process and "backoffLimit" in spec.as_written():
+        terminal.notice("A run in this process makes one attempt, whatever spec.backoffLimit is.")
+    check = partial(preflight.check, spec, Workspace(base, local=True, in_process=in_process), terminal.notice, folder)
+    if in_process:
+        with MainThread() as main_thread:
+            plan, _ = main_thread.serve_during(check)
+    else:
+        plan, _ = check()
     if folder:
         folder.check_writable()
     if not isinstance(plan, ControlPlan | ProgramPlan):
@@ -99,69 +117,6 @@ def _only_for_clusters(spec: RLJobSpec) -> list[str]:
     return fields + [f"spec.{role}.{name}" for role in roles for name in idle if name in written.get(role, {})]
 
 
-def note_interrupts() -> list[int]:
-    """From now on the signals that would end this process are added to the list instead."""
-    interrupts: list[int] = []
-
-    def interrupted(number: int, _: object) -> None:
-        if number == signal.SIGHUP:  # The terminal is gone, and a shell may say so twice.
-            for descriptor in (1, 2):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        interrupts.append(number)
-
-    signal.signal(signal.SIGINT, interrupted)
-    signal.signal(signal.SIGTERM, interrupted)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-        signal.signal(signal.SIGHUP, interrupted)
-    return interrupts
-
-
-def _attempts(launch: Launch, spec: RLJobSpec, resolved: Resolved, folder: RunFolder, display: Display) -> Outcome:
-    interrupts, failures = note_interrupts(), 0
-    while True:
-        from_step = _saved_step(folder)
-        with DriverProcess(launch, resolved, folder.last_attempt() + 1) as driver:
-            outcome = _follow(driver, display, interrupts, Path(launch.folder))
-        failures = retries.failures_after(failures, from_step, _saved_step(folder), free=False)
-        if outcome.result != Result.CRASHED or failures > spec.backoff_limit or interrupts:
-            break
-        _back_off(outcome, failures, interrupts)
-        if interrupts:
-            break
-    _record_end(folder, outcome)
-    return outcome
-
-
-def _back_off(outcome: Outcome, failures: int, interrupts: list[int]) -> None:
-    """Unlike a cluster, this machine has nothing to recover from, so the first try follows at once."""
-    delay = retries.delay(failures - 1) if failures > 1 else 0
-    terminal.notice(f"{outcome.reason}: {outcome.message} Starting again{f' in {delay}s' if delay else ''}.")
-    deadline = time.monotonic() + delay
-    while time.monotonic() < deadline and not interrupts:
-        time.sleep(0.1)
-
-
-def _saved_step(folder: RunFolder) -> int:
-    saved = CheckpointStore(folder).summary()
-    return saved.latest.step if saved else 0
-
-
-def _follow(driver: DriverProcess, display: Display, interrupts: list[int], path: Path) -> Outcome:
-    running = False
-    while (outcome := driver.outcome()) is None:
-        if folder_lock.take_request_to_stop(path) and not interrupts:
-            interrupts.append(signal.SIGTERM)
-        if len(interrupts) > 1 or (interrupts and not running):
-            return Outcome(result=Result.STOPPED, reason="Stopped", message="Stopped without saving.")
-        if report := driver.sync(stop=bool(interrupts)):
-            running = report.running or report.activity in ("Learning", "SendingWeights")
-            display.update(report.activity, report.progress, stopping=bool(interrupts))
-            display.alert([*report.alerts, *filter(None, [report.trouble])])
-    display.update("", outcome.progress, stopping=False)
-    return outcome
-
-
 def _record_end(folder: RunFolder, outcome: Outcome) -> None:
     """A driver that was killed could not say so itself."""
     folder.attempt = folder.last_attempt()
@@ -182,7 +137,7 @@ def _conclude(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
         raise Failure(outcome.reason, f"{outcome.message}\nThe logs are in {os.path.join(folder.uri, 'logs')}")
     if outcome.phase == Phase.SUSPENDED:
         terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
-        sys.exit(128 + signal.SIGINT)
+        return
     if spec.entrypoint:
         terminal.say(f"Succeeded. The run is in {folder.uri}", "green")
         return

@@ -3,26 +3,24 @@
 import hashlib
 import json
 import shlex
-import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 from rljob.storage import sweeps
 from rljob.storage.folder import STATUS, RunFolder, as_text
 from rljob_api import API_VERSION, KIND
-from rljob_api.errors import Failure, Refusal, validate
-from rljob_api.manifest import RLJob, RLSweep
+from rljob_api.base import Json
+from rljob_api.errors import Failure, Refusal
+from rljob_api.manifest import RLSweep
 from rljob_api.status import Phase, RLJobStatus, now
 from rljob_api.sweep import RLSweepStatus, State, Trial
-from rljob_cli import folder_lock, local, manifests, terminal
-from rljob_cli.options import explained
-from rljob_cli.supervisor import end_with_parent
+from rljob_cli import folder_lock, local, manifests, run_process, terminal
+from rljob_cli.interrupts import Interrupts
 from rljob_operator.sweeps.decide import decide, in_sweep_phase
 
 
-def run(sweep: RLSweep, file: Path, output: Path | None) -> None:
+def run(sweep: RLSweep, base: Path, output: Path | None) -> RLSweepStatus:
     path = (output or local.new_folder(sweep.metadata.name)).absolute()
     folder = RunFolder(path, str(path))
     searched = sweep.spec.model_dump(mode="json", include={"template", "parameters"}, exclude_defaults=True)
@@ -34,26 +32,28 @@ def run(sweep: RLSweep, file: Path, output: Path | None) -> None:
     if not record:
         if set(folder.names()) - {folder_lock.LOCK}:
             raise Refusal("NotARunFolder", f"{path} is not a sweep's folder, and is not empty. Choose another.")
-        local.checked(manifests.as_job(sweep), file.absolute().parent, None)
+        local.checked(manifests.as_job(sweep), base, None)
     if sweep.spec.template.spec.gpus and sweep.spec.parallel > 1:
         terminal.notice("On one machine, trials that use GPUs run one at a time.")
         sweep = sweep.but(spec=sweep.spec.but(parallel=1))
     folder.check_writable()
-    with folder_lock.alone_in(path):
+    with folder_lock.alone_in(path), Interrupts() as interrupts:
         terminal.say(f"{sweep.spec.trials} trials, {sweep.spec.parallel} at a time\nSweep folder: {path}")
-        status = Search(sweep, file, folder, search).run(record.status if record else RLSweepStatus())
+        status = Search(sweep, base, folder, search).run(record.status if record else RLSweepStatus(), interrupts)
     _conclude(status, path)
+    if interrupts.count and status.phase == Phase.SUSPENDED:
+        raise KeyboardInterrupt
+    return status
 
 
 class Search:
-    def __init__(self, sweep: RLSweep, file: Path, folder: RunFolder, search: str) -> None:
-        self._sweep, self._file, self._folder, self._search = sweep, file, folder, search
+    def __init__(self, sweep: RLSweep, base: Path, folder: RunFolder, search: str) -> None:
+        self._sweep, self._base, self._folder, self._search = sweep, base, folder, search
         self._path = Path(folder.uri)
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
-    def run(self, status: RLSweepStatus) -> RLSweepStatus:
-        interrupts = local.note_interrupts()
-        while not (interrupts or folder_lock.take_request_to_stop(self._path)):
+    def run(self, status: RLSweepStatus, interrupts: Interrupts) -> RLSweepStatus:
+        while not (interrupts.count or folder_lock.take_request_to_stop(self._path)):
             jobs = {
                 trial.job: self._status_of(trial)
                 for trial in status.trials
@@ -71,7 +71,7 @@ class Search:
         terminal.say("The trials save after their current steps.")
         told = -1
         while running := [each for each in self._processes.values() if each.poll() is None]:
-            for process in running if told != (told := max(len(interrupts), 1)) else ():
+            for process in running if told != (told := max(interrupts.count, 1)) else ():
                 process.terminate()
             time.sleep(0.1)
         return self._keep(status, in_sweep_phase(status, Phase.SUSPENDED, "Stopped", None, now()))
@@ -90,20 +90,11 @@ class Search:
         return status.but(phase=Phase.FAILED, reason="DriverLost", message=f"It ended with code {code}. {last_words}")
 
     def _start(self, trial: Trial) -> None:
-        job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": trial.job}}
+        job: Json = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": trial.job}}
+        job["spec"] = self._sweep.spec.trial(trial.parameters)
         self._log_of(trial).parent.mkdir(exist_ok=True)
         with self._log_of(trial).open("ab") as log:
-            self._processes[trial.job] = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, self._file, self._path / trial.job],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=lambda: end_with_parent(signal.SIGTERM),
-            )
-        assert process.stdin
-        with process.stdin:
-            process.stdin.write(json.dumps(job | {"spec": self._sweep.spec.trial(trial.parameters)}).encode())
+            self._processes[trial.job] = run_process.start(job, self._base, self._path / trial.job, log)
 
     def _log_of(self, trial: Trial) -> Path:
         return self._path / "logs" / f"{trial.job}.log"
@@ -128,14 +119,9 @@ def _values(parameters: dict[str, object]) -> str:
 def _conclude(status: RLSweepStatus, path: Path) -> None:
     if status.phase == Phase.SUSPENDED:
         terminal.say(f"To go on, run it again with --output {shlex.quote(str(path))}")
-        sys.exit(128 + signal.SIGINT)
+        return
     if not (status.best and status.best.checkpoint):
         raise Failure(status.reason or "Failed", status.message or "")
     best = status.best
     terminal.say(f"Succeeded. The best is {best.job}, at {best.reward:.3f}, with {_values(best.parameters)}", "green")
     terminal.say(f"Its checkpoint is {status.best.checkpoint.uri}")
-
-
-if __name__ == "__main__":
-    with explained(manifest := Path(sys.argv[1])):
-        local.run(validate(RLJob, json.load(sys.stdin)), manifest, Path(sys.argv[2]))

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any
 
 from rljob_api import API_VERSION, KIND, SWEEP_KIND, editing
@@ -19,15 +19,40 @@ def load(file: Path, changes: Sequence[str]) -> RLJob | RLSweep:
     jobs = [each for each in documents if isinstance(each, dict) and (each.get("kind") in KINDS or len(documents) == 1)]
     if len(jobs) != 1:
         raise Refusal("InvalidSpec", f"The file must hold one RLJob or RLSweep, and holds {len(jobs) or 'none'}.")
-    if (kind := jobs[0].get("kind", KIND)) not in KINDS:
-        raise Refusal("InvalidSpec", f"kind: should be {KIND} or {SWEEP_KIND}, not {jobs[0]['kind']!r:.80}")
+    kind = _kind_of(jobs[0])
     if len(documents) > 1:
         terminal.notice(f"Only the {kind} in {file} is used. Apply its other documents with kubectl.")
     for change in changes:
         apply(jobs[0], change)
-    if kind == KIND:
-        return validate(RLJob, jobs[0])
-    (sweep := validate(RLSweep, jobs[0])).spec.check()
+    return _validated(jobs[0])
+
+
+def from_mapping(manifest: Mapping[str, Any]) -> RLJob | RLSweep:
+    """Reads a manifest that a program has made. It may hold paths and tuples."""
+    try:
+        document = json.loads(json.dumps(dict(manifest), default=_as_path))
+    except (TypeError, ValueError) as error:
+        raise Refusal("InvalidSpec", f"The manifest must hold only what YAML can: {error}.") from None
+    return _validated(document)
+
+
+def _as_path(value: object) -> str:
+    if isinstance(value, PurePath):
+        return str(value)
+    advice = ". Name a function or class as MODULE:NAME" if callable(value) else ""
+    raise TypeError(f"it has {value!r:.80}{advice}")
+
+
+def _kind_of(document: dict[str, Any]) -> str:
+    if (kind := document.get("kind", KIND)) not in KINDS:
+        raise Refusal("InvalidSpec", f"kind: should be {KIND} or {SWEEP_KIND}, not {kind!r:.80}")
+    return str(kind)
+
+
+def _validated(document: dict[str, Any]) -> RLJob | RLSweep:
+    if _kind_of(document) == KIND:
+        return validate(RLJob, document)
+    (sweep := validate(RLSweep, document)).spec.check()
     return sweep
 
 

@@ -13,6 +13,8 @@ import typer
 
 from rljob_cli import completion
 
+INTERRUPTED = 128 + signal.SIGINT
+
 
 class Format(enum.StrEnum):
     TEXT = "text"
@@ -57,6 +59,8 @@ def explained(subject: Path | str) -> Iterator[None]:
     except Failure as failure:
         terminal.error(failure.reason, failure.message)
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
     except BrokenPipeError:  # As when head has read enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)

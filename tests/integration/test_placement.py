@@ -19,9 +19,9 @@ def placed(seat, home, specs):
     os.environ.update(HOME=str(home), CUDA_VISIBLE_DEVICES="7,6,5,4")
     import ray
     from ray.cluster_utils import Cluster
+    from rljob.driver.calls import Calls
 
     from rljob.driver import placement
-    from rljob.driver.calls import Calls
 
     small = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
     with contextlib.ExitStack() as stack:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rljob.algorithms import advantages, estimators, schedules
 from rljob.algorithms.estimators import Experience
 from rljob.training import recipe
-from rljob.usercode.pool import Home
+from rljob.usercode.base import Home
 from tests.support.recipes import algorithm
 
 

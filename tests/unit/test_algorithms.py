@@ -9,7 +9,7 @@ from rljob.algorithms import losses
 from rljob.algorithms.distribution import Distribution, entropy
 from rljob.training import recipe
 from rljob.training.rows import micro_batches
-from rljob.usercode.pool import Home
+from rljob.usercode.base import Home
 from tests.support.recipes import algorithm
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from rljob.envs.scoring import Attempt, Scorer
 from rljob.envs.tasks import Task
-from rljob.usercode.pool import Home
+from rljob.usercode.base import Home
 from rljob_api.spec import Dataset
 
 

@@ -1,14 +1,37 @@
 """Every call that only a GPU can run. tests/gpu runs them, and the other tests check them against the libraries."""
 
+import ctypes
+import inspect
 import os
-import re
-import tempfile
-from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+DRIVER_LIBRARY = "libcuda.so.1"
+# GKE mounts the driver here, and does not tell the dynamic linker.
+MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
+
+
+def why_unusable() -> str:
+    """Why torch cannot use the GPU that this process was given, and the fix."""
+    try:
+        driver = ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError:
+        if os.path.exists(os.path.join(MOUNTED_DRIVER, DRIVER_LIBRARY)):
+            return f"The driver's libraries are in {MOUNTED_DRIVER}. Add that folder to LD_LIBRARY_PATH."
+        return (
+            f"{DRIVER_LIBRARY} was not found. Either the node has no NVIDIA driver, or the container was started "
+            "without it: some clusters need runtimeClassName: nvidia in the pod's template."
+        )
+    if torch.version.cuda is None:
+        return "This torch is built without CUDA."
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if (supported := version.value // 1000) < int(torch.version.cuda.partition(".")[0]):
+        return f"The node's NVIDIA driver supports CUDA {supported}, and needs an upgrade to CUDA {torch.version.cuda}."
+    return f"The driver's cuInit returned {driver.cuInit(0)}. Check the node with nvidia-smi."
 
 
 def properties() -> tuple[bool, int]:
@@ -33,7 +56,12 @@ def packed_attention(
     from torch.nn.attention.varlen import varlen_attn
 
     reach = (window - 1 if window else -1, 0)
-    found = varlen_attn(query, key, value, *starts, *longest, scale=scale, window_size=reach, enable_gqa=True)
+    options: dict[str, Any] = {"scale": scale, "window_size": reach}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = True
+    else:  # torch 2.11, which `make gpu-offline` supports.
+        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
+    found = varlen_attn(query, key, value, *starts, *longest, **options)
     assert isinstance(found, Tensor)
     return found
 
@@ -68,17 +96,3 @@ class Broadcaster:
         stream = torch.cuda.current_stream()
         self._group.broadcast(tensor, src=0, stream=stream)
         stream.synchronize()
-
-
-def note_transport() -> None:
-    """Call it before NCCL starts. Only its log tells whether it found InfiniBand."""
-    if "NCCL_DEBUG" not in os.environ:
-        file = os.path.join(tempfile.gettempdir(), f"nccl-{os.getpid()}.log")
-        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=file)
-
-
-def transport() -> str | None:
-    """Such as IB or Socket."""
-    log = Path(os.environ.get("NCCL_DEBUG_FILE", ""))
-    found = re.search(r"Using network (\S+)", log.read_text(errors="replace")) if log.is_file() else None
-    return found[1] if found else None

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from rljob import nccl
 from rljob_api.errors import Refusal
 from rljob_api.launch import POD_NAME
 
@@ -24,6 +25,8 @@ class Machine:
     cpu_limit: int
     quick_bf16: bool
     gpu_bytes: int = 0
+    low_lock_limit: int | None = None
+    """Its limit on locked memory, if that is too low for the InfiniBand devices that it has."""
 
 
 def describe(has_gpu: bool) -> Machine:
@@ -34,13 +37,26 @@ def describe(has_gpu: bool) -> Machine:
     if has_gpu and not torch.cuda.is_available():
         raise Refusal(
             "GpuUnusable",
-            f"This process was given a GPU, but torch {torch.__version__} cannot use it. "
-            f"The node needs an NVIDIA driver for CUDA {torch.version.cuda}.",
+            f"This process was given a GPU, but torch {torch.__version__} cannot use it. " + gpu.why_unusable(),
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Without these instructions, bf16 is ten times slower than fp32.
     quick_bf16, gpu_bytes = gpu.properties() if has_gpu else ("avx512_bf16" in _read("/proc/cpuinfo"), 0)
-    return Machine(_read("/proc/sys/kernel/random/boot_id"), cores, _cpu_limit() or cores, quick_bf16, gpu_bytes)
+    boot_id = _read("/proc/sys/kernel/random/boot_id")
+    low_lock_limit = nccl.lock_limit_too_low() if has_gpu else None
+    return Machine(boot_id, cores, _cpu_limit() or cores, quick_bf16, gpu_bytes, low_lock_limit)
+
+
+def require_lockable_memory(members: Sequence[Machine]) -> None:
+    """Checks the processes that NCCL will join. Within one node it does not use InfiniBand."""
+    limits = [member.low_lock_limit for member in members if member.low_lock_limit is not None]
+    if limits and len({member.boot_id for member in members}) > 1:
+        raise Refusal(
+            "LockedMemoryTooLow",
+            f"The pods have InfiniBand devices, but may lock only {min(limits) // 2**10} KiB of memory, so NCCL would "
+            "fail. Set LimitMEMLOCK=infinity for the nodes' container runtime, or run the pods as root with IPC_LOCK, "
+            "which does nothing for another user: see docs/gpus.md. NCCL_IB_DISABLE=1 makes NCCL use TCP instead.",
+        )
 
 
 def share_cores(machines: Sequence[Machine]) -> list[int]:
@@ -56,6 +72,13 @@ def use_interface_of(address: str) -> None:
         if any(each.family in (socket.AF_INET, socket.AF_INET6) and each.address == address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def train_on_cpu() -> None:
+    """Sets the variables for a process that uses no GPU. Call it before importing torch and DeepSpeed."""
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    # On a CPU every large tensor is fresh memory, and in small pages it takes twice as long to fill.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @functools.cache

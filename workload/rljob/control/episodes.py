@@ -1,5 +1,6 @@
 """One episode in one instance of an environment."""
 
+import bdb
 import contextlib
 import statistics
 from collections import defaultdict
@@ -46,6 +47,8 @@ class Stage:
         return self._episode(stop_reason, statistics.fmean(self._totals.values()), parts=parts)
 
     def failed(self, error: BaseException) -> Episode:
+        if isinstance(error, bdb.BdbQuit):  # A debugger's `quit` ends the run.
+            raise error
         self.close()
         self.waiting, self.playing = {}, False
         return self._episode("fault", None, error=f"the environment {explain(error, self._folder)}")

@@ -42,6 +42,8 @@ class Learner:
         self.policies = Policies.of(roster, spec.network, spec.seed)
         self._optimizers = {name: Adam(policy.to(device)) for name, policy in self.policies.items()}
         self._chunks: dict[tuple[str, str], list[list[Array]]] = defaultdict(list)
+        self.passes = 0
+        """Forward and backward passes so far."""
 
     def receive(self, ticket: str, policy: str, chunk: list[Array]) -> None:
         self._chunks[ticket, policy].append([each.copy() for each in chunk])  # The original is in Ray's small store.
@@ -155,6 +157,7 @@ class Learner:
                     slopes.append(torch.full_like(entropy_B, -settings.entropy / size))
                 torch.autograd.backward(ends, slopes)
                 seen.append((ratio_B, error_B, outputs_BW.detach()))
+                self.passes += 1
             norms.append(self._optimizers[name].step())
 
         ratio_N, error_N, outputs_NW = map(torch.cat, zip(*seen, strict=True))

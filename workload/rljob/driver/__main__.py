@@ -11,7 +11,6 @@ from rljob.driver.workspace import Workspace
 from rljob.storage.folder import RunFolder
 from rljob.storage.patience import Patience
 from rljob.telemetry import logs
-from rljob_api import redaction
 from rljob_api.base import seconds
 from rljob_api.errors import validate
 from rljob_api.launch import LAUNCH_FILE, OUTCOME_FILE, TERMINATION_LOG, Launch, Outcome, Result
@@ -30,9 +29,9 @@ def main(command: str) -> NoReturn:
         spec = validate(RLJobSpec, launch.spec, "spec")
         if command == "preflight":
             leave(_preflight(launch, spec, scratch))
-        from rljob.driver.attempt import Attempt
+        from rljob.driver.on_ray import RayAttemptHost
 
-        Attempt(launch, spec, scratch, leave).run()
+        RayAttemptHost(launch, spec, scratch, leave).run()
     except Exception as error:
         leave(Outcome.of_error(error))
 
@@ -51,12 +50,7 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
 
 
 def leave(outcome: Outcome) -> NoReturn:
-    outcome = outcome.but(message=redaction.hide(outcome.message))
-    if outcome.result in (Result.DONE, Result.STOPPED):
-        log.info("%s", f"{outcome.reason}. {outcome.message}".rstrip())
-    else:
-        unexpected = outcome.result == Result.CRASHED and sys.exception() is not None
-        log.error("%s: %s", outcome.reason, outcome.message, exc_info=unexpected)
+    outcome = logs.concluded(outcome)
     Path(os.environ.get(OUTCOME_FILE, TERMINATION_LOG)).write_bytes(outcome.encode())
     logs.close()
     # An orderly exit would wait for Ray, which may be the very thing that hangs.

@@ -1,107 +1,102 @@
-"""Ray's shells around the trainer, the engines and the rollout workers.
+"""The actors of a language-model job: thin shells around the trainer's ranks, the engines and the rollout workers.
 
-Each imports its heavy libraries only once it has settled, so none of them sees a GPU that is not its own.
+Each imports its heavy libraries only once it has claimed its devices, so none of them sees a GPU that is not its own.
 """
 
 from __future__ import annotations
 
 import asyncio
 import functools
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
-import ray
-from ray.exceptions import OutOfMemoryError, RayActorError
-
-from rljob import machine
-from rljob.driver import stacks
+from rljob import machine, nccl
+from rljob.actors.base import Actor, ActorDied, Future, Handle, Host, Location, P, R
 from rljob.inference.idleness import Idleness
 from rljob.storage.place import PIECE_BYTES, Checksum, open_place
 
 if TYPE_CHECKING:
     from rljob.inference.engine import Engine, EngineConfig, Reply, Request
+    from rljob.rollout.conversation import Generate
     from rljob.rollout.episodes import Episode
-    from rljob.rollout.worker import Group, RolloutConfig
+    from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
     from rljob.training.messages import Kind, Part, Role, StepStats, TrainerConfig
+    from rljob.training.rank import Rank
     from rljob.training.rows import Trajectory
     from rljob.training.transfer import Seat
 
-
-@dataclass(frozen=True)
-class Spot:
-    node: str
-    devices: tuple[str, ...]
-    """As in CUDA_VISIBLE_DEVICES."""
-    process: tuple[int, str]
-    """For `stacks.ask`."""
-    host: str
-    memory_kills: int
+EngineKind = Literal["vllm", "transformers"]
+_place = functools.cache(open_place)
 
 
-def own_spot(devices: Sequence[str] = ()) -> Spot:
-    node = ray.get_runtime_context().get_node_id()
-    return Spot(node, tuple(devices), stacks.listen(), machine.name(), machine.memory_kills())
-
-
-def settle_down(devices: Sequence[str] | None = None) -> Spot:
-    """Leaves the process only the GPUs that Ray gave it, or those that are named."""
-    context = ray.get_runtime_context()
-    machine.use_interface_of(ray.util.get_node_ip_address())
-    visible = ",".join(context.get_accelerator_ids()["GPU"] if devices is None else devices)
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible
-    if not visible:
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        # On a CPU every large tensor is fresh memory, and in small pages it takes twice as long to fill.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    return own_spot(visible.split(",") if visible else ())
-
-
-def _describe() -> machine.Machine:
-    return machine.describe(bool(os.environ["CUDA_VISIBLE_DEVICES"]))
-
-
-class TrainerActor:
+class TrainerActor(Actor):
     """One thread does all that is collective. Meanwhile the files that it has made can leave for storage."""
 
     role = "trainer"
+    _rank: Rank
 
-    async def settle(self) -> Spot:
-        self._thread = ThreadPoolExecutor(1)
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._thread = host.executor()
         self._held: dict[str, bytes] = {}
         self._arriving = bytearray()
         self._for_a_step: int | None = None
-        return settle_down()
+        self._passes = 0
+        self._shutting_down = False
+
+    async def claim_devices(self) -> Location:
+        self._location = self._host.claim_devices()
+        return self._location
 
     async def describe(self) -> machine.Machine:
-        described: machine.Machine = await self._run(_describe)
-        return described
+        return await self._run(machine.describe, bool(self._location.devices))
 
     async def open_meeting_point(self) -> str:
         from rljob.training.transfer import MeetingPoint
 
-        self._meeting_point = MeetingPoint(ray.util.get_node_ip_address())
+        self._meeting_point = MeetingPoint(self._host.address)
         return self._meeting_point.address
 
     async def start(self, config: TrainerConfig, seat: Seat) -> None:
         def start() -> None:
             from rljob.training.rank import Rank
 
-            self._rank = Rank(config, seat)
+            self._rank = Rank(config, seat, self._count_pass)
 
         await self._run(start)
 
-    async def take(self, groups: Sequence[ray.ObjectRef[list[Trajectory]]]) -> None:
+    async def rehearse(self) -> list[str]:
+        return await self._run(self._rank.rehearse)
+
+    async def transport(self) -> str | None:
+        return nccl.transport(self._location.nccl_logs) if self._location.nccl_logs else None
+
+    async def progress(self) -> int:
+        return self._passes
+
+    async def take(self, groups: Sequence[Future[list[Trajectory]]]) -> None:
         self._groups = await asyncio.gather(*groups)
 
     async def learn(self, step: int) -> StepStats:
-        stats: StepStats = await self._run(self._rank.learn, self._groups, step)
-        return stats
+        return await self._run(self._rank.learn, self._groups, step)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        return await self._run(getattr(self._rank, method), *arguments)
+    async def park(self, but_weights: bool) -> None:
+        await self._run(self._rank.park, but_weights)
+
+    async def fetch(self) -> None:
+        await self._run(self._rank.fetch)
+
+    async def open_channel(self, seat: Seat) -> None:
+        await self._run(self._rank.open_channel, seat)
+
+    async def send_weights(self, as_in_files: bool) -> None:
+        await self._run(self._rank.send_weights, as_in_files)
+
+    async def checkpoint_parts(self) -> list[Part]:
+        return await self._run(self._rank.checkpoint_parts)
+
+    async def export_parts(self) -> list[Part]:
+        return await self._run(self._rank.export_parts)
 
     async def spare_memory(self, neighbours: int) -> float:
         """Its share of what is free, less what a step needs. Later peaks would include the files that it held."""
@@ -129,35 +124,56 @@ class TrainerActor:
     async def release(self, name: str) -> None:
         del self._held[name]
 
-    async def add_piece(self, start: int, piece: bytes) -> None:
-        self._arriving[start:] = piece
+    async def add_piece(self, start: int, piece: Future[bytes]) -> None:
+        self._arriving[start:] = await piece
 
     async def load_pieces(self, role: Role, kind: Kind) -> None:
         file, self._arriving = bytes(self._arriving), bytearray()
         await self._run(self._rank.load, role, kind, file)
 
-    async def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+    async def weights_loaded(self, role: Role, updates: int) -> None:
+        await self._run(self._rank.weights_loaded, role, updates)
+
+    async def shut_down(self) -> None:
+        self._shutting_down = True
+        await self._run(self._close)
+
+    def _close(self) -> None:
+        if hasattr(self, "_rank"):
+            self._rank.close()
+            del self._rank
+        if hasattr(self, "_meeting_point"):
+            from rljob.training import zero
+
+            zero.leave_ranks()
+            self._meeting_point.close()
+
+    def _count_pass(self) -> None:
+        if self._shutting_down:
+            raise ActorDied
+        self._passes += 1
+
+    async def _run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
 
 
-_place = functools.cache(open_place)
-
-
-class EngineActor:
+class EngineActor(Actor):
     role = "inference"
     _engine: Engine
-    _broken: str | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
         self._idleness = Idleness()
+        self._broken: str | None = None
 
-    async def settle(self, devices: Sequence[str] | None = None) -> Spot:
-        return settle_down(devices)
+    async def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
+        self._location = self._host.claim_devices(devices)
+        return self._location
 
     async def describe(self) -> machine.Machine:
-        return _describe()
+        return machine.describe(bool(self._location.devices))
 
-    async def start(self, kind: str, config: EngineConfig) -> None:
+    async def start(self, kind: EngineKind, config: EngineConfig) -> None:
         if kind == "vllm":
             from rljob.inference.with_vllm import VllmEngine
 
@@ -167,21 +183,21 @@ class EngineActor:
 
             self._engine = TransformersEngine(config)
 
-    async def step_in(self, kind: str, config: EngineConfig) -> Spot:
-        spot = settle_down()
+    async def start_as_replacement(self, kind: EngineKind, config: EngineConfig) -> Location:
+        location = await self.claim_devices()
         await self.start(kind, config)
-        return spot
+        return location
 
-    async def answer(self) -> None:
+    async def health_check(self) -> None:
         """Raises if the engine is of no more use, though this process lives."""
         from rljob.inference.engine import EngineLost
 
         if cause := self._broken or (hasattr(self, "_engine") and self._engine.failure()):
             raise EngineLost("WorkerLost", f"The engine on {machine.name()} has failed: {cause}.", False)
 
-    async def live(self) -> NoReturn:
+    async def wait_for_failure(self) -> None:
         while True:
-            await self.answer()
+            await self.health_check()
             await asyncio.sleep(1)
 
     async def generate(self, request: Request) -> Reply:
@@ -189,65 +205,91 @@ class EngineActor:
             with self._idleness.busy():
                 return await self._engine.generate(request)
         finally:
-            await self.answer()
+            await self.health_check()
 
     async def idle_share(self) -> float:
         return self._idleness.share()
 
-    async def call(self, method: str, *arguments: Any) -> None:
+    async def join(self, seat: Seat) -> None:
+        await self._change(self._engine.join, seat)
+
+    async def receive_weights(self, version: int) -> None:
+        await self._change(self._engine.receive_weights, version)
+
+    async def sleep(self) -> None:
+        await self._change(self._engine.sleep)
+
+    async def wake(self, only_weights: bool) -> None:
+        await self._change(self._engine.wake, only_weights)
+
+    async def shut_down(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()
+            del self._engine
+
+    async def _change(self, method: Callable[P, Awaitable[None]], *args: P.args, **kwargs: P.kwargs) -> None:
         try:
-            await getattr(self._engine, method)(*arguments)
+            await method(*args, **kwargs)
         except Exception:
-            self._broken = f"{method} was cut short"  # It may now have half of one version's weights.
+            self._broken = f"{method.__name__} was cut short"  # It may now have half of one version's weights.
             raise
 
 
-class RolloutActor:
+class RolloutActor(Actor):
     role = "rollout"
 
-    async def settle(self) -> Spot:
-        return own_spot()
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._worker: RolloutWorker | None = None
+        self._playing: set[asyncio.Task[Any]] = set()
 
-    async def start(self, config: RolloutConfig, engines: Sequence[Any]) -> None:
+    async def locate(self) -> Location:
+        return self._host.locate()
+
+    async def start(self, config: RolloutConfig, engines: Sequence[Handle[EngineActor]]) -> None:
         from rljob.rollout.worker import RolloutWorker
 
-        self._worker = RolloutWorker(config, [functools.partial(_generate, engine) for engine in engines])
-        self._playing: set[asyncio.Task[Any]] = set()
+        self._worker = RolloutWorker(config, _generators(engines))
         await self._worker.open()
 
-    async def step_in(self, config: RolloutConfig) -> Spot:
+    async def start_as_replacement(self, config: RolloutConfig) -> Location:
         await self.start(config, [])
-        return own_spot()
+        return await self.locate()
 
-    async def use(self, engines: Sequence[Any]) -> None:
-        self._worker.engines.replace([functools.partial(_generate, engine) for engine in engines])
-
-    async def answer(self) -> None:
-        """Only one that lives can."""
-
-    async def live(self) -> None:
-        await asyncio.Event().wait()
+    async def use(self, engines: Sequence[Handle[EngineActor]]) -> None:
+        assert self._worker
+        self._worker.engines.replace(_generators(engines))
 
     async def play(self, group: Group) -> tuple[list[Episode], list[Trajectory]]:
         from rljob.rollout.episodes import trajectories_of
 
+        assert self._worker
         self._playing.add(task := asyncio.create_task(self._worker.play(group)))
         task.add_done_callback(self._playing.discard)
         members = await task
-        return [each.episode for each in members], trajectories_of(members)
+        return [member.episode for member in members], trajectories_of(members)
 
     async def close(self) -> None:
+        """Lets the environments tidy up."""
         for task in self._playing:
             task.cancel()
         await asyncio.gather(*self._playing, return_exceptions=True)
-        await self._worker.close()
+        worker, self._worker = self._worker, None
+        if worker:
+            await worker.close()
+
+    async def shut_down(self) -> None:
+        await self.close()
 
 
-async def _generate(engine: Any, request: Request) -> Reply:
+def _generators(engines: Sequence[Handle[EngineActor]]) -> list[Generate]:
+    return [functools.partial(_generate, engine) for engine in engines]
+
+
+async def _generate(engine: Handle[EngineActor], request: Request) -> Reply:
     from rljob.inference.engine import EngineLost
 
     try:
-        reply: Reply = await engine.generate.remote(request)
-    except (RayActorError, OutOfMemoryError) as error:
+        return await engine.call(EngineActor.generate, request)
+    except ActorDied as error:
         raise EngineLost("WorkerLost", "An engine is gone.", False) from error
-    return reply

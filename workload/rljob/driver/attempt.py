@@ -1,32 +1,26 @@
 """One attempt at a job, from claiming its folder to its last word."""
 
 import logging
-import os
-import signal
-import socket
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from rljob.driver import ray_node, stacks
+from rljob.actors import stacks
+from rljob.actors.base import Runtime
+from rljob.actors.supervisor import ActorSupervisor
 from rljob.driver.phases import Phases
-from rljob.driver.sync import SyncServer
 from rljob.driver.troubles import Troubles
 from rljob.driver.workspace import Workspace
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import EXPORT, RunFolder
-from rljob.storage.kept_log import KeptLog
 from rljob.storage.patience import Patience
-from rljob.telemetry import logs
 from rljob.telemetry.meters import Meters
-from rljob_api import launch as names
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.launch import Launch, Outcome, Result
-from rljob_api.ports import Ports
 from rljob_api.spec import ControlSpec, LanguageSpec, RLJobSpec
 from rljob_api.status import Phase, Progress, Resolved
 
@@ -42,22 +36,50 @@ T = TypeVar("T")
 LAST_WORDS_SECONDS, TRACKERS_SECONDS = 15, 30
 
 
+class AttemptHost(Protocol):
+    """What an attempt runs in: a process of its own with Ray, or a thread of its caller's process."""
+
+    in_process: bool
+    number: int
+    expected: Resolved
+    """What the preflight resolved."""
+
+    def publish(self, **changes: Any) -> None:
+        """Changes fields of the report that the operator or the command line follows."""
+
+    def stop_requested(self) -> bool: ...
+
+    def prepare(self, folder: RunFolder, meters: Meters) -> None:
+        """Called once the attempt has claimed its folder, and before it reads any input."""
+
+    def start_runtime(self, spec: RLJobSpec, phases: Phases) -> Runtime: ...
+
+    def leave(self, outcome: Outcome) -> NoReturn:
+        """Hands over the outcome. Any thread may call it."""
+
+
 class Attempt:
-    def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, leave: Callable[[Outcome], NoReturn]) -> None:
-        self._launch, self._spec, self._scratch, self._leave = launch, spec, scratch, leave
+    def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, host: AttemptHost) -> None:
+        self._launch = launch
+        self._spec = spec
+        self._scratch = scratch
+        self._host = host
+        self._thread = threading.current_thread()
         self._journal: Logbook | None = None
-        self._inquest: Callable[[], tuple[str, str]] = partial(_where_all_stand, dict)
-        self._server = SyncServer(_listener(), os.environ.pop(names.SYNC_KEY))
-        self._troubles = Troubles(self._server.publish)
+        self._broker: Broker | None = None
+        self._inquest: Callable[[], tuple[str, str]] = partial(self._where_all_stand, dict)
+        self._troubles = Troubles(host.publish)
         self._folder = RunFolder(launch.folder, launch.uri, Patience(seconds(spec.timeouts.step), self._storage_fails))
-        self._phases = Phases(spec, lambda name: self._server.publish(activity=name), self._stalled)
+        self._phases = Phases(spec, lambda name: host.publish(activity=name), self._stalled)
 
     def run(self) -> NoReturn:
-        signal.signal(signal.SIGTERM, self._terminated)
         try:
             self._end(self._train())
         except Exception as error:
             self.fail(error)
+        finally:  # A process of its own has ended before this.
+            if self._broker:
+                self._broker.close()
 
     def fail(self, error: Exception) -> NoReturn:
         self._end(Outcome.of_error(error))
@@ -73,25 +95,17 @@ class Attempt:
         self._phases.progressed()  # The wait has a deadline of its own, which names the cause.
         self._troubles.note("storage", trouble)
 
-    def _terminated(self, *_: object) -> NoReturn:
-        # An exception raised here would surface inside whatever call to Ray is under way, as some other error.
-        self.fail(Failure("Terminated", "The driver was told to end.", final=False))
-
     def _train(self) -> Outcome:
         if earlier := finished_before(self._folder, self._spec):
             return earlier
-        self._folder.claim(int(os.environ[names.ATTEMPT]))
+        self._folder.claim(self._host.number)
         meters = Meters()
-        if self._launch.base:
-            ray_node.seal_local()
-        else:
-            logs.add(KeptLog(self._folder.place, self._folder.attempt))
-            meters.serve(os.environ[names.POD_IP], Ports.of(os.environ).metrics)
-            self._join = ray_node.begin_joining(self._spec, os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
+        self._host.prepare(self._folder, meters)
         self._phases.start("ReadingInputs")
-        expected = Resolved.model_validate_json(os.environ[names.RESOLVED])
+        expected = self._host.expected
         patience = seconds(self._spec.timeouts.startup)
         workspace = Workspace.of(self._launch, self._folder, self._scratch / "files", patience)
+        workspace = replace(workspace, in_process=self._host.in_process)
         journal, done = (self._run_program if self._spec.entrypoint else self._run_loop)(workspace, expected, meters)
         if done:
             journal.end(Phase.SUCCEEDED, "Completed", "")  # Unlike any other end, this must reach the storage.
@@ -101,9 +115,8 @@ class Attempt:
         return Outcome(result=Result.STOPPED, reason="Stopped", message=message)
 
     def _run_loop(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
-        # These import Ray. By now the sync answers, and Ray's variables are set.
+        # These take seconds to import. By now the sync answers.
         from rljob.driver import continuity, inheritance, loop
-        from rljob.driver.calls import Calls
         from rljob.driver.journal import Journal
 
         origin = inheritance.origin_of(self._spec, workspace, self._folder)
@@ -112,12 +125,12 @@ class Attempt:
         continuity.require_same_inputs(expected, plan.resolved, spec)
         record = plan.record(self._launch.name)
         meters.expect([each.name for each in spec.environments if each.weight])
-        journal = Journal(spec, record, self._folder, self._server.publish, self._phases.progressed, meters.add)
+        journal = Journal(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add)
         self._journal = journal
-        self._start_ray(spec)
-        self._inquest = partial(_where_all_stand, (calls := Calls(self._phases)).stacks)
-        job = make_job(self._phases, calls, self._troubles, self._folder)
-        return journal, loop.train(job, journal, self._phases, self._server.stop_requested.is_set)
+        supervisor = ActorSupervisor(self._host.start_runtime(spec, self._phases), self._phases.progressed)
+        self._inquest = partial(self._where_all_stand, supervisor.stacks)
+        job = make_job(self._phases, supervisor, self._troubles, self._folder)
+        return journal, loop.train(job, journal, self._phases, self._host.stop_requested)
 
     def _run_program(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
         from rljob.driver import continuity
@@ -130,26 +143,19 @@ class Attempt:
         plan = ProgramPlan(spec, spec.entrypoint, replace(workspace.bundle(spec), pins=tuple(expected.requirements)))
         continuity.require_same_inputs(expected, plan.resolved, spec)
         record = plan.record(self._launch.name)
-        diary = Diary(spec, record, self._folder, self._server.publish, self._phases.progressed, meters.add_reported)
+        diary = Diary(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add_reported)
         self._journal = diary
         program = Program(plan, workspace, self._phases, self._lend(spec, workspace))
-        self._start_ray(spec)
+        self._host.start_runtime(spec, self._phases)
         self._inquest = program.inquest
-        return diary, program.run(diary, self._launch.folder, self._scratch, self._server.stop_requested.is_set)
-
-    def _start_ray(self, spec: RLJobSpec) -> None:
-        self._phases.start("StartingRay")
-        if self._launch.base:
-            ray_node.start_local(spec, self._scratch)
-        else:
-            self._join()
-        signal.signal(signal.SIGTERM, self._terminated)  # Ray has put its own handler in.
+        return diary, program.run(diary, self._launch.folder, self._scratch, self._host.stop_requested)
 
     def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "Broker | None":
         from rljob.sandboxes import broker
 
         callbacks = {"progressed": self._phases.progressed, "on_trouble": partial(self._troubles.note, "sandboxes")}
-        return broker.start(spec, workspace.base if workspace.local else None, **callbacks)
+        self._broker = broker.start(spec, workspace.base if workspace.local else None, **callbacks)
+        return self._broker
 
     def _read(
         self, spec: LanguageSpec | ControlSpec, workspace: Workspace, expected: Resolved, origin: Checkpoint | None
@@ -174,7 +180,12 @@ class Attempt:
                 _within(LAST_WORDS_SECONDS, partial(journal.end, outcome.phase, outcome.reason, outcome.message))
             # After a crash another attempt catches the trackers up, and this one's pod may have only seconds left.
             journal.trackers.close(outcome.phase, 5 if outcome.result == Result.CRASHED else TRACKERS_SECONDS)
-        self._leave(outcome)
+        self._host.leave(outcome)
+
+    def _where_all_stand(self, of_actors: Callable[[], dict[str, str]]) -> tuple[str, str]:
+        """The stacks of the driver and its actors, in a few words and in full."""
+        dumps = {"The driver": stacks.of_threads([self._thread])} | (_within(45, of_actors) or {})
+        return stacks.summary(dumps), "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
 
 
 def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
@@ -187,12 +198,6 @@ def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
         done = status.step == spec.steps and (EXPORT in folder.names() or spec.mode != "train")
     progress = Progress.model_validate(status.to_json())
     return Outcome(result=Result.DONE, reason="Completed", progress=progress) if done else None
-
-
-def _where_all_stand(of_actors: Callable[[], dict[str, str]]) -> tuple[str, str]:
-    """In a few words, and in full."""
-    dumps = {"The driver": stacks.ask(*stacks.listen())} | (_within(45, of_actors) or {})
-    return stacks.summary(dumps), "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
 
 
 def _within(limit: float, action: Callable[[], T]) -> T | None:
@@ -208,12 +213,3 @@ def _within(limit: float, action: Callable[[], T]) -> T | None:
     (thread := threading.Thread(target=run, daemon=True)).start()
     thread.join(limit)
     return found[0] if found else None
-
-
-def _listener() -> socket.socket:
-    if descriptor := os.environ.pop(names.SYNC_SOCKET, None):
-        listener = socket.socket(fileno=int(descriptor))
-        listener.set_inheritable(False)
-        return listener
-    address, port = os.environ[names.POD_IP], Ports.of(os.environ).sync
-    return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)

@@ -3,28 +3,30 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from rljob.driver.calls import Calls, Lost
+from rljob.actors.base import Future, Handle
+from rljob.actors.supervisor import ActorLost, ActorSupervisor
+from rljob.driver.actors import RolloutActor, TrainerActor
 from rljob.driver.crew import Crew
 from rljob.driver.forecast import Forecast
 from rljob.rollout.episodes import Episode
 from rljob.rollout.worker import Group
+from rljob.training.rows import Trajectory
 
 
 @dataclass(eq=False)
 class Flight:
     group: Group
-    worker: Any = None
-    call: Any = None
-    data: Any = None
-    """A reference to what the trainer gets of it."""
+    worker: Handle[RolloutActor] | None = None
+    call: Future[list[Episode]] | None = None
+    data: Future[list[Trajectory]] | None = None
+    """What the trainer gets of it. The driver never fetches this."""
     episodes: Sequence[Episode] = ()
 
 
 class Flights:
-    def __init__(self, crew: Crew, calls: Calls, forecast: Forecast) -> None:
-        self._crew, self._calls, self._forecast = crew, calls, forecast
+    def __init__(self, crew: Crew, supervisor: ActorSupervisor, forecast: Forecast) -> None:
+        self._crew, self._supervisor, self._forecast = crew, supervisor, forecast
         self._open: dict[Flight, None] = {}
         self._workers, self._turns = crew.workers.members, itertools.count()
         self.replayed = 0
@@ -46,23 +48,26 @@ class Flights:
             meanwhile()
             playing = {flight.call: flight for flight in flights if flight.call and not flight.episodes}
             if not playing:
-                self._crew.workers.tend(patience=1)
+                self._crew.workers.poll(timeout=1)
             # Waking for each one would take time by the square of their number.
-            for call in self._calls.ready(list(playing), wanted=count - len(done)):
+            for call in self._supervisor.ready(list(playing), wanted=count - len(done)):
                 try:
-                    playing[call].episodes = self._calls.result(call)
-                except Lost as lost:
-                    self._crew.workers.lose(playing[call].worker, lost)
+                    playing[call].episodes = self._supervisor.result(call)
+                except ActorLost as lost:
+                    worker = playing[call].worker
+                    assert worker
+                    self._crew.workers.replace(worker, lost)
 
     def hand_over(self, flights: Sequence[Flight], wanted: Callable[[Sequence[Episode]], bool]) -> None:
         """Has every rank fetch them before any begins to learn, since one that failed alone would strand the others."""
         while True:
-            data = [flight.data for flight in self.finished(flights, len(flights)) if wanted(flight.episodes)]
+            finished = self.finished(flights, len(flights))
+            data = [flight.data for flight in finished if flight.data and wanted(flight.episodes)]
             try:
-                self._calls.wait([rank.take.remote(data) for rank in self._crew.ranks])
+                self._supervisor.wait(self._crew.call_ranks(TrainerActor.take, data))
                 return
-            except Lost:
-                self._crew.workers.call_roll()
+            except ActorLost:
+                self._crew.workers.health_check()
                 if self._crew.workers.members == self._workers:
                     raise
 
@@ -85,4 +90,4 @@ class Flights:
         flight.worker, flight.call, flight.data, flight.episodes = None, None, None, ()
         if self._workers:
             flight.worker = self._workers[next(self._turns) % len(self._workers)]
-            flight.call, flight.data = flight.worker.play.options(num_returns=2).remote(flight.group)
+            flight.call, flight.data = flight.worker.call_split(RolloutActor.play, flight.group)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from rljob import seeds
+from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.algorithms.distribution import Distribution
-from rljob.driver.calls import Calls, Lost
+from rljob.driver.actors import RolloutActor, TrainerActor
 from rljob.driver.crew import Crew
 from rljob.driver.figures import Groups
 from rljob.driver.flights import Flight, Flights
@@ -30,7 +31,7 @@ from rljob.storage import export
 from rljob.storage.checkpoints import CODE, Checkpoint
 from rljob.storage.folder import RunFolder
 from rljob.storage.place import File
-from rljob.training.messages import Role, StepStats
+from rljob.training.messages import Role
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.spec import Sampling
@@ -41,11 +42,17 @@ log = logging.getLogger(__name__)
 
 class LanguageJob:
     def __init__(
-        self, plan: Plan, broker: Broker | None, phases: Phases, calls: Calls, troubles: Troubles, folder: RunFolder
+        self,
+        plan: Plan,
+        broker: Broker | None,
+        phases: Phases,
+        supervisor: ActorSupervisor,
+        troubles: Troubles,
+        folder: RunFolder,
     ) -> None:
         self._broker, self._forecast = broker, Forecast(plan, broker)
         self._plan, self._spec, self._algorithm, self._phases = plan, plan.spec, plan.spec.recipe, phases
-        self._calls, self._troubles, self._folder = calls, troubles, folder
+        self._supervisor, self._troubles, self._folder = supervisor, troubles, folder
         self._decoding = self._decoding_for(plan.spec.sampling)
         weights = {environment.name: environment.weight for environment in plan.spec.environments}
         self._mixture = Mixture({name: data.train for name, data in plan.supplies.items()}, weights, plan.spec.seed)
@@ -62,9 +69,9 @@ class LanguageJob:
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         contact, distribution = self._broker.contact if self._broker else None, self._decoding.distribution
-        self._crew = Crew(self._plan, self._phases, self._calls, self._troubles, distribution, contact)
-        self._flights = Flights(self._crew, self._calls, self._forecast)
-        self._files = TrainerFiles(self._crew, self._calls, self._folder)
+        self._crew = Crew(self._plan, self._phases, self._supervisor, self._troubles, distribution, contact)
+        self._flights = Flights(self._crew, self._supervisor, self._forecast)
+        self._files = TrainerFiles(self._crew, self._supervisor, self._folder)
         if checkpoint:
             self._restore(checkpoint)
         elif self._plan.origin:
@@ -90,7 +97,7 @@ class LanguageJob:
 
     def learn(self, groups: Groups, step: int) -> Json:
         self._crew.give_turn("trainer")
-        stats: StepStats = self._calls.wait([rank.learn.remote(step) for rank in self._crew.ranks])[0]
+        stats = self._crew.wait_for_passes(self._crew.call_ranks(TrainerActor.learn, step))
         ages = [self._version - min(each.versions) for group in groups for each in group if each.versions]
         self._version += stats.updates["policy"] != self._updates["policy"]
         self._updates = stats.updates
@@ -137,19 +144,19 @@ class LanguageJob:
 
     def snapshot(self) -> Snapshot:
         state = {"updates": self._updates, "version": self._version, **self._pipeline.state()}
-        parts = self._files.parts("checkpoint_parts")
+        parts = self._files.parts(TrainerActor.checkpoint_parts)
         files = (file for file, _ in self._files.shards(parts))
         code = [File.of(CODE, self._plan.bundle.code)] if self._plan.bundle.code else []
         return Snapshot(state, itertools.chain(files, code), self._files.room(), self._files.writers)
 
     def export(self) -> Iterator[File]:
-        plan, parts = self._plan, self._files.parts("export_parts")
+        plan, parts = self._plan, self._files.parts(TrainerActor.export_parts)
         shards = self._files.shards(parts, fenced=True)
         return export.files(shards, len(parts), plan.model, plan.chat, plan.job.shape.lora, self._crew.bf16)
 
     def close(self) -> None:
-        with contextlib.suppress(Lost):
-            self._calls.wait([worker.close.remote() for worker in self._crew.workers.members])
+        with contextlib.suppress(ActorLost):
+            self._supervisor.wait([worker.call(RolloutActor.close) for worker in self._crew.workers.members])
 
     def _send_weights(self) -> None:
         if self._published != self._version:
@@ -191,7 +198,7 @@ class LanguageJob:
 
     def _load_weights(self, checkpoint: Checkpoint, role: Role, updates: int) -> None:
         self._files.load(checkpoint, role, "weights")
-        self._calls.wait(self._crew.tell_ranks("weights_loaded", role, updates))
+        self._supervisor.wait(self._crew.call_ranks(TrainerActor.weights_loaded, role, updates))
 
     def _decoding_for(self, sampling: Sampling) -> Decoding:
         return Decoding(

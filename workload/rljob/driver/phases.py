@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from rljob.usercode import debugger
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.spec import RLJobSpec
@@ -50,7 +51,9 @@ class Phases:
         while not self._closed.wait(0.5):
             name, timeout = self._current
             limit = getattr(self._timeouts, timeout)
-            if time.monotonic() - self._last_progress > seconds(limit):
+            if debugger.is_paused():
+                self.progressed()
+            elif time.monotonic() - self._last_progress > seconds(limit):
                 message = f"{name} made no progress for {limit}. If it needs longer, raise spec.timeouts.{timeout}."
                 self.stalled = True
                 self._on_stall(Failure("Stalled", message, final=False))

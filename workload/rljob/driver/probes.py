@@ -9,7 +9,8 @@ from rljob.envs.scoring import LEAST_IMPORT_SECONDS, Attempt, Result, RewardFunc
 from rljob.envs.tasks import Task, Tasks
 from rljob.rollout.players import DatasetPlayer, TextPlayer
 from rljob.sandboxes.errors import Died, Fault
-from rljob.usercode.pool import Home, Pool, UserCodeError
+from rljob.usercode.base import Home, UserCodeError
+from rljob.usercode.pool import Pool
 from rljob_api.base import Json, seconds
 from rljob_api.errors import Failure, Refusal
 from rljob_api.spec import LanguageSpec

@@ -2,13 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from functools import cached_property, partial
 from typing import Any
 
-import ray
-
-from rljob.driver.calls import Calls
+from rljob.actors.base import Future, Handle
+from rljob.actors.supervisor import ActorSupervisor
+from rljob.driver.actors import TrainerActor
 from rljob.driver.crew import Crew
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.export import Shard
@@ -22,8 +22,11 @@ MOST_WRITERS = 32
 
 
 class TrainerFiles:
-    def __init__(self, crew: Crew, calls: Calls, folder: RunFolder) -> None:
-        self._crew, self._wait, self._folder = crew, calls.wait, folder
+    def __init__(self, crew: Crew, supervisor: ActorSupervisor, folder: RunFolder) -> None:
+        self._crew = crew
+        self._supervisor = supervisor
+        self._wait = supervisor.wait
+        self._folder = folder
 
     @property
     def writers(self) -> int:
@@ -31,34 +34,33 @@ class TrainerFiles:
 
     def room(self) -> float:
         """How much the ranks may hold in all. The other half is a margin for longer episodes than any so far."""
-        spare = self._wait([rank.spare_memory.remote(self._crew.ranks_on_a_node) for rank in self._crew.ranks])
+        spare = self._wait(self._crew.call_ranks(TrainerActor.spare_memory, self._crew.ranks_on_a_node))
         return float(min(spare) * len(spare) / 2)
 
-    def parts(self, listing: str) -> list[Part]:
+    def parts(self, listing: Callable[[TrainerActor], Coroutine[Any, Any, list[Part]]]) -> list[Part]:
         self._crew.give_turn("trainer")
-        parts: list[Part] = self._wait(self._crew.tell_ranks(listing))[0]
-        return parts
+        return self._wait(self._crew.call_ranks(listing))[0]
 
     def shards(self, parts: list[Part], fenced: bool = False) -> Iterator[Shard]:
         """The ranks hold them in turn. What an old attempt must not write over is `fenced`, and passes the driver."""
         ranks, direct = self._crew.ranks, not fenced and self._ranks_write
         for number, part in enumerate(parts):
             holder = number % len(ranks)
-            size, names = self._wait([rank.hold.remote(part, holder) for rank in ranks])[holder]
+            size, names = self._wait(self._crew.call_ranks(TrainerActor.hold, part, holder))[holder]
             yield File(part.file, size, partial(self._write, ranks[holder], part.file, size, direct)), names
 
     def load(self, checkpoint: Checkpoint, role: Role, kind: Kind) -> None:
         def send(name: str) -> None:
             start = 0
             for piece in checkpoint.read(name):
-                shared = ray.put(piece)
-                self._wait([rank.add_piece.remote(start, shared) for rank in self._crew.ranks])
+                shared = self._supervisor.runtime.put(piece)
+                self._wait(self._crew.call_ranks(TrainerActor.add_piece, start, shared))
                 start += len(piece)
 
         for name in checkpoint.manifest.files:
             if name.startswith(file_prefix(role, kind)):
                 checkpoint.folder.patiently(send, name)
-                self._wait([rank.load_pieces.remote(role, kind) for rank in self._crew.ranks])
+                self._wait(self._crew.call_ranks(TrainerActor.load_pieces, role, kind))
 
     @cached_property
     def _ranks_write(self) -> bool:
@@ -69,25 +71,27 @@ class TrainerFiles:
         self._folder.flush()  # It waits for a bucket that is down for everyone.
         try:
             for rank in self._crew.ranks[:1] + self._crew.ranks[1:][-1:]:
-                self._wait([rank.upload.remote(None, place.location, probe)])
+                self._supervisor.get(rank.call(TrainerActor.upload, None, place.location, probe))
         except StorageTrouble as trouble:
             log.warning("Checkpoints pass through the driver, which is slower. For the trainer, %s", trouble.message)
             return False
         self._folder.patiently(place.remove, probe)
         return True
 
-    def _write(self, holder: Any, name: str, size: int, direct: bool, place: Place, path: str) -> Checksum:
+    def _write(
+        self, holder: Handle[TrainerActor], name: str, size: int, direct: bool, place: Place, path: str
+    ) -> Checksum:
         if direct:
-            checksum: Checksum = self._wait([holder.upload.remote(name, place.location, path)])[0]
+            checksum = self._supervisor.get(holder.call(TrainerActor.upload, name, place.location, path))
         else:
             checksum = place.write(path, self._pieces(holder, name, size))
-        self._wait([holder.release.remote(name)])
+        self._supervisor.get(holder.call(TrainerActor.release, name))
         return checksum
 
-    def _pieces(self, holder: Any, name: str, size: int) -> Iterator[bytes]:
-        coming: deque[Any] = deque()
+    def _pieces(self, holder: Handle[TrainerActor], name: str, size: int) -> Iterator[bytes]:
+        coming: deque[Future[bytes]] = deque()
         for start in range(0, size, PIECE_BYTES):
-            coming.append(holder.piece.remote(name, start))
+            coming.append(holder.call(TrainerActor.piece, name, start))
             if len(coming) > PIECES_AHEAD:
-                yield self._wait([coming.popleft()])[0]
+                yield self._supervisor.get(coming.popleft())
         yield from self._wait(list(coming))

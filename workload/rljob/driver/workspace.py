@@ -4,12 +4,13 @@ import logging
 import os
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from rljob.storage.folder import RunFolder
 from rljob.storage.place import Tally
+from rljob.usercode.base import Home
 from rljob.usercode.bundle import Bundle
 from rljob_api import archive, paths
 from rljob_api.errors import Refusal
@@ -28,6 +29,8 @@ class Workspace:
     """Where spec.from leads, if the operator has found that out."""
     for_check: bool = False
     """Whether the job is only checked here, and may be meant for a cluster."""
+    in_process: bool = False
+    """Whether the whole job runs in this process."""
 
     @classmethod
     def of(cls, launch: Launch, folder: RunFolder, scratch: Path, patience: float) -> Self:
@@ -52,7 +55,11 @@ class Workspace:
         return resolved
 
     def bundle(self, spec: RLJobSpec) -> Bundle:
-        return Bundle.of(spec, self.code_folder(spec.code), self.base, shared_disk=self.local)
+        folder = self.code_folder(spec.code)
+        bundle = Bundle.of(spec, folder, self.base, shared_disk=self.local)
+        if not self.in_process:
+            return bundle
+        return replace(bundle, in_place=Home(folder and folder.resolve(), base=self.base, in_process=True))
 
     def searched(self, code: Code | None) -> str:
         """Where modules are looked for."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from rljob.envs.tasks import Task
 from rljob.sandboxes import code_reward
 from rljob.sandboxes.client import Lender
-from rljob.usercode.pool import Home, Pool, UserCodeError
+from rljob.usercode.base import Home, UserCodeError
+from rljob.usercode.pool import Pool
 from rljob_api.base import Json, seconds
 from rljob_api.sandboxes import Shape
 from rljob_api.spec import Dataset, Reward

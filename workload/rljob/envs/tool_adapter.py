@@ -1,5 +1,6 @@
 """Describes and calls a tool inside its own process."""
 
+import bdb
 import inspect
 import json
 import re
@@ -42,6 +43,8 @@ class ToolAdapter:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             result = f"Error: {'; '.join(problems)}"
+        except bdb.BdbQuit:
+            raise
         except Exception as error:
             result = f"Error: {type(error).__name__}: {error}"
         return bounded_text(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))

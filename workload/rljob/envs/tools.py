@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from rljob.envs.scoring import LEAST_IMPORT_SECONDS, WAITING_PROCESSES
 from rljob.models.tool_calls import ToolCall
-from rljob.usercode.pool import Home, Pool, UserCodeError
+from rljob.usercode.base import Home, UserCodeError
+from rljob.usercode.pool import Pool
 from rljob_api.base import Json
 
 ADAPTER = "rljob.envs.tool_adapter:ToolAdapter"

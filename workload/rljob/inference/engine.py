@@ -76,3 +76,6 @@ class Engine(Protocol):
 
     async def wake(self, only_weights: bool) -> None:
         """With `only_weights` it can receive weights, but not yet sample."""
+
+    def close(self) -> None:
+        """Ends its threads and processes. Replies under way are lost."""

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from rljob import gpu
-from rljob.inference.engine import Decoding, EngineConfig, Reply, Request
+from rljob.inference.engine import Decoding, EngineConfig, EngineLost, Reply, Request
 from rljob.inference.invariance import Invariant, in_tiles
 from rljob.models import lora, network
 from rljob.models.head import logits
@@ -40,6 +40,7 @@ class TransformersEngine:
         self._waiting: list[Waiting] = []
         self._server: asyncio.Task[None] | None = None
         self._version = 0
+        self._closed = False
 
     def failure(self) -> str | None:
         """It has no other process, so it fails only with this one."""
@@ -64,6 +65,10 @@ class TransformersEngine:
 
     async def wake(self, only_weights: bool) -> None:
         await asyncio.wrap_future(self._thread.submit(self._model.to, self._device))
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _receive(self, version: int) -> None:
         weights = self._model.state_dict()
@@ -120,6 +125,8 @@ class TransformersEngine:
         replies: dict[int, Reply] = {}
         active, cache = list(range(len(requests))), None
         while active:
+            if self._closed:
+                raise EngineLost("WorkerLost", "The engine was closed.", final=False)
             positions_BT = (mask_BT.cumsum(-1) - 1).clamp(min=0)[:, -input_BT.shape[1] :]
             with Invariant(mask_BT.sum(-1).tolist()) if self._device.type == "cpu" else contextlib.nullcontext():
                 output = self._model(

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
+import sys
 import tempfile
+import types
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +30,14 @@ class VllmEngine:
         self._error = FirstError()
         from vllm import AsyncEngineArgs
         from vllm.lora.request import LoRARequest
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        arguments = AsyncEngineArgs(**vllm_arguments.build(config))
         try:
-            self._llm: Any = AsyncLLM.from_engine_args(AsyncEngineArgs(**vllm_arguments.build(config)))
+            with _without_main_module():
+                # Without a usage context, vLLM batches an eighth of what `LLM()` does on an H100.
+                self._llm: Any = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         except RuntimeError:
             if cause := self._error.read():
                 raise Failure("WorkerError", f"vLLM on {machine.name()} could not start: {cause}.", False) from None
@@ -127,3 +133,14 @@ class VllmEngine:
         await self._llm.pause_generation(mode="keep", clear_cache=True)
         yield
         await self._llm.resume_generation()
+
+
+@contextlib.contextmanager
+def _without_main_module() -> Iterator[None]:
+    """Each process that vLLM spawns would import the main script, and so run a script that calls `rljob.run` again."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

@@ -18,7 +18,7 @@ from rljob.sandboxes import shapes
 from rljob.sandboxes.client import Lender
 from rljob.sandboxes.errors import Died, Fault
 from rljob.sandboxes.text import SandboxedEnvironment
-from rljob.usercode.pool import Home, UserCodeError
+from rljob.usercode.base import Home, UserCodeError
 from rljob_api import paths
 from rljob_api.base import Json, seconds
 from rljob_api.sandboxes import Shape

@@ -10,7 +10,7 @@ from rljob.sandboxes import guests
 from rljob.sandboxes.client import TRIES, Lender
 from rljob.sandboxes.errors import Died, Fault, Gone
 from rljob.sandboxes.guests.unit_tests import PASSED
-from rljob.usercode.pool import UserCodeError
+from rljob.usercode.base import UserCodeError
 from rljob_api.base import Json
 from rljob_api.sandboxes import Shape
 from rljob_sandbox.wire import Declined

@@ -12,7 +12,7 @@ from rljob.envs.text import adapter
 from rljob.envs.text.client import Step
 from rljob.sandboxes import guests
 from rljob.sandboxes.client import Lender, Sandbox
-from rljob.usercode.pool import Home, UserCodeError
+from rljob.usercode.base import Home, UserCodeError
 from rljob.usercode.process import Misuse
 from rljob_api import archive, paths
 from rljob_api.sandboxes import Shape

@@ -4,6 +4,7 @@ import os
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO
@@ -32,6 +33,7 @@ class Prompt:
         """As a new file, which is kept open. So an old attempt's lines go to one that no longer has a name."""
         size = self._patience(lambda: self._place.write(name, lines())).bytes
         self._logs[name] = os.open(os.path.join(self._place.location, name), os.O_WRONLY), size
+        weakref.finalize(self, os.close, self._logs[name][0])
 
     def add(self, name: str, line: bytes) -> None:
         def write() -> None:

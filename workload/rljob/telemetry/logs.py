@@ -1,13 +1,17 @@
 """The log of a preflight or driver. What its libraries and Ray's workers print goes through it too."""
 
+import contextlib
 import io
 import logging
 import re
 import sys
 import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TextIO
 
-from rljob_api import logs
+from rljob_api import logs, redaction
+from rljob_api.launch import Outcome, Result
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _root = logging.getLogger("rljob")
@@ -40,6 +44,35 @@ def configure() -> None:
 def add(handler: logging.Handler) -> None:
     handler.setFormatter(logs.formatter())
     _root.addHandler(handler)
+
+
+@contextlib.contextmanager
+def to_file(path: Path) -> Iterator[None]:
+    """Writes the log of a job in its caller's process. Standard output and error stay the caller's."""
+    level, propagates = _root.level, _root.propagate
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    _root.setLevel(logging.INFO)
+    _root.propagate = False
+    add(handler)
+    try:
+        yield
+    finally:
+        _root.removeHandler(handler)
+        handler.close()
+        _root.setLevel(level)
+        _root.propagate = propagates
+
+
+def concluded(outcome: Outcome) -> Outcome:
+    """Logs the outcome, with the traceback of a crash, and returns it with secrets hidden."""
+    log = _root.getChild("driver")
+    outcome = outcome.but(message=redaction.hide(outcome.message))
+    if outcome.result in (Result.DONE, Result.STOPPED):
+        log.info("%s", f"{outcome.reason}. {outcome.message}".rstrip())
+    else:
+        unexpected = outcome.result == Result.CRASHED and sys.exception() is not None
+        log.error("%s: %s", outcome.reason, outcome.message, exc_info=unexpected)
+    return outcome
 
 
 def close() -> None:

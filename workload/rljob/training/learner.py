@@ -15,7 +15,7 @@ from rljob.training.batch import Batch
 from rljob.training.messages import TrainerConfig
 from rljob.training.rows import Row, Trajectory
 from rljob.training.trainer import Sums, Trainer, total
-from rljob.usercode.pool import Home
+from rljob.usercode.base import Home
 from rljob_api.base import Json
 
 

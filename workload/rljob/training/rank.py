@@ -1,7 +1,7 @@
 """One rank of the trainer, as the driver sees it. Its methods are collective: every rank must be called alike."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rljob import gpu
 from rljob.models import lora, network
 from rljob.training import parking, rehearsal, state, zero
 from rljob.training.learner import Learner
@@ -18,17 +17,16 @@ from rljob.training.networks import Critic, Policy
 from rljob.training.rows import Row, Trajectory
 from rljob.training.trainer import Trainer
 from rljob.training.transfer import Channel, Seat
-from rljob.usercode.pool import Home
+from rljob.usercode.base import Home
 
 PART_ELEMENTS = 64 * 2**20
 
 
 class Rank:
-    def __init__(self, config: TrainerConfig, seat: Seat) -> None:
+    def __init__(self, config: TrainerConfig, seat: Seat, on_pass: Callable[[], None] = lambda: None) -> None:
+        """`on_pass` is called after each forward pass of any of its networks."""
         torch.set_num_threads(config.threads)
         torch.manual_seed(config.seed)
-        if config.gpu:
-            gpu.note_transport()
         zero.join_ranks(seat, config.gpu)
         self._config, self._seat, self._device = config, seat, zero.device()
         self._channel: Channel | None = None
@@ -43,6 +41,8 @@ class Rank:
             self.trainers["critic"] = Trainer(critic, config.sharding, config.max_length)
         separate = algorithm.needs_reference and not config.lora
         self._frozen = self._trainer_of_policy(self._load().requires_grad_(False)) if separate else None
+        for trainer in self._everyone():
+            trainer.network.register_forward_hook(lambda *_: on_pass())
 
         self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
         home = config.code.install(Path(self._scratch.name)) if config.code else Home()
@@ -61,9 +61,6 @@ class Rank:
         for trainer in self.trainers.values():
             rehearsal.take_largest_step(trainer, config.max_length, tokens)
         return notices
-
-    def transport(self) -> str | None:
-        return gpu.transport()
 
     def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> StepStats:
         figures = self._learner.learn(groups, step)
@@ -123,6 +120,12 @@ class Rank:
 
     def weights_loaded(self, role: Role, updates: int) -> None:
         self.trainers[role].restart(updates)
+
+    def close(self) -> None:
+        """Removes DeepSpeed's hooks, which would keep the networks in memory."""
+        for trainer in self._everyone():
+            if trainer.engine is not trainer.network:
+                trainer.engine.destroy()
 
     def _published(self, adapter: bool) -> dict[str, Any]:
         model = self._policy.network.saved

@@ -2,13 +2,13 @@
 
 import functools
 import site
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from rljob.algorithms import estimators, losses
 from rljob.training import plugins
-from rljob.usercode.pool import Home
+from rljob.usercode import imports
+from rljob.usercode.base import Home
 from rljob.usercode.process import find
 from rljob_api.spec import Algorithm
 from rljob_api.spec.algorithm import Advantage, Loss
@@ -52,12 +52,5 @@ def _users(kind: Any, given: Advantage | Loss, field: str, home: Home) -> Callab
 
 
 def _imported(name: str, folder: str | None) -> Any:
-    """The user's folder comes first for this import, as in the preflight, and last for any later one."""
-    if folder is None:
+    with imports.folder_first(folder):
         return find(name)
-    sys.path.insert(0, folder)
-    try:
-        return find(name)
-    finally:
-        sys.path.remove(folder)
-        sys.path.append(folder)

@@ -63,6 +63,10 @@ class MeetingPoint:
         )
         self.address = f"{host}:{port}"
 
+    def close(self) -> None:
+        if hasattr(self, "_folder"):
+            self._folder.cleanup()
+
 
 class Broken(Failure):
     """A member of the channel is gone."""

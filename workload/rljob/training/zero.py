@@ -14,11 +14,15 @@ from rljob.training import zero_config
 from rljob.training.messages import Sharding
 from rljob.training.transfer import TIMEOUT, Seat
 from rljob_api.base import Json
+from rljob_api.errors import Refusal
 
 
 def join_ranks(seat: Seat, gpu: bool) -> None:
     if dist.is_initialized():
         return
+    if (chosen := deepspeed.get_accelerator().device_name()) != ("cuda" if gpu else "cpu"):
+        message = f"DeepSpeed was set up for {chosen} earlier in this process, and cannot change. Start a new one."
+        raise Refusal("NotInProcess", message)
     # Each rank sees only its own GPU.
     os.environ.update(RANK=str(seat.rank), WORLD_SIZE=str(seat.size), LOCAL_RANK="0")
     backend = "nccl" if gpu else "gloo"
@@ -28,6 +32,13 @@ def join_ranks(seat: Seat, gpu: bool) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     dist.init_process_group(backend, store=seat.store("ranks"), rank=seat.rank, world_size=seat.size, timeout=TIMEOUT)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+def leave_ranks() -> None:
+    """Undoes `join_ranks`, so that this process can run another job."""
+    if dist.is_initialized():
+        deepspeed.comm.destroy_process_group()
+        deepspeed.comm.comm.cdb = None
 
 
 def device() -> torch.device:

@@ -1,4 +1,4 @@
-"""A user's code, and the files that it reads, as the run found them. Workers get it through Ray."""
+"""A user's code, and the files that it reads, as the run found them. Each worker gets a copy."""
 
 import hashlib
 import io
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from rljob.usercode import requirements
-from rljob.usercode.pool import Home
+from rljob.usercode import imports, requirements
+from rljob.usercode.base import Home
 from rljob_api import archive, paths
 from rljob_api.errors import Refusal
 from rljob_api.spec import RLJobSpec
@@ -25,6 +25,8 @@ class Bundle:
     assets: bytes | None = None
     wanted: tuple[str, ...] = ()
     pins: tuple[str, ...] = ()
+    in_place: Home | None = None
+    """In a job in one process, the code is imported from the user's own folder, where a debugger finds it."""
 
     @classmethod
     def of(cls, spec: RLJobSpec, folder: Path | None, base: Path, shared_disk: bool) -> Self:
@@ -57,12 +59,18 @@ class Bundle:
 
     def install(self, scratch: Path) -> Home:
         home = self._unpack(scratch)
+        if home.in_process and home.folder:
+            imports.hide_namesakes(home.folder)
         if not self.pins:
             return home
+        if home.in_process:
+            return replace(home, packages=requirements.install_in_this_process(self.pins, self.wanted, home))
         requirements.install(self.pins, self.wanted, home, scratch / "packages")
         return replace(home, packages=scratch / "packages")
 
     def _unpack(self, scratch: Path) -> Home:
+        if self.in_place:
+            return self.in_place
         base = Path(self.base)
         if self.assets is not None:
             base = paths.unpack(io.BytesIO(self.assets), self.base, scratch / "files")

@@ -1,149 +1,15 @@
-"""Calls one object of a user's, in processes that are killed if it hangs and replaced if it crashes."""
+"""Calls one object of a user's, in copies that are killed if it hangs and replaced if it crashes."""
 
 import asyncio
 import contextlib
-import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
-
-from rljob import machine
-from rljob.usercode import wire
-from rljob.usercode.tracebacks import frames_in_dump, users_line
+from rljob.usercode.base import Home, Process, UserCodeError
+from rljob.usercode.forking import ForkServer
+from rljob.usercode.inline import InlineLoader
 from rljob_api.base import Json
-
-MAX_GROWTH_BYTES = 512 * 2**20
-MAX_MEMORY_SHARE = 0.5
-GUARD_SECONDS = 0.2
-FORK_SECONDS = 60
-MAIN = "from rljob.usercode.process import main; main()"
-
-
-class UserCodeError(Exception):
-    """The user's code raised, hung or crashed. The message reads on from the object's name, and gives the line."""
-
-    def __init__(self, message: str, kind: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-
-
-class Process:
-    def __init__(self, connection: socket.socket, dumps: Path, folder: str | None, pid: int = 0) -> None:
-        connection.setblocking(False)
-        self.connection, self.pid, self.alive = connection, pid, True
-        self._dumps, self._folder = dumps, folder
-        self._first_size: int | None = None
-
-    async def call(self, method: str, timeout: float, **arguments: Any) -> Any:
-        return await self.exchange(wire.pack([method, arguments]), timeout)
-
-    async def exchange(self, request: bytes, timeout: float) -> Any:
-        guard = asyncio.create_task(self._guard_memory())
-        try:
-            async with asyncio.timeout(timeout):
-                if request:
-                    await asyncio.get_running_loop().sock_sendall(self.connection, request)
-                answer = json.loads(await self._read(wire.HEADER.unpack(await self._read(wire.HEADER.size))[0]))
-        except TimeoutError:
-            self._signal(signal.SIGUSR1)
-            raise await self._end(f"did not return within {timeout:g}s, and stood", "Timeout") from None
-        except (EOFError, ConnectionError):
-            raise await self._end("ended its process, by a crash, an exit or running out of memory", "Crash") from None
-        except asyncio.CancelledError:
-            self.kill()
-            raise
-        finally:
-            guard.cancel()
-        if "error" in answer:
-            raise UserCodeError(answer["error"], answer["kind"])
-        return answer["value"]
-
-    def is_running(self) -> bool:
-        """An idle process says nothing, so anything to read is the end of its connection."""
-        try:
-            self.connection.recv(1, socket.MSG_PEEK)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
-
-    def has_leaked(self) -> bool:
-        """The first call may fairly load something large."""
-        size = self._size()
-        self._first_size = self._first_size or size
-        return size > self._first_size + MAX_GROWTH_BYTES
-
-    def _size(self) -> int:
-        try:
-            return int(psutil.Process(self.pid).memory_info().rss) if self.pid else 0
-        except psutil.NoSuchProcess:
-            return 0
-
-    async def _guard_memory(self) -> None:
-        """Ends a runaway before the kernel ends the whole pod for it."""
-        while True:
-            await asyncio.sleep(GUARD_SECONDS)
-            if self._size() > machine.memory_bytes() * MAX_MEMORY_SHARE:
-                self._signal(signal.SIGUSR1)
-                await asyncio.sleep(0.05)
-                self._signal(signal.SIGKILL)
-
-    def kill(self) -> None:
-        """Ends the process, and whatever it started."""
-        if self.alive and self.pid:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
-        self.alive = False
-        self.connection.close()
-        (self._dumps / str(self.pid)).unlink(missing_ok=True)
-
-    async def _read(self, size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            chunk = await asyncio.get_running_loop().sock_recv(self.connection, min(size - len(data), 2**20))
-            if not chunk:
-                raise EOFError
-            data += chunk
-        return bytes(data)
-
-    async def _end(self, what: str, kind: str) -> UserCodeError:
-        dump = self._dumps / str(self.pid)
-        try:
-            for _ in range(20 if kind == "Timeout" else 0):
-                written = dump.exists() and dump.stat().st_size
-                await asyncio.sleep(0.05)
-                if written:
-                    break
-            where = users_line(frames_in_dump(dump.read_text()), self._folder) if dump.exists() else ""
-        finally:
-            self.kill()
-        return UserCodeError(what + where if where else what.removesuffix(", and stood"), kind)
-
-    def _signal(self, number: int) -> None:
-        # Before the dump exists there is no handler, and the signal would only end the process.
-        if self.pid and (self._dumps / str(self.pid)).exists():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-
-
-@dataclass(frozen=True)
-class Home:
-    """Where a user's code is, on this machine."""
-
-    folder: Path | None = None
-    packages: Path | None = None
-    """What code.requirements added."""
-    base: Path | None = None
-    """The working directory, where relative paths start."""
 
 
 class Pool:
@@ -153,21 +19,12 @@ class Pool:
     """
 
     def __init__(self, name: str, adapter: str, settings: Json, home: Home, size: int, import_timeout: float) -> None:
-        self._start_message = {
-            "name": name,
-            "adapter": adapter,
-            "settings": settings,
-            "folder": home.folder,
-            "packages": home.packages,
-        }
-        self._folder, self._base = str(home.folder) if home.folder else None, home.base
-        self._import_timeout = import_timeout
+        source_class = InlineLoader if home.in_process else ForkServer
+        self._source = source_class(name, adapter, settings, home, import_timeout)
         self._failed: tuple[float, UserCodeError] | None = None
         self._room = asyncio.Semaphore(size)
         self._starting = asyncio.Lock()
         self._idle: list[Process] = []
-        self._dumps = tempfile.TemporaryDirectory(prefix="rljob-stacks-")
-        self._parent: tuple[subprocess.Popen[bytes], Process] | None = None
 
     @contextlib.asynccontextmanager
     async def process(self) -> AsyncIterator[Process]:
@@ -192,8 +49,9 @@ class Pool:
         await asyncio.gather(*(process.call(method, timeout) for process in self._idle), return_exceptions=True)
 
     def close(self) -> None:
-        self._end_parent()
-        self._dumps.cleanup()
+        while self._idle:
+            self._idle.pop().kill()
+        self._source.close()
 
     async def _take(self, asked: float) -> Process:
         if process := self._take_idle():
@@ -203,7 +61,7 @@ class Pool:
             if self._failed and self._failed[0] > asked:
                 raise self._failed[1]
             try:
-                return self._take_idle() or await self._fork()
+                return self._take_idle() or await self._source.start()
             except UserCodeError as error:
                 if error.kind not in ("Misuse", "NoSuchModule"):
                     error = UserCodeError(f"cannot be loaded: its import {error}", error.kind)
@@ -216,48 +74,3 @@ class Pool:
                 return process
             process.kill()
         return None
-
-    async def _fork(self) -> Process:
-        if (self._parent is None or self._parent[0].poll() is not None) and not await self._start(preload=True):
-            await self._start(preload=False)
-        assert self._parent
-        ours, theirs = socket.socketpair()
-        process = Process(ours, Path(self._dumps.name), self._folder)
-        with theirs:
-            socket.send_fds(self._parent[1].connection, [b"f"], [theirs.fileno()])
-        process.pid = await process.exchange(b"", FORK_SECONDS)
-        try:
-            await process.call("load", self._import_timeout)
-        except UserCodeError:
-            process.kill()
-            raise
-        return process
-
-    async def _start(self, preload: bool) -> bool:
-        self._end_parent()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # What the code prints goes to stderr, where it cannot spoil a command's JSON.
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", MAIN, str(theirs.fileno()), self._dumps.name],
-                cwd=self._base,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,
-                start_new_session=True,
-            )
-        self._parent = (child, Process(ours, Path(self._dumps.name), self._folder, child.pid))
-        try:
-            message = wire.pack(self._start_message | {"preload": preload})
-            return bool(await self._parent[1].exchange(message, self._import_timeout))
-        except BaseException:
-            self._end_parent()
-            raise
-
-    def _end_parent(self) -> None:
-        while self._idle:
-            self._idle.pop().kill()
-        if self._parent:
-            self._parent[1].kill()
-            self._parent[0].wait()
-            self._parent = None

@@ -88,7 +88,23 @@ def finish(result: Any) -> Any:
     if not inspect.iscoroutine(result):
         return result
     _awaited[:] = [result]
-    return _RUNNER.run(result)
+    try:
+        return _RUNNER.run(result)
+    finally:
+        for task in asyncio.all_tasks(_RUNNER.get_loop()):
+            if task.get_coro() is result:  # It was interrupted, and would go on during the next call.
+                task.cancel()
+        _awaited.clear()
+
+
+def awaited_frames() -> list[tuple[str, int, str]]:
+    """The frames of the call's coroutines, innermost first. One that waits is on no thread's stack."""
+    frames: list[tuple[str, int, str]] = []
+    awaited = _awaited[-1] if _awaited else None
+    while frame := getattr(awaited, "cr_frame", None):
+        frames.insert(0, (frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        awaited = getattr(awaited, "cr_await", None)
+    return frames
 
 
 def make_importable(folder: str | None, packages: str | None) -> None:
@@ -144,12 +160,7 @@ def _stateful_descriptors() -> set[int]:
 
 
 def _dump_awaits(dump: int) -> None:
-    """A coroutine that waits is on no thread's stack."""
-    lines: list[str] = []
-    awaited = _awaited[-1] if _awaited else None
-    while frame := getattr(awaited, "cr_frame", None):
-        lines.insert(0, f'File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}\n')
-        awaited = getattr(awaited, "cr_await", None)
+    lines = [f'File "{file}", line {line} in {name}\n' for file, line, name in awaited_frames()]
     os.write(dump, "".join(lines).encode(errors="replace"))
 
 

@@ -1,15 +1,19 @@
 """`code.requirements`. They go into a folder of their own, so the trainer and the engines never see them."""
 
+import atexit
+import functools
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote
 
-from rljob.usercode.pool import Home
+from rljob.usercode.base import Home
 from rljob_api.errors import Failure, Refusal
 
 # The pins travel in a termination message, beside the rest of what the preflight resolved.
@@ -49,6 +53,23 @@ def install(pins: Sequence[str], wanted: Sequence[str], home: Home, target: Path
     done = _pip("--no-deps", f"--target={target}", *(str(wheels.get(pin, pin)) for pin in pins))
     if done.returncode:
         raise Failure("InstallFailed", f"spec.code.requirements could not be installed: {_cause(done)}", final=False)
+
+
+@functools.cache
+def install_in_this_process(pins: tuple[str, ...], wanted: tuple[str, ...], home: Home) -> Path:
+    """Installs them once, and for the life of the process, since an extension module cannot be imported again."""
+    for pin in pins:
+        name = pin.partition("-")[0] if pin.endswith(".whl") else pin.partition("==")[0]
+        if other := next(iter(metadata.distributions(name=name)), None):
+            raise Refusal(
+                "NotInProcess",
+                f"spec.code.requirements need {pin}, and one process cannot have that beside {name} {other.version}. "
+                "Install it, or run without --in-process.",
+            )
+    target = tempfile.mkdtemp(prefix="rljob-packages-")
+    atexit.register(shutil.rmtree, target, ignore_errors=True)
+    install(pins, wanted, home, Path(target))
+    return Path(target)
 
 
 def _wheels(wanted: Sequence[str], home: Home) -> dict[str, Path]:

@@ -13,6 +13,11 @@ def pack(message: Any) -> bytes:
     return HEADER.pack(len(data)) + data
 
 
+def copy(message: Any) -> Any:
+    """The message as another process would get it."""
+    return json.loads(pack(message)[HEADER.size :])
+
+
 def read(stream: IO[bytes]) -> Any:
     header = stream.read(HEADER.size)
     if len(header) < HEADER.size:

@@ -1,4 +1,4 @@
-"""Ray's shells around the learner, the runners and the evaluator. Users' code runs in them, so each can be killed."""
+"""The actors of a Gymnasium job: shells around the learner, the runners and the evaluator. Users' code runs here."""
 
 from __future__ import annotations
 
@@ -7,148 +7,178 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures as concurrent
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import ray
+from typing import TYPE_CHECKING, Any
 
 from rljob import machine
-from rljob.driver.actors import Spot, settle_down
+from rljob.actors.base import Actor, Future, Handle, Host, Location, P, R
 from rljob.usercode.process import make_importable
 
 if TYPE_CHECKING:
+    from rljob.control.evaluator import Evaluator
     from rljob.control.fragments import Fragment
+    from rljob.control.roster import Roster
     from rljob.control.spaces import Array
     from rljob.rollout.episodes import Episode
     from rljob.usercode.bundle import Bundle
     from rljob_api.base import Json
     from rljob_api.spec import ControlSpec
 
-T = TypeVar("T")
 
-
-class Shell:
+class ControlActor(Actor):
     """One thread does the work, in the order of the calls. Meanwhile the actor can say how far it is."""
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)
-        self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
-        self._core: Any = None
+    runs_environments = True
 
-    async def start(self, spec: ControlSpec, roster: Json, bundle: Bundle) -> Spot:
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._thread = host.executor(runs_user_code=self.runs_environments)
+        self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
+        self._work: list[concurrent.Future[Any]] = []
+        self._polls_while_queued = 0
+
+    async def start(self, spec: ControlSpec, roster: Json, bundle: Bundle) -> Location:
         def start() -> None:
             import torch
 
             home = bundle.install(Path(self._scratch.name))
-            folder, packages = (str(each) if each else None for each in (home.folder, home.packages))
+            folder, packages = (str(path) if path else None for path in (home.folder, home.packages))
             make_importable(folder, packages)
             os.chdir(home.base or ".")
             from rljob.control.roster import Roster
 
             torch.set_num_threads(1)
-            self._core = self._make(spec, Roster.model_validate(roster), folder)
+            self._build(spec, Roster.model_validate(roster), folder)
 
-        spot = settle_down()
+        location = self._host.claim_devices()
         await self._run(start)
-        return spot
+        return location
 
-    async def pulse(self) -> int:
-        return int(self._core.calls) if self._core else 0
-
-    async def answer(self) -> None:
-        """Only one that lives can."""
-
-    async def live(self) -> None:
-        await asyncio.Event().wait()
+    async def progress(self) -> int:
+        """In one process the environments take turns on a thread, and waiting for a turn is no stall."""
+        if self._work and not any(work.running() for work in self._work):
+            self._polls_while_queued += 1
+        return self._work_done() + self._polls_while_queued
 
     async def close(self) -> None:
-        await self._run(lambda: self._core.close())
+        """Lets the environments tidy up."""
 
-    def _make(self, spec: ControlSpec, roster: Any, folder: str | None) -> object:
+    async def shut_down(self) -> None:
+        self._scratch.cleanup()
+
+    def _build(self, spec: ControlSpec, roster: Roster, folder: str | None) -> None:
         raise NotImplementedError
 
-    async def _run(self, function: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function))
+    def _work_done(self) -> int:
+        raise NotImplementedError
+
+    async def _run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        work = self._thread.submit(function, *args, **kwargs)
+        self._work.append(work)
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            self._work.remove(work)
 
 
-class LearnerActor(Shell):
+class LearnerActor(ControlActor):
     role = "trainer"
+    runs_environments = False
 
-    def _make(self, spec: ControlSpec, roster: Any, folder: str | None) -> object:
+    def _build(self, spec: ControlSpec, roster: Roster, folder: str | None) -> None:
         import torch
 
         from rljob.control.learner import Learner
 
-        self._roster, self._network = roster, spec.network
+        self._roster = roster
+        self._network = spec.network
         self._played: dict[str, dict[str, Fragment]] = {}
-        found = machine.describe(has_gpu := spec.trainer.gpus > 0)
-        learner = Learner(spec, roster, "cuda" if has_gpu else "cpu")
+        has_gpu = spec.trainer.gpus > 0
+        described = machine.describe(has_gpu)
+        self._learner = Learner(spec, roster, "cuda" if has_gpu else "cpu")
+        size = sum(weight.numel() for policy in self._learner.policies.values() for weight in policy.parameters())
         # A small network's operations end before a second thread has woken up.
-        if (
-            roster.has_images
-            or sum(each.numel() for policy in learner.policies.values() for each in policy.parameters()) > 10**6
-        ):
-            torch.set_num_threads(machine.share_cores([found])[0])
-        return learner
+        if roster.has_images or size > 10**6:
+            torch.set_num_threads(machine.share_cores([described])[0])
+
+    def _work_done(self) -> int:
+        return self._learner.passes
 
     async def receive(self, ticket: str, policy: str, chunk: list[Array]) -> None:
-        self._core.receive(ticket, policy, chunk)
+        self._learner.receive(ticket, policy, chunk)
 
     async def complete(self, ticket: str, fragments: dict[str, Fragment]) -> None:
         self._played[ticket] = copy.deepcopy(fragments)
 
     async def forget(self, ticket: str) -> None:
-        self._core.forget(ticket)
+        self._learner.forget(ticket)
 
     async def learn(self, tickets: list[str], step: int) -> Json:
         played, self._played = {ticket: self._played[ticket] for ticket in tickets}, {}
-        return await self._run(lambda: dict(self._core.learn(played, step)))
+        return await self._run(self._learner.learn, played, step)
 
     async def weights(self) -> bytes:
-        return await self._run(lambda: bytes(self._core.policies.dump()))
+        return await self._run(self._learner.policies.dump)
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        return await self._run(lambda: getattr(self._core, method)(*arguments))
+    async def checkpoint(self) -> tuple[dict[str, bytes], Json]:
+        return await self._run(self._learner.checkpoint)
+
+    async def restore(self, files: dict[str, bytes], updates: Json) -> None:
+        await self._run(self._learner.restore, files, updates)
 
     async def export(self) -> dict[str, bytes]:
         from rljob.control import export
 
-        return await self._run(lambda: export.files(self._core.policies, self._roster, self._network))
+        return await self._run(export.files, self._learner.policies, self._roster, self._network)
 
 
-class RunnerActor(Shell):
+class RunnerActor(ControlActor):
     role = "rollout"
 
-    def _make(self, spec: ControlSpec, roster: Any, folder: str | None) -> object:
+    def _build(self, spec: ControlSpec, roster: Roster, folder: str | None) -> None:
         from rljob.control.runner import Runner
 
-        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # `play` waits on a thread, and not on the event loop.
-        return Runner(spec, roster, folder)
+        self._runner = Runner(spec, roster, folder)
 
-    async def play(self, weights: bytes, learner: Any, ticket: str, transitions: int, seed: int) -> list[Episode]:
+    def _work_done(self) -> int:
+        return self._runner.calls
+
+    async def play(
+        self, weights: Future[bytes], learner: Handle[LearnerActor], ticket: str, transitions: int, seed: int
+    ) -> list[Episode]:
         """All else goes straight to the learner. One chunk is under way while the next is played."""
-        sending: list[Any] = []
+        sending: list[Future[None]] = []
 
         def send(policy: str, chunk: list[Array]) -> None:
-            ray.get(sending)
-            sending[:] = [learner.receive.remote(ticket, policy, chunk)]
+            if sending:
+                sending.pop().result()
+            sending.append(learner.call(LearnerActor.receive, ticket, policy, chunk))
 
-        def play() -> list[Episode]:
-            episodes, fragments = self._core.play(weights, transitions, seed, send)
-            ray.get([*sending, learner.complete.remote(ticket, fragments)])
-            return list(episodes)
+        episodes, fragments = await self._run(self._runner.play, await weights, transitions, seed, send)
+        await asyncio.gather(*sending, learner.call(LearnerActor.complete, ticket, fragments))
+        return episodes
 
-        return await self._run(play)
+    async def close(self) -> None:
+        await self._run(self._runner.close)
 
 
-class EvaluatorActor(Shell):
+class EvaluatorActor(ControlActor):
     role = "rollout"
+    _evaluator: Evaluator | None = None
 
-    def _make(self, spec: ControlSpec, roster: Any, folder: str | None) -> object:
+    def _build(self, spec: ControlSpec, roster: Roster, folder: str | None) -> None:
         from rljob.control.evaluator import Evaluator
 
-        return Evaluator(spec, roster, folder)
+        self._evaluator = Evaluator(spec, roster, folder)
 
-    async def play(self, weights: bytes) -> Any:
-        return await self._run(lambda: self._core.play(weights))
+    def _work_done(self) -> int:
+        return self._evaluator.calls if self._evaluator else 0  # Its start is watched too.
+
+    async def play(self, weights: Future[bytes]) -> tuple[list[Episode], dict[str, bytes]]:
+        assert self._evaluator
+        return await self._run(self._evaluator.play, await weights)
+
+    async def close(self) -> None:
+        if self._evaluator:
+            await self._run(self._evaluator.close)

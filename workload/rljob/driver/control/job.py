@@ -2,19 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
-import ray
-
-from rljob.driver.calls import Calls, Lost
-from rljob.driver.control.actors import EvaluatorActor, LearnerActor, RunnerActor
+from rljob.actors.base import Future, Handle, Location, Placement, R
+from rljob.actors.pool import ActorPool
+from rljob.actors.supervisor import ActorLost, ActorSupervisor
+from rljob.actors.watchdog import ProgressWatchdog, wait_while_advancing
+from rljob.driver.control.actors import ControlActor, EvaluatorActor, LearnerActor, RunnerActor
 from rljob.driver.control.plan import ControlPlan
-from rljob.driver.control.pulse import Pulse
 from rljob.driver.control.runners import Runners
 from rljob.driver.figures import Groups
 from rljob.driver.logbook import Snapshot
 from rljob.driver.phases import Phases
-from rljob.driver.team import Team
 from rljob.driver.troubles import Troubles
 from rljob.rollout.episodes import Episode
 from rljob.storage.checkpoints import CODE, Checkpoint
@@ -22,37 +21,40 @@ from rljob.storage.folder import VIDEOS, RunFolder
 from rljob.storage.place import File
 from rljob_api.base import Json
 from rljob_api.errors import Failure
-from rljob_api.groups import role_resource
 from rljob_api.status import RUNNERS_REPLACED, Alert
 
+C = TypeVar("C", bound=ControlActor)
 SUFFIX = "-00001.safetensors"
 CLOSE_SECONDS = 10
 
 
 class ControlJob:
-    def __init__(self, plan: ControlPlan, phases: Phases, calls: Calls, troubles: Troubles, folder: RunFolder) -> None:
+    def __init__(
+        self, plan: ControlPlan, phases: Phases, supervisor: ActorSupervisor, troubles: Troubles, folder: RunFolder
+    ) -> None:
         self._plan, self._spec, self._phases = plan, plan.spec, phases
-        self._calls, self._troubles, self._folder = calls, troubles, folder
+        self._supervisor, self._troubles, self._folder = supervisor, troubles, folder
         self._transitions = plan.spec.algorithm.for_control(False).transitions_per_step or 0
-        self._evaluator: tuple[Any, Any] | None = None
+        self._evaluator: tuple[Handle[EvaluatorActor], Future[Location]] | None = None
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         spec = self._spec
         self._phases.start("WaitingForWorkers")
-        hired = [self._hire(LearnerActor, "trainer", 0)]
-        hired += [
-            self._hire(RunnerActor, "rollout", seat) for seat in range(spec.rollout.replicas if spec.steps else 0)
-        ]
-        self._evaluator = self._hire(EvaluatorActor, "evaluation", 0) if spec.held_out else None
-        for (actor, _), spot in zip(hired, self._calls.wait([start for _, start in hired]), strict=True):
-            self._calls.note_spot(actor, spot)
-        self._learner, *runners = (actor for actor, _ in hired)
-        self._team = Team("runner", runners, self._calls, self._phases, self._troubles, spec.timeouts.startup)
-        self._team.recruit = lambda seat: self._hire(RunnerActor, "rollout", seat)
-        self._runners = Runners(spec, self._transitions, self._team, self._learner, self._calls)
+        self._learner, learner_start = self._spawn(LearnerActor, "trainer", 0)
+        runners = [self._spawn_runner(slot) for slot in range(spec.rollout.replicas if spec.steps else 0)]
+        self._evaluator = self._spawn_evaluator() if spec.held_out else None
+        starting: list[tuple[Handle[ControlActor], Future[Location]]] = [(self._learner, learner_start), *runners]
+        locations = self._supervisor.wait([start for _, start in starting])
+        for (actor, _), location in zip(starting, locations, strict=True):
+            self._supervisor.note_location(actor, location)
+        self._pool = ActorPool(
+            "runner", [runner for runner, _ in runners], self._supervisor, self._troubles.note, spec.timeouts.startup
+        )
+        self._pool.spawn = self._spawn_runner
+        self._runners = Runners(spec, self._transitions, self._pool, self._learner, self._supervisor)
         if source := checkpoint or self._plan.origin:
             self._restore(source, resuming=checkpoint is not None)
-        self._weights = self._learner.weights.remote()
+        self._weights = self._learner.call(LearnerActor.weights)
 
     def collect(self, step: int, save: Callable[[], None]) -> Groups:
         if self._runners.step != step:
@@ -61,12 +63,13 @@ class ControlJob:
         return [[each] for each in episodes]
 
     def learn(self, groups: Groups, step: int) -> Json:
-        figures: Json = self._calls.wait([self._learner.learn.remote(self._tickets, step)])[0]
+        learning = self._learner.call(LearnerActor.learn, self._tickets, step)
+        [figures] = wait_while_advancing(self._supervisor, [self._learner], [learning])
         return figures | {"transitions": self._transitions}
 
     def publish(self, step: int) -> None:
         """The runners go on at once, so evaluating and saving happen beside them."""
-        self._weights = self._learner.weights.remote()
+        self._weights = self._learner.call(LearnerActor.weights)
         if step < self._spec.steps:
             self._runners.begin(step + 1, self._weights)
 
@@ -78,13 +81,14 @@ class ControlJob:
                 episodes, videos = self._evaluation()
                 break
             except Failure as failure:
-                self._calls.wait([self._learner.answer.remote()])  # It raises if the learner is the cause.
+                # This raises if the learner is the cause.
+                self._supervisor.get(self._learner.call(LearnerActor.health_check))
                 if self._evaluator:
-                    ray.kill(self._evaluator[0])
+                    self._supervisor.runtime.kill(self._evaluator[0])
                 self._evaluator = None
                 if not self._spec.steps:
                     raise
-                if last_try or not isinstance(failure, Lost):
+                if last_try or not isinstance(failure, ActorLost):
                     return [
                         [Episode(each.name, "all", (), "fault", 0, None, error=failure.message)]
                         for each in self._spec.environments
@@ -97,48 +101,51 @@ class ControlJob:
         return {}
 
     def alerts(self) -> list[Alert]:
-        if not (last := self._team.last_loss):
+        if not (last := self._pool.last_loss):
             return []
-        message = f"Runners replaced in this attempt: {self._team.replaced}. The last time, {last.message}"
+        message = f"Runners replaced in this attempt: {self._pool.replaced}. The last time, {last.message}"
         return [Alert(type=RUNNERS_REPLACED, reason=last.reason, message=message)]
 
     def snapshot(self) -> Snapshot:
-        contents, updates = self._calls.wait([self._learner.call.remote("checkpoint")])[0]
+        contents, updates = self._supervisor.get(self._learner.call(LearnerActor.checkpoint))
         files = [File.of(kind + SUFFIX, content) for kind, content in contents.items()]
         code = [File.of(CODE, self._plan.bundle.code)] if self._plan.bundle.code else []
         return Snapshot({"updates": updates}, files + code, room=float("inf"))
 
     def export(self) -> Iterator[File]:
-        return (File.of(*each) for each in self._calls.wait([self._learner.export.remote()])[0].items())
+        return (File.of(*each) for each in self._supervisor.get(self._learner.call(LearnerActor.export)).items())
 
     def close(self) -> None:
-        closing = [actor.close.remote() for actor in (*self._team.members, *(self._evaluator or ())[:1])]
+        closing = [runner.call(RunnerActor.close) for runner in self._pool.members]
+        if self._evaluator:
+            closing.append(self._evaluator[0].call(EvaluatorActor.close))
         deadline = time.monotonic() + CLOSE_SECONDS
         for call in closing:
-            self._calls.ready([call], max(deadline - time.monotonic(), 0))
+            self._supervisor.ready([call], max(deadline - time.monotonic(), 0))
 
-    def _hire(self, shell: Any, place: str, number: int) -> tuple[Any, Any]:
+    def _spawn(self, actor_class: type[C], role: str, number: int) -> tuple[Handle[C], Future[Location]]:
         """The actor, and the call that ends once it can work."""
-        gpus = self._spec.trainer.gpus * (shell is LearnerActor)
-        options = {"num_cpus": 0, "num_gpus": gpus, "resources": {role_resource(place): 1}, "max_concurrency": 2**16}
-        actor = self._calls.spawn(shell, number, options)
-        return actor, actor.start.remote(self._spec, self._plan.roster.to_json(), self._plan.bundle)
+        gpus = self._spec.trainer.gpus if actor_class is LearnerActor else 0
+        actor = self._supervisor.spawn(actor_class, number, Placement(role, gpus))
+        start = actor.call(ControlActor.start, self._spec, self._plan.roster.to_json(), self._plan.bundle)
+        return actor, self._supervisor.staggered(start)
+
+    def _spawn_runner(self, slot: int) -> tuple[Handle[RunnerActor], Future[Location]]:
+        return self._spawn(RunnerActor, "rollout", slot)
+
+    def _spawn_evaluator(self) -> tuple[Handle[EvaluatorActor], Future[Location]]:
+        return self._spawn(EvaluatorActor, "evaluation", 0)
 
     def _evaluation(self) -> tuple[list[Episode], dict[str, bytes]]:
-        actor, start = self._evaluator = self._evaluator or self._hire(EvaluatorActor, "evaluation", 0)
-        self._calls.note_spot(actor, self._attend(actor, start, self._spec.timeouts.startup))
-        found: tuple[list[Episode], dict[str, bytes]] = self._attend(
-            actor, actor.play.remote(self._weights), self._spec.timeouts.call
-        )
-        return found
+        actor, start = self._evaluator = self._evaluator or self._spawn_evaluator()
+        self._supervisor.note_location(actor, self._watch(actor, start, self._spec.timeouts.startup))
+        return self._watch(actor, actor.call(EvaluatorActor.play, self._weights), self._spec.timeouts.call)
 
-    def _attend(self, actor: Any, call: Any, limit: str) -> Any:
-        pulse = Pulse(actor, self._calls)
-        while not self._calls.ready([call]):
-            self._phases.progressed()  # This wait has a deadline of its own, which ends no attempt.
-            if late := pulse.check(limit):
-                raise late
-        return self._calls.result(call)
+    def _watch(self, actor: Handle[ControlActor], call: Future[R], limit: str) -> R:
+        watchdog = ProgressWatchdog(actor, self._supervisor)
+        while not self._supervisor.ready([call]):
+            watchdog.kill_if_stalled(limit)
+        return self._supervisor.result(call)
 
     def _restore(self, source: Checkpoint, resuming: bool) -> None:
         self._phases.start("Restoring")
@@ -146,4 +153,4 @@ class ControlJob:
             raise Failure("CheckpointDamaged", f"In {source.saved.uri}, {damage}. Remove it, and start the job again.")
         names = [name for name in source.manifest.files if name.endswith(SUFFIX)]
         files = {name.removesuffix(SUFFIX): source.folder.content(f"{source.path}/{name}") for name in names}
-        self._calls.wait([self._learner.call.remote("restore", files, source.manifest.state.get("updates", {}))])
+        self._supervisor.get(self._learner.call(LearnerActor.restore, files, source.manifest.state.get("updates", {})))

@@ -15,8 +15,9 @@ from rljob.driver.control.fit import Size
 from rljob.driver.workspace import Workspace
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunRecord
+from rljob.usercode.base import UserCodeError
 from rljob.usercode.bundle import Bundle
-from rljob.usercode.pool import Pool, UserCodeError
+from rljob.usercode.pool import Pool
 from rljob_api.base import Json, seconds
 from rljob_api.errors import Refusal
 from rljob_api.spec import ControlSpec, Environment

@@ -16,8 +16,8 @@ from rljob.sandboxes.client import Lender
 from rljob.sandboxes.errors import Fault, Gone
 from rljob.sandboxes.on_this_machine import OnThisMachine
 from rljob.storage.folder import RunRecord
+from rljob.usercode.base import Home
 from rljob.usercode.bundle import Bundle
-from rljob.usercode.pool import Home
 from rljob_api import editing
 from rljob_api.errors import Failure, Refusal
 from rljob_api.groups import PROGRAM_MIB, ROLES, worker_groups

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rljob.envs.scoring import BUILT_IN_IMPORT_SECONDS, LEAST_IMPORT_SECONDS
-from rljob.usercode.pool import Home, Pool, Process, UserCodeError
+from rljob.usercode.base import Home, Process, UserCodeError
+from rljob.usercode.pool import Pool
 from rljob_api.spec import TextEnv
 
 ADAPTER = "rljob.envs.text.adapter:TextAdapter"

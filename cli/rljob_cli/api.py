@@ -1,0 +1,54 @@
+"""Runs a manifest on this machine, for `rljob run` and for `rljob.run`."""
+
+import os
+from collections.abc import Mapping
+from importlib import util
+from pathlib import Path
+from typing import Any
+
+from rljob_api.base import Json
+from rljob_api.errors import Refusal
+from rljob_api.manifest import RLJob, RLSweep
+from rljob_cli import manifests
+
+
+def run(
+    manifest: str | os.PathLike[str] | Mapping[str, Any], output: str | os.PathLike[str] | None, in_process: bool
+) -> Json:
+    if isinstance(manifest, Mapping):
+        job, base = manifests.from_mapping(manifest), Path.cwd()
+    else:
+        job, base = manifests.load(Path(manifest), []), Path(manifest).absolute().parent
+    folder = None if output is None else Path(output)
+    if in_process:
+        return run_here(job, base, folder, in_process=True)
+    # `rljob run` adopts and ends every process below it, which must not include the caller's own.
+    from rljob_cli import run_process
+
+    return run_process.run(job, base, folder)
+
+
+def run_here(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: bool) -> Json:
+    """Returns the status. `base` is where relative paths start."""
+    require_training()
+    if not in_process and not util.find_spec("ray"):
+        raise Refusal(
+            "NotInstalled", 'Ray is not installed. Use --in-process, or in the checkout: pip install ".[train]"'
+        )
+    from rljob_cli import local
+
+    if isinstance(job, RLJob):
+        return local.run(job, base, output, in_process).to_json()
+    if in_process:
+        message = "An RLSweep runs each trial in a process of its own. Run it without --in-process, or run one RLJob."
+        raise Refusal("NotInProcess", message)
+    from rljob_cli import local_sweep
+
+    return local_sweep.run(job, base, output).to_json()
+
+
+def require_training() -> None:
+    if not all(util.find_spec(name) for name in ("torch", "deepspeed", "transformers")):
+        raise Refusal(
+            "NotInstalled", 'This command needs the training libraries. In the checkout: pip install ".[train]"'
+        )

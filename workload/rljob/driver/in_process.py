@@ -1,0 +1,176 @@
+"""Hosts an attempt on a thread of its caller's process, with no Ray."""
+
+import contextlib
+import gc
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent import futures
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from rljob import machine
+from rljob.actors.base import Runtime
+from rljob.actors.in_process import LOOPBACK, InProcessRuntime
+from rljob.driver.attempt import Attempt
+from rljob.driver.phases import Phases
+from rljob.storage.folder import RunFolder
+from rljob.telemetry import logs
+from rljob.telemetry.meters import Meters
+from rljob.usercode import imports
+from rljob.usercode.main_thread import MainThread, start_thread
+from rljob_api.errors import Refusal, validate
+from rljob_api.launch import NO_USAGE_REPORTS, Launch, Outcome, Result
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Resolved
+from rljob_api.sync import Report
+
+SERVE_SECONDS = 0.1
+SHUT_DOWN_SECONDS = 15
+
+
+def require_possible(spec: RLJobSpec) -> None:
+    """Refuses what one process cannot do, by the name of its field."""
+    if obstacle := _obstacle(spec.acting):
+        raise Refusal("NotInProcess", f"{obstacle}, or run without --in-process.")
+    if threading.current_thread() is not threading.main_thread():
+        raise Refusal("NotInProcess", "A job in this process must be started from the main thread.")
+    if MainThread.current:
+        raise Refusal("NotInProcess", "This process is already running a job.")
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized():
+        raise Refusal(
+            "NotInProcess", "This process already has a torch.distributed group, and the trainer needs its own."
+        )
+
+
+def _obstacle(spec: RLJobSpec) -> str | None:
+    if spec.entrypoint:
+        return "spec.entrypoint is a Ray program, and needs Ray. Start it yourself"
+    for field, count, what in (
+        ("trainer.replicas", spec.trainer.replicas, "trainer rank"),
+        ("trainer.gpus", spec.trainer.gpus, "trainer rank"),
+        ("inference.replicas", spec.inference.replicas, "engine"),
+        ("inference.tensorParallel", spec.inference.tensor_parallel, "GPU"),
+        ("inference.gpus", spec.inference.gpus, "GPU"),
+    ):
+        if count > 1:
+            return f"spec.{field} is {count}, and a job in one process has one {what}. Use --set spec.{field}=1"
+    if spec.gpus > 1:
+        return (
+            "spec.trainer.gpus and spec.inference.gpus ask for a GPU each, and a job in one process has one. "
+            "Remove spec.inference.gpus, so that they take turns"
+        )
+    return None
+
+
+@contextlib.contextmanager
+def borrowed_process(spec: RLJobSpec, base: Path) -> Iterator[None]:
+    """Sets this process up as Ray's workers would be, and afterwards gives it back as it was."""
+    variables = dict(os.environ)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_restore_variables, variables)
+        os.environ.update(NO_USAGE_REPORTS)
+        machine.use_interface_of(LOOPBACK)
+        # DeepSpeed and vLLM choose their device as they are imported, which the preflight may do.
+        if not spec.trainer.gpus:
+            machine.train_on_cpu()
+        if not spec.engines_have_gpus:
+            os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
+        import torch
+
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(contextlib.chdir(base))
+        undo.enter_context(imports.restored())
+        undo.callback(_free_memory)
+        yield
+
+
+def _restore_variables(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+def _free_memory() -> None:
+    from rljob import gpu
+
+    gc.collect()
+    gpu.give_back_memory()
+
+
+class InProcessAttemptHost:
+    """Enter it on the main thread, and keep calling `sync`, which runs the users' code, until there is an outcome."""
+
+    in_process = True
+
+    def __init__(self, launch: Launch, resolved: Resolved, number: int) -> None:
+        self.number = number
+        self.expected = resolved
+        self._launch = launch
+        self._report = Report()
+        self._report_lock = threading.Lock()
+        self._stop = False
+        self._outcome: Outcome | None = None
+        self._main_thread = MainThread()
+        self._runtime = InProcessRuntime(self._main_thread)
+
+    def __enter__(self) -> Self:
+        log_file = Path(self._launch.folder, "logs", f"attempt-{self.number}.log")
+        log_file.parent.mkdir(exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(logs.to_file(log_file))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rljob-")))
+            spec = validate(RLJobSpec, self._launch.spec, "spec")
+            # At the end the actors are killed first, so that none sees its calls to the main thread fail.
+            stack.callback(self._join)
+            stack.enter_context(self._main_thread)
+            stack.callback(self._runtime.close)
+            self._driver = start_thread(lambda: self._run(spec, scratch))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def sync(self, stop: bool) -> Report:
+        self._stop = stop
+        try:
+            self._main_thread.serve(SERVE_SECONDS)
+        except KeyboardInterrupt:
+            self._outcome = Outcome(result=Result.STOPPED, reason="Stopped", message="Stopped without saving.")
+        return self._report
+
+    def outcome(self) -> Outcome | None:
+        if self._outcome is None and self._driver.done():
+            self._driver.result()  # It ended without an outcome, so this raises.
+        return self._outcome
+
+    def publish(self, **changes: Any) -> None:
+        with self._report_lock:
+            self._report = self._report.but(**changes)
+
+    def stop_requested(self) -> bool:
+        return self._stop
+
+    def prepare(self, folder: RunFolder, meters: Meters) -> None:
+        """The log is already open, and nothing scrapes a local run's metrics."""
+
+    def start_runtime(self, spec: RLJobSpec, phases: Phases) -> Runtime:
+        return self._runtime
+
+    def leave(self, outcome: Outcome) -> NoReturn:
+        """Ends the calling thread. The first outcome counts, since a stalled driver fails again as it is ended."""
+        self._outcome = self._outcome or logs.concluded(outcome)
+        raise SystemExit
+
+    def _run(self, spec: RLJobSpec, scratch: Path) -> None:
+        with contextlib.suppress(SystemExit):
+            Attempt(self._launch, spec, scratch, self).run()
+
+    def _join(self) -> None:
+        self._runtime.join(SHUT_DOWN_SECONDS)
+        futures.wait([self._driver], SHUT_DOWN_SECONDS)
