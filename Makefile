@@ -1,8 +1,11 @@
 BIN := .venv/bin
 UV := scripts/uv
 PYTEST := $(BIN)/python -m pytest $(ARGS)
+OUT ?= build
+WHEELS ?= build/gpu-wheels
+GSM8K ?= ../shared/data/gsm8k
 
-.PHONY: run setup test unit e2e e2e-long e2e-images faults gpu bugs bench bench-gpu lint format generate lock rig
+.PHONY: run setup test unit e2e e2e-long e2e-images faults gpu gpu-wheels gpu-offline gpu-rehearsal bugs bench bench-gpu lint format generate lock rig
 
 run: setup ## Train the quickstart on this machine
 	$(BIN)/rljob run examples/quickstart.yaml $(ARGS)
@@ -34,6 +37,15 @@ faults: rig ## The whole fault suite, or one job of it with ARGS="-k bucket"
 
 gpu: setup ## The tests that need GPUs
 	$(PYTEST) --gpu tests/gpu
+
+gpu-wheels: setup ## Gather in $(WHEELS) what gpu-offline needs on a machine without a network
+	scripts/gpu-wheels $(WHEELS) $(GSM8K)
+
+gpu-offline: ## Test and measure on one GPU, with the python3 that is there; writes $(OUT)/gpu-offline.json
+	python3 -m benchmarks.gpu_offline $(WHEELS) $(OUT)/gpu-offline.json
+
+gpu-rehearsal: gpu-wheels ## gpu-offline on a CPU, with no network and only that machine's packages
+	tests/rig/gpu-rehearsal
 
 bugs: rig ## Put each known silent bug into a copy of the source, and see that its test fails
 	$(BIN)/python -m tests.silent_bugs $(ARGS)

@@ -21,8 +21,9 @@ def plan_of(spec):
 def drive(plan, kind=None, enough=lambda evaluation: False):
     """Returns the lines of metrics and of evaluations. Nothing is saved or exported, as the peers save nothing."""
     import ray
-    from rljob.driver.calls import Calls
 
+    from rljob.actors.ray_runtime import RayRuntime
+    from rljob.actors.supervisor import ActorSupervisor
     from rljob.driver import language, loop
     from rljob.driver.journal import Journal
     from rljob.driver.phases import Phases
@@ -47,7 +48,7 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
         if lending := broker.start(spec, Path(path)):
             stack.callback(lending.close)
         stack.callback(ray.shutdown)
-        job = kind(plan, lending, phases, Calls(phases), Troubles(dict), folder)
+        job = kind(plan, lending, phases, ActorSupervisor(RayRuntime(), phases.progressed), Troubles(dict), folder)
         loop.train(job, journal, phases, lambda: enough(journal.progress.evaluation))
         folder.flush()
         files = (Path(path, name) for name in ("metrics.jsonl", "evaluations.jsonl"))

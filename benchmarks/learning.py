@@ -94,8 +94,6 @@ def spec_for(model, environment, recipe, seed):
 
 def train(spec, shuffle):
     """Held-out reward before and after."""
-    import ray
-
     from rljob.driver import language
 
     class Shuffling(language.LanguageJob):
@@ -105,7 +103,7 @@ def train(spec, shuffle):
 
             def shuffle_first(flights, wanted):
                 for flight in flights:
-                    flight.data = ray.put(shuffled(ray.get(flight.data), chance))
+                    flight.data = self._supervisor.runtime.put(shuffled(flight.data.result(), chance))
                 hand_over(flights, wanted)
 
             self._flights.hand_over = shuffle_first

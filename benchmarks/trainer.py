@@ -10,36 +10,19 @@ import time
 
 import numpy as np
 import torch
+from transformers import AutoModelForCausalLM
 
 from benchmarks import turns
 from rljob import machine
 from rljob.training.rows import Row, Trajectory
-from tests.support import plain, ranks, tiny
+from tests.support import plain, ranks, shapes
 from tests.support.recipes import algorithm
 
 LAYERS, VOCABULARY, LONG = (28, 151936, 16384) if turns.GPU else (4, 21696, 4096)
-WIDTH, INNER, HEADS, KEY_HEADS, HEAD = 1024, 3072, 16, 8, 128
-SHAPE = {
-    "hidden_size": WIDTH,
-    "intermediate_size": INNER,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KEY_HEADS,
-    "head_dim": HEAD,
-    "vocab_size": VOCABULARY,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": True,
-    "initializer_range": 0.02,
-}
+CONFIG = shapes.config("Qwen3-0.6B", num_hidden_layers=LAYERS, vocab_size=VOCABULARY)
 PROMPT, REPLY, REPLIES = 2048, 32, 8
 # How far rounding alone moves a gradient, as a share of its norm.
 ROUNDING = {False: 1e-3, True: 0.05}
-
-
-def model_flops(length):
-    """Of a row's forward and backward pass. Causal attention counts as half, and what is computed again not at all."""
-    weights = LAYERS * WIDTH * (3 * INNER + 2 * HEAD * (HEADS + KEY_HEADS)) + VOCABULARY * WIDTH
-    return 6 * length * (weights + LAYERS * HEADS * HEAD * length)
 
 
 def timed(action):
@@ -104,7 +87,7 @@ def long_rows(rank, bf16):
     def trainer(_):
         seconds = rank.run(learn, rows, True)
         print(f"  {len(rows) * LONG / seconds:,.0f} tokens a second")
-        return len(rows) * model_flops(LONG) / seconds / 1e9
+        return len(rows) * shapes.row_flops(CONFIG, LONG) / seconds / 1e9
 
     def product(_):
         return rank.run(product_flops, bf16) / 1e9
@@ -115,7 +98,8 @@ def long_rows(rank, bf16):
 def run(*cases):
     found = machine.describe(turns.GPU)
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(ranks.Ranks(1, turns.GPU)) as rank:
-        tiny.make_random(folder, "qwen3", **SHAPE)
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(CONFIG).save_pretrained(folder)
         # At this rate no weight moves, so that every step meets the same model.
         recipe = algorithm(advantage={"baseline": "none"}, learningRate=1e-30)
         config = plain.config(folder, recipe, bf16=found.quick_bf16, micro_batch_tokens=LONG)

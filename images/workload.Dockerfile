@@ -10,6 +10,9 @@ RUN apt-get update \
     && useradd --uid 1000 --create-home rljob \
     && python3 -m venv /opt/rljob
 ENV PATH=/opt/rljob/bin:$PATH VIRTUAL_ENV=/opt/rljob SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt PYTHONUNBUFFERED=1
+# GKE mounts the driver's libraries and nvidia-smi here, and runs no ldconfig. NVIDIA's runtime reads the capabilities.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 # The libraries come first, so that a change to the source does not install them again.
 WORKDIR /usr/src/rljob

@@ -1,16 +1,23 @@
-"""What only GPUs can run. `make gpu` runs these; they need no network."""
+"""What only GPUs can run. `make gpu` runs these; they need no network.
+
+With RLJOB_GPU_REHEARSAL=1, those that can run on a CPU do so, which tries them against a machine's libraries.
+"""
 
 import contextlib
 import dataclasses
+import os
+from importlib.util import find_spec
 
 import pytest
 import torch
 
+import rljob
 from tests.support import jobs, plain, runs, tiny
 from tests.support import ranks as processes
 from tests.support.recipes import algorithm
 
 pytestmark = pytest.mark.gpu
+GPU = not os.environ.get("RLJOB_GPU_REHEARSAL")
 
 
 def needs_gpus(count):
@@ -20,12 +27,12 @@ def needs_gpus(count):
 
 @pytest.fixture(scope="module")
 def rank():
-    with contextlib.closing(processes.Ranks(1, gpus=True)) as started:
+    with contextlib.closing(processes.Ranks(1, gpus=GPU)) as started:
         yield started
 
 
 def on_gpu(*arguments, **sharding):
-    return dataclasses.replace(plain.config(*arguments, bf16=True, **sharding), gpu=True)
+    return dataclasses.replace(plain.config(*arguments, bf16=True, **sharding), gpu=GPU)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +53,7 @@ def allocated(seat):
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_a_parked_trainer_leaves_the_gpu(tmp_path, zero):
+    needs_gpus(1)
     folder = tiny.make_random(tmp_path, "llama", hidden_size=2048, intermediate_size=16384, initializer_range=0.02)
     with contextlib.closing(processes.Ranks(1, gpus=True)) as rank:
         rank.start(on_gpu(folder, algorithm("ppo", loss={"kl": 0.1}), zero=zero))
@@ -71,6 +79,8 @@ def test_a_parked_trainer_leaves_the_gpu(tmp_path, zero):
 )
 def test_each_layout_learns(tmp_path, tiny_model, trainer, inference, lora):
     needs_gpus(trainer["gpus"] + inference.get("gpus", 0))
+    if not (find_spec("ray") and find_spec("vllm")):
+        pytest.skip("this needs Ray and vLLM")
     (tmp_path / "tasks.jsonl").write_text(tiny.tasks_text())
     model = {"name": str(tiny_model), "maxLength": 64, "lora": lora}
     spec = tiny.spec(tiny_model, "tasks.jsonl", steps=40, model=model, trainer=trainer, inference=inference)
@@ -80,3 +90,21 @@ def test_each_layout_learns(tmp_path, tiny_model, trainer, inference, lora):
     assert evaluation["last"]["reward"] > evaluation["first"]["reward"] + 0.2
     assert all(line["mismatch"] < 0.01 for line in metrics if not line["maxStaleness"])
     assert ("over NCCL" in (output / "logs/attempt-1.log").read_text()) == ("gpus" in inference)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 8}], ids=["whole", "lora"])
+def test_in_one_process_the_engine_gets_each_update_and_the_restored_weights(tmp_path, tiny_model, tasks, lora):
+    model = {"name": str(tiny_model), "maxLength": 64, "lora": lora}
+    layout = {"trainer": {"gpus": int(GPU)}, "inference": {"engine": "transformers", "colocate": True}}
+    for steps in (8, 10):
+        file = jobs.write(tmp_path, tiny.spec(tiny_model, tasks, steps=steps, model=model, **layout))
+        rljob.run(file, tmp_path / "run", in_process=True)
+    metrics = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert [(line["gradientNorm"] > 0, line["mismatch"] < 0.01) for line in metrics] == [(True, True)] * 10
+
+
+def test_a_gymnasium_learner_trains_on_the_gpu(tmp_path):
+    spec = jobs.CARTPOLE | {"steps": 6, "trainer": {"gpus": int(GPU)}, "evaluation": {"episodes": 2}}
+    rljob.run(jobs.manifest(spec), tmp_path / "run", in_process=True)
+    first, *_, last = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert last["reward"] > 2 * first["reward"]

@@ -2,16 +2,23 @@
 
 import dataclasses
 import inspect
+import json
+import os
+import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
 
-from rljob import gpu
+from rljob import gpu, machine
 from rljob.inference import vllm_arguments
 from rljob.inference.engine import EngineConfig
 from rljob.models.files import ModelFiles
+from rljob_api.errors import Refusal
 from rljob_api.spec import Lora
+from tests.support import needs, shapes
 
 
 @pytest.mark.parametrize("window", [None, 4])
@@ -59,10 +66,48 @@ def test_vllm_has_every_argument_that_is_given_or_kept_from_the_user(tiny_model,
     assert vllm_arguments.TAKEN.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
-def test_the_transport_is_read_from_nccls_log(tmp_path, monkeypatch):
-    monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "log"))
-    assert gpu.transport() is None
-    (tmp_path / "log").write_text(
-        "pod:1:2 [0] NCCL INFO NET/IB : No device found.\npod:1:2 [0] NCCL INFO Using network Socket\n"
-    )
-    assert gpu.transport() == "Socket"
+@pytest.mark.parametrize("kind", ["B200", pytest.param("H100", marks=pytest.mark.long)])
+def test_on_a_gpu_vllm_batches_as_much_as_llm_does_and_picks_no_kernel_that_needs_nvcc(tmp_path, kind):
+    shapes.config("Qwen2.5-7B", architectures=["Qwen2ForCausalLM"]).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "0,1", "CUDA_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.support.fake_gpu", kind, tmp_path]
+    done = subprocess.run(command, env=variables, cwd=needs.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert (found["sequences"], found["tokens"]) == (1024, 16384)
+    assert found["flashinfer"] == {"allReduce": False, "fusedAllReduce": False, "sampler": False}
+    assert found["attention"][0] == "FLASH_ATTN" and found["latentAttention"]
+    assert [name for name in found["attention"] + found["latentAttention"] if "FLASHINFER" in name] == []
+
+
+def test_the_image_finds_a_driver_that_is_only_mounted():
+    lines = (needs.ROOT / "images/workload.Dockerfile").read_text().replace("\\\n", "").splitlines()
+    variables = dict(pair for line in lines if line.startswith("ENV") for pair in re.findall(r"(\w+)=(\S+)", line))
+    assert gpu.MOUNTED_DRIVER in variables["LD_LIBRARY_PATH"].split(":")
+    assert variables["PATH"].split(":") == ["$PATH", "/usr/local/nvidia/bin"]
+    assert "compute" in variables["NVIDIA_DRIVER_CAPABILITIES"].split(",")
+    assert "NVIDIA_VISIBLE_DEVICES" not in variables, "a pod that asks for no GPU would get the node's"
+
+
+@pytest.mark.parametrize(
+    ("version", "on_path", "phrase"),
+    [
+        (None, False, "started without it"),
+        (13000, False, "Add that folder to LD_LIBRARY_PATH"),
+        (12080, True, "supports CUDA 12, and needs an upgrade"),
+        (13000, True, "cuInit returned 100"),
+    ],
+)
+def test_an_unusable_gpu_is_blamed_on_the_driver_only_if_that_is_too_old(
+    tmp_path, monkeypatch, version, on_path, phrase
+):
+    library = tmp_path / "libstand-in.so.1"
+    if version:
+        source = f"int cuDriverGetVersion(int *v) {{ *v = {version}; return 0; }} int cuInit(int f) {{ return 100; }}"
+        subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-o", library, "-"], input=source, text=True, check=True)
+    monkeypatch.setattr(gpu, "MOUNTED_DRIVER", str(tmp_path))
+    monkeypatch.setattr(gpu, "DRIVER_LIBRARY", str(library) if on_path else library.name)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(Refusal, match=phrase):
+        machine.describe(has_gpu=True)

@@ -301,7 +301,7 @@ def test_a_frozen_rank_is_named_when_the_step_stalls(tmp_path, tiny_model, tasks
     status = runs.status(output)
     assert (running.returncode, status["reason"]) == (1, "Stalled")
     assert re.search(r"timeouts.step. Trainer [01] did not answer.", status["message"]), status["message"]
-    assert "The driver stood at driver/calls.py" in (output / "stall.txt").read_text()
+    assert "The driver stood at actors/ray_runtime.py" in (output / "stall.txt").read_text()
     assert "Rollout 0 had nothing to do" in (output / "stall.txt").read_text()
 
 

@@ -19,8 +19,9 @@ def placed(seat, home, specs):
     os.environ.update(HOME=str(home), CUDA_VISIBLE_DEVICES="7,6,5,4")
     import ray
     from ray.cluster_utils import Cluster
-    from rljob.driver.calls import Calls
 
+    from rljob.actors.ray_runtime import RayRuntime
+    from rljob.actors.supervisor import ActorSupervisor
     from rljob.driver import placement
 
     small = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
@@ -36,10 +37,10 @@ def placed(seat, home, specs):
                 for number in range(group.settings.replicas)
             }
             names = {node.node_id: name for name, node in nodes.items()}
-            actors = placement.place(spec, Calls(mock.Mock()))
+            actors = placement.place(spec, ActorSupervisor(RayRuntime(), mock.Mock()))
             found.append(
                 [
-                    [(names[each.spot.node], ",".join(each.spot.devices)) for each in role]
+                    [(names[each.location.node], ",".join(each.location.devices)) for each in role]
                     for role in (actors.ranks, actors.engines)
                 ]
             )

@@ -45,6 +45,10 @@ def by_turn(turn_rewards):
             "use spec.trainer.deepspeed.zero",
         ),
         ({"trainer": {"deepspeed": {"config": {"zero_optimization": {"overlap_com": True}}}}}, "overlap_com"),
+        ({"trainer": {"deepspeed": {"config": {"tensor_parallel": {"autotp_size": 2}}}}}, "remove tensor_parallel"),
+        ({"trainer": {"deepspeed": {"config": {"expert_parallel": {"enabled": True}}}}}, "remove expert_parallel"),
+        ({"trainer": {"deepspeed": {"config": {"sequence_parallel_size": 2}}}}, "remove sequence_parallel_size"),
+        ({"trainer": {"deepspeed": {"config": {"hybrid_engine": {"enabled": True}}}}}, "remove hybrid_engine"),
         ({"trainer": {"resources": {"limits": {"memory": "1M"}}}}, "needs at least"),
         (
             {"inference": {"engineArgs": {"logprobs_mode": "raw_logprobs"}}, "trainer": {"gpus": 1}},
@@ -64,7 +68,8 @@ def test_training_settings_that_cannot_work_are_refused(check, changes, phrase):
 def test_the_recorded_spec_has_every_default_and_is_itself_valid(check, algorithm):
     check.write("code/own.py", PLUGINS)
     check.write("data.jsonl", tiny.tasks_text())
-    settings = {"deepspeed": {"config": {"gradient_clipping": 0.5, "gradient_cliping": 1}}}
+    config = {"gradient_clipping": 0.5, "gradient_cliping": 1, "hybrid_engine": {"enabled": False}}
+    settings = {"deepspeed": {"config": config}}
     plan = check(jobs.environment(path="data.jsonl"), model={"lora": {}}, algorithm=algorithm, trainer=settings)
     recorded = validate(LanguageSpec, plan.record("test").spec)
     assert (recorded.algorithm.learning_rate, len(recorded.model.lora.target_modules)) == (1e-5, 7)

@@ -54,6 +54,15 @@ class Job:
     def gpu_share(self) -> float:
         return self.spec.inference.gpu_memory_utilization or (0.75 if self.spec.colocated else 0.85)
 
+    def activations(self, size: int) -> float:
+        """The peak of the largest pass, without its chunk of logits."""
+        shape, sharding = self.shape, self.sharding
+        # The numbers that one layer saves for each token, most of them in its two norms and its gated feed-forward part.
+        saved = 8 * shape.width + shape.attention_width + 4 * shape.inner_width + 2 * shape.routed_width
+        kept = shape.layers * shape.width + saved if sharding.gradient_checkpointing else shape.layers * saved
+        in_backward = shape.width + max(2 * shape.inner_width, 3 * shape.routed_width)
+        return size * (kept + in_backward) * max(self.max_length, sharding.micro_batch_tokens)
+
     def rank(self, size: int) -> Use:
         """`size` is the bytes in a number that the model computes with."""
         shape, sharding = self.shape, self.sharding
@@ -61,9 +70,7 @@ class Job:
         weights = copies * size * shape.parameters / (self.ranks if sharding.zero == 3 else 1)
         gradients = 4 * self.trained_parameters / (self.ranks if sharding.zero > 1 else 1)
         optimizer = 12 * self.trained_parameters / self.ranks
-        in_layer = 10 * shape.width + 3 * shape.inner_width
-        kept = shape.layers * shape.width + 2 * in_layer if sharding.gradient_checkpointing else shape.layers * in_layer
-        activations = size * kept * max(self.max_length, sharding.micro_batch_tokens)
+        activations = self.activations(size)
         lasting, offloaded = weights + gradients + optimizer, 0.0
         if sharding.offload:
             # The host gets a copy of the gradients, and of the new weights. Only ZeRO-3 keeps no gradient on the GPU.

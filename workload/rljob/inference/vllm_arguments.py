@@ -17,6 +17,8 @@ CPU_VARIABLES = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TORCH_COMPILE_DISABLE": "1",
 }
+# FlashInfer compiles these kernels as they are first called, with an nvcc that the image does not have.
+GPU_VARIABLES = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SAME_TOKENS = "the trainer must see the probabilities that tokens were sampled with"
 _WEIGHTS = "weights could no longer reach every copy of the model"
@@ -35,7 +37,7 @@ def prepare_process(config: EngineConfig) -> None:
     """vLLM picks its platform when it is imported."""
     # Forking a process that has Ray's threads can hang.
     os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", OMP_NUM_THREADS=str(config.threads))
-    for name, value in {"VLLM_LOGGING_LEVEL": "WARNING", **({} if config.gpus else CPU_VARIABLES)}.items():
+    for name, value in {"VLLM_LOGGING_LEVEL": "WARNING", **(GPU_VARIABLES if config.gpus else CPU_VARIABLES)}.items():
         os.environ.setdefault(name, value)
     if not config.gpus:
         # vLLM takes an empty list of GPUs for one that Ray has yet to fill, and then calls Triton's GPU kernels.

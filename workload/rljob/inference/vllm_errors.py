@@ -26,11 +26,10 @@ class FirstError:
         return None
 
 
-def plug_in() -> None:
-    """vLLM calls this in each of its processes, also in programs that are not ours."""
-    if VARIABLE in os.environ:
-        for name in LOGGERS:
-            logging.getLogger(name).addFilter(_keep)
+def keep_first_error() -> None:
+    """Call it in each of vLLM's processes."""
+    for name in LOGGERS:
+        logging.getLogger(name).addFilter(_keep)
 
 
 def _keep(record: logging.LogRecord) -> bool:

@@ -25,6 +25,10 @@ class Shape:
     """Of what a token passes through in a layer's feed-forward part."""
     cache_width: int
     """Of a token's key and value in one layer."""
+    attention_width: int
+    """Of what a layer's attention saves of a token for the backward pass."""
+    routed_width: int
+    """Of the copies of a token that go to its experts. 0 for a dense model."""
     copied: bool
     """Whether loading it copies its weights, to fuse experts or to round them, rather than mapping its files."""
     lora: Lora | None = None
@@ -56,6 +60,9 @@ def shape_of(folder: Path, settings: Model) -> Shape:
     width = model.get_input_embeddings().embedding_dim
     heads = given("num_attention_heads", 1)
     head_width = given("head_dim", width // heads)
+    query_width = heads * head_width
+    key_width = given("num_key_value_heads", heads) * head_width
+    normalises_heads = any(name.endswith(".q_norm") for name, _ in model.named_modules())
     adapter = lora.with_targets(settings.lora, model) if settings.lora else None
     return Shape(
         parameters=model.num_parameters(),
@@ -64,7 +71,9 @@ def shape_of(folder: Path, settings: Model) -> Shape:
         width=width,
         inner_width=given("num_experts_per_tok", 1)
         * given("moe_intermediate_size", given("intermediate_size", 4 * width)),
-        cache_width=2 * given("num_key_value_heads", heads) * head_width,
+        cache_width=2 * key_width,
+        attention_width=(5 if normalises_heads else 2) * (query_width + key_width),
+        routed_width=given("num_experts_per_tok", 0) * width,
         copied=given("num_experts_per_tok", 0) > 0 or config.dtype not in (None, torch.bfloat16),
         lora=adapter,
         adapter_parameters=lora.size(adapter, model) if adapter else 0,

@@ -63,7 +63,7 @@ def _attend(
     if bounds.places is not None:
         # In fp32, as a shared token's gradient is a sum over many rows.
         key, value = (each.float().index_select(0, bounds.places).to(each.dtype) for each in (key, value))
-    if query.is_cuda:
+    if not query.is_cpu:
         starts, longest = (bounds.asking_starts, bounds.seen_starts), (max(bounds.asking), max(bounds.seen))
         return gpu.packed_attention(query, key, value, starts, longest, window, scale)[None], None
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from rljob.telemetry.leaves import leaves
 from rljob.training.messages import Sharding
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -20,6 +21,14 @@ TAKEN = {
     "bf16": "the precision follows from the hardware",
     "activation_checkpointing": "use spec.trainer.gradientCheckpointing",
     "zero_optimization.stage": "use spec.trainer.deepspeed.zero",
+}
+# DeepSpeed's other ways to divide or wrap a model, each with the greatest value that leaves it off.
+UNSUPPORTED = {
+    "tensor_parallel.autotp_size": 0,
+    "tensor_parallel.tp.tp_size": 1,
+    "expert_parallel.enabled": 0,
+    "sequence_parallel_size": 1,
+    "hybrid_engine.enabled": 0,
 }
 
 
@@ -54,6 +63,13 @@ def check(sharding: Sharding, notice: Callable[[str], None]) -> None:
     for key in (*given, *nested):
         if key in TAKEN:
             raise Refusal("InvalidSpec", f"{FIELD}: remove {key}, as {TAKEN[key]}.")
+    for key, value in leaves(given, "."):
+        if key in UNSUPPORTED and isinstance(value, int | float) and value > UNSUPPORTED[key]:
+            raise Refusal(
+                "InvalidSpec",
+                f"{FIELD}: remove {key.partition('.')[0]}, as the trainer divides a model only by ZeRO. "
+                "Use spec.trainer.deepspeed.zero: 3 for a large one.",
+            )
     from deepspeed.runtime import config, constants
 
     try:

@@ -1,0 +1,88 @@
+"""The parts that pass or fail: the GPU tests, and whole jobs in one process on models that are made here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import rljob
+from benchmarks.gpu_offline.part import GPU
+from tests.support import jobs, runs, tiny
+
+LAYOUT = {"trainer": {"gpus": int(GPU)}, "inference": {"engine": "transformers", "colocate": True}}
+MOST_MISMATCH = 0.01
+
+
+def _tests(folder, *selection):
+    command = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    done = subprocess.run([*command, f"--basetemp={folder}/tests", f"--junitxml={folder}/tests.xml", *selection])
+    outcomes = {"failed": [], "skipped": [], "passed": []}
+    for case in ElementTree.parse(folder / "tests.xml").iter("testcase"):
+        tags = {child.tag for child in case}
+        outcome = "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+        outcomes[outcome].append(case.get("name"))
+    yield {"tests": {outcome: len(names) for outcome, names in outcomes.items()}, "failedTests": outcomes["failed"]}
+    assert done.returncode == 0, "pytest failed"
+
+
+def trainer_tests(folder):
+    return _tests(folder, "tests/gpu", "-k", "flash_attention")
+
+
+def memory_tests(folder):
+    return _tests(folder, "tests/gpu", "tests/integration/test_gpu_passes.py", "-k", "parked or test_gpu_passes")
+
+
+def job_tests(folder):
+    return _tests(folder, "tests/gpu", "-k", "not flash_attention and not parked")
+
+
+def _train(folder, spec):
+    status = rljob.run(jobs.write(folder, spec | LAYOUT), folder / "run", in_process=True)
+    metrics = runs.lines(folder / "run/metrics.jsonl")
+    return {
+        "heldOut": [status["evaluation"][when]["reward"] for when in ("first", "last")],
+        "mostMismatch": max(line["mismatch"] for line in metrics),
+        "leastGradientNorm": min(line["gradientNorm"] for line in metrics),
+        "faults": sum(line["faulted"] for line in metrics),
+        "stepSeconds": round(sum(line["seconds"] for line in metrics) / len(metrics), 3),
+    }
+
+
+def learning(folder):
+    (folder / "tasks.jsonl").write_text(tiny.tasks_text())
+    model = tiny.make_model(folder / "model")
+    yield (figures := _train(folder, tiny.spec(model, "tasks.jsonl", steps=30, algorithm=tiny.STEADY)))
+    before, after = figures["heldOut"]
+    assert after > before + 0.2, "it has not learned"
+    assert figures["mostMismatch"] < MOST_MISMATCH and not figures["faults"]
+
+
+def gsm8k(folder):
+    """The model knows only the form of an answer, so the reward for brevity is what gives every step a gradient."""
+    train, test = (Path(os.environ["RLJOB_GPU_WHEELS"], f"gsm8k-{split}.jsonl") for split in ("train", "test"))
+    rows = runs.lines(train)
+
+    def lesson(chance):
+        row = chance.choice(rows)
+        return f"<|user|>{row['question'][-120:]}<|end|><|assistant|>{row['answer'][-60:]}<|end|>"
+
+    tokenizer = tiny.make_tokenizer([json.dumps(row) for row in rows], merges=1000)
+    model = tiny.make_model(folder / "model", tokenizer, lesson, steps=60)
+    (folder / "code").mkdir()
+    (folder / "code/style.py").write_text("def brevity(completion):\n    return -len(completion) / 200\n")
+    dataset = {"path": str(train), "evalPath": str(test), "rewards": [{"name": "math"}, {"function": "style:brevity"}]}
+    spec = {
+        "steps": 4,
+        "model": {"name": str(model), "maxLength": 512},
+        "environments": [{"name": "gsm8k", "dataset": dataset}],
+        "code": {"path": "code"},
+        "algorithm": {"groupSize": 8, "groupsPerStep": 8, "learningRate": 1e-3},
+        "sampling": {"maxNewTokens": 48},
+        "evaluation": {"episodes": 32},
+    }
+    yield (figures := _train(folder, spec))
+    assert figures["leastGradientNorm"] > 0, "a step had no gradient"
+    assert figures["mostMismatch"] < MOST_MISMATCH and not figures["faults"]

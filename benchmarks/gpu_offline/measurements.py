@@ -1,0 +1,159 @@
+"""The parts that measure one rank, with the product's defaults, on a random model of Qwen3-0.6B's shape.
+
+A rehearsal has 2 of its 28 layers, a smaller vocabulary, and rows of 512 tokens in place of 16,384.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import statistics
+import time
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.gpu_offline.part import GPU
+from rljob import machine
+from rljob.driver import fit, plan
+from rljob.inference.engine import EngineConfig
+from rljob.inference.with_transformers import TransformersEngine
+from rljob.models import network
+from rljob.storage.folder import RunFolder
+from rljob.storage.place import File
+from rljob.storage.saving import Saving
+from rljob.training import parking, zero
+from rljob.training.rank import Rank
+from rljob.training.rows import Row, Trajectory
+from rljob.training.transfer import MeetingPoint, Seat
+from tests.support import jobs, plain, shapes, tiny
+from tests.support.recipes import algorithm
+
+CONFIG = shapes.config("Qwen3-0.6B", **({} if GPU else {"num_hidden_layers": 2, "vocab_size": 8192}))
+LENGTH, ROWS = (16384, 4) if GPU else (512, 2)
+DEVICE = "cuda" if GPU else "cpu"
+ROUNDS = 3
+LOOPBACK = "127.0.0.1"
+# Dense bf16, from NVIDIA's data sheets.
+PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
+
+
+def timed(action):
+    if GPU:
+        torch.cuda.synchronize()
+    started = time.perf_counter()
+    action()
+    if GPU:
+        torch.cuda.synchronize()
+    return round(time.perf_counter() - started, 4)
+
+
+def gib(size):
+    return round(size / 2**30, 3)
+
+
+@contextlib.contextmanager
+def started_rank(folder):
+    """Yields the rank after its rehearsal, its settings, and the preflight's view of the job."""
+    with torch.device(DEVICE):
+        AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    machine.use_interface_of(LOOPBACK)
+    described = machine.describe(GPU)
+    spec = jobs.spec(trainer={"gpus": int(GPU)}, inference={"gpus": int(GPU)})
+    job = plan.sized(spec, network.shape_of(folder, spec.model), LENGTH)
+    # At this rate no weight moves, so that every step meets the same model.
+    config = dataclasses.replace(
+        plain.config(folder, algorithm(advantage={"baseline": "none"}, learningRate=1e-30)),
+        sharding=dataclasses.replace(job.sharding, bf16=described.quick_bf16),
+        max_length=LENGTH,
+        gpu=GPU,
+        threads=machine.share_cores([described])[0],
+    )
+    with contextlib.closing(MeetingPoint(LOOPBACK)) as meeting_point:
+        rank = Rank(config, Seat(meeting_point.address, 0, 1))
+        notices = rank.rehearse()
+        assert not notices, notices
+        yield rank, config, job
+        zero.leave_ranks()
+
+
+def learn(rank, rows=ROWS):
+    """One optimizer step on rows that share nothing, with every token but the first trained."""
+    tokens = np.random.default_rng(0).integers(CONFIG.vocab_size, size=(rows, LENGTH))
+    group = [Trajectory("a", (Row.ending_in(row, LENGTH - 1),), (LENGTH - 1,), (1.0,)) for row in tokens]
+    assert rank.learn([group], 1).figures["rowsTrained"] == rows
+
+
+def trainer(folder):
+    with started_rank(folder) as (rank, config, job):
+        yield {"device": torch.cuda.get_device_name() if GPU else "cpu", "rowTokens": LENGTH}
+        if GPU:
+            torch.cuda.reset_peak_memory_stats()
+        learn(rank, rows=1)
+        seconds = statistics.median(timed(lambda: learn(rank)) for _ in range(ROUNDS))
+
+        dtype = torch.bfloat16 if config.sharding.bf16 else torch.float32
+        estimate = job.rank(dtype.itemsize).device
+        yield {
+            "tokensPerSecond": round(ROWS * LENGTH / seconds),
+            "peakAllocatedGiB": gib(torch.cuda.max_memory_allocated()) if GPU else None,
+            "peakReservedGiB": gib(torch.cuda.max_memory_reserved()) if GPU else None,
+            "estimateGiB": gib(estimate),
+            "estimateWithBuffersGiB": gib(estimate + fit.ON_GPU),
+        }
+
+    flops = ROWS * shapes.row_flops(CONFIG, LENGTH) / seconds
+    size = 8192 if GPU else 1024
+    matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    product_flops = 2 * size**3 / min(timed(lambda: matrix @ matrix) for _ in range(10))
+    peak = PEAK_FLOPS.get(torch.cuda.get_device_name()) if GPU else None
+    yield {"shareOfPeak": peak and round(flops / peak, 3), "shareOfMatrixProduct": round(flops / product_flops, 3)}
+
+
+def offloading(folder):
+    """The trainer's leaving the GPU for a colocated engine, and its return."""
+    with started_rank(folder) as (rank, *_):
+        learn(rank, rows=1)
+        storages = [tensor.untyped_storage() for tensor in parking.everything(rank.trainers["policy"])]
+        size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        rounds = [(timed(lambda: rank.park(but_weights=False)), timed(rank.fetch)) for _ in range(ROUNDS)]
+        offload, onload = map(statistics.median, zip(*rounds, strict=True))
+        yield {"GiB": gib(size), "offloadSeconds": offload, "onloadSeconds": onload}
+        learn(rank, rows=1)
+
+
+def sending(folder):
+    """Weights from the rank to the transformers engine on the same GPU, through the host and gloo."""
+
+    async def send(rank, engine, address):
+        await asyncio.gather(
+            engine.join(Seat(address, 1, 2)), asyncio.to_thread(rank.open_channel, Seat(address, 0, 2))
+        )
+        rounds = []
+        for version in range(ROUNDS):
+            started = time.perf_counter()
+            await asyncio.gather(engine.receive_weights(version), asyncio.to_thread(rank.send_weights, False))
+            if GPU:
+                torch.cuda.synchronize()
+            rounds.append(time.perf_counter() - started)
+        return round(statistics.median(rounds), 4)
+
+    with started_rank(folder) as (rank, config, job), contextlib.closing(MeetingPoint(LOOPBACK)) as meeting_point:
+        bf16 = config.sharding.bf16
+        engine = TransformersEngine(EngineConfig(config.model, LENGTH, bf16, config.threads, gpus=int(GPU)))
+        seconds = asyncio.run(send(rank, engine, meeting_point.address))
+        yield {"GiB": gib(job.shape.parameters * (2 if bf16 else 4)), "sendSeconds": seconds}
+
+
+def saving(folder):
+    """A checkpoint to this machine's disk. Training pauses while the files are made, and they are written beside it."""
+    with started_rank(folder) as (rank, *_):
+        learn(rank, rows=1)
+        (run := RunFolder(folder / "run", "run")).claim(1)
+        checkpoint = Saving(run, "checkpoints/step-1")
+        files = (File.of(part.file, rank.dump(part)) for part in rank.checkpoint_parts())
+        pause = timed(lambda: checkpoint.take(files, room=float("inf")))
+        rest = timed(checkpoint.finish)
+        size = sum(file.stat().st_size for file in folder.glob("run/checkpoints/*/*"))
+        yield {"GiB": gib(size), "pauseSeconds": pause, "saveSeconds": round(pause + rest, 4)}

@@ -1,0 +1,108 @@
+"""The trainer's GPU path at real sizes, on tensors that hold no data."""
+
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM
+
+from rljob import gpu
+from rljob.algorithms.distribution import Distribution
+from rljob.driver import fit, plan
+from rljob.models import network
+from rljob.training import networks
+from rljob.training.rows import Row
+from tests.support import jobs, shapes
+
+
+def model_without_data(config):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def move_to_fake_gpu(model):
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="cuda:0")))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device="cuda:0"))
+
+
+def group(size, prompt, reply):
+    chance = np.random.default_rng(0)
+    stem = chance.integers(1000, size=prompt)
+    return [Row.ending_in([*stem, *chance.integers(1000, size=reply)], reply) for _ in range(size)]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3-30B-A3B"])
+def test_a_forward_pass_keeps_every_tensor_on_the_gpu(name, monkeypatch):
+    """Fake tensors refuse to mix devices. Autograd needs a real GPU, so there is no backward pass."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    monkeypatch.setattr(gpu, "packed_attention", attention := mock.Mock(wraps=gpu.packed_attention))
+    model = model_without_data(shapes.config(name, num_hidden_layers=1))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        move_to_fake_gpu(model)
+        policy = networks.Policy(model, torch.device("cuda:0"), Distribution(0.7, 50, 0.9), entropy_gradient=False)
+        policy.recompute_activations()
+        policy.pack(True, share=True)
+        scores = policy(group(4, prompt=64, reply=600))
+    assert (scores.device.type, scores.shape, scores.dtype) == ("cuda", (4 * 600, 2), torch.float32)
+    *tensors, starts = attention.call_args.args[:4]
+    assert {tensor.device.type for tensor in (*tensors, *starts)} == {"cuda"}
+
+
+class PeakMemory(TorchDispatchMode):
+    """Follows the bytes of the meta tensors that operations make, for as long as those live."""
+
+    def __init__(self, existing):
+        super().__init__()
+        self.sizes = {tensor.untyped_storage()._cdata: 0 for tensor in existing}
+        self.peak = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+                storage = tensor.untyped_storage()
+                if storage._cdata not in self.sizes:
+                    self.sizes[storage._cdata] = storage.nbytes()
+                    weakref.finalize(storage, self.sizes.pop, storage._cdata)
+        self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "layers", "checkpointing"),
+    [
+        ("Qwen3-0.6B", 16384, 8, True),
+        ("Qwen3-0.6B", 16384, 8, False),
+        ("Qwen2.5-7B", 32768, 2, True),
+        ("Qwen2.5-7B", 32768, 4, False),
+        ("Qwen3-32B", 65536, 2, True),
+        ("Qwen3-32B", 65536, 8, True),
+        ("Qwen3-30B-A3B", 65536, 2, True),
+    ],
+)
+def test_the_estimate_covers_the_peak_of_a_pass(tmp_path, monkeypatch, name, length, layers, checkpointing):
+    monkeypatch.setitem(networks.CHUNK_LOGITS, "meta", networks.CHUNK_LOGITS["cuda"])
+    (config := shapes.config(name, num_hidden_layers=layers)).save_pretrained(tmp_path)
+    spec = jobs.spec(trainer={"gpus": 1, "gradientCheckpointing": checkpointing})
+    estimate = plan.sized(spec, network.shape_of(tmp_path, spec.model), length).activations(2)
+
+    policy = networks.Policy(model_without_data(config), torch.device("meta"), Distribution(1.0), False)
+    if checkpointing:
+        policy.recompute_activations()
+    policy.pack(True, share=True)
+    for weight in policy.parameters():  # The estimate counts gradients apart.
+        weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    with PeakMemory(policy.parameters()) as memory:
+        policy(group(1, prompt=length - 2048, reply=2048))[:, 0].sum().backward()
+
+    print(f"Peak {memory.peak / fit.GIB:.1f} GiB, estimated {estimate / fit.GIB:.1f}")
+    # A job is refused by the estimate alone, and its pods are sized by that and the allowance for buffers.
+    assert estimate <= memory.peak <= estimate + fit.ON_GPU
