@@ -5,7 +5,7 @@ OUT ?= build
 WHEELS ?= build/gpu-wheels
 GSM8K ?= ../shared/data/gsm8k
 
-.PHONY: run setup test unit e2e e2e-long e2e-images faults gpu gpu-wheels gpu-offline gpu-rehearsal bugs bench bench-gpu lint format generate lock rig
+.PHONY: run setup test test-all unit e2e e2e-images faults gpu gpu-wheels gpu-offline gpu-rehearsal bugs bench bench-gpu lint format generate lock rig
 
 run: setup ## Train the quickstart on this machine
 	$(BIN)/rljob run examples/quickstart.yaml $(ARGS)
@@ -17,17 +17,17 @@ setup: .venv/installed ## Make .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --constraint requirements.lock --editable '.[vllm,operator,dev]'
 	touch $@
 
-test: rig ## Every test but the long ones
-	$(PYTEST) tests
+test: rig ## What every change must pass
+	$(PYTEST) --numprocesses 2 --dist loadgroup tests
+
+test-all: rig ## That, and every long test
+	$(PYTEST) --long tests
 
 unit: setup ## The tests that need no model, Ray or cluster
 	$(PYTEST) tests/unit
 
 e2e: rig ## The cluster tests alone
 	$(PYTEST) tests/e2e
-
-e2e-long: rig ## The long tests, such as the quickstart with a real model, locally and on the cluster
-	$(PYTEST) --long -m long tests
 
 e2e-images: setup ## Build and push both images, and follow the manual with them
 	RLJOB_TEST_BUILT_IMAGES=1 $(PYTEST) --long tests/e2e/test_manual.py tests/e2e/test_training.py::test_a_job_learns_in_pods_and_leaves_nothing_behind

@@ -18,6 +18,7 @@ PARTS = (
     "start",
     "ceiling",
     "learning",
+    "seeds",
     "data_memory",
     "trainer_memory",
     "long_run",

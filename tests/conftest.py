@@ -24,13 +24,23 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: the process that runs the test")
     for mark, what in ON_REQUEST.items():
         config.addinivalue_line("markers", f"{mark}: tests that {what}; they run only with --{mark}")
 
 
+def process_group(item):
+    """With several processes, tests that share something slow to start stay together."""
+    shared = [name for name in ("cluster", "ranks", "s3_server") if name in item.fixturenames]
+    return shared[0] if shared else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     order = ["unit", "integration", "gpu", "e2e"]
     items.sort(key=lambda item: order.index(item.path.parent.name))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(process_group(item)))
     for mark in ON_REQUEST:
         if not config.getoption(mark):
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])

@@ -25,6 +25,7 @@ with anthropic.Anthropic().messages.stream(**asked) as events:
 """
 
 
+@pytest.mark.long
 def test_a_missing_command_fails_the_preflight_and_is_named_with_its_image(yard):
     agents.task(yard.folder / "tasks/a")
     yard.submit([agents.environment(tasks={"image": BARE}, command=["rock", "{prompt}"])])

@@ -35,6 +35,7 @@ CASES = [
         "short",
         IN_BUCKET | {"staleness": 1},
         "kill inference; evict rollout; kill operator; stop S3 during a save; delete head",
+        pytest.mark.long,
         pytest.mark.timeout(1800),
     ),
     case(

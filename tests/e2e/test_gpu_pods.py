@@ -1,5 +1,8 @@
 """A job for 24 GPUs gets the right pods, though no node here can take them."""
 
+import re
+
+import pytest
 import yaml
 from transformers import Qwen2Config
 
@@ -41,3 +44,29 @@ def test_the_gpu_manifest_yields_the_right_pods(namespace, tiny_model, tmp_path)
     # Each trainer pod holds half of the offloaded gradients and optimizer: 20 bytes for each of 7.6 billion parameters.
     requested = pods("trainer")[0]["spec"]["containers"][0]["resources"]["requests"]["memory"]
     assert 70 * 2**30 < amount(requested) < 2 * 70 * 2**30
+
+
+LOCK = """
+import ctypes, mmap, resource
+from rljob import nccl
+resource.setrlimit(resource.RLIMIT_MEMLOCK, (65536, 65536))
+memory = mmap.mmap(-1, 2**24)
+locked = ctypes.CDLL(None).mlock(ctypes.byref(ctypes.c_char.from_buffer(memory)), 2**24) == 0
+print("Locked:", locked, nccl.may_lock_any_memory())
+"""
+
+
+@pytest.mark.parametrize("as_written", [True, False], ids=["the-manuals", "ipc-lock-alone"])
+def test_the_manuals_recipe_for_infiniband_lets_a_pod_lock_memory(namespace, as_written):
+    """In the preflight's pod, which is built as a trainer's is and needs no GPU."""
+    recipe = re.search(r"```yaml\n(trainer:[^`]*IPC_LOCK[^`]*)```", (needs.ROOT / "docs/gpus.md").read_text())[1]
+    template = yaml.safe_load(recipe)["trainer"]["pod"]["template"]
+    [container] = template["spec"]["containers"]
+    container["command"] = ["python", "-c", LOCK]
+    if not as_written:
+        container["securityContext"] = {"capabilities": container["securityContext"]["capabilities"]}
+    namespace.cluster.run("kubectl", "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+    namespace.apply(jobs.manifest(jobs.SMALLEST | {"driver": {"pod": {"template": template}}}))
+    logs = ["logs", "-l", "rljob.dev/role=preflight"]
+    said = until(lambda: re.search("Locked: .*", namespace.kubectl(*logs, check=False).stdout), "the pod", 120, pause=1)
+    assert said[0] == f"Locked: {as_written} {as_written}"

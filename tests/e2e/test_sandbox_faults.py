@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support import agents, images
 from tests.support.cluster import NODE_ADDRESS
 from tests.support.yards import BARE, NAME
@@ -20,6 +22,7 @@ class Env:
 """
 
 
+@pytest.mark.long
 def test_a_lost_sandbox_is_a_fault_a_dead_one_is_scored_and_none_reaches_anything(yard, record_property):
     agents.task(yard.folder / "tasks/a", "100 aaaa", GATED)
     agents.write(yard.folder, {"code/mine.py": VERSIONED})

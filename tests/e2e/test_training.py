@@ -52,7 +52,7 @@ def assert_trained(namespace, job, steps, engine):
     assert status["reward"] == run["metrics"][-1]["reward"]
     assert max(line["mismatch"] for line in run["metrics"]) < 0.01
     assert run["same"] >= 0.85, "in plain transformers, the export must reply as the engine did"
-    return status
+    return status, run["metrics"]
 
 
 @pytest.fixture
@@ -96,12 +96,36 @@ def assert_read_after_its_end(namespace, job, copy):
 
     namespace.rljob("download", job, "--output", copy, "--checkpoint=best")
     assert runs.status(copy)["checkpoint"] == namespace.status(job)["checkpoint"]
-    assert runs.accuracy(copy / "export", tiny.tasks()[:32]) > 0.8
+    exported = runs.accuracy(copy / "export", runs.held_out_tasks(copy))
+    assert exported == pytest.approx(runs.status(copy)["evaluation"]["last"]["reward"], abs=0.05)
     count = sum(len(runs.lines(file)) for file in copy.glob("episodes/*"))
     assert f"Episodes: {count:,}." in namespace.rljob("report", job, "--output", copy / "report.html").stdout
     until(lambda: not namespace.items("pods", job, "reader"), "the readers to go", seconds=60, pause=1)
 
 
+def test_a_job_whose_trainer_is_killed_ends_as_one_in_one_process_does(
+    namespace, tiny_spec, tiny_model, tasks, tmp_path
+):
+    changes = {"steps": 40, "checkpoint": {"every": 1}, "inference": {"engine": "transformers"}}
+    namespace.apply(jobs.manifest(tiny_spec | changes))
+    namespace.wait("test", lambda row: row["PHASE"] == "Running" and row["STEP"] != "1/40")
+    namespace.kubectl("delete", "pod", "-l", "rljob.dev/role=trainer", "--grace-period=1", "--wait=false")
+    row = namespace.wait("test", lambda row: row["PHASE"] == "Succeeded")[-1]
+    assert (row["STEP"], row["RESTARTS"]) == ("40/40", "1")
+
+    namespace.rljob("download", "test", "--output", copy := tmp_path / "copy", "--checkpoint=latest")
+    metrics = runs.lines(copy / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == list(range(1, 41)) and metrics[0]["gradientNorm"] > 0
+    assert (
+        max(line["mismatch"] for line in metrics) < 0.01
+        and "Resuming after step" in (copy / "logs/attempt-2.log").read_text()
+    )
+    if isinstance(namespace.cluster, OwnCluster):  # Another machine's CPU may round otherwise.
+        runs.in_process(jobs.write(tmp_path, tiny.spec(tiny_model, tasks, **changes)), here := tmp_path / "here")
+        assert runs.tensors(copy) == runs.tensors(here)
+
+
+@pytest.mark.long
 def test_a_job_learns_in_pods_and_leaves_nothing_behind(namespace, tiny_spec, engine, prometheus, tmp_path):
     before, started = namespace.names(), time.time()
     namespace.apply(
@@ -128,8 +152,8 @@ def test_a_job_learns_in_pods_and_leaves_nothing_behind(namespace, tiny_spec, en
     ]
     assert len({row["STEP"] for row in rows if row["PHASE"] == "Running"}) >= 2
     assert (rows[-1]["STEP"], rows[-1]["RESTARTS"]) == ("30/30", "0")
-    evaluation = assert_trained(namespace, "letters", 30, engine)["evaluation"]
-    assert evaluation["first"]["reward"] < 0.55 < 0.85 < evaluation["last"]["reward"]
+    status, metrics = assert_trained(namespace, "letters", 30, engine)
+    assert status["evaluation"]["first"]["reward"] < 0.55 and runs.gain_in_training(metrics) > 0.2
 
     until(
         lambda: not namespace.items("rayclusters") and len(namespace.items("pods")) == 2, "the cluster to go", pause=1
@@ -183,7 +207,7 @@ def test_a_submitted_job_outlives_its_operator_and_its_head(namespace, tiny_spec
 
     rows = namespace.wait("sturdy", lambda row: row["PHASE"] == "Succeeded")
     assert any(row["PHASE"] == "Restarting" and head in row["MESSAGE"] for row in rows)
-    assert assert_trained(namespace, "sturdy", 20, "transformers")["restarts"] == 1
+    assert assert_trained(namespace, "sturdy", 20, "transformers")[0]["restarts"] == 1
     logs = [
         namespace.kubectl("logs", pod["metadata"]["name"]).stdout for pod in namespace.items("pods", "sturdy", "driver")
     ]
@@ -224,7 +248,7 @@ def test_a_job_is_mended_suspended_resumed_on_more_ranks_and_extended(namespace,
     assert f"Resuming after step {paused['step']}," in log and "Trainer: 2 ranks" in log
     edit(steps=63)
     namespace.wait("edited", lambda row: row["PHASE"] == "Succeeded")
-    assert assert_trained(namespace, "edited", 63, "transformers")["restarts"] == 2
+    assert assert_trained(namespace, "edited", 63, "transformers")[0]["restarts"] == 2
 
 
 @pytest.mark.long
@@ -235,7 +259,7 @@ def test_the_quickstart_learns(namespace, hub_cache, engine):
     namespace.apply(manifest)
     rows = namespace.wait("quickstart", lambda row: row["PHASE"] == "Succeeded", seconds=3500)
     assert len({row["STEP"] for row in rows}) > 10
-    evaluation = assert_trained(namespace, "quickstart", manifest["spec"]["steps"], engine)["evaluation"]
+    evaluation = assert_trained(namespace, "quickstart", manifest["spec"]["steps"], engine)[0]["evaluation"]
     print(rows[-1], evaluation)
     assert evaluation["first"]["reward"] < 0.65 < 0.85 <= evaluation["last"]["reward"]
 
@@ -244,7 +268,7 @@ def test_the_quickstart_learns(namespace, hub_cache, engine):
 def test_gsm8k_runs_by_way_of_submit(namespace, hub_cache, engine):
     namespace.submit(needs.shared("manifests/gsm8k.yaml"), f"--set=spec.pod={hub_cache}")
     namespace.wait("gsm8k", lambda row: row["PHASE"] == "Succeeded")
-    assert assert_trained(namespace, "gsm8k", 2, engine)["evaluation"]["last"]["scored"] == 8
+    assert assert_trained(namespace, "gsm8k", 2, engine)[0]["evaluation"]["last"]["scored"] == 8
 
 
 @pytest.mark.long

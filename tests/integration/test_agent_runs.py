@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from tests.support import agents, jobs, needs
-from tests.support.runs import RLJOB, kill_with_family, lines, logs, rljob, status, steps_done, until
+from tests.support.runs import RLJOB, in_process, kill_with_family, lines, logs, rljob, status, steps_done, until
 
 
 @pytest.mark.parametrize("kills", [0, pytest.param(1, marks=pytest.mark.long)])
@@ -24,8 +24,10 @@ def test_a_rollout_trains_nothing_and_plays_each_task_once(tmp_path, shell_model
         with subprocess.Popen([*RLJOB, *arguments]) as first:
             until(lambda: first.poll() is not None or steps_done(output) >= 3, "some steps", pause=0.05)
             kill_with_family(first.pid)
-    done = rljob(*arguments)
-    assert done.returncode == 0, done.stderr + logs(output)
+        done = rljob(*arguments)
+        assert done.returncode == 0, done.stderr + logs(output)
+    else:
+        in_process(arguments[1], output)
 
     episodes = [each for file in output.glob("episodes/*") for each in lines(file)]
     assert sorted(each["task"] for each in episodes) == sorted(f"t{number}" for number in range(16))

@@ -1,4 +1,6 @@
-"""Short versions of the learning benchmark, through `rljob run`."""
+"""Short versions of the learning benchmark, as whole runs."""
+
+import statistics
 
 import pytest
 
@@ -21,14 +23,31 @@ class Env:
 """
 
 
-def run(folder, spec, *more):
-    done = runs.rljob("run", jobs.write(folder, spec), "--output", folder / "run", *more)
-    assert done.returncode == 0, done.stderr + runs.logs(folder / "run")
-    evaluation = runs.status(folder / "run")["evaluation"]
-    return runs.lines(folder / "run/metrics.jsonl"), evaluation["last"]["reward"] - evaluation["first"]["reward"]
+def run(folder, spec, *changes, on_ray=False):
+    file, output = jobs.write(folder, spec), folder / "run"
+    if on_ray:
+        done = runs.rljob("run", file, "--output", output, *(f"--set={change}" for change in changes))
+        assert done.returncode == 0, done.stderr + runs.logs(output)
+    else:
+        runs.in_process(file, output, *changes)
+    evaluation = runs.status(output)["evaluation"]
+    return runs.lines(output / "metrics.jsonl"), evaluation["last"]["reward"] - evaluation["first"]["reward"]
 
 
-@pytest.mark.long
+def test_grpo_learns_on_several_seeds(tmp_path, tiny_model, tasks):
+    """Now and then a run loses one of the four words, as it does in plain torch: see benchmarks/seeds.py."""
+    last_rewards = []
+    for seed in range(3):
+        spec = tiny.spec(tiny_model, tasks, steps=30, seed=seed, algorithm=tiny.STEADY)
+        file = jobs.write(tmp_path, spec | {"inference": {"engine": "transformers"}})
+        evaluation = runs.in_process(file, output := tmp_path / str(seed))["evaluation"]
+        first, last = evaluation["first"]["reward"], evaluation["last"]["reward"]
+        assert first < 0.55 and last > first + 0.2
+        assert runs.accuracy(output / "export", runs.held_out_tasks(output)) == pytest.approx(last)
+        last_rewards.append(last)
+    assert statistics.median(last_rewards) > 0.85
+
+
 def test_ppo_with_lora_learns_taking_turns_with_the_engine_and_resumes(tmp_path, tiny_model, tasks):
     spec = tiny.spec(
         tiny_model,
@@ -46,7 +65,7 @@ def test_ppo_with_lora_learns_taking_turns_with_the_engine_and_resumes(tmp_path,
         checkpoint={"every": 10},
     )
     run(tmp_path, spec)
-    metrics, gain = run(tmp_path, spec, "--set=spec.steps=30")
+    metrics, gain = run(tmp_path, spec, "spec.steps=30")
     assert gain > 0.2
     assert max(line["mismatch"] for line in metrics) < 0.01, "the engine must get the restored adapter"
     assert metrics[25]["valueLoss"] < 0.8 * metrics[25]["reward"] / 2, (
@@ -70,7 +89,7 @@ def test_asynchronous_grpo_learns_within_its_bound(tmp_path, tiny_model):
         inference={"engine": "vllm", "engineArgs": {"max_num_seqs": 128}},
         code={"path": "."},
     )
-    metrics, gain = run(tmp_path, spec)
+    metrics, gain = run(tmp_path, spec, on_ray=True)
     assert gain > 0.2
     assert max(line["maxStaleness"] for line in metrics) == 2
     episodes = [each for file in sorted(tmp_path.glob("run/episodes/train-*")) for each in runs.lines(file)]
@@ -78,7 +97,6 @@ def test_asynchronous_grpo_learns_within_its_bound(tmp_path, tiny_model):
     assert any(len(set(each["versions"])) > 1 for each in episodes), "weights change while an episode is in flight"
 
 
-@pytest.mark.long
 def test_step_reinforce_learns_with_refills_and_a_loss_of_the_users(tmp_path, tiny_model):
     (tmp_path / "two.py").write_text(TWO_TURNS + "def loss(log_probs, advantages): return -advantages * log_probs\n")
     algorithm = {"name": "stepReinforce", "groupSize": 4, "groupsPerStep": 16, "learningRate": 1e-3, "maxRefills": 6}

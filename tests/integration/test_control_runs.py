@@ -66,6 +66,7 @@ def plague(running, output, tricks):
     assert runs.status(output)["restarts"] == 0
 
 
+@pytest.mark.long
 def test_a_run_learns_though_runners_die_freeze_and_hang_and_every_evaluation_raises(tmp_path):
     (code := tmp_path / "code").mkdir()
     (tricks := tmp_path / "tricks").mkdir()
@@ -125,6 +126,7 @@ def test_the_shared_herd_learns_under_the_same_faults(tmp_path):
     assert (running.returncode, runs.status(output)["step"]) == (0, 30) and runs.status(output)["reward"] > 36
 
 
+@pytest.mark.long
 def test_a_sweep_names_the_best_of_its_trials(tmp_path):
     status = succeeded(sweeps.write(tmp_path, "own", 2) / "sweep.yaml", output=(output := tmp_path / "sweep"))
     rewards = [runs.status(trial)["evaluation"]["best"]["reward"] for trial in sorted(output.glob("pole-*"))]

@@ -11,15 +11,20 @@ from tests.support import needs, runs
 
 
 @pytest.mark.parametrize("kept", sorted((needs.ROOT / "tests/formats").glob("[0-9]*")), ids=lambda path: path.name)
-def test_a_stopped_run_goes_on_from_its_manifest_and_folder(kept, tmp_path):
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_stopped_run_goes_on_from_its_manifest_and_folder(kept, tmp_path, on_ray):
     shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
     folder = tmp_path / "run"
     earlier, [old] = runs.lines(folder / "metrics.jsonl"), (kept / "run").glob("checkpoints/*")
     state = json.loads((old / "manifest.json").read_text())["state"]
 
-    done = runs.rljob("run", tmp_path / "job.yaml", "--output", folder, f"--set=spec.steps={len(earlier) + 2}")
+    steps = f"spec.steps={len(earlier) + 2}"
+    if on_ray:
+        done = runs.rljob("run", tmp_path / "job.yaml", "--output", folder, "--set", steps)
+        assert done.returncode == 0, done.stderr + runs.logs(folder)
+    else:
+        runs.in_process(tmp_path / "job.yaml", folder, steps)
 
-    assert done.returncode == 0, done.stderr + runs.logs(folder)
     *before, first, _ = runs.lines(folder / "metrics.jsonl")
     assert before == earlier
     # An engine that still had the initial weights would be as far from the trainer as the reference is.

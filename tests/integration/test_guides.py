@@ -137,3 +137,8 @@ def test_solutions_are_checked(reader, tmp_path, shell_model):
     spec = {"model": {"name": str(shell_model)}, "environments": [agents.environment()]}
     jobs.write(tmp_path, jobs.SMALLEST | spec, "job")
     assert "1 of 1 tasks have a solution" in reader.follow("docs/agents.md", "--solutions")
+
+
+def test_the_script_trains_in_its_own_process(reader, tmp_path):
+    (tmp_path / "train.py").write_text(block("docs/in-process.md", "python", "rljob.run"))
+    assert float(reader.run("python train.py").split()[-1]) > 200

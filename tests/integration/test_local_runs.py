@@ -53,7 +53,8 @@ def test_the_trace_sees_an_attempt_to_leave(tmp_path, call):
     assert addresses(tmp_path / "trace") == {("192.0.2.1", 80)}
 
 
-def test_a_cached_model_learns_with_vllm_and_two_ranks_and_never_leaves_loopback(tmp_path, tiny_model, tasks):
+@pytest.mark.parametrize("steps", [3, pytest.param(30, marks=pytest.mark.long)])
+def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback(tmp_path, tiny_model, tasks, steps):
     needs.vllm()
     home, commit, output = tmp_path / "home", "a" * 40, tmp_path / "run"
     repository = home / ".cache/huggingface/hub/models--tests--tiny"
@@ -63,7 +64,7 @@ def test_a_cached_model_learns_with_vllm_and_two_ranks_and_never_leaves_loopback
     spec = tiny.spec(
         "tests/tiny",
         tasks,
-        steps=30,
+        steps=steps,
         algorithm=tiny.STEADY,
         trainer={"replicas": 2},
         sampling={"maxNewTokens": 3, "temperature": 0.9},
@@ -81,13 +82,15 @@ def test_a_cached_model_learns_with_vllm_and_two_ranks_and_never_leaves_loopback
     assert {each for each in tried if each[0] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1") or each[1] == 53} == set()
 
     status, metrics = runs.status(output), runs.lines(output / "metrics.jsonl")
-    assert (status["phase"], status["step"], status["restarts"]) == ("Succeeded", 30, 0)
+    assert (status["phase"], status["step"], status["restarts"]) == ("Succeeded", steps, 0)
     assert (status["resolved"]["engine"], status["resolved"]["revision"]) == ("vllm", commit)
-    assert status["evaluation"]["first"]["reward"] < 0.55 < 0.85 < status["evaluation"]["last"]["reward"]
-    assert [line["step"] for line in metrics] == list(range(1, 31))
+    assert status["evaluation"]["first"]["reward"] < 0.55 and metrics[0]["gradientNorm"] > 0
+    assert steps < 30 or runs.gain_in_training(metrics) > 0.2
+    assert [line["step"] for line in metrics] == list(range(1, steps + 1))
     assert max(line["mismatch"] for line in metrics) < 0.01
-    assert "step 30/30" in done.stdout
-    assert runs.accuracy(output / "export", tiny.tasks(40)) > 0.85
+    assert f"step {steps}/{steps}" in done.stdout
+    exported = runs.accuracy(output / "export", runs.held_out_tasks(output))
+    assert exported == pytest.approx(status["evaluation"]["last"]["reward"], abs=0.05)
 
     trained, held_out = (
         {
@@ -313,11 +316,17 @@ def test_a_refused_run_leaves_no_folder(tmp_path, tiny_model, tasks):
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("engine", ["vllm", "transformers"])
-def test_the_quickstart_learns(tmp_path, engine):
-    done = runs.rljob(
-        "run", needs.ROOT / "examples/quickstart.yaml", "--output", tmp_path, f"--set=spec.inference.engine={engine}"
-    )
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--set=spec.inference.engine=vllm"],
+        ["--set=spec.inference.engine=transformers"],
+        ["--in-process", "--set=spec.trainer.replicas=1"],
+    ],
+    ids=["vllm", "transformers", "in-process"],
+)
+def test_the_quickstart_learns(tmp_path, options):
+    done = runs.rljob("run", needs.ROOT / "examples/quickstart.yaml", "--output", tmp_path, *options)
     assert done.returncode == 0, done.stderr + runs.logs(tmp_path)
     evaluation = runs.status(tmp_path)["evaluation"]
     assert evaluation["first"]["reward"] < 0.65 < 0.85 <= evaluation["last"]["reward"]

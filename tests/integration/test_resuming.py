@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import threading
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from rljob.driver import preflight
 from rljob.driver.workspace import Workspace
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Refusal
+from rljob_cli import folder_lock
 from tests.support import jobs, needs, runs, tiny, trackers
 
 # Its pauses differ from run to run, and so do the engine's batches.
@@ -39,14 +41,24 @@ def job(tmp_path_factory, tiny_model):
 
 @pytest.fixture(scope="module")
 def left_alone(job):
-    done = runs.rljob("run", job, "--output", output := job.parent / "alone")
-    assert done.returncode == 0, done.stderr + runs.logs(output)
+    runs.in_process(job, output := job.parent / "alone")
     return output
 
 
-def tensors(output):
-    files = json.loads((max(output.glob("checkpoints/*")) / "manifest.json").read_text())["files"]
-    return files, (output / "export/model.safetensors").read_bytes()
+def test_a_run_that_is_suspended_and_resumed_ends_with_the_same_weights(job, left_alone, tmp_path):
+    def suspend():
+        runs.until(lambda: runs.steps_done(output) >= 4, "four steps", seconds=120, pause=0.02)
+        folder_lock.ask_to_stop(output)
+
+    output = tmp_path / "run"
+    threading.Thread(target=suspend, daemon=True).start()
+    stopped = runs.in_process(job, output)
+    assert stopped["phase"] == "Suspended" and stopped["checkpoint"]["latest"]["step"] == stopped["step"] < STEPS
+    assert runs.in_process(job, output)["phase"] == "Succeeded"
+    metrics = runs.lines(output / "metrics.jsonl")
+    assert trackers.in_tensorboard(output, "train/tokens") == [(line["step"], line["tokens"]) for line in metrics]
+    assert metrics[-2]["gradientNorm"] > 0
+    assert runs.tensors(output) == runs.tensors(left_alone)
 
 
 @pytest.mark.long
@@ -74,23 +86,19 @@ def test_a_run_that_is_healed_killed_and_resumed_ends_with_the_same_weights(job,
     assert sum(line["groupsReplayed"] for line in metrics) > 0 == sum(line["faulted"] for line in metrics)
     assert trackers.in_tensorboard(output, "train/tokens") == [(line["step"], line["tokens"]) for line in metrics]
     assert metrics[-2]["gradientNorm"] > 0
-    assert tensors(output) == tensors(left_alone)
+    assert runs.tensors(output) == runs.tensors(left_alone)
 
 
 def fork_of(path, **changes):
     return {"steps": 2, "from": {"path": str(path)}, "inference": {"engine": "transformers"}} | changes
 
 
-@pytest.mark.long
 def test_a_fork_starts_where_its_origin_ended_with_its_environments_and_code(job, left_alone, tmp_path):
     shutil.copytree(left_alone, tmp_path / "parent")
     shutil.copy(job.parent / "tasks.jsonl", tmp_path)
     spec = fork_of("parent", algorithm={"groupsPerStep": 4}, sampling={"maxNewTokens": 3}, evaluation={"episodes": 48})
-    command = ["run", jobs.write(tmp_path, spec), "--output", output := tmp_path / "run"]
+    runs.in_process(jobs.write(tmp_path, spec), output := tmp_path / "run")
 
-    done = runs.rljob(*command)
-
-    assert done.returncode == 0, done.stderr + runs.logs(output)
     status, theirs = runs.status(output), runs.status(left_alone)["evaluation"]
     assert status["evaluation"]["first"]["reward"] == theirs["last"]["reward"] > theirs["first"]["reward"] + 0.2
     assert json.loads((output / "run.json").read_text())["name"] == "test"

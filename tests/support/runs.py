@@ -8,12 +8,19 @@ import time
 
 import psutil
 
+from rljob_cli import api, manifests
+
 RLJOB = [sys.executable, "-m", "rljob_cli"]
 WITH_GRPO = ["--set=spec.algorithm.name=grpo", "--set=spec.model.lora=null"]
 
 
 def rljob(*arguments, prefix=(), **options):
     return subprocess.run([*prefix, *RLJOB, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def in_process(file, output, *changes):
+    """Runs a manifest in the test's own process, with changes as for --set. Returns the status."""
+    return api.run_here(manifests.load(file, changes), file.parent, output, in_process=True)
 
 
 def lines(path):
@@ -36,6 +43,16 @@ def status(folder):
     return json.loads((folder / "status.json").read_text())
 
 
+def checkpoint_files(output):
+    """The checksums of the newest checkpoint's files."""
+    return json.loads((max(output.glob("checkpoints/*")) / "manifest.json").read_text())["files"]
+
+
+def tensors(output):
+    """All that was learned: the weights, the optimizer's state and the export."""
+    return checkpoint_files(output), [file.read_bytes() for file in sorted(output.glob("export/*.safetensors"))]
+
+
 def logs(folder):
     return "".join(path.read_text()[-6000:] for path in sorted(folder.glob("logs/*")))
 
@@ -46,6 +63,20 @@ def until(condition, what, seconds=600, pause=0.2):
         assert time.monotonic() < deadline, f"waited {seconds}s for {what}"
         time.sleep(pause)
     return result
+
+
+def gain_in_training(metrics):
+    """From the first three steps to the last three. Unlike a bar for the last evaluation, one lost word leaves it large."""
+    rewards = [line["reward"] for line in metrics]
+    return (sum(rewards[-3:]) - sum(rewards[:3])) / 3
+
+
+def held_out_tasks(output):
+    """The tiny job's, from its first evaluation."""
+    from tests.support.tiny import ANSWERS
+
+    prompts = [episode["messages"][0]["content"] for episode in lines(output / "episodes/eval-00000000.jsonl")]
+    return [{"prompt": prompt, "answer": ANSWERS[prompt.split()[1]]} for prompt in prompts]
 
 
 def accuracy(folder, tasks):

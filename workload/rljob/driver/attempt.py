@@ -185,6 +185,8 @@ class Attempt:
     def _where_all_stand(self, of_actors: Callable[[], dict[str, str]]) -> tuple[str, str]:
         """The stacks of the driver and its actors, in a few words and in full."""
         dumps = {"The driver": stacks.of_threads([self._thread])} | (_within(45, of_actors) or {})
+        if self._host.in_process:
+            dumps["The thread of your code"] = stacks.of_threads([threading.main_thread()])
         return stacks.summary(dumps), "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
 
 

@@ -57,7 +57,7 @@ class Job:
     def activations(self, size: int) -> float:
         """The peak of the largest pass, without its chunk of logits."""
         shape, sharding = self.shape, self.sharding
-        # The numbers that one layer saves for each token, most of them in its two norms and its gated feed-forward part.
+        # The numbers that a layer saves for each token, most of them in its norms and its gated feed-forward part.
         saved = 8 * shape.width + shape.attention_width + 4 * shape.inner_width + 2 * shape.routed_width
         kept = shape.layers * shape.width + saved if sharding.gradient_checkpointing else shape.layers * saved
         in_backward = shape.width + max(2 * shape.inner_width, 3 * shape.routed_width)

@@ -165,6 +165,7 @@ class InProcessAttemptHost:
     def leave(self, outcome: Outcome) -> NoReturn:
         """Ends the calling thread. The first outcome counts, since a stalled driver fails again as it is ended."""
         self._outcome = self._outcome or logs.concluded(outcome)
+        self._runtime.close()  # This also frees the main thread, if it is stuck in an actor's call.
         raise SystemExit
 
     def _run(self, spec: RLJobSpec, scratch: Path) -> None:

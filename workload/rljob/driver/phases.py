@@ -1,5 +1,6 @@
 """Every phase of a run has a name and a deadline."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -56,5 +57,6 @@ class Phases:
             elif time.monotonic() - self._last_progress > seconds(limit):
                 message = f"{name} made no progress for {limit}. If it needs longer, raise spec.timeouts.{timeout}."
                 self.stalled = True
-                self._on_stall(Failure("Stalled", message, final=False))
+                with contextlib.suppress(SystemExit):  # That is how an attempt in its caller's process ends.
+                    self._on_stall(Failure("Stalled", message, final=False))
                 return

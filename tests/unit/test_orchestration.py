@@ -1,0 +1,280 @@
+"""The driver's loop, dispatcher and healing for a language job, on fake actors."""
+
+import functools
+import itertools
+from unittest import mock
+
+import pytest
+
+from rljob import machine
+from rljob.actors.supervisor import ActorSupervisor
+from rljob.driver import loop, plan
+from rljob.driver.actors import EngineActor, RolloutActor, TrainerActor
+from rljob.driver.journal import Journal
+from rljob.driver.language import LanguageJob
+from rljob.driver.troubles import Troubles
+from rljob.driver.workspace import Workspace
+from rljob.rollout.episodes import Episode
+from rljob.storage.folder import RunFolder
+from rljob.training.messages import Part, StepStats
+from rljob_api.errors import Failure
+from tests.support import jobs, runs, tiny
+from tests.support.fake_actors import PENDING, FakeActor, FakeRuntime
+
+GROUPS = 4
+
+
+class Trainer(FakeActor):
+    """Its weights are its number of updates."""
+
+    updates = 0
+    machine = machine.Machine("node", 1, 1, False)
+
+    def describe(self):
+        return self.machine
+
+    def rehearse(self):
+        return []
+
+    def take(self, groups):
+        self.groups = [group.result() for group in groups]
+
+    def learn(self, step):
+        self.updates += bool(self.groups)
+        return StepStats({"tasks": self.groups, "mismatch": 0, "entropy": 1}, {"policy": self.updates})
+
+    def checkpoint_parts(self):
+        return [Part("policy", "weights", 0, ())]
+
+    def export_parts(self):
+        return [Part("policy", "model", 0, ())]
+
+    def spare_memory(self, neighbours):
+        return 0
+
+    def hold(self, part, holder):
+        return 1, []
+
+    def piece(self, name, start):
+        return bytes([self.updates])
+
+    def add_piece(self, start, piece):
+        [self.updates] = piece.result()
+
+
+class Engine(FakeActor):
+    version = 0
+    asleep = False
+
+    def describe(self):
+        return Trainer.machine
+
+    def receive_weights(self, version):
+        self.version = version
+
+    def sleep(self):
+        self.asleep = True
+
+    def wake(self, only_weights):
+        self.asleep = only_weights
+
+    def idle_share(self):
+        return 0.5
+
+
+class Worker(FakeActor):
+    """What the trainer gets of a group is its task's name."""
+
+    engines = ()
+
+    def __init__(self, has_signal):
+        self.has_signal = has_signal
+
+    def start(self, config, engines):
+        self.engines = engines
+
+    def use(self, engines):
+        self.engines = engines
+
+    def play(self, group):
+        if not (engine := next((engine.actor for engine in self.engines if engine.alive), None)):
+            return PENDING
+        assert not engine.asleep
+        rewards = (0.0, float(self.has_signal(group)))
+        episodes = [Episode("sums", group.task.id, [], "stop", 1, each, versions=(engine.version,)) for each in rewards]
+        return episodes, group.task.id
+
+
+class Run:
+    def __init__(self, folder, model, has_signal=lambda group: True, algorithm=None, lora=None, **changes):
+        spec = jobs.spec(
+            model={"name": str(model), "lora": lora},
+            algorithm={"groupSize": 2, "groupsPerStep": GROUPS} | (algorithm or {}),
+            evaluation={"episodes": 2},
+            **{"steps": 4, "inference": {"engine": "transformers"}} | changes,
+        )
+        workspace = Workspace(folder, local=True)
+        self.plan = plan.read(spec, workspace, print, workspace.bundle(spec), None, None, {})
+        self.path, self.phases = folder, mock.Mock(seconds=mock.MagicMock())
+        self.phases.seconds.keys.return_value = ["Sampling", "Learning", "SendingWeights"]
+        self.phases.seconds.__getitem__.return_value = 0.0
+        fakes = {TrainerActor: Trainer, EngineActor: Engine, RolloutActor: functools.partial(Worker, has_signal)}
+        self.runtime = FakeRuntime(fakes)
+
+    def train(self, stop_after=None):
+        """Returns the lines of metrics."""
+        (folder := RunFolder(self.path, "here")).claim(folder.last_attempt() + 1)
+        journal = Journal(self.plan.spec, self.plan.record("test"), folder, dict)
+        supervisor = ActorSupervisor(self.runtime, self.phases.progressed)
+        job = LanguageJob(self.plan, None, self.phases, supervisor, Troubles(dict), folder)
+        loop.train(job, journal, self.phases, lambda: journal.step == stop_after)
+        return runs.lines(self.path / "metrics.jsonl")
+
+    def called(self, *methods):
+        return [(method, *args) for _, method, args in self.runtime.calls if method in methods]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.make_roomy(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def run(tmp_path, model):
+    numbers = itertools.count()
+    return lambda folder=None, **changes: Run(tmp_path / (folder or str(next(numbers))), model, **changes)
+
+
+def trained(metrics):
+    return [line["tasks"] for line in metrics]
+
+
+def test_each_step_trains_on_new_groups_that_were_sampled_with_the_newest_weights(run):
+    metrics = (job := run()).train()
+    assert len({task for tasks in trained(metrics) for task in tasks}) == 4 * GROUPS
+    assert [line["maxStaleness"] for line in metrics] == [0] * 4
+    assert job.called("receive_weights") == [("receive_weights", version) for version in (1, 2, 3, 4)]
+
+
+def test_an_adapter_is_sent_before_the_first_group(run):
+    (job := run(lora={"rank": 2})).train()
+    assert job.called("receive_weights", "play")[0] == ("receive_weights", 0)
+
+
+@pytest.mark.parametrize("bound", [1, 2])
+def test_sampling_runs_ahead_as_far_as_the_staleness_bound(run, bound):
+    metrics = run(algorithm={"maxStaleness": bound}).train()
+    assert [line["maxStaleness"] for line in metrics] == [min(step, bound) for step in range(4)]
+
+
+def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
+    (job := run(steps=1, inference={"colocate": True, "engine": "transformers"})).train()
+    calls = job.called("sleep", "wake", "park", "fetch", "rehearse", "play", "learn", "send_weights", "hold")
+    order = [call if call[0] in ("park", "wake") else call[0] for call in calls]
+    to_engine, to_trainer = [("park", False), ("wake", False)], ["sleep", "fetch"]
+    assert [call for call, _ in itertools.groupby(order)] == [
+        *("sleep", "rehearse", *to_engine, "play"),
+        *(*to_trainer, "learn"),
+        *(("park", True), ("wake", True), "send_weights"),
+        *(*to_engine, "play"),
+        *(*to_trainer, "hold"),
+    ]
+
+
+@pytest.mark.parametrize(("share", "sampled"), [(1, GROUPS), (0, GROUPS + 3)])
+def test_groups_without_a_signal_are_refilled_up_to_the_cap_and_not_trained_on(run, share, sampled):
+    metrics = (job := run(has_signal=lambda group: bool(share), algorithm={"maxRefills": 3})).train()
+    assert [(line["scored"], len(line["tasks"])) for line in metrics] == [(2 * sampled, share * GROUPS)] * 4
+    assert len(job.called("receive_weights")) == 4 * share, "a step that changed no weight sends none"
+
+
+def test_refills_stop_once_the_step_is_full(run):
+    flat = iter([False, False, True, False, True, False, True])  # The first two are the evaluation's.
+    [line] = run(has_signal=lambda group: not next(flat, False), algorithm={"maxRefills": 20}, steps=1).train()
+    assert (line["scored"], len(line["tasks"])) == (2 * (GROUPS + 3), GROUPS)
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_stopped_run_resumes_with_its_weights_and_its_place_in_the_tasks(run, staleness):
+    algorithm = {"maxStaleness": staleness}
+    assert len(run("same", algorithm=algorithm).train(stop_after=2)) == 2
+    metrics = (resumed := run("same", algorithm=algorithm)).train()
+    assert trained(metrics) == trained(run(algorithm=algorithm).train())
+    assert resumed.called("receive_weights", "play")[0] == ("receive_weights", 2)
+    assert resumed.runtime.actors["trainer 0"].actor.updates == 4
+
+
+@pytest.mark.parametrize(
+    ("victim", "method", "when"),
+    [
+        ("rollout 0", "play", lambda group: group.steps_done == 1),
+        ("engine 0", "receive_weights", lambda version: version == 2),
+        ("engine 0", "idle_share", lambda: True),
+    ],
+)
+def test_a_lost_engine_or_worker_is_replaced_and_changes_nothing_that_is_trained(run, victim, method, when):
+    (job := run()).runtime.kill_at(victim, method, when)
+    metrics = job.train()
+    assert victim.replace("0", "1") in job.runtime.actors
+    assert trained(metrics) == trained(run().train())
+    assert [line["maxStaleness"] for line in metrics] == [0] * 4, "a new engine gets the weights before any request"
+    assert sum(line["groupsReplayed"] for line in metrics) == (GROUPS if method == "play" else 0)
+
+
+def test_a_worker_that_keeps_dying_ends_the_attempt(run):
+    job = run()
+    for number in range(9):
+        job.runtime.kill_at(f"rollout {number}", "play")
+    with pytest.raises(Failure, match="replaced 3 times in one step") as caught:
+        job.train()
+    assert (caught.value.reason, caught.value.final) == ("NotHealed", False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "victim", "method", "name"),
+    [
+        ({}, "trainer 0", "learn", "Trainer 0 on host"),
+        (
+            {"inference": {"colocate": True, "engine": "transformers"}},
+            "engine 0",
+            "receive_weights",
+            "Engine 0 on host",
+        ),
+    ],
+)
+def test_a_loss_that_cannot_be_mended_in_place_names_the_actor(run, changes, victim, method, name):
+    (job := run(**changes)).runtime.kill_at(victim, method)
+    with pytest.raises(Failure, match=f"{name} was killed"):
+        job.train()
+
+
+@pytest.mark.parametrize(("method", "result"), [("learn", Trainer.learn), ("rehearse", Trainer.rehearse)])
+@pytest.mark.parametrize("advancing", [True, False])
+def test_each_pass_of_a_long_call_counts_as_progress(run, method, result, advancing):
+    job, counts = run(steps=1), []
+
+    class Slow(Trainer):
+        def progress(self):
+            return len(counts) if advancing else 0
+
+    def slowly(trainer, *args):
+        counts.append(job.phases.progressed.call_count)
+        return PENDING if len(counts) < 60 else result(trainer, *args)
+
+    setattr(Slow, method, slowly)
+    job.runtime.fakes[TrainerActor] = Slow
+    job.train()
+    assert (counts[-1] > counts[10]) == advancing
+
+
+def test_a_lock_limit_too_low_for_infiniband_is_refused_before_the_model_loads(run):
+    job, nodes = run(trainer={"replicas": 2}), itertools.count()
+
+    class OnItsOwnNode(Trainer):
+        def describe(self):
+            return machine.Machine(str(next(nodes)), 1, 1, False, low_lock_limit=2**16)
+
+    job.runtime.fakes[TrainerActor] = OnItsOwnNode
+    with pytest.raises(Failure, match="may lock only 64 KiB"):
+        job.train()
+    assert job.called("start") == []
