@@ -44,9 +44,7 @@ def install(wheels, site):
         ]
         subprocess.run([*pip, "--target", site, *files], check=True)
     else:
-        print(
-            f"There are no wheels in {wheels}. Run `make gpu-wheels` where there is a network, and bring them."
-        )
+        print(f"There are no wheels in {wheels}. Run `make gpu-wheels` where there is a network, and bring them.")
     path = os.pathsep.join(map(str, [site, ROOT, *(ROOT / package for package in PACKAGES)]))
     variables = {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "RLJOB_GPU_WHEELS": str(wheels)}
     return os.environ | variables | ({"RLJOB_GPU_REHEARSAL": "1"} if REHEARSAL else {})

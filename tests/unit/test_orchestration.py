@@ -248,23 +248,26 @@ def test_a_loss_that_cannot_be_mended_in_place_names_the_actor(run, changes, vic
         job.train()
 
 
-@pytest.mark.parametrize(("method", "result"), [("learn", Trainer.learn), ("rehearse", Trainer.rehearse)])
+@pytest.mark.parametrize(
+    ("actor", "method"), [(TrainerActor, "learn"), (TrainerActor, "rehearse"), (RolloutActor, "play")]
+)
 @pytest.mark.parametrize("advancing", [True, False])
-def test_each_pass_of_a_long_call_counts_as_progress(run, method, result, advancing):
+def test_each_pass_or_reply_within_a_long_call_counts_as_progress(run, actor, method, advancing):
     job, counts = run(steps=1), []
+    fake = job.runtime.fakes[actor]()
+    finish = getattr(fake, method)
 
-    class Slow(Trainer):
-        def progress(self):
-            return len(counts) if advancing else 0
-
-    def slowly(trainer, *args):
+    def slowly(*args):
+        if len(counts) == 200:
+            return finish(*args)
         counts.append(job.phases.progressed.call_count)
-        return PENDING if len(counts) < 60 else result(trainer, *args)
+        return PENDING
 
-    setattr(Slow, method, slowly)
-    job.runtime.fakes[TrainerActor] = Slow
+    setattr(fake, method, slowly)
+    fake.progress = lambda: len(counts) if advancing else 0
+    job.runtime.fakes[actor] = lambda: fake
     job.train()
-    assert (counts[-1] > counts[10]) == advancing
+    assert (counts[-1] > counts[100]) == advancing
 
 
 def test_a_lock_limit_too_low_for_infiniband_is_refused_before_the_model_loads(run):

@@ -8,6 +8,7 @@ from typing import Generic
 
 from rljob.actors.base import A, Actor, Future, Handle, Location
 from rljob.actors.supervisor import ActorSupervisor
+from rljob.actors.watchdog import ProgressWatchdog
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
 
@@ -37,6 +38,7 @@ class ActorPool(Generic[A]):
         self._actors = list(actors)
         # For each slot, one call: its replacement's start, or else one that ends only with the actor.
         self._watched: list[Future[Location | None]] = [actor.call(Actor.wait_for_failure) for actor in actors]
+        self._watchdogs = [ProgressWatchdog(actor, supervisor) for actor in actors]
         self._starting: dict[int, Failure] = {}
         self._losses: Counter[int] = Counter()
         self._empty_since = 0.0
@@ -63,6 +65,11 @@ class ActorPool(Generic[A]):
                 cause = next(iter(self._starting.values()))
                 message = f"{cause.message} No {self._name} took its place within spec.timeouts.startup."
                 raise Failure("NotHealed", message, final=False)
+
+    def report_progress(self) -> None:
+        """Postpones the phase's deadline if any member's progress counter has changed."""
+        for watchdog in self._watchdogs:
+            watchdog.report_progress()
 
     def health_check(self) -> None:
         """Asks every member. Unlike `poll`, it also finds those that have only just gone."""
@@ -97,6 +104,7 @@ class ActorPool(Generic[A]):
     def _admit(self, slot: int, location: Location) -> None:
         log.info("A new %s has taken slot %d, on %s", self._name, slot, location.host)
         del self._starting[slot]
+        self._watchdogs[slot] = ProgressWatchdog(self._actors[slot], self._supervisor)
         self._supervisor.note_location(self._actors[slot], location)
         self._watched[slot] = self._actors[slot].call(Actor.wait_for_failure)
         self._note_trouble(f"{self._name} {slot}", None)

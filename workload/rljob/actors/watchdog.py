@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from rljob.actors.base import Actor, ActorDied, Future, Handle, R, ResultLost
+from rljob.actors.base import Actor, Future, Handle, R
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.usercode import debugger
 from rljob_api.base import seconds
@@ -28,11 +28,16 @@ class ProgressWatchdog:
         """Whether the counter has changed since the last poll."""
         before = self._count
         if self._asked and self._supervisor.ready([self._asked], 0):
-            with contextlib.suppress(ActorDied, ResultLost):  # Whoever waits for its work learns of that too.
+            with contextlib.suppress(Exception):  # Whoever waits for the actor's work learns of its failure.
                 self._count = self._asked.result()
             self._asked = None
         self._asked = self._asked or self._actor.call(Actor.progress)
         return self._count != before
+
+    def report_progress(self) -> None:
+        """Postpones the phase's deadline if the counter has changed."""
+        if self.has_advanced():
+            self._supervisor.progressed()
 
     def kill_if_stalled(self, limit: str) -> None:
         """Kills an actor whose counter has stood still for `limit`, and raises a failure that says where it stood."""
@@ -52,7 +57,6 @@ def wait_while_advancing(
 
     def poll() -> None:
         for watchdog in watchdogs:
-            if watchdog.has_advanced():
-                supervisor.progressed()
+            watchdog.report_progress()
 
     return supervisor.wait(calls, poll)

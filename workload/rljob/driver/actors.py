@@ -242,6 +242,10 @@ class RolloutActor(Actor):
         super().__init__(host)
         self._worker: RolloutWorker | None = None
         self._playing: set[asyncio.Task[Any]] = set()
+        self._replies = 0
+
+    async def progress(self) -> int:
+        return self._replies
 
     async def locate(self) -> Location:
         return self._host.locate()
@@ -249,7 +253,7 @@ class RolloutActor(Actor):
     async def start(self, config: RolloutConfig, engines: Sequence[Handle[EngineActor]]) -> None:
         from rljob.rollout.worker import RolloutWorker
 
-        self._worker = RolloutWorker(config, _generators(engines))
+        self._worker = RolloutWorker(config, self._generators(engines))
         await self._worker.open()
 
     async def start_as_replacement(self, config: RolloutConfig) -> Location:
@@ -258,7 +262,7 @@ class RolloutActor(Actor):
 
     async def use(self, engines: Sequence[Handle[EngineActor]]) -> None:
         assert self._worker
-        self._worker.engines.replace(_generators(engines))
+        self._worker.engines.replace(self._generators(engines))
 
     async def play(self, group: Group) -> tuple[list[Episode], list[Trajectory]]:
         from rljob.rollout.episodes import trajectories_of
@@ -281,15 +285,15 @@ class RolloutActor(Actor):
     async def shut_down(self) -> None:
         await self.close()
 
+    def _generators(self, engines: Sequence[Handle[EngineActor]]) -> list[Generate]:
+        return [functools.partial(self._generate, engine) for engine in engines]
 
-def _generators(engines: Sequence[Handle[EngineActor]]) -> list[Generate]:
-    return [functools.partial(_generate, engine) for engine in engines]
+    async def _generate(self, engine: Handle[EngineActor], request: Request) -> Reply:
+        from rljob.inference.engine import EngineLost
 
-
-async def _generate(engine: Handle[EngineActor], request: Request) -> Reply:
-    from rljob.inference.engine import EngineLost
-
-    try:
-        return await engine.call(EngineActor.generate, request)
-    except ActorDied as error:
-        raise EngineLost("WorkerLost", "An engine is gone.", False) from error
+        try:
+            reply = await engine.call(EngineActor.generate, request)
+        except ActorDied as error:
+            raise EngineLost("WorkerLost", "An engine is gone.", False) from error
+        self._replies += 1
+        return reply

@@ -50,7 +50,10 @@ class Flights:
             if not playing:
                 self._crew.workers.poll(timeout=1)
             # Waking for each one would take time by the square of their number.
-            for call in self._supervisor.ready(list(playing), wanted=count - len(done)):
+            ready = self._supervisor.ready(list(playing), wanted=count - len(done))
+            if not ready:  # Long episodes may all be under way, with none at its end.
+                self._crew.workers.report_progress()
+            for call in ready:
                 try:
                     playing[call].episodes = self._supervisor.result(call)
                 except ActorLost as lost:
