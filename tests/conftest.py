@@ -6,6 +6,8 @@ from hypothesis import settings
 from rljob_api.launch import NO_USAGE_REPORTS
 
 os.environ.update(NO_USAGE_REPORTS)
+# Tests share the cores, and torch's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 

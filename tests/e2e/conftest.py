@@ -8,7 +8,7 @@ from tests.support.cluster import NamedCluster, OwnCluster, mounted
 from tests.support.yards import Yard
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster():
     named = os.environ.get("RLJOB_TEST_KUBECONFIG")
     chosen = NamedCluster(named) if named else OwnCluster()

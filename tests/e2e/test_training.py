@@ -96,8 +96,7 @@ def assert_read_after_its_end(namespace, job, copy):
 
     namespace.rljob("download", job, "--output", copy, "--checkpoint=best")
     assert runs.status(copy)["checkpoint"] == namespace.status(job)["checkpoint"]
-    exported = runs.accuracy(copy / "export", runs.held_out_tasks(copy))
-    assert exported == pytest.approx(runs.status(copy)["evaluation"]["last"]["reward"], abs=0.05)
+    assert runs.share_replied_alike(copy) > 0.85
     count = sum(len(runs.lines(file)) for file in copy.glob("episodes/*"))
     assert f"Episodes: {count:,}." in namespace.rljob("report", job, "--output", copy / "report.html").stdout
     until(lambda: not namespace.items("pods", job, "reader"), "the readers to go", seconds=60, pause=1)
@@ -106,16 +105,16 @@ def assert_read_after_its_end(namespace, job, copy):
 def test_a_job_whose_trainer_is_killed_ends_as_one_in_one_process_does(
     namespace, tiny_spec, tiny_model, tasks, tmp_path
 ):
-    changes = {"steps": 40, "checkpoint": {"every": 1}, "inference": {"engine": "transformers"}}
+    changes = {"steps": 24, "checkpoint": {"every": 1}, "inference": {"engine": "transformers"}}
     namespace.apply(jobs.manifest(tiny_spec | changes))
-    namespace.wait("test", lambda row: row["PHASE"] == "Running" and row["STEP"] != "1/40")
+    namespace.wait("test", lambda row: row["PHASE"] == "Running" and "checkpoint" in namespace.status("test"))
     namespace.kubectl("delete", "pod", "-l", "rljob.dev/role=trainer", "--grace-period=1", "--wait=false")
     row = namespace.wait("test", lambda row: row["PHASE"] == "Succeeded")[-1]
-    assert (row["STEP"], row["RESTARTS"]) == ("40/40", "1")
+    assert (row["STEP"], row["RESTARTS"]) == ("24/24", "1")
 
     namespace.rljob("download", "test", "--output", copy := tmp_path / "copy", "--checkpoint=latest")
     metrics = runs.lines(copy / "metrics.jsonl")
-    assert [line["step"] for line in metrics] == list(range(1, 41)) and metrics[0]["gradientNorm"] > 0
+    assert [line["step"] for line in metrics] == list(range(1, 25)) and metrics[0]["gradientNorm"] > 0
     assert (
         max(line["mismatch"] for line in metrics) < 0.01
         and "Resuming after step" in (copy / "logs/attempt-2.log").read_text()

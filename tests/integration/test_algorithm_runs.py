@@ -43,7 +43,7 @@ def test_grpo_learns_on_several_seeds(tmp_path, tiny_model, tasks):
         evaluation = runs.in_process(file, output := tmp_path / str(seed))["evaluation"]
         first, last = evaluation["first"]["reward"], evaluation["last"]["reward"]
         assert first < 0.55 and last > first + 0.2
-        assert runs.accuracy(output / "export", runs.held_out_tasks(output)) == pytest.approx(last)
+        assert runs.share_replied_alike(output) == 1
         last_rewards.append(last)
     assert statistics.median(last_rewards) > 0.85
 

@@ -1,5 +1,6 @@
 """The commands for a job that exists, on runs' folders. tests/e2e has them on a cluster."""
 
+import contextlib
 import json
 import os
 import pty
@@ -11,12 +12,14 @@ from pathlib import Path
 import pytest
 
 from rljob.storage.place import File
-from rljob_api.launch import Outcome, Result
+from rljob_api.launch import Launch, Outcome, Result
 from rljob_api.status import Phase
 from rljob_api.sync import Report
-from rljob_cli import folder_lock, local, manifests
+from rljob_cli import folder_lock, manifests
+from rljob_cli.attempts import Attempts
 from rljob_cli.display import Display
-from tests.support import folders, journals, runs
+from rljob_cli.interrupts import Interrupts
+from tests.support import folders, jobs, journals, runs
 
 HOSTILE = "[bold red]x[/] \x1b]0;title\x07\x1b[2J\nstep 9 train  forged"
 
@@ -103,8 +106,14 @@ def test_watch_and_logs_follow_a_run_through_its_attempts_to_its_end(tmp_path):
 
 
 def test_suspend_asks_a_local_run_to_save_and_waits_for_it(tmp_path):
-    class Driver:
+    class Driver(contextlib.AbstractContextManager):
         stopped = False
+
+        def __init__(self, *_):
+            pass
+
+        def __exit__(self, *_):
+            pass
 
         def outcome(self):
             return Outcome(result=Result.STOPPED, reason="Stopped") if self.stopped else None
@@ -117,7 +126,9 @@ def test_suspend_asks_a_local_run_to_save_and_waits_for_it(tmp_path):
     journals.advance(journal := journals.attempt(path := tmp_path / "mine", 1))
     with folder_lock.alone_in(path):
         asking = subprocess.Popen([*runs.RLJOB, "suspend", "mine"], stdout=subprocess.PIPE, text=True)
-        assert local._follow(Driver(), Display(10, path), [], path).result == Result.STOPPED
+        launch = Launch(name="test", spec={}, folder=str(path), uri=str(path))
+        attempts = Attempts(launch, jobs.RESOLVED, journal.folder, Display(10, path), Interrupts())
+        assert attempts._attempt(Driver).result == Result.STOPPED
         journal.end(Phase.SUSPENDED, "Stopped", "Saved after step 1.")
     assert ("Saved after step 1." in asking.communicate()[0], asking.returncode) == (True, 0)
 

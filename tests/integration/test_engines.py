@@ -229,13 +229,10 @@ def test_engine_and_trainer_agree_after_a_large_update_of_an_adapter(kind, tiny_
     [
         ({"kv_cache_memory_bytes": 1000}, "ValueError: No available memory for the cache"),
         # Workers with processes of their own, as with several GPUs.
-        pytest.param(
-            {"distributed_executor_backend": "mp", "worker_cls": "absent.Worker"},
-            r"ModuleNotFoundError: .*'absent'",
-            marks=pytest.mark.long,
-        ),
+        ({"distributed_executor_backend": "mp", "worker_cls": "absent.Worker"}, r"ModuleNotFoundError: .*'absent'"),
     ],
 )
+@pytest.mark.long
 def test_vllm_that_cannot_start_is_quoted(tiny_model, arguments, error):
     with pytest.raises(Failure, match=f"could not start: {error}"), started("vllm", tiny_model, **arguments):
         pass

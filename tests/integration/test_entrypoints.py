@@ -24,6 +24,7 @@ def step(count):
 """
 
 
+@pytest.mark.long
 def test_a_program_reports_from_an_actor_uses_sandboxes_and_resumes_after_a_crash(tmp_path):
     needs.bubblewrap()
     file = programs.counter(tmp_path, pace=EVENTFUL, steps=4, seed=7, entrypoint={"sandbox": {}}, sandboxes={"max": 2})

@@ -70,7 +70,7 @@ def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback
         sampling={"maxNewTokens": 3, "temperature": 0.9},
     )
     # As for a new user: no file of Ray's in the home, and no variable that turns anything off.
-    variables = {"PATH": os.environ["PATH"], "HOME": str(home)}
+    variables = {"PATH": os.environ["PATH"], "HOME": str(home), "OMP_WAIT_POLICY": "passive"}
 
     done = runs.rljob(
         "run", jobs.write(tmp_path, spec), "--output", output, prefix=traced(tmp_path / "trace"), env=variables
@@ -89,8 +89,7 @@ def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback
     assert [line["step"] for line in metrics] == list(range(1, steps + 1))
     assert max(line["mismatch"] for line in metrics) < 0.01
     assert f"step {steps}/{steps}" in done.stdout
-    exported = runs.accuracy(output / "export", runs.held_out_tasks(output))
-    assert exported == pytest.approx(status["evaluation"]["last"]["reward"], abs=0.05)
+    assert runs.share_replied_alike(output) > 0.85
 
     trained, held_out = (
         {

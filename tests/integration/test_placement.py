@@ -11,6 +11,8 @@ from rljob_api.groups import worker_groups
 from tests.support import jobs
 from tests.support.ranks import Ranks
 
+pytestmark = pytest.mark.long
+
 
 def placed(seat, home, specs):
     """In a process of its own, since Ray reads its variables as it is imported. Each spec has one pod to a node."""

@@ -30,7 +30,9 @@ def test_a_node_starts_however_long_its_agent_takes(tmp_path):
         options |= {"num-cpus": 0, "include-dashboard": "false", "object-store-memory": 2**27}
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
         start += [f"--{name}={value}" for name, value in options.items()]
-        command = ["bash", "-c", f'{ports.prelude} && true; "$0" "$@"', *start]
+        # As in a pod, it must see no other raylet.
+        alone = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+        command = [*alone, "bash", "-c", f'{ports.prelude} && true; "$0" "$@"', *start]
         with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as node:
             started = any("Ray runtime started" in line for line in node.stdout)
             family = [process := psutil.Process(node.pid), *process.children(recursive=True)]

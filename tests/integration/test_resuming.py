@@ -15,14 +15,14 @@ from rljob_api.errors import Refusal
 from rljob_cli import folder_lock
 from tests.support import jobs, needs, runs, tiny, trackers
 
-# Its pauses differ from run to run, and so do the engine's batches.
+# Its pauses differ from run to run, and so do the engine's batches. In the test's own process they add up.
 FITFUL = """
-import random, time
+import random, sys, time
 class Env:
     def reset(self, *, seed, options):
         return f"{seed % 997} bbbb", {}
     def step(self, action):
-        time.sleep(random.SystemRandom().uniform(0, 0.1))
+        time.sleep(random.SystemRandom().uniform(0, 0.002 if "pytest" in sys.modules else 0.1))
         return "7" * (1 + len(action)) + " bbbb", action == "2", False, False, {}
 """
 STEPS = 16

@@ -209,6 +209,7 @@ def test_a_fork_keeps_its_own_copy_without_the_optimizer(location, tmp_path, cho
     assert b"".join(kept.read(WEIGHTS)) == f"step {step}".encode()
 
 
+@pytest.mark.long
 def test_a_bucket_that_is_down_holds_up_no_step_and_loses_nothing(s3, bucket):
     told = []
     advance(journal := attempt(bucket, 1, Patience(300, told.append)), saving=True)

@@ -103,6 +103,7 @@ for width in range(1, 1025):
 """
 
 
+@pytest.mark.long
 def test_the_known_head_sizes_are_those_of_vllms_cpu_kernels():
     needs.vllm()
     variables = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR"}

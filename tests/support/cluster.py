@@ -144,27 +144,15 @@ class OwnCluster(Cluster):
 
     def make_namespace(self, name):
         super().make_namespace(name)
-        for number, path in enumerate(self.mounts):
-            self.share(name, f"host-{number}", path)
+        objects = [each for number, path in enumerate(self.mounts) for each in _shared(name, f"host-{number}", path)]
         for number in range(8):
             (folder := self.folder / f"{name}-{number}").mkdir()
             folder.chmod(0o777)
-            self.apply(_volume(folder.name, folder, storageClassName="folders"))
+            objects.append(_volume(folder.name, folder, storageClassName="folders"))
+        self.apply(*objects)
 
     def share(self, namespace, claim, path):
-        """The restricted level forbids hostPath in a pod, but allows a claim on one."""
-        volume = f"{namespace}-{claim}"
-        spec = {
-            "accessModes": ["ReadWriteOnce"],
-            "resources": {"requests": {"storage": "1Gi"}},
-            "storageClassName": "",
-            "volumeName": volume,
-        }
-        metadata = {"name": claim, "namespace": namespace}
-        self.apply(
-            _volume(volume, path, claimRef=metadata),
-            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec},
-        )
+        self.apply(*_shared(namespace, claim, path))
 
     def claim_of_size(self, namespace, size):
         """In memory, so it reports that much room and takes only what is written."""
@@ -209,7 +197,10 @@ class OwnCluster(Cluster):
         self.mounts = sorted(path for path in wanted if not wanted & set(path.parents))
         pod = {
             "image": HOST_IMAGE,
-            "env": [{"name": "PATH", "value": f"{sys.prefix}/bin:/usr/bin"}],
+            "env": [
+                {"name": "PATH", "value": f"{sys.prefix}/bin:/usr/bin"},
+                {"name": "OMP_WAIT_POLICY", "value": "passive"},
+            ],
             **mounted({f"host-{number}": path for number, path in enumerate(self.mounts)}),
         }
         self.values = {"operator": pod, "defaults": {"pod": pod}, "sandboxPolicy": {"helper": pod, "allowEgress": True}}
@@ -228,6 +219,22 @@ def mounted(claims):
         ],
         "volumeMounts": [{"name": claim, "mountPath": str(path), "readOnly": True} for claim, path in claims.items()],
     }
+
+
+def _shared(namespace, claim, path):
+    """A volume and its claim. The restricted level forbids hostPath in a pod, but allows a claim on one."""
+    volume = f"{namespace}-{claim}"
+    spec = {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": "1Gi"}},
+        "storageClassName": "",
+        "volumeName": volume,
+    }
+    metadata = {"name": claim, "namespace": namespace}
+    return [
+        _volume(volume, path, claimRef=metadata),
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec},
+    ]
 
 
 def _volume(name, path, **extra):

@@ -1,5 +1,6 @@
 """Real trainer ranks in processes of their own, without Ray."""
 
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -68,6 +69,10 @@ def _settle(device):
 def _start(seat, config):
     from rljob.training.rank import Rank
 
+    if "rank" in newest:
+        newest.pop("rank").close()
+    else:
+        gc.freeze()  # DeepSpeed collects garbage at each start, and would search the libraries every time.
     newest["rank"] = Rank(config, seat)
     return newest["rank"].rehearse()
 

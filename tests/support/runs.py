@@ -71,15 +71,14 @@ def gain_in_training(metrics):
     return (sum(rewards[-3:]) - sum(rewards[:3])) / 3
 
 
-def held_out_tasks(output):
-    """The tiny job's, from its first evaluation."""
-    from tests.support.tiny import ANSWERS
+def share_replied_alike(output):
+    """How often the export, in plain transformers, replies as the engine did in the last evaluation."""
+    episodes = lines(max(output.glob("episodes/eval-*")))
+    tasks = [{"messages": each["messages"][:-1], "answer": each["messages"][-1]["content"]} for each in episodes]
+    return accuracy(output / "export", tasks, max_new_tokens=3)
 
-    prompts = [episode["messages"][0]["content"] for episode in lines(output / "episodes/eval-00000000.jsonl")]
-    return [{"prompt": prompt, "answer": ANSWERS[prompt.split()[1]]} for prompt in prompts]
 
-
-def accuracy(folder, tasks):
+def accuracy(folder, tasks, max_new_tokens=4):
     """Of a model as plain transformers loads it."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -90,6 +89,6 @@ def accuracy(folder, tasks):
         inputs = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
-        output = model.generate(**inputs, max_new_tokens=4, do_sample=False, repetition_penalty=1.0)
+        output = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, repetition_penalty=1.0)
         right += tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True) == task["answer"]
     return right / len(tasks)
