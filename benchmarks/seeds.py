@@ -19,7 +19,7 @@ import rljob
 from rljob.rewards import math as math_reward
 from tests.support import jobs, tiny
 
-SEEDS, PEER_SEEDS = range(20), range(100)
+SEEDS = range(20)
 STEPS, HELD_OUT, NEW_TOKENS, BAR = 30, 48, 3, 0.85
 
 
@@ -100,7 +100,7 @@ def summary(name, found):
 def run(*engines):
     with tempfile.TemporaryDirectory() as path:
         (tiny.make_model(folder := Path(path)) / "tasks.jsonl").write_text(tiny.tasks_text())
-        peer = summary("plain torch", [plain_torch(folder, seed) for seed in PEER_SEEDS])
+        peer = summary("plain torch", [plain_torch(folder, seed) for seed in SEEDS])
         for engine in engines or ["transformers"]:
             mean = summary(engine, [ours(folder, engine, seed) for seed in SEEDS])
             # Two more of the 20 runs losing one of the four words would cost 0.025.

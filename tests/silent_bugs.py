@@ -231,7 +231,7 @@ def is_caught(bug):
         file = copies[0] / "rljob" / bug.file
         file.write_text(file.read_text().replace(bug.right, bug.wrong))
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-qx", "--tb=line", bug.test],
+            [sys.executable, "-m", "pytest", "-qx", "--long", "--tb=line", bug.test],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, copies))},
             capture_output=True,
             text=True,

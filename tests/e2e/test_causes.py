@@ -50,7 +50,7 @@ def test_a_reward_that_cannot_be_imported_never_gets_a_cluster(namespace, tmp_pa
     ("changes", "reason", "phrase"),
     [
         ({"pod": {"envFrom": [{"secretRef": {"name": "tokens"}}]}}, "PodCannotStart", '"tokens" not found'),
-        (
+        pytest.param(
             {
                 "pod": {
                     "volumes": [{"name": "a", "secret": {"secretName": "keys"}}],
@@ -59,6 +59,7 @@ def test_a_reward_that_cannot_be_imported_never_gets_a_cluster(namespace, tmp_pa
             },
             "PodCannotStart",
             'secret "keys" not found',
+            marks=pytest.mark.long,
         ),
         ({"storage": {"claimName": "runs"}}, "Unschedulable", '"runs" not found'),
         ({"from": {"job": "absent"}}, "OriginNotFound", "absent is not in this namespace"),

@@ -11,6 +11,7 @@ from tests.support import jobs, needs, tiny
 from tests.support.runs import until
 
 
+@pytest.mark.long
 def test_the_gpu_manifest_yields_the_right_pods(namespace, tiny_model, tmp_path):
     manifest = yaml.safe_load(needs.shared("manifests/gsm8k-gpu.yaml").read_text())
     spec = manifest["spec"]
@@ -57,6 +58,7 @@ print("Locked:", locked, nccl.may_lock_any_memory())
 
 
 @pytest.mark.parametrize("as_written", [True, False], ids=["the-manuals", "ipc-lock-alone"])
+@pytest.mark.long
 def test_the_manuals_recipe_for_infiniband_lets_a_pod_lock_memory(namespace, as_written):
     """In the preflight's pod, which is built as a trainer's is and needs no GPU."""
     recipe = re.search(r"```yaml\n(trainer:[^`]*IPC_LOCK[^`]*)```", (needs.ROOT / "docs/gpus.md").read_text())[1]

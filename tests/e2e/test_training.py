@@ -102,23 +102,22 @@ def assert_read_after_its_end(namespace, job, copy):
     until(lambda: not namespace.items("pods", job, "reader"), "the readers to go", seconds=60, pause=1)
 
 
-def test_a_job_whose_trainer_is_killed_ends_as_one_in_one_process_does(
-    namespace, tiny_spec, tiny_model, tasks, tmp_path
+@pytest.mark.parametrize(("role", "restarts"), [("inference", 0), pytest.param("trainer", 1, marks=pytest.mark.long)])
+def test_a_job_that_loses_a_pod_ends_as_one_in_one_process_does(
+    role, restarts, namespace, tiny_spec, tiny_model, tasks, tmp_path
 ):
     changes = {"steps": 24, "checkpoint": {"every": 1}, "inference": {"engine": "transformers"}}
     namespace.apply(jobs.manifest(tiny_spec | changes))
     namespace.wait("test", lambda row: row["PHASE"] == "Running" and "checkpoint" in namespace.status("test"))
-    namespace.kubectl("delete", "pod", "-l", "rljob.dev/role=trainer", "--grace-period=1", "--wait=false")
+    namespace.kubectl("delete", "pod", "-l", f"rljob.dev/role={role}", "--grace-period=1", "--wait=false")
     row = namespace.wait("test", lambda row: row["PHASE"] == "Succeeded")[-1]
-    assert (row["STEP"], row["RESTARTS"]) == ("24/24", "1")
+    assert (row["STEP"], row["RESTARTS"]) == ("24/24", str(restarts))
 
     namespace.rljob("download", "test", "--output", copy := tmp_path / "copy", "--checkpoint=latest")
     metrics = runs.lines(copy / "metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, 25)) and metrics[0]["gradientNorm"] > 0
-    assert (
-        max(line["mismatch"] for line in metrics) < 0.01
-        and "Resuming after step" in (copy / "logs/attempt-2.log").read_text()
-    )
+    assert max(line["mismatch"] for line in metrics) < 0.01
+    assert ("Resuming after step" if restarts else "A new engine") in max(copy.glob("logs/attempt-*")).read_text()
     if isinstance(namespace.cluster, OwnCluster):  # Another machine's CPU may round otherwise.
         runs.in_process(jobs.write(tmp_path, tiny.spec(tiny_model, tasks, **changes)), here := tmp_path / "here")
         assert runs.tensors(copy) == runs.tensors(here)

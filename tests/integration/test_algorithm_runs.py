@@ -34,11 +34,14 @@ def run(folder, spec, *changes, on_ray=False):
     return runs.lines(output / "metrics.jsonl"), evaluation["last"]["reward"] - evaluation["first"]["reward"]
 
 
-def test_grpo_learns_on_several_seeds(tmp_path, tiny_model, tasks):
+@pytest.mark.parametrize(
+    ("groups", "seeds"), [(16, 3), pytest.param(tiny.STEADY["groupsPerStep"], 5, marks=pytest.mark.long)]
+)
+def test_grpo_learns_on_several_seeds(tmp_path, tiny_model, tasks, groups, seeds):
     """Now and then a run loses one of the four words, as it does in plain torch: see benchmarks/seeds.py."""
     last_rewards = []
-    for seed in range(3):
-        spec = tiny.spec(tiny_model, tasks, steps=30, seed=seed, algorithm=tiny.STEADY)
+    for seed in range(seeds):
+        spec = tiny.spec(tiny_model, tasks, steps=30, seed=seed, algorithm=tiny.STEADY | {"groupsPerStep": groups})
         file = jobs.write(tmp_path, spec | {"inference": {"engine": "transformers"}})
         evaluation = runs.in_process(file, output := tmp_path / str(seed))["evaluation"]
         first, last = evaluation["first"]["reward"], evaluation["last"]["reward"]

@@ -217,7 +217,7 @@ def test_engine_and_trainer_agree_after_a_large_update(bench, ranks):
     follows_the_trainer(bench, ranks(2))
 
 
-@pytest.mark.parametrize("kind", ["transformers", "vllm"])
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.long)])
 def test_engine_and_trainer_agree_after_a_large_update_of_an_adapter(kind, tiny_model, ranks):
     lora = Lora.model_validate({"rank": 4, "targetModules": ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj"]})
     with started(kind, tiny_model, lora) as bench:

@@ -68,8 +68,9 @@ def test_vllm_has_every_argument_that_is_given_or_kept_from_the_user(tiny_model,
 
 @pytest.mark.parametrize("kind", ["B200", pytest.param("H100", marks=pytest.mark.long)])
 def test_on_a_gpu_vllm_batches_as_much_as_llm_does_and_picks_no_kernel_that_needs_nvcc(tmp_path, kind):
-    # vLLM reads the last setting when it is asked about latent attention.
-    shapes.config("Qwen2.5-7B", architectures=["Qwen2ForCausalLM"], qk_nope_head_dim=128).save_pretrained(tmp_path)
+    # vLLM reads these when it is asked about latent attention.
+    latent = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "kv_lora_rank": 512}
+    shapes.config("Qwen2.5-7B", architectures=["Qwen2ForCausalLM"], **latent).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").touch()
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "0,1", "CUDA_HOME": str(tmp_path), "HOME": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.fake_gpu", kind, tmp_path]

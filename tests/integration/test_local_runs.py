@@ -53,7 +53,7 @@ def test_the_trace_sees_an_attempt_to_leave(tmp_path, call):
     assert addresses(tmp_path / "trace") == {("192.0.2.1", 80)}
 
 
-@pytest.mark.parametrize("steps", [3, pytest.param(30, marks=pytest.mark.long)])
+@pytest.mark.parametrize("steps", [2, pytest.param(30, marks=pytest.mark.long)])
 def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback(tmp_path, tiny_model, tasks, steps):
     needs.vllm()
     home, commit, output = tmp_path / "home", "a" * 40, tmp_path / "run"
@@ -65,7 +65,7 @@ def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback
         "tests/tiny",
         tasks,
         steps=steps,
-        algorithm=tiny.STEADY,
+        algorithm=tiny.STEADY | ({"groupsPerStep": 8} if steps < 30 else {}),
         trainer={"replicas": 2},
         sampling={"maxNewTokens": 3, "temperature": 0.9},
     )
@@ -253,10 +253,11 @@ def test_a_mixture_with_a_requirement_and_an_environment_that_crashes_one_time_i
 @pytest.mark.parametrize(
     ("greeting", "code", "phrase"),
     [
-        pytest.param("hello", 1, "step did not return within 1s, and stood at shaky.py:11", marks=pytest.mark.long),
+        ("hello", 1, "step did not return within 1s, and stood at shaky.py:11"),
         (None, 2, "reset did not return within 1s, and stood at shaky.py:8"),
     ],
 )
+@pytest.mark.long
 def test_an_environment_that_hangs_ends_the_run_with_its_phase_and_line(tmp_path, tiny_model, greeting, code, phrase):
     """In reset, the preflight meets it. In step, only the model's replies do."""
     (tmp_path / "shaky.py").write_text(SHAKY)

@@ -39,6 +39,7 @@ def test_tensorboards_events_reach_a_bucket(tmp_path, s3):
     assert trackers.in_tensorboard(tmp_path, "train/reward") == AS_IN_THE_FOLDER
 
 
+@pytest.mark.long
 def test_mlflow_catches_up_after_it_was_down_and_has_each_step_once(tmp_path, monkeypatch):
     def down():
         go_on(journal, journal.step + 1)

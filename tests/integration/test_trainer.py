@@ -129,7 +129,15 @@ def bytes_held(seat):
     return sum(each.nbytes() for place, each in storages().items() if place not in processes.newest["earlier"])
 
 
-@pytest.mark.parametrize(("zero", "lora"), [(1, None), (2, None), (3, None), (1, LORA), (2, LORA), (3, LORA)])
+@pytest.mark.parametrize(
+    ("zero", "lora"),
+    [
+        (1, None),
+        (2, LORA),
+        (3, None),
+        *(pytest.param(*each, marks=pytest.mark.long) for each in [(1, LORA), (2, None), (3, LORA)]),
+    ],
+)
 def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_model, zero, lora):
     batches = [plain.episodes(tiny_model, [0.5, -0.5, 0.2], seed) for seed in range(2)]
     buckets = {"zero_optimization": {"reduce_bucket_size": 1000}}

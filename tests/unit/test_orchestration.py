@@ -110,6 +110,7 @@ class Run:
         spec = jobs.spec(
             model={"name": str(model), "lora": lora},
             algorithm={"groupSize": 2, "groupsPerStep": GROUPS} | (algorithm or {}),
+            environments=[jobs.environment(path=str(model / "tasks.jsonl"))],
             evaluation={"episodes": 2},
             **{"steps": 4, "inference": {"engine": "transformers"}} | changes,
         )
@@ -136,7 +137,9 @@ class Run:
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return tiny.make_roomy(tmp_path_factory.mktemp("model"))
+    folder = tiny.make_roomy(tmp_path_factory.mktemp("model"))
+    (folder / "tasks.jsonl").write_text(tiny.tasks_text(64))
+    return folder
 
 
 @pytest.fixture
