@@ -103,7 +103,7 @@ def run(*engines):
         peer = summary("plain torch", [plain_torch(folder, seed) for seed in SEEDS])
         for engine in engines or ["transformers"]:
             mean = summary(engine, [ours(folder, engine, seed) for seed in SEEDS])
-            # Two more of the 20 runs losing one of the four words would cost 0.025.
+            # A run that loses one of the four words costs the mean about 0.0125, so this allows two more than the peer.
             yield {
                 "name": f"seeds: final reward with {engine}, over plain torch's",
                 "ratio": mean / peer,

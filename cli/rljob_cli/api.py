@@ -22,6 +22,7 @@ def run(
     folder = None if output is None else Path(output)
     if in_process:
         return run_here(job, base, folder, in_process=True)
+    require_training()
     # `rljob run` adopts and ends every process below it, which must not include the caller's own.
     from rljob_cli import run_process
 

@@ -20,7 +20,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 ANSWERS = {"aaaa": "1", "bbbb": "2", "cccc": "3", "dddd": "4"}
-# With 16 groups, up to one run in five loses a word or its end token to a noisy update.
+# Many groups, so that few runs lose a word or their end token to a noisy update.
 STEADY = {"groupSize": 8, "groupsPerStep": 48, "learningRate": 1e-3}
 # The published shape of Qwen2.5-7B.
 SEVEN_BILLION = {
