@@ -272,3 +272,17 @@ def test_a_script_without_a_main_guard_trains_with_vllm_saves_at_ctrl_c_and_leav
     assert (said.count("The script starts."), "Left: []" in said) == (1, True), said
     status, metrics = runs.status(tmp_path / "run"), runs.lines(tmp_path / "run/metrics.jsonl")
     assert status["checkpoint"]["latest"]["step"] == len(metrics) and max(line["mismatch"] for line in metrics) < 0.01
+
+
+@pytest.mark.long
+def test_vllms_core_ends_with_a_job_that_is_killed(rewarded, tmp_path):
+    needs.vllm()
+    file = rewarded("def score(): return 1", steps=1000, inference={"engine": "vllm"})
+    with started(file, tmp_path / "run") as process:
+        read_until(process, "step    1/1000")
+        [core] = [each for each in psutil.Process(process.pid).children() if "EngineCor" in each.name()]
+        process.kill()
+        try:
+            runs.until(lambda: not core.is_running() or core.status() == psutil.STATUS_ZOMBIE, "the core to end", 30)
+        finally:
+            runs.kill_with_family(core.pid)

@@ -1,7 +1,9 @@
 """The plugin that vLLM loads in each of its processes, also in programs that are not ours."""
 
+import multiprocessing
 import os
 import sys
+import threading
 
 from rljob.inference import vllm_errors
 
@@ -13,6 +15,15 @@ def plug_in() -> None:
     if vllm_errors.VARIABLE in os.environ:
         vllm_errors.keep_first_error()
         hide_unbuildable_attention()
+        if multiprocessing.current_process().name.startswith("EngineCore"):
+            threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """vLLM's core would outlive a job that is killed, as by a notebook's restart, and keep its GPU."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def hide_unbuildable_attention() -> None:
