@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu_offline.part import GPU
 from rljob import machine
+from rljob.actors.in_process import LOOPBACK
 from rljob.driver import fit, plan
 from rljob.inference.engine import EngineConfig
 from rljob.inference.with_transformers import TransformersEngine
@@ -33,7 +34,6 @@ CONFIG = shapes.config("Qwen3-0.6B", **({} if GPU else {"num_hidden_layers": 2, 
 LENGTH, ROWS = (16384, 4) if GPU else (512, 2)
 DEVICE = "cuda" if GPU else "cpu"
 ROUNDS = 3
-LOOPBACK = "127.0.0.1"
 # Dense bf16, from NVIDIA's data sheets.
 PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 
