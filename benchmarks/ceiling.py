@@ -30,9 +30,9 @@ def milliseconds(folder, in_flight):
             self._engine = AtOnce()
 
     class Timed(language.RolloutJob):
-        def collect(self, step, save):
+        def collect(self, step, meanwhile):
             used.append((time.monotonic(), time.process_time()))
-            return super().collect(step, save)
+            return super().collect(step, meanwhile)
 
         def close(self):
             used.append((time.monotonic(), time.process_time()))

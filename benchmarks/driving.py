@@ -27,11 +27,18 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
     from rljob.driver import language, loop
     from rljob.driver.journal import Journal
     from rljob.driver.phases import Phases
+    from rljob.driver.stop_requests import StopRequests
     from rljob.driver.troubles import Troubles
     from rljob.sandboxes import broker
     from rljob.storage.folder import RunFolder
 
+    requests = StopRequests()
+
     class Unsaved(Journal):
+        def stepped(self, *arguments):
+            super().stepped(*arguments)
+            requests.stop = enough(self.progress.evaluation)
+
         def save(self, take):
             pass
 
@@ -49,7 +56,7 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
             stack.callback(lending.close)
         stack.callback(ray.shutdown)
         job = kind(plan, lending, phases, ActorSupervisor(RayRuntime(), phases.progressed), Troubles(dict), folder)
-        loop.train(job, journal, phases, lambda: enough(journal.progress.evaluation))
+        loop.train(job, journal, phases, requests)
         folder.flush()
         files = (Path(path, name) for name in ("metrics.jsonl", "evaluations.jsonl"))
         return [runs.lines(file) if file.exists() else [] for file in files]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rljob_api import GROUP, KIND, PLURAL, SWEEP_KIND, SWEEP_PLURAL, VERSION
 from rljob_api.base import Json, Record, Settings
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.job import FIXED
+from rljob_api.spec.editable import FIXED
 from rljob_api.status import RLJobStatus
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus
 

@@ -24,6 +24,12 @@ POD_NAME = "RLJOB_POD_NAME"
 FIRST_PORT = "RLJOB_FIRST_PORT"
 SYNC_SOCKET = "RLJOB_SYNC_SOCKET"
 OUTCOME_FILE = "RLJOB_OUTCOME_FILE"
+# Set for a preflight that tries an edit beside the running attempt.
+TRYING_EDIT = "RLJOB_TRYING_EDIT"
+# Set for a preflight whose claim holds nothing yet, and may still be replaced by a larger one.
+CLAIM_MAY_GROW = "RLJOB_CLAIM_MAY_GROW"
+# Set for a driver that follows an eviction which cost steps.
+SAVE_EARLY = "RLJOB_SAVE_EARLY"
 
 NO_USAGE_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -56,12 +62,14 @@ STORAGE_MOUNT = "/rljob/storage"
 ORIGIN_MOUNT = "/rljob/origin"
 CODE_MOUNT = "/rljob/code"
 FILES_MOUNT = "/rljob/files"
+CREDENTIALS_MOUNT = "/rljob/credentials"
 TERMINATION_LOG = "/dev/termination-log"
 
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 ROLE_LABEL = f"{GROUP}/role"
 FILES_ANNOTATION = f"{GROUP}/files"
 FILES_ARCHIVE = "files.tar.gz"
+CREDENTIALS_ARCHIVE = "credentials.tar.gz"
 
 # Kubernetes keeps this many bytes of a termination message.
 MAX_OUTCOME = 4096
@@ -86,6 +94,10 @@ class Files(Record):
     """The manifest's folder within the archive."""
     config_map: ObjectName | None = None
     """Holds the archive. Without one, it is uploaded into the run's folder."""
+    archive: Annotated[str, Matching(r"^files[-0-9a-f]*\.tar\.gz$", "an archive's name", 80)] = FILES_ARCHIVE
+    """Its name there. Jobs that share a fixed folder may each bring other files."""
+    secret: ObjectName | None = None
+    """Holds the credential files, which the archive leaves out."""
 
 
 class Source(Record):
@@ -103,8 +115,14 @@ class Launch(Record):
 
     version: Literal[1] = 1
     name: str
+    uid: str | None = None
+    """Of the job, in a cluster."""
     spec: Json
     pod_defaults: Json = Field(default_factory=dict)
+    resource_defaults: dict[str, Json] = Field(default_factory=dict)
+    """By role."""
+    claim_defaults: Json | None = None
+    """For a claim that the operator makes, the chart's size, storageClassName and retain."""
     folder: str
     """The run's folder, as the driver sees it."""
     uri: str
@@ -139,6 +157,10 @@ class Outcome(Record):
     message: str = ""
     progress: Progress | None = None
     resolved: Resolved | None = None
+    last_attempt: int | None = None
+    """The highest that the folder has seen, perhaps of an earlier job."""
+    storage_bytes: int | None = None
+    """What the run needs, if its claim is too small."""
 
     @classmethod
     def of_error(cls, error: Exception) -> Self:

@@ -29,6 +29,10 @@ class Poll(Record):
 class Request(Poll):
     stop: bool = False
     """Asks the driver to save after this step, and end."""
+    evicted: bool = False
+    """Asks it to save the last finished step at once, and end: a pod that it cannot do without is being evicted."""
+    saves: int = 0
+    """Rises with each eviction of a pod that it can replace. It then saves, and goes on."""
 
 
 class Report(Record):

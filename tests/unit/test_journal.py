@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from rljob.rollout.episodes import Episode, has_mixed_outcomes
-from rljob.storage import episodes
+from rljob.storage import episodes, room
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Failure, Refusal
 from tests.support import jobs, runs
@@ -91,14 +91,14 @@ def of_size(parameters):
 
 def test_a_volume_that_cannot_hold_the_checkpoints_is_refused(tmp_path):
     free, notices = shutil.disk_usage(tmp_path).free, []
-    RunFolder(tmp_path, "here").check_room(jobs.spec(), of_size(free // 100), notices.append)
+    room.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 100), notices.append)
     assert notices == []
-    RunFolder(tmp_path, "here").check_room(jobs.spec(), of_size(free // 40), notices.append)
+    room.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 40), notices.append)
     assert "checkpoint.keep" in notices[0]
     with pytest.raises(Refusal, match="larger volume"):
-        RunFolder(tmp_path, "here").check_room(jobs.spec(), of_size(free // 20), notices.append)
+        room.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 20), notices.append)
     adapted = jobs.spec(model={"name": "m", "lora": {}})
-    RunFolder(tmp_path, "here").check_room(adapted, of_size(free).but(trained_parameters=1000), notices.append)
+    room.check(RunFolder(tmp_path, "here"), adapted, of_size(free).but(trained_parameters=1000), notices.append)
     assert len(notices) == 1
 
 

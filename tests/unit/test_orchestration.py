@@ -12,9 +12,11 @@ from rljob.driver import loop, plan
 from rljob.driver.actors import EngineActor, RolloutActor, TrainerActor
 from rljob.driver.journal import Journal
 from rljob.driver.language import LanguageJob
+from rljob.driver.stop_requests import StopRequests
 from rljob.driver.troubles import Troubles
 from rljob.driver.workspace import Workspace
 from rljob.rollout.episodes import Episode
+from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
 from rljob.training.messages import Part, StepStats
 from rljob_api.errors import Failure
@@ -75,6 +77,8 @@ class Engine(FakeActor):
     def sleep(self):
         self.asleep = True
 
+    abort_and_sleep = sleep
+
     def wake(self, only_weights):
         self.asleep = only_weights
 
@@ -121,14 +125,20 @@ class Run:
         self.phases.seconds.__getitem__.return_value = 0.0
         fakes = {TrainerActor: Trainer, EngineActor: Engine, RolloutActor: functools.partial(Worker, has_signal)}
         self.runtime = FakeRuntime(fakes)
+        self.requests = StopRequests()
 
-    def train(self, stop_after=None):
+    def train(self, stop_after=None, saves_early=False):
         """Returns the lines of metrics."""
+
+        def observe(line):
+            self.requests.stop = line["step"] == stop_after
+
         (folder := RunFolder(self.path, "here")).claim(folder.last_attempt() + 1)
-        journal = Journal(self.plan.spec, self.plan.record("test"), folder, dict)
+        journal = Journal(self.plan.spec, self.plan.record("test"), folder, dict, observe=observe)
+        journal.saves_early = saves_early
         supervisor = ActorSupervisor(self.runtime, self.phases.progressed)
         job = LanguageJob(self.plan, None, self.phases, supervisor, Troubles(dict), folder)
-        loop.train(job, journal, self.phases, lambda: journal.step == stop_after)
+        loop.train(job, journal, self.phases, self.requests)
         return runs.lines(self.path / "metrics.jsonl")
 
     def called(self, *methods):
@@ -284,3 +294,82 @@ def test_a_lock_limit_too_low_for_infiniband_is_refused_before_the_model_loads(r
     with pytest.raises(Failure, match="may lock only 64 KiB"):
         job.train()
     assert job.called("start") == []
+
+
+def evict_at(job, method, call):
+    """Raises the flag as that actor's method is called for that time, counted from 1."""
+    counter = itertools.count(1)
+    owner = {"play": Worker, "learn": Trainer}[method]
+    original = getattr(owner, method)
+
+    def evicting(self, *arguments):
+        if next(counter) == call:
+            job.requests.evicted = True
+        return original(self, *arguments)
+
+    return mock.patch.object(owner, method, evicting)
+
+
+def saved_steps(job):
+    return [each.step for each in CheckpointStore(RunFolder(job.path, "here")).all()]
+
+
+@pytest.mark.parametrize("colocate", [False, True])
+@pytest.mark.parametrize(
+    ("method", "call", "saved"),
+    [("play", 2 + 2 * (GROUPS + 1) + 1, 2), ("play", 2 + 3 * (GROUPS + 1), 2), ("learn", 3, 3)],
+    ids=["while sampling", "while refilling", "while learning"],
+)
+def test_an_eviction_loses_at_most_the_step_under_way(run, colocate, method, call, saved):
+    settings = {
+        "inference": {"engine": "transformers", "colocate": colocate},
+        "algorithm": {"maxRefills": 1},
+        "has_signal": lambda group: False,
+    }
+    undisturbed = run(**settings)
+    undisturbed.train()
+    evicted = run("evicted", **settings)
+    with evict_at(evicted, method, call):
+        assert len(evicted.train()) == saved
+    assert saved_steps(evicted) == [saved]
+
+    resumed = run("evicted", **settings)
+    resumed.train()
+
+    def tasks(job):
+        return [[line["task"] for line in runs.lines(path)] for path in sorted(job.path.glob("episodes/train-*"))]
+
+    assert tasks(resumed) == tasks(undisturbed)
+
+
+def test_an_evaluation_that_an_eviction_cut_short_is_made_up_for(run):
+    evicted = run("evicted")
+    with evict_at(evicted, "play", 2 + 4 * GROUPS + 1):
+        evicted.train()
+    assert saved_steps(evicted) == [4]
+    assert [line["step"] for line in runs.lines(evicted.path / "evaluations.jsonl")] == [0]
+    assert not (evicted.path / "export").exists()
+
+    assert len(run("evicted").train()) == 4
+    assert [line["step"] for line in runs.lines(evicted.path / "evaluations.jsonl")] == [0, 4]
+    assert CheckpointStore(RunFolder(evicted.path, "here")).best().step == 4
+
+
+def test_a_request_to_save_stops_nothing(run):
+    job = run(checkpoint={"keep": 9})
+    learn = Trainer.learn
+
+    def asking(self, step):
+        job.requests.save = step == 2
+        return learn(self, step)
+
+    with mock.patch.object(Trainer, "learn", asking):
+        assert len(job.train()) == 4
+    assert saved_steps(job) == [2, 4]
+
+
+def test_after_a_costly_eviction_saves_come_sooner(run):
+    run("early", steps=14).train(stop_after=3)
+    job = run("early", steps=14, checkpoint={"keep": 9})
+    job.train(saves_early=True)
+    assert saved_steps(job) == [3, 4, 5, 7, 11, 14]

@@ -69,9 +69,9 @@ def test_only_a_signed_request_stops_the_driver_and_an_answer_cannot_be_replayed
     request = sync.Request(stop=True)
     body = request.model_dump_json().encode()
     assert httpx.post(url, content=body, trust_env=False).status_code == 401
-    assert not server.stop_requested.is_set()
+    assert not server.requests.stop
     answer = httpx.post(url, content=body, headers=sync.request_headers("key", body), trust_env=False)
-    assert server.stop_requested.is_set()
+    assert server.requests.stop
     with pytest.raises(ValueError, match="not signed"):
         sync.read_report("key", sync.Request(), answer.content, answer.headers[sync.SIGNATURE_HEADER])
 

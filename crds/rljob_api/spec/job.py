@@ -20,11 +20,6 @@ from rljob_api.spec.origin import From
 from rljob_api.spec.pods import Driver, Inference, Pod, Storage, Trainer, Workers
 from rljob_api.spec.tracking import Tracking
 
-# These decide what is learned and how it is measured, so a run keeps them.
-FIXED = (
-    *("mode", "seed", "from", "model", "network", "environments", "algorithm", "sampling", "evaluation", "code"),
-    "entrypoint",
-)
 # Only the operator acts on these, so changing them disturbs no attempt.
 FOR_OPERATOR = {"suspend", "backoff_limit", "active_deadline_seconds", "ttl_seconds_after_finished"}
 _TRAINER_GPUS = "(has(self.trainer) ? self.trainer.gpus : 0)"
@@ -66,7 +61,7 @@ class RLJobSpec(Settings):
     entrypoint: Entrypoint | None = None
     """A Ray program of your own, such as RLlib or verl, in place of model, environments and algorithm."""
     from_: From | None = Field(None, alias="from")
-    """Start from a checkpoint's weights, at step 0. Model, environments and code come from it unless they are given."""
+    """Start from another run's checkpoint. Model, environments and code come from it unless they are given."""
     environments: list[Environment] = Field(
         default_factory=list,
         validate_default=True,
@@ -87,7 +82,7 @@ class RLJobSpec(Settings):
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     """When the run is saved."""
     storage: Storage | None = None
-    """Where the run's folder is. By default where the chart says, else on a claim that is deleted with the job."""
+    """Where the run's folder is. By default where the chart says, else on a claim that outlives the job."""
     code: Code | None = None
     """Your Python modules, without building an image."""
     trainer: Trainer = Field(default_factory=Trainer)
@@ -113,7 +108,7 @@ class RLJobSpec(Settings):
     active_deadline_seconds: Count | None = None
     """The job fails this long after it started, or was last resumed."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=2**31 - 1)
-    """The job is deleted this long after it succeeded or failed, together with a claim that it owns."""
+    """The job is deleted this long after it succeeded or failed. Its run stays."""
 
     @model_validator(mode="before")
     @classmethod
@@ -319,6 +314,9 @@ class RLJobSpec(Settings):
     def edition(self) -> str:
         """Changes with any edit that needs a new attempt, and not when a later release adds a field."""
         given = self.model_dump(mode="json", exclude=FOR_OPERATOR, exclude_defaults=True)
+        storage = {name: value for name, value in given.pop("storage", {}).items() if name not in ("size", "retain")}
+        if storage:
+            given["storage"] = storage
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
 
     @property

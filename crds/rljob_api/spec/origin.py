@@ -25,6 +25,8 @@ class From(Settings):
         None, json_schema_extra={"pattern": "^(best|latest)$", "minimum": 1}
     )
     """best, latest or a step. By default latest."""
+    resume: bool | None = None
+    """Whether to go on with its optimizer, its step and its place in the data. By default false: only its weights."""
 
     rules = (
         Rule(

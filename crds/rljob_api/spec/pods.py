@@ -141,16 +141,57 @@ BucketUri = Annotated[
 ]
 
 
+FolderName = Annotated[
+    str,
+    Matching(
+        r"^[A-Za-z0-9][-._A-Za-z0-9]*(/[A-Za-z0-9][-._A-Za-z0-9]*)*$",
+        "a relative path of letters, digits, -, _ and .",
+        200,
+    ),
+]
+
+
 class Storage(Settings):
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim of any access mode. Each job has a folder of its own there."""
     uri: BucketUri | None = None
     """s3://BUCKET/PATH. Each job has a folder of its own there. The pods need AWS's usual variables."""
+    size: Quantity | None = None
+    """The size of the job's own claim. By default it follows the preflight's estimate. Raising it expands the claim."""
+    storage_class_name: ObjectName | None = None
+    """The StorageClass of the job's own claim. By default the cluster's default."""
+    retain: bool | None = None
+    """Whether the job's own claim stays when the job is deleted, once it holds a run. By default true."""
+    folder: FolderName | None = None
+    """A fixed name for the run's folder, so that a job which is made again resumes. By default NAME-UID."""
+    ephemeral: bool | None = None
+    """Whether to store nothing: checkpoints and the trained model end with the driver's pod. By default false."""
 
     rules = (
         Rule(
-            "storage needs exactly one of claimName and uri",
-            "has(self.claimName) != has(self.uri)",
-            lambda self: (self.claim_name is None) != (self.uri is None),
+            "storage takes claimName, or uri, or size, storageClassName and retain for a claim of the job's own",
+            "[has(self.claimName), has(self.uri), has(self.size) || has(self.storageClassName) || has(self.retain)]"
+            ".filter(given, given).size() <= 1",
+            lambda self: (
+                sum(
+                    [
+                        bool(self.claim_name),
+                        bool(self.uri),
+                        (self.size, self.storage_class_name, self.retain) != (None,) * 3,
+                    ]
+                )
+                <= 1
+            ),
+        ),
+        Rule(
+            "storage.ephemeral stores nothing, so it takes no other field",
+            "!has(self.ephemeral) || !self.ephemeral || !(has(self.claimName) || has(self.uri) || has(self.size)"
+            " || has(self.storageClassName) || has(self.retain) || has(self.folder))",
+            lambda self: not self.ephemeral or self.model_fields_set == {"ephemeral"},
+        ),
+        Rule(
+            "storage.folder lets a later job resume the run, which retain: false would delete",
+            "!has(self.folder) || !has(self.retain) || self.retain",
+            lambda self: not (self.folder and self.retain is False),
         ),
     )

@@ -235,9 +235,13 @@ spec:
                     - type: integer
                     - type: string
                     x-kubernetes-int-or-string: true
+                  resume:
+                    type: boolean
+                    description: 'Whether to go on with its optimizer, its step and its place in the data. By default false:
+                      only its weights.'
                 type: object
-                description: Start from a checkpoint's weights, at step 0. Model, environments and code come from it unless
-                  they are given.
+                description: Start from another run's checkpoint. Model, environments and code come from it unless they are
+                  given.
                 x-kubernetes-validations:
                 - rule: '[has(self.job), has(self.sweep), has(self.path)].exists_one(given, given)'
                   message: from takes exactly one of job, sweep and path
@@ -1475,12 +1479,47 @@ spec:
                     pattern: ^s3://[A-Za-z0-9][-._A-Za-z0-9]*(/[^/?#\s]+)*/?$
                     type: string
                     description: s3://BUCKET/PATH. Each job has a folder of its own there. The pods need AWS's usual variables.
+                  size:
+                    minimum: 0
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                    description: The size of the job's own claim. By default it follows the preflight's estimate. Raising
+                      it expands the claim.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    x-kubernetes-int-or-string: true
+                  storageClassName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: The StorageClass of the job's own claim. By default the cluster's default.
+                  retain:
+                    type: boolean
+                    description: Whether the job's own claim stays when the job is deleted, once it holds a run. By default
+                      true.
+                  folder:
+                    maxLength: 200
+                    pattern: ^[A-Za-z0-9][-._A-Za-z0-9]*(/[A-Za-z0-9][-._A-Za-z0-9]*)*$
+                    type: string
+                    description: A fixed name for the run's folder, so that a job which is made again resumes. By default
+                      NAME-UID.
+                  ephemeral:
+                    type: boolean
+                    description: 'Whether to store nothing: checkpoints and the trained model end with the driver''s pod.
+                      By default false.'
                 type: object
-                description: Where the run's folder is. By default where the chart says, else on a claim that is deleted with
-                  the job.
+                description: Where the run's folder is. By default where the chart says, else on a claim that outlives the
+                  job.
                 x-kubernetes-validations:
-                - rule: has(self.claimName) != has(self.uri)
-                  message: storage needs exactly one of claimName and uri
+                - rule: '[has(self.claimName), has(self.uri), has(self.size) || has(self.storageClassName) || has(self.retain)].filter(given,
+                    given).size() <= 1'
+                  message: storage takes claimName, or uri, or size, storageClassName and retain for a claim of the job's
+                    own
+                - rule: '!has(self.ephemeral) || !self.ephemeral || !(has(self.claimName) || has(self.uri) || has(self.size)
+                    || has(self.storageClassName) || has(self.retain) || has(self.folder))'
+                  message: storage.ephemeral stores nothing, so it takes no other field
+                - rule: '!has(self.folder) || !has(self.retain) || self.retain'
+                  message: 'storage.folder lets a later job resume the run, which retain: false would delete'
               code:
                 properties:
                   path:
@@ -2130,7 +2169,7 @@ spec:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: The job is deleted this long after it succeeded or failed, together with a claim that it owns.
+                description: The job is deleted this long after it succeeded or failed. Its run stays.
             type: object
             x-kubernetes-validations:
             - rule: '!has(self.entrypoint) || self.mode == ''train'''
@@ -2371,8 +2410,6 @@ spec:
               message: 'spec.algorithm cannot be edited: delete the job and apply it again, or give it a new name'
             - rule: has(self.sampling) == has(oldSelf.sampling) && (!has(self.sampling) || self.sampling == oldSelf.sampling)
               message: 'spec.sampling cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.evaluation) == has(oldSelf.evaluation) && (!has(self.evaluation) || self.evaluation == oldSelf.evaluation)
-              message: 'spec.evaluation cannot be edited: delete the job and apply it again, or give it a new name'
             - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
               message: 'spec.code cannot be edited: delete the job and apply it again, or give it a new name'
             - rule: has(self.entrypoint) == has(oldSelf.entrypoint) && (!has(self.entrypoint) || self.entrypoint == oldSelf.entrypoint)

@@ -219,6 +219,9 @@ class EngineActor(Actor):
     async def sleep(self) -> None:
         await self._change(self._engine.sleep)
 
+    async def abort_and_sleep(self) -> None:
+        await self._change(self._engine.sleep, abort=True)
+
     async def wake(self, only_weights: bool) -> None:
         await self._change(self._engine.wake, only_weights)
 

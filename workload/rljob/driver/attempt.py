@@ -12,6 +12,7 @@ from rljob.actors import stacks
 from rljob.actors.base import Runtime
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.driver.phases import Phases
+from rljob.driver.stop_requests import StopRequests
 from rljob.driver.troubles import Troubles
 from rljob.driver.workspace import Workspace
 from rljob.storage.checkpoints import Checkpoint
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 LAST_WORDS_SECONDS, TRACKERS_SECONDS = 15, 30
+TERMINATED = "Terminated"
 
 
 class AttemptHost(Protocol):
@@ -43,11 +45,11 @@ class AttemptHost(Protocol):
     number: int
     expected: Resolved
     """What the preflight resolved."""
+    requests: StopRequests
+    saves_early: bool
 
     def publish(self, **changes: Any) -> None:
         """Changes fields of the report that the operator or the command line follows."""
-
-    def stop_requested(self) -> bool: ...
 
     def prepare(self, folder: RunFolder, meters: Meters) -> None:
         """Called once the attempt has claimed its folder, and before it reads any input."""
@@ -67,6 +69,7 @@ class Attempt:
         self._thread = threading.current_thread()
         self._journal: Logbook | None = None
         self._broker: Broker | None = None
+        self._terminated = False
         self._inquest: Callable[[], tuple[str, str]] = partial(self._where_all_stand, dict)
         self._troubles = Troubles(host.publish)
         self._folder = RunFolder(launch.folder, launch.uri, Patience(seconds(spec.timeouts.step), self._storage_fails))
@@ -84,6 +87,20 @@ class Attempt:
     def fail(self, error: Exception) -> NoReturn:
         self._end(Outcome.of_error(error))
 
+    def terminate(self) -> None:
+        """Handles SIGTERM. If steps have finished, the loop gets the grace period to save the last one."""
+        if self._terminated or not (self._journal and self._journal.running):
+            self.fail(Failure(TERMINATED, "The driver was told to end.", final=False))
+        self._terminated = self._host.requests.evicted = True
+        threading.Thread(target=self._end_if_superseded, name="fence", daemon=True).start()
+
+    def _end_if_superseded(self) -> None:
+        """A driver that wakes after it was replaced could save nothing, and its Ray may never answer."""
+        try:
+            self._folder.patiently(self._folder.require_current)
+        except Failure as failure:
+            self.fail(failure)
+
     def _stalled(self, failure: Failure) -> NoReturn:
         summary, text = self._inquest()
         log.warning("Where each process stood:\n%s", text)
@@ -98,7 +115,7 @@ class Attempt:
     def _train(self) -> Outcome:
         if earlier := finished_before(self._folder, self._spec):
             return earlier
-        self._folder.claim(self._host.number)
+        self._folder.claim(self._host.number, self._launch.uid)
         meters = Meters()
         self._host.prepare(self._folder, meters)
         self._phases.start("ReadingInputs")
@@ -112,6 +129,8 @@ class Attempt:
             return Outcome(result=Result.DONE, reason="Completed")
         saved = journal.progress.checkpoint
         message = f"Saved after step {saved.latest.step}." if saved else f"Stopped after step {journal.step}."
+        if self._host.requests.evicted and not self._host.requests.stop:
+            return Outcome(result=Result.CRASHED, reason=TERMINATED, message=f"The driver was told to end. {message}")
         return Outcome(result=Result.STOPPED, reason="Stopped", message=message)
 
     def _run_loop(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
@@ -126,11 +145,12 @@ class Attempt:
         record = plan.record(self._launch.name)
         meters.expect([each.name for each in spec.environments if each.weight])
         journal = Journal(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add)
+        journal.saves_early = self._host.saves_early
         self._journal = journal
         supervisor = ActorSupervisor(self._host.start_runtime(spec, self._phases), self._phases.progressed)
         self._inquest = partial(self._where_all_stand, supervisor.stacks)
         job = make_job(self._phases, supervisor, self._troubles, self._folder)
-        return journal, loop.train(job, journal, self._phases, self._host.stop_requested)
+        return journal, loop.train(job, journal, self._phases, self._host.requests)
 
     def _run_program(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
         from rljob.driver import continuity
@@ -144,11 +164,12 @@ class Attempt:
         continuity.require_same_inputs(expected, plan.resolved, spec)
         record = plan.record(self._launch.name)
         diary = Diary(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add_reported)
+        diary.saves_early = self._host.saves_early
         self._journal = diary
         program = Program(plan, workspace, self._phases, self._lend(spec, workspace))
         self._host.start_runtime(spec, self._phases)
         self._inquest = program.inquest
-        return diary, program.run(diary, self._launch.folder, self._scratch, self._host.stop_requested)
+        return diary, program.run(diary, self._launch.folder, self._scratch, self._host.requests.must_end)
 
     def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "Broker | None":
         from rljob.sandboxes import broker
@@ -177,7 +198,9 @@ class Attempt:
         if journal := self._journal:
             outcome = outcome.but(progress=journal.progress)
             if outcome.result != Result.DONE:
-                _within(LAST_WORDS_SECONDS, partial(journal.end, outcome.phase, outcome.reason, outcome.message))
+                # The job may have been deleted, and its folder is then all that tells how it stands.
+                phase = Phase.SUSPENDED if outcome.reason == TERMINATED else outcome.phase
+                _within(LAST_WORDS_SECONDS, partial(journal.end, phase, outcome.reason, outcome.message))
             # After a crash another attempt catches the trackers up, and this one's pod may have only seconds left.
             journal.trackers.close(outcome.phase, 5 if outcome.result == Result.CRASHED else TRACKERS_SECONDS)
         self._host.leave(outcome)

@@ -8,7 +8,7 @@ from rljob.telemetry.leaves import leaves
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.spec import LanguageSpec, RLJobSpec
-from rljob_api.spec.job import FIXED
+from rljob_api.spec.editable import FIXED
 from rljob_api.status import Progress, Resolved
 
 # Files are compared by content, so they may move.

@@ -183,6 +183,15 @@ class Crew:
         """The first rank's result. Each forward pass of any rank counts as progress."""
         return watchdog.wait_while_advancing(self._supervisor, self.ranks, calls)[0]
 
+    def abandon_episodes(self) -> None:
+        """Frees the trainer's GPUs without waiting for the replies under way. No episode can be played afterwards."""
+        if self._spec.colocated and self._turn != "trainer":
+            for worker in self.workers.members:
+                self._supervisor.runtime.kill(worker)
+            self._wait(self.call_engines(EngineActor.abort_and_sleep))
+            self._wait(self.call_ranks(TrainerActor.fetch))
+            self._turn = "trainer"
+
     def give_turn(self, turn: Turn) -> None:
         """One side always leaves before the other comes. For a transfer, the trainer leaves only what it sends."""
         if not self._spec.colocated or turn == self._turn:

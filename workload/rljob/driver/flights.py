@@ -30,6 +30,8 @@ class Flights:
         self._open: dict[Flight, None] = {}
         self._workers, self._turns = crew.workers.members, itertools.count()
         self.replayed = 0
+        self.meanwhile: Callable[[], None] = lambda: None
+        """Called between the polls of a wait for episodes."""
 
     def start(self, group: Group) -> Flight:
         self._open[flight := Flight(group)] = None
@@ -37,15 +39,13 @@ class Flights:
         self._launch(flight)
         return flight
 
-    def finished(
-        self, flights: Sequence[Flight], count: int, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[Flight]:
+    def finished(self, flights: Sequence[Flight], count: int) -> list[Flight]:
         """At least `count` of them. The trainer must be idle, since a new engine gets its weights meanwhile."""
         while True:
             self._tend()
             if len(done := [flight for flight in flights if flight.episodes]) >= count:
                 return done
-            meanwhile()
+            self.meanwhile()
             playing = {flight.call: flight for flight in flights if flight.call and not flight.episodes}
             if not playing:
                 self._crew.workers.poll(timeout=1)

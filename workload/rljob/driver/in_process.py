@@ -16,6 +16,7 @@ from rljob.actors.base import Runtime
 from rljob.actors.in_process import LOOPBACK, InProcessRuntime
 from rljob.driver.attempt import Attempt
 from rljob.driver.phases import Phases
+from rljob.driver.stop_requests import StopRequests
 from rljob.storage.folder import RunFolder
 from rljob.telemetry import logs
 from rljob.telemetry.meters import Meters
@@ -106,6 +107,7 @@ class InProcessAttemptHost:
     """Enter it on the main thread, and keep calling `sync`, which runs the users' code, until there is an outcome."""
 
     in_process = True
+    saves_early = False
 
     def __init__(self, launch: Launch, resolved: Resolved, number: int) -> None:
         self.number = number
@@ -113,7 +115,7 @@ class InProcessAttemptHost:
         self._launch = launch
         self._report = Report()
         self._report_lock = threading.Lock()
-        self._stop = False
+        self.requests = StopRequests()
         self._outcome: Outcome | None = None
         self._main_thread = MainThread()
         self._runtime = InProcessRuntime(self._main_thread)
@@ -137,7 +139,7 @@ class InProcessAttemptHost:
         self._stack.close()
 
     def sync(self, stop: bool) -> Report:
-        self._stop = stop
+        self.requests.stop = stop
         try:
             self._main_thread.serve(SERVE_SECONDS)
         except KeyboardInterrupt:
@@ -152,9 +154,6 @@ class InProcessAttemptHost:
     def publish(self, **changes: Any) -> None:
         with self._report_lock:
             self._report = self._report.but(**changes)
-
-    def stop_requested(self) -> bool:
-        return self._stop
 
     def prepare(self, folder: RunFolder, meters: Meters) -> None:
         """The log is already open, and nothing scrapes a local run's metrics."""

@@ -15,7 +15,7 @@ from rljob_api.base import Json
 from rljob_api.status import EVALUATION_FAILING, SCORING_CHANGED, Alert, Evaluations, HeldOut, Score
 
 log = logging.getLogger(__name__)
-SCORING_CHANGE = "scoringChange"
+SCORING_CHANGE, EVALUATION_OWED = "scoringChange", "evaluationOwed"
 TIMED = {"Sampling": "sampleSeconds", "Learning": "learnSeconds", "SendingWeights": "sendSeconds"}
 
 
@@ -25,6 +25,8 @@ class Journal(Logbook):
         self._faults = FaultWatch()
         self._of_evaluation: list[Alert] = []
         self._scoring_change: str | None = None
+        self.owes_evaluation = bool(self.checkpoint and self.checkpoint.manifest.state.get(EVALUATION_OWED))
+        """Whether an eviction cut the last step's evaluation short."""
         if self.checkpoint:
             # A checkpoint without this key was scored under the first edition of the rules.
             since_then = continuity.scoring_changed(self._spec, self.progress)
@@ -37,7 +39,8 @@ class Journal(Logbook):
     def save(self, take: Callable[[], Snapshot]) -> None:
         def take_with_scoring() -> Snapshot:
             snapshot = take()
-            return replace(snapshot, state=snapshot.state | {SCORING_CHANGE: self._scoring_change})
+            own = {SCORING_CHANGE: self._scoring_change, EVALUATION_OWED: self.owes_evaluation}
+            return replace(snapshot, state=snapshot.state | own)
 
         super().save(take_with_scoring)
 
@@ -71,6 +74,7 @@ class Journal(Logbook):
         return step == self.steps or step % (self._spec.evaluation.every or self.steps) == 0
 
     def evaluated(self, step: int, groups: Groups) -> Json:
+        self.owes_evaluation = False
         if not groups:
             return {}
         self._keep_episodes("eval", step, groups)

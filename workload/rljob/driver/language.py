@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from rljob import seeds
@@ -17,6 +17,7 @@ from rljob.driver.figures import Groups
 from rljob.driver.flights import Flight, Flights
 from rljob.driver.forecast import Forecast
 from rljob.driver.logbook import Snapshot
+from rljob.driver.loop import Meanwhile
 from rljob.driver.phases import Phases
 from rljob.driver.plan import Plan
 from rljob.driver.trainer_files import TrainerFiles
@@ -63,6 +64,7 @@ class LanguageJob:
             plan.spec.steps,
             self._fly,
         )
+        self._place_before_step: Json | None = None
         self._updates: dict[Role, int] = {"policy": 0}
         # How many steps have changed the policy. An engine starts with the model's weights, but with no adapter.
         self._version, self._published = 0, None if plan.spec.model.lora or plan.origin else 0
@@ -79,20 +81,22 @@ class LanguageJob:
         self._send_weights()
         self._crew.start_healing()
 
-    def collect(self, step: int, save: Callable[[], None]) -> Groups:
-        def save_if_starved() -> None:
-            if self._broker and self._broker.starved and not self._spec.colocated:
-                save()
+    def collect(self, step: int, meanwhile: Meanwhile) -> Groups:
+        def poll() -> None:
+            meanwhile.poll(can_save=not self._spec.colocated, starved=bool(self._broker and self._broker.starved))
 
+        self._place_before_step = self._pipeline.state()
+        self._flights.meanwhile = poll
         self._crew.give_turn("engines")
         self._pipeline.top_up(step - 1)
         self._forecast.next_up(map(self._mixture.task, self._pipeline.upcoming(step - 1)))
-        flights = self._pipeline.take(partial(self._flights.finished, meanwhile=save_if_starved))
+        flights = self._pipeline.take(self._flights.finished)
         refills = self._algorithm.max_refills or 0
         while refills and (lacking := self._algorithm.groups_per_step - self._with_signal(flights)) > 0:
             flights += self._pipeline.start(min(lacking, refills), step - 1).values()
             refills -= min(lacking, refills)
         self._flights.hand_over(flights, has_mixed_outcomes if self._algorithm.max_refills else bool)
+        self._place_before_step = None
         return self._flights.close(flights)
 
     def learn(self, groups: Groups, step: int) -> Json:
@@ -125,7 +129,8 @@ class LanguageJob:
             self._pipeline.top_up(step)
             self._forecast.next_up(())
 
-    def evaluate(self, step: int) -> Groups:
+    def evaluate(self, step: int, meanwhile: Meanwhile) -> Groups:
+        self._flights.meanwhile = partial(meanwhile.poll, can_save=False)
         self._crew.give_turn("engines")
         groups = []
         for environment in self._spec.environments:
@@ -148,6 +153,9 @@ class LanguageJob:
         flights = [self._flights.start(group) for group in groups]
         return self._flights.close(self._flights.finished(flights, len(flights)))
 
+    def abandon(self) -> None:
+        self._crew.abandon_episodes()
+
     def usage(self) -> Json:
         return {} if (idle := self._crew.engines_idle_share()) is None else {"enginesIdleShare": idle}
 
@@ -155,10 +163,10 @@ class LanguageJob:
         return []
 
     def snapshot(self) -> Snapshot:
-        state = {"updates": self._updates, "version": self._version, **self._pipeline.state()}
+        state = {"updates": self._updates, "version": self._version, **self._place()}
         parts = self._files.parts(TrainerActor.checkpoint_parts)
         files = (file for file, _ in self._files.shards(parts))
-        code = [File.of(CODE, self._plan.bundle.code)] if self._plan.bundle.code else []
+        code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
         return Snapshot(state, itertools.chain(files, code), self._files.room(), self._files.writers)
 
     def export(self) -> Iterator[File]:
@@ -169,6 +177,10 @@ class LanguageJob:
     def close(self) -> None:
         with contextlib.suppress(ActorLost):
             self._supervisor.wait([worker.call(RolloutActor.close) for worker in self._crew.workers.members])
+
+    def _place(self) -> Json:
+        """The place in the tasks, as of the last finished step."""
+        return self._place_before_step or self._pipeline.state()
 
     def _send_weights(self) -> None:
         if self._published != self._version:
@@ -228,7 +240,7 @@ class RolloutJob(LanguageJob):
         return self._counts(groups)
 
     def snapshot(self) -> Snapshot:
-        state = self._pipeline.state()
+        state = self._place()
         return Snapshot(state, [File.of("place.json", json.dumps(state).encode())])
 
     def _restore(self, checkpoint: Checkpoint) -> None:

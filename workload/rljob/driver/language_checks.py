@@ -92,6 +92,8 @@ def _say(notice: Notice) -> Callable[[Failure | None], None]:
 
 
 def _can_try(environment: Environment, plan: Plan, workspace: Workspace, notice: Notice) -> bool:
+    if environment.sandbox and not workspace.tries_sandboxes:
+        return False
     if not (environment.sandbox and workspace.local):
         return True
     works = agent_checks.assignments(plan.supplies[environment.name]) if environment.agent else ()

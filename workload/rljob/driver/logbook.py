@@ -53,7 +53,9 @@ class Logbook:
         self.steps, self.trains = spec.steps, spec.mode == "train"
         self.checkpoint, damage = self._store.newest_whole(progressed)
         self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._without_checkpoint()
-        self._saved_step = self.step
+        self._saved_step = self._first_step = self.step
+        self.saves_early = False
+        """Whether this attempt also saves after its 1st, 2nd, 4th and so on step, as it may soon be evicted again."""
         if self.checkpoint:
             log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path)
         message = f"The run went back to step {self.step}, since a newer checkpoint is damaged: {damage}."
@@ -63,7 +65,7 @@ class Logbook:
         self.trackers = Trackers(spec.tracking, record, continuity.identity(record), folder, kept)
         self._alerts: list[Alert] = []
         self._status = _carried_on(folder.status(), folder.attempts(), spec.gpus).but(resolved=record.resolved)
-        self._running = False
+        self.running = False
         self._ending: tuple[Phase, str, str] | None = None
         self._update(checkpoint=self._store.summary())
 
@@ -84,7 +86,7 @@ class Logbook:
         for alert in (raised := alerts()):
             if alert not in self._alerts:
                 log.warning("%s", alert.message)
-        self._running, self._alerts = True, raised
+        self.running, self._alerts = True, raised
         self._update(step=line["step"], last_step_time=finished, reward=line["reward"], trend=self._course.trend())
 
     def _without_checkpoint(self) -> Progress:
@@ -103,12 +105,18 @@ class Logbook:
         is_best = evaluation and evaluation.best and evaluation.best.step == self.step
         if self.step == self.steps or not self.trains or is_best:
             return True
+        if self.saves_early and (self.step - self._first_step).bit_count() == 1:
+            return True
         if isinstance(every, int):
             return self.step % every == 0
         return (not self._saving or self._saving.done()) and time.monotonic() - self._saved_at >= seconds(every)
 
+    @property
+    def has_unsaved_steps(self) -> bool:
+        return self._saved_step < self.step
+
     def save_unless_saved(self, take: Callable[[], Snapshot]) -> None:
-        if self._saved_step < self.step:
+        if self.has_unsaved_steps:
             self.save(take)
 
     def save(self, take: Callable[[], Snapshot]) -> None:
@@ -155,9 +163,9 @@ class Logbook:
             self.progress, alerts = self.progress.but(**changes), self._alerts + self._notes
             status = self._status.with_progress(self.progress, self._spec.last_step).with_alerts(alerts, now())
             status = status.with_gpus(0 if self._ending else self._spec.gpus, now())
-            self._status = status.but(phase=Phase.RUNNING if self._running else Phase.STARTING)
+            self._status = status.but(phase=Phase.RUNNING if self.running else Phase.STARTING)
             self._folder.write_status(self._status.in_phase(*self._ending, now()) if self._ending else self._status)
-            self._publish(progress=self.progress, running=self._running, alerts=alerts)
+            self._publish(progress=self.progress, running=self.running, alerts=alerts)
 
 
 def _carried_on(earlier: RLJobStatus | None, attempts: list[int], gpus: int) -> RLJobStatus:

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 from rljob.driver.figures import Groups
 from rljob.driver.journal import Journal
 from rljob.driver.logbook import Snapshot
 from rljob.driver.phases import Phases
+from rljob.driver.stop_requests import Evicted, StopRequests
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.place import File
 from rljob_api.base import Json
@@ -15,18 +17,36 @@ from rljob_api.errors import Failure
 from rljob_api.status import Alert
 
 
+@dataclass(frozen=True)
+class Meanwhile:
+    """What a job does about once a second while it waits for episodes."""
+
+    requests: StopRequests
+    save: Callable[[], None] = lambda: None
+
+    def poll(self, can_save: bool = True, starved: bool = False) -> None:
+        """`starved` means that the wait may be long."""
+        if self.requests.evicted:
+            raise Evicted
+        if can_save and (starved or self.requests.take_save()):
+            self.save()
+
+
 class Job(Protocol):
     def start(self, checkpoint: Checkpoint | None) -> None: ...
 
-    def collect(self, step: int, save: Callable[[], None]) -> Groups:
-        """Leaves what it needs with the learner, never with the driver. It calls `save` if it must wait for long."""
+    def collect(self, step: int, meanwhile: Meanwhile) -> Groups:
+        """Leaves what it needs with the learner, never with the driver."""
 
     def learn(self, groups: Groups, step: int) -> Json:
         """Returns figures for the step's line of metrics."""
 
     def publish(self, step: int) -> None: ...
 
-    def evaluate(self, step: int) -> Groups: ...
+    def evaluate(self, step: int, meanwhile: Meanwhile) -> Groups: ...
+
+    def abandon(self) -> None:
+        """Gives up the episodes under way, so that the last finished step can be saved."""
 
     def usage(self) -> Json:
         """Figures of how its workers have spent the time since the last call."""
@@ -41,11 +61,18 @@ class Job(Protocol):
         """Lets the environments tidy up."""
 
 
-def train(job: Job, journal: Journal, phases: Phases, stop_requested: Callable[[], bool]) -> bool:
+def train(job: Job, journal: Journal, phases: Phases, requests: StopRequests) -> bool:
     """Whether the last step was reached."""
     job.start(journal.checkpoint)
     try:
-        _steps(job, journal, phases, stop_requested)
+        _steps(job, journal, phases, requests)
+    except Evicted:
+        phases.enter("Saving")
+        if journal.has_unsaved_steps:
+            job.abandon()
+            journal.save(job.snapshot)
+        journal.finish_saving()
+        return False
     except Failure:
         phases.enter("Saving")
         with contextlib.suppress(Failure):  # Whatever has failed, a save that is under way may still succeed.
@@ -59,30 +86,37 @@ def train(job: Job, journal: Journal, phases: Phases, stop_requested: Callable[[
     return journal.step == journal.steps
 
 
-def _steps(job: Job, journal: Journal, phases: Phases, stop_requested: Callable[[], bool]) -> None:
-    if journal.step == 0:
+def _steps(job: Job, journal: Journal, phases: Phases, requests: StopRequests) -> None:
+    meanwhile = Meanwhile(requests, lambda: journal.save_unless_saved(job.snapshot))
+    if journal.step == 0 or journal.owes_evaluation:
         phases.enter("Evaluating")
-        journal.evaluated(0, job.evaluate(0))
+        journal.evaluated(journal.step, job.evaluate(journal.step, meanwhile))
         job.usage()
+        if journal.step:
+            journal.save(job.snapshot)
 
     journal.begin_steps()
     for step in range(journal.step + 1, journal.steps + 1):
         phases.enter("Sampling")
         phases.seconds.clear()
-        groups = job.collect(step, lambda: journal.save_unless_saved(job.snapshot))
+        groups = job.collect(step, meanwhile)
         journal.collected(step, groups)
         phases.enter("Learning")
         figures = job.learn(groups, step)
         phases.enter("SendingWeights")
-        job.publish(step)
+        if not requests.evicted:
+            job.publish(step)
         phases.enter("Reporting")
         timings = dict(phases.seconds)
-        if journal.evaluation_due(step):
+        journal.owes_evaluation = journal.evaluation_due(step)
+        if journal.owes_evaluation and not requests.evicted:
             phases.enter("Evaluating")
-            figures |= journal.evaluated(step, job.evaluate(step))
+            with contextlib.suppress(Evicted):  # The step counts all the same.
+                figures |= journal.evaluated(step, job.evaluate(step, meanwhile))
         journal.stepped(step, groups, figures | job.usage(), timings, job.alerts())
-        stopping = stop_requested()
-        if stopping or journal.checkpoint_due():
+        meanwhile.poll(can_save=False)
+        stopping = requests.stop
+        if stopping or requests.take_save() or journal.checkpoint_due():
             phases.enter("Saving")
             journal.save(job.snapshot)
         if stopping:

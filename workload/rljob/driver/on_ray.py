@@ -17,7 +17,6 @@ from rljob.storage.kept_log import KeptLog
 from rljob.telemetry import logs
 from rljob.telemetry.meters import Meters
 from rljob_api import launch as names
-from rljob_api.errors import Failure
 from rljob_api.launch import Launch, Outcome
 from rljob_api.ports import Ports
 from rljob_api.spec import RLJobSpec
@@ -37,6 +36,8 @@ class RayAttemptHost:
         self._scratch = scratch
         self._leave = leave
         self._server = SyncServer(_listener(), os.environ.pop(names.SYNC_KEY))
+        self.requests = self._server.requests
+        self.saves_early = names.SAVE_EARLY in os.environ
         self._attempt = Attempt(launch, spec, scratch, self)
 
     def run(self) -> NoReturn:
@@ -45,9 +46,6 @@ class RayAttemptHost:
 
     def publish(self, **changes: Any) -> None:
         self._server.publish(**changes)
-
-    def stop_requested(self) -> bool:
-        return self._server.stop_requested.is_set()
 
     def prepare(self, folder: RunFolder, meters: Meters) -> None:
         if self._is_local:
@@ -71,9 +69,9 @@ class RayAttemptHost:
     def leave(self, outcome: Outcome) -> NoReturn:
         self._leave(outcome)
 
-    def _terminated(self, *_: object) -> NoReturn:
+    def _terminated(self, *_: object) -> None:
         # An exception raised here would surface inside whatever call to Ray is under way, as some other error.
-        self._attempt.fail(Failure("Terminated", "The driver was told to end.", final=False))
+        self._attempt.terminate()
 
 
 def _listener() -> socket.socket:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from rljob.driver import continuity, inheritance
 from rljob.driver.workspace import Workspace
+from rljob.storage import room
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import PROGRAM, RunFolder
 from rljob.storage.origin import keep
@@ -81,7 +82,7 @@ def prepare(folder: RunFolder, plan: AnyPlan, notice: Notice) -> None:
     """The preflight's last act, and the only one that leaves something in the folder."""
     if plan.origin:
         keep(plan.origin, folder)
-    folder.check_room(plan.spec, plan.resolved, notice)
+    room.check(folder, plan.spec, plan.resolved, notice)
 
 
 def _warn_of_secrets(spec: RLJobSpec, notice: Notice) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from rljob.driver.stop_requests import StopRequests
 from rljob_api import sync
 
 
@@ -15,7 +16,8 @@ class SyncServer:
     """Answers on a thread of its own, so that it answers whatever the driver is doing."""
 
     def __init__(self, listener: socket.socket, key: str) -> None:
-        self.stop_requested = threading.Event()
+        self.requests = StopRequests()
+        self._saves = 0
         self.report = sync.Report()
         self._key, self._lock = key, threading.RLock()
         self._changed = asyncio.Event()
@@ -42,7 +44,12 @@ class SyncServer:
             raise web.HTTPUnauthorized
         request = sync.Request.model_validate_json(body)
         if request.stop:
-            self.stop_requested.set()
+            self.requests.stop = True
+        if request.evicted:
+            self.requests.evicted = True
+        if request.saves > self._saves:
+            self.requests.save = True
+        self._saves = request.saves
         if request.after == self.report.revision:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), request.wait_seconds)

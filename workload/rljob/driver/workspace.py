@@ -31,6 +31,8 @@ class Workspace:
     """Whether the job is only checked here, and may be meant for a cluster."""
     in_process: bool = False
     """Whether the whole job runs in this process."""
+    tries_sandboxes: bool = True
+    """False while an edit is tried, since the job's sandboxes then belong to the running attempt."""
 
     @classmethod
     def of(cls, launch: Launch, folder: RunFolder, scratch: Path, patience: float) -> Self:

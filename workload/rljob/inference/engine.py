@@ -71,8 +71,8 @@ class Engine(Protocol):
         Replies that are under way are not lost.
         """
 
-    async def sleep(self) -> None:
-        """Gives up its GPUs' memory. No request may be under way."""
+    async def sleep(self, abort: bool = False) -> None:
+        """Gives up its GPUs' memory. No request may be under way, unless `abort` gives those up."""
 
     async def wake(self, only_weights: bool) -> None:
         """With `only_weights` it can receive weights, but not yet sample."""

@@ -59,7 +59,9 @@ class TransformersEngine:
     async def receive_weights(self, version: int) -> None:
         await asyncio.wrap_future(self._thread.submit(self._receive, version))
 
-    async def sleep(self) -> None:
+    async def sleep(self, abort: bool = False) -> None:
+        if abort:
+            self._closed = True
         await asyncio.wrap_future(self._thread.submit(self._model.to, "cpu"))
         gpu.give_back_memory()
 

@@ -107,8 +107,8 @@ class VllmEngine:
                 await self._llm.finish_weight_update()
             self._version = version
 
-    async def sleep(self) -> None:
-        await self._llm.sleep(level=1, mode="wait")
+    async def sleep(self, abort: bool = False) -> None:
+        await self._llm.sleep(level=1, mode="abort" if abort else "wait")
         self._asleep = ["weights", "kv_cache"]
 
     async def wake(self, only_weights: bool) -> None:

@@ -4,9 +4,8 @@ import contextlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from rljob.storage import episodes, recorders
 from rljob.storage.patience import Patience
@@ -16,12 +15,7 @@ from rljob_api.base import Json, Record
 from rljob_api.errors import Failure, Refusal
 from rljob_api.status import Phase, Resolved, RLJobStatus, now
 
-if TYPE_CHECKING:  # rljob status starts sooner without it.
-    from rljob_api.spec import RLJobSpec
-
 FORMAT_VERSION = 1
-# For each parameter: its fp32 weight and two moments, and at least a bf16 weight.
-CHECKPOINT_BYTES, EXPORT_BYTES = 12, 2
 METRICS, EVALUATIONS, VIDEOS = "metrics.jsonl", "evaluations.jsonl", "videos"
 RECORD, STATUS, STALL, EXPORT = "run.json", "status.json", "stall.txt", "export"
 PROGRAM = "program"
@@ -47,6 +41,7 @@ class RunFolder:
     def __init__(self, location: str | os.PathLike[str] | Place, uri: str, patience: Patience | None = None) -> None:
         """`uri` is the same place, as the user knows it."""
         self.uri, self.attempt = uri, 0
+        self._job_uid = ""
         self.patiently = patience or Patience()
         self.place = (
             open_place(os.fspath(location), self._fence) if isinstance(location, str | os.PathLike) else location
@@ -68,24 +63,6 @@ class RunFolder:
                 "StorageNotWritable",
                 f"User {os.getuid()} cannot write to {self.uri}: {error.strerror}. Check the permissions there.",
             ) from None
-
-    def check_room(self, spec: "RLJobSpec", resolved: Resolved, notice: Callable[[str], None]) -> None:
-        """A checkpoint is written before an older one goes."""
-        if spec.mode != "train" or (free := self.place.room()) is None:
-            return
-        reused = [name for name in self.names() if name == "checkpoints" or name.startswith(PARTIAL)]
-        free += sum(size for name in reused for size in self.place.sizes(name).values())
-        adapter_only = spec.model and spec.model.lora and not spec.model.lora.merge
-        export = EXPORT_BYTES * (resolved.trained_parameters if adapter_only else resolved.parameters)
-        least, most = (
-            CHECKPOINT_BYTES * resolved.trained_parameters * min(count, spec.steps) + export
-            for count in (2, spec.checkpoint.keep + 2)
-        )
-        has = f"{self.uri} has {free / 2**30:.1f} GiB of room, and the run may take {most / 2**30:.1f} GiB."
-        if free < least:
-            raise Refusal("StorageTooSmall", f"{has} Give the run a larger volume.")
-        if free < most:
-            notice(f"{has} Lower spec.checkpoint.keep, or give the run a larger volume.")
 
     def names(self, folder: str = "") -> list[str]:
         return self.patiently(self.place.names, folder)
@@ -127,11 +104,14 @@ class RunFolder:
     def last_attempt(self) -> int:
         return max(self.attempts(), default=0)
 
-    def claim(self, attempt: int) -> None:
+    def claim(self, attempt: int, job_uid: str | None = None) -> None:
         """From now on, any earlier attempt that still runs may write nothing here."""
+        self._job_uid = job_uid or ""
         # By this mark a driver knows its own claim, if the answer to its first try was lost.
-        self.patiently(self._create_claim, attempt, mark := secrets.token_hex(8).encode())
+        mark = f"{secrets.token_hex(8)} {self._job_uid}".strip().encode()
+        self.patiently(self._create_claim, attempt, mark)
         if self.content(f"attempts/{attempt}") != mark:
+            self._require_own(attempt)
             raise Failure("Superseded", f"Another driver has run attempt {attempt} of this job.", final=False)
         self.attempt = attempt
         self.patiently(self.place.sweep, self.require_current)
@@ -148,8 +128,16 @@ class RunFolder:
         self._require_none_after(self.attempt)
 
     def _require_none_after(self, attempt: int) -> None:
-        if any(name.isdigit() and int(name) > attempt for name in self.place.names("attempts")):
+        last = max((int(name) for name in self.place.names("attempts") if name.isdigit()), default=0)
+        if last > attempt:
+            self._require_own(last)
             raise Failure("Superseded", f"A later attempt has taken {self.uri} over.", final=False)
+
+    def _require_own(self, attempt: int) -> None:
+        """Two jobs with one fixed folder would else take it from each other for ever. The later one keeps it."""
+        _, _, job_uid = content_of(self.place, f"attempts/{attempt}").decode(errors="replace").partition(" ")
+        if job_uid and self._job_uid and job_uid != self._job_uid:
+            raise Failure("FolderTaken", f"Another job has taken {self.uri} over. Give each its own storage.folder.")
 
     def _fence(self) -> None:
         """The preflight writes before there is a claim."""

@@ -28,6 +28,11 @@ class Bundle:
     in_place: Home | None = None
     """In a job in one process, the code is imported from the user's own folder, where a debugger finds it."""
 
+    @property
+    def stored_code(self) -> bytes | None:
+        """The code as checkpoints keep it."""
+        return self.code
+
     @classmethod
     def of(cls, spec: RLJobSpec, folder: Path | None, base: Path, shared_disk: bool) -> Self:
         bundle = cls(str(base), wanted=tuple(spec.code.requirements if spec.code else ()))

@@ -1,7 +1,7 @@
 """A Gymnasium or PettingZoo job, as the loop sees it."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeVar
 
 from rljob.actors.base import Future, Handle, Location, Placement, R
@@ -13,6 +13,7 @@ from rljob.driver.control.plan import ControlPlan
 from rljob.driver.control.runners import Runners
 from rljob.driver.figures import Groups
 from rljob.driver.logbook import Snapshot
+from rljob.driver.loop import Meanwhile
 from rljob.driver.phases import Phases
 from rljob.driver.troubles import Troubles
 from rljob.rollout.episodes import Episode
@@ -56,10 +57,10 @@ class ControlJob:
             self._restore(source, resuming=checkpoint is not None)
         self._weights = self._learner.call(LearnerActor.weights)
 
-    def collect(self, step: int, save: Callable[[], None]) -> Groups:
+    def collect(self, step: int, meanwhile: Meanwhile) -> Groups:
         if self._runners.step != step:
             self._runners.begin(step, self._weights)
-        episodes, self._tickets = self._runners.finish()
+        episodes, self._tickets = self._runners.finish(meanwhile.poll)
         return [[each] for each in episodes]
 
     def learn(self, groups: Groups, step: int) -> Json:
@@ -73,12 +74,12 @@ class ControlJob:
         if step < self._spec.steps:
             self._runners.begin(step + 1, self._weights)
 
-    def evaluate(self, step: int) -> Groups:
+    def evaluate(self, step: int, meanwhile: Meanwhile) -> Groups:
         if not self._spec.held_out:
             return []
         for last_try in (False, True):  # It may have been lost long ago, while nothing watched it.
             try:
-                episodes, videos = self._evaluation()
+                episodes, videos = self._evaluation(meanwhile)
                 break
             except Failure as failure:
                 # This raises if the learner is the cause.
@@ -97,6 +98,9 @@ class ControlJob:
             self._folder.recorder.put(f"{VIDEOS}/{name}-{step:08d}.gif", gif)
         return [[each] for each in episodes]
 
+    def abandon(self) -> None:
+        """The learner is idle while the runners play."""
+
     def usage(self) -> Json:
         return {}
 
@@ -109,7 +113,7 @@ class ControlJob:
     def snapshot(self) -> Snapshot:
         contents, updates = self._supervisor.get(self._learner.call(LearnerActor.checkpoint))
         files = [File.of(kind + SUFFIX, content) for kind, content in contents.items()]
-        code = [File.of(CODE, self._plan.bundle.code)] if self._plan.bundle.code else []
+        code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
         return Snapshot({"updates": updates}, files + code, room=float("inf"))
 
     def export(self) -> Iterator[File]:
@@ -136,14 +140,15 @@ class ControlJob:
     def _spawn_evaluator(self) -> tuple[Handle[EvaluatorActor], Future[Location]]:
         return self._spawn(EvaluatorActor, "evaluation", 0)
 
-    def _evaluation(self) -> tuple[list[Episode], dict[str, bytes]]:
+    def _evaluation(self, meanwhile: Meanwhile) -> tuple[list[Episode], dict[str, bytes]]:
         actor, start = self._evaluator = self._evaluator or self._spawn_evaluator()
-        self._supervisor.note_location(actor, self._watch(actor, start, self._spec.timeouts.startup))
-        return self._watch(actor, actor.call(EvaluatorActor.play, self._weights), self._spec.timeouts.call)
+        self._supervisor.note_location(actor, self._watch(actor, start, self._spec.timeouts.startup, meanwhile))
+        return self._watch(actor, actor.call(EvaluatorActor.play, self._weights), self._spec.timeouts.call, meanwhile)
 
-    def _watch(self, actor: Handle[ControlActor], call: Future[R], limit: str) -> R:
+    def _watch(self, actor: Handle[ControlActor], call: Future[R], limit: str, meanwhile: Meanwhile) -> R:
         watchdog = ProgressWatchdog(actor, self._supervisor)
         while not self._supervisor.ready([call]):
+            meanwhile.poll(can_save=False)
             watchdog.kill_if_stalled(limit)
         return self._supervisor.result(call)
 

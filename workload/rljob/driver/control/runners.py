@@ -1,6 +1,7 @@
 """Has the runners play a step's transitions. One that is late or lost is replaced, and its share played again."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rljob import seeds
@@ -48,9 +49,10 @@ class Runners:
         self._shares = [Share(number, size) for number, size in enumerate(self._sizes)]
         self._dispatch()
 
-    def finish(self) -> tuple[list[Episode], list[str]]:
+    def finish(self, meanwhile: Callable[[], None]) -> tuple[list[Episode], list[str]]:
         """The episodes that ended, and the tickets under which the learner has the transitions."""
         while lacking := [share for share in self._shares if share.episodes is None]:
+            meanwhile()
             self._dispatch()
             flying = [share for share in lacking if share.call is not None]
             if not flying:

@@ -77,7 +77,7 @@ def check(plan: ProgramPlan, workspace: Workspace, notice: Callable[[str], None]
             _missing(f"there is no {arguments[0]} {where}. Name its folder in spec.code.path.", workspace, notice)
         except SyntaxError as error:
             raise Refusal("InvalidProgram", f"{arguments[0]}:{error.lineno}: {error.msg}") from None
-    if plan.entrypoint.sandbox and not workspace.for_check:
+    if plan.entrypoint.sandbox and workspace.tries_sandboxes and not workspace.for_check:
         _try_a_sandbox(plan.spec, workspace)
 
 
