@@ -134,6 +134,22 @@ class Trend(Record):
     """The share of all steps' time in which an engine had no request, as a mean over the engines."""
 
 
+KEPT_CHANGES, CHANGED_FIELD_LENGTH, CHANGED_VALUE_LENGTH = 5, 80, 32
+
+
+class Change(Record):
+    """A setting that was edited in the course of the run."""
+
+    step: Tally
+    """The last step with the old value."""
+    field: str = Field(max_length=CHANGED_FIELD_LENGTH)
+    """Its path in the spec, with environments by name."""
+    old: str = Field(max_length=CHANGED_VALUE_LENGTH)
+    """The value until then, shortened."""
+    new: str = Field(max_length=CHANGED_VALUE_LENGTH)
+    """The value from then on, shortened."""
+
+
 class Progress(Record):
     """What the driver knows of a run."""
 
@@ -149,6 +165,8 @@ class Progress(Record):
     """Rewards on held-out tasks."""
     checkpoint: Checkpoints | None = None
     """What is saved."""
+    changes: list[Change] = Field(default_factory=list, max_length=KEPT_CHANGES, exclude_if=operator.not_)
+    """The last five edited settings, oldest first. The run folder's run.json has them all."""
     export: str | None = Field(None, max_length=4096)
     """Where the trained model is, once the job has succeeded: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
 
@@ -296,10 +314,42 @@ class Attempt(Record):
     """For a job in a queue, once its RayCluster may have pods."""
     kept_cluster: KeptCluster | None = None
     """After a preemption the RayCluster stays, and so keeps its place in the queue."""
+    evictions: int = Field(0, exclude_if=operator.not_)
+    """Earlier tries in a row that were evicted before they had saved anything."""
+    saves_early: bool = Field(False, exclude_if=operator.not_)
+    """Whether the try before this one lost steps to an eviction."""
+    waiting_since: datetime | None = None
+    """Since when one of its pods has been unable to start."""
 
     @property
     def cluster_number(self) -> int:
         return self.kept_cluster.attempt if self.kept_cluster else self.number
+
+
+class Fallback(Record):
+    """What a job goes back to if an edit that passed its trial still cannot run."""
+
+    edition: str
+    """A fingerprint of the earlier spec."""
+    resolved: Resolved
+    """What its preflight had decided."""
+    export: str | None = None
+    """Its trained model, if it had succeeded."""
+    succeeded: bool = False
+    """Whether it had."""
+
+
+class Edit(Record):
+    """An edit that has not yet trained a step."""
+
+    edition: str
+    """A fingerprint of the edited spec."""
+    generation: int
+    """Of the job, when the edit was first seen."""
+    refusal: Ending | None = None
+    """Why it was not taken."""
+    fallback: Fallback | None = None
+    """Once it has been taken, what the job ran before."""
 
 
 class Summary(Record):
@@ -343,6 +393,12 @@ class RLJobStatus(Progress):
     """What the preflight decided and saw. Every attempt keeps to it."""
     attempt: Attempt | None = None
     """The operator's notes on the current try."""
+    edit: Edit | None = None
+    """An edit that is being tried, or was refused."""
+    claim_size: str | None = None
+    """The size that the preflight found the job's own claim to need."""
+    lease: str | None = None
+    """NAMESPACE/NAME of the Lease of the operator that keeps this status current."""
     history: list[Ended] = Field(default_factory=list)
     """How the last five earlier attempts ended, oldest first."""
     usage: Usage | None = None
