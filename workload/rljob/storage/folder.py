@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -18,8 +19,8 @@ from rljob_api.status import Phase, Resolved, RLJobStatus, now
 FORMAT_VERSION = 1
 METRICS, EVALUATIONS, VIDEOS = "metrics.jsonl", "evaluations.jsonl", "videos"
 RECORD, STATUS, STALL, EXPORT = "run.json", "status.json", "stall.txt", "export"
-PROGRAM = "program"
-OWN_NAMES = (STATUS, METRICS, EVALUATIONS, episodes.FOLDER, "checkpoints", EXPORT)
+PROGRAM, CHECKPOINTS, DOWNLOAD_MARK = "program", "checkpoints", ".download.json"
+OWN_NAMES = (STATUS, METRICS, EVALUATIONS, episodes.FOLDER, CHECKPOINTS, EXPORT)
 
 
 class RunRecord(Record):
@@ -87,6 +88,52 @@ class RunFolder:
         if taken := [name for name in OWN_NAMES if name in present and not (name == STATUS and only_a_refusal)]:
             raise Refusal("NotARunFolder", f"{self.uri} is not a run's folder, but has {taken[0]}. Choose another.")
 
+    def require_resumable(self, steps: int | None = None) -> None:
+        """Refuses a job that would replace the results here instead of going on from them.
+
+        A finished run needs no checkpoint while the job's `steps` are its own, since nothing runs. Without `steps`
+        that is assumed, and `claim` has the last word.
+        """
+        status = self.status()
+        if not (status and status.phase == Phase.SUCCEEDED and steps in (None, status.step)):
+            self.require_checkpoint_of_results()
+
+    def require_checkpoint_of_results(self) -> None:
+        """Refuses to run steps again over an export, a finished run or a download. Writes nothing."""
+        if (record := self.record()) is None:
+            return
+        present = self.names()
+        if "entrypoint" in record.spec and EXPORT not in present:  # A program may keep checkpoints of its own.
+            return
+        status = self.status()
+        if status and status.phase == Phase.SUCCEEDED:
+            held, needed = "a finished run", status.step or 0
+        elif EXPORT in present:  # An extended run has the export of an earlier step.
+            held, needed = "a trained model", 0 if status else record.spec.get("steps", 0)
+        elif DOWNLOAD_MARK in present and not self.attempts():
+            held, needed = "a downloaded run", 0
+        else:
+            return
+        if any(step >= needed for step in self._checkpoint_steps()):
+            return
+        wanted = f"no checkpoint of step {needed}" if needed else "no checkpoint"
+        ways = ["Choose another folder (--output, or spec.storage.folder)."]
+        if DOWNLOAD_MARK in present:
+            ways.append("To go on here, first copy a checkpoint: rljob download --checkpoint latest.")
+        if EXPORT in present:
+            ways.append("To train the model further in a new run, name its export in spec.model.")
+        raise Refusal(
+            "FolderInUse",
+            f"{self.uri} holds {held} and {wanted} to go on from, so this job would overwrite its results. "
+            + " ".join(ways),
+        )
+
+    def _checkpoint_steps(self) -> Iterator[int]:
+        for name in self.names(CHECKPOINTS):
+            match = re.fullmatch(r"step-(\d+)-attempt-\d+", name)
+            if match and "manifest.json" in self.names(f"{CHECKPOINTS}/{name}"):
+                yield int(match[1])
+
     def note_refusal(self, failure: Failure) -> None:
         """Leaves a status that says why a run never began, unless the folder holds something else."""
         with contextlib.suppress(OSError, Failure):
@@ -106,6 +153,7 @@ class RunFolder:
 
     def claim(self, attempt: int, job_uid: str | None = None) -> None:
         """From now on, any earlier attempt that still runs may write nothing here."""
+        self.require_checkpoint_of_results()
         self._job_uid = job_uid or ""
         # By this mark a driver knows its own claim, if the answer to its first try was lost.
         mark = f"{secrets.token_hex(8)} {self._job_uid}".strip().encode()
