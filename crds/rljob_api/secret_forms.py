@@ -1,0 +1,88 @@
+"""Finds secrets within a text by their form: in addresses, as well-known tokens, and in commands and headers."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from rljob_api.secret_names import HIDDEN, is_secret
+
+Span = tuple[int, int]
+
+_IN_ADDRESS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"://[^\s/:@\"?#]{0,256}:(?!\d+[?#])([^\s/\"]{1,2048})(?=@)",
+        # Without a password, the user is the token. For ssh and some stores it is only a name.
+        r"https?://([^\s/:@\"?#]{1,2048})(?=(?::|:x-oauth-basic)?@)",
+        r"(?<!abfs)(?<!abfss)(?<!wasbs)://([\w-]{20,2048})(?=(?::[^\s/\"]{0,2048})?@)",
+        r"[?&](?:[\w-]{0,32}(?:signature|token|secret|password|credential|(?:api|access|subscription)[-_]?key)"
+        r"|sig|key|auth|pass|passwd|pwd|jwt)=([^\s&\"'\\]+)",
+        r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)",
+    )
+]
+_TOKEN = re.compile(
+    r"(?<![A-Za-z0-9])("
+    r"hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[abeprs]-[\w-]{10,}"
+    r"|sk-(?=[\w-]{0,200}[A-Za-z0-9]{16})[\w-]{20,}|[sr]k_(?:live|test)_\w{16,}|gsk_\w{20,}|xai-\w{20,}"
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|ya29\.[\w-]{20,}|wandb_v1_\w{20,}|pypi-[\w-]{50,}|dapi[0-9a-f]{32}"
+    r"|eyJ[\w-]{8,2048}\.eyJ[\w-]{8,}\.[\w-]*"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?:[^-]|-(?!----))*(?:-----END [A-Z ]*-----)?"
+    r")"
+)
+_VALUE = r"""(?:"([^"]*)"|'([^']*)'|([^\s;&"']+))"""
+_NAMED = [
+    re.compile(rf"(?<![\w-])([\w-]{{1,80}})={_VALUE}"),
+    re.compile(rf"(?<![\w-])--([\w.-]{{1,80}}) +(?!-){_VALUE}"),
+    re.compile(rf"""["']([\w-]{{1,80}})["']: *(?=["']){_VALUE}"""),
+    re.compile(r"""(?im)(?:^|["'=])((?:\w+-){1,5}\w+|authorization|cookie|apikey): *([^"'\n]+)"""),
+]
+_UNNAMED = [
+    re.compile(r"\bBearer +((?=[A-Za-z]*[\d_.=-]\w)[\w.~+/=-]{6,})"),
+    re.compile(r"""(?:^|\s)(?:-u|--user)[ =]["']?[^\s:"']+:(?![$\d]+\b|\$)([^\s"']+)"""),
+    re.compile(r"(?:\b(?:docker|podman) login|\bsshpass|\bmysql)\b[^\n;&|]{0,200}? -p ?(?![-$])(\S+)"),
+    re.compile(r"\bwandb login +(?![-$])(\w+)"),
+    re.compile(r"^[\w.-]+:([^\s/]+)@(?:tcp\(|[\w.-]+:\d)"),
+]
+
+
+def in_addresses(text: str) -> Iterator[Span]:
+    return (match.span(1) for pattern in _IN_ADDRESS for match in pattern.finditer(text))
+
+
+def tokens(text: str) -> Iterator[Span]:
+    """Private keys, and the tokens of services that give theirs a prefix."""
+    return (match.span(1) for match in _TOKEN.finditer(text))
+
+
+def in_prose(text: str) -> list[Span]:
+    """The forms that are secrets in any text."""
+    return [*in_addresses(text), *tokens(text)]
+
+
+def in_setting(text: str) -> list[Span]:
+    """Also those of a command line, a header and a connection string."""
+    spans = in_prose(text)
+    spans += [match.span(1) for pattern in _UNNAMED for match in pattern.finditer(text)]
+    return spans + list(_named(text))
+
+
+def _named(text: str) -> Iterator[Span]:
+    for pattern in _NAMED:
+        for match in pattern.finditer(text):
+            value = match.lastindex or 0
+            if is_secret(match[1], match[value]) and not re.fullmatch(r"\w+ \$\S+", match[value]):
+                yield match.span(value)
+            elif pattern is _NAMED[0]:  # As in --env=TOKEN=abc.
+                inner = re.match(r"([\w.-]+)[=:] *(.+)", match[value])
+                if inner and is_secret(inner[1], inner[2]):
+                    yield match.start(value) + inner.start(2), match.end(value)
+
+
+def hidden(text: str, spans: Iterable[Span]) -> str:
+    """The text with one mark in place of each span, or of several that overlap."""
+    pieces = []
+    done = 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], HIDDEN]
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
