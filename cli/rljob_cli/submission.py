@@ -2,143 +2,166 @@
 
 import base64
 import hashlib
+import io
 import secrets
 import tempfile
-import time
 from pathlib import Path
 from typing import IO
 
 from rljob_api import API_VERSION
 from rljob_api.base import Json
-from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import FILES_ANNOTATION, FILES_ARCHIVE, JOB_UID_LABEL, ROLE_LABEL, Files, require_small
+from rljob_api.errors import Refusal
+from rljob_api.launch import CREDENTIALS_ARCHIVE, FILES_ANNOTATION, FILES_ARCHIVE, JOB_UID_LABEL, Files, require_small
 from rljob_api.manifest import RLJob, RLSweep
-from rljob_api.status import Phase, RLJobStatus
 from rljob_cli import manifests, shipment, terminal
-from rljob_cli.cluster import Cluster
-from rljob_cli.execs import Exec
+from rljob_cli.cluster import Cluster, Denied
+from rljob_cli.upload import upload
 
-CONFIG_MAP_BYTES = 1_000_000
-OPERATOR_SECONDS = 60
-UPLOAD_TRIES = 3
+# What a ConfigMap or a Secret holds.
+OBJECT_BYTES = 1_000_000
 
 
 def submit(job: RLJob | RLSweep, file: Path, cluster: Cluster) -> None:
     name = job.metadata.name
     require_small(job.spec.as_written())
+    spec = manifests.as_job(job).spec
+    base = file.absolute().parent
+    live = cluster.get(cluster.path(f"{job.kind.lower()}s", name))
+    shipped = _shipped(live) if live else None
+    credentials = io.BytesIO()
     with tempfile.TemporaryFile() as archive:
-        folder = shipment.pack(manifests.as_job(job).spec, file.absolute().parent, archive)
+        # A job that an earlier release submitted has its credential files within its archive.
+        in_one_archive = shipped is not None and shipped.archive == FILES_ARCHIVE
+        folder = shipment.pack(spec, base, archive, None if in_one_archive else credentials)
         size = archive.tell()
-        archive.seek(0)
-        files = (
-            None if folder is None else Files(sha256=hashlib.file_digest(archive, "sha256").hexdigest(), folder=folder)
-        )
-        if files and size <= CONFIG_MAP_BYTES:
-            # Not named by its content: that of a job just deleted may still await collection.
-            files = files.but(config_map=f"{name[:200].rstrip('-.')}-files-{secrets.token_hex(4)}")
-        elif files and isinstance(job, RLSweep):
-            raise Refusal(
-                "FilesTooLarge",
-                f"A sweep's files must fit a ConfigMap, 1 MB compressed, and these have {size / 1e6:.1f} MB. "
-                "Put the data on a volume or in a bucket.",
-            )
-        live, files = _create(job, files, cluster)
+        files = None if folder is None else _describe(job, folder, archive, size, credentials.tell())
+        if live:
+            _require_same_files(job, files, shipped, cluster)
+            _edit(job, live, cluster)
+            files = shipped
+        else:
+            live = _create(job, files, cluster)
+        if files and files.secret:
+            _store_credentials(files.secret, credentials.getvalue(), live, cluster)
         archive.seek(0)
         if files and files.config_map:
-            cluster.create(
-                cluster.path("configmaps"), _config_map(files.config_map, archive.read(), live), tolerate=409
-            )
+            _store_archive(files.config_map, archive.read(), live, cluster)
         elif files:
-            _upload(name, live["metadata"]["uid"], archive, size, cluster)
+            upload(live, archive, size, cluster)
     command = f"rljob watch {name}" if isinstance(job, RLJob) else f"kubectl get rlsweep {name} -w"
     terminal.say(f"Follow it with: {command} -n {cluster.namespace}")
 
 
-def _create(job: RLJob | RLSweep, files: Files | None, cluster: Cluster) -> tuple[Json, Files | None]:
+def _shipped(live: Json) -> Files | None:
+    annotation = live["metadata"].get("annotations", {}).get(FILES_ANNOTATION)
+    return Files.model_validate_json(annotation) if annotation else None
+
+
+def _describe(job: RLJob | RLSweep, folder: str, archive: IO[bytes], size: int, credential_bytes: int) -> Files:
+    if size > OBJECT_BYTES and isinstance(job, RLSweep):
+        raise Refusal(
+            "FilesTooLarge",
+            f"A sweep's files must fit a ConfigMap, 1 MB compressed, and these have {size / 1e6:.1f} MB. "
+            "Put the data on a volume or in a bucket.",
+        )
+    if credential_bytes > OBJECT_BYTES:
+        raise Refusal(
+            "FilesTooLarge",
+            f"Files that hold credentials must fit a Secret, 1 MB compressed, and these have "
+            f"{credential_bytes / 1e6:.1f} MB. Put them on a volume, and give their absolute paths.",
+        )
+    archive.seek(0)
+    sha256 = hashlib.file_digest(archive, "sha256").hexdigest()  # type: ignore[arg-type]
+    # Not named by their content: those of a job just deleted may still await collection.
+    stem = job.metadata.name[:200].rstrip("-.")
+    mark = secrets.token_hex(4)
+    return Files(
+        sha256=sha256,
+        folder=folder,
+        archive=f"files-{sha256[:16]}.tar.gz",
+        config_map=f"{stem}-files-{mark}" if size <= OBJECT_BYTES else None,
+        secret=f"{stem}-credentials-{mark}" if credential_bytes else None,
+    )
+
+
+def _create(job: RLJob | RLSweep, files: Files | None, cluster: Cluster) -> Json:
     metadata = job.metadata.but(namespace=cluster.namespace).to_json()
     metadata["annotations"].pop(FILES_ANNOTATION, None)
     if files:
         metadata["annotations"][FILES_ANNOTATION] = files.model_dump_json(exclude_none=True)
     body = {"apiVersion": API_VERSION, "kind": job.kind, "metadata": metadata, "spec": job.spec.as_written()}
-    name, kind = job.metadata.name, job.kind.lower()
-    if (live := cluster.get(cluster.path(f"{kind}s", name))) is None:
-        live = cluster.create(cluster.path(f"{kind}s"), body)
-        terminal.say(f"{kind}/{name} created")
-        return live, files
+    live = cluster.create(cluster.path(f"{job.kind.lower()}s"), body)
+    terminal.say(f"{job.kind.lower()}/{job.metadata.name} created")
+    if isinstance(job, RLJob):
+        from rljob_cli.jobs import kept
 
-    annotation = live["metadata"].get("annotations", {}).get(FILES_ANNOTATION)
-    shipped = Files.model_validate_json(annotation) if annotation else None
-    if (files and files.sha256) != (shipped and shipped.sha256):
-        raise Refusal(
-            "AlreadyExists",
-            f"{kind}/{name} exists with other files, and those cannot be edited. "
-            "Give this one a new name with --set metadata.name=NAME, or: "
-            f"kubectl delete {kind} {name} -n {cluster.namespace}",
+        kept.mention_earlier(cluster, job.metadata.name)
+    return live
+
+
+def _require_same_files(job: RLJob | RLSweep, files: Files | None, shipped: Files | None, cluster: Cluster) -> None:
+    """Credential files may change, as long as the job had some and still has."""
+    if files is None and shipped is None:
+        return
+    if files and shipped and files.sha256 == shipped.sha256 and bool(files.secret) == bool(shipped.secret):
+        return
+    name = job.metadata.name
+    advice = "Give this one a new name with --set metadata.name=NAME."
+    if isinstance(job, RLJob):
+        advice += (
+            f" With spec.from: {{job: {name}, resume: true}} it goes on from that run, with these files. "
+            f"Or delete the old job, whose run is kept: rljob delete {name} -n {cluster.namespace}"
         )
+    raise Refusal(
+        "AlreadyExists", f"{job.kind.lower()}/{name} exists with other files, and those cannot be edited. {advice}"
+    )
+
+
+def _edit(job: RLJob | RLSweep, live: Json, cluster: Cluster) -> None:
+    label = f"{job.kind.lower()}/{job.metadata.name}"
     # As with kubectl apply, a job that was suspended stays so unless the manifest says otherwise.
     spec = {key: value for key, value in live["spec"].items() if key == "suspend"} | job.spec.as_written()
     # The dry run fills in the same defaults that the stored job has.
     if cluster.edit(live, "/spec", spec, dry_run=True)["spec"] == live["spec"]:
-        terminal.say(f"{kind}/{name} unchanged")
+        terminal.say(f"{label} unchanged")
     else:
         cluster.edit(live, "/spec", spec)
-        terminal.say(f"{kind}/{name} configured")
-    return live, shipped
+        terminal.say(f"{label} configured")
 
 
-def _config_map(name: str, archive: bytes, job: Json) -> Json:
+def _store_archive(name: str, archive: bytes, job: Json, cluster: Cluster) -> None:
+    if not _existing("configmaps", name, cluster):
+        content = {"immutable": True, "binaryData": {FILES_ARCHIVE: base64.b64encode(archive).decode()}}
+        cluster.create(cluster.path("configmaps"), _owned_by(job, name) | content, tolerate=409)
+
+
+def _store_credentials(name: str, archive: bytes, job: Json, cluster: Cluster) -> None:
+    data = {CREDENTIALS_ARCHIVE: base64.b64encode(archive).decode()}
+    existing = _existing("secrets", name, cluster)
+    if existing is None and cluster.create(
+        cluster.path("secrets"), _owned_by(job, name) | {"data": data}, tolerate=409
+    ):
+        terminal.say(f"The job's credential files are in the Secret {name}, and stay out of its storage.")
+    elif existing is None:
+        terminal.say(f"The Secret {name} is left as it is, since you may not read it.")
+    elif existing.get("data") != data:
+        cluster.patch(cluster.path("secrets", name), [{"op": "add", "path": "/data", "value": data}])
+        terminal.say(f"secret/{name} configured. The job's next attempt gets the changed credential files.")
+
+
+def _existing(plural: str, name: str, cluster: Cluster) -> Json | None:
+    """The object, if it exists and the user may read it. A quota is charged even for a create that fails."""
+    try:
+        return cluster.get(cluster.path(plural, name))
+    except Denied:
+        return None
+
+
+def _owned_by(job: Json, name: str) -> Json:
     owner = {
         "apiVersion": API_VERSION,
         "kind": job["kind"],
         "name": job["metadata"]["name"],
         "uid": job["metadata"]["uid"],
     }
-    return {
-        "metadata": {"name": name, "labels": {JOB_UID_LABEL: owner["uid"]}, "ownerReferences": [owner]},
-        "immutable": True,
-        "binaryData": {FILES_ARCHIVE: base64.b64encode(archive).decode()},
-    }
-
-
-def _upload(name: str, uid: str, archive: IO[bytes], size: int, cluster: Cluster) -> None:
-    """Through the preflight pod, which has the job's storage mounted and waits for this."""
-    for _ in range(UPLOAD_TRIES):
-        if (pod := _await_preflight(name, uid, cluster)) is None:
-            return
-        terminal.say(f"Uploading {size / 2**20:.1f} MiB into the job's storage")
-        archive.seek(0)
-        try:
-            with Exec(cluster, pod, ["python", "-m", "rljob.storage.receive", str(size)]) as receiver:
-                while piece := archive.read(2**16):
-                    receiver.send(piece)
-                receiver.wait()
-            return
-        except Failure as failure:
-            problem = failure.message
-        time.sleep(2)
-    raise Failure("UploadFailed", f"The job's files could not be uploaded. {problem}\nSubmit again to retry.")
-
-
-def _await_preflight(name: str, uid: str, cluster: Cluster) -> str | None:
-    """The running preflight pod, or None if the job is already past it."""
-    started, shown = time.monotonic(), None
-    while True:
-        if (live := cluster.job(name)) is None or live["metadata"]["uid"] != uid:
-            raise Failure("Deleted", f"rljob/{name} was deleted before its files were uploaded.")
-        status = RLJobStatus.model_validate(live.get("status", {}))
-        if status.observed_generation != live["metadata"]["generation"]:
-            status = RLJobStatus(checkpoint=status.checkpoint)  # The rest is about the job before its edit.
-        if status.resolved or status.checkpoint:
-            return None
-        if status.phase == Phase.FAILED:
-            raise Failure(status.reason or "Failed", status.message or "")
-        for pod in cluster.items(cluster.path("pods"), f"{JOB_UID_LABEL}={uid},{ROLE_LABEL}=preflight"):
-            if pod["status"].get("phase") == "Running":
-                return str(pod["metadata"]["name"])
-        if status.observed_generation is None and time.monotonic() - started > OPERATOR_SECONDS:
-            raise Failure(
-                "NoOperator", f"No operator has taken up rljob/{name}. Once it runs, submit again to upload the files."
-            )
-        if status.message and status.message != shown:
-            terminal.say(f"Waiting to upload the files. {(shown := status.message)}")
-        time.sleep(0.5)
+    return {"metadata": {"name": name, "labels": {JOB_UID_LABEL: owner["uid"]}, "ownerReferences": [owner]}}

@@ -6,8 +6,6 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rljob_api import secret_forms, secret_names, spec_secrets
 
 # Anything larger is data.
@@ -19,7 +17,12 @@ _BY_NAME = re.compile(
 _STRUCTURED = (".json", ".yaml", ".yml", ".toml")
 _SETTINGS = ("", ".ini", ".cfg", ".conf", ".properties", ".sh", ".tfvars", ".local", ".prod", ".production")
 _TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".whl")
-_ASSIGNMENT = re.compile(r"""(?m)^[ \t]*(?:export +)?([\w./:-]{1,200}?)[ \t]*[=:][ \t]*["']?([^\s"']+)["']?[ \t]*$""")
+_SCALAR = r"""["']?([^\s"',{}\[\]]+)["']?(?=[ \t]*(?:$|[,}\]#]))"""
+_ASSIGNMENTS = [
+    re.compile(rf"""(?m)(?<![\w-])([\w-]{{1,80}})["']?[ \t]*[=:][ \t]*(?:\[ *|\n *- +)?(?:Basic |Bearer )?{_SCALAR}"""),
+    re.compile(rf"""(?m)\bname: *["']?([\w-]+)["']?,?\s+value: *{_SCALAR}"""),
+]
+_KUBERNETES = re.compile(r"(?m)^kind: *(Secret|Config)\s*$")
 _LITERAL = re.compile(r"""(?m)^(\w+)(?:: *\w+)? *= *["']([^"'\n]+)["']""")
 
 
@@ -42,12 +45,10 @@ def is_credential(path: Path) -> bool:
         return True
     if suffix == ".key" or (suffix in ("", ".txt") and re.search(r"\bkey$", secret_names.words(path.stem))):
         return "\ufffd" in text or secret_names.looks_made_up(text.strip())
-    if suffix in _STRUCTURED and (documents := _parsed(text, suffix)) is not None:
-        return any(map(_holds_secret, documents))
+    if suffix in _STRUCTURED and (document := _parsed(text, suffix)) is not None:
+        return _holds_secret(document)
     if suffix in (*_STRUCTURED, *_SETTINGS):
-        return any(secret_forms.in_addresses(text)) or any(
-            secret_names.is_secret(*pair) for pair in _ASSIGNMENT.findall(text)
-        )
+        return _assigns_secret(text)
     return False
 
 
@@ -57,22 +58,24 @@ def _is_named_as_one(path: Path) -> bool:
     return secret_names.names_secrets(first) or is_plain
 
 
-def _parsed(text: str, suffix: str) -> list[Any] | None:
+def _parsed(text: str, suffix: str) -> Any:
+    """The file as TOML or JSON, or None if it is neither."""
     try:
-        if suffix == ".json":
-            return [json.loads(text)]
-        return [tomllib.loads(text)] if suffix == ".toml" else list(yaml.safe_load_all(text))
-    except (ValueError, yaml.YAMLError, RecursionError):
+        return tomllib.loads(text) if suffix == ".toml" else json.loads(text)
+    except (ValueError, RecursionError):
         return None
 
 
 def _holds_secret(document: Any) -> bool:
     if not isinstance(document, dict):  # A list is rows of data.
         return False
-    if document.get("kind") == "Secret" or (document.get("kind") == "Config" and "users" in document):
+    if document.get("kind") in ("Secret", "Config"):
         return True
-    is_manifest = "apiVersion" in document and "kind" in document
-    try:
-        return bool(spec_secrets.secrets_of(document if is_manifest else {"config": document}))
-    except RecursionError:  # YAML's aliases can form a loop.
-        return False
+    return bool(spec_secrets.secrets_of({"config": document}))
+
+
+def _assigns_secret(text: str) -> bool:
+    """For YAML, INI files and shell scripts, line by line."""
+    if _KUBERNETES.search(text) or secret_forms.in_setting(text):
+        return True
+    return any(secret_names.is_secret(*pair) for pattern in _ASSIGNMENTS for pair in pattern.findall(text))

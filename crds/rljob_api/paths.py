@@ -2,12 +2,12 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from rljob_api import archive
+from rljob_api import archive, variables
 from rljob_api.spec import RLJobSpec
 
 
@@ -61,12 +61,13 @@ def assets(spec: RLJobSpec, base: Path) -> Iterator[Named]:
                 yield Named(field, text, expand(base, text))
 
 
-def pack(named: Sequence[Named], base: Path, into: IO[bytes]) -> str:
-    """Returns the manifest's folder within the archive."""
+def pack(named: Sequence[Named], base: Path, into: IO[bytes], only: Collection[Path] | None = None) -> str:
+    """Returns the manifest's folder within the archive. With `only` some of the files, the layout is the same."""
     # A path may climb higher than its file lies, as in ../jobs/data.jsonl, and must still lead there.
     highest = [base.joinpath(*(part for part in Path(each.path).parts if part == "..")) for each in named]
     root = os.path.commonpath([os.path.normpath(path) for path in (base, *highest)])
-    archive.pack({os.path.relpath(file, root): file for each in named for file in each.files}, into)
+    files = [file for each in named for file in each.files if only is None or file in only]
+    archive.pack({os.path.relpath(file, root): file for file in files}, into)
     return os.path.relpath(base, root)
 
 
@@ -84,6 +85,6 @@ def size(named: Sequence[Named]) -> int:
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
+    elif isinstance(value, dict | list) and not variables.named_by(value):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)

@@ -8,7 +8,8 @@ _GRANTING = "api|access|secret|private|auth|client|account|subscription|license|
 _ISSUERS = "bearer|refresh|session|security|oauth|sas|hf|hub|github|gitlab|gh|slack|bot|service|wandb|openai|anthropic"
 # These are matched against a name's words, in lower case and joined by spaces.
 _CERTAIN = (
-    r"pass ?(word|wd|phrase|code)s?|\b(pw|creds|authorization|cookies?|credentials?|secrets)|(?<=\w) pwd|(?<=\w) ?secret"
+    r"pass ?(word|wd|phrase|code)s?|\b(pw|creds|authorization|cookies?|credentials?|secrets)"
+    r"|(?<=\w) pwd|(?<=\w) ?secret"
     rf"|\b({_GRANTING}|wandb|openai|anthropic) ?keys?|apikey|\b({_GRANTING}|{_ISSUERS}) ?token|\bapi tokens"
     r"|^x .*\b(key|token|auth|signature)"
 )
@@ -29,7 +30,7 @@ _PATH = re.compile(
     r"/[\w.-]+/[\w./-]*\.\w+|/(run|var|etc|mnt|home|secrets)/.*|(~|\.\.?)/[\w./-]+"
     r"|[\w./-]*\.(json|ya?ml|toml|ini|txt|pem|key|env|p12|jsonl|csv|parquet)"
 )
-_PLACEHOLDER = re.compile(r"\$[A-Z_]+|\$\{[^}]*\}|\$\(.*|\{+\w+\}+|<[^<>]*>|\[\w*\]|\W*")
+_PLACEHOLDER = re.compile(r"\$[A-Z_]+|\$\{[^}]*\}|\$\(.*|\{+\w+\}+|<[^<>]*>|\[\w*\]|\W*|(?i:true|false|null|none)")
 _SHORT_WORD = re.compile(r"[A-Za-z][a-z]{0,6}|[\d.]{1,7}")
 _WORDS = re.compile(r"(([A-Z]?[a-z]{2,15}+|[A-Z]{2,12}+(?![a-z]))[-_./]?)++\d{0,2}")
 
@@ -60,6 +61,8 @@ def is_secret(name: str, value: object) -> bool:
         return bool(re.search(r"(pass ?(word|wd|code)|\bpwd?|\bapi ?key)$", spoken))
     if not isinstance(value, str) or HIDDEN in value or _PLACEHOLDER.fullmatch(value) or is_path(value):
         return False
+    if spoken == "pwd" and value.startswith("/"):  # The working folder.
+        return False
     if _ENDS_CERTAIN.search(spoken):
         return True
     if _OF_LEARNING.search(spoken):
@@ -77,4 +80,4 @@ def looks_made_up(value: str) -> bool:
     """Whether the value is more like a key than like a word, a column or a number."""
     if not re.fullmatch(r"[\w+/=.:~!@#%-]{6,}", value, re.ASCII) or re.fullmatch(r"[\d.]{,15}", value):
         return False
-    return not _WORDS.fullmatch(value) or bool(re.search("secret|passw", value, re.IGNORECASE))
+    return not _WORDS.fullmatch(value) or bool(re.search(".secret|secret.|.password|password.", value, re.IGNORECASE))

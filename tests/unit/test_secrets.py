@@ -21,7 +21,18 @@ def with_config(config):
     [
         *(
             with_config({"db": {name: SECRET}})
-            for name in "password DB_PASS pwd apiKey key token GITHUB_PAT clientSecret api_key_2 PGPASSWORD".split()
+            for name in [
+                "password",
+                "DB_PASS",
+                "pwd",
+                "apiKey",
+                "key",
+                "token",
+                "GITHUB_PAT",
+                "clientSecret",
+                "api_key_2",
+                "PGPASSWORD",
+            ]
         ),
         *(
             with_config({"setting": text})
@@ -115,6 +126,9 @@ def test_a_variable_is_filled_in_at_any_depth_or_refused_by_name(monkeypatch):
         ("cluster.yaml", "kind: Config\nusers: []", True),
         ("db.ini", "[db]\npassword = abc\n", True),
         ("job.yaml", "{apiVersion: a, kind: RLJob, spec: {network: {config: {password: abc}}}}", True),
+        ("job.yaml", "env:\n  - name: DB_PASS\n    value: abc\n", True),
+        ("job.yaml", "config:\n  auth: [me, abc]\n  headers:\n    Authorization: Basic abc\n", True),
+        ("job.yaml", "config:\n  password: {fromEnv: DB}\n  key: position\n", False),
         ("credentials.py", f'API_KEY = "{SECRET}"', True),
         ("credentials.py", 'API_KEY = os.environ["A"]', False),
         ("job.yaml", "{apiVersion: a, kind: RLJob, spec: {pod: {imagePullSecrets: [{name: a}]}}}", False),

@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rljob.storage import episodes
+from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_cli.jobs.runs import Run
 
 PACK_BYTES = 2**19
 MOST_ERRORS = 20
+# In these, an earlier release stored addresses with their tokens.
+LABELS = ("task", "error")
 
 
 @dataclass
@@ -60,8 +63,10 @@ def _within(sizes: dict[str, int], budget: int) -> Iterator[str]:
 
 def _groups(run: Run, name: str) -> list[list[Json]]:
     found: dict[int, list[Json]] = defaultdict(list)
-    for episode in run.lines(f"{episodes.FOLDER}/{name}"):
-        found[episode["group"]].append(episode)
+    stored = list(run.lines(f"{episodes.FOLDER}/{name}"))
+    labels = redaction.hide_in_json([{key: episode[key] for key in LABELS if key in episode} for episode in stored])
+    for episode, own_labels in zip(redaction.hide_values(stored), labels, strict=True):
+        found[episode["group"]].append(episode | own_labels)
     return list(found.values())
 
 

@@ -10,8 +10,10 @@ from importlib import resources
 from pathlib import Path
 
 from rljob.storage.folder import EVALUATIONS, METRICS
+from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.spec_secrets import without_secrets
 from rljob_cli import terminal
 from rljob_cli.jobs import runs
 from rljob_cli.report import curves, episodes
@@ -48,11 +50,12 @@ def _own_part(run: runs.Run, among: Sequence[runs.Run]) -> str:
 
 
 def _describe(run: runs.Run, budget: int, packs: list[str]) -> Json:
+    redaction.remember(run.record.spec)  # An earlier release stored secrets as they were.
     status, shelf = run.folder.status(), episodes.shelve(run, budget, packs)
     trained, held_out = (curves.of(run.lines(name)) for name in (METRICS, EVALUATIONS))
     return {
-        "spec": run.record.spec,
-        "status": status.to_json() if status else {},
+        "spec": without_secrets(run.record.spec),
+        "status": redaction.hide_in_json(status.to_json()) if status else {},
         "totals": {name: sum(value for _, value in trained.get(name, [])) for name in SUMMED},
         "trained": {name: curves.thinned(points) for name, points in trained.items()},
         "heldOut": {name: curves.thinned(points) for name, points in held_out.items()},

@@ -11,6 +11,7 @@ from rljob.control.policy import Policies
 from rljob.control.roster import Roster
 from rljob.control.worlds import World
 from rljob.rollout.episodes import Episode
+from rljob_api import redaction
 from rljob_api.spec import ControlSpec
 
 MOST_FRAMES, WIDEST_FRAME, FRAME_MILLISECONDS = 300, 400, 40
@@ -30,7 +31,7 @@ class Film:
                 (frame := Image.fromarray(np.asarray(world.frame(), np.uint8))).thumbnail((WIDEST_FRAME, WIDEST_FRAME))
                 self._frames.append(frame)
             except Exception as error:  # It is the user's code, and the episode's reward does not depend on it.
-                self.trouble = f"render() gives no image: {type(error).__name__}: {error}"
+                self.trouble = redaction.hide(f"render() gives no image: {type(error).__name__}: {error}")
         if len(self._frames) > MOST_FRAMES:
             self._frames, self._every = self._frames[::2], 2 * self._every
         self._seen += 1

@@ -12,6 +12,7 @@ from rljob.control import spaces
 from rljob.control.policy import Policies, Policy
 from rljob.control.roster import Roster
 from rljob_api.spec import Network
+from rljob_api.spec_secrets import without_secrets
 
 FORMAT_VERSION = 1
 
@@ -41,7 +42,7 @@ def files(policies: Policies, roster: Roster, network: Network) -> dict[str, byt
         else:
             described["policies"][name]["file"] = file = f"{name}.pt2" if len(policies) > 1 else "policy.pt2"
             found[file] = program
-    config = {"formatVersion": FORMAT_VERSION, **described, "network": network.to_json()}
+    config = {"formatVersion": FORMAT_VERSION, **described, "network": without_secrets(network.to_json())}
     return found | {"config.json": json.dumps(config, indent=2).encode()}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rljob.control import spaces
 from rljob.envs import settings
 from rljob.usercode.process import Misuse, find
+from rljob_api import redaction
 from rljob_api.spec import Network
 
 MOST_DEVIATIONS = 10.0
@@ -147,7 +148,8 @@ def _encoder(leaf: spaces.Leaf) -> nn.Module:
 
 def _users(network: Network, space: spaces.Space) -> nn.Module:
     kind = find(network.class_ or "")
-    module = kind(observation_space=space, **settings.keywords(kind, network.config, ["observation_space"]))
+    config = redaction.revealed(network.config)
+    module = kind(observation_space=space, **settings.keywords(kind, config, ["observation_space"]))
     if not isinstance(module, nn.Module):
         raise Misuse("is not a torch.nn.Module")
     return module

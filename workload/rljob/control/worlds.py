@@ -15,6 +15,7 @@ from rljob.control import spaces
 from rljob.control.spaces import OLD_GYM, Array, Space
 from rljob.envs import settings
 from rljob.usercode.process import Misuse, find
+from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.spec import Gymnasium, PettingZoo
 from rljob_api.spec.control import MOST_TURNS
@@ -144,14 +145,15 @@ class RllibConfig(dict[str, Any]):
 
 
 def _make(given: Gymnasium, video: bool) -> Any:
+    config = redaction.revealed(given.config)
     try:
         if given.class_:
-            return _call(find(given.class_), given.config, video)
+            return _call(find(given.class_), config, video)
         assert given.id
         if isinstance(given, PettingZoo):
             importlib.import_module(given.id)
-            return _call(find(f"{given.id}:parallel_env"), given.config, video)
-        make = functools.partial(gymnasium.make, given.id, given.max_turns, disable_env_checker=True, **given.config)
+            return _call(find(f"{given.id}:parallel_env"), config, video)
+        make = functools.partial(gymnasium.make, given.id, given.max_turns, disable_env_checker=True, **config)
         if video:
             with contextlib.suppress(TypeError, gymnasium.error.Error):  # It cannot be filmed, and is still evaluated.
                 return make(render_mode="rgb_array")

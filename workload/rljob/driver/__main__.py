@@ -13,6 +13,7 @@ from rljob.storage import room
 from rljob.storage.folder import RunFolder
 from rljob.storage.patience import Patience
 from rljob.telemetry import logs
+from rljob_api import redaction
 from rljob_api.base import seconds
 from rljob_api.errors import validate
 from rljob_api.launch import (
@@ -42,6 +43,7 @@ def main(command: str) -> NoReturn:
         os.environ["HOME"] = str(scratch)
     try:
         launch = Launch.model_validate_json(Path(os.environ[LAUNCH_FILE]).read_bytes())
+        redaction.remember(launch.spec)
         spec = validate(RLJobSpec, launch.spec, "spec")
         if command == "preflight":
             leave(_preflight(launch, spec, scratch))

@@ -19,6 +19,7 @@ from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import EXPORT, RunFolder
 from rljob.storage.patience import Patience
 from rljob.telemetry.meters import Meters
+from rljob_api import redaction
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.launch import Launch, Outcome, Result
@@ -62,6 +63,7 @@ class AttemptHost(Protocol):
 
 class Attempt:
     def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, host: AttemptHost) -> None:
+        redaction.remember(launch.spec)
         self._launch = launch
         self._spec = spec
         self._scratch = scratch
@@ -105,7 +107,7 @@ class Attempt:
         summary, text = self._inquest()
         log.warning("Where each process stood:\n%s", text)
         if self._folder.attempt:
-            _within(LAST_WORDS_SECONDS, partial(self._folder.write_stall, text))
+            _within(LAST_WORDS_SECONDS, partial(self._folder.write_stall, redaction.hide(text)))
         self.fail(Failure(failure.reason, f"{failure.message} {summary}", final=False))
 
     def _storage_fails(self, trouble: Failure | None) -> None:
@@ -182,6 +184,11 @@ class Attempt:
         self, spec: LanguageSpec | ControlSpec, workspace: Workspace, expected: Resolved, origin: Checkpoint | None
     ) -> tuple["Plan | ControlPlan", Callable[..., "Job"]]:
         bundle = replace(workspace.bundle(spec), pins=tuple(expected.requirements))
+        if bundle.credentials:
+            log.info(
+                "Checkpoints leave out the credential files %s. A fork that reads them needs spec.code.",
+                ", ".join(bundle.credentials),
+            )
         if isinstance(spec, ControlSpec):
             from rljob.driver.control import job, plan
 

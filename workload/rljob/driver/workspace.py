@@ -12,9 +12,18 @@ from rljob.storage.folder import RunFolder
 from rljob.storage.place import Tally
 from rljob.usercode.base import Home
 from rljob.usercode.bundle import Bundle
-from rljob_api import archive, paths
+from rljob_api import archive, paths, redaction, variables
 from rljob_api.errors import Refusal
-from rljob_api.launch import CODE_MOUNT, FILES_ARCHIVE, FILES_MOUNT, Files, Launch, Source
+from rljob_api.launch import (
+    CODE_MOUNT,
+    CREDENTIALS_ARCHIVE,
+    CREDENTIALS_MOUNT,
+    FILES_ARCHIVE,
+    FILES_MOUNT,
+    Files,
+    Launch,
+    Source,
+)
 from rljob_api.spec import Code, RLJobSpec
 
 log = logging.getLogger(__name__)
@@ -40,9 +49,15 @@ class Workspace:
             return cls(Path(launch.base), local=True)
         if launch.files is None:
             return cls(Path.cwd(), local=False, has_files=False, source=launch.source)
-        holder = RunFolder(FILES_MOUNT, FILES_MOUNT) if launch.files.config_map else folder
-        _await_upload(holder, patience)
-        base = holder.patiently(_unpack, holder, launch.files, scratch)
+        files = launch.files
+        holder = RunFolder(FILES_MOUNT, FILES_MOUNT) if files.config_map else folder
+        name = FILES_ARCHIVE if files.config_map else files.archive
+        _await_upload(holder, name, patience)
+        base = holder.patiently(_unpack, holder, name, files, scratch)
+        if files.secret:
+            _await_upload(RunFolder(CREDENTIALS_MOUNT, CREDENTIALS_MOUNT), CREDENTIALS_ARCHIVE, patience)
+            with Path(CREDENTIALS_MOUNT, CREDENTIALS_ARCHIVE).open("rb") as credentials:
+                archive.unpack(credentials, scratch)
         return cls(base, local=False, source=launch.source)
 
     def resolve(self, path: str, field: str) -> Path:
@@ -57,6 +72,10 @@ class Workspace:
         return resolved
 
     def bundle(self, spec: RLJobSpec) -> Bundle:
+        """The job's code and files. The variables that its code needs must be set, and are hidden from here on."""
+        written = spec.as_written()
+        variables.require_set(written)
+        redaction.remember(written)
         folder = self.code_folder(spec.code)
         bundle = Bundle.of(spec, folder, self.base, shared_disk=self.local)
         if not self.in_process:
@@ -90,23 +109,24 @@ class Workspace:
         return Path(CODE_MOUNT)
 
 
-def _await_upload(holder: RunFolder, patience: float) -> None:
+def _await_upload(holder: RunFolder, name: str, patience: float) -> None:
     deadline = time.monotonic() + patience
-    if FILES_ARCHIVE not in holder.names():
+    if name not in holder.names():
         log.info("Waiting for rljob submit to upload the job's files.")
-    while FILES_ARCHIVE not in holder.names():
+    while name not in holder.names():
         if time.monotonic() > deadline:
             raise Refusal(
-                "FilesNotShipped", "The job's files never arrived. Delete the job, and run rljob submit again."
+                "FilesNotShipped",
+                "The job's files never arrived. Run rljob submit again, under a new name if the job has failed.",
             )
         time.sleep(0.5)
 
 
-def _unpack(holder: RunFolder, files: Files, into: Path) -> Path:
+def _unpack(holder: RunFolder, name: str, files: Files, into: Path) -> Path:
     with tempfile.TemporaryFile() as copy:
-        copy.writelines((tally := Tally()).over(holder.place.read(FILES_ARCHIVE)))
+        copy.writelines((tally := Tally()).over(holder.place.read(name)))
         if tally.checksum.sha256 != files.sha256:
-            message = f"{holder.uri}/{FILES_ARCHIVE} is not the archive that was submitted. Submit the job again."
+            message = f"{holder.uri}/{name} is not the archive that was submitted. Submit the job again."
             raise Refusal("InputChanged", message)
         copy.seek(0)
         return paths.unpack(copy, files.folder, into)

@@ -14,6 +14,7 @@ from rljob.sandboxes.client import Lender
 from rljob.sandboxes.errors import blames_infrastructure
 from rljob.usercode.base import Home, UserCodeError
 from rljob.usercode.pool import Pool
+from rljob_api import redaction
 from rljob_api.base import Json, seconds
 from rljob_api.sandboxes import Shape
 from rljob_api.spec import Dataset, Reward
@@ -142,7 +143,7 @@ class UnitTests:
     def __init__(self, reward: Reward, label: str, lender: Lender, shape: Shape) -> None:
         self.settings, self.label = reward, label
         limit = seconds(reward.timeout) if reward.timeout else code_reward.SECONDS
-        self._reward = code_reward.CodeReward(lender, shape, reward.config, limit)
+        self._reward = code_reward.CodeReward(lender, shape, redaction.revealed(reward.config), limit)
 
     async def check(self) -> None:
         self._reward.check()

@@ -43,6 +43,7 @@ class Group:
 
 class RolloutWorker:
     def __init__(self, config: RolloutConfig, engines: Sequence[Generate]) -> None:
+        redaction.remember(config.spec.as_written())
         self._config, self.engines = config, Engines(engines)
         self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
         home = config.bundle.install(Path(self._scratch.name))

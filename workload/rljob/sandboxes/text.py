@@ -14,7 +14,7 @@ from rljob.sandboxes import guests
 from rljob.sandboxes.client import Lender, Sandbox
 from rljob.usercode.base import Home, UserCodeError
 from rljob.usercode.process import Misuse
-from rljob_api import archive, paths
+from rljob_api import archive, paths, redaction
 from rljob_api.sandboxes import Shape
 from rljob_api.spec import TextEnv
 from rljob_sandbox.wire import Declined
@@ -56,6 +56,7 @@ class SandboxedEnvironment:
         self, text: TextEnv, lender: Lender, shape: Shape, home: Home, assets: Sequence[paths.Named], timeout: float
     ) -> None:
         self._text, self._lender, self._shape, self._timeout = text, lender, shape, timeout
+        self._config = redaction.revealed(text.config)
         code = archive.code_files(home.folder) if home.folder else []
         archive.pack({str(file.relative_to(home.folder or "")): file for file in code}, packed := io.BytesIO())
         self._base = paths.pack(assets, home.base or Path.cwd(), files := io.BytesIO())
@@ -68,7 +69,7 @@ class SandboxedEnvironment:
                 await box.call("put", folder=f"{box.folder}/{name}", data=data)
             places = {"code": f"{box.folder}/code", "base": f"{box.folder}/files/{self._base}"}
             instance = Instance(box, self._timeout)
-            await instance.create(name=self._text.class_, config=self._text.config, **places)
+            await instance.create(name=self._text.class_, config=self._config, **places)
             yield instance
 
     async def close(self) -> None:

@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rljob.storage.place import Bytes, StorageTrouble, Tally, open_place
-from rljob_api.launch import FILES_ARCHIVE, LAUNCH_FILE, Launch
+from rljob_api.launch import LAUNCH_FILE, Launch
 
 
 def main() -> None:
     launch = Launch.model_validate_json(Path(os.environ[LAUNCH_FILE]).read_bytes())
+    if (files := launch.files) is None:
+        sys.exit("the job names no files")
 
     def verified() -> Iterator[Bytes]:
         yield from (tally := Tally()).over(_standard_input(int(sys.argv[1])))
-        if launch.files is None or tally.checksum.sha256 != launch.files.sha256:
+        if tally.checksum.sha256 != files.sha256:
             sys.exit("the upload was cut short, or is not the one that the job names")
 
     try:
-        open_place(launch.folder).write(FILES_ARCHIVE, verified())
+        open_place(launch.folder).write(files.archive, verified())
     except StorageTrouble as trouble:
         sys.exit(trouble.message)
     except OSError as error:

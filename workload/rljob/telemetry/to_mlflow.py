@@ -46,9 +46,7 @@ class ToMLflow:
         self._post("runs/update", run_id=self._id, status="RUNNING")
         # A parameter cannot change, so one that was edited keeps its first value.
         known = {each["key"] for each in data.get("params", [])}
-        given = {
-            re.sub(r"[^-\w.]", "_", name)[:LONGEST_NAME]: value for name, value in leaves(self._run.record.spec, ".")
-        }
+        given = {re.sub(r"[^-\w.]", "_", name)[:LONGEST_NAME]: value for name, value in leaves(self._run.spec, ".")}
         new = [{"key": name, "value": str(value)[:LONGEST_VALUE]} for name, value in given.items() if name not in known]
         self._in_batches("params", new, MOST_PARAMETERS)
         return max((int(each.get("step", 0)) for each in data.get("metrics", [])), default=-1)

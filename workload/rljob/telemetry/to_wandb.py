@@ -47,7 +47,7 @@ class ToWandb:
             self._client = wandb.init(
                 id=self._run.id,
                 name=self._run.record.name,
-                config=self._run.record.spec,
+                config=self._run.spec,
                 resume=None if is_offline() else "allow",
                 dir=folder.place.location if is_offline() else tempfile.gettempdir(),
                 settings=wandb.Settings(**ONLY_METRICS),

@@ -8,6 +8,7 @@ from typing import Protocol, Self
 from rljob.storage.folder import RunFolder, RunRecord
 from rljob.telemetry.leaves import numbers
 from rljob_api.base import Json
+from rljob_api.spec_secrets import without_secrets
 from rljob_api.status import Phase, now
 
 
@@ -19,6 +20,11 @@ class Tracked:
     """The same in all its attempts."""
     record: RunRecord
     folder: RunFolder
+
+    @property
+    def spec(self) -> Json:
+        """The spec as a tracker gets it. An earlier release's record may hold secrets."""
+        return without_secrets(self.record.spec)
 
 
 @dataclass(frozen=True)

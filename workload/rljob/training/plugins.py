@@ -12,6 +12,7 @@ from rljob.algorithms.estimators import Experience, peers_of
 from rljob.algorithms.losses import Tokens
 from rljob.usercode.process import Misuse
 from rljob.usercode.tracebacks import users_line
+from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 
@@ -86,7 +87,8 @@ def blaming(call: Callable[..., Any], field: str, folder: str | None) -> Callabl
                 (each.filename, each.lineno or 0, each.name) for each in traceback.extract_tb(error.__traceback__)
             ]
             where = users_line(reversed(frames), folder)
-            raise Failure("InvalidFunction", f"{field} raised {type(error).__name__}: {error}{where}") from None
+            message = redaction.hide(f"{field} raised {type(error).__name__}: {error}{where}")
+            raise Failure("InvalidFunction", message) from None
 
     return guarded
 

@@ -10,6 +10,7 @@ from rljob.training import plugins
 from rljob.usercode import imports
 from rljob.usercode.base import Home
 from rljob.usercode.process import find
+from rljob_api import redaction
 from rljob_api.spec import Algorithm
 from rljob_api.spec.algorithm import Advantage, Loss
 
@@ -47,7 +48,8 @@ def _users(kind: Any, given: Advantage | Loss, field: str, home: Home) -> Callab
     if home.packages:
         site.addsitedir(str(home.packages))  # Last on the path, so that none takes the place of the trainer's own.
     folder, named = str(home.folder) if home.folder else None, f"{field} {given.function}"
-    plugin = plugins.blaming(lambda: kind(_imported(given.function or "", folder), given.config), named, folder)()
+    config = redaction.revealed(given.config)
+    plugin = plugins.blaming(lambda: kind(_imported(given.function or "", folder), config), named, folder)()
     return plugins.blaming(plugin, named, folder)
 
 

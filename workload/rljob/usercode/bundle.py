@@ -27,11 +27,14 @@ class Bundle:
     pins: tuple[str, ...] = ()
     in_place: Home | None = None
     """In a job in one process, the code is imported from the user's own folder, where a debugger finds it."""
+    credentials: tuple[str, ...] = ()
+    """The credential files in `code`, which only the workers get."""
+    code_without_credentials: bytes | None = None
 
     @property
     def stored_code(self) -> bytes | None:
         """The code as checkpoints keep it."""
-        return self.code
+        return self.code_without_credentials if self.credentials else self.code
 
     @classmethod
     def of(cls, spec: RLJobSpec, folder: Path | None, base: Path, shared_disk: bool) -> Self:
@@ -45,6 +48,7 @@ class Bundle:
             bundle = replace(
                 bundle, code=data.getvalue(), digest=hashlib.sha256(repr(sources).encode()).hexdigest()[:16]
             )
+            bundle = bundle._with_credentials_apart(files)
         if not shared_disk:
             named = list(paths.assets(spec, base))
             if paths.size(named) > MAX_ASSET_BYTES:
@@ -55,6 +59,14 @@ class Bundle:
                 )
             bundle = replace(bundle, base=paths.pack(named, base, data := io.BytesIO()), assets=data.getvalue())
         return bundle
+
+    def _with_credentials_apart(self, files: dict[str, Path]) -> Self:
+        credentials = tuple(name for name, path in files.items() if archive.is_credential(path))
+        if not credentials:
+            return self
+        rest = io.BytesIO()
+        archive.pack({name: path for name, path in files.items() if name not in credentials}, rest)
+        return replace(self, credentials=credentials, code_without_credentials=rest.getvalue())
 
     def resolve(self, scratch: Path) -> Self:
         """Decides, once, which version of each package the requirements come to."""

@@ -40,7 +40,12 @@ class Subject:
         self._adapter: Any = None
 
     def load(self) -> None:
-        self._adapter = self._adapter or find(self._adapter_name)(find(self._name), **self._settings)
+        if self._adapter:
+            return
+        settings = dict(self._settings)
+        if "config" in settings:
+            settings["config"] = redaction.revealed(settings["config"])
+        self._adapter = find(self._adapter_name)(find(self._name), **settings)
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
         return self.load() if method == "load" else getattr(self._adapter, method)(**arguments)

@@ -14,6 +14,7 @@ from rljob.rewards import choices, matching, mathematics
 from rljob.rewards.code import bindings, suites
 from rljob.rewards.options import Options
 from rljob.rewards.references import UnclearReference
+from rljob_api import variables
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.spec import Dataset, Reward
@@ -103,7 +104,7 @@ class RowChecks:
 def _config_of(reward: Reward) -> Json:
     function = getattr(rewards, reward.name or "", None)
     names = inspect.signature(function).parameters if inspect.isfunction(function) else ()
-    return {settings.spelling(key, names): value for key, value in reward.config.items()}
+    return {settings.spelling(key, names): value for key, value in variables.filled(reward.config).items()}
 
 
 def _read_reference(reward: Reward, config: Json, row: Json) -> None:

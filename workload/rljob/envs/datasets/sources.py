@@ -88,7 +88,11 @@ def find(path: str, subset: str | None, field: str, resolve: Callable[[str, str]
 
 
 def shown(path: str) -> str:
-    return re.sub(r"(?<=://)[^/@]*:[^/@]*@|\?\w[^/]*=.*", "", path) if "://" in path else path
+    """The address without its password, token or query. In abfs://CONTAINER@ACCOUNT, a lone name is no token."""
+    if "://" not in path:
+        return path
+    path = re.sub(r"(?<=://)[^/@]*:[^/]*@|\?\w[^/]*=.*", "", path)
+    return re.sub(r"(?i)(https?://)[^/?#]*@", r"\1", path)
 
 
 def _local(path: str, field: str, resolved: Path) -> tuple[dict[str, Source], bool]:

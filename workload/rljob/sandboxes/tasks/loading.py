@@ -70,8 +70,8 @@ def _read(name: str, agent: Agent, path: str, field: str, context: loading.Conte
         keys += [seeds.derive(task.id, task.assignment.steps[0].prompt), seeds.derive(task.id, content)]
         digest.update(repr((task.id, task.assignment.shape.image, content)).encode())
     if not tasks:
-        raise Refusal("InvalidTask", f"{field}: there are no tasks in {path}.")
-    return loading.table_of(tasks, lengths, keys, digest.hexdigest(), path, context)
+        raise Refusal("InvalidTask", f"{field}: there are no tasks in {sources.shown(path)}.")
+    return loading.table_of(tasks, lengths, keys, digest.hexdigest(), sources.shown(path), context)
 
 
 def _readers(name: str, agent: Agent, path: str, field: str, context: loading.Context) -> Iterator[tuple[str, Reader]]:
@@ -87,7 +87,9 @@ def _readers(name: str, agent: Agent, path: str, field: str, context: loading.Co
     resolved = context.resolve(path, field)
     if not (folders := paths.task_folders(resolved.parents[-1], str(resolved))):
         problem = "holds no folder with a task.toml" if resolved.exists() else "is not there"
-        raise Refusal("DataNotFound", f"{field}: {path} {problem}. For rows of SWE-bench, also give tasks.tests.")
+        raise Refusal(
+            "DataNotFound", f"{field}: {sources.shown(path)} {problem}. For rows of SWE-bench, also give tasks.tests."
+        )
     top = os.path.commonpath([folder.parent for folder in folders])
     for folder in folders:
         yield (own := os.path.relpath(folder, top)), partial(harbor.read, folder, own, name, agent)
