@@ -6,15 +6,21 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from rljob.storage.folder import LOCK
 from rljob_api.errors import Refusal
 
-LOCK, STOP = ".lock", ".stop"
+STOP = ".rljob-stop"
 TRIES = 10
 
 
 @contextlib.contextmanager
 def alone_in(path: Path) -> Iterator[None]:
-    with (path / LOCK).open("w") as lock:
+    try:
+        lock = (path / LOCK).open("a")  # The file may be a user's own, so nothing is written to it.
+    except OSError as error:
+        message = f"{path / LOCK} cannot be opened: {error.strerror}. Choose another --output."
+        raise Refusal("StorageNotWritable", message) from None
+    with lock:
         for _ in range(TRIES):  # Whoever only looks holds it for a moment.
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

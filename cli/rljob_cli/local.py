@@ -20,7 +20,7 @@ from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import Launch, Outcome, Result
 from rljob_api.manifest import RLJob
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import Phase, Resolved, RLJobStatus, now
+from rljob_api.status import Phase, RLJobStatus, now
 from rljob_cli import folder_lock, headlines, terminal
 from rljob_cli.attempts import Attempts
 from rljob_cli.display import Display
@@ -47,12 +47,19 @@ def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -
             if output:
                 folder.note_refusal(failure)
             raise
-        stack.enter_context(folder_lock.alone_in(path))
-        resolved = _prepare(plan, folder)
-        interrupts = stack.enter_context(Interrupts())
         outcome = finished_before(folder, job.spec)
         if outcome is None:
-            outcome = Attempts(launch, resolved, folder, display, interrupts).run(job.spec, in_process)
+            folder.require_checkpoint_of_results()
+        # A download stays one, which `rljob download` can bring up to date, until a run goes on in it.
+        if outcome is None or folder.attempts():
+            stack.enter_context(folder_lock.alone_in(path))
+            outcome = finished_before(folder, job.spec)
+        if outcome is None:
+            _prepare(plan, folder)
+        terminal.say(f"{headlines.of(plan)}\nRun folder: {folder.uri}")
+        interrupts = stack.enter_context(Interrupts())
+        if outcome is None:
+            outcome = Attempts(launch, plan.resolved, folder, display, interrupts).run(job.spec, in_process)
             _record_end(folder, outcome)
     _conclude(outcome, job.spec, folder)
     if interrupts.count and outcome.phase == Phase.SUSPENDED:
@@ -68,6 +75,8 @@ def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool =
     from rljob.driver import preflight
 
     spec = job.spec
+    if folder:
+        folder.require_resumable(spec.steps)
     if spec.gpus:
         _require_gpus(spec.gpus)
     if idle := _only_for_clusters(spec):
@@ -100,12 +109,10 @@ def _require_gpus(wanted: int) -> None:
         )
 
 
-def _prepare(plan: "AnyPlan", folder: RunFolder) -> Resolved:
+def _prepare(plan: "AnyPlan", folder: RunFolder) -> None:
     from rljob.driver import preflight
 
     preflight.prepare(folder, plan, terminal.notice)
-    terminal.say(f"{headlines.of(plan)}\nRun folder: {folder.uri}")
-    return plan.resolved
 
 
 def _only_for_clusters(spec: RLJobSpec) -> list[str]:

@@ -7,8 +7,8 @@ import subprocess
 import time
 from pathlib import Path
 
-from rljob.storage import sweeps
-from rljob.storage.folder import STATUS, RunFolder, as_text
+from rljob.storage import ownership, sweeps
+from rljob.storage.folder import LOCK, STATUS, SWEEP, RunFolder, as_text
 from rljob_api import API_VERSION, KIND
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
@@ -30,7 +30,7 @@ def run(sweep: RLSweep, base: Path, output: Path | None) -> RLSweepStatus:
             "InputChanged", f"{path} holds a sweep with another template or parameters. Choose another folder."
         )
     if not record:
-        if set(folder.names()) - {folder_lock.LOCK}:
+        if any(name != LOCK and not ownership.is_partial(name) for name in folder.names()):
             raise Refusal("NotARunFolder", f"{path} is not a sweep's folder, and is not empty. Choose another.")
         local.checked(manifests.as_job(sweep), base, None)
     if sweep.spec.template.spec.gpus and sweep.spec.parallel > 1:
@@ -101,7 +101,7 @@ class Search:
 
     def _keep(self, old: RLSweepStatus, new: RLSweepStatus) -> RLSweepStatus:
         if new != old:
-            self._folder.place.write(sweeps.SWEEP, [as_text(sweeps.SweepRecord(search=self._search, status=new))])
+            self._folder.place.write(SWEEP, [as_text(sweeps.SweepRecord(search=self._search, status=new))])
             self._folder.place.write(STATUS, [as_text(new)])
         before = {trial.job: trial.state for trial in old.trials}
         for trial in new.trials:

@@ -8,16 +8,25 @@ from rich import progress as bars
 
 from rljob.storage import episodes, kept_log
 from rljob.storage.checkpoints import MANIFEST, Checkpoint, CheckpointStore
-from rljob.storage.folder import EVALUATIONS, EXPORT, METRICS, PROGRAM, RECORD, STALL, STATUS, VIDEOS
+from rljob.storage.folder import (
+    DOWNLOAD_MARK,
+    EVALUATIONS,
+    EXPORT,
+    LOCK,
+    METRICS,
+    PROGRAM,
+    RECORD,
+    STALL,
+    STATUS,
+    VIDEOS,
+)
 from rljob.storage.place import Checksum, Place
 from rljob.storage.volume import Volume
 from rljob_api.errors import Failure, Refusal
 from rljob_api.status import Phase
 from rljob_cli import terminal
-from rljob_cli.folder_lock import LOCK
 from rljob_cli.jobs.runs import Run
 
-MARK = ".download.json"
 SMALL_FOLDERS = (kept_log.FOLDER, VIDEOS, "tensorboard", "wandb")
 
 
@@ -78,7 +87,7 @@ def _prepare(path: Path, run: Run, refreshed: list[str]) -> Volume:
         *(run.folder.content(f"attempts/{each}").decode(errors="replace") for each in attempts[:1]),
     ]
     try:
-        mark = json.loads((path / MARK).read_bytes())
+        mark = json.loads((path / DOWNLOAD_MARK).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         mark = {"version": 1, "attempts": {}}
     present = set(target.names())
@@ -93,7 +102,7 @@ def _prepare(path: Path, run: Run, refreshed: list[str]) -> Volume:
                 if name in theirs or (episodes.step_of(Path(name).name) or 0) > newest:
                     target.remove(name)
         mark["attempts"][folder] = attempts[-1:]
-    target.write(MARK, [json.dumps(mark | {"run": identity}).encode()])
+    target.write(DOWNLOAD_MARK, [json.dumps(mark | {"run": identity}).encode()])
     return target
 
 

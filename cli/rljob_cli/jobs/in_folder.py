@@ -1,13 +1,12 @@
 """A job as its folder shows it, on this machine or in S3."""
 
 import contextlib
-import re
 import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.storage import kept_log
+from rljob.storage import kept_log, ownership
 from rljob_api.errors import Refusal
 from rljob_api.status import Phase, RLJobStatus
 from rljob_cli import folder_lock
@@ -47,8 +46,8 @@ class FolderJob:
         yield runs.Run.in_folder(self._folder)
 
     def logged(self) -> list[tuple[int, str]]:
-        matches = (re.fullmatch(r"attempt-(\d+)\.log", name) for name in self._folder.names(kept_log.FOLDER))
-        return sorted((int(match[1]), "driver") for match in matches if match)
+        attempts = map(ownership.logged_attempt, self._folder.names(kept_log.FOLDER))
+        return sorted((attempt, "driver") for attempt in attempts if attempt is not None)
 
     def log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
         if role != "driver":

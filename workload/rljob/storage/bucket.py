@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import botocore.session
 from botocore import config, exceptions
 
-from rljob.storage.place import PIECE_BYTES, Bytes, Checksum, Fence, StorageTrouble, Tally
+from rljob.storage import aws_credentials, ownership
+from rljob.storage.place import PIECE_BYTES, Bytes, Checksum, Fence, StorageTrouble, Superseded, Tally
 from rljob_api.base import Json
 
 T = TypeVar("T")
@@ -35,8 +36,12 @@ class Bucket:
         self.location, self._fence = location, fence
         self._bucket, _, prefix = location.removeprefix("s3://").partition("/")
         self._prefix = _as_folder(prefix)
+        session = botocore.session.get_session()
+        with self._getting_credentials():
+            session.set_default_client_config(SETTINGS)  # For STS too.
+            self._credentials: Any = session.get_credentials()
         with self._explained():
-            self._client: Any = botocore.session.get_session().create_client("s3", config=SETTINGS)
+            self._client: Any = session.create_client("s3")
 
     def names(self, folder: str = "") -> list[str]:
         prefix = self._prefix + _as_folder(folder)
@@ -87,14 +92,14 @@ class Bucket:
             with contextlib.suppress(FileNotFoundError):
                 self._call("delete_object", each)
 
-    def draft(self, folder: str) -> str:
-        older = self.sizes(folder)
+    def draft(self, folder: str, superseded: Superseded | None = None) -> str:
+        older = [name for name in self.sizes(folder) if not superseded or superseded(name)]
         self._fence()
         for name in older:
             self._call("delete_object", f"{folder}/{name}")
         return folder
 
-    def finish(self, draft: str, folder: str) -> None:
+    def finish(self, draft: str, folder: str, superseded: Superseded | None = None) -> None:
         """Its files are in their places already."""
 
     def sweep(self, fence: Fence) -> None:
@@ -104,7 +109,8 @@ class Bucket:
                 begun += page.get("Uploads", [])
         fence()
         for upload in begun:
-            self._abort(upload["Key"].removeprefix(self._prefix), upload["UploadId"])
+            if ownership.is_own_upload(name := upload["Key"].removeprefix(self._prefix)):
+                self._abort(name, upload["UploadId"])
 
     def room(self) -> int | None:
         return None
@@ -147,12 +153,27 @@ class Bucket:
             self._call(method, name, **arguments)
 
     def _call(self, method: str, name: str, **arguments: Any) -> Any:
+        self._refresh_credentials()
         with self._explained(conditional=method != "get_object"):
             return getattr(self._client, method)(Bucket=self._bucket, Key=self._prefix + name, **arguments)
 
     def _pages(self, method: str, **arguments: Any) -> Iterator[Json]:
+        self._refresh_credentials()
         with self._explained():
             yield from self._client.get_paginator(method).paginate(Bucket=self._bucket, **arguments)
+
+    def _refresh_credentials(self) -> None:
+        """Left to a request, a failure to assume the role would look like the bucket's answer."""
+        if self._credentials:
+            with self._getting_credentials():
+                self._credentials.get_frozen_credentials()
+
+    @contextlib.contextmanager
+    def _getting_credentials(self) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.ClientError, exceptions.BotoCoreError, OSError, ValueError, RuntimeError) as error:
+            raise aws_credentials.trouble_of(error, self.location) from error
 
     @contextlib.contextmanager
     def _explained(self, conditional: bool = False) -> Iterator[None]:
@@ -178,6 +199,8 @@ class Bucket:
         fix = (
             "Check that the bucket exists, and AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (in a cluster, in spec.pod)."
         )
+        if self._credentials and self._credentials.method.startswith(("assume-role", "container-role", "iam-role")):
+            fix = "Check that the bucket exists, and that the job's role may list, get, put and delete there."
         return StorageTrouble("StorageForbidden", f"{self.location} refuses: {cause}. {fix}", False)
 
     def _unreachable(self, cause: str) -> StorageTrouble:

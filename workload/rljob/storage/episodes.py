@@ -13,7 +13,7 @@ def name_of(split: str, step: int) -> str:
 
 
 def step_of(name: str) -> int | None:
-    return int(match[1]) if (match := re.fullmatch(r"\w+-(\d+)\.jsonl", name)) else None
+    return int(match[1]) if (match := re.fullmatch(r"(?:train|eval)-(\d{8,})\.jsonl", name)) else None
 
 
 def worth(step: int) -> tuple[int, int]:

@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import re
 import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from rljob.storage import episodes, recorders
+from rljob.storage import episodes, kept_log, ownership, recorders
 from rljob.storage.patience import Patience
-from rljob.storage.place import PARTIAL, Place, StorageTrouble, content_of, lines_of, open_place
+from rljob.storage.place import Place, StorageTrouble, content_of, lines_of, open_place
 from rljob_api import redaction
 from rljob_api.base import Json, Record
 from rljob_api.errors import Failure, Refusal
@@ -20,7 +19,9 @@ FORMAT_VERSION = 1
 METRICS, EVALUATIONS, VIDEOS = "metrics.jsonl", "evaluations.jsonl", "videos"
 RECORD, STATUS, STALL, EXPORT = "run.json", "status.json", "stall.txt", "export"
 PROGRAM, CHECKPOINTS, DOWNLOAD_MARK = "program", "checkpoints", ".download.json"
-OWN_NAMES = (STATUS, METRICS, EVALUATIONS, episodes.FOLDER, CHECKPOINTS, EXPORT)
+SWEEP, LOCK = "sweep.json", ".lock"
+# A run writes these only after its record. Without a record they are someone else's.
+OWN_NAMES = (METRICS, EVALUATIONS, episodes.FOLDER, CHECKPOINTS, EXPORT, VIDEOS, PROGRAM, "damaged", SWEEP)
 
 
 class RunRecord(Record):
@@ -53,7 +54,7 @@ class RunFolder:
 
     def check_writable(self) -> None:
         try:
-            self.place.write(probe := f"{PARTIAL}probe", [bytes(4096)])
+            self.place.write(probe := ownership.partial_name(), [bytes(4096)])
             self.place.remove(probe)
         except StorageTrouble as trouble:
             if trouble.reason == "StorageUnreachable":
@@ -83,10 +84,31 @@ class RunFolder:
             raise Refusal("NotARunFolder", message) from None
 
     def _require_unused(self, present: list[str]) -> None:
-        status = self.status() if STATUS in present else None
-        only_a_refusal = status is not None and status.phase == Phase.FAILED and bool(status.conditions)
-        if taken := [name for name in OWN_NAMES if name in present and not (name == STATUS and only_a_refusal)]:
-            raise Refusal("NotARunFolder", f"{self.uri} is not a run's folder, but has {taken[0]}. Choose another.")
+        if taken := next(self._foreign_names(present), None):
+            raise Refusal("NotARunFolder", f"{self.uri} is not a run's folder, but has {taken}. Choose another.")
+
+    def _foreign_names(self, present: list[str]) -> Iterator[str]:
+        """What a run would write over in a folder without a record. An attempt may have ended before writing one."""
+        yield from (name for name in OWN_NAMES if name in present)
+        if STATUS in present:
+            status = self.status()
+            if not (status and status.phase == Phase.FAILED and status.conditions):  # Left by `note_refusal`.
+                yield STATUS
+        marks = self.patiently(self.place.sizes, "attempts") if "attempts" in present else {}
+        for name, size in marks.items():
+            if not (name.isdigit() and size < 256 and ownership.is_attempt_mark(self.content(f"attempts/{name}"))):
+                yield f"attempts/{name}"
+        if STALL in present and not marks:
+            yield STALL
+        if kept_log.FOLDER in present and not marks and not self._was_locked(present):
+            logs = self.names(kept_log.FOLDER)
+            yield from (f"{kept_log.FOLDER}/{name}" for name in logs if ownership.logged_attempt(name))
+
+    def _was_locked(self, present: list[str]) -> bool:
+        """Whether `rljob run` has had the folder. It opens a driver's log before that driver leaves its mark."""
+        with contextlib.suppress(FileNotFoundError):
+            return LOCK in present and not self.content(LOCK)
+        return False
 
     def require_resumable(self, steps: int | None = None) -> None:
         """Refuses a job that would replace the results here instead of going on from them.
@@ -94,7 +116,7 @@ class RunFolder:
         A finished run needs no checkpoint while the job's `steps` are its own, since nothing runs. Without `steps`
         that is assumed, and `claim` has the last word.
         """
-        status = self.status()
+        status = self.status() if self.record() else None
         if not (status and status.phase == Phase.SUCCEEDED and steps in (None, status.step)):
             self.require_checkpoint_of_results()
 
@@ -130,9 +152,9 @@ class RunFolder:
 
     def _checkpoint_steps(self) -> Iterator[int]:
         for name in self.names(CHECKPOINTS):
-            match = re.fullmatch(r"step-(\d+)-attempt-\d+", name)
-            if match and "manifest.json" in self.names(f"{CHECKPOINTS}/{name}"):
-                yield int(match[1])
+            step = ownership.checkpoint_step(name)
+            if step is not None and "manifest.json" in self.names(f"{CHECKPOINTS}/{name}"):
+                yield step
 
     def note_refusal(self, failure: Failure) -> None:
         """Leaves a status that says why a run never began, unless the folder holds something else."""
@@ -231,11 +253,15 @@ class RunFolder:
         """Forgets the steps after `step`, so that each is recorded once."""
         for name in (EVALUATIONS, METRICS):
             self.recorder.start_log(name, partial(self._kept, name, step))
-        sizes = self.patiently(self.place.sizes, episodes.FOLDER)
-        for name in [name for name in sizes if (own := episodes.step_of(name)) is not None and own > step]:
-            self.recorder.remove(f"{episodes.FOLDER}/{name}")
-            del sizes[name]
-        self._episodes = episodes.Ledger(sizes)
+        kept: dict[str, int] = {}
+        for name, size in self.patiently(self.place.sizes, episodes.FOLDER).items():
+            if (own_step := episodes.step_of(name)) is None:
+                continue
+            if own_step > step:
+                self.recorder.remove(f"{episodes.FOLDER}/{name}")
+            else:
+                kept[name] = size
+        self._episodes = episodes.Ledger(kept)
 
 
 def as_text(record: Record) -> bytes:

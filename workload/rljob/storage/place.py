@@ -13,6 +13,8 @@ PARTIAL = ".partial-"
 Bytes = bytes | memoryview
 # Raises if the writer has lost its right to write. It is called at the last moment before anything becomes visible.
 Fence = Callable[[], None]
+# Says whether a file goes when its folder is written again. It is given the file's name within that folder.
+Superseded = Callable[[str], bool]
 
 
 class StorageTrouble(Failure):
@@ -71,10 +73,11 @@ class Place(Protocol):
     def remove(self, name: str) -> None:
         """A file, or a folder with all that is in it."""
 
-    def draft(self, folder: str) -> str:
-        """An empty folder to fill, which `finish` puts in that one's place."""
+    def draft(self, folder: str, superseded: Superseded | None = None) -> str:
+        """A folder to fill, which `finish` puts in that one's place. By default all its files are superseded."""
 
-    def finish(self, draft: str, folder: str) -> None: ...
+    def finish(self, draft: str, folder: str, superseded: Superseded | None = None) -> None:
+        """Older files stay unless they are superseded, or the draft has their name."""
 
     def sweep(self, fence: Fence) -> None:
         """Removes what writes had begun before the fence, so that those which are still under way fail."""

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from rljob.storage.folder import RunFolder
+from rljob.storage import ownership
+from rljob.storage.folder import CHECKPOINTS, RunFolder
 from rljob.storage.place import Checksum, File, StorageTrouble
 
 
@@ -15,8 +16,10 @@ class Saving:
     def __init__(self, folder: RunFolder, path: str, writers: int = 1) -> None:
         self._folder, self._path = folder, path
         self._pool = ThreadPoolExecutor(writers, "saving")
+        # A checkpoint's name is new. An export's folder may hold a user's own files.
+        self._superseded = None if path.startswith(f"{CHECKPOINTS}/") else ownership.is_superseded
         # Even this may have to wait for the storage.
-        self._draft = self._pool.submit(folder.patiently, folder.place.draft, path)
+        self._draft = self._pool.submit(folder.patiently, folder.place.draft, path, self._superseded)
         self._written: dict[str, Future[Checksum]] = {}
 
     def take(self, files: Iterable[File], room: float = 0) -> None:
@@ -38,7 +41,7 @@ class Saving:
             checksums = {name: future.result() for name, future in self._written.items()}
             if last:
                 self._write(last(checksums))
-            self._folder.patiently(self._folder.place.finish, self._draft.result(), self._path)
+            self._folder.patiently(self._folder.place.finish, self._draft.result(), self._path, self._superseded)
         except BaseException:
             self._abandon()
             raise

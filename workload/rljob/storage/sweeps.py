@@ -2,12 +2,10 @@
 
 import json
 
-from rljob.storage.folder import FORMAT_VERSION, RunFolder, require_known_format
+from rljob.storage.folder import FORMAT_VERSION, SWEEP, RunFolder, require_known_format
 from rljob_api.base import Json, Record
 from rljob_api.errors import Refusal
 from rljob_api.sweep import RLSweepStatus
-
-SWEEP = "sweep.json"
 
 
 class SweepRecord(Record):

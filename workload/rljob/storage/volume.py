@@ -4,11 +4,11 @@ import contextlib
 import errno
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rljob.storage.place import PARTIAL, PIECE_BYTES, Bytes, Checksum, Fence, StorageTrouble, Tally
+from rljob.storage.ownership import is_partial, partial_name
+from rljob.storage.place import PIECE_BYTES, Bytes, Checksum, Fence, StorageTrouble, Superseded, Tally
 
 
 class Volume:
@@ -69,15 +69,18 @@ class Volume:
         path = self._root / name
         with explained(), contextlib.suppress(FileNotFoundError):
             # Renaming may need room, which a draft is often removed to make.
-            _remove(path.rename(self._partial()) if path.is_dir() and not name.startswith(PARTIAL) else path)
+            _remove(path.rename(self._partial()) if path.is_dir() and not is_partial(name) else path)
 
-    def draft(self, folder: str) -> str:
+    def draft(self, folder: str, superseded: Superseded | None = None) -> str:
         with explained():
             (partial := self._partial()).mkdir(parents=True)
         return partial.name
 
-    def finish(self, draft: str, folder: str) -> None:
+    def finish(self, draft: str, folder: str, superseded: Superseded | None = None) -> None:
         with explained():
+            if superseded:
+                self._fence()
+                _carry_over(self._root / folder, self._root / draft, superseded)
             _sync(self._root / draft)
             # What it replaces goes into a folder that a later attempt would have swept, for the same reason as below.
             (aside := self._partial()).mkdir()
@@ -91,7 +94,7 @@ class Volume:
                 _remove(aside)
 
     def sweep(self, fence: Fence) -> None:
-        begun = list(self._root.glob(f"{PARTIAL}*"))
+        begun = [self._root / name for name in self.names() if is_partial(name)]
         fence()
         for path in begun:
             _remove(path)
@@ -101,7 +104,7 @@ class Volume:
         return free if total else None  # Some network file systems report no size at all.
 
     def _partial(self) -> Path:
-        return self._root / f"{PARTIAL}{uuid.uuid4().hex}"
+        return self._root / partial_name()
 
     def _publish(self, partial: Path, path: Path) -> None:
         """A later attempt claims and then sweeps. So either the fence stops this, or there is nothing to rename."""
@@ -124,6 +127,30 @@ def explained() -> Iterator[None]:
             raise StorageTrouble("StorageFull", message, False) from error
         if error.errno in (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT):
             raise StorageTrouble("StorageUnreachable", f"The run's volume fails: {error.strerror}.", False) from error
+        raise
+
+
+def _carry_over(old: Path, draft: Path, superseded: Superseded) -> None:
+    """Links the files that stay into the draft. Moving them would lose them if the draft were swept."""
+    for path in sorted(old.rglob("*")):
+        name = str(path.relative_to(old))
+        target = draft / name
+        if superseded(name) or os.path.lexists(target):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            target.mkdir()
+            continue
+        try:
+            os.link(path, target, follow_symlinks=False)
+        except OSError:  # Some file systems have no hard links.
+            _copy_whole(path, target)
+
+
+def _copy_whole(path: Path, target: Path) -> None:
+    try:
+        shutil.copy2(path, target, follow_symlinks=False)
+    except OSError:
+        target.unlink(missing_ok=True)  # The next try would take it for a whole copy.
         raise
 
 
