@@ -1,11 +1,13 @@
 """Finds a model's files, in a folder, the local cache or on the hub. A model that is cached needs no network."""
 
+import contextlib
+import errno
 import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +15,11 @@ import huggingface_hub as hub
 from filelock import FileLock
 from huggingface_hub import errors
 
-from rljob_api.errors import Refusal
+from rljob.models import hub_cache
+from rljob_api.errors import Failure, Refusal
 from rljob_api.spec import Model
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = hub_cache.WEIGHTS, hub_cache.INDEX
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
 
@@ -32,20 +35,23 @@ class ModelFiles:
         if self.revision is None:
             return Path(self.name)
         # The processes of a pod start together, and one must not take another's half-filled folder for a whole one.
-        with FileLock(Path(tempfile.gettempdir(), f"rljob-{os.getuid()}-{self.revision}.lock")):
-            return _cached(self.name, self.revision) or self._download(SMALL_FILES)
+        lock = FileLock(Path(tempfile.gettempdir(), f"rljob-{os.getuid()}-{self.revision}.lock"))
+        with lock, _explained(self.name, self.revision):
+            cached = hub_cache.whole_snapshot(self.name, self.revision, self.trust_remote_code)
+            return cached or self._download(SMALL_FILES)
 
     def with_weights(self) -> Path:
         folder = self.without_weights()
-        missing = [name for name in _weight_files(folder) if not (folder / name).exists()]
-        return self._download(missing) if missing and self.revision else folder
+        if self.revision is None or _has_weights(folder):
+            return folder
+        with _explained(self.name, self.revision):
+            self._download(SMALL_FILES)  # The index of the weights may be among them.
+            return self._download(_weight_files(folder))
 
     def download_room(self) -> int | None:
         """The free bytes where the weights would go, or None if they are here already."""
         folder = self.without_weights()
-        return (
-            None if all((folder / name).exists() for name in _weight_files(folder)) else shutil.disk_usage(folder).free
-        )
+        return None if _has_weights(folder) else shutil.disk_usage(folder).free
 
     def digest(self) -> str:
         folder = Path(self.name)
@@ -56,6 +62,8 @@ class ModelFiles:
         folder = hub.snapshot_download(
             self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
+        # If the hub does not list the files, its client returns whatever is cached. This raises then.
+        hub.get_cached_repo_tree(self.name, revision=self.revision)
         return Path(folder)
 
 
@@ -81,30 +89,38 @@ def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:
     if model.name.startswith(("/", ".", "~")) or model.name.count("/") > 1:
         raise Refusal("ModelNotFound", f"spec.model.name: there is no folder {os.path.normpath(folder)}.")
     wanted = revision or model.revision or "main"
-    try:
-        cached = _cached(model.name, wanted)
-        if cached and all((cached / name).exists() for name in _weight_files(cached)):
+    with _explained(model.name, wanted):
+        cached = hub_cache.whole_snapshot(model.name, wanted, model.trust_remote_code)
+        if cached and _has_weights(cached):
             return ModelFiles(model.name, cached.name, model.trust_remote_code)
         return _locate_on_hub(model, wanted)
-    except errors.HFValidationError as error:
-        raise Refusal("ModelNotFound", f"spec.model.name is neither a folder nor a hub id: {error}") from None
-    except errors.HfHubHTTPError as error:
-        raise _explain(error, model.name, wanted) from error
-    except Refusal:
-        raise
-    except Exception as error:  # The hub's client raises its HTTP library's errors, and that library has changed.
-        raise _unreachable(model.name, error) from error
 
 
 def _locate_on_hub(model: Model, wanted: str) -> ModelFiles:
-    def commit_of(file: str, revision: str | None) -> str | None:
-        return hub.get_hf_file_metadata(hub.hf_hub_url(model.name, file, revision=revision), timeout=30).commit_hash
-
-    files = ModelFiles(model.name, commit_of("config.json", wanted), model.trust_remote_code)
+    files = ModelFiles(model.name, hub_cache.commit_of(model.name, "config.json", wanted), model.trust_remote_code)
     # Asked for by its branch, the hub's client notes which commit that is, and the next run needs no network.
     hub.hf_hub_download(model.name, "config.json", revision=wanted)
-    commit_of(_weight_files(files._download(SMALL_FILES))[0], files.revision)
+    hub_cache.commit_of(model.name, _weight_files(files._download(SMALL_FILES))[0], files.revision)
     return files
+
+
+@contextlib.contextmanager
+def _explained(name: str, revision: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise Refusal("ModelNotFound", f"spec.model.name is neither a folder nor a hub id: {error}") from None
+    except errors.HfHubHTTPError as error:
+        raise _explain(error, name, revision) from error
+    except errors.CachedRepoTreeNotFoundError as error:
+        raise _unreachable(name, "it did not list the model's files") from error
+    except errors.LocalEntryNotFoundError as error:
+        raise _unreachable(name, error.__cause__ or error) from error
+    except Exception as error:  # The hub's client raises its HTTP library's errors, and that library has changed.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"The cache at {hub.constants.HF_HUB_CACHE} has no room for {name}. Free some, or set HF_HOME."
+            raise Failure("StorageFull", message, final=False) from error
+        raise _unreachable(name, error) from error
 
 
 def _explain(error: errors.HfHubHTTPError, name: str, revision: str) -> Exception:
@@ -124,22 +140,17 @@ def _explain(error: errors.HfHubHTTPError, name: str, revision: str) -> Exceptio
     return _unreachable(name, error)
 
 
-def _unreachable(name: str, error: Exception) -> Exception:
+def _unreachable(name: str, cause: object) -> Exception:
     return Refusal(
         "HubUnreachable",
-        f"spec.model.name: {name} is not in the cache, and could not be fetched from the hub ({error}). "
-        "Allow access to the hub, or name a folder that holds the model.",
+        f"spec.model.name: {name} is not in the cache, or not all of it, and could not be fetched from the hub "
+        f"({cause}). Allow access to the hub, or name a folder that holds the model.",
         final=False,
     )
 
 
-def _cached(name: str, revision: str) -> Path | None:
-    config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    return folder if has_tokenizer else None
+def _has_weights(folder: Path) -> bool:
+    return all((folder / name).exists() for name in _weight_files(folder))
 
 
 def _weight_files(folder: Path) -> list[str]:
