@@ -1,6 +1,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -210,7 +211,7 @@ def test_the_sample_replies():
 
 @pytest.fixture
 def judge(monkeypatch):
-    """Asks a server that gives the scripted answers in turn: a text, or an HTTP status."""
+    """Asks a server that gives the scripted answers in turn: a text, an HTTP status, or one with its headers."""
     script, requests = [], []
 
     class Handler(BaseHTTPRequestHandler):
@@ -223,16 +224,18 @@ def judge(monkeypatch):
                 )
             )
             answer = script.pop(0)
-            self.send_response(answer if isinstance(answer, int) else 200)
+            answer, headers = answer if isinstance(answer, tuple) else (answer, {})
+            self.send_response_only(answer if isinstance(answer, int) else 200)
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps({"choices": [{"message": {"content": answer}}], "key": "secret"}).encode())
 
-    def ask(*answers, reply="4"):
+    def ask(*answers, reply="4", path="/v1/", **settings):
         script[:] = answers
-        url = f"http://127.0.0.1:{server.server_port}/v1/"
-        return rewards.judge(
-            reply, {"answer": "four"}, [{"role": "user", "content": "2+2?"}], url, "grader", api_key_env="KEY"
-        )
+        url = f"http://127.0.0.1:{server.server_port}{path}"
+        messages = [{"role": "user", "content": "2+2?"}]
+        return rewards.judge(reply, {"answer": "four"}, messages, url, "grader", api_key_env="KEY", **settings)
 
     monkeypatch.setenv("KEY", "secret")
     monkeypatch.setattr(judging, "PAUSES", (0, 0))
@@ -261,3 +264,41 @@ def test_a_judge_without_a_verdict_is_a_fault_and_never_a_zero(judge, answers):
         judge(*answers)
     assert len(judge.requests) == len(answers)
     assert answers != [401] or "secret" not in str(caught.value)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The judge's pauses, which pass at once on a clock of their own."""
+    slept = []
+    monkeypatch.setattr(judging, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
+    monkeypatch.setattr(judging, "PAUSES", (1, 2))
+    return slept
+
+
+@pytest.mark.parametrize(
+    ("headers", "least"),
+    [
+        ({"Retry-After": "20"}, 20),
+        ({"Retry-After": "Wed, 21 Oct 2015 07:28:30 GMT", "Date": "Wed, 21 Oct 2015 07:28:00 GMT"}, 30),
+        ({"Retry-After": "Wed Oct 21 07:28:30 2015"}, 1),
+        ({"Retry-After": "soon"}, 1),
+        ({"Retry-After": "-5"}, 1),
+    ],
+)
+def test_the_judge_is_left_alone_for_as_long_as_it_asks(judge, waits, headers, least):
+    assert judge((429, headers), "Score: 10") == 1
+    assert len(waits) == 1 and least <= waits[0] <= 1.25 * least
+
+
+def test_a_judge_that_says_when_to_come_back_is_asked_until_the_deadline(judge, waits):
+    assert judge(*[(429, {"Retry-After": "5"})] * 6, "Score: 10", timeout=60) == 1
+    waits.clear()
+    with pytest.raises(ConnectionError, match="a wait of 20s"):
+        judge(*[(503, {"Retry-After": "20"})] * 3, timeout=60)
+    assert 40 <= sum(waits) < 60
+
+
+@pytest.mark.parametrize("path", ["/gpt", "/gpt/", "/gpt/chat/completions"])
+def test_the_judges_address_keeps_its_query(judge, path):
+    judge("Score: 10", path=f"{path}?api-version=2024-10-21&route=a%2Fb/")
+    assert judge.requests[-1][0] == "/gpt/chat/completions?api-version=2024-10-21&route=a%2Fb/"

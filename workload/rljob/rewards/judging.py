@@ -2,12 +2,15 @@
 
 import functools
 import os
+import random
 import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from rljob.envs.answers import after_thinking, final_answer
+from rljob.rewards import retry_after
 
 if TYPE_CHECKING:
     import httpx
@@ -18,6 +21,8 @@ INSTRUCTIONS = (
     'End with a line of the form "Score: N", where N is from 0 for the worst to 10 for the best.'
 )
 PAUSES = (1, 2, 4, 8)
+# No wait reaches into this share of the timeout, which is left for the answer.
+ANSWER_SHARE = 0.1
 
 
 def judge(
@@ -30,8 +35,13 @@ def judge(
     api_key_env: str | None = None,
     request: Mapping[str, Any] | None = None,
     stop_string: str = "",
+    timeout: float = 120,
 ) -> float:
-    """From 0 to 1, as graded by `model` at an OpenAI-compatible `url`. `request` adds fields such as max_tokens."""
+    """From 0 to 1, as graded by `model` at an OpenAI-compatible `url`. `request` adds fields such as max_tokens.
+
+    A busy judge is asked again for as long as its answer could still come within `timeout` seconds.
+    """
+    last_try = time.monotonic() + timeout * (1 - ANSWER_SHARE)
     if api_key_env and api_key_env not in os.environ:
         raise ValueError(f"the variable {api_key_env}, which apiKeyEnv names, is not set")
     parts = {"task": next(each["content"] for each in reversed(messages) if each["role"] == "user")}
@@ -50,7 +60,7 @@ def judge(
     ]
     body = {"model": model, "messages": conversation, "temperature": 0, **(request or {})}
     headers = {"Authorization": f"Bearer {os.environ[api_key_env]}"} if api_key_env else {}
-    verdict = _ask(url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", body, headers)
+    verdict = _ask(_endpoint(url), body, headers, last_try)
     # Only at the very end: before that, the judge may be quoting a score that the reply gave itself.
     found = re.search(r"score\W{0,5}?(?<!-)(\d+(?:\.\d+)?)(?:\s*/\s*10)?[\s.*]*\Z", verdict, re.IGNORECASE)
     if not found or float(found[1]) > 10:
@@ -58,10 +68,18 @@ def judge(
     return float(found[1]) / 10
 
 
-def _ask(url: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> str:
+def _endpoint(url: str) -> str:
+    """The address for chat completions, with the query that `url` has."""
+    parts = urlsplit(url)
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions").geturl()
+
+
+def _ask(url: str, body: Mapping[str, Any], headers: Mapping[str, str], last_try: float) -> str:
     import httpx
 
-    for pause in (*PAUSES, 0):
+    pauses = iter(PAUSES)
+    while True:
+        asked_wait = None
         try:
             answer = _client().post(url, json=body, headers=headers)
         except httpx.TransportError as error:
@@ -71,11 +89,19 @@ def _ask(url: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> str:
                 return str(answer.json()["choices"][0]["message"]["content"] or "")
             # An answer to a wrong key may quote that key.
             said = "" if answer.status_code in (401, 403) else answer.text[:200]
-            problem = f"the judge answered HTTP {answer.status_code} {said}"
+            problem = f"the judge answered HTTP {answer.status_code} {said}".strip()
             if answer.status_code not in (408, 429) and answer.status_code < 500:
                 break
-        time.sleep(pause)
-    raise ConnectionError(problem.strip())
+            asked_wait = retry_after.seconds(answer.headers)
+        pause: float | None = next(pauses, None)
+        if asked_wait is not None:
+            problem += f", and asked for a wait of {asked_wait:.0f}s"
+            pause = max(asked_wait, pause or PAUSES[-1])
+        if pause is None or (spare := last_try - time.monotonic() - pause) < 0:
+            break
+        # The calls of a step are refused together, and should not all come back together.
+        time.sleep(pause + random.uniform(0, min(spare, pause / 4)))
+    raise ConnectionError(problem)
 
 
 @functools.cache
