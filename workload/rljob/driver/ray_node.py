@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from rljob_api.errors import Failure
 from rljob_api.groups import STORE_MIB, driver_size, role_resource, worker_groups
@@ -76,8 +77,7 @@ def begin_joining(spec: RLJobSpec, head: str, address: str) -> Callable[[], None
 
 def _start_node(spec: RLJobSpec, head: str, address: str) -> None:
     """A driver needs a raylet of its own. That one has no resources, so no actor lands on it."""
-    host, _, port = head.rpartition(":")
-    while not _listens(host, int(port)):
+    while not _listens(head):
         time.sleep(PAUSE_SECONDS)
     store, ports = driver_size(spec).store_mib * MIB, Ports.of(os.environ)
     command = [
@@ -111,9 +111,11 @@ def await_workers(spec: RLJobSpec) -> None:
         time.sleep(PAUSE_SECONDS)
 
 
-def _listens(host: str, port: int) -> bool:
+def _listens(address: str) -> bool:
+    """`address` is HOST:PORT, with an IPv6 host in brackets."""
+    parts = urlsplit(f"//{address}")
     try:
-        socket.create_connection((host, port), timeout=2).close()
+        socket.create_connection((parts.hostname, parts.port or 0), timeout=2).close()
     except OSError:
         return False
     return True
