@@ -28,6 +28,7 @@ EPISODES, ENGINES, TRAINER, LEARNING, ARCHITECTURES = (
 )
 EVALUATION = "tests/integration/test_evaluation.py::test_"
 CONTROL = "tests/integration/test_control.py::test_"
+EDITS = "tests/unit/test_edits.py::test_"
 EXACT_TOKENS = EPISODES + "the_sampled_tokens_are_trained_and_no_others"
 SAME_GRADIENT = TRAINER + "gradient_is_the_same_however_the_step_is_split"
 AGREE = ENGINES + "engine_and_trainer_agree_after_a_large_update"
@@ -199,6 +200,34 @@ BUGS = [
         "min(self._staleness + 1,",
         "min(self._staleness + 2,",
         "tests/unit/test_pipeline.py",
+    ),
+    Bug(
+        "extending a run raises its decayed schedule again",
+        "training/learner.py",
+        "share *= config.rate_scale",
+        "share *= 1",
+        "tests/integration/test_editing.py::test_a_moved_run_is_exact_and_an_extended_one_keeps_its_rate",
+    ),
+    Bug(
+        "a second extension forgets the schedule of the first",
+        "driver/edits.py",
+        "before.state.get(RATE_SCALE, 1.0)",
+        "1.0",
+        EDITS + "extending_a_run_never_raises_its_rate",
+    ),
+    Bug(
+        "after a change of weights one environment is drawn alone until it has caught up",
+        "driver/language.py",
+        "self._mixture.restart_shares()",
+        "pass",
+        EDITS + "shares_follow_new_weights_at_once_and_resume_exactly",
+    ),
+    Bug(
+        "an edit of the evaluation holds out tasks that were trained on",
+        "driver/task_sets.py",
+        "Selection(held_out.tasks, unseen)",
+        "held_out",
+        EDITS + "an_edit_of_the_evaluation_keeps_the_training_tasks_and_evaluates_none",
     ),
     Bug(
         "an environment's truncation is taken for termination",

@@ -98,7 +98,7 @@ class Evaluations(Record):
     last: Score
     """The newest evaluation."""
     best: Score | None = None
-    """Of the evaluations that lost no episode, that with the highest evaluation.metric; the earliest of equals."""
+    """The earliest with the highest evaluation.metric, of those that lost no episode and are scored as the last is."""
 
     def after(self, score: Score) -> Self:
         is_best = not score.lost and (self.best is None or score.merit > self.best.merit)
@@ -211,6 +211,8 @@ class Resolved(Record):
     """The edition of the rules for reading data that the run started with. It keeps to them, and so to its tasks."""
     without_success: list[str] = Field(default_factory=list, exclude_if=operator.not_)
     """The environments whose only reward turned out not to check the answer, and that so have no pass@k."""
+    paused: list[str] = Field(default_factory=list, exclude_if=operator.not_)
+    """The environments of weight 0 that were trained on earlier. Only their held-out tasks are evaluated."""
     tool_tokens: list[int] = Field(default_factory=list)
     """If any environment has tools, what they add to each one's prompts."""
     origin: Saved | None = None

@@ -44,6 +44,8 @@ class Learner:
         self._chunks: dict[tuple[str, str], list[list[Array]]] = defaultdict(list)
         self.passes = 0
         """Forward and backward passes so far."""
+        self.rate_scale = 1.0
+        """A factor on the schedule, for a run whose steps were edited."""
 
     def receive(self, ticket: str, policy: str, chunk: list[Array]) -> None:
         self._chunks[ticket, policy].append([each.copy() for each in chunk])  # The original is in Ray's small store.
@@ -56,9 +58,8 @@ class Learner:
         """By ticket. Whatever came under another was a lost runner's, and is dropped."""
         chunks, self._chunks = self._chunks, defaultdict(list)
         schedule = self._recipe.schedule
-        rate = (self._recipe.learning_rate or 0) * schedules.share(
-            schedule.name, schedule.warmup_steps, step, self._spec.steps
-        )
+        share = schedules.share(schedule.name, schedule.warmup_steps, step, self._spec.steps)
+        rate = (self._recipe.learning_rate or 0) * share * self.rate_scale
         found: dict[str, list[float]] = defaultdict(list)
         for name, policy in self.policies.items():
             own = {ticket: each[name] for ticket, each in played.items() if name in each}

@@ -1,29 +1,19 @@
-"""A run goes on only with the inputs that it started with."""
+"""A run goes on only with the inputs that it started with, and with the edits that spec/editable.py allows."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Sequence
 
-from rljob.storage.folder import RunRecord
-from rljob.telemetry.leaves import leaves
+from rljob.driver import differences, input_files
+from rljob.driver.differences import Difference
+from rljob.storage.full_record import FullRecord, InputFiles
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.spec import LanguageSpec, RLJobSpec
-from rljob_api.spec.editable import FIXED
+from rljob_api.spec.editable import EDITABLE, FIXED
 from rljob_api.status import Progress, Resolved
 
-# Files are compared by content, so they may move.
-FREE = (
-    "spec.evaluation.every",
-    "spec.evaluation.video",
-    "spec.model.name",
-    "lora.merge",
-    ".maxStaleness",
-    ".path",
-    ".evalPath",
-    ".tasks.tests",
-    ".timeout",
-    ".concurrency",
-)
+ADVICE = "Undo that, or go on from this run in a new job or folder, with from: {..., resume: true}."
+# These would alter the results of a job in mode evaluate, which is not run again once it has finished.
+_DECIDES_RESULTS = ("evaluation", "environments[].evaluation", "environments[].weight")
 # How the built-in rewards took a row's answer under the first edition of the rules.
 FIRST_RULES: dict[str, Json] = {
     "exact": {"literal": True},
@@ -33,39 +23,67 @@ FIRST_RULES: dict[str, Json] = {
 
 
 def require_same_inputs(before: Resolved, now: Resolved, spec: RLJobSpec) -> None:
-    changed = [
-        f"the {'spaces' if environment.control else 'data'} of environment {environment.name}"
-        for environment, old, new in zip(spec.environments, before.data_digests, now.data_digests, strict=False)
-        if old != new
-    ]
+    """Compares what an attempt finds with what the preflight found for the same spec."""
+    digests = zip(spec.environments, before.data_digests, now.data_digests, strict=False)
+    _refuse(_changed_inputs(before, now, spec, [environment.name for environment, old, new in digests if old != new]))
+
+
+def require_same_run(
+    before: FullRecord, now: FullRecord, spec: RLJobSpec, uri: str, tried: Collection[str] = ()
+) -> None:
+    """`tried` names the environments of the last attempt, which may have added a benchmark and saved nothing."""
+    evaluates = before.spec["mode"] == "evaluate"
+    fixed = list(before.environments) if evaluates else before.trained
+    for difference in differences.between(before.spec, now.spec):
+        if not _is_allowed(difference, fixed, evaluates, tried):
+            advice = "Undo that, or use a new job or folder." if evaluates or spec.entrypoint else ADVICE
+            raise Refusal("InputChanged", f"{uri} holds a run in which {_described(difference)}. {advice}")
+    other_data = [name for name in fixed if before.data_digests.get(name) != now.data_digests.get(name)]
+    changed = _changed_inputs(before.resolved, now.resolved, spec, other_data)
+    _refuse(changed, input_files.changed(before.input_files, now.input_files))
+
+
+def require_same_files(before: InputFiles, now: InputFiles) -> None:
+    _refuse([], input_files.changed(before, now))
+
+
+def _is_allowed(difference: Difference, fixed: Collection[str], evaluates: bool, tried: Collection[str]) -> bool:
+    """`fixed` names the environments that are no benchmarks."""
+    if evaluates and difference.is_within(_DECIDES_RESULTS):
+        return difference.is_within(("evaluation.every", "evaluation.video"))
+    if difference.is_within(EDITABLE) or not difference.is_within(FIXED):
+        return True
+    if difference.environment is None or difference.environment in fixed or evaluates:
+        return False
+    is_added_with_weight = _is_whole_environment(difference) and difference.new and difference.new["weight"]
+    return not is_added_with_weight or difference.environment in tried
+
+
+def _is_whole_environment(difference: Difference) -> bool:
+    return difference.keys == ("environments", differences.ITEM)
+
+
+def _described(difference: Difference) -> str:
+    if not _is_whole_environment(difference):
+        return f"{difference.field} is {difference.old!r:.80}, not {difference.new!r:.80}"
+    if difference.new is None:
+        return f"{difference.field} has been used, so it cannot be removed, though its weight may be 0"
+    return f"there is no {difference.field}, and only an environment of weight 0 can be added to training"
+
+
+def _changed_inputs(before: Resolved, now: Resolved, spec: RLJobSpec, other_data: Collection[str]) -> list[str]:
+    changed = [f"the {'spaces' if spec.is_control else 'data'} of environment {name}" for name in other_data]
     changed += ["the code"] * (before.code_digest != now.code_digest)
     changed += ["the model"] * (before.model_digest != now.model_digest)
-    if changed:
-        raise Refusal(
-            "InputChanged", f"Since the run started, {' and '.join(changed)} changed. Undo that, or start a new run."
-        )
+    return changed
 
 
-def require_same_run(before: RunRecord, now: RunRecord, spec: RLJobSpec, uri: str) -> None:
-    for part in FIXED:
-        for path, old, new in _differences(f"spec.{part}", before.spec.get(part), now.spec.get(part)):
-            raise Refusal(
-                "InputChanged",
-                f"{uri} holds a run in which {path} is {old!r:.80}, not {new!r:.80}. "
-                "Undo that, or choose another folder.",
-            )
-    require_same_inputs(before.resolved, now.resolved, spec)
-
-
-def _differences(path: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in {**old, **new}:
-            yield from _differences(f"{path}.{key}", old.get(key), new.get(key))
-    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from _differences(f"{path}[{index}]", *pair)
-    elif old != new and not path.endswith(FREE):
-        yield path, old, new
+def _refuse(inputs: list[str], files: Sequence[input_files.ChangedFile] = ()) -> None:
+    """Refuses the job if any input or file has changed."""
+    named = [*map(str, files[:3]), *([f"so did {len(files) - 3} more files"] if len(files) > 3 else [])]
+    parts = [f"{' and '.join(inputs)} changed" if inputs else "", ", ".join(named)]
+    if inputs or files:
+        raise Refusal("InputChanged", f"Since the run started, {': '.join(filter(None, parts))}. {ADVICE}")
 
 
 def scoring_changed(spec: RLJobSpec, progress: Progress) -> str | None:
@@ -104,16 +122,3 @@ def scored_as_it_was_meant(spec: LanguageSpec, rules: int) -> LanguageSpec:
             environment = environment.but(dataset=dataset.but(rewards=rewards))
         environments.append(environment)
     return spec.but(environments=environments)
-
-
-def resolves_alike(before: RunRecord, spec: RLJobSpec) -> bool:
-    model, code = before.spec.get("model", {}), before.spec.get("code", {})
-    same_model = not spec.model or (model.get("name"), model.get("revision")) == (spec.model.name, spec.model.revision)
-    return same_model and code.get("requirements", []) == (spec.code.requirements if spec.code else [])
-
-
-def identity(record: RunRecord) -> Json:
-    """What no resumed run can change. A folder without a checkpoint may start afresh with another."""
-    settings = leaves({part: record.spec.get(part) for part in FIXED}, ".", "spec")
-    # Not whatever is false or empty, or a field that a later release adds would make it another run.
-    return {path: value for path, value in settings if value and not path.endswith(FREE)}

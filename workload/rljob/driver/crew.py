@@ -40,8 +40,10 @@ class Crew:
         troubles: Troubles,
         distribution: Distribution,
         broker: Contact | None,
+        rate_scale: float,
     ) -> None:
         self._plan = plan
+        self._rate_scale = rate_scale
         self._spec = spec = plan.spec
         self._supervisor = supervisor
         self._wait = supervisor.wait
@@ -226,6 +228,7 @@ class Crew:
                 lora=plan.job.shape.lora,
                 max_length=plan.resolved.max_length,
                 steps=spec.steps,
+                rate_scale=self._rate_scale,
                 seed=spec.seed,
                 gpu=spec.trainer.gpus > 0,
                 threads=threads,

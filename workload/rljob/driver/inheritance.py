@@ -4,6 +4,7 @@ import io
 import os
 from pathlib import Path
 
+from rljob.driver import continuity, differences, inherited_recipe
 from rljob.driver.workspace import Workspace
 from rljob.storage import origin
 from rljob.storage.checkpoints import CODE, Checkpoint, CheckpointStore
@@ -14,6 +15,7 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.launch import Source
 from rljob_api.spec import ControlSpec, From, LanguageSpec, Lora, RLJobSpec
+from rljob_api.spec_secrets import hidden_in
 
 
 def origin_of(spec: RLJobSpec, workspace: Workspace, folder: RunFolder | None) -> Checkpoint | None:
@@ -24,7 +26,7 @@ def origin_of(spec: RLJobSpec, workspace: Workspace, folder: RunFolder | None) -
         if (before := kept.manifest.state["from"]) == spec.from_.to_json():
             return kept
         if CheckpointStore(folder).exist():
-            message = f"{folder.uri} holds a run in which spec.from is {before}. Undo that, or choose another folder."
+            message = f"{folder.uri} holds a run in which spec.from is {before}. {continuity.ADVICE}"
             raise Refusal("InputChanged", message)
     return origin.find(spec.from_, workspace.source or _local_source(spec.from_, workspace.base))
 
@@ -42,8 +44,48 @@ def complete(spec: RLJobSpec, start: Checkpoint | None, scratch: Path) -> Langua
             written.setdefault("network", theirs["network"])
         if "code" not in written and "code" in theirs:
             written["code"] = _code(start, scratch)
+        if spec.from_ and spec.from_.resume:
+            _require_resumable(spec, start)
+            written |= inherited_recipe.complete(spec, theirs)
+        _require_nothing_hidden(written)
     is_control = "model" not in start.manifest.spec if start else spec.is_control
     return validate(ControlSpec, written, "spec") if is_control else validate(LanguageSpec, written, "spec").acting
+
+
+def _require_resumable(spec: RLJobSpec, start: Checkpoint) -> None:
+    if spec.mode != "train":
+        raise Refusal(
+            "InvalidSpec", f"spec.from.resume goes on with training, and spec.mode is {spec.mode}. Remove it."
+        )
+    if spec.steps <= start.step:
+        raise Refusal(
+            "InvalidSpec",
+            f"spec.steps is {spec.steps}, but spec.from is already at step {start.step}. "
+            "With from.resume, steps counts the earlier ones too: raise it.",
+        )
+    theirs = start.manifest.spec["algorithm"]["name"]
+    ours = spec.as_written().get("algorithm", {}).get("name", theirs)
+    if (ours == "ppo") != (theirs == "ppo"):
+        raise Refusal(
+            "InvalidSpec",
+            f"spec.algorithm.name is {ours}, and spec.from was trained with {theirs}. Only ppo has a critic, so the "
+            "optimizer cannot go on. Keep the algorithm, or remove from.resume to start from the weights alone.",
+        )
+
+
+def _require_nothing_hidden(written: Json) -> None:
+    """A checkpoint holds no secret, so a setting that had one cannot be inherited."""
+    parts = {f"spec.{part}": {part: written.get(part)} for part in ("model", "network", "algorithm")}
+    for environment in written["environments"]:
+        parts[differences.field_of(environment["name"])] = {"environment": environment}
+    for field, part in parts.items():
+        for path in hidden_in(part):
+            inner = path.split(".", 2)[2]
+            raise Refusal(
+                "InvalidSpec",
+                f"spec.from: {field}.{inner} held a secret, which no checkpoint stores. Give {field} in this manifest, "
+                "with {fromEnv: NAME} for that value.",
+            )
 
 
 def require_same_model(start: Checkpoint, digest: str, lora: Lora | None) -> None:

@@ -75,6 +75,8 @@ class Journal(Logbook):
 
     def evaluated(self, step: int, groups: Groups) -> Json:
         self.owes_evaluation = False
+        if not self.steps:
+            self._note_written_files()
         if not groups:
             return {}
         self._keep_episodes("eval", step, groups)

@@ -11,6 +11,7 @@ from functools import partial
 from rljob import seeds
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.algorithms.distribution import Distribution
+from rljob.driver import edits, task_sets
 from rljob.driver.actors import RolloutActor, TrainerActor
 from rljob.driver.crew import Crew
 from rljob.driver.figures import Groups
@@ -25,7 +26,7 @@ from rljob.driver.troubles import Troubles
 from rljob.envs.mixture import Mixture, Ticket
 from rljob.inference.engine import Decoding
 from rljob.rollout.episodes import Episode, has_mixed_outcomes, has_signal
-from rljob.rollout.pipeline import Pipeline
+from rljob.rollout.pipeline import Pipeline, place_in
 from rljob.rollout.worker import Group
 from rljob.sandboxes.broker import Broker
 from rljob.storage import export
@@ -55,23 +56,18 @@ class LanguageJob:
         self._plan, self._spec, self._algorithm, self._phases = plan, plan.spec, plan.spec.recipe, phases
         self._supervisor, self._troubles, self._folder = supervisor, troubles, folder
         self._decoding = self._decoding_for(plan.spec.sampling)
-        weights = {environment.name: environment.weight for environment in plan.spec.environments}
-        self._mixture = Mixture({name: data.train for name, data in plan.supplies.items()}, weights, plan.spec.seed)
-        self._pipeline = Pipeline(
-            self._mixture,
-            self._algorithm.groups_per_step,
-            self._algorithm.max_staleness or 0,
-            plan.spec.steps,
-            self._fly,
-        )
         self._place_before_step: Json | None = None
         self._updates: dict[Role, int] = {"policy": 0}
         # How many steps have changed the policy. An engine starts with the model's weights, but with no adapter.
         self._version, self._published = 0, None if plan.spec.model.lora or plan.origin else 0
 
     def start(self, checkpoint: Checkpoint | None) -> None:
+        self._open_tasks(checkpoint)
+        self._rate_scale = edits.rate_scale(checkpoint, self._spec)
         contact, distribution = self._broker.contact if self._broker else None, self._decoding.distribution
-        self._crew = Crew(self._plan, self._phases, self._supervisor, self._troubles, distribution, contact)
+        self._crew = Crew(
+            self._plan, self._phases, self._supervisor, self._troubles, distribution, contact, self._rate_scale
+        )
         self._flights = Flights(self._crew, self._supervisor, self._forecast)
         self._files = TrainerFiles(self._crew, self._supervisor, self._folder)
         if checkpoint:
@@ -134,7 +130,7 @@ class LanguageJob:
         self._crew.give_turn("engines")
         groups = []
         for environment in self._spec.environments:
-            tasks = self._plan.supplies[environment.name].held_out
+            tasks = self._supplies[environment.name].held_out
             decoding = self._decoding_for(self._plan.evaluation_sampling(environment))
             samples = self._spec.evaluation_samples(environment)
             for index in range(len(tasks)):
@@ -163,7 +159,12 @@ class LanguageJob:
         return []
 
     def snapshot(self) -> Snapshot:
-        state = {"updates": self._updates, "version": self._version, **self._place()}
+        state = {
+            "updates": self._updates,
+            "version": self._version,
+            edits.RATE_SCALE: self._rate_scale,
+            **self._place(),
+        }
         parts = self._files.parts(TrainerActor.checkpoint_parts)
         files = (file for file, _ in self._files.shards(parts))
         code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
@@ -180,7 +181,17 @@ class LanguageJob:
 
     def _place(self) -> Json:
         """The place in the tasks, as of the last finished step."""
-        return self._place_before_step or self._pipeline.state()
+        return (self._place_before_step or self._pipeline.state()) | task_sets.state(self._supplies)
+
+    def _open_tasks(self, checkpoint: Checkpoint | None) -> None:
+        plan, algorithm = self._plan, self._algorithm
+        self._supplies = task_sets.continued(plan, checkpoint, log.warning) if checkpoint else plan.supplies
+        self._weights = {item.name: item.weight for item in plan.spec.environments if item.weight}
+        training = {name: supply.train for name, supply in self._supplies.items()}
+        self._mixture = Mixture(training, self._weights, plan.spec.seed)
+        self._pipeline = Pipeline(
+            self._mixture, algorithm.groups_per_step, algorithm.max_staleness or 0, plan.spec.steps, self._fly
+        )
 
     def _send_weights(self) -> None:
         if self._published != self._version:
@@ -200,15 +211,20 @@ class LanguageJob:
         self._phases.start("Restoring")
         state = checkpoint.manifest.state
         self._updates, self._version = state["updates"], state["version"]
-        self._take_up_tasks(state)
+        self._take_up_tasks(checkpoint)
         for role, updates in self._updates.items():
             self._load_weights(checkpoint, role, updates)
             self._files.load(checkpoint, role, "exp_avg")
             self._files.load(checkpoint, role, "exp_avg_sq")
 
-    def _take_up_tasks(self, state: Json) -> None:
+    def _take_up_tasks(self, checkpoint: Checkpoint) -> None:
+        before = checkpoint.manifest
+        same_data = task_sets.with_same_data(self._plan, before)
+        state = place_in(before.state, same_data)
         self._pipeline.restore(state)
-        self._flights.replayed = len(state["inFlight"])
+        if before.weights != self._weights or same_data != before.trained:
+            self._mixture.restart_shares()
+        self._flights.replayed = self._pipeline.left_over
 
     def _fork(self, origin: Checkpoint) -> None:
         """The weights alone: the optimizer starts anew, as the algorithm may be another."""
@@ -244,4 +260,4 @@ class RolloutJob(LanguageJob):
         return Snapshot(state, [File.of("place.json", json.dumps(state).encode())])
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        self._take_up_tasks(checkpoint.manifest.state)
+        self._take_up_tasks(checkpoint)

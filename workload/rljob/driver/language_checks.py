@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rljob.driver import agent_checks, continuity, figures, fit, probes, reward_proofs
-from rljob.driver.plan import Notice, Plan, read
+from rljob.driver import agent_checks, continuity, differences, figures, fit, probes, reward_proofs
+from rljob.driver.earlier import Earlier
+from rljob.driver.plan import Notice, Plan, read, require_varied_samples
 from rljob.driver.workspace import Workspace
 from rljob.envs.datasets.options import RULES
 from rljob.envs.tasks import Task
@@ -23,7 +24,6 @@ from rljob.usercode.bundle import Bundle
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.spec import Environment, LanguageSpec
-from rljob_api.status import Resolved
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ async def check(
     workspace: Workspace,
     notice: Notice,
     bundle: Bundle,
-    earlier: Resolved | None,
+    earlier: Earlier | None,
     origin: Checkpoint | None,
     scratch: Path,
 ) -> tuple[Plan, dict[str, Sample]]:
     if earlier is None:
         figures.check_metric(spec)
+    settled = earlier.settled(spec, bundle.digest) if earlier else set()
+    kept = earlier.resolved(spec, settled) if earlier else None
     home = bundle.install(scratch)
     async with contextlib.AsyncExitStack() as stack:
         places = {
@@ -58,7 +60,7 @@ async def check(
             stack.push_async_callback(asyncio.to_thread, lending.close)
             stack.callback((lender := Lender(lending.contact)).close)
         players, tools = {}, {}
-        for each in continuity.scored_as_it_was_meant(spec, earlier.rules if earlier else RULES).environments:
+        for each in continuity.scored_as_it_was_meant(spec, kept.rules if kept else RULES).environments:
             players[each.name] = player = player_for(each, spec, home, lender)
             stack.push_async_callback(player.close)
             if isinstance(player, DatasetPlayer):
@@ -66,7 +68,7 @@ async def check(
                 tools[each.name] = player.tools.schemas
 
         await probes.try_algorithm(spec, home, workspace.searched(spec.code))
-        plan = read(spec, workspace, notice, bundle, earlier, origin, tools)
+        plan = read(spec, workspace, notice, bundle, kept, origin, tools)
         fit.require_in_pods(plan.job, plan.resolved.needs)
         zero_config.check(plan.job.sharding, notice)
         vllm_arguments.check(spec.inference.engine_args)
@@ -74,17 +76,28 @@ async def check(
         for each in spec.environments:
             if _can_try(each, plan, workspace, notice):
                 samples[each.name] = await _sample(
-                    players[each.name], plan, places[each.name], notice, resumes=earlier is not None
+                    players[each.name], plan, places[each.name], notice, resumes=each.name in settled
                 )
             else:
                 messages = plan.supplies[each.name].everything[0].messages or [{"role": "user", "content": ""}]
                 samples[each.name] = Sample(messages, plan.chat.render(messages))
-        if earlier is None:
-            plan = plan.without_success_in(
-                [name for name, sample in samples.items() if sample.proof and sample.proof.only_shapes]
-            )
-            figures.check_metric(plan.spec)
+        shaping = [name for name, sample in samples.items() if sample.proof and sample.proof.only_shapes]
+        judged_now = [name for name in shaping if name not in settled]
+        plan = plan.without_success_in([*plan.resolved.without_success, *judged_now])
+        _check_evaluation(plan, earlier)
         return plan, samples
+
+
+def _check_evaluation(plan: Plan, earlier: Earlier | None) -> None:
+    """A run is refused only for what an edit has touched: it may have started before a check existed."""
+    spec, edited = plan.spec, plan.spec.environments
+    if earlier:
+        found = differences.between(earlier.record.spec, plan.record(earlier.record.name).spec)
+        touched = {item.environment for item in found if item.is_within(("evaluation", "environments"))}
+        edited = [environment for environment in edited if touched & {None, environment.name}]
+    if edited:
+        require_varied_samples(spec, edited)
+        figures.check_metric(continuity.scored_as_it_was_meant(spec, plan.resolved.rules))
 
 
 def _say(notice: Notice) -> Callable[[Failure | None], None]:

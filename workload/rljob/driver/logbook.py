@@ -8,17 +8,19 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from rljob.driver import continuity, health
+from rljob.driver import continuity, edits, health, input_files
 from rljob.driver.trend import Course
-from rljob.storage.checkpoints import MANIFEST, CheckpointStore
+from rljob.storage import origin
+from rljob.storage.checkpoints import MANIFEST, Checkpoint, CheckpointStore
 from rljob.storage.folder import EXPORT, METRICS, RunFolder, RunRecord
+from rljob.storage.full_record import FullRecord
 from rljob.storage.place import File
 from rljob.storage.saving import Saving
-from rljob.telemetry.tracking import Trackers
+from rljob.telemetry import tracking
 from rljob_api import redaction
 from rljob_api.base import Json, seconds
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import FELL_BACK, Alert, Phase, Progress, RLJobStatus, now
+from rljob_api.status import FELL_BACK, SCORING_CHANGED, Alert, Phase, Progress, RLJobStatus, now
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Logbook:
         observe: Callable[[Json], None] = lambda line: None,
     ) -> None:
         """Takes the run up from its newest whole checkpoint."""
-        self._spec, self._record, self._folder, self._publish = spec, record, folder, publish
+        self._spec, self._folder, self._publish = spec, folder, publish
         self._observe = observe
         self._store = CheckpointStore(folder)
         self._saved_at = self._stepped_at = time.monotonic()
@@ -52,6 +54,8 @@ class Logbook:
         self._saving: Future[None] | None = None
         self.steps, self.trains = spec.steps, spec.mode == "train"
         self.checkpoint, damage = self._store.newest_whole(progressed)
+        if self.checkpoint is None and spec.from_ and spec.from_.resume:
+            self.checkpoint = origin.take_up(folder, progressed)
         self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._without_checkpoint()
         self._saved_step = self._first_step = self.step
         self.saves_early = False
@@ -60,9 +64,14 @@ class Logbook:
             log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path)
         message = f"The run went back to step {self.step}, since a newer checkpoint is damaged: {damage}."
         self._notes = [Alert(type=FELL_BACK, reason="CheckpointDamaged", message=message)] if damage else []
-        folder.write_record(record)
+        self._record = FullRecord(**dict(record))
+        run_id = self._tracking_id()
+        if self.checkpoint:
+            self._take_up_edits(self.checkpoint)
+        self._record = self._record.but(tracking_id=run_id)
+        folder.write_record(self._record)
         self._go_back_to(kept := self.step if self.checkpoint or self.step else -1)
-        self.trackers = Trackers(spec.tracking, record, continuity.identity(record), folder, kept)
+        self.trackers = tracking.Trackers(spec.tracking, self._record, run_id, folder, kept)
         self._alerts: list[Alert] = []
         self._status = _carried_on(folder.status(), folder.attempts(), spec.gpus).but(resolved=record.resolved)
         self.running = False
@@ -76,7 +85,46 @@ class Logbook:
     def begin_steps(self) -> None:
         self._stepped_at = time.monotonic()
 
+    def _tracking_id(self) -> str:
+        if self.checkpoint is None or self.checkpoint.is_origin:
+            return tracking.first_id(self._record, self._folder)
+        return self.checkpoint.manifest.tracking_id or tracking.first_id(self.checkpoint.manifest, self._folder)
+
+    def _take_up_edits(self, checkpoint: Checkpoint) -> None:
+        """Records what differs from the checkpoint. Until another is saved, the next attempt does so anew."""
+        before = checkpoint.manifest
+        if not checkpoint.is_origin:
+            continuity.require_same_files(before.input_files, self._record.input_files)
+        self._record = record = edits.carried_on(checkpoint, self._record)
+        for change in record.changes:
+            if change not in before.changes:
+                old, new = edits.shown(change.old, 200), edits.shown(change.new, 200)
+                log.info("After step %d, %s changes from %s to %s", change.step, change.field, old, new)
+        scores = self.progress.evaluation
+        # An origin's best checkpoint is not in this folder.
+        if scores and (checkpoint.is_origin or record.scores_since != before.scores_since):
+            scores = scores.but(best=None)
+        self.progress = self.progress.but(changes=edits.newest(record.changes), evaluation=scores)
+        if record.scores_since:
+            message = (
+                f"An edit after step {record.scores_since - 1} changed how the run is scored. Earlier scores do not "
+                "compare with later ones, so the best is chosen anew. The checkpoint that was best until then is kept."
+            )
+            log.warning("%s", message)
+            self._notes.append(Alert(type=SCORING_CHANGED, reason="Edited", message=message))
+
+    def _note_written_files(self) -> None:
+        """A file that changes while the user's code first runs is that code's output, and no input."""
+        before = self._record.input_files
+        files = input_files.without_written(before)
+        if written := [name for _, name in files.written[len(before.written) :]]:
+            log.warning("The run writes to %s, which a resume therefore does not compare.", ", ".join(written))
+            self._record = self._record.but(input_files=files)
+            self._folder.write_record(self._record)
+
     def _record_step(self, line: Json, alerts: Callable[[], list[Alert]]) -> None:
+        if not self.running:
+            self._note_written_files()
         line["time"] = (finished := now()).isoformat()
         self._folder.add_line(METRICS, line)
         self.trackers.add(line)

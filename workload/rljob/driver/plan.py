@@ -4,13 +4,14 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
-from rljob.driver import fit, inheritance
+from rljob.driver import fit, inheritance, input_files
+from rljob.driver.stored_environments import stored_environment, without_success
 from rljob.driver.workspace import Workspace
 from rljob.envs.datasets import loading
 from rljob.envs.datasets.options import RULES
-from rljob.envs.datasets.sources import shown
 from rljob.envs.tasks import FIRST_TRAINING_SEED, Seeds, Supply, Task
 from rljob.inference import choice
 from rljob.models import files, network
@@ -18,7 +19,7 @@ from rljob.models.chat import Chat
 from rljob.sandboxes import shapes
 from rljob.sandboxes.tasks import loading as agent_tasks
 from rljob.storage.checkpoints import Checkpoint
-from rljob.storage.folder import RunRecord
+from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.training.messages import Sharding
 from rljob.usercode.bundle import Bundle
 from rljob_api.base import Json
@@ -43,20 +44,20 @@ class Plan:
     bundle: Bundle
     supplies: dict[str, Supply]
     job: fit.Job
-    origin: Checkpoint | None = None
+    origin: Checkpoint | None
+    input_files: InputFiles
+    offered: dict[str, Supply]
+    """The supplies before any held-out task was taken out of training."""
+    read_supplies: Callable[[LanguageSpec, Mapping[str, int], Notice], dict[str, Supply]]
+    """Reads what another spec's environments offer, given the tokens that each one's tools take."""
 
-    def record(self, name: str) -> RunRecord:
+    def record(self, name: str) -> FullRecord:
         model = self.spec.model.but(lora=self.job.shape.lora)
         spec = self.spec.but(algorithm=self.spec.recipe, model=model).to_json()
         # Pod settings and addresses may hold secrets, and those say nothing about what is learned.
         for part in (spec, spec["driver"], spec["trainer"], spec["inference"], spec["rollout"]):
             del part["pod"]
-        for dataset in (each["dataset"] for each in spec["environments"] if "dataset" in each):
-            dataset.update({key: shown(dataset[key]) for key in ("path", "evalPath") if key in dataset})
-            if not dataset["tools"]:
-                del dataset["maxTurns"]
-        for tasks in (each["agent"]["tasks"] for each in spec["environments"] if "agent" in each):
-            tasks.update({key: shown(tasks[key]) for key in ("path", "evalPath") if key in tasks})
+        spec["environments"] = [stored_environment(environment) for environment in self.spec.environments]
         del spec["evaluation"]["video"]
         # These are refused where they cannot apply, even if they are empty.
         for part, field in (
@@ -69,12 +70,9 @@ class Plan:
         spec["model"]["maxLength"] = self.resolved.max_length
         spec["sampling"]["maxNewTokens"] = self.resolved.max_new_tokens
         spec["evaluation"]["sampling"] = self.evaluation_sampling().to_json()
-        for environment, stored in zip(self.spec.environments, spec["environments"], strict=True):
-            if environment.evaluation:
-                stored["evaluation"]["sampling"] = environment.evaluation.sampling.as_written()
         spec["inference"]["engine"] = self.resolved.engine
         spec["trainer"]["deepspeed"]["zero"] = self.resolved.zero
-        return RunRecord(name=name, spec=spec, resolved=self.resolved)
+        return FullRecord.of(name, spec, self.resolved, self.input_files)
 
     def shape_of(self, task: Task) -> Shape | None:
         """Of the sandbox that its episodes start with."""
@@ -90,13 +88,6 @@ class Plan:
         environments = [without_success(each) if each.name in names else each for each in self.spec.environments]
         resolved = self.resolved.but(without_success=list(names))
         return replace(self, spec=self.spec.but(environments=environments), resolved=resolved)
-
-
-def without_success(environment: Environment) -> Environment:
-    if not (environment.dataset and environment.dataset.success_is_assumed):
-        return environment
-    rewards = [reward.but(success=False) for reward in environment.dataset.rewards]
-    return environment.but(dataset=environment.dataset.but(rewards=rewards))
 
 
 def read(
@@ -128,31 +119,14 @@ def read(
     else:
         tool_tokens = earlier.tool_tokens if earlier else []
     rules = earlier.rules if earlier else RULES
-    supplies = {}
-    for index, environment in enumerate(spec.environments):
-        limit = _held_out_limit(spec, environment, rules)
-        context = loading.Context(
-            chat,
-            _prompt_room(spec, environment, max_length, max_new_tokens),
-            limit,
-            workspace.resolve,
-            notice,
-            tool_tokens[index] if tool_tokens else 0,
-            trains=spec.mode == "train" and environment.weight > 0,
-            rules=rules,
-            shared_limit=spec.evaluation.episodes if limit == WHOLE and _is_trained_on(environment, spec) else None,
-        )
-        if (
-            spec.evaluation_samples(environment) > 1
-            and spec.evaluation_sampling(environment).temperature == 0
-            and not earlier
-        ):
-            raise Refusal(
-                "InvalidSpec",
-                f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are alike. "
-                "Remove samples, or raise the temperature.",
-            )
-        supplies[environment.name] = _supply(environment, index, context, workspace)
+    paused = earlier.paused if earlier else []
+    if not earlier:
+        require_varied_samples(spec, spec.environments)
+    read_supplies = partial(_read_supplies, workspace, chat, max_length, max_new_tokens, rules)
+    # An environment that was once trained on keeps its files, and the line between its training and held-out tasks.
+    as_read = [item.but(weight=1.0) if item.name in paused else item for item in spec.environments]
+    by_name = {item.name: tokens for item, tokens in zip(spec.environments, tool_tokens, strict=False)}
+    offered = read_supplies(spec.but(environments=as_read), by_name, notice)
     job = sized(spec, shape, max_length)
     on_own_disk = model.revision is not None and not {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys()
     resolved = Resolved(
@@ -167,13 +141,56 @@ def read(
         model_digest=model.digest(),
         code_digest=bundle.digest,
         requirements=list(bundle.pins),
-        data_digests=[each.digest for each in supplies.values()],
+        data_digests=[each.digest for each in offered.values()],
         rules=rules,
+        paused=paused,
         tool_tokens=tool_tokens if any(tool_tokens) else [],
         origin=Saved(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
     )
-    plan = Plan(spec, resolved, model, chat, bundle, loading.without_held_out(supplies, notice), job, origin)
+    # What a run that goes on leaves out of training was settled, and said, at its start.
+    supplies = loading.without_held_out(offered, (lambda text: None) if earlier else notice)
+    tokenizer = None if model.revision else model.without_weights()
+    inputs = input_files.of(spec, workspace.base, workspace.code_folder(spec.code), tokenizer, paused)
+    plan = Plan(spec, resolved, model, chat, bundle, supplies, job, origin, inputs, offered, read_supplies)
     return plan.without_success_in(earlier.without_success) if earlier else plan
+
+
+def require_varied_samples(spec: LanguageSpec, environments: Sequence[Environment]) -> None:
+    for environment in environments:
+        if spec.evaluation_samples(environment) > 1 and spec.evaluation_sampling(environment).temperature == 0:
+            raise Refusal(
+                "InvalidSpec",
+                f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are alike. "
+                "Remove samples, or raise the temperature.",
+            )
+
+
+def _read_supplies(
+    workspace: Workspace,
+    chat: Chat,
+    max_length: int,
+    max_new_tokens: int,
+    rules: int,
+    spec: LanguageSpec,
+    tool_tokens: Mapping[str, int],
+    notice: Notice,
+) -> dict[str, Supply]:
+    supplies = {}
+    for index, environment in enumerate(spec.environments):
+        limit = _held_out_limit(spec, environment, rules)
+        context = loading.Context(
+            chat,
+            _prompt_room(spec, environment, max_length, max_new_tokens),
+            limit,
+            workspace.resolve,
+            notice,
+            tool_tokens.get(environment.name, 0),
+            trains=spec.mode == "train" and environment.weight > 0,
+            rules=rules,
+            shared_limit=spec.evaluation.episodes if limit == WHOLE and _is_trained_on(environment, spec) else None,
+        )
+        supplies[environment.name] = _supply(environment, index, context, workspace)
+    return supplies
 
 
 def sized(spec: LanguageSpec, shape: network.Shape, max_length: int) -> fit.Job:

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rljob.driver import continuity, inheritance
+from rljob.driver.earlier import Earlier
 from rljob.driver.workspace import Workspace
 from rljob.storage import room
-from rljob.storage.checkpoints import CheckpointStore
-from rljob.storage.folder import PROGRAM, RunFolder
+from rljob.storage.folder import RunFolder
+from rljob.storage.full_record import FullRecord
 from rljob.storage.origin import keep
 from rljob.telemetry import tracking
-from rljob_api import redaction
 from rljob_api.errors import Refusal
 from rljob_api.spec import ControlSpec, LanguageSpec, RLJobSpec
-from rljob_api.status import Phase
+from rljob_api.spec_secrets import hidden_in, without_secrets
 
 if TYPE_CHECKING:
     from rljob.driver.control.plan import ControlPlan
@@ -36,22 +36,20 @@ def check(
     written: RLJobSpec, workspace: Workspace, notice: Notice, folder: RunFolder | None = None
 ) -> tuple[AnyPlan, dict[str, Sample]]:
     """Everything that can be known before a GPU is taken, and that the job can go on from what `folder` has saved."""
-    record, store = (folder.record(), CheckpointStore(folder)) if folder else (None, None)
-    evaluated = (
-        folder and record and (status := folder.status()) and status.phase == Phase.SUCCEEDED and not status.step
-    )
-    # An entrypoint may keep checkpoints of its own.
-    earlier = record if evaluated or (store and store.exist()) or (folder and folder.names(PROGRAM)) else None
+    if folder:
+        folder.require_resumable(None if written.entrypoint else written.steps)
+    earlier = Earlier.in_folder(folder) if folder else None
     origin = inheritance.origin_of(written, workspace, folder)
+    if earlier is None and origin and written.from_ and written.from_.resume:
+        earlier = Earlier(origin.manifest, origin)
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
         spec = written if written.entrypoint else inheritance.complete(written, origin, Path(scratch, "inherited"))
-        _warn_of_secrets(spec, notice)
+        _point_out_secrets(spec, notice)
         if spec.tracking:
             tracking.check(spec.tracking, folder)
-        # Another model or other requirements are refused below, by name. The old ones' versions would only hide that.
-        kept = earlier.resolved if earlier and continuity.resolves_alike(earlier, spec) else None
         bundle = workspace.bundle(spec)
-        bundle = replace(bundle, pins=tuple(kept.requirements)) if kept else bundle.resolve(Path(scratch))
+        pins = earlier.pins(spec) if earlier else None
+        bundle = bundle.resolve(Path(scratch)) if pins is None else replace(bundle, pins=pins)
         plan: AnyPlan
         samples: dict[str, Sample] = {}
         if spec.entrypoint:
@@ -61,21 +59,35 @@ def check(
         elif isinstance(spec, ControlSpec):
             from rljob.driver.control.plan import read
 
-            plan = read(spec, workspace, notice, bundle, None, origin, Path(scratch))
+            paused = earlier.paused(spec) if earlier else []
+            plan = read(spec, workspace, notice, bundle, None, origin, Path(scratch), paused)
         else:
             from rljob.driver import language_checks
 
             assert isinstance(spec, LanguageSpec)
             plan, samples = asyncio.run(
-                language_checks.check(spec, workspace, notice, bundle, kept, origin, Path(scratch))
+                language_checks.check(spec, workspace, notice, bundle, earlier, origin, Path(scratch))
             )
-    if folder and store and earlier:
-        continuity.require_same_run(earlier, plan.record(earlier.name), spec, folder.uri)
-        if (saved := store.summary()) and spec.last_step is not None and saved.latest.step > spec.steps:
-            raise Refusal(
-                "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {saved.latest.step}."
-            )
+    if earlier:
+        _check_continuation(plan, earlier, folder, notice)
     return plan, samples
+
+
+def _check_continuation(plan: AnyPlan, earlier: Earlier, folder: RunFolder | None, notice: Notice) -> None:
+    spec, checkpoint, record = plan.spec, earlier.checkpoint, plan.record(earlier.record.name)
+    if folder and not earlier.is_origin:
+        continuity.require_same_run(earlier.record, record, spec, folder.uri, FullRecord.read(folder).environments)
+        if checkpoint and spec.last_step is not None and checkpoint.step > spec.steps:
+            raise Refusal(
+                "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {checkpoint.step}."
+            )
+    if checkpoint and spec.is_language:
+        from rljob.driver import task_sets
+        from rljob.driver.plan import Plan
+
+        assert isinstance(plan, Plan)
+        task_sets.continued(plan, checkpoint, notice)
+    earlier.point_out(spec, record, notice)
 
 
 def prepare(folder: RunFolder, plan: AnyPlan, notice: Notice) -> None:
@@ -85,8 +97,9 @@ def prepare(folder: RunFolder, plan: AnyPlan, notice: Notice) -> None:
     room.check(folder, plan.spec, plan.resolved, notice)
 
 
-def _warn_of_secrets(spec: RLJobSpec, notice: Notice) -> None:
+def _point_out_secrets(spec: RLJobSpec, notice: Notice) -> None:
     written = spec.as_written()
-    for part in ("model", "network", "environments", "algorithm"):
-        for path in redaction.secrets_in(written.get(part), f"spec.{part}"):
-            notice(f"{path} looks like a secret, and is kept in every checkpoint. Read it from a variable instead.")
+    inherited = {part: written.get(part) for part in ("model", "network", "environments", "algorithm")}
+    for path in hidden_in(without_secrets(inherited)):
+        advice = " With {fromEnv: NAME} in its place, a fork can inherit it." if ".config." in path else ""
+        notice(f"{path} holds a secret, which is not stored with the run.{advice}")

@@ -13,16 +13,25 @@ Ticket = tuple[str, int]
 
 
 class Mixture:
-    """Draws from each environment by its weight, and each task once in an epoch. `drawn` is all of its state."""
+    """Draws from each environment by its weight, and each task once in an epoch. Two counts are all of its state."""
 
     def __init__(self, tasks: Mapping[str, Tasks], weights: Mapping[str, float], seed: int) -> None:
         self._tasks, self._seed = tasks, seed
         self._weights = {name: weight for name, weight in weights.items() if weight > 0}
         self._orders: dict[str, tuple[int, NDArray[np.int64]]] = {}
         self.drawn = dict.fromkeys(self._weights, 0)
+        self.drawn_before: dict[str, int] = {}
+        """`drawn` as of the last change of weights. Shares are counted from there."""
+
+    def has_weight(self, name: str) -> bool:
+        return name in self._weights
+
+    def restart_shares(self) -> None:
+        """After a change of weights, keeps an environment from being drawn alone until its count has caught up."""
+        self.drawn_before = dict(self.drawn)
 
     def draw(self) -> Ticket:
-        name = min(self._weights, key=lambda name: (self.drawn[name] + 0.5) / self._weights[name])
+        name = min(self._weights, key=self._turn)
         self.drawn[name] += 1
         return name, self.drawn[name] - 1
 
@@ -40,6 +49,9 @@ class Mixture:
             # Too many to shuffle. One after another from a random start, none comes twice.
             return self._tasks[name][(seeds.derive(self._seed, name) + place) % len(self._tasks[name])]
         return self._tasks[name][int(self._order(name, epoch)[place])]
+
+    def _turn(self, name: str) -> float:
+        return (self.drawn[name] - self.drawn_before.get(name, 0) + 0.5) / self._weights[name]
 
     def _order(self, name: str, epoch: int) -> NDArray[np.int64]:
         if name not in self._orders or self._orders[name][0] != epoch:

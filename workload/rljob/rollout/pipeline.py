@@ -1,7 +1,7 @@
 """Which groups may start, and which a step trains on, so that none is staler than the bound and none is dropped."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Generic, TypeVar
 
 from rljob.envs.mixture import Mixture, Ticket
@@ -24,6 +24,13 @@ class Pipeline(Generic[Flight]):
         self._start = start
         self._cohorts: deque[dict[Ticket, Flight]] = deque()
         self._left_over: deque[Ticket] = deque()
+        self._paused: list[Ticket] = []
+        """Groups that were in flight when their environment's weight went to 0. They wait until it has one again."""
+
+    @property
+    def left_over(self) -> int:
+        """How many groups of an earlier attempt have yet to start again."""
+        return len(self._left_over)
 
     def top_up(self, done: int) -> None:
         allowed = min(self._staleness + 1, self._steps - done) * self._per_step
@@ -51,9 +58,21 @@ class Pipeline(Generic[Flight]):
 
     def state(self) -> Json:
         """Groups in flight are played again after a restart."""
-        waiting = [*(ticket for cohort in self._cohorts for ticket in cohort), *self._left_over]
-        return {"drawn": dict(self._mixture.drawn), "inFlight": waiting}
+        waiting = [*(ticket for cohort in self._cohorts for ticket in cohort), *self._left_over, *self._paused]
+        return {"drawn": dict(self._mixture.drawn), "drawnBefore": self._mixture.drawn_before, "inFlight": waiting}
 
     def restore(self, state: Json) -> None:
         self._mixture.drawn.update(state["drawn"])
-        self._left_over.extend((name, number) for name, number in state["inFlight"])
+        self._mixture.drawn_before = dict(state.get("drawnBefore", {}))
+        for name, number in state["inFlight"]:
+            waiting = self._left_over if self._mixture.has_weight(name) else self._paused
+            waiting.append((name, number))
+
+
+def place_in(state: Json, environments: Collection[str]) -> Json:
+    """A pipeline's state for these environments alone. The others start at their first task."""
+    counts = {
+        key: {name: count for name, count in state.get(key, {}).items() if name in environments}
+        for key in ("drawn", "drawnBefore")
+    }
+    return {**counts, "inFlight": [ticket for ticket in state["inFlight"] if ticket[0] in environments]}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from rljob.storage.folder import RunFolder, RunRecord, as_text, require_known_format
+from rljob.storage.full_record import FullRecord
 from rljob.storage.place import Checksum
 from rljob_api.base import Json
 from rljob_api.errors import Failure
@@ -18,7 +19,7 @@ ROOT, MANIFEST, CODE = "checkpoints", "manifest.json", "code.tar.gz"
 SET_ASIDE = "manifest.damaged.json"
 
 
-class Manifest(RunRecord):
+class Manifest(FullRecord):
     progress: Progress
     state: Json
     """What the kind of job needs beside its tensors, such as the place in the data."""
@@ -51,6 +52,11 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest.progress.step
+
+    @property
+    def is_origin(self) -> bool:
+        """Whether it is another run's checkpoint, which spec.from names."""
+        return "from" in self.manifest.state
 
     @property
     def saved(self) -> Saved:
@@ -119,9 +125,10 @@ class CheckpointStore:
         return _best_of(self.all())
 
     def prune(self, keep: int) -> None:
-        """No save may be under way."""
+        """Keeps the newest, and the best under each way of scoring that the run has had. No save may be under way."""
         found = self.all()
-        self._remove([each.path for each in found[:-keep] if each != _best_of(found)] + self._unfinished())
+        best = _best_by_scoring(found)
+        self._remove([each.path for each in found[:-keep] if each not in best] + self._unfinished())
 
     def summary(self) -> Checkpoints | None:
         best = _best_of(found := self.all())
@@ -161,5 +168,14 @@ class CheckpointStore:
 
 
 def _best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    scored = [checkpoint for checkpoint in checkpoints if checkpoint.manifest.merit is not None]
-    return max(scored, key=lambda checkpoint: checkpoint.manifest.merit or 0.0, default=None)
+    """The best under the newest way of scoring that has been used."""
+    return next(reversed(_best_by_scoring(checkpoints)), None)
+
+
+def _best_by_scoring(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """The best among the checkpoints whose scores compare with each other, oldest first."""
+    comparable: dict[int, list[Checkpoint]] = {}
+    for checkpoint in checkpoints:
+        if checkpoint.manifest.merit is not None:
+            comparable.setdefault(checkpoint.manifest.scores_since, []).append(checkpoint)
+    return [max(scored, key=lambda checkpoint: checkpoint.manifest.merit or 0.0) for scored in comparable.values()]

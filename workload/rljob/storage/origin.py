@@ -1,22 +1,26 @@
 """The checkpoint that a run starts from. The run keeps a copy, since the original may be pruned or deleted."""
 
+import json
 import re
+from collections.abc import Callable
 from functools import partial
 
 from rljob.storage import sweeps
 from rljob.storage.checkpoints import MANIFEST, ROOT, Checkpoint, CheckpointStore
-from rljob.storage.folder import RunFolder, as_text
+from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, as_text
 from rljob.storage.place import Checksum, File, Place
 from rljob.storage.saving import Saving
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import Source
 from rljob_api.spec import From
+from rljob_api.spec_secrets import without_secrets
 
 PATH = "origin"
+LOGS = (METRICS, EVALUATIONS)
 
 
 def find(wanted: From, source: Source) -> Checkpoint:
-    """As a fork sees it: without the optimizer's state, and knowing where it came from."""
+    """The checkpoint, without secrets and knowing where it came from. Only from.resume gets more than its weights."""
     named = re.search(rf"/({ROOT}/step-[^/]+)/*$", source.folder)
     location, uri = (
         each.rstrip("/").removesuffix(f"/{named[1]}" if named else "") for each in (source.folder, source.uri)
@@ -34,9 +38,16 @@ def find(wanted: From, source: Source) -> Checkpoint:
         raise Refusal("OriginNotFound", f"spec.from: there is no checkpoint in {source.uri}.")
     if found.manifest.spec.get("mode") == "rollout":
         raise Refusal("OriginNotFound", f"spec.from: {source.uri} is a run in mode rollout, which saves no weights.")
-    files = {name: each for name, each in found.manifest.files.items() if "exp_avg" not in name}
-    state = {"from": wanted.to_json(), "uri": found.saved.uri}
-    return Checkpoint(folder, found.path, found.manifest.but(files=files, state=state))
+    if "entrypoint" in found.manifest.spec:
+        raise Refusal(
+            "OriginNotFound", f"spec.from: {source.uri} is the run of an entrypoint, whose files are its own."
+        )
+    manifest = found.manifest.but(spec=without_secrets(found.manifest.spec))
+    if not wanted.resume:
+        files = {name: each for name, each in manifest.files.items() if "exp_avg" not in name}
+        manifest = manifest.but(files=files, state={})
+    state = manifest.state | {"from": wanted.to_json(), "uri": found.saved.uri}
+    return Checkpoint(folder, found.path, manifest.but(state=state))
 
 
 def kept(folder: RunFolder) -> Checkpoint | None:
@@ -60,7 +71,24 @@ def keep(origin: Checkpoint, folder: RunFolder) -> None:
         raise Refusal("NotARunFolder", f"{folder.uri} has something else that is called {PATH}. Choose another folder.")
     saving = Saving(folder, PATH)
     saving.take(File(name, each.bytes, partial(copy, name)) for name, each in origin.manifest.files.items())
-    saving.finish(lambda _: File.of(MANIFEST, as_text(origin.manifest)))
+    if origin.manifest.state["from"].get("resume"):
+        saving.take(File.of(name, _log_up_to(origin, name)) for name in LOGS)
+    saving.finish(lambda files: File.of(MANIFEST, as_text(origin.manifest.but(files=dict(files)))))
+
+
+def take_up(folder: RunFolder, progressed: Callable[[], None]) -> Checkpoint:
+    """For a run with from.resume that has saved nothing yet: returns its copy, and starts its logs as the origin's."""
+    if (origin := kept(folder)) is None:
+        raise Failure("OriginNotFound", f"{folder.uri}/{PATH}, the copy of spec.from, is gone. Start the job again.")
+    if damage := origin.damage(progressed):
+        raise Failure("CheckpointDamaged", f"In {origin.saved.uri}, {damage}. Remove it, and start the job again.")
+    for name in LOGS:
+        folder.patiently(folder.place.write, name, [folder.content(f"{PATH}/{name}")])
+    return origin
+
+
+def _log_up_to(origin: Checkpoint, name: str) -> bytes:
+    return "".join(f"{json.dumps(line)}\n" for line in origin.folder.lines(name, origin.step)).encode()
 
 
 def _choose(folder: RunFolder, choice: int | str) -> Checkpoint | None:

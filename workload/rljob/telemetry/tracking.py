@@ -13,6 +13,7 @@ from functools import partial
 from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, RunRecord
 from rljob.storage.place import lines_of
 from rljob.telemetry import to_mlflow, to_wandb
+from rljob.telemetry.leaves import leaves
 from rljob.telemetry.tracker import Step, Tracked, Tracker, TrackerError
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -22,6 +23,15 @@ from rljob_api.status import TRACKER_DOWN, Alert, Phase
 log = logging.getLogger(__name__)
 KEPT_LINES = 100
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
+# The ids of stored runs follow from these two, so they never change.
+_IN_ID = (
+    *("mode", "seed", "from", "model", "network", "environments", "algorithm", "sampling", "evaluation", "code"),
+    "entrypoint",
+)
+_NOT_IN_ID = (
+    *("spec.evaluation.every", "spec.evaluation.video", "spec.model.name", "lora.merge", ".maxStaleness"),
+    *(".path", ".evalPath", ".tasks.tests", ".timeout", ".concurrency"),
+)
 
 
 def check(settings: Tracking, folder: RunFolder | None) -> None:
@@ -36,9 +46,9 @@ def check(settings: Tracking, folder: RunFolder | None) -> None:
 
 class Trackers:
     def __init__(
-        self, settings: Tracking | None, record: RunRecord, identity: Json, folder: RunFolder, last_step: int
+        self, settings: Tracking | None, record: RunRecord, run_id: str, folder: RunFolder, last_step: int
     ) -> None:
-        """With another `identity` it is another run. `last_step` is the last that the folder's logs hold."""
+        """`last_step` is the last that the folder's logs hold."""
         self._folder, self._last = folder, last_step
         self._recent: deque[Json] = deque(maxlen=KEPT_LINES)
         self._changed = threading.Condition()
@@ -46,7 +56,7 @@ class Trackers:
         self._down: dict[str, str] = {}
         self._threads = [
             threading.Thread(target=self._follow, args=each, name=each[0], daemon=True)
-            for each in (_chosen(settings, Tracked(_id_of(identity, folder), record, folder)) if settings else ())
+            for each in (_chosen(settings, Tracked(run_id, record, folder)) if settings else ())
         ]
         for thread in self._threads:
             thread.start()
@@ -134,7 +144,11 @@ def _chosen(settings: Tracking, run: Tracked) -> Iterator[tuple[str, Callable[[]
         yield "Weights & Biases", partial(to_wandb.ToWandb, run, settings.wandb)
 
 
-def _id_of(identity: Json, folder: RunFolder) -> str:
-    """The first attempt's mark is random, so a folder that is removed and made again holds another run."""
+def first_id(record: RunRecord, folder: RunFolder) -> str:
+    """The id of a run whose checkpoint holds none. A folder that starts afresh with other settings gets another."""
+    settings = leaves({part: record.spec.get(part) for part in _IN_ID}, ".", "spec")
+    # Not whatever is false or empty, or a field that a later release adds would make it another run.
+    identity = {path: value for path, value in settings if value and not path.endswith(_NOT_IN_ID)}
+    # The first attempt's mark is random, so a folder that is removed and made again holds another run.
     mark = folder.content(f"attempts/{min(folder.attempts())}") or folder.uri.encode()
     return hashlib.sha256(mark + json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]

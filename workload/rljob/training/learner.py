@@ -50,6 +50,7 @@ class Learner:
         """Returns the step's figures."""
         algorithm, config = self._algorithm, self._config
         share = schedules.share(algorithm.schedule.name, algorithm.schedule.warmup_steps, step, config.steps)
+        share *= config.rate_scale
         rate = share * (algorithm.learning_rate or 0.0)
         groups = [group for group in groups if group]
         if groups and algorithm.advantage.keep_share:

@@ -36,6 +36,8 @@ class TrainerConfig:
     lora: Lora | None = None
     max_length: int = 128
     steps: int = 1
+    rate_scale: float = 1.0
+    """A factor on the schedule, for a run whose steps were edited."""
     seed: int = 0
     gpu: bool = False
     threads: int = 1

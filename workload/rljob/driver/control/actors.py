@@ -124,7 +124,8 @@ class LearnerActor(ControlActor):
     async def checkpoint(self) -> tuple[dict[str, bytes], Json]:
         return await self._run(self._learner.checkpoint)
 
-    async def restore(self, files: dict[str, bytes], updates: Json) -> None:
+    async def restore(self, files: dict[str, bytes], updates: Json, rate_scale: float) -> None:
+        self._learner.rate_scale = rate_scale
         await self._run(self._learner.restore, files, updates)
 
     async def export(self) -> dict[str, bytes]:

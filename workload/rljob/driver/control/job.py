@@ -8,6 +8,7 @@ from rljob.actors.base import Future, Handle, Location, Placement, R
 from rljob.actors.pool import ActorPool
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.actors.watchdog import ProgressWatchdog, wait_while_advancing
+from rljob.driver import edits
 from rljob.driver.control.actors import ControlActor, EvaluatorActor, LearnerActor, RunnerActor
 from rljob.driver.control.plan import ControlPlan
 from rljob.driver.control.runners import Runners
@@ -40,6 +41,7 @@ class ControlJob:
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         spec = self._spec
+        self._rate_scale = edits.rate_scale(checkpoint, spec)
         self._phases.start("WaitingForWorkers")
         self._learner, learner_start = self._spawn(LearnerActor, "trainer", 0)
         runners = [self._spawn_runner(slot) for slot in range(spec.rollout.replicas if spec.steps else 0)]
@@ -114,7 +116,7 @@ class ControlJob:
         contents, updates = self._supervisor.get(self._learner.call(LearnerActor.checkpoint))
         files = [File.of(kind + SUFFIX, content) for kind, content in contents.items()]
         code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
-        return Snapshot({"updates": updates}, files + code, room=float("inf"))
+        return Snapshot({"updates": updates, edits.RATE_SCALE: self._rate_scale}, files + code, room=float("inf"))
 
     def export(self) -> Iterator[File]:
         return (File.of(*each) for each in self._supervisor.get(self._learner.call(LearnerActor.export)).items())
@@ -158,4 +160,5 @@ class ControlJob:
             raise Failure("CheckpointDamaged", f"In {source.saved.uri}, {damage}. Remove it, and start the job again.")
         names = [name for name in source.manifest.files if name.endswith(SUFFIX)]
         files = {name.removesuffix(SUFFIX): source.folder.content(f"{source.path}/{name}") for name in names}
-        self._supervisor.get(self._learner.call(LearnerActor.restore, files, source.manifest.state.get("updates", {})))
+        updates = source.manifest.state.get("updates", {})
+        self._supervisor.get(self._learner.call(LearnerActor.restore, files, updates, self._rate_scale))

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from typing import Any
 from rljob import machine
 from rljob.control import roster as rosters
 from rljob.control.roster import Role, Roster
+from rljob.driver import input_files
 from rljob.driver.control.fit import Size
 from rljob.driver.workspace import Workspace
 from rljob.storage.checkpoints import Checkpoint
-from rljob.storage.folder import RunRecord
+from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.usercode.base import UserCodeError
 from rljob.usercode.bundle import Bundle
 from rljob.usercode.pool import Pool
@@ -35,8 +36,9 @@ class ControlPlan:
     bundle: Bundle
     roster: Roster
     origin: Checkpoint | None
+    input_files: InputFiles
 
-    def record(self, name: str) -> RunRecord:
+    def record(self, name: str) -> FullRecord:
         evaluation = self.spec.evaluation.but(episodes=self.spec.held_out)
         spec = self.spec.but(
             algorithm=self.spec.algorithm.for_control(self.roster.has_images), evaluation=evaluation
@@ -48,7 +50,7 @@ class ControlPlan:
             for each in outer:
                 part = part[each]
             part.pop(last, None)
-        return RunRecord(name=name, spec=spec, resolved=self.resolved)
+        return FullRecord.of(name, spec, self.resolved, self.input_files)
 
 
 def read(
@@ -59,10 +61,11 @@ def read(
     earlier: Resolved | None,
     origin: Checkpoint | None,
     scratch: Path,
+    paused: Sequence[str] = (),
 ) -> ControlPlan:
-    """With what was `earlier` resolved, the network is not tried again."""
+    """With what was `earlier` resolved, the network is not tried again. `paused` is as in `Resolved`."""
     probes = Probes(spec, workspace, bundle, scratch)
-    return asyncio.run(probes.plan(notice, earlier, origin))
+    return asyncio.run(probes.plan(notice, earlier, origin, earlier.paused if earlier else paused))
 
 
 class Probes:
@@ -72,8 +75,11 @@ class Probes:
         probe = "rljob.control.probe:Probe"
         self._pool = Pool(probe, probe, {}, bundle.install(scratch), 1, IMPORT_SECONDS)
 
-    async def plan(self, notice: Notice, earlier: Resolved | None, origin: Checkpoint | None) -> ControlPlan:
+    async def plan(
+        self, notice: Notice, earlier: Resolved | None, origin: Checkpoint | None, paused: Sequence[str]
+    ) -> ControlPlan:
         spec = self._spec
+        files = input_files.of(spec, self._workspace.base, self._workspace.code_folder(spec.code), paused=paused)
         try:
             found = [(each, await self._roles(each, index, notice)) for index, each in enumerate(spec.environments)]
             _check_roster(spec, roster := rosters.assign(found))
@@ -99,9 +105,10 @@ class Probes:
             code_digest=self._bundle.digest,
             requirements=list(self._bundle.pins),
             data_digests=[_digest(sorted({each.model_dump_json() for each in roles.values()})) for _, roles in found],
+            paused=list(paused),
             origin=Saved(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
         )
-        return ControlPlan(spec, resolved, self._bundle, roster, origin)
+        return ControlPlan(spec, resolved, self._bundle, roster, origin, files)
 
     async def _roles(self, environment: Environment, index: int, notice: Notice) -> dict[str, Role]:
         """Code that fails now and then is no reason to refuse a job."""

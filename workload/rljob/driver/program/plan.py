@@ -3,22 +3,25 @@
 import ast
 import asyncio
 import contextlib
+import io
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from rljob.driver import input_files
 from rljob.driver.workspace import Workspace
 from rljob.sandboxes import broker
 from rljob.sandboxes.client import Lender
 from rljob.sandboxes.errors import Fault, Gone
 from rljob.sandboxes.on_this_machine import OnThisMachine
-from rljob.storage.folder import RunRecord
+from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.usercode.base import Home
 from rljob.usercode.bundle import Bundle
-from rljob_api import editing
+from rljob_api import archive, editing
 from rljob_api.errors import Failure, Refusal
 from rljob_api.groups import PROGRAM_MIB, ROLES, worker_groups
 from rljob_api.sandboxes import Shape
@@ -46,11 +49,19 @@ class ProgramPlan:
             data_digests=[],
         )
 
-    def record(self, name: str) -> RunRecord:
+    def record(self, name: str) -> FullRecord:
         spec, absent = self.spec.to_json(), set(ROLES) - self.resolved.needs.keys()
         for path in (*FOR_OUR_TRAINER, "pod", *(f"{role}.pod" for role in ("driver", *ROLES)), *absent):
             editing.put(spec, path, None)
-        return RunRecord(name=name, spec=spec, resolved=self.resolved)
+        return FullRecord.of(name, spec, self.resolved, self._input_files())
+
+    def _input_files(self) -> InputFiles:
+        """A program runs in a copy of its folder, so it writes to none of them."""
+        if self.bundle.code is None:
+            return InputFiles()
+        with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
+            archive.unpack(io.BytesIO(self.bundle.code), copy := Path(scratch))
+            return input_files.of(self.spec, copy, copy).but(paths={})
 
 
 def search_path(home: Home) -> str:

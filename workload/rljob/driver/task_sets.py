@@ -1,0 +1,139 @@
+"""Keeps a run to the training tasks that it started with, whatever is later held out or added as a benchmark."""
+
+import base64
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rljob.driver import differences, edits
+from rljob.driver.plan import Plan
+from rljob.envs.datasets import loading
+from rljob.envs.tasks import Selection, Supply
+from rljob.storage.checkpoints import Checkpoint, Manifest
+from rljob_api.base import Json
+from rljob_api.errors import Refusal, validate
+from rljob_api.spec import Environment, Evaluation
+from rljob_api.spec.editable import MOVABLE
+
+TRAINING_TASKS = "trainingTasks"
+Indices = NDArray[np.intp]
+
+
+def state(supplies: Mapping[str, Supply]) -> Json:
+    """For a checkpoint: each environment's training tasks, as a compressed bitmap over all of its tasks."""
+    return {TRAINING_TASKS: {name: _packed(indices) for name, indices in _training_tasks(supplies).items()}}
+
+
+def with_same_data(plan: Plan, before: Manifest) -> list[str]:
+    """The environments that were trained on, and whose data is still the same."""
+    return [name for name in before.trained if plan.supplies[name].digest == before.data_digests[name]]
+
+
+def continued(plan: Plan, checkpoint: Checkpoint, notice: Callable[[str], None]) -> dict[str, Supply]:
+    """The plan's supplies, with the checkpoint's training tasks, and with none of those held out."""
+    before = checkpoint.manifest
+    if TRAINING_TASKS in before.state:
+        stored = {name: _unpacked(text) for name, text in before.state[TRAINING_TASKS].items()}
+    else:
+        stored = _recomputed(plan, checkpoint)
+    kept = {name: stored[name] for name in with_same_data(plan, before) if name in stored}
+    if not kept:
+        return plan.supplies
+    hashes = np.concatenate([plan.supplies[name].prompts[indices].ravel() for name, indices in kept.items()])
+    supplies = {name: _without_trained(name, supply, hashes, notice) for name, supply in plan.supplies.items()}
+    for name, indices in kept.items():
+        if checkpoint.is_origin and _may_lose_tasks(name, plan, before):
+            indices = _still_usable(name, indices, plan, notice)
+        supplies[name] = replace(supplies[name], train=Selection(supplies[name].everything, indices))
+    return supplies
+
+
+def _without_trained(name: str, supply: Supply, trained: NDArray[np.int64], notice: Callable[[str], None]) -> Supply:
+    held_out = supply.held_out
+    if not isinstance(held_out, Selection):
+        return supply
+    hashes = supply.prompts if held_out.tasks is supply.everything else supply.barred
+    unseen = held_out.indices[~np.isin(hashes[held_out.indices], trained).any(axis=1)]
+    if len(unseen) < len(held_out):
+        notice(
+            f"{name} is evaluated on {len(unseen)} tasks instead of {len(held_out)}: "
+            "the others have been training tasks since the run started."
+        )
+    return replace(supply, held_out=Selection(held_out.tasks, unseen))
+
+
+def _may_lose_tasks(name: str, plan: Plan, before: Manifest) -> bool:
+    """Whether prompts may have become too long, or rewards unable to score some rows."""
+    return any(
+        difference.is_within(("model", "sampling", "code", "environments[].dataset", "environments[].agent"))
+        and difference.environment in (None, name)
+        for difference in edits.since(before, plan.record(before.name))
+    )
+
+
+def _still_usable(name: str, indices: Indices, plan: Plan, notice: Callable[[str], None]) -> Indices:
+    usable: Indices = np.intersect1d(indices, _training_tasks(plan.offered)[name])
+    if len(usable) == 0:
+        raise Refusal("InvalidData", f"None of the training tasks of {name} in spec.from can be used by this job.")
+    if len(usable) < len(indices):
+        notice(f"{name}: this job cannot use {len(indices) - len(usable)} training tasks, so the rest get a new order.")
+    return usable
+
+
+def _recomputed(plan: Plan, checkpoint: Checkpoint) -> dict[str, Indices]:
+    """For a checkpoint that does not list its training tasks, reads the data as that checkpoint's spec did."""
+    before = checkpoint.manifest
+    now = plan.record(before.name)
+    edited = [
+        difference for difference in differences.between(before.spec, now.spec) if not difference.is_within(MOVABLE)
+    ]
+    if before.data_digests == now.data_digests and not any(
+        difference.is_within(("evaluation", "environments")) for difference in edited
+    ):
+        return _training_tasks(plan.supplies)
+    try:
+        supplies = _read_as_before(plan, before, {difference.environment for difference in edited})
+    except Refusal:
+        supplies = {}
+    if {name: supply.digest for name, supply in supplies.items()} == before.data_digests:
+        return _training_tasks(loading.without_held_out(supplies, lambda text: None))
+    if checkpoint.is_origin:
+        return _training_tasks(plan.supplies)
+    raise Refusal(
+        "InputChanged",
+        f"{checkpoint.saved.uri} is from an earlier release, so its training tasks can be found only with the data "
+        "that its benchmarks had then. Put that data back until the run has saved another checkpoint.",
+    )
+
+
+def _read_as_before(plan: Plan, before: Manifest, edited: set[str | None]) -> dict[str, Supply]:
+    current = {environment.name: environment for environment in plan.spec.environments}
+    environments = []
+    for name, settings in before.environments.items():
+        environment = validate(Environment, settings, differences.field_of(name))
+        if name in before.trained or name not in edited:  # Its files may have moved.
+            environment = current[name].but(weight=environment.weight, evaluation=environment.evaluation)
+        environments.append(environment)
+    spec = plan.spec.but(
+        environments=environments, evaluation=validate(Evaluation, before.spec["evaluation"], "spec.evaluation")
+    )
+    tool_tokens = dict(zip(before.environments, before.resolved.tool_tokens, strict=False))
+    return plan.read_supplies(spec, tool_tokens, lambda text: None)
+
+
+def _training_tasks(supplies: Mapping[str, Supply]) -> dict[str, Indices]:
+    trained = {name: supply.train for name, supply in supplies.items()}
+    return {name: tasks.indices for name, tasks in trained.items() if isinstance(tasks, Selection) and len(tasks)}
+
+
+def _packed(indices: Indices) -> str:
+    bits = np.zeros(indices.max() + 1, bool)
+    bits[indices] = True
+    return base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
+
+
+def _unpacked(text: str) -> Indices:
+    return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)))
