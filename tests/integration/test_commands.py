@@ -181,7 +181,7 @@ def test_a_download_from_a_bucket_is_a_run_folder_and_follows_an_extended_run(s3
     printed("download", source, "--no-episodes")
     assert (copy / "export/model.safetensors").read_text() == "attempt 1" and list(copy.glob("episodes/*"))
 
-    printed("download", finished(source, 3, steps=3))
+    printed("download", finished(source, 3, steps=3), "--checkpoint", "latest")
     assert ((copy / "export/model.safetensors").read_text(), runs.status(copy)["step"]) == ("attempt 3", 3)
 
     journals.attempt(copy, 1)
