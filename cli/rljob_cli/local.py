@@ -113,6 +113,7 @@ def _prepare(plan: "AnyPlan", folder: RunFolder) -> None:
     from rljob.driver import preflight
 
     preflight.prepare(folder, plan, terminal.notice)
+    Path(folder.uri, "attempts").mkdir(exist_ok=True)  # It shows that the logs which follow are a run's.
 
 
 def _only_for_clusters(spec: RLJobSpec) -> list[str]:

@@ -150,3 +150,11 @@ def test_an_attempt_that_ended_before_its_record_leaves_the_folder_usable(tmp_pa
     folder.write_stall("stacks")
     put(tmp_path, "logs/attempt-1.log")
     assert journals.attempt(tmp_path, 2).step == 0
+
+
+def test_a_driver_knows_its_log_in_a_folder_with_a_users_lock(tmp_path, run):
+    put(tmp_path, ".lock")
+    with pytest.raises(Started):
+        run(tmp_path)
+    put(tmp_path, "logs/attempt-1.log")
+    assert journals.attempt(tmp_path, 1).step == 0

@@ -100,12 +100,14 @@ class RunFolder:
                 yield f"attempts/{name}"
         if STALL in present and not marks:
             yield STALL
-        if kept_log.FOLDER in present and not marks and not self._was_locked(present):
+        if kept_log.FOLDER in present and not self._was_used(present):
             logs = self.names(kept_log.FOLDER)
             yield from (f"{kept_log.FOLDER}/{name}" for name in logs if ownership.logged_attempt(name))
 
-    def _was_locked(self, present: list[str]) -> bool:
-        """Whether `rljob run` has had the folder. It opens a driver's log before that driver leaves its mark."""
+    def _was_used(self, present: list[str]) -> bool:
+        """Whether a run has had the folder. `rljob run` opens a driver's log before that driver leaves its mark."""
+        if "attempts" in present:
+            return True
         with contextlib.suppress(FileNotFoundError):
             return LOCK in present and not self.content(LOCK)
         return False
