@@ -6,7 +6,6 @@ import io
 import secrets
 import tempfile
 from pathlib import Path
-from typing import IO
 
 from rljob_api import API_VERSION
 from rljob_api.base import Json
@@ -34,7 +33,9 @@ def submit(job: RLJob | RLSweep, file: Path, cluster: Cluster) -> None:
         in_one_archive = shipped is not None and shipped.archive == FILES_ARCHIVE
         folder = shipment.pack(spec, base, archive, None if in_one_archive else credentials)
         size = archive.tell()
-        files = None if folder is None else _describe(job, folder, archive, size, credentials.tell())
+        archive.seek(0)
+        sha256 = hashlib.file_digest(archive, "sha256").hexdigest()
+        files = None if folder is None else _describe(job, folder, sha256, size, credentials.tell())
         if live:
             _require_same_files(job, files, shipped, cluster)
             _edit(job, live, cluster)
@@ -57,7 +58,7 @@ def _shipped(live: Json) -> Files | None:
     return Files.model_validate_json(annotation) if annotation else None
 
 
-def _describe(job: RLJob | RLSweep, folder: str, archive: IO[bytes], size: int, credential_bytes: int) -> Files:
+def _describe(job: RLJob | RLSweep, folder: str, sha256: str, size: int, credential_bytes: int) -> Files:
     if size > OBJECT_BYTES and isinstance(job, RLSweep):
         raise Refusal(
             "FilesTooLarge",
@@ -70,8 +71,6 @@ def _describe(job: RLJob | RLSweep, folder: str, archive: IO[bytes], size: int, 
             f"Files that hold credentials must fit a Secret, 1 MB compressed, and these have "
             f"{credential_bytes / 1e6:.1f} MB. Put them on a volume, and give their absolute paths.",
         )
-    archive.seek(0)
-    sha256 = hashlib.file_digest(archive, "sha256").hexdigest()  # type: ignore[arg-type]
     # Not named by their content: those of a job just deleted may still await collection.
     stem = job.metadata.name[:200].rstrip("-.")
     mark = secrets.token_hex(4)

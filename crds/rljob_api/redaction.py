@@ -115,9 +115,3 @@ def _spellings(secret: str) -> Iterable[str]:
     parts |= set(re.findall(r"^(?:Basic|Bearer|Token) +(\S+)$", secret))
     for part in parts:
         yield from (part, json.dumps(part)[1:-1], repr(part)[1:-1], quote(part, safe="", errors="replace"))
-
-
-def secrets_in(node: Any, path: str) -> list[str]:
-    """The path of each setting that holds a secret."""
-    hidden = spec_secrets.hidden_in(spec_secrets.without_secrets({"part": node}))
-    return [path + found.removeprefix("spec.part") for found in hidden]

@@ -21,11 +21,11 @@ MARK = "Zq7x"
 REWARD = """
 import pathlib
 
-def score(completion, password, url, headers, rotated):
+def score(completion, completion_ids, password, url, headers, rotated):
     given = [password, url, headers["Authorization"], rotated, (pathlib.Path(__file__).parent / "prod.env").read_text()]
     if not all("Zq" "7x" in text for text in given):
         raise SystemError("a secret is missing")
-    if len(completion) % 3 == 0 and len(completion) < 9:
+    if completion == "2" and len(completion_ids) == 2:
         raise OSError(f"cannot sign in with {given[:4]}")
     return len(completion) % 2
 """
@@ -95,7 +95,8 @@ def test_a_language_run_stores_no_secret(tmp_path, tiny_model, address, monkeypa
         tracking={"tensorboard": {}, "wandb": {}},
     )
     spec["environments"][0]["dataset"]["rewards"] = [{"function": "checks:score", "config": config}]
-    assert runs.in_process(jobs.write(tmp_path, spec), output := tmp_path / "run")["phase"] == "Succeeded"
+    output = tmp_path / "run"
+    assert runs.in_process(jobs.write(tmp_path, spec), output)["phase"] == "Succeeded"
     assert any("cannot sign in with ['[hidden]'" in path.read_text() for path in output.glob("episodes/*"))
     assert list(output.glob("wandb/*/*.wandb"))
     assert "leave out the credential files prod.env, test.yaml" in runs.logs(output)

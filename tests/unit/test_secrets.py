@@ -1,9 +1,14 @@
 """Secrets are told from settings, in a spec and among files."""
 
+import asyncio
 import json
 
 import pytest
 
+from rljob.envs.datasets.sources import shown
+from rljob.envs.scoring import ADAPTER
+from rljob.usercode.base import Home, UserCodeError
+from rljob.usercode.pool import Pool
 from rljob_api import archive, variables
 from rljob_api.errors import Refusal
 from rljob_api.spec_secrets import hidden_in, secrets_of, without_secrets
@@ -144,3 +149,33 @@ def test_a_variable_is_filled_in_at_any_depth_or_refused_by_name(monkeypatch):
 def test_what_counts_as_a_credential_file(tmp_path, name, content, is_credential):
     (tmp_path / name).write_text(content)
     assert archive.is_credential(tmp_path / name) == is_credential
+
+
+def test_a_process_of_users_code_gets_the_variable_and_hides_it(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("RLJOB_TEST_DB", SECRET)
+    (tmp_path / "mine.py").write_text("def score(db):\n    print(db)\n    raise OSError(f'{len(db)} {db}')\n")
+    settings = {"config": {"db": {"fromEnv": "RLJOB_TEST_DB"}}, "batch": False}
+
+    async def score():
+        pool = Pool("mine:score", ADAPTER, settings, Home(tmp_path), 1, 60)
+        try:
+            await pool.call("score", 60, row={}, completion="")
+        finally:
+            pool.close()
+
+    with pytest.raises(UserCodeError, match=r"OSError: 8 \[hidden\]"):
+        asyncio.run(score())
+    assert capfd.readouterr().err == "[hidden]\n"
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        ("https://token@host/a.jsonl?sig=1", "https://host/a.jsonl"),
+        ("sftp://me:p@ss@host/a.jsonl", "sftp://host/a.jsonl"),
+        ("abfs://box@account/a.jsonl", "abfs://box@account/a.jsonl"),
+        ("hf://datasets/org/set@main/a.jsonl", "hf://datasets/org/set@main/a.jsonl"),
+    ],
+)
+def test_a_data_sets_address_is_shown_without_its_token(address, expected):
+    assert shown(address) == expected
