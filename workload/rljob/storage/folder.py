@@ -144,7 +144,7 @@ class RunFolder:
         ways = ["Choose another folder (--output, or spec.storage.folder)."]
         if DOWNLOAD_MARK in present:
             ways.append("To go on here, first copy a checkpoint: rljob download --checkpoint latest.")
-        if EXPORT in present:
+        if EXPORT in present and record.spec.get("model"):
             ways.append("To train the model further in a new run, name its export in spec.model.")
         raise Refusal(
             "FolderInUse",
