@@ -38,6 +38,7 @@ class Values(Settings):
     upgrade_crds: bool
     aggregate_roles: bool
     network_policies: bool
+    assigns_users: bool | Literal["auto"]
     operator: Operator
     defaults: Defaults
     sandbox_policy: Limits

@@ -52,8 +52,9 @@ class Cluster:
     def patch(self, path: str, changes: list[Json], dry_run: bool = False) -> Json:
         return self._json("PATCH", path, _strictly(dry_run), changes) or {}
 
-    def delete(self, path: str) -> None:
-        self._json("DELETE", path, {}, tolerate=404)
+    def delete(self, path: str, uid: str | None = None) -> None:
+        """With a `uid`, never another object that has since taken its name."""
+        self._json("DELETE", path, {}, {"preconditions": {"uid": uid}} if uid else None, tolerate=404)
 
     def lines(self, path: str, **query: object) -> Iterator[bytes]:
         """As they come."""

@@ -99,7 +99,7 @@ def episodes(
 
 @app.command()
 def report(
-    runs: Annotated[
+    names: Annotated[
         list[str], typer.Argument(help="Jobs, runs' folders, or folders of those; here or in S3.", metavar="RUN...")
     ],
     output: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
@@ -112,7 +112,7 @@ def report(
         from rljob_cli.jobs import runs as stored
         from rljob_cli.report import page
 
-        page.write(stored.among(runs, kubeconfig, context, namespace, stack), output)
+        page.write(stored.among(names, kubeconfig, context, namespace, stack), output)
 
 
 @app.command()
@@ -161,3 +161,36 @@ def resume(
     """Goes on with a suspended job, from its newest checkpoint."""
     with explained(job):
         find(job, kubeconfig, context, namespace).resume()
+
+
+@app.command()
+def runs(
+    output: Output = Format.TEXT,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Lists the runs that are stored in a namespace, also those whose job is gone."""
+    with explained("The list"):
+        from rljob_cli.cluster import Cluster
+        from rljob_cli.jobs import listing
+
+        listing.show(Cluster(kubeconfig, context, namespace), output == Format.JSON)
+
+
+@app.command()
+def delete(
+    job: JobName,
+    with_data: Annotated[
+        bool, typer.Option("--with-data", help="Its run too: checkpoints, the trained model, metrics and episodes.")
+    ] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Deletes a job, or rlsweep/NAME. Its run stays, unless you ask for that too."""
+    with explained(job):
+        from rljob_cli.cluster import Cluster
+        from rljob_cli.jobs import deletion
+
+        deletion.delete(Cluster(kubeconfig, context, namespace), job, with_data)

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from rljob_api import GROUP, KIND, PLURAL, SWEEP_KIND, SWEEP_PLURAL, VERSION
+from rljob_api import GROUP, KIND, PLURAL, SWEEP_KIND, SWEEP_PLURAL, VERSION, edit_rules
 from rljob_api.base import Json, Record, Settings
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.editable import FIXED
 from rljob_api.status import RLJobStatus
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus
 
@@ -17,19 +16,6 @@ COLUMNS = [
     ("Age", "date", ".metadata.creationTimestamp"),
     ("Reason", "string", ".status.reason"),
     ("Message", "string", ".status.message"),
-]
-EDITS = [
-    *(
-        {
-            "rule": f"has(self.{name}) == has(oldSelf.{name}) && (!has(self.{name}) || self.{name} == oldSelf.{name})",
-            "message": f"spec.{name} cannot be edited: delete the job and apply it again, or give it a new name",
-        }
-        for name in (*FIXED, "storage")
-    ),
-    {
-        "rule": "!has(oldSelf.steps) || (has(self.steps) && self.steps >= oldSelf.steps)",
-        "message": "spec.steps can only be raised",
-    },
 ]
 SWEEP_COLUMNS = [
     COLUMNS[0],
@@ -49,7 +35,9 @@ SWEEP_EDITS = [
 
 def custom_resource_definition() -> Json:
     about = "An RLJob trains a model by reinforcement learning, on a Ray cluster of its own."
-    return _definition(KIND, PLURAL, about, RLJobSpec, RLJobStatus, EDITS, COLUMNS)
+    definition = _definition(KIND, PLURAL, about, RLJobSpec, RLJobStatus, [], COLUMNS)
+    edit_rules.add_to(definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
+    return definition
 
 
 def sweep_definition() -> Json:

@@ -73,6 +73,7 @@ CREDENTIALS_ARCHIVE = "credentials.tar.gz"
 
 # Kubernetes keeps this many bytes of a termination message.
 MAX_OUTCOME = 4096
+OUTCOME_START = '{"version":1,"result":'
 # A launch must fit a ConfigMap, and the job with its status must fit etcd.
 MAX_SPEC_BYTES = 900 * 2**10
 
@@ -122,7 +123,7 @@ class Launch(Record):
     resource_defaults: dict[str, Json] = Field(default_factory=dict)
     """By role."""
     claim_defaults: Json | None = None
-    """For a claim that the operator makes, the chart's size, storageClassName and retain."""
+    """For a claim that the operator makes, the chart's leastSize, size, storageClassName and retain."""
     folder: str
     """The run's folder, as the driver sees it."""
     uri: str

@@ -91,6 +91,8 @@ class RLSweepSpec(Settings):
             raise Refusal("InvalidSpec", "spec.template.spec must train and evaluate, or no trial could be the best.")
         if job.ttl_seconds_after_finished is not None:
             raise Refusal("InvalidSpec", "spec.template.spec.ttlSecondsAfterFinished would delete the best trial too.")
+        if job.storage and job.storage.folder:
+            raise Refusal("InvalidSpec", "spec.template.spec.storage.folder would put every trial into one folder.")
         if len({each.path for each in self.parameters}) < len(self.parameters):
             raise Refusal("InvalidSpec", "spec.parameters: each needs a path of its own.")
         for index, each in enumerate(self.parameters):

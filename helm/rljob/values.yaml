@@ -14,6 +14,9 @@ aggregateRoles: true
 # Whether each job gets NetworkPolicies that keep other pods out. Sandboxes get theirs regardless.
 networkPolicies: true
 
+# Whether the cluster picks each pod's user, so that the chart and the jobs name none. auto means on OpenShift.
+assignsUsers: auto
+
 operator:
   # One acts, and the others wait for its Lease.
   replicas: 2
@@ -37,8 +40,14 @@ defaults:
   pod: {}
   # As an RLJob's spec.storage, for jobs that name none. A claim must exist in each job's namespace.
   storage: {}
-  # With neither, a job gets a claim of this size from the default StorageClass. It is deleted with the job.
-  claimSize: 100Gi
+  # A job's own claim follows the preflight's estimate, and has at least this size. It outlives the job.
+  claimSize: 20Gi
+  # For each role, as its `resources` in a job. No default lowers the preflight's estimate of memory or disk.
+  resources:
+    driver: {}
+    trainer: {}
+    inference: {}
+    rollout: {}
 
 sandboxPolicy:
   # The most sandbox pods of all jobs together, and how many are made in a second. Jobs share both evenly.

@@ -38,7 +38,7 @@ async def main(installation: Installation, pod: str) -> NoReturn:
     config.load_incluster_config()
     kube, store, queue, sweeps = Kube(), Store(), WorkQueue(), WorkQueue()
     key = await _operator_key(kube, installation.namespace, f"{installation.name}-key")
-    fleet = Fleet(kube, installation.limits, key)
+    fleet = Fleet(kube, installation.limits, key, installation.nameservers)
     lease = Lease(Kube(), installation.namespace, installation.name, pod)  # It must not queue for a connection.
 
     def look_again(key: Key) -> None:
@@ -98,10 +98,14 @@ async def _serve_health(dead: Callable[[], list[Watch]]) -> None:
 async def _operator_key(kube: Kube, namespace: str, name: str) -> str:
     """Made once and kept, so that a new operator can still talk to the drivers that an old one started."""
     metadata = {"name": name, "namespace": namespace}
-    await kube.ensure(
-        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": secrets.token_hex(32)}}
-    )
-    secret = await kube.get("Secret", namespace, name)
+    if (secret := await kube.get("Secret", namespace, name)) is None:
+        body = {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": metadata,
+            "stringData": {"key": secrets.token_hex(32)},
+        }
+        secret = await kube.ensure(body) or await kube.get("Secret", namespace, name)
     assert secret
     return base64.b64decode(secret["data"]["key"]).decode()
 

@@ -3,26 +3,62 @@
 from dataclasses import replace
 
 from rljob_api.base import Json
-from rljob_api.launch import JOB_UID_LABEL
+from rljob_api.errors import Refusal
+from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_operator.installation import Installation
 from rljob_operator.kube import ApiError, Kube
+from rljob_operator.lookups import Lookups
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.observed import Cause, Cluster, Pod
+from rljob_operator.reconcile.queueing import NOT_COUNTED
 from rljob_operator.resources import cluster, keys, launch, network, pods
-from rljob_operator.resources.names import QUEUE_LABEL
+from rljob_operator.resources.limits import NamespaceLimits
+from rljob_operator.resources.names import KUEUE, QUEUE_LABEL
 from rljob_operator.resources.template import Blueprint
+
+# The API server's words for what a LimitRange refuses. It does not name the range.
+OUT_OF_RANGE = ("must be less than or equal to", "usage per ", "limit to request ratio")
 
 
 class Children:
-    def __init__(self, kube: Kube, installation: Installation, key: str) -> None:
-        self._kube, self._installation, self._key = kube, installation, key
+    """Of one job. A quota is charged even for a create that finds its object there, so none is sent for such a one."""
+
+    def __init__(self, kube: Kube, lookups: Lookups, installation: Installation, key: str, is_new: bool) -> None:
+        """`is_new` says that the job has no child yet."""
+        self._kube, self._lookups, self._installation, self._key = kube, lookups, installation, key
+        self._is_new = is_new
+        self._tried: set[tuple[str, str]] = set()
+        self._swept_below = 1
 
     async def make(self, plan: Blueprint, decision: Decision) -> Cause | None:
-        """Raises ApiError. Returns why not, if the name is another's."""
-        *needed, child = await self._objects(plan, decision)
+        """Raises ApiError and Refusal. Returns why not, if the name is another's."""
+        if decision.create == "cluster":
+            await self._sweep(plan, decision)
+        return await self._create(plan, await self._objects(plan, decision))
+
+    async def make_trial(self, plan: Blueprint, generation: int, driver: Pod | None) -> Cause | None:
+        """The preflight that tries an edit. It goes to the driver's node, if only one node can mount the claim."""
+        claim = plan.launch.claim and await self._kube.get(
+            "PersistentVolumeClaim", plan.job.namespace, plan.launch.claim
+        )
+        beside = driver if claim and "ReadWriteMany" not in claim["spec"]["accessModes"] else None
+        settings = launch.config_map(plan.job, plan.launch, plan.spec.edition)
+        return await self._create(plan, [settings, *await self._policies(plan), pods.trial(plan, generation, beside)])
+
+    async def rehearse(self, plan: Blueprint) -> None:
+        """Has the API server judge each pod of an edited job, and make none. Raises ApiError."""
+        for pod in pods.each_kind(plan):
+            try:
+                await self._kube.ensure(pod, dry_run=True)
+            except ApiError as error:
+                if "exceeded quota" not in error.message:  # The running attempt will make room.
+                    raise
+
+    async def _create(self, plan: Blueprint, objects: list[Json]) -> Cause | None:
+        *needed, child = objects
         for body in needed:
-            await self._kube.ensure(body)
-        if await self._kube.ensure(child):
+            await self._ensure(body)
+        if await self._ensure(child):
             return None
         kind, name = child["kind"], child["metadata"]["name"]
         for live in await self._kube.list(kind, plan.job.namespace, fields=f"metadata.name={name}"):
@@ -31,19 +67,50 @@ class Children:
                 return Cause("NameTaken", f"The {kind} {name} is not this job's. Delete it, and the job goes on.")
         return None
 
+    async def _ensure(self, body: Json) -> bool:
+        """Whether it was made now. Any pod's name may be another's."""
+        kind, metadata = body["kind"], body["metadata"]
+        known_absent = self._is_new and (kind, metadata["name"]) not in self._tried
+        self._tried.add((kind, metadata["name"]))
+        if not known_absent and await self._kube.exists(kind, metadata["namespace"], metadata["name"]):
+            return False
+        return await self._kube.ensure(body) is not None
+
     async def _objects(self, plan: Blueprint, decision: Decision) -> list[Json]:
         job, secret = plan.job, keys.secret(plan, self._key)
         if decision.head and decision.head.address:
             kept = plan.cluster is not None and plan.cluster.attempt != plan.attempt
-            return [*[secret] * kept, pods.driver(plan, decision.head.address)]
+            return [*[secret] * kept, await self._driver(plan, decision.head.address)]
         settings = [launch.config_map(job, plan.launch, edition) for edition in dict.fromkeys((None, plan.edition))]
         if decision.create == "cluster":
             ray = cluster.ray_cluster(await self._in_its_queue(plan), self._installation.limits.total)
             return [*settings, secret, *await self._policies(plan), ray]
-        owns_claim = plan.launch.claim == job.name_of("storage")
-        claims = [launch.owned_claim(job, self._installation.defaults.claim_size)] * owns_claim
         for_sandboxes = [secret, *await self._policies(plan)] if plan.spec.has_sandboxes else []
-        return [*settings, *claims, *for_sandboxes, pods.preflight(plan)]
+        return [*settings, *for_sandboxes, pods.preflight(plan)]
+
+    async def _driver(self, plan: Blueprint, head_address: str) -> Json:
+        pod = pods.driver(plan, head_address)
+        if plan.queues_driver:
+            admitted = await self._kube.ensure(pod, dry_run=True)
+            if admitted and f"{KUEUE}managed" not in admitted["metadata"]["labels"]:
+                message = "This Kueue does not count the driver with its RayCluster. Turn on its integration for pods."
+                raise Refusal(NOT_COUNTED, message)
+        return pod
+
+    async def _sweep(self, plan: Blueprint, decision: Decision) -> None:
+        """Removes the Secrets of earlier attempts, and the ConfigMaps and NetworkPolicies of earlier editions."""
+        job, edit = plan.job, decision.status.edit
+        if plan.attempt <= self._swept_below:
+            return
+        for attempt in range(self._swept_below, plan.attempt):
+            await self._kube.delete("Secret", job.namespace, job.name_of("keys", attempt), uid=None)
+        editions = {plan.spec.edition, edit and edit.edition, edit and edit.fallback and edit.fallback.edition}
+        for kind in ("ConfigMap", "NetworkPolicy"):
+            for live in await self._kube.list(kind, job.namespace, f"{JOB_UID_LABEL}={job.uid},{ROLE_LABEL}"):
+                metadata = live["metadata"]
+                if (edition := job.edition_in(metadata["name"])) and edition not in editions:
+                    await self._kube.delete(kind, job.namespace, metadata["name"], metadata["uid"])
+        self._swept_below = plan.attempt
 
     async def _in_its_queue(self, plan: Blueprint) -> Blueprint:
         if QUEUE_LABEL in plan.queue_labels:
@@ -54,22 +121,29 @@ class Children:
         return replace(plan, queue_labels={})
 
     async def _policies(self, plan: Blueprint) -> list[Json]:
-        if not self._installation.network_policies:
+        installation = self._installation
+        if not installation.network_policies:
             return []
-        others = await self._kube.list("NetworkPolicy", plan.job.namespace, f"!{JOB_UID_LABEL}")
-        return list(network.policies(plan, self._installation.namespace, others))
+        others = await self._lookups.policies(plan.job.namespace)
+        return list(network.policies(plan, installation.namespace, others, installation.nameservers))
 
 
-def is_final(error: ApiError) -> bool:
+def is_final(error: ApiError, limits: NamespaceLimits) -> bool:
     """Admission policies may deny with any status."""
-    return error.status in (400, 422) and "denied" not in error.message
+    return error.status in (400, 422) and "denied" not in error.message and not _is_out_of_range(error, limits)
 
 
-def cause_of(error: ApiError) -> Cause:
-    if is_final(error):
+def cause_of(error: ApiError, limits: NamespaceLimits) -> Cause:
+    if _is_out_of_range(error, limits):
+        return Cause("Forbidden", f"The LimitRange {', '.join(limits.names)} does not admit the job: {error.message}")
+    if is_final(error, limits):
         return Cause("InvalidSpec", f"The job's pod settings make an invalid {error.kind}: {error.message}")
     if error.status == 404 and error.kind == "RayCluster":
         return Cause("KubeRayMissing", "This cluster has no KubeRay. Install its operator, and the job goes on.")
     if error.status == 403 or "denied" in error.message:
         return Cause("Forbidden", error.message)
     return Cause("ApiError", f"The API server cannot take the job's {error.kind}: {error.message}")
+
+
+def _is_out_of_range(error: ApiError, limits: NamespaceLimits) -> bool:
+    return bool(limits.names) and any(words in error.message for words in OUT_OF_RANGE)

@@ -1,11 +1,13 @@
-"""Asks why a child waits, where the child itself does not say. Nothing of this is watched, as few jobs ever need it."""
+"""Asks what a child itself does not say, such as why it waits. Nothing of this is watched, as few jobs ever need it."""
 
 import contextlib
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from rljob_api.base import Json
+from rljob_api.launch import CONTAINER, OUTCOME_START
 from rljob_api.status import now
-from rljob_operator.kube import API_TROUBLE, Kube
+from rljob_operator.kube import API_TROUBLE, ApiError, Kube
 from rljob_operator.reconcile.observed import Cluster, Observed, Pod
 from rljob_operator.resources.names import KUEUE
 
@@ -18,9 +20,21 @@ PATIENCE_SECONDS = 10
 class Hints:
     found: dict[str, str] = field(default_factory=dict)
     asked_at: float = -PAUSE_SECONDS
+    uncounted: dict[str, frozenset[str]] = field(default_factory=dict)
+    """By a queued cluster's UID, its placeholder groups that Kueue counts as nothing."""
+    counted_generation: int = 0
+    outcomes: dict[str, str] = field(default_factory=dict)
+    """By a pod's UID, the outcome from its log, if its termination message was cut."""
+
+    def with_whole_outcome(self, pod: Pod) -> Pod:
+        if pod.exit and (message := self.outcomes.get(pod.uid)):
+            return replace(pod, exit=replace(pod.exit, message=message))
+        return pod
 
     async def refresh(self, kube: Kube, namespace: str, seen: Observed) -> bool:
         """Whether something waits for a reason that is not yet known."""
+        await self._read_outcomes(kube, namespace, seen)
+        await self._read_counts(kube, namespace, seen)
         waiting: list[Pod | Cluster] = [each for each in seen.clusters if each.suspended and not each.deleted]
         creating = {
             pod.creating_since: pod for pod in seen.pods if pod.creating_since and not (pod.deleted or pod.exit)
@@ -35,10 +49,38 @@ class Hints:
                 self.found = {each.uid: hint for each in waiting if (hint := await _ask(kube, namespace, each))}
         return bool(waiting or creating) and not self.found
 
+    async def _read_outcomes(self, kube: Kube, namespace: str, seen: Observed) -> None:
+        self.outcomes = {pod.uid: self.outcomes[pod.uid] for pod in seen.pods if pod.uid in self.outcomes}
+        for pod in seen.pods:
+            if pod.outcome_is_cut and pod.uid not in self.outcomes:
+                lines: list[str] = []
+                with contextlib.suppress(ApiError):  # Its node may be gone. It then counts as a pod that failed.
+                    lines = await kube.last_lines(namespace, pod.name, CONTAINER)
+                self.outcomes[pod.uid] = next((line for line in reversed(lines) if line.startswith(OUTCOME_START)), "")
+
+    async def _read_counts(self, kube: Kube, namespace: str, seen: Observed) -> None:
+        """Some versions of Kueue clamp a group's replicas to its maxReplicas."""
+        queued = [cluster for cluster in seen.clusters if cluster.queue and not cluster.deleted]
+        self.uncounted = {
+            cluster.uid: self.uncounted[cluster.uid] for cluster in queued if cluster.uid in self.uncounted
+        }
+        for cluster in queued:
+            if cluster.uid not in self.uncounted or cluster.generation != self.counted_generation:
+                workloads = await _workloads_of(kube, namespace, cluster)
+                sets = (pod_set for workload in workloads for pod_set in workload["spec"]["podSets"])
+                counted = {pod_set["name"] for pod_set in sets if pod_set.get("count")}
+                if workloads or not cluster.suspended:
+                    self.uncounted[cluster.uid] = frozenset(cluster.placements.keys() - counted if workloads else ())
+                    self.counted_generation = cluster.generation
+
+
+async def _workloads_of(kube: Kube, namespace: str, cluster: Cluster) -> list[Json]:
+    return await kube.list("Workload", namespace, f"{KUEUE}job-uid={cluster.uid}")
+
 
 async def _ask(kube: Kube, namespace: str, child: Pod | Cluster) -> str | None:
     if isinstance(child, Cluster):
-        workloads = await kube.list("Workload", namespace, f"{KUEUE}job-uid={child.uid}")
+        workloads = await _workloads_of(kube, namespace, child)
         conditions = (each for workload in workloads for each in workload.get("status", {}).get("conditions", []))
         unmet = {each["type"]: each.get("message") for each in conditions if each["status"] == "False"}
         return unmet.get("QuotaReserved") or unmet.get("Admitted")

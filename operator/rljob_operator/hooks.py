@@ -1,4 +1,4 @@
-"""What the chart's hooks run: python -m rljob_operator.hooks crds|test."""
+"""What the chart's hooks run: python -m rljob_operator.hooks crds|runs|test."""
 
 import asyncio
 import os
@@ -9,8 +9,16 @@ import time
 from kubernetes.aio import config
 
 from rljob_api import API_VERSION, KIND, crd
-from rljob_api.status import Phase
+from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
+from rljob_api.status import Phase, RLJobStatus
 from rljob_operator.kube import Kube
+from rljob_operator.launches import Edition, Launches
+from rljob_operator.lookups import Lookups
+from rljob_operator.reconcile.observed import Pod
+from rljob_operator.resources.launch import Defaults
+from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.template import Blueprint
+from rljob_operator.retention import Retention
 
 TEST_SECONDS = 60
 
@@ -27,10 +35,24 @@ async def crds(kube: Kube) -> None:
             print(f"{name} is current.")
 
 
+async def runs(kube: Kube) -> None:
+    """Frees each stored run from its job before the upgrade returns. The new operator may not be leading yet."""
+    launches = Launches(kube, Lookups(kube), Defaults())
+    for namespace in os.environ["RLJOB_SERVED_NAMESPACES"].split() or [""]:
+        for job in await kube.list(KIND, namespace):
+            ref, status = JobRef.of(job), RLJobStatus.model_validate(job.get("status", {}))
+            stored = await launches.stored(ref)
+            # Without a UID, the launch is of an operator whose claims went with their jobs.
+            if stored and stored.uid is None and (status.resolved or status.restarts):
+                found = await kube.list("Pod", ref.namespace, f"{JOB_UID_LABEL}={ref.uid},{ROLE_LABEL}=driver")
+                plan = Blueprint(ref, Edition.of(stored).spec, stored, 1, status.resolved)
+                await Retention(kube).record(plan, job, status, [Pod.of(pod) for pod in found])
+
+
 async def test(kube: Kube) -> None:
     """The job is suspended, so it takes no pod and no volume."""
     namespace, name = os.environ["RLJOB_NAMESPACE"], f"helm-test-{secrets.token_hex(3)}"
-    spec = {"suspend": True, "entrypoint": {"command": ["true"]}}
+    spec = {"suspend": True, "storage": {"ephemeral": True}, "entrypoint": {"command": ["true"]}}
     job = await kube.ensure(
         {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name, "namespace": namespace}, "spec": spec}
     )
@@ -53,7 +75,7 @@ async def test(kube: Kube) -> None:
 async def main(hook: str) -> None:
     config.load_incluster_config()
     try:
-        await {"crds": crds, "test": test}[hook](kube := Kube())
+        await {"crds": crds, "runs": runs, "test": test}[hook](kube := Kube())
     finally:
         await kube.close()
 

@@ -1,5 +1,6 @@
 """Kubernetes' API as plain JSON. The client's typed models would cost more time and memory than all the rest."""
 
+import builtins
 import json
 from collections.abc import AsyncIterator
 from typing import Any
@@ -27,6 +28,8 @@ PATHS = {
     "Event": ("/api/v1", "events"),
     "Secret": ("/api/v1", "secrets"),
     "ConfigMap": ("/api/v1", "configmaps"),
+    "LimitRange": ("/api/v1", "limitranges"),
+    "ResourceQuota": ("/api/v1", "resourcequotas"),
     "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
 }
 
@@ -65,10 +68,30 @@ class Kube:
             if not (token := page["metadata"].get("continue", "") if page else ""):
                 return
 
-    async def ensure(self, body: Json) -> Json | None:
+    async def exists(self, kind: str, namespace: str, name: str) -> bool:
+        if kind != "Secret":
+            return bool(await self.list(kind, namespace, fields=f"metadata.name={name}"))
+        # The operator may read none. A deletion whose precondition cannot hold tells whether there is one.
+        options = {"preconditions": {"uid": "none"}, "dryRun": ["All"]}
+        status, _ = await self._send("DELETE", kind, namespace, name, options, tolerate=(404, 409))
+        return status != 404
+
+    async def last_lines(self, namespace: str, pod: str, container: str) -> builtins.list[str]:
+        query = [("container", container), ("tailLines", 20), ("limitBytes", 2**20)]
+        _, data = await self._send("GET", "Pod", namespace, f"{pod}/log", query=query)
+        return data.decode(errors="replace").split("\n")
+
+    async def patch(self, live: Json, changes: Json) -> None:
+        """Raises ApiError also if another object has taken its name."""
+        metadata = live["metadata"]
+        changes = changes | {"metadata": changes.get("metadata", {}) | {"uid": metadata["uid"]}}
+        await self._call("PATCH", live["kind"], metadata["namespace"], metadata["name"], changes)
+
+    async def ensure(self, body: Json, dry_run: bool = False) -> Json | None:
         """Creates the object. None if one of its name exists."""
-        strict = [("fieldValidation", "Strict")]  # A misspelt field in a pod template would else be dropped.
-        return await self._call("POST", body["kind"], body["metadata"]["namespace"], "", body, strict, (409,))
+        query = [("fieldValidation", "Strict")]  # A misspelt field in a pod template would else be dropped.
+        query += [("dryRun", "All")] * dry_run
+        return await self._call("POST", body["kind"], body["metadata"]["namespace"], "", body, query, (409,))
 
     async def replace(self, body: Json) -> Json | None:
         """None if it has changed or gone since it was read."""
@@ -106,19 +129,31 @@ class Kube:
         await self._call("PATCH", "RLJob", metadata["namespace"], metadata["name"], patch, tolerate=(404, 409))
 
     async def delete(
-        self, kind: str, namespace: str, name: str, uid: str, version: str | None = None, at_once: bool = False
+        self,
+        kind: str,
+        namespace: str,
+        name: str,
+        uid: str | None,
+        version: str | None = None,
+        grace: int | None = None,
     ) -> None:
         options = {
-            "preconditions": {"uid": uid} | ({"resourceVersion": version} if version else {}),
+            "preconditions": ({"uid": uid} if uid else {}) | ({"resourceVersion": version} if version else {}),
             "propagationPolicy": "Background",
-            **({"gracePeriodSeconds": 0} if at_once else {}),
+            **({} if grace is None else {"gracePeriodSeconds": grace}),
         }
         await self._call("DELETE", kind, namespace, name, options, tolerate=(404, 409))
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def _call(
+    async def _call(self, *arguments: Any, **options: Any) -> Json | None:
+        """The answer to `_send`, or None for a status that is tolerated."""
+        status, data = await self._send(*arguments, **options)
+        answer: Json | None = json.loads(data) if status < 300 else None
+        return answer
+
+    async def _send(
         self,
         method: str,
         kind: str,
@@ -128,7 +163,7 @@ class Kube:
         query: Any = None,
         tolerate: tuple[int, ...] = (),
         headers: dict[str, str] | None = None,
-    ) -> Json | None:
+    ) -> tuple[int, bytes]:
         metrics.API_REQUESTS.labels(method, kind).inc()
         root, plural = PATHS[kind]
         path = "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
@@ -139,11 +174,8 @@ class Kube:
         )
         response = await self._client.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
         data = await response.read()
-        if response.status < 300:
-            answer: Json = json.loads(data)
-            return answer
-        if response.status in tolerate:
-            return None
+        if response.status < 300 or response.status in tolerate:
+            return response.status, data
         try:
             message = json.loads(data)["message"]
         except (ValueError, KeyError):

@@ -18,7 +18,7 @@ def job(annotations=None, **changes):
 
 
 def blueprint(defaults=None, resolved=RESOLVED, attempt=1, **changes):
-    launch = launch_of(job(**changes), Defaults.model_validate(defaults or {"pod": {"image": "ours"}}), True)
+    launch = launch_of(job(**changes), Defaults.model_validate(defaults or {"pod": {"image": "ours"}}))
     return Blueprint(JobRef.of(job()), jobs.spec(**launch.spec), launch, attempt, resolved)
 
 

@@ -17,6 +17,7 @@ from rljob_operator.resources import launch
 from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import Blueprint, template
 
+STORAGE_CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
 NOBODY = "00000000-0000-0000-0000-000000000000"
 
 
@@ -29,18 +30,19 @@ def manifest(patient: Patient) -> Iterator[Finding]:
 
 
 def storage(patient: Patient) -> Iterator[Finding]:
-    named = (patient.job and patient.job.spec.storage) or (patient.defaults and patient.defaults.storage)
-    if named and named.uri:
-        yield Verdict.UNKNOWN, f"Runs go to {named.uri}. A job's preflight tests its keys."
-    elif named and named.claim_name:
-        yield _present(patient, "persistentvolumeclaims", named.claim_name) or (
-            Verdict.OK,
-            f"Runs go to the claim {named.claim_name}.",
-        )
-    elif default := launch.default_class(patient.cluster.items("/apis/storage.k8s.io/v1/storageclasses")):
-        yield Verdict.OK, f"A job gets a claim of the StorageClass {default}, which is deleted with the job."
+    own = patient.job.spec.storage.as_written() if patient.job and patient.job.spec.storage else {}
+    wanted = launch.storage_of(own, patient.defaults or launch.Defaults())
+    if wanted.get("ephemeral"):
+        yield Verdict.WARNING, "Nothing is stored, not even the trained model, as storage.ephemeral asks."
+    elif uri := wanted.get("uri"):
+        yield Verdict.UNKNOWN, f"Runs go to {uri}. A job's preflight tests its keys."
+    elif claim := wanted.get("claimName"):
+        yield _present(patient, "persistentvolumeclaims", claim) or (Verdict.OK, f"Runs go to the claim {claim}.")
+    elif name := wanted.get("storageClassName") or launch.default_class(patient.cluster.items(STORAGE_CLASSES)):
+        fate = "is deleted with the job" if wanted.get("retain") is False else "outlives the job"
+        yield Verdict.OK, f"A job gets a claim of the StorageClass {name}, which {fate}."
     else:
-        yield Verdict.WARNING, "Nothing would be saved. Set spec.storage, or give the cluster a default StorageClass."
+        yield Verdict.PROBLEM, launch.NO_STORAGE
 
 
 def pods(patient: Patient) -> Iterator[Finding]:
@@ -101,7 +103,7 @@ def _planned(patient: Patient) -> list[tuple[Json, int]]:
     assert patient.job
     metadata = {"namespace": patient.cluster.namespace, "name": patient.job.metadata.name, "uid": NOBODY}
     job = {"metadata": metadata, "spec": patient.job.spec.as_written()}
-    settings = launch.launch_of(job, patient.defaults or launch.Defaults(), has_default_class=False)
+    settings = launch.launch_of(job, patient.defaults or launch.Defaults())
     plan = Blueprint(JobRef.of(job), spec := validate(RLJobSpec, settings.spec, "spec"), settings, 1)
     roles = [("driver", spec.driver, DRIVER_SIZE, 2)]
     roles += [

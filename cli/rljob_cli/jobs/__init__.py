@@ -19,9 +19,9 @@ def job_name(text: str, cluster_named: bool) -> str | None:
 
 def find(text: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> "Job":
     if name := job_name(text, bool(kubeconfig or context or namespace)):
-        from rljob_cli.jobs.in_cluster import ClusterJob
+        from rljob_cli.jobs import in_cluster
 
-        return ClusterJob.named(name, kubeconfig, context, namespace)
+        return in_cluster.named(name, kubeconfig, context, namespace)
     from rljob_cli.jobs.in_folder import FolderJob
 
     return FolderJob(text)

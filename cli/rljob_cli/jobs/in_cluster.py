@@ -2,22 +2,48 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from rljob_api import PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import CONTAINER, JOB_UID_LABEL
-from rljob_api.status import Phase, RLJobStatus, now
+from rljob_api.launch import CONTAINER, JOB_UID_LABEL, OUTCOME_START
+from rljob_api.status import KEPT_ENDINGS, Phase, RLJobStatus, now
 from rljob_cli import terminal
 from rljob_cli.cluster import Cluster, Denied
-from rljob_cli.jobs.job import OUTAGE_SECONDS, Overview, PodState
+from rljob_cli.jobs import staleness
+from rljob_cli.jobs.job import OUTAGE_SECONDS, Job, Overview, PodState
 from rljob_operator.reconcile.observed import OWN_ROLES, Pod
 
 if TYPE_CHECKING:
     from rljob_cli.jobs.runs import Run
+
+
+def named(name: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> Job:
+    """The job of that name, else the newest run that one has left."""
+    try:
+        cluster = Cluster(kubeconfig, context, namespace)
+    except Refusal as refusal:
+        raise Refusal(refusal.reason, f"There is no run's folder called {name} here. {refusal}") from None
+    if job := cluster.job(name):
+        return ClusterJob(cluster, job)
+    from rljob_cli.jobs import kept
+
+    runs = []
+    with contextlib.suppress(Denied):
+        runs = [run for run, _ in kept.named(cluster, name)]
+    jobs = cluster.items(cluster.path(PLURAL))
+    if runs:
+        if len(runs) > 1:
+            terminal.notice(f"{len(runs)} stored runs are called {name}. This is the newest, {runs[0].id}.")
+        job = next((job for job in jobs if job["metadata"]["uid"] == runs[0].uid), None)
+        return ClusterJob(cluster, job) if job else kept.KeptJob(cluster, runs[0])
+    others = [job["metadata"]["name"] for job in jobs]
+    known = f"It has {', '.join(others[:10])}{', ...' * (len(others) > 10)}" if others else "It has none; see -n"
+    raise Refusal("JobNotFound", f"The namespace {cluster.namespace} has no RLJob {name}. {known}.")
 
 
 class ClusterJob:
@@ -25,23 +51,11 @@ class ClusterJob:
         self._cluster, self._job, self._fresh = cluster, job, True
         self._name, self._uid = job["metadata"]["name"], job["metadata"]["uid"]
 
-    @classmethod
-    def named(cls, name: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> Self:
-        try:
-            cluster = Cluster(kubeconfig, context, namespace)
-        except Refusal as refusal:
-            raise Refusal(refusal.reason, f"There is no run's folder called {name} here. {refusal}") from None
-        if job := cluster.job(name):
-            return cls(cluster, job)
-        others = [each["metadata"]["name"] for each in cluster.items(cluster.path(PLURAL))]
-        known = f"It has {', '.join(others[:10])}{', ...' * (len(others) > 10)}" if others else "It has none; see -n"
-        raise Refusal("JobNotFound", f"The namespace {cluster.namespace} has no RLJob {name}. {known}.")
-
     def overview(self) -> Overview:
         job, pods = self._read(), []
         status = RLJobStatus.model_validate(job.get("status", {}))
-        caveat = None
-        if status.observed_generation != job["metadata"]["generation"]:
+        caveat = staleness.warning(self._cluster, status)
+        if not caveat and status.observed_generation != job["metadata"]["generation"]:
             caveat = "The operator has not yet seen the job as it is now. If that lasts, run: rljob doctor"
         with contextlib.suppress(Denied):
             pods = [_state(each) for each in self._pods()]
@@ -62,12 +76,21 @@ class ClusterJob:
         found = {(pod.attempt, pod.role) for pod in self._with_logs()}
         # A driver's log outlasts its pod.
         found |= {(each.attempt, "driver") for each in status.history if each.stage == "training"}
+        if len(status.history) == KEPT_ENDINGS:  # The status forgets old attempts sooner than the folder does.
+            found |= {(attempt, "driver") for attempt, _ in found if attempt < status.history[0].attempt}
         if status.finished and status.resolved and status.attempt and status.attempt.pod_uid:
             found.add((status.attempt.number, "driver"))
         return sorted(found, key=lambda each: (each[0], OWN_ROLES.index(each[1])))
 
     def log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
+        """Without the outcome that ends a pod's log, which is for the operator."""
+        return (line for line in self._log(attempt, role, follow, tail) if not line.startswith(OUTCOME_START.encode()))
+
+    def _log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
         pod = next((pod for pod in self._with_logs() if (pod.attempt, pod.role) == (attempt, role)), None)
+        if pod and pod.exit and pod.outcome and tail is not None:
+            yield from deque(self.log(attempt, role, False, None), tail)
+            return
         if pod and follow and pod.running_since:
             yield from self._following(pod, tail)
             return

@@ -87,14 +87,19 @@ def _with_trials(
 
         cluster = Cluster(kubeconfig, context, namespace)
         sweep = cluster.get(cluster.path(SWEEP_PLURAL, name)) or {}
-        if not (trials := [each["job"] for each in sweep.get("status", {}).get("trials", []) if "reward" in each]):
+        trials = [each["job"] for each in sweep.get("status", {}).get("trials", []) if "reward" in each]
+        if not sweep:
+            from rljob_cli.jobs import kept
+
+            trials = [run.id for run, _ in kept.trials_of(cluster, name) if run.saved_step]
+        if not trials:
             raise Refusal("JobNotFound", f"The namespace {cluster.namespace} has no sweep {name} with a saved trial.")
         yield from (f"rljob/{each}" for each in trials)
 
 
 def folder_at(location: str) -> RunFolder:
     if location.startswith("pvc://"):
-        raise Refusal("NotARunFolder", f"{location} is in a cluster. Give its job's name instead.")
+        raise Refusal("NotARunFolder", f"{location} is in a cluster. Give its job's name instead; see: rljob runs")
     if location.startswith("s3://") and not find_spec("botocore"):
         raise Refusal("NotInstalled", "Reading from S3 needs botocore: pip install botocore")
     location = location.rstrip("/") if location.startswith("s3://") else os.path.abspath(location)

@@ -9,6 +9,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from rljob_api.conditions import DURABLE, NOTICES
 from rljob_api.status import ALERTS, Phase, RLJobStatus, now, plain
 from rljob_cli import terminal
 from rljob_cli.jobs.job import Overview, PodState
@@ -74,6 +75,10 @@ def _rows(job: Overview) -> Iterator[Row]:
     yield from _labelled("Use", _use(status))
     yield from _labelled("Pods", _pods(job.pods, status.attempt.number if status.attempt else 0))
     yield from _labelled("Attempts", _attempts(status))
+    yield from _labelled(
+        "Changes",
+        (f"after step {change.step}, {change.field}: {change.old} to {change.new}" for change in status.changes),
+    )
     yield from _labelled("Checkpoints", _saved(status))
     yield from _labelled("Model", iter([status.export] if status.export else []))
 
@@ -114,7 +119,7 @@ def _progress(job: Overview) -> Iterator[Row]:
 def _warnings(status: RLJobStatus) -> Iterator[str]:
     for each in status.conditions:
         holds = each.status == "True"
-        if each.message != status.message and (each.type in ALERTS if holds else each.type == "Durable"):
+        if each.message != status.message and (each.type in (*ALERTS, *NOTICES) if holds else each.type == DURABLE):
             yield f"{each.type if holds else each.reason}: {each.message}"
 
 

@@ -960,6 +960,153 @@ spec:
                     message: an environment takes exactly one of dataset, text, agent, gymnasium and pettingzoo
                   - rule: '!has(self.evaluation) || !(has(self.gymnasium) || has(self.pettingzoo))'
                     message: an environment's evaluation applies only to a language model
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.hasValue() == oldSelf.?dataset.hasValue()
+                    message: 'spec.environments[].dataset cannot be edited: undo that, or start a job with a new name. spec.from
+                      lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?subset == oldSelf.?dataset.?subset
+                    message: 'spec.environments[].dataset.subset cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?encoding == oldSelf.?dataset.?encoding
+                    message: 'spec.environments[].dataset.encoding cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?promptColumn == oldSelf.?dataset.?promptColumn
+                    message: 'spec.environments[].dataset.promptColumn cannot be edited: undo that, or start a job with a
+                      new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?answerColumn == oldSelf.?dataset.?answerColumn
+                    message: 'spec.environments[].dataset.answerColumn cannot be edited: undo that, or start a job with a
+                      new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?ignoreColumns == oldSelf.?dataset.?ignoreColumns
+                    message: 'spec.environments[].dataset.ignoreColumns cannot be edited: undo that, or start a job with a
+                      new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?promptTemplate == oldSelf.?dataset.?promptTemplate
+                    message: 'spec.environments[].dataset.promptTemplate cannot be edited: undo that, or start a job with
+                      a new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?systemPrompt == oldSelf.?dataset.?systemPrompt
+                    message: 'spec.environments[].dataset.systemPrompt cannot be edited: undo that, or start a job with a
+                      new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?examples == oldSelf.?dataset.?examples
+                    message: 'spec.environments[].dataset.examples cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || (self.?dataset.?rewards.orValue([]).map(item, item.?name) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?name) && self.?dataset.?rewards.orValue([]).map(item, item.?function) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?function) && self.?dataset.?rewards.orValue([]).map(item, item.?label) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?label) && self.?dataset.?rewards.orValue([]).map(item, item.?success) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?success) && self.?dataset.?rewards.orValue([]).map(item, item.?weight) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?weight) && self.?dataset.?rewards.orValue([]).map(item, item.?config) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?config) && self.?dataset.?rewards.orValue([]).map(item, item.?batch) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?batch) && self.?dataset.?rewards.orValue([]).map(item, item.?onError) == oldSelf.?dataset.?rewards.orValue([]).map(item,
+                      item.?onError))
+                    message: 'spec.environments[].dataset.rewards cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?tools == oldSelf.?dataset.?tools
+                    message: 'spec.environments[].dataset.tools cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?maxTurns == oldSelf.?dataset.?maxTurns
+                    message: 'spec.environments[].dataset.maxTurns cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?dataset.?sandbox == oldSelf.?dataset.?sandbox
+                    message: 'spec.environments[].dataset.sandbox cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.hasValue() == oldSelf.?text.hasValue()
+                    message: 'spec.environments[].text cannot be edited: undo that, or start a job with a new name. spec.from
+                      lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.?id == oldSelf.?text.?id
+                    message: 'spec.environments[].text.id cannot be edited: undo that, or start a job with a new name. spec.from
+                      lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.?class == oldSelf.?text.?class
+                    message: 'spec.environments[].text.class cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.?config == oldSelf.?text.?config
+                    message: 'spec.environments[].text.config cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.?maxTurns.orValue(10) == oldSelf.?text.?maxTurns.orValue(10)
+                    message: 'spec.environments[].text.maxTurns cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.?systemPrompt == oldSelf.?text.?systemPrompt
+                    message: 'spec.environments[].text.systemPrompt cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.?onError == oldSelf.?text.?onError
+                    message: 'spec.environments[].text.onError cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?text.?sandbox == oldSelf.?text.?sandbox
+                    message: 'spec.environments[].text.sandbox cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.hasValue() == oldSelf.?agent.hasValue()
+                    message: 'spec.environments[].agent cannot be edited: undo that, or start a job with a new name. spec.from
+                      lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?tasks.hasValue() == oldSelf.?agent.?tasks.hasValue()
+                    message: 'spec.environments[].agent.tasks cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?tasks.?image == oldSelf.?agent.?tasks.?image
+                    message: 'spec.environments[].agent.tasks.image cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?command == oldSelf.?agent.?command
+                    message: 'spec.environments[].agent.command cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?image == oldSelf.?agent.?image
+                    message: 'spec.environments[].agent.image cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?env == oldSelf.?agent.?env
+                    message: 'spec.environments[].agent.env cannot be edited: undo that, or start a job with a new name. spec.from
+                      lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || (self.?agent.?setup.orValue([]).map(item, item.?command) == oldSelf.?agent.?setup.orValue([]).map(item,
+                      item.?command))
+                    message: 'spec.environments[].agent.setup cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?maxTurns.orValue(50) == oldSelf.?agent.?maxTurns.orValue(50)
+                    message: 'spec.environments[].agent.maxTurns cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?systemPrompt == oldSelf.?agent.?systemPrompt
+                    message: 'spec.environments[].agent.systemPrompt cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.hasValue() == oldSelf.?agent.?verifier.hasValue()
+                    message: 'spec.environments[].agent.verifier cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.?keepProcesses.orValue(false) == oldSelf.?agent.?verifier.?keepProcesses.orValue(false)
+                    message: 'spec.environments[].agent.verifier.keepProcesses cannot be edited: undo that, or start a job
+                      with a new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.?separate.orValue(false) == oldSelf.?agent.?verifier.?separate.orValue(false)
+                    message: 'spec.environments[].agent.verifier.separate cannot be edited: undo that, or start a job with
+                      a new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.?paths == oldSelf.?agent.?verifier.?paths
+                    message: 'spec.environments[].agent.verifier.paths cannot be edited: undo that, or start a job with a
+                      new name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?agent.?sandbox == oldSelf.?agent.?sandbox
+                    message: 'spec.environments[].agent.sandbox cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.hasValue() == oldSelf.?gymnasium.hasValue()
+                    message: 'spec.environments[].gymnasium cannot be edited: undo that, or start a job with a new name. spec.from
+                      lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?id == oldSelf.?gymnasium.?id
+                    message: 'spec.environments[].gymnasium.id cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?class == oldSelf.?gymnasium.?class
+                    message: 'spec.environments[].gymnasium.class cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?config == oldSelf.?gymnasium.?config
+                    message: 'spec.environments[].gymnasium.config cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?maxTurns == oldSelf.?gymnasium.?maxTurns
+                    message: 'spec.environments[].gymnasium.maxTurns cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.hasValue() == oldSelf.?pettingzoo.hasValue()
+                    message: 'spec.environments[].pettingzoo cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?id == oldSelf.?pettingzoo.?id
+                    message: 'spec.environments[].pettingzoo.id cannot be edited: undo that, or start a job with a new name.
+                      spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?class == oldSelf.?pettingzoo.?class
+                    message: 'spec.environments[].pettingzoo.class cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?config == oldSelf.?pettingzoo.?config
+                    message: 'spec.environments[].pettingzoo.config cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?maxTurns == oldSelf.?pettingzoo.?maxTurns
+                    message: 'spec.environments[].pettingzoo.maxTurns cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?policies.orValue("shared") == oldSelf.?pettingzoo.?policies.orValue("shared")
+                    message: 'spec.environments[].pettingzoo.policies cannot be edited: undo that, or start a job with a new
+                      name. spec.from lets it start from this one''s checkpoint'
                 maxItems: 64
                 type: array
                 x-kubernetes-list-map-keys:
@@ -2393,31 +2540,110 @@ spec:
             - rule: '!has(self.algorithm) || !has(self.algorithm.critic) || !has(self.algorithm.critic.warmupSteps) || self.mode
                 == ''evaluate'' || !has(self.steps) || self.algorithm.critic.warmupSteps < self.steps'
               message: with algorithm.critic.warmupSteps as high as steps, the model would never learn
-            - rule: has(self.mode) == has(oldSelf.mode) && (!has(self.mode) || self.mode == oldSelf.mode)
-              message: 'spec.mode cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
-              message: 'spec.seed cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.from) == has(oldSelf.from) && (!has(self.from) || self.from == oldSelf.from)
-              message: 'spec.from cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
-              message: 'spec.model cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.network) == has(oldSelf.network) && (!has(self.network) || self.network == oldSelf.network)
-              message: 'spec.network cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.environments) == has(oldSelf.environments) && (!has(self.environments) || self.environments ==
-                oldSelf.environments)
-              message: 'spec.environments cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.algorithm) == has(oldSelf.algorithm) && (!has(self.algorithm) || self.algorithm == oldSelf.algorithm)
-              message: 'spec.algorithm cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.sampling) == has(oldSelf.sampling) && (!has(self.sampling) || self.sampling == oldSelf.sampling)
-              message: 'spec.sampling cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
-              message: 'spec.code cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.entrypoint) == has(oldSelf.entrypoint) && (!has(self.entrypoint) || self.entrypoint == oldSelf.entrypoint)
-              message: 'spec.entrypoint cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
-              message: 'spec.storage cannot be edited: delete the job and apply it again, or give it a new name'
-            - rule: '!has(oldSelf.steps) || (has(self.steps) && self.steps >= oldSelf.steps)'
-              message: spec.steps can only be raised
+            - rule: self.?mode.orValue("train") == oldSelf.?mode.orValue("train")
+              message: 'spec.mode cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
+                this one''s checkpoint'
+            - rule: self.?seed.orValue(0) == oldSelf.?seed.orValue(0)
+              message: 'spec.seed cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
+                this one''s checkpoint'
+            - rule: self.?from == oldSelf.?from
+              message: 'spec.from cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
+                this one''s checkpoint'
+            - rule: self.?model.hasValue() == oldSelf.?model.hasValue()
+              message: 'spec.model cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
+                this one''s checkpoint'
+            - rule: self.?model.?revision == oldSelf.?model.?revision
+              message: 'spec.model.revision cannot be edited: undo that, or start a job with a new name. spec.from lets it
+                start from this one''s checkpoint'
+            - rule: self.?model.?maxLength == oldSelf.?model.?maxLength
+              message: 'spec.model.maxLength cannot be edited: undo that, or start a job with a new name. spec.from lets it
+                start from this one''s checkpoint'
+            - rule: self.?model.?lora.hasValue() == oldSelf.?model.?lora.hasValue()
+              message: 'spec.model.lora cannot be edited: undo that, or start a job with a new name. spec.from lets it start
+                from this one''s checkpoint'
+            - rule: self.?model.?lora.?rank.orValue(16) == oldSelf.?model.?lora.?rank.orValue(16)
+              message: 'spec.model.lora.rank cannot be edited: undo that, or start a job with a new name. spec.from lets it
+                start from this one''s checkpoint'
+            - rule: self.?model.?lora.?alpha.orValue(32) == oldSelf.?model.?lora.?alpha.orValue(32)
+              message: 'spec.model.lora.alpha cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?model.?lora.?targetModules == oldSelf.?model.?lora.?targetModules
+              message: 'spec.model.lora.targetModules cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?model.?chatTemplate == oldSelf.?model.?chatTemplate
+              message: 'spec.model.chatTemplate cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?model.?chatTemplateArgs == oldSelf.?model.?chatTemplateArgs
+              message: 'spec.model.chatTemplateArgs cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?model.?toolParser == oldSelf.?model.?toolParser
+              message: 'spec.model.toolParser cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?model.?trustRemoteCode.orValue(false) == oldSelf.?model.?trustRemoteCode.orValue(false)
+              message: 'spec.model.trustRemoteCode cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?network == oldSelf.?network
+              message: 'spec.network cannot be edited: undo that, or start a job with a new name. spec.from lets it start
+                from this one''s checkpoint'
+            - rule: self.?algorithm.?name == oldSelf.?algorithm.?name
+              message: 'spec.algorithm.name cannot be edited: undo that, or start a job with a new name. spec.from lets it
+                start from this one''s checkpoint'
+            - rule: self.?algorithm.?weightDecay == oldSelf.?algorithm.?weightDecay
+              message: 'spec.algorithm.weightDecay cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?algorithm.?groupSize == oldSelf.?algorithm.?groupSize
+              message: 'spec.algorithm.groupSize cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?algorithm.?groupsPerStep == oldSelf.?algorithm.?groupsPerStep
+              message: 'spec.algorithm.groupsPerStep cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?algorithm.?maxRefills == oldSelf.?algorithm.?maxRefills
+              message: 'spec.algorithm.maxRefills cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?algorithm.?epochs == oldSelf.?algorithm.?epochs
+              message: 'spec.algorithm.epochs cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?algorithm.?minibatches == oldSelf.?algorithm.?minibatches
+              message: 'spec.algorithm.minibatches cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?algorithm.?transitionsPerStep == oldSelf.?algorithm.?transitionsPerStep
+              message: 'spec.algorithm.transitionsPerStep cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?algorithm.?normalizeRewards == oldSelf.?algorithm.?normalizeRewards
+              message: 'spec.algorithm.normalizeRewards cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?algorithm.?advantage == oldSelf.?algorithm.?advantage
+              message: 'spec.algorithm.advantage cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?algorithm.?loss == oldSelf.?algorithm.?loss
+              message: 'spec.algorithm.loss cannot be edited: undo that, or start a job with a new name. spec.from lets it
+                start from this one''s checkpoint'
+            - rule: self.?algorithm.?critic.?clip == oldSelf.?algorithm.?critic.?clip
+              message: 'spec.algorithm.critic.clip cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?algorithm.?critic.?warmupSteps == oldSelf.?algorithm.?critic.?warmupSteps
+              message: 'spec.algorithm.critic.warmupSteps cannot be edited: undo that, or start a job with a new name. spec.from
+                lets it start from this one''s checkpoint'
+            - rule: self.?sampling == oldSelf.?sampling
+              message: 'spec.sampling cannot be edited: undo that, or start a job with a new name. spec.from lets it start
+                from this one''s checkpoint'
+            - rule: self.?code.hasValue() == oldSelf.?code.hasValue()
+              message: 'spec.code cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
+                this one''s checkpoint'
+            - rule: self.?code.?configMap == oldSelf.?code.?configMap
+              message: 'spec.code.configMap cannot be edited: undo that, or start a job with a new name. spec.from lets it
+                start from this one''s checkpoint'
+            - rule: self.?code.?requirements == oldSelf.?code.?requirements
+              message: 'spec.code.requirements cannot be edited: undo that, or start a job with a new name. spec.from lets
+                it start from this one''s checkpoint'
+            - rule: self.?entrypoint == oldSelf.?entrypoint
+              message: 'spec.entrypoint cannot be edited: undo that, or start a job with a new name. spec.from lets it start
+                from this one''s checkpoint'
+            - rule: '(!has(oldSelf.environments) || oldSelf.environments.all(e, e.weight == 0.0 || e.name in (has(self.environments)
+                ? self.environments.map(e, e.name) : []))) && (!has(self.environments) || self.environments.all(e, e.weight
+                == 0.0 || e.name in (has(oldSelf.environments) ? oldSelf.environments.map(e, e.name) : [])))'
+              message: 'of spec.environments only one of weight 0 can be added or removed: undo that, or start a job with
+                a new name. spec.from lets it start from this one''s checkpoint'
           status:
             description: Where the run stands.
             properties:
@@ -2677,8 +2903,8 @@ spec:
                           type: object
                     required: *id006
                     type: object
-                    description: Of the evaluations that lost no episode, that with the highest evaluation.metric; the earliest
-                      of equals.
+                    description: The earliest with the highest evaluation.metric, of those that lost no episode and are scored
+                      as the last is.
                 required:
                 - first
                 - last
@@ -2720,6 +2946,36 @@ spec:
                 - latest
                 type: object
                 description: What is saved.
+              changes:
+                description: The last five edited settings, oldest first. The run folder's run.json has them all.
+                items:
+                  description: A setting that was edited in the course of the run.
+                  properties:
+                    step:
+                      description: The last step with the old value.
+                      maximum: 9007199254740992
+                      minimum: 0
+                      type: integer
+                    field:
+                      description: Its path in the spec, with environments by name.
+                      maxLength: 80
+                      type: string
+                    old:
+                      description: The value until then, shortened.
+                      maxLength: 32
+                      type: string
+                    new:
+                      description: The value from then on, shortened.
+                      maxLength: 32
+                      type: string
+                  required:
+                  - step
+                  - field
+                  - old
+                  - new
+                  type: object
+                maxItems: 5
+                type: array
               export:
                 maxLength: 4096
                 type: string
@@ -2770,7 +3026,7 @@ spec:
                 description: What the preflight decided and saw. Every attempt keeps to it.
                 properties:
                   engine:
-                    enum:
+                    enum: &id009
                     - vllm
                     - transformers
                     type: string
@@ -2805,7 +3061,7 @@ spec:
                         diskMib:
                           description: For the model's files, unless those are on a volume.
                           type: integer
-                      required:
+                      required: &id010
                       - memoryMib
                       type: object
                   revision:
@@ -2837,6 +3093,12 @@ spec:
                     items:
                       type: string
                     type: array
+                  paused:
+                    description: The environments of weight 0 that were trained on earlier. Only their held-out tasks are
+                      evaluated.
+                    items:
+                      type: string
+                    type: array
                   toolTokens:
                     description: If any environment has tools, what they add to each one's prompts.
                     items:
@@ -2862,7 +3124,7 @@ spec:
                   movablePorts:
                     description: Whether that image's driver can be told which ports to use.
                     type: boolean
-                required:
+                required: &id011
                 - parameters
                 - trainedParameters
                 - modelDigest
@@ -2895,7 +3157,7 @@ spec:
                       message:
                         description: Why, in a sentence.
                         type: string
-                    required:
+                    required: &id008
                     - reason
                     - message
                     type: object
@@ -2936,7 +3198,164 @@ spec:
                     - attempt
                     type: object
                     description: After a preemption the RayCluster stays, and so keeps its place in the queue.
+                  evictions:
+                    description: Earlier tries in a row that were evicted before they had saved anything.
+                    type: integer
+                  savesEarly:
+                    description: Whether the try before this one lost steps to an eviction.
+                    type: boolean
+                  waitingSince:
+                    format: date-time
+                    type: string
+                    description: Since when one of its pods has been unable to start.
                 type: object
+              edit:
+                description: An edit that is being tried, or was refused.
+                properties:
+                  edition:
+                    description: A fingerprint of the edited spec.
+                    type: string
+                  generation:
+                    description: Of the job, when the edit was first seen.
+                    type: integer
+                  refusal:
+                    properties:
+                      reason:
+                        description: Why, in one word.
+                        type: string
+                      message:
+                        description: Why, in a sentence.
+                        type: string
+                    required: *id008
+                    type: object
+                    description: Why it was not taken.
+                  fallback:
+                    description: Once it has been taken, what the job ran before.
+                    properties:
+                      edition:
+                        description: A fingerprint of the earlier spec.
+                        type: string
+                      resolved:
+                        description: What its preflight had decided.
+                        properties:
+                          engine:
+                            enum: *id009
+                            type: string
+                            description: For a language model, the inference engine.
+                          zero:
+                            description: For a language model, the ZeRO stage.
+                            type: integer
+                          maxLength:
+                            description: The most tokens in a prompt and its reply.
+                            type: integer
+                          maxNewTokens:
+                            description: The most tokens in a reply.
+                            type: integer
+                          parameters:
+                            description: The size of the model.
+                            type: integer
+                          trainedParameters:
+                            description: How many of those, or of the adapters' and the critic's, the optimizer changes.
+                            type: integer
+                          needs:
+                            description: An estimate of what one pod of each worker group uses. The job has these groups,
+                              with these requests.
+                            type: object
+                            additionalProperties:
+                              properties:
+                                gpuMib:
+                                  description: On each of its GPUs.
+                                  type: integer
+                                memoryMib:
+                                  description: Of the host.
+                                  type: integer
+                                diskMib:
+                                  description: For the model's files, unless those are on a volume.
+                                  type: integer
+                              required: *id010
+                              type: object
+                          revision:
+                            type: string
+                            description: The model's commit on the hub.
+                          modelDigest:
+                            description: A fingerprint of the model's files, or of the network and its spaces.
+                            type: string
+                          codeDigest:
+                            type: string
+                            description: A fingerprint of the code.
+                          requirements:
+                            description: The packages that code.requirements adds to the image's, each at one version.
+                            items:
+                              type: string
+                            type: array
+                          dataDigests:
+                            description: A fingerprint of each environment's tasks.
+                            items:
+                              type: string
+                            type: array
+                          rules:
+                            description: The edition of the rules for reading data that the run started with. It keeps to
+                              them, and so to its tasks.
+                            type: integer
+                          withoutSuccess:
+                            description: The environments whose only reward turned out not to check the answer, and that so
+                              have no pass@k.
+                            items:
+                              type: string
+                            type: array
+                          paused:
+                            description: The environments of weight 0 that were trained on earlier. Only their held-out tasks
+                              are evaluated.
+                            items:
+                              type: string
+                            type: array
+                          toolTokens:
+                            description: If any environment has tools, what they add to each one's prompts.
+                            items:
+                              type: integer
+                            type: array
+                          origin:
+                            properties:
+                              step:
+                                description: The last step in it.
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              uri:
+                                description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
+                                maxLength: 4096
+                                type: string
+                            required: *id007
+                            type: object
+                            description: The checkpoint that spec.from came to.
+                          image:
+                            type: string
+                            description: The digest of the image that the preflight ran in, if its registry gave one.
+                          movablePorts:
+                            description: Whether that image's driver can be told which ports to use.
+                            type: boolean
+                        required: *id011
+                        type: object
+                      export:
+                        type: string
+                        description: Its trained model, if it had succeeded.
+                      succeeded:
+                        description: Whether it had.
+                        type: boolean
+                    required:
+                    - edition
+                    - resolved
+                    type: object
+                required:
+                - edition
+                - generation
+                type: object
+              claimSize:
+                type: string
+                description: The size that the preflight found the job's own claim to need.
+              lease:
+                type: string
+                description: NAMESPACE/NAME of the Lease of the operator that keeps this status current.
               history:
                 description: How the last five earlier attempts ended, oldest first.
                 items:
@@ -3025,3 +3444,11 @@ spec:
                 type: integer
                 description: The generation of the spec that this status is about.
             type: object
+        x-kubernetes-validations:
+        - rule: '!has(oldSelf.spec.steps) || (has(self.spec.steps) && self.spec.steps >= oldSelf.spec.steps) || oldSelf.?status.?edit.hasValue()'
+          message: spec.steps can only be raised
+        - rule: (self.spec.?storage.?claimName == oldSelf.spec.?storage.?claimName && self.spec.?storage.?uri == oldSelf.spec.?storage.?uri
+            && self.spec.?storage.?folder == oldSelf.spec.?storage.?folder && self.spec.?storage.?storageClassName == oldSelf.spec.?storage.?storageClassName
+            && self.spec.?storage.?ephemeral == oldSelf.spec.?storage.?ephemeral) || oldSelf.?status.?reason == optional.of('NoStorage')
+          message: 'of spec.storage only size and retain can be edited. To move the run, start a job with spec.from: {job:
+            NAME, resume: true}'

@@ -23,8 +23,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.operator.image | default (include "rljob.image" (list . "operator")) }}
 {{- end }}
 
+{{/* OpenShift gives each namespace a range of users, and refuses any other. */}}
+{{- define "rljob.assignsUsers" -}}
+{{- $told := .Values.assignsUsers | toString -}}
+{{ if or (eq $told "true") (and (ne $told "false") (.Capabilities.APIVersions.Has "security.openshift.io/v1")) }}true{{ end }}
+{{- end }}
+
 {{- define "rljob.sandboxes" -}}
 {{- $helper := dict "helper" (dict "image" (include "rljob.operatorImage" .)) -}}
+{{- if include "rljob.assignsUsers" . }}{{ $_ := set $helper "assignsUsers" true }}{{ end -}}
 {{- toJson (merge (deepCopy .Values.sandboxPolicy) $helper) | replace "$" "$$" -}}
 {{- end }}
 
@@ -35,6 +42,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if not (has .Values.logFormat (list "text" "json")) }}{{ fail "logFormat must be text or json" }}{{ end -}}
 {{- if eq .Values.logFormat "json" -}}
 {{- $_ := set $defaults.pod "env" (append ($defaults.pod.env | default list) (dict "name" "RLJOB_LOG_FORMAT" "value" "json")) -}}
+{{- end -}}
+{{- if include "rljob.assignsUsers" . -}}
+{{- $template := $defaults.pod.template | default dict -}}
+{{- $spec := $template.spec | default dict -}}
+{{- $security := $spec.securityContext | default dict -}}
+{{- range list "runAsUser" "runAsGroup" "fsGroup" }}{{ if not (hasKey $security .) }}{{ $_ := set $security . nil }}{{ end }}{{ end -}}
+{{- $_ := set $defaults.pod "template" (set $template "spec" (set $spec "securityContext" $security)) -}}
 {{- end -}}
 {{- if not $defaults.storage }}{{ $_ := unset $defaults "storage" }}{{ end -}}
 {{/* Kubernetes would expand $(NAME) here, and not in the job's pods. */}}
@@ -50,8 +64,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "rljob.pod" -}}
 securityContext:
   runAsNonRoot: true
+  {{- if not (include "rljob.assignsUsers" .) }}
   runAsUser: 1000
   runAsGroup: 1000
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 {{- with .Values.operator.priorityClassName }}
 priorityClassName: {{ quote . }}

@@ -3,31 +3,47 @@
 from dataclasses import replace
 from datetime import datetime
 
+from rljob_api.conditions import DURABLE, EARLIER_RUN
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import DEGRADED, Attempt, Phase, RLJobStatus
-from rljob_operator.reconcile import lifecycle, stages
+from rljob_api.status import DEGRADED, Attempt, Phase, RLJobStatus, plain
+from rljob_operator.reconcile import edits, evictions, lifecycle, stages
+from rljob_operator.reconcile.cleanup import with_cleanup
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.look import Look
-from rljob_operator.reconcile.observed import OWN_ROLES, Cluster, Observed, Pod
+from rljob_operator.reconcile.observed import Observed
 
-KEPT_PODS = 3
 RECHECK_SECONDS = 30
 
 
 def decide(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
     """`spec` is None if the job has no usable launch; `seen` then says why."""
-    if not status.finished:
-        decision = _advance(spec, status, seen, now)
-    elif spec and seen.edited and lifecycle.reopens(spec, status):
-        decision = lifecycle.reopened(spec, status.with_progress(status, spec.last_step), now)
+    choice = edits.choose(spec, status, seen, now)
+    if choice.status.attempt != status.attempt:  # It has gone back to the earlier spec, of which `seen` knows nothing.
+        decision = Decision(choice.status, wake_in=0)
     else:
-        decision = Decision(status)
+        decision = _follow(choice.spec, choice.status, seen, now)
     if not decision.status.finished and decision.wake_in is None:
         decision = replace(decision, wake_in=RECHECK_SECONDS)
-    if spec:
-        decision = lifecycle.with_expiry(spec, lifecycle.with_deadline(spec, decision, now), now)
-    following = _with_usage(_without_old_trouble(decision.status, now), status, seen, now)
-    return _tidy(replace(decision, status=following), seen)
+    if choice.spec:
+        decision = edits.concluded(choice.spec, choice.status, decision, now)
+        decision = lifecycle.with_expiry(choice.spec, lifecycle.with_deadline(choice.spec, decision, now), now)
+    following = evictions.shown(edits.shown(decision.status, choice.progress, now), now)
+    following = _with_usage(_without_old_trouble(following, now), status, seen, now)
+    try_edit = choice.needs_trial and not following.finished
+    return with_cleanup(replace(decision, status=following, try_edit=try_edit), seen)
+
+
+def _follow(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
+    if not status.finished:
+        return _advance(spec, status, seen, now)
+    is_edited = seen.edited or (status.phase == Phase.SUCCEEDED and status.edit and status.edit.fallback)
+    if spec and is_edited and lifecycle.reopens(spec, status):
+        return lifecycle.reopened(spec, status.with_progress(status, spec.last_step), now)
+    if status.reason == "DeadlineExceeded" and spec and status.attempt:  # Its driver has saved since.
+        driver = next((pod for pod in seen.pods if pod.uid == status.attempt.pod_uid), None)
+        if driver and driver.outcome and driver.outcome.progress:
+            status = status.with_progress(driver.outcome.progress, spec.last_step)
+    return Decision(_with_durability(status, seen, now) if seen.owns_claim else status)
 
 
 def _with_usage(status: RLJobStatus, before: RLJobStatus, seen: Observed, now: datetime) -> RLJobStatus:
@@ -55,6 +71,8 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
         assert seen.obstacle
         return Decision(status.in_phase(status.phase, seen.obstacle.reason, seen.obstacle.message, now))
     status = _with_durability(status.with_progress(status, spec.last_step), seen, now)
+    if seen.namesake:
+        status = status.with_condition(EARLIER_RUN, True, "SameName", seen.namesake, now)
     halting = lifecycle.must_halt(spec, attempt)
     if status.phase == Phase.SUSPENDED and not halting:
         status = lifecycle.resumed(status, now)
@@ -75,37 +93,14 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
 
 def _with_durability(status: RLJobStatus, seen: Observed, now: datetime) -> RLJobStatus:
     if seen.bucket:
-        return status.with_condition("Durable", True, "ObjectStorage", f"The run is in {seen.bucket}.", now)
+        return status.with_condition(DURABLE, True, "ObjectStorage", f"The run is in {seen.bucket}.", now)
     if seen.claim is None:
-        message = "Nothing is saved: there is no spec.storage, no default in the chart, and no default StorageClass."
-        return status.with_condition("Durable", False, "NoStorage", message, now)
-    if seen.owns_claim:
-        message = f"The run is on the claim {seen.claim}, which is deleted with the job."
-        return status.with_condition("Durable", True, "OwnedClaim", message, now)
-    return status.with_condition("Durable", True, "NamedClaim", f"The run is on the claim {seen.claim}.", now)
-
-
-def _tidy(decision: Decision, seen: Observed) -> Decision:
-    """Ends whatever is not of the current attempt. The newest preflight and driver pods stay, for their logs."""
-    status = decision.status
-    attempt = status.attempt or Attempt(number=0)
-    role = "driver" if status.resolved else "preflight"
-    delete: list[Pod | Cluster] = [
-        each for each in seen.clusters if _is_past(each, attempt.cluster_number, status) and not each.deleted
-    ]
-    stop = []
-    for kind in OWN_ROLES:
-        pods = sorted((pod for pod in seen.pods if pod.role == kind and not pod.deleted), key=lambda pod: -pod.attempt)
-        for age, pod in enumerate(pods):
-            if kind == role and not _is_past(pod, attempt.number, status):
-                continue
-            if age >= KEPT_PODS or not (pod.exit or pod.running_since):
-                delete.append(pod)
-            elif not pod.exit and not pod.stopping:
-                stop.append(pod)
-    return replace(decision, stop=tuple(stop), delete=tuple(delete))
-
-
-def _is_past(child: Pod | Cluster, number: int, status: RLJobStatus) -> bool:
-    """A child of a later attempt than the status knows means that the status is stale, and is left alone."""
-    return status.finished or child.attempt < number
+        message = "Nothing is stored: checkpoints and the trained model end with the driver's pod."
+        return status.with_condition(DURABLE, False, "Ephemeral", message, now)
+    if not seen.owns_claim:
+        return status.with_condition(DURABLE, True, "NamedClaim", f"The run is on the claim {seen.claim}.", now)
+    fate = "outlives the job" if seen.retains_claim else "is deleted with the job"
+    message = f"The run is on the claim {seen.claim}, which {fate}."
+    if seen.resize_refusal:
+        message += f" It could not be expanded: {seen.resize_refusal}"
+    return status.with_condition(DURABLE, True, "OwnedClaim", plain(message), now)

@@ -18,8 +18,16 @@ class Decision:
     sync_with: Pod | None = None
     ask_to_stop: bool = False
     """Whether that driver is to save and end."""
+    evict: bool = False
+    """Whether it is to do so at once, without the step under way."""
+    save_for: tuple[str, ...] = ()
+    """The UIDs of pods that it can replace, and whose eviction it answers with a save."""
+    try_edit: bool = False
+    """Whether a preflight is to try the edited spec beside the running attempt."""
     stop: tuple[Pod, ...] = ()
     """Pods to end in a way that keeps their logs."""
+    hurry: tuple[Pod, ...] = ()
+    """Pods to delete with a short grace period, as they have nothing left to save."""
     delete: tuple[Pod | Cluster, ...] = ()
     delete_job: bool = False
     rests_on_absence: bool = False

@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rljob_api.conditions import DURABLE, EDIT_REFUSED, NOTICES
 from rljob_api.status import ALERTS, DEGRADED, Phase, RLJobStatus
 
-ORDERLY = ("Suspended", "Edited", "Stopping", "WaitingForVolume", "WaitingForSweep", "WaitingForQuota", "Gated")
+ORDERLY = (
+    *("Suspended", "Edited", "TryingEdit", "Stopping", "EnlargingClaim"),
+    *("WaitingForVolume", "WaitingForSweep", "WaitingForQuota", "Gated"),
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ def _of_phase(old: RLJobStatus, new: RLJobStatus) -> Iterator[Event]:
         reason = new.reason if new.phase == Phase.FAILED else None
         yield Event(reason or new.phase, message, new.phase == Phase.FAILED)
     told = {each.reason for each in new.history[-1:] if new.phase in (Phase.PREFLIGHT, Phase.RESTARTING)}
-    news = new.reason and new.message and new.reason not in (old.reason, *told)
+    news = new.reason and new.message and new.reason not in (old.reason, EDIT_REFUSED, *told)
     if news and not new.finished and new.phase != Phase.SUSPENDED:
         yield Event(new.reason or "", new.message or "", new.reason not in ORDERLY)
 
@@ -53,8 +57,10 @@ def _of_conditions(old: RLJobStatus, new: RLJobStatus) -> Iterator[Event]:
     for each in new.conditions:
         if each.status == before.get(each.type):
             continue
-        if each.type == "Durable" and each.status == "False":
+        if each.type == DURABLE and each.status == "False":
             yield Event(each.reason, each.message, True)
+        elif each.type in NOTICES and each.status == "True":
+            yield Event(each.type, each.message, True)
         elif each.type in ALERTS and each.reason == "Recovered":
             yield Event("Recovered", f"The condition {each.type} has passed.", about=each.type)
         # What degrades a job is also its reason, which has an Event already.

@@ -8,7 +8,9 @@ from rljob_api import retries
 from rljob_api.groups import memory_advice
 from rljob_api.launch import Result
 from rljob_api.status import Attempt, Ending, Phase, RLJobStatus, plain
-from rljob_operator.reconcile.observed import Pod
+from rljob_operator.reconcile.observed import TRIAL_ROLE, Pod
+
+EVICTIONS = ("Disrupted", "Preempted")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def blame(own: Pod | None, ray_pods: Sequence[Pod] = ()) -> Loss | None:
         return Loss(outcome.reason, outcome.message, final=True)
     if outcome and outcome.result == Result.STOPPED:
         return Loss(outcome.reason, outcome.message, free=True)
-    ended = [pod for pod in (own, *ray_pods) if pod and (pod.exit or pod.deleted)]
+    ended = [pod for pod in (own, *ray_pods) if pod and (pod.exit or pod.deleted or (outcome and pod.ends_by))]
     for pod in ended:
         # The kubelet says so of a pod that it evicts for using more than it asked for. That would happen again.
         said = (pod.disruption or "") + (pod.exit.message if pod.exit else "")
@@ -53,7 +55,9 @@ def _pod_lost(pod: Pod) -> Loss:
     if pod.exit is None or (pod.deleted and pod.exit.code in (None, 0, 137, 143)):
         return Loss("PodDeleted", f"The {pod.role} pod {pod.name} was deleted.")
     last_words = (pod.exit.message.strip().splitlines() or [pod.exit.reason])[-1]
-    if pod.role == "preflight" and ("No module named 'rljob'" in last_words or pod.exit.reason == "StartError"):
+    if pod.role in ("preflight", TRIAL_ROLE) and (
+        "No module named 'rljob'" in last_words or pod.exit.reason == "StartError"
+    ):
         return Loss(
             "WrongImage", f"The image in spec.pod.image cannot run `python -m rljob.driver`: {last_words}", final=True
         )
@@ -77,6 +81,14 @@ def after_loss(status: RLJobStatus, attempt: Attempt, loss: Loss, backoff_limit:
         not_before=now + timedelta(seconds=delay),
         previous=previous,
     )
+    advanced = saved_step > attempt.from_step
+    if loss.reason in EVICTIONS and status.resolved:
+        lost_steps = status.step > saved_step
+        following = following.but(
+            evictions=0 if advanced else attempt.evictions + 1, saves_early=lost_steps or not advanced
+        )
+    elif not advanced:
+        following = following.but(evictions=attempt.evictions, saves_early=attempt.saves_early)
     status = status.with_ending(attempt.number, loss.reason, loss.message, now)
     if status.resolved is None:
         return status.but(attempt=following).in_phase(Phase.PREFLIGHT, loss.reason, loss.message, now)

@@ -64,6 +64,8 @@ def reopens(spec: RLJobSpec, status: RLJobStatus) -> bool:
     if status.reason == "DeadlineExceeded" and status.start_time and status.completion_time:
         used = (status.completion_time - status.start_time).total_seconds()
         return spec.active_deadline_seconds is None or spec.active_deadline_seconds > used
+    if status.reason in ("StorageTooSmall", "StorageFull"):  # storage.size is in no edition.
+        return True
     return status.attempt is None or status.attempt.edition != spec.edition
 
 

@@ -24,6 +24,11 @@ class Look:
         attempt = self.attempt.but(**notes)
         return replace(self, attempt=attempt, status=self.status.but(attempt=attempt))
 
+    def held_up_by(self, cause: Cause | None) -> "Look":
+        """Notes since when a pod has been unable to start. One that only pulls its image is able."""
+        is_held_up = cause is not None and cause.reason != "PodNotStarted"
+        return self.noting(waiting_since=(self.attempt.waiting_since or self.now) if is_held_up else None)
+
     def own_pod(self, role: str) -> Pod | None:
         pods = (pod for pod in self.seen.pods if (pod.role, pod.attempt) == (role, self.attempt.number))
         return next((pod for pod in pods if self.attempt.pod_uid in (None, pod.uid)), None)

@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Self
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Self
 
 from rljob_api import KIND, sync
 from rljob_api.base import Json
-from rljob_api.launch import CONTAINER, ROLE_LABEL, Outcome
+from rljob_api.launch import CONTAINER, OUTCOME_START, ROLE_LABEL, Outcome
 from rljob_api.ports import Ports
 from rljob_api.quantities import GPU, amount
 from rljob_api.sync import Report
-from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL
+from rljob_operator.resources.names import ATTEMPT_LABEL, EDIT_LABEL, QUEUE_LABEL
+
+if TYPE_CHECKING:  # rljob status starts sooner without it.
+    from rljob_api.spec import RLJobSpec
 
 IMAGE_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 START_TROUBLE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 OWN_ROLES = ("preflight", "driver")
+# A preflight that tries an edit. Its attempt is the job's generation.
+TRIAL_ROLE = "edit"
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,10 @@ class Pod:
     """How the cluster took it away."""
     ended_at: datetime | None = None
     """When it was taken away, or its container ended."""
+    ends_by: datetime | None = None
+    """The end of its grace period, while it has been told to end and still runs."""
+    lingers: bool = False
+    """Whether its main container has ended, and others keep it running."""
     stopping: bool = False
     image_digest: str | None = None
     gpus: int = 0
@@ -66,10 +75,15 @@ class Pod:
         except ValueError:
             return None
 
+    @property
+    def outcome_is_cut(self) -> bool:
+        """The kubelet divides 12 KiB of termination message among a pod's containers."""
+        return bool(self.exit and self.exit.message.startswith(OUTCOME_START) and self.outcome is None)
+
     @classmethod
     def of(cls, pod: Json, gone: bool = False) -> Self:
         metadata, status = pod["metadata"], pod.get("status", {})
-        role = metadata["labels"].get(ROLE_LABEL, "")
+        role = TRIAL_ROLE if EDIT_LABEL in metadata["labels"] else metadata["labels"].get(ROLE_LABEL, "")
         conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
         main: Json = next((each for each in status.get("containerStatuses", []) if each["name"] == CONTAINER), {})
         started = main.get("state", {}).get("running", {}).get("startedAt")
@@ -91,6 +105,10 @@ class Pod:
             exit=_exit(status, main),
             disruption=disruption.get("message", "") if disruption.get("status") == "True" else None,
             ended_at=_ended_at(disruption, main),
+            ends_by=_ends_by(pod, disruption) if started and not gone else None,
+            lingers="terminated" in main.get("state", {})
+            and status.get("phase") not in ("Failed", "Succeeded")
+            and _has_sidecar(status),
             stopping=pod["spec"].get("activeDeadlineSeconds") == 1,
             image_digest=_image_digest(main),
             gpus=sum(
@@ -170,8 +188,22 @@ class Observed:
     """Why the job can never start."""
     claim: str | None = None
     owns_claim: bool = False
+    retains_claim: bool = True
+    resize_refusal: str | None = None
+    """Why its own claim could not be expanded."""
+    namesake: str | None = None
+    """What to say of a run that an earlier job of the same name has left."""
     bucket: str | None = None
     """The run's folder, if it is in object storage."""
+    generation: int = 1
+    accepted: "RLJobSpec | None" = None
+    """The spec that has passed a preflight, if the job's own is an edit of that."""
+    objection: Cause | None = None
+    """Why that edit can never run."""
+    edit_obstacle: Cause | None = None
+    """Why it cannot be tried yet."""
+    uncounted: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By a cluster's UID, the roles that Kueue leaves out of its quota."""
     edited: bool = False
     """Whether the spec has changed since the status was written."""
     queue: str | None = None
@@ -247,6 +279,18 @@ def _exit(status: Json, main: Json) -> Exit | None:
 def _ended_at(disruption: Json, main: Json) -> datetime | None:
     taken = disruption.get("lastTransitionTime") if disruption.get("status") == "True" else None
     return _time(main.get("state", {}).get("terminated", {}).get("finishedAt") or taken)
+
+
+def _ends_by(pod: Json, disruption: Json) -> datetime | None:
+    """The kubelet itself evicts a pod without deleting it."""
+    if deadline := _time(pod["metadata"].get("deletionTimestamp")):
+        return deadline
+    since = _time(disruption.get("lastTransitionTime")) if disruption.get("status") == "True" else None
+    return since and since + timedelta(seconds=pod["spec"].get("terminationGracePeriodSeconds", 30))
+
+
+def _has_sidecar(status: Json) -> bool:
+    return any("terminated" not in container.get("state", {}) for container in status.get("containerStatuses", []))
 
 
 def _image_digest(container: Json) -> str | None:

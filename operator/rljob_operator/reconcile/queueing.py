@@ -11,6 +11,7 @@ from rljob_operator.reconcile.observed import Cause, Cluster, Pod
 
 # For the scheduler to give the GPUs to a job that can use them.
 STEP_BACK_SECONDS = 60
+NOT_COUNTED = "QuotaNotCounted"
 
 
 def queued(look: Look, queue: str | None, why: str = "") -> Decision:
@@ -46,10 +47,25 @@ def preemption(look: Look, cluster: Cluster, driver: Pod | None) -> Decision | N
     return replace(decision, status=decision.status.but(attempt=following))
 
 
-def release(look: Look, ray_pods: list[Pod], cause: Cause | None) -> Decision | None:
-    """Two jobs that each hold half of the GPUs would else wait for each other for ever."""
-    held = max((look.since(pod.scheduled_since) for pod in ray_pods if pod.gpus), default=0)
-    if not cause or cause.reason == "PodNotStarted" or held <= seconds(limit := look.spec.timeouts.scheduling):
+def uncounted_sandboxes(look: Look, cluster: Cluster) -> Decision | None:
+    if "sandbox" not in look.seen.uncounted.get(cluster.uid, ()):
         return None
-    message = f"GPUs were held for over {limit} (spec.timeouts.scheduling) while another pod waited. {cause.message}"
+    message = (
+        "This Kueue does not count a job's sandboxes with its RayCluster, so they would run outside the queue's quota. "
+        "Run the job outside the queue, in a namespace with a ResourceQuota."
+    )
+    return look.lost(Loss(NOT_COUNTED, message, final=True))
+
+
+def release(look: Look, ray_pods: list[Pod], cause: Cause | None) -> Decision | None:
+    """Before the driver runs. Two jobs that each hold half of the GPUs would else wait for each other for ever."""
+    timeouts = look.spec.timeouts
+    held = max((look.since(pod.scheduled_since) for pod in ray_pods if pod.gpus), default=0)
+    if cause and min(held, look.since(look.attempt.waiting_since)) > seconds(timeouts.scheduling):
+        limit = f"{timeouts.scheduling} (spec.timeouts.scheduling) while another pod waited"
+    elif held > seconds(timeouts.startup) + seconds(timeouts.scheduling):
+        limit = "spec.timeouts.startup and scheduling together, and not all pods have started"
+    else:
+        return None
+    message = f"GPUs were held for over {limit}. {cause.message if cause else ''}".strip()
     return look.lost(Loss("GpusReleased", message, free=True, pause=STEP_BACK_SECONDS))

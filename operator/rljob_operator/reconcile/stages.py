@@ -1,12 +1,13 @@
 """The next move while a job is in its preflight, or in an attempt at training."""
 
+import math
 from dataclasses import replace
 
 from rljob_api.base import seconds
 from rljob_api.groups import REPLACEABLE, worker_groups
 from rljob_api.launch import Result
 from rljob_api.status import Alert, Attempt, Phase, RLJobStatus
-from rljob_operator.reconcile import queueing
+from rljob_operator.reconcile import evictions, queueing
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.failures import Loss, blame
 from rljob_operator.reconcile.look import Look
@@ -20,12 +21,18 @@ def preflight(look: Look) -> Decision:
     if (pod := look.own_pod("preflight")) is None:
         if look.attempt.pod_uid:
             return look.lost(Loss("PodDeleted", "The preflight pod was deleted."), absent=True)
-        return Decision(look.waiting(Phase.PREFLIGHT, look.seen.obstacle), create="preflight")
+        return Decision(
+            look.held_up_by(look.seen.obstacle).waiting(Phase.PREFLIGHT, look.seen.obstacle), create="preflight"
+        )
     look = look.noting(pod_uid=pod.uid)
     if (outcome := pod.outcome) and outcome.result == Result.DONE and outcome.resolved:
-        attempt = Attempt(number=look.attempt.number, edition=look.attempt.edition, from_step=look.attempt.from_step)
+        number = max(look.attempt.number, (outcome.last_attempt or 0) + 1)  # An earlier job may have had the folder.
+        attempt = Attempt(number=number, edition=look.attempt.edition, from_step=look.attempt.from_step)
         passed = look.status.but(resolved=outcome.resolved.but(image=pod.image_digest), attempt=attempt)
         return training(replace(look, status=passed, attempt=attempt))
+    if outcome and outcome.storage_bytes:
+        size = f"{math.ceil(outcome.storage_bytes / 2**30)}Gi"
+        look = replace(look, status=look.status.but(claim_size=size))
     if loss := blame(pod):
         return look.lost(loss)
     # One spell to wait for an upload, and one for the checks.
@@ -33,7 +40,8 @@ def preflight(look: Look) -> Decision:
         return look.lost(
             Loss("Stalled", "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup.")
         )
-    return Decision(look.waiting(Phase.PREFLIGHT, look.trouble(pod)))
+    trouble = look.trouble(pod)
+    return Decision(look.held_up_by(trouble).waiting(Phase.PREFLIGHT, trouble))
 
 
 def training(look: Look) -> Decision:
@@ -44,6 +52,8 @@ def training(look: Look) -> Decision:
     done = driver and (outcome := driver.outcome) and outcome.result == Result.DONE
     if done and (look.status.step == look.spec.steps or look.spec.entrypoint):
         return Decision(look.status.in_phase(Phase.SUCCEEDED, "Completed", None, look.now))
+    if saving := evictions.saving(look, driver, cluster, ray_pods):
+        return saving
     if cluster and (preempted := queueing.preemption(look, cluster, driver)):
         return preempted
     if ending := _ending(look, driver, cluster, ray_pods):
@@ -54,13 +64,17 @@ def training(look: Look) -> Decision:
             return replace(queueing.queued(look, look.seen.queue), create="cluster")
         return Decision(_starting(look, look.seen.obstacle or Cause("CreatingCluster", "")), create="cluster")
     look = look.noting(cluster_uid=cluster.uid)
+    if refused := queueing.uncounted_sandboxes(look, cluster):
+        return refused
     if cluster.suspended:
         return queueing.queued(look, cluster.queue, look.seen.hints.get(cluster.uid, ""))
     look = queueing.admitted(look, cluster)
     trouble = look.trouble(*ray_pods, driver)
     trouble = trouble or (Cause("PodsRefused", cluster.failure) if cluster.failure else None)
-    waits = None if driver and driver.running_since else trouble or look.seen.obstacle
-    if released := queueing.release(look, ray_pods, waits):
+    has_started = driver is not None and driver.running_since is not None
+    waits = None if has_started else trouble or look.seen.obstacle
+    look = look.held_up_by(waits)
+    if not has_started and (released := queueing.release(look, ray_pods, waits)):
         return released
     if driver is None:
         return _before_driver(look, cluster, ray_pods, trouble)
@@ -136,7 +150,8 @@ def _with_driver(look: Look, driver: Pod, ray_pods: list[Pod], trouble: Cause | 
         status = look.status  # This operator has only just started.
     else:
         status = _starting(look, trouble or mending or Cause(report.activity if report else "StartingDriver", ""))
-    return Decision(status, sync_with=driver if driver.running_since and driver.address else None)
+    evicted = tuple(pod.uid for pod in ray_pods if pod.ends_by)
+    return Decision(status, sync_with=driver if driver.running_since and driver.address else None, save_for=evicted)
 
 
 def _mending(said: Alert, ray_pods: list[Pod]) -> Cause:

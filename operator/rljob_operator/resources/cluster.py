@@ -5,11 +5,12 @@ import shlex
 from dataclasses import replace
 
 from rljob_api.base import Json
-from rljob_api.groups import DRIVER_SIZE, Size, WorkerGroup, driver_size, size_of, worker_groups
+from rljob_api.groups import DRIVER_SIZE, REPLACEABLE, Size, WorkerGroup, driver_size, size_of, worker_groups
 from rljob_api.launch import POD_IP, STORAGE_MOUNT
 from rljob_api.ports import Ports
 from rljob_api.spec import Sandboxes
-from rljob_operator.resources import keys, sandboxes
+from rljob_operator.resources import grace, keys, sandboxes
+from rljob_operator.resources.merge import merge
 from rljob_operator.resources.template import MIB, Blueprint, declared, template
 
 # KubeRay runs this in the same shell as the head. Without that file, a head calls the clouds' metadata addresses.
@@ -17,11 +18,13 @@ HEAD_PRELUDE = (
     'export PYTHONUSERBASE="${PYTHONUSERBASE:-$HOME/.local}" HOME=/tmp/rljob-head'
     " && mkdir -p $HOME && echo {} > $HOME/ray_bootstrap_config.yaml"
 )
+# A user whom OpenShift picks has no home in the image.
+WORKER_PRELUDE = '{ [ -w "$HOME" ] || export PYTHONUSERBASE="${PYTHONUSERBASE:-$HOME/.local}" HOME=/tmp; }'
 
 
 def ray_cluster(plan: Blueprint, most_sandboxes: int = 2**31) -> Json:
     groups = [_workers(plan, group) for group in worker_groups(plan.spec, plan.resolved)]
-    metadata = plan.job.metadata("ray", plan.attempt)
+    metadata = merge(plan.job.inherited(), plan.job.metadata("ray", plan.attempt))
     metadata["labels"] |= plan.queue_labels
     if plan.queue_labels:
         groups += _placeholders(plan, most_sandboxes)
@@ -42,7 +45,9 @@ def _head(plan: Blueprint) -> Json:
         container["ports"] += declared(gcs_server=ports.gcs)
         own = {"port": ports.gcs, "ray-client-server-port": ports.client, "dashboard-port": ports.dashboard}
         parameters |= {name: str(port) for name, port in own.items()}
-    return {"rayStartParams": parameters, "template": template(plan, "head", plan.spec.driver, size, container, [])}
+    pod = template(plan, "head", plan.spec.driver, size, container, [])
+    grace.hold_head(pod, ports.gcs)
+    return {"rayStartParams": parameters, "template": pod}
 
 
 def _workers(plan: Blueprint, group: WorkerGroup) -> Json:
@@ -55,11 +60,14 @@ def _workers(plan: Blueprint, group: WorkerGroup) -> Json:
         volumes = [{"name": "rljob-storage", "persistentVolumeClaim": {"claimName": plan.launch.claim}}]
         container["volumeMounts"] = [{"name": "rljob-storage", "mountPath": STORAGE_MOUNT}]
     own = {"num-cpus": str(group.cpus), "resources": shlex.quote(json.dumps(group.resources))}
+    pod = template(plan, group.role, group.settings, size, container, volumes)
+    if group.role not in REPLACEABLE or plan.spec.entrypoint:
+        grace.hold_worker(pod)
     return {
         "groupName": group.role,
         **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), group.settings.replicas),
         "rayStartParams": _start_parameters(ports, size) | own,
-        "template": template(plan, group.role, group.settings, size, container, volumes),
+        "template": pod,
     }
 
 
@@ -89,7 +97,7 @@ def _container(plan: Blueprint, ports: Ports) -> Json:
     health = {"httpGet": {"port": ports.agent, "path": "/api/local_raylet_healthz"}, "timeoutSeconds": 10}
     return {
         # KubeRay appends a template's own args. A redirection may begin their command, or stand alone.
-        "command": [f"{ports.prelude} && </dev/null"],
+        "command": [f"{WORKER_PRELUDE} && {ports.prelude} && </dev/null"],
         "env": keys.ray_token(plan),
         "readinessProbe": health | {"periodSeconds": 5, "failureThreshold": 24},
         "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 60},

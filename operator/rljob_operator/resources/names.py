@@ -1,7 +1,8 @@
 """Names and labels. They carry the job's UID, so a job that is deleted and made again shares nothing with the old."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from rljob_api import API_VERSION, GROUP, KIND
@@ -11,8 +12,23 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 JOB_LABEL = f"{GROUP}/job"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 EDITION_LABEL = f"{GROUP}/edition"
+EDIT_LABEL = f"{GROUP}/edit"
+SWEEP_LABEL = f"{GROUP}/sweep"
 KUEUE = "kueue.x-k8s.io/"
 QUEUE_LABEL = f"{KUEUE}queue-name"
+# A copy of one of these would have a tool take the child for an object of its own, and prune it or queue it.
+NOT_INHERITED = re.compile(
+    rf"({re.escape(GROUP)}/(?!sweep$)|ray\.io/cluster$|app\.kubernetes\.io/managed-by$|([^/]*\.)?"
+    r"(kueue\.x-k8s\.io|kubectl\.kubernetes\.io|applyset\.kubernetes\.io|argoproj\.io|helm\.sh|fluxcd\.io|k14s\.io"
+    r"|config\.k8s\.io|configsync\.gke\.io|configmanagement\.gke\.io|cattle\.io|zalando\.org)/)"
+)
+# Argo CD may track by this label, and prunes what has it and no owner.
+TRACKING_LABEL = "app.kubernetes.io/instance"
+
+
+def inheritable(owner: Json, part: str) -> dict[str, str]:
+    """Those of its labels or annotations that its children get."""
+    return {name: value for name, value in owner["metadata"].get(part, {}).items() if not NOT_INHERITED.match(name)}
 
 
 def queue_labels(owner: Json) -> dict[str, str]:
@@ -25,11 +41,29 @@ class JobRef:
     namespace: str
     name: str
     uid: str
+    own_labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    own_annotations: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, job: Json) -> Self:
         metadata = job["metadata"]
-        return cls(metadata["namespace"], metadata["name"], metadata["uid"])
+        return cls(
+            metadata["namespace"],
+            metadata["name"],
+            metadata["uid"],
+            inheritable(job, "labels"),
+            inheritable(job, "annotations"),
+        )
+
+    def inherited(self, lasting: bool = False) -> Json:
+        """The job's labels and annotations, for a child. A `lasting` one may outlive the job."""
+        labels = {name: value for name, value in self.own_labels.items() if not (lasting and name == TRACKING_LABEL)}
+        return {"labels": labels, "annotations": dict(self.own_annotations)}
+
+    def edition_in(self, name: str) -> str | None:
+        """Of the spec that a ConfigMap or NetworkPolicy of this name was made for, if it was for one."""
+        match = re.fullmatch(rf"{re.escape(self.name_of(''))}(?:launch|in|out)-([0-9a-f]{{8}})(-\w+)?", name)
+        return match[1] if match else None
 
     def name_of(self, role: str, attempt: int | None = None) -> str:
         """A DNS-1035 label that leaves room for KubeRay's suffixes."""

@@ -12,11 +12,12 @@ from rljob_operator.resources.names import EDITION_LABEL, JobRef
 from rljob_operator.resources.sandboxes import ROLE
 from rljob_operator.resources.template import Blueprint, template
 
-DNS = {"ports": [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]}
 EVERY_ROLE = (*OWN_ROLES, "head", *ROLES)
 
 
-def policies(plan: Blueprint, operator_namespace: str, others: Sequence[Json]) -> Iterator[Json]:
+def policies(
+    plan: Blueprint, operator_namespace: str, others: Sequence[Json], nameservers: Sequence[str] = ()
+) -> Iterator[Json]:
     """`others` are the namespace's own policies. The operator edits none, so each edition of the spec has its own."""
     roles = dict.fromkeys((*OWN_ROLES, "head"), plan.spec.driver)
     roles |= {group.role: group.settings for group in worker_groups(plan.spec, plan.resolved)}
@@ -44,8 +45,34 @@ def policies(plan: Blueprint, operator_namespace: str, others: Sequence[Json]) -
     # For a pod that no policy confines, this one would be the first, and cut it off from everything else.
     for role in confined("Egress"):
         selector = {"matchLabels": edition["matchLabels"] | {ROLE_LABEL: role}}
-        egress = [DNS, {"to": [pods_of(plan.job, *EVERY_ROLE, ROLE)]}]
+        egress = [dns(nameservers), {"to": [pods_of(plan.job, *EVERY_ROLE, ROLE)]}]
         yield policy(plan.job.metadata(f"out-{plan.spec.edition}-{role}"), selector, egress=egress)
+
+
+def dns(nameservers: Sequence[str]) -> Json:
+    """The way to the cluster's DNS, and to no other. `nameservers` are a pod's own, such as a cache on its node."""
+
+    def namespace(name: str) -> Json:
+        return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+
+    usual = {"key": "k8s-app", "operator": "In", "values": ["kube-dns", "coredns", "node-local-dns"]}
+    servers = [namespace("kube-system") | {"podSelector": {"matchExpressions": [usual]}}, namespace("openshift-dns")]
+    servers += [{"ipBlock": {"cidr": f"{address}/{128 if ':' in address else 32}"}} for address in nameservers]
+    # OpenShift's pods listen on 5353.
+    return {
+        "to": servers,
+        "ports": [{"protocol": name, "port": port} for port in (53, 5353) for name in ("UDP", "TCP")],
+    }
+
+
+def selected_labels(policies: Sequence[Json]) -> set[str]:
+    """The names of the labels by which these policies choose pods."""
+    specs = [policy["spec"] for policy in policies]
+    rules = [rule for spec in specs for way in ("ingress", "egress") for rule in spec.get(way) or ()]
+    peers = [peer for rule in rules for side in ("from", "to") for peer in rule.get(side) or ()]
+    selectors = [part.get("podSelector") or {} for part in (*specs, *peers)]
+    by_value = {name for selector in selectors for name in selector.get("matchLabels", {})}
+    return by_value | {term["key"] for selector in selectors for term in selector.get("matchExpressions", [])}
 
 
 def pods_of(job: JobRef, *roles: str) -> Json:

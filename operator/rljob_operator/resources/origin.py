@@ -19,7 +19,7 @@ def best_of(name: str, sweep: Json | None) -> str:
 
 
 def with_source(launch: Launch, parent: Launch | None) -> Launch:
-    """`parent` is the launch of the job that it names, if there is one."""
+    """`parent` is the launch of the job or the stored run that it names, if there is one."""
     if not (wanted := launch.spec.get("from")):
         return launch
     if not launch.durable:
@@ -27,8 +27,8 @@ def with_source(launch: Launch, parent: Launch | None) -> Launch:
     if name := wanted.get("job") or wanted.get("sweep"):
         who = f"spec.from.job: {name}" if "job" in wanted else f"spec.from.sweep: the best trial of {name}"
         if not (parent and parent.durable):
-            cause = "has no storage" if parent else "is not in this namespace, or has not started"
-            raise Refusal("OriginNotFound", f"{who} {cause}. For a deleted job, give spec.from.path.")
+            cause = "has no storage" if parent else "is not in this namespace, has not started, or has left no run"
+            raise Refusal("OriginNotFound", f"{who} {cause}. See: rljob runs")
         uri = parent.uri
     else:
         uri = wanted["path"]

@@ -1,24 +1,44 @@
 """The preflight, driver and reader pods. They alone mount the job's storage and files."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rljob_api import GROUP, sandboxes
 from rljob_api import launch as names
 from rljob_api.base import Json
-from rljob_api.groups import DRIVER_SIZE, driver_size
-from rljob_operator.resources import keys
+from rljob_api.groups import DRIVER_SIZE, ROLES, driver_size
+from rljob_api.launch import Launch
+from rljob_api.status import Need
+from rljob_operator.reconcile.observed import Pod
+from rljob_operator.resources import cluster, keys
 from rljob_operator.resources.launch import LAUNCH_KEY, name_of
 from rljob_operator.resources.merge import merge
+from rljob_operator.resources.names import ATTEMPT_LABEL, EDIT_LABEL, QUEUE_LABEL, TRACKING_LABEL
 from rljob_operator.resources.template import Blueprint, declared, template, variables
 
 LAUNCH_MOUNT = "/rljob/launch"
 # The label is cut to 63 characters.
 NAME_ANNOTATION = f"{GROUP}/job-name"
+LAUNCH_ANNOTATION = f"{GROUP}/launch"
 READER_RESOURCES = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 
 
 def preflight(plan: Blueprint) -> Json:
-    return _pod(plan, "preflight", "preflight", {})
+    return _pod(plan, "preflight", "preflight", {"env": variables({names.CLAIM_MAY_GROW: "1"}) * plan.claim_may_grow})
+
+
+def trial(plan: Blueprint, generation: int, beside: Pod | None) -> Json:
+    """A preflight of an edited spec, which changes nothing. It gets no sandbox, so any key will do for those."""
+    own_key = {"name": names.SANDBOX_KEY, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
+    edited = replace(plan, attempt=generation, resolved=None)
+    pod = _pod(edited, "preflight", "preflight", {"env": [*variables({names.TRYING_EDIT: "1"}), own_key]})
+    own: Json = {"metadata": {"name": plan.job.name_of("edit", generation), "labels": {EDIT_LABEL: "true"}}}
+    if beside:
+        driver_labels = {"matchLabels": plan.job.labels("driver", beside.attempt)}
+        term = {"labelSelector": driver_labels, "topologyKey": "kubernetes.io/hostname"}
+        own["spec"] = {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
+    whole: Json = merge(pod, own)
+    return whole
 
 
 def driver(plan: Blueprint, head_address: str) -> Json:
@@ -29,6 +49,8 @@ def driver(plan: Blueprint, head_address: str) -> Json:
         names.RESOLVED: plan.resolved.model_dump_json(exclude_none=True),
         names.RAY_HEAD: f"{host}:{plan.ports('head', plan.spec.driver).gcs}",
     }
+    if plan.saves_early:
+        values[names.SAVE_EARLY] = "1"
     listening = declared(sync=ports.sync, metrics=ports.metrics)
     if ports.moved:
         values[names.FIRST_PORT] = str(ports.agent)
@@ -41,25 +63,52 @@ def driver(plan: Blueprint, head_address: str) -> Json:
     pod: Json = merge(
         _pod(plan, "driver", "train", container), {"metadata": {"annotations": {NAME_ANNOTATION: plan.job.name}}}
     )
-    if plan.cluster and plan.cluster.queue:
+    if plan.cluster and plan.cluster.queue and plan.queues_driver:
+        pod["metadata"]["labels"] |= {**plan.queue_labels, QUEUE_LABEL: plan.cluster.queue}
+    elif plan.cluster and plan.cluster.queue:
         # Kueue leaves alone what an admitted cluster controls. The job's own claim keeps the pod once that is gone.
-        cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": plan.cluster.name, "uid": plan.cluster.uid}
+        ray = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": plan.cluster.name, "uid": plan.cluster.uid}
         (job,) = pod["metadata"]["ownerReferences"]
-        pod["metadata"]["ownerReferences"] = [job | {"controller": False}, cluster | {"controller": True}]
+        pod["metadata"]["ownerReferences"] = [job | {"controller": False}, ray | {"controller": True}]
         pod["spec"] = merge(pod["spec"], plan.cluster.placements.get("driver", {}))
     return pod
 
 
-def reader(plan: Blueprint, suffix: str) -> Json:
-    """Through which the command line reads the run's folder while there is no driver. It needs little of a node."""
-    pod = _pod(replace(plan, origin_copied=True), "reader", "", {})
-    pod["metadata"]["name"] = plan.job.name_of(f"reader-{suffix}")
-    # A job that is edited while it is suspended has no ConfigMap of that edition yet.
-    settings = next(each for each in pod["spec"]["volumes"] if each["name"] == _volume_at(LAUNCH_MOUNT))
-    settings["configMap"]["name"] = name_of(plan.job)
+def each_kind(plan: Blueprint) -> Iterator[Json]:
+    """One pod of each role, under a name that none has, for a dry run."""
+    assert plan.resolved
+    needs = dict.fromkeys(ROLES, Need(memory_mib=DRIVER_SIZE.memory_mib)) | plan.resolved.needs  # It may add a role.
+    ray = cluster.ray_cluster(replace(plan, queue_labels={}, resolved=plan.resolved.but(needs=needs)))["spec"]
+    groups = (ray["headGroupSpec"], *ray["workerGroupSpecs"])
+    for pod in (preflight(plan), *(group["template"] for group in groups)):
+        named = {"name": plan.job.name_of("dry-run"), "namespace": plan.job.namespace}
+        yield merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": named})
+
+
+def reader(plan: Blueprint, place: Launch) -> Json:
+    """Through which the command line reads a run's folder while there is no driver.
+
+    It needs little of a node and nothing of the job's, so it can be kept as it is, and be started once the job is gone.
+    """
+    bare = replace(plan, launch=plan.launch.but(files=None), spec=plan.spec.but(code=None), origin_copied=True)
+    pod = _pod(bare, "reader", "", {})
+    metadata = pod["metadata"]
+    del metadata["name"], metadata["ownerReferences"], metadata["labels"][ATTEMPT_LABEL]
+    metadata["labels"].pop(TRACKING_LABEL, None)
+    metadata["generateName"] = plan.job.name_of("reader-")
+    metadata["annotations"][LAUNCH_ANNOTATION] = place.model_dump_json(exclude_none=True)
+    item = {"path": LAUNCH_KEY, "fieldRef": {"fieldPath": f"metadata.annotations['{LAUNCH_ANNOTATION}']"}}
+    settings = {"name": _volume_at(LAUNCH_MOUNT), "downwardAPI": {"items": [item]}}
     main = next(each for each in pod["spec"]["containers"] if each["name"] == names.CONTAINER)
     main["command"], main["resources"] = ["python", "-m", "rljob.storage.serve", "wait"], READER_RESOURCES
-    pod["spec"] |= {"containers": [main], "terminationGracePeriodSeconds": 1}
+    volumes = merge(pod["spec"]["volumes"], [settings], "volumes")
+    # The user's Secrets and ConfigMaps may be deleted with the job. A bucket's keys may be among them.
+    dropped = {volume["name"] for volume in volumes if plan.launch.claim and volume.keys() & {"secret", "configMap"}}
+    main["volumeMounts"] = [mount for mount in main["volumeMounts"] if mount["name"] not in dropped]
+    kept = [volume for volume in volumes if volume["name"] not in dropped]
+    pod["spec"] |= {"containers": [main], "volumes": kept, "terminationGracePeriodSeconds": 1}
+    if plan.launch.claim:
+        pod["spec"].pop("initContainers", None)
     return pod
 
 
@@ -72,6 +121,8 @@ def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
     }
     if launch.files and launch.files.config_map:
         sources[names.FILES_MOUNT] = {"configMap": {"name": launch.files.config_map}}
+    if launch.files and launch.files.secret:
+        sources[names.CREDENTIALS_MOUNT] = {"secret": {"secretName": launch.files.secret}}
     if role == "preflight" and launch.source and launch.source.claim and not plan.origin_copied:
         sources[names.ORIGIN_MOUNT] = {"persistentVolumeClaim": {"claimName": launch.source.claim, "readOnly": True}}
     if code and code.config_map:

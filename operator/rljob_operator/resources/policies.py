@@ -9,7 +9,7 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.sandboxes import CANARIES
 from rljob_api.spec.agents import Egress, Reach
 from rljob_operator.reconcile.observed import OWN_ROLES
-from rljob_operator.resources.network import DNS, pods_of, policy
+from rljob_operator.resources.network import dns, pods_of, policy
 from rljob_operator.resources.sandboxes import EGRESS_LABEL, ROLE, Yard
 
 
@@ -28,7 +28,7 @@ def policies(yard: Yard) -> Iterator[Json]:
 
 
 def _ways(yard: Yard, egress: Egress, kind: Reach) -> Iterator[Json]:
-    yield DNS
+    yield dns(yard.nameservers)
     yield {"to": [pods_of(yard.job, *OWN_ROLES)], "ports": [{"port": CANARIES[kind]}]}
     for each in egress.allow:
         yield {"to": [{"ipBlock": {"cidr": each.cidr}}], "ports": [{"port": port} for port in each.ports]}

@@ -1,5 +1,7 @@
 """A sandbox's pod. It has nothing of the job's: no token, no Secret and no volume."""
 
+import hashlib
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import rljob_sandbox as helper
@@ -13,13 +15,13 @@ from rljob_api.spec import Environment, RLJobSpec, Sandbox
 from rljob_operator.reconcile.observed import Pod
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import NO_MESH, RESTRICTED
+from rljob_operator.resources.template import NO_MESH, RESTRICTED, STAY, USER
 from rljob_operator.sandboxes.limits import Limits
 
 ROLE, EGRESS_LABEL = "sandbox", f"{GROUP}/egress"
 USUAL_REQUESTS: dict[str, int | str] = {"cpu": "100m", "memory": "256Mi", "ephemeral-storage": "128Mi"}
 # The helper's own copy needs room, however little the task is given.
-HELPER_RESOURCES = {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "256Mi"}}
+HELPER_RESOURCES = {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "500m", "memory": "256Mi"}}
 # Package managers need root's usual capabilities. This one would let it forge packets.
 AS_ROOT = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["NET_RAW"]}}
 INCOMING = "/rljob/agent"
@@ -35,13 +37,23 @@ class Yard:
     limits: Limits
     placement: Json = field(default_factory=dict)
     """Where Kueue has admitted them."""
+    nameservers: Sequence[str] = ()
+    selected_labels: Collection[str] = ()
+    """The labels by which the namespace's NetworkPolicies choose pods."""
+
+    @property
+    def inherited_labels(self) -> dict[str, str]:
+        """The job's, except any that could open a sandbox's network or bring it a cloud's credentials."""
+        own = self.job.own_labels.items()
+        return {name: value for name, value in own if name not in self.selected_labels and "identity" not in name}
 
     def pod_name(self, name: str) -> str:
         return f"{self.job.name_of(ROLE, self.owner.attempt)}-{name}"
 
     def egress_label(self, environment: str, kind: str) -> str:
-        names = [each.name for each in self.spec.borrowers]
-        return f"{names.index(environment)}-{kind}" if environment in names else kind
+        """By the environment's name, since an edit may add a benchmark before it."""
+        is_known = any(each.name == environment for each in self.spec.borrowers)
+        return f"{hashlib.sha256(environment.encode()).hexdigest()[:8]}-{kind}" if is_known else kind
 
 
 def pod(yard: Yard, name: str, want: Want) -> Json:
@@ -82,7 +94,7 @@ def pod(yard: Yard, name: str, want: Want) -> Json:
     metadata = {
         "name": yard.pod_name(name),
         "namespace": yard.job.namespace,
-        "labels": yard.job.labels(ROLE, yard.owner.attempt) | labels,
+        "labels": yard.inherited_labels | yard.job.labels(ROLE, yard.owner.attempt) | labels,
         "ownerReferences": [owner],
     }
     spec = {
@@ -93,8 +105,7 @@ def pod(yard: Yard, name: str, want: Want) -> Json:
         "imagePullSecrets": yard.spec.pod.image_pull_secrets,
         "securityContext": {
             "runAsNonRoot": user > 0,
-            "runAsUser": user,
-            "runAsGroup": user,
+            **({} if yard.limits.assigns_users and user == USER else {"runAsUser": user, "runAsGroup": user}),
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "initContainers": [merge(tool, common | install), *([common | copy] if agent else [])],
@@ -105,7 +116,7 @@ def pod(yard: Yard, name: str, want: Want) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": merge(NO_MESH, metadata),
+        "metadata": merge(merge(STAY, metadata), NO_MESH),
         "spec": merge(merge(spec, settings.pod.as_written()), yard.placement),
     }
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 from rljob_api import launch as names
 from rljob_api.base import Json
-from rljob_api.groups import Size
+from rljob_api.groups import ROLES, Size
 from rljob_api.launch import Launch
 from rljob_api.ports import Ports
 from rljob_api.spec import Driver, RLJobSpec
 from rljob_api.status import Resolved
 from rljob_operator.reconcile.observed import Cluster
+from rljob_operator.resources import grace
+from rljob_operator.resources.limits import NamespaceLimits, with_defaults
 from rljob_operator.resources.merge import merge, without_nulls
 from rljob_operator.resources.names import EDITION_LABEL, JobRef
 
@@ -18,7 +20,16 @@ USER = 1000
 MIB = 2**20
 CONTAINER_FIELDS = ("image", "env", "envFrom", "volumeMounts")
 # A mesh's sidecar would break Ray's connections, and keep a finished pod running.
-NO_MESH = {"labels": {"sidecar.istio.io/inject": "false"}, "annotations": {"linkerd.io/inject": "disabled"}}
+NO_MESH = {
+    "labels": {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"},
+    "annotations": {"linkerd.io/inject": "disabled"},
+}
+# Autoscalers would else move the pods to pack their nodes.
+STAY = {
+    "annotations": {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+}
+# torch asks for the user's name, and a user whom OpenShift picks is in no passwd file.
+USER_NAME = {"USER": "rljob"}
 NOT_FOR_USERS = ("name", "generateName", "namespace", "ownerReferences")
 RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
@@ -36,6 +47,11 @@ class Blueprint:
     queue_labels: Mapping[str, str] = field(default_factory=dict)
     cluster: Cluster | None = None
     """Once it exists. After a preemption it is an earlier attempt's."""
+    limits: NamespaceLimits = field(default_factory=NamespaceLimits)
+    queues_driver: bool = False
+    """Whether the driver must wait in the queue by itself, as Kueue has not counted it with the cluster."""
+    claim_may_grow: bool = False
+    saves_early: bool = False
 
     @property
     def edition(self) -> str | None:
@@ -58,9 +74,9 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
     shared_mib = 2 * size.store_mib + 2048 * size.gpus
     main = {
         "name": names.CONTAINER,
-        "resources": size.resources(settings.resources),
+        "resources": _resources(plan, role, settings, size),
         "env": [
-            *variables(names.NO_USAGE_REPORTS | names.RAY_SETTINGS),
+            *variables(names.NO_USAGE_REPORTS | names.RAY_SETTINGS | USER_NAME),
             {"name": names.POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": names.POD_NAME, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         ],
@@ -69,8 +85,9 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
         "securityContext": RESTRICTED,
     }
     pod = {
-        "metadata": NO_MESH,
+        "metadata": merge(merge(STAY, plan.job.inherited()), NO_MESH),
         "spec": {
+            "terminationGracePeriodSeconds": grace.SHORT_GRACE_SECONDS if role == "preflight" else grace.GRACE_SECONDS,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "dnsPolicy": "ClusterFirstWithHostNet" if plan.on_host(settings) else None,
@@ -101,6 +118,12 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
         fixed["spec"]["containers"] = [{"name": names.CONTAINER, "image": plan.resolved.image}]
     merged: Json = without_nulls(merge(merge(pod, _users(plan.spec, settings)), fixed))
     return merged
+
+
+def _resources(plan: Blueprint, role: str, settings: Driver, size: Size) -> Json:
+    given = {*settings.resources.requests, *settings.resources.limits}
+    defaults = plan.launch.resource_defaults.get(role if role in ROLES else "driver", {})
+    return plan.limits.fit(with_defaults(size.resources(settings.resources), given, defaults))
 
 
 def _users(spec: RLJobSpec, settings: Driver) -> Json:

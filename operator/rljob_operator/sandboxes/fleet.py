@@ -1,7 +1,7 @@
 """All jobs' sandboxes: which pods there are, whose they are, and how many more there may be."""
 
 import asyncio
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from rljob_api import sync
@@ -22,7 +22,8 @@ DELETED_AT_ONCE = 32
 
 
 class Fleet:
-    def __init__(self, kube: Kube, limits: Limits, operator_key: str) -> None:
+    def __init__(self, kube: Kube, limits: Limits, operator_key: str, nameservers: Sequence[str] = ()) -> None:
+        self._nameservers = nameservers
         self._kube, self._limits, self._key, self._pace = kube, limits, operator_key, Pace(limits.per_second)
         self._pods: dict[Key, dict[str, Seen]] = {}
         self._keepers: dict[Key, Keeper] = {}
@@ -61,7 +62,7 @@ class Fleet:
             await self.forget(key)
         if key not in self._keepers and spec and spec.has_sandboxes and owner and owner.address:
             secret = sync.derive_key(self._key, "sandboxes", job.uid, owner.attempt)
-            yard = Yard(job, spec, owner, self._limits, placement)
+            yard = Yard(job, spec, owner, self._limits, placement, self._nameservers)
             self._keepers[key] = Keeper(yard, secret, self._pods.setdefault(key, {}), self._kube, self)
         stale = [
             each

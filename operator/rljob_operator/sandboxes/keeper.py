@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Protocol
 
 import httpx
@@ -14,7 +15,7 @@ from rljob_api.sandboxes import MOST_CHANGES, Answer, Request, State, Want
 from rljob_api.spec import Sandboxes
 from rljob_api.status import plain
 from rljob_operator.kube import API_TROUBLE, ApiError, Kube
-from rljob_operator.resources import policies
+from rljob_operator.resources import network, policies
 from rljob_operator.resources.sandboxes import EGRESS_LABEL, Yard, pod
 from rljob_operator.sandboxes.observed import Seen
 from rljob_operator.watch import links
@@ -145,10 +146,9 @@ class Keeper:
         if name not in self._wants or self.yard.pod_name(name) in self._pods:
             return
         try:
-            body = pod(self.yard, name, self._wants[name])
-            for policy in () if self._sealed else policies.policies(self.yard):
-                await self._kube.ensure(policy)
-            self._sealed = True
+            want = self._wants[name]
+            await self._seal()
+            body = pod(self.yard, name, want)
             await self._commons.turn()
             if name in self._wants:
                 await self._kube.ensure(body)
@@ -161,6 +161,18 @@ class Keeper:
             if passing:
                 raise
 
+    async def _seal(self) -> None:
+        """Makes the sandboxes' NetworkPolicies, unless they exist."""
+        if self._sealed:
+            return
+        present = await self._kube.list("NetworkPolicy", self.yard.job.namespace)
+        names = {policy["metadata"]["name"] for policy in present}
+        for policy in policies.policies(self.yard):
+            if policy["metadata"]["name"] not in names:
+                await self._kube.ensure(policy)
+        self.yard = replace(self.yard, selected_labels=network.selected_labels(present))
+        self._sealed = True
+
     async def _tend(self, names: list[str]) -> None:
         await asyncio.gather(*map(self._tend_one, names))
 
@@ -170,9 +182,10 @@ class Keeper:
         if (seen := self._pods.get(self.yard.pod_name(name))) is None or seen.deleted or not self._knows_all:
             return
         if (want := self._wants.get(name)) is None:
-            await self._kube.delete("Pod", self.yard.job.namespace, seen.name, seen.uid, at_once=emptied)
+            await self._kube.delete("Pod", self.yard.job.namespace, seen.name, seen.uid, grace=0 if emptied else None)
             self._pods.pop(seen.name, None)  # The watch may never tell of it.
         elif seen.egress != (label := self.yard.egress_label(want.shape.environment, want.shape.egress)):
+            await self._seal()
             await self._kube.label_pod(self.yard.job.namespace, seen.name, seen.uid, {EGRESS_LABEL: label})
 
     async def _tell(self, names: list[str]) -> None:

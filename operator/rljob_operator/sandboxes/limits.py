@@ -24,4 +24,6 @@ class Limits(Settings):
     allow_root: bool = False
     allow_egress: bool = False
     allow_unisolated: bool = False
+    assigns_users: bool = False
+    """Whether the cluster picks each pod's user, as OpenShift does."""
     barred: list[Range] = Field(default_factory=list)

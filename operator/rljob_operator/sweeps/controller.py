@@ -2,19 +2,18 @@
 
 import asyncio
 
-from rljob_api import API_VERSION, GROUP, KIND, SWEEP_KIND
+from rljob_api import API_VERSION, KIND, SWEEP_KIND
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.launch import FILES_ANNOTATION
 from rljob_api.status import Phase, RLJobStatus, now
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus, State
 from rljob_operator.kube import ApiError, Kube
-from rljob_operator.resources.names import queue_labels
+from rljob_operator.resources.names import SWEEP_LABEL, inheritable, queue_labels
 from rljob_operator.sweeps.decide import decide, in_sweep_phase
 from rljob_operator.watch.queue import WorkQueue
 from rljob_operator.watch.store import Key, Store
 
-SWEEP_LABEL = f"{GROUP}/sweep"
 RECHECK_SECONDS = 30
 
 
@@ -54,7 +53,8 @@ class SweepController:
         for trial in new.trials:
             try:
                 if trial.state == State.RUNNING and not trial.seen:
-                    await self._kube.ensure(_job(sweep, trial.job, spec.trial(trial.parameters)))
+                    if not await self._kube.exists(KIND, key[0], trial.job):
+                        await self._kube.ensure(_job(sweep, trial.job, spec.trial(trial.parameters)))
                 elif trial.state == State.STOPPING and not jobs[trial.job]["spec"].get("suspend"):
                     await self._kube.suspend_job(jobs[trial.job])
             except ApiError as refused:
@@ -89,10 +89,11 @@ def _job(sweep: Json, name: str, spec: Json) -> Json:
         "metadata": {
             "name": name,
             "namespace": metadata["namespace"],
-            "labels": queue_labels(sweep) | {SWEEP_LABEL: metadata["name"][:63].rstrip("-.")},
-            "annotations": {
-                key: text for key, text in metadata.get("annotations", {}).items() if key == FILES_ANNOTATION
-            },
+            "labels": inheritable(sweep, "labels")
+            | queue_labels(sweep)
+            | {SWEEP_LABEL: metadata["name"][:63].rstrip("-.")},
+            "annotations": inheritable(sweep, "annotations")
+            | {key: text for key, text in metadata.get("annotations", {}).items() if key == FILES_ANNOTATION},
             "ownerReferences": [owner | {"controller": True}],
         },
         "spec": spec,

@@ -3,11 +3,12 @@
 import asyncio
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import httpx
 
 from rljob_api import sync
+from rljob_api.base import Json
 from rljob_operator.reconcile.observed import Contact
 
 # Also the shortest time between two writes of a job's progress.
@@ -23,7 +24,8 @@ class Link:
         self._url, self._key, self._on_news = url, key, on_news
         self._report: sync.Report | None = None
         self._silent_since: float | None = None
-        self._stop = False
+        self._wishes: Json = {"stop": False, "evicted": False, "saves": 0}
+        self._saved_for: set[str] = set()
         self._task = asyncio.create_task(self._poll())
 
     @property
@@ -32,10 +34,16 @@ class Link:
             self.pod_uid, self._report, 0 if self._silent_since is None else time.monotonic() - self._silent_since
         )
 
-    def ask_to_stop(self) -> None:
-        """Starts the poll anew, since the one under way may wait for a long time yet."""
-        if not self._stop:
-            self._stop = True
+    def ask(self, stop: bool = False, evicted: bool = False, save_for: Iterable[str] = ()) -> None:
+        """Nothing that was asked is taken back. The poll starts anew, since the one under way may wait for long yet."""
+        self._saved_for.update(save_for)
+        before = self._wishes
+        self._wishes = {
+            "stop": stop or before["stop"],
+            "evicted": evicted or before["evicted"],
+            "saves": len(self._saved_for),
+        }
+        if self._wishes != before:
             self._task.cancel()
             self._task = asyncio.create_task(self._poll())
 
@@ -58,7 +66,7 @@ class Link:
 
     async def _ask(self, own: httpx.AsyncClient) -> sync.Report:
         after = self._report.revision if self._report and not self._silent_since else -1
-        request = sync.Request(after=after, stop=self._stop)
+        request = sync.Request(after=after, **self._wishes)
         return sync.Report.model_validate_json(await exchange(own, self._url, self._key, request, sync.MAX_BYTES))
 
 
