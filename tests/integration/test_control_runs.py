@@ -70,7 +70,6 @@ def plague(running, output, tricks):
 def test_a_run_learns_though_runners_die_freeze_and_hang_and_every_evaluation_raises(tmp_path):
     (code := tmp_path / "code").mkdir()
     (tricks := tmp_path / "tricks").mkdir()
-    (tricks / "slow").touch()
     shutil.copy(worlds.__file__, code)
     pair = {"class": "worlds:Pair", "config": {"tricks": str(tricks)}, "policies": "separate", "maxTurns": 4}
     spec = {
@@ -87,6 +86,8 @@ def test_a_run_learns_though_runners_die_freeze_and_hang_and_every_evaluation_ra
 
     with subprocess.Popen([*runs.RLJOB, "run", file, "--output", output], stdout=subprocess.DEVNULL) as running:
         try:
+            runs.until(lambda: runs.steps_done(output) or running.poll() is not None, "the first step")
+            (tricks / "slow").touch()  # A file that was there at the start would have to stay for the resume.
             plague(running, output, tricks)
         finally:
             runs.kill_with_family(running.pid)

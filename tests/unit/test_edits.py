@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import tarfile
 from collections import Counter
+from unittest import mock
 
 import pytest
 
@@ -13,6 +15,7 @@ from rljob.driver.workspace import Workspace
 from rljob.storage import origin
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
+from rljob.usercode.bundle import Bundle
 from rljob_api.errors import Refusal
 from tests.support import jobs, runs, tiny
 from tests.unit.test_orchestration import GROUPS, Run, trained
@@ -225,6 +228,24 @@ def test_from_resume_records_what_was_mended_and_starts_only_changed_data_anew(j
     assert moved.record["spec"]["algorithm"]["loss"]["name"] == "gspo"
     state = CheckpointStore(moved.folder).all()[-1].manifest.state
     assert (state["drawn"], moved.record["scoresSince"]) == ({"sums": 8, "more": 4}, 3)
+
+
+def test_from_resume_with_another_template_holds_out_the_same_tasks(job):
+    (first := job()).train(stop_after=2)
+    metrics = (moved := job.moved(environments=[data("sums", promptTemplate="Say {{ prompt }}")])).train()
+    assert moved.evaluated(4) == first.evaluated(0)
+    assert trained(metrics) == trained(job("alone").train())
+
+
+def test_the_copy_of_an_origin_goes_without_the_credentials_that_it_stored(job, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    (code / "mine.py").write_text("A = 1")
+    (code / "credentials.json").write_text(json.dumps({"password": "hunter2-hunter2"}))
+    with mock.patch.object(Bundle, "stored_code", property(lambda bundle: bundle.code)):
+        job(code={"path": "code"}).train(stop_after=1)
+    (moved := job.moved()).train()
+    with tarfile.open(moved.path / "origin/code.tar.gz") as copy:
+        assert (copy.getnames(), moved.record["changes"]) == (["mine.py"], [])
 
 
 def test_from_resume_refuses_what_cannot_work(job):

@@ -7,9 +7,8 @@ from pathlib import Path
 from rljob.driver import continuity, differences, inherited_recipe
 from rljob.driver.workspace import Workspace
 from rljob.storage import origin
-from rljob.storage.checkpoints import CODE, Checkpoint, CheckpointStore
+from rljob.storage.checkpoints import Checkpoint, CheckpointStore
 from rljob.storage.folder import RunFolder
-from rljob.storage.place import Checksum
 from rljob_api import archive
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
@@ -124,10 +123,7 @@ def _model(given: Json | None, start: Checkpoint) -> Json:
 
 def _code(start: Checkpoint, scratch: Path) -> Json:
     theirs: Json = start.manifest.spec["code"]
-    if CODE not in start.manifest.files:
+    if (content := origin.code_of(start)) is None:
         return theirs
-    content = start.folder.content(f"{start.path}/{CODE}")
-    if Checksum.of([content]) != start.manifest.files[CODE]:
-        raise Refusal("CheckpointDamaged", f"spec.from: in {start.saved.uri}, {CODE} does not match its checksum.")
     archive.unpack(io.BytesIO(content), scratch)
     return {"path": str(scratch), "requirements": theirs.get("requirements", [])}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rljob.driver import differences, edits
 from rljob.driver.plan import Plan
 from rljob.envs.datasets import loading
-from rljob.envs.tasks import Selection, Supply
+from rljob.envs.tasks import Selection, Supply, Tasks
 from rljob.storage.checkpoints import Checkpoint, Manifest
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
@@ -43,7 +43,15 @@ def continued(plan: Plan, checkpoint: Checkpoint, notice: Callable[[str], None])
     if not kept:
         return plan.supplies
     hashes = np.concatenate([plan.supplies[name].prompts[indices].ravel() for name, indices in kept.items()])
-    supplies = {name: _without_trained(name, supply, hashes, notice) for name, supply in plan.supplies.items()}
+    supplies = {}
+    for name, supply in plan.supplies.items():
+        usable = plan.offered[name].train if name in kept else None
+        supplies[name] = _without_trained(supply, hashes, usable)
+        if (count := len(supplies[name].held_out)) < len(supply.held_out):
+            notice(
+                f"{name} is evaluated on {count} tasks instead of {len(supply.held_out)}: "
+                "the others have been training tasks since the run started."
+            )
     for name, indices in kept.items():
         if checkpoint.is_origin and _may_lose_tasks(name, plan, before):
             indices = _still_usable(name, indices, plan, notice)
@@ -51,18 +59,24 @@ def continued(plan: Plan, checkpoint: Checkpoint, notice: Callable[[str], None])
     return supplies
 
 
-def _without_trained(name: str, supply: Supply, trained: NDArray[np.int64], notice: Callable[[str], None]) -> Supply:
+def _without_trained(supply: Supply, trained: NDArray[np.int64], usable: Tasks | None) -> Supply:
+    """The supply with no held-out task among those whose hashes are `trained`. Any of `usable` may replace one."""
     held_out = supply.held_out
     if not isinstance(held_out, Selection):
         return supply
-    hashes = supply.prompts if held_out.tasks is supply.everything else supply.barred
-    unseen = held_out.indices[~np.isin(hashes[held_out.indices], trained).any(axis=1)]
-    if len(unseen) < len(held_out):
-        notice(
-            f"{name} is evaluated on {len(unseen)} tasks instead of {len(held_out)}: "
-            "the others have been training tasks since the run started."
-        )
-    return replace(supply, held_out=Selection(held_out.tasks, unseen))
+    is_carved_out = held_out.tasks is supply.everything
+    hashes = supply.prompts if is_carved_out else supply.barred
+
+    def unseen(indices: Indices) -> Indices:
+        kept: Indices = indices[~np.isin(hashes[indices], trained).any(axis=1)]
+        return kept
+
+    chosen = unseen(held_out.indices)
+    if len(chosen) < len(held_out) and is_carved_out and isinstance(usable, Selection):
+        # Another template or length limit picks other tasks, while those held out so far are still unseen.
+        spare = unseen(np.setdiff1d(usable.indices, held_out.indices))
+        chosen = np.union1d(chosen, spare[: len(held_out) - len(chosen)])
+    return replace(supply, held_out=Selection(held_out.tasks, chosen))
 
 
 def _may_lose_tasks(name: str, plan: Plan, before: Manifest) -> bool:

@@ -1,15 +1,19 @@
 """The checkpoint that a run starts from. The run keeps a copy, since the original may be pruned or deleted."""
 
+import io
 import json
 import re
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from rljob.storage import sweeps
-from rljob.storage.checkpoints import MANIFEST, ROOT, Checkpoint, CheckpointStore
+from rljob.storage.checkpoints import CODE, MANIFEST, ROOT, Checkpoint, CheckpointStore
 from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, as_text
 from rljob.storage.place import Checksum, File, Place
 from rljob.storage.saving import Saving
+from rljob_api import archive
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import Source
 from rljob_api.spec import From
@@ -59,8 +63,7 @@ def keep(origin: Checkpoint, folder: RunFolder) -> None:
         try:
             found = None if "/" in name else place.write(path, origin.read(name))
         except FileNotFoundError:
-            message = f"{origin.saved.uri} lacks {name}. If its job still runs, it has just been pruned."
-            raise Failure("OriginNotFound", f"spec.from: {message}", final=False) from None
+            raise _lacking(origin, name) from None
         if found is None or found != origin.manifest.files[name]:
             raise Refusal("CheckpointDamaged", f"spec.from: in {origin.saved.uri}, {name} does not match its checksum.")
         return found
@@ -69,11 +72,32 @@ def keep(origin: Checkpoint, folder: RunFolder) -> None:
         return
     if folder.place.renames and PATH in folder.names() and not kept(folder):
         raise Refusal("NotARunFolder", f"{folder.uri} has something else that is called {PATH}. Choose another folder.")
+    code = code_of(origin)
     saving = Saving(folder, PATH)
-    saving.take(File(name, each.bytes, partial(copy, name)) for name, each in origin.manifest.files.items())
+    copied = {name: each for name, each in origin.manifest.files.items() if name != CODE}
+    saving.take(File(name, each.bytes, partial(copy, name)) for name, each in copied.items())
+    if code is not None:
+        saving.take([File.of(CODE, code)])
     if origin.manifest.state["from"].get("resume"):
         saving.take(File.of(name, _log_up_to(origin, name)) for name in LOGS)
     saving.finish(lambda files: File.of(MANIFEST, as_text(origin.manifest.but(files=dict(files)))))
+
+
+def code_of(origin: Checkpoint) -> bytes | None:
+    """The archive of its code, without the credential files that an earlier release stored in it."""
+    if CODE not in origin.manifest.files:
+        return None
+    try:
+        content = origin.folder.content(f"{origin.path}/{CODE}")
+    except FileNotFoundError:
+        raise _lacking(origin, CODE) from None
+    if Checksum.of([content]) != origin.manifest.files[CODE]:
+        raise Refusal("CheckpointDamaged", f"spec.from: in {origin.saved.uri}, {CODE} does not match its checksum.")
+    with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
+        archive.unpack(io.BytesIO(content), folder := Path(scratch))
+        files = [file for file in archive.everything_in(folder) if not archive.is_credential(file)]
+        archive.pack({str(file.relative_to(folder)): file for file in files}, packed := io.BytesIO())
+    return packed.getvalue()
 
 
 def take_up(folder: RunFolder, progressed: Callable[[], None]) -> Checkpoint:
@@ -85,6 +109,11 @@ def take_up(folder: RunFolder, progressed: Callable[[], None]) -> Checkpoint:
     for name in LOGS:
         folder.patiently(folder.place.write, name, [folder.content(f"{PATH}/{name}")])
     return origin
+
+
+def _lacking(origin: Checkpoint, name: str) -> Failure:
+    message = f"{origin.saved.uri} lacks {name}. If its job still runs, it has just been pruned."
+    return Failure("OriginNotFound", f"spec.from: {message}", final=False)
 
 
 def _log_up_to(origin: Checkpoint, name: str) -> bytes:
