@@ -960,151 +960,153 @@ spec:
                     message: an environment takes exactly one of dataset, text, agent, gymnasium and pettingzoo
                   - rule: '!has(self.evaluation) || !(has(self.gymnasium) || has(self.pettingzoo))'
                     message: an environment's evaluation applies only to a language model
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.hasValue() == oldSelf.?dataset.hasValue()
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.hasValue()] == [oldSelf.?dataset.hasValue()]
                     message: 'spec.environments[].dataset cannot be edited: undo that, or start a job with a new name. spec.from
                       lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?subset == oldSelf.?dataset.?subset
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?subset] == [oldSelf.?dataset.?subset]
                     message: 'spec.environments[].dataset.subset cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?encoding == oldSelf.?dataset.?encoding
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?encoding] == [oldSelf.?dataset.?encoding]
                     message: 'spec.environments[].dataset.encoding cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?promptColumn == oldSelf.?dataset.?promptColumn
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?promptColumn] == [oldSelf.?dataset.?promptColumn]
                     message: 'spec.environments[].dataset.promptColumn cannot be edited: undo that, or start a job with a
                       new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?answerColumn == oldSelf.?dataset.?answerColumn
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?answerColumn] == [oldSelf.?dataset.?answerColumn]
                     message: 'spec.environments[].dataset.answerColumn cannot be edited: undo that, or start a job with a
                       new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?ignoreColumns == oldSelf.?dataset.?ignoreColumns
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?ignoreColumns] == [oldSelf.?dataset.?ignoreColumns]
                     message: 'spec.environments[].dataset.ignoreColumns cannot be edited: undo that, or start a job with a
                       new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?promptTemplate == oldSelf.?dataset.?promptTemplate
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?promptTemplate] == [oldSelf.?dataset.?promptTemplate]
                     message: 'spec.environments[].dataset.promptTemplate cannot be edited: undo that, or start a job with
                       a new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?systemPrompt == oldSelf.?dataset.?systemPrompt
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?systemPrompt] == [oldSelf.?dataset.?systemPrompt]
                     message: 'spec.environments[].dataset.systemPrompt cannot be edited: undo that, or start a job with a
                       new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?examples == oldSelf.?dataset.?examples
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?examples] == [oldSelf.?dataset.?examples]
                     message: 'spec.environments[].dataset.examples cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || (self.?dataset.?rewards.orValue([]).map(item, item.?name) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?name) && self.?dataset.?rewards.orValue([]).map(item, item.?function) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?function) && self.?dataset.?rewards.orValue([]).map(item, item.?label) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?label) && self.?dataset.?rewards.orValue([]).map(item, item.?success) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?success) && self.?dataset.?rewards.orValue([]).map(item, item.?weight) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?weight) && self.?dataset.?rewards.orValue([]).map(item, item.?config) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?config) && self.?dataset.?rewards.orValue([]).map(item, item.?batch) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?batch) && self.?dataset.?rewards.orValue([]).map(item, item.?onError) == oldSelf.?dataset.?rewards.orValue([]).map(item,
-                      item.?onError))
+                  - rule: oldSelf.weight == 0.0 || ([self.?dataset.?rewards.hasValue()] == [oldSelf.?dataset.?rewards.hasValue()]
+                      && (!self.?dataset.?rewards.hasValue() || ([self.dataset.rewards.map(item, item.?name)] == [oldSelf.dataset.rewards.map(item,
+                      item.?name)] && [self.dataset.rewards.map(item, item.?function)] == [oldSelf.dataset.rewards.map(item,
+                      item.?function)] && [self.dataset.rewards.map(item, item.?label)] == [oldSelf.dataset.rewards.map(item,
+                      item.?label)] && [self.dataset.rewards.map(item, item.?success)] == [oldSelf.dataset.rewards.map(item,
+                      item.?success)] && [self.dataset.rewards.map(item, item.?weight)] == [oldSelf.dataset.rewards.map(item,
+                      item.?weight)] && [self.dataset.rewards.map(item, item.?config)] == [oldSelf.dataset.rewards.map(item,
+                      item.?config)] && [self.dataset.rewards.map(item, item.?batch)] == [oldSelf.dataset.rewards.map(item,
+                      item.?batch)] && [self.dataset.rewards.map(item, item.?onError)] == [oldSelf.dataset.rewards.map(item,
+                      item.?onError)])))
                     message: 'spec.environments[].dataset.rewards cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?tools == oldSelf.?dataset.?tools
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?tools] == [oldSelf.?dataset.?tools]
                     message: 'spec.environments[].dataset.tools cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?maxTurns == oldSelf.?dataset.?maxTurns
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?maxTurns] == [oldSelf.?dataset.?maxTurns]
                     message: 'spec.environments[].dataset.maxTurns cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?dataset.?sandbox == oldSelf.?dataset.?sandbox
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?sandbox] == [oldSelf.?dataset.?sandbox]
                     message: 'spec.environments[].dataset.sandbox cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.hasValue() == oldSelf.?text.hasValue()
+                  - rule: oldSelf.weight == 0.0 || [self.?text.hasValue()] == [oldSelf.?text.hasValue()]
                     message: 'spec.environments[].text cannot be edited: undo that, or start a job with a new name. spec.from
                       lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.?id == oldSelf.?text.?id
+                  - rule: oldSelf.weight == 0.0 || [self.?text.?id] == [oldSelf.?text.?id]
                     message: 'spec.environments[].text.id cannot be edited: undo that, or start a job with a new name. spec.from
                       lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.?class == oldSelf.?text.?class
+                  - rule: oldSelf.weight == 0.0 || [self.?text.?class] == [oldSelf.?text.?class]
                     message: 'spec.environments[].text.class cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.?config == oldSelf.?text.?config
+                  - rule: oldSelf.weight == 0.0 || [self.?text.?config] == [oldSelf.?text.?config]
                     message: 'spec.environments[].text.config cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.?maxTurns.orValue(10) == oldSelf.?text.?maxTurns.orValue(10)
+                  - rule: oldSelf.weight == 0.0 || [self.?text.?maxTurns.orValue(10)] == [oldSelf.?text.?maxTurns.orValue(10)]
                     message: 'spec.environments[].text.maxTurns cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.?systemPrompt == oldSelf.?text.?systemPrompt
+                  - rule: oldSelf.weight == 0.0 || [self.?text.?systemPrompt] == [oldSelf.?text.?systemPrompt]
                     message: 'spec.environments[].text.systemPrompt cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.?onError == oldSelf.?text.?onError
+                  - rule: oldSelf.weight == 0.0 || [self.?text.?onError] == [oldSelf.?text.?onError]
                     message: 'spec.environments[].text.onError cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?text.?sandbox == oldSelf.?text.?sandbox
+                  - rule: oldSelf.weight == 0.0 || [self.?text.?sandbox] == [oldSelf.?text.?sandbox]
                     message: 'spec.environments[].text.sandbox cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.hasValue() == oldSelf.?agent.hasValue()
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.hasValue()] == [oldSelf.?agent.hasValue()]
                     message: 'spec.environments[].agent cannot be edited: undo that, or start a job with a new name. spec.from
                       lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?tasks.hasValue() == oldSelf.?agent.?tasks.hasValue()
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?tasks.hasValue()] == [oldSelf.?agent.?tasks.hasValue()]
                     message: 'spec.environments[].agent.tasks cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?tasks.?image == oldSelf.?agent.?tasks.?image
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?tasks.?image] == [oldSelf.?agent.?tasks.?image]
                     message: 'spec.environments[].agent.tasks.image cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?command == oldSelf.?agent.?command
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?command] == [oldSelf.?agent.?command]
                     message: 'spec.environments[].agent.command cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?image == oldSelf.?agent.?image
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?image] == [oldSelf.?agent.?image]
                     message: 'spec.environments[].agent.image cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?env == oldSelf.?agent.?env
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?env] == [oldSelf.?agent.?env]
                     message: 'spec.environments[].agent.env cannot be edited: undo that, or start a job with a new name. spec.from
                       lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || (self.?agent.?setup.orValue([]).map(item, item.?command) == oldSelf.?agent.?setup.orValue([]).map(item,
-                      item.?command))
+                  - rule: oldSelf.weight == 0.0 || ([self.?agent.?setup.hasValue()] == [oldSelf.?agent.?setup.hasValue()]
+                      && (!self.?agent.?setup.hasValue() || ([self.agent.setup.map(item, item.?command)] == [oldSelf.agent.setup.map(item,
+                      item.?command)])))
                     message: 'spec.environments[].agent.setup cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?maxTurns.orValue(50) == oldSelf.?agent.?maxTurns.orValue(50)
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?maxTurns.orValue(50)] == [oldSelf.?agent.?maxTurns.orValue(50)]
                     message: 'spec.environments[].agent.maxTurns cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?systemPrompt == oldSelf.?agent.?systemPrompt
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?systemPrompt] == [oldSelf.?agent.?systemPrompt]
                     message: 'spec.environments[].agent.systemPrompt cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.hasValue() == oldSelf.?agent.?verifier.hasValue()
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.hasValue()] == [oldSelf.?agent.?verifier.hasValue()]
                     message: 'spec.environments[].agent.verifier cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.?keepProcesses.orValue(false) == oldSelf.?agent.?verifier.?keepProcesses.orValue(false)
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.?keepProcesses.orValue(false)] == [oldSelf.?agent.?verifier.?keepProcesses.orValue(false)]
                     message: 'spec.environments[].agent.verifier.keepProcesses cannot be edited: undo that, or start a job
                       with a new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.?separate.orValue(false) == oldSelf.?agent.?verifier.?separate.orValue(false)
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.?separate.orValue(false)] == [oldSelf.?agent.?verifier.?separate.orValue(false)]
                     message: 'spec.environments[].agent.verifier.separate cannot be edited: undo that, or start a job with
                       a new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?verifier.?paths == oldSelf.?agent.?verifier.?paths
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.?paths] == [oldSelf.?agent.?verifier.?paths]
                     message: 'spec.environments[].agent.verifier.paths cannot be edited: undo that, or start a job with a
                       new name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?agent.?sandbox == oldSelf.?agent.?sandbox
+                  - rule: oldSelf.weight == 0.0 || [self.?agent.?sandbox] == [oldSelf.?agent.?sandbox]
                     message: 'spec.environments[].agent.sandbox cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.hasValue() == oldSelf.?gymnasium.hasValue()
+                  - rule: oldSelf.weight == 0.0 || [self.?gymnasium.hasValue()] == [oldSelf.?gymnasium.hasValue()]
                     message: 'spec.environments[].gymnasium cannot be edited: undo that, or start a job with a new name. spec.from
                       lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?id == oldSelf.?gymnasium.?id
+                  - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?id] == [oldSelf.?gymnasium.?id]
                     message: 'spec.environments[].gymnasium.id cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?class == oldSelf.?gymnasium.?class
+                  - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?class] == [oldSelf.?gymnasium.?class]
                     message: 'spec.environments[].gymnasium.class cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?config == oldSelf.?gymnasium.?config
+                  - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?config] == [oldSelf.?gymnasium.?config]
                     message: 'spec.environments[].gymnasium.config cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?gymnasium.?maxTurns == oldSelf.?gymnasium.?maxTurns
+                  - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?maxTurns] == [oldSelf.?gymnasium.?maxTurns]
                     message: 'spec.environments[].gymnasium.maxTurns cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.hasValue() == oldSelf.?pettingzoo.hasValue()
+                  - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.hasValue()] == [oldSelf.?pettingzoo.hasValue()]
                     message: 'spec.environments[].pettingzoo cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?id == oldSelf.?pettingzoo.?id
+                  - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?id] == [oldSelf.?pettingzoo.?id]
                     message: 'spec.environments[].pettingzoo.id cannot be edited: undo that, or start a job with a new name.
                       spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?class == oldSelf.?pettingzoo.?class
+                  - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?class] == [oldSelf.?pettingzoo.?class]
                     message: 'spec.environments[].pettingzoo.class cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?config == oldSelf.?pettingzoo.?config
+                  - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?config] == [oldSelf.?pettingzoo.?config]
                     message: 'spec.environments[].pettingzoo.config cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?maxTurns == oldSelf.?pettingzoo.?maxTurns
+                  - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?maxTurns] == [oldSelf.?pettingzoo.?maxTurns]
                     message: 'spec.environments[].pettingzoo.maxTurns cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
-                  - rule: oldSelf.weight == 0.0 || self.?pettingzoo.?policies.orValue("shared") == oldSelf.?pettingzoo.?policies.orValue("shared")
+                  - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?policies.orValue("shared")] == [oldSelf.?pettingzoo.?policies.orValue("shared")]
                     message: 'spec.environments[].pettingzoo.policies cannot be edited: undo that, or start a job with a new
                       name. spec.from lets it start from this one''s checkpoint'
                 maxItems: 64
@@ -2540,108 +2542,108 @@ spec:
             - rule: '!has(self.algorithm) || !has(self.algorithm.critic) || !has(self.algorithm.critic.warmupSteps) || self.mode
                 == ''evaluate'' || !has(self.steps) || self.algorithm.critic.warmupSteps < self.steps'
               message: with algorithm.critic.warmupSteps as high as steps, the model would never learn
-            - rule: self.?mode.orValue("train") == oldSelf.?mode.orValue("train")
+            - rule: '[self.?mode.orValue("train")] == [oldSelf.?mode.orValue("train")]'
               message: 'spec.mode cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
                 this one''s checkpoint'
-            - rule: self.?seed.orValue(0) == oldSelf.?seed.orValue(0)
+            - rule: '[self.?seed.orValue(0)] == [oldSelf.?seed.orValue(0)]'
               message: 'spec.seed cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
                 this one''s checkpoint'
-            - rule: self.?from == oldSelf.?from
+            - rule: '[self.?from] == [oldSelf.?from]'
               message: 'spec.from cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
                 this one''s checkpoint'
-            - rule: self.?model.hasValue() == oldSelf.?model.hasValue()
+            - rule: '[self.?model.hasValue()] == [oldSelf.?model.hasValue()]'
               message: 'spec.model cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
                 this one''s checkpoint'
-            - rule: self.?model.?revision == oldSelf.?model.?revision
+            - rule: '[self.?model.?revision] == [oldSelf.?model.?revision]'
               message: 'spec.model.revision cannot be edited: undo that, or start a job with a new name. spec.from lets it
                 start from this one''s checkpoint'
-            - rule: self.?model.?maxLength == oldSelf.?model.?maxLength
+            - rule: '[self.?model.?maxLength] == [oldSelf.?model.?maxLength]'
               message: 'spec.model.maxLength cannot be edited: undo that, or start a job with a new name. spec.from lets it
                 start from this one''s checkpoint'
-            - rule: self.?model.?lora.hasValue() == oldSelf.?model.?lora.hasValue()
+            - rule: '[self.?model.?lora.hasValue()] == [oldSelf.?model.?lora.hasValue()]'
               message: 'spec.model.lora cannot be edited: undo that, or start a job with a new name. spec.from lets it start
                 from this one''s checkpoint'
-            - rule: self.?model.?lora.?rank.orValue(16) == oldSelf.?model.?lora.?rank.orValue(16)
+            - rule: '[self.?model.?lora.?rank.orValue(16)] == [oldSelf.?model.?lora.?rank.orValue(16)]'
               message: 'spec.model.lora.rank cannot be edited: undo that, or start a job with a new name. spec.from lets it
                 start from this one''s checkpoint'
-            - rule: self.?model.?lora.?alpha.orValue(32) == oldSelf.?model.?lora.?alpha.orValue(32)
+            - rule: '[self.?model.?lora.?alpha.orValue(32)] == [oldSelf.?model.?lora.?alpha.orValue(32)]'
               message: 'spec.model.lora.alpha cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?model.?lora.?targetModules == oldSelf.?model.?lora.?targetModules
+            - rule: '[self.?model.?lora.?targetModules] == [oldSelf.?model.?lora.?targetModules]'
               message: 'spec.model.lora.targetModules cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?model.?chatTemplate == oldSelf.?model.?chatTemplate
+            - rule: '[self.?model.?chatTemplate] == [oldSelf.?model.?chatTemplate]'
               message: 'spec.model.chatTemplate cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?model.?chatTemplateArgs == oldSelf.?model.?chatTemplateArgs
+            - rule: '[self.?model.?chatTemplateArgs] == [oldSelf.?model.?chatTemplateArgs]'
               message: 'spec.model.chatTemplateArgs cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?model.?toolParser == oldSelf.?model.?toolParser
+            - rule: '[self.?model.?toolParser] == [oldSelf.?model.?toolParser]'
               message: 'spec.model.toolParser cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?model.?trustRemoteCode.orValue(false) == oldSelf.?model.?trustRemoteCode.orValue(false)
+            - rule: '[self.?model.?trustRemoteCode.orValue(false)] == [oldSelf.?model.?trustRemoteCode.orValue(false)]'
               message: 'spec.model.trustRemoteCode cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?network == oldSelf.?network
+            - rule: '[self.?network] == [oldSelf.?network]'
               message: 'spec.network cannot be edited: undo that, or start a job with a new name. spec.from lets it start
                 from this one''s checkpoint'
-            - rule: self.?algorithm.?name == oldSelf.?algorithm.?name
+            - rule: '[self.?algorithm.?name] == [oldSelf.?algorithm.?name]'
               message: 'spec.algorithm.name cannot be edited: undo that, or start a job with a new name. spec.from lets it
                 start from this one''s checkpoint'
-            - rule: self.?algorithm.?weightDecay == oldSelf.?algorithm.?weightDecay
+            - rule: '[self.?algorithm.?weightDecay] == [oldSelf.?algorithm.?weightDecay]'
               message: 'spec.algorithm.weightDecay cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?algorithm.?groupSize == oldSelf.?algorithm.?groupSize
+            - rule: '[self.?algorithm.?groupSize] == [oldSelf.?algorithm.?groupSize]'
               message: 'spec.algorithm.groupSize cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?algorithm.?groupsPerStep == oldSelf.?algorithm.?groupsPerStep
+            - rule: '[self.?algorithm.?groupsPerStep] == [oldSelf.?algorithm.?groupsPerStep]'
               message: 'spec.algorithm.groupsPerStep cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?algorithm.?maxRefills == oldSelf.?algorithm.?maxRefills
+            - rule: '[self.?algorithm.?maxRefills] == [oldSelf.?algorithm.?maxRefills]'
               message: 'spec.algorithm.maxRefills cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?algorithm.?epochs == oldSelf.?algorithm.?epochs
+            - rule: '[self.?algorithm.?epochs] == [oldSelf.?algorithm.?epochs]'
               message: 'spec.algorithm.epochs cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?algorithm.?minibatches == oldSelf.?algorithm.?minibatches
+            - rule: '[self.?algorithm.?minibatches] == [oldSelf.?algorithm.?minibatches]'
               message: 'spec.algorithm.minibatches cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?algorithm.?transitionsPerStep == oldSelf.?algorithm.?transitionsPerStep
+            - rule: '[self.?algorithm.?transitionsPerStep] == [oldSelf.?algorithm.?transitionsPerStep]'
               message: 'spec.algorithm.transitionsPerStep cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?algorithm.?normalizeRewards == oldSelf.?algorithm.?normalizeRewards
+            - rule: '[self.?algorithm.?normalizeRewards] == [oldSelf.?algorithm.?normalizeRewards]'
               message: 'spec.algorithm.normalizeRewards cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?algorithm.?advantage == oldSelf.?algorithm.?advantage
+            - rule: '[self.?algorithm.?advantage] == [oldSelf.?algorithm.?advantage]'
               message: 'spec.algorithm.advantage cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?algorithm.?loss == oldSelf.?algorithm.?loss
+            - rule: '[self.?algorithm.?loss] == [oldSelf.?algorithm.?loss]'
               message: 'spec.algorithm.loss cannot be edited: undo that, or start a job with a new name. spec.from lets it
                 start from this one''s checkpoint'
-            - rule: self.?algorithm.?critic.?clip == oldSelf.?algorithm.?critic.?clip
+            - rule: '[self.?algorithm.?critic.?clip] == [oldSelf.?algorithm.?critic.?clip]'
               message: 'spec.algorithm.critic.clip cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?algorithm.?critic.?warmupSteps == oldSelf.?algorithm.?critic.?warmupSteps
+            - rule: '[self.?algorithm.?critic.?warmupSteps] == [oldSelf.?algorithm.?critic.?warmupSteps]'
               message: 'spec.algorithm.critic.warmupSteps cannot be edited: undo that, or start a job with a new name. spec.from
                 lets it start from this one''s checkpoint'
-            - rule: self.?sampling == oldSelf.?sampling
+            - rule: '[self.?sampling] == [oldSelf.?sampling]'
               message: 'spec.sampling cannot be edited: undo that, or start a job with a new name. spec.from lets it start
                 from this one''s checkpoint'
-            - rule: self.?code.hasValue() == oldSelf.?code.hasValue()
+            - rule: '[self.?code.hasValue()] == [oldSelf.?code.hasValue()]'
               message: 'spec.code cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
                 this one''s checkpoint'
-            - rule: self.?code.?configMap == oldSelf.?code.?configMap
+            - rule: '[self.?code.?configMap] == [oldSelf.?code.?configMap]'
               message: 'spec.code.configMap cannot be edited: undo that, or start a job with a new name. spec.from lets it
                 start from this one''s checkpoint'
-            - rule: self.?code.?requirements == oldSelf.?code.?requirements
+            - rule: '[self.?code.?requirements] == [oldSelf.?code.?requirements]'
               message: 'spec.code.requirements cannot be edited: undo that, or start a job with a new name. spec.from lets
                 it start from this one''s checkpoint'
-            - rule: self.?entrypoint == oldSelf.?entrypoint
+            - rule: '[self.?entrypoint] == [oldSelf.?entrypoint]'
               message: 'spec.entrypoint cannot be edited: undo that, or start a job with a new name. spec.from lets it start
                 from this one''s checkpoint'
-            - rule: '(!has(oldSelf.environments) || oldSelf.environments.all(e, e.weight == 0.0 || e.name in (has(self.environments)
-                ? self.environments.map(e, e.name) : []))) && (!has(self.environments) || self.environments.all(e, e.weight
-                == 0.0 || e.name in (has(oldSelf.environments) ? oldSelf.environments.map(e, e.name) : [])))'
+            - rule: (!has(oldSelf.environments) || oldSelf.environments.all(e, e.weight == 0.0 || (has(self.environments)
+                && self.environments.exists(o, o.name == e.name)))) && (!has(self.environments) || self.environments.all(e,
+                e.weight == 0.0 || (has(oldSelf.environments) && oldSelf.environments.exists(o, o.name == e.name))))
               message: 'of spec.environments only one of weight 0 can be added or removed: undo that, or start a job with
                 a new name. spec.from lets it start from this one''s checkpoint'
           status:
@@ -3447,8 +3449,9 @@ spec:
         x-kubernetes-validations:
         - rule: '!has(oldSelf.spec.steps) || (has(self.spec.steps) && self.spec.steps >= oldSelf.spec.steps) || oldSelf.?status.?edit.hasValue()'
           message: spec.steps can only be raised
-        - rule: (self.spec.?storage.?claimName == oldSelf.spec.?storage.?claimName && self.spec.?storage.?uri == oldSelf.spec.?storage.?uri
-            && self.spec.?storage.?folder == oldSelf.spec.?storage.?folder && self.spec.?storage.?storageClassName == oldSelf.spec.?storage.?storageClassName
-            && self.spec.?storage.?ephemeral == oldSelf.spec.?storage.?ephemeral) || oldSelf.?status.?reason == optional.of('NoStorage')
+        - rule: ([self.spec.?storage.?claimName] == [oldSelf.spec.?storage.?claimName] && [self.spec.?storage.?uri] == [oldSelf.spec.?storage.?uri]
+            && [self.spec.?storage.?folder] == [oldSelf.spec.?storage.?folder] && [self.spec.?storage.?storageClassName] ==
+            [oldSelf.spec.?storage.?storageClassName] && [self.spec.?storage.?ephemeral] == [oldSelf.spec.?storage.?ephemeral])
+            || oldSelf.?status.?reason.orValue('') == 'NoStorage'
           message: 'of spec.storage only size and retain can be edited. To move the run, start a job with spec.from: {job:
             NAME, resume: true}'

@@ -4,10 +4,10 @@ import time
 from collections.abc import Collection
 from typing import IO
 
-from rljob_api import GROUP
 from rljob_api.base import Json
+from rljob_api.conditions import DURABLE
 from rljob_api.errors import Failure
-from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
+from rljob_api.launch import EDIT_LABEL, JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.status import Phase, RLJobStatus
 from rljob_cli import terminal
 from rljob_cli.cluster import Cluster
@@ -16,7 +16,6 @@ from rljob_cli.execs import Exec
 OPERATOR_SECONDS = 60
 UPLOAD_TRIES = 3
 POLL_SECONDS = 0.5
-EDIT_LABEL = f"{GROUP}/edit"
 
 
 def upload(job: Json, archive: IO[bytes], size: int, cluster: Cluster) -> None:
@@ -82,7 +81,7 @@ def _await_preflight(name: str, uid: str, served: Collection[str], cluster: Clus
 def _claim_may_be_replaced(status: RLJobStatus) -> bool:
     if status.finished or status.phase == Phase.SUSPENDED:
         return False
-    return any(condition.type == "Durable" and condition.reason == "OwnedClaim" for condition in status.conditions)
+    return any(condition.type == DURABLE and condition.reason == "OwnedClaim" for condition in status.conditions)
 
 
 def _takes_files(pod: Json) -> bool:

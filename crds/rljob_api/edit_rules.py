@@ -7,8 +7,8 @@ from rljob_api.base import Json
 from rljob_api.spec.editable import EDITABLE, FIXED, FIXED_STORAGE
 
 ADVICE = "undo that, or start a job with a new name. spec.from lets it start from this one's checkpoint"
-_TRAINED_NAMES = "(!has({0}.environments) || {0}.environments.all(e, e.weight == 0.0 || e.name in {1}))"
-_NAMES = "(has({0}.environments) ? {0}.environments.map(e, e.name) : [])"
+# These objects only tune, so an edit may bring or remove them. Any other means something by being there.
+ONLY_TUNING = ("algorithm", "algorithm.critic")
 
 
 def add_to(root: Json) -> None:
@@ -26,9 +26,9 @@ def _by_status() -> Iterator[Json]:
         " || oldSelf.?status.?edit.hasValue()",
         "message": "spec.steps can only be raised",
     }
-    same_place = " && ".join(f"self.spec.?storage.?{name} == oldSelf.spec.?storage.?{name}" for name in FIXED_STORAGE)
+    same_place = " && ".join(_same(f".spec.?storage.?{name}") for name in FIXED_STORAGE)
     yield {
-        "rule": f"({same_place}) || oldSelf.?status.?reason == optional.of('NoStorage')",
+        "rule": f"({same_place}) || oldSelf.?status.?reason.orValue('') == 'NoStorage'",
         "message": "of spec.storage only size and retain can be edited. To move the run, start a job with "
         "spec.from: {job: NAME, resume: true}",
     }
@@ -39,15 +39,16 @@ def _of_spec(spec: Json) -> Iterator[Json]:
         if part != "environments":
             for path, rule in _unchanged(spec["properties"][part], part, f".?{part}"):
                 yield {"rule": rule, "message": f"spec.{path} cannot be edited: {ADVICE}"}
-    stays, was_there = (_TRAINED_NAMES.format(one, _NAMES.format(other)) for one, other in _both_ways())
     yield {
-        "rule": f"{stays} && {was_there}",
+        "rule": f"{_trained_among('oldSelf', 'self')} && {_trained_among('self', 'oldSelf')}",
         "message": f"of spec.environments only one of weight 0 can be added or removed: {ADVICE}",
     }
 
 
-def _both_ways() -> list[tuple[str, str]]:
-    return [("oldSelf", "self"), ("self", "oldSelf")]
+def _trained_among(one: str, other: str) -> str:
+    """Each environment of `one` that is trained on is in `other` too."""
+    is_there = f"has({other}.environments) && {other}.environments.exists(o, o.name == e.name)"
+    return f"(!has({one}.environments) || {one}.environments.all(e, e.weight == 0.0 || ({is_there})))"
 
 
 def _of_environment(environment: Json) -> Iterator[Json]:
@@ -67,13 +68,19 @@ def _unchanged(schema: Json, path: str, selector: str) -> Iterator[tuple[str, st
     if not any(editable.startswith((f"{path}.", f"{path}[]")) for editable in EDITABLE):
         # A default is stored only once the object around it is, which an allowed edit may bring.
         default = f".orValue({json.dumps(schema['default'])})" if "default" in schema else ""
-        yield path, f"self{selector}{default} == oldSelf{selector}{default}"
+        yield path, _same(selector + default)
     elif "items" in schema:
         fixed = [name for name in schema["items"]["properties"] if f"{path}[].{name}" not in EDITABLE]
-        columns = [f"{selector}.orValue([]).map(item, item.?{name})" for name in fixed]
-        yield path, "(" + " && ".join(f"self{column} == oldSelf{column}" for column in columns) + ")"
+        columns = " && ".join(_same(f"{selector.replace('?', '')}.map(item, item.?{name})") for name in fixed)
+        is_there = f"{selector}.hasValue()"
+        yield path, f"({_same(is_there)} && (!self{is_there} || ({columns})))"
     else:
-        if path not in ("algorithm", "algorithm.critic"):  # These only tune. Any other object means something as such.
-            yield path, f"self{selector}.hasValue() == oldSelf{selector}.hasValue()"
+        if path not in ONLY_TUNING:
+            yield path, _same(f"{selector}.hasValue()")
         for name, inner in schema["properties"].items():
             yield from _unchanged(inner, f"{path}.{name}", f"{selector}.?{name}")
+
+
+def _same(selector: str) -> str:
+    """Within a list, since the API server would else estimate the cost by the longest text that a request can hold."""
+    return f"[self{selector}] == [oldSelf{selector}]"

@@ -67,6 +67,7 @@ TERMINATION_LOG = "/dev/termination-log"
 
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 ROLE_LABEL = f"{GROUP}/role"
+EDIT_LABEL = f"{GROUP}/edit"
 FILES_ANNOTATION = f"{GROUP}/files"
 FILES_ARCHIVE = "files.tar.gz"
 CREDENTIALS_ARCHIVE = "credentials.tar.gz"

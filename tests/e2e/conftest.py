@@ -68,3 +68,10 @@ def hub_cache(namespace):
     locate(Model(name="HuggingFaceTB/SmolLM2-135M-Instruct"), Path.cwd()).with_weights()
     namespace.cluster.share(namespace.name, "hub", constants.HF_HUB_CACHE)
     return mounted({"hub": "/hub"}) | {"env": [{"name": "HF_HUB_CACHE", "value": "/hub"}]}
+
+
+@pytest.fixture
+def restored(cluster):
+    """Installs the chart again afterwards."""
+    yield
+    cluster.upgrade()

@@ -43,7 +43,11 @@ def test_a_reward_that_cannot_be_imported_never_gets_a_cluster(namespace, tmp_pa
     assert (refused.returncode, "spec.seed cannot be edited" in refused.stderr) == (2, True)
     (tmp_path / "code/mine.py").write_text("def score():\n    return 1\n")
     again = namespace.submit(file, check=False)
-    assert (again.returncode, "kubectl delete rljob test" in again.stderr) == (2, True)
+    assert (again.returncode, "rljob delete test" in again.stderr) == (2, True)
+
+    assert len(namespace.items("pvc", "test")) == 1
+    assert "is kept" not in namespace.rljob("delete", "test").stdout
+    until(lambda: not namespace.items("pvc", "test"), "the claim that holds nothing to go", 60, pause=0.5)
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,12 @@ def test_a_sweep_outlives_its_operator_and_its_best_is_evaluated(namespace, tmp_
     namespace.wait("pole-best", lambda row: row["PHASE"] == "Succeeded")
     found = namespace.rljob("episodes", "pole-best", "-o", "json").stdout.splitlines()
     assert sum(json.loads(line)["reward"] for line in found) / 5 == best["reward"]
-    namespace.kubectl("delete", "rlsweep/pole", "rljob/pole-best")
-    until(lambda: namespace.names() == before, "the trials to go", seconds=120, pause=1)
+    namespace.kubectl("delete", "rlsweep/pole")
+    until(lambda: len(namespace.items("rljobs")) == 1, "the trials to go", seconds=60, pause=1)
+    assert f"Runs: {trials}." in namespace.rljob("report", "rlsweep/pole", "--output", tmp_path / "report.html").stdout
+    for name in ("rlsweep/pole", "pole-best"):
+        namespace.rljob("delete", name, "--with-data")
+    until(lambda: namespace.names() == before, "the runs to go", seconds=120, pause=1)
 
 
 @pytest.mark.long

@@ -47,7 +47,7 @@ CASES = [
         """kill head; kill trainer; freeze trainer; evict trainer; run trainer out of memory;
         damage checkpoint and kill driver; kill inference; kill rollout; evict inference; kill operator;
         restart API server; fill volume; fill volume; freeze driver for a moment; freeze trainer for a moment;
-        freeze operator for a moment; cut trainer off for a moment; cut driver off for a moment""",
+        freeze operator for a moment; cut trainer off for a moment; cut driver off for a moment; drain""",
     ),
     case(
         "bucket",
@@ -55,13 +55,19 @@ CASES = [
         | {"staleness": 2, "rollout": {"replicas": 2}, "inference": {"replicas": 2}, "timeouts": {"step": "60s"}},
         """kill driver; freeze head; freeze inference; evict driver; kill inference; kill inference; kill rollout;
         kill rollout; evict rollout; evict operator; restart API server; stop S3 during a save; stop S3 during a save;
-        freeze head for a moment; freeze rollout for a moment; cut head off for a moment; cut rollout off for a moment""",
+        freeze head for a moment; freeze rollout for a moment; cut head off for a moment; cut rollout off for a moment;
+        evict trainer with notice""",
     ),
     case(
         "vllm",
         {"inference": {"engine": "vllm"}, "timeouts": {"step": "3m"}},
         """kill inference; kill vLLM's core; cut inference off; kill rollout; fill volume; freeze inference for a moment;
         cut inference off for a moment; freeze operator for a moment""",
+    ),
+    case(
+        "gymnasium",
+        {"model": None},
+        "drain; evict head with notice; kill trainer; kill rollout; evict rollout; fill volume; kill operator",
     ),
     case(
         "silent",
@@ -77,7 +83,7 @@ def test_a_job_survives(namespace, tiny_spec, tmp_path, record_property, changes
         pytest.skip("faults are done only to the project's own cluster")
     chance = random.Random(f"{os.environ.get('RLJOB_FAULT_SEED', 0)} {len(faults)}")
     spec = spec_of(tiny_spec, changes, len(faults))
-    if spec["inference"]["engine"] == "vllm":
+    if spec.get("inference", {}).get("engine") == "vllm":
         needs.vllm()
     with contextlib.ExitStack() as stack:
         s3 = stack.enter_context(S3(tmp_path, NODE_ADDRESS, namespace.cluster.prefix)) if "storage" in spec else None
@@ -98,6 +104,9 @@ def test_a_job_survives(namespace, tiny_spec, tmp_path, record_property, changes
 
 def spec_of(tiny_spec, changes, faults):
     changes = dict(changes)
+    if "model" in changes:
+        sizes = {"algorithm": {"transitionsPerStep": 1024}, "evaluation": {"episodes": 4}}
+        return {"steps": 10 + STEPS_A_FAULT * faults, "checkpoint": {"every": 4}, **sizes}
     # With an entropy bonus the weights keep moving, so an engine that lacks the newest shows in the mismatch.
     algorithm = {"groupsPerStep": GROUPS, "maxStaleness": changes.pop("staleness", 0), "loss": {"entropy": 0.01}}
     return (
@@ -139,6 +148,14 @@ def assert_whole(stored, status, spec):
     assert (status["step"], status["checkpoint"]["latest"]["step"]) == (steps[-1], steps[-1])
     assert (stored["status"]["phase"], stored["status"]["step"]) == ("Succeeded", steps[-1])
     assert [line["step"] for line in metrics] == steps
+    folders = {name.rpartition("/")[0] for name in stored["files"] if name.startswith("checkpoints/")}
+    assert stored["checkpoints"] == dict.fromkeys(folders) and len(folders) <= 3
+    assert [name for name in stored["files"] if ".partial" in name] == []
+    if "model" not in spec:
+        assert status["evaluation"]["last"]["reward"] > 3 * status["evaluation"]["first"]["reward"]
+        assert any(name.startswith("export/") for name in stored["files"])
+        return
+
     assert {(line["scored"], line["faulted"], line["groupsDropped"]) for line in metrics} == {(8 * GROUPS, 0, 0)}
     assert max(line["maxStaleness"] for line in metrics) <= spec["algorithm"]["maxStaleness"]
     # Sampled with older weights, one rare token can make a step's mismatch any size, with or without a fault.
@@ -152,22 +169,18 @@ def assert_whole(stored, status, spec):
     epochs, rest = divmod(len(tasks), count := len(tiny.tasks()) - HELD_OUT)
     assert len(tasks) == GROUPS * len(steps)
     assert sorted(map(tasks.count, set(tasks))) == [epochs] * (count - rest) * bool(epochs) + [epochs + 1] * rest
-
-    folders = {name.rpartition("/")[0] for name in stored["files"] if name.startswith("checkpoints/")}
-    assert stored["checkpoints"] == dict.fromkeys(folders) and len(folders) <= 3
     assert "export/model.safetensors" in stored["files"]
-    assert [name for name in stored["files"] if ".partial" in name] == []
 
 
 def assert_told(job, status):
     assert [each["attempt"] for each in status["history"]] == list(range(1, status["attempt"]["number"]))[-5:]
     assert {each["reason"] for each in status["history"]} | {"Succeeded"} <= set(job.namespace.events(NAME))
     job.namespace.kubectl("delete", "pods", "-l", "rljob.dev/role=driver", "--grace-period=1")
-    assert "LoadingModel" in job.namespace.rljob("logs", NAME, "--attempt=1").stdout
+    assert "WaitingForWorkers" in job.namespace.rljob("logs", NAME, "--attempt=1").stdout
 
 
 def assert_stays_finished_and_leaves_nothing(job, status, before):
-    namespace = job.namespace
+    namespace, location = job.namespace, job.location
 
     def heads_are_gone():
         for each in job.processes():
@@ -177,9 +190,14 @@ def assert_stays_finished_and_leaves_nothing(job, status, before):
         return not namespace.items("pods", NAME, "head")
 
     until(lambda: heads_are_gone() and not namespace.items("rayclusters"), "the cluster to go", pause=1)
-    namespace.kubectl("delete", "pods,configmaps,secrets", "-l", f"rljob.dev/job={NAME}", "--grace-period=1")
+    assert len(namespace.items("secrets", NAME)) == 1, "only the last attempt's is left"
+    children = f"rljob.dev/job={NAME},!rljob.dev/run"
+    namespace.kubectl("delete", "pods,configmaps,secrets", "-l", children, "--grace-period=1")
     time.sleep(3)
     assert (job.status(), namespace.items("pods,rayclusters")) == (status, [])
     namespace.kubectl("delete", "rljob", NAME)
+    assert [(run["jobExists"], run["savedStep"]) for run in namespace.runs()] == [(False, status["step"])]
+    namespace.rljob("delete", NAME, "--with-data")
+    assert job.stored("files", location) == {}
     until(lambda: namespace.names() - before <= {("PersistentVolumeClaim", "gate")}, "its objects to go", 120, pause=1)
     until(lambda: not [each for each in job.processes() if each.name().startswith("ray::")], "its processes to go", 60)

@@ -35,12 +35,6 @@ def next_step(namespace, job, seconds=300):
     until(lambda: namespace.status(job)["step"] > step, "another step", seconds)
 
 
-@pytest.fixture
-def restored(cluster):
-    yield
-    cluster.upgrade()
-
-
 def assert_closed_to(stranger, namespace):
     """Of a pod of another job, in another namespace."""
     head, driver = (pod_of(namespace, role)["status"]["podIP"] for role in ("head", "driver"))
@@ -152,10 +146,12 @@ def test_without_the_operator_a_job_is_deleted_and_uninstalling_deletes_none(clu
     for name in ("goes", "stays"):
         namespace.apply(jobs.manifest(jobs.SMALLEST | {"storage": {"claimName": "absent"}}, name))
         namespace.wait(name, lambda row: row["REASON"] == "Unschedulable", seconds=60)
+    assert "stale" not in namespace.rljob("status", "stays").stdout
     cluster.run("helm", "uninstall", RELEASE, "-n", RELEASE, "--wait")
     namespace.kubectl("delete", "rljob", "goes", "--timeout=20s")
     until(lambda: not namespace.items("pods,configmaps", "goes"), "its children to go", 60, pause=1)
     assert namespace.row("stays")["PHASE"] == "Preflight" and namespace.items("pods", "stays")
+    until(lambda: "This status is stale" in namespace.rljob("status", "stays").stdout, "the status to be doubted", 60)
 
 
 @pytest.mark.long

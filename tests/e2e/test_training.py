@@ -1,6 +1,7 @@
 """From helm install and kubectl apply to a trained model, and back to nothing."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -170,7 +171,8 @@ def test_a_job_learns_in_pods_and_leaves_nothing_behind(namespace, tiny_spec, en
     namespace.apply(jobs.manifest(fork | {"trainer": {"gpus": 100}}, "fork"))
     namespace.wait("fork", lambda row: row["PHASE"] == "Starting")
     assert namespace.status("fork")["resolved"]["origin"] == namespace.status("letters")["checkpoint"]["latest"]
-    namespace.kubectl("delete", "rljob", "letters", "fork")
+    namespace.kubectl("delete", "rljob", "fork")
+    namespace.rljob("delete", "letters", "--with-data")
     until(lambda: namespace.names() == before, "the job's objects to go", seconds=120, pause=1)
 
 
@@ -216,13 +218,7 @@ def test_a_submitted_job_outlives_its_operator_and_its_head(namespace, tiny_spec
 
 @pytest.mark.long
 def test_a_job_is_mended_suspended_resumed_on_more_ranks_and_extended(namespace, tiny_spec):
-    def edit(**changes):
-        namespace.kubectl("patch", "rljob", "edited", "--type=merge", "-p", json.dumps({"spec": changes}))
-        generation = json.loads(namespace.kubectl("get", "rljob", "edited", "-o", "json").stdout)["metadata"][
-            "generation"
-        ]
-        until(lambda: namespace.status("edited")["observedGeneration"] == generation, "the operator to see the edit")
-
+    edit = functools.partial(namespace.patch, "edited")
     # Nothing but a stop saves it before its end.
     quiet = {"steps": 60, "evaluation": {"episodes": 32}, "inference": {"engine": "transformers"}}
     namespace.apply(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.faults.victim import saved_step
+from tests.faults.victim import NAME, saved_step
 from tests.support.runs import until
 
 A_MOMENT, A_WHILE = 8, 70
@@ -34,7 +34,8 @@ def kill(role, job, program=None):
         _await_reason(job, "WorkerLost")
 
 
-def evict(role, job):
+def evict(role, job, grace_seconds=2):
+    """With None, the pod has its own grace period."""
     pod = job.pod(role)
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod["name"]}}
     path = f"/api/v1/namespaces/{pod['namespace']}/pods/{pod['name']}/eviction"
@@ -45,10 +46,25 @@ def evict(role, job):
         path,
         "-f",
         "-",
-        text=json.dumps(eviction | {"deleteOptions": {"gracePeriodSeconds": 2}}),
+        text=json.dumps(eviction | {"deleteOptions": {"gracePeriodSeconds": grace_seconds}}),
     )
     if role in ("inference", "rollout"):
         _await_reason(job, "WorkerLost")
+
+
+def drain(job):
+    """With notice, only the step under way is lost."""
+    step = job.status()["step"]
+    job.cluster.drain(NAME)
+    status = job.wait(lambda status: status["phase"] == "Restarting", "a restart")
+    assert saved_step(status) == status["step"] >= step
+
+
+def evict_with_notice(role, job):
+    step = job.status()["step"]
+    evict(role, job, grace_seconds=None)
+    status = job.wait(lambda status: status["phase"] == "Restarting", "a restart")
+    assert saved_step(status) == status["step"] >= step
 
 
 def delete_head(job):
@@ -213,6 +229,8 @@ ALL = {
         Fault("kill vLLM's core", partial(kill, "inference", program="VLLM::")),
         *_each("evict {}", evict, "inference rollout operator"),
         *_each("evict {}", evict, "driver head trainer", ("Disrupted",), True),
+        *_each("evict {} with notice", evict_with_notice, "head trainer", ("Disrupted",), True),
+        Fault("drain", drain, ("Disrupted",), True),
         Fault("delete head", delete_head, ("PodDeleted",)),
         Fault("delete RayCluster", delete_cluster, ("ClusterDeleted", "PodDeleted")),
         *_each("freeze {} for a moment", freeze_for_a_moment, "driver head trainer inference rollout operator"),

@@ -26,6 +26,17 @@ PROGRAMS = {
     "rollout": "ray::RolloutActor",
     "operator": "rljob_operator",
 }
+SLOW_POLE = """
+import os, time, pace
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Pole(CartPoleEnv):
+    def step(self, action):
+        if os.path.exists("/gate/closed"):
+            time.sleep(pace.PAUSE / 1000)
+        return super().step(action)
+"""
+OF_GYMNASIUM = {"trainer": "ray::LearnerActor", "rollout": "ray::RunnerActor"}
 
 
 class Victim:
@@ -35,15 +46,18 @@ class Victim:
         (code := scratch / "code").mkdir()
         (code / "ballast.txt").write_text(os.urandom(1_100_000).hex())
         (code / "slow.py").write_text(SLOW)
+        (code / "pole.py").write_text(SLOW_POLE)
         (scratch / "tasks.jsonl").write_text(tiny.tasks_text())
-        wheel = wheels.write(scratch, "pace", "1.0", f"PAUSE = {1 + spec['algorithm']['maxStaleness']}")
+        wheel = wheels.write(scratch, "pace", "1.0", f"PAUSE = {1 + spec['algorithm'].get('maxStaleness', 0)}")
         self._gate = self.cluster.folder / f"{namespace.name}-gate"
         self._gate.mkdir(0o755)
         (self._gate / "closed").touch()
         self.cluster.share(namespace.name, "gate", self._gate)
 
         dataset = {"path": "tasks.jsonl", "rewards": [{"name": "math"}, {"function": "slow:score", "weight": 0}]}
-        spec["environments"] = [{"name": "letters", "dataset": dataset}]
+        pole = {"name": "pole", "gymnasium": {"class": "pole:Pole", "maxTurns": 200, "concurrency": 1}}
+        spec["environments"] = [{"name": "letters", "dataset": dataset} if "model" in spec else pole]
+        self._programs = PROGRAMS if "model" in spec else PROGRAMS | OF_GYMNASIUM
         spec["code"] = {"path": "code", "requirements": [f"./{wheel.name}"]}
         spec["rollout"] = spec.get("rollout", {}) | {"pod": mounted({"gate": "/gate"})}
         if s3:
@@ -94,7 +108,7 @@ class Victim:
         return self.cluster.processes_of(pod["uid"]) if pod else self.cluster.processes()
 
     def process(self, role, program=None):
-        wanted = program or PROGRAMS[role]
+        wanted = program or self._programs[role]
         titles = {each: " ".join([each.name(), *each.cmdline()]) for each in self.processes(self.pod(role))}
         found = [each for each, title in titles.items() if wanted in title]
         assert found, titles
@@ -106,8 +120,8 @@ class Victim:
         uri = self.status()["checkpoint"]["latest"]["uri"].partition("/checkpoints/")[0]
         return uri if self.s3 else f"{self.cluster.folder}/{self.namespace.name}-sized/{uri.rpartition('/')[2]}"
 
-    def stored(self):
-        arguments = "-m", "tests.support.stored", "contents", self.location
+    def stored(self, what="contents", location=None):
+        arguments = "-m", "tests.support.stored", what, location or self.location
         return json.loads(
             self.s3.python(*arguments) if self.s3 else self.cluster.run(sys.executable, *arguments).stdout
         )

@@ -73,7 +73,10 @@ def test_after_a_resume_each_step_is_recorded_once(location):
     for step in range(1, 5):
         advance(first, saving=step == 2)
     second = attempt(location, 2)
-    assert (second.step, second.checkpoint.manifest.state) == (2, {"at": 2, "scoringChange": None})
+    assert (second.step, second.checkpoint.manifest.state) == (
+        2,
+        {"at": 2, "scoringChange": None, "evaluationOwed": False},
+    )
     advance(second)
     assert (steps_in(location), len(open_place(location).sizes("episodes"))) == ([1, 2, 3], 3)
 

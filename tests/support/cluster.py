@@ -161,8 +161,21 @@ class OwnCluster(Cluster):
         self.share(namespace, "sized", folder)
         return "sized"
 
+    def offer_volume(self, name, capacity, room):
+        """One more of the default class, in memory."""
+        (folder := self.folder / name).mkdir()
+        self.run("mount", "-t", "tmpfs", "-o", f"size={room},mode=777", "tmpfs", folder)
+        self.apply(_volume(name, folder, storageClassName="folders", capacity={"storage": capacity}))
+
     def load_image(self, name, root, *flags):
         self.run("bash", "-c", '"$0" "$@" | ctr -n k8s.io images import -', RIG / "mkimage.py", name, root, *flags)
+
+    def drain(self, job):
+        """Evicts the job's pods all at once, each with its own grace period, and waits until they are gone."""
+        try:
+            self.run("kubectl", "drain", "onenode", f"--pod-selector=rljob.dev/job={job}", "--delete-emptydir-data")
+        finally:
+            self.run("kubectl", "uncordon", "onenode")
 
     def enforce_policies(self):
         subprocess.run([RIG / "onenode", "policies"], env=self.variables, check=True)
@@ -298,6 +311,19 @@ class Namespace:
 
         until(reached, f"job {job}", seconds, pause=1)
         return rows
+
+    def patch(self, job, **changes):
+        """Returns once the operator has seen the edit."""
+        patch = json.dumps({"spec": changes})
+        edited = json.loads(self.kubectl("patch", "rljob", job, "--type=merge", "-p", patch, "-o", "json").stdout)
+        generation = edited["metadata"]["generation"]
+        until(lambda: self.status(job)["observedGeneration"] == generation, "the operator to see the edit")
+
+    def condition(self, job, kind):
+        return next((each for each in self.status(job).get("conditions", []) if each["type"] == kind), {})
+
+    def runs(self):
+        return json.loads(self.rljob("runs", "-o", "json").stdout)
 
     def in_storage(self, job, script):
         """Runs Python in a pod like the job's preflight, in the job's folder, and returns what it prints as JSON."""

@@ -22,7 +22,7 @@ RUNNING = PASSED.but(
 
 
 def pod(role, attempt=1, **changes):
-    owner = "job" if role in ("preflight", "driver") else "cluster"
+    owner = "job" if role in ("preflight", "driver", "edit") else "cluster"
     return replace(
         Pod(role, f"{role}-{attempt}", role, attempt, owner, address="pod-address", running_since=NOW), **changes
     )

@@ -27,6 +27,10 @@ def contents(location):
     }
 
 
+def files(location):
+    return RunFolder(location, location).place.sizes("")
+
+
 def await_save(location):
     """Returns as soon as a checkpoint has some of its files in the bucket, and no manifest."""
     place = RunFolder(location, location).place

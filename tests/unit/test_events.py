@@ -37,7 +37,7 @@ def reporting(step, **fields):
 
 def test_each_transition_is_told_once_and_nothing_else_is():
     story, pods = Story(RLJobStatus()), attempt_pods()
-    assert story.then() == ["Preflight", "NoStorage!"]
+    assert story.then() == ["Preflight", "Ephemeral!"]
     assert story.then([pod("preflight")]) == []
     assert story.then([pod("preflight", **said(Result.DONE, resolved=RESOLVED))]) == ["Starting"]
     assert story.then(attempt_pods(driver=None, trainer={"trouble": NO_NODE}), [CLUSTER]) == ["Unschedulable!"]

@@ -46,6 +46,9 @@ class World:
         if self.fleet:
             await self.fleet.forget((JOB.namespace, JOB.uid))
 
+    async def list(self, kind, namespace):
+        return []
+
     async def ensure(self, body):
         if self.refusal:
             raise self.refusal
@@ -56,8 +59,8 @@ class World:
             self.peak = max(self.peak, len(self.pods))
             self.fleet.note(self.pods[name], gone=False)
 
-    async def delete(self, kind, namespace, name, uid, at_once=False):
-        self.forced += [name] * at_once
+    async def delete(self, kind, namespace, name, uid, grace=None):
+        self.forced += [name] * (grace == 0)
         if name in self.pods:
             self.fleet.note(self.pods.pop(name), gone=True)
 

@@ -74,20 +74,33 @@ NO_NODE = {"scheduled": False, "running_since": None, "trouble": Cause("Unschedu
 HOLDING = {"gpus": 8, "scheduled_since": NOW}
 
 
+PULLING = {"creating_since": NOW, "running_since": None}
+
+
 @pytest.mark.parametrize(
-    ("changes", "obstacle", "minutes", "released"),
+    ("changes", "obstacle", "since", "minutes", "released"),
     [
-        ({"trainer": HOLDING, "inference": NO_NODE}, None, 14, False),
-        ({"trainer": HOLDING, "inference": NO_NODE}, None, 16, True),
-        ({"trainer": HOLDING}, Cause("Forbidden", "exceeded quota"), 16, True),
-        ({"trainer": NO_NODE | {"gpus": 8}, "inference": {"scheduled_since": NOW}}, None, 999, False),
-        ({"trainer": HOLDING | {"creating_since": NOW, "running_since": None}}, None, 999, False),
+        ({"trainer": HOLDING, "inference": NO_NODE}, None, 0, 14, False),
+        ({"trainer": HOLDING, "inference": NO_NODE}, None, 0, 16, True),
+        ({"trainer": HOLDING}, Cause("Forbidden", "exceeded quota"), 0, 16, True),
+        ({"trainer": NO_NODE | {"gpus": 8}, "inference": {"scheduled_since": NOW}}, None, 0, 999, False),
+        pytest.param({"trainer": HOLDING, "inference": NO_NODE}, None, 16, 17, False, id="after a long pull"),
+        pytest.param({"trainer": HOLDING, "inference": NO_NODE}, None, 16, 32, True, id="long after it"),
+        pytest.param({"trainer": HOLDING | PULLING}, None, 0, 44, False, id="pulling"),
+        pytest.param({"trainer": HOLDING | PULLING}, None, 0, 46, True, id="stuck creating"),
     ],
 )
-def test_gpus_are_held_only_so_long_while_another_pod_waits(changes, obstacle, minutes, released):
+def test_gpus_are_held_only_so_long_while_another_pod_waits(changes, obstacle, since, minutes, released):
+    pods, spec = attempt_pods(driver=None, **changes), jobs.spec(backoffLimit=0)
+    waiting = look(PASSED, pods, [CLUSTER], NOW + timedelta(minutes=since), spec, obstacle=obstacle).status
     now = NOW + timedelta(minutes=minutes)
-    pods = attempt_pods(driver=None, **changes)
-    decision = look(PASSED, pods, [CLUSTER], now, jobs.spec(backoffLimit=0), obstacle=obstacle)
+    decision = look(waiting, pods, [CLUSTER], now, spec, obstacle=obstacle)
     assert (decision.status.reason == "GpusReleased", CLUSTER in decision.delete) == (released, released)
     assert not decision.status.finished
     assert decision.status.attempt.not_before == (now + timedelta(minutes=1) if released else None)
+
+
+def test_sandboxes_that_kueue_does_not_count_are_refused_before_the_job_has_waited():
+    uncounted = {"cluster": frozenset({"driver", "sandbox"})}
+    assert look(PASSED, [], [WAITING], uncounted=uncounted).status.reason == "QuotaNotCounted"
+    assert look(PASSED, [], [WAITING], uncounted={"cluster": frozenset({"driver"})}).status.phase == Phase.QUEUED

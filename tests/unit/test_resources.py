@@ -126,24 +126,31 @@ def test_any_jobs_name_gives_names_that_kuberay_takes(name, attempt):
     assert len(ref.folder) <= 255
 
 
+OWN = f"pvc://demo-0123abcd-storage/demo-{UID}"
+
+
 @pytest.mark.parametrize(
-    ("own", "charts", "has_class", "claim"),
+    ("own", "charts", "uri"),
     [
-        ("mine", "charts", True, "mine"),
-        (None, "charts", True, "charts"),
-        (None, None, True, "demo-0123abcd-storage"),
-        (None, None, False, None),
+        ({"claimName": "mine"}, {"claimName": "charts"}, f"pvc://mine/demo-{UID}"),
+        ({}, {"claimName": "charts"}, f"pvc://charts/demo-{UID}"),
+        ({"retain": True}, {"uri": "s3://charts"}, f"s3://charts/demo-{UID}"),
+        ({"folder": "a/b"}, {"uri": "s3://charts"}, "s3://charts/a/b"),
+        ({"size": "1Ti"}, {"claimName": "charts"}, OWN),
+        ({"retain": True}, {"ephemeral": True}, OWN),
+        ({}, None, OWN),
+        ({"folder": "Team/b"}, None, "pvc://team-b-89bdfc19-storage/Team/b"),
+        ({"ephemeral": True}, {"claimName": "charts"}, f"/rljob/storage/demo-{UID}"),
     ],
 )
-def test_which_claim_holds_the_run(own, charts, has_class, claim):
-    defaults = Defaults.model_validate({"storage": charts and {"claimName": charts}})
-    assert launch_of(job(**({"storage": {"claimName": own}} if own else {})), defaults, has_class).claim == claim
+def test_where_the_run_is(own, charts, uri):
+    assert launch_of(job(storage=own), Defaults.model_validate({"storage": charts})).uri == uri
 
 
 def test_large_files_need_storage():
     annotations = {FILES_ANNOTATION: json.dumps({"sha256": "0" * 64, "folder": "."})}
-    with pytest.raises(Refusal, match=r"spec\.storage\.claimName"):
-        launch_of(job(annotations), Defaults(), has_default_class=False)
+    with pytest.raises(Refusal, match=r"storage\.ephemeral"):
+        launch_of(job(annotations, storage={"ephemeral": True}), Defaults())
 
 
 def test_a_code_config_map_is_mounted_where_the_driver_looks():

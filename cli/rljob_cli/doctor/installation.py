@@ -16,6 +16,7 @@ RIGHTS = [
     (GROUP, PLURAL, "get", "status"),
     (GROUP, PLURAL, "patch", "suspend"),
     ("", "configmaps", "create", "submit, with local files"),
+    ("", "secrets", "create", "submit, with credential files"),
     ("", "configmaps", "get", "episodes and download"),
     *(("", plural, "list", "runs") for plural in ("configmaps", "persistentvolumeclaims")),
     (GROUP, PLURAL, "delete", "delete"),

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
+from rljob_api import redaction, spec_secrets
 from rljob_api.base import Json, Record
 from rljob_api.status import Phase, RLJobStatus
 
@@ -35,6 +36,12 @@ class Overview:
     """Why the status may not be current."""
     at_rest: bool = False
     """Whether nothing more will happen by itself."""
+
+    def without_secrets(self) -> "Overview":
+        """A run that an earlier release stored may have them in clear."""
+        redaction.remember(self.spec)
+        status = RLJobStatus.model_validate(redaction.hide_in_json(self.status.to_json()))
+        return replace(self, spec=spec_secrets.without_secrets(self.spec), status=status)
 
     @property
     def seconds_left(self) -> int | None:

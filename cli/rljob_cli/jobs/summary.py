@@ -21,6 +21,7 @@ Row = tuple[str, Text]
 
 
 def show(job: Overview, as_json: bool) -> None:
+    job = job.without_secrets()
     if as_json:
         print(json.dumps(job.to_json(), indent=2))
     elif terminal.out.is_terminal:

@@ -42,12 +42,12 @@ def await_suspension(job: Job, wait: bool) -> None:
 
 def _views(job: Job) -> Iterator[Overview]:
     """One a second, until the job is at rest. An API server that is away for a while ends nothing."""
-    seen, answered = job.overview(), time.monotonic()
+    seen, answered = job.overview().without_secrets(), time.monotonic()
     while not seen.at_rest:
         yield seen
         time.sleep(PAUSE_SECONDS)
         try:
-            seen, answered = job.overview(), time.monotonic()
+            seen, answered = job.overview().without_secrets(), time.monotonic()
         except Failure as failure:
             if failure.reason == "Deleted" or time.monotonic() - answered > OUTAGE_SECONDS:
                 raise

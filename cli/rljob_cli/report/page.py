@@ -19,14 +19,15 @@ from rljob_cli.jobs import runs
 from rljob_cli.report import curves, episodes
 
 EPISODE_BYTES = 256 * 2**20
+TITLE = "<title>RLJob report</title>"
 SUMMED = ("sampleSeconds", "learnSeconds", "sendSeconds", "scored", "faulted", "tokens")
 SCRIPTS = ("dom.js", "charts.js", "episodes.js", "page.js")
 
 
 def write(found: Sequence[runs.Run], output: Path) -> None:
     packs: list[str] = []
-    if output.exists() and output.suffix.lower() not in (".html", ".htm"):
-        raise Refusal("FolderInUse", f"{output} exists, and is no HTML page. Choose another --output.")
+    if output.exists() and not _is_replaceable(output):
+        raise Refusal("FolderInUse", f"{output} exists, and is not a report. Choose another --output.")
     names = Counter(run.name for run in found)
     described: list[Json] = [
         _describe(run, EPISODE_BYTES // len(found), packs)
@@ -40,6 +41,16 @@ def write(found: Sequence[runs.Run], output: Path) -> None:
         raise Refusal("StorageNotWritable", f"{output} cannot be written: {error.strerror}.") from None
     count = sum(each["episodes"] for each in described)
     terminal.say(f"Wrote {output} ({output.stat().st_size / 2**20:.1f} MiB). Runs: {len(found)}. Episodes: {count:,}.")
+
+
+def _is_replaceable(path: Path) -> bool:
+    """An earlier report, or an empty file such as mktemp makes."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(200)
+    except OSError:
+        return False
+    return not start or TITLE.encode() in start
 
 
 def _own_part(run: runs.Run, among: Sequence[runs.Run]) -> str:
@@ -75,7 +86,7 @@ def _html(described: list[Json], packs: list[str]) -> str:
     data = json.dumps(described, separators=(",", ":")).replace("<", "\\u003c")
     return "\n".join(
         [
-            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<title>RLJob report</title>',
+            f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n{TITLE}',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             # Were any text ever taken for markup, it could still neither run nor fetch.
             f"""<meta http-equiv="Content-Security-Policy"

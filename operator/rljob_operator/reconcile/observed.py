@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Self
 
 from rljob_api import KIND, sync
 from rljob_api.base import Json
-from rljob_api.launch import CONTAINER, OUTCOME_START, ROLE_LABEL, Outcome
+from rljob_api.launch import CONTAINER, EDIT_LABEL, OUTCOME_START, ROLE_LABEL, Outcome
 from rljob_api.ports import Ports
 from rljob_api.quantities import GPU, amount
 from rljob_api.sync import Report
-from rljob_operator.resources.names import ATTEMPT_LABEL, EDIT_LABEL, QUEUE_LABEL
+from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL
 
 if TYPE_CHECKING:  # rljob status starts sooner without it.
     from rljob_api.spec import RLJobSpec

@@ -12,7 +12,6 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 JOB_LABEL = f"{GROUP}/job"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 EDITION_LABEL = f"{GROUP}/edition"
-EDIT_LABEL = f"{GROUP}/edit"
 SWEEP_LABEL = f"{GROUP}/sweep"
 KUEUE = "kueue.x-k8s.io/"
 QUEUE_LABEL = f"{KUEUE}queue-name"

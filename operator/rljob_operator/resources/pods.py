@@ -13,7 +13,7 @@ from rljob_operator.reconcile.observed import Pod
 from rljob_operator.resources import cluster, keys
 from rljob_operator.resources.launch import LAUNCH_KEY, name_of
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.names import ATTEMPT_LABEL, EDIT_LABEL, QUEUE_LABEL, TRACKING_LABEL
+from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
 from rljob_operator.resources.template import Blueprint, declared, template, variables
 
 LAUNCH_MOUNT = "/rljob/launch"
@@ -32,7 +32,7 @@ def trial(plan: Blueprint, generation: int, beside: Pod | None) -> Json:
     own_key = {"name": names.SANDBOX_KEY, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
     edited = replace(plan, attempt=generation, resolved=None)
     pod = _pod(edited, "preflight", "preflight", {"env": [*variables({names.TRYING_EDIT: "1"}), own_key]})
-    own: Json = {"metadata": {"name": plan.job.name_of("edit", generation), "labels": {EDIT_LABEL: "true"}}}
+    own: Json = {"metadata": {"name": plan.job.name_of("edit", generation), "labels": {names.EDIT_LABEL: "true"}}}
     if beside:
         driver_labels = {"matchLabels": plan.job.labels("driver", beside.attempt)}
         term = {"labelSelector": driver_labels, "topologyKey": "kubernetes.io/hostname"}

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from rljob_api import KIND, redaction
+from rljob_api import KIND, spec_secrets
 from rljob_api.base import Json
 from rljob_api.kept import RUN_ANNOTATION, RUN_LABEL, KeptRun
 from rljob_api.launch import Launch
@@ -14,6 +14,8 @@ from rljob_operator.resources.launch import LEAST_CLAIM, claim_settings, owns_cl
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import Blueprint
+
+OUTSIDE = {"secretKeyRef", "configMapKeyRef"}
 
 
 def claim_size(launch: Launch, job: Json, status: RLJobStatus) -> int | str:
@@ -82,10 +84,10 @@ def _without_credentials(reader: Json) -> Json:
     """Reading a volume needs none, and a Secret may be deleted together with the job."""
     (main,) = reader["spec"]["containers"]
     main.pop("envFrom", None)
-    main["env"] = [
-        variable
-        for variable in main["env"]
-        if "secretKeyRef" not in variable.get("valueFrom", {})
-        and not redaction.looks_secret(variable.get("name", ""), variable.get("value"))
-    ]
+    plain = [variable for variable in main["env"] if not variable.get("valueFrom", {}).keys() & OUTSIDE]
+    main["env"] = [variable for variable in plain if not _holds_secret(variable)]
     return reader
+
+
+def _holds_secret(variable: Json) -> bool:
+    return bool(spec_secrets.secrets_of({"entrypoint": {"env": {variable["name"]: variable.get("value", "")}}}))

@@ -80,7 +80,8 @@ class RewardFunction:
         self._timeout = seconds(reward.timeout) if reward.timeout else timeout
         self.sight: Sight = "unknown"
         """Known once it has been checked."""
-        settings = {"config": reward.config, "batch": reward.batch}
+        config = reward.config | {"timeout": self._timeout} if reward.name == "judge" else reward.config
+        settings = {"config": config, "batch": reward.batch}
         if reward.function:
             self._import_timeout = max(self._timeout, timeout, LEAST_IMPORT_SECONDS)
             self._pool = Pool(reward.function, ADAPTER, settings, home, WAITING_PROCESSES, self._import_timeout)

@@ -125,7 +125,9 @@ def _remote(path: str, field: str) -> tuple[dict[str, Source], bool]:
     with _explained(shown(path), field, remote=True):
         is_glob = any(mark in root for mark in "*?[")
         is_folder = not is_glob and store.info(root)["type"] == "directory"
-        files = store.find(root) if is_folder else [name for name in store.glob(root) if store.isfile(name)]
+        # From the listing alone: asked about one file, a store takes a failed request for an absent file.
+        listed = store.find(root, detail=True) if is_folder else store.glob(root, detail=True)
+        files = [name for name, info in listed.items() if info["type"] == "file"]
         if not files:
             raise FileNotFoundError
     scheme = path.partition("://")[0]

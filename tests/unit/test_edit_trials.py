@@ -1,0 +1,139 @@
+"""An edit is tried, taken, refused or taken back, as the operator decides it."""
+
+from datetime import timedelta
+
+import pytest
+
+from rljob_api.launch import Result
+from rljob_api.status import Checkpoints, Progress, Saved
+from rljob_api.sync import Report
+from rljob_operator.reconcile import edits
+from rljob_operator.reconcile.events import events
+from rljob_operator.reconcile.observed import Cause, Contact, Exit
+from tests.support import jobs
+from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
+
+OLD, NEW = jobs.spec(ttlSecondsAfterFinished=0), jobs.spec(steps=20, ttlSecondsAfterFinished=0)
+ALIVE = Contact("driver-1", Report(running=True))
+SAVED = Progress(step=4, checkpoint=Checkpoints(latest=Saved(step=4, uri="")))
+TYPO = Cause("InvalidSpec", "unknown field")
+PASSED = pod("edit", 2, **said(Result.DONE))
+
+
+def running():
+    return look(RUNNING, attempt_pods(), [CLUSTER], spec=OLD, contact=ALIVE).status
+
+
+def edited(status, *pods, spec=NEW, clusters=(), **seen):
+    assert edits.protected_edition(status) == OLD.edition
+    return look(status, pods, clusters, spec=spec, accepted=OLD, **{"generation": 2, "edited": True} | seen)
+
+
+def beside(status, *trial, **seen):
+    return edited(status, *attempt_pods(), *trial, clusters=[CLUSTER], contact=ALIVE, **seen)
+
+
+def is_undisturbed(decision):
+    children = [child for child in (*decision.stop, *decision.hurry, *decision.delete) if child.name != "edit"]
+    return decision.status.phase == "Running" and not (decision.ask_to_stop or children or decision.delete_job)
+
+
+def refusal(status):
+    return next(
+        (each.reason for each in status.conditions if (each.type, each.status) == ("EditRefused", "True")), None
+    )
+
+
+def in_preflight():
+    stopping = beside(beside(running()).status, PASSED).status
+    return edited(stopping, *attempt_pods(driver=said(Result.STOPPED, progress=SAVED)), clusters=[CLUSTER]).status
+
+
+def test_the_job_is_stopped_only_once_the_edit_has_passed_its_trial():
+    asked = beside(running())
+    assert is_undisturbed(asked) and asked.try_edit and asked.status.reason == "TryingEdit"
+    waiting = beside(asked.status, pod("edit", 2))
+    assert is_undisturbed(waiting) and not waiting.try_edit and waiting.status.summary.step == "3/10"
+    passed = beside(waiting.status, PASSED)
+    assert passed.ask_to_stop and passed.delete == (PASSED,)
+    assert (in_preflight().phase, in_preflight().attempt.edition) == ("Preflight", NEW.edition)
+
+
+@pytest.mark.parametrize(
+    ("trial", "seen", "reason"),
+    [
+        ([], {"objection": TYPO}, "InvalidSpec"),
+        ([pod("edit", 2, **said(Result.REFUSED, "DataNotFound"))], {}, "DataNotFound"),
+        ([pod("edit", 2, exit=Exit(1, "Error", "No module named 'rljob'"))], {}, "WrongImage"),
+        ([pod("edit", 2, running_since=NOW - timedelta(hours=1))], {}, "Stalled"),
+    ],
+)
+def test_a_bad_edit_leaves_the_job_running_and_says_why(trial, seen, reason):
+    before = beside(running()).status
+    decision = beside(before, *trial, **seen)
+    status = decision.status
+    assert is_undisturbed(decision) and (status.reason, refusal(status)) == ("EditRefused", reason)
+    assert [event.reason for event in events(before, status)] == ["EditRefused"]
+    again = beside(status, **seen)
+    assert (again.status, again.try_edit) == (status, False)
+    undone = look(status, attempt_pods(), [CLUSTER], spec=OLD, contact=ALIVE).status
+    assert (undone.reason, undone.edit, refusal(undone)) == (None, None, None)
+
+
+def test_a_job_with_a_refused_edit_restarts_and_succeeds_as_it_was():
+    refused = beside(running(), objection=TYPO).status
+    lost = edited(refused, *attempt_pods(driver=said(Result.CRASHED)), clusters=[CLUSTER], objection=TYPO).status
+    assert (lost.phase, lost.attempt.edition) == ("Restarting", OLD.edition)
+    done = attempt_pods(driver=said(Result.DONE, progress=Progress(step=10)))
+    assert edited(refused, *done, clusters=[CLUSTER], objection=TYPO).status.phase == "Succeeded"
+
+
+@pytest.mark.parametrize(
+    ("cause", "is_taken"),
+    [
+        (Cause("ImagePullFailed", "The image typo cannot be pulled"), False),
+        (Cause("Unschedulable", "1 node(s) didn't match Pod's node affinity/selector"), False),
+        (Cause("Unschedulable", "1 node(s) didn't match pod affinity rules"), True),
+        (Cause("Unschedulable", "node has pod using PersistentVolumeClaim with ReadWriteOncePod access mode"), True),
+    ],
+)
+def test_a_trial_that_cannot_start_is_left_out_only_if_the_job_itself_is_in_its_way(cause, is_taken):
+    decision = beside(beside(running()).status, pod("edit", 2, running_since=None, trouble=cause))
+    assert decision.ask_to_stop == is_taken
+    assert is_taken or (is_undisturbed(decision) and cause.message in decision.status.message)
+
+
+def test_an_edit_that_fails_once_it_is_taken_is_taken_back():
+    decision = edited(in_preflight(), pod("preflight", 2, **said(Result.REFUSED, "InvalidReward")))
+    status = decision.status
+    assert (status.phase, refusal(status), decision.delete_job) == ("Restarting", "InvalidReward", False)
+    assert (status.attempt.edition, status.resolved, status.completion_time) == (OLD.edition, RESOLVED, None)
+    assert not [each for each in status.conditions if each.type == "Failed"]
+    assert edited(status).create == "cluster"
+
+
+def test_an_edit_whose_image_never_comes_is_taken_back():
+    stuck = pod("preflight", 2, running_since=None, trouble=Cause("ImagePullFailed", "No such image."))
+    waiting = edited(in_preflight(), stuck).status
+    assert refusal(edited(waiting, stuck, now=NOW + timedelta(minutes=1)).status) is None
+    assert refusal(edited(waiting, stuck, now=NOW + timedelta(minutes=3)).status) == "ImagePullFailed"
+
+
+def test_a_second_edit_keeps_the_way_back_and_a_trained_step_ends_it():
+    second = edited(in_preflight(), spec=jobs.spec(steps=30), generation=3).status
+    assert (second.attempt.edition, second.edit.fallback.edition) == (jobs.spec(steps=30).edition, OLD.edition)
+    started = edited(in_preflight(), pod("preflight", 2, **said(Result.DONE, resolved=RESOLVED))).status
+    started = started.but(attempt=started.attempt.but(number=1))
+    assert beside(started).status.edit is None
+
+
+def test_a_succeeded_job_stays_so_after_a_bad_extension():
+    done = said(Result.DONE, progress=Progress(step=10, export="there"))
+    succeeded = look(running(), attempt_pods(driver=done), [CLUSTER], spec=OLD).status
+    refused = edited(succeeded, objection=TYPO).status
+    assert (refused.phase, refusal(refused)) == ("Succeeded", "InvalidSpec")
+    extended = edited(succeeded).status
+    assert extended.phase == "Preflight"
+    back = edited(extended, pod("preflight", 2, **said(Result.REFUSED))).status
+    assert (back.phase, back.export) == ("Succeeded", "there")
+    assert edited(back, edited=False).status.phase == "Succeeded"

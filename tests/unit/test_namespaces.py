@@ -1,0 +1,104 @@
+"""What a job's pods take on from the job, the chart and the namespace."""
+
+import json
+import subprocess
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from rljob_api.launch import Launch
+from rljob_api.quantities import amount
+from rljob_api.status import RLJobStatus
+from rljob_operator.resources import cluster, network, storage
+from rljob_operator.resources.limits import NamespaceLimits
+from rljob_operator.resources.names import JobRef
+from tests.support import needs
+from tests.support.blueprints import all_pods, blueprint, job, main
+
+GIB = 2**30
+USUAL = {"default": {"cpu": "500m", "memory": "512Mi"}}
+
+
+def limits_of(entry=None, quota=()):
+    ranges = [{"metadata": {"name": "usual"}, "spec": {"limits": [{"type": "Container", **entry}]}}] if entry else []
+    return NamespaceLimits.of(ranges, [{"spec": {"hard": dict.fromkeys(quota, "99")}}])
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        (limits_of(), {}),
+        (limits_of(quota=["requests.cpu"]), {}),
+        (limits_of(USUAL), {"cpu": 4, "memory": 12 * GIB}),
+        (limits_of(USUAL | {"max": {"cpu": "2", "memory": "8Gi"}}), {"cpu": 2, "memory": 8 * GIB}),
+        (limits_of(USUAL | {"maxLimitRequestRatio": {"cpu": "2"}}), {"cpu": 0.5, "memory": 12 * GIB}),
+        (limits_of(quota=["limits.cpu", "limits.memory"]), {"cpu": 1, "memory": 6 * GIB}),
+    ],
+)
+def test_a_limit_is_set_only_where_the_namespace_demands_one(limits, expected):
+    fitted = limits.fit({"requests": {"cpu": "250m", "memory": "3Gi"}, "limits": {}})
+    assert {name: amount(value) for name, value in fitted["limits"].items()} == expected
+
+
+def test_the_jobs_own_resources_go_before_the_charts_and_the_namespaces():
+    charts = {"requests": {"cpu": 2, "memory": "1Mi"}, "limits": {"memory": "9Gi"}}
+    plan = blueprint(
+        {"resources": {"trainer": charts, "driver": charts}}, trainer={"resources": {"limits": {"cpu": 1}}}
+    )
+    found = {role: main(pod)["resources"] for role, pod in all_pods(replace(plan, limits=limits_of(USUAL))).items()}
+    assert (found["trainer"]["limits"], "cpu" in found["trainer"]["requests"]) == ({"cpu": 1, "memory": "9Gi"}, False)
+    assert found["head"]["requests"] == found["preflight"]["requests"] == {"cpu": 2, "memory": "1024Mi"}
+    assert found["rollout"]["requests"]["cpu"] == "250m"
+
+
+def test_a_jobs_labels_reach_its_children_except_those_by_which_tools_own_things():
+    labels = {"team": "a", "volcano.sh/queue-name": "a", "app.kubernetes.io/instance": "app"}
+    marks = ["kueue.x-k8s.io/queue-name", "argocd.argoproj.io/tracking-id", "meta.helm.sh/release-name"]
+    marks += ["kustomize.toolkit.fluxcd.io/name", "kubectl.kubernetes.io/last-applied-configuration", "rljob.dev/files"]
+    body = job(dict.fromkeys(marks, "theirs") | {"owner": "a"})
+    body["metadata"]["labels"] = labels | dict.fromkeys(marks, "theirs")
+    plan = replace(blueprint(), job=JobRef.of(body))
+    claim = storage.claim(plan.job, plan.launch, body, RLJobStatus())
+    for child in (*all_pods(plan).values(), cluster.ray_cluster(plan), claim):
+        metadata = child["metadata"]
+        assert metadata["annotations"]["owner"] == "a" and "theirs" not in json.dumps(metadata)
+        assert labels.keys() - metadata["labels"].keys() == (
+            {"app.kubernetes.io/instance"} if child is claim else set()
+        )
+
+
+def test_autoscalers_and_meshes_are_asked_to_leave_the_pods_alone():
+    for pod in all_pods(blueprint()).values():
+        assert pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true"
+        assert pod["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
+        assert pod["metadata"]["labels"]["istio.io/dataplane-mode"] == "none"
+
+
+def test_only_pods_that_a_save_needs_are_held_and_a_users_own_hook_stays():
+    assert [role for role, pod in all_pods(blueprint()).items() if "lifecycle" in main(pod)] == ["head", "trainer"]
+    own = {"preStop": {"sleep": {"seconds": 1}}}
+    plan = blueprint(pod={"template": {"spec": {"containers": [{"name": "main", "lifecycle": own}]}}})
+    assert main(all_pods(plan)["trainer"])["lifecycle"] == own
+
+
+def test_a_confined_job_reaches_only_the_clusters_dns():
+    deny = {"spec": {"podSelector": {}, "policyTypes": ["Egress"]}}
+    _, outward, *_ = network.policies(blueprint(), "system", [deny], ["169.254.20.10", "fd00::a"])
+    assert all(rule["to"] for rule in outward["spec"]["egress"])
+    blocks = [peer["ipBlock"]["cidr"] for peer in outward["spec"]["egress"][0]["to"] if "ipBlock" in peer]
+    assert blocks == ["169.254.20.10/32", "fd00::a/128"]
+
+
+@pytest.mark.parametrize(("flags", "names_user"), [([], True), (["--api-versions=security.openshift.io/v1"], False)])
+def test_on_openshift_no_pod_names_its_user(flags, names_user):
+    command = [needs.ROOT / "tests/rig/tools", "helm", "template", "rljob", needs.ROOT / "helm/rljob", *flags]
+    rendered = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    deployment = next(each for each in yaml.safe_load_all(rendered) if each and each["kind"] == "Deployment")
+    operator = deployment["spec"]["template"]["spec"]
+    variables = {each["name"]: each.get("value") for each in main({"spec": operator})["env"]}
+    plan = blueprint(json.loads(variables["RLJOB_DEFAULTS"]))
+    plan = replace(plan, launch=Launch.model_validate_json(plan.launch.model_dump_json()))
+    for pod in (operator, *(each["spec"] for each in all_pods(plan).values())):
+        assert ("runAsUser" in pod["securityContext"], pod["securityContext"]["runAsNonRoot"]) == (names_user, True)
+    assert json.loads(variables["RLJOB_SANDBOX_POLICY"]).get("assignsUsers", False) != names_user

@@ -1,0 +1,139 @@
+"""What becomes of a job's claim, and of the record of its run."""
+
+import asyncio
+import json
+
+import pytest
+
+from rljob_api.kept import KeptRun
+from rljob_api.launch import Result
+from rljob_api.status import Checkpoints, Phase, Progress, RLJobStatus, Saved
+from rljob_api.sync import Report
+from rljob_operator.reconcile import contents, folders
+from rljob_operator.reconcile.observed import Contact
+from rljob_operator.resources.merge import merge
+from rljob_operator.retention import Retention
+from tests.support import blueprints, jobs
+from tests.support.decisions import PASSED, RUNNING, pod, said
+
+SAVED = Checkpoints(latest=Saved(step=3, uri=""))
+FAILED = RUNNING.but(phase=Phase.FAILED, step=0)
+
+
+class Kube:
+    """Holds one claim or ConfigMap."""
+
+    def __init__(self):
+        self.live, self.deleted = None, []
+
+    async def get(self, kind, namespace, name):
+        return self.live if self.live and self.live["kind"] == kind else None
+
+    async def ensure(self, body):
+        assert self.live is None, "it was known to exist"
+        self.live = merge(body, {"metadata": {"uid": "holder"}})
+        return self.live
+
+    async def patch(self, live, changes):
+        self.live = merge(self.live, changes)
+
+    async def delete(self, kind, *_):
+        self.deleted.append(kind)
+
+
+class Job:
+    def __init__(self, kube=None, **changes):
+        self.kube, self.plan = kube or Kube(), blueprints.blueprint(**changes)
+        self.body = merge(blueprints.job(**changes), {"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}})
+        self.retention = Retention(self.kube)
+
+    def provide(self, status=None, pods=()):
+        return asyncio.run(self.retention.provide(self.plan, self.body, status or RLJobStatus(), pods))
+
+    def record(self, status, pods=(), **options):
+        """Whether the claim would go with the job."""
+        asyncio.run(self.retention.record(self.plan, self.body, status, pods, **options))
+        return bool(self.kube.live["metadata"]["ownerReferences"])
+
+
+@pytest.mark.parametrize("retain", [None, False])
+def test_a_claim_goes_with_its_job_until_a_driver_may_write(retain):
+    job = Job(storage={} if retain is None else {"retain": retain})
+    assert (job.provide(), job.provide(), job.record(PASSED)) == (None, None, True)
+    assert job.record(PASSED, starts_driver=True) == (retain is False)
+    assert job.record(RUNNING.but(checkpoint=SAVED)) == (retain is False)
+    assert KeptRun.on(job.kube.live).saved_step == 3
+
+
+@pytest.mark.parametrize(
+    ("driver", "changes", "goes"),
+    [
+        (said(Result.FAILED, progress=Progress()), {}, True),
+        (said(Result.FAILED, progress=Progress(step=3, checkpoint=SAVED)), {}, False),
+        pytest.param({}, {}, False, id="it was never heard of"),
+        (said(Result.FAILED, progress=Progress()), {"storage": {"folder": "a"}}, False),
+        (said(Result.FAILED, progress=Progress()), jobs.NO_MODEL | {"entrypoint": {"command": ["a"]}}, False),
+    ],
+)
+def test_a_failed_jobs_claim_goes_with_it_only_if_it_is_known_to_be_empty(driver, changes, goes):
+    job = Job(**changes)
+    job.provide()
+    job.record(PASSED, starts_driver=True)
+    assert job.record(FAILED, [pod("driver", **driver)]) == goes
+
+
+@pytest.mark.parametrize(
+    ("report", "silent", "is_empty"),
+    [(Report(progress=Progress()), 0, True), (Report(progress=Progress()), 5, False), (Report(running=True), 0, False)],
+)
+def test_only_a_driver_that_is_in_touch_can_say_that_nothing_is_stored(report, silent, is_empty):
+    assert contents.starts_empty(jobs.spec(), PASSED, Contact("driver-1", report, silent)) == is_empty
+
+
+def test_only_an_empty_claim_is_replaced_by_a_larger_one():
+    job, larger = Job(), RLJobStatus(claim_size="400Gi")
+    job.provide()
+    assert job.provide(larger, [pod("preflight")]).reason == "WaitingForVolume"
+    assert job.kube.deleted == ["Pod", "PersistentVolumeClaim"]
+    job.record(PASSED, starts_driver=True)
+    assert (job.provide(larger), len(job.kube.deleted)) == (None, 2)
+
+
+def test_a_run_whose_claim_was_deleted_is_not_started_afresh():
+    job = Job()
+    assert (job.provide(RLJobStatus(checkpoint=SAVED)).reason, job.kube.live) == ("ClaimLost", None)
+
+
+def test_the_record_of_a_run_on_a_claim_needs_and_holds_no_secret():
+    settings = {
+        "env": [{"name": "HF_TOKEN", "value": "hunter2hunter2"}, {"name": "PATH", "value": "/opt/bin"}],
+        "envFrom": [{"secretRef": {"name": "tokens"}}],
+        "volumes": [{"name": "keys", "secret": {"secretName": "tokens"}}],
+        "volumeMounts": [{"name": "keys", "mountPath": "/keys"}],
+    }
+    reward = {"function": "a:b", "config": {"password": "hunter2hunter2"}}
+    job = Job(pod=settings, environments=[jobs.environment(rewards=[reward])], storage={"claimName": "runs"})
+    job.record(RUNNING)
+    text = json.dumps(job.kube.live)
+    assert "/opt/bin" in text and "hunter2" not in text and "tokens" not in text
+
+
+def sharing(name, created, **status):
+    metadata = {"name": name, "uid": name, "namespace": "ns", "creationTimestamp": created}
+    return {"metadata": metadata, "spec": {"storage": {"folder": "a"}}, "status": status}
+
+
+@pytest.mark.parametrize(
+    ("other", "waits"),
+    [
+        (sharing("older", "1"), True),
+        (sharing("older", "1", phase="Suspended"), True),
+        (sharing("older", "1", phase="Succeeded"), False),
+        (sharing("younger", "3"), False),
+        (sharing("younger", "3", resolved={}), True),
+        (sharing("older", "1") | {"spec": {"storage": {"folder": "a", "claimName": "elsewhere"}}}, False),
+    ],
+)
+def test_one_job_at_a_time_has_a_fixed_folder(other, waits):
+    job = sharing("this", "2")
+    assert bool(folders.rival(job, [job, other])) == waits
