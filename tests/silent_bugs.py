@@ -28,7 +28,7 @@ EPISODES, ENGINES, TRAINER, LEARNING, ARCHITECTURES = (
 )
 EVALUATION = "tests/integration/test_evaluation.py::test_"
 CONTROL = "tests/integration/test_control.py::test_"
-EDITS = "tests/unit/test_edits.py::test_"
+EDITS = "tests/unit/test_run_edits.py::test_"
 EXACT_TOKENS = EPISODES + "the_sampled_tokens_are_trained_and_no_others"
 SAME_GRADIENT = TRAINER + "gradient_is_the_same_however_the_step_is_split"
 AGREE = ENGINES + "engine_and_trainer_agree_after_a_large_update"
@@ -225,7 +225,7 @@ BUGS = [
     Bug(
         "an edit of the evaluation holds out tasks that were trained on",
         "driver/task_sets.py",
-        "Selection(held_out.tasks, unseen)",
+        "Selection(held_out.tasks, chosen)",
         "held_out",
         EDITS + "an_edit_of_the_evaluation_keeps_the_training_tasks_and_evaluates_none",
     ),
