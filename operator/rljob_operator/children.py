@@ -28,12 +28,11 @@ class Children:
         self._kube, self._lookups, self._installation, self._key = kube, lookups, installation, key
         self._is_new = is_new
         self._tried: set[tuple[str, str]] = set()
-        self._swept_below = 1
+        self._swept: set[int] = set()
 
     async def make(self, plan: Blueprint, decision: Decision) -> Cause | None:
         """Raises ApiError and Refusal. Returns why not, if the name is another's."""
-        if decision.create == "cluster":
-            await self._sweep(plan, decision)
+        await self._sweep(plan, decision)
         return await self._create(plan, await self._objects(plan, decision))
 
     async def make_trial(self, plan: Blueprint, generation: int, driver: Pod | None) -> Cause | None:
@@ -100,9 +99,10 @@ class Children:
     async def _sweep(self, plan: Blueprint, decision: Decision) -> None:
         """Removes the Secrets of earlier attempts, and the ConfigMaps and NetworkPolicies of earlier editions."""
         job, edit = plan.job, decision.status.edit
-        if plan.attempt <= self._swept_below:
+        in_use = {plan.cluster.attempt} if plan.cluster else set()  # A cluster may be kept through a preemption.
+        if not (past := set(range(1, plan.attempt)) - in_use - self._swept):
             return
-        for attempt in range(self._swept_below, plan.attempt):
+        for attempt in sorted(past):
             await self._kube.delete("Secret", job.namespace, job.name_of("keys", attempt), uid=None)
         editions = {plan.spec.edition, edit and edit.edition, edit and edit.fallback and edit.fallback.edition}
         for kind in ("ConfigMap", "NetworkPolicy"):
@@ -110,7 +110,7 @@ class Children:
                 metadata = live["metadata"]
                 if (edition := job.edition_in(metadata["name"])) and edition not in editions:
                     await self._kube.delete(kind, job.namespace, metadata["name"], metadata["uid"])
-        self._swept_below = plan.attempt
+        self._swept |= past
 
     async def _in_its_queue(self, plan: Blueprint) -> Blueprint:
         if QUEUE_LABEL in plan.queue_labels:

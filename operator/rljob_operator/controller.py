@@ -145,29 +145,29 @@ class Controller:
         if edition is None:
             return not contents.may_hold_a_run(status, seen.pods)
         plan, before = _blueprint(job, edition, status, seen), replace(refusals)
+        own = [pod for pod in seen.pods if pod.role in OWN_ROLES and not pod.deleted]
+        lacks_claim = any(pod.trouble and "persistentvolumeclaim" in pod.trouble.message for pod in own)
+        creates = decision.create and (decision.create != "driver" or plan.cluster)  # That may have gone meanwhile.
+        is_kept = False
         try:
-            await cache.retention.record(plan, job, status, seen.pods, starts_driver=decision.create == "driver")
-        except ApiError as error:
-            refusals.obstacle = Retention.obstacle_of(error)
-            self._queue.add_after(key, RECHECK_SECONDS if before.obstacle else 1)
-            return False
-        if decision.create and (decision.create != "driver" or plan.cluster):  # The cluster may have gone meanwhile.
-            plan = await self._with_limits(plan)
-            try:
-                refusals.obstacle = None
-                if decision.create == "preflight":
-                    own = [pod for pod in seen.pods if pod.role in OWN_ROLES and not pod.deleted]
-                    refusals.obstacle = folders.rival(job, self._store.jobs.values()) or await cache.retention.provide(
-                        plan, job, status, own
-                    )
-                refusals.obstacle = refusals.obstacle or await cache.children.make(plan, decision)
-            except (ApiError, Refusal) as error:
-                refusals.note(error, plan.limits)
+            if creates or lacks_claim:
+                plan = await self._with_limits(plan)
+                rival = folders.rival(job, self._store.jobs.values()) if decision.create == "preflight" else None
+                refusals.obstacle = rival or await cache.retention.provide(plan, job, status, own)
+            starts_driver = decision.create == "driver" and not refusals.obstacle
+            await cache.retention.record(plan, job, status, seen.pods, starts_driver)
+            is_kept = True
+            if creates and not refusals.obstacle:
+                refusals.obstacle = await cache.children.make(plan, decision)
+        except (ApiError, Refusal) as error:
+            refusals.note(error, plan.limits)
+        if not is_kept:
+            self._queue.add_after(key, RECHECK_SECONDS, urgent=False)
         if decision.try_edit:
             await self._start_trial(key, job, cache, status, seen)
         if refusals != before or (refusals.obstacle and refusals.obstacle.reason == "WaitingForVolume"):
             self._queue.add_after(key, 1 if refusals != before else VOLUME_SECONDS)
-        return True
+        return is_kept
 
     async def _start_trial(self, key: Key, job: Json, cache: JobCache, status: RLJobStatus, seen: Observed) -> None:
         if not (cache.current and cache.is_rehearsed and status.edit):

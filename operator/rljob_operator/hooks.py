@@ -45,7 +45,9 @@ async def runs(kube: Kube) -> None:
             # Without a UID, the launch is of an operator whose claims went with their jobs.
             if stored and stored.uid is None and (status.resolved or status.restarts):
                 found = await kube.list("Pod", ref.namespace, f"{JOB_UID_LABEL}={ref.uid},{ROLE_LABEL}=driver")
-                plan = Blueprint(ref, Edition.of(stored).spec, stored, 1, status.resolved)
+                edition = status.attempt and status.attempt.edition
+                ran = (await launches.earlier(job, edition) if edition else None) or Edition.of(stored)
+                plan = Blueprint(ref, ran.spec, ran.launch, 1, status.resolved)
                 await Retention(kube).record(plan, job, status, [Pod.of(pod) for pod in found])
 
 

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rljob_api.base import Json
+from rljob_api.conditions import NOTICES
 from rljob_api.status import ALERTS, Phase, RLJobStatus, now
 
 RECONCILE_SECONDS = Histogram("rljob_operator_reconcile_duration_seconds", "Time spent on one look at a job.")
@@ -62,7 +63,7 @@ class Jobs(Collector):
             steps.add_metric(name, job["spec"].get("steps", 0))
             phases.add_metric([*name, (status := statuses[name]).phase], 1)
             holding = {each.type for each in status.conditions if each.status == "True"}
-            for kind in ALERTS if status.phase == Phase.RUNNING else ():
+            for kind in (*ALERTS, *NOTICES) if status.phase == Phase.RUNNING else ():
                 troubles.add_metric([*name, kind], kind in holding)
         yield from (counts, phases, troubles, steps)
 

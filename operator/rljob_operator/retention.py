@@ -30,7 +30,7 @@ class Retention:
         self.resize_refusal: str | None = None
 
     async def provide(self, plan: Blueprint, job: Json, status: RLJobStatus, pods: Sequence[Pod]) -> Cause | None:
-        """Has the job's own claim ready for a preflight, or says why it is not. Raises ApiError."""
+        """Has the job's own claim ready for a preflight or a driver, or says why it is not. Raises ApiError."""
         ref, launch = plan.job, plan.launch
         if not (launch.claim and launches.owns_claim(ref, launch)):
             return None
@@ -52,6 +52,8 @@ class Retention:
         if is_empty and live["metadata"]["labels"].get(JOB_UID_LABEL) != ref.uid:
             taken_over = {name: wanted["metadata"][name] for name in ("labels", "ownerReferences")}
             await self._kube.patch(live, {"metadata": taken_over})
+        if size := launches.claim_settings(launch, job).get("size"):
+            await self._expand(live, size)
         return None
 
     async def record(
@@ -72,22 +74,18 @@ class Retention:
             live = await self._kube.get(kind, ref.namespace, name)
             # A fixed folder's record is that of the last job to start a driver there.
             labels = live["metadata"].get("labels", {}) if live else {}
-            is_own = starts_driver or labels.get(JOB_UID_LABEL, ref.uid) == ref.uid
-            # Only a spec that has passed its preflight is known to make a reader that starts.
-            if is_own and (status.resolved or RUN_LABEL not in labels):
+            if starts_driver or labels.get(JOB_UID_LABEL, ref.uid) == ref.uid:
                 goes_with_job = is_empty or (kind == CLAIM and settings.get("retain") is False)
-                await self._write(plan, live, storage.record(plan, job, status), goes_with_job)
+                await self._write(
+                    plan, live, storage.record(plan, job, status, KeptRun.on(live) if live else None), goes_with_job
+                )
             if kind == CLAIM and live and "size" in settings:
                 await self._expand(live, settings["size"])
         except ApiError as error:
-            if kind == CLAIM:
-                raise
+            if kind == CLAIM:  # Whatever the API server says, it is no fault of the job's.
+                raise ApiError(kind, 500, f"it cannot be marked to outlive the job: {error.message}") from error
             log.warning("%s/%s: rljob runs will not list this run: %s", ref.namespace, ref.name, error)
         self._written = state
-
-    @staticmethod
-    def obstacle_of(error: ApiError) -> Cause:
-        return Cause("ApiError", f"The job's claim cannot be marked to outlive it: {error.message}")
 
     async def discard(self) -> None:
         """For a job that was deleted while its storage was known to hold nothing."""

@@ -1,5 +1,6 @@
 """An edit is tried, taken, refused or taken back, as the operator decides it."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -98,7 +99,9 @@ def test_a_job_with_a_refused_edit_restarts_and_succeeds_as_it_was():
     ],
 )
 def test_a_trial_that_cannot_start_is_left_out_only_if_the_job_itself_is_in_its_way(cause, is_taken):
-    decision = beside(beside(running()).status, pod("edit", 2, running_since=None, trouble=cause))
+    trial, asked = pod("edit", 2, running_since=None, trouble=cause, created=NOW), beside(running()).status
+    assert is_undisturbed(beside(asked, trial))
+    decision = beside(asked, trial, now=NOW + timedelta(seconds=30))
     assert decision.ask_to_stop == is_taken
     assert is_taken or (is_undisturbed(decision) and cause.message in decision.status.message)
 
@@ -137,3 +140,25 @@ def test_a_succeeded_job_stays_so_after_a_bad_extension():
     back = edited(extended, pod("preflight", 2, **said(Result.REFUSED))).status
     assert (back.phase, back.export) == ("Succeeded", "there")
     assert edited(back, edited=False).status.phase == "Succeeded"
+
+
+@pytest.mark.parametrize(
+    ("why", "reason"),
+    [("didn't match Pod's node affinity/selector", "Unschedulable"), ("Insufficient nvidia.com/gpu", None)],
+)
+def test_an_edit_whose_workers_find_no_node_is_taken_back_unless_they_wait_for_gpus(why, reason):
+    status = edited(in_preflight(), pod("preflight", 2, **said(Result.DONE, resolved=RESOLVED))).status
+    stuck = pod("trainer", 2, scheduled=False, running_since=None, trouble=Cause("Unschedulable", why))
+    for minutes in (0, 16):
+        now = NOW + timedelta(minutes=minutes)
+        status = edited(status, stuck, clusters=[replace(CLUSTER, attempt=2)], now=now).status
+    assert refusal(status) == reason
+
+
+@pytest.mark.parametrize("result", [Result.DONE, Result.FAILED])
+def test_an_edit_counts_even_if_the_job_ends_during_its_trial(result):
+    ending = attempt_pods(driver=said(result, progress=Progress(step=10)))
+    ended = edited(beside(running()).status, *ending, clusters=[CLUSTER], edited=False)
+    assert (ended.status.finished, ended.delete_job, ended.wake_in) == (True, False, 0)
+    accepted = OLD if edits.protected_edition(ended.status) else None
+    assert look(ended.status, spec=NEW, accepted=accepted, generation=2).status.phase == "Preflight"

@@ -137,3 +137,19 @@ def sharing(name, created, **status):
 def test_one_job_at_a_time_has_a_fixed_folder(other, waits):
     job = sharing("this", "2")
     assert bool(folders.rival(job, [job, other])) == waits
+
+
+def test_retain_holds_at_once_even_while_an_edit_waits_for_its_preflight():
+    job = Job(storage={"retain": False})
+    job.provide()
+    assert job.record(RUNNING)
+    job.body["spec"]["storage"]["retain"] = True
+    assert not job.record(RUNNING.but(resolved=None))
+
+
+def test_a_job_that_is_made_again_expands_its_folders_claim():
+    first = Job(storage={"folder": "a"})
+    first.provide()
+    first.record(RUNNING)
+    Job(first.kube, storage={"folder": "a", "size": "1Ti"}).provide()
+    assert (first.kube.live["spec"]["resources"]["requests"]["storage"], first.kube.deleted) == ("1Ti", [])

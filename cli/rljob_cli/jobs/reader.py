@@ -27,7 +27,7 @@ import contextlib, json, os
 from rljob.storage.place import open_place
 place = open_place(json.load(open(os.environ["RLJOB_LAUNCH_FILE"]))["folder"])
 for name in place.names():
-    if "attempts" not in place.names(name):  # Another run's fixed folder may lie within this one.
+    if not any("attempts" in path.split("/")[:-1] for path in place.sizes(name)):  # Else another run lies there.
         place.remove(name)
 with contextlib.suppress(OSError):
     os.rmdir(place.location)

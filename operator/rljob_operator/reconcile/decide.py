@@ -21,12 +21,18 @@ def decide(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: dat
     if choice.status.attempt != status.attempt:  # It has gone back to the earlier spec, of which `seen` knows nothing.
         decision = Decision(choice.status, wake_in=0)
     else:
-        decision = _follow(choice.spec, choice.status, seen, now)
+        decision = _follow(
+            choice.spec, choice.status, replace(seen, edited=seen.edited or edits.is_pending(status)), now
+        )
     if not decision.status.finished and decision.wake_in is None:
         decision = replace(decision, wake_in=RECHECK_SECONDS)
     if choice.spec:
         decision = edits.concluded(choice.spec, choice.status, decision, now)
-        decision = lifecycle.with_expiry(choice.spec, lifecycle.with_deadline(choice.spec, decision, now), now)
+        decision = lifecycle.with_deadline(choice.spec, decision, now)
+        if decision.status.finished and edits.is_pending(decision.status):  # The edit may give it more to do.
+            decision = replace(decision, wake_in=RECHECK_SECONDS if status.finished else 0)
+        else:
+            decision = lifecycle.with_expiry(choice.spec, decision, now)
     following = evictions.shown(edits.shown(decision.status, choice.progress, now), now)
     following = _with_usage(_without_old_trouble(following, now), status, seen, now)
     try_edit = choice.needs_trial and not following.finished
@@ -36,8 +42,7 @@ def decide(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: dat
 def _follow(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
     if not status.finished:
         return _advance(spec, status, seen, now)
-    is_edited = seen.edited or (status.phase == Phase.SUCCEEDED and status.edit and status.edit.fallback)
-    if spec and is_edited and lifecycle.reopens(spec, status):
+    if spec and seen.edited and lifecycle.reopens(spec, status):
         return lifecycle.reopened(spec, status.with_progress(status, spec.last_step), now)
     if status.reason == "DeadlineExceeded" and spec and status.attempt:  # Its driver has saved since.
         driver = next((pod for pod in seen.pods if pod.uid == status.attempt.pod_uid), None)

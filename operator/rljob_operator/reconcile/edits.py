@@ -6,6 +6,7 @@ from datetime import datetime
 from rljob_api.base import seconds
 from rljob_api.conditions import EDIT_REFUSED
 from rljob_api.launch import Result
+from rljob_api.quantities import GPU
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Attempt, Edit, Ending, Fallback, Phase, RLJobStatus, plain
 from rljob_operator.reconcile import lifecycle
@@ -14,9 +15,12 @@ from rljob_operator.reconcile.failures import blame
 from rljob_operator.reconcile.look import Look
 from rljob_operator.reconcile.observed import TRIAL_ROLE, Cause, Observed, Pod
 
-TRYING, WAITING = "TryingEdit", "EditWaiting"
+TRYING = "TryingEdit"
+WAITING = "EditWaiting"
 # The scheduler's and the API server's words for a trial that only the running attempt is in the way of.
 NO_ROOM = ("pod affinity", "ReadWriteOncePod", "Insufficient", "Too many pods", "exceeded quota", "to be admitted")
+# Kueue gates even a pod that it admits at once.
+ROOM_SECONDS = 20
 STUCK, STUCK_SECONDS = ("ImagePullFailed", "PodCannotStart"), 120
 
 
@@ -56,6 +60,11 @@ def choose(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: dat
     if status.finished or spec.suspend or status.phase == Phase.SUSPENDED or seen.edit_obstacle:
         return Choice(spec, _taken(status))
     return _by_trial(Look(spec, status, status.attempt or Attempt(), seen, now), accepted)
+
+
+def is_pending(status: RLJobStatus) -> bool:
+    """Whether an edit is neither taken nor refused."""
+    return status.edit is not None and not (status.edit.fallback or status.edit.refusal)
 
 
 def trial_of(status: RLJobStatus, seen: Observed) -> Pod | None:
@@ -111,7 +120,8 @@ def _by_trial(look: Look, accepted: RLJobSpec) -> Choice:
     if (pod := trial_of(status, look.seen)) is None:
         return Choice(accepted, status, trying, needs_trial=True)
     trouble = look.trouble(pod)
-    if (pod.outcome and pod.outcome.result == Result.DONE) or (trouble and _lacks_room(trouble)):
+    is_crowded_out = trouble and _lacks_room(trouble) and look.since(pod.created) > ROOM_SECONDS
+    if (pod.outcome and pod.outcome.result == Result.DONE) or is_crowded_out:
         return Choice(look.spec, _taken(status))
     if loss := blame(pod):
         return Choice(accepted, _refused(status, Cause(loss.reason, loss.message), look.now))
@@ -141,12 +151,14 @@ def _taken(status: RLJobStatus) -> RLJobStatus:
 
 
 def _is_stuck(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> bool:
-    """Workers that wait for nodes are not: their owner may have asked for more GPUs, and be willing to wait."""
+    """A wait for free GPUs is not: the earlier spec might have to wait for them too."""
     since = status.attempt.waiting_since if status.attempt else None
     waited = (now - since).total_seconds() if since else 0
     if status.reason in STUCK:
         return waited > STUCK_SECONDS
-    return status.phase == Phase.PREFLIGHT and waited > seconds(spec.timeouts.scheduling)
+    if f"Insufficient {GPU}" in (status.message or ""):
+        return False
+    return status.reason == "GpusReleased" or waited > seconds(spec.timeouts.scheduling)
 
 
 def _refused(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatus:

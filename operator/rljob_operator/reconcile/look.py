@@ -25,9 +25,11 @@ class Look:
         return replace(self, attempt=attempt, status=self.status.but(attempt=attempt))
 
     def held_up_by(self, cause: Cause | None) -> "Look":
-        """Notes since when a pod has been unable to start. One that only pulls its image is able."""
-        is_held_up = cause is not None and cause.reason != "PodNotStarted"
-        return self.noting(waiting_since=(self.attempt.waiting_since or self.now) if is_held_up else None)
+        """Notes since when a pod has been unable to start for this reason. One that only pulls its image is able."""
+        if cause is None or cause.reason == "PodNotStarted":
+            return self.noting(waiting_since=None)
+        since = self.attempt.waiting_since if cause.reason == self.status.reason else None
+        return self.noting(waiting_since=since or self.now)
 
     def own_pod(self, role: str) -> Pod | None:
         pods = (pod for pod in self.seen.pods if (pod.role, pod.attempt) == (role, self.attempt.number))

@@ -96,7 +96,7 @@ def reader(plan: Blueprint, place: Launch) -> Json:
     del metadata["name"], metadata["ownerReferences"], metadata["labels"][ATTEMPT_LABEL]
     metadata["labels"].pop(TRACKING_LABEL, None)
     metadata["generateName"] = plan.job.name_of("reader-")
-    metadata["annotations"][LAUNCH_ANNOTATION] = place.model_dump_json(exclude_none=True)
+    metadata.setdefault("annotations", {})[LAUNCH_ANNOTATION] = place.model_dump_json(exclude_none=True)
     item = {"path": LAUNCH_KEY, "fieldRef": {"fieldPath": f"metadata.annotations['{LAUNCH_ANNOTATION}']"}}
     settings = {"name": _volume_at(LAUNCH_MOUNT), "downwardAPI": {"items": [item]}}
     main = next(each for each in pod["spec"]["containers"] if each["name"] == names.CONTAINER)

@@ -51,9 +51,12 @@ class Yard:
         return f"{self.job.name_of(ROLE, self.owner.attempt)}-{name}"
 
     def egress_label(self, environment: str, kind: str) -> str:
-        """By the environment's name, since an edit may add a benchmark before it."""
-        is_known = any(each.name == environment for each in self.spec.borrowers)
-        return f"{hashlib.sha256(environment.encode()).hexdigest()[:8]}-{kind}" if is_known else kind
+        """It follows from the environment's name and settings, since an edit may change a benchmark's."""
+        found = next((each for each in self.spec.borrowers if each.name == environment), None)
+        if found is None:
+            return kind
+        egress = found.agent.sandbox.egress.model_dump_json() if found.agent else ""
+        return f"{hashlib.sha256((environment + egress).encode()).hexdigest()[:8]}-{kind}"
 
 
 def pod(yard: Yard, name: str, want: Want) -> Json:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from rljob_api import KIND, spec_secrets
+from rljob_api import KIND, secret_forms, secret_names
 from rljob_api.base import Json
 from rljob_api.kept import RUN_ANNOTATION, RUN_LABEL, KeptRun
 from rljob_api.launch import Launch
@@ -14,8 +14,6 @@ from rljob_operator.resources.launch import LEAST_CLAIM, claim_settings, owns_cl
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import Blueprint
-
-OUTSIDE = {"secretKeyRef", "configMapKeyRef"}
 
 
 def claim_size(launch: Launch, job: Json, status: RLJobStatus) -> int | str:
@@ -52,9 +50,15 @@ def place_of(launch: Launch) -> Launch:
     return Launch(name=launch.name, spec={}, folder=launch.folder, uri=launch.uri, claim=launch.claim)
 
 
-def record(plan: Blueprint, job: Json, status: RLJobStatus) -> KeptRun:
+def record(plan: Blueprint, job: Json, status: RLJobStatus, earlier: KeptRun | None) -> KeptRun:
+    """The `earlier` record's reader stays, unless this spec has passed a preflight."""
     launch = plan.launch
     place = place_of(launch)
+    has_passed = status.resolved and status.attempt and status.attempt.edition == plan.spec.edition
+    if earlier and not has_passed:
+        reader = earlier.reader
+    else:
+        reader = _without_credentials(pods.reader(plan, place), in_bucket=launch.claim is None)
     return KeptRun(
         uid=plan.job.uid,
         launch=place,
@@ -62,7 +66,7 @@ def record(plan: Blueprint, job: Json, status: RLJobStatus) -> KeptRun:
         phase=status.phase,
         saved_step=status.checkpoint.latest.step if status.checkpoint else None,
         exported=status.export is not None,
-        reader=_without_credentials(pods.reader(plan, place)) if launch.claim else pods.reader(plan, place),
+        reader=reader,
     )
 
 
@@ -80,14 +84,21 @@ def without_jobs(holder: Json) -> list[Json]:
     return [owner for owner in holder["metadata"].get("ownerReferences", []) if owner["kind"] != KIND]
 
 
-def _without_credentials(reader: Json) -> Json:
-    """Reading a volume needs none, and a Secret may be deleted together with the job."""
+def _without_credentials(reader: Json, in_bucket: bool) -> Json:
+    """Only a bucket's keys are needed for reading. Any Secret or ConfigMap may be deleted together with the job."""
     (main,) = reader["spec"]["containers"]
-    main.pop("envFrom", None)
-    plain = [variable for variable in main["env"] if not variable.get("valueFrom", {}).keys() & OUTSIDE]
-    main["env"] = [variable for variable in plain if not _holds_secret(variable)]
+    if not in_bucket:
+        main.pop("envFrom", None)
+    main["env"] = [
+        variable
+        for variable in main["env"]
+        if (in_bucket and variable["name"].startswith("AWS_")) or not _may_be_secret(variable)
+    ]
     return reader
 
 
-def _holds_secret(variable: Json) -> bool:
-    return bool(spec_secrets.secrets_of({"entrypoint": {"env": {variable["name"]: variable.get("value", "")}}}))
+def _may_be_secret(variable: Json) -> bool:
+    if variable.get("valueFrom", {}).keys() & {"secretKeyRef", "configMapKeyRef"}:
+        return True
+    value = variable.get("value", "")
+    return secret_names.is_secret(variable["name"], value) or bool(secret_forms.in_setting(value))

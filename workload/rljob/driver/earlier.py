@@ -29,9 +29,9 @@ class Earlier:
         store, status = CheckpointStore(folder), folder.status()
         if saved := store.all():
             return cls(saved[-1].manifest, saved[-1])
-        evaluated = status is not None and status.phase == Phase.SUCCEEDED and not status.step
+        finished = status is not None and status.phase == Phase.SUCCEEDED
         # An entrypoint may keep checkpoints of its own.
-        return cls(FullRecord.read(folder)) if evaluated or store.exist() or folder.names(PROGRAM) else None
+        return cls(FullRecord.read(folder)) if finished or store.exist() or folder.names(PROGRAM) else None
 
     @property
     def is_origin(self) -> bool:

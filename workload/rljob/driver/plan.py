@@ -22,6 +22,7 @@ from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.training.messages import Sharding
 from rljob.usercode.bundle import Bundle
+from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.sandboxes import Shape
@@ -200,7 +201,7 @@ def sized(spec: LanguageSpec, shape: network.Shape, max_length: int) -> fit.Job:
     sharding = Sharding(
         zero=trainer.deepspeed.zero or _usual_stage(spec, shape),
         offload=trainer.deepspeed.offload,
-        config=trainer.deepspeed.config,
+        config=redaction.revealed(trainer.deepspeed.config),
         micro_batch_tokens=tokens,
         gradient_checkpointing=usually if trainer.gradient_checkpointing is None else trainer.gradient_checkpointing,
     )

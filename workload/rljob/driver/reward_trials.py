@@ -12,6 +12,7 @@ from rljob.rewards.code.programs import reference_program
 from rljob.rewards.marks import last_prompt
 from rljob.rewards.options import Options
 from rljob.rewards.references import UnclearReference, accepted_answers
+from rljob_api import variables
 
 REFERENCE, EMPTY, PROSE, PROMPT, OTHER_ANSWER = "reference", "empty", "prose", "prompt", "otherAnswer"
 DESCRIPTIONS = {
@@ -109,7 +110,8 @@ def _reference(scorer: Scorer, task: Task) -> str | None:
         return None
     try:
         if "choice" in by_name:
-            return min(choices.right_letters(answer, Options.of(task.row), by_name["choice"].config.get("key")))
+            key = variables.filled(by_name["choice"].config).get("key")
+            return min(choices.right_letters(answer, Options.of(task.row), key))
         if isinstance(answer, list | dict) or ("math" in by_name and str(answer).startswith(("['", '["', '{"'))):
             return accepted_answers(answer, number_lists=True)[0]
     except UnclearReference:

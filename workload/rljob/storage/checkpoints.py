@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from rljob.storage import ownership
 from rljob.storage.folder import RunFolder, RunRecord, as_text, require_known_format
 from rljob.storage.full_record import FullRecord
 from rljob.storage.place import Checksum
@@ -128,11 +129,16 @@ class CheckpointStore:
         """Keeps the newest, and the best under each way of scoring that the run has had. No save may be under way."""
         found = self.all()
         best = _best_by_scoring(found)
-        self._remove([each.path for each in found[:-keep] if each not in best] + self._unfinished())
+        old = [each.path for each in found[:-keep] if each not in best and not self._has_foreign_files(each)]
+        self._remove(old + self._unfinished())
 
     def summary(self) -> Checkpoints | None:
         best = _best_of(found := self.all())
         return Checkpoints(latest=found[-1].saved, best=best.saved if best else None) if found else None
+
+    def _has_foreign_files(self, checkpoint: Checkpoint) -> bool:
+        present = self._folder.patiently(self._place.sizes, checkpoint.path)
+        return bool(present.keys() - {*checkpoint.manifest.files, MANIFEST, ".DS_Store"})
 
     def _remove(self, paths: list[str]) -> None:
         for path in paths:
@@ -143,7 +149,9 @@ class CheckpointStore:
 
     def _paths(self) -> list[str]:
         if self._place.renames:
-            return [f"{ROOT}/{name}" for name in self._folder.names(ROOT) if name.startswith("step-")]
+            return [
+                f"{ROOT}/{name}" for name in self._folder.names(ROOT) if ownership.checkpoint_step(name) is not None
+            ]
         return [path for path, files in self._listing().items() if files > {MANIFEST}]
 
     def _unfinished(self) -> list[str]:
@@ -153,7 +161,7 @@ class CheckpointStore:
     def _listing(self) -> dict[str, set[str]]:
         found: dict[str, set[str]] = {}
         for name in sorted(self._folder.patiently(self._place.sizes, ROOT)):
-            if name.startswith("step-") and "/" in name:
+            if "/" in name and ownership.checkpoint_step(name.partition("/")[0]) is not None:
                 folder, _, file = name.partition("/")
                 found.setdefault(f"{ROOT}/{folder}", set()).add(file)
         return found
