@@ -220,7 +220,7 @@ def test_from_resume_goes_on_as_the_run_itself_would(job, tmp_path):
 
 def test_from_resume_records_what_was_mended_and_starts_only_changed_data_anew(job, tmp_path):
     job(environments=[data("sums"), data("more")]).train(stop_after=2)
-    write_rows(tmp_path / "more.jsonl", [f"mended {number}" for number in range(9)])
+    write_rows(tmp_path / "more.jsonl", [f"more {number}" for number in range(41)])
     moved = job.moved(environments=[data("sums", rewards=[{"name": "exact"}])], algorithm={"name": "gspo"})
     moved.train()
     fields = {change["field"] for change in moved.record["changes"] if change["step"] == 2}

@@ -22,7 +22,11 @@ FILES = {
     "answers.txt": "for the benchmark",
     "runs/first/attempts/1": "mark",
     "runs/first/origin/manifest.json": "{}",
+    "train.out": "step 1",
+    "cases/1.out": "42",
     "../levels/one.txt": "#",
+    "../levels/one.err": "no exit",
+    "../levels/nohup.out": "step 1",
     "../model/chat_template.jinja": "{{ messages }}",
     "../model/tokenizer.json": "{}",
     "../model/README.md": "A model.",
@@ -32,6 +36,8 @@ COMPARED = {
     "prompt.txt": "prompt.txt of spec.code",
     "settings.yaml": "settings.yaml of spec.code",
     "tables/units.csv": "tables/units.csv of spec.code",
+    "cases/1.out": "cases/1.out of spec.code",
+    "../levels/one.err": "../levels/one.err of spec.environments[sums]",
     "../levels/one.txt": "../levels/one.txt of spec.environments[sums]",
     "../model/chat_template.jinja": "chat_template.jinja of spec.model",
     "../model/tokenizer.json": "tokenizer.json of spec.model",
@@ -76,3 +82,37 @@ def test_a_new_file_is_a_change_only_if_it_is_a_module_or_the_tokenizers(folder)
 def test_documents_count_where_the_code_loads_their_kind(folder):
     (folder / "mine.py").write_text("PROMPTS = glob.glob('*.md')")
     assert {"ideas.md", "README.md"} & listed(folder).digests["spec.code"].keys() == {"ideas.md"}
+
+
+def changed_since(before, folder):
+    return [file.name for file in input_files.changed(before, listed(folder))]
+
+
+def test_a_large_folder_is_compared_by_its_names_and_sizes(folder, monkeypatch):
+    monkeypatch.setattr(input_files, "MOST_IN_NAMED_FOLDER", 3)
+    small = listed(folder)
+    (folder / "../levels/two.txt").write_text("##")
+    large = listed(folder)
+    (folder / "../levels/nohup.out").write_text("step 1, step 2")
+    assert changed_since(small, folder) == changed_since(large, folder) == []
+    (folder / "../levels/one.txt").write_text("###")
+    assert (changed_since(small, folder), changed_since(large, folder)) == (["../levels/one.txt"], ["../levels/"])
+    monkeypatch.setattr(input_files, "MOST_WALKED", 3)
+    assert input_files.too_large(listed(folder)) == ["../levels/"]
+
+
+@pytest.mark.parametrize("name", ["../levels/table.bin", "../model/model.safetensors"])
+def test_the_middle_of_a_large_file_is_compared_also_in_a_run_that_was_stored_without_it(folder, name):
+    with (folder / name).open("wb") as file:
+        file.truncate(2 * input_files.WHOLE_BYTES)
+    now = listed(folder)
+    ends_only = {
+        part: {key: digest[:16] for key, digest in digests.items() if key != "model.safetensors"}
+        for part, digests in now.digests.items()
+    }
+    stored = now.but(digests=ends_only)
+    assert changed_since(stored, folder) == input_files.not_compared(stored, now) == []
+    with (folder / name).open("r+b") as file:
+        file.seek(input_files.WHOLE_BYTES)
+        file.write(b"other")
+    assert changed_since(input_files.carried_on(stored, now), folder) == [name.removeprefix("../model/")]

@@ -1,5 +1,6 @@
 """Edits of a run, and going on from it in another folder, on fake actors."""
 
+import hashlib
 import json
 import shutil
 import tarfile
@@ -220,7 +221,7 @@ def test_from_resume_goes_on_as_the_run_itself_would(job, tmp_path):
 
 def test_from_resume_records_what_was_mended_and_starts_only_changed_data_anew(job, tmp_path):
     job(environments=[data("sums"), data("more")]).train(stop_after=2)
-    write_rows(tmp_path / "more.jsonl", [f"mended {number}" for number in range(9)])
+    write_rows(tmp_path / "more.jsonl", [f"more {number}" for number in range(41)])
     moved = job.moved(environments=[data("sums", rewards=[{"name": "exact"}])], algorithm={"name": "gspo"})
     moved.train()
     fields = {change["field"] for change in moved.record["changes"] if change["step"] == 2}
@@ -297,3 +298,55 @@ def test_a_file_that_the_run_writes_is_not_compared_and_one_that_it_reads_is(job
     (tmp_path / "words.txt").write_text("second")
     with pytest.raises(Refusal, match=r"words\.txt of spec\.environments\[sums\] changed"):
         job(**settings)
+
+
+def held_out(job, name="sums"):
+    return {task.messages[-1]["content"] for task in job.plan.supplies[name].held_out}
+
+
+def test_a_fork_evaluates_none_of_the_tasks_that_its_origins_trained_on(job, tmp_path, capsys):
+    (first := job(steps=1)).train()
+    more = {"evaluation": {"episodes": 8}, "environments": [data("sums"), data("bench", 0)]}
+    (fork := job("fork", steps=1, **more, **{"from": {"path": "run"}})).train()
+    assert "sums is evaluated on 2 tasks instead of 8" in capsys.readouterr().out
+    assert len(fork.evaluated(1)) == 2 + len(held_out(fork, "bench"))
+    for later in (fork, job("scored", mode="evaluate", **more, **{"from": {"path": "fork"}})):
+        assert held_out(later) == held_out(first)
+        assert {"new 1", "new 2"} <= held_out(later, "bench") <= {"new 1", "new 2"} | held_out(first)
+    write_rows(tmp_path / "seen.jsonl", sorted({"sums 1", "sums 2", "sums 3"} - held_out(first)))
+    seen = [data("sums", evalPath="seen.jsonl")]
+    with pytest.raises(Refusal, match="Every task to evaluate was a training task"):
+        job("refused", mode="evaluate", environments=seen, **{"from": {"path": "run"}})
+
+    stored = json.loads((file := fork.path / "origin/manifest.json").read_text())
+    stored["state"] = {key: stored["state"][key] for key in ("from", "uri")}
+    file.write_text(json.dumps(stored))
+    assert held_out(job("fork", steps=1, **more, **{"from": {"path": "run"}})) == held_out(job("alone", **more))
+
+
+def test_from_resume_with_changed_data_holds_out_only_what_was_held_out(job, tmp_path):
+    (first := job()).train(stop_after=1)
+    removed, left = sorted(held_out(first))
+    rows = [f"sums {number}" for number in range(200)]
+    write_rows(tmp_path / "sums.jsonl", [row for row in rows if row not in (removed, left)])
+    with pytest.raises(Refusal, match="give the environment an evalPath"):
+        job.moved()
+    write_rows(tmp_path / "sums.jsonl", [row for row in rows if row != removed])
+    (moved := job.moved()).train(stop_after=2)
+    assert held_out(moved) == held_out(job.moved()) == {left}
+    assert len(moved.plan.supplies["sums"].train) == 198
+
+
+def test_a_key_in_a_module_may_be_rotated_but_its_code_is_compared(job, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    (module := code / "credentials.py").write_text('API_KEY = "hunter2-hunter2"\nJUDGE = "small"\n')
+    (first := job(code={"path": "code"})).train(stop_after=1)
+    earlier_digest = hashlib.sha256(repr([(module.name, module.read_bytes())]).encode()).hexdigest()[:16]
+    [manifest] = first.path.glob("checkpoints/*/manifest.json")
+    manifest.write_text(manifest.read_text().replace(first.plan.bundle.digest, earlier_digest))
+    job(code={"path": "code"}).train(stop_after=2)
+    module.write_text(module.read_text().replace("hunter2", "hunter3"))
+    job(code={"path": "code"})
+    module.write_text(module.read_text().replace("small", "large"))
+    with pytest.raises(Refusal, match="the code changed"):
+        job(code={"path": "code"})

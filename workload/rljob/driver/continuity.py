@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from rljob.driver import differences, input_files
 from rljob.driver.differences import Difference
 from rljob.storage.full_record import FullRecord, InputFiles
+from rljob.usercode.bundle import is_same_code
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.spec import LanguageSpec, RLJobSpec
@@ -73,7 +74,7 @@ def _described(difference: Difference) -> str:
 
 def _changed_inputs(before: Resolved, now: Resolved, spec: RLJobSpec, other_data: Collection[str]) -> list[str]:
     changed = [f"the {'spaces' if spec.is_control else 'data'} of environment {name}" for name in other_data]
-    changed += ["the code"] * (before.code_digest != now.code_digest)
+    changed += ["the code"] * (not is_same_code(before.code_digest, now.code_digest))
     changed += ["the model"] * (before.model_digest != now.model_digest)
     return changed
 

@@ -10,6 +10,7 @@ from rljob.driver.stored_environments import stored_environment, without_success
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
 from rljob.storage.folder import PROGRAM, RunFolder
 from rljob.storage.full_record import FullRecord
+from rljob.usercode.bundle import is_same_code
 from rljob_api.spec import RLJobSpec
 from rljob_api.spec.editable import EDITABLE
 from rljob_api.status import Phase, Resolved
@@ -62,7 +63,7 @@ class Earlier:
     def settled(self, spec: RLJobSpec, code_digest: str | None) -> set[str]:
         """The environments that are as they were, and whose rewards have therefore been judged already."""
         resolved = self.record.resolved
-        if self.is_origin and code_digest != resolved.code_digest:
+        if self.is_origin and not is_same_code(resolved.code_digest, code_digest):
             return set()
         now = [
             stored_environment(without_success(item) if item.name in resolved.without_success else item)

@@ -8,6 +8,7 @@ from rljob.driver import differences, input_files
 from rljob.driver.differences import Difference
 from rljob.storage.checkpoints import Checkpoint, Manifest
 from rljob.storage.full_record import FullRecord, RecordedChange
+from rljob.usercode.bundle import is_same_code
 from rljob_api.spec import RLJobSpec
 from rljob_api.spec.editable import MOVABLE, TUNABLE
 from rljob_api.status import CHANGED_FIELD_LENGTH, CHANGED_VALUE_LENGTH, KEPT_CHANGES, Change, plain
@@ -56,7 +57,7 @@ def since(before: FullRecord, now: FullRecord) -> list[Difference]:
         part = "environments" if file.part in owners else file.part.removeprefix("spec.")
         found.append(Difference((part,), f"{file.part}: {file.name}", file.old, file.new, owners.get(file.part)))
     old_code, new_code = before.resolved.code_digest, now.resolved.code_digest
-    if old_code != new_code and not any(file.part == input_files.CODE for file in files):
+    if not is_same_code(old_code, new_code) and not any(file.part == input_files.CODE for file in files):
         found.append(Difference(("code",), f"{input_files.CODE}: files", old_code, new_code))
     return found
 

@@ -4,11 +4,12 @@ import io
 import os
 from pathlib import Path
 
-from rljob.driver import continuity, differences, inherited_recipe
+from rljob.driver import continuity, differences, inherited_recipe, input_files
 from rljob.driver.workspace import Workspace
 from rljob.storage import origin
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
 from rljob.storage.folder import RunFolder
+from rljob.storage.full_record import InputFiles
 from rljob_api import archive
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
@@ -96,6 +97,12 @@ def require_same_model(start: Checkpoint, digest: str, lora: Lora | None) -> Non
     if ours | {"merge": None} != their_lora | {"merge": None}:
         has = f"model.lora: {their_lora}" if their_lora else "no model.lora"
         raise Refusal("InvalidSpec", f"spec.from was trained with {has}, and its weights fit nothing else. {instead}")
+
+
+def require_same_weights(start: Checkpoint, files: InputFiles) -> None:
+    """The model's digest reads only the ends of its files."""
+    if names := input_files.changed_weights(start.manifest.input_files, files):
+        raise Refusal("InvalidSpec", f"spec.from was trained from another model: {names[0]} of spec.model differs.")
 
 
 def _local_source(wanted: From, base: Path) -> Source:

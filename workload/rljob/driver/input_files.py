@@ -1,4 +1,4 @@
-"""Fingerprints the files that a run reads beside its data: its code, what a `config` names, and the tokenizer."""
+"""Fingerprints the files that a run reads beside its data: its code, what a `config` names, and the model's."""
 
 import hashlib
 import itertools
@@ -18,17 +18,25 @@ from rljob_api.spec import Environment, RLJobSpec
 from rljob_api.spec_secrets import without_secrets
 
 CODE, MODEL = "spec.code", "spec.model"
-# Of a larger file only the size and the ends are read.
+# Of a larger file only the size, the ends and evenly spaced blocks are read.
 WHOLE_BYTES, END_BYTES = 64 * 2**20, 2**20
-# A folder with more is a store or a scratch space, and its listing would swell every checkpoint.
+BLOCKS, BLOCK_BYTES = 256, 16 * 2**10
+# A folder with more gets one digest of names and sizes, as its listing would swell every checkpoint.
 MOST_IN_NAMED_FOLDER = 1000
+# A folder with more takes too long to walk, and gets TOO_MANY for a digest.
+MOST_WALKED, TOO_MANY = 100_000, "too many files"
 _SYSTEM_FOLDERS = ("/dev", "/proc", "/sys", "/run", "/var/run")
 _TOKENIZER = re.compile(
     r"(tokenizer.*|special_tokens_map|added_tokens|vocab|chat_template|generation_config)\.json"
     r"|(vocab|merges)\.txt|.*\.(model|tiktoken|jinja|py)"
 )
-_LOG = re.compile(r"(^|/)(logs?|wandb|mlruns)/|\.(log(\.\d+)?|out|err|pid|tmp|bak|orig|swp|pyc)$|~$|\.tfevents\.")
-_DOCUMENT = re.compile(r"\.(md|rst|ipynb|html|pdf|docx|sh)$")
+_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
+_LOG = re.compile(
+    r"(^|/)(logs?|wandb|mlruns)/|\.(log(\.\d+)?|pid|tmp|bak|orig|swp|pyc)$|~$|\.tfevents\."
+    r"|(^|/)(nohup|slurm-[^/]*)\.(out|err)$"
+)
+# At the top of the code folder, train.out is more often a shell's redirection than a test's expected output.
+_DOCUMENT = re.compile(r"\.(md|rst|ipynb|html|pdf|docx|sh)$|^[^/]*\.(out|err)$")
 _NOTE = re.compile(r"(readme|notes?|todo|changelog|license|makefile|dockerfile)\b", re.IGNORECASE)
 _MANIFEST = re.compile(rb"""apiVersion["']?\s*:\s*["']?rljob\.dev/""")
 _RUN_MARK = re.compile(r"(.*/)(attempts/\d+|sweep\.json)")
@@ -72,7 +80,7 @@ def of(
         if (part, name) not in exempt and (digest := _digest(file)):
             digests[part][name] = digest
     if model:
-        digests[MODEL] = _of_tokenizer(model, own_template=bool(spec.model and spec.model.chat_template))
+        digests[MODEL] = _of_model(model, own_template=bool(spec.model and spec.model.chat_template))
     return InputFiles(digests=digests, exempt=exempt, paths=located)
 
 
@@ -83,9 +91,21 @@ def changed(before: InputFiles, now: InputFiles) -> list[ChangedFile]:
         old, new = before.digests[part], now.digests[part]
         added = [name for name in new if part == MODEL or (part == CODE and _is_module(name))]
         for name in {*old, *added}:
-            if old.get(name) != new.get(name) and (part, name) not in now.exempt:
-                found.append(ChangedFile(part, name, old.get(name), new.get(name)))
+            if _is_weights(part, name) and not (name in old and name in new):
+                continue  # Resolved.model_digest covers which files hold the weights.
+            digest = new.get(name) or _in_grown_folder(now, part, name)
+            if not _is_same(old.get(name), digest) and (part, name) not in now.exempt:
+                found.append(ChangedFile(part, name, old.get(name), digest))
     return sorted(found, key=str)
+
+
+def changed_weights(before: InputFiles, now: InputFiles) -> list[str]:
+    return [file.name for file in changed(before, now) if _is_weights(file.part, file.name)]
+
+
+def too_large(files: InputFiles) -> list[str]:
+    """The folders that have too many files to be compared."""
+    return [name for digests in files.digests.values() for name, digest in digests.items() if digest == TOO_MANY]
 
 
 def not_compared(before: InputFiles, now: InputFiles) -> list[str]:
@@ -94,13 +114,21 @@ def not_compared(before: InputFiles, now: InputFiles) -> list[str]:
         name
         for part, digests in now.digests.items()
         for name in digests
-        if part in before.digests and name not in before.digests[part]
+        if part in before.digests and name not in before.digests[part] and not _is_weights(part, name)
     ]
 
 
 def carried_on(before: InputFiles, now: InputFiles) -> InputFiles:
-    """The fingerprints that the run started with. A part that had none gets those of now."""
-    digests = {part: before.digests.get(part, found) for part, found in now.digests.items()}
+    """The fingerprints that the run started with. Those that an earlier release lacked are taken from now."""
+    digests = {}
+    for part, found in now.digests.items():
+        kept = before.digests.get(part, found)
+        fuller = {
+            name: digest
+            for name, digest in found.items()
+            if (_is_same(kept[name], digest) if name in kept else _is_weights(part, name))
+        }
+        digests[part] = kept | fuller
     return now.but(digests=digests, written=before.written)
 
 
@@ -135,6 +163,23 @@ def _read_by_code(files: dict[str, Path], elsewhere: set[Path]) -> dict[str, Pat
         return True
 
     return {name: file for name, file in files.items() if counts(name, file)}
+
+
+def _is_same(old: str | None, new: str | None) -> bool:
+    """An earlier release stored only the first part of a large file's digest."""
+    return old == new or (new is not None and old == new.partition("+")[0])
+
+
+def _in_grown_folder(now: InputFiles, part: str, name: str) -> str | None:
+    """The digest of a file whose folder has since become too large to be listed."""
+    for (owner, folder), path in now.paths.items():
+        if owner == part and folder.endswith("/") and name.startswith(folder):
+            return _digest(path / name.removeprefix(folder))
+    return None
+
+
+def _is_weights(part: str, name: str) -> bool:
+    return part == MODEL and _WEIGHTS.fullmatch(name) is not None
 
 
 def _is_module(name: str) -> bool:
@@ -182,17 +227,32 @@ def _named_by(text: str, base: Path) -> dict[str, Path]:
         return {}
     files = list(itertools.islice(archive.files_in(path), MOST_IN_NAMED_FOLDER + 1))
     if len(files) > MOST_IN_NAMED_FOLDER:
-        return {}
-    listed = {file.relative_to(path).as_posix(): file for file in files}
+        return {os.path.join(text, ""): path}
+    return {os.path.join(text, name): file for name, file in _without_output(path, files).items()}
+
+
+def _without_output(folder: Path, files: list[Path]) -> dict[str, Path]:
+    """The files by their names within `folder`, apart from runs and logs."""
+    listed = {file.relative_to(folder).as_posix(): file for file in files}
     runs = tuple(mark[1] for name in listed if (mark := _RUN_MARK.fullmatch(name)))
-    kept = [name for name in listed if not (name.startswith(runs) or _LOG.search(name))]
-    return {os.path.join(text, name): listed[name] for name in kept}
+    return {name: file for name, file in listed.items() if not (name.startswith(runs) or _LOG.search(name))}
 
 
-def _of_tokenizer(folder: Path, own_template: bool) -> dict[str, str]:
+def _of_large_folder(folder: Path) -> str:
+    files = list(itertools.islice(archive.files_in(folder), MOST_WALKED + 1))
+    if len(files) > MOST_WALKED:
+        return TOO_MANY
+    sizes = sorted((name, file.stat().st_size) for name, file in _without_output(folder, files).items())
+    return hashlib.sha256(ascii(sizes).encode()).hexdigest()[:16]
+
+
+def _of_model(folder: Path, own_template: bool) -> dict[str, str]:
     files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     used = [
-        file for file in files if _TOKENIZER.fullmatch(file.name) and not (own_template and file.suffix == ".jinja")
+        file
+        for file in files
+        if (_TOKENIZER.fullmatch(file.name) or _WEIGHTS.fullmatch(file.name))
+        and not (own_template and file.suffix == ".jinja")
     ]
     return {file.relative_to(folder).as_posix(): digest for file in sorted(used) if (digest := _digest(file))}
 
@@ -200,11 +260,17 @@ def _of_tokenizer(folder: Path, own_template: bool) -> dict[str, str]:
 def _digest(file: Path) -> str | None:
     """None for a file that is gone or may not be read."""
     try:
+        if file.is_dir():
+            return _of_large_folder(file)
         with file.open("rb") as opened:
             if (size := os.fstat(opened.fileno()).st_size) <= WHOLE_BYTES:
                 return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
             start = opened.read(END_BYTES)
             opened.seek(size - END_BYTES)
-            return hashlib.sha256(start + opened.read() + str(size).encode()).hexdigest()[:16]
+            ends = hashlib.sha256(start + opened.read() + str(size).encode())
+            blocks = hashlib.sha256()
+            for index in range(BLOCKS):
+                blocks.update(os.pread(opened.fileno(), BLOCK_BYTES, size * index // BLOCKS))
+            return f"{ends.hexdigest()[:16]}+{blocks.hexdigest()[:16]}"
     except OSError:
         return None

@@ -11,7 +11,7 @@ from functools import partial
 from rljob import seeds
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.algorithms.distribution import Distribution
-from rljob.driver import edits, task_sets
+from rljob.driver import edits, origin_tasks, task_sets
 from rljob.driver.actors import RolloutActor, TrainerActor
 from rljob.driver.crew import Crew
 from rljob.driver.figures import Groups
@@ -181,7 +181,8 @@ class LanguageJob:
 
     def _place(self) -> Json:
         """The place in the tasks, as of the last finished step."""
-        return (self._place_before_step or self._pipeline.state()) | task_sets.state(self._supplies)
+        tasks = task_sets.state(self._supplies) | origin_tasks.state(self._supplies, self._plan.inherited_tasks)
+        return (self._place_before_step or self._pipeline.state()) | tasks
 
     def _open_tasks(self, checkpoint: Checkpoint | None) -> None:
         plan, algorithm = self._plan, self._algorithm

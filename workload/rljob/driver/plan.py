@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from rljob.driver import fit, inheritance, input_files
+from rljob.driver import fit, inheritance, input_files, origin_tasks
 from rljob.driver.stored_environments import stored_environment, without_success
 from rljob.driver.workspace import Workspace
 from rljob.envs.datasets import loading
@@ -51,6 +51,8 @@ class Plan:
     """The supplies before any held-out task was taken out of training."""
     read_supplies: Callable[[LanguageSpec, Mapping[str, int], Notice], dict[str, Supply]]
     """Reads what another spec's environments offer, given the tokens that each one's tools take."""
+    inherited_tasks: origin_tasks.Hashes
+    """Hashes of the tasks that the origin was trained on."""
 
     def record(self, name: str) -> FullRecord:
         model = self.spec.model.but(lora=self.job.shape.lora)
@@ -128,6 +130,7 @@ def read(
     as_read = [item.but(weight=1.0) if item.name in paused else item for item in spec.environments]
     by_name = {item.name: tokens for item, tokens in zip(spec.environments, tool_tokens, strict=False)}
     offered = read_supplies(spec.but(environments=as_read), by_name, notice)
+    offered, inherited = origin_tasks.apart_from(origin, offered, spec.mode == "evaluate", notice)
     job = sized(spec, shape, max_length)
     on_own_disk = model.revision is not None and not {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys()
     resolved = Resolved(
@@ -152,7 +155,9 @@ def read(
     supplies = loading.without_held_out(offered, (lambda text: None) if earlier else notice)
     tokenizer = None if model.revision else model.without_weights()
     inputs = input_files.of(spec, workspace.base, workspace.code_folder(spec.code), tokenizer, paused)
-    plan = Plan(spec, resolved, model, chat, bundle, supplies, job, origin, inputs, offered, read_supplies)
+    if origin:
+        inheritance.require_same_weights(origin, inputs)
+    plan = Plan(spec, resolved, model, chat, bundle, supplies, job, origin, inputs, offered, read_supplies, inherited)
     return plan.without_success_in(earlier.without_success) if earlier else plan
 
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rljob.driver import continuity, inheritance
+from rljob.driver import continuity, inheritance, input_files
 from rljob.driver.earlier import Earlier
 from rljob.driver.workspace import Workspace
 from rljob.storage import room
 from rljob.storage.folder import RunFolder
-from rljob.storage.full_record import FullRecord
+from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.storage.origin import keep
 from rljob.telemetry import tracking
 from rljob_api.errors import Refusal
@@ -68,6 +68,8 @@ def check(
             plan, samples = asyncio.run(
                 language_checks.check(spec, workspace, notice, bundle, earlier, origin, Path(scratch))
             )
+    for name in input_files.too_large(getattr(plan, "input_files", InputFiles())):
+        notice(f"{name} has over {input_files.MOST_WALKED:,} files, so a resume does not notice if they change.")
     if earlier:
         _check_continuation(plan, earlier, folder, notice)
     return plan, samples

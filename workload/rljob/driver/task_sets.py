@@ -1,30 +1,35 @@
 """Keeps a run to the training tasks that it started with, whatever is later held out or added as a benchmark."""
 
+from __future__ import annotations
+
 import base64
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rljob.driver import differences, edits
-from rljob.driver.plan import Plan
 from rljob.envs.datasets import loading
 from rljob.envs.tasks import Selection, Supply, Tasks
 from rljob.storage.checkpoints import Checkpoint, Manifest
+from rljob.storage.origin import TRAINING_TASKS
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.spec import Environment, Evaluation
 from rljob_api.spec.editable import MOVABLE
 
-TRAINING_TASKS = "trainingTasks"
+if TYPE_CHECKING:
+    from rljob.driver.plan import Plan
+
 Indices = NDArray[np.intp]
 
 
 def state(supplies: Mapping[str, Supply]) -> Json:
     """For a checkpoint: each environment's training tasks, as a compressed bitmap over all of its tasks."""
-    return {TRAINING_TASKS: {name: _packed(indices) for name, indices in _training_tasks(supplies).items()}}
+    return {TRAINING_TASKS: {name: packed(indices) for name, indices in _training_tasks(supplies).items()}}
 
 
 def with_same_data(plan: Plan, before: Manifest) -> list[str]:
@@ -36,7 +41,7 @@ def continued(plan: Plan, checkpoint: Checkpoint, notice: Callable[[str], None])
     """The plan's supplies, with the checkpoint's training tasks, and with none of those held out."""
     before = checkpoint.manifest
     if TRAINING_TASKS in before.state:
-        stored = {name: _unpacked(text) for name, text in before.state[TRAINING_TASKS].items()}
+        stored = {name: unpacked(text) for name, text in before.state[TRAINING_TASKS].items()}
     else:
         stored = _recomputed(plan, checkpoint)
     kept = {name: stored[name] for name in with_same_data(plan, before) if name in stored}
@@ -46,7 +51,7 @@ def continued(plan: Plan, checkpoint: Checkpoint, notice: Callable[[str], None])
     supplies = {}
     for name, supply in plan.supplies.items():
         usable = plan.offered[name].train if name in kept else None
-        supplies[name] = _without_trained(supply, hashes, usable)
+        supplies[name] = without_trained(supply, hashes, usable)
         if (count := len(supplies[name].held_out)) < len(supply.held_out):
             notice(
                 f"{name} is evaluated on {count} tasks instead of {len(supply.held_out)}: "
@@ -59,7 +64,7 @@ def continued(plan: Plan, checkpoint: Checkpoint, notice: Callable[[str], None])
     return supplies
 
 
-def _without_trained(supply: Supply, trained: NDArray[np.int64], usable: Tasks | None) -> Supply:
+def without_trained(supply: Supply, trained: NDArray[np.int64], usable: Tasks | None) -> Supply:
     """The supply with no held-out task among those whose hashes are `trained`. Any of `usable` may replace one."""
     held_out = supply.held_out
     if not isinstance(held_out, Selection):
@@ -143,11 +148,11 @@ def _training_tasks(supplies: Mapping[str, Supply]) -> dict[str, Indices]:
     return {name: tasks.indices for name, tasks in trained.items() if isinstance(tasks, Selection) and len(tasks)}
 
 
-def _packed(indices: Indices) -> str:
+def packed(indices: Indices) -> str:
     bits = np.zeros(indices.max() + 1, bool)
     bits[indices] = True
     return base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
 
 
-def _unpacked(text: str) -> Indices:
+def unpacked(text: str) -> Indices:
     return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)))

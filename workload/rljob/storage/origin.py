@@ -21,10 +21,12 @@ from rljob_api.spec_secrets import without_secrets
 
 PATH = "origin"
 LOGS = (METRICS, EVALUATIONS)
+# The keys of a checkpoint's state that say which tasks its weights have seen.
+TRAINING_TASKS, TASK_HISTORY = "trainingTasks", "taskHistory"
 
 
 def find(wanted: From, source: Source) -> Checkpoint:
-    """The checkpoint, without secrets and knowing where it came from. Only from.resume gets more than its weights."""
+    """The checkpoint, without secrets and knowing where it came from. Only from.resume gets the optimizer's state."""
     named = re.search(rf"/({ROOT}/step-[^/]+)/*$", source.folder)
     location, uri = (
         each.rstrip("/").removesuffix(f"/{named[1]}" if named else "") for each in (source.folder, source.uri)
@@ -49,7 +51,8 @@ def find(wanted: From, source: Source) -> Checkpoint:
     manifest = found.manifest.but(spec=without_secrets(found.manifest.spec))
     if not wanted.resume:
         files = {name: each for name, each in manifest.files.items() if "exp_avg" not in name}
-        manifest = manifest.but(files=files, state={})
+        tasks = {key: value for key, value in manifest.state.items() if key in (TRAINING_TASKS, TASK_HISTORY)}
+        manifest = manifest.but(files=files, state=tasks)
     state = manifest.state | {"from": wanted.to_json(), "uri": found.saved.uri}
     return Checkpoint(folder, found.path, manifest.but(state=state))
 

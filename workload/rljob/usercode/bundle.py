@@ -2,17 +2,40 @@
 
 import hashlib
 import io
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from rljob.usercode import imports, requirements
 from rljob.usercode.base import Home
-from rljob_api import archive, paths
+from rljob_api import archive, paths, secret_names
 from rljob_api.errors import Refusal
 from rljob_api.spec import RLJobSpec
 
 MAX_ASSET_BYTES = 512 * 2**20
+_LITERAL = re.compile(rb"""(?m)^((\w+)(?:: *\w+)? *= *["'])([^"'\n]+)""")
+
+
+def is_same_code(before: str | None, now: str | None) -> bool:
+    """Compares two values of `Bundle.digest`. Either of their parts may match."""
+    return not set((before or "").split("+")).isdisjoint((now or "").split("+"))
+
+
+def _digest(files: dict[str, Path]) -> str:
+    """With a module that holds keys, a digest without those, then the one with them that earlier releases stored."""
+    sources = [(name, path.read_bytes()) for name, path in sorted(files.items()) if name.endswith((".py", ".whl"))]
+    keyless = [
+        (name, _LITERAL.sub(_without_key, source) if archive.is_credential(files[name]) else source)
+        for name, source in sources
+    ]
+    versions = [sources] if keyless == sources else [keyless, sources]
+    return "+".join(hashlib.sha256(repr(version).encode()).hexdigest()[:16] for version in versions)
+
+
+def _without_key(assignment: re.Match[bytes]) -> bytes:
+    is_key = secret_names.is_secret(assignment[2].decode(), assignment[3].decode(errors="replace"))
+    return assignment[1] if is_key else assignment[0]
 
 
 @dataclass(frozen=True)
@@ -42,12 +65,7 @@ class Bundle:
         if folder:
             files = {str(path.relative_to(folder)): path for path in archive.code_files(folder)}
             archive.pack(files, data := io.BytesIO())
-            sources = [
-                (name, path.read_bytes()) for name, path in sorted(files.items()) if name.endswith((".py", ".whl"))
-            ]
-            bundle = replace(
-                bundle, code=data.getvalue(), digest=hashlib.sha256(repr(sources).encode()).hexdigest()[:16]
-            )
+            bundle = replace(bundle, code=data.getvalue(), digest=_digest(files))
             bundle = bundle._with_credentials_apart(files)
         if not shared_disk:
             named = list(paths.assets(spec, base))
