@@ -152,13 +152,13 @@ class _Desk:
         self._progressed()
 
 
-def start(spec: RLJobSpec, local_base: Path | None, **callbacks: Any) -> Broker | None:
-    """`local_base` is where a local run's relative paths start."""
+def start(spec: RLJobSpec, local_base: Path | None, run_folder: Path | None = None, **callbacks: Any) -> Broker | None:
+    """`local_base` is where a local run's relative paths start. Its sandboxes see neither that nor `run_folder`."""
     if not spec.has_sandboxes:
         return None
     settings = spec.sandboxes or Sandboxes()
     if local_base:
-        return Broker(OnThisMachine(spec, local_base), settings.max, "127.0.0.1", **callbacks)
+        return Broker(OnThisMachine(spec, local_base, run_folder), settings.max, "127.0.0.1", **callbacks)
     if (key := os.environ.pop(SANDBOX_KEY, None)) is None:
         names = ", ".join(each.name for each in spec.environments if each.sandbox)
         message = f"Environments with sandboxes are not inherited in a cluster. List {names} in spec.environments."

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -24,7 +24,28 @@ from rljob_api.spec.agents import Reach
 from rljob_sandbox import wire
 
 # Of this machine's files a sandbox sees only these, and so no home and no task.
-SYSTEM = ("bin", "etc", "lib", "lib32", "lib64", "opt", "sbin", "usr")
+SYSTEM = ("bin", "lib", "lib32", "lib64", "opt", "sbin", "usr")
+# What programs need of /etc. The rest may hold credentials, as pip.conf, npmrc and ssl/private do.
+ETC = (
+    *(
+        "alternatives",
+        "ld.so.*",
+        "ld-musl-*",
+        "passwd",
+        "group",
+        "nsswitch.conf",
+        "shells",
+        "*-release",
+        "debian_version",
+    ),
+    *("hosts", "host.conf", "resolv.conf", "gai.conf", "services", "protocols"),
+    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
+    *("pki/ca-trust", "pki/java", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf"),
+    *("localtime", "timezone", "locale.alias", "mime.types", "magic", "fonts", "terminfo"),
+    *("python3*", "perl", "java*", "maven/m2.conf", "maven/logging", "R", "texmf", "ImageMagick-*", "matplotlibrc"),
+)
+# A folder that holds one of these cannot be hidden, or no program would run.
+PROGRAMS = ("/usr/bin", "/usr/lib", "/usr/local/bin", "/usr/local/lib")
 NOT_FROM_IMAGE = ("dev", "proc", "sys", "tmp", "rljob", "agent", "tests", "solution", "logs")
 DOOR = "/rljob/door"
 SEALED = ("--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
@@ -42,8 +63,9 @@ def why_not_bubblewrap() -> str | None:
 
 
 class OnThisMachine:
-    def __init__(self, spec: RLJobSpec, base: Path) -> None:
+    def __init__(self, spec: RLJobSpec, base: Path, run_folder: Path | None = None) -> None:
         self._settings, self._base = spec.sandboxes or Sandboxes(), base
+        self._private = [base, run_folder] if run_folder else [base]
         self._environments = {each.name: each for each in spec.borrowers}
         self.room, self.demand = self._settings.max, 0
         self.on_change: Callable[[], None] = lambda: None
@@ -160,7 +182,7 @@ class OnThisMachine:
         options += ["--size", str(memory), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
         options += [part for path in ("/tmp", *helper.WRITABLE) for part in ("--dir", path)]
         options += ["--ro-bind", str(self._scratch / "helper"), helper.HELPER, "--bind", str(home / "door"), DOOR]
-        options += _image(self._files_of(box.shape.image), box.shape.folder, home)
+        options += _image(self._files_of(box.shape.image), box.shape.folder, home, self._private)
         if environment.agent and environment.agent.image:
             options += ["--ro-bind", str(self._files_of(environment.agent.image) / "agent"), helper.AGENT]
         return [shutil.which("bwrap") or "bwrap", *options, *helper.command(*serve, f"{DOOR}/socket")]
@@ -170,7 +192,7 @@ def _online(environment: Environment) -> bool:
     return bool(environment.agent and environment.agent.sandbox.egress.kinds)
 
 
-def _image(root: Path, folder: str | None, home: Path) -> Iterator[str]:
+def _image(root: Path, folder: str | None, home: Path, private: Sequence[Path]) -> Iterator[str]:
     """Read-only, but for a copy of the working folder."""
     is_host = root == Path("/")
     for name in SYSTEM if is_host else sorted(set(os.listdir(root)) - set(NOT_FROM_IMAGE)):
@@ -178,9 +200,39 @@ def _image(root: Path, folder: str | None, home: Path) -> Iterator[str]:
             yield from ("--symlink", os.readlink(root / name), f"/{name}")
         elif (root / name).exists():
             yield from ("--ro-bind", str(root / name), f"/{name}")
+    hidden = []
+    if is_host:
+        settings = [path for pattern in ETC for path in sorted(Path("/etc").glob(pattern)) if path.exists()]
+        yield from (part for path in settings for part in ("--ro-bind", str(path), str(path)))
+        hidden = _to_hide(private, [*(root / name for name in SYSTEM), *settings])
+        yield from _hiding(hidden)
     if folder and folder != "/":
         source = (root / folder.lstrip("/")).resolve()
         if not is_host and source.is_dir() and source.is_relative_to(root):
             yield from ("--bind", str(shutil.copytree(source, home / "work", symlinks=True)), folder)
         else:
             yield from ("--dir", folder)
+    yield from (part for path in hidden for part in ("--remount-ro", str(path)))
+
+
+def _pythons() -> set[Path]:
+    """The Python installation in use, and its virtual environment."""
+    return {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
+
+
+def _to_hide(private: Sequence[Path], bound: Sequence[Path]) -> list[Path]:
+    """The private folders that a sandbox would see through a bound path."""
+    return [
+        folder
+        for folder in sorted({path.resolve() for path in private} - _pythons())
+        if folder.is_dir()
+        and any(folder.is_relative_to(path) for path in bound)
+        and not any(Path(path).is_relative_to(folder) for path in PROGRAMS)
+    ]
+
+
+def _hiding(hidden: Sequence[Path]) -> Iterator[str]:
+    """Covers each folder with an empty one, in which only a Python installation shows. Outer folders come first."""
+    shown = [python for python in _pythons() if any(python.is_relative_to(folder) for folder in hidden)]
+    for path in sorted([*hidden, *shown]):
+        yield from ("--ro-bind", str(path), str(path)) if path in shown else ("--tmpfs", str(path))

@@ -58,7 +58,9 @@ class SandboxedEnvironment:
         self._text, self._lender, self._shape, self._timeout = text, lender, shape, timeout
         self._config = redaction.revealed(text.config)
         code = archive.code_files(home.folder) if home.folder else []
-        archive.pack({str(file.relative_to(home.folder or "")): file for file in code}, packed := io.BytesIO())
+        by_name = {str(file.relative_to(home.folder or "")): file for file in code}
+        archive.pack(by_name, packed := io.BytesIO())
+        self._credentials = [name for name, file in by_name.items() if archive.is_credential(file)]
         self._base = paths.pack(assets, home.base or Path.cwd(), files := io.BytesIO())
         self._archives = {"code": packed.getvalue(), "files": files.getvalue()}
 
@@ -69,7 +71,7 @@ class SandboxedEnvironment:
                 await box.call("put", folder=f"{box.folder}/{name}", data=data)
             places = {"code": f"{box.folder}/code", "base": f"{box.folder}/files/{self._base}"}
             instance = Instance(box, self._timeout)
-            await instance.create(name=self._text.class_, config=self._config, **places)
+            await instance.create(name=self._text.class_, config=self._config, credentials=self._credentials, **places)
             yield instance
 
     async def close(self) -> None:

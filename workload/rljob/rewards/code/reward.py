@@ -1,6 +1,7 @@
 """Scores a reply 1 if its Python passes the row's tests, in a fresh sandbox."""
 
 import json
+import signal
 from dataclasses import asdict
 
 from rljob.envs.answers import after_thinking
@@ -10,9 +11,9 @@ from rljob.rewards.code.programs import program_in
 from rljob.rewards.code.suites import Cases, UnknownTests, suite_of
 from rljob.rewards.code.syntax import parse
 from rljob.sandboxes import guests
-from rljob.sandboxes.client import TRIES, Lender
+from rljob.sandboxes.client import TRIES, Lender, Ran
 from rljob.sandboxes.errors import Died, Fault, Gone
-from rljob.sandboxes.guests.testing import CANNOT_RUN, PASSED
+from rljob.sandboxes.guests.testing import CANNOT_RUN, KILLED, PASSED
 from rljob.usercode.base import UserCodeError
 from rljob_api.base import Json
 from rljob_api.sandboxes import Shape
@@ -36,6 +37,12 @@ class CodeReward:
         text = after_thinking(completion.removesuffix(stop_string))
         reply = marks.Reply(text.rpartition("<answer>")[2].partition("</answer>")[0], stop_reason in marks.CUT_OFF)
         data, seconds = self._job(reply, row)  # Not in a thread: Python 3.11 cannot parse in two at once.
+        # A node that is short of memory kills a sandbox just as the sandbox's own limit does, but seldom twice.
+        ran = await self._run(data, seconds) or await self._run(data, seconds)
+        return self._verdict(ran.code, ran.output) if ran and not ran.ended else 0.0
+
+    async def _run(self, data: bytes, seconds: float) -> Ran | None:
+        """Runs the tests in a fresh sandbox. Returns None if it died, or if anything but its helper killed them."""
         for left in reversed(range(TRIES)):
             try:
                 async with self._lender.lease(self._shape) as box:
@@ -46,8 +53,8 @@ class CodeReward:
                 if not (left and isinstance(error, Gone)):
                     raise UserCodeError(f"cannot run: {error}", getattr(error, "reason", "Misuse")) from None
             else:
-                return self._verdict(ran.code, ran.output) if not ran.ended else 0.0
-        return 0.0
+                return None if ran.code in (KILLED, -signal.SIGKILL) and not ran.ended else ran
+        return None
 
     def _verdict(self, code: int, output: str) -> float:
         if code == CANNOT_RUN:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
-import importlib
+import importlib.util
 import inspect
 import json
 import os
 import re
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 
 class Subject:
-    def create(self, name: str, config: dict[str, Any], code: str, base: str) -> None:
+    def create(self, name: str, config: dict[str, Any], code: str, base: str, credentials: Sequence[str] = ()) -> None:
+        self.credentials = [os.path.join(code, file) for file in credentials]
         sys.path.insert(0, code)
         os.makedirs(base, exist_ok=True)
         os.chdir(base)
@@ -32,7 +35,16 @@ class Subject:
         return self.instance.reset(seed=seed, options={"split": split})
 
     def step(self, action: str) -> Any:
+        self.remove_credentials()
         return self.instance.step(action)
+
+    def remove_credentials(self) -> None:
+        """The class may need credential files to set itself up, and may then run text that the model wrote."""
+        while self.credentials:
+            file = self.credentials.pop()
+            for path in (file, importlib.util.cache_from_source(file)) if file.endswith(".py") else (file,):
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(path)
 
 
 def as_json(value: Any) -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import os
+import signal
 import sys
 import types
+from time import sleep  # Bound now, since tests often patch it.
 from typing import IO, Any
 
-from rljob.sandboxes.guests.testing import FAILED
+from rljob.sandboxes.guests.testing import FAILED, KILLED
 from rljob.sandboxes.guests.testing.copying import Copier
 from rljob.sandboxes.guests.testing.remote import KINDS, OPERATIONS, Remote
 
@@ -101,7 +103,7 @@ class Channel:
             self._outgoing.write(len(data).to_bytes(8, "big") + data)
             self._outgoing.flush()
         except OSError:
-            os._exit(FAILED)
+            os._exit(_code_after_hangup())
 
     def _receive(self) -> tuple[str, Any]:
         try:
@@ -111,7 +113,7 @@ class Channel:
                 sys.stdout.write(output)
                 sys.stderr.write(errors)
         except Exception:  # The other process has ended, or sent nonsense. No test may catch that.
-            os._exit(FAILED)
+            os._exit(_code_after_hangup())
         return kind, content
 
     def _refer(self, value: Any) -> tuple[Any, ...]:
@@ -196,3 +198,16 @@ def _error(
     if isinstance(error, (SystemExit, StopIteration)):
         kind.__init__(error, *arguments)
     return error
+
+
+def _code_after_hangup() -> int:
+    """KILLED if the reply's process got SIGKILL. Its pipes close a moment before it can be waited for."""
+    for _ in range(50):
+        try:
+            child, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            break
+        if child:
+            return KILLED if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL else FAILED
+        sleep(0.002)
+    return FAILED

@@ -1,0 +1,60 @@
+"""What the model's code must not find in a sandbox on this machine."""
+
+import asyncio
+import contextlib
+import os
+
+from rljob.sandboxes import broker, on_this_machine
+from rljob.sandboxes.client import Lender
+from rljob.sandboxes.text import SandboxedEnvironment
+from rljob.usercode.base import Home
+from rljob_api.sandboxes import Shape
+from rljob_api.spec import TextEnv
+from tests.support import agents, jobs, needs
+
+SHAPE = Shape(environment="shell", memory="256Mi")
+READER = """
+import os, pathlib
+HERE = pathlib.Path(__file__).parent
+
+class Reader:
+    def reset(self, *, seed, options):
+        return (HERE / "id_rsa").read_text(), {}
+
+    def step(self, action):
+        return " ".join(sorted(file.name for file in HERE.iterdir() if file.is_file())), 0.0, True, False, {}
+"""
+
+
+def lent(work, base, run_folder=None):
+    async def using(contact):
+        with contextlib.closing(Lender(contact)) as lender:
+            return await work(lender)
+
+    needs.bubblewrap()
+    with contextlib.closing(broker.start(jobs.spec(environments=[agents.environment()]), base, run_folder)) as started:
+        return asyncio.run(using(started.contact))
+
+
+def test_the_project_the_run_and_most_of_etc_are_hidden_and_python_is_not(tmp_path, monkeypatch):
+    async def work(lender):
+        async with lender.lease(SHAPE) as box:
+            return [(await box.run(line, 30)).output.split() for line in (f"find {opt} -type f", "ls /etc")]
+
+    opt = tmp_path / "opt"
+    agents.write(opt, dict.fromkeys(["project/tasks/solution", "project/venv/library", "run/episodes", "tool"], "x"))
+    monkeypatch.setattr(on_this_machine, "SYSTEM", (*on_this_machine.SYSTEM, str(opt).lstrip("/")))
+    monkeypatch.setattr(on_this_machine, "_pythons", lambda: {opt / "project/venv"})
+    files, settings = lent(work, opt / "project", opt / "run")
+    assert sorted(os.path.relpath(file, opt) for file in files) == ["project/venv/library", "tool"]
+    assert "passwd" in settings and not {"shadow", "pip.conf", "environment", "fstab"} & set(settings)
+
+
+def test_a_text_environment_has_its_credential_files_only_until_the_model_acts(tmp_path):
+    async def work(lender):
+        text = TextEnv.model_validate({"class": "reader:Reader"})
+        async with SandboxedEnvironment(text, lender, SHAPE, Home(tmp_path, base=tmp_path), [], 30).instance() as env:
+            return await env.reset(0, "train"), (await env.step("ls")).observation
+
+    agents.write(tmp_path, {"reader.py": READER, "id_rsa": "key", "words.txt": "a"})
+    assert lent(work, tmp_path) == ("key", "reader.py words.txt")
