@@ -2,16 +2,21 @@
 
 import contextlib
 import math
+import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from rljob import client
 from rljob.driver.phases import Phases
 from rljob.driver.program import desk as desks
+from rljob.driver.program import running
 from rljob.driver.program.diary import Diary
+from rljob.driver.program.outputs import SPARE_BYTES, Outputs
 from rljob.driver.program.plan import ProgramPlan
+from rljob.driver.workspace import Workspace
 from rljob.storage.folder import RunFolder
 from rljob.usercode.bundle import Bundle
 from rljob_api import reports
@@ -81,6 +86,71 @@ def test_a_stop_saves_and_ends_the_program_unless_it_sees_to_that_itself(attempt
     desk.stopping = True
     client.report(1, step=2)
     assert (client.stop_requested(), desk.told_to_stop, desk.verdict) == (True, True, None)
+
+
+ENDS_EARLY = """
+import atexit, sys, time
+from rljob import client
+
+state = ["alive"]
+atexit.register(state.clear)  # As Ray disconnects.
+client.restore(print)
+for step in (1, 2, 3):
+    client.report(step, save=lambda folder: (time.sleep(pause), (folder / "state").write_text(state[0])))
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "saved"),
+    [
+        pytest.param("", 3, marks=pytest.mark.long),
+        ("sys.exit(1)", 2),
+        pytest.param("state.clear()", 2, marks=pytest.mark.long),
+        pytest.param("pause = 99", 2, marks=pytest.mark.long),
+    ],
+)
+def test_the_last_step_is_saved_as_a_program_exits_with_0_or_else_named_as_unsaved(attempt, ending, saved):
+    desk = attempt(timeouts={"step": "4s"})
+    code = subprocess.run([sys.executable, "-c", f"pause = 0{ENDS_EARLY}{ending}"], timeout=60).returncode
+    desk.settle(code)
+    assert (code, desk.diary.unsaved()) == ("exit" in ending, "" if saved == 3 else "Step 3 was not saved.")
+    assert client.restore(lambda folder: (folder / "state").read_text()) == saved
+
+
+def test_new_and_changed_files_of_the_working_folder_are_kept_and_losses_are_named(tmp_path, monkeypatch):
+    def write(files):
+        for name, text in files.items():
+            (work / name).parent.mkdir(parents=True, exist_ok=True)
+            (work / name).write_text(text)
+
+    work = tmp_path / "work"
+    write({"train.py": "pass", "notes.txt": "old"})
+    outputs = Outputs(work)
+    results = {"notes.txt": "newer", "out/model.safetensors": "weights"}
+    write(results | {".cache/a": "a", "__pycache__/a.pyc": "a", "id_rsa": "key", "huge.bin": "0" * 200})
+    os.symlink(work / "train.py", work / "link")
+    (run := RunFolder(tmp_path / "run", "run")).claim(1)
+    monkeypatch.setattr(run.place, "room", lambda: SPARE_BYTES + 100)
+    message = outputs.keep(run, lambda: None)
+    kept = tmp_path / "run/program/workdir"
+    assert {str(file.relative_to(kept)): file.read_text() for file in kept.rglob("*") if file.is_file()} == results
+    assert "id_rsa (it looks like a credential), huge.bin (the volume has no room)" in message
+
+
+def test_a_program_that_ends_by_itself_leaves_its_files_and_its_last_step_in_the_run(tmp_path, monkeypatch):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/train.py").write_text(f"pause = 0{ENDS_EARLY}open('result', 'w').write('won')")
+    spec = jobs.written({"entrypoint": {"command": ["python", "train.py"]}, "code": {"path": "code"}})
+    workspace = Workspace(tmp_path, local=True)
+    plan = ProgramPlan(spec, spec.entrypoint, workspace.bundle(spec))
+    (folder := RunFolder(tmp_path / "run", "run")).claim(1)
+    diary = Diary(spec, plan.record("test"), folder, lambda **_: None)
+    monkeypatch.setattr(running, "ray_node", mock.Mock(address=lambda: "none"))
+    with mock.patch.dict(os.environ), contextlib.closing(Phases(spec, lambda _: None, print)) as phases:
+        program = running.Program(plan, workspace, phases, None)
+        assert program.run(diary, str(tmp_path / "run"), tmp_path / "scratch", lambda: False)
+        assert (program.wind_up(diary, folder), diary.progress.checkpoint.latest.step) == ("", 3)
+    assert {file.name: file.read_text() for file in (tmp_path / "run/program/workdir").iterdir()} == {"result": "won"}
 
 
 def test_a_save_that_fails_leaves_no_checkpoint_and_no_success(attempt):

@@ -3,13 +3,16 @@
 Outside a job, nothing is reported, saved or restored, so the same program still runs by itself.
 """
 
+import atexit
 import contextlib
 import functools
 import math
 import os
+import signal
 import ssl
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
@@ -23,6 +26,9 @@ if TYPE_CHECKING:
 
 __all__ = ["folder", "report", "restore", "sandbox", "stop_requested"]
 
+# By the ID of the process that reported it, so that a forked child does not save its parent's step.
+_unsaved: dict[int, tuple[Callable[[Path], object], int]] = {}
+
 
 def report(
     reward: SupportsFloat | None = None,
@@ -33,11 +39,12 @@ def report(
 ) -> None:
     """Tells that a step has finished: by default the next.
 
-    When a checkpoint is due, `save` is given an empty folder to fill. Raises SystemExit after spec.steps, and when
-    the job is to stop.
+    When a checkpoint is due, `save` is given an empty folder to fill. If this step is the last and is not saved, that
+    happens as the program exits. Raises SystemExit after spec.steps, and when the job is to stop.
     """
     if not _in_a_job():
         return
+    _unsaved.clear()
     told = reports.Report(
         step=step,
         reward=_finite(reward),
@@ -47,7 +54,12 @@ def report(
     with _asking("POST", reports.REPORT, content=told.model_dump_json()) as answer:
         order = reports.Order.model_validate_json(answer.read())
     if order.save and save:
-        _save(save, order.step)
+        _save(save, order.step, reports.CHECKPOINT)
+    elif save and order.step:
+        _unsaved[os.getpid()] = (save, order.step)
+        # The handler registered last runs first, and `save` may need what others shut down, such as Ray.
+        atexit.unregister(_save_at_exit)
+        atexit.register(_save_at_exit)
     if order.end:
         sys.exit(0)
 
@@ -68,7 +80,7 @@ def restore(load: Callable[[Path], object]) -> int:
 
 
 def stop_requested() -> bool:
-    """Whether the job is being suspended or edited. A program that asks this must then end by itself."""
+    """Whether the job is being suspended, edited or evicted. A program that asks this must then end by itself."""
     if not _in_a_job():
         return False
     with _asking("GET", reports.STOP) as answer:
@@ -97,14 +109,48 @@ def _broker() -> bytes:
         return answer.read()
 
 
-def _save(save: Callable[[Path], object], step: int) -> None:
+def _save_at_exit() -> None:
+    last = _unsaved.pop(os.getpid(), None)
+    if not last or not _in_a_job() or hasattr(sys, "last_value"):  # Python sets that for an uncaught exception.
+        return
+    save, step = last
+    try:
+        with _asking("GET", reports.EXIT) as answer:
+            seconds = float(answer.read())
+        with _deadline(seconds):
+            _save(save, step, reports.EXIT)
+    except (Exception, _OutOfTime):  # The program may have closed what `save` needs.
+        traceback.print_exc()
+        print(f"rljob: step {step} could not be saved as the program exited.", file=sys.stderr)
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, which a loop of retries in `save` would catch."""
+
+
+@contextlib.contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """By a signal, since Python starts no thread once it is exiting."""
+
+    def give_up(*_: object) -> None:
+        raise _OutOfTime(f"the save took over {seconds:g}s, which is half of spec.timeouts.step")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _save(save: Callable[[Path], object], step: int, route: str) -> None:
     with tempfile.TemporaryFile() as packed:
         with tempfile.TemporaryDirectory(prefix="rljob-save-") as scratch:
             save(Path(scratch))
             files = {str(path.relative_to(scratch)): path for path in archive.everything_in(Path(scratch))}
             archive.pack(files, packed, level=0)  # Weights do not compress.
         packed.seek(0)
-        with _asking("PUT", reports.CHECKPOINT, content=packed, headers={reports.STEP_HEADER: str(step)}):
+        with _asking("PUT", route, content=packed, headers={reports.STEP_HEADER: str(step)}):
             pass
 
 

@@ -72,6 +72,8 @@ class Attempt:
         self._journal: Logbook | None = None
         self._broker: Broker | None = None
         self._terminated = False
+        self._losses = ""
+        """What a program that has succeeded leaves unsaved."""
         self._inquest: Callable[[], tuple[str, str]] = partial(self._where_all_stand, dict)
         self._troubles = Troubles(host.publish)
         self._folder = RunFolder(launch.folder, launch.uri, Patience(seconds(spec.timeouts.step), self._storage_fails))
@@ -127,8 +129,8 @@ class Attempt:
         workspace = replace(workspace, in_process=self._host.in_process)
         journal, done = (self._run_program if self._spec.entrypoint else self._run_loop)(workspace, expected, meters)
         if done:
-            journal.end(Phase.SUCCEEDED, "Completed", "")  # Unlike any other end, this must reach the storage.
-            return Outcome(result=Result.DONE, reason="Completed")
+            journal.end(Phase.SUCCEEDED, "Completed", self._losses)  # Unlike other ends, this must reach the storage.
+            return Outcome(result=Result.DONE, reason="Completed", message=self._losses)
         saved = journal.progress.checkpoint
         message = f"Saved after step {saved.latest.step}." if saved else f"Stopped after step {journal.step}."
         if self._host.requests.evicted and not self._host.requests.stop:
@@ -171,13 +173,19 @@ class Attempt:
         program = Program(plan, workspace, self._phases, self._lend(spec, workspace))
         self._host.start_runtime(spec, self._phases)
         self._inquest = program.inquest
-        return diary, program.run(diary, self._launch.folder, self._scratch, self._host.requests.must_end)
+        done = program.run(diary, self._launch.folder, self._scratch, self._host.requests.must_end)
+        if done:
+            self._losses = program.wind_up(diary, self._folder)
+        if warning := self._losses if done else diary.unsaved():
+            log.warning("%s", warning)
+        return diary, done
 
     def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "Broker | None":
         from rljob.sandboxes import broker
 
         callbacks = {"progressed": self._phases.progressed, "on_trouble": partial(self._troubles.note, "sandboxes")}
-        self._broker = broker.start(spec, workspace.base if workspace.local else None, **callbacks)
+        base = workspace.base if workspace.local else None
+        self._broker = broker.start(spec, base, Path(self._launch.folder), **callbacks)
         return self._broker
 
     def _read(
@@ -229,7 +237,8 @@ def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
     else:
         done = status.step == spec.steps and (EXPORT in folder.names() or spec.mode != "train")
     progress = Progress.model_validate(status.to_json())
-    return Outcome(result=Result.DONE, reason="Completed", progress=progress) if done else None
+    outcome = Outcome(result=Result.DONE, reason="Completed", message=status.message or "", progress=progress)
+    return outcome if done else None
 
 
 def _within(limit: float, action: Callable[[], T]) -> T | None:

@@ -1,6 +1,7 @@
 """Answers the program's client, from whichever pod it calls."""
 
 import json
+import os
 import secrets
 import socket
 import tempfile
@@ -36,6 +37,7 @@ class Desk:
         """Once the program has been told to end, and has saved. How it then ends makes no difference."""
         self.failure: Failure | None = None
         self._once_saved: Result | None = None
+        self._held: tuple[int, IO[bytes], int] | None = None
 
     def report(self, told: reports.Report) -> reports.Order:
         self.diary.add(told)
@@ -54,6 +56,29 @@ class Desk:
         self.diary.keep(step, packed, size)
         self._phases.enter("Training")
         self.verdict = self._once_saved
+
+    def exiting(self) -> float:
+        """Returns the seconds that the program has for a last save."""
+        self._phases.progressed()
+        return self.diary.seconds_to_save_at_exit
+
+    def hold(self, step: int, packed: IO[bytes], size: int) -> None:
+        """Sets aside a checkpoint made at exit until the exit code is known: a failed state must not be resumed."""
+        self._phases.progressed()
+        if self._held:
+            self._held[1].close()
+        self._held = (step, open(os.dup(packed.fileno()), "rb"), size)  # noqa: SIM115 (settle closes it)
+
+    def settle(self, code: int | None) -> None:
+        """Stores the checkpoint made at exit, if the program ended well and reported nothing after it."""
+        if not self._held:
+            return
+        step, packed, size = self._held
+        self._held = None
+        with packed:
+            if code == 0 and step == self.diary.step and self.diary.has_unsaved_steps:
+                self._phases.enter("Saving")
+                self.diary.keep(step, packed, size)
 
     def stop(self) -> bool:
         self._stops_itself, self.told_to_stop = True, self._stop_requested()
@@ -111,18 +136,22 @@ class _Call(BaseHTTPRequestHandler):
                 told = reports.Report.model_validate_json(self.rfile.read(size))
                 with desk.lock:
                     self._send(desk.report(told).model_dump_json().encode())
-            case "PUT", reports.CHECKPOINT:
+            case "PUT", reports.CHECKPOINT | reports.EXIT:
                 with tempfile.TemporaryFile() as packed:
                     while left := size - packed.tell():
                         if not packed.write(self.rfile.read(min(left, PIECE_BYTES))):
                             return  # The program has died, and half a checkpoint is none.
+                    packed.flush()
+                    take = desk.hold if self.path == reports.EXIT else desk.keep
                     with desk.lock:
-                        desk.keep(int(self.headers[reports.STEP_HEADER]), packed, size)
+                        take(int(self.headers[reports.STEP_HEADER]), packed, size)
                         self._send(b"")
             case "GET", reports.CHECKPOINT:
                 with desk.lock:
                     step, length, pieces = desk.diary.newest()
                     self._stream(pieces, {"Content-Length": length, reports.STEP_HEADER: step})
+            case "GET", reports.EXIT:
+                self._send(json.dumps(desk.exiting()).encode())
             case "GET", reports.STOP:
                 self._send(json.dumps(desk.stop()).encode())
             case "GET", reports.SANDBOXES:

@@ -8,7 +8,7 @@ from typing import IO
 
 from rljob.driver.logbook import Logbook, Snapshot
 from rljob.storage.place import PIECE_BYTES, Checksum, File, Place
-from rljob_api.base import Json
+from rljob_api.base import Json, seconds
 from rljob_api.reports import Report
 from rljob_api.status import Progress
 
@@ -23,6 +23,7 @@ class Misuse(Exception):
 class Diary(Logbook):
     restored = False
     _reported = False
+    _can_save = False
 
     def _without_checkpoint(self) -> Progress:
         """The program may keep checkpoints of its own. Its first report says where it goes on."""
@@ -38,12 +39,25 @@ class Diary(Logbook):
             raise Misuse(f"step {step} was reported, and step {saved} is saved. Go on from what client.restore gives.")
         if step <= self.step:
             self._go_back_to(step - 1)
+        self._can_save |= told.can_save
         began, self._stepped_at, self._reported = self._stepped_at, time.monotonic(), True
         line: Json = {"step": step, "reward": told.reward, "seconds": round(self._stepped_at - began, 3)}
         log.info(
             "Step %d: reward %s", step, "none" if told.reward is None else f"{told.reward:.3f}", extra={"fields": line}
         )
         self._record_step(line | {"figures": told.figures}, self.trackers.alerts)
+
+    @property
+    def seconds_to_save_at_exit(self) -> float:
+        """Short enough that a save which hangs is given up before the job counts as stalled."""
+        return seconds(self._spec.timeouts.step) / 2
+
+    def unsaved(self) -> str:
+        """A sentence on the steps that no checkpoint has. It is empty for a program that saves by other means."""
+        first = self.progress.checkpoint.latest.step + 1 if self.progress.checkpoint else 1
+        if first > self.step or not self._can_save:
+            return ""
+        return f"Step {first} was not saved." if first == self.step else f"Steps {first} to {self.step} were not saved."
 
     def keep(self, step: int, packed: IO[bytes], size: int) -> None:
         def write(place: Place, path: str) -> Checksum:

@@ -18,10 +18,11 @@ from rljob.driver import ray_node
 from rljob.driver.phases import Phases
 from rljob.driver.program import desk as desks
 from rljob.driver.program.diary import Diary
+from rljob.driver.program.outputs import Outputs
 from rljob.driver.program.plan import ProgramPlan, search_path, working_folder
 from rljob.driver.workspace import Workspace
 from rljob.sandboxes.broker import Broker
-from rljob.storage.folder import PROGRAM
+from rljob.storage.folder import PROGRAM, RunFolder
 from rljob.usercode.tracebacks import frames_in_dump, users_line
 from rljob_api import reports
 from rljob_api.base import seconds
@@ -36,6 +37,7 @@ class Program:
         self._plan, self._workspace, self._phases, self._lending = plan, workspace, phases, lending
         self._process: subprocess.Popen[bytes] | None = None
         self._tail = self._folder = ""
+        self._outputs: Outputs | None = None
 
     def run(self, diary: Diary, run_folder: str, scratch: Path, stop_requested: Callable[[], bool]) -> bool:
         """Whether it has done all its work."""
@@ -57,6 +59,8 @@ class Program:
         self._phases.start("RunningProgram")
         diary.begin_steps()
         self._folder = str(working_folder(home, self._workspace))
+        if home.folder and not home.in_process:  # Any other working folder is not a copy.
+            self._outputs = Outputs(home.folder)
         self._process = subprocess.Popen(
             self._plan.entrypoint.command,
             cwd=self._folder,
@@ -71,11 +75,20 @@ class Program:
         with desk.lock:
             if desk.failure:
                 raise desk.failure
+            desk.settle(code)
             if desk.verdict or desk.told_to_stop:
                 return desk.verdict == Result.DONE
         if code:
             raise Failure("ProgramFailed", _explained(code, self._tail), final=False)
         return True
+
+    def wind_up(self, diary: Diary, folder: RunFolder) -> str:
+        """Keeps the files of a program that has succeeded. Returns the job's last message, which says what is lost."""
+        losses = [diary.unsaved()]
+        if self._outputs:
+            self._phases.enter("Saving")
+            losses.append(self._outputs.keep(folder, self._phases.progressed))
+        return " ".join(filter(None, losses))
 
     def inquest(self) -> tuple[str, str]:
         """Where it stands, in a few words and in full. Python tells that only as it is aborted."""
