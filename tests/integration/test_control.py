@@ -15,7 +15,7 @@ from rljob.control import export, fragments, observations, spaces
 from rljob.control.actions import Actions, Draw
 from rljob.control.features import Moments
 from rljob.control.fragments import End
-from rljob.control.policy import Policy
+from rljob.control.policy import Policies, Policy
 from rljob.control.roster import Role
 from rljob_api.errors import Refusal
 from rljob_api.spec import Network
@@ -298,3 +298,26 @@ def test_a_step_is_that_of_plain_autograd_and_torchs_own_adam(task):
 def test_the_driver_of_such_a_job_starts_without_torch():
     modules = ", ".join(f"rljob.driver.{name}" for name in ("attempt", "loop", "control.job", "preflight"))
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
+
+
+BRANCHING = """
+import torch
+
+class Branching(torch.nn.Linear):
+    def __init__(self, observation_space, password):
+        super().__init__(observation_space.shape[0], 4)
+
+    def forward(self, observations):
+        return super().forward(observations if observations.sum() > 0 else -observations)
+"""
+
+
+@pytest.mark.long
+def test_the_preflight_notices_an_untraceable_network_and_its_export_holds_no_secret(check, monkeypatch):
+    check.write("code/branching.py", BRANCHING.encode())
+    network = {"class": "branching:Branching", "config": {"password": "k3Yq8ZpT1vXw"}}
+    plan = check.control(CARTPOLE, network=network)
+    assert any("cannot trace branching:Branching" in notice for notice in check.notices)
+    monkeypatch.syspath_prepend(check.folder / "code")
+    files = export.files(Policies.of(plan.roster, plan.spec.network), plan.roster, plan.spec.network)
+    assert files.keys() == {"model.safetensors", "config.json"} and b"k3Yq8ZpT1vXw" not in files["config.json"]

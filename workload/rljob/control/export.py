@@ -46,6 +46,17 @@ def files(policies: Policies, roster: Roster, network: Network) -> dict[str, byt
     return found | {"config.json": json.dumps(config, indent=2).encode()}
 
 
+def why_untraceable(policies: Policies) -> str | None:
+    """The error that would leave the export with only weights, in one line."""
+    for policy in policies.values():
+        try:
+            _program(copy.deepcopy(policy).cpu().requires_grad_(False))
+        except Exception as error:  # The user's module may raise anything under tracing.
+            first_line = str(error).strip().partition("\n")[0]
+            return f"{type(error).__name__}: {first_line[:200]}"
+    return None
+
+
 def _program(policy: Policy) -> bytes:
     example, space = policy.example(), policy.observation_space
     sizes = spaces.unflatten(space, iter([{0: torch.export.Dim("batch")}] * len(example)))

@@ -57,3 +57,10 @@ class Probe:
             "parameters": sum(each.numel() for policy in policies.values() for each in policy.parameters()),
             "shapes": sizes,
         }
+
+    def tracing(self, cast: Json, settings: Json) -> str | None:
+        """Why the network cannot be traced for the export, if so."""
+        from rljob.control import export
+        from rljob.control.policy import Policies
+
+        return export.why_untraceable(Policies.of(roster.Roster.model_validate(cast), Network.model_validate(settings)))

@@ -14,7 +14,7 @@ from rljob_api.errors import Refusal
 from rljob_api.spec.tracking import MLflow
 from rljob_api.status import Phase, now
 
-ID_TAG = "rljob.id"
+ID_TAG, EDITED, UNSET = "rljob.id", "edited.", "(unset)"
 MOST_METRICS, MOST_PARAMETERS, LONGEST_NAME, LONGEST_VALUE = 1000, 100, 250, 500
 
 
@@ -44,11 +44,7 @@ class ToMLflow:
         run = self._find_or_make(self._experiment_id())
         self._id, data = run["info"]["run_id"], run.get("data", {})
         self._post("runs/update", run_id=self._id, status="RUNNING")
-        # A parameter cannot change, so one that was edited keeps its first value.
-        known = {each["key"] for each in data.get("params", [])}
-        given = {re.sub(r"[^-\w.]", "_", name)[:LONGEST_NAME]: value for name, value in leaves(self._run.spec, ".")}
-        new = [{"key": name, "value": str(value)[:LONGEST_VALUE]} for name, value in given.items() if name not in known]
-        self._in_batches("params", new, MOST_PARAMETERS)
+        self._log_spec(data)
         return max((int(each.get("step", 0)) for each in data.get("metrics", [])), default=-1)
 
     def log(self, step: Step) -> None:
@@ -59,6 +55,26 @@ class ToMLflow:
     def close(self, phase: Phase) -> None:
         status = {Phase.SUCCEEDED: "FINISHED", Phase.SUSPENDED: "KILLED"}.get(phase, "FAILED")
         self._post("runs/update", run_id=self._id, status=status, end_time=int(now().timestamp() * 1000))
+
+    def _log_spec(self, data: Json) -> None:
+        """MLflow lets no parameter change, so the present value of one that was edited goes into a tag."""
+        spec = self._run.spec
+        given = {
+            re.sub(r"[^-\w.]", "_", name)[:LONGEST_NAME]: str(value)[:LONGEST_VALUE]
+            for name, value in leaves(spec, ".")
+        }
+        known = {parameter["key"]: parameter.get("value", "") for parameter in data.get("params", [])}
+        new = [{"key": name, "value": value} for name, value in given.items() if name not in known]
+        self._in_batches("params", new, MOST_PARAMETERS)
+        tagged = {tag["key"] for tag in data.get("tags", [])}
+        tags = []
+        for name, first in known.items():
+            key = f"{EDITED}{name}"[:LONGEST_NAME]
+            value = given.get(name, UNSET)
+            is_ours = name.partition(".")[0] in spec
+            if is_ours and (value != first or key in tagged):  # An edit may have been taken back.
+                tags.append({"key": key, "value": value})
+        self._in_batches("tags", tags, MOST_PARAMETERS)
 
     def _experiment_id(self) -> str:
         answer = self._client.get("experiments/get-by-name", params={"experiment_name": self._experiment})

@@ -89,6 +89,8 @@ class Probes:
                     size.require(machine.memory_bytes(), "this machine has", "submit the job to a cluster")
                 size.require_in_pod(spec)
             parameters, digest = (earlier.parameters, earlier.model_digest) if earlier else await self._network(roster)
+            if not earlier and spec.network.class_ and spec.mode == "train":
+                await self._try_export(roster, notice)
         finally:
             self._pool.close()
         if origin and origin.manifest.resolved.model_digest != digest:
@@ -143,6 +145,20 @@ class Probes:
                 "InvalidNetwork", f"spec.network: {network.class_ or 'it'} {self._explained(error)}."
             ) from None
         return found["parameters"], _digest([found["shapes"], network.activation])
+
+    async def _try_export(self, roster: Roster, notice: Notice) -> None:
+        network = self._spec.network
+        try:
+            problem = await self._pool.call(
+                "tracing", max(self._timeout, IMPORT_SECONDS), cast=roster.to_json(), settings=network.as_written()
+            )
+        except UserCodeError as error:
+            problem = f"it {error}"
+        if problem:
+            notice(
+                f"spec.network: torch.export cannot trace {network.class_}, so the export will have its weights "
+                f"and no policy.pt2 ({problem})."
+            )
 
     def _explained(self, error: UserCodeError) -> str:
         return f"{error} {self._workspace.searched(self._spec.code)}" if error.kind == "NoSuchModule" else str(error)
