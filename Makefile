@@ -33,7 +33,7 @@ e2e-images: setup ## Build and push both images, and follow the manual with them
 	RLJOB_TEST_BUILT_IMAGES=1 $(PYTEST) --long tests/e2e/test_manual.py tests/e2e/test_training.py::test_a_job_learns_in_pods_and_leaves_nothing_behind
 
 faults: rig ## The whole fault suite, or one job of it with ARGS="-k bucket"
-	@$(PYTEST) --faults --capture=tee-sys tests/e2e/test_faults.py tests/e2e/test_sandbox_faults.py
+	@$(PYTEST) --faults --long --capture=tee-sys tests/e2e/test_faults.py tests/e2e/test_sandbox_faults.py
 
 gpu: setup ## The tests that need GPUs
 	$(PYTEST) --gpu tests/gpu

@@ -147,7 +147,7 @@ def _conclude(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
         terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
         return
     if spec.entrypoint:
-        terminal.say(f"Succeeded. The run is in {folder.uri}", "green")
+        terminal.say(" ".join(filter(None, ["Succeeded.", outcome.message, f"The run is in {folder.uri}"])), "green")
         return
     evaluation = outcome.progress.evaluation if outcome.progress else None
     if evaluation and not spec.steps and evaluation.last.pass_at:  # A run with steps has shown it with the last.

@@ -28,6 +28,7 @@ class Children:
         self._kube, self._lookups, self._installation, self._key = kube, lookups, installation, key
         self._is_new = is_new
         self._tried: set[tuple[str, str]] = set()
+        self._extended_for: str | None = None
         self._swept: set[int] = set()
 
     async def make(self, plan: Blueprint, decision: Decision) -> Cause | None:
@@ -43,6 +44,20 @@ class Children:
         beside = driver if claim and "ReadWriteMany" not in claim["spec"]["accessModes"] else None
         settings = launch.config_map(plan.job, plan.launch, plan.spec.edition)
         return await self._create(plan, [settings, *await self._policies(plan), pods.trial(plan, generation, beside)])
+
+    async def extend_policies(self, plan: Blueprint, driver: Pod) -> None:
+        """Makes the driver an owner of the job's NetworkPolicies, so that it can still save once the job is deleted."""
+        if self._extended_for == driver.uid:
+            return
+        job = plan.job
+        owners = [
+            *job.metadata("")["ownerReferences"],
+            {"apiVersion": "v1", "kind": "Pod", "name": driver.name, "uid": driver.uid},
+        ]
+        for policy in await self._kube.list("NetworkPolicy", job.namespace, f"{JOB_UID_LABEL}={job.uid}"):
+            if job.edition_in(policy["metadata"]["name"]) and policy["metadata"].get("ownerReferences") != owners:
+                await self._kube.patch(policy | {"kind": "NetworkPolicy"}, {"metadata": {"ownerReferences": owners}})
+        self._extended_for = driver.uid
 
     async def rehearse(self, plan: Blueprint) -> None:
         """Has the API server judge each pod of an edited job, and make none. Raises ApiError."""

@@ -1,5 +1,6 @@
 """Reads what exists, has `decide` say what should follow, and applies that with at most one status write."""
 
+import contextlib
 from dataclasses import replace
 
 from rljob_api import sync
@@ -161,6 +162,9 @@ class Controller:
                 refusals.obstacle = await cache.children.make(plan, decision)
         except (ApiError, Refusal) as error:
             refusals.note(error, plan.limits)
+        if decision.sync_with:
+            with contextlib.suppress(ApiError):  # The next look tries again.
+                await cache.children.extend_policies(plan, decision.sync_with)
         if not is_kept:
             self._queue.add_after(key, RECHECK_SECONDS, urgent=False)
         if decision.try_edit:

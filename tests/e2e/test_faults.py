@@ -32,6 +32,11 @@ def case(name, changes, faults, *marks):
 
 CASES = [
     case(
+        "gymnasium",
+        {"model": None},
+        "drain; evict head with notice; kill trainer; kill rollout; evict rollout; fill volume; kill operator",
+    ),
+    case(
         "short",
         IN_BUCKET | {"staleness": 1},
         "kill inference; evict rollout; kill operator; stop S3 during a save; delete head",
@@ -63,11 +68,6 @@ CASES = [
         {"inference": {"engine": "vllm"}, "timeouts": {"step": "3m"}},
         """kill inference; kill vLLM's core; cut inference off; kill rollout; fill volume; freeze inference for a moment;
         cut inference off for a moment; freeze operator for a moment""",
-    ),
-    case(
-        "gymnasium",
-        {"model": None},
-        "drain; evict head with notice; kill trainer; kill rollout; evict rollout; fill volume; kill operator",
     ),
     case(
         "silent",

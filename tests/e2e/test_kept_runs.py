@@ -97,7 +97,7 @@ def test_bad_edits_leave_a_job_running_and_its_run_outlives_its_ttl(namespace, t
 def test_an_edit_that_fails_only_once_it_is_taken_is_taken_back(namespace):
     namespace.apply(jobs.manifest(POLE | {"backoffLimit": 0}, "pole"))
     running_past(namespace, "pole", 0)
-    broken = {"template": {"spec": {"containers": [{"name": "main", "command": ["exit 3;"]}]}}}
+    broken = {"template": {"spec": {"containers": [{"name": "main", "command": ["exit 3"]}]}}}
     namespace.patch("pole", rollout={"pod": broken})
     namespace.wait("pole", lambda row: row["REASON"] == "EditRefused", 400)
     status = namespace.status("pole")

@@ -37,7 +37,7 @@
     verbs: [list, create]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [list, create, delete]
+    verbs: [list, create, patch, delete]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads, localqueues]
     verbs: [get, list]

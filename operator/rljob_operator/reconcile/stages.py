@@ -49,9 +49,9 @@ def training(look: Look) -> Decision:
     ray_pods = look.ray_pods(cluster) if cluster else []
     look = _with_progress(look, driver)
 
-    done = driver and (outcome := driver.outcome) and outcome.result == Result.DONE
-    if done and (look.status.step == look.spec.steps or look.spec.entrypoint):
-        return Decision(look.status.in_phase(Phase.SUCCEEDED, "Completed", None, look.now))
+    outcome = driver.outcome if driver else None
+    if outcome and outcome.result == Result.DONE and (look.status.step == look.spec.steps or look.spec.entrypoint):
+        return Decision(look.status.in_phase(Phase.SUCCEEDED, "Completed", outcome.message, look.now))
     if saving := evictions.saving(look, driver, cluster, ray_pods):
         return saving
     if cluster and (preempted := queueing.preemption(look, cluster, driver)):
