@@ -110,3 +110,31 @@ def test_in_a_default_queue_the_driver_and_sandboxes_are_admitted_with_the_clust
     assert "Step 3" in namespace.kubectl("logs", "-l", "rljob.dev/role=driver", "--tail=-1").stdout
     namespace.kubectl("delete", "rljob", "test")
     until(lambda: not namespace.items("pods,workloads"), "all to go", 90, pause=1)
+
+
+def test_where_kueue_counts_no_placeholder_the_driver_queues_itself_and_sandboxes_are_refused(
+    namespace, make_queue, tmp_path
+):
+    """A Kueue that clamps a group to its maxReplicas sees no replicas, so the test sets those."""
+
+    def submit(name, **changes):
+        labels = json.dumps({f"{KUEUE}/queue-name": "team"})
+        namespace.submit(programs.counter(tmp_path, name, steps=3, **changes), f"--set=metadata.labels={labels}")
+        (cluster,) = until(lambda: namespace.items("rayclusters", name), "its cluster", 180, pause=1)
+        groups = enumerate(cluster["spec"]["workerGroupSpecs"])
+        patch = [
+            {"op": "replace", "path": f"/spec/workerGroupSpecs/{index}/replicas", "value": 0}
+            for index, group in groups
+            if not group["maxReplicas"]
+        ]
+        namespace.kubectl("patch", "raycluster", cluster["metadata"]["name"], "--type=json", "-p", json.dumps(patch))
+
+    make_queue("team", "250m")  # The head and the trainer fit, and the driver does not.
+    submit("plain")
+    assert "driver" in namespace.wait("plain", lambda row: row["REASON"] == "Gated", 180)[-1]["MESSAGE"]
+    make_queue("team", "300m")
+    namespace.wait("plain", lambda row: row["PHASE"] == "Succeeded")
+
+    namespace.cluster.enforce_policies()
+    submit("boxed", pace=BOXED, entrypoint={"sandbox": {}}, sandboxes={"max": 3})
+    assert namespace.wait("boxed", lambda row: row["PHASE"] == "Failed", 120)[-1]["REASON"] == "QuotaNotCounted"

@@ -147,6 +147,12 @@ def test_where_the_run_is(own, charts, uri):
     assert launch_of(job(storage=own), Defaults.model_validate({"storage": charts})).uri == uri
 
 
+def test_the_claims_size_and_retain_reach_no_pod_and_end_no_attempt():
+    edited = blueprint(storage={"size": "1Ti", "retain": False})
+    assert "storage" not in edited.launch.spec
+    assert jobs.spec(storage={"size": "1Ti", "retain": False}).edition == jobs.spec().edition
+
+
 def test_large_files_need_storage():
     annotations = {FILES_ANNOTATION: json.dumps({"sha256": "0" * 64, "folder": "."})}
     with pytest.raises(Refusal, match=r"storage\.ephemeral"):

@@ -36,3 +36,5 @@ EDITABLE = (*TUNABLE, *MOVABLE)
 
 # These say where the run is, which is settled once a job has storage.
 FIXED_STORAGE = ("claimName", "uri", "folder", "storageClassName", "ephemeral")
+# The operator applies these to the job's own claim, and no attempt ends for them.
+CLAIM_EDITS = ("size", "retain")

@@ -12,6 +12,7 @@ from rljob_api.spec import kinds
 from rljob_api.spec.agents import Sandboxes
 from rljob_api.spec.algorithm import TO_LEARN, Algorithm
 from rljob_api.spec.control import Network
+from rljob_api.spec.editable import CLAIM_EDITS
 from rljob_api.spec.entrypoint import Entrypoint
 from rljob_api.spec.entrypoint import rules as entrypoint_rules
 from rljob_api.spec.environments import Code, Environment
@@ -314,7 +315,7 @@ class RLJobSpec(Settings):
     def edition(self) -> str:
         """Changes with any edit that needs a new attempt, and not when a later release adds a field."""
         given = self.model_dump(mode="json", exclude=FOR_OPERATOR, exclude_defaults=True)
-        storage = {name: value for name, value in given.pop("storage", {}).items() if name not in ("size", "retain")}
+        storage = {name: value for name, value in given.pop("storage", {}).items() if name not in CLAIM_EDITS}
         if storage:
             given["storage"] = storage
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]

@@ -10,6 +10,7 @@ from rljob_api.base import Json, Rule, Settings
 from rljob_api.errors import Refusal, validate
 from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Files, Launch, require_small
 from rljob_api.spec import Pod, Resources, Storage
+from rljob_api.spec.editable import CLAIM_EDITS
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
 
@@ -120,7 +121,11 @@ def _claim_for(folder: str) -> str:
 
 def with_spec(launch: Launch, spec: Json) -> Launch:
     require_small(spec)
-    return launch.but(spec=spec | {"pod": merge(launch.pod_defaults, spec.get("pod", {}))})
+    # Only the operator acts on these, and they may be edited in a job whose image does not know them.
+    storage = {name: value for name, value in spec.get("storage", {}).items() if name not in CLAIM_EDITS}
+    others = {name: value for name, value in spec.items() if name != "storage"}
+    pod = merge(launch.pod_defaults, spec.get("pod", {}))
+    return launch.but(spec=others | {"pod": pod} | ({"storage": storage} if storage else {}))
 
 
 def name_of(ref: JobRef, edition: str | None = None) -> str:
