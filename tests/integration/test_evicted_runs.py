@@ -31,9 +31,10 @@ def test_the_last_finished_step_is_saved_and_the_run_goes_on_from_it(
     def evicted_in_step_4(self, step, meanwhile):
         return collect(self, step, Evicting(meanwhile.requests) if step == 4 else meanwhile)
 
-    with monkeypatch.context() as patched, pytest.raises(Failure, match="Saved after step 3"):
-        patched.setattr(LanguageJob, "collect", evicted_in_step_4)
+    monkeypatch.setattr(LanguageJob, "collect", evicted_in_step_4)
+    with pytest.raises(Failure, match="Saved after step 3"):
         runs.in_process(file, tmp_path / "evicted")
+    monkeypatch.undo()
     runs.in_process(file, tmp_path / "evicted")
     assert [line["step"] for line in runs.lines(tmp_path / "evicted/metrics.jsonl")] == [1, 2, 3, 4, 5]
     if engine == "transformers":
