@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from rljob_api import archive, paths
+from rljob_api.credentials import is_credential
 from rljob_api.errors import Refusal
 from rljob_api.spec import RLJobSpec
 
@@ -54,7 +55,7 @@ def _credentials(named: Sequence[paths.Named], assets: Sequence[paths.Named]) ->
             own.update(part.files)
         else:
             data.update(file.resolve() for file in part.files)
-    return {file for file in own if file.resolve() not in data and archive.is_credential(file)}
+    return {file for file in own if file.resolve() not in data and is_credential(file)}
 
 
 def _code_and_data(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from rljob_api.credentials import is_credential as is_credential
 from rljob_api.errors import Refusal
 
 MAX_CODE_BYTES = 100 * 2**20

@@ -72,8 +72,8 @@ class Controller:
             if "status" not in job:  # It only seemed new, and may have a launch and children.
                 del self._caches[key]
             return
-        cache.status = decision.status
         seen = cache.observe(job, decision.status, self._store.children(key))
+        cache.status, cache.pods = decision.status, seen.pods
         await self._apply(key, ref, cache, decision)
         is_kept = await self._create(key, job, cache, decision, seen)
         await self._serve_sandboxes(ref, cache, decision.status, seen)
@@ -206,11 +206,14 @@ class Controller:
 
     async def _forget(self, key: Key) -> None:
         await self._fleet.forget(key)
-        if (cache := self._caches.pop(key, None)) and cache.link:
+        if (cache := self._caches.pop(key, None)) is None:
+            return
+        contact = cache.link.contact if cache.link else None
+        if cache.link:
             cache.link.close()
-            edition, _ = cache.running(cache.status)
-            if edition and contents.starts_empty(edition.spec, cache.status, cache.link.contact):
-                await cache.retention.discard()
+        edition, _ = cache.running(cache.status)
+        if edition and contents.is_empty(edition.spec, cache.status, cache.pods, contact, now()):
+            await cache.retention.discard()
 
 
 def _blueprint(job: Json, edition: Edition, status: RLJobStatus, seen: Observed | None = None) -> Blueprint:

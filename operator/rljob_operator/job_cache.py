@@ -56,6 +56,8 @@ class JobCache:
     """Whether the API server has judged the edited spec's pods."""
     namesake: KeptRun | None = None
     status: RLJobStatus = field(default_factory=RLJobStatus)
+    pods: tuple[Pod, ...] = ()
+    """With the status, as of the last look. They tell whether a deleted job leaves anything."""
     link: links.Link | None = None
     asked: hints.Hints = field(default_factory=hints.Hints)
 

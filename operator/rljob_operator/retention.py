@@ -7,7 +7,7 @@ from rljob_api.base import Json
 from rljob_api.kept import RUN_ANNOTATION, RUN_LABEL, KeptRun
 from rljob_api.launch import JOB_UID_LABEL
 from rljob_api.quantities import amount
-from rljob_api.status import RLJobStatus
+from rljob_api.status import RLJobStatus, now
 from rljob_operator.kube import ApiError, Kube
 from rljob_operator.reconcile import contents
 from rljob_operator.reconcile.observed import Cause, Pod
@@ -25,8 +25,8 @@ class Retention:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
         self._written: object = None
-        self._disposable: Json | None = None
-        """The record's holder, if this job made it."""
+        self._holder: Json | None = None
+        """What this job last wrote its record on."""
         self.resize_refusal: str | None = None
 
     async def provide(self, plan: Blueprint, job: Json, status: RLJobStatus, pods: Sequence[Pod]) -> Cause | None:
@@ -43,11 +43,12 @@ class Retention:
         if live is None:
             await self._kube.ensure(wanted)
             return None
-        is_empty = self._is_unused(live) and not contents.may_hold_a_run(status, pods)
+        is_empty = _is_unused(live) and not contents.may_hold_a_run(status, pods)
         if is_leaving or (is_empty and not status.restarts and _size(live) < _size(wanted)):
             for pod in pods:  # Even one that has ended keeps its claim from going.
                 await self._kube.delete("Pod", ref.namespace, pod.name, pod.uid)
-            await self._delete(live)
+            metadata = live["metadata"]
+            await self._kube.delete(CLAIM, ref.namespace, launch.claim, metadata["uid"], metadata["resourceVersion"])
             return Cause("WaitingForVolume", f"The claim {launch.claim} is being replaced.")
         if is_empty and live["metadata"]["labels"].get(JOB_UID_LABEL) != ref.uid:
             taken_over = {name: wanted["metadata"][name] for name in ("labels", "ownerReferences")}
@@ -63,7 +64,7 @@ class Retention:
         ref, launch = plan.job, plan.launch
         if not launch.durable or not (starts_driver or contents.may_hold_a_run(status, pods)):
             return
-        is_empty = contents.ended_empty(plan.spec, status, pods)
+        is_empty = contents.ended_empty(plan.spec, status, pods, now())
         settings = launches.claim_settings(launch, job)
         saved_step = status.checkpoint and status.checkpoint.latest.step
         state = (is_empty, status.phase, saved_step, status.export, status.resolved, settings, starts_driver)
@@ -76,9 +77,8 @@ class Retention:
             labels = live["metadata"].get("labels", {}) if live else {}
             if starts_driver or labels.get(JOB_UID_LABEL, ref.uid) == ref.uid:
                 goes_with_job = is_empty or (kind == CLAIM and settings.get("retain") is False)
-                await self._write(
-                    plan, live, storage.record(plan, job, status, KeptRun.on(live) if live else None), goes_with_job
-                )
+                run = storage.record(plan, job, status, KeptRun.on(live) if live else None)
+                await self._write(plan, live, run, goes_with_job)
             if kind == CLAIM and live and "size" in settings:
                 await self._expand(live, settings["size"])
         except ApiError as error:
@@ -89,8 +89,9 @@ class Retention:
 
     async def discard(self) -> None:
         """For a job that was deleted while its storage was known to hold nothing."""
-        if self._disposable:
-            await self._delete(self._disposable)
+        if self._holder:
+            metadata = self._holder["metadata"]
+            await self._kube.delete(self._holder["kind"], metadata["namespace"], metadata["name"], metadata["uid"])
 
     async def _write(self, plan: Blueprint, live: Json | None, run: KeptRun, goes_with_job: bool) -> None:
         ref = plan.job
@@ -112,19 +113,14 @@ class Retention:
                 "ownerReferences": await self._named_claim(plan) + owners,
             }
             live = await self._kube.ensure({"apiVersion": "v1", "kind": kind, "metadata": metadata})
-        self._disposable = live and {
-            "kind": kind,
-            "metadata": {key: live["metadata"][key] for key in ("namespace", "name", "uid")},
-        }
+        self._holder = live
 
     async def _named_claim(self, plan: Blueprint) -> list[Json]:
         """As an owner, so that the record goes when the claim does."""
-        live = plan.launch.claim and await self._kube.get(CLAIM, plan.job.namespace, plan.launch.claim)
-        return (
-            [{"apiVersion": "v1", "kind": CLAIM, "name": plan.launch.claim, "uid": live["metadata"]["uid"]}]
-            if live
-            else []
-        )
+        name = plan.launch.claim
+        if name is None or (live := await self._kube.get(CLAIM, plan.job.namespace, name)) is None:
+            return []
+        return [{"apiVersion": "v1", "kind": CLAIM, "name": name, "uid": live["metadata"]["uid"]}]
 
     async def _expand(self, live: Json, size: int | str) -> None:
         self.resize_refusal = None
@@ -134,18 +130,12 @@ class Retention:
             except ApiError as error:
                 self.resize_refusal = error.message
 
-    async def _delete(self, live: Json) -> None:
-        metadata = live["metadata"]
-        await self._kube.delete(
-            live["kind"], metadata["namespace"], metadata["name"], metadata["uid"], metadata.get("resourceVersion")
-        )
 
-    @staticmethod
-    def _is_unused(live: Json) -> bool:
-        metadata = live["metadata"]
-        return RUN_LABEL not in metadata.get("labels", {}) and storage.without_jobs(live) != metadata.get(
-            "ownerReferences", []
-        )
+def _is_unused(claim: Json) -> bool:
+    """Whether a job still owns it, and no run was ever recorded on it."""
+    metadata = claim["metadata"]
+    has_job = storage.without_jobs(claim) != metadata.get("ownerReferences", [])
+    return has_job and RUN_LABEL not in metadata.get("labels", {})
 
 
 def _size(claim: Json) -> float:

@@ -105,6 +105,14 @@ def test_an_edit_that_fails_only_once_it_is_taken_is_taken_back(namespace):
     assert status["step"] > saved_step(status) > 0
 
 
+def test_a_job_that_is_deleted_as_it_starts_leaves_no_claim(namespace):
+    namespace.apply(jobs.manifest(POLE, "pole"))
+    namespace.wait("pole", lambda row: row["REASON"] in ("ReadingInputs", "StartingRay"), 200)
+    assert len(namespace.runs()) == 1
+    namespace.kubectl("delete", "rljob", "pole")
+    until(lambda: not namespace.items("pvc", "pole"), "the claim to go", 60, pause=1)
+
+
 def test_a_drain_loses_no_finished_step_and_a_job_made_again_goes_on_in_its_folder(own_cluster, namespace, tmp_path):
     own_cluster.enforce_policies()
     namespace.apply(DENY_ALL)

@@ -2,19 +2,20 @@
 
 import asyncio
 import json
+from datetime import timedelta
 
 import pytest
 
 from rljob_api.kept import KeptRun
 from rljob_api.launch import Result
-from rljob_api.status import Checkpoints, Phase, Progress, RLJobStatus, Saved
+from rljob_api.status import Attempt, Checkpoints, Phase, Progress, RLJobStatus, Saved
 from rljob_api.sync import Report
 from rljob_operator.reconcile import contents, folders
-from rljob_operator.reconcile.observed import Contact
+from rljob_operator.reconcile.observed import Contact, Exit
 from rljob_operator.resources.merge import merge
 from rljob_operator.retention import Retention
 from tests.support import blueprints, jobs
-from tests.support.decisions import PASSED, RUNNING, pod, said
+from tests.support.decisions import NOW, PASSED, RUNNING, pod, said
 
 SAVED = Checkpoints(latest=Saved(step=3, uri=""))
 FAILED = RUNNING.but(phase=Phase.FAILED, step=0)
@@ -31,7 +32,7 @@ class Kube:
 
     async def ensure(self, body):
         assert self.live is None, "it was known to exist"
-        self.live = merge(body, {"metadata": {"uid": "holder"}})
+        self.live = merge(body, {"metadata": {"uid": "holder", "resourceVersion": "1"}})
         return self.live
 
     async def patch(self, live, changes):
@@ -82,12 +83,31 @@ def test_a_failed_jobs_claim_goes_with_it_only_if_it_is_known_to_be_empty(driver
     assert job.record(FAILED, [pod("driver", **driver)]) == goes
 
 
+EMPTY_HANDED = pod("driver", 1, **said(Result.CRASHED, progress=Progress()))
+
+
+def hearing(progress=None, silent=0):
+    return Contact("driver-2", Report(progress=progress), silent)
+
+
 @pytest.mark.parametrize(
-    ("report", "silent", "is_empty"),
-    [(Report(progress=Progress()), 0, True), (Report(progress=Progress()), 5, False), (Report(running=True), 0, False)],
+    ("drivers", "contact", "is_empty"),
+    [
+        ([pod("driver", 2)], hearing(Progress()), True),
+        ([pod("driver", 2)], hearing(Progress(), silent=5), False),
+        ([pod("driver", 2)], hearing(Progress(step=1)), False),
+        pytest.param([pod("driver", 2)], hearing(), False, id="the first is gone, and the second has not looked"),
+        ([EMPTY_HANDED, pod("driver", 2)], hearing(), True),
+        pytest.param([pod("driver", 2, **said(Result.DONE, progress=Progress()))], None, False, id="an evaluation"),
+        pytest.param([EMPTY_HANDED], None, True, id="between attempts"),
+        pytest.param([EMPTY_HANDED, pod("driver", 2, running_since=None)], None, True, id="it has not started"),
+        pytest.param([EMPTY_HANDED, pod("driver", 2)], None, False, id="it has never answered"),
+        pytest.param([pod("driver", 1, exit=Exit(137, "OOMKilled"))], None, False, id="it left no word"),
+    ],
 )
-def test_only_a_driver_that_is_in_touch_can_say_that_nothing_is_stored(report, silent, is_empty):
-    assert contents.starts_empty(jobs.spec(), PASSED, Contact("driver-1", report, silent)) == is_empty
+def test_a_deleted_job_leaves_no_claim_only_by_its_drivers_word(drivers, contact, is_empty):
+    status = PASSED.but(attempt=Attempt(number=2))
+    assert contents.is_empty(jobs.spec(), status, drivers, contact, NOW + timedelta(hours=1)) == is_empty
 
 
 def test_only_an_empty_claim_is_replaced_by_a_larger_one():

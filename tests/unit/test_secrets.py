@@ -9,7 +9,7 @@ from rljob.envs.datasets.sources import shown
 from rljob.envs.scoring import ADAPTER
 from rljob.usercode.base import Home, UserCodeError
 from rljob.usercode.pool import Pool
-from rljob_api import archive, variables
+from rljob_api import credentials, variables
 from rljob_api.errors import Refusal
 from rljob_api.spec_secrets import hidden_in, secrets_of, without_secrets
 
@@ -148,7 +148,7 @@ def test_a_variable_is_filled_in_at_any_depth_or_refused_by_name(monkeypatch):
 )
 def test_what_counts_as_a_credential_file(tmp_path, name, content, is_credential):
     (tmp_path / name).write_text(content)
-    assert archive.is_credential(tmp_path / name) == is_credential
+    assert credentials.is_credential(tmp_path / name) == is_credential
 
 
 def test_a_process_of_users_code_gets_the_variable_and_hides_it(tmp_path, monkeypatch, capfd):

@@ -15,6 +15,7 @@ from rljob.sandboxes.client import Lender, Sandbox
 from rljob.usercode.base import Home, UserCodeError
 from rljob.usercode.process import Misuse
 from rljob_api import archive, paths, redaction
+from rljob_api.credentials import is_credential
 from rljob_api.sandboxes import Shape
 from rljob_api.spec import TextEnv
 from rljob_sandbox.wire import Declined
@@ -60,7 +61,7 @@ class SandboxedEnvironment:
         code = archive.code_files(home.folder) if home.folder else []
         by_name = {str(file.relative_to(home.folder or "")): file for file in code}
         archive.pack(by_name, packed := io.BytesIO())
-        self._credentials = [name for name, file in by_name.items() if archive.is_credential(file)]
+        self._credentials = [name for name, file in by_name.items() if is_credential(file)]
         self._base = paths.pack(assets, home.base or Path.cwd(), files := io.BytesIO())
         self._archives = {"code": packed.getvalue(), "files": files.getvalue()}
 

@@ -14,6 +14,7 @@ from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, as_text
 from rljob.storage.place import Checksum, File, Place
 from rljob.storage.saving import Saving
 from rljob_api import archive
+from rljob_api.credentials import is_credential
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import Source
 from rljob_api.spec import From
@@ -98,7 +99,7 @@ def code_of(origin: Checkpoint) -> bytes | None:
         raise Refusal("CheckpointDamaged", f"spec.from: in {origin.saved.uri}, {CODE} does not match its checksum.")
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
         archive.unpack(io.BytesIO(content), folder := Path(scratch))
-        files = [file for file in archive.everything_in(folder) if not archive.is_credential(file)]
+        files = [file for file in archive.everything_in(folder) if not is_credential(file)]
         archive.pack({str(file.relative_to(folder)): file for file in files}, packed := io.BytesIO())
     return packed.getvalue()
 

@@ -10,6 +10,7 @@ from typing import Self
 from rljob.usercode import imports, requirements
 from rljob.usercode.base import Home
 from rljob_api import archive, paths, secret_names
+from rljob_api.credentials import is_credential
 from rljob_api.errors import Refusal
 from rljob_api.spec import RLJobSpec
 
@@ -26,8 +27,7 @@ def _digest(files: dict[str, Path]) -> str:
     """With a module that holds keys, a digest without those, then the one with them that earlier releases stored."""
     sources = [(name, path.read_bytes()) for name, path in sorted(files.items()) if name.endswith((".py", ".whl"))]
     keyless = [
-        (name, _LITERAL.sub(_without_key, source) if archive.is_credential(files[name]) else source)
-        for name, source in sources
+        (name, _LITERAL.sub(_without_key, source) if is_credential(files[name]) else source) for name, source in sources
     ]
     versions = [sources] if keyless == sources else [keyless, sources]
     return "+".join(hashlib.sha256(repr(version).encode()).hexdigest()[:16] for version in versions)
@@ -79,7 +79,7 @@ class Bundle:
         return bundle
 
     def _with_credentials_apart(self, files: dict[str, Path]) -> Self:
-        credentials = tuple(name for name, path in files.items() if archive.is_credential(path))
+        credentials = tuple(name for name, path in files.items() if is_credential(path))
         if not credentials:
             return self
         rest = io.BytesIO()

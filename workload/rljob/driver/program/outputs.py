@@ -9,7 +9,7 @@ from typing import IO
 
 from rljob.storage.folder import PROGRAM, RunFolder
 from rljob.storage.place import PIECE_BYTES
-from rljob_api import archive
+from rljob_api.credentials import is_credential
 
 log = logging.getLogger(__name__)
 # A folder of their own, so that none replaces a file that the program put in client.folder().
@@ -53,7 +53,7 @@ def _copy(file: Path, size: int, run: RunFolder, name: str, progressed: Callable
             progressed()
 
     progressed()
-    if archive.is_credential(file):
+    if is_credential(file):
         return "it looks like a credential"
     if (room := run.patiently(run.place.room)) is not None and size + SPARE_BYTES > room:
         return "the volume has no room"
