@@ -138,7 +138,7 @@ def test_what_cannot_be_reported_is_refused_by_name(tmp_path):
         ([good / "metrics.jsonl"], "There is no run in"),
         (["pvc://claim/run"], "its job's name"),
         ([broken], "metrics.jsonl: line 2"),
-        ([good, "--output", good / "metrics.jsonl"], "is no HTML page"),
+        ([good, "--output", good / "metrics.jsonl"], "is not a report"),
         ([good, "--output", good / "run.json/report.html"], "cannot be written"),
     ):
         done = runs.rljob("report", *arguments, cwd=tmp_path)
