@@ -109,6 +109,8 @@ def spec_of(tiny_spec, changes, faults):
         return {"steps": 10 + STEPS_A_FAULT * faults, "checkpoint": {"every": 4}, **sizes}
     # With an entropy bonus the weights keep moving, so an engine that lacks the newest shows in the mismatch.
     algorithm = {"groupsPerStep": GROUPS, "maxStaleness": changes.pop("staleness", 0), "loss": {"entropy": 0.01}}
+    # At the tiny job's usual rate, batches this small collapse the policy in about one run of eight, even with no fault.
+    algorithm["learningRate"] = 3e-4
     return (
         tiny_spec
         | {"steps": 10 + STEPS_A_FAULT * faults, "checkpoint": {"every": 2}, "evaluation": {"episodes": HELD_OUT}}

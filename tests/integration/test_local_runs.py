@@ -150,8 +150,8 @@ def test_a_run_goes_on_after_a_lost_rank_and_after_ctrl_c(tmp_path, tiny_model, 
     assert stopped["checkpoint"]["latest"]["step"] == stopped["step"]
     assert not [each for each in family if each.is_running()]
 
-    changed = runs.rljob(*command, "--set", "spec.algorithm.learningRate=0.5")
-    assert (changed.returncode, "spec.algorithm.learningRate" in changed.stderr) == (2, True)
+    changed = runs.rljob(*command, "--set", "spec.algorithm.groupSize=4")
+    assert (changed.returncode, "spec.algorithm.groupSize" in changed.stderr) == (2, True)
 
     last = stopped["step"] + 12
     resumed = [
