@@ -92,10 +92,12 @@ class Children:
 
     async def _objects(self, plan: Blueprint, decision: Decision) -> list[Json]:
         job, secret = plan.job, keys.secret(plan, self._key)
-        if decision.head and decision.head.address:
-            kept = plan.cluster is not None and plan.cluster.attempt != plan.attempt
-            return [*[secret] * kept, await self._driver(plan, decision.head.address)]
         settings = [launch.config_map(job, plan.launch, edition) for edition in dict.fromkeys((None, plan.edition))]
+        if decision.head and decision.head.address:
+            driver = await self._driver(plan, decision.head.address)
+            # These are made with a cluster, and one that was kept through a preemption is an earlier attempt's.
+            is_kept = plan.cluster is not None and plan.cluster.attempt != plan.attempt
+            return [*settings, secret, driver] if is_kept else [driver]
         if decision.create == "cluster":
             ray = cluster.ray_cluster(await self._in_its_queue(plan), self._installation.limits.total)
             return [*settings, secret, *await self._policies(plan), ray]

@@ -1,0 +1,66 @@
+"""The objects that the operator creates for an attempt."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from rljob_operator.children import Children
+from rljob_operator.installation import Installation
+from rljob_operator.lookups import Lookups
+from rljob_operator.reconcile.decision import Decision
+from rljob_operator.resources.launch import Defaults
+from rljob_operator.sandboxes.limits import Limits
+from tests.support.blueprints import blueprint, env
+from tests.support.decisions import CLUSTER, RUNNING, pod
+
+LIMITS = Limits(helper={"image": "helper"})
+
+
+class Kube:
+    """An API server that holds objects by kind and name."""
+
+    def __init__(self):
+        self.objects = {}
+
+    async def exists(self, kind, namespace, name):
+        return (kind, name) in self.objects
+
+    async def ensure(self, body):
+        key = (body["kind"], body["metadata"]["name"])
+        assert key not in self.objects, "a quota would be charged again"
+        self.objects[key] = body | {"metadata": body["metadata"] | {"uid": key[1]}}
+        return body
+
+    async def list(self, kind, *_, **__):
+        return [body for (own_kind, _), body in self.objects.items() if own_kind == kind]
+
+    async def get(self, *_):
+        return None
+
+    async def delete(self, kind, namespace, name, uid):
+        self.objects.pop((kind, name), None)
+
+
+def needs_of(driver):
+    """The ConfigMaps and Secrets without which a pod cannot start."""
+    maps = {volume["configMap"]["name"] for volume in driver["spec"]["volumes"] if "configMap" in volume}
+    secrets = {value["secretKeyRef"]["name"] for value in env(driver).values() if "secretKeyRef" in value}
+    assert maps and secrets
+    return {("ConfigMap", name) for name in maps} | {("Secret", name) for name in secrets}
+
+
+@pytest.mark.parametrize("cluster_is_kept", [False, True])
+def test_each_attempts_driver_finds_its_settings_and_keys(cluster_is_kept):
+    kube = Kube()
+    installation = Installation("rljob", "system", (), Defaults(), LIMITS, network_policies=False)
+    children = Children(kube, Lookups(kube), installation, "key", is_new=True)
+    head = pod("head", address="10.0.0.1")
+    for attempt in (1, 2, 3):
+        plan = blueprint(attempt=attempt)
+        if attempt == 1 or not cluster_is_kept:
+            cluster = replace(CLUSTER, attempt=attempt)
+            asyncio.run(children.make(plan, Decision(RUNNING, create="cluster")))
+        asyncio.run(children.make(replace(plan, cluster=cluster), Decision(RUNNING, create="driver", head=head)))
+        driver = kube.objects["Pod", plan.job.name_of("driver", attempt)]
+        assert needs_of(driver) <= kube.objects.keys()
