@@ -326,8 +326,8 @@ class Namespace:
         return json.loads(self.rljob("runs", "-o", "json").stdout)
 
     def in_storage(self, job, script):
-        """Runs Python in a pod like the job's preflight, in the job's folder, and returns what it prints as JSON."""
-        spec = self.items("pods", job, "preflight")[0]["spec"]
+        """Runs Python in a pod like the job's last preflight, in its folder, and returns what it prints as JSON."""
+        spec = max(self.items("pods", job, "preflight"), key=lambda pod: pod["metadata"]["creationTimestamp"])["spec"]
         folder = "/rljob/storage/" + self.status(job)["export"].split("/")[-2]
         spec["containers"][0] |= {"command": ["python", "-c", script], "workingDir": folder}
         self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "reader"}, "spec": spec})

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -80,6 +81,29 @@ def test_only_pods_that_a_save_needs_are_held_and_a_users_own_hook_stays():
     own = {"preStop": {"sleep": {"seconds": 1}}}
     plan = blueprint(pod={"template": {"spec": {"containers": [{"name": "main", "lifecycle": own}]}}})
     assert main(all_pods(plan)["trainer"])["lifecycle"] == own
+
+
+def test_only_pods_that_a_save_needs_have_the_long_grace_period():
+    periods = {role: pod["spec"]["terminationGracePeriodSeconds"] for role, pod in all_pods(blueprint()).items()}
+    assert [periods[role] for role in ("driver", "head", "trainer")] == [120] * 3
+    assert [periods[role] for role in ("preflight", "inference", "rollout")] == [10] * 3
+
+
+SLOW_TO_START = """
+import signal, subprocess, sys, time
+hook = subprocess.Popen(sys.argv[1:])
+time.sleep(1.5)
+assert hook.poll() is None, "SIGTERM would have been lost"
+signal.signal(signal.SIGTERM, print)
+assert hook.wait(10) == 0
+"""
+
+
+def test_the_hook_holds_sigterm_back_until_the_first_process_handles_it():
+    needs.bubblewrap()
+    hook = main(all_pods(blueprint())["head"])["lifecycle"]["preStop"]["exec"]["command"]
+    container = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--unshare-all", "--as-pid-1"]
+    subprocess.run([*container, sys.executable, "-c", SLOW_TO_START, *hook], check=True)
 
 
 def test_a_confined_job_reaches_only_the_clusters_dns():

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 
 from rljob_api.base import Json
-from rljob_api.groups import DRIVER_SIZE, REPLACEABLE, Size, WorkerGroup, driver_size, size_of, worker_groups
+from rljob_api.groups import DRIVER_SIZE, Size, WorkerGroup, driver_size, size_of, worker_groups
 from rljob_api.launch import POD_IP, STORAGE_MOUNT
 from rljob_api.ports import Ports
 from rljob_api.spec import Sandboxes
@@ -61,7 +61,7 @@ def _workers(plan: Blueprint, group: WorkerGroup) -> Json:
         container["volumeMounts"] = [{"name": "rljob-storage", "mountPath": STORAGE_MOUNT}]
     own = {"num-cpus": str(group.cpus), "resources": shlex.quote(json.dumps(group.resources))}
     pod = template(plan, group.role, group.settings, size, container, volumes)
-    if group.role not in REPLACEABLE or plan.spec.entrypoint:
+    if grace.is_needed_to_save(group.role, plan.spec):
         grace.hold_worker(pod)
     return {
         "groupName": group.role,

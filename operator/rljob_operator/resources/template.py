@@ -87,7 +87,7 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
     pod = {
         "metadata": merge(merge(STAY, plan.job.inherited()), NO_MESH),
         "spec": {
-            "terminationGracePeriodSeconds": grace.SHORT_GRACE_SECONDS if role == "preflight" else grace.GRACE_SECONDS,
+            "terminationGracePeriodSeconds": grace.seconds_for(role, plan.spec),
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "dnsPolicy": "ClusterFirstWithHostNet" if plan.on_host(settings) else None,
