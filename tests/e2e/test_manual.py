@@ -55,7 +55,7 @@ def test_the_quickstart_is_started_suspended_read_downloaded_and_forked(reader, 
     assert "30/30" in reader.follow("README.md", "rljob status")
     assert "Step 30/30" in reader.follow("docs/watching.md", "--attempt 2")
     assert "larger" in reader.follow("docs/watching.md", "--preflight")
-    assert "Which is larger" in reader.follow("docs/watching.md", "--max-reward")
+    assert "Which is larger" in reader.follow("docs/watching.md", "--step 20-")
     for phrase in ("--faults", "--contains"):
         assert "Which is larger" not in reader.follow("docs/watching.md", phrase)
     assert "Suspended" in reader.follow("docs/monitoring.md", "kubectl events")

@@ -37,7 +37,7 @@ def test_the_starting_job_of_several_turns_learns(reader, tmp_path):
 
 
 def test_the_guides_data_set_game_and_functions_train_together(reader, tmp_path):
-    spec = settings("docs/data.md", "rewards:brevity") | settings("docs/algorithms.md", "mine:per_token")
+    spec = settings("docs/rewards.md", "rewards:brevity") | settings("docs/algorithms.md", "mine:per_token")
     spec["environments"] += settings("docs/environments.md", "games.guess:Guess")["environments"]
     spec["algorithm"] |= {"groupSize": 4, "groupsPerStep": 4}
     spec |= {"steps": 1, "model": MODEL, "sampling": {"maxNewTokens": 12}, "evaluation": {"episodes": 2}}
@@ -45,7 +45,7 @@ def test_the_guides_data_set_game_and_functions_train_together(reader, tmp_path)
     shutil.copytree(needs.shared("data/gsm8k"), tmp_path / "gsm8k/main", ignore=shutil.ignore_patterns("model_*"))
     spec["environments"][0]["dataset"]["path"] = "gsm8k"
     modules = {
-        "rewards.py": block("docs/data.md", "python", "def brevity"),
+        "rewards.py": block("docs/rewards.md", "python", "def brevity"),
         "games/guess.py": block("docs/environments.md", "python", "class Guess"),
         "mine.py": block("docs/algorithms.md", "python", "def per_token"),
     }
