@@ -1,4 +1,4 @@
-# PPO on a Gymnasium environment, with every default. It needs no GPU and no files.
+# PPO on a Gymnasium environment, with default settings. It needs no GPU and no files.
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata:

@@ -1,5 +1,5 @@
-# GSM8K from the hub, with a reward of your own beside the built-in one, on two GPUs.
-# It names a local folder, so start it on a cluster with: rljob submit examples/gsm8k.yaml
+# Trains on GSM8K from the Hugging Face Hub, with the built-in math reward and a custom reward, on two GPUs.
+# The job uses a local code folder, so start it on a cluster with: rljob submit examples/gsm8k.yaml
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata:

@@ -1,4 +1,4 @@
-# Searches for a learning rate and a network. Follow it with: kubectl get rlsweeps -w
+# Searches over the learning rate and the network size. Watch it with: kubectl get rlsweeps -w
 apiVersion: rljob.dev/v1alpha1
 kind: RLSweep
 metadata:

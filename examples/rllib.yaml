@@ -1,4 +1,4 @@
-# An RLlib script in place of our trainer. Start it with rljob run or rljob submit.
+# Runs an RLlib script instead of the built-in trainer. Start it with rljob run or rljob submit.
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata: {name: rllib}

@@ -1,4 +1,4 @@
-# PPO with LoRA on a built-in game, on one GPU. FrozenLake is only evaluated, to see what carries over.
+# PPO with LoRA on a built-in game, on one GPU. FrozenLake is only evaluated, to measure transfer.
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata:
