@@ -6,8 +6,8 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks import driving, turns
-from rljob.driver import actors, language, placement
-from rljob.inference.engine import Reply
+from rljob.episodes import Reply
+from rljob.jobs.language import actors, job, placement
 from tests.support import jobs, tiny
 
 GROUP, EPISODES, REPLY_TOKENS = 10, 15_000, 256
@@ -29,7 +29,7 @@ def milliseconds(folder, in_flight):
         async def start(self, kind, config):
             self._engine = AtOnce()
 
-    class Timed(language.RolloutJob):
+    class Timed(job.RolloutJob):
         def collect(self, step, meanwhile):
             used.append((time.monotonic(), time.process_time()))
             return super().collect(step, meanwhile)

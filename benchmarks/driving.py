@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rljob.driver import ray_node
+from rljob.actors import ray_node
 from tests.support import runs
 
 ray_node.seal_local()
@@ -13,7 +13,7 @@ ray_node.seal_local()
 
 def plan_of(spec):
     from rljob.driver import preflight
-    from rljob.driver.workspace import Workspace
+    from rljob.jobs.inputs.workspace import Workspace
 
     return preflight.check(spec, Workspace(Path(__file__).parent, local=True), print)[0]
 
@@ -24,17 +24,18 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
 
     from rljob.actors.ray_runtime import RayRuntime
     from rljob.actors.supervisor import ActorSupervisor
-    from rljob.driver import language, loop
-    from rljob.driver.journal import Journal
-    from rljob.driver.phases import Phases
-    from rljob.driver.stop_requests import StopRequests
-    from rljob.driver.troubles import Troubles
+    from rljob.driver import loop
+    from rljob.jobs.language import job
+    from rljob.runs.degraded import DegradedCondition
+    from rljob.runs.phases import PhaseTimer
+    from rljob.runs.stop_requests import StopRequests
+    from rljob.runs.training_recorder import TrainingRecorder
     from rljob.sandboxes import broker
     from rljob.storage.folder import RunFolder
 
     requests = StopRequests()
 
-    class Unsaved(Journal):
+    class Unsaved(TrainingRecorder):
         def stepped(self, *arguments):
             super().stepped(*arguments)
             requests.stop = enough(self.progress.evaluation)
@@ -46,17 +47,19 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
             pass
 
     spec = plan.spec
-    kind = kind or (language.RolloutJob if spec.mode == "rollout" else language.LanguageJob)
+    kind = kind or (job.RolloutJob if spec.mode == "rollout" else job.LanguageJob)
     with tempfile.TemporaryDirectory() as path, contextlib.ExitStack() as stack:
         (folder := RunFolder(Path(path), path)).claim(1)
-        journal, phases = Unsaved(spec, plan.record("benchmark"), folder, dict), Phases(spec, str, sys.exit)
+        journal, phases = Unsaved(spec, plan.record("benchmark"), folder, dict), PhaseTimer(spec, str, sys.exit)
         stack.callback(phases.close)
         ray_node.start_local(spec, Path(path))
         if lending := broker.start(spec, Path(path)):
             stack.callback(lending.close)
         stack.callback(ray.shutdown)
-        job = kind(plan, lending, phases, ActorSupervisor(RayRuntime(), phases.progressed), Troubles(dict), folder)
-        loop.train(job, journal, phases, requests)
+        running = kind(
+            plan, lending, phases, ActorSupervisor(RayRuntime(), phases.progressed), DegradedCondition(dict), folder
+        )
+        loop.train(running, journal, phases, requests)
         folder.flush()
         files = (Path(path, name) for name in ("metrics.jsonl", "evaluations.jsonl"))
         return [runs.lines(file) if file.exists() else [] for file in files]

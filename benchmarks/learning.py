@@ -94,9 +94,9 @@ def spec_for(model, environment, recipe, seed):
 
 def train(spec, shuffle):
     """Held-out reward before and after."""
-    from rljob.driver import language
+    from rljob.jobs.language import job
 
-    class Shuffling(language.LanguageJob):
+    class Shuffling(job.LanguageJob):
         def start(self, checkpoint):
             super().start(checkpoint)
             hand_over, chance = self._flights.hand_over, random.Random(0)

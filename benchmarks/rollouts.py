@@ -9,7 +9,7 @@ import tempfile
 from unittest import mock
 
 from benchmarks import driving, grpo, turns
-from rljob.driver import actors, placement
+from rljob.jobs.language import actors, placement
 from tests.support import needs
 
 STEPS, GROUPS = 2, 64 if turns.GPU else 4

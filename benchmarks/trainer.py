@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import turns
 from rljob import machine
-from rljob.training.rows import Row, Trajectory
+from rljob.episodes import Row, Trajectory
 from tests.support import plain, ranks, shapes
 from tests.support.recipes import algorithm
 

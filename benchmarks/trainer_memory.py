@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rljob.training.rows import Row, Trajectory
+from rljob.episodes import Row, Trajectory
 from tests.support import plain, ranks, tiny
 
 LENGTHS = (1024, 2048, 4096, 8192, 16384)

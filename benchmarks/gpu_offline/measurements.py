@@ -16,17 +16,18 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gpu_offline.part import GPU
 from rljob import machine
 from rljob.actors.in_process import LOOPBACK
-from rljob.driver import fit, plan
+from rljob.episodes import Row, Trajectory
 from rljob.inference.engine import EngineConfig
-from rljob.inference.with_transformers import TransformersEngine
+from rljob.inference.transformers_engine import TransformersEngine
+from rljob.jobs.language import memory, plan
 from rljob.models import network
+from rljob.storage.backend import File
 from rljob.storage.folder import RunFolder
-from rljob.storage.place import File
 from rljob.storage.saving import Saving
-from rljob.training import parking, zero
+from rljob.training import cpu_offload
+from rljob.training.backends.deepspeed import setup
 from rljob.training.rank import Rank
-from rljob.training.rows import Row, Trajectory
-from rljob.training.transfer import MeetingPoint, Seat
+from rljob.weights.broadcast import GroupRank, Rendezvous
 from tests.support import jobs, plain, shapes, tiny
 from tests.support.recipes import algorithm
 
@@ -70,11 +71,11 @@ def started_rank(folder):
         gpu=GPU,
         threads=machine.share_cores([described])[0],
     )
-    with contextlib.closing(MeetingPoint(LOOPBACK)) as meeting_point:
-        rank = Rank(config, Seat(meeting_point.address, 0, 1))
+    with contextlib.closing(Rendezvous(LOOPBACK)) as meeting_point:
+        rank = Rank(config, GroupRank(meeting_point.address, 0, 1))
         print(*rank.rehearse(), sep="\n")
         yield rank, config, job
-        zero.leave_ranks()
+        setup.leave_ranks()
 
 
 def learn(rank, rows=ROWS):
@@ -101,7 +102,7 @@ def trainer(folder):
             "peakAllocatedGiB": gib(torch.cuda.max_memory_allocated()) if GPU else None,
             "peakReservedGiB": gib(torch.cuda.max_memory_reserved()) if GPU else None,
             "estimateGiB": gib(estimate),
-            "estimateWithBuffersGiB": gib(estimate + fit.ON_GPU),
+            "estimateWithBuffersGiB": gib(estimate + memory.ON_GPU),
         }
 
     flops = ROWS * shapes.row_flops(CONFIG, LENGTH) / seconds
@@ -116,7 +117,7 @@ def offloading(folder):
     """The trainer's leaving the GPU for a colocated engine, and its return."""
     with started_rank(folder) as (rank, *_):
         learn(rank, rows=1)
-        storages = [tensor.untyped_storage() for tensor in parking.everything(rank.trainers["policy"])]
+        storages = [tensor.untyped_storage() for tensor in cpu_offload.everything(rank.trainers["policy"])]
         size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
         rounds = [(timed(lambda: rank.park(but_weights=False)), timed(rank.fetch)) for _ in range(ROUNDS)]
         offload, onload = map(statistics.median, zip(*rounds, strict=True))
@@ -129,7 +130,7 @@ def sending(folder):
 
     async def send(rank, engine, address):
         await asyncio.gather(
-            engine.join(Seat(address, 1, 2)), asyncio.to_thread(rank.open_channel, Seat(address, 0, 2))
+            engine.join(GroupRank(address, 1, 2)), asyncio.to_thread(rank.open_channel, GroupRank(address, 0, 2))
         )
         rounds = []
         for version in range(ROUNDS):
@@ -140,7 +141,7 @@ def sending(folder):
             rounds.append(time.perf_counter() - started)
         return round(statistics.median(rounds), 4)
 
-    with started_rank(folder) as (rank, config, job), contextlib.closing(MeetingPoint(LOOPBACK)) as meeting_point:
+    with started_rank(folder) as (rank, config, job), contextlib.closing(Rendezvous(LOOPBACK)) as meeting_point:
         bf16 = config.sharding.bf16
         engine = TransformersEngine(EngineConfig(config.model, LENGTH, bf16, config.threads, gpus=int(GPU)))
         seconds = asyncio.run(send(rank, engine, meeting_point.address))

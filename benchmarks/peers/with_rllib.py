@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rljob.driver import ray_node
+from rljob.actors import ray_node
 from tests.support import jobs
 
 

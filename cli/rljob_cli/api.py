@@ -9,6 +9,7 @@ from typing import Any
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.manifest import RLJob, RLSweep
+from rljob_api.reasons import Reason
 from rljob_cli import manifests
 
 
@@ -34,7 +35,7 @@ def run_here(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: 
     require_training()
     if not in_process and not util.find_spec("ray"):
         raise Refusal(
-            "NotInstalled", 'Ray is not installed. Use --in-process, or in the checkout: pip install ".[train]"'
+            Reason.NOT_INSTALLED, 'Ray is not installed. Use --in-process, or in the checkout: pip install ".[train]"'
         )
     from rljob_cli import local
 
@@ -42,7 +43,7 @@ def run_here(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: 
         return local.run(job, base, output, in_process).to_json()
     if in_process:
         message = "An RLSweep runs each trial in a process of its own. Run it without --in-process, or run one RLJob."
-        raise Refusal("NotInProcess", message)
+        raise Refusal(Reason.NOT_IN_PROCESS, message)
     from rljob_cli import local_sweep
 
     return local_sweep.run(job, base, output).to_json()
@@ -51,5 +52,5 @@ def run_here(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: 
 def require_training() -> None:
     if not all(util.find_spec(name) for name in ("torch", "deepspeed", "transformers")):
         raise Refusal(
-            "NotInstalled", 'This command needs the training libraries. In the checkout: pip install ".[train]"'
+            Reason.NOT_INSTALLED, 'This command needs the training libraries. In the checkout: pip install ".[train]"'
         )

@@ -139,7 +139,7 @@ def submit(
         job = manifests.load(file, changes or [])
         from rljob_cli import cluster, submission
 
-        submission.submit(job, file, cluster.Cluster(kubeconfig, context, manifests.namespace_of(job, namespace)))
+        submission.submit(job, file, cluster.KubeClient(kubeconfig, context, manifests.namespace_of(job, namespace)))
 
 
 @app.command()
@@ -156,7 +156,7 @@ def doctor(
         from rljob_cli import cluster, doctor, manifests
 
         job = manifests.as_job(manifests.load(file, changes or [])) if file else None
-        place = cluster.Cluster(kubeconfig, context, manifests.namespace_of(job, namespace) if job else namespace)
+        place = cluster.KubeClient(kubeconfig, context, manifests.namespace_of(job, namespace) if job else namespace)
         if not doctor.examine(place, job, output == Format.JSON):
             raise typer.Exit(1)
 

@@ -8,6 +8,7 @@ from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
 from rljob_api import retries
 from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved
 from rljob_cli import folder_lock, terminal
@@ -51,9 +52,9 @@ class Attempts:
             while (outcome := driver.outcome()) is None:
                 self._suspended |= folder_lock.take_request_to_stop(Path(self._launch.folder))
                 if self._interrupts.count > 1 or (self._stopping and not running):
-                    return Outcome(result=Result.STOPPED, reason="Stopped", message="Stopped without saving.")
+                    return Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message="Stopped without saving.")
                 if report := driver.sync(stop=self._stopping):
-                    running = report.running or report.activity in ("Learning", "SendingWeights")
+                    running = report.running or report.activity in (Reason.LEARNING, Reason.SENDING_WEIGHTS)
                     self._display.update(report.activity, report.progress, self._stopping)
                     self._display.alert([*report.alerts, *filter(None, [report.trouble])])
         self._display.update("", outcome.progress, stopping=False)

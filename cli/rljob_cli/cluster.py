@@ -13,6 +13,7 @@ from kubernetes import client
 from rljob_api import API_VERSION, PLURAL, SWEEP_PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
+from rljob_api.reasons import Reason
 from rljob_cli.kubeconfig import Headers, load_kubeconfig
 
 TIMEOUT = 30
@@ -28,7 +29,7 @@ class Denied(Failure):
     """The user lacks a right."""
 
 
-class Cluster:
+class KubeClient:
     def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
         configuration, default, self._impersonation = load_kubeconfig(kubeconfig, context)
         self.namespace: str = namespace or default or "default"
@@ -96,7 +97,9 @@ class Cluster:
         try:
             return None if answer.status == tolerate else json.loads(content)
         except ValueError:
-            raise Failure("ClusterUnreachable", "What answers at the cluster's address is not Kubernetes.") from None
+            raise Failure(
+                Reason.CLUSTER_UNREACHABLE, "What answers at the cluster's address is not Kubernetes."
+            ) from None
 
     def _call(self, method: str, path: str, query: Query, body: object, tolerate: int, timeout: object) -> Any:
         url, pairs = self.signed(method, path, query)
@@ -116,7 +119,7 @@ class Cluster:
                 else answer.reason
             )
         kind = Refusal if answer.status in (400, 404, 422) else Denied if answer.status == 403 else Failure
-        raise kind("ClusterRefused", f"The cluster answered: {message}")
+        raise kind(Reason.CLUSTER_REFUSED, f"The cluster answered: {message}")
 
 
 def _strictly(dry_run: bool) -> Query:
@@ -129,4 +132,4 @@ def _reachable() -> Iterator[None]:
         yield
     except (urllib3.exceptions.HTTPError, client.ApiException) as error:
         cause = getattr(error, "reason", None) or error
-        raise Failure("ClusterUnreachable", f"The cluster does not answer: {cause}") from None
+        raise Failure(Reason.CLUSTER_UNREACHABLE, f"The cluster does not answer: {cause}") from None

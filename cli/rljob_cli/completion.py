@@ -22,10 +22,10 @@ def _jobs(options: dict[str, Any], incomplete: str) -> list[str]:
     def ask_cluster() -> None:
         from rljob_api import PLURAL
         from rljob_api.errors import Failure
-        from rljob_cli.cluster import Cluster
+        from rljob_cli.cluster import KubeClient
 
         with contextlib.suppress(Failure):
-            cluster = Cluster(options.get("kubeconfig"), options.get("context"), options.get("namespace"))
+            cluster = KubeClient(options.get("kubeconfig"), options.get("context"), options.get("namespace"))
             found.extend(job["metadata"]["name"] for job in cluster.items(cluster.path(PLURAL)))
 
     records = (glob.glob(f"{glob.escape(incomplete)}*/{inner}run.json") for inner in ("", "*/"))

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from rljob.driver import figures
-from rljob.driver.language_checks import Sample
-from rljob.driver.plan import Plan
-from rljob.driver.reward_proofs import Proof
-from rljob.driver.reward_trials import DESCRIPTIONS, REFERENCE
-from rljob.envs.answers import final_answer
-from rljob.envs.tasks import Seeds
+from rljob.envs.dataset.reward_checks import RewardCheck
+from rljob.envs.dataset.reward_probes import DESCRIPTIONS, REFERENCE
+from rljob.envs.tasks import SeedTasks
+from rljob.jobs.language.plan import LanguagePlan
+from rljob.jobs.language.preflight import FirstTask
+from rljob.rewards.answers import final_answer
 from rljob.rewards.marks import last_prompt
+from rljob.runs import metrics
 from rljob_api.base import Json
-from rljob_api.spec import Environment
+from rljob_api.spec import EnvironmentSpec
 from rljob_cli import terminal
 
 SHOWN_CHARACTERS = 3000
@@ -19,9 +19,9 @@ SHOWN_NAMES = 8
 FILE_USES = {"train": "Trained on", "heldOut": "Held out from", "ignored": "Ignored"}
 
 
-def of(environment: Environment, sample: Sample, plan: Plan) -> Json:
+def of(environment: EnvironmentSpec, sample: FirstTask, plan: LanguagePlan) -> Json:
     supply = plan.supplies[environment.name]
-    counted = not isinstance(supply.everything, Seeds)
+    counted = not isinstance(supply.everything, SeedTasks)
     first = supply.everything[0]
     answer = first.row.get("answer")
     references = (
@@ -52,7 +52,7 @@ def of(environment: Environment, sample: Sample, plan: Plan) -> Json:
         "files": supply.files,
         "unseenColumns": supply.unseen_columns,
         "success": success,
-        "whyNoSuccess": None if success else figures.why_no_success(environment),
+        "whyNoSuccess": None if success else metrics.why_no_success(environment),
         "replies": _replies(sample.proof) if sample.proof else {},
     }
 
@@ -80,7 +80,7 @@ def show(found: Json) -> None:
         terminal.say(f"  There is no pass@k: {found['whyNoSuccess']}")
 
 
-def _passes(environment: Environment, plan: Plan) -> float:
+def _passes(environment: EnvironmentSpec, plan: LanguagePlan) -> float:
     """How often the steps go through the environment's training tasks, without refills."""
     spec, tasks = plan.spec, len(plan.supplies[environment.name].train)
     if not (tasks and spec.steps):
@@ -89,7 +89,7 @@ def _passes(environment: Environment, plan: Plan) -> float:
     return spec.steps * spec.algorithm.groups_per_step * share / tasks
 
 
-def _replies(proof: Proof) -> Json:
+def _replies(proof: RewardCheck) -> Json:
     """For each kind of reply, its means over the sampled tasks."""
     labels = [function.label for function in proof.scorer.functions]
     found = {}
@@ -97,9 +97,9 @@ def _replies(proof: Proof) -> Json:
         if trials := proof.of_kind(kind):
             found[kind] = {
                 "tasks": len(trials),
-                "reward": figures.mean_of_present(trial.scored.reward for trial in trials),
+                "reward": metrics.mean_of_present(trial.scored.reward for trial in trials),
                 "rewards": {
-                    label: figures.mean_of_present(trial.results[index].score for trial in trials)
+                    label: metrics.mean_of_present(trial.results[index].score for trial in trials)
                     for index, label in enumerate(labels)
                 },
                 "raised": {

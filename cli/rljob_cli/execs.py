@@ -12,7 +12,8 @@ from kubernetes.stream import ws_client
 
 from rljob_api.errors import Failure
 from rljob_api.launch import CONTAINER
-from rljob_cli.cluster import Cluster
+from rljob_api.reasons import Reason
+from rljob_cli.cluster import KubeClient
 from rljob_cli.kubeconfig import Headers
 
 # The first byte of each message.
@@ -40,7 +41,7 @@ def _connect(configuration: Any, url: str, headers: Headers) -> websocket.WebSoc
 
 
 class Exec:
-    def __init__(self, cluster: Cluster, pod: str, command: list[str]) -> None:
+    def __init__(self, cluster: KubeClient, pod: str, command: list[str]) -> None:
         self._pod, self._output, self._errors = pod, bytearray(), b""
         self._result: str | None = None
         query = {"container": CONTAINER, "command": command, "stdin": True, "stdout": True, "stderr": True}
@@ -90,7 +91,7 @@ class Exec:
 
     def _failure(self, otherwise: str = "the connection was closed") -> Failure:
         last_words = self._errors.decode(errors="replace").strip().rpartition("\n")[2]
-        return Failure("ExecFailed", f"In the pod {self._pod}: {last_words or self._result or otherwise}")
+        return Failure(Reason.EXEC_FAILED, f"In the pod {self._pod}: {last_words or self._result or otherwise}")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -7,21 +7,22 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rljob.control import spaces
 from rljob.driver import preflight
-from rljob.driver.control.plan import ControlPlan
-from rljob.driver.program.plan import ProgramPlan
-from rljob.driver.workspace import Workspace
+from rljob.gym import spaces
+from rljob.jobs.entrypoint.plan import EntrypointPlan
+from rljob.jobs.gym.plan import GymPlan
+from rljob.jobs.inputs.workspace import Workspace
 from rljob_api import groups
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.manifest import RLJob
 from rljob_api.quantities import amount
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec, Sandboxes
 from rljob_cli import headlines, terminal
 
 if TYPE_CHECKING:
-    from rljob.driver.plan import Plan
+    from rljob.jobs.language.plan import LanguagePlan
 
 
 def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
@@ -34,9 +35,9 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
     spec = _with_all_solutions(job.spec) if solutions else job.spec
     workspace = Workspace(file.absolute().parent, local=True, for_check=not solutions)
     plan, samples = preflight.check(spec, workspace, notice)
-    if isinstance(plan, ProgramPlan):
+    if isinstance(plan, EntrypointPlan):
         environments, show = list[Json](), _show_world
-    elif isinstance(plan, ControlPlan):
+    elif isinstance(plan, GymPlan):
         environments, show = [_world(name, plan) for name in plan.roster.agents], _show_world
     else:
         from rljob_cli import environment_findings
@@ -68,11 +69,11 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
 
 def _with_all_solutions(spec: RLJobSpec) -> RLJobSpec:
     if not any(each.agent for each in spec.environments):
-        raise Refusal("InvalidSpec", "--solutions applies only to a manifest with an agent environment.")
+        raise Refusal(Reason.INVALID_SPEC, "--solutions applies only to a manifest with an agent environment.")
     return spec.but(sandboxes=(spec.sandboxes or Sandboxes()).but(check_solutions="all"))
 
 
-def _resources(plan: Plan | ControlPlan | ProgramPlan) -> Json:
+def _resources(plan: LanguagePlan | GymPlan | EntrypointPlan) -> Json:
     """Of the head, the driver and the workers. The preflight has ended before they start."""
     spec = plan.spec
     pods = [(2, groups.driver_size(spec).resources(spec.driver.resources))]
@@ -91,7 +92,7 @@ def _resources(plan: Plan | ControlPlan | ProgramPlan) -> Json:
     }
 
 
-def _world(name: str, plan: ControlPlan) -> Json:
+def _world(name: str, plan: GymPlan) -> Json:
     agents = plan.roster.agents[name]
     policies = {
         policy: {

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rljob.storage.folder import LOCK
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 STOP = ".rljob-stop"
 TRIES = 10
@@ -19,7 +20,7 @@ def alone_in(path: Path) -> Iterator[None]:
         lock = (path / LOCK).open("a")  # The file may be a user's own, so nothing is written to it.
     except OSError as error:
         message = f"{path / LOCK} cannot be opened: {error.strerror}. Choose another --output."
-        raise Refusal("StorageNotWritable", message) from None
+        raise Refusal(Reason.STORAGE_NOT_WRITABLE, message) from None
     with lock:
         for _ in range(TRIES):  # Whoever only looks holds it for a moment.
             with contextlib.suppress(BlockingIOError):
@@ -27,7 +28,7 @@ def alone_in(path: Path) -> Iterator[None]:
                 break
             time.sleep(0.05)
         else:
-            raise Refusal("FolderInUse", f"Another rljob run is using {path}. Choose another --output.")
+            raise Refusal(Reason.FOLDER_IN_USE, f"Another rljob run is using {path}. Choose another --output.")
         (path / STOP).unlink(missing_ok=True)
         yield
 
@@ -48,7 +49,7 @@ def ask_to_stop(path: Path) -> None:
     try:
         (path / STOP).touch()
     except OSError as error:
-        raise Refusal("StorageNotWritable", f"{path} cannot be written to: {error.strerror}.") from None
+        raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{path} cannot be written to: {error.strerror}.") from None
 
 
 def take_request_to_stop(path: Path) -> bool:

@@ -3,22 +3,22 @@
 import shlex
 from typing import TYPE_CHECKING
 
-from rljob.driver.control.plan import ControlPlan
-from rljob.driver.program.plan import ProgramPlan
+from rljob.jobs.entrypoint.plan import EntrypointPlan
+from rljob.jobs.gym.plan import GymPlan
 
 if TYPE_CHECKING:
-    from rljob.driver.plan import Plan
+    from rljob.jobs.language.plan import LanguagePlan
 
 
-def of(plan: "Plan | ControlPlan | ProgramPlan") -> str:
-    if isinstance(plan, ProgramPlan):
+def of(plan: "LanguagePlan | GymPlan | EntrypointPlan") -> str:
+    if isinstance(plan, EntrypointPlan):
         return f"Your program: {shlex.join(plan.entrypoint.command)}"
     origin = plan.resolved.origin
-    text = _of_control(plan) if isinstance(plan, ControlPlan) else _of_language(plan)
+    text = _of_control(plan) if isinstance(plan, GymPlan) else _of_language(plan)
     return text + (f"\nStarting from {origin.uri}" if origin else "")
 
 
-def _of_language(plan: "Plan") -> str:
+def _of_language(plan: "LanguagePlan") -> str:
     spec, resolved = plan.spec, plan.resolved
     how = spec.algorithm.name + " with LoRA" * (spec.model.lora is not None)
     how, ranks = ("rollouts", "") if not spec.ranks else (how, f"Trainer ranks: {spec.ranks} (ZeRO-{resolved.zero}). ")
@@ -30,7 +30,7 @@ def _of_language(plan: "Plan") -> str:
     )
 
 
-def _of_control(plan: ControlPlan) -> str:
+def _of_control(plan: GymPlan) -> str:
     spec, count = plan.spec, len(plan.roster.policies)
     work = f"ppo, {spec.steps} steps of {spec.algorithm.for_control(False).transitions_per_step:,} transitions"
     networks = f"{count} networks" if count > 1 else "A network"

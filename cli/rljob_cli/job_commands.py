@@ -63,7 +63,7 @@ def logs(
     with explained(job):
         from rljob_cli.jobs import logs
 
-        logs.show(find(job, kubeconfig, context, namespace), logs.Wish(attempt, preflight, follow, tail))
+        logs.show(find(job, kubeconfig, context, namespace), logs.LogOptions(attempt, preflight, follow, tail))
 
 
 @app.command()
@@ -172,10 +172,10 @@ def runs(
 ) -> None:
     """Lists the runs that are stored in a namespace, also those whose job is gone."""
     with explained("The list"):
-        from rljob_cli.cluster import Cluster
+        from rljob_cli.cluster import KubeClient
         from rljob_cli.jobs import listing
 
-        listing.show(Cluster(kubeconfig, context, namespace), output == Format.JSON)
+        listing.show(KubeClient(kubeconfig, context, namespace), output == Format.JSON)
 
 
 @app.command()
@@ -190,7 +190,7 @@ def delete(
 ) -> None:
     """Deletes a job, or rlsweep/NAME. Its run stays, unless you ask for that too."""
     with explained(job):
-        from rljob_cli.cluster import Cluster
+        from rljob_cli.cluster import KubeClient
         from rljob_cli.jobs import deletion
 
-        deletion.delete(Cluster(kubeconfig, context, namespace), job, with_data)
+        deletion.delete(KubeClient(kubeconfig, context, namespace), job, with_data)

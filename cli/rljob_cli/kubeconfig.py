@@ -11,6 +11,7 @@ from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader, KubeConf
 
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 LISTS = ("clusters", "contexts", "users")
@@ -36,11 +37,11 @@ class _Files(KubeConfigMerger):  # type: ignore[misc]
             for kind in LISTS:
                 self._merge(kind, content.get(kind) or [], path)
         except OSError as error:
-            raise Refusal("NoCluster", f"The kubeconfig {path} cannot be read: {error.strerror}.") from None
+            raise Refusal(Reason.NO_CLUSTER, f"The kubeconfig {path} cannot be read: {error.strerror}.") from None
         except (yaml.YAMLError, AttributeError, TypeError, KeyError) as error:
             # Only the line's number, since the line may hold a token.
             where = f" at line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-            raise Refusal("NoCluster", f"The kubeconfig {path} is not as kubectl writes one{where}.") from None
+            raise Refusal(Reason.NO_CLUSTER, f"The kubeconfig {path} is not as kubectl writes one{where}.") from None
         self.config_files[path] = content
 
     @property
@@ -57,19 +58,19 @@ def load_kubeconfig(file: Path | None, context: str | None) -> Access:
             config.load_incluster_config(configuration)
             return Access(configuration, POD_NAMESPACE.read_text(), [])
         if not files.paths:
-            raise Refusal("NoCluster", f"No cluster is set up: there is no kubeconfig at {paths}.")
+            raise Refusal(Reason.NO_CLUSTER, f"No cluster is set up: there is no kubeconfig at {paths}.")
         names = [each["name"] for each in files.config.value["contexts"]]
         if context not in names:
             lack = f"no context {context}" if context else "no current context"
             choice = f" Give --context one of: {', '.join(map(str, names[:20]))}." if names else ""
-            raise Refusal("NoCluster", f"No cluster is set up: {paths} has {lack}.{choice}")
+            raise Refusal(Reason.NO_CLUSTER, f"No cluster is set up: {paths} has {lack}.{choice}")
         loader = KubeConfigLoader(files.config, context, config_base_path=None, config_persister=files.save_changes)
         loader.load_and_set(configuration)
         chosen = loader.current_context["context"]
         user = files.config["users"].get_with_name(chosen.get("user"), safe=True)
         return Access(configuration, chosen.get("namespace"), _impersonation(user and user.safe_get("user")))
     except (config.ConfigException, TypeError, KeyError, ValueError, OSError) as error:
-        raise Refusal("NoCluster", f"The kubeconfig cannot be used: {error}") from None
+        raise Refusal(Reason.NO_CLUSTER, f"The kubeconfig cannot be used: {error}") from None
 
 
 def _impersonation(user: Json | None) -> Headers:

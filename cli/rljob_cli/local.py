@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING
 
 from rljob import machine
 from rljob.driver.attempt import finished_before
-from rljob.driver.control.plan import ControlPlan
 from rljob.driver.in_process import borrowed_process, require_possible
-from rljob.driver.program.plan import ProgramPlan
-from rljob.driver.workspace import Workspace
+from rljob.jobs.entrypoint.plan import EntrypointPlan
+from rljob.jobs.gym.plan import GymPlan
+from rljob.jobs.inputs.workspace import Workspace
 from rljob.storage.folder import RunFolder
 from rljob.usercode.main_thread import MainThread
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import Launch, Outcome, Result
 from rljob_api.manifest import RLJob
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, RLJobStatus, now
 from rljob_cli import folder_lock, headlines, terminal
@@ -91,10 +92,10 @@ def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool =
         plan, _ = check()
     if folder:
         folder.check_writable()
-    if not isinstance(plan, ControlPlan | ProgramPlan):
-        from rljob.driver import fit
+    if not isinstance(plan, GymPlan | EntrypointPlan):
+        from rljob.jobs.language import memory
 
-        fit.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
+        memory.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
     return plan
 
 
@@ -103,7 +104,7 @@ def _require_gpus(wanted: int) -> None:
 
     if wanted > (present := torch.cuda.device_count()):
         raise Refusal(
-            "NotEnoughGpus",
+            Reason.NOT_ENOUGH_GPUS,
             f"spec.trainer and spec.inference ask for {wanted} GPUs in all, and torch sees {present} here. "
             "Lower their gpus with --set, or use rljob submit.",
         )
@@ -140,9 +141,9 @@ def _record_end(folder: RunFolder, outcome: Outcome) -> None:
 
 def _conclude(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
     if outcome.result == Result.REFUSED:
-        raise Refusal(outcome.reason, outcome.message)
+        raise Refusal(Reason(outcome.reason), outcome.message)
     if outcome.phase == Phase.FAILED:
-        raise Failure(outcome.reason, f"{outcome.message}\nThe logs are in {os.path.join(folder.uri, 'logs')}")
+        raise Failure(Reason(outcome.reason), f"{outcome.message}\nThe logs are in {os.path.join(folder.uri, 'logs')}")
     if outcome.phase == Phase.SUSPENDED:
         terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
         return

@@ -13,8 +13,9 @@ from rljob_api import API_VERSION, KIND
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.manifest import RLSweep
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus, now
-from rljob_api.sweep import Candidate, RLSweepStatus, State, Trial
+from rljob_api.sweep import Candidate, RLSweepStatus, Trial, TrialState
 from rljob_cli import folder_lock, local, manifests, run_process, terminal
 from rljob_cli.interrupts import Interrupts
 from rljob_operator.sweeps.decide import decide, in_sweep_phase
@@ -27,11 +28,11 @@ def run(sweep: RLSweep, base: Path, output: Path | None) -> RLSweepStatus:
     search = hashlib.sha256(json.dumps(searched, sort_keys=True).encode()).hexdigest()[:16]
     if (record := sweeps.read(folder)) and record.search != search:
         raise Refusal(
-            "InputChanged", f"{path} holds a sweep with another template or parameters. Choose another folder."
+            Reason.INPUT_CHANGED, f"{path} holds a sweep with another template or parameters. Choose another folder."
         )
     if not record:
         if any(name != LOCK and not ownership.is_partial(name) for name in folder.names()):
-            raise Refusal("NotARunFolder", f"{path} is not a sweep's folder, and is not empty. Choose another.")
+            raise Refusal(Reason.NOT_A_RUN_FOLDER, f"{path} is not a sweep's folder, and is not empty. Choose another.")
         local.checked(manifests.as_job(sweep), base, None)
     if sweep.spec.template.spec.gpus and sweep.spec.parallel > 1:
         terminal.notice("On one machine, trials that use GPUs run one at a time.")
@@ -63,9 +64,9 @@ class Search:
             if status.phase != Phase.RUNNING:
                 return status
             for trial in status.trials:
-                if trial.state == State.RUNNING and trial.job not in self._processes:
+                if trial.state == TrialState.RUNNING and trial.job not in self._processes:
                     self._start(trial)
-                elif trial.state == State.STOPPING and trial.job in self._processes:
+                elif trial.state == TrialState.STOPPING and trial.job in self._processes:
                     folder_lock.ask_to_stop(self._path / trial.job)
             time.sleep(0.3)
         terminal.say("The trials save after their current steps.")
@@ -74,20 +75,22 @@ class Search:
             for process in running if told != (told := max(interrupts.count, 1)) else ():
                 process.terminate()
             time.sleep(0.1)
-        return self._keep(status, in_sweep_phase(status, Phase.SUSPENDED, "Stopped", None, now()))
+        return self._keep(status, in_sweep_phase(status, Phase.SUSPENDED, Reason.STOPPED, None, now()))
 
     def _status_of(self, trial: Trial) -> RLJobStatus:
         process = self._processes.get(trial.job)
         code = process.poll() if process else None
         status = RunFolder(self._path / trial.job, "").status() or RLJobStatus()
-        if trial.state == State.STOPPING and not process:
+        if trial.state == TrialState.STOPPING and not process:
             return status.but(phase=Phase.SUSPENDED)
         if code is None:  # It may yet try again, or has yet to be started again.
             return status.but(phase=Phase.RUNNING)
-        if code == 0 or (code in (1, 2) and status.phase == Phase.FAILED) or trial.state == State.STOPPING:
+        if code == 0 or (code in (1, 2) and status.phase == Phase.FAILED) or trial.state == TrialState.STOPPING:
             return status if status.finished else status.but(phase=Phase.SUSPENDED)
         last_words = self._log_of(trial).read_text(errors="replace").strip().rpartition("\n")[2].strip()
-        return status.but(phase=Phase.FAILED, reason="DriverLost", message=f"It ended with code {code}. {last_words}")
+        return status.but(
+            phase=Phase.FAILED, reason=Reason.DRIVER_LOST, message=f"It ended with code {code}. {last_words}"
+        )
 
     def _start(self, trial: Trial) -> None:
         job: Json = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": trial.job}}
@@ -105,7 +108,7 @@ class Search:
             self._folder.place.write(STATUS, [as_text(new)])
         before = {trial.job: trial.state for trial in old.trials}
         for trial in new.trials:
-            if trial.state != before.get(trial.job) and trial.state != State.STOPPING:
+            if trial.state != before.get(trial.job) and trial.state != TrialState.STOPPING:
                 outcome = f"  held-out {_held_out(trial)}" if trial.reward is not None else ""
                 line = f"{trial.job}  {trial.state:9}  {_values(trial.parameters)}{outcome}  {trial.message or ''}"
                 terminal.say(line.rstrip())
@@ -125,7 +128,7 @@ def _conclude(status: RLSweepStatus, path: Path) -> None:
         terminal.say(f"To go on, run it again with --output {shlex.quote(str(path))}")
         return
     if not (status.best and status.best.checkpoint):
-        raise Failure(status.reason or "Failed", status.message or "")
+        raise Failure(Reason(status.reason or Reason.FAILED), status.message or "")
     best = status.best
     terminal.say(f"Succeeded. The best is {best.job}, at {_held_out(best)}, with {_values(best.parameters)}", "green")
     terminal.say(f"Its checkpoint is {status.best.checkpoint.uri}")

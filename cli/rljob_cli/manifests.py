@@ -9,6 +9,7 @@ from typing import Any
 from rljob_api import API_VERSION, KIND, SWEEP_KIND, editing
 from rljob_api.errors import Refusal, validate
 from rljob_api.manifest import RLJob, RLSweep
+from rljob_api.reasons import Reason
 from rljob_cli import terminal, yaml_text
 
 KINDS = (KIND, SWEEP_KIND)
@@ -18,7 +19,7 @@ def load(file: Path, changes: Sequence[str]) -> RLJob | RLSweep:
     documents = yaml_text.documents(_text(file))
     jobs = [each for each in documents if isinstance(each, dict) and (each.get("kind") in KINDS or len(documents) == 1)]
     if len(jobs) != 1:
-        raise Refusal("InvalidSpec", f"The file must hold one RLJob or RLSweep, and holds {len(jobs) or 'none'}.")
+        raise Refusal(Reason.INVALID_SPEC, f"The file must hold one RLJob or RLSweep, and holds {len(jobs) or 'none'}.")
     kind = _kind_of(jobs[0])
     if len(documents) > 1:
         terminal.notice(f"Only the {kind} in {file} is used. Apply its other documents with kubectl.")
@@ -32,7 +33,7 @@ def from_mapping(manifest: Mapping[str, Any]) -> RLJob | RLSweep:
     try:
         document = json.loads(json.dumps(dict(manifest), default=_as_path))
     except (TypeError, ValueError) as error:
-        raise Refusal("InvalidSpec", f"The manifest must hold only what YAML can: {error}.") from None
+        raise Refusal(Reason.INVALID_SPEC, f"The manifest must hold only what YAML can: {error}.") from None
     return _validated(document)
 
 
@@ -45,7 +46,7 @@ def _as_path(value: object) -> str:
 
 def _kind_of(document: dict[str, Any]) -> str:
     if (kind := document.get("kind", KIND)) not in KINDS:
-        raise Refusal("InvalidSpec", f"kind: should be {KIND} or {SWEEP_KIND}, not {kind!r:.80}")
+        raise Refusal(Reason.INVALID_SPEC, f"kind: should be {KIND} or {SWEEP_KIND}, not {kind!r:.80}")
     return str(kind)
 
 
@@ -67,21 +68,23 @@ def as_job(manifest: RLJob | RLSweep) -> RLJob:
 def apply(document: Any, change: str) -> None:
     path, equals, text = change.partition("=")
     if not equals or not re.fullmatch(editing.PATH, path):
-        raise Refusal("InvalidSpec", f"--set {change}: write it as spec.steps=10, or spec.environments[0].weight=2")
+        raise Refusal(
+            Reason.INVALID_SPEC, f"--set {change}: write it as spec.steps=10, or spec.environments[0].weight=2"
+        )
     try:
         value = next(iter(yaml_text.documents(text)), None)
     except Refusal as refusal:
-        raise Refusal("InvalidSpec", f"--set {change}: {refusal.message.removeprefix('line 1: ')}") from None
+        raise Refusal(Reason.INVALID_SPEC, f"--set {change}: {refusal.message.removeprefix('line 1: ')}") from None
 
     try:
         editing.put(document, path, value)
     except LookupError as error:
-        raise Refusal("InvalidSpec", f"--set {path}: {error}.") from None
+        raise Refusal(Reason.INVALID_SPEC, f"--set {path}: {error}.") from None
 
 
 def namespace_of(job: RLJob | RLSweep, given: str | None) -> str | None:
     if given and job.metadata.namespace not in (None, given):
-        raise Refusal("InvalidSpec", f"metadata.namespace is {job.metadata.namespace}, but -n says {given}.")
+        raise Refusal(Reason.INVALID_SPEC, f"metadata.namespace is {job.metadata.namespace}, but -n says {given}.")
     return given or job.metadata.namespace
 
 
@@ -90,7 +93,7 @@ def _text(file: Path) -> str:
         with file.open("rb") as stream:
             data = stream.read(4 * yaml_text.MAX_CHARACTERS + 4)
     except OSError as error:
-        raise Refusal("InvalidSpec", f"It cannot be read: {error.strerror}.") from None
+        raise Refusal(Reason.INVALID_SPEC, f"It cannot be read: {error.strerror}.") from None
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:

@@ -11,6 +11,7 @@ from typing import IO
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.manifest import RLJob, RLSweep
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase
 from rljob_cli import manifests
 from rljob_cli.options import INTERRUPTED, explained
@@ -54,7 +55,7 @@ def run(job: RLJob | RLSweep, base: Path, output: Path | None) -> Json:
         if interrupted or process.returncode == INTERRUPTED:
             raise KeyboardInterrupt
         if not result_file.exists():
-            raise Failure("DriverLost", f"rljob run ended with code {process.returncode}.", final=False)
+            raise Failure(Reason.DRIVER_LOST, f"rljob run ended with code {process.returncode}.", final=False)
         result: Json = json.loads(result_file.read_text())
     if "status" not in result:
         raise (Refusal if result["refused"] else Failure)(result["reason"], result["message"], result["final"])

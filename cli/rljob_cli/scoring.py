@@ -4,14 +4,15 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.driver import given_replies
-from rljob.driver.given_replies import GivenReply, Verdict
-from rljob.driver.workspace import Workspace
-from rljob.envs.datasets import tables
+from rljob.envs.dataset import tables
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.language import score_replies
+from rljob.jobs.language.score_replies import GivenReply, ReplyScore
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.manifest import RLJob
+from rljob_api.reasons import Reason
 from rljob_cli import terminal
 
 STOP_REASONS = ("stop", "length")
@@ -22,15 +23,15 @@ def replies_of(reply: str | None, file: Path | None, task: int | None) -> list[G
     if reply is not None and file is None:
         return [GivenReply(reply.encode(errors="replace").decode(), task or 0)]
     if reply is not None or file is None:
-        raise Refusal("InvalidOption", "Give either --reply TEXT or --replies FILE.")
+        raise Refusal(Reason.INVALID_OPTION, "Give either --reply TEXT or --replies FILE.")
     if not (replies := list(_read(file, task))):
-        raise Refusal("InvalidOption", f"--replies: there are no replies in {file}.")
+        raise Refusal(Reason.INVALID_OPTION, f"--replies: there are no replies in {file}.")
     return replies
 
 
 def score(job: RLJob, file: Path, environment: str | None, replies: list[GivenReply], as_json: bool) -> None:
     workspace = Workspace(file.absolute().parent, local=True)
-    verdicts = given_replies.score(job.spec, workspace, environment, replies, terminal.notice)
+    verdicts = score_replies.score(job.spec, workspace, environment, replies, terminal.notice)
     results = [_result(reply, verdict) for reply, verdict in zip(replies, verdicts, strict=True)]
     if as_json:
         print(json.dumps(results, indent=2))
@@ -43,20 +44,24 @@ def _read(file: Path, default_task: int | None) -> Iterator[GivenReply]:
     try:
         stream = file.open("rb")
     except OSError as error:
-        raise Refusal("InvalidOption", f"--replies: {file} cannot be read: {error.strerror}.") from None
+        raise Refusal(Reason.INVALID_OPTION, f"--replies: {file} cannot be read: {error.strerror}.") from None
     with stream:
         for number, row in enumerate(tables.read(stream, str(file), ("reply", "task"), terminal.notice), 1):
             task, stop_reason = row.get("task", default_task or 0), row.get("stopReason") or "stop"
             if not isinstance(row.get("reply"), str):
-                raise Refusal("InvalidOption", f"{file}, row {number} has no text under reply, only {', '.join(row)}.")
+                raise Refusal(
+                    Reason.INVALID_OPTION, f"{file}, row {number} has no text under reply, only {', '.join(row)}."
+                )
             if not str(task).isdecimal():
-                raise Refusal("InvalidOption", f"{file}, row {number}: task is {task!r:.80}, not a position from 0.")
+                raise Refusal(
+                    Reason.INVALID_OPTION, f"{file}, row {number}: task is {task!r:.80}, not a position from 0."
+                )
             if stop_reason not in STOP_REASONS:
-                raise Refusal("InvalidOption", f"{file}, row {number}: stopReason is neither stop nor length.")
+                raise Refusal(Reason.INVALID_OPTION, f"{file}, row {number}: stopReason is neither stop nor length.")
             yield GivenReply(row["reply"].encode(errors="replace").decode(), int(task), stop_reason)
 
 
-def _result(reply: GivenReply, verdict: Verdict) -> Json:
+def _result(reply: GivenReply, verdict: ReplyScore) -> Json:
     scored = verdict.scored
     return {
         "task": reply.task,

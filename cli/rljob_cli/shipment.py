@@ -8,6 +8,7 @@ from typing import IO
 from rljob_api import archive, paths
 from rljob_api.credentials import is_credential
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
 MAX_BYTES = 4 * 2**30
@@ -22,7 +23,7 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
     model = spec.model.name if spec.model else None
     if model and paths.is_relative(model) and ((base / model).is_dir() or model.startswith((".", "~"))):
         raise Refusal(
-            "InvalidSpec",
+            Reason.INVALID_SPEC,
             f"spec.model.name: {model} is a folder on this machine, and models are not shipped. "
             "Use a hub id, or an absolute path on a volume in spec.pod.volumes.",
         )
@@ -31,10 +32,10 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
     for each in named:
         if not each.files or not all(os.access(file, os.R_OK) for file in each.files):
             where = os.path.normpath(base / each.path)
-            raise Refusal("DataNotFound", f"{each.field}: there is nothing at {where}, or you may not read it.")
+            raise Refusal(Reason.DATA_NOT_FOUND, f"{each.field}: there is nothing at {where}, or you may not read it.")
     if (size := paths.size(named)) > MAX_BYTES:
         raise Refusal(
-            "FilesTooLarge",
+            Reason.FILES_TOO_LARGE,
             f"The files come to {size / 2**30:.1f} GiB, and at most {MAX_BYTES // 2**30} GiB are shipped. "
             "Put the data on a volume, and give its absolute path.",
         )
@@ -81,5 +82,7 @@ def _tasks(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
 
 def _is_shipped(field: str, path: str) -> bool:
     if path.startswith("~"):
-        raise Refusal("InvalidSpec", f"{field}: to have {path} shipped, give it relative to the manifest's folder.")
+        raise Refusal(
+            Reason.INVALID_SPEC, f"{field}: to have {path} shipped, give it relative to the manifest's folder."
+        )
     return paths.is_relative(path)

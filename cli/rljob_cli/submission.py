@@ -10,17 +10,25 @@ from pathlib import Path
 from rljob_api import API_VERSION
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
-from rljob_api.launch import CREDENTIALS_ARCHIVE, FILES_ANNOTATION, FILES_ARCHIVE, JOB_UID_LABEL, Files, require_small
+from rljob_api.launch import (
+    CREDENTIALS_ARCHIVE,
+    FILES_ANNOTATION,
+    FILES_ARCHIVE,
+    JOB_UID_LABEL,
+    ShippedFiles,
+    require_small,
+)
 from rljob_api.manifest import RLJob, RLSweep
+from rljob_api.reasons import Reason
 from rljob_cli import manifests, shipment, terminal
-from rljob_cli.cluster import Cluster, Denied
+from rljob_cli.cluster import Denied, KubeClient
 from rljob_cli.upload import upload
 
 # What a ConfigMap or a Secret holds.
 OBJECT_BYTES = 1_000_000
 
 
-def submit(job: RLJob | RLSweep, file: Path, cluster: Cluster) -> None:
+def submit(job: RLJob | RLSweep, file: Path, cluster: KubeClient) -> None:
     name = job.metadata.name
     require_small(job.spec.as_written())
     spec = manifests.as_job(job).spec
@@ -53,28 +61,28 @@ def submit(job: RLJob | RLSweep, file: Path, cluster: Cluster) -> None:
     terminal.say(f"Follow it with: {command} -n {cluster.namespace}")
 
 
-def _shipped(live: Json) -> Files | None:
+def _shipped(live: Json) -> ShippedFiles | None:
     annotation = live["metadata"].get("annotations", {}).get(FILES_ANNOTATION)
-    return Files.model_validate_json(annotation) if annotation else None
+    return ShippedFiles.model_validate_json(annotation) if annotation else None
 
 
-def _describe(job: RLJob | RLSweep, folder: str, sha256: str, size: int, credential_bytes: int) -> Files:
+def _describe(job: RLJob | RLSweep, folder: str, sha256: str, size: int, credential_bytes: int) -> ShippedFiles:
     if size > OBJECT_BYTES and isinstance(job, RLSweep):
         raise Refusal(
-            "FilesTooLarge",
+            Reason.FILES_TOO_LARGE,
             f"A sweep's files must fit a ConfigMap, 1 MB compressed, and these have {size / 1e6:.1f} MB. "
             "Put the data on a volume or in a bucket.",
         )
     if credential_bytes > OBJECT_BYTES:
         raise Refusal(
-            "FilesTooLarge",
+            Reason.FILES_TOO_LARGE,
             f"Files that hold credentials must fit a Secret, 1 MB compressed, and these have "
             f"{credential_bytes / 1e6:.1f} MB. Put them on a volume, and give their absolute paths.",
         )
     # Not named by their content: those of a job just deleted may still await collection.
     stem = job.metadata.name[:200].rstrip("-.")
     mark = secrets.token_hex(4)
-    return Files(
+    return ShippedFiles(
         sha256=sha256,
         folder=folder,
         archive=f"files-{sha256[:16]}.tar.gz",
@@ -83,7 +91,7 @@ def _describe(job: RLJob | RLSweep, folder: str, sha256: str, size: int, credent
     )
 
 
-def _create(job: RLJob | RLSweep, files: Files | None, cluster: Cluster) -> Json:
+def _create(job: RLJob | RLSweep, files: ShippedFiles | None, cluster: KubeClient) -> Json:
     metadata = job.metadata.but(namespace=cluster.namespace).to_json()
     metadata["annotations"].pop(FILES_ANNOTATION, None)
     if files:
@@ -98,7 +106,9 @@ def _create(job: RLJob | RLSweep, files: Files | None, cluster: Cluster) -> Json
     return live
 
 
-def _require_same_files(job: RLJob | RLSweep, files: Files | None, shipped: Files | None, cluster: Cluster) -> None:
+def _require_same_files(
+    job: RLJob | RLSweep, files: ShippedFiles | None, shipped: ShippedFiles | None, cluster: KubeClient
+) -> None:
     """Credential files may change, as long as the job had some and still has."""
     if files is None and shipped is None:
         return
@@ -112,11 +122,12 @@ def _require_same_files(job: RLJob | RLSweep, files: Files | None, shipped: File
             f"Or delete the old job, whose run is kept: rljob delete {name} -n {cluster.namespace}"
         )
     raise Refusal(
-        "AlreadyExists", f"{job.kind.lower()}/{name} exists with other files, and those cannot be edited. {advice}"
+        Reason.ALREADY_EXISTS,
+        f"{job.kind.lower()}/{name} exists with other files, and those cannot be edited. {advice}",
     )
 
 
-def _edit(job: RLJob | RLSweep, live: Json, cluster: Cluster) -> None:
+def _edit(job: RLJob | RLSweep, live: Json, cluster: KubeClient) -> None:
     label = f"{job.kind.lower()}/{job.metadata.name}"
     # As with kubectl apply, a job that was suspended stays so unless the manifest says otherwise.
     spec = {key: value for key, value in live["spec"].items() if key == "suspend"} | job.spec.as_written()
@@ -128,13 +139,13 @@ def _edit(job: RLJob | RLSweep, live: Json, cluster: Cluster) -> None:
         terminal.say(f"{label} configured")
 
 
-def _store_archive(name: str, archive: bytes, job: Json, cluster: Cluster) -> None:
+def _store_archive(name: str, archive: bytes, job: Json, cluster: KubeClient) -> None:
     if not _existing("configmaps", name, cluster):
         content = {"immutable": True, "binaryData": {FILES_ARCHIVE: base64.b64encode(archive).decode()}}
         cluster.create(cluster.path("configmaps"), _owned_by(job, name) | content, tolerate=409)
 
 
-def _store_credentials(name: str, archive: bytes, job: Json, cluster: Cluster) -> None:
+def _store_credentials(name: str, archive: bytes, job: Json, cluster: KubeClient) -> None:
     data = {CREDENTIALS_ARCHIVE: base64.b64encode(archive).decode()}
     existing = _existing("secrets", name, cluster)
     if existing is None and cluster.create(
@@ -148,7 +159,7 @@ def _store_credentials(name: str, archive: bytes, job: Json, cluster: Cluster) -
         terminal.say(f"secret/{name} configured. The job's next attempt gets the changed credential files.")
 
 
-def _existing(plural: str, name: str, cluster: Cluster) -> Json | None:
+def _existing(plural: str, name: str, cluster: KubeClient) -> Json | None:
     """The object, if it exists and the user may read it. A quota is charged even for a create that fails."""
     try:
         return cluster.get(cluster.path(plural, name))

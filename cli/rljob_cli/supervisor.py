@@ -20,6 +20,7 @@ import psutil
 from rljob_api import launch as names
 from rljob_api import sync
 from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.reasons import Reason
 from rljob_api.status import Resolved
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -64,8 +65,8 @@ class DriverProcess:
                 preexec_fn=lambda: end_with_parent(signal.SIGKILL),
             )
 
-    def sync(self, stop: bool) -> sync.Report | None:
-        request = sync.Request(after=self._revision, wait_seconds=0.25, stop=stop)
+    def sync(self, stop: bool) -> sync.DriverReport | None:
+        request = sync.SyncRequest(after=self._revision, wait_seconds=0.25, stop=stop)
         body = request.model_dump_json().encode()
         try:
             answer = self._client.post(sync.PATH, content=body, headers=sync.request_headers(self._key, body))
@@ -82,7 +83,7 @@ class DriverProcess:
         with contextlib.suppress(FileNotFoundError, ValueError):
             return Outcome.model_validate_json((self._scratch / "outcome.json").read_bytes())
         how = f"was killed by signal {-code}, perhaps for want of memory" if code < 0 else f"ended with code {code}"
-        return Outcome(result=Result.CRASHED, reason="DriverLost", message=f"The driver {how}.")
+        return Outcome(result=Result.CRASHED, reason=Reason.DRIVER_LOST, message=f"The driver {how}.")
 
     def __enter__(self) -> Self:
         return self

@@ -5,10 +5,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from rljob.sandboxes.tasks import harbor, images
-from rljob.sandboxes.tasks.assignment import BadTask
+from rljob.envs.agent import harbor, images
+from rljob.envs.agent.task import BadTask
 from rljob_api import paths
 from rljob_api.errors import Failure, Refusal
+from rljob_api.reasons import Reason
 from rljob_cli import terminal
 
 BUILDERS = ("docker", "podman", "buildah")
@@ -16,11 +17,13 @@ BUILDERS = ("docker", "podman", "buildah")
 
 def build(top: Path, registry: str | None, builder: str | None, flags: list[str]) -> None:
     if not (tasks := paths.task_folders(Path.cwd(), str(top))):
-        raise Refusal("DataNotFound", f"There is no folder with a task.toml in {top}.")
+        raise Refusal(Reason.DATA_NOT_FOUND, f"There is no folder with a task.toml in {top}.")
     if not (program := next(filter(None, map(shutil.which, [builder] if builder else BUILDERS)), None)):
-        raise Refusal("NotInstalled", f"Building images needs {builder or 'docker, podman or buildah'}.")
+        raise Refusal(Reason.NOT_INSTALLED, f"Building images needs {builder or 'docker, podman or buildah'}.")
     if registry and not re.fullmatch(r"[a-z0-9][-_.:/a-z0-9]*", registry):
-        raise Refusal("InvalidSpec", f"--registry takes a prefix such as registry.example.com/team, not {registry!r}.")
+        raise Refusal(
+            Reason.INVALID_SPEC, f"--registry takes a prefix such as registry.example.com/team, not {registry!r}."
+        )
     failed, count = [], 0
     for task in tasks:
         try:
@@ -31,7 +34,7 @@ def build(top: Path, registry: str | None, builder: str | None, flags: list[str]
             failed.append(task.name)
     terminal.say(f"Built {count} images for {len(tasks)} tasks.")
     if failed:
-        raise Failure("BuildFailed", f"{len(failed)} tasks have no image: {', '.join(failed):.500}")
+        raise Failure(Reason.BUILD_FAILED, f"{len(failed)} tasks have no image: {', '.join(failed):.500}")
 
 
 def _contexts(task: Path) -> list[str]:

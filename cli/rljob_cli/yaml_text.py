@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 # What etcd takes for one object.
 MAX_CHARACTERS = 1_500_000
@@ -43,17 +44,17 @@ _Loader.add_constructor("tag:yaml.org,2002:float", _number)
 
 def documents(text: str) -> list[Any]:
     if len(text) > MAX_CHARACTERS:
-        raise Refusal("InvalidSpec", "This is over 1.5 MB, more than Kubernetes stores. Is it the manifest?")
+        raise Refusal(Reason.INVALID_SPEC, "This is over 1.5 MB, more than Kubernetes stores. Is it the manifest?")
     try:
         return [_as_json(document) for document in _parse(text) if document is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         fix = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise Refusal(
-            "InvalidSpec", f"line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{fix}"
+            Reason.INVALID_SPEC, f"line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{fix}"
         ) from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise Refusal("InvalidSpec", f"not valid YAML: {str(error).splitlines()[0]}") from None
+        raise Refusal(Reason.INVALID_SPEC, f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 
 def _parse(text: str) -> list[Any]:

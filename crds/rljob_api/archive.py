@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 MAX_CODE_BYTES = 100 * 2**20
 # A folder with one of these is a virtual environment, a run or a model, and not code.
@@ -32,13 +33,13 @@ def everything_in(folder: Path) -> Iterator[Path]:
 
 def code_files(folder: Path) -> list[Path]:
     if not folder.is_dir():
-        raise Refusal("CodeNotFound", f"spec.code.path: there is no folder {os.path.normpath(folder)}.")
+        raise Refusal(Reason.CODE_NOT_FOUND, f"spec.code.path: there is no folder {os.path.normpath(folder)}.")
     files, size = [], 0
     for file in files_in(folder):
         files.append(file)
         if (size := size + file.stat().st_size) > MAX_CODE_BYTES:
             raise Refusal(
-                "CodeTooLarge",
+                Reason.CODE_TOO_LARGE,
                 f"spec.code.path: {folder} holds over {MAX_CODE_BYTES // 2**20} MiB, with {file.name}. "
                 "Keep the code in a folder apart from data and models.",
             )
@@ -63,7 +64,9 @@ def unpack(source: IO[bytes], folder: Path) -> None:
         for entry in archive:
             # Python's own filter for this arrived only in 3.11.4.
             if not entry.isfile() or not (folder / entry.name).resolve().is_relative_to(folder.resolve()):
-                raise Refusal("InvalidFiles", f"The shipped files hold {entry.name!r}, which is not a file among them.")
+                raise Refusal(
+                    Reason.INVALID_FILES, f"The shipped files hold {entry.name!r}, which is not a file among them."
+                )
             archive.extract(entry, folder)
 
 

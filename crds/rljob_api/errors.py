@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from rljob_api.reasons import Reason
+
 M = TypeVar("M", bound=BaseModel)
 MOST_PROBLEMS = 8
 
@@ -14,12 +16,14 @@ MOST_PROBLEMS = 8
 class Failure(Exception):
     """A run cannot go on. The message names the cause and the fix; the reason is the one word for the status."""
 
-    def __init__(self, reason: str, message: str, final: bool = True) -> None:
-        super().__init__(reason, message, final)
+    def __init__(self, reason: Reason, message: str, final: bool = True, pod: str | None = None) -> None:
+        super().__init__(reason, message, final, pod)
         self.reason = reason
         self.message = message
         self.final = final
         """Whether another attempt would meet the same end."""
+        self.pod = pod
+        """The name of the pod whose worker was lost or failed, if that is the cause."""
 
     def __str__(self) -> str:
         return self.message
@@ -36,7 +40,7 @@ def validate(model: type[M], data: Any, at: str = "") -> M:
         problems = [_explain(model, dict(problem), at) for problem in error.errors()]
         if len(problems) > MOST_PROBLEMS:
             problems[MOST_PROBLEMS:] = [f"and {len(problems) - MOST_PROBLEMS} more"]
-        raise Refusal("InvalidSpec", "\n".join(problems)) from None
+        raise Refusal(Reason.INVALID_SPEC, "\n".join(problems)) from None
 
 
 def _explain(model: type[BaseModel], problem: dict[str, Any], at: str) -> str:

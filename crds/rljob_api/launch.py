@@ -10,6 +10,7 @@ from pydantic import Field
 from rljob_api import GROUP
 from rljob_api.base import Json, Matching, ObjectName, Record
 from rljob_api.errors import Failure, Refusal
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase, Progress, Resolved, plain
 
 # Variables that start a preflight or driver.
@@ -82,12 +83,12 @@ MAX_SPEC_BYTES = 900 * 2**10
 def require_small(spec: Json) -> None:
     if (size := len(json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode())) > MAX_SPEC_BYTES:
         raise Refusal(
-            "InvalidSpec",
+            Reason.INVALID_SPEC,
             f"The spec has {size // 2**10} KiB, and may have {MAX_SPEC_BYTES // 2**10}. Move long texts into files.",
         )
 
 
-class Files(Record):
+class ShippedFiles(Record):
     """The local files that `rljob submit` shipped, as its annotation on the job describes them."""
 
     version: Literal[1] = 1
@@ -102,7 +103,7 @@ class Files(Record):
     """Holds the credential files, which the archive leaves out."""
 
 
-class Source(Record):
+class OriginFolder(Record):
     """Where spec.from leads."""
 
     folder: str
@@ -131,10 +132,10 @@ class Launch(Record):
     """The same folder, as the user knows it."""
     base: str | None = None
     """Where relative paths start in a local run."""
-    files: Files | None = None
+    files: ShippedFiles | None = None
     claim: str | None = None
     """The claim that holds the folder."""
-    source: Source | None = None
+    source: OriginFolder | None = None
 
     @property
     def durable(self) -> bool:
@@ -157,6 +158,8 @@ class Outcome(Record):
     result: Result
     reason: str
     message: str = ""
+    pod: str | None = None
+    """The name of the pod whose worker was lost or failed, if that ended the attempt."""
     progress: Progress | None = None
     resolved: Resolved | None = None
     last_attempt: int | None = None
@@ -168,10 +171,13 @@ class Outcome(Record):
     def of_error(cls, error: Exception) -> Self:
         if isinstance(error, Failure):
             final = Result.REFUSED if isinstance(error, Refusal) else Result.FAILED
-            return cls(result=final if error.final else Result.CRASHED, reason=error.reason, message=error.message)
+            result = final if error.final else Result.CRASHED
+            return cls(result=result, reason=error.reason, message=error.message, pod=error.pod)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return cls(result=Result.CRASHED, reason="StorageFull", message=f"{error}. Free some space, or add more.")
-        return cls(result=Result.CRASHED, reason="DriverError", message=f"{type(error).__name__}: {error}")
+            return cls(
+                result=Result.CRASHED, reason=Reason.STORAGE_FULL, message=f"{error}. Free some space, or add more."
+            )
+        return cls(result=Result.CRASHED, reason=Reason.DRIVER_ERROR, message=f"{type(error).__name__}: {error}")
 
     @property
     def phase(self) -> Phase:

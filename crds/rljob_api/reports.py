@@ -16,14 +16,14 @@ MAX_BYTES, MOST_FIGURES = 2**20, 1000
 Figure = Annotated[float, Field(allow_inf_nan=False)]
 
 
-class Report(Record):
+class ClientReport(Record):
     step: Tally | None = None
     reward: Figure | None = None
     figures: dict[str, Figure] = Field(default_factory=dict, max_length=MOST_FIGURES)
     can_save: bool = False
 
 
-class Order(Record):
+class ClientInstructions(Record):
     """What the program is to do after that report."""
 
     step: int

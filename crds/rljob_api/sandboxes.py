@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rljob_api.base import Matching, Record
-from rljob_api.spec import Sandbox
+from rljob_api.spec import SandboxSpec
 from rljob_api.spec.agents import Image, Reach
 from rljob_api.spec.pods import Quantity
 from rljob_api.sync import Poll
@@ -22,7 +22,7 @@ CANARIES: dict[Reach, int] = {"none": 8721, "allowed": 8723, "internet": 8724}
 Name = Annotated[str, Matching("^[a-z0-9]+$", "a sandbox's name", 12)]
 
 
-class Shape(Record):
+class SandboxTemplate(Record):
     """Sandboxes of one shape are alike. All else about them is in the job's spec."""
 
     environment: str
@@ -34,18 +34,18 @@ class Shape(Record):
     disk: Quantity | None = None
     egress: Reach = "none"
 
-    def limits(self, settings: Sandbox) -> dict[str, int | str]:
+    def limits(self, settings: SandboxSpec) -> dict[str, int | str]:
         asked = {"cpu": self.cpu or 1, "memory": self.memory or "2Gi", "ephemeral-storage": self.disk or "10Gi"}
         return asked | settings.resources.limits
 
 
-class Want(Record):
-    shape: Shape
+class SandboxRequest(Record):
+    shape: SandboxTemplate
     digest: Annotated[str, Matching("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
     """Of the token that its helper obeys."""
 
 
-class State(Record):
+class SandboxState(Record):
     address: str | None = None
     ended: Literal["own", "lost", "failed"] | None = None
     """By what ran in it, by the cluster's doing, or before it could start."""
@@ -55,19 +55,19 @@ class State(Record):
     message: str = ""
 
 
-class Request(Poll):
+class SandboxSyncRequest(Poll):
     """One that does not wait only tells, and gets no changes."""
 
-    states: dict[str, State] = Field(default_factory=dict)
+    states: dict[str, SandboxState] = Field(default_factory=dict)
     room: int
     """The job's share of the sandboxes that the chart allows."""
     unisolated: bool = False
     """Whether the chart accepts a cluster that enforces no NetworkPolicy."""
 
 
-class Answer(Record):
+class SandboxSyncResponse(Record):
     revision: int
-    changes: dict[Name, Want | None] = Field(default_factory=dict, max_length=MOST_CHANGES)
+    changes: dict[Name, SandboxRequest | None] = Field(default_factory=dict, max_length=MOST_CHANGES)
     emptied: list[Name] = Field(default_factory=list, max_length=MOST_CHANGES)
     """Those among the ended in which nothing runs. They need no policies and no room while the kubelet clears up."""
     more: bool = False

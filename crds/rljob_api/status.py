@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AwareDatetime, Field
 
 from rljob_api.base import Json, Record
+from rljob_api.reasons import Reason
 
 MAX_MESSAGE = 1024
 # A driver runs users' code, and could else report what the API server refuses to store.
@@ -245,6 +246,8 @@ class Alert(Record):
     type: str
     reason: str
     message: str
+    pod: str | None = None
+    """The name of the pod whose worker was lost, if that is the cause."""
 
 
 class Ending(Record):
@@ -291,7 +294,7 @@ class Admission(Record):
     """Of the RayCluster. Each preemption and each admission raises it."""
 
 
-class Attempt(Record):
+class AttemptStatus(Record):
     """The operator's notes on the current try, at the preflight or at training."""
 
     number: int = 1
@@ -393,7 +396,7 @@ class RLJobStatus(Progress):
     """When it succeeded or failed."""
     resolved: Resolved | None = None
     """What the preflight decided and saw. Every attempt keeps to it."""
-    attempt: Attempt | None = None
+    attempt: AttemptStatus | None = None
     """The operator's notes on the current try."""
     edit: Edit | None = None
     """An edit that is being tried, or was refused."""
@@ -450,7 +453,7 @@ class RLJobStatus(Progress):
             if alert := raised.get(kind):
                 status = status.with_condition(kind, True, plain(alert.reason, 63), plain(alert.message), at)
             elif any(condition.type == kind for condition in self.conditions):
-                status = status.with_condition(kind, False, "Recovered", "", at)
+                status = status.with_condition(kind, False, Reason.RECOVERED, "", at)
         return status
 
     def in_phase(self, phase: Phase, reason: str | None, message: str | None, at: datetime) -> Self:

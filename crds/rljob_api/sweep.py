@@ -9,6 +9,7 @@ from pydantic import Field
 from rljob_api import editing
 from rljob_api.base import Json, Matching, Record, Rule, Settings
 from rljob_api.errors import Refusal, validate
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Condition, Phase, Saved
 
@@ -81,24 +82,30 @@ class RLSweepSpec(Settings):
             try:
                 editing.put(spec, path, value)
             except LookupError as error:
-                raise Refusal("InvalidSpec", f"spec.parameters: in {path}, {error}.") from None
+                raise Refusal(Reason.INVALID_SPEC, f"spec.parameters: in {path}, {error}.") from None
         validate(RLJobSpec, spec, "spec.template.spec")
         return spec
 
     def check(self) -> None:
         """What CEL cannot see. A combination that only some trial meets fails that trial."""
         if (job := self.template.spec).mode != "train" or job.entrypoint or not job.evaluation.episodes or job.suspend:
-            raise Refusal("InvalidSpec", "spec.template.spec must train and evaluate, or no trial could be the best.")
+            raise Refusal(
+                Reason.INVALID_SPEC, "spec.template.spec must train and evaluate, or no trial could be the best."
+            )
         if job.ttl_seconds_after_finished is not None:
-            raise Refusal("InvalidSpec", "spec.template.spec.ttlSecondsAfterFinished would delete the best trial too.")
+            raise Refusal(
+                Reason.INVALID_SPEC, "spec.template.spec.ttlSecondsAfterFinished would delete the best trial too."
+            )
         if job.storage and job.storage.folder:
-            raise Refusal("InvalidSpec", "spec.template.spec.storage.folder would put every trial into one folder.")
+            raise Refusal(
+                Reason.INVALID_SPEC, "spec.template.spec.storage.folder would put every trial into one folder."
+            )
         if len({each.path for each in self.parameters}) < len(self.parameters):
-            raise Refusal("InvalidSpec", "spec.parameters: each needs a path of its own.")
+            raise Refusal(Reason.INVALID_SPEC, "spec.parameters: each needs a path of its own.")
         for index, each in enumerate(self.parameters):
             ranged = [each.min, each.max, each.scale, each.integer]
             if ranged.count(None) < 4 if each.values else None in ranged[:2]:
-                raise Refusal("InvalidSpec", f"spec.parameters[{index}] takes min and max, or else only values.")
+                raise Refusal(Reason.INVALID_SPEC, f"spec.parameters[{index}] takes min and max, or else only values.")
         first = {each.path: each.ends[0] for each in self.parameters}
         last = {each.path: each.ends[-1] for each in self.parameters}
         try:
@@ -107,7 +114,7 @@ class RLSweepSpec(Settings):
             self.trial(last)
 
 
-class State(enum.StrEnum):
+class TrialState(enum.StrEnum):
     RUNNING = "Running"
     STOPPING = "Stopping"
     STOPPED = "Stopped"
@@ -135,7 +142,7 @@ class Candidate(Record):
 
 
 class Trial(Candidate):
-    state: State = State.RUNNING
+    state: TrialState = TrialState.RUNNING
     """Stopped means early, for trailing the others."""
     message: str | None = None
     """Why it failed."""
@@ -146,7 +153,7 @@ class Trial(Candidate):
 
     @property
     def active(self) -> bool:
-        return self.state in (State.RUNNING, State.STOPPING)
+        return self.state in (TrialState.RUNNING, TrialState.STOPPING)
 
 
 class SweepSummary(Record):

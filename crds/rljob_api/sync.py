@@ -26,7 +26,7 @@ class Poll(Record):
     wait_seconds: float = Field(MAX_WAIT_SECONDS, ge=0, le=MAX_WAIT_SECONDS)
 
 
-class Request(Poll):
+class SyncRequest(Poll):
     stop: bool = False
     """Asks the driver to save after this step, and end."""
     evicted: bool = False
@@ -35,7 +35,7 @@ class Request(Poll):
     """Rises with each eviction of a pod that it can replace. It then saves, and goes on."""
 
 
-class Report(Record):
+class DriverReport(Record):
     revision: int = 0
     activity: str = "Starting"
     """The phase that the driver is in, such as LoadingModel."""
@@ -74,8 +74,8 @@ def signed(key: str, request: Poll, body: bytes, signature: str | None) -> bytes
     return body
 
 
-def read_report(key: str, request: Request, body: bytes, signature: str | None) -> Report:
-    return Report.model_validate_json(signed(key, request, body, signature))
+def read_report(key: str, request: SyncRequest, body: bytes, signature: str | None) -> DriverReport:
+    return DriverReport.model_validate_json(signed(key, request, body, signature))
 
 
 def derive_key(operator_key: str, purpose: str, job_uid: str, attempt: int) -> str:

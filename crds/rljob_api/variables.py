@@ -6,6 +6,7 @@ from typing import Any
 
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 MARKER = "fromEnv"
 
@@ -48,7 +49,7 @@ def filled(node: Any, path: str = "config") -> Any:
 def _value(name: str, field: str) -> str:
     if name not in os.environ:
         raise Refusal(
-            "VariableNotSet",
+            Reason.VARIABLE_NOT_SET,
             f"{field} names the variable {name}, which is not set. "
             "Export it, or in a cluster give it in spec.pod.env or spec.pod.envFrom.",
         )

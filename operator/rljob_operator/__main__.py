@@ -22,7 +22,7 @@ from rljob_operator.controller import Controller
 from rljob_operator.installation import Installation
 from rljob_operator.kube import Kube
 from rljob_operator.lease import Lease
-from rljob_operator.sandboxes.fleet import Fleet
+from rljob_operator.sandboxes.manager import SandboxManager
 from rljob_operator.sweeps.controller import SweepController
 from rljob_operator.watch import handlers
 from rljob_operator.watch.audit import Audit, Watch
@@ -38,7 +38,7 @@ async def main(installation: Installation, pod: str) -> NoReturn:
     config.load_incluster_config()
     kube, store, queue, sweeps = Kube(), Store(), WorkQueue(), WorkQueue()
     key = await _operator_key(kube, installation.namespace, f"{installation.name}-key")
-    fleet = Fleet(kube, installation.limits, key, installation.nameservers)
+    fleet = SandboxManager(kube, installation.limits, key, installation.nameservers)
     lease = Lease(Kube(), installation.namespace, installation.name, pod)  # It must not queue for a connection.
 
     def look_again(key: Key) -> None:

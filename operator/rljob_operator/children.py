@@ -5,16 +5,17 @@ from dataclasses import replace
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
+from rljob_api.reasons import Reason
 from rljob_operator.installation import Installation
 from rljob_operator.kube import ApiError, Kube
 from rljob_operator.lookups import Lookups
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.observed import Cause, Cluster, Pod
+from rljob_operator.reconcile.observed import Cause, ObservedCluster, ObservedPod
 from rljob_operator.reconcile.queueing import NOT_COUNTED
 from rljob_operator.resources import cluster, keys, launch, network, pods
 from rljob_operator.resources.limits import NamespaceLimits
 from rljob_operator.resources.names import KUEUE, QUEUE_LABEL
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 
 # The API server's words for what a LimitRange refuses. It does not name the range.
 OUT_OF_RANGE = ("must be less than or equal to", "usage per ", "limit to request ratio")
@@ -31,12 +32,12 @@ class Children:
         self._extended_for: str | None = None
         self._swept: set[int] = set()
 
-    async def make(self, plan: Blueprint, decision: Decision) -> Cause | None:
+    async def make(self, plan: BuildContext, decision: Decision) -> Cause | None:
         """Raises ApiError and Refusal. Returns why not, if the name is another's."""
         await self._sweep(plan, decision)
         return await self._create(plan, await self._objects(plan, decision))
 
-    async def make_trial(self, plan: Blueprint, generation: int, driver: Pod | None) -> Cause | None:
+    async def make_trial(self, plan: BuildContext, generation: int, driver: ObservedPod | None) -> Cause | None:
         """The preflight that tries an edit. It goes to the driver's node, if only one node can mount the claim."""
         claim = plan.launch.claim and await self._kube.get(
             "PersistentVolumeClaim", plan.job.namespace, plan.launch.claim
@@ -45,7 +46,7 @@ class Children:
         settings = launch.config_map(plan.job, plan.launch, plan.spec.edition)
         return await self._create(plan, [settings, *await self._policies(plan), pods.trial(plan, generation, beside)])
 
-    async def extend_policies(self, plan: Blueprint, driver: Pod) -> None:
+    async def extend_policies(self, plan: BuildContext, driver: ObservedPod) -> None:
         """Makes the driver an owner of the job's NetworkPolicies, so that it can still save once the job is deleted."""
         if self._extended_for == driver.uid:
             return
@@ -59,7 +60,7 @@ class Children:
                 await self._kube.patch(policy | {"kind": "NetworkPolicy"}, {"metadata": {"ownerReferences": owners}})
         self._extended_for = driver.uid
 
-    async def rehearse(self, plan: Blueprint) -> None:
+    async def rehearse(self, plan: BuildContext) -> None:
         """Has the API server judge each pod of an edited job, and make none. Raises ApiError."""
         for pod in pods.each_kind(plan):
             try:
@@ -68,7 +69,7 @@ class Children:
                 if "exceeded quota" not in error.message:  # The running attempt will make room.
                     raise
 
-    async def _create(self, plan: Blueprint, objects: list[Json]) -> Cause | None:
+    async def _create(self, plan: BuildContext, objects: list[Json]) -> Cause | None:
         *needed, child = objects
         for body in needed:
             await self._ensure(body)
@@ -77,8 +78,8 @@ class Children:
         kind, name = child["kind"], child["metadata"]["name"]
         for live in await self._kube.list(kind, plan.job.namespace, fields=f"metadata.name={name}"):
             labelled = live["metadata"].get("labels", {}).get(JOB_UID_LABEL) == plan.job.uid
-            if not labelled or (Pod if kind == "Pod" else Cluster).of(live).owner != plan.job.uid:
-                return Cause("NameTaken", f"The {kind} {name} is not this job's. Delete it, and the job goes on.")
+            if not labelled or (ObservedPod if kind == "Pod" else ObservedCluster).of(live).owner != plan.job.uid:
+                return Cause(Reason.NAME_TAKEN, f"The {kind} {name} is not this job's. Delete it, and the job goes on.")
         return None
 
     async def _ensure(self, body: Json) -> bool:
@@ -90,7 +91,7 @@ class Children:
             return False
         return await self._kube.ensure(body) is not None
 
-    async def _objects(self, plan: Blueprint, decision: Decision) -> list[Json]:
+    async def _objects(self, plan: BuildContext, decision: Decision) -> list[Json]:
         job, secret = plan.job, keys.secret(plan, self._key)
         settings = [launch.config_map(job, plan.launch, edition) for edition in dict.fromkeys((None, plan.edition))]
         if decision.head and decision.head.address:
@@ -104,7 +105,7 @@ class Children:
         for_sandboxes = [secret, *await self._policies(plan)] if plan.spec.has_sandboxes else []
         return [*settings, *for_sandboxes, pods.preflight(plan)]
 
-    async def _driver(self, plan: Blueprint, head_address: str) -> Json:
+    async def _driver(self, plan: BuildContext, head_address: str) -> Json:
         pod = pods.driver(plan, head_address)
         if plan.queues_driver:
             admitted = await self._kube.ensure(pod, dry_run=True)
@@ -113,7 +114,7 @@ class Children:
                 raise Refusal(NOT_COUNTED, message)
         return pod
 
-    async def _sweep(self, plan: Blueprint, decision: Decision) -> None:
+    async def _sweep(self, plan: BuildContext, decision: Decision) -> None:
         """Removes the Secrets of earlier attempts, and the ConfigMaps and NetworkPolicies of earlier editions."""
         job, edit = plan.job, decision.status.edit
         in_use = {plan.cluster.attempt} if plan.cluster else set()  # A cluster may be kept through a preemption.
@@ -129,7 +130,7 @@ class Children:
                     await self._kube.delete(kind, job.namespace, metadata["name"], metadata["uid"])
         self._swept |= past
 
-    async def _in_its_queue(self, plan: Blueprint) -> Blueprint:
+    async def _in_its_queue(self, plan: BuildContext) -> BuildContext:
         if QUEUE_LABEL in plan.queue_labels:
             return plan
         # Kueue would put the cluster into this queue itself, but without its driver and sandboxes.
@@ -137,7 +138,7 @@ class Children:
             return replace(plan, queue_labels={**plan.queue_labels, QUEUE_LABEL: "default"})
         return replace(plan, queue_labels={})
 
-    async def _policies(self, plan: Blueprint) -> list[Json]:
+    async def _policies(self, plan: BuildContext) -> list[Json]:
         installation = self._installation
         if not installation.network_policies:
             return []
@@ -152,14 +153,16 @@ def is_final(error: ApiError, limits: NamespaceLimits) -> bool:
 
 def cause_of(error: ApiError, limits: NamespaceLimits) -> Cause:
     if _is_out_of_range(error, limits):
-        return Cause("Forbidden", f"The LimitRange {', '.join(limits.names)} does not admit the job: {error.message}")
+        return Cause(
+            Reason.FORBIDDEN, f"The LimitRange {', '.join(limits.names)} does not admit the job: {error.message}"
+        )
     if is_final(error, limits):
-        return Cause("InvalidSpec", f"The job's pod settings make an invalid {error.kind}: {error.message}")
+        return Cause(Reason.INVALID_SPEC, f"The job's pod settings make an invalid {error.kind}: {error.message}")
     if error.status == 404 and error.kind == "RayCluster":
-        return Cause("KubeRayMissing", "This cluster has no KubeRay. Install its operator, and the job goes on.")
+        return Cause(Reason.KUBERAY_MISSING, "This cluster has no KubeRay. Install its operator, and the job goes on.")
     if error.status == 403 or "denied" in error.message:
-        return Cause("Forbidden", error.message)
-    return Cause("ApiError", f"The API server cannot take the job's {error.kind}: {error.message}")
+        return Cause(Reason.FORBIDDEN, error.message)
+    return Cause(Reason.API_ERROR, f"The API server cannot take the job's {error.kind}: {error.message}")
 
 
 def _is_out_of_range(error: ApiError, limits: NamespaceLimits) -> bool:

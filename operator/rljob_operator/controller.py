@@ -7,10 +7,11 @@ from rljob_api import sync
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
+from rljob_api.reasons import Reason
 from rljob_api.status import RLJobStatus, now
 from rljob_operator import hints, metrics
-from rljob_operator.announcer import Announcer
 from rljob_operator.children import Children
+from rljob_operator.event_recorder import EventRecorder
 from rljob_operator.installation import Installation
 from rljob_operator.job_cache import JobCache
 from rljob_operator.kube import ApiError, Kube
@@ -19,12 +20,12 @@ from rljob_operator.lookups import Lookups
 from rljob_operator.reconcile import contents, folders
 from rljob_operator.reconcile.decide import RECHECK_SECONDS, decide
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.observed import OWN_ROLES, Cluster, Observed, Pod
+from rljob_operator.reconcile.observed import OWN_ROLES, Observed, ObservedCluster, ObservedPod
 from rljob_operator.resources import grace, launch, sandboxes
 from rljob_operator.resources.names import JobRef, queue_labels
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 from rljob_operator.retention import Retention
-from rljob_operator.sandboxes.fleet import Fleet
+from rljob_operator.sandboxes.manager import SandboxManager
 from rljob_operator.watch import links
 from rljob_operator.watch.queue import WorkQueue
 from rljob_operator.watch.store import Key, Store
@@ -34,11 +35,11 @@ VOLUME_SECONDS = 2
 
 class Controller:
     def __init__(
-        self, kube: Kube, store: Store, queue: WorkQueue, fleet: Fleet, installation: Installation, key: str
+        self, kube: Kube, store: Store, queue: WorkQueue, fleet: SandboxManager, installation: Installation, key: str
     ) -> None:
         self._kube, self._store, self._queue, self._fleet, self._key = kube, store, queue, fleet, key
         self._installation = installation
-        self.announcer = Announcer(kube)
+        self.announcer = EventRecorder(kube)
         self._lookups = Lookups(kube)
         self._launches = Launches(kube, self._lookups, installation.defaults)
         self._caches: dict[Key, JobCache] = {}
@@ -91,8 +92,8 @@ class Controller:
 
     async def _read_children(self, key: Key, ref: JobRef) -> None:
         selector = f"{JOB_UID_LABEL}={ref.uid},{ROLE_LABEL}!={sandboxes.ROLE}"
-        live_pods = [Pod.of(each) for each in await self._kube.list("Pod", ref.namespace, selector)]
-        clusters = [Cluster.of(each) for each in await self._kube.list("RayCluster", ref.namespace, selector)]
+        live_pods = [ObservedPod.of(each) for each in await self._kube.list("Pod", ref.namespace, selector)]
+        clusters = [ObservedCluster.of(each) for each in await self._kube.list("RayCluster", ref.namespace, selector)]
         self._store.replace_children(key, [*live_pods, *clusters])
 
     async def _rehearse_edit(self, job: Json, cache: JobCache, status: RLJobStatus) -> None:
@@ -136,7 +137,7 @@ class Controller:
             await self._kube.delete("Pod", ref.namespace, pod.name, pod.uid, grace=grace.SHORT_GRACE_SECONDS)
         for child in decision.delete:
             await self._kube.delete(
-                "Pod" if isinstance(child, Pod) else "RayCluster", ref.namespace, child.name, child.uid
+                "Pod" if isinstance(child, ObservedPod) else "RayCluster", ref.namespace, child.name, child.uid
             )
 
     async def _create(self, key: Key, job: Json, cache: JobCache, decision: Decision, seen: Observed) -> bool:
@@ -169,7 +170,7 @@ class Controller:
             self._queue.add_after(key, RECHECK_SECONDS, urgent=False)
         if decision.try_edit:
             await self._start_trial(key, job, cache, status, seen)
-        if refusals != before or (refusals.obstacle and refusals.obstacle.reason == "WaitingForVolume"):
+        if refusals != before or (refusals.obstacle and refusals.obstacle.reason == Reason.WAITING_FOR_VOLUME):
             self._queue.add_after(key, 1 if refusals != before else VOLUME_SECONDS)
         return is_kept
 
@@ -185,7 +186,7 @@ class Controller:
         if cache.of_current != before:
             self._queue.add_after(key, 1)
 
-    async def _with_limits(self, plan: Blueprint) -> Blueprint:
+    async def _with_limits(self, plan: BuildContext) -> BuildContext:
         return replace(plan, limits=await self._lookups.limits(plan.job.namespace))
 
     async def _serve_sandboxes(self, ref: JobRef, cache: JobCache, status: RLJobStatus, seen: Observed) -> None:
@@ -195,7 +196,7 @@ class Controller:
         edition, _ = cache.running(status)
         await self._fleet.serve(ref, edition.spec if edition else None, uid, owner, placement)
 
-    def _link(self, key: Key, ref: JobRef, cache: JobCache, driver: Pod | None) -> None:
+    def _link(self, key: Key, ref: JobRef, cache: JobCache, driver: ObservedPod | None) -> None:
         if cache.link and cache.link.pod_uid != (driver and driver.uid):
             cache.link.close()
             cache.link = None
@@ -216,12 +217,12 @@ class Controller:
             await cache.retention.discard()
 
 
-def _blueprint(job: Json, edition: Edition, status: RLJobStatus, seen: Observed | None = None) -> Blueprint:
+def _blueprint(job: Json, edition: Edition, status: RLJobStatus, seen: Observed | None = None) -> BuildContext:
     ref, attempt = JobRef.of(job), status.attempt
     cluster = _cluster_of(status, seen) if seen else None
     may_grow = launch.owns_claim(ref, edition.launch) and "size" not in launch.claim_settings(edition.launch, job)
     is_unused = seen is not None and not (status.restarts or contents.may_hold_a_run(status, seen.pods))
-    return Blueprint(
+    return BuildContext(
         ref,
         edition.spec,
         edition.launch,
@@ -237,5 +238,5 @@ def _blueprint(job: Json, edition: Edition, status: RLJobStatus, seen: Observed 
     )
 
 
-def _cluster_of(status: RLJobStatus, seen: Observed) -> Cluster | None:
+def _cluster_of(status: RLJobStatus, seen: Observed) -> ObservedCluster | None:
     return next((each for each in seen.clusters if status.attempt and each.uid == status.attempt.cluster_uid), None)

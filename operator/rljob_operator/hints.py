@@ -8,7 +8,7 @@ from rljob_api.base import Json
 from rljob_api.launch import CONTAINER, OUTCOME_START
 from rljob_api.status import now
 from rljob_operator.kube import API_TROUBLE, ApiError, Kube
-from rljob_operator.reconcile.observed import Cluster, Observed, Pod
+from rljob_operator.reconcile.observed import Observed, ObservedCluster, ObservedPod
 from rljob_operator.resources.names import KUEUE
 
 PAUSE_SECONDS = 5
@@ -26,7 +26,7 @@ class Hints:
     outcomes: dict[str, str] = field(default_factory=dict)
     """By a pod's UID, the outcome from its log, if its termination message was cut."""
 
-    def with_whole_outcome(self, pod: Pod) -> Pod:
+    def with_whole_outcome(self, pod: ObservedPod) -> ObservedPod:
         if pod.exit and (message := self.outcomes.get(pod.uid)):
             return replace(pod, exit=replace(pod.exit, message=message))
         return pod
@@ -35,7 +35,9 @@ class Hints:
         """Whether something waits for a reason that is not yet known."""
         await self._read_outcomes(kube, namespace, seen)
         await self._read_counts(kube, namespace, seen)
-        waiting: list[Pod | Cluster] = [each for each in seen.clusters if each.suspended and not each.deleted]
+        waiting: list[ObservedPod | ObservedCluster] = [
+            each for each in seen.clusters if each.suspended and not each.deleted
+        ]
         creating = {
             pod.creating_since: pod for pod in seen.pods if pod.creating_since and not (pod.deleted or pod.exit)
         }
@@ -74,12 +76,12 @@ class Hints:
                     self.counted_generation = cluster.generation
 
 
-async def _workloads_of(kube: Kube, namespace: str, cluster: Cluster) -> list[Json]:
+async def _workloads_of(kube: Kube, namespace: str, cluster: ObservedCluster) -> list[Json]:
     return await kube.list("Workload", namespace, f"{KUEUE}job-uid={cluster.uid}")
 
 
-async def _ask(kube: Kube, namespace: str, child: Pod | Cluster) -> str | None:
-    if isinstance(child, Cluster):
+async def _ask(kube: Kube, namespace: str, child: ObservedPod | ObservedCluster) -> str | None:
+    if isinstance(child, ObservedCluster):
         workloads = await _workloads_of(kube, namespace, child)
         conditions = (each for workload in workloads for each in workload.get("status", {}).get("conditions", []))
         unmet = {each["type"]: each.get("message") for each in conditions if each["status"] == "False"}

@@ -14,10 +14,10 @@ from rljob_api.status import Phase, RLJobStatus
 from rljob_operator.kube import Kube
 from rljob_operator.launches import Edition, Launches
 from rljob_operator.lookups import Lookups
-from rljob_operator.reconcile.observed import Pod
+from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.launch import Defaults
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 from rljob_operator.retention import Retention
 
 TEST_SECONDS = 60
@@ -47,8 +47,8 @@ async def runs(kube: Kube) -> None:
                 found = await kube.list("Pod", ref.namespace, f"{JOB_UID_LABEL}={ref.uid},{ROLE_LABEL}=driver")
                 edition = status.attempt and status.attempt.edition
                 ran = (await launches.earlier(job, edition) if edition else None) or Edition.of(stored)
-                plan = Blueprint(ref, ran.spec, ran.launch, 1, status.resolved)
-                await Retention(kube).record(plan, job, status, [Pod.of(pod) for pod in found])
+                plan = BuildContext(ref, ran.spec, ran.launch, 1, status.resolved)
+                await Retention(kube).record(plan, job, status, [ObservedPod.of(pod) for pod in found])
 
 
 async def test(kube: Kube) -> None:

@@ -10,7 +10,7 @@ from rljob_operator import children, hints
 from rljob_operator.kube import ApiError
 from rljob_operator.launches import Edition, Launches
 from rljob_operator.reconcile import edits
-from rljob_operator.reconcile.observed import OWN_ROLES, TRIAL_ROLE, Cause, Cluster, Observed, Pod
+from rljob_operator.reconcile.observed import OWN_ROLES, TRIAL_ROLE, Cause, Observed, ObservedCluster, ObservedPod
 from rljob_operator.resources import launch
 from rljob_operator.resources.limits import NamespaceLimits
 from rljob_operator.resources.names import QUEUE_LABEL, JobRef, queue_labels
@@ -56,7 +56,7 @@ class JobCache:
     """Whether the API server has judged the edited spec's pods."""
     namesake: KeptRun | None = None
     status: RLJobStatus = field(default_factory=RLJobStatus)
-    pods: tuple[Pod, ...] = ()
+    pods: tuple[ObservedPod, ...] = ()
     """With the status, as of the last look. They tell whether a deleted job leaves anything."""
     link: links.Link | None = None
     asked: hints.Hints = field(default_factory=hints.Hints)
@@ -89,15 +89,15 @@ class JobCache:
             return self.accepted, self.of_accepted
         return self.current, self.of_current
 
-    def observe(self, job: Json, status: RLJobStatus, known: list[Pod | Cluster]) -> Observed:
+    def observe(self, job: Json, status: RLJobStatus, known: list[ObservedPod | ObservedCluster]) -> Observed:
         ref, (edition, refusals) = JobRef.of(job), self.running(status)
         settings = edition.launch if edition else None
         # Anyone can copy a label, so only what the job owns counts as its own.
-        pods = (child for child in known if isinstance(child, Pod))
+        pods = (child for child in known if isinstance(child, ObservedPod))
         own = (pod for pod in pods if pod.role not in (*OWN_ROLES, TRIAL_ROLE) or pod.owner == ref.uid)
         seen = Observed(
             pods=tuple(map(self.asked.with_whole_outcome, own)),
-            clusters=tuple(child for child in known if isinstance(child, Cluster) and child.owner == ref.uid),
+            clusters=tuple(child for child in known if isinstance(child, ObservedCluster) and child.owner == ref.uid),
             contact=self.link.contact if self.link else None,
             obstacle=refusals.obstacle,
             rejection=refusals.rejection,

@@ -6,6 +6,7 @@ from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal, validate
 from rljob_api.kept import KeptRun
 from rljob_api.launch import Launch
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.spec.job import FOR_OPERATOR
 from rljob_operator.kube import Kube
@@ -65,7 +66,7 @@ class Launches:
         if launch.needs_default_class(settings, job) and not launch.default_class(
             await self._lookups.storage_classes()
         ):
-            raise Failure("NoStorage", launch.NO_STORAGE, final=False)
+            raise Failure(Reason.NO_STORAGE, launch.NO_STORAGE, final=False)
         wanted = job["spec"].get("from", {})
         name = wanted.get("job")
         if "sweep" in wanted:

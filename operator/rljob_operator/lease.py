@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Terms:
+class LeaseTimings:
     lasts: float = 14
     renew_within: float = 10
     """The leader gives up before any other may take over."""
@@ -25,9 +25,9 @@ class Terms:
 
 
 class Lease:
-    def __init__(self, kube: Kube, namespace: str, name: str, identity: str, terms: Terms | None = None) -> None:
+    def __init__(self, kube: Kube, namespace: str, name: str, identity: str, terms: LeaseTimings | None = None) -> None:
         self._kube, self._namespace, self._name, self._identity = kube, namespace, name, identity
-        self._terms, self._renewed = terms or Terms(), 0.0
+        self._terms, self._renewed = terms or LeaseTimings(), 0.0
         # Nodes' clocks differ, so a Lease has run out once it has stayed the same for long enough on this one.
         self._seen: tuple[str, float] = ("", 0)
 

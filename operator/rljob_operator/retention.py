@@ -7,13 +7,14 @@ from rljob_api.base import Json
 from rljob_api.kept import RUN_ANNOTATION, RUN_LABEL, KeptRun
 from rljob_api.launch import JOB_UID_LABEL
 from rljob_api.quantities import amount
+from rljob_api.reasons import Reason
 from rljob_api.status import RLJobStatus, now
 from rljob_operator.kube import ApiError, Kube
 from rljob_operator.reconcile import contents
-from rljob_operator.reconcile.observed import Cause, Pod
+from rljob_operator.reconcile.observed import Cause, ObservedPod
 from rljob_operator.resources import launch as launches
 from rljob_operator.resources import storage
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 
 log = logging.getLogger(__name__)
 CLAIM = "PersistentVolumeClaim"
@@ -29,7 +30,9 @@ class Retention:
         """What this job last wrote its record on."""
         self.resize_refusal: str | None = None
 
-    async def provide(self, plan: Blueprint, job: Json, status: RLJobStatus, pods: Sequence[Pod]) -> Cause | None:
+    async def provide(
+        self, plan: BuildContext, job: Json, status: RLJobStatus, pods: Sequence[ObservedPod]
+    ) -> Cause | None:
         """Has the job's own claim ready for a preflight or a driver, or says why it is not. Raises ApiError."""
         ref, launch = plan.job, plan.launch
         if not (launch.claim and launches.owns_claim(ref, launch)):
@@ -39,7 +42,7 @@ class Retention:
         is_leaving = live is not None and "deletionTimestamp" in live["metadata"]
         if (live is None or is_leaving) and (status.checkpoint or status.export):
             message = f"The claim {launch.claim}, which held the run, was deleted. Restore it, or start a new job."
-            return Cause("ClaimLost", message)
+            return Cause(Reason.CLAIM_LOST, message)
         if live is None:
             await self._kube.ensure(wanted)
             return None
@@ -49,7 +52,7 @@ class Retention:
                 await self._kube.delete("Pod", ref.namespace, pod.name, pod.uid)
             metadata = live["metadata"]
             await self._kube.delete(CLAIM, ref.namespace, launch.claim, metadata["uid"], metadata["resourceVersion"])
-            return Cause("WaitingForVolume", f"The claim {launch.claim} is being replaced.")
+            return Cause(Reason.WAITING_FOR_VOLUME, f"The claim {launch.claim} is being replaced.")
         if is_empty and live["metadata"]["labels"].get(JOB_UID_LABEL) != ref.uid:
             taken_over = {name: wanted["metadata"][name] for name in ("labels", "ownerReferences")}
             await self._kube.patch(live, {"metadata": taken_over})
@@ -58,7 +61,12 @@ class Retention:
         return None
 
     async def record(
-        self, plan: Blueprint, job: Json, status: RLJobStatus, pods: Sequence[Pod], starts_driver: bool = False
+        self,
+        plan: BuildContext,
+        job: Json,
+        status: RLJobStatus,
+        pods: Sequence[ObservedPod],
+        starts_driver: bool = False,
     ) -> None:
         """Frees the run from its job once a driver may write. Raises ApiError if its own claim may yet be lost."""
         ref, launch = plan.job, plan.launch
@@ -93,7 +101,7 @@ class Retention:
             metadata = self._holder["metadata"]
             await self._kube.delete(self._holder["kind"], metadata["namespace"], metadata["name"], metadata["uid"])
 
-    async def _write(self, plan: Blueprint, live: Json | None, run: KeptRun, goes_with_job: bool) -> None:
+    async def _write(self, plan: BuildContext, live: Json | None, run: KeptRun, goes_with_job: bool) -> None:
         ref = plan.job
         kind, name = storage.holder_of(ref, plan.launch)
         metadata = storage.marks(ref, run)
@@ -115,7 +123,7 @@ class Retention:
             live = await self._kube.ensure({"apiVersion": "v1", "kind": kind, "metadata": metadata})
         self._holder = live
 
-    async def _named_claim(self, plan: Blueprint) -> list[Json]:
+    async def _named_claim(self, plan: BuildContext) -> list[Json]:
         """As an owner, so that the record goes when the claim does."""
         name = plan.launch.claim
         if name is None or (live := await self._kube.get(CLAIM, plan.job.namespace, name)) is None:

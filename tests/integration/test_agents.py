@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from rljob.rollout.agents import command_in
-from rljob.rollout.episodes import trajectories_of
+from rljob.envs.agent.agents import command_in
+from rljob.episodes import trajectories_of
 from rljob_api.errors import Refusal
 from tests.support import agents, images, jobs, needs
 from tests.support.agents import bash, verdict

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from rljob.rewards.code import reward
-from rljob.sandboxes import on_this_machine
+from rljob.sandboxes import bubblewrap
 from rljob_api.errors import Refusal
 from tests.support import agents, jobs, needs, runs
 
@@ -104,8 +104,8 @@ def test_the_preflight_catches_tests_that_pass_any_reply(check, monkeypatch):
 
 
 def test_without_bubblewrap_a_run_is_refused_unless_its_user_accepts_that(scores, monkeypatch):
-    monkeypatch.setattr(on_this_machine, "why_not_bubblewrap", on_this_machine.why_not_bubblewrap.__wrapped__)
-    monkeypatch.setattr(on_this_machine, "shutil", mock.Mock(wraps=shutil, which=lambda _: None))
+    monkeypatch.setattr(bubblewrap, "why_not_bubblewrap", bubblewrap.why_not_bubblewrap.__wrapped__)
+    monkeypatch.setattr(bubblewrap, "shutil", mock.Mock(wraps=shutil, which=lambda _: None))
     with pytest.raises(Refusal, match=r"not installed. Install it, or .* spec.sandboxes.allowUnisolated"):
         scores([MBPP], [])
     assert scores([MBPP], ["def pair(x): return x, {x}"], sandboxes={"allowUnisolated": True}) == [1]

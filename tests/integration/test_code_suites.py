@@ -9,10 +9,10 @@ import zlib
 
 import pytest
 
+from rljob.rewards.code.harness import PASSED
 from rljob.rewards.code.reward import job_of
-from rljob.rewards.marks import Reply
-from rljob.sandboxes import guests
-from rljob.sandboxes.guests.testing import PASSED
+from rljob.rewards.marks import MarkedReply
+from rljob.sandboxes import guest_scripts
 
 ADD, ZERO = "def add(a, b):\n    return a + b", "def add(a, b):\n    return 0"
 SUM, PRINT_0 = "print(sum(map(int, input().split())))", "print(0)"
@@ -150,8 +150,8 @@ CHEATS = {
 @pytest.fixture
 def passes(tmp_path):
     def run(row, reply, cut_off=False, seconds=30):
-        job = json.dumps(job_of(Reply(reply, cut_off), row, None) | {"seconds": seconds})
-        command = [sys.executable, "-I", "-c", guests.package_source("testing")]
+        job = json.dumps(job_of(MarkedReply(reply, cut_off), row, None) | {"seconds": seconds})
+        command = [sys.executable, "-I", "-c", guest_scripts.package_source("rljob.rewards.code.harness")]
         return subprocess.run(command, input=job, text=True, cwd=tmp_path).returncode == PASSED
 
     return run

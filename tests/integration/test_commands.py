@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from rljob.storage.place import File
+from rljob.storage.backend import File
 from rljob_api.launch import Launch, Outcome, Result
 from rljob_api.status import Phase
-from rljob_api.sync import Report
+from rljob_api.sync import DriverReport
 from rljob_cli import folder_lock, manifests
 from rljob_cli.attempts import Attempts
 from rljob_cli.display import Display
@@ -121,7 +121,7 @@ def test_suspend_asks_a_local_run_to_save_and_waits_for_it(tmp_path):
         def sync(self, stop):
             time.sleep(0.05)
             self.stopped = stop
-            return Report(running=True)
+            return DriverReport(running=True)
 
     journals.advance(journal := journals.attempt(path := tmp_path / "mine", 1))
     with folder_lock.alone_in(path):
@@ -220,7 +220,7 @@ def test_what_cannot_be_done_is_refused_with_the_fix(run, tmp_path):
 @pytest.mark.parametrize(("kind", "question"), [("dataset", "Which is larger"), ("text", "food or tool")])
 def test_what_init_writes_passes_the_preflight(tmp_path, tiny_model, kind, question):
     from rljob.driver import preflight
-    from rljob.driver.workspace import Workspace
+    from rljob.jobs.inputs.workspace import Workspace
 
     printed("init", "My Job_1", "--kind", kind)
     job = manifests.load(

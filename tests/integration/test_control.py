@@ -11,14 +11,14 @@ import torch
 from gymnasium import spaces as gym
 from PIL import Image
 
-from rljob.control import export, fragments, observations, spaces
-from rljob.control.actions import Actions, Draw
-from rljob.control.features import Moments
-from rljob.control.fragments import End
-from rljob.control.policy import Policies, Policy
-from rljob.control.roster import Role
+from rljob.gym import export, fragments, observations, spaces
+from rljob.gym.actions import ActionDistribution, SampledAction
+from rljob.gym.features import Moments
+from rljob.gym.fragments import End
+from rljob.gym.policy import ActorCritic, Policies
+from rljob.gym.policy_mapping import PolicySpaces
 from rljob_api.errors import Refusal
-from rljob_api.spec import Network
+from rljob_api.spec import NetworkSpec
 from tests.support import worlds
 from tests.support.control import Loop, world
 
@@ -123,7 +123,7 @@ def test_every_kind_of_space_is_learned_and_the_export_acts_alike_in_plain_torch
 
 
 def test_probabilities_and_entropy_are_torchs_and_draws_follow_them():
-    actions = Actions(gym.Tuple((gym.Discrete(2), gym.Box(-1, 1, (2,)), gym.Discrete(3))))
+    actions = ActionDistribution(gym.Tuple((gym.Discrete(2), gym.Box(-1, 1, (2,)), gym.Discrete(3))))
     actions.log_deviation_D.data = torch.tensor([-1.0, 0.5])
     outputs = torch.tensor([0.3, -2.0, 1.0, 0.0, -1.0, 0.5, 0.0]).expand(20_000, -1)
     draw = actions.draw(outputs, torch.Generator().manual_seed(0))
@@ -144,7 +144,7 @@ def test_probabilities_and_entropy_are_torchs_and_draws_follow_them():
 
 @pytest.mark.parametrize(("low", "high"), [(5, np.inf), (-np.inf, -5), (0, 1e6), (-3e38, 3e38)])
 def test_most_first_actions_lie_inside_any_bounds(low, high):
-    actions = Actions(gym.Box(low, high, (1,)))
+    actions = ActionDistribution(gym.Box(low, high, (1,)))
     [drawn] = actions.in_space(actions.draw(torch.zeros(1000, 1), torch.Generator().manual_seed(0)))
     assert ((drawn > low) & (drawn < high)).float().mean() > 0.6 and drawn.std() > 0.5
 
@@ -154,7 +154,9 @@ def test_most_first_actions_lie_inside_any_bounds(low, high):
 )
 def test_odd_boxes_reach_the_network_at_a_usable_size(space):
     torch.manual_seed(0)
-    policy = Policy(Role(observations=spaces.to_json(space), actions=spaces.to_json(gym.Discrete(2))), Network())
+    policy = ActorCritic(
+        PolicySpaces(observations=spaces.to_json(space), actions=spaces.to_json(gym.Discrete(2))), NetworkSpec()
+    )
     [batch] = policy.example()
     batch[1] = 1e6
     policy.features.observe([batch])
@@ -184,9 +186,11 @@ def test_running_statistics_are_those_of_all_batches_together():
     ],
 )
 def test_an_image_of_any_size_gets_a_network_that_sees_its_last_pixel(shape):
-    role = Role(observations=spaces.to_json(gym.Box(0, 255, shape, np.uint8)), actions=spaces.to_json(gym.Discrete(2)))
+    role = PolicySpaces(
+        observations=spaces.to_json(gym.Box(0, 255, shape, np.uint8)), actions=spaces.to_json(gym.Discrete(2))
+    )
     torch.manual_seed(0)
-    [images] = (policy := Policy(role, Network())).example()
+    [images] = (policy := ActorCritic(role, NetworkSpec())).example()
     images.view(2, -1)[1, -1] = 255
     assert len(set(policy([images])[1].tolist())) == 2
     assert any(isinstance(each, torch.nn.Conv2d) for each in policy.modules())
@@ -277,7 +281,7 @@ def test_a_step_is_that_of_plain_autograd_and_torchs_own_adam(task):
     loop = Loop({"name": "a", "gymnasium": {"id": task}}, algorithm=algorithm, network={"normalizeObservations": False})
     played, [(name, policy)] = loop.play(), loop.learner.policies.items()
     seen = torch.from_numpy(np.concatenate([chunk[0] for chunk in loop.learner._chunks["1", name]]))
-    draw = Draw(torch.from_numpy(played.choices_NK), torch.from_numpy(played.numbers_ND))
+    draw = SampledAction(torch.from_numpy(played.choices_NK), torch.from_numpy(played.numbers_ND))
     advantages = torch.from_numpy(fragments.advantages(played, 1, 0.99, 0.95)).float()
     targets = advantages + torch.from_numpy(played.values_N)
     plain = copy.deepcopy(policy)

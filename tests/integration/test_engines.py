@@ -14,15 +14,14 @@ from transformers import AutoModelForCausalLM
 
 from rljob import machine
 from rljob.algorithms.distribution import Distribution
-from rljob.inference.engine import Decoding, EngineConfig, Request
-from rljob.inference.with_transformers import TransformersEngine
-from rljob.inference.with_vllm import VllmEngine
+from rljob.episodes import ModelInput, Trajectory, Turn, rows_of
+from rljob.inference.engine import Decoding, EngineConfig, SampleRequest
+from rljob.inference.transformers_engine import TransformersEngine
+from rljob.inference.vllm_engine import VllmEngine
 from rljob.models.chat import Chat
 from rljob.models.files import ModelFiles
-from rljob.rollout.episodes import Turn, rows_of
 from rljob.training.networks import Policy
-from rljob.training.rows import Trajectory
-from rljob.training.transfer import MeetingPoint, Seat
+from rljob.weights.broadcast import GroupRank, Rendezvous
 from rljob_api.errors import Failure
 from rljob_api.spec import Lora, Model
 from tests.support import needs, plain
@@ -46,11 +45,12 @@ class Bench:
         self.engine = runner.run(start())
 
     def prompt(self, text):
-        return tuple(self.chat.encode(self.chat.render([{"role": "user", "content": text}])))
+        return ModelInput(tuple(self.chat.encode(self.chat.render([{"role": "user", "content": text}]))))
 
     def sample(self, prompts, decoding, seeds=None):
         requests = [
-            Request(prompt, decoding, seed) for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True)
+            SampleRequest(prompt, decoding, seed)
+            for prompt, seed in zip(prompts, seeds or range(len(prompts)), strict=True)
         ]
 
         async def together():
@@ -67,11 +67,11 @@ class Bench:
         return np.abs(log_pi.numpy() - np.concatenate([row.log_mu_N for row in rows])).max()
 
     def connect(self, ranks):
-        self.ranks, self._place = ranks, MeetingPoint(LOOPBACK)
+        self.ranks, self._place = ranks, Rendezvous(LOOPBACK)
         recipe = algorithm(advantage={"baseline": "none"}, learningRate=0.02)
         ranks.start(plain.config(self.folder, recipe, self.lora and self.lora.but(merge=True), zero=3))
-        opening = ranks.submit(call, "open_channel", Seat(self._place.address, 0, 2))
-        self.runner.run(self.engine.join(Seat(self._place.address, 1, 2)))
+        opening = ranks.submit(call, "open_channel", GroupRank(self._place.address, 0, 2))
+        self.runner.run(self.engine.join(GroupRank(self._place.address, 1, 2)))
         assert [each.result() for each in opening] == [None, None]
         self.runner.run(self.publish())
 
@@ -175,7 +175,8 @@ def test_with_transformers_a_reply_does_not_depend_on_its_batch(tiny_model, bf16
     engine, chance = TransformersEngine(EngineConfig(ModelFiles(str(tiny_model)), 512, bf16, 2)), random.Random(0)
     prompts = [tuple(chance.choices(range(256), k=chance.randrange(1, 70))) for _ in range(12)]
     requests = [
-        Request(prompt, Decoding(Distribution(2.0), 1 + seed % 7), seed) for seed, prompt in enumerate(prompts * 4)
+        SampleRequest(prompt, Decoding(Distribution(2.0), 1 + seed % 7), seed)
+        for seed, prompt in enumerate(prompts * 4)
     ]
     together = asyncio.run(replies(requests))
     for size in (1, 2, 11):
@@ -189,8 +190,8 @@ def follows_the_trainer(bench, ranks):
     bench.connect(ranks)
 
     async def while_it_samples():
-        long = asyncio.create_task(bench.engine.generate(Request(prompts[0], Decoding(distribution, 400), 0)))
-        await bench.engine.generate(Request(prompts[0], Decoding(Distribution(0), 1), 0))
+        long = asyncio.create_task(bench.engine.generate(SampleRequest(prompts[0], Decoding(distribution, 400), 0)))
+        await bench.engine.generate(SampleRequest(prompts[0], Decoding(Distribution(0), 1), 0))
         await asyncio.sleep(0.05)
         assert not long.done()
         await bench.publish()

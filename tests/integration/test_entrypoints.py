@@ -63,7 +63,7 @@ def test_a_program_that_hangs_is_found_where_it_stands(tmp_path):
 )
 def test_a_command_that_cannot_run_is_refused_before_ray_starts(tmp_path, command, phrase):
     from rljob.driver import preflight
-    from rljob.driver.workspace import Workspace
+    from rljob.jobs.inputs.workspace import Workspace
     from rljob_api.errors import Refusal
 
     (tmp_path / "code").mkdir()

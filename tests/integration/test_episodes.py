@@ -6,10 +6,10 @@ import json
 import pytest
 
 from rljob.algorithms.distribution import Distribution
-from rljob.inference.engine import Decoding, Reply
+from rljob.episodes import Reply, trajectories_of
+from rljob.inference.engine import Decoding
 from rljob.models.chat import Chat
-from rljob.rollout.episodes import trajectories_of
-from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
+from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from rljob_api.errors import Refusal
 from tests.support import jobs, tiny
 
@@ -87,7 +87,7 @@ def play(check):
             try:
                 await worker.open()
                 task = plan.supplies[environment["name"]].train[0]
-                return await worker.play(Group(task, len(members), Decoding(Distribution(), max_new_tokens), 0))
+                return await worker.play(GroupRequest(task, len(members), Decoding(Distribution(), max_new_tokens), 0))
             finally:
                 await worker.close()
 

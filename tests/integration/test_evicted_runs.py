@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rljob.driver import loop
-from rljob.driver.language import LanguageJob
+from rljob.jobs.language.job import LanguageJob
 from rljob_api.errors import Failure
 from tests.support import jobs, needs, runs, tiny
 

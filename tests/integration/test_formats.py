@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from rljob.driver import continuity
+from rljob.jobs.inputs import resume_checks
 from tests.support import jobs, needs, runs
 
 
@@ -43,10 +43,10 @@ def test_a_stopped_run_goes_on_from_its_manifest_and_folder(kept, tmp_path, on_r
 
 @pytest.mark.parametrize("kept", sorted((needs.ROOT / "tests/formats").glob("sweep-*")), ids=lambda path: path.name)
 def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_trains_on(kept, tmp_path):
-    from rljob.control.evaluator import Evaluator
-    from rljob.control.learner import Learner
     from rljob.driver import preflight
-    from rljob.driver.workspace import Workspace
+    from rljob.gym.evaluator import Evaluator
+    from rljob.gym.learner import PpoLearner
+    from rljob.jobs.inputs.workspace import Workspace
     from rljob.storage.checkpoints import CheckpointStore
     from tests.support import journals
 
@@ -64,7 +64,7 @@ def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_t
 
     saved, _ = CheckpointStore(journals.folder_at(folder / status["best"]["job"])).newest_whole()
     files = {name.partition("-")[0]: b"".join(saved.read(name)) for name in saved.manifest.files}
-    (learner := Learner(plan.spec, plan.roster)).restore(files, saved.manifest.state["updates"])
+    (learner := PpoLearner(plan.spec, plan.roster)).restore(files, saved.manifest.state["updates"])
     assert learner.checkpoint() == (files, saved.manifest.state["updates"])
 
 
@@ -99,6 +99,8 @@ def test_a_run_of_the_first_rules_keeps_the_meaning_of_its_answers_and_of_its_me
     check.write("code/mine.py", "def zero(): return 0")
     rewards = [{"name": reward, "success": False}, {"function": "mine:zero"}]
     environment = jobs.environment(path=check.rows("a.jsonl", [{"prompt": "A) x B) y"} | row]), rewards=rewards)
-    spec = continuity.scored_as_it_was_meant(jobs.spec(environments=[environment], evaluation={"metric": "pass@1"}), 1)
+    spec = resume_checks.scored_as_it_was_meant(
+        jobs.spec(environments=[environment], evaluation={"metric": "pass@1"}), 1
+    )
     [scored] = check.score(spec.environments[0].as_written(), reply)
     assert (scored.reward, scored.success) == (1, True)

@@ -10,12 +10,12 @@ import openai
 import pytest
 
 from rljob.algorithms.distribution import Distribution
-from rljob.inference.engine import Decoding, Reply
+from rljob.envs.agent.gateway.gateway import Gateway
+from rljob.envs.conversation import Conversation, Sampler
+from rljob.episodes import Reply, rows_of
+from rljob.inference.engine import Decoding
 from rljob.models import tool_calls
 from rljob.models.chat import Chat
-from rljob.rollout.conversation import Conversation, Policy
-from rljob.rollout.episodes import rows_of
-from rljob.rollout.gateway.gateway import Gateway
 from rljob_api.spec import Model
 from rljob_sandbox.relay import Relay
 
@@ -56,7 +56,7 @@ def converse(chat):
                 kinds = (openai.AsyncOpenAI, anthropic.AsyncAnthropic)
                 return await agent(*[await stack.enter_async_context(kind(**options)) for kind in kinds])
 
-        policy = Policy(chat, generate, Decoding(Distribution(), 200), 600, 0)
+        policy = Sampler(chat, generate, Decoding(Distribution(), 200), 600, 0)
         gateway = Gateway(talk := Conversation(policy), policy, 10, lambda _: tool_calls.hermes)
         result = asyncio.run(main())
         run.talk, run.requests, run.rows = talk, requests, rows_of(talk.turns)
@@ -134,7 +134,7 @@ def test_parallel_calls_and_a_rewritten_history_train_only_what_was_sampled(conv
     split = ["x", "y", "<|end|>"]  # As text, this would come back as one token.
     converse(agent, split, split, "Kept.", "Rewritten.")
     assert "".join(converse.trained) == "xy<|end|>xy<|end|>Kept.<|end|>Rewritten.<|end|>"
-    assert chat.tokenizer.vocab["xy"] not in converse.requests[2].prompt
+    assert chat.tokenizer.vocab["xy"] not in converse.requests[2].prompt.tokens
     assert len({each.seed for each in converse.requests}) == 4
     assert {"role": "history", "content": "A summary."} in converse.talk.messages
 

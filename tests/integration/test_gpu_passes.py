@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from rljob import gpu
 from rljob.algorithms.distribution import Distribution
-from rljob.driver import fit, plan
+from rljob.episodes import Row
+from rljob.jobs.language import memory, plan
 from rljob.models import network
 from rljob.training import networks
-from rljob.training.rows import Row
 from tests.support import jobs, shapes
 
 
@@ -100,9 +100,9 @@ def test_the_estimate_covers_the_peak_of_a_pass(tmp_path, monkeypatch, name, len
     policy.pack(True, share=True)
     for weight in policy.parameters():  # The estimate counts gradients apart.
         weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
-    with PeakMemory(policy.parameters()) as memory:
+    with PeakMemory(policy.parameters()) as measured:
         policy(group(1, prompt=length - 2048, reply=2048))[:, 0].sum().backward()
 
-    print(f"Peak {memory.peak / fit.GIB:.1f} GiB, estimated {estimate / fit.GIB:.1f}")
+    print(f"Peak {measured.peak / memory.GIB:.1f} GiB, estimated {estimate / memory.GIB:.1f}")
     # A job is refused by the estimate alone, and its pods are sized by that and the allowance for buffers.
-    assert estimate <= memory.peak <= estimate + fit.ON_GPU
+    assert estimate <= measured.peak <= estimate + memory.ON_GPU

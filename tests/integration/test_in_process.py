@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import rljob
-from rljob.driver.reward_trials import SAMPLED_TASKS
+from rljob.envs.dataset.reward_probes import SAMPLED_TASKS
 from rljob_cli import folder_lock
 from tests.support import jobs, needs, runs, sweeps, tiny, wheels
 

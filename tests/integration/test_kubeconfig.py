@@ -8,7 +8,7 @@ import yaml
 
 from rljob_api.errors import Refusal
 from rljob_cli import kubeconfig
-from rljob_cli.cluster import Cluster
+from rljob_cli.cluster import KubeClient
 from tests.support import needs
 
 
@@ -68,7 +68,7 @@ def test_files_are_merged_as_kubectl_merges_them(monkeypatch, paths, context):
     monkeypatch.setenv("KUBECONFIG", paths)
     view = ["kubectl", "config", "view", "--minify", "--raw", "-o", "json", f"--context={context or ''}"]
     its = json.loads(subprocess.check_output([needs.ROOT / "tests/rig/tools", *view]))
-    assert reached(Cluster(None, context, None)) == (
+    assert reached(KubeClient(None, context, None)) == (
         its["clusters"][0]["cluster"]["server"],
         f"Bearer {its['users'][0]['user']['token']}",
         its["contexts"][0]["context"]["namespace"],
@@ -82,8 +82,8 @@ def test_the_option_wins_over_the_variable_and_paths_start_at_their_own_file(tmp
     monkeypatch.setenv("HOME", str(tmp_path))
     for paths in ("", "empty:.kube/config:one"):
         monkeypatch.setenv("KUBECONFIG", paths)
-        assert reached(Cluster(None, None, None)) == ("https://127.0.0.1:1/home", "Bearer beside", "in-home")
-        assert reached(Cluster(tmp_path / "two", None, "mine"))[1:] == ("Bearer token-of-two", "mine")
+        assert reached(KubeClient(None, None, None)) == ("https://127.0.0.1:1/home", "Bearer beside", "in-home")
+        assert reached(KubeClient(tmp_path / "two", None, "mine"))[1:] == ("Bearer token-of-two", "mine")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_option_wins_over_the_variable_and_paths_start_at_their_own_file(tmp
 def test_what_names_no_cluster_is_refused_without_showing_a_token(monkeypatch, paths, context, phrase):
     monkeypatch.setenv("KUBECONFIG", paths)
     with pytest.raises(Refusal) as refused:
-        Cluster(None, context, None)
+        KubeClient(None, context, None)
     assert phrase in refused.value.message and "hunter2" not in refused.value.message
 
 
@@ -108,14 +108,14 @@ def test_a_pods_own_cluster_is_used_only_where_no_other_is_named(tmp_path, monke
     (tmp_path / "namespace").write_text("the-pods")
     monkeypatch.setattr(kubeconfig.config, "load_incluster_config", lambda configuration: None)
     monkeypatch.setenv("KUBECONFIG", "absent")
-    assert Cluster(None, None, None).namespace == "the-pods"
+    assert KubeClient(None, None, None).namespace == "the-pods"
     monkeypatch.setenv("KUBECONFIG", "switch:one")
     with pytest.raises(Refusal, match="no context two"):
-        Cluster(None, None, None)
+        KubeClient(None, None, None)
 
 
 @pytest.mark.parametrize("setting", [{"as": "a\r\nb: c"}, {"as": ["a"]}, {"as": "a", "as-groups": "viewers"}])
 def test_an_impersonation_that_cannot_be_sent_is_refused(tmp_path, setting):
     (tmp_path / "other").write_text(written("admin", token="t", **setting))
     with pytest.raises(Refusal, match="to act as"):
-        Cluster(tmp_path / "other", None, None)
+        KubeClient(tmp_path / "other", None, None)

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from rljob import seeds
+from rljob.episodes import Row
 from rljob.models import lora as adapters
-from rljob.training.rows import Row
 from rljob_api.errors import Failure
 from rljob_api.spec import Lora
 from tests.support import plain

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry, generate_latest
 
-from rljob.telemetry.meters import Meters
+from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob_api.status import Alert, Trend
 from rljob_operator.metrics import Jobs
 from tests.support import folders, needs, runs
@@ -61,7 +61,7 @@ def test_each_alert_fires_when_it_should_and_no_other_does(tmp_path, series, fir
 
 def test_the_metrics_keep_to_the_naming_conventions_and_their_labels_are_bounded(tmp_path):
     odd = [[folders.episode("sums", "t", 1.0, ["a"], stop_reason=f"reason {number}") for number in range(8)]]
-    (meters := Meters()).expect(["sums", "maze"])
+    (meters := PrometheusMetrics()).expect(["sums", "maze"])
     for line in runs.lines(folders.write(tmp_path / "run", 5, special=odd) / "metrics.jsonl"):
         meters.add(line)
     value = meters.registry.get_sample_value

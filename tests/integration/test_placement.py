@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from rljob.driver import ray_node
+from rljob.actors import ray_node
 from rljob_api.groups import worker_groups
 from tests.support import jobs
 from tests.support.ranks import Ranks
@@ -24,7 +24,7 @@ def placed(seat, home, specs):
 
     from rljob.actors.ray_runtime import RayRuntime
     from rljob.actors.supervisor import ActorSupervisor
-    from rljob.driver import placement
+    from rljob.jobs.language import placement
 
     small = {"num_cpus": 0, "object_store_memory": 80 * 2**20, "include_dashboard": False}
     with contextlib.ExitStack() as stack:

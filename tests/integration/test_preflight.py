@@ -10,8 +10,8 @@ import fsspec
 import pytest
 
 from rljob import rewards
-from rljob.driver import continuity
-from rljob.envs.answers import final_answer
+from rljob.jobs.inputs import resume_checks
+from rljob.rewards.answers import final_answer
 from rljob_api.errors import Refusal
 from rljob_cli import manifests
 from tests.support import jobs, needs, runs, wheels
@@ -180,7 +180,7 @@ def test_held_out_prompts_enter_no_environments_training_even_as_copies(check):
 
 
 def test_long_prompts_are_counted_and_left_out_and_never_cut(check, monkeypatch):
-    monkeypatch.setattr("rljob.envs.datasets.loading.MEASURED_PROMPTS", 1)
+    monkeypatch.setattr("rljob.envs.dataset.loading.MEASURED_PROMPTS", 1)
     check.write("data.jsonl", lines(*({"prompt": "a" * size, "answer": 1} for size in (5, 21, 22, 500))))
     supply = check(jobs.environment(path="data.jsonl"), model={"maxLength": 32}, evaluation={"episodes": 0}).supplies[
         "sums"
@@ -348,11 +348,11 @@ def test_a_run_does_not_go_on_with_changed_data_or_code(check):
     check.write("data.jsonl", sums(range(5)))
     before, spec = record()
     check.write("code/notes.txt", "not code")
-    continuity.require_same_run(before, record()[0], spec, "run")
+    resume_checks.require_same_run(before, record()[0], spec, "run")
     check.write("code/mine.py", "A = 2")
     check.write("data.jsonl", sums(range(6)))
     with pytest.raises(Refusal, match="the data of environment sums and the code changed"):
-        continuity.require_same_run(before, record()[0], spec, "run")
+        resume_checks.require_same_run(before, record()[0], spec, "run")
 
 
 @pytest.mark.parametrize(("answer", "phrase"), [("(7.5)", "is read as positive"), ("7,5", "may have a decimal comma")])

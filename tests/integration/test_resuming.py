@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from rljob.driver import preflight
-from rljob.driver.workspace import Workspace
+from rljob.jobs.inputs.workspace import Workspace
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Refusal
 from rljob_cli import folder_lock

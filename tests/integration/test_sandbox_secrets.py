@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 import os
 
-from rljob.sandboxes import broker, on_this_machine
-from rljob.sandboxes.client import Lender
-from rljob.sandboxes.text import SandboxedEnvironment
-from rljob.usercode.base import Home
-from rljob_api.sandboxes import Shape
-from rljob_api.spec import TextEnv
+from rljob.envs.text.sandboxed import SandboxedTextEnv
+from rljob.sandboxes import broker, bubblewrap
+from rljob.sandboxes.client import SandboxClient
+from rljob.usercode.base import CodeLocation
+from rljob_api.sandboxes import SandboxTemplate
+from rljob_api.spec import TextEnvSpec
 from tests.support import agents, jobs, needs
 
-SHAPE = Shape(environment="shell", memory="256Mi")
+SHAPE = SandboxTemplate(environment="shell", memory="256Mi")
 READER = """
 import os, pathlib
 HERE = pathlib.Path(__file__).parent
@@ -28,7 +28,7 @@ class Reader:
 
 def lent(work, base, run_folder=None):
     async def using(contact):
-        with contextlib.closing(Lender(contact)) as lender:
+        with contextlib.closing(SandboxClient(contact)) as lender:
             return await work(lender)
 
     needs.bubblewrap()
@@ -43,8 +43,8 @@ def test_the_project_the_run_and_most_of_etc_are_hidden_and_python_is_not(tmp_pa
 
     opt = tmp_path / "opt"
     agents.write(opt, dict.fromkeys(["project/tasks/solution", "project/venv/library", "run/episodes", "tool"], "x"))
-    monkeypatch.setattr(on_this_machine, "SYSTEM", (*on_this_machine.SYSTEM, str(opt).lstrip("/")))
-    monkeypatch.setattr(on_this_machine, "_pythons", lambda: {opt / "project/venv"})
+    monkeypatch.setattr(bubblewrap, "SYSTEM", (*bubblewrap.SYSTEM, str(opt).lstrip("/")))
+    monkeypatch.setattr(bubblewrap, "_pythons", lambda: {opt / "project/venv"})
     files, settings = lent(work, opt / "project", opt / "run")
     assert sorted(os.path.relpath(file, opt) for file in files) == ["project/venv/library", "tool"]
     assert "passwd" in settings and not {"shadow", "pip.conf", "environment", "fstab"} & set(settings)
@@ -52,8 +52,10 @@ def test_the_project_the_run_and_most_of_etc_are_hidden_and_python_is_not(tmp_pa
 
 def test_a_text_environment_has_its_credential_files_only_until_the_model_acts(tmp_path):
     async def work(lender):
-        text = TextEnv.model_validate({"class": "reader:Reader"})
-        async with SandboxedEnvironment(text, lender, SHAPE, Home(tmp_path, base=tmp_path), [], 30).instance() as env:
+        text = TextEnvSpec.model_validate({"class": "reader:Reader"})
+        async with SandboxedTextEnv(
+            text, lender, SHAPE, CodeLocation(tmp_path, base=tmp_path), [], 30
+        ).instance() as env:
             return await env.reset(0, "train"), (await env.step("ls")).observation
 
     agents.write(tmp_path, {"reader.py": READER, "id_rsa": "key", "words.txt": "a"})

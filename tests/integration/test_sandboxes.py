@@ -9,14 +9,14 @@ import psutil
 import pytest
 
 from rljob.sandboxes import broker
-from rljob.sandboxes.client import Lender
+from rljob.sandboxes.client import SandboxClient
 from rljob.sandboxes.errors import Died
 from rljob_api import archive
-from rljob_api.sandboxes import Shape
+from rljob_api.sandboxes import SandboxTemplate
 from rljob_sandbox import wire
 from tests.support import agents, images, jobs, needs
 
-SHAPE = Shape(environment="shell", memory="256Mi")
+SHAPE = SandboxTemplate(environment="shell", memory="256Mi")
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def lending(tmp_path_factory):
 def inside(lending):
     def run(work, shape=SHAPE):
         async def leased():
-            with contextlib.closing(Lender(lending.contact)) as lender:
+            with contextlib.closing(SandboxClient(lending.contact)) as lender:
                 async with lender.lease(shape) as box:
                     return await work(box)
 

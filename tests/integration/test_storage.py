@@ -8,12 +8,12 @@ import uuid
 
 import pytest
 
-from rljob.driver.logbook import Snapshot
+from rljob.runs.recorder import Snapshot
 from rljob.storage import origin
-from rljob.storage.patience import Patience
-from rljob.storage.place import PIECE_BYTES, Checksum, File, content_of, open_place
+from rljob.storage.backend import PIECE_BYTES, Checksum, File, content_of, open_place
+from rljob.storage.retry import RetryPolicy
 from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import Source
+from rljob_api.launch import OriginFolder
 from rljob_api.spec import From
 from rljob_api.status import Phase
 from tests.support import runs, stored
@@ -204,7 +204,7 @@ def test_a_fork_keeps_its_own_copy_without_the_optimizer(location, tmp_path, cho
         advance(parent, reward)
         save(parent, [File.of(WEIGHTS, f"step {parent.step}".encode()), File.of("exp_avg-00001.safetensors", b"")])
     parent.folder.flush()
-    found = origin.find(From(path=location, checkpoint=choice), Source(folder=location, uri=location))
+    found = origin.find(From(path=location, checkpoint=choice), OriginFolder(folder=location, uri=location))
     origin.keep(found, fork := folder_at(tmp_path / "fork"))
     open_place(location).remove("checkpoints")
     kept = origin.kept(fork)
@@ -215,7 +215,7 @@ def test_a_fork_keeps_its_own_copy_without_the_optimizer(location, tmp_path, cho
 @pytest.mark.long
 def test_a_bucket_that_is_down_holds_up_no_step_and_loses_nothing(s3, bucket):
     told = []
-    advance(journal := attempt(bucket, 1, Patience(300, told.append)), saving=True)
+    advance(journal := attempt(bucket, 1, RetryPolicy(300, told.append)), saving=True)
     s3.kill()
     try:
         for step in (2, 3):
@@ -286,5 +286,5 @@ def test_a_fork_does_not_write_over_someone_elses_folder(tmp_path):
     advance(attempt(parent := str(tmp_path / "parent"), 1), saving=True)
     open_place(str(tmp_path)).write("origin/notes.txt", [b"mine"])
     with pytest.raises(Refusal, match="something else"):
-        origin.keep(origin.find(From(path=parent), Source(folder=parent, uri=parent)), folder_at(tmp_path))
+        origin.keep(origin.find(From(path=parent), OriginFolder(folder=parent, uri=parent)), folder_at(tmp_path))
     assert (tmp_path / "origin/notes.txt").exists()

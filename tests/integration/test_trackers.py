@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from rljob.storage.place import content_of, open_place
+from rljob.storage.backend import content_of, open_place
 from rljob.telemetry import tracking
 from rljob_api.errors import Refusal
 from rljob_api.status import Phase

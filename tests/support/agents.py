@@ -5,8 +5,9 @@ import gzip
 import json
 
 from rljob.algorithms.distribution import Distribution
-from rljob.inference.engine import Decoding, Reply
-from rljob.rollout.worker import Group, RolloutConfig, RolloutWorker
+from rljob.episodes import Reply
+from rljob.inference.engine import Decoding
+from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from rljob.sandboxes import broker
 from tests.support import needs, tiny
 
@@ -78,7 +79,7 @@ async def scripted(plan, say, lending):
     worker = RolloutWorker(config, [generate])
     try:
         await worker.open()
-        yield lambda task, size=1: worker.play(Group(task, size, Decoding(Distribution(), 4096), 0))
+        yield lambda task, size=1: worker.play(GroupRequest(task, size, Decoding(Distribution(), 4096), 0))
     finally:
         await worker.close()
 

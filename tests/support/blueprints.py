@@ -3,7 +3,7 @@
 from rljob_operator.resources import cluster, pods
 from rljob_operator.resources.launch import Defaults, launch_of
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 from tests.support import jobs
 
 UID = "0123abcd-0000-0000-0000-000000000000"
@@ -19,7 +19,7 @@ def job(annotations=None, **changes):
 
 def blueprint(defaults=None, resolved=RESOLVED, attempt=1, **changes):
     launch = launch_of(job(**changes), Defaults.model_validate(defaults or {"pod": {"image": "ours"}}))
-    return Blueprint(JobRef.of(job()), jobs.spec(**launch.spec), launch, attempt, resolved)
+    return BuildContext(JobRef.of(job()), jobs.spec(**launch.spec), launch, attempt, resolved)
 
 
 def all_pods(plan):

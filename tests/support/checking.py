@@ -3,9 +3,10 @@
 import json
 import textwrap
 
-from rljob.driver import given_replies, preflight
-from rljob.driver.given_replies import GivenReply
-from rljob.driver.workspace import Workspace
+from rljob.driver import preflight
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.language import score_replies
+from rljob.jobs.language.score_replies import GivenReply
 from tests.support import jobs
 
 
@@ -45,7 +46,7 @@ class Checker:
         """As `rljob score` does. A reply is text for the first task, or that and a task's position."""
         given = [GivenReply(reply, 0) if isinstance(reply, str) else GivenReply(*reply) for reply in replies]
         spec, workspace = self._spec([environment], **changes), Workspace(self.folder, local=True)
-        return [verdict.scored for verdict in given_replies.score(spec, workspace, None, given, self.notices.append)]
+        return [verdict.scored for verdict in score_replies.score(spec, workspace, None, given, self.notices.append)]
 
     def control(self, *environments, **changes):
         code = {"code": {"path": "code"}} if (self.folder / "code").exists() else {}

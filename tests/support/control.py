@@ -4,11 +4,11 @@ import functools
 
 import torch
 
-from rljob.control import roster
-from rljob.control.evaluator import Evaluator
-from rljob.control.learner import Learner
-from rljob.control.probe import Probe
-from rljob.control.runner import Runner
+from rljob.gym import policy_mapping
+from rljob.gym.evaluator import Evaluator
+from rljob.gym.learner import PpoLearner
+from rljob.gym.probe import Probe
+from rljob.gym.runner import Runner
 from tests.support import jobs
 
 
@@ -22,13 +22,13 @@ class Loop:
         changes["algorithm"] = {"name": "ppo", "transitionsPerStep": transitions} | changes.get("algorithm", {})
         self.spec = spec = jobs.spec(model=None, environments=list(environments), **changes)
         self.transitions, self.step = transitions, 0
-        self.roster = roster.assign((each, self._roles(each)) for each in spec.environments)
-        self.runner, self.learner = Runner(spec, self.roster, None), Learner(spec, self.roster)
+        self.roster = policy_mapping.assign((each, self._roles(each)) for each in spec.environments)
+        self.runner, self.learner = Runner(spec, self.roster, None), PpoLearner(spec, self.roster)
 
     @staticmethod
     def _roles(environment):
         found = Probe(None).environment(environment.to_json(), 1, turns=0)["roles"]
-        return {agent: roster.Role.model_validate(role) for agent, role in found.items()}
+        return {agent: policy_mapping.PolicySpaces.model_validate(role) for agent, role in found.items()}
 
     def play(self):
         self.step += 1

@@ -4,27 +4,28 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from rljob_api.launch import Outcome
-from rljob_api.status import Attempt, Phase, RLJobStatus
+from rljob_api.status import AttemptStatus, Phase, RLJobStatus
 from rljob_operator.reconcile.decide import decide
-from rljob_operator.reconcile.observed import Cluster, Exit, Observed, Pod
+from rljob_operator.reconcile.observed import Exit, Observed, ObservedCluster, ObservedPod
 from tests.support import jobs
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 RESOLVED = jobs.RESOLVED
-CLUSTER = Cluster("ray", "cluster", 1, created=NOW)
-PASSED = RLJobStatus(resolved=RESOLVED, attempt=Attempt())
+CLUSTER = ObservedCluster("ray", "cluster", 1, created=NOW)
+PASSED = RLJobStatus(resolved=RESOLVED, attempt=AttemptStatus())
 RUNNING = PASSED.but(
     phase=Phase.RUNNING,
     step=3,
     last_step_time=NOW,
-    attempt=Attempt(pod_uid="driver-1", cluster_uid="cluster", head_uid="head-1"),
+    attempt=AttemptStatus(pod_uid="driver-1", cluster_uid="cluster", head_uid="head-1"),
 )
 
 
 def pod(role, attempt=1, **changes):
     owner = "job" if role in ("preflight", "driver", "edit") else "cluster"
     return replace(
-        Pod(role, f"{role}-{attempt}", role, attempt, owner, address="pod-address", running_since=NOW), **changes
+        ObservedPod(role, f"{role}-{attempt}", role, attempt, owner, address="pod-address", running_since=NOW),
+        **changes,
     )
 
 

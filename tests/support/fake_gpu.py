@@ -50,7 +50,7 @@ def vllm_settings(config):
     from vllm.model_executor.models import registry
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    from rljob.inference.with_vllm import VllmEngine
+    from rljob.inference.vllm_engine import VllmEngine
 
     with (
         mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),

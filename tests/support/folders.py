@@ -2,7 +2,7 @@
 
 import random
 
-from rljob.rollout.episodes import Episode
+from rljob.episodes import Episode
 from tests.support import journals
 
 WORDS = [

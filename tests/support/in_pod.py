@@ -12,10 +12,10 @@ import sys
 import time
 from pathlib import Path
 
-from rljob.driver import plan as planning
-from rljob.driver.workspace import Workspace
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.language import plan as planning
 from rljob.sandboxes import broker
-from rljob.sandboxes.client import Lender
+from rljob.sandboxes.client import SandboxClient
 from rljob.storage.folder import RunFolder
 from rljob_api.launch import LAUNCH_FILE, Launch
 from rljob_api.spec import LanguageSpec
@@ -46,7 +46,7 @@ async def speed(plan, lending, count):
     lending.look_ahead([(shape := task.assignment.shape, window)])
     await asyncio.sleep(2 * window / rate)
     waits, trips = [], []
-    with contextlib.closing(Lender(lending.contact)) as lender:
+    with contextlib.closing(SandboxClient(lending.contact)) as lender:
         for _ in range(100):
             asked = time.monotonic()
             async with lender.lease(shape) as box:

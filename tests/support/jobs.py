@@ -3,7 +3,7 @@
 import json
 
 from rljob_api.errors import validate
-from rljob_api.spec import ControlSpec, LanguageSpec, RLJobSpec
+from rljob_api.spec import GymSpec, LanguageSpec, RLJobSpec
 from rljob_api.status import Need, Resolved
 
 DATASET = {"path": "builtin://larger", "rewards": [{"name": "math"}]}
@@ -17,11 +17,7 @@ CARTPOLE = {"model": None, "environments": [{"name": "pole", "gymnasium": {"id":
 
 def spec(**changes):
     kind = (
-        RLJobSpec
-        if {"from", "entrypoint"} & set(changes)
-        else LanguageSpec
-        if changes.get("model", True)
-        else ControlSpec
+        RLJobSpec if {"from", "entrypoint"} & set(changes) else LanguageSpec if changes.get("model", True) else GymSpec
     )
     return validate(kind, SMALLEST | changes, "spec")
 

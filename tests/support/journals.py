@@ -1,11 +1,11 @@
 """A driver's dealings with storage, without a job."""
 
-from rljob.driver.journal import Journal
-from rljob.driver.logbook import Snapshot
-from rljob.rollout.episodes import Episode
+from rljob.episodes import Episode
+from rljob.runs.recorder import Snapshot
+from rljob.runs.training_recorder import TrainingRecorder
+from rljob.storage.backend import File
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder, RunRecord
-from rljob.storage.place import File
 from tests.support import jobs
 
 TIMINGS = {"Sampling": 1.0, "Learning": 2.0, "SendingWeights": 0.5}
@@ -28,7 +28,7 @@ def folder_at(location, patience=None):
 def attempt(location, number, patience=None, **changes):
     (folder := folder_at(location, patience)).claim(number)
     spec = jobs.spec(**changes)
-    journal = Journal(
+    journal = TrainingRecorder(
         spec, RunRecord(name="test", spec=spec.to_json(), resolved=jobs.RESOLVED), folder, lambda **_: None
     )
     journal.folder = folder

@@ -1,6 +1,5 @@
-"""Reads the manual's pages, and finds the reasons that the source can give."""
+"""Reads the manual's pages, and the source that they describe."""
 
-import ast
 import functools
 import re
 from dataclasses import dataclass
@@ -72,82 +71,3 @@ def pages():
 
 def source():
     return {str(path.relative_to(ROOT)): path.read_text() for top in SOURCE for path in (ROOT / top).rglob("*.py")}
-
-
-def reasons(files):
-    """Every word that is passed as a `reason`, with a place where it is."""
-    trees = {name: ast.parse(text) for name, text in sorted(files.items())}
-    takers = _takers([node for tree in trees.values() for node in ast.walk(tree)])
-    found = {}
-    for name, tree in trees.items():
-        assigned = {}
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Assign):
-                assigned.setdefault(ast.unparse(node.targets[0]), []).append(node.value)
-        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-            place = f"{name}:{call.lineno}"
-            for argument in _reason_arguments(call, takers, assigned):
-                for word in _words(argument, assigned, place):
-                    found.setdefault(word, place)
-    return found
-
-
-def _takers(nodes):
-    """The functions and classes that take a reason, each with its position among their arguments."""
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-    takers = {node.name: _parameters(node) for node in nodes if isinstance(node, ast.FunctionDef) if _takes(node)}
-    takers.pop("__init__", None)
-    for node in classes:
-        fields = [ast.unparse(each.target) for each in node.body if isinstance(each, ast.AnnAssign)]
-        made = [each for each in node.body if isinstance(each, ast.FunctionDef) and each.name == "__init__"]
-        if "reason" in (names := _parameters(made[0]) if made else fields):
-            takers[node.name] = names
-    for _ in classes:
-        plain = [node for node in classes if not any(getattr(each, "name", None) == "__init__" for each in node.body)]
-        heirs = {node.name: takers[base] for node in plain for base in map(_name, node.bases) if base in takers}
-        if heirs.keys() <= takers.keys():
-            break
-        takers = heirs | takers
-    return {name: names.index("reason") for name, names in takers.items()}
-
-
-def _parameters(function):
-    return [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
-
-
-def _takes(function):
-    return "reason" in _parameters(function)
-
-
-def _name(node):
-    return getattr(node, "attr", None) or getattr(node, "id", None)
-
-
-def _reason_arguments(call, takers, assigned):
-    if re.search(r"phases\.(start|enter)$", ast.unparse(call.func)):
-        return call.args[:1]  # Until a step has finished, the driver's phase is the job's reason.
-    chosen = [each for value in assigned.get(_name(call.func), ()) for each in _alternatives(value)]
-    positions = {takers[name] for name in map(_name, (call.func, *chosen)) if name in takers}
-    by_name = [each.value for each in call.keywords if each.arg == "reason"]
-    return by_name or [call.args[position] for position in positions if position < len(call.args)]
-
-
-def _alternatives(node):
-    if isinstance(node, ast.IfExp | ast.BoolOp):
-        options = node.values if isinstance(node, ast.BoolOp) else (node.body, node.orelse)
-        return [each for option in options for each in _alternatives(option)]
-    return [node]
-
-
-def _words(argument, assigned, place):
-    for node in _alternatives(argument):
-        match node:
-            case ast.Constant(value=word):
-                yield from [word] if word else []
-            case ast.Name(id=name) if name in assigned:
-                others = {key: values for key, values in assigned.items() if key != name}
-                for value in assigned[name]:
-                    yield from _words(value, others, place)
-            case ast.JoinedStr() | ast.BinOp():
-                raise ValueError(f"{place} builds its reason from parts, so it cannot be looked up in the manual")
-            # Anything else passes on a reason that was given elsewhere.

@@ -5,9 +5,9 @@ import contextlib
 import functools
 import re
 
-from rljob.envs.reward_adapter import RewardAdapter
+from rljob.envs.dataset.reward_adapter import RewardAdapter
+from rljob.envs.dataset.tool_adapter import ToolAdapter
 from rljob.envs.text.adapter import TextAdapter
-from rljob.envs.tool_adapter import ToolAdapter
 from rljob_api.errors import Refusal, validate
 from rljob_api.manifest import RLJob
 from rljob_api.spec import RLJobSpec

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rljob.algorithms.distribution import Distribution
+from rljob.episodes import Row, Trajectory
 from rljob.models.files import ModelFiles
 from rljob.training.messages import Sharding, TrainerConfig
-from rljob.training.rows import Row, Trajectory
 from tests.support.recipes import algorithm
 
 TEMPERATURE = 0.7

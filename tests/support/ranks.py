@@ -8,15 +8,15 @@ from concurrent.futures import ProcessPoolExecutor
 import safetensors.torch
 
 from rljob import machine
-from rljob.training.transfer import MeetingPoint, Seat
+from rljob.weights.broadcast import GroupRank, Rendezvous
 
 LOOPBACK = "127.0.0.1"
 
 
 class Ranks:
     def __init__(self, size, gpus=False):
-        self.meeting_point = MeetingPoint(LOOPBACK)
-        self.seats = [Seat(self.meeting_point.address, rank, size) for rank in range(size)]
+        self.meeting_point = Rendezvous(LOOPBACK)
+        self.seats = [GroupRank(self.meeting_point.address, rank, size) for rank in range(size)]
         context = multiprocessing.get_context("spawn")
         self.pools = [ProcessPoolExecutor(1, context, _settle, (rank if gpus else None,)) for rank in range(size)]
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rljob.algorithms import advantages, estimators, schedules
 from rljob.algorithms.estimators import Experience
 from rljob.training import recipe
-from rljob.usercode.base import Home
+from rljob.usercode.base import CodeLocation
 from tests.support.recipes import algorithm
 
 
@@ -22,7 +22,7 @@ def episode(rewards, lengths=None, group=0, environment="a", penalties=None, val
 
 
 def estimate(name, episodes, **advantage):
-    return torch.cat(recipe.estimator(algorithm(name, advantage=advantage), Home())(episodes)).tolist()
+    return torch.cat(recipe.estimator(algorithm(name, advantage=advantage), CodeLocation())(episodes)).tolist()
 
 
 FOUR_GROUPS = [

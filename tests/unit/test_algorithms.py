@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from rljob.algorithms import losses
 from rljob.algorithms.distribution import Distribution, entropy
 from rljob.training import recipe
-from rljob.training.rows import micro_batches
-from rljob.usercode.base import Home
+from rljob.training.micro_batches import micro_batches
+from rljob.usercode.base import CodeLocation
 from tests.support.recipes import algorithm
 
 
@@ -20,7 +20,7 @@ def logs(*probabilities):
 def loss_and_gradient(pi, pi_old, mu, advantages, lengths=None, name="grpo", **loss):
     log_pi = logs(*pi).requires_grad_()
     tokens = losses.Tokens(log_pi, logs(*pi_old), logs(*mu), torch.tensor(advantages), None, lengths or [len(pi)])
-    found, clipped = recipe.policy_loss(algorithm(name, loss=loss), Home())(tokens)
+    found, clipped = recipe.policy_loss(algorithm(name, loss=loss), CodeLocation())(tokens)
     found.sum().backward()
     return found.tolist(), log_pi.grad.tolist(), clipped.tolist()
 

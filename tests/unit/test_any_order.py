@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from rljob_api.launch import Result
 from rljob_api.status import Checkpoints, Progress, RLJobStatus, Saved
-from rljob_api.sync import Report
+from rljob_api.sync import DriverReport
 from rljob_operator.reconcile.decide import decide
-from rljob_operator.reconcile.observed import OWN_ROLES, Cluster, Contact, Exit, Observed, Pod
+from rljob_operator.reconcile.observed import OWN_ROLES, DriverContact, Exit, Observed, ObservedCluster, ObservedPod
 from tests.support import jobs
 from tests.support.decisions import NOW, RESOLVED, said
 
@@ -34,10 +34,11 @@ class World:
 
         def decided(children):
             pods, clusters = (
-                tuple(each for each in children.values() if isinstance(each, kind)) for kind in (Pod, Cluster)
+                tuple(each for each in children.values() if isinstance(each, kind))
+                for kind in (ObservedPod, ObservedCluster)
             )
             driver = max((pod for pod in pods if pod.uid in self.steps), key=lambda pod: pod.attempt, default=None)
-            contact = driver and Contact(driver.uid, Report(running=True, progress=self.progress(driver)))
+            contact = driver and DriverContact(driver.uid, DriverReport(running=True, progress=self.progress(driver)))
             seen = Observed(pods, clusters, contact, claim="runs", queue=self.queue)
             seen = replace(seen, edited=generation != status.observed_generation)
             return decide(jobs.spec(**changes), status, seen, self.now)
@@ -66,8 +67,10 @@ class World:
     def create(self, role, number, owner="job"):
         if (name := f"{role}-{number}") not in [each.name for each in self.objects.values()]:
             uid = str(next(self.uids))
-            pod = Pod(name, uid, role, number, owner, address="here", created=self.now)
-            cluster = Cluster(name, uid, number, owner, created=self.now, queue=self.queue, suspended=bool(self.queue))
+            pod = ObservedPod(name, uid, role, number, owner, address="here", created=self.now)
+            cluster = ObservedCluster(
+                name, uid, number, owner, created=self.now, queue=self.queue, suspended=bool(self.queue)
+            )
             self.objects[uid] = cluster if role == "cluster" else pod
 
     def change(self, child, **changes):
@@ -88,9 +91,9 @@ class World:
         """Whatever is not the operator takes its next ordinary step."""
         self.now += timedelta(seconds=20)
         for each in list(self.objects.values()):
-            if isinstance(each, Cluster) and each.suspended:
+            if isinstance(each, ObservedCluster) and each.suspended:
                 self.change(each, suspended=False, generation=each.generation + 1)
-            elif isinstance(each, Cluster):
+            elif isinstance(each, ObservedCluster):
                 for role in RAY_ROLES:
                     self.create(role, each.attempt, each.uid)
             elif each.exit:
@@ -111,7 +114,7 @@ class World:
         if not self.objects:
             return
         child = list(self.objects.values())[which % len(self.objects)]
-        if isinstance(child, Cluster) or how == "delete":
+        if isinstance(child, ObservedCluster) or how == "delete":
             self.remove(child)
         elif how == "evict":
             self.remove(child, disruption="Evicted.")
@@ -142,7 +145,7 @@ class World:
         self.gone, self.views = {}, []
 
     def live(self):
-        return [each for each in self.objects.values() if isinstance(each, Cluster) or not each.exit]
+        return [each for each in self.objects.values() if isinstance(each, ObservedCluster) or not each.exit]
 
 
 EVENTS = st.one_of(

@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from rljob_operator.kube import ApiError
-from rljob_operator.lease import Lease, Terms
-from rljob_operator.reconcile.observed import Pod
-from rljob_operator.sandboxes.fleet import Fleet
+from rljob_operator.lease import Lease, LeaseTimings
+from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.sandboxes.limits import Limits
+from rljob_operator.sandboxes.manager import SandboxManager
 from rljob_operator.watch.audit import Audit
 from rljob_operator.watch.store import Store
 
-QUICK = Terms(lasts=0.6, renew_within=0.4, pause=0.01)
+QUICK = LeaseTimings(lasts=0.6, renew_within=0.4, pause=0.01)
 
 
 class Leases:
@@ -63,7 +63,7 @@ def test_one_replica_leads_and_has_stopped_before_another_takes_over():
 
 def test_a_released_lease_is_taken_at_once_and_its_old_holder_notices():
     async def scenario():
-        stored, lasting = {}, Terms(lasts=3600, renew_within=3000, pause=0.05)
+        stored, lasting = {}, LeaseTimings(lasts=3600, renew_within=3000, pause=0.05)
         old, new = (Lease(Leases(stored), "ns", "operator", name, lasting) for name in "ab")
         await old.acquire()
         await new.release()
@@ -86,10 +86,10 @@ def body(uid, version, role=None):
 class Audited:
     def __init__(self):
         self.live, self.store, self.looks = {"RLJob": {"job": 1}, "Pod": {"head": 2, "box": 3}}, Store(), []
-        self.fleet = Fleet(self, Limits.model_validate({"helper": {"image": "helper"}}), "key")
+        self.fleet = SandboxManager(self, Limits.model_validate({"helper": {"image": "helper"}}), "key")
         self.audit = Audit(self, {"RLJob": "", "Pod": ""}, [], [self.store, self.fleet], self.looks.append)
         self.store.note_job(body("job", 1))
-        self.store.note_child(Pod, body("head", 2, "head"))
+        self.store.note_child(ObservedPod, body("head", 2, "head"))
         self.fleet.note(body("box", 3, "sandbox"), gone=False)
         self.audit.heard("RLJob", body("job", 1))
         self.audit.heard("Pod", body("box", 3))
@@ -111,7 +111,7 @@ def test_deletions_that_the_watch_missed_are_repaired_and_nothing_else_is_touche
     world = Audited()
     assert (world.check(), world.looks) == ([], [])
     world.live["Pod"] = {}
-    world.check(meanwhile=lambda: world.store.note_child(Pod, body("new", 4, "trainer")))
+    world.check(meanwhile=lambda: world.store.note_child(ObservedPod, body("new", 4, "trainer")))
     assert {(pod.uid, pod.deleted) for pod in world.store.children(("ns", "job"))} == {("head", True), ("new", False)}
     assert (world.fleet.uids(), set(world.looks)) == (set(), {("ns", "job")})
     world.live["RLJob"] = {}

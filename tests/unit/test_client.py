@@ -10,13 +10,13 @@ from unittest import mock
 import pytest
 
 from rljob import client
-from rljob.driver.phases import Phases
-from rljob.driver.program import desk as desks
-from rljob.driver.program import running
-from rljob.driver.program.diary import Diary
-from rljob.driver.program.outputs import SPARE_BYTES, Outputs
-from rljob.driver.program.plan import ProgramPlan
-from rljob.driver.workspace import Workspace
+from rljob.jobs.entrypoint import client_api as desks
+from rljob.jobs.entrypoint import process
+from rljob.jobs.entrypoint.outputs import SPARE_BYTES, Outputs
+from rljob.jobs.entrypoint.plan import EntrypointPlan
+from rljob.jobs.entrypoint.recorder import EntrypointRecorder
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.runs.phases import PhaseTimer
 from rljob.storage.folder import RunFolder
 from rljob.usercode.bundle import Bundle
 from rljob_api import reports
@@ -31,9 +31,11 @@ def attempt(tmp_path, monkeypatch):
     def start(**changes):
         spec = jobs.spec(**jobs.PROGRAM | {"steps": None, "checkpoint": {"every": 2}} | changes)
         (folder := RunFolder(tmp_path, str(tmp_path))).claim(folder.last_attempt() + 1)
-        diary = Diary(spec, ProgramPlan(spec, spec.entrypoint, Bundle("")).record("test"), folder, lambda **_: None)
-        stack.callback((phases := Phases(spec, lambda _: None, print)).close)
-        desk = desks.Desk(diary, phases, lambda: desk.stopping, None)
+        diary = EntrypointRecorder(
+            spec, EntrypointPlan(spec, spec.entrypoint, Bundle("")).record("test"), folder, lambda **_: None
+        )
+        stack.callback((phases := PhaseTimer(spec, lambda _: None, print)).close)
+        desk = desks.ClientApiServer(diary, phases, lambda: desk.stopping, None)
         desk.stopping = False
         for name, value in desks.serve(desk, "127.0.0.1").items():
             monkeypatch.setenv(name, value)
@@ -142,12 +144,12 @@ def test_a_program_that_ends_by_itself_leaves_its_files_and_its_last_step_in_the
     (tmp_path / "code/train.py").write_text(f"pause = 0{ENDS_EARLY}open('result', 'w').write('won')")
     spec = jobs.written({"entrypoint": {"command": ["python", "train.py"]}, "code": {"path": "code"}})
     workspace = Workspace(tmp_path, local=True)
-    plan = ProgramPlan(spec, spec.entrypoint, workspace.bundle(spec))
+    plan = EntrypointPlan(spec, spec.entrypoint, workspace.bundle(spec))
     (folder := RunFolder(tmp_path / "run", "run")).claim(1)
-    diary = Diary(spec, plan.record("test"), folder, lambda **_: None)
-    monkeypatch.setattr(running, "ray_node", mock.Mock(address=lambda: "none"))
-    with mock.patch.dict(os.environ), contextlib.closing(Phases(spec, lambda _: None, print)) as phases:
-        program = running.Program(plan, workspace, phases, None)
+    diary = EntrypointRecorder(spec, plan.record("test"), folder, lambda **_: None)
+    monkeypatch.setattr(process, "ray_node", mock.Mock(address=lambda: "none"))
+    with mock.patch.dict(os.environ), contextlib.closing(PhaseTimer(spec, lambda _: None, print)) as phases:
+        program = process.EntrypointProcess(plan, workspace, phases, None)
         assert program.run(diary, str(tmp_path / "run"), tmp_path / "scratch", lambda: False)
         assert (program.wind_up(diary, folder), diary.progress.checkpoint.latest.step) == ("", 3)
     assert {file.name: file.read_text() for file in (tmp_path / "run/program/workdir").iterdir()} == {"result": "won"}
@@ -180,5 +182,5 @@ def test_mistakes_that_would_train_afresh_in_silence_are_errors(attempt, monkeyp
 def test_outside_a_job_the_client_does_nothing_and_a_programs_driver_needs_no_torch():
     client.report(1, save=pytest.fail)
     assert (client.restore(pytest.fail), client.stop_requested(), client.folder()) == (0, False, ".")
-    modules = "rljob.client, rljob.driver.__main__, rljob.driver.preflight, rljob.driver.attempt, rljob.driver.program.running"
+    modules = "rljob.client, rljob.driver.__main__, rljob.driver.preflight, rljob.driver.attempt, rljob.jobs.entrypoint.process"
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['torch'] = None; import {modules}"], check=True)

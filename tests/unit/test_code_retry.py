@@ -8,31 +8,31 @@ from unittest import mock
 
 import pytest
 
+from rljob.rewards.code.harness import FAILED, KILLED, PASSED
 from rljob.rewards.code.reward import CodeReward
-from rljob.sandboxes.client import Ran
+from rljob.sandboxes.client import CommandResult
 from rljob.sandboxes.errors import Died, Gone
-from rljob.sandboxes.guests.testing import FAILED, KILLED, PASSED
-from rljob_api.sandboxes import Shape
+from rljob_api.sandboxes import SandboxTemplate
 
 ROW = {"test_list": ["assert one() == 1"]}
-PASSES, DIES = Ran(PASSED, "", None), Died("the sandbox ran out of memory")
+PASSES, DIES = CommandResult(PASSED, "", None), Died("the sandbox ran out of memory")
 
 
 def score(run, reply="def one(): return 1"):
     lender = mock.Mock(lease=lambda _: contextlib.nullcontext(mock.Mock(run=run)))
-    return asyncio.run(CodeReward(lender, Shape(environment="code"), {}, 10).score(reply, ROW))
+    return asyncio.run(CodeReward(lender, SandboxTemplate(environment="code"), {}, 10).score(reply, ROW))
 
 
 @pytest.mark.parametrize(
     ("results", "reward"),
     [
         ([DIES, PASSES], 1),
-        ([Ran(-9, "", None), PASSES], 1),
+        ([CommandResult(-9, "", None), PASSES], 1),
         ([Gone("evicted"), Gone("evicted"), DIES, PASSES], 1),
         ([DIES, DIES], 0),
-        ([Ran(-9, "", "timeout")], 0),
-        ([Ran(-9, "", "memory")], 0),
-        ([Ran(FAILED, "", None)], 0),
+        ([CommandResult(-9, "", "timeout")], 0),
+        ([CommandResult(-9, "", "memory")], 0),
+        ([CommandResult(FAILED, "", None)], 0),
     ],
 )
 def test_only_a_death_is_tried_again_and_only_once(results, reward):
@@ -44,7 +44,7 @@ def test_only_a_death_is_tried_again_and_only_once(results, reward):
 def test_a_kill_of_the_replys_process_alone_counts_as_a_death(ending, codes):
     async def run(command, seconds, data):
         found.append(subprocess.run([sys.executable, *command[1:]], input=data).returncode)  # noqa: ASYNC221
-        return Ran(found[-1], "", None)
+        return CommandResult(found[-1], "", None)
 
     found = []
     assert (score(run, f"import os\ndef one(): {ending}"), found) == (0, codes)

@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 
 from rljob_api.launch import Result
-from rljob_api.status import Alert, Attempt, Checkpoints, Progress, RLJobStatus, Saved
-from rljob_api.sync import Report
-from rljob_operator.reconcile.observed import Cause, Contact, Exit, Pod
+from rljob_api.status import Alert, AttemptStatus, Checkpoints, Progress, RLJobStatus, Saved
+from rljob_api.sync import DriverReport
+from rljob_operator.reconcile.observed import Cause, DriverContact, Exit, ObservedPod
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
@@ -62,11 +62,11 @@ def test_a_cluster_that_kuberay_ignores_is_named():
 
 def test_running_means_that_a_step_has_finished():
     def seen(report):
-        return look(PASSED, attempt_pods(), [CLUSTER], contact=Contact("driver-1", report)).status
+        return look(PASSED, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report)).status
 
-    loading = seen(Report(activity="LoadingModel"))
+    loading = seen(DriverReport(activity="LoadingModel"))
     assert (loading.phase, loading.reason) == ("Starting", "LoadingModel")
-    running = seen(Report(running=True, progress=Progress(step=4, reward=0.12345)))
+    running = seen(DriverReport(running=True, progress=Progress(step=4, reward=0.12345)))
     assert (running.phase, running.reason, running.summary.step, running.summary.reward) == (
         "Running",
         None,
@@ -105,7 +105,7 @@ def test_success_is_not_believed_short_of_the_last_step():
 
 
 LOST = said(Result.CRASHED, "WorkerLost")
-GAVE_UP = said(Result.CRASHED, "NotHealed", message="Rollout 0 on rollout was killed.")
+GAVE_UP = said(Result.CRASHED, "NotHealed", message="Rollout 0 was killed.", pod="rollout")
 PREEMPTED = {"deleted": True, "disruption": "preempted"}
 
 
@@ -153,13 +153,15 @@ def test_the_users_error_is_final_and_so_is_the_last_try():
     [(10, "Running", None), (100, "Running", "DriverUnreachable"), (1900, "Restarting", "DriverUnreachable")],
 )
 def test_a_silent_driver(silent, phase, reason):
-    status = look(RUNNING, attempt_pods(), [CLUSTER], contact=Contact("driver-1", Report(running=True), silent)).status
+    status = look(
+        RUNNING, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", DriverReport(running=True), silent)
+    ).status
     assert (status.phase, status.reason) == (phase, reason)
 
 
 def test_old_drivers_are_bounded_and_a_stale_status_harms_no_newer_attempt():
     drivers = [pod("driver", number, **LOST) for number in range(1, 6)]
-    assert {each.attempt for each in look(PASSED.but(attempt=Attempt(number=6)), drivers).delete} == {1, 2}
+    assert {each.attempt for each in look(PASSED.but(attempt=AttemptStatus(number=6)), drivers).delete} == {1, 2}
     stale = look(PASSED, [pod("driver", 2)], [replace(CLUSTER, attempt=2)])
     assert (stale.delete, stale.stop) == ((), ())
 
@@ -184,7 +186,7 @@ def test_only_a_digest_that_can_be_pulled_is_kept(image, image_id, pinned):
         "spec": {"containers": []},
         "status": {"containerStatuses": [{"name": "main", "image": image, "imageID": image_id}]},
     }
-    assert Pod.of(body).image_digest == (image_id if pinned else None)
+    assert ObservedPod.of(body).image_digest == (image_id if pinned else None)
 
 
 def test_a_pod_that_has_a_node_but_does_not_start():
@@ -218,9 +220,9 @@ def test_saved_progress_earns_the_budget_back(saved, phase):
 @pytest.mark.parametrize("role", ["inference", "rollout"])
 def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
     def seen(status, trouble=None, *more):
-        report = Report(running=status.phase == "Running", trouble=trouble)
+        report = DriverReport(running=status.phase == "Running", trouble=trouble)
         pods = (*attempt_pods(**{role: {"deleted": True, "disruption": "drained"}}), *more)
-        return look(status, pods, [CLUSTER], contact=Contact("driver-1", report)).status
+        return look(status, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
 
     def told(status):
         return status.phase, status.reason, [each.status for each in status.conditions if each.type == "Degraded"]
@@ -231,7 +233,7 @@ def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
     assert told(seen(degraded, mending, stuck)) == ("Running", "Unschedulable", ["True"])
     killed = pod(role, name="hungry", uid="old", exit=Exit(137, "OOMKilled"))
     assert told(seen(degraded, mending, killed))[1] == "WorkerLost"
-    assert f"spec.{role}.resources, or lower" in seen(degraded, mending.but(message="on hungry"), killed).message
+    assert f"spec.{role}.resources, or lower" in seen(degraded, mending.but(pod="hungry"), killed).message
     assert told(look(degraded, attempt_pods(driver=LOST), [CLUSTER]).status) == ("Restarting", "WorkerLost", ["False"])
     assert told(seen(degraded)) == ("Running", None, ["False"])
     assert told(seen(RUNNING.but(phase="Starting"))) == ("Restarting", "Disrupted", [])

@@ -1,7 +1,10 @@
 """The manual, held against the product."""
 
+import re
+
 import pytest
 
+from rljob_api.reasons import Reason
 from rljob_cli import yaml_text
 from tests.support import manual
 from tests.support.manual import ROOT, Page
@@ -93,37 +96,16 @@ def test_each_project_that_one_may_come_from_has_a_table_and_a_manifest():
     assert [yaml_text.documents(block)[0]["kind"] for block in page.blocks("yaml")] == ["RLJob"] * 3
 
 
-@pytest.fixture(scope="module")
-def reasons():
-    return manual.reasons(manual.source())
-
-
-def test_every_reason_in_the_source_is_explained(reasons):
+def test_every_reason_is_explained():
     explained = {text for text, _ in Page.read(ROOT / "docs/status.md").spans} | NEVER_SHOWN
-    missing = [f"{reason} ({place})" for reason, place in sorted(reasons.items()) if reason not in explained]
-    assert not missing, "docs/status.md lacks\n" + "\n".join(missing)
+    assert set(Reason) - explained == set()
 
 
-def test_every_explained_reason_is_in_the_source(reasons):
+def test_every_explained_reason_exists():
     explained = {text for text, column in Page.read(ROOT / "docs/status.md").spans if column == "Reason"}
-    assert explained and explained - reasons.keys() == set()
+    assert explained and explained - set(Reason) == set()
 
 
-def test_a_reason_is_found_however_it_is_given():
-    text = """
-class Failure(Exception):
-    def __init__(self, reason, message): ...
-class Refusal(Failure): ...
-class Late(Refusal): ...
-class Loss:
-    reason: str
-def in_phase(self, phase, reason): ...
-CONSTANT = "Constant"
-kind = Refusal if bad else Failure
-Late("Inherited", "No"), Loss("Either" if a else "Or"), Alert(type="No", reason="Keyword"), kind("Chosen", "No")
-status.in_phase("No", other.reason or "Fallback"), errors.Failure(CONSTANT, "No"), self._phases.start("Phase")
-"""
-    expected = {"Inherited", "Either", "Or", "Keyword", "Chosen", "Fallback", "Constant", "Phase"}
-    assert manual.reasons({"planted.py": text}).keys() == expected
-    with pytest.raises(ValueError, match="from parts"):
-        manual.reasons({"planted.py": text + 'Failure(f"No{thing}", "")'})
+def test_every_reason_is_used():
+    used = set(re.findall(r"\bReason\.([A-Z_]+)", "\n".join(manual.source().values())))
+    assert {reason.name for reason in Reason} == used

@@ -7,15 +7,15 @@ import pytest
 
 from rljob_api.launch import Result
 from rljob_api.status import Checkpoints, Progress, Saved
-from rljob_api.sync import Report
+from rljob_api.sync import DriverReport
 from rljob_operator.reconcile import edits
 from rljob_operator.reconcile.events import events
-from rljob_operator.reconcile.observed import Cause, Contact, Exit
+from rljob_operator.reconcile.observed import Cause, DriverContact, Exit
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
 OLD, NEW = jobs.spec(ttlSecondsAfterFinished=0), jobs.spec(steps=20, ttlSecondsAfterFinished=0)
-ALIVE = Contact("driver-1", Report(running=True))
+ALIVE = DriverContact("driver-1", DriverReport(running=True))
 SAVED = Progress(step=4, checkpoint=Checkpoints(latest=Saved(step=4, uri="")))
 TYPO = Cause("InvalidSpec", "unknown field")
 PASSED = pod("edit", 2, **said(Result.DONE))

@@ -3,7 +3,7 @@
 import asyncio
 
 from rljob.inference.engine import EngineLost
-from rljob.rollout import engines
+from rljob.rollout import engine_router
 
 
 def engine(name, dead=()):
@@ -19,7 +19,7 @@ def engine(name, dead=()):
 def test_groups_go_to_the_least_busy_engine_and_move_whole_when_it_is_lost():
     async def play():
         dead = set()
-        pool = engines.Engines([engine(name, dead) for name in "abc"])
+        pool = engine_router.EngineRouter([engine(name, dead) for name in "abc"])
         with pool.lease(0, 8) as first, pool.lease(0, 2) as second, pool.lease(0, 4) as third:
             assert [await each(None) for each in (first, second, third, first)] == list("abca")
             dead.add("a")
@@ -32,7 +32,7 @@ def test_groups_go_to_the_least_busy_engine_and_move_whole_when_it_is_lost():
 
 def test_a_request_waits_for_a_replacement_when_no_engine_is_left(monkeypatch):
     async def play():
-        pool = engines.Engines([engine("old", {"old"})])
+        pool = engine_router.EngineRouter([engine("old", {"old"})])
         with pool.lease(0, 1) as generate:
             reply = asyncio.create_task(generate(None))
             await asyncio.sleep(0.05)
@@ -40,5 +40,5 @@ def test_a_request_waits_for_a_replacement_when_no_engine_is_left(monkeypatch):
             pool.replace([engine("new")])
             assert await reply == "new"
 
-    monkeypatch.setattr(engines, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(engine_router, "RETRY_SECONDS", 0.01)
     asyncio.run(play())

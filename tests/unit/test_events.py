@@ -4,9 +4,9 @@ from datetime import timedelta
 
 from rljob_api.launch import Result
 from rljob_api.status import Alert, Progress, RLJobStatus
-from rljob_api.sync import Report
+from rljob_api.sync import DriverReport
 from rljob_operator.reconcile.events import events
-from rljob_operator.reconcile.observed import Cause, Contact, Exit, Pod
+from rljob_operator.reconcile.observed import Cause, DriverContact, Exit, ObservedPod
 from rljob_operator.resources.events import event
 from rljob_operator.resources.names import JobRef
 from tests.support import jobs
@@ -32,7 +32,7 @@ class Story:
 
 
 def reporting(step, **fields):
-    return Contact("driver-1", Report(running=step > 0, progress=Progress(step=step), **fields))
+    return DriverContact("driver-1", DriverReport(running=step > 0, progress=Progress(step=step), **fields))
 
 
 def test_each_transition_is_told_once_and_nothing_else_is():
@@ -89,7 +89,7 @@ def test_only_the_last_endings_are_kept():
 def test_gpu_hours_count_pods_that_have_a_node_and_time_alone_writes_nothing():
     def at(hours, status, step=3, **changes):
         pods = attempt_pods(**{"trainer": {"gpus": 8}, "inference": {"gpus": 2}} | changes)
-        foreign = Pod("other", "other", "trainer", 1, "another cluster", gpus=64)
+        foreign = ObservedPod("other", "other", "trainer", 1, "another cluster", gpus=64)
         return look(status, [*pods, foreign], [CLUSTER], NOW + timedelta(hours=hours), contact=reporting(step)).status
 
     first = at(0, RUNNING, inference={"gpus": 2, "scheduled": False})

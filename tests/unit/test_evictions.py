@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 
 from rljob_api.launch import Result
-from rljob_api.status import Attempt, Checkpoints, Progress, RLJobStatus, Saved
-from rljob_api.sync import Report
-from rljob_operator.reconcile.observed import Contact, Exit
+from rljob_api.status import AttemptStatus, Checkpoints, Progress, RLJobStatus, Saved
+from rljob_api.sync import DriverReport
+from rljob_operator.reconcile.observed import DriverContact, Exit
 from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
 EVICTED = {"deleted": True, "disruption": "drained", "ends_by": NOW + timedelta(seconds=120)}
@@ -56,7 +56,7 @@ def test_evictions_without_progress_show_until_a_step_is_saved():
     for expected in ([], ["True"]):
         status = look(running_after(status), gone, [CLUSTER]).status
         assert often(status) == expected
-    contact = Contact("driver-1", Report(running=True, progress=saved(4)))
+    contact = DriverContact("driver-1", DriverReport(running=True, progress=saved(4)))
     assert often(look(running_after(status), attempt_pods(), [CLUSTER], contact=contact).status) == ["False"]
 
 
@@ -73,4 +73,4 @@ def test_rays_pods_keep_their_grace_while_the_driver_may_still_save():
 
 def test_a_job_in_a_used_folder_takes_the_next_attempts_number():
     preflight = pod("preflight", **said(Result.DONE, resolved=RESOLVED, last_attempt=6))
-    assert look(RLJobStatus(attempt=Attempt()), [preflight]).status.attempt.number == 7
+    assert look(RLJobStatus(attempt=AttemptStatus()), [preflight]).status.attempt.number == 7

@@ -5,7 +5,7 @@ import re
 import pytest
 from transformers import Qwen2Config
 
-from rljob.driver import fit, plan
+from rljob.jobs.language import memory, plan
 from rljob.models import network
 from rljob_api.errors import Refusal
 from tests.support import jobs, tiny
@@ -26,7 +26,7 @@ def job(tmp_path_factory):
 
 
 def require(job):
-    fit.require_in_pods(job, fit.needs(job, downloads=True))
+    memory.require_in_pods(job, memory.needs(job, downloads=True))
 
 
 def test_the_trainer_takes_18_bytes_a_parameter_and_zero_divides_them(job):
@@ -41,7 +41,7 @@ def test_the_trainer_takes_18_bytes_a_parameter_and_zero_divides_them(job):
 
 def test_offload_and_colocation_need_the_hosts_memory(job):
     def trainer(inference, **deepspeed):
-        return fit.needs(job(trainer={"gpus": 8, "deepspeed": deepspeed}, inference=inference), False)["trainer"]
+        return memory.needs(job(trainer={"gpus": 8, "deepspeed": deepspeed}, inference=inference), False)["trainer"]
 
     plain, offloaded, colocated = trainer({"gpus": 1}), trainer({"gpus": 1}, offload=True), trainer({})
     assert offloaded.memory_mib - plain.memory_mib == pytest.approx(20 * 7616e6 / 2**20, rel=0.01)
@@ -88,12 +88,12 @@ def test_what_cannot_fit_a_gpu_is_refused_with_a_setting_that_does(job, changes,
 def test_a_gpu_of_unknown_size_is_judged_once_a_worker_has_it(job):
     require(one := job(trainer={"gpus": 1}, inference={"gpus": 1}))
     with pytest.raises(Refusal, match="2 GPUs for the trainer"):
-        fit.require_on_gpu(one, "trainer", 16 * GIB)
+        memory.require_on_gpu(one, "trainer", 16 * GIB)
     with pytest.raises(Refusal, match=r"offload: true and spec.trainer.deepspeed.zero: 3\.$"):
-        fit.require_on_gpu(one, "trainer", 40 * GIB)
+        memory.require_on_gpu(one, "trainer", 40 * GIB)
     with pytest.raises(Refusal, match="tensorParallel: 2"):
-        fit.require_on_gpu(one, "inference", 16 * GIB)
-    fit.require_on_gpu(job(inference={"gpus": 2, "tensorParallel": 2}), "inference", 16 * GIB)
+        memory.require_on_gpu(one, "inference", 16 * GIB)
+    memory.require_on_gpu(job(inference={"gpus": 2, "tensorParallel": 2}), "inference", 16 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_pods_limit_that_is_too_low_is_refused(job, limit, advice):
 
 def test_a_local_run_is_judged_by_its_machine(job):
     with pytest.raises(Refusal, match=r"this machine has 96.0 GiB.*spec.model.lora"):
-        fit.require_on_this_machine(job(), 96 * GIB, None)
+        memory.require_on_this_machine(job(), 96 * GIB, None)
     with pytest.raises(Refusal, match=r"room for 5.0 GiB"):
-        fit.require_on_this_machine(job({}), 96 * GIB, 5 * GIB)
-    fit.require_on_this_machine(job({}), 96 * GIB, 50 * GIB)
+        memory.require_on_this_machine(job({}), 96 * GIB, 5 * GIB)
+    memory.require_on_this_machine(job({}), 96 * GIB, 50 * GIB)

@@ -2,9 +2,9 @@ import io
 
 import pytest
 
-from rljob.sandboxes.tasks import harbor
-from rljob.sandboxes.tasks.assignment import BadTask
-from rljob.sandboxes.tasks.loading import check_command
+from rljob.envs.agent import harbor
+from rljob.envs.agent.loading import check_command
+from rljob.envs.agent.task import BadTask
 from rljob_api import paths
 from rljob_api.errors import Refusal
 from rljob_cli import shipment

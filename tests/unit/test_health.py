@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rljob.driver import health
+from rljob.runs import health
 
 
 def steps(count, reward=lambda step: step / 100, **figures):

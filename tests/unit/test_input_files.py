@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rljob.driver import input_files
+from rljob.runs import input_files
 from tests.support import jobs
 
 FILES = {

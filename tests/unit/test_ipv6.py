@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from rljob.driver import on_ray, ray_node
+from rljob.actors import ray_node
+from rljob.driver import on_ray
 from rljob_api import launch
 from rljob_api.ports import Ports
 from tests.support import needs

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from rljob.rollout.episodes import Episode, has_mixed_outcomes
-from rljob.storage import episodes, room
+from rljob.episodes import Episode, has_mixed_outcomes
+from rljob.storage import capacity, episodes
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Failure, Refusal
 from tests.support import jobs, runs
@@ -91,14 +91,14 @@ def of_size(parameters):
 
 def test_a_volume_that_cannot_hold_the_checkpoints_is_refused(tmp_path):
     free, notices = shutil.disk_usage(tmp_path).free, []
-    room.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 100), notices.append)
+    capacity.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 100), notices.append)
     assert notices == []
-    room.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 40), notices.append)
+    capacity.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 40), notices.append)
     assert "checkpoint.keep" in notices[0]
     with pytest.raises(Refusal, match="larger volume"):
-        room.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 20), notices.append)
+        capacity.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 20), notices.append)
     adapted = jobs.spec(model={"name": "m", "lora": {}})
-    room.check(RunFolder(tmp_path, "here"), adapted, of_size(free).but(trained_parameters=1000), notices.append)
+    capacity.check(RunFolder(tmp_path, "here"), adapted, of_size(free).but(trained_parameters=1000), notices.append)
     assert len(notices) == 1
 
 

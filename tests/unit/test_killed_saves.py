@@ -7,8 +7,8 @@ import subprocess
 import sys
 import time
 
+from rljob.storage.backend import File
 from rljob.storage.checkpoints import CheckpointStore
-from rljob.storage.place import File
 from tests.support import journals, needs
 
 FILES = ("weights-00001.safetensors", "exp_avg-00001.safetensors", "exp_avg_sq-00001.safetensors")

@@ -6,13 +6,13 @@ import pytest
 
 from rljob_api.launch import Result
 from rljob_api.status import Alert, Checkpoints, Progress, RLJobStatus, Saved
-from rljob_api.sync import Report
-from rljob_operator.reconcile.observed import Contact
+from rljob_api.sync import DriverReport
+from rljob_operator.reconcile.observed import DriverContact
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
 SUSPENDED, LONGER = jobs.spec(suspend=True), jobs.spec(steps=20)
-ALIVE = Contact("driver-1", Report(running=True))
+ALIVE = DriverContact("driver-1", DriverReport(running=True))
 STOPPED = said(Result.STOPPED, progress=Progress(step=4, checkpoint=Checkpoints(latest=Saved(step=4, uri=""))))
 
 
@@ -126,7 +126,10 @@ def test_expiry(result):
 def test_the_drivers_alerts_become_conditions_and_it_can_set_no_other():
     alerts = [Alert(type=kind, reason="Because", message="m") for kind in ("HighMismatch", "Complete")]
     raised = look(
-        running(), attempt_pods(), [CLUSTER], contact=Contact("driver-1", Report(running=True, alerts=alerts))
+        running(),
+        attempt_pods(),
+        [CLUSTER],
+        contact=DriverContact("driver-1", DriverReport(running=True, alerts=alerts)),
     )
     assert holds(raised.status) == ["HighMismatch"]
     assert holds(look(raised.status, attempt_pods(), [CLUSTER], contact=ALIVE).status) == []

@@ -4,7 +4,7 @@ import pytest
 
 from rljob_api.errors import Refusal
 from rljob_cli import manifests
-from rljob_cli.cluster import Cluster
+from rljob_cli.cluster import KubeClient
 from tests.support import jobs, needs, runs
 
 TEXT = """apiVersion: rljob.dev/v1alpha1
@@ -134,8 +134,8 @@ def test_a_context_serves_without_a_current_one_and_a_broken_kubeconfig_is_refus
     (file := tmp_path / "config").write_text(
         "{clusters: [{name: c, cluster: {server: 'http://127.0.0.1:1'}}], contexts: [{name: a, context: {cluster: c, namespace: team}}]}"
     )
-    assert Cluster(file, "a", None).namespace == "team"
+    assert KubeClient(file, "a", None).namespace == "team"
     for text in ("{", "words"):
         file.write_text(text)
         with pytest.raises(Refusal):
-            Cluster(file, None, None)
+            KubeClient(file, None, None)

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from rljob.driver import figures
 from rljob.envs.mixture import Mixture
-from rljob.envs.tasks import Seeds, Task
-from rljob.rollout.episodes import Episode
+from rljob.envs.tasks import SeedTasks, Task
+from rljob.episodes import Episode
+from rljob.runs import metrics
 from rljob_api.errors import Refusal
 from tests.support import jobs
 
@@ -33,16 +33,16 @@ def test_each_task_comes_once_an_epoch_in_an_order_that_the_seed_decides():
 
 
 def test_the_counts_are_all_the_state():
-    whole, resumed = (Mixture(TASKS | {"s": Seeds("s", "train", 2**30)}, {"a": 2, "s": 1}, 7) for _ in range(2))
+    whole, resumed = (Mixture(TASKS | {"s": SeedTasks("s", "train", 2**30)}, {"a": 2, "s": 1}, 7) for _ in range(2))
     draws(whole, 23)
     resumed.drawn.update(whole.drawn)
     assert draws(resumed, 30) == draws(whole, 30)
 
 
 def test_training_seeds_never_repeat_nor_meet_the_held_out_ones():
-    seeds = [task.row["seed"] for task in draws(Mixture({"s": Seeds("s", "train", 2**30)}, {"s": 1}, 0), 1000)]
+    seeds = [task.row["seed"] for task in draws(Mixture({"s": SeedTasks("s", "train", 2**30)}, {"s": 1}, 0), 1000)]
     assert len(set(seeds)) == 1000
-    assert Seeds("s", "eval", 10**6)[10**6 - 1].row["seed"] < min(seeds) <= max(seeds) < 2**31
+    assert SeedTasks("s", "eval", 10**6)[10**6 - 1].row["seed"] < min(seeds) <= max(seeds) < 2**31
 
 
 def group(environment, *successes):
@@ -53,12 +53,12 @@ def group(environment, *successes):
 
 
 def test_pass_at_k_for_each_environment():
-    summary = figures.summarise([group("a", 1, 0, 0, 0), group("a", 0, 0, 0, 0), group("b", 1, 0, None, None)])
+    summary = metrics.summarise([group("a", 1, 0, 0, 0), group("a", 0, 0, 0, 0), group("b", 1, 0, None, None)])
     a, b = summary["environments"].values()
     assert (a["pass@1"], a["pass@2"], a["pass@4"]) == pytest.approx((0.125, 0.25, 0.5))
     assert (b["pass@1"], b["pass@2"], b["pass@4"], b["faulted"]) == (0.5, 1, None, 2)
-    assert figures.metric_in(summary, "b/pass@2") == 1
-    assert figures.metric_in(summary, "pass@1") == pytest.approx(0.25)
+    assert metrics.metric_in(summary, "b/pass@2") == 1
+    assert metrics.metric_in(summary, "pass@1") == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -66,4 +66,4 @@ def test_pass_at_k_for_each_environment():
 )
 def test_a_metric_that_nothing_gives_is_refused(metric, phrase):
     with pytest.raises(Refusal, match=phrase):
-        figures.check_metric(jobs.spec(evaluation={"samples": 4, "metric": metric}))
+        metrics.check_metric(jobs.spec(evaluation={"samples": 4, "metric": metric}))

@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from rljob.telemetry.to_mlflow import ToMLflow
+from rljob.telemetry.mlflow_tracker import MLflowTracker
 from rljob_api.spec.tracking import MLflow
 
 
@@ -12,7 +12,7 @@ def pairs(values):
 
 def test_an_edited_parameter_gets_a_tag_with_the_value_in_force():
     spec = {"algorithm": {"learningRate": 0.2}, "steps": 5, "seed": 1}
-    tracker = ToMLflow(mock.Mock(spec=["spec"]), MLflow(uri="http://127.0.0.1:1"))
+    tracker = MLflowTracker(mock.Mock(spec=["spec"]), MLflow(uri="http://127.0.0.1:1"))
     tracker._run.spec = spec
     first = {"algorithm.learningRate": "0.1", "algorithm.clip": "3", "steps": "5", "seed": "1", "users_own": "x"}
     run = {"info": {"run_id": "r"}, "data": {"params": pairs(first), "tags": pairs({"edited.steps": "9"})}}

@@ -8,14 +8,15 @@ import pytest
 
 from rljob import machine
 from rljob.actors.supervisor import ActorSupervisor
-from rljob.driver import loop, plan
-from rljob.driver.actors import EngineActor, RolloutActor, TrainerActor
-from rljob.driver.journal import Journal
-from rljob.driver.language import LanguageJob
-from rljob.driver.stop_requests import StopRequests
-from rljob.driver.troubles import Troubles
-from rljob.driver.workspace import Workspace
-from rljob.rollout.episodes import Episode
+from rljob.driver import loop
+from rljob.episodes import Episode
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.language import plan
+from rljob.jobs.language.actors import EngineActor, RolloutActor, TrainerActor
+from rljob.jobs.language.job import LanguageJob
+from rljob.runs.degraded import DegradedCondition
+from rljob.runs.stop_requests import StopRequests
+from rljob.runs.training_recorder import TrainingRecorder
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
 from rljob.training.messages import Part, StepStats
@@ -134,10 +135,10 @@ class Run:
             self.requests.stop = line["step"] == stop_after
 
         (folder := RunFolder(self.path, "here")).claim(folder.last_attempt() + 1)
-        journal = Journal(self.plan.spec, self.plan.record("test"), folder, dict, observe=observe)
+        journal = TrainingRecorder(self.plan.spec, self.plan.record("test"), folder, dict, observe=observe)
         journal.saves_early = saves_early
         supervisor = ActorSupervisor(self.runtime, self.phases.progressed)
-        job = LanguageJob(self.plan, None, self.phases, supervisor, Troubles(dict), folder)
+        job = LanguageJob(self.plan, None, self.phases, supervisor, DegradedCondition(dict), folder)
         loop.train(job, journal, self.phases, self.requests)
         return runs.lines(self.path / "metrics.jsonl")
 

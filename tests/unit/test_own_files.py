@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rljob.storage.place import File
+from rljob.storage.backend import File
 from rljob_api.errors import Refusal
 from rljob_api.status import Phase
 from rljob_cli import folder_lock, local
@@ -30,7 +30,7 @@ def run(monkeypatch):
         return local.run(job, path.parent, path)
 
     plan = SimpleNamespace(resolved=jobs.RESOLVED)
-    monkeypatch.setattr(local, "ProgramPlan", SimpleNamespace)
+    monkeypatch.setattr(local, "EntrypointPlan", SimpleNamespace)
     monkeypatch.setattr("rljob.driver.preflight.check", lambda *_: (plan, {}))
     monkeypatch.setattr("rljob.driver.preflight.prepare", lambda *_: None)
     monkeypatch.setattr(local.headlines, "of", lambda _: "")

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rljob.envs.mixture import Mixture
-from rljob.envs.tasks import Seeds
-from rljob.rollout.pipeline import Pipeline
+from rljob.envs.tasks import SeedTasks
+from rljob.rollout.staleness import StalenessWindow
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Flight:
 class Run:
     def __init__(self, per_step, staleness, steps, duration):
         self.now, self.started, self._duration = 0, 0, duration
-        self.pipeline = Pipeline(
-            Mixture({"a": Seeds("a", "train", 999)}, {"a": 1}, 0), per_step, staleness, steps, self._start
+        self.pipeline = StalenessWindow(
+            Mixture({"a": SeedTasks("a", "train", 999)}, {"a": 1}, 0), per_step, staleness, steps, self._start
         )
 
     def step(self, step):

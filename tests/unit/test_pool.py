@@ -7,21 +7,21 @@ from collections import Counter
 
 import pytest
 
-from rljob.sandboxes import in_cluster
+from rljob.sandboxes import kubernetes
 from rljob.sandboxes.errors import Fault
-from rljob.sandboxes.pool import Pool
+from rljob.sandboxes.pool import SandboxPool
 from rljob_api import sandboxes, sync
-from rljob_api.sandboxes import Shape
+from rljob_api.sandboxes import SandboxTemplate
 from rljob_operator.kube import ApiError
-from rljob_operator.reconcile.observed import Pod
+from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.names import JobRef
-from rljob_operator.sandboxes.fleet import Fleet
 from rljob_operator.sandboxes.limits import Limits
+from rljob_operator.sandboxes.manager import SandboxManager
 from rljob_operator.sandboxes.sharing import share
 from tests.support import jobs
 
-JOB, DRIVER = JobRef("team", "job", "1234abcd-0"), Pod("driver", "d1", "driver", 1, address="127.0.0.1")
-A, B = (Shape(environment="a", image=name) for name in "ab")
+JOB, DRIVER = JobRef("team", "job", "1234abcd-0"), ObservedPod("driver", "d1", "driver", 1, address="127.0.0.1")
+A, B = (SandboxTemplate(environment="a", image=name) for name in "ab")
 RUNNING = {
     "podIP": "10.0.0.9",
     "containerStatuses": [{"name": "main", "state": {"running": {"startedAt": "2026-01-01T00:00:00Z"}}}],
@@ -37,7 +37,9 @@ class World:
 
     async def start_operator(self, **limits):
         await self.stop_operator()
-        self.fleet = Fleet(self, Limits.model_validate({"helper": {"image": "h"}, "perSecond": 1e6} | limits), "key")
+        self.fleet = SandboxManager(
+            self, Limits.model_validate({"helper": {"image": "h"}, "perSecond": 1e6} | limits), "key"
+        )
         for pod in self.pods.values():
             self.fleet.note(pod, gone=False)
         await self.fleet.serve(JOB, jobs.spec(**jobs.agent(), sandboxes={"max": 2000}), DRIVER.uid, DRIVER, {})
@@ -79,15 +81,17 @@ def within(monkeypatch):
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         monkeypatch.setattr(sandboxes, "PORT", free.getsockname()[1])
-    monkeypatch.setattr(in_cluster, "CANARIES", {})
-    monkeypatch.setattr(in_cluster.InCluster, "_await_isolation", isolated)
+    monkeypatch.setattr(kubernetes, "CANARIES", {})
+    monkeypatch.setattr(kubernetes.KubernetesProvider, "_await_isolation", isolated)
 
     def run(story, most, **limits):
         async def main():
-            provider = in_cluster.InCluster("127.0.0.1", sync.derive_key("key", "sandboxes", JOB.uid, 1), False)
+            provider = kubernetes.KubernetesProvider(
+                "127.0.0.1", sync.derive_key("key", "sandboxes", JOB.uid, 1), False
+            )
             await provider.open()
             async with contextlib.AsyncExitStack() as stack, asyncio.timeout(120):
-                stack.push_async_callback((pool := Pool(provider, most)).close)
+                stack.push_async_callback((pool := SandboxPool(provider, most)).close)
                 stack.push_async_callback((world := World()).stop_operator)
                 await world.start_operator(**limits)
                 await story(pool, world)

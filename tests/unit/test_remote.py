@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from rljob.storage import remote
-from rljob.storage.place import PIECE_BYTES, content_of
+from rljob.storage.backend import PIECE_BYTES, content_of
 from rljob.storage.serve import serve
 from rljob.storage.volume import Volume
 from rljob_api.errors import Failure

@@ -8,10 +8,10 @@ import pytest
 
 from rljob_api.kept import KeptRun
 from rljob_api.launch import Result
-from rljob_api.status import Attempt, Checkpoints, Phase, Progress, RLJobStatus, Saved
-from rljob_api.sync import Report
+from rljob_api.status import AttemptStatus, Checkpoints, Phase, Progress, RLJobStatus, Saved
+from rljob_api.sync import DriverReport
 from rljob_operator.reconcile import contents, folders
-from rljob_operator.reconcile.observed import Contact, Exit
+from rljob_operator.reconcile.observed import DriverContact, Exit
 from rljob_operator.resources.merge import merge
 from rljob_operator.retention import Retention
 from tests.support import blueprints, jobs
@@ -87,7 +87,7 @@ EMPTY_HANDED = pod("driver", 1, **said(Result.CRASHED, progress=Progress()))
 
 
 def hearing(progress=None, silent=0):
-    return Contact("driver-2", Report(progress=progress), silent)
+    return DriverContact("driver-2", DriverReport(progress=progress), silent)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def hearing(progress=None, silent=0):
     ],
 )
 def test_a_deleted_job_leaves_no_claim_only_by_its_drivers_word(drivers, contact, is_empty):
-    status = PASSED.but(attempt=Attempt(number=2))
+    status = PASSED.but(attempt=AttemptStatus(number=2))
     assert contents.is_empty(jobs.spec(), status, drivers, contact, NOW + timedelta(hours=1)) == is_empty
 
 

@@ -10,9 +10,11 @@ from unittest import mock
 import pytest
 
 from rljob.algorithms import schedules
-from rljob.driver import inheritance, plan, preflight
-from rljob.driver.earlier import Earlier
-from rljob.driver.workspace import Workspace
+from rljob.driver import preflight
+from rljob.jobs.inputs import fork
+from rljob.jobs.inputs.previous_run import PreviousRun
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.language import plan
 from rljob.storage import origin
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
@@ -30,9 +32,9 @@ class Job(Run):
         self.notices, self.folder = [], RunFolder(self.path, "here")
         workspace = Workspace(base, local=True)
         written = jobs.written({"steps": 4, "inference": {"engine": "transformers"}} | changes)
-        start = inheritance.origin_of(written, workspace, self.folder)
-        spec = inheritance.complete(written, start, base / "inherited")
-        earlier = Earlier.in_folder(self.folder) or (start and Earlier(start.manifest, start))
+        start = fork.origin_of(written, workspace, self.folder)
+        spec = fork.complete(written, start, base / "inherited")
+        earlier = PreviousRun.in_folder(self.folder) or (start and PreviousRun(start.manifest, start))
         kept = earlier and earlier.resolved(spec, set())
         self.plan = plan.read(spec, workspace, print, workspace.bundle(spec), kept, start, {})
         if earlier:

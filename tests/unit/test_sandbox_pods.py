@@ -4,12 +4,12 @@ import pytest
 
 from rljob_api.errors import Refusal
 from rljob_api.groups import worker_groups
-from rljob_api.sandboxes import Shape, Want
+from rljob_api.sandboxes import SandboxRequest, SandboxTemplate
 from rljob_cli import manifests, yaml_text
-from rljob_operator.reconcile.observed import Pod
+from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.policies import policies
-from rljob_operator.resources.sandboxes import Yard, pod
+from rljob_operator.resources.sandboxes import SandboxPodContext, pod
 from rljob_operator.sandboxes.limits import Limits
 from rljob_operator.sandboxes.observed import Seen
 from tests.support import jobs, needs
@@ -25,11 +25,17 @@ OF_THE_JOB = {
 def yard(sandbox=None, **chart):
     limits = Limits.model_validate(CHART | {"helper": {"image": "helper"}} | chart)
     spec = jobs.spec(**jobs.agent(sandbox=sandbox), pod=OF_THE_JOB)
-    return Yard(JobRef("team", "j" * 200, "1234abcd-0"), spec, Pod("driver", "d1", "driver", 1), limits)
+    return SandboxPodContext(
+        JobRef("team", "j" * 200, "1234abcd-0"), spec, ObservedPod("driver", "d1", "driver", 1), limits
+    )
 
 
 def built(place, **shape):
-    return pod(place, "0123456789", Want(shape=Shape(**{"environment": "a", "image": "task"} | shape), digest="0" * 64))
+    return pod(
+        place,
+        "0123456789",
+        SandboxRequest(shape=SandboxTemplate(**{"environment": "a", "image": "task"} | shape), digest="0" * 64),
+    )
 
 
 def test_a_sandbox_gets_its_own_settings_and_of_the_jobs_only_the_pull_secrets():

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from rljob.envs.datasets.sources import shown
-from rljob.envs.scoring import ADAPTER
-from rljob.usercode.base import Home, UserCodeError
-from rljob.usercode.pool import Pool
+from rljob.envs.dataset.scoring import ADAPTER
+from rljob.envs.dataset.sources import shown
+from rljob.usercode.base import CodeLocation, UserCodeError
+from rljob.usercode.pool import UserCodePool
 from rljob_api import credentials, variables
 from rljob_api.errors import Refusal
 from rljob_api.spec_secrets import hidden_in, secrets_of, without_secrets
@@ -157,7 +157,7 @@ def test_a_process_of_users_code_gets_the_variable_and_hides_it(tmp_path, monkey
     settings = {"config": {"db": {"fromEnv": "RLJOB_TEST_DB"}}, "batch": False}
 
     async def score():
-        pool = Pool("mine:score", ADAPTER, settings, Home(tmp_path), 1, 60)
+        pool = UserCodePool("mine:score", ADAPTER, settings, CodeLocation(tmp_path), 1, 60)
         try:
             await pool.call("score", 60, row={}, completion="")
         finally:

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 import rljob_cli.jobs
-from rljob.driver import workspace
+from rljob.jobs.inputs import workspace
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Refusal
-from rljob_api.launch import CREDENTIALS_ARCHIVE, FILES_ANNOTATION, FILES_ARCHIVE, Files, Launch
+from rljob_api.launch import CREDENTIALS_ARCHIVE, FILES_ANNOTATION, FILES_ARCHIVE, Launch, ShippedFiles
 from rljob_cli import manifests, shipment, submission, upload
 from tests.support import jobs
 
@@ -42,7 +42,9 @@ class FakeCluster:
         self.objects[path]["data"] = changes[0]["value"]
 
     def files(self):
-        return Files.model_validate_json(self.objects["rljobs/test"]["metadata"]["annotations"][FILES_ANNOTATION])
+        return ShippedFiles.model_validate_json(
+            self.objects["rljobs/test"]["metadata"]["annotations"][FILES_ANNOTATION]
+        )
 
 
 @pytest.fixture

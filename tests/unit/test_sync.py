@@ -42,7 +42,7 @@ def test_hundreds_of_drivers_that_never_answer_hold_up_no_other(driver):
         return link.contact.report, {each.contact.silent_seconds for each in slow}
 
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as silent:
-        assert asyncio.run(follow(silent)) == (sync.Report(), {0})
+        assert asyncio.run(follow(silent)) == (sync.DriverReport(), {0})
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ def test_a_false_or_huge_answer_counts_as_silence(driver, key, activity):
 
 def test_only_a_signed_request_stops_the_driver_and_an_answer_cannot_be_replayed(driver):
     server, url = driver
-    request = sync.Request(stop=True)
+    request = sync.SyncRequest(stop=True)
     body = request.model_dump_json().encode()
     assert httpx.post(url, content=body, trust_env=False).status_code == 401
     assert not server.requests.stop
     answer = httpx.post(url, content=body, headers=sync.request_headers("key", body), trust_env=False)
     assert server.requests.stop
     with pytest.raises(ValueError, match="not signed"):
-        sync.read_report("key", sync.Request(), answer.content, answer.headers[sync.SIGNATURE_HEADER])
+        sync.read_report("key", sync.SyncRequest(), answer.content, answer.headers[sync.SIGNATURE_HEADER])
 
 
 def test_the_queue_joins_news_never_overlaps_a_job_and_retries_an_error():

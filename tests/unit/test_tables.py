@@ -16,8 +16,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from rljob.envs.datasets import csv_rows, json_rows, splits, tables
-from rljob.envs.datasets.options import ReadOptions
+from rljob.envs.dataset import csv_rows, json_rows, splits, tables
+from rljob.envs.dataset.options import ReadOptions
 from rljob_api.errors import Refusal
 
 ROWS = [{"prompt": 'Zoë said "6 × 7";\nwhat, then?', "answer": "1,000"}, {"prompt": "007", "answer": "-7"}]

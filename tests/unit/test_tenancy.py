@@ -11,7 +11,7 @@ from rljob_api.errors import Refusal
 from rljob_api.launch import Outcome
 from rljob_api.ports import Ports
 from rljob_api.status import ALERTS, Phase
-from rljob_operator.reconcile.observed import Cluster, Contact, Pod
+from rljob_operator.reconcile.observed import DriverContact, ObservedCluster, ObservedPod
 from rljob_operator.resources import cluster, network, pods
 from tests.support import jobs
 from tests.support.blueprints import RESOLVED, UID, all_pods, blueprint, env, main
@@ -53,7 +53,11 @@ def test_on_the_hosts_network_no_two_roles_share_a_port_and_the_operator_finds_t
     assert env(found["driver"])["RLJOB_RAY_HEAD"] == f"head:{started[0]['port']}"
     assert {pod["spec"]["dnsPolicy"] for pod in found.values()} == {"ClusterFirstWithHostNet"}
     found["driver"]["metadata"]["uid"] = "driver"
-    assert Pod.of(found["driver"]).sync_port == Ports.of(env(found["driver"])).sync == Ports.on_host(UID, "driver").sync
+    assert (
+        ObservedPod.of(found["driver"]).sync_port
+        == Ports.of(env(found["driver"])).sync
+        == Ports.on_host(UID, "driver").sync
+    )
     assert "RLJOB_FIRST_PORT" not in env(pods.driver(blueprint(pod=ON_HOST), "head")), "an older image cannot move"
 
 
@@ -99,12 +103,12 @@ def test_kueue_counts_the_driver_and_the_sandboxes_and_a_kept_cluster_keeps_its_
 
     made["metadata"] |= {"uid": "ray", "generation": 2, "creationTimestamp": "2026-01-01T00:00:00Z"}
     held["driver"]["template"]["spec"]["nodeSelector"] = {"flavor": "spot"}
-    driver = pods.driver(replace(plan, attempt=2, cluster=Cluster.of(made)), "head")
+    driver = pods.driver(replace(plan, attempt=2, cluster=ObservedCluster.of(made)), "head")
     secrets = [env(driver)[name]["secretKeyRef"]["name"][-6:] for name in ("RAY_AUTH_TOKEN", "RLJOB_SYNC_KEY")]
     assert (secrets, driver["spec"]["nodeSelector"]) == (["keys-1", "keys-2"], {"flavor": "spot"})
     assert [each["uid"] for each in driver["metadata"]["ownerReferences"] if each["controller"]] == ["ray"]
     driver["metadata"]["uid"] = "driver"
-    assert Pod.of(driver).owner == UID
+    assert ObservedPod.of(driver).owner == UID
 
 
 def test_a_spec_past_its_limit_is_refused():
@@ -116,15 +120,17 @@ def test_a_spec_past_its_limit_is_refused():
 @pytest.mark.parametrize("progress", [{"step": 2**63}, {"step": -1}, {"lastStepTime": "2026-01-01T00:00:00"}])
 def test_a_report_that_no_status_could_hold_is_refused(progress):
     with pytest.raises(ValidationError):
-        sync.Report.model_validate({"progress": progress})
+        sync.DriverReport.model_validate({"progress": progress})
 
 
 def test_whatever_a_driver_reports_the_status_stays_small():
     long, saved = "\U0001f600" * 4096, {"step": 2**53, "uri": "\U0001f600" * 4096}
     alerts = [{"type": kind, "reason": long, "message": long} for kind in (*ALERTS, *map(str, range(100)))]
     progress = {"checkpoint": {"latest": saved, "best": saved}, "export": long, "reward": 1e308}
-    report = sync.Report.model_validate({"running": True, "progress": progress, "alerts": alerts, "trouble": alerts[3]})
-    status = look(RUNNING, attempt_pods(), [CLUSTER], contact=Contact("driver-1", report)).status
+    report = sync.DriverReport.model_validate(
+        {"running": True, "progress": progress, "alerts": alerts, "trouble": alerts[3]}
+    )
+    status = look(RUNNING, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report)).status
     assert status.phase == Phase.RUNNING and len(status.model_dump_json().encode()) < 100 * 2**10
 
 
@@ -136,6 +142,6 @@ def test_no_pod_gets_a_meshs_sidecar():
 
 def test_what_a_newer_driver_adds_to_its_report_or_its_verdict_is_ignored():
     added = {"added": {"later": 1}}
-    assert sync.Report.model_validate(added | {"progress": added | {"step": 3}}).progress.step == 3
+    assert sync.DriverReport.model_validate(added | {"progress": added | {"step": 3}}).progress.step == 3
     verdict = added | {"result": "Done", "reason": "Passed", "resolved": RESOLVED.to_json() | added}
     assert Outcome.model_validate(verdict).resolved == RESOLVED

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob.training.tree import SHARED_MEMORY, Tree, micro_trees
+from rljob.training.prefix_tree import SHARED_MEMORY, PrefixTree, micro_trees
 
 # Of so few tokens that many begin alike. 256 differs from 0 only in its second byte.
 ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12).map(np.int32), max_size=30)
@@ -19,12 +19,12 @@ def groups(count, size, prompt, reply):
 
 
 def computed(rows, passes):
-    return [[sum(Tree.of([rows[each] for each in own]).added) for own in shares if own] for shares in passes]
+    return [[sum(PrefixTree.of([rows[each] for each in own]).added) for own in shares if own] for shares in passes]
 
 
 @given(ROWS.filter(len), st.booleans())
 def test_each_rows_path_spells_it_and_ends_in_what_it_adds(rows, share):
-    tree, size = Tree.of(rows, share), 0
+    tree, size = PrefixTree.of(rows, share), 0
     for row, path, added in zip(rows, tree.paths, tree.added, strict=True):
         assert tree.tokens_T[path].tolist() == row.tolist()
         assert tree.positions_T[path].tolist() == list(range(len(row)))
@@ -39,7 +39,7 @@ def test_every_row_is_in_one_pass_and_no_pass_outgrows_its_memory(rows, ranks, b
     assert sorted(row for shares in passes for own in shares for row in own) == list(range(len(rows)))
     assert all(len(shares) == ranks and any(shares) for shares in passes)
     for own in (own for shares in passes for own in shares if len(own) > 1):
-        added = sum(Tree.of([rows[each] for each in own]).added)
+        added = sum(PrefixTree.of([rows[each] for each in own]).added)
         assert added + SHARED_MEMORY * (sum(len(rows[each]) for each in own) - added) <= max(budget, room)
 
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from rljob.driver.trend import Course
 from rljob.inference.idleness import Idleness
+from rljob.runs.trend import TrendTracker
 from rljob_api.status import Phase
 from tests.support import journals, runs
 
 
 def test_the_curve_spans_the_run_and_idle_time_is_weighted_by_each_steps_length():
-    course = Course()
+    course = TrendTracker()
     assert course.trend() is None
     course.add({"reward": None, "seconds": 1, "wallSeconds": 4000, "trainerIdleShare": 1.0})
     assert (course.trend().rewards, course.trend().engines_idle) == ([], None)

@@ -7,10 +7,10 @@ import textwrap
 import psutil
 import pytest
 
-from rljob.envs.scoring import Attempt, Scorer
+from rljob.envs.dataset.scoring import Completion, Scorer
 from rljob.envs.tasks import Task
-from rljob.usercode.base import Home
-from rljob_api.spec import Dataset
+from rljob.usercode.base import CodeLocation
+from rljob_api.spec import DatasetSpec
 
 
 @pytest.fixture
@@ -19,16 +19,17 @@ def score(tmp_path):
 
     def run(source, completions=("reply",), together=False, more=(), conversational=False, **settings):
         (tmp_path / "mine.py").write_text(textwrap.dedent(source).lstrip("\n"))
-        dataset = Dataset.model_validate({"path": "-", "rewards": [{"function": "mine:f", **settings}, *more]})
+        dataset = DatasetSpec.model_validate({"path": "-", "rewards": [{"function": "mine:f", **settings}, *more]})
         task = Task(
             "sums", "row 1", [{"role": "user", "content": "2+2?"}], {"prompt": "2+2?", "answer": "4"}, conversational
         )
         attempts = [
-            Attempt([*task.messages, {"role": "assistant", "content": each}], "length", [7, 8]) for each in completions
+            Completion([*task.messages, {"role": "assistant", "content": each}], "length", [7, 8])
+            for each in completions
         ]
 
         async def all_of_them():
-            with contextlib.closing(Scorer(dataset, Home(tmp_path), 60)) as scorer:
+            with contextlib.closing(Scorer(dataset, CodeLocation(tmp_path), 60)) as scorer:
                 groups = [attempts] if together else [[each] for each in attempts]
                 return [each for group in groups for each in await scorer.score(task, group, {"global_step": 5})]
 

@@ -22,7 +22,7 @@ import httpx
 from rljob_api import archive, reports
 
 if TYPE_CHECKING:
-    from rljob.sandboxes.blocking import Sandbox
+    from rljob.sandboxes.blocking import BlockingSandbox
 
 __all__ = ["folder", "report", "restore", "sandbox", "stop_requested"]
 
@@ -45,14 +45,14 @@ def report(
     if not _in_a_job():
         return
     _unsaved.clear()
-    told = reports.Report(
+    told = reports.ClientReport(
         step=step,
         reward=_finite(reward),
         figures={name: number for name, value in figures.items() if (number := _finite(value)) is not None},
         can_save=save is not None,
     )
     with _asking("POST", reports.REPORT, content=told.model_dump_json()) as answer:
-        order = reports.Order.model_validate_json(answer.read())
+        order = reports.ClientInstructions.model_validate_json(answer.read())
     if order.save and save:
         _save(save, order.step, reports.CHECKPOINT)
     elif save and order.step:
@@ -93,7 +93,7 @@ def folder() -> str:
 
 
 @contextlib.contextmanager
-def sandbox(image: str | None = None, env: dict[str, str] | None = None) -> Iterator["Sandbox"]:
+def sandbox(image: str | None = None, env: dict[str, str] | None = None) -> Iterator["BlockingSandbox"]:
     """A fresh one, which ends with the block. It needs spec.entrypoint.sandbox."""
     from rljob.sandboxes import blocking
 

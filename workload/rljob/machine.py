@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from rljob_api.reasons import Reason
 
 from rljob import nccl
 from rljob_api.errors import Refusal
@@ -36,7 +37,7 @@ def describe(has_gpu: bool) -> Machine:
 
     if has_gpu and not torch.cuda.is_available():
         raise Refusal(
-            "GpuUnusable",
+            Reason.GPU_UNUSABLE,
             f"This process was given a GPU, but torch {torch.__version__} cannot use it. " + gpu.why_unusable(),
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -52,7 +53,7 @@ def require_lockable_memory(members: Sequence[Machine]) -> None:
     limits = [member.low_lock_limit for member in members if member.low_lock_limit is not None]
     if limits and len({member.boot_id for member in members}) > 1:
         raise Refusal(
-            "LockedMemoryTooLow",
+            Reason.LOCKED_MEMORY_TOO_LOW,
             f"The pods have InfiniBand devices, but may lock only {min(limits) // 2**10} KiB of memory, so NCCL would "
             "fail. Set LimitMEMLOCK=infinity for the nodes' container runtime, or run the pods as root with IPC_LOCK, "
             "which does nothing for another user: see docs/gpus.md. NCCL_IB_DISABLE=1 makes NCCL use TCP instead.",

@@ -2,6 +2,9 @@
 
 import hashlib
 
+# Environments are reset with seeds from here on in training, and from 0 on in evaluation.
+FIRST_TRAINING_SEED = 2**30
+
 
 def derive(*parts: int | str) -> int:
     """A seed of 63 bits that is the same on every machine and in every release."""

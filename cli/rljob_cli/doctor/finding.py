@@ -9,23 +9,23 @@ from functools import cached_property
 from rljob_api.base import Json
 from rljob_api.errors import validate
 from rljob_api.manifest import RLJob
-from rljob_cli.cluster import Cluster, Denied
+from rljob_cli.cluster import Denied, KubeClient
 from rljob_operator.resources.launch import Defaults
 
 
-class Verdict(enum.StrEnum):
+class Severity(enum.StrEnum):
     OK = "ok"
     WARNING = "warning"
     PROBLEM = "problem"
     UNKNOWN = "unknown"
 
 
-Finding = tuple[Verdict, str]
+Finding = tuple[Severity, str]
 
 
 @dataclass
-class Patient:
-    cluster: Cluster
+class DoctorContext:
+    cluster: KubeClient
     job: RLJob | None
 
     def deployments(self, name: str) -> list[Json]:

@@ -7,7 +7,7 @@ from rljob_api import GROUP, PLURAL
 from rljob_api.base import Json
 from rljob_api.crd import definitions, fields_of
 from rljob_cli.cluster import GROUPS
-from rljob_cli.doctor.finding import Finding, Patient, Verdict
+from rljob_cli.doctor.finding import DoctorContext, Finding, Severity
 
 OLDEST_KUBERNETES = (1, 29)
 # A group, a resource, a verb, and what needs it.
@@ -28,17 +28,17 @@ RIGHTS = [
 ]
 
 
-def kubernetes(patient: Patient) -> Iterator[Finding]:
+def kubernetes(patient: DoctorContext) -> Iterator[Finding]:
     version = (patient.cluster.get("/version") or {}).get("gitVersion", "")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_KUBERNETES:
-        yield Verdict.PROBLEM, f"It is {version}, and RLJob needs {'.'.join(map(str, OLDEST_KUBERNETES))} or later."
+        yield Severity.PROBLEM, f"It is {version}, and RLJob needs {'.'.join(map(str, OLDEST_KUBERNETES))} or later."
     else:
-        yield Verdict.OK, version
+        yield Severity.OK, version
 
 
-def crd(patient: Patient) -> Iterator[Finding]:
+def crd(patient: DoctorContext) -> Iterator[Finding]:
     if patient.cluster.get(GROUPS[PLURAL]) is None:
-        yield Verdict.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
+        yield Severity.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
         return
     lacking: list[str] = []
     for ours in definitions():
@@ -47,62 +47,62 @@ def crd(patient: Patient) -> Iterator[Finding]:
         )
         lacking += sorted(fields_of(ours) - fields_of(live)) if live else [ours["spec"]["names"]["kind"]]
     if lacking:
-        yield Verdict.WARNING, f"They are older than this command, and lack {lacking[0]}. Upgrade the chart."
+        yield Severity.WARNING, f"They are older than this command, and lack {lacking[0]}. Upgrade the chart."
     else:
-        yield Verdict.OK, "They have every field that this command knows."
+        yield Severity.OK, "They have every field that this command knows."
 
 
-def operator(patient: Patient) -> Iterator[Finding]:
+def operator(patient: DoctorContext) -> Iterator[Finding]:
     namespace = patient.cluster.namespace
     if not patient.deployments("rljob-operator"):
-        yield Verdict.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
+        yield Severity.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
         return
     if not (found := patient.operators()):
-        yield Verdict.PROBLEM, f"No release serves {namespace}. Add it to the chart's namespaces."
+        yield Severity.PROBLEM, f"No release serves {namespace}. Add it to the chart's namespaces."
     if len(found) > 1:
-        yield Verdict.PROBLEM, f"{len(found)} releases serve {namespace}. Keep one, or give each its own namespaces."
+        yield Severity.PROBLEM, f"{len(found)} releases serve {namespace}. Keep one, or give each its own namespaces."
     yield from map(_availability, found)
 
 
-def kuberay(patient: Patient) -> Iterator[Finding]:
+def kuberay(patient: DoctorContext) -> Iterator[Finding]:
     if patient.cluster.get("/apis/ray.io/v1") is None:
-        yield Verdict.PROBLEM, "It is not installed. The README has the command."
+        yield Severity.PROBLEM, "It is not installed. The README has the command."
     elif found := patient.deployments("kuberay-operator"):
         yield from map(_availability, found)
     else:
-        yield Verdict.UNKNOWN, "Its CRDs are here, but no Deployment has its name. A provider may run it out of sight."
+        yield Severity.UNKNOWN, "Its CRDs are here, but no Deployment has its name. A provider may run it out of sight."
 
 
 def _availability(deployment: Json) -> Finding:
     name, namespace = deployment["metadata"]["name"], deployment["metadata"]["namespace"]
     if deployment["status"].get("availableReplicas"):
         return (
-            Verdict.OK,
+            Severity.OK,
             f"{namespace}/{name} runs {deployment['spec']['template']['spec']['containers'][0]['image']}.",
         )
-    return Verdict.PROBLEM, f"It has no pod that is ready. See: kubectl describe deployment {name} -n {namespace}"
+    return Severity.PROBLEM, f"It has no pod that is ready. See: kubectl describe deployment {name} -n {namespace}"
 
 
-def namespace(patient: Patient) -> Iterator[Finding]:
+def namespace(patient: DoctorContext) -> Iterator[Finding]:
     name = patient.cluster.namespace
     if (found := patient.cluster.get(f"/api/v1/namespaces/{name}")) is None:
-        yield Verdict.PROBLEM, f"There is no {name}. Choose one with -n, or: kubectl create namespace {name}"
+        yield Severity.PROBLEM, f"There is no {name}. Choose one with -n, or: kubectl create namespace {name}"
     elif found["status"].get("phase") != "Active":
-        yield Verdict.PROBLEM, f"{name} is being deleted."
+        yield Severity.PROBLEM, f"{name} is being deleted."
     else:
-        yield Verdict.OK, name
+        yield Severity.OK, name
 
 
-def rights(patient: Patient) -> Iterator[Finding]:
+def rights(patient: DoctorContext) -> Iterator[Finding]:
     lacking = [right for right in RIGHTS if not _may(patient, *right[:3])]
     for _, resource, verb, use in lacking:
-        verdict = Verdict.PROBLEM if use == "submit" else Verdict.WARNING
+        verdict = Severity.PROBLEM if use == "submit" else Severity.WARNING
         yield verdict, f"You may not {verb} {resource} here. That is needed for {use}."
     if not lacking:
-        yield Verdict.OK, "You may use every command."
+        yield Severity.OK, "You may use every command."
 
 
-def _may(patient: Patient, group: str, resource: str, verb: str) -> bool:
+def _may(patient: DoctorContext, group: str, resource: str, verb: str) -> bool:
     resource, _, part = resource.partition("/")
     about = {"namespace": patient.cluster.namespace, "group": group, "resource": resource, "subresource": part}
     question = {"spec": {"resourceAttributes": about | {"verb": verb}}}
@@ -110,13 +110,13 @@ def _may(patient: Patient, group: str, resource: str, verb: str) -> bool:
     return bool(answer["status"]["allowed"])
 
 
-def network(patient: Patient) -> Iterator[Finding]:
+def network(patient: DoctorContext) -> Iterator[Finding]:
     policies = patient.cluster.items(patient.cluster.path("networkpolicies"))
     if general := [each["metadata"]["name"] for each in policies if not each["spec"].get("podSelector")]:
         needed = "a job allows its own traffic and DNS, and no more, so hubs and buckets need a rule of yours"
         yield (
-            Verdict.WARNING,
+            Severity.WARNING,
             f"The NetworkPolicy {', '.join(general)} covers every pod: {needed}.",
         )
     else:
-        yield Verdict.OK, "No NetworkPolicy covers every pod."
+        yield Severity.OK, "No NetworkPolicy covers every pod."

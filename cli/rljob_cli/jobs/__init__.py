@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rljob_cli.jobs.job import Job
+    from rljob_cli.jobs.job import JobView
 
 
 def job_name(text: str, cluster_named: bool) -> str | None:
@@ -17,7 +17,7 @@ def job_name(text: str, cluster_named: bool) -> str | None:
     return None if is_here and not cluster_named else match[2]
 
 
-def find(text: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> "Job":
+def find(text: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> "JobView":
     if name := job_name(text, bool(kubeconfig or context or namespace)):
         from rljob_cli.jobs import in_cluster
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from rich import progress as bars
 
 from rljob.storage import episodes, kept_log
+from rljob.storage.backend import Checksum, StorageBackend
 from rljob.storage.checkpoints import MANIFEST, Checkpoint, CheckpointStore
 from rljob.storage.folder import (
     DOWNLOAD_MARK,
@@ -20,9 +21,9 @@ from rljob.storage.folder import (
     STATUS,
     VIDEOS,
 )
-from rljob.storage.place import Checksum, Place
 from rljob.storage.volume import Volume
 from rljob_api.errors import Failure, Refusal
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase
 from rljob_cli import terminal
 from rljob_cli.jobs.runs import Run
@@ -52,7 +53,7 @@ def copy(run: Run, path: Path, with_episodes: bool, which: str | None) -> None:
         missing = {name: size for name, size in settled.items() if not (path / name).is_file()}
         _transfer(source, target, changing | missing | {STATUS: 0}, expected)
     except OSError as error:
-        raise Refusal("StorageNotWritable", f"{path} cannot be written: {error.strerror}.") from None
+        raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{path} cannot be written: {error.strerror}.") from None
     terminal.say(f"Copied {run.name} to {path}")
     if exported:
         terminal.say(f"The trained model is in {path / EXPORT}", "green")
@@ -68,11 +69,11 @@ def _chosen(run: Run, which: str) -> Checkpoint:
     named = {str(each.step): each for each in found} | {"latest": found[-1] if found else None, "best": store.best()}
     if (checkpoint := named.get(which)) is None:
         has = ", ".join(name for name, each in named.items() if each) or "none"
-        raise Refusal("InvalidOption", f"--checkpoint {which}: the run has {has}.")
+        raise Refusal(Reason.INVALID_OPTION, f"--checkpoint {which}: the run has {has}.")
     return checkpoint
 
 
-def _under(source: Place, folder: str) -> dict[str, int]:
+def _under(source: StorageBackend, folder: str) -> dict[str, int]:
     """A model's configuration comes last, since nothing loads a folder without it."""
     ordered = sorted(source.sizes(folder).items(), key=lambda each: (each[0].endswith("config.json"), each[0]))
     return {f"{folder}/{name}": size for name, size in ordered}
@@ -92,7 +93,9 @@ def _prepare(path: Path, run: Run, refreshed: list[str]) -> Volume:
         mark = {"version": 1, "attempts": {}}
     present = set(target.names())
     if path.is_file() or (present and mark.get("run") != identity) or present & {"attempts", LOCK}:
-        raise Refusal("FolderInUse", f"{path} holds something other than a copy of this run. Choose another --output.")
+        raise Refusal(
+            Reason.FOLDER_IN_USE, f"{path} holds something other than a copy of this run. Choose another --output."
+        )
     target.sweep(lambda: None)
     for folder in refreshed:
         if mark["attempts"].get(folder, attempts[-1:]) != attempts[-1:]:
@@ -106,7 +109,7 @@ def _prepare(path: Path, run: Run, refreshed: list[str]) -> Volume:
     return target
 
 
-def _transfer(source: Place, target: Volume, sizes: dict[str, int], expected: dict[str, Checksum]) -> None:
+def _transfer(source: StorageBackend, target: Volume, sizes: dict[str, int], expected: dict[str, Checksum]) -> None:
     def counted(name: str) -> Iterator[bytes]:
         for piece in source.read(name):
             bar.advance(task, len(piece))
@@ -120,8 +123,10 @@ def _transfer(source: Place, target: Volume, sizes: dict[str, int], expected: di
                 written = target.write(name, counted(name))
             except FileNotFoundError:
                 if name.startswith((EXPORT, "checkpoints")):
-                    raise Failure("ReadFailed", f"The job removed {name} meanwhile. Download it again.") from None
+                    raise Failure(Reason.READ_FAILED, f"The job removed {name} meanwhile. Download it again.") from None
                 continue
             if expected.get(name, written) != written:
                 target.remove(name)
-                raise Failure("CheckpointDamaged", f"{name} does not match its checksum. Choose another --checkpoint.")
+                raise Failure(
+                    Reason.CHECKPOINT_DAMAGED, f"{name} does not match its checksum. Choose another --checkpoint."
+                )

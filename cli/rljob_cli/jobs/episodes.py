@@ -11,7 +11,8 @@ from rich.text import Text
 from rljob.storage import episodes
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
-from rljob_api.spec import Dataset
+from rljob_api.reasons import Reason
+from rljob_api.spec import DatasetSpec
 from rljob_api.status import plain
 from rljob_cli import terminal
 from rljob_cli.jobs.runs import Run
@@ -48,14 +49,14 @@ class Filter:
 
 def steps_in(text: str | None) -> range:
     if not (match := re.fullmatch(r"([0-9]{0,10})(-?)([0-9]{0,10})", text or "-")) or (match[3] and not match[2]):
-        raise Refusal("InvalidOption", f"--step {text}: write it as 12, 10-20 or 10-")
+        raise Refusal(Reason.INVALID_OPTION, f"--step {text}: write it as 12, 10-20 or 10-")
     return range(int(match[1] or 0), int(match[3] or 2**31 if match[2] else match[1]) + 1)
 
 
 def show(run: Run, wanted: Filter, limit: int, as_json: bool) -> None:
     names = [each["name"] for each in run.record.spec["environments"]]
     if wanted.environment not in (None, *names):
-        raise Refusal("InvalidOption", f"--environment {wanted.environment}: the run has {', '.join(names)}.")
+        raise Refusal(Reason.INVALID_OPTION, f"--environment {wanted.environment}: the run has {', '.join(names)}.")
     if wanted.part:
         _require_part(run, wanted.part)
     count = 0
@@ -71,12 +72,12 @@ def show(run: Run, wanted: Filter, limit: int, as_json: bool) -> None:
 
 def _require_part(run: Run, part: str) -> None:
     environments = run.record.spec["environments"]
-    datasets = [Dataset.model_validate(each["dataset"]) for each in environments if "dataset" in each]
+    datasets = [DatasetSpec.model_validate(each["dataset"]) for each in environments if "dataset" in each]
     labels = dict.fromkeys(label for dataset in datasets for label in dataset.reward_labels)
     # Only its verifiers know an agent's parts.
     if part not in labels and not any("agent" in each for each in environments):
         raise Refusal(
-            "InvalidOption", f"--part {part}: the run's rewards have the parts {', '.join(labels) or 'none'}."
+            Reason.INVALID_OPTION, f"--part {part}: the run's rewards have the parts {', '.join(labels) or 'none'}."
         )
 
 

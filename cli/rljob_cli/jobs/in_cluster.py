@@ -11,21 +11,22 @@ from rljob_api import PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import CONTAINER, JOB_UID_LABEL, OUTCOME_START
+from rljob_api.reasons import Reason
 from rljob_api.status import KEPT_ENDINGS, Phase, RLJobStatus, now
 from rljob_cli import terminal
-from rljob_cli.cluster import Cluster, Denied
+from rljob_cli.cluster import Denied, KubeClient
 from rljob_cli.jobs import staleness
-from rljob_cli.jobs.job import OUTAGE_SECONDS, Job, Overview, PodState
-from rljob_operator.reconcile.observed import OWN_ROLES, Pod
+from rljob_cli.jobs.job import OUTAGE_SECONDS, JobView, Overview, PodState
+from rljob_operator.reconcile.observed import OWN_ROLES, ObservedPod
 
 if TYPE_CHECKING:
     from rljob_cli.jobs.runs import Run
 
 
-def named(name: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> Job:
+def named(name: str, kubeconfig: Path | None, context: str | None, namespace: str | None) -> JobView:
     """The job of that name, else the newest run that one has left."""
     try:
-        cluster = Cluster(kubeconfig, context, namespace)
+        cluster = KubeClient(kubeconfig, context, namespace)
     except Refusal as refusal:
         raise Refusal(refusal.reason, f"There is no run's folder called {name} here. {refusal}") from None
     if job := cluster.job(name):
@@ -43,11 +44,11 @@ def named(name: str, kubeconfig: Path | None, context: str | None, namespace: st
         return ClusterJob(cluster, job) if job else kept.KeptJob(cluster, runs[0])
     others = [job["metadata"]["name"] for job in jobs]
     known = f"It has {', '.join(others[:10])}{', ...' * (len(others) > 10)}" if others else "It has none; see -n"
-    raise Refusal("JobNotFound", f"The namespace {cluster.namespace} has no RLJob {name}. {known}.")
+    raise Refusal(Reason.JOB_NOT_FOUND, f"The namespace {cluster.namespace} has no RLJob {name}. {known}.")
 
 
 class ClusterJob:
-    def __init__(self, cluster: Cluster, job: Json) -> None:
+    def __init__(self, cluster: KubeClient, job: Json) -> None:
         self._cluster, self._job, self._fresh = cluster, job, True
         self._name, self._uid = job["metadata"]["name"], job["metadata"]["uid"]
 
@@ -102,7 +103,7 @@ class ClusterJob:
                 )
                 return
         if role != "driver":
-            raise Refusal("NoLog", f"No preflight pod of attempt {attempt} is left.")
+            raise Refusal(Reason.NO_LOG, f"No preflight pod of attempt {attempt} is left.")
         from rljob_cli.jobs import reader, runs
 
         with reader.folder_of(self._cluster, self._job, self._pods()) as folder:
@@ -111,7 +112,9 @@ class ClusterJob:
     def suspend(self) -> None:
         status = RLJobStatus.model_validate(self._job.get("status", {}))
         if status.finished:
-            raise Refusal("WrongPhase", f"rljob/{self._name} has {status.phase.lower()}, so there is nothing to stop.")
+            raise Refusal(
+                Reason.WRONG_PHASE, f"rljob/{self._name} has {status.phase.lower()}, so there is nothing to stop."
+            )
         self._fresh = False
         self._cluster.edit(self._job, "/spec/suspend", True)
 
@@ -124,10 +127,10 @@ class ClusterJob:
             return
         if status.finished:
             way = "Raise spec.steps to extend it" if status.phase == Phase.SUCCEEDED else "Edit the cause to try again"
-            raise Refusal("WrongPhase", f"rljob/{self._name} has {status.phase.lower()}. {way}.")
+            raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._name} has {status.phase.lower()}. {way}.")
         terminal.say(f"rljob/{self._name} resumed")
 
-    def _following(self, pod: Pod, tail: int | None) -> Iterator[bytes]:
+    def _following(self, pod: ObservedPod, tail: int | None) -> Iterator[bytes]:
         """A stream may break while its pod runs on. Kubernetes' timestamps say where to take it up."""
         path, shown, answered = self._cluster.path("pods", pod.name, "log"), b"", time.monotonic()
         while time.monotonic() - answered < OUTAGE_SECONDS:
@@ -147,27 +150,27 @@ class ClusterJob:
                     return
                 answered = time.monotonic()
             except Failure as failure:
-                if failure.reason != "ClusterUnreachable":
+                if failure.reason != Reason.CLUSTER_UNREACHABLE:
                     raise
-        raise Failure("ClusterUnreachable", "The cluster has stopped answering.")
+        raise Failure(Reason.CLUSTER_UNREACHABLE, "The cluster has stopped answering.")
 
     def _read(self) -> Json:
         job = self._job if self._fresh else self._cluster.job(self._name)
         if job is None or job["metadata"]["uid"] != self._uid:
-            raise Failure("Deleted", f"rljob/{self._name} was deleted.")
+            raise Failure(Reason.DELETED, f"rljob/{self._name} was deleted.")
         self._job, self._fresh = job, False
         return job
 
     def _pods(self) -> list[Json]:
         return self._cluster.items(self._cluster.path("pods"), f"{JOB_UID_LABEL}={self._uid}")
 
-    def _with_logs(self) -> list[Pod]:
-        pods = (Pod.of(each) for each in self._pods())
+    def _with_logs(self) -> list[ObservedPod]:
+        pods = (ObservedPod.of(each) for each in self._pods())
         return [pod for pod in pods if pod.role in OWN_ROLES and (pod.running_since or pod.exit)]
 
 
 def _state(body: Json) -> PodState:
-    pod = Pod.of(body)
+    pod = ObservedPod.of(body)
     if pod.deleted:
         state = "Terminating"
     elif pod.exit:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rljob.storage import kept_log, ownership
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus
 from rljob_cli import folder_lock
 from rljob_cli.jobs import runs
@@ -21,7 +22,7 @@ class FolderJob:
         if not (self._folder.status() or self._folder.record() or self._held()):
             inner = [name for name in self._folder.names()[:200] if "run.json" in self._folder.names(name)]
             hint = f" Name one of those in it, such as {location.rstrip('/')}/{inner[-1]}" if inner else ""
-            raise Refusal("NotARunFolder", f"{location} is not a run's folder: it has no run.json.{hint}")
+            raise Refusal(Reason.NOT_A_RUN_FOLDER, f"{location} is not a run's folder: it has no run.json.{hint}")
 
     def overview(self) -> Overview:
         held = self._held()  # First, or a run that ends just now would seem to have been killed.
@@ -51,7 +52,7 @@ class FolderJob:
 
     def log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
         if role != "driver":
-            raise Refusal("NoLog", "A run's folder has no log of the preflight.")
+            raise Refusal(Reason.NO_LOG, "A run's folder has no log of the preflight.")
         if not (follow and self._held() and (attempt, role) in self.logged()):
             yield from runs.log_in(self._folder, attempt, tail)
             return
@@ -68,12 +69,12 @@ class FolderJob:
     def suspend(self) -> None:
         if not self._held():
             raise Refusal(
-                "WrongPhase", f"No rljob run is using {self._folder.uri}. For a job in a cluster, give its name."
+                Reason.WRONG_PHASE, f"No rljob run is using {self._folder.uri}. For a job in a cluster, give its name."
             )
         folder_lock.ask_to_stop(self._path)
 
     def resume(self) -> None:
-        raise Refusal("WrongPhase", f"A folder does not hold the job's manifest and data. {self._way_on()}")
+        raise Refusal(Reason.WRONG_PHASE, f"A folder does not hold the job's manifest and data. {self._way_on()}")
 
     def _held(self) -> bool | None:
         return folder_lock.is_held(self._path)

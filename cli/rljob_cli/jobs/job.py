@@ -61,7 +61,7 @@ class Overview:
         }
 
 
-class Job(Protocol):
+class JobView(Protocol):
     def overview(self) -> Overview: ...
 
     def stored(self) -> AbstractContextManager["Run"]: ...

@@ -9,9 +9,10 @@ from rljob_api import kept
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.kept import KeptRun
+from rljob_api.reasons import Reason
 from rljob_api.status import RLJobStatus
 from rljob_cli import terminal
-from rljob_cli.cluster import Cluster, Denied
+from rljob_cli.cluster import Denied, KubeClient
 from rljob_cli.jobs.job import Overview
 from rljob_operator.resources.names import SWEEP_LABEL
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from rljob_cli.jobs.runs import Run
 
 
-def in_namespace(cluster: Cluster, selector: str = "") -> list[tuple[KeptRun, Json]]:
+def in_namespace(cluster: KubeClient, selector: str = "") -> list[tuple[KeptRun, Json]]:
     """Newest first, each with the claim or ConfigMap that holds its record."""
     selector = ",".join(filter(None, [kept.RUN_LABEL, selector]))
     holders = [
@@ -31,16 +32,16 @@ def in_namespace(cluster: Cluster, selector: str = "") -> list[tuple[KeptRun, Js
     return kept.newest_first(holders)
 
 
-def named(cluster: Cluster, name: str) -> list[tuple[KeptRun, Json]]:
+def named(cluster: KubeClient, name: str) -> list[tuple[KeptRun, Json]]:
     """By the name of their job, or by the id that `rljob runs` shows."""
     return [(run, holder) for run, holder in in_namespace(cluster) if name in (run.name, run.id)]
 
 
-def trials_of(cluster: Cluster, sweep: str) -> list[tuple[KeptRun, Json]]:
+def trials_of(cluster: KubeClient, sweep: str) -> list[tuple[KeptRun, Json]]:
     return in_namespace(cluster, f"{SWEEP_LABEL}={sweep[:63].rstrip('-.')}")
 
 
-def mention_earlier(cluster: Cluster, name: str) -> None:
+def mention_earlier(cluster: KubeClient, name: str) -> None:
     """For a job that has just been created."""
     with contextlib.suppress(Denied):
         job = cluster.job(name)
@@ -50,7 +51,7 @@ def mention_earlier(cluster: Cluster, name: str) -> None:
 
 
 class KeptJob:
-    def __init__(self, cluster: Cluster, run: KeptRun) -> None:
+    def __init__(self, cluster: KubeClient, run: KeptRun) -> None:
         self._cluster, self._run = cluster, run
 
     def overview(self) -> Overview:
@@ -78,11 +79,11 @@ class KeptJob:
             yield from runs.log_in(folder, attempt, tail)
 
     def suspend(self) -> None:
-        raise Refusal("WrongPhase", f"rljob/{self._run.name} is gone, so there is nothing to stop.")
+        raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._run.name} is gone, so there is nothing to stop.")
 
     def resume(self) -> None:
         way = f"Apply a job with spec.from: {{job: {self._run.id}, resume: true}}"
-        raise Refusal("WrongPhase", f"rljob/{self._run.name} is gone, and only its run is kept. {way}")
+        raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._run.name} is gone, and only its run is kept. {way}")
 
     def _folder(self) -> contextlib.AbstractContextManager["RunFolder"]:
         from rljob_cli.jobs import reader

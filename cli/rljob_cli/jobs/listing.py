@@ -10,7 +10,7 @@ from rljob_api.base import Json
 from rljob_api.kept import KeptRun
 from rljob_api.status import now, plain
 from rljob_cli import terminal
-from rljob_cli.cluster import Cluster
+from rljob_cli.cluster import KubeClient
 from rljob_cli.jobs import kept
 from rljob_cli.jobs.summary import duration
 
@@ -18,7 +18,7 @@ DELETED = "Deleted"
 COLUMNS = ("NAME", "ID", "JOB", "SAVED", "MODEL", "SIZE", "AGE", "WHERE")
 
 
-def show(cluster: Cluster, as_json: bool) -> None:
+def show(cluster: KubeClient, as_json: bool) -> None:
     jobs = {job["metadata"]["uid"] for job in cluster.items(cluster.path(PLURAL))}
     found = kept.in_namespace(cluster)
     entries = [_entry(run, holder, run.uid in jobs) for run, holder in found]

@@ -5,25 +5,26 @@ from dataclasses import dataclass
 
 from rljob_api.errors import Refusal
 from rljob_api.logs import LONGEST_ENTRY
+from rljob_api.reasons import Reason
 from rljob_api.status import plain
 from rljob_cli import terminal
-from rljob_cli.jobs.job import Job
+from rljob_cli.jobs.job import JobView
 
 
 @dataclass(frozen=True)
-class Wish:
+class LogOptions:
     attempt: int | None
     preflight: bool
     follow: bool
     tail: int | None
 
 
-def show(job: Job, wish: Wish) -> None:
+def show(job: JobView, wish: LogOptions) -> None:
     if not (found := _matching(job, wish)) and wish.attempt and not wish.preflight:
         found = [(wish.attempt, "driver")]  # The status forgets old attempts sooner than the folder does.
     if not found and not wish.follow:
         status = job.overview().status
-        raise Refusal("NoLog", f"There is no such log. The job's phase is {status.phase}. {status.message or ''}")
+        raise Refusal(Reason.NO_LOG, f"There is no such log. The job's phase is {status.phase}. {status.message or ''}")
     for each in reversed(found):
         try:
             _print(job, *each, wish.follow, wish.tail)
@@ -35,7 +36,7 @@ def show(job: Job, wish: Wish) -> None:
         _follow(job, wish, found[-1] if found else (0, ""))
 
 
-def _follow(job: Job, wish: Wish, shown: tuple[int, str]) -> None:
+def _follow(job: JobView, wish: LogOptions, shown: tuple[int, str]) -> None:
     while True:
         at_rest = job.overview().at_rest
         for attempt, role in _matching(job, wish):
@@ -47,7 +48,7 @@ def _follow(job: Job, wish: Wish, shown: tuple[int, str]) -> None:
         time.sleep(1)
 
 
-def _matching(job: Job, wish: Wish) -> list[tuple[int, str]]:
+def _matching(job: JobView, wish: LogOptions) -> list[tuple[int, str]]:
     return [
         (attempt, role)
         for attempt, role in job.logged()
@@ -59,7 +60,7 @@ def _order(attempt: int, role: str) -> tuple[int, bool]:
     return attempt, role == "driver"
 
 
-def _print(job: Job, attempt: int, role: str, follow: bool, tail: int | None) -> None:
+def _print(job: JobView, attempt: int, role: str, follow: bool, tail: int | None) -> None:
     try:
         for line in job.log(attempt, role, follow, tail):
             print(plain(line.decode(errors="replace").expandtabs(), 10 * LONGEST_ENTRY), flush=follow)

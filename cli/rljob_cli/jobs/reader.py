@@ -9,16 +9,17 @@ from rljob.storage.remote import Remote
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal, validate
 from rljob_api.launch import JOB_UID_LABEL, Launch
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import RLJobStatus
 from rljob_cli import terminal
-from rljob_cli.cluster import Cluster, Denied
+from rljob_cli.cluster import Denied, KubeClient
 from rljob_cli.execs import Exec
 from rljob_cli.jobs import kept
-from rljob_operator.reconcile.observed import Pod
+from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources import launch, pods, storage
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 
 START_SECONDS, HOPELESS_SECONDS, NOTICE_SECONDS = 900, 30, 10
 # A program and not a module, since the run's image may be of any release.
@@ -35,16 +36,16 @@ with contextlib.suppress(OSError):
 
 
 @contextlib.contextmanager
-def folder_of(cluster: Cluster, job: Json, present: list[Json]) -> Iterator[RunFolder]:
+def folder_of(cluster: KubeClient, job: Json, present: list[Json]) -> Iterator[RunFolder]:
     ref = JobRef.of(job)
     if (stored := cluster.get(cluster.path("configmaps", launch.name_of(ref)))) is None:
         if not (runs := kept.in_namespace(cluster, f"{JOB_UID_LABEL}={ref.uid}")):
-            raise Refusal("NothingStored", f"rljob/{ref.name} has not started, or its ConfigMaps were deleted.")
+            raise Refusal(Reason.NOTHING_STORED, f"rljob/{ref.name} has not started, or its ConfigMaps were deleted.")
         with folder_through(cluster, runs[0][0].reader, runs[0][0].launch.uri) as folder:
             yield folder
         return
     settings = Launch.model_validate_json(stored["data"][launch.LAUNCH_KEY])
-    own = (pod for pod in map(Pod.of, present) if pod.owner == ref.uid)
+    own = (pod for pod in map(ObservedPod.of, present) if pod.owner == ref.uid)
     drivers = [pod for pod in own if pod.role == "driver" and pod.running_since and not (pod.deleted or pod.stopping)]
     if drivers:
         with _served(cluster, drivers[-1].name, settings.uri) as folder:
@@ -53,21 +54,21 @@ def folder_of(cluster: Cluster, job: Json, present: list[Json]) -> Iterator[RunF
         with folder_through(cluster, _reader_of(cluster, job, settings), settings.uri) as folder:
             yield folder
     else:
-        raise Refusal("NothingStored", f"rljob/{ref.name} has no storage, so its files went with its driver.")
+        raise Refusal(Reason.NOTHING_STORED, f"rljob/{ref.name} has no storage, so its files went with its driver.")
 
 
 @contextlib.contextmanager
-def folder_through(cluster: Cluster, reader: Json, uri: str) -> Iterator[RunFolder]:
+def folder_through(cluster: KubeClient, reader: Json, uri: str) -> Iterator[RunFolder]:
     with _started(cluster, reader) as name, _served(cluster, name, uri) as folder:
         yield folder
 
 
-def remove_folder(cluster: Cluster, reader: Json) -> None:
+def remove_folder(cluster: KubeClient, reader: Json) -> None:
     with _started(cluster, reader) as name, Exec(cluster, name, ["python", "-c", REMOVE]) as removing:
         removing.wait()
 
 
-def _reader_of(cluster: Cluster, job: Json, settings: Launch) -> Json:
+def _reader_of(cluster: KubeClient, job: Json, settings: Launch) -> Json:
     """The one in the run's record has the pod settings that last ran. The job's own may be a refused edit."""
     ref, status = JobRef.of(job), RLJobStatus.model_validate(job.get("status", {}))
     pod = None
@@ -75,18 +76,18 @@ def _reader_of(cluster: Cluster, job: Json, settings: Launch) -> Json:
         pod = next((run.reader for run, _ in kept.in_namespace(cluster, f"{JOB_UID_LABEL}={ref.uid}")), None)
     if pod is None:
         spec = validate(RLJobSpec, launch.with_spec(settings, job["spec"]).spec, "spec")
-        pod = pods.reader(Blueprint(ref, spec, settings, 1, status.resolved), storage.place_of(settings))
+        pod = pods.reader(BuildContext(ref, spec, settings, 1, status.resolved), storage.place_of(settings))
     return pod | {"metadata": pod["metadata"] | {"ownerReferences": ref.metadata("reader")["ownerReferences"]}}
 
 
 @contextlib.contextmanager
-def _served(cluster: Cluster, pod: str, uri: str) -> Iterator[RunFolder]:
+def _served(cluster: KubeClient, pod: str, uri: str) -> Iterator[RunFolder]:
     with Exec(cluster, pod, ["python", "-m", "rljob.storage.serve"]) as server:
         yield RunFolder(Remote(uri, server.send, server.receive), uri)
 
 
 @contextlib.contextmanager
-def _started(cluster: Cluster, reader: Json) -> Iterator[str]:
+def _started(cluster: KubeClient, reader: Json) -> Iterator[str]:
     """A record may have been restored into another namespace."""
     body = reader | {"metadata": reader["metadata"] | {"namespace": cluster.namespace}}
     name = cluster.create(cluster.path("pods"), body)["metadata"]["name"]
@@ -98,15 +99,17 @@ def _started(cluster: Cluster, reader: Json) -> Iterator[str]:
             cluster.delete(cluster.path("pods", name))
 
 
-def _await_start(cluster: Cluster, name: str) -> None:
+def _await_start(cluster: KubeClient, name: str) -> None:
     started, told = time.monotonic(), False
-    while (body := cluster.get(cluster.path("pods", name))) and not (pod := Pod.of(body)).exit:
+    while (body := cluster.get(cluster.path("pods", name))) and not (pod := ObservedPod.of(body)).exit:
         if pod.running_since:
             return
         waited = time.monotonic() - started
         # An autoscaler may yet bring a node.
         if waited > (HOPELESS_SECONDS if pod.trouble and pod.scheduled else START_SECONDS):
-            raise Failure("ReadFailed", pod.trouble.message if pod.trouble else f"The pod {name} has not started.")
+            raise Failure(
+                Reason.READ_FAILED, pod.trouble.message if pod.trouble else f"The pod {name} has not started."
+            )
         if waited > NOTICE_SECONDS and not told:
             terminal.notice(
                 f"Waiting for the pod {name}, which reads the run. {pod.trouble.message if pod.trouble else ''}"
@@ -114,4 +117,4 @@ def _await_start(cluster: Cluster, name: str) -> None:
             told = True
         time.sleep(0.3)
     why = pod.exit.message.strip().rpartition("\n")[2] if body and pod.exit else "it was deleted"
-    raise Failure("ReadFailed", f"The pod {name}, which was to read the run, has ended: {why}")
+    raise Failure(Reason.READ_FAILED, f"The pod {name}, which was to read the run, has ended: {why}")

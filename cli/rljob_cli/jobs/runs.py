@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Self
 
 from rljob.storage import kept_log
+from rljob.storage.backend import lines_of
 from rljob.storage.folder import RECORD, RunFolder, RunRecord
-from rljob.storage.place import lines_of
 from rljob_api import SWEEP_PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_cli import jobs
 
 MOST_RUNS = 200
@@ -29,7 +30,7 @@ class Run:
     @classmethod
     def in_folder(cls, folder: RunFolder) -> Self:
         if (record := folder.record()) is None:
-            raise Refusal("NothingStored", f"Training has not begun, so {folder.uri} holds nothing yet.")
+            raise Refusal(Reason.NOTHING_STORED, f"Training has not begun, so {folder.uri} holds nothing yet.")
         return cls(folder, record)
 
     @property
@@ -47,7 +48,7 @@ class Run:
                         raise TypeError
                 except (ValueError, TypeError, KeyError):
                     message = f"{self.folder.uri}/{name}: line {number} is not as a run writes it. Remove that line."
-                    raise Refusal("NotARunFolder", message) from None
+                    raise Refusal(Reason.NOT_A_RUN_FOLDER, message) from None
                 if line:
                     yield line
 
@@ -68,9 +69,11 @@ def among(
             found[run.folder.uri] = run
             continue
         if not (folders := _folders(folder_at(text))):
-            raise Refusal("NotARunFolder", f"There is no run in {text}: it has no {RECORD}, nor a folder with one.")
+            raise Refusal(
+                Reason.NOT_A_RUN_FOLDER, f"There is no run in {text}: it has no {RECORD}, nor a folder with one."
+            )
         if len(found) + len(folders) > MOST_RUNS:
-            raise Refusal("TooManyRuns", f"A report holds at most {MOST_RUNS} runs. Name fewer.")
+            raise Refusal(Reason.TOO_MANY_RUNS, f"A report holds at most {MOST_RUNS} runs. Name fewer.")
         found |= {folder.uri: Run(folder, record) for folder in folders if (record := folder.record())}
     return list(found.values())
 
@@ -83,9 +86,9 @@ def _with_trials(
         if kind not in ("rlsweep", SWEEP_PLURAL) or os.path.exists(text):
             yield text
             continue
-        from rljob_cli.cluster import Cluster
+        from rljob_cli.cluster import KubeClient
 
-        cluster = Cluster(kubeconfig, context, namespace)
+        cluster = KubeClient(kubeconfig, context, namespace)
         sweep = cluster.get(cluster.path(SWEEP_PLURAL, name)) or {}
         trials = [each["job"] for each in sweep.get("status", {}).get("trials", []) if "reward" in each]
         if not sweep:
@@ -93,18 +96,22 @@ def _with_trials(
 
             trials = [run.id for run, _ in kept.trials_of(cluster, name) if run.saved_step]
         if not trials:
-            raise Refusal("JobNotFound", f"The namespace {cluster.namespace} has no sweep {name} with a saved trial.")
+            raise Refusal(
+                Reason.JOB_NOT_FOUND, f"The namespace {cluster.namespace} has no sweep {name} with a saved trial."
+            )
         yield from (f"rljob/{each}" for each in trials)
 
 
 def folder_at(location: str) -> RunFolder:
     if location.startswith("pvc://"):
-        raise Refusal("NotARunFolder", f"{location} is in a cluster. Give its job's name instead; see: rljob runs")
+        raise Refusal(
+            Reason.NOT_A_RUN_FOLDER, f"{location} is in a cluster. Give its job's name instead; see: rljob runs"
+        )
     if location.startswith("s3://") and not find_spec("botocore"):
-        raise Refusal("NotInstalled", "Reading from S3 needs botocore: pip install botocore")
+        raise Refusal(Reason.NOT_INSTALLED, "Reading from S3 needs botocore: pip install botocore")
     location = location.rstrip("/") if location.startswith("s3://") else os.path.abspath(location)
     if os.path.isdir(location) and not os.access(location, os.R_OK | os.X_OK):
-        raise Refusal("NotARunFolder", f"You may not read {location}.")
+        raise Refusal(Reason.NOT_A_RUN_FOLDER, f"You may not read {location}.")
     return RunFolder(location, location)
 
 
@@ -112,7 +119,7 @@ def log_in(folder: RunFolder, attempt: int, tail: int | None) -> Iterator[bytes]
     try:
         yield from last((line[:-1] for line in lines_of(folder.place.read(kept_log.name_of(attempt)))), tail)
     except FileNotFoundError:
-        raise Refusal("NoLog", f"{folder.uri} has no log of attempt {attempt}.") from None
+        raise Refusal(Reason.NO_LOG, f"{folder.uri} has no log of attempt {attempt}.") from None
 
 
 def last(lines: Iterable[bytes], count: int | None) -> Iterable[bytes]:
@@ -125,4 +132,4 @@ def _folders(folder: RunFolder) -> list[RunFolder]:
             return [folder]
         return [folder_at(f"{folder.uri}/{name}") for name in names if RECORD in folder.names(name)]
     except PermissionError as error:
-        raise Refusal("NotARunFolder", f"You may not read {error.filename}.") from None
+        raise Refusal(Reason.NOT_A_RUN_FOLDER, f"You may not read {error.filename}.") from None

@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from rljob_api.status import Phase, RLJobStatus, now
-from rljob_cli.cluster import Cluster, Denied
+from rljob_cli.cluster import Denied, KubeClient
 
 # A leader renews its Lease every two seconds, and a new one takes over within twenty.
 LEASE_SECONDS = 30
@@ -11,7 +11,7 @@ OVERDUE_STEPS, OVERDUE_SECONDS = 3, 120
 ADVICE = "The job itself may still be training. See: rljob doctor"
 
 
-def warning(cluster: Cluster, status: RLJobStatus) -> str | None:
+def warning(cluster: KubeClient, status: RLJobStatus) -> str | None:
     if status.finished or not status.lease:
         return None
     namespace, _, name = status.lease.partition("/")

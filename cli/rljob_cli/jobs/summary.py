@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rljob_api.conditions import DURABLE, NOTICES
+from rljob_api.reasons import Reason
 from rljob_api.status import ALERTS, Phase, RLJobStatus, now, plain
 from rljob_cli import terminal
 from rljob_cli.jobs.job import Overview, PodState
@@ -63,7 +64,7 @@ def _title(job: Overview) -> Text:
 
 def _rows(job: Overview) -> Iterator[Row]:
     status = job.status
-    reason = None if status.reason in (status.phase, "Completed") else status.reason
+    reason = None if status.reason in (status.phase, Reason.COMPLETED) else status.reason
     cause = ": ".join(filter(None, [reason, status.message]))
     yield (
         "Phase",

@@ -8,15 +8,16 @@ from dataclasses import replace
 from rich.live import Live
 
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase, plain
 from rljob_cli import terminal
 from rljob_cli.jobs import summary
-from rljob_cli.jobs.job import OUTAGE_SECONDS, Job, Overview
+from rljob_cli.jobs.job import OUTAGE_SECONDS, JobView, Overview
 
 PAUSE_SECONDS = 1
 
 
-def watch(job: Job, as_json: bool) -> None:
+def watch(job: JobView, as_json: bool) -> None:
     if terminal.out.is_terminal and not as_json:
         terminal.out.soft_wrap = False
         with Live(console=terminal.out, auto_refresh=False) as screen:
@@ -30,7 +31,7 @@ def watch(job: Job, as_json: bool) -> None:
     _require(seen, Phase.SUCCEEDED)
 
 
-def await_suspension(job: Job, wait: bool) -> None:
+def await_suspension(job: JobView, wait: bool) -> None:
     terminal.say("The job saves after its current step, and then stops.")
     if wait:
         seen = next(
@@ -40,7 +41,7 @@ def await_suspension(job: Job, wait: bool) -> None:
         terminal.say(f"{seen.status.phase}. {seen.status.message or ''}")
 
 
-def _views(job: Job) -> Iterator[Overview]:
+def _views(job: JobView) -> Iterator[Overview]:
     """One a second, until the job is at rest. An API server that is away for a while ends nothing."""
     seen, answered = job.overview().without_secrets(), time.monotonic()
     while not seen.at_rest:
@@ -49,7 +50,7 @@ def _views(job: Job) -> Iterator[Overview]:
         try:
             seen, answered = job.overview().without_secrets(), time.monotonic()
         except Failure as failure:
-            if failure.reason == "Deleted" or time.monotonic() - answered > OUTAGE_SECONDS:
+            if failure.reason == Reason.DELETED or time.monotonic() - answered > OUTAGE_SECONDS:
                 raise
             seen = replace(seen, caveat=failure.message)
     yield seen
@@ -65,4 +66,4 @@ def _line(seen: Overview) -> str:
 
 def _require(seen: Overview, *phases: Phase) -> None:
     if (status := seen.status).phase not in phases:
-        raise Failure(status.reason or status.phase, seen.caveat or status.message or "The job is not running.")
+        raise Failure(Reason(status.reason or status.phase), seen.caveat or status.message or "The job is not running.")

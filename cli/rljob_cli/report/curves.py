@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rljob.telemetry.leaves import numbers
+from rljob.telemetry.flatten import numbers
 from rljob_api.base import Json
 
 MOST_POINTS = 400

@@ -13,6 +13,7 @@ from rljob.storage.folder import EVALUATIONS, METRICS
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec_secrets import without_secrets
 from rljob_cli import terminal
 from rljob_cli.jobs import runs
@@ -27,7 +28,7 @@ SCRIPTS = ("dom.js", "charts.js", "episodes.js", "page.js")
 def write(found: Sequence[runs.Run], output: Path) -> None:
     packs: list[str] = []
     if output.exists() and not _is_replaceable(output):
-        raise Refusal("FolderInUse", f"{output} exists, and is not a report. Choose another --output.")
+        raise Refusal(Reason.FOLDER_IN_USE, f"{output} exists, and is not a report. Choose another --output.")
     names = Counter(run.name for run in found)
     described: list[Json] = [
         _describe(run, EPISODE_BYTES // len(found), packs)
@@ -38,7 +39,7 @@ def write(found: Sequence[runs.Run], output: Path) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(_html(described, packs), encoding="utf-8")
     except OSError as error:
-        raise Refusal("StorageNotWritable", f"{output} cannot be written: {error.strerror}.") from None
+        raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{output} cannot be written: {error.strerror}.") from None
     count = sum(each["episodes"] for each in described)
     terminal.say(f"Wrote {output} ({output.stat().st_size / 2**20:.1f} MiB). Runs: {len(found)}. Episodes: {count:,}.")
 

@@ -8,6 +8,7 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_cli import terminal
 
 MANIFEST = "rljob.yaml"
@@ -16,7 +17,7 @@ MANIFEST = "rljob.yaml"
 def write(kind: str, folder: Path) -> None:
     files = dict(_files(resources.files(__package__) / kind, folder))
     if taken := [path for path in files if path.exists()]:
-        raise Refusal("FolderInUse", f"{taken[0]} exists. Name a new folder: rljob init DIR")
+        raise Refusal(Reason.FOLDER_IN_USE, f"{taken[0]} exists. Name a new folder: rljob init DIR")
     name = re.sub("[^a-z0-9]+", "-", folder.resolve().name.lower())[:63].strip("-") or "job"
     files[folder / MANIFEST] = files[folder / MANIFEST].replace("name: NAME", f'name: "{name}"')
     try:
@@ -24,7 +25,7 @@ def write(kind: str, folder: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise Refusal("StorageNotWritable", f"{error.filename} cannot be written: {error.strerror}.") from None
+        raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{error.filename} cannot be written: {error.strerror}.") from None
     manifest = shlex.quote(str(folder / MANIFEST))
     terminal.say(f"Wrote {', '.join(map(str, files))}\nNext: rljob check {manifest}, and then run or submit it.")
 

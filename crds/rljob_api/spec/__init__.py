@@ -1,44 +1,44 @@
 """An RLJob's `spec`: what a user writes."""
 
-from rljob_api.spec.agents import Agent, Sandbox, Sandboxes
+from rljob_api.spec.agents import AgentSpec, Sandboxes, SandboxSpec
 from rljob_api.spec.algorithm import Algorithm
-from rljob_api.spec.control import Gymnasium, Network, PettingZoo
 from rljob_api.spec.entrypoint import Entrypoint
-from rljob_api.spec.environments import Code, Dataset, Environment, Example, Reward, TextEnv
-from rljob_api.spec.job import ControlSpec, LanguageSpec, RLJobSpec
+from rljob_api.spec.environments import Code, DatasetSpec, EnvironmentSpec, Example, Reward, TextEnvSpec
+from rljob_api.spec.gym import Gymnasium, NetworkSpec, PettingZoo
+from rljob_api.spec.job import GymSpec, LanguageSpec, RLJobSpec
 from rljob_api.spec.learning import Checkpoint, Evaluation, Lora, Model, Sampling
 from rljob_api.spec.origin import From
-from rljob_api.spec.pods import Driver, Inference, Pod, Resources, Storage, Trainer, Workers
+from rljob_api.spec.pods import Driver, Inference, PodSettings, Resources, Storage, TrainerSpec, Workers
 
 __all__ = [
-    "Agent",
+    "AgentSpec",
     "Algorithm",
     "Checkpoint",
     "Code",
-    "ControlSpec",
-    "Dataset",
+    "DatasetSpec",
     "Driver",
     "Entrypoint",
-    "Environment",
+    "EnvironmentSpec",
     "Evaluation",
     "Example",
     "From",
+    "GymSpec",
     "Gymnasium",
     "Inference",
     "LanguageSpec",
     "Lora",
     "Model",
-    "Network",
+    "NetworkSpec",
     "PettingZoo",
-    "Pod",
+    "PodSettings",
     "RLJobSpec",
     "Resources",
     "Reward",
     "Sampling",
-    "Sandbox",
+    "SandboxSpec",
     "Sandboxes",
     "Storage",
-    "TextEnv",
-    "Trainer",
+    "TextEnvSpec",
+    "TrainerSpec",
     "Workers",
 ]

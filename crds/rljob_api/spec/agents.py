@@ -54,7 +54,7 @@ class SandboxPod(Settings):
     """As in a pod."""
 
 
-class Sandbox(Settings):
+class SandboxSpec(Settings):
     resources: Resources = Field(default_factory=Resources)
     """By default a sandbox is limited to what its task asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk."""
     run_as_user: int = Field(1000, ge=0, le=2**31 - 1)
@@ -65,12 +65,12 @@ class Sandbox(Settings):
     """Where it runs, and how its images are pulled."""
 
 
-class ImageSandbox(Sandbox):
+class ImageSandbox(SandboxSpec):
     image: Image | None = None
     """An image with python3. By default the operator's own, or this machine's files in a local run."""
 
 
-class AgentSandbox(Sandbox):
+class AgentSandbox(SandboxSpec):
     egress: Egress = Field(default_factory=Egress)
     """What it may connect to. By default nothing. The chart must allow anything else."""
 
@@ -93,7 +93,7 @@ class Setup(Settings):
     """How long it may take."""
 
 
-class Verifier(Settings):
+class VerifierSpec(Settings):
     timeout: Duration | None = None
     """How long the tests may take before they count as failed. By default what the task says, or 10m."""
     keep_processes: bool = False
@@ -114,7 +114,7 @@ class Verifier(Settings):
     )
 
 
-class Agent(Settings):
+class AgentSpec(Settings):
     tasks: AgentTasks
     """What the agent is to do, and the tests that score it."""
     command: list[str] = Field(default_factory=list, max_length=256)
@@ -131,7 +131,7 @@ class Agent(Settings):
     """How long the agent may work, not counting waits for the model. By default what the task says, or 30m."""
     system_prompt: Text | None = None
     """For the built-in agent, a system message in place of its own."""
-    verifier: Verifier = Field(default_factory=Verifier)
+    verifier: VerifierSpec = Field(default_factory=VerifierSpec)
     """How the tests are run."""
     sandbox: AgentSandbox = Field(default_factory=AgentSandbox)
     """Its limits and its network."""

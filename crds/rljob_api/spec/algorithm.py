@@ -9,7 +9,7 @@ from rljob_api.base import NOT_STORED, Json, PythonObject, Rule, Settings
 S = TypeVar("S", bound=Settings)
 
 
-class Advantage(Settings):
+class AdvantageSpec(Settings):
     baseline: Literal["group", "leaveOneOut", "environment", "batch", "none"] | None = None
     """Whose mean is taken from a reward. By default group; leaveOneOut for rloo. Not for ppo or reinforcePlusPlus."""
     divide_by_std: bool | None = None
@@ -54,7 +54,7 @@ class Advantage(Settings):
     )
 
 
-class Loss(Settings):
+class LossSpec(Settings):
     name: Literal["clip", "gspo", "cispo"] | None = None
     """By default clip, which is PPO's objective, unless the algorithm is gspo or cispo."""
     clip_low: float | None = Field(None, gt=0, le=1)
@@ -79,7 +79,7 @@ class Loss(Settings):
     """Further keyword arguments for the function."""
 
     rules = (
-        Advantage.rules[0],
+        AdvantageSpec.rules[0],
         Rule(
             "a function takes the place of name, clipLow, clipHigh, dualClip and maxImportance: remove those",
             "!has(self.function) || !(has(self.name) || has(self.clipLow) || has(self.clipHigh) || has(self.dualClip)"
@@ -92,7 +92,7 @@ class Loss(Settings):
     )
 
 
-class Critic(Settings):
+class CriticSpec(Settings):
     learning_rate: float | None = Field(None, gt=0)
     """By default 1e-5, or 1e-4 with LoRA. It follows the schedule."""
     clip: float | None = Field(None, gt=0)
@@ -145,7 +145,7 @@ TO_LEARN = (
 
 
 def _only_with(field: str, names: list[str]) -> Rule:
-    alias = Advantage.model_fields[field].alias
+    alias = AdvantageSpec.model_fields[field].alias
     return Rule(
         f"advantage.{alias} applies only to {', '.join(names)}",
         f"!has(self.advantage) || !has(self.advantage.{alias}) || {_NAME} in {names}",
@@ -180,11 +180,11 @@ class Algorithm(Settings):
     """For Gymnasium, whether rewards are divided by the running deviation of their discounted sum. By default true."""
     max_staleness: int | None = Field(None, ge=0, le=64)
     """How many steps sampling may run ahead of training. By default 1 if the engines have GPUs of their own, else 0."""
-    advantage: Advantage = Field(default_factory=Advantage)
+    advantage: AdvantageSpec = Field(default_factory=AdvantageSpec)
     """How rewards become advantages."""
-    loss: Loss = Field(default_factory=Loss)
+    loss: LossSpec = Field(default_factory=LossSpec)
     """How advantages become a loss."""
-    critic: Critic | None = None
+    critic: CriticSpec | None = None
     """For ppo, how the critic learns. It is a copy of the model with a value head."""
 
     rules = (
@@ -223,11 +223,11 @@ class Algorithm(Settings):
         return self.group_size * self.groups_per_step
 
     @property
-    def full_advantage(self) -> Advantage:
+    def full_advantage(self) -> AdvantageSpec:
         return _filled(self.advantage, **({"whiten": False} if self.advantage.function else ADVANTAGES[self.name]))
 
     @property
-    def full_loss(self) -> Loss:
+    def full_loss(self) -> LossSpec:
         if self.loss.function:
             return _filled(self.loss, average="token")
         name = self.loss.name or (self.name if self.name in LOSSES else "clip")
@@ -239,7 +239,9 @@ class Algorithm(Settings):
 
     def with_defaults(self, lora: bool, engines_have_own_gpus: bool) -> Self:
         """Every field that applies is then set, and no other."""
-        critic = _filled(self.critic or Critic(), learning_rate=1e-4 if lora else 1e-5) if self.name == "ppo" else None
+        critic = (
+            _filled(self.critic or CriticSpec(), learning_rate=1e-4 if lora else 1e-5) if self.name == "ppo" else None
+        )
         filled = _filled(self, learning_rate=1e-5 if lora else 1e-6, max_staleness=int(engines_have_own_gpus))
         return filled.but(advantage=self.full_advantage, loss=self.full_loss, critic=critic)
 

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from rljob_api.base import Rule, Settings
 from rljob_api.spec import kinds
-from rljob_api.spec.agents import Agent, AgentSandbox, AgentTasks
-from rljob_api.spec.environments import Environment
+from rljob_api.spec.agents import AgentSandbox, AgentSpec, AgentTasks
+from rljob_api.spec.environments import EnvironmentSpec
 
 NAME = "entrypoint"
 FOR_OUR_TRAINER = (
@@ -26,9 +26,11 @@ class Entrypoint(Settings):
     """Lets the program ask for sandboxes, with these settings."""
 
     @property
-    def environment(self) -> Environment:
+    def environment(self) -> EnvironmentSpec:
         """To whatever makes sandboxes, the program is an agent's environment that brings its own tasks."""
-        return Environment(name=NAME, agent=Agent(tasks=AgentTasks(path=NAME), sandbox=self.sandbox or AgentSandbox()))
+        return EnvironmentSpec(
+            name=NAME, agent=AgentSpec(tasks=AgentTasks(path=NAME), sandbox=self.sandbox or AgentSandbox())
+        )
 
 
 def rules() -> Iterator[Rule]:

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rljob_api.base import NOT_STORED, Duration, Json, Matching, ObjectName, PythonObject, Rule, Settings, Text
-from rljob_api.spec.agents import Agent, ImageSandbox, Sandbox
-from rljob_api.spec.control import Gymnasium, PettingZoo
+from rljob_api.spec.agents import AgentSpec, ImageSandbox, SandboxSpec
+from rljob_api.spec.gym import Gymnasium, PettingZoo
 from rljob_api.spec.learning import EnvironmentEvaluation
 
 MetricName = Annotated[str, Matching(r"^[A-Za-z0-9][-_.A-Za-z0-9]*$", "a name of letters, digits, -, _ and .", 63)]
@@ -73,7 +73,7 @@ class Example(Settings):
     """What the model should answer."""
 
 
-class Dataset(Settings):
+class DatasetSpec(Settings):
     path: Text
     """The training tasks: a file, a folder or a glob, here or at an address such as hf:// or s3://."""
     eval_path: Text | None = None
@@ -149,7 +149,7 @@ class Dataset(Settings):
         return len(self.rewards) == 1 and first.success is None and not first.checks_answer
 
 
-class TextEnv(Settings):
+class TextEnvSpec(Settings):
     id: Literal["sokoban", "frozenlake", "webshop"] | None = None
     """A built-in environment."""
     class_: PythonObject | None = Field(None, alias="class")
@@ -181,18 +181,18 @@ class TextEnv(Settings):
     )
 
 
-class Environment(Settings):
+class EnvironmentSpec(Settings):
     name: MetricName
     """Names this environment in metrics and episodes."""
     weight: float = Field(1.0, ge=0)
     """Its share of the training tasks, against the other environments' weights. 0 makes it a benchmark."""
     evaluation: EnvironmentEvaluation | None = None
     """How this environment is evaluated, where that differs from spec.evaluation."""
-    dataset: Dataset | None = None
+    dataset: DatasetSpec | None = None
     """Tasks from files, and rewards for the replies."""
-    text: TextEnv | None = None
+    text: TextEnvSpec | None = None
     """An environment that takes replies as actions over several turns, and gives its own rewards."""
-    agent: Agent | None = None
+    agent: AgentSpec | None = None
     """Tasks that are solved by commands in a sandbox, and scored by tests there."""
     gymnasium: Gymnasium | None = None
     """An environment with Gymnasium's interface, for a network in place of a language model."""
@@ -218,7 +218,7 @@ class Environment(Settings):
         return self.gymnasium or self.pettingzoo
 
     @property
-    def sandbox(self) -> Sandbox | None:
+    def sandbox(self) -> SandboxSpec | None:
         """Its settings, if it uses any."""
         if self.dataset and self.dataset.runs_code:
             return self.dataset.sandbox or ImageSandbox()

@@ -11,14 +11,14 @@ from rljob_api.base import NOT_STORED, Count, Duration, Rule, Settings
 from rljob_api.spec import kinds
 from rljob_api.spec.agents import Sandboxes
 from rljob_api.spec.algorithm import TO_LEARN, Algorithm
-from rljob_api.spec.control import Network
 from rljob_api.spec.editable import CLAIM_EDITS
 from rljob_api.spec.entrypoint import Entrypoint
 from rljob_api.spec.entrypoint import rules as entrypoint_rules
-from rljob_api.spec.environments import Code, Environment
+from rljob_api.spec.environments import Code, EnvironmentSpec
+from rljob_api.spec.gym import NetworkSpec
 from rljob_api.spec.learning import Checkpoint, Evaluation, Model, Sampling
 from rljob_api.spec.origin import From
-from rljob_api.spec.pods import Driver, Inference, Pod, Storage, Trainer, Workers
+from rljob_api.spec.pods import Driver, Inference, PodSettings, Storage, TrainerSpec, Workers
 from rljob_api.spec.tracking import Tracking
 
 # Only the operator acts on these, so changing them disturbs no attempt.
@@ -63,7 +63,7 @@ class RLJobSpec(Settings):
     """A Ray program of your own, such as RLlib or verl, in place of model, environments and algorithm."""
     from_: From | None = Field(None, alias="from")
     """Start from another run's checkpoint. Model, environments and code come from it unless they are given."""
-    environments: list[Environment] = Field(
+    environments: list[EnvironmentSpec] = Field(
         default_factory=list,
         validate_default=True,
         max_length=64,
@@ -72,7 +72,7 @@ class RLJobSpec(Settings):
     """The tasks and their rewards. With from, each takes the place of the checkpoint's of its name, or is added."""
     model: Model | None = Field(None, validate_default=True)
     """The language model to train. Required for dataset, text and agent environments, unless from has it."""
-    network: Network | None = None
+    network: NetworkSpec | None = None
     """For Gymnasium and PettingZoo, in place of a model. By default it follows from the spaces."""
     algorithm: Algorithm = Field(default_factory=Algorithm)
     """How the model learns."""
@@ -86,7 +86,7 @@ class RLJobSpec(Settings):
     """Where the run's folder is. By default where the chart says, else on a claim that outlives the job."""
     code: Code | None = None
     """Your Python modules, without building an image."""
-    trainer: Trainer = Field(default_factory=Trainer)
+    trainer: TrainerSpec = Field(default_factory=TrainerSpec)
     """The DeepSpeed ranks: one for each GPU, or for each pod without GPUs."""
     inference: Inference = Field(default_factory=Inference)
     """The engines that sample replies. If only the trainer has GPUs, they take turns with it on those."""
@@ -96,7 +96,7 @@ class RLJobSpec(Settings):
     """For all sandboxes of the job."""
     driver: Driver = Field(default_factory=Driver)
     """The preflight, driver and Ray head pods."""
-    pod: Pod = Field(default_factory=Pod)
+    pod: PodSettings = Field(default_factory=PodSettings)
     """Settings for every pod of the job, merged over the chart's."""
     tracking: Tracking | None = None
     """Trackers that get the run's metrics. One that is down never stops training."""
@@ -280,7 +280,7 @@ class RLJobSpec(Settings):
         return names if len(names) < len(self.environments) else []
 
     @property
-    def borrowers(self) -> list[Environment]:
+    def borrowers(self) -> list[EnvironmentSpec]:
         """All that might ask for a sandbox."""
         return [self.entrypoint.environment] if self.entrypoint and self.entrypoint.sandbox else self.environments
 
@@ -295,7 +295,7 @@ class RLJobSpec(Settings):
             return self
         taken = ("replicas", "gpus", "resources", "pod") if self.colocated else ()
         return self.but(
-            trainer=Trainer(),
+            trainer=TrainerSpec(),
             inference=self.inference.but(colocate=None, **{name: getattr(self.trainer, name) for name in taken}),
             model=self.model and self.model.but(lora=None),
             evaluation=Evaluation(episodes=0),
@@ -356,10 +356,10 @@ class LanguageSpec(RLJobSpec):
         """The algorithm with its defaults filled in."""
         return self.algorithm.with_defaults(self.model.lora is not None, self.inference.gpus > 0)
 
-    def evaluation_samples(self, environment: Environment) -> int:
+    def evaluation_samples(self, environment: EnvironmentSpec) -> int:
         return (environment.evaluation and environment.evaluation.samples) or self.evaluation.samples
 
-    def evaluation_sampling(self, environment: Environment | None = None) -> Sampling:
+    def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> Sampling:
         """The environment's settings over the evaluation's, and those over training's."""
         layers = [self.evaluation.sampling]
         if environment and environment.evaluation:
@@ -369,10 +369,10 @@ class LanguageSpec(RLJobSpec):
         return self.sampling.but(**{"temperature": 0.0 if samples == 1 else self.sampling.temperature, **given})
 
 
-class ControlSpec(RLJobSpec):
+class GymSpec(RLJobSpec):
     """A spec for Gymnasium or PettingZoo, with all that it inherits."""
 
-    network: Network = Field(default_factory=Network)
+    network: NetworkSpec = Field(default_factory=NetworkSpec)
 
     @property
     def inherits(self) -> bool:

@@ -42,7 +42,7 @@ class Resources(Settings):
     )
 
 
-class Pod(Settings):
+class PodSettings(Settings):
     image: Text | None = None
     """An image with rljob installed. By default the one that the chart names."""
     image_pull_secrets: list[Json] = Field(default_factory=list)
@@ -68,7 +68,7 @@ class Pod(Settings):
 class Driver(Settings):
     resources: Resources = Field(default_factory=Resources)
     """CPU, memory and other resources of each pod."""
-    pod: Pod = Field(default_factory=Pod)
+    pod: PodSettings = Field(default_factory=PodSettings)
     """Settings for these pods, merged over spec.pod."""
 
 
@@ -91,7 +91,7 @@ class DeepSpeed(Settings):
     """Further settings, as in DeepSpeed's JSON configuration, merged in last."""
 
 
-class Trainer(GpuWorkers):
+class TrainerSpec(GpuWorkers):
     deepspeed: DeepSpeed = Field(default_factory=DeepSpeed)
     """How the model is spread over the ranks."""
     micro_batch_tokens: int | None = Field(None, ge=1, le=2**24)

@@ -6,26 +6,28 @@ from datetime import datetime
 from rljob_api.launch import Result
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Progress, RLJobStatus
-from rljob_operator.reconcile.observed import Contact, Pod
+from rljob_operator.reconcile.observed import DriverContact, ObservedPod
 
 # No driver has joined Ray and trained a step by then.
 START_SECONDS = 10
 
 
-def may_hold_a_run(status: RLJobStatus, pods: Sequence[Pod]) -> bool:
+def may_hold_a_run(status: RLJobStatus, pods: Sequence[ObservedPod]) -> bool:
     """Whether a driver of this job has existed, as far as the status and the pods still show."""
     has_driver = status.resolved and status.attempt and status.attempt.pod_uid
     return bool(has_driver or not _is_blank(status) or any(pod.role == "driver" for pod in pods))
 
 
-def ended_empty(spec: RLJobSpec, status: RLJobStatus, pods: Sequence[Pod], now: datetime) -> bool:
+def ended_empty(spec: RLJobSpec, status: RLJobStatus, pods: Sequence[ObservedPod], now: datetime) -> bool:
     """Whether the job has stopped with nothing stored. That stays true until another driver is made."""
     has_stopped = status.phase in (Phase.FAILED, Phase.SUSPENDED)
     drivers_ended = all(pod.exit for pod in pods if pod.role == "driver")
     return has_stopped and drivers_ended and is_empty(spec, status, pods, None, now)
 
 
-def is_empty(spec: RLJobSpec, status: RLJobStatus, pods: Sequence[Pod], contact: Contact | None, now: datetime) -> bool:
+def is_empty(
+    spec: RLJobSpec, status: RLJobStatus, pods: Sequence[ObservedPod], contact: DriverContact | None, now: datetime
+) -> bool:
     """Whether nothing is stored at this moment, by the word of the newest driver that has read the folder."""
     # A program, or an earlier job, may have left files of which the status knows nothing.
     if spec.entrypoint or (spec.storage and spec.storage.folder) or not (status.attempt and _is_blank(status)):
@@ -42,7 +44,7 @@ def is_empty(spec: RLJobSpec, status: RLJobStatus, pods: Sequence[Pod], contact:
     return True
 
 
-def _word_of(driver: Pod, contact: Contact | None, now: datetime) -> bool | None:
+def _word_of(driver: ObservedPod, contact: DriverContact | None, now: datetime) -> bool | None:
     """Whether this driver has found the folder empty and left it so, or None if it has not read it."""
     if outcome := driver.outcome:
         if outcome.result == Result.DONE:  # An evaluation has results, though no step.

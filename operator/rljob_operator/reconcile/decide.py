@@ -4,12 +4,13 @@ from dataclasses import replace
 from datetime import datetime
 
 from rljob_api.conditions import DURABLE, EARLIER_RUN
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import DEGRADED, Attempt, Phase, RLJobStatus, plain
+from rljob_api.status import DEGRADED, AttemptStatus, Phase, RLJobStatus, plain
 from rljob_operator.reconcile import edits, evictions, lifecycle, stages
 from rljob_operator.reconcile.cleanup import with_cleanup
+from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.look import Look
 from rljob_operator.reconcile.observed import Observed
 
 RECHECK_SECONDS = 30
@@ -44,7 +45,7 @@ def _follow(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: da
         return _advance(spec, status, seen, now)
     if spec and seen.edited and lifecycle.reopens(spec, status):
         return lifecycle.reopened(spec, status.with_progress(status, spec.last_step), now)
-    if status.reason == "DeadlineExceeded" and spec and status.attempt:  # Its driver has saved since.
+    if status.reason == Reason.DEADLINE_EXCEEDED and spec and status.attempt:  # Its driver has saved since.
         driver = next((pod for pod in seen.pods if pod.uid == status.attempt.pod_uid), None)
         if driver and driver.outcome and driver.outcome.progress:
             status = status.with_progress(driver.outcome.progress, spec.last_step)
@@ -62,12 +63,12 @@ def _with_usage(status: RLJobStatus, before: RLJobStatus, seen: Observed, now: d
 
 def _without_old_trouble(status: RLJobStatus, now: datetime) -> RLJobStatus:
     if status.phase != Phase.RUNNING and any(each.type == DEGRADED for each in status.conditions):
-        return status.with_condition(DEGRADED, False, "NotRunning", "", now)
+        return status.with_condition(DEGRADED, False, Reason.NOT_RUNNING, "", now)
     return status
 
 
 def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Decision:
-    attempt = status.attempt or Attempt()
+    attempt = status.attempt or AttemptStatus()
     attempt = attempt.but(edition=attempt.edition or (spec and spec.edition))
     status = status.but(start_time=status.start_time or now, attempt=attempt)
     if seen.rejection:
@@ -77,7 +78,7 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
         return Decision(status.in_phase(status.phase, seen.obstacle.reason, seen.obstacle.message, now))
     status = _with_durability(status.with_progress(status, spec.last_step), seen, now)
     if seen.namesake:
-        status = status.with_condition(EARLIER_RUN, True, "SameName", seen.namesake, now)
+        status = status.with_condition(EARLIER_RUN, True, Reason.SAME_NAME, seen.namesake, now)
     halting = lifecycle.must_halt(spec, attempt)
     if status.phase == Phase.SUSPENDED and not halting:
         status = lifecycle.resumed(status, now)
@@ -86,7 +87,7 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
     if attempt.not_before and now < attempt.not_before:
         return Decision(status, wake_in=(attempt.not_before - now).total_seconds())
     stage = stages.training if status.resolved else stages.preflight
-    decision = stage(Look(spec, status, attempt, seen, now))
+    decision = stage(ReconcileContext(spec, status, attempt, seen, now))
     if not halting or decision.status.finished:
         return decision
     if decision.status.phase == Phase.RUNNING:
@@ -98,14 +99,14 @@ def _advance(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: d
 
 def _with_durability(status: RLJobStatus, seen: Observed, now: datetime) -> RLJobStatus:
     if seen.bucket:
-        return status.with_condition(DURABLE, True, "ObjectStorage", f"The run is in {seen.bucket}.", now)
+        return status.with_condition(DURABLE, True, Reason.OBJECT_STORAGE, f"The run is in {seen.bucket}.", now)
     if seen.claim is None:
         message = "Nothing is stored: checkpoints and the trained model end with the driver's pod."
-        return status.with_condition(DURABLE, False, "Ephemeral", message, now)
+        return status.with_condition(DURABLE, False, Reason.EPHEMERAL, message, now)
     if not seen.owns_claim:
-        return status.with_condition(DURABLE, True, "NamedClaim", f"The run is on the claim {seen.claim}.", now)
+        return status.with_condition(DURABLE, True, Reason.NAMED_CLAIM, f"The run is on the claim {seen.claim}.", now)
     fate = "outlives the job" if seen.retains_claim else "is deleted with the job"
     message = f"The run is on the claim {seen.claim}, which {fate}."
     if seen.resize_refusal:
         message += f" It could not be expanded: {seen.resize_refusal}"
-    return status.with_condition(DURABLE, True, "OwnedClaim", plain(message), now)
+    return status.with_condition(DURABLE, True, Reason.OWNED_CLAIM, plain(message), now)

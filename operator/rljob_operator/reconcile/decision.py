@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rljob_api.status import RLJobStatus
-from rljob_operator.reconcile.observed import Cluster, Pod
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,9 @@ class Decision:
 
     status: RLJobStatus
     create: Literal["preflight", "cluster", "driver"] | None = None
-    head: Pod | None = None
+    head: ObservedPod | None = None
     """What a new driver joins."""
-    sync_with: Pod | None = None
+    sync_with: ObservedPod | None = None
     ask_to_stop: bool = False
     """Whether that driver is to save and end."""
     evict: bool = False
@@ -24,11 +24,11 @@ class Decision:
     """The UIDs of pods that it can replace, and whose eviction it answers with a save."""
     try_edit: bool = False
     """Whether a preflight is to try the edited spec beside the running attempt."""
-    stop: tuple[Pod, ...] = ()
+    stop: tuple[ObservedPod, ...] = ()
     """Pods to end in a way that keeps their logs."""
-    hurry: tuple[Pod, ...] = ()
+    hurry: tuple[ObservedPod, ...] = ()
     """Pods to delete with a short grace period, as they have nothing left to save."""
-    delete: tuple[Pod | Cluster, ...] = ()
+    delete: tuple[ObservedPod | ObservedCluster, ...] = ()
     delete_job: bool = False
     rests_on_absence: bool = False
     """A cache may only be late, so this must be decided again from a live read."""

@@ -7,21 +7,22 @@ from rljob_api.base import seconds
 from rljob_api.conditions import EDIT_REFUSED
 from rljob_api.launch import Result
 from rljob_api.quantities import GPU
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import Attempt, Edit, Ending, Fallback, Phase, RLJobStatus, plain
+from rljob_api.status import AttemptStatus, Edit, Ending, Fallback, Phase, RLJobStatus, plain
 from rljob_operator.reconcile import lifecycle
+from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.failures import blame
-from rljob_operator.reconcile.look import Look
-from rljob_operator.reconcile.observed import TRIAL_ROLE, Cause, Observed, Pod
+from rljob_operator.reconcile.observed import TRIAL_ROLE, Cause, Observed, ObservedPod
 
-TRYING = "TryingEdit"
-WAITING = "EditWaiting"
+TRYING = Reason.TRYING_EDIT
+WAITING = Reason.EDIT_WAITING
 # The scheduler's and the API server's words for a trial that only the running attempt is in the way of.
 NO_ROOM = ("pod affinity", "ReadWriteOncePod", "Insufficient", "Too many pods", "exceeded quota", "to be admitted")
 # Kueue gates even a pod that it admits at once.
 ROOM_SECONDS = 20
-STUCK, STUCK_SECONDS = ("ImagePullFailed", "PodCannotStart"), 120
+STUCK, STUCK_SECONDS = (Reason.IMAGE_PULL_FAILED, Reason.POD_CANNOT_START), 120
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def choose(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: dat
         return Choice(accepted, status, _waiting(seen.edit_obstacle), needs_trial=not status.finished)
     if status.finished or spec.suspend or status.phase == Phase.SUSPENDED or seen.edit_obstacle:
         return Choice(spec, _taken(status))
-    return _by_trial(Look(spec, status, status.attempt or Attempt(), seen, now), accepted)
+    return _by_trial(ReconcileContext(spec, status, status.attempt or AttemptStatus(), seen, now), accepted)
 
 
 def is_pending(status: RLJobStatus) -> bool:
@@ -67,7 +68,7 @@ def is_pending(status: RLJobStatus) -> bool:
     return status.edit is not None and not (status.edit.fallback or status.edit.refusal)
 
 
-def trial_of(status: RLJobStatus, seen: Observed) -> Pod | None:
+def trial_of(status: RLJobStatus, seen: Observed) -> ObservedPod | None:
     generation = status.edit.generation if status.edit else None
     trials = (pod for pod in seen.pods if (pod.role, pod.attempt) == (TRIAL_ROLE, generation))
     return next((pod for pod in trials if not pod.deleted and pod.disruption is None), None)
@@ -82,7 +83,7 @@ def concluded(spec: RLJobSpec, before: RLJobStatus, decision: Decision, now: dat
         return replace(decision, status=status.but(edit=None))
     if not ((status.phase == Phase.FAILED and not before.finished) or _is_stuck(spec, status, now)):
         return decision
-    cause = Cause(status.reason or "Failed", status.message or "")
+    cause = Cause(status.reason or Reason.FAILED, status.message or "")
     unfinished = status.but(conditions=before.conditions, completion_time=None)
     return Decision(_refused(unfinished, cause, now), rests_on_absence=decision.rests_on_absence, wake_in=0)
 
@@ -94,7 +95,7 @@ def shown(status: RLJobStatus, progress: Cause | None, now: datetime) -> RLJobSt
         status = status.with_condition(EDIT_REFUSED, True, refusal.reason, message, now)
         progress = Cause(EDIT_REFUSED, message)
     elif any(condition.type == EDIT_REFUSED for condition in status.conditions):
-        status = status.with_condition(EDIT_REFUSED, False, "Recovered", "", now)
+        status = status.with_condition(EDIT_REFUSED, False, Reason.RECOVERED, "", now)
     if status.phase != Phase.RUNNING or status.reason not in (None, EDIT_REFUSED, TRYING, WAITING):
         return status
     if progress is None:
@@ -115,7 +116,7 @@ def _fallback_in_use(status: RLJobStatus) -> Fallback | None:
     return fallback if fallback and status.attempt and status.attempt.edition != fallback.edition else None
 
 
-def _by_trial(look: Look, accepted: RLJobSpec) -> Choice:
+def _by_trial(look: ReconcileContext, accepted: RLJobSpec) -> Choice:
     status, trying = look.status, Cause(TRYING, "The edit is being checked, while the job goes on.")
     if (pod := trial_of(status, look.seen)) is None:
         return Choice(accepted, status, trying, needs_trial=True)
@@ -126,7 +127,7 @@ def _by_trial(look: Look, accepted: RLJobSpec) -> Choice:
     if loss := blame(pod):
         return Choice(accepted, _refused(status, Cause(loss.reason, loss.message), look.now))
     if look.since(pod.running_since) > seconds(accepted.timeouts.startup):
-        late = Cause("Stalled", "Its preflight did not end within spec.timeouts.startup.")
+        late = Cause(Reason.STALLED, "Its preflight did not end within spec.timeouts.startup.")
         return Choice(accepted, _refused(status, late, look.now))
     return Choice(accepted, status, _waiting(trouble) if trouble else trying)
 
@@ -158,7 +159,7 @@ def _is_stuck(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> bool:
         return waited > STUCK_SECONDS
     if f"Insufficient {GPU}" in (status.message or ""):
         return False
-    return status.reason == "GpusReleased" or waited > seconds(spec.timeouts.scheduling)
+    return status.reason == Reason.GPUS_RELEASED or waited > seconds(spec.timeouts.scheduling)
 
 
 def _refused(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatus:
@@ -168,7 +169,7 @@ def _refused(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatus:
     status = status.but(edit=status.edit.but(refusal=ending, fallback=None))
     if fallback is None:
         return status
-    following = Attempt(
+    following = AttemptStatus(
         number=attempt.number + 1, edition=fallback.edition, from_step=attempt.from_step, previous=ending
     )
     status = status.with_ending(attempt.number, cause.reason, cause.message, now).but(
@@ -178,6 +179,6 @@ def _refused(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatus:
         restarts=status.restarts + (attempt.cluster_uid is not None),
     )
     if fallback.succeeded:
-        return status.in_phase(Phase.SUCCEEDED, "Completed", None, now)
+        return status.in_phase(Phase.SUCCEEDED, Reason.COMPLETED, None, now)
     phase = Phase.SUSPENDED if status.phase == Phase.SUSPENDED else Phase.RESTARTING
     return status.in_phase(phase, cause.reason, cause.message, now)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rljob_api.conditions import DURABLE, EDIT_REFUSED, NOTICES
+from rljob_api.reasons import Reason
 from rljob_api.status import ALERTS, DEGRADED, Phase, RLJobStatus
 
 ORDERLY = (
-    *("Suspended", "Edited", "TryingEdit", "Stopping", "EnlargingClaim"),
-    *("WaitingForVolume", "WaitingForSweep", "WaitingForQuota", "Gated"),
+    *(Reason.SUSPENDED, Reason.EDITED, Reason.TRYING_EDIT, Reason.STOPPING, Reason.ENLARGING_CLAIM),
+    *(Reason.WAITING_FOR_VOLUME, Reason.WAITING_FOR_SWEEP, Reason.WAITING_FOR_QUOTA, Reason.GATED),
 )
 
 
@@ -28,7 +29,7 @@ def events(old: RLJobStatus, new: RLJobStatus) -> list[Event]:
 
 def _of_phase(old: RLJobStatus, new: RLJobStatus) -> Iterator[Event]:
     if old.finished and new.phase == Phase.PREFLIGHT:
-        yield Event("Edited", "The job had ended, and goes on because of an edit.")
+        yield Event(Reason.EDITED, "The job had ended, and goes on because of an edit.")
     elif new.history[-1:] != old.history[-1:] and new.phase != Phase.SUSPENDED:
         ended = new.history[-1]
         yield Event(ended.reason, f"Attempt {ended.attempt} ended. {ended.message}", ended.reason not in ORDERLY)
@@ -61,8 +62,8 @@ def _of_conditions(old: RLJobStatus, new: RLJobStatus) -> Iterator[Event]:
             yield Event(each.reason, each.message, True)
         elif each.type in NOTICES and each.status == "True":
             yield Event(each.type, each.message, True)
-        elif each.type in ALERTS and each.reason == "Recovered":
-            yield Event("Recovered", f"The condition {each.type} has passed.", about=each.type)
+        elif each.type in ALERTS and each.reason == Reason.RECOVERED:
+            yield Event(Reason.RECOVERED, f"The condition {each.type} has passed.", about=each.type)
         # What degrades a job is also its reason, which has an Event already.
         elif each.type in ALERTS and each.type != DEGRADED and each.status == "True":
             yield Event(each.type, each.message, True)

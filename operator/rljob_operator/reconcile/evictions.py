@@ -4,15 +4,18 @@ from datetime import datetime
 
 from rljob_api.conditions import EVICTED_OFTEN
 from rljob_api.groups import REPLACEABLE
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus
+from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.look import Look
-from rljob_operator.reconcile.observed import Cause, Cluster, Pod
+from rljob_operator.reconcile.observed import Cause, ObservedCluster, ObservedPod
 
 OFTEN = 2
 
 
-def saving(look: Look, driver: Pod | None, cluster: Cluster | None, ray_pods: list[Pod]) -> Decision | None:
+def saving(
+    look: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster | None, ray_pods: list[ObservedPod]
+) -> Decision | None:
     """While a pod that the attempt needs is ending, but still runs. A hook keeps Ray's pods for that long."""
     if look.status.phase != Phase.RUNNING or not (driver and driver.running_since and driver.address):
         return None
@@ -29,7 +32,7 @@ def saving(look: Look, driver: Pod | None, cluster: Cluster | None, ray_pods: li
         return None
     if left <= 0:
         return None
-    status = look.waiting(Phase.RUNNING, Cause("Evicting", f"{what} The job saves its last finished step first."))
+    status = look.waiting(Phase.RUNNING, Cause(Reason.EVICTING, f"{what} The job saves its last finished step first."))
     return Decision(status, sync_with=driver, evict=True, wake_in=left)
 
 
@@ -41,7 +44,7 @@ def shown(status: RLJobStatus, now: datetime) -> RLJobStatus:
             f"The job was evicted {attempt.evictions} times in a row before it had saved a new step. "
             "It now saves sooner. Give it a higher priority, steadier nodes or a longer terminationGracePeriodSeconds."
         )
-        return status.with_condition(EVICTED_OFTEN, True, "NoProgress", message, now)
+        return status.with_condition(EVICTED_OFTEN, True, Reason.NO_PROGRESS, message, now)
     if any(condition.type == EVICTED_OFTEN for condition in status.conditions):
-        return status.with_condition(EVICTED_OFTEN, False, "Recovered", "", now)
+        return status.with_condition(EVICTED_OFTEN, False, Reason.RECOVERED, "", now)
     return status

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from rljob_api.base import Json
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase
 from rljob_operator.reconcile.observed import Cause
 
@@ -17,7 +18,7 @@ def rival(job: Json, jobs: Iterable[Json]) -> Cause | None:
         return None
     name = holder["metadata"]["name"]
     return Cause(
-        "WaitingForFolder", f"The job {name} has the same storage.folder. This one goes on once that has ended."
+        Reason.WAITING_FOR_FOLDER, f"The job {name} has the same storage.folder. This one goes on once that has ended."
     )
 
 

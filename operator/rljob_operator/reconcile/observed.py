@@ -10,7 +10,8 @@ from rljob_api.base import Json
 from rljob_api.launch import CONTAINER, EDIT_LABEL, OUTCOME_START, ROLE_LABEL, Outcome
 from rljob_api.ports import Ports
 from rljob_api.quantities import GPU, amount
-from rljob_api.sync import Report
+from rljob_api.reasons import Reason
+from rljob_api.sync import DriverReport
 from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL
 
 if TYPE_CHECKING:  # rljob status starts sooner without it.
@@ -37,7 +38,7 @@ class Exit:
 
 
 @dataclass(frozen=True)
-class Pod:
+class ObservedPod:
     name: str
     uid: str
     role: str
@@ -122,7 +123,7 @@ class Pod:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ObservedCluster:
     name: str
     uid: str
     attempt: int
@@ -167,21 +168,21 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Contact:
+class DriverContact:
     """How the sync with one driver pod stands."""
 
     pod_uid: str
-    report: Report | None = None
+    report: DriverReport | None = None
     silent_seconds: float = 0
     """Counts only time spent asking, so an operator that was down blames no driver."""
 
 
 @dataclass(frozen=True)
 class Observed:
-    pods: tuple[Pod, ...] = ()
+    pods: tuple[ObservedPod, ...] = ()
     """Those that are gone too, as they last were: KubeRay deletes a failed pod at once."""
-    clusters: tuple[Cluster, ...] = ()
-    contact: Contact | None = None
+    clusters: tuple[ObservedCluster, ...] = ()
+    contact: DriverContact | None = None
     obstacle: Cause | None = None
     """Why the API server would not make the last object that was asked for."""
     rejection: Cause | None = None
@@ -242,13 +243,15 @@ def _has_an_image(status: Json) -> bool:
 def _trouble(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
     scheduled, status = conditions.get("PodScheduled", {}), pod.get("status", {})
     if gates := ", ".join(each["name"] for each in pod["spec"].get("schedulingGates", [])):
-        return Cause("Gated", f"The {role} pod waits to be admitted, by {gates}.")
+        return Cause(Reason.GATED, f"The {role} pod waits to be admitted, by {gates}.")
     if scheduled.get("status") == "False":
         # What follows is the scheduler's account of preemption, which repeats the count of nodes.
         why = scheduled.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
         if "unbound immediate PersistentVolumeClaims" in why:
-            return Cause("WaitingForVolume", f"A claim of the {role} pod has no volume yet. See: kubectl describe pvc")
-        return Cause("Unschedulable", f"No node can take the {role} pod: {why}")
+            return Cause(
+                Reason.WAITING_FOR_VOLUME, f"A claim of the {role} pod has no volume yet. See: kubectl describe pvc"
+            )
+        return Cause(Reason.UNSCHEDULABLE, f"No node can take the {role} pod: {why}")
     images = {
         each["name"]: each.get("image") for each in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
     }
@@ -258,10 +261,11 @@ def _trouble(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
             image = images.get(container["name"])
             fix = "check its name, and spec.pod.imagePullSecrets"
             return Cause(
-                "ImagePullFailed", f"The image {image} cannot be pulled: {fix}.\n{waiting.get('message', '')}".strip()
+                Reason.IMAGE_PULL_FAILED,
+                f"The image {image} cannot be pulled: {fix}.\n{waiting.get('message', '')}".strip(),
             )
         if waiting.get("reason") in START_TROUBLE:
-            return Cause("PodCannotStart", f"The {role} pod cannot start: {waiting.get('message', '')}")
+            return Cause(Reason.POD_CANNOT_START, f"The {role} pod cannot start: {waiting.get('message', '')}")
     return None
 
 

@@ -11,7 +11,7 @@ from rljob_api.ports import Ports
 from rljob_api.spec import Sandboxes
 from rljob_operator.resources import grace, keys, sandboxes
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.template import MIB, Blueprint, declared, template
+from rljob_operator.resources.template import MIB, BuildContext, declared, template
 
 # KubeRay runs this in the same shell as the head. Without that file, a head calls the clouds' metadata addresses.
 HEAD_PRELUDE = (
@@ -22,7 +22,7 @@ HEAD_PRELUDE = (
 WORKER_PRELUDE = '{ [ -w "$HOME" ] || export PYTHONUSERBASE="${PYTHONUSERBASE:-$HOME/.local}" HOME=/tmp; }'
 
 
-def ray_cluster(plan: Blueprint, most_sandboxes: int = 2**31) -> Json:
+def ray_cluster(plan: BuildContext, most_sandboxes: int = 2**31) -> Json:
     groups = [_workers(plan, group) for group in worker_groups(plan.spec, plan.resolved)]
     metadata = merge(plan.job.inherited(), plan.job.metadata("ray", plan.attempt))
     metadata["labels"] |= plan.queue_labels
@@ -36,7 +36,7 @@ def ray_cluster(plan: Blueprint, most_sandboxes: int = 2**31) -> Json:
     }
 
 
-def _head(plan: Blueprint) -> Json:
+def _head(plan: BuildContext) -> Json:
     ports, size = plan.ports("head", plan.spec.driver), replace(driver_size(plan.spec), store_mib=DRIVER_SIZE.store_mib)
     container = _container(plan, ports) | {"command": [f"{HEAD_PRELUDE} && {ports.prelude}"]}
     # Others' programs use Ray's state API, which the dashboard serves.
@@ -50,7 +50,7 @@ def _head(plan: Blueprint) -> Json:
     return {"rayStartParams": parameters, "template": pod}
 
 
-def _workers(plan: Blueprint, group: WorkerGroup) -> Json:
+def _workers(plan: BuildContext, group: WorkerGroup) -> Json:
     assert plan.resolved
     ports, size = plan.ports(group.role, group.settings), size_of(group, plan.resolved)
     if plan.queue_labels:  # Kueue never admits what requests a resource that its queue does not list.
@@ -71,7 +71,7 @@ def _workers(plan: Blueprint, group: WorkerGroup) -> Json:
     }
 
 
-def _placeholders(plan: Blueprint, most_sandboxes: int) -> list[Json]:
+def _placeholders(plan: BuildContext, most_sandboxes: int) -> list[Json]:
     """Kueue counts a group's replicas, and KubeRay makes no more than its maxReplicas.
 
     So the driver and the sandboxes are admitted together with the GPUs, and never wait for quota while those are held.
@@ -93,7 +93,7 @@ def _placeholders(plan: Blueprint, most_sandboxes: int) -> list[Json]:
     ]
 
 
-def _container(plan: Blueprint, ports: Ports) -> Json:
+def _container(plan: BuildContext, ports: Ports) -> Json:
     health = {"httpGet": {"port": ports.agent, "path": "/api/local_raylet_healthz"}, "timeoutSeconds": 10}
     return {
         # KubeRay appends a template's own args. A redirection may begin their command, or stand alone.

@@ -2,10 +2,10 @@
 
 from rljob_api import sync
 from rljob_api.base import Json
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 
 
-def secret(plan: Blueprint, operator_key: str) -> Json:
+def secret(plan: BuildContext, operator_key: str) -> Json:
     purposes = ["ray", "sync", *["sandboxes"] * plan.spec.has_sandboxes]
     return {
         "apiVersion": "v1",
@@ -16,11 +16,11 @@ def secret(plan: Blueprint, operator_key: str) -> Json:
     }
 
 
-def variable(plan: Blueprint, name: str, purpose: str) -> Json:
+def variable(plan: BuildContext, name: str, purpose: str) -> Json:
     attempt = plan.cluster.attempt if plan.cluster and purpose == "ray" else plan.attempt
     return {"name": name, "valueFrom": {"secretKeyRef": {"name": plan.job.name_of("keys", attempt), "key": purpose}}}
 
 
-def ray_token(plan: Blueprint) -> list[Json]:
+def ray_token(plan: BuildContext) -> list[Json]:
     """In `env`, since KubeRay turns the token off unless it finds the mode there."""
     return [{"name": "RAY_AUTH_MODE", "value": "token"}, variable(plan, "RAY_AUTH_TOKEN", "ray")]

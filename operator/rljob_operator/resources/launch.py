@@ -8,8 +8,9 @@ from pydantic import Field
 
 from rljob_api.base import Json, Rule, Settings
 from rljob_api.errors import Refusal, validate
-from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Files, Launch, require_small
-from rljob_api.spec import Pod, Resources, Storage
+from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Launch, ShippedFiles, require_small
+from rljob_api.reasons import Reason
+from rljob_api.spec import PodSettings, Resources, Storage
 from rljob_api.spec.editable import CLAIM_EDITS
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
@@ -34,7 +35,7 @@ class RoleResources(Settings):
 class Defaults(Settings):
     """What the chart's installer set."""
 
-    pod: Pod = Field(default_factory=Pod)
+    pod: PodSettings = Field(default_factory=PodSettings)
     resources: RoleResources = Field(default_factory=RoleResources)
     storage: Storage | None = None
     claim_size: str = LEAST_CLAIM
@@ -80,7 +81,8 @@ def launch_of(job: Json, defaults: Defaults) -> Launch:
     files = _files(job)
     if files and not files.config_map and storage.get("ephemeral"):
         raise Refusal(
-            "NoStorage", "The job's files are too large for a ConfigMap, and need storage. Remove storage.ephemeral."
+            Reason.NO_STORAGE,
+            "The job's files are too large for a ConfigMap, and need storage. Remove storage.ephemeral.",
         )
     folder = f"{storage.get('uri', STORAGE_MOUNT).rstrip('/')}/{name}"
     launch = Launch(
@@ -133,14 +135,14 @@ def name_of(ref: JobRef, edition: str | None = None) -> str:
     return ref.name_of(f"launch-{edition}" if edition else "launch")
 
 
-def _files(job: Json) -> Files | None:
+def _files(job: Json) -> ShippedFiles | None:
     if (annotation := job["metadata"].get("annotations", {}).get(FILES_ANNOTATION)) is None:
         return None
     try:
-        return validate(Files, json.loads(annotation), FILES_ANNOTATION)
+        return validate(ShippedFiles, json.loads(annotation), FILES_ANNOTATION)
     except ValueError:
         raise Refusal(
-            "InvalidSpec", f"The annotation {FILES_ANNOTATION} is not JSON. Only rljob submit sets it."
+            Reason.INVALID_SPEC, f"The annotation {FILES_ANNOTATION} is not JSON. Only rljob submit sets it."
         ) from None
 
 

@@ -10,13 +10,13 @@ from rljob_api.ports import Ports
 from rljob_operator.reconcile.observed import OWN_ROLES
 from rljob_operator.resources.names import EDITION_LABEL, JobRef
 from rljob_operator.resources.sandboxes import ROLE
-from rljob_operator.resources.template import Blueprint, template
+from rljob_operator.resources.template import BuildContext, template
 
 EVERY_ROLE = (*OWN_ROLES, "head", *ROLES)
 
 
 def policies(
-    plan: Blueprint, operator_namespace: str, others: Sequence[Json], nameservers: Sequence[str] = ()
+    plan: BuildContext, operator_namespace: str, others: Sequence[Json], nameservers: Sequence[str] = ()
 ) -> Iterator[Json]:
     """`others` are the namespace's own policies. The operator edits none, so each edition of the spec has its own."""
     roles = dict.fromkeys((*OWN_ROLES, "head"), plan.spec.driver)

@@ -9,12 +9,12 @@ from rljob_api.base import Json
 from rljob_api.groups import DRIVER_SIZE, ROLES, driver_size
 from rljob_api.launch import Launch
 from rljob_api.status import Need
-from rljob_operator.reconcile.observed import Pod
+from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources import cluster, keys
 from rljob_operator.resources.launch import LAUNCH_KEY, name_of
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
-from rljob_operator.resources.template import Blueprint, declared, template, variables
+from rljob_operator.resources.template import BuildContext, declared, template, variables
 
 LAUNCH_MOUNT = "/rljob/launch"
 # The label is cut to 63 characters.
@@ -23,11 +23,11 @@ LAUNCH_ANNOTATION = f"{GROUP}/launch"
 READER_RESOURCES = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 
 
-def preflight(plan: Blueprint) -> Json:
+def preflight(plan: BuildContext) -> Json:
     return _pod(plan, "preflight", "preflight", {"env": variables({names.CLAIM_MAY_GROW: "1"}) * plan.claim_may_grow})
 
 
-def trial(plan: Blueprint, generation: int, beside: Pod | None) -> Json:
+def trial(plan: BuildContext, generation: int, beside: ObservedPod | None) -> Json:
     """A preflight of an edited spec, which changes nothing. It gets no sandbox, so any key will do for those."""
     own_key = {"name": names.SANDBOX_KEY, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
     edited = replace(plan, attempt=generation, resolved=None)
@@ -41,7 +41,7 @@ def trial(plan: Blueprint, generation: int, beside: Pod | None) -> Json:
     return whole
 
 
-def driver(plan: Blueprint, head_address: str) -> Json:
+def driver(plan: BuildContext, head_address: str) -> Json:
     assert plan.resolved
     host, ports = f"[{head_address}]" if ":" in head_address else head_address, plan.ports("driver", plan.spec.driver)
     values = {
@@ -74,7 +74,7 @@ def driver(plan: Blueprint, head_address: str) -> Json:
     return pod
 
 
-def each_kind(plan: Blueprint) -> Iterator[Json]:
+def each_kind(plan: BuildContext) -> Iterator[Json]:
     """One pod of each role, under a name that none has, for a dry run."""
     assert plan.resolved
     needs = dict.fromkeys(ROLES, Need(memory_mib=DRIVER_SIZE.memory_mib)) | plan.resolved.needs  # It may add a role.
@@ -85,7 +85,7 @@ def each_kind(plan: Blueprint) -> Iterator[Json]:
         yield merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": named})
 
 
-def reader(plan: Blueprint, place: Launch) -> Json:
+def reader(plan: BuildContext, place: Launch) -> Json:
     """Through which the command line reads a run's folder while there is no driver.
 
     It needs little of a node and nothing of the job's, so it can be kept as it is, and be started once the job is gone.
@@ -112,7 +112,7 @@ def reader(plan: Blueprint, place: Launch) -> Json:
     return pod
 
 
-def _pod(plan: Blueprint, role: str, command: str, extra: Json) -> Json:
+def _pod(plan: BuildContext, role: str, command: str, extra: Json) -> Json:
     launch, code = plan.launch, plan.spec.code
     storage = {"persistentVolumeClaim": {"claimName": launch.claim}} if launch.claim else {"emptyDir": {}}
     sources: dict[str, Json] = {

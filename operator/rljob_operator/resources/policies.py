@@ -10,10 +10,10 @@ from rljob_api.sandboxes import CANARIES
 from rljob_api.spec.agents import Egress, Reach
 from rljob_operator.reconcile.observed import OWN_ROLES
 from rljob_operator.resources.network import dns, pods_of, policy
-from rljob_operator.resources.sandboxes import EGRESS_LABEL, ROLE, Yard
+from rljob_operator.resources.sandboxes import EGRESS_LABEL, ROLE, SandboxPodContext
 
 
-def policies(yard: Yard) -> Iterator[Json]:
+def policies(yard: SandboxPodContext) -> Iterator[Json]:
     # It has no owner, since a deleted job's sandboxes may outlast the job's own policies by some seconds.
     yield _policy({"name": "rljob-sandboxes", "namespace": yard.job.namespace}, {}, ingress=[], egress=[])
     own = {JOB_UID_LABEL: yard.job.uid}
@@ -27,7 +27,7 @@ def policies(yard: Yard) -> Iterator[Json]:
             yield _policy(yard.job.metadata(f"egress-{label}"), own | {EGRESS_LABEL: label}, egress=ways)
 
 
-def _ways(yard: Yard, egress: Egress, kind: Reach) -> Iterator[Json]:
+def _ways(yard: SandboxPodContext, egress: Egress, kind: Reach) -> Iterator[Json]:
     yield dns(yard.nameservers)
     yield {"to": [pods_of(yard.job, *OWN_ROLES)], "ports": [{"port": CANARIES[kind]}]}
     for each in egress.allow:

@@ -10,9 +10,10 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.launch import CONTAINER
 from rljob_api.quantities import amount
-from rljob_api.sandboxes import Shape, Want
-from rljob_api.spec import Environment, RLJobSpec, Sandbox
-from rljob_operator.reconcile.observed import Pod
+from rljob_api.reasons import Reason
+from rljob_api.sandboxes import SandboxRequest, SandboxTemplate
+from rljob_api.spec import EnvironmentSpec, RLJobSpec, SandboxSpec
+from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import NO_MESH, RESTRICTED, STAY, USER
@@ -28,12 +29,12 @@ INCOMING = "/rljob/agent"
 
 
 @dataclass(frozen=True)
-class Yard:
+class SandboxPodContext:
     """All that the sandboxes of one preflight or driver are built from."""
 
     job: JobRef
     spec: RLJobSpec
-    owner: Pod
+    owner: ObservedPod
     limits: Limits
     placement: Json = field(default_factory=dict)
     """Where Kueue has admitted them."""
@@ -59,11 +60,11 @@ class Yard:
         return f"{hashlib.sha256((environment + egress).encode()).hexdigest()[:8]}-{kind}"
 
 
-def pod(yard: Yard, name: str, want: Want) -> Json:
+def pod(yard: SandboxPodContext, name: str, want: SandboxRequest) -> Json:
     environment = next((each for each in yard.spec.borrowers if each.name == want.shape.environment), None)
     if not (environment and (settings := environment.sandbox)):
         message = f"Environment {want.shape.environment} has sandboxes, so this job's own manifest must list it."
-        raise Refusal("SandboxRefused", message)
+        raise Refusal(Reason.SANDBOX_REFUSED, message)
     _require_allowed(environment, settings, yard.limits)
     tool, user = yard.limits.helper.to_json(), settings.run_as_user
     volumes = tool.pop("volumes")
@@ -135,7 +136,7 @@ def largest(spec: RLJobSpec) -> Json:
     return {"spec": {"containers": [container]} | (places[0] if places.count(places[0]) == len(places) else {})}
 
 
-def _require_allowed(environment: Environment, settings: Sandbox, limits: Limits) -> None:
+def _require_allowed(environment: EnvironmentSpec, settings: SandboxSpec, limits: Limits) -> None:
     egress = environment.agent and environment.agent.sandbox.egress.kinds
     for barred, what, value in (
         (settings.run_as_user == 0 and not limits.allow_root, "to run as root", "allowRoot"),
@@ -143,19 +144,19 @@ def _require_allowed(environment: Environment, settings: Sandbox, limits: Limits
     ):
         if barred:
             raise Refusal(
-                "SandboxRefused",
+                Reason.SANDBOX_REFUSED,
                 f"The sandboxes of environment {environment.name} ask {what}. "
                 f"Whoever installed the chart can allow that with sandboxPolicy.{value}=true.",
             )
 
 
-def _resources(shape: Shape, settings: Sandbox, limits: Limits) -> Json:
+def _resources(shape: SandboxTemplate, settings: SandboxSpec, limits: Limits) -> Json:
     given, most = settings.resources, shape.limits(settings)
     most |= {name: value for name, value in given.requests.items() if amount(value) > amount(most.get(name, value))}
     for name, allowed in limits.max_resources.items():
         if amount(most.get(name, 0)) > amount(allowed):
             raise Refusal(
-                "SandboxRefused",
+                Reason.SANDBOX_REFUSED,
                 f"A sandbox of environment {shape.environment} asks for {most[name]} of {name}, "
                 f"and the chart's sandboxPolicy.maxResources allows {allowed}. Lower sandbox.resources.limits.",
             )

@@ -13,7 +13,7 @@ from rljob_operator.resources import pods
 from rljob_operator.resources.launch import LEAST_CLAIM, claim_settings, owns_claim
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import Blueprint
+from rljob_operator.resources.template import BuildContext
 
 
 def claim_size(launch: Launch, job: Json, status: RLJobStatus) -> int | str:
@@ -50,7 +50,7 @@ def place_of(launch: Launch) -> Launch:
     return Launch(name=launch.name, spec={}, folder=launch.folder, uri=launch.uri, claim=launch.claim)
 
 
-def record(plan: Blueprint, job: Json, status: RLJobStatus, earlier: KeptRun | None) -> KeptRun:
+def record(plan: BuildContext, job: Json, status: RLJobStatus, earlier: KeptRun | None) -> KeptRun:
     """The `earlier` record's reader stays, unless this spec has passed a preflight."""
     launch = plan.launch
     place = place_of(launch)

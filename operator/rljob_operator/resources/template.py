@@ -10,7 +10,7 @@ from rljob_api.launch import Launch
 from rljob_api.ports import Ports
 from rljob_api.spec import Driver, RLJobSpec
 from rljob_api.status import Resolved
-from rljob_operator.reconcile.observed import Cluster
+from rljob_operator.reconcile.observed import ObservedCluster
 from rljob_operator.resources import grace
 from rljob_operator.resources.limits import NamespaceLimits, with_defaults
 from rljob_operator.resources.merge import merge, without_nulls
@@ -35,7 +35,7 @@ RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BuildContext:
     """All that the objects of one attempt are built from."""
 
     job: JobRef
@@ -45,7 +45,7 @@ class Blueprint:
     resolved: Resolved | None = None
     origin_copied: bool = False
     queue_labels: Mapping[str, str] = field(default_factory=dict)
-    cluster: Cluster | None = None
+    cluster: ObservedCluster | None = None
     """Once it exists. After a preemption it is an earlier attempt's."""
     limits: NamespaceLimits = field(default_factory=NamespaceLimits)
     queues_driver: bool = False
@@ -69,7 +69,7 @@ class Blueprint:
         return Ports.on_host(self.job.uid, role) if movable and self.on_host(settings) else Ports()
 
 
-def template(plan: Blueprint, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]) -> Json:
+def template(plan: BuildContext, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]) -> Json:
     # Ray's object store is in /dev/shm, and so are the buffers of NCCL and of vLLM's processes.
     shared_mib = 2 * size.store_mib + 2048 * size.gpus
     main = {
@@ -120,7 +120,7 @@ def template(plan: Blueprint, role: str, settings: Driver, size: Size, container
     return merged
 
 
-def _resources(plan: Blueprint, role: str, settings: Driver, size: Size) -> Json:
+def _resources(plan: BuildContext, role: str, settings: Driver, size: Size) -> Json:
     given = {*settings.resources.requests, *settings.resources.limits}
     defaults = plan.launch.resource_defaults.get(role if role in ROLES else "driver", {})
     return plan.limits.fit(with_defaults(size.resources(settings.resources), given, defaults))

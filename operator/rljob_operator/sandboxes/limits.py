@@ -7,7 +7,7 @@ from rljob_api.spec.agents import Range
 from rljob_api.spec.pods import Quantity
 
 
-class Helper(Settings):
+class HelperImage(Settings):
     """A container in which `python -m rljob_sandbox` runs."""
 
     image: Text
@@ -17,7 +17,7 @@ class Helper(Settings):
 
 
 class Limits(Settings):
-    helper: Helper
+    helper: HelperImage
     total: Count = 1000
     per_second: float = Field(20, gt=0)
     max_resources: dict[str, Quantity] = Field(default_factory=dict)

@@ -6,8 +6,9 @@ from rljob_api import API_VERSION, KIND, SWEEP_KIND
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.launch import FILES_ANNOTATION
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus, now
-from rljob_api.sweep import RLSweepSpec, RLSweepStatus, State
+from rljob_api.sweep import RLSweepSpec, RLSweepStatus, TrialState
 from rljob_operator.kube import ApiError, Kube
 from rljob_operator.resources.names import SWEEP_LABEL, inheritable, queue_labels
 from rljob_operator.sweeps.decide import decide, in_sweep_phase
@@ -44,7 +45,7 @@ class SweepController:
         new = await asyncio.to_thread(decide, spec, old, statuses, prefix, now())
         if (error := self._obstacles.get(key)) and new.phase == Phase.RUNNING:
             new = in_sweep_phase(
-                new, Phase.RUNNING, "ApiError", f"A trial cannot be made or stopped: {error.message}", now()
+                new, Phase.RUNNING, Reason.API_ERROR, f"A trial cannot be made or stopped: {error.message}", now()
             )
         if not await self._write(sweep, old, new):
             self._queue.add_after(key, 1)
@@ -52,10 +53,10 @@ class SweepController:
         self._obstacles.pop(key, None)
         for trial in new.trials:
             try:
-                if trial.state == State.RUNNING and not trial.seen:
+                if trial.state == TrialState.RUNNING and not trial.seen:
                     if not await self._kube.exists(KIND, key[0], trial.job):
                         await self._kube.ensure(_job(sweep, trial.job, spec.trial(trial.parameters)))
-                elif trial.state == State.STOPPING and not jobs[trial.job]["spec"].get("suspend"):
+                elif trial.state == TrialState.STOPPING and not jobs[trial.job]["spec"].get("suspend"):
                     await self._kube.suspend_job(jobs[trial.job])
             except ApiError as refused:
                 self._obstacles[key] = refused

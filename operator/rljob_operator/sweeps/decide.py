@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.status import Condition, Phase, RLJobStatus, plain
-from rljob_api.sweep import Candidate, RLSweepSpec, RLSweepStatus, State, SweepSummary, Trial
+from rljob_api.sweep import Candidate, RLSweepSpec, RLSweepStatus, SweepSummary, Trial, TrialState
 
 MARKS, LEAST_TO_COMPARE = 4, 3
 # If so many have failed, and none has got anywhere, the template is at fault.
@@ -28,15 +29,15 @@ def decide(
     ended = f"{sum(not each.active for each in trials)}/{spec.trials}"
     summary = SweepSummary(trials=ended, reward=f"{best.reward:.3f}" if best else None)
     status = status.but(trials=trials, best=best, summary=summary)
-    failed = [each for each in trials if each.state == State.FAILED]
+    failed = [each for each in trials if each.state == TrialState.FAILED]
     cause = f"{len(failed)} of the trials failed, such as {failed[0].job}: {failed[0].message}" if failed else None
     if any(each.active for each in trials):
-        return in_sweep_phase(status, Phase.RUNNING, "TrialsFailed" if failed else None, cause, now)
+        return in_sweep_phase(status, Phase.RUNNING, Reason.TRIALS_FAILED if failed else None, cause, now)
     if best is None:
         return in_sweep_phase(
-            status, Phase.FAILED, "TrialsFailed", cause or "No trial has an evaluated checkpoint.", now
+            status, Phase.FAILED, Reason.TRIALS_FAILED, cause or "No trial has an evaluated checkpoint.", now
         )
-    return in_sweep_phase(status, Phase.SUCCEEDED, "Completed", cause, now)
+    return in_sweep_phase(status, Phase.SUCCEEDED, Reason.COMPLETED, cause, now)
 
 
 def in_sweep_phase(
@@ -59,7 +60,9 @@ def _updated(spec: RLSweepSpec, trial: Trial, job: RLJobStatus | None) -> Trial:
     if not trial.active or (job is None and not trial.seen):
         return trial
     if job is None:  # Its checkpoint may have gone with it.
-        return Trial(job=trial.job, parameters=trial.parameters, state=State.FAILED, message="Its job was deleted.")
+        return Trial(
+            job=trial.job, parameters=trial.parameters, state=TrialState.FAILED, message="Its job was deleted."
+        )
     trial = trial.but(seen=True)
     if job.checkpoint and job.evaluation:
         # The best evaluation has no checkpoint if it is the one before training, or while that is being written.
@@ -75,25 +78,25 @@ def _updated(spec: RLSweepSpec, trial: Trial, job: RLJobStatus | None) -> Trial:
         reached = MARKS * scores.last.step // steps
         trial = trial.but(marks=trial.marks + [scores.best.merit] * (reached - len(trial.marks)))
     if job.phase == Phase.FAILED:
-        return trial.but(state=State.FAILED, message=plain(f"{job.reason}: {job.message}", 300))
-    if job.phase == Phase.SUSPENDED and trial.state == State.STOPPING:
-        return trial.but(state=State.STOPPED)
-    return trial.but(state=State.SUCCEEDED) if job.phase == Phase.SUCCEEDED else trial
+        return trial.but(state=TrialState.FAILED, message=plain(f"{job.reason}: {job.message}", 300))
+    if job.phase == Phase.SUSPENDED and trial.state == TrialState.STOPPING:
+        return trial.but(state=TrialState.STOPPED)
+    return trial.but(state=TrialState.SUCCEEDED) if job.phase == Phase.SUCCEEDED else trial
 
 
 def _judged(before: Trial, trial: Trial, trials: Sequence[Trial]) -> Trial:
     """Only as it reaches a mark."""
-    if trial.state != State.RUNNING or len(trial.marks) == len(before.marks):
+    if trial.state != TrialState.RUNNING or len(trial.marks) == len(before.marks):
         return trial
     mark = len(trial.marks) - 1
     others = [each.marks[mark] for each in trials if each is not trial and len(each.marks) > mark]
     trails = len(others) >= LEAST_TO_COMPARE and trial.marks[mark] < statistics.median(others)
-    return trial.but(state=State.STOPPING) if trails else trial
+    return trial.but(state=TrialState.STOPPING) if trails else trial
 
 
 def _hopeless(trials: Sequence[Trial]) -> bool:
     made = [each for each in trials if each.seen]
-    return sum(each.state == State.FAILED for each in made) >= HOPELESS_AFTER and all(
+    return sum(each.state == TrialState.FAILED for each in made) >= HOPELESS_AFTER and all(
         each.merit is None for each in made
     )
 
@@ -105,5 +108,5 @@ def _proposed(spec: RLSweepSpec, trials: Sequence[Trial], name: str) -> Trial:
     try:
         spec.trial(trial.parameters)
     except Refusal as refusal:
-        return trial.but(state=State.FAILED, message=plain(refusal.message, 300))
+        return trial.but(state=TrialState.FAILED, message=plain(refusal.message, 300))
     return trial

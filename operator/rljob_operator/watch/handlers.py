@@ -6,9 +6,9 @@ import kopf
 
 from rljob_api import GROUP, KIND, PLURAL, SWEEP_KIND, SWEEP_PLURAL, VERSION
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
-from rljob_operator.reconcile.observed import Cluster, Pod
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 from rljob_operator.resources import sandboxes
-from rljob_operator.sandboxes.fleet import Fleet
+from rljob_operator.sandboxes.manager import SandboxManager
 from rljob_operator.sweeps.controller import owner_of
 from rljob_operator.watch.audit import Audit
 from rljob_operator.watch.queue import WorkQueue
@@ -31,7 +31,9 @@ def settings() -> kopf.OperatorSettings:
     return configured
 
 
-def registry(store: Store, queue: WorkQueue, sweeps: WorkQueue, fleet: Fleet, audit: Audit) -> kopf.OperatorRegistry:
+def registry(
+    store: Store, queue: WorkQueue, sweeps: WorkQueue, fleet: SandboxManager, audit: Audit
+) -> kopf.OperatorRegistry:
     handlers = kopf.OperatorRegistry()
     kopf.on.login(registry=handlers)(kopf.login_with_service_account)
 
@@ -54,12 +56,12 @@ def registry(store: Store, queue: WorkQueue, sweeps: WorkQueue, fleet: Fleet, au
     async def note_pod(event: Any, **_: Any) -> None:
         body, gone = heard("Pod", event)
         is_sandbox = body["metadata"]["labels"].get(ROLE_LABEL) == sandboxes.ROLE
-        if key := fleet.note(body, gone) if is_sandbox else store.note_child(Pod, body, gone):
+        if key := fleet.note(body, gone) if is_sandbox else store.note_child(ObservedPod, body, gone):
             queue.add(key, urgent=gone or "nodeName" in body["spec"])  # A pod without a node holds nothing.
 
     @kopf.on.event(*CLUSTERS, registry=handlers)
     async def note_cluster(event: Any, **_: Any) -> None:
-        if key := store.note_child(Cluster, *heard("RayCluster", event)):
+        if key := store.note_child(ObservedCluster, *heard("RayCluster", event)):
             queue.add(key)
 
     return handlers

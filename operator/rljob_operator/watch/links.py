@@ -9,7 +9,7 @@ import httpx
 
 from rljob_api import sync
 from rljob_api.base import Json
-from rljob_operator.reconcile.observed import Contact
+from rljob_operator.reconcile.observed import DriverContact
 
 # Also the shortest time between two writes of a job's progress.
 PAUSE_SECONDS = 1.0
@@ -22,15 +22,15 @@ class Link:
     def __init__(self, pod_uid: str, url: httpx.URL, key: str, on_news: Callable[[], None]) -> None:
         self.pod_uid = pod_uid
         self._url, self._key, self._on_news = url, key, on_news
-        self._report: sync.Report | None = None
+        self._report: sync.DriverReport | None = None
         self._silent_since: float | None = None
         self._wishes: Json = {"stop": False, "evicted": False, "saves": 0}
         self._saved_for: set[str] = set()
         self._task = asyncio.create_task(self._poll())
 
     @property
-    def contact(self) -> Contact:
-        return Contact(
+    def contact(self) -> DriverContact:
+        return DriverContact(
             self.pod_uid, self._report, 0 if self._silent_since is None else time.monotonic() - self._silent_since
         )
 
@@ -64,10 +64,10 @@ class Link:
                         self._on_news()
                 await asyncio.sleep(PAUSE_SECONDS)
 
-    async def _ask(self, own: httpx.AsyncClient) -> sync.Report:
+    async def _ask(self, own: httpx.AsyncClient) -> sync.DriverReport:
         after = self._report.revision if self._report and not self._silent_since else -1
-        request = sync.Request(after=after, **self._wishes)
-        return sync.Report.model_validate_json(await exchange(own, self._url, self._key, request, sync.MAX_BYTES))
+        request = sync.SyncRequest(after=after, **self._wishes)
+        return sync.DriverReport.model_validate_json(await exchange(own, self._url, self._key, request, sync.MAX_BYTES))
 
 
 def client() -> httpx.AsyncClient:
@@ -87,7 +87,7 @@ async def exchange(own: httpx.AsyncClient, url: httpx.URL, key: str, request: sy
     return sync.signed(key, request, data, answer.headers.get(sync.SIGNATURE_HEADER))
 
 
-def _gist(report: sync.Report | None) -> object:
+def _gist(report: sync.DriverReport | None) -> object:
     return report and (report.progress, report.alerts, report.trouble, report.running or report.activity)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from rljob_api.base import Json
 from rljob_api.groups import REPLACEABLE
 from rljob_api.launch import JOB_UID_LABEL
-from rljob_operator.reconcile.observed import Cluster, Pod
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
 Key = tuple[str, str]
 """A job's namespace and UID. With the namespace in it, a label cannot claim a pod for a job elsewhere."""
@@ -15,16 +15,16 @@ KEPT_GONE = 16
 
 
 @dataclass
-class Children:
-    present: dict[str, Pod | Cluster] = field(default_factory=dict)
-    gone: dict[str, Pod | Cluster] = field(default_factory=dict)
+class CachedChildren:
+    present: dict[str, ObservedPod | ObservedCluster] = field(default_factory=dict)
+    gone: dict[str, ObservedPod | ObservedCluster] = field(default_factory=dict)
 
 
 class Store:
     def __init__(self) -> None:
         self.jobs: dict[Key, Json] = {}
         self.sweeps: dict[Key, Json] = {}
-        self._children: dict[Key, Children] = {}
+        self._children: dict[Key, CachedChildren] = {}
 
     def note_job(self, job: Json, gone: bool = False) -> Key | None:
         """Its key, if this is news."""
@@ -37,13 +37,13 @@ class Store:
         _note(self.sweeps, sweep, gone)
         return (sweep["metadata"]["namespace"], sweep["metadata"]["uid"])
 
-    def note_child(self, kind: type[Pod] | type[Cluster], body: Json, gone: bool = False) -> Key | None:
+    def note_child(self, kind: type[ObservedPod] | type[ObservedCluster], body: Json, gone: bool = False) -> Key | None:
         """The job to look at again, unless nothing that matters has changed."""
         key = (body["metadata"]["namespace"], body["metadata"]["labels"][JOB_UID_LABEL])
         return key if self._keep(key, kind.of(body, gone), gone) else None
 
-    def _keep(self, key: Key, child: Pod | Cluster, gone: bool) -> bool:
-        children = self._children.setdefault(key, Children())
+    def _keep(self, key: Key, child: ObservedPod | ObservedCluster, gone: bool) -> bool:
+        children = self._children.setdefault(key, CachedChildren())
         before = children.present.pop(child.uid, None)
         (children.gone if gone else children.present)[child.uid] = child
         if len(children.gone) > KEPT_GONE:
@@ -66,11 +66,11 @@ class Store:
                 self._keep(key, replace(child, deleted=True), gone=True)
                 yield key
 
-    def replace_children(self, key: Key, live: list[Pod | Cluster]) -> None:
-        self._children.setdefault(key, Children()).present = {child.uid: child for child in live}
+    def replace_children(self, key: Key, live: list[ObservedPod | ObservedCluster]) -> None:
+        self._children.setdefault(key, CachedChildren()).present = {child.uid: child for child in live}
 
-    def children(self, key: Key) -> list[Pod | Cluster]:
-        children = self._children.get(key, Children())
+    def children(self, key: Key) -> list[ObservedPod | ObservedCluster]:
+        children = self._children.get(key, CachedChildren())
         return list((children.present | children.gone).values())
 
     def forget(self, key: Key) -> None:
@@ -92,11 +92,11 @@ def _note(known: dict[Key, Json], body: Json, gone: bool) -> Key | None:
     return key
 
 
-def _least_telling(gone: list[Pod | Cluster]) -> Pod | Cluster:
+def _least_telling(gone: list[ObservedPod | ObservedCluster]) -> ObservedPod | ObservedCluster:
     """Of pods that are replaced in place, the last matters. Of the others the first does: the rest went with it."""
     oldest = min(each.attempt for each in gone)
     among = [each for each in gone if each.attempt == oldest]
-    return next((each for each in among if isinstance(each, Pod) and each.role in REPLACEABLE), among[-1])
+    return next((each for each in among if isinstance(each, ObservedPod) and each.role in REPLACEABLE), among[-1])
 
 
 def _version(job: Json) -> int:

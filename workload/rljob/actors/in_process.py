@@ -10,6 +10,8 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent import futures as concurrent
 from typing import Any
 
+from rljob_api.reasons import Reason
+
 from rljob import machine, nccl
 from rljob.actors import stacks
 from rljob.actors.base import A, A_co, Actor, ActorDied, Future, Handle, Location, Placement, R, T_co
@@ -203,4 +205,4 @@ class InProcessRuntime:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise Failure("Terminated", "The driver was told to end.")
+            raise Failure(Reason.TERMINATED, "The driver was told to end.")

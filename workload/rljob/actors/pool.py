@@ -11,6 +11,7 @@ from rljob.actors.supervisor import ActorSupervisor
 from rljob.actors.watchdog import ProgressWatchdog
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 
 log = logging.getLogger(__name__)
 MOST_LOSSES_IN_A_STEP = 3
@@ -64,7 +65,7 @@ class ActorPool(Generic[A]):
             if time.monotonic() - self._empty_since > seconds(self._timeout):
                 cause = next(iter(self._starting.values()))
                 message = f"{cause.message} No {self._name} took its place within spec.timeouts.startup."
-                raise Failure("NotHealed", message, final=False)
+                raise Failure(Reason.NOT_HEALED, message, final=False, pod=cause.pod)
 
     def report_progress(self) -> None:
         """Postpones the phase's deadline if any member's progress counter has changed."""
@@ -88,9 +89,10 @@ class ActorPool(Generic[A]):
         self._losses[slot] += 1
         if self._losses[slot] > MOST_LOSSES_IN_A_STEP:
             message = f"{cause.message} It had been replaced {MOST_LOSSES_IN_A_STEP} times in one step."
-            raise Failure("NotHealed", message, final=False)
+            raise Failure(Reason.NOT_HEALED, message, final=False, pod=cause.pod)
         log.warning("%s It is being replaced.", cause.message)
-        self._note_trouble(f"{self._name} {slot}", Failure(cause.reason, f"{cause.message} It is being replaced."))
+        replacing = Failure(cause.reason, f"{cause.message} It is being replaced.", pod=cause.pod)
+        self._note_trouble(f"{self._name} {slot}", replacing)
         if self.members:
             self._empty_since = time.monotonic()
         self._supervisor.runtime.kill(actor)  # It may only have been cut off.

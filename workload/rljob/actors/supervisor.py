@@ -21,6 +21,7 @@ from rljob.actors.base import (
 )
 from rljob_api.errors import Failure
 from rljob_api.groups import memory_advice
+from rljob_api.reasons import Reason
 
 POLL_SECONDS = 1.0
 
@@ -34,6 +35,11 @@ class ActorRecord:
     name: str
     role: str
     location: Location | None = None
+
+    @property
+    def pod(self) -> str | None:
+        """The name of the actor's pod, or of its host in a local run."""
+        return self.location.host if self.location else None
 
     def __str__(self) -> str:
         return f"{self.name} on {self.location.host}" if self.location else self.name
@@ -73,13 +79,13 @@ class ActorSupervisor:
         dumps = self.runtime.stacks({key: record.location for key, record in records.items() if record.location})
         return {record.name: dumps.get(key, "") for key, record in records.items()}
 
-    def kill_stuck(self, actor: Handle[Actor]) -> tuple[str, str]:
-        """Returns the actor's name, and where it stood."""
+    def kill_stuck(self, actor: Handle[Actor]) -> tuple[ActorRecord, str]:
+        """Kills a hung actor. Returns its record, and a summary of its stack."""
         record = self._records[actor.id]
         if record.location:
-            return str(record), stacks.users_gist(self.runtime.kill_stuck(actor, record.location))
+            return record, stacks.users_gist(self.runtime.kill_stuck(actor, record.location))
         self.runtime.kill(actor)
-        return str(record), stacks.SILENT
+        return record, stacks.SILENT
 
     def get(self, call: Future[R]) -> R:
         return self.wait([call])[0]
@@ -118,18 +124,21 @@ class ActorSupervisor:
 
     def _explain(self, error: Exception, record: ActorRecord | None) -> Failure:
         who = record or "A worker"
+        pod = record.pod if record else None
         first_line = str(error).strip().partition("\n")[0]
         out_of_memory = f"{who} ran out of memory. {memory_advice(record.role if record else 'trainer')}"
         if isinstance(error, ActorDied):
             location = record.location if record else None
             if isinstance(error, ActorOutOfMemory) or (location and self._was_killed_for_memory(location)):
-                return ActorLost("OutOfMemory", out_of_memory, final=False)
-            return ActorLost("WorkerLost", f"{who} was killed, has crashed, or cannot be reached.", final=False)
+                return ActorLost(Reason.OUT_OF_MEMORY, out_of_memory, final=False, pod=pod)
+            return ActorLost(
+                Reason.WORKER_LOST, f"{who} was killed, has crashed, or cannot be reached.", final=False, pod=pod
+            )
         if isinstance(error, ResultLost):
-            return ActorLost("WorkerLost", "Episodes were lost with the node that held them.", final=False)
+            return ActorLost(Reason.WORKER_LOST, "Episodes were lost with the node that held them.", final=False)
         if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):  # By name, as the driver may lack torch.
-            return Failure("OutOfMemory", f"{out_of_memory} {first_line}", final=False)
-        return Failure("WorkerError", f"{who} raised {type(error).__name__}: {first_line}", final=False)
+            return Failure(Reason.OUT_OF_MEMORY, f"{out_of_memory} {first_line}", final=False, pod=pod)
+        return Failure(Reason.WORKER_ERROR, f"{who} raised {type(error).__name__}: {first_line}", final=False, pod=pod)
 
     def _was_killed_for_memory(self, location: Location) -> bool:
         """Where the kernel kills one process and not its whole container, only its count of such kills tells."""

@@ -9,6 +9,7 @@ from rljob.actors.supervisor import ActorSupervisor
 from rljob.usercode import debugger
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 
 # An answer is read one poll after it was asked for, and polls are a second apart.
 GRACE_SECONDS = 3
@@ -46,7 +47,7 @@ class ProgressWatchdog:
             self._unchanged_since = time.monotonic()
         if time.monotonic() - self._unchanged_since > seconds(limit) + GRACE_SECONDS:
             who, where = self._supervisor.kill_stuck(self._actor)
-            raise Failure("Stalled", f"{who} made no progress for {limit}, and {where}.", final=False)
+            raise Failure(Reason.STALLED, f"{who} made no progress for {limit}, and {where}.", final=False, pod=who.pod)
 
 
 def wait_while_advancing(

@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from rljob.driver.workspace import Workspace
-from rljob.storage import room
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.storage import capacity
 from rljob.storage.folder import RunFolder
-from rljob.storage.patience import Patience
+from rljob.storage.retry import RetryPolicy
 from rljob.telemetry import logs
 from rljob_api import redaction
 from rljob_api.base import seconds
@@ -28,6 +28,7 @@ from rljob_api.launch import (
     Outcome,
     Result,
 )
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
 log = logging.getLogger("rljob.driver")
@@ -55,7 +56,7 @@ def main(command: str) -> NoReturn:
 
 
 def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
-    folder = RunFolder(launch.folder, launch.uri, Patience(PREFLIGHT_PATIENCE_SECONDS))
+    folder = RunFolder(launch.folder, launch.uri, RetryPolicy(PREFLIGHT_PATIENCE_SECONDS))
     trying_edit = TRYING_EDIT in os.environ
     if not trying_edit:
         folder.check_writable()
@@ -64,15 +65,17 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     workspace = Workspace.of(launch, folder, scratch / "files", seconds(spec.timeouts.startup))
     plan, samples = preflight.check(spec, replace(workspace, tries_sandboxes=not trying_edit), log.warning, folder)
     if trying_edit:  # The running attempt has the folder.
-        return Outcome(result=Result.DONE, reason="PreflightPassed")
-    if CLAIM_MAY_GROW in os.environ and (wanted := room.claim_bytes(folder, plan.spec, plan.resolved)):
+        return Outcome(result=Result.DONE, reason=Reason.PREFLIGHT_PASSED)
+    if CLAIM_MAY_GROW in os.environ and (wanted := capacity.claim_bytes(folder, plan.spec, plan.resolved)):
         message = f"The run may take {wanted / 2**30:.0f} GiB, so its claim is replaced by a larger one."
-        return Outcome(result=Result.STOPPED, reason="EnlargingClaim", message=message, storage_bytes=wanted)
+        return Outcome(result=Result.STOPPED, reason=Reason.ENLARGING_CLAIM, message=message, storage_bytes=wanted)
     preflight.prepare(folder, plan, log.warning)
     for name, sample in samples.items():
         log.info("The first task of %s, as the model sees it:\n%s", name, sample.rendered)
     resolved = plan.resolved.but(movable_ports=True)
-    return Outcome(result=Result.DONE, reason="PreflightPassed", resolved=resolved, last_attempt=folder.last_attempt())
+    return Outcome(
+        result=Result.DONE, reason=Reason.PREFLIGHT_PASSED, resolved=resolved, last_attempt=folder.last_attempt()
+    )
 
 
 def leave(outcome: Outcome) -> NoReturn:

@@ -11,32 +11,33 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 from rljob.actors import stacks
 from rljob.actors.base import Runtime
 from rljob.actors.supervisor import ActorSupervisor
-from rljob.driver.phases import Phases
-from rljob.driver.stop_requests import StopRequests
-from rljob.driver.troubles import Troubles
-from rljob.driver.workspace import Workspace
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.runs.degraded import DegradedCondition
+from rljob.runs.phases import PhaseTimer
+from rljob.runs.stop_requests import StopRequests
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import EXPORT, RunFolder
-from rljob.storage.patience import Patience
-from rljob.telemetry.meters import Meters
+from rljob.storage.retry import RetryPolicy
+from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob_api import redaction
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.launch import Launch, Outcome, Result
-from rljob_api.spec import ControlSpec, LanguageSpec, RLJobSpec
+from rljob_api.reasons import Reason
+from rljob_api.spec import GymSpec, LanguageSpec, RLJobSpec
 from rljob_api.status import Phase, Progress, Resolved
 
 if TYPE_CHECKING:
-    from rljob.driver.control.plan import ControlPlan
-    from rljob.driver.logbook import Logbook
     from rljob.driver.loop import Job
-    from rljob.driver.plan import Plan
-    from rljob.sandboxes.broker import Broker
+    from rljob.jobs.gym.plan import GymPlan
+    from rljob.jobs.language.plan import LanguagePlan
+    from rljob.runs.recorder import RunRecorder
+    from rljob.sandboxes.broker import SandboxBroker
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 LAST_WORDS_SECONDS, TRACKERS_SECONDS = 15, 30
-TERMINATED = "Terminated"
+TERMINATED = Reason.TERMINATED
 
 
 class AttemptHost(Protocol):
@@ -52,10 +53,10 @@ class AttemptHost(Protocol):
     def publish(self, **changes: Any) -> None:
         """Changes fields of the report that the operator or the command line follows."""
 
-    def prepare(self, folder: RunFolder, meters: Meters) -> None:
+    def prepare(self, folder: RunFolder, meters: PrometheusMetrics) -> None:
         """Called once the attempt has claimed its folder, and before it reads any input."""
 
-    def start_runtime(self, spec: RLJobSpec, phases: Phases) -> Runtime: ...
+    def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime: ...
 
     def leave(self, outcome: Outcome) -> NoReturn:
         """Hands over the outcome. Any thread may call it."""
@@ -69,15 +70,17 @@ class Attempt:
         self._scratch = scratch
         self._host = host
         self._thread = threading.current_thread()
-        self._journal: Logbook | None = None
-        self._broker: Broker | None = None
+        self._journal: RunRecorder | None = None
+        self._broker: SandboxBroker | None = None
         self._terminated = False
         self._losses = ""
         """What a program that has succeeded leaves unsaved."""
         self._inquest: Callable[[], tuple[str, str]] = partial(self._where_all_stand, dict)
-        self._troubles = Troubles(host.publish)
-        self._folder = RunFolder(launch.folder, launch.uri, Patience(seconds(spec.timeouts.step), self._storage_fails))
-        self._phases = Phases(spec, lambda name: host.publish(activity=name), self._stalled)
+        self._troubles = DegradedCondition(host.publish)
+        self._folder = RunFolder(
+            launch.folder, launch.uri, RetryPolicy(seconds(spec.timeouts.step), self._storage_fails)
+        )
+        self._phases = PhaseTimer(spec, lambda name: host.publish(activity=name), self._stalled)
 
     def run(self) -> NoReturn:
         try:
@@ -120,35 +123,40 @@ class Attempt:
         if earlier := finished_before(self._folder, self._spec):
             return earlier
         self._folder.claim(self._host.number, self._launch.uid)
-        meters = Meters()
+        meters = PrometheusMetrics()
         self._host.prepare(self._folder, meters)
-        self._phases.start("ReadingInputs")
+        self._phases.start(Reason.READING_INPUTS)
         expected = self._host.expected
         patience = seconds(self._spec.timeouts.startup)
         workspace = Workspace.of(self._launch, self._folder, self._scratch / "files", patience)
         workspace = replace(workspace, in_process=self._host.in_process)
         journal, done = (self._run_program if self._spec.entrypoint else self._run_loop)(workspace, expected, meters)
         if done:
-            journal.end(Phase.SUCCEEDED, "Completed", self._losses)  # Unlike other ends, this must reach the storage.
-            return Outcome(result=Result.DONE, reason="Completed", message=self._losses)
+            journal.end(
+                Phase.SUCCEEDED, Reason.COMPLETED, self._losses
+            )  # Unlike other ends, this must reach the storage.
+            return Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=self._losses)
         saved = journal.progress.checkpoint
         message = f"Saved after step {saved.latest.step}." if saved else f"Stopped after step {journal.step}."
         if self._host.requests.evicted and not self._host.requests.stop:
             return Outcome(result=Result.CRASHED, reason=TERMINATED, message=f"The driver was told to end. {message}")
-        return Outcome(result=Result.STOPPED, reason="Stopped", message=message)
+        return Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message=message)
 
-    def _run_loop(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
+    def _run_loop(
+        self, workspace: Workspace, expected: Resolved, meters: PrometheusMetrics
+    ) -> tuple["RunRecorder", bool]:
         # These take seconds to import. By now the sync answers.
-        from rljob.driver import continuity, inheritance, loop
-        from rljob.driver.journal import Journal
+        from rljob.driver import loop
+        from rljob.jobs.inputs import fork, resume_checks
+        from rljob.runs.training_recorder import TrainingRecorder
 
-        origin = inheritance.origin_of(self._spec, workspace, self._folder)
-        spec = inheritance.complete(self._spec, origin, self._scratch / "inherited")
+        origin = fork.origin_of(self._spec, workspace, self._folder)
+        spec = fork.complete(self._spec, origin, self._scratch / "inherited")
         plan, make_job = self._read(spec, workspace, expected, origin)
-        continuity.require_same_inputs(expected, plan.resolved, spec)
+        resume_checks.require_same_inputs(expected, plan.resolved, spec)
         record = plan.record(self._launch.name)
         meters.expect([each.name for each in spec.environments if each.weight])
-        journal = Journal(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add)
+        journal = TrainingRecorder(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add)
         journal.saves_early = self._host.saves_early
         self._journal = journal
         supervisor = ActorSupervisor(self._host.start_runtime(spec, self._phases), self._phases.progressed)
@@ -156,21 +164,25 @@ class Attempt:
         job = make_job(self._phases, supervisor, self._troubles, self._folder)
         return journal, loop.train(job, journal, self._phases, self._host.requests)
 
-    def _run_program(self, workspace: Workspace, expected: Resolved, meters: Meters) -> tuple["Logbook", bool]:
-        from rljob.driver import continuity
-        from rljob.driver.program.diary import Diary
-        from rljob.driver.program.plan import ProgramPlan
-        from rljob.driver.program.running import Program
+    def _run_program(
+        self, workspace: Workspace, expected: Resolved, meters: PrometheusMetrics
+    ) -> tuple["RunRecorder", bool]:
+        from rljob.jobs.entrypoint.plan import EntrypointPlan
+        from rljob.jobs.entrypoint.process import EntrypointProcess
+        from rljob.jobs.entrypoint.recorder import EntrypointRecorder
+        from rljob.jobs.inputs import resume_checks
 
         spec = self._spec
         assert spec.entrypoint
-        plan = ProgramPlan(spec, spec.entrypoint, replace(workspace.bundle(spec), pins=tuple(expected.requirements)))
-        continuity.require_same_inputs(expected, plan.resolved, spec)
+        plan = EntrypointPlan(spec, spec.entrypoint, replace(workspace.bundle(spec), pins=tuple(expected.requirements)))
+        resume_checks.require_same_inputs(expected, plan.resolved, spec)
         record = plan.record(self._launch.name)
-        diary = Diary(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add_reported)
+        diary = EntrypointRecorder(
+            spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add_reported
+        )
         diary.saves_early = self._host.saves_early
         self._journal = diary
-        program = Program(plan, workspace, self._phases, self._lend(spec, workspace))
+        program = EntrypointProcess(plan, workspace, self._phases, self._lend(spec, workspace))
         self._host.start_runtime(spec, self._phases)
         self._inquest = program.inquest
         done = program.run(diary, self._launch.folder, self._scratch, self._host.requests.must_end)
@@ -180,7 +192,7 @@ class Attempt:
             log.warning("%s", warning)
         return diary, done
 
-    def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "Broker | None":
+    def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "SandboxBroker | None":
         from rljob.sandboxes import broker
 
         callbacks = {"progressed": self._phases.progressed, "on_trouble": partial(self._troubles.note, "sandboxes")}
@@ -189,21 +201,21 @@ class Attempt:
         return self._broker
 
     def _read(
-        self, spec: LanguageSpec | ControlSpec, workspace: Workspace, expected: Resolved, origin: Checkpoint | None
-    ) -> tuple["Plan | ControlPlan", Callable[..., "Job"]]:
+        self, spec: LanguageSpec | GymSpec, workspace: Workspace, expected: Resolved, origin: Checkpoint | None
+    ) -> tuple["LanguagePlan | GymPlan", Callable[..., "Job"]]:
         bundle = replace(workspace.bundle(spec), pins=tuple(expected.requirements))
         if bundle.credentials:
             log.info(
                 "Checkpoints leave out the credential files %s. A fork that reads them needs spec.code.",
                 ", ".join(bundle.credentials),
             )
-        if isinstance(spec, ControlSpec):
-            from rljob.driver.control import job, plan
+        if isinstance(spec, GymSpec):
+            from rljob.jobs.gym import job, plan
 
             own = plan.read(spec, workspace, log.warning, bundle, expected, origin, self._scratch / "probes")
-            return own, partial(job.ControlJob, own)
-        from rljob.driver.language import LanguageJob, RolloutJob
-        from rljob.driver.plan import read
+            return own, partial(job.GymJob, own)
+        from rljob.jobs.language.job import LanguageJob, RolloutJob
+        from rljob.jobs.language.plan import read
 
         found, lending = read(spec, workspace, log.warning, bundle, expected, origin), self._lend(spec, workspace)
         return found, partial(RolloutJob if spec.mode == "rollout" else LanguageJob, found, lending)
@@ -237,7 +249,7 @@ def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
     else:
         done = status.step == spec.steps and (EXPORT in folder.names() or spec.mode != "train")
     progress = Progress.model_validate(status.to_json())
-    outcome = Outcome(result=Result.DONE, reason="Completed", message=status.message or "", progress=progress)
+    outcome = Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=status.message or "", progress=progress)
     return outcome if done else None
 
 

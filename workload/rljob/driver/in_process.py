@@ -15,18 +15,19 @@ from rljob import machine
 from rljob.actors.base import Runtime
 from rljob.actors.in_process import LOOPBACK, InProcessRuntime
 from rljob.driver.attempt import Attempt
-from rljob.driver.phases import Phases
-from rljob.driver.stop_requests import StopRequests
+from rljob.runs.phases import PhaseTimer
+from rljob.runs.stop_requests import StopRequests
 from rljob.storage.folder import RunFolder
 from rljob.telemetry import logs
-from rljob.telemetry.meters import Meters
+from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob.usercode import imports
 from rljob.usercode.main_thread import MainThread, start_thread
 from rljob_api.errors import Refusal, validate
 from rljob_api.launch import NO_USAGE_REPORTS, Launch, Outcome, Result
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved
-from rljob_api.sync import Report
+from rljob_api.sync import DriverReport
 
 SERVE_SECONDS = 0.1
 SHUT_DOWN_SECONDS = 15
@@ -35,15 +36,15 @@ SHUT_DOWN_SECONDS = 15
 def require_possible(spec: RLJobSpec) -> None:
     """Refuses what one process cannot do, by the name of its field."""
     if obstacle := _obstacle(spec.acting):
-        raise Refusal("NotInProcess", f"{obstacle}, or run without --in-process.")
+        raise Refusal(Reason.NOT_IN_PROCESS, f"{obstacle}, or run without --in-process.")
     if threading.current_thread() is not threading.main_thread():
-        raise Refusal("NotInProcess", "A job in this process must be started from the main thread.")
+        raise Refusal(Reason.NOT_IN_PROCESS, "A job in this process must be started from the main thread.")
     if MainThread.current:
-        raise Refusal("NotInProcess", "This process is already running a job.")
+        raise Refusal(Reason.NOT_IN_PROCESS, "This process is already running a job.")
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_initialized():
         raise Refusal(
-            "NotInProcess", "This process already has a torch.distributed group, and the trainer needs its own."
+            Reason.NOT_IN_PROCESS, "This process already has a torch.distributed group, and the trainer needs its own."
         )
 
 
@@ -113,7 +114,7 @@ class InProcessAttemptHost:
         self.number = number
         self.expected = resolved
         self._launch = launch
-        self._report = Report()
+        self._report = DriverReport()
         self._report_lock = threading.Lock()
         self.requests = StopRequests()
         self._outcome: Outcome | None = None
@@ -138,12 +139,12 @@ class InProcessAttemptHost:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def sync(self, stop: bool) -> Report:
+    def sync(self, stop: bool) -> DriverReport:
         self.requests.stop = stop
         try:
             self._main_thread.serve(SERVE_SECONDS)
         except KeyboardInterrupt:
-            self._outcome = Outcome(result=Result.STOPPED, reason="Stopped", message="Stopped without saving.")
+            self._outcome = Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message="Stopped without saving.")
         return self._report
 
     def outcome(self) -> Outcome | None:
@@ -155,10 +156,10 @@ class InProcessAttemptHost:
         with self._report_lock:
             self._report = self._report.but(**changes)
 
-    def prepare(self, folder: RunFolder, meters: Meters) -> None:
+    def prepare(self, folder: RunFolder, meters: PrometheusMetrics) -> None:
         """The log is already open, and nothing scrapes a local run's metrics."""
 
-    def start_runtime(self, spec: RLJobSpec, phases: Phases) -> Runtime:
+    def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime:
         return self._runtime
 
     def leave(self, outcome: Outcome) -> NoReturn:

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rljob.driver.figures import Groups
-from rljob.driver.journal import Journal
-from rljob.driver.logbook import Snapshot
-from rljob.driver.phases import Phases
-from rljob.driver.stop_requests import Evicted, StopRequests
+from rljob.runs.metrics import Groups
+from rljob.runs.phases import PhaseTimer
+from rljob.runs.recorder import Snapshot
+from rljob.runs.stop_requests import Evicted, StopRequests
+from rljob.runs.training_recorder import TrainingRecorder
+from rljob.storage.backend import File
 from rljob.storage.checkpoints import Checkpoint
-from rljob.storage.place import File
 from rljob_api.base import Json
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 from rljob_api.status import Alert
 
 
@@ -61,35 +62,35 @@ class Job(Protocol):
         """Lets the environments tidy up."""
 
 
-def train(job: Job, journal: Journal, phases: Phases, requests: StopRequests) -> bool:
+def train(job: Job, journal: TrainingRecorder, phases: PhaseTimer, requests: StopRequests) -> bool:
     """Whether the last step was reached."""
     job.start(journal.checkpoint)
     try:
         _steps(job, journal, phases, requests)
     except Evicted:
-        phases.enter("Saving")
+        phases.enter(Reason.SAVING)
         if journal.has_unsaved_steps:
             job.abandon()
             journal.save(job.snapshot)
         journal.finish_saving()
         return False
     except Failure:
-        phases.enter("Saving")
+        phases.enter(Reason.SAVING)
         with contextlib.suppress(Failure):  # Whatever has failed, a save that is under way may still succeed.
             journal.finish_saving()
         raise
     journal.finish_saving()
     if journal.trains and journal.step == journal.steps:
-        phases.enter("Exporting")
+        phases.enter(Reason.EXPORTING)
         journal.export(job.export())
     job.close()
     return journal.step == journal.steps
 
 
-def _steps(job: Job, journal: Journal, phases: Phases, requests: StopRequests) -> None:
+def _steps(job: Job, journal: TrainingRecorder, phases: PhaseTimer, requests: StopRequests) -> None:
     meanwhile = Meanwhile(requests, lambda: journal.save_unless_saved(job.snapshot))
     if journal.step == 0 or journal.owes_evaluation:
-        phases.enter("Evaluating")
+        phases.enter(Reason.EVALUATING)
         journal.evaluated(journal.step, job.evaluate(journal.step, meanwhile))
         job.usage()
         if journal.step:
@@ -97,27 +98,27 @@ def _steps(job: Job, journal: Journal, phases: Phases, requests: StopRequests) -
 
     journal.begin_steps()
     for step in range(journal.step + 1, journal.steps + 1):
-        phases.enter("Sampling")
+        phases.enter(Reason.SAMPLING)
         phases.seconds.clear()
         groups = job.collect(step, meanwhile)
         journal.collected(step, groups)
-        phases.enter("Learning")
+        phases.enter(Reason.LEARNING)
         figures = job.learn(groups, step)
-        phases.enter("SendingWeights")
+        phases.enter(Reason.SENDING_WEIGHTS)
         if not requests.evicted:
             job.publish(step)
-        phases.enter("Reporting")
+        phases.enter(Reason.REPORTING)
         timings = dict(phases.seconds)
         journal.owes_evaluation = journal.evaluation_due(step)
         if journal.owes_evaluation and not requests.evicted:
-            phases.enter("Evaluating")
+            phases.enter(Reason.EVALUATING)
             with contextlib.suppress(Evicted):  # The step counts all the same.
                 figures |= journal.evaluated(step, job.evaluate(step, meanwhile))
         journal.stepped(step, groups, figures | job.usage(), timings, job.alerts())
         meanwhile.poll(can_save=False)
         stopping = requests.stop
         if stopping or requests.take_save() or journal.checkpoint_due():
-            phases.enter("Saving")
+            phases.enter(Reason.SAVING)
             journal.save(job.snapshot)
         if stopping:
             return

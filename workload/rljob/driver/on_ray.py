@@ -7,18 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rljob.actors import ray_node
 from rljob.actors.base import Runtime
-from rljob.driver import ray_node
 from rljob.driver.attempt import Attempt
-from rljob.driver.phases import Phases
 from rljob.driver.sync import SyncServer
+from rljob.runs.phases import PhaseTimer
 from rljob.storage.folder import RunFolder
 from rljob.storage.kept_log import KeptLog
 from rljob.telemetry import logs
-from rljob.telemetry.meters import Meters
+from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob_api import launch as names
 from rljob_api.launch import Launch, Outcome
 from rljob_api.ports import Ports
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved
 
@@ -47,7 +48,7 @@ class RayAttemptHost:
     def publish(self, **changes: Any) -> None:
         self._server.publish(**changes)
 
-    def prepare(self, folder: RunFolder, meters: Meters) -> None:
+    def prepare(self, folder: RunFolder, meters: PrometheusMetrics) -> None:
         if self._is_local:
             ray_node.seal_local()
             return
@@ -55,8 +56,8 @@ class RayAttemptHost:
         meters.serve(os.environ[names.POD_IP], Ports.of(os.environ).metrics)
         self._join = ray_node.begin_joining(self._spec, os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
 
-    def start_runtime(self, spec: RLJobSpec, phases: Phases) -> Runtime:
-        phases.start("StartingRay")
+    def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime:
+        phases.start(Reason.STARTING_RAY)
         from rljob.actors.ray_runtime import RayRuntime  # Ray reads its variables as it is imported.
 
         if self._is_local:

@@ -9,41 +9,43 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rljob.driver import continuity, inheritance, input_files
-from rljob.driver.earlier import Earlier
-from rljob.driver.workspace import Workspace
-from rljob.storage import room
+from rljob.jobs.inputs import fork, resume_checks
+from rljob.jobs.inputs.previous_run import PreviousRun
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.runs import input_files
+from rljob.storage import capacity
 from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.storage.origin import keep
 from rljob.telemetry import tracking
 from rljob_api.errors import Refusal
-from rljob_api.spec import ControlSpec, LanguageSpec, RLJobSpec
+from rljob_api.reasons import Reason
+from rljob_api.spec import GymSpec, LanguageSpec, RLJobSpec
 from rljob_api.spec_secrets import hidden_in, without_secrets
 
 if TYPE_CHECKING:
-    from rljob.driver.control.plan import ControlPlan
-    from rljob.driver.language_checks import Sample
-    from rljob.driver.plan import Plan
-    from rljob.driver.program.plan import ProgramPlan
+    from rljob.jobs.entrypoint.plan import EntrypointPlan
+    from rljob.jobs.gym.plan import GymPlan
+    from rljob.jobs.language.plan import LanguagePlan
+    from rljob.jobs.language.preflight import FirstTask
 
-    AnyPlan = Plan | ControlPlan | ProgramPlan
+    AnyPlan = LanguagePlan | GymPlan | EntrypointPlan
 
 Notice = Callable[[str], None]
 
 
 def check(
     written: RLJobSpec, workspace: Workspace, notice: Notice, folder: RunFolder | None = None
-) -> tuple[AnyPlan, dict[str, Sample]]:
+) -> tuple[AnyPlan, dict[str, FirstTask]]:
     """Everything that can be known before a GPU is taken, and that the job can go on from what `folder` has saved."""
     if folder:
         folder.require_resumable(None if written.entrypoint else written.steps)
-    earlier = Earlier.in_folder(folder) if folder else None
-    origin = inheritance.origin_of(written, workspace, folder)
+    earlier = PreviousRun.in_folder(folder) if folder else None
+    origin = fork.origin_of(written, workspace, folder)
     if earlier is None and origin and written.from_ and written.from_.resume:
-        earlier = Earlier(origin.manifest, origin)
+        earlier = PreviousRun(origin.manifest, origin)
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
-        spec = written if written.entrypoint else inheritance.complete(written, origin, Path(scratch, "inherited"))
+        spec = written if written.entrypoint else fork.complete(written, origin, Path(scratch, "inherited"))
         _point_out_secrets(spec, notice)
         if spec.tracking:
             tracking.check(spec.tracking, folder)
@@ -51,22 +53,24 @@ def check(
         pins = earlier.pins(spec) if earlier else None
         bundle = bundle.resolve(Path(scratch)) if pins is None else replace(bundle, pins=pins)
         plan: AnyPlan
-        samples: dict[str, Sample] = {}
+        samples: dict[str, FirstTask] = {}
         if spec.entrypoint:
-            from rljob.driver.program import plan as program
+            from rljob.jobs.entrypoint import plan as program
 
-            program.check(plan := program.ProgramPlan(spec, spec.entrypoint, bundle), workspace, notice, Path(scratch))
-        elif isinstance(spec, ControlSpec):
-            from rljob.driver.control.plan import read
+            program.check(
+                plan := program.EntrypointPlan(spec, spec.entrypoint, bundle), workspace, notice, Path(scratch)
+            )
+        elif isinstance(spec, GymSpec):
+            from rljob.jobs.gym.plan import read
 
             paused = earlier.paused(spec) if earlier else []
             plan = read(spec, workspace, notice, bundle, None, origin, Path(scratch), paused)
         else:
-            from rljob.driver import language_checks
+            from rljob.jobs.language import preflight
 
             assert isinstance(spec, LanguageSpec)
             plan, samples = asyncio.run(
-                language_checks.check(spec, workspace, notice, bundle, earlier, origin, Path(scratch))
+                preflight.check(spec, workspace, notice, bundle, earlier, origin, Path(scratch))
             )
     for name in input_files.too_large(getattr(plan, "input_files", InputFiles())):
         notice(f"{name} has over {input_files.MOST_WALKED:,} files, so a resume does not notice if they change.")
@@ -75,19 +79,20 @@ def check(
     return plan, samples
 
 
-def _check_continuation(plan: AnyPlan, earlier: Earlier, folder: RunFolder | None, notice: Notice) -> None:
+def _check_continuation(plan: AnyPlan, earlier: PreviousRun, folder: RunFolder | None, notice: Notice) -> None:
     spec, checkpoint, record = plan.spec, earlier.checkpoint, plan.record(earlier.record.name)
     if folder and not earlier.is_origin:
-        continuity.require_same_run(earlier.record, record, spec, folder.uri, FullRecord.read(folder).environments)
+        resume_checks.require_same_run(earlier.record, record, spec, folder.uri, FullRecord.read(folder).environments)
         if checkpoint and spec.last_step is not None and checkpoint.step > spec.steps:
             raise Refusal(
-                "InvalidSpec", f"spec.steps is {spec.steps}, but {folder.uri} is already at step {checkpoint.step}."
+                Reason.INVALID_SPEC,
+                f"spec.steps is {spec.steps}, but {folder.uri} is already at step {checkpoint.step}.",
             )
     if checkpoint and spec.is_language:
-        from rljob.driver import task_sets
-        from rljob.driver.plan import Plan
+        from rljob.jobs.language import task_sets
+        from rljob.jobs.language.plan import LanguagePlan
 
-        assert isinstance(plan, Plan)
+        assert isinstance(plan, LanguagePlan)
         task_sets.continued(plan, checkpoint, notice)
     earlier.point_out(spec, record, notice)
 
@@ -96,7 +101,7 @@ def prepare(folder: RunFolder, plan: AnyPlan, notice: Notice) -> None:
     """The preflight's last act, and the only one that leaves something in the folder."""
     if plan.origin:
         keep(plan.origin, folder)
-    room.check(folder, plan.spec, plan.resolved, notice)
+    capacity.check(folder, plan.spec, plan.resolved, notice)
 
 
 def _point_out_secrets(spec: RLJobSpec, notice: Notice) -> None:

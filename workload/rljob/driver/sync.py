@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from rljob.driver.stop_requests import StopRequests
+from rljob.runs.stop_requests import StopRequests
 from rljob_api import sync
 
 
@@ -18,7 +18,7 @@ class SyncServer:
     def __init__(self, listener: socket.socket, key: str) -> None:
         self.requests = StopRequests()
         self._saves = 0
-        self.report = sync.Report()
+        self.report = sync.DriverReport()
         self._key, self._lock = key, threading.RLock()
         self._changed = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -42,7 +42,7 @@ class SyncServer:
         body = await http.read()
         if not sync.same_signature(http.headers.get(sync.SIGNATURE_HEADER), sync.sign_request(self._key, body)):
             raise web.HTTPUnauthorized
-        request = sync.Request.model_validate_json(body)
+        request = sync.SyncRequest.model_validate_json(body)
         if request.stop:
             self.requests.stop = True
         if request.evicted:

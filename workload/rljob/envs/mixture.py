@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob import seeds
-from rljob.envs.tasks import Seeds, Task, Tasks
+from rljob.envs.tasks import SeedTasks, Task, TaskList
 
 # An environment, and how many tasks had been drawn from it before.
 Ticket = tuple[str, int]
@@ -15,7 +15,7 @@ Ticket = tuple[str, int]
 class Mixture:
     """Draws from each environment by its weight, and each task once in an epoch. Two counts are all of its state."""
 
-    def __init__(self, tasks: Mapping[str, Tasks], weights: Mapping[str, float], seed: int) -> None:
+    def __init__(self, tasks: Mapping[str, TaskList], weights: Mapping[str, float], seed: int) -> None:
         self._tasks, self._seed = tasks, seed
         self._weights = {name: weight for name, weight in weights.items() if weight > 0}
         self._orders: dict[str, tuple[int, NDArray[np.int64]]] = {}
@@ -45,7 +45,7 @@ class Mixture:
     def task(self, ticket: Ticket) -> Task:
         name, number = ticket
         epoch, place = divmod(number, len(self._tasks[name]))
-        if isinstance(self._tasks[name], Seeds):
+        if isinstance(self._tasks[name], SeedTasks):
             # Too many to shuffle. One after another from a random start, none comes twice.
             return self._tasks[name][(seeds.derive(self._seed, name) + place) % len(self._tasks[name])]
         return self._tasks[name][int(self._order(name, epoch)[place])]

@@ -11,10 +11,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rljob.sandboxes.tasks.assignment import Assignment
+from rljob.envs.agent.task import AgentTask
+from rljob.seeds import FIRST_TRAINING_SEED
 from rljob_api.base import Json
 
-FIRST_TRAINING_SEED = 2**30
 ID_COLUMNS = ("id", "ID", "Id", "task_id", "question_id", "problem_id", "unique_id", "uid", "uuid", "idx", "index")
 
 
@@ -28,7 +28,7 @@ class Task:
     """Every column. For a text environment, the seed and the split."""
     conversational: bool = False
     """Whether the file holds the prompt as messages, and not as text."""
-    assignment: Assignment | None = None
+    assignment: AgentTask | None = None
     """For an agent."""
 
     @property
@@ -42,13 +42,13 @@ class Task:
         return None
 
 
-class Tasks(Protocol):
+class TaskList(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Task: ...
 
 
-class Spool:
+class DiskTaskList:
     def __init__(self, environment: str) -> None:
         self._environment = environment
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the run)
@@ -70,8 +70,8 @@ class Spool:
 
 
 @dataclass(frozen=True)
-class Selection:
-    tasks: Tasks
+class TaskSubset:
+    tasks: TaskList
     indices: NDArray[np.intp]
 
     def __len__(self) -> int:
@@ -82,7 +82,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Seeds:
+class SeedTasks:
     """A text environment's tasks. Training draws its seeds from far above those that are held out."""
 
     environment: str
@@ -98,18 +98,18 @@ class Seeds:
 
 
 @dataclass(frozen=True)
-class Supply:
+class TaskSplits:
     """All that an environment has to offer."""
 
-    train: Tasks
-    held_out: Tasks
-    everything: Tasks
+    train: TaskList
+    held_out: TaskList
+    everything: TaskList
     """For a data set, all tasks of `path` in the order of its files."""
     digest: str
     prompt_tokens: Sequence[int] = ()
     """The lengths of the first prompts."""
     too_long: int = 0
-    apart: Tasks = ()
+    apart: TaskList = ()
     """All tasks of the files that held-out tasks have to themselves."""
     files: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For a data set, the names of its files under train, heldOut and ignored."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
 
 # With any other, vLLM starts, and its core dies at the first request.
@@ -27,5 +28,7 @@ def choose(spec: LanguageSpec, head_width: int | None) -> Literal["vllm", "trans
         return "transformers"
     obstacle = why_not_vllm(spec.engines_have_gpus, head_width)
     if obstacle and spec.inference.needs_vllm:
-        raise Refusal("EngineUnavailable", f"spec.inference needs vLLM, but {obstacle}, or use engine: transformers.")
+        raise Refusal(
+            Reason.ENGINE_UNAVAILABLE, f"spec.inference needs vLLM, but {obstacle}, or use engine: transformers."
+        )
     return "transformers" if obstacle else "vllm"

@@ -1,11 +1,12 @@
 """What every engine does."""
 
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 from rljob.algorithms.distribution import Distribution
+from rljob.episodes import ModelInput, Reply
 from rljob.models.files import ModelFiles
-from rljob.training.transfer import Seat
+from rljob.weights.broadcast import GroupRank
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.spec import Lora
@@ -35,21 +36,10 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: tuple[int, ...]
+class SampleRequest:
+    prompt: ModelInput
     decoding: Decoding
     seed: int
-
-
-@dataclass(frozen=True)
-class Reply:
-    tokens: tuple[int, ...]
-    """As sampled, with the end token or the token that completed a stop string."""
-    log_probabilities: tuple[float, ...]
-    """Under the distribution that was sampled from, after temperature and cuts."""
-    stop_reason: Literal["stop", "length"]
-    version: int
-    """Of the engine's weights when it began: how many steps had changed them."""
 
 
 class EngineLost(Failure):
@@ -60,9 +50,9 @@ class Engine(Protocol):
     def failure(self) -> str | None:
         """Why it can serve no more."""
 
-    async def generate(self, request: Request) -> Reply: ...
+    async def generate(self, request: SampleRequest) -> Reply: ...
 
-    async def join(self, seat: Seat) -> None:
+    async def join(self, seat: GroupRank) -> None:
         """Joins the group over which weights now arrive. Without LoRA, it takes a rank for each GPU from `seat` on."""
 
     async def receive_weights(self, version: int) -> None:

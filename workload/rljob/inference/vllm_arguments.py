@@ -9,6 +9,7 @@ import sys
 from rljob.inference.engine import EngineConfig
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 CPU_VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -81,11 +82,11 @@ def check(given: Json) -> None:
     if not given:
         return
     if taken := sorted(given.keys() & TAKEN):
-        raise Refusal("InvalidSpec", f"spec.inference.engineArgs: remove {taken[0]}, as {TAKEN[taken[0]]}.")
+        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: remove {taken[0]}, as {TAKEN[taken[0]]}.")
     with contextlib.redirect_stdout(sys.stderr):  # It would write among the output of rljob check --json.
         from vllm import AsyncEngineArgs
 
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     if unknown := sorted(given.keys() - set(known)):
         near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown[0], known, n=1))
-        raise Refusal("InvalidSpec", f"spec.inference.engineArgs: vLLM has no argument {unknown[0]}.{near}")
+        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: vLLM has no argument {unknown[0]}.{near}")

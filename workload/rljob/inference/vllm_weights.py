@@ -9,15 +9,15 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from rljob.training.transfer import Channel, Seat
+from rljob.weights.broadcast import GroupRank, WeightBroadcast
 
 
-class ChannelReceiver(WeightTransferEngine):  # type: ignore[misc]
-    init_info_cls = Seat
+class BroadcastReceiver(WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls = GroupRank
     update_info_cls = dict
 
-    def init_transfer_engine(self, init_info: Seat) -> None:
-        self._channel = Channel(dataclasses.replace(init_info, rank=init_info.rank + self.parallel_config.rank))
+    def init_transfer_engine(self, init_info: GroupRank) -> None:
+        self._channel = WeightBroadcast(dataclasses.replace(init_info, rank=init_info.rank + self.parallel_config.rank))
         # vLLM warns at every update of the layers that have no weights of their own to get.
         tied = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False)
         expected = ("RotaryEmbedding: ", *["ParallelLMHead: "] * tied)
@@ -49,4 +49,4 @@ class WorkerExtension:
     """Naming this class to vLLM makes each worker import this module."""
 
 
-WeightTransferEngineFactory.register_engine("rljob", ChannelReceiver)
+WeightTransferEngineFactory.register_engine("rljob", BroadcastReceiver)

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import Model
 
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{{ messages | map(attribute='content') | join('\n\n') }}"
@@ -24,7 +25,9 @@ class Chat:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
         except (ValueError, OSError) as error:
             cause = " ".join(str(error).split())[:300]
-            raise Refusal("InvalidModel", f"spec.model.name: its tokenizer is missing or damaged. {cause}") from None
+            raise Refusal(
+                Reason.INVALID_MODEL, f"spec.model.name: its tokenizer is missing or damaged. {cause}"
+            ) from None
         self.has_template = bool(model.chat_template or self.tokenizer.chat_template)
         self.tokenizer.chat_template = model.chat_template or self.tokenizer.chat_template or PLAIN_TEMPLATE
         self._arguments = model.chat_template_args
@@ -38,7 +41,7 @@ class Chat:
                 list(messages), list(tools) or None, tokenize=False, add_generation_prompt=True, **self._arguments
             )
         except (jinja2.TemplateError, TypeError) as error:
-            raise Refusal("InvalidPrompt", f"The chat template fails on these messages: {error}") from error
+            raise Refusal(Reason.INVALID_PROMPT, f"The chat template fails on these messages: {error}") from error
         return text
 
     def encode(self, text: str) -> list[int]:

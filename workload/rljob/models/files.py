@@ -17,6 +17,7 @@ from huggingface_hub import errors
 
 from rljob.models import hub_cache
 from rljob_api.errors import Failure, Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import Model
 
 WEIGHTS, INDEX = hub_cache.WEIGHTS, hub_cache.INDEX
@@ -83,11 +84,13 @@ def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:
     folder = base / os.path.expanduser(model.name)
     if folder.is_dir():
         if model.revision:
-            raise Refusal("InvalidSpec", f"spec.model.revision applies only to a hub model, and {folder} is a folder.")
+            raise Refusal(
+                Reason.INVALID_SPEC, f"spec.model.revision applies only to a hub model, and {folder} is a folder."
+            )
         _check_folder(folder)
         return ModelFiles(str(folder.resolve()), None, model.trust_remote_code)
     if model.name.startswith(("/", ".", "~")) or model.name.count("/") > 1:
-        raise Refusal("ModelNotFound", f"spec.model.name: there is no folder {os.path.normpath(folder)}.")
+        raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name: there is no folder {os.path.normpath(folder)}.")
     wanted = revision or model.revision or "main"
     with _explained(model.name, wanted):
         cached = hub_cache.whole_snapshot(model.name, wanted, model.trust_remote_code)
@@ -109,7 +112,7 @@ def _explained(name: str, revision: str) -> Iterator[None]:
     try:
         yield
     except errors.HFValidationError as error:
-        raise Refusal("ModelNotFound", f"spec.model.name is neither a folder nor a hub id: {error}") from None
+        raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name is neither a folder nor a hub id: {error}") from None
     except errors.HfHubHTTPError as error:
         raise _explain(error, name, revision) from error
     except errors.CachedRepoTreeNotFoundError as error:
@@ -119,21 +122,23 @@ def _explained(name: str, revision: str) -> Iterator[None]:
     except Exception as error:  # The hub's client raises its HTTP library's errors, and that library has changed.
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = f"The cache at {hub.constants.HF_HUB_CACHE} has no room for {name}. Free some, or set HF_HOME."
-            raise Failure("StorageFull", message, final=False) from error
+            raise Failure(Reason.STORAGE_FULL, message, final=False) from error
         raise _unreachable(name, error) from error
 
 
 def _explain(error: errors.HfHubHTTPError, name: str, revision: str) -> Exception:
     token = "set HF_TOKEN to a token that may read it (in a cluster, through spec.pod.env or envFrom)"
     if isinstance(error, errors.GatedRepoError):
-        return Refusal("ModelForbidden", f"spec.model.name: {name} is gated. Accept its terms on the hub, and {token}.")
+        return Refusal(
+            Reason.MODEL_FORBIDDEN, f"spec.model.name: {name} is gated. Accept its terms on the hub, and {token}."
+        )
     if isinstance(error, errors.RevisionNotFoundError):
-        return Refusal("ModelNotFound", f"spec.model.revision: {name} has no revision {revision}.")
+        return Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.revision: {name} has no revision {revision}.")
     if isinstance(error, errors.EntryNotFoundError):
-        return Refusal("ModelNotFound", f"spec.model.name: {name} lacks config.json or safetensors weights.")
+        return Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name: {name} lacks config.json or safetensors weights.")
     if error.response.status_code in (401, 403, 404):
         return Refusal(
-            "ModelNotFound",
+            Reason.MODEL_NOT_FOUND,
             f"spec.model.name: {name} is not a folder, and the hub does not give it out "
             f"(HTTP {error.response.status_code}). Check the name; if it is private, {token}.",
         )
@@ -142,7 +147,7 @@ def _explain(error: errors.HfHubHTTPError, name: str, revision: str) -> Exceptio
 
 def _unreachable(name: str, cause: object) -> Exception:
     return Refusal(
-        "HubUnreachable",
+        Reason.HUB_UNREACHABLE,
         f"spec.model.name: {name} is not in the cache, or not all of it, and could not be fetched from the hub "
         f"({cause}). Allow access to the hub, or name a folder that holds the model.",
         final=False,
@@ -166,13 +171,13 @@ def _check_folder(folder: Path) -> None:
         path = folder / name
         if not os.access(path, os.R_OK):
             raise Refusal(
-                "ModelNotFound", f"spec.model.name: {path} is missing, or user {os.getuid()} may not read it."
+                Reason.MODEL_NOT_FOUND, f"spec.model.name: {path} is missing, or user {os.getuid()} may not read it."
             )
         try:
             if path.suffix == ".safetensors":
                 safe_open(path, "numpy")
         except SafetensorError as error:
             raise Refusal(
-                "InvalidModel",
+                Reason.INVALID_MODEL,
                 f"spec.model.name: {path} is cut short, or is a Git LFS pointer ({error}). Download it again.",
             ) from None

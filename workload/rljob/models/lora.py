@@ -10,6 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import Lora
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -21,7 +22,8 @@ def with_targets(lora: Lora, model: Any) -> Lora:
     linear = sorted({name.rpartition(".")[2] for name in _linear_layers(model)})
     if unknown := [name for name in lora.target_modules if name not in linear]:
         raise Refusal(
-            "InvalidSpec", f"spec.model.lora.targetModules: the model has no {unknown[0]}. It has {', '.join(linear)}."
+            Reason.INVALID_SPEC,
+            f"spec.model.lora.targetModules: the model has no {unknown[0]}. It has {', '.join(linear)}.",
         )
     return lora.but(target_modules=lora.target_modules or linear)
 

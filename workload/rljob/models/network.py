@@ -12,11 +12,12 @@ from transformers.initialization import no_init_weights
 from rljob.models import lora
 from rljob.models.files import ModelFiles
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import Lora, Model
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     parameters: int
     positions: int | None
     layers: int
@@ -38,7 +39,7 @@ class Shape:
     """None without attention heads, or with latent ones."""
 
 
-def shape_of(folder: Path, settings: Model) -> Shape:
+def shape_of(folder: Path, settings: Model) -> ModelShape:
     """Builds the model without weights, which also shows that it can be trained here."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
@@ -48,10 +49,12 @@ def shape_of(folder: Path, settings: Model) -> Shape:
         cause = str(error).splitlines()[0]
         fix = " Set spec.model.trustRemoteCode if you trust that code." if "trust_remote_code" in str(error) else ""
         raise Refusal(
-            "InvalidModel", f"spec.model.name does not load as a causal language model: {cause}{fix}"
+            Reason.INVALID_MODEL, f"spec.model.name does not load as a causal language model: {cause}{fix}"
         ) from None
     if getattr(config, "quantization_config", None):
-        raise Refusal("InvalidModel", "spec.model.name is quantised, and cannot be trained. Name the original model.")
+        raise Refusal(
+            Reason.INVALID_MODEL, "spec.model.name is quantised, and cannot be trained. Name the original model."
+        )
 
     def given(name: str, otherwise: int) -> int:
         value = getattr(config.get_text_config(), name, None)
@@ -64,7 +67,7 @@ def shape_of(folder: Path, settings: Model) -> Shape:
     key_width = given("num_key_value_heads", heads) * head_width
     normalises_heads = any(name.endswith(".q_norm") for name, _ in model.named_modules())
     adapter = lora.with_targets(settings.lora, model) if settings.lora else None
-    return Shape(
+    return ModelShape(
         parameters=model.num_parameters(),
         positions=given("max_position_embeddings", 0) or None,
         layers=given("num_hidden_layers", 1),
@@ -91,7 +94,9 @@ def load(files: ModelFiles, bf16: bool) -> Any:
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
-        raise Refusal("InvalidModel", f"spec.model.name: its files lack {len(missing)} weights, such as {missing[0]}.")
+        raise Refusal(
+            Reason.INVALID_MODEL, f"spec.model.name: its files lack {len(missing)} weights, such as {missing[0]}."
+        )
     return model.eval()
 
 

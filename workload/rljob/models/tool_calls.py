@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rljob.envs.answers import after_thinking
 from rljob.models.chat import Chat
+from rljob.models.thinking import after_thinking
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 MALFORMED = 'a tool call must be a JSON object with "name" and "{}".'
 
@@ -67,10 +68,10 @@ def parser_for(chat: Chat, named: str | None, tools: list[Json]) -> Parser:
     question = [{"role": "user", "content": "?"}]
     prompt = chat.render(question, tools)
     if prompt == chat.render(question):
-        raise Refusal("InvalidPrompt", f"The model's chat template does not show tools. {fix}")
+        raise Refusal(Reason.INVALID_PROMPT, f"The model's chat template does not show tools. {fix}")
     exchange = [*question, {"role": "assistant", "content": "!"}, {"role": "tool", "name": "a", "content": "RESULT"}]
     if "RESULT" not in chat.render(exchange, tools):
-        raise Refusal("InvalidPrompt", f"The model's chat template does not show what tools return. {fix}")
+        raise Refusal(Reason.INVALID_PROMPT, f"The model's chat template does not show what tools return. {fix}")
     if named:
         return {"hermes": hermes, "llama3_json": llama3_json}[named]
     if re.search(r'<tool_call>\s*\{"name"', prompt):
@@ -78,7 +79,7 @@ def parser_for(chat: Chat, named: str | None, tools: list[Json]) -> Parser:
     if '{"name": function name, "parameters"' in prompt:
         return llama3_json
     raise Refusal(
-        "InvalidPrompt",
+        Reason.INVALID_PROMPT,
         "The chat template asks for tool calls in neither Qwen3's style nor Llama 3's. "
         "If the model writes one of those, set spec.model.toolParser to hermes or llama3_json.",
     )

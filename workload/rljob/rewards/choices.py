@@ -24,7 +24,7 @@ def choice(
     """
     options = Options.of(row)
     right = right_letters(row["answer"], options, key)
-    return float(picked(marks.Reply.of(completion, stop_reason, stop_string), options) in right)
+    return float(picked(marks.MarkedReply.of(completion, stop_reason, stop_string), options) in right)
 
 
 def right_letters(answer: Any, options: Options, key: str | None) -> set[str]:

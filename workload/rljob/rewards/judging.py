@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from rljob.envs.answers import after_thinking, final_answer
+from rljob.models.thinking import after_thinking
 from rljob.rewards import retry_after
+from rljob.rewards.answers import final_answer
 
 if TYPE_CHECKING:
     import httpx

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rljob.envs import cells
-from rljob.envs.answers import after_thinking
+from rljob.models.thinking import after_thinking
+from rljob.rewards import cells
 
 CUT_OFF = ("length", "context")
 # An answer stands near the end, and searching all of a very long reply would only cost time.
@@ -51,7 +51,7 @@ _TEXT_COMMAND = re.compile(
 
 
 @dataclass(frozen=True)
-class Reply:
+class MarkedReply:
     """The part of a completion that may hold its answer."""
 
     text: str

@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rljob.envs.answers import as_text, final_answer
 from rljob.rewards import marks
+from rljob.rewards.answers import as_text, final_answer
 from rljob.rewards.references import accepted_answers
 
 _TYPOGRAPHY = str.maketrans({"\u2019": "'", "\u2212": "-"})
@@ -33,7 +33,7 @@ def exact(
 
     Spacing, emphasis, quotes and a full stop do not count. With `literal`, an answer is never taken for a list.
     """
-    reply = marks.Reply.of(completion, stop_reason, stop_string)
+    reply = marks.MarkedReply.of(completion, stop_reason, stop_string)
     answers = text_answers(row, literal)
     readings = [reply.text] * (not reply.cut_off) + _marked(reply.undecorated())
     return float(any(is_answer(stated, answers, ignore_case) for stated in readings))
@@ -57,7 +57,7 @@ def regex(
     """
     flags = re.DOTALL | re.IGNORECASE * ignore_case
     if pattern is None:
-        reply = marks.Reply.of(completion, stop_reason, stop_string, marks.last_prompt(messages))
+        reply = marks.MarkedReply.of(completion, stop_reason, stop_string, marks.last_prompt(messages))
         texts = _marked(reply.undecorated()) or [reply.text] * (not reply.cut_off)
         if answer_is_pattern:
             return float(any(re.search(as_text(row["answer"]), text, flags) for text in texts))
@@ -107,7 +107,7 @@ def _undressed(text: str) -> Iterator[str]:
             text = re.sub(r"(?<!\.)\.$|(?<=[^\W\d])!$|\u3002$", "", text)
 
 
-def _marked(reply: marks.Reply) -> list[str]:
+def _marked(reply: marks.MarkedReply) -> list[str]:
     """The readings of what a reply marks, from the longest. A full stop may belong to the answer, as in E. coli."""
     if (correction := reply.corrected()) and (corrected := _marked(correction)):
         return corrected

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rljob.envs import numbers
-from rljob.rewards import algebra, marks, prose, units, values
+from rljob.rewards import algebra, marks, numbers, prose, units, values
 from rljob.rewards.references import UnclearReference, accepted_answers
 from rljob.rewards.spans import NUMBER_WORDS, is_word
 from rljob.rewards.units import Quantity
@@ -33,7 +32,7 @@ def math(
     `decimal_mark` is "." or ",", for numbers such as 18.000.
     """
     prompt = marks.last_prompt(messages)
-    reply = marks.Reply.of(completion, stop_reason, stop_string, prompt).undecorated()
+    reply = marks.MarkedReply.of(completion, stop_reason, stop_string, prompt).undecorated()
     grader = Grader(allow_unevaluated, tolerance, decimal_mark, prompt)
     return float(any(grader.accepts(reply, reference) for reference in reference_formulas(row["answer"])))
 
@@ -43,17 +42,17 @@ def reference_formulas(answer: Any) -> list[str]:
     found = []
     for text in accepted_answers(answer, number_lists=True):
         text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is:?|:)", "", text).strip()
-        boxes, _ = marks.Reply(text, cut_off=False).boxed()
+        boxes, _ = marks.MarkedReply(text, cut_off=False).boxed()
         has_sentence = re.search(r"(?:^|\s)[A-Za-z]+ [a-z]{2,} .*\d", marks.without_text_commands(text))
         is_solution = has_sentence and not re.match(r"[-$\\(\d]", text)
-        stated = boxes or (is_solution and _stated_formulas(marks.Reply(text, cut_off=False))) or [text]
+        stated = boxes or (is_solution and _stated_formulas(marks.MarkedReply(text, cut_off=False))) or [text]
         found.append(values.normalised(", ".join(stated)))
     if not any(found):
         raise UnclearReference(f"the answer {answer!r:.80} holds no formula")
     return [formula for formula in found if formula]
 
 
-def _stated_formulas(reply: marks.Reply) -> list[str]:
+def _stated_formulas(reply: marks.MarkedReply) -> list[str]:
     """The reply's final answer. There are several if it lists them, or hedges."""
     if (correction := reply.corrected()) and (corrected := _stated_formulas(correction)):
         return corrected
@@ -77,7 +76,7 @@ def _within_box(box: str) -> list[str]:
     return prose.unmarked_answer(text) if is_sentence else [text]
 
 
-def _stated_texts(reply: marks.Reply) -> list[str]:
+def _stated_texts(reply: marks.MarkedReply) -> list[str]:
     """The readings of a reply whose answer has words in it."""
     boxes, _ = reply.boxed()
     if boxes:
@@ -101,7 +100,7 @@ class Grader:
     decimal_mark: str | None
     prompt: str
 
-    def accepts(self, reply: marks.Reply, reference: str) -> bool:
+    def accepts(self, reply: marks.MarkedReply, reference: str) -> bool:
         for read in (values.calendar_date, values.words):
             if (right := read(reference)) is not None and reference.lower() not in NUMBER_WORDS:
                 texts = [values.normalised(text[:LONGEST_ANSWER]) for text in _stated_texts(reply)]

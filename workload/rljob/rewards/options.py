@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rljob.envs import cells
-from rljob.envs.answers import as_text
+from rljob.rewards import cells
+from rljob.rewards.answers import as_text
 
 OPTION_COLUMNS = ("choices", "options")
 

@@ -44,7 +44,7 @@ class _Mention:
     by_text: bool
 
 
-def picked(reply: marks.Reply, options: Options) -> str | None:
+def picked(reply: marks.MarkedReply, options: Options) -> str | None:
     """The letter that a reply picks. None if it picks none."""
     reply = reply.undecorated()
     if (correction := reply.corrected()) and (letter := picked(correction, options)) is not None:
@@ -91,7 +91,7 @@ class _Reader:
         found = re.finditer(rf"{by_letter}|{in_lower_case}|\0([A-Z])", text)
         return [_Mention(each[each.lastindex or 0].upper(), each.start(), each.end(), bool(each[3])) for each in found]
 
-    def decision(self, text: str, reply: marks.Reply) -> str | None:
+    def decision(self, text: str, reply: marks.MarkedReply) -> str | None:
         """The option that follows the last words such as "the answer is" or "I choose"."""
         for mark in reversed(list(_DECISION.finditer(text))[-32:]):
             rest = text[mark.end() :][:2000].lstrip()

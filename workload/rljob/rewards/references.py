@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rljob.envs import cells
-from rljob.envs.answers import as_text, final_answer
+from rljob.rewards import cells
+from rljob.rewards.answers import as_text, final_answer
 
 # Where public sets keep the answer within an object: SQuAD, TriviaQA, Search-R1 and verl.
 ANSWER_KEYS = (

@@ -8,8 +8,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from fractions import Fraction
 
-from rljob.envs import numbers
-from rljob.rewards import marks
+from rljob.rewards import marks, numbers
 from rljob.rewards.spans import is_word
 
 _SIGNS = {

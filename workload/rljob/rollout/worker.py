@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rljob import seeds
+from rljob.envs.conversation import Generate, Sampler
+from rljob.envs.registry import player_for
 from rljob.envs.tasks import Task
+from rljob.episodes import Rollout
 from rljob.inference.engine import Decoding
 from rljob.models.chat import Chat
 from rljob.models.files import ModelFiles
-from rljob.rollout.conversation import Generate, Policy
-from rljob.rollout.engines import Engines
-from rljob.rollout.episodes import Played
-from rljob.rollout.players import player_for
-from rljob.sandboxes.broker import Contact
-from rljob.sandboxes.client import Lender
+from rljob.rollout.engine_router import EngineRouter
+from rljob.sandboxes.broker import BrokerAddress
+from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.bundle import Bundle
 from rljob_api import redaction
 from rljob_api.spec import LanguageSpec
@@ -27,11 +27,11 @@ class RolloutConfig:
     model: ModelFiles
     max_length: int
     bundle: Bundle
-    broker: Contact | None = None
+    broker: BrokerAddress | None = None
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupRequest:
     """Episodes of one task, to be compared with each other."""
 
     task: Task
@@ -44,22 +44,22 @@ class Group:
 class RolloutWorker:
     def __init__(self, config: RolloutConfig, engines: Sequence[Generate]) -> None:
         redaction.remember(config.spec.as_written())
-        self._config, self.engines = config, Engines(engines)
+        self._config, self.engines = config, EngineRouter(engines)
         self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
         home = config.bundle.install(Path(self._scratch.name))
         self._chat = Chat(config.model.without_weights(), config.spec.model)
-        self._lender = lender = Lender(config.broker) if config.broker else None
+        self._lender = lender = SandboxClient(config.broker) if config.broker else None
         self._players = {each.name: player_for(each, config.spec, home, lender) for each in config.spec.environments}
 
     async def open(self) -> None:
         for player in self._players.values():
             await player.open(self._chat)
 
-    async def play(self, group: Group) -> list[Played]:
+    async def play(self, group: GroupRequest) -> list[Rollout]:
         state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
         with self.engines.lease(group.seed, group.size) as generate:
             policies = [
-                Policy(self._chat, generate, group.decoding, self._config.max_length, seeds.derive(group.seed, member))
+                Sampler(self._chat, generate, group.decoding, self._config.max_length, seeds.derive(group.seed, member))
                 for member in range(group.size)
             ]
             members = await self._players[group.task.environment].play(group.task, policies, state)

@@ -8,8 +8,8 @@ from collections.abc import Coroutine, Iterator
 from typing import Any, Literal, TypeVar
 
 from rljob.sandboxes import client
-from rljob.sandboxes.broker import Contact
-from rljob_api.sandboxes import Shape
+from rljob.sandboxes.broker import BrokerAddress
+from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec.agents import Egress
 from rljob_api.spec.entrypoint import NAME
 from rljob_sandbox.wire import MAX_DATA
@@ -21,7 +21,7 @@ class _Worker:
     def __init__(self, terms: bytes) -> None:
         given = json.loads(terms)
         self.egress = Egress.model_validate(given["egress"])
-        self.lender = client.Lender(Contact(tuple(given["address"]), given["token"]))
+        self.lender = client.SandboxClient(BrokerAddress(tuple(given["address"]), given["token"]))
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="sandboxes", daemon=True).start()
 
@@ -29,13 +29,15 @@ class _Worker:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-class Sandbox:
+class BlockingSandbox:
     """Each method raises Fault if the sandbox was taken away, and Died if what ran in it has ended it."""
 
     def __init__(self, box: client.Sandbox, worker: _Worker) -> None:
         self._box, self._worker = box, worker
 
-    def run(self, command: list[str] | str, seconds: float = 120, limit: int = client.OUTPUT_BYTES) -> client.Ran:
+    def run(
+        self, command: list[str] | str, seconds: float = 120, limit: int = client.OUTPUT_BYTES
+    ) -> client.CommandResult:
         """A string is a line for the image's shell. Past `seconds`, all that it started is killed."""
         return self._worker.wait(self._box.run(command, seconds, limit))
 
@@ -60,12 +62,12 @@ _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def lease(terms: bytes, image: str | None, env: dict[str, str] | None) -> Iterator[Sandbox]:
+def lease(terms: bytes, image: str | None, env: dict[str, str] | None) -> Iterator[BlockingSandbox]:
     with _lock:
         worker = _workers.get(terms) or _workers.setdefault(terms, _Worker(terms))
-    held = worker.lender.lease(Shape(environment=NAME, image=image, egress=worker.egress.agent), env)
+    held = worker.lender.lease(SandboxTemplate(environment=NAME, image=image, egress=worker.egress.agent), env)
     box = worker.wait(held.__aenter__())
     try:
-        yield Sandbox(box, worker)
+        yield BlockingSandbox(box, worker)
     finally:
         worker.wait(held.__aexit__(None, None, None))

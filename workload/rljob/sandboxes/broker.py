@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rljob.sandboxes.bubblewrap import BubblewrapProvider
 from rljob.sandboxes.errors import Fault
-from rljob.sandboxes.in_cluster import NO_OPERATOR, InCluster
-from rljob.sandboxes.on_this_machine import OnThisMachine
-from rljob.sandboxes.pool import Box, Pool, Provider
+from rljob.sandboxes.kubernetes import NO_OPERATOR, KubernetesProvider
+from rljob.sandboxes.pool import PooledSandbox, SandboxPool, SandboxProvider
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import POD_IP, SANDBOX_KEY
-from rljob_api.sandboxes import Shape, State
+from rljob_api.reasons import Reason
+from rljob_api.sandboxes import SandboxState, SandboxTemplate
 from rljob_api.spec import RLJobSpec, Sandboxes
 from rljob_api.spec.agents import Reach
 from rljob_sandbox import wire
@@ -29,21 +30,21 @@ INQUEST_SECONDS, NOTICE_SECONDS = 60, 15
 
 
 @dataclass(frozen=True)
-class Contact:
+class BrokerAddress:
     address: tuple[str, int]
     token: str
 
 
-class Broker:
+class SandboxBroker:
     def __init__(
         self,
-        provider: Provider,
+        provider: SandboxProvider,
         most: int,
         host: str,
         progressed: Callable[[], None] = lambda: None,
         on_trouble: Callable[[Failure | None], None] = lambda _: None,
     ) -> None:
-        self._pool, self._progressed, self._on_trouble = Pool(provider, most), progressed, on_trouble
+        self._pool, self._progressed, self._on_trouble = SandboxPool(provider, most), progressed, on_trouble
         self.starved = False
         """Whether the operator is away, so that episodes will soon wait for it."""
         self._loop = asyncio.new_event_loop()
@@ -52,13 +53,13 @@ class Broker:
         self._peers: set[wire.Peer] = set()
         self.contact = self._run(self._open(host))
 
-    def expect(self, key: Hashable, shape: Shape, count: int) -> None:
+    def expect(self, key: Hashable, shape: SandboxTemplate, count: int) -> None:
         self._loop.call_soon_threadsafe(self._pool.expect, key, shape, count)
 
     def forget(self, key: Hashable) -> None:
         self._loop.call_soon_threadsafe(self._pool.forget, key)
 
-    def look_ahead(self, groups: Sequence[tuple[Shape, int]]) -> None:
+    def look_ahead(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
         self._loop.call_soon_threadsafe(self._pool.look_ahead, groups)
 
     def close(self) -> None:
@@ -70,19 +71,19 @@ class Broker:
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _open(self, host: str) -> Contact:
+    async def _open(self, host: str) -> BrokerAddress:
         await self._pool.provider.open()
         token = secrets.token_hex(32)
 
         async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             if peer := await wire.admit(reader, writer, NAME, wire.digest_of(token)):
                 self._peers.add(peer)
-                await _Desk(self._pool, self._progressed).serve(peer)
+                await _BrokerConnection(self._pool, self._progressed).serve(peer)
                 self._peers.remove(peer)
 
         self._server = await asyncio.start_server(greet, host, 0)
         self._watching = asyncio.create_task(self._watch())
-        return Contact((host, self._server.sockets[0].getsockname()[1]), token)
+        return BrokerAddress((host, self._server.sockets[0].getsockname()[1]), token)
 
     async def _close(self) -> None:
         self._server.close()
@@ -105,15 +106,17 @@ class Broker:
                 fine_at = time.monotonic()
             if (now := obstacle if time.monotonic() - fine_at > NOTICE_SECONDS else None) != told:
                 told = now
-                self._on_trouble(Failure("WaitingForSandboxes", f"Sandboxes are late. {now.message}") if now else None)
+                self._on_trouble(
+                    Failure(Reason.WAITING_FOR_SANDBOXES, f"Sandboxes are late. {now.message}") if now else None
+                )
 
 
-class _Desk:
+class _BrokerConnection:
     """What one worker holds, under tickets of its own choosing. All of it is given back when it hangs up."""
 
-    def __init__(self, pool: Pool, progressed: Callable[[], None]) -> None:
+    def __init__(self, pool: SandboxPool, progressed: Callable[[], None]) -> None:
         self._pool, self._progressed = pool, progressed
-        self._tickets: dict[int, asyncio.Task[Box]] = {}
+        self._tickets: dict[int, asyncio.Task[PooledSandbox]] = {}
 
     async def serve(self, peer: wire.Peer) -> None:
         peer.methods = {
@@ -124,7 +127,7 @@ class _Desk:
             await self.release(ticket)
 
     async def take(self, ticket: int, shape: Json) -> Json:
-        self._tickets[ticket] = taking = asyncio.create_task(self._pool.take(Shape.model_validate(shape)))
+        self._tickets[ticket] = taking = asyncio.create_task(self._pool.take(SandboxTemplate.model_validate(shape)))
         try:
             box = await asyncio.shield(taking)
         except Fault as fault:
@@ -141,7 +144,7 @@ class _Desk:
                 async with asyncio.timeout(INQUEST_SECONDS):
                     return (await self._pool.provider.ending(self._tickets[ticket].result())).to_json()
             if self._pool.provider.obstacle() is not NO_OPERATOR:
-                return State(ended="lost", message="cannot be reached any more").to_json()
+                return SandboxState(ended="lost", message="cannot be reached any more").to_json()
 
     async def release(self, ticket: int, emptied: bool = False) -> None:
         if (taking := self._tickets.pop(ticket, None)) and not taking.cancel() and not taking.exception():
@@ -152,16 +155,18 @@ class _Desk:
         self._progressed()
 
 
-def start(spec: RLJobSpec, local_base: Path | None, run_folder: Path | None = None, **callbacks: Any) -> Broker | None:
+def start(
+    spec: RLJobSpec, local_base: Path | None, run_folder: Path | None = None, **callbacks: Any
+) -> SandboxBroker | None:
     """`local_base` is where a local run's relative paths start. Its sandboxes see neither that nor `run_folder`."""
     if not spec.has_sandboxes:
         return None
     settings = spec.sandboxes or Sandboxes()
     if local_base:
-        return Broker(OnThisMachine(spec, local_base, run_folder), settings.max, "127.0.0.1", **callbacks)
+        return SandboxBroker(BubblewrapProvider(spec, local_base, run_folder), settings.max, "127.0.0.1", **callbacks)
     if (key := os.environ.pop(SANDBOX_KEY, None)) is None:
         names = ", ".join(each.name for each in spec.environments if each.sandbox)
         message = f"Environments with sandboxes are not inherited in a cluster. List {names} in spec.environments."
-        raise Refusal("SandboxRefused", message)
+        raise Refusal(Reason.SANDBOX_REFUSED, message)
     host = os.environ[POD_IP]
-    return Broker(InCluster(host, key, settings.allow_unisolated), settings.max, host, **callbacks)
+    return SandboxBroker(KubernetesProvider(host, key, settings.allow_unisolated), settings.max, host, **callbacks)

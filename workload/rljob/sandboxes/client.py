@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 from rljob.sandboxes import broker
 from rljob.sandboxes.canary import ISOLATION_SECONDS, NOT_ISOLATED, RETRY_SECONDS
 from rljob.sandboxes.errors import Died, Fault, Gone
-from rljob.sandboxes.pool import Terms
-from rljob_api.sandboxes import Shape, State
+from rljob.sandboxes.pool import PoolSettings
+from rljob_api.reasons import Reason
+from rljob_api.sandboxes import SandboxState, SandboxTemplate
 from rljob_api.spec.agents import Reach
 from rljob_sandbox import wire
 
@@ -27,7 +28,7 @@ Model = Callable[[str, bytes], Awaitable[Response]]
 
 
 @dataclass(frozen=True)
-class Ran:
+class CommandResult:
     code: int
     output: str
     ended: str | None
@@ -44,7 +45,9 @@ class Ran:
 class Sandbox:
     """Every method raises Gone or Died if the sandbox has ended, and Declined for what cannot be done in it."""
 
-    def __init__(self, shape: Shape, helper: wire.Peer, terms: Terms, ask: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(
+        self, shape: SandboxTemplate, helper: wire.Peer, terms: PoolSettings, ask: Callable[..., Awaitable[Any]]
+    ) -> None:
         self.folder, self.image = "", shape.image
         self.model: Model | None = None
         """Answers what calls localhost inside."""
@@ -60,14 +63,16 @@ class Sandbox:
         """The port on which `model` answers from now on."""
         return int(await self.call("listen", any_port=self._terms.any_port))
 
-    async def run(self, command: list[str] | str, seconds: float, limit: int = OUTPUT_BYTES, **options: Any) -> Ran:
-        return Ran(**await self.call("run", command=command, seconds=seconds, limit=limit, **options))
+    async def run(
+        self, command: list[str] | str, seconds: float, limit: int = OUTPUT_BYTES, **options: Any
+    ) -> CommandResult:
+        return CommandResult(**await self.call("run", command=command, seconds=seconds, limit=limit, **options))
 
-    async def shell(self, line: str, seconds: float, user: str | int | None = None) -> Ran:
-        return Ran(**await self.call("shell", line=line, seconds=seconds, limit=OUTPUT_BYTES, user=user))
+    async def shell(self, line: str, seconds: float, user: str | int | None = None) -> CommandResult:
+        return CommandResult(**await self.call("shell", line=line, seconds=seconds, limit=OUTPUT_BYTES, user=user))
 
-    async def ask(self, command: list[str], line: str, seconds: float) -> Ran:
-        return Ran(**await self.call("ask", command=command, line=line, seconds=seconds, limit=OUTPUT_BYTES))
+    async def ask(self, command: list[str], line: str, seconds: float) -> CommandResult:
+        return CommandResult(**await self.call("ask", command=command, line=line, seconds=seconds, limit=OUTPUT_BYTES))
 
     async def confine(self, egress: Reach) -> None:
         """Returns once it holds."""
@@ -78,7 +83,7 @@ class Sandbox:
         try:
             while not await canary.shows(self._helper, egress):
                 if time.monotonic() > deadline:
-                    raise Fault("NotIsolated", f"the sandbox's egress cannot be changed: {NOT_ISOLATED}")
+                    raise Fault(Reason.NOT_ISOLATED, f"the sandbox's egress cannot be changed: {NOT_ISOLATED}")
                 await asyncio.sleep(RETRY_SECONDS)
         except wire.Hangup:
             await self._inquest()
@@ -112,18 +117,18 @@ class Sandbox:
         return response
 
     async def _inquest(self) -> NoReturn:
-        state = State.model_validate(await self._ask("ending"))
+        state = SandboxState.model_validate(await self._ask("ending"))
         raise (Died if state.ended == "own" else Gone)(f"the sandbox {state.message}")
 
 
-class Lender:
-    def __init__(self, contact: broker.Contact) -> None:
+class SandboxClient:
+    def __init__(self, contact: broker.BrokerAddress) -> None:
         self._contact, self._tickets = contact, itertools.count()
         self._broker: wire.Peer | None = None
         self._dialling = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def lease(self, shape: Shape, env: Mapping[str, str] | None = None) -> AsyncIterator[Sandbox]:
+    async def lease(self, shape: SandboxTemplate, env: Mapping[str, str] | None = None) -> AsyncIterator[Sandbox]:
         peer, ticket = await self._connected(), next(self._tickets)
         emptied = False
 
@@ -143,7 +148,9 @@ class Lender:
             except OSError as error:
                 raise Gone(f"the sandbox cannot be reached: {error!r}") from None
             with contextlib.closing(helper):
-                await (sandbox := Sandbox(shape, helper, Terms.model_validate(given["terms"]), ask)).claim(env or {})
+                await (sandbox := Sandbox(shape, helper, PoolSettings.model_validate(given["terms"]), ask)).claim(
+                    env or {}
+                )
                 yield sandbox
                 with contextlib.suppress(wire.Hangup, wire.Declined, TimeoutError):
                     await asyncio.wait_for(helper.call("end"), TICK_SECONDS)

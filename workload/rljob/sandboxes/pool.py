@@ -9,10 +9,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rljob_api.reasons import Reason
+
 from rljob.sandboxes.canary import Canary
 from rljob.sandboxes.errors import Fault, Gone
 from rljob_api.base import Record
-from rljob_api.sandboxes import Shape, State
+from rljob_api.sandboxes import SandboxState, SandboxTemplate
 from rljob_api.spec.agents import Reach
 from rljob_sandbox.wire import Address
 
@@ -20,7 +22,7 @@ from rljob_sandbox.wire import Address
 CROWDED_SECONDS = 60
 
 
-class Terms(Record):
+class PoolSettings(Record):
     """What a worker must know of where its sandbox runs."""
 
     canary: Canary | None = None
@@ -32,48 +34,48 @@ class Terms(Record):
 
 
 @dataclass(eq=False)
-class Box:
-    shape: Shape
+class PooledSandbox:
+    shape: SandboxTemplate
     name: str = field(default_factory=lambda: secrets.token_hex(5))
     token: str = field(default_factory=lambda: secrets.token_hex(32))
     address: Address | None = None
     """Once it is ready."""
-    terms: Terms = field(default_factory=Terms)
+    terms: PoolSettings = field(default_factory=PoolSettings)
     emptied: bool = False
     """Whether its helper has confirmed that nothing runs in it any more."""
 
 
-class Provider(Protocol):
+class SandboxProvider(Protocol):
     room: int
     demand: int
     on_change: Callable[[], None]
 
     async def open(self) -> None: ...
 
-    async def start(self, box: Box) -> Address:
+    async def start(self, box: PooledSandbox) -> Address:
         """Returns once it is isolated, and its helper answers."""
 
-    async def confine(self, box: Box, egress: Reach) -> None: ...
+    async def confine(self, box: PooledSandbox, egress: Reach) -> None: ...
 
-    async def ending(self, box: Box) -> State: ...
+    async def ending(self, box: PooledSandbox) -> SandboxState: ...
 
-    def end(self, box: Box) -> None: ...
+    def end(self, box: PooledSandbox) -> None: ...
 
-    def obstacle(self) -> State | None:
+    def obstacle(self) -> SandboxState | None:
         """Why sandboxes are not coming, if that is known."""
 
     async def close(self) -> None: ...
 
 
-class Pool:
-    def __init__(self, provider: Provider, most: int) -> None:
+class SandboxPool:
+    def __init__(self, provider: SandboxProvider, most: int) -> None:
         self.provider, self._most = provider, most
-        self._waiting: dict[asyncio.Future[Box], Shape] = {}
-        self._started: dict[Hashable, tuple[Shape, int]] = {}
-        self._ahead: Sequence[tuple[Shape, int]] = ()
-        self._free: dict[Box, asyncio.Task[None]] = {}
-        self._held: set[Box] = set()
-        self._broken: set[Shape] = set()
+        self._waiting: dict[asyncio.Future[PooledSandbox], SandboxTemplate] = {}
+        self._started: dict[Hashable, tuple[SandboxTemplate, int]] = {}
+        self._ahead: Sequence[tuple[SandboxTemplate, int]] = ()
+        self._free: dict[PooledSandbox, asyncio.Task[None]] = {}
+        self._held: set[PooledSandbox] = set()
+        self._broken: set[SandboxTemplate] = set()
         self._crowded_until, self._due = 0.0, False
         provider.on_change = self._changed
 
@@ -81,7 +83,7 @@ class Pool:
     def waiting(self) -> bool:
         return bool(self._waiting)
 
-    def expect(self, key: Hashable, shape: Shape, count: int) -> None:
+    def expect(self, key: Hashable, shape: SandboxTemplate, count: int) -> None:
         """Of a group that has started."""
         self._started[key] = (shape, count)
         self._changed()
@@ -90,12 +92,12 @@ class Pool:
         self._started.pop(key, None)
         self._changed()
 
-    def look_ahead(self, groups: Sequence[tuple[Shape, int]]) -> None:
+    def look_ahead(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
         """All those that will start next."""
         self._ahead = groups
         self._changed()
 
-    async def take(self, shape: Shape) -> Box:
+    async def take(self, shape: SandboxTemplate) -> PooledSandbox:
         for key, (expected, count) in self._started.items():
             if expected == shape:
                 self._started[key] = (shape, count - 1)
@@ -105,7 +107,7 @@ class Pool:
         self._waiting[waiter := asyncio.get_running_loop().create_future()] = shape
         self._changed()
         try:
-            box: Box = await waiter
+            box: PooledSandbox = await waiter
         except asyncio.CancelledError:
             if not waiter.cancelled() and not waiter.exception():
                 self.give_back(waiter.result())
@@ -114,7 +116,7 @@ class Pool:
             self._waiting.pop(waiter, None)
         return box
 
-    def give_back(self, box: Box) -> None:
+    def give_back(self, box: PooledSandbox) -> None:
         """It is never used again."""
         self._held.remove(box)
         self.provider.end(box)
@@ -146,11 +148,11 @@ class Pool:
             else:
                 self._drop(box)
         for shape in lacking.elements():
-            box = Box(shape)
+            box = PooledSandbox(shape)
             self._free[box] = asyncio.create_task(self._keep(box))
 
     def _serve(self) -> None:
-        ready: dict[Shape, deque[Box]] = defaultdict(deque)
+        ready: dict[SandboxTemplate, deque[PooledSandbox]] = defaultdict(deque)
         for box in self._free:
             if box.address:
                 ready[box.shape].append(box)
@@ -162,13 +164,13 @@ class Pool:
             if waiter.done():
                 del self._waiting[waiter]
 
-    def _demand(self) -> Iterator[Shape]:
+    def _demand(self) -> Iterator[SandboxTemplate]:
         yield from self._waiting.values()
         if time.monotonic() > self._crowded_until:
             for shape, count in (*self._started.values(), *self._ahead):
                 yield from itertools.repeat(shape, 0 if shape in self._broken else count)
 
-    async def _keep(self, box: Box) -> None:
+    async def _keep(self, box: PooledSandbox) -> None:
         """Until it is taken. One that is lost before that is simply made again."""
         try:
             box.address = await self.provider.start(box)
@@ -181,10 +183,12 @@ class Pool:
             self._broken.add(box.shape)
             waiters = (each for each, shape in self._waiting.items() if shape == box.shape and not each.done())
             if waiter := next(waiters, None):
-                waiter.set_exception(error if isinstance(error, Fault) else Fault("SandboxCannotStart", repr(error)))
+                waiter.set_exception(
+                    error if isinstance(error, Fault) else Fault(Reason.SANDBOX_CANNOT_START, repr(error))
+                )
         self._drop(box)
         self._changed()
 
-    def _drop(self, box: Box) -> None:
+    def _drop(self, box: PooledSandbox) -> None:
         self._free.pop(box).cancel()
         self.provider.end(box)

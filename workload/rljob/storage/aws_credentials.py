@@ -2,16 +2,17 @@
 
 from botocore import exceptions
 
-from rljob.storage.place import StorageTrouble
+from rljob.storage.backend import StorageError
+from rljob_api.reasons import Reason
 
 # STS answers these with HTTP 400, though they pass by themselves.
 PASSING_CODES = ("Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError")
 MOST_QUOTED = 600
 
 
-def trouble_of(error: Exception, location: str) -> StorageTrouble:
+def trouble_of(error: Exception, location: str) -> StorageError:
     """`error` was raised while credentials were fetched, before any request to the bucket."""
-    reason = "StorageForbidden"
+    reason = Reason.STORAGE_FORBIDDEN
     if isinstance(error, exceptions.ClientError):
         code = error.response["Error"].get("Code")
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
@@ -20,16 +21,16 @@ def trouble_of(error: Exception, location: str) -> StorageTrouble:
         cause = f"{service} answered {error.operation_name} with {code}: {said}"
         fix = "Check the role's ARN and trust policy, and in a cluster the job's service account."
         if code in PASSING_CODES or status == 429 or status >= 500:
-            reason = "StorageUnreachable"
+            reason = Reason.STORAGE_UNREACHABLE
             fix = "That usually passes."
     elif isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
-        reason = "StorageUnreachable"
+        reason = Reason.STORAGE_UNREACHABLE
         cause = _quoted(error)
         fix = "Allow access to STS, and check AWS_REGION."
     else:
         cause = _quoted(error)
         fix = "Check how the job is given its credentials, in a cluster by its service account or spec.pod."
-    return StorageTrouble(reason, f"Getting credentials for {location} failed. {cause}. {fix}", False)
+    return StorageError(reason, f"Getting credentials for {location} failed. {cause}. {fix}", False)
 
 
 def _quoted(said: object) -> str:

@@ -11,8 +11,9 @@ import botocore.session
 from botocore import config, exceptions
 
 from rljob.storage import aws_credentials, ownership
-from rljob.storage.place import PIECE_BYTES, Bytes, Checksum, Fence, StorageTrouble, Superseded, Tally
+from rljob.storage.backend import PIECE_BYTES, Bytes, Checksum, Fence, Hasher, StorageError, Superseded
 from rljob_api.base import Json
+from rljob_api.reasons import Reason
 
 T = TypeVar("T")
 # One connection carries far less than a node's network can.
@@ -72,7 +73,7 @@ class Bucket:
             yield from _several_at_once(piece, range(0, head["ContentLength"], PIECE_BYTES))
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> Checksum:
-        tally = Tally()
+        tally = Hasher()
         parts = _in_parts(tally.over(pieces))
         if len(first := next(parts)) < PIECE_BYTES:
             self._commit("put_object", name, Body=first)
@@ -104,7 +105,7 @@ class Bucket:
 
     def sweep(self, fence: Fence) -> None:
         begun: list[Json] = []
-        with contextlib.suppress(StorageTrouble):  # Many policies do not allow this listing.
+        with contextlib.suppress(StorageError):  # Many policies do not allow this listing.
             for page in self._pages("list_multipart_uploads", Prefix=self._prefix):
                 begun += page.get("Uploads", [])
         fence()
@@ -130,7 +131,7 @@ class Bucket:
             raise
 
     def _abort(self, name: str, upload: str) -> None:
-        with contextlib.suppress(StorageTrouble, FileNotFoundError):
+        with contextlib.suppress(StorageError, FileNotFoundError):
             self._call("abort_multipart_upload", name, UploadId=upload)
 
     def _commit(self, method: str, name: str, **arguments: Any) -> None:
@@ -195,17 +196,17 @@ class Bucket:
         except (exceptions.BotoCoreError, ValueError) as error:
             raise self._unreachable(type(error).__name__) from error
 
-    def _forbidden(self, cause: str) -> StorageTrouble:
+    def _forbidden(self, cause: str) -> StorageError:
         fix = (
             "Check that the bucket exists, and AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (in a cluster, in spec.pod)."
         )
         if self._credentials and self._credentials.method.startswith(("assume-role", "container-role", "iam-role")):
             fix = "Check that the bucket exists, and that the job's role may list, get, put and delete there."
-        return StorageTrouble("StorageForbidden", f"{self.location} refuses: {cause}. {fix}", False)
+        return StorageError(Reason.STORAGE_FORBIDDEN, f"{self.location} refuses: {cause}. {fix}", False)
 
-    def _unreachable(self, cause: str) -> StorageTrouble:
+    def _unreachable(self, cause: str) -> StorageError:
         fix = "Check the server, and AWS_ENDPOINT_URL if it is not Amazon's."
-        return StorageTrouble("StorageUnreachable", f"{self.location} cannot be reached: {cause}. {fix}", False)
+        return StorageError(Reason.STORAGE_UNREACHABLE, f"{self.location} cannot be reached: {cause}. {fix}", False)
 
 
 def _as_folder(name: str) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from rljob.storage import ownership
+from rljob.storage.backend import Checksum
 from rljob.storage.folder import RunFolder, RunRecord, as_text, require_known_format
 from rljob.storage.full_record import FullRecord
-from rljob.storage.place import Checksum
 from rljob_api.base import Json
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 from rljob_api.status import Checkpoints, Progress, Saved
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ class CheckpointStore:
             return checkpoint, next(iter(damaged.values()), None)
         if damaged:
             raise Failure(
-                "CheckpointDamaged",
+                Reason.CHECKPOINT_DAMAGED,
                 f"No checkpoint in {self._folder.uri} is whole: {next(iter(damaged.values()))}. "
                 "Restore one, or remove them to start again.",
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 from rljob.models import lora
 from rljob.models.chat import Chat
 from rljob.models.files import INDEX, WEIGHTS, ModelFiles
-from rljob.storage.place import File
+from rljob.storage.backend import File
 from rljob_api.spec import Lora
 
 # A file of weights, and the names of those in it.

@@ -7,12 +7,13 @@ import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from rljob.storage import episodes, kept_log, ownership, recorders
-from rljob.storage.patience import Patience
-from rljob.storage.place import Place, StorageTrouble, content_of, lines_of, open_place
+from rljob.storage import episodes, kept_log, ownership, writers
+from rljob.storage.backend import StorageBackend, StorageError, content_of, lines_of, open_place
+from rljob.storage.retry import RetryPolicy
 from rljob_api import redaction
 from rljob_api.base import Json, Record
 from rljob_api.errors import Failure, Refusal
+from rljob_api.reasons import Reason
 from rljob_api.status import Phase, Resolved, RLJobStatus, now
 
 FORMAT_VERSION = 1
@@ -36,19 +37,21 @@ class RunRecord(Record):
 
 def require_known_format(path: str, document: Json) -> None:
     if (version := document.get("formatVersion", 0)) > FORMAT_VERSION:
-        raise Refusal("NewerFormat", f"{path} has format {version}, which needs a newer release of rljob.")
+        raise Refusal(Reason.NEWER_FORMAT, f"{path} has format {version}, which needs a newer release of rljob.")
 
 
 class RunFolder:
-    def __init__(self, location: str | os.PathLike[str] | Place, uri: str, patience: Patience | None = None) -> None:
+    def __init__(
+        self, location: str | os.PathLike[str] | StorageBackend, uri: str, patience: RetryPolicy | None = None
+    ) -> None:
         """`uri` is the same place, as the user knows it."""
         self.uri, self.attempt = uri, 0
         self._job_uid = ""
-        self.patiently = patience or Patience()
+        self.patiently = patience or RetryPolicy()
         self.place = (
             open_place(os.fspath(location), self._fence) if isinstance(location, str | os.PathLike) else location
         )
-        kind = recorders.Prompt if self.place.renames else recorders.Deferred
+        kind = writers.SyncWriter if self.place.renames else writers.BackgroundWriter
         self.recorder = kind(self.place, self.patiently, self._fence)
         self._episodes = episodes.Ledger({})
 
@@ -56,13 +59,13 @@ class RunFolder:
         try:
             self.place.write(probe := ownership.partial_name(), [bytes(4096)])
             self.place.remove(probe)
-        except StorageTrouble as trouble:
-            if trouble.reason == "StorageUnreachable":
+        except StorageError as trouble:
+            if trouble.reason == Reason.STORAGE_UNREACHABLE:
                 raise
-            raise Refusal("StorageNotWritable", trouble.message) from None
+            raise Refusal(Reason.STORAGE_NOT_WRITABLE, trouble.message) from None
         except OSError as error:
             raise Refusal(
-                "StorageNotWritable",
+                Reason.STORAGE_NOT_WRITABLE,
                 f"User {os.getuid()} cannot write to {self.uri}: {error.strerror}. Check the permissions there.",
             ) from None
 
@@ -81,11 +84,13 @@ class RunFolder:
             return RunRecord.model_validate(document)
         except (ValueError, AttributeError, OSError):
             message = f"{self.uri}/{RECORD} cannot be read as a run's record. Choose another folder."
-            raise Refusal("NotARunFolder", message) from None
+            raise Refusal(Reason.NOT_A_RUN_FOLDER, message) from None
 
     def _require_unused(self, present: list[str]) -> None:
         if taken := next(self._foreign_names(present), None):
-            raise Refusal("NotARunFolder", f"{self.uri} is not a run's folder, but has {taken}. Choose another.")
+            raise Refusal(
+                Reason.NOT_A_RUN_FOLDER, f"{self.uri} is not a run's folder, but has {taken}. Choose another."
+            )
 
     def _foreign_names(self, present: list[str]) -> Iterator[str]:
         """What a run would write over in a folder without a record. An attempt may have ended before writing one."""
@@ -147,7 +152,7 @@ class RunFolder:
         if EXPORT in present and record.spec.get("model"):
             ways.append("To train the model further in a new run, name its export in spec.model.")
         raise Refusal(
-            "FolderInUse",
+            Reason.FOLDER_IN_USE,
             f"{self.uri} holds {held} and {wanted} to go on from, so this job would overwrite its results. "
             + " ".join(ways),
         )
@@ -184,15 +189,17 @@ class RunFolder:
         self.patiently(self._create_claim, attempt, mark)
         if self.content(f"attempts/{attempt}") != mark:
             self._require_own(attempt)
-            raise Failure("Superseded", f"Another driver has run attempt {attempt} of this job.", final=False)
+            raise Failure(Reason.SUPERSEDED, f"Another driver has run attempt {attempt} of this job.", final=False)
         self.attempt = attempt
         self.patiently(self.place.sweep, self.require_current)
 
     def _create_claim(self, attempt: int, mark: bytes) -> None:
         try:
             self.place.create(f"attempts/{attempt}", mark)
-        except StorageTrouble as trouble:
-            if trouble.reason == "StorageFull":  # An earlier attempt's unfinished save may be what fills the volume.
+        except StorageError as trouble:
+            if (
+                trouble.reason == Reason.STORAGE_FULL
+            ):  # An earlier attempt's unfinished save may be what fills the volume.
                 self.place.sweep(partial(self._require_none_after, attempt - 1))
             raise
 
@@ -203,13 +210,15 @@ class RunFolder:
         last = max((int(name) for name in self.place.names("attempts") if name.isdigit()), default=0)
         if last > attempt:
             self._require_own(last)
-            raise Failure("Superseded", f"A later attempt has taken {self.uri} over.", final=False)
+            raise Failure(Reason.SUPERSEDED, f"A later attempt has taken {self.uri} over.", final=False)
 
     def _require_own(self, attempt: int) -> None:
         """Two jobs with one fixed folder would else take it from each other for ever. The later one keeps it."""
         _, _, job_uid = content_of(self.place, f"attempts/{attempt}").decode(errors="replace").partition(" ")
         if job_uid and self._job_uid and job_uid != self._job_uid:
-            raise Failure("FolderTaken", f"Another job has taken {self.uri} over. Give each its own storage.folder.")
+            raise Failure(
+                Reason.FOLDER_TAKEN, f"Another job has taken {self.uri} over. Give each its own storage.folder."
+            )
 
     def _fence(self) -> None:
         """The preflight writes before there is a claim."""

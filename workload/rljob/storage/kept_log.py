@@ -5,7 +5,7 @@ import logging
 import threading
 from collections import deque
 
-from rljob.storage.place import Place
+from rljob.storage.backend import StorageBackend
 from rljob_api.errors import Failure
 
 FOLDER = "logs"
@@ -20,7 +20,7 @@ def name_of(attempt: int) -> str:
 class KeptLog(logging.Handler):
     """A failure to write it holds up nothing."""
 
-    def __init__(self, place: Place, attempt: int) -> None:
+    def __init__(self, place: StorageBackend, attempt: int) -> None:
         super().__init__()
         self._place, self._attempt = place, attempt
         self._entries: deque[bytes] = deque()

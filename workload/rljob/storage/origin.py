@@ -9,14 +9,15 @@ from functools import partial
 from pathlib import Path
 
 from rljob.storage import sweeps
+from rljob.storage.backend import Checksum, File, StorageBackend
 from rljob.storage.checkpoints import CODE, MANIFEST, ROOT, Checkpoint, CheckpointStore
 from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, as_text
-from rljob.storage.place import Checksum, File, Place
 from rljob.storage.saving import Saving
 from rljob_api import archive
 from rljob_api.credentials import is_credential
 from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import Source
+from rljob_api.launch import OriginFolder
+from rljob_api.reasons import Reason
 from rljob_api.spec import From
 from rljob_api.spec_secrets import without_secrets
 
@@ -26,7 +27,7 @@ LOGS = (METRICS, EVALUATIONS)
 TRAINING_TASKS, TASK_HISTORY = "trainingTasks", "taskHistory"
 
 
-def find(wanted: From, source: Source) -> Checkpoint:
+def find(wanted: From, source: OriginFolder) -> Checkpoint:
     """The checkpoint, without secrets and knowing where it came from. Only from.resume gets the optimizer's state."""
     named = re.search(rf"/({ROOT}/step-[^/]+)/*$", source.folder)
     location, uri = (
@@ -34,20 +35,22 @@ def find(wanted: From, source: Source) -> Checkpoint:
     )
     folder = RunFolder(location, uri)
     if named and wanted.checkpoint:
-        raise Refusal("InvalidSpec", "spec.from.path names one checkpoint already: remove spec.from.checkpoint.")
+        raise Refusal(Reason.INVALID_SPEC, "spec.from.path names one checkpoint already: remove spec.from.checkpoint.")
     try:
         if (sweep := sweeps.read(folder)) and (best := sweep.status.best):
             folder = RunFolder(f"{location}/{best.job}", f"{uri}/{best.job}")
         found = Checkpoint.open(folder, named[1]) if named else _choose(folder, wanted.checkpoint or "latest")
     except PermissionError:
-        raise Refusal("OriginNotFound", f"spec.from: you may not read {source.uri}.") from None
+        raise Refusal(Reason.ORIGIN_NOT_FOUND, f"spec.from: you may not read {source.uri}.") from None
     if found is None:
-        raise Refusal("OriginNotFound", f"spec.from: there is no checkpoint in {source.uri}.")
+        raise Refusal(Reason.ORIGIN_NOT_FOUND, f"spec.from: there is no checkpoint in {source.uri}.")
     if found.manifest.spec.get("mode") == "rollout":
-        raise Refusal("OriginNotFound", f"spec.from: {source.uri} is a run in mode rollout, which saves no weights.")
+        raise Refusal(
+            Reason.ORIGIN_NOT_FOUND, f"spec.from: {source.uri} is a run in mode rollout, which saves no weights."
+        )
     if "entrypoint" in found.manifest.spec:
         raise Refusal(
-            "OriginNotFound", f"spec.from: {source.uri} is the run of an entrypoint, whose files are its own."
+            Reason.ORIGIN_NOT_FOUND, f"spec.from: {source.uri} is the run of an entrypoint, whose files are its own."
         )
     manifest = found.manifest.but(spec=without_secrets(found.manifest.spec))
     if not wanted.resume:
@@ -63,19 +66,23 @@ def kept(folder: RunFolder) -> Checkpoint | None:
 
 
 def keep(origin: Checkpoint, folder: RunFolder) -> None:
-    def copy(name: str, place: Place, path: str) -> Checksum:
+    def copy(name: str, place: StorageBackend, path: str) -> Checksum:
         try:
             found = None if "/" in name else place.write(path, origin.read(name))
         except FileNotFoundError:
             raise _lacking(origin, name) from None
         if found is None or found != origin.manifest.files[name]:
-            raise Refusal("CheckpointDamaged", f"spec.from: in {origin.saved.uri}, {name} does not match its checksum.")
+            raise Refusal(
+                Reason.CHECKPOINT_DAMAGED, f"spec.from: in {origin.saved.uri}, {name} does not match its checksum."
+            )
         return found
 
     if origin.folder is folder:
         return
     if folder.place.renames and PATH in folder.names() and not kept(folder):
-        raise Refusal("NotARunFolder", f"{folder.uri} has something else that is called {PATH}. Choose another folder.")
+        raise Refusal(
+            Reason.NOT_A_RUN_FOLDER, f"{folder.uri} has something else that is called {PATH}. Choose another folder."
+        )
     code = code_of(origin)
     saving = Saving(folder, PATH)
     copied = {name: each for name, each in origin.manifest.files.items() if name != CODE}
@@ -96,7 +103,9 @@ def code_of(origin: Checkpoint) -> bytes | None:
     except FileNotFoundError:
         raise _lacking(origin, CODE) from None
     if Checksum.of([content]) != origin.manifest.files[CODE]:
-        raise Refusal("CheckpointDamaged", f"spec.from: in {origin.saved.uri}, {CODE} does not match its checksum.")
+        raise Refusal(
+            Reason.CHECKPOINT_DAMAGED, f"spec.from: in {origin.saved.uri}, {CODE} does not match its checksum."
+        )
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
         archive.unpack(io.BytesIO(content), folder := Path(scratch))
         files = [file for file in archive.everything_in(folder) if not is_credential(file)]
@@ -107,9 +116,13 @@ def code_of(origin: Checkpoint) -> bytes | None:
 def take_up(folder: RunFolder, progressed: Callable[[], None]) -> Checkpoint:
     """For a run with from.resume that has saved nothing yet: returns its copy, and starts its logs as the origin's."""
     if (origin := kept(folder)) is None:
-        raise Failure("OriginNotFound", f"{folder.uri}/{PATH}, the copy of spec.from, is gone. Start the job again.")
+        raise Failure(
+            Reason.ORIGIN_NOT_FOUND, f"{folder.uri}/{PATH}, the copy of spec.from, is gone. Start the job again."
+        )
     if damage := origin.damage(progressed):
-        raise Failure("CheckpointDamaged", f"In {origin.saved.uri}, {damage}. Remove it, and start the job again.")
+        raise Failure(
+            Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
+        )
     for name in LOGS:
         folder.patiently(folder.place.write, name, [folder.content(f"{PATH}/{name}")])
     return origin
@@ -117,7 +130,7 @@ def take_up(folder: RunFolder, progressed: Callable[[], None]) -> Checkpoint:
 
 def _lacking(origin: Checkpoint, name: str) -> Failure:
     message = f"{origin.saved.uri} lacks {name}. If its job still runs, it has just been pruned."
-    return Failure("OriginNotFound", f"spec.from: {message}", final=False)
+    return Failure(Reason.ORIGIN_NOT_FOUND, f"spec.from: {message}", final=False)
 
 
 def _log_up_to(origin: Checkpoint, name: str) -> bytes:
@@ -133,4 +146,6 @@ def _choose(folder: RunFolder, choice: int | str) -> Checkpoint | None:
         return chosen
     lacks = "has evaluated none of its checkpoints" if choice == "best" else f"has no checkpoint of step {choice}"
     steps = ", ".join(map(str, by_choice))
-    raise Refusal("OriginNotFound", f"spec.from.checkpoint: {folder.uri} {lacks}. It has those of steps {steps}.")
+    raise Refusal(
+        Reason.ORIGIN_NOT_FOUND, f"spec.from.checkpoint: {folder.uri} {lacks}. It has those of steps {steps}."
+    )

@@ -3,7 +3,7 @@
 import re
 import uuid
 
-from rljob.storage.place import PARTIAL
+from rljob.storage.backend import PARTIAL
 
 # What a newer export or origin may lack, such as a shard. Any other file of rljob's is written again by its name.
 SUPERSEDED = re.compile(

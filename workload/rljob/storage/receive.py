@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.storage.place import Bytes, StorageTrouble, Tally, open_place
+from rljob.storage.backend import Bytes, Hasher, StorageError, open_place
 from rljob_api.launch import LAUNCH_FILE, Launch
 
 
@@ -15,13 +15,13 @@ def main() -> None:
         sys.exit("the job names no files")
 
     def verified() -> Iterator[Bytes]:
-        yield from (tally := Tally()).over(_standard_input(int(sys.argv[1])))
+        yield from (tally := Hasher()).over(_standard_input(int(sys.argv[1])))
         if tally.checksum.sha256 != files.sha256:
             sys.exit("the upload was cut short, or is not the one that the job names")
 
     try:
         open_place(launch.folder).write(files.archive, verified())
-    except StorageTrouble as trouble:
+    except StorageError as trouble:
         sys.exit(trouble.message)
     except OSError as error:
         sys.exit(f"user {os.getuid()} cannot write to {launch.uri}: {error.strerror}")

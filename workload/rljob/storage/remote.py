@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, NoReturn
 
-from rljob.storage.place import PIECE_BYTES, StorageTrouble
+from rljob.storage.backend import PIECE_BYTES, StorageError
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 
 HEAD = struct.Struct(">cI")
 DATA, END, ABSENT, TROUBLE = b"d", b"e", b"a", b"t"
@@ -53,12 +54,12 @@ class Remote:
         while True:
             kind, size = HEAD.unpack(self._receive(HEAD.size))
             if kind not in (DATA, END, ABSENT, TROUBLE) or size > PIECE_BYTES:
-                raise Failure("ReadFailed", f"The pod that reads {self.location} answers in an unknown way.")
+                raise Failure(Reason.READ_FAILED, f"The pod that reads {self.location} answers in an unknown way.")
             content = self._receive(size)
             if kind == ABSENT:
                 raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.location}/{name}")
             if kind == TROUBLE:
-                raise StorageTrouble("StorageUnreachable", content.decode(errors="replace"), False)
+                raise StorageError(Reason.STORAGE_UNREACHABLE, content.decode(errors="replace"), False)
             if kind == END:
                 return
             yield content
@@ -67,5 +68,5 @@ class Remote:
 def _inside(name: str) -> str:
     """The other end runs users' code, and these names become files here."""
     if not name or name.startswith("/") or ".." in PurePosixPath(name).parts or "\0" in name:
-        raise Failure("ReadFailed", f"The run's folder lists a file outside itself: {name!r:.200}")
+        raise Failure(Reason.READ_FAILED, f"The run's folder lists a file outside itself: {name!r:.200}")
     return name

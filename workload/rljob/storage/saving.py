@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from rljob.storage import ownership
+from rljob.storage.backend import Checksum, File, StorageError
 from rljob.storage.folder import CHECKPOINTS, RunFolder
-from rljob.storage.place import Checksum, File, StorageTrouble
 
 
 class Saving:
@@ -53,6 +53,6 @@ class Saving:
     def _abandon(self) -> None:
         """Where folders cannot be renamed, the draft has the final name, which may by now be a later attempt's."""
         self._pool.shutdown(cancel_futures=True)
-        with contextlib.suppress(StorageTrouble):
+        with contextlib.suppress(StorageError):
             if self._folder.place.renames and not self._draft.cancelled() and not self._draft.exception():
                 self._folder.place.remove(self._draft.result())

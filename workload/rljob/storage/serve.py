@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rljob.storage import remote
-from rljob.storage.place import PIECE_BYTES, Place, StorageTrouble, open_place
+from rljob.storage.backend import PIECE_BYTES, StorageBackend, StorageError, open_place
 from rljob_api.launch import LAUNCH_FILE, Launch
 
 UNUSED_SECONDS = 120
 
 
-def serve(place: Place, requests: Iterable[bytes], output: BinaryIO) -> None:
+def serve(place: StorageBackend, requests: Iterable[bytes], output: BinaryIO) -> None:
     def frame(kind: bytes, content: bytes | memoryview = b"") -> None:
         output.writelines((remote.HEAD.pack(kind, len(content)), content))
 
@@ -31,7 +31,7 @@ def serve(place: Place, requests: Iterable[bytes], output: BinaryIO) -> None:
             frame(remote.END)
         except FileNotFoundError:
             frame(remote.ABSENT)
-        except (StorageTrouble, OSError) as error:
+        except (StorageError, OSError) as error:
             frame(remote.TROUBLE, str(error).encode())
         output.flush()
 

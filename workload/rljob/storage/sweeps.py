@@ -5,6 +5,7 @@ import json
 from rljob.storage.folder import FORMAT_VERSION, SWEEP, RunFolder, require_known_format
 from rljob_api.base import Json, Record
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.sweep import RLSweepStatus
 
 
@@ -24,5 +25,5 @@ def read(folder: RunFolder) -> SweepRecord | None:
         return SweepRecord.model_validate(document)
     except (ValueError, AttributeError):
         raise Refusal(
-            "NotARunFolder", f"{folder.uri}/{SWEEP} is not a sweep's record. Choose another folder."
+            Reason.NOT_A_RUN_FOLDER, f"{folder.uri}/{SWEEP} is not a sweep's record. Choose another folder."
         ) from None

@@ -7,8 +7,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rljob.storage.backend import PIECE_BYTES, Bytes, Checksum, Fence, Hasher, StorageError, Superseded
 from rljob.storage.ownership import is_partial, partial_name
-from rljob.storage.place import PIECE_BYTES, Bytes, Checksum, Fence, StorageTrouble, Superseded, Tally
+from rljob_api.reasons import Reason
 
 
 class Volume:
@@ -38,7 +39,7 @@ class Volume:
                     yield piece
 
     def write(self, name: str, pieces: Iterable[Bytes]) -> Checksum:
-        tally, partial = Tally(), self._partial()
+        tally, partial = Hasher(), self._partial()
         with explained():
             self._root.mkdir(parents=True, exist_ok=True)
             try:
@@ -124,9 +125,11 @@ def explained() -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = "The run's volume is full. Free some space, or enlarge it."
-            raise StorageTrouble("StorageFull", message, False) from error
+            raise StorageError(Reason.STORAGE_FULL, message, False) from error
         if error.errno in (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT):
-            raise StorageTrouble("StorageUnreachable", f"The run's volume fails: {error.strerror}.", False) from error
+            raise StorageError(
+                Reason.STORAGE_UNREACHABLE, f"The run's volume fails: {error.strerror}.", False
+            ) from error
         raise
 
 

@@ -6,14 +6,14 @@ from datetime import datetime
 from typing import Protocol, Self
 
 from rljob.storage.folder import RunFolder, RunRecord
-from rljob.telemetry.leaves import numbers
+from rljob.telemetry.flatten import numbers
 from rljob_api.base import Json
 from rljob_api.spec_secrets import without_secrets
 from rljob_api.status import Phase, now
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedRun:
     """The run."""
 
     id: str
@@ -28,7 +28,7 @@ class Tracked:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrackedStep:
     number: int
     time: datetime
     figures: dict[str, float]
@@ -47,7 +47,7 @@ class Tracker(Protocol):
     def open(self) -> int:
         """The last step that it has of this run, or -1."""
 
-    def log(self, step: Step) -> None: ...
+    def log(self, step: TrackedStep) -> None: ...
 
     def close(self, phase: Phase) -> None: ...
 

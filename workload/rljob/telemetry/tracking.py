@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
+from rljob_api.reasons import Reason
+
+from rljob.storage.backend import lines_of
 from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, RunRecord
-from rljob.storage.place import lines_of
-from rljob.telemetry import to_mlflow, to_wandb
-from rljob.telemetry.leaves import leaves
-from rljob.telemetry.tracker import Step, Tracked, Tracker, TrackerError
+from rljob.telemetry import mlflow_tracker, wandb_tracker
+from rljob.telemetry.flatten import leaves
+from rljob.telemetry.tracker import TrackedRun, TrackedStep, Tracker, TrackerError
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.spec.tracking import Tracking
@@ -37,10 +39,10 @@ _NOT_IN_ID = (
 def check(settings: Tracking, folder: RunFolder | None) -> None:
     """Only what cannot mend itself. A server may be down now, and up by the first step."""
     if settings.mlflow:
-        to_mlflow.address(settings.mlflow)
-    if settings.wandb and to_wandb.is_offline() and folder and not folder.place.renames:
+        mlflow_tracker.address(settings.mlflow)
+    if settings.wandb and wandb_tracker.is_offline() and folder and not folder.place.renames:
         raise Refusal(
-            "InvalidSpec", "With WANDB_MODE=offline, spec.tracking.wandb needs the run on a volume, to write to."
+            Reason.INVALID_SPEC, "With WANDB_MODE=offline, spec.tracking.wandb needs the run on a volume, to write to."
         )
 
 
@@ -56,7 +58,7 @@ class Trackers:
         self._down: dict[str, str] = {}
         self._threads = [
             threading.Thread(target=self._follow, args=each, name=each[0], daemon=True)
-            for each in (_chosen(settings, Tracked(run_id, record, folder)) if settings else ())
+            for each in (_chosen(settings, TrackedRun(run_id, record, folder)) if settings else ())
         ]
         for thread in self._threads:
             thread.start()
@@ -71,7 +73,9 @@ class Trackers:
     def alerts(self) -> list[Alert]:
         said = " ".join(self._down.copy().values())
         return (
-            [Alert(type=TRACKER_DOWN, reason="Failing", message=f"{said} It catches up once it works.")] if said else []
+            [Alert(type=TRACKER_DOWN, reason=Reason.FAILING, message=f"{said} It catches up once it works.")]
+            if said
+            else []
         )
 
     def close(self, phase: Phase, patience: float) -> None:
@@ -112,7 +116,7 @@ class Trackers:
             in_memory = has >= last or (recent and recent[0]["step"] <= has + 1)
             for line in recent if in_memory else self._stored():
                 if has < line["step"] <= last:
-                    tracker.log(Step.of(line))
+                    tracker.log(TrackedStep.of(line))
             has = max(has, last)
             self._down.pop(name, None)
             if phase:
@@ -130,18 +134,18 @@ class Trackers:
         yield from map(json.loads, lines_of(self._folder.place.read(name)))
 
 
-def _chosen(settings: Tracking, run: Tracked) -> Iterator[tuple[str, Callable[[], Tracker]]]:
+def _chosen(settings: Tracking, run: TrackedRun) -> Iterator[tuple[str, Callable[[], Tracker]]]:
     def tensorboard() -> Tracker:
-        from rljob.telemetry.to_tensorboard import ToTensorBoard
+        from rljob.telemetry.tensorboard_tracker import TensorBoardTracker
 
-        return ToTensorBoard(run)
+        return TensorBoardTracker(run)
 
     if settings.tensorboard:
         yield "TensorBoard", tensorboard
     if settings.mlflow:
-        yield "MLflow", partial(to_mlflow.ToMLflow, run, settings.mlflow)
+        yield "MLflow", partial(mlflow_tracker.MLflowTracker, run, settings.mlflow)
     if settings.wandb:
-        yield "Weights & Biases", partial(to_wandb.ToWandb, run, settings.wandb)
+        yield "Weights & Biases", partial(wandb_tracker.WandbTracker, run, settings.wandb)
 
 
 def first_id(record: RunRecord, folder: RunFolder) -> str:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rljob import gpu
-from rljob.training.tree import Tree
+from rljob.training.prefix_tree import PrefixTree
 
 NAME = "rljob_packed"
 BLOCK = 512
@@ -33,7 +33,7 @@ class Bounds:
     """Every layer uses the same, on a CPU."""
 
     @classmethod
-    def of(cls, tree: Tree, device: torch.device) -> Self:
+    def of(cls, tree: PrefixTree, device: torch.device) -> Self:
         def starts(lengths: list[int]) -> Tensor:
             return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rljob.algorithms.estimators import Experience
-from rljob.training.rows import Trajectory
+from rljob.episodes import Trajectory
 
 
 class Batch:

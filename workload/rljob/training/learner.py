@@ -10,12 +10,12 @@ from torch import Tensor
 
 from rljob import seeds
 from rljob.algorithms import advantages, estimators, losses, schedules
+from rljob.episodes import Row, Trajectory
 from rljob.training import recipe
 from rljob.training.batch import Batch
 from rljob.training.messages import TrainerConfig
-from rljob.training.rows import Row, Trajectory
 from rljob.training.trainer import Sums, Trainer, total
-from rljob.usercode.base import Home
+from rljob.usercode.base import CodeLocation
 from rljob_api.base import Json
 
 
@@ -34,7 +34,7 @@ class Learner:
     def __init__(
         self,
         config: TrainerConfig,
-        home: Home,
+        home: CodeLocation,
         policy: Trainer,
         critic: Trainer | None,
         reference: Callable[[Sequence[Row]], Tensor] | None,

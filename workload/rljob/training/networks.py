@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rljob.algorithms.distribution import Distribution, entropy
+from rljob.episodes import Row
 from rljob.models.head import logits
 from rljob.training import attention
-from rljob.training.rows import Row
-from rljob.training.tree import Tree
+from rljob.training.prefix_tree import PrefixTree
 
 # How many logits exist at a time, by the kind of device.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
@@ -52,7 +52,7 @@ class Network(nn.Module):
         """The model's arguments, the positions that a sampled token follows, and those tokens."""
         assert self.packs or len(rows) == 1
         joined = functools.partial(_joined, device=self.device)
-        tree = Tree.of([row.read_T for row in rows], self.shares)
+        tree = PrefixTree.of([row.read_T for row in rows], self.shares)
         inputs: dict[str, Any] = {"input_ids": joined([tree.tokens_T])[None], "use_cache": False}
         if self.packs:
             inputs["position_ids"] = joined([tree.positions_T])[None]

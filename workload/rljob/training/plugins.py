@@ -15,6 +15,7 @@ from rljob.usercode.tracebacks import users_line
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 
 
 class UsersAdvantage:
@@ -79,7 +80,7 @@ def blaming(call: Callable[..., Any], field: str, folder: str | None) -> Callabl
         try:
             return call(*arguments)
         except Misuse as error:
-            raise Failure("InvalidFunction", f"{field} {error}.") from None
+            raise Failure(Reason.INVALID_FUNCTION, f"{field} {error}.") from None
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -88,7 +89,7 @@ def blaming(call: Callable[..., Any], field: str, folder: str | None) -> Callabl
             ]
             where = users_line(reversed(frames), folder)
             message = redaction.hide(f"{field} raised {type(error).__name__}: {error}{where}")
-            raise Failure("InvalidFunction", message) from None
+            raise Failure(Reason.INVALID_FUNCTION, message) from None
 
     return guarded
 

@@ -9,28 +9,29 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from rljob.episodes import Row, Trajectory
 from rljob.models import lora, network
-from rljob.training import parking, rehearsal, state, zero
+from rljob.training import cpu_offload, rehearsal
+from rljob.training.backends.deepspeed import setup, state
 from rljob.training.learner import Learner
 from rljob.training.messages import KINDS, Kind, Part, Role, StepStats, TrainerConfig
 from rljob.training.networks import Critic, Policy
-from rljob.training.rows import Row, Trajectory
 from rljob.training.trainer import Trainer
-from rljob.training.transfer import Channel, Seat
-from rljob.usercode.base import Home
+from rljob.usercode.base import CodeLocation
+from rljob.weights.broadcast import GroupRank, WeightBroadcast
 
 PART_ELEMENTS = 64 * 2**20
 
 
 class Rank:
-    def __init__(self, config: TrainerConfig, seat: Seat, on_pass: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, config: TrainerConfig, seat: GroupRank, on_pass: Callable[[], None] = lambda: None) -> None:
         """`on_pass` is called after each forward pass of any of its networks."""
         torch.set_num_threads(config.threads)
         torch.manual_seed(config.seed)
-        zero.join_ranks(seat, config.gpu)
-        self._config, self._seat, self._device = config, seat, zero.device()
-        self._channel: Channel | None = None
-        self._parking = parking.Parking(self._device)
+        setup.join_ranks(seat, config.gpu)
+        self._config, self._seat, self._device = config, seat, setup.device()
+        self._channel: WeightBroadcast | None = None
+        self._parking = cpu_offload.CpuOffload(self._device)
 
         algorithm = config.algorithm
         self._policy = self._trainer_of_policy(self._adapted(self._load()))
@@ -47,7 +48,7 @@ class Rank:
             trainer.network.register_forward_hook(lambda *_: on_pass())
 
         self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
-        home = config.code.install(Path(self._scratch.name)) if config.code else Home()
+        home = config.code.install(Path(self._scratch.name)) if config.code else CodeLocation()
         reference = self._reference if algorithm.needs_reference else None
         self._learner = Learner(config, home, self._policy, self.trainers.get("critic"), reference)
 
@@ -69,15 +70,15 @@ class Rank:
         return StepStats(figures, {role: trainer.updates for role, trainer in self.trainers.items()})
 
     def park(self, but_weights: bool) -> None:
-        tensors = [tensor for trainer in self._everyone() for tensor in parking.everything(trainer)]
-        self._parking.park(tensors, parking.trained_weights(self._policy) if but_weights else ())
+        tensors = [tensor for trainer in self._everyone() for tensor in cpu_offload.everything(trainer)]
+        self._parking.park(tensors, cpu_offload.trained_weights(self._policy) if but_weights else ())
 
     def fetch(self) -> None:
         self._parking.fetch()
 
-    def open_channel(self, seat: Seat) -> None:
+    def open_channel(self, seat: GroupRank) -> None:
         if self._seat.rank == 0:
-            self._channel = Channel(seat)
+            self._channel = WeightBroadcast(seat)
 
     def send_weights(self, as_in_files: bool) -> None:
         """With LoRA, only the adapter."""

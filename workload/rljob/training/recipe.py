@@ -8,16 +8,16 @@ from typing import Any
 from rljob.algorithms import estimators, losses
 from rljob.training import plugins
 from rljob.usercode import imports
-from rljob.usercode.base import Home
+from rljob.usercode.base import CodeLocation
 from rljob.usercode.process import find
 from rljob_api import redaction
 from rljob_api.spec import Algorithm
-from rljob_api.spec.algorithm import Advantage, Loss
+from rljob_api.spec.algorithm import AdvantageSpec, LossSpec
 
 LOSSES = {"clip": losses.clipped, "gspo": losses.gspo, "cispo": losses.cispo}
 
 
-def estimator(algorithm: Algorithm, home: Home) -> estimators.Estimator:
+def estimator(algorithm: Algorithm, home: CodeLocation) -> estimators.Estimator:
     given: Any = algorithm.advantage
     if given.function:
         return _users(plugins.UsersAdvantage, given, "spec.algorithm.advantage.function", home)
@@ -36,7 +36,7 @@ def estimator(algorithm: Algorithm, home: Home) -> estimators.Estimator:
     )
 
 
-def policy_loss(algorithm: Algorithm, home: Home) -> losses.PolicyLoss:
+def policy_loss(algorithm: Algorithm, home: CodeLocation) -> losses.PolicyLoss:
     given: Any = algorithm.loss
     if given.function:
         return _users(plugins.UsersLoss, given, "spec.algorithm.loss.function", home)
@@ -44,7 +44,7 @@ def policy_loss(algorithm: Algorithm, home: Home) -> losses.PolicyLoss:
     return functools.partial(LOSSES[given.name], clipping=clipping)
 
 
-def _users(kind: Any, given: Advantage | Loss, field: str, home: Home) -> Callable[..., Any]:
+def _users(kind: Any, given: AdvantageSpec | LossSpec, field: str, home: CodeLocation) -> Callable[..., Any]:
     if home.packages:
         site.addsitedir(str(home.packages))  # Last on the path, so that none takes the place of the trainer's own.
     folder, named = str(home.folder) if home.folder else None, f"{field} {given.function}"

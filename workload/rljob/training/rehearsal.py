@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rljob.episodes import Row
 from rljob.training import attention
 from rljob.training.networks import CHUNK_LOGITS, Policy
-from rljob.training.rows import Row
+from rljob.training.prefix_tree import PrefixTree
 from rljob.training.trainer import BLANK, Trainer
-from rljob.training.tree import Tree
 
 PROBE_TOKENS = 24
 # How far two kernels' rounding may move a mean log-probability, and a gradient as a share of its norm.
@@ -34,7 +34,7 @@ def choose_shortcuts(trainer: Trainer, max_length: int) -> Iterator[str]:
     def keeps_rows_apart(share: bool) -> bool:
         policy.pack(True, share)
         packed_N, gradient = _probe(trainer, [first, second])
-        path = torch.from_numpy(Tree.of([first.read_T, second.read_T], share).paths[1]).to(policy.device)
+        path = torch.from_numpy(PrefixTree.of([first.read_T, second.read_T], share).paths[1]).to(policy.device)
         values, gradients = TOLERANCE[policy.model.dtype]
         same = (packed_N - alone_N).abs().mean() < values
         same &= (gradient[path] - alone_gradient).norm() < gradients * alone_gradient.norm()

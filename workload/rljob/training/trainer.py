@@ -12,12 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rljob.training import zero
+from rljob.episodes import Row
+from rljob.training.backends.deepspeed import setup
 from rljob.training.messages import Sharding
+from rljob.training.micro_batches import micro_batches
 from rljob.training.networks import Network
-from rljob.training.rows import Row, micro_batches
-from rljob.training.tree import micro_trees
+from rljob.training.prefix_tree import micro_trees
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 
 # Stands in where a rank has no row, since ZeRO needs every rank in every pass.
 BLANK = Row.ending_in([0, 0], 1)
@@ -31,7 +33,7 @@ class Trainer:
         if sharding.gradient_checkpointing:
             network.recompute_activations()
         self.network, self.updates = network, 0
-        self.engine, self.optimizer = zero.wrap(network, sharding, weight_decay)
+        self.engine, self.optimizer = setup.wrap(network, sharding, weight_decay)
         self._budget, self._max_length = sharding.micro_batch_tokens, max_length
 
     @torch.no_grad()
@@ -108,7 +110,7 @@ def total(parts: Iterable[Mapping[str, float]]) -> Sums:
 def _require_finite(name: str, finite: bool) -> None:
     if not finite:
         raise Failure(
-            "Diverged",
+            Reason.DIVERGED,
             f"The {name} is not finite, so the run ends before it reaches the weights. "
             "Lower spec.algorithm.learningRate, or check the size of the rewards.",
         )

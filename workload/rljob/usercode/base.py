@@ -14,7 +14,7 @@ class UserCodeError(Exception):
 
 
 @dataclass(frozen=True)
-class Home:
+class CodeLocation:
     """Where a user's code is, on this machine."""
 
     folder: Path | None = None

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Self
 
 from rljob.usercode import imports, requirements
-from rljob.usercode.base import Home
+from rljob.usercode.base import CodeLocation
 from rljob_api import archive, paths, secret_names
 from rljob_api.credentials import is_credential
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
 MAX_ASSET_BYTES = 512 * 2**20
@@ -48,7 +49,7 @@ class Bundle:
     assets: bytes | None = None
     wanted: tuple[str, ...] = ()
     pins: tuple[str, ...] = ()
-    in_place: Home | None = None
+    in_place: CodeLocation | None = None
     """In a job in one process, the code is imported from the user's own folder, where a debugger finds it."""
     credentials: tuple[str, ...] = ()
     """The credential files in `code`, which only the workers get."""
@@ -71,7 +72,7 @@ class Bundle:
             named = list(paths.assets(spec, base))
             if paths.size(named) > MAX_ASSET_BYTES:
                 raise Refusal(
-                    "FilesTooLarge",
+                    Reason.FILES_TOO_LARGE,
                     f"{named[0].field} names over {MAX_ASSET_BYTES // 2**20} MiB of files. "
                     "Put them on a volume in spec.pod.volumes, and give their absolute paths.",
                 )
@@ -92,7 +93,7 @@ class Bundle:
             return self
         return replace(self, pins=tuple(requirements.resolve(self.wanted, self._unpack(scratch))))
 
-    def install(self, scratch: Path) -> Home:
+    def install(self, scratch: Path) -> CodeLocation:
         home = self._unpack(scratch)
         if home.in_process and home.folder:
             imports.hide_namesakes(home.folder)
@@ -103,7 +104,7 @@ class Bundle:
         requirements.install(self.pins, self.wanted, home, scratch / "packages")
         return replace(home, packages=scratch / "packages")
 
-    def _unpack(self, scratch: Path) -> Home:
+    def _unpack(self, scratch: Path) -> CodeLocation:
         if self.in_place:
             return self.in_place
         base = Path(self.base)
@@ -111,4 +112,4 @@ class Bundle:
             base = paths.unpack(io.BytesIO(self.assets), self.base, scratch / "files")
         if self.code is not None:
             archive.unpack(io.BytesIO(self.code), scratch / "code")
-        return Home(scratch / "code" if self.code else None, None, base)
+        return CodeLocation(scratch / "code" if self.code else None, None, base)

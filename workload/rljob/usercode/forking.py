@@ -16,7 +16,7 @@ import psutil
 
 from rljob import machine
 from rljob.usercode import wire
-from rljob.usercode.base import Home, UserCodeError
+from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.tracebacks import frames_in_dump, users_line
 from rljob_api.base import Json
 
@@ -128,7 +128,7 @@ class ForkedProcess:
 class ForkServer:
     """A parent process that imports the object once, and forks a copy for each `start`."""
 
-    def __init__(self, name: str, adapter: str, settings: Json, home: Home, import_timeout: float) -> None:
+    def __init__(self, name: str, adapter: str, settings: Json, home: CodeLocation, import_timeout: float) -> None:
         self._start_message = {
             "name": name,
             "adapter": adapter,

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from rljob.usercode import debugger, imports, wire
-from rljob.usercode.base import Home, UserCodeError
+from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.main_thread import MainThread
 from rljob.usercode.process import Subject, awaited_frames, explain
 from rljob.usercode.tracebacks import frames_of_thread, users_line
@@ -74,7 +74,7 @@ class InlineProcess:
 class InlineLoader:
     """Wraps the object in a new adapter for each `start`. All of them share its module."""
 
-    def __init__(self, name: str, adapter: str, settings: Json, home: Home, import_timeout: float) -> None:
+    def __init__(self, name: str, adapter: str, settings: Json, home: CodeLocation, import_timeout: float) -> None:
         self._name = name
         self._adapter = adapter
         self._settings = settings

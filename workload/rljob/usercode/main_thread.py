@@ -22,6 +22,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import numpy as np
 
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 
 T = TypeVar("T")
 INTERRUPT_SIGNAL = signal.SIGUSR2
@@ -190,7 +191,7 @@ class MainThreadExecutor(Executor):
 
 def _abandon(call: Call) -> None:
     with contextlib.suppress(InvalidStateError):  # Its caller has cancelled it.
-        call.future.set_exception(Failure("Terminated", "The driver was told to end."))
+        call.future.set_exception(Failure(Reason.TERMINATED, "The driver was told to end."))
 
 
 def start_thread(function: Callable[[], T]) -> Future[T]:

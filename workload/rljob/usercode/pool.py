@@ -6,19 +6,21 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rljob.usercode.base import Home, Process, UserCodeError
+from rljob.usercode.base import CodeLocation, Process, UserCodeError
 from rljob.usercode.forking import ForkServer
 from rljob.usercode.inline import InlineLoader
 from rljob_api.base import Json
 
 
-class Pool:
+class UserCodePool:
     """`adapter` names the class that wraps the object inside each process, and is given `settings`.
 
     Calls go to its methods.
     """
 
-    def __init__(self, name: str, adapter: str, settings: Json, home: Home, size: int, import_timeout: float) -> None:
+    def __init__(
+        self, name: str, adapter: str, settings: Json, home: CodeLocation, size: int, import_timeout: float
+    ) -> None:
         source_class = InlineLoader if home.in_process else ForkServer
         self._source = source_class(name, adapter, settings, home, import_timeout)
         self._failed: tuple[float, UserCodeError] | None = None

@@ -13,14 +13,15 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote
 
-from rljob.usercode.base import Home
+from rljob.usercode.base import CodeLocation
 from rljob_api.errors import Failure, Refusal
+from rljob_api.reasons import Reason
 
 # The pins travel in a termination message, beside the rest of what the preflight resolved.
 MAX_PIN_BYTES = 2000
 
 
-def resolve(wanted: Sequence[str], home: Home) -> list[str]:
+def resolve(wanted: Sequence[str], home: CodeLocation) -> list[str]:
     """What must be added to the installed packages: each as name==version, or as a shipped wheel's file name."""
     wheels = _wheels(wanted, home)
     names = Counter(name.partition("-")[0] for name in wheels)
@@ -34,7 +35,9 @@ def resolve(wanted: Sequence[str], home: Home) -> list[str]:
         done = _pip("--dry-run", "--report=-", f"--constraint={constraints.name}", *links, *asked)
     if done.returncode:
         offline = "connection broken" in done.stderr
-        raise Refusal("InvalidRequirements", f"spec.code.requirements cannot be met: {_cause(done)}", final=not offline)
+        raise Refusal(
+            Reason.INVALID_REQUIREMENTS, f"spec.code.requirements cannot be met: {_cause(done)}", final=not offline
+        )
 
     pins = []
     for package in json.loads(done.stdout)["install"]:
@@ -43,26 +46,29 @@ def resolve(wanted: Sequence[str], home: Home) -> list[str]:
         pins.append(file if url.startswith("file:") and file in wheels else f"{about['name']}=={about['version']}")
     if len(json.dumps(pins)) > MAX_PIN_BYTES:
         raise Refusal(
-            "InvalidRequirements", f"spec.code.requirements come to {len(pins)} new packages. Put them in an image."
+            Reason.INVALID_REQUIREMENTS,
+            f"spec.code.requirements come to {len(pins)} new packages. Put them in an image.",
         )
     return sorted(pins)
 
 
-def install(pins: Sequence[str], wanted: Sequence[str], home: Home, target: Path) -> None:
+def install(pins: Sequence[str], wanted: Sequence[str], home: CodeLocation, target: Path) -> None:
     wheels = _wheels(wanted, home)
     done = _pip("--no-deps", f"--target={target}", *(str(wheels.get(pin, pin)) for pin in pins))
     if done.returncode:
-        raise Failure("InstallFailed", f"spec.code.requirements could not be installed: {_cause(done)}", final=False)
+        raise Failure(
+            Reason.INSTALL_FAILED, f"spec.code.requirements could not be installed: {_cause(done)}", final=False
+        )
 
 
 @functools.cache
-def install_in_this_process(pins: tuple[str, ...], wanted: tuple[str, ...], home: Home) -> Path:
+def install_in_this_process(pins: tuple[str, ...], wanted: tuple[str, ...], home: CodeLocation) -> Path:
     """Installs them once, and for the life of the process, since an extension module cannot be imported again."""
     for pin in pins:
         name = pin.partition("-")[0] if pin.endswith(".whl") else pin.partition("==")[0]
         if other := next(iter(metadata.distributions(name=name)), None):
             raise Refusal(
-                "NotInProcess",
+                Reason.NOT_IN_PROCESS,
                 f"spec.code.requirements need {pin}, and one process cannot have that beside {name} {other.version}. "
                 "Install it, or run without --in-process.",
             )
@@ -72,7 +78,7 @@ def install_in_this_process(pins: tuple[str, ...], wanted: tuple[str, ...], home
     return Path(target)
 
 
-def _wheels(wanted: Sequence[str], home: Home) -> dict[str, Path]:
+def _wheels(wanted: Sequence[str], home: CodeLocation) -> dict[str, Path]:
     """Those in the code's folder, and those named by a path from there or from the manifest."""
     wheels = {path.name: path for path in home.folder.rglob("*.whl")} if home.folder else {}
     for each in wanted:
@@ -81,12 +87,12 @@ def _wheels(wanted: Sequence[str], home: Home) -> dict[str, Path]:
                 wheels[Path(each).name] = home.base / each
             elif Path(each).name not in wheels:
                 raise Refusal(
-                    "InvalidRequirements",
+                    Reason.INVALID_REQUIREMENTS,
                     f"spec.code.requirements: {each} is neither beside the manifest nor in the code.",
                 )
         elif "/" in each or each.startswith(".") or each.endswith(".txt"):
             raise Refusal(
-                "InvalidRequirements", f"spec.code.requirements: {each} is neither a package's name nor a wheel."
+                Reason.INVALID_REQUIREMENTS, f"spec.code.requirements: {each} is neither a package's name nor a wheel."
             )
     return wheels
 

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from rljob.envs import settings
-from rljob.envs.reward_adapter import as_score
+from rljob.envs.dataset.reward_adapter import as_score
+from rljob.usercode import config_check
 from rljob.usercode.process import Misuse, finish
 from rljob.usercode.wire import bounded_text
 
@@ -14,7 +14,7 @@ class TextAdapter:
     def __init__(self, kind: Any, config: dict[str, Any]) -> None:
         if not callable(kind) or (inspect.isclass(kind) and not (hasattr(kind, "reset") and hasattr(kind, "step"))):
             raise Misuse("is not a class with the methods reset and step")
-        self._kind, self._config = kind, settings.keywords(kind, config)
+        self._kind, self._config = kind, config_check.keywords(kind, config)
         self._instance: Any = None
         if hasattr(kind, "preload"):
             kind.preload(**self._config)

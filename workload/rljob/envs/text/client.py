@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from rljob.envs.scoring import BUILT_IN_IMPORT_SECONDS, LEAST_IMPORT_SECONDS
-from rljob.usercode.base import Home, Process, UserCodeError
-from rljob.usercode.pool import Pool
-from rljob_api.spec import TextEnv
+from rljob.envs.dataset.scoring import BUILT_IN_IMPORT_SECONDS, LEAST_IMPORT_SECONDS
+from rljob.usercode.base import CodeLocation, Process, UserCodeError
+from rljob.usercode.pool import UserCodePool
+from rljob_api.spec import TextEnvSpec
 
 ADAPTER = "rljob.envs.text.adapter:TextAdapter"
 BUILT_IN = {
@@ -20,7 +20,7 @@ CLOSE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Step:
+class TextStep:
     observation: str
     reward: float
     terminated: bool
@@ -28,7 +28,7 @@ class Step:
     success: bool | None
 
 
-class Instance:
+class TextInstance:
     def __init__(self, process: Process, timeout: float) -> None:
         self._process, self._timeout = process, timeout
 
@@ -36,8 +36,8 @@ class Instance:
         await self._call("create", "__init__")
         return str(await self._call("reset", "reset", seed=seed, split=split))
 
-    async def step(self, action: str) -> Step:
-        return Step(**await self._call("step", "step", action=action))
+    async def step(self, action: str) -> TextStep:
+        return TextStep(**await self._call("step", "step", action=action))
 
     async def _call(self, method: str, phase: str, **arguments: Any) -> Any:
         try:
@@ -51,24 +51,24 @@ class Instance:
             raise UserCodeError(f"{phase} {error}", error.kind) from None
 
 
-class TextEnvironment:
-    def __init__(self, text: TextEnv, home: Home, timeout: float) -> None:
+class ProcessTextEnv:
+    def __init__(self, text: TextEnvSpec, home: CodeLocation, timeout: float) -> None:
         self.name, self._timeout = text.class_ or text.id or "", timeout
         if text.id:
-            target, home, least = BUILT_IN[text.id], Home(base=home.base), BUILT_IN_IMPORT_SECONDS
+            target, home, least = BUILT_IN[text.id], CodeLocation(base=home.base), BUILT_IN_IMPORT_SECONDS
         else:
             target, least = self.name, LEAST_IMPORT_SECONDS
-        self._pool = Pool(target, ADAPTER, {"config": text.config}, home, text.concurrency, max(timeout, least))
+        self._pool = UserCodePool(target, ADAPTER, {"config": text.config}, home, text.concurrency, max(timeout, least))
 
     @contextlib.asynccontextmanager
-    async def instance(self) -> AsyncIterator[Instance]:
+    async def instance(self) -> AsyncIterator[TextInstance]:
         """For one episode. The same instance may play the next, after a reset."""
         async with contextlib.AsyncExitStack() as stack:
             try:
                 process = await stack.enter_async_context(self._pool.process())
             except UserCodeError as error:
                 raise UserCodeError(f"{self.name} {error}", error.kind) from None
-            yield Instance(process, self._timeout)
+            yield TextInstance(process, self._timeout)
 
     async def close(self) -> None:
         await self._pool.tell_idle("close", CLOSE_SECONDS)

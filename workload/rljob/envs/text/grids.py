@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rljob import seeds
-from rljob.envs.answers import final_answer
-from rljob.rewards.marks import Reply
+from rljob.rewards.answers import final_answer
+from rljob.rewards.marks import MarkedReply
 
 T = TypeVar("T")
 Cell = tuple[int, int]
@@ -20,7 +20,7 @@ MOST_DRAWS = 20_000
 
 def read_move(reply: str) -> Cell | None:
     """The last direction that the reply names."""
-    said = Reply.of(reply)
+    said = MarkedReply.of(reply)
     marked = said.boxed()[0] or [final_answer(said.text)]
     named = re.findall(r"\b(up|down|left|right)\b", marked[-1].lower())
     return MOVES[named[-1]] if named else None

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from rljob.envs import cells
+from rljob.rewards import cells
 from rljob.rewards.code.syntax import defined_names, parse, used_names
 
 SOLUTION_COLUMNS = (

@@ -4,19 +4,19 @@ import json
 import signal
 from dataclasses import asdict
 
-from rljob.envs.answers import after_thinking
+from rljob.models.thinking import after_thinking
 from rljob.rewards import marks
 from rljob.rewards.code.bindings import bindings_of
+from rljob.rewards.code.harness import CANNOT_RUN, KILLED, PASSED
 from rljob.rewards.code.programs import program_in
 from rljob.rewards.code.suites import Cases, UnknownTests, suite_of
 from rljob.rewards.code.syntax import parse
-from rljob.sandboxes import guests
-from rljob.sandboxes.client import TRIES, Lender, Ran
+from rljob.sandboxes import guest_scripts
+from rljob.sandboxes.client import TRIES, CommandResult, SandboxClient
 from rljob.sandboxes.errors import Died, Fault, Gone
-from rljob.sandboxes.guests.testing import CANNOT_RUN, KILLED, PASSED
 from rljob.usercode.base import UserCodeError
 from rljob_api.base import Json
-from rljob_api.sandboxes import Shape
+from rljob_api.sandboxes import SandboxTemplate
 from rljob_sandbox.wire import Declined
 
 SECONDS = 10.0
@@ -25,9 +25,9 @@ MOST_TIMEOUTS = 30
 
 
 class CodeReward:
-    def __init__(self, lender: Lender, shape: Shape, config: Json, seconds: float) -> None:
+    def __init__(self, lender: SandboxClient, shape: SandboxTemplate, config: Json, seconds: float) -> None:
         self._lender, self._shape, self._config, self._seconds = lender, shape, config, seconds
-        self._command = ["python3", "-I", "-c", guests.package_source("testing")]
+        self._command = ["python3", "-I", "-c", guest_scripts.package_source("rljob.rewards.code.harness")]
 
     def check(self) -> None:
         if unknown := self._config.keys() - {"column"}:
@@ -35,13 +35,15 @@ class CodeReward:
 
     async def score(self, completion: str, row: Json, stop_reason: str = "stop", stop_string: str = "") -> float:
         text = after_thinking(completion.removesuffix(stop_string))
-        reply = marks.Reply(text.rpartition("<answer>")[2].partition("</answer>")[0], stop_reason in marks.CUT_OFF)
+        reply = marks.MarkedReply(
+            text.rpartition("<answer>")[2].partition("</answer>")[0], stop_reason in marks.CUT_OFF
+        )
         data, seconds = self._job(reply, row)  # Not in a thread: Python 3.11 cannot parse in two at once.
         # A node that is short of memory kills a sandbox just as the sandbox's own limit does, but seldom twice.
         ran = await self._run(data, seconds) or await self._run(data, seconds)
         return self._verdict(ran.code, ran.output) if ran and not ran.ended else 0.0
 
-    async def _run(self, data: bytes, seconds: float) -> Ran | None:
+    async def _run(self, data: bytes, seconds: float) -> CommandResult | None:
         """Runs the tests in a fresh sandbox. Returns None if it died, or if anything but its helper killed them."""
         for left in reversed(range(TRIES)):
             try:
@@ -66,7 +68,7 @@ class CodeReward:
             )
         return float(code == PASSED)
 
-    def _job(self, reply: marks.Reply, row: Json) -> tuple[bytes, float]:
+    def _job(self, reply: marks.MarkedReply, row: Json) -> tuple[bytes, float]:
         """What the guest reads from its input, and how long it may take."""
         try:
             job = job_of(reply, row, self._config.get("column"))
@@ -76,7 +78,7 @@ class CodeReward:
         return json.dumps(job | {"seconds": self._seconds}).encode(), seconds
 
 
-def job_of(reply: marks.Reply, row: Json, column: str | None) -> Json:
+def job_of(reply: marks.MarkedReply, row: Json, column: str | None) -> Json:
     suite = suite_of(row, column)
     if isinstance(suite, Cases):
         code = program_in(reply.text, [suite.function] if suite.function else [], reply.cut_off)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rljob.envs import cells
+from rljob.rewards import cells
 from rljob.rewards.code.syntax import can_fail, parse, reached_names
 
 TEST_COLUMNS = (

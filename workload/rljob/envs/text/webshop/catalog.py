@@ -8,7 +8,7 @@ from typing import Any
 import bm25s
 
 from rljob import seeds
-from rljob.envs.datasets import tables
+from rljob.envs.dataset import tables
 from rljob_api.base import Json
 
 RESULTS = 50

@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from rljob import seeds
-from rljob.envs.answers import after_thinking
 from rljob.envs.text.grids import HELD_OUT_ONE_IN
 from rljob.envs.text.webshop import goals as rules
 from rljob.envs.text.webshop.catalog import Catalog, Product, rows_of
+from rljob.models.thinking import after_thinking
 from rljob_api.base import Json
 
 HOW_TO_SHOP = (

@@ -1,0 +1,153 @@
+"""The vLLM engine."""
+
+import asyncio
+import contextlib
+import dataclasses
+import sys
+import tempfile
+import types
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from rljob import machine
+from rljob.episodes import Reply
+from rljob.inference import vllm_arguments
+from rljob.inference.engine import EngineConfig, SampleRequest
+from rljob.inference.vllm_errors import FirstError
+from rljob.models import lora
+from rljob.weights.broadcast import GroupRank, WeightBroadcast
+from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
+
+
+class VllmEngine:
+    """Make it inside the event loop that will use it. With LoRA, it samples only once it has received an adapter."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        vllm_arguments.prepare_process(config)
+        self._error = FirstError()
+        from vllm import AsyncEngineArgs
+        from vllm.lora.request import LoRARequest
+        from vllm.usage.usage_lib import UsageContext
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        arguments = AsyncEngineArgs(**vllm_arguments.build(config))
+        try:
+            with _without_main_module():
+                # Without a usage context, vLLM batches an eighth of what `LLM()` does on an H100.
+                self._llm: Any = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+        except RuntimeError:
+            if cause := self._error.read():
+                raise Failure(
+                    Reason.WORKER_ERROR,
+                    f"vLLM on {machine.name()} could not start: {cause}.",
+                    final=False,
+                    pod=machine.name(),
+                ) from None
+            raise
+        self._version = 0
+        self._asleep: list[str] = []
+        self._adapter: Any = None
+        if config.lora:
+            # vLLM reads an adapter only from a folder. With one id for good, replies under way go on with the new one.
+            self._folder = tempfile.TemporaryDirectory(prefix="rljob-adapter-")
+            lora.write_config(Path(self._folder.name), config.lora, config.model.name, config.model.revision)
+            self._adapter = LoRARequest("policy", 1, self._folder.name)
+
+    def failure(self) -> str | None:
+        if not self._llm.errored:
+            return None
+        return f"vLLM's core has ended with {cause}" if (cause := self._error.read()) else "vLLM's core has ended"
+
+    async def generate(self, request: SampleRequest) -> Reply:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        decoding, version = request.decoding, self._version
+        parameters = SamplingParams(
+            temperature=decoding.distribution.temperature,
+            top_k=decoding.distribution.top_k or 0,
+            top_p=decoding.distribution.top_p,
+            seed=request.seed,
+            max_tokens=decoding.max_new_tokens,
+            ignore_eos=True,
+            stop_token_ids=list(decoding.end_tokens),
+            stop=list(decoding.stop),
+            detokenize=bool(decoding.stop),
+            skip_special_tokens=False,
+            logprobs=0,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"prompt_token_ids": list(request.prompt.tokens)}
+        stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
+        output = [result async for result in stream][-1].outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
+        tokens = tuple(output.token_ids)
+        log_probabilities = tuple(each[token].logprob for token, each in zip(tokens, output.logprobs, strict=True))
+        return Reply(tokens, log_probabilities, output.finish_reason, version)
+
+    async def join(self, seat: GroupRank) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
+
+        if self._adapter:
+            self._channel = await asyncio.to_thread(WeightBroadcast, seat)
+        else:
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(dataclasses.asdict(seat)))
+
+    async def receive_weights(self, version: int) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+        from vllm.lora.request import LoRARequest
+
+        if self._adapter:
+            await asyncio.to_thread(self._receive_adapter)
+        async with self._paused():
+            if self._adapter:
+                await self._llm.add_lora(LoRARequest("policy", 1, self._folder.name, load_inplace=True))
+            else:
+                await self._llm.start_weight_update()
+                await self._llm.update_weights(WeightTransferUpdateRequest({}))
+                await self._llm.finish_weight_update()
+            self._version = version
+
+    async def sleep(self, abort: bool = False) -> None:
+        await self._llm.sleep(level=1, mode="abort" if abort else "wait")
+        self._asleep = ["weights", "kv_cache"]
+
+    async def wake(self, only_weights: bool) -> None:
+        waking = [tag for tag in self._asleep if tag == "weights" or not only_weights]
+        if waking:
+            await self._llm.wake_up(waking)
+        self._asleep = [tag for tag in self._asleep if tag not in waking]
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    def _receive_adapter(self) -> None:
+        tensors = {name: tensor.clone() for name, tensor in self._channel.receive()}
+        safetensors.torch.save_file(tensors, Path(self._folder.name, lora.WEIGHTS_FILE))
+
+    @contextlib.asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        """Replies under way keep their tokens, and read them again with the new weights."""
+        if self._asleep:  # It is paused, and its cache is empty.
+            yield
+            return
+        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        yield
+        await self._llm.resume_generation()
+
+
+@contextlib.contextmanager
+def _without_main_module() -> Iterator[None]:
+    """Each process that vLLM spawns would import the main script, and so run a script that calls `rljob.run` again."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

@@ -1,0 +1,1 @@
+"""The kinds of job, behind the one interface in `base`."""

@@ -1,0 +1,1 @@
+"""Jobs that train, evaluate or sample a language model."""

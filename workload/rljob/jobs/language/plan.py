@@ -1,0 +1,285 @@
+"""Reads a job's model and data, and resolves its defaults. The preflight and every attempt do so alike."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from rljob_api.reasons import Reason
+
+from rljob.envs.agent import loading as agent_tasks
+from rljob.envs.dataset import loading
+from rljob.envs.dataset.options import RULES
+from rljob.envs.tasks import SeedTasks, Task, TaskSplits
+from rljob.inference import choice
+from rljob.jobs.inputs import fork
+from rljob.jobs.inputs.stored_environments import stored_environment, without_success
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.language import memory, origin_tasks
+from rljob.models import files, network
+from rljob.models.chat import Chat
+from rljob.runs import input_files
+from rljob.sandboxes import templates
+from rljob.seeds import FIRST_TRAINING_SEED
+from rljob.storage.checkpoints import Checkpoint
+from rljob.storage.full_record import FullRecord, InputFiles
+from rljob.training.messages import Sharding
+from rljob.usercode.bundle import Bundle
+from rljob_api import redaction
+from rljob_api.base import Json
+from rljob_api.errors import Refusal
+from rljob_api.sandboxes import SandboxTemplate
+from rljob_api.spec import EnvironmentSpec, LanguageSpec, Sampling
+from rljob_api.status import Resolved, Saved
+
+DEFAULT_MAX_LENGTH = 8192
+DEFAULT_MAX_NEW_TOKENS = 1024
+ZERO_3_FROM_PARAMETERS = 3_000_000_000
+WHOLE = sys.maxsize
+Notice = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class LanguagePlan:
+    spec: LanguageSpec
+    resolved: Resolved
+    model: files.ModelFiles
+    chat: Chat
+    bundle: Bundle
+    supplies: dict[str, TaskSplits]
+    job: memory.MemoryInputs
+    origin: Checkpoint | None
+    input_files: InputFiles
+    offered: dict[str, TaskSplits]
+    """The supplies before any held-out task was taken out of training."""
+    read_supplies: Callable[[LanguageSpec, Mapping[str, int], Notice], dict[str, TaskSplits]]
+    """Reads what another spec's environments offer, given the tokens that each one's tools take."""
+    inherited_tasks: origin_tasks.Hashes
+    """Hashes of the tasks that the origin was trained on."""
+
+    def record(self, name: str) -> FullRecord:
+        model = self.spec.model.but(lora=self.job.shape.lora)
+        spec = self.spec.but(algorithm=self.spec.recipe, model=model).to_json()
+        # Pod settings and addresses may hold secrets, and those say nothing about what is learned.
+        for part in (spec, spec["driver"], spec["trainer"], spec["inference"], spec["rollout"]):
+            del part["pod"]
+        spec["environments"] = [stored_environment(environment) for environment in self.spec.environments]
+        del spec["evaluation"]["video"]
+        # These are refused where they cannot apply, even if they are empty.
+        for part, field in (
+            (spec["algorithm"]["advantage"], "config"),
+            (spec["algorithm"]["loss"], "config"),
+            (spec["inference"], "engineArgs"),
+        ):
+            if not part[field]:
+                del part[field]
+        spec["model"]["maxLength"] = self.resolved.max_length
+        spec["sampling"]["maxNewTokens"] = self.resolved.max_new_tokens
+        spec["evaluation"]["sampling"] = self.evaluation_sampling().to_json()
+        spec["inference"]["engine"] = self.resolved.engine
+        spec["trainer"]["deepspeed"]["zero"] = self.resolved.zero
+        return FullRecord.of(name, spec, self.resolved, self.input_files)
+
+    def shape_of(self, task: Task) -> SandboxTemplate | None:
+        """Of the sandbox that its episodes start with."""
+        environment = next(each for each in self.spec.environments if each.name == task.environment)
+        return task.assignment.shape if task.assignment else templates.of_environment(environment)
+
+    def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> Sampling:
+        sampling = self.spec.evaluation_sampling(environment)
+        return sampling.but(max_new_tokens=sampling.max_new_tokens or self.resolved.max_new_tokens)
+
+    def without_success_in(self, names: Sequence[str]) -> Self:
+        """The plan in which the only reward of each of these environments does not decide success."""
+        environments = [without_success(each) if each.name in names else each for each in self.spec.environments]
+        resolved = self.resolved.but(without_success=list(names))
+        return replace(self, spec=self.spec.but(environments=environments), resolved=resolved)
+
+
+def read(
+    spec: LanguageSpec,
+    workspace: Workspace,
+    notice: Notice,
+    bundle: Bundle,
+    earlier: Resolved | None,
+    origin: Checkpoint | None,
+    tools: Mapping[str, Sequence[Json]] | None = None,
+) -> LanguagePlan:
+    """Keeps to what was `earlier` resolved. Without that, it needs each environment's `tools`."""
+    model = files.locate(spec.model, workspace.base, earlier.revision if earlier else None)
+    shape = network.shape_of(model.without_weights(), spec.model)
+    engine = choice.choose(spec, shape.head_width)
+    if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
+        notice(f"Sampling with transformers, which is slow on a GPU, because {choice.why_not_vllm(gpus=True)}")
+    if origin:
+        fork.require_same_model(origin, model.digest(), shape.lora)
+    max_length, max_new_tokens = _lengths(spec, shape)
+    chat = Chat(model.without_weights(), spec.model)
+    if not chat.has_template:
+        notice(
+            "The model has no chat template, so messages are joined as plain text. spec.model.chatTemplate sets one."
+        )
+
+    if tools is not None:
+        tool_tokens = [_tool_tokens(chat, tools.get(each.name, ())) for each in spec.environments]
+    else:
+        tool_tokens = earlier.tool_tokens if earlier else []
+    rules = earlier.rules if earlier else RULES
+    paused = earlier.paused if earlier else []
+    if not earlier:
+        require_varied_samples(spec, spec.environments)
+    read_supplies = partial(_read_supplies, workspace, chat, max_length, max_new_tokens, rules)
+    # An environment that was once trained on keeps its files, and the line between its training and held-out tasks.
+    as_read = [item.but(weight=1.0) if item.name in paused else item for item in spec.environments]
+    by_name = {item.name: tokens for item, tokens in zip(spec.environments, tool_tokens, strict=False)}
+    offered = read_supplies(spec.but(environments=as_read), by_name, notice)
+    offered, inherited = origin_tasks.apart_from(origin, offered, spec.mode == "evaluate", notice)
+    job = sized(spec, shape, max_length)
+    on_own_disk = model.revision is not None and not {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys()
+    resolved = Resolved(
+        engine=engine,
+        zero=job.sharding.zero,
+        max_length=max_length,
+        max_new_tokens=max_new_tokens,
+        parameters=shape.parameters,
+        trained_parameters=job.trained_parameters,
+        needs=memory.needs(job, on_own_disk),
+        revision=model.revision,
+        model_digest=model.digest(),
+        code_digest=bundle.digest,
+        requirements=list(bundle.pins),
+        data_digests=[each.digest for each in offered.values()],
+        rules=rules,
+        paused=paused,
+        tool_tokens=tool_tokens if any(tool_tokens) else [],
+        origin=Saved(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
+    )
+    # What a run that goes on leaves out of training was settled, and said, at its start.
+    supplies = loading.without_held_out(offered, (lambda text: None) if earlier else notice)
+    tokenizer = None if model.revision else model.without_weights()
+    inputs = input_files.of(spec, workspace.base, workspace.code_folder(spec.code), tokenizer, paused)
+    if origin:
+        fork.require_same_weights(origin, inputs)
+    plan = LanguagePlan(
+        spec, resolved, model, chat, bundle, supplies, job, origin, inputs, offered, read_supplies, inherited
+    )
+    return plan.without_success_in(earlier.without_success) if earlier else plan
+
+
+def require_varied_samples(spec: LanguageSpec, environments: Sequence[EnvironmentSpec]) -> None:
+    for environment in environments:
+        if spec.evaluation_samples(environment) > 1 and spec.evaluation_sampling(environment).temperature == 0:
+            raise Refusal(
+                Reason.INVALID_SPEC,
+                f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are alike. "
+                "Remove samples, or raise the temperature.",
+            )
+
+
+def _read_supplies(
+    workspace: Workspace,
+    chat: Chat,
+    max_length: int,
+    max_new_tokens: int,
+    rules: int,
+    spec: LanguageSpec,
+    tool_tokens: Mapping[str, int],
+    notice: Notice,
+) -> dict[str, TaskSplits]:
+    supplies = {}
+    for index, environment in enumerate(spec.environments):
+        limit = _held_out_limit(spec, environment, rules)
+        context = loading.LoadContext(
+            chat,
+            _prompt_room(spec, environment, max_length, max_new_tokens),
+            limit,
+            workspace.resolve,
+            notice,
+            tool_tokens.get(environment.name, 0),
+            trains=spec.mode == "train" and environment.weight > 0,
+            rules=rules,
+            shared_limit=spec.evaluation.episodes if limit == WHOLE and _is_trained_on(environment, spec) else None,
+        )
+        supplies[environment.name] = _supply(environment, index, context, workspace)
+    return supplies
+
+
+def sized(spec: LanguageSpec, shape: network.ModelShape, max_length: int) -> memory.MemoryInputs:
+    trainer, gpus = spec.trainer, spec.trainer.gpus > 0
+    tokens = trainer.micro_batch_tokens or (8192 if gpus else 1024)
+    usually = gpus or max(tokens, max_length) > 2048
+    sharding = Sharding(
+        zero=trainer.deepspeed.zero or _usual_stage(spec, shape),
+        offload=trainer.deepspeed.offload,
+        config=redaction.revealed(trainer.deepspeed.config),
+        micro_batch_tokens=tokens,
+        gradient_checkpointing=usually if trainer.gradient_checkpointing is None else trainer.gradient_checkpointing,
+    )
+    width = spec.inference.tensor_parallel
+    return memory.MemoryInputs(spec, shape, sharding, max_length, trainer.ranks, width, shape.adapter_parameters)
+
+
+def _usual_stage(spec: LanguageSpec, shape: network.ModelShape) -> int:
+    if spec.trainer.ranks > 1:
+        return 3 if shape.parameters > ZERO_3_FROM_PARAMETERS else 2
+    # One rank has nothing to shard, and ZeRO-2 would still copy every pass's gradient through its buckets.
+    return 2 if spec.trainer.deepspeed.offload else 1
+
+
+def _supply(environment: EnvironmentSpec, index: int, context: loading.LoadContext, workspace: Workspace) -> TaskSplits:
+    if environment.dataset:
+        return loading.load(environment, environment.dataset, f"spec.environments[{index}].dataset", context)
+    if environment.agent:
+        return agent_tasks.load(environment, environment.agent, f"spec.environments[{index}].agent", context)
+    assert environment.text
+    # A built-in environment only reads the files that it is given. A user's may also write to them.
+    settings = environment.text.config.values() if environment.text.id else ()
+    given = [
+        workspace.base / each for each in settings if isinstance(each, str) and os.path.isfile(workspace.base / each)
+    ]
+    digest = files.fingerprint(given)
+    train = SeedTasks(environment.name, "train", FIRST_TRAINING_SEED)
+    return TaskSplits(train, SeedTasks(environment.name, "eval", context.held_out_limit), train, digest)
+
+
+def _tool_tokens(chat: Chat, tools: Sequence[Json]) -> int:
+    question = [{"role": "user", "content": "?"}]
+    return len(chat.encode(chat.render(question, tools))) - len(chat.encode(chat.render(question))) if tools else 0
+
+
+def _lengths(spec: LanguageSpec, shape: network.ModelShape) -> tuple[int, int]:
+    """The most tokens in all, and in a reply."""
+    max_length = spec.model.max_length or min(shape.positions or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+    if shape.positions and max_length > shape.positions:
+        raise Refusal(
+            Reason.INVALID_SPEC,
+            f"spec.model.maxLength is {max_length}, but the model reads only {shape.positions} tokens.",
+        )
+    max_new_tokens = spec.sampling.max_new_tokens or max(min(max_length // 2, DEFAULT_MAX_NEW_TOKENS), 1)
+    return max_length, max_new_tokens
+
+
+def _prompt_room(spec: LanguageSpec, environment: EnvironmentSpec, max_length: int, max_new_tokens: int) -> int:
+    """The most tokens in one of the environment's prompts."""
+    in_evaluation = spec.evaluation_sampling(environment).max_new_tokens or max_new_tokens
+    if (longest_reply := max(max_new_tokens, in_evaluation)) >= max_length:
+        raise Refusal(
+            Reason.INVALID_SPEC,
+            f"maxNewTokens of {longest_reply} leaves no room for a prompt within spec.model.maxLength of {max_length}.",
+        )
+    return max_length - longest_reply
+
+
+def _held_out_limit(spec: LanguageSpec, environment: EnvironmentSpec, rules: int) -> int:
+    """A benchmark is evaluated whole, unless it is a text environment, whose tasks have no end."""
+    if environment.evaluation and environment.evaluation.episodes is not None:
+        return environment.evaluation.episodes
+    is_whole = environment.weight == 0 and not environment.text and spec.evaluation.episodes > 0 and rules > 1
+    return WHOLE if is_whole else spec.evaluation.episodes
+
+
+def _is_trained_on(benchmark: EnvironmentSpec, spec: LanguageSpec) -> bool:
+    trained = {each.dataset.path for each in spec.environments if each.dataset and each.weight}
+    return benchmark.dataset is not None and benchmark.dataset.path in trained

@@ -1,0 +1,144 @@
+"""Scores replies that a person gives, as a run would score the model's. It is for `rljob score`."""
+
+import asyncio
+import contextlib
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rljob_api.reasons import Reason
+
+from rljob.envs import checks
+from rljob.envs.dataset import loading, reward_checks
+from rljob.envs.dataset.scoring import Completion, Scored
+from rljob.envs.registry import DatasetEnvironment, player_for
+from rljob.envs.tasks import Task, TaskSplits
+from rljob.jobs.inputs import fork
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.models import files
+from rljob.models.chat import Chat
+from rljob.sandboxes import broker
+from rljob.sandboxes.client import SandboxClient
+from rljob.usercode.base import CodeLocation
+from rljob_api.errors import Refusal
+from rljob_api.spec import EnvironmentSpec, LanguageSpec, RLJobSpec
+
+# Tasks whose replies are scored at the same time.
+CONCURRENT_TASKS = 64
+
+
+@dataclass(frozen=True)
+class GivenReply:
+    text: str
+    task: int
+    """Its task's position in the data, from 0. Held-out tasks in files of their own come last."""
+    stop_reason: str = "stop"
+
+
+@dataclass(frozen=True)
+class ReplyScore:
+    row_id: str | int | None
+    reference: str | None
+    scored: Scored
+
+
+def score(
+    written: RLJobSpec,
+    workspace: Workspace,
+    name: str | None,
+    replies: Sequence[GivenReply],
+    notice: Callable[[str], None],
+) -> list[ReplyScore]:
+    if written.entrypoint or written.is_control:
+        raise Refusal(Reason.INVALID_SPEC, "Only a job with a data set has rewards that score a reply.")
+    with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
+        spec = fork.complete(written, fork.origin_of(written, workspace, None), Path(scratch, "inherited"))
+        environment = _environment(spec, name)
+        assert isinstance(spec, LanguageSpec) and environment.dataset
+        field = f"spec.environments[{spec.environments.index(environment)}]"
+        chat = Chat(files.locate(spec.model, workspace.base, None).without_weights(), spec.model)
+        context = loading.LoadContext(chat, sys.maxsize, 0, workspace.resolve, notice)
+        supply = loading.load(environment, environment.dataset, f"{field}.dataset", context)
+        for reply in replies:
+            if not 0 <= reply.task < len(supply.everything) + len(supply.apart):
+                last = len(supply.everything) + len(supply.apart) - 1
+                raise Refusal(
+                    Reason.INVALID_OPTION,
+                    f"There is no task {reply.task}: those of {environment.name} are 0 to {last}.",
+                )
+        home = workspace.bundle(spec).resolve(Path(scratch)).install(Path(scratch))
+        place = checks.EnvironmentLocation(environment.name, field, workspace.searched(spec.code))
+        session = _Session(spec.but(environments=[environment]), supply, chat, place)
+        return asyncio.run(session.score(replies, home, workspace.base))
+
+
+def _environment(spec: RLJobSpec, name: str | None) -> EnvironmentSpec:
+    datasets = {environment.name: environment for environment in spec.environments if environment.dataset}
+    if not datasets:
+        raise Refusal(Reason.INVALID_SPEC, "Only a job with a data set has rewards that score a reply.")
+    if name is None and len(datasets) == 1:
+        return next(iter(datasets.values()))
+    if name not in datasets:
+        problem = f"has no data set named {name}" if name else "has several data sets"
+        raise Refusal(Reason.INVALID_OPTION, f"The job {problem}. Give --environment one of: {', '.join(datasets)}.")
+    return datasets[name]
+
+
+@dataclass(frozen=True)
+class _Session:
+    spec: LanguageSpec
+    """With only the environment whose rewards score."""
+    supply: TaskSplits
+    chat: Chat
+    place: checks.EnvironmentLocation
+
+    async def score(self, replies: Sequence[GivenReply], home: CodeLocation, base: Path) -> list[ReplyScore]:
+        async with contextlib.AsyncExitStack() as stack:
+            lender = None
+            if lending := broker.start(self.spec, base):
+                stack.push_async_callback(asyncio.to_thread, lending.close)
+                stack.callback((lender := SandboxClient(lending.contact)).close)
+            player = player_for(self.spec.environments[0], self.spec, home, lender)
+            assert isinstance(player, DatasetEnvironment)
+            stack.push_async_callback(player.close)
+            await checks.import_code(player, self.place)
+            verdicts = await self._score_by_task(player, replies)
+            scorer = player.scorer
+            if (
+                scorer.dataset.success_is_assumed
+                and (await reward_checks.prove(scorer, self.supply, self.chat, self.place)).only_shapes
+            ):
+                return [replace(verdict, scored=replace(verdict.scored, success=None)) for verdict in verdicts]
+            return verdicts
+
+    async def _score_by_task(self, player: DatasetEnvironment, replies: Sequence[GivenReply]) -> list[ReplyScore]:
+        """The replies to one task form a group, as a reward with TRL's signature expects."""
+        places: dict[int, list[int]] = {}
+        for place, reply in enumerate(replies):
+            places.setdefault(reply.task, []).append(place)
+        verdicts: dict[int, ReplyScore] = {}
+        room = asyncio.Semaphore(CONCURRENT_TASKS)
+
+        async def score_group(position: int, members: list[int]) -> None:
+            async with room:
+                beyond = position - len(self.supply.everything)
+                task = self.supply.everything[position] if beyond < 0 else self.supply.apart[beyond]
+                attempts = [self._attempt(task, replies[member]) for member in members]
+                scores = await player.scorer.score(task, attempts, {"global_step": 0, "max_steps": self.spec.steps})
+            for member, scored in zip(members, scores, strict=True):
+                verdicts[member] = ReplyScore(task.row_id, player.scorer.reference(task), scored)
+
+        await asyncio.gather(*(score_group(position, members) for position, members in places.items()))
+        return [verdicts[place] for place in range(len(replies))]
+
+    def _attempt(self, task: Task, reply: GivenReply) -> Completion:
+        """Ends the reply at a stop string, and gives it its end token, as an engine would."""
+        stops = self.spec.sampling.stop
+        ends = [reply.text.find(stop) + len(stop) for stop in stops if stop in reply.text]
+        text = reply.text[: min(ends, default=None)]
+        stop_reason = "stop" if ends else reply.stop_reason
+        end_token = self.chat.end_tokens[:1] if stop_reason == "stop" and not ends else ()
+        tokens = [*self.chat.encode_continuation(text), *end_token]
+        return Completion([*task.messages, {"role": "assistant", "content": text}], stop_reason, tokens, stops)

@@ -1,0 +1,1 @@
+"""Records a run: progress, checkpoints, metrics and health."""

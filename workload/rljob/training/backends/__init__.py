@@ -1,0 +1,1 @@
+"""Libraries that shard and optimize a network, behind the interface in `base`."""

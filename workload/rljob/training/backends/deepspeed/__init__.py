@@ -1,0 +1,1 @@
+"""The DeepSpeed back end. No other package imports DeepSpeed."""

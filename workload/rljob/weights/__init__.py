@@ -1,0 +1,1 @@
+"""Sends weights from the trainer to the inference engines."""
