@@ -15,7 +15,7 @@ def plan_of(spec):
     from rljob.driver import preflight
     from rljob.jobs.inputs.workspace import Workspace
 
-    return preflight.check(spec, Workspace(Path(__file__).parent, local=True), print)[0]
+    return preflight.check(spec, Workspace(Path(__file__).parent, local=True), print)
 
 
 def drive(plan, kind=None, enough=lambda evaluation: False):
@@ -24,7 +24,7 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
 
     from rljob.actors.ray_runtime import RayRuntime
     from rljob.actors.supervisor import ActorSupervisor
-    from rljob.driver import loop
+    from rljob.jobs import loop
     from rljob.jobs.language import job
     from rljob.runs.degraded import DegradedCondition
     from rljob.runs.phases import PhaseTimer
@@ -51,6 +51,7 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
     with tempfile.TemporaryDirectory() as path, contextlib.ExitStack() as stack:
         (folder := RunFolder(Path(path), path)).claim(1)
         journal, phases = Unsaved(spec, plan.record("benchmark"), folder, dict), PhaseTimer(spec, str, sys.exit)
+        journal.open()
         stack.callback(phases.close)
         ray_node.start_local(spec, Path(path))
         if lending := broker.start(spec, Path(path)):

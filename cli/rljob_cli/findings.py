@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rljob.driver import preflight
-from rljob.gym import spaces
-from rljob.jobs.entrypoint.plan import EntrypointPlan
-from rljob.jobs.gym.plan import GymPlan
+from rljob.jobs.base import Plan
 from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.registry import headline, kind_of
 from rljob_api import groups
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -19,10 +17,7 @@ from rljob_api.manifest import RLJob
 from rljob_api.quantities import amount
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec, Sandboxes
-from rljob_cli import headlines, terminal
-
-if TYPE_CHECKING:
-    from rljob.jobs.language.plan import LanguagePlan
+from rljob_cli import terminal
 
 
 def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
@@ -34,24 +29,19 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
 
     spec = _with_all_solutions(job.spec) if solutions else job.spec
     workspace = Workspace(file.absolute().parent, local=True, for_check=not solutions)
-    plan, samples = preflight.check(spec, workspace, notice)
-    if isinstance(plan, EntrypointPlan):
-        environments, show = list[Json](), _show_world
-    elif isinstance(plan, GymPlan):
-        environments, show = [_world(name, plan) for name in plan.roster.agents], _show_world
-    else:
-        from rljob_cli import environment_findings
-
-        environments = [environment_findings.of(each, samples[each.name], plan) for each in plan.spec.environments]
-        show = environment_findings.show
+    plan = preflight.check(spec, workspace, notice)
+    description = kind_of(plan.spec).describe(plan)
     resources = _resources(plan)
     if as_json:
         record = plan.record(job.metadata.name).to_json()
         print(
-            json.dumps({**record, "environments": environments, "resources": resources, "notices": notices}, indent=2)
+            json.dumps(
+                {**record, "environments": description.environments, "resources": resources, "notices": notices},
+                indent=2,
+            )
         )
         return
-    terminal.say(headlines.of(plan), "bold")
+    terminal.say(headline(plan), "bold")
     terminal.say(
         "In a cluster: {pods} pods, which request {gpus} GPUs, {cpus:g} CPUs and {memoryGi:.1f} GiB.".format(
             **resources
@@ -62,8 +52,8 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
             terminal.say(f"Each GPU of the {role} pods needs about {need.gpu_mib / 1024:.0f} GiB.")
     if plan.resolved.requirements:
         terminal.say(f"Packages added for your code: {', '.join(plan.resolved.requirements)}")
-    for environment in environments:
-        show(environment)
+    for line in description.lines:
+        terminal.say(line.text, line.style)
     terminal.say(f"\n{file} is ready to run.", "green")
 
 
@@ -73,7 +63,7 @@ def _with_all_solutions(spec: RLJobSpec) -> RLJobSpec:
     return spec.but(sandboxes=(spec.sandboxes or Sandboxes()).but(check_solutions="all"))
 
 
-def _resources(plan: LanguagePlan | GymPlan | EntrypointPlan) -> Json:
+def _resources(plan: Plan) -> Json:
     """Of the head, the driver and the workers. The preflight has ended before they start."""
     spec = plan.spec
     pods = [(2, groups.driver_size(spec).resources(spec.driver.resources))]
@@ -90,23 +80,3 @@ def _resources(plan: LanguagePlan | GymPlan | EntrypointPlan) -> Json:
         "cpus": total["cpu"],
         "memoryGi": total["memory"] / 2**30,
     }
-
-
-def _world(name: str, plan: GymPlan) -> Json:
-    agents = plan.roster.agents[name]
-    policies = {
-        policy: {
-            "agents": [agent for agent, its in agents.items() if its == policy],
-            **{kind: str(spaces.from_json(space)) for kind, space in plan.roster.policies[policy]},
-        }
-        for policy in dict.fromkeys(agents.values())
-    }
-    return {"name": name, "tasks": None, "heldOut": plan.spec.held_out, "sample": None, "policies": policies}
-
-
-def _show_world(found: Json) -> None:
-    terminal.say(f"\n{found['name']}", "bold")
-    terminal.say(f"  A new seed for every episode, and {found['heldOut']} held out.")
-    for policy in found["policies"].values():
-        terminal.say(f"  One network for: {', '.join(policy['agents']):.300}")
-        terminal.say(f"    Observations: {policy['observations']:.500}\n    Actions: {policy['actions']:.500}")

@@ -6,14 +6,13 @@ import shlex
 import time
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from rljob import machine
+from rljob.driver import preflight
 from rljob.driver.attempt import finished_before
 from rljob.driver.in_process import borrowed_process, require_possible
-from rljob.jobs.entrypoint.plan import EntrypointPlan
-from rljob.jobs.gym.plan import GymPlan
+from rljob.jobs.base import Plan
 from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.registry import headline, kind_of
 from rljob.storage.folder import RunFolder
 from rljob.usercode.main_thread import MainThread
 from rljob_api.errors import Failure, Refusal
@@ -22,13 +21,10 @@ from rljob_api.manifest import RLJob
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, RLJobStatus, now
-from rljob_cli import folder_lock, headlines, terminal
+from rljob_cli import folder_lock, terminal
 from rljob_cli.attempts import Attempts
 from rljob_cli.display import Display
 from rljob_cli.interrupts import Interrupts
-
-if TYPE_CHECKING:
-    from rljob.driver.preflight import AnyPlan
 
 
 def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -> RLJobStatus:
@@ -57,7 +53,7 @@ def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -
             outcome = finished_before(folder, job.spec)
         if outcome is None:
             _prepare(plan, folder)
-        terminal.say(f"{headlines.of(plan)}\nRun folder: {folder.uri}")
+        terminal.say(f"{headline(plan)}\nRun folder: {folder.uri}")
         interrupts = stack.enter_context(Interrupts())
         if outcome is None:
             outcome = Attempts(launch, plan.resolved, folder, display, interrupts).run(job.spec, in_process)
@@ -72,9 +68,7 @@ def new_folder(name: str) -> Path:
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
-def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool = False) -> "AnyPlan":
-    from rljob.driver import preflight
-
+def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool = False) -> Plan:
     spec = job.spec
     if folder:
         folder.require_resumable(spec.steps)
@@ -87,15 +81,12 @@ def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool =
     check = partial(preflight.check, spec, Workspace(base, local=True, in_process=in_process), terminal.notice, folder)
     if in_process:
         with MainThread() as main_thread:
-            plan, _ = main_thread.serve_during(check)
+            plan = main_thread.serve_during(check)
     else:
-        plan, _ = check()
+        plan = check()
     if folder:
         folder.check_writable()
-    if not isinstance(plan, GymPlan | EntrypointPlan):
-        from rljob.jobs.language import memory
-
-        memory.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
+    kind_of(plan.spec).check_this_machine(plan)
     return plan
 
 
@@ -110,9 +101,7 @@ def _require_gpus(wanted: int) -> None:
         )
 
 
-def _prepare(plan: "AnyPlan", folder: RunFolder) -> None:
-    from rljob.driver import preflight
-
+def _prepare(plan: Plan, folder: RunFolder) -> None:
     preflight.prepare(folder, plan, terminal.notice)
     Path(folder.uri, "attempts").mkdir(exist_ok=True)  # It shows that the logs which follow are a run's.
 
@@ -122,7 +111,7 @@ def _only_for_clusters(spec: RLJobSpec) -> list[str]:
     names = ("storage", "pod", "driver", "suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
     fields = [f"spec.{name}" for name in names if name in written]
     roles = ("trainer", "inference", "rollout")
-    idle = ["pod"] if spec.entrypoint else ["resources", "pod"]  # A program's Ray has as many CPUs as they say.
+    idle = kind_of(spec).unused_locally
     return fields + [f"spec.{role}.{name}" for role in roles for name in idle if name in written.get(role, {})]
 
 
@@ -147,25 +136,5 @@ def _conclude(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
     if outcome.phase == Phase.SUSPENDED:
         terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
         return
-    if spec.entrypoint:
-        terminal.say(" ".join(filter(None, ["Succeeded.", outcome.message, f"The run is in {folder.uri}"])), "green")
-        return
-    evaluation = outcome.progress.evaluation if outcome.progress else None
-    if evaluation and not spec.steps and evaluation.last.pass_at:  # A run with steps has shown it with the last.
-        terminal.say(evaluation.last.describe_passes())
-    for name, benchmark in ((evaluation and evaluation.last.benchmarks) or {}).items():
-        terminal.say(f"Benchmark {name}: {benchmark.describe_all()}")
-    if not (outcome.progress and outcome.progress.export):
-        scored = (
-            f" Held-out reward is {evaluation.last.describe()}, over {evaluation.last.counted} episodes."
-            if evaluation
-            else f" The episodes are in {os.path.join(folder.uri, 'episodes')}"
-        )
-        terminal.say(f"Succeeded.{scored}", "green")
-        return
-    change = (
-        f" Held-out reward went from {evaluation.first.describe()} to {evaluation.last.describe()}."
-        if evaluation
-        else ""
-    )
-    terminal.say(f"Succeeded.{change}\nThe trained model is in {os.path.join(folder.uri, 'export')}", "green")
+    for line in kind_of(spec).summarise(spec, outcome, folder.uri):
+        terminal.say(line.text, line.style)

@@ -254,7 +254,7 @@ def test_tasks_build_names_each_image_and_builds_again_only_what_changed(check, 
 
     def first_image():
         plan = check(agents.environment(), sandboxes={"localImages": {"*": "/"}})
-        return plan.supplies["shell"].everything[0].assignment.shape.image
+        return plan.supplies["shell"].everything[0].definition.shape.image
 
     with pytest.raises(Refusal, match=r"has only environment/Dockerfile. Build and name its image"):
         first_image()

@@ -227,9 +227,9 @@ def test_what_init_writes_passes_the_preflight(tmp_path, tiny_model, kind, quest
         tmp_path / "My Job_1/rljob.yaml", [f"spec.model.name={tiny_model}", "spec.model.maxLength=null"]
     )
     notices = []
-    _, samples = preflight.check(job.spec, Workspace(tmp_path / "My Job_1", local=True), notices.append)
+    plan = preflight.check(job.spec, Workspace(tmp_path / "My Job_1", local=True), notices.append)
     assert (job.metadata.name, notices) == ("my-job-1", [])
-    assert question in next(iter(samples.values())).messages[-1]["content"]
+    assert question in next(iter(plan.checks.values())).messages[-1]["content"]
 
 
 def test_the_tab_key_offers_commands_options_and_runs(tmp_path):

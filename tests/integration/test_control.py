@@ -300,7 +300,7 @@ def test_a_step_is_that_of_plain_autograd_and_torchs_own_adam(task):
 
 
 def test_the_driver_of_such_a_job_starts_without_torch():
-    modules = ", ".join(f"rljob.driver.{name}" for name in ("attempt", "loop", "control.job", "preflight"))
+    modules = "rljob.driver.attempt, rljob.driver.preflight, rljob.jobs.loop, rljob.jobs.gym.job"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
 
 

@@ -167,4 +167,4 @@ def test_a_data_sets_stated_encoding_is_used(check):
 def test_the_first_task_is_tried_even_if_it_is_not_trained_on(check):
     rows = [{"prompt": "a" * 600, "answer": 1}, *numbered(0, 20)]
     check(jobs.environment(path=check.rows("a.jsonl", rows)))
-    assert check.samples["sums"].proof.trials[0].task.id == "a.jsonl, row 1"
+    assert check.samples["sums"].rewards.trials[0].task.id == "a.jsonl, row 1"

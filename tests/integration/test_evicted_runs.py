@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from rljob.driver import loop
+from rljob.jobs import loop
 from rljob.jobs.language.job import LanguageJob
 from rljob_api.errors import Failure
 from tests.support import jobs, needs, runs, tiny
@@ -22,7 +22,7 @@ def test_the_last_finished_step_is_saved_and_the_run_goes_on_from_it(
     file = jobs.write(tmp_path, tiny.spec(tiny_model, tasks, **changes))
     collect = LanguageJob.collect
 
-    class Evicting(loop.Meanwhile):
+    class Evicting(loop.RequestPoller):
         def poll(self, **options):
             time.sleep(0.03)  # For the first requests to reach the engine.
             self.requests.evicted = True

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from rljob.jobs.inputs import resume_checks
+from rljob.jobs.language import resuming
 from tests.support import jobs, needs, runs
 
 
@@ -58,7 +58,7 @@ def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_t
     spec = jobs.written(
         {"mode": "evaluate", "from": {"path": "sweep", "checkpoint": "best"}, "evaluation": {"episodes": 2}}
     )
-    plan, _ = preflight.check(spec, Workspace(tmp_path, local=True), print)
+    plan = preflight.check(spec, Workspace(tmp_path, local=True), print)
     episodes, _ = Evaluator(plan.spec, plan.roster, None).play(b"".join(plan.origin.read("weights-00001.safetensors")))
     assert sum(each.reward for each in episodes) / 2 == status["best"]["reward"]
 
@@ -99,8 +99,6 @@ def test_a_run_of_the_first_rules_keeps_the_meaning_of_its_answers_and_of_its_me
     check.write("code/mine.py", "def zero(): return 0")
     rewards = [{"name": reward, "success": False}, {"function": "mine:zero"}]
     environment = jobs.environment(path=check.rows("a.jsonl", [{"prompt": "A) x B) y"} | row]), rewards=rewards)
-    spec = resume_checks.scored_as_it_was_meant(
-        jobs.spec(environments=[environment], evaluation={"metric": "pass@1"}), 1
-    )
+    spec = resuming.scored_under(jobs.spec(environments=[environment], evaluation={"metric": "pass@1"}), 1)
     [scored] = check.score(spec.environments[0].as_written(), reply)
     assert (scored.reward, scored.success) == (1, True)

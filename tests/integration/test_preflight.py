@@ -341,18 +341,17 @@ def test_a_model_that_cannot_be_loaded_is_refused(check, tiny_model, damage, phr
 
 def test_a_run_does_not_go_on_with_changed_data_or_code(check):
     def record():
-        plan = check(jobs.environment(path="data.jsonl"))
-        return plan.record("test"), plan.spec
+        return check(jobs.environment(path="data.jsonl")).record("test")
 
     check.write("code/mine.py", "A = 1")
     check.write("data.jsonl", sums(range(5)))
-    before, spec = record()
+    before = record()
     check.write("code/notes.txt", "not code")
-    resume_checks.require_same_run(before, record()[0], spec, "run")
+    resume_checks.require_same_run(before, record(), "run")
     check.write("code/mine.py", "A = 2")
     check.write("data.jsonl", sums(range(6)))
     with pytest.raises(Refusal, match="the data of environment sums and the code changed"):
-        resume_checks.require_same_run(before, record()[0], spec, "run")
+        resume_checks.require_same_run(before, record(), "run")
 
 
 @pytest.mark.parametrize(("answer", "phrase"), [("(7.5)", "is read as positive"), ("7,5", "may have a decimal comma")])

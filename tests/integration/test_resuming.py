@@ -107,7 +107,7 @@ def test_a_fork_starts_where_its_origin_ended_with_its_environments_and_code(job
 
     shutil.rmtree(tmp_path / "parent")
     folder, workspace = RunFolder(output, str(output)), Workspace(tmp_path, local=True)
-    plan, _ = preflight.check(jobs.written(spec | {"steps": 3}), workspace, print, folder)
+    plan = preflight.check(jobs.written(spec | {"steps": 3}), workspace, print, folder)
     assert plan.resolved.to_json() == status["resolved"]
     with pytest.raises(Refusal, match=r"spec\.from is"):
         preflight.check(jobs.written(spec | {"from": {"path": str(left_alone)}}), workspace, print, folder)
@@ -120,7 +120,7 @@ def test_a_forks_environments_merge_by_name(job, left_alone):
         environments=environments,
         model=model_of(left_alone) | {"maxLength": 400},
     )
-    plan, _ = preflight.check(jobs.written(spec), Workspace(job.parent, local=True), print)
+    plan = preflight.check(jobs.written(spec), Workspace(job.parent, local=True), print)
     assert [(each.name, each.weight) for each in plan.spec.environments] == [("letters", 0), ("fitful", 1), ("new", 1)]
 
 
@@ -152,7 +152,7 @@ def test_a_fork_that_cannot_work_is_refused(job, left_alone, tmp_path):
 
 @pytest.mark.parametrize("kept", sorted((needs.ROOT / "tests/formats").glob("[0-9]*")), ids=lambda path: path.name)
 def test_a_checkpoint_of_every_format_can_be_forked(kept, tmp_path):
-    plan, _ = preflight.check(jobs.written(fork_of("run")), Workspace(kept, local=True), print)
+    plan = preflight.check(jobs.written(fork_of("run")), Workspace(kept, local=True), print)
     preflight.prepare(RunFolder(tmp_path, "here"), plan, print)
     assert (tmp_path / "origin/weights-00001.safetensors").read_bytes() == next(
         kept.glob("run/checkpoints/*/weights-*")

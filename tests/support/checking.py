@@ -22,7 +22,8 @@ class Checker:
 
     def __call__(self, *environments, **changes):
         spec = self._spec(environments, **changes)
-        plan, self.samples = preflight.check(spec, Workspace(self.folder, local=True), self.notices.append)
+        plan = preflight.check(spec, Workspace(self.folder, local=True), self.notices.append)
+        self.samples = plan.checks
         return plan
 
     def _spec(self, environments, model=None, **changes):
@@ -40,7 +41,7 @@ class Checker:
 
     def scored(self, kind="reference", environment="sums"):
         """What the last check's rewards gave to that kind of reply, on each sampled task."""
-        return [trial.scored for trial in self.samples[environment].proof.of_kind(kind)]
+        return [trial.scored for trial in self.samples[environment].rewards.of_kind(kind)]
 
     def score(self, environment, *replies, **changes):
         """As `rljob score` does. A reply is text for the first task, or that and a task's position."""
@@ -51,4 +52,4 @@ class Checker:
     def control(self, *environments, **changes):
         code = {"code": {"path": "code"}} if (self.folder / "code").exists() else {}
         spec = jobs.spec(model=None, environments=list(environments), **code, **changes)
-        return preflight.check(spec, Workspace(self.folder, local=True), self.notices.append)[0]
+        return preflight.check(spec, Workspace(self.folder, local=True), self.notices.append)

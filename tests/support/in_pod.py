@@ -43,7 +43,7 @@ async def speed(plan, lending, count):
         await asyncio.gather(*(episode() for _ in range(int(count))))
     rate = agents.sustained(ends, window := plan.spec.sandboxes.max)
 
-    lending.look_ahead([(shape := task.assignment.shape, window)])
+    lending.look_ahead([(shape := task.definition.shape, window)])
     await asyncio.sleep(2 * window / rate)
     waits, trips = [], []
     with contextlib.closing(SandboxClient(lending.contact)) as lender:

@@ -31,6 +31,7 @@ def attempt(location, number, patience=None, **changes):
     journal = TrainingRecorder(
         spec, RunRecord(name="test", spec=spec.to_json(), resolved=jobs.RESOLVED), folder, lambda **_: None
     )
+    journal.open()
     journal.folder = folder
     return journal
 

@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 
 from rljob import client
-from rljob.jobs.entrypoint import client_api as desks
 from rljob.jobs.entrypoint import process
+from rljob.jobs.entrypoint.client_api import ClientApi
+from rljob.jobs.entrypoint.http_server import ClientApiServer
 from rljob.jobs.entrypoint.outputs import SPARE_BYTES, Outputs
 from rljob.jobs.entrypoint.plan import EntrypointPlan
 from rljob.jobs.entrypoint.recorder import EntrypointRecorder
@@ -34,10 +35,11 @@ def attempt(tmp_path, monkeypatch):
         diary = EntrypointRecorder(
             spec, EntrypointPlan(spec, spec.entrypoint, Bundle("")).record("test"), folder, lambda **_: None
         )
+        diary.open()
         stack.callback((phases := PhaseTimer(spec, lambda _: None, print)).close)
-        desk = desks.ClientApiServer(diary, phases, lambda: desk.stopping, None)
+        desk = ClientApi(diary, phases, lambda: desk.stopping, None)
         desk.stopping = False
-        for name, value in desks.serve(desk, "127.0.0.1").items():
+        for name, value in ClientApiServer(desk).start("127.0.0.1").items():
             monkeypatch.setenv(name, value)
         return desk
 
@@ -147,6 +149,7 @@ def test_a_program_that_ends_by_itself_leaves_its_files_and_its_last_step_in_the
     plan = EntrypointPlan(spec, spec.entrypoint, workspace.bundle(spec))
     (folder := RunFolder(tmp_path / "run", "run")).claim(1)
     diary = EntrypointRecorder(spec, plan.record("test"), folder, lambda **_: None)
+    diary.open()
     monkeypatch.setattr(process, "ray_node", mock.Mock(address=lambda: "none"))
     with mock.patch.dict(os.environ), contextlib.closing(PhaseTimer(spec, lambda _: None, print)) as phases:
         program = process.EntrypointProcess(plan, workspace, phases, None)

@@ -5,6 +5,7 @@ import pytest
 from rljob.envs.mixture import Mixture
 from rljob.envs.tasks import SeedTasks, Task
 from rljob.episodes import Episode
+from rljob.jobs.language import evaluation_checks
 from rljob.runs import metrics
 from rljob_api.errors import Refusal
 from tests.support import jobs
@@ -66,4 +67,4 @@ def test_pass_at_k_for_each_environment():
 )
 def test_a_metric_that_nothing_gives_is_refused(metric, phrase):
     with pytest.raises(Refusal, match=phrase):
-        metrics.check_metric(jobs.spec(evaluation={"samples": 4, "metric": metric}))
+        evaluation_checks.check_metric(jobs.spec(evaluation={"samples": 4, "metric": metric}))

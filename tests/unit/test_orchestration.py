@@ -8,8 +8,8 @@ import pytest
 
 from rljob import machine
 from rljob.actors.supervisor import ActorSupervisor
-from rljob.driver import loop
 from rljob.episodes import Episode
+from rljob.jobs import loop
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import plan
 from rljob.jobs.language.actors import EngineActor, RolloutActor, TrainerActor
@@ -136,6 +136,7 @@ class Run:
 
         (folder := RunFolder(self.path, "here")).claim(folder.last_attempt() + 1)
         journal = TrainingRecorder(self.plan.spec, self.plan.record("test"), folder, dict, observe=observe)
+        journal.open()
         journal.saves_early = saves_early
         supervisor = ActorSupervisor(self.runtime, self.phases.progressed)
         job = LanguageJob(self.plan, None, self.phases, supervisor, DegradedCondition(dict), folder)

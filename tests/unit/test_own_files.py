@@ -29,11 +29,11 @@ def run(monkeypatch):
         job = SimpleNamespace(metadata=SimpleNamespace(name="test"), spec=jobs.spec(**changes))
         return local.run(job, path.parent, path)
 
-    plan = SimpleNamespace(resolved=jobs.RESOLVED)
-    monkeypatch.setattr(local, "EntrypointPlan", SimpleNamespace)
-    monkeypatch.setattr("rljob.driver.preflight.check", lambda *_: (plan, {}))
+    plan = SimpleNamespace(spec=jobs.spec(), resolved=jobs.RESOLVED)
+    monkeypatch.setattr("rljob.jobs.language.kind.LanguageKind.check_this_machine", lambda *_: None)
+    monkeypatch.setattr("rljob.driver.preflight.check", lambda *_: plan)
     monkeypatch.setattr("rljob.driver.preflight.prepare", lambda *_: None)
-    monkeypatch.setattr(local.headlines, "of", lambda _: "")
+    monkeypatch.setattr(local, "headline", lambda _: "")
     monkeypatch.setattr(local, "Attempts", start)
     return run_in
 

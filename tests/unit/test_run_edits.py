@@ -14,7 +14,8 @@ from rljob.driver import preflight
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import plan
+from rljob.jobs.language import plan, resuming
+from rljob.jobs.language.kind import LanguageKind
 from rljob.storage import origin
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
@@ -33,12 +34,12 @@ class Job(Run):
         workspace = Workspace(base, local=True)
         written = jobs.written({"steps": 4, "inference": {"engine": "transformers"}} | changes)
         start = fork.origin_of(written, workspace, self.folder)
-        spec = fork.complete(written, start, base / "inherited")
+        spec = LanguageKind().complete(written, start, base / "inherited")
         earlier = PreviousRun.in_folder(self.folder) or (start and PreviousRun(start.manifest, start))
-        kept = earlier and earlier.resolved(spec, set())
+        kept = earlier and resuming.still_resolved(earlier, spec, set())
         self.plan = plan.read(spec, workspace, print, workspace.bundle(spec), kept, start, {})
         if earlier:
-            preflight._check_continuation(self.plan, earlier, self.folder, self.notices.append)
+            preflight._check_resume(LanguageKind(), self.plan, earlier, self.folder, self.notices.append)
         if start:
             origin.keep(start, self.folder)
 

@@ -1,7 +1,8 @@
 """The record of an episode, and the rows that the trainer gets from it."""
 
+import statistics
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -163,6 +164,12 @@ class Trajectory:
     """If the episode did not end by itself, the state that it had reached, with a token after it to be valued at."""
     truncated: bool = False
     """Whether one of its replies ran out of tokens."""
+
+
+def mean_of_present(values: Iterable[float | None]) -> float | None:
+    """Returns the mean of the values that are not None, such as the rewards of episodes that were no faults."""
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
 
 
 def has_signal(group: Sequence[Episode]) -> bool:

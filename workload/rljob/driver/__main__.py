@@ -61,17 +61,18 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     if not trying_edit:
         folder.check_writable()
     from rljob.driver import preflight
+    from rljob.jobs.registry import kind_of
 
     workspace = Workspace.of(launch, folder, scratch / "files", seconds(spec.timeouts.startup))
-    plan, samples = preflight.check(spec, replace(workspace, tries_sandboxes=not trying_edit), log.warning, folder)
+    plan = preflight.check(spec, replace(workspace, tries_sandboxes=not trying_edit), log.warning, folder)
     if trying_edit:  # The running attempt has the folder.
         return Outcome(result=Result.DONE, reason=Reason.PREFLIGHT_PASSED)
     if CLAIM_MAY_GROW in os.environ and (wanted := capacity.claim_bytes(folder, plan.spec, plan.resolved)):
         message = f"The run may take {wanted / 2**30:.0f} GiB, so its claim is replaced by a larger one."
         return Outcome(result=Result.STOPPED, reason=Reason.ENLARGING_CLAIM, message=message, storage_bytes=wanted)
     preflight.prepare(folder, plan, log.warning)
-    for name, sample in samples.items():
-        log.info("The first task of %s, as the model sees it:\n%s", name, sample.rendered)
+    for name, prompt in kind_of(plan.spec).first_prompts(plan).items():
+        log.info("The first task of %s, as the model sees it:\n%s", name, prompt)
     resolved = plan.resolved.but(movable_ports=True)
     return Outcome(
         result=Result.DONE, reason=Reason.PREFLIGHT_PASSED, resolved=resolved, last_attempt=folder.last_attempt()

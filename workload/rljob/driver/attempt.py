@@ -1,4 +1,4 @@
-"""One attempt at a job, from claiming its folder to its last word."""
+"""Runs one attempt at a job, from claiming the run folder to reporting the outcome."""
 
 import logging
 import threading
@@ -6,17 +6,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from rljob.actors import stacks
 from rljob.actors.base import Runtime
-from rljob.actors.supervisor import ActorSupervisor
+from rljob.jobs.base import AttemptContext, JobInputs, RunningJob, StackDump
+from rljob.jobs.inputs import fork, resume_checks
 from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.registry import kind_of
 from rljob.runs.degraded import DegradedCondition
 from rljob.runs.phases import PhaseTimer
 from rljob.runs.stop_requests import StopRequests
-from rljob.storage.checkpoints import Checkpoint
-from rljob.storage.folder import EXPORT, RunFolder
+from rljob.sandboxes import broker
+from rljob.storage.folder import RunFolder
 from rljob.storage.retry import RetryPolicy
 from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob_api import redaction
@@ -24,20 +26,16 @@ from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.launch import Launch, Outcome, Result
 from rljob_api.reasons import Reason
-from rljob_api.spec import GymSpec, LanguageSpec, RLJobSpec
+from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Progress, Resolved
-
-if TYPE_CHECKING:
-    from rljob.driver.loop import Job
-    from rljob.jobs.gym.plan import GymPlan
-    from rljob.jobs.language.plan import LanguagePlan
-    from rljob.runs.recorder import RunRecorder
-    from rljob.sandboxes.broker import SandboxBroker
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-LAST_WORDS_SECONDS, TRACKERS_SECONDS = 15, 30
-TERMINATED = Reason.TERMINATED
+FINAL_WRITE_SECONDS = 15
+STACK_DUMP_SECONDS = 45
+TRACKER_FLUSH_SECONDS = 30
+# After a crash the next attempt brings the trackers up to date, and this attempt's pod may have only seconds left.
+TRACKER_FLUSH_SECONDS_AFTER_CRASH = 5
 
 
 class AttemptHost(Protocol):
@@ -45,24 +43,28 @@ class AttemptHost(Protocol):
 
     in_process: bool
     number: int
+    """The attempt's number."""
     expected: Resolved
     """What the preflight resolved."""
     requests: StopRequests
     saves_early: bool
+    """See `RunRecorder.saves_early`."""
 
     def publish(self, **changes: Any) -> None:
-        """Changes fields of the report that the operator or the command line follows."""
+        """Updates fields of the report that the operator or the command line follows."""
 
-    def prepare(self, folder: RunFolder, meters: PrometheusMetrics) -> None:
-        """Called once the attempt has claimed its folder, and before it reads any input."""
+    def prepare(self, folder: RunFolder, metrics: PrometheusMetrics) -> None:
+        """Sets the host up, once the attempt has claimed its folder and before it reads any input."""
 
     def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime: ...
 
     def leave(self, outcome: Outcome) -> NoReturn:
-        """Hands over the outcome. Any thread may call it."""
+        """Reports the outcome and ends the attempt. Any thread may call it."""
 
 
 class Attempt:
+    """One attempt at a job of any kind. However it ends, it ends in `AttemptHost.leave`."""
+
     def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, host: AttemptHost) -> None:
         redaction.remember(launch.spec)
         self._launch = launch
@@ -70,24 +72,20 @@ class Attempt:
         self._scratch = scratch
         self._host = host
         self._thread = threading.current_thread()
-        self._journal: RunRecorder | None = None
-        self._broker: SandboxBroker | None = None
+        self._job: RunningJob | None = None
+        self._broker: broker.SandboxBroker | None = None
         self._terminated = False
-        self._losses = ""
-        """What a program that has succeeded leaves unsaved."""
-        self._inquest: Callable[[], tuple[str, str]] = partial(self._where_all_stand, dict)
-        self._troubles = DegradedCondition(host.publish)
-        self._folder = RunFolder(
-            launch.folder, launch.uri, RetryPolicy(seconds(spec.timeouts.step), self._storage_fails)
-        )
-        self._phases = PhaseTimer(spec, lambda name: host.publish(activity=name), self._stalled)
+        self._degraded = DegradedCondition(host.publish)
+        retry_policy = RetryPolicy(seconds(spec.timeouts.step), self._on_storage_error)
+        self._folder = RunFolder(launch.folder, launch.uri, retry_policy)
+        self._phases = PhaseTimer(spec, lambda name: host.publish(activity=name), self._on_stall)
 
     def run(self) -> NoReturn:
         try:
-            self._end(self._train())
+            self._end(self._run_job())
         except Exception as error:
             self.fail(error)
-        finally:  # A process of its own has ended before this.
+        finally:  # Reached only in the caller's process: a driver process has exited by now.
             if self._broker:
                 self._broker.close()
 
@@ -95,174 +93,140 @@ class Attempt:
         self._end(Outcome.of_error(error))
 
     def terminate(self) -> None:
-        """Handles SIGTERM. If steps have finished, the loop gets the grace period to save the last one."""
-        if self._terminated or not (self._journal and self._journal.running):
-            self.fail(Failure(TERMINATED, "The driver was told to end.", final=False))
-        self._terminated = self._host.requests.evicted = True
+        """Handles SIGTERM. If steps have finished, the job gets the grace period to save the last one."""
+        if self._terminated or not (self._job and self._job.recorder.running):
+            self.fail(Failure(Reason.TERMINATED, "The driver was told to end.", final=False))
+        self._terminated = True
+        self._host.requests.evicted = True
         threading.Thread(target=self._end_if_superseded, name="fence", daemon=True).start()
 
+    def _run_job(self) -> Outcome:
+        if stored := finished_before(self._folder, self._spec):
+            return stored
+        self._folder.claim(self._host.number, self._launch.uid)
+        metrics = PrometheusMetrics()
+        self._host.prepare(self._folder, metrics)
+        self._phases.start(Reason.READING_INPUTS)
+        self._job = self._start_job(metrics)
+        recorder = self._job.recorder
+        recorder.saves_early = self._host.saves_early
+        result = self._job.run()
+        if result.finished:
+            # Unlike other final statuses, this one must reach the storage, so it is written without a time limit.
+            recorder.end(Phase.SUCCEEDED, Reason.COMPLETED, result.message)
+            return Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=result.message)
+        saved = recorder.progress.checkpoint
+        message = f"Saved after step {saved.latest.step}." if saved else f"Stopped after step {recorder.step}."
+        if self._host.requests.evicted and not self._host.requests.stop:
+            message = f"The driver was told to end. {message}"
+            return Outcome(result=Result.CRASHED, reason=Reason.TERMINATED, message=message)
+        return Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message=message)
+
+    def _start_job(self, metrics: PrometheusMetrics) -> RunningJob:
+        """Reads the job's inputs, checks that they are those of the preflight, and opens the run."""
+        expected = self._host.expected
+        upload_timeout = seconds(self._spec.timeouts.startup)
+        workspace = Workspace.of(self._launch, self._folder, self._scratch / "files", upload_timeout)
+        workspace = replace(workspace, in_process=self._host.in_process)
+        origin = fork.origin_of(self._spec, workspace, self._folder)
+        kind = kind_of(self._spec, origin)
+        spec = kind.complete(self._spec, origin, self._scratch / "inherited")
+        bundle = replace(workspace.bundle(spec), pins=tuple(expected.requirements))
+        plan = kind.plan(spec, JobInputs(workspace, bundle, origin, self._scratch / "probes", log.warning), expected)
+        resume_checks.require_same_inputs(expected, plan.resolved, spec, kind.data_noun)
+        context = AttemptContext(
+            launch=self._launch,
+            folder=self._folder,
+            workspace=workspace,
+            scratch=self._scratch,
+            phases=self._phases,
+            degraded=self._degraded,
+            requests=self._host.requests,
+            metrics=metrics,
+            publish=self._host.publish,
+            start_runtime=partial(self._host.start_runtime, phases=self._phases),
+            start_sandboxes=partial(self._start_sandboxes, workspace),
+            dump_stacks=self._dump_stacks,
+        )
+        return kind.start(plan, context)
+
+    def _start_sandboxes(self, workspace: Workspace, spec: RLJobSpec) -> broker.SandboxBroker | None:
+        self._broker = broker.start(
+            spec,
+            workspace.base if workspace.local else None,
+            Path(self._launch.folder),
+            progressed=self._phases.progressed,
+            on_trouble=partial(self._degraded.note, "sandboxes"),
+        )
+        return self._broker
+
     def _end_if_superseded(self) -> None:
-        """A driver that wakes after it was replaced could save nothing, and its Ray may never answer."""
+        """Ends a driver that wakes up after it was replaced: it could save nothing, and its Ray may never answer."""
         try:
             self._folder.patiently(self._folder.require_current)
         except Failure as failure:
             self.fail(failure)
 
-    def _stalled(self, failure: Failure) -> NoReturn:
-        summary, text = self._inquest()
-        log.warning("Where each process stood:\n%s", text)
+    def _on_stall(self, failure: Failure) -> NoReturn:
+        dump = self._job.dump_stacks() if self._job else self._dump_stacks(dict)
+        log.warning("Where each process stood:\n%s", dump.text)
         if self._folder.attempt:
-            _within(LAST_WORDS_SECONDS, partial(self._folder.write_stall, redaction.hide(text)))
-        self.fail(Failure(failure.reason, f"{failure.message} {summary}", final=False))
+            _with_timeout(FINAL_WRITE_SECONDS, partial(self._folder.write_stall, redaction.hide(dump.text)))
+        self.fail(Failure(failure.reason, f"{failure.message} {dump.summary}", final=False))
 
-    def _storage_fails(self, trouble: Failure | None) -> None:
-        self._phases.progressed()  # The wait has a deadline of its own, which names the cause.
-        self._troubles.note("storage", trouble)
-
-    def _train(self) -> Outcome:
-        if earlier := finished_before(self._folder, self._spec):
-            return earlier
-        self._folder.claim(self._host.number, self._launch.uid)
-        meters = PrometheusMetrics()
-        self._host.prepare(self._folder, meters)
-        self._phases.start(Reason.READING_INPUTS)
-        expected = self._host.expected
-        patience = seconds(self._spec.timeouts.startup)
-        workspace = Workspace.of(self._launch, self._folder, self._scratch / "files", patience)
-        workspace = replace(workspace, in_process=self._host.in_process)
-        journal, done = (self._run_program if self._spec.entrypoint else self._run_loop)(workspace, expected, meters)
-        if done:
-            journal.end(
-                Phase.SUCCEEDED, Reason.COMPLETED, self._losses
-            )  # Unlike other ends, this must reach the storage.
-            return Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=self._losses)
-        saved = journal.progress.checkpoint
-        message = f"Saved after step {saved.latest.step}." if saved else f"Stopped after step {journal.step}."
-        if self._host.requests.evicted and not self._host.requests.stop:
-            return Outcome(result=Result.CRASHED, reason=TERMINATED, message=f"The driver was told to end. {message}")
-        return Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message=message)
-
-    def _run_loop(
-        self, workspace: Workspace, expected: Resolved, meters: PrometheusMetrics
-    ) -> tuple["RunRecorder", bool]:
-        # These take seconds to import. By now the sync answers.
-        from rljob.driver import loop
-        from rljob.jobs.inputs import fork, resume_checks
-        from rljob.runs.training_recorder import TrainingRecorder
-
-        origin = fork.origin_of(self._spec, workspace, self._folder)
-        spec = fork.complete(self._spec, origin, self._scratch / "inherited")
-        plan, make_job = self._read(spec, workspace, expected, origin)
-        resume_checks.require_same_inputs(expected, plan.resolved, spec)
-        record = plan.record(self._launch.name)
-        meters.expect([each.name for each in spec.environments if each.weight])
-        journal = TrainingRecorder(spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add)
-        journal.saves_early = self._host.saves_early
-        self._journal = journal
-        supervisor = ActorSupervisor(self._host.start_runtime(spec, self._phases), self._phases.progressed)
-        self._inquest = partial(self._where_all_stand, supervisor.stacks)
-        job = make_job(self._phases, supervisor, self._troubles, self._folder)
-        return journal, loop.train(job, journal, self._phases, self._host.requests)
-
-    def _run_program(
-        self, workspace: Workspace, expected: Resolved, meters: PrometheusMetrics
-    ) -> tuple["RunRecorder", bool]:
-        from rljob.jobs.entrypoint.plan import EntrypointPlan
-        from rljob.jobs.entrypoint.process import EntrypointProcess
-        from rljob.jobs.entrypoint.recorder import EntrypointRecorder
-        from rljob.jobs.inputs import resume_checks
-
-        spec = self._spec
-        assert spec.entrypoint
-        plan = EntrypointPlan(spec, spec.entrypoint, replace(workspace.bundle(spec), pins=tuple(expected.requirements)))
-        resume_checks.require_same_inputs(expected, plan.resolved, spec)
-        record = plan.record(self._launch.name)
-        diary = EntrypointRecorder(
-            spec, record, self._folder, self._host.publish, self._phases.progressed, meters.add_reported
-        )
-        diary.saves_early = self._host.saves_early
-        self._journal = diary
-        program = EntrypointProcess(plan, workspace, self._phases, self._lend(spec, workspace))
-        self._host.start_runtime(spec, self._phases)
-        self._inquest = program.inquest
-        done = program.run(diary, self._launch.folder, self._scratch, self._host.requests.must_end)
-        if done:
-            self._losses = program.wind_up(diary, self._folder)
-        if warning := self._losses if done else diary.unsaved():
-            log.warning("%s", warning)
-        return diary, done
-
-    def _lend(self, spec: RLJobSpec, workspace: Workspace) -> "SandboxBroker | None":
-        from rljob.sandboxes import broker
-
-        callbacks = {"progressed": self._phases.progressed, "on_trouble": partial(self._troubles.note, "sandboxes")}
-        base = workspace.base if workspace.local else None
-        self._broker = broker.start(spec, base, Path(self._launch.folder), **callbacks)
-        return self._broker
-
-    def _read(
-        self, spec: LanguageSpec | GymSpec, workspace: Workspace, expected: Resolved, origin: Checkpoint | None
-    ) -> tuple["LanguagePlan | GymPlan", Callable[..., "Job"]]:
-        bundle = replace(workspace.bundle(spec), pins=tuple(expected.requirements))
-        if bundle.credentials:
-            log.info(
-                "Checkpoints leave out the credential files %s. A fork that reads them needs spec.code.",
-                ", ".join(bundle.credentials),
-            )
-        if isinstance(spec, GymSpec):
-            from rljob.jobs.gym import job, plan
-
-            own = plan.read(spec, workspace, log.warning, bundle, expected, origin, self._scratch / "probes")
-            return own, partial(job.GymJob, own)
-        from rljob.jobs.language.job import LanguageJob, RolloutJob
-        from rljob.jobs.language.plan import read
-
-        found, lending = read(spec, workspace, log.warning, bundle, expected, origin), self._lend(spec, workspace)
-        return found, partial(RolloutJob if spec.mode == "rollout" else LanguageJob, found, lending)
+    def _on_storage_error(self, error: Failure | None) -> None:
+        self._phases.progressed()  # Waiting for storage has a timeout of its own, which names the cause.
+        self._degraded.note("storage", error)
 
     def _end(self, outcome: Outcome) -> NoReturn:
         self._phases.close()
-        if journal := self._journal:
-            outcome = outcome.but(progress=journal.progress)
+        if self._job:
+            recorder = self._job.recorder
+            outcome = outcome.but(progress=recorder.progress)
             if outcome.result != Result.DONE:
-                # The job may have been deleted, and its folder is then all that tells how it stands.
-                phase = Phase.SUSPENDED if outcome.reason == TERMINATED else outcome.phase
-                _within(LAST_WORDS_SECONDS, partial(journal.end, phase, outcome.reason, outcome.message))
-            # After a crash another attempt catches the trackers up, and this one's pod may have only seconds left.
-            journal.trackers.close(outcome.phase, 5 if outcome.result == Result.CRASHED else TRACKERS_SECONDS)
+                # The job may have been deleted, and its folder is then the only record of how it ended.
+                phase = Phase.SUSPENDED if outcome.reason == Reason.TERMINATED else outcome.phase
+                _with_timeout(
+                    FINAL_WRITE_SECONDS, partial(recorder.end, phase, Reason(outcome.reason), outcome.message)
+                )
+            crashed = outcome.result == Result.CRASHED
+            recorder.trackers.close(
+                outcome.phase, TRACKER_FLUSH_SECONDS_AFTER_CRASH if crashed else TRACKER_FLUSH_SECONDS
+            )
         self._host.leave(outcome)
 
-    def _where_all_stand(self, of_actors: Callable[[], dict[str, str]]) -> tuple[str, str]:
-        """The stacks of the driver and its actors, in a few words and in full."""
-        dumps = {"The driver": stacks.of_threads([self._thread])} | (_within(45, of_actors) or {})
+    def _dump_stacks(self, dump_actors: Callable[[], dict[str, str]]) -> StackDump:
+        dumps = {"The driver": stacks.of_threads([self._thread])}
+        dumps |= _with_timeout(STACK_DUMP_SECONDS, dump_actors) or {}
         if self._host.in_process:
             dumps["The thread of your code"] = stacks.of_threads([threading.main_thread()])
-        return stacks.summary(dumps), "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
+        text = "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
+        return StackDump(stacks.summary(dumps), text)
 
 
 def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
-    """The result is in storage before the driver ends, since its pod may be gone before anyone has looked."""
-    if not (status := folder.status()) or status.phase != Phase.SUCCEEDED:
+    """Returns the outcome of a run that has already succeeded in `folder`.
+
+    A driver stores its result before it exits, because its pod may be gone before the operator has seen it end.
+    """
+    status = folder.status()
+    if status is None or status.phase != Phase.SUCCEEDED or not kind_of(spec).is_finished(spec, folder, status):
         return None
-    if spec.entrypoint:  # It may have ended by itself, short of its steps.
-        done = (record := folder.record()) is not None and record.spec["steps"] == spec.steps
-    else:
-        done = status.step == spec.steps and (EXPORT in folder.names() or spec.mode != "train")
     progress = Progress.model_validate(status.to_json())
-    outcome = Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=status.message or "", progress=progress)
-    return outcome if done else None
+    return Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=status.message or "", progress=progress)
 
 
-def _within(limit: float, action: Callable[[], T]) -> T | None:
-    """For an attempt that is ending. Ray or the storage may be the very thing that hangs."""
+def _with_timeout(timeout: float, action: Callable[[], T]) -> T | None:
+    """Returns the result of `action`, or None if it fails or hangs, as Ray or the storage may when an attempt ends."""
+    results: list[T] = []
 
     def run() -> None:
         try:
-            found.append(action())
+            results.append(action())
         except (OSError, Failure) as error:
             log.warning("The run's folder is left as it is: %s", error)
 
-    found: list[T] = []
-    (thread := threading.Thread(target=run, daemon=True)).start()
-    thread.join(limit)
-    return found[0] if found else None
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(timeout)
+    return results[0] if results else None

@@ -15,6 +15,7 @@ from rljob import machine
 from rljob.actors.base import Runtime
 from rljob.actors.in_process import LOOPBACK, InProcessRuntime
 from rljob.driver.attempt import Attempt
+from rljob.jobs.registry import kind_of
 from rljob.runs.phases import PhaseTimer
 from rljob.runs.stop_requests import StopRequests
 from rljob.storage.folder import RunFolder
@@ -49,8 +50,8 @@ def require_possible(spec: RLJobSpec) -> None:
 
 
 def _obstacle(spec: RLJobSpec) -> str | None:
-    if spec.entrypoint:
-        return "spec.entrypoint is a Ray program, and needs Ray. Start it yourself"
+    if obstacle := kind_of(spec).why_not_in_process:
+        return obstacle
     for field, count, what in (
         ("trainer.replicas", spec.trainer.replicas, "trainer rank"),
         ("trainer.gpus", spec.trainer.gpus, "trainer rank"),

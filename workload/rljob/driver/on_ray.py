@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rljob import background_loop
 from rljob.actors import ray_node
 from rljob.actors.base import Runtime
 from rljob.driver.attempt import Attempt
@@ -80,5 +81,4 @@ def _listener() -> socket.socket:
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
         return listener
-    address, port = os.environ[names.POD_IP], Ports.of(os.environ).sync
-    return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    return background_loop.listen(os.environ[names.POD_IP], Ports.of(os.environ).sync)

@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from rljob.background_loop import BackgroundLoop
 from rljob.runs.stop_requests import StopRequests
 from rljob_api import sync
 
@@ -21,18 +22,15 @@ class SyncServer:
         self.report = sync.DriverReport()
         self._key, self._lock = key, threading.RLock()
         self._changed = asyncio.Event()
-        self._loop = asyncio.new_event_loop()
+        self._loop = BackgroundLoop("sync")
         application = web.Application(client_max_size=sync.MAX_BYTES)
         application.router.add_post(sync.PATH, self._answer)
-        self._runner = web.AppRunner(application, access_log=None)
-        self._loop.run_until_complete(self._runner.setup())
-        self._loop.run_until_complete(web.SockSite(self._runner, listener).start())
-        threading.Thread(target=self._loop.run_forever, name="sync", daemon=True).start()
+        self._loop.serve(application, listener)
 
     def publish(self, **changes: Any) -> None:
         with self._lock:
             self.report = self.report.but(**changes, revision=self.report.revision + 1)
-        self._loop.call_soon_threadsafe(self._wake)
+        self._loop.call_soon(self._wake)
 
     def _wake(self) -> None:
         self._changed.set()

@@ -18,6 +18,7 @@ from rljob_api.base import Json
 Generate = Callable[[SampleRequest], Awaitable[Reply]]
 # An agent may keep several conversations going.
 BRANCHES = 8
+PROMPT_TOO_LONG = "the first prompt is longer than model.maxLength"
 # A template may open a tag for the model. The reply then closes a tag that it never opened.
 _PREFILLED = re.compile(r"<(think|thinking|reasoning|answer)>\s*\Z")
 

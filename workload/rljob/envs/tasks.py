@@ -11,7 +11,6 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rljob.envs.agent.task import AgentTask
 from rljob.seeds import FIRST_TRAINING_SEED
 from rljob_api.base import Json
 
@@ -28,8 +27,6 @@ class Task:
     """Every column. For a text environment, the seed and the split."""
     conversational: bool = False
     """Whether the file holds the prompt as messages, and not as text."""
-    assignment: AgentTask | None = None
-    """For an agent."""
 
     @property
     def row_id(self) -> str | int | None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rljob import seeds
+from rljob.envs import registry
 from rljob.envs.conversation import Generate, Sampler
-from rljob.envs.registry import player_for
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob.inference.engine import Decoding
@@ -49,11 +49,11 @@ class RolloutWorker:
         home = config.bundle.install(Path(self._scratch.name))
         self._chat = Chat(config.model.without_weights(), config.spec.model)
         self._lender = lender = SandboxClient(config.broker) if config.broker else None
-        self._players = {each.name: player_for(each, config.spec, home, lender) for each in config.spec.environments}
+        self._environments = registry.create_all(config.spec, home, lender)
 
     async def open(self) -> None:
-        for player in self._players.values():
-            await player.open(self._chat)
+        for environment in self._environments.values():
+            await environment.open(self._chat)
 
     async def play(self, group: GroupRequest) -> list[Rollout]:
         state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
@@ -62,7 +62,7 @@ class RolloutWorker:
                 Sampler(self._chat, generate, group.decoding, self._config.max_length, seeds.derive(group.seed, member))
                 for member in range(group.size)
             ]
-            members = await self._players[group.task.environment].play(group.task, policies, state)
+            members = await self._environments[group.task.environment].run_group(group.task, policies, state)
         # A tool's output may quote a key, and episodes are stored and shared.
         texts = redaction.hide_values([each.episode.messages for each in members])
         return [
@@ -70,8 +70,8 @@ class RolloutWorker:
         ]
 
     async def close(self) -> None:
-        for player in self._players.values():
-            await player.close()
+        for environment in self._environments.values():
+            await environment.close()
         if self._lender:
             self._lender.close()
         self._scratch.cleanup()

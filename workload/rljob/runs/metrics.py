@@ -2,30 +2,26 @@
 
 import itertools
 import math
-import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from rljob.episodes import LOST, Episode
+from rljob.episodes import LOST, Episode, mean_of_present
 from rljob_api.base import Json
-from rljob_api.errors import Refusal
-from rljob_api.reasons import Reason
 from rljob_api.reports import MOST_FIGURES
-from rljob_api.spec import EnvironmentSpec, LanguageSpec
 
 Groups = Sequence[Sequence[Episode]]
 CUT_SHORT = ("length", "context", "maxTurns", "truncated")
 
 
-def summarise(groups: Groups, language: bool = True) -> Json:
+def summarise(groups: Groups, has_tokens: bool = True) -> Json:
     """Of a step's episodes. Faults have no reward, and are left out of every mean."""
-    return _summary(groups, language) | {
-        "environments": {name: _summary(own, language) for name, own in _by_environment(groups).items()}
+    return _summary(groups, has_tokens) | {
+        "environments": {name: _summary(own, has_tokens) for name, own in _by_environment(groups).items()}
     }
 
 
-def summarise_evaluation(groups: Groups, language: bool, benchmarks: Collection[str] = ()) -> Json:
+def summarise_evaluation(groups: Groups, has_tokens: bool, benchmarks: Collection[str] = ()) -> Json:
     """Of held-out episodes. One on which the user's code failed counts as a failure, and a lost one is left out.
 
     The figures at the top leave out the `benchmarks`.
@@ -34,8 +30,8 @@ def summarise_evaluation(groups: Groups, language: bool, benchmarks: Collection[
     everything = [episode for group in final for episode in group]
     counted = {name: _with_failures(own, everything) for name, own in _by_environment(final).items()}
     headline = [group for name, own in counted.items() if name not in benchmarks for group in own]
-    return _held_out_summary(headline, language) | {
-        "environments": {name: _held_out_summary(own, language) for name, own in counted.items()}
+    return _held_out_summary(headline, has_tokens) | {
+        "environments": {name: _held_out_summary(own, has_tokens) for name, own in counted.items()}
     }
 
 
@@ -46,36 +42,6 @@ def metric_in(summary: Json, metric: str) -> float | None:
     return value
 
 
-def check_metric(spec: LanguageSpec) -> None:
-    environment, _, name = spec.evaluation.metric.rpartition("/")
-    among = [
-        each
-        for each in spec.environments
-        if each.name == environment or not (environment or each.name in spec.benchmarks)
-    ]
-    if not among:
-        raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: there is no environment {environment}.")
-    undefined = [each for each in among if each.dataset and not each.dataset.success_labels]
-    if name.startswith("pass@") and undefined:
-        problem = f"environment {undefined[0].name} has no {name}: {why_no_success(undefined[0])}"
-        raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: {problem}")
-    known = ["reward", *(f"pass@{k}" for k in _ks(min(map(spec.evaluation_samples, among))))]
-    known += [label for each in among if each.dataset for label in each.dataset.reward_labels]
-    if name not in known and not any(each.agent for each in among):  # Only its verifiers know an agent's rewards.
-        raise Refusal(
-            Reason.INVALID_SPEC, f"spec.evaluation.metric: {name} is not one of {', '.join(dict.fromkeys(known))}."
-        )
-
-
-def why_no_success(environment: EnvironmentSpec) -> str:
-    assert environment.dataset
-    checkers = [reward for reward in environment.dataset.rewards if reward.checks_answer and reward.success is None]
-    cause = (
-        "several of its rewards check the answer" if checkers else "none of its rewards is known to check the answer"
-    )
-    return f"{cause}. Give success: true to the one that decides."
-
-
 def pass_at(k: int, group: Sequence[Episode]) -> float | None:
     """The chance that k of its episodes hold a success, by the unbiased estimate of Chen et al. (2021)."""
     scored = [episode for episode in group if episode.reward is not None]
@@ -83,7 +49,7 @@ def pass_at(k: int, group: Sequence[Episode]) -> float | None:
     return 1 - math.comb(failures, k) / math.comb(len(scored), k) if len(scored) >= k else None
 
 
-def _ks(samples: int) -> list[int]:
+def reported_ks(samples: int) -> list[int]:
     return sorted({k for k in (*(2**power for power in range(13)), 5, 10, 100, samples) if 0 < k <= samples})
 
 
@@ -113,18 +79,18 @@ def _with_failures(groups: Groups, everything: Sequence[Episode]) -> Groups:
     return [[counted(episode) for episode in group] for group in groups]
 
 
-def _held_out_summary(groups: Groups, language: bool) -> Json:
+def _held_out_summary(groups: Groups, has_tokens: bool) -> Json:
     episodes = [episode for group in groups for episode in group]
     faults = [episode for episode in episodes if episode.error is not None]
     lost = sum(episode.lost for episode in faults)
-    return _summary(groups, language) | {
+    return _summary(groups, has_tokens) | {
         "scored": len(episodes) - len(faults),
         "faulted": len(faults) - lost,
         "lost": lost,
     }
 
 
-def _summary(groups: Groups, language: bool) -> Json:
+def _summary(groups: Groups, has_tokens: bool) -> Json:
     episodes = [episode for group in groups for episode in group]
     scored = [episode for episode in episodes if episode.reward is not None]
     names = dict.fromkeys(name for episode in scored for name in episode.parts)
@@ -137,11 +103,11 @@ def _summary(groups: Groups, language: bool) -> Json:
         "truncatedShare": mean_of_present(episode.stop_reason in CUT_SHORT for episode in scored),
         "stopReasons": dict(Counter(episode.stop_reason for episode in episodes)),
     }
-    if not language:
+    if not has_tokens:
         return figures
     if all(episode.success is not None for episode in episodes):
         fewest = min((sum(episode.stop_reason != LOST for episode in group) for group in groups), default=0)
-        figures |= {f"pass@{k}": mean_of_present(pass_at(k, group) for group in groups) for k in _ks(fewest)}
+        figures |= {f"pass@{k}": mean_of_present(pass_at(k, group) for group in groups) for k in reported_ks(fewest)}
     logged = defaultdict(list)
     for episode in episodes:
         for name, value in episode.logged:
@@ -151,8 +117,3 @@ def _summary(groups: Groups, language: bool) -> Json:
             name: mean_of_present(values) for name, values in itertools.islice(logged.items(), MOST_FIGURES)
         }
     return figures | {"replyTokens": mean_of_present(episode.tokens for episode in scored)}
-
-
-def mean_of_present(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return statistics.fmean(present) if present else None

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from rljob.jobs.inputs import resume_checks
-from rljob.runs import edits, health, input_files
+from rljob.runs import edits, health, input_changes, input_files
 from rljob.runs.trend import TrendTracker
 from rljob.storage import origin
 from rljob.storage.backend import File
@@ -47,38 +46,56 @@ class RunRecorder:
         progressed: Callable[[], None] = lambda: None,
         observe: Callable[[Json], None] = lambda line: None,
     ) -> None:
-        """Takes the run up from its newest whole checkpoint."""
-        self._spec, self._folder, self._publish = spec, folder, publish
+        """`publish` reports progress to the operator, `progressed` postpones the phase's timeout, and `observe` gets
+        each line of metrics. Nothing is read or written before `open`."""
+        self._spec = spec
+        self._folder = folder
+        self._publish = publish
+        self._progressed = progressed
         self._observe = observe
+        self._record = FullRecord(**dict(record))
         self._store = CheckpointStore(folder)
-        self._saved_at = self._stepped_at = time.monotonic()
-        self._saver, self._lock = ThreadPoolExecutor(1, "saver"), threading.Lock()
+        self._saver = ThreadPoolExecutor(1, "saver")
         self._saving: Future[None] | None = None
-        self.steps, self.trains = spec.steps, spec.mode == "train"
-        self.checkpoint, damage = self._store.newest_whole(progressed)
-        if self.checkpoint is None and spec.from_ and spec.from_.resume:
-            self.checkpoint = origin.take_up(folder, progressed)
-        self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._without_checkpoint()
-        self._saved_step = self._first_step = self.step
+        self._lock = threading.Lock()
+        self._saved_at = self._stepped_at = time.monotonic()
+        self._alerts: list[Alert] = []
+        self._notes: list[Alert] = []
+        self._ending: tuple[Phase, Reason, str] | None = None
+        self.steps = spec.steps
+        self.trains = spec.mode == "train"
+        self.running = False
+        """Whether this attempt has finished a step."""
         self.saves_early = False
         """Whether this attempt also saves after its 1st, 2nd, 4th and so on step, as it may soon be evicted again."""
-        if self.checkpoint:
-            log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path)
-        message = f"The run went back to step {self.step}, since a newer checkpoint is damaged: {damage}."
-        self._notes = [Alert(type=FELL_BACK, reason=Reason.CHECKPOINT_DAMAGED, message=message)] if damage else []
-        self._record = FullRecord(**dict(record))
+
+    def open(self) -> None:
+        """Restores the run from its newest whole checkpoint, discards what was recorded after that, and reports it."""
+        folder = self._folder
+        resolved = self._record.resolved
+        self._restore_progress()
         run_id = self._tracking_id()
         if self.checkpoint:
             self._take_up_edits(self.checkpoint)
         self._record = self._record.but(tracking_id=run_id)
         folder.write_record(self._record)
-        self._go_back_to(kept := self.step if self.checkpoint or self.step else -1)
-        self.trackers = tracking.Trackers(spec.tracking, self._record, run_id, folder, kept)
-        self._alerts: list[Alert] = []
-        self._status = _carried_on(folder.status(), folder.attempts(), spec.gpus).but(resolved=record.resolved)
-        self.running = False
-        self._ending: tuple[Phase, str, str] | None = None
+        last_kept_step = self.step if self.checkpoint or self.step else -1
+        self._go_back_to(last_kept_step)
+        self.trackers = tracking.Trackers(self._spec.tracking, self._record, run_id, folder, last_kept_step)
+        self._status = _carried_on(folder.status(), folder.attempts(), self._spec.gpus).but(resolved=resolved)
         self._update(checkpoint=self._store.summary())
+
+    def _restore_progress(self) -> None:
+        self.checkpoint, damage = self._store.newest_whole(self._progressed)
+        if self.checkpoint is None and self._spec.from_ and self._spec.from_.resume:
+            self.checkpoint = origin.take_up(self._folder, self._progressed)
+        self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._without_checkpoint()
+        self._saved_step = self._first_step = self.step
+        if self.checkpoint:
+            log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path)
+        if damage:
+            message = f"The run went back to step {self.step}, since a newer checkpoint is damaged: {damage}."
+            self._notes.append(Alert(type=FELL_BACK, reason=Reason.CHECKPOINT_DAMAGED, message=message))
 
     @property
     def step(self) -> int:
@@ -96,7 +113,7 @@ class RunRecorder:
         """Records what differs from the checkpoint. Until another is saved, the next attempt does so anew."""
         before = checkpoint.manifest
         if not checkpoint.is_origin:
-            resume_checks.require_same_files(before.input_files, self._record.input_files)
+            input_changes.require_none(files=input_files.changed(before.input_files, self._record.input_files))
         self._record = record = edits.carried_on(checkpoint, self._record)
         for change in record.changes:
             if change not in before.changes:
@@ -202,7 +219,7 @@ class RunRecorder:
         saving.finish()
         self._update(export=f"{self._folder.uri}/{EXPORT}")
 
-    def end(self, phase: Phase, reason: str, message: str) -> None:
+    def end(self, phase: Phase, reason: Reason, message: str) -> None:
         """It takes no lock, as it may be called from a signal's handler, or because a write hangs."""
         self._ending = (phase, reason, redaction.hide(message))
         self._folder.write_status(self._status.with_gpus(0, now()).in_phase(*self._ending, now()))

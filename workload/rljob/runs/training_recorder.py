@@ -3,17 +3,16 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-from rljob.jobs.inputs import resume_checks
 from rljob.runs import health
 from rljob.runs.fault_limit import FaultLimit
 from rljob.runs.metrics import Groups, metric_in, summarise, summarise_evaluation
 from rljob.runs.recorder import RunRecorder, Snapshot
-from rljob.storage.folder import EVALUATIONS
+from rljob.storage.folder import EVALUATIONS, RunFolder, RunRecord
 from rljob_api.base import Json
 from rljob_api.reasons import Reason
+from rljob_api.spec import RLJobSpec
 from rljob_api.status import EVALUATION_FAILING, SCORING_CHANGED, Alert, Evaluations, HeldOut, Score
 
 log = logging.getLogger(__name__)
@@ -21,22 +20,65 @@ SCORING_CHANGE, EVALUATION_OWED = "scoringChange", "evaluationOwed"
 TIMED = {Reason.SAMPLING: "sampleSeconds", Reason.LEARNING: "learnSeconds", Reason.SENDING_WEIGHTS: "sendSeconds"}
 
 
+@dataclass(frozen=True)
+class EpisodeTraits:
+    """What the recorder must know of a job's episodes. The defaults fit a language model."""
+
+    has_tokens: bool = True
+    """Whether metrics include token counts and pass@k."""
+    may_outlast_run: bool = False
+    """Whether an episode may span all steps, so that the only ones to end are faults."""
+    evaluation_is_isolated: bool = False
+    """Whether evaluation has environment instances of its own, whose faults raise an alert and do not end training."""
+    changes_since_first_rules: Sequence[str] = ()
+    """How the environments score differently than under the first edition of the rules."""
+
+
 class TrainingRecorder(RunRecorder):
-    def __init__(self, *arguments: Any, **named: Any) -> None:
-        super().__init__(*arguments, **named)
+    def __init__(
+        self,
+        spec: RLJobSpec,
+        record: RunRecord,
+        folder: RunFolder,
+        publish: Callable[..., None],
+        progressed: Callable[[], None] = lambda: None,
+        observe: Callable[[Json], None] = lambda line: None,
+        traits: EpisodeTraits | None = None,
+    ) -> None:
+        super().__init__(spec, record, folder, publish, progressed, observe)
+        self._traits = traits or EpisodeTraits()
         self._faults = FaultLimit()
         self._of_evaluation: list[Alert] = []
         self._scoring_change: str | None = None
-        self.owes_evaluation = bool(self.checkpoint and self.checkpoint.manifest.state.get(EVALUATION_OWED))
+        self.owes_evaluation = False
         """Whether an eviction cut the last step's evaluation short."""
+
+    def open(self) -> None:
+        super().open()
         if self.checkpoint:
+            state = self.checkpoint.manifest.state
+            self.owes_evaluation = bool(state.get(EVALUATION_OWED))
             # A checkpoint without this key was scored under the first edition of the rules.
-            since_then = resume_checks.scoring_changed(self._spec, self.progress)
-            self._scoring_change = self.checkpoint.manifest.state.get(SCORING_CHANGE, since_then)
+            self._scoring_change = state.get(SCORING_CHANGE, self._describe_changes_since_first_rules())
         if self._scoring_change:
             log.warning("%s", self._scoring_change)
             self._notes.append(Alert(type=SCORING_CHANGED, reason=Reason.UPGRADED, message=self._scoring_change))
             self._update()
+
+    def _describe_changes_since_first_rules(self) -> str | None:
+        """Returns a warning for a run whose progress so far was scored under the first edition of the rules."""
+        changes = list(dict.fromkeys(self._traits.changes_since_first_rules))
+        if self._spec.benchmarks:
+            changes.append("environments of weight 0 are left out of the held-out reward")
+        scores = self.progress.evaluation
+        if scores and any(score and score.faulted for score in (scores.first, scores.last, scores.best)):
+            changes.append("a held-out episode on which your code fails counts as a failure")
+        if not changes:
+            return None
+        return (
+            f"Scores are computed otherwise than up to step {self.step}, which an earlier release ran: "
+            f"{'; '.join(changes)}. Earlier figures, and a best checkpoint chosen by them, may not compare."
+        )
 
     def save(self, take: Callable[[], Snapshot]) -> None:
         def take_with_scoring() -> Snapshot:
@@ -55,7 +97,7 @@ class TrainingRecorder(RunRecorder):
         self, step: int, groups: Groups, figures: Json, timings: dict[str, float], own: Sequence[Alert] = ()
     ) -> None:
         # A step may be shorter than any episode.
-        summary = summarise(groups, self._spec.is_language) | ({} if groups else {"reward": self.progress.reward})
+        summary = summarise(groups, self._traits.has_tokens) | ({} if groups else {"reward": self.progress.reward})
         parts = {key: round(timings[phase], 3) for phase, key in TIMED.items()}
         line = {"step": step, **summary, "seconds": round(sum(parts.values()), 3), **parts, **figures}
         began, self._stepped_at = self._stepped_at, time.monotonic()
@@ -82,7 +124,7 @@ class TrainingRecorder(RunRecorder):
         if not groups:
             return {}
         self._keep_episodes("eval", step, groups)
-        summary = summarise_evaluation(groups, self._spec.is_language, self._spec.benchmarks)
+        summary = summarise_evaluation(groups, self._traits.has_tokens, self._spec.benchmarks)
         self._folder.add_line(EVALUATIONS, {"step": step, **summary})
         if step == 0:
             self.trackers.add(first := {"step": 0, "evaluation": summary})
@@ -127,7 +169,7 @@ class TrainingRecorder(RunRecorder):
         episodes = [episode for group in groups for episode in group]
         if errors := [f"{episode.environment}: {episode.error}" for episode in episodes if episode.error]:
             log.warning("%d of %d episodes were faults. The first, in %s", len(errors), len(episodes), errors[0])
-        if split == "eval" and self._spec.is_control and self.steps:  # Its instances are not those that train.
+        if split == "eval" and self._traits.evaluation_is_isolated and self.steps:
             message = f"In the evaluation after step {step}, {len(errors)} of {len(episodes)} episodes were faults."
             self._of_evaluation = [
                 Alert(type=EVALUATION_FAILING, reason=Reason.MANY_FAULTS, message=f"{message} In {first}")
@@ -135,5 +177,5 @@ class TrainingRecorder(RunRecorder):
             ]
             return
         self._faults.add(episodes)
-        # Where episodes outlast the run, the only ones that end are faults.
-        self._faults.check(last_chance=step == self.steps and (self._spec.is_language or not self.steps))
+        all_have_ended = not (self._traits.may_outlast_run and self.steps)
+        self._faults.check(last_chance=step == self.steps and all_have_ended)

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import os
 import secrets
-import threading
 import time
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from rljob.background_loop import BackgroundLoop
 from rljob.sandboxes.bubblewrap import BubblewrapProvider
 from rljob.sandboxes.errors import Fault
 from rljob.sandboxes.kubernetes import NO_OPERATOR, KubernetesProvider
@@ -24,7 +24,6 @@ from rljob_api.spec import RLJobSpec, Sandboxes
 from rljob_api.spec.agents import Reach
 from rljob_sandbox import wire
 
-T = TypeVar("T")
 NAME = "broker"
 INQUEST_SECONDS, NOTICE_SECONDS = 60, 15
 
@@ -47,29 +46,22 @@ class SandboxBroker:
         self._pool, self._progressed, self._on_trouble = SandboxPool(provider, most), progressed, on_trouble
         self.starved = False
         """Whether the operator is away, so that episodes will soon wait for it."""
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="sandboxes", daemon=True)
-        self._thread.start()
+        self._loop = BackgroundLoop("sandboxes")
         self._peers: set[wire.Peer] = set()
-        self.contact = self._run(self._open(host))
+        self.contact = self._loop.run(self._open(host))
 
     def expect(self, key: Hashable, shape: SandboxTemplate, count: int) -> None:
-        self._loop.call_soon_threadsafe(self._pool.expect, key, shape, count)
+        self._loop.call_soon(self._pool.expect, key, shape, count)
 
     def forget(self, key: Hashable) -> None:
-        self._loop.call_soon_threadsafe(self._pool.forget, key)
+        self._loop.call_soon(self._pool.forget, key)
 
     def look_ahead(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
-        self._loop.call_soon_threadsafe(self._pool.look_ahead, groups)
+        self._loop.call_soon(self._pool.look_ahead, groups)
 
     def close(self) -> None:
-        self._run(self._close())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        self._loop.run(self._close())
         self._loop.close()
-
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _open(self, host: str) -> BrokerAddress:
         await self._pool.provider.open()

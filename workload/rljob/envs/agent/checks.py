@@ -2,25 +2,24 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rljob.algorithms.distribution import Distribution
 from rljob.envs.agent import trial
-from rljob.envs.agent.environment import AgentEnvironment
-from rljob.envs.agent.task import AgentTask, TaskStep
-from rljob.envs.checks import EnvironmentLocation
+from rljob.envs.agent.runner import AgentRunner
+from rljob.envs.agent.task import AgentTask, TaskStep, definition_of
+from rljob.envs.base import CheckContext
 from rljob.envs.conversation import Sampler
 from rljob.envs.tasks import TaskSplits, TaskSubset
 from rljob.episodes import Reply
 from rljob.inference.engine import Decoding, SampleRequest
-from rljob.jobs.language.plan import LanguagePlan
 from rljob.sandboxes.client import Sandbox
 from rljob.sandboxes.errors import Fault
 from rljob_api.base import seconds
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import Sandboxes
+from rljob_api.spec import LanguageSpec, Sandboxes
 
 NAMED = 5
 
@@ -29,37 +28,33 @@ class _Called(Exception):
     """The agent has got as far as the model."""
 
 
-def assignments(supply: TaskSplits) -> Iterator[AgentTask]:
+def all_definitions(supply: TaskSplits) -> Iterator[AgentTask]:
     apart = isinstance(supply.held_out, TaskSubset) and supply.held_out.tasks is not supply.everything
     for tasks in (supply.everything, supply.held_out) if apart else (supply.everything,):
-        yield from filter(None, (tasks[index].assignment for index in range(len(tasks))))
+        yield from (definition_of(tasks[index]) for index in range(len(tasks)))
 
 
-async def try_agent(
-    player: AgentEnvironment, plan: LanguagePlan, place: EnvironmentLocation, notice: Callable[[str], None]
-) -> str:
+async def check_agent(player: AgentRunner, spec: LanguageSpec, context: CheckContext) -> str:
     """Returns the first prompt, as the model sees it."""
-    supply, prompts = plan.supplies[place.name], list[str]()
-    wanted = (plan.spec.sandboxes or Sandboxes()).check_solutions
-    work = supply.everything[0].assignment
-    assert work
+    place, notice, prompts = context.location, context.notice, list[str]()
+    wanted = (spec.sandboxes or Sandboxes()).check_solutions
+    work = definition_of(context.splits.everything[0])
     solves = work.has_solution and wanted == "first"
 
     async def generate(request: SampleRequest) -> Reply:
-        prompts.append(plan.chat.tokenizer.decode(list(request.prompt.tokens)))
+        prompts.append(context.chat.tokenizer.decode(list(request.prompt.tokens)))
         raise _Called
 
     async def act(box: Sandbox, step: TaskStep) -> None:
         if step is work.steps[0]:
-            policy = Sampler(plan.chat, generate, Decoding(Distribution(), 1), plan.resolved.max_length, 0)
-            soon = replace(step.agent, seconds=min(step.agent.seconds, seconds(plan.spec.timeouts.call)))
+            policy = Sampler(context.chat, generate, Decoding(Distribution(), 1), context.max_length, 0)
+            soon = replace(step.agent, seconds=min(step.agent.seconds, seconds(spec.timeouts.call)))
             with contextlib.suppress(_Called):
                 await player.session(policy).act(box, replace(step, agent=soon))
             await box.call("sweep")
         if solves:
             await trial.solve(box, step)
 
-    await player.open(plan.chat)
     try:
         result = await player.attempt(work, act)
         if not prompts:
@@ -72,15 +67,14 @@ async def try_agent(
     except Fault as fault:
         raise place.sandbox_failure(fault, work.name) from None
     if wanted == "all":
-        await _try_solutions(player, plan, place, notice)
+        await _try_solutions(player, spec, context)
     return prompts[0]
 
 
-async def _try_solutions(
-    player: AgentEnvironment, plan: LanguagePlan, place: EnvironmentLocation, notice: Callable[[str], None]
-) -> None:
+async def _try_solutions(player: AgentRunner, spec: LanguageSpec, context: CheckContext) -> None:
+    place, notice = context.location, context.notice
     problems: list[str] = []
-    works, solved = assignments(plan.supplies[place.name]), list[bool]()
+    works, solved = all_definitions(context.splits), list[bool]()
 
     async def work_through() -> None:
         for work in works:
@@ -89,7 +83,7 @@ async def _try_solutions(
                 problems.append(work.name)
                 notice(f"{place.name}, task {work.name}: {problem}")
 
-    await asyncio.gather(*(work_through() for _ in range((plan.spec.sandboxes or Sandboxes()).max)))
+    await asyncio.gather(*(work_through() for _ in range((spec.sandboxes or Sandboxes()).max)))
     if problems:
         names = ", ".join(sorted(problems)[:NAMED]) + ", and more" * (len(problems) > NAMED)
         raise Refusal(
@@ -101,7 +95,7 @@ async def _try_solutions(
     notice(f"{place.name}: {counts}. Each scores 1, and no tests pass untouched.")
 
 
-async def _problem(player: AgentEnvironment, work: AgentTask) -> str | None:
+async def _problem(player: AgentRunner, work: AgentTask) -> str | None:
     try:
         if work.has_solution and (result := await player.attempt(work, trial.solve)).reward < 1:
             return _shortfall(result)

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from rljob import seeds
+from rljob.envs import splitting
 from rljob.envs.agent import harbor, swe_bench
-from rljob.envs.agent.task import AgentTask, BadTask
+from rljob.envs.agent.task import AgentTask, BadTask, LoadedAgentTask
 from rljob.envs.dataset import loading, sources
 from rljob.envs.dataset.columns import BadRow
 from rljob.envs.dataset.options import ReadOptions
-from rljob.envs.tasks import Task, TaskSplits
+from rljob.envs.splitting import LoadContext
+from rljob.envs.tasks import TaskSplits
 from rljob_api import paths
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -31,18 +33,19 @@ class AgentTaskList:
     def __len__(self) -> int:
         return len(self.readers)
 
-    def __getitem__(self, index: int) -> Task:
+    def __getitem__(self, index: int) -> LoadedAgentTask:
         work = self.readers[index]()
-        return Task(self.environment, work.name, [{"role": "user", "content": work.steps[0].prompt}], assignment=work)
+        messages = [{"role": "user", "content": work.steps[0].prompt}]
+        return LoadedAgentTask(self.environment, work.name, messages, definition=work)
 
 
-def load(environment: EnvironmentSpec, agent: AgentSpec, field: str, context: loading.LoadContext) -> TaskSplits:
+def load(environment: EnvironmentSpec, agent: AgentSpec, field: str, context: LoadContext) -> TaskSplits:
     check_command(agent.command, f"{field}.command")
     tasks = agent.tasks
     main = _read(environment.name, agent, tasks.path, f"{field}.tasks.path", context)
     untrained = replace(context, trains=False)
     other = tasks.eval_path and _read(environment.name, agent, tasks.eval_path, f"{field}.tasks.evalPath", untrained)
-    return loading.split(environment, main, other or None, context)
+    return splitting.split(environment, main, other or None, context)
 
 
 def check_command(command: list[str], field: str) -> None:
@@ -56,7 +59,7 @@ def check_command(command: list[str], field: str) -> None:
             )
 
 
-def _read(name: str, agent: AgentSpec, path: str, field: str, context: loading.LoadContext) -> loading.Table:
+def _read(name: str, agent: AgentSpec, path: str, field: str, context: LoadContext) -> splitting.Table:
     tasks, digest, lengths, keys = AgentTaskList(name, []), hashlib.sha256(), [], []
     for place, reader in _readers(name, agent, path, field, context):
         tasks.readers.append(reader)
@@ -66,18 +69,15 @@ def _read(name: str, agent: AgentSpec, path: str, field: str, context: loading.L
             raise Refusal(Reason.INVALID_TASK, f"The task {place} {error}.") from None
         except OSError as error:
             raise Refusal(Reason.INVALID_TASK, f"The task {place} cannot be read: {error}.") from None
-        assert task.assignment
-        content = repr([(step.prompt, step.tests.files) for step in task.assignment.steps])
-        keys += [seeds.derive(task.id, task.assignment.steps[0].prompt), seeds.derive(task.id, content)]
-        digest.update(repr((task.id, task.assignment.shape.image, content)).encode())
+        content = repr([(step.prompt, step.tests.files) for step in task.definition.steps])
+        keys += [seeds.derive(task.id, task.definition.steps[0].prompt), seeds.derive(task.id, content)]
+        digest.update(repr((task.id, task.definition.shape.image, content)).encode())
     if not tasks:
         raise Refusal(Reason.INVALID_TASK, f"{field}: there are no tasks in {sources.shown(path)}.")
-    return loading.table_of(tasks, lengths, keys, digest.hexdigest(), sources.shown(path), context)
+    return splitting.table_of(tasks, lengths, keys, digest.hexdigest(), sources.shown(path), context)
 
 
-def _readers(
-    name: str, agent: AgentSpec, path: str, field: str, context: loading.LoadContext
-) -> Iterator[tuple[str, Reader]]:
+def _readers(name: str, agent: AgentSpec, path: str, field: str, context: LoadContext) -> Iterator[tuple[str, Reader]]:
     if agent.tasks.tests:
         tests = context.resolve(agent.tasks.tests, field.rpartition(".")[0] + ".tests")
         found = sources.find(path, None, field, context.resolve, context.rules)

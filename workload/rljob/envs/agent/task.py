@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from rljob.envs.tasks import Task
 from rljob_api import archive
 from rljob_api.base import seconds
 from rljob_api.sandboxes import SandboxTemplate
@@ -110,3 +111,16 @@ def packed(files: Mapping[str, Path]) -> bytes:
         raise BadTask(f"has over {MAX_FILES_BYTES // 2**20} MiB of files for its sandbox. Put them in its image")
     archive.pack(files, data := io.BytesIO())
     return data.getvalue()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedAgentTask(Task):
+    """A `Task` that carries an agent task's steps and files to the rollout worker."""
+
+    definition: AgentTask
+
+
+def definition_of(task: Task) -> AgentTask:
+    """Returns the steps and files of a task of an agent environment."""
+    assert isinstance(task, LoadedAgentTask)
+    return task.definition

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rljob.envs.checks import HOPELESS, EnvironmentLocation
 from rljob.envs.dataset import reward_probes
 from rljob.envs.dataset.reward_probes import (
     DESCRIPTIONS,
@@ -17,6 +16,7 @@ from rljob.envs.dataset.reward_probes import (
     RewardProbe,
 )
 from rljob.envs.dataset.scoring import RewardFunction, Scorer, UnitTests
+from rljob.envs.errors import UNAVOIDABLE_ERRORS, EnvironmentLocation
 from rljob.envs.tasks import TaskSplits
 from rljob.models.chat import Chat
 from rljob.sandboxes.errors import Fault
@@ -70,9 +70,9 @@ class RewardCheck:
         errors = [trial.results[index].error for trial in self.trials]
         if not (first := errors[0]) or not all(errors):
             return None
-        if isinstance(function, UnitTests) and first.kind not in HOPELESS:
+        if isinstance(function, UnitTests) and first.kind not in UNAVOIDABLE_ERRORS:
             return self.place.sandbox_failure(Fault(Reason(first.kind), f"reward {function.label} {first}"))
-        if function.settings.name or all(error and error.kind in HOPELESS for error in errors):
+        if function.settings.name or all(error and error.kind in UNAVOIDABLE_ERRORS for error in errors):
             return self.place.refusal(
                 Reason.INVALID_REWARD, f"reward {function.label}, tried on {self.trials[0].task.id}, {first}"
             )

@@ -157,3 +157,10 @@ def _explained(name: str, field: str, remote: bool) -> Iterator[None]:
             raise
         cause = " ".join(map(shown, str(error).split()))
         raise Refusal(Reason.DATA_UNREACHABLE, f"{field}: {name} cannot be read: {cause}", final=False) from None
+
+
+def hide_credentials_in_paths(settings: Json) -> None:
+    """Replaces `path` and `evalPath` in stored settings by the form that may be shown."""
+    for key in ("path", "evalPath"):
+        if key in settings:
+            settings[key] = shown(settings[key])

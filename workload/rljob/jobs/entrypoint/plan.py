@@ -10,9 +10,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-
-from rljob_api.reasons import Reason
 
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.runs import input_files
@@ -26,6 +25,7 @@ from rljob.usercode.bundle import Bundle
 from rljob_api import archive, editing
 from rljob_api.errors import Failure, Refusal
 from rljob_api.groups import PROGRAM_MIB, ROLES, worker_groups
+from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import Entrypoint, RLJobSpec
 from rljob_api.spec.entrypoint import FOR_OUR_TRAINER, NAME
@@ -37,7 +37,10 @@ class EntrypointPlan:
     spec: RLJobSpec
     entrypoint: Entrypoint
     bundle: Bundle
-    origin = None
+
+    @property
+    def origin(self) -> None:
+        """An entrypoint cannot start from a checkpoint of another run."""
 
     @property
     def resolved(self) -> Resolved:
@@ -55,9 +58,10 @@ class EntrypointPlan:
         spec, absent = self.spec.to_json(), set(ROLES) - self.resolved.needs.keys()
         for path in (*FOR_OUR_TRAINER, "pod", *(f"{role}.pod" for role in ("driver", *ROLES)), *absent):
             editing.put(spec, path, None)
-        return FullRecord.of(name, spec, self.resolved, self._input_files())
+        return FullRecord.of(name, spec, self.resolved, self.input_files)
 
-    def _input_files(self) -> InputFiles:
+    @cached_property
+    def input_files(self) -> InputFiles:
         """A program runs in a copy of its folder, so it writes to none of them."""
         if self.bundle.code is None:
             return InputFiles()

@@ -14,10 +14,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rljob_api.reasons import Reason
-
 from rljob.actors import ray_node
-from rljob.jobs.entrypoint import client_api as desks
+from rljob.jobs.entrypoint.client_api import ClientApi
+from rljob.jobs.entrypoint.http_server import ClientApiServer
 from rljob.jobs.entrypoint.outputs import Outputs
 from rljob.jobs.entrypoint.plan import EntrypointPlan, search_path, working_folder
 from rljob.jobs.entrypoint.recorder import EntrypointRecorder
@@ -30,6 +29,7 @@ from rljob_api import reports
 from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.launch import POD_IP, Result
+from rljob_api.reasons import Reason
 
 KEPT_CHARACTERS = 2**16
 
@@ -53,8 +53,8 @@ class EntrypointProcess:
         self._phases.start(Reason.WAITING_FOR_WORKERS)
         ray_node.await_workers(self._plan.spec)
         sandboxes = (self._lending.contact, settings.egress) if self._lending and settings else None
-        desk = desks.ClientApiServer(diary, self._phases, stop_requested, sandboxes)
-        shared = desks.serve(desk, "127.0.0.1" if self._workspace.local else os.environ[POD_IP])
+        desk = ClientApi(diary, self._phases, stop_requested, sandboxes)
+        shared = ClientApiServer(desk).start("127.0.0.1" if self._workspace.local else os.environ[POD_IP])
         shared |= {reports.FOLDER: f"{run_folder}/{PROGRAM}", reports.SEED: str(self._plan.spec.seed)}
         if "://" not in run_folder:
             Path(shared[reports.FOLDER]).mkdir(exist_ok=True)
@@ -108,7 +108,7 @@ class EntrypointProcess:
         where = users_line(frames_in_dump(self._tail.rpartition("Current thread")[2]), self._folder)
         return f"The program stood{where}." if where else "The program gave no stack.", self._tail
 
-    def _wait(self, desk: desks.ClientApiServer) -> int | None:
+    def _wait(self, desk: ClientApi) -> int | None:
         assert self._process
         while self._process.poll() is None and not (desk.verdict or desk.failure):
             time.sleep(0.1)
@@ -118,7 +118,7 @@ class EntrypointProcess:
             threading.Event().wait()  # The thread that found the stall has the last word.
         return self._process.returncode
 
-    def _follow(self, desk: desks.ClientApiServer) -> None:
+    def _follow(self, desk: ClientApi) -> None:
         assert self._process and self._process.stdout
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         while piece := os.read(self._process.stdout.fileno(), 2**16):

@@ -4,17 +4,15 @@ import time
 from collections.abc import Iterator
 from typing import TypeVar
 
-from rljob_api.reasons import Reason
-
 from rljob.actors.base import Future, Handle, Location, Placement, R
 from rljob.actors.pool import ActorPool
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.actors.watchdog import ProgressWatchdog, wait_while_advancing
-from rljob.driver.loop import Meanwhile
 from rljob.episodes import Episode
 from rljob.jobs.gym.actors import EvaluatorActor, GymActor, LearnerActor, RunnerActor
 from rljob.jobs.gym.plan import GymPlan
 from rljob.jobs.gym.runners import Runners
+from rljob.jobs.loop import RequestPoller
 from rljob.runs import edits
 from rljob.runs.degraded import DegradedCondition
 from rljob.runs.metrics import Groups
@@ -25,6 +23,7 @@ from rljob.storage.checkpoints import CODE, Checkpoint
 from rljob.storage.folder import VIDEOS, RunFolder
 from rljob_api.base import Json
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 from rljob_api.status import RUNNERS_REPLACED, Alert
 
 C = TypeVar("C", bound=GymActor)
@@ -66,13 +65,13 @@ class GymJob:
             self._restore(source, resuming=checkpoint is not None)
         self._weights = self._learner.call(LearnerActor.weights)
 
-    def collect(self, step: int, meanwhile: Meanwhile) -> Groups:
+    def collect(self, step: int, poller: RequestPoller) -> Groups:
         if self._runners.step != step:
             self._runners.begin(step, self._weights)
-        episodes, self._tickets = self._runners.finish(meanwhile.poll)
+        episodes, self._tickets = self._runners.finish(poller.poll)
         return [[each] for each in episodes]
 
-    def learn(self, groups: Groups, step: int) -> Json:
+    def learn(self, step: int) -> Json:
         learning = self._learner.call(LearnerActor.learn, self._tickets, step)
         [figures] = wait_while_advancing(self._supervisor, [self._learner], [learning])
         return figures | {"transitions": self._transitions}
@@ -83,12 +82,12 @@ class GymJob:
         if step < self._spec.steps:
             self._runners.begin(step + 1, self._weights)
 
-    def evaluate(self, step: int, meanwhile: Meanwhile) -> Groups:
+    def evaluate(self, step: int, poller: RequestPoller) -> Groups:
         if not self._spec.held_out:
             return []
         for last_try in (False, True):  # It may have been lost long ago, while nothing watched it.
             try:
-                episodes, videos = self._evaluation(meanwhile)
+                episodes, videos = self._evaluation(poller)
                 break
             except Failure as failure:
                 # This raises if the learner is the cause.
@@ -110,7 +109,10 @@ class GymJob:
     def abandon(self) -> None:
         """The learner is idle while the runners play."""
 
-    def usage(self) -> Json:
+    def reset_usage(self) -> None:
+        """A Gymnasium job reports no usage."""
+
+    def take_usage(self) -> Json:
         return {}
 
     def alerts(self) -> list[Alert]:
@@ -149,15 +151,15 @@ class GymJob:
     def _spawn_evaluator(self) -> tuple[Handle[EvaluatorActor], Future[Location]]:
         return self._spawn(EvaluatorActor, "evaluation", 0)
 
-    def _evaluation(self, meanwhile: Meanwhile) -> tuple[list[Episode], dict[str, bytes]]:
+    def _evaluation(self, poller: RequestPoller) -> tuple[list[Episode], dict[str, bytes]]:
         actor, start = self._evaluator = self._evaluator or self._spawn_evaluator()
-        self._supervisor.note_location(actor, self._watch(actor, start, self._spec.timeouts.startup, meanwhile))
-        return self._watch(actor, actor.call(EvaluatorActor.play, self._weights), self._spec.timeouts.call, meanwhile)
+        self._supervisor.note_location(actor, self._watch(actor, start, self._spec.timeouts.startup, poller))
+        return self._watch(actor, actor.call(EvaluatorActor.play, self._weights), self._spec.timeouts.call, poller)
 
-    def _watch(self, actor: Handle[GymActor], call: Future[R], limit: str, meanwhile: Meanwhile) -> R:
+    def _watch(self, actor: Handle[GymActor], call: Future[R], limit: str, poller: RequestPoller) -> R:
         watchdog = ProgressWatchdog(actor, self._supervisor)
         while not self._supervisor.ready([call]):
-            meanwhile.poll(can_save=False)
+            poller.poll(can_save=False)
             watchdog.kill_if_stalled(limit)
         return self._supervisor.result(call)
 

@@ -3,16 +3,15 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rljob_api.reasons import Reason
-
 from rljob import machine
 from rljob.gym import policy_mapping as rosters
 from rljob.gym.policy_mapping import PolicyMapping, PolicySpaces
+from rljob.jobs.base import JobInputs, Notice
 from rljob.jobs.gym.memory import BatchMemory
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.runs import input_files
@@ -23,11 +22,11 @@ from rljob.usercode.bundle import Bundle
 from rljob.usercode.pool import UserCodePool
 from rljob_api.base import Json, seconds
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec, GymSpec
 from rljob_api.spec.kinds import FOR_LANGUAGE
 from rljob_api.status import Resolved, Saved
 
-Notice = Callable[[str], None]
 TRIES, IMPORT_SECONDS = 3, 120
 
 
@@ -55,19 +54,10 @@ class GymPlan:
         return FullRecord.of(name, spec, self.resolved, self.input_files)
 
 
-def read(
-    spec: GymSpec,
-    workspace: Workspace,
-    notice: Notice,
-    bundle: Bundle,
-    earlier: Resolved | None,
-    origin: Checkpoint | None,
-    scratch: Path,
-    paused: Sequence[str] = (),
-) -> GymPlan:
-    """With what was `earlier` resolved, the network is not tried again. `paused` is as in `Resolved`."""
-    probes = Probes(spec, workspace, bundle, scratch)
-    return asyncio.run(probes.plan(notice, earlier, origin, earlier.paused if earlier else paused))
+def read(spec: GymSpec, inputs: JobInputs, expected: Resolved | None, paused: Sequence[str]) -> GymPlan:
+    """Plans the job. With what the preflight `expected`, the network is not checked again. See `Resolved.paused`."""
+    probes = Probes(spec, inputs.workspace, inputs.bundle, inputs.scratch)
+    return asyncio.run(probes.plan(inputs.notice, expected, inputs.origin, paused))
 
 
 class Probes:

@@ -2,22 +2,22 @@
 
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-from rljob_api.reasons import Reason
-
-from rljob.jobs.inputs import inherited_recipe, resume_checks
+from rljob.jobs.inputs import inherited_recipe
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.runs import input_files, spec_diff
+from rljob.runs import input_changes, input_files, spec_diff
 from rljob.storage import origin
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
 from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import InputFiles
 from rljob_api import archive
 from rljob_api.base import Json
-from rljob_api.errors import Refusal, validate
+from rljob_api.errors import Refusal
 from rljob_api.launch import OriginFolder
-from rljob_api.spec import From, GymSpec, LanguageSpec, Lora, RLJobSpec
+from rljob_api.reasons import Reason
+from rljob_api.spec import From, Lora, RLJobSpec
 from rljob_api.spec_secrets import hidden_in
 
 
@@ -29,30 +29,32 @@ def origin_of(spec: RLJobSpec, workspace: Workspace, folder: RunFolder | None) -
         if (before := kept.manifest.state["from"]) == spec.from_.to_json():
             return kept
         if CheckpointStore(folder).exist():
-            message = f"{folder.uri} holds a run in which spec.from is {before}. {resume_checks.ADVICE}"
+            message = f"{folder.uri} holds a run in which spec.from is {before}. {input_changes.FORK_ADVICE}"
             raise Refusal(Reason.INPUT_CHANGED, message)
     return origin.find(spec.from_, workspace.source or _local_source(spec.from_, workspace.base))
 
 
-def complete(spec: RLJobSpec, start: Checkpoint | None, scratch: Path) -> LanguageSpec | GymSpec:
-    """Inherited code is unpacked into `scratch`."""
+def inherit(
+    spec: RLJobSpec, origin: Checkpoint | None, scratch: Path, inherit_policy: Callable[[Json, Checkpoint], Json]
+) -> Json:
+    """Returns the spec as written, with what it inherits from `origin`. Inherited code is unpacked into `scratch`.
+
+    `inherit_policy` returns the fields that define the policy, which depend on the kind of job.
+    """
     written = spec.as_written()
-    if start:
-        theirs = start.manifest.spec
-        environments = {each["name"]: each for each in (*theirs["environments"], *written.get("environments", []))}
-        written["environments"] = list(environments.values())
-        if "model" in theirs:
-            written["model"] = _model(written.get("model"), start)
-        else:
-            written.setdefault("network", theirs["network"])
-        if "code" not in written and "code" in theirs:
-            written["code"] = _code(start, scratch)
-        if spec.from_ and spec.from_.resume:
-            _require_resumable(spec, start)
-            written |= inherited_recipe.complete(spec, theirs)
-        _require_nothing_hidden(written)
-    is_control = "model" not in start.manifest.spec if start else spec.is_control
-    return validate(GymSpec, written, "spec") if is_control else validate(LanguageSpec, written, "spec").acting
+    if origin is None:
+        return written
+    of_origin = origin.manifest.spec
+    environments = (*of_origin["environments"], *written.get("environments", []))
+    written["environments"] = list({environment["name"]: environment for environment in environments}.values())
+    written |= inherit_policy(written, origin)
+    if "code" not in written and "code" in of_origin:
+        written["code"] = _code(origin, scratch)
+    if spec.from_ and spec.from_.resume:
+        _require_resumable(spec, origin)
+        written |= inherited_recipe.complete(spec, of_origin)
+    _require_nothing_hidden(written)
+    return written
 
 
 def _require_resumable(spec: RLJobSpec, start: Checkpoint) -> None:
@@ -121,19 +123,6 @@ def _local_source(wanted: From, base: Path) -> OriginFolder:
     in_bucket = wanted.path.startswith("s3://")
     folder = wanted.path if in_bucket else os.path.normpath(base / os.path.expanduser(wanted.path))
     return OriginFolder(folder=folder, uri=folder)
-
-
-def _model(given: Json | None, start: Checkpoint) -> Json:
-    theirs, revision = start.manifest.spec["model"], start.manifest.resolved.revision
-    if given is None and theirs.get("trustRemoteCode"):
-        raise Refusal(
-            Reason.INVALID_SPEC,
-            f"spec.from names a model that brings its own code, {theirs['name']}. "
-            "If you trust that code, give spec.model with trustRemoteCode yourself.",
-        )
-    model: Json = given or theirs
-    pinned = revision and model["name"] == theirs["name"] and not (given and "revision" in given)
-    return model | {"revision": revision} if pinned else model
 
 
 def _code(start: Checkpoint, scratch: Path) -> Json:

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from rljob.algorithms import schedules
-from rljob.jobs.inputs.stored_environments import stored_environment, without_success
-from rljob.runs import edits, input_files, spec_diff
+from rljob.runs import edits, input_files
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
 from rljob.storage.folder import PROGRAM, RunFolder
 from rljob.storage.full_record import FullRecord
-from rljob.usercode.bundle import is_same_code
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.editable import EDITABLE
-from rljob_api.status import Phase, Resolved
+from rljob_api.status import Phase
 
 
 @dataclass(frozen=True)
@@ -49,36 +46,15 @@ class PreviousRun:
         trained = self.record.trained if spec.mode != "evaluate" else []
         return [item.name for item in spec.environments if item.name in trained and not item.weight]
 
-    def resolved(self, spec: RLJobSpec, settled: set[str]) -> Resolved:
-        """What was resolved then, as far as it applies to `spec`."""
-        resolved, model = self.record.resolved, self.record.spec.get("model", {})
-        # Another model is refused by its fingerprint. The earlier commit would only hide that.
-        is_same = spec.model and (model.get("name"), model.get("revision")) == (spec.model.name, spec.model.revision)
-        return resolved.but(
-            revision=resolved.revision if is_same else None,
-            without_success=[name for name in resolved.without_success if name in settled],
-            paused=self.paused(spec),
-        )
-
-    def settled(self, spec: RLJobSpec, code_digest: str | None) -> set[str]:
-        """The environments that are as they were, and whose rewards have therefore been judged already."""
-        resolved = self.record.resolved
-        if self.is_origin and not is_same_code(resolved.code_digest, code_digest):
-            return set()
-        now = [
-            stored_environment(without_success(item) if item.name in resolved.without_success else item)
-            for item in spec.environments
-        ]
-        found = spec_diff.between({"environments": list(self.record.environments.values())}, {"environments": now})
-        redefined = {difference.environment for difference in found if not difference.is_within(EDITABLE)}
-        return {environment.name for environment in spec.environments} - redefined
-
-    def point_out(self, spec: RLJobSpec, now: FullRecord, notice: Callable[[str], None]) -> None:
-        """Tells of what the user may not expect of going on."""
+    def warn_about_files(self, now: FullRecord, notice: Callable[[str], None]) -> None:
+        """Names the input files that a resume does not compare."""
         if not self.is_origin and (names := input_files.not_compared(self.record.input_files, now.input_files)):
             listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
             notice(f"These files are new since the run started, or written by it, and are not compared: {listed}.")
-        if self.checkpoint is None or spec.mode != "train" or spec.entrypoint:
+
+    def warn_about_training(self, spec: RLJobSpec, now: FullRecord, notice: Callable[[str], None]) -> None:
+        """Points out what the user may not expect of resumed training: its steps, learning rate and best checkpoint."""
+        if self.checkpoint is None or spec.mode != "train":
             return
         step, schedule = self.checkpoint.step, spec.algorithm.schedule
         if step == spec.steps and edits.since(self.record, now):

@@ -10,6 +10,7 @@ from rljob.episodes import Episode, Trajectory
 from rljob.jobs.language.actor_set import LanguageActors
 from rljob.jobs.language.actors import RolloutActor, TrainerActor
 from rljob.jobs.language.sandbox_prefetch import SandboxPrefetcher
+from rljob.jobs.language.weight_sync import WeightSync
 from rljob.rollout.worker import GroupRequest
 
 
@@ -24,8 +25,11 @@ class InflightGroup:
 
 
 class RolloutDispatcher:
-    def __init__(self, crew: LanguageActors, supervisor: ActorSupervisor, forecast: SandboxPrefetcher) -> None:
+    def __init__(
+        self, crew: LanguageActors, weight_sync: WeightSync, supervisor: ActorSupervisor, forecast: SandboxPrefetcher
+    ) -> None:
         self._crew, self._supervisor, self._forecast = crew, supervisor, forecast
+        self._weight_sync = weight_sync
         self._open: dict[InflightGroup, None] = {}
         self._workers, self._turns = crew.workers.members, itertools.count()
         self.replayed = 0
@@ -80,7 +84,8 @@ class RolloutDispatcher:
         return [flight.episodes for flight in flights]
 
     def _tend(self) -> None:
-        self._crew.tend()
+        self._weight_sync.admit_new_engines()
+        self._crew.update_workers()
         if (workers := self._crew.workers.members) != self._workers:
             self._workers = workers
             for flight in self._open:

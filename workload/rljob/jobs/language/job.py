@@ -8,22 +8,22 @@ import statistics
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from rljob_api.reasons import Reason
-
 from rljob import seeds
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.algorithms.distribution import Distribution
-from rljob.driver.loop import Meanwhile
 from rljob.envs.mixture import Mixture, Ticket
 from rljob.episodes import Episode, has_mixed_outcomes, has_signal
 from rljob.inference.engine import Decoding
 from rljob.jobs.language import origin_tasks, task_sets
 from rljob.jobs.language.actor_set import LanguageActors
 from rljob.jobs.language.actors import RolloutActor, TrainerActor
+from rljob.jobs.language.colocation import Colocation
 from rljob.jobs.language.dispatcher import InflightGroup, RolloutDispatcher
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.jobs.language.sandbox_prefetch import SandboxPrefetcher
 from rljob.jobs.language.trainer_files import TrainerFiles
+from rljob.jobs.language.weight_sync import WeightSync
+from rljob.jobs.loop import RequestPoller
 from rljob.rollout.staleness import StalenessWindow, place_in
 from rljob.rollout.worker import GroupRequest
 from rljob.runs import edits
@@ -39,6 +39,7 @@ from rljob.storage.folder import RunFolder
 from rljob.training.messages import Role
 from rljob_api.base import Json
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 from rljob_api.spec import Sampling
 from rljob_api.status import Alert
 
@@ -71,7 +72,11 @@ class LanguageJob:
         self._crew = LanguageActors(
             self._plan, self._phases, self._supervisor, self._troubles, distribution, contact, self._rate_scale
         )
-        self._flights = RolloutDispatcher(self._crew, self._supervisor, self._forecast)
+        self._colocation = Colocation(self._crew, self._supervisor, enabled=self._spec.colocated)
+        self._weight_sync = WeightSync(self._plan, self._crew, self._colocation, self._supervisor)
+        if self._crew.ranks:
+            self._weight_sync.connect()
+        self._flights = RolloutDispatcher(self._crew, self._weight_sync, self._supervisor, self._forecast)
         self._files = TrainerFiles(self._crew, self._supervisor, self._folder)
         if checkpoint:
             self._restore(checkpoint)
@@ -80,13 +85,13 @@ class LanguageJob:
         self._send_weights()
         self._crew.start_healing()
 
-    def collect(self, step: int, meanwhile: Meanwhile) -> Groups:
+    def collect(self, step: int, poller: RequestPoller) -> Groups:
         def poll() -> None:
-            meanwhile.poll(can_save=not self._spec.colocated, starved=bool(self._broker and self._broker.starved))
+            poller.poll(can_save=not self._spec.colocated, starved=bool(self._broker and self._broker.starved))
 
         self._place_before_step = self._pipeline.state()
         self._flights.meanwhile = poll
-        self._crew.give_turn("engines")
+        self._colocation.switch_to("engines")
         self._pipeline.top_up(step - 1)
         self._forecast.next_up(map(self._mixture.task, self._pipeline.upcoming(step - 1)))
         flights = self._pipeline.take(self._flights.finished)
@@ -96,10 +101,12 @@ class LanguageJob:
             refills -= min(lacking, refills)
         self._flights.hand_over(flights, has_mixed_outcomes if self._algorithm.max_refills else bool)
         self._place_before_step = None
-        return self._flights.close(flights)
+        self._collected = self._flights.close(flights)
+        return self._collected
 
-    def learn(self, groups: Groups, step: int) -> Json:
-        self._crew.give_turn("trainer")
+    def learn(self, step: int) -> Json:
+        groups = self._collected
+        self._colocation.switch_to("trainer")
         stats = self._crew.wait_for_passes(self._crew.call_ranks(TrainerActor.learn, step))
         ages = [self._version - min(each.versions) for group in groups for each in group if each.versions]
         self._version += stats.updates["policy"] != self._updates["policy"]
@@ -128,9 +135,9 @@ class LanguageJob:
             self._pipeline.top_up(step)
             self._forecast.next_up(())
 
-    def evaluate(self, step: int, meanwhile: Meanwhile) -> Groups:
-        self._flights.meanwhile = partial(meanwhile.poll, can_save=False)
-        self._crew.give_turn("engines")
+    def evaluate(self, step: int, poller: RequestPoller) -> Groups:
+        self._flights.meanwhile = partial(poller.poll, can_save=False)
+        self._colocation.switch_to("engines")
         groups = []
         for environment in self._spec.environments:
             tasks = self._supplies[environment.name].held_out
@@ -153,9 +160,12 @@ class LanguageJob:
         return self._flights.close(self._flights.finished(flights, len(flights)))
 
     def abandon(self) -> None:
-        self._crew.abandon_episodes()
+        self._colocation.abort_episodes()
 
-    def usage(self) -> Json:
+    def reset_usage(self) -> None:
+        self._crew.engines_idle_share()
+
+    def take_usage(self) -> Json:
         return {} if (idle := self._crew.engines_idle_share()) is None else {"enginesIdleShare": idle}
 
     def alerts(self) -> list[Alert]:
@@ -168,12 +178,14 @@ class LanguageJob:
             edits.RATE_SCALE: self._rate_scale,
             **self._place(),
         }
+        self._colocation.switch_to("trainer")
         parts = self._files.parts(TrainerActor.checkpoint_parts)
         files = (file for file, _ in self._files.shards(parts))
         code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
         return Snapshot(state, itertools.chain(files, code), self._files.room(), self._files.writers)
 
     def export(self) -> Iterator[File]:
+        self._colocation.switch_to("trainer")
         plan, parts = self._plan, self._files.parts(TrainerActor.export_parts)
         shards = self._files.shards(parts, fenced=True)
         return export.files(shards, len(parts), plan.model, plan.chat, plan.job.shape.lora, self._crew.bf16)
@@ -199,7 +211,7 @@ class LanguageJob:
 
     def _send_weights(self) -> None:
         if self._published != self._version:
-            self._crew.send_weights(self._version)
+            self._weight_sync.send(self._version)
             self._published = self._version
 
     def _fly(self, ticket: Ticket, steps_done: int) -> InflightGroup:
@@ -258,8 +270,8 @@ class LanguageJob:
 class RolloutJob(LanguageJob):
     """It has no trainer. A checkpoint holds only its place in the tasks."""
 
-    def learn(self, groups: Groups, step: int) -> Json:
-        return self._counts(groups)
+    def learn(self, step: int) -> Json:
+        return self._counts(self._collected)
 
     def snapshot(self) -> Snapshot:
         state = self._place()

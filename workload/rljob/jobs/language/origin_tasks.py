@@ -7,14 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from rljob_api.reasons import Reason
 
+from rljob.envs import splitting
 from rljob.envs.tasks import TaskSplits, TaskSubset
-from rljob.jobs.language import task_sets
+from rljob.jobs.language import index_sets
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.origin import TASK_HISTORY, TRAINING_TASKS
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 # Each takes 22 bytes in every checkpoint's manifest.
 MOST_LISTED_HELD_OUT = 2048
@@ -33,7 +34,7 @@ def state(supplies: Mapping[str, TaskSplits], inherited: Hashes) -> Json:
             "carvedOut": _is_carved_out(supply),
         }
         if len(indices := np.flatnonzero(_among(supply.prompts, inherited))):
-            history[name]["inherited"] = task_sets.packed(indices)
+            history[name]["inherited"] = index_sets.encode(indices)
     return {TASK_HISTORY: history}
 
 
@@ -52,7 +53,7 @@ def apart_from(
     trained, changed = _trained_on(origin, with_rows, resumes, notice)
     supplies = dict(offered)
     for name, supply in with_rows.items():
-        kept = task_sets.without_trained(supply, trained, supply.train)
+        kept = splitting.without_trained(supply, trained, supply.train)
         if _is_carved_out(kept):
             kept = replace(kept, barred=_held_out_hashes(kept))
         if resumes and name in changed and _is_carved_out(supply) and supply.held_out and not kept.held_out:
@@ -88,7 +89,7 @@ def _trained_on(
         entry = history.get(name, {})
         bitmaps = [bitmap for bitmap in (training.get(name), entry.get("inherited")) if bitmap]
         if same := by_digest.get(entry.get("rows", digest)):
-            found += [same.prompts[task_sets.unpacked(bitmap)].ravel() for bitmap in bitmaps]
+            found += [same.prompts[index_sets.decode(bitmap)].ravel() for bitmap in bitmaps]
         elif name in training:
             changed.append(name)
             found.append(_not_known_to_be_unseen(name, supplies.get(name), entry, resumes, notice))

@@ -3,26 +3,22 @@
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Self
 
-from rljob_api.reasons import Reason
-
-from rljob.envs.agent import loading as agent_tasks
-from rljob.envs.dataset import loading
+from rljob.envs import registry, splitting
+from rljob.envs.base import Environment, EnvironmentCheck
 from rljob.envs.dataset.options import RULES
-from rljob.envs.tasks import SeedTasks, Task, TaskSplits
+from rljob.envs.tasks import Task, TaskSplits
 from rljob.inference import choice
+from rljob.jobs.base import Notice
 from rljob.jobs.inputs import fork
-from rljob.jobs.inputs.stored_environments import stored_environment, without_success
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import memory, origin_tasks
+from rljob.jobs.language import evaluation_checks, memory, origin_tasks, resuming
 from rljob.models import files, network
 from rljob.models.chat import Chat
 from rljob.runs import input_files
-from rljob.sandboxes import templates
-from rljob.seeds import FIRST_TRAINING_SEED
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.training.messages import Sharding
@@ -30,6 +26,7 @@ from rljob.usercode.bundle import Bundle
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import EnvironmentSpec, LanguageSpec, Sampling
 from rljob_api.status import Resolved, Saved
@@ -38,7 +35,6 @@ DEFAULT_MAX_LENGTH = 8192
 DEFAULT_MAX_NEW_TOKENS = 1024
 ZERO_3_FROM_PARAMETERS = 3_000_000_000
 WHOLE = sys.maxsize
-Notice = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -58,6 +54,19 @@ class LanguagePlan:
     """Reads what another spec's environments offer, given the tokens that each one's tools take."""
     inherited_tasks: origin_tasks.Hashes
     """Hashes of the tasks that the origin was trained on."""
+    checks: Mapping[str, EnvironmentCheck] = field(default_factory=dict)
+    """The result of each environment's check. Only the preflight fills this in."""
+
+    @cached_property
+    def environments(self) -> dict[str, Environment]:
+        """The environments by name, for their settings and tasks. They cannot run episodes."""
+        return registry.create_all(self.spec)
+
+    @property
+    def sends_over_nccl(self) -> bool:
+        """Whether weights reach the engines over NCCL. It refuses two members on one GPU, and adapters go to disk."""
+        have_own_gpus = self.spec.trainer.gpus > 0 and self.spec.inference.gpus > 0
+        return have_own_gpus and self.resolved.engine == "vllm" and not self.spec.model.lora
 
     def record(self, name: str) -> FullRecord:
         model = self.spec.model.but(lora=self.job.shape.lora)
@@ -65,16 +74,16 @@ class LanguagePlan:
         # Pod settings and addresses may hold secrets, and those say nothing about what is learned.
         for part in (spec, spec["driver"], spec["trainer"], spec["inference"], spec["rollout"]):
             del part["pod"]
-        spec["environments"] = [stored_environment(environment) for environment in self.spec.environments]
+        spec["environments"] = [environment.stored_settings() for environment in self.environments.values()]
         del spec["evaluation"]["video"]
         # These are refused where they cannot apply, even if they are empty.
-        for part, field in (
+        for part, key in (
             (spec["algorithm"]["advantage"], "config"),
             (spec["algorithm"]["loss"], "config"),
             (spec["inference"], "engineArgs"),
         ):
-            if not part[field]:
-                del part[field]
+            if not part[key]:
+                del part[key]
         spec["model"]["maxLength"] = self.resolved.max_length
         spec["sampling"]["maxNewTokens"] = self.resolved.max_new_tokens
         spec["evaluation"]["sampling"] = self.evaluation_sampling().to_json()
@@ -84,8 +93,7 @@ class LanguagePlan:
 
     def shape_of(self, task: Task) -> SandboxTemplate | None:
         """Of the sandbox that its episodes start with."""
-        environment = next(each for each in self.spec.environments if each.name == task.environment)
-        return task.assignment.shape if task.assignment else templates.of_environment(environment)
+        return self.environments[task.environment].sandbox(task)
 
     def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> Sampling:
         sampling = self.spec.evaluation_sampling(environment)
@@ -93,9 +101,8 @@ class LanguagePlan:
 
     def without_success_in(self, names: Sequence[str]) -> Self:
         """The plan in which the only reward of each of these environments does not decide success."""
-        environments = [without_success(each) if each.name in names else each for each in self.spec.environments]
         resolved = self.resolved.but(without_success=list(names))
-        return replace(self, spec=self.spec.but(environments=environments), resolved=resolved)
+        return replace(self, spec=resuming.without_success_in(self.spec, list(names)), resolved=resolved)
 
 
 def read(
@@ -129,7 +136,7 @@ def read(
     rules = earlier.rules if earlier else RULES
     paused = earlier.paused if earlier else []
     if not earlier:
-        require_varied_samples(spec, spec.environments)
+        evaluation_checks.require_varied_samples(spec, spec.environments)
     read_supplies = partial(_read_supplies, workspace, chat, max_length, max_new_tokens, rules)
     # An environment that was once trained on keeps its files, and the line between its training and held-out tasks.
     as_read = [item.but(weight=1.0) if item.name in paused else item for item in spec.environments]
@@ -157,7 +164,7 @@ def read(
         origin=Saved(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
     )
     # What a run that goes on leaves out of training was settled, and said, at its start.
-    supplies = loading.without_held_out(offered, (lambda text: None) if earlier else notice)
+    supplies = splitting.without_held_out(offered, (lambda text: None) if earlier else notice)
     tokenizer = None if model.revision else model.without_weights()
     inputs = input_files.of(spec, workspace.base, workspace.code_folder(spec.code), tokenizer, paused)
     if origin:
@@ -166,16 +173,6 @@ def read(
         spec, resolved, model, chat, bundle, supplies, job, origin, inputs, offered, read_supplies, inherited
     )
     return plan.without_success_in(earlier.without_success) if earlier else plan
-
-
-def require_varied_samples(spec: LanguageSpec, environments: Sequence[EnvironmentSpec]) -> None:
-    for environment in environments:
-        if spec.evaluation_samples(environment) > 1 and spec.evaluation_sampling(environment).temperature == 0:
-            raise Refusal(
-                Reason.INVALID_SPEC,
-                f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are alike. "
-                "Remove samples, or raise the temperature.",
-            )
 
 
 def _read_supplies(
@@ -189,20 +186,21 @@ def _read_supplies(
     notice: Notice,
 ) -> dict[str, TaskSplits]:
     supplies = {}
-    for index, environment in enumerate(spec.environments):
-        limit = _held_out_limit(spec, environment, rules)
-        context = loading.LoadContext(
-            chat,
-            _prompt_room(spec, environment, max_length, max_new_tokens),
-            limit,
-            workspace.resolve,
-            notice,
-            tool_tokens.get(environment.name, 0),
-            trains=spec.mode == "train" and environment.weight > 0,
+    for index, (name, environment) in enumerate(registry.create_all(spec).items()):
+        limit = _held_out_limit(environment, rules)
+        context = splitting.LoadContext(
+            chat=chat,
+            max_prompt_tokens=_prompt_room(spec, environment.settings, max_length, max_new_tokens),
+            held_out_limit=limit,
+            base=workspace.base,
+            resolve=workspace.resolve,
+            notice=notice,
             rules=rules,
-            shared_limit=spec.evaluation.episodes if limit == WHOLE and _is_trained_on(environment, spec) else None,
+            tool_tokens=tool_tokens.get(name, 0),
+            trains=spec.mode == "train" and environment.settings.weight > 0,
+            shared_limit=spec.evaluation.episodes if limit == WHOLE and environment.shares_training_data() else None,
         )
-        supplies[environment.name] = _supply(environment, index, context, workspace)
+        supplies[name] = environment.tasks(context, f"spec.environments[{index}]")
     return supplies
 
 
@@ -226,22 +224,6 @@ def _usual_stage(spec: LanguageSpec, shape: network.ModelShape) -> int:
         return 3 if shape.parameters > ZERO_3_FROM_PARAMETERS else 2
     # One rank has nothing to shard, and ZeRO-2 would still copy every pass's gradient through its buckets.
     return 2 if spec.trainer.deepspeed.offload else 1
-
-
-def _supply(environment: EnvironmentSpec, index: int, context: loading.LoadContext, workspace: Workspace) -> TaskSplits:
-    if environment.dataset:
-        return loading.load(environment, environment.dataset, f"spec.environments[{index}].dataset", context)
-    if environment.agent:
-        return agent_tasks.load(environment, environment.agent, f"spec.environments[{index}].agent", context)
-    assert environment.text
-    # A built-in environment only reads the files that it is given. A user's may also write to them.
-    settings = environment.text.config.values() if environment.text.id else ()
-    given = [
-        workspace.base / each for each in settings if isinstance(each, str) and os.path.isfile(workspace.base / each)
-    ]
-    digest = files.fingerprint(given)
-    train = SeedTasks(environment.name, "train", FIRST_TRAINING_SEED)
-    return TaskSplits(train, SeedTasks(environment.name, "eval", context.held_out_limit), train, digest)
 
 
 def _tool_tokens(chat: Chat, tools: Sequence[Json]) -> int:
@@ -272,14 +254,11 @@ def _prompt_room(spec: LanguageSpec, environment: EnvironmentSpec, max_length: i
     return max_length - longest_reply
 
 
-def _held_out_limit(spec: LanguageSpec, environment: EnvironmentSpec, rules: int) -> int:
-    """A benchmark is evaluated whole, unless it is a text environment, whose tasks have no end."""
-    if environment.evaluation and environment.evaluation.episodes is not None:
-        return environment.evaluation.episodes
-    is_whole = environment.weight == 0 and not environment.text and spec.evaluation.episodes > 0 and rules > 1
-    return WHOLE if is_whole else spec.evaluation.episodes
-
-
-def _is_trained_on(benchmark: EnvironmentSpec, spec: LanguageSpec) -> bool:
-    trained = {each.dataset.path for each in spec.environments if each.dataset and each.weight}
-    return benchmark.dataset is not None and benchmark.dataset.path in trained
+def _held_out_limit(environment: Environment, rules: int) -> int:
+    """Returns how many tasks are held out at most. A benchmark is evaluated whole, if its tasks are finite."""
+    settings = environment.settings
+    if settings.evaluation and settings.evaluation.episodes is not None:
+        return settings.evaluation.episodes
+    default = environment.spec.evaluation.episodes
+    is_whole = settings.weight == 0 and environment.has_finite_tasks and default > 0 and rules > 1
+    return WHOLE if is_whole else default

@@ -2,165 +2,141 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 
-from rljob.envs import checks
-from rljob.envs.agent import checks as agent_checks
-from rljob.envs.agent.environment import AgentEnvironment
-from rljob.envs.dataset import reward_checks
+from rljob.envs import registry
+from rljob.envs.base import CheckContext, Environment, EnvironmentCheck
 from rljob.envs.dataset.options import RULES
-from rljob.envs.registry import DatasetEnvironment, Player, player_for
-from rljob.envs.tasks import Task
+from rljob.envs.dataset.scoring import LEAST_IMPORT_SECONDS
+from rljob.envs.errors import EnvironmentLocation
 from rljob.inference import vllm_arguments
-from rljob.jobs.inputs import resume_checks
+from rljob.jobs.base import JobInputs
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import memory
-from rljob.jobs.language.plan import LanguagePlan, Notice, read, require_varied_samples
-from rljob.runs import metrics, spec_diff
-from rljob.sandboxes import broker, templates
+from rljob.jobs.language import evaluation_checks, memory, resuming
+from rljob.jobs.language.plan import LanguagePlan, read
+from rljob.runs import spec_diff
+from rljob.sandboxes import broker
 from rljob.sandboxes.bubblewrap import BubblewrapProvider
 from rljob.sandboxes.client import SandboxClient
-from rljob.storage.checkpoints import Checkpoint
-from rljob.training.backends.deepspeed import config
-from rljob.usercode.bundle import Bundle
-from rljob_api.base import Json
+from rljob.training.backends.deepspeed import config as deepspeed_config
+from rljob.usercode.base import CodeLocation, UserCodeError
+from rljob.usercode.pool import UserCodePool
+from rljob_api.base import seconds
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import EnvironmentSpec, LanguageSpec
+from rljob_api.spec import LanguageSpec
 
 
-@dataclass(frozen=True)
-class FirstTask:
-    """An environment's first task."""
-
-    messages: Sequence[Json]
-    rendered: str
-    proof: reward_checks.RewardCheck | None = None
-    """For a data set, what its rewards gave to replies that must fail, and to the reference."""
-
-
-async def check(
-    spec: LanguageSpec,
-    workspace: Workspace,
-    notice: Notice,
-    bundle: Bundle,
-    earlier: PreviousRun | None,
-    origin: Checkpoint | None,
-    scratch: Path,
-) -> tuple[LanguagePlan, dict[str, FirstTask]]:
-    if earlier is None:
-        metrics.check_metric(spec)
-    settled = earlier.settled(spec, bundle.digest) if earlier else set()
-    kept = earlier.resolved(spec, settled) if earlier else None
-    home = bundle.install(scratch)
+async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
+    """Checks the model, the user's code and every environment. Returns the plan with its `checks` filled in."""
+    workspace, notice = inputs.workspace, inputs.notice
+    if previous is None:
+        evaluation_checks.check_metric(spec)
+    accepted = resuming.unchanged_environments(previous, spec, inputs.bundle.digest) if previous else set()
+    kept = resuming.still_resolved(previous, spec, accepted) if previous else None
+    code = inputs.bundle.install(inputs.scratch)
+    searched = workspace.searched(spec.code)
+    locations = {
+        settings.name: EnvironmentLocation(settings.name, f"spec.environments[{index}]", searched)
+        for index, settings in enumerate(spec.environments)
+    }
     async with contextlib.AsyncExitStack() as stack:
-        places = {
-            each.name: checks.EnvironmentLocation(
-                each.name, f"spec.environments[{index}]", workspace.searched(spec.code)
-            )
-            for index, each in enumerate(spec.environments)
-        }
-        lender = None
-        if lending := broker.start(spec, workspace.base if workspace.local else None, on_trouble=_say(notice)):
-            stack.push_async_callback(asyncio.to_thread, lending.close)
-            stack.callback((lender := SandboxClient(lending.contact)).close)
-        players, tools = {}, {}
-        for each in resume_checks.scored_as_it_was_meant(spec, kept.rules if kept else RULES).environments:
-            players[each.name] = player = player_for(each, spec, home, lender)
-            stack.push_async_callback(player.close)
-            if isinstance(player, DatasetEnvironment):
-                await checks.import_code(player, places[each.name])
-                tools[each.name] = player.tools.schemas
+        sandboxes = _start_sandboxes(spec, inputs, stack)
+        environments = registry.create_all(resuming.scored_under(spec, kept.rules if kept else RULES), code, sandboxes)
+        tools = {}
+        for name, environment in environments.items():
+            stack.push_async_callback(environment.close)
+            tools[name] = await environment.import_code(locations[name])
+        await _check_algorithm_functions(spec, code, searched)
 
-        await checks.try_algorithm(spec, home, workspace.searched(spec.code))
-        plan = read(spec, workspace, notice, bundle, kept, origin, tools)
+        plan = read(spec, workspace, notice, inputs.bundle, kept, inputs.origin, tools)
         memory.require_in_pods(plan.job, plan.resolved.needs)
-        config.check(plan.job.sharding, notice)
+        deepspeed_config.check(plan.job.sharding, notice)
         vllm_arguments.check(spec.inference.engine_args)
-        samples = {}
-        for each in spec.environments:
-            if _can_try(each, plan, workspace, notice):
-                samples[each.name] = await _sample(
-                    players[each.name], plan, places[each.name], notice, resumes=each.name in settled
-                )
-            else:
-                messages = plan.supplies[each.name].everything[0].messages or [{"role": "user", "content": ""}]
-                samples[each.name] = FirstTask(messages, plan.chat.render(messages))
-        shaping = [name for name, sample in samples.items() if sample.proof and sample.proof.only_shapes]
-        judged_now = [name for name in shaping if name not in settled]
-        plan = plan.without_success_in([*plan.resolved.without_success, *judged_now])
-        _check_evaluation(plan, earlier)
-        return plan, samples
+
+        checks = {}
+        for name, environment in environments.items():
+            context = CheckContext(
+                splits=plan.supplies[name],
+                chat=plan.chat,
+                max_length=plan.resolved.max_length,
+                max_new_tokens=plan.resolved.max_new_tokens,
+                location=locations[name],
+                notice=notice,
+                already_accepted=name in accepted,
+            )
+            checks[name] = await _check_environment(environment, context, workspace)
+        without_success = [name for name in checks if not checks[name].rewards_decide_success and name not in accepted]
+        plan = plan.without_success_in([*plan.resolved.without_success, *without_success])
+        _check_evaluation(plan, previous)
+        return replace(plan, checks=checks)
 
 
-def _check_evaluation(plan: LanguagePlan, earlier: PreviousRun | None) -> None:
-    """A run is refused only for what an edit has touched: it may have started before a check existed."""
-    spec, edited = plan.spec, plan.spec.environments
-    if earlier:
-        found = spec_diff.between(earlier.record.spec, plan.record(earlier.record.name).spec)
-        touched = {item.environment for item in found if item.is_within(("evaluation", "environments"))}
-        edited = [environment for environment in edited if touched & {None, environment.name}]
-    if edited:
-        require_varied_samples(spec, edited)
-        metrics.check_metric(resume_checks.scored_as_it_was_meant(spec, plan.resolved.rules))
+def _start_sandboxes(spec: LanguageSpec, inputs: JobInputs, stack: contextlib.AsyncExitStack) -> SandboxClient | None:
+    """Starts a broker that lives as long as `stack`, if the job has sandboxes, and returns a client of it."""
+
+    def report(problem: Failure | None) -> None:
+        if problem:
+            inputs.notice(problem.message)
+
+    sandbox_broker = broker.start(spec, inputs.workspace.base if inputs.workspace.local else None, on_trouble=report)
+    if sandbox_broker is None:
+        return None
+    stack.push_async_callback(asyncio.to_thread, sandbox_broker.close)
+    return stack.enter_context(contextlib.closing(SandboxClient(sandbox_broker.contact)))
 
 
-def _say(notice: Notice) -> Callable[[Failure | None], None]:
-    return lambda trouble: notice(trouble.message) if trouble else None
+async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, searched: str) -> None:
+    """Calls the user's advantage and loss functions on made-up episodes."""
+    timeout = max(seconds(spec.timeouts.call), LEAST_IMPORT_SECONDS)
+    for name, settings in (("advantage", spec.algorithm.advantage), ("loss", spec.algorithm.loss)):
+        if not settings.function:
+            continue
+        adapter = f"rljob.training.plugins:Users{name.title()}"
+        pool = UserCodePool(settings.function, adapter, {"config": settings.config}, code, 1, timeout)
+        try:
+            await pool.call("trial", timeout)
+        except UserCodeError as error:
+            where = f" {searched}" if error.kind == "NoSuchModule" else ""
+            message = f"spec.algorithm.{name}.function {settings.function} {error}{where}."
+            raise Refusal(Reason.INVALID_FUNCTION, message) from None
+        finally:
+            pool.close()
 
 
-def _can_try(environment: EnvironmentSpec, plan: LanguagePlan, workspace: Workspace, notice: Notice) -> bool:
-    if environment.sandbox and not workspace.tries_sandboxes:
+async def _check_environment(environment: Environment, context: CheckContext, workspace: Workspace) -> EnvironmentCheck:
+    """Runs the environment's own check, or only renders its first task where its sandboxes cannot be had."""
+    if not environment.settings.sandbox or _can_start_sandboxes(environment, context, workspace):
+        return await environment.check(context)
+    messages = context.splits.everything[0].messages or [{"role": "user", "content": ""}]
+    return EnvironmentCheck(messages, context.chat.render(messages))
+
+
+def _can_start_sandboxes(environment: Environment, context: CheckContext, workspace: Workspace) -> bool:
+    if not workspace.tries_sandboxes:
         return False
-    if not (environment.sandbox and workspace.local):
+    if not workspace.local:
         return True
-    works = agent_checks.assignments(plan.supplies[environment.name]) if environment.agent else ()
-    needed = {shape for work in works for shape in (work.shape, *(step.apart for step in work.steps))}
     try:
-        for shape in filter(None, {*needed, templates.of_environment(environment)}):
-            BubblewrapProvider(plan.spec, workspace.base).require_possible(shape)
+        for template in environment.all_sandboxes(context.splits):
+            BubblewrapProvider(environment.spec, workspace.base).require_possible(template)
     except Refusal as refusal:
         if not workspace.for_check:
             raise
-        notice(f"The sandboxes of environment {environment.name} were not tried. {refusal.message}")
+        context.notice(f"The sandboxes of environment {environment.settings.name} were not tried. {refusal.message}")
         return False
     return True
 
 
-async def _sample(
-    player: Player, plan: LanguagePlan, place: checks.EnvironmentLocation, notice: Notice, resumes: bool
-) -> FirstTask:
-    tasks = plan.supplies[place.name].everything
-    if isinstance(player, DatasetEnvironment):
-        await player.open(plan.chat)
-        proof = await reward_checks.prove(player.scorer, plan.supplies[place.name], plan.chat, place)
-        proof.report(notice, resumes)
-        _warn_of_short_replies(plan, player, tasks[0], notice)
-        return FirstTask(tasks[0].messages, plan.chat.render(tasks[0].messages, player.tools.schemas), proof)
-    if isinstance(player, AgentEnvironment):
-        return FirstTask(tasks[0].messages, await agent_checks.try_agent(player, plan, place, notice))
-    messages = await checks.try_environment(player, tasks, place, notice)
-    _require_room(plan, place.name, rendered := plan.chat.render(messages))
-    return FirstTask(messages, rendered)
-
-
-def _warn_of_short_replies(plan: LanguagePlan, player: DatasetEnvironment, task: Task, notice: Notice) -> None:
-    is_checked = any(function.settings.needs_answers for function in player.scorer.functions)
-    reference = player.scorer.reference(task) or ""
-    if is_checked and len(reference) < 20 and len(plan.chat.encode(reference)) >= plan.resolved.max_new_tokens:
-        notice(
-            f"spec.sampling.maxNewTokens of {plan.resolved.max_new_tokens} leaves no room for the answer {reference!r} "
-            "and an end token. A reply that is cut off scores 0 unless it has marked its answer."
-        )
-
-
-def _require_room(plan: LanguagePlan, name: str, rendered: str) -> None:
-    if (length := len(plan.chat.encode(rendered))) >= plan.resolved.max_length:
-        raise Refusal(
-            Reason.PROMPTS_TOO_LONG,
-            f"The first prompt of environment {name} has {length} tokens, "
-            f"and spec.model.maxLength is {plan.resolved.max_length}.",
-        )
+def _check_evaluation(plan: LanguagePlan, previous: PreviousRun | None) -> None:
+    """Checks the evaluation settings. Of a resumed run only the edited ones, since it may predate the checks."""
+    spec = plan.spec
+    edited = spec.environments
+    if previous:
+        differences = spec_diff.between(previous.record.spec, plan.record(previous.record.name).spec)
+        touched = {change.environment for change in differences if change.is_within(("evaluation", "environments"))}
+        edited = [environment for environment in edited if touched & {None, environment.name}]
+    if edited:
+        evaluation_checks.require_varied_samples(spec, edited)
+        evaluation_checks.check_metric(resuming.scored_under(spec, plan.resolved.rules))

@@ -8,21 +8,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rljob_api.reasons import Reason
-
-from rljob.envs import checks
-from rljob.envs.dataset import loading, reward_checks
+from rljob.envs.dataset import reward_checks
+from rljob.envs.dataset.environment import DatasetEnvironment
+from rljob.envs.dataset.options import RULES
 from rljob.envs.dataset.scoring import Completion, Scored
-from rljob.envs.registry import DatasetEnvironment, player_for
+from rljob.envs.errors import EnvironmentLocation
+from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.registry import kind_of
 from rljob.models import files
 from rljob.models.chat import Chat
 from rljob.sandboxes import broker
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.base import CodeLocation
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec, LanguageSpec, RLJobSpec
 
 # Tasks whose replies are scored at the same time.
@@ -51,16 +53,14 @@ def score(
     replies: Sequence[GivenReply],
     notice: Callable[[str], None],
 ) -> list[ReplyScore]:
-    if written.entrypoint or written.is_control:
-        raise Refusal(Reason.INVALID_SPEC, "Only a job with a data set has rewards that score a reply.")
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
-        spec = fork.complete(written, fork.origin_of(written, workspace, None), Path(scratch, "inherited"))
+        origin = fork.origin_of(written, workspace, None)
+        spec = kind_of(written, origin).complete(written, origin, Path(scratch, "inherited"))
         environment = _environment(spec, name)
-        assert isinstance(spec, LanguageSpec) and environment.dataset
         field = f"spec.environments[{spec.environments.index(environment)}]"
         chat = Chat(files.locate(spec.model, workspace.base, None).without_weights(), spec.model)
-        context = loading.LoadContext(chat, sys.maxsize, 0, workspace.resolve, notice)
-        supply = loading.load(environment, environment.dataset, f"{field}.dataset", context)
+        context = LoadContext(chat, sys.maxsize, 0, workspace.base, workspace.resolve, notice, RULES)
+        supply = DatasetEnvironment(environment, spec).tasks(context, field)
         for reply in replies:
             if not 0 <= reply.task < len(supply.everything) + len(supply.apart):
                 last = len(supply.everything) + len(supply.apart) - 1
@@ -69,13 +69,15 @@ def score(
                     f"There is no task {reply.task}: those of {environment.name} are 0 to {last}.",
                 )
         home = workspace.bundle(spec).resolve(Path(scratch)).install(Path(scratch))
-        place = checks.EnvironmentLocation(environment.name, field, workspace.searched(spec.code))
+        place = EnvironmentLocation(environment.name, field, workspace.searched(spec.code))
         session = _Session(spec.but(environments=[environment]), supply, chat, place)
         return asyncio.run(session.score(replies, home, workspace.base))
 
 
 def _environment(spec: RLJobSpec, name: str | None) -> EnvironmentSpec:
-    datasets = {environment.name: environment for environment in spec.environments if environment.dataset}
+    datasets = {
+        environment.name: environment for environment in spec.environments if DatasetEnvironment.handles(environment)
+    }
     if not datasets:
         raise Refusal(Reason.INVALID_SPEC, "Only a job with a data set has rewards that score a reply.")
     if name is None and len(datasets) == 1:
@@ -92,7 +94,7 @@ class _Session:
     """With only the environment whose rewards score."""
     supply: TaskSplits
     chat: Chat
-    place: checks.EnvironmentLocation
+    place: EnvironmentLocation
 
     async def score(self, replies: Sequence[GivenReply], home: CodeLocation, base: Path) -> list[ReplyScore]:
         async with contextlib.AsyncExitStack() as stack:
@@ -100,10 +102,9 @@ class _Session:
             if lending := broker.start(self.spec, base):
                 stack.push_async_callback(asyncio.to_thread, lending.close)
                 stack.callback((lender := SandboxClient(lending.contact)).close)
-            player = player_for(self.spec.environments[0], self.spec, home, lender)
-            assert isinstance(player, DatasetEnvironment)
+            player = DatasetEnvironment(self.spec.environments[0], self.spec, home, lender)
             stack.push_async_callback(player.close)
-            await checks.import_code(player, self.place)
+            await player.import_code(self.place)
             verdicts = await self._score_by_task(player, replies)
             scorer = player.scorer
             if (

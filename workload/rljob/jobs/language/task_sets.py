@@ -1,36 +1,28 @@
 """Keeps a run to the training tasks that it started with, whatever is later held out or added as a benchmark."""
 
-from __future__ import annotations
-
-import base64
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
-from rljob_api.reasons import Reason
 
-from rljob.envs.dataset import loading
-from rljob.envs.tasks import TaskList, TaskSplits, TaskSubset
+from rljob.envs import splitting
+from rljob.envs.splitting import Indices
+from rljob.envs.tasks import TaskSplits, TaskSubset
+from rljob.jobs.language import index_sets
+from rljob.jobs.language.plan import LanguagePlan
 from rljob.runs import edits, spec_diff
 from rljob.storage.checkpoints import Checkpoint, Manifest
 from rljob.storage.origin import TRAINING_TASKS
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
+from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec, Evaluation
 from rljob_api.spec.editable import MOVABLE
-
-if TYPE_CHECKING:
-    from rljob.jobs.language.plan import LanguagePlan
-
-Indices = NDArray[np.intp]
 
 
 def state(supplies: Mapping[str, TaskSplits]) -> Json:
     """For a checkpoint: each environment's training tasks, as a compressed bitmap over all of its tasks."""
-    return {TRAINING_TASKS: {name: packed(indices) for name, indices in _training_tasks(supplies).items()}}
+    return {TRAINING_TASKS: {name: index_sets.encode(indices) for name, indices in _training_tasks(supplies).items()}}
 
 
 def with_same_data(plan: LanguagePlan, before: Manifest) -> list[str]:
@@ -42,7 +34,7 @@ def continued(plan: LanguagePlan, checkpoint: Checkpoint, notice: Callable[[str]
     """The plan's supplies, with the checkpoint's training tasks, and with none of those held out."""
     before = checkpoint.manifest
     if TRAINING_TASKS in before.state:
-        stored = {name: unpacked(text) for name, text in before.state[TRAINING_TASKS].items()}
+        stored = {name: index_sets.decode(text) for name, text in before.state[TRAINING_TASKS].items()}
     else:
         stored = _recomputed(plan, checkpoint)
     kept = {name: stored[name] for name in with_same_data(plan, before) if name in stored}
@@ -52,7 +44,7 @@ def continued(plan: LanguagePlan, checkpoint: Checkpoint, notice: Callable[[str]
     supplies = {}
     for name, supply in plan.supplies.items():
         usable = plan.offered[name].train if name in kept else None
-        supplies[name] = without_trained(supply, hashes, usable)
+        supplies[name] = splitting.without_trained(supply, hashes, usable)
         if (count := len(supplies[name].held_out)) < len(supply.held_out):
             notice(
                 f"{name} is evaluated on {count} tasks instead of {len(supply.held_out)}: "
@@ -65,31 +57,11 @@ def continued(plan: LanguagePlan, checkpoint: Checkpoint, notice: Callable[[str]
     return supplies
 
 
-def without_trained(supply: TaskSplits, trained: NDArray[np.int64], usable: TaskList | None) -> TaskSplits:
-    """The supply with no held-out task among those whose hashes are `trained`. Any of `usable` may replace one."""
-    held_out = supply.held_out
-    if not isinstance(held_out, TaskSubset):
-        return supply
-    is_carved_out = held_out.tasks is supply.everything
-    hashes = supply.prompts if is_carved_out else supply.barred
-
-    def unseen(indices: Indices) -> Indices:
-        kept: Indices = indices[~np.isin(hashes[indices], trained).any(axis=1)]
-        return kept
-
-    chosen = unseen(held_out.indices)
-    if len(chosen) < len(held_out) and is_carved_out and isinstance(usable, TaskSubset):
-        # Another template or length limit picks other tasks, while those held out so far are still unseen.
-        spare = unseen(np.setdiff1d(usable.indices, held_out.indices))
-        chosen = np.union1d(chosen, spare[: len(held_out) - len(chosen)])
-    return replace(supply, held_out=TaskSubset(held_out.tasks, chosen))
-
-
 def _may_lose_tasks(name: str, plan: LanguagePlan, before: Manifest) -> bool:
     """Whether prompts may have become too long, or rewards unable to score some rows."""
+    definition = f"environments[].{plan.environments[name].spec_field}"
     return any(
-        difference.is_within(("model", "sampling", "code", "environments[].dataset", "environments[].agent"))
-        and difference.environment in (None, name)
+        difference.is_within(("model", "sampling", "code", definition)) and difference.environment in (None, name)
         for difference in edits.since(before, plan.record(before.name))
     )
 
@@ -121,7 +93,7 @@ def _recomputed(plan: LanguagePlan, checkpoint: Checkpoint) -> dict[str, Indices
     except Refusal:
         supplies = {}
     if {name: supply.digest for name, supply in supplies.items()} == before.data_digests:
-        return _training_tasks(loading.without_held_out(supplies, lambda text: None))
+        return _training_tasks(splitting.without_held_out(supplies, lambda text: None))
     if checkpoint.is_origin:
         return _training_tasks(plan.supplies)
     raise Refusal(
@@ -149,13 +121,3 @@ def _read_as_before(plan: LanguagePlan, before: Manifest, edited: set[str | None
 def _training_tasks(supplies: Mapping[str, TaskSplits]) -> dict[str, Indices]:
     trained = {name: supply.train for name, supply in supplies.items()}
     return {name: tasks.indices for name, tasks in trained.items() if isinstance(tasks, TaskSubset) and len(tasks)}
-
-
-def packed(indices: Indices) -> str:
-    bits = np.zeros(indices.max() + 1, bool)
-    bits[indices] = True
-    return base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
-
-
-def unpacked(text: str) -> Indices:
-    return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)))

@@ -38,7 +38,6 @@ class TrainerFiles:
         return float(min(spare) * len(spare) / 2)
 
     def parts(self, listing: Callable[[TrainerActor], Coroutine[Any, Any, list[Part]]]) -> list[Part]:
-        self._crew.give_turn("trainer")
         return self._wait(self._crew.call_ranks(listing))[0]
 
     def shards(self, parts: list[Part], fenced: bool = False) -> Iterator[Shard]:

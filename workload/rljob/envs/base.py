@@ -1,0 +1,160 @@
+"""The interface of every kind of environment for a language model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rljob.envs.conversation import Sampler
+from rljob.envs.errors import EnvironmentLocation
+from rljob.envs.splitting import LoadContext
+from rljob.envs.tasks import Task, TaskSplits
+from rljob.episodes import Rollout
+from rljob.models.chat import Chat
+from rljob.sandboxes.client import SandboxClient
+from rljob.usercode.base import CodeLocation
+from rljob_api.base import Json
+from rljob_api.sandboxes import SandboxTemplate
+from rljob_api.spec import EnvironmentSpec, LanguageSpec
+from rljob_api.spec.agents import ImageSandbox
+from rljob_sandbox import WORKSPACE
+
+
+@dataclass(frozen=True)
+class CheckContext:
+    """What the preflight gives an environment to check itself with."""
+
+    splits: TaskSplits
+    chat: Chat
+    max_length: int
+    max_new_tokens: int
+    location: EnvironmentLocation
+    notice: Callable[[str], None]
+    already_accepted: bool
+    """Whether the run has already trained with this environment unchanged, so that doubts only warrant a notice."""
+
+
+@dataclass(frozen=True)
+class EnvironmentCheck:
+    """The result of an environment's check."""
+
+    messages: Sequence[Json]
+    """The messages that the first task starts with."""
+    rendered: str
+    """The same messages as the model reads them."""
+    rewards_decide_success: bool = True
+    """False if the check found that the rewards pay only for form or length, and not for a right answer."""
+
+
+class Environment(ABC):
+    """One entry of spec.environments: its tasks, and how episodes are run and scored.
+
+    A kind of environment implements `tasks`, `run_group` and `check`, and is listed in `registry.KINDS`. The other
+    methods have defaults. Creating an instance is cheap and starts nothing, so the driver can use one to read tasks and
+    settings. Running or checking episodes also needs `code`, and `sandboxes` if the environment uses any.
+    """
+
+    spec_field: ClassVar[str]
+    """The field of an environment's spec that selects this kind."""
+    has_finite_tasks: ClassVar[bool] = True
+    """False if tasks are generated from seeds without end."""
+
+    def __init__(
+        self,
+        settings: EnvironmentSpec,
+        spec: LanguageSpec,
+        code: CodeLocation | None = None,
+        sandboxes: SandboxClient | None = None,
+    ) -> None:
+        self.settings = settings
+        self.spec = spec
+        self.code = code or CodeLocation()
+        self.sandboxes = sandboxes
+
+    @classmethod
+    def handles(cls, settings: EnvironmentSpec) -> bool:
+        """Whether `settings` describe an environment of this kind."""
+        return getattr(settings, cls.spec_field) is not None
+
+    # Tasks and episodes
+
+    @abstractmethod
+    def tasks(self, context: LoadContext, field: str) -> TaskSplits:
+        """Reads the training and held-out tasks. `field` is the environment's path in the spec, for messages."""
+
+    async def open(self, chat: Chat) -> None:  # noqa: B027 (optional)
+        """Prepares a rollout worker for `run_group`."""
+
+    @abstractmethod
+    async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:
+        """Runs and scores one episode of `task` for each sampler.
+
+        Episodes that were lost with their sandbox, and run again, follow the group's own in the result.
+        """
+
+    async def close(self) -> None:  # noqa: B027 (optional)
+        """Ends the processes that the environment has started."""
+
+    def sandbox(self, task: Task | None = None) -> SandboxTemplate | None:
+        """Returns the template of the sandbox that an episode of `task` starts with, if it needs one."""
+        if isinstance(self.settings.sandbox, ImageSandbox):
+            return SandboxTemplate(environment=self.settings.name, image=self.settings.sandbox.image, folder=WORKSPACE)
+        return None
+
+    def all_sandboxes(self, splits: TaskSplits) -> set[SandboxTemplate]:
+        """Returns every template that any of the tasks needs."""
+        template = self.sandbox()
+        return {template} if template else set()
+
+    # The preflight
+
+    async def import_code(self, location: EnvironmentLocation) -> Sequence[Json]:
+        """Imports the user's code before the tasks are read. Returns the schemas of the tools in every prompt."""
+        return ()
+
+    @abstractmethod
+    async def check(self, context: CheckContext) -> EnvironmentCheck:
+        """Exercises the environment without a model, and raises a `Refusal` if it cannot work."""
+
+    def report(self, check: EnvironmentCheck, splits: TaskSplits, common: Json) -> Json:
+        """Returns the environment's entry in `rljob check --json`, given the fields that all kinds have."""
+        return common
+
+    def report_lines(self, report: Json) -> list[str]:
+        """Returns the lines that `rljob check` prints for the fields that `report` added."""
+        return []
+
+    # Scoring
+
+    def reward_names(self) -> Sequence[str] | None:
+        """Returns the names of the reward's parts, or None if they are known only once episodes have run."""
+        return ()
+
+    def why_no_success(self) -> str | None:
+        """Explains why episodes have no success, and so no pass@k. None if they have one."""
+        return None
+
+    def without_success(self) -> EnvironmentSpec:
+        """Returns the settings to run with after a check has found `rewards_decide_success` false."""
+        return self.settings
+
+    def shares_training_data(self) -> bool:
+        """Whether an environment that is trained on reads the same data as this one."""
+        return False
+
+    # Stored runs
+
+    def stored_settings(self) -> Json:
+        """Returns the settings for the run's record: with defaults, except those that a fork would be refused for."""
+        stored = self.settings.to_json()
+        if self.settings.evaluation:
+            stored["evaluation"]["sampling"] = self.settings.evaluation.sampling.as_written()
+        return stored
+
+    def settings_under_first_rules(self) -> EnvironmentSpec:
+        """Returns the settings that score as the first edition of the rules did, for a run that started under it."""
+        return self.settings
+
+    def changes_since_first_rules(self) -> list[str]:
+        """Describes how scoring differs even so from that under the first edition of the rules."""
+        return []

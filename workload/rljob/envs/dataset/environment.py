@@ -1,0 +1,190 @@
+"""The dataset environment: prompts from files, optional tools, and reward functions that score the reply."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rljob.envs.base import CheckContext, Environment, EnvironmentCheck
+from rljob.envs.conversation import PROMPT_TOO_LONG, Conversation, Sampler
+from rljob.envs.dataset import first_rules, loading, reward_checks, reward_report, sources
+from rljob.envs.dataset.reward_checks import RewardCheck
+from rljob.envs.dataset.scoring import Completion, Scorer
+from rljob.envs.dataset.tools import Toolbox
+from rljob.envs.errors import EnvironmentLocation
+from rljob.envs.splitting import LoadContext
+from rljob.envs.tasks import Task, TaskSplits
+from rljob.episodes import Rollout
+from rljob.models import tool_calls
+from rljob.models.chat import Chat
+from rljob.usercode.base import UserCodeError
+from rljob_api.base import Json, seconds
+from rljob_api.reasons import Reason
+from rljob_api.spec import DatasetSpec, EnvironmentSpec
+
+# A longer reference is taken for a worked solution, which a reply need not repeat.
+MAX_SHORT_ANSWER_CHARACTERS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetCheck(EnvironmentCheck):
+    rewards: RewardCheck
+    """What the rewards gave to the reference answer, and to replies that must fail."""
+
+
+class DatasetEnvironment(Environment):
+    """An environment with `dataset` in its spec."""
+
+    spec_field = "dataset"
+    _parse_tool_calls: tool_calls.Parser | None = None
+
+    @property
+    def dataset(self) -> DatasetSpec:
+        assert self.settings.dataset
+        return self.settings.dataset
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        template = self.sandbox()
+        sandboxes = (self.sandboxes, template) if self.sandboxes and template else None
+        return Scorer(self.dataset, self.code, seconds(self.spec.timeouts.call), sandboxes)
+
+    @cached_property
+    def tools(self) -> Toolbox:
+        return Toolbox(self.dataset.tools, self.code, seconds(self.spec.timeouts.call))
+
+    def tasks(self, context: LoadContext, field: str) -> TaskSplits:
+        return loading.load(self.settings, self.dataset, f"{field}.dataset", context)
+
+    async def open(self, chat: Chat) -> None:
+        await self.tools.open()
+        if self.tools.schemas:
+            self._parse_tool_calls = tool_calls.parser_for(chat, self.spec.model.tool_parser, self.tools.schemas)
+
+    async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:
+        conversations = [Conversation(sampler, task.messages, self.tools.schemas) for sampler in samplers]
+        stop_strings = samplers[0].decoding.stop
+        results = await asyncio.gather(*(self._complete(conversation, stop_strings) for conversation in conversations))
+        completions = [result for result in results if isinstance(result, Completion)]
+        scores = iter(await self.scorer.score(task, completions, trainer_state) if completions else ())
+        about_task: Json = {"reference": self.scorer.reference(task), "row_id": task.row_id}
+        rollouts = []
+        for conversation, result in zip(conversations, results, strict=True):
+            if isinstance(result, Completion):
+                stop_reason, score = result.stop_reason, next(scores)
+            else:
+                stop_reason, score = "fault", self.scorer.fault(result)
+            rollouts.append(conversation.episode(task, stop_reason, **vars(score), **about_task))
+        return rollouts
+
+    async def _complete(self, conversation: Conversation, stop_strings: Sequence[str]) -> Completion | str:
+        """Samples replies and runs their tool calls until the episode ends. Returns the completion, or an error."""
+        try:
+            stop_reason = await self._converse(conversation)
+        except UserCodeError as error:
+            return str(error)
+        if not conversation.turns:
+            return PROMPT_TOO_LONG
+        tokens = [token for turn in conversation.turns for token in turn.reply.tokens]
+        return Completion(conversation.messages, stop_reason, tokens, stop_strings)
+
+    async def _converse(self, conversation: Conversation) -> str:
+        """Alternates between the model and the tools. Returns the episode's stop reason."""
+        while (reply := await conversation.reply()) is not None:
+            calls = self._parse_tool_calls(reply) if self._parse_tool_calls else []
+            stop_reason = conversation.turns[-1].reply.stop_reason
+            if not calls or stop_reason == "length":
+                return stop_reason
+            if len(conversation.turns) == self.dataset.max_turns:
+                return "maxTurns"
+            conversation.messages += await self.tools.run(calls)
+        return "context"
+
+    async def close(self) -> None:
+        self.scorer.close()
+        self.tools.close()
+
+    async def import_code(self, location: EnvironmentLocation) -> Sequence[Json]:
+        for function in self.scorer.functions:
+            try:
+                await function.check()
+            except UserCodeError as error:
+                raise location.refusal(Reason.INVALID_REWARD, f"reward {function.label} ", error) from None
+        try:
+            await self.tools.open()
+        except UserCodeError as error:
+            raise location.refusal(Reason.INVALID_TOOL, "", error) from None
+        return self.tools.schemas
+
+    async def check(self, context: CheckContext) -> DatasetCheck:
+        await self.open(context.chat)
+        rewards = await reward_checks.prove(self.scorer, context.splits, context.chat, context.location)
+        rewards.report(context.notice, context.already_accepted)
+        task = context.splits.everything[0]
+        self._warn_if_answer_cannot_fit(task, context)
+        rendered = context.chat.render(task.messages, self.tools.schemas)
+        return DatasetCheck(task.messages, rendered, rewards_decide_success=not rewards.only_shapes, rewards=rewards)
+
+    def _warn_if_answer_cannot_fit(self, task: Task, context: CheckContext) -> None:
+        reference = self.scorer.reference(task) or ""
+        needs_answer = any(function.settings.needs_answers for function in self.scorer.functions)
+        is_short_answer = needs_answer and len(reference) < MAX_SHORT_ANSWER_CHARACTERS
+        if is_short_answer and len(context.chat.encode(reference)) >= context.max_new_tokens:
+            context.notice(
+                f"spec.sampling.maxNewTokens of {context.max_new_tokens} leaves no room for the answer {reference!r} "
+                "and an end token. A reply that is cut off scores 0 unless it has marked its answer."
+            )
+
+    def report(self, check: EnvironmentCheck, splits: TaskSplits, common: Json) -> Json:
+        report = common | {
+            "files": splits.files,
+            "unseenColumns": splits.unseen_columns,
+            "success": self.dataset.success_labels,
+            "whyNoSuccess": self.why_no_success(),
+            "replies": {},
+        }
+        if isinstance(check, DatasetCheck):  # The check is skipped where its sandboxes cannot run.
+            report["sample"] = common["sample"] | reward_report.reference_scores(check.rewards, splits.everything[0])
+            report["replies"] = reward_report.mean_scores(check.rewards)
+        return report
+
+    def report_lines(self, report: Json) -> list[str]:
+        lines = reward_report.table(report["replies"]) if report["replies"] else []
+        if report["success"]:
+            return [*lines, f"Success, and so pass@k, is decided by {' and '.join(report['success'])}."]
+        return [*lines, f"There is no pass@k: {report['whyNoSuccess']}"]
+
+    def reward_names(self) -> Sequence[str]:
+        return self.dataset.reward_labels
+
+    def why_no_success(self) -> str | None:
+        if self.dataset.success_labels:
+            return None
+        if any(reward.checks_answer and reward.success is None for reward in self.dataset.rewards):
+            cause = "several of its rewards check the answer"
+        else:
+            cause = "none of its rewards is known to check the answer"
+        return f"{cause}. Give success: true to the one that decides."
+
+    def without_success(self) -> EnvironmentSpec:
+        if not self.dataset.success_is_assumed:
+            return self.settings
+        rewards = [reward.but(success=False) for reward in self.dataset.rewards]
+        return self.settings.but(dataset=self.dataset.but(rewards=rewards))
+
+    def shares_training_data(self) -> bool:
+        trained = (settings.dataset for settings in self.spec.environments if settings.weight)
+        return any(dataset and dataset.path == self.dataset.path for dataset in trained)
+
+    def stored_settings(self) -> Json:
+        stored = super().stored_settings()
+        sources.hide_credentials_in_paths(stored["dataset"])
+        if not self.dataset.tools:
+            del stored["dataset"]["maxTurns"]
+        return stored
+
+    def settings_under_first_rules(self) -> EnvironmentSpec:
+        return self.settings.but(dataset=first_rules.equivalent(self.dataset, self.spec.evaluation.metric))
+
+    def changes_since_first_rules(self) -> list[str]:
+        return first_rules.changes(self.dataset)

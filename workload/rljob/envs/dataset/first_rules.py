@@ -1,0 +1,30 @@
+"""Keeps a stored run that started under the first edition of the rules scoring as it did."""
+
+from rljob_api.base import Json
+from rljob_api.spec import DatasetSpec
+
+# The config with which each built-in reward reads a row's answer as it did under the first edition.
+REWARD_CONFIGS: dict[str, Json] = {
+    "exact": {"literal": True},
+    "regex": {"literal": True, "answerIsPattern": True},
+    "choice": {"key": "firstThatFits"},
+}
+
+
+def equivalent(dataset: DatasetSpec, metric: str) -> DatasetSpec:
+    """Returns `dataset` with the settings that such a run now needs, and that its owner is not allowed to edit in."""
+    rewards = [
+        reward.but(config=REWARD_CONFIGS.get(reward.name or "", {}) | reward.config) for reward in dataset.rewards
+    ]
+    if "pass@" in metric and not dataset.success_labels:
+        rewards[0] = rewards[0].but(success=True)
+    return dataset.but(rewards=rewards)
+
+
+def changes(dataset: DatasetSpec) -> list[str]:
+    """Describes the differences in scoring that no setting undoes."""
+    stricter = {reward.name for reward in dataset.rewards if reward.checks_answer and reward.name}
+    descriptions = [f"the {name} reward judges more strictly" for name in sorted(stricter)]
+    if dataset.success_labels != dataset.reward_labels[:1]:
+        descriptions.append("the first reward no longer decides success")
+    return descriptions

@@ -1,0 +1,51 @@
+"""The preflight's check of a text environment."""
+
+import asyncio
+
+from rljob.envs.base import CheckContext
+from rljob.envs.errors import UNAVOIDABLE_ERRORS
+from rljob.envs.tasks import Task
+from rljob.envs.text.client import ProcessTextEnv
+from rljob.envs.text.sandboxed import SandboxedTextEnv
+from rljob.sandboxes.errors import Died, Fault
+from rljob.usercode.base import UserCodeError
+from rljob_api.reasons import Reason
+
+# Code that fails now and then is no reason to refuse a job, so it must fail on this many tasks.
+CHECKED_TASKS = 4
+ARBITRARY_ACTION = "look"
+
+
+async def reset_and_step(instances: ProcessTextEnv | SandboxedTextEnv, context: CheckContext) -> str:
+    """Resets the environment and takes one step, on several tasks until one works. Returns a first observation."""
+    observations: list[str] = []
+
+    async def check_task(task: Task) -> None:
+        async with instances.instance() as instance:
+            observations.append(await instance.reset(**task.row))
+            await instance.step(ARBITRARY_ACTION)
+
+    errors: list[UserCodeError] = []
+    running = [asyncio.create_task(check_task(context.splits.everything[index])) for index in range(CHECKED_TASKS)]
+    try:
+        for finished in asyncio.as_completed(running):
+            try:
+                await finished
+                break
+            except UserCodeError as error:
+                errors.append(error)
+            except Died as error:
+                errors.append(UserCodeError(str(error), "Crash"))
+            except Fault as fault:
+                raise context.location.sandbox_failure(fault) from None
+    finally:
+        for check in running:
+            check.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+    if errors:
+        refusal = context.location.refusal(Reason.INVALID_ENVIRONMENT, "", errors[0])
+        is_unavoidable = not observations or all(error.kind in UNAVOIDABLE_ERRORS for error in errors)
+        if len(errors) == CHECKED_TASKS and is_unavoidable:
+            raise refusal
+        context.notice(f"{refusal.message} An episode in which this happens is a fault.")
+    return observations[0]

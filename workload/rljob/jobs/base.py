@@ -1,0 +1,188 @@
+"""The interface of every kind of job. The preflight, the driver and the command line use a job only through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+
+from rljob.actors.base import Runtime
+from rljob.jobs.inputs.previous_run import PreviousRun
+from rljob.jobs.inputs.workspace import Workspace
+from rljob.runs.degraded import DegradedCondition
+from rljob.runs.phases import PhaseTimer
+from rljob.runs.recorder import RunRecorder
+from rljob.runs.stop_requests import StopRequests
+from rljob.sandboxes.broker import SandboxBroker
+from rljob.storage.checkpoints import Checkpoint
+from rljob.storage.folder import RunFolder
+from rljob.storage.full_record import FullRecord, InputFiles
+from rljob.telemetry.prometheus import PrometheusMetrics
+from rljob.usercode.bundle import Bundle
+from rljob_api.base import Json
+from rljob_api.launch import Launch, Outcome
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import Resolved, RLJobStatus
+
+Notice = Callable[[str], None]
+
+
+class Plan(Protocol):
+    """A job whose inputs have been read and whose defaults have been resolved. Each kind adds what it runs with."""
+
+    @property
+    def spec(self) -> RLJobSpec: ...
+
+    @property
+    def resolved(self) -> Resolved: ...
+
+    @property
+    def origin(self) -> Checkpoint | None:
+        """The checkpoint that spec.from names."""
+
+    @property
+    def input_files(self) -> InputFiles: ...
+
+    def record(self, name: str) -> FullRecord:
+        """Returns what run.json and the checkpoints store about the job, which is called `name`."""
+
+
+@dataclass(frozen=True)
+class JobInputs:
+    """What a plan is made from, besides the spec."""
+
+    workspace: Workspace
+    bundle: Bundle
+    origin: Checkpoint | None
+    scratch: Path
+    notice: Notice
+
+
+class StackDump(NamedTuple):
+    """Where the processes of a stalled job are stuck."""
+
+    summary: str
+    text: str
+
+
+@dataclass(frozen=True)
+class AttemptContext:
+    """The driver's services to a job during one attempt."""
+
+    launch: Launch
+    folder: RunFolder
+    workspace: Workspace
+    scratch: Path
+    phases: PhaseTimer
+    degraded: DegradedCondition
+    requests: StopRequests
+    metrics: PrometheusMetrics
+    publish: Callable[..., None]
+    """Updates fields of the report that the operator or the command line follows."""
+    start_runtime: Callable[[RLJobSpec], Runtime]
+    start_sandboxes: Callable[[RLJobSpec], SandboxBroker | None]
+    """Returns None for a job without sandboxes. The driver closes the broker."""
+    dump_stacks: Callable[[Callable[[], dict[str, str]]], StackDump]
+    """Dumps the driver's own stack, together with those that the given function collects from actors."""
+
+
+class JobResult(NamedTuple):
+    finished: bool
+    """False if the job stopped early because it was asked to."""
+    message: str = ""
+
+
+class RunningJob(Protocol):
+    """A job within one attempt."""
+
+    @property
+    def recorder(self) -> RunRecorder: ...
+
+    def run(self) -> JobResult:
+        """Runs the job until it has finished or is asked to stop. Raises a `Failure` if it cannot go on."""
+
+    def dump_stacks(self) -> StackDump:
+        """Shows where the job is stuck. Another thread calls it once a phase has timed out."""
+
+
+class Line(NamedTuple):
+    """A line for the terminal."""
+
+    text: str
+    style: str = ""
+
+
+@dataclass(frozen=True)
+class JobDescription:
+    """What `rljob check` shows of a job's environments."""
+
+    environments: Sequence[Json] = ()
+    lines: Sequence[Line] = ()
+
+
+SpecT = TypeVar("SpecT", bound=RLJobSpec)
+PlanT = TypeVar("PlanT", bound=Plan)
+
+
+class JobKind(ABC, Generic[SpecT, PlanT]):
+    """A kind of job, which `registry.kind_of` picks for a spec. It holds no state.
+
+    A kind's module must import quickly, so its methods import libraries such as torch only when they are called.
+    """
+
+    can_be_forked: ClassVar[bool] = True
+    """Whether spec.from can name a run of this kind."""
+    data_noun: ClassVar[str] = "data"
+    """What messages call the input that `Resolved.data_digests` fingerprints."""
+    unused_locally: ClassVar[tuple[str, ...]] = ("resources", "pod")
+    """The fields of spec.trainer, spec.inference and spec.rollout that a local run ignores."""
+    why_not_in_process: ClassVar[str | None] = None
+
+    @abstractmethod
+    def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> SpecT:
+        """Returns the spec with all that it inherits from `origin`. Inherited code is unpacked into `scratch`."""
+
+    @abstractmethod
+    def check(self, spec: SpecT, inputs: JobInputs, previous: PreviousRun | None) -> PlanT:
+        """Runs the preflight: plans the job without Ray or a GPU, and raises a `Refusal` if it cannot work."""
+
+    def check_resume(self, plan: PlanT, previous: PreviousRun, notice: Notice) -> None:
+        """Checks what only this kind needs in order to go on from `previous`."""
+
+    def check_this_machine(self, plan: PlanT) -> None:
+        """Refuses a local run that this machine is too small for."""
+
+    @abstractmethod
+    def plan(self, spec: SpecT, inputs: JobInputs, expected: Resolved) -> PlanT:
+        """Plans the job again for an attempt, keeping to what the preflight has resolved."""
+
+    @abstractmethod
+    def headline(self, plan: PlanT) -> str:
+        """Says in a line or two what the job is about to do."""
+
+    def describe(self, plan: PlanT) -> JobDescription:
+        """Describes the environments of a plan that `check` has returned."""
+        return JobDescription()
+
+    def first_prompts(self, plan: PlanT) -> dict[str, str]:
+        """Returns each environment's first task as the model reads it, for the preflight's log."""
+        return {}
+
+    @abstractmethod
+    def start(self, plan: PlanT, context: AttemptContext) -> RunningJob:
+        """Opens the run at its newest checkpoint, and returns the job ready to run."""
+
+    @abstractmethod
+    def required_steps(self, spec: RLJobSpec) -> int | None:
+        """Returns the step that a stored run must not have passed, or None if the job decides that itself."""
+
+    @abstractmethod
+    def is_finished(self, spec: RLJobSpec, folder: RunFolder, status: RLJobStatus) -> bool:
+        """Whether the succeeded run in `folder` has done all that `spec` asks for."""
+
+    @abstractmethod
+    def summarise(self, spec: RLJobSpec, outcome: Outcome, uri: str) -> list[Line]:
+        """Returns the last lines of a local run that has succeeded, and is stored at `uri`."""
+
+
+AnyJobKind = JobKind[Any, Any]

@@ -1,0 +1,128 @@
+"""Serves the client API over HTTP, to whichever pod the entrypoint calls from."""
+
+import asyncio
+import json
+import secrets
+import tempfile
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rljob import background_loop
+from rljob.background_loop import BackgroundLoop
+from rljob.jobs.entrypoint.client_api import ClientApi
+from rljob.jobs.entrypoint.recorder import ClientApiError
+from rljob.storage.backend import PIECE_BYTES
+from rljob_api import reports, sync
+from rljob_api.errors import Failure
+
+T = TypeVar("T")
+BACKLOG = 1024
+
+
+class ClientApiServer:
+    """The HTTP front of a `ClientApi`. Calls that may wait for storage run on threads, one at a time."""
+
+    def __init__(self, api: ClientApi) -> None:
+        self._api = api
+        self._token = secrets.token_hex(32)
+        self._loop = BackgroundLoop("client-api")
+
+    def start(self, host: str) -> dict[str, str]:
+        """Starts serving on a free port, and returns the environment variables by which a client finds it."""
+        application = web.Application(middlewares=[self._guard], client_max_size=reports.MAX_BYTES + 1)
+        application.add_routes(
+            [
+                web.post(reports.REPORT, self._report),
+                web.put(reports.CHECKPOINT, self._put_checkpoint),
+                web.get(reports.CHECKPOINT, self._get_checkpoint),
+                web.put(reports.EXIT, self._put_checkpoint),
+                web.get(reports.EXIT, self._exiting),
+                web.get(reports.STOP, self._stop_requested),
+                web.get(reports.SANDBOXES, self._sandboxes),
+                web.route("*", "/{path:.*}", self._refuse),
+            ]
+        )
+        listener = background_loop.listen(host)
+        self._loop.serve(application, listener, BACKLOG)
+        address = f"[{host}]" if ":" in host else host
+        return {reports.URL: f"http://{address}:{listener.getsockname()[1]}", reports.TOKEN: self._token}
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Checks the token, and turns errors into responses."""
+        if not sync.same_signature(request.headers.get("Authorization"), f"Bearer {self._token}"):
+            raise web.HTTPUnauthorized(text="the token is not this attempt's.")
+        try:
+            return await handler(request)
+        except (ClientApiError, ValueError) as error:
+            raise web.HTTPBadRequest(text=str(error)) from None
+        except Failure as failure:
+            raise web.HTTPServiceUnavailable(text=failure.message) from None
+        except ConnectionError:  # The program has died. Half a checkpoint is discarded.
+            raise web.HTTPBadRequest from None
+
+    async def _locked(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls `function` on a thread that holds the API's lock. A `Failure` there also ends the attempt."""
+
+        def call() -> T:
+            with self._api.lock:
+                try:
+                    return function(*arguments)
+                except Failure as failure:
+                    self._api.failure = failure
+                    raise
+
+        return await asyncio.to_thread(call)
+
+    async def _report(self, request: web.Request) -> web.Response:
+        if (request.content_length or 0) > reports.MAX_BYTES:
+            return await self._refuse(request)
+        report = reports.ClientReport.model_validate_json(await request.read())
+        instructions = await self._locked(self._api.report, report)
+        return web.Response(text=instructions.model_dump_json())
+
+    async def _put_checkpoint(self, request: web.Request) -> web.Response:
+        step = int(request.headers.get(reports.STEP_HEADER, ""))
+        store = self._api.hold if request.path == reports.EXIT else self._api.keep
+        with tempfile.TemporaryFile() as archive:
+            async for piece in request.content.iter_chunked(PIECE_BYTES):
+                archive.write(piece)
+            archive.flush()
+            await self._locked(store, step, archive, archive.tell())
+        return web.Response()
+
+    async def _get_checkpoint(self, request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse()
+
+        def send_newest() -> None:
+            # It holds the lock throughout, so that no save prunes the checkpoint meanwhile.
+            step, size, pieces = self._api.diary.newest()
+            response.content_length = size
+            response.headers[reports.STEP_HEADER] = str(step)
+            self._loop.run(response.prepare(request))
+            for piece in pieces:
+                self._loop.run(response.write(piece))
+
+        try:
+            await self._locked(send_newest)
+        except Failure:
+            if not response.prepared:
+                raise
+            response.force_close()  # The client sees a body that is shorter than its stated length.
+        return response
+
+    async def _exiting(self, request: web.Request) -> web.Response:
+        return web.Response(text=json.dumps(self._api.exiting()))
+
+    async def _stop_requested(self, request: web.Request) -> web.Response:
+        return web.Response(text=json.dumps(self._api.stop()))
+
+    async def _sandboxes(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._api.sandboxes())
+
+    async def _refuse(self, request: web.Request) -> web.Response:
+        size = request.content_length or 0
+        raise ClientApiError(f"the driver takes no {request.method} {request.path} of {size} bytes.")

@@ -1,0 +1,41 @@
+"""Describes a Gymnasium or PettingZoo job for the command line."""
+
+from rljob.gym import spaces
+from rljob.jobs.base import JobDescription, Line
+from rljob.jobs.gym.plan import GymPlan
+from rljob_api.base import Json
+
+
+def headline(plan: GymPlan) -> str:
+    spec = plan.spec
+    transitions = spec.algorithm.for_control(False).transitions_per_step
+    work = f"ppo, {spec.steps} steps of {transitions:,} transitions" if spec.steps else "one evaluation"
+    count = len(plan.roster.policies)
+    networks = f"{count} networks" if count > 1 else "A network"
+    return f"{networks} ({plan.resolved.parameters:,} parameters): {work}"
+
+
+def describe(plan: GymPlan) -> JobDescription:
+    reports = [_environment_report(name, plan) for name in plan.roster.agents]
+    return JobDescription(reports, [line for report in reports for line in _lines(report)])
+
+
+def _environment_report(name: str, plan: GymPlan) -> Json:
+    policy_by_agent = plan.roster.agents[name]
+    policies = {}
+    for policy in dict.fromkeys(policy_by_agent.values()):
+        agents = [agent for agent in policy_by_agent if policy_by_agent[agent] == policy]
+        its_spaces = {kind: str(spaces.from_json(space)) for kind, space in plan.roster.policies[policy]}
+        policies[policy] = {"agents": agents, **its_spaces}
+    return {"name": name, "tasks": None, "heldOut": plan.spec.held_out, "sample": None, "policies": policies}
+
+
+def _lines(report: Json) -> list[Line]:
+    lines = [
+        Line(f"\n{report['name']}", "bold"),
+        Line(f"  A new seed for every episode, and {report['heldOut']} held out."),
+    ]
+    for policy in report["policies"].values():
+        lines.append(Line(f"  One network for: {', '.join(policy['agents']):.300}"))
+        lines.append(Line(f"    Observations: {policy['observations']:.500}\n    Actions: {policy['actions']:.500}"))
+    return lines

@@ -1,0 +1,44 @@
+"""Lets the trainer and the engines take turns on the GPUs that they share."""
+
+from typing import Literal
+
+from rljob.actors.supervisor import ActorSupervisor
+from rljob.jobs.language.actor_set import LanguageActors
+from rljob.jobs.language.actors import EngineActor, TrainerActor
+
+GpuUser = Literal["trainer", "transfer", "engines"]
+
+
+class Colocation:
+    """Tracks who holds the shared GPUs. Unless it is `enabled`, each side has its own and every method does nothing."""
+
+    def __init__(self, actors: LanguageActors, supervisor: ActorSupervisor, enabled: bool) -> None:
+        self._actors = actors
+        self._supervisor = supervisor
+        self._enabled = enabled
+        self._user: GpuUser = "trainer"
+
+    def switch_to(self, user: GpuUser) -> None:
+        """Frees the GPUs of one side, and then loads the other. For a weight transfer, both hold only the weights."""
+        if not self._enabled or user == self._user:
+            return
+        actors, wait = self._actors, self._supervisor.wait
+        if user == "trainer":
+            wait(actors.call_engines(EngineActor.sleep))
+            wait(actors.call_ranks(TrainerActor.fetch))
+        else:
+            assert self._user != "engines"
+            only_weights = user == "transfer"
+            wait(actors.call_ranks(TrainerActor.park, only_weights))
+            wait(actors.call_engines(EngineActor.wake, only_weights))
+        self._user = user
+
+    def abort_episodes(self) -> None:
+        """Gives the GPUs to the trainer without waiting for the replies in flight. No episode can run afterwards."""
+        if not self._enabled or self._user == "trainer":
+            return
+        for worker in self._actors.workers.members:
+            self._supervisor.runtime.kill(worker)
+        self._supervisor.wait(self._actors.call_engines(EngineActor.abort_and_sleep))
+        self._supervisor.wait(self._actors.call_ranks(TrainerActor.fetch))
+        self._user = "trainer"

@@ -1,0 +1,44 @@
+"""Checks that a language-model job's evaluation settings can give a result."""
+
+from collections.abc import Sequence
+
+from rljob.envs import registry
+from rljob.runs import metrics
+from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
+from rljob_api.spec import EnvironmentSpec, LanguageSpec
+
+
+def check_metric(spec: LanguageSpec) -> None:
+    """Refuses a spec.evaluation.metric that the evaluation would not report."""
+    environment_name, _, metric = spec.evaluation.metric.rpartition("/")
+    everything = registry.create_all(spec)
+    names = [environment_name] if environment_name else [name for name in everything if name not in spec.benchmarks]
+    environments = [everything[name] for name in names if name in everything]
+    if not environments:
+        raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: there is no environment {environment_name}.")
+    for environment in environments:
+        if metric.startswith("pass@") and (cause := environment.why_no_success()):
+            problem = f"environment {environment.settings.name} has no {metric}: {cause}"
+            raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: {problem}")
+    samples = min(spec.evaluation_samples(environment.settings) for environment in environments)
+    reported = ["reward", *(f"pass@{k}" for k in metrics.reported_ks(samples))]
+    for environment in environments:
+        reward_names = environment.reward_names()
+        if reward_names is None:
+            return
+        reported += reward_names
+    if metric not in reported:
+        choices = ", ".join(dict.fromkeys(reported))
+        raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: {metric} is not one of {choices}.")
+
+
+def require_varied_samples(spec: LanguageSpec, environments: Sequence[EnvironmentSpec]) -> None:
+    """Refuses several samples of each task at temperature 0."""
+    for environment in environments:
+        if spec.evaluation_samples(environment) > 1 and spec.evaluation_sampling(environment).temperature == 0:
+            raise Refusal(
+                Reason.INVALID_SPEC,
+                f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are alike. "
+                "Remove samples, or raise the temperature.",
+            )

@@ -1,0 +1,96 @@
+"""The `JobKind` of language-model jobs."""
+
+from __future__ import annotations
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rljob import machine
+from rljob.actors.supervisor import ActorSupervisor
+from rljob.jobs import training
+from rljob.jobs.base import AttemptContext, JobDescription, JobInputs, Notice, RunningJob
+from rljob.jobs.inputs import fork
+from rljob.jobs.inputs.previous_run import PreviousRun
+from rljob.runs.training_recorder import EpisodeTraits
+from rljob.storage.checkpoints import Checkpoint
+from rljob_api.base import Json
+from rljob_api.errors import Refusal, validate
+from rljob_api.reasons import Reason
+from rljob_api.spec import LanguageSpec, RLJobSpec
+from rljob_api.status import Resolved
+
+if TYPE_CHECKING:
+    from rljob.jobs.language.plan import LanguagePlan
+
+
+class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
+    def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> LanguageSpec:
+        return validate(LanguageSpec, fork.inherit(spec, origin, scratch, _inherited_model), "spec").acting
+
+    def check(self, spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
+        from rljob.jobs.language import preflight
+
+        return asyncio.run(preflight.check(spec, inputs, previous))
+
+    def check_resume(self, plan: LanguagePlan, previous: PreviousRun, notice: Notice) -> None:
+        from rljob.jobs.language import task_sets
+
+        if previous.checkpoint:
+            task_sets.continued(plan, previous.checkpoint, notice)
+        super().check_resume(plan, previous, notice)
+
+    def check_this_machine(self, plan: LanguagePlan) -> None:
+        from rljob.jobs.language import memory
+
+        memory.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
+
+    def plan(self, spec: LanguageSpec, inputs: JobInputs, expected: Resolved) -> LanguagePlan:
+        from rljob.jobs.language import plan
+
+        return plan.read(spec, inputs.workspace, inputs.notice, inputs.bundle, expected, inputs.origin)
+
+    def headline(self, plan: LanguagePlan) -> str:
+        from rljob.jobs.language import report
+
+        return report.headline(plan)
+
+    def describe(self, plan: LanguagePlan) -> JobDescription:
+        from rljob.jobs.language import report
+
+        return report.describe(plan)
+
+    def first_prompts(self, plan: LanguagePlan) -> dict[str, str]:
+        return {name: check.rendered for name, check in plan.checks.items()}
+
+    def start(self, plan: LanguagePlan, context: AttemptContext) -> RunningJob:
+        from rljob.jobs.language.job import LanguageJob, RolloutJob
+
+        broker = context.start_sandboxes(plan.spec)
+        job_class = RolloutJob if plan.spec.mode == "rollout" else LanguageJob
+
+        def create_job(supervisor: ActorSupervisor) -> LanguageJob:
+            return job_class(plan, broker, context.phases, supervisor, context.degraded, context.folder)
+
+        environments = plan.environments.values()
+        changes = [change for environment in environments for change in environment.changes_since_first_rules()]
+        recorder = training.open_recorder(plan, plan.bundle, EpisodeTraits(changes_since_first_rules=changes), context)
+        return training.TrainingRun(plan.spec, recorder, context, create_job)
+
+
+def _inherited_model(written: Json, origin: Checkpoint) -> Json:
+    """Returns a fork's `model` field: its own or else its origin's, pinned to the commit that the origin used."""
+    own = written.get("model")
+    of_origin = origin.manifest.spec["model"]
+    if own is None and of_origin.get("trustRemoteCode"):
+        raise Refusal(
+            Reason.INVALID_SPEC,
+            f"spec.from names a model that brings its own code, {of_origin['name']}. "
+            "If you trust that code, give spec.model with trustRemoteCode yourself.",
+        )
+    model = own or of_origin
+    commit = origin.manifest.resolved.revision
+    names_revision = own is not None and "revision" in own
+    if commit and model["name"] == of_origin["name"] and not names_revision:
+        model = model | {"revision": commit}
+    return {"model": model}

@@ -1,0 +1,120 @@
+"""Describes a language-model job for the command line: its tasks, files and rewards, as the preflight found them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rljob.envs.base import Environment
+from rljob.jobs.base import JobDescription, Line
+from rljob.jobs.language.plan import LanguagePlan
+from rljob.rewards.answers import final_answer
+from rljob.rewards.marks import last_prompt
+from rljob_api.base import Json
+from rljob_api.spec import EnvironmentSpec
+
+MAX_PROMPT_CHARACTERS = 3000
+MAX_LISTED_NAMES = 8
+FILE_USES = {"train": "Trained on", "heldOut": "Held out from", "ignored": "Ignored"}
+
+
+def headline(plan: LanguagePlan) -> str:
+    spec, resolved = plan.spec, plan.resolved
+    if spec.ranks:
+        method = f"{spec.algorithm.name} with LoRA" if spec.model.lora else spec.algorithm.name
+        ranks = f"Trainer ranks: {spec.ranks} (ZeRO-{resolved.zero}). "
+    else:
+        method = "rollouts"
+        ranks = ""
+    step = f"{spec.algorithm.groups_per_step} tasks, {spec.algorithm.group_size} episodes each"
+    work = f"{method}, {spec.steps} steps of {step}" if spec.steps else "one evaluation"
+    return (
+        f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {work}\n"
+        f"{ranks}Engines: {spec.engines} ({resolved.engine})."
+    )
+
+
+def describe(plan: LanguagePlan) -> JobDescription:
+    reports = []
+    lines: list[Line] = []
+    for name, environment in plan.environments.items():
+        report = environment.report(plan.checks[name], plan.supplies[name], _common_report(environment, plan))
+        reports.append(report)
+        lines += _common_lines(report)
+        lines += [Line(f"  {text}") for text in environment.report_lines(report)]
+    return JobDescription(reports, lines)
+
+
+def _common_report(environment: Environment, plan: LanguagePlan) -> Json:
+    """Returns the fields that every kind of environment has in `rljob check --json`."""
+    name = environment.settings.name
+    splits = plan.supplies[name]
+    check = plan.checks[name]
+    is_finite = environment.has_finite_tasks
+    answer = splits.everything[0].row.get("answer")
+    lengths = splits.prompt_tokens or [len(plan.chat.encode(check.rendered))]
+    percentiles = np.percentile(lengths, [50, 90, 99, 100], method="higher").tolist()
+    return {
+        "name": name,
+        "tasks": len(splits.everything) if is_finite else None,
+        "train": len(splits.train) if is_finite else None,
+        "heldOut": len(splits.held_out),
+        "tooLong": splits.too_long,
+        "passes": _epochs(environment.settings, plan) if is_finite else None,
+        "promptTokens": dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True)),
+        "sample": {
+            "prompt": last_prompt(check.messages),
+            "answer": None if answer is None else final_answer(answer),
+            "rendered": check.rendered,
+            "reward": None,
+            "rewards": {},
+        },
+    }
+
+
+def _epochs(settings: EnvironmentSpec, plan: LanguagePlan) -> float:
+    """Returns how often the steps go through the environment's training tasks, not counting refills."""
+    spec = plan.spec
+    tasks = len(plan.supplies[settings.name].train)
+    if not (tasks and spec.steps):
+        return 0.0
+    share = settings.weight / sum(environment.weight for environment in spec.environments)
+    return spec.steps * spec.algorithm.groups_per_step * share / tasks
+
+
+def _common_lines(report: Json) -> Iterator[Line]:
+    yield Line(f"\n{report['name']}", "bold")
+    if report["tasks"] is None:
+        yield Line(f"  A new seed for every group, and {report['heldOut']} held out.")
+        yield Line(f"  Tokens in the first prompt: {report['promptTokens']['max']}.")
+    else:
+        yield from map(Line, _task_lines(report))
+    sample = report["sample"]
+    yield Line("  The first task, as the model sees it:")
+    yield Line("    " + _shortened(sample["rendered"].rstrip("\n")).replace("\n", "\n    "), "dim")
+    if sample["answer"] is not None:
+        yield Line(f"  Its answer: {sample['answer'][:500]}")
+
+
+def _task_lines(report: Json) -> Iterator[str]:
+    yield "  Tasks: {tasks}. To train on: {train}. Held out: {heldOut}. Too long: {tooLong}.".format(**report)
+    for use, names in report.get("files", {}).items():
+        if names:
+            yield f"  {FILE_USES[use]}: {_listed(names)}"
+    if epochs := report["passes"]:
+        decimals = 1 if epochs >= 1 else 3
+        yield f"  The steps make {epochs:,.{decimals}f} passes over the training tasks."
+    if report.get("unseenColumns"):
+        yield f"  Columns that the model does not see: {_listed(report['unseenColumns'])}"
+    yield "  Prompt tokens: median {p50}, 90% {p90}, 99% {p99}, longest {max}.".format(**report["promptTokens"])
+
+
+def _shortened(prompt: str) -> str:
+    if len(prompt) <= MAX_PROMPT_CHARACTERS:
+        return prompt
+    half = MAX_PROMPT_CHARACTERS // 2
+    return f"{prompt[:half]}\n[... --json has all of it ...]\n{prompt[-half:]}"
+
+
+def _listed(names: list[str]) -> str:
+    more = f", and {len(names) - MAX_LISTED_NAMES} more" if len(names) > MAX_LISTED_NAMES else ""
+    return ", ".join(names[:MAX_LISTED_NAMES]) + more

@@ -1,0 +1,51 @@
+"""What a language-model job keeps of the run that it resumes."""
+
+from rljob.envs import registry
+from rljob.jobs.inputs.previous_run import PreviousRun
+from rljob.runs import spec_diff
+from rljob.usercode.bundle import is_same_code
+from rljob_api.spec import LanguageSpec
+from rljob_api.spec.editable import EDITABLE
+from rljob_api.status import Resolved
+
+
+def unchanged_environments(previous: PreviousRun, spec: LanguageSpec, code_digest: str | None) -> set[str]:
+    """Returns the names of the environments that are as they were, whose rewards a preflight has thus accepted."""
+    resolved = previous.record.resolved
+    if previous.is_origin and not is_same_code(resolved.code_digest, code_digest):
+        return set()
+    environments = registry.create_all(without_success_in(spec, resolved.without_success))
+    before = {"environments": list(previous.record.environments.values())}
+    now = {"environments": [environment.stored_settings() for environment in environments.values()]}
+    redefined = {change.environment for change in spec_diff.between(before, now) if not change.is_within(EDITABLE)}
+    return {name for name in environments if name not in redefined}
+
+
+def still_resolved(previous: PreviousRun, spec: LanguageSpec, unchanged: set[str]) -> Resolved:
+    """Returns what the previous run resolved, as far as it applies to `spec` and its `unchanged` environments."""
+    resolved = previous.record.resolved
+    model = previous.record.spec.get("model", {})
+    # Another model is refused by its fingerprint. Keeping the earlier commit would hide that.
+    is_same_model = (model.get("name"), model.get("revision")) == (spec.model.name, spec.model.revision)
+    return resolved.but(
+        revision=resolved.revision if is_same_model else None,
+        without_success=[name for name in resolved.without_success if name in unchanged],
+        paused=previous.paused(spec),
+    )
+
+
+def without_success_in(spec: LanguageSpec, names: list[str]) -> LanguageSpec:
+    """Returns the spec in which the rewards of the named environments do not decide success."""
+    environments = [
+        environment.without_success() if name in names else environment.settings
+        for name, environment in registry.create_all(spec).items()
+    ]
+    return spec.but(environments=environments)
+
+
+def scored_under(spec: LanguageSpec, rules: int) -> LanguageSpec:
+    """Returns the spec that scores as the edition of the `rules` did that the run started under."""
+    if rules > 1:
+        return spec
+    environments = registry.create_all(spec).values()
+    return spec.but(environments=[environment.settings_under_first_rules() for environment in environments])

@@ -1,0 +1,135 @@
+"""The training loop, which language-model jobs and Gymnasium jobs both run."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from rljob.runs.metrics import Groups
+from rljob.runs.phases import PhaseTimer
+from rljob.runs.recorder import Snapshot
+from rljob.runs.stop_requests import Evicted, StopRequests
+from rljob.runs.training_recorder import TrainingRecorder
+from rljob.storage.backend import File
+from rljob.storage.checkpoints import Checkpoint
+from rljob_api.base import Json
+from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
+from rljob_api.status import Alert
+
+
+@dataclass(frozen=True)
+class RequestPoller:
+    """Answers requests to save or to stop. A job polls it about once a second while it waits for episodes."""
+
+    requests: StopRequests
+    save: Callable[[], None] = lambda: None
+
+    def poll(self, can_save: bool = True, starved: bool = False) -> None:
+        """Raises `Evicted`, or saves if asked to. A job `starved` of sandboxes may wait long, so it saves too."""
+        if self.requests.evicted:
+            raise Evicted
+        if can_save and (starved or self.requests.take_save()):
+            self.save()
+
+
+class TrainingJob(Protocol):
+    """The operations that the loop needs of a job."""
+
+    def start(self, checkpoint: Checkpoint | None) -> None:
+        """Starts the actors, and restores them from `checkpoint`."""
+
+    def collect(self, step: int, poller: RequestPoller) -> Groups:
+        """Runs a step's episodes and returns their records. The training data goes straight to the learner."""
+
+    def learn(self, step: int) -> Json:
+        """Trains on the data that `collect` gave the learner. Returns metrics."""
+
+    def publish(self, step: int) -> None:
+        """Sends the new weights to the actors that run episodes."""
+
+    def evaluate(self, step: int, poller: RequestPoller) -> Groups:
+        """Runs the held-out episodes."""
+
+    def abandon(self) -> None:
+        """Gives up the episodes in flight, so that the last finished step can be saved."""
+
+    def reset_usage(self) -> None:
+        """Starts a new period for `take_usage`."""
+
+    def take_usage(self) -> Json:
+        """Returns metrics of how the workers spent the current period, and starts a new one."""
+
+    def alerts(self) -> list[Alert]: ...
+
+    def snapshot(self) -> Snapshot:
+        """Returns the contents of a checkpoint of the last finished step."""
+
+    def export(self) -> Iterable[File]:
+        """Returns the files of the trained model."""
+
+    def close(self) -> None:
+        """Lets the environments clean up."""
+
+
+def train(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requests: StopRequests) -> bool:
+    """Runs the job's remaining steps and exports the model. Returns whether the last step was reached."""
+    job.start(recorder.checkpoint)
+    try:
+        _run_steps(job, recorder, phases, requests)
+    except Evicted:
+        phases.enter(Reason.SAVING)
+        if recorder.has_unsaved_steps:
+            job.abandon()
+            recorder.save(job.snapshot)
+        recorder.finish_saving()
+        return False
+    except Failure:
+        phases.enter(Reason.SAVING)
+        with contextlib.suppress(Failure):  # Whatever has failed, a save that is under way may still succeed.
+            recorder.finish_saving()
+        raise
+    recorder.finish_saving()
+    finished = recorder.step == recorder.steps
+    if recorder.trains and finished:
+        phases.enter(Reason.EXPORTING)
+        recorder.export(job.export())
+    job.close()
+    return finished
+
+
+def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requests: StopRequests) -> None:
+    poller = RequestPoller(requests, lambda: recorder.save_unless_saved(job.snapshot))
+    if recorder.step == 0 or recorder.owes_evaluation:
+        phases.enter(Reason.EVALUATING)
+        recorder.evaluated(recorder.step, job.evaluate(recorder.step, poller))
+        job.reset_usage()
+        if recorder.step:
+            recorder.save(job.snapshot)
+
+    recorder.begin_steps()
+    for step in range(recorder.step + 1, recorder.steps + 1):
+        phases.enter(Reason.SAMPLING)
+        phases.seconds.clear()
+        groups = job.collect(step, poller)
+        recorder.collected(step, groups)
+        phases.enter(Reason.LEARNING)
+        metrics = job.learn(step)
+        phases.enter(Reason.SENDING_WEIGHTS)
+        if not requests.evicted:
+            job.publish(step)
+        phases.enter(Reason.REPORTING)
+        timings = dict(phases.seconds)
+        recorder.owes_evaluation = recorder.evaluation_due(step)
+        if recorder.owes_evaluation and not requests.evicted:
+            phases.enter(Reason.EVALUATING)
+            with contextlib.suppress(Evicted):  # The step still counts, and the next attempt evaluates it.
+                metrics |= recorder.evaluated(step, job.evaluate(step, poller))
+        recorder.stepped(step, groups, metrics | job.take_usage(), timings, job.alerts())
+        poller.poll(can_save=False)
+        stopping = requests.stop
+        if stopping or requests.take_save() or recorder.checkpoint_due():
+            phases.enter(Reason.SAVING)
+            recorder.save(job.snapshot)
+        if stopping:
+            return

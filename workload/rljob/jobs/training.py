@@ -1,0 +1,92 @@
+"""What the kinds of job that run the training loop have in common."""
+
+import logging
+import os
+from collections.abc import Callable
+
+from rljob.actors.supervisor import ActorSupervisor
+from rljob.jobs import loop
+from rljob.jobs.base import AttemptContext, JobKind, JobResult, Line, Notice, Plan, PlanT, SpecT, StackDump
+from rljob.jobs.inputs.previous_run import PreviousRun
+from rljob.runs.training_recorder import EpisodeTraits, TrainingRecorder
+from rljob.storage.folder import EXPORT, RunFolder
+from rljob.usercode.bundle import Bundle
+from rljob_api.launch import Outcome
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import RLJobStatus
+
+log = logging.getLogger(__name__)
+
+
+class TrainingKind(JobKind[SpecT, PlanT]):
+    """A kind of job that runs `loop.train` for exactly spec.steps steps."""
+
+    def check_resume(self, plan: PlanT, previous: PreviousRun, notice: Notice) -> None:
+        previous.warn_about_training(plan.spec, plan.record(previous.record.name), notice)
+
+    def required_steps(self, spec: RLJobSpec) -> int:
+        return spec.steps
+
+    def is_finished(self, spec: RLJobSpec, folder: RunFolder, status: RLJobStatus) -> bool:
+        return status.step == spec.steps and (EXPORT in folder.names() or spec.mode != "train")
+
+    def summarise(self, spec: RLJobSpec, outcome: Outcome, uri: str) -> list[Line]:
+        evaluation = outcome.progress.evaluation if outcome.progress else None
+        lines = []
+        if evaluation:
+            if not spec.steps and evaluation.last.pass_at:  # A run with steps has printed this with its last step.
+                lines.append(Line(evaluation.last.describe_passes()))
+            for name, benchmark in (evaluation.last.benchmarks or {}).items():
+                lines.append(Line(f"Benchmark {name}: {benchmark.describe_all()}"))
+        text = "Succeeded."
+        if outcome.progress and outcome.progress.export:
+            if evaluation:
+                text += f" Held-out reward went from {evaluation.first.describe()} to {evaluation.last.describe()}."
+            text += f"\nThe trained model is in {os.path.join(uri, 'export')}"
+        elif evaluation:
+            text += f" Held-out reward is {evaluation.last.describe()}, over {evaluation.last.counted} episodes."
+        else:
+            text += f" The episodes are in {os.path.join(uri, 'episodes')}"
+        return [*lines, Line(text, "green")]
+
+
+class TrainingRun:
+    """A `RunningJob` that runs the training loop on actors."""
+
+    def __init__(
+        self,
+        spec: RLJobSpec,
+        recorder: TrainingRecorder,
+        context: AttemptContext,
+        create_job: Callable[[ActorSupervisor], loop.TrainingJob],
+    ) -> None:
+        self.recorder = recorder
+        self._spec = spec
+        self._context = context
+        self._create_job = create_job
+        self._supervisor: ActorSupervisor | None = None
+
+    def run(self) -> JobResult:
+        context = self._context
+        self._supervisor = ActorSupervisor(context.start_runtime(self._spec), context.phases.progressed)
+        job = self._create_job(self._supervisor)
+        return JobResult(finished=loop.train(job, self.recorder, context.phases, context.requests))
+
+    def dump_stacks(self) -> StackDump:
+        return self._context.dump_stacks(self._supervisor.stacks if self._supervisor else dict)
+
+
+def open_recorder(plan: Plan, bundle: Bundle, traits: EpisodeTraits, context: AttemptContext) -> TrainingRecorder:
+    """Returns the run's recorder, restored to its newest checkpoint."""
+    if bundle.credentials:
+        log.info(
+            "Checkpoints leave out the credential files %s. A fork that reads them needs spec.code.",
+            ", ".join(bundle.credentials),
+        )
+    context.metrics.expect([environment.name for environment in plan.spec.environments if environment.weight])
+    record = plan.record(context.launch.name)
+    recorder = TrainingRecorder(
+        plan.spec, record, context.folder, context.publish, context.phases.progressed, context.metrics.add, traits
+    )
+    recorder.open()
+    return recorder
