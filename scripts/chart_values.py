@@ -1,4 +1,7 @@
-"""The schema of the chart's values. The operator checks its part again, with the rules that no schema can hold."""
+"""The schema of the Helm chart's values.
+
+The operator validates its own values again at startup, with the rules that a JSON Schema cannot express.
+"""
 
 from typing import Annotated, Literal
 
@@ -12,6 +15,8 @@ Namespace = Annotated[str, Matching(r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", "a names
 
 
 class Operator(Settings):
+    """Settings of the operator's Deployment."""
+
     replicas: int = Field(ge=0)
     priority_class_name: str
     image: str
@@ -25,6 +30,8 @@ class Operator(Settings):
 
 
 class Monitoring(Settings):
+    """Switches and labels for the chart's Prometheus and Grafana resources."""
+
     pod_monitors: bool
     service_monitor: bool
     alerts: bool
@@ -33,6 +40,8 @@ class Monitoring(Settings):
 
 
 class Values(Settings):
+    """The values of the RLJob Helm chart."""
+
     registry: str
     namespaces: list[Namespace]
     upgrade_crds: bool
@@ -44,14 +53,18 @@ class Values(Settings):
     sandbox_policy: Limits
     log_format: Literal["text", "json"]
     monitoring: Monitoring
-    # Helm gives these to a chart that is part of another.
+    # Helm passes these values to a chart that is installed as a subchart.
     global_: Json = Field(alias="global")
     enabled: bool
 
 
 def schema():
-    """Nothing is required: the templates fill in images, and --reuse-values leaves newer values out."""
-    whole = Values.model_json_schema()
-    for part in (whole, *whole["$defs"].values()):
+    """Returns the JSON Schema of the values.
+
+    No field is required, because the templates fill in the images, and `helm upgrade --reuse-values` omits newer
+    values.
+    """
+    root = Values.model_json_schema()
+    for part in (root, *root["$defs"].values()):
         part.pop("required", None)
-    return whole
+    return root

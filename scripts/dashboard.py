@@ -1,33 +1,33 @@
-"""The Grafana dashboard. `make generate` writes it into the chart."""
+"""Builds the Grafana dashboard. `make generate` writes it into the Helm chart."""
 
-SOURCE = {"type": "prometheus", "uid": "${datasource}"}
-JOB = 'namespace="$namespace", rljob="$rljob"'
+DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
+JOB_SELECTOR = 'namespace="$namespace", rljob="$rljob"'
 
 
-def now(metric, by=""):
-    """Over attempts and operator pods, so that a restart continues a line."""
-    return f"max by ({by or 'rljob'}) (rljob_{metric}{{{JOB}}})"
+def gauge(metric, by=""):
+    """Returns a query for a metric's value, aggregated over attempts and operator pods so that lines span restarts."""
+    return f"max by ({by or 'rljob'}) (rljob_{metric}{{{JOB_SELECTOR}}})"
 
 
 def rate(metric, by="rljob"):
-    """A step may take minutes, so the window is the user's choice."""
-    return f"sum by ({by}) (rate(rljob_training_{metric}{{{JOB}}}[$window]))"
+    """Returns a query for a counter's rate. A step can take minutes, so the viewer chooses the window."""
+    return f"sum by ({by}) (rate(rljob_training_{metric}{{{JOB_SELECTOR}}}[$window]))"
 
 
 STEP_TIME = rate("step_duration_seconds_sum")
-# A title, a unit, a query, and its legend.
+# Each panel is a title, a unit, a query and a legend.
 STATS = [
-    ("Phase", "none", now("job_phase", "phase"), "{{phase}}"),
-    ("Progress", "percentunit", f"{now('job_step')} / {now('job_planned_steps')}", ""),
-    ("Time left", "s", f"({now('job_planned_steps')} - {now('job_step')}) * {now('job_mean_step_seconds')}", ""),
-    ("Unsaved steps", "none", f"{now('job_step')} - {now('job_saved_step')}", ""),
-    ("Restarts", "none", now("job_restarts_total"), ""),
-    ("GPU-hours", "none", f"{now('job_gpu_seconds_total')} / 3600", ""),
+    ("Phase", "none", gauge("job_phase", "phase"), "{{phase}}"),
+    ("Progress", "percentunit", f"{gauge('job_step')} / {gauge('job_planned_steps')}", ""),
+    ("Time left", "s", f"({gauge('job_planned_steps')} - {gauge('job_step')}) * {gauge('job_mean_step_seconds')}", ""),
+    ("Unsaved steps", "none", f"{gauge('job_step')} - {gauge('job_saved_step')}", ""),
+    ("Restarts", "none", gauge("job_restarts_total"), ""),
+    ("GPU-hours", "none", f"{gauge('job_gpu_seconds_total')} / 3600", ""),
 ]
 CURVES = [
-    ("Reward", "none", now("training_reward", "environment, split"), "{{environment}} {{split}}"),
-    ("Groups without signal", "percentunit", now("training_no_signal_ratio"), "share"),
-    ("Trouble", "none", now("job_condition", "condition"), "{{condition}}"),
+    ("Reward", "none", gauge("training_reward", "environment, split"), "{{environment}} {{split}}"),
+    ("Groups without signal", "percentunit", gauge("training_no_signal_ratio"), "share"),
+    ("Warning conditions", "none", gauge("job_condition", "condition"), "{{condition}}"),
     (
         "Time in a step",
         "s",
@@ -35,22 +35,22 @@ CURVES = [
         "{{part}}",
     ),
     ("Idle", "percentunit", f"{rate('idle_seconds_total', 'role')} / on () group_left {STEP_TIME}", "{{role}}"),
-    ("Tokens or transitions a second", "short", f"{rate('tokens_total')} + {rate('transitions_total')}", "played"),
-    ("Episodes a second", "short", f"{rate('episodes_total', 'stop_reason')} > 0", "{{stop_reason}}"),
+    ("Tokens or transitions per second", "short", f"{rate('tokens_total')} + {rate('transitions_total')}", "sampled"),
+    ("Episodes per second", "short", f"{rate('episodes_total', 'stop_reason')} > 0", "{{stop_reason}}"),
     (
         "Faults",
         "percentunit",
         f"{rate('episode_faults_total', 'environment')} / {rate('episodes_total', 'environment')}",
         "{{environment}}",
     ),
-    ("Staleness", "none", now("training_staleness"), "updates"),
-    ("Mismatch", "none", now("training_mismatch"), "engines to trainer"),
-    ("Entropy", "none", now("training_entropy"), "entropy"),
-    ("Gradient norm", "none", now("training_gradient_norm"), "norm"),
+    ("Staleness", "none", gauge("training_staleness"), "updates"),
+    ("Mismatch", "none", gauge("training_mismatch"), "engines to trainer"),
+    ("Entropy", "none", gauge("training_entropy"), "entropy"),
+    ("Gradient norm", "none", gauge("training_gradient_norm"), "norm"),
     ("All jobs", "none", "max by (phase) (rljob_operator_jobs) > 0", "{{phase}}"),
-    ("The operator's errors a second", "none", "sum(rate(rljob_operator_reconcile_errors_total[$window]))", "errors"),
+    ("Operator errors per second", "none", "sum(rate(rljob_operator_reconcile_errors_total[$window]))", "errors"),
     (
-        "The operator's status writes a second",
+        "Operator status writes per second",
         "none",
         "sum(rate(rljob_operator_status_writes_total[$window]))",
         "writes",
@@ -58,24 +58,28 @@ CURVES = [
 ]
 
 
-def _panel(kind, place, title, unit, query, legend):
-    target = {"refId": "A", "expr": query, "legendFormat": legend, "instant": kind == "stat", "range": kind != "stat"}
+def _panel(kind, grid_position, title, unit, query, legend):
+    """Returns one panel. `grid_position` is its x, y, width and height."""
+    is_stat = kind == "stat"
+    target = {"refId": "A", "expr": query, "legendFormat": legend, "instant": is_stat, "range": not is_stat}
+    text_mode = "name" if legend else "value"
     return {
         "type": kind,
         "title": title,
-        "datasource": SOURCE,
-        "gridPos": dict(zip("xywh", place, strict=True)),
+        "datasource": DATASOURCE,
+        "gridPos": dict(zip("xywh", grid_position, strict=True)),
         "fieldConfig": {"defaults": {"unit": unit}, "overrides": []},
-        "options": {"colorMode": "none", "textMode": "name" if legend else "value"} if kind == "stat" else {},
+        "options": {"colorMode": "none", "textMode": text_mode} if is_stat else {},
         "targets": [target],
     }
 
 
-def _choice(name, query):
+def _label_variable(name, query):
+    """Returns a dashboard variable whose options are the values of the label `name`."""
     return {
         "type": "query",
         "name": name,
-        "datasource": SOURCE,
+        "datasource": DATASOURCE,
         "query": f"label_values({query}, {name})",
         "refresh": 2,
         "sort": 1,
@@ -83,12 +87,15 @@ def _choice(name, query):
 
 
 def dashboard():
-    panels = [_panel("stat", (4 * n, 0, 4, 4), *each) for n, each in enumerate(STATS)]
-    panels += [_panel("timeseries", (n % 3 * 8, 4 + n // 3 * 8, 8, 8), *each) for n, each in enumerate(CURVES)]
+    """Returns the dashboard's JSON model."""
+    panels = [_panel("stat", (4 * column, 0, 4, 4), *stat) for column, stat in enumerate(STATS)]
+    for index, curve in enumerate(CURVES):
+        row, column = divmod(index, 3)
+        panels.append(_panel("timeseries", (8 * column, 4 + 8 * row, 8, 8), *curve))
     variables = [
         {"type": "datasource", "name": "datasource", "query": "prometheus"},
-        _choice("namespace", "rljob_job_step"),
-        _choice("rljob", 'rljob_job_step{namespace="$namespace"}'),
+        _label_variable("namespace", "rljob_job_step"),
+        _label_variable("rljob", 'rljob_job_step{namespace="$namespace"}'),
         {"type": "interval", "name": "window", "query": "5m,15m,1h,6h", "current": {"text": "15m", "value": "15m"}},
     ]
     return {

@@ -1,4 +1,7 @@
-"""Writes the files that are made from others. With --check, fails if any is out of date."""
+"""Writes the generated files: the CRDs, the field reference, and the chart's schema and dashboard.
+
+With --check, it writes nothing, and fails if any of them is out of date.
+"""
 
 import json
 import sys
@@ -11,30 +14,41 @@ from dashboard import dashboard
 from rljob_api.crd import custom_resource_definition, sweep_definition
 
 ROOT = Path(__file__).parent.parent
-NOTE = "Made from the models in crds/rljob_api by `make generate`."
+NOTE = "Generated from the models in crds/rljob_api by `make generate`."
 
 
 def reference(schema, path=""):
-    """The rows of a table of all fields."""
+    """Yields a Markdown table row for each field of a schema, including nested fields."""
     schema = schema.get("items", schema)
     for name, field in schema.get("properties", {}).items():
-        kind = " or ".join(f"`{each}`" for each in field.get("enum", [])) or field.get("type", "integer or string")
-        default = "required" if name in schema.get("required", []) else ""
-        default = f"`{str(field['default']).lower()}`" if "default" in field else default
-        full = path + name + "[]" * (field.get("type") == "array")
-        yield f"| `{full}` | {kind} | {default} | {' '.join(field['description'].split())} |"
-        if (name != "pod" or not path) and full != "template.spec":
-            yield from reference(field, f"{full}.")
+        choices = " or ".join(f"`{value}`" for value in field.get("enum", []))
+        field_type = choices or field.get("type", "integer or string")
+        if "default" in field:
+            default = f"`{str(field['default']).lower()}`"
+        else:
+            default = "required" if name in schema.get("required", []) else ""
+        full_path = f"{path}{name}[]" if field.get("type") == "array" else f"{path}{name}"
+        yield f"| `{full_path}` | {field_type} | {default} | {field['description']} |"
+        # The fields of a nested `pod` are listed under `spec.pod`, and those of a sweep's template under `spec`.
+        is_listed_elsewhere = (name == "pod" and path) or full_path == "template.spec"
+        if not is_listed_elsewhere:
+            yield from reference(field, f"{full_path}.")
 
 
 def generated():
-    files, page = {}, [f"<!-- {NOTE} -->", "# RLJob reference", "", "`kubectl explain rljob.spec` shows the same."]
+    """Returns the content of each generated file, by its path in the repository."""
+    files = {}
+    introduction = (
+        "This page lists every field, and [Concepts](concepts.md) defines the terms. "
+        "`kubectl explain rljob.spec` shows the same descriptions."
+    )
+    page = [f"<!-- {NOTE} -->", "# RLJob reference", "", introduction]
     for crd, title in ((custom_resource_definition(), ""), (sweep_definition(), "An RLSweep's ")):
         text = f"# {NOTE}\n" + yaml.safe_dump(crd, sort_keys=False, width=120, allow_unicode=True)
         files |= {f"{folder}/{crd['spec']['names']['plural']}.yaml": text for folder in ("crds", "helm/rljob/crds")}
         for name, schema in crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"].items():
-            head = ["| Field | Type | Default | Meaning |", "|---|---|---|---|"]
-            page += ["", f"## {title}`{name}`", "", *head, *reference(schema)]
+            header = ["| Field | Type | Default | Meaning |", "|---|---|---|---|"]
+            page += ["", f"## {title}`{name}`", "", *header, *reference(schema)]
     return files | {
         "helm/rljob/monitoring/dashboard.json": json.dumps(dashboard(), indent=2) + "\n",
         "helm/rljob/values.schema.json": json.dumps(values_schema(), indent=2) + "\n",

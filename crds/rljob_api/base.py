@@ -1,4 +1,4 @@
-"""What all models share: camelCase names, Kubernetes' value types, and rules across fields."""
+"""Base classes and value types of all API models: camelCase names, Kubernetes formats and cross-field rules."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 
 class Record(BaseModel):
-    """Data that a program wrote. Unknown fields are ignored, since a newer release may have written it."""
+    """Base class of data that a program writes. Unknown fields are ignored, as a newer release may have added them."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -23,23 +23,29 @@ class Record(BaseModel):
     )
 
     def to_json(self) -> Json:
+        """Returns the model as a JSON-compatible dict with camelCase keys, omitting fields that are None."""
         return self.model_dump(mode="json", exclude_none=True)
 
     def but(self, **changes: Any) -> Self:
+        """Returns a copy with the given fields replaced. The new values are not validated."""
         return self.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """One rule across fields, in CEL for the API server and in Python for everyone else."""
+    """A validation rule across fields, written twice: in CEL for the API server, and in Python for everything else."""
 
     message: str
     cel: str
-    holds: Callable[[Any], bool]
+    predicate: Callable[[Any], bool]
+    """The Python form of `cel`. It takes the model, and returns whether it is valid."""
 
 
 class Settings(Record):
-    """Data that a person wrote. It is as strict as the API server: no unknown fields, and no "5" for 5."""
+    """Base class of data that a user writes.
+
+    Validation is as strict as the API server's: it rejects unknown fields, and does not convert "5" to 5.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True, validate_by_name=False, allow_inf_nan=False)
 
@@ -47,31 +53,33 @@ class Settings(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_absent(cls, data: Any) -> Any:
+    def _drop_null_fields(cls, data: Any) -> Any:
+        """Drops known fields that are null, as the API server does. Unknown ones are kept, to be reported."""
         if not isinstance(data, dict):
             return data
-        known = {field.alias for field in cls.model_fields.values()}
-        return {key: value for key, value in data.items() if value is not None or key not in known}
+        aliases = {field.alias for field in cls.model_fields.values()}
+        return {key: value for key, value in data.items() if value is not None or key not in aliases}
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
         for rule in self.rules:
-            if not rule.holds(self):
+            if not rule.predicate(self):
                 raise ValueError(rule.message)
         return self
 
     def as_written(self) -> Json:
-        """Only the fields that were given, without defaults."""
+        """Returns a JSON-compatible dict of only the fields that the user set, without defaults."""
         return self.model_dump(mode="json", exclude_unset=True)
 
 
-# Marks a default that depends on the kind of job. The CRD leaves it out, or the API server would store it as if set.
+# Marks a field whose default depends on the kind of job. The CRD omits such a default, because the API server would
+# otherwise store it as if the user had set it.
 NOT_STORED: Json = {"notStored": True}
 
 
 @dataclass(frozen=True)
 class Matching:
-    """Annotates a string with a pattern whose error says in words what is expected."""
+    """An `Annotated` constraint that a string matches a pattern. Its error describes the expected format in words."""
 
     pattern: str
     expected: str
@@ -89,15 +97,17 @@ class Matching:
         return {"type": "string", "pattern": self.pattern, "maxLength": self.max_length}
 
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 DURATION = Matching(r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$", "a duration such as 90s, 10m or 1h30m", 32)
 
 
 def seconds(duration: str) -> float:
-    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(r"([0-9.]+)(ms|s|m|h)", duration))
+    """Converts a duration such as "1h30m" to seconds."""
+    return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in re.findall(r"([0-9.]+)(ms|s|m|h)", duration))
 
 
 Duration = Annotated[str, DURATION]
+# A positive number that fits in an int32.
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Text = Annotated[str, Field(min_length=1)]
 ObjectName = Annotated[str, Matching(r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "a name of a-z, 0-9, - and .", 253)]

@@ -1,4 +1,4 @@
-"""Turns the models into a CustomResourceDefinition. `make generate` writes it to its files."""
+"""Builds the CustomResourceDefinitions from the pydantic models. `make generate` writes them to files."""
 
 from collections.abc import Iterator
 
@@ -8,23 +8,29 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import RLJobStatus
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus
 
-COLUMNS = [
-    ("Phase", "string", ".status.phase"),
-    ("Step", "string", ".status.summary.step"),
-    ("Reward", "string", ".status.summary.reward"),
-    ("Restarts", "integer", ".status.restarts"),
+# The columns of `kubectl get`, each as its name, type and JSON path.
+_PHASE_COLUMN = ("Phase", "string", ".status.phase")
+_REWARD_COLUMN = ("Reward", "string", ".status.summary.reward")
+_TRAILING_COLUMNS = [
     ("Age", "date", ".metadata.creationTimestamp"),
     ("Reason", "string", ".status.reason"),
     ("Message", "string", ".status.message"),
 ]
+JOB_COLUMNS = [
+    _PHASE_COLUMN,
+    ("Step", "string", ".status.summary.step"),
+    _REWARD_COLUMN,
+    ("Restarts", "integer", ".status.restarts"),
+    *_TRAILING_COLUMNS,
+]
 SWEEP_COLUMNS = [
-    COLUMNS[0],
+    _PHASE_COLUMN,
     ("Trials", "string", ".status.summary.trials"),
     ("Best", "string", ".status.best.job"),
-    *COLUMNS[2:3],
-    *COLUMNS[4:],
+    _REWARD_COLUMN,
+    *_TRAILING_COLUMNS,
 ]
-SWEEP_EDITS = [
+SWEEP_TRANSITION_RULES = [
     {
         "rule": "self.template == oldSelf.template && self.parameters == oldSelf.parameters",
         "message": "spec.template and spec.parameters cannot be edited: give the sweep a new name",
@@ -34,46 +40,54 @@ SWEEP_EDITS = [
 
 
 def custom_resource_definition() -> Json:
-    about = "An RLJob trains a model by reinforcement learning, on a Ray cluster of its own."
-    definition = _definition(KIND, PLURAL, about, RLJobSpec, RLJobStatus, [], COLUMNS)
-    edit_rules.add_to(definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
+    """Returns the CRD of RLJob."""
+    description = "An RLJob trains a model by reinforcement learning, on its own Ray cluster."
+    definition = _definition(KIND, PLURAL, description, RLJobSpec, RLJobStatus, [], JOB_COLUMNS)
+    edit_rules.add_transition_rules(definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"])
     return definition
 
 
 def sweep_definition() -> Json:
-    about = "An RLSweep searches for a job's best settings. Each of its trials is an RLJob."
-    return _definition(SWEEP_KIND, SWEEP_PLURAL, about, RLSweepSpec, RLSweepStatus, SWEEP_EDITS, SWEEP_COLUMNS)
+    """Returns the CRD of RLSweep."""
+    description = "An RLSweep searches for a job's best settings. Each of its trials is an RLJob."
+    return _definition(
+        SWEEP_KIND, SWEEP_PLURAL, description, RLSweepSpec, RLSweepStatus, SWEEP_TRANSITION_RULES, SWEEP_COLUMNS
+    )
 
 
 def definitions() -> list[Json]:
+    """Returns all CRDs of this release."""
     return [custom_resource_definition(), sweep_definition()]
 
 
 def fields_of(definition: Json) -> set[str]:
-    def under(schema: Json, path: str) -> Iterator[str]:
-        for name, inner in schema.get("items", schema).get("properties", {}).items():
-            yield path + name
-            yield from under(inner, f"{path}{name}.")
+    """Returns the dotted path of every field in any version of a CRD."""
 
-    return {name for each in definition["spec"]["versions"] for name in under(each["schema"]["openAPIV3Schema"], "")}
+    def walk(schema: Json, prefix: str) -> Iterator[str]:
+        for name, child in schema.get("items", schema).get("properties", {}).items():
+            yield prefix + name
+            yield from walk(child, f"{prefix}{name}.")
+
+    versions = definition["spec"]["versions"]
+    return {path for version in versions for path in walk(version["schema"]["openAPIV3Schema"], "")}
 
 
 def _definition(
     kind: str,
     plural: str,
-    about: str,
-    wanted: type[Settings],
-    status: type[Record],
-    edits: list[dict[str, str]],
+    description: str,
+    spec_model: type[Settings],
+    status_model: type[Record],
+    transition_rules: list[dict[str, str]],
     columns: list[tuple[str, str, str]],
 ) -> Json:
-    spec = structural(wanted.model_json_schema(), defaults=True)
-    spec.setdefault("x-kubernetes-validations", []).extend(edits)
+    spec = structural_schema(spec_model.model_json_schema(), defaults=True)
+    spec.setdefault("x-kubernetes-validations", []).extend(transition_rules)
     schema = {
-        "description": about,
+        "description": description,
         "type": "object",
         "required": ["spec"],
-        "properties": {"spec": spec, "status": structural(status.model_json_schema(), defaults=False)},
+        "properties": {"spec": spec, "status": structural_schema(status_model.model_json_schema(), defaults=False)},
     }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -90,7 +104,7 @@ def _definition(
                     "storage": True,
                     "subresources": {"status": {}},
                     "additionalPrinterColumns": [
-                        {"name": name, "type": form, "jsonPath": path} for name, form, path in columns
+                        {"name": name, "type": column_type, "jsonPath": path} for name, column_type, path in columns
                     ],
                     "schema": {"openAPIV3Schema": schema},
                 }
@@ -99,12 +113,17 @@ def _definition(
     }
 
 
-def structural(schema: Json, *, defaults: bool) -> Json:
-    """Pydantic's JSON Schema as Kubernetes takes it: no references, no unions, and the CEL rules added."""
+def structural_schema(schema: Json, *, defaults: bool) -> Json:
+    """Converts pydantic's JSON Schema to a Kubernetes structural schema.
+
+    References and unions are removed, and the models' CEL rules are added. Defaults are kept only if `defaults` is
+    true.
+    """
     definitions = schema.get("$defs", {})
     rules = {model.__name__: model.rules for model in _subclasses(Settings)}
 
     def inline(node: Json) -> Json:
+        """Replaces a reference with its definition, and a union with its one non-null type or with int-or-string."""
         node = dict(node)
         if reference := node.pop("$ref", None):
             return inline(definitions[reference.rpartition("/")[2]] | node)
@@ -118,10 +137,12 @@ def structural(schema: Json, *, defaults: bool) -> Json:
         node = inline(node)
         node.pop("$defs", None)
         title = node.pop("title", None)
+        if "description" in node:  # A long docstring has line breaks.
+            node["description"] = " ".join(node["description"].split())
         if "properties" in node:
             node["properties"] = {name: convert(child) for name, child in node["properties"].items()}
-            if own := rules.get(title):
-                node["x-kubernetes-validations"] = [{"rule": rule.cel, "message": rule.message} for rule in own]
+            if model_rules := rules.get(title):
+                node["x-kubernetes-validations"] = [{"rule": rule.cel, "message": rule.message} for rule in model_rules]
         if "items" in node:
             node["items"] = convert(node["items"])
         match node.pop("additionalProperties", False):
@@ -129,12 +150,13 @@ def structural(schema: Json, *, defaults: bool) -> Json:
                 node["x-kubernetes-preserve-unknown-fields"] = True
             case dict(values):
                 node["additionalProperties"] = convert(values)
-        return _with_default(_in_openapi_words(node), defaults)
+        return _with_default(_to_openapi_keywords(node), keep=defaults)
 
     return convert(schema)
 
 
-def _in_openapi_words(node: Json) -> Json:
+def _to_openapi_keywords(node: Json) -> Json:
+    """Rewrites the JSON Schema keywords that OpenAPI 3.0 spells differently."""
     if "const" in node:
         node["enum"] = [node.pop("const")]
     if "exclusiveMinimum" in node:
@@ -143,13 +165,16 @@ def _in_openapi_words(node: Json) -> Json:
 
 
 def _with_default(node: Json, keep: bool) -> Json:
-    default, not_stored = node.pop("default", None), node.pop("notStored", False)
+    """Keeps or drops a field's default. One that is marked `NOT_STORED` is moved into the description."""
+    default = node.pop("default", None)
+    not_stored = node.pop("notStored", False)
     if default is None or not keep:
         return node
     if not not_stored:
         return node | {"default": default}
-    if "By default" not in node["description"]:
-        node["description"] += f" By default {default}."
+    if "Defaults to" not in node["description"]:
+        text = f"`{default}`" if isinstance(default, str) else str(default).lower()
+        node["description"] += f" Defaults to {text}."
     return node
 
 

@@ -1,4 +1,4 @@
-"""The CRD's transition rules, in CEL, made from the table of what may change."""
+"""Generates the RLJob CRD's CEL transition rules, which restrict edits, from the table in `spec.editable`."""
 
 import json
 from collections.abc import Iterator
@@ -6,81 +6,95 @@ from collections.abc import Iterator
 from rljob_api.base import Json
 from rljob_api.spec.editable import EDITABLE, FIXED, FIXED_STORAGE
 
-ADVICE = "undo that, or start a job with a new name. spec.from lets it start from this one's checkpoint"
-# These objects only tune, so an edit may bring or remove them. Any other means something by being there.
-ONLY_TUNING = ("algorithm", "algorithm.critic")
+ADVICE = "revert the edit, or create a job with a new name. With spec.from, it can start from this job's checkpoint"
+# These objects only hold hyperparameters, so an edit may add or remove them. The mere presence of any other object
+# changes what the job does.
+OPTIONAL_OBJECTS = ("algorithm", "algorithm.critic")
 
 
-def add_to(root: Json) -> None:
-    """`root` is an RLJob's schema. A rule there can read the status too."""
+def add_transition_rules(root: Json) -> None:
+    """Adds the transition rules to an RLJob's root schema, in place."""
     spec = root["properties"]["spec"]
-    root["x-kubernetes-validations"] = list(_by_status())
-    spec["x-kubernetes-validations"] += _of_spec(spec)
+    root["x-kubernetes-validations"] = list(_root_rules())
+    spec["x-kubernetes-validations"] += _spec_rules(spec)
     environment = spec["properties"]["environments"]["items"]
-    environment["x-kubernetes-validations"] += _of_environment(environment)
+    environment["x-kubernetes-validations"] += _environment_rules(environment)
 
 
-def _by_status() -> Iterator[Json]:
+def _root_rules() -> Iterator[Json]:
+    """Yields the rules that read the status, and so must be attached to the root of the schema."""
     yield {
         "rule": "!has(oldSelf.spec.steps) || (has(self.spec.steps) && self.spec.steps >= oldSelf.spec.steps)"
         " || oldSelf.?status.?edit.hasValue()",
         "message": "spec.steps can only be raised",
     }
-    same_place = " && ".join(_same(f".spec.?storage.?{name}") for name in FIXED_STORAGE)
+    same_location = " && ".join(_cel_unchanged(f".spec.?storage.?{name}") for name in FIXED_STORAGE)
     yield {
-        "rule": f"({same_place}) || oldSelf.?status.?reason.orValue('') == 'NoStorage'",
-        "message": "of spec.storage only size and retain can be edited. To move the run, start a job with "
+        "rule": f"({same_location}) || oldSelf.?status.?reason.orValue('') == 'NoStorage'",
+        "message": "only size and retain can be edited in spec.storage. To move the run, start a job with "
         "spec.from: {job: NAME, resume: true}",
     }
 
 
-def _of_spec(spec: Json) -> Iterator[Json]:
+def _spec_rules(spec: Json) -> Iterator[Json]:
+    """Yields the rules for `spec`, except those for the fields of each environment."""
     for part in FIXED:
         if part != "environments":
-            for path, rule in _unchanged(spec["properties"][part], part, f".?{part}"):
+            for path, rule in _immutability_checks(spec["properties"][part], part, f".?{part}"):
                 yield {"rule": rule, "message": f"spec.{path} cannot be edited: {ADVICE}"}
     yield {
-        "rule": f"{_trained_among('oldSelf', 'self')} && {_trained_among('self', 'oldSelf')}",
-        "message": f"of spec.environments only one of weight 0 can be added or removed: {ADVICE}",
+        "rule": f"{_cel_trained_subset('oldSelf', 'self')} && {_cel_trained_subset('self', 'oldSelf')}",
+        "message": f"only environments with weight 0 can be added to or removed from spec.environments: {ADVICE}",
     }
 
 
-def _trained_among(one: str, other: str) -> str:
-    """Each environment of `one` that is trained on is in `other` too."""
-    is_there = f"has({other}.environments) && {other}.environments.exists(o, o.name == e.name)"
-    return f"(!has({one}.environments) || {one}.environments.all(e, e.weight == 0.0 || ({is_there})))"
+def _cel_trained_subset(one: str, other: str) -> str:
+    """Returns a CEL expression: every environment of `one` that has a nonzero weight is also in `other`."""
+    is_present = f"has({other}.environments) && {other}.environments.exists(o, o.name == e.name)"
+    return f"(!has({one}.environments) || {one}.environments.all(e, e.weight == 0.0 || ({is_present})))"
 
 
-def _of_environment(environment: Json) -> Iterator[Json]:
-    """The API server pairs the old and the new environments by name."""
+def _environment_rules(environment: Json) -> Iterator[Json]:
+    """Yields the rules for one environment. The API server matches the old and new environments by name."""
     for name, schema in environment["properties"].items():
-        for path, rule in _unchanged(schema, f"environments[].{name}", f".?{name}") if name != "name" else ():
+        if name == "name":
+            continue
+        for path, rule in _immutability_checks(schema, f"environments[].{name}", f".?{name}"):
             yield {
                 "rule": f"oldSelf.weight == 0.0 || {rule}",
                 "message": f"spec.{path} cannot be edited: {ADVICE}",
             }
 
 
-def _unchanged(schema: Json, path: str, selector: str) -> Iterator[tuple[str, str]]:
-    """A path and a rule for each largest part of that field which holds nothing editable."""
+def _immutability_checks(schema: Json, path: str, selector: str) -> Iterator[tuple[str, str]]:
+    """Yields a path and a CEL immutability check for each largest part of a field that has nothing editable in it.
+
+    `path` is the field's path as `spec.editable` writes it, and `selector` is the CEL suffix that selects it.
+    """
     if path in EDITABLE:
         return
     if not any(editable.startswith((f"{path}.", f"{path}[]")) for editable in EDITABLE):
-        # A default is stored only once the object around it is, which an allowed edit may bring.
+        # The API server stores a default only once the enclosing object exists, and an allowed edit may add that.
         default = f".orValue({json.dumps(schema['default'])})" if "default" in schema else ""
-        yield path, _same(selector + default)
+        yield path, _cel_unchanged(selector + default)
     elif "items" in schema:
         fixed = [name for name in schema["items"]["properties"] if f"{path}[].{name}" not in EDITABLE]
-        columns = " && ".join(_same(f"{selector.replace('?', '')}.map(item, item.?{name})") for name in fixed)
-        is_there = f"{selector}.hasValue()"
-        yield path, f"({_same(is_there)} && (!self{is_there} || ({columns})))"
+        same_fields = " && ".join(
+            _cel_unchanged(f"{selector.replace('?', '')}.map(item, item.?{name})") for name in fixed
+        )
+        is_present = f"{selector}.hasValue()"
+        yield path, f"({_cel_unchanged(is_present)} && (!self{is_present} || ({same_fields})))"
     else:
-        if path not in ONLY_TUNING:
-            yield path, _same(f"{selector}.hasValue()")
-        for name, inner in schema["properties"].items():
-            yield from _unchanged(inner, f"{path}.{name}", f"{selector}.?{name}")
+        if path not in OPTIONAL_OBJECTS:
+            yield path, _cel_unchanged(f"{selector}.hasValue()")
+        for name, child in schema["properties"].items():
+            yield from _immutability_checks(child, f"{path}.{name}", f"{selector}.?{name}")
 
 
-def _same(selector: str) -> str:
-    """Within a list, since the API server would else estimate the cost by the longest text that a request can hold."""
+def _cel_unchanged(selector: str) -> str:
+    """Returns a CEL expression that is true if the selected value is unchanged.
+
+    The values are wrapped in lists. Otherwise the API server would estimate the cost of the comparison from the longest
+    string that a request can hold.
+    """
     return f"[self{selector}] == [oldSelf{selector}]"

@@ -1,4 +1,7 @@
-"""A job's Ray worker groups. The operator makes pods of them, and a local run puts them all on one node."""
+"""Derives a job's Ray worker groups and pod sizes from its spec.
+
+The operator creates pods for the groups, and a local run puts them all on one node.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,75 +11,93 @@ from rljob_api.quantities import GPU, amount
 from rljob_api.spec import Driver, Resources, RLJobSpec, Workers
 from rljob_api.status import Resolved
 
-# The driver replaces these in place. Losing any other pod ends the attempt.
+# The driver replaces lost actors of these roles within the attempt. Losing any other pod ends the attempt.
 REPLACEABLE = ("inference", "rollout")
 ROLES = ("trainer", *REPLACEABLE)
+# The size of Ray's object store in each pod of a job without an entrypoint.
 STORE_MIB = 256
-# An entrypoint's pods request this unless told otherwise, and Ray's object store has its usual share.
-PROGRAM_MIB, STORE_SHARE = 4096, 0.3
+# The default memory request of the pods of a job with an entrypoint.
+PROGRAM_MIB = 4096
+# The fraction of such a pod's memory that the object store gets, which is Ray's own default.
+OBJECT_STORE_FRACTION = 0.3
 
 
 def memory_advice(role: str) -> str:
-    """Only what can be edited in a job that exists."""
-    other = {
+    """Returns advice for a role that ran out of memory. It names only fields that can be edited in an existing job."""
+    alternatives = {
         "trainer": ", or for a language model lower spec.trainer.microBatchTokens",
         "inference": ", or lower vLLM's max_num_seqs in spec.inference.engineArgs",
         "rollout": ", or lower each worker's share by raising spec.rollout.replicas",
     }
-    return f"Raise spec.{role if role in other else 'driver'}.resources{other.get(role, '')}."
+    field = role if role in alternatives else "driver"
+    return f"Raise spec.{field}.resources{alternatives.get(role, '')}."
 
 
 def role_resource(role: str) -> str:
-    """A Ray resource of which each actor of that role takes one. It pins them to their pods, and spreads them."""
+    """Returns the name of a role's custom Ray resource.
+
+    Each actor of the role takes one unit, which pins the actors to the role's pods and spreads them across those pods.
+    """
     return f"rljob_{role}"
 
 
 @dataclass(frozen=True)
 class WorkerGroup:
+    """The identical Ray worker pods of one role."""
+
     role: str
     settings: Workers
     gpus: int
+    """The number of GPUs in each pod."""
     resources: dict[str, int]
-    """The Ray resources of each pod."""
+    """The custom Ray resources of each pod."""
     cpus: int = 0
-    """As Ray counts them. Our own actors ask for none."""
+    """The number of logical CPUs that each pod advertises to Ray. The built-in actors request none."""
     store_mib: int = STORE_MIB
+    """The size of each pod's Ray object store, in MiB."""
 
 
 def worker_groups(spec: RLJobSpec, resolved: Resolved | None = None) -> list[WorkerGroup]:
-    """Of a job that inherits its environments, only the preflight knows the kind."""
+    """Returns a job's worker groups.
+
+    If the job inherits its environments, only the preflight's `resolved` tells whether it is a Gymnasium job.
+    """
     if spec.entrypoint:
-        named = [role for role in ROLES if role in spec.model_fields_set]
-        return [_for_program(role, getattr(spec, role)) for role in named or ["trainer"]]
+        configured = [role for role in ROLES if role in spec.model_fields_set]
+        return [_entrypoint_group(role, getattr(spec, role)) for role in configured or ["trainer"]]
     spec = spec.acting
-    trainer, inference = spec.trainer, spec.inference
+    trainer = spec.trainer
+    inference = spec.inference
     ranks = {role_resource("trainer"): trainer.ranks // trainer.replicas}
     rollout = WorkerGroup("rollout", spec.rollout, 0, {role_resource("rollout"): 1})
     if spec.is_control or (resolved and not resolved.engine):
         runners = replace(rollout, resources=rollout.resources | {role_resource("evaluation"): 1})
         return [WorkerGroup("trainer", trainer, trainer.gpus, ranks), runners]
     if spec.colocated:
-        beside = {role_resource("inference"): spec.engines // trainer.replicas}
-        return [WorkerGroup("trainer", trainer, trainer.gpus, ranks | beside), rollout]
+        colocated_engines = {role_resource("inference"): spec.engines // trainer.replicas}
+        return [WorkerGroup("trainer", trainer, trainer.gpus, ranks | colocated_engines), rollout]
     engines = {role_resource("inference"): spec.engines // inference.replicas}
     trainers = [WorkerGroup("trainer", trainer, trainer.gpus, ranks)] if spec.ranks else []
     return [*trainers, WorkerGroup("inference", inference, inference.gpus, engines), rollout]
 
 
-def _for_program(role: str, settings: Workers) -> WorkerGroup:
-    gpus, given = getattr(settings, "gpus", 0), settings.resources.requests | settings.resources.limits
-    cpus = math.ceil(amount(given.get("cpu", gpus or 1)))
-    return WorkerGroup(role, settings, gpus, {role_resource(role): 1}, cpus, _store_mib(settings))
+def _entrypoint_group(role: str, settings: Workers) -> WorkerGroup:
+    """Returns a worker group of a job with an entrypoint."""
+    gpus = getattr(settings, "gpus", 0)
+    quantities = settings.resources.requests | settings.resources.limits
+    cpus = math.ceil(amount(quantities.get("cpu", gpus or 1)))
+    return WorkerGroup(role, settings, gpus, {role_resource(role): 1}, cpus, _object_store_mib(settings))
 
 
-def _store_mib(settings: Driver) -> int:
+def _object_store_mib(settings: Driver) -> int:
+    """Returns the size of Ray's object store in a pod of an entrypoint job, in MiB."""
     memory = (settings.resources.requests | settings.resources.limits).get("memory", f"{PROGRAM_MIB}Mi")
-    return max(int(STORE_SHARE * amount(memory) / 2**20), STORE_MIB)
+    return max(int(OBJECT_STORE_FRACTION * amount(memory) / 2**20), STORE_MIB)
 
 
 @dataclass(frozen=True)
 class Size:
-    """What a pod asks for, where the user does not say."""
+    """The resources that a pod requests unless the user specifies them."""
 
     cpu: str
     memory_mib: int
@@ -84,23 +105,30 @@ class Size:
     disk_mib: int = 0
     store_mib: int = STORE_MIB
 
-    def resources(self, given: Resources) -> Json:
+    def resources(self, overrides: Resources) -> Json:
+        """Returns a container's `resources`: the user's requests and limits, merged over these defaults."""
         gpus = {GPU: self.gpus} if self.gpus else {}
-        usual = {"cpu": self.cpu, "memory": f"{self.memory_mib}Mi"}
-        usual |= {"ephemeral-storage": f"{self.disk_mib}Mi"} if self.disk_mib else {}
+        defaults = {"cpu": self.cpu, "memory": f"{self.memory_mib}Mi"}
+        if self.disk_mib:
+            defaults["ephemeral-storage"] = f"{self.disk_mib}Mi"
         # With a limit and no request, Kubernetes requests the limit.
-        requests = {name: value for name, value in usual.items() if name not in given.limits}
-        return {"requests": requests | given.requests | gpus, "limits": given.limits | gpus}
+        requests = {name: value for name, value in defaults.items() if name not in overrides.limits}
+        return {"requests": requests | overrides.requests | gpus, "limits": overrides.limits | gpus}
 
 
 DRIVER_SIZE = Size("100m", 1024)
 
 
 def driver_size(spec: RLJobSpec) -> Size:
-    """Of the head too. An entrypoint runs in the driver's pod, and its head has Ray's dashboard."""
-    return Size("100m", PROGRAM_MIB, store_mib=_store_mib(spec.driver)) if spec.entrypoint else DRIVER_SIZE
+    """Returns the default size of the driver pod and of the Ray head pod.
+
+    Both are larger with an entrypoint, which runs in the driver pod and whose head also runs Ray's dashboard.
+    """
+    return Size("100m", PROGRAM_MIB, store_mib=_object_store_mib(spec.driver)) if spec.entrypoint else DRIVER_SIZE
 
 
 def size_of(group: WorkerGroup, resolved: Resolved) -> Size:
-    need, cpu = resolved.needs[group.role], group.cpus or group.gpus or "250m"
-    return Size(str(cpu), need.memory_mib, group.gpus, need.disk_mib, group.store_mib)
+    """Returns the default size of a worker group's pods, from the preflight's estimate."""
+    estimate = resolved.needs[group.role]
+    cpu = group.cpus or group.gpus or "250m"
+    return Size(str(cpu), estimate.memory_mib, group.gpus, estimate.disk_mib, group.store_mib)

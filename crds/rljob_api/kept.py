@@ -1,4 +1,7 @@
-"""The record of a stored run, which outlives its job. It is an annotation on the job's own claim, or on a ConfigMap."""
+"""The record of a stored run, which outlives the run's job.
+
+The record is an annotation on its holder: the PersistentVolumeClaim that was created for the job, or a ConfigMap.
+"""
 
 from datetime import datetime
 from typing import Literal, Self
@@ -8,26 +11,30 @@ from rljob_api.base import Json, Record
 from rljob_api.launch import Launch
 from rljob_api.status import Phase
 
-RUN_ANNOTATION = RUN_LABEL = f"{GROUP}/run"
+RUN_ANNOTATION = f"{GROUP}/run"
+RUN_LABEL = RUN_ANNOTATION
 HOLDER_KINDS = ("PersistentVolumeClaim", "ConfigMap")
 
 
 class KeptRun(Record):
+    """The location and last known state of a stored run."""
+
     version: Literal[1] = 1
     uid: str
-    """Of the last job that ran in it."""
+    """The UID of the last job that used the run folder."""
     launch: Launch
-    """Where it is. The spec is left out."""
+    """The job's launch without its spec, which says where the run is stored."""
     created: datetime
     phase: Phase
-    """The job's, when the operator last saw it. So are the next two."""
+    """The job's phase when the operator last observed it. `saved_step` and `exported` date from the same time."""
     saved_step: int | None = None
     exported: bool = False
     reader: Json
-    """A pod that can read the run's folder."""
+    """The manifest of a pod that can read the run folder."""
 
     @classmethod
     def on(cls, holder: Json) -> Self | None:
+        """Reads the record from a claim's or ConfigMap's annotation. Returns None if it is missing or invalid."""
         try:
             return cls.model_validate_json(holder["metadata"].get("annotations", {}).get(RUN_ANNOTATION, ""))
         except ValueError:
@@ -39,20 +46,20 @@ class KeptRun(Record):
 
     @property
     def id(self) -> str:
-        """Tells it from other runs of the same name."""
+        """An identifier that distinguishes this run from others with the same name."""
         return f"{self.name}-{self.uid[:8]}"
 
     def offer(self) -> str:
-        """What to tell the owner of a new job with the same name."""
+        """Returns a notice for a new job with the same name, which explains how to resume this run."""
         saved = f", saved at step {self.saved_step}" if self.saved_step else ""
         return (
-            f"An earlier job of this name left a run in {self.launch.uri}{saved}. This job does not go on from it. "
+            f"An earlier job of this name left a run in {self.launch.uri}{saved}. This job does not resume it. "
             f"To do so, set spec.from: {{job: {self.id}, resume: true}}. See: rljob runs"
         )
 
 
 def newest_first(holders: list[Json]) -> list[tuple[KeptRun, Json]]:
-    """Each run with the object that holds its record. One that is being deleted is left out."""
-    staying = (holder for holder in holders if "deletionTimestamp" not in holder["metadata"])
-    found = [(run, holder) for holder in staying if (run := KeptRun.on(holder))]
-    return sorted(found, key=lambda pair: pair[0].created, reverse=True)
+    """Returns each recorded run with its holder, newest first. Holders that are being deleted are skipped."""
+    live_holders = (holder for holder in holders if "deletionTimestamp" not in holder["metadata"])
+    runs = [(run, holder) for holder in live_holders if (run := KeptRun.on(holder))]
+    return sorted(runs, key=lambda pair: pair[0].created, reverse=True)

@@ -1,19 +1,20 @@
-"""What a preflight or driver is started with, and the last word that it leaves."""
+"""The inputs that a preflight or driver is started with: its `Launch`, environment variables, mounts and labels."""
 
-import errno
 import json
-from enum import StrEnum
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from rljob_api import GROUP
 from rljob_api.base import Json, Matching, ObjectName, Record
-from rljob_api.errors import Failure, Refusal
+from rljob_api.errors import Refusal
+from rljob_api.outcome import MAX_OUTCOME as MAX_OUTCOME
+from rljob_api.outcome import OUTCOME_START as OUTCOME_START
+from rljob_api.outcome import Outcome as Outcome
+from rljob_api.outcome import Result as Result
 from rljob_api.reasons import Reason
-from rljob_api.status import Phase, Progress, Resolved, plain
 
-# Variables that start a preflight or driver.
+# The names of the environment variables that a preflight or driver is started with.
 LAUNCH_FILE = "RLJOB_LAUNCH_FILE"
 ATTEMPT = "RLJOB_ATTEMPT"
 RESOLVED = "RLJOB_RESOLVED"
@@ -25,13 +26,14 @@ POD_NAME = "RLJOB_POD_NAME"
 FIRST_PORT = "RLJOB_FIRST_PORT"
 SYNC_SOCKET = "RLJOB_SYNC_SOCKET"
 OUTCOME_FILE = "RLJOB_OUTCOME_FILE"
-# Set for a preflight that tries an edit beside the running attempt.
+# Set for a preflight that validates an edit while the current attempt keeps running.
 TRYING_EDIT = "RLJOB_TRYING_EDIT"
-# Set for a preflight whose claim holds nothing yet, and may still be replaced by a larger one.
+# Set for a preflight whose PersistentVolumeClaim is still empty, and so can be replaced by a larger one.
 CLAIM_MAY_GROW = "RLJOB_CLAIM_MAY_GROW"
-# Set for a driver that follows an eviction which cost steps.
+# Set for a driver if the previous attempt lost steps to an eviction.
 SAVE_EARLY = "RLJOB_SAVE_EARLY"
 
+# Environment variables that turn off the telemetry of the libraries that a job uses.
 NO_USAGE_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -41,23 +43,23 @@ NO_USAGE_REPORTS = {
 }
 
 RAY_SETTINGS = {
-    # Ray's own limits take a busy or slow machine for a dead one. The job's deadlines end a real stall.
+    # Ray's default timeouts mistake a busy or slow machine for a dead one. The job's own timeouts catch real stalls.
     "RAY_agent_register_timeout_ms": "600000",
     "RAY_raylet_start_wait_time_s": "120",
     "RAY_worker_register_timeout_seconds": "600",
-    "RAY_NUM_REDIS_GET_RETRIES": "150",  # Two seconds apart, while a worker waits for the head's own node.
-    # What a killed actor had started, such as vLLM's workers, would else keep its GPUs from its replacement.
+    "RAY_NUM_REDIS_GET_RETRIES": "150",  # Retries, two seconds apart, while a worker waits for the head node.
+    # Otherwise a killed actor's child processes, such as vLLM's workers, would hold the GPUs that its successor needs.
     "RAY_process_group_cleanup_enabled": "true",
-    # Over a week, Ray's logs would take 3 GB a process, and its record of finished calls, which nothing reads, memory.
+    # In a week, Ray's logs would grow to 3 GB per process. Its task events, which nothing reads, would use memory.
     "RAY_ROTATION_MAX_BYTES": str(16 * 2**20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
     "RAY_task_events_report_interval_ms": "0",
-    # No colours in a log, and no advice on an autoscaler that is not there.
+    # These turn off colour codes in the log, and Ray's advice about the autoscaler, which is not in use.
     "RAY_COLOR_PREFIX": "0",
     "RAY_SCHEDULER_EVENTS": "0",
 }
 
-# Where things are in the preflight and driver pods.
+# The container's name and the mount paths in the preflight and driver pods.
 CONTAINER = "main"
 STORAGE_MOUNT = "/rljob/storage"
 ORIGIN_MOUNT = "/rljob/origin"
@@ -73,124 +75,73 @@ FILES_ANNOTATION = f"{GROUP}/files"
 FILES_ARCHIVE = "files.tar.gz"
 CREDENTIALS_ARCHIVE = "credentials.tar.gz"
 
-# Kubernetes keeps this many bytes of a termination message.
-MAX_OUTCOME = 4096
-OUTCOME_START = '{"version":1,"result":'
-# A launch must fit a ConfigMap, and the job with its status must fit etcd.
+# A launch must fit in a ConfigMap, and the job with its status must fit in etcd.
 MAX_SPEC_BYTES = 900 * 2**10
 
 
 def require_small(spec: Json) -> None:
-    if (size := len(json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode())) > MAX_SPEC_BYTES:
+    """Raises a `Refusal` if the spec is too large to store."""
+    size = len(json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode())
+    if size > MAX_SPEC_BYTES:
         raise Refusal(
             Reason.INVALID_SPEC,
-            f"The spec has {size // 2**10} KiB, and may have {MAX_SPEC_BYTES // 2**10}. Move long texts into files.",
+            f"The spec has {size // 2**10} KiB, but the limit is {MAX_SPEC_BYTES // 2**10} KiB. "
+            "Move long texts into files.",
         )
 
 
 class ShippedFiles(Record):
-    """The local files that `rljob submit` shipped, as its annotation on the job describes them."""
+    """The local files that `rljob submit` uploaded, as described by its annotation on the job."""
 
     version: Literal[1] = 1
     sha256: Annotated[str, Matching("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
     folder: str
     """The manifest's folder within the archive."""
     config_map: ObjectName | None = None
-    """Holds the archive. Without one, it is uploaded into the run's folder."""
+    """The ConfigMap that holds the archive. If this is None, the archive is uploaded into the run folder."""
     archive: Annotated[str, Matching(r"^files[-0-9a-f]*\.tar\.gz$", "an archive's name", 80)] = FILES_ARCHIVE
-    """Its name there. Jobs that share a fixed folder may each bring other files."""
+    """The archive's file name. It varies, because jobs that share a fixed run folder may ship different files."""
     secret: ObjectName | None = None
-    """Holds the credential files, which the archive leaves out."""
+    """The Secret that holds the credential files, which are left out of the archive."""
 
 
 class OriginFolder(Record):
-    """Where spec.from leads."""
+    """The folder that `spec.from` resolves to."""
 
     folder: str
-    """As the preflight sees it."""
+    """The folder's path as the preflight sees it."""
     uri: str
+    """The same folder, as it is shown to the user."""
     claim: str | None = None
-    """What the preflight must mount for it, beside the job's own."""
+    """The PersistentVolumeClaim that the preflight must mount to read the folder, in addition to the job's own."""
 
 
 class Launch(Record):
-    """A job, with the chart's defaults as they were when it started."""
+    """A job's spec and storage location, together with the Helm chart's defaults at the time when the job started."""
 
     version: Literal[1] = 1
     name: str
     uid: str | None = None
-    """Of the job, in a cluster."""
+    """The RLJob's UID, or None in a local run."""
     spec: Json
     pod_defaults: Json = Field(default_factory=dict)
     resource_defaults: dict[str, Json] = Field(default_factory=dict)
-    """By role."""
+    """The chart's default resources for each role."""
     claim_defaults: Json | None = None
-    """For a claim that the operator makes, the chart's leastSize, size, storageClassName and retain."""
+    """If the operator creates the job's claim, the chart's leastSize, size, storageClassName and retain."""
     folder: str
-    """The run's folder, as the driver sees it."""
+    """The run folder's path as the driver sees it."""
     uri: str
-    """The same folder, as the user knows it."""
+    """The same folder, as it is shown to the user."""
     base: str | None = None
-    """Where relative paths start in a local run."""
+    """In a local run, the folder from which relative paths are resolved."""
     files: ShippedFiles | None = None
     claim: str | None = None
-    """The claim that holds the folder."""
+    """The PersistentVolumeClaim that holds the run folder."""
     source: OriginFolder | None = None
+    """The folder that `spec.from` resolves to."""
 
     @property
     def durable(self) -> bool:
+        """Whether the run folder is on a PersistentVolumeClaim or in S3, and so outlives the job's pods."""
         return self.claim is not None or self.folder.startswith("s3://")
-
-
-class Result(StrEnum):
-    DONE = "Done"
-    REFUSED = "Refused"
-    """The user's input is at fault, so trying again cannot help."""
-    FAILED = "Failed"
-    """The run cannot go on, for a reason that would come back."""
-    CRASHED = "Crashed"
-    """Anything else. Another attempt may succeed."""
-    STOPPED = "Stopped"
-
-
-class Outcome(Record):
-    version: Literal[1] = 1
-    result: Result
-    reason: str
-    message: str = ""
-    pod: str | None = None
-    """The name of the pod whose worker was lost or failed, if that ended the attempt."""
-    progress: Progress | None = None
-    resolved: Resolved | None = None
-    last_attempt: int | None = None
-    """The highest that the folder has seen, perhaps of an earlier job."""
-    storage_bytes: int | None = None
-    """What the run needs, if its claim is too small."""
-
-    @classmethod
-    def of_error(cls, error: Exception) -> Self:
-        if isinstance(error, Failure):
-            final = Result.REFUSED if isinstance(error, Refusal) else Result.FAILED
-            result = final if error.final else Result.CRASHED
-            return cls(result=result, reason=error.reason, message=error.message, pod=error.pod)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return cls(
-                result=Result.CRASHED, reason=Reason.STORAGE_FULL, message=f"{error}. Free some space, or add more."
-            )
-        return cls(result=Result.CRASHED, reason=Reason.DRIVER_ERROR, message=f"{type(error).__name__}: {error}")
-
-    @property
-    def phase(self) -> Phase:
-        """The job's phase, if no other attempt follows."""
-        return {Result.DONE: Phase.SUCCEEDED, Result.STOPPED: Phase.SUSPENDED}.get(self.result, Phase.FAILED)
-
-    @property
-    def exit_code(self) -> int:
-        return {Result.DONE: 0, Result.REFUSED: 2}.get(self.result, 1)
-
-    def encode(self) -> bytes:
-        """As JSON, with the message cut so that the whole fits a termination message."""
-        outcome = self.but(message=plain(self.message))
-        while len(data := outcome.model_dump_json(exclude_none=True).encode()) > MAX_OUTCOME and outcome.message:
-            outcome = outcome.but(message=outcome.message[: len(outcome.message) * 3 // 4])
-        return data

@@ -1,4 +1,4 @@
-"""How the operator and the workload write their logs: for people, or as one JSON object a line."""
+"""Log formatters for the operator and the workload: plain text, or one JSON object per line."""
 
 import json
 import logging
@@ -8,36 +8,41 @@ from datetime import UTC, datetime
 from rljob_api import redaction
 from rljob_api.status import plain
 
-FORMAT = "RLJOB_LOG_FORMAT"
+FORMAT_VARIABLE = "RLJOB_LOG_FORMAT"
 LONGEST_ENTRY = 20_000
 
 
 def formatter() -> logging.Formatter:
-    if os.environ.get(FORMAT, "").lower() == "json":
-        return _AsJson()
-    return _AsText("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
+    """Returns the formatter that the environment variable RLJOB_LOG_FORMAT selects."""
+    if os.environ.get(FORMAT_VARIABLE, "").lower() == "json":
+        return _JsonFormatter()
+    return _TextFormatter("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
 
 
-def _safe(text: str) -> str:
-    return plain(redaction.hide(text[: LONGEST_ENTRY + redaction.LONGEST]), LONGEST_ENTRY)
+def _sanitize(text: str) -> str:
+    """Redacts secrets, removes control characters and truncates the text.
+
+    Redaction looks past the length limit, so that a secret that straddles the limit is still recognised.
+    """
+    return plain(redaction.hide(text[: LONGEST_ENTRY + redaction.MAX_SECRET_LENGTH]), LONGEST_ENTRY)
 
 
-class _AsText(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        # Indented, a line of a user's or a model's text cannot pass for a log line of its own.
-        return _safe(super().format(record)).replace("\n", "\n    ")
+        # Continuation lines are indented, so that text from a user or a model cannot be mistaken for a log entry.
+        return _sanitize(super().format(record)).replace("\n", "\n    ")
 
 
-class _AsJson(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        """A call adds fields with extra={"fields": {...}}."""
+        """Formats a record as one line of JSON. A logging call can add fields with extra={"fields": {...}}."""
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
-            "message": _safe(record.getMessage()),
+            "message": _sanitize(record.getMessage()),
             **getattr(record, "fields", {}),
         }
         if record.exc_info:
-            entry["exception"] = _safe(self.formatException(record.exc_info))
+            entry["exception"] = _sanitize(self.formatException(record.exc_info))
         return json.dumps(entry)

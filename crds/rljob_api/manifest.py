@@ -1,4 +1,4 @@
-"""A whole RLJob or RLSweep, as it stands in a file."""
+"""Models of a complete RLJob or RLSweep manifest, as it is written in a file."""
 
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ SET_BY_SERVER = ("creationTimestamp", "generateName", "generation", "managedFiel
 
 
 class Metadata(Settings):
+    """The part of Kubernetes' object metadata that a user can set."""
+
     name: ObjectName
     namespace: ObjectName | None = None
     labels: dict[str, str] = Field(default_factory=dict)
@@ -21,22 +23,27 @@ class Metadata(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_the_servers_own(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if key not in SET_BY_SERVER} if isinstance(data, dict) else data
-        )
+    def _drop_server_fields(cls, data: Any) -> Any:
+        """Drops the fields that the API server sets, so that a manifest saved from a cluster is accepted."""
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if key not in SET_BY_SERVER}
 
 
 class RLJob(Settings):
+    """The manifest of a job."""
+
     api_version: Literal["rljob.dev/v1alpha1"]
     kind: Literal["RLJob"]
     metadata: Metadata
     spec: RLJobSpec
     status: Json | None = None
-    """Present in a manifest that was saved from a cluster, and not used."""
+    """The status in a manifest that was saved from a cluster. It is ignored."""
 
 
 class RLSweep(Settings):
+    """The manifest of a sweep."""
+
     api_version: Literal["rljob.dev/v1alpha1"]
     kind: Literal["RLSweep"]
     metadata: Metadata

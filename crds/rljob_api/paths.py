@@ -1,4 +1,4 @@
-"""Which of a spec's values name local files, and how those are laid out when they travel."""
+"""Finds the local files that a spec refers to, and packs them so that its relative paths still resolve elsewhere."""
 
 import glob
 import os
@@ -13,18 +13,22 @@ from rljob_api.spec import RLJobSpec
 
 @dataclass(frozen=True)
 class Named:
+    """A local path in a spec, and the files that it expands to."""
+
     field: str
+    """The field of the spec that contains the path."""
     path: str
-    """As written: relative to the manifest's folder."""
+    """The path as the user wrote it, relative to the manifest's folder."""
     files: Sequence[Path]
 
 
 def is_relative(path: str) -> bool:
+    """Returns whether a path is neither absolute nor a URL."""
     return "://" not in path and not os.path.isabs(path)
 
 
 def expand(base: Path, path: str) -> list[Path]:
-    """The files that a file's name, a folder or a glob stands for."""
+    """Returns the files that a file name, a folder or a glob refers to, relative to `base`."""
     if (base / path).is_dir():
         return list(archive.files_in(base / path))
     if (base / path).exists():
@@ -33,26 +37,31 @@ def expand(base: Path, path: str) -> list[Path]:
 
 
 def task_folders(base: Path, path: str) -> list[Path]:
-    """The Harbor tasks that a folder or a glob holds, at any depth."""
-    found = []
-    for top in [path] if (base / path).exists() else sorted(glob.glob(path, root_dir=base)):
-        for parent, folders, names in os.walk(base / top, followlinks=True):
-            found += [Path(parent)] * ("task.toml" in names)
-            folders[:] = [] if "task.toml" in names else sorted(name for name in folders if not name.startswith("."))
-    return found
+    """Returns the folders of the Harbor tasks under a folder or a glob, at any depth."""
+    tasks = []
+    roots = [path] if (base / path).exists() else sorted(glob.glob(path, root_dir=base))
+    for root in roots:
+        for parent, folders, names in os.walk(base / root, followlinks=True):
+            if "task.toml" in names:
+                tasks.append(Path(parent))
+                folders.clear()
+            else:
+                folders[:] = sorted(name for name in folders if not name.startswith("."))
+    return tasks
 
 
 def assets(spec: RLJobSpec, base: Path) -> Iterator[Named]:
-    """What the rollout workers read themselves: wheels, and whatever in a `config` is the path of something."""
+    """Yields the paths that the user's code reads at run time: wheels, and any value in a `config` that is a path."""
     values: list[tuple[str, Any]] = [("spec.code.requirements", spec.code.requirements if spec.code else [])]
     values.append(("spec.network.config", spec.network.config if spec.network else {}))
-    for index, each in enumerate(spec.environments):
-        if each.text:
-            values.append((f"spec.environments[{index}].text.config", each.text.config))
-        if each.control:
-            values.append((f"spec.environments[{index}]", each.control.config))
-        if each.dataset:
-            values.append((f"spec.environments[{index}].dataset.rewards", [r.config for r in each.dataset.rewards]))
+    for index, environment in enumerate(spec.environments):
+        prefix = f"spec.environments[{index}]"
+        if environment.text:
+            values.append((f"{prefix}.text.config", environment.text.config))
+        if environment.control:
+            values.append((prefix, environment.control.config))
+        if environment.dataset:
+            values.append((f"{prefix}.dataset.rewards", [reward.config for reward in environment.dataset.rewards]))
     for field, value in values:
         for text in _strings(value):
             # A bare word is a setting, even if a folder happens to have that name.
@@ -61,30 +70,43 @@ def assets(spec: RLJobSpec, base: Path) -> Iterator[Named]:
                 yield Named(field, text, expand(base, text))
 
 
-def pack(named: Sequence[Named], base: Path, into: IO[bytes], only: Collection[Path] | None = None) -> str:
-    """Returns the manifest's folder within the archive. With `only` some of the files, the layout is the same."""
-    # A path may climb higher than its file lies, as in ../jobs/data.jsonl, and must still lead there.
-    highest = [base.joinpath(*(part for part in Path(each.path).parts if part == "..")) for each in named]
-    root = os.path.commonpath([os.path.normpath(path) for path in (base, *highest)])
-    files = [file for each in named for file in each.files if only is None or file in only]
+def pack(references: Sequence[Named], base: Path, into: IO[bytes], only: Collection[Path] | None = None) -> str:
+    """Packs the referenced files, and returns the path of the manifest's folder within the archive.
+
+    `only` restricts the archive to some of the files, without changing its layout.
+    """
+    # A path such as ../jobs/data.jsonl can pass through a folder above its file. The archive's root must be at least
+    # that high, so that the path still resolves after unpacking.
+    ancestors = [
+        base.joinpath(*(part for part in Path(reference.path).parts if part == "..")) for reference in references
+    ]
+    root = os.path.commonpath([os.path.normpath(path) for path in (base, *ancestors)])
+    files = [file for reference in references for file in reference.files if only is None or file in only]
     archive.pack({os.path.relpath(file, root): file for file in files}, into)
     return os.path.relpath(base, root)
 
 
 def unpack(source: IO[bytes], folder: str, into: Path) -> Path:
-    """`folder` is what `pack` returned. Returns where relative paths now start."""
+    """Extracts an archive, and returns the folder from which the spec's relative paths now resolve.
+
+    `folder` is the value that `pack` returned.
+    """
     archive.unpack(source, into)
     (into / folder).mkdir(parents=True, exist_ok=True)
     return into / folder
 
 
-def size(named: Sequence[Named]) -> int:
-    return sum(file.stat().st_size for file in {file for each in named for file in each.files})
+def size(references: Sequence[Named]) -> int:
+    """Returns the total size of the referenced files in bytes, counting each file once."""
+    files = {file for reference in references for file in reference.files}
+    return sum(file.stat().st_size for file in files)
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Yields every string in a JSON value, except the names in `{fromEnv: NAME}` references."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list) and not variables.named_by(value):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
+            yield from _strings(child)

@@ -1,4 +1,4 @@
-"""The ports of a job's pods. On the host's network each role of each job has a block of its own."""
+"""The ports that a job's pods listen on. On the host network, each role of each job gets its own block of ports."""
 
 import re
 import zlib
@@ -9,10 +9,13 @@ from typing import Self
 from rljob_api import sync
 from rljob_api.launch import FIRST_PORT
 
-# Between the ports that Ray gives its workers, and those of NodePort Services.
-FIRST, BLOCK, BLOCKS = 20_000, 10, 1000
-ROLES = ("head", "driver", "trainer", "inference", "rollout")
-TELL_RAYLET = (
+# The blocks lie between the ports that Ray gives its workers and the range of NodePort Services.
+FIRST_HOST_PORT = 20_000
+BLOCK_SIZE = 10
+BLOCK_COUNT = 1000
+POD_ROLES = ("head", "driver", "trainer", "inference", "rollout")
+# See `Ports.prelude`, which replaces PORT.
+_WRITE_AGENT_PORT = (
     "{ (for _ in {1..900}; do sleep 1; for file in /proc/[0-9]*/cmdline; do"
     " mapfile -d '' words <$file && [[ ${words[*]} =~ --node_id=([0-9a-f]+).*--session_dir=([[:graph:]]+) ]]"
     " && to=${BASH_REMATCH[2]}/dashboard_agent_listen_port_${BASH_REMATCH[1]}"
@@ -22,55 +25,62 @@ TELL_RAYLET = (
 
 @dataclass(frozen=True)
 class Ports:
-    # A raylet gives its agents 15 s to pick ports that it was not told, and dies if a busy node takes longer.
+    """The ports of one pod. The defaults apply to a pod that is not on the host network."""
+
+    # The ports of Ray's agents are fixed. Otherwise the raylet waits 15 s for the agents to pick their own, and exits
+    # if a busy node takes longer.
     agent: int = 52365
     agent_grpc: int = 8701
     runtime_env: int = 8702
     ray_metrics: int = 8080
-    # Of the head.
+    # Ports of the Ray head.
     gcs: int = 6379
     client: int = 10001
     dashboard: int = 8265
-    # Of the driver.
+    # Ports of the driver.
     sync: int = sync.PORT
     metrics: int = 8710
 
     @classmethod
     def starting_at(cls, first: int) -> Self:
+        """Returns consecutive ports, starting at `first`."""
         return cls(*range(first, first + len(fields(cls))))
 
     @classmethod
     def of(cls, variables: Mapping[str, str]) -> Self:
-        """A driver's, as its variables give them."""
+        """Returns a driver's ports, given its environment variables."""
         first = variables.get(FIRST_PORT, "")
         return cls.starting_at(int(first)) if re.fullmatch("2[0-9]{4}", first) else cls()
 
     @classmethod
     def on_host(cls, job_uid: str, role: str) -> Self:
-        block = zlib.crc32(job_uid.encode()) * len(ROLES) + ROLES.index(role)
-        return cls.starting_at(FIRST + BLOCK * (block % BLOCKS))
+        """Returns the ports of a role's pods on the host network, from a block that a hash of the job's UID selects."""
+        block = zlib.crc32(job_uid.encode()) * len(POD_ROLES) + POD_ROLES.index(role)
+        return cls.starting_at(FIRST_HOST_PORT + BLOCK_SIZE * (block % BLOCK_COUNT))
 
     @property
     def moved(self) -> bool:
+        """Whether these ports differ from the defaults."""
         return self != Ports()
 
     @property
     def of_ray(self) -> dict[str, str]:
-        """Options of `ray start`."""
+        """The options that make `ray start` use these ports."""
         fixed = {
             "dashboard-agent-listen-port": self.agent,
             "dashboard-agent-grpc-port": self.agent_grpc,
             "runtime-env-agent-port": self.runtime_env,
             "metrics-export-port": self.ray_metrics,
         }
-        # Two raylets on one host would hand out the same ports of a range. With none, the kernel picks.
-        free = {"min-worker-port": 0, "max-worker-port": 0} if self.moved else {}
-        return {name: str(port) for name, port in (fixed | free).items()}
+        # Two raylets on one host would assign the same ports from a range. Without a range, the kernel picks them.
+        worker_range = {"min-worker-port": 0, "max-worker-port": 0} if self.moved else {}
+        return {name: str(port) for name, port in (fixed | worker_range).items()}
 
     @property
     def prelude(self) -> str:
-        """For bash, before `ray start`, which tells the raylet all of its agents' ports but one.
+        """A bash command to run before `ray start`, which tells the raylet the port of its dashboard agent.
 
-        The raylet expects that one in a file. This writes it as soon as there is a raylet.
+        `ray start` passes the raylet all of its agents' ports except this one, which the raylet expects to find in a
+        file. The command waits in the background for a raylet to appear, and then writes that file.
         """
-        return TELL_RAYLET.replace("PORT", str(self.agent))
+        return _WRITE_AGENT_PORT.replace("PORT", str(self.agent))

@@ -1,4 +1,4 @@
-"""Keeps credentials out of what people and other programs get to read."""
+"""Redacts credentials from logs, messages and other output of the current process."""
 
 import functools
 import io
@@ -14,22 +14,24 @@ from rljob_api.base import Json
 from rljob_api.secret_names import HIDDEN
 
 T = TypeVar("T")
-SHORTEST, LONGEST = 8, 8192
-# A secret shorter than SHORTEST is hidden only as a whole word, and one shorter than this would garble any text.
-SHORTEST_WORD = 4
-_SURELY = re.compile(r"(secret|password|passwd|(api|access|secret|private)_?key)$", re.IGNORECASE)
-# Such a name may also stand for a column, a number or a tokenizer's <|end|>.
-_PERHAPS = re.compile(r"(?i:token|credentials?)$|_KEY$")
-_HARMLESS = re.compile(r"[\d.]+|[<\[].*[>\]]|[a-z_]+")
-_remembered: frozenset[str] = frozenset()
+# A shorter secret is redacted only where it is a whole word.
+MIN_SECRET_LENGTH = 8
+MAX_SECRET_LENGTH = 8192
+# A secret shorter than this is not redacted at all, because that would garble ordinary text.
+MIN_WORD_LENGTH = 4
+_SECRET_NAME = re.compile(r"(secret|password|passwd|(api|access|secret|private)_?key)$", re.IGNORECASE)
+# A variable with such a name may also hold a column name, a number or a special token such as <|end|>.
+_AMBIGUOUS_NAME = re.compile(r"(?i:token|credentials?)$|_KEY$")
+_HARMLESS_VALUE = re.compile(r"[\d.]+|[<\[].*[>\]]|[a-z_]+")
+_registered_secrets: frozenset[str] = frozenset()
 
 
 class Hiding(io.TextIOWrapper):
-    """Takes the place of standard output or error."""
+    """A replacement for `sys.stdout` or `sys.stderr` that redacts everything written to it."""
 
     def __init__(self, stream: TextIO) -> None:
-        own = io.FileIO(stream.fileno(), "w", closefd=False)
-        super().__init__(own, stream.encoding, "backslashreplace", write_through=True)
+        raw = io.FileIO(stream.fileno(), "w", closefd=False)
+        super().__init__(raw, stream.encoding, "backslashreplace", write_through=True)
 
     def write(self, text: str) -> int:
         super().write(hide(text))
@@ -37,80 +39,95 @@ class Hiding(io.TextIOWrapper):
 
 
 def remember(spec: Json) -> None:
-    """From now on this process hides the secrets in a spec or a part of one, and the variables that it names."""
-    global _remembered
-    named = {os.environ.get(name, "").strip() for _, name in variables.named_in(spec, "spec")}
-    _remembered |= named | spec_secrets.secrets_of(spec)
+    """Registers the secrets in a spec, or in a part of one, so that this process redacts them from now on.
+
+    The values of the environment variables that the spec refers to are registered too.
+    """
+    global _registered_secrets
+    variable_values = {os.environ.get(name, "").strip() for _, name in variables.named_in(spec, "spec")}
+    _registered_secrets |= variable_values | spec_secrets.secrets_of(spec)
 
 
 def revealed(config: Json) -> Json:
-    """A `config` as the user's code gets it, with its variables filled in. This process then hides its secrets."""
+    """Returns a `config` with its environment variables substituted, for the user's code. Registers its secrets."""
     remember({"config": config})
-    filled: Json = variables.filled(config)
-    return filled
+    resolved: Json = variables.filled(config)
+    return resolved
 
 
 def hide(text: str) -> str:
-    """The text without this process's secrets, any address's password or signature, and well-known tokens."""
+    """Redacts this process's secrets, passwords and signatures in URLs, and tokens in well-known formats."""
     return hide_in_json(text)
 
 
 def hide_in_json(node: T) -> T:
-    """`hide`, for every text in any JSON."""
+    """Applies `redact` to every string in a JSON value."""
     pattern = _pattern(_secrets(), plain_words=True)
 
-    def without(text: str) -> str:
+    def redact_text(text: str) -> str:
         text = pattern.sub(HIDDEN, text) if pattern else text
         return secret_forms.hidden(text, secret_forms.in_prose(text))
 
-    hidden: T = _with_texts_changed(node, without)
-    return hidden
+    redacted: T = _map_strings(node, redact_text)
+    return redacted
 
 
 def hide_values(node: T) -> T:
-    """Only this process's own secrets, in any JSON, so that all else that a model or a data set wrote stays."""
+    """Redacts only this process's secrets in a JSON value, leaving all other model output and dataset text intact."""
     pattern = _pattern(_secrets(), plain_words=False)
-    return _with_texts_changed(node, functools.partial(pattern.sub, HIDDEN)) if pattern else node
+    return _map_strings(node, functools.partial(pattern.sub, HIDDEN)) if pattern else node
 
 
-def _with_texts_changed(node: Any, change: Callable[[str], str]) -> Any:
+def _map_strings(node: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of a JSON value with `change` applied to every string."""
     if isinstance(node, str):
         return change(node)
     if isinstance(node, dict):
-        return {name: _with_texts_changed(value, change) for name, value in node.items()}
-    return [_with_texts_changed(item, change) for item in node] if isinstance(node, list | tuple) else node
+        return {name: _map_strings(value, change) for name, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_map_strings(element, change) for element in node]
+    return node
 
 
 @functools.lru_cache(maxsize=4096)
 def looks_secret(name: str, value: str) -> bool:
-    """Whether a variable holds a secret."""
-    if len(value) > LONGEST or secret_names.is_path(value):
+    """Returns whether an environment variable appears to hold a secret."""
+    if len(value) > MAX_SECRET_LENGTH or secret_names.is_path(value):
         return False
-    is_named = _SURELY.search(name) or (_PERHAPS.search(name) and not _HARMLESS.fullmatch(value))
-    return bool(is_named and len(value) >= SHORTEST) or secret_names.is_secret(name, value)
+    has_secret_name = _SECRET_NAME.search(name) or (
+        _AMBIGUOUS_NAME.search(name) and not _HARMLESS_VALUE.fullmatch(value)
+    )
+    return bool(has_secret_name and len(value) >= MIN_SECRET_LENGTH) or secret_names.is_secret(name, value)
 
 
 def _secrets() -> frozenset[str]:
-    return _remembered | {value.strip() for name, value in os.environ.items() if looks_secret(name, value.strip())}
+    """Returns the registered secrets, and the values of the environment variables that look secret."""
+    return _registered_secrets | {
+        value.strip() for name, value in os.environ.items() if looks_secret(name, value.strip())
+    }
 
 
 @functools.lru_cache(maxsize=4)
 def _pattern(secrets: frozenset[str], plain_words: bool) -> re.Pattern[str] | None:
-    """Matches any of the secrets. Without `plain_words`, not a short one that a model might write by chance."""
+    """Returns a pattern that matches any of the secrets, or None if there is nothing to match.
+
+    Unless `plain_words` is true, it skips short secrets of only letters or only digits, which a model might write by
+    chance.
+    """
     choices = []
     spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
-    for text in sorted(spellings, key=len, reverse=True):  # One may hold another.
-        if len(text) >= SHORTEST:
+    for text in sorted(spellings, key=len, reverse=True):  # Longest first, as one secret may contain another.
+        if len(text) >= MIN_SECRET_LENGTH:
             choices.append(re.escape(text))
-        elif len(text) >= SHORTEST_WORD and (plain_words or not (text.isalpha() or text.isdigit())):
+        elif len(text) >= MIN_WORD_LENGTH and (plain_words or not (text.isalpha() or text.isdigit())):
             choices.append(rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z0-9])")
     return re.compile("|".join([re.escape(HIDDEN), *choices])) if choices else None
 
 
 def _spellings(secret: str) -> Iterable[str]:
-    """The secret and its secret parts, each also as JSON, Python and an address spell it."""
+    """Yields a secret and its secret parts, each also escaped as in JSON, in Python's `repr` and in a URL."""
     parts = {secret, unquote(secret)}
-    parts |= {line for line in secret.splitlines() if len(line) >= SHORTEST}
+    parts |= {line for line in secret.splitlines() if len(line) >= MIN_SECRET_LENGTH}
     parts |= {secret[start:end] for start, end in secret_forms.in_setting(secret)}
     parts |= set(re.findall(r"^(?:Basic|Bearer|Token) +(\S+)$", secret))
     for part in parts:

@@ -1,12 +1,22 @@
-"""When a lost attempt is followed by another, in a cluster and on one machine."""
+"""The retry policy for failed attempts, which the operator and local runs share."""
 
-FIRST_DELAY, LONGEST_DELAY = 5, 300
+FIRST_DELAY_SECONDS = 5
+MAX_DELAY_SECONDS = 300
 
 
 def failures_after(before: int, from_step: int, saved_step: int, free: bool) -> int:
-    """A node that vanishes looks like any crash, and a long run meets many. So saved progress earns the budget back."""
-    return (0 if saved_step > from_step else before) + (not free)
+    """Returns the number of failures that count against `backoffLimit` after another attempt has ended.
+
+    `before` is the count so far. The attempt started at `from_step`, and the newest checkpoint is at `saved_step`. A
+    `free` ending, such as an eviction, is not counted.
+
+    An attempt that saved progress resets the count, because a node that disappears looks like any other crash, and a
+    long run sees many of those.
+    """
+    failures = 0 if saved_step > from_step else before
+    return failures if free else failures + 1
 
 
 def delay(failures: int) -> int:
-    return min(FIRST_DELAY << failures, LONGEST_DELAY)
+    """Returns the number of seconds to wait before the next attempt, which doubles with each failure."""
+    return min(FIRST_DELAY_SECONDS << failures, MAX_DELAY_SECONDS)

@@ -1,6 +1,6 @@
-"""The sync for sandboxes. Out of the driver come those that it wants, and in goes how each stands.
+"""The protocol by which the driver requests sandboxes, and the operator reports their states.
 
-It is signed like the other, and likewise carries state. Each side sends only what has changed.
+Like `rljob_api.sync`, it is signed, and carries state rather than events. Each side sends only what has changed.
 """
 
 from typing import Annotated, Literal
@@ -15,61 +15,77 @@ from rljob_api.sync import Poll
 
 PORT = 8720
 PATH = "/v1/sandboxes"
-MAX_BYTES, MOST_CHANGES = 2**20, 500
-# Ports of the driver's. A sandbox reaches only that of its egress, and never the first, once its policies hold.
+MAX_BYTES = 2**20
+MOST_CHANGES = 500
+# Ports on the driver that a sandbox probes to check its isolation. Once its NetworkPolicies are in effect, it can
+# reach only the port of its own egress level, and never the port of "none".
 CANARIES: dict[Reach, int] = {"none": 8721, "allowed": 8723, "internet": 8724}
 
 Name = Annotated[str, Matching("^[a-z0-9]+$", "a sandbox's name", 12)]
 
 
 class SandboxTemplate(Record):
-    """Sandboxes of one shape are alike. All else about them is in the job's spec."""
+    """The settings that make sandboxes interchangeable. All of their other settings come from the job's spec."""
 
     environment: str
     image: Image | None = None
     folder: str | None = None
-    """Where commands start, if not where the image says."""
+    """The working directory of commands, or None for the image's own."""
     cpu: Quantity | None = None
     memory: Quantity | None = None
     disk: Quantity | None = None
     egress: Reach = "none"
 
     def limits(self, settings: SandboxSpec) -> dict[str, int | str]:
-        asked = {"cpu": self.cpu or 1, "memory": self.memory or "2Gi", "ephemeral-storage": self.disk or "10Gi"}
-        return asked | settings.resources.limits
+        """Returns the sandbox's resource limits. The spec's limits override the template's."""
+        requested = {"cpu": self.cpu or 1, "memory": self.memory or "2Gi", "ephemeral-storage": self.disk or "10Gi"}
+        return requested | settings.resources.limits
 
 
 class SandboxRequest(Record):
+    """The driver's request for one sandbox."""
+
     shape: SandboxTemplate
     digest: Annotated[str, Matching("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
-    """Of the token that its helper obeys."""
+    """The SHA-256 digest of the token that the helper process in the sandbox accepts."""
 
 
 class SandboxState(Record):
+    """The observed state of one sandbox."""
+
     address: str | None = None
     ended: Literal["own", "lost", "failed"] | None = None
-    """By what ran in it, by the cluster's doing, or before it could start."""
+    """Why the sandbox ended, if it has.
+
+    "own" means that something running in it ended it, "lost" that the cluster did, and "failed" that it never started.
+    """
     crowded: bool = False
-    """Whether it waits for a node or for quota."""
+    """Whether the sandbox is waiting for a node or for quota."""
     reason: str = ""
     message: str = ""
 
 
 class SandboxSyncRequest(Poll):
-    """One that does not wait only tells, and gets no changes."""
+    """The operator's request to the driver. One that does not wait only reports states, and receives no changes."""
 
     states: dict[str, SandboxState] = Field(default_factory=dict)
     room: int
-    """The job's share of the sandboxes that the chart allows."""
+    """The number of sandboxes that the job may have: its share of the Helm chart's limit."""
     unisolated: bool = False
-    """Whether the chart accepts a cluster that enforces no NetworkPolicy."""
+    """Whether the Helm chart allows a cluster that does not enforce NetworkPolicies."""
 
 
 class SandboxSyncResponse(Record):
+    """The driver's response, with the changes since the revision that the operator already has."""
+
     revision: int
     changes: dict[Name, SandboxRequest | None] = Field(default_factory=dict, max_length=MOST_CHANGES)
+    """The sandboxes to create, by name. None means that the sandbox is to be deleted."""
     emptied: list[Name] = Field(default_factory=list, max_length=MOST_CHANGES)
-    """Those among the ended in which nothing runs. They need no policies and no room while the kubelet clears up."""
+    """The deleted sandboxes in which no process is left. They need no NetworkPolicies, and do not count against the
+    job's limit, while the kubelet removes them.
+    """
     more: bool = False
+    """Whether there are further changes that did not fit in this response."""
     demand: int = Field(0, ge=0)
-    """How many it would have with room for all."""
+    """The number of sandboxes that the job would have if there were no limit."""

@@ -1,4 +1,4 @@
-"""Finds secrets within a text by their form: in addresses, as well-known tokens, and in commands and headers."""
+"""Finds secrets in text by their format: in URLs, as well-known tokens, and in command lines and headers."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,11 +7,11 @@ from rljob_api.secret_names import HIDDEN, is_secret
 
 Span = tuple[int, int]
 
-_IN_ADDRESS = [
+_URL_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"://[^\s/:@\"?#]{0,256}:(?!\d+[?#])([^\s/\"]{1,2048})(?=@)",
-        # Without a password, the user is the token. For ssh and some stores it is only a name.
+        # In a URL without a password, the user name is the token. With ssh and some object stores, it is only a name.
         r"https?://([^\s/:@\"?#]{1,2048})(?=(?::|:x-oauth-basic)?@)",
         r"(?<!abfs)(?<!abfss)(?<!wasbs)://([\w-]{20,2048})(?=(?::[^\s/\"]{0,2048})?@)",
         r"[?&](?:[\w-]{0,32}(?:signature|token|secret|password|credential|(?:api|access|subscription)[-_]?key)"
@@ -29,13 +29,13 @@ _TOKEN = re.compile(
     r")"
 )
 _VALUE = r"""(?:"([^"]*)"|'([^']*)'|([^\s;&"']+))"""
-_NAMED = [
+_NAME_VALUE_PATTERNS = [
     re.compile(rf"(?<![\w-])([\w-]{{1,80}})={_VALUE}"),
     re.compile(rf"(?<![\w-])--([\w.-]{{1,80}}) +(?!-){_VALUE}"),
     re.compile(rf"""["']([\w-]{{1,80}})["']: *(?=["']){_VALUE}"""),
     re.compile(r"""(?im)(?:^|["'=])((?:\w+-){1,5}\w+|authorization|cookie|apikey): *([^"'\n]+)"""),
 ]
-_UNNAMED = [
+_COMMAND_PATTERNS = [
     re.compile(r"\bBearer +((?=[A-Za-z]*[\d_.=-]\w)[\w.~+/=-]{6,})"),
     re.compile(r"""(?:^|\s)(?:-u|--user)[ =]["']?[^\s:"']+:(?![$\d]+\b|\$)([^\s"']+)"""),
     re.compile(r"(?:\b(?:docker|podman) login|\bsshpass|\bmysql)\b[^\n;&|]{0,200}? -p ?(?![-$])(\S+)"),
@@ -45,44 +45,47 @@ _UNNAMED = [
 
 
 def in_addresses(text: str) -> Iterator[Span]:
-    return (match.span(1) for pattern in _IN_ADDRESS for match in pattern.finditer(text))
+    """Yields the spans of passwords, tokens and signatures in URLs."""
+    return (match.span(1) for pattern in _URL_PATTERNS for match in pattern.finditer(text))
 
 
 def tokens(text: str) -> Iterator[Span]:
-    """Private keys, and the tokens of services that give theirs a prefix."""
+    """Yields the spans of private keys, and of API tokens that have a well-known prefix."""
     return (match.span(1) for match in _TOKEN.finditer(text))
 
 
 def in_prose(text: str) -> list[Span]:
-    """The forms that are secrets in any text."""
+    """Returns the spans that are secrets in any kind of text."""
     return [*in_addresses(text), *tokens(text)]
 
 
 def in_setting(text: str) -> list[Span]:
-    """Also those of a command line, a header and a connection string."""
+    """Returns the spans of `find_in_prose`, plus secrets in command lines, headers and connection strings."""
     spans = in_prose(text)
-    spans += [match.span(1) for pattern in _UNNAMED for match in pattern.finditer(text)]
-    return spans + list(_named(text))
+    spans += [match.span(1) for pattern in _COMMAND_PATTERNS for match in pattern.finditer(text)]
+    return spans + list(_find_by_name(text))
 
 
-def _named(text: str) -> Iterator[Span]:
-    for pattern in _NAMED:
+def _find_by_name(text: str) -> Iterator[Span]:
+    """Yields the spans of values that are secrets by their names, as in NAME=VALUE, --name VALUE or a header."""
+    for pattern in _NAME_VALUE_PATTERNS:
         for match in pattern.finditer(text):
-            value = match.lastindex or 0
-            if is_secret(match[1], match[value]) and not re.fullmatch(r"\w+ \$\S+", match[value]):
-                yield match.span(value)
-            elif pattern is _NAMED[0]:  # As in --env=TOKEN=abc.
-                inner = re.match(r"([\w.-]+)[=:] *(.+)", match[value])
+            value_group = match.lastindex or 0
+            value = match[value_group]
+            if is_secret(match[1], value) and not re.fullmatch(r"\w+ \$\S+", value):
+                yield match.span(value_group)
+            elif pattern is _NAME_VALUE_PATTERNS[0]:  # As in --env=TOKEN=abc.
+                inner = re.match(r"([\w.-]+)[=:] *(.+)", value)
                 if inner and is_secret(inner[1], inner[2]):
-                    yield match.start(value) + inner.start(2), match.end(value)
+                    yield match.start(value_group) + inner.start(2), match.end(value_group)
 
 
 def hidden(text: str, spans: Iterable[Span]) -> str:
-    """The text with one mark in place of each span, or of several that overlap."""
+    """Returns the text with each span replaced by [hidden]. Overlapping spans are replaced together."""
     pieces = []
-    done = 0
+    position = 0
     for start, end in sorted(spans):
-        if start >= done:
-            pieces += [text[done:start], HIDDEN]
-        done = max(done, end)
-    return "".join(pieces) + text[done:]
+        if start >= position:
+            pieces += [text[position:start], HIDDEN]
+        position = max(position, end)
+    return "".join(pieces) + text[position:]

@@ -1,83 +1,96 @@
-"""Judges by a setting's name and value whether it is a secret."""
+"""Heuristics that decide from a setting's name and value whether it is a secret."""
 
 import re
 
 HIDDEN = "[hidden]"
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_GRANTING = "api|access|secret|private|auth|client|account|subscription|license|signing|encryption|master|app|ssh"
-_ISSUERS = "bearer|refresh|session|security|oauth|sas|hf|hub|github|gitlab|gh|slack|bot|service|wandb|openai|anthropic"
-# These are matched against a name's words, in lower case and joined by spaces.
+# Words that make a following "key" or "token" a credential.
+_KEY_QUALIFIERS = "api|access|secret|private|auth|client|account|subscription|license|signing|encryption|master|app|ssh"
+# Words that make a following "token" a credential.
+_TOKEN_QUALIFIERS = (
+    "bearer|refresh|session|security|oauth|sas|hf|hub|github|gitlab|gh|slack|bot|service|wandb|openai|anthropic"
+)
+# The next patterns are matched against the result of `split_words`. They go from the strongest evidence to the weakest.
 _CERTAIN = (
     r"pass ?(word|wd|phrase|code)s?|\b(pw|creds|authorization|cookies?|credentials?|secrets)"
     r"|(?<=\w) pwd|(?<=\w) ?secret"
-    rf"|\b({_GRANTING}|wandb|openai|anthropic) ?keys?|apikey|\b({_GRANTING}|{_ISSUERS}) ?token|\bapi tokens"
+    rf"|\b({_KEY_QUALIFIERS}|wandb|openai|anthropic) ?keys?|apikey"
+    rf"|\b({_KEY_QUALIFIERS}|{_TOKEN_QUALIFIERS}) ?token|\bapi tokens"
     r"|^x .*\b(key|token|auth|signature)"
 )
 _ENDS_CERTAIN = re.compile(rf"({_CERTAIN})$")
 _HAS_CERTAIN = re.compile(rf"({_CERTAIN}|\bsecret|\btoken)\b")
 _LIKELY = re.compile(r"\b(secret|token|auth|bearer|jwt|pwd)$")
 _POSSIBLE = re.compile(r"\b(keys?|tokens|pat|sig|signature|session|session id)$")
-_OF_LEARNING = re.compile(
+# Machine learning terms that only sound like secrets, such as "eos token" and "forward pass".
+_ML_TERM = re.compile(
     r"\b(eos|bos|eot|pad|unk|sep|cls|mask|stop|end|start|begin|think|thinking|special|image|max|min|num|new|per|answer"
     r"|sort|input|output|prompt|column|obs|observation|action|reward|label|text|info|metric|group|cache|public|row"
     r"|first|second|last|on|must|to|if|all|forward|backward|single|multi) (tokens?|keys?|pass|pat)$"
 )
-_DESCRIBES = re.compile(
+_METADATA_NAME = re.compile(
     r"\b(env|var|variable|file|path|dir|folder|name|ref|url|uri|host|endpoint|type|kind|mode|method|scheme|column|field"
     r"|header|prefix|pattern|regex|length|user|username|email|region|scopes?|ids?)$"
 )
+# The remaining patterns are matched against values.
 _PATH = re.compile(
     r"/[\w.-]+/[\w./-]*\.\w+|/(run|var|etc|mnt|home|secrets)/.*|(~|\.\.?)/[\w./-]+"
     r"|[\w./-]*\.(json|ya?ml|toml|ini|txt|pem|key|env|p12|jsonl|csv|parquet)"
 )
 _PLACEHOLDER = re.compile(r"\$[A-Z_]+|\$\{[^}]*\}|\$\(.*|\{+\w+\}+|<[^<>]*>|\[\w*\]|\W*|(?i:true|false|null|none)")
 _SHORT_WORD = re.compile(r"[A-Za-z][a-z]{0,6}|[\d.]{1,7}")
-_WORDS = re.compile(r"(([A-Z]?[a-z]{2,15}+|[A-Z]{2,12}+(?![a-z]))[-_./]?)++\d{0,2}")
+_READABLE_WORDS = re.compile(r"(([A-Z]?[a-z]{2,15}+|[A-Z]{2,12}+(?![a-z]))[-_./]?)++\d{0,2}")
 
 
 def words(name: str) -> str:
-    """A name in any spelling as lower-case words: X-Api-Key, apiKey and API_KEY all end in "api key"."""
+    """Splits a name into lower-case words. X-Api-Key, apiKey and API_KEY all give text that ends in "api key"."""
     return " ".join(_WORD.findall(name)).lower()
 
 
 def is_path(value: str) -> bool:
+    """Returns whether a value looks like the path of a file."""
     return bool(_PATH.fullmatch(value))
 
 
 def names_secrets(name: str) -> bool:
-    """Whether the name alone says that what it holds is secret."""
+    """Returns whether a name alone shows that its value is secret."""
     return bool(_ENDS_CERTAIN.search(words(name))) or words(name) == "auth"
 
 
 def describes(name: str) -> bool:
-    """Whether the name is of something about a secret, such as its file or its user."""
-    return bool(_DESCRIBES.search(words(name)))
+    """Returns whether a name refers to metadata of a secret, such as its file or its user."""
+    return bool(_METADATA_NAME.search(words(name)))
 
 
 def is_secret(name: str, value: object) -> bool:
-    """The vaguer the name, the more the value must look made up. `key: position` is a setting."""
-    spoken = words(name)
+    """Returns whether a setting holds a secret.
+
+    The vaguer the name is, the more random the value must look. For example, `key: position` is not a secret.
+    """
+    name_words = words(name)
     if isinstance(value, int) and not isinstance(value, bool):
-        return bool(re.search(r"(pass ?(word|wd|code)|\bpwd?|\bapi ?key)$", spoken))
+        return bool(re.search(r"(pass ?(word|wd|code)|\bpwd?|\bapi ?key)$", name_words))
     if not isinstance(value, str) or HIDDEN in value or _PLACEHOLDER.fullmatch(value) or is_path(value):
         return False
-    if spoken == "pwd" and value.startswith("/"):  # The working folder.
+    if name_words == "pwd" and value.startswith("/"):  # The working directory.
         return False
-    if _ENDS_CERTAIN.search(spoken):
+    if _ENDS_CERTAIN.search(name_words):
         return True
-    if _OF_LEARNING.search(spoken):
+    if _ML_TERM.search(name_words):
         return False
-    if re.search(r"\bpass$", spoken):
+    if re.search(r"\bpass$", name_words):
         return True
-    if _LIKELY.search(spoken):
+    if _LIKELY.search(name_words):
         return not _SHORT_WORD.fullmatch(value)
-    if _POSSIBLE.search(spoken) or (_HAS_CERTAIN.search(spoken) and not describes(name)):
+    if _POSSIBLE.search(name_words) or (_HAS_CERTAIN.search(name_words) and not describes(name)):
         return looks_made_up(value)
     return False
 
 
 def looks_made_up(value: str) -> bool:
-    """Whether the value is more like a key than like a word, a column or a number."""
+    """Returns whether a value looks more like a generated key than like a word, a column name or a number."""
     if not re.fullmatch(r"[\w+/=.:~!@#%-]{6,}", value, re.ASCII) or re.fullmatch(r"[\d.]{,15}", value):
         return False
-    return not _WORDS.fullmatch(value) or bool(re.search(".secret|secret.|.password|password.", value, re.IGNORECASE))
+    return not _READABLE_WORDS.fullmatch(value) or bool(
+        re.search(".secret|secret.|.password|password.", value, re.IGNORECASE)
+    )

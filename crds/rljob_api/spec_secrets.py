@@ -1,4 +1,4 @@
-"""Takes the secrets out of a spec, for all that is stored or shown. No variable of this process affects the result."""
+"""Removes secrets from a spec before it is stored or shown. The result does not depend on environment variables."""
 
 import re
 from collections.abc import Iterator
@@ -8,93 +8,101 @@ from rljob_api import secret_forms, secret_names, variables
 from rljob_api.base import Json
 from rljob_api.secret_names import HIDDEN
 
-# Fields in which users choose the names, or write commands.
-FREE_FORM = ("config", "configOverrides", "chatTemplateArgs", "engineArgs", "env", "command")
-# Fields whose text the model reads, so that episodes show it anyway.
-PROMPTS = ("prompt", "systemPrompt", "examples", "chatTemplate")
-_PROSE = re.compile(r"\b(prompt|template|rubric|instructions?|pattern|regex|criteria|description)$")
+# Fields whose keys the user chooses, or that hold command lines.
+FREE_FORM_FIELDS = ("config", "configOverrides", "chatTemplateArgs", "engineArgs", "env", "command")
+# Fields whose text the model reads. These are left alone, because the stored episodes contain that text anyway.
+PROMPT_FIELDS = ("prompt", "systemPrompt", "examples", "chatTemplate")
+_PROSE_NAME = re.compile(r"\b(prompt|template|rubric|instructions?|pattern|regex|criteria|description)$")
 
 
 def without_secrets(spec: Json) -> Json:
-    """A copy in which every secret is [hidden]."""
-    cleaned: Json = _Search().in_field(spec)
+    """Returns a copy of the spec in which every secret is replaced by [hidden]."""
+    cleaned: Json = _SecretRemover().clean_field(spec)
     return cleaned
 
 
 def secrets_of(spec: Json) -> set[str]:
-    """The texts that `without_secrets` takes out."""
-    search = _Search()
-    search.in_field(spec)
-    return search.found
+    """Returns the strings that `without_secrets` would remove."""
+    remover = _SecretRemover()
+    remover.clean_field(spec)
+    return remover.secrets
 
 
 def hidden_in(spec: Json) -> list[str]:
-    """The path of each value from which a secret was taken."""
+    """Returns the path of each value from which a secret has been removed."""
     return list(_hidden_paths(spec, "spec"))
 
 
 def _hidden_paths(node: Any, path: str) -> Iterator[str]:
     if isinstance(node, dict):
         for name, value in node.items():
-            if name not in PROMPTS:
+            if name not in PROMPT_FIELDS:
                 yield from _hidden_paths(value, f"{path}.{name}")
     elif isinstance(node, list):
-        for index, item in enumerate(node):
-            yield from _hidden_paths(item, f"{path}[{index}]")
+        for index, element in enumerate(node):
+            yield from _hidden_paths(element, f"{path}[{index}]")
     elif isinstance(node, str) and HIDDEN in node:
         yield path
 
 
-class _Search:
-    """Copies a part of a spec, and collects the secrets that it leaves out."""
+class _SecretRemover:
+    """Copies a spec without its secrets, and collects the secrets that it removes."""
 
     def __init__(self) -> None:
-        self.found: set[str] = set()
+        self.secrets: set[str] = set()
 
-    def in_field(self, node: Any, name: str = "") -> Any:
-        """For the spec's own fields, whose names say nothing: imagePullSecrets holds no secret."""
-        if name in FREE_FORM:
-            return self._in_setting(node, "")
+    def clean_field(self, node: Any, name: str = "") -> Any:
+        """Cleans a field that the spec defines. Its name is no evidence: imagePullSecrets holds no secret."""
+        if name in FREE_FORM_FIELDS:
+            return self._clean_setting(node, "")
         if isinstance(node, dict):
-            return {key: self.in_field(value, name if name in PROMPTS else key) for key, value in node.items()}
+            return {key: self.clean_field(value, name if name in PROMPT_FIELDS else key) for key, value in node.items()}
         if isinstance(node, list | tuple):
-            return [self.in_field(item, name) for item in node]
-        if isinstance(node, str) and name not in PROMPTS:
-            return self._without(node, secret_forms.in_prose(node))
+            return [self.clean_field(element, name) for element in node]
+        if isinstance(node, str) and name not in PROMPT_FIELDS:
+            return self._remove_spans(node, secret_forms.in_prose(node))
         return node
 
-    def _in_setting(self, node: Any, name: str) -> Any:
+    def _clean_setting(self, node: Any, name: str) -> Any:
+        """Cleans a free-form value, whose name the user chose and which may therefore indicate a secret."""
         if variables.named_by(node):
             return dict(node)
         if isinstance(node, dict):
-            return {key: self._in_setting(value, _name_in_dict(node, key, name)) for key, value in node.items()}
+            return {key: self._clean_setting(value, _name_in_dict(node, key, name)) for key, value in node.items()}
         if isinstance(node, list | tuple):
-            return [self._in_item(item, node[index - 1] if index else None, name) for index, item in enumerate(node)]
+            return [
+                self._clean_element(element, node[index - 1] if index else None, name)
+                for index, element in enumerate(node)
+            ]
         if secret_names.is_secret(name, node):
-            self.found.add(str(node))
+            self.secrets.add(str(node))
             return HIDDEN
         if not isinstance(node, str):
             return node
-        is_prose = _PROSE.search(secret_names.words(name))
-        return self._without(node, secret_forms.in_prose(node) if is_prose else secret_forms.in_setting(node))
+        is_prose = _PROSE_NAME.search(secret_names.words(name))
+        return self._remove_spans(node, secret_forms.in_prose(node) if is_prose else secret_forms.in_setting(node))
 
-    def _in_item(self, item: Any, previous: Any, name: str) -> Any:
-        if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str):  # A header as a pair.
+    def _clean_element(self, element: Any, previous: Any, name: str) -> Any:
+        """Cleans a list element. In a command line, the `previous` element may be the option that names it."""
+        if isinstance(element, list | tuple) and len(element) == 2 and isinstance(element[0], str):  # A header pair.
             if not secret_names.names_secrets(name):
-                return [self._in_setting(item[0], name), self._in_setting(item[1], item[0])]
-        elif previous in ("-u", "--user") and isinstance(item, str):
-            return self._in_setting(f"-u {item}", "").removeprefix("-u ")
-        elif isinstance(previous, str) and re.fullmatch(r"--?[\w.-]+", previous) and not str(item).startswith("--"):
-            return self._in_setting(item, previous)
-        return self._in_setting(item, name)
+                return [self._clean_setting(element[0], name), self._clean_setting(element[1], element[0])]
+        elif previous in ("-u", "--user") and isinstance(element, str):
+            return self._clean_setting(f"-u {element}", "").removeprefix("-u ")
+        elif isinstance(previous, str) and re.fullmatch(r"--?[\w.-]+", previous) and not str(element).startswith("--"):
+            return self._clean_setting(element, previous)
+        return self._clean_setting(element, name)
 
-    def _without(self, text: str, spans: list[secret_forms.Span]) -> str:
-        self.found |= {text[start:end] for start, end in spans} - {HIDDEN}
+    def _remove_spans(self, text: str, spans: list[secret_forms.Span]) -> str:
+        self.secrets |= {text[start:end] for start, end in spans} - {HIDDEN}
         return secret_forms.hidden(text, spans)
 
 
 def _name_in_dict(node: Json, key: Any, outer: str) -> str:
-    """The name by which a dict's value is judged."""
+    """Returns the name by which to judge whether `node[key]` is a secret. `outer` is the name of the dict itself.
+
+    In a pair such as {name: API_KEY, value: ...}, the value is judged by the pair's name.
+    """
     label = node.get("name", node.get("key"))
     if "value" in node and isinstance(label, str):
         if key in ("name", "key"):

@@ -1,4 +1,7 @@
-"""An RLJob's `status`. A run folder's status.json holds the same object."""
+"""Models of an RLJob's `status`. The status.json in a run folder holds the same object.
+
+The docstrings of the fields become the descriptions in the CRD and in docs/reference.md.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -11,17 +14,20 @@ from pydantic import AwareDatetime, Field
 from rljob_api.base import Json, Record
 from rljob_api.reasons import Reason
 
+# The maximum lengths of a message and of a reason in the status, in characters.
 MAX_MESSAGE = 1024
-# A driver runs users' code, and could else report what the API server refuses to store.
+MAX_REASON = 63
+# Bounded because the driver runs the user's code, and could otherwise report a number that the API server rejects.
 Tally = Annotated[int, Field(ge=0, le=2**53)]
 
 
 def now() -> datetime:
+    """Returns the current UTC time in whole seconds, the precision of Kubernetes timestamps."""
     return datetime.now(UTC).replace(microsecond=0)
 
 
 def plain(text: str, limit: int = MAX_MESSAGE) -> str:
-    """Text that is safe to show in a terminal: bounded, and without control characters."""
+    """Returns the text made safe for a terminal: truncated to `limit` characters, and without control characters."""
     text = "".join(
         character if character.isprintable() or character == "\n" else " " for character in text[: limit + 1]
     )
@@ -29,6 +35,8 @@ def plain(text: str, limit: int = MAX_MESSAGE) -> str:
 
 
 class Phase(StrEnum):
+    """The phase of a job or a sweep. docs/status.md explains each."""
+
     PENDING = "Pending"
     PREFLIGHT = "Preflight"
     QUEUED = "Queued"
@@ -41,191 +49,226 @@ class Phase(StrEnum):
 
 
 class HeldOut(Record):
+    """The result of evaluating on a set of held-out tasks."""
+
     reward: float = Field(allow_inf_nan=False)
-    """The mean reward, with each faulted episode as a failure."""
+    """The mean reward, counting each faulted episode as a failure."""
     scored: Tally
-    """Episodes that got a reward."""
+    """The number of episodes that received a reward."""
     faulted: Tally
-    """Episodes on which your code failed."""
+    """The number of episodes in which your code failed."""
     lost: Tally = 0
-    """Episodes that are left out, because the infrastructure failed each time they were played."""
+    """The number of episodes that are excluded because the infrastructure failed every time they were run."""
     pass_at: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | None = Field(None, max_length=32)
-    """pass@k by k, where success is defined."""
+    """pass@k for each k, if success is defined for the tasks."""
 
     @classmethod
     def of(cls, summary: Json) -> "HeldOut":
-        """From a line of evaluations.jsonl, or one environment's part of it."""
-        passes = {name.removeprefix("pass@"): value for name, value in summary.items() if name.startswith("pass@")}
-        return cls.model_validate(
-            summary | {"passAt": {k: value for k, value in passes.items() if value is not None} or None}
-        )
+        """Builds a result from a line of evaluations.jsonl, or from one environment's part of such a line."""
+        pass_at = {
+            name.removeprefix("pass@"): value
+            for name, value in summary.items()
+            if name.startswith("pass@") and value is not None
+        }
+        return cls.model_validate(summary | {"passAt": pass_at or None})
 
     @property
     def counted(self) -> int:
+        """The number of episodes that the mean reward is computed over."""
         return self.scored + self.faulted
 
     def describe(self) -> str:
-        """The reward, and beside it any episodes that got none."""
+        """Formats the reward, followed by the numbers of faulted and lost episodes if there are any."""
         if not (self.faulted or self.lost):
             return f"{self.reward:.3f}"
         return f"{self.reward:.3f} ({self.faulted} faulted and {self.lost} lost of {self.counted + self.lost})"
 
     def describe_passes(self) -> str:
-        """pass@k for the smallest and the largest k, if success is defined."""
+        """Formats pass@k for the smallest and the largest k. The text is empty if success is not defined."""
         pass_at = self.pass_at or {}
-        ks = sorted(pass_at, key=lambda k: (len(k), k))
+        ks = sorted(pass_at, key=lambda k: (len(k), k))  # Numeric order, as the keys are strings.
         return ", ".join(f"pass@{k:.4} {pass_at[k]:.3f}" for k in dict.fromkeys(ks[:1] + ks[-1:]))
 
     def describe_all(self) -> str:
-        return ", ".join(filter(None, [self.describe(), self.describe_passes()]))
+        """Formats the reward together with pass@k."""
+        reward = self.describe()
+        pass_at_k = self.describe_passes()
+        return f"{reward}, {pass_at_k}" if pass_at_k else reward
 
 
 class Score(HeldOut):
+    """The result of one evaluation of a run."""
+
     step: Tally
-    """The step after which it ran. 0 is before training."""
+    """The step after which the evaluation ran. 0 means before training."""
     metric: float | None = Field(None, allow_inf_nan=False)
-    """The value of evaluation.metric, if that is not the reward."""
+    """The value of `evaluation.metric`, if the metric is not the reward."""
     benchmarks: dict[str, HeldOut] | None = Field(None, max_length=64)
-    """The environments of weight 0, which the figures beside them leave out."""
+    """The result of each environment with weight 0. These environments are excluded from the other fields."""
 
     @property
     def merit(self) -> float:
+        """The value by which evaluations are ranked: `evaluation.metric` if it is set, and otherwise the reward."""
         return self.reward if self.metric is None else self.metric
 
 
 class Evaluations(Record):
+    """The first, latest and best evaluations of a run."""
+
     first: Score
     """The evaluation before training."""
     last: Score
-    """The newest evaluation."""
+    """The most recent evaluation."""
     best: Score | None = None
-    """The earliest with the highest evaluation.metric, of those that lost no episode and are scored as the last is."""
+    """The earliest evaluation with the highest `evaluation.metric`. Only evaluations that lost no episodes, and that
+    were scored in the same way as the most recent one, are considered.
+    """
 
     def after(self, score: Score) -> Self:
+        """Returns a copy with `score` as the latest evaluation, and as the best if it beats the previous best."""
         is_best = not score.lost and (self.best is None or score.merit > self.best.merit)
         return self.but(last=score, best=score if is_best else self.best)
 
 
 class Saved(Record):
+    """The step and location of a stored checkpoint."""
+
     step: Tally
-    """The last step in it."""
+    """The last step that the checkpoint includes."""
     uri: str = Field(max_length=4096)
-    """Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
+    """The checkpoint's location, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
 
 
 class Checkpoints(Record):
+    """The latest and best checkpoints of a run."""
+
     latest: Saved
     """The newest checkpoint."""
     best: Saved | None = None
     """The checkpoint with the best evaluation."""
 
 
-CURVE_POINTS, KEPT_ENDINGS = 40, 5
+CURVE_POINTS = 40
+KEPT_ENDINGS = 5
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Trend(Record):
+    """A compact summary of a run's reward curve and speed."""
+
     rewards: list[Annotated[float, Field(allow_inf_nan=False)]] = Field(default_factory=list, max_length=CURVE_POINTS)
-    """The reward so far, as the means of up to 40 equal spans of steps."""
+    """The training reward curve, as the mean rewards of up to 40 equal ranges of steps."""
     seconds_per_step: float = Field(ge=0, allow_inf_nan=False)
-    """Of late, with evaluations and saves."""
+    """The mean duration of recent steps in seconds, including evaluations and saves."""
     trainer_idle: Share | None = None
-    """The share of all steps' time in which the trainer neither learned nor sent weights."""
+    """The fraction of the total step time in which the trainer was neither training nor sending weights."""
     engines_idle: Share | None = None
-    """The share of all steps' time in which an engine had no request, as a mean over the engines."""
+    """The fraction of the total step time in which an engine had no requests, averaged over the engines."""
 
 
-KEPT_CHANGES, CHANGED_FIELD_LENGTH, CHANGED_VALUE_LENGTH = 5, 80, 32
+KEPT_CHANGES = 5
+CHANGED_FIELD_LENGTH = 80
+CHANGED_VALUE_LENGTH = 32
 
 
 class Change(Record):
-    """A setting that was edited in the course of the run."""
+    """A field of the spec that was edited during the run."""
 
     step: Tally
-    """The last step with the old value."""
+    """The last step that used the old value."""
     field: str = Field(max_length=CHANGED_FIELD_LENGTH)
-    """Its path in the spec, with environments by name."""
+    """The field's path in the spec. Environments are identified by name."""
     old: str = Field(max_length=CHANGED_VALUE_LENGTH)
-    """The value until then, shortened."""
+    """The old value, shortened."""
     new: str = Field(max_length=CHANGED_VALUE_LENGTH)
-    """The value from then on, shortened."""
+    """The new value, shortened."""
 
 
 class Progress(Record):
-    """What the driver knows of a run."""
+    """The part of the status that the driver reports."""
 
     step: Tally = 0
     """The last finished step."""
     last_step_time: AwareDatetime | None = None
-    """When that step finished."""
+    """The time at which the last step finished."""
     reward: float | None = Field(None, allow_inf_nan=False)
-    """That step's mean episode reward."""
+    """The mean episode reward of the last step."""
     trend: Trend | None = None
-    """How the run has gone so far."""
+    """A summary of the run's reward curve and speed so far."""
     evaluation: Evaluations | None = None
-    """Rewards on held-out tasks."""
+    """The results of evaluations on held-out tasks."""
     checkpoint: Checkpoints | None = None
-    """What is saved."""
+    """The run's latest and best checkpoints."""
     changes: list[Change] = Field(default_factory=list, max_length=KEPT_CHANGES, exclude_if=operator.not_)
-    """The last five edited settings, oldest first. The run folder's run.json has them all."""
+    """The last five edits to fields of the spec, oldest first. The run folder's run.json lists all of them."""
     export: str | None = Field(None, max_length=4096)
-    """Where the trained model is, once the job has succeeded: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
+    """The location of the trained model once the job has succeeded, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
 
 
 class Need(Record):
+    """The preflight's estimate of the resources that one pod uses."""
+
     gpu_mib: int = 0
-    """On each of its GPUs."""
+    """The memory needed on each of the pod's GPUs, in MiB."""
     memory_mib: int
-    """Of the host."""
+    """The host memory needed, in MiB."""
     disk_mib: int = 0
-    """For the model's files, unless those are on a volume."""
+    """The disk space needed for the model's files, in MiB, unless they are on a volume."""
 
 
 class Resolved(Record):
-    """What the preflight decided and saw. Every attempt keeps to it."""
+    """The defaults that the preflight resolved and the inputs that it found. Every attempt uses these values."""
 
     engine: Literal["vllm", "transformers"] | None = None
     """For a language model, the inference engine."""
     zero: int = Field(0, exclude_if=operator.not_)
     """For a language model, the ZeRO stage."""
     max_length: int = Field(0, exclude_if=operator.not_)
-    """The most tokens in a prompt and its reply."""
+    """The maximum number of tokens in a prompt and its reply together."""
     max_new_tokens: int = Field(0, exclude_if=operator.not_)
-    """The most tokens in a reply."""
+    """The maximum number of tokens in a reply."""
     parameters: int
-    """The size of the model."""
+    """The number of parameters in the model."""
     trained_parameters: int
-    """How many of those, or of the adapters' and the critic's, the optimizer changes."""
+    """The number of parameters that the optimizer updates, including those of adapters and the critic."""
     needs: dict[str, Need] = Field(default_factory=dict)
-    """An estimate of what one pod of each worker group uses. The job has these groups, with these requests."""
+    """The estimated resource use of one pod in each worker group. The job runs these groups, with these requests."""
     revision: str | None = None
-    """The model's commit on the hub."""
+    """The model's commit on the Hugging Face Hub."""
     model_digest: str
-    """A fingerprint of the model's files, or of the network and its spaces."""
+    """A hash of the model's files, or of the network and its observation and action spaces."""
     code_digest: str | None = None
-    """A fingerprint of the code."""
+    """A hash of your code."""
     requirements: list[str] = Field(default_factory=list)
-    """The packages that code.requirements adds to the image's, each at one version."""
+    """The packages that `code.requirements` adds to those in the image, each pinned to one version."""
     data_digests: list[str]
-    """A fingerprint of each environment's tasks."""
+    """A hash of each environment's tasks."""
     rules: int = Field(1, exclude_if=lambda rules: rules == 1)
-    """The edition of the rules for reading data that the run started with. It keeps to them, and so to its tasks."""
+    """The version of the data loading rules that the run started with. The run keeps this version, so that an upgrade
+    does not change its tasks.
+    """
     without_success: list[str] = Field(default_factory=list, exclude_if=operator.not_)
-    """The environments whose only reward turned out not to check the answer, and that so have no pass@k."""
+    """The environments that have no pass@k, because the preflight found that their only reward does not check the
+    answer.
+    """
     paused: list[str] = Field(default_factory=list, exclude_if=operator.not_)
-    """The environments of weight 0 that were trained on earlier. Only their held-out tasks are evaluated."""
+    """The environments that now have weight 0 but were trained on earlier. Only their held-out tasks are evaluated."""
     tool_tokens: list[int] = Field(default_factory=list)
-    """If any environment has tools, what they add to each one's prompts."""
+    """The number of tokens that tool definitions add to each environment's prompts, if any environment has tools."""
     origin: Saved | None = None
-    """The checkpoint that spec.from came to."""
+    """The checkpoint that `spec.from` resolved to."""
     image: str | None = None
-    """The digest of the image that the preflight ran in, if its registry gave one."""
+    """The digest of the image that the preflight ran in, if the registry provided one."""
     movable_ports: bool = Field(False, exclude_if=operator.not_)
-    """Whether that image's driver can be told which ports to use."""
+    """Whether the driver in that image can be configured to use other ports."""
 
 
-DEGRADED, FELL_BACK, TRACKER_DOWN = "Degraded", "FellBack", "TrackerDown"
-EVALUATION_FAILING, RUNNERS_REPLACED = "EvaluationFailing", "RunnersReplaced"
+# The types of the conditions that the driver reports as alerts. docs/status.md explains each.
+DEGRADED = "Degraded"
+FELL_BACK = "FellBack"
+TRACKER_DOWN = "TrackerDown"
+EVALUATION_FAILING = "EvaluationFailing"
+RUNNERS_REPLACED = "RunnersReplaced"
 SCORING_CHANGED = "ScoringChanged"
 ALERTS = (
     "FlatReward",
@@ -241,9 +284,10 @@ ALERTS = (
 
 
 class Alert(Record):
-    """What the owner of a run that goes on should know, such as that it may be learning nothing."""
+    """A problem that the driver reports about a run that continues, such as a reward that is not improving."""
 
     type: str
+    """The type of the condition that shows the alert."""
     reason: str
     message: str
     pod: str | None = None
@@ -251,215 +295,257 @@ class Alert(Record):
 
 
 class Ending(Record):
+    """The reason and message that explain why an attempt ended, or why an edit was refused."""
+
     reason: str
-    """Why, in one word."""
+    """The cause, as one machine-readable word."""
     message: str
-    """Why, in a sentence."""
+    """The cause, as a human-readable sentence."""
 
 
 class Ended(Ending):
+    """The record of an attempt that has ended."""
+
     attempt: int
-    """Its number."""
+    """The attempt's number."""
     stage: Literal["preflight", "training"] = "training"
-    """How far it got."""
+    """The stage that the attempt reached."""
     step: int
-    """The last step that it finished."""
+    """The last step that the attempt finished."""
     time: datetime
-    """When it was seen to have ended."""
+    """The time at which the attempt was observed to have ended."""
 
 
 class Usage(Record):
+    """The GPU time that a job has used."""
+
     gpu_hours: float = 0
-    """Over all attempts, from when a pod had its node until it ended."""
+    """The GPU-hours used by all attempts. Each pod counts from when it was assigned a node until it ended."""
     gpus: int = 0
-    """How many it has held since countedUntil."""
+    """The number of GPUs that the job has held since `countedUntil`."""
     counted_until: datetime
-    """What followed this moment is not yet in gpuHours."""
+    """The time up to which usage is included in `gpuHours`."""
 
     def hours_at(self, moment: datetime) -> float:
+        """Returns the GPU-hours used up to `moment`, assuming that the job still holds the same GPUs."""
         return self.gpu_hours + self.gpus * max((moment - self.counted_until).total_seconds(), 0) / 3600
 
 
 class KeptCluster(Record):
+    """A RayCluster that is reused after a preemption."""
+
     attempt: int
-    """The attempt that made it."""
+    """The number of the attempt that created the RayCluster."""
     pods_until: datetime | None = None
-    """Those of its pods that were made until then ended with the preemption."""
+    """The RayCluster's pods that were created up to this time were ended by the preemption."""
 
 
 class Admission(Record):
+    """Kueue's admission of a job's RayCluster."""
+
     time: datetime
-    """When it was seen."""
+    """The time at which the operator observed the admission."""
     generation: int
-    """Of the RayCluster. Each preemption and each admission raises it."""
+    """The RayCluster's generation at admission. Every preemption and every admission increases it."""
 
 
 class AttemptStatus(Record):
-    """The operator's notes on the current try, at the preflight or at training."""
+    """The operator's state for the current attempt, either at the preflight or at training."""
 
     number: int = 1
-    """Counts from 1. Training goes on with the number that the preflight passed with."""
+    """The attempt's number, starting at 1. Training keeps the number of the attempt that passed the preflight."""
     edition: str | None = None
-    """A fingerprint of the spec that this try runs."""
+    """A hash of the spec that this attempt runs."""
     failures: int = 0
-    """Earlier tries that count against backoffLimit."""
+    """The number of earlier attempts that count against `backoffLimit`."""
     from_step: int = 0
-    """The newest checkpoint when this try began."""
+    """The step of the newest checkpoint when this attempt began."""
     not_before: datetime | None = None
-    """When this try may start, after a failed one."""
+    """The earliest time at which this attempt may start, if it follows a failed one."""
     previous: Ending | None = None
-    """How the try before this one ended."""
+    """The reason why the previous attempt ended."""
     pod_uid: str | None = None
-    """The preflight or driver pod, once it has been seen."""
+    """The UID of the preflight or driver pod, once the operator has observed it."""
     cluster_uid: str | None = None
-    """The RayCluster, once it has been seen."""
+    """The UID of the RayCluster, once the operator has observed it."""
     head_uid: str | None = None
-    """The Ray head pod that the driver was started with."""
+    """The UID of the Ray head pod that the driver was started with."""
     admission: Admission | None = None
-    """For a job in a queue, once its RayCluster may have pods."""
+    """For a job in a Kueue queue, the admission that allows its RayCluster to create pods."""
     kept_cluster: KeptCluster | None = None
-    """After a preemption the RayCluster stays, and so keeps its place in the queue."""
+    """The RayCluster of a preempted attempt. It is reused, so that the job keeps its place in the queue."""
     evictions: int = Field(0, exclude_if=operator.not_)
-    """Earlier tries in a row that were evicted before they had saved anything."""
+    """The number of consecutive earlier attempts that were evicted before they saved a checkpoint."""
     saves_early: bool = Field(False, exclude_if=operator.not_)
-    """Whether the try before this one lost steps to an eviction."""
+    """Whether the previous attempt lost steps to an eviction, in which case this attempt saves early."""
     waiting_since: datetime | None = None
-    """Since when one of its pods has been unable to start."""
+    """The time since which one of the attempt's pods has been unable to start."""
 
     @property
     def cluster_number(self) -> int:
+        """The number of the attempt that created, or will create, the RayCluster that this attempt uses."""
         return self.kept_cluster.attempt if self.kept_cluster else self.number
 
 
 class Fallback(Record):
-    """What a job goes back to if an edit that passed its trial still cannot run."""
+    """The state that a job rolls back to if an edit passed its preflight but still cannot run."""
 
     edition: str
-    """A fingerprint of the earlier spec."""
+    """A hash of the spec before the edit."""
     resolved: Resolved
-    """What its preflight had decided."""
+    """The values that the preflight had resolved for that spec."""
     export: str | None = None
-    """Its trained model, if it had succeeded."""
+    """The location of the trained model, if the job had succeeded before the edit."""
     succeeded: bool = False
-    """Whether it had."""
+    """Whether the job had succeeded before the edit."""
 
 
 class Edit(Record):
-    """An edit that has not yet trained a step."""
+    """The state of an edit to the spec with which the job has not yet trained a step."""
 
     edition: str
-    """A fingerprint of the edited spec."""
+    """A hash of the edited spec."""
     generation: int
-    """Of the job, when the edit was first seen."""
+    """The job's generation when the operator first observed the edit."""
     refusal: Ending | None = None
-    """Why it was not taken."""
+    """The reason why the edit was refused, if it was."""
     fallback: Fallback | None = None
-    """Once it has been taken, what the job ran before."""
+    """The state to roll back to if the edited job cannot run. It is set once the edit has been applied."""
 
 
 class Summary(Record):
+    """Preformatted values for the columns of `kubectl get`."""
+
     step: str
-    """The step out of the total."""
+    """The last finished step, out of the total."""
     reward: str | None = None
-    """The reward, rounded."""
+    """The last step's reward, rounded."""
 
 
 class Condition(Record):
+    """A standard Kubernetes status condition."""
+
     type: str
-    """Complete, Failed, Suspended, Durable, or one that tells of trouble, such as Degraded or FlatReward."""
+    """The condition's type: `Complete`, `Failed`, `Suspended`, `Durable`, or a warning such as `Degraded` or
+    `FlatReward`.
+    """
     status: Literal["True", "False"]
-    """Whether it holds."""
+    """Whether the condition is true."""
     reason: str
-    """Why, in one word."""
+    """The cause, as one machine-readable word."""
     message: str = ""
-    """Why, in a sentence."""
+    """The cause, as a human-readable sentence."""
     last_transition_time: datetime
-    """When its status last changed."""
+    """The time at which the condition's status last changed."""
 
 
 class RLJobStatus(Progress):
-    """Where the run stands."""
+    """The observed state of a job."""
 
     phase: Phase = Phase.PENDING
-    """Running means that steps advance. Succeeded means that the last step is trained and saved."""
+    """The job's phase. `Running` means that steps are advancing. `Succeeded` means that the last step is trained and
+    saved.
+    """
     reason: str | None = None
-    """Why the job is in this phase, in one word."""
+    """A one-word, machine-readable reason for the phase."""
     message: str | None = None
-    """The cause, and what to do about it."""
+    """A human-readable explanation of the cause, and of what to do about it."""
     restarts: int = 0
-    """Attempts after the first."""
+    """The number of attempts after the first."""
     summary: Summary | None = None
-    """Figures as kubectl get shows them."""
+    """Preformatted values for the columns of `kubectl get`."""
     start_time: datetime | None = None
-    """When the job started, or was last resumed."""
+    """The time at which the job started, or was last resumed."""
     completion_time: datetime | None = None
-    """When it succeeded or failed."""
+    """The time at which the job succeeded or failed."""
     resolved: Resolved | None = None
-    """What the preflight decided and saw. Every attempt keeps to it."""
+    """The defaults that the preflight resolved and the inputs that it found. Every attempt uses these values."""
     attempt: AttemptStatus | None = None
-    """The operator's notes on the current try."""
+    """The operator's state for the current attempt."""
     edit: Edit | None = None
-    """An edit that is being tried, or was refused."""
+    """An edit to the spec that is being validated, or that was refused."""
     claim_size: str | None = None
-    """The size that the preflight found the job's own claim to need."""
+    """The size that the preflight found necessary for the PersistentVolumeClaim that is created for the job."""
     lease: str | None = None
-    """NAMESPACE/NAME of the Lease of the operator that keeps this status current."""
+    """The Lease of the operator that keeps this status up to date, as NAMESPACE/NAME."""
     history: list[Ended] = Field(default_factory=list)
-    """How the last five earlier attempts ended, oldest first."""
+    """The last five attempts that have ended, oldest first."""
     usage: Usage | None = None
-    """The GPUs that the job has held, if any."""
+    """The job's GPU usage, if it has held any GPUs."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
-    """For kubectl wait."""
+    """The job's conditions, for use with `kubectl wait`."""
     observed_generation: int | None = None
-    """The generation of the spec that this status is about."""
+    """The generation of the spec that this status describes."""
 
     @property
     def finished(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
 
     def with_progress(self, progress: Progress, steps: int | None) -> Self:
+        """Returns a copy with the driver's progress. `steps` is the run's total, if it is known."""
         step = str(progress.step) if steps is None else f"{progress.step}/{steps}"
         reward = None if progress.reward is None else f"{progress.reward:.3f}"
         fields = {name: getattr(progress, name) for name in Progress.model_fields}
         return self.but(**fields, summary=Summary(step=step, reward=reward))
 
     def with_gpus(self, held: int, at: datetime) -> Self:
+        """Returns a copy with GPU-hours counted up to `at`, from which time the job holds `held` GPUs."""
         if not (held or self.usage):
             return self
         hours = round(self.usage.hours_at(at), 6) if self.usage else 0
         return self.but(usage=Usage(gpu_hours=hours, gpus=held, counted_until=at))
 
     def with_ending(self, attempt: int, reason: str, message: str, at: datetime) -> Self:
-        ended = Ended(attempt=attempt, step=self.step, time=at, reason=plain(reason, 63), message=plain(message, 300))
-        ended = ended if self.resolved else ended.but(stage="preflight")
+        """Returns a copy with an ended attempt appended to the history."""
+        ended = Ended(
+            attempt=attempt, step=self.step, time=at, reason=plain(reason, MAX_REASON), message=plain(message, 300)
+        )
+        if not self.resolved:
+            ended = ended.but(stage="preflight")
         return self.but(history=[*self.history, ended][-KEPT_ENDINGS:])
 
     def with_condition(self, kind: str, holds: bool, reason: str, message: str, at: datetime) -> Self:
+        """Returns a copy with the condition of type `kind` set. Its transition time changes only with its status."""
         new = Condition(
             type=kind, status="True" if holds else "False", reason=reason, message=message, last_transition_time=at
         )
         conditions = {condition.type: condition for condition in self.conditions}
-        if (old := conditions.get(kind)) and old.status == new.status:
+        old = conditions.get(kind)
+        if old and old.status == new.status:
             new = new.but(last_transition_time=old.last_transition_time)
         return self.but(conditions=list({**conditions, kind: new}.values()))
 
     def with_alerts(self, alerts: Sequence[Alert], at: datetime) -> Self:
-        """A condition appears with its first alert, and is false once that has passed."""
-        status, raised = self, {alert.type: alert for alert in alerts}
+        """Returns a copy whose conditions reflect the driver's current alerts.
+
+        A condition is added when its alert first appears, and becomes false when the alert clears.
+        """
+        status = self
+        raised = {alert.type: alert for alert in alerts}
         for kind in ALERTS:
             if alert := raised.get(kind):
-                status = status.with_condition(kind, True, plain(alert.reason, 63), plain(alert.message), at)
+                status = status.with_condition(
+                    kind, holds=True, reason=plain(alert.reason, MAX_REASON), message=plain(alert.message), at=at
+                )
             elif any(condition.type == kind for condition in self.conditions):
-                status = status.with_condition(kind, False, Reason.RECOVERED, "", at)
+                status = status.with_condition(kind, holds=False, reason=Reason.RECOVERED, message="", at=at)
         return status
 
     def in_phase(self, phase: Phase, reason: str | None, message: str | None, at: datetime) -> Self:
-        status = self.but(phase=phase, reason=reason and plain(reason, 63), message=plain(message) if message else None)
+        """Returns a copy in the given phase. A final phase also sets its condition and the completion time."""
+        status = self.but(
+            phase=phase,
+            reason=plain(reason, MAX_REASON) if reason else reason,
+            message=plain(message) if message else None,
+        )
         if not status.finished:
             return status
-        kind = "Complete" if phase == Phase.SUCCEEDED else "Failed"
-        status = status.with_condition(kind, True, status.reason or kind, status.message or "", at)
+        # The condition's type is also its reason, if no other is given.
+        kind = (Reason.COMPLETE if phase == Phase.SUCCEEDED else Reason.FAILED).value
+        status = status.with_condition(
+            kind, holds=True, reason=status.reason or kind, message=status.message or "", at=at
+        )
         return status.but(completion_time=at)

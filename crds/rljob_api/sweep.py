@@ -1,4 +1,4 @@
-"""An RLSweep: a search over any fields of a job, each trial of which is an ordinary RLJob."""
+"""Models of an RLSweep: a hyperparameter search over any fields of a job, in which each trial is an RLJob."""
 
 import enum
 from datetime import datetime
@@ -14,23 +14,27 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import Condition, Phase, Saved
 
 AnyValue = Annotated[Any, Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
-# Every trial's values are kept in the status, which Kubernetes bounds.
-MOST_TRIALS, MOST_PARAMETERS = 500, 16
+FieldPath = Annotated[str, Matching(f"^{editing.PATH}$", "a path such as algorithm.learningRate", 128)]
+# These are limited because the status holds every trial's values, and Kubernetes limits the size of an object.
+MAX_TRIALS = 500
+MAX_PARAMETERS = 16
 
 
 class Parameter(Settings):
-    path: Annotated[str, Matching(f"^{editing.PATH}$", "a path such as algorithm.learningRate", 128)]
-    """A field of the template's spec, such as algorithm.learningRate or environments[0].weight."""
+    """A field of the job to search over, and the values that it can take."""
+
+    path: FieldPath
+    """The path of a field in the template's spec, such as algorithm.learningRate or environments[0].weight."""
     min: float | None = None
-    """The least value."""
+    """The lower bound of the range."""
     max: float | None = None
-    """The greatest value."""
+    """The upper bound of the range."""
     scale: Literal["linear", "log"] | None = None
-    """How values are spread between those. By default linear."""
+    """The scale on which values between `min` and `max` are sampled. Defaults to `linear`."""
     integer: bool | None = None
-    """Whether they are whole numbers. By default false."""
+    """Whether only whole numbers are sampled from the range. Defaults to false."""
     values: list[AnyValue] | None = Field(None, min_length=1, max_length=64)
-    """In place of a range: the values to choose from, of any type."""
+    """A list of values of any type to choose from, instead of a range."""
 
     rules = (
         Rule(
@@ -46,37 +50,49 @@ class Parameter(Settings):
     )
 
     @property
+    def is_values_or_range(self) -> bool:
+        """Whether the parameter has either only `values`, or a range with both bounds."""
+        if self.values:
+            return all(setting is None for setting in (self.min, self.max, self.scale, self.integer))
+        return self.min is not None and self.max is not None
+
+    @property
     def ends(self) -> list[Any]:
-        """Values that stand for all."""
-        return self.values or [round(each or 0) if self.integer else each for each in (self.min, self.max)]
+        """Representative values for validation: the listed values, or else the two bounds of the range."""
+        return self.values or [round(bound or 0) if self.integer else bound for bound in (self.min, self.max)]
 
 
 class Template(Settings):
+    """The job from which a sweep's trials are created."""
+
     spec: RLJobSpec
-    """As an RLJob's."""
+    """The spec of each trial, with the same fields as an RLJob's spec."""
 
 
 class RLSweepSpec(Settings):
-    """A search for the settings with the best held-out reward."""
+    """The specification of a search for the settings that give the best held-out reward."""
 
-    trials: int = Field(ge=1, le=MOST_TRIALS)
-    """Jobs in all. Raising it extends the sweep."""
-    parallel: int = Field(1, ge=1, le=MOST_TRIALS)
-    """Jobs at a time."""
+    trials: int = Field(ge=1, le=MAX_TRIALS)
+    """The total number of trials. Raising it extends the sweep."""
+    parallel: int = Field(1, ge=1, le=MAX_TRIALS)
+    """The maximum number of trials that run at a time."""
     seed: int = Field(0, ge=0, le=2**31 - 1)
-    """Decides which values are proposed."""
+    """The random seed, which determines the values that are proposed."""
     stop_early: bool = True
-    """Whether a trial is stopped if it trails the median at a quarter, half or three quarters of its steps."""
+    """Whether a trial is stopped if its result is below the other trials' median at a quarter, half or three quarters
+    of its steps.
+    """
     parameters: list[Parameter] = Field(
         min_length=1,
-        max_length=MOST_PARAMETERS,
+        max_length=MAX_PARAMETERS,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["path"]},
     )
-    """What is searched."""
+    """The fields to search over, and their possible values."""
     template: Template
-    """The job that each trial is, but for those."""
+    """The job that each trial runs, after the trial's parameter values have been set in it."""
 
     def trial(self, values: Json) -> Json:
+        """Returns the validated spec of a trial, given its parameter values by path."""
         spec = self.template.spec.as_written()
         for path, value in values.items():
             try:
@@ -87,10 +103,15 @@ class RLSweepSpec(Settings):
         return spec
 
     def check(self) -> None:
-        """What CEL cannot see. A combination that only some trial meets fails that trial."""
-        if (job := self.template.spec).mode != "train" or job.entrypoint or not job.evaluation.episodes or job.suspend:
+        """Raises a `Refusal` for mistakes that the CRD's CEL rules cannot detect.
+
+        The sweep is accepted if either the first or the last values of all parameters give a valid job. Any other
+        invalid combination fails only the trial that draws it.
+        """
+        job = self.template.spec
+        if job.mode != "train" or job.entrypoint or not job.evaluation.episodes or job.suspend:
             raise Refusal(
-                Reason.INVALID_SPEC, "spec.template.spec must train and evaluate, or no trial could be the best."
+                Reason.INVALID_SPEC, "spec.template.spec must train and evaluate, so that trials can be compared."
             )
         if job.ttl_seconds_after_finished is not None:
             raise Refusal(
@@ -100,14 +121,13 @@ class RLSweepSpec(Settings):
             raise Refusal(
                 Reason.INVALID_SPEC, "spec.template.spec.storage.folder would put every trial into one folder."
             )
-        if len({each.path for each in self.parameters}) < len(self.parameters):
-            raise Refusal(Reason.INVALID_SPEC, "spec.parameters: each needs a path of its own.")
-        for index, each in enumerate(self.parameters):
-            ranged = [each.min, each.max, each.scale, each.integer]
-            if ranged.count(None) < 4 if each.values else None in ranged[:2]:
+        if len({parameter.path for parameter in self.parameters}) < len(self.parameters):
+            raise Refusal(Reason.INVALID_SPEC, "spec.parameters: each parameter needs a different path.")
+        for index, parameter in enumerate(self.parameters):
+            if not parameter.is_values_or_range:
                 raise Refusal(Reason.INVALID_SPEC, f"spec.parameters[{index}] takes min and max, or else only values.")
-        first = {each.path: each.ends[0] for each in self.parameters}
-        last = {each.path: each.ends[-1] for each in self.parameters}
+        first = {parameter.path: parameter.ends[0] for parameter in self.parameters}
+        last = {parameter.path: parameter.ends[-1] for parameter in self.parameters}
         try:
             self.trial(first)
         except Refusal:
@@ -123,33 +143,40 @@ class TrialState(enum.StrEnum):
 
 
 class Candidate(Record):
+    """A trial's parameter values and its best result."""
+
     job: str
-    """The trial's RLJob."""
+    """The name of the trial's RLJob."""
     parameters: Json
-    """Its values, by their paths."""
+    """The trial's parameter values, by field path."""
     reward: float | None = None
-    """The held-out reward of its best checkpoint."""
+    """The held-out reward of the trial's best checkpoint."""
     metric: float | None = None
-    """The value of evaluation.metric there, if that is not the reward."""
+    """The value of `evaluation.metric` at that checkpoint, if the metric is not the reward."""
     faulted: int | None = None
-    """The held-out episodes that count as failures there because your code failed, if any. None were lost."""
+    """The number of held-out episodes in that evaluation that count as failures because your code failed, if there are
+    any. No episodes of that evaluation were lost.
+    """
     checkpoint: Saved | None = None
-    """That checkpoint."""
+    """The trial's best checkpoint."""
 
     @property
     def merit(self) -> float | None:
+        """The value by which trials are ranked: `evaluation.metric` if it is set, and otherwise the reward."""
         return self.reward if self.metric is None else self.metric
 
 
 class Trial(Candidate):
+    """The status of one trial."""
+
     state: TrialState = TrialState.RUNNING
-    """Stopped means early, for trailing the others."""
+    """The trial's state. `Stopped` means that it was stopped early because it was behind the other trials."""
     message: str | None = None
-    """Why it failed."""
+    """The cause, if the trial failed."""
     marks: list[float] = Field(default_factory=list)
-    """Its best evaluation by a quarter, half and three quarters of its steps."""
+    """The trial's best evaluation result as of a quarter, half and three quarters of its steps."""
     seen: bool = False
-    """Whether its job has been seen to exist."""
+    """Whether the operator has observed that the trial's RLJob exists."""
 
     @property
     def active(self) -> bool:
@@ -157,33 +184,35 @@ class Trial(Candidate):
 
 
 class SweepSummary(Record):
+    """Preformatted values for the columns of `kubectl get`."""
+
     trials: str
-    """Those that have ended, out of the total."""
+    """The number of trials that have ended, out of the total."""
     reward: str | None = None
-    """The best reward, rounded."""
+    """The best trial's reward, rounded."""
 
 
 class RLSweepStatus(Record):
-    """Where the search stands. All of its state is here."""
+    """The observed state of a sweep. The operator keeps no other state for it."""
 
     phase: Phase = Phase.PENDING
-    """Running, Succeeded or Failed; on one machine also Suspended."""
+    """The sweep's phase: `Running`, `Succeeded` or `Failed`. A local sweep can also be `Suspended`."""
     reason: str | None = None
-    """Why, in one word."""
+    """A one-word, machine-readable reason for the phase."""
     message: str | None = None
-    """The cause, and what to do about it."""
+    """A human-readable explanation of the cause, and of what to do about it."""
     best: Candidate | None = None
     """The trial with the best checkpoint so far."""
     trials: list[Trial] = Field(default_factory=list)
-    """In the order of their proposal."""
+    """All trials, in the order in which they were proposed."""
     summary: SweepSummary | None = None
-    """Figures as kubectl get shows them."""
+    """Preformatted values for the columns of `kubectl get`."""
     completion_time: datetime | None = None
-    """When it succeeded or failed."""
+    """The time at which the sweep succeeded or failed."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
-    """For kubectl wait."""
+    """The sweep's conditions, for use with `kubectl wait`."""
     observed_generation: int | None = None
-    """The generation of the spec that this status is about."""
+    """The generation of the spec that this status describes."""

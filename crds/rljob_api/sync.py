@@ -1,6 +1,7 @@
-"""The one exchange between a driver and whoever runs it: long-polled, and signed in both directions.
+"""The protocol by which the operator, or the CLI in a local run, polls a driver for its progress.
 
-It carries state, not events, so either side may restart at any time.
+Requests are long polls, and messages are signed in both directions. They carry state rather than events, so either side
+can restart at any time.
 """
 
 import hashlib
@@ -20,31 +21,37 @@ MAX_WAIT_SECONDS = 20.0
 
 
 class Poll(Record):
+    """The fields that every long-poll request to a driver has."""
+
     nonce: str = Field(default_factory=lambda: secrets.token_hex(16))
     after: int = -1
-    """The revision that the caller has. The answer waits for another."""
+    """The revision that the caller already has. The driver waits for a different one before it responds."""
     wait_seconds: float = Field(MAX_WAIT_SECONDS, ge=0, le=MAX_WAIT_SECONDS)
 
 
 class SyncRequest(Poll):
+    """A request for the driver's report, which can also ask the driver to save or stop."""
+
     stop: bool = False
-    """Asks the driver to save after this step, and end."""
+    """Asks the driver to save a checkpoint after the current step, and exit."""
     evicted: bool = False
-    """Asks it to save the last finished step at once, and end: a pod that it cannot do without is being evicted."""
+    """Asks the driver to save the last finished step immediately and exit, as an essential pod is being evicted."""
     saves: int = 0
-    """Rises with each eviction of a pod that it can replace. It then saves, and goes on."""
+    """A counter of evictions of replaceable pods. Whenever it rises, the driver saves a checkpoint and continues."""
 
 
 class DriverReport(Record):
+    """The driver's response to a `SyncRequest`."""
+
     revision: int = 0
     activity: str = "Starting"
-    """The phase that the driver is in, such as LoadingModel."""
+    """What the driver is doing, as a reason such as LoadingModel."""
     running: bool = False
     """Whether this attempt has finished a step."""
     progress: Progress | None = None
     alerts: list[Alert] = Field(default_factory=list)
     trouble: Alert | None = None
-    """What the driver is waiting out or mending."""
+    """The problem that the driver is currently waiting out or recovering from."""
 
 
 def sign_request(key: str, body: bytes) -> str:
@@ -60,25 +67,29 @@ def request_headers(key: str, body: bytes) -> dict[str, str]:
 
 
 def sign_report(key: str, request: Poll, body: bytes) -> str:
-    """Covers the request's nonce, so that an old answer cannot be played again."""
+    """Signs a response. The signature covers the request's nonce, so that an old response cannot be replayed."""
     return _sign(key, b"report\n" + request.nonce.encode() + b"\n" + body)
 
 
-def same_signature(given: str | None, expected: str) -> bool:
-    return hmac.compare_digest((given or "").encode(errors="replace"), expected.encode())
+def same_signature(received: str | None, expected: str) -> bool:
+    """Compares two signatures in constant time."""
+    return hmac.compare_digest((received or "").encode(errors="replace"), expected.encode())
 
 
 def signed(key: str, request: Poll, body: bytes, signature: str | None) -> bytes:
+    """Returns the body of a response if its signature is valid, and otherwise raises a ValueError."""
     if not same_signature(signature, sign_report(key, request, body)):
         raise ValueError("the answer is not signed by this job's driver")
     return body
 
 
 def read_report(key: str, request: SyncRequest, body: bytes, signature: str | None) -> DriverReport:
+    """Verifies and parses the driver's response to `request`."""
     return DriverReport.model_validate_json(signed(key, request, body, signature))
 
 
 def derive_key(operator_key: str, purpose: str, job_uid: str, attempt: int) -> str:
+    """Derives the signing key for one purpose in one attempt of a job from the operator's key."""
     return _sign(operator_key, f"{purpose}/{job_uid}/{attempt}".encode())
 
 

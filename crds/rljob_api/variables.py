@@ -1,4 +1,4 @@
-"""`{fromEnv: NAME}` in a `config` stands for a variable, so that the spec itself holds no secret."""
+"""Resolves `{fromEnv: NAME}` references in a `config` to environment variables, which keeps secrets out of the spec."""
 
 import os
 from collections.abc import Iterator
@@ -8,49 +8,51 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
-MARKER = "fromEnv"
+REFERENCE_KEY = "fromEnv"
 
 
 def named_by(node: Any) -> str | None:
-    """The variable that this value stands for, if it is a marker."""
-    if isinstance(node, dict) and node.keys() == {MARKER} and isinstance(node[MARKER], str):
-        return str(node[MARKER])
+    """Returns the variable's name if the value is a `{fromEnv: NAME}` reference, and otherwise None."""
+    if isinstance(node, dict) and node.keys() == {REFERENCE_KEY} and isinstance(node[REFERENCE_KEY], str):
+        return str(node[REFERENCE_KEY])
     return None
 
 
 def named_in(node: Any, path: str, in_config: bool = False) -> Iterator[tuple[str, str]]:
-    """The field and the variable of each marker in any `config` of a spec."""
-    if in_config and (name := named_by(node)):
+    """Yields the field path and the variable name of each reference in any `config` of a spec."""
+    name = named_by(node) if in_config else None
+    if name:
         yield path, name
     elif isinstance(node, dict):
         for key, value in node.items():
             yield from named_in(value, f"{path}.{key}", in_config or key == "config")
     elif isinstance(node, list):
-        for index, item in enumerate(node):
-            yield from named_in(item, f"{path}[{index}]", in_config)
+        for index, element in enumerate(node):
+            yield from named_in(element, f"{path}[{index}]", in_config)
 
 
 def require_set(spec: Json) -> None:
+    """Raises a `Refusal` if the spec refers to an environment variable that is not set."""
     for field, name in named_in(spec, "spec"):
-        _value(name, field)
+        _read_variable(name, field)
 
 
 def filled(node: Any, path: str = "config") -> Any:
-    """A copy of a `config` with each variable's value in place of its marker."""
+    """Returns a copy of a `config` with each reference replaced by the variable's value."""
     if name := named_by(node):
-        return _value(name, path)
+        return _read_variable(name, path)
     if isinstance(node, dict):
         return {key: filled(value, f"{path}.{key}") for key, value in node.items()}
     if isinstance(node, list):
-        return [filled(item, f"{path}[{index}]") for index, item in enumerate(node)]
+        return [filled(element, f"{path}[{index}]") for index, element in enumerate(node)]
     return node
 
 
-def _value(name: str, field: str) -> str:
+def _read_variable(name: str, field: str) -> str:
     if name not in os.environ:
         raise Refusal(
             Reason.VARIABLE_NOT_SET,
             f"{field} names the variable {name}, which is not set. "
-            "Export it, or in a cluster give it in spec.pod.env or spec.pod.envFrom.",
+            "Export it, or in a cluster set it in spec.pod.env or spec.pod.envFrom.",
         )
     return os.environ[name]

@@ -1,4 +1,7 @@
-"""An RLJob's `spec`: what a user writes."""
+"""Models of an RLJob's `spec`, the part that a user writes.
+
+The docstrings of the fields become the descriptions in the CRD and in docs/reference.md.
+"""
 
 from rljob_api.spec.agents import AgentSpec, Sandboxes, SandboxSpec
 from rljob_api.spec.algorithm import Algorithm

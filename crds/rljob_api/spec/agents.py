@@ -1,4 +1,4 @@
-"""Agents, their tasks, and the sandboxes that they and other untrusted code run in."""
+"""Settings for agent environments, and for the sandboxes in which agents and other untrusted code run."""
 
 from typing import Annotated, Literal
 
@@ -7,31 +7,39 @@ from pydantic import Field
 from rljob_api.base import NOT_STORED, Count, Duration, Json, Matching, ObjectName, Rule, Settings, Text
 from rljob_api.spec.pods import Resources
 
+# The network access of a sandbox. See `EgressSpec`.
 Reach = Literal["none", "allowed", "internet"]
 Image = Annotated[str, Matching(r"^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$", "the name of an image", 512)]
 Range = Annotated[str, Matching(r"^[0-9a-f.:]+/[0-9]{1,3}$", "a range of addresses such as 10.2.0.8/32", 43)]
 
 
 class Destination(Settings):
+    """A network destination that a sandbox may connect to."""
+
     cidr: Range
-    """A range of addresses."""
+    """The range of IP addresses, in CIDR notation."""
     ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=list, max_length=32)
-    """TCP ports there. By default all."""
+    """The TCP ports that are allowed at these addresses. Defaults to all ports."""
 
 
 class Egress(Settings):
+    """The network access of a sandbox in each phase of an episode."""
+
     setup: Reach = "none"
-    """While the set-up runs. allowed is DNS and the list in allow; internet adds every public address."""
+    """Network access while the setup commands run. `none` blocks everything, `allowed` permits DNS and the destinations
+    in `allow`, and `internet` also permits every public address.
+    """
     agent: Reach = "none"
-    """While the agent runs. It needs none to call the model."""
+    """Network access while the agent runs. The agent needs no network access to call the model."""
     verifier: Reach = "none"
-    """While the tests run."""
+    """Network access while the tests run."""
     allow: list[Destination] = Field(default_factory=list, max_length=32)
-    """Further destinations, such as a private mirror."""
+    """Additional destinations that the sandbox may connect to, such as a private package mirror."""
 
     rules = (
         Rule(
-            "allowed needs a list in allow, and allow needs a phase with allowed or internet",
+            "the level allowed needs a list of destinations in allow, and allow needs a phase that is set to "
+            "allowed or internet",
             "has(self.allow) && size(self.allow) > 0"
             " ? self.setup != 'none' || self.agent != 'none' || self.verifier != 'none'"
             " : self.setup != 'allowed' && self.agent != 'allowed' && self.verifier != 'allowed'",
@@ -41,73 +49,97 @@ class Egress(Settings):
 
     @property
     def kinds(self) -> list[Reach]:
-        """Those that let anything out."""
+        """The distinct egress levels that the phases use, other than "none"."""
         return sorted({self.setup, self.agent, self.verifier} - {"none"})
 
 
 class SandboxPod(Settings):
+    """Scheduling and image pull settings of sandbox pods."""
+
     image_pull_secrets: list[Json] = Field(default_factory=list)
-    """As in a pod. Those of spec.pod are added."""
+    """Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in `spec.pod` are added to these."""
     node_selector: dict[str, str] = Field(default_factory=dict)
-    """As in a pod."""
+    """Labels that the sandbox's node must have, as in a Pod spec."""
     tolerations: list[Json] = Field(default_factory=list)
-    """As in a pod."""
+    """Tolerations of the sandbox's pod, as in a Pod spec."""
 
 
 class SandboxSpec(Settings):
+    """Settings that every kind of sandbox has."""
+
     resources: Resources = Field(default_factory=Resources)
-    """By default a sandbox is limited to what its task asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk."""
+    """The compute resources of each sandbox. The limits default to what the task asks for, or else to 1 CPU, 2Gi of
+    memory and 10Gi of disk.
+    """
     run_as_user: int = Field(1000, ge=0, le=2**31 - 1)
-    """Who runs its commands. 0 is root, which the chart must allow."""
+    """The user ID that runs commands in the sandbox. 0 is root, which the Helm chart must allow."""
     runtime_class_name: ObjectName | None = None
-    """A RuntimeClass, such as one for gVisor or Kata."""
+    """The RuntimeClass of the sandbox's pod, such as one for gVisor or Kata."""
     pod: SandboxPod = Field(default_factory=SandboxPod)
-    """Where it runs, and how its images are pulled."""
+    """Scheduling and image pull settings of the sandbox's pod."""
 
 
 class ImageSandbox(SandboxSpec):
+    """The sandbox of the code reward or of a text environment, whose image is set in the spec."""
+
     image: Image | None = None
-    """An image with python3. By default the operator's own, or this machine's files in a local run."""
+    """The sandbox's container image, which must have python3. Defaults to the operator's image, or to this machine's
+    files in a local run.
+    """
 
 
 class AgentSandbox(SandboxSpec):
+    """The sandbox of an agent or an entrypoint, which can be given network access."""
+
     egress: Egress = Field(default_factory=Egress)
-    """What it may connect to. By default nothing. The chart must allow anything else."""
+    """The sandbox's outbound network access. By default it has none. The Helm chart must allow any other setting."""
 
 
 class AgentTasks(Settings):
+    """The source of an agent environment's tasks."""
+
     path: Text
-    """A Harbor task's folder, a folder of those, or rows as ROLL has them for SWE-bench."""
+    """The training tasks: the folder of one Harbor task, a folder of such tasks, or a dataset in ROLL's SWE-bench
+    format.
+    """
     eval_path: Text | None = None
-    """The held-out tasks. By default some of the training tasks."""
+    """The held-out tasks. Defaults to a split of the training tasks."""
     tests: Text | None = None
-    """For rows, a folder in which each task_name has a folder with its tests."""
+    """For a SWE-bench dataset, a folder that has a subfolder of tests for each `task_name`."""
     image: Image | None = None
-    """For tasks that name none. By default the operator's own, or this machine's files in a local run."""
+    """The container image for tasks that do not specify one. Defaults to the operator's image, or to this machine's
+    files in a local run.
+    """
 
 
 class Setup(Settings):
+    """A command that prepares the sandbox before the agent starts."""
+
     command: Text
-    """A line for the image's shell. If it fails, the episode is a fault."""
+    """The command line, which the image's shell runs. If it fails, the episode is a fault."""
     timeout: Duration = "10m"
-    """How long it may take."""
+    """The time limit for the command."""
 
 
 class VerifierSpec(Settings):
+    """Settings of the verifier, which runs a task's tests after the agent has finished."""
+
     timeout: Duration | None = None
-    """How long the tests may take before they count as failed. By default what the task says, or 10m."""
+    """The time limit for the tests, after which they count as failed. Defaults to the task's limit, or else 10m."""
     keep_processes: bool = False
-    """Whether what the agent left running, such as a server, lives on while the tests run."""
+    """Whether processes that the agent started, such as a server, keep running during the tests."""
     separate: bool = False
-    """Whether the tests run in a fresh sandbox, which gets only the agent's files."""
+    """Whether the tests run in a fresh sandbox, which receives only the agent's files."""
     paths: list[Annotated[str, Matching(r"^/.+$", "an absolute path", 1024)]] = Field(
         default_factory=list, max_length=32
     )
-    """What a separate verifier gets, beside the task's artifacts. With neither, the working folder."""
+    """The paths that are copied to a separate verifier, in addition to the task's artifacts. If there are no paths and
+    no artifacts, the working directory is copied.
+    """
 
     rules = (
         Rule(
-            "a separate verifier cannot reach the agent's processes: remove keepProcesses, or separate",
+            "a separate verifier cannot reach the agent's processes: remove either keepProcesses or separate",
             "!(self.separate && self.keepProcesses)",
             lambda self: not (self.separate and self.keep_processes),
         ),
@@ -115,30 +147,36 @@ class VerifierSpec(Settings):
 
 
 class AgentSpec(Settings):
+    """An environment in which an agent solves tasks by running commands in a sandbox."""
+
     tasks: AgentTasks
-    """What the agent is to do, and the tests that score it."""
+    """The tasks that the agent is to solve, and the tests that score its work."""
     command: list[str] = Field(default_factory=list, max_length=256)
-    """The agent's command line, in which {prompt} or {promptFile} stands for the task. By default a shell agent."""
+    """The agent's command line, in which {prompt} or {promptFile} is replaced with the task. Defaults to the built-in
+    shell agent.
+    """
     image: Image | None = None
-    """An image whose folder /agent every sandbox gets, with /agent/bin on its PATH."""
+    """A container image whose /agent folder is added to every sandbox, with /agent/bin on the PATH."""
     env: dict[str, str] = Field(default_factory=dict)
-    """Variables for every command in the sandbox."""
+    """Environment variables for every command in the sandbox."""
     setup: list[Setup] = Field(default_factory=list, max_length=32)
-    """Commands that run before the agent, in order."""
+    """Commands that run in the sandbox before the agent starts, in order."""
     max_turns: int = Field(50, ge=1, le=10_000)
-    """The most calls to the model, in each step of a task."""
+    """The maximum number of calls to the model in each step of a task."""
     timeout: Duration | None = None
-    """How long the agent may work, not counting waits for the model. By default what the task says, or 30m."""
+    """The time limit for the agent, not counting the time that it waits for the model. Defaults to the task's limit, or
+    else 30m.
+    """
     system_prompt: Text | None = None
-    """For the built-in agent, a system message in place of its own."""
+    """A system message that replaces the built-in agent's default one."""
     verifier: VerifierSpec = Field(default_factory=VerifierSpec)
-    """How the tests are run."""
+    """Settings for running the tests."""
     sandbox: AgentSandbox = Field(default_factory=AgentSandbox)
-    """Its limits and its network."""
+    """The resource limits and network access of the agent's sandbox."""
 
     rules = (
         Rule(
-            "systemPrompt applies only to the built-in agent: remove it, or command",
+            "systemPrompt applies only to the built-in agent: remove either systemPrompt or command",
             "!has(self.systemPrompt) || !has(self.command) || size(self.command) == 0",
             lambda self: not (self.system_prompt and self.command),
         ),
@@ -146,11 +184,19 @@ class AgentSpec(Settings):
 
 
 class Sandboxes(Settings):
+    """Settings that apply to all of a job's sandboxes."""
+
     max: Count = Field(64, json_schema_extra=NOT_STORED)
-    """The most that the job has at a time, in use or made ahead."""
+    """The maximum number of sandboxes that the job has at a time, both in use and started in advance."""
     check_solutions: Literal["first", "all", "none"] = Field("first", json_schema_extra=NOT_STORED)
-    """Whose reference solutions the preflight runs. With none, they are not run when rewards collapse either."""
+    """Which tasks' reference solutions the preflight runs. With `none`, reference solutions are also not run when
+    rewards collapse during training.
+    """
     allow_unisolated: bool = Field(False, json_schema_extra=NOT_STORED)
-    """Go on where the network is not sealed: without enforced NetworkPolicies, or locally with egress or no bwrap."""
+    """Whether the job may run without network isolation: on a cluster that does not enforce NetworkPolicies, or locally
+    with egress or without bubblewrap.
+    """
     local_images: dict[str, str] = Field(default_factory=dict)
-    """For a local run: for each image, or for *, a folder with its unpacked files, or / for this machine's."""
+    """For a local run, maps each image name, or `*` for any image, to a folder with the image's unpacked files, or to
+    `/` for this machine's files.
+    """

@@ -1,4 +1,4 @@
-"""How a model learns: an algorithm's name is a preset for its advantages and its loss."""
+"""Settings of the learning algorithm. An algorithm's name selects a preset for its advantages and its loss."""
 
 from typing import Any, Literal, Self, TypeVar
 
@@ -9,38 +9,58 @@ from rljob_api.base import NOT_STORED, Json, PythonObject, Rule, Settings
 S = TypeVar("S", bound=Settings)
 
 
+_CONFIG_NEEDS_FUNCTION = Rule(
+    "config applies only to a function",
+    "!has(self.config) || has(self.function)",
+    lambda self: "config" not in self.model_fields_set or self.function is not None,
+)
+
+
 class AdvantageSpec(Settings):
+    """Settings for computing advantages from rewards. Fields that are not set come from the algorithm's preset."""
+
     baseline: Literal["group", "leaveOneOut", "environment", "batch", "none"] | None = None
-    """Whose mean is taken from a reward. By default group; leaveOneOut for rloo. Not for ppo or reinforcePlusPlus."""
+    """The episodes whose mean reward is subtracted from each reward. Defaults to `group`, or `leaveOneOut` for rloo.
+    Does not apply to ppo or reinforcePlusPlus.
+    """
     divide_by_std: bool | None = None
-    """Whether to divide by the standard deviation of the same rewards as the baseline's. By default false."""
+    """Whether to divide by the standard deviation of the rewards that the baseline is computed from. Defaults to false.
+    """
     gamma: float | None = Field(None, gt=0, le=1)
-    """For ppo and reinforcePlusPlus, the discount from one token to the next. By default 1; 0.99 for Gymnasium."""
+    """For ppo and reinforcePlusPlus, the discount factor from one token to the next. Defaults to 1, or 0.99 for
+    Gymnasium.
+    """
     turn_gamma: float | None = Field(None, ge=0, le=1)
-    """For ppo and stepReinforce, the discount from one turn to the next. By default 0.95."""
+    """For ppo and stepReinforce, the discount factor from one turn to the next. Defaults to 0.95."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """For ppo: 1 trusts the rewards that followed, 0 the critic. By default 1; 0.95 for Gymnasium."""
+    """For ppo, the lambda of generalized advantage estimation (GAE): 1 relies on the observed rewards, and 0 on the
+    critic. Defaults to 1, or 0.95 for Gymnasium.
+    """
     bi_level: bool | None = None
-    """For ppo, whether GAE runs over the ends of turns first, and then within each turn. By default false."""
+    """For ppo, whether GAE runs first across the last tokens of the turns, and then within each turn. Defaults to
+    false.
+    """
     kl: float | None = Field(None, ge=0)
-    """For ppo and reinforcePlusPlus, a token's reward falls by this times its log-ratio to the initial model."""
+    """For ppo and reinforcePlusPlus, the coefficient of a KL penalty in the reward. Each token's reward is reduced by
+    this value times the token's log-ratio to the initial model.
+    """
     whiten: bool | None = None
-    """Whether to standardise advantages over the step's tokens. By default only for ppo and reinforcePlusPlus."""
+    """Whether to standardise the advantages over all tokens of the step. Defaults to true only for ppo and
+    reinforcePlusPlus.
+    """
     clip: float | None = Field(None, gt=0)
-    """The largest size of an advantage, after whitening."""
+    """The maximum absolute value of an advantage, applied after whitening."""
     keep_share: float | None = Field(None, gt=0, le=1)
-    """Train only on this share of the groups: those whose rewards vary most."""
+    """The fraction of the groups to train on. The groups whose rewards vary most are kept."""
     function: PythonObject | None = None
-    """Your own function from a group's rewards to its advantages, as module:attribute, in place of the baseline."""
+    """Your own function that computes a group's advantages from its rewards, as module:attribute. It replaces the
+    baseline.
+    """
     config: Json = Field(default_factory=dict)
-    """Further keyword arguments for the function."""
+    """Additional keyword arguments for `function`."""
 
     rules = (
-        Rule(
-            "config applies only to a function",
-            "!has(self.config) || has(self.function)",
-            lambda self: "config" not in self.model_fields_set or self.function is not None,
-        ),
+        _CONFIG_NEEDS_FUNCTION,
         Rule(
             "a function takes the place of baseline and divideByStd: remove those",
             "!has(self.function) || !(has(self.baseline) || has(self.divideByStd))",
@@ -55,31 +75,43 @@ class AdvantageSpec(Settings):
 
 
 class LossSpec(Settings):
+    """Settings of the policy loss. Fields that are not set come from the loss's preset."""
+
     name: Literal["clip", "gspo", "cispo"] | None = None
-    """By default clip, which is PPO's objective, unless the algorithm is gspo or cispo."""
+    """The policy loss. Defaults to `clip`, which is PPO's objective, unless the algorithm is gspo or cispo."""
     clip_low: float | None = Field(None, gt=0, le=1)
-    """The ratio is clipped at 1 less this. By default 0.2; 0.0003 for gspo, 1 for cispo."""
+    """The probability ratio is clipped from below at 1 minus this value. Defaults to 0.2, or 0.0003 for gspo and 1 for
+    cispo.
+    """
     clip_high: float | None = Field(None, gt=0)
-    """The ratio is clipped at 1 plus this. By default 0.28; 0.0004 for gspo, 4 for cispo, 0.2 for Gymnasium."""
+    """The probability ratio is clipped from above at 1 plus this value. Defaults to 0.28, or 0.0004 for gspo, 4 for
+    cispo and 0.2 for Gymnasium.
+    """
     dual_clip: float | None = Field(None, gt=1)
-    """For clip, the largest ratio that counts where the advantage is negative."""
+    """For the `clip` loss, the upper bound on the probability ratio of tokens with a negative advantage."""
     max_importance: float | None = Field(None, ge=1)
-    """The cap on the weight that corrects for how a token was sampled. By default 2."""
+    """The upper bound on the importance weight, which corrects for the difference between the sampling policy and the
+    trained policy. Defaults to 2.
+    """
     average: Literal["token", "episode"] | None = None
-    """What counts equally in an optimizer step. By default each token; each episode for gspo."""
+    """Whether each token or each episode has equal weight in an optimizer step. Defaults to `token`, or `episode` for
+    gspo.
+    """
     mask_truncated: bool | None = None
-    """Whether an episode with a cut-off reply is left out of the loss. Its reward still counts in the baseline."""
+    """Whether episodes with a truncated reply are excluded from the loss. Their rewards still count in the baseline."""
     kl: float = Field(0.0, ge=0, json_schema_extra=NOT_STORED)
-    """The weight of the KL divergence from the initial model."""
+    """The coefficient of the KL divergence from the initial model."""
     entropy: float = Field(0.0, ge=0, json_schema_extra=NOT_STORED)
-    """The weight of the entropy bonus."""
+    """The coefficient of the entropy bonus."""
     function: PythonObject | None = None
-    """Your own function that gives each token's loss, as module:attribute. kl and entropy are added to it."""
+    """Your own function that computes each token's loss, as module:attribute. The `kl` and `entropy` terms are added to
+    its result.
+    """
     config: Json = Field(default_factory=dict)
-    """Further keyword arguments for the function."""
+    """Additional keyword arguments for `function`."""
 
     rules = (
-        AdvantageSpec.rules[0],
+        _CONFIG_NEEDS_FUNCTION,
         Rule(
             "a function takes the place of name, clipLow, clipHigh, dualClip and maxImportance: remove those",
             "!has(self.function) || !(has(self.name) || has(self.clipLow) || has(self.clipHigh) || has(self.dualClip)"
@@ -93,103 +125,131 @@ class LossSpec(Settings):
 
 
 class CriticSpec(Settings):
+    """Settings for training PPO's critic."""
+
     learning_rate: float | None = Field(None, gt=0)
-    """By default 1e-5, or 1e-4 with LoRA. It follows the schedule."""
+    """The critic's learning rate, which follows `algorithm.schedule`. Defaults to 1e-5, or 1e-4 with LoRA."""
     clip: float | None = Field(None, gt=0)
-    """How far a value may move within one step before its loss stops falling."""
+    """The clip range of the value loss: how far a predicted value can move within one step before its loss stops
+    decreasing.
+    """
     warmup_steps: int = Field(0, ge=0, json_schema_extra=NOT_STORED)
-    """Steps at the start in which only the critic learns."""
+    """The number of steps at the start of the run in which only the critic is trained."""
 
 
 class Schedule(Settings):
+    """The learning rate schedule."""
+
     name: Literal["constant", "linear", "cosine"] = Field("constant", json_schema_extra=NOT_STORED)
-    """After the warm-up the learning rate stays, or falls to 0 by the end of the run."""
+    """The shape of the schedule after the warm-up. The learning rate stays constant, or decays to 0 by the end of the
+    run.
+    """
     warmup_steps: int = Field(0, ge=0, json_schema_extra=NOT_STORED)
-    """Steps over which the learning rate rises from 0."""
+    """The number of steps over which the learning rate rises from 0."""
 
 
-_GROUP: Json = {"baseline": "group", "divide_by_std": False, "whiten": False}
+_GROUP_BASELINE: Json = {"baseline": "group", "divide_by_std": False, "whiten": False}
+# Each algorithm's defaults for `advantage`. A field that is in some of these presets applies only to those algorithms.
 ADVANTAGES: dict[str, Json] = {
-    "grpo": _GROUP,
-    "rloo": _GROUP | {"baseline": "leaveOneOut"},
-    "gspo": _GROUP,
-    "cispo": _GROUP,
-    "stepReinforce": _GROUP | {"turn_gamma": 0.95},
+    "grpo": _GROUP_BASELINE,
+    "rloo": _GROUP_BASELINE | {"baseline": "leaveOneOut"},
+    "gspo": _GROUP_BASELINE,
+    "cispo": _GROUP_BASELINE,
+    "stepReinforce": _GROUP_BASELINE | {"turn_gamma": 0.95},
     "reinforcePlusPlus": {"gamma": 1.0, "kl": 0.0, "whiten": True},
     "ppo": {"gamma": 1.0, "turn_gamma": 0.95, "gae_lambda": 1.0, "bi_level": False, "kl": 0.0, "whiten": True},
 }
+# Each loss's defaults for `loss`.
 LOSSES: dict[str, Json] = {
     "clip": {"clip_low": 0.2, "clip_high": 0.28, "average": "token"},
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "average": "episode"},
     "cispo": {"clip_low": 1.0, "clip_high": 4.0, "average": "token"},
 }
-_NAME = "(has(self.name) ? self.name : 'grpo')"
-_BASELINE = "(has(self.advantage) && has(self.advantage.baseline) ? self.advantage.baseline : 'group')"
-# Only a job that trains has to keep these.
-TO_LEARN = (
+# CEL expressions for the algorithm's name and baseline, whose defaults the API server does not store.
+_CEL_NAME = "(has(self.name) ? self.name : 'grpo')"
+_CEL_BASELINE = "(has(self.advantage) && has(self.advantage.baseline) ? self.advantage.baseline : 'group')"
+# Rules of `spec.algorithm` that apply only in mode `train`.
+TRAINING_RULES = (
     Rule(
         "with a groupSize of 1 every advantage would be zero, as a reply is compared with its group: "
         "use 2 or more, or another advantage.baseline",
-        f"!has(self.groupSize) || self.groupSize > 1 || {_NAME} in ['ppo', 'reinforcePlusPlus']"
+        f"!has(self.groupSize) || self.groupSize > 1 || {_CEL_NAME} in ['ppo', 'reinforcePlusPlus']"
         f" || (has(self.advantage) && has(self.advantage.function))"
-        f" || !({_BASELINE} in ['group', 'leaveOneOut'])",
+        f" || !({_CEL_BASELINE} in ['group', 'leaveOneOut'])",
         lambda self: self.group_size > 1 or self.full_advantage.baseline not in ("group", "leaveOneOut"),
     ),
     Rule(
-        "with one episode a step every advantage would be zero, as there is none to compare it with",
+        "with one episode per step every advantage would be zero, as there is no other episode to compare it with",
         "!has(self.groupSize) || !has(self.groupsPerStep) || self.groupSize * self.groupsPerStep > 1"
-        f" || {_NAME} == 'ppo' || {_BASELINE} == 'none'",
+        f" || {_CEL_NAME} == 'ppo' || {_CEL_BASELINE} == 'none'",
         lambda self: self.episodes > 1 or self.name == "ppo" or self.advantage.baseline == "none",
     ),
 )
 
 
-def _only_with(field: str, names: list[str]) -> Rule:
+def _only_for_algorithms(field: str, names: list[str]) -> Rule:
+    """Returns a rule that allows a field of `advantage` only with the given algorithms."""
     alias = AdvantageSpec.model_fields[field].alias
     return Rule(
         f"advantage.{alias} applies only to {', '.join(names)}",
-        f"!has(self.advantage) || !has(self.advantage.{alias}) || {_NAME} in {names}",
+        f"!has(self.advantage) || !has(self.advantage.{alias}) || {_CEL_NAME} in {names}",
         lambda self: getattr(self.advantage, field) is None or self.name in names,
     )
 
 
 class Algorithm(Settings):
+    """Settings of the learning algorithm."""
+
     name: Literal["grpo", "rloo", "gspo", "cispo", "stepReinforce", "reinforcePlusPlus", "ppo"] = Field(
         "grpo", json_schema_extra=NOT_STORED
     )
-    """A preset for advantage and loss. By default grpo; ppo for Gymnasium and PettingZoo."""
+    """The algorithm, which is a preset for `advantage` and `loss`. Defaults to `grpo`, or `ppo` for Gymnasium and
+    PettingZoo.
+    """
     learning_rate: float | None = Field(None, gt=0)
-    """AdamW's learning rate. By default 1e-6, or 1e-5 with LoRA; 1e-3 for Gymnasium, or 3e-4 with images."""
+    """AdamW's learning rate. Defaults to 1e-6, or 1e-5 with LoRA. For Gymnasium it defaults to 1e-3, or 3e-4 with image
+    observations.
+    """
     weight_decay: float | None = Field(None, ge=0)
-    """AdamW's weight decay, for every trained parameter. By default 0."""
+    """AdamW's weight decay, applied to every trained parameter. Defaults to 0."""
     schedule: Schedule = Field(default_factory=Schedule)
-    """How the learning rate changes over the steps."""
+    """The learning rate schedule."""
     group_size: int = Field(8, ge=1, le=4096, json_schema_extra=NOT_STORED)
-    """Episodes sampled for each task."""
+    """The number of episodes that are sampled for each task."""
     groups_per_step: int = Field(16, ge=1, le=65536, json_schema_extra=NOT_STORED)
-    """Tasks in one training step."""
+    """The number of groups, and so of tasks, in one training step."""
     max_refills: int = Field(0, ge=0, le=2**20, json_schema_extra=NOT_STORED)
-    """How many more groups a step may sample, in place of those in which all episodes succeed or all fail."""
+    """The maximum number of extra groups that a step samples, to replace groups whose episodes all succeed or all fail.
+    """
     epochs: int = Field(1, ge=1, le=1000, json_schema_extra=NOT_STORED)
-    """Passes over a step's episodes. By default 1; 10 for Gymnasium, or 4 with images."""
+    """The number of training epochs over each step's episodes. Defaults to 1. For Gymnasium it defaults to 10, or 4
+    with image observations.
+    """
     minibatches: int = Field(1, ge=1, le=65536, json_schema_extra=NOT_STORED)
-    """Optimizer steps in each pass. By default 1; for Gymnasium, one for every 128 transitions, up to 32."""
+    """The number of optimizer steps in each epoch. Defaults to 1. For Gymnasium it defaults to one for every 128
+    transitions, up to 32.
+    """
     transitions_per_step: int | None = Field(None, ge=2, le=2**24)
-    """For Gymnasium, the environments' steps in one training step, over all workers. By default 2048."""
+    """For Gymnasium, the number of environment steps in one training step, summed over all workers. Defaults to 2048.
+    """
     normalize_rewards: bool | None = None
-    """For Gymnasium, whether rewards are divided by the running deviation of their discounted sum. By default true."""
+    """For Gymnasium, whether rewards are divided by the running standard deviation of the discounted return. Defaults
+    to true.
+    """
     max_staleness: int | None = Field(None, ge=0, le=64)
-    """How many steps sampling may run ahead of training. By default 1 if the engines have GPUs of their own, else 0."""
+    """The maximum number of steps by which sampling may run ahead of training. Defaults to 1 if the inference engines
+    have their own GPUs, and otherwise to 0.
+    """
     advantage: AdvantageSpec = Field(default_factory=AdvantageSpec)
-    """How rewards become advantages."""
+    """Settings for computing advantages from rewards."""
     loss: LossSpec = Field(default_factory=LossSpec)
-    """How advantages become a loss."""
+    """Settings for computing the loss from advantages."""
     critic: CriticSpec | None = None
-    """For ppo, how the critic learns. It is a copy of the model with a value head."""
+    """For ppo, settings for training the critic, which is a copy of the model with a value head."""
 
     rules = (
         Rule(
-            "maxRefills and advantage.keepShare look at how a group's rewards vary, so groupSize must be 2 or more",
+            "maxRefills and advantage.keepShare compare the rewards within a group, so groupSize must be 2 or more",
             "!has(self.groupSize) || self.groupSize > 1 || !((has(self.maxRefills) && self.maxRefills > 0)"
             " || (has(self.advantage) && has(self.advantage.keepShare)))",
             lambda self: self.group_size > 1 or not (self.max_refills or self.advantage.keep_share),
@@ -202,61 +262,70 @@ class Algorithm(Settings):
         ),
         Rule(
             "critic applies only to ppo",
-            f"!has(self.critic) || {_NAME} == 'ppo'",
+            f"!has(self.critic) || {_CEL_NAME} == 'ppo'",
             lambda self: self.critic is None or self.name == "ppo",
         ),
         Rule(
             "loss.dualClip applies only to the clip loss",
             "!has(self.loss) || !has(self.loss.dualClip)"
-            f" || !((has(self.loss.name) ? self.loss.name : {_NAME}) in ['gspo', 'cispo'])",
+            f" || !((has(self.loss.name) ? self.loss.name : {_CEL_NAME}) in ['gspo', 'cispo'])",
             lambda self: self.loss.dual_clip is None or self.full_loss.name == "clip",
         ),
-        _only_with("function", ["grpo", "gspo", "cispo"]),
+        _only_for_algorithms("function", ["grpo", "gspo", "cispo"]),
         *(
-            _only_with(field, [name for name, preset in ADVANTAGES.items() if field in preset])
+            _only_for_algorithms(field, [name for name, preset in ADVANTAGES.items() if field in preset])
             for field in ("baseline", "divide_by_std", "gamma", "turn_gamma", "gae_lambda", "bi_level", "kl")
         ),
     )
 
     @property
     def episodes(self) -> int:
+        """The number of episodes in one step."""
         return self.group_size * self.groups_per_step
 
     @property
     def full_advantage(self) -> AdvantageSpec:
-        return _filled(self.advantage, **({"whiten": False} if self.advantage.function else ADVANTAGES[self.name]))
+        """The advantage settings, with the algorithm's preset filled in."""
+        defaults: Json = {"whiten": False} if self.advantage.function else ADVANTAGES[self.name]
+        return _fill_defaults(self.advantage, **defaults)
 
     @property
     def full_loss(self) -> LossSpec:
+        """The loss settings, with the loss's preset filled in."""
         if self.loss.function:
-            return _filled(self.loss, average="token")
+            return _fill_defaults(self.loss, average="token")
         name = self.loss.name or (self.name if self.name in LOSSES else "clip")
-        return _filled(self.loss, name=name, max_importance=2.0, **LOSSES[name])
+        return _fill_defaults(self.loss, name=name, max_importance=2.0, **LOSSES[name])
 
     @property
     def needs_reference(self) -> bool:
+        """Whether training needs the initial model's log-probabilities, for a KL term."""
         return bool(self.loss.kl or self.advantage.kl)
 
     def with_defaults(self, lora: bool, engines_have_own_gpus: bool) -> Self:
-        """Every field that applies is then set, and no other."""
-        critic = (
-            _filled(self.critic or CriticSpec(), learning_rate=1e-4 if lora else 1e-5) if self.name == "ppo" else None
+        """Returns a copy with the defaults for a language model. Only the fields that apply are filled in."""
+        critic = None
+        if self.name == "ppo":
+            critic = _fill_defaults(self.critic or CriticSpec(), learning_rate=1e-4 if lora else 1e-5)
+        filled = _fill_defaults(
+            self, learning_rate=1e-5 if lora else 1e-6, max_staleness=1 if engines_have_own_gpus else 0
         )
-        filled = _filled(self, learning_rate=1e-5 if lora else 1e-6, max_staleness=int(engines_have_own_gpus))
         return filled.but(advantage=self.full_advantage, loss=self.full_loss, critic=critic)
 
     def for_control(self, images: bool) -> Self:
+        """Returns a copy with the defaults for a Gymnasium job. `images` says whether observations include images."""
         transitions = self.transitions_per_step or 2048
-        usual = {"epochs": 4 if images else 10, "minibatches": min(max(transitions // 128, 1), 32)}
-        filled = _filled(self, learning_rate=3e-4 if images else 1e-3, normalize_rewards=True)
+        defaults = {"epochs": 4 if images else 10, "minibatches": min(max(transitions // 128, 1), 32)}
+        filled = _fill_defaults(self, learning_rate=3e-4 if images else 1e-3, normalize_rewards=True)
         return filled.but(
-            **{name: value for name, value in usual.items() if name not in self.model_fields_set},
+            **{name: value for name, value in defaults.items() if name not in self.model_fields_set},
             name="ppo",
             transitions_per_step=transitions,
-            advantage=_filled(self.advantage, gamma=0.99, gae_lambda=0.95, whiten=True),
-            loss=_filled(self.loss, clip_low=0.2, clip_high=0.2),
+            advantage=_fill_defaults(self.advantage, gamma=0.99, gae_lambda=0.95, whiten=True),
+            loss=_fill_defaults(self.loss, clip_low=0.2, clip_high=0.2),
         )
 
 
-def _filled(settings: S, **defaults: Any) -> S:
+def _fill_defaults(settings: S, **defaults: Any) -> S:
+    """Returns a copy of `settings` in which the given defaults replace fields that are None."""
     return settings.but(**{name: value for name, value in defaults.items() if getattr(settings, name) is None})

@@ -1,9 +1,9 @@
-"""The one table of what may change in a run that exists. The CRD's rules and the preflight both follow it."""
+"""The table of which fields can be edited in an existing run. The CRD's rules and the preflight both use it."""
 
-# These parts of the spec decide what is learned. Every other part may change.
+# These parts of the spec determine what is learned, so they are immutable. Every other part can be edited.
 FIXED = ("mode", "seed", "from", "model", "network", "environments", "algorithm", "sampling", "code", "entrypoint")
 
-# Fields within those parts that may change all the same. `[]` stands for each item of a list.
+# Fields within the immutable parts that can be edited anyway. `[]` stands for every element of a list.
 TUNABLE = (
     "algorithm.learningRate",
     "algorithm.critic.learningRate",
@@ -20,7 +20,7 @@ TUNABLE = (
     "environments[].agent.setup[].timeout",
     "environments[].agent.verifier.timeout",
 )
-# These say where files are. The preflight compares the files by content, so they may move.
+# Fields that give the location of files. They can be edited, because the preflight compares the files by content.
 MOVABLE = (
     "model.name",
     "code.path",
@@ -32,9 +32,9 @@ MOVABLE = (
 )
 EDITABLE = (*TUNABLE, *MOVABLE)
 
-# Besides, environments are matched by name, and one of weight 0 may be added, changed or removed: it is a benchmark.
+# In addition, environments are matched by name, and a benchmark (weight 0) can be added, changed or removed.
 
-# These say where the run is, which is settled once a job has storage.
+# The fields of `spec.storage` that give the run's location. They are immutable once the job has storage.
 FIXED_STORAGE = ("claimName", "uri", "folder", "storageClassName", "ephemeral")
-# The operator applies these to the job's own claim, and no attempt ends for them.
+# The fields of `spec.storage` that the operator applies to the job's PersistentVolumeClaim without a new attempt.
 CLAIM_EDITS = ("size", "retain")

@@ -1,4 +1,4 @@
-"""A program of the user's own in place of the trainer, and the fields that it leaves without a meaning."""
+"""Settings for an entrypoint, the user's own program that replaces the built-in trainer."""
 
 from collections.abc import Iterator
 
@@ -9,33 +9,53 @@ from rljob_api.spec import kinds
 from rljob_api.spec.agents import AgentSandbox, AgentSpec, AgentTasks
 from rljob_api.spec.environments import EnvironmentSpec
 
+# The name of the placeholder environment to which an entrypoint's sandboxes belong.
 NAME = "entrypoint"
+# Fields that only the built-in training loop reads.
 FOR_OUR_TRAINER = (
-    *("from", "model", "network", "environments", "algorithm", "sampling", "evaluation"),
-    *(f"trainer.{name}" for name in ("deepspeed", "microBatchTokens", "gradientCheckpointing")),
-    *(f"inference.{name}" for name in ("engine", "colocate", "gpuMemoryUtilization", "engineArgs")),
+    "from",
+    "model",
+    "network",
+    "environments",
+    "algorithm",
+    "sampling",
+    "evaluation",
+    "trainer.deepspeed",
+    "trainer.microBatchTokens",
+    "trainer.gradientCheckpointing",
+    "inference.engine",
+    "inference.colocate",
+    "inference.gpuMemoryUtilization",
+    "inference.engineArgs",
 )
 
 
 class Entrypoint(Settings):
+    """A Ray program that the job runs instead of the built-in training loop."""
+
     command: list[str] = Field(min_length=1, max_length=1024)
-    """A program and its arguments, without a shell. It starts in the code's folder, and ray.init() connects it."""
+    """The program and its arguments, run without a shell. It starts in the code folder, and ray.init() connects it to
+    the job's Ray cluster.
+    """
     mount_storage: bool = False
-    """Whether the workers mount the job's claim too. Across nodes, that claim must be ReadWriteMany."""
+    """Whether the worker pods also mount the job's PersistentVolumeClaim. If they run on several nodes, the claim must
+    be ReadWriteMany.
+    """
     sandbox: AgentSandbox | None = None
-    """Lets the program ask for sandboxes, with these settings."""
+    """Allows the entrypoint to request sandboxes, which get these settings."""
 
     @property
     def environment(self) -> EnvironmentSpec:
-        """To whatever makes sandboxes, the program is an agent's environment that brings its own tasks."""
+        """A placeholder agent environment, so that the code that creates sandboxes needs no case for entrypoints."""
         return EnvironmentSpec(
             name=NAME, agent=AgentSpec(tasks=AgentTasks(path=NAME), sandbox=self.sandbox or AgentSandbox())
         )
 
 
 def rules() -> Iterator[Rule]:
+    """Yields the rules that reject fields which have no meaning with an entrypoint."""
     yield Rule(
-        "an entrypoint decides for itself what it does: remove mode",
+        "mode applies only to a job without an entrypoint: remove mode",
         "!has(self.entrypoint) || self.mode == 'train'",
         lambda self: not self.entrypoint or self.mode == "train",
     )
@@ -45,4 +65,6 @@ def rules() -> Iterator[Rule]:
         lambda self: not self.entrypoint or self.inference.tensor_parallel == 1,
     )
     for path in FOR_OUR_TRAINER:
-        yield kinds.barred(path, "has(self.entrypoint)", "entrypoint", "a job without an entrypoint")
+        yield kinds.barred(
+            path, "has(self.entrypoint)", lambda spec: bool(spec.entrypoint), "a job without an entrypoint"
+        )

@@ -1,4 +1,4 @@
-"""Where tasks come from, and how replies are scored."""
+"""Settings for environments, which supply tasks and score replies, and for the user's code."""
 
 import re
 from typing import Annotated, Literal
@@ -12,29 +12,35 @@ from rljob_api.spec.learning import EnvironmentEvaluation
 
 MetricName = Annotated[str, Matching(r"^[A-Za-z0-9][-_.A-Za-z0-9]*$", "a name of letters, digits, -, _ and .", 63)]
 Requirement = Annotated[
-    str, Matching(r"^[^-@:\s][^@:\n]*$", "a package's name, with versions if you like, or the path of a wheel", 253)
+    str, Matching(r"^[^-@:\s][^@:\n]*$", "a package's name, with optional versions, or the path of a wheel", 253)
 ]
 
 
 class Reward(Settings):
+    """One part of a dataset environment's reward."""
+
     name: Literal["math", "exact", "regex", "choice", "judge", "code"] | None = None
-    """A built-in reward. code runs the row's unit tests in a sandbox."""
+    """The name of a built-in reward. `code` runs the dataset row's unit tests in a sandbox."""
     function: PythonObject | None = None
-    """Your own function, as module:attribute."""
+    """Your own reward function, as module:attribute."""
     label: MetricName | None = None
-    """This part's name in metrics and episodes. By default its name or function."""
+    """The name of this reward in metrics and stored episodes. Defaults to its `name` or `function`."""
     success: bool | None = None
-    """Whether 1 or more from this part is a success, for pass@k. By default the one that checks the answer decides."""
+    """Whether a score of at least 1 from this reward makes the episode a success, for pass@k. By default, the reward
+    that checks the answer decides.
+    """
     weight: float = 1.0
-    """An episode's reward is the sum of its parts, each times its weight."""
+    """The weight of this reward. An episode's reward is the weighted sum of all rewards in the list."""
     config: Json = Field(default_factory=dict)
-    """Further keyword arguments for the function, such as the judge's url."""
+    """Additional keyword arguments for the reward, such as the judge's `url`."""
     batch: bool = False
     """Whether the function has TRL's signature, and scores a whole group in one call."""
     timeout: Duration | None = None
-    """How long one call may take before its process is killed. By default timeouts.call; 10s for code."""
+    """The time limit for one call, after which its process is killed. Defaults to `timeouts.call`, or 10s for the
+    `code` reward.
+    """
     on_error: float | None = None
-    """The score to give if the function raises or times out. Without it, the episode is a fault."""
+    """The score to give if the function raises or times out. If this is not set, such an episode is a fault."""
 
     rules = (
         Rule(
@@ -56,61 +62,71 @@ class Reward(Settings):
 
     @property
     def needs_answers(self) -> bool:
+        """Whether this is a built-in reward that compares the reply with the task's reference answer."""
         if self.name == "regex" and "pattern" in self.config:
+            # A pattern with a capturing group extracts an answer to compare. Any other pattern only has to match.
             return bool(re.search(r"(?<!\\)\((?!\?)|\(\?P<", str(self.config["pattern"])))
         return self.name not in (None, "judge", "code")
 
     @property
     def checks_answer(self) -> bool:
-        """Whether it is a built-in reward that tells a right reply from a wrong one."""
+        """Whether this is a built-in reward that distinguishes correct replies from wrong ones."""
         return self.needs_answers or self.name == "code"
 
 
 class Example(Settings):
+    """A few-shot example."""
+
     prompt: Text
-    """What the user says."""
+    """The user's message."""
     reply: Text
-    """What the model should answer."""
+    """The reply that the model should give."""
 
 
 class DatasetSpec(Settings):
+    """An environment whose tasks are the rows of a dataset, and whose replies are scored by reward functions."""
+
     path: Text
-    """The training tasks: a file, a folder or a glob, here or at an address such as hf:// or s3://."""
+    """The training tasks: a file, a folder or a glob, either local or at a URL such as hf:// or s3://."""
     eval_path: Text | None = None
-    """The held-out tasks. By default the validation or test split of a folder, or else some of the training tasks."""
+    """The held-out tasks. Defaults to the folder's validation or test split, or else to a split of the training tasks.
+    """
     subset: Text | None = None
-    """Which subset to take from a folder or a hub data set that has several, or which sheet of a workbook."""
+    """The subset to read from a folder or Hub dataset that has several, or the sheet to read from a workbook."""
     encoding: Annotated[str, Field(min_length=1, max_length=32)] | None = None
-    """The encoding of text files, such as cp1250. By default it is detected."""
+    """The character encoding of text files, such as cp1250. By default it is detected."""
     prompt_column: Text | None = None
-    """The column with the prompt, as text or as chat messages. Usual names are recognised without it."""
+    """The column that holds the prompt, as text or as chat messages. Common column names are recognised automatically.
+    """
     answer_column: Text | None = None
-    """The column with the reference answer. Usual names are recognised without it."""
+    """The column that holds the reference answer. Common column names are recognised automatically."""
     ignore_columns: list[Text] | None = Field(None, max_length=64)
-    """Columns that the model is not to see, though their names suggest it, such as system, tools or images."""
+    """Columns to keep out of the prompt even though their names suggest that they belong in it, such as `system`,
+    `tools` or `images`.
+    """
     prompt_template: Text | None = None
-    """A Jinja template that makes the user's message from the row's columns, as in {{ question }}."""
+    """A Jinja template that builds the user's message from the dataset row's columns, as in {{ question }}."""
     system_prompt: Text | None = None
-    """A system message for every task that has none of its own."""
+    """A system message for every task that does not have its own."""
     examples: list[Example] = Field(default_factory=list, max_length=64)
-    """Exchanges shown before every prompt."""
+    """Few-shot examples, which are shown before every prompt."""
     rewards: list[Reward] = Field(min_length=1, max_length=32)
-    """How a reply is scored."""
+    """The rewards that score each reply."""
     tools: list[PythonObject] = Field(default_factory=list, max_length=128)
-    """Functions that the model may call, each as module:attribute. The first reply that calls none is scored."""
+    """Functions that the model can call, each as module:attribute. The first reply without a tool call is scored."""
     max_turns: int = Field(8, ge=1, le=10_000, json_schema_extra=NOT_STORED)
-    """With tools, the most replies in an episode."""
+    """With tools, the maximum number of replies in an episode."""
     sandbox: ImageSandbox | None = None
-    """Where the code reward runs the tests."""
+    """The sandbox in which the `code` reward runs the tests."""
 
     rules = (
         Rule(
-            "sandbox applies only to a data set with the code reward",
+            "sandbox applies only to a dataset with the code reward",
             "!has(self.sandbox) || self.rewards.exists(r, has(r.name) && r.name == 'code')",
             lambda self: self.sandbox is None or self.runs_code,
         ),
         Rule(
-            "maxTurns applies only to a data set with tools",
+            "maxTurns applies only to a dataset with tools",
             "!has(self.maxTurns) || (has(self.tools) && size(self.tools) > 0)",
             lambda self: bool(self.tools) or "max_turns" not in self.model_fields_set,
         ),
@@ -126,13 +142,20 @@ class DatasetSpec(Settings):
 
     @property
     def reward_labels(self) -> list[str]:
-        """What each reward is called in metrics. A second of the same name gets a number."""
+        """The name of each reward in metrics. A repeated name gets a numeric suffix, as in `math-2`."""
         names = [reward.label or reward.name or reward.function or "" for reward in self.rewards]
-        return [f"{name}-{names[: n + 1].count(name)}" if name in names[:n] else name for n, name in enumerate(names)]
+        labels = []
+        for index, name in enumerate(names):
+            occurrence = names[: index + 1].count(name)
+            labels.append(name if occurrence == 1 else f"{name}-{occurrence}")
+        return labels
 
     @property
     def success_labels(self) -> list[str]:
-        """The rewards that decide success: those marked so, else the one that checks the answer, else the only one."""
+        """The labels of the rewards that decide whether an episode is a success.
+
+        These are the rewards with `success: true`, or else the one reward that checks the answer, or else the only one.
+        """
         parts = dict(zip(self.reward_labels, self.rewards, strict=True))
         if marked := [label for label, reward in parts.items() if reward.success]:
             return marked
@@ -144,28 +167,34 @@ class DatasetSpec(Settings):
 
     @property
     def success_is_assumed(self) -> bool:
-        """Whether a reward decides success for no better reason than that it is the only one."""
+        """Whether a reward decides success merely because it is the only reward."""
         first = self.rewards[0]
         return len(self.rewards) == 1 and first.success is None and not first.checks_answer
 
 
 class TextEnvSpec(Settings):
+    """A multi-turn environment whose observations and actions are text."""
+
     id: Literal["sokoban", "frozenlake", "webshop"] | None = None
-    """A built-in environment."""
+    """The name of a built-in environment."""
     class_: PythonObject | None = Field(None, alias="class")
-    """Your own class with reset and step, as module:attribute."""
+    """Your own environment class with `reset` and `step` methods, as module:attribute."""
     config: Json = Field(default_factory=dict)
-    """Keyword arguments for it. A relative path among them starts at the manifest's folder."""
+    """Keyword arguments for the environment. Relative paths among them are resolved from the manifest's folder."""
     max_turns: int = Field(10, ge=1, le=10_000)
-    """The most replies in an episode."""
+    """The maximum number of replies in an episode."""
     system_prompt: Text | None = None
-    """A system message before the first observation."""
+    """A system message that precedes the first observation."""
     on_error: float | None = None
-    """The reward of a step that raises, hangs or crashes, which then ends the episode. Without it, that is a fault."""
+    """The reward to give if an environment step raises, hangs or crashes, which also ends the episode. If this is not
+    set, such an episode is a fault.
+    """
     concurrency: int = Field(64, ge=1, le=512)
-    """The most episodes that a rollout worker plays at a time. Each has a process and an instance to itself."""
+    """The maximum number of episodes that one rollout worker runs at a time. Each episode has its own process and
+    environment instance.
+    """
     sandbox: ImageSandbox | None = None
-    """Runs your class in an image of its own, with a fresh sandbox for every episode."""
+    """Runs your class in its own container image, with a fresh sandbox for every episode."""
 
     rules = (
         Rule(
@@ -182,22 +211,26 @@ class TextEnvSpec(Settings):
 
 
 class EnvironmentSpec(Settings):
+    """A named source of tasks and their rewards."""
+
     name: MetricName
-    """Names this environment in metrics and episodes."""
+    """The environment's name in metrics and stored episodes."""
     weight: float = Field(1.0, ge=0)
-    """Its share of the training tasks, against the other environments' weights. 0 makes it a benchmark."""
+    """The environment's share of the training tasks, relative to the other environments' weights. An environment with
+    weight 0 is a benchmark, which is only evaluated.
+    """
     evaluation: EnvironmentEvaluation | None = None
-    """How this environment is evaluated, where that differs from spec.evaluation."""
+    """Evaluation settings for this environment, which override `spec.evaluation`."""
     dataset: DatasetSpec | None = None
-    """Tasks from files, and rewards for the replies."""
+    """An environment that reads tasks from files, and scores replies with reward functions."""
     text: TextEnvSpec | None = None
-    """An environment that takes replies as actions over several turns, and gives its own rewards."""
+    """A multi-turn environment that takes the model's replies as actions, and computes its own rewards."""
     agent: AgentSpec | None = None
-    """Tasks that are solved by commands in a sandbox, and scored by tests there."""
+    """An environment whose tasks are solved by running commands in a sandbox, and are scored by tests in a sandbox."""
     gymnasium: Gymnasium | None = None
-    """An environment with Gymnasium's interface, for a network in place of a language model."""
+    """An environment with the Gymnasium interface. It trains a policy network instead of a language model."""
     pettingzoo: PettingZoo | None = None
-    """One with several agents: PettingZoo's parallel interface, or RLlib's."""
+    """A multi-agent environment with PettingZoo's parallel interface or RLlib's multi-agent interface."""
 
     rules = (
         Rule(
@@ -215,23 +248,28 @@ class EnvironmentSpec(Settings):
 
     @property
     def control(self) -> Gymnasium | None:
+        """The Gymnasium or PettingZoo settings, or None if this environment is for a language model."""
         return self.gymnasium or self.pettingzoo
 
     @property
     def sandbox(self) -> SandboxSpec | None:
-        """Its settings, if it uses any."""
+        """The settings of this environment's sandboxes, or None if it uses no sandboxes."""
         if self.dataset and self.dataset.runs_code:
             return self.dataset.sandbox or ImageSandbox()
-        return self.agent.sandbox if self.agent else self.text.sandbox if self.text else None
+        if self.agent:
+            return self.agent.sandbox
+        return self.text.sandbox if self.text else None
 
 
 class Code(Settings):
+    """The user's Python modules and their dependencies."""
+
     path: Text | None = None
-    """A folder of Python modules. A relative path starts at the manifest's folder."""
+    """A folder of Python modules. A relative path is resolved from the manifest's folder."""
     config_map: ObjectName | None = None
-    """A ConfigMap in the job's namespace whose keys are Python files."""
+    """The name of a ConfigMap in the job's namespace whose entries are Python files."""
     requirements: list[Requirement] = Field(default_factory=list, max_length=64)
-    """Packages for your code alone: names with versions as for pip, or paths of wheels."""
+    """Packages to install for your code only: pip requirements with optional versions, or paths of wheels."""
 
     rules = (
         Rule(

@@ -1,4 +1,4 @@
-"""Gymnasium and PettingZoo environments, and the network that acts in them."""
+"""Settings for Gymnasium and PettingZoo environments, and for the policy network that acts in them."""
 
 from typing import Annotated, Literal
 
@@ -6,20 +6,28 @@ from pydantic import Field
 
 from rljob_api.base import Count, Json, PythonObject, Rule, Settings, Text
 
+# The step limit of an episode, if neither `maxTurns` nor the environment's registration sets one.
 MOST_TURNS = 10_000
 
 
 class Gymnasium(Settings):
+    """An environment with the Gymnasium interface."""
+
     id: Text | None = None
-    """A registered environment, such as CartPole-v1. With module: in front, that module is imported first."""
+    """The ID of a registered environment, such as CartPole-v1. With the form module:ID, the module is imported first.
+    """
     class_: PythonObject | None = Field(None, alias="class")
-    """Your own class, or a function that makes one, as module:attribute."""
+    """Your own environment class, or a function that creates an environment, as module:attribute."""
     config: Json = Field(default_factory=dict)
-    """Keyword arguments for it, or the one dict that an environment for RLlib takes."""
+    """Keyword arguments for the environment. An environment written for RLlib receives them as a single dict."""
     max_turns: Count | None = None
-    """An episode is cut off after this many steps. By default at its registered limit, or else after 10,000."""
+    """The number of environment steps after which an episode is truncated. Defaults to the environment's registered
+    limit, or else 10,000.
+    """
     concurrency: int | None = Field(None, ge=1, le=4096)
-    """Instances in each rollout worker. By default one for every 256 transitions that it plays in a step, up to 64."""
+    """The number of environment instances in each rollout worker. Defaults to one for every 256 transitions that the
+    worker collects in a training step, up to 64.
+    """
 
     rules = (
         Rule(
@@ -31,23 +39,31 @@ class Gymnasium(Settings):
 
 
 class PettingZoo(Gymnasium):
+    """A multi-agent environment."""
+
     id: Text | None = None
-    """A module that has parallel_env, such as pettingzoo.butterfly.pistonball_v6."""
+    """The name of a module that has a `parallel_env` function, such as pettingzoo.butterfly.pistonball_v6."""
     policies: Literal["shared", "separate"] = "shared"
-    """Whether agents with the same spaces share a network, or each has its own."""
+    """Whether agents with the same observation and action spaces share one network, or each agent has its own."""
 
 
 class NetworkSpec(Settings):
+    """The actor-critic network of a Gymnasium job."""
+
     hidden: list[Annotated[int, Field(ge=1, le=65536)]] = Field(default_factory=lambda: [64, 64], max_length=32)
-    """The widths of the layers after the features, in the policy and in the critic. By default [64, 64]."""
+    """The widths of the hidden layers that follow the feature extractor, in both the policy and the critic. Defaults to
+    [64, 64].
+    """
     activation: Literal["tanh", "relu"] = "tanh"
-    """What follows each of those layers."""
+    """The activation function after each hidden layer."""
     normalize_observations: bool = True
-    """Whether numbers other than images are standardised by their running mean and deviation."""
+    """Whether observations other than images are standardised by their running mean and standard deviation."""
     class_: PythonObject | None = Field(None, alias="class")
-    """Your own nn.Module from a batch of observations to features, as module:attribute. It is given their space."""
+    """Your own feature extractor, as module:attribute: an nn.Module that maps a batch of observations to features. Its
+    constructor receives the observation space.
+    """
     config: Json = Field(default_factory=dict)
-    """Further keyword arguments for the class."""
+    """Additional keyword arguments for `class`."""
 
     rules = (
         Rule(

@@ -1,4 +1,4 @@
-"""The top of the spec, and the rules that span its parts."""
+"""The top-level model of an RLJob's spec, and the validation rules that span several of its parts."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from pydantic_core import PydanticKnownError
 from rljob_api.base import NOT_STORED, Count, Duration, Rule, Settings
 from rljob_api.spec import kinds
 from rljob_api.spec.agents import Sandboxes
-from rljob_api.spec.algorithm import TO_LEARN, Algorithm
+from rljob_api.spec.algorithm import TRAINING_RULES, Algorithm
 from rljob_api.spec.editable import CLAIM_EDITS
 from rljob_api.spec.entrypoint import Entrypoint
 from rljob_api.spec.entrypoint import rules as entrypoint_rules
@@ -21,107 +21,136 @@ from rljob_api.spec.origin import From
 from rljob_api.spec.pods import Driver, Inference, PodSettings, Storage, TrainerSpec, Workers
 from rljob_api.spec.tracking import Tracking
 
-# Only the operator acts on these, so changing them disturbs no attempt.
+# Only the operator acts on these fields, so editing them does not restart the attempt.
 FOR_OPERATOR = {"suspend", "backoff_limit", "active_deadline_seconds", "ttl_seconds_after_finished"}
-_TRAINER_GPUS = "(has(self.trainer) ? self.trainer.gpus : 0)"
-_COLOCATED = (
+# The CEL counterparts of `trainer.gpus` and `RLJobSpec.colocated`.
+_CEL_TRAINER_GPUS = "(has(self.trainer) ? self.trainer.gpus : 0)"
+_CEL_COLOCATED = (
     "(has(self.inference) && has(self.inference.colocate) ? self.inference.colocate"
-    f" : {_TRAINER_GPUS} > 0 && (!has(self.inference) || self.inference.gpus == 0))"
+    f" : {_CEL_TRAINER_GPUS} > 0 && (!has(self.inference) || self.inference.gpus == 0))"
 )
 
 
-def _in_training(part: str, rule: Rule) -> Rule:
-    """A rule of that part of the spec, which holds only if the job trains."""
+def _only_when_training(part: str, rule: Rule) -> Rule:
+    """Turns a rule of the spec's field `part` into a rule of the whole spec that applies only in mode `train`."""
     return Rule(
         f"{part}: {rule.message}",
         f"self.mode != 'train' || !has(self.{part}) || {rule.cel.replace('self.', f'self.{part}.')}",
-        lambda self: self.mode != "train" or rule.holds(getattr(self, part)),
+        lambda self: self.mode != "train" or rule.predicate(getattr(self, part)),
     )
 
 
 class Timeouts(Settings):
+    """Time limits after which an attempt, or a call into the user's code, counts as stalled."""
+
     startup: Duration = "30m"
-    """How long each phase of the start may take, such as loading the model."""
+    """The time limit for each phase of startup, such as loading the model."""
     step: Duration = "30m"
-    """How long sampling, training, evaluating or saving may go without progress."""
+    """The maximum time that sampling, training, evaluating or saving may go without progress."""
     call: Duration = "2m"
-    """How long one call into your code may take: an import, a reward, a tool, a reset or a step."""
+    """The time limit for one call into your code: an import, a reward, a tool, or an environment's reset or step."""
     scheduling: Duration = Field("15m", json_schema_extra=NOT_STORED)
-    """How long some pods may hold GPUs while others cannot start. Then all are released, and the job tries again."""
+    """The maximum time that some pods may hold GPUs while others cannot start. After that, all pods are released and
+    the job tries again.
+    """
 
 
 class RLJobSpec(Settings):
-    """One reinforcement learning run."""
+    """The specification of one reinforcement learning run."""
 
     mode: Literal["train", "evaluate", "rollout"] = "train"
-    """What the job does. evaluate runs one evaluation; rollout writes the episodes of its steps. Neither trains."""
+    """What the job does. `train` trains the model. `evaluate` runs one evaluation, and `rollout` samples and stores the
+    episodes of each step; neither of those trains.
+    """
     steps: Count = Field(default_factory=int)
-    """Training steps in all; required to train without an entrypoint. Raising it extends even a finished run."""
+    """The total number of training steps. Required unless the job has an entrypoint or only evaluates. Raising it
+    extends the run, even after it has finished.
+    """
     seed: int = Field(0, ge=0, le=2**32 - 1)
-    """Decides the order of the tasks and every sample."""
+    """The random seed, which determines the order of the tasks and all sampling."""
     entrypoint: Entrypoint | None = None
-    """A Ray program of your own, such as RLlib or verl, in place of model, environments and algorithm."""
+    """Your own Ray program, such as an RLlib or verl script. It replaces `model`, `environments` and `algorithm`."""
     from_: From | None = Field(None, alias="from")
-    """Start from another run's checkpoint. Model, environments and code come from it unless they are given."""
+    """Starts the job from another run's checkpoint. The model, environments and code are inherited from the checkpoint
+    unless this spec sets them.
+    """
     environments: list[EnvironmentSpec] = Field(
         default_factory=list,
         validate_default=True,
         max_length=64,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
     )
-    """The tasks and their rewards. With from, each takes the place of the checkpoint's of its name, or is added."""
+    """The sources of tasks and rewards. With `from`, each environment replaces the checkpoint's environment of the same
+    name, or is added if there is none.
+    """
     model: Model | None = Field(None, validate_default=True)
-    """The language model to train. Required for dataset, text and agent environments, unless from has it."""
+    """The language model to train. Required for dataset, text and agent environments, unless it is inherited through
+    `from`.
+    """
     network: NetworkSpec | None = None
-    """For Gymnasium and PettingZoo, in place of a model. By default it follows from the spaces."""
+    """For Gymnasium and PettingZoo, the policy network, which replaces `model`. By default it is derived from the
+    observation and action spaces.
+    """
     algorithm: Algorithm = Field(default_factory=Algorithm)
-    """How the model learns."""
+    """The learning algorithm and its hyperparameters."""
     sampling: Sampling = Field(default_factory=Sampling)
-    """How replies are sampled in training. The model's generation_config.json gives only its end tokens."""
+    """Settings for sampling replies during training. Only the end-of-sequence tokens are taken from the model's
+    generation_config.json.
+    """
     evaluation: Evaluation = Field(default_factory=Evaluation)
-    """How the model is measured on held-out tasks."""
+    """Settings for evaluating the model on held-out tasks."""
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    """When the run is saved."""
+    """Settings for how often checkpoints are saved, and how many are kept."""
     storage: Storage | None = None
-    """Where the run's folder is. By default where the chart says, else on a claim that outlives the job."""
+    """The location of the run folder. Defaults to the storage set in the Helm chart, or else to a new
+    PersistentVolumeClaim that outlives the job.
+    """
     code: Code | None = None
-    """Your Python modules, without building an image."""
+    """Your Python modules, which the job can import without a custom image."""
     trainer: TrainerSpec = Field(default_factory=TrainerSpec)
-    """The DeepSpeed ranks: one for each GPU, or for each pod without GPUs."""
+    """The trainer's pods. They run one DeepSpeed rank per GPU, or one per pod if they have no GPUs."""
     inference: Inference = Field(default_factory=Inference)
-    """The engines that sample replies. If only the trainer has GPUs, they take turns with it on those."""
+    """The inference engines that sample replies. If only the trainer has GPUs, the engines share them, alternating with
+    the trainer.
+    """
     rollout: Workers = Field(default_factory=Workers)
-    """The workers that run episodes and rewards."""
+    """The rollout workers, which run episodes and compute rewards."""
     sandboxes: Sandboxes | None = None
-    """For all sandboxes of the job."""
+    """Settings that apply to all of the job's sandboxes."""
     driver: Driver = Field(default_factory=Driver)
-    """The preflight, driver and Ray head pods."""
+    """Settings for the preflight, driver and Ray head pods."""
     pod: PodSettings = Field(default_factory=PodSettings)
-    """Settings for every pod of the job, merged over the chart's."""
+    """Settings for every pod of the job, which are merged over the Helm chart's defaults."""
     tracking: Tracking | None = None
-    """Trackers that get the run's metrics. One that is down never stops training."""
+    """Experiment trackers that receive the run's metrics. A tracker that is down never stops training."""
     timeouts: Timeouts = Field(default_factory=Timeouts)
-    """When an attempt counts as stalled, and when a call into your code does."""
+    """Time limits after which an attempt, or a call into your code, counts as stalled."""
     backoff_limit: int = Field(3, ge=0, le=1000)
-    """How often a failed attempt is tried again. Evictions and preemptions do not count."""
+    """The number of times that a failed attempt is retried. Evictions and preemptions do not count against it."""
     suspend: bool = False
-    """Saves the run after its current step, and frees all its pods. Setting it back resumes the run."""
+    """If true, the job saves a checkpoint after its current step and releases all its pods. Setting it back to false
+    resumes the run.
+    """
     active_deadline_seconds: Count | None = None
-    """The job fails this long after it started, or was last resumed."""
+    """The number of seconds after which the job fails, counted from when it started or was last resumed."""
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=2**31 - 1)
-    """The job is deleted this long after it succeeded or failed. Its run stays."""
+    """The number of seconds after which a job that has succeeded or failed is deleted. Its stored run is kept."""
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_steps(cls, data: Any) -> Any:
+    def _drop_steps_if_evaluating(cls, data: Any) -> Any:
         evaluates = isinstance(data, dict) and data.get("mode") == "evaluate"
         return {name: value for name, value in data.items() if name != "steps"} if evaluates else data
 
     @field_validator("environments", "model")
     @classmethod
     def _required_without_from(cls, value: Any, info: ValidationInfo) -> Any:
-        wanted = info.field_name != "model" or not all(each.control for each in info.data.get("environments", ()))
-        if wanted and not value and info.data.get("from_", True) is info.data.get("entrypoint", True) is None:
+        """Reports `environments` or `model` as missing, unless the job does not need it or can inherit it."""
+        environments: list[EnvironmentSpec] = info.data.get("environments", [])
+        is_needed = info.field_name != "model" or not all(environment.control for environment in environments)
+        # A field that failed its own validation is absent from `info.data`, and counts as set.
+        has_other_source = any(info.data.get(name, True) is not None for name in ("from_", "entrypoint"))
+        if is_needed and not value and not has_other_source:
             raise PydanticKnownError("missing")
         return value
 
@@ -139,13 +168,13 @@ class RLJobSpec(Settings):
             lambda self: self.mode != "evaluate" or self.evaluation.episodes > 0,
         ),
         Rule(
-            "environments are required, unless they come from a checkpoint that from names",
+            "environments are required, unless they come from the checkpoint in spec.from",
             "has(self.from) || has(self.entrypoint) || (has(self.environments) && size(self.environments) > 0)",
             lambda self: bool(self.from_ or self.entrypoint or self.environments),
         ),
         *kinds.rules(),
         Rule(
-            "model is required, unless it comes from a checkpoint that from names",
+            "model is required, unless it comes from the checkpoint in spec.from",
             f"has(self.from) || has(self.model) || !{kinds.LANGUAGE}",
             lambda self: bool(self.from_ or self.model or not self.is_language),
         ),
@@ -155,24 +184,25 @@ class RLJobSpec(Settings):
             lambda self: self.mode != "rollout" or not self.is_control,
         ),
         Rule(
-            "mode rollout has no trainer to read a checkpoint: remove from, and name that run's export as the model",
+            "mode rollout has no trainer to read a checkpoint: remove from, and use that run's export as the model",
             "self.mode != 'rollout' || !has(self.from)",
             lambda self: self.mode != "rollout" or not self.from_,
         ),
-        *(_in_training("algorithm", rule) for rule in TO_LEARN),
+        *(_only_when_training("algorithm", rule) for rule in TRAINING_RULES),
         Rule(
-            "at sampling.temperature 0 a group's members are all alike, so nothing can be learned: use more than 0",
+            "at sampling.temperature 0 a group's episodes are all identical, so nothing can be learned: "
+            "use more than 0",
             "self.mode != 'train' || !has(self.sampling) || !has(self.sampling.temperature)"
             " || self.sampling.temperature > 0.0",
             lambda self: self.mode != "train" or self.sampling.temperature > 0,
         ),
         Rule(
-            "with sampling.topK 1 a group's members are all alike, so nothing can be learned: use 2 or more",
+            "with sampling.topK 1 a group's episodes are all identical, so nothing can be learned: use 2 or more",
             "self.mode != 'train' || !has(self.sampling) || !has(self.sampling.topK) || self.sampling.topK > 1",
             lambda self: self.mode != "train" or self.sampling.top_k != 1,
         ),
         Rule(
-            "sampling.maxNewTokens leaves no room for a prompt within model.maxLength: lower it, or raise that",
+            "sampling.maxNewTokens leaves no room for a prompt within model.maxLength: lower it, or raise maxLength",
             "!has(self.sampling) || !has(self.sampling.maxNewTokens) || !has(self.model)"
             " || !has(self.model.maxLength) || self.sampling.maxNewTokens < self.model.maxLength",
             lambda self: (
@@ -192,20 +222,20 @@ class RLJobSpec(Settings):
             ),
         ),
         Rule(
-            "each environment needs a name of its own",
+            "each environment needs a different name",
             "!has(self.environments) || self.environments.all(a, self.environments.exists_one(b, a.name == b.name))",
             lambda self: len({environment.name for environment in self.environments}) == len(self.environments),
         ),
         Rule(
-            "model.toolParser applies only to a data set with tools, or to an agent with a command",
+            "model.toolParser applies only to a dataset with tools, or to an agent with a command",
             "has(self.from) || !has(self.model) || !has(self.model.toolParser) || !has(self.environments)"
             " || self.environments.exists(e, has(e.dataset) && has(e.dataset.tools)"
             " || has(e.agent) && has(e.agent.command))",
             lambda self: (
                 self.inherits
                 or not (self.model and self.model.tool_parser)
-                or any(each.dataset and each.dataset.tools for each in self.environments)
-                or any(each.agent and each.agent.command for each in self.environments)
+                or any(environment.dataset and environment.dataset.tools for environment in self.environments)
+                or any(environment.agent and environment.agent.command for environment in self.environments)
             ),
         ),
         Rule(
@@ -225,7 +255,7 @@ class RLJobSpec(Settings):
         Rule(
             "colocated engines share the trainer's pods: "
             "set inference.gpus, or remove inference.replicas, resources and pod",
-            f"!has(self.inference) || has(self.entrypoint) || !{_COLOCATED}"
+            f"!has(self.inference) || has(self.entrypoint) || !{_CEL_COLOCATED}"
             " || (self.inference.replicas == 1 && !has(self.inference.resources) && !has(self.inference.pod))",
             lambda self: (
                 bool(self.entrypoint)
@@ -235,20 +265,20 @@ class RLJobSpec(Settings):
         ),
         Rule(
             "with inference.colocate false the engines need GPUs of their own: set inference.gpus",
-            f"{_COLOCATED} || {_TRAINER_GPUS} == 0 || self.inference.gpus > 0",
+            f"{_CEL_COLOCATED} || {_CEL_TRAINER_GPUS} == 0 || self.inference.gpus > 0",
             lambda self: self.colocated or self.trainer.gpus == 0 or self.inference.gpus > 0,
         ),
         Rule(
             "colocated engines take turns with the trainer, so they cannot run ahead of it: "
             "remove algorithm.maxStaleness, or set inference.gpus",
             "!has(self.algorithm) || !has(self.algorithm.maxStaleness) || self.algorithm.maxStaleness == 0"
-            f" || !{_COLOCATED}",
+            f" || !{_CEL_COLOCATED}",
             lambda self: not (self.algorithm.max_staleness and self.colocated),
         ),
         Rule(
             "inference.tensorParallel must divide gpus, as an engine's GPUs are all in one pod",
             "!has(self.inference) || self.inference.tensorParallel == 1"
-            f" || [self.inference.gpus > 0 ? self.inference.gpus : {_TRAINER_GPUS}]"
+            f" || [self.inference.gpus > 0 ? self.inference.gpus : {_CEL_TRAINER_GPUS}]"
             ".all(gpus, gpus > 0 && gpus % self.inference.tensorParallel == 0)",
             lambda self: max(self.inference.gpus or self.trainer.gpus, 1) % self.inference.tensor_parallel == 0,
         ),
@@ -262,88 +292,103 @@ class RLJobSpec(Settings):
 
     @property
     def inherits(self) -> bool:
-        """Whether a checkpoint has yet to fill in what the manifest leaves out."""
+        """Whether fields that the manifest omits are still to be filled in from the checkpoint in `from`."""
         return self.from_ is not None
 
     @property
     def is_control(self) -> bool:
-        return any(each.control for each in self.environments)
+        """Whether the job has a Gymnasium or PettingZoo environment."""
+        return any(environment.control for environment in self.environments)
 
     @property
     def is_language(self) -> bool:
-        return any(not each.control for each in self.environments)
+        """Whether the job has an environment for a language model."""
+        return any(not environment.control for environment in self.environments)
 
     @property
     def benchmarks(self) -> list[str]:
-        """The environments that stay out of the headline reward: those of weight 0, unless that is all of them."""
+        """The names of the environments with weight 0, which are excluded from the overall held-out reward.
+
+        If every environment has weight 0, none is excluded.
+        """
         names = [environment.name for environment in self.environments if environment.weight == 0]
         return names if len(names) < len(self.environments) else []
 
     @property
     def borrowers(self) -> list[EnvironmentSpec]:
-        """All that might ask for a sandbox."""
+        """The environments that could request a sandbox, or a placeholder for an entrypoint that could."""
         return [self.entrypoint.environment] if self.entrypoint and self.entrypoint.sandbox else self.environments
 
     @property
     def has_sandboxes(self) -> bool:
-        return any(each.sandbox for each in self.borrowers)
+        return any(environment.sandbox for environment in self.borrowers)
 
     @property
     def acting(self) -> Self:
-        """Without what a rollout leaves idle. Engines that would share the trainer's pods get those to themselves."""
+        """The spec without the parts that mode `rollout` does not use. In other modes, it is the spec itself.
+
+        A rollout job has no trainer, so engines that would be colocated get the trainer's pods to themselves.
+        """
         if self.mode != "rollout":
             return self
-        taken = ("replicas", "gpus", "resources", "pod") if self.colocated else ()
+        from_trainer = ("replicas", "gpus", "resources", "pod") if self.colocated else ()
         return self.but(
             trainer=TrainerSpec(),
-            inference=self.inference.but(colocate=None, **{name: getattr(self.trainer, name) for name in taken}),
-            model=self.model and self.model.but(lora=None),
+            inference=self.inference.but(colocate=None, **{name: getattr(self.trainer, name) for name in from_trainer}),
+            model=self.model.but(lora=None) if self.model else None,
             evaluation=Evaluation(episodes=0),
             environments=[environment.but(evaluation=None) for environment in self.environments],
         )
 
     @property
     def last_step(self) -> int | None:
-        """Without steps, only an entrypoint itself knows."""
+        """The step at which the run ends, or None for an entrypoint without `steps`, which decides for itself."""
         return None if self.entrypoint and not self.steps else self.steps
 
     @property
     def ranks(self) -> int:
+        """The number of trainer ranks that the job starts."""
         return 0 if self.mode == "rollout" else self.trainer.ranks
 
     @property
     def edition(self) -> str:
-        """Changes with any edit that needs a new attempt, and not when a later release adds a field."""
-        given = self.model_dump(mode="json", exclude=FOR_OPERATOR, exclude_defaults=True)
-        storage = {name: value for name, value in given.pop("storage", {}).items() if name not in CLAIM_EDITS}
+        """A short hash of the spec, which changes with every edit that needs a new attempt.
+
+        Defaults are excluded, so the hash does not change when a later release adds a field.
+        """
+        fields = self.model_dump(mode="json", exclude=FOR_OPERATOR, exclude_defaults=True)
+        storage = {name: value for name, value in fields.pop("storage", {}).items() if name not in CLAIM_EDITS}
         if storage:
-            given["storage"] = storage
-        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()[:8]
+            fields["storage"] = storage
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:8]
 
     @property
     def colocated(self) -> bool:
-        """Whether the engines run in the trainer's pods, and take turns with it."""
+        """Whether the inference engines run in the trainer's pods, alternating with the trainer."""
         if self.inference.colocate is not None:
             return self.inference.colocate
         return self.trainer.gpus > 0 and self.inference.gpus == 0
 
     @property
     def engines_have_gpus(self) -> bool:
+        """Whether the inference engines run on GPUs, either their own or the trainer's."""
         return self.gpus > 0
 
     @property
     def gpus(self) -> int:
-        return sum(each.replicas * each.gpus for each in (self.acting.trainer, self.acting.inference))
+        """The total number of GPUs that the job uses."""
+        return sum(workers.replicas * workers.gpus for workers in (self.acting.trainer, self.acting.inference))
 
     @property
     def engines(self) -> int:
+        """The total number of inference engines."""
         if self.colocated:
             return self.trainer.ranks // self.inference.tensor_parallel
         return self.inference.replicas * max(self.inference.gpus // self.inference.tensor_parallel, 1)
 
 
 class LanguageSpec(RLJobSpec):
-    """A spec with all that it inherits."""
+    """The spec of a language model job, with everything that it inherits through `from` filled in."""
 
     model: Model
 
@@ -353,24 +398,33 @@ class LanguageSpec(RLJobSpec):
 
     @property
     def recipe(self) -> Algorithm:
-        """The algorithm with its defaults filled in."""
-        return self.algorithm.with_defaults(self.model.lora is not None, self.inference.gpus > 0)
+        """The algorithm settings, with their defaults filled in."""
+        return self.algorithm.with_defaults(
+            lora=self.model.lora is not None, engines_have_own_gpus=self.inference.gpus > 0
+        )
 
     def evaluation_samples(self, environment: EnvironmentSpec) -> int:
-        return (environment.evaluation and environment.evaluation.samples) or self.evaluation.samples
+        """Returns the number of episodes to run for each of the environment's held-out tasks."""
+        if environment.evaluation and environment.evaluation.samples:
+            return environment.evaluation.samples
+        return self.evaluation.samples
 
     def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> Sampling:
-        """The environment's settings over the evaluation's, and those over training's."""
+        """Returns the sampling settings for an evaluation.
+
+        The environment's settings override `evaluation.sampling`, which overrides the training settings.
+        """
         layers = [self.evaluation.sampling]
         if environment and environment.evaluation:
             layers.append(environment.evaluation.sampling)
         samples = self.evaluation_samples(environment) if environment else self.evaluation.samples
-        given = {name: getattr(layer, name) for layer in layers for name in layer.model_fields_set}
-        return self.sampling.but(**{"temperature": 0.0 if samples == 1 else self.sampling.temperature, **given})
+        defaults = {"temperature": 0.0 if samples == 1 else self.sampling.temperature}
+        overrides = {name: getattr(layer, name) for layer in layers for name in layer.model_fields_set}
+        return self.sampling.but(**(defaults | overrides))
 
 
 class GymSpec(RLJobSpec):
-    """A spec for Gymnasium or PettingZoo, with all that it inherits."""
+    """The spec of a Gymnasium or PettingZoo job, with everything that it inherits through `from` filled in."""
 
     network: NetworkSpec = Field(default_factory=NetworkSpec)
 
@@ -380,4 +434,5 @@ class GymSpec(RLJobSpec):
 
     @property
     def held_out(self) -> int:
+        """The number of evaluation episodes for each environment."""
         return self.evaluation.episodes if "episodes" in self.evaluation.model_fields_set else 16

@@ -1,6 +1,6 @@
-"""A job trains a language model, or a network for Gymnasium or PettingZoo. Each kind refuses the other's fields."""
+"""Rules that keep the fields of language model jobs and of Gymnasium jobs apart. Each kind rejects the other's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rljob_api.base import Rule
@@ -14,28 +14,44 @@ FOR_LANGUAGE = (
     "trainer.gradientCheckpointing",
     "evaluation.samples",
     "evaluation.sampling",
-    *(f"algorithm.{name}" for name in ("groupSize", "groupsPerStep", "maxRefills", "maxStaleness", "critic")),
+    "algorithm.groupSize",
+    "algorithm.groupsPerStep",
+    "algorithm.maxRefills",
+    "algorithm.maxStaleness",
+    "algorithm.critic",
     "algorithm.weightDecay",
     "algorithm.loss.maskTruncated",
-    *(f"algorithm.advantage.{name}" for name in ("turnGamma", "biLevel", "kl", "keepShare", "function", "config")),
-    *(f"algorithm.advantage.{name}" for name in ("baseline", "divideByStd")),
-    *(
-        f"algorithm.loss.{name}"
-        for name in ("name", "dualClip", "maxImportance", "average", "kl", "function", "config")
-    ),
+    "algorithm.advantage.turnGamma",
+    "algorithm.advantage.biLevel",
+    "algorithm.advantage.kl",
+    "algorithm.advantage.keepShare",
+    "algorithm.advantage.function",
+    "algorithm.advantage.config",
+    "algorithm.advantage.baseline",
+    "algorithm.advantage.divideByStd",
+    "algorithm.loss.name",
+    "algorithm.loss.dualClip",
+    "algorithm.loss.maxImportance",
+    "algorithm.loss.average",
+    "algorithm.loss.kl",
+    "algorithm.loss.function",
+    "algorithm.loss.config",
 )
 FOR_CONTROL = ("network", "algorithm.transitionsPerStep", "algorithm.normalizeRewards", "evaluation.video")
 
+# The CEL counterparts of `RLJobSpec.is_gym` and `RLJobSpec.is_language`.
 CONTROL = "(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))"
 LANGUAGE = "(has(self.environments) && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent)))"
 
 
-def _has(path: str) -> str:
+def _cel_has(path: str) -> str:
+    """Returns a CEL expression that is true if the field at a dotted path is set."""
     parts = path.split(".")
     return " && ".join(f"has(self.{'.'.join(parts[: depth + 1])})" for depth in range(len(parts)))
 
 
-def _given(settings: Any, path: str) -> bool:
+def _is_set(settings: Any, path: str) -> bool:
+    """Returns whether the user set the field at a dotted path. This is the Python counterpart of `_cel_has`."""
     for alias in path.split("."):
         name = next(name for name, field in type(settings).model_fields.items() if field.alias == alias)
         if name not in settings.model_fields_set:
@@ -44,24 +60,29 @@ def _given(settings: Any, path: str) -> bool:
     return True
 
 
-def barred(path: str, cel: str, kind: str, other: str) -> Rule:
+def barred(path: str, cel: str, predicate: Callable[[Any], bool], applies_to: str) -> Rule:
+    """Returns a rule that rejects the field at `path` in one kind of job.
+
+    `cel` and `predicate` both test for that kind. `applies_to` names, for the message, the jobs that take the field.
+    """
     return Rule(
-        f"{path} applies only to {other}",
-        f"!({_has(path)}) || !{cel}",
-        lambda self: not (_given(self, path) and getattr(self, kind)),
+        f"{path} applies only to {applies_to}",
+        f"!({_cel_has(path)}) || !{cel}",
+        lambda self: not (_is_set(self, path) and predicate(self)),
     )
 
 
 def rules() -> Iterator[Rule]:
+    """Yields the rules that depend on whether a job trains a language model or a Gymnasium network."""
     yield Rule(
         "gymnasium and pettingzoo environments cannot be mixed with those of a language model",
         f"!({CONTROL} && {LANGUAGE})",
         lambda self: not (self.is_control and self.is_language),
     )
     yield Rule(
-        "gymnasium and pettingzoo environments are trained with ppo: set algorithm.name to that, or remove it",
-        f"!({_has('algorithm.name')}) || self.algorithm.name == 'ppo' || !{CONTROL}",
-        lambda self: not (self.is_control and _given(self, "algorithm.name")) or self.algorithm.name == "ppo",
+        "gymnasium and pettingzoo environments are trained with ppo: set algorithm.name to ppo, or remove it",
+        f"!({_cel_has('algorithm.name')}) || self.algorithm.name == 'ppo' || !{CONTROL}",
+        lambda self: not (self.is_control and _is_set(self, "algorithm.name")) or self.algorithm.name == "ppo",
     )
     yield Rule(
         "gymnasium and pettingzoo environments have one learner: trainer takes one replica, and at most one GPU",
@@ -70,10 +91,12 @@ def rules() -> Iterator[Rule]:
     )
     yield Rule(
         "there are more minibatches than episodes in a step",
-        f"!({_has('algorithm.minibatches')}) || !{LANGUAGE} || self.algorithm.minibatches <="
+        f"!({_cel_has('algorithm.minibatches')}) || !{LANGUAGE} || self.algorithm.minibatches <="
         " (has(self.algorithm.groupSize) ? self.algorithm.groupSize : 8)"
         " * (has(self.algorithm.groupsPerStep) ? self.algorithm.groupsPerStep : 16)",
         lambda self: not self.is_language or self.algorithm.minibatches <= self.algorithm.episodes,
     )
-    yield from (barred(path, CONTROL, "is_control", "a language model") for path in FOR_LANGUAGE)
-    yield from (barred(path, LANGUAGE, "is_language", "gymnasium and pettingzoo environments") for path in FOR_CONTROL)
+    for path in FOR_LANGUAGE:
+        yield barred(path, CONTROL, lambda spec: spec.is_control, "a language model")
+    for path in FOR_CONTROL:
+        yield barred(path, LANGUAGE, lambda spec: spec.is_language, "gymnasium and pettingzoo environments")

@@ -1,4 +1,4 @@
-"""The model, and how it is sampled, evaluated and saved."""
+"""Settings for the language model, and for sampling, evaluation and checkpoints."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,50 +8,62 @@ from rljob_api.base import DURATION, NOT_STORED, Count, Json, Rule, Settings, Te
 
 
 class Lora(Settings):
+    """Settings of a low-rank adapter (LoRA)."""
+
     rank: int = Field(16, ge=1, le=512)
     """The adapter's rank."""
     alpha: int = Field(32, ge=1)
-    """The adapter's output is multiplied by alpha / rank."""
+    """The adapter's scaling parameter. Its output is multiplied by alpha / rank."""
     target_modules: list[Text] = Field(default_factory=list, max_length=64)
-    """The linear layers to adapt, such as q_proj. By default all of them but the output head."""
+    """The linear layers to adapt, such as q_proj. Defaults to all linear layers except the output head."""
     merge: bool = False
-    """Whether the export is the whole model with the adapter merged in, and not the adapter alone."""
+    """Whether to export the whole model with the adapter merged into it, instead of the adapter alone."""
 
 
 class Model(Settings):
+    """The language model to train."""
+
     name: Text
-    """A Hugging Face hub id, or a folder, with safetensors weights."""
+    """A Hugging Face Hub ID or a folder. The model must have safetensors weights."""
     revision: Text | None = None
-    """A branch, tag or commit on the hub. The run keeps to the commit that this names when it starts."""
+    """A branch, tag or commit on the Hub. It is resolved when the run starts, and the run stays on that commit."""
     max_length: Count | None = None
-    """The most tokens in a prompt and its reply together. By default the model's own limit, up to 8192."""
+    """The maximum number of tokens in a prompt and its reply together. Defaults to the model's context length, up to
+    8192.
+    """
     lora: Lora | None = None
-    """Train a low-rank adapter and leave the model's own weights as they are. A critic gets one too."""
+    """Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic gets its own adapter."""
     chat_template: Text | None = None
-    """A Jinja chat template to use in place of the tokenizer's."""
+    """A Jinja chat template that replaces the tokenizer's."""
     chat_template_args: Json = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking."""
     tool_parser: Literal["hermes", "llama3_json"] | None = None
-    """How the model writes tool calls: hermes for Qwen, llama3_json for Llama. By default as its template shows."""
+    """The format of the model's tool calls: `hermes` for Qwen, or `llama3_json` for Llama. By default it is detected
+    from the chat template.
+    """
     trust_remote_code: bool = False
-    """Whether to run Python code that comes with the model."""
+    """Whether to run Python code that is distributed with the model."""
 
 
 class Sampling(Settings):
+    """Settings for sampling replies from the model."""
+
     temperature: float = Field(1.0, ge=0, json_schema_extra=NOT_STORED)
-    """0 takes the likeliest token. By default 1, and 0 in an evaluation with one sample a task."""
+    """The sampling temperature. 0 always picks the most likely token. Defaults to 1, or to 0 in an evaluation with one
+    sample per task.
+    """
     max_new_tokens: Count | None = None
-    """The most tokens in a reply. By default half of model.maxLength, up to 1024."""
+    """The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up to 1024."""
     top_k: Count | None = None
-    """Sample only among this many likeliest tokens. By default among all."""
+    """Restricts sampling to this number of most likely tokens. By default there is no restriction."""
     top_p: float = Field(1.0, gt=0, le=1, json_schema_extra=NOT_STORED)
-    """Sample only among the likeliest tokens that together have this probability."""
+    """Restricts sampling to the most likely tokens whose probabilities add up to this value."""
     stop: list[Text] = Field(default_factory=list, max_length=32)
-    """Strings that end a reply. They are kept in it, but are not part of its answer."""
+    """Strings that end a reply. A stop string stays in the reply, but is not part of the answer."""
 
 
 _SAMPLES_DIFFER = Rule(
-    "at temperature 0 all samples of a task are alike: remove samples, or raise the temperature",
+    "at temperature 0 all samples of a task are identical: remove samples, or raise the temperature",
     "!has(self.samples) || self.samples == 1 || !has(self.sampling) || !has(self.sampling.temperature)"
     " || self.sampling.temperature > 0.0",
     lambda self: self.samples in (None, 1) or self.sampling.temperature > 0,
@@ -59,29 +71,37 @@ _SAMPLES_DIFFER = Rule(
 
 
 class EnvironmentEvaluation(Settings):
+    """One environment's overrides of the evaluation settings."""
+
     episodes: int | None = Field(None, ge=0, le=1_000_000)
-    """The most held-out tasks. By default spec.evaluation.episodes, or all of a benchmark's."""
+    """The maximum number of held-out tasks. Defaults to `spec.evaluation.episodes`, or to all tasks for a benchmark."""
     samples: int | None = Field(None, ge=1, le=4096)
-    """Episodes for each task. By default spec.evaluation.samples."""
+    """The number of episodes for each held-out task. Defaults to `spec.evaluation.samples`."""
     sampling: Sampling = Field(default_factory=Sampling)
-    """How it samples, where that differs from spec.evaluation.sampling."""
+    """Sampling settings for this environment's evaluation, which override `spec.evaluation.sampling`."""
 
     rules = (_SAMPLES_DIFFER,)
 
 
 class Evaluation(Settings):
+    """Settings for evaluation on held-out tasks."""
+
     every: Count | None = None
-    """Steps between evaluations. One always runs before the first step, and one after the last."""
+    """The number of steps between evaluations. An evaluation always runs before the first step and after the last."""
     episodes: int = Field(128, ge=0, le=1_000_000, json_schema_extra=NOT_STORED)
-    """The most held-out tasks in each environment. 0 turns evaluation off. By default 128; 16 for Gymnasium."""
+    """The maximum number of held-out tasks in each environment. 0 disables evaluation. Defaults to 128, or 16 for
+    Gymnasium.
+    """
     samples: int = Field(1, ge=1, le=4096, json_schema_extra=NOT_STORED)
-    """Episodes for each task, from which pass@k is estimated."""
+    """The number of episodes for each held-out task, from which pass@k is estimated."""
     sampling: Sampling = Field(default_factory=Sampling)
-    """How evaluation samples, where that differs from training."""
+    """Sampling settings for evaluation, which override `spec.sampling`."""
     metric: Text = Field("reward", max_length=400, json_schema_extra=NOT_STORED)
-    """What decides the best evaluation: reward, pass@K or a reward's label; ENVIRONMENT/ in front narrows it to one."""
+    """The metric that decides which evaluation is the best: `reward`, `pass@K` or a reward's label. Prefix it with
+    ENVIRONMENT/ to use only that environment.
+    """
     video: bool = Field(False, json_schema_extra=NOT_STORED)
-    """For Gymnasium, whether each environment's first episode is saved as a GIF, in videos/ of the run's folder."""
+    """For Gymnasium, whether each environment's first episode is saved as a GIF, under videos/ in the run folder."""
 
     rules = (_SAMPLES_DIFFER,)
 
@@ -95,9 +115,13 @@ def _check_interval(value: Any) -> int | str:
 
 
 class Checkpoint(Settings):
+    """Settings for saving checkpoints."""
+
     every: Annotated[int | str, PlainValidator(_check_interval, json_schema_input_type=int | str)] = Field(
         "30m", json_schema_extra={"pattern": DURATION.pattern, "minimum": 1}
     )
-    """Steps or time between checkpoints. The last step is always saved, and so is the best evaluation."""
+    """The interval between checkpoints, as a number of steps or a duration. The last step and the step with the best
+    evaluation are always saved.
+    """
     keep: Count = 2
-    """How many of the newest checkpoints to keep, beside the best."""
+    """The number of most recent checkpoints to keep, in addition to the best one."""

@@ -1,4 +1,4 @@
-"""The checkpoint that a job starts from."""
+"""Settings for `spec.from`, the checkpoint that a job starts from."""
 
 from typing import Annotated, Any
 
@@ -7,7 +7,7 @@ from pydantic import Field, PlainValidator
 from rljob_api.base import ObjectName, Rule, Settings, Text
 
 
-def _check_choice(value: Any) -> int | str:
+def _check_checkpoint(value: Any) -> int | str:
     if value in ("best", "latest") or (type(value) is int and value >= 1):
         chosen: int | str = value
         return chosen
@@ -15,18 +15,22 @@ def _check_choice(value: Any) -> int | str:
 
 
 class From(Settings):
+    """A reference to another run's checkpoint."""
+
     job: ObjectName | None = None
-    """An RLJob in the same namespace."""
+    """The name of an RLJob in the same namespace."""
     sweep: ObjectName | None = None
-    """An RLSweep in the same namespace, which stands for its best trial. The job waits for it to end."""
+    """The name of an RLSweep in the same namespace, whose best trial is used. The job waits for the sweep to end."""
     path: Text | None = Field(None, max_length=4096)
-    """A run's or a local sweep's folder, or one checkpoint: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
-    checkpoint: Annotated[int | str, PlainValidator(_check_choice, json_schema_input_type=int | str)] | None = Field(
-        None, json_schema_extra={"pattern": "^(best|latest)$", "minimum": 1}
+    """A run folder, a local sweep's folder or a single checkpoint, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
+    checkpoint: Annotated[int | str, PlainValidator(_check_checkpoint, json_schema_input_type=int | str)] | None = (
+        Field(None, json_schema_extra={"pattern": "^(best|latest)$", "minimum": 1})
     )
-    """best, latest or a step. By default latest."""
+    """The checkpoint to use: `best`, `latest` or a step number. Defaults to `latest`."""
     resume: bool | None = None
-    """Whether to go on with its optimizer, its step and its place in the data. By default false: only its weights."""
+    """Whether to also restore the checkpoint's optimizer state, step and position in the data. Defaults to false, which
+    loads only the weights.
+    """
 
     rules = (
         Rule(

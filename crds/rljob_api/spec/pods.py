@@ -1,4 +1,4 @@
-"""Where a job runs: its pods, their resources, and its storage."""
+"""Settings for a job's pods, their resources and its storage."""
 
 from typing import Annotated, Any, Literal
 
@@ -28,14 +28,16 @@ Quantity = Annotated[
 
 
 class Resources(Settings):
+    """Compute resources, as in a Kubernetes container."""
+
     requests: dict[str, Quantity] = Field(default_factory=dict)
-    """What each pod reserves, as in a container."""
+    """The resources that each pod reserves, as in a container spec."""
     limits: dict[str, Quantity] = Field(default_factory=dict)
-    """The most that each pod may use, as in a container."""
+    """The maximum resources that each pod may use, as in a container spec."""
 
     rules = (
         Rule(
-            "ask for GPUs with the field gpus, or they would be held and not used",
+            "request GPUs with the field gpus: GPUs in resources would be reserved but not used",
             f"!(has(self.requests) && '{GPU}' in self.requests) && !(has(self.limits) && '{GPU}' in self.limits)",
             lambda self: GPU not in self.requests | self.limits,
         ),
@@ -43,82 +45,105 @@ class Resources(Settings):
 
 
 class PodSettings(Settings):
+    """Settings that are merged into the pods that the operator creates."""
+
     image: Text | None = None
-    """An image with rljob installed. By default the one that the chart names."""
+    """The container image, which must have rljob installed. Defaults to the image set in the Helm chart."""
     image_pull_secrets: list[Json] = Field(default_factory=list)
-    """As in a pod."""
+    """Secrets for pulling the image, as in a Pod spec."""
     env: list[Json] = Field(default_factory=list)
-    """As in a container."""
+    """Environment variables, as in a container spec."""
     env_from: list[Json] = Field(default_factory=list)
-    """As in a container."""
+    """ConfigMaps and Secrets to read environment variables from, as in a container spec."""
     volumes: list[Json] = Field(default_factory=list)
-    """As in a pod."""
+    """Additional volumes, as in a Pod spec."""
     volume_mounts: list[Json] = Field(default_factory=list)
-    """As in a container."""
+    """Additional volume mounts, as in a container spec."""
     node_selector: dict[str, str] = Field(default_factory=dict)
-    """As in a pod."""
+    """Labels that the pod's node must have, as in a Pod spec."""
     tolerations: list[Json] = Field(default_factory=list)
-    """As in a pod."""
+    """The pod's tolerations, as in a Pod spec."""
     service_account_name: ObjectName | None = None
-    """As in a pod. Its Kubernetes token is not mounted."""
+    """The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted."""
     template: Json = Field(default_factory=dict)
-    """A pod template, merged in last, for everything else. The job's container is named `main`."""
+    """A pod template for all other settings, which is merged in last. The job's container is named `main`."""
 
 
 class Driver(Settings):
+    """The pod settings that every role has. `spec.driver` has only these."""
+
     resources: Resources = Field(default_factory=Resources)
-    """CPU, memory and other resources of each pod."""
+    """The CPU, memory and other resources of each pod."""
     pod: PodSettings = Field(default_factory=PodSettings)
-    """Settings for these pods, merged over spec.pod."""
+    """Settings for these pods, which are merged over `spec.pod`."""
 
 
 class Workers(Driver):
+    """Settings for a role that can have several pods."""
+
     replicas: int = Field(1, ge=1, le=4096)
-    """The number of pods. On one machine, each stands for its processes."""
+    """The number of pods. A local run starts the processes that these pods would run."""
 
 
 class GpuWorkers(Workers):
+    """Settings for a role whose pods can have GPUs."""
+
     gpus: int = Field(0, ge=0, le=128)
-    """GPUs in each pod."""
+    """The number of GPUs in each pod."""
 
 
 class DeepSpeed(Settings):
+    """Settings of the DeepSpeed training backend."""
+
     zero: int | None = Field(None, ge=1, le=3)
-    """The ZeRO stage. By default 1 on one rank without offload, 3 past 3 billion parameters on several, and else 2."""
+    """The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 on several ranks for a model with over 3
+    billion parameters, and otherwise to 2.
+    """
     offload: bool = False
-    """Whether the optimizer keeps its state in the host's memory, and takes its steps on the CPU."""
+    """Whether the optimizer keeps its state in host memory and runs its steps on the CPU."""
     config: Json = Field(default_factory=dict)
-    """Further settings, as in DeepSpeed's JSON configuration, merged in last."""
+    """Additional settings in DeepSpeed's JSON configuration format, which are merged in last."""
 
 
 class TrainerSpec(GpuWorkers):
+    """Settings of the trainer and its pods."""
+
     deepspeed: DeepSpeed = Field(default_factory=DeepSpeed)
-    """How the model is spread over the ranks."""
+    """DeepSpeed settings, which decide how the model is sharded across the ranks."""
     micro_batch_tokens: int | None = Field(None, ge=1, le=2**24)
-    """Rows are packed up to this many tokens for one pass; a longer row goes alone. By default 8192; 1024 on a CPU."""
+    """The maximum number of tokens that are packed into one forward and backward pass. A longer row gets a pass of its
+    own. Defaults to 8192, or 1024 on a CPU.
+    """
     gradient_checkpointing: bool | None = None
-    """Whether to compute activations again rather than keep them. By default on GPUs, and above 2048 tokens a pass."""
+    """Whether to recompute activations in the backward pass instead of storing them. Defaults to true on GPUs, and
+    wherever a pass can exceed 2048 tokens.
+    """
 
     @property
     def ranks(self) -> int:
+        """The number of trainer processes: one per GPU, or one per pod without GPUs."""
         return self.replicas * max(self.gpus, 1)
 
 
 class Inference(GpuWorkers):
+    """Settings of the inference engines and their pods."""
+
     engine: Literal["vllm", "transformers"] | None = None
-    """By default vLLM where it can run, else transformers."""
+    """The inference engine. Defaults to `vllm` where vLLM can run, and otherwise to `transformers`."""
     colocate: bool | None = None
-    """Whether engines run in the trainer's pods, and take turns with it. By default if only the trainer has GPUs."""
+    """Whether the engines run in the trainer's pods, alternating with the trainer. Defaults to true if only the trainer
+    has GPUs.
+    """
     tensor_parallel: int = Field(1, ge=1, le=128)
-    """GPUs that share one vLLM engine."""
+    """The number of GPUs that each vLLM engine is sharded across."""
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
-    """The share of a GPU's memory that vLLM takes. By default 0.85, or 0.75 when colocated."""
+    """The fraction of each GPU's memory that vLLM uses. Defaults to 0.85, or 0.75 for colocated engines."""
     engine_args: Json = Field(default_factory=dict)
-    """Further arguments for vLLM's engine, by their Python names, such as max_num_seqs."""
+    """Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs."""
 
     rules = (
         Rule(
-            "colocated engines use the trainer's GPUs: remove gpus, or colocate",
+            "colocated engines use the trainer's GPUs: remove either gpus or colocate",
             "!has(self.colocate) || !self.colocate || self.gpus == 0",
             lambda self: not (self.colocate and self.gpus),
         ),
@@ -132,6 +157,7 @@ class Inference(GpuWorkers):
 
     @property
     def needs_vllm(self) -> bool:
+        """Whether the settings select vLLM, or use an option that only vLLM has."""
         tuned = self.gpu_memory_utilization is not None or "engine_args" in self.model_fields_set
         return self.engine == "vllm" or self.tensor_parallel > 1 or tuned
 
@@ -152,36 +178,42 @@ FolderName = Annotated[
 
 
 class Storage(Settings):
+    """The location of a job's run folder."""
+
     claim_name: ObjectName | None = None
-    """A PersistentVolumeClaim of any access mode. Each job has a folder of its own there."""
+    """The name of an existing PersistentVolumeClaim, of any access mode. Each job gets its own folder in it."""
     uri: BucketUri | None = None
-    """s3://BUCKET/PATH. Each job has a folder of its own there. The pods need AWS's usual variables."""
+    """An S3 location, as s3://BUCKET/PATH. Each job gets its own folder under it. The pods need the standard AWS
+    environment variables.
+    """
     size: Quantity | None = None
-    """The size of the job's own claim. By default it follows the preflight's estimate. Raising it expands the claim."""
+    """The size of the PersistentVolumeClaim that is created for the job. By default it is based on the preflight's
+    estimate. Raising it expands the claim.
+    """
     storage_class_name: ObjectName | None = None
-    """The StorageClass of the job's own claim. By default the cluster's default."""
+    """The StorageClass of the PersistentVolumeClaim that is created for the job. Defaults to the cluster's default
+    StorageClass.
+    """
     retain: bool | None = None
-    """Whether the job's own claim stays when the job is deleted, once it holds a run. By default true."""
+    """Whether the PersistentVolumeClaim that is created for the job is kept when the job is deleted, provided that it
+    holds a run. Defaults to true.
+    """
     folder: FolderName | None = None
-    """A fixed name for the run's folder, so that a job which is made again resumes. By default NAME-UID."""
+    """A fixed name for the run folder, so that a job that is deleted and created again resumes the same run. Defaults
+    to NAME-UID.
+    """
     ephemeral: bool | None = None
-    """Whether to store nothing: checkpoints and the trained model end with the driver's pod. By default false."""
+    """Whether to run without persistent storage. Checkpoints and the trained model are then lost with the driver's pod.
+    Defaults to false.
+    """
 
     rules = (
         Rule(
-            "storage takes claimName, or uri, or size, storageClassName and retain for a claim of the job's own",
+            "storage takes only one of claimName, uri, or the settings for a new PersistentVolumeClaim "
+            "(size, storageClassName and retain)",
             "[has(self.claimName), has(self.uri), has(self.size) || has(self.storageClassName) || has(self.retain)]"
             ".filter(given, given).size() <= 1",
-            lambda self: (
-                sum(
-                    [
-                        bool(self.claim_name),
-                        bool(self.uri),
-                        (self.size, self.storage_class_name, self.retain) != (None,) * 3,
-                    ]
-                )
-                <= 1
-            ),
+            lambda self: [bool(self.claim_name), bool(self.uri), self.configures_new_claim].count(True) <= 1,
         ),
         Rule(
             "storage.ephemeral stores nothing, so it takes no other field",
@@ -195,3 +227,8 @@ class Storage(Settings):
             lambda self: not (self.folder and self.retain is False),
         ),
     )
+
+    @property
+    def configures_new_claim(self) -> bool:
+        """Whether any setting of the PersistentVolumeClaim that the operator would create is set."""
+        return any(setting is not None for setting in (self.size, self.storage_class_name, self.retain))

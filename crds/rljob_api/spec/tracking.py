@@ -1,4 +1,4 @@
-"""Where a run's metrics are sent, beside its own folder."""
+"""Settings for experiment trackers, which receive a run's metrics in addition to the run folder."""
 
 from typing import Annotated
 
@@ -10,29 +10,37 @@ Address = Annotated[str, Matching(r"^https?://[^@?#\s]+$", "an http or https add
 
 
 class TensorBoard(Settings):
-    """It has no settings."""
+    """The TensorBoard tracker, which has no settings."""
 
 
 class MLflow(Settings):
+    """Settings of the MLflow tracker."""
+
     uri: Address | None = None
-    """The tracking server. By default MLFLOW_TRACKING_URI."""
+    """The URL of the tracking server. Defaults to the environment variable MLFLOW_TRACKING_URI."""
     experiment: Text = Field("rljob", max_length=256)
-    """It is made if it does not exist."""
+    """The name of the MLflow experiment, which is created if it does not exist."""
 
 
 class WeightsAndBiases(Settings):
+    """Settings of the Weights & Biases tracker."""
+
     project: Text = Field("rljob", max_length=128)
-    """It is made if it does not exist."""
+    """The name of the project, which is created if it does not exist."""
     entity: Text | None = None
-    """A team or user. By default the key's own."""
+    """The team or user that owns the project. Defaults to the API key's entity."""
     group: Text | None = None
-    """Shows runs together."""
+    """The name of a group in which related runs are shown together."""
 
 
 class Tracking(Settings):
+    """The experiment trackers that a job writes to."""
+
     tensorboard: TensorBoard | None = None
-    """{} writes TensorBoard's events to tensorboard/ in the run's folder."""
+    """Set this to {} to write TensorBoard event files to tensorboard/ in the run folder."""
     mlflow: MLflow | None = None
-    """An MLflow server. MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and _PASSWORD, sign in."""
+    """Sends metrics to an MLflow server. To authenticate, set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and
+    MLFLOW_TRACKING_PASSWORD.
+    """
     wandb: WeightsAndBiases | None = None
-    """Weights & Biases. It needs WANDB_API_KEY, or WANDB_MODE=offline."""
+    """Sends metrics to Weights & Biases. Requires the environment variable WANDB_API_KEY, or WANDB_MODE=offline."""

@@ -1,4 +1,4 @@
-# Made from the models in crds/rljob_api by `make generate`.
+# Generated from the models in crds/rljob_api by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -41,17 +41,17 @@ spec:
       jsonPath: .status.message
     schema:
       openAPIV3Schema:
-        description: An RLJob trains a model by reinforcement learning, on a Ray cluster of its own.
+        description: An RLJob trains a model by reinforcement learning, on its own Ray cluster.
         type: object
         required:
         - spec
         properties:
           spec:
-            description: One reinforcement learning run.
+            description: The specification of one reinforcement learning run.
             properties:
               mode:
-                description: What the job does. evaluate runs one evaluation; rollout writes the episodes of its steps. Neither
-                  trains.
+                description: What the job does. `train` trains the model. `evaluate` runs one evaluation, and `rollout` samples
+                  and stores the episodes of each step; neither of those trains.
                 enum:
                 - train
                 - evaluate
@@ -59,37 +59,43 @@ spec:
                 type: string
                 default: train
               steps:
-                description: Training steps in all; required to train without an entrypoint. Raising it extends even a finished
-                  run.
+                description: The total number of training steps. Required unless the job has an entrypoint or only evaluates.
+                  Raising it extends the run, even after it has finished.
                 maximum: 2147483647
                 minimum: 1
                 type: integer
               seed:
-                description: Decides the order of the tasks and every sample.
+                description: The random seed, which determines the order of the tasks and all sampling.
                 maximum: 4294967295
                 minimum: 0
                 type: integer
                 default: 0
               entrypoint:
+                description: Your own Ray program, such as an RLlib or verl script. It replaces `model`, `environments` and
+                  `algorithm`.
                 properties:
                   command:
-                    description: A program and its arguments, without a shell. It starts in the code's folder, and ray.init()
-                      connects it.
+                    description: The program and its arguments, run without a shell. It starts in the code folder, and ray.init()
+                      connects it to the job's Ray cluster.
                     items:
                       type: string
                     maxItems: 1024
                     minItems: 1
                     type: array
                   mountStorage:
-                    description: Whether the workers mount the job's claim too. Across nodes, that claim must be ReadWriteMany.
+                    description: Whether the worker pods also mount the job's PersistentVolumeClaim. If they run on several
+                      nodes, the claim must be ReadWriteMany.
                     type: boolean
                     default: false
                   sandbox:
+                    description: Allows the entrypoint to request sandboxes, which get these settings.
                     properties:
                       resources:
+                        description: The compute resources of each sandbox. The limits default to what the task asks for,
+                          or else to 1 CPU, 2Gi of memory and 10Gi of disk.
                         properties:
                           requests:
-                            description: What each pod reserves, as in a container.
+                            description: The resources that each pod reserves, as in a container spec.
                             type: object
                             additionalProperties:
                               minimum: 0
@@ -99,7 +105,7 @@ spec:
                               - type: string
                               x-kubernetes-int-or-string: true
                           limits:
-                            description: The most that each pod may use, as in a container.
+                            description: The maximum resources that each pod may use, as in a container spec.
                             type: object
                             additionalProperties:
                               minimum: 0
@@ -109,14 +115,12 @@ spec:
                               - type: string
                               x-kubernetes-int-or-string: true
                         type: object
-                        description: By default a sandbox is limited to what its task asks for, or else to 1 CPU, 2Gi of memory
-                          and 10Gi of disk.
                         x-kubernetes-validations:
                         - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
                             in self.limits)'
-                          message: ask for GPUs with the field gpus, or they would be held and not used
+                          message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                       runAsUser:
-                        description: Who runs its commands. 0 is root, which the chart must allow.
+                        description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart must allow.
                         maximum: 2147483647
                         minimum: 0
                         type: integer
@@ -125,33 +129,36 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: A RuntimeClass, such as one for gVisor or Kata.
+                        description: The RuntimeClass of the sandbox's pod, such as one for gVisor or Kata.
                       pod:
+                        description: Scheduling and image pull settings of the sandbox's pod.
                         properties:
                           imagePullSecrets:
-                            description: As in a pod. Those of spec.pod are added.
+                            description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in `spec.pod`
+                              are added to these.
                             items:
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             type: array
                           nodeSelector:
-                            description: As in a pod.
+                            description: Labels that the sandbox's node must have, as in a Pod spec.
                             type: object
                             additionalProperties:
                               type: string
                           tolerations:
-                            description: As in a pod.
+                            description: Tolerations of the sandbox's pod, as in a Pod spec.
                             items:
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
                             type: array
                         type: object
-                        description: Where it runs, and how its images are pulled.
                       egress:
+                        description: The sandbox's outbound network access. By default it has none. The Helm chart must allow
+                          any other setting.
                         properties:
                           setup:
-                            description: While the set-up runs. allowed is DNS and the list in allow; internet adds every
-                              public address.
+                            description: Network access while the setup commands run. `none` blocks everything, `allowed`
+                              permits DNS and the destinations in `allow`, and `internet` also permits every public address.
                             enum: &id001
                             - none
                             - allowed
@@ -159,7 +166,8 @@ spec:
                             type: string
                             default: none
                           agent:
-                            description: While the agent runs. It needs none to call the model.
+                            description: Network access while the agent runs. The agent needs no network access to call the
+                              model.
                             enum: &id002
                             - none
                             - allowed
@@ -167,7 +175,7 @@ spec:
                             type: string
                             default: none
                           verifier:
-                            description: While the tests run.
+                            description: Network access while the tests run.
                             enum: &id003
                             - none
                             - allowed
@@ -175,16 +183,18 @@ spec:
                             type: string
                             default: none
                           allow:
-                            description: Further destinations, such as a private mirror.
+                            description: Additional destinations that the sandbox may connect to, such as a private package
+                              mirror.
                             items:
+                              description: A network destination that a sandbox may connect to.
                               properties:
                                 cidr:
-                                  description: A range of addresses.
+                                  description: The range of IP addresses, in CIDR notation.
                                   maxLength: 43
                                   pattern: ^[0-9a-f.:]+/[0-9]{1,3}$
                                   type: string
                                 ports:
-                                  description: TCP ports there. By default all.
+                                  description: The TCP ports that are allowed at these addresses. Defaults to all ports.
                                   items:
                                     maximum: 65535
                                     minimum: 1
@@ -197,38 +207,39 @@ spec:
                             maxItems: 32
                             type: array
                         type: object
-                        description: What it may connect to. By default nothing. The chart must allow anything else.
                         x-kubernetes-validations:
                         - rule: 'has(self.allow) && size(self.allow) > 0 ? self.setup != ''none'' || self.agent != ''none''
                             || self.verifier != ''none'' : self.setup != ''allowed'' && self.agent != ''allowed'' && self.verifier
                             != ''allowed'''
-                          message: allowed needs a list in allow, and allow needs a phase with allowed or internet
+                          message: the level allowed needs a list of destinations in allow, and allow needs a phase that is
+                            set to allowed or internet
                     type: object
-                    description: Lets the program ask for sandboxes, with these settings.
                 required:
                 - command
                 type: object
-                description: A Ray program of your own, such as RLlib or verl, in place of model, environments and algorithm.
               from:
+                description: Starts the job from another run's checkpoint. The model, environments and code are inherited
+                  from the checkpoint unless this spec sets them.
                 properties:
                   job:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: An RLJob in the same namespace.
+                    description: The name of an RLJob in the same namespace.
                   sweep:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: An RLSweep in the same namespace, which stands for its best trial. The job waits for it to
-                      end.
+                    description: The name of an RLSweep in the same namespace, whose best trial is used. The job waits for
+                      the sweep to end.
                   path:
                     maxLength: 4096
                     minLength: 1
                     type: string
-                    description: 'A run''s or a local sweep''s folder, or one checkpoint: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
+                    description: A run folder, a local sweep's folder or a single checkpoint, as a path, pvc://CLAIM/PATH
+                      or s3://BUCKET/PATH.
                   checkpoint:
-                    description: best, latest or a step. By default latest.
+                    description: 'The checkpoint to use: `best`, `latest` or a step number. Defaults to `latest`.'
                     minimum: 1
                     pattern: ^(best|latest)$
                     anyOf:
@@ -237,139 +248,144 @@ spec:
                     x-kubernetes-int-or-string: true
                   resume:
                     type: boolean
-                    description: 'Whether to go on with its optimizer, its step and its place in the data. By default false:
-                      only its weights.'
+                    description: Whether to also restore the checkpoint's optimizer state, step and position in the data.
+                      Defaults to false, which loads only the weights.
                 type: object
-                description: Start from another run's checkpoint. Model, environments and code come from it unless they are
-                  given.
                 x-kubernetes-validations:
                 - rule: '[has(self.job), has(self.sweep), has(self.path)].exists_one(given, given)'
                   message: from takes exactly one of job, sweep and path
               environments:
-                description: The tasks and their rewards. With from, each takes the place of the checkpoint's of its name,
-                  or is added.
+                description: The sources of tasks and rewards. With `from`, each environment replaces the checkpoint's environment
+                  of the same name, or is added if there is none.
                 items:
+                  description: A named source of tasks and their rewards.
                   properties:
                     name:
-                      description: Names this environment in metrics and episodes.
+                      description: The environment's name in metrics and stored episodes.
                       maxLength: 63
                       pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
                       type: string
                     weight:
-                      description: Its share of the training tasks, against the other environments' weights. 0 makes it a
-                        benchmark.
+                      description: The environment's share of the training tasks, relative to the other environments' weights.
+                        An environment with weight 0 is a benchmark, which is only evaluated.
                       minimum: 0
                       type: number
                       default: 1.0
                     evaluation:
+                      description: Evaluation settings for this environment, which override `spec.evaluation`.
                       properties:
                         episodes:
                           maximum: 1000000
                           minimum: 0
                           type: integer
-                          description: The most held-out tasks. By default spec.evaluation.episodes, or all of a benchmark's.
+                          description: The maximum number of held-out tasks. Defaults to `spec.evaluation.episodes`, or to
+                            all tasks for a benchmark.
                         samples:
                           maximum: 4096
                           minimum: 1
                           type: integer
-                          description: Episodes for each task. By default spec.evaluation.samples.
+                          description: The number of episodes for each held-out task. Defaults to `spec.evaluation.samples`.
                         sampling:
+                          description: Sampling settings for this environment's evaluation, which override `spec.evaluation.sampling`.
                           properties:
                             temperature:
-                              description: 0 takes the likeliest token. By default 1, and 0 in an evaluation with one sample
-                                a task.
+                              description: The sampling temperature. 0 always picks the most likely token. Defaults to 1,
+                                or to 0 in an evaluation with one sample per task.
                               minimum: 0
                               type: number
                             maxNewTokens:
                               maximum: 2147483647
                               minimum: 1
                               type: integer
-                              description: The most tokens in a reply. By default half of model.maxLength, up to 1024.
+                              description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`,
+                                up to 1024.
                             topK:
                               maximum: 2147483647
                               minimum: 1
                               type: integer
-                              description: Sample only among this many likeliest tokens. By default among all.
+                              description: Restricts sampling to this number of most likely tokens. By default there is no
+                                restriction.
                             topP:
-                              description: Sample only among the likeliest tokens that together have this probability. By
-                                default 1.0.
+                              description: Restricts sampling to the most likely tokens whose probabilities add up to this
+                                value. Defaults to 1.0.
                               exclusiveMinimum: true
                               maximum: 1
                               type: number
                               minimum: 0
                             stop:
-                              description: Strings that end a reply. They are kept in it, but are not part of its answer.
+                              description: Strings that end a reply. A stop string stays in the reply, but is not part of
+                                the answer.
                               items:
                                 minLength: 1
                                 type: string
                               maxItems: 32
                               type: array
                           type: object
-                          description: How it samples, where that differs from spec.evaluation.sampling.
                       type: object
-                      description: How this environment is evaluated, where that differs from spec.evaluation.
                       x-kubernetes-validations:
                       - rule: '!has(self.samples) || self.samples == 1 || !has(self.sampling) || !has(self.sampling.temperature)
                           || self.sampling.temperature > 0.0'
-                        message: 'at temperature 0 all samples of a task are alike: remove samples, or raise the temperature'
+                        message: 'at temperature 0 all samples of a task are identical: remove samples, or raise the temperature'
                     dataset:
+                      description: An environment that reads tasks from files, and scores replies with reward functions.
                       properties:
                         path:
-                          description: 'The training tasks: a file, a folder or a glob, here or at an address such as hf://
+                          description: 'The training tasks: a file, a folder or a glob, either local or at a URL such as hf://
                             or s3://.'
                           minLength: 1
                           type: string
                         evalPath:
                           minLength: 1
                           type: string
-                          description: The held-out tasks. By default the validation or test split of a folder, or else some
-                            of the training tasks.
+                          description: The held-out tasks. Defaults to the folder's validation or test split, or else to a
+                            split of the training tasks.
                         subset:
                           minLength: 1
                           type: string
-                          description: Which subset to take from a folder or a hub data set that has several, or which sheet
-                            of a workbook.
+                          description: The subset to read from a folder or Hub dataset that has several, or the sheet to read
+                            from a workbook.
                         encoding:
                           maxLength: 32
                           minLength: 1
                           type: string
-                          description: The encoding of text files, such as cp1250. By default it is detected.
+                          description: The character encoding of text files, such as cp1250. By default it is detected.
                         promptColumn:
                           minLength: 1
                           type: string
-                          description: The column with the prompt, as text or as chat messages. Usual names are recognised
-                            without it.
+                          description: The column that holds the prompt, as text or as chat messages. Common column names
+                            are recognised automatically.
                         answerColumn:
                           minLength: 1
                           type: string
-                          description: The column with the reference answer. Usual names are recognised without it.
+                          description: The column that holds the reference answer. Common column names are recognised automatically.
                         ignoreColumns:
                           items:
                             minLength: 1
                             type: string
                           maxItems: 64
                           type: array
-                          description: Columns that the model is not to see, though their names suggest it, such as system,
-                            tools or images.
+                          description: Columns to keep out of the prompt even though their names suggest that they belong
+                            in it, such as `system`, `tools` or `images`.
                         promptTemplate:
                           minLength: 1
                           type: string
-                          description: A Jinja template that makes the user's message from the row's columns, as in {{ question
-                            }}.
+                          description: A Jinja template that builds the user's message from the dataset row's columns, as
+                            in {{ question }}.
                         systemPrompt:
                           minLength: 1
                           type: string
-                          description: A system message for every task that has none of its own.
+                          description: A system message for every task that does not have its own.
                         examples:
-                          description: Exchanges shown before every prompt.
+                          description: Few-shot examples, which are shown before every prompt.
                           items:
+                            description: A few-shot example.
                             properties:
                               prompt:
-                                description: What the user says.
+                                description: The user's message.
                                 minLength: 1
                                 type: string
                               reply:
-                                description: What the model should answer.
+                                description: The reply that the model should give.
                                 minLength: 1
                                 type: string
                             required:
@@ -379,8 +395,9 @@ spec:
                           maxItems: 64
                           type: array
                         rewards:
-                          description: How a reply is scored.
+                          description: The rewards that score each reply.
                           items:
+                            description: One part of a dataset environment's reward.
                             properties:
                               name:
                                 enum:
@@ -391,27 +408,30 @@ spec:
                                 - judge
                                 - code
                                 type: string
-                                description: A built-in reward. code runs the row's unit tests in a sandbox.
+                                description: The name of a built-in reward. `code` runs the dataset row's unit tests in a
+                                  sandbox.
                               function:
                                 maxLength: 253
                                 pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                                 type: string
-                                description: Your own function, as module:attribute.
+                                description: Your own reward function, as module:attribute.
                               label:
                                 maxLength: 63
                                 pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
                                 type: string
-                                description: This part's name in metrics and episodes. By default its name or function.
+                                description: The name of this reward in metrics and stored episodes. Defaults to its `name`
+                                  or `function`.
                               success:
                                 type: boolean
-                                description: Whether 1 or more from this part is a success, for pass@k. By default the one
-                                  that checks the answer decides.
+                                description: Whether a score of at least 1 from this reward makes the episode a success, for
+                                  pass@k. By default, the reward that checks the answer decides.
                               weight:
-                                description: An episode's reward is the sum of its parts, each times its weight.
+                                description: The weight of this reward. An episode's reward is the weighted sum of all rewards
+                                  in the list.
                                 type: number
                                 default: 1.0
                               config:
-                                description: Further keyword arguments for the function, such as the judge's url.
+                                description: Additional keyword arguments for the reward, such as the judge's `url`.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                               batch:
@@ -422,12 +442,12 @@ spec:
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                                 type: string
-                                description: How long one call may take before its process is killed. By default timeouts.call;
-                                  10s for code.
+                                description: The time limit for one call, after which its process is killed. Defaults to `timeouts.call`,
+                                  or 10s for the `code` reward.
                               onError:
                                 type: number
-                                description: The score to give if the function raises or times out. Without it, the episode
-                                  is a fault.
+                                description: The score to give if the function raises or times out. If this is not set, such
+                                  an episode is a fault.
                             type: object
                             x-kubernetes-validations:
                             - rule: has(self.name) != has(self.function)
@@ -441,8 +461,8 @@ spec:
                           minItems: 1
                           type: array
                         tools:
-                          description: Functions that the model may call, each as module:attribute. The first reply that calls
-                            none is scored.
+                          description: Functions that the model can call, each as module:attribute. The first reply without
+                            a tool call is scored.
                           items:
                             maxLength: 253
                             pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
@@ -450,16 +470,19 @@ spec:
                           maxItems: 128
                           type: array
                         maxTurns:
-                          description: With tools, the most replies in an episode. By default 8.
+                          description: With tools, the maximum number of replies in an episode. Defaults to 8.
                           maximum: 10000
                           minimum: 1
                           type: integer
                         sandbox:
+                          description: The sandbox in which the `code` reward runs the tests.
                           properties:
                             resources:
+                              description: The compute resources of each sandbox. The limits default to what the task asks
+                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
                               properties:
                                 requests:
-                                  description: What each pod reserves, as in a container.
+                                  description: The resources that each pod reserves, as in a container spec.
                                   type: object
                                   additionalProperties:
                                     minimum: 0
@@ -469,7 +492,7 @@ spec:
                                     - type: string
                                     x-kubernetes-int-or-string: true
                                 limits:
-                                  description: The most that each pod may use, as in a container.
+                                  description: The maximum resources that each pod may use, as in a container spec.
                                   type: object
                                   additionalProperties:
                                     minimum: 0
@@ -479,14 +502,13 @@ spec:
                                     - type: string
                                     x-kubernetes-int-or-string: true
                               type: object
-                              description: By default a sandbox is limited to what its task asks for, or else to 1 CPU, 2Gi
-                                of memory and 10Gi of disk.
                               x-kubernetes-validations:
                               - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits)
                                   && ''nvidia.com/gpu'' in self.limits)'
-                                message: ask for GPUs with the field gpus, or they would be held and not used
+                                message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                             runAsUser:
-                              description: Who runs its commands. 0 is root, which the chart must allow.
+                              description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart
+                                must allow.
                               maximum: 2147483647
                               minimum: 0
                               type: integer
@@ -495,47 +517,48 @@ spec:
                               maxLength: 253
                               pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                               type: string
-                              description: A RuntimeClass, such as one for gVisor or Kata.
+                              description: The RuntimeClass of the sandbox's pod, such as one for gVisor or Kata.
                             pod:
+                              description: Scheduling and image pull settings of the sandbox's pod.
                               properties:
                                 imagePullSecrets:
-                                  description: As in a pod. Those of spec.pod are added.
+                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in
+                                    `spec.pod` are added to these.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                 nodeSelector:
-                                  description: As in a pod.
+                                  description: Labels that the sandbox's node must have, as in a Pod spec.
                                   type: object
                                   additionalProperties:
                                     type: string
                                 tolerations:
-                                  description: As in a pod.
+                                  description: Tolerations of the sandbox's pod, as in a Pod spec.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
                                   type: array
                               type: object
-                              description: Where it runs, and how its images are pulled.
                             image:
                               maxLength: 512
                               pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                               type: string
-                              description: An image with python3. By default the operator's own, or this machine's files in
-                                a local run.
+                              description: The sandbox's container image, which must have python3. Defaults to the operator's
+                                image, or to this machine's files in a local run.
                           type: object
-                          description: Where the code reward runs the tests.
                       required:
                       - path
                       - rewards
                       type: object
-                      description: Tasks from files, and rewards for the replies.
                       x-kubernetes-validations:
                       - rule: '!has(self.sandbox) || self.rewards.exists(r, has(r.name) && r.name == ''code'')'
-                        message: sandbox applies only to a data set with the code reward
+                        message: sandbox applies only to a dataset with the code reward
                       - rule: '!has(self.maxTurns) || (has(self.tools) && size(self.tools) > 0)'
-                        message: maxTurns applies only to a data set with tools
+                        message: maxTurns applies only to a dataset with tools
                     text:
+                      description: A multi-turn environment that takes the model's replies as actions, and computes its own
+                        rewards.
                       properties:
                         id:
                           enum:
@@ -543,18 +566,19 @@ spec:
                           - frozenlake
                           - webshop
                           type: string
-                          description: A built-in environment.
+                          description: The name of a built-in environment.
                         class:
                           maxLength: 253
                           pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                           type: string
-                          description: Your own class with reset and step, as module:attribute.
+                          description: Your own environment class with `reset` and `step` methods, as module:attribute.
                         config:
-                          description: Keyword arguments for it. A relative path among them starts at the manifest's folder.
+                          description: Keyword arguments for the environment. Relative paths among them are resolved from
+                            the manifest's folder.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         maxTurns:
-                          description: The most replies in an episode.
+                          description: The maximum number of replies in an episode.
                           maximum: 10000
                           minimum: 1
                           type: integer
@@ -562,24 +586,27 @@ spec:
                         systemPrompt:
                           minLength: 1
                           type: string
-                          description: A system message before the first observation.
+                          description: A system message that precedes the first observation.
                         onError:
                           type: number
-                          description: The reward of a step that raises, hangs or crashes, which then ends the episode. Without
-                            it, that is a fault.
+                          description: The reward to give if an environment step raises, hangs or crashes, which also ends
+                            the episode. If this is not set, such an episode is a fault.
                         concurrency:
-                          description: The most episodes that a rollout worker plays at a time. Each has a process and an
-                            instance to itself.
+                          description: The maximum number of episodes that one rollout worker runs at a time. Each episode
+                            has its own process and environment instance.
                           maximum: 512
                           minimum: 1
                           type: integer
                           default: 64
                         sandbox:
+                          description: Runs your class in its own container image, with a fresh sandbox for every episode.
                           properties:
                             resources:
+                              description: The compute resources of each sandbox. The limits default to what the task asks
+                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
                               properties:
                                 requests:
-                                  description: What each pod reserves, as in a container.
+                                  description: The resources that each pod reserves, as in a container spec.
                                   type: object
                                   additionalProperties:
                                     minimum: 0
@@ -589,7 +616,7 @@ spec:
                                     - type: string
                                     x-kubernetes-int-or-string: true
                                 limits:
-                                  description: The most that each pod may use, as in a container.
+                                  description: The maximum resources that each pod may use, as in a container spec.
                                   type: object
                                   additionalProperties:
                                     minimum: 0
@@ -599,14 +626,13 @@ spec:
                                     - type: string
                                     x-kubernetes-int-or-string: true
                               type: object
-                              description: By default a sandbox is limited to what its task asks for, or else to 1 CPU, 2Gi
-                                of memory and 10Gi of disk.
                               x-kubernetes-validations:
                               - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits)
                                   && ''nvidia.com/gpu'' in self.limits)'
-                                message: ask for GPUs with the field gpus, or they would be held and not used
+                                message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                             runAsUser:
-                              description: Who runs its commands. 0 is root, which the chart must allow.
+                              description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart
+                                must allow.
                               maximum: 2147483647
                               minimum: 0
                               type: integer
@@ -615,72 +641,74 @@ spec:
                               maxLength: 253
                               pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                               type: string
-                              description: A RuntimeClass, such as one for gVisor or Kata.
+                              description: The RuntimeClass of the sandbox's pod, such as one for gVisor or Kata.
                             pod:
+                              description: Scheduling and image pull settings of the sandbox's pod.
                               properties:
                                 imagePullSecrets:
-                                  description: As in a pod. Those of spec.pod are added.
+                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in
+                                    `spec.pod` are added to these.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                 nodeSelector:
-                                  description: As in a pod.
+                                  description: Labels that the sandbox's node must have, as in a Pod spec.
                                   type: object
                                   additionalProperties:
                                     type: string
                                 tolerations:
-                                  description: As in a pod.
+                                  description: Tolerations of the sandbox's pod, as in a Pod spec.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
                                   type: array
                               type: object
-                              description: Where it runs, and how its images are pulled.
                             image:
                               maxLength: 512
                               pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                               type: string
-                              description: An image with python3. By default the operator's own, or this machine's files in
-                                a local run.
+                              description: The sandbox's container image, which must have python3. Defaults to the operator's
+                                image, or to this machine's files in a local run.
                           type: object
-                          description: Runs your class in an image of its own, with a fresh sandbox for every episode.
                       type: object
-                      description: An environment that takes replies as actions over several turns, and gives its own rewards.
                       x-kubernetes-validations:
                       - rule: '!has(self.sandbox) || has(self.class)'
                         message: sandbox applies only to a class of your own
                       - rule: has(self.id) != has(self.class)
                         message: a text environment takes exactly one of id and class
                     agent:
+                      description: An environment whose tasks are solved by running commands in a sandbox, and are scored
+                        by tests in a sandbox.
                       properties:
                         tasks:
+                          description: The tasks that the agent is to solve, and the tests that score its work.
                           properties:
                             path:
-                              description: A Harbor task's folder, a folder of those, or rows as ROLL has them for SWE-bench.
+                              description: 'The training tasks: the folder of one Harbor task, a folder of such tasks, or
+                                a dataset in ROLL''s SWE-bench format.'
                               minLength: 1
                               type: string
                             evalPath:
                               minLength: 1
                               type: string
-                              description: The held-out tasks. By default some of the training tasks.
+                              description: The held-out tasks. Defaults to a split of the training tasks.
                             tests:
                               minLength: 1
                               type: string
-                              description: For rows, a folder in which each task_name has a folder with its tests.
+                              description: For a SWE-bench dataset, a folder that has a subfolder of tests for each `task_name`.
                             image:
                               maxLength: 512
                               pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                               type: string
-                              description: For tasks that name none. By default the operator's own, or this machine's files
-                                in a local run.
+                              description: The container image for tasks that do not specify one. Defaults to the operator's
+                                image, or to this machine's files in a local run.
                           required:
                           - path
                           type: object
-                          description: What the agent is to do, and the tests that score it.
                         command:
-                          description: The agent's command line, in which {prompt} or {promptFile} stands for the task. By
-                            default a shell agent.
+                          description: The agent's command line, in which {prompt} or {promptFile} is replaced with the task.
+                            Defaults to the built-in shell agent.
                           items:
                             type: string
                           maxItems: 256
@@ -689,22 +717,25 @@ spec:
                           maxLength: 512
                           pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                           type: string
-                          description: An image whose folder /agent every sandbox gets, with /agent/bin on its PATH.
+                          description: A container image whose /agent folder is added to every sandbox, with /agent/bin on
+                            the PATH.
                         env:
-                          description: Variables for every command in the sandbox.
+                          description: Environment variables for every command in the sandbox.
                           type: object
                           additionalProperties:
                             type: string
                         setup:
-                          description: Commands that run before the agent, in order.
+                          description: Commands that run in the sandbox before the agent starts, in order.
                           items:
+                            description: A command that prepares the sandbox before the agent starts.
                             properties:
                               command:
-                                description: A line for the image's shell. If it fails, the episode is a fault.
+                                description: The command line, which the image's shell runs. If it fails, the episode is a
+                                  fault.
                                 minLength: 1
                                 type: string
                               timeout:
-                                description: How long it may take.
+                                description: The time limit for the command.
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                                 type: string
@@ -715,7 +746,7 @@ spec:
                           maxItems: 32
                           type: array
                         maxTurns:
-                          description: The most calls to the model, in each step of a task.
+                          description: The maximum number of calls to the model in each step of a task.
                           maximum: 10000
                           minimum: 1
                           type: integer
@@ -724,32 +755,33 @@ spec:
                           maxLength: 32
                           pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                           type: string
-                          description: How long the agent may work, not counting waits for the model. By default what the
-                            task says, or 30m.
+                          description: The time limit for the agent, not counting the time that it waits for the model. Defaults
+                            to the task's limit, or else 30m.
                         systemPrompt:
                           minLength: 1
                           type: string
-                          description: For the built-in agent, a system message in place of its own.
+                          description: A system message that replaces the built-in agent's default one.
                         verifier:
+                          description: Settings for running the tests.
                           properties:
                             timeout:
                               maxLength: 32
                               pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                               type: string
-                              description: How long the tests may take before they count as failed. By default what the task
-                                says, or 10m.
+                              description: The time limit for the tests, after which they count as failed. Defaults to the
+                                task's limit, or else 10m.
                             keepProcesses:
-                              description: Whether what the agent left running, such as a server, lives on while the tests
-                                run.
+                              description: Whether processes that the agent started, such as a server, keep running during
+                                the tests.
                               type: boolean
                               default: false
                             separate:
-                              description: Whether the tests run in a fresh sandbox, which gets only the agent's files.
+                              description: Whether the tests run in a fresh sandbox, which receives only the agent's files.
                               type: boolean
                               default: false
                             paths:
-                              description: What a separate verifier gets, beside the task's artifacts. With neither, the working
-                                folder.
+                              description: The paths that are copied to a separate verifier, in addition to the task's artifacts.
+                                If there are no paths and no artifacts, the working directory is copied.
                               items:
                                 maxLength: 1024
                                 pattern: ^/.+$
@@ -757,16 +789,19 @@ spec:
                               maxItems: 32
                               type: array
                           type: object
-                          description: How the tests are run.
                           x-kubernetes-validations:
                           - rule: '!(self.separate && self.keepProcesses)'
-                            message: 'a separate verifier cannot reach the agent''s processes: remove keepProcesses, or separate'
+                            message: 'a separate verifier cannot reach the agent''s processes: remove either keepProcesses
+                              or separate'
                         sandbox:
+                          description: The resource limits and network access of the agent's sandbox.
                           properties:
                             resources:
+                              description: The compute resources of each sandbox. The limits default to what the task asks
+                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
                               properties:
                                 requests:
-                                  description: What each pod reserves, as in a container.
+                                  description: The resources that each pod reserves, as in a container spec.
                                   type: object
                                   additionalProperties:
                                     minimum: 0
@@ -776,7 +811,7 @@ spec:
                                     - type: string
                                     x-kubernetes-int-or-string: true
                                 limits:
-                                  description: The most that each pod may use, as in a container.
+                                  description: The maximum resources that each pod may use, as in a container spec.
                                   type: object
                                   additionalProperties:
                                     minimum: 0
@@ -786,14 +821,13 @@ spec:
                                     - type: string
                                     x-kubernetes-int-or-string: true
                               type: object
-                              description: By default a sandbox is limited to what its task asks for, or else to 1 CPU, 2Gi
-                                of memory and 10Gi of disk.
                               x-kubernetes-validations:
                               - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits)
                                   && ''nvidia.com/gpu'' in self.limits)'
-                                message: ask for GPUs with the field gpus, or they would be held and not used
+                                message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                             runAsUser:
-                              description: Who runs its commands. 0 is root, which the chart must allow.
+                              description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart
+                                must allow.
                               maximum: 2147483647
                               minimum: 0
                               type: integer
@@ -802,57 +836,64 @@ spec:
                               maxLength: 253
                               pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                               type: string
-                              description: A RuntimeClass, such as one for gVisor or Kata.
+                              description: The RuntimeClass of the sandbox's pod, such as one for gVisor or Kata.
                             pod:
+                              description: Scheduling and image pull settings of the sandbox's pod.
                               properties:
                                 imagePullSecrets:
-                                  description: As in a pod. Those of spec.pod are added.
+                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in
+                                    `spec.pod` are added to these.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
                                   type: array
                                 nodeSelector:
-                                  description: As in a pod.
+                                  description: Labels that the sandbox's node must have, as in a Pod spec.
                                   type: object
                                   additionalProperties:
                                     type: string
                                 tolerations:
-                                  description: As in a pod.
+                                  description: Tolerations of the sandbox's pod, as in a Pod spec.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
                                   type: array
                               type: object
-                              description: Where it runs, and how its images are pulled.
                             egress:
+                              description: The sandbox's outbound network access. By default it has none. The Helm chart must
+                                allow any other setting.
                               properties:
                                 setup:
-                                  description: While the set-up runs. allowed is DNS and the list in allow; internet adds
-                                    every public address.
+                                  description: Network access while the setup commands run. `none` blocks everything, `allowed`
+                                    permits DNS and the destinations in `allow`, and `internet` also permits every public
+                                    address.
                                   enum: *id001
                                   type: string
                                   default: none
                                 agent:
-                                  description: While the agent runs. It needs none to call the model.
+                                  description: Network access while the agent runs. The agent needs no network access to call
+                                    the model.
                                   enum: *id002
                                   type: string
                                   default: none
                                 verifier:
-                                  description: While the tests run.
+                                  description: Network access while the tests run.
                                   enum: *id003
                                   type: string
                                   default: none
                                 allow:
-                                  description: Further destinations, such as a private mirror.
+                                  description: Additional destinations that the sandbox may connect to, such as a private
+                                    package mirror.
                                   items:
+                                    description: A network destination that a sandbox may connect to.
                                     properties:
                                       cidr:
-                                        description: A range of addresses.
+                                        description: The range of IP addresses, in CIDR notation.
                                         maxLength: 43
                                         pattern: ^[0-9a-f.:]+/[0-9]{1,3}$
                                         type: string
                                       ports:
-                                        description: TCP ports there. By default all.
+                                        description: The TCP ports that are allowed at these addresses. Defaults to all ports.
                                         items:
                                           maximum: 65535
                                           minimum: 1
@@ -864,90 +905,92 @@ spec:
                                   maxItems: 32
                                   type: array
                               type: object
-                              description: What it may connect to. By default nothing. The chart must allow anything else.
                               x-kubernetes-validations:
                               - rule: 'has(self.allow) && size(self.allow) > 0 ? self.setup != ''none'' || self.agent != ''none''
                                   || self.verifier != ''none'' : self.setup != ''allowed'' && self.agent != ''allowed'' &&
                                   self.verifier != ''allowed'''
-                                message: allowed needs a list in allow, and allow needs a phase with allowed or internet
+                                message: the level allowed needs a list of destinations in allow, and allow needs a phase
+                                  that is set to allowed or internet
                           type: object
-                          description: Its limits and its network.
                       required:
                       - tasks
                       type: object
-                      description: Tasks that are solved by commands in a sandbox, and scored by tests there.
                       x-kubernetes-validations:
                       - rule: '!has(self.systemPrompt) || !has(self.command) || size(self.command) == 0'
-                        message: 'systemPrompt applies only to the built-in agent: remove it, or command'
+                        message: 'systemPrompt applies only to the built-in agent: remove either systemPrompt or command'
                     gymnasium:
+                      description: An environment with the Gymnasium interface. It trains a policy network instead of a language
+                        model.
                       properties:
                         id:
                           minLength: 1
                           type: string
-                          description: 'A registered environment, such as CartPole-v1. With module: in front, that module
-                            is imported first.'
+                          description: The ID of a registered environment, such as CartPole-v1. With the form module:ID, the
+                            module is imported first.
                         class:
                           maxLength: 253
                           pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                           type: string
-                          description: Your own class, or a function that makes one, as module:attribute.
+                          description: Your own environment class, or a function that creates an environment, as module:attribute.
                         config:
-                          description: Keyword arguments for it, or the one dict that an environment for RLlib takes.
+                          description: Keyword arguments for the environment. An environment written for RLlib receives them
+                            as a single dict.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         maxTurns:
                           maximum: 2147483647
                           minimum: 1
                           type: integer
-                          description: An episode is cut off after this many steps. By default at its registered limit, or
-                            else after 10,000.
+                          description: The number of environment steps after which an episode is truncated. Defaults to the
+                            environment's registered limit, or else 10,000.
                         concurrency:
                           maximum: 4096
                           minimum: 1
                           type: integer
-                          description: Instances in each rollout worker. By default one for every 256 transitions that it
-                            plays in a step, up to 64.
+                          description: The number of environment instances in each rollout worker. Defaults to one for every
+                            256 transitions that the worker collects in a training step, up to 64.
                       type: object
-                      description: An environment with Gymnasium's interface, for a network in place of a language model.
                       x-kubernetes-validations:
                       - rule: has(self.id) != has(self.class)
                         message: an environment takes exactly one of id and class
                     pettingzoo:
+                      description: A multi-agent environment with PettingZoo's parallel interface or RLlib's multi-agent interface.
                       properties:
                         id:
                           minLength: 1
                           type: string
-                          description: A module that has parallel_env, such as pettingzoo.butterfly.pistonball_v6.
+                          description: The name of a module that has a `parallel_env` function, such as pettingzoo.butterfly.pistonball_v6.
                         class:
                           maxLength: 253
                           pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                           type: string
-                          description: Your own class, or a function that makes one, as module:attribute.
+                          description: Your own environment class, or a function that creates an environment, as module:attribute.
                         config:
-                          description: Keyword arguments for it, or the one dict that an environment for RLlib takes.
+                          description: Keyword arguments for the environment. An environment written for RLlib receives them
+                            as a single dict.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         maxTurns:
                           maximum: 2147483647
                           minimum: 1
                           type: integer
-                          description: An episode is cut off after this many steps. By default at its registered limit, or
-                            else after 10,000.
+                          description: The number of environment steps after which an episode is truncated. Defaults to the
+                            environment's registered limit, or else 10,000.
                         concurrency:
                           maximum: 4096
                           minimum: 1
                           type: integer
-                          description: Instances in each rollout worker. By default one for every 256 transitions that it
-                            plays in a step, up to 64.
+                          description: The number of environment instances in each rollout worker. Defaults to one for every
+                            256 transitions that the worker collects in a training step, up to 64.
                         policies:
-                          description: Whether agents with the same spaces share a network, or each has its own.
+                          description: Whether agents with the same observation and action spaces share one network, or each
+                            agent has its own.
                           enum:
                           - shared
                           - separate
                           type: string
                           default: shared
                       type: object
-                      description: 'One with several agents: PettingZoo''s parallel interface, or RLlib''s.'
                       x-kubernetes-validations:
                       - rule: has(self.id) != has(self.class)
                         message: an environment takes exactly one of id and class
@@ -961,32 +1004,32 @@ spec:
                   - rule: '!has(self.evaluation) || !(has(self.gymnasium) || has(self.pettingzoo))'
                     message: an environment's evaluation applies only to a language model
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.hasValue()] == [oldSelf.?dataset.hasValue()]
-                    message: 'spec.environments[].dataset cannot be edited: undo that, or start a job with a new name. spec.from
-                      lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset cannot be edited: revert the edit, or create a job with a new name.
+                      With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?subset] == [oldSelf.?dataset.?subset]
-                    message: 'spec.environments[].dataset.subset cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.subset cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?encoding] == [oldSelf.?dataset.?encoding]
-                    message: 'spec.environments[].dataset.encoding cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.encoding cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?promptColumn] == [oldSelf.?dataset.?promptColumn]
-                    message: 'spec.environments[].dataset.promptColumn cannot be edited: undo that, or start a job with a
-                      new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.promptColumn cannot be edited: revert the edit, or create a job
+                      with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?answerColumn] == [oldSelf.?dataset.?answerColumn]
-                    message: 'spec.environments[].dataset.answerColumn cannot be edited: undo that, or start a job with a
-                      new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.answerColumn cannot be edited: revert the edit, or create a job
+                      with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?ignoreColumns] == [oldSelf.?dataset.?ignoreColumns]
-                    message: 'spec.environments[].dataset.ignoreColumns cannot be edited: undo that, or start a job with a
-                      new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.ignoreColumns cannot be edited: revert the edit, or create a job
+                      with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?promptTemplate] == [oldSelf.?dataset.?promptTemplate]
-                    message: 'spec.environments[].dataset.promptTemplate cannot be edited: undo that, or start a job with
-                      a new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.promptTemplate cannot be edited: revert the edit, or create a job
+                      with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?systemPrompt] == [oldSelf.?dataset.?systemPrompt]
-                    message: 'spec.environments[].dataset.systemPrompt cannot be edited: undo that, or start a job with a
-                      new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.systemPrompt cannot be edited: revert the edit, or create a job
+                      with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?examples] == [oldSelf.?dataset.?examples]
-                    message: 'spec.environments[].dataset.examples cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.examples cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || ([self.?dataset.?rewards.hasValue()] == [oldSelf.?dataset.?rewards.hasValue()]
                       && (!self.?dataset.?rewards.hasValue() || ([self.dataset.rewards.map(item, item.?name)] == [oldSelf.dataset.rewards.map(item,
                       item.?name)] && [self.dataset.rewards.map(item, item.?function)] == [oldSelf.dataset.rewards.map(item,
@@ -997,140 +1040,145 @@ spec:
                       item.?config)] && [self.dataset.rewards.map(item, item.?batch)] == [oldSelf.dataset.rewards.map(item,
                       item.?batch)] && [self.dataset.rewards.map(item, item.?onError)] == [oldSelf.dataset.rewards.map(item,
                       item.?onError)])))
-                    message: 'spec.environments[].dataset.rewards cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.rewards cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?tools] == [oldSelf.?dataset.?tools]
-                    message: 'spec.environments[].dataset.tools cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.tools cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?maxTurns] == [oldSelf.?dataset.?maxTurns]
-                    message: 'spec.environments[].dataset.maxTurns cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.maxTurns cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?sandbox] == [oldSelf.?dataset.?sandbox]
-                    message: 'spec.environments[].dataset.sandbox cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].dataset.sandbox cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.hasValue()] == [oldSelf.?text.hasValue()]
-                    message: 'spec.environments[].text cannot be edited: undo that, or start a job with a new name. spec.from
-                      lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text cannot be edited: revert the edit, or create a job with a new name.
+                      With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.?id] == [oldSelf.?text.?id]
-                    message: 'spec.environments[].text.id cannot be edited: undo that, or start a job with a new name. spec.from
-                      lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text.id cannot be edited: revert the edit, or create a job with a new name.
+                      With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.?class] == [oldSelf.?text.?class]
-                    message: 'spec.environments[].text.class cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text.class cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.?config] == [oldSelf.?text.?config]
-                    message: 'spec.environments[].text.config cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text.config cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.?maxTurns.orValue(10)] == [oldSelf.?text.?maxTurns.orValue(10)]
-                    message: 'spec.environments[].text.maxTurns cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text.maxTurns cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.?systemPrompt] == [oldSelf.?text.?systemPrompt]
-                    message: 'spec.environments[].text.systemPrompt cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text.systemPrompt cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.?onError] == [oldSelf.?text.?onError]
-                    message: 'spec.environments[].text.onError cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text.onError cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?text.?sandbox] == [oldSelf.?text.?sandbox]
-                    message: 'spec.environments[].text.sandbox cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].text.sandbox cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.hasValue()] == [oldSelf.?agent.hasValue()]
-                    message: 'spec.environments[].agent cannot be edited: undo that, or start a job with a new name. spec.from
-                      lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent cannot be edited: revert the edit, or create a job with a new name.
+                      With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?tasks.hasValue()] == [oldSelf.?agent.?tasks.hasValue()]
-                    message: 'spec.environments[].agent.tasks cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.tasks cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?tasks.?image] == [oldSelf.?agent.?tasks.?image]
-                    message: 'spec.environments[].agent.tasks.image cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.tasks.image cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?command] == [oldSelf.?agent.?command]
-                    message: 'spec.environments[].agent.command cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.command cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?image] == [oldSelf.?agent.?image]
-                    message: 'spec.environments[].agent.image cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.image cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?env] == [oldSelf.?agent.?env]
-                    message: 'spec.environments[].agent.env cannot be edited: undo that, or start a job with a new name. spec.from
-                      lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.env cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || ([self.?agent.?setup.hasValue()] == [oldSelf.?agent.?setup.hasValue()]
                       && (!self.?agent.?setup.hasValue() || ([self.agent.setup.map(item, item.?command)] == [oldSelf.agent.setup.map(item,
                       item.?command)])))
-                    message: 'spec.environments[].agent.setup cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.setup cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?maxTurns.orValue(50)] == [oldSelf.?agent.?maxTurns.orValue(50)]
-                    message: 'spec.environments[].agent.maxTurns cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.maxTurns cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?systemPrompt] == [oldSelf.?agent.?systemPrompt]
-                    message: 'spec.environments[].agent.systemPrompt cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.systemPrompt cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.hasValue()] == [oldSelf.?agent.?verifier.hasValue()]
-                    message: 'spec.environments[].agent.verifier cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.verifier cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.?keepProcesses.orValue(false)] == [oldSelf.?agent.?verifier.?keepProcesses.orValue(false)]
-                    message: 'spec.environments[].agent.verifier.keepProcesses cannot be edited: undo that, or start a job
-                      with a new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.verifier.keepProcesses cannot be edited: revert the edit, or create
+                      a job with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.?separate.orValue(false)] == [oldSelf.?agent.?verifier.?separate.orValue(false)]
-                    message: 'spec.environments[].agent.verifier.separate cannot be edited: undo that, or start a job with
-                      a new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.verifier.separate cannot be edited: revert the edit, or create a job
+                      with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?verifier.?paths] == [oldSelf.?agent.?verifier.?paths]
-                    message: 'spec.environments[].agent.verifier.paths cannot be edited: undo that, or start a job with a
-                      new name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.verifier.paths cannot be edited: revert the edit, or create a job
+                      with a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?agent.?sandbox] == [oldSelf.?agent.?sandbox]
-                    message: 'spec.environments[].agent.sandbox cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].agent.sandbox cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?gymnasium.hasValue()] == [oldSelf.?gymnasium.hasValue()]
-                    message: 'spec.environments[].gymnasium cannot be edited: undo that, or start a job with a new name. spec.from
-                      lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].gymnasium cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?id] == [oldSelf.?gymnasium.?id]
-                    message: 'spec.environments[].gymnasium.id cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].gymnasium.id cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?class] == [oldSelf.?gymnasium.?class]
-                    message: 'spec.environments[].gymnasium.class cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].gymnasium.class cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?config] == [oldSelf.?gymnasium.?config]
-                    message: 'spec.environments[].gymnasium.config cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].gymnasium.config cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?gymnasium.?maxTurns] == [oldSelf.?gymnasium.?maxTurns]
-                    message: 'spec.environments[].gymnasium.maxTurns cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].gymnasium.maxTurns cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.hasValue()] == [oldSelf.?pettingzoo.hasValue()]
-                    message: 'spec.environments[].pettingzoo cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].pettingzoo cannot be edited: revert the edit, or create a job with a new
+                      name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?id] == [oldSelf.?pettingzoo.?id]
-                    message: 'spec.environments[].pettingzoo.id cannot be edited: undo that, or start a job with a new name.
-                      spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].pettingzoo.id cannot be edited: revert the edit, or create a job with a
+                      new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?class] == [oldSelf.?pettingzoo.?class]
-                    message: 'spec.environments[].pettingzoo.class cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].pettingzoo.class cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?config] == [oldSelf.?pettingzoo.?config]
-                    message: 'spec.environments[].pettingzoo.config cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].pettingzoo.config cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?maxTurns] == [oldSelf.?pettingzoo.?maxTurns]
-                    message: 'spec.environments[].pettingzoo.maxTurns cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].pettingzoo.maxTurns cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?pettingzoo.?policies.orValue("shared")] == [oldSelf.?pettingzoo.?policies.orValue("shared")]
-                    message: 'spec.environments[].pettingzoo.policies cannot be edited: undo that, or start a job with a new
-                      name. spec.from lets it start from this one''s checkpoint'
+                    message: 'spec.environments[].pettingzoo.policies cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                 maxItems: 64
                 type: array
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
               model:
+                description: The language model to train. Required for dataset, text and agent environments, unless it is
+                  inherited through `from`.
                 properties:
                   name:
-                    description: A Hugging Face hub id, or a folder, with safetensors weights.
+                    description: A Hugging Face Hub ID or a folder. The model must have safetensors weights.
                     minLength: 1
                     type: string
                   revision:
                     minLength: 1
                     type: string
-                    description: A branch, tag or commit on the hub. The run keeps to the commit that this names when it starts.
+                    description: A branch, tag or commit on the Hub. It is resolved when the run starts, and the run stays
+                      on that commit.
                   maxLength:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The most tokens in a prompt and its reply together. By default the model's own limit, up
-                      to 8192.
+                    description: The maximum number of tokens in a prompt and its reply together. Defaults to the model's
+                      context length, up to 8192.
                   lora:
+                    description: Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic gets
+                      its own adapter.
                     properties:
                       rank:
                         description: The adapter's rank.
@@ -1139,29 +1187,28 @@ spec:
                         type: integer
                         default: 16
                       alpha:
-                        description: The adapter's output is multiplied by alpha / rank.
+                        description: The adapter's scaling parameter. Its output is multiplied by alpha / rank.
                         minimum: 1
                         type: integer
                         default: 32
                       targetModules:
-                        description: The linear layers to adapt, such as q_proj. By default all of them but the output head.
+                        description: The linear layers to adapt, such as q_proj. Defaults to all linear layers except the
+                          output head.
                         items:
                           minLength: 1
                           type: string
                         maxItems: 64
                         type: array
                       merge:
-                        description: Whether the export is the whole model with the adapter merged in, and not the adapter
+                        description: Whether to export the whole model with the adapter merged into it, instead of the adapter
                           alone.
                         type: boolean
                         default: false
                     type: object
-                    description: Train a low-rank adapter and leave the model's own weights as they are. A critic gets one
-                      too.
                   chatTemplate:
                     minLength: 1
                     type: string
-                    description: A Jinja chat template to use in place of the tokenizer's.
+                    description: A Jinja chat template that replaces the tokenizer's.
                   chatTemplateArgs:
                     description: Variables for the chat template, such as enable_thinking.
                     type: object
@@ -1171,22 +1218,22 @@ spec:
                     - hermes
                     - llama3_json
                     type: string
-                    description: 'How the model writes tool calls: hermes for Qwen, llama3_json for Llama. By default as its
-                      template shows.'
+                    description: 'The format of the model''s tool calls: `hermes` for Qwen, or `llama3_json` for Llama. By
+                      default it is detected from the chat template.'
                   trustRemoteCode:
-                    description: Whether to run Python code that comes with the model.
+                    description: Whether to run Python code that is distributed with the model.
                     type: boolean
                     default: false
                 required:
                 - name
                 type: object
-                description: The language model to train. Required for dataset, text and agent environments, unless from has
-                  it.
               network:
+                description: For Gymnasium and PettingZoo, the policy network, which replaces `model`. By default it is derived
+                  from the observation and action spaces.
                 properties:
                   hidden:
-                    description: The widths of the layers after the features, in the policy and in the critic. By default
-                      [64, 64].
+                    description: The widths of the hidden layers that follow the feature extractor, in both the policy and
+                      the critic. Defaults to [64, 64].
                     items:
                       maximum: 65536
                       minimum: 1
@@ -1194,35 +1241,37 @@ spec:
                     maxItems: 32
                     type: array
                   activation:
-                    description: What follows each of those layers.
+                    description: The activation function after each hidden layer.
                     enum:
                     - tanh
                     - relu
                     type: string
                     default: tanh
                   normalizeObservations:
-                    description: Whether numbers other than images are standardised by their running mean and deviation.
+                    description: Whether observations other than images are standardised by their running mean and standard
+                      deviation.
                     type: boolean
                     default: true
                   class:
                     maxLength: 253
                     pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                     type: string
-                    description: Your own nn.Module from a batch of observations to features, as module:attribute. It is given
-                      their space.
+                    description: 'Your own feature extractor, as module:attribute: an nn.Module that maps a batch of observations
+                      to features. Its constructor receives the observation space.'
                   config:
-                    description: Further keyword arguments for the class.
+                    description: Additional keyword arguments for `class`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: For Gymnasium and PettingZoo, in place of a model. By default it follows from the spaces.
                 x-kubernetes-validations:
                 - rule: '!has(self.config) || has(self.class)'
                   message: config applies only to a class
               algorithm:
+                description: The learning algorithm and its hyperparameters.
                 properties:
                   name:
-                    description: A preset for advantage and loss. By default grpo; ppo for Gymnasium and PettingZoo.
+                    description: The algorithm, which is a preset for `advantage` and `loss`. Defaults to `grpo`, or `ppo`
+                      for Gymnasium and PettingZoo.
                     enum:
                     - grpo
                     - rloo
@@ -1235,53 +1284,54 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: AdamW's learning rate. By default 1e-6, or 1e-5 with LoRA; 1e-3 for Gymnasium, or 3e-4 with
-                      images.
+                    description: AdamW's learning rate. Defaults to 1e-6, or 1e-5 with LoRA. For Gymnasium it defaults to
+                      1e-3, or 3e-4 with image observations.
                     minimum: 0
                   weightDecay:
                     minimum: 0
                     type: number
-                    description: AdamW's weight decay, for every trained parameter. By default 0.
+                    description: AdamW's weight decay, applied to every trained parameter. Defaults to 0.
                   schedule:
+                    description: The learning rate schedule.
                     properties:
                       name:
-                        description: After the warm-up the learning rate stays, or falls to 0 by the end of the run. By default
-                          constant.
+                        description: The shape of the schedule after the warm-up. The learning rate stays constant, or decays
+                          to 0 by the end of the run. Defaults to `constant`.
                         enum:
                         - constant
                         - linear
                         - cosine
                         type: string
                       warmupSteps:
-                        description: Steps over which the learning rate rises from 0. By default 0.
+                        description: The number of steps over which the learning rate rises from 0. Defaults to 0.
                         minimum: 0
                         type: integer
                     type: object
-                    description: How the learning rate changes over the steps.
                   groupSize:
-                    description: Episodes sampled for each task. By default 8.
+                    description: The number of episodes that are sampled for each task. Defaults to 8.
                     maximum: 4096
                     minimum: 1
                     type: integer
                   groupsPerStep:
-                    description: Tasks in one training step. By default 16.
+                    description: The number of groups, and so of tasks, in one training step. Defaults to 16.
                     maximum: 65536
                     minimum: 1
                     type: integer
                   maxRefills:
-                    description: How many more groups a step may sample, in place of those in which all episodes succeed or
-                      all fail. By default 0.
+                    description: The maximum number of extra groups that a step samples, to replace groups whose episodes
+                      all succeed or all fail. Defaults to 0.
                     maximum: 1048576
                     minimum: 0
                     type: integer
                   epochs:
-                    description: Passes over a step's episodes. By default 1; 10 for Gymnasium, or 4 with images.
+                    description: The number of training epochs over each step's episodes. Defaults to 1. For Gymnasium it
+                      defaults to 10, or 4 with image observations.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   minibatches:
-                    description: Optimizer steps in each pass. By default 1; for Gymnasium, one for every 128 transitions,
-                      up to 32.
+                    description: The number of optimizer steps in each epoch. Defaults to 1. For Gymnasium it defaults to
+                      one for every 128 transitions, up to 32.
                     maximum: 65536
                     minimum: 1
                     type: integer
@@ -1289,19 +1339,20 @@ spec:
                     maximum: 16777216
                     minimum: 2
                     type: integer
-                    description: For Gymnasium, the environments' steps in one training step, over all workers. By default
-                      2048.
+                    description: For Gymnasium, the number of environment steps in one training step, summed over all workers.
+                      Defaults to 2048.
                   normalizeRewards:
                     type: boolean
-                    description: For Gymnasium, whether rewards are divided by the running deviation of their discounted sum.
-                      By default true.
+                    description: For Gymnasium, whether rewards are divided by the running standard deviation of the discounted
+                      return. Defaults to true.
                   maxStaleness:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: How many steps sampling may run ahead of training. By default 1 if the engines have GPUs
-                      of their own, else 0.
+                    description: The maximum number of steps by which sampling may run ahead of training. Defaults to 1 if
+                      the inference engines have their own GPUs, and otherwise to 0.
                   advantage:
+                    description: Settings for computing advantages from rewards.
                     properties:
                       baseline:
                         enum:
@@ -1311,65 +1362,66 @@ spec:
                         - batch
                         - none
                         type: string
-                        description: Whose mean is taken from a reward. By default group; leaveOneOut for rloo. Not for ppo
-                          or reinforcePlusPlus.
+                        description: The episodes whose mean reward is subtracted from each reward. Defaults to `group`, or
+                          `leaveOneOut` for rloo. Does not apply to ppo or reinforcePlusPlus.
                       divideByStd:
                         type: boolean
-                        description: Whether to divide by the standard deviation of the same rewards as the baseline's. By
-                          default false.
+                        description: Whether to divide by the standard deviation of the rewards that the baseline is computed
+                          from. Defaults to false.
                       gamma:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: For ppo and reinforcePlusPlus, the discount from one token to the next. By default 1;
-                          0.99 for Gymnasium.
+                        description: For ppo and reinforcePlusPlus, the discount factor from one token to the next. Defaults
+                          to 1, or 0.99 for Gymnasium.
                         minimum: 0
                       turnGamma:
                         maximum: 1
                         minimum: 0
                         type: number
-                        description: For ppo and stepReinforce, the discount from one turn to the next. By default 0.95.
+                        description: For ppo and stepReinforce, the discount factor from one turn to the next. Defaults to
+                          0.95.
                       gaeLambda:
                         maximum: 1
                         minimum: 0
                         type: number
-                        description: 'For ppo: 1 trusts the rewards that followed, 0 the critic. By default 1; 0.95 for Gymnasium.'
+                        description: 'For ppo, the lambda of generalized advantage estimation (GAE): 1 relies on the observed
+                          rewards, and 0 on the critic. Defaults to 1, or 0.95 for Gymnasium.'
                       biLevel:
                         type: boolean
-                        description: For ppo, whether GAE runs over the ends of turns first, and then within each turn. By
-                          default false.
+                        description: For ppo, whether GAE runs first across the last tokens of the turns, and then within
+                          each turn. Defaults to false.
                       kl:
                         minimum: 0
                         type: number
-                        description: For ppo and reinforcePlusPlus, a token's reward falls by this times its log-ratio to
-                          the initial model.
+                        description: For ppo and reinforcePlusPlus, the coefficient of a KL penalty in the reward. Each token's
+                          reward is reduced by this value times the token's log-ratio to the initial model.
                       whiten:
                         type: boolean
-                        description: Whether to standardise advantages over the step's tokens. By default only for ppo and
-                          reinforcePlusPlus.
+                        description: Whether to standardise the advantages over all tokens of the step. Defaults to true only
+                          for ppo and reinforcePlusPlus.
                       clip:
                         exclusiveMinimum: true
                         type: number
-                        description: The largest size of an advantage, after whitening.
+                        description: The maximum absolute value of an advantage, applied after whitening.
                         minimum: 0
                       keepShare:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: 'Train only on this share of the groups: those whose rewards vary most.'
+                        description: The fraction of the groups to train on. The groups whose rewards vary most are kept.
                         minimum: 0
                       function:
                         maxLength: 253
                         pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                         type: string
-                        description: Your own function from a group's rewards to its advantages, as module:attribute, in place
-                          of the baseline.
+                        description: Your own function that computes a group's advantages from its rewards, as module:attribute.
+                          It replaces the baseline.
                       config:
-                        description: Further keyword arguments for the function.
+                        description: Additional keyword arguments for `function`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: How rewards become advantages.
                     x-kubernetes-validations:
                     - rule: '!has(self.config) || has(self.function)'
                       message: config applies only to a function
@@ -1378,6 +1430,7 @@ spec:
                     - rule: '!has(self.divideByStd) || !self.divideByStd || !has(self.baseline) || self.baseline != ''none'''
                       message: divideByStd needs a baseline
                   loss:
+                    description: Settings for computing the loss from advantages.
                     properties:
                       name:
                         enum:
@@ -1385,58 +1438,62 @@ spec:
                         - gspo
                         - cispo
                         type: string
-                        description: By default clip, which is PPO's objective, unless the algorithm is gspo or cispo.
+                        description: The policy loss. Defaults to `clip`, which is PPO's objective, unless the algorithm is
+                          gspo or cispo.
                       clipLow:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: The ratio is clipped at 1 less this. By default 0.2; 0.0003 for gspo, 1 for cispo.
+                        description: The probability ratio is clipped from below at 1 minus this value. Defaults to 0.2, or
+                          0.0003 for gspo and 1 for cispo.
                         minimum: 0
                       clipHigh:
                         exclusiveMinimum: true
                         type: number
-                        description: The ratio is clipped at 1 plus this. By default 0.28; 0.0004 for gspo, 4 for cispo, 0.2
-                          for Gymnasium.
+                        description: The probability ratio is clipped from above at 1 plus this value. Defaults to 0.28, or
+                          0.0004 for gspo, 4 for cispo and 0.2 for Gymnasium.
                         minimum: 0
                       dualClip:
                         exclusiveMinimum: true
                         type: number
-                        description: For clip, the largest ratio that counts where the advantage is negative.
+                        description: For the `clip` loss, the upper bound on the probability ratio of tokens with a negative
+                          advantage.
                         minimum: 1
                       maxImportance:
                         minimum: 1
                         type: number
-                        description: The cap on the weight that corrects for how a token was sampled. By default 2.
+                        description: The upper bound on the importance weight, which corrects for the difference between the
+                          sampling policy and the trained policy. Defaults to 2.
                       average:
                         enum:
                         - token
                         - episode
                         type: string
-                        description: What counts equally in an optimizer step. By default each token; each episode for gspo.
+                        description: Whether each token or each episode has equal weight in an optimizer step. Defaults to
+                          `token`, or `episode` for gspo.
                       maskTruncated:
                         type: boolean
-                        description: Whether an episode with a cut-off reply is left out of the loss. Its reward still counts
-                          in the baseline.
+                        description: Whether episodes with a truncated reply are excluded from the loss. Their rewards still
+                          count in the baseline.
                       kl:
-                        description: The weight of the KL divergence from the initial model. By default 0.0.
+                        description: The coefficient of the KL divergence from the initial model. Defaults to 0.0.
                         minimum: 0
                         type: number
                       entropy:
-                        description: The weight of the entropy bonus. By default 0.0.
+                        description: The coefficient of the entropy bonus. Defaults to 0.0.
                         minimum: 0
                         type: number
                       function:
                         maxLength: 253
                         pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                         type: string
-                        description: Your own function that gives each token's loss, as module:attribute. kl and entropy are
-                          added to it.
+                        description: Your own function that computes each token's loss, as module:attribute. The `kl` and
+                          `entropy` terms are added to its result.
                       config:
-                        description: Further keyword arguments for the function.
+                        description: Additional keyword arguments for `function`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: How advantages become a loss.
                     x-kubernetes-validations:
                     - rule: '!has(self.config) || has(self.function)'
                       message: config applies only to a function
@@ -1445,29 +1502,31 @@ spec:
                       message: 'a function takes the place of name, clipLow, clipHigh, dualClip and maxImportance: remove
                         those'
                   critic:
+                    description: For ppo, settings for training the critic, which is a copy of the model with a value head.
                     properties:
                       learningRate:
                         exclusiveMinimum: true
                         type: number
-                        description: By default 1e-5, or 1e-4 with LoRA. It follows the schedule.
+                        description: The critic's learning rate, which follows `algorithm.schedule`. Defaults to 1e-5, or
+                          1e-4 with LoRA.
                         minimum: 0
                       clip:
                         exclusiveMinimum: true
                         type: number
-                        description: How far a value may move within one step before its loss stops falling.
+                        description: 'The clip range of the value loss: how far a predicted value can move within one step
+                          before its loss stops decreasing.'
                         minimum: 0
                       warmupSteps:
-                        description: Steps at the start in which only the critic learns. By default 0.
+                        description: The number of steps at the start of the run in which only the critic is trained. Defaults
+                          to 0.
                         minimum: 0
                         type: integer
                     type: object
-                    description: For ppo, how the critic learns. It is a copy of the model with a value head.
                 type: object
-                description: How the model learns.
                 x-kubernetes-validations:
                 - rule: '!has(self.groupSize) || self.groupSize > 1 || !((has(self.maxRefills) && self.maxRefills > 0) ||
                     (has(self.advantage) && has(self.advantage.keepShare)))'
-                  message: maxRefills and advantage.keepShare look at how a group's rewards vary, so groupSize must be 2 or
+                  message: maxRefills and advantage.keepShare compare the rewards within a group, so groupSize must be 2 or
                     more
                 - rule: '!has(self.minibatches) || !has(self.transitionsPerStep) || 2 * self.minibatches <= self.transitionsPerStep'
                   message: each minibatch needs at least two transitions
@@ -1501,106 +1560,115 @@ spec:
                     ''ppo'']'
                   message: advantage.kl applies only to reinforcePlusPlus, ppo
               sampling:
+                description: Settings for sampling replies during training. Only the end-of-sequence tokens are taken from
+                  the model's generation_config.json.
                 properties:
                   temperature:
-                    description: 0 takes the likeliest token. By default 1, and 0 in an evaluation with one sample a task.
+                    description: The sampling temperature. 0 always picks the most likely token. Defaults to 1, or to 0 in
+                      an evaluation with one sample per task.
                     minimum: 0
                     type: number
                   maxNewTokens:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The most tokens in a reply. By default half of model.maxLength, up to 1024.
+                    description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up to 1024.
                   topK:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Sample only among this many likeliest tokens. By default among all.
+                    description: Restricts sampling to this number of most likely tokens. By default there is no restriction.
                   topP:
-                    description: Sample only among the likeliest tokens that together have this probability. By default 1.0.
+                    description: Restricts sampling to the most likely tokens whose probabilities add up to this value. Defaults
+                      to 1.0.
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
                     minimum: 0
                   stop:
-                    description: Strings that end a reply. They are kept in it, but are not part of its answer.
+                    description: Strings that end a reply. A stop string stays in the reply, but is not part of the answer.
                     items:
                       minLength: 1
                       type: string
                     maxItems: 32
                     type: array
                 type: object
-                description: How replies are sampled in training. The model's generation_config.json gives only its end tokens.
               evaluation:
+                description: Settings for evaluating the model on held-out tasks.
                 properties:
                   every:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Steps between evaluations. One always runs before the first step, and one after the last.
+                    description: The number of steps between evaluations. An evaluation always runs before the first step
+                      and after the last.
                   episodes:
-                    description: The most held-out tasks in each environment. 0 turns evaluation off. By default 128; 16 for
-                      Gymnasium.
+                    description: The maximum number of held-out tasks in each environment. 0 disables evaluation. Defaults
+                      to 128, or 16 for Gymnasium.
                     maximum: 1000000
                     minimum: 0
                     type: integer
                   samples:
-                    description: Episodes for each task, from which pass@k is estimated. By default 1.
+                    description: The number of episodes for each held-out task, from which pass@k is estimated. Defaults to
+                      1.
                     maximum: 4096
                     minimum: 1
                     type: integer
                   sampling:
+                    description: Sampling settings for evaluation, which override `spec.sampling`.
                     properties:
                       temperature:
-                        description: 0 takes the likeliest token. By default 1, and 0 in an evaluation with one sample a task.
+                        description: The sampling temperature. 0 always picks the most likely token. Defaults to 1, or to
+                          0 in an evaluation with one sample per task.
                         minimum: 0
                         type: number
                       maxNewTokens:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: The most tokens in a reply. By default half of model.maxLength, up to 1024.
+                        description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up to
+                          1024.
                       topK:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: Sample only among this many likeliest tokens. By default among all.
+                        description: Restricts sampling to this number of most likely tokens. By default there is no restriction.
                       topP:
-                        description: Sample only among the likeliest tokens that together have this probability. By default
-                          1.0.
+                        description: Restricts sampling to the most likely tokens whose probabilities add up to this value.
+                          Defaults to 1.0.
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
                         minimum: 0
                       stop:
-                        description: Strings that end a reply. They are kept in it, but are not part of its answer.
+                        description: Strings that end a reply. A stop string stays in the reply, but is not part of the answer.
                         items:
                           minLength: 1
                           type: string
                         maxItems: 32
                         type: array
                     type: object
-                    description: How evaluation samples, where that differs from training.
                   metric:
-                    description: 'What decides the best evaluation: reward, pass@K or a reward''s label; ENVIRONMENT/ in front
-                      narrows it to one. By default reward.'
+                    description: 'The metric that decides which evaluation is the best: `reward`, `pass@K` or a reward''s
+                      label. Prefix it with ENVIRONMENT/ to use only that environment. Defaults to `reward`.'
                     maxLength: 400
                     minLength: 1
                     type: string
                   video:
-                    description: For Gymnasium, whether each environment's first episode is saved as a GIF, in videos/ of
-                      the run's folder. By default False.
+                    description: For Gymnasium, whether each environment's first episode is saved as a GIF, under videos/
+                      in the run folder. Defaults to false.
                     type: boolean
                 type: object
-                description: How the model is measured on held-out tasks.
                 x-kubernetes-validations:
                 - rule: '!has(self.samples) || self.samples == 1 || !has(self.sampling) || !has(self.sampling.temperature)
                     || self.sampling.temperature > 0.0'
-                  message: 'at temperature 0 all samples of a task are alike: remove samples, or raise the temperature'
+                  message: 'at temperature 0 all samples of a task are identical: remove samples, or raise the temperature'
               checkpoint:
+                description: Settings for how often checkpoints are saved, and how many are kept.
                 properties:
                   every:
-                    description: Steps or time between checkpoints. The last step is always saved, and so is the best evaluation.
+                    description: The interval between checkpoints, as a number of steps or a duration. The last step and the
+                      step with the best evaluation are always saved.
                     minimum: 1
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     anyOf:
@@ -1609,30 +1677,33 @@ spec:
                     x-kubernetes-int-or-string: true
                     default: 30m
                   keep:
-                    description: How many of the newest checkpoints to keep, beside the best.
+                    description: The number of most recent checkpoints to keep, in addition to the best one.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                     default: 2
                 type: object
-                description: When the run is saved.
               storage:
+                description: The location of the run folder. Defaults to the storage set in the Helm chart, or else to a new
+                  PersistentVolumeClaim that outlives the job.
                 properties:
                   claimName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: A PersistentVolumeClaim of any access mode. Each job has a folder of its own there.
+                    description: The name of an existing PersistentVolumeClaim, of any access mode. Each job gets its own
+                      folder in it.
                   uri:
                     maxLength: 512
                     pattern: ^s3://[A-Za-z0-9][-._A-Za-z0-9]*(/[^/?#\s]+)*/?$
                     type: string
-                    description: s3://BUCKET/PATH. Each job has a folder of its own there. The pods need AWS's usual variables.
+                    description: An S3 location, as s3://BUCKET/PATH. Each job gets its own folder under it. The pods need
+                      the standard AWS environment variables.
                   size:
                     minimum: 0
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
-                    description: The size of the job's own claim. By default it follows the preflight's estimate. Raising
-                      it expands the claim.
+                    description: The size of the PersistentVolumeClaim that is created for the job. By default it is based
+                      on the preflight's estimate. Raising it expands the claim.
                     anyOf:
                     - type: integer
                     - type: string
@@ -1641,47 +1712,48 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: The StorageClass of the job's own claim. By default the cluster's default.
+                    description: The StorageClass of the PersistentVolumeClaim that is created for the job. Defaults to the
+                      cluster's default StorageClass.
                   retain:
                     type: boolean
-                    description: Whether the job's own claim stays when the job is deleted, once it holds a run. By default
-                      true.
+                    description: Whether the PersistentVolumeClaim that is created for the job is kept when the job is deleted,
+                      provided that it holds a run. Defaults to true.
                   folder:
                     maxLength: 200
                     pattern: ^[A-Za-z0-9][-._A-Za-z0-9]*(/[A-Za-z0-9][-._A-Za-z0-9]*)*$
                     type: string
-                    description: A fixed name for the run's folder, so that a job which is made again resumes. By default
-                      NAME-UID.
+                    description: A fixed name for the run folder, so that a job that is deleted and created again resumes
+                      the same run. Defaults to NAME-UID.
                   ephemeral:
                     type: boolean
-                    description: 'Whether to store nothing: checkpoints and the trained model end with the driver''s pod.
-                      By default false.'
+                    description: Whether to run without persistent storage. Checkpoints and the trained model are then lost
+                      with the driver's pod. Defaults to false.
                 type: object
-                description: Where the run's folder is. By default where the chart says, else on a claim that outlives the
-                  job.
                 x-kubernetes-validations:
                 - rule: '[has(self.claimName), has(self.uri), has(self.size) || has(self.storageClassName) || has(self.retain)].filter(given,
                     given).size() <= 1'
-                  message: storage takes claimName, or uri, or size, storageClassName and retain for a claim of the job's
-                    own
+                  message: storage takes only one of claimName, uri, or the settings for a new PersistentVolumeClaim (size,
+                    storageClassName and retain)
                 - rule: '!has(self.ephemeral) || !self.ephemeral || !(has(self.claimName) || has(self.uri) || has(self.size)
                     || has(self.storageClassName) || has(self.retain) || has(self.folder))'
                   message: storage.ephemeral stores nothing, so it takes no other field
                 - rule: '!has(self.folder) || !has(self.retain) || self.retain'
                   message: 'storage.folder lets a later job resume the run, which retain: false would delete'
               code:
+                description: Your Python modules, which the job can import without a custom image.
                 properties:
                   path:
                     minLength: 1
                     type: string
-                    description: A folder of Python modules. A relative path starts at the manifest's folder.
+                    description: A folder of Python modules. A relative path is resolved from the manifest's folder.
                   configMap:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: A ConfigMap in the job's namespace whose keys are Python files.
+                    description: The name of a ConfigMap in the job's namespace whose entries are Python files.
                   requirements:
-                    description: 'Packages for your code alone: names with versions as for pip, or paths of wheels.'
+                    description: 'Packages to install for your code only: pip requirements with optional versions, or paths
+                      of wheels.'
                     items:
                       maxLength: 253
                       pattern: ^[^-@:\s][^@:\n]*$
@@ -1689,16 +1761,17 @@ spec:
                     maxItems: 64
                     type: array
                 type: object
-                description: Your Python modules, without building an image.
                 x-kubernetes-validations:
                 - rule: 'has(self.path) ? !has(self.configMap) : has(self.configMap) || has(self.requirements)'
                   message: code takes one of path and configMap, or only requirements
               trainer:
+                description: The trainer's pods. They run one DeepSpeed rank per GPU, or one per pod if they have no GPUs.
                 properties:
                   resources:
+                    description: The CPU, memory and other resources of each pod.
                     properties:
                       requests:
-                        description: What each pod reserves, as in a container.
+                        description: The resources that each pod reserves, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -1708,7 +1781,7 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                       limits:
-                        description: The most that each pod may use, as in a container.
+                        description: The maximum resources that each pod may use, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -1718,54 +1791,55 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                     type: object
-                    description: CPU, memory and other resources of each pod.
                     x-kubernetes-validations:
                     - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
                         in self.limits)'
-                      message: ask for GPUs with the field gpus, or they would be held and not used
+                      message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                   pod:
+                    description: Settings for these pods, which are merged over `spec.pod`.
                     properties:
                       image:
                         minLength: 1
                         type: string
-                        description: An image with rljob installed. By default the one that the chart names.
+                        description: The container image, which must have rljob installed. Defaults to the image set in the
+                          Helm chart.
                       imagePullSecrets:
-                        description: As in a pod.
+                        description: Secrets for pulling the image, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       env:
-                        description: As in a container.
+                        description: Environment variables, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       envFrom:
-                        description: As in a container.
+                        description: ConfigMaps and Secrets to read environment variables from, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumes:
-                        description: As in a pod.
+                        description: Additional volumes, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumeMounts:
-                        description: As in a container.
+                        description: Additional volume mounts, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       nodeSelector:
-                        description: As in a pod.
+                        description: Labels that the pod's node must have, as in a Pod spec.
                         type: object
                         additionalProperties:
                           type: string
                       tolerations:
-                        description: As in a pod.
+                        description: The pod's tolerations, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
@@ -1774,62 +1848,63 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: As in a pod. Its Kubernetes token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
                       template:
-                        description: A pod template, merged in last, for everything else. The job's container is named `main`.
+                        description: A pod template for all other settings, which is merged in last. The job's container is
+                          named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: Settings for these pods, merged over spec.pod.
                   replicas:
-                    description: The number of pods. On one machine, each stands for its processes.
+                    description: The number of pods. A local run starts the processes that these pods would run.
                     maximum: 4096
                     minimum: 1
                     type: integer
                     default: 1
                   gpus:
-                    description: GPUs in each pod.
+                    description: The number of GPUs in each pod.
                     maximum: 128
                     minimum: 0
                     type: integer
                     default: 0
                   deepspeed:
+                    description: DeepSpeed settings, which decide how the model is sharded across the ranks.
                     properties:
                       zero:
                         maximum: 3
                         minimum: 1
                         type: integer
-                        description: The ZeRO stage. By default 1 on one rank without offload, 3 past 3 billion parameters
-                          on several, and else 2.
+                        description: The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 on several ranks
+                          for a model with over 3 billion parameters, and otherwise to 2.
                       offload:
-                        description: Whether the optimizer keeps its state in the host's memory, and takes its steps on the
-                          CPU.
+                        description: Whether the optimizer keeps its state in host memory and runs its steps on the CPU.
                         type: boolean
                         default: false
                       config:
-                        description: Further settings, as in DeepSpeed's JSON configuration, merged in last.
+                        description: Additional settings in DeepSpeed's JSON configuration format, which are merged in last.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: How the model is spread over the ranks.
                   microBatchTokens:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: Rows are packed up to this many tokens for one pass; a longer row goes alone. By default
-                      8192; 1024 on a CPU.
+                    description: The maximum number of tokens that are packed into one forward and backward pass. A longer
+                      row gets a pass of its own. Defaults to 8192, or 1024 on a CPU.
                   gradientCheckpointing:
                     type: boolean
-                    description: Whether to compute activations again rather than keep them. By default on GPUs, and above
-                      2048 tokens a pass.
+                    description: Whether to recompute activations in the backward pass instead of storing them. Defaults to
+                      true on GPUs, and wherever a pass can exceed 2048 tokens.
                 type: object
-                description: 'The DeepSpeed ranks: one for each GPU, or for each pod without GPUs.'
               inference:
+                description: The inference engines that sample replies. If only the trainer has GPUs, the engines share them,
+                  alternating with the trainer.
                 properties:
                   resources:
+                    description: The CPU, memory and other resources of each pod.
                     properties:
                       requests:
-                        description: What each pod reserves, as in a container.
+                        description: The resources that each pod reserves, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -1839,7 +1914,7 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                       limits:
-                        description: The most that each pod may use, as in a container.
+                        description: The maximum resources that each pod may use, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -1849,54 +1924,55 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                     type: object
-                    description: CPU, memory and other resources of each pod.
                     x-kubernetes-validations:
                     - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
                         in self.limits)'
-                      message: ask for GPUs with the field gpus, or they would be held and not used
+                      message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                   pod:
+                    description: Settings for these pods, which are merged over `spec.pod`.
                     properties:
                       image:
                         minLength: 1
                         type: string
-                        description: An image with rljob installed. By default the one that the chart names.
+                        description: The container image, which must have rljob installed. Defaults to the image set in the
+                          Helm chart.
                       imagePullSecrets:
-                        description: As in a pod.
+                        description: Secrets for pulling the image, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       env:
-                        description: As in a container.
+                        description: Environment variables, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       envFrom:
-                        description: As in a container.
+                        description: ConfigMaps and Secrets to read environment variables from, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumes:
-                        description: As in a pod.
+                        description: Additional volumes, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumeMounts:
-                        description: As in a container.
+                        description: Additional volume mounts, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       nodeSelector:
-                        description: As in a pod.
+                        description: Labels that the pod's node must have, as in a Pod spec.
                         type: object
                         additionalProperties:
                           type: string
                       tolerations:
-                        description: As in a pod.
+                        description: The pod's tolerations, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
@@ -1905,21 +1981,21 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: As in a pod. Its Kubernetes token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
                       template:
-                        description: A pod template, merged in last, for everything else. The job's container is named `main`.
+                        description: A pod template for all other settings, which is merged in last. The job's container is
+                          named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: Settings for these pods, merged over spec.pod.
                   replicas:
-                    description: The number of pods. On one machine, each stands for its processes.
+                    description: The number of pods. A local run starts the processes that these pods would run.
                     maximum: 4096
                     minimum: 1
                     type: integer
                     default: 1
                   gpus:
-                    description: GPUs in each pod.
+                    description: The number of GPUs in each pod.
                     maximum: 128
                     minimum: 0
                     type: integer
@@ -1929,13 +2005,13 @@ spec:
                     - vllm
                     - transformers
                     type: string
-                    description: By default vLLM where it can run, else transformers.
+                    description: The inference engine. Defaults to `vllm` where vLLM can run, and otherwise to `transformers`.
                   colocate:
                     type: boolean
-                    description: Whether engines run in the trainer's pods, and take turns with it. By default if only the
-                      trainer has GPUs.
+                    description: Whether the engines run in the trainer's pods, alternating with the trainer. Defaults to
+                      true if only the trainer has GPUs.
                   tensorParallel:
-                    description: GPUs that share one vLLM engine.
+                    description: The number of GPUs that each vLLM engine is sharded across.
                     maximum: 128
                     minimum: 1
                     type: integer
@@ -1944,26 +2020,28 @@ spec:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
-                    description: The share of a GPU's memory that vLLM takes. By default 0.85, or 0.75 when colocated.
+                    description: The fraction of each GPU's memory that vLLM uses. Defaults to 0.85, or 0.75 for colocated
+                      engines.
                     minimum: 0
                   engineArgs:
-                    description: Further arguments for vLLM's engine, by their Python names, such as max_num_seqs.
+                    description: Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: The engines that sample replies. If only the trainer has GPUs, they take turns with it on those.
                 x-kubernetes-validations:
                 - rule: '!has(self.colocate) || !self.colocate || self.gpus == 0'
-                  message: 'colocated engines use the trainer''s GPUs: remove gpus, or colocate'
+                  message: 'colocated engines use the trainer''s GPUs: remove either gpus or colocate'
                 - rule: '!has(self.engine) || self.engine == ''vllm'' || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization)
                     && !has(self.engineArgs))'
                   message: tensorParallel, gpuMemoryUtilization and engineArgs apply only to the vllm engine
               rollout:
+                description: The rollout workers, which run episodes and compute rewards.
                 properties:
                   resources:
+                    description: The CPU, memory and other resources of each pod.
                     properties:
                       requests:
-                        description: What each pod reserves, as in a container.
+                        description: The resources that each pod reserves, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -1973,7 +2051,7 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                       limits:
-                        description: The most that each pod may use, as in a container.
+                        description: The maximum resources that each pod may use, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -1983,54 +2061,55 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                     type: object
-                    description: CPU, memory and other resources of each pod.
                     x-kubernetes-validations:
                     - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
                         in self.limits)'
-                      message: ask for GPUs with the field gpus, or they would be held and not used
+                      message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                   pod:
+                    description: Settings for these pods, which are merged over `spec.pod`.
                     properties:
                       image:
                         minLength: 1
                         type: string
-                        description: An image with rljob installed. By default the one that the chart names.
+                        description: The container image, which must have rljob installed. Defaults to the image set in the
+                          Helm chart.
                       imagePullSecrets:
-                        description: As in a pod.
+                        description: Secrets for pulling the image, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       env:
-                        description: As in a container.
+                        description: Environment variables, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       envFrom:
-                        description: As in a container.
+                        description: ConfigMaps and Secrets to read environment variables from, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumes:
-                        description: As in a pod.
+                        description: Additional volumes, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumeMounts:
-                        description: As in a container.
+                        description: Additional volume mounts, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       nodeSelector:
-                        description: As in a pod.
+                        description: Labels that the pod's node must have, as in a Pod spec.
                         type: object
                         additionalProperties:
                           type: string
                       tolerations:
-                        description: As in a pod.
+                        description: The pod's tolerations, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
@@ -2039,54 +2118,56 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: As in a pod. Its Kubernetes token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
                       template:
-                        description: A pod template, merged in last, for everything else. The job's container is named `main`.
+                        description: A pod template for all other settings, which is merged in last. The job's container is
+                          named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: Settings for these pods, merged over spec.pod.
                   replicas:
-                    description: The number of pods. On one machine, each stands for its processes.
+                    description: The number of pods. A local run starts the processes that these pods would run.
                     maximum: 4096
                     minimum: 1
                     type: integer
                     default: 1
                 type: object
-                description: The workers that run episodes and rewards.
               sandboxes:
+                description: Settings that apply to all of the job's sandboxes.
                 properties:
                   max:
-                    description: The most that the job has at a time, in use or made ahead. By default 64.
+                    description: The maximum number of sandboxes that the job has at a time, both in use and started in advance.
+                      Defaults to 64.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   checkSolutions:
-                    description: Whose reference solutions the preflight runs. With none, they are not run when rewards collapse
-                      either. By default first.
+                    description: Which tasks' reference solutions the preflight runs. With `none`, reference solutions are
+                      also not run when rewards collapse during training. Defaults to `first`.
                     enum:
                     - first
                     - all
                     - none
                     type: string
                   allowUnisolated:
-                    description: 'Go on where the network is not sealed: without enforced NetworkPolicies, or locally with
-                      egress or no bwrap. By default False.'
+                    description: 'Whether the job may run without network isolation: on a cluster that does not enforce NetworkPolicies,
+                      or locally with egress or without bubblewrap. Defaults to false.'
                     type: boolean
                   localImages:
-                    description: 'For a local run: for each image, or for *, a folder with its unpacked files, or / for this
-                      machine''s.'
+                    description: For a local run, maps each image name, or `*` for any image, to a folder with the image's
+                      unpacked files, or to `/` for this machine's files.
                     type: object
                     additionalProperties:
                       type: string
                 type: object
-                description: For all sandboxes of the job.
               driver:
+                description: Settings for the preflight, driver and Ray head pods.
                 properties:
                   resources:
+                    description: The CPU, memory and other resources of each pod.
                     properties:
                       requests:
-                        description: What each pod reserves, as in a container.
+                        description: The resources that each pod reserves, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -2096,7 +2177,7 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                       limits:
-                        description: The most that each pod may use, as in a container.
+                        description: The maximum resources that each pod may use, as in a container spec.
                         type: object
                         additionalProperties:
                           minimum: 0
@@ -2106,54 +2187,55 @@ spec:
                           - type: string
                           x-kubernetes-int-or-string: true
                     type: object
-                    description: CPU, memory and other resources of each pod.
                     x-kubernetes-validations:
                     - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits) && ''nvidia.com/gpu''
                         in self.limits)'
-                      message: ask for GPUs with the field gpus, or they would be held and not used
+                      message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                   pod:
+                    description: Settings for these pods, which are merged over `spec.pod`.
                     properties:
                       image:
                         minLength: 1
                         type: string
-                        description: An image with rljob installed. By default the one that the chart names.
+                        description: The container image, which must have rljob installed. Defaults to the image set in the
+                          Helm chart.
                       imagePullSecrets:
-                        description: As in a pod.
+                        description: Secrets for pulling the image, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       env:
-                        description: As in a container.
+                        description: Environment variables, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       envFrom:
-                        description: As in a container.
+                        description: ConfigMaps and Secrets to read environment variables from, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumes:
-                        description: As in a pod.
+                        description: Additional volumes, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       volumeMounts:
-                        description: As in a container.
+                        description: Additional volume mounts, as in a container spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                       nodeSelector:
-                        description: As in a pod.
+                        description: Labels that the pod's node must have, as in a Pod spec.
                         type: object
                         additionalProperties:
                           type: string
                       tolerations:
-                        description: As in a pod.
+                        description: The pod's tolerations, as in a Pod spec.
                         items:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
@@ -2162,58 +2244,59 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: As in a pod. Its Kubernetes token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
                       template:
-                        description: A pod template, merged in last, for everything else. The job's container is named `main`.
+                        description: A pod template for all other settings, which is merged in last. The job's container is
+                          named `main`.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
-                    description: Settings for these pods, merged over spec.pod.
                 type: object
-                description: The preflight, driver and Ray head pods.
               pod:
+                description: Settings for every pod of the job, which are merged over the Helm chart's defaults.
                 properties:
                   image:
                     minLength: 1
                     type: string
-                    description: An image with rljob installed. By default the one that the chart names.
+                    description: The container image, which must have rljob installed. Defaults to the image set in the Helm
+                      chart.
                   imagePullSecrets:
-                    description: As in a pod.
+                    description: Secrets for pulling the image, as in a Pod spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   env:
-                    description: As in a container.
+                    description: Environment variables, as in a container spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   envFrom:
-                    description: As in a container.
+                    description: ConfigMaps and Secrets to read environment variables from, as in a container spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   volumes:
-                    description: As in a pod.
+                    description: Additional volumes, as in a Pod spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   volumeMounts:
-                    description: As in a container.
+                    description: Additional volume mounts, as in a container spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
                   nodeSelector:
-                    description: As in a pod.
+                    description: Labels that the pod's node must have, as in a Pod spec.
                     type: object
                     additionalProperties:
                       type: string
                   tolerations:
-                    description: As in a pod.
+                    description: The pod's tolerations, as in a Pod spec.
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -2222,39 +2305,41 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: As in a pod. Its Kubernetes token is not mounted.
+                    description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
                   template:
-                    description: A pod template, merged in last, for everything else. The job's container is named `main`.
+                    description: A pod template for all other settings, which is merged in last. The job's container is named
+                      `main`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: Settings for every pod of the job, merged over the chart's.
               tracking:
+                description: Experiment trackers that receive the run's metrics. A tracker that is down never stops training.
                 properties:
                   tensorboard:
-                    description: '{} writes TensorBoard''s events to tensorboard/ in the run''s folder.'
+                    description: Set this to {} to write TensorBoard event files to tensorboard/ in the run folder.
                     properties: {}
                     type: object
                   mlflow:
+                    description: Sends metrics to an MLflow server. To authenticate, set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME
+                      and MLFLOW_TRACKING_PASSWORD.
                     properties:
                       uri:
                         maxLength: 2048
                         pattern: ^https?://[^@?#\s]+$
                         type: string
-                        description: The tracking server. By default MLFLOW_TRACKING_URI.
+                        description: The URL of the tracking server. Defaults to the environment variable MLFLOW_TRACKING_URI.
                       experiment:
-                        description: It is made if it does not exist.
+                        description: The name of the MLflow experiment, which is created if it does not exist.
                         maxLength: 256
                         minLength: 1
                         type: string
                         default: rljob
                     type: object
-                    description: An MLflow server. MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and _PASSWORD, sign
-                      in.
                   wandb:
+                    description: Sends metrics to Weights & Biases. Requires the environment variable WANDB_API_KEY, or WANDB_MODE=offline.
                     properties:
                       project:
-                        description: It is made if it does not exist.
+                        description: The name of the project, which is created if it does not exist.
                         maxLength: 128
                         minLength: 1
                         type: string
@@ -2262,67 +2347,69 @@ spec:
                       entity:
                         minLength: 1
                         type: string
-                        description: A team or user. By default the key's own.
+                        description: The team or user that owns the project. Defaults to the API key's entity.
                       group:
                         minLength: 1
                         type: string
-                        description: Shows runs together.
+                        description: The name of a group in which related runs are shown together.
                     type: object
-                    description: Weights & Biases. It needs WANDB_API_KEY, or WANDB_MODE=offline.
                 type: object
-                description: Trackers that get the run's metrics. One that is down never stops training.
               timeouts:
+                description: Time limits after which an attempt, or a call into your code, counts as stalled.
                 properties:
                   startup:
-                    description: How long each phase of the start may take, such as loading the model.
+                    description: The time limit for each phase of startup, such as loading the model.
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 30m
                   step:
-                    description: How long sampling, training, evaluating or saving may go without progress.
+                    description: The maximum time that sampling, training, evaluating or saving may go without progress.
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 30m
                   call:
-                    description: 'How long one call into your code may take: an import, a reward, a tool, a reset or a step.'
+                    description: 'The time limit for one call into your code: an import, a reward, a tool, or an environment''s
+                      reset or step.'
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 2m
                   scheduling:
-                    description: How long some pods may hold GPUs while others cannot start. Then all are released, and the
-                      job tries again. By default 15m.
+                    description: The maximum time that some pods may hold GPUs while others cannot start. After that, all
+                      pods are released and the job tries again. Defaults to `15m`.
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                 type: object
-                description: When an attempt counts as stalled, and when a call into your code does.
               backoffLimit:
-                description: How often a failed attempt is tried again. Evictions and preemptions do not count.
+                description: The number of times that a failed attempt is retried. Evictions and preemptions do not count
+                  against it.
                 maximum: 1000
                 minimum: 0
                 type: integer
                 default: 3
               suspend:
-                description: Saves the run after its current step, and frees all its pods. Setting it back resumes the run.
+                description: If true, the job saves a checkpoint after its current step and releases all its pods. Setting
+                  it back to false resumes the run.
                 type: boolean
                 default: false
               activeDeadlineSeconds:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: The job fails this long after it started, or was last resumed.
+                description: The number of seconds after which the job fails, counted from when it started or was last resumed.
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
-                description: The job is deleted this long after it succeeded or failed. Its run stays.
+                description: The number of seconds after which a job that has succeeded or failed is deleted. Its stored run
+                  is kept.
             type: object
             x-kubernetes-validations:
             - rule: '!has(self.entrypoint) || self.mode == ''train'''
-              message: 'an entrypoint decides for itself what it does: remove mode'
+              message: 'mode applies only to a job without an entrypoint: remove mode'
             - rule: '!has(self.entrypoint) || !has(self.inference) || self.inference.tensorParallel == 1'
               message: inference.tensorParallel applies only to a job without an entrypoint
             - rule: '!(has(self.from)) || !has(self.entrypoint)'
@@ -2359,14 +2446,13 @@ spec:
                 > 0
               message: with evaluation.episodes 0 there is nothing to evaluate
             - rule: has(self.from) || has(self.entrypoint) || (has(self.environments) && size(self.environments) > 0)
-              message: environments are required, unless they come from a checkpoint that from names
+              message: environments are required, unless they come from the checkpoint in spec.from
             - rule: '!((has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo))) && (has(self.environments)
                 && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent))))'
               message: gymnasium and pettingzoo environments cannot be mixed with those of a language model
             - rule: '!(has(self.algorithm) && has(self.algorithm.name)) || self.algorithm.name == ''ppo'' || !(has(self.environments)
                 && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
-              message: 'gymnasium and pettingzoo environments are trained with ppo: set algorithm.name to that, or remove
-                it'
+              message: 'gymnasium and pettingzoo environments are trained with ppo: set algorithm.name to ppo, or remove it'
             - rule: '!has(self.trainer) || (self.trainer.replicas == 1 && self.trainer.gpus <= 1) || !(has(self.environments)
                 && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
               message: 'gymnasium and pettingzoo environments have one learner: trainer takes one replica, and at most one
@@ -2478,13 +2564,12 @@ spec:
               message: evaluation.video applies only to gymnasium and pettingzoo environments
             - rule: has(self.from) || has(self.model) || !(has(self.environments) && self.environments.exists(e, has(e.dataset)
                 || has(e.text) || has(e.agent)))
-              message: model is required, unless it comes from a checkpoint that from names
+              message: model is required, unless it comes from the checkpoint in spec.from
             - rule: self.mode != 'rollout' || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium) ||
                 has(e.pettingzoo)))
               message: mode rollout applies only to a language model
             - rule: self.mode != 'rollout' || !has(self.from)
-              message: 'mode rollout has no trainer to read a checkpoint: remove from, and name that run''s export as the
-                model'
+              message: 'mode rollout has no trainer to read a checkpoint: remove from, and use that run''s export as the model'
             - rule: 'self.mode != ''train'' || !has(self.algorithm) || !has(self.algorithm.groupSize) || self.algorithm.groupSize
                 > 1 || (has(self.algorithm.name) ? self.algorithm.name : ''grpo'') in [''ppo'', ''reinforcePlusPlus''] ||
                 (has(self.algorithm.advantage) && has(self.algorithm.advantage.function)) || !((has(self.algorithm.advantage)
@@ -2496,24 +2581,25 @@ spec:
                 || self.algorithm.groupSize * self.algorithm.groupsPerStep > 1 || (has(self.algorithm.name) ? self.algorithm.name
                 : ''grpo'') == ''ppo'' || (has(self.algorithm.advantage) && has(self.algorithm.advantage.baseline) ? self.algorithm.advantage.baseline
                 : ''group'') == ''none'''
-              message: 'algorithm: with one episode a step every advantage would be zero, as there is none to compare it with'
+              message: 'algorithm: with one episode per step every advantage would be zero, as there is no other episode to
+                compare it with'
             - rule: self.mode != 'train' || !has(self.sampling) || !has(self.sampling.temperature) || self.sampling.temperature
                 > 0.0
-              message: 'at sampling.temperature 0 a group''s members are all alike, so nothing can be learned: use more than
-                0'
+              message: 'at sampling.temperature 0 a group''s episodes are all identical, so nothing can be learned: use more
+                than 0'
             - rule: self.mode != 'train' || !has(self.sampling) || !has(self.sampling.topK) || self.sampling.topK > 1
-              message: 'with sampling.topK 1 a group''s members are all alike, so nothing can be learned: use 2 or more'
+              message: 'with sampling.topK 1 a group''s episodes are all identical, so nothing can be learned: use 2 or more'
             - rule: '!has(self.sampling) || !has(self.sampling.maxNewTokens) || !has(self.model) || !has(self.model.maxLength)
                 || self.sampling.maxNewTokens < self.model.maxLength'
-              message: 'sampling.maxNewTokens leaves no room for a prompt within model.maxLength: lower it, or raise that'
+              message: 'sampling.maxNewTokens leaves no room for a prompt within model.maxLength: lower it, or raise maxLength'
             - rule: has(self.from) || self.mode == 'evaluate' || !has(self.environments) || self.environments.exists(e, e.weight
                 > 0.0)
               message: every environment has weight 0, so there is nothing to train on
             - rule: '!has(self.environments) || self.environments.all(a, self.environments.exists_one(b, a.name == b.name))'
-              message: each environment needs a name of its own
+              message: each environment needs a different name
             - rule: has(self.from) || !has(self.model) || !has(self.model.toolParser) || !has(self.environments) || self.environments.exists(e,
                 has(e.dataset) && has(e.dataset.tools) || has(e.agent) && has(e.agent.command))
-              message: model.toolParser applies only to a data set with tools, or to an agent with a command
+              message: model.toolParser applies only to a dataset with tools, or to an agent with a command
             - rule: has(self.from) || !has(self.sandboxes) || has(self.entrypoint) && has(self.entrypoint.sandbox) || has(self.environments)
                 && self.environments.exists(e, has(e.agent) || has(e.text) && has(e.text.sandbox) || has(e.dataset) && e.dataset.rewards.exists(r,
                 has(r.name) && r.name == 'code'))
@@ -2543,111 +2629,111 @@ spec:
                 == ''evaluate'' || !has(self.steps) || self.algorithm.critic.warmupSteps < self.steps'
               message: with algorithm.critic.warmupSteps as high as steps, the model would never learn
             - rule: '[self.?mode.orValue("train")] == [oldSelf.?mode.orValue("train")]'
-              message: 'spec.mode cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
-                this one''s checkpoint'
+              message: 'spec.mode cannot be edited: revert the edit, or create a job with a new name. With spec.from, it can
+                start from this job''s checkpoint'
             - rule: '[self.?seed.orValue(0)] == [oldSelf.?seed.orValue(0)]'
-              message: 'spec.seed cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
-                this one''s checkpoint'
+              message: 'spec.seed cannot be edited: revert the edit, or create a job with a new name. With spec.from, it can
+                start from this job''s checkpoint'
             - rule: '[self.?from] == [oldSelf.?from]'
-              message: 'spec.from cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
-                this one''s checkpoint'
+              message: 'spec.from cannot be edited: revert the edit, or create a job with a new name. With spec.from, it can
+                start from this job''s checkpoint'
             - rule: '[self.?model.hasValue()] == [oldSelf.?model.hasValue()]'
-              message: 'spec.model cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
-                this one''s checkpoint'
+              message: 'spec.model cannot be edited: revert the edit, or create a job with a new name. With spec.from, it
+                can start from this job''s checkpoint'
             - rule: '[self.?model.?revision] == [oldSelf.?model.?revision]'
-              message: 'spec.model.revision cannot be edited: undo that, or start a job with a new name. spec.from lets it
-                start from this one''s checkpoint'
+              message: 'spec.model.revision cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?model.?maxLength] == [oldSelf.?model.?maxLength]'
-              message: 'spec.model.maxLength cannot be edited: undo that, or start a job with a new name. spec.from lets it
-                start from this one''s checkpoint'
+              message: 'spec.model.maxLength cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?model.?lora.hasValue()] == [oldSelf.?model.?lora.hasValue()]'
-              message: 'spec.model.lora cannot be edited: undo that, or start a job with a new name. spec.from lets it start
-                from this one''s checkpoint'
+              message: 'spec.model.lora cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?model.?lora.?rank.orValue(16)] == [oldSelf.?model.?lora.?rank.orValue(16)]'
-              message: 'spec.model.lora.rank cannot be edited: undo that, or start a job with a new name. spec.from lets it
-                start from this one''s checkpoint'
+              message: 'spec.model.lora.rank cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?model.?lora.?alpha.orValue(32)] == [oldSelf.?model.?lora.?alpha.orValue(32)]'
-              message: 'spec.model.lora.alpha cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.model.lora.alpha cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?model.?lora.?targetModules] == [oldSelf.?model.?lora.?targetModules]'
-              message: 'spec.model.lora.targetModules cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.model.lora.targetModules cannot be edited: revert the edit, or create a job with a new name.
+                With spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?model.?chatTemplate] == [oldSelf.?model.?chatTemplate]'
-              message: 'spec.model.chatTemplate cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.model.chatTemplate cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?model.?chatTemplateArgs] == [oldSelf.?model.?chatTemplateArgs]'
-              message: 'spec.model.chatTemplateArgs cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.model.chatTemplateArgs cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?model.?toolParser] == [oldSelf.?model.?toolParser]'
-              message: 'spec.model.toolParser cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.model.toolParser cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?model.?trustRemoteCode.orValue(false)] == [oldSelf.?model.?trustRemoteCode.orValue(false)]'
-              message: 'spec.model.trustRemoteCode cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.model.trustRemoteCode cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?network] == [oldSelf.?network]'
-              message: 'spec.network cannot be edited: undo that, or start a job with a new name. spec.from lets it start
-                from this one''s checkpoint'
+              message: 'spec.network cannot be edited: revert the edit, or create a job with a new name. With spec.from, it
+                can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?name] == [oldSelf.?algorithm.?name]'
-              message: 'spec.algorithm.name cannot be edited: undo that, or start a job with a new name. spec.from lets it
-                start from this one''s checkpoint'
+              message: 'spec.algorithm.name cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?weightDecay] == [oldSelf.?algorithm.?weightDecay]'
-              message: 'spec.algorithm.weightDecay cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.algorithm.weightDecay cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?groupSize] == [oldSelf.?algorithm.?groupSize]'
-              message: 'spec.algorithm.groupSize cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.algorithm.groupSize cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?groupsPerStep] == [oldSelf.?algorithm.?groupsPerStep]'
-              message: 'spec.algorithm.groupsPerStep cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.algorithm.groupsPerStep cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?maxRefills] == [oldSelf.?algorithm.?maxRefills]'
-              message: 'spec.algorithm.maxRefills cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.algorithm.maxRefills cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?epochs] == [oldSelf.?algorithm.?epochs]'
-              message: 'spec.algorithm.epochs cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.algorithm.epochs cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?minibatches] == [oldSelf.?algorithm.?minibatches]'
-              message: 'spec.algorithm.minibatches cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.algorithm.minibatches cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?transitionsPerStep] == [oldSelf.?algorithm.?transitionsPerStep]'
-              message: 'spec.algorithm.transitionsPerStep cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.algorithm.transitionsPerStep cannot be edited: revert the edit, or create a job with a new name.
+                With spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?normalizeRewards] == [oldSelf.?algorithm.?normalizeRewards]'
-              message: 'spec.algorithm.normalizeRewards cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.algorithm.normalizeRewards cannot be edited: revert the edit, or create a job with a new name.
+                With spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?advantage] == [oldSelf.?algorithm.?advantage]'
-              message: 'spec.algorithm.advantage cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.algorithm.advantage cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?loss] == [oldSelf.?algorithm.?loss]'
-              message: 'spec.algorithm.loss cannot be edited: undo that, or start a job with a new name. spec.from lets it
-                start from this one''s checkpoint'
+              message: 'spec.algorithm.loss cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?critic.?clip] == [oldSelf.?algorithm.?critic.?clip]'
-              message: 'spec.algorithm.critic.clip cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.algorithm.critic.clip cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?algorithm.?critic.?warmupSteps] == [oldSelf.?algorithm.?critic.?warmupSteps]'
-              message: 'spec.algorithm.critic.warmupSteps cannot be edited: undo that, or start a job with a new name. spec.from
-                lets it start from this one''s checkpoint'
+              message: 'spec.algorithm.critic.warmupSteps cannot be edited: revert the edit, or create a job with a new name.
+                With spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?sampling] == [oldSelf.?sampling]'
-              message: 'spec.sampling cannot be edited: undo that, or start a job with a new name. spec.from lets it start
-                from this one''s checkpoint'
+              message: 'spec.sampling cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?code.hasValue()] == [oldSelf.?code.hasValue()]'
-              message: 'spec.code cannot be edited: undo that, or start a job with a new name. spec.from lets it start from
-                this one''s checkpoint'
+              message: 'spec.code cannot be edited: revert the edit, or create a job with a new name. With spec.from, it can
+                start from this job''s checkpoint'
             - rule: '[self.?code.?configMap] == [oldSelf.?code.?configMap]'
-              message: 'spec.code.configMap cannot be edited: undo that, or start a job with a new name. spec.from lets it
-                start from this one''s checkpoint'
+              message: 'spec.code.configMap cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?code.?requirements] == [oldSelf.?code.?requirements]'
-              message: 'spec.code.requirements cannot be edited: undo that, or start a job with a new name. spec.from lets
-                it start from this one''s checkpoint'
+              message: 'spec.code.requirements cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: '[self.?entrypoint] == [oldSelf.?entrypoint]'
-              message: 'spec.entrypoint cannot be edited: undo that, or start a job with a new name. spec.from lets it start
-                from this one''s checkpoint'
+              message: 'spec.entrypoint cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
             - rule: (!has(oldSelf.environments) || oldSelf.environments.all(e, e.weight == 0.0 || (has(self.environments)
                 && self.environments.exists(o, o.name == e.name)))) && (!has(self.environments) || self.environments.all(e,
                 e.weight == 0.0 || (has(oldSelf.environments) && oldSelf.environments.exists(o, o.name == e.name))))
-              message: 'of spec.environments only one of weight 0 can be added or removed: undo that, or start a job with
-                a new name. spec.from lets it start from this one''s checkpoint'
+              message: 'only environments with weight 0 can be added to or removed from spec.environments: revert the edit,
+                or create a job with a new name. With spec.from, it can start from this job''s checkpoint'
           status:
-            description: Where the run stands.
+            description: The observed state of a job.
             properties:
               step:
                 description: The last finished step.
@@ -2657,101 +2743,108 @@ spec:
               lastStepTime:
                 format: date-time
                 type: string
-                description: When that step finished.
+                description: The time at which the last step finished.
               reward:
                 type: number
-                description: That step's mean episode reward.
+                description: The mean episode reward of the last step.
               trend:
+                description: A summary of the run's reward curve and speed so far.
                 properties:
                   rewards:
-                    description: The reward so far, as the means of up to 40 equal spans of steps.
+                    description: The training reward curve, as the mean rewards of up to 40 equal ranges of steps.
                     items:
                       type: number
                     maxItems: 40
                     type: array
                   secondsPerStep:
-                    description: Of late, with evaluations and saves.
+                    description: The mean duration of recent steps in seconds, including evaluations and saves.
                     minimum: 0
                     type: number
                   trainerIdle:
                     maximum: 1
                     minimum: 0
                     type: number
-                    description: The share of all steps' time in which the trainer neither learned nor sent weights.
+                    description: The fraction of the total step time in which the trainer was neither training nor sending
+                      weights.
                   enginesIdle:
                     maximum: 1
                     minimum: 0
                     type: number
-                    description: The share of all steps' time in which an engine had no request, as a mean over the engines.
+                    description: The fraction of the total step time in which an engine had no requests, averaged over the
+                      engines.
                 required:
                 - secondsPerStep
                 type: object
-                description: How the run has gone so far.
               evaluation:
+                description: The results of evaluations on held-out tasks.
                 properties:
                   first:
+                    description: The evaluation before training.
                     properties:
                       reward:
-                        description: The mean reward, with each faulted episode as a failure.
+                        description: The mean reward, counting each faulted episode as a failure.
                         type: number
                       scored:
-                        description: Episodes that got a reward.
+                        description: The number of episodes that received a reward.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       faulted:
-                        description: Episodes on which your code failed.
+                        description: The number of episodes in which your code failed.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       lost:
-                        description: Episodes that are left out, because the infrastructure failed each time they were played.
+                        description: The number of episodes that are excluded because the infrastructure failed every time
+                          they were run.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       passAt:
                         maxProperties: 32
                         type: object
-                        description: pass@k by k, where success is defined.
+                        description: pass@k for each k, if success is defined for the tasks.
                         additionalProperties:
                           type: number
                       step:
-                        description: The step after which it ran. 0 is before training.
+                        description: The step after which the evaluation ran. 0 means before training.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       metric:
                         type: number
-                        description: The value of evaluation.metric, if that is not the reward.
+                        description: The value of `evaluation.metric`, if the metric is not the reward.
                       benchmarks:
                         maxProperties: 64
                         type: object
-                        description: The environments of weight 0, which the figures beside them leave out.
+                        description: The result of each environment with weight 0. These environments are excluded from the
+                          other fields.
                         additionalProperties:
+                          description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward, with each faulted episode as a failure.
+                              description: The mean reward, counting each faulted episode as a failure.
                               type: number
                             scored:
-                              description: Episodes that got a reward.
+                              description: The number of episodes that received a reward.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             faulted:
-                              description: Episodes on which your code failed.
+                              description: The number of episodes in which your code failed.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             lost:
-                              description: Episodes that are left out, because the infrastructure failed each time they were
-                                played.
+                              description: The number of episodes that are excluded because the infrastructure failed every
+                                time they were run.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             passAt:
                               maxProperties: 32
                               type: object
-                              description: pass@k by k, where success is defined.
+                              description: pass@k for each k, if success is defined for the tasks.
                               additionalProperties:
                                 type: number
                           required: &id005
@@ -2765,209 +2858,214 @@ spec:
                     - faulted
                     - step
                     type: object
-                    description: The evaluation before training.
                   last:
+                    description: The most recent evaluation.
                     properties:
                       reward:
-                        description: The mean reward, with each faulted episode as a failure.
+                        description: The mean reward, counting each faulted episode as a failure.
                         type: number
                       scored:
-                        description: Episodes that got a reward.
+                        description: The number of episodes that received a reward.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       faulted:
-                        description: Episodes on which your code failed.
+                        description: The number of episodes in which your code failed.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       lost:
-                        description: Episodes that are left out, because the infrastructure failed each time they were played.
+                        description: The number of episodes that are excluded because the infrastructure failed every time
+                          they were run.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       passAt:
                         maxProperties: 32
                         type: object
-                        description: pass@k by k, where success is defined.
+                        description: pass@k for each k, if success is defined for the tasks.
                         additionalProperties:
                           type: number
                       step:
-                        description: The step after which it ran. 0 is before training.
+                        description: The step after which the evaluation ran. 0 means before training.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       metric:
                         type: number
-                        description: The value of evaluation.metric, if that is not the reward.
+                        description: The value of `evaluation.metric`, if the metric is not the reward.
                       benchmarks:
                         maxProperties: 64
                         type: object
-                        description: The environments of weight 0, which the figures beside them leave out.
+                        description: The result of each environment with weight 0. These environments are excluded from the
+                          other fields.
                         additionalProperties:
+                          description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward, with each faulted episode as a failure.
+                              description: The mean reward, counting each faulted episode as a failure.
                               type: number
                             scored:
-                              description: Episodes that got a reward.
+                              description: The number of episodes that received a reward.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             faulted:
-                              description: Episodes on which your code failed.
+                              description: The number of episodes in which your code failed.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             lost:
-                              description: Episodes that are left out, because the infrastructure failed each time they were
-                                played.
+                              description: The number of episodes that are excluded because the infrastructure failed every
+                                time they were run.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             passAt:
                               maxProperties: 32
                               type: object
-                              description: pass@k by k, where success is defined.
+                              description: pass@k for each k, if success is defined for the tasks.
                               additionalProperties:
                                 type: number
                           required: *id005
                           type: object
                     required: *id006
                     type: object
-                    description: The newest evaluation.
                   best:
+                    description: The earliest evaluation with the highest `evaluation.metric`. Only evaluations that lost
+                      no episodes, and that were scored in the same way as the most recent one, are considered.
                     properties:
                       reward:
-                        description: The mean reward, with each faulted episode as a failure.
+                        description: The mean reward, counting each faulted episode as a failure.
                         type: number
                       scored:
-                        description: Episodes that got a reward.
+                        description: The number of episodes that received a reward.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       faulted:
-                        description: Episodes on which your code failed.
+                        description: The number of episodes in which your code failed.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       lost:
-                        description: Episodes that are left out, because the infrastructure failed each time they were played.
+                        description: The number of episodes that are excluded because the infrastructure failed every time
+                          they were run.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       passAt:
                         maxProperties: 32
                         type: object
-                        description: pass@k by k, where success is defined.
+                        description: pass@k for each k, if success is defined for the tasks.
                         additionalProperties:
                           type: number
                       step:
-                        description: The step after which it ran. 0 is before training.
+                        description: The step after which the evaluation ran. 0 means before training.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       metric:
                         type: number
-                        description: The value of evaluation.metric, if that is not the reward.
+                        description: The value of `evaluation.metric`, if the metric is not the reward.
                       benchmarks:
                         maxProperties: 64
                         type: object
-                        description: The environments of weight 0, which the figures beside them leave out.
+                        description: The result of each environment with weight 0. These environments are excluded from the
+                          other fields.
                         additionalProperties:
+                          description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward, with each faulted episode as a failure.
+                              description: The mean reward, counting each faulted episode as a failure.
                               type: number
                             scored:
-                              description: Episodes that got a reward.
+                              description: The number of episodes that received a reward.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             faulted:
-                              description: Episodes on which your code failed.
+                              description: The number of episodes in which your code failed.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             lost:
-                              description: Episodes that are left out, because the infrastructure failed each time they were
-                                played.
+                              description: The number of episodes that are excluded because the infrastructure failed every
+                                time they were run.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
                             passAt:
                               maxProperties: 32
                               type: object
-                              description: pass@k by k, where success is defined.
+                              description: pass@k for each k, if success is defined for the tasks.
                               additionalProperties:
                                 type: number
                           required: *id005
                           type: object
                     required: *id006
                     type: object
-                    description: The earliest with the highest evaluation.metric, of those that lost no episode and are scored
-                      as the last is.
                 required:
                 - first
                 - last
                 type: object
-                description: Rewards on held-out tasks.
               checkpoint:
+                description: The run's latest and best checkpoints.
                 properties:
                   latest:
+                    description: The newest checkpoint.
                     properties:
                       step:
-                        description: The last step in it.
+                        description: The last step that the checkpoint includes.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       uri:
-                        description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
+                        description: The checkpoint's location, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.
                         maxLength: 4096
                         type: string
                     required: &id007
                     - step
                     - uri
                     type: object
-                    description: The newest checkpoint.
                   best:
+                    description: The checkpoint with the best evaluation.
                     properties:
                       step:
-                        description: The last step in it.
+                        description: The last step that the checkpoint includes.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       uri:
-                        description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
+                        description: The checkpoint's location, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.
                         maxLength: 4096
                         type: string
                     required: *id007
                     type: object
-                    description: The checkpoint with the best evaluation.
                 required:
                 - latest
                 type: object
-                description: What is saved.
               changes:
-                description: The last five edited settings, oldest first. The run folder's run.json has them all.
+                description: The last five edits to fields of the spec, oldest first. The run folder's run.json lists all
+                  of them.
                 items:
-                  description: A setting that was edited in the course of the run.
+                  description: A field of the spec that was edited during the run.
                   properties:
                     step:
-                      description: The last step with the old value.
+                      description: The last step that used the old value.
                       maximum: 9007199254740992
                       minimum: 0
                       type: integer
                     field:
-                      description: Its path in the spec, with environments by name.
+                      description: The field's path in the spec. Environments are identified by name.
                       maxLength: 80
                       type: string
                     old:
-                      description: The value until then, shortened.
+                      description: The old value, shortened.
                       maxLength: 32
                       type: string
                     new:
-                      description: The value from then on, shortened.
+                      description: The new value, shortened.
                       maxLength: 32
                       type: string
                   required:
@@ -2981,8 +3079,11 @@ spec:
               export:
                 maxLength: 4096
                 type: string
-                description: 'Where the trained model is, once the job has succeeded: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
+                description: The location of the trained model once the job has succeeded, as a path, pvc://CLAIM/PATH or
+                  s3://BUCKET/PATH.
               phase:
+                description: The job's phase. `Running` means that steps are advancing. `Succeeded` means that the last step
+                  is trained and saved.
                 enum:
                 - Pending
                 - Preflight
@@ -2994,38 +3095,38 @@ spec:
                 - Succeeded
                 - Failed
                 type: string
-                description: Running means that steps advance. Succeeded means that the last step is trained and saved.
               reason:
                 type: string
-                description: Why the job is in this phase, in one word.
+                description: A one-word, machine-readable reason for the phase.
               message:
                 type: string
-                description: The cause, and what to do about it.
+                description: A human-readable explanation of the cause, and of what to do about it.
               restarts:
-                description: Attempts after the first.
+                description: The number of attempts after the first.
                 type: integer
               summary:
+                description: Preformatted values for the columns of `kubectl get`.
                 properties:
                   step:
-                    description: The step out of the total.
+                    description: The last finished step, out of the total.
                     type: string
                   reward:
                     type: string
-                    description: The reward, rounded.
+                    description: The last step's reward, rounded.
                 required:
                 - step
                 type: object
-                description: Figures as kubectl get shows them.
               startTime:
                 format: date-time
                 type: string
-                description: When the job started, or was last resumed.
+                description: The time at which the job started, or was last resumed.
               completionTime:
                 format: date-time
                 type: string
-                description: When it succeeded or failed.
+                description: The time at which the job succeeded or failed.
               resolved:
-                description: What the preflight decided and saw. Every attempt keeps to it.
+                description: The defaults that the preflight resolved and the inputs that it found. Every attempt uses these
+                  values.
                 properties:
                   engine:
                     enum: &id009
@@ -3037,94 +3138,97 @@ spec:
                     description: For a language model, the ZeRO stage.
                     type: integer
                   maxLength:
-                    description: The most tokens in a prompt and its reply.
+                    description: The maximum number of tokens in a prompt and its reply together.
                     type: integer
                   maxNewTokens:
-                    description: The most tokens in a reply.
+                    description: The maximum number of tokens in a reply.
                     type: integer
                   parameters:
-                    description: The size of the model.
+                    description: The number of parameters in the model.
                     type: integer
                   trainedParameters:
-                    description: How many of those, or of the adapters' and the critic's, the optimizer changes.
+                    description: The number of parameters that the optimizer updates, including those of adapters and the
+                      critic.
                     type: integer
                   needs:
-                    description: An estimate of what one pod of each worker group uses. The job has these groups, with these
-                      requests.
+                    description: The estimated resource use of one pod in each worker group. The job runs these groups, with
+                      these requests.
                     type: object
                     additionalProperties:
+                      description: The preflight's estimate of the resources that one pod uses.
                       properties:
                         gpuMib:
-                          description: On each of its GPUs.
+                          description: The memory needed on each of the pod's GPUs, in MiB.
                           type: integer
                         memoryMib:
-                          description: Of the host.
+                          description: The host memory needed, in MiB.
                           type: integer
                         diskMib:
-                          description: For the model's files, unless those are on a volume.
+                          description: The disk space needed for the model's files, in MiB, unless they are on a volume.
                           type: integer
                       required: &id010
                       - memoryMib
                       type: object
                   revision:
                     type: string
-                    description: The model's commit on the hub.
+                    description: The model's commit on the Hugging Face Hub.
                   modelDigest:
-                    description: A fingerprint of the model's files, or of the network and its spaces.
+                    description: A hash of the model's files, or of the network and its observation and action spaces.
                     type: string
                   codeDigest:
                     type: string
-                    description: A fingerprint of the code.
+                    description: A hash of your code.
                   requirements:
-                    description: The packages that code.requirements adds to the image's, each at one version.
+                    description: The packages that `code.requirements` adds to those in the image, each pinned to one version.
                     items:
                       type: string
                     type: array
                   dataDigests:
-                    description: A fingerprint of each environment's tasks.
+                    description: A hash of each environment's tasks.
                     items:
                       type: string
                     type: array
                   rules:
-                    description: The edition of the rules for reading data that the run started with. It keeps to them, and
-                      so to its tasks.
+                    description: The version of the data loading rules that the run started with. The run keeps this version,
+                      so that an upgrade does not change its tasks.
                     type: integer
                   withoutSuccess:
-                    description: The environments whose only reward turned out not to check the answer, and that so have no
-                      pass@k.
+                    description: The environments that have no pass@k, because the preflight found that their only reward
+                      does not check the answer.
                     items:
                       type: string
                     type: array
                   paused:
-                    description: The environments of weight 0 that were trained on earlier. Only their held-out tasks are
-                      evaluated.
+                    description: The environments that now have weight 0 but were trained on earlier. Only their held-out
+                      tasks are evaluated.
                     items:
                       type: string
                     type: array
                   toolTokens:
-                    description: If any environment has tools, what they add to each one's prompts.
+                    description: The number of tokens that tool definitions add to each environment's prompts, if any environment
+                      has tools.
                     items:
                       type: integer
                     type: array
                   origin:
+                    description: The checkpoint that `spec.from` resolved to.
                     properties:
                       step:
-                        description: The last step in it.
+                        description: The last step that the checkpoint includes.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
                       uri:
-                        description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
+                        description: The checkpoint's location, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.
                         maxLength: 4096
                         type: string
                     required: *id007
                     type: object
-                    description: The checkpoint that spec.from came to.
                   image:
                     type: string
-                    description: The digest of the image that the preflight ran in, if its registry gave one.
+                    description: The digest of the image that the preflight ran in, if the registry provided one.
                   movablePorts:
-                    description: Whether that image's driver can be told which ports to use.
+                    description: Whether the driver in that image can be configured to use other ports.
                     type: boolean
                 required: &id011
                 - parameters
@@ -3133,112 +3237,117 @@ spec:
                 - dataDigests
                 type: object
               attempt:
-                description: The operator's notes on the current try.
+                description: The operator's state for the current attempt.
                 properties:
                   number:
-                    description: Counts from 1. Training goes on with the number that the preflight passed with.
+                    description: The attempt's number, starting at 1. Training keeps the number of the attempt that passed
+                      the preflight.
                     type: integer
                   edition:
                     type: string
-                    description: A fingerprint of the spec that this try runs.
+                    description: A hash of the spec that this attempt runs.
                   failures:
-                    description: Earlier tries that count against backoffLimit.
+                    description: The number of earlier attempts that count against `backoffLimit`.
                     type: integer
                   fromStep:
-                    description: The newest checkpoint when this try began.
+                    description: The step of the newest checkpoint when this attempt began.
                     type: integer
                   notBefore:
                     format: date-time
                     type: string
-                    description: When this try may start, after a failed one.
+                    description: The earliest time at which this attempt may start, if it follows a failed one.
                   previous:
+                    description: The reason why the previous attempt ended.
                     properties:
                       reason:
-                        description: Why, in one word.
+                        description: The cause, as one machine-readable word.
                         type: string
                       message:
-                        description: Why, in a sentence.
+                        description: The cause, as a human-readable sentence.
                         type: string
                     required: &id008
                     - reason
                     - message
                     type: object
-                    description: How the try before this one ended.
                   podUid:
                     type: string
-                    description: The preflight or driver pod, once it has been seen.
+                    description: The UID of the preflight or driver pod, once the operator has observed it.
                   clusterUid:
                     type: string
-                    description: The RayCluster, once it has been seen.
+                    description: The UID of the RayCluster, once the operator has observed it.
                   headUid:
                     type: string
-                    description: The Ray head pod that the driver was started with.
+                    description: The UID of the Ray head pod that the driver was started with.
                   admission:
+                    description: For a job in a Kueue queue, the admission that allows its RayCluster to create pods.
                     properties:
                       time:
-                        description: When it was seen.
+                        description: The time at which the operator observed the admission.
                         format: date-time
                         type: string
                       generation:
-                        description: Of the RayCluster. Each preemption and each admission raises it.
+                        description: The RayCluster's generation at admission. Every preemption and every admission increases
+                          it.
                         type: integer
                     required:
                     - time
                     - generation
                     type: object
-                    description: For a job in a queue, once its RayCluster may have pods.
                   keptCluster:
+                    description: The RayCluster of a preempted attempt. It is reused, so that the job keeps its place in the
+                      queue.
                     properties:
                       attempt:
-                        description: The attempt that made it.
+                        description: The number of the attempt that created the RayCluster.
                         type: integer
                       podsUntil:
                         format: date-time
                         type: string
-                        description: Those of its pods that were made until then ended with the preemption.
+                        description: The RayCluster's pods that were created up to this time were ended by the preemption.
                     required:
                     - attempt
                     type: object
-                    description: After a preemption the RayCluster stays, and so keeps its place in the queue.
                   evictions:
-                    description: Earlier tries in a row that were evicted before they had saved anything.
+                    description: The number of consecutive earlier attempts that were evicted before they saved a checkpoint.
                     type: integer
                   savesEarly:
-                    description: Whether the try before this one lost steps to an eviction.
+                    description: Whether the previous attempt lost steps to an eviction, in which case this attempt saves
+                      early.
                     type: boolean
                   waitingSince:
                     format: date-time
                     type: string
-                    description: Since when one of its pods has been unable to start.
+                    description: The time since which one of the attempt's pods has been unable to start.
                 type: object
               edit:
-                description: An edit that is being tried, or was refused.
+                description: An edit to the spec that is being validated, or that was refused.
                 properties:
                   edition:
-                    description: A fingerprint of the edited spec.
+                    description: A hash of the edited spec.
                     type: string
                   generation:
-                    description: Of the job, when the edit was first seen.
+                    description: The job's generation when the operator first observed the edit.
                     type: integer
                   refusal:
+                    description: The reason why the edit was refused, if it was.
                     properties:
                       reason:
-                        description: Why, in one word.
+                        description: The cause, as one machine-readable word.
                         type: string
                       message:
-                        description: Why, in a sentence.
+                        description: The cause, as a human-readable sentence.
                         type: string
                     required: *id008
                     type: object
-                    description: Why it was not taken.
                   fallback:
-                    description: Once it has been taken, what the job ran before.
+                    description: The state to roll back to if the edited job cannot run. It is set once the edit has been
+                      applied.
                     properties:
                       edition:
-                        description: A fingerprint of the earlier spec.
+                        description: A hash of the spec before the edit.
                         type: string
                       resolved:
-                        description: What its preflight had decided.
+                        description: The values that the preflight had resolved for that spec.
                         properties:
                           engine:
                             enum: *id009
@@ -3248,101 +3357,105 @@ spec:
                             description: For a language model, the ZeRO stage.
                             type: integer
                           maxLength:
-                            description: The most tokens in a prompt and its reply.
+                            description: The maximum number of tokens in a prompt and its reply together.
                             type: integer
                           maxNewTokens:
-                            description: The most tokens in a reply.
+                            description: The maximum number of tokens in a reply.
                             type: integer
                           parameters:
-                            description: The size of the model.
+                            description: The number of parameters in the model.
                             type: integer
                           trainedParameters:
-                            description: How many of those, or of the adapters' and the critic's, the optimizer changes.
+                            description: The number of parameters that the optimizer updates, including those of adapters
+                              and the critic.
                             type: integer
                           needs:
-                            description: An estimate of what one pod of each worker group uses. The job has these groups,
+                            description: The estimated resource use of one pod in each worker group. The job runs these groups,
                               with these requests.
                             type: object
                             additionalProperties:
+                              description: The preflight's estimate of the resources that one pod uses.
                               properties:
                                 gpuMib:
-                                  description: On each of its GPUs.
+                                  description: The memory needed on each of the pod's GPUs, in MiB.
                                   type: integer
                                 memoryMib:
-                                  description: Of the host.
+                                  description: The host memory needed, in MiB.
                                   type: integer
                                 diskMib:
-                                  description: For the model's files, unless those are on a volume.
+                                  description: The disk space needed for the model's files, in MiB, unless they are on a volume.
                                   type: integer
                               required: *id010
                               type: object
                           revision:
                             type: string
-                            description: The model's commit on the hub.
+                            description: The model's commit on the Hugging Face Hub.
                           modelDigest:
-                            description: A fingerprint of the model's files, or of the network and its spaces.
+                            description: A hash of the model's files, or of the network and its observation and action spaces.
                             type: string
                           codeDigest:
                             type: string
-                            description: A fingerprint of the code.
+                            description: A hash of your code.
                           requirements:
-                            description: The packages that code.requirements adds to the image's, each at one version.
+                            description: The packages that `code.requirements` adds to those in the image, each pinned to
+                              one version.
                             items:
                               type: string
                             type: array
                           dataDigests:
-                            description: A fingerprint of each environment's tasks.
+                            description: A hash of each environment's tasks.
                             items:
                               type: string
                             type: array
                           rules:
-                            description: The edition of the rules for reading data that the run started with. It keeps to
-                              them, and so to its tasks.
+                            description: The version of the data loading rules that the run started with. The run keeps this
+                              version, so that an upgrade does not change its tasks.
                             type: integer
                           withoutSuccess:
-                            description: The environments whose only reward turned out not to check the answer, and that so
-                              have no pass@k.
+                            description: The environments that have no pass@k, because the preflight found that their only
+                              reward does not check the answer.
                             items:
                               type: string
                             type: array
                           paused:
-                            description: The environments of weight 0 that were trained on earlier. Only their held-out tasks
-                              are evaluated.
+                            description: The environments that now have weight 0 but were trained on earlier. Only their held-out
+                              tasks are evaluated.
                             items:
                               type: string
                             type: array
                           toolTokens:
-                            description: If any environment has tools, what they add to each one's prompts.
+                            description: The number of tokens that tool definitions add to each environment's prompts, if
+                              any environment has tools.
                             items:
                               type: integer
                             type: array
                           origin:
+                            description: The checkpoint that `spec.from` resolved to.
                             properties:
                               step:
-                                description: The last step in it.
+                                description: The last step that the checkpoint includes.
                                 maximum: 9007199254740992
                                 minimum: 0
                                 type: integer
                               uri:
-                                description: 'Where it is: a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.'
+                                description: The checkpoint's location, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.
                                 maxLength: 4096
                                 type: string
                             required: *id007
                             type: object
-                            description: The checkpoint that spec.from came to.
                           image:
                             type: string
-                            description: The digest of the image that the preflight ran in, if its registry gave one.
+                            description: The digest of the image that the preflight ran in, if the registry provided one.
                           movablePorts:
-                            description: Whether that image's driver can be told which ports to use.
+                            description: Whether the driver in that image can be configured to use other ports.
                             type: boolean
                         required: *id011
                         type: object
                       export:
                         type: string
-                        description: Its trained model, if it had succeeded.
+                        description: The location of the trained model, if the job had succeeded before the edit.
                       succeeded:
-                        description: Whether it had.
+                        description: Whether the job had succeeded before the edit.
                         type: boolean
                     required:
                     - edition
@@ -3354,34 +3467,36 @@ spec:
                 type: object
               claimSize:
                 type: string
-                description: The size that the preflight found the job's own claim to need.
+                description: The size that the preflight found necessary for the PersistentVolumeClaim that is created for
+                  the job.
               lease:
                 type: string
-                description: NAMESPACE/NAME of the Lease of the operator that keeps this status current.
+                description: The Lease of the operator that keeps this status up to date, as NAMESPACE/NAME.
               history:
-                description: How the last five earlier attempts ended, oldest first.
+                description: The last five attempts that have ended, oldest first.
                 items:
+                  description: The record of an attempt that has ended.
                   properties:
                     reason:
-                      description: Why, in one word.
+                      description: The cause, as one machine-readable word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: The cause, as a human-readable sentence.
                       type: string
                     attempt:
-                      description: Its number.
+                      description: The attempt's number.
                       type: integer
                     stage:
-                      description: How far it got.
+                      description: The stage that the attempt reached.
                       enum:
                       - preflight
                       - training
                       type: string
                     step:
-                      description: The last step that it finished.
+                      description: The last step that the attempt finished.
                       type: integer
                     time:
-                      description: When it was seen to have ended.
+                      description: The time at which the attempt was observed to have ended.
                       format: date-time
                       type: string
                   required:
@@ -3393,43 +3508,45 @@ spec:
                   type: object
                 type: array
               usage:
+                description: The job's GPU usage, if it has held any GPUs.
                 properties:
                   gpuHours:
-                    description: Over all attempts, from when a pod had its node until it ended.
+                    description: The GPU-hours used by all attempts. Each pod counts from when it was assigned a node until
+                      it ended.
                     type: number
                   gpus:
-                    description: How many it has held since countedUntil.
+                    description: The number of GPUs that the job has held since `countedUntil`.
                     type: integer
                   countedUntil:
-                    description: What followed this moment is not yet in gpuHours.
+                    description: The time up to which usage is included in `gpuHours`.
                     format: date-time
                     type: string
                 required:
                 - countedUntil
                 type: object
-                description: The GPUs that the job has held, if any.
               conditions:
-                description: For kubectl wait.
+                description: The job's conditions, for use with `kubectl wait`.
                 items:
+                  description: A standard Kubernetes status condition.
                   properties:
                     type:
-                      description: Complete, Failed, Suspended, Durable, or one that tells of trouble, such as Degraded or
-                        FlatReward.
+                      description: 'The condition''s type: `Complete`, `Failed`, `Suspended`, `Durable`, or a warning such
+                        as `Degraded` or `FlatReward`.'
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition is true.
                       enum:
                       - 'True'
                       - 'False'
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: The cause, as one machine-readable word.
                       type: string
                     message:
-                      description: Why, in a sentence.
+                      description: The cause, as a human-readable sentence.
                       type: string
                     lastTransitionTime:
-                      description: When its status last changed.
+                      description: The time at which the condition's status last changed.
                       format: date-time
                       type: string
                   required:
@@ -3444,7 +3561,7 @@ spec:
                 x-kubernetes-list-type: map
               observedGeneration:
                 type: integer
-                description: The generation of the spec that this status is about.
+                description: The generation of the spec that this status describes.
             type: object
         x-kubernetes-validations:
         - rule: '!has(oldSelf.spec.steps) || (has(self.spec.steps) && self.spec.steps >= oldSelf.spec.steps) || oldSelf.?status.?edit.hasValue()'
@@ -3453,5 +3570,5 @@ spec:
             && [self.spec.?storage.?folder] == [oldSelf.spec.?storage.?folder] && [self.spec.?storage.?storageClassName] ==
             [oldSelf.spec.?storage.?storageClassName] && [self.spec.?storage.?ephemeral] == [oldSelf.spec.?storage.?ephemeral])
             || oldSelf.?status.?reason.orValue('') == 'NoStorage'
-          message: 'of spec.storage only size and retain can be edited. To move the run, start a job with spec.from: {job:
+          message: 'only size and retain can be edited in spec.storage. To move the run, start a job with spec.from: {job:
             NAME, resume: true}'
