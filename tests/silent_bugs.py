@@ -1,6 +1,8 @@
-"""Bugs that would train without an error and ruin a run. Each is put into a copy of the source, where its test must fail.
+"""Mutation tests for bugs that would ruin a run without raising an error.
 
-python -m tests.silent_bugs [WORD]...    only the bugs whose names have one of these words
+Each bug is injected into a copy of the source, where the test that guards against it must fail.
+
+python -m tests.silent_bugs [WORD]...    runs only the bugs whose names contain one of these words
 """
 
 import os
@@ -15,6 +17,8 @@ SOURCE = Path(__file__).parents[1] / "workload" / "rljob"
 
 
 class Bug(NamedTuple):
+    """Replacing the text `right` with `wrong` in `file`, a path relative to SOURCE, must make `test` fail."""
+
     name: str
     file: str
     right: str
@@ -22,10 +26,11 @@ class Bug(NamedTuple):
     test: str
 
 
-EPISODES, ENGINES, TRAINER, LEARNING, ARCHITECTURES = (
-    f"tests/integration/test_{name}.py::test_"
-    for name in ("episodes", "engines", "trainer", "learning", "architectures")
-)
+EPISODES = "tests/integration/test_episodes.py::test_"
+ENGINES = "tests/integration/test_engines.py::test_"
+TRAINER = "tests/integration/test_trainer.py::test_"
+LEARNING = "tests/integration/test_learning.py::test_"
+ARCHITECTURES = "tests/integration/test_architectures.py::test_"
 EVALUATION = "tests/integration/test_evaluation.py::test_"
 CONTROL = "tests/integration/test_control.py::test_"
 EDITS = "tests/unit/test_run_edits.py::test_"
@@ -85,14 +90,14 @@ BUGS = [
     Bug(
         "packed rows attend to each other",
         "training/attention.py",
-        "query.split(bounds.asking, 2), key.split(bounds.seen, 2), value.split(bounds.seen, 2)",
+        "query.split(bounds.query_lens, 2), key.split(bounds.key_lens, 2), value.split(bounds.key_lens, 2)",
         "[query], [key], [value]",
         ARCHITECTURES + "no_more_than_a_chunk_of_logits_is_ever_kept",
     ),
     Bug(
         "packed rows share a hybrid model's state",
         "training/rehearsal.py",
-        "return _all_agree(same & ~gradient.index_fill(0, path, 0).any())",
+        "return _true_on_all_ranks(matches & ~leaks)",
         "return True",
         ARCHITECTURES + "a_step_on_two_ranks_has_the_models_own_gradient[lfm2-3]",
     ),
@@ -127,7 +132,7 @@ BUGS = [
     Bug(
         "a second end token is read as truncation",
         "models/chat.py",
-        "found.append(GenerationConfig.from_pretrained(folder).eos_token_id)",
+        "declared.append(GenerationConfig.from_pretrained(folder).eos_token_id)",
         "pass",
         EPISODES + "every_episode_has_a_stop_reason",
     ),
@@ -169,7 +174,7 @@ BUGS = [
     Bug(
         "a cut-off episode's last state is worth nothing",
         "training/learner.py",
-        "next(beyond) if each.cut_off else 0.0",
+        "next(cut_off_values) if episode.cut_off else 0.0",
         "0.0",
         LEARNING + "ppo_values_each_state_and_goes_on_from_where_an_episode_was_cut_off[2-None]",
     ),
@@ -204,8 +209,8 @@ BUGS = [
     Bug(
         "extending a run raises its decayed schedule again",
         "training/learner.py",
-        "share *= config.rate_scale",
-        "share *= 1",
+        "rate_factor *= config.rate_scale",
+        "rate_factor *= 1",
         "tests/integration/test_editing.py::test_a_moved_run_is_exact_and_an_extended_one_keeps_its_rate",
     ),
     Bug(
@@ -232,8 +237,8 @@ BUGS = [
     Bug(
         "an environment's truncation is taken for termination",
         "gym/fragments.py",
-        "[values_N[following], fragment.last_values_N]",
-        "[values_N[following], 0]",
+        "fragment.last_values_N]",
+        "0]",
         CONTROL + "only_termination_has_no_future_and_a_reset_is_no_transition",
     ),
     Bug(
@@ -276,8 +281,8 @@ BUGS = [
     Bug(
         "an environment's fault is trained on",
         "gym/learner.py",
-        'column("ends_N") != End.UNKNOWN',
-        'column("ends_N") >= End.UNKNOWN',
+        "rows = (ends_N != ",
+        "rows = (ends_N >= ",
         CONTROL + "a_fault_is_neither_a_reward_nor_an_end",
     ),
     Bug(
@@ -291,23 +296,24 @@ BUGS = [
 
 
 def is_caught(bug):
+    """Runs the bug's test on a copy of the source that has the bug. Prints and returns whether the test failed."""
     with tempfile.TemporaryDirectory() as folder:
         copies = [Path(folder, name) for name in ("workload", "crds")]
         for copy in copies:
             shutil.copytree(SOURCE.parents[1] / copy.name, copy)
         file = copies[0] / "rljob" / bug.file
         file.write_text(file.read_text().replace(bug.right, bug.wrong))
-        done = subprocess.run(
+        result = subprocess.run(
             [sys.executable, "-m", "pytest", "-qx", "--long", "--tb=line", bug.test],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, copies))},
             capture_output=True,
             text=True,
         )
     # Only a test that ran and failed counts, not one that is missing or whose set-up broke.
-    failure = next((line for line in done.stdout.splitlines() if line.startswith("FAILED")), None)
-    cause = next((line for line in done.stdout.splitlines() if line.startswith(("E ", "/"))), "")
+    failure = next((line for line in result.stdout.splitlines() if line.startswith("FAILED")), None)
+    cause = next((line for line in result.stdout.splitlines() if line.startswith(("E ", "/"))), "")
     print(
-        f"{'caught' if failure else 'MISSED'}: {bug.name}\n    {cause[:200] if failure else done.stdout[-500:]}",
+        f"{'caught' if failure else 'MISSED'}: {bug.name}\n    {cause[:200] if failure else result.stdout[-500:]}",
         flush=True,
     )
     return failure is not None

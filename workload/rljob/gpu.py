@@ -1,4 +1,4 @@
-"""Every call that only a GPU can run. tests/gpu runs them, and the other tests check them against the libraries."""
+"""All calls that need a real GPU. tests/gpu runs them, and other tests check that the libraries accept them."""
 
 import ctypes
 import inspect
@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 DRIVER_LIBRARY = "libcuda.so.1"
-# GKE mounts the driver here, and does not tell the dynamic linker.
+# GKE mounts the NVIDIA driver here, but does not add the folder to the dynamic linker's path.
 MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
 
 
 def why_unusable() -> str:
-    """Why torch cannot use the GPU that this process was given, and the fix."""
+    """Returns a message that explains why torch cannot use this process's GPU, and how to fix that."""
     try:
         driver = ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
@@ -29,15 +29,16 @@ def why_unusable() -> str:
         return "This torch is built without CUDA."
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    if (supported := version.value // 1000) < int(torch.version.cuda.partition(".")[0]):
+    supported = version.value // 1000
+    if supported < int(torch.version.cuda.partition(".")[0]):
         return f"The node's NVIDIA driver supports CUDA {supported}, and needs an upgrade to CUDA {torch.version.cuda}."
     return f"The driver's cuInit returned {driver.cuInit(0)}. Check the node with nvidia-smi."
 
 
 def properties() -> tuple[bool, int]:
-    """Whether bf16 is native, and the memory in bytes."""
-    found = torch.cuda.get_device_properties(0)
-    return found.major >= 8, int(found.total_memory)
+    """Returns whether the first GPU supports bf16 natively, and its memory in bytes."""
+    device = torch.cuda.get_device_properties(0)
+    return device.major >= 8, int(device.total_memory)
 
 
 def packed_attention(
@@ -45,37 +46,39 @@ def packed_attention(
     key: Tensor,
     value: Tensor,
     starts: tuple[Tensor, Tensor],
-    longest: tuple[int, int],
+    max_lens: tuple[int, int],
     window: int | None,
     scale: float | None,
 ) -> Tensor:
-    """Flash attention within each row, whose last query is that of its last key.
+    """Computes causal flash attention within each packed row, aligning a row's last query with its last key.
 
-    The tensors' axes are token, head, and the head's width. The pairs are of the queries and of the keys.
+    The tensors' axes are (token, head, head size). `starts` holds the rows' cumulative lengths, and `max_lens` their
+    maximum length, each first for the queries and then for the keys. `window` is the size of a sliding window.
     """
     from torch.nn.attention.varlen import varlen_attn
 
-    reach = (window - 1 if window else -1, 0)
-    options: dict[str, Any] = {"scale": scale, "window_size": reach}
+    window_size = (window - 1 if window else -1, 0)
+    options: dict[str, Any] = {"scale": scale, "window_size": window_size}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
     else:  # torch 2.11, which `make gpu-offline` supports.
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
-    found = varlen_attn(query, key, value, *starts, *longest, **options)
-    assert isinstance(found, Tensor)
-    return found
+    output = varlen_attn(query, key, value, *starts, *max_lens, **options)
+    assert isinstance(output, Tensor)
+    return output
 
 
 def give_back_memory() -> None:
+    """Releases the GPU memory that torch has cached, so that another process can use it."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
 
 class Broadcaster:
-    """An NCCL group of vLLM's own kind, which stands beside the trainer's and the engines' groups."""
+    """Broadcasts from rank 0 over vLLM's NCCL communicator, separately from the trainer's and engines' own groups."""
 
-    # Destroying a group that has lost a member can hang, so none ever is.
+    # Destroying a group that has lost a member can hang, so all groups are kept alive here.
     _groups: ClassVar[list[object]] = []
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
@@ -85,7 +88,7 @@ class Broadcaster:
         if rank == 0:
             store.set("id", bytes(NCCLLibrary().ncclGetUniqueId()).hex())
         self.device = torch.device("cuda", torch.cuda.current_device())
-        # Until a stream has been set, vLLM makes one of its own the current one, and the trainer would move to it.
+        # Unless a stream has been set explicitly, vLLM makes a new one current, and the trainer would switch to it.
         torch.cuda.set_stream(torch.cuda.current_stream())
         self._group = uid_init_process_group(bytes.fromhex(store.get("id").decode()), rank, size, self.device)
         self._groups.append(self._group)

@@ -1,4 +1,4 @@
-"""What the machine under a process can do."""
+"""Inspects the machine or container that this process runs in: its cores, memory, GPU and network interface."""
 
 import functools
 import math
@@ -11,26 +11,32 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from rljob_api.reasons import Reason
 
 from rljob import nccl
 from rljob_api.errors import Refusal
 from rljob_api.launch import POD_NAME
+from rljob_api.reasons import Reason
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware that is available to one process."""
+
     boot_id: str
-    """The same for all pods on one node."""
+    """Identifies the node: all pods on one node have the same."""
     cores: int
+    """The number of cores that the process may be scheduled on."""
     cpu_limit: int
+    """The container's CPU limit, rounded up, or `cores` if it has none."""
     quick_bf16: bool
+    """Whether the GPU, or else the CPU, supports bf16 natively."""
     gpu_bytes: int = 0
     low_lock_limit: int | None = None
-    """Its limit on locked memory, if that is too low for the InfiniBand devices that it has."""
+    """The limit on locked memory in bytes, if it is too low for the machine's InfiniBand devices."""
 
 
 def describe(has_gpu: bool) -> Machine:
+    """Returns this process's hardware. Refuses the job if the process was given a GPU that torch cannot use."""
     import torch
 
     from rljob import gpu
@@ -41,15 +47,22 @@ def describe(has_gpu: bool) -> Machine:
             f"This process was given a GPU, but torch {torch.__version__} cannot use it. " + gpu.why_unusable(),
         )
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Without these instructions, bf16 is ten times slower than fp32.
-    quick_bf16, gpu_bytes = gpu.properties() if has_gpu else ("avx512_bf16" in _read("/proc/cpuinfo"), 0)
+    if has_gpu:
+        native_bf16, gpu_bytes = gpu.properties()
+    else:
+        # Without these instructions, bf16 is ten times slower than fp32.
+        native_bf16 = "avx512_bf16" in _read("/proc/cpuinfo")
+        gpu_bytes = 0
     boot_id = _read("/proc/sys/kernel/random/boot_id")
     low_lock_limit = nccl.lock_limit_too_low() if has_gpu else None
-    return Machine(boot_id, cores, _cpu_limit() or cores, quick_bf16, gpu_bytes, low_lock_limit)
+    return Machine(boot_id, cores, _cpu_limit() or cores, native_bf16, gpu_bytes, low_lock_limit)
 
 
 def require_lockable_memory(members: Sequence[Machine]) -> None:
-    """Checks the processes that NCCL will join. Within one node it does not use InfiniBand."""
+    """Refuses the job if a member of an NCCL group cannot lock enough memory for InfiniBand.
+
+    A group within one node always passes, since NCCL does not use InfiniBand there.
+    """
     limits = [member.low_lock_limit for member in members if member.low_lock_limit is not None]
     if limits and len({member.boot_id for member in members}) > 1:
         raise Refusal(
@@ -61,66 +74,76 @@ def require_lockable_memory(members: Sequence[Machine]) -> None:
 
 
 def share_cores(machines: Sequence[Machine]) -> list[int]:
-    """Threads for processes that compute at the same time. More threads than cores spin, and slow them all."""
-    neighbours = Counter(machine.boot_id for machine in machines)
-    return [max(1, min(machine.cpu_limit, machine.cores // neighbours[machine.boot_id], 32)) for machine in machines]
+    """Returns a thread count for each of several processes that compute at once, by dividing each node's cores.
+
+    With more threads than cores, the threads spin and slow each other down.
+    """
+    per_node = Counter(machine.boot_id for machine in machines)
+    return [max(1, min(machine.cpu_limit, machine.cores // per_node[machine.boot_id], 32)) for machine in machines]
 
 
 def use_interface_of(address: str) -> None:
-    """Left alone, gloo, NCCL and vLLM find their address by the host's name, or by a route to a public DNS server."""
+    """Makes gloo, NCCL and vLLM use the network interface that has `address`, unless the user has chosen one.
+
+    By default they find their address from the host name, or from the route to a public DNS server.
+    """
     os.environ.setdefault("VLLM_HOST_IP", address)
     for name, addresses in psutil.net_if_addrs().items():
-        if any(each.family in (socket.AF_INET, socket.AF_INET6) and each.address == address for each in addresses):
+        if any(entry.family in (socket.AF_INET, socket.AF_INET6) and entry.address == address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
 
 
 def train_on_cpu() -> None:
-    """Sets the variables for a process that uses no GPU. Call it before importing torch and DeepSpeed."""
+    """Sets the environment variables of a process without a GPU. Call it before importing torch or the back end."""
     os.environ["DS_ACCELERATOR"] = "cpu"
-    # On a CPU every large tensor is fresh memory, and in small pages it takes twice as long to fill.
+    # Enables huge pages. On a CPU every large tensor is newly mapped, and takes twice as long to fill in small pages.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @functools.cache
 def memory_bytes() -> int:
-    """The pod's limit, or else the machine's memory."""
+    """Returns the container's memory limit, or the machine's memory if that is lower."""
     limit = _read("/sys/fs/cgroup/memory.max") or _read("/sys/fs/cgroup/memory/memory.limit_in_bytes")
     total: int = psutil.virtual_memory().total
     return min(int(limit), total) if limit.isdigit() else total
 
 
 def spare_bytes() -> int:
-    """What could be taken now. The cache of files does not count as used, since it gives way."""
-    counts = _counts("/sys/fs/cgroup/memory.stat") or _counts("/sys/fs/cgroup/memory/memory.stat")
+    """Returns the memory that could be allocated now. The page cache counts as free, since the kernel reclaims it."""
+    counts = _counters("/sys/fs/cgroup/memory.stat") or _counters("/sys/fs/cgroup/memory/memory.stat")
     used = sum(counts.get(name, 0) for name in ("anon", "shmem", "total_rss"))
     available: int = psutil.virtual_memory().available
     return max(0, min(memory_bytes() - used, available))
 
 
 def receded_bytes() -> int:
-    """How far this process is below the most memory that it has had, and so may need again."""
-    now: int = psutil.Process().memory_info().rss
-    return max(0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - now)
+    """Returns how far this process's resident memory is below its peak, which it may reach again."""
+    resident: int = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return max(0, peak - resident)
 
 
 def memory_kills() -> int:
-    """How many processes of this container the kernel has killed for want of memory."""
-    counts = _counts("/sys/fs/cgroup/memory.events") or _counts("/sys/fs/cgroup/memory/memory.oom_control")
+    """Returns how many of this container's processes the kernel's OOM killer has killed."""
+    counts = _counters("/sys/fs/cgroup/memory.events") or _counters("/sys/fs/cgroup/memory/memory.oom_control")
     return counts.get("oom_kill", 0)
 
 
-def _counts(path: str) -> dict[str, int]:
+def _counters(path: str) -> dict[str, int]:
+    """Parses a cgroup file with a name and a number on each line. A missing file gives an empty dict."""
     return {name: int(count) for name, count in map(str.split, _read(path).splitlines())}
 
 
 def _cpu_limit() -> int | None:
-    version_1 = [_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
-    quota, period = _read("/sys/fs/cgroup/cpu.max").split() or version_1
+    """Returns the cgroup's CPU quota in cores, rounded up, or None if it has none."""
+    cgroup_v1 = [_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
+    quota, period = _read("/sys/fs/cgroup/cpu.max").split() or cgroup_v1
     return math.ceil(int(quota) / int(period)) if quota.isdigit() else None
 
 
 def _read(path: str) -> str:
+    """Returns a file's text, or an empty string if it cannot be read."""
     try:
         return Path(path).read_text().strip()
     except OSError:
@@ -128,5 +151,5 @@ def _read(path: str) -> str:
 
 
 def name() -> str:
-    """The pod's, also on the host's network."""
+    """Returns the pod's name, even if the pod uses the host's network. Outside a pod, returns the host name."""
     return os.environ.get(POD_NAME) or socket.gethostname()

@@ -1,4 +1,4 @@
-"""Advantages and losses: pure functions on tensors.
+"""The mathematics of RL, as pure functions on tensors: advantages, losses, sampling distributions and schedules.
 
-A name's suffix gives its axes: G episode of a group, K turn, N sampled token, V vocabulary.
+The suffix of a tensor's name lists its axes. Each module explains the letters that it uses.
 """

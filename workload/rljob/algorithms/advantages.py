@@ -1,4 +1,7 @@
-"""The pieces that advantages are made of."""
+"""Building blocks of the advantage estimators: centring, discounting and GAE.
+
+Tensor suffixes: K turn of an episode, N sampled token.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ EPSILON = 1e-6
 
 
 def centred(scores: Tensor, divide_by_std: bool = False, leave_one_out: bool = False) -> Tensor:
-    """Each score less the mean of them all, or of the others."""
+    """Returns each score minus the mean of all scores or, with `leave_one_out`, minus the mean of the others."""
     # The mean of equal floats may differ from them in the last bit, and Adam would scale that noise up to a full step.
     if (scores == scores[0]).all():
         return torch.zeros_like(scores)
@@ -20,20 +23,24 @@ def centred(scores: Tensor, divide_by_std: bool = False, leave_one_out: bool = F
     return differences / (scores.std() + EPSILON) if divide_by_std else differences
 
 
-def discounted(rewards: Tensor, discounts: Tensor | float) -> Tensor:
-    """G_t = r_t + discount_t · G_{t+1}."""
+def discounted_returns(rewards: Tensor, discounts: Tensor | float) -> Tensor:
+    """Returns G_t = r_t + discount_t · G_{t+1} for every t."""
     factors = discounts.tolist() if isinstance(discounts, Tensor) else [discounts] * len(rewards)
-    total, totals = 0.0, []
+    total = 0.0
+    totals = []
     for reward, factor in zip(reversed(rewards.tolist()), reversed(factors), strict=True):
         total = reward + factor * total
         totals.append(total)
     return rewards.new_tensor(totals[::-1])
 
 
-def gae(rewards: Tensor, values: Tensor, last_value: float, discounts: Tensor | float, trace: float) -> Tensor:
-    """Schulman et al. (2016). `last_value` is that of the state after the end: 0 unless the episode was cut off."""
+def gae(rewards: Tensor, values: Tensor, last_value: float, discounts: Tensor | float, gae_lambda: float) -> Tensor:
+    """Returns generalized advantage estimates (Schulman et al., 2016).
+
+    `last_value` is the value of the state after the last reward, which is 0 unless the episode was cut off.
+    """
     next_values = torch.cat([values[1:], values.new_tensor([last_value])])
-    return discounted(rewards + discounts * next_values - values, discounts * trace)
+    return discounted_returns(rewards + discounts * next_values - values, discounts * gae_lambda)
 
 
 def bi_level_gae(
@@ -43,16 +50,21 @@ def bi_level_gae(
     last_value: float,
     gamma: float,
     turn_gamma: float,
-    trace: float,
+    gae_lambda: float,
 ) -> Tensor:
-    """RAGEN's: GAE over the turns' last tokens, whose returns then reward GAE within each turn."""
-    turn_returns_K = gae(rewards_N[ends_K], values_N[ends_K], last_value, turn_gamma, trace) + values_N[ends_K]
-    within_N = torch.full_like(values_N, gamma).index_fill(0, ends_K, 0.0)
-    return gae(rewards_N.index_copy(0, ends_K, turn_returns_K), values_N, 0.0, within_N, trace)
+    """Returns RAGEN's bi-level GAE.
+
+    GAE first runs across the turns' last tokens, whose indices are `ends_K`. The resulting returns then serve as the
+    rewards of a second GAE within each turn.
+    """
+    turn_returns_K = gae(rewards_N[ends_K], values_N[ends_K], last_value, turn_gamma, gae_lambda) + values_N[ends_K]
+    discounts_N = torch.full_like(values_N, gamma).index_fill(0, ends_K, 0.0)
+    return gae(rewards_N.index_copy(0, ends_K, turn_returns_K), values_N, 0.0, discounts_N, gae_lambda)
 
 
-def most_varied(rewards: Sequence[Sequence[float]], share: float) -> list[int]:
-    """The groups that RAGEN's variance filter keeps, in their order."""
-    spreads = [torch.tensor(group, dtype=torch.float64).var(correction=0).item() for group in rewards]
-    kept = max(1, math.floor(round(share * len(rewards), 6)))
-    return sorted(sorted(range(len(rewards)), key=lambda index: -spreads[index])[:kept])
+def most_varied(rewards: Sequence[Sequence[float]], fraction: float) -> list[int]:
+    """Returns the ascending indices of the `fraction` of groups whose rewards vary most: RAGEN's variance filter."""
+    variances = [torch.tensor(group, dtype=torch.float64).var(correction=0).item() for group in rewards]
+    count = max(1, math.floor(round(fraction * len(rewards), 6)))
+    highest_first = sorted(range(len(rewards)), key=lambda index: -variances[index])
+    return sorted(highest_first[:count])

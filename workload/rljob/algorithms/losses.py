@@ -1,4 +1,8 @@
-"""Per-token losses. π is the trainer's probability now, π_old before this batch, μ the engine's when it sampled."""
+"""Per-token losses of the policy and the critic.
+
+π is the trainer's policy now, π_old its policy at the start of the step, and μ the engine's policy when it sampled.
+A is the advantage. Tensor suffix: N sampled token.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +16,7 @@ MAX_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class Tokens:
-    """The sampled tokens of some rows. Only `log_pi_N` and `entropy_N` carry a gradient."""
+    """A policy loss's inputs, for the sampled tokens of some rows. Only `log_pi_N` and `entropy_N` carry a gradient."""
 
     log_pi_N: Tensor
     log_pi_old_N: Tensor
@@ -20,63 +24,74 @@ class Tokens:
     advantages_N: Tensor
     entropy_N: Tensor
     row_lengths: list[int]
+    """The number of sampled tokens in each row."""
 
 
 @dataclass(frozen=True)
 class Clipping:
+    """The limits of a policy loss. The ratio π/π_old is clipped to the range from 1 - `low` to 1 + `high`."""
+
     low: float
     high: float
     max_importance: float
+    """The cap on the importance weight π_old/μ."""
     dual: float | None = None
+    """Dual clipping: the cap on the ratio for tokens with a negative advantage."""
 
 
-# Each token's loss, and whether clipping changed it.
+# Returns each token's loss, and whether clipping changed it.
 PolicyLoss = Callable[[Tokens], tuple[Tensor, Tensor]]
 
 
-def clipped(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
-    """-min(π_old/μ, cap) · min(r·A, clip(r)·A), with r = π/π_old."""
-    return _pessimistic(_ratio(tokens.log_pi_N - tokens.log_pi_old_N), tokens, clipping)
+def ppo_clip(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
+    """Computes PPO's clipped loss, -min(π_old/μ, cap) · min(r·A, clip(r)·A), with r = π/π_old."""
+    return _clipped_surrogate(_ratio(tokens.log_pi_N - tokens.log_pi_old_N), tokens, clipping)
 
 
 def gspo(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
-    """Zheng et al. (2025): r is the geometric mean over the row. This is their form for advantages by token."""
-    changes = (tokens.log_pi_N - tokens.log_pi_old_N).detach().split(tokens.row_lengths)
-    of_row_N = torch.cat([each.mean().expand_as(each) for each in changes])
-    return _pessimistic(_ratio(of_row_N + tokens.log_pi_N - tokens.log_pi_N.detach()), tokens, clipping)
+    """Computes the GSPO loss (Zheng et al., 2025), in which r is the geometric mean of π/π_old over the row.
+
+    This is the paper's variant for per-token advantages.
+    """
+    log_ratios = (tokens.log_pi_N - tokens.log_pi_old_N).detach().split(tokens.row_lengths)
+    row_means_N = torch.cat([row.mean().expand_as(row) for row in log_ratios])
+    return _clipped_surrogate(_ratio(row_means_N + tokens.log_pi_N - tokens.log_pi_N.detach()), tokens, clipping)
 
 
 def cispo(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
-    """MiniMax (2025): the ratio is clipped as a weight, so no token loses its gradient."""
+    """Computes the CISPO loss (MiniMax, 2025). The clipped ratio is only a weight, so no token loses its gradient."""
     ratio_N = _ratio(tokens.log_pi_N - tokens.log_pi_old_N).detach()
     weight_N = ratio_N.clamp(1 - clipping.low, 1 + clipping.high)
-    return -_importance(tokens, clipping) * weight_N * tokens.advantages_N * tokens.log_pi_N, weight_N != ratio_N
+    loss_N = -_importance_weight(tokens, clipping) * weight_N * tokens.advantages_N * tokens.log_pi_N
+    return loss_N, weight_N != ratio_N
 
 
 def value_error(values_N: Tensor, old_values_N: Tensor, returns_N: Tensor, clip: float | None) -> Tensor:
+    """Returns the critic's loss: half the squared error, with PPO's value clipping if `clip` is set."""
     errors_N = (values_N - returns_N) ** 2
     if clip is not None:
-        near_N = old_values_N + (values_N - old_values_N).clamp(-clip, clip)
-        errors_N = torch.maximum(errors_N, (near_N - returns_N) ** 2)
+        clipped_values_N = old_values_N + (values_N - old_values_N).clamp(-clip, clip)
+        errors_N = torch.maximum(errors_N, (clipped_values_N - returns_N) ** 2)
     return errors_N / 2
 
 
 def divergence(log_p_N: Tensor, log_q_N: Tensor) -> Tensor:
-    """r - ln r - 1 with r = q/p. On tokens drawn from p it estimates KL(p‖q), and it is never negative."""
+    """Returns r - ln r - 1 with r = q/p, which estimates KL(p‖q) on tokens drawn from p, and is never negative."""
     log_ratio_N = (log_q_N - log_p_N).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return log_ratio_N.expm1() - log_ratio_N
 
 
-def _pessimistic(ratio_N: Tensor, tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
-    gain_N = ratio_N * tokens.advantages_N
-    objective_N = torch.minimum(gain_N, ratio_N.clamp(1 - clipping.low, 1 + clipping.high) * tokens.advantages_N)
+def _clipped_surrogate(ratio_N: Tensor, tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
+    unclipped_N = ratio_N * tokens.advantages_N
+    objective_N = torch.minimum(unclipped_N, ratio_N.clamp(1 - clipping.low, 1 + clipping.high) * tokens.advantages_N)
     if clipping.dual is not None:
         floor_N = clipping.dual * tokens.advantages_N
         objective_N = torch.where(tokens.advantages_N < 0, torch.maximum(objective_N, floor_N), objective_N)
-    return -_importance(tokens, clipping) * objective_N, objective_N != gain_N
+    return -_importance_weight(tokens, clipping) * objective_N, objective_N != unclipped_N
 
 
-def _importance(tokens: Tokens, clipping: Clipping) -> Tensor:
+def _importance_weight(tokens: Tokens, clipping: Clipping) -> Tensor:
+    """Returns min(π_old/μ, cap), which corrects for the difference between the engine's policy and the trainer's."""
     return _ratio(tokens.log_pi_old_N - tokens.log_mu_N).clamp(max=clipping.max_importance)
 
 

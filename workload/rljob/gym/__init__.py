@@ -1,1 +1,4 @@
-"""PPO for Gymnasium and PettingZoo: spaces, networks, runners and the learner. None of it knows Ray."""
+"""PPO for Gymnasium and PettingZoo environments: spaces, networks, the runner, the evaluator and the learner.
+
+Nothing here depends on Ray. In this package a row is one transition: one action of one agent.
+"""

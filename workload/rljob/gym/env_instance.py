@@ -1,4 +1,4 @@
-"""One episode in one instance of an environment."""
+"""One instance of an environment, together with the state of its current episode."""
 
 import bdb
 import contextlib
@@ -14,50 +14,64 @@ from rljob_api.spec import EnvironmentSpec
 
 
 class EnvInstance:
-    """It makes its instance when that is first needed, and again after a fault."""
+    """Runs one episode after another. The user's environment is created at the first reset, and again after a fault."""
 
-    def __init__(self, environment: EnvironmentSpec, folder: str | None, video: bool = False) -> None:
-        self.environment, self._folder, self._video = environment, folder, video
-        self.world: EnvAdapter | None = None
-        self.waiting: dict[Agent, list[Array]] = {}
-        """What those see who act next."""
-        self.playing = False
-        self._seed, self._turns = 0, 0
-        self._totals: dict[Agent, float] = defaultdict(float)
+    def __init__(self, environment: EnvironmentSpec, code_folder: str | None, video: bool = False) -> None:
+        self.environment = environment
+        self._code_folder = code_folder
+        self._video = video
+        self.env: EnvAdapter | None = None
+        self.observations: dict[Agent, list[Array]] = {}
+        """The observations of the agents that act next."""
+        self.running = False
+        """Whether an episode is in progress."""
+        self._seed = 0
+        self._turns = 0
+        self._total_rewards: dict[Agent, float] = defaultdict(float)
 
-    def begin(self, seed: int, split: str) -> None:
+    def reset(self, seed: int, split: str) -> None:
+        """Starts an episode. `split` is "train" or "eval"."""
         assert self.environment.control
-        self._seed, self._turns = seed, 0
-        self.world = self.world or EnvAdapter(self.environment.control, self._video)
-        self.waiting, self.playing = self.world.reset(seed, split), True
-        self._totals = defaultdict(float, dict.fromkeys(self.waiting, 0.0))
+        self._seed = seed
+        self._turns = 0
+        self.env = self.env or EnvAdapter(self.environment.control, self._video)
+        self.observations = self.env.reset(seed, split)
+        self.running = True
+        self._total_rewards = defaultdict(float, dict.fromkeys(self.observations, 0.0))
 
     def step(self, actions: dict[Agent, Any]) -> AgentStep:
-        assert self.world
-        outcome = self.world.step(actions)
+        assert self.env
+        outcome = self.env.step(actions)
         self._turns += 1
         for agent, reward in outcome.rewards.items():
-            self._totals[agent] += reward
-        self.waiting = {agent: seen for agent, seen in outcome.observations.items() if agent not in outcome.truncated}
-        self.playing = outcome.stop_reason is None
+            self._total_rewards[agent] += reward
+        self.observations = {
+            agent: observation for agent, observation in outcome.observations.items() if agent not in outcome.truncated
+        }
+        self.running = outcome.stop_reason is None
         return outcome
 
-    def ended(self, stop_reason: str) -> Episode:
-        parts = {str(agent): total for agent, total in self._totals.items()} if self.environment.pettingzoo else {}
-        return self._episode(stop_reason, statistics.fmean(self._totals.values()), parts=parts)
+    def finished_episode(self, stop_reason: str) -> Episode:
+        """Returns the record of the episode that has just ended. Its reward is the mean of the agents' totals."""
+        totals = self._total_rewards
+        parts = {str(agent): total for agent, total in totals.items()} if self.environment.pettingzoo else {}
+        return self._episode(stop_reason, statistics.fmean(totals.values()), parts=parts)
 
-    def failed(self, error: BaseException) -> Episode:
+    def abort_episode(self, error: BaseException) -> Episode:
+        """Discards the environment after an error, and returns the episode's record as a fault."""
         if isinstance(error, bdb.BdbQuit):  # A debugger's `quit` ends the run.
             raise error
         self.close()
-        self.waiting, self.playing = {}, False
-        return self._episode("fault", None, error=f"the environment {explain(error, self._folder)}")
+        self.observations = {}
+        self.running = False
+        return self._episode("fault", None, error=f"the environment {explain(error, self._code_folder)}")
 
     def close(self) -> None:
-        world, self.world = self.world, None
-        if world:
-            with contextlib.suppress(Exception):  # It is the user's code, and the instance is given up either way.
-                world.close()
+        env = self.env
+        self.env = None
+        if env:
+            with contextlib.suppress(Exception):  # This runs the user's code, and the instance is discarded either way.
+                env.close()
 
     def _episode(self, stop_reason: str, reward: float | None, **fields: Any) -> Episode:
         return Episode(

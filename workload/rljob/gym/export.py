@@ -1,4 +1,4 @@
-"""The trained policies as programs that plain torch loads, without RLJob or the user's code."""
+"""Exports the trained policies as `torch.export` programs, which plain torch loads without RLJob or the user's code."""
 
 import copy
 import io
@@ -17,8 +17,8 @@ from rljob_api.spec_secrets import without_secrets
 FORMAT_VERSION = 1
 
 
-class Acting(nn.Module):
-    """From a batch of observations to the likeliest actions, each shaped as its space is."""
+class GreedyPolicy(nn.Module):
+    """Maps a batch of observations to the most likely actions. Both are nested as their spaces are."""
 
     def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
@@ -29,38 +29,48 @@ class Acting(nn.Module):
         return spaces.unflatten(self.policy.action_space, iter(actions))
 
 
-def files(policies: Policies, roster: PolicyMapping, network: NetworkSpec) -> dict[str, bytes]:
-    """The configuration comes last, and so shows that the rest is whole."""
-    found, described = {"model.safetensors": policies.dump()}, roster.to_json()
+def files(policies: Policies, mapping: PolicyMapping, network: NetworkSpec) -> dict[str, bytes]:
+    """Returns the export's files by name. config.json comes last, so its presence shows that the export is complete.
+
+    If a user's own network cannot be traced, the export has only its weights.
+    """
+    contents = {"model.safetensors": policies.dump()}
+    description = mapping.to_json()
     for name, policy in policies.items():
         try:
-            program = _program(copy.deepcopy(policy).cpu().requires_grad_(False))
+            traced = _trace(policy)
         except Exception as error:
             if not network.class_:
                 raise
             print(f"{network.class_} cannot be traced, so the export has only its weights: {error!r}")
         else:
-            described["policies"][name]["file"] = file = f"{name}.pt2" if len(policies) > 1 else "policy.pt2"
-            found[file] = program
-    config = {"formatVersion": FORMAT_VERSION, **described, "network": without_secrets(network.to_json())}
-    return found | {"config.json": json.dumps(config, indent=2).encode()}
+            file_name = f"{name}.pt2" if len(policies) > 1 else "policy.pt2"
+            description["policies"][name]["file"] = file_name
+            contents[file_name] = traced
+    config = {"formatVersion": FORMAT_VERSION, **description, "network": without_secrets(network.to_json())}
+    return contents | {"config.json": json.dumps(config, indent=2).encode()}
 
 
 def why_untraceable(policies: Policies) -> str | None:
-    """The error that would leave the export with only weights, in one line."""
+    """Returns, in one line, the error that would leave the export with only weights, or None if tracing works."""
     for policy in policies.values():
         try:
-            _program(copy.deepcopy(policy).cpu().requires_grad_(False))
+            _trace(policy)
         except Exception as error:  # The user's module may raise anything under tracing.
             first_line = str(error).strip().partition("\n")[0]
             return f"{type(error).__name__}: {first_line[:200]}"
     return None
 
 
-def _program(policy: ActorCritic) -> bytes:
-    example, space = policy.example(), policy.observation_space
-    sizes = spaces.unflatten(space, iter([{0: torch.export.Dim("batch")}] * len(example)))
-    program = torch.export.export(Acting(policy), (spaces.unflatten(space, iter(example)),), dynamic_shapes=(sizes,))
-    program.example_inputs = None  # They would be pickled.
-    torch.export.save(program, file := io.BytesIO())
+def _trace(policy: ActorCritic) -> bytes:
+    """Returns the .pt2 file of a CPU copy of the policy, which accepts any batch size."""
+    policy = copy.deepcopy(policy).cpu().requires_grad_(False)
+    space = policy.observation_space
+    example = policy.example()
+    dynamic_shapes = spaces.unflatten(space, iter([{0: torch.export.Dim("batch")}] * len(example)))
+    inputs = spaces.unflatten(space, iter(example))
+    program = torch.export.export(GreedyPolicy(policy), (inputs,), dynamic_shapes=(dynamic_shapes,))
+    program.example_inputs = None  # Otherwise they would be pickled into the file.
+    file = io.BytesIO()
+    torch.export.save(program, file)
     return file.getvalue()

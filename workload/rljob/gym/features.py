@@ -1,4 +1,4 @@
-"""From a batch of observations, as they are stored, to one vector of features for each."""
+"""Feature extractors, which turn a batch of raw observations into one feature vector for each."""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +14,18 @@ from rljob.usercode.process import Misuse, find
 from rljob_api import redaction
 from rljob_api.spec import NetworkSpec
 
-MOST_DEVIATIONS = 10.0
-WIDEST_IMAGE, IMAGE_FEATURES = 128, 256
+# Normalized observations are clipped to this many standard deviations.
+MAX_DEVIATIONS = 10.0
+# An image that is taller or wider than this is first reduced by a patch embedding.
+MAX_IMAGE_SIZE = 128
+IMAGE_FEATURES = 256
 
 
 class Moments(nn.Module):
-    """A running mean and variance. As buffers they are saved, and sent to the runners, together with the weights."""
+    """Normalizes its input by a running mean and variance.
+
+    The statistics are buffers, so they are saved and sent to the runners together with the weights.
+    """
 
     count: Tensor
     mean: Tensor
@@ -32,22 +38,22 @@ class Moments(nn.Module):
         self.register_buffer("variance", torch.ones(tuple(shape), dtype=torch.float64))
 
     def add(self, batch: Tensor) -> None:
-        """Chan, Golub and LeVeque (1979)."""
+        """Merges a batch into the statistics, by the method of Chan, Golub and LeVeque (1979)."""
         batch = batch.double()
         self.count += len(batch)
-        share, shift = len(batch) / self.count, batch.mean(0) - self.mean
-        self.variance.lerp_(batch.var(0, correction=0), share).add_(shift**2 * share * (1 - share))
-        self.mean += shift * share
+        weight = len(batch) / self.count
+        shift = batch.mean(0) - self.mean
+        self.variance.lerp_(batch.var(0, correction=0), weight).add_(shift**2 * weight * (1 - weight))
+        self.mean += shift * weight
 
     def forward(self, batch: Tensor) -> Tensor:
-        return (
-            ((batch.double() - self.mean) * (self.variance + 1e-8).rsqrt())
-            .clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
-            .float()
-        )
+        normalized = (batch.double() - self.mean) * (self.variance + 1e-8).rsqrt()
+        return normalized.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS).float()
 
 
-class OneHot(nn.Module):
+class OneHotEncoder(nn.Module):
+    """Concatenates a one-hot vector for each discrete value. Value i has `counts[i]` options, from `starts[i]` up."""
+
     offsets: Tensor
 
     def __init__(self, counts: Sequence[int], starts: Sequence[int]) -> None:
@@ -56,100 +62,129 @@ class OneHot(nn.Module):
         self.register_buffer("offsets", torch.tensor(np.cumsum([0, *counts[:-1]]) - starts), persistent=False)
 
     def forward(self, batch: Tensor) -> Tensor:
-        places = batch.reshape(batch.shape[0], -1).long() + self.offsets
-        return torch.zeros(batch.shape[0], self._width, device=batch.device).scatter(1, places, 1.0)
+        indices = batch.reshape(batch.shape[0], -1).long() + self.offsets
+        return torch.zeros(batch.shape[0], self._width, device=batch.device).scatter(1, indices, 1.0)
 
 
-class Numbers(nn.Module):
+class FlattenEncoder(nn.Module):
+    """Uses an observation's own numbers as its features."""
+
     def forward(self, batch: Tensor) -> Tensor:
         return batch.reshape(batch.shape[0], -1).float()
 
 
-class Image(nn.Module):
-    """A large image is first cut into patches. Then each layer halves it, until it is at most 8 wide."""
+class ImageEncoder(nn.Module):
+    """A convolutional network for images of any size.
+
+    A large image first goes through a patch embedding. Each further convolution halves the image, until it is at most
+    8 pixels on each side. There are always at least two convolutions.
+    """
 
     def __init__(self, space: gym.Box) -> None:
         super().__init__()
-        # A stack of frames, each with its channels first or last.
-        self._shape = shape = (1,) * (4 - len(space.shape)) + space.shape
-        self._channels_last = shape[3] <= shape[1]
-        channels, *size = (
-            (shape[0] * shape[3], *shape[1:3]) if self._channels_last else (shape[0] * shape[1], *shape[2:])
-        )
-        self._scale = 1 / (spaces.magnitude(space) or 1)
+        # Every image is viewed as a stack of frames, with the channels either before or after the height and width.
+        self._shape = (1,) * (4 - len(space.shape)) + space.shape
+        self._channels_last = self._shape[3] <= self._shape[1]
+        if self._channels_last:
+            frames, height, width, frame_channels = self._shape
+        else:
+            frames, frame_channels, height, width = self._shape
+        channels = frames * frame_channels
+        self._scale = 1 / (spaces.max_magnitude(space) or 1)
+
         layers: list[nn.Module] = []
-        if max(patch := (math.ceil(size[0] / WIDEST_IMAGE), math.ceil(size[1] / WIDEST_IMAGE))) > 1:
-            margin = tuple((-side % each + 1) // 2 for side, each in zip(size, patch, strict=True))
-            layers += [nn.Conv2d(channels, channels := 16, patch, patch, (margin[0], margin[1])), nn.ReLU()]
-            size = [(side + 2 * extra) // each for side, each, extra in zip(size, patch, margin, strict=True)]
-        while len(layers) < 4 or max(size) > 8:
-            stride = 2 if max(size) > 8 else 1
-            layers += [nn.Conv2d(channels, channels := min(16 << len(layers) // 2, 64), 3, stride, 1), nn.ReLU()]
-            size = [math.ceil(side / stride) for side in size]
-        self.layers = nn.Sequential(
-            *layers, nn.Flatten(), nn.Linear(channels * math.prod(size), IMAGE_FEATURES), nn.ReLU()
-        )
-        initialise(self.layers)
+        convolutions = 0
+        patch = (math.ceil(height / MAX_IMAGE_SIZE), math.ceil(width / MAX_IMAGE_SIZE))
+        if max(patch) > 1:
+            padding = ((-height % patch[0] + 1) // 2, (-width % patch[1] + 1) // 2)
+            layers += [nn.Conv2d(channels, 16, kernel_size=patch, stride=patch, padding=padding), nn.ReLU()]
+            convolutions += 1
+            channels = 16
+            height = (height + 2 * padding[0]) // patch[0]
+            width = (width + 2 * padding[1]) // patch[1]
+        while convolutions < 2 or max(height, width) > 8:
+            stride = 2 if max(height, width) > 8 else 1
+            out_channels = min(16 * 2**convolutions, 64)
+            layers += [nn.Conv2d(channels, out_channels, kernel_size=3, stride=stride, padding=1), nn.ReLU()]
+            convolutions += 1
+            channels = out_channels
+            height = math.ceil(height / stride)
+            width = math.ceil(width / stride)
+        layers += [nn.Flatten(), nn.Linear(channels * height * width, IMAGE_FEATURES), nn.ReLU()]
+        self.layers = nn.Sequential(*layers)
+        init_orthogonal(self.layers)
 
     def forward(self, batch: Tensor) -> Tensor:
         batch = batch.reshape(batch.shape[0], *self._shape).to(torch.float32, copy=True).mul_(self._scale)
-        features: Tensor = self.layers((batch.permute(0, 1, 4, 2, 3) if self._channels_last else batch).flatten(1, 2))
+        if self._channels_last:
+            batch = batch.permute(0, 1, 4, 2, 3)
+        features: Tensor = self.layers(batch.flatten(1, 2))
         return features
 
 
 class Features(nn.Module):
+    """Normalizes observations, and encodes them with the user's module or a built-in encoder for each leaf.
+
+    A batch is a list with one tensor for each leaf of the space. The submodules' names are keys in stored weights.
+    """
+
     def __init__(self, space: spaces.Space, network: NetworkSpec) -> None:
         super().__init__()
-        self._space, leaves = space, spaces.leaves(space)
+        self._space = space
+        leaves = spaces.leaves(space)
         self.moments = nn.ModuleDict(
             {
-                str(place): Moments(leaf.shape)
-                for place, leaf in enumerate(leaves)
+                str(index): Moments(leaf.shape)
+                for index, leaf in enumerate(leaves)
                 if network.normalize_observations
                 and isinstance(leaf, gym.Box)
-                and not (spaces.is_image(leaf) and spaces.magnitude(leaf))
+                and not (spaces.is_image(leaf) and spaces.max_magnitude(leaf))
             }
         )
-        self.own = _users(network, space) if network.class_ else None
-        self.parts = nn.ModuleList([] if network.class_ else map(_encoder, leaves))
+        """The normalizer of each Box, by its index among the leaves. A bounded image is scaled instead."""
+        self.own = _build_user_module(network, space) if network.class_ else None
+        """The user's module from spec.network.class, which replaces `parts`."""
+        self.parts = nn.ModuleList([] if network.class_ else map(_default_encoder, leaves))
 
     def observe(self, batch: Sequence[Tensor]) -> None:
-        for place, moments in self.moments.items():
+        """Updates the normalizers' running statistics."""
+        for index, moments in self.moments.items():
             assert isinstance(moments, Moments)
-            moments.add(batch[int(place)])
+            moments.add(batch[int(index)])
 
     def forward(self, batch: Sequence[Tensor]) -> Tensor:
         batch = list(batch)
-        for place, moments in self.moments.items():
-            batch[int(place)] = moments(batch[int(place)])
+        for index, moments in self.moments.items():
+            batch[int(index)] = moments(batch[int(index)])
         if self.own is None:
-            parts: list[Tensor] = [part(each) for part, each in zip(self.parts, batch, strict=True)]
-            return torch.cat(parts, 1) if parts[1:] else parts[0]
+            encoded: list[Tensor] = [encoder(leaf) for encoder, leaf in zip(self.parts, batch, strict=True)]
+            return torch.cat(encoded, 1) if len(encoded) > 1 else encoded[0]
         features = self.own(spaces.unflatten(self._space, iter(batch)))
         if not isinstance(features, Tensor) or features.ndim != 2 or features.shape[0] != batch[0].shape[0]:
             raise Misuse("must return a tensor with one row of features for each observation")
         return features.float()
 
 
-def initialise(layers: nn.Module, gain: float = math.sqrt(2)) -> None:
+def init_orthogonal(layers: nn.Module, gain: float = math.sqrt(2)) -> None:
+    """Gives each linear or convolutional layer with a bias orthogonal weights and a bias of zero."""
     for layer in layers.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
             nn.init.orthogonal_(layer.weight, gain)
             nn.init.zeros_(layer.bias)
 
 
-def _encoder(leaf: spaces.Leaf) -> nn.Module:
+def _default_encoder(leaf: spaces.Leaf) -> nn.Module:
     if isinstance(leaf, gym.Discrete):
-        return OneHot([int(leaf.n)], [int(leaf.start)])
+        return OneHotEncoder([int(leaf.n)], [int(leaf.start)])
     if isinstance(leaf, gym.MultiDiscrete):
-        return OneHot(leaf.nvec.ravel().tolist(), leaf.start.ravel().tolist())
-    return Image(leaf) if isinstance(leaf, gym.Box) and spaces.is_image(leaf) else Numbers()
+        return OneHotEncoder(leaf.nvec.ravel().tolist(), leaf.start.ravel().tolist())
+    return ImageEncoder(leaf) if isinstance(leaf, gym.Box) and spaces.is_image(leaf) else FlattenEncoder()
 
 
-def _users(network: NetworkSpec, space: spaces.Space) -> nn.Module:
-    kind = find(network.class_ or "")
+def _build_user_module(network: NetworkSpec, space: spaces.Space) -> nn.Module:
+    factory = find(network.class_ or "")
     config = redaction.revealed(network.config)
-    module = kind(observation_space=space, **config_check.keywords(kind, config, ["observation_space"]))
+    module = factory(observation_space=space, **config_check.keywords(factory, config, ["observation_space"]))
     if not isinstance(module, nn.Module):
         raise Misuse("is not a torch.nn.Module")
     return module

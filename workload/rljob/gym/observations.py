@@ -1,4 +1,7 @@
-"""A step's observations, as the learner holds them."""
+"""The learner's store of one step's observations.
+
+Tensor suffixes: N row (transition) of the step, F feature.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,42 +12,48 @@ from torch import Tensor
 from rljob.gym.features import Features
 from rljob.gym.spaces import Array
 
-# Of observations as floats, in one pass through the network; and as they are stored, for a batch to be copied whole.
-PASS_BYTES, SMALL_BATCH_BYTES = 32 * 2**20, 64 * 2**20
+# The maximum size of the observations in one pass through the network, once they are converted to floats.
+PASS_BYTES = 32 * 2**20
+# A step's observations are copied to the device all at once if they take at most this much as stored.
+SMALL_BATCH_BYTES = 64 * 2**20
 
 
 class Observations:
-    """Large ones stay in the chunks that they came in, so that there is never a second copy."""
+    """One policy's observations, indexable by row. A chunk has one array for each leaf of the observation space.
+
+    A large batch stays in the chunks that it arrived in, so that there is never a second copy of it.
+    """
 
     def __init__(self, chunks: Sequence[list[Array]], device: str) -> None:
-        self._device, self._rows = (
-            device,
-            [[leaf[row] for leaf in chunk] for chunk in chunks for row in range(len(chunk[0]))]
-            if _is_large(chunks)
-            else [],
-        )
-        self._whole = (
-            []
-            if self._rows
-            else [torch.from_numpy(np.concatenate(each)).to(device) for each in zip(*chunks, strict=True)]
-        )
-        self.rows_a_pass = max(PASS_BYTES // (4 * sum(leaf[0].size for leaf in chunks[0])), 1)
+        self._device = device
+        self._row_views: list[list[Array]] = []
+        """For a large batch, each row's views into its chunk."""
+        self._on_device: list[Tensor] = []
+        """For a small batch, one tensor with all rows for each leaf."""
+        if sum(leaf.nbytes for chunk in chunks for leaf in chunk) > SMALL_BATCH_BYTES:
+            self._row_views = [[leaf[row] for leaf in chunk] for chunk in chunks for row in range(len(chunk[0]))]
+        else:
+            by_leaf = zip(*chunks, strict=True)
+            self._on_device = [torch.from_numpy(np.concatenate(arrays)).to(device) for arrays in by_leaf]
+        float_bytes_per_row = 4 * sum(leaf[0].size for leaf in chunks[0])
+        self.rows_per_pass = max(PASS_BYTES // float_bytes_per_row, 1)
 
     def __getitem__(self, rows: Tensor) -> list[Tensor]:
-        if self._whole:
-            return [each[rows] for each in self._whole]
-        chosen = zip(*(self._rows[row] for row in rows.tolist()), strict=True)
-        return [torch.from_numpy(np.stack(leaf)).to(self._device) for leaf in chosen]
+        """Returns those rows' observations on the device, as one tensor for each leaf."""
+        if self._on_device:
+            return [leaf[rows] for leaf in self._on_device]
+        by_leaf = zip(*(self._row_views[row] for row in rows.tolist()), strict=True)
+        return [torch.from_numpy(np.stack(arrays)).to(self._device) for arrays in by_leaf]
 
-    def features(self, network: Features) -> Callable[[Tensor], Tensor]:
-        """From rows to their features. Those that learning does not change are computed once, if they are small."""
-        if self._whole and not any(each.requires_grad for each in network.parameters()):
-            count = len(self._whole[0])
-            if count <= self.rows_a_pass and count * network(self[torch.arange(1)]).nbytes <= SMALL_BATCH_BYTES:
-                whole_NF: Tensor = network(self._whole)
-                return whole_NF.__getitem__
-        return lambda rows: network(self[rows])
+    def feature_lookup(self, extractor: Features) -> Callable[[Tensor], Tensor]:
+        """Returns a function from row indices to those rows' features.
 
-
-def _is_large(chunks: Sequence[list[Array]]) -> bool:
-    return sum(leaf.nbytes for chunk in chunks for leaf in chunk) > SMALL_BATCH_BYTES
+        If the extractor has no trainable parameters and the features are small, they are computed only once.
+        """
+        is_fixed = not any(parameter.requires_grad for parameter in extractor.parameters())
+        if self._on_device and is_fixed:
+            count = len(self._on_device[0])
+            if count <= self.rows_per_pass and count * extractor(self[torch.arange(1)]).nbytes <= SMALL_BATCH_BYTES:
+                features_NF: Tensor = extractor(self._on_device)
+                return features_NF.__getitem__
+        return lambda rows: extractor(self[rows])

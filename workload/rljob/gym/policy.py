@@ -1,4 +1,8 @@
-"""An agent's network: shared features, and on those an actor and a critic."""
+"""The actor-critic network of a policy, and the collection of all of a job's policies.
+
+A batch of observations or actions is a list with one tensor for each leaf of the space.
+Tensor suffixes: B row of the batch, F feature.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -11,76 +15,96 @@ from torch import Tensor, nn
 
 from rljob.gym import spaces
 from rljob.gym.actions import ActionDistribution
-from rljob.gym.features import Features, Moments, initialise
+from rljob.gym.features import Features, Moments, init_orthogonal
 from rljob.gym.policy_mapping import PolicyMapping, PolicySpaces
 from rljob_api.spec import NetworkSpec
 
 
 class ActorCritic(nn.Module):
-    def __init__(self, role: PolicySpaces, network: NetworkSpec) -> None:
+    """A shared feature extractor, followed by separate MLPs for the actor and the critic."""
+
+    def __init__(self, policy_spaces: PolicySpaces, network: NetworkSpec) -> None:
         super().__init__()
-        self.observation_space, self.action_space = spaces.from_json(role.observations), spaces.from_json(role.actions)
+        self.observation_space = spaces.from_json(policy_spaces.observations)
+        self.action_space = spaces.from_json(policy_spaces.actions)
         self.features = Features(self.observation_space, network)
         self.actions = ActionDistribution(self.action_space)
         self.returns = Moments()
-        self.eval()  # For good: with dropout or batch statistics, an action's probability could not be found again.
+        """Running statistics of the discounted returns, for normalizing rewards."""
+        # The network always stays in evaluation mode. With dropout or batch statistics, the learner could not reproduce
+        # the probability that an action was sampled with.
+        self.eval()
         for layer in self.modules():
-            if isinstance(layer, nn.RNNBase):  # cuDNN gives their gradients only in training mode.
-                layer.train().dropout = 0.0
+            if isinstance(layer, nn.RNNBase):  # cuDNN computes an RNN's gradients only in training mode.
+                layer.train()
+                layer.dropout = 0.0
         with torch.no_grad():
-            width = self.features(self.example()).shape[1]
-        self.actor = _layers(width, network, self.actions.width, gain=0.01)
-        self.critic = _layers(width, network, 1, gain=1.0)
+            feature_size = self.features(self.example()).shape[1]
+        self.actor = _mlp(feature_size, network, self.actions.width, output_gain=0.01)
+        self.critic = _mlp(feature_size, network, 1, output_gain=1.0)
 
     def forward(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         return self.heads(self.features(batch))
 
     def heads(self, features_BF: Tensor) -> tuple[Tensor, Tensor]:
-        """The actor's outputs, and the values."""
+        """Returns the actor's outputs and the critic's values."""
         return self.actor(features_BF), self.critic(features_BF).squeeze(1)
 
     def best_actions(self, batch: Sequence[Tensor]) -> list[Tensor]:
-        return self.actions.in_space(self.actions.draw(self.actor(self.features(batch)), None))
+        """Returns the most likely actions for a batch of observations."""
+        outputs = self.actor(self.features(batch))
+        return self.actions.in_space(self.actions.draw(outputs, generator=None))
 
     def example(self, count: int = 2) -> list[Tensor]:
-        starts = (
+        """Returns a batch of placeholder observations: zeros, or a discrete space's first value."""
+        arrays = (
             np.broadcast_to(getattr(leaf, "start", 0), (count, *(leaf.shape or ()))).astype(leaf.dtype)
             for leaf in spaces.leaves(self.observation_space)
         )
-        return [torch.from_numpy(each) for each in starts]
+        return [torch.from_numpy(array) for array in arrays]
 
-    def actions_by_row(self, batches: Sequence[Tensor]) -> list[Any]:
-        rows = zip(*(each.numpy() for each in batches), strict=True)
+    def actions_by_row(self, batch: Sequence[Tensor]) -> list[Any]:
+        """Splits a batch into single actions, each in the form that the environment's `step` takes."""
+        rows = zip(*(leaf.numpy() for leaf in batch), strict=True)
         return [spaces.unflatten(self.action_space, iter(row)) for row in rows]
 
 
 class Policies(dict[str, ActorCritic]):
+    """All of a job's policies, by name."""
+
     @classmethod
-    def of(cls, roster: PolicyMapping, network: NetworkSpec, seed: int = 0) -> "Policies":
+    def of(cls, mapping: PolicyMapping, network: NetworkSpec, seed: int = 0) -> "Policies":
+        """Builds newly initialised policies. This reseeds torch's global generator."""
         torch.manual_seed(seed)
-        return cls({name: ActorCritic(role, network) for name, role in roster.policies.items()})
+        return cls({name: ActorCritic(policy_spaces, network) for name, policy_spaces in mapping.policies.items()})
 
     def dump(self) -> bytes:
-        state = {f"{name}.{key}": value for name, each in self.items() for key, value in each.state_dict().items()}
-        return as_file(state)
+        """Returns all weights as one safetensors file. Each key begins with its policy's name and a dot."""
+        state = {f"{name}.{key}": value for name, policy in self.items() for key, value in policy.state_dict().items()}
+        return to_safetensors(state)
 
     def load(self, file: bytes) -> None:
+        """Loads the weights from a file that `dump` returned."""
         state = safetensors.torch.load(file)
-        for name, each in self.items():
-            each.load_state_dict(
+        for name, policy in self.items():
+            policy.load_state_dict(
                 {key.partition(".")[2]: value for key, value in state.items() if key.startswith(f"{name}.")}
             )
 
 
-def as_file(tensors: dict[str, Tensor]) -> bytes:
+def to_safetensors(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(
-        {name: each.detach().to("cpu", copy=True).contiguous() for name, each in tensors.items()}
+        {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     )
 
 
-def _layers(width: int, network: NetworkSpec, outputs: int, gain: float) -> nn.Sequential:
-    sizes, activation = [width, *network.hidden], nn.Tanh if network.activation == "tanh" else nn.ReLU
-    hidden = (each for pair in itertools.pairwise(sizes) for each in (nn.Linear(*pair), activation()))
-    initialise(layers := nn.Sequential(*hidden, nn.Linear(sizes[-1], outputs)))
-    initialise(layers[-1], gain)
+def _mlp(input_size: int, network: NetworkSpec, output_size: int, output_gain: float) -> nn.Sequential:
+    sizes = [input_size, *network.hidden]
+    activation = nn.Tanh if network.activation == "tanh" else nn.ReLU
+    hidden: list[nn.Module] = []
+    for size_in, size_out in itertools.pairwise(sizes):
+        hidden += [nn.Linear(size_in, size_out), activation()]
+    layers = nn.Sequential(*hidden, nn.Linear(sizes[-1], output_size))
+    init_orthogonal(layers)
+    init_orthogonal(layers[-1], output_gain)
     return layers

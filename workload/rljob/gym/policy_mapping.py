@@ -1,4 +1,4 @@
-"""Which policy acts for which agent."""
+"""Decides which policies a job has, and which of them acts for each agent."""
 
 import re
 from collections.abc import Iterable
@@ -13,54 +13,63 @@ MOST_POLICIES = 256
 
 
 class PolicySpaces(Record):
+    """The observation space and action space of a policy or an agent, as from `spaces.to_json`."""
+
     observations: Json
     actions: Json
 
 
 class PolicyMapping(Record):
+    """A job's policies, and the agents that each of them acts for."""
+
     policies: dict[str, PolicySpaces]
     agents: dict[str, dict[str, str]]
-    """For each environment, each agent's policy."""
+    """The name of each agent's policy, as `agents[environment][agent]`."""
 
     @property
     def has_images(self) -> bool:
-        found = (spaces.leaves(spaces.from_json(each.observations)) for each in self.policies.values())
-        return any(spaces.is_image(leaf) for leaves in found for leaf in leaves)
+        """Whether any policy observes images."""
+        observation_spaces = (spaces.from_json(policy.observations) for policy in self.policies.values())
+        return any(spaces.is_image(leaf) for space in observation_spaces for leaf in spaces.leaves(space))
 
-    def policy_of(self, environment: EnvironmentSpec, world: EnvAdapter, agent: Agent) -> str:
-        """An agent that nothing had named joins a shared policy with its spaces."""
+    def policy_of(self, environment: EnvironmentSpec, env: EnvAdapter, agent: Agent) -> str:
+        """Returns the name of an agent's policy. An agent that the preflight did not see joins one with its spaces."""
         if name := self.agents[environment.name].get(str(agent)):
             return name
-        role = role_of(world, agent)
-        name = next((name for name, each in self.policies.items() if each == role), None)
-        if name is None or _separate(environment):
-            raise Misuse(
-                f"brought in the agent {agent!r:.60}, for which there is no policy. List it in possible_agents"
-            )
+        agent_spaces = spaces_of(env, agent)
+        name = next((name for name, policy_spaces in self.policies.items() if policy_spaces == agent_spaces), None)
+        if name is None or _has_separate_policies(environment):
+            raise Misuse(f"added the agent {agent!r:.60}, for which there is no policy. List it in possible_agents")
         return name
 
 
-def role_of(world: EnvAdapter, agent: Agent) -> PolicySpaces:
+def spaces_of(env: EnvAdapter, agent: Agent) -> PolicySpaces:
     return PolicySpaces(
-        observations=spaces.to_json(world.space("observation", agent)),
-        actions=spaces.to_json(world.space("action", agent)),
+        observations=spaces.to_json(env.space("observation", agent)),
+        actions=spaces.to_json(env.space("action", agent)),
     )
 
 
-def assign(found: Iterable[tuple[EnvironmentSpec, dict[str, PolicySpaces]]]) -> PolicyMapping:
-    """From each environment's agents. A policy is called after the first that has it."""
+def assign(environments: Iterable[tuple[EnvironmentSpec, dict[str, PolicySpaces]]]) -> PolicyMapping:
+    """Builds the mapping from each environment and its agents' spaces.
+
+    Agents with equal spaces share a policy, unless their environment asks for separate policies. A policy is named
+    after its first agent.
+    """
     policies: dict[str, PolicySpaces] = {}
     names: dict[tuple[str, str], str] = {}
     agents: dict[str, dict[str, str]] = {}
-    for environment, roles in found:
-        for agent, role in roles.items():
-            if (key := (agent * _separate(environment), role.model_dump_json())) not in names:
+    for environment, spaces_by_agent in environments:
+        for agent, agent_spaces in spaces_by_agent.items():
+            owner = agent if _has_separate_policies(environment) else ""
+            key = (owner, agent_spaces.model_dump_json())
+            if key not in names:
                 name = re.sub(r"[^A-Za-z0-9_-]", "_", agent)[:60] or "agent"
                 names[key] = f"{name}-{len(names)}" if name in policies else name
-                policies[names[key]] = role
+                policies[names[key]] = agent_spaces
             agents.setdefault(environment.name, {})[agent] = names[key]
     return PolicyMapping(policies=policies, agents=agents)
 
 
-def _separate(environment: EnvironmentSpec) -> bool:
+def _has_separate_policies(environment: EnvironmentSpec) -> bool:
     return environment.pettingzoo is not None and environment.pettingzoo.policies == "separate"

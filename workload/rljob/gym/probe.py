@@ -1,68 +1,85 @@
-"""Tries an environment and the network. The preflight runs this in a process that can be killed."""
+"""The preflight's checks of a user's environment and network. They run in a subprocess that can be killed."""
 
 import time
 
 from rljob.gym import policy_mapping, spaces
 from rljob.gym.env_adapters import EnvAdapter
+from rljob.gym.policy_mapping import PolicyMapping
 from rljob.seeds import FIRST_TRAINING_SEED
 from rljob.usercode.process import Misuse
 from rljob_api.base import Json
 from rljob_api.spec import EnvironmentSpec, NetworkSpec
 
-TURNS, SECONDS = 10, 2
+# The check of an environment ends at whichever limit it reaches first.
+MAX_PROBE_TURNS = 10
+MAX_PROBE_SECONDS = 2
 
 
 class Probe:
-    def __init__(self, _: object) -> None:
-        """A pool hands it the object that it was made for, and it needs none."""
+    """An adapter for `UserCodePool`, which calls the methods by name, with JSON as keyword arguments.
 
-    def environment(self, settings: Json, variant: int, turns: int = TURNS) -> Json:
+    `settings` is the JSON of the environment's or network's spec, and `cast` is that of the job's `PolicyMapping`.
+    """
+
+    def __init__(self, _: object) -> None:
+        """The pool passes every adapter the user's object that it adapts. This adapter needs none."""
+
+    def environment(self, settings: Json, variant: int, turns: int = MAX_PROBE_TURNS) -> Json:
+        """Runs the start of an episode with random actions. `variant` selects the seeds.
+
+        Returns `roles`, each agent's spaces, and `outside`, whether any observation lay outside its space's bounds.
+        """
         environment = EnvironmentSpec.model_validate(settings)
         assert environment.control
-        world = EnvAdapter(environment.control)
-        seen = world.reset(FIRST_TRAINING_SEED + variant, "train" if environment.weight else "eval")
-        roles = {str(agent): policy_mapping.role_of(world, agent).to_json() for agent in world.agents()}
-        outside, deadline = False, time.monotonic() + SECONDS
-        while world.turns < turns and time.monotonic() < deadline:
+        env = EnvAdapter(environment.control)
+        observations = env.reset(FIRST_TRAINING_SEED + variant, "train" if environment.weight else "eval")
+        spaces_by_agent = {str(agent): policy_mapping.spaces_of(env, agent).to_json() for agent in env.agents()}
+        out_of_bounds = False
+        deadline = time.monotonic() + MAX_PROBE_SECONDS
+        while env.turns < turns and time.monotonic() < deadline:
             actions = {}
-            for agent, arrays in seen.items():
-                leaves = spaces.leaves(world.space("observation", agent))
-                outside |= not all(leaf.contains(array) for leaf, array in zip(leaves, arrays, strict=True))
-                (space := world.space("action", agent)).seed(variant * TURNS + world.turns)
-                actions[agent] = space.sample()
-            if (outcome := world.step(actions)).stop_reason:
+            for agent, arrays in observations.items():
+                leaves = spaces.leaves(env.space("observation", agent))
+                if not all(leaf.contains(array) for leaf, array in zip(leaves, arrays, strict=True)):
+                    out_of_bounds = True
+                action_space = env.space("action", agent)
+                action_space.seed(variant * MAX_PROBE_TURNS + env.turns)
+                actions[agent] = action_space.sample()
+            outcome = env.step(actions)
+            if outcome.stop_reason:
                 break
-            seen = {agent: each for agent, each in outcome.observations.items() if agent not in outcome.truncated}
-        world.close()
-        return {"roles": roles, "outside": outside}
+            observations = {
+                agent: arrays for agent, arrays in outcome.observations.items() if agent not in outcome.truncated
+            }
+        env.close()
+        return {"roles": spaces_by_agent, "outside": out_of_bounds}
 
     def network(self, cast: Json, settings: Json) -> Json:
+        """Runs a forward and a backward pass of each policy. Returns the parameter count and each weight's shape."""
         import torch
 
         from rljob.gym.policy import Policies
 
         torch.set_num_threads(1)
-        policies = Policies.of(policy_mapping.PolicyMapping.model_validate(cast), NetworkSpec.model_validate(settings))
+        policies = Policies.of(PolicyMapping.model_validate(cast), NetworkSpec.model_validate(settings))
         for policy in policies.values():
             outputs, values = policy(policy.example())
-            if not (total := outputs.sum() + values.sum()).isfinite():
+            total = outputs.sum() + values.sum()
+            if not total.isfinite():
                 raise Misuse("gives features that are NaN or infinite")
             total.backward()
-        sizes = {
-            f"{name}.{key}": list(each.shape)
+        shapes = {
+            f"{name}.{key}": list(tensor.shape)
             for name, policy in policies.items()
-            for key, each in policy.state_dict().items()
+            for key, tensor in policy.state_dict().items()
         }
-        return {
-            "parameters": sum(each.numel() for policy in policies.values() for each in policy.parameters()),
-            "shapes": sizes,
-        }
+        count = sum(parameter.numel() for policy in policies.values() for parameter in policy.parameters())
+        return {"parameters": count, "shapes": shapes}
 
     def tracing(self, cast: Json, settings: Json) -> str | None:
-        """Why the network cannot be traced for the export, if so."""
+        """Returns why the network cannot be traced for the export, or None if it can."""
         from rljob.gym import export
         from rljob.gym.policy import Policies
 
-        return export.why_untraceable(
-            Policies.of(policy_mapping.PolicyMapping.model_validate(cast), NetworkSpec.model_validate(settings))
-        )
+        policies = Policies.of(PolicyMapping.model_validate(cast), NetworkSpec.model_validate(settings))
+        return export.why_untraceable(policies)

@@ -1,4 +1,7 @@
-"""Plays many instances of the environments side by side, with one pass through each policy for all of them."""
+"""Collects training rollouts from many environment instances, with one batched pass through each policy per turn.
+
+Tensor suffixes: B observation in the batch, F feature, W output of the actor.
+"""
 
 import functools
 import math
@@ -14,160 +17,202 @@ import torch
 from rljob.episodes import Episode
 from rljob.gym.env_adapters import Agent, AgentStep
 from rljob.gym.env_instance import EnvInstance
-from rljob.gym.fragments import End, Fragment, Recording
+from rljob.gym.fragments import End, Fragment, FragmentBuilder
 from rljob.gym.policy import Policies
 from rljob.gym.policy_mapping import PolicyMapping
 from rljob.gym.spaces import Array
 from rljob.seeds import FIRST_TRAINING_SEED
 from rljob_api.spec import EnvironmentSpec, GymSpec
 
-TURNS_AN_INSTANCE, MOST_INSTANCES = 256, 64
+# Unless the spec sets the concurrency, there are enough instances for each to take about this many turns in a step.
+TURNS_PER_INSTANCE = 256
+MAX_INSTANCES = 64
 
 
 @dataclass(slots=True)
-class Track:
-    """An agent within an episode."""
+class AgentState:
+    """The runner's bookkeeping for one agent in one episode."""
 
     policy: str
     row: int | None = None
-    """Its last, while that still takes rewards."""
-    seen: list[Array] | None = None
-    discounted: float = 0.0
+    """The row of the agent's latest action, while rewards are still credited to it."""
+    observation: list[Array] | None = None
+    """The observation that the agent last acted on."""
+    discounted_return: float = 0.0
 
 
 @dataclass(slots=True)
-class Slot:
-    stage: EnvInstance
-    tracks: dict[Agent, Track] = field(default_factory=dict)
+class EnvSlot:
+    """An environment instance, and the agents in its current episode."""
+
+    instance: EnvInstance
+    agents: dict[Agent, AgentState] = field(default_factory=dict)
 
 
-def instances(environment: EnvironmentSpec, transitions: float) -> int:
+def _instance_count(environment: EnvironmentSpec, transitions: float) -> int:
     assert environment.control
-    return environment.control.concurrency or min(max(round(transitions / TURNS_AN_INSTANCE), 1), MOST_INSTANCES)
+    default = min(max(round(transitions / TURNS_PER_INSTANCE), 1), MAX_INSTANCES)
+    return environment.control.concurrency or default
 
 
 class Runner:
-    def __init__(self, spec: GymSpec, roster: PolicyMapping, folder: str | None) -> None:
-        self._roster, self._policies = roster, Policies.of(roster, spec.network)
-        recipe, whole = spec.algorithm.for_control(roster.has_images), sum(each.weight for each in spec.environments)
-        self._gamma = recipe.advantage.gamma or 1.0
-        share = (recipe.transitions_per_step or 0) / spec.rollout.replicas
-        self._groups = [
-            (
-                each.weight / whole,
-                [Slot(EnvInstance(each, folder)) for _ in range(instances(each, share * each.weight / whole))],
-            )
-            for each in spec.environments
-            if each.weight
-        ]
+    """Steps one rollout worker's environment instances in lockstep, and records each policy's transitions."""
+
+    def __init__(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
+        self._mapping = mapping
+        self._policies = Policies.of(mapping, spec.network)
+        algorithm = spec.algorithm.for_control(mapping.has_images)
+        self._gamma = algorithm.advantage.gamma or 1.0
+        transitions = (algorithm.transitions_per_step or 0) / spec.rollout.replicas
+        total_weight = sum(environment.weight for environment in spec.environments)
+        self._environments: list[tuple[float, list[EnvSlot]]] = []
+        """For each training environment, its fraction of the turns and its instances."""
+        for environment in spec.environments:
+            if environment.weight:
+                count = _instance_count(environment, transitions * environment.weight / total_weight)
+                slots = [EnvSlot(EnvInstance(environment, code_folder)) for _ in range(count)]
+                self._environments.append((environment.weight / total_weight, slots))
         self.calls = 0
-        """It rises for as long as no call into an environment hangs."""
+        """A count of calls into environments, for the progress watchdog. It stops rising if one of them hangs."""
 
     @torch.inference_mode()
     def play(
         self, weights: bytes, transitions: int, seed: int, send: Callable[[str, list[Array]], None]
     ) -> tuple[list[Episode], dict[str, Fragment]]:
-        """Episodes go on from where the last call left them."""
+        """Takes `transitions` environment steps with those weights. Episodes continue from the previous call.
+
+        Observations are streamed to `send(policy_name, chunk)`. Returns the episodes that ended, and the rest of each
+        policy's transitions.
+        """
         self._policies.load(weights)
-        self._seeds, self._chance = random.Random(seed), torch.Generator().manual_seed(seed)
-        self._recordings = {
-            name: Recording(each, functools.partial(send, name)) for name, each in self._policies.items()
+        self._reset_seeds = random.Random(seed)
+        self._generator = torch.Generator().manual_seed(seed)
+        self._builders = {
+            name: FragmentBuilder(policy, functools.partial(send, name)) for name, policy in self._policies.items()
         }
         self._episodes: list[Episode] = []
         for slots in self._rounds(transitions):
             for slot in slots:
-                if not slot.stage.playing:
-                    self._guarded(slot, self._begin)
-            actions = self._act([slot for slot in slots if slot.stage.playing])
+                if not slot.instance.running:
+                    self._call_environment(slot, self._reset)
+            actions = self._act([slot for slot in slots if slot.instance.running])
             for slot in slots:
-                if slot.stage.playing:
-                    self._guarded(slot, self._step, actions[id(slot)])
-        for slot in (slot for _, slots in self._groups for slot in slots):
-            for agent, track in slot.tracks.items():
-                self._cut(track, slot.stage.waiting.get(agent))
-        fragments = {name: each.finish() for name, each in self._recordings.items()}
-        return self._episodes, {name: each for name, each in fragments.items() if each}
+                if slot.instance.running:
+                    self._call_environment(slot, self._step, actions[id(slot)])
+        for slot in self._all_slots():
+            for agent, state in slot.agents.items():
+                self._bootstrap(state, slot.instance.observations.get(agent))
+        fragments = {name: builder.finish() for name, builder in self._builders.items()}
+        return self._episodes, {name: fragment for name, fragment in fragments.items() if fragment}
 
     def close(self) -> None:
-        for slot in (slot for _, slots in self._groups for slot in slots):
-            slot.stage.close()
+        for slot in self._all_slots():
+            slot.instance.close()
 
-    def _rounds(self, transitions: int) -> Iterator[list[Slot]]:
-        edges = np.round(np.cumsum([0, *(share for share, _ in self._groups)]) * transitions).astype(int)
-        quotas = [(quota, slots) for quota, (_, slots) in zip(np.diff(edges).tolist(), self._groups, strict=True)]
-        for done in range(max(math.ceil(quota / len(slots)) for quota, slots in quotas)):
-            yield [slot for quota, slots in quotas for slot in slots[: max(quota - done * len(slots), 0)]]
+    def _all_slots(self) -> list[EnvSlot]:
+        return [slot for _, slots in self._environments for slot in slots]
 
-    def _guarded(self, slot: Slot, action: Callable[..., AgentStep | None], *arguments: Any) -> None:
+    def _rounds(self, transitions: int) -> Iterator[list[EnvSlot]]:
+        """Yields the instances to step in each round, so that each environment gets its fraction of `transitions`."""
+        fractions = [fraction for fraction, _ in self._environments]
+        boundaries = np.round(np.cumsum([0, *fractions]) * transitions).astype(int)
+        turns = np.diff(boundaries).tolist()
+        quotas = [(quota, slots) for quota, (_, slots) in zip(turns, self._environments, strict=True)]
+        round_count = max(math.ceil(quota / len(slots)) for quota, slots in quotas)
+        for rounds_done in range(round_count):
+            active = []
+            for quota, slots in quotas:
+                remaining = max(quota - rounds_done * len(slots), 0)
+                active += slots[:remaining]
+            yield active
+
+    def _call_environment(self, slot: EnvSlot, method: Callable[..., AgentStep | None], *arguments: Any) -> None:
+        """Calls `_reset` or `_step`, and records the outcome. An error ends the episode as a fault."""
         try:
-            outcome = action(slot, *arguments)
-        except (Exception, SystemExit) as error:  # The rows that it leaves open stay unknown.
-            self._episodes.append(slot.stage.failed(error))
-            slot.tracks.clear()
+            outcome = method(slot, *arguments)
+        except (Exception, SystemExit) as error:
+            # The agents' latest rows keep the end UNKNOWN, and so are not trained on.
+            self._episodes.append(slot.instance.abort_episode(error))
+            slot.agents.clear()
         else:
             if outcome:
-                self._note(slot, outcome)
+                self._record_outcome(slot, outcome)
         self.calls += 1
 
-    def _begin(self, slot: Slot) -> None:
-        slot.stage.begin(self._seeds.randrange(FIRST_TRAINING_SEED, 2**31), "train")
-        self._enrol(slot)
+    def _reset(self, slot: EnvSlot) -> None:
+        slot.instance.reset(self._reset_seeds.randrange(FIRST_TRAINING_SEED, 2**31), "train")
+        self._add_new_agents(slot)
 
-    def _step(self, slot: Slot, actions: dict[Agent, Any]) -> AgentStep:
-        outcome = slot.stage.step(actions)
-        self._enrol(slot)
+    def _step(self, slot: EnvSlot, actions: dict[Agent, Any]) -> AgentStep:
+        outcome = slot.instance.step(actions)
+        self._add_new_agents(slot)
         return outcome
 
-    def _enrol(self, slot: Slot) -> None:
-        stage = slot.stage
-        for agent in stage.waiting:
-            if agent not in slot.tracks:
-                assert stage.world
-                slot.tracks[agent] = Track(self._roster.policy_of(stage.environment, stage.world, agent))
+    def _add_new_agents(self, slot: EnvSlot) -> None:
+        instance = slot.instance
+        for agent in instance.observations:
+            if agent not in slot.agents:
+                assert instance.env
+                slot.agents[agent] = AgentState(self._mapping.policy_of(instance.environment, instance.env, agent))
 
-    def _act(self, slots: Sequence[Slot]) -> dict[int, dict[Agent, Any]]:
-        asking = defaultdict(list)
+    def _act(self, slots: Sequence[EnvSlot]) -> dict[int, dict[Agent, Any]]:
+        """Samples an action and starts a row for each agent that acts next. Returns the actions by `id(slot)`."""
+        requests_by_policy = defaultdict(list)
         for slot in slots:
-            for agent, seen in slot.stage.waiting.items():
-                asking[slot.tracks[agent].policy].append((slot, agent, seen))
+            for agent, observation in slot.instance.observations.items():
+                requests_by_policy[slot.agents[agent].policy].append((slot, agent, observation))
         actions: dict[int, dict[Agent, Any]] = defaultdict(dict)
-        for name, own in asking.items():
-            policy, recording = self._policies[name], self._recordings[name]
-            batch = [np.array(leaf) for leaf in zip(*(seen for _, _, seen in own), strict=True)]
-            outputs_BW = policy.actor(features_BF := policy.features(list(map(torch.from_numpy, batch))))
-            rows = recording.add(batch, features_BF, outputs_BW, draw := policy.actions.draw(outputs_BW, self._chance))
-            for (slot, agent, seen), row, action in zip(
-                own, rows, policy.actions_by_row(policy.actions.in_space(draw)), strict=True
-            ):
-                if (before := (track := slot.tracks[agent]).row) is not None:
-                    recording.ends[before], recording.next_rows[before] = End.ROW, row
-                track.row, track.seen, track.discounted = row, seen, track.discounted * self._gamma
-                recording.returns[row] = track.discounted
+        for name, requests in requests_by_policy.items():
+            policy = self._policies[name]
+            builder = self._builders[name]
+            batch = [np.array(leaf) for leaf in zip(*(observation for _, _, observation in requests), strict=True)]
+            features_BF = policy.features(list(map(torch.from_numpy, batch)))
+            outputs_BW = policy.actor(features_BF)
+            sampled = policy.actions.draw(outputs_BW, self._generator)
+            rows = builder.add(batch, features_BF, outputs_BW, sampled)
+            env_actions = policy.actions_by_row(policy.actions.in_space(sampled))
+            for (slot, agent, observation), row, action in zip(requests, rows, env_actions, strict=True):
+                state = slot.agents[agent]
+                if state.row is not None:
+                    builder.ends[state.row] = End.ROW
+                    builder.next_rows[state.row] = row
+                state.row = row
+                state.observation = observation
+                state.discounted_return *= self._gamma
+                builder.returns[row] = state.discounted_return
                 actions[id(slot)][agent] = action
         return actions
 
-    def _note(self, slot: Slot, outcome: AgentStep) -> None:
+    def _record_outcome(self, slot: EnvSlot, outcome: AgentStep) -> None:
+        """Credits each reward to its agent's latest row, and closes the rows of the agents that are done."""
         for agent, reward in outcome.rewards.items():
-            if (track := slot.tracks.get(agent)) and track.row is not None:
-                track.discounted += reward
-                recording = self._recordings[track.policy]
-                recording.rewards[track.row] += reward
-                recording.returns[track.row] = track.discounted
+            state = slot.agents.get(agent)
+            if state and state.row is not None:
+                state.discounted_return += reward
+                builder = self._builders[state.policy]
+                builder.rewards[state.row] += reward
+                builder.returns[state.row] = state.discounted_return
         for agent in outcome.terminated:
-            if (track := slot.tracks.pop(agent, None)) and track.row is not None:
-                self._recordings[track.policy].ends[track.row] = End.TERMINAL
+            state = slot.agents.pop(agent, None)
+            if state and state.row is not None:
+                self._builders[state.policy].ends[state.row] = End.TERMINAL
         for agent in outcome.truncated:
-            if track := slot.tracks.pop(agent, None):
-                # Without a last observation, the one that it acted on is the nearest there is.
-                self._cut(track, outcome.observations.get(agent, track.seen))
+            state = slot.agents.pop(agent, None)
+            if state:
+                # If there is no final observation, the one that the agent last acted on is the closest substitute.
+                self._bootstrap(state, outcome.observations.get(agent, state.observation))
         if outcome.stop_reason:
-            self._episodes.append(slot.stage.ended(outcome.stop_reason))
-            slot.tracks.clear()
+            self._episodes.append(slot.instance.finished_episode(outcome.stop_reason))
+            slot.agents.clear()
 
-    def _cut(self, track: Track, seen: list[Array] | None) -> None:
-        """Without an observation to value, as while an agent waits for its turn, the row stays unknown."""
-        if track.row is not None and seen is not None:
-            _, value = self._policies[track.policy]([torch.from_numpy(each[None]) for each in seen])
-            recording = self._recordings[track.policy]
-            recording.ends[track.row], recording.last_values[track.row] = End.CUT, float(value)
-        track.row = None
+    def _bootstrap(self, state: AgentState, observation: list[Array] | None) -> None:
+        """Closes an agent's latest row with the critic's value of the next observation.
+
+        Without an observation, as while the agent waits for its turn, the row's end stays UNKNOWN.
+        """
+        if state.row is not None and observation is not None:
+            _, value = self._policies[state.policy]([torch.from_numpy(leaf[None]) for leaf in observation])
+            builder = self._builders[state.policy]
+            builder.ends[state.row] = End.CUT
+            builder.last_values[state.row] = float(value)
+        state.row = None

@@ -1,4 +1,7 @@
-"""Spaces as trees whose leaves are arrays, and as JSON."""
+"""Flattens Gymnasium spaces and their values, and converts spaces to and from JSON.
+
+A space is treated as a tree. Dict and Tuple are its branches, and each leaf is a space whose values are arrays.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,47 +16,54 @@ from rljob_api.base import Json
 Array = NDArray[Any]
 Space = spaces.Space[Any]
 Leaf = spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary
-LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-# Environments write a float's own limits for none.
+LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+# A bound of at least this magnitude counts as none, since environments often use the largest float for infinity.
 NO_BOUND = 1e30
-OLD_GYM = (
+OLD_GYM_MESSAGE = (
     "is written for the old gym. Import gymnasium in place of gym; declare reset(self, *, seed=None, options=None), "
     "and return (observation, info) from it; and return (observation, reward, terminated, truncated, info) from step"
 )
 
 
 def leaves(space: Any) -> list[Leaf]:
-    if isinstance(space, LEAVES):
+    """Returns the leaves of a space, depth first. Raises `Misuse` if the space is not supported."""
+    if isinstance(space, LEAF_TYPES):
         return [space]
     if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
         return [leaf for _, inner in _branches(space) for leaf in leaves(inner)]
     if type(space).__module__.startswith("gym."):
-        raise Misuse(OLD_GYM)
+        raise Misuse(OLD_GYM_MESSAGE)
     raise Misuse(
         f"has the space {space!r:.80}. Use Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of them"
     )
 
 
 def flatten(space: Any, value: Any) -> list[Any]:
-    if isinstance(space, LEAVES):
+    """Returns the parts of a nested value, one for each leaf of the space."""
+    if isinstance(space, LEAF_TYPES):
         return [value]
     return [leaf for key, inner in _branches(space) for leaf in flatten(inner, value[key])]
 
 
 def unflatten(space: Any, values: Iterator[Any]) -> Any:
-    if isinstance(space, LEAVES):
+    """Nests one value for each leaf as the space is nested. This is the inverse of `flatten`."""
+    if isinstance(space, LEAF_TYPES):
         return next(values)
-    found = {key: unflatten(inner, values) for key, inner in _branches(space)}
-    return found if isinstance(space, spaces.Dict) else tuple(found.values())
+    children = {key: unflatten(inner, values) for key, inner in _branches(space)}
+    return children if isinstance(space, spaces.Dict) else tuple(children.values())
 
 
-def arrays_of(space: Space, own: Sequence[Leaf], observation: Any) -> list[Array]:
-    """Copies, since an environment may write over what it has returned."""
+def arrays_of(space: Space, space_leaves: Sequence[Leaf], observation: Any) -> list[Array]:
+    """Validates an observation, and returns an array for each leaf. `space_leaves` is `leaves(space)`, precomputed.
+
+    The arrays are copies, since an environment may overwrite what it has returned.
+    """
     try:
-        found = [np.array(value, leaf.dtype) for leaf, value in zip(own, flatten(space, observation), strict=True)]
+        values = flatten(space, observation)
+        arrays = [np.array(value, leaf.dtype) for leaf, value in zip(space_leaves, values, strict=True)]
     except (KeyError, IndexError, TypeError, ValueError, OverflowError):
         raise Misuse(f"returned the observation {observation!r:.80}, which does not fit {space!r:.120}") from None
-    for leaf, array in zip(own, found, strict=True):
+    for leaf, array in zip(space_leaves, arrays, strict=True):
         if array.shape != leaf.shape:
             raise Misuse(f"returned an observation of shape {array.shape}, but its space says {leaf.shape}")
         if array.dtype.kind == "f":
@@ -61,25 +71,30 @@ def arrays_of(space: Space, own: Sequence[Leaf], observation: Any) -> list[Array
                 raise Misuse("returned an observation that is NaN or infinite")
         elif not isinstance(leaf, spaces.Box) and not leaf.contains(array):
             raise Misuse(f"returned the observation {array!r:.80}, which is not in {leaf}")
-    return found
+    return arrays
 
 
 def size_in_bytes(space: Space) -> int:
+    """Returns the size of one value of the space."""
     return sum(int(np.prod(leaf.shape or ())) * np.dtype(leaf.dtype).itemsize for leaf in leaves(space))
 
 
 def is_image(leaf: Leaf) -> bool:
-    shape = sorted(leaf.shape or ())
+    """Guesses from its shape and dtype whether a leaf is an image, or a stack of images."""
     if not isinstance(leaf, spaces.Box):
         return False
-    in_bytes = leaf.dtype == np.uint8 and ((len(shape) == 2 and shape[0] >= 16) or (len(shape) == 4 and shape[2] >= 5))
-    return in_bytes or (len(shape) == 3 and shape[1] >= 5)
+    sizes = sorted(leaf.shape or ())
+    if len(sizes) == 3:
+        return sizes[1] >= 5
+    is_grayscale = len(sizes) == 2 and sizes[0] >= 16
+    is_frame_stack = len(sizes) == 4 and sizes[2] >= 5
+    return leaf.dtype == np.uint8 and (is_grayscale or is_frame_stack)
 
 
-def magnitude(leaf: spaces.Box) -> float | None:
-    """Of its largest value, if it has bounds."""
-    found = max(abs(float(leaf.low.min())), abs(float(leaf.high.max())))
-    return found if found < NO_BOUND else None
+def max_magnitude(leaf: spaces.Box) -> float | None:
+    """Returns the largest absolute value that a Box allows, or None if it is unbounded."""
+    magnitude = max(abs(float(leaf.low.min())), abs(float(leaf.high.max())))
+    return magnitude if magnitude < NO_BOUND else None
 
 
 def to_json(space: Any) -> Json:
@@ -88,38 +103,40 @@ def to_json(space: Any) -> Json:
         return {"type": kind, "spaces": [[key, to_json(inner)] for key, inner in _branches(space)]}
     common = {"shape": list(space.shape), "dtype": str(space.dtype)}
     if isinstance(space, spaces.Box):
-        return {"type": "Box", **common, "low": _bound(space.low), "high": _bound(space.high)}
+        return {"type": "Box", **common, "low": _bound_to_json(space.low), "high": _bound_to_json(space.high)}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", **common}
-    kind, counts = ("Discrete", space.n) if isinstance(space, spaces.Discrete) else ("MultiDiscrete", space.nvec)
+    is_single = isinstance(space, spaces.Discrete)
+    kind = "Discrete" if is_single else "MultiDiscrete"
+    counts = space.n if is_single else space.nvec
     return {"type": kind, **common, "n": np.asarray(counts).tolist(), "start": np.asarray(space.start).tolist()}
 
 
-def from_json(given: Json) -> Space:
-    match given["type"]:
+def from_json(data: Json) -> Space:
+    match data["type"]:
         case "Dict":
-            return spaces.Dict([(key, from_json(inner)) for key, inner in given["spaces"]])
+            return spaces.Dict([(key, from_json(inner)) for key, inner in data["spaces"]])
         case "Tuple":
-            return spaces.Tuple([from_json(inner) for _, inner in given["spaces"]])
+            return spaces.Tuple([from_json(inner) for _, inner in data["spaces"]])
         case "Box":
             low, high = (
-                np.broadcast_to(np.array(given[name]).astype(given["dtype"]), given["shape"])
-                for name in ("low", "high")
+                np.broadcast_to(np.array(data[name]).astype(data["dtype"]), data["shape"]) for name in ("low", "high")
             )
-            return spaces.Box(low, high, dtype=given["dtype"])
+            return spaces.Box(low, high, dtype=data["dtype"])
         case "MultiBinary":
-            return spaces.MultiBinary(given["shape"])
+            return spaces.MultiBinary(data["shape"])
         case "Discrete":
-            return spaces.Discrete(given["n"], start=given["start"])
-    return spaces.MultiDiscrete(given["n"], given["dtype"], start=given["start"])
+            return spaces.Discrete(data["n"], start=data["start"])
+    return spaces.MultiDiscrete(data["n"], data["dtype"], start=data["start"])
 
 
 def _branches(space: Any) -> Any:
+    """Returns the key or index, and the subspace, of each child of a Dict or Tuple."""
     return space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
 
 
-def _bound(values: Array) -> Any:
-    """One number if all are alike. As text, since JSON has no infinity."""
+def _bound_to_json(values: Array) -> Any:
+    """Returns a Box's bound, as one number if all are equal. Floats become strings, since JSON has no infinity."""
     values = values.astype(np.uint8) if values.dtype == bool else values
-    shown = values.flat[0] if (values == values.flat[0]).all() else values
-    return np.asarray(shown).astype(str if values.dtype.kind == "f" else values.dtype).tolist()
+    compact = values.flat[0] if (values == values.flat[0]).all() else values
+    return np.asarray(compact).astype(str if values.dtype.kind == "f" else values.dtype).tolist()

@@ -1,1 +1,1 @@
-"""Engines that sample replies: token ids in, token ids out."""
+"""Inference engines, vLLM and transformers, which sample replies. Prompts and replies are token ids, never text."""

@@ -1,4 +1,4 @@
-"""Which engine can run here. Nothing is imported to find out, since importing vLLM takes many seconds."""
+"""Chooses the inference engine for a job, without importing vLLM, which takes many seconds."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,11 +8,12 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
 
-# With any other, vLLM starts, and its core dies at the first request.
+# The attention head sizes of vLLM's CPU kernels. With any other, vLLM starts, but its core dies at the first request.
 CPU_HEAD_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
 
 def why_not_vllm(gpus: bool, head_width: int | None = None) -> str | None:
+    """Returns why vLLM cannot run this job, with the fix, or None if it can."""
     package = find_spec("vllm")
     if package is None or package.origin is None:
         return 'vLLM is not installed: pip install ".[vllm]"'
@@ -24,6 +25,7 @@ def why_not_vllm(gpus: bool, head_width: int | None = None) -> str | None:
 
 
 def choose(spec: LanguageSpec, head_width: int | None) -> Literal["vllm", "transformers"]:
+    """Returns vLLM if it can run and the spec allows it, or else transformers. Refuses a spec that needs vLLM then."""
     if spec.inference.engine == "transformers":
         return "transformers"
     obstacle = why_not_vllm(spec.engines_have_gpus, head_width)

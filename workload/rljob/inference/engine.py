@@ -1,4 +1,4 @@
-"""What every engine does."""
+"""The interface of an inference engine, and the types of its configuration and requests."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -6,7 +6,7 @@ from typing import Protocol
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import ModelInput, Reply
 from rljob.models.files import ModelFiles
-from rljob.weights.broadcast import GroupRank
+from rljob.weights.rendezvous import GroupRank
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.spec import Lora
@@ -14,15 +14,20 @@ from rljob_api.spec import Lora
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """Everything that is needed to start an engine."""
+
     model: ModelFiles
     max_length: int
     bf16: bool = False
     threads: int = 1
     gpus: int = 0
+    """The number of GPUs, which is also the degree of tensor parallelism. 0 runs the engine on the CPU."""
     gpu_memory_utilization: float = 0.85
     lora: Lora | None = None
     sleeps: bool = False
+    """Whether `Engine.sleep` will be called, because the engine is colocated with the trainer."""
     arguments: Json = field(default_factory=dict)
+    """The user's extra arguments for vLLM, from spec.inference.engineArgs."""
 
 
 @dataclass(frozen=True)
@@ -33,39 +38,47 @@ class Decoding:
     max_new_tokens: int
     end_tokens: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
+    """Strings that end the reply. The token that completes one is kept."""
 
 
 @dataclass(frozen=True)
 class SampleRequest:
+    """A request for one reply."""
+
     prompt: ModelInput
     decoding: Decoding
     seed: int
 
 
 class EngineLost(Failure):
-    """The request is not at fault, and another engine can take it."""
+    """An engine has failed or was closed. The request did not cause that, and can be retried on another engine."""
 
 
 class Engine(Protocol):
+    """Samples replies concurrently, and receives new weights from the trainer."""
+
     def failure(self) -> str | None:
-        """Why it can serve no more."""
+        """Returns why the engine can no longer serve requests, or None if it is healthy."""
 
     async def generate(self, request: SampleRequest) -> Reply: ...
 
-    async def join(self, seat: GroupRank) -> None:
-        """Joins the group over which weights now arrive. Without LoRA, it takes a rank for each GPU from `seat` on."""
+    async def join(self, member: GroupRank) -> None:
+        """Joins the process group of a new weight broadcast.
+
+        Without LoRA, the engine takes one rank for each of its GPUs, starting at `member.rank`.
+        """
 
     async def receive_weights(self, version: int) -> None:
-        """Takes what the trainer is sending, in place, and forgets everything computed with the old weights.
+        """Receives the trainer's broadcast into the model in place, and drops all that the old weights computed.
 
-        Replies that are under way are not lost.
+        Requests in flight are not lost. Replies that begin afterwards report `version`.
         """
 
     async def sleep(self, abort: bool = False) -> None:
-        """Gives up its GPUs' memory. No request may be under way, unless `abort` gives those up."""
+        """Frees the engine's GPU memory. No request may be in flight, unless `abort` is set to abandon them."""
 
     async def wake(self, only_weights: bool) -> None:
-        """With `only_weights` it can receive weights, but not yet sample."""
+        """Takes back the GPU memory that `sleep` freed. With `only_weights`, it can receive weights but not sample."""
 
     def close(self) -> None:
-        """Ends its threads and processes. Replies under way are lost."""
+        """Stops the engine's threads and processes. Requests in flight are lost."""

@@ -1,4 +1,4 @@
-"""How much of its time an engine has had nothing to do."""
+"""Measures the fraction of time in which an engine has no request to work on."""
 
 import contextlib
 import time
@@ -6,31 +6,39 @@ from collections.abc import Callable, Iterator
 
 
 class Idleness:
-    """Time counts from the first request."""
+    """Tracks idle time over consecutive intervals. The first interval starts with the first request."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._requests = clock, 0
-        self._since: float | None = None
-        self._idle_since = self._idle = 0.0
+        self._clock = clock
+        self._active_requests = 0
+        self._interval_start: float | None = None
+        self._idle_since = 0.0
+        self._idle_seconds = 0.0
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        if self._since is None:
-            self._since = self._clock()
-        elif not self._requests:
-            self._idle += self._clock() - self._idle_since
-        self._requests += 1
+        """Counts the engine as busy within the context. Contexts may overlap."""
+        if self._interval_start is None:
+            self._interval_start = self._clock()
+        elif self._active_requests == 0:
+            self._idle_seconds += self._clock() - self._idle_since
+        self._active_requests += 1
         try:
             yield
         finally:
-            self._requests -= 1
+            self._active_requests -= 1
             self._idle_since = self._clock()
 
     def share(self) -> float:
-        """Since it was last asked."""
-        if self._since is None:
+        """Returns the idle fraction of the current interval, and starts a new one. It is 1 before the first request."""
+        if self._interval_start is None:
             return 1.0
         now = self._clock()
-        idle, spent = self._idle + (0 if self._requests else now - self._idle_since), now - self._since
-        self._since, self._idle_since, self._idle = now, now, 0.0
-        return min(idle / spent, 1.0) if spent else 0.0
+        elapsed = now - self._interval_start
+        idle = self._idle_seconds
+        if self._active_requests == 0:
+            idle += now - self._idle_since
+        self._interval_start = now
+        self._idle_since = now
+        self._idle_seconds = 0.0
+        return min(idle / elapsed, 1.0) if elapsed else 0.0

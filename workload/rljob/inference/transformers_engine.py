@@ -1,4 +1,7 @@
-"""An engine that runs wherever torch does. Requests that wait together are sampled as one batch."""
+"""An inference engine built on transformers, which runs wherever torch does.
+
+Tensor suffixes: B sequence in the batch, T token, V vocabulary.
+"""
 
 import asyncio
 import contextlib
@@ -12,51 +15,56 @@ from transformers import AutoTokenizer
 from rljob import gpu
 from rljob.episodes import Reply
 from rljob.inference.engine import Decoding, EngineConfig, EngineLost, SampleRequest
-from rljob.inference.invariance import Invariant, in_tiles
+from rljob.inference.invariance import BatchInvariantMode, matmul_in_tiles
 from rljob.models import lora, network
 from rljob.models.head import logits
-from rljob.weights.broadcast import GroupRank, WeightBroadcast
+from rljob.weights.broadcast import WeightBroadcast
+from rljob.weights.rendezvous import GroupRank
 from rljob_api.reasons import Reason
 
 MAX_BATCH_REQUESTS = 64
 MAX_BATCH_TOKENS = 32_768
-GATHER_SECONDS = 0.02
+# A batch starts once no new request has arrived for this long.
+BATCH_WAIT_SECONDS = 0.02
 
-Waiting = tuple[SampleRequest, "asyncio.Future[Reply]"]
+QueuedRequest = tuple[SampleRequest, "asyncio.Future[Reply]"]
 
 
 class TransformersEngine:
+    """Implements `Engine`. Queued requests are sampled as one batch, which runs to its end before the next starts."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._device = torch.device("cuda" if config.gpus else "cpu")
         self._model = network.load(config.model, config.bf16)
         if config.lora:
             lora.attach(self._model, config.lora)
         self._model.requires_grad_(False).to(self._device)
-        if type(head := self._model.get_output_embeddings()) is torch.nn.Linear:
-            head.forward = partial(in_tiles, lambda hidden: logits(hidden, head.weight, head.bias))  # type: ignore[method-assign]
+        head = self._model.get_output_embeddings()
+        if type(head) is torch.nn.Linear:
+            head.forward = partial(matmul_in_tiles, lambda hidden: logits(hidden, head.weight, head.bias))  # type: ignore[method-assign]
         self._tokenizer: Any = AutoTokenizer.from_pretrained(
             config.model.without_weights(), trust_remote_code=config.model.trust_remote_code
         )
         # One thread owns the model, so weights never change under a batch.
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(config.threads,))
-        self._waiting: list[Waiting] = []
+        self._queue: list[QueuedRequest] = []
         self._server: asyncio.Task[None] | None = None
         self._version = 0
         self._closed = False
 
     def failure(self) -> str | None:
-        """It has no other process, so it fails only with this one."""
+        """Returns None: the engine has no other process that could fail separately from this one."""
         return None
 
     async def generate(self, request: SampleRequest) -> Reply:
         reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._waiting.append((request, reply))
+        self._queue.append((request, reply))
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         return await reply
 
-    async def join(self, seat: GroupRank) -> None:
-        self._channel = await asyncio.to_thread(WeightBroadcast, seat)
+    async def join(self, member: GroupRank) -> None:
+        self._broadcast = await asyncio.to_thread(WeightBroadcast, member)
 
     async def receive_weights(self, version: int) -> None:
         await asyncio.wrap_future(self._thread.submit(self._receive, version))
@@ -76,16 +84,17 @@ class TransformersEngine:
 
     def _receive(self, version: int) -> None:
         weights = self._model.state_dict()
-        for name, tensor in self._channel.receive():
+        for name, tensor in self._broadcast.receive():
             weights[name].copy_(tensor)
         self._version = version
 
     async def _serve(self) -> None:
-        while self._waiting:
-            seen = 0
-            while seen < len(self._waiting) < MAX_BATCH_REQUESTS:
-                seen = len(self._waiting)
-                await asyncio.sleep(GATHER_SECONDS)
+        """Samples batch after batch, until the queue is empty."""
+        while self._queue:
+            queued = 0
+            while queued < len(self._queue) < MAX_BATCH_REQUESTS:
+                queued = len(self._queue)
+                await asyncio.sleep(BATCH_WAIT_SECONDS)
             batch = self._take_batch()
             work = asyncio.wrap_future(self._thread.submit(self._sample, [request for request, _ in batch]))
             await asyncio.wait([work])
@@ -97,42 +106,48 @@ class TransformersEngine:
                 else:
                     reply.set_result(work.result()[index])
 
-    def _take_batch(self) -> list[Waiting]:
-        distribution = self._waiting[0][0].decoding.distribution
-        batch: list[Waiting] = []
-        rest: list[Waiting] = []
+    def _take_batch(self) -> list[QueuedRequest]:
+        """Dequeues the oldest request, and as many others with the same sampling distribution as fit in a batch."""
+        oldest, _ = self._queue[0]
+        distribution = oldest.decoding.distribution
+        batch: list[QueuedRequest] = []
+        rest: list[QueuedRequest] = []
         longest = 0
-        for item in self._waiting:
-            length = max(longest, len(item[0].prompt) + item[0].decoding.max_new_tokens)
+        for request, reply in self._queue:
+            length = max(longest, len(request.prompt) + request.decoding.max_new_tokens)
             has_room = len(batch) < MAX_BATCH_REQUESTS and length * (len(batch) + 1) <= MAX_BATCH_TOKENS
-            if item[0].decoding.distribution == distribution and (has_room or not batch):
-                batch.append(item)
+            if request.decoding.distribution == distribution and (has_room or not batch):
+                batch.append((request, reply))
                 longest = length
             else:
-                rest.append(item)
-        self._waiting = rest
+                rest.append((request, reply))
+        self._queue = rest
         return batch
 
     @torch.no_grad()
     def _sample(self, requests: list[SampleRequest]) -> list[Reply]:
+        """Samples a reply to each request, token by token. A request leaves the batch when its reply ends."""
         decoding = requests[0].decoding
-        # A group's members share a prompt, which is read once.
+        # A group's episodes share a prompt, which is computed only once.
         prompts = list(dict.fromkeys(request.prompt for request in requests))
-        width = max(map(len, prompts)) + 1  # With no padding at all, transformers would take another path.
+        width = max(map(len, prompts)) + 1  # Without any padding, transformers would take another code path.
         input_BT = self._tensor([[0] * (width - len(prompt)) + list(prompt.tokens) for prompt in prompts])
         mask_BT = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        # For each active request, the index of its sequence in the batch.
         rows = [prompts.index(request.prompt) for request in requests]
 
         generators = [torch.Generator(self._device).manual_seed(request.seed) for request in requests]
         tokens: list[list[int]] = [[] for _ in requests]
         log_probabilities: list[list[float]] = [[] for _ in requests]
         replies: dict[int, Reply] = {}
-        active, cache = list(range(len(requests))), None
+        active = list(range(len(requests)))
+        cache = None
         while active:
             if self._closed:
                 raise EngineLost(Reason.WORKER_LOST, "The engine was closed.", final=False)
             positions_BT = (mask_BT.cumsum(-1) - 1).clamp(min=0)[:, -input_BT.shape[1] :]
-            with Invariant(mask_BT.sum(-1).tolist()) if self._device.type == "cpu" else contextlib.nullcontext():
+            on_cpu = self._device.type == "cpu"
+            with BatchInvariantMode(mask_BT.sum(-1).tolist()) if on_cpu else contextlib.nullcontext():
                 output = self._model(
                     input_ids=input_BT,
                     attention_mask=mask_BT,
@@ -143,14 +158,15 @@ class TransformersEngine:
                 )
             log_p_BV = decoding.distribution.log_probabilities(output.logits[:, -1])
             for index, row in zip(active, rows, strict=True):
-                token = _draw(log_p_BV[row], decoding, generators[index])
+                token = _sample_token(log_p_BV[row], decoding, generators[index])
                 tokens[index].append(token)
                 log_probabilities[index].append(log_p_BV[row, token].item())
                 if reason := self._stop_reason(tokens[index], requests[index].decoding):
                     replies[index] = Reply(tuple(tokens[index]), tuple(log_probabilities[index]), reason, self._version)
             kept = [row for index, row in zip(active, rows, strict=True) if index not in replies]
             active = [index for index in active if index not in replies]
-            cache, rows = output.past_key_values, list(range(len(active)))
+            rows = list(range(len(active)))
+            cache = output.past_key_values
             if kept != list(range(len(mask_BT))):
                 cache.reorder_cache(self._tensor(kept))
             mask_BT = torch.nn.functional.pad(mask_BT[kept], (0, 1), value=1)
@@ -158,12 +174,13 @@ class TransformersEngine:
         return [replies[index] for index in range(len(requests))]
 
     def _stop_reason(self, tokens: list[int], decoding: Decoding) -> Literal["stop", "length"] | None:
+        """Returns why a reply ends with its latest token, or None if it continues."""
         if tokens[-1] in decoding.end_tokens:
             return "stop"
         if decoding.stop:
             # A token holds at least one byte, so a stop string lies within as many tokens as it has bytes.
-            reach = max(len(stop.encode()) for stop in decoding.stop) + 1
-            tail = self._tokenizer.decode(tokens[-reach:], clean_up_tokenization_spaces=False)
+            tail_tokens = max(len(stop.encode()) for stop in decoding.stop) + 1
+            tail = self._tokenizer.decode(tokens[-tail_tokens:], clean_up_tokenization_spaces=False)
             if any(stop in tail for stop in decoding.stop):
                 return "stop"
         return "length" if len(tokens) >= decoding.max_new_tokens else None
@@ -172,7 +189,7 @@ class TransformersEngine:
         return torch.tensor(values, dtype=torch.long, device=self._device)
 
 
-def _draw(log_p_V: torch.Tensor, decoding: Decoding, generator: torch.Generator) -> int:
+def _sample_token(log_p_V: torch.Tensor, decoding: Decoding, generator: torch.Generator) -> int:
     if decoding.distribution.temperature == 0:
         return int(log_p_V.argmax())
     return int(torch.multinomial(log_p_V.exp(), 1, generator=generator))

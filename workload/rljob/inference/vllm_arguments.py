@@ -1,4 +1,4 @@
-"""vLLM's settings: ours, with the user's merged in."""
+"""Builds vLLM's arguments and environment variables, and validates the arguments that the user adds."""
 
 import contextlib
 import dataclasses
@@ -20,38 +20,44 @@ CPU_VARIABLES = {
 }
 # FlashInfer compiles these kernels as they are first called, with an nvcc that the image does not have.
 GPU_VARIABLES = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+# The values that vLLM accepts for max_lora_rank.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_SAME_TOKENS = "the trainer must see the probabilities that tokens were sampled with"
-_WEIGHTS = "weights could no longer reach every copy of the model"
-# What a user may not set, and why.
+_SAMPLING_REASON = "the trainer must see the probabilities that tokens were sampled with"
+_WEIGHTS_REASON = "weights could no longer reach every copy of the model"
+# The arguments that a user may not set, each with the reason.
 TAKEN = {
     **dict.fromkeys(("model", "revision", "tokenizer", "trust_remote_code", "max_model_len"), "it is in spec.model"),
     **dict.fromkeys(("enable_lora", "max_lora_rank", "max_loras"), "it follows from spec.model.lora"),
     **dict.fromkeys(("tensor_parallel_size", "gpu_memory_utilization", "enable_sleep_mode"), "it is in spec.inference"),
-    **dict.fromkeys(("generation_config", "override_generation_config", "logprobs_mode", "hf_overrides"), _SAME_TOKENS),
-    **dict.fromkeys(("worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"), _WEIGHTS),
-    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), _WEIGHTS),
+    **dict.fromkeys(
+        ("generation_config", "override_generation_config", "logprobs_mode", "hf_overrides"), _SAMPLING_REASON
+    ),
+    **dict.fromkeys(
+        ("worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"), _WEIGHTS_REASON
+    ),
+    **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), _WEIGHTS_REASON),
 }
 
 
 def prepare_process(config: EngineConfig) -> None:
-    """vLLM picks its platform when it is imported."""
+    """Sets vLLM's environment variables. Call it before importing vLLM, which picks its platform on import."""
     # Forking a process that has Ray's threads can hang.
     os.environ.update(VLLM_WORKER_MULTIPROC_METHOD="spawn", OMP_NUM_THREADS=str(config.threads))
     for name, value in {"VLLM_LOGGING_LEVEL": "WARNING", **(GPU_VARIABLES if config.gpus else CPU_VARIABLES)}.items():
         os.environ.setdefault(name, value)
     if not config.gpus:
-        # vLLM takes an empty list of GPUs for one that Ray has yet to fill, and then calls Triton's GPU kernels.
+        # With an empty value, vLLM assumes that Ray has yet to assign the GPUs, and calls Triton's GPU kernels.
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 def build(config: EngineConfig) -> Json:
+    """Returns the keyword arguments for vLLM's `AsyncEngineArgs`. The user's own take precedence."""
     arguments: Json = {
         "model": str(config.model.with_weights()),
         "trust_remote_code": config.model.trust_remote_code,
         "dtype": "bfloat16" if config.bf16 else "float32",
         "max_model_len": config.max_length,
-        # Else the model's generation_config.json would shape sampling, and the trainer would not know.
+        # Otherwise the model's generation_config.json would change the sampling without the trainer knowing.
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
         "hf_overrides": {"head_dtype": "float32"},
@@ -78,15 +84,18 @@ def build(config: EngineConfig) -> Json:
     return arguments | config.arguments
 
 
-def check(given: Json) -> None:
-    if not given:
+def check(engine_args: Json) -> None:
+    """Refuses any of spec.inference.engineArgs that RLJob reserves, or that vLLM does not have."""
+    if not engine_args:
         return
-    if taken := sorted(given.keys() & TAKEN):
-        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: remove {taken[0]}, as {TAKEN[taken[0]]}.")
-    with contextlib.redirect_stdout(sys.stderr):  # It would write among the output of rljob check --json.
+    if reserved := sorted(engine_args.keys() & TAKEN):
+        name = reserved[0]
+        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: remove {name}, as {TAKEN[name]}.")
+    with contextlib.redirect_stdout(sys.stderr):  # vLLM's import prints, which would corrupt `rljob check --json`.
         from vllm import AsyncEngineArgs
 
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-    if unknown := sorted(given.keys() - set(known)):
-        near = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(unknown[0], known, n=1))
-        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: vLLM has no argument {unknown[0]}.{near}")
+    accepted = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    if unknown := sorted(engine_args.keys() - set(accepted)):
+        matches = difflib.get_close_matches(unknown[0], accepted, n=1)
+        hint = f" Did you mean {matches[0]}?" if matches else ""
+        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: vLLM has no argument {unknown[0]}.{hint}")

@@ -1,4 +1,4 @@
-"""The vLLM engine."""
+"""An inference engine built on vLLM's `AsyncLLM`."""
 
 import asyncio
 import contextlib
@@ -17,19 +17,24 @@ from rljob import machine
 from rljob.episodes import Reply
 from rljob.inference import vllm_arguments
 from rljob.inference.engine import EngineConfig, SampleRequest
-from rljob.inference.vllm_errors import FirstError
+from rljob.inference.vllm_errors import FirstErrorFile
 from rljob.models import lora
-from rljob.weights.broadcast import GroupRank, WeightBroadcast
+from rljob.weights.broadcast import WeightBroadcast
+from rljob.weights.rendezvous import GroupRank
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
 
 class VllmEngine:
-    """Make it inside the event loop that will use it. With LoRA, it samples only once it has received an adapter."""
+    """Implements `Engine`. Construct it inside the event loop that will use it.
+
+    Full weights go directly to vLLM's workers (see `vllm_weights`). A LoRA adapter is received by this process instead,
+    and the engine cannot sample until it has received the first one.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         vllm_arguments.prepare_process(config)
-        self._error = FirstError()
+        self._first_error = FirstErrorFile()
         from vllm import AsyncEngineArgs
         from vllm.lora.request import LoRARequest
         from vllm.usage.usage_lib import UsageContext
@@ -41,7 +46,7 @@ class VllmEngine:
                 # Without a usage context, vLLM batches an eighth of what `LLM()` does on an H100.
                 self._llm: Any = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         except RuntimeError:
-            if cause := self._error.read():
+            if cause := self._first_error.read():
                 raise Failure(
                     Reason.WORKER_ERROR,
                     f"vLLM on {machine.name()} could not start: {cause}.",
@@ -51,23 +56,26 @@ class VllmEngine:
             raise
         self._version = 0
         self._asleep: list[str] = []
+        """vLLM's tags for the kinds of GPU memory that are currently freed."""
         self._adapter: Any = None
         if config.lora:
-            # vLLM reads an adapter only from a folder. With one id for good, replies under way go on with the new one.
-            self._folder = tempfile.TemporaryDirectory(prefix="rljob-adapter-")
-            lora.write_config(Path(self._folder.name), config.lora, config.model.name, config.model.revision)
-            self._adapter = LoRARequest("policy", 1, self._folder.name)
+            # vLLM reads an adapter only from a folder. The id never changes, so requests in flight use each update.
+            self._adapter_folder = tempfile.TemporaryDirectory(prefix="rljob-adapter-")
+            lora.write_config(Path(self._adapter_folder.name), config.lora, config.model.name, config.model.revision)
+            self._adapter = LoRARequest("policy", 1, self._adapter_folder.name)
 
     def failure(self) -> str | None:
         if not self._llm.errored:
             return None
-        return f"vLLM's core has ended with {cause}" if (cause := self._error.read()) else "vLLM's core has ended"
+        cause = self._first_error.read()
+        return f"vLLM's core has ended with {cause}" if cause else "vLLM's core has ended"
 
     async def generate(self, request: SampleRequest) -> Reply:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
-        decoding, version = request.decoding, self._version
+        decoding = request.decoding
+        version = self._version
         parameters = SamplingParams(
             temperature=decoding.distribution.temperature,
             top_k=decoding.distribution.top_k or 0,
@@ -88,16 +96,16 @@ class VllmEngine:
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
         tokens = tuple(output.token_ids)
-        log_probabilities = tuple(each[token].logprob for token, each in zip(tokens, output.logprobs, strict=True))
+        log_probabilities = tuple(by_id[token].logprob for token, by_id in zip(tokens, output.logprobs, strict=True))
         return Reply(tokens, log_probabilities, output.finish_reason, version)
 
-    async def join(self, seat: GroupRank) -> None:
+    async def join(self, member: GroupRank) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
         if self._adapter:
-            self._channel = await asyncio.to_thread(WeightBroadcast, seat)
+            self._broadcast = await asyncio.to_thread(WeightBroadcast, member)
         else:
-            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(dataclasses.asdict(seat)))
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(dataclasses.asdict(member)))
 
     async def receive_weights(self, version: int) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
@@ -107,7 +115,7 @@ class VllmEngine:
             await asyncio.to_thread(self._receive_adapter)
         async with self._paused():
             if self._adapter:
-                await self._llm.add_lora(LoRARequest("policy", 1, self._folder.name, load_inplace=True))
+                await self._llm.add_lora(LoRARequest("policy", 1, self._adapter_folder.name, load_inplace=True))
             else:
                 await self._llm.start_weight_update()
                 await self._llm.update_weights(WeightTransferUpdateRequest({}))
@@ -128,13 +136,14 @@ class VllmEngine:
         self._llm.shutdown()
 
     def _receive_adapter(self) -> None:
-        tensors = {name: tensor.clone() for name, tensor in self._channel.receive()}
-        safetensors.torch.save_file(tensors, Path(self._folder.name, lora.WEIGHTS_FILE))
+        """Receives the adapter, and writes it to the folder that vLLM loads it from."""
+        tensors = {name: tensor.clone() for name, tensor in self._broadcast.receive()}
+        safetensors.torch.save_file(tensors, Path(self._adapter_folder.name, lora.WEIGHTS_FILE))
 
     @contextlib.asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:
-        """Replies under way keep their tokens, and read them again with the new weights."""
-        if self._asleep:  # It is paused, and its cache is empty.
+        """Pauses generation. Requests in flight keep their tokens, and recompute their cache with the new weights."""
+        if self._asleep:  # A sleeping engine is already paused, and its cache is empty.
             yield
             return
         await self._llm.pause_generation(mode="keep", clear_cache=True)
@@ -144,7 +153,7 @@ class VllmEngine:
 
 @contextlib.contextmanager
 def _without_main_module() -> Iterator[None]:
-    """Each process that vLLM spawns would import the main script, and so run a script that calls `rljob.run` again."""
+    """Hides `__main__` from the processes that vLLM spawns. They would import it, and might call `rljob.run` again."""
     main = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:

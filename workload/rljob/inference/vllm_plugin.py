@@ -1,4 +1,4 @@
-"""The plugin that vLLM loads in each of its processes, also in programs that are not ours."""
+"""RLJob's vLLM plugin. vLLM loads it in each of its processes, even when another application started vLLM."""
 
 import multiprocessing
 import os
@@ -7,27 +7,28 @@ import threading
 
 from rljob.inference import vllm_errors
 
-# On a B200 vLLM prefers these, and does not ask whether their kernels can be built.
+# On a B200, vLLM prefers these attention backends without checking that their kernels can be compiled.
 FLASHINFER_ATTENTION = ("vllm.v1.attention.backends.flashinfer", "vllm.v1.attention.backends.mla.flashinfer_mla")
 
 
 def plug_in() -> None:
-    if vllm_errors.VARIABLE in os.environ:
-        vllm_errors.keep_first_error()
+    """Sets up one of vLLM's processes. Does nothing unless `VllmEngine` started it."""
+    if vllm_errors.ERROR_FILE_VARIABLE in os.environ:
+        vllm_errors.record_first_error()
         hide_unbuildable_attention()
         if multiprocessing.current_process().name.startswith("EngineCore"):
             threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
 def _exit_with_parent() -> None:
-    """vLLM's core would outlive a job that is killed, as by a notebook's restart, and keep its GPU."""
+    """Exits when the parent does. Otherwise vLLM's core would keep its GPU after a kill, such as a notebook restart."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
 def hide_unbuildable_attention() -> None:
-    """Without nvcc, makes FlashInfer's attention fail to import. vLLM then takes the next that suits the model."""
+    """Makes FlashInfer's attention fail to import if there is no nvcc, so that vLLM picks the next suitable backend."""
     from vllm.platforms import current_platform
     from vllm.utils.flashinfer import has_flashinfer
 

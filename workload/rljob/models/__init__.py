@@ -1,1 +1,1 @@
-"""A language model's files and its chat format."""
+"""Language models: finding their files, loading them, LoRA adapters, and their chat and tool-call formats."""

@@ -1,4 +1,4 @@
-"""Turns messages into a model's token ids, and its ids back into text."""
+"""Converts chat messages into a model's token ids, and sampled ids back into text."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,14 +12,17 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import Model
 
+# The template for a model that has none: the messages' contents, separated by blank lines.
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{{ messages | map(attribute='content') | join('\n\n') }}"
 # Tokenising takes over 200 bytes of memory for each character, so a long text is measured in pieces.
 PIECE_CHARACTERS = 2**15
-# More than a cut between two pieces can add to the count.
+# An upper bound on the number of extra tokens that cutting a text between two pieces can cause.
 TOKENS_PER_CUT = 64
 
 
 class Chat:
+    """A model's tokenizer, together with its chat template and the tokens that end a reply."""
+
     def __init__(self, folder: Path, model: Model) -> None:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
@@ -30,15 +33,15 @@ class Chat:
             ) from None
         self.has_template = bool(model.chat_template or self.tokenizer.chat_template)
         self.tokenizer.chat_template = model.chat_template or self.tokenizer.chat_template or PLAIN_TEMPLATE
-        self._arguments = model.chat_template_args
+        self._template_args = model.chat_template_args
         self.end_tokens = _end_tokens(folder, model, self.tokenizer.eos_token_id)
         self.end_texts = [self.tokenizer.decode([token]) for token in self.end_tokens]
 
     def render(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> str:
-        """The text that the model sees before its reply."""
+        """Applies the chat template, and returns the prompt for the model's next reply."""
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(messages), list(tools) or None, tokenize=False, add_generation_prompt=True, **self._arguments
+                list(messages), list(tools) or None, tokenize=False, add_generation_prompt=True, **self._template_args
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise Refusal(Reason.INVALID_PROMPT, f"The chat template fails on these messages: {error}") from error
@@ -50,7 +53,10 @@ class Chat:
         return ids
 
     def start_beyond(self, text: str, limit: int) -> str:
-        """A start of the text that surely has more than `limit` tokens, or else the whole text."""
+        """Returns a prefix of the text that certainly has more than `limit` tokens, or else the whole text.
+
+        A caller can then find out that a huge text is too long without tokenising all of it.
+        """
         count = 0
         for end in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
             count += len(self.encode(text[end - PIECE_CHARACTERS : end])) - TOKENS_PER_CUT
@@ -59,24 +65,27 @@ class Chat:
         return text
 
     def encode_continuation(self, text: str) -> list[int]:
-        """For text in the middle of a sequence. At the start of one, some tokenizers put a space in front."""
+        """Encodes text that continues a sequence.
+
+        Some tokenizers prepend a space at the start of a sequence, so the text is encoded after an end token.
+        """
         anchor = self.end_texts[0] if self.end_texts else ""
         ids = self.encode(anchor + text)
         return ids[1:] if anchor and ids[0] == self.end_tokens[0] else self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """A reply's text, without its end token. Other special tokens, such as tags for thinking, stay."""
+        """Returns a reply's text without its end token. Other special tokens, such as thinking tags, are kept."""
         if ids and ids[-1] in self.end_tokens:
             ids = ids[:-1]
         text: str = self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
         return text
 
 
-def _end_tokens(folder: Path, model: Model, of_tokenizer: int | None) -> tuple[int, ...]:
-    """Chat models often have two, and each file may name only one."""
+def _end_tokens(folder: Path, model: Model, tokenizer_eos: int | None) -> tuple[int, ...]:
+    """Returns all end-of-sequence ids. Chat models often have two, and each of their files may name only one."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code).get_text_config()
-    found = [of_tokenizer, getattr(config, "eos_token_id", None)]
+    declared = [tokenizer_eos, getattr(config, "eos_token_id", None)]
     if (folder / "generation_config.json").exists():
-        found.append(GenerationConfig.from_pretrained(folder).eos_token_id)
-    tokens = {token for each in found for token in (each if isinstance(each, list) else [each])}
+        declared.append(GenerationConfig.from_pretrained(folder).eos_token_id)
+    tokens = {token for ids in declared for token in (ids if isinstance(ids, list) else [ids])}
     return tuple(sorted(token for token in tokens if token is not None))

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder, the local cache or on the hub. A model that is cached needs no network."""
+"""Finds a model's files in a folder, in the local cache or on the Hugging Face hub. A cached model needs no network."""
 
 import contextlib
 import errno
@@ -20,41 +20,48 @@ from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import Model
 
-WEIGHTS, INDEX = hub_cache.WEIGHTS, hub_cache.INDEX
+WEIGHTS = hub_cache.WEIGHTS
+INDEX = hub_cache.INDEX
+# Patterns for everything but the weights: the configuration, the tokenizer and the model's own code.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """A reference to a model's files, which any process can resolve to a local folder, downloading if needed."""
+
     name: str
     """An absolute path, or a hub id if there is a revision."""
     revision: str | None = None
+    """The commit on the hub. None for a local folder."""
     trust_remote_code: bool = False
 
     def without_weights(self) -> Path:
-        """A folder with the configuration and tokenizer."""
+        """Returns a folder that has at least the configuration and the tokenizer."""
         if self.revision is None:
             return Path(self.name)
-        # The processes of a pod start together, and one must not take another's half-filled folder for a whole one.
+        # A pod's processes start together, and none may mistake another's partial download for a complete one.
         lock = FileLock(Path(tempfile.gettempdir(), f"rljob-{os.getuid()}-{self.revision}.lock"))
-        with lock, _explained(self.name, self.revision):
-            cached = hub_cache.whole_snapshot(self.name, self.revision, self.trust_remote_code)
+        with lock, _translate_hub_errors(self.name, self.revision):
+            cached = hub_cache.complete_snapshot(self.name, self.revision, self.trust_remote_code)
             return cached or self._download(SMALL_FILES)
 
     def with_weights(self) -> Path:
+        """Returns a folder that has the configuration, the tokenizer and the weights."""
         folder = self.without_weights()
         if self.revision is None or _has_weights(folder):
             return folder
-        with _explained(self.name, self.revision):
+        with _translate_hub_errors(self.name, self.revision):
             self._download(SMALL_FILES)  # The index of the weights may be among them.
             return self._download(_weight_files(folder))
 
     def download_room(self) -> int | None:
-        """The free bytes where the weights would go, or None if they are here already."""
+        """Returns the free bytes on the disk that the weights would be downloaded to, or None if they are present."""
         folder = self.without_weights()
         return None if _has_weights(folder) else shutil.disk_usage(folder).free
 
     def digest(self) -> str:
+        """Returns a fingerprint of the model: of its commit, or of a local folder's configuration and weights."""
         folder = Path(self.name)
         local = [] if self.revision else [folder / name for name in ("config.json", *_weight_files(folder))]
         return fingerprint(local, self.revision or "")
@@ -63,13 +70,13 @@ class ModelFiles:
         folder = hub.snapshot_download(
             self.name, revision=self.revision, allow_patterns=patterns, ignore_patterns="*/*"
         )
-        # If the hub does not list the files, its client returns whatever is cached. This raises then.
+        # If the hub did not list the files, its client has returned whatever is cached. This call raises in that case.
         hub.get_cached_repo_tree(self.name, revision=self.revision)
         return Path(folder)
 
 
 def fingerprint(paths: Sequence[Path], salt: str = "") -> str:
-    """Changes if the files do. It reads their ends, not the gigabytes between."""
+    """Returns a hash that detects changed files. It reads only the first and last MiB of each."""
     digest = hashlib.sha256(salt.encode())
     for path in paths:
         with path.open("rb") as file:
@@ -80,7 +87,10 @@ def fingerprint(paths: Sequence[Path], salt: str = "") -> str:
 
 
 def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:
-    """Pins the model to a commit, and checks that its weights can be read, without downloading them."""
+    """Resolves spec.model to a folder or a hub commit, and checks that the weights are readable without fetching them.
+
+    A relative path is resolved against `base`. `revision` overrides the spec's, to keep a resumed run on its commit.
+    """
     folder = base / os.path.expanduser(model.name)
     if folder.is_dir():
         if model.revision:
@@ -91,46 +101,48 @@ def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:
         return ModelFiles(str(folder.resolve()), None, model.trust_remote_code)
     if model.name.startswith(("/", ".", "~")) or model.name.count("/") > 1:
         raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name: there is no folder {os.path.normpath(folder)}.")
-    wanted = revision or model.revision or "main"
-    with _explained(model.name, wanted):
-        cached = hub_cache.whole_snapshot(model.name, wanted, model.trust_remote_code)
+    requested = revision or model.revision or "main"
+    with _translate_hub_errors(model.name, requested):
+        cached = hub_cache.complete_snapshot(model.name, requested, model.trust_remote_code)
         if cached and _has_weights(cached):
             return ModelFiles(model.name, cached.name, model.trust_remote_code)
-        return _locate_on_hub(model, wanted)
+        return _locate_on_hub(model, requested)
 
 
-def _locate_on_hub(model: Model, wanted: str) -> ModelFiles:
-    files = ModelFiles(model.name, hub_cache.commit_of(model.name, "config.json", wanted), model.trust_remote_code)
-    # Asked for by its branch, the hub's client notes which commit that is, and the next run needs no network.
-    hub.hf_hub_download(model.name, "config.json", revision=wanted)
-    hub_cache.commit_of(model.name, _weight_files(files._download(SMALL_FILES))[0], files.revision)
+def _locate_on_hub(model: Model, requested: str) -> ModelFiles:
+    files = ModelFiles(model.name, hub_cache.commit_of(model.name, "config.json", requested), model.trust_remote_code)
+    # Downloading by branch name makes the hub's client cache the branch's commit, so the next run needs no network.
+    hub.hf_hub_download(model.name, "config.json", revision=requested)
+    folder = files._download(SMALL_FILES)
+    hub_cache.commit_of(model.name, _weight_files(folder)[0], files.revision)  # Raises if the weights are inaccessible.
     return files
 
 
 @contextlib.contextmanager
-def _explained(name: str, revision: str) -> Iterator[None]:
+def _translate_hub_errors(name: str, revision: str) -> Iterator[None]:
+    """Converts errors of the hub's client into refusals and failures that name the cause and the fix."""
     try:
         yield
     except errors.HFValidationError as error:
         raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name is neither a folder nor a hub id: {error}") from None
     except errors.HfHubHTTPError as error:
-        raise _explain(error, name, revision) from error
+        raise _http_refusal(error, name, revision) from error
     except errors.CachedRepoTreeNotFoundError as error:
         raise _unreachable(name, "it did not list the model's files") from error
     except errors.LocalEntryNotFoundError as error:
         raise _unreachable(name, error.__cause__ or error) from error
-    except Exception as error:  # The hub's client raises its HTTP library's errors, and that library has changed.
+    except Exception as error:  # The hub's client raises its HTTP library's errors, and the library differs by version.
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = f"The cache at {hub.constants.HF_HUB_CACHE} has no room for {name}. Free some, or set HF_HOME."
             raise Failure(Reason.STORAGE_FULL, message, final=False) from error
         raise _unreachable(name, error) from error
 
 
-def _explain(error: errors.HfHubHTTPError, name: str, revision: str) -> Exception:
-    token = "set HF_TOKEN to a token that may read it (in a cluster, through spec.pod.env or envFrom)"
+def _http_refusal(error: errors.HfHubHTTPError, name: str, revision: str) -> Exception:
+    token_fix = "set HF_TOKEN to a token that may read it (in a cluster, through spec.pod.env or envFrom)"
     if isinstance(error, errors.GatedRepoError):
         return Refusal(
-            Reason.MODEL_FORBIDDEN, f"spec.model.name: {name} is gated. Accept its terms on the hub, and {token}."
+            Reason.MODEL_FORBIDDEN, f"spec.model.name: {name} is gated. Accept its terms on the hub, and {token_fix}."
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.revision: {name} has no revision {revision}.")
@@ -139,8 +151,8 @@ def _explain(error: errors.HfHubHTTPError, name: str, revision: str) -> Exceptio
     if error.response.status_code in (401, 403, 404):
         return Refusal(
             Reason.MODEL_NOT_FOUND,
-            f"spec.model.name: {name} is not a folder, and the hub does not give it out "
-            f"(HTTP {error.response.status_code}). Check the name; if it is private, {token}.",
+            f"spec.model.name: {name} is not a folder, and the hub does not serve it "
+            f"(HTTP {error.response.status_code}). Check the name; if it is private, {token_fix}.",
         )
     return _unreachable(name, error)
 

@@ -1,4 +1,4 @@
-"""Low-rank adapters. They go into the model in place, so nothing wraps it as a model of some task."""
+"""LoRA adapters. They are injected into the model in place, so none of peft's task-specific classes wraps the model."""
 
 import contextlib
 import json
@@ -13,12 +13,17 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import Lora
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+# peft's name for the only adapter.
 ADAPTER = "default"
 
 
 def with_targets(lora: Lora, model: Any) -> Lora:
-    """Names the layers, so that the trainer, the engines and the export all mean the same ones."""
+    """Returns the settings with `target_modules` validated, or filled in with all linear layers.
+
+    An explicit list ensures that the trainer, the engines and the export all adapt the same layers.
+    """
     linear = sorted({name.rpartition(".")[2] for name in _linear_layers(model)})
     if unknown := [name for name in lora.target_modules if name not in linear]:
         raise Refusal(
@@ -28,28 +33,33 @@ def with_targets(lora: Lora, model: Any) -> Lora:
     return lora.but(target_modules=lora.target_modules or linear)
 
 
-def size(lora: Lora, model: Any) -> int:
-    layers = [each for name, each in _linear_layers(model).items() if name.rpartition(".")[2] in lora.target_modules]
+def parameter_count(lora: Lora, model: Any) -> int:
+    """Returns the number of parameters that the adapter would add to the model."""
+    layers = [layer for name, layer in _linear_layers(model).items() if name.rpartition(".")[2] in lora.target_modules]
     return sum(lora.rank * sum(layer.weight.shape) for layer in layers)
 
 
 def attach(model: Any, lora: Lora) -> None:
-    """Freezes all else."""
+    """Injects a new adapter into the model, and freezes all other parameters."""
     import peft
 
     transposed = any(isinstance(layer, Conv1D) for layer in _linear_layers(model).values())
-    peft.inject_adapter_in_model(_config(lora, fan_in_fan_out=transposed), model, ADAPTER)
+    peft.inject_adapter_in_model(_peft_config(lora, fan_in_fan_out=transposed), model, ADAPTER)
     model.eval()
 
 
-def layers(model: Any) -> dict[str, Any]:
+def adapted_layers(model: Any) -> dict[str, Any]:
+    """Returns the layers that have an adapter, by name."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
 @contextlib.contextmanager
-def switched_off(model: Any) -> Iterator[None]:
-    # peft's own switch skips modules and freezes parameters, and ZeRO counts on neither changing.
-    adapted = layers(model).values()
+def disabled(model: Any) -> Iterator[None]:
+    """Makes the model compute as the base model within the context, by scaling the adapter to 0.
+
+    peft's own switch skips modules and freezes parameters, and ZeRO relies on neither changing.
+    """
+    adapted = adapted_layers(model).values()
     for layer in adapted:
         layer.set_scale(ADAPTER, 0)
     try:
@@ -60,18 +70,22 @@ def switched_off(model: Any) -> Iterator[None]:
 
 
 def name_in_file(name: str) -> str:
+    """Returns the key that an adapter's parameter has in peft's weights file."""
     return "base_model.model." + name.replace(f".{ADAPTER}.", ".")
 
 
 def write_config(folder: Path, lora: Lora, base: str, revision: str | None) -> None:
-    config = _config(lora, task_type="CAUSAL_LM", base_model_name_or_path=base, revision=revision, inference_mode=True)
+    """Writes peft's configuration file into the folder. `base` and `revision` identify the base model."""
+    config = _peft_config(
+        lora, task_type="CAUSAL_LM", base_model_name_or_path=base, revision=revision, inference_mode=True
+    )
     (folder / CONFIG_FILE).write_text(json.dumps(config.to_dict(), indent=2, default=sorted))
 
 
-def _config(lora: Lora, **more: Any) -> Any:
+def _peft_config(lora: Lora, **options: Any) -> Any:
     import peft
 
-    return peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.target_modules), **more)
+    return peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.target_modules), **options)
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:

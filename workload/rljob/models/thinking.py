@@ -2,10 +2,13 @@
 
 import re
 
-_THINKING = "think|thinking|thought|reasoning|scratchpad"
+_THINKING_TAGS = "think|thinking|thought|reasoning|scratchpad"
 
 
 def after_thinking(reply: str) -> str:
-    """The reply without its thinking. What a model tries out there is not its answer."""
-    reply = re.split(rf"</(?:{_THINKING})>", reply)[-1]
-    return re.split(rf"<(?:{_THINKING})>", reply)[0]
+    """Returns the reply without its reasoning, in which a model may try out answers that are not final.
+
+    The result is the text after the last closing tag, up to any tag that is opened and never closed.
+    """
+    reply = re.split(rf"</(?:{_THINKING_TAGS})>", reply)[-1]
+    return re.split(rf"<(?:{_THINKING_TAGS})>", reply)[0]

@@ -1,4 +1,4 @@
-"""Reads tool calls from a reply. The parsers have the names that vLLM gives them."""
+"""Parses the tool calls in a model's reply. Each parser has the name that vLLM uses for the same format."""
 
 import json
 import re
@@ -17,53 +17,60 @@ MALFORMED = 'a tool call must be a JSON object with "name" and "{}".'
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call of a tool, as the model wrote it."""
+
     name: str
     arguments: Json = field(default_factory=dict)
     problem: str | None = None
-    """Why it cannot be run. The model is told, and may try again."""
+    """Why the call cannot be run, if it is malformed. The model is shown this text, and may try again."""
 
 
 Parser = Callable[[str], list[ToolCall]]
 
 
 def hermes(reply: str) -> list[ToolCall]:
-    """JSON between <tool_call> tags, as Qwen writes it."""
+    """Parses JSON objects in <tool_call> tags, as Qwen writes them."""
     calls = []
     for text in after_thinking(reply).split("<tool_call>")[1:]:
         try:
             value = json.JSONDecoder().raw_decode(text.lstrip())[0]
         except (ValueError, RecursionError):
             value = None
-        calls.append(_call(value, "arguments"))
+        calls.append(_to_tool_call(value, "arguments"))
     return calls
 
 
 def llama3_json(reply: str) -> list[ToolCall]:
-    """A reply that is nothing but JSON objects with a name, perhaps after <|python_tag|>."""
+    """Parses a reply that consists only of JSON objects with a name, optionally after <|python_tag|>."""
     text = after_thinking(reply).strip().removeprefix("<|python_tag|>").strip()
     calls: list[ToolCall] = []
     while re.match(r'\{\s*"(name|type)"', text):
         try:
             value, end = json.JSONDecoder().raw_decode(text)
         except (ValueError, RecursionError):
-            return [*calls, _call(None, "parameters")]
+            return [*calls, _to_tool_call(None, "parameters")]
         if not {"parameters", "arguments"} & value.keys():
             break  # An answer that happens to be JSON.
-        calls.append(_call(value, "parameters"))
+        calls.append(_to_tool_call(value, "parameters"))
         text = text[end:].lstrip("; \n")
     return calls
 
 
-def _call(value: Any, usual_key: str) -> ToolCall:
-    if isinstance(value, dict) and isinstance(name := value.get("name"), str) and name.isprintable():
+def _to_tool_call(value: Any, arguments_key: str) -> ToolCall:
+    """Validates parsed JSON as a call. Both formats' keys are accepted; an error message names `arguments_key`."""
+    if isinstance(value, dict):
+        name = value.get("name")
         arguments = value.get("arguments", value.get("parameters", {}))
-        if isinstance(arguments, dict):
+        if isinstance(name, str) and name.isprintable() and isinstance(arguments, dict):
             return ToolCall(name, arguments)
-    return ToolCall("", problem=MALFORMED.format(usual_key))
+    return ToolCall("", problem=MALFORMED.format(arguments_key))
 
 
-def parser_for(chat: Chat, named: str | None, tools: list[Json]) -> Parser:
-    """Also checks that the chat template shows the model its tools and their results."""
+def parser_for(chat: Chat, parser_name: str | None, tools: list[Json]) -> Parser:
+    """Returns the named parser or, without a name, the one for the format that the chat template asks for.
+
+    Refuses a chat template that does not show the model its tools and their results.
+    """
     fix = "Use a model that calls tools, or set spec.model.chatTemplate."
     question = [{"role": "user", "content": "?"}]
     prompt = chat.render(question, tools)
@@ -72,8 +79,8 @@ def parser_for(chat: Chat, named: str | None, tools: list[Json]) -> Parser:
     exchange = [*question, {"role": "assistant", "content": "!"}, {"role": "tool", "name": "a", "content": "RESULT"}]
     if "RESULT" not in chat.render(exchange, tools):
         raise Refusal(Reason.INVALID_PROMPT, f"The model's chat template does not show what tools return. {fix}")
-    if named:
-        return {"hermes": hermes, "llama3_json": llama3_json}[named]
+    if parser_name:
+        return {"hermes": hermes, "llama3_json": llama3_json}[parser_name]
     if re.search(r'<tool_call>\s*\{"name"', prompt):
         return hermes
     if '{"name": function name, "parameters"' in prompt:
@@ -86,6 +93,6 @@ def parser_for(chat: Chat, named: str | None, tools: list[Json]) -> Parser:
 
 
 def words_beside(reply: str) -> str:
-    """What a reply that calls tools says before it does."""
-    thought, mark, rest = reply.rpartition("</think>")
-    return thought + mark + (rest.partition("<tool_call>")[0] if "<tool_call>" in rest else "")
+    """Returns the part of a reply that precedes its tool calls, including its reasoning."""
+    reasoning, closing_tag, rest = reply.rpartition("</think>")
+    return reasoning + closing_tag + (rest.partition("<tool_call>")[0] if "<tool_call>" in rest else "")

@@ -1,4 +1,8 @@
-"""Attention for rows that lie in one sequence as a prefix tree. No mask spans the sequence."""
+"""An attention implementation for transformers, for rows that are packed into one sequence as a `PrefixTree`.
+
+Attention is computed row by row, so no mask ever spans the whole sequence. A row's queries are the tokens that it adds
+to the tree. Its keys and values are all of its tokens, including the prefix that it shares.
+"""
 
 import functools
 import itertools
@@ -15,94 +19,113 @@ from transformers import AttentionInterface
 from rljob import gpu
 from rljob.training.prefix_tree import PrefixTree
 
-NAME = "rljob_packed"
+IMPLEMENTATION_NAME = "rljob_packed"
+# On a CPU, a row that needs an explicit mask is computed this many queries at a time.
 BLOCK = 512
 
 
 @dataclass(frozen=True)
-class Bounds:
-    """The tokens that a row adds ask, and see the whole of the row up to themselves."""
+class RowBounds:
+    """Query and key lengths of each row, for variable-length attention."""
 
-    asking: list[int]
-    seen: list[int]
-    asking_starts: Tensor
-    seen_starts: Tensor
-    places: Tensor | None
-    """Of what the rows see, one row after the other. Where they share nothing, it lies so already."""
+    query_lens: list[int]
+    key_lens: list[int]
+    query_starts: Tensor
+    """The cumulative sums of `query_lens`, from 0. Flash attention calls these cu_seqlens."""
+    key_starts: Tensor
+    key_indices: Tensor | None
+    """The indices that gather each row's keys from the packed sequence, row after row. None if no prefix is shared,
+    since the keys are then already in that order."""
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
-    """Every layer uses the same, on a CPU."""
+    """A cache of masks by query length, key length and window, shared by all layers. Used only on a CPU."""
 
     @classmethod
     def of(cls, tree: PrefixTree, device: torch.device) -> Self:
         def starts(lengths: list[int]) -> Tensor:
             return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
-        seen = list(map(len, tree.paths))
-        places = None if seen == tree.added else torch.from_numpy(np.concatenate(tree.paths)).to(device)
-        return cls(tree.added, seen, starts(tree.added), starts(seen), places)
+        query_lens = tree.added
+        key_lens = list(map(len, tree.paths))
+        key_indices = None if key_lens == query_lens else torch.from_numpy(np.concatenate(tree.paths)).to(device)
+        return cls(query_lens, key_lens, starts(query_lens), starts(key_lens), key_indices)
 
 
-def suits(model: Any, device: torch.device) -> bool:
-    """By what the model declares. The rehearsal then tries it."""
+def supports_packing(model: Any, device: torch.device) -> bool:
+    """Returns whether the model's configuration allows this implementation. The rehearsal then verifies the results."""
     config = model.config.get_text_config()
-    unusual = (
+    has_unsupported_feature = (
         getattr(config, "attn_logit_softcapping", None)
         or getattr(config, "attention_chunk_size", None)
         or any(name.endswith(".sinks") for name, _ in model.named_parameters())
     )
-    flash = model.dtype == torch.bfloat16 and (getattr(config, "head_dim", None) or 0) <= 256
-    return model.is_backend_compatible() and not unusual and (device.type == "cpu" or flash)
+    fits_flash_attention = model.dtype == torch.bfloat16 and (getattr(config, "head_dim", None) or 0) <= 256
+    has_kernel = device.type == "cpu" or fits_flash_attention
+    return model.is_backend_compatible() and not has_unsupported_feature and has_kernel
 
 
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, bounds: Bounds, **given: Any
+def _packed_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, bounds: RowBounds, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Takes the axes batch, head, token, width, and gives batch, token, head, width."""
-    window, scale = _window(module), given.get("scaling")
-    query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    if bounds.places is not None:
-        # In fp32, as a shared token's gradient is a sum over many rows.
-        key, value = (each.float().index_select(0, bounds.places).to(each.dtype) for each in (key, value))
+    """Computes attention for one layer, as transformers' `AttentionInterface` requires.
+
+    The inputs' axes are (batch, head, token, head size), and the output's are (batch, token, head, head size).
+    The batch size is 1.
+    """
+    window = _sliding_window(module)
+    scale = kwargs.get("scaling")
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if bounds.key_indices is not None:
+        # Gathered in fp32, because a shared token's gradient is a sum over many rows.
+        key, value = (tensor.float().index_select(0, bounds.key_indices).to(tensor.dtype) for tensor in (key, value))
     if not query.is_cpu:
-        starts, longest = (bounds.asking_starts, bounds.seen_starts), (max(bounds.asking), max(bounds.seen))
-        return gpu.packed_attention(query, key, value, starts, longest, window, scale)[None], None
-    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-    rows = zip(query.split(bounds.asking, 2), key.split(bounds.seen, 2), value.split(bounds.seen, 2), strict=True)
-    return torch.cat(
-        [each.transpose(1, 2) for row in rows for each in _within_row(*row, bounds, window, scale)], 1
-    ), None
+        starts = (bounds.query_starts, bounds.key_starts)
+        max_lens = (max(bounds.query_lens), max(bounds.key_lens))
+        return gpu.packed_attention(query, key, value, starts, max_lens, window, scale)[None], None
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    splits = (query.split(bounds.query_lens, 2), key.split(bounds.key_lens, 2), value.split(bounds.key_lens, 2))
+    blocks = [
+        block.transpose(1, 2)
+        for row_query, row_key, row_value in zip(*splits, strict=True)
+        for block in _attend_on_cpu(row_query, row_key, row_value, bounds, window, scale)
+    ]
+    return torch.cat(blocks, 1), None
 
 
-def _within_row(
-    query: Tensor, key: Tensor, value: Tensor, bounds: Bounds, window: int | None, scale: float | None
+def _attend_on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, bounds: RowBounds, window: int | None, scale: float | None
 ) -> Iterator[Tensor]:
-    """The queries are those of the row's last tokens. Yields their results in blocks."""
+    """Yields one row's causal attention, in blocks of queries. The queries belong to the row's last tokens."""
     attend = functools.partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
-    length = key.shape[2]
-    shared = length - query.shape[2]
-    if shared <= length // 4 and length <= (window or length):
-        # torch's causal kernel lines the first query up with the first key. A few idle queries cost less than a mask.
-        padded = pad(query, (0, 0, shared, 0)) if shared else query
-        yield attend(padded, key, value, is_causal=True)[:, :, shared:]
+    key_len = key.shape[2]
+    prefix_len = key_len - query.shape[2]
+    if prefix_len <= key_len // 4 and key_len <= (window or key_len):
+        # torch's causal kernel aligns the first query with the first key. A few padding queries cost less than a mask.
+        padded = pad(query, (0, 0, prefix_len, 0)) if prefix_len else query
+        yield attend(padded, key, value, is_causal=True)[:, :, prefix_len:]
         return
-    end = shared
+    block_start = prefix_len
     for block in query.split(BLOCK, 2):
-        seen, end = slice(max(0, end - window) if window else 0, end + block.shape[2]), end + block.shape[2]
-        if (shape := (block.shape[2], seen.stop - seen.start, window)) not in bounds.masks:
-            bounds.masks[shape] = _mask(*shape).to(query.dtype)
-        yield attend(block, key[:, :, seen], value[:, :, seen], bounds.masks[shape])
+        block_end = block_start + block.shape[2]
+        first_key = max(0, block_start - window) if window else 0
+        mask_key = (block.shape[2], block_end - first_key, window)
+        if mask_key not in bounds.masks:
+            bounds.masks[mask_key] = _causal_mask(*mask_key).to(query.dtype)
+        yield attend(block, key[:, :, first_key:block_end], value[:, :, first_key:block_end], bounds.masks[mask_key])
+        block_start = block_end
 
 
-def _mask(asking: int, seen: int, window: int | None) -> Tensor:
-    distances = torch.arange(seen - asking, seen)[:, None] - torch.arange(seen)
-    return torch.where((distances >= 0) & (distances < (window or seen)), 0.0, -torch.inf)
+def _causal_mask(query_len: int, key_len: int, window: int | None) -> Tensor:
+    """Returns an additive mask that aligns the last query with the last key."""
+    distances = torch.arange(key_len - query_len, key_len)[:, None] - torch.arange(key_len)
+    return torch.where((distances >= 0) & (distances < (window or key_len)), 0.0, -torch.inf)
 
 
-def _window(module: Any) -> int | None:
-    """From the configuration, since some models apply their window only through the mask."""
-    kinds = getattr(module.config, "layer_types", None)
-    sliding = kinds is None or kinds[module.layer_idx] == "sliding_attention"
-    return (getattr(module.config, "sliding_window", None) or None) if sliding else None
+def _sliding_window(module: Any) -> int | None:
+    """Returns a layer's window size. It comes from the configuration, as some models apply it only through the mask."""
+    layer_types = getattr(module.config, "layer_types", None)
+    if layer_types is not None and layer_types[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(module.config, "sliding_window", None) or None
 
 
-AttentionInterface.register(NAME, _attend)
+AttentionInterface.register(IMPLEMENTATION_NAME, _packed_attention)

@@ -1,4 +1,8 @@
-"""One step of learning: measure, estimate advantages, then take optimizer steps. Every rank runs it alike."""
+"""Runs the RL algorithm for one step: computes targets and advantages, then updates the policy and the critic.
+
+π is the policy now, π_old the policy at the start of the step, and μ the engine's policy when it sampled.
+Tensor suffix: N sampled token.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,16 +16,16 @@ from rljob import seeds
 from rljob.algorithms import advantages, estimators, losses, schedules
 from rljob.episodes import Row, Trajectory
 from rljob.training import recipe
-from rljob.training.batch import Batch
+from rljob.training.batch import Batch, Minibatch
 from rljob.training.messages import TrainerConfig
-from rljob.training.trainer import Sums, Trainer, total
+from rljob.training.trainer import MetricSums, Trainer, sum_metrics
 from rljob.usercode.base import CodeLocation
 from rljob_api.base import Json
 
 
 @dataclass(frozen=True)
 class Targets:
-    """What is fixed for the whole step, by token. What the algorithm does not need is never computed."""
+    """The per-token quantities that stay fixed for a whole step. Those that the algorithm does not need are None."""
 
     advantages_N: Tensor
     log_pi_old_N: Tensor | None
@@ -31,156 +35,186 @@ class Targets:
 
 
 class Learner:
+    """Applies spec.algorithm to the networks. Every rank runs the same code on the same episodes.
+
+    `reference` returns the reference model's log-probabilities for some rows, and is None if no KL term needs them.
+    """
+
     def __init__(
         self,
         config: TrainerConfig,
-        home: CodeLocation,
+        code: CodeLocation,
         policy: Trainer,
         critic: Trainer | None,
         reference: Callable[[Sequence[Row]], Tensor] | None,
     ) -> None:
-        self._config, self._algorithm = config, config.algorithm
-        self._policy, self._critic, self._reference = policy, critic, reference
-        self._estimate, self._loss = (
-            recipe.estimator(config.algorithm, home),
-            recipe.policy_loss(config.algorithm, home),
-        )
+        self._config = config
+        self._algorithm = config.algorithm
+        self._policy = policy
+        self._critic = critic
+        self._reference = reference
+        self._estimator = recipe.estimator(config.algorithm, code)
+        self._policy_loss = recipe.policy_loss(config.algorithm, code)
 
     def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> Json:
-        """Returns the step's figures."""
-        algorithm, config = self._algorithm, self._config
-        share = schedules.share(algorithm.schedule.name, algorithm.schedule.warmup_steps, step, config.steps)
-        share *= config.rate_scale
-        rate = share * (algorithm.learning_rate or 0.0)
+        """Trains on one step's groups, and returns the step's metrics."""
+        algorithm = self._algorithm
+        config = self._config
+        rate_factor = schedules.share(algorithm.schedule.name, algorithm.schedule.warmup_steps, step, config.steps)
+        rate_factor *= config.rate_scale
+        learning_rate = rate_factor * (algorithm.learning_rate or 0.0)
         groups = [group for group in groups if group]
         if groups and algorithm.advantage.keep_share:
             rewards = [[sum(episode.turn_rewards) for episode in group] for group in groups]
             groups = [groups[index] for index in advantages.most_varied(rewards, algorithm.advantage.keep_share)]
         if not groups:
-            return _figures(total([]), tokens=0, rows=0, rate=rate)
+            return _policy_metrics(sum_metrics([]), tokens=0, rows=0, learning_rate=learning_rate)
 
         batch = Batch(groups, self._policy.network.device)
-        targets = self._targets(batch)
-        minibatches = self._minibatches(batch, step, bool(algorithm.loss.mask_truncated))
-        teaching = self._teaching(batch, targets, step) & {row for weights in minibatches for row in weights}
-        sums = self._train_policy(batch, targets, minibatches, teaching, rate)
-        figures = _figures(sums, len(batch.log_mu_N), len(teaching), rate)
+        targets = self._compute_targets(batch)
+        minibatches = self._minibatches(batch, step, mask_truncated=bool(algorithm.loss.mask_truncated))
+        unmasked_rows = {row for minibatch in minibatches for row in minibatch}
+        trained_rows = self._rows_with_gradient(batch, targets, step) & unmasked_rows
+        sums = self._train_policy(batch, targets, minibatches, trained_rows, learning_rate)
+        metrics = _policy_metrics(sums, len(batch.log_mu_N), len(trained_rows), learning_rate)
         if targets.log_pi_old_N is not None:
-            figures["mismatch"] = losses.divergence(batch.log_mu_N, targets.log_pi_old_N).mean().item()
+            metrics["mismatch"] = losses.divergence(batch.log_mu_N, targets.log_pi_old_N).mean().item()
         if self._critic:
-            figures |= self._train_critic(batch, targets, self._minibatches(batch, step, mask_truncated=False), share)
-        return figures
+            critic_minibatches = self._minibatches(batch, step, mask_truncated=False)
+            metrics |= self._train_critic(batch, targets, critic_minibatches, rate_factor)
+        return metrics
 
-    def _minibatches(self, batch: Batch, step: int, mask_truncated: bool) -> list[dict[int, float]]:
-        count, by_episode = self._algorithm.minibatches, self._algorithm.loss.average == "episode"
-        epoch_seeds = [seeds.derive(self._config.seed, step, epoch) for epoch in range(self._algorithm.epochs)]
-        return [
-            weights for seed in epoch_seeds for weights in batch.minibatches(count, by_episode, seed, mask_truncated)
-        ]
+    def _minibatches(self, batch: Batch, step: int, mask_truncated: bool) -> list[Minibatch]:
+        """Returns the minibatches of all the step's epochs, in order."""
+        by_episode = self._algorithm.loss.average == "episode"
+        minibatches: list[Minibatch] = []
+        for epoch in range(self._algorithm.epochs):
+            seed = seeds.derive(self._config.seed, step, epoch)
+            minibatches += batch.minibatches(self._algorithm.minibatches, by_episode, seed, mask_truncated)
+        return minibatches
 
-    def _targets(self, batch: Batch) -> Targets:
-        algorithm, rows = self._algorithm, batch.rows
-        # With one optimizer step π_old is π, and needs no pass of its own.
-        moves = algorithm.epochs * algorithm.minibatches > 1
-        log_pi_old_N = self._policy.measure(rows) if moves or algorithm.advantage.kl else None
-        log_reference_N = self._reference(rows) if self._reference else None
+    def _compute_targets(self, batch: Batch) -> Targets:
+        algorithm = self._algorithm
+        # With only one optimizer step π_old equals π, so the loss needs no extra pass for it.
+        several_updates = algorithm.epochs * algorithm.minibatches > 1
+        log_pi_old_N = self._policy.predict(batch.rows) if several_updates or algorithm.advantage.kl else None
+        log_reference_N = self._reference(batch.rows) if self._reference else None
         penalties_N = None
         if algorithm.advantage.kl and log_pi_old_N is not None and log_reference_N is not None:
             penalties_N = algorithm.advantage.kl * (log_pi_old_N - log_reference_N)
-        values_N, last_values = self._values(batch)
+        values_N, last_values = self._predict_values(batch)
 
-        raw_N = torch.cat(self._estimate(batch.experience(penalties_N, values_N, last_values))).to(
-            batch.log_mu_N.device
-        )
-        dist.broadcast(raw_N, 0)  # A user's function may draw random numbers.
-        trained_N = batch.untruncated_N() if algorithm.loss.mask_truncated else torch.ones_like(raw_N, dtype=torch.bool)
-        finished_N = torch.zeros_like(raw_N, dtype=torch.float32)
-        if trained_N.any():
+        episode_advantages = self._estimator(batch.experience(penalties_N, values_N, last_values))
+        raw_N = torch.cat(episode_advantages).to(batch.log_mu_N.device)
+        dist.broadcast(raw_N, 0)  # The ranks may differ, since a user's function may draw random numbers.
+        mask_N = batch.untruncated_N() if algorithm.loss.mask_truncated else torch.ones_like(raw_N, dtype=torch.bool)
+        advantages_N = torch.zeros_like(raw_N, dtype=torch.float32)
+        if mask_N.any():
             whiten = bool(algorithm.advantage.whiten)
-            finished_N[trained_N] = estimators.finish(raw_N[trained_N], whiten, algorithm.advantage.clip).float()
+            advantages_N[mask_N] = estimators.finish(raw_N[mask_N], whiten, algorithm.advantage.clip).float()
         returns_N = None if values_N is None else raw_N.float() + values_N
-        return Targets(finished_N, log_pi_old_N, log_reference_N, values_N, returns_N)
+        return Targets(advantages_N, log_pi_old_N, log_reference_N, values_N, returns_N)
 
-    def _values(self, batch: Batch) -> tuple[Tensor | None, list[float]]:
-        """Before each token, and after each episode."""
+    def _predict_values(self, batch: Batch) -> tuple[Tensor | None, list[float]]:
+        """Returns the critic's value before each token, and after each episode. The latter is 0 unless cut off."""
         if not self._critic:
             return None, [0.0] * len(batch.episodes)
-        measured = self._critic.measure([*batch.rows, *(each.cut_off for each in batch.episodes if each.cut_off)])
-        beyond = iter(measured[len(batch.log_mu_N) :].tolist())
-        return measured[: len(batch.log_mu_N)], [next(beyond) if each.cut_off else 0.0 for each in batch.episodes]
+        cut_off_rows = [episode.cut_off for episode in batch.episodes if episode.cut_off]
+        values = self._critic.predict([*batch.rows, *cut_off_rows])
+        tokens = len(batch.log_mu_N)
+        cut_off_values = iter(values[tokens:].tolist())
+        last_values = [next(cut_off_values) if episode.cut_off else 0.0 for episode in batch.episodes]
+        return values[:tokens], last_values
 
-    def _teaching(self, batch: Batch, targets: Targets, step: int) -> set[int]:
-        """The rows whose gradient may be other than zero."""
-        loss, critic = self._algorithm.loss, self._algorithm.critic
+    def _rows_with_gradient(self, batch: Batch, targets: Targets, step: int) -> set[int]:
+        """Returns the rows whose policy gradient may be nonzero. There are none while the critic warms up."""
+        loss = self._algorithm.loss
+        critic = self._algorithm.critic
         if critic and step <= critic.warmup_steps:
             return set()
         if loss.kl or loss.entropy or loss.function:
             return set(range(len(batch.rows)))
-        return batch.rows_with_any(targets.advantages_N)
+        return batch.nonzero_rows(targets.advantages_N)
 
     def _train_policy(
-        self, batch: Batch, targets: Targets, minibatches: list[dict[int, float]], teaching: set[int], rate: float
-    ) -> Sums:
-        def objective(weights: dict[int, float], output: Tensor, rows: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
-            at, given = batch.tokens_of(rows), self._algorithm.loss
-            log_pi_N, entropy_N = output.unbind(1)
-            log_pi_old_N = log_pi_N.detach() if targets.log_pi_old_N is None else targets.log_pi_old_N[at]
-            lengths = [batch.row_lengths[row] for row in rows]
-            loss_N, clipped_N = self._loss(
-                losses.Tokens(log_pi_N, log_pi_old_N, batch.log_mu_N[at], targets.advantages_N[at], entropy_N, lengths)
-            )
-            by_token = {
-                "seen": torch.ones_like(entropy_N),
-                "entropy": entropy_N,
-                "clipShare": clipped_N,
-                "mismatch": losses.divergence(batch.log_mu_N[at], log_pi_old_N),
-            }
-            loss_N = loss_N - given.entropy * entropy_N
-            if targets.log_reference_N is not None:
-                by_token["kl"] = losses.divergence(log_pi_N, targets.log_reference_N[at])
-                loss_N = loss_N + given.kl * by_token["kl"]
-            return batch.weighted_sum(loss_N, rows, weights), {name: each.sum() for name, each in by_token.items()}
-
-        if not teaching:
-            # A few rows still show whether the engine and the trainer agree.
+        self, batch: Batch, targets: Targets, minibatches: list[Minibatch], trained_rows: set[int], learning_rate: float
+    ) -> MetricSums:
+        """Takes an optimizer step for each minibatch that has any of `trained_rows`, and skips all other rows."""
+        if not trained_rows:
+            # A forward pass over a few rows still measures the mismatch between the engine and the trainer.
+            sample = dict.fromkeys(range(min(len(batch.rows), dist.get_world_size())), 0.0)
+            objective = functools.partial(self._policy_objective, batch, targets, sample)
             with torch.no_grad():
-                few = dict.fromkeys(range(min(len(batch.rows), dist.get_world_size())), 0.0)
-                return self._policy.accumulate(batch.rows, list(few), functools.partial(objective, few))
-        return total(
-            self._policy.optimize(batch.rows, chosen, functools.partial(objective, weights), rate)
-            for weights in minibatches
-            if (chosen := [row for row in weights if row in teaching])
+                return self._policy.accumulate(batch.rows, list(sample), objective)
+        results = []
+        for minibatch in minibatches:
+            selected = [row for row in minibatch if row in trained_rows]
+            if selected:
+                objective = functools.partial(self._policy_objective, batch, targets, minibatch)
+                results.append(self._policy.optimize(batch.rows, selected, objective, learning_rate))
+        return sum_metrics(results)
+
+    def _policy_objective(
+        self, batch: Batch, targets: Targets, minibatch: Minibatch, output: Tensor, rows: list[int]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the loss of one micro-batch, and the sums over its tokens from which the metrics are computed."""
+        settings = self._algorithm.loss
+        indices = batch.token_indices(rows)
+        log_pi_N, entropy_N = output.unbind(1)
+        log_pi_old_N = log_pi_N.detach() if targets.log_pi_old_N is None else targets.log_pi_old_N[indices]
+        log_mu_N = batch.log_mu_N[indices]
+        lengths = [batch.row_lengths[row] for row in rows]
+        loss_N, clipped_N = self._policy_loss(
+            losses.Tokens(log_pi_N, log_pi_old_N, log_mu_N, targets.advantages_N[indices], entropy_N, lengths)
         )
+        per_token = {
+            "tokenCount": torch.ones_like(entropy_N),
+            "entropy": entropy_N,
+            "clipShare": clipped_N,
+            "mismatch": losses.divergence(batch.log_mu_N[indices], log_pi_old_N),
+        }
+        loss_N = loss_N - settings.entropy * entropy_N
+        if targets.log_reference_N is not None:
+            per_token["kl"] = losses.divergence(log_pi_N, targets.log_reference_N[indices])
+            loss_N = loss_N + settings.kl * per_token["kl"]
+        loss = batch.weighted_sum(loss_N, rows, minibatch)
+        return loss, {name: values_N.sum() for name, values_N in per_token.items()}
 
-    def _train_critic(self, batch: Batch, targets: Targets, minibatches: list[dict[int, float]], share: float) -> Json:
-        critic, given, values_N, returns_N = self._critic, self._algorithm.critic, targets.values_N, targets.returns_N
-        assert critic and given and given.learning_rate and values_N is not None and returns_N is not None
+    def _train_critic(self, batch: Batch, targets: Targets, minibatches: list[Minibatch], rate_factor: float) -> Json:
+        """Takes an optimizer step for each minibatch, and returns the critic's metrics."""
+        critic = self._critic
+        settings = self._algorithm.critic
+        values_N = targets.values_N
+        returns_N = targets.returns_N
+        assert critic and settings and settings.learning_rate and values_N is not None and returns_N is not None
 
-        def objective(weights: dict[int, float], output: Tensor, rows: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
-            at = batch.tokens_of(rows)
-            errors_N = losses.value_error(output[:, 0], values_N[at], returns_N[at], given.clip)
-            return batch.weighted_sum(errors_N, rows, weights), {}
+        def objective(minibatch: Minibatch, output: Tensor, rows: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
+            indices = batch.token_indices(rows)
+            loss_N = losses.value_error(output[:, 0], values_N[indices], returns_N[indices], settings.clip)
+            return batch.weighted_sum(loss_N, rows, minibatch), {}
 
-        sums = total(
-            critic.optimize(
-                batch.rows, list(weights), functools.partial(objective, weights), share * given.learning_rate
-            )
-            for weights in minibatches
+        learning_rate = rate_factor * settings.learning_rate
+        sums = sum_metrics(
+            critic.optimize(batch.rows, list(minibatch), functools.partial(objective, minibatch), learning_rate)
+            for minibatch in minibatches
         )
-        spread = returns_N.var(correction=0).item()
+        variance = returns_N.var(correction=0).item()
         return {
             "valueLoss": sums["loss"] / sums["updates"],
             "valueGradientNorm": sums["gradientNorm"] / sums["updates"],
-            "explainedVariance": 1 - (returns_N - values_N).var(correction=0).item() / spread if spread else None,
+            "explainedVariance": 1 - (returns_N - values_N).var(correction=0).item() / variance if variance else None,
         }
 
 
-def _figures(sums: Sums, tokens: int, rows: int, rate: float) -> Json:
-    by_token = ("mismatch", "entropy", "clipShare", *(["kl"] if "kl" in sums else []))
+def _policy_metrics(sums: MetricSums, tokens: int, rows: int, learning_rate: float) -> Json:
+    """Turns the step's sums into means, over optimizer steps or over tokens."""
+    per_token = ["mismatch", "entropy", "clipShare"]
+    if "kl" in sums:
+        per_token.append("kl")
     return {
         **{name: sums[name] / max(sums["updates"], 1) for name in ("loss", "gradientNorm")},
-        **{name: sums[name] / max(sums["seen"], 1) for name in by_token},
-        "learningRate": rate,
+        **{name: sums[name] / max(sums["tokenCount"], 1) for name in per_token},
+        "learningRate": learning_rate,
         "tokens": tokens,
         "rowsTrained": rows,
     }

@@ -1,4 +1,4 @@
-"""What the driver and the trainer tell each other. Importing this does not import DeepSpeed."""
+"""The values that the driver and the trainer's ranks exchange. Importing this module does not load the back end."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,61 +9,78 @@ from rljob.usercode.bundle import Bundle
 from rljob_api.base import Json
 from rljob_api.spec import Algorithm, Lora
 
+# The networks that are trained.
 Role = Literal["policy", "critic"]
+# What a checkpoint holds for each trainable parameter: its fp32 master weights, and Adam's two moments.
 Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
 KINDS: tuple[Kind, ...] = ("weights", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a network is spread over the ranks, and computed."""
+    """How a network is sharded across the ranks, and how its passes are computed."""
 
     zero: int = 2
+    """The ZeRO stage."""
     bf16: bool = False
     offload: bool = False
+    """Whether the optimizer's state always stays in host memory. This is unrelated to `CpuOffload`."""
     config: Json = field(default_factory=dict)
+    """The user's overrides of the back end's configuration."""
     micro_batch_tokens: int = 1024
     gradient_checkpointing: bool = False
 
 
 @dataclass(frozen=True)
 class TrainerConfig:
+    """Everything that a rank needs to build its networks and its learner."""
+
     model: ModelFiles
     algorithm: Algorithm
-    """With its defaults filled in."""
+    """spec.algorithm, with its defaults filled in."""
     distribution: Distribution
+    """The distribution that the engines sample from."""
     sharding: Sharding = field(default_factory=Sharding)
     lora: Lora | None = None
     max_length: int = 128
+    """The maximum number of tokens in a row."""
     steps: int = 1
+    """The run's total number of steps, for the learning rate schedule."""
     rate_scale: float = 1.0
-    """A factor on the schedule, for a run whose steps were edited."""
+    """A factor on the learning rate schedule, for a run whose spec.steps was edited."""
     seed: int = 0
     gpu: bool = False
     threads: int = 1
     code: Bundle | None = None
+    """The user's code, which may hold an advantage or loss function."""
 
 
 @dataclass(frozen=True)
 class StepStats:
+    """What the trainer reports after a step."""
+
     figures: Json
     updates: dict[Role, int]
-    """Optimizer steps so far. A step with nothing to learn takes none."""
+    """Each network's number of optimizer steps so far. A step with nothing to learn from takes none."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """One file's worth of the trainer's state. The kind `model` is for the export."""
+    """Describes one safetensors file of a checkpoint or, if `kind` is "model", of the export."""
 
     role: Role
     kind: Kind | Literal["model"]
     index: int
+    """The position among the files of this role and kind, from 0."""
     names: tuple[str, ...]
+    """The names of the parameters in the file."""
 
     @property
     def file(self) -> str:
+        """The file's name."""
         return f"{file_prefix(self.role, self.kind)}{self.index + 1:05d}.safetensors"
 
 
 def file_prefix(role: Role, kind: str) -> str:
+    """Returns the common prefix of the names of all files with that role and kind."""
     return f"{kind}-" if role == "policy" else f"{role}-{kind}-"

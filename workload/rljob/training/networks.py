@@ -1,4 +1,7 @@
-"""The policy and the critic, as modules that take rows and give a number or two for each sampled token."""
+"""The policy and the critic, as torch modules that map rows to values for each sampled token.
+
+Tensor suffixes: T token of a row or packed sequence, N sampled token, H hidden size, V vocabulary.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,108 +19,133 @@ from rljob.models.head import logits
 from rljob.training import attention
 from rljob.training.prefix_tree import PrefixTree
 
-# How many logits exist at a time, by the kind of device.
+# The maximum number of logits in one chunk, by device type.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
-Score = Callable[[Tensor, Tensor], Tensor]
+# Reduces a chunk's logits, given the tokens that were sampled, to a few values for each token.
+ScoreFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class Network(nn.Module):
-    """Gives a matrix with a line for each sampled token of the rows, in their order."""
+    """Base class of `Policy` and `Critic`. `forward(rows)` returns a matrix indexed by sampled token and column."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__()
-        self.model, self.device = model, device
-        self._own_attention = model.config.get_text_config()._attn_implementation
-        self.packs = False
-        """Whether a pass may hold several rows."""
-        self.shares = False
-        """Whether those have what they begin with in common computed once."""
+        self.model = model
+        self.device = device
+        self._original_attention = model.config.get_text_config()._attn_implementation
+        self.packs_rows = False
+        """Whether a pass may hold several rows, packed into one sequence."""
+        self.shares_prefixes = False
+        """Whether prefixes that packed rows have in common are computed only once."""
 
     @property
-    def saved(self) -> Any:
-        """The module whose parameters' names stand in a checkpoint."""
+    def saved_module(self) -> nn.Module:
+        """The module whose parameter names are the keys in a checkpoint."""
         return self
 
-    def pack(self, on: bool, share: bool = False) -> None:
-        self.packs, self.shares = on, on and share
-        self.model.config.get_text_config()._attn_implementation = attention.NAME if on else self._own_attention
+    def pack(self, enabled: bool, share: bool = False) -> None:
+        """Turns the packing of rows on or off. `share` also turns on prefix sharing, which requires packing."""
+        self.packs_rows = enabled
+        self.shares_prefixes = enabled and share
+        implementation = attention.IMPLEMENTATION_NAME if enabled else self._original_attention
+        self.model.config.get_text_config()._attn_implementation = implementation
 
     def recompute_activations(self) -> None:
-        # transformers does this only in training mode, which would turn dropout on.
+        """Turns on gradient checkpointing.
+
+        transformers' own switch works only in training mode, which would also turn on dropout.
+        """
         for layer in self.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
     def _inputs(self, rows: Sequence[Row]) -> tuple[dict[str, Any], Tensor, Tensor]:
-        """The model's arguments, the positions that a sampled token follows, and those tokens."""
-        assert self.packs or len(rows) == 1
-        joined = functools.partial(_joined, device=self.device)
-        tree = PrefixTree.of([row.read_T for row in rows], self.shares)
-        inputs: dict[str, Any] = {"input_ids": joined([tree.tokens_T])[None], "use_cache": False}
-        if self.packs:
-            inputs["position_ids"] = joined([tree.positions_T])[None]
-            inputs["bounds"] = attention.Bounds.of(tree, self.device)
-        positions_N = joined([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
-        return inputs, positions_N, joined([row.tokens_T[row.sampled_T] for row in rows])
+        """Returns the model's keyword arguments, the positions that predict a sampled token, and those tokens."""
+        assert self.packs_rows or len(rows) == 1
+        concatenate = functools.partial(_concatenate, device=self.device)
+        tree = PrefixTree.of([row.read_T for row in rows], self.shares_prefixes)
+        inputs: dict[str, Any] = {"input_ids": concatenate([tree.tokens_T])[None], "use_cache": False}
+        if self.packs_rows:
+            inputs["position_ids"] = concatenate([tree.positions_T])[None]
+            inputs["bounds"] = attention.RowBounds.of(tree, self.device)
+        positions_N = concatenate([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
+        targets_N = concatenate([row.tokens_T[row.sampled_T] for row in rows])
+        return inputs, positions_N, targets_N
 
 
 class Policy(Network):
-    """Its columns are the token's log-probability, and the entropy of the distribution that it came from."""
+    """The language model. Column 0 is each token's log-probability, and column 1 the entropy of its distribution.
+
+    The entropy carries a gradient only if `entropy_gradient` is set.
+    """
 
     def __init__(self, model: Any, device: torch.device, distribution: Distribution, entropy_gradient: bool) -> None:
         super().__init__(model, device)
-        self._distribution, self._entropy_gradient = distribution, entropy_gradient
-        self.chunks = type(model.get_output_embeddings()) is nn.Linear
-        """Whether logits are made a few at a time. That passes over whatever the model does around its head."""
-        if self.chunks:
+        self._distribution = distribution
+        self._entropy_gradient = entropy_gradient
+        self.chunks_logits = type(model.get_output_embeddings()) is nn.Linear
+        """Whether logits are computed in chunks. That bypasses anything that the model does around its output head."""
+        if self.chunks_logits:
             model.set_output_embeddings(ChunkedHead(model.get_output_embeddings()))
 
     @property
-    def saved(self) -> Any:
-        return self.model
+    def saved_module(self) -> nn.Module:
+        model: nn.Module = self.model
+        return model
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         inputs, positions_N, targets_N = self._inputs(rows)
         head = self.model.get_output_embeddings()
-        if self.chunks:
+        if self.chunks_logits:
             scores: Tensor = head(self.model.base_model(**inputs)[0][0, positions_N], targets_N, self._score)
             return scores
-        with head.register_forward_pre_hook(lambda _, given: given[0][:, positions_N]):
+        # The hook limits the head's input to the positions whose logits are needed.
+        with head.register_forward_pre_hook(lambda _, head_inputs: head_inputs[0][:, positions_N]):
             return self._score(self.model(**inputs).logits[0], targets_N)
 
     def _score(self, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
         log_p_NV = self._distribution.log_probabilities(logits_NV, targets_N)
-        # In this order, as the backward pass computes a chunk again only as far as the last thing with a gradient.
+        # The entropy comes last, because the backward pass recomputes a chunk only up to its last result with a
+        # gradient.
         log_p_N = log_p_NV.gather(-1, targets_N[:, None])[:, 0]
-        return torch.stack([log_p_N, entropy(log_p_NV if self._entropy_gradient else log_p_NV.detach())], dim=1)
+        entropy_N = entropy(log_p_NV if self._entropy_gradient else log_p_NV.detach())
+        return torch.stack([log_p_N, entropy_N], dim=1)
 
 
 class ChunkedHead(nn.Module):
-    """All chunks lie within one call, so ZeRO-3 gathers the weight once, however many chunks each rank has."""
+    """An output head that computes and reduces its logits a chunk at a time, to save memory.
+
+    All chunks are computed within one call, so ZeRO-3 gathers the weight once, however many chunks each rank has.
+    """
 
     def __init__(self, head: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias, self._vocabulary = head.weight, head.bias, head.out_features
+        self.weight = head.weight
+        self.bias = head.bias
+        self._vocabulary_size = head.out_features
 
-    def forward(self, hidden_NH: Tensor, targets_N: Tensor | None = None, score: Score | None = None) -> Tensor:
+    def forward(self, hidden_NH: Tensor, targets_N: Tensor | None = None, score: ScoreFunction | None = None) -> Tensor:
+        """Returns `score` of the logits and targets. Without those arguments, returns all logits like a plain head."""
         if score is None or targets_N is None:
             return logits(hidden_NH, self.weight, self.bias)
 
-        def scored(hidden: Tensor, targets: Tensor) -> Tensor:
+        def score_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
             return score(logits(hidden, self.weight, self.bias), targets)
 
-        size = max(1, CHUNK_LOGITS[hidden_NH.device.type] // self._vocabulary)
-        *earlier, last = zip(hidden_NH.split(size), targets_N.split(size), strict=True)
-        # The last chunk's gradient is taken first, so keeping its logits until then costs nothing.
-        return torch.cat([*(checkpoint(scored, *chunk, use_reentrant=False) for chunk in earlier), scored(*last)])
+        chunk_tokens = max(1, CHUNK_LOGITS[hidden_NH.device.type] // self._vocabulary_size)
+        *earlier, last = zip(hidden_NH.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True)
+        scores = [checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in earlier]
+        # The backward pass starts with the last chunk, so keeping that chunk's logits costs no extra memory.
+        scores.append(score_chunk(*last))
+        return torch.cat(scores)
 
 
 class Critic(Network):
-    """A model without its output head. The one column is the value of the state before the token."""
+    """A language model's backbone with a value head. Its one column is the value of the state before each token."""
 
-    def __init__(self, backbone: Any, device: torch.device, width: int) -> None:
+    def __init__(self, backbone: Any, device: torch.device, hidden_size: int) -> None:
         super().__init__(backbone, device)
-        self.head = nn.Linear(width, 1, dtype=backbone.dtype)
+        self.head = nn.Linear(hidden_size, 1, dtype=backbone.dtype)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
@@ -127,5 +155,5 @@ class Critic(Network):
         return values.float()
 
 
-def _joined(arrays: Sequence[Any], device: torch.device) -> Tensor:
+def _concatenate(arrays: Sequence[Any], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays)).to(device, torch.long)

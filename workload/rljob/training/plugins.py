@@ -1,4 +1,9 @@
-"""Users' own advantage and loss functions. They run in the trainer's process, as a loss must for its gradient."""
+"""Adapters for users' own advantage and loss functions.
+
+Unlike other user code, these run in the trainer's process, because a loss must be part of the autograd graph.
+
+Tensor suffixes: K turn of an episode, N sampled token.
+"""
 
 import inspect
 import traceback
@@ -8,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rljob.algorithms.estimators import Experience, peers_of
+from rljob.algorithms.estimators import Experience, baseline_groups
 from rljob.algorithms.losses import Tokens
 from rljob.usercode.process import Misuse
 from rljob.usercode.tracebacks import users_line
@@ -17,89 +22,104 @@ from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
+# The keyword arguments that a user's function may declare.
+ADVANTAGE_ARGUMENTS = ("rewards", "turn_rewards", "lengths", "environment")
+LOSS_ARGUMENTS = ("log_probs", "old_log_probs", "sampled_log_probs", "advantages", "entropy")
+
 
 class UsersAdvantage:
-    """Calls the function once for each group."""
+    """An `Estimator` that calls the user's function once for each group, and validates its result."""
 
     def __init__(self, function: Callable[..., Any], config: Json) -> None:
-        self._call = _by_name(function, ("rewards", "turn_rewards", "lengths", "environment"), config)
+        self._function = _with_declared_arguments(function, ADVANTAGE_ARGUMENTS, config)
 
     def __call__(self, episodes: Sequence[Experience]) -> list[Tensor]:
-        found: dict[int, Tensor] = {}
-        for peers in peers_of(episodes, "group"):
-            group = [episodes[index] for index in peers]
-            scores = self._call(
-                rewards=torch.stack([each.rewards_K.sum() for each in group]),
-                turn_rewards=[each.rewards_K.clone() for each in group],
-                lengths=torch.stack([each.lengths_K.sum() for each in group]),
+        advantages: dict[int, Tensor] = {}
+        for indices in baseline_groups(episodes, "group"):
+            group = [episodes[index] for index in indices]
+            scores = self._function(
+                rewards=torch.stack([episode.rewards_K.sum() for episode in group]),
+                turn_rewards=[episode.rewards_K.clone() for episode in group],
+                lengths=torch.stack([episode.lengths_K.sum() for episode in group]),
                 environment=group[0].environment,
             )
             if not hasattr(scores, "__len__") or getattr(scores, "ndim", 1) == 0 or len(scores) != len(group):
                 raise Misuse(f"must return one advantage for each of the group's {len(group)} episodes")
-            for index, each, score in zip(peers, group, scores, strict=True):
+            for index, episode, score in zip(indices, group, scores, strict=True):
                 scores_K = torch.as_tensor(score, dtype=torch.float64).flatten()
-                if len(scores_K) not in (1, len(each.lengths_K)) or not scores_K.isfinite().all():
+                if len(scores_K) not in (1, len(episode.lengths_K)) or not scores_K.isfinite().all():
                     raise Misuse(f"must give an episode a finite number, or one for each turn, not {score!r:.80}")
-                found[index] = each.spread(scores_K)
-        return [found[index] for index in range(len(episodes))]
+                advantages[index] = episode.expand_to_tokens(scores_K)
+        return [advantages[index] for index in range(len(episodes))]
 
     def trial(self) -> None:
-        rewards, lengths = torch.tensor([[0.0, 1], [0.5, 0], [0, 0]], dtype=torch.float64), torch.tensor([3, 2])
-        self([Experience("trial", 0, each, lengths) for each in rewards])
+        """Calls the function on a made-up group. The preflight calls this method by name."""
+        rewards = torch.tensor([[0.0, 1], [0.5, 0], [0, 0]], dtype=torch.float64)
+        lengths_K = torch.tensor([3, 2])
+        self([Experience("trial", 0, rewards_K, lengths_K) for rewards_K in rewards])
 
 
 class UsersLoss:
-    """Calls the function once for each row, so that it may work on whole sequences."""
+    """A `PolicyLoss` that calls the user's function once for each row, so that it can work on whole sequences."""
 
     def __init__(self, function: Callable[..., Any], config: Json) -> None:
-        self._names = ("log_probs", "old_log_probs", "sampled_log_probs", "advantages", "entropy")
-        self._call = _by_name(function, self._names, config)
+        self._function = _with_declared_arguments(function, LOSS_ARGUMENTS, config)
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         columns = (tokens.log_pi_N, tokens.log_pi_old_N, tokens.log_mu_N, tokens.advantages_N, tokens.entropy_N)
-        losses = []
+        row_losses = []
         for row in zip(*(column.split(tokens.row_lengths) for column in columns), strict=True):
-            losses.append(loss_N := self._call(**dict(zip(self._names, row, strict=True))))
-            if not isinstance(loss_N, Tensor) or loss_N.shape != row[0].shape:
+            arguments = dict(zip(LOSS_ARGUMENTS, row, strict=True))
+            log_pi_N = arguments["log_probs"]
+            loss_N = self._function(**arguments)
+            if not isinstance(loss_N, Tensor) or loss_N.shape != log_pi_N.shape:
                 raise Misuse(
                     "must return a tensor of the shape of log_probs, with each token's loss. Do not average it"
                 )
-            if row[0].requires_grad and not loss_N.requires_grad:
+            if log_pi_N.requires_grad and not loss_N.requires_grad:
                 raise Misuse("returns a loss without a gradient. Compute it from log_probs, with torch")
-        return torch.cat(losses), torch.zeros_like(tokens.log_mu_N, dtype=torch.bool)
+            row_losses.append(loss_N)
+        return torch.cat(row_losses), torch.zeros_like(tokens.log_mu_N, dtype=torch.bool)
 
     def trial(self) -> None:
+        """Calls the function on made-up rows. The preflight calls this method by name."""
         log_p_N = torch.tensor([-0.5, -1.0, -2.0, -0.1, -3.0])
         self(Tokens(log_p_N.clone().requires_grad_(), log_p_N, log_p_N, log_p_N + 1, -log_p_N, [3, 2]))
 
 
-def blaming(call: Callable[..., Any], field: str, folder: str | None) -> Callable[..., Any]:
-    """An error in it would come back in every attempt, so it ends the run, with the user's line."""
+def fail_run_on_error(function: Callable[..., Any], label: str, folder: str | None) -> Callable[..., Any]:
+    """Wraps user code so that its errors become final failures, since they would recur in every attempt.
+
+    The message begins with `label`, and points to the line of the user's code in `folder` that raised.
+    """
 
     def guarded(*arguments: Any) -> Any:
         try:
-            return call(*arguments)
+            return function(*arguments)
         except Misuse as error:
-            raise Failure(Reason.INVALID_FUNCTION, f"{field} {error}.") from None
+            raise Failure(Reason.INVALID_FUNCTION, f"{label} {error}.") from None
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            frames = [
-                (each.filename, each.lineno or 0, each.name) for each in traceback.extract_tb(error.__traceback__)
-            ]
-            where = users_line(reversed(frames), folder)
-            message = redaction.hide(f"{field} raised {type(error).__name__}: {error}{where}")
+            stack = traceback.extract_tb(error.__traceback__)
+            frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in stack]
+            location = users_line(reversed(frames), folder)
+            message = redaction.hide(f"{label} raised {type(error).__name__}: {error}{location}")
             raise Failure(Reason.INVALID_FUNCTION, message) from None
 
     return guarded
 
 
-def _by_name(function: Callable[..., Any], offered: Sequence[str], config: Json) -> Callable[..., Any]:
+def _with_declared_arguments(function: Callable[..., Any], offered: Sequence[str], config: Json) -> Callable[..., Any]:
+    """Returns a wrapper that takes all `offered` keywords, and passes on those that `function` declares, plus `config`.
+
+    Raises `Misuse` if the function cannot be called that way.
+    """
     signature = inspect.signature(function)
-    takes_all = any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
-    wanted = [name for name in offered if takes_all or name in signature.parameters]
+    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    declared = [name for name in offered if takes_all or name in signature.parameters]
     try:
-        signature.bind(**dict.fromkeys(wanted), **config)
+        signature.bind(**dict.fromkeys(declared), **config)
     except TypeError as error:
         raise Misuse(f"cannot be called: {error}. It may take {', '.join(offered)}, and what is in config") from None
-    return lambda **given: function(**{name: given[name] for name in wanted}, **config)
+    return lambda **arguments: function(**{name: arguments[name] for name in declared}, **config)

@@ -1,4 +1,7 @@
-"""Rows that begin alike have that beginning computed once: a system prompt, a group's task, an agent's early turns."""
+"""Packs rows so that shared prefixes are computed once: a system prompt, a group's task, or an agent's early turns.
+
+Array suffix: T token of the packed sequence.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,72 +13,92 @@ from numpy.typing import NDArray
 
 from rljob.training.micro_batches import micro_batches
 
-Tokens = NDArray[np.int32]
-# A row holds its own copy of a shared token's key and value, which is at most this part of what a token takes.
+TokenIds = NDArray[np.int32]
+# Each row holds its own copy of a shared token's key and value. That takes at most this fraction of a token's memory.
 SHARED_MEMORY = 1 / 8
-# A row that shares less of itself than this is not worth keeping beside its neighbour.
-LEAST_SHARE = 1 / 8
+# A row that shares a smaller fraction of its tokens with its neighbour is not worth keeping in the same micro-batch.
+MIN_SHARED_FRACTION = 1 / 8
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """A prefix tree, laid out flat. Each row adds the tokens that follow what it shares with the row before it."""
+    """A prefix tree, flattened into one sequence.
+
+    Each row appends only the tokens after the prefix that it shares with the previous row. For example, the rows `abc`
+    and `abd` give the tokens `abcd`, the positions [0, 1, 2, 2], and the paths [0, 1, 2] and [0, 1, 3].
+    """
 
     added: list[int]
+    """For each row, the number of tokens that it appends."""
     paths: list[NDArray[np.int64]]
-    """For each row, where its tokens lie."""
-    tokens_T: Tokens
+    """For each row, the indices of all its tokens in `tokens_T`."""
+    tokens_T: TokenIds
     positions_T: NDArray[np.int64]
+    """Each token's position within its row."""
 
     @classmethod
-    def of(cls, rows: Sequence[Tokens], share: bool = True) -> Self:
-        shared = _shared(rows) if share else [0] * len(rows)
-        paths, path, size = [], np.arange(0), 0
-        for row, count in zip(rows, shared, strict=True):
-            paths.append(path := np.concatenate([path[:count], size + np.arange(len(row) - count)]))
-            size += len(row) - count
-        positions = [np.arange(count, len(row)) for row, count in zip(rows, shared, strict=True)]
-        tokens = [row[own] for row, own in zip(rows, positions, strict=True)]
+    def of(cls, rows: Sequence[TokenIds], share: bool = True) -> Self:
+        """Packs the rows in the given order. Without `share`, they are simply concatenated."""
+        prefix_lengths = _shared_prefix_lengths(rows) if share else [0] * len(rows)
+        paths = []
+        path = np.arange(0)
+        size = 0
+        for row, shared in zip(rows, prefix_lengths, strict=True):
+            path = np.concatenate([path[:shared], size + np.arange(len(row) - shared)])
+            paths.append(path)
+            size += len(row) - shared
+        positions = [np.arange(shared, len(row)) for row, shared in zip(rows, prefix_lengths, strict=True)]
+        tokens = [row[row_positions] for row, row_positions in zip(rows, positions, strict=True)]
         return cls(list(map(len, positions)), paths, np.concatenate(tokens), np.concatenate(positions))
 
 
-def micro_trees(rows: Sequence[Tokens], ranks: int, budget: int, room: int) -> list[list[list[int]]]:
-    """As `micro_batches`, with rows that begin alike side by side. Those may pass the budget, up to `room`."""
+def micro_trees(rows: Sequence[TokenIds], ranks: int, budget: int, max_length: int) -> list[list[list[int]]]:
+    """Returns row indices as `micro_batches` does, but keeps rows with a shared prefix next to each other.
+
+    Such a cluster of rows may exceed `budget`, up to the memory of one row with `max_length` tokens.
+    """
     order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
-    lengths, shared = [len(rows[index]) for index in order], _shared([rows[index] for index in order])
-    whole = sum(_size(*each) for each in zip(lengths, shared, strict=True))
-    # One family with nearly all the rows would leave the other ranks idle.
-    most = min(max(budget, room), math.ceil(whole / ranks) + max(shared, default=0))
-    families = list(_families(lengths, shared, most))
-    return [
-        [[order[place] for family in sorted(chosen) for place in families[family][0]] for chosen in shares]
-        for shares in micro_batches([size for _, size in families], ranks, budget)
-    ]
+    lengths = [len(rows[index]) for index in order]
+    prefix_lengths = _shared_prefix_lengths([rows[index] for index in order])
+    total_cost = sum(_memory_cost(length, shared) for length, shared in zip(lengths, prefix_lengths, strict=True))
+    # One cluster with nearly all the rows would leave the other ranks idle.
+    cost_per_rank = math.ceil(total_cost / ranks) + max(prefix_lengths, default=0)
+    max_cost = min(max(budget, max_length), cost_per_rank)
+    clusters = list(_clusters(lengths, prefix_lengths, max_cost))
+
+    def rows_of(cluster_indices: list[int]) -> list[int]:
+        return [order[position] for index in sorted(cluster_indices) for position in clusters[index][0]]
+
+    passes = micro_batches([cost for _, cost in clusters], ranks, budget)
+    return [[rows_of(cluster_indices) for cluster_indices in by_rank] for by_rank in passes]
 
 
-def _families(lengths: list[int], shared: list[int], most: int) -> Iterator[tuple[range, int]]:
-    """Runs of rows that stay together, each with its memory in tokens."""
-    start = size = 0
-    for place, (length, count) in enumerate(zip(lengths, shared, strict=True)):
-        if count >= LEAST_SHARE * length and size + _size(length, count) <= most:
-            size += _size(length, count)
+def _clusters(lengths: list[int], prefix_lengths: list[int], max_cost: int) -> Iterator[tuple[range, int]]:
+    """Yields the ranges of consecutive rows that should stay in one micro-batch, each with its memory cost."""
+    start = 0
+    cost = 0
+    for position, (length, shared) in enumerate(zip(lengths, prefix_lengths, strict=True)):
+        if shared >= MIN_SHARED_FRACTION * length and cost + _memory_cost(length, shared) <= max_cost:
+            cost += _memory_cost(length, shared)
             continue
-        if place:
-            yield range(start, place), size
-        start, size = place, length
+        if position > 0:
+            yield range(start, position), cost
+        start = position
+        cost = length
     if lengths:
-        yield range(start, len(lengths)), size
+        yield range(start, len(lengths)), cost
 
 
-def _size(length: int, shared: int) -> int:
+def _memory_cost(length: int, shared: int) -> int:
+    """Returns the memory, measured in tokens, that a row adds if `shared` of its tokens are already computed."""
     return length - shared + math.ceil(SHARED_MEMORY * shared)
 
 
-def _shared(rows: Sequence[Tokens]) -> list[int]:
-    """How many tokens each begins with as the one before it does. It adds at least its last one."""
-    found = [0] * len(rows)
+def _shared_prefix_lengths(rows: Sequence[TokenIds]) -> list[int]:
+    """Returns the length of each row's common prefix with the previous row. A row's last token is never shared."""
+    prefix_lengths = [0] * len(rows)
     for index in range(1, len(rows)):
-        reach = min(len(rows[index - 1]), len(rows[index]) - 1)
-        differing = np.flatnonzero(rows[index - 1][:reach] != rows[index][:reach])
-        found[index] = int(differing[0]) if len(differing) else reach
-    return found
+        limit = min(len(rows[index - 1]), len(rows[index]) - 1)
+        differing = np.flatnonzero(rows[index - 1][:limit] != rows[index][:limit])
+        prefix_lengths[index] = int(differing[0]) if len(differing) else limit
+    return prefix_lengths

@@ -1,4 +1,4 @@
-"""Turns spec.algorithm into the functions that it names."""
+"""Builds the advantage estimator and the policy loss that spec.algorithm selects, whether built in or the user's."""
 
 import functools
 import site
@@ -14,45 +14,54 @@ from rljob_api import redaction
 from rljob_api.spec import Algorithm
 from rljob_api.spec.algorithm import AdvantageSpec, LossSpec
 
-LOSSES = {"clip": losses.clipped, "gspo": losses.gspo, "cispo": losses.cispo}
+LOSSES = {"clip": losses.ppo_clip, "gspo": losses.gspo, "cispo": losses.cispo}
 
 
-def estimator(algorithm: Algorithm, home: CodeLocation) -> estimators.Estimator:
-    given: Any = algorithm.advantage
-    if given.function:
-        return _users(plugins.UsersAdvantage, given, "spec.algorithm.advantage.function", home)
+def estimator(algorithm: Algorithm, code: CodeLocation) -> estimators.Estimator:
+    settings: Any = algorithm.advantage  # Typed as Any because its optional fields have been filled in.
+    if settings.function:
+        return _load_plugin(plugins.UsersAdvantage, settings, "spec.algorithm.advantage.function", code)
     if algorithm.critic:
         return functools.partial(
-            estimators.with_critic,
-            gamma=given.gamma,
-            turn_gamma=given.turn_gamma,
-            trace=given.gae_lambda,
-            bi_level=given.bi_level,
+            estimators.gae_with_critic,
+            gamma=settings.gamma,
+            turn_gamma=settings.turn_gamma,
+            gae_lambda=settings.gae_lambda,
+            bi_level=settings.bi_level,
         )
-    if given.baseline is None:
-        return functools.partial(estimators.returns, gamma=given.gamma)
+    if settings.baseline is None:
+        return functools.partial(estimators.token_returns, gamma=settings.gamma)
     return functools.partial(
-        estimators.relative, baseline=given.baseline, divide_by_std=given.divide_by_std, turn_gamma=given.turn_gamma
+        estimators.relative_to_baseline,
+        baseline=settings.baseline,
+        divide_by_std=settings.divide_by_std,
+        turn_gamma=settings.turn_gamma,
     )
 
 
-def policy_loss(algorithm: Algorithm, home: CodeLocation) -> losses.PolicyLoss:
-    given: Any = algorithm.loss
-    if given.function:
-        return _users(plugins.UsersLoss, given, "spec.algorithm.loss.function", home)
-    clipping = losses.Clipping(given.clip_low, given.clip_high, given.max_importance, given.dual_clip)
-    return functools.partial(LOSSES[given.name], clipping=clipping)
+def policy_loss(algorithm: Algorithm, code: CodeLocation) -> losses.PolicyLoss:
+    settings: Any = algorithm.loss  # Typed as Any because its optional fields have been filled in.
+    if settings.function:
+        return _load_plugin(plugins.UsersLoss, settings, "spec.algorithm.loss.function", code)
+    clipping = losses.Clipping(settings.clip_low, settings.clip_high, settings.max_importance, settings.dual_clip)
+    return functools.partial(LOSSES[settings.name], clipping=clipping)
 
 
-def _users(kind: Any, given: AdvantageSpec | LossSpec, field: str, home: CodeLocation) -> Callable[..., Any]:
-    if home.packages:
-        site.addsitedir(str(home.packages))  # Last on the path, so that none takes the place of the trainer's own.
-    folder, named = str(home.folder) if home.folder else None, f"{field} {given.function}"
-    config = redaction.revealed(given.config)
-    plugin = plugins.blaming(lambda: kind(_imported(given.function or "", folder), config), named, folder)()
-    return plugins.blaming(plugin, named, folder)
+def _load_plugin(
+    adapter_class: Any, settings: AdvantageSpec | LossSpec, field: str, code: CodeLocation
+) -> Callable[..., Any]:
+    """Imports and adapts the user's function. An error in the import or in a later call is attributed to `field`."""
+    if code.packages:
+        # Appended to the path, so that none of the user's packages shadows one of the trainer's.
+        site.addsitedir(str(code.packages))
+    folder = str(code.folder) if code.folder else None
+    label = f"{field} {settings.function}"
+    config = redaction.revealed(settings.config)
 
+    def load() -> Any:
+        with imports.folder_first(folder):
+            function = find(settings.function or "")
+        return adapter_class(function, config)
 
-def _imported(name: str, folder: str | None) -> Any:
-    with imports.folder_first(folder):
-        return find(name)
+    plugin = plugins.fail_run_on_error(load, label, folder)()
+    return plugins.fail_run_on_error(plugin, label, folder)

@@ -1,4 +1,10 @@
-"""Tries a network before the first rollout: are the shortcuts right for this model, and does the largest pass fit?"""
+"""The rehearsal: checks that the trainer runs on made-up rows before the first rollout.
+
+They find out which optimizations give this model's own results, and whether the largest pass fits in memory. Meanwhile
+the job's status shows the reason `Rehearsing`.
+
+Tensor suffixes: T token of a row or packed sequence, N sampled token, H hidden size.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,80 +17,99 @@ from rljob.episodes import Row
 from rljob.training import attention
 from rljob.training.networks import CHUNK_LOGITS, Policy
 from rljob.training.prefix_tree import PrefixTree
-from rljob.training.trainer import BLANK, Trainer
+from rljob.training.trainer import PLACEHOLDER_ROW, Trainer
 
 PROBE_TOKENS = 24
-# How far two kernels' rounding may move a mean log-probability, and a gradient as a share of its norm.
-TOLERANCE = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.15, 0.3)}
+# How far two kernels' results may differ through rounding: the mean absolute difference of the log-probabilities, and
+# the difference of the gradients relative to their norm.
+TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.15, 0.3)}
 
 
-def choose_shortcuts(trainer: Trainer, max_length: int) -> Iterator[str]:
-    """Turns packing, sharing and chunked logits on where they give the model's own results. Tells of the rest."""
+def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
+    """Enables chunked logits, packing and prefix sharing, each only if it reproduces the model's plain results.
+
+    Yields notices for the user about those that stay off.
+    """
     policy = trainer.network
     assert isinstance(policy, Policy)
-    first, second = (_row(trainer, min(PROBE_TOKENS, max_length), seed) for seed in (1, 2))
+    first, second = (_random_row(trainer, min(PROBE_TOKENS, max_length), seed) for seed in (1, 2))
     first.tokens_T[: len(first) // 2] = second.tokens_T[: len(first) // 2]
-    could_chunk, policy.chunks = policy.chunks, False
-    alone_N, alone_gradient = _probe(trainer, [second])
-    policy.chunks = could_chunk
-    policy.chunks = could_chunk and _all_agree((_probe(trainer, [second])[0] - alone_N).abs().max() < 1e-3)
-    if not policy.chunks:
-        yield "This model does more than a linear head does, so a pass holds the logits of all its sampled tokens."
 
-    def keeps_rows_apart(share: bool) -> bool:
-        policy.pack(True, share)
-        packed_N, gradient = _probe(trainer, [first, second])
+    has_linear_head = policy.chunks_logits
+    policy.chunks_logits = False
+    expected_N, expected_gradient_TH = _probe(trainer, [second])
+    if has_linear_head:
+        policy.chunks_logits = True
+        chunked_N, _ = _probe(trainer, [second])
+        policy.chunks_logits = _true_on_all_ranks((chunked_N - expected_N).abs().max() < 1e-3)
+    if not policy.chunks_logits:
+        yield "This model's output head is not a plain linear layer, so a pass holds the logits of all sampled tokens."
+
+    def packing_is_correct(share: bool) -> bool:
+        """Returns whether the second row has the same results when it is packed after the first."""
+        policy.pack(enabled=True, share=share)
+        packed_N, gradient_TH = _probe(trainer, [first, second])
         path = torch.from_numpy(PrefixTree.of([first.read_T, second.read_T], share).paths[1]).to(policy.device)
-        values, gradients = TOLERANCE[policy.model.dtype]
-        same = (packed_N - alone_N).abs().mean() < values
-        same &= (gradient[path] - alone_gradient).norm() < gradients * alone_gradient.norm()
-        # Rounding cannot hide this one: nothing of a row may depend on what only the row before it holds.
-        return _all_agree(same & ~gradient.index_fill(0, path, 0).any())
+        value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
+        matches = (packed_N - expected_N).abs().mean() < value_tolerance
+        matches &= (gradient_TH[path] - expected_gradient_TH).norm() < gradient_tolerance * expected_gradient_TH.norm()
+        # This check is exact, so rounding cannot hide a leak: tokens outside the row must get no gradient from it.
+        leaks = gradient_TH.index_fill(0, path, 0).any()
+        return _true_on_all_ranks(matches & ~leaks)
 
-    suits = attention.suits(policy.model, policy.device)
-    shares = suits and keeps_rows_apart(share=True)
-    policy.pack(shares or (suits and keeps_rows_apart(share=False)), shares)
-    if not policy.packs:
+    supported = attention.supports_packing(policy.model, policy.device)
+    can_share = supported and packing_is_correct(share=True)
+    can_pack = can_share or (supported and packing_is_correct(share=False))
+    policy.pack(enabled=can_pack, share=can_share)
+    if not policy.packs_rows:
         yield "This model's rows cannot be packed, so each takes a pass of its own."
-    elif not policy.shares:
+    elif not policy.shares_prefixes:
         yield "This model's rows cannot share their prompts, so each computes its own."
 
 
 def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
-    """The optimizer's state is there beside the pass, as in every step but the first. No weight changes."""
-    trainer.restart(0)
-    whole, rest = divmod(max(tokens, max_length) if trainer.network.packs else max_length, max_length)
-    # Rows that differ, so that they share nothing.
-    rows = [_row(trainer, length, seed) for seed, length in enumerate([max_length] * whole + [rest] * (rest > 1))]
-    # After a first pass the gradients are there too, as in every pass but a step's first.
-    for each in ([BLANK], rows):
-        trainer.engine.backward(0 * trainer.engine(each).sum(), scale_wrt_gas=False)
-    trainer.step(0.0)
-    trainer.restart(0)
+    """Takes an optimizer step at peak memory use, with a micro-batch of `tokens` or one full row. No weight changes."""
+    # This allocates the optimizer's state, which is in memory during every step except the first.
+    trainer.reset_optimizer(0)
+    pass_tokens = max(tokens, max_length) if trainer.network.packs_rows else max_length
+    full_rows, remainder = divmod(pass_tokens, max_length)
+    lengths = [max_length] * full_rows
+    if remainder > 1:
+        lengths.append(remainder)
+    # Each row has its own seed, so that the rows share no prefix.
+    rows = [_random_row(trainer, length, seed) for seed, length in enumerate(lengths)]
+    # The first pass allocates the gradients, which are in memory during every pass except a step's first.
+    for micro_batch in ([PLACEHOLDER_ROW], rows):
+        trainer.sharded.backward(0 * trainer.sharded.forward(micro_batch).sum())
+    trainer.sharded.step(learning_rate=0.0)
+    trainer.reset_optimizer(0)
 
 
 def _probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-    """The last row's log-probabilities, and their gradient at every row's embeddings."""
+    """Returns the last row's log-probabilities, and the gradient of their mean at the embeddings of all the rows."""
     gradients: list[Tensor] = []
 
-    def watch(_: object, __: object, embedded: Tensor) -> None:
-        embedded.requires_grad_().register_hook(gradients.append)
+    def record_gradient(_module: object, _inputs: object, embeddings: Tensor) -> None:
+        embeddings.requires_grad_().register_hook(gradients.append)
 
-    with trainer.network.model.get_input_embeddings().register_forward_hook(watch):
-        log_pi_N = trainer.engine(rows)[-len(rows[-1].log_mu_N) :, 0]
-    trainer.engine.backward(log_pi_N.mean(), scale_wrt_gas=False)
+    with trainer.network.model.get_input_embeddings().register_forward_hook(record_gradient):
+        log_pi_N = trainer.sharded.forward(rows)[-len(rows[-1].log_mu_N) :, 0]
+    trainer.sharded.backward(log_pi_N.mean())
     return log_pi_N.detach(), gradients[0][0].float()
 
 
-def _row(trainer: Trainer, length: int, seed: int) -> Row:
+def _random_row(trainer: Trainer, length: int, seed: int) -> Row:
+    """Returns a row of random tokens, of which enough count as sampled to need the peak memory of that length."""
     network = trainer.network
-    vocabulary = network.model.config.get_text_config().vocab_size
-    # Past two chunks of logits, more sampled tokens take time and hardly any memory.
-    enough = 2 * CHUNK_LOGITS[network.device.type] // vocabulary if getattr(network, "chunks", True) else length
-    return Row.ending_in(np.random.RandomState(seed).randint(vocabulary, size=length).tolist(), min(length - 1, enough))
+    vocabulary_size = network.model.config.get_text_config().vocab_size
+    sampled = length - 1
+    if getattr(network, "chunks_logits", True):  # A critic has no logits at all.
+        # Beyond two chunks of logits, more sampled tokens take time and hardly any memory.
+        sampled = min(sampled, 2 * CHUNK_LOGITS[network.device.type] // vocabulary_size)
+    return Row.ending_in(np.random.RandomState(seed).randint(vocabulary_size, size=length).tolist(), sampled)
 
 
-def _all_agree(verdict: Tensor) -> bool:
-    votes = verdict.int()
+def _true_on_all_ranks(condition: Tensor) -> bool:
+    votes = condition.int()
     dist.all_reduce(votes, dist.ReduceOp.MIN)
     return bool(votes)

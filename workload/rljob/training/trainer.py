@@ -1,6 +1,6 @@
-"""One network under DeepSpeed. It knows rows, passes and optimizer steps, and no algorithm.
+"""Runs the passes and optimizer steps of one network, independently of any RL algorithm.
 
-Its methods are collective: every rank must call them alike.
+Tensor suffix: N sampled token.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rljob.episodes import Row
-from rljob.training.backends.deepspeed import setup
+from rljob.training.backends.base import TrainerBackend
 from rljob.training.messages import Sharding
 from rljob.training.micro_batches import micro_batches
 from rljob.training.networks import Network
@@ -21,86 +21,107 @@ from rljob.training.prefix_tree import micro_trees
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
-# Stands in where a rank has no row, since ZeRO needs every rank in every pass.
-BLANK = Row.ending_in([0, 0], 1)
-# From the network's output for some rows, and their indices, to their loss and to sums worth reporting.
+# The input of a rank that has no row in a pass, since ZeRO needs every rank in every pass.
+PLACEHOLDER_ROW = Row.ending_in([0, 0], 1)
+# Takes the network's output for a micro-batch and the indices of its rows. Returns its loss, and sums for metrics.
 Objective = Callable[[Tensor, list[int]], tuple[Tensor, dict[str, Tensor]]]
-Sums = defaultdict[str, float]
+MetricSums = defaultdict[str, float]
 
 
 class Trainer:
-    def __init__(self, network: Network, sharding: Sharding, max_length: int, weight_decay: float = 0.0) -> None:
+    """Trains one network, by splitting rows into micro-batches for the ranks and accumulating their gradients.
+
+    The methods are collective: every rank must make the same calls with the same rows.
+    """
+
+    def __init__(
+        self, backend: TrainerBackend, network: Network, sharding: Sharding, max_length: int, weight_decay: float = 0.0
+    ) -> None:
         if sharding.gradient_checkpointing:
             network.recompute_activations()
-        self.network, self.updates = network, 0
-        self.engine, self.optimizer = setup.wrap(network, sharding, weight_decay)
-        self._budget, self._max_length = sharding.micro_batch_tokens, max_length
+        self.network = network
+        self.sharded = backend.wrap(network, sharding, weight_decay)
+        """The back end's wrapper of `network`, through which every pass and step must go."""
+        self.updates = 0
+        """The number of optimizer steps so far."""
+        self._micro_batch_tokens = sharding.micro_batch_tokens
+        self._max_length = max_length
 
     @torch.no_grad()
-    def measure(self, rows: Sequence[Row]) -> Tensor:
-        """The network's first column for every sampled token, on every rank."""
-        found_N = torch.zeros(sum(len(row.log_mu_N) for row in rows), device=self.network.device)
-        places = found_N.split([len(row.log_mu_N) for row in rows])
-        for output, indices in self._passes(rows, range(len(rows))):
+    def predict(self, rows: Sequence[Row]) -> Tensor:
+        """Returns, on every rank, each sampled token's log-probability under a policy or its value under a critic."""
+        row_lengths = [len(row.log_mu_N) for row in rows]
+        predictions_N = torch.zeros(sum(row_lengths), device=self.network.device)
+        row_views = predictions_N.split(row_lengths)
+        for output, indices in self._forward_passes(rows, range(len(rows))):
             if indices:
-                for index, own in zip(indices, output[:, 0].split([len(places[i]) for i in indices]), strict=True):
-                    places[index].copy_(own)
-        dist.all_reduce(found_N)
-        return found_N
+                row_outputs = output[:, 0].split([row_lengths[index] for index in indices])
+                for index, row_output in zip(indices, row_outputs, strict=True):
+                    row_views[index].copy_(row_output)
+        dist.all_reduce(predictions_N)  # Each rank has filled in only its own rows.
+        return predictions_N
 
-    def optimize(self, rows: Sequence[Row], chosen: Sequence[int], objective: Objective, rate: float) -> Sums:
-        """One optimizer step on the chosen rows. Returns the objective's sums, and the gradient's norm."""
-        sums = self.accumulate(rows, chosen, objective)
+    def optimize(
+        self, rows: Sequence[Row], selected: Sequence[int], objective: Objective, learning_rate: float
+    ) -> MetricSums:
+        """Takes one optimizer step on the selected rows. Returns `accumulate`'s sums, `gradientNorm` and `updates`."""
+        sums = self.accumulate(rows, selected, objective)
         _require_finite("loss", math.isfinite(sums["loss"]))
-        self.step(rate)
-        _require_finite("gradient", self.engine.was_step_applied())
+        self.sharded.step(learning_rate)
+        _require_finite("gradient", self.sharded.last_step_applied())
         self.updates += 1
-        return total([sums, {"gradientNorm": float(self.engine.get_global_grad_norm()), "updates": 1}])
+        return sum_metrics([sums, {"gradientNorm": self.sharded.last_gradient_norm(), "updates": 1}])
 
-    def accumulate(self, rows: Sequence[Row], chosen: Sequence[int], objective: Objective) -> Sums:
-        """Adds to the gradient, unless gradients are turned off."""
-        own: dict[str, Any] = defaultdict(float)
-        for output, indices in self._passes(rows, chosen):
-            loss, figures = objective(output, indices) if indices else (0 * output.sum(), {})
+    def accumulate(self, rows: Sequence[Row], selected: Sequence[int], objective: Objective) -> MetricSums:
+        """Evaluates the objective on the selected rows, and accumulates its gradient unless autograd is disabled.
+
+        Returns `loss` and the objective's other sums, added up over all ranks.
+        """
+        local_sums: dict[str, Any] = defaultdict(float)
+        for output, indices in self._forward_passes(rows, selected):
+            if indices:
+                loss, sums = objective(output, indices)
+            else:
+                loss = 0 * output.sum()
+                sums = {}
             if loss.requires_grad:
-                # DeepSpeed averages over the ranks, and the step's loss is their sum.
-                self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)
-            for name, value in (figures | {"loss": loss}).items():
-                own[name] += value.detach().double()
-        shares: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(shares, {name: float(value) for name, value in own.items()})
-        return total(shares)
+                # The back end averages gradients over the ranks, but the step's loss is the sum over them.
+                self.sharded.backward(loss * dist.get_world_size())
+            for name, value in (sums | {"loss": loss}).items():
+                local_sums[name] += value.detach().double()
+        sums_by_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(sums_by_rank, {name: float(value) for name, value in local_sums.items()})
+        return sum_metrics(sums_by_rank)
 
-    def step(self, rate: float) -> None:
-        assert self.optimizer
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        self.engine.step()
+    def reset_optimizer(self, updates: int) -> None:
+        """Allocates and zeroes Adam's moments, and sets the number of optimizer steps so far.
 
-    def restart(self, updates: int) -> None:
-        """Drops any gradient, copies the master weights into the model, and leaves Adam's moments made and at zero."""
-        assert self.optimizer
-        self.engine.backward(0 * self.engine([BLANK]).sum(), scale_wrt_gas=False)
-        self.step(0.0)
-        for shard in self.optimizer.state.values():
-            shard["step"].fill_(updates)
-            shard["exp_avg"].zero_()
-            shard["exp_avg_sq"].zero_()
+        It takes a step with a learning rate of 0, which also drops any gradient and copies the master weights into
+        the network.
+        """
+        self.sharded.backward(0 * self.sharded.forward([PLACEHOLDER_ROW]).sum())
+        self.sharded.step(learning_rate=0.0)
+        self.sharded.reset_moments(updates)
         self.updates = updates
 
-    def _passes(self, rows: Sequence[Row], chosen: Sequence[int]) -> Iterator[tuple[Tensor, list[int]]]:
-        read, ranks = [rows[index].read_T for index in chosen], dist.get_world_size()
-        if self.network.shares:
-            passes = micro_trees(read, ranks, self._budget, room=self._max_length)
+    def _forward_passes(self, rows: Sequence[Row], selected: Sequence[int]) -> Iterator[tuple[Tensor, list[int]]]:
+        """Yields the output and row indices of this rank's micro-batch in each pass. A placeholder has no indices."""
+        inputs = [rows[index].read_T for index in selected]
+        ranks = dist.get_world_size()
+        if self.network.shares_prefixes:
+            passes = micro_trees(inputs, ranks, self._micro_batch_tokens, self._max_length)
         else:
-            passes = micro_batches(list(map(len, read)), ranks, self._budget if self.network.packs else 1)
-        for shares in passes:
-            indices = [chosen[place] for place in shares[dist.get_rank()]]
-            yield self.engine([rows[index] for index in indices] or [BLANK]), indices
+            # A budget of one token gives each row a micro-batch of its own.
+            budget = self._micro_batch_tokens if self.network.packs_rows else 1
+            passes = micro_batches(list(map(len, inputs)), ranks, budget)
+        for by_rank in passes:
+            indices = [selected[position] for position in by_rank[dist.get_rank()]]
+            yield self.sharded.forward([rows[index] for index in indices] or [PLACEHOLDER_ROW]), indices
 
 
-def total(parts: Iterable[Mapping[str, float]]) -> Sums:
-    sums: Sums = defaultdict(float)
+def sum_metrics(parts: Iterable[Mapping[str, float]]) -> MetricSums:
+    """Adds up the values by name. A name that occurs nowhere reads as 0."""
+    sums: MetricSums = defaultdict(float)
     for part in parts:
         for name, value in part.items():
             sums[name] += value
@@ -111,6 +132,6 @@ def _require_finite(name: str, finite: bool) -> None:
     if not finite:
         raise Failure(
             Reason.DIVERGED,
-            f"The {name} is not finite, so the run ends before it reaches the weights. "
+            f"The {name} is not finite, so the run ends before it can corrupt the weights. "
             "Lower spec.algorithm.learningRate, or check the size of the rewards.",
         )

@@ -1,4 +1,4 @@
-"""DeepSpeed's configuration: ours, with the user's merged in."""
+"""Builds DeepSpeed's configuration from RLJob's defaults and the user's overrides, and validates the overrides."""
 
 from collections.abc import Callable
 
@@ -9,13 +9,13 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
 FIELD = "spec.trainer.deepspeed.config"
-_BATCHES = "batches follow from spec.algorithm and spec.trainer.microBatchTokens"
-# What a user may not set, and why.
-TAKEN = {
-    "train_batch_size": _BATCHES,
-    "train_micro_batch_size_per_gpu": _BATCHES,
-    "gradient_accumulation_steps": _BATCHES,
-    "managed_gradient_accumulation": _BATCHES,
+_BATCH_REASON = "batches follow from spec.algorithm and spec.trainer.microBatchTokens"
+# The keys that a user may not set, each with the reason.
+RESERVED_KEYS = {
+    "train_batch_size": _BATCH_REASON,
+    "train_micro_batch_size_per_gpu": _BATCH_REASON,
+    "gradient_accumulation_steps": _BATCH_REASON,
+    "managed_gradient_accumulation": _BATCH_REASON,
     "optimizer": "the optimizer is AdamW, with spec.algorithm.learningRate and weightDecay",
     "scheduler": "use spec.algorithm.schedule",
     "fp16": "the precision follows from the hardware",
@@ -23,8 +23,8 @@ TAKEN = {
     "activation_checkpointing": "use spec.trainer.gradientCheckpointing",
     "zero_optimization.stage": "use spec.trainer.deepspeed.zero",
 }
-# DeepSpeed's other ways to divide or wrap a model, each with the greatest value that leaves it off.
-UNSUPPORTED = {
+# DeepSpeed's other ways to partition or wrap a model, each with the greatest value that leaves it disabled.
+UNSUPPORTED_KEYS = {
     "tensor_parallel.autotp_size": 0,
     "tensor_parallel.tp.tp_size": 1,
     "expert_parallel.enabled": 0,
@@ -33,15 +33,16 @@ UNSUPPORTED = {
 }
 
 
-def build(sharding: Sharding, trains: bool = True) -> Json:
+def build(sharding: Sharding, trainable: bool = True) -> Json:
+    """Returns the configuration for `deepspeed.initialize`. `trainable` is False for a frozen network."""
     zero: Json = {"stage": sharding.zero, "reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
     if sharding.zero == 3:
-        # An optimizer step holds an fp32 copy of this many gradients, and DeepSpeed's own default is 4 GB of them.
+        # An optimizer step holds an fp32 copy of this many gradient elements. DeepSpeed's default would take 4 GB.
         zero |= {"sub_group_size": 250_000_000}
-    if sharding.offload and trains:
+    if sharding.offload and trainable:
         zero["offload_optimizer"] = {"device": "cpu"}
-    ours = {
-        # Required, but not used: the trainer cuts its own batches, and ends a step by calling step().
+    defaults = {
+        # Required but unused: the trainer makes its own micro-batches, and ends a step by calling step().
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": 1.0,
@@ -53,38 +54,39 @@ def build(sharding: Sharding, trains: bool = True) -> Json:
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 2**31,
     }
-    return _merged(ours, sharding.config)
+    return _deep_merge(defaults, sharding.config)
 
 
 def check(sharding: Sharding, notice: Callable[[str], None]) -> None:
-    given = sharding.config
-    if not given:
+    """Refuses overrides that are reserved, unsupported or invalid, and gives a notice for each unknown key."""
+    overrides = sharding.config
+    if not overrides:
         return
-    nested = [f"{key}.{inner}" for key, value in given.items() if isinstance(value, dict) for inner in value]
-    for key in (*given, *nested):
-        if key in TAKEN:
-            raise Refusal(Reason.INVALID_SPEC, f"{FIELD}: remove {key}, as {TAKEN[key]}.")
-    for key, value in leaves(given, "."):
-        if key in UNSUPPORTED and isinstance(value, int | float) and value > UNSUPPORTED[key]:
+    nested_keys = [f"{key}.{inner}" for key, value in overrides.items() if isinstance(value, dict) for inner in value]
+    for key in (*overrides, *nested_keys):
+        if key in RESERVED_KEYS:
+            raise Refusal(Reason.INVALID_SPEC, f"{FIELD}: remove {key}, as {RESERVED_KEYS[key]}.")
+    for key, value in leaves(overrides, "."):
+        if key in UNSUPPORTED_KEYS and isinstance(value, int | float) and value > UNSUPPORTED_KEYS[key]:
             raise Refusal(
                 Reason.INVALID_SPEC,
-                f"{FIELD}: remove {key.partition('.')[0]}, as the trainer divides a model only by ZeRO. "
-                "Use spec.trainer.deepspeed.zero: 3 for a large one.",
+                f"{FIELD}: remove {key.partition('.')[0]}, as the trainer shards a model only with ZeRO. "
+                "Use spec.trainer.deepspeed.zero: 3 for a large model.",
             )
     from deepspeed.runtime import config, constants
 
     try:
         parsed = config.DeepSpeedConfig(build(sharding))
-    except Exception as error:  # It raises whatever its checks happen to, AssertionError among them.
+    except Exception as error:  # DeepSpeed's validation raises many types, including AssertionError.
         raise Refusal(
             Reason.INVALID_SPEC, f"{FIELD}: DeepSpeed refuses it. {' '.join(str(error).split())[:400]}"
         ) from None
-    known = {*build(Sharding()), *(each for each in vars(constants).values() if isinstance(each, str))}
-    for key in given.keys() - known:
+    known_keys = {*build(Sharding()), *(value for value in vars(constants).values() if isinstance(value, str))}
+    for key in overrides.keys() - known_keys:
         if not any(name.startswith(key) for name in vars(parsed)):
             notice(f"{FIELD}: DeepSpeed may not know {key}, and it ignores what it does not know.")
 
 
-def _merged(ours: Json, theirs: Json) -> Json:
-    both = {key for key in theirs if isinstance(ours.get(key), dict) and isinstance(theirs[key], dict)}
-    return ours | theirs | {key: _merged(ours[key], theirs[key]) for key in both}
+def _deep_merge(defaults: Json, overrides: Json) -> Json:
+    sections = {key for key in overrides if isinstance(defaults.get(key), dict) and isinstance(overrides[key], dict)}
+    return defaults | overrides | {key: _deep_merge(defaults[key], overrides[key]) for key in sections}

@@ -1,0 +1,86 @@
+"""What the trainer needs from a library that shards a network across ranks and optimizes it.
+
+A method marked as collective must be called by every rank, in the same order.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from rljob.episodes import Row
+from rljob.training.messages import Kind, Sharding
+from rljob.weights.rendezvous import GroupRank
+
+
+class ShardedNetwork(Protocol):
+    """A network that is sharded across the ranks, with its AdamW optimizer.
+
+    A frozen network has no optimizer, and so cannot take a backward pass or a step.
+    """
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        """Runs the network on this rank's rows. Collective."""
+
+    def backward(self, loss: Tensor) -> None:
+        """Accumulates the gradient of `loss`, averaged over the ranks but not over passes. Collective."""
+
+    def step(self, learning_rate: float) -> None:
+        """Clips the accumulated gradient, takes one optimizer step, and clears the gradient. Collective."""
+
+    def last_step_applied(self) -> bool:
+        """Returns False if the last step was skipped because its gradient was not finite."""
+
+    def last_gradient_norm(self) -> float:
+        """Returns the norm of the last step's gradient over all ranks, before clipping."""
+
+    def reset_moments(self, step_count: int) -> None:
+        """Zeroes Adam's moments, and sets the step count that its bias correction uses."""
+
+    def state_tensors(self) -> Iterator[Tensor]:
+        """Yields the tensors that this rank keeps between steps: weights, master weights, gradients and moments.
+
+        They are what CPU offload moves. Several of them may share one storage.
+        """
+
+    def trainable_tensors(self) -> Iterator[Tensor]:
+        """Yields those of `state_tensors` that are needed to gather the trainable weights."""
+
+    def close(self) -> None:
+        """Releases whatever would keep the network in memory."""
+
+
+class TrainerBackend(Protocol):
+    """Sets up the process group, shards networks, and gives access to their parameters as whole tensors."""
+
+    def start_process_group(self, member: GroupRank, gpu: bool) -> None:
+        """Initializes torch.distributed's default process group, unless this process has done so. Collective."""
+
+    def end_process_group(self) -> None:
+        """Undoes `start_process_group`, so that this process can run another job."""
+
+    def device(self) -> torch.device:
+        """Returns the device on which this rank computes."""
+
+    def needs_weights(self, sharding: Sharding, rank: int) -> bool:
+        """Returns whether that rank must load a network's weights before `wrap`. If not, it gets them from rank 0."""
+
+    def wrap(self, network: nn.Module, sharding: Sharding, weight_decay: float) -> ShardedNetwork:
+        """Moves the network to the device and shards it, in place. Collective."""
+
+    def is_sharded(self, tensor: Tensor) -> bool:
+        """Returns whether this rank holds only a shard of that parameter or buffer."""
+
+    def full_numel(self, tensor: Tensor) -> int:
+        """Returns the number of elements of the whole parameter or buffer, even if it is sharded."""
+
+    def gather(self, parameters: Sequence[Tensor]) -> AbstractContextManager[object]:
+        """Returns a context within which the parameters can be read whole. Collective."""
+
+    def read_state(self, parameter: Tensor, kind: Kind) -> Tensor:
+        """Returns the whole of a trainable parameter's fp32 master weights, or of one of its moments. Collective."""
+
+    def write_state(self, parameter: Tensor, kind: Kind, value: Tensor) -> None:
+        """Restores a tensor from `read_state`, which may have been read with any sharding and ranks. Collective."""

@@ -1,0 +1,84 @@
+"""`ShardedNetwork` for DeepSpeed. Only this module uses a DeepSpeed engine's attributes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rljob.episodes import Row
+
+# For each of DeepSpeed's optimizer classes, the attributes that hold master weights, and gradients that outlast a step.
+OPTIMIZER_BUFFERS = {
+    "BF16_Optimizer": ("fp32_groups_flat_partition", "fp32_groups_gradients_flat"),
+    "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups",),
+    "DeepSpeedZeroOptimizer_Stage3": ("fp32_partitioned_groups_flat", "grad_partitions_flat_buffers"),
+}
+
+
+class DeepSpeedNetwork:
+    """Implements `ShardedNetwork`, which documents the methods.
+
+    `optimizer` is the torch optimizer that DeepSpeed's own optimizer wraps. A frozen network has none, and below ZeRO-3
+    it has no `engine` either.
+    """
+
+    def __init__(self, module: nn.Module, engine: Any, optimizer: torch.optim.Optimizer | None) -> None:
+        self._module = module
+        self._engine = engine
+        self._optimizer = optimizer
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        output: Tensor = self._module(rows) if self._engine is None else self._engine(rows)
+        return output
+
+    def backward(self, loss: Tensor) -> None:
+        # "gas" is the number of gradient accumulation steps.
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self, learning_rate: float) -> None:
+        assert self._optimizer
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+
+    def last_step_applied(self) -> bool:
+        return bool(self._engine.was_step_applied())
+
+    def last_gradient_norm(self) -> float:
+        return float(self._engine.get_global_grad_norm())
+
+    def reset_moments(self, step_count: int) -> None:
+        assert self._optimizer
+        for state in self._optimizer.state.values():
+            state["step"].fill_(step_count)
+            state["exp_avg"].zero_()
+            state["exp_avg_sq"].zero_()
+
+    def state_tensors(self) -> Iterator[Tensor]:
+        # These are listed by hand because DeepSpeed's own offload_states needs its compiled optimizer under ZeRO-3,
+        # and leaves frozen weights on the device.
+        yield from _with_shards(self._module.parameters())
+        if self._optimizer is None:
+            return
+        zero_optimizer = self._engine.optimizer
+        for attribute in OPTIMIZER_BUFFERS[type(zero_optimizer).__name__]:
+            buffers = getattr(zero_optimizer, attribute)
+            yield from buffers.values() if isinstance(buffers, dict) else buffers
+        for state in self._optimizer.state.values():
+            yield state["exp_avg"]
+            yield state["exp_avg_sq"]
+
+    def trainable_tensors(self) -> Iterator[Tensor]:
+        return _with_shards(parameter for parameter in self._module.parameters() if parameter.requires_grad)
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.destroy()  # Removes DeepSpeed's hooks, which refer to the network.
+
+
+def _with_shards(parameters: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yields each parameter, and the tensor in which ZeRO-3 keeps this rank's shard of it."""
+    for parameter in parameters:
+        yield parameter
+        yield getattr(parameter, "ds_tensor", parameter)
