@@ -1,4 +1,4 @@
-"""The built-in rewards. Each is an ordinary reward function, and yours may call them."""
+"""The built-in rewards. Each is an ordinary reward function, which a custom reward may call."""
 
 from rljob.rewards.choices import choice
 from rljob.rewards.judging import judge

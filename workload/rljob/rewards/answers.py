@@ -1,4 +1,4 @@
-"""Finds the answer within a reference solution."""
+"""Converts a dataset cell to the text of its reference answer."""
 
 import re
 from decimal import Decimal
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def as_text(value: Any) -> str:
-    """A cell as text. A spreadsheet or a JSON writer may have turned 7 into 7.0, and 0.00001 into 1e-05."""
+    """Returns a cell's value as text, and unwraps a list of one element.
+
+    Floats are written in plain digits, since a spreadsheet or JSON writer may turn 7 into 7.0 and 0.00001 into 1e-05.
+    """
     if isinstance(value, list) and len(value) == 1:
         return as_text(value[0])
     if isinstance(value, float):
@@ -15,7 +18,7 @@ def as_text(value: Any) -> str:
 
 
 def final_answer(value: Any) -> str:
-    """The end of a worked solution in GSM8K's styles, after #### or a line of "A:". Other text stays whole."""
+    """Returns the answer at the end of a GSM8K-style solution, after "####" or "A:". Other text is returned whole."""
     text = as_text(value)
-    marked = re.search(r"(?:####|\nA:)([^\n#]+)\Z", text)
-    return marked[1].strip() if marked else text
+    match = re.search(r"(?:####|\nA:)([^\n#]+)\Z", text)
+    return match[1].strip() if match else text

@@ -1,69 +1,77 @@
-"""The reward for multiple-choice questions."""
+"""The `choice` reward, for multiple-choice questions."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from rljob.rewards import marks
+from rljob.rewards.choice_extraction import extract_pick
 from rljob.rewards.options import Options
-from rljob.rewards.picks import picked
 from rljob.rewards.references import UnclearReference, accepted_answers
 
-KEYS = ("letter", "position", "positionFrom1", "text")
-# What a run of the first rules does with a key that could be of several kinds.
+# The values of `config.key`: the ways in which a reference can identify the correct option.
+KEY_KINDS = ("letter", "position", "positionFrom1", "text")
+# The key for resumed runs that began before ambiguous references were rejected. It takes the first kind that fits.
 FIRST_THAT_FITS = "firstThatFits"
 
 
 def choice(
     completion: str, row: Mapping[str, Any], *, key: str | None = None, stop_reason: str = "stop", stop_string: str = ""
 ) -> float:
-    """1 if the reply picks the right option and no other.
+    """Returns 1 if the reply picks the correct option and no other, and otherwise 0.
 
-    `row["answer"]` is a letter; or, beside a list in `choices` or `options`, a position or an option's text.
-    `key` says which, where it could be either.
+    `row["answer"]` is a letter. If the row lists its options under `choices` or `options`, it can also be a position or
+    an option's text. `key` says which of these it is, where that is ambiguous.
     """
     options = Options.of(row)
-    right = right_letters(row["answer"], options, key)
-    return float(picked(marks.MarkedReply.of(completion, stop_reason, stop_string), options) in right)
+    correct = right_letters(row["answer"], options, key)
+    reply = marks.MarkedReply.of(completion, stop_reason, stop_string)
+    return float(extract_pick(reply, options) in correct)
 
 
 def right_letters(answer: Any, options: Options, key: str | None) -> set[str]:
-    if key not in (None, FIRST_THAT_FITS, *KEYS):
-        raise UnclearReference(f"config.key is {key!r:.80}, and must be one of {', '.join(KEYS)}")
-    is_an_option = isinstance(answer, str) and answer.strip() in options.texts
-    found = set()
-    for text in [answer.strip()] if is_an_option else accepted_answers(answer, number_lists=True):
-        readings = _readings(text, options)
-        usual = ["letter", "text", "position"] if isinstance(answer, str) else ["letter", "position", "text"]
-        wanted = usual if key in (None, FIRST_THAT_FITS) else [str(key)]
-        meant = {kind: letters for kind in wanted if (letters := readings.get(kind))}
-        if not meant:
-            kinds = f"a {key}" if key else "a letter, a position from 0 or a text"
+    """Returns the letters of the options that a reference accepts.
+
+    Raises `UnclearReference` if the reference identifies no option, or if it is ambiguous and there is no `key`.
+    """
+    if key not in (None, FIRST_THAT_FITS, *KEY_KINDS):
+        raise UnclearReference(f"config.key is {key!r:.80}, and must be one of {', '.join(KEY_KINDS)}")
+    is_option_text = isinstance(answer, str) and answer.strip() in options.texts
+    references = [answer.strip()] if is_option_text else accepted_answers(answer, number_lists=True)
+    default_kinds = ["letter", "text", "position"] if isinstance(answer, str) else ["letter", "position", "text"]
+    kinds = default_kinds if key in (None, FIRST_THAT_FITS) else [str(key)]
+    correct = set()
+    for reference in references:
+        letters_by_kind = _letters_by_kind(reference, options)
+        candidates = {kind: letters_by_kind[kind] for kind in kinds if letters_by_kind.get(kind)}
+        if not candidates:
+            expected = f"a {key}" if key else "a letter, a position from 0 or a text"
             raise UnclearReference(
-                f"the answer {text!r:.80} is not {kinds} of the {len(options.texts)} options in the column choices or "
-                f"options. If it is something else, set config.key to one of {', '.join(KEYS)}"
+                f"the answer {reference!r:.80} is not {expected} of the {len(options.texts)} options in the column "
+                f"choices or options. If it is something else, set config.key to one of {', '.join(KEY_KINDS)}"
             )
-        if len(set(meant.values())) > 1 and key is None:
-            could_be = " or ".join(f"the {kind} of option {letters}" for kind, letters in meant.items())
+        if len(set(candidates.values())) > 1 and key is None:
+            could_be = " or ".join(f"the {kind} of option {letters}" for kind, letters in candidates.items())
             raise UnclearReference(
-                f"the answer {text!r:.80} could be {could_be}. Set config.key to {' or '.join(meant)}"
+                f"the answer {reference!r:.80} could be {could_be}. Set config.key to {' or '.join(candidates)}"
             )
-        found |= set(next(iter(meant.values())))
-    return found
+        correct |= set(next(iter(candidates.values())))
+    return correct
 
 
-def _readings(answer: str, options: Options) -> dict[str, str]:
-    """The letters that an answer stands for, by each kind of key that it could be."""
+def _letters_by_kind(reference: str, options: Options) -> dict[str, str]:
+    """Maps each kind of key to the letters that the reference stands for if it is of that kind, which may be none."""
     letters = options.letters
-    if answer in options.labels:
-        return dict.fromkeys(KEYS, letters[options.labels.index(answer)])
-    found = {"text": "".join(letter for letter, text in zip(letters, options.texts, strict=False) if text == answer)}
-    letter = re.fullmatch(r"\(?([A-Za-z])[).]?", answer)
-    if not (letter or found["text"]):
-        letter = re.fullmatch(r"\(?([A-Z])[).:] .+", answer)
-    if letter and letter[1].upper() in letters:
-        found["letter"] = letter[1].upper()
-    if answer.isdecimal() and options.texts:
-        found["position"] = letters[int(answer) :][:1]
-        found["positionFrom1"] = letters[int(answer) - 1 : int(answer)]
-    return found
+    if reference in options.labels:
+        return dict.fromkeys(KEY_KINDS, letters[options.labels.index(reference)])
+    by_kind = {"text": "".join(letter for letter, text in options.by_letter.items() if text == reference)}
+    letter_match = re.fullmatch(r"\(?([A-Za-z])[).]?", reference)
+    if not (letter_match or by_kind["text"]):
+        letter_match = re.fullmatch(r"\(?([A-Z])[).:] .+", reference)  # Such as "B) dog".
+    if letter_match and letter_match[1].upper() in letters:
+        by_kind["letter"] = letter_match[1].upper()
+    if reference.isdecimal() and options.texts:
+        position = int(reference)
+        by_kind["position"] = letters[position : position + 1]
+        by_kind["positionFrom1"] = letters[position - 1 : position]
+    return by_kind

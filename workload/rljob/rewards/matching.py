@@ -9,15 +9,17 @@ from rljob.rewards import marks
 from rljob.rewards.answers import as_text, final_answer
 from rljob.rewards.references import accepted_answers
 
-_TYPOGRAPHY = str.maketrans({"\u2019": "'", "\u2212": "-"})
+_ASCII_PUNCTUATION = str.maketrans({"\u2019": "'", "\u2212": "-"})
+# Matches text inside emphasis, quotes, math delimiters or a code fence. The last group that matched is the text.
 _WRAPPED = re.compile(
     r"(\*{1,3}|_{1,2}|`|\$|\"|')(.+)\1|[\u201c\u2018](.+)[\u201d\u2019]|\\[(\[](.+)\\[)\]]|```\w* (.+) ```"
 )
-# What would make a match part of a longer word or number.
-_BEFORE = r"(?<![A-Za-z0-9]_)(?<![A-Za-z0-9\u00c0-\u052f])"
-_AFTER = r"(?![A-Za-z0-9\u00c0-\u052f+#]|_[A-Za-z0-9]|'t)"
-_BEFORE_NUMBER = r"(?<!\d[.,/:])(?<![-.^\u221a])(?<![a-z}^_]\{)"
-_AFTER_NUMBER = r"(?![.,/:^]\d|\\[a-z]|[\u221a\u03c0])"
+# These lookarounds reject a match that is part of a longer word, such as "C" in "C++" or "can" in "can't".
+_WORD_START = r"(?<![A-Za-z0-9]_)(?<![A-Za-z0-9\u00c0-\u052f])"
+_WORD_END = r"(?![A-Za-z0-9\u00c0-\u052f+#]|_[A-Za-z0-9]|'t)"
+# These reject a match that is part of a longer number or a formula, such as "5" in "1.5", "-5", "5/8" or "5\pi".
+_NUMBER_START = r"(?<!\d[.,/:])(?<![-.^\u221a])(?<![a-z}^_]\{)"
+_NUMBER_END = r"(?![.,/:^]\d|\\[a-z]|[\u221a\u03c0])"
 
 
 def exact(
@@ -29,14 +31,15 @@ def exact(
     stop_reason: str = "stop",
     stop_string: str = "",
 ) -> float:
-    """1 if the reply, or what it marks as its answer, is `row["answer"]`, or one of them if that is a list.
+    """Returns 1 if the whole reply or its marked answer equals `row["answer"]`, or any element if that is a list.
 
-    Spacing, emphasis, quotes and a full stop do not count. With `literal`, an answer is never taken for a list.
+    Whitespace, emphasis, quotes and a final full stop are ignored. With `literal`, a reference that is text is never
+    parsed as a list or an object.
     """
     reply = marks.MarkedReply.of(completion, stop_reason, stop_string)
     answers = text_answers(row, literal)
-    readings = [reply.text] * (not reply.cut_off) + _marked(reply.undecorated())
-    return float(any(is_answer(stated, answers, ignore_case) for stated in readings))
+    candidates = _whole_text(reply) + _marked_candidates(reply.without_decoration())
+    return float(any(_equals_any(candidate, answers, ignore_case) for candidate in candidates))
 
 
 def regex(
@@ -51,84 +54,119 @@ def regex(
     stop_reason: str = "stop",
     stop_string: str = "",
 ) -> float:
-    """1 if the reply holds `pattern`, whose group, if it has one, must capture the answer in its last match.
+    """Returns 1 if the reply matches `pattern`. If that has a group, its last match must capture `row["answer"]`.
 
-    Without a pattern, the reply must hold `row["answer"]` as a whole word or number.
+    Without a pattern, the reply must contain `row["answer"]` as a whole word or number. With `answer_is_pattern`, the
+    reference itself is the regular expression to search for.
     """
+    # Multiplying, unlike an `if`, raises for a mistyped config value such as the string "false".
     flags = re.DOTALL | re.IGNORECASE * ignore_case
     if pattern is None:
         reply = marks.MarkedReply.of(completion, stop_reason, stop_string, marks.last_prompt(messages))
-        texts = _marked(reply.undecorated()) or [reply.text] * (not reply.cut_off)
+        texts = _marked_candidates(reply.without_decoration()) or _whole_text(reply)
+        if not texts:
+            return 0.0
         if answer_is_pattern:
             return float(any(re.search(as_text(row["answer"]), text, flags) for text in texts))
-        return float(any(_holds(text, answer, flags) for text in texts[:1] for answer in text_answers(row, literal)))
+        return float(any(_contains(texts[0], answer, flags) for answer in text_answers(row, literal)))
 
-    # A pattern may or may not spell the stop string, as one for a closing tag does.
+    # The pattern may include the stop string, for example a closing tag, so it is also tried with that left in.
     compiled = re.compile(pattern, flags)
     matches = list(compiled.finditer(completion.removesuffix(stop_string))) or list(compiled.finditer(completion))
     if not compiled.groups:
         return float(bool(matches))
-    if stop_reason in marks.CUT_OFF:
+    if stop_reason in marks.TRUNCATED_STOP_REASONS:
         matches = [match for match in matches if match.end(1) < len(completion)]
-    captured = (matches[-1][1] or "").strip() if matches else ""
-    # A dot matches a line break too, so a group at the pattern's end takes all further lines.
-    readings = (
-        (captured, captured.partition("\n")[0]) if matches and matches[-1].end(1) == matches[-1].end() else (captured,)
-    )
-    return float(bool(matches) and any(is_answer(text, text_answers(row, literal), ignore_case) for text in readings))
+    if not matches:
+        return 0.0
+    last_match = matches[-1]
+    captured = (last_match[1] or "").strip()
+    candidates = [captured]
+    if last_match.end(1) == last_match.end():
+        # A dot also matches line breaks, so a group at the end of the pattern captures all further lines.
+        candidates.append(captured.partition("\n")[0])
+    return float(any(_equals_any(candidate, text_answers(row, literal), ignore_case) for candidate in candidates))
 
 
 def text_answers(row: Mapping[str, Any], literal: bool) -> list[str]:
-    """What `exact` and `regex` accept. A cell that spells a list or an object also counts as it stands."""
-    answer = row["answer"]
+    """Returns the answers that `exact` and `regex` accept. Text that represents a list or object also counts as is."""
+    reference = row["answer"]
     if literal:
-        return [final_answer(each) for each in (answer if isinstance(answer, list) else [answer])]
-    return accepted_answers(answer) + ([answer.strip()] if isinstance(answer, str) else [])
+        return [final_answer(answer) for answer in (reference if isinstance(reference, list) else [reference])]
+    return accepted_answers(reference) + ([reference.strip()] if isinstance(reference, str) else [])
 
 
-def is_answer(stated: str, answers: Sequence[str], ignore_case: bool) -> bool:
-    def tidy(text: str) -> str:
-        text = " ".join(unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY).split())
-        text = text.replace(",", "") if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", text) else text
+def _equals_any(candidate: str, answers: Sequence[str], ignore_case: bool) -> bool:
+    """Returns whether a candidate equals one of the answers, apart from formatting."""
+
+    def normalize(text: str) -> str:
+        text = " ".join(unicodedata.normalize("NFC", text).translate(_ASCII_PUNCTUATION).split())
+        if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", text):  # Thousands separators.
+            text = text.replace(",", "")
+        # Drops trailing zeros, as in 5.00, 0.250 or 2.50. Text such as 3.10, which may be a version, keeps them.
         text = re.sub(r"^(-?\d+)\.00?$|^(-?0\.\d*[1-9]|-?\d+\.[5-9])0+$", r"\1\2", text)
         return text.casefold() if ignore_case else text
 
-    accepted = {tidy(re.sub(r"(?<=\w)\.$", "", answer)) for answer in answers} | set(map(tidy, answers))
-    return any(tidy(variant) in accepted for variant in _undressed(" ".join(stated.split())))
+    accepted = {normalize(re.sub(r"(?<=\w)\.$", "", answer)) for answer in answers} | set(map(normalize, answers))
+    return any(normalize(variant) in accepted for variant in _unwrapped_variants(" ".join(candidate.split())))
 
 
-def _undressed(text: str) -> Iterator[str]:
-    """The text, and what is left of it as a full stop, emphasis and quotes come off one by one."""
+def _unwrapped_variants(text: str) -> Iterator[str]:
+    """Yields the text, and then what remains as final punctuation, emphasis and quotes are removed layer by layer."""
     for _ in range(8):
         yield text
         if wrapped := _WRAPPED.fullmatch(text):
             text = wrapped[wrapped.lastindex or 0].strip()
         else:
+            # An ellipsis stays, and so does the "!" of a factorial.
             text = re.sub(r"(?<!\.)\.$|(?<=[^\W\d])!$|\u3002$", "", text)
 
 
-def _marked(reply: marks.MarkedReply) -> list[str]:
-    """The readings of what a reply marks, from the longest. A full stop may belong to the answer, as in E. coli."""
-    if (correction := reply.corrected()) and (corrected := _marked(correction)):
-        return corrected
-    if boxes := reply.boxed()[0]:
-        text = marks.without_text_commands(", ".join(boxes))
-        return [re.sub(r"\\([ %$&_#])|\{(,)\}", r"\1\2", text), text]
-    if line := reply.after_hashes():
-        return [line]
-    for rest in reply.announced()[:1]:
-        line = rest.partition("\n")[0]
-        sentence = marks.first_sentence(re.sub(r"\b([A-Z])\. ", "\\1.\0", rest)).replace("\0", " ")
-        closed = line[: len(sentence) + 3].strip()
-        return [line, sentence, closed, closed[:-1], re.split(r",? (?:because|since) ", sentence)[0]]
-    return []
+def _whole_text(reply: marks.MarkedReply) -> list[str]:
+    """Returns the whole reply as the only candidate, or no candidate if the reply was truncated."""
+    return [] if reply.truncated else [reply.text]
 
 
-def _holds(text: str, answer: str, flags: int) -> bool:
+def _marked_candidates(reply: marks.MarkedReply) -> list[str]:
+    """Returns the possible extents of the reply's marked answer, the fullest first, or [] if it marks none.
+
+    There are several because a full stop may either end the answer or belong to it, as in "E. coli".
+    """
+    if correction := reply.after_retraction():
+        corrected_candidates = _marked_candidates(correction)
+        if corrected_candidates:
+            return corrected_candidates
+    boxes, _ = reply.boxed()
+    if boxes:
+        text = marks.strip_text_commands(", ".join(boxes))
+        unescaped = re.sub(r"\\([ %$&_#])|\{(,)\}", r"\1\2", text)
+        return [unescaped, text]
+    if hash_line := reply.after_hashes():
+        return [hash_line]
+    remainders = reply.after_announcements()
+    if not remainders:
+        return []
+    line = remainders[0].partition("\n")[0]
+    # The space after an initial is replaced by NUL meanwhile, so that its full stop does not end the sentence.
+    sentence = marks.first_sentence(re.sub(r"\b([A-Z])\. ", "\\1.\0", remainders[0])).replace("\0", " ")
+    # The sentence with its full stop, and with any quote or emphasis that closes after it.
+    with_punctuation = line[: len(sentence) + 3].strip()
+    without_reason = re.split(r",? (?:because|since) ", sentence)[0]
+    return [line, sentence, with_punctuation, with_punctuation[:-1], without_reason]
+
+
+def _contains(text: str, answer: str, flags: int) -> bool:
+    """Returns whether the text contains the answer as a whole word or number, and not directly after a negation."""
     answer = re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", answer))
-    before = _BEFORE + _BEFORE_NUMBER * answer[0].isdigit()
-    after = r"(?:\.0+)?" * answer.lstrip("-").isdigit() + _AFTER + _AFTER_NUMBER * answer[-1].isdigit()
-    words = r"\s+".join(map(re.escape, answer.split()))
-    text = unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY)
-    matches = re.finditer(before + words + after, text, flags)
+    pattern = _WORD_START
+    if answer[0].isdigit():
+        pattern += _NUMBER_START
+    pattern += r"\s+".join(map(re.escape, answer.split()))
+    if answer.lstrip("-").isdigit():
+        pattern += r"(?:\.0+)?"
+    pattern += _WORD_END
+    if answer[-1].isdigit():
+        pattern += _NUMBER_END
+    text = unicodedata.normalize("NFC", text).translate(_ASCII_PUNCTUATION)
+    matches = re.finditer(pattern, text, flags)
     return any(not re.search(r"(?i)(?:\bnot|\bnever|n't) \W*$", text[: match.start()][-20:]) for match in matches)

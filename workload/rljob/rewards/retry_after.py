@@ -6,18 +6,22 @@ from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 
-def seconds(headers: Mapping[str, str]) -> float | None:
-    """The wait that the server asks for, if it does. A date is read by the server's own clock, where that is given."""
+def wait_seconds(headers: Mapping[str, str]) -> float | None:
+    """Returns how many seconds the server asks the client to wait, or None if the header is missing or invalid.
+
+    A date is compared with the response's Date header if there is one, so that clock skew does not matter.
+    """
     value = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"\d+(\.\d+)?", value):
         return float(value)
-    if (until := _date(value)) is None:
+    until = _parse_date(value)
+    if until is None:
         return None
-    now = _date(headers.get("Date", "")) or datetime.now(UTC)
+    now = _parse_date(headers.get("Date", "")) or datetime.now(UTC)
     return max((until - now).total_seconds(), 0)
 
 
-def _date(text: str) -> datetime | None:
+def _parse_date(text: str) -> datetime | None:
     try:
         date = parsedate_to_datetime(text)
     except (ValueError, OverflowError):

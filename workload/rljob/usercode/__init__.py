@@ -1,1 +1,1 @@
-"""Runs users' Python in processes that can be killed."""
+"""Runs users' Python code (rewards, tools, environments) so that a hang or a crash fails one call and not the job."""

@@ -1,4 +1,4 @@
-"""A user's code, and the files that it reads, as the run found them. Each worker gets a copy."""
+"""Packs a user's code, and the files that it reads, for the workers."""
 
 import hashlib
 import io
@@ -16,93 +16,111 @@ from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
 MAX_ASSET_BYTES = 512 * 2**20
-_LITERAL = re.compile(rb"""(?m)^((\w+)(?:: *\w+)? *= *["'])([^"'\n]+)""")
+# Matches a top-level `NAME = "value`. The groups are everything up to the opening quote, the name and the value.
+_STRING_ASSIGNMENT = re.compile(rb"""(?m)^((\w+)(?:: *\w+)? *= *["'])([^"'\n]+)""")
 
 
 def is_same_code(before: str | None, now: str | None) -> bool:
-    """Compares two values of `Bundle.digest`. Either of their parts may match."""
+    """Returns whether two values of `CodeBundle.digest` describe the same code: whether they have a hash in common."""
     return not set((before or "").split("+")).isdisjoint((now or "").split("+"))
 
 
 def _digest(files: dict[str, Path]) -> str:
-    """With a module that holds keys, a digest without those, then the one with them that earlier releases stored."""
+    """Returns a hash of the Python files and wheels among `files`.
+
+    If a module contains secrets, returns two hashes joined by "+". The first leaves the secrets out, so that changing a
+    key does not count as changing the code. The second includes them, and matches what earlier releases stored.
+    """
     sources = [(name, path.read_bytes()) for name, path in sorted(files.items()) if name.endswith((".py", ".whl"))]
-    keyless = [
-        (name, _LITERAL.sub(_without_key, source) if is_credential(files[name]) else source) for name, source in sources
+    without_secrets = [
+        (name, _STRING_ASSIGNMENT.sub(_drop_secret_value, source) if is_credential(files[name]) else source)
+        for name, source in sources
     ]
-    versions = [sources] if keyless == sources else [keyless, sources]
+    versions = [sources] if without_secrets == sources else [without_secrets, sources]
     return "+".join(hashlib.sha256(repr(version).encode()).hexdigest()[:16] for version in versions)
 
 
-def _without_key(assignment: re.Match[bytes]) -> bytes:
-    is_key = secret_names.is_secret(assignment[2].decode(), assignment[3].decode(errors="replace"))
-    return assignment[1] if is_key else assignment[0]
+def _drop_secret_value(assignment: re.Match[bytes]) -> bytes:
+    is_secret = secret_names.is_secret(assignment[2].decode(), assignment[3].decode(errors="replace"))
+    return assignment[1] if is_secret else assignment[0]
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A snapshot of a user's code, its requirements and the files that it reads. Each worker installs its own copy."""
+
     base: str
-    """Where relative paths start: on this machine, or within `assets` if there are any."""
+    """The directory against which relative paths are resolved: inside `assets` if there are any, or on this machine."""
     code: bytes | None = None
+    """An archive of the code folder."""
     digest: str | None = None
-    """Of the Python files and wheels alone: a folder of code often holds the manifest, notes and logs as well."""
+    """A hash of only the Python files and wheels, since a code folder often also holds the manifest, notes and logs."""
     assets: bytes | None = None
-    wanted: tuple[str, ...] = ()
+    """An archive of the other files that the spec names, if the workers do not share this machine's disk."""
+    requested: tuple[str, ...] = ()
+    """The entries of `code.requirements`."""
     pins: tuple[str, ...] = ()
+    """The exact package versions that `resolve` chose for `requested`."""
     in_place: CodeLocation | None = None
-    """In a job in one process, the code is imported from the user's own folder, where a debugger finds it."""
+    """The user's own folder, for an in-process job. The code is imported from there, where a debugger can find it."""
     credentials: tuple[str, ...] = ()
-    """The credential files in `code`, which only the workers get."""
+    """The names of the credential files in `code`. They are sent to the workers, but never stored."""
     code_without_credentials: bytes | None = None
 
     @property
     def stored_code(self) -> bytes | None:
-        """The code as checkpoints keep it."""
+        """The code archive to store in checkpoints, which excludes credential files."""
         return self.code_without_credentials if self.credentials else self.code
 
     @classmethod
     def of(cls, spec: RLJobSpec, folder: Path | None, base: Path, shared_disk: bool) -> Self:
-        bundle = cls(str(base), wanted=tuple(spec.code.requirements if spec.code else ()))
+        """Packs the code in `folder` and, unless the workers have a `shared_disk`, the files that the spec names."""
+        bundle = cls(str(base), requested=tuple(spec.code.requirements if spec.code else ()))
         if folder:
             files = {str(path.relative_to(folder)): path for path in archive.code_files(folder)}
-            archive.pack(files, data := io.BytesIO())
-            bundle = replace(bundle, code=data.getvalue(), digest=_digest(files))
-            bundle = bundle._with_credentials_apart(files)
+            code_archive = io.BytesIO()
+            archive.pack(files, code_archive)
+            bundle = replace(bundle, code=code_archive.getvalue(), digest=_digest(files))
+            bundle = bundle._separate_credentials(files)
         if not shared_disk:
-            named = list(paths.assets(spec, base))
-            if paths.size(named) > MAX_ASSET_BYTES:
+            assets = list(paths.assets(spec, base))
+            if paths.size(assets) > MAX_ASSET_BYTES:
                 raise Refusal(
                     Reason.FILES_TOO_LARGE,
-                    f"{named[0].field} names over {MAX_ASSET_BYTES // 2**20} MiB of files. "
+                    f"{assets[0].field} names over {MAX_ASSET_BYTES // 2**20} MiB of files. "
                     "Put them on a volume in spec.pod.volumes, and give their absolute paths.",
                 )
-            bundle = replace(bundle, base=paths.pack(named, base, data := io.BytesIO()), assets=data.getvalue())
+            asset_archive = io.BytesIO()
+            base_in_archive = paths.pack(assets, base, asset_archive)
+            bundle = replace(bundle, base=base_in_archive, assets=asset_archive.getvalue())
         return bundle
 
-    def _with_credentials_apart(self, files: dict[str, Path]) -> Self:
+    def _separate_credentials(self, files: dict[str, Path]) -> Self:
+        """Returns the bundle with a second code archive that omits the credential files, if there are any."""
         credentials = tuple(name for name, path in files.items() if is_credential(path))
         if not credentials:
             return self
-        rest = io.BytesIO()
-        archive.pack({name: path for name, path in files.items() if name not in credentials}, rest)
-        return replace(self, credentials=credentials, code_without_credentials=rest.getvalue())
+        safe_archive = io.BytesIO()
+        archive.pack({name: path for name, path in files.items() if name not in credentials}, safe_archive)
+        return replace(self, credentials=credentials, code_without_credentials=safe_archive.getvalue())
 
     def resolve(self, scratch: Path) -> Self:
-        """Decides, once, which version of each package the requirements come to."""
-        if not self.wanted:
+        """Returns the bundle with its requirements pinned. This is done once, so all workers get the same versions."""
+        if not self.requested:
             return self
-        return replace(self, pins=tuple(requirements.resolve(self.wanted, self._unpack(scratch))))
+        return replace(self, pins=tuple(requirements.resolve(self.requested, self._unpack(scratch))))
 
     def install(self, scratch: Path) -> CodeLocation:
-        home = self._unpack(scratch)
-        if home.in_process and home.folder:
-            imports.hide_namesakes(home.folder)
+        """Unpacks the bundle into the folder `scratch`, installs the pinned packages, and returns their location."""
+        location = self._unpack(scratch)
+        if location.in_process and location.folder:
+            imports.displace_stale_modules(location.folder)
         if not self.pins:
-            return home
-        if home.in_process:
-            return replace(home, packages=requirements.install_in_this_process(self.pins, self.wanted, home))
-        requirements.install(self.pins, self.wanted, home, scratch / "packages")
-        return replace(home, packages=scratch / "packages")
+            return location
+        if location.in_process:
+            return replace(location, packages=requirements.install_in_this_process(self.pins, self.requested, location))
+        requirements.install(self.pins, self.requested, location, scratch / "packages")
+        return replace(location, packages=scratch / "packages")
 
     def _unpack(self, scratch: Path) -> CodeLocation:
         if self.in_place:
@@ -112,4 +130,4 @@ class Bundle:
             base = paths.unpack(io.BytesIO(self.assets), self.base, scratch / "files")
         if self.code is not None:
             archive.unpack(io.BytesIO(self.code), scratch / "code")
-        return CodeLocation(scratch / "code" if self.code else None, None, base)
+        return CodeLocation(folder=scratch / "code" if self.code else None, base=base)

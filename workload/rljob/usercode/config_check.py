@@ -1,33 +1,51 @@
-"""Checks a `config` against what a function or class takes. It runs in the user's process."""
+"""Validates a `config` against the signature of a user's function or class. Runs in the user's process."""
 
 import inspect
 import re
 from collections.abc import Callable, Collection
+from inspect import Parameter
 from typing import Any
 
 from rljob.usercode.process import Misuse
 
 
 def keywords(target: Callable[..., Any], config: dict[str, Any], offered: Collection[str] = ()) -> dict[str, Any]:
-    """`config` under the target's own spellings: maxSteps serves for max_steps. `offered` are given at each call."""
-    parameters = inspect.signature(target).parameters.values()
-    named = {each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-    found = {spelling(key, named): value for key, value in config.items()}
-    for name, each in named.items():
-        if each.default is each.empty and (each.kind == each.POSITIONAL_ONLY or name not in {*found, *offered}):
-            given = f"It is given these, by name: {', '.join(offered)}; and" if offered else "It is given, by name,"
-            hint = " For TRL's signature, set batch: true" if name in ("completions", "prompts") else ""
-            raise Misuse(f"takes {name}, which nothing provides. {given} what is in its config.{hint}".rstrip("."))
-    if not takes_anything(target) and (unknown := [key for key in found if key not in named]):
-        known = ", ".join(name for name in named if name not in offered) or "nothing"
-        raise Misuse(f"has no setting {unknown[0]}; its config takes {known}")
-    return found
+    """Returns `config` as keyword arguments for `target`, with a key such as maxSteps renamed to match max_steps.
+
+    `offered` names the other arguments that RLJob can pass on each call. Raises `Misuse` if a required parameter would
+    get no value, or if `target` does not accept one of the keys.
+    """
+    parameters = {
+        parameter.name: parameter
+        for parameter in inspect.signature(target).parameters.values()
+        if parameter.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)
+    }
+    arguments = {spelling(key, parameters): value for key, value in config.items()}
+    for name, parameter in parameters.items():
+        is_provided = parameter.kind != Parameter.POSITIONAL_ONLY and name in {*arguments, *offered}
+        if parameter.default is Parameter.empty and not is_provided:
+            raise Misuse(_missing_argument_message(name, offered))
+    unknown_keys = [key for key in arguments if key not in parameters]
+    if not takes_anything(target) and unknown_keys:
+        valid_keys = ", ".join(name for name in parameters if name not in offered) or "nothing"
+        raise Misuse(f"has no setting {unknown_keys[0]}; its config takes {valid_keys}")
+    return arguments
+
+
+def _missing_argument_message(name: str, offered: Collection[str]) -> str:
+    available = f"{', '.join(offered)}, and the keys of its config" if offered else "the keys of its config"
+    message = f"takes {name}, which nothing provides. The available keyword arguments are {available}"
+    if name in ("completions", "prompts"):
+        message += ". For TRL's signature, set batch: true"
+    return message
 
 
 def takes_anything(target: Callable[..., Any]) -> bool:
-    return any(each.kind == each.VAR_KEYWORD for each in inspect.signature(target).parameters.values())
+    """Returns whether `target` has a **kwargs parameter."""
+    return any(parameter.kind == Parameter.VAR_KEYWORD for parameter in inspect.signature(target).parameters.values())
 
 
 def spelling(key: str, names: Collection[str]) -> str:
-    snake = re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), key)
-    return snake if key not in names and snake in names else key
+    """Returns a config key in snake_case if only that form is among the parameter `names`, and otherwise unchanged."""
+    snake_case = re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), key)
+    return snake_case if key not in names and snake_case in names else key

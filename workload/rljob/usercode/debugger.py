@@ -1,4 +1,4 @@
-"""Detects a pause in a debugger, during which no deadline may run."""
+"""Detects that the process is paused in a debugger, so that timeouts can be suspended."""
 
 import os
 import threading
@@ -7,7 +7,7 @@ from rljob.usercode.tracebacks import frames_of_thread
 
 
 def is_paused() -> bool:
-    """Whether a thread of this process is inside pdb or ipdb, or suspended by the debugger of VS Code or PyCharm."""
+    """Returns whether any thread is inside pdb or ipdb, or suspended by the debugger of VS Code or PyCharm."""
     return any(
         os.path.basename(file) == "bdb.py" or function == "do_wait_suspend"
         for thread in threading.enumerate()

@@ -1,4 +1,7 @@
-"""Runs a user's object in processes of its own, which are killed if it hangs or takes too much memory."""
+"""Runs a user's object in forked subprocesses, which are killed if they hang or use too much memory.
+
+This is the calling side. The subprocesses run `fork_server_main`.
+"""
 
 import asyncio
 import contextlib
@@ -10,56 +13,73 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from rljob import machine
 from rljob.usercode import wire
-from rljob.usercode.base import CodeLocation, UserCodeError
+from rljob.usercode.base import CodeLocation, UserCodeError, timeout_error
 from rljob.usercode.tracebacks import frames_in_dump, users_line
 from rljob_api.base import Json
 
+# A process whose memory has grown by more than this since its first use is replaced.
 MAX_GROWTH_BYTES = 512 * 2**20
-MAX_MEMORY_SHARE = 0.5
-GUARD_SECONDS = 0.2
-FORK_SECONDS = 60
-MAIN = "from rljob.usercode.process import main; main()"
+# A process that uses more than this fraction of the machine's memory is killed in the middle of its call.
+MAX_MEMORY_FRACTION = 0.5
+MEMORY_POLL_SECONDS = 0.2
+FORK_TIMEOUT_SECONDS = 60
+DUMP_POLL_SECONDS = 0.05
+MAX_DUMP_POLLS = 20
+PARENT_SCRIPT = "from rljob.usercode.fork_server_main import main; main()"
 
 
 class ForkedProcess:
-    def __init__(self, connection: socket.socket, dumps: Path, folder: str | None, pid: int = 0) -> None:
+    """A `UserCodeProcess` that is a subprocess, called through a socket. `pid` is 0 until the subprocess reports it."""
+
+    def __init__(self, connection: socket.socket, dump_folder: Path, folder: str | None, pid: int = 0) -> None:
         connection.setblocking(False)
-        self.connection, self.pid, self.alive = connection, pid, True
-        self._dumps, self._folder = dumps, folder
-        self._first_size: int | None = None
+        self.connection = connection
+        self.pid = pid
+        self.alive = True
+        self._dump_folder = dump_folder
+        self._folder = folder
+        self._baseline_rss: int | None = None
 
     async def call(self, method: str, timeout: float, **arguments: Any) -> Any:
         return await self.exchange(wire.pack([method, arguments]), timeout)
 
     async def exchange(self, request: bytes, timeout: float) -> Any:
-        guard = asyncio.create_task(self._guard_memory())
+        """Sends `request`, unless it is empty, and returns the value in the next response.
+
+        Kills the process if it times out or if the caller is cancelled.
+        """
+        memory_guard = asyncio.create_task(self._guard_memory())
         try:
             async with asyncio.timeout(timeout):
                 if request:
                     await asyncio.get_running_loop().sock_sendall(self.connection, request)
-                answer = json.loads(await self._read(wire.HEADER.unpack(await self._read(wire.HEADER.size))[0]))
+                (size,) = wire.HEADER.unpack(await self._read(wire.HEADER.size))
+                response = json.loads(await self._read(size))
         except TimeoutError:
-            self._signal(signal.SIGUSR1)
-            raise await self._end(f"did not return within {timeout:g}s, and stood", "Timeout") from None
+            self._signal(signal.SIGUSR1)  # Requests a stack dump.
+            user_line = await self._read_dump_and_kill(wait_for_dump=True)
+            raise timeout_error(timeout, user_line) from None
         except (EOFError, ConnectionError):
-            raise await self._end("ended its process, by a crash, an exit or running out of memory", "Crash") from None
+            user_line = await self._read_dump_and_kill(wait_for_dump=False)
+            message = f"ended its process, by a crash, an exit or running out of memory{user_line}"
+            raise UserCodeError(message, "Crash") from None
         except asyncio.CancelledError:
             self.kill()
             raise
         finally:
-            guard.cancel()
-        if "error" in answer:
-            raise UserCodeError(answer["error"], answer["kind"])
-        return answer["value"]
+            memory_guard.cancel()
+        if "error" in response:
+            raise UserCodeError(response["error"], response["kind"])
+        return response["value"]
 
     def is_running(self) -> bool:
-        """An idle process says nothing, so anything to read is the end of its connection."""
+        """Returns whether an idle process is still running. It sends nothing, so a readable socket means EOF."""
         try:
             self.connection.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -67,34 +87,38 @@ class ForkedProcess:
         return False
 
     def has_leaked(self) -> bool:
-        """The first call may fairly load something large."""
-        size = self._size()
-        self._first_size = self._first_size or size
-        return size > self._first_size + MAX_GROWTH_BYTES
+        """Returns whether memory has grown too much since the first use, which may legitimately load a lot."""
+        rss = self._rss_bytes()
+        self._baseline_rss = self._baseline_rss or rss
+        return rss > self._baseline_rss + MAX_GROWTH_BYTES
 
-    def _size(self) -> int:
+    def kill(self) -> None:
+        """Kills the process and its whole process group."""
+        if self.alive and self.pid:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self.alive = False
+        self.connection.close()
+        self._dump_file.unlink(missing_ok=True)
+
+    @property
+    def _dump_file(self) -> Path:
+        return self._dump_folder / str(self.pid)
+
+    def _rss_bytes(self) -> int:
         try:
             return int(psutil.Process(self.pid).memory_info().rss) if self.pid else 0
         except psutil.NoSuchProcess:
             return 0
 
     async def _guard_memory(self) -> None:
-        """Ends a runaway before the kernel ends the whole pod for it."""
+        """Kills the process if it uses too much memory, before the kernel's OOM killer takes down the whole pod."""
         while True:
-            await asyncio.sleep(GUARD_SECONDS)
-            if self._size() > machine.memory_bytes() * MAX_MEMORY_SHARE:
+            await asyncio.sleep(MEMORY_POLL_SECONDS)
+            if self._rss_bytes() > machine.memory_bytes() * MAX_MEMORY_FRACTION:
                 self._signal(signal.SIGUSR1)
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(DUMP_POLL_SECONDS)
                 self._signal(signal.SIGKILL)
-
-    def kill(self) -> None:
-        """Ends the process, and whatever it started."""
-        if self.alive and self.pid:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
-        self.alive = False
-        self.connection.close()
-        (self._dumps / str(self.pid)).unlink(missing_ok=True)
 
     async def _read(self, size: int) -> bytes:
         data = bytearray()
@@ -105,55 +129,76 @@ class ForkedProcess:
             data += chunk
         return bytes(data)
 
-    async def _end(self, what: str, kind: str) -> UserCodeError:
-        dump = self._dumps / str(self.pid)
+    async def _read_dump_and_kill(self, *, wait_for_dump: bool) -> str:
+        """Returns the user's line from the process's stack dump, or "" if there is none, and kills the process."""
+        dump_file = self._dump_file
         try:
-            for _ in range(20 if kind == "Timeout" else 0):
-                written = dump.exists() and dump.stat().st_size
-                await asyncio.sleep(0.05)
-                if written:
-                    break
-            where = users_line(frames_in_dump(dump.read_text()), self._folder) if dump.exists() else ""
+            if wait_for_dump:
+                await _wait_until_written(dump_file)
+            return users_line(frames_in_dump(dump_file.read_text()), self._folder) if dump_file.exists() else ""
         finally:
             self.kill()
-        return UserCodeError(what + where if where else what.removesuffix(", and stood"), kind)
 
-    def _signal(self, number: int) -> None:
-        # Before the dump exists there is no handler, and the signal would only end the process.
-        if self.pid and (self._dumps / str(self.pid)).exists():
+    def _signal(self, signal_number: int) -> None:
+        # Until the dump file exists the process has no handler for SIGUSR1, which would then just terminate it.
+        if self.pid and self._dump_file.exists():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(self.pid, signal_number)
+
+
+async def _wait_until_written(dump_file: Path) -> None:
+    """Waits, for a limited time, until a stack dump has begun, and then for one more poll so that it can finish."""
+    for _ in range(MAX_DUMP_POLLS):
+        has_begun = _has_content(dump_file)
+        await asyncio.sleep(DUMP_POLL_SECONDS)
+        if has_begun:
+            return
+
+
+def _has_content(file: Path) -> bool:
+    return file.exists() and file.stat().st_size > 0
+
+
+class _Parent(NamedTuple):
+    """The two handles on a fork server's parent process."""
+
+    popen: subprocess.Popen[bytes]
+    process: ForkedProcess
 
 
 class ForkServer:
-    """A parent process that imports the object once, and forks a copy for each `start`."""
+    """Manages a parent process that imports the user's object once, and forks a child for each `start`."""
 
-    def __init__(self, name: str, adapter: str, settings: Json, home: CodeLocation, import_timeout: float) -> None:
+    def __init__(self, name: str, adapter: str, settings: Json, location: CodeLocation, import_timeout: float) -> None:
         self._start_message = {
             "name": name,
             "adapter": adapter,
             "settings": settings,
-            "folder": home.folder,
-            "packages": home.packages,
+            "folder": location.folder,
+            "packages": location.packages,
         }
-        self._folder, self._base = str(home.folder) if home.folder else None, home.base
+        self._folder = str(location.folder) if location.folder else None
+        self._working_directory = location.base
         self._import_timeout = import_timeout
-        self._dumps = tempfile.TemporaryDirectory(prefix="rljob-stacks-", ignore_cleanup_errors=True)
-        self._parent: tuple[subprocess.Popen[bytes], ForkedProcess] | None = None
+        self._dump_folder = tempfile.TemporaryDirectory(prefix="rljob-stacks-", ignore_cleanup_errors=True)
+        self._parent: _Parent | None = None
 
     def close(self) -> None:
-        self._end_parent()
-        self._dumps.cleanup()
+        self._kill_parent()
+        self._dump_folder.cleanup()
 
     async def start(self) -> ForkedProcess:
-        if (self._parent is None or self._parent[0].poll() is not None) and not await self._start_parent(preload=True):
-            await self._start_parent(preload=False)
+        """Returns a new child process with the user's object loaded. Starts the parent first if it is not running."""
+        if self._parent is None or self._parent.popen.poll() is not None:
+            is_safe_to_fork = await self._start_parent(preload=True)
+            if not is_safe_to_fork:
+                await self._start_parent(preload=False)  # Each child then imports the object for itself.
         assert self._parent
-        ours, theirs = socket.socketpair()
-        process = ForkedProcess(ours, Path(self._dumps.name), self._folder)
-        with theirs:
-            socket.send_fds(self._parent[1].connection, [b"f"], [theirs.fileno()])
-        process.pid = await process.exchange(b"", FORK_SECONDS)
+        local_end, child_end = socket.socketpair()
+        process = ForkedProcess(local_end, Path(self._dump_folder.name), self._folder)
+        with child_end:
+            socket.send_fds(self._parent.process.connection, [b"f"], [child_end.fileno()])
+        process.pid = await process.exchange(b"", FORK_TIMEOUT_SECONDS)
         try:
             await process.call("load", self._import_timeout)
         except UserCodeError:
@@ -162,28 +207,29 @@ class ForkServer:
         return process
 
     async def _start_parent(self, preload: bool) -> bool:
-        self._end_parent()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # What the code prints goes to stderr, where it cannot spoil a command's JSON.
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", MAIN, str(theirs.fileno()), self._dumps.name],
-                cwd=self._base,
-                pass_fds=[theirs.fileno()],
+        """Starts a new parent, which imports the user's object if `preload`. Returns whether it is safe to fork."""
+        self._kill_parent()
+        local_end, parent_end = socket.socketpair()
+        with parent_end:
+            # The user's prints go to stderr, where they cannot corrupt the JSON output of a CLI command.
+            popen = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", PARENT_SCRIPT, str(parent_end.fileno()), self._dump_folder.name],
+                cwd=self._working_directory,
+                pass_fds=[parent_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 start_new_session=True,
             )
-        self._parent = (child, ForkedProcess(ours, Path(self._dumps.name), self._folder, child.pid))
+        self._parent = _Parent(popen, ForkedProcess(local_end, Path(self._dump_folder.name), self._folder, popen.pid))
         try:
             message = wire.pack(self._start_message | {"preload": preload})
-            return bool(await self._parent[1].exchange(message, self._import_timeout))
+            return bool(await self._parent.process.exchange(message, self._import_timeout))
         except BaseException:
-            self._end_parent()
+            self._kill_parent()
             raise
 
-    def _end_parent(self) -> None:
+    def _kill_parent(self) -> None:
         if self._parent:
-            self._parent[1].kill()
-            self._parent[0].wait()
+            self._parent.process.kill()
+            self._parent.popen.wait()
             self._parent = None

@@ -1,4 +1,4 @@
-"""Imports users' modules into a process that has other work, and takes them out again."""
+"""Imports users' modules into a process that also does other work, such as a notebook, and removes them afterwards."""
 
 import contextlib
 import importlib
@@ -11,14 +11,15 @@ from types import ModuleType
 
 from rljob.usercode.tracebacks import is_library_file
 
-# For each folder of the running job, the names of its top-level modules, and the modules that had those names before.
-_names: dict[Path, set[str]] = {}
-_hidden: dict[str, ModuleType] = {}
+# The names of the top-level modules in each code folder of the running job.
+_module_names_by_folder: dict[Path, set[str]] = {}
+# The modules that were loaded under those names before the job started.
+_displaced_modules: dict[str, ModuleType] = {}
 
 
 @contextlib.contextmanager
 def folder_first(folder: str | None) -> Iterator[None]:
-    """Puts the user's folder first on the path, and afterwards last, where it shadows no library of the job's."""
+    """Puts the user's folder first on `sys.path`. On exit, moves it last, so that it shadows no library."""
     if folder is None:
         yield
         return
@@ -31,43 +32,51 @@ def folder_first(folder: str | None) -> Iterator[None]:
             sys.path.append(folder)
 
 
-def hide_namesakes(folder: Path) -> None:
-    """Makes the folder's modules import afresh. A notebook may hold an older version, or another folder's."""
-    if folder in _names:
+def displace_stale_modules(folder: Path) -> None:
+    """Unloads the user modules that share a name with one in `folder`, so that the folder's are imported afresh.
+
+    A notebook may have loaded an older version of a module, or one of the same name from another folder.
+    """
+    if folder in _module_names_by_folder:
         return
     importlib.invalidate_caches()
     modules = {module.name for module in pkgutil.iter_modules([str(folder)])}
     namespace_packages = {entry.name for entry in os.scandir(folder) if entry.is_dir()}
-    _names[folder] = (modules | namespace_packages) - {"__main__"}
-    hidden = _unload(folder)
-    if len(_names) == 1:  # Later folders displace only the job's own modules.
-        _hidden.update(hidden)
+    _module_names_by_folder[folder] = (modules | namespace_packages) - {"__main__"}
+    unloaded = _unload(folder)
+    if len(_module_names_by_folder) == 1:  # Later folders displace only the job's own modules, which are not restored.
+        _displaced_modules.update(unloaded)
 
 
 @contextlib.contextmanager
 def restored() -> Iterator[None]:
-    """Restores the path, and the modules that `hide_namesakes` hid."""
-    path = list(sys.path)
+    """On exit, unloads the job's user modules, and restores `sys.path` and the modules that the job displaced."""
+    original_path = list(sys.path)
     try:
         yield
     finally:
-        for folder in _names:
+        for folder in _module_names_by_folder:
             _unload(folder)
-        sys.modules.update(_hidden)
-        sys.path[:] = path
-        _names.clear()
-        _hidden.clear()
+        sys.modules.update(_displaced_modules)
+        sys.path[:] = original_path
+        _module_names_by_folder.clear()
+        _displaced_modules.clear()
 
 
 def _unload(folder: Path) -> dict[str, ModuleType]:
-    """Removes the users' modules that have the name of one in the folder, and returns them."""
-    names = {name for name in _names[folder] if name in sys.modules and _is_users(sys.modules[name], folder)}
+    """Removes the user modules that share a name with one in `folder`, and their submodules. Returns them by name."""
+    names = {
+        name
+        for name in _module_names_by_folder[folder]
+        if name in sys.modules and _is_user_module(sys.modules[name], folder)
+    }
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
 
 
-def _is_users(module: ModuleType, folder: Path) -> bool:
+def _is_user_module(module: ModuleType, folder: Path) -> bool:
+    """Returns whether a loaded module is user code that `folder` provides or shadows."""
     if file := getattr(module, "__file__", None):
         is_shadowed = (folder / f"{module.__name__}.py").exists() or (folder / module.__name__ / "__init__.py").exists()
         return is_shadowed and not is_library_file(file)
-    # A folder without __init__.py shadows nothing, so only its own modules count.
+    # A namespace package shadows nothing, so it counts only if it was loaded from this folder.
     return str(folder / module.__name__) in getattr(module, "__path__", ())

@@ -8,9 +8,9 @@ import time
 from typing import Any
 
 from rljob.usercode import debugger, imports, wire
-from rljob.usercode.base import CodeLocation, UserCodeError
+from rljob.usercode.base import CodeLocation, UserCodeError, timeout_error
 from rljob.usercode.main_thread import MainThread
-from rljob.usercode.process import Subject, awaited_frames, explain
+from rljob.usercode.process import UserObject, awaited_frames, explain
 from rljob.usercode.tracebacks import frames_of_thread, users_line
 from rljob_api.base import Json
 
@@ -18,23 +18,26 @@ POLL_SECONDS = 0.25
 
 
 class InlineProcess:
-    """Stands in for a process. Its calls take turns with all other users' code."""
+    """A `UserCodeProcess` without a subprocess. Its calls queue for the main thread, with all other user code."""
 
-    def __init__(self, subject: Subject, folder: str | None) -> None:
+    def __init__(self, user_object: UserObject, folder: str | None) -> None:
         assert MainThread.current
         self.alive = True
         self._executor = MainThread.current.executor()
-        self._subject = subject
+        self._user_object = user_object
         self._folder = folder
         self._running_since: float | None = None
 
     async def call(self, method: str, timeout: float, **arguments: Any) -> Any:
-        """The timeout counts neither the wait for its turn nor a pause in a debugger."""
+        """Calls a method of the adapter. Time spent queued or paused in a debugger does not count toward `timeout`."""
         self._running_since = None
-        result = asyncio.wrap_future(self._executor.submit(self._call, method, wire.copy(arguments)))
+        result = asyncio.wrap_future(self._executor.submit(self._run_call, method, wire.round_trip(arguments)))
         try:
-            while not (await asyncio.wait([result], timeout=POLL_SECONDS))[0]:
-                self._require_within(timeout)
+            while True:
+                finished, _ = await asyncio.wait([result], timeout=POLL_SECONDS)
+                if finished:
+                    break
+                self._raise_if_timed_out(timeout)
         except (UserCodeError, asyncio.CancelledError):
             result.cancel()
             self.kill()
@@ -51,43 +54,47 @@ class InlineProcess:
         self.alive = False
         self._executor.shutdown(wait=False)
 
-    def _call(self, method: str, arguments: Json) -> Any:
+    def _run_call(self, method: str, arguments: Json) -> Any:
+        """Runs one call on the main thread, and converts its errors as a subprocess would."""
         self._running_since = time.monotonic()
         try:
             with imports.folder_first(self._folder):
-                return wire.copy(self._subject.call(method, arguments))
+                return wire.round_trip(self._user_object.call(method, arguments))
         except bdb.BdbQuit:
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             raise UserCodeError(explain(error, self._folder), type(error).__name__) from None
 
-    def _require_within(self, timeout: float) -> None:
+    def _raise_if_timed_out(self, timeout: float) -> None:
         if self._running_since is None or not self._executor.is_running:
             return
         if debugger.is_paused():
             self._running_since = time.monotonic()
         elif time.monotonic() - self._running_since > timeout:
-            where = users_line([*awaited_frames(), *frames_of_thread(threading.main_thread())], self._folder)
-            raise UserCodeError(f"did not return within {timeout:g}s{where and ', and stood'}{where}", "Timeout")
+            user_line = users_line([*awaited_frames(), *frames_of_thread(threading.main_thread())], self._folder)
+            raise timeout_error(timeout, user_line)
 
 
 class InlineLoader:
-    """Wraps the object in a new adapter for each `start`. All of them share its module."""
+    """The in-process counterpart of `ForkServer`.
 
-    def __init__(self, name: str, adapter: str, settings: Json, home: CodeLocation, import_timeout: float) -> None:
+    Each `start` wraps the user's object in a new adapter. The object's module is imported once, and shared by all.
+    """
+
+    def __init__(self, name: str, adapter: str, settings: Json, location: CodeLocation, import_timeout: float) -> None:
         self._name = name
         self._adapter = adapter
         self._settings = settings
-        self._folder = str(home.folder) if home.folder else None
+        self._folder = str(location.folder) if location.folder else None
         self._import_timeout = import_timeout
-        if home.packages:
-            site.addsitedir(str(home.packages))
+        if location.packages:
+            site.addsitedir(str(location.packages))
 
     async def start(self) -> InlineProcess:
-        subject = Subject(self._name, self._adapter, wire.copy(self._settings), self._folder)
-        process = InlineProcess(subject, self._folder)
+        user_object = UserObject(self._name, self._adapter, wire.round_trip(self._settings), self._folder)
+        process = InlineProcess(user_object, self._folder)
         await process.call("load", self._import_timeout)
         return process
 
     def close(self) -> None:
-        """It has no process to end."""
+        """Does nothing, since there is no parent process to kill."""

@@ -1,4 +1,4 @@
-"""Runs users' code on the main thread, for a job in one process. The rest of the job runs on other threads.
+"""Runs user code on the main thread, for an in-process job. The rest of the job runs on other threads.
 
 Only the main thread can be interrupted when it hangs, and libraries such as math-verify set signal handlers, which
 Python allows only there.
@@ -26,40 +26,43 @@ from rljob_api.reasons import Reason
 
 T = TypeVar("T")
 INTERRUPT_SIGNAL = signal.SIGUSR2
-# A terminal sends these to its whole process group.
+# A terminal sends these signals to its whole foreground process group.
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 POLL_SECONDS = 0.05
 
 
 class Interrupted(BaseException):
-    """Ends a call whose caller has given up on it. Users' `except Exception` lets it pass."""
+    """Raised inside a call that its caller has abandoned. An `except Exception` in user code does not catch it."""
 
 
 @dataclass
-class Call:
+class QueuedCall:
+    """A function that was submitted to the main thread, and the future for its result."""
+
     executor: "MainThreadExecutor"
     function: Callable[[], Any]
     future: Future[Any]
 
 
 class MainThread:
-    """A queue of calls, which the main thread works through in `serve`. Enter it on the main thread."""
+    """A queue of calls that the main thread runs in `serve`. Use it as a context manager, on the main thread."""
 
     current: ClassVar["MainThread | None"] = None
+    """The instance whose context is active, if any."""
 
     def __init__(self) -> None:
-        self.running: Call | None = None
-        self._calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
-        self._quit: list[Call] = []
+        self.running: QueuedCall | None = None
+        self._calls: queue.SimpleQueue[QueuedCall] = queue.SimpleQueue()
+        self._quit_calls: list[QueuedCall] = []
         self._closed = False
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._earlier_handler = signal.signal(INTERRUPT_SIGNAL, self._interrupt_if_abandoned)
-        signals, self._wakeup = socket.socketpair()
+        self._previous_handler = signal.signal(INTERRUPT_SIGNAL, self._interrupt_if_abandoned)
+        signal_reader, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
-        self._earlier_wakeup = signal.set_wakeup_fd(self._wakeup.fileno())
-        threading.Thread(target=self._relay_signals, args=[signals], daemon=True).start()
+        self._previous_wakeup_fd = signal.set_wakeup_fd(self._wakeup.fileno())
+        threading.Thread(target=self._relay_signals, args=[signal_reader], daemon=True).start()
         MainThread.current = self
         return self
 
@@ -67,49 +70,56 @@ class MainThread:
         MainThread.current = None
         with self._lock:
             self._closed = True
-            signal.signal(INTERRUPT_SIGNAL, self._earlier_handler)
-        signal.set_wakeup_fd(self._earlier_wakeup)
+            signal.signal(INTERRUPT_SIGNAL, self._previous_handler)
+        signal.set_wakeup_fd(self._previous_wakeup_fd)
         self._wakeup.close()
         while not self._calls.empty():
-            _abandon(self._calls.get())
-        for call in self._quit:
-            _abandon(call)
+            _fail_as_terminated(self._calls.get())
+        for call in self._quit_calls:
+            _fail_as_terminated(call)
 
     def executor(self) -> "MainThreadExecutor":
         return MainThreadExecutor(self)
 
     def serve(self, seconds: float) -> None:
-        """Runs calls for about that long. Raises KeyboardInterrupt after Ctrl-C in a call, or a debugger's `quit`."""
+        """Runs queued calls for about `seconds`.
+
+        Raises KeyboardInterrupt if a call was ended by Ctrl-C or by a debugger's `quit` command.
+        """
         deadline = time.monotonic() + seconds
         with contextlib.suppress(queue.Empty), _outside_event_loop():
-            while (left := deadline - time.monotonic()) > 0:
-                self._run(self._calls.get(timeout=left))
+            while (remaining := deadline - time.monotonic()) > 0:
+                self._run(self._calls.get(timeout=remaining))
 
     def serve_during(self, function: Callable[[], T]) -> T:
-        """Runs the function on another thread, and serves calls until it returns."""
+        """Runs `function` on another thread, serves calls until it finishes, and returns its result."""
         result = start_thread(function)
         while not result.done():
             self.serve(POLL_SECONDS)
         return result.result()
 
-    def enqueue(self, call: Call) -> None:
+    def enqueue(self, call: QueuedCall) -> None:
+        """Queues a call, or fails it at once if the context has already exited."""
         with self._lock:
             if self._closed:
-                _abandon(call)
+                _fail_as_terminated(call)
             else:
                 self._calls.put(call)
 
-    def interrupt(self, call: Call) -> None:
-        """Signals the main thread until the call has ended, since its code may catch even `Interrupted`."""
+    def interrupt(self, call: QueuedCall) -> None:
+        """Signals the main thread repeatedly until the call ends, since user code may catch even `Interrupted`."""
         while self.running is call:
             self._wake()
             wait([call.future], 2 * POLL_SECONDS)
 
-    def _relay_signals(self, signals: socket.socket) -> None:
-        """A call blocks the terminal's signals, so the main thread must be woken to run their handlers."""
-        with signals:
-            while numbers := signals.recv(64):
-                if any(number in TERMINAL_SIGNALS for number in numbers):
+    def _relay_signals(self, signal_reader: socket.socket) -> None:
+        """Wakes the main thread whenever a terminal signal arrives, so that it runs the signal's Python handler.
+
+        The signal cannot wake it directly, because terminal signals are blocked on the main thread during a call.
+        """
+        with signal_reader:
+            while signal_numbers := signal_reader.recv(64):
+                if any(number in TERMINAL_SIGNALS for number in signal_numbers):
                     self._wake()
 
     def _wake(self) -> None:
@@ -121,11 +131,11 @@ class MainThread:
         if self.running and self.running.executor.is_shut_down:
             raise Interrupted
 
-    def _run(self, call: Call) -> None:
+    def _run(self, call: QueuedCall) -> None:
         if not call.future.set_running_or_notify_cancel():
             return
         try:
-            with call.executor.own_random_state(), _terminal_signals_blocked():
+            with call.executor.private_random_state(), _terminal_signals_blocked():
                 try:
                     self.running = call
                     self._interrupt_if_abandoned()
@@ -134,7 +144,8 @@ class MainThread:
                     self.running = None
         except (KeyboardInterrupt, bdb.BdbQuit):
             self.running = None
-            self._quit.append(call)  # It fails only once the job has ended, or it would count as a fault.
+            # The call's future fails only in __exit__, after the job has ended. Failing it now would count as a fault.
+            self._quit_calls.append(call)
             raise KeyboardInterrupt from None
         except (Interrupted, SystemExit) as error:
             self.running = None
@@ -146,7 +157,10 @@ class MainThread:
 
 
 class MainThreadExecutor(Executor):
-    """Stands in for one process. Like a process, it has global random numbers of its own, and can be killed."""
+    """An executor that runs calls on the main thread, as the in-process substitute for one subprocess.
+
+    Like a subprocess, it has its own state of the global random number generators, and it can be killed.
+    """
 
     def __init__(self, main_thread: MainThread) -> None:
         self.is_shut_down = False
@@ -156,24 +170,28 @@ class MainThreadExecutor(Executor):
 
     @property
     def is_running(self) -> bool:
+        """Whether the main thread is currently running one of this executor's calls."""
         call = self._main_thread.running
         return call is not None and call.executor is self
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        call = Call(self, functools.partial(function, *args, **kwargs), Future())
+        call = QueuedCall(self, functools.partial(function, *args, **kwargs), Future())
         self._main_thread.enqueue(call)
         return call.future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Interrupts the call that is running, and fails those that wait. It never blocks."""
+        """Interrupts this executor's running call, and makes its queued calls fail. Never blocks."""
         self.is_shut_down = True
         call = self._main_thread.running
         if call and call.executor is self:
             threading.Thread(target=self._main_thread.interrupt, args=[call], daemon=True).start()
 
     @contextlib.contextmanager
-    def own_random_state(self) -> Iterator[None]:
-        """An environment may seed the global generators in `reset`, and draw from them after another has run."""
+    def private_random_state(self) -> Iterator[None]:
+        """Swaps in this executor's state of Python's and NumPy's global random number generators.
+
+        An environment may seed them in `reset`, and draw from them again after another environment has run.
+        """
         self._swap_random_state()
         try:
             yield
@@ -189,13 +207,13 @@ class MainThreadExecutor(Executor):
         self._numpy_state = numpy_state
 
 
-def _abandon(call: Call) -> None:
-    with contextlib.suppress(InvalidStateError):  # Its caller has cancelled it.
+def _fail_as_terminated(call: QueuedCall) -> None:
+    with contextlib.suppress(InvalidStateError):  # The caller has already cancelled the future.
         call.future.set_exception(Failure(Reason.TERMINATED, "The driver was told to end."))
 
 
 def start_thread(function: Callable[[], T]) -> Future[T]:
-    """Runs a part of the job on a daemon thread."""
+    """Runs `function` on a daemon thread with terminal signals blocked, and returns a future for its result."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -211,17 +229,20 @@ def start_thread(function: Callable[[], T]) -> Future[T]:
 
 @contextlib.contextmanager
 def _terminal_signals_blocked() -> Iterator[None]:
-    """Child processes inherit this, so Ctrl-C ends neither vLLM nor a reward's subprocess before the step is saved."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINAL_SIGNALS)
+    """Blocks the terminal's signals on the current thread.
+
+    Child processes inherit the mask, so Ctrl-C kills neither vLLM nor a reward's subprocess before the step is saved.
+    """
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINAL_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 @contextlib.contextmanager
 def _outside_event_loop() -> Iterator[None]:
-    """A notebook's cell runs inside an event loop, and users' code must be able to start one."""
+    """Hides the running event loop, so that user code can start its own. A notebook cell always runs inside one."""
     loop = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     try:

@@ -1,4 +1,4 @@
-"""Calls one object of a user's, in copies that are killed if it hangs and replaced if it crashes."""
+"""A pool of processes that serve calls to one user object."""
 
 import asyncio
 import contextlib
@@ -13,27 +13,31 @@ from rljob_api.base import Json
 
 
 class UserCodePool:
-    """`adapter` names the class that wraps the object inside each process, and is given `settings`.
+    """Runs calls to one user object, such as a reward function, in up to `size` processes that start on demand.
 
-    Calls go to its methods.
+    A process is killed if its call hangs, and replaced if it crashes or leaks memory.
+
+    `name` identifies the object and `adapter` a class, both as "module:attribute". Each process wraps the object as
+    `adapter(object, **settings)`, and calls go to the adapter's methods.
     """
 
     def __init__(
-        self, name: str, adapter: str, settings: Json, home: CodeLocation, size: int, import_timeout: float
+        self, name: str, adapter: str, settings: Json, location: CodeLocation, size: int, import_timeout: float
     ) -> None:
-        source_class = InlineLoader if home.in_process else ForkServer
-        self._source = source_class(name, adapter, settings, home, import_timeout)
-        self._failed: tuple[float, UserCodeError] | None = None
-        self._room = asyncio.Semaphore(size)
-        self._starting = asyncio.Lock()
+        launcher_class = InlineLoader if location.in_process else ForkServer
+        self._launcher = launcher_class(name, adapter, settings, location, import_timeout)
+        self._load_error: UserCodeError | None = None
+        self._load_failed_at = 0.0
+        self._slots = asyncio.Semaphore(size)
+        self._start_lock = asyncio.Lock()
         self._idle: list[Process] = []
 
     @contextlib.asynccontextmanager
     async def process(self) -> AsyncIterator[Process]:
-        """A process for the caller alone."""
-        asked = time.monotonic()
-        async with self._room:
-            process = await self._take(asked)
+        """Acquires a process for the caller's exclusive use, and waits if all are busy."""
+        requested_at = time.monotonic()
+        async with self._slots:
+            process = await self._reuse_or_start(requested_at)
             try:
                 yield process
             finally:
@@ -43,36 +47,41 @@ class UserCodePool:
                     process.kill()
 
     async def call(self, method: str, timeout: float, **arguments: Any) -> Any:
+        """Calls a method of the adapter in any available process. Raises `UserCodeError` if the call fails."""
         async with self.process() as process:
             return await process.call(method, timeout, **arguments)
 
     async def tell_idle(self, method: str, timeout: float) -> None:
-        """Errors are ignored: this is for tidying up."""
+        """Calls a cleanup method in every idle process, and ignores errors."""
         await asyncio.gather(*(process.call(method, timeout) for process in self._idle), return_exceptions=True)
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().kill()
-        self._source.close()
+        self._launcher.close()
 
-    async def _take(self, asked: float) -> Process:
-        if process := self._take_idle():
+    async def _reuse_or_start(self, requested_at: float) -> Process:
+        if process := self._pop_idle():
             return process
-        async with self._starting:
-            # Those who waited for an import share its failure, or each would wait for it to hang again.
-            if self._failed and self._failed[0] > asked:
-                raise self._failed[1]
+        async with self._start_lock:
+            # Callers that were waiting during a failed import get its error. Otherwise each of them would repeat the
+            # import, and wait for it to hang again.
+            if self._load_error and self._load_failed_at > requested_at:
+                raise self._load_error
             try:
-                return self._take_idle() or await self._source.start()
+                return self._pop_idle() or await self._launcher.start()
             except UserCodeError as error:
                 if error.kind not in ("Misuse", "NoSuchModule"):
                     error = UserCodeError(f"cannot be loaded: its import {error}", error.kind)
-                self._failed = (time.monotonic(), error)
+                self._load_error = error
+                self._load_failed_at = time.monotonic()
                 raise error from None
 
-    def _take_idle(self) -> Process | None:
+    def _pop_idle(self) -> Process | None:
+        """Returns an idle process, if there is one, and discards those that died while idle."""
         while self._idle:
-            if (process := self._idle.pop()).is_running():
+            process = self._idle.pop()
+            if process.is_running():
                 return process
             process.kill()
         return None

@@ -1,4 +1,7 @@
-"""`code.requirements`. They go into a folder of their own, so the trainer and the engines never see them."""
+"""Resolves and installs `code.requirements` with pip.
+
+The packages go into a separate folder, so the trainer and the engines never see them.
+"""
 
 import atexit
 import functools
@@ -17,94 +20,115 @@ from rljob.usercode.base import CodeLocation
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 
-# The pins travel in a termination message, beside the rest of what the preflight resolved.
+# The pins must fit in the preflight pod's termination message, together with everything else that it resolved.
 MAX_PIN_BYTES = 2000
 
 
-def resolve(wanted: Sequence[str], home: CodeLocation) -> list[str]:
-    """What must be added to the installed packages: each as name==version, or as a shipped wheel's file name."""
-    wheels = _wheels(wanted, home)
-    names = Counter(name.partition("-")[0] for name in wheels)
+def resolve(requested: Sequence[str], location: CodeLocation) -> list[str]:
+    """Returns the packages to add to the installed ones, as name==version or a shipped wheel's file name."""
+    wheels = _shipped_wheels(requested, location)
+    wheels_per_project = Counter(file_name.partition("-")[0] for file_name in wheels)
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
-        # A shipped wheel must win over whatever the index has under its name.
-        for name, path in wheels.items():
-            if names[project := name.partition("-")[0]] == 1:
+        # A shipped wheel must take precedence over a package of the same name in the index.
+        for file_name, path in wheels.items():
+            project = file_name.partition("-")[0]
+            if wheels_per_project[project] == 1:
                 print(f"{project} @ {path.resolve().as_uri()}", file=constraints, flush=True)
         links = [f"--find-links={folder}" for folder in {path.parent for path in wheels.values()}]
-        asked = [str(wheels.get(Path(each).name, each)) for each in wanted]
-        done = _pip("--dry-run", "--report=-", f"--constraint={constraints.name}", *links, *asked)
-    if done.returncode:
-        offline = "connection broken" in done.stderr
+        specifiers = [str(wheels.get(Path(requirement).name, requirement)) for requirement in requested]
+        result = _pip_install("--dry-run", "--report=-", f"--constraint={constraints.name}", *links, *specifiers)
+    if result.returncode:
+        is_offline = "connection broken" in result.stderr
         raise Refusal(
-            Reason.INVALID_REQUIREMENTS, f"spec.code.requirements cannot be met: {_cause(done)}", final=not offline
+            Reason.INVALID_REQUIREMENTS,
+            f"spec.code.requirements cannot be met: {_failure_summary(result)}",
+            final=not is_offline,
         )
 
     pins = []
-    for package in json.loads(done.stdout)["install"]:
-        url, about = package["download_info"]["url"], package["metadata"]
-        file = unquote(url.rpartition("/")[2])
-        pins.append(file if url.startswith("file:") and file in wheels else f"{about['name']}=={about['version']}")
+    for package in json.loads(result.stdout)["install"]:
+        url = package["download_info"]["url"]
+        file_name = unquote(url.rpartition("/")[2])
+        if url.startswith("file:") and file_name in wheels:
+            pins.append(file_name)
+        else:
+            pins.append(f"{package['metadata']['name']}=={package['metadata']['version']}")
     if len(json.dumps(pins)) > MAX_PIN_BYTES:
         raise Refusal(
             Reason.INVALID_REQUIREMENTS,
-            f"spec.code.requirements come to {len(pins)} new packages. Put them in an image.",
+            f"spec.code.requirements resolve to {len(pins)} new packages, which is too many. Put them in an image.",
         )
     return sorted(pins)
 
 
-def install(pins: Sequence[str], wanted: Sequence[str], home: CodeLocation, target: Path) -> None:
-    wheels = _wheels(wanted, home)
-    done = _pip("--no-deps", f"--target={target}", *(str(wheels.get(pin, pin)) for pin in pins))
-    if done.returncode:
+def install(pins: Sequence[str], requested: Sequence[str], location: CodeLocation, target: Path) -> None:
+    """Installs exactly the packages in `pins` into the folder `target`."""
+    wheels = _shipped_wheels(requested, location)
+    result = _pip_install("--no-deps", f"--target={target}", *(str(wheels.get(pin, pin)) for pin in pins))
+    if result.returncode:
         raise Failure(
-            Reason.INSTALL_FAILED, f"spec.code.requirements could not be installed: {_cause(done)}", final=False
+            Reason.INSTALL_FAILED,
+            f"spec.code.requirements could not be installed: {_failure_summary(result)}",
+            final=False,
         )
 
 
 @functools.cache
-def install_in_this_process(pins: tuple[str, ...], wanted: tuple[str, ...], home: CodeLocation) -> Path:
-    """Installs them once, and for the life of the process, since an extension module cannot be imported again."""
+def install_in_this_process(pins: tuple[str, ...], requested: tuple[str, ...], location: CodeLocation) -> Path:
+    """Installs the packages for an in-process job, and returns their folder.
+
+    They are installed once and kept until the process exits, because an extension module cannot be imported twice.
+    """
     for pin in pins:
         name = pin.partition("-")[0] if pin.endswith(".whl") else pin.partition("==")[0]
-        if other := next(iter(metadata.distributions(name=name)), None):
+        if installed := next(iter(metadata.distributions(name=name)), None):
             raise Refusal(
                 Reason.NOT_IN_PROCESS,
-                f"spec.code.requirements need {pin}, and one process cannot have that beside {name} {other.version}. "
+                f"spec.code.requirements need {pin}, which conflicts with the installed {name} {installed.version}. "
                 "Install it, or run without --in-process.",
             )
     target = tempfile.mkdtemp(prefix="rljob-packages-")
     atexit.register(shutil.rmtree, target, ignore_errors=True)
-    install(pins, wanted, home, Path(target))
+    install(pins, requested, location, Path(target))
     return Path(target)
 
 
-def _wheels(wanted: Sequence[str], home: CodeLocation) -> dict[str, Path]:
-    """Those in the code's folder, and those named by a path from there or from the manifest."""
-    wheels = {path.name: path for path in home.folder.rglob("*.whl")} if home.folder else {}
-    for each in wanted:
-        if each.endswith(".whl"):
-            if home.base and (home.base / each).is_file():
-                wheels[Path(each).name] = home.base / each
-            elif Path(each).name not in wheels:
+def _shipped_wheels(requested: Sequence[str], location: CodeLocation) -> dict[str, Path]:
+    """Returns the user's wheels by file name: those in the code folder, and those named relative to the manifest.
+
+    Raises `Refusal` if a requirement is a wheel that does not exist, or any other kind of path.
+    """
+    wheels = {path.name: path for path in location.folder.rglob("*.whl")} if location.folder else {}
+    for requirement in requested:
+        if requirement.endswith(".whl"):
+            if location.base and (location.base / requirement).is_file():
+                wheels[Path(requirement).name] = location.base / requirement
+            elif Path(requirement).name not in wheels:
                 raise Refusal(
                     Reason.INVALID_REQUIREMENTS,
-                    f"spec.code.requirements: {each} is neither beside the manifest nor in the code.",
+                    f"spec.code.requirements: {requirement} is neither beside the manifest nor in the code.",
                 )
-        elif "/" in each or each.startswith(".") or each.endswith(".txt"):
+        elif "/" in requirement or requirement.startswith(".") or requirement.endswith(".txt"):
             raise Refusal(
-                Reason.INVALID_REQUIREMENTS, f"spec.code.requirements: {each} is neither a package's name nor a wheel."
+                Reason.INVALID_REQUIREMENTS,
+                f"spec.code.requirements: {requirement} is neither a package's name nor a wheel.",
             )
     return wheels
 
 
-def _pip(*arguments: str) -> subprocess.CompletedProcess[str]:
+def _pip_install(*arguments: str) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
     return subprocess.run([*command, "--retries=2", *arguments], capture_output=True, text=True, check=False)
 
 
-def _cause(done: subprocess.CompletedProcess[str]) -> str:
-    if "connection broken" in done.stderr:
+def _failure_summary(result: subprocess.CompletedProcess[str]) -> str:
+    """Returns why pip failed: its first two errors without their lists of versions, or else its last line."""
+    if "connection broken" in result.stderr:
         return "pip cannot reach its index. Ship wheels with the code, or set PIP_INDEX_URL."
-    lines = done.stderr.strip().splitlines()
-    errors = [line[6:].strip() for line in lines if line.upper().startswith("ERROR:") and "Ignored the" not in line]
+    lines = result.stderr.strip().splitlines()
+    errors = [
+        line[len("ERROR:") :].strip()
+        for line in lines
+        if line.upper().startswith("ERROR:") and "Ignored the" not in line
+    ]
     return " ".join(line.partition(" (from versions")[0].rstrip(".") + "." for line in errors[:2] or lines[-1:])

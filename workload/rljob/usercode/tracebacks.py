@@ -8,7 +8,11 @@ import threading
 import traceback
 from collections.abc import Iterable
 
-_NOT_THE_USERS = (
+Frame = tuple[str, int, str]
+"""A stack frame's file, line number and function name."""
+
+# Prefixes of file names that are not the user's. The last matches pseudo-files such as <string>.
+_LIBRARY_PREFIXES = (
     sysconfig.get_path("stdlib"),
     sysconfig.get_path("purelib"),
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -17,26 +21,35 @@ _NOT_THE_USERS = (
 
 
 def is_library_file(file: str) -> bool:
-    """Whether it belongs to Python, an installed package or RLJob."""
-    return file.startswith(_NOT_THE_USERS)
+    """Returns whether a file belongs to Python, an installed package or RLJob."""
+    return file.startswith(_LIBRARY_PREFIXES)
 
 
-def users_line(innermost_first: Iterable[tuple[str, int, str]], folder: str | None) -> str:
-    """As ' at file:line in function', or nothing if there is no frame outside RLJob's own."""
+def users_line(innermost_first: Iterable[Frame], folder: str | None) -> str:
+    """Returns " at FILE:LINE in FUNCTION" for the frame that is most useful to the user, to append to a message.
+
+    That is the innermost frame in the user's code `folder`, or else the innermost outside any library, or else the
+    innermost of all. Frames of this package and of pseudo-files never count, and "" is returned if there are no others.
+    """
     frames = [frame for frame in innermost_first if not frame[0].startswith((os.path.dirname(__file__), "<"))]
-    own = [frame for frame in frames if folder and frame[0].startswith(folder + os.sep)]
-    for file, line, function in own or [frame for frame in frames if not is_library_file(frame[0])] or frames:
-        return f" at {os.path.relpath(file, folder) if own else file}:{line} in {function}"
-    return ""
+    if not frames:
+        return ""
+    folder_frames = [frame for frame in frames if folder and frame[0].startswith(folder + os.sep)]
+    if folder_frames:
+        file, line, function = folder_frames[0]
+        file = os.path.relpath(file, folder)
+    else:
+        file, line, function = next((frame for frame in frames if not is_library_file(frame[0])), frames[0])
+    return f" at {file}:{line} in {function}"
 
 
-def frames_of_thread(thread: threading.Thread) -> list[tuple[str, int, str]]:
-    """The frames of a thread of this process, innermost first."""
+def frames_of_thread(thread: threading.Thread) -> list[Frame]:
+    """Returns the frames of a thread of this process, innermost first."""
     innermost = sys._current_frames().get(thread.ident or 0)
     frames = traceback.walk_stack(innermost) if innermost else ()
     return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
 
 
-def frames_in_dump(dump: str) -> list[tuple[str, int, str]]:
-    """Reads what faulthandler writes."""
+def frames_in_dump(dump: str) -> list[Frame]:
+    """Parses the frames out of a faulthandler stack dump."""
     return [(file, int(line), name) for file, line, name in re.findall(r'File "(.*)", line (\d+) in (.*)', dump)]

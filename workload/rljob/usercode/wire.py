@@ -1,34 +1,41 @@
-"""The frames between a pool and its processes: a length, then JSON."""
+"""The message format between a `UserCodePool` and its processes: a 4-byte length, then JSON."""
 
 import json
 import struct
 from typing import IO, Any
 
 HEADER = struct.Struct("!I")
-MAX_TEXT = 8 * 2**20
+MAX_TEXT_CHARACTERS = 8 * 2**20
 
 
 def pack(message: Any) -> bytes:
-    data = json.dumps(message, default=_as_json).encode()
+    """Serializes a message, including its length header."""
+    data = json.dumps(message, default=_to_json).encode()
     return HEADER.pack(len(data)) + data
 
 
-def copy(message: Any) -> Any:
-    """The message as another process would get it."""
+def round_trip(message: Any) -> Any:
+    """Serializes and deserializes a message, which gives the copy that another process would receive."""
     return json.loads(pack(message)[HEADER.size :])
 
 
 def read(stream: IO[bytes]) -> Any:
+    """Reads one message. Raises EOFError if the stream has ended."""
     header = stream.read(HEADER.size)
     if len(header) < HEADER.size:
         raise EOFError
-    return json.loads(stream.read(HEADER.unpack(header)[0]))
+    (size,) = HEADER.unpack(header)
+    return json.loads(stream.read(size))
 
 
-def _as_json(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
+    """Converts a value that JSON cannot serialize: arrays and tensors to lists, anything else to a string."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def bounded_text(text: str) -> str:
-    """Text that a tokenizer takes. What is cut is longer than any model's context, so the episode ends either way."""
-    return text[:MAX_TEXT].encode(errors="replace").decode()
+    """Makes text safe for a tokenizer, by truncating it and replacing lone surrogates.
+
+    The limit is longer than any model's context, so truncation only affects an episode that would overflow anyway.
+    """
+    return text[:MAX_TEXT_CHARACTERS].encode(errors="replace").decode()

@@ -1,1 +1,1 @@
-"""The `code` reward. It reads a row's tests here, and runs them in a sandbox with `rljob.rewards.code.harness`."""
+"""The `code` reward. This package parses a row's tests and a reply's program, and `harness` runs them in a sandbox."""

@@ -1,4 +1,4 @@
-"""Decides which names in a test script stand for the reply's code. A reply cannot replace any other."""
+"""Decides which names in a test script refer to the reply's code. A reply cannot override any other name."""
 
 import ast
 import builtins
@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from rljob.rewards.code.suites import NoTests, Script
 from rljob.rewards.code.syntax import defined_names, is_test, parse
 
+# The module names under which tests usually import the reply's code.
 SOLUTION_MODULES = ("solution", "main", "program", "submission", "your_module", "your_solution")
-LIBRARIES = (
+# Third-party libraries that tests import, which must not be mistaken for the reply's module.
+KNOWN_LIBRARIES = (
     "numpy",
     "pandas",
     "scipy",
@@ -26,10 +28,10 @@ LIBRARIES = (
     "flask",
     "mock",
 )
-# Tests often use these without an import, since they once ran in one file with the solution.
-USUAL_IMPORTS = {"np": "numpy", "numpy": "numpy", "pytest": "pytest"}
-# Tests wrap these around a result, so they are the last to be taken for the function under test.
-WRAPPERS = (
+# Tests often use these names without importing them, because they were written to run in one file with the solution.
+IMPLICIT_IMPORTS = {"np": "numpy", "numpy": "numpy", "pytest": "pytest"}
+# Tests wrap these built-ins around a result, so they are the least likely to be the function under test.
+RESULT_WRAPPERS = (
     "abs",
     "all",
     "any",
@@ -50,78 +52,96 @@ WRAPPERS = (
 
 @dataclass(frozen=True)
 class Bindings:
+    """What the harness must provide for the names that a test script uses. The fields become keys of its JSON job."""
+
     entry: str | None
-    """The function or class that the row names. It takes the place of the prompt's stub."""
+    """The function or class that the row names as its entry point. The reply's version replaces the prompt's stub."""
     wanted: list[str]
-    """The names that are taken from the reply's code, if it defines them."""
+    """The names to take from the reply's code, if it defines them."""
     modules: dict[str, str]
-    """The modules that the tests use without an import, by the name that they use."""
+    """The modules that the tests use without importing them, keyed by the name that the tests use."""
     annotations: list[str]
-    """The names of `typing` that they use without an import."""
+    """The names from `typing` that the tests use without importing them."""
     solution_modules: list[str]
-    """The modules from which the tests import the reply's code."""
+    """The module names under which the tests can import the reply's code."""
     imported: list[str]
-    """The names that they import from those."""
+    """The names that the tests import from `solution_modules`."""
     records: list[str]
-    """The classes of the tests that only hold data, such as ListNode. Their instances are copied to the code."""
+    """The tests' classes that only hold data, such as ListNode. Their instances are copied to the reply's process."""
 
 
 def bindings_of(script: Script) -> Bindings:
-    tests, prelude = (parse(source) or ast.Module([], []) for source in (script.source, script.prelude))
+    """Analyzes the names in a test script. Raises `NoTests` if the tests use nothing from the reply's code."""
+    tests = parse(script.source) or ast.Module([], [])
+    prelude = parse(script.prelude) or ast.Module([], [])
     nodes = list(ast.walk(tests))
-    bound = {name for tree in (tests, prelude) for name in _module_names(tree)}
-    free = {node.id for node in nodes if isinstance(node, ast.Name)} - bound - _local_names(tests)
+
+    # Free names are those that the tests use, and that neither they nor the prelude define.
+    defined = _top_level_definitions(tests) | _top_level_definitions(prelude)
+    free = {node.id for node in nodes if isinstance(node, ast.Name)} - defined - _local_names(tests)
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
     dotted = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
-    modules = {
-        name: USUAL_IMPORTS.get(name, name)
+    implicit_modules = {
+        name: IMPLICIT_IMPORTS.get(name, name)
         for name in (free & dotted) - called
-        if name in sys.stdlib_module_names or name in USUAL_IMPORTS
+        if name in sys.stdlib_module_names or name in IMPLICIT_IMPORTS
     }
-    from_imports = _imports_of_solution(nodes, may_guess=all(hasattr(builtins, name) for name in free - modules.keys()))
+    unresolved = {name for name in free - implicit_modules.keys() if not hasattr(builtins, name)}
+
+    from_imports = _solution_imports(nodes, may_guess=not unresolved)
     plain_imports = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     solution_modules = {str(node.module) for node in from_imports} | set(plain_imports).intersection(SOLUTION_MODULES)
     imported = sorted({alias.name for node in from_imports for alias in node.names} - {"*"})
 
-    wanted = {name for name in free - modules.keys() if not hasattr(builtins, name) and not name.startswith("__")}
+    wanted = {name for name in unresolved if not name.startswith("__")}
     annotations = wanted.intersection(typing.__all__) - called
     wanted -= annotations
-    entry = script.entry_point and re.split(r"[(.]", script.entry_point)[0]
-    wanted |= {entry} if entry else set()
-    own = {node.name for node in tests.body if isinstance(node, ast.FunctionDef | ast.ClassDef) and not is_test(node)}
-    if not (wanted or set(imported) - own or solution_modules.intersection(plain_imports)):
-        wanted = set() if own - {"check"} else set(_builtin_under_test(nodes, free))
+    # For an entry point such as "Solution().twoSum", the tests need the name "Solution".
+    entry = re.split(r"[(.]", script.entry_point)[0] if script.entry_point else None
+    if entry:
+        wanted.add(entry)
+
+    helpers = {
+        node.name for node in tests.body if isinstance(node, ast.FunctionDef | ast.ClassDef) and not is_test(node)
+    }
+    uses_solution = wanted or set(imported) - helpers or solution_modules.intersection(plain_imports)
+    if not uses_solution:
+        # Tests that define functions of their own, other than `check`, are only testing those.
+        wanted = set() if helpers - {"check"} else set(_builtin_under_test(nodes, free))
         if not wanted:
             raise NoTests("has tests that use nothing of the reply's code")
-    records = [
-        node.name
-        for tree in (prelude, tests)
-        for node in ast.walk(tree)
-        if _is_record(node)
-        if isinstance(node, ast.ClassDef)
-    ]
+
+    classes = [node for tree in (prelude, tests) for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    records = {node.name for node in classes if _is_record_class(node)}
     return Bindings(
-        entry,
-        sorted(wanted),
-        modules,
-        sorted(annotations),
-        sorted(solution_modules | {"solution"}),
-        imported,
-        sorted(set(records) - wanted),
+        entry=entry,
+        wanted=sorted(wanted),
+        modules=implicit_modules,
+        annotations=sorted(annotations),
+        solution_modules=sorted(solution_modules | {"solution"}),
+        imported=imported,
+        records=sorted(records - wanted),
     )
 
 
-def _imports_of_solution(nodes: list[ast.AST], may_guess: bool) -> list[ast.ImportFrom]:
-    """The imports from a usual name for the reply's module, or else from the only module that is no known library."""
+def _solution_imports(nodes: list[ast.AST], may_guess: bool) -> list[ast.ImportFrom]:
+    """Returns the `from ... import` statements that import the reply's code.
+
+    These use one of `SOLUTION_MODULES`, or failing that and if `may_guess`, the only module that is no known library.
+    """
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
-    usual = [node for node in imports if node.module in SOLUTION_MODULES]
-    known = {*sys.stdlib_module_names, *LIBRARIES}
-    unknown = [node for node in imports if node.module and "." not in node.module and node.module not in known]
-    return usual or (unknown if may_guess and len({node.module for node in unknown}) == 1 else [])
+    if conventional := [node for node in imports if node.module in SOLUTION_MODULES]:
+        return conventional
+    libraries = {*sys.stdlib_module_names, *KNOWN_LIBRARIES}
+    unknown = [node for node in imports if node.module and "." not in node.module and node.module not in libraries]
+    return unknown if may_guess and len({node.module for node in unknown}) == 1 else []
 
 
-def _module_names(tree: ast.Module) -> set[str]:
-    """The names that a module defines or imports at its top. It may assign to a name after it has used the reply's."""
+def _top_level_definitions(tree: ast.Module) -> set[str]:
+    """Returns the names of a module's top-level functions, classes and imports.
+
+    Assignments do not count, because tests may assign to a name after they have used the reply's value of it.
+    """
     names = set()
     for node in tree.body:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -132,30 +152,34 @@ def _module_names(tree: ast.Module) -> set[str]:
 
 
 def _local_names(tree: ast.Module) -> set[str]:
-    """The names that are bound in every top-level statement that uses them, or by an assignment before any use."""
+    """Returns the names that are bound in every top-level statement that uses them, or assigned before any use."""
     assigned: set[str] = set()
-    used_freely: set[str] = set()
+    used_unbound: set[str] = set()
     for statement in tree.body:
-        own = defined_names(statement)
-        used_freely |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - own - assigned
+        bound_here = defined_names(statement)
+        used_unbound |= {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} - bound_here - assigned
         if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            assigned |= own
-    return defined_names(tree) - used_freely
+            assigned |= bound_here
+    return defined_names(tree) - used_unbound
 
 
 def _builtin_under_test(nodes: list[ast.AST], free: set[str]) -> list[str]:
-    """Where the tests name nothing else, the task is to write a function that has a built-in's name, such as pow."""
+    """Guesses the function under test, as a list of at most one name, for tests that call nothing but built-ins.
+
+    The task is then to write a function that has a built-in's name, such as pow.
+    """
     calls = [
         node.func.id
         for node in nodes
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in free
     ]
-    # The walk goes from the outside in.
-    return [name for name in calls if name not in WRAPPERS][:1] or calls[-1:]
+    # ast.walk is breadth-first, so the last call is the innermost.
+    return [name for name in calls if name not in RESULT_WRAPPERS][:1] or calls[-1:]
 
 
-def _is_record(node: ast.AST) -> bool:
-    if not isinstance(node, ast.ClassDef) or node.bases or node.name.startswith("Test"):
+def _is_record_class(node: ast.ClassDef) -> bool:
+    """Returns whether a class only holds data: it has no base class, and no methods but a constructor and a repr."""
+    if node.bases or node.name.startswith("Test"):
         return False
-    methods = [each.name for each in node.body if isinstance(each, ast.FunctionDef)]
+    methods = [statement.name for statement in node.body if isinstance(statement, ast.FunctionDef)]
     return set(methods) <= {"__init__", "__repr__", "__str__"} and bool(methods or node.decorator_list)

@@ -1,4 +1,4 @@
-"""Scores a reply 1 if its Python passes the row's tests, in a fresh sandbox."""
+"""The `code` reward, which scores a reply 1 if its Python program passes the row's tests in a fresh sandbox."""
 
 import json
 import signal
@@ -8,8 +8,8 @@ from rljob.models.thinking import after_thinking
 from rljob.rewards import marks
 from rljob.rewards.code.bindings import bindings_of
 from rljob.rewards.code.harness import CANNOT_RUN, KILLED, PASSED
-from rljob.rewards.code.programs import program_in
-from rljob.rewards.code.suites import Cases, UnknownTests, suite_of
+from rljob.rewards.code.programs import extract_program
+from rljob.rewards.code.suites import CaseSuite, UnknownTests, suite_of
 from rljob.rewards.code.syntax import parse
 from rljob.sandboxes import guest_scripts
 from rljob.sandboxes.client import TRIES, CommandResult, SandboxClient
@@ -20,72 +20,89 @@ from rljob_api.sandboxes import SandboxTemplate
 from rljob_sandbox.wire import Declined
 
 SECONDS = 10.0
-# Each case has the timeout to itself, and all of a row's cases together this many times that.
-MOST_TIMEOUTS = 30
+# The timeout applies to each test case. All of a row's cases together get at most this many times as long.
+MAX_TIMEOUT_MULTIPLE = 30
 
 
 class CodeReward:
-    def __init__(self, lender: SandboxClient, shape: SandboxTemplate, config: Json, seconds: float) -> None:
-        self._lender, self._shape, self._config, self._seconds = lender, shape, config, seconds
+    """Scores replies by running their code in sandboxes. `timeout` applies to a test script, or to each test case."""
+
+    def __init__(self, client: SandboxClient, template: SandboxTemplate, config: Json, timeout: float) -> None:
+        self._client = client
+        self._template = template
+        self._config = config
+        self._timeout = timeout
         self._command = ["python3", "-I", "-c", guest_scripts.package_source("rljob.rewards.code.harness")]
 
     def check(self) -> None:
-        if unknown := self._config.keys() - {"column"}:
-            raise UserCodeError(f"has no setting {unknown.pop()}; its config takes column", "Misuse")
+        """Raises `UserCodeError` if the reward's config has an unknown key."""
+        if unknown_keys := self._config.keys() - {"column"}:
+            raise UserCodeError(f"has no setting {unknown_keys.pop()}; its config takes column", "Misuse")
 
     async def score(self, completion: str, row: Json, stop_reason: str = "stop", stop_string: str = "") -> float:
+        """Returns 1 if the reply passes all tests, and otherwise 0. Raises `UserCodeError` if they cannot be run."""
         text = after_thinking(completion.removesuffix(stop_string))
-        reply = marks.MarkedReply(
-            text.rpartition("<answer>")[2].partition("</answer>")[0], stop_reason in marks.CUT_OFF
-        )
-        data, seconds = self._job(reply, row)  # Not in a thread: Python 3.11 cannot parse in two at once.
-        # A node that is short of memory kills a sandbox just as the sandbox's own limit does, but seldom twice.
-        ran = await self._run(data, seconds) or await self._run(data, seconds)
-        return self._verdict(ran.code, ran.output) if ran and not ran.ended else 0.0
+        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
+        reply = marks.MarkedReply(text, truncated=stop_reason in marks.TRUNCATED_STOP_REASONS)
+        # This parses Python, so it cannot move to a thread: Python 3.11's parser is not thread-safe.
+        job, total_timeout = self._serialize_job(reply, row)
+        result = await self._run_harness(job, total_timeout)
+        if result is None:
+            # A node that is low on memory kills a sandbox just as the sandbox's own limit does, but seldom twice.
+            result = await self._run_harness(job, total_timeout)
+        if result is None or result.ended:
+            return 0.0
+        return _score_from_exit_code(result.code, result.output)
 
-    async def _run(self, data: bytes, seconds: float) -> CommandResult | None:
-        """Runs the tests in a fresh sandbox. Returns None if it died, or if anything but its helper killed them."""
-        for left in reversed(range(TRIES)):
+    async def _run_harness(self, job: bytes, timeout: float) -> CommandResult | None:
+        """Runs the tests in a fresh sandbox, and retries if the sandbox is lost through no fault of the code.
+
+        Returns None if the sandbox died, or if the tests got a SIGKILL that did not come from the sandbox's helper.
+        """
+        for retries_left in reversed(range(TRIES)):
             try:
-                async with self._lender.lease(self._shape) as box:
-                    ran = await box.run(self._command, seconds, data=data)
+                async with self._client.lease(self._template) as sandbox:
+                    result = await sandbox.run(self._command, timeout, data=job)
             except Died:
                 break
             except (Fault, Declined) as error:
-                if not (left and isinstance(error, Gone)):
+                if not (retries_left and isinstance(error, Gone)):
                     raise UserCodeError(f"cannot run: {error}", getattr(error, "reason", "Misuse")) from None
             else:
-                return None if ran.code in (KILLED, -signal.SIGKILL) and not ran.ended else ran
+                return None if result.code in (KILLED, -signal.SIGKILL) and not result.ended else result
         return None
 
-    def _verdict(self, code: int, output: str) -> float:
-        if code == CANNOT_RUN:
-            problem = output.strip()[-300:]
-            raise UserCodeError(
-                f"cannot run the tests in this sandbox: {problem}. "
-                "Name an image that has what they need in sandbox.image",
-                "ImportError",
-            )
-        return float(code == PASSED)
-
-    def _job(self, reply: marks.MarkedReply, row: Json) -> tuple[bytes, float]:
-        """What the guest reads from its input, and how long it may take."""
+    def _serialize_job(self, reply: marks.MarkedReply, row: Json) -> tuple[bytes, float]:
+        """Returns the harness's standard input, and the timeout for its whole run."""
         try:
             job = job_of(reply, row, self._config.get("column"))
         except UnknownTests as error:
             raise UserCodeError(f"finds that the row {error}", "MissingColumn") from None
-        seconds = self._seconds * min(len(job.get("cases", ())) or 1, MOST_TIMEOUTS)
-        return json.dumps(job | {"seconds": self._seconds}).encode(), seconds
+        total_timeout = self._timeout * min(len(job.get("cases", ())) or 1, MAX_TIMEOUT_MULTIPLE)
+        return json.dumps(job | {"seconds": self._timeout}).encode(), total_timeout
+
+
+def _score_from_exit_code(exit_code: int, output: str) -> float:
+    if exit_code == CANNOT_RUN:
+        problem = output.strip()[-300:]
+        raise UserCodeError(
+            f"cannot run the tests in this sandbox: {problem}. Name an image that has what they need in sandbox.image",
+            "ImportError",
+        )
+    return float(exit_code == PASSED)
 
 
 def job_of(reply: marks.MarkedReply, row: Json, column: str | None) -> Json:
+    """Returns the job for the harness: the reply's program and the row's tests, which `column` names if it is set."""
     suite = suite_of(row, column)
-    if isinstance(suite, Cases):
-        code = program_in(reply.text, [suite.function] if suite.function else [], reply.cut_off)
-        return {"code": [code], "cases": suite.pairs, "function": suite.function}
+    if isinstance(suite, CaseSuite):
+        program = extract_program(reply.text, [suite.function] if suite.function else [], truncated=reply.truncated)
+        return {"code": [program], "cases": suite.pairs, "function": suite.function}
     bindings = bindings_of(suite)
-    code = program_in(reply.text, [*bindings.wanted, *bindings.imported] or ["Solution"], reply.cut_off)
-    # As in HumanEval, a reply that is no program by itself goes on from the prompt.
+    required_names = [*bindings.wanted, *bindings.imported] or ["Solution"]
+    program = extract_program(reply.text, required_names, truncated=reply.truncated)
+    # A prelude that ends with a function's signature needs a body before it can run on its own.
     prelude = suite.prelude if parse(suite.prelude) else f"{suite.prelude}\n    pass"
-    sources = [prelude, code] if parse(code) else [f"{suite.prelude}\n{code}"]
+    # As in HumanEval, a reply that is not a valid program by itself continues the prompt.
+    sources = [prelude, program] if parse(program) else [f"{suite.prelude}\n{program}"]
     return {"code": sources, "prelude": prelude, "tests": suite.source, **asdict(bindings)}

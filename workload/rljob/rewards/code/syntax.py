@@ -1,4 +1,4 @@
-"""What can be told of Python source without running it."""
+"""Static analysis of Python source: the names that it binds and uses, and whether it contains tests."""
 
 import ast
 import contextlib
@@ -6,7 +6,7 @@ import warnings
 
 
 def parse(source: object) -> ast.Module | None:
-    """The source's tree, if it is Python."""
+    """Returns the source's syntax tree, or None if it is not a string of valid Python."""
     with (
         contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),
@@ -16,7 +16,7 @@ def parse(source: object) -> ast.Module | None:
 
 
 def defined_names(tree: ast.AST) -> set[str]:
-    """Every name that is bound anywhere in a tree."""
+    """Returns every name that is bound anywhere in the tree, in any scope."""
     names = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
@@ -31,40 +31,47 @@ def defined_names(tree: ast.AST) -> set[str]:
 
 
 def used_names(tree: ast.AST) -> set[str]:
+    """Returns every variable name that occurs in the tree."""
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def reached_names(tree: ast.Module) -> set[str]:
-    """The names that running a module comes to: in its own statements, its tests, and the functions that those name."""
+def reachable_names(tree: ast.Module) -> set[str]:
+    """Returns the names in a module's top-level statements, its tests, and the definitions that these refer to.
+
+    The result also has attribute names, and the type names of all other nodes, such as "Assert" and "Raise".
+    """
     definitions = {
         node.name: node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
     }
-    waiting: list[ast.AST] = [node for node in tree.body if node not in definitions.values() or is_test(node)]
+    pending: list[ast.AST] = [node for node in tree.body if node not in definitions.values() or is_test(node)]
     names: set[str] = set()
-    while waiting:
-        for node in ast.walk(waiting.pop()):
-            name = (
-                node.id
-                if isinstance(node, ast.Name)
-                else node.attr
-                if isinstance(node, ast.Attribute)
-                else type(node).__name__
-            )
+    while pending:
+        for node in ast.walk(pending.pop()):
+            name = _node_name(node)
             if name not in names and name in definitions:
-                waiting.append(definitions[name])
+                pending.append(definitions[name])
             names.add(name)
     return names
 
 
+def _node_name(node: ast.AST) -> str:
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return type(node).__name__
+
+
 def is_test(node: ast.AST) -> bool:
+    """Returns whether a node is a function or class that pytest or unittest would collect as a test."""
     if isinstance(node, ast.ClassDef):
         return (node.name.startswith("Test") or bool(node.bases)) and any(map(is_test, node.body))
     return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith(("test", "runTest"))
 
 
 def can_fail(tree: ast.Module) -> bool:
-    """Whether running a module comes to any check. An assert of a tuple is always true."""
-    names = reached_names(tree)
+    """Returns whether running a test module can reach a check. Asserting a tuple always succeeds, so is not a check."""
+    names = reachable_names(tree)
     asserts = [node for node in ast.walk(tree) if isinstance(node, ast.Assert)]
     if all(isinstance(node.test, ast.Tuple) for node in asserts):
         names.discard("Assert")

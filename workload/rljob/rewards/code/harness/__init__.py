@@ -1,8 +1,16 @@
-"""Runs a task's tests in one process, and the code that they test in another.
+"""The test harness of the `code` reward, which runs in a sandbox on Python 3.8 with only the standard library.
 
-That code can then neither read the tests nor end them with success. The exit code is the verdict.
+The tests run in the *test process*, and the reply's code in a forked *solution process*, so that the code can neither
+read the tests nor make them exit successfully. The two call each other through a `Channel`, which copies plain data and
+represents other objects by proxies. The test process's exit code is the verdict.
+
+The whole package is sent to the sandbox as one command-line argument, which Linux limits to 128 KiB.
 """
 
-PASSED, FAILED, CANNOT_RUN = 77, 1, 78
-# As a shell reports SIGKILL, which is how a node that is short of memory ends a process.
+# The exit codes of the test process.
+PASSED = 77
+FAILED = 1
+# The tests could not be prepared, for example because the image lacks a library that they import.
+CANNOT_RUN = 78
+# The solution process got SIGKILL, which is how a node that is low on memory ends a process. Shells use the same code.
 KILLED = 137

@@ -1,4 +1,4 @@
-"""Reads a job from the standard input, and ends with its verdict."""
+"""Reads a JSON job from standard input, runs its tests, and exits with the verdict."""
 
 import contextlib
 import functools
@@ -11,36 +11,39 @@ from typing import Callable
 
 from rljob.rewards.code.harness import CANNOT_RUN, FAILED, PASSED
 
+# The prctl option that controls whether other processes may trace this one or read its memory.
+PR_SET_DUMPABLE = 4
+
 
 def prepare() -> Callable[[], bool]:
-    """Returns the function that runs the tests. None of the reply's code has run before that is called."""
+    """Returns the function that runs the tests. None of the reply's code runs before that function is called."""
     with contextlib.suppress(ImportError, OSError):
         import ctypes
 
-        ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # Not dumpable: no other process may read or trace this one.
+        ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
     from rljob.rewards.code.harness import solution
 
-    channel = solution.start()  # Before the tests are read.
+    channel = solution.start()  # Forks before the job is read, so the tests are never in the solution's memory.
     job = json.load(sys.stdin)
     sys.stdin = io.StringIO()
     if "tests" in job:
         from rljob.rewards.code.harness import scripts
 
-        return functools.partial(scripts.passes, job, channel, scripts.prepare(job))
+        return functools.partial(scripts.run_tests, job, channel, scripts.prepare_namespace(job))
     from rljob.rewards.code.harness import cases
 
-    return functools.partial(cases.passes, job, channel)
+    return functools.partial(cases.run_tests, job, channel)
 
 
 try:
-    passes = prepare()
+    run_tests = prepare()
 except Exception as error:
     print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
     os._exit(CANNOT_RUN)
 try:
-    os._exit(PASSED if passes() else FAILED)
+    os._exit(PASSED if run_tests() else FAILED)
 except BaseException:
     traceback.print_exc()
     os._exit(FAILED)

@@ -1,4 +1,4 @@
-"""Runs a program on inputs, or calls a function with them, and compares the outputs."""
+"""Runs tests that are pairs of an input and its expected output, on a whole program or on one function."""
 
 from __future__ import annotations
 
@@ -14,98 +14,110 @@ import tempfile
 from typing import Any
 
 from rljob.rewards.code.harness.channel import Channel
-from rljob.rewards.code.harness.remote import Remote
+from rljob.rewards.code.harness.proxy import RemoteProxy
 
-# What contest judges usually allow a number that is not whole.
+# The absolute and relative error that contest judges usually allow for a non-integer number.
 TOLERANCE = 1e-6
-LARGEST_OUTPUT = 2**26
+MAX_OUTPUT_BYTES = 2**26
 
 
-def passes(job: dict[str, Any], channel: Channel) -> bool:
-    """Stops at the first case that fails. One that takes too long ends this process."""
+def run_tests(job: dict[str, Any], channel: Channel) -> bool:
+    """Returns whether all cases pass, and stops at the first failure. A case that times out kills this process."""
     if not job["function"]:
-        return all(_prints(job["code"][0], given, expected, job["seconds"]) for given, expected in job["cases"])
+        return all(_program_passes(job["code"][0], stdin, stdout, job["seconds"]) for stdin, stdout in job["cases"])
     signal.setitimer(signal.ITIMER_REAL, job["seconds"])
     module = channel.request("load", job["code"], [], job["function"])
-    fits_bare = fits_wrapped = True
-    with open(os.devnull, "w") as discarded, contextlib.redirect_stdout(discarded):
-        for given, expected in job["cases"]:
+    # For some tasks, APPS wraps every expected output in a list. All cases must then match in that way.
+    matches_bare = True
+    matches_wrapped = True
+    with open(os.devnull, "w") as devnull, contextlib.redirect_stdout(devnull):
+        for arguments, expected in job["cases"]:
             signal.setitimer(signal.ITIMER_REAL, job["seconds"])
             owner = module.Solution() if hasattr(getattr(module, "Solution", None), job["function"]) else module
             function = getattr(owner, job["function"])
-            result = _as_json(function(**given) if isinstance(given, dict) else function(*map(_with_int_keys, given)))
-            # APPS wraps some tasks' outputs in a list, and then all of them.
-            fits_bare = fits_bare and _is_same(result, expected)
-            fits_wrapped = fits_wrapped and _is_same([result], expected)
-            if not (fits_bare or fits_wrapped):
+            if isinstance(arguments, dict):
+                result = _to_json(function(**arguments))
+            else:
+                result = _to_json(function(*map(_restore_int_keys, arguments)))
+            matches_bare = matches_bare and _is_same_value(result, expected)
+            matches_wrapped = matches_wrapped and _is_same_value([result], expected)
+            if not (matches_bare or matches_wrapped):
                 return False
     return True
 
 
-def _prints(code: str, given: str, expected: str, seconds: float) -> bool:
+def _program_passes(code: str, input_text: str, expected: str, timeout: float) -> bool:
+    """Runs the code in a new interpreter, and returns whether it exits successfully with the expected output."""
+    if not input_text.endswith("\n"):
+        input_text += "\n"
     with contextlib.ExitStack() as stack:
         program = stack.enter_context(tempfile.NamedTemporaryFile("wb", suffix=".py"))
         stdin = stack.enter_context(tempfile.TemporaryFile())
         stdout = stack.enter_context(tempfile.TemporaryFile())
         program.write(code.encode(errors="replace"))
         program.flush()
-        stdin.write((given if given.endswith("\n") else given + "\n").replace("\r\n", "\n").encode(errors="replace"))
+        stdin.write(input_text.replace("\r\n", "\n").encode(errors="replace"))
         stdin.seek(0)
         command = [sys.executable, "-I", "-X", "utf8", "-X", "int_max_str_digits=0", program.name]
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        failed = subprocess.call(command, stdin=stdin, stdout=stdout, stderr=subprocess.DEVNULL)
+        signal.setitimer(signal.ITIMER_REAL, timeout)
+        exit_code = subprocess.call(command, stdin=stdin, stdout=stdout, stderr=subprocess.DEVNULL)
         signal.setitimer(signal.ITIMER_REAL, 0)
         stdout.seek(0)
-        return not failed and is_same_output(stdout.read(LARGEST_OUTPUT).decode(errors="replace"), expected)
+        return exit_code == 0 and _is_same_output(stdout.read(MAX_OUTPUT_BYTES).decode(errors="replace"), expected)
 
 
-def is_same_output(printed: str, expected: str) -> bool:
-    """Line by line and word by word. Spacing and empty lines do not count."""
-    ours, theirs = ([line.split() for line in text.splitlines() if line.strip()] for text in (printed, expected))
-    if ours == theirs:
+def _is_same_output(printed: str, expected: str) -> bool:
+    """Compares two outputs line by line and word by word, ignoring the amount of whitespace and empty lines."""
+    printed_lines = _words_by_line(printed)
+    expected_lines = _words_by_line(expected)
+    if printed_lines == expected_lines:
         return True
-    if list(map(len, ours)) != list(map(len, theirs)):
+    if list(map(len, printed_lines)) != list(map(len, expected_lines)):
         return False
-    return all(map(_is_same_word, itertools.chain(*ours), itertools.chain(*theirs)))
+    return all(map(_is_same_word, itertools.chain(*printed_lines), itertools.chain(*expected_lines)))
+
+
+def _words_by_line(text: str) -> list[list[str]]:
+    return [line.split() for line in text.splitlines() if line.strip()]
 
 
 def _is_same_word(printed: str, expected: str) -> bool:
+    """Compares two words. An expected decimal allows `TOLERANCE`, and an expected integer may be printed as 5.0."""
     if re.fullmatch(r"-?\d+\.\d+([eE][-+]?\d+)?", expected) and re.fullmatch(r"-?\d+\.?\d*([eE][-+]?\d+)?", printed):
         return math.isclose(float(printed), float(expected), rel_tol=TOLERANCE, abs_tol=TOLERANCE)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", printed) == expected or printed == expected
 
 
-def _with_int_keys(value: Any) -> Any:
-    """JSON has only text for keys."""
-    if isinstance(value, dict) and all(re.fullmatch(r"0|-?[1-9]\d*", key) for key in value):
-        return {int(key): item for key, item in value.items()}
-    return value
+def _restore_int_keys(argument: Any) -> Any:
+    """Converts a dict's keys to integers if they all look like integers, since JSON stores every key as a string."""
+    if isinstance(argument, dict) and all(re.fullmatch(r"0|-?[1-9]\d*", key) for key in argument):
+        return {int(key): value for key, value in argument.items()}
+    return argument
 
 
-def _as_json(value: Any) -> Any:
-    """A result as it would come back from JSON. An object of the solution's own is no value."""
-    if type(value) is Remote:
-        return _remote_as_json(value)
-    if isinstance(value, dict):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return [_as_json(item) for item in value] if isinstance(value, (list, tuple)) else value
+def _to_json(result: Any) -> Any:
+    """Converts a result to what a round trip through JSON would give, to compare it with the expected output."""
+    if type(result) is RemoteProxy:
+        return _proxy_to_json(result)
+    if isinstance(result, dict):
+        return {str(key): _to_json(value) for key, value in result.items()}
+    if hasattr(result, "tolist"):
+        return result.tolist()
+    return [_to_json(element) for element in result] if isinstance(result, (list, tuple)) else result
 
 
-def _remote_as_json(value: Any) -> Any:
-    return (
-        [_as_json(item) for item in value]
-        if hasattr(value, "__next__") or isinstance(value, (list, tuple))
-        else object()
-    )
+def _proxy_to_json(proxy: Any) -> Any:
+    """Converts a remote iterator or sequence to a list, and any other remote object to one that equals nothing."""
+    if hasattr(proxy, "__next__") or isinstance(proxy, (list, tuple)):
+        return [_to_json(element) for element in proxy]
+    return object()
 
 
-def _is_same(result: Any, expected: Any) -> bool:
+def _is_same_value(result: Any, expected: Any) -> bool:
     if isinstance(expected, float) and type(result) in (int, float):
         return math.isclose(result, expected, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
     if isinstance(expected, list) and isinstance(result, list):
-        return len(result) == len(expected) and all(map(_is_same, result, expected))
+        return len(result) == len(expected) and all(map(_is_same_value, result, expected))
     if isinstance(expected, dict) and isinstance(result, dict):
-        return result.keys() == expected.keys() and all(_is_same(result[key], expected[key]) for key in expected)
+        return result.keys() == expected.keys() and all(_is_same_value(result[key], expected[key]) for key in expected)
     return bool(result == expected)

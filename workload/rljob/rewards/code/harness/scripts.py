@@ -1,9 +1,8 @@
-"""Runs tests that are written in Python: plain asserts, and files for pytest or unittest."""
+"""Runs tests that are Python code: plain asserts, or a pytest or unittest file."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import importlib
 import os
@@ -16,51 +15,77 @@ from typing import Any
 
 from rljob.rewards.code.harness import FAILED, patches, pytest_subset
 from rljob.rewards.code.harness.channel import Channel
-from rljob.rewards.code.harness.remote import Remote
+from rljob.rewards.code.harness.proxy import RemoteProxy
 
 
-def prepare(job: dict[str, Any]) -> dict[str, Any]:
-    """The tests' variables, with all that they import. Later, the solution could put its own files in those places."""
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    names = vars(module)
-    names.update(__file__="test_solution.py", _rljob_fail=lambda: os._exit(FAILED))
+def prepare_namespace(job: dict[str, Any]) -> dict[str, Any]:
+    """Creates the tests' global namespace, and imports every module that they will import.
+
+    The imports must happen before the solution runs, because it could plant its own files under those modules' names.
+    """
+    main_module = sys.modules["__main__"] = types.ModuleType("__main__")
+    namespace = vars(main_module)
+    namespace.update(__file__="test_solution.py", _rljob_fail=lambda: os._exit(FAILED))
     sys.modules["pytest"] = pytest_subset
     sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (it lives as long as the process)
-    exec(compile(job["prelude"], "prelude.py", "exec", dont_inherit=True), names)
-    names.update({name: importlib.import_module(module) for name, module in job["modules"].items()})
-    names.update({name: getattr(typing, name, None) for name in job["annotations"]})
+    exec(compile(job["prelude"], "prelude.py", "exec", dont_inherit=True), namespace)
+    namespace.update({name: importlib.import_module(module) for name, module in job["modules"].items()})
+    namespace.update({name: getattr(typing, name, None) for name in job["annotations"]})
     tests = ast.parse(job["tests"])
     for node in ast.walk(tests):
-        for name in set(_imported(node)) - set(job["solution_modules"]):
-            # Below the top, the tests may expect an import to fail.
-            with contextlib.suppress(*([] if node in tests.body else [ImportError])):
+        for name in set(_imported_modules(node)) - set(job["solution_modules"]):
+            try:
                 importlib.import_module(name)
-    return names
+            except ImportError:
+                if node in tests.body:  # The tests may expect a nested import, such as one in a `try`, to fail.
+                    raise
+    return namespace
 
 
-def passes(job: dict[str, Any], channel: Channel, names: dict[str, Any]) -> bool:
-    """Whether the tests pass, and have reached the solution. A failed test may also raise, or end the process."""
+def run_tests(job: dict[str, Any], channel: Channel, namespace: dict[str, Any]) -> bool:
+    """Runs the tests, and returns whether they used the solution. A failing test raises, or exits the process.
+
+    The solution counts as used if the tests called it, or if they took a value from it that is not callable.
+    """
     solution = channel.request("load", job["code"], job["records"], "Solution" if "Solution" in job["wanted"] else None)
     sys.modules.update(dict.fromkeys(job["solution_modules"], solution))
-    names.pop(job["entry"], None)
-    bound = {name: getattr(solution, name) for name in job["wanted"] if name not in names and hasattr(solution, name)}
-    names.update(bound)
+    namespace.pop(job["entry"], None)  # The prelude's stub.
+    from_solution = {
+        name: getattr(solution, name) for name in job["wanted"] if name not in namespace and hasattr(solution, name)
+    }
+    namespace.update(from_solution)
+    # `type` is replaced so that it sees through proxies, unless the tests use it other than by calling it.
     if not re.search(r"(?<![\w.])type\b(?!\()", job["tests"]):
-        names.setdefault(
-            "type", lambda *given: channel.request("type", *given) if type(given[0]) is Remote else type(*given)
-        )
-    channel.expects_stop = "StopIteration" in job["tests"]
-    patches.mirror(channel)
-    ran = _Ran(names)
-    for statement in _Guards(job["tests"]).visit(ast.parse(job["tests"])).body:
-        channel.copier.records.update({name: names[name] for name in job["records"] if type(names.get(name)) is type})
-        _execute(statement, names, job["solution_modules"])
-    channel.copier.records.update({name: names[name] for name in job["records"] if type(names.get(name)) is type})
-    ran.run_the_rest()
-    return channel.calls > 0 or not all(map(callable, bound.values()))
+        namespace.setdefault("type", _proxy_aware_type(channel))
+    channel.allows_stop_iteration = "StopIteration" in job["tests"]
+    patches.install(channel)
+    tracker = _TestTracker(namespace)
+    for statement in _Instrumenter(job["tests"]).visit(ast.parse(job["tests"])).body:
+        _register_record_classes(channel, job["records"], namespace)
+        _execute(statement, namespace, job["solution_modules"])
+    _register_record_classes(channel, job["records"], namespace)
+    tracker.run_remaining()
+    return channel.call_count > 0 or not all(map(callable, from_solution.values()))
 
 
-def _imported(node: ast.AST) -> list[str]:
+def _proxy_aware_type(channel: Channel) -> Callable[..., Any]:
+    """Returns a replacement for `type` that gives the class of a proxy's object, and not `RemoteProxy`."""
+
+    def type_of(*arguments: Any) -> Any:
+        return channel.request("type", *arguments) if type(arguments[0]) is RemoteProxy else type(*arguments)
+
+    return type_of
+
+
+def _register_record_classes(channel: Channel, record_names: list[str], namespace: dict[str, Any]) -> None:
+    """Tells the copier about the data-only classes that the tests have defined so far."""
+    for name in record_names:
+        if type(namespace.get(name)) is type:
+            channel.copier.record_classes[name] = namespace[name]
+
+
+def _imported_modules(node: ast.AST) -> list[str]:
+    """Returns the names of the modules that a node imports, if it is an import statement."""
     if isinstance(node, ast.ImportFrom) and node.module == "unittest":
         return ["unittest.mock" if alias.name == "mock" else "unittest" for alias in node.names]
     if isinstance(node, ast.ImportFrom):
@@ -68,45 +93,58 @@ def _imported(node: ast.AST) -> list[str]:
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
-def _execute(statement: ast.stmt, names: dict[str, Any], solution_modules: list[str]) -> None:
-    is_star = isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*"
-    if is_star and statement.module in solution_modules:  # type: ignore[attr-defined]
-        return  # The names that it is meant for are bound already, and it must replace no other.
-    flags = names.get("annotations").compiler_flag if "annotations" in names else 0  # type: ignore[union-attr]
-    code = compile(ast.fix_missing_locations(ast.Module([statement], [])), "test_solution.py", "exec", flags, True)
+def _execute(statement: ast.stmt, namespace: dict[str, Any], solution_modules: list[str]) -> None:
+    """Executes one top-level statement of the tests. A successful `sys.exit` of their own is ignored."""
+    if (
+        isinstance(statement, ast.ImportFrom)
+        and statement.names[0].name == "*"
+        and statement.module in solution_modules
+    ):
+        return  # The names that the tests need are already bound, and the solution must not replace any others.
+    # Statements are compiled separately, so an earlier `from __future__ import annotations` must be applied by hand.
+    flags = namespace["annotations"].compiler_flag if "annotations" in namespace else 0
+    module = ast.fix_missing_locations(ast.Module([statement], []))
+    code = compile(module, "test_solution.py", "exec", flags, dont_inherit=True)
     try:
-        exec(code, names)
-    except SystemExit as end:
-        is_own = "_text" not in vars(end)
-        if end.code or not is_own:
+        exec(code, namespace)
+    except SystemExit as system_exit:
+        came_from_solution = "_text" in vars(system_exit)
+        if system_exit.code or came_from_solution:
             raise
 
 
-class _Guards(ast.NodeTransformer):
-    """Makes a check fail the run even where the tests catch its error, as those do that only print a report."""
+class _Instrumenter(ast.NodeTransformer):
+    """Rewrites the tests so that a failed check exits the process, even if the tests would catch its exception.
+
+    Some tests catch their own failures and only print a report. Top-level test functions also get the decorator of
+    `_TestTracker`.
+    """
 
     def __init__(self, source: str) -> None:
-        self._expects_failures = bool(re.search(r"(?i)raises\w*\(AssertionError", source))
-        self._is_swallowed = False
+        self._expects_assertion_errors = bool(re.search(r"(?i)raises\w*\(AssertionError", source))
+        self._errors_are_swallowed = False
+        """Whether the current node is in a `try` that catches every exception, and neither asserts nor raises."""
 
     def visit_Try(self, node: ast.Try) -> ast.AST:
-        broad = [
+        catch_alls = [
             handler
             for handler in node.handlers
             if not handler.type or re.search("'(Base)?Exception'", ast.dump(handler.type))
         ]
-        outer = self._is_swallowed
-        self._is_swallowed = any(not re.search(r"\b(Assert|Raise)\(", ast.dump(handler)) for handler in broad) or outer
+        swallowed_outside = self._errors_are_swallowed
+        if any(not re.search(r"\b(Assert|Raise)\(", ast.dump(handler)) for handler in catch_alls):
+            self._errors_are_swallowed = True
         node.body = [self.visit(statement) for statement in node.body]
-        self._is_swallowed = outer
+        self._errors_are_swallowed = swallowed_outside
         for statements in (node.orelse, node.finalbody, *(handler.body for handler in node.handlers)):
             statements[:] = [self.visit(statement) for statement in statements]
         return node
 
     def visit_Assert(self, node: ast.stmt) -> ast.AST:
-        if self._expects_failures:
+        if self._expects_assertion_errors:
             return node
-        caught = "Exception" if self._is_swallowed and isinstance(node, ast.Assert) else "AssertionError"
+        # Where errors are swallowed, an assert also fails if evaluating its condition raises.
+        caught = "Exception" if self._errors_are_swallowed and isinstance(node, ast.Assert) else "AssertionError"
         guard: Any = ast.parse(f"try: pass\nexcept {caught}: _rljob_fail()").body[0]
         guard.body = [node]
         return ast.copy_location(guard, node)  # type: ignore[no-any-return]
@@ -115,46 +153,49 @@ class _Guards(ast.NodeTransformer):
         return self.visit_Assert(node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        outer, self._is_swallowed = self._is_swallowed, False
+        swallowed_outside = self._errors_are_swallowed
+        self._errors_are_swallowed = False
         self.generic_visit(node)
-        self._is_swallowed = outer
+        self._errors_are_swallowed = swallowed_outside
         if node.col_offset == 0 and (node.name.startswith("test") or node.name == "check"):
             node.decorator_list.append(ast.copy_location(ast.Name("_rljob_watch", ast.Load()), node))
         return node
 
 
-class _Ran:
-    """Notes the tests that the file runs itself, so that each runs once, and none fails unnoticed."""
+class _TestTracker:
+    """Records the tests that the file runs by itself, so that each test runs once and no failure goes unnoticed."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
-        self._names = names
-        self._done: set[str] = set()
-        names["_rljob_watch"] = self._watch
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._already_run: set[str] = set()
+        namespace["_rljob_watch"] = self._track_function
         if "unittest" in sys.modules:
-            self._watch_unittest()
+            self._track_unittest()
 
-    def run_the_rest(self) -> None:
+    def run_remaining(self) -> None:
+        """Runs the test functions and test classes that the file defined but did not run."""
         unittest = sys.modules.get("unittest")
-        if setup := self._names.pop("setup_module", None):
-            setup(*[sys.modules["__main__"]][: setup.__code__.co_argcount])
-        for name, value in list(self._names.items()):
-            if type(value) is types.FunctionType and name.startswith("test") and name not in self._done:
-                pytest_subset.run(value, self._names)
+        if setup_module := self._namespace.pop("setup_module", None):
+            arguments = [sys.modules["__main__"]] if setup_module.__code__.co_argcount else []
+            setup_module(*arguments)
+        for name, value in list(self._namespace.items()):
+            if type(value) is types.FunctionType and name.startswith("test") and name not in self._already_run:
+                pytest_subset.run(value, self._namespace)
             elif type(value) is type and unittest and issubclass(value, unittest.TestCase):
                 cases = unittest.defaultTestLoader.loadTestsFromTestCase(value)
-                result = unittest.TestSuite(case for case in cases if case.id() not in self._done).run(
-                    unittest.TestResult()
-                )
+                remaining = unittest.TestSuite(case for case in cases if case.id() not in self._already_run)
+                result = remaining.run(unittest.TestResult())
                 assert result.wasSuccessful()
             elif type(value) is type and name.startswith("Test"):
-                pytest_subset.run_class(value, self._names)
+                pytest_subset.run_class(value, self._namespace)
 
-    def _watch(self, test: Callable[..., Any]) -> Callable[..., Any]:
-        self._done.discard(test.__name__)
+    def _track_function(self, test: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates a test function, to record that it ran and to exit the process if it fails."""
+        self._already_run.discard(test.__name__)  # A redefinition is a new test.
 
         @functools.wraps(test)
-        def watched(*arguments: Any, **keywords: Any) -> Any:
-            self._done.add(test.__name__)
+        def tracked(*arguments: Any, **keywords: Any) -> Any:
+            self._already_run.add(test.__name__)
             try:
                 return test(*arguments, **keywords)
             except pytest_subset.Skipped:
@@ -162,24 +203,25 @@ class _Ran:
             except BaseException:
                 os._exit(FAILED)
 
-        return watched
+        return tracked
 
-    def _watch_unittest(self) -> None:
+    def _track_unittest(self) -> None:
+        """Patches unittest to record the cases that run, and to exit the process only if one of them fails."""
         import unittest
 
-        run = unittest.TestCase.run
+        original_run = unittest.TestCase.run
 
-        def watched(case: unittest.TestCase, result: Any = None) -> Any:
-            self._done.add(case.id())
-            result = run(case, result) or result
+        def tracked_run(case: unittest.TestCase, result: Any = None) -> Any:
+            self._already_run.add(case.id())
+            result = original_run(case, result) or result
             if not result.wasSuccessful():
                 print(*(text for _, text in result.failures + result.errors), file=sys.stderr, flush=True)
                 os._exit(FAILED)
             return result
 
         def main(*_: Any, **__: Any) -> Any:
-            self.run_the_rest()
+            self.run_remaining()
             return types.SimpleNamespace(result=unittest.TestResult())
 
-        unittest.TestCase.run = watched  # type: ignore[assignment, method-assign]
+        unittest.TestCase.run = tracked_run  # type: ignore[assignment, method-assign]
         unittest.main = main  # type: ignore[assignment]

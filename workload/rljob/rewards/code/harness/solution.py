@@ -1,4 +1,4 @@
-"""The process in which the reply's code runs."""
+"""The solution process, which runs the reply's code and serves the test process's requests."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import Any
 
 from rljob.rewards.code.harness.channel import Channel
 
-# LeetCode and the harnesses of APPS and LiveCodeBench import these for a solution.
-USUAL_MODULES = (
+# LeetCode and the harnesses of APPS and LiveCodeBench give a solution these modules, and all their public names.
+STAR_IMPORTED_MODULES = (
     "string",
     "re",
     "collections",
@@ -27,51 +27,60 @@ USUAL_MODULES = (
     "operator",
     "typing",
 )
-ANNOTATIONS = ("Any", "Callable", "Dict", "List", "Optional", "Set", "Tuple", "Union")
-FURTHER_MODULES = ("sys", "json", "time", "datetime", "fractions")
+# These modules are provided too, but without their names.
+PLAIN_IMPORTED_MODULES = ("sys", "json", "time", "datetime", "fractions")
+# A solution that does not get those imports still gets these names from `typing`, for its annotations.
+TYPING_NAMES = ("Any", "Callable", "Dict", "List", "Optional", "Set", "Tuple", "Union")
 
 
 def start() -> Channel:
-    """Forks the process, and returns the tests' end of the channel to it."""
-    calls_out, calls_in = os.pipe()
-    answers_out, answers_in = os.pipe()
+    """Forks the solution process, and returns the test process's end of the channel. The child never returns."""
+    solution_reads, tests_write = os.pipe()
+    tests_read, solution_writes = os.pipe()
     if os.fork():
-        os.close(calls_out)
-        os.close(answers_in)
-        channel = Channel(os.fdopen(answers_out, "rb"), os.fdopen(calls_in, "wb"), is_tests=True)
+        os.close(solution_reads)
+        os.close(solution_writes)
+        channel = Channel(os.fdopen(tests_read, "rb"), os.fdopen(tests_write, "wb"), is_test_side=True)
         channel.operations["stdin"] = lambda _: sys.stdin
         return channel
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.close(calls_in)
-    os.close(answers_out)
-    channel = Channel(os.fdopen(calls_out, "rb"), os.fdopen(answers_in, "wb"), is_tests=False)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # The real standard input carries the tests.
+    os.close(tests_write)
+    os.close(tests_read)
+    channel = Channel(os.fdopen(solution_reads, "rb"), os.fdopen(solution_writes, "wb"), is_test_side=False)
     channel.operations.update(
-        load=lambda *given: _load(channel, *given), module=importlib.import_module, move=_move, type=type
+        load=lambda *operands: _load(channel, *operands),
+        module=importlib.import_module,
+        move=_set_environment,
+        type=type,
     )
     channel.serve()
     os._exit(0)
 
 
-def _load(channel: Channel, sources: list[str], records: list[str], called: str | None) -> types.ModuleType:
-    """If a function or class is to be `called`, the usual imports come first, without any of that name."""
+def _load(channel: Channel, sources: list[str], record_names: list[str], entry_point: str | None) -> types.ModuleType:
+    """Executes the reply's code as the module `solution`, and returns that module.
+
+    A contest-style task has an `entry_point`, the function or class to be called. Its code gets the contest imports,
+    except any with the entry point's own name.
+    """
     module = sys.modules["solution"] = types.ModuleType("solution")
-    if called:
-        vars(module).update({name: value for name, value in _usual_names().items() if name != called})
+    if entry_point:
+        vars(module).update({name: value for name, value in _contest_imports().items() if name != entry_point})
         sys.setrecursionlimit(50_000)
     else:
-        vars(module).update({name: getattr(typing, name) for name in ANNOTATIONS})
-    sys.stdin = _TestsInput(channel)
-    sys.stdout, sys.stderr = channel.printed
+        vars(module).update({name: getattr(typing, name) for name in TYPING_NAMES})
+    sys.stdin = _RemoteStdin(channel)
+    sys.stdout, sys.stderr = channel.captured_output
     for source in sources:
         exec(compile(source, "solution.py", "exec", dont_inherit=True), vars(module))
-    for name in records:
-        own = getattr(module, name, None)
-        channel.copier.records[name] = own if isinstance(own, type) else type(name, (), {})
+    for name in record_names:
+        record_class = getattr(module, name, None)
+        channel.copier.record_classes[name] = record_class if isinstance(record_class, type) else type(name, (), {})
     return module
 
 
-class _TestsInput:
-    """Reads whatever the tests have as their sys.stdin at the moment."""
+class _RemoteStdin:
+    """Forwards every read to whatever `sys.stdin` currently is in the test process."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -83,17 +92,18 @@ class _TestsInput:
         return iter(self._channel.request("stdin", None))
 
 
-def _move(folder: str, variables: dict[str, str]) -> None:
-    os.chdir(folder)
+def _set_environment(working_directory: str, variables: dict[str, str]) -> None:
+    os.chdir(working_directory)
     os.environ.clear()
     os.environ.update(variables)
 
 
-def _usual_names() -> dict[str, Any]:
-    modules = {name: importlib.import_module(name) for name in (*USUAL_MODULES, *FURTHER_MODULES)}
-    names: dict[str, Any] = {}
-    for name in USUAL_MODULES:
-        for key, value in vars(modules[name]).items():
-            if not key.startswith("_") and not hasattr(builtins, key):
-                names.setdefault(key, value)
-    return {**names, **modules}
+def _contest_imports() -> dict[str, Any]:
+    """Returns the modules and names that a contest solution may use without importing them. None shadows a built-in."""
+    modules = {name: importlib.import_module(name) for name in (*STAR_IMPORTED_MODULES, *PLAIN_IMPORTED_MODULES)}
+    members: dict[str, Any] = {}
+    for module_name in STAR_IMPORTED_MODULES:
+        for name, value in vars(modules[module_name]).items():
+            if not name.startswith("_") and not hasattr(builtins, name):
+                members.setdefault(name, value)
+    return {**members, **modules}
