@@ -1,1 +1,1 @@
-"""The controller that turns RLJobs into pods, and their progress into a status."""
+"""The Kubernetes operator. It creates the pods of each RLJob, and reports their progress in the job's status."""

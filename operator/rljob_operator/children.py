@@ -1,4 +1,4 @@
-"""Makes what a decision asks for: a preflight pod, a RayCluster or a driver, each after all that it needs."""
+"""Creates a job's preflight pods, RayClusters and driver pods, each after the objects that it depends on."""
 
 from dataclasses import replace
 
@@ -9,48 +9,61 @@ from rljob_api.reasons import Reason
 from rljob_operator.installation import Installation
 from rljob_operator.kube import ApiError, Kube
 from rljob_operator.lookups import Lookups
+from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.observed import Cause, ObservedCluster, ObservedPod
-from rljob_operator.reconcile.queueing import NOT_COUNTED
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 from rljob_operator.resources import cluster, keys, launch, network, pods
-from rljob_operator.resources.limits import NamespaceLimits
-from rljob_operator.resources.names import KUEUE, QUEUE_LABEL
+from rljob_operator.resources.names import KUEUE_PREFIX, QUEUE_LABEL
 from rljob_operator.resources.template import BuildContext
-
-# The API server's words for what a LimitRange refuses. It does not name the range.
-OUT_OF_RANGE = ("must be less than or equal to", "usage per ", "limit to request ratio")
 
 
 class Children:
-    """Of one job. A quota is charged even for a create that finds its object there, so none is sent for such a one."""
+    """Creates the child objects of one job.
 
-    def __init__(self, kube: Kube, lookups: Lookups, installation: Installation, key: str, is_new: bool) -> None:
-        """`is_new` says that the job has no child yet."""
-        self._kube, self._lookups, self._installation, self._key = kube, lookups, installation, key
+    Kubernetes charges a ResourceQuota even for a create that fails because the object exists. So this class first
+    checks for each object, unless it is known to be absent.
+    """
+
+    def __init__(
+        self, kube: Kube, lookups: Lookups, installation: Installation, operator_key: str, *, is_new: bool
+    ) -> None:
+        """`is_new` says that the job has no children yet."""
+        self._kube = kube
+        self._lookups = lookups
+        self._installation = installation
+        self._operator_key = operator_key
         self._is_new = is_new
-        self._tried: set[tuple[str, str]] = set()
-        self._extended_for: str | None = None
-        self._swept: set[int] = set()
+        self._requested: set[tuple[str, str]] = set()
+        """The kind and name of every object that this instance has tried to create."""
+        self._policy_owner_uid: str | None = None
+        self._cleaned_attempts: set[int] = set()
 
-    async def make(self, plan: BuildContext, decision: Decision) -> Cause | None:
-        """Raises ApiError and Refusal. Returns why not, if the name is another's."""
-        await self._sweep(plan, decision)
-        return await self._create(plan, await self._objects(plan, decision))
+    async def make(self, context: BuildContext, decision: Decision) -> Cause | None:
+        """Creates the child that the decision asks for.
 
-    async def make_trial(self, plan: BuildContext, generation: int, driver: ObservedPod | None) -> Cause | None:
-        """The preflight that tries an edit. It goes to the driver's node, if only one node can mount the claim."""
-        claim = plan.launch.claim and await self._kube.get(
-            "PersistentVolumeClaim", plan.job.namespace, plan.launch.claim
-        )
-        beside = driver if claim and "ReadWriteMany" not in claim["spec"]["accessModes"] else None
-        settings = launch.config_map(plan.job, plan.launch, plan.spec.edition)
-        return await self._create(plan, [settings, *await self._policies(plan), pods.trial(plan, generation, beside)])
+        Returns a cause if an object that is not this job's has the child's name. Raises ApiError or Refusal.
+        """
+        await self._delete_obsolete_objects(context, decision)
+        return await self._create_in_order(context, await self._build_objects(context, decision))
 
-    async def extend_policies(self, plan: BuildContext, driver: ObservedPod) -> None:
+    async def create_edit_check(
+        self, context: BuildContext, generation: int, driver: ObservedPod | None
+    ) -> Cause | None:
+        """Creates the preflight pod that checks an edit, on the driver's node if only one node can mount the claim."""
+        claim = None
+        if context.launch.claim:
+            claim = await self._kube.get("PersistentVolumeClaim", context.job.namespace, context.launch.claim)
+        colocate_with = driver if claim and "ReadWriteMany" not in claim["spec"]["accessModes"] else None
+        config_map = launch.config_map(context.job, context.launch, context.spec.edition)
+        policies = await self._build_policies(context)
+        pod = pods.edit_check_pod(context, generation, colocate_with)
+        return await self._create_in_order(context, [config_map, *policies, pod])
+
+    async def add_driver_as_policy_owner(self, context: BuildContext, driver: ObservedPod) -> None:
         """Makes the driver an owner of the job's NetworkPolicies, so that it can still save once the job is deleted."""
-        if self._extended_for == driver.uid:
+        if self._policy_owner_uid == driver.uid:
             return
-        job = plan.job
+        job = context.job
         owners = [
             *job.metadata("")["ownerReferences"],
             {"apiVersion": "v1", "kind": "Pod", "name": driver.name, "uid": driver.uid},
@@ -58,112 +71,107 @@ class Children:
         for policy in await self._kube.list("NetworkPolicy", job.namespace, f"{JOB_UID_LABEL}={job.uid}"):
             if job.edition_in(policy["metadata"]["name"]) and policy["metadata"].get("ownerReferences") != owners:
                 await self._kube.patch(policy | {"kind": "NetworkPolicy"}, {"metadata": {"ownerReferences": owners}})
-        self._extended_for = driver.uid
+        self._policy_owner_uid = driver.uid
 
-    async def rehearse(self, plan: BuildContext) -> None:
-        """Has the API server judge each pod of an edited job, and make none. Raises ApiError."""
-        for pod in pods.each_kind(plan):
+    async def dry_run_pods(self, context: BuildContext) -> None:
+        """Has the API server validate a pod of each role without creating it. Raises ApiError if one is rejected."""
+        for pod in pods.dry_run_pods(context):
             try:
                 await self._kube.ensure(pod, dry_run=True)
             except ApiError as error:
-                if "exceeded quota" not in error.message:  # The running attempt will make room.
+                if "exceeded quota" not in error.message:  # Ending the running attempt will free quota.
                     raise
 
-    async def _create(self, plan: BuildContext, objects: list[Json]) -> Cause | None:
-        *needed, child = objects
-        for body in needed:
-            await self._ensure(body)
-        if await self._ensure(child):
+    async def _create_in_order(self, context: BuildContext, objects: list[Json]) -> Cause | None:
+        """Creates the missing objects. The last is the child. Returns a cause if a foreign object has its name."""
+        *dependencies, child = objects
+        for body in dependencies:
+            await self._create_if_absent(body)
+        if await self._create_if_absent(child):
             return None
-        kind, name = child["kind"], child["metadata"]["name"]
-        for live in await self._kube.list(kind, plan.job.namespace, fields=f"metadata.name={name}"):
-            labelled = live["metadata"].get("labels", {}).get(JOB_UID_LABEL) == plan.job.uid
-            if not labelled or (ObservedPod if kind == "Pod" else ObservedCluster).of(live).owner != plan.job.uid:
-                return Cause(Reason.NAME_TAKEN, f"The {kind} {name} is not this job's. Delete it, and the job goes on.")
+        kind = child["kind"]
+        name = child["metadata"]["name"]
+        observed_type = ObservedPod if kind == "Pod" else ObservedCluster
+        for live in await self._kube.list(kind, context.job.namespace, fields=f"metadata.name={name}"):
+            labelled = live["metadata"].get("labels", {}).get(JOB_UID_LABEL) == context.job.uid
+            if not labelled or observed_type.of(live).owner != context.job.uid:
+                message = f"The {kind} {name} is not this job's. Delete it, and the job will continue."
+                return Cause(Reason.NAME_TAKEN, message)
         return None
 
-    async def _ensure(self, body: Json) -> bool:
-        """Whether it was made now. Any pod's name may be another's."""
-        kind, metadata = body["kind"], body["metadata"]
-        known_absent = self._is_new and (kind, metadata["name"]) not in self._tried
-        self._tried.add((kind, metadata["name"]))
-        if not known_absent and await self._kube.exists(kind, metadata["namespace"], metadata["name"]):
+    async def _create_if_absent(self, body: Json) -> bool:
+        """Returns whether this call created the object. If not, the existing one may belong to someone else."""
+        kind = body["kind"]
+        name = body["metadata"]["name"]
+        known_absent = self._is_new and (kind, name) not in self._requested
+        self._requested.add((kind, name))
+        if not known_absent and await self._kube.exists(kind, body["metadata"]["namespace"], name):
             return False
         return await self._kube.ensure(body) is not None
 
-    async def _objects(self, plan: BuildContext, decision: Decision) -> list[Json]:
-        job, secret = plan.job, keys.secret(plan, self._key)
-        settings = [launch.config_map(job, plan.launch, edition) for edition in dict.fromkeys((None, plan.edition))]
+    async def _build_objects(self, context: BuildContext, decision: Decision) -> list[Json]:
+        """Returns the ConfigMaps, Secret and NetworkPolicies that the requested child needs, and then the child."""
+        secret = keys.secret(context, self._operator_key)
+        editions = [None] if context.edition is None else [None, context.edition]
+        config_maps = [launch.config_map(context.job, context.launch, edition) for edition in editions]
         if decision.head and decision.head.address:
-            driver = await self._driver(plan, decision.head.address)
-            # These are made with a cluster, and one that was kept through a preemption is an earlier attempt's.
-            is_kept = plan.cluster is not None and plan.cluster.attempt != plan.attempt
-            return [*settings, secret, driver] if is_kept else [driver]
+            driver = await self._build_driver(context, decision.head.address)
+            # The ConfigMaps and the Secret are created with the attempt's RayCluster, but a preempted one is reused.
+            reuses_cluster = context.cluster is not None and context.cluster.attempt != context.attempt
+            return [*config_maps, secret, driver] if reuses_cluster else [driver]
         if decision.create == "cluster":
-            ray = cluster.ray_cluster(await self._in_its_queue(plan), self._installation.limits.total)
-            return [*settings, secret, *await self._policies(plan), ray]
-        for_sandboxes = [secret, *await self._policies(plan)] if plan.spec.has_sandboxes else []
-        return [*settings, *for_sandboxes, pods.preflight(plan)]
+            queued_context = await self._with_effective_queue(context)
+            ray_cluster = cluster.ray_cluster(queued_context, self._installation.sandbox_limits.total)
+            return [*config_maps, secret, *await self._build_policies(context), ray_cluster]
+        for_sandboxes = [secret, *await self._build_policies(context)] if context.spec.has_sandboxes else []
+        return [*config_maps, *for_sandboxes, pods.preflight(context)]
 
-    async def _driver(self, plan: BuildContext, head_address: str) -> Json:
-        pod = pods.driver(plan, head_address)
-        if plan.queues_driver:
+    async def _build_driver(self, context: BuildContext, head_address: str) -> Json:
+        """Returns the driver pod. Raises Refusal if it must be queued by itself and Kueue does not manage pods."""
+        pod = pods.driver(context, head_address)
+        if context.queues_driver:
             admitted = await self._kube.ensure(pod, dry_run=True)
-            if admitted and f"{KUEUE}managed" not in admitted["metadata"]["labels"]:
+            if admitted and f"{KUEUE_PREFIX}managed" not in admitted["metadata"]["labels"]:
                 message = "This Kueue does not count the driver with its RayCluster. Turn on its integration for pods."
-                raise Refusal(NOT_COUNTED, message)
+                raise Refusal(Reason.QUOTA_NOT_COUNTED, message)
         return pod
 
-    async def _sweep(self, plan: BuildContext, decision: Decision) -> None:
-        """Removes the Secrets of earlier attempts, and the ConfigMaps and NetworkPolicies of earlier editions."""
-        job, edit = plan.job, decision.status.edit
-        in_use = {plan.cluster.attempt} if plan.cluster else set()  # A cluster may be kept through a preemption.
-        if not (past := set(range(1, plan.attempt)) - in_use - self._swept):
+    async def _delete_obsolete_objects(self, context: BuildContext, decision: Decision) -> None:
+        """Deletes the Secrets of earlier attempts, and the ConfigMaps and NetworkPolicies of earlier editions."""
+        job = context.job
+        # A RayCluster that is kept through a preemption still uses the Secret of the attempt that created it.
+        attempts_in_use = {context.cluster.attempt} if context.cluster else set()
+        past_attempts = set(range(1, context.attempt)) - attempts_in_use - self._cleaned_attempts
+        if not past_attempts:
             return
-        for attempt in sorted(past):
+        for attempt in sorted(past_attempts):
             await self._kube.delete("Secret", job.namespace, job.name_of("keys", attempt), uid=None)
-        editions = {plan.spec.edition, edit and edit.edition, edit and edit.fallback and edit.fallback.edition}
+        editions_in_use = {context.spec.edition}
+        if edit := decision.status.edit:
+            editions_in_use.add(edit.edition)
+            if edit.fallback:
+                editions_in_use.add(edit.fallback.edition)
         for kind in ("ConfigMap", "NetworkPolicy"):
             for live in await self._kube.list(kind, job.namespace, f"{JOB_UID_LABEL}={job.uid},{ROLE_LABEL}"):
                 metadata = live["metadata"]
-                if (edition := job.edition_in(metadata["name"])) and edition not in editions:
+                edition = job.edition_in(metadata["name"])
+                if edition and edition not in editions_in_use:
                     await self._kube.delete(kind, job.namespace, metadata["name"], metadata["uid"])
-        self._swept |= past
+        self._cleaned_attempts |= past_attempts
 
-    async def _in_its_queue(self, plan: BuildContext) -> BuildContext:
-        if QUEUE_LABEL in plan.queue_labels:
-            return plan
-        # Kueue would put the cluster into this queue itself, but without its driver and sandboxes.
-        if await self._kube.get("LocalQueue", plan.job.namespace, "default"):
-            return replace(plan, queue_labels={**plan.queue_labels, QUEUE_LABEL: "default"})
-        return replace(plan, queue_labels={})
+    async def _with_effective_queue(self, context: BuildContext) -> BuildContext:
+        """Returns the context with the job's own queue, else the namespace's default queue, else no Kueue labels."""
+        if QUEUE_LABEL in context.queue_labels:
+            return context
+        # Kueue would put the cluster into this queue by itself, but without counting the driver and the sandboxes.
+        if await self._kube.get("LocalQueue", context.job.namespace, "default"):
+            return replace(context, queue_labels={**context.queue_labels, QUEUE_LABEL: "default"})
+        return replace(context, queue_labels={})
 
-    async def _policies(self, plan: BuildContext) -> list[Json]:
+    async def _build_policies(self, context: BuildContext) -> list[Json]:
+        """Returns the job's NetworkPolicies, or none if the chart disables them."""
         installation = self._installation
         if not installation.network_policies:
             return []
-        others = await self._lookups.policies(plan.job.namespace)
-        return list(network.policies(plan, installation.namespace, others, installation.nameservers))
-
-
-def is_final(error: ApiError, limits: NamespaceLimits) -> bool:
-    """Admission policies may deny with any status."""
-    return error.status in (400, 422) and "denied" not in error.message and not _is_out_of_range(error, limits)
-
-
-def cause_of(error: ApiError, limits: NamespaceLimits) -> Cause:
-    if _is_out_of_range(error, limits):
-        return Cause(
-            Reason.FORBIDDEN, f"The LimitRange {', '.join(limits.names)} does not admit the job: {error.message}"
-        )
-    if is_final(error, limits):
-        return Cause(Reason.INVALID_SPEC, f"The job's pod settings make an invalid {error.kind}: {error.message}")
-    if error.status == 404 and error.kind == "RayCluster":
-        return Cause(Reason.KUBERAY_MISSING, "This cluster has no KubeRay. Install its operator, and the job goes on.")
-    if error.status == 403 or "denied" in error.message:
-        return Cause(Reason.FORBIDDEN, error.message)
-    return Cause(Reason.API_ERROR, f"The API server cannot take the job's {error.kind}: {error.message}")
-
-
-def _is_out_of_range(error: ApiError, limits: NamespaceLimits) -> bool:
-    return bool(limits.names) and any(words in error.message for words in OUT_OF_RANGE)
+        foreign_policies = await self._lookups.foreign_policies(context.job.namespace)
+        return list(network.policies(context, installation.namespace, foreign_policies, installation.nameservers))

@@ -1,4 +1,4 @@
-"""Logs each change of status, and records its Events one at a time, beside the work that they tell of."""
+"""Logs the changes of jobs' statuses, and records them as Kubernetes Events in the background."""
 
 import asyncio
 import contextlib
@@ -6,35 +6,39 @@ import logging
 
 from rljob_api.base import Json
 from rljob_api.status import RLJobStatus, now
-from rljob_operator.kube import API_TROUBLE, Kube
+from rljob_operator.kube import API_ERRORS, Kube
 from rljob_operator.reconcile.events import events
 from rljob_operator.resources.events import event
 from rljob_operator.resources.names import JobRef
 
 log = logging.getLogger(__name__)
-EVENT_SECONDS, MOST_WAITING = 5, 10_000
+SEND_TIMEOUT_SECONDS = 5
+MAX_QUEUED_EVENTS = 10_000
 
 
 class EventRecorder:
-    """An Event may be lost. The status and the log have it all the same."""
+    """Sends Events one at a time, on a best-effort basis. The status and the log still show what a lost Event said."""
 
     def __init__(self, kube: Kube) -> None:
-        self._kube, self._waiting = kube, asyncio.Queue[Json](MOST_WAITING)
+        self._kube = kube
+        self._queue = asyncio.Queue[Json](MAX_QUEUED_EVENTS)
 
-    def tell(self, ref: JobRef, old: RLJobStatus, new: RLJobStatus) -> None:
-        for each in events(old, new):
-            fields = {"namespace": ref.namespace, "rljob": ref.name, "phase": new.phase, "reason": each.reason}
-            text = f"{ref.namespace}/{ref.name}: {each.reason}: {each.message}"
-            log.log(logging.WARNING if each.warning else logging.INFO, "%s", text, extra={"fields": fields})
+    def record_change(self, ref: JobRef, old: RLJobStatus, new: RLJobStatus) -> None:
+        """Logs and queues the Events for a change of status, without blocking."""
+        for job_event in events(old, new):
+            fields = {"namespace": ref.namespace, "rljob": ref.name, "phase": new.phase, "reason": job_event.reason}
+            text = f"{ref.namespace}/{ref.name}: {job_event.reason}: {job_event.message}"
+            log.log(logging.WARNING if job_event.warning else logging.INFO, "%s", text, extra={"fields": fields})
             with contextlib.suppress(asyncio.QueueFull):
-                self._waiting.put_nowait(event(ref, new, each, now()))
+                self._queue.put_nowait(event(ref, new, job_event, now()))
 
     async def run(self) -> None:
+        """Sends the queued Events until it is cancelled."""
         while True:
-            body = await self._waiting.get()
+            body = await self._queue.get()
             try:
-                async with asyncio.timeout(EVENT_SECONDS):
+                async with asyncio.timeout(SEND_TIMEOUT_SECONDS):
                     await self._kube.ensure(body)
-            except API_TROUBLE as error:
+            except API_ERRORS as error:
                 job = body["involvedObject"]
                 log.warning("%s/%s: the Event was not recorded: %s", job["namespace"], job["name"], error)

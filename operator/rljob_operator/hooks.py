@@ -1,4 +1,4 @@
-"""What the chart's hooks run: python -m rljob_operator.hooks crds|runs|test."""
+"""The entry point of the Helm chart's hooks: python -m rljob_operator.hooks crds|runs|test."""
 
 import asyncio
 import os
@@ -12,7 +12,7 @@ from rljob_api import API_VERSION, KIND, crd
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.status import Phase, RLJobStatus
 from rljob_operator.kube import Kube
-from rljob_operator.launches import Edition, Launches
+from rljob_operator.launches import LaunchLoader, ParsedLaunch
 from rljob_operator.lookups import Lookups
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.launch import Defaults
@@ -20,52 +20,66 @@ from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import BuildContext
 from rljob_operator.retention import Retention
 
-TEST_SECONDS = 60
+TEST_TIMEOUT_SECONDS = 60
 
 
-async def crds(kube: Kube) -> None:
-    """Helm installs CRDs, and never upgrades them."""
-    for ours in crd.definitions():
-        live = await kube.get(ours["kind"], "", name := ours["metadata"]["name"])
-        if live and (newer := crd.fields_of(live) - crd.fields_of(ours)):
-            # Without a field in its schema, the API server drops that from every job.
-            print(f"{name} is of a newer release, with {min(newer)}, and stays as it is.")
+async def upgrade_crds(kube: Kube) -> None:
+    """Applies this release's CRDs, unless the installed ones are newer. Helm installs CRDs but never upgrades them."""
+    for definition in crd.definitions():
+        name = definition["metadata"]["name"]
+        live = await kube.get(definition["kind"], "", name)
+        if live and (newer_fields := crd.fields_of(live) - crd.fields_of(definition)):
+            # If a field were removed from the schema, the API server would drop it from every job.
+            print(f"{name} is of a newer release, with {min(newer_fields)}, and stays as it is.")
         else:
-            await kube.apply(ours, "helm")  # Under another name, a later helm install would find a conflict.
+            await kube.apply(definition, "helm")  # With another field manager, a later helm install would conflict.
             print(f"{name} is current.")
 
 
-async def runs(kube: Kube) -> None:
-    """Frees each stored run from its job before the upgrade returns. The new operator may not be leading yet."""
-    launches = Launches(kube, Lookups(kube), Defaults())
+async def retain_runs(kube: Kube) -> None:
+    """Makes the runs of jobs that an older operator started outlive those jobs.
+
+    A hook does this so that it is done when the upgrade returns. The new operator may not be the leader by then.
+    """
+    loader = LaunchLoader(kube, Lookups(kube), Defaults())
     for namespace in os.environ["RLJOB_SERVED_NAMESPACES"].split() or [""]:
         for job in await kube.list(KIND, namespace):
-            ref, status = JobRef.of(job), RLJobStatus.model_validate(job.get("status", {}))
-            stored = await launches.stored(ref)
-            # Without a UID, the launch is of an operator whose claims went with their jobs.
+            ref = JobRef.of(job)
+            status = RLJobStatus.model_validate(job.get("status", {}))
+            stored = await loader.read_stored(ref)
+            # A launch without a UID comes from an operator that deleted claims together with their jobs.
             if stored and stored.uid is None and (status.resolved or status.restarts):
-                found = await kube.list("Pod", ref.namespace, f"{JOB_UID_LABEL}={ref.uid},{ROLE_LABEL}=driver")
-                edition = status.attempt and status.attempt.edition
-                ran = (await launches.earlier(job, edition) if edition else None) or Edition.of(stored)
-                plan = BuildContext(ref, ran.spec, ran.launch, 1, status.resolved)
-                await Retention(kube).record(plan, job, status, [ObservedPod.of(pod) for pod in found])
+                drivers = await kube.list("Pod", ref.namespace, f"{JOB_UID_LABEL}={ref.uid},{ROLE_LABEL}=driver")
+                edition = status.attempt.edition if status.attempt else None
+                active = await loader.load_edition(job, edition) if edition else None
+                if active is None:
+                    active = ParsedLaunch.of(stored)
+                context = BuildContext(ref, active.spec, active.launch, 1, status.resolved)
+                await Retention(kube).record(context, job, status, [ObservedPod.of(pod) for pod in drivers])
 
 
-async def test(kube: Kube) -> None:
-    """The job is suspended, so it takes no pod and no volume."""
-    namespace, name = os.environ["RLJOB_NAMESPACE"], f"helm-test-{secrets.token_hex(3)}"
+async def smoke_test(kube: Kube) -> None:
+    """Checks that the operator reconciles a job, and that KubeRay is installed.
+
+    The test job is suspended, so it needs no pod and no volume.
+    """
+    namespace = os.environ["RLJOB_NAMESPACE"]
+    name = f"helm-test-{secrets.token_hex(3)}"
     spec = {"suspend": True, "storage": {"ephemeral": True}, "entrypoint": {"command": ["true"]}}
     job = await kube.ensure(
         {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name, "namespace": namespace}, "spec": spec}
     )
     assert job
     try:
-        deadline = time.monotonic() + TEST_SECONDS
-        while (status := (await kube.get(KIND, namespace, name) or {}).get("status", {})).get(
-            "phase"
-        ) != Phase.SUSPENDED:
+        deadline = time.monotonic() + TEST_TIMEOUT_SECONDS
+        while True:
+            live = await kube.get(KIND, namespace, name) or {}
+            status = live.get("status", {})
+            if status.get("phase") == Phase.SUSPENDED:
+                break
             if time.monotonic() > deadline:
-                sys.exit(f"The operator has not taken up a job in {namespace}. {status.get('message', 'See its log.')}")
+                detail = status.get("message", "See its log.")
+                sys.exit(f"The operator has not reconciled a job in {namespace}. {detail}")
             await asyncio.sleep(0.5)
     finally:
         await kube.delete(KIND, namespace, name, job["metadata"]["uid"])
@@ -74,10 +88,15 @@ async def test(kube: Kube) -> None:
     print(f"The operator serves {namespace}, and KubeRay's CRDs are installed.")
 
 
-async def main(hook: str) -> None:
+HOOKS = {"crds": upgrade_crds, "runs": retain_runs, "test": smoke_test}
+
+
+async def main(hook_name: str) -> None:
     config.load_incluster_config()
+    hook = HOOKS[hook_name]
+    kube = Kube()
     try:
-        await {"crds": crds, "runs": runs, "test": test}[hook](kube := Kube())
+        await hook(kube)
     finally:
         await kube.close()
 

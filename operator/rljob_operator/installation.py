@@ -1,4 +1,4 @@
-"""What the chart tells the operator, in variables."""
+"""The operator's configuration, which the Helm chart passes in environment variables."""
 
 import json
 import re
@@ -11,30 +11,32 @@ from rljob_api.errors import validate
 from rljob_operator.resources.launch import Defaults
 from rljob_operator.sandboxes.limits import Limits
 
-RESOLVER = Path("/etc/resolv.conf")
+RESOLV_CONF = Path("/etc/resolv.conf")
 
 
 @dataclass(frozen=True)
 class Installation:
+    """The settings of one installation of the chart."""
+
     name: str
-    """Of the Deployment, and of its Lease."""
+    """The name of the operator's Deployment, and of its Lease."""
     namespace: str
-    served: tuple[str, ...]
-    """Empty for every namespace."""
+    served_namespaces: tuple[str, ...]
+    """The namespaces whose jobs the operator reconciles. Empty means all."""
     defaults: Defaults
-    limits: Limits
+    sandbox_limits: Limits
     network_policies: bool = True
     nameservers: tuple[str, ...] = ()
-    """Those of the operator's own pod, and so of any."""
+    """The DNS servers of the operator's own pod. Every other pod is assumed to use the same."""
 
     @classmethod
-    def of(cls, variables: Mapping[str, str]) -> Self:
+    def from_environment(cls, variables: Mapping[str, str]) -> Self:
         return cls(
             name=variables["RLJOB_NAME"],
             namespace=variables["RLJOB_NAMESPACE"],
-            served=tuple(variables["RLJOB_SERVED_NAMESPACES"].split()),
+            served_namespaces=tuple(variables["RLJOB_SERVED_NAMESPACES"].split()),
             defaults=validate(Defaults, json.loads(variables["RLJOB_DEFAULTS"]), "defaults"),
-            limits=validate(Limits, json.loads(variables["RLJOB_SANDBOX_POLICY"]), "sandboxPolicy"),
+            sandbox_limits=validate(Limits, json.loads(variables["RLJOB_SANDBOX_POLICY"]), "sandboxPolicy"),
             network_policies=variables["RLJOB_NETWORK_POLICIES"] == "true",
-            nameservers=tuple(re.findall(r"^nameserver\s+([0-9a-fA-F.:]+)\s*$", RESOLVER.read_text(), re.MULTILINE)),
+            nameservers=tuple(re.findall(r"^nameserver\s+([0-9a-fA-F.:]+)\s*$", RESOLV_CONF.read_text(), re.MULTILINE)),
         )

@@ -1,4 +1,7 @@
-"""Kubernetes' API as plain JSON. The client's typed models would cost more time and memory than all the rest."""
+"""An async Kubernetes client that works on plain JSON.
+
+The official client's typed models would cost more time and memory than all the rest of the operator.
+"""
 
 import builtins
 import json
@@ -12,8 +15,10 @@ from rljob_api import API_VERSION, PLURAL, SWEEP_PLURAL
 from rljob_api.base import Json
 from rljob_operator import metrics
 
-TIMEOUT_SECONDS, PAGE = 30, 500
-ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+TIMEOUT_SECONDS = 30
+PAGE_SIZE = 500
+ACCEPT_ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+# The API prefix and the plural name of each kind.
 PATHS = {
     "RLJob": (f"/apis/{API_VERSION}", PLURAL),
     "RLSweep": (f"/apis/{API_VERSION}", SWEEP_PLURAL),
@@ -35,79 +40,91 @@ PATHS = {
 
 
 class ApiError(Exception):
+    """An error response from the API server."""
+
     def __init__(self, kind: str, status: int, message: str) -> None:
         super().__init__(f"{kind}: HTTP {status}: {message}")
-        self.kind, self.status, self.message = kind, status, message
+        self.kind = kind
+        self.status = status
+        self.message = message
 
 
-API_TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
+# Every exception that a request to the API server can raise.
+API_ERRORS = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Kube:
+    """The requests that the operator sends to the API server. An empty namespace means the whole cluster."""
+
     def __init__(self) -> None:
         self._client: Any = client.ApiClient()
 
     async def get(self, kind: str, namespace: str, name: str) -> Json | None:
+        """Returns the object, or None if it does not exist."""
         return await self._call("GET", kind, namespace, name, tolerate=(404,))
 
     async def list(self, kind: str, namespace: str = "", selector: str = "", fields: str = "") -> list[Json]:
+        """Returns the objects that match a label and a field selector. A kind that is not installed has none."""
         query = [("labelSelector", selector), ("fieldSelector", fields)]
-        found = await self._call("GET", kind, namespace, query=query, tolerate=(404,))
-        return found["items"] if found else []
+        response = await self._call("GET", kind, namespace, query=query, tolerate=(404,))
+        return response["items"] if response else []
 
     async def versions(self, kind: str, namespace: str, selector: str) -> AsyncIterator[tuple[str, int]]:
-        """Each object's UID and resourceVersion, as of one moment."""
+        """Yields each object's UID and resourceVersion, from one consistent snapshot."""
         token = ""
         while True:
-            query = [("labelSelector", selector), ("limit", PAGE), ("continue", token)]
+            query = [("labelSelector", selector), ("limit", PAGE_SIZE), ("continue", token)]
             page = await self._call(
-                "GET", kind, namespace, query=query, tolerate=(404,), headers={"Accept": ONLY_METADATA}
+                "GET", kind, namespace, query=query, tolerate=(404,), headers={"Accept": ACCEPT_ONLY_METADATA}
             )
-            for each in (page and page["items"]) or ():
-                yield each["metadata"]["uid"], int(each["metadata"]["resourceVersion"])
-            if not (token := page["metadata"].get("continue", "") if page else ""):
+            if not page:
+                return
+            for body in page["items"] or ():
+                yield body["metadata"]["uid"], int(body["metadata"]["resourceVersion"])
+            token = page["metadata"].get("continue", "")
+            if not token:
                 return
 
     async def exists(self, kind: str, namespace: str, name: str) -> bool:
         if kind != "Secret":
             return bool(await self.list(kind, namespace, fields=f"metadata.name={name}"))
-        # The operator may read none. A deletion whose precondition cannot hold tells whether there is one.
+        # The operator may not read jobs' Secrets. A dry-run delete with an impossible precondition shows if one exists.
         options = {"preconditions": {"uid": "none"}, "dryRun": ["All"]}
         status, _ = await self._send("DELETE", kind, namespace, name, options, tolerate=(404, 409))
         return status != 404
 
-    async def last_lines(self, namespace: str, pod: str, container: str) -> builtins.list[str]:
+    async def tail_log(self, namespace: str, pod: str, container: str) -> builtins.list[str]:
+        """Returns the last lines of a container's log."""
         query = [("container", container), ("tailLines", 20), ("limitBytes", 2**20)]
         _, data = await self._send("GET", "Pod", namespace, f"{pod}/log", query=query)
         return data.decode(errors="replace").split("\n")
 
     async def patch(self, live: Json, changes: Json) -> None:
-        """Raises ApiError also if another object has taken its name."""
+        """Applies a JSON merge patch to `live`. Raises ApiError on failure, also if another object now has its name."""
         metadata = live["metadata"]
         changes = changes | {"metadata": changes.get("metadata", {}) | {"uid": metadata["uid"]}}
         await self._call("PATCH", live["kind"], metadata["namespace"], metadata["name"], changes)
 
-    async def ensure(self, body: Json, dry_run: bool = False) -> Json | None:
-        """Creates the object. None if one of its name exists."""
-        query = [("fieldValidation", "Strict")]  # A misspelt field in a pod template would else be dropped.
-        query += [("dryRun", "All")] * dry_run
-        return await self._call("POST", body["kind"], body["metadata"]["namespace"], "", body, query, (409,))
+    async def ensure(self, body: Json, *, dry_run: bool = False) -> Json | None:
+        """Creates the object and returns it. Returns None if an object with its name already exists."""
+        query = [("fieldValidation", "Strict")]  # Otherwise a misspelt field in a pod template is silently dropped.
+        if dry_run:
+            query.append(("dryRun", "All"))
+        return await self._call("POST", body["kind"], body["metadata"]["namespace"], "", body, query, tolerate=(409,))
 
     async def replace(self, body: Json) -> Json | None:
-        """None if it has changed or gone since it was read."""
+        """Replaces the object and returns it. Returns None if it was changed or deleted since it was read."""
         metadata = body["metadata"]
-        return await self._call("PUT", body["kind"], metadata["namespace"], metadata["name"], body, None, (404, 409))
+        return await self._call("PUT", body["kind"], metadata["namespace"], metadata["name"], body, tolerate=(404, 409))
 
-    async def apply(self, body: Json, manager: str) -> None:
-        """For an object of no namespace."""
-        query, headers = (
-            [("fieldManager", manager), ("force", "true")],
-            {"Content-Type": "application/apply-patch+yaml"},
-        )
+    async def apply(self, body: Json, field_manager: str) -> None:
+        """Applies a cluster-scoped object with a forced server-side apply."""
+        query = [("fieldManager", field_manager), ("force", "true")]
+        headers = {"Content-Type": "application/apply-patch+yaml"}
         await self._call("PATCH", body["kind"], "", body["metadata"]["name"], body, query, headers=headers)
 
     async def write_status(self, job: Json, status: Json) -> Json | None:
-        """None if the job has changed or gone since it was read."""
+        """Writes a job's or sweep's status, and returns the object, or None if it has changed since it was read."""
         metadata = job["metadata"]
         path = f"{metadata['name']}/status"
         return await self._call(
@@ -115,7 +132,7 @@ class Kube:
         )
 
     async def stop_pod(self, namespace: str, name: str, uid: str) -> None:
-        """A pod that is past its deadline is killed but kept."""
+        """Kills a pod's containers but keeps the pod and its log, by giving it a deadline that has already passed."""
         patch = {"metadata": {"uid": uid}, "spec": {"activeDeadlineSeconds": 1}}
         await self._call("PATCH", "Pod", namespace, name, patch, tolerate=(404, 409, 422))
 
@@ -137,21 +154,25 @@ class Kube:
         version: str | None = None,
         grace: int | None = None,
     ) -> None:
-        options = {
-            "preconditions": ({"uid": uid} if uid else {}) | ({"resourceVersion": version} if version else {}),
-            "propagationPolicy": "Background",
-            **({} if grace is None else {"gracePeriodSeconds": grace}),
-        }
+        """Deletes the object if it exists and has the given UID and resourceVersion. `grace` is in seconds."""
+        preconditions = {}
+        if uid:
+            preconditions["uid"] = uid
+        if version:
+            preconditions["resourceVersion"] = version
+        options: Json = {"preconditions": preconditions, "propagationPolicy": "Background"}
+        if grace is not None:
+            options["gracePeriodSeconds"] = grace
         await self._call("DELETE", kind, namespace, name, options, tolerate=(404, 409))
 
     async def close(self) -> None:
         await self._client.close()
 
     async def _call(self, *arguments: Any, **options: Any) -> Json | None:
-        """The answer to `_send`, or None for a status that is tolerated."""
+        """Calls `_send` and returns the parsed response, or None for a tolerated error status."""
         status, data = await self._send(*arguments, **options)
-        answer: Json | None = json.loads(data) if status < 300 else None
-        return answer
+        response: Json | None = json.loads(data) if status < 300 else None
+        return response
 
     async def _send(
         self,
@@ -164,11 +185,14 @@ class Kube:
         tolerate: tuple[int, ...] = (),
         headers: dict[str, str] | None = None,
     ) -> tuple[int, bytes]:
+        """Sends a request, and returns the response's status and body. Raises ApiError unless it is tolerated."""
         metrics.API_REQUESTS.labels(method, kind).inc()
-        root, plural = PATHS[kind]
-        path = "/".join(filter(None, [root, namespace and f"namespaces/{namespace}", plural, name]))
-        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Content-Type": form} | (headers or {})
+        prefix, plural = PATHS[kind]
+        path = f"{prefix}/namespaces/{namespace}/{plural}" if namespace else f"{prefix}/{plural}"
+        if name:
+            path += f"/{name}"
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Content-Type": content_type} | (headers or {})
         request = await self._client.param_serialize(
             method, path, query_params=query, header_params=headers, body=body, auth_settings=["BearerToken"]
         )

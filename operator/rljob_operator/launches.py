@@ -1,4 +1,8 @@
-"""Finds a job's launches: those that are stored, or a new one from the chart's defaults."""
+"""Loads a job's launch from its ConfigMap, or builds a new one from the chart's defaults.
+
+A launch is the job's spec together with the chart's defaults as they were when the job started. The preflight and the
+driver read it from a ConfigMap, of which there is one for each edition of the spec.
+"""
 
 from dataclasses import dataclass
 
@@ -14,68 +18,85 @@ from rljob_operator.lookups import Lookups
 from rljob_operator.resources import launch, origin
 from rljob_operator.resources.names import JobRef
 
-OPERATORS_FIELDS = {RLJobSpec.model_fields[name].alias for name in FOR_OPERATOR}
+# The JSON names of the spec's fields that only the operator acts on.
+OPERATOR_ONLY_KEYS = {RLJobSpec.model_fields[name].alias for name in FOR_OPERATOR}
 
 
 @dataclass(frozen=True)
-class Edition:
-    """One version of a job's spec, with the launch that its pods read."""
+class ParsedLaunch:
+    """The launch for one version of a job's spec, with that spec validated."""
 
     launch: Launch
     spec: RLJobSpec
 
     @classmethod
-    def of(cls, settings: Launch) -> "Edition":
-        return cls(settings, validate(RLJobSpec, settings.spec, "spec"))
+    def of(cls, job_launch: Launch) -> "ParsedLaunch":
+        """Validates the launch's spec. Raises Refusal if it is invalid."""
+        return cls(job_launch, validate(RLJobSpec, job_launch.spec, "spec"))
 
 
-class Launches:
+class LaunchLoader:
+    """Reads and builds the launches of jobs."""
+
     def __init__(self, kube: Kube, lookups: Lookups, defaults: launch.Defaults) -> None:
-        self._kube, self._lookups, self._defaults = kube, lookups, defaults
+        self._kube = kube
+        self._lookups = lookups
+        self._defaults = defaults
 
-    async def current(self, job: Json) -> Edition:
-        """Raises Refusal if there can be none, and Failure if it must wait. None is stored before a status is."""
-        stored = await self.stored(JobRef.of(job)) if "status" in job else None
-        return Edition.of(launch.with_spec(stored, job["spec"]) if stored else await self._new(job))
+    async def load_current(self, job: Json) -> ParsedLaunch:
+        """Returns the launch for the job's current spec.
 
-    async def earlier(self, job: Json, edition: str) -> Edition | None:
-        """That edition, with the job's present values of the fields that only the operator acts on."""
+        Raises Refusal if the spec can never run, and Failure if the job must wait.
+        """
+        # No launch is stored before the first status is written.
+        stored = await self.read_stored(JobRef.of(job)) if "status" in job else None
+        return ParsedLaunch.of(launch.with_spec(stored, job["spec"]) if stored else await self._build_new(job))
+
+    async def load_edition(self, job: Json, edition: str) -> ParsedLaunch | None:
+        """Returns the stored launch of an earlier edition, with the job's current values for operator-only fields."""
         ref = JobRef.of(job)
-        if (stored := await self.stored(ref, edition) or await self.stored(ref)) is None:
+        stored = await self.read_stored(ref, edition) or await self.read_stored(ref)
+        if stored is None:
             return None
-        spec = {name: value for name, value in stored.spec.items() if name not in OPERATORS_FIELDS}
-        spec |= {name: value for name, value in job["spec"].items() if name in OPERATORS_FIELDS}
+        spec = {name: value for name, value in stored.spec.items() if name not in OPERATOR_ONLY_KEYS}
+        spec |= {name: value for name, value in job["spec"].items() if name in OPERATOR_ONLY_KEYS}
         try:
-            found = Edition.of(stored.but(spec=spec))
+            parsed = ParsedLaunch.of(stored.but(spec=spec))
         except Refusal:
             return None
-        return found if found.spec.edition == edition else None
+        return parsed if parsed.spec.edition == edition else None
 
-    async def stored(self, ref: JobRef, edition: str | None = None) -> Launch | None:
-        stored = await self._kube.get("ConfigMap", ref.namespace, launch.name_of(ref, edition))
-        return Launch.model_validate_json(stored["data"][launch.LAUNCH_KEY]) if stored else None
+    async def read_stored(self, ref: JobRef, edition: str | None = None) -> Launch | None:
+        """Returns the launch in an edition's ConfigMap. Without an edition, returns the one the job started with."""
+        config_map = await self._kube.get("ConfigMap", ref.namespace, launch.name_of(ref, edition))
+        return Launch.model_validate_json(config_map["data"][launch.LAUNCH_KEY]) if config_map else None
 
-    async def namesake(self, ref: JobRef, own: Launch) -> KeptRun | None:
-        """The newest run of an earlier job with this name, unless this job goes on from a run."""
-        runs = [run for run in await self._lookups.runs(ref.namespace) if run.name == ref.name and run.uid != ref.uid]
-        goes_on = own.source or any(run.launch.uri == own.uri for run in runs)
-        return runs[0] if runs and not goes_on else None
+    async def find_earlier_run(self, ref: JobRef, job_launch: Launch) -> KeptRun | None:
+        """Returns the newest run of an earlier job with this name, unless this job forks or resumes a run."""
+        stored_runs = await self._lookups.stored_runs(ref.namespace)
+        runs = [run for run in stored_runs if run.name == ref.name and run.uid != ref.uid]
+        continues_a_run = job_launch.source or any(run.launch.uri == job_launch.uri for run in runs)
+        return runs[0] if runs and not continues_a_run else None
 
-    async def _new(self, job: Json) -> Launch:
-        ref, settings = JobRef.of(job), launch.launch_of(job, self._defaults)
-        if launch.needs_default_class(settings, job) and not launch.default_class(
-            await self._lookups.storage_classes()
-        ):
-            raise Failure(Reason.NO_STORAGE, launch.NO_STORAGE, final=False)
-        wanted = job["spec"].get("from", {})
-        name = wanted.get("job")
-        if "sweep" in wanted:
-            name = origin.best_of(wanted["sweep"], await self._kube.get("RLSweep", ref.namespace, wanted["sweep"]))
-        return origin.with_source(settings, await self._parent(ref, name) if name else None)
+    async def _build_new(self, job: Json) -> Launch:
+        """Builds a job's first launch, and resolves its spec.from."""
+        ref = JobRef.of(job)
+        job_launch = launch.launch_of(job, self._defaults)
+        if launch.needs_default_class(job_launch, job):
+            storage_classes = await self._lookups.storage_classes()
+            if not launch.default_class(storage_classes):
+                raise Failure(Reason.NO_STORAGE, launch.NO_STORAGE, final=False)
+        spec_from = job["spec"].get("from", {})
+        parent_name = spec_from.get("job")
+        if "sweep" in spec_from:
+            sweep = await self._kube.get("RLSweep", ref.namespace, spec_from["sweep"])
+            parent_name = origin.best_trial_job(spec_from["sweep"], sweep)
+        parent = await self._find_parent(ref, parent_name) if parent_name else None
+        return origin.with_source(job_launch, parent)
 
-    async def _parent(self, ref: JobRef, name: str) -> Launch | None:
-        """The launch of the job with that name, else of the newest run that one has left."""
+    async def _find_parent(self, ref: JobRef, name: str) -> Launch | None:
+        """Returns the launch of the job called `name`, or else of the newest stored run with that name or ID."""
         if name != ref.name and (live := await self._kube.get("RLJob", ref.namespace, name)):
-            return await self.stored(JobRef.of(live))
-        runs = await self._lookups.runs(ref.namespace)
+            return await self.read_stored(JobRef.of(live))
+        runs = await self._lookups.stored_runs(ref.namespace)
         return next((run.launch for run in runs if name in (run.name, run.id) and run.uid != ref.uid), None)

@@ -1,4 +1,4 @@
-"""The operator's decisions, from tables."""
+"""Table-driven tests of `decide`, the operator's pure reconcile function."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -6,9 +6,12 @@ from datetime import timedelta
 import pytest
 
 from rljob_api.launch import Result
+from rljob_api.reasons import Reason
 from rljob_api.status import Alert, AttemptStatus, Checkpoints, Progress, RLJobStatus, Saved
 from rljob_api.sync import DriverReport
-from rljob_operator.reconcile.observed import Cause, DriverContact, Exit, ObservedPod
+from rljob_operator.reconcile.cause import Cause
+from rljob_operator.reconcile.events import events
+from rljob_operator.reconcile.observed import DriverContact, Exit, ObservedPod
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
@@ -18,7 +21,7 @@ def test_a_new_job_gets_a_preflight_and_nothing_else():
     assert (decision.status.phase, decision.create, decision.status.summary.step) == ("Preflight", "preflight", "0/10")
 
 
-def test_a_passed_preflight_fixes_its_findings_and_asks_for_the_cluster():
+def test_a_passed_preflight_stores_its_results_and_creates_the_cluster():
     decision = look(
         RLJobStatus(), [pod("preflight", image_digest="repo@sha256:1", **said(Result.DONE, resolved=RESOLVED))]
     )
@@ -28,7 +31,7 @@ def test_a_passed_preflight_fixes_its_findings_and_asks_for_the_cluster():
 
 
 @pytest.mark.parametrize(
-    ("ending", "phase", "reason"),
+    ("pod_state", "phase", "reason"),
     [
         (said(Result.REFUSED, "InvalidReward"), "Failed", "InvalidReward"),
         (said(Result.CRASHED, "HubUnreachable"), "Preflight", "HubUnreachable"),
@@ -37,8 +40,8 @@ def test_a_passed_preflight_fixes_its_findings_and_asks_for_the_cluster():
         ({"running_since": NOW - timedelta(hours=2)}, "Preflight", "Stalled"),
     ],
 )
-def test_a_preflight_that_does_not_pass_never_gets_a_cluster(ending, phase, reason):
-    decision = look(RLJobStatus(), [pod("preflight", **ending)])
+def test_a_preflight_that_does_not_pass_never_gets_a_cluster(pod_state, phase, reason):
+    decision = look(RLJobStatus(), [pod("preflight", **pod_state)])
     assert (decision.status.phase, decision.status.reason, decision.create, decision.status.restarts) == (
         phase,
         reason,
@@ -48,7 +51,7 @@ def test_a_preflight_that_does_not_pass_never_gets_a_cluster(ending, phase, reas
 
 
 def test_the_driver_waits_until_every_pod_has_a_node():
-    stuck = {"scheduled": False, "running_since": None, "trouble": Cause("Unschedulable", "no GPU")}
+    stuck = {"scheduled": False, "running_since": None, "trouble": Cause(Reason.UNSCHEDULABLE, "no GPU")}
     waiting = look(PASSED, attempt_pods(driver=None, trainer=stuck), [CLUSTER], now=NOW + timedelta(days=3))
     assert (waiting.create, waiting.status.phase, waiting.status.message) == (None, "Starting", "no GPU")
     assert look(PASSED, attempt_pods(driver=None, rollout=None), [CLUSTER]).create is None
@@ -56,17 +59,17 @@ def test_the_driver_waits_until_every_pod_has_a_node():
     assert (ready.create, ready.status.attempt.head_uid, ready.status.message) == ("driver", "head-1", None)
 
 
-def test_a_cluster_that_kuberay_ignores_is_named():
+def test_a_cluster_that_kuberay_ignores_is_reported():
     assert look(PASSED, [], [CLUSTER], now=NOW + timedelta(minutes=2)).status.reason == "KubeRayIdle"
 
 
 def test_running_means_that_a_step_has_finished():
-    def seen(report):
+    def status_after(report):
         return look(PASSED, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report)).status
 
-    loading = seen(DriverReport(activity="LoadingModel"))
+    loading = status_after(DriverReport(activity="LoadingModel"))
     assert (loading.phase, loading.reason) == ("Starting", "LoadingModel")
-    running = seen(DriverReport(running=True, progress=Progress(step=4, reward=0.12345)))
+    running = status_after(DriverReport(running=True, progress=Progress(step=4, reward=0.12345)))
     assert (running.phase, running.reason, running.summary.step, running.summary.reward) == (
         "Running",
         None,
@@ -75,14 +78,14 @@ def test_running_means_that_a_step_has_finished():
     )
 
 
-def test_a_new_operator_changes_nothing_and_syncs():
+def test_a_restarted_operator_changes_nothing_and_polls_the_driver():
     settled = look(RUNNING, attempt_pods(), [CLUSTER]).status
     decision = look(settled, attempt_pods(), [CLUSTER], now=NOW + timedelta(days=1))
     assert (decision.status, decision.sync_with.role, decision.create, decision.delete) == (settled, "driver", None, ())
     assert settled.phase == "Running"
 
 
-def test_success_takes_the_cluster_away_and_keeps_the_driver():
+def test_success_deletes_the_cluster_and_keeps_the_driver_pod():
     decision = look(
         RUNNING, attempt_pods(driver=said(Result.DONE, progress=Progress(step=10)), head={"deleted": True}), [CLUSTER]
     )
@@ -92,39 +95,44 @@ def test_success_takes_the_cluster_away_and_keeps_the_driver():
         (CLUSTER,),
         (),
     )
-    assert [each.type for each in decision.status.conditions if each.status == "True"] == ["Complete"]
+    assert [condition.type for condition in decision.status.conditions if condition.status == "True"] == ["Complete"]
     again = look(decision.status, now=NOW + timedelta(days=1))
     assert (again.status, again.create, again.wake_in) == (decision.status, None, None)
 
 
-def test_success_is_not_believed_short_of_the_last_step():
+def test_a_driver_that_reports_success_before_the_last_step_does_not_succeed():
     assert (
         look(RUNNING, attempt_pods(driver=said(Result.DONE, progress=Progress(step=9))), [CLUSTER]).status.phase
         != "Succeeded"
     )
 
 
-LOST = said(Result.CRASHED, "WorkerLost")
-GAVE_UP = said(Result.CRASHED, "NotHealed", message="Rollout 0 was killed.", pod="rollout")
+WORKER_LOST = said(Result.CRASHED, "WorkerLost")
+NOT_HEALED = said(Result.CRASHED, "NotHealed", message="Rollout 0 was killed.", pod="rollout")
 PREEMPTED = {"deleted": True, "disruption": "preempted"}
 
 
 @pytest.mark.parametrize(
     ("changes", "reason", "failures", "live_read"),
     [
-        ({"driver": LOST}, "WorkerLost", 1, False),
-        ({"driver": LOST, "trainer": {"exit": Exit(137, "OOMKilled"), "deleted": True}}, "OutOfMemory", 1, False),
-        ({"driver": LOST, "trainer": {"deleted": True, "disruption": "preempted"}}, "Disrupted", 0, False),
-        ({"driver": LOST, "inference": PREEMPTED | {"ended_at": NOW}}, "Disrupted", 0, False),
-        ({"driver": GAVE_UP, "inference": PREEMPTED | {"ended_at": NOW - timedelta(days=1)}}, "NotHealed", 1, False),
-        ({"driver": GAVE_UP, "rollout": {"exit": Exit(137, "OOMKilled")}}, "OutOfMemory", 1, False),
+        ({"driver": WORKER_LOST}, "WorkerLost", 1, False),
+        (
+            {"driver": WORKER_LOST, "trainer": {"exit": Exit(137, "OOMKilled"), "deleted": True}},
+            "OutOfMemory",
+            1,
+            False,
+        ),
+        ({"driver": WORKER_LOST, "trainer": {"deleted": True, "disruption": "preempted"}}, "Disrupted", 0, False),
+        ({"driver": WORKER_LOST, "inference": PREEMPTED | {"ended_at": NOW}}, "Disrupted", 0, False),
+        ({"driver": NOT_HEALED, "inference": PREEMPTED | {"ended_at": NOW - timedelta(days=1)}}, "NotHealed", 1, False),
+        ({"driver": NOT_HEALED, "rollout": {"exit": Exit(137, "OOMKilled")}}, "OutOfMemory", 1, False),
         ({"driver": {"exit": Exit(139, "Error", "Segmentation fault")}}, "PodFailed", 1, False),
         ({"head": {"deleted": True}}, "PodDeleted", 1, False),
         ({"head": {"uid": "a new head"}}, "PodDeleted", 1, True),
         ({"driver": None}, "PodDeleted", 1, True),
     ],
 )
-def test_a_lost_attempt_is_followed_by_another(changes, reason, failures, live_read):
+def test_a_failed_attempt_is_followed_by_another(changes, reason, failures, live_read):
     decision = look(RUNNING, attempt_pods(**changes), [CLUSTER])
     status = decision.status
     assert (status.phase, status.reason, status.attempt.failures, decision.rests_on_absence) == (
@@ -134,34 +142,104 @@ def test_a_lost_attempt_is_followed_by_another(changes, reason, failures, live_r
         live_read,
     )
     assert (status.attempt.number, status.restarts, status.step, decision.delete) == (2, 1, 3, (CLUSTER,))
-    assert [each.role for each in decision.stop] == ([] if "driver" in changes else ["driver"])
+    assert [stopped.role for stopped in decision.stop] == ([] if "driver" in changes else ["driver"])
     assert look(status).create is None
     later = look(status, now=status.attempt.not_before)
     assert (later.create, later.status.phase, later.status.reason) == ("cluster", "Restarting", reason)
 
 
-def test_the_users_error_is_final_and_so_is_the_last_try():
+# The termination message and the sync report of a release from before Outcome.pod and Alert.pod, as it encodes them.
+OLD_OUTCOME = (
+    '{"version":1,"result":"Crashed","reason":"WorkerLost",'
+    '"message":"Rollout worker 0 was killed, has crashed, or cannot be reached.","progress":{"step":3,"lastStepTime":"2026-01-01T00:00:00Z"}}'
+)
+OLD_REPORT = (
+    '{"revision":7,"activity":"Sampling","running":true,"progress":{"step":3,"lastStepTime":"2026-01-01T00:00:00Z"},"alerts":[],'
+    '"trouble":{"type":"Degraded","reason":"WorkerLost","message":"Rollout worker 0 is being replaced."}}'
+)
+# This pod was lost before the last step finished, so only its name in a `pod` field can tie it to a failure.
+OOM_KILLED_EARLIER = {"name": "demo-rollout-x7", "exit": Exit(137, "OOMKilled"), "ended_at": NOW - timedelta(days=1)}
+
+
+@pytest.mark.parametrize(
+    ("rollout", "reason"),
+    [({}, "WorkerLost"), (OOM_KILLED_EARLIER, "WorkerLost"), (OOM_KILLED_EARLIER | {"ended_at": NOW}, "OutOfMemory")],
+    ids=["no pod lost", "pod lost before the last step", "pod lost since the last step"],
+)
+def test_an_older_driver_that_sends_no_pod_field_is_restarted_when_it_fails(rollout, reason):
+    contact = DriverContact("driver-1", DriverReport.model_validate_json(OLD_REPORT))
+    degraded = look(RUNNING, attempt_pods(rollout=rollout), [CLUSTER], contact=contact).status
+    assert (degraded.phase, degraded.reason) == ("Running", "WorkerLost")
+
+    crashed = {"exit": Exit(1, "Error", OLD_OUTCOME), "running_since": None}
+    status = look(degraded, attempt_pods(driver=crashed, rollout=rollout), [CLUSTER]).status
+    assert (status.phase, status.reason, status.restarts, status.attempt.number) == ("Restarting", reason, 1, 2)
+    assert look(status, now=status.attempt.not_before).create == "cluster"
+
+
+@pytest.mark.parametrize(("named_pod", "reason"), [(None, "WorkerLost"), ("demo-rollout-x7", "OutOfMemory")])
+def test_a_pod_is_blamed_by_the_pod_field_and_never_by_its_name_in_the_message(named_pod, reason):
+    fields = {"message": "The worker in demo-rollout-x7 was lost.", "pod": named_pod}
+    report = DriverReport(running=True, trouble=Alert(type="Degraded", reason="WorkerLost", **fields))
+    pods = attempt_pods(rollout=OOM_KILLED_EARLIER)
+    degraded = look(RUNNING, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
+    assert (degraded.phase, degraded.reason) == ("Running", reason)
+
+    pods = attempt_pods(driver=said(Result.CRASHED, "WorkerLost", **fields), rollout=OOM_KILLED_EARLIER)
+    restarting = look(RUNNING, pods, [CLUSTER]).status
+    assert (restarting.phase, restarting.reason) == ("Restarting", reason)
+
+
+UNKNOWN_REASON = "FromANewerRelease"
+
+
+@pytest.mark.parametrize(("result", "phase"), [(Result.CRASHED, "Restarting"), (Result.FAILED, "Failed")])
+def test_an_unknown_reason_in_an_outcome_reaches_the_status_and_the_event(result, phase):
+    pods = attempt_pods(driver=said(result, UNKNOWN_REASON, message="Something new."))
+    status = look(RUNNING, pods, [CLUSTER]).status
+    stored = RLJobStatus.model_validate_json(status.model_dump_json())
+    assert (stored.phase, stored.reason, stored.message) == (phase, UNKNOWN_REASON, "Something new.")
+    assert events(RUNNING, status)[0].reason == UNKNOWN_REASON
+    if phase == "Restarting":
+        assert look(stored, now=stored.attempt.not_before).status.reason == UNKNOWN_REASON
+
+
+@pytest.mark.parametrize(
+    ("status", "report"),
+    [
+        (PASSED, DriverReport(activity=UNKNOWN_REASON)),
+        (RUNNING, DriverReport(running=True, trouble=Alert(type="Degraded", reason=UNKNOWN_REASON, message="New."))),
+    ],
+    ids=["activity", "alert"],
+)
+def test_an_unknown_reason_in_a_report_reaches_the_status(status, report):
+    decision = look(status, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report))
+    assert decision.status.to_json()["reason"] == UNKNOWN_REASON
+
+
+def test_a_user_error_or_the_backoff_limit_fails_the_job_but_an_eviction_does_not():
     assert look(RUNNING, attempt_pods(driver=said(Result.FAILED)), [CLUSTER]).status.phase == "Failed"
-    strict = jobs.spec(backoffLimit=0)
-    assert look(RUNNING, attempt_pods(driver=LOST), [CLUSTER], spec=strict).status.phase == "Failed"
+    no_retries = jobs.spec(backoffLimit=0)
+    assert look(RUNNING, attempt_pods(driver=WORKER_LOST), [CLUSTER], spec=no_retries).status.phase == "Failed"
     evicted = attempt_pods(head={"deleted": True, "disruption": "drained"})
-    assert look(RUNNING, evicted, [CLUSTER], spec=strict).status.phase == "Restarting"
+    assert look(RUNNING, evicted, [CLUSTER], spec=no_retries).status.phase == "Restarting"
 
 
 @pytest.mark.parametrize(
     ("silent", "phase", "reason"),
     [(10, "Running", None), (100, "Running", "DriverUnreachable"), (1900, "Restarting", "DriverUnreachable")],
 )
-def test_a_silent_driver(silent, phase, reason):
+def test_a_silent_driver_is_first_reported_and_then_restarted(silent, phase, reason):
     status = look(
         RUNNING, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", DriverReport(running=True), silent)
     ).status
     assert (status.phase, status.reason) == (phase, reason)
 
 
-def test_old_drivers_are_bounded_and_a_stale_status_harms_no_newer_attempt():
-    drivers = [pod("driver", number, **LOST) for number in range(1, 6)]
-    assert {each.attempt for each in look(PASSED.but(attempt=AttemptStatus(number=6)), drivers).delete} == {1, 2}
+def test_only_the_newest_driver_pods_are_kept_and_a_stale_status_ends_no_newer_attempt():
+    drivers = [pod("driver", number, **WORKER_LOST) for number in range(1, 6)]
+    deleted = look(PASSED.but(attempt=AttemptStatus(number=6)), drivers).delete
+    assert {driver.attempt for driver in deleted} == {1, 2}
     stale = look(PASSED, [pod("driver", 2)], [replace(CLUSTER, attempt=2)])
     assert (stale.delete, stale.stop) == ((), ())
 
@@ -201,7 +279,7 @@ def test_a_pod_that_has_a_node_but_does_not_start():
     assert (stuck.status.phase, CLUSTER in stuck.delete) == ("Restarting", True)
 
 
-def test_an_eviction_that_the_pod_brought_on_itself_counts():
+def test_an_eviction_for_using_more_than_requested_counts_as_a_failure():
     message = "The node was low on resource: memory. Container main was using 9Gi, request is 1Gi, has larger consumption of memory."
     status = look(
         RUNNING, attempt_pods(trainer={"disruption": "low", "exit": Exit(137, "Evicted", message)}), [CLUSTER]
@@ -210,30 +288,36 @@ def test_an_eviction_that_the_pod_brought_on_itself_counts():
 
 
 @pytest.mark.parametrize(("saved", "phase"), [(2, "Failed"), (3, "Restarting")])
-def test_saved_progress_earns_the_budget_back(saved, phase):
+def test_a_new_checkpoint_resets_the_failure_count(saved, phase):
     status = RUNNING.but(
         attempt=RUNNING.attempt.but(failures=3, from_step=2), checkpoint=Checkpoints(latest=Saved(step=saved, uri=""))
     )
-    assert look(status, attempt_pods(driver=LOST), [CLUSTER]).status.phase == phase
+    assert look(status, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status.phase == phase
 
 
 @pytest.mark.parametrize("role", ["inference", "rollout"])
 def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
-    def seen(status, trouble=None, *more):
-        report = DriverReport(running=status.phase == "Running", trouble=trouble)
-        pods = (*attempt_pods(**{role: {"deleted": True, "disruption": "drained"}}), *more)
+    def next_status(status, alert=None, *extra_pods):
+        report = DriverReport(running=status.phase == "Running", trouble=alert)
+        pods = (*attempt_pods(**{role: {"deleted": True, "disruption": "drained"}}), *extra_pods)
         return look(status, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
 
-    def told(status):
-        return status.phase, status.reason, [each.status for each in status.conditions if each.type == "Degraded"]
+    def summarize(status):
+        degraded_states = [condition.status for condition in status.conditions if condition.type == "Degraded"]
+        return status.phase, status.reason, degraded_states
 
-    mending = Alert(type="Degraded", reason="WorkerLost", message="It is being replaced.")
-    assert told(degraded := seen(RUNNING, mending)) == ("Running", "WorkerLost", ["True"])
-    stuck = pod(role, uid="new", trouble=Cause("Unschedulable", "no GPU"))
-    assert told(seen(degraded, mending, stuck)) == ("Running", "Unschedulable", ["True"])
+    worker_lost = Alert(type="Degraded", reason="WorkerLost", message="It is being replaced.")
+    degraded = next_status(RUNNING, worker_lost)
+    assert summarize(degraded) == ("Running", "WorkerLost", ["True"])
+    stuck = pod(role, uid="new", trouble=Cause(Reason.UNSCHEDULABLE, "no GPU"))
+    assert summarize(next_status(degraded, worker_lost, stuck)) == ("Running", "Unschedulable", ["True"])
     killed = pod(role, name="hungry", uid="old", exit=Exit(137, "OOMKilled"))
-    assert told(seen(degraded, mending, killed))[1] == "WorkerLost"
-    assert f"spec.{role}.resources, or lower" in seen(degraded, mending.but(pod="hungry"), killed).message
-    assert told(look(degraded, attempt_pods(driver=LOST), [CLUSTER]).status) == ("Restarting", "WorkerLost", ["False"])
-    assert told(seen(degraded)) == ("Running", None, ["False"])
-    assert told(seen(RUNNING.but(phase="Starting"))) == ("Restarting", "Disrupted", [])
+    assert summarize(next_status(degraded, worker_lost, killed))[1] == "WorkerLost"
+    assert f"spec.{role}.resources, or lower" in next_status(degraded, worker_lost.but(pod="hungry"), killed).message
+    assert summarize(look(degraded, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status) == (
+        "Restarting",
+        "WorkerLost",
+        ["False"],
+    )
+    assert summarize(next_status(degraded)) == ("Running", None, ["False"])
+    assert summarize(next_status(RUNNING.but(phase="Starting"))) == ("Restarting", "Disrupted", [])

@@ -1,1 +1,1 @@
-"""Pure decisions: from what exists to the next status and what to change."""
+"""Pure functions that compute a job's next status, and the actions to take, from the observed state."""

@@ -1,4 +1,4 @@
-"""A job and what exists of it, at one moment."""
+"""The inputs of one reconcile of one job, with helpers that query and update them."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -6,70 +6,90 @@ from datetime import datetime
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import AttemptStatus, Phase, RLJobStatus
+from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.failures import AttemptFailure, after_loss
-from rljob_operator.reconcile.observed import OWN_ROLES, Cause, Observed, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.failures import AttemptFailure, status_after_failure
+from rljob_operator.reconcile.observed import OWN_ROLES, Observed, ObservedCluster, ObservedPod
 
 SLOW_POD_AFTER_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class ReconcileContext:
+    """A job's spec, status, current attempt and observed state at one moment."""
+
     spec: RLJobSpec
     status: RLJobStatus
     attempt: AttemptStatus
-    seen: Observed
+    observed: Observed
     now: datetime
 
-    def noting(self, **notes: object) -> "ReconcileContext":
-        attempt = self.attempt.but(**notes)
+    def with_attempt(self, **changes: object) -> "ReconcileContext":
+        """Returns a copy with these fields changed in both `attempt` and `status.attempt`."""
+        attempt = self.attempt.but(**changes)
         return replace(self, attempt=attempt, status=self.status.but(attempt=attempt))
 
-    def held_up_by(self, cause: Cause | None) -> "ReconcileContext":
-        """Notes since when a pod has been unable to start for this reason. One that only pulls its image is able."""
-        if cause is None or cause.reason == Reason.POD_NOT_STARTED:
-            return self.noting(waiting_since=None)
-        since = self.attempt.waiting_since if cause.reason == self.status.reason else None
-        return self.noting(waiting_since=since or self.now)
+    def with_waiting_since(self, cause: Cause | None) -> "ReconcileContext":
+        """Returns a copy that records since when a pod has been unable to start for the reason of `cause`.
 
-    def own_pod(self, role: str) -> ObservedPod | None:
-        pods = (pod for pod in self.seen.pods if (pod.role, pod.attempt) == (role, self.attempt.number))
+        The time is cleared if there is no cause, or if the pod is only pulling its image.
+        """
+        if cause is None or cause.reason == Reason.POD_NOT_STARTED:
+            return self.with_attempt(waiting_since=None)
+        since = self.attempt.waiting_since if cause.reason == self.status.reason else None
+        return self.with_attempt(waiting_since=since or self.now)
+
+    def attempt_pod(self, role: str) -> ObservedPod | None:
+        """Returns the current attempt's preflight or driver pod."""
+        pods = (pod for pod in self.observed.pods if (pod.role, pod.attempt) == (role, self.attempt.number))
         return next((pod for pod in pods if self.attempt.pod_uid in (None, pod.uid)), None)
 
     @property
     def cluster(self) -> ObservedCluster | None:
-        return next((each for each in self.seen.clusters if each.attempt == self.attempt.cluster_number), None)
+        """The current attempt's RayCluster."""
+        clusters = self.observed.clusters
+        return next((cluster for cluster in clusters if cluster.attempt == self.attempt.cluster_number), None)
 
     def ray_pods(self, cluster: ObservedCluster) -> list[ObservedPod]:
-        until = self.attempt.kept_cluster and self.attempt.kept_cluster.pods_until
+        """Returns the cluster's head and worker pods, except those that ended in an earlier preemption."""
+        cutoff = self.attempt.kept_cluster.pods_until if self.attempt.kept_cluster else None
 
-        def preempted(pod: ObservedPod) -> bool:
-            return bool((pod.deleted or pod.exit) and until and pod.created and pod.created <= until)
+        def was_preempted(pod: ObservedPod) -> bool:
+            return bool((pod.deleted or pod.exit) and cutoff and pod.created and pod.created <= cutoff)
 
-        own = (pod for pod in self.seen.pods if pod.owner == cluster.uid and pod.role not in OWN_ROLES)
-        return [pod for pod in own if not preempted(pod)]
+        pods = (pod for pod in self.observed.pods if pod.owner == cluster.uid and pod.role not in OWN_ROLES)
+        return [pod for pod in pods if not was_preempted(pod)]
 
-    def trouble(self, *pods: ObservedPod | None) -> Cause | None:
-        """Why one of these has not started. A volume that cannot be mounted shows only in the pod's Events."""
-        present = [pod for pod in pods if pod]
-        known = next((pod.trouble for pod in present if pod.trouble), None)
-        for pod in () if known else present:
-            if pod.creating_since and (hint := self.seen.hints.get(pod.uid)):
+    def why_not_started(self, *candidates: ObservedPod | None) -> Cause | None:
+        """Returns why one of these pods has not started, or None if none has a problem or is slow."""
+        pods = [pod for pod in candidates if pod]
+        for pod in pods:
+            if pod.trouble:
+                return pod.trouble
+        for pod in pods:
+            # Some problems, such as a volume that cannot be mounted, show only in the pod's Events.
+            if pod.creating_since and (hint := self.observed.hints.get(pod.uid)):
                 return Cause(Reason.POD_CANNOT_START, f"The {pod.role} pod cannot start: {hint}")
-        slow = next((pod for pod in present if self.since(pod.creating_since) > SLOW_POD_AFTER_SECONDS), None)
-        if known or not slow:
-            return known
-        why = "its image may still be downloading"
-        return Cause(
-            Reason.POD_NOT_STARTED, f"The {slow.role} pod has not started: {why}. See: kubectl describe pod {slow.name}"
-        )
+        for pod in pods:
+            if self.seconds_since(pod.creating_since) > SLOW_POD_AFTER_SECONDS:
+                return Cause(
+                    Reason.POD_NOT_STARTED,
+                    f"The {pod.role} pod has not started: its image may still be downloading. "
+                    f"See: kubectl describe pod {pod.name}",
+                )
+        return None
 
-    def since(self, moment: datetime | None) -> float:
+    def seconds_since(self, moment: datetime | None) -> float:
+        """Returns the seconds that have passed since `moment`, or 0 if it is None."""
         return (self.now - moment).total_seconds() if moment else 0
 
-    def waiting(self, phase: Phase, cause: Cause | None) -> RLJobStatus:
-        return self.status.in_phase(phase, cause.reason if cause else None, cause.message if cause else None, self.now)
+    def status_in(self, phase: Phase, cause: Cause | None) -> RLJobStatus:
+        """Returns the status in `phase`, with the reason and message of `cause`."""
+        if cause is None:
+            return self.status.in_phase(phase, None, None, self.now)
+        return self.status.in_phase(phase, cause.reason, cause.message, self.now)
 
-    def lost(self, loss: AttemptFailure, absent: bool = False) -> Decision:
-        status = after_loss(self.status, self.attempt, loss, self.spec.backoff_limit, self.now)
-        return Decision(status, rests_on_absence=absent, wake_in=0)
+    def fail_attempt(self, failure: AttemptFailure, *, needs_live_read: bool = False) -> Decision:
+        """Returns the decision to end the attempt, and either to retry or to fail the job."""
+        status = status_after_failure(self.status, self.attempt, failure, self.spec.backoff_limit, self.now)
+        return Decision(status, rests_on_absence=needs_live_read, wake_in=0)

@@ -1,4 +1,4 @@
-"""The result of one look at a job."""
+"""The output of `decide`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,27 +9,36 @@ from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
 @dataclass(frozen=True)
 class Decision:
-    """The status is written first, and nothing else is done unless that write succeeds."""
+    """A job's next status, and the actions to take.
+
+    The controller writes the status first, and takes the actions only if that write succeeds.
+    """
 
     status: RLJobStatus
     create: Literal["preflight", "cluster", "driver"] | None = None
+    """The child object to create."""
     head: ObservedPod | None = None
-    """What a new driver joins."""
+    """The Ray head pod that a new driver connects to."""
     sync_with: ObservedPod | None = None
+    """The driver pod to poll for progress."""
     ask_to_stop: bool = False
-    """Whether that driver is to save and end."""
+    """Whether to ask that driver to finish its step, save a checkpoint and exit."""
     evict: bool = False
-    """Whether it is to do so at once, without the step under way."""
+    """Whether to ask that driver to save and exit at once, abandoning the step in progress."""
     save_for: tuple[str, ...] = ()
-    """The UIDs of pods that it can replace, and whose eviction it answers with a save."""
+    """The UIDs of replaceable pods that are being evicted. The driver saves a checkpoint for each, and continues."""
     try_edit: bool = False
-    """Whether a preflight is to try the edited spec beside the running attempt."""
+    """Whether to start a preflight pod that checks the edited spec while the current attempt keeps running."""
     stop: tuple[ObservedPod, ...] = ()
-    """Pods to end in a way that keeps their logs."""
+    """Pods to stop without deleting them, which keeps their logs."""
     hurry: tuple[ObservedPod, ...] = ()
-    """Pods to delete with a short grace period, as they have nothing left to save."""
+    """Pods to delete with a short grace period, because they have nothing left to save."""
     delete: tuple[ObservedPod | ObservedCluster, ...] = ()
     delete_job: bool = False
     rests_on_absence: bool = False
-    """A cache may only be late, so this must be decided again from a live read."""
+    """Whether a stale watch cache could explain this decision, for example by lacking a pod.
+
+    The controller then lists the job's children from the API server, and decides again.
+    """
     wake_in: float | None = None
+    """The seconds after which to reconcile the job again, even if nothing changes."""

@@ -1,4 +1,11 @@
-"""An edit is tried before it disturbs the job, and is taken back if the job then cannot run."""
+"""Applies edits of a job's spec without risking a healthy run.
+
+An edit is first checked by a preflight pod of its own, while the current attempt keeps running. If the check passes,
+the edit is applied, and the earlier spec is kept as the fallback. Once the edited spec has trained a step, the fallback
+is dropped. If the edited spec cannot run, the job rolls back to the fallback.
+
+An edition is the fingerprint of one version of the spec.
+"""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -9,138 +16,165 @@ from rljob_api.launch import Result
 from rljob_api.quantities import GPU
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import AttemptStatus, Edit, Ending, Fallback, Phase, RLJobStatus, plain
+from rljob_api.status import AttemptStatus, Edit, Fallback, Phase, RLJobStatus, plain
 from rljob_operator.reconcile import lifecycle
+from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.failures import blame
-from rljob_operator.reconcile.observed import TRIAL_ROLE, Cause, Observed, ObservedPod
+from rljob_operator.reconcile.failures import diagnose_failure, to_ending
+from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, Observed, ObservedPod
 
-TRYING = Reason.TRYING_EDIT
-WAITING = Reason.EDIT_WAITING
-# The scheduler's and the API server's words for a trial that only the running attempt is in the way of.
-NO_ROOM = ("pod affinity", "ReadWriteOncePod", "Insufficient", "Too many pods", "exceeded quota", "to be admitted")
-# Kueue gates even a pod that it admits at once.
-ROOM_SECONDS = 20
-STUCK, STUCK_SECONDS = (Reason.IMAGE_PULL_FAILED, Reason.POD_CANNOT_START), 120
+# Fragments of the scheduler's and the API server's messages about a check pod that only the running attempt blocks.
+NO_CAPACITY_PHRASES = (
+    "pod affinity",
+    "ReadWriteOncePod",
+    "Insufficient",
+    "Too many pods",
+    "exceeded quota",
+    "to be admitted",
+)
+# How long a check pod waits for capacity before the check is skipped. Kueue gates even a pod that it admits at once.
+CAPACITY_WAIT_SECONDS = 20
+# An applied edit is rolled back if a pod cannot start, for one of these reasons, for this long.
+STUCK_REASONS = (Reason.IMAGE_PULL_FAILED, Reason.POD_CANNOT_START)
+STUCK_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Choice:
+class SpecSelection:
+    """The spec that a job should run now, and the state of its edit."""
+
     spec: RLJobSpec | None
-    """What the job runs for now: the edited spec, or the one before."""
+    """Either the edited spec, or the last one that passed a preflight."""
     status: RLJobStatus
-    progress: Cause | None = None
-    """How an edit stands that is neither taken nor refused."""
-    needs_trial: bool = False
+    edit_progress: Cause | None = None
+    """What a pending edit is waiting for."""
+    needs_edit_check: bool = False
+    """Whether a pod that checks the edit must be created."""
 
 
 def protected_edition(status: RLJobStatus) -> str | None:
-    """The edition that has passed a preflight, and that a bad edit must leave running."""
+    """Returns the edition that has passed a preflight, and that must keep running if an edit is bad."""
     if status.edit and status.edit.fallback:
         return status.edit.fallback.edition
     return status.attempt.edition if status.attempt and status.resolved and status.phase != Phase.FAILED else None
 
 
-def choose(spec: RLJobSpec | None, status: RLJobStatus, seen: Observed, now: datetime) -> Choice:
-    if (accepted := seen.accepted) is None:
-        return Choice(spec, status.but(edit=None))
-    if spec and status.phase == Phase.SUCCEEDED and not lifecycle.reopens(spec, status):
-        return Choice(accepted, status.but(edit=None))
-    edit = _current(spec, status, seen.generation)
+def select_spec(spec: RLJobSpec | None, status: RLJobStatus, observed: Observed, now: datetime) -> SpecSelection:
+    """Chooses between the job's current spec and the last accepted one, and updates status.edit."""
+    if (accepted := observed.accepted) is None:
+        return SpecSelection(spec, status.but(edit=None))
+    if spec and status.phase == Phase.SUCCEEDED and not lifecycle.should_reopen(spec, status):
+        return SpecSelection(accepted, status.but(edit=None))
+    edit = _current_edit(spec, status, observed.generation)
     status = status.but(edit=edit)
-    if seen.objection or spec is None:
-        assert seen.objection
-        return Choice(accepted, _refused(status, seen.objection, now))
+    if observed.objection or spec is None:
+        assert observed.objection
+        return SpecSelection(accepted, _refuse_edit(status, observed.objection, now))
     if edit.fallback:
-        return Choice(spec, status)
+        return SpecSelection(spec, status)
     if edit.refusal and not spec.suspend:
-        return Choice(accepted, status)
-    if seen.edit_obstacle and not _lacks_room(seen.edit_obstacle):
-        return Choice(accepted, status, _waiting(seen.edit_obstacle), needs_trial=not status.finished)
-    if status.finished or spec.suspend or status.phase == Phase.SUSPENDED or seen.edit_obstacle:
-        return Choice(spec, _taken(status))
-    return _by_trial(ReconcileContext(spec, status, status.attempt or AttemptStatus(), seen, now), accepted)
+        return SpecSelection(accepted, status)
+    if observed.edit_obstacle and not _lacks_capacity(observed.edit_obstacle):
+        waiting = _edit_waiting(observed.edit_obstacle)
+        return SpecSelection(accepted, status, waiting, needs_edit_check=not status.finished)
+    # No check is needed if nothing is running, and none is possible if there is no capacity for its pod.
+    if status.finished or spec.suspend or status.phase == Phase.SUSPENDED or observed.edit_obstacle:
+        return SpecSelection(spec, _apply_edit(status))
+    return _select_by_check(ReconcileContext(spec, status, status.attempt or AttemptStatus(), observed, now), accepted)
 
 
 def is_pending(status: RLJobStatus) -> bool:
-    """Whether an edit is neither taken nor refused."""
+    """Returns whether there is an edit that has been neither applied nor refused."""
     return status.edit is not None and not (status.edit.fallback or status.edit.refusal)
 
 
-def trial_of(status: RLJobStatus, seen: Observed) -> ObservedPod | None:
+def find_check_pod(status: RLJobStatus, observed: Observed) -> ObservedPod | None:
+    """Returns the pod that checks the current edit, unless it was deleted or evicted."""
     generation = status.edit.generation if status.edit else None
-    trials = (pod for pod in seen.pods if (pod.role, pod.attempt) == (TRIAL_ROLE, generation))
-    return next((pod for pod in trials if not pod.deleted and pod.disruption is None), None)
+    pods = (pod for pod in observed.pods if (pod.role, pod.attempt) == (EDIT_CHECK_ROLE, generation))
+    return next((pod for pod in pods if not pod.deleted and pod.disruption is None), None)
 
 
-def concluded(spec: RLJobSpec, before: RLJobStatus, decision: Decision, now: datetime) -> Decision:
-    """Forgets the earlier spec once the edited one has trained a step, and goes back to it if that cannot be."""
-    status, edit = decision.status, decision.status.edit
+def commit_or_roll_back(spec: RLJobSpec, old_status: RLJobStatus, decision: Decision, now: datetime) -> Decision:
+    """Drops the fallback once the edited spec has trained a step, or returns to it if that spec fails or is stuck."""
+    status = decision.status
+    edit = status.edit
     if not (edit and edit.fallback and status.attempt and status.attempt.edition == edit.edition):
         return decision
     if status.phase in (Phase.RUNNING, Phase.SUCCEEDED):
         return replace(decision, status=status.but(edit=None))
-    if not ((status.phase == Phase.FAILED and not before.finished) or _is_stuck(spec, status, now)):
+    just_failed = status.phase == Phase.FAILED and not old_status.finished
+    if not (just_failed or _is_stuck(spec, status, now)):
         return decision
-    cause = Cause(status.reason or Reason.FAILED, status.message or "")
-    unfinished = status.but(conditions=before.conditions, completion_time=None)
-    return Decision(_refused(unfinished, cause, now), rests_on_absence=decision.rests_on_absence, wake_in=0)
+    cause = Cause(Reason(status.reason or Reason.FAILED), status.message or "")
+    unfinished = status.but(conditions=old_status.conditions, completion_time=None)
+    return Decision(_refuse_edit(unfinished, cause, now), rests_on_absence=decision.rests_on_absence, wake_in=0)
 
 
-def shown(status: RLJobStatus, progress: Cause | None, now: datetime) -> RLJobStatus:
-    """A refusal is a condition. A job with nothing else to say also has it, or the trial's progress, as its reason."""
+def with_edit_state(status: RLJobStatus, edit_progress: Cause | None, now: datetime) -> RLJobStatus:
+    """Updates the EditRefused condition.
+
+    A running job that has no other reason also shows the refusal, or the edit's progress, as its status.reason.
+    """
+    cause = edit_progress
     if status.edit and (refusal := status.edit.refusal):
-        message = plain(f"The edit was not taken, and the job goes on as it was. {refusal.message}")
-        status = status.with_condition(EDIT_REFUSED, True, refusal.reason, message, now)
-        progress = Cause(EDIT_REFUSED, message)
+        message = plain(f"The edit was not applied, and the job continues unchanged. {refusal.message}")
+        status = status.with_condition(EDIT_REFUSED, True, Reason(refusal.reason), message, now)
+        cause = Cause(Reason(EDIT_REFUSED), message)
     elif any(condition.type == EDIT_REFUSED for condition in status.conditions):
         status = status.with_condition(EDIT_REFUSED, False, Reason.RECOVERED, "", now)
-    if status.phase != Phase.RUNNING or status.reason not in (None, EDIT_REFUSED, TRYING, WAITING):
+    has_other_reason = status.reason not in (None, EDIT_REFUSED, Reason.TRYING_EDIT, Reason.EDIT_WAITING)
+    if status.phase != Phase.RUNNING or has_other_reason:
         return status
-    if progress is None:
+    if cause is None:
         return status.in_phase(Phase.RUNNING, None, None, now)
-    return status.in_phase(Phase.RUNNING, progress.reason, progress.message, now)
+    return status.in_phase(Phase.RUNNING, cause.reason, cause.message, now)
 
 
-def _current(spec: RLJobSpec | None, status: RLJobStatus, generation: int) -> Edit:
+def _current_edit(spec: RLJobSpec | None, status: RLJobStatus, generation: int) -> Edit:
+    """Returns status.edit if it describes `spec`, or else a new record for that spec."""
     edition = spec.edition if spec else f"invalid-{generation}"
     if status.edit and status.edit.edition == edition:
         return status.edit
-    return Edit(edition=edition, generation=generation, fallback=_fallback_in_use(status))
+    return Edit(edition=edition, generation=generation, fallback=_active_fallback(status))
 
 
-def _fallback_in_use(status: RLJobStatus) -> Fallback | None:
-    """The earlier spec, if its attempt has already been ended for an edit."""
+def _active_fallback(status: RLJobStatus) -> Fallback | None:
+    """Returns the fallback, if the attempt that ran it has already been ended for an edit."""
     fallback = status.edit.fallback if status.edit else None
     return fallback if fallback and status.attempt and status.attempt.edition != fallback.edition else None
 
 
-def _by_trial(look: ReconcileContext, accepted: RLJobSpec) -> Choice:
-    status, trying = look.status, Cause(TRYING, "The edit is being checked, while the job goes on.")
-    if (pod := trial_of(status, look.seen)) is None:
-        return Choice(accepted, status, trying, needs_trial=True)
-    trouble = look.trouble(pod)
-    is_crowded_out = trouble and _lacks_room(trouble) and look.since(pod.created) > ROOM_SECONDS
-    if (pod.outcome and pod.outcome.result == Result.DONE) or is_crowded_out:
-        return Choice(look.spec, _taken(status))
-    if loss := blame(pod):
-        return Choice(accepted, _refused(status, Cause(loss.reason, loss.message), look.now))
-    if look.since(pod.running_since) > seconds(accepted.timeouts.startup):
-        late = Cause(Reason.STALLED, "Its preflight did not end within spec.timeouts.startup.")
-        return Choice(accepted, _refused(status, late, look.now))
-    return Choice(accepted, status, _waiting(trouble) if trouble else trying)
+def _select_by_check(context: ReconcileContext, accepted: RLJobSpec) -> SpecSelection:
+    """Applies the edit, refuses it or keeps it pending, according to the state of its check pod."""
+    status = context.status
+    checking = Cause(Reason.TRYING_EDIT, "The edit is being checked while the job continues.")
+    if (pod := find_check_pod(status, context.observed)) is None:
+        return SpecSelection(accepted, status, checking, needs_edit_check=True)
+    problem = context.why_not_started(pod)
+    cannot_fit = problem and _lacks_capacity(problem) and context.seconds_since(pod.created) > CAPACITY_WAIT_SECONDS
+    if (pod.outcome and pod.outcome.result == Result.DONE) or cannot_fit:
+        return SpecSelection(context.spec, _apply_edit(status))
+    if failure := diagnose_failure(pod):
+        return SpecSelection(accepted, _refuse_edit(status, failure, context.now))
+    if context.seconds_since(pod.running_since) > seconds(accepted.timeouts.startup):
+        timed_out = Cause(Reason.STALLED, "Its preflight did not end within spec.timeouts.startup.")
+        return SpecSelection(accepted, _refuse_edit(status, timed_out, context.now))
+    return SpecSelection(accepted, status, _edit_waiting(problem) if problem else checking)
 
 
-def _waiting(cause: Cause) -> Cause:
-    return Cause(WAITING, f"The edit has not been taken yet, and the job goes on as it was. {cause.message}")
+def _edit_waiting(cause: Cause) -> Cause:
+    message = f"The edit has not been applied yet, and the job continues unchanged. {cause.message}"
+    return Cause(Reason.EDIT_WAITING, message)
 
 
-def _lacks_room(cause: Cause) -> bool:
-    return any(words in cause.message for words in NO_ROOM)
+def _lacks_capacity(cause: Cause) -> bool:
+    return any(phrase in cause.message for phrase in NO_CAPACITY_PHRASES)
 
 
-def _taken(status: RLJobStatus) -> RLJobStatus:
+def _apply_edit(status: RLJobStatus) -> RLJobStatus:
+    """Marks the edit as applied, by recording the running spec as its fallback."""
     assert status.edit and status.attempt and status.attempt.edition and status.resolved
     fallback = Fallback(
         edition=status.attempt.edition,
@@ -152,31 +186,36 @@ def _taken(status: RLJobStatus) -> RLJobStatus:
 
 
 def _is_stuck(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> bool:
-    """A wait for free GPUs is not: the earlier spec might have to wait for them too."""
+    """Returns whether the edited spec's pods have been unable to start for too long.
+
+    A wait for free GPUs does not count, because the earlier spec might have to wait for them too.
+    """
     since = status.attempt.waiting_since if status.attempt else None
     waited = (now - since).total_seconds() if since else 0
-    if status.reason in STUCK:
+    if status.reason in STUCK_REASONS:
         return waited > STUCK_SECONDS
     if f"Insufficient {GPU}" in (status.message or ""):
         return False
     return status.reason == Reason.GPUS_RELEASED or waited > seconds(spec.timeouts.scheduling)
 
 
-def _refused(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatus:
+def _refuse_edit(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatus:
+    """Records the refusal. If the edit has already ended the earlier spec's attempt, rolls back to that spec."""
     assert status.edit and status.attempt
-    ending, fallback = Ending(reason=plain(cause.reason, 63), message=plain(cause.message)), _fallback_in_use(status)
     attempt = status.attempt
-    status = status.but(edit=status.edit.but(refusal=ending, fallback=None))
+    refusal = to_ending(cause)
+    fallback = _active_fallback(status)
+    status = status.but(edit=status.edit.but(refusal=refusal, fallback=None))
     if fallback is None:
         return status
-    following = AttemptStatus(
-        number=attempt.number + 1, edition=fallback.edition, from_step=attempt.from_step, previous=ending
+    next_attempt = AttemptStatus(
+        number=attempt.number + 1, edition=fallback.edition, from_step=attempt.from_step, previous=refusal
     )
     status = status.with_ending(attempt.number, cause.reason, cause.message, now).but(
-        attempt=following,
+        attempt=next_attempt,
         resolved=fallback.resolved,
         export=fallback.export,
-        restarts=status.restarts + (attempt.cluster_uid is not None),
+        restarts=lifecycle.restarts_after(status, attempt),
     )
     if fallback.succeeded:
         return status.in_phase(Phase.SUCCEEDED, Reason.COMPLETED, None, now)

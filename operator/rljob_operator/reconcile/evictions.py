@@ -1,4 +1,4 @@
-"""Gives a driver the grace period of an eviction in which to save, and tells of evictions that allow no progress."""
+"""Lets the driver save during an eviction's grace period, and warns when evictions prevent all progress."""
 
 from datetime import datetime
 
@@ -6,40 +6,49 @@ from rljob_api.conditions import EVICTED_OFTEN
 from rljob_api.groups import REPLACEABLE
 from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus
+from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.observed import Cause, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
-OFTEN = 2
+MIN_EVICTIONS_TO_WARN = 2
 
 
-def saving(
-    look: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster | None, ray_pods: list[ObservedPod]
+def save_if_evicted(
+    context: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster | None, ray_pods: list[ObservedPod]
 ) -> Decision | None:
-    """While a pod that the attempt needs is ending, but still runs. A hook keeps Ray's pods for that long."""
-    if look.status.phase != Phase.RUNNING or not (driver and driver.running_since and driver.address):
+    """Asks the driver to save at once, while an essential pod is terminating but still runs.
+
+    A preStop hook keeps Ray's pods alive for the duration of the save (see `resources.grace`).
+    """
+    if context.status.phase != Phase.RUNNING or not (driver and driver.running_since and driver.address):
         return None
-    needed = [driver, *(pod for pod in ray_pods if pod.role not in REPLACEABLE)]
-    if any(pod.exit or (pod.deleted and not pod.ends_by) for pod in needed):
+    essential = [driver, *(pod for pod in ray_pods if pod.role not in REPLACEABLE)]
+    if any(pod.exit or (pod.deleted and not pod.ends_by) for pod in essential):
         return None
-    deadlines = {pod.ends_by: f"The {pod.role} pod {pod.name} is ending." for pod in needed if pod.ends_by}
-    contact = look.seen.contact
-    if deadlines:
-        left, what = -look.since(min(deadlines)), deadlines[min(deadlines)]
+    pods_by_deadline = {pod.ends_by: pod for pod in essential if pod.ends_by}
+    contact = context.observed.contact
+    if pods_by_deadline:
+        deadline = min(pods_by_deadline)
+        pod = pods_by_deadline[deadline]
+        seconds_left = -context.seconds_since(deadline)
+        explanation = f"The {pod.role} pod {pod.name} is ending."
     elif cluster and cluster.suspended and contact and not contact.silent_seconds:
-        left, what = 1, "Kueue is taking the job's quota back."
+        seconds_left = 1
+        explanation = "Kueue is taking the job's quota back."
     else:
         return None
-    if left <= 0:
+    if seconds_left <= 0:
         return None
-    status = look.waiting(Phase.RUNNING, Cause(Reason.EVICTING, f"{what} The job saves its last finished step first."))
-    return Decision(status, sync_with=driver, evict=True, wake_in=left)
+    cause = Cause(Reason.EVICTING, f"{explanation} The job saves its last finished step first.")
+    return Decision(context.status_in(Phase.RUNNING, cause), sync_with=driver, evict=True, wake_in=seconds_left)
 
 
-def shown(status: RLJobStatus, now: datetime) -> RLJobStatus:
+def with_eviction_condition(status: RLJobStatus, now: datetime) -> RLJobStatus:
+    """Updates the EvictedOften condition, which holds after repeated evictions with no new checkpoint."""
     attempt = status.attempt
     saved_step = status.checkpoint.latest.step if status.checkpoint else 0
-    if attempt and attempt.evictions >= OFTEN and saved_step <= attempt.from_step:
+    if attempt and attempt.evictions >= MIN_EVICTIONS_TO_WARN and saved_step <= attempt.from_step:
         message = (
             f"The job was evicted {attempt.evictions} times in a row before it had saved a new step. "
             "It now saves sooner. Give it a higher priority, steadier nodes or a longer terminationGracePeriodSeconds."

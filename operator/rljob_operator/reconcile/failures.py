@@ -1,4 +1,4 @@
-"""Who is to blame for the end of an attempt, and whether another follows."""
+"""Finds out why an attempt ended, and decides whether another attempt follows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,98 +9,107 @@ from rljob_api.groups import memory_advice
 from rljob_api.launch import Result
 from rljob_api.reasons import Reason
 from rljob_api.status import AttemptStatus, Ending, Phase, RLJobStatus, plain
-from rljob_operator.reconcile.observed import TRIAL_ROLE, ObservedPod
+from rljob_operator.reconcile.cause import Cause
+from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, ObservedPod
 
-EVICTIONS = (Reason.DISRUPTED, Reason.PREEMPTED)
+EVICTION_REASONS = (Reason.DISRUPTED, Reason.PREEMPTED)
 
 
 @dataclass(frozen=True)
-class AttemptFailure:
-    reason: str
-    message: str
+class AttemptFailure(Cause):
+    """The cause of an attempt's end, and how to retry."""
+
     final: bool = False
-    free: bool = False
-    """It does not count against backoffLimit."""
-    pause: int = 0
-    """The least number of seconds until the next attempt."""
+    """Whether the job fails without a retry."""
+    exempt: bool = False
+    """Whether the failure is exempt from spec.backoffLimit."""
+    min_delay_seconds: int = 0
+    """The minimum wait before the next attempt."""
 
 
-def blame(own: ObservedPod | None, ray_pods: Sequence[ObservedPod] = ()) -> AttemptFailure | None:
-    """`own` is the preflight or driver. Unless it blames the user, its error may only follow from another pod's end."""
-    outcome = own.outcome if own else None
+def diagnose_failure(main_pod: ObservedPod | None, ray_pods: Sequence[ObservedPod] = ()) -> AttemptFailure | None:
+    """Returns why the attempt ended, or None if none of these pods has ended.
+
+    `main_pod` is the preflight or driver pod. Its outcome decides if it reports a final error or a requested stop.
+    Any other error may only be a symptom of another pod's end, so evictions, OOM kills and lost pods come first.
+    """
+    outcome = main_pod.outcome if main_pod else None
     if outcome and outcome.result in (Result.REFUSED, Result.FAILED):
-        return AttemptFailure(outcome.reason, outcome.message, final=True)
+        return AttemptFailure(Reason(outcome.reason), outcome.message, final=True)
     if outcome and outcome.result == Result.STOPPED:
-        return AttemptFailure(outcome.reason, outcome.message, free=True)
-    ended = [pod for pod in (own, *ray_pods) if pod and (pod.exit or pod.deleted or (outcome and pod.ends_by))]
+        return AttemptFailure(Reason(outcome.reason), outcome.message, exempt=True)
+    ended = [pod for pod in (main_pod, *ray_pods) if pod and (pod.exit or pod.deleted or (outcome and pod.ends_by))]
     for pod in ended:
-        # The kubelet says so of a pod that it evicts for using more than it asked for. That would happen again.
-        said = (pod.disruption or "") + (pod.exit.message if pod.exit else "")
-        if pod.disruption is not None and "has larger consumption" in said:
-            return AttemptFailure(
-                Reason.OUTGREW_NODE, f"The pod {pod.name} was evicted. {memory_advice(pod.role)} {pod.disruption}"
-            )
         if pod.disruption is not None:
-            return AttemptFailure(
-                Reason.DISRUPTED, f"The cluster took the {pod.role} pod {pod.name} away. {pod.disruption}", free=True
-            )
+            return _disruption_failure(pod, pod.disruption)
     for pod in ended:
         if pod.exit and pod.exit.reason == "OOMKilled":
-            return AttemptFailure(
-                Reason.OUT_OF_MEMORY, f"The pod {pod.name} ran out of memory. {memory_advice(pod.role)}"
-            )
+            message = f"The pod {pod.name} ran out of memory. {memory_advice(pod.role)}"
+            return AttemptFailure(Reason.OUT_OF_MEMORY, message)
     for pod in ended:
-        if not (outcome and pod is own):
-            return _pod_lost(pod)
-    return AttemptFailure(outcome.reason, outcome.message) if outcome else None
+        if not (outcome and pod is main_pod):
+            return _pod_failure(pod)
+    return AttemptFailure(Reason(outcome.reason), outcome.message) if outcome else None
 
 
-def _pod_lost(pod: ObservedPod) -> AttemptFailure:
-    # A pod that is deleted is sent SIGTERM, and then SIGKILL.
+def _disruption_failure(pod: ObservedPod, disruption: str) -> AttemptFailure:
+    """Returns the failure for a pod that was evicted or preempted."""
+    # The kubelet says this of a pod that it evicts for using more than it requested. That would recur, so it counts.
+    if "has larger consumption" in disruption + (pod.exit.message if pod.exit else ""):
+        message = f"The pod {pod.name} was evicted. {memory_advice(pod.role)} {disruption}"
+        return AttemptFailure(Reason.OUTGREW_NODE, message)
+    message = f"The cluster took the {pod.role} pod {pod.name} away. {disruption}"
+    return AttemptFailure(Reason.DISRUPTED, message, exempt=True)
+
+
+def _pod_failure(pod: ObservedPod) -> AttemptFailure:
+    """Returns the failure for a pod that was deleted, or that exited without an outcome."""
+    # A deleted pod gets SIGTERM (exit code 143), and then SIGKILL (137).
     if pod.exit is None or (pod.deleted and pod.exit.code in (None, 0, 137, 143)):
         return AttemptFailure(Reason.POD_DELETED, f"The {pod.role} pod {pod.name} was deleted.")
-    last_words = (pod.exit.message.strip().splitlines() or [pod.exit.reason])[-1]
-    if pod.role in ("preflight", TRIAL_ROLE) and (
-        "No module named 'rljob'" in last_words or pod.exit.reason == "StartError"
-    ):
-        return AttemptFailure(
-            Reason.WRONG_IMAGE,
-            f"The image in spec.pod.image cannot run `python -m rljob.driver`: {last_words}",
-            final=True,
-        )
-    code = "" if pod.exit.code is None else f" with code {pod.exit.code}"
-    return AttemptFailure(Reason.POD_FAILED, f"The {pod.role} pod {pod.name} ended{code}: {last_words}")
+    last_line = (pod.exit.message.strip().splitlines() or [pod.exit.reason])[-1]
+    lacks_rljob = "No module named 'rljob'" in last_line or pod.exit.reason == "StartError"
+    if pod.role in ("preflight", EDIT_CHECK_ROLE) and lacks_rljob:
+        message = f"The image in spec.pod.image cannot run `python -m rljob.driver`: {last_line}"
+        return AttemptFailure(Reason.WRONG_IMAGE, message, final=True)
+    with_code = "" if pod.exit.code is None else f" with code {pod.exit.code}"
+    return AttemptFailure(Reason.POD_FAILED, f"The {pod.role} pod {pod.name} ended{with_code}: {last_line}")
 
 
-def after_loss(
-    status: RLJobStatus, attempt: AttemptStatus, loss: AttemptFailure, backoff_limit: int, now: datetime
+def status_after_failure(
+    status: RLJobStatus, attempt: AttemptStatus, failure: AttemptFailure, backoff_limit: int, now: datetime
 ) -> RLJobStatus:
+    """Returns the status with the next attempt scheduled, or in the phase Failed if the job must not be retried."""
     saved_step = status.checkpoint.latest.step if status.checkpoint else 0
-    failures = retries.failures_after(attempt.failures, attempt.from_step, saved_step, loss.free)
-    if loss.final or failures > backoff_limit:
-        tries = "" if loss.final or failures == 1 else f" ({failures} tries failed, which is past spec.backoffLimit.)"
-        return status.in_phase(Phase.FAILED, loss.reason, loss.message + tries, now)
-    delay = max(retries.delay(0 if loss.free else failures), loss.pause)
-    previous = Ending(reason=plain(loss.reason, 63), message=plain(loss.message))
-    following = AttemptStatus(
+    failures = retries.failures_after(attempt.failures, attempt.from_step, saved_step, failure.exempt)
+    if failure.final or failures > backoff_limit:
+        message = failure.message
+        if not failure.final and failures != 1:
+            message += f" ({failures} attempts failed, which is more than spec.backoffLimit.)"
+        return status.in_phase(Phase.FAILED, failure.reason, message, now)
+    delay = max(retries.delay(0 if failure.exempt else failures), failure.min_delay_seconds)
+    next_attempt = AttemptStatus(
         number=attempt.number + 1,
         edition=attempt.edition,
         failures=failures,
         from_step=saved_step,
         not_before=now + timedelta(seconds=delay),
-        previous=previous,
+        previous=to_ending(failure),
     )
-    advanced = saved_step > attempt.from_step
-    if loss.reason in EVICTIONS and status.resolved:
+    saved_new_step = saved_step > attempt.from_step
+    if failure.reason in EVICTION_REASONS and status.resolved:
         lost_steps = status.step > saved_step
-        following = following.but(
-            evictions=0 if advanced else attempt.evictions + 1, saves_early=lost_steps or not advanced
+        next_attempt = next_attempt.but(
+            evictions=0 if saved_new_step else attempt.evictions + 1, saves_early=lost_steps or not saved_new_step
         )
-    elif not advanced:
-        following = following.but(evictions=attempt.evictions, saves_early=attempt.saves_early)
-    status = status.with_ending(attempt.number, loss.reason, loss.message, now)
+    elif not saved_new_step:
+        next_attempt = next_attempt.but(evictions=attempt.evictions, saves_early=attempt.saves_early)
+    status = status.with_ending(attempt.number, failure.reason, failure.message, now).but(attempt=next_attempt)
     if status.resolved is None:
-        return status.but(attempt=following).in_phase(Phase.PREFLIGHT, loss.reason, loss.message, now)
-    return status.but(attempt=following, restarts=status.restarts + 1).in_phase(
-        Phase.RESTARTING, loss.reason, loss.message, now
-    )
+        return status.in_phase(Phase.PREFLIGHT, failure.reason, failure.message, now)
+    return status.but(restarts=status.restarts + 1).in_phase(Phase.RESTARTING, failure.reason, failure.message, now)
+
+
+def to_ending(cause: Cause) -> Ending:
+    """Returns the cause as the status stores it: bounded in length, and without control characters."""
+    return Ending(reason=plain(cause.reason, 63), message=plain(cause.message))

@@ -1,4 +1,4 @@
-"""What a decision may know, boiled down from Kubernetes' objects."""
+"""The inputs of `decide`: immutable summaries of a job's pods, RayClusters and driver."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,56 +12,61 @@ from rljob_api.ports import Ports
 from rljob_api.quantities import GPU, amount
 from rljob_api.reasons import Reason
 from rljob_api.sync import DriverReport
+from rljob_operator.reconcile.cause import Cause
 from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL
 
-if TYPE_CHECKING:  # rljob status starts sooner without it.
+if TYPE_CHECKING:  # `rljob status` imports this module, and starts faster without the spec's models.
     from rljob_api.spec import RLJobSpec
 
-IMAGE_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-START_TROUBLE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+# The kubelet's reasons for a waiting container.
+IMAGE_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+CONTAINER_START_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+# The roles of the pods that the operator creates for an attempt. KubeRay creates the head and worker pods.
 OWN_ROLES = ("preflight", "driver")
-# A preflight that tries an edit. Its attempt is the job's generation.
-TRIAL_ROLE = "edit"
-
-
-@dataclass(frozen=True)
-class Cause:
-    reason: str
-    message: str
+# The role of a preflight pod that checks an edited spec. Such a pod's `attempt` holds the job's generation.
+EDIT_CHECK_ROLE = "edit"
 
 
 @dataclass(frozen=True)
 class Exit:
+    """How a pod's main container, or else the pod itself, terminated."""
+
     code: int | None
     reason: str
+    """Kubernetes' own reason, such as OOMKilled."""
     message: str = ""
 
 
 @dataclass(frozen=True)
 class ObservedPod:
+    """The facts about a pod that decisions depend on."""
+
     name: str
     uid: str
     role: str
     attempt: int
     owner: str | None = None
+    """The UID of the RLJob that owns the pod, or else of the pod's controller."""
     deleted: bool = False
+    """Whether the pod is terminating or gone."""
     scheduled: bool = True
     creating_since: datetime | None = None
-    """When it got a node, if none of its containers has started there yet."""
+    """When the pod was scheduled, if none of its containers has started yet."""
     address: str | None = None
     running_since: datetime | None = None
     trouble: Cause | None = None
-    """Why it cannot start."""
+    """Why the pod cannot start."""
     exit: Exit | None = None
     disruption: str | None = None
-    """How the cluster took it away."""
+    """The message of the DisruptionTarget condition, if the pod was evicted or preempted."""
     ended_at: datetime | None = None
-    """When it was taken away, or its container ended."""
+    """When the main container terminated, or else when the pod was disrupted."""
     ends_by: datetime | None = None
-    """The end of its grace period, while it has been told to end and still runs."""
+    """The end of the grace period, while the pod is terminating and still runs."""
     lingers: bool = False
-    """Whether its main container has ended, and others keep it running."""
+    """Whether the main container has terminated and sidecars keep the pod running."""
     stopping: bool = False
+    """Whether the operator has already stopped the pod with `KubeApi.stop_pod`."""
     image_digest: str | None = None
     gpus: int = 0
     created: datetime | None = None
@@ -70,53 +75,50 @@ class ObservedPod:
 
     @property
     def outcome(self) -> Outcome | None:
-        """Its last word, if it left one."""
+        """The outcome that a preflight or driver wrote to its termination message, if there is a valid one."""
         try:
             return Outcome.model_validate_json(self.exit.message) if self.exit else None
         except ValueError:
             return None
 
     @property
-    def outcome_is_cut(self) -> bool:
-        """The kubelet divides 12 KiB of termination message among a pod's containers."""
+    def outcome_is_truncated(self) -> bool:
+        """Whether the kubelet cut the outcome short. It divides 12 KiB of termination message among the containers."""
         return bool(self.exit and self.exit.message.startswith(OUTCOME_START) and self.outcome is None)
 
     @classmethod
     def of(cls, pod: Json, gone: bool = False) -> Self:
-        metadata, status = pod["metadata"], pod.get("status", {})
-        role = TRIAL_ROLE if EDIT_LABEL in metadata["labels"] else metadata["labels"].get(ROLE_LABEL, "")
+        """Summarizes a Pod object. `gone` says that the watch reported its deletion."""
+        metadata = pod["metadata"]
+        status = pod.get("status", {})
+        role = EDIT_CHECK_ROLE if EDIT_LABEL in metadata["labels"] else metadata["labels"].get(ROLE_LABEL, "")
         conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-        main: Json = next((each for each in status.get("containerStatuses", []) if each["name"] == CONTAINER), {})
-        started = main.get("state", {}).get("running", {}).get("startedAt")
+        containers = status.get("containerStatuses", [])
+        main: Json = next((container for container in containers if container["name"] == CONTAINER), {})
+        started_at = main.get("state", {}).get("running", {}).get("startedAt")
         disruption = conditions.get("DisruptionTarget", {})
-        scheduled = conditions.get("PodScheduled", {})
-        scheduled_since = _time(scheduled.get("lastTransitionTime")) if scheduled.get("status") == "True" else None
+        scheduled_since = _true_since(conditions.get("PodScheduled", {}))
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
             role=role,
-            attempt=_attempt(metadata),
-            owner=_owner(metadata),
+            attempt=_attempt_number(metadata),
+            owner=_owner_uid(metadata),
             deleted=gone or "deletionTimestamp" in metadata,
             scheduled=bool(pod["spec"].get("nodeName")),
-            creating_since=None if _has_an_image(status) else scheduled_since,
+            creating_since=None if _has_pulled_an_image(status) else scheduled_since,
             address=status.get("podIP"),
-            running_since=_time(started),
-            trouble=_trouble(role, pod, conditions),
-            exit=_exit(status, main),
+            running_since=_parse_time(started_at),
+            trouble=_start_problem(role, pod, conditions),
+            exit=_container_exit(status, main),
             disruption=disruption.get("message", "") if disruption.get("status") == "True" else None,
             ended_at=_ended_at(disruption, main),
-            ends_by=_ends_by(pod, disruption) if started and not gone else None,
-            lingers="terminated" in main.get("state", {})
-            and status.get("phase") not in ("Failed", "Succeeded")
-            and _has_sidecar(status),
+            ends_by=_grace_period_end(pod, disruption) if started_at and not gone else None,
+            lingers=_only_sidecars_run(status, main),
             stopping=pod["spec"].get("activeDeadlineSeconds") == 1,
             image_digest=_image_digest(main),
-            gpus=sum(
-                int(amount(each.get("resources", {}).get("limits", {}).get(GPU, 0)))
-                for each in pod["spec"]["containers"]
-            ),
-            created=_time(metadata.get("creationTimestamp")),
+            gpus=_gpu_count(pod),
+            created=_parse_time(metadata.get("creationTimestamp")),
             scheduled_since=scheduled_since,
             sync_port=_ports(pod).sync,
         )
@@ -124,6 +126,8 @@ class ObservedPod:
 
 @dataclass(frozen=True)
 class ObservedCluster:
+    """The facts about a RayCluster that decisions depend on."""
+
     name: str
     uid: str
     attempt: int
@@ -131,24 +135,31 @@ class ObservedCluster:
     deleted: bool = False
     created: datetime | None = None
     failure: str | None = None
-    """Why KubeRay cannot make its pods."""
+    """Why KubeRay cannot create the cluster's pods."""
     queue: str | None = None
+    """The Kueue LocalQueue that the cluster is in."""
     suspended: bool = False
     generation: int = 1
     placements: Mapping[str, Json] = field(default_factory=dict)
-    """For each group that only stands for pods of ours, where Kueue has admitted them."""
+    """The nodeSelector and tolerations with which Kueue admitted each placeholder group, by the group's name.
+
+    A placeholder group has no pods. It reserves quota for the driver or the sandboxes, which the operator creates.
+    """
 
     @classmethod
     def of(cls, cluster: Json, gone: bool = False) -> Self:
-        metadata, conditions = cluster["metadata"], cluster.get("status", {}).get("conditions", [])
+        """Summarizes a RayCluster object. `gone` says that the watch reported its deletion."""
+        metadata = cluster["metadata"]
         failures = (
-            each.get("message") for each in conditions if (each["type"], each["status"]) == ("ReplicaFailure", "True")
+            condition.get("message")
+            for condition in cluster.get("status", {}).get("conditions", [])
+            if (condition["type"], condition["status"]) == ("ReplicaFailure", "True")
         )
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
-            attempt=_attempt(metadata),
-            owner=_owner(metadata),
+            attempt=_attempt_number(metadata),
+            owner=_owner_uid(metadata),
             deleted=gone or "deletionTimestamp" in metadata,
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             failure=next(failures, None),
@@ -169,136 +180,169 @@ class ObservedCluster:
 
 @dataclass(frozen=True)
 class DriverContact:
-    """How the sync with one driver pod stands."""
+    """The state of the sync with one driver pod: its latest report, and how long it has not answered."""
 
     pod_uid: str
     report: DriverReport | None = None
     silent_seconds: float = 0
-    """Counts only time spent asking, so an operator that was down blames no driver."""
+    """Only time spent polling counts, so the operator's own downtime is not blamed on the driver."""
 
 
 @dataclass(frozen=True)
 class Observed:
+    """Everything that `decide` knows about a job, besides its spec and status."""
+
     pods: tuple[ObservedPod, ...] = ()
-    """Those that are gone too, as they last were: KubeRay deletes a failed pod at once."""
+    """The job's pods. Deleted pods are included in their last state, because KubeRay deletes a failed pod at once."""
     clusters: tuple[ObservedCluster, ...] = ()
     contact: DriverContact | None = None
     obstacle: Cause | None = None
-    """Why the API server would not make the last object that was asked for."""
+    """Why the job's next object could not be created. The job waits for this to clear."""
     rejection: Cause | None = None
     """Why the job can never start."""
     claim: str | None = None
+    """The name of the PersistentVolumeClaim that holds the run."""
     owns_claim: bool = False
+    """Whether the operator creates that claim, as opposed to the user."""
     retains_claim: bool = True
-    resize_refusal: str | None = None
-    """Why its own claim could not be expanded."""
-    namesake: str | None = None
-    """What to say of a run that an earlier job of the same name has left."""
+    """Whether a claim that the operator created outlives the job."""
+    resize_error: str | None = None
+    """Why the job's own claim could not be expanded."""
+    earlier_run_notice: str | None = None
+    """A message about the run that an earlier job of the same name left behind."""
     bucket: str | None = None
-    """The run's folder, if it is in object storage."""
+    """The run folder's URI, if it is in object storage."""
     generation: int = 1
+    """The job's metadata.generation."""
     accepted: "RLJobSpec | None" = None
-    """The spec that has passed a preflight, if the job's own is an edit of that."""
+    """The last spec that passed a preflight, if the job's current spec is an edit of it."""
     objection: Cause | None = None
-    """Why that edit can never run."""
+    """Why the edited spec can never run."""
     edit_obstacle: Cause | None = None
-    """Why it cannot be tried yet."""
+    """Why the edited spec cannot be checked yet."""
     uncounted: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    """By a cluster's UID, the roles that Kueue leaves out of its quota."""
+    """The roles that Kueue does not count against quota, by the RayCluster's UID."""
     edited: bool = False
     """Whether the spec has changed since the status was written."""
     queue: str | None = None
-    """The one that the job's label names."""
+    """The Kueue LocalQueue that the job's label names."""
     hints: Mapping[str, str] = field(default_factory=dict)
-    """By a child's UID, why it waits, where only another object says so: its Events, or Kueue's Workload."""
+    """Why a pod or RayCluster waits, by its UID, in cases where only its Events or Kueue's Workload say so."""
 
 
-def _attempt(metadata: Json) -> int:
+def _attempt_number(metadata: Json) -> int:
     label = metadata["labels"].get(ATTEMPT_LABEL, "")
     return int(label) if label.isdigit() else 0
 
 
-def _owner(metadata: Json) -> str | None:
-    """In a queue, a driver's controller is its RayCluster, and it still is the job's own."""
+def _owner_uid(metadata: Json) -> str | None:
+    """Returns the UID of the owning RLJob, or else of the object's controller.
+
+    The RLJob comes first because, in a queued job, the driver's controller is its RayCluster.
+    """
     owners = metadata.get("ownerReferences", [])
-    found = [each for each in owners if each.get("kind") == KIND] or [each for each in owners if each.get("controller")]
-    return found[0]["uid"] if found else None
+    candidates = [owner for owner in owners if owner.get("kind") == KIND]
+    if not candidates:
+        candidates = [owner for owner in owners if owner.get("controller")]
+    return candidates[0]["uid"] if candidates else None
 
 
 def _ports(pod: Json) -> Ports:
-    variables = (variable for each in pod["spec"]["containers"] for variable in each.get("env", []))
-    return Ports.of({each["name"]: each.get("value", "") for each in variables})
+    variables = (variable for container in pod["spec"]["containers"] for variable in container.get("env", []))
+    return Ports.of({variable["name"]: variable.get("value", "") for variable in variables})
 
 
-def _time(moment: str | None) -> datetime | None:
-    return datetime.fromisoformat(moment) if moment else None
+def _gpu_count(pod: Json) -> int:
+    limits = (container.get("resources", {}).get("limits", {}) for container in pod["spec"]["containers"])
+    return sum(int(amount(limit.get(GPU, 0))) for limit in limits)
 
 
-def _has_an_image(status: Json) -> bool:
-    return any(
-        each.get("imageID") for each in status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    )
+def _parse_time(timestamp: str | None) -> datetime | None:
+    return datetime.fromisoformat(timestamp) if timestamp else None
 
 
-def _trouble(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
-    scheduled, status = conditions.get("PodScheduled", {}), pod.get("status", {})
-    if gates := ", ".join(each["name"] for each in pod["spec"].get("schedulingGates", [])):
+def _true_since(condition: Json) -> datetime | None:
+    """Returns when a pod condition became true, or None if it is not true."""
+    return _parse_time(condition.get("lastTransitionTime")) if condition.get("status") == "True" else None
+
+
+def _all_container_statuses(status: Json) -> list[Json]:
+    return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+
+
+def _has_pulled_an_image(status: Json) -> bool:
+    return any(container.get("imageID") for container in _all_container_statuses(status))
+
+
+def _start_problem(role: str, pod: Json, conditions: dict[str, Json]) -> Cause | None:
+    """Returns why the pod cannot be scheduled or started, if its own spec or status shows a cause."""
+    if gates := ", ".join(gate["name"] for gate in pod["spec"].get("schedulingGates", [])):
         return Cause(Reason.GATED, f"The {role} pod waits to be admitted, by {gates}.")
+    scheduled = conditions.get("PodScheduled", {})
     if scheduled.get("status") == "False":
-        # What follows is the scheduler's account of preemption, which repeats the count of nodes.
-        why = scheduled.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
-        if "unbound immediate PersistentVolumeClaims" in why:
+        # The rest of the scheduler's message is about preemption, and only repeats the count of nodes.
+        explanation = scheduled.get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
+        if "unbound immediate PersistentVolumeClaims" in explanation:
             return Cause(
                 Reason.WAITING_FOR_VOLUME, f"A claim of the {role} pod has no volume yet. See: kubectl describe pvc"
             )
-        return Cause(Reason.UNSCHEDULABLE, f"No node can take the {role} pod: {why}")
-    images = {
-        each["name"]: each.get("image") for each in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
-    }
-    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        return Cause(Reason.UNSCHEDULABLE, f"No node can take the {role} pod: {explanation}")
+    containers = pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    images = {container["name"]: container.get("image") for container in containers}
+    for container in _all_container_statuses(pod.get("status", {})):
         waiting = container.get("state", {}).get("waiting", {})
-        if waiting.get("reason") in IMAGE_TROUBLE:
+        if waiting.get("reason") in IMAGE_PULL_ERRORS:
             image = images.get(container["name"])
             fix = "check its name, and spec.pod.imagePullSecrets"
             return Cause(
                 Reason.IMAGE_PULL_FAILED,
                 f"The image {image} cannot be pulled: {fix}.\n{waiting.get('message', '')}".strip(),
             )
-        if waiting.get("reason") in START_TROUBLE:
+        if waiting.get("reason") in CONTAINER_START_ERRORS:
             return Cause(Reason.POD_CANNOT_START, f"The {role} pod cannot start: {waiting.get('message', '')}")
     return None
 
 
-def _exit(status: Json, main: Json) -> Exit | None:
-    inits = [each.get("state", {}).get("terminated") for each in status.get("initContainerStatuses", [])]
-    failed_init = next((each for each in inits if each and each["exitCode"] and status.get("phase") == "Failed"), None)
-    if ended := main.get("state", {}).get("terminated") or failed_init:
-        evicted = status.get("message") if status.get("reason") == "Evicted" else None
-        return Exit(ended["exitCode"], ended.get("reason", ""), evicted or ended.get("message", ""))
+def _container_exit(status: Json, main: Json) -> Exit | None:
+    """Returns the exit of the main container, else of a failed init container, else of the pod as a whole."""
+    terminated = main.get("state", {}).get("terminated")
+    if not terminated and status.get("phase") == "Failed":
+        states = (container.get("state", {}).get("terminated") for container in status.get("initContainerStatuses", []))
+        terminated = next((state for state in states if state and state["exitCode"]), None)
+    if terminated:
+        eviction_message = status.get("message") if status.get("reason") == "Evicted" else None
+        message = eviction_message or terminated.get("message", "")
+        return Exit(terminated["exitCode"], terminated.get("reason", ""), message)
     if status.get("phase") in ("Failed", "Succeeded"):
         return Exit(None, status.get("reason", ""), status.get("message", ""))
     return None
 
 
 def _ended_at(disruption: Json, main: Json) -> datetime | None:
-    taken = disruption.get("lastTransitionTime") if disruption.get("status") == "True" else None
-    return _time(main.get("state", {}).get("terminated", {}).get("finishedAt") or taken)
+    return _parse_time(main.get("state", {}).get("terminated", {}).get("finishedAt")) or _true_since(disruption)
 
 
-def _ends_by(pod: Json, disruption: Json) -> datetime | None:
-    """The kubelet itself evicts a pod without deleting it."""
-    if deadline := _time(pod["metadata"].get("deletionTimestamp")):
+def _grace_period_end(pod: Json, disruption: Json) -> datetime | None:
+    """Returns when a terminating pod will be killed. A pod that the kubelet evicts has no deletionTimestamp."""
+    if deadline := _parse_time(pod["metadata"].get("deletionTimestamp")):
         return deadline
-    since = _time(disruption.get("lastTransitionTime")) if disruption.get("status") == "True" else None
-    return since and since + timedelta(seconds=pod["spec"].get("terminationGracePeriodSeconds", 30))
+    if (disrupted_at := _true_since(disruption)) is None:
+        return None
+    return disrupted_at + timedelta(seconds=pod["spec"].get("terminationGracePeriodSeconds", 30))
 
 
-def _has_sidecar(status: Json) -> bool:
+def _only_sidecars_run(status: Json, main: Json) -> bool:
+    if "terminated" not in main.get("state", {}) or status.get("phase") in ("Failed", "Succeeded"):
+        return False
     return any("terminated" not in container.get("state", {}) for container in status.get("containerStatuses", []))
 
 
 def _image_digest(container: Json) -> str | None:
-    """Only if it names the image's own repository. One that was loaded by hand cannot be pulled by digest."""
+    """Returns the container's image by digest, if the digest is in the image's own repository.
+
+    An image that was loaded onto the node by hand has another, and cannot be pulled by digest.
+    """
     digest = container.get("imageID", "").removeprefix("docker-pullable://")
-    repository, mark, _ = digest.partition("@sha256:")
-    return digest if mark and container.get("image", "").startswith((f"{repository}:", f"{repository}@")) else None
+    repository, separator, _ = digest.partition("@sha256:")
+    is_pullable = separator and container.get("image", "").startswith((f"{repository}:", f"{repository}@"))
+    return digest if is_pullable else None

@@ -1,74 +1,94 @@
-"""Waiting for room: in Kueue's queue, after its preemption, and with only some of the pods placed."""
+"""Decisions for a job that waits for capacity: queued in Kueue, preempted by it, or only partly scheduled."""
 
 from dataclasses import replace
 
 from rljob_api.base import seconds
 from rljob_api.reasons import Reason
 from rljob_api.status import Admission, KeptCluster, Phase
+from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.failures import AttemptFailure, blame
-from rljob_operator.reconcile.observed import Cause, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.failures import AttemptFailure, diagnose_failure
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
-# For the scheduler to give the GPUs to a job that can use them.
-STEP_BACK_SECONDS = 60
-NOT_COUNTED = Reason.QUOTA_NOT_COUNTED
+# After releasing its GPUs a job waits this long, so that the scheduler can give them to a job that can use them.
+RELEASE_BACKOFF_SECONDS = 60
 
 
-def queued(look: ReconcileContext, queue: str | None, why: str = "") -> Decision:
-    """As for a suspended Job, activeDeadlineSeconds counts from the admission."""
-    place = f"In the queue {queue}." if queue else "The RayCluster is suspended, as Kueue does until it admits one."
-    status = look.waiting(Phase.QUEUED, Cause(Reason.WAITING_FOR_QUOTA, f"{place} {why}".strip()))
+def wait_in_queue(context: ReconcileContext, queue: str | None, explanation: str = "") -> Decision:
+    """Puts the job in the phase Queued. As for a suspended Job, activeDeadlineSeconds counts from the admission."""
+    summary = f"In the queue {queue}." if queue else "The RayCluster is suspended, as Kueue does until it admits one."
+    status = context.status_in(Phase.QUEUED, Cause(Reason.WAITING_FOR_QUOTA, f"{summary} {explanation}".strip()))
     return Decision(status.but(start_time=None))
 
 
-def admitted(look: ReconcileContext, cluster: ObservedCluster) -> ReconcileContext:
-    if look.attempt.admission or not (cluster.queue or look.status.phase == Phase.QUEUED):
-        return look
-    return look.noting(admission=Admission(time=look.now, generation=cluster.generation))
+def with_admission(context: ReconcileContext, cluster: ObservedCluster) -> ReconcileContext:
+    """Records the time and the RayCluster's generation when a queued job is first seen to be admitted."""
+    if context.attempt.admission or not (cluster.queue or context.status.phase == Phase.QUEUED):
+        return context
+    return context.with_attempt(admission=Admission(time=context.now, generation=cluster.generation))
 
 
-def preemption(look: ReconcileContext, cluster: ObservedCluster, driver: ObservedPod | None) -> Decision | None:
-    """Kueue suspends the cluster and may admit it again before anyone has looked. That shows in its generation."""
-    admission, pods = look.attempt.admission, look.ray_pods(cluster)
-    if not admission or cluster.deleted or ((loss := blame(driver)) and loss.final):
+def restart_if_preempted(
+    context: ReconcileContext, cluster: ObservedCluster, driver: ObservedPod | None
+) -> Decision | None:
+    """Ends the attempt if Kueue has preempted the job. The RayCluster is kept, to keep its position in the queue.
+
+    Kueue preempts by suspending the cluster, and may admit it again before the next reconcile. That is detected from
+    the cluster's generation, which has then risen by two.
+    """
+    attempt = context.attempt
+    if not attempt.admission or cluster.deleted:
         return None
-    gone = [pod for pod in pods if cluster.suspended or pod.deleted or pod.exit]
-    present = {pod.uid for pod in pods} - {pod.uid for pod in gone}
-    emptied = look.attempt.head_uid not in present if look.attempt.head_uid else bool(gone)
-    if not (cluster.suspended or (emptied and cluster.generation >= admission.generation + 2)):
+    driver_failure = diagnose_failure(driver)
+    if driver_failure and driver_failure.final:
         return None
-    decision = look.lost(
-        AttemptFailure(Reason.PREEMPTED, "Kueue took the job's quota back. It keeps its place.", free=True), True
-    )
+    pods = context.ray_pods(cluster)
+    ended_pods = [pod for pod in pods if cluster.suspended or pod.deleted or pod.exit]
+    live_uids = {pod.uid for pod in pods} - {pod.uid for pod in ended_pods}
+    lost_pods = attempt.head_uid not in live_uids if attempt.head_uid else bool(ended_pods)
+    was_readmitted = lost_pods and cluster.generation >= attempt.admission.generation + 2
+    if not (cluster.suspended or was_readmitted):
+        return None
+    message = "Kueue took the job's quota back. The job keeps its position in the queue."
+    decision = context.fail_attempt(AttemptFailure(Reason.PREEMPTED, message, exempt=True), needs_live_read=True)
     if decision.status.finished or not decision.status.attempt:
         return decision
-    before = look.attempt.kept_cluster.pods_until if look.attempt.kept_cluster else None
-    until = max(filter(None, [before, *(pod.created for pod in gone)]), default=None)
-    kept = KeptCluster(attempt=cluster.attempt, pods_until=until)
-    following = decision.status.attempt.but(kept_cluster=kept, cluster_uid=cluster.uid)
-    return replace(decision, status=decision.status.but(attempt=following))
+    creation_times = [pod.created for pod in ended_pods if pod.created]
+    if attempt.kept_cluster and attempt.kept_cluster.pods_until:
+        creation_times.append(attempt.kept_cluster.pods_until)
+    kept_cluster = KeptCluster(attempt=cluster.attempt, pods_until=max(creation_times, default=None))
+    next_attempt = decision.status.attempt.but(kept_cluster=kept_cluster, cluster_uid=cluster.uid)
+    return replace(decision, status=decision.status.but(attempt=next_attempt))
 
 
-def uncounted_sandboxes(look: ReconcileContext, cluster: ObservedCluster) -> Decision | None:
-    if "sandbox" not in look.seen.uncounted.get(cluster.uid, ()):
+def fail_if_sandboxes_uncounted(context: ReconcileContext, cluster: ObservedCluster) -> Decision | None:
+    """Fails the job if Kueue would let its sandboxes run outside the queue's quota."""
+    if "sandbox" not in context.observed.uncounted.get(cluster.uid, ()):
         return None
     message = (
         "This Kueue does not count a job's sandboxes with its RayCluster, so they would run outside the queue's quota. "
         "Run the job outside the queue, in a namespace with a ResourceQuota."
     )
-    return look.lost(AttemptFailure(NOT_COUNTED, message, final=True))
+    return context.fail_attempt(AttemptFailure(Reason.QUOTA_NOT_COUNTED, message, final=True))
 
 
-def release(look: ReconcileContext, ray_pods: list[ObservedPod], cause: Cause | None) -> Decision | None:
-    """Before the driver runs. Two jobs that each hold half of the GPUs would else wait for each other for ever."""
-    timeouts = look.spec.timeouts
-    held = max((look.since(pod.scheduled_since) for pod in ray_pods if pod.gpus), default=0)
-    if cause and min(held, look.since(look.attempt.waiting_since)) > seconds(timeouts.scheduling):
+def release_gpus_if_stuck(
+    context: ReconcileContext, ray_pods: list[ObservedPod], wait_cause: Cause | None
+) -> Decision | None:
+    """Ends an attempt that has held GPUs for too long without its driver starting.
+
+    Otherwise two jobs that each hold half of the GPUs would wait for each other forever.
+    """
+    timeouts = context.spec.timeouts
+    held_seconds = max((context.seconds_since(pod.scheduled_since) for pod in ray_pods if pod.gpus), default=0)
+    waited_seconds = context.seconds_since(context.attempt.waiting_since)
+    if wait_cause and min(held_seconds, waited_seconds) > seconds(timeouts.scheduling):
         limit = f"{timeouts.scheduling} (spec.timeouts.scheduling) while another pod waited"
-    elif held > seconds(timeouts.startup) + seconds(timeouts.scheduling):
+    elif held_seconds > seconds(timeouts.startup) + seconds(timeouts.scheduling):
         limit = "spec.timeouts.startup and scheduling together, and not all pods have started"
     else:
         return None
-    message = f"GPUs were held for over {limit}. {cause.message if cause else ''}".strip()
-    return look.lost(AttemptFailure(Reason.GPUS_RELEASED, message, free=True, pause=STEP_BACK_SECONDS))
+    message = f"GPUs were held for over {limit}. {wait_cause.message if wait_cause else ''}".strip()
+    failure = AttemptFailure(Reason.GPUS_RELEASED, message, exempt=True, min_delay_seconds=RELEASE_BACKOFF_SECONDS)
+    return context.fail_attempt(failure)

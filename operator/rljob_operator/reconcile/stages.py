@@ -1,4 +1,4 @@
-"""The next move while a job is in its preflight, or in an attempt at training."""
+"""Decisions for the two stages of an attempt: the preflight, and training."""
 
 import math
 from dataclasses import replace
@@ -9,176 +9,230 @@ from rljob_api.launch import Result
 from rljob_api.reasons import Reason
 from rljob_api.status import Alert, AttemptStatus, Phase, RLJobStatus
 from rljob_operator.reconcile import evictions, queueing
+from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.failures import AttemptFailure, blame
-from rljob_operator.reconcile.observed import Cause, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.failures import AttemptFailure, diagnose_failure
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
 UNREACHABLE_AFTER_SECONDS = 90
 NO_PODS_AFTER_SECONDS = 60
 
 
-def preflight(look: ReconcileContext) -> Decision:
-    if (pod := look.own_pod("preflight")) is None:
-        if look.attempt.pod_uid:
-            return look.lost(AttemptFailure(Reason.POD_DELETED, "The preflight pod was deleted."), absent=True)
-        return Decision(
-            look.held_up_by(look.seen.obstacle).waiting(Phase.PREFLIGHT, look.seen.obstacle), create="preflight"
-        )
-    look = look.noting(pod_uid=pod.uid)
-    if (outcome := pod.outcome) and outcome.result == Result.DONE and outcome.resolved:
-        number = max(look.attempt.number, (outcome.last_attempt or 0) + 1)  # An earlier job may have had the folder.
-        attempt = AttemptStatus(number=number, edition=look.attempt.edition, from_step=look.attempt.from_step)
-        passed = look.status.but(resolved=outcome.resolved.but(image=pod.image_digest), attempt=attempt)
-        return training(replace(look, status=passed, attempt=attempt))
+def decide_preflight(context: ReconcileContext) -> Decision:
+    """Creates the preflight pod, waits for its outcome, and moves on to training once it has passed."""
+    if (pod := context.attempt_pod("preflight")) is None:
+        if context.attempt.pod_uid:
+            deleted = AttemptFailure(Reason.POD_DELETED, "The preflight pod was deleted.")
+            return context.fail_attempt(deleted, needs_live_read=True)
+        obstacle = context.observed.obstacle
+        return Decision(context.with_waiting_since(obstacle).status_in(Phase.PREFLIGHT, obstacle), create="preflight")
+    context = context.with_attempt(pod_uid=pod.uid)
+    outcome = pod.outcome
+    if outcome and outcome.result == Result.DONE and outcome.resolved:
+        # An earlier job may have used the same run folder, and attempt numbers continue from its last.
+        number = max(context.attempt.number, (outcome.last_attempt or 0) + 1)
+        attempt = AttemptStatus(number=number, edition=context.attempt.edition, from_step=context.attempt.from_step)
+        passed = context.status.but(resolved=outcome.resolved.but(image=pod.image_digest), attempt=attempt)
+        return decide_training(replace(context, status=passed, attempt=attempt))
     if outcome and outcome.storage_bytes:
         size = f"{math.ceil(outcome.storage_bytes / 2**30)}Gi"
-        look = replace(look, status=look.status.but(claim_size=size))
-    if loss := blame(pod):
-        return look.lost(loss)
-    # One spell to wait for an upload, and one for the checks.
-    if look.since(pod.running_since) > 2 * seconds(look.spec.timeouts.startup):
-        return look.lost(
-            AttemptFailure(
-                Reason.STALLED, "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup."
-            )
-        )
-    trouble = look.trouble(pod)
-    return Decision(look.held_up_by(trouble).waiting(Phase.PREFLIGHT, trouble))
+        context = replace(context, status=context.status.but(claim_size=size))
+    if failure := diagnose_failure(pod):
+        return context.fail_attempt(failure)
+    # The preflight gets the timeout twice: once to wait for an upload of files, and once for its checks.
+    if context.seconds_since(pod.running_since) > 2 * seconds(context.spec.timeouts.startup):
+        message = "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup."
+        return context.fail_attempt(AttemptFailure(Reason.STALLED, message))
+    problem = context.why_not_started(pod)
+    return Decision(context.with_waiting_since(problem).status_in(Phase.PREFLIGHT, problem))
 
 
-def training(look: ReconcileContext) -> Decision:
-    driver, cluster = look.own_pod("driver"), look.cluster
-    ray_pods = look.ray_pods(cluster) if cluster else []
-    look = _with_progress(look, driver)
+def decide_training(context: ReconcileContext) -> Decision:
+    """Creates the RayCluster and then the driver, tracks the driver's progress, and detects the attempt's end."""
+    driver = context.attempt_pod("driver")
+    cluster = context.cluster
+    ray_pods = context.ray_pods(cluster) if cluster else []
+    context = _with_progress(context, driver)
 
     outcome = driver.outcome if driver else None
-    if outcome and outcome.result == Result.DONE and (look.status.step == look.spec.steps or look.spec.entrypoint):
-        return Decision(look.status.in_phase(Phase.SUCCEEDED, Reason.COMPLETED, outcome.message, look.now))
-    if saving := evictions.saving(look, driver, cluster, ray_pods):
-        return saving
-    if cluster and (preempted := queueing.preemption(look, cluster, driver)):
-        return preempted
-    if ending := _ending(look, driver, cluster, ray_pods):
-        # The watch may show a preempted cluster's pods going before it shows why.
-        return replace(ending, rests_on_absence=True) if cluster and cluster.queue else ending
+    may_be_done = context.status.step == context.spec.steps or context.spec.entrypoint
+    if outcome and outcome.result == Result.DONE and may_be_done:
+        return Decision(context.status.in_phase(Phase.SUCCEEDED, Reason.COMPLETED, outcome.message, context.now))
+    if decision := evictions.save_if_evicted(context, driver, cluster, ray_pods):
+        return decision
+    if cluster and (decision := queueing.restart_if_preempted(context, cluster, driver)):
+        return decision
+    if decision := _fail_if_ended(context, driver, cluster, ray_pods):
+        # The watch may report that a preempted cluster's pods are gone before it reports the preemption.
+        return replace(decision, rests_on_absence=True) if cluster and cluster.queue else decision
+    observed = context.observed
     if cluster is None:
-        if look.seen.queue and not look.seen.obstacle:
-            return replace(queueing.queued(look, look.seen.queue), create="cluster")
-        return Decision(_starting(look, look.seen.obstacle or Cause(Reason.CREATING_CLUSTER, "")), create="cluster")
-    look = look.noting(cluster_uid=cluster.uid)
-    if refused := queueing.uncounted_sandboxes(look, cluster):
-        return refused
+        if observed.queue and not observed.obstacle:
+            return replace(queueing.wait_in_queue(context, observed.queue), create="cluster")
+        cause = observed.obstacle or Cause(Reason.CREATING_CLUSTER, "")
+        return Decision(_starting_status(context, cause), create="cluster")
+    context = context.with_attempt(cluster_uid=cluster.uid)
+    if decision := queueing.fail_if_sandboxes_uncounted(context, cluster):
+        return decision
     if cluster.suspended:
-        return queueing.queued(look, cluster.queue, look.seen.hints.get(cluster.uid, ""))
-    look = queueing.admitted(look, cluster)
-    trouble = look.trouble(*ray_pods, driver)
-    trouble = trouble or (Cause(Reason.PODS_REFUSED, cluster.failure) if cluster.failure else None)
-    has_started = driver is not None and driver.running_since is not None
-    waits = None if has_started else trouble or look.seen.obstacle
-    look = look.held_up_by(waits)
-    if not has_started and (released := queueing.release(look, ray_pods, waits)):
-        return released
+        return queueing.wait_in_queue(context, cluster.queue, observed.hints.get(cluster.uid, ""))
+    return _decide_admitted(queueing.with_admission(context, cluster), driver, cluster, ray_pods)
+
+
+def _decide_admitted(
+    context: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster, ray_pods: list[ObservedPod]
+) -> Decision:
+    """Decides for an attempt whose RayCluster exists and is allowed to have pods."""
+    problem = context.why_not_started(*ray_pods, driver)
+    if problem is None and cluster.failure:
+        problem = Cause(Reason.PODS_REFUSED, cluster.failure)
+    if driver and driver.running_since:
+        context = context.with_waiting_since(None)
+    else:
+        wait_cause = problem or context.observed.obstacle
+        context = context.with_waiting_since(wait_cause)
+        if decision := queueing.release_gpus_if_stuck(context, ray_pods, wait_cause):
+            return decision
     if driver is None:
-        return _before_driver(look, cluster, ray_pods, trouble)
-    return _with_driver(look.noting(pod_uid=driver.uid), driver, ray_pods, trouble)
+        return _decide_before_driver(context, cluster, ray_pods, problem)
+    return _decide_with_driver(context.with_attempt(pod_uid=driver.uid), driver, ray_pods, problem)
 
 
-def _ending(
-    look: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster | None, ray_pods: list[ObservedPod]
+def _fail_if_ended(
+    context: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster | None, ray_pods: list[ObservedPod]
 ) -> Decision | None:
-    attempt = look.attempt
-    cluster_lost = cluster.deleted or attempt.cluster_uid not in (None, cluster.uid) if cluster else attempt.cluster_uid
-    if loss := blame(driver, _essential(look, driver, ray_pods)):
-        return look.lost(loss)
+    """Fails the attempt if its driver, its RayCluster or an essential pod has ended or disappeared."""
+    if failure := diagnose_failure(driver, _essential_pods(context, driver, ray_pods)):
+        return context.fail_attempt(failure)
+    attempt = context.attempt
+    if cluster:
+        cluster_lost = cluster.deleted or attempt.cluster_uid not in (None, cluster.uid)
+    else:
+        cluster_lost = bool(attempt.cluster_uid)
     if cluster_lost:
-        return look.lost(AttemptFailure(Reason.CLUSTER_DELETED, "The RayCluster was deleted."), absent=True)
-    if attempt.head_uid and all(pod.uid != attempt.head_uid for pod in ray_pods):
-        return look.lost(AttemptFailure(Reason.POD_DELETED, "Ray's head pod is gone."), absent=True)
-    if attempt.pod_uid and driver is None:
-        return look.lost(AttemptFailure(Reason.POD_DELETED, "The driver pod was deleted."), absent=True)
-    return None
+        failure = AttemptFailure(Reason.CLUSTER_DELETED, "The RayCluster was deleted.")
+    elif attempt.head_uid and all(pod.uid != attempt.head_uid for pod in ray_pods):
+        failure = AttemptFailure(Reason.POD_DELETED, "Ray's head pod is gone.")
+    elif attempt.pod_uid and driver is None:
+        failure = AttemptFailure(Reason.POD_DELETED, "The driver pod was deleted.")
+    else:
+        return None
+    return context.fail_attempt(failure, needs_live_read=True)
 
 
-def _essential(look: ReconcileContext, driver: ObservedPod | None, ray_pods: list[ObservedPod]) -> list[ObservedPod]:
-    """Once steps advance, KubeRay makes a lost engine's or worker's pod again, and the driver fills it.
+def _essential_pods(
+    context: ReconcileContext, driver: ObservedPod | None, ray_pods: list[ObservedPod]
+) -> list[ObservedPod]:
+    """Returns the Ray pods whose loss would end the attempt, or would explain why it ended.
 
-    Such a pod bears on the attempt's end only if the driver names it, or no step has finished since it was lost.
+    Once the job is running, KubeRay recreates the pod of a lost engine or rollout worker, and the driver starts a
+    new actor in it. Such a pod counts only if the driver has exited, and either the outcome's `pod` field names it
+    or no step has finished since it was lost.
     """
-    if look.status.phase != Phase.RUNNING:
+    if context.status.phase != Phase.RUNNING:
         return ray_pods
-    outcome, stepped = driver.outcome if driver else None, look.status.last_step_time
+    outcome = driver.outcome if driver else None
+    last_step_time = context.status.last_step_time
 
-    def matters(pod: ObservedPod) -> bool:
+    def explains_outcome(pod: ObservedPod) -> bool:
         if not outcome:
             return False
-        return pod.name == outcome.pod or bool(pod.ended_at and stepped and pod.ended_at >= stepped)
+        return pod.name == outcome.pod or bool(pod.ended_at and last_step_time and pod.ended_at >= last_step_time)
 
-    return [pod for pod in ray_pods if pod.role not in REPLACEABLE or matters(pod)]
+    return [pod for pod in ray_pods if pod.role not in REPLACEABLE or explains_outcome(pod)]
 
 
-def _before_driver(
-    look: ReconcileContext, cluster: ObservedCluster, ray_pods: list[ObservedPod], trouble: Cause | None
+def _decide_before_driver(
+    context: ReconcileContext, cluster: ObservedCluster, ray_pods: list[ObservedPod], problem: Cause | None
 ) -> Decision:
-    """The driver starts once every pod has a node and its image, so waiting for those counts against no deadline."""
-    wanted = 1 + sum(group.settings.replicas for group in worker_groups(look.spec, look.status.resolved))
+    """Creates the driver once every Ray pod has a node and its image, so that no driver timeout covers that wait."""
+    workers = sum(group.settings.replicas for group in worker_groups(context.spec, context.status.resolved))
     head = next((pod for pod in ray_pods if pod.role == "head" and pod.running_since and pod.address), None)
-    if head and not trouble and sum(pod.scheduled and not pod.creating_since for pod in ray_pods) >= wanted:
-        cause = look.seen.obstacle or Cause(Reason.STARTING_DRIVER, "")
-        return Decision(_starting(look.noting(head_uid=head.uid), cause), create="driver", head=head)
-    admission = look.attempt.admission
-    if not ray_pods and look.since(admission.time if admission else cluster.created) > NO_PODS_AFTER_SECONDS:
-        ignored = (
-            f"KubeRay has made no pod for the RayCluster {cluster.name}. Is it running, and watching this namespace?"
+    ready_pods = [pod for pod in ray_pods if pod.scheduled and not pod.creating_since]
+    if head and not problem and len(ready_pods) >= 1 + workers:
+        cause = context.observed.obstacle or Cause(Reason.STARTING_DRIVER, "")
+        return Decision(_starting_status(context.with_attempt(head_uid=head.uid), cause), create="driver", head=head)
+    admission = context.attempt.admission
+    waited = context.seconds_since(admission.time if admission else cluster.created)
+    if not problem and not ray_pods and waited > NO_PODS_AFTER_SECONDS:
+        problem = Cause(
+            Reason.KUBERAY_IDLE,
+            f"KubeRay has made no pod for the RayCluster {cluster.name}. Is it running, and watching this namespace?",
         )
-        trouble = trouble or Cause(Reason.KUBERAY_IDLE, ignored)
-    return Decision(_starting(look, trouble or Cause(Reason.WAITING_FOR_PODS, "")))
+    return Decision(_starting_status(context, problem or Cause(Reason.WAITING_FOR_PODS, "")))
 
 
-def _with_driver(
-    look: ReconcileContext, driver: ObservedPod, ray_pods: list[ObservedPod], trouble: Cause | None
+def _decide_with_driver(
+    context: ReconcileContext, driver: ObservedPod, ray_pods: list[ObservedPod], problem: Cause | None
 ) -> Decision:
-    contact = look.seen.contact if look.seen.contact and look.seen.contact.pod_uid == driver.uid else None
-    silent, report = (contact.silent_seconds, contact.report) if contact else (0, None)
-    mending = _mending(report.trouble, ray_pods) if report and report.trouble else None
-    limit = look.spec.timeouts.step if look.status.phase == Phase.RUNNING else look.spec.timeouts.startup
-    unreachable = Cause(
+    """Builds the status from the driver's report. Fails the attempt if the driver does not start or answer in time."""
+    contact = context.observed.contact
+    if contact and contact.pod_uid != driver.uid:
+        contact = None
+    silent_seconds = contact.silent_seconds if contact else 0
+    report = contact.report if contact else None
+    degraded = _degraded_cause(report.trouble, ray_pods) if report and report.trouble else None
+    timeouts = context.spec.timeouts
+    silence_timeout = timeouts.step if context.status.phase == Phase.RUNNING else timeouts.startup
+    unreachable = AttemptFailure(
         Reason.DRIVER_UNREACHABLE,
-        f"The operator cannot reach {driver.name} on its sync port. Check that no NetworkPolicy bars it.",
+        f"The operator cannot reach {driver.name} on its sync port. Check that no NetworkPolicy blocks it.",
     )
-    if trouble and look.since(driver.creating_since) > seconds(look.spec.timeouts.startup):
-        return look.lost(AttemptFailure(trouble.reason, trouble.message))
-    if silent > max(seconds(limit), UNREACHABLE_AFTER_SECONDS):
-        return look.lost(AttemptFailure(unreachable.reason, unreachable.message))
-    if silent > UNREACHABLE_AFTER_SECONDS:
-        status = look.waiting(look.status.phase, unreachable)
+    if problem and context.seconds_since(driver.creating_since) > seconds(timeouts.startup):
+        return context.fail_attempt(AttemptFailure(problem.reason, problem.message))
+    if silent_seconds > max(seconds(silence_timeout), UNREACHABLE_AFTER_SECONDS):
+        return context.fail_attempt(unreachable)
+    if silent_seconds > UNREACHABLE_AFTER_SECONDS:
+        status = context.status_in(context.status.phase, unreachable)
     elif report and report.running:
-        status = look.waiting(Phase.RUNNING, mending and (trouble or mending))
-        status = status.with_alerts([*report.alerts, *filter(None, [report.trouble])], look.now)
-    elif report is None and look.status.phase == Phase.RUNNING:
-        status = look.status  # This operator has only just started.
+        # While the driver waits for a replacement pod, why that pod cannot start is the more useful cause.
+        status = context.status_in(Phase.RUNNING, (problem or degraded) if degraded else None)
+        alerts = [*report.alerts, report.trouble] if report.trouble else report.alerts
+        status = status.with_alerts(alerts, context.now)
+    elif report is None and context.status.phase == Phase.RUNNING:
+        status = context.status  # The operator has just restarted, and has no report yet.
     else:
-        status = _starting(look, trouble or mending or Cause(report.activity if report else Reason.STARTING_DRIVER, ""))
-    evicted = tuple(pod.uid for pod in ray_pods if pod.ends_by)
-    return Decision(status, sync_with=driver if driver.running_since and driver.address else None, save_for=evicted)
+        activity = Reason(report.activity) if report else Reason.STARTING_DRIVER
+        status = _starting_status(context, problem or degraded or Cause(activity, ""))
+    evicted_uids = tuple(pod.uid for pod in ray_pods if pod.ends_by)
+    sync_with = driver if driver.running_since and driver.address else None
+    return Decision(status, sync_with=sync_with, save_for=evicted_uids)
 
 
-def _mending(said: Alert, ray_pods: list[ObservedPod]) -> Cause:
-    """The driver knows which pod it has lost, and only the cluster knows why."""
-    if (loss := blame(None, [pod for pod in ray_pods if pod.name == said.pod])) and loss.reason == Reason.OUT_OF_MEMORY:
-        return Cause(loss.reason, f"{loss.message} It is being replaced.")
-    return Cause(said.reason, said.message)
+def _degraded_cause(alert: Alert, ray_pods: list[ObservedPod]) -> Cause:
+    """Returns the cause in the driver's alert, or OutOfMemory if the pod that the alert names was OOM-killed.
+
+    The driver knows which pod it has lost, but only Kubernetes knows why.
+    """
+    failure = diagnose_failure(None, [pod for pod in ray_pods if pod.name == alert.pod])
+    if failure and failure.reason == Reason.OUT_OF_MEMORY:
+        return Cause(failure.reason, f"{failure.message} It is being replaced.")
+    return Cause(Reason(alert.reason), alert.message)
 
 
-def _starting(look: ReconcileContext, cause: Cause) -> RLJobStatus:
-    """While all goes well after a restart, the status keeps saying why there was one."""
-    if (previous := look.attempt.previous) is None:
-        return look.waiting(Phase.STARTING, cause)
-    return look.waiting(Phase.RESTARTING, cause if cause.message else Cause(previous.reason, previous.message))
+def _starting_status(context: ReconcileContext, cause: Cause) -> RLJobStatus:
+    """Returns the status in the phase Starting, or Restarting if an earlier attempt failed.
+
+    A cause without a message is normal progress. During a restart, the status then keeps showing the earlier failure.
+    """
+    if (previous := context.attempt.previous) is None:
+        return context.status_in(Phase.STARTING, cause)
+    if not cause.message:
+        cause = Cause(Reason(previous.reason), previous.message)
+    return context.status_in(Phase.RESTARTING, cause)
 
 
-def _with_progress(look: ReconcileContext, driver: ObservedPod | None) -> ReconcileContext:
-    contact, outcome = look.seen.contact, driver.outcome if driver else None
-    report = contact.report if driver and contact and contact.pod_uid == driver.uid else None
-    progress = (outcome and outcome.progress) or (report and report.progress)
-    return replace(look, status=look.status.with_progress(progress, look.spec.last_step)) if progress else look
+def _with_progress(context: ReconcileContext, driver: ObservedPod | None) -> ReconcileContext:
+    """Copies the progress from the driver's outcome, or else from its latest report, into the status."""
+    if driver is None:
+        return context
+    outcome = driver.outcome
+    contact = context.observed.contact
+    if outcome and outcome.progress:
+        progress = outcome.progress
+    elif contact and contact.pod_uid == driver.uid and contact.report and contact.report.progress:
+        progress = contact.report.progress
+    else:
+        return context
+    return replace(context, status=context.status.with_progress(progress, context.spec.last_step))

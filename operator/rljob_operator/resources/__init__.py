@@ -1,1 +1,1 @@
-"""Pure builders of the objects that a job owns."""
+"""Pure functions that build the Kubernetes objects that a job owns."""

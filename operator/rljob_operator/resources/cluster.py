@@ -1,4 +1,4 @@
-"""An attempt's RayCluster."""
+"""Builds the RayCluster of an attempt."""
 
 import json
 import shlex
@@ -11,103 +11,113 @@ from rljob_api.ports import Ports
 from rljob_api.spec import Sandboxes
 from rljob_operator.resources import grace, keys, sandboxes
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.template import MIB, BuildContext, declared, template
+from rljob_operator.resources.template import MIB, BuildContext, container_ports, template
 
-# KubeRay runs this in the same shell as the head. Without that file, a head calls the clouds' metadata addresses.
+# KubeRay runs this in the same shell as `ray start`. Without the bootstrap file, a head queries cloud metadata servers.
 HEAD_PRELUDE = (
     'export PYTHONUSERBASE="${PYTHONUSERBASE:-$HOME/.local}" HOME=/tmp/rljob-head'
     " && mkdir -p $HOME && echo {} > $HOME/ray_bootstrap_config.yaml"
 )
-# A user whom OpenShift picks has no home in the image.
+# A user ID that OpenShift assigns has no home directory in the image.
 WORKER_PRELUDE = '{ [ -w "$HOME" ] || export PYTHONUSERBASE="${PYTHONUSERBASE:-$HOME/.local}" HOME=/tmp; }'
 
 
-def ray_cluster(plan: BuildContext, most_sandboxes: int = 2**31) -> Json:
-    groups = [_workers(plan, group) for group in worker_groups(plan.spec, plan.resolved)]
-    metadata = merge(plan.job.inherited(), plan.job.metadata("ray", plan.attempt))
-    metadata["labels"] |= plan.queue_labels
-    if plan.queue_labels:
-        groups += _placeholders(plan, most_sandboxes)
+def ray_cluster(context: BuildContext, max_sandboxes: int = 2**31) -> Json:
+    """Builds the RayCluster. `max_sandboxes` caps the number of sandboxes for which a queued job reserves quota."""
+    groups = [_worker_group_spec(context, group) for group in worker_groups(context.spec, context.resolved)]
+    metadata = merge(context.job.inherited_metadata(), context.job.metadata("ray", context.attempt))
+    metadata["labels"] |= context.queue_labels
+    if context.queue_labels:
+        groups += _placeholder_groups(context, max_sandboxes)
     return {
         "apiVersion": "ray.io/v1",
         "kind": "RayCluster",
         "metadata": metadata,
-        "spec": {"headGroupSpec": _head(plan), "workerGroupSpecs": groups},
+        "spec": {"headGroupSpec": _head_group_spec(context), "workerGroupSpecs": groups},
     }
 
 
-def _head(plan: BuildContext) -> Json:
-    ports, size = plan.ports("head", plan.spec.driver), replace(driver_size(plan.spec), store_mib=DRIVER_SIZE.store_mib)
-    container = _container(plan, ports) | {"command": [f"{HEAD_PRELUDE} && {ports.prelude}"]}
-    # Others' programs use Ray's state API, which the dashboard serves.
-    parameters = _start_parameters(ports, size) | {"include-dashboard": str(bool(plan.spec.entrypoint)).lower()}
+def _head_group_spec(context: BuildContext) -> Json:
+    ports = context.ports("head", context.spec.driver)
+    size = replace(driver_size(context.spec), store_mib=DRIVER_SIZE.store_mib)
+    container = _ray_container(context, ports) | {"command": [f"{HEAD_PRELUDE} && {ports.prelude}"]}
+    # Third-party entrypoints use Ray's state API, which the dashboard serves.
+    parameters = _start_parameters(ports, size) | {"include-dashboard": "true" if context.spec.entrypoint else "false"}
     if ports.moved:
-        container["ports"] += declared(gcs_server=ports.gcs)
-        own = {"port": ports.gcs, "ray-client-server-port": ports.client, "dashboard-port": ports.dashboard}
-        parameters |= {name: str(port) for name, port in own.items()}
-    pod = template(plan, "head", plan.spec.driver, size, container, [])
-    grace.hold_head(pod, ports.gcs)
+        container["ports"] += container_ports(gcs_server=ports.gcs)
+        head_ports = {"port": ports.gcs, "ray-client-server-port": ports.client, "dashboard-port": ports.dashboard}
+        parameters |= {name: str(port) for name, port in head_ports.items()}
+    pod = template(context, "head", context.spec.driver, size, container, [])
+    grace.add_head_prestop_hook(pod, ports.gcs)
     return {"rayStartParams": parameters, "template": pod}
 
 
-def _workers(plan: BuildContext, group: WorkerGroup) -> Json:
-    assert plan.resolved
-    ports, size = plan.ports(group.role, group.settings), size_of(group, plan.resolved)
-    if plan.queue_labels:  # Kueue never admits what requests a resource that its queue does not list.
+def _worker_group_spec(context: BuildContext, group: WorkerGroup) -> Json:
+    assert context.resolved
+    ports = context.ports(group.role, group.settings)
+    size = size_of(group, context.resolved)
+    if context.queue_labels:  # Kueue never admits a workload that requests a resource its queue does not list.
         size = replace(size, disk_mib=0)
-    container, volumes = _container(plan, ports), []
-    if plan.spec.entrypoint and plan.spec.entrypoint.mount_storage and plan.launch.claim:
-        volumes = [{"name": "rljob-storage", "persistentVolumeClaim": {"claimName": plan.launch.claim}}]
+    container = _ray_container(context, ports)
+    volumes = []
+    if context.spec.entrypoint and context.spec.entrypoint.mount_storage and context.launch.claim:
+        volumes = [{"name": "rljob-storage", "persistentVolumeClaim": {"claimName": context.launch.claim}}]
         container["volumeMounts"] = [{"name": "rljob-storage", "mountPath": STORAGE_MOUNT}]
-    own = {"num-cpus": str(group.cpus), "resources": shlex.quote(json.dumps(group.resources))}
-    pod = template(plan, group.role, group.settings, size, container, volumes)
-    if grace.is_needed_to_save(group.role, plan.spec):
-        grace.hold_worker(pod)
+    ray_resources = {"num-cpus": str(group.cpus), "resources": shlex.quote(json.dumps(group.resources))}
+    pod = template(context, group.role, group.settings, size, container, volumes)
+    if grace.is_needed_to_save(group.role, context.spec):
+        grace.add_worker_prestop_hook(pod)
     return {
         "groupName": group.role,
         **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), group.settings.replicas),
-        "rayStartParams": _start_parameters(ports, size) | own,
+        "rayStartParams": _start_parameters(ports, size) | ray_resources,
         "template": pod,
     }
 
 
-def _placeholders(plan: BuildContext, most_sandboxes: int) -> list[Json]:
-    """Kueue counts a group's replicas, and KubeRay makes no more than its maxReplicas.
+def _placeholder_groups(context: BuildContext, max_sandboxes: int) -> list[Json]:
+    """Returns worker groups that reserve Kueue quota for the driver and the sandboxes, but never get pods.
 
-    So the driver and the sandboxes are admitted together with the GPUs, and never wait for quota while those are held.
+    Kueue counts a group's replicas, while KubeRay creates at most its maxReplicas, here 0. So the driver and the
+    sandboxes are admitted together with the GPUs, and never wait for quota while the GPUs are held.
     """
-    wanted = {"driver": (1, template(plan, "driver", plan.spec.driver, driver_size(plan.spec), {}, []))}
-    if plan.spec.has_sandboxes:
-        count = min((plan.spec.sandboxes or Sandboxes()).max, most_sandboxes)
-        wanted[sandboxes.ROLE] = (count, sandboxes.largest(plan.spec))
-    return [
-        {
-            "groupName": role,
-            "replicas": count,
-            "minReplicas": 0,
-            "maxReplicas": 0,
-            "rayStartParams": {},
-            "template": pod,
-        }
-        for role, (count, pod) in wanted.items()
-    ]
+    spec = context.spec
+    groups = [_placeholder_group("driver", 1, template(context, "driver", spec.driver, driver_size(spec), {}, []))]
+    if spec.has_sandboxes:
+        count = min((spec.sandboxes or Sandboxes()).max, max_sandboxes)
+        groups.append(_placeholder_group(sandboxes.SANDBOX_ROLE, count, sandboxes.placeholder_template(spec)))
+    return groups
 
 
-def _container(plan: BuildContext, ports: Ports) -> Json:
-    health = {"httpGet": {"port": ports.agent, "path": "/api/local_raylet_healthz"}, "timeoutSeconds": 10}
+def _placeholder_group(role: str, replicas: int, pod: Json) -> Json:
     return {
-        # KubeRay appends a template's own args. A redirection may begin their command, or stand alone.
-        "command": [f"{WORKER_PRELUDE} && {ports.prelude} && </dev/null"],
-        "env": keys.ray_token(plan),
-        "readinessProbe": health | {"periodSeconds": 5, "failureThreshold": 24},
-        "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 60},
-        # Without one of this name, KubeRay declares 8080.
-        **({"ports": declared(metrics=ports.ray_metrics, agent=ports.agent)} if ports.moved else {}),
+        "groupName": role,
+        "replicas": replicas,
+        "minReplicas": 0,
+        "maxReplicas": 0,
+        "rayStartParams": {},
+        "template": pod,
     }
 
 
+def _ray_container(context: BuildContext, ports: Ports) -> Json:
+    """Returns the container fields that the head and the workers have in common."""
+    health_check = {"httpGet": {"port": ports.agent, "path": "/api/local_raylet_healthz"}, "timeoutSeconds": 10}
+    container: Json = {
+        # KubeRay appends any `args` from the user's template. A redirection is valid both before those and alone.
+        "command": [f"{WORKER_PRELUDE} && {ports.prelude} && </dev/null"],
+        "env": keys.ray_auth_env(context),
+        "readinessProbe": health_check | {"periodSeconds": 5, "failureThreshold": 24},
+        "livenessProbe": health_check | {"periodSeconds": 10, "failureThreshold": 60},
+    }
+    if ports.moved:
+        # Without a port named "metrics", KubeRay declares 8080.
+        container["ports"] = container_ports(metrics=ports.ray_metrics, agent=ports.agent)
+    return container
+
+
 def _start_parameters(ports: Ports, size: Size) -> dict[str, str]:
-    """These reach a shell unquoted, so no text of a user's may ever be among them."""
+    """Returns the common rayStartParams. They reach a shell unquoted, so they must never contain a user's text."""
     return {
         "num-cpus": "0",
         "num-gpus": str(size.gpus),

@@ -1,26 +1,31 @@
-"""An attempt's Secret. Its keys are derived, so the operator never has to read one back."""
+"""Builds the Secret with an attempt's keys, and the environment variables that refer to it."""
 
 from rljob_api import sync
 from rljob_api.base import Json
 from rljob_operator.resources.template import BuildContext
 
 
-def secret(plan: BuildContext, operator_key: str) -> Json:
-    purposes = ["ray", "sync", *["sandboxes"] * plan.spec.has_sandboxes]
+def secret(context: BuildContext, operator_key: str) -> Json:
+    """Builds the Secret. Its keys are derived from `operator_key`, so the operator never has to read one back."""
+    purposes = ["ray", "sync"]
+    if context.spec.has_sandboxes:
+        purposes.append("sandboxes")
+    keys = {purpose: sync.derive_key(operator_key, purpose, context.job.uid, context.attempt) for purpose in purposes}
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": plan.job.metadata("keys", plan.attempt),
+        "metadata": context.job.metadata("keys", context.attempt),
         "immutable": True,
-        "stringData": {each: sync.derive_key(operator_key, each, plan.job.uid, plan.attempt) for each in purposes},
+        "stringData": keys,
     }
 
 
-def variable(plan: BuildContext, name: str, purpose: str) -> Json:
-    attempt = plan.cluster.attempt if plan.cluster and purpose == "ray" else plan.attempt
-    return {"name": name, "valueFrom": {"secretKeyRef": {"name": plan.job.name_of("keys", attempt), "key": purpose}}}
+def secret_env_var(context: BuildContext, name: str, purpose: str) -> Json:
+    """Returns an environment variable that holds one key. Ray's token is from the attempt that created the cluster."""
+    attempt = context.cluster.attempt if context.cluster and purpose == "ray" else context.attempt
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": context.job.name_of("keys", attempt), "key": purpose}}}
 
 
-def ray_token(plan: BuildContext) -> list[Json]:
-    """In `env`, since KubeRay turns the token off unless it finds the mode there."""
-    return [{"name": "RAY_AUTH_MODE", "value": "token"}, variable(plan, "RAY_AUTH_TOKEN", "ray")]
+def ray_auth_env(context: BuildContext) -> list[Json]:
+    """Returns the variables for Ray's token authentication. KubeRay disables it unless it finds the mode in `env`."""
+    return [{"name": "RAY_AUTH_MODE", "value": "token"}, secret_env_var(context, "RAY_AUTH_TOKEN", "ray")]

@@ -1,4 +1,4 @@
-"""Fixes a job's settings as it starts, so that a later change to the chart does not reach it."""
+"""Builds a job's launch: its spec with the chart's defaults, frozen so that later chart changes do not affect it."""
 
 import hashlib
 import json
@@ -16,9 +16,12 @@ from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
 
 LAUNCH_KEY = "launch.json"
-DEFAULT_CLASS = ("storageclass.kubernetes.io/is-default-class", "storageclass.beta.kubernetes.io/is-default-class")
+DEFAULT_CLASS_ANNOTATIONS = (
+    "storageclass.kubernetes.io/is-default-class",
+    "storageclass.beta.kubernetes.io/is-default-class",
+)
 CLAIM_FIELDS = ("size", "storageClassName", "retain")
-LEAST_CLAIM = "20Gi"
+MIN_CLAIM_SIZE = "20Gi"
 NO_STORAGE = (
     "The run has nowhere to be stored, as the cluster has no default StorageClass. Mark one as the default, or set "
     "spec.storage: storageClassName, claimName or uri. To keep nothing, not even the model, set ephemeral: true there."
@@ -26,6 +29,8 @@ NO_STORAGE = (
 
 
 class RoleResources(Settings):
+    """The default resource requests and limits for each role."""
+
     driver: Resources | None = None
     trainer: Resources | None = None
     inference: Resources | None = None
@@ -33,12 +38,12 @@ class RoleResources(Settings):
 
 
 class Defaults(Settings):
-    """What the chart's installer set."""
+    """The defaults for all jobs, from the chart's `defaults` value."""
 
     pod: PodSettings = Field(default_factory=PodSettings)
     resources: RoleResources = Field(default_factory=RoleResources)
     storage: Storage | None = None
-    claim_size: str = LEAST_CLAIM
+    claim_size: str = MIN_CLAIM_SIZE
 
     rules = (
         Rule(
@@ -50,41 +55,48 @@ class Defaults(Settings):
 
 
 def default_class(classes: list[Json]) -> str | None:
+    """Returns the name of the default StorageClass, if there is one."""
     for storage_class in classes:
         annotations = storage_class["metadata"].get("annotations", {})
-        if "true" in map(annotations.get, DEFAULT_CLASS):
+        if "true" in map(annotations.get, DEFAULT_CLASS_ANNOTATIONS):
             return str(storage_class["metadata"]["name"])
     return None
 
 
-def storage_of(own: Json, defaults: Defaults) -> Json:
-    """The job's spec.storage over the chart's. The chart's place counts only if the job asks for none."""
-    charts = defaults.storage.as_written() if defaults.storage else {}
-    if own.get("ephemeral") or "claimName" in own or "uri" in own:
-        return own
-    if "size" in own or "storageClassName" in own or own.get("retain") is False:
-        return {name: charts[name] for name in CLAIM_FIELDS if name in charts} | own
-    if own:  # Each of its fields asks for a run that lasts.
-        charts = {name: value for name, value in charts.items() if name not in ("ephemeral", "retain")}
-    return charts | own
+def storage_of(job_storage: Json, defaults: Defaults) -> Json:
+    """Merges a job's spec.storage over the chart's. The chart's location applies only if the job chooses none."""
+    chart_storage = defaults.storage.as_written() if defaults.storage else {}
+    if job_storage.get("ephemeral") or "claimName" in job_storage or "uri" in job_storage:
+        return job_storage
+    if "size" in job_storage or "storageClassName" in job_storage or job_storage.get("retain") is False:
+        return {name: chart_storage[name] for name in CLAIM_FIELDS if name in chart_storage} | job_storage
+    if job_storage:  # Any field that remains implies that the run must outlive the job.
+        chart_storage = {name: value for name, value in chart_storage.items() if name not in ("ephemeral", "retain")}
+    return chart_storage | job_storage
 
 
 def launch_of(job: Json, defaults: Defaults) -> Launch:
-    ref, spec = JobRef.of(job), job["spec"]
+    """Builds a new job's launch, which fixes where its run is stored. Raises Refusal if the job cannot run."""
+    ref = JobRef.of(job)
+    spec = job["spec"]
     storage = storage_of(spec.get("storage", {}), defaults)
-    name, claim, claim_defaults = storage.get("folder", ref.folder), storage.get("claimName"), None
+    folder_name = storage.get("folder", ref.folder)
+    claim = storage.get("claimName")
+    claim_defaults = None
     if not (claim or storage.get("uri") or storage.get("ephemeral")):
-        claim = _claim_for(name) if "folder" in storage else ref.name_of("storage")
-        charts = defaults.storage.as_written() if defaults.storage else {}
-        claim_defaults = {field: charts[field] for field in CLAIM_FIELDS if field in charts and field in storage}
+        claim = _claim_name_for_folder(folder_name) if "folder" in storage else ref.name_of("storage")
+        chart_storage = defaults.storage.as_written() if defaults.storage else {}
+        claim_defaults = {
+            field: chart_storage[field] for field in CLAIM_FIELDS if field in chart_storage and field in storage
+        }
         claim_defaults["leastSize"] = defaults.claim_size
-    files = _files(job)
+    files = _shipped_files(job)
     if files and not files.config_map and storage.get("ephemeral"):
         raise Refusal(
             Reason.NO_STORAGE,
             "The job's files are too large for a ConfigMap, and need storage. Remove storage.ephemeral.",
         )
-    folder = f"{storage.get('uri', STORAGE_MOUNT).rstrip('/')}/{name}"
+    folder = f"{storage.get('uri', STORAGE_MOUNT).rstrip('/')}/{folder_name}"
     launch = Launch(
         name=ref.name,
         uid=ref.uid,
@@ -93,7 +105,7 @@ def launch_of(job: Json, defaults: Defaults) -> Launch:
         resource_defaults=defaults.resources.as_written(),
         claim_defaults=claim_defaults,
         folder=folder,
-        uri=f"pvc://{claim}/{name}" if claim else folder,
+        uri=f"pvc://{claim}/{folder_name}" if claim else folder,
         files=files,
         claim=claim,
     )
@@ -101,41 +113,46 @@ def launch_of(job: Json, defaults: Defaults) -> Launch:
 
 
 def owns_claim(ref: JobRef, launch: Launch) -> bool:
-    """Whether the operator makes the job's claim."""
+    """Returns whether the operator creates the job's claim, as opposed to the user."""
     return launch.claim_defaults is not None or launch.claim == ref.name_of("storage")
 
 
 def claim_settings(launch: Launch, job: Json) -> Json:
-    """The job's size, storageClassName and retain as they are now, over the chart's."""
+    """Returns the job's current size, storageClassName and retain, merged over the chart's defaults."""
     settings: Json = (launch.claim_defaults or {}) | job["spec"].get("storage", {})
     return settings
 
 
 def needs_default_class(launch: Launch, job: Json) -> bool:
+    """Returns whether the job's claim can only be provisioned if the cluster has a default StorageClass."""
     return owns_claim(JobRef.of(job), launch) and "storageClassName" not in claim_settings(launch, job)
 
 
-def _claim_for(folder: str) -> str:
-    """It follows from the fixed folder alone, so that a job which is made again finds it."""
+def _claim_name_for_folder(folder: str) -> str:
+    """Returns a claim name that depends only on the fixed folder, so that a recreated job finds the same claim."""
     readable = re.sub("[^a-z0-9]+", "-", folder.lower())[:40].strip("-")
     return f"{readable}-{hashlib.sha256(folder.encode()).hexdigest()[:8]}-storage"
 
 
 def with_spec(launch: Launch, spec: Json) -> Launch:
+    """Returns the launch with `spec` merged over its pod defaults. Raises Refusal if the spec is too large."""
     require_small(spec)
-    # Only the operator acts on these, and they may be edited in a job whose image does not know them.
+    # These fields are left out. Only the operator uses them, and they may be set on a job whose image predates them.
     storage = {name: value for name, value in spec.get("storage", {}).items() if name not in CLAIM_EDITS}
-    others = {name: value for name, value in spec.items() if name != "storage"}
-    pod = merge(launch.pod_defaults, spec.get("pod", {}))
-    return launch.but(spec=others | {"pod": pod} | ({"storage": storage} if storage else {}))
+    launch_spec = {name: value for name, value in spec.items() if name != "storage"}
+    launch_spec["pod"] = merge(launch.pod_defaults, spec.get("pod", {}))
+    if storage:
+        launch_spec["storage"] = storage
+    return launch.but(spec=launch_spec)
 
 
 def name_of(ref: JobRef, edition: str | None = None) -> str:
-    """The ConfigMap that pods of that edition of the spec read. The one without is as the job started."""
+    """Returns the name of the ConfigMap with an edition's launch, or with the job's first launch if that is None."""
     return ref.name_of(f"launch-{edition}" if edition else "launch")
 
 
-def _files(job: Json) -> ShippedFiles | None:
+def _shipped_files(job: Json) -> ShippedFiles | None:
+    """Parses the annotation in which `rljob submit` describes the job's files. Raises Refusal if it is invalid."""
     if (annotation := job["metadata"].get("annotations", {}).get(FILES_ANNOTATION)) is None:
         return None
     try:
@@ -147,6 +164,7 @@ def _files(job: Json) -> ShippedFiles | None:
 
 
 def config_map(ref: JobRef, launch: Launch, edition: str | None = None) -> Json:
+    """Builds the ConfigMap from which the preflight and the driver read the launch."""
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",

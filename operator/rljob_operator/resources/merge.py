@@ -1,8 +1,9 @@
-"""Merges one piece of a pod over another, as kubectl patch would."""
+"""Merges partial pods, in the manner of kubectl's strategic merge patch."""
 
 from typing import Any
 
-MERGED_BY = {
+# The lists whose entries are merged, with the field that identifies an entry.
+MERGE_KEYS = {
     "containers": "name",
     "initContainers": "name",
     "env": "name",
@@ -10,28 +11,33 @@ MERGED_BY = {
     "imagePullSecrets": "name",
     "volumeMounts": "mountPath",
 }
-APPENDED = ("envFrom", "tolerations")
-# Half of one variable's or volume's source with half of another's would be neither.
-ITEMS_REPLACED = ("env", "volumes", "volumeMounts")
+APPENDED_LISTS = ("envFrom", "tolerations")
+# In these lists a matching entry is replaced whole. A mix of two variables' or volumes' sources would be invalid.
+REPLACED_ENTRY_LISTS = ("env", "volumes", "volumeMounts")
 
 
-def merge(base: Any, over: Any, field: str = "") -> Any:
-    """A null in `over` is kept, so that it still removes a field when the result is merged over something else."""
-    if isinstance(base, dict) and isinstance(over, dict):
-        return base | {key: merge(base.get(key), value, key) for key, value in over.items()}
-    if isinstance(base, list) and isinstance(over, list):
-        if field in APPENDED:
-            return base + [item for item in over if item not in base]
-        if (key := MERGED_BY.get(field)) and all(isinstance(item, dict) for item in base + over):
-            items = {str(item.get(key)): item for item in base}
-            for item in over:
-                name = str(item.get(key))
-                items[name] = item if field in ITEMS_REPLACED else merge(items.get(name), item)
-            return list(items.values())
-    return over
+def merge(base: Any, patch: Any, field: str = "") -> Any:
+    """Returns `patch` merged over `base`. `field` is the name under which both stand, and decides how lists merge.
+
+    A null in `patch` is kept, so that it still removes the field when the result is merged over something else.
+    """
+    if isinstance(base, dict) and isinstance(patch, dict):
+        return base | {key: merge(base.get(key), value, key) for key, value in patch.items()}
+    if isinstance(base, list) and isinstance(patch, list):
+        if field in APPENDED_LISTS:
+            return base + [entry for entry in patch if entry not in base]
+        merge_key = MERGE_KEYS.get(field)
+        if merge_key and all(isinstance(entry, dict) for entry in base + patch):
+            entries = {str(entry.get(merge_key)): entry for entry in base}
+            for entry in patch:
+                name = str(entry.get(merge_key))
+                entries[name] = entry if field in REPLACED_ENTRY_LISTS else merge(entries.get(name), entry)
+            return list(entries.values())
+    return patch
 
 
 def without_nulls(value: Any) -> Any:
+    """Returns a JSON value with all null fields removed, at any depth."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(child) for key, child in value.items() if child is not None}
+    return [without_nulls(child) for child in value] if isinstance(value, list) else value

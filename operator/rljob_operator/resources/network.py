@@ -1,4 +1,7 @@
-"""The NetworkPolicies of a job's own pods: others stay out, and a namespace that denies all lets the job work."""
+"""Builds the NetworkPolicies of a job's own pods.
+
+They keep other pods out, and let the job work in a namespace that denies all traffic by default.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,94 +12,115 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.ports import Ports
 from rljob_operator.reconcile.observed import OWN_ROLES
 from rljob_operator.resources.names import EDITION_LABEL, JobRef
-from rljob_operator.resources.sandboxes import ROLE
+from rljob_operator.resources.sandboxes import SANDBOX_ROLE
 from rljob_operator.resources.template import BuildContext, template
 
-EVERY_ROLE = (*OWN_ROLES, "head", *ROLES)
+NON_SANDBOX_ROLES = (*OWN_ROLES, "head", *ROLES)
 
 
 def policies(
-    plan: BuildContext, operator_namespace: str, others: Sequence[Json], nameservers: Sequence[str] = ()
+    context: BuildContext, operator_namespace: str, foreign_policies: Sequence[Json], nameservers: Sequence[str] = ()
 ) -> Iterator[Json]:
-    """`others` are the namespace's own policies. The operator edits none, so each edition of the spec has its own."""
-    roles = dict.fromkeys((*OWN_ROLES, "head"), plan.spec.driver)
-    roles |= {group.role: group.settings for group in worker_groups(plan.spec, plan.resolved)}
-    if any(map(plan.on_host, roles.values())):
-        return  # Such a pod's packets come from its node, and no policy could tell them from others'.
-    labels = {role: template(plan, role, own, DRIVER_SIZE, {}, [])["metadata"]["labels"] for role, own in roles.items()}
+    """Yields the job's ingress policy, and an egress policy for each role whose egress is already restricted.
 
-    def confined(way: str) -> list[str]:
-        selectors = [each["spec"].get("podSelector", {}) for each in others if way in each["spec"]["policyTypes"]]
-        return [role for role in roles if any(_selects(each, labels[role]) for each in selectors)]
-
-    operator = {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
-        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "rljob-operator"}},
+    `foreign_policies` are the namespace's policies that belong to no job. The operator never edits a policy's rules,
+    so each edition of the spec has its own policies.
+    """
+    job = context.job
+    edition = context.spec.edition
+    settings_by_role = dict.fromkeys((*OWN_ROLES, "head"), context.spec.driver)
+    settings_by_role |= {group.role: group.settings for group in worker_groups(context.spec, context.resolved)}
+    if any(map(context.uses_host_network, settings_by_role.values())):
+        return  # Such a pod's packets come from its node's address, so no policy could tell them from other traffic.
+    labels_by_role = {
+        role: template(context, role, settings, DRIVER_SIZE, {}, [])["metadata"]["labels"]
+        for role, settings in settings_by_role.items()
     }
+
+    def restricted_roles(policy_type: str) -> list[str]:
+        """Returns the roles whose pods a foreign policy of this type selects."""
+        specs = [policy["spec"] for policy in foreign_policies]
+        selectors = [spec.get("podSelector", {}) for spec in specs if policy_type in spec["policyTypes"]]
+        return [
+            role for role, labels in labels_by_role.items() if any(_selects(selector, labels) for selector in selectors)
+        ]
+
+    operator = _namespace_peer(operator_namespace)
+    operator["podSelector"] = {"matchLabels": {"app.kubernetes.io/name": "rljob-operator"}}
     ingress = [
-        {"from": [pods_of(plan.job, *EVERY_ROLE)]},
+        {"from": [job_pods_peer(job, *NON_SANDBOX_ROLES)]},
         {"from": [operator], "ports": _ports(Ports.sync, sandboxes.PORT)},
-        {"from": [pods_of(plan.job, ROLE)], "ports": _ports(*sandboxes.CANARIES.values())},
+        {"from": [job_pods_peer(job, SANDBOX_ROLE)], "ports": _ports(*sandboxes.CANARIES.values())},
     ]
-    if not confined("Ingress"):  # Else who may scrape is for the administrator to say.
+    if not restricted_roles("Ingress"):  # Otherwise the administrator's policies decide who may scrape metrics.
         ingress.append({"ports": _ports(Ports.metrics, Ports.ray_metrics)})
-    edition = {"matchLabels": {JOB_UID_LABEL: plan.job.uid, EDITION_LABEL: plan.spec.edition}}
-    yield policy(plan.job.metadata(f"in-{plan.spec.edition}"), edition, ingress=ingress)
-    # For a pod that no policy confines, this one would be the first, and cut it off from everything else.
-    for role in confined("Egress"):
-        selector = {"matchLabels": edition["matchLabels"] | {ROLE_LABEL: role}}
-        egress = [dns(nameservers), {"to": [pods_of(plan.job, *EVERY_ROLE, ROLE)]}]
-        yield policy(plan.job.metadata(f"out-{plan.spec.edition}-{role}"), selector, egress=egress)
+    edition_labels = {JOB_UID_LABEL: job.uid, EDITION_LABEL: edition}
+    yield network_policy(job.metadata(f"in-{edition}"), {"matchLabels": edition_labels}, ingress=ingress)
+    # An unrestricted pod gets no egress policy, because its first one would cut it off from everything else.
+    for role in restricted_roles("Egress"):
+        selector = {"matchLabels": edition_labels | {ROLE_LABEL: role}}
+        egress = [dns_rule(nameservers), {"to": [job_pods_peer(job, *NON_SANDBOX_ROLES, SANDBOX_ROLE)]}]
+        yield network_policy(job.metadata(f"out-{edition}-{role}"), selector, egress=egress)
 
 
-def dns(nameservers: Sequence[str]) -> Json:
-    """The way to the cluster's DNS, and to no other. `nameservers` are a pod's own, such as a cache on its node."""
+def dns_rule(nameservers: Sequence[str]) -> Json:
+    """Returns an egress rule that allows the cluster's DNS servers, and no others.
 
-    def namespace(name: str) -> Json:
-        return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
-
-    usual = {"key": "k8s-app", "operator": "In", "values": ["kube-dns", "coredns", "node-local-dns"]}
-    servers = [namespace("kube-system") | {"podSelector": {"matchExpressions": [usual]}}, namespace("openshift-dns")]
+    `nameservers` are the addresses in a pod's resolv.conf, such as that of a node-local cache.
+    """
+    dns_pods = {"key": "k8s-app", "operator": "In", "values": ["kube-dns", "coredns", "node-local-dns"]}
+    servers = [
+        _namespace_peer("kube-system") | {"podSelector": {"matchExpressions": [dns_pods]}},
+        _namespace_peer("openshift-dns"),
+    ]
     servers += [{"ipBlock": {"cidr": f"{address}/{128 if ':' in address else 32}"}} for address in nameservers]
-    # OpenShift's pods listen on 5353.
+    # OpenShift's DNS pods listen on 5353.
     return {
         "to": servers,
-        "ports": [{"protocol": name, "port": port} for port in (53, 5353) for name in ("UDP", "TCP")],
+        "ports": [{"protocol": protocol, "port": port} for port in (53, 5353) for protocol in ("UDP", "TCP")],
     }
 
 
 def selected_labels(policies: Sequence[Json]) -> set[str]:
-    """The names of the labels by which these policies choose pods."""
+    """Returns the names of the labels by which these policies select pods."""
     specs = [policy["spec"] for policy in policies]
-    rules = [rule for spec in specs for way in ("ingress", "egress") for rule in spec.get(way) or ()]
+    rules = [rule for spec in specs for direction in ("ingress", "egress") for rule in spec.get(direction) or ()]
     peers = [peer for rule in rules for side in ("from", "to") for peer in rule.get(side) or ()]
     selectors = [part.get("podSelector") or {} for part in (*specs, *peers)]
     by_value = {name for selector in selectors for name in selector.get("matchLabels", {})}
     return by_value | {term["key"] for selector in selectors for term in selector.get("matchExpressions", [])}
 
 
-def pods_of(job: JobRef, *roles: str) -> Json:
-    among = {"key": ROLE_LABEL, "operator": "In", "values": list(roles)}
-    return {"podSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}, "matchExpressions": [among]}}
+def job_pods_peer(job: JobRef, *roles: str) -> Json:
+    """Returns a NetworkPolicy peer that matches the job's pods with these roles."""
+    role_term = {"key": ROLE_LABEL, "operator": "In", "values": list(roles)}
+    return {"podSelector": {"matchLabels": {JOB_UID_LABEL: job.uid}, "matchExpressions": [role_term]}}
 
 
-def policy(metadata: Json, selector: Json, **ways: list[Json]) -> Json:
+def network_policy(metadata: Json, selector: Json, **rules: list[Json]) -> Json:
+    """Builds a NetworkPolicy. The keywords `ingress` and `egress` give its rules, and so its policyTypes."""
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
         "metadata": metadata,
-        "spec": {"podSelector": selector, "policyTypes": [each.title() for each in ways], **ways},
+        "spec": {"podSelector": selector, "policyTypes": [direction.title() for direction in rules], **rules},
     }
 
 
+def _namespace_peer(name: str) -> Json:
+    return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+
+
 def _ports(*numbers: int) -> list[Json]:
-    return [{"port": each} for each in numbers]
+    return [{"port": number} for number in numbers]
 
 
 def _selects(selector: Json, labels: Json) -> bool:
-    def holds(term: Json) -> bool:
-        found = labels.get(term["key"]) in term["values"] if "values" in term else term["key"] in labels
-        return found == (term["operator"] in ("In", "Exists"))
+    """Returns whether a label selector matches these labels."""
 
-    named = all(labels.get(name) == value for name, value in selector.get("matchLabels", {}).items())
-    return named and all(map(holds, selector.get("matchExpressions", [])))
+    def term_matches(term: Json) -> bool:
+        is_present = labels.get(term["key"]) in term["values"] if "values" in term else term["key"] in labels
+        return is_present == (term["operator"] in ("In", "Exists"))
+
+    labels_match = all(labels.get(name) == value for name, value in selector.get("matchLabels", {}).items())
+    return labels_match and all(map(term_matches, selector.get("matchExpressions", [])))

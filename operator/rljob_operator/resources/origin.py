@@ -1,4 +1,4 @@
-"""Finds the folder that spec.from names, as the preflight will see it."""
+"""Resolves spec.from to the folder that a job forks from, as the preflight pod will see it."""
 
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
@@ -7,39 +7,46 @@ from rljob_api.reasons import Reason
 from rljob_api.sweep import RLSweepStatus
 
 
-def best_of(name: str, sweep: Json | None) -> str:
-    """The name of its best trial's job."""
+def best_trial_job(name: str, sweep: Json | None) -> str:
+    """Returns the name of the best job of the sweep called `name`.
+
+    Raises Refusal if the sweep is missing or has no best trial, and Failure if it has not ended yet.
+    """
     if sweep is None:
         raise Refusal(Reason.ORIGIN_NOT_FOUND, f"spec.from.sweep: {name} is not in this namespace.")
     status = RLSweepStatus.model_validate(sweep.get("status", {}))
     if not status.completion_time or status.observed_generation != sweep["metadata"]["generation"]:
-        raise Failure(Reason.WAITING_FOR_SWEEP, f"The sweep {name} has yet to end.", final=False)
+        raise Failure(Reason.WAITING_FOR_SWEEP, f"The sweep {name} has not ended yet.", final=False)
     if status.best is None:
         raise Refusal(Reason.ORIGIN_NOT_FOUND, f"spec.from.sweep: {name} has no best trial. {status.message}")
     return status.best.job
 
 
 def with_source(launch: Launch, parent: Launch | None) -> Launch:
-    """`parent` is the launch of the job or the stored run that it names, if there is one."""
-    if not (wanted := launch.spec.get("from")):
+    """Returns the launch with `source` set to the folder that spec.from names. Raises Refusal if there is none.
+
+    `parent` is the launch of the job or stored run that spec.from names, if that exists.
+    """
+    spec_from = launch.spec.get("from")
+    if not spec_from:
         return launch
     if not launch.durable:
         raise Refusal(
             Reason.NO_STORAGE, "spec.from needs storage, into which the checkpoint is copied. Set spec.storage."
         )
-    if name := wanted.get("job") or wanted.get("sweep"):
-        who = f"spec.from.job: {name}" if "job" in wanted else f"spec.from.sweep: the best trial of {name}"
+    if name := spec_from.get("job") or spec_from.get("sweep"):
+        subject = f"spec.from.job: {name}" if "job" in spec_from else f"spec.from.sweep: the best trial of {name}"
         if not (parent and parent.durable):
             cause = "has no storage" if parent else "is not in this namespace, has not started, or has left no run"
-            raise Refusal(Reason.ORIGIN_NOT_FOUND, f"{who} {cause}. See: rljob runs")
+            raise Refusal(Reason.ORIGIN_NOT_FOUND, f"{subject} {cause}. See: rljob runs")
         uri = parent.uri
     else:
-        uri = wanted["path"]
+        uri = spec_from["path"]
     if uri.startswith("pvc://"):
         claim, _, path = uri.removeprefix("pvc://").partition("/")
-        own = claim == launch.claim
-        mount = STORAGE_MOUNT if own else ORIGIN_MOUNT
-        return launch.but(source=OriginFolder(folder=f"{mount}/{path}", uri=uri, claim=None if own else claim))
+        if claim == launch.claim:  # The job's own claim is mounted already.
+            return launch.but(source=OriginFolder(folder=f"{STORAGE_MOUNT}/{path}", uri=uri, claim=None))
+        return launch.but(source=OriginFolder(folder=f"{ORIGIN_MOUNT}/{path}", uri=uri, claim=claim))
     if not uri.startswith(("/", "s3://")):
         raise Refusal(
             Reason.ORIGIN_NOT_FOUND,

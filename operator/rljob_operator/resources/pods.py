@@ -1,4 +1,4 @@
-"""The preflight, driver and reader pods. They alone mount the job's storage and files."""
+"""Builds the preflight, driver and reader pods. These are the pods that mount the job's storage and files."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,134 +14,153 @@ from rljob_operator.resources import cluster, keys
 from rljob_operator.resources.launch import LAUNCH_KEY, name_of
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
-from rljob_operator.resources.template import BuildContext, declared, template, variables
+from rljob_operator.resources.template import BuildContext, container_ports, env_vars, template
 
 LAUNCH_MOUNT = "/rljob/launch"
-# The label is cut to 63 characters.
+# The job's full name. The label with its name is cut to 63 characters.
 NAME_ANNOTATION = f"{GROUP}/job-name"
 LAUNCH_ANNOTATION = f"{GROUP}/launch"
 READER_RESOURCES = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 
 
-def preflight(plan: BuildContext) -> Json:
-    return _pod(plan, "preflight", "preflight", {"env": variables({names.CLAIM_MAY_GROW: "1"}) * plan.claim_may_grow})
+def preflight(context: BuildContext) -> Json:
+    """Builds the pod that validates the job before it takes any GPU."""
+    env = env_vars({names.CLAIM_MAY_GROW: "1"}) if context.claim_may_grow else []
+    return _base_pod(context, "preflight", "preflight", {"env": env})
 
 
-def trial(plan: BuildContext, generation: int, beside: ObservedPod | None) -> Json:
-    """A preflight of an edited spec, which changes nothing. It gets no sandbox, so any key will do for those."""
-    own_key = {"name": names.SANDBOX_KEY, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
-    edited = replace(plan, attempt=generation, resolved=None)
-    pod = _pod(edited, "preflight", "preflight", {"env": [*variables({names.TRYING_EDIT: "1"}), own_key]})
-    own: Json = {"metadata": {"name": plan.job.name_of("edit", generation), "labels": {names.EDIT_LABEL: "true"}}}
-    if beside:
-        driver_labels = {"matchLabels": plan.job.labels("driver", beside.attempt)}
+def edit_check_pod(context: BuildContext, generation: int, colocate_with: ObservedPod | None) -> Json:
+    """Builds a preflight pod that checks an edited spec and changes nothing.
+
+    If `colocate_with` is a driver pod, the check pod must run on the same node.
+    """
+    # This pod gets no sandboxes, so any value will do as their key.
+    dummy_key = {"name": names.SANDBOX_KEY, "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}
+    edit_context = replace(context, attempt=generation, resolved=None)
+    pod = _base_pod(edit_context, "preflight", "preflight", {"env": [*env_vars({names.TRYING_EDIT: "1"}), dummy_key]})
+    patch: Json = {"metadata": {"name": context.job.name_of("edit", generation), "labels": {names.EDIT_LABEL: "true"}}}
+    if colocate_with:
+        driver_labels = {"matchLabels": context.job.labels("driver", colocate_with.attempt)}
         term = {"labelSelector": driver_labels, "topologyKey": "kubernetes.io/hostname"}
-        own["spec"] = {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
-    whole: Json = merge(pod, own)
-    return whole
+        patch["spec"] = {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}
+    merged: Json = merge(pod, patch)
+    return merged
 
 
-def driver(plan: BuildContext, head_address: str) -> Json:
-    assert plan.resolved
-    host, ports = f"[{head_address}]" if ":" in head_address else head_address, plan.ports("driver", plan.spec.driver)
-    values = {
-        names.ATTEMPT: str(plan.attempt),
-        names.RESOLVED: plan.resolved.model_dump_json(exclude_none=True),
-        names.RAY_HEAD: f"{host}:{plan.ports('head', plan.spec.driver).gcs}",
+def driver(context: BuildContext, head_address: str) -> Json:
+    """Builds the driver pod, which connects to the Ray head at `head_address`."""
+    assert context.resolved
+    head_host = f"[{head_address}]" if ":" in head_address else head_address
+    ports = context.ports("driver", context.spec.driver)
+    env = {
+        names.ATTEMPT: str(context.attempt),
+        names.RESOLVED: context.resolved.model_dump_json(exclude_none=True),
+        names.RAY_HEAD: f"{head_host}:{context.ports('head', context.spec.driver).gcs}",
     }
-    if plan.saves_early:
-        values[names.SAVE_EARLY] = "1"
-    listening = declared(sync=ports.sync, metrics=ports.metrics)
+    if context.saves_early:
+        env[names.SAVE_EARLY] = "1"
+    declared_ports = container_ports(sync=ports.sync, metrics=ports.metrics)
     if ports.moved:
-        values[names.FIRST_PORT] = str(ports.agent)
-        listening += declared(agent=ports.agent)
-    listening += declared(sandboxes=sandboxes.PORT) * plan.spec.has_sandboxes
+        env[names.FIRST_PORT] = str(ports.agent)
+        declared_ports += container_ports(agent=ports.agent)
+    if context.spec.has_sandboxes:
+        declared_ports += container_ports(sandboxes=sandboxes.PORT)
     container = {
-        "env": [*variables(values), keys.variable(plan, names.SYNC_KEY, "sync"), *keys.ray_token(plan)],
-        "ports": listening,
+        "env": [*env_vars(env), keys.secret_env_var(context, names.SYNC_KEY, "sync"), *keys.ray_auth_env(context)],
+        "ports": declared_ports,
     }
-    pod: Json = merge(
-        _pod(plan, "driver", "train", container), {"metadata": {"annotations": {NAME_ANNOTATION: plan.job.name}}}
-    )
-    if plan.cluster and plan.cluster.queue and plan.queues_driver:
-        pod["metadata"]["labels"] |= {**plan.queue_labels, QUEUE_LABEL: plan.cluster.queue}
-    elif plan.cluster and plan.cluster.queue:
-        # Kueue leaves alone what an admitted cluster controls. The job's own claim keeps the pod once that is gone.
-        ray = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": plan.cluster.name, "uid": plan.cluster.uid}
-        (job,) = pod["metadata"]["ownerReferences"]
-        pod["metadata"]["ownerReferences"] = [job | {"controller": False}, ray | {"controller": True}]
-        pod["spec"] = merge(pod["spec"], plan.cluster.placements.get("driver", {}))
+    patch = {"metadata": {"annotations": {NAME_ANNOTATION: context.job.name}}}
+    pod: Json = merge(_base_pod(context, "driver", "train", container), patch)
+    ray = context.cluster
+    if ray and ray.queue and context.queues_driver:
+        pod["metadata"]["labels"] |= {**context.queue_labels, QUEUE_LABEL: ray.queue}
+    elif ray and ray.queue:
+        # Kueue ignores a pod whose controller is an admitted RayCluster. The job stays an owner too, so that the pod
+        # is not garbage-collected with the cluster.
+        cluster_owner = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "name": ray.name, "uid": ray.uid}
+        (job_owner,) = pod["metadata"]["ownerReferences"]
+        pod["metadata"]["ownerReferences"] = [job_owner | {"controller": False}, cluster_owner | {"controller": True}]
+        pod["spec"] = merge(pod["spec"], ray.placements.get("driver", {}))
     return pod
 
 
-def each_kind(plan: BuildContext) -> Iterator[Json]:
-    """One pod of each role, under a name that none has, for a dry run."""
-    assert plan.resolved
-    needs = dict.fromkeys(ROLES, Need(memory_mib=DRIVER_SIZE.memory_mib)) | plan.resolved.needs  # It may add a role.
-    ray = cluster.ray_cluster(replace(plan, queue_labels={}, resolved=plan.resolved.but(needs=needs)))["spec"]
+def dry_run_pods(context: BuildContext) -> Iterator[Json]:
+    """Yields one pod of each role for the API server to validate, under a name that no real pod has."""
+    assert context.resolved
+    # An edit may add a role for which the preflight has not estimated any needs yet.
+    needs = dict.fromkeys(ROLES, Need(memory_mib=DRIVER_SIZE.memory_mib)) | context.resolved.needs
+    ray = cluster.ray_cluster(replace(context, queue_labels={}, resolved=context.resolved.but(needs=needs)))["spec"]
     groups = (ray["headGroupSpec"], *ray["workerGroupSpecs"])
-    for pod in (preflight(plan), *(group["template"] for group in groups)):
-        named = {"name": plan.job.name_of("dry-run"), "namespace": plan.job.namespace}
-        yield merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": named})
+    for pod in (preflight(context), *(group["template"] for group in groups)):
+        metadata = {"name": context.job.name_of("dry-run"), "namespace": context.job.namespace}
+        yield merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
 
 
-def reader(plan: BuildContext, place: Launch) -> Json:
-    """Through which the command line reads a run's folder while there is no driver.
+def reader(context: BuildContext, location: Launch) -> Json:
+    """Builds the pod through which the CLI reads a run folder while there is no driver.
 
-    It needs little of a node and nothing of the job's, so it can be kept as it is, and be started once the job is gone.
+    The pod is small and depends on none of the job's objects. So it can be stored in the run's record, and be started
+    after the job is deleted. `location` is a launch that says only where the run is.
     """
-    bare = replace(plan, launch=plan.launch.but(files=None), spec=plan.spec.but(code=None), origin_copied=True)
-    pod = _pod(bare, "reader", "", {})
+    bare_context = replace(
+        context, launch=context.launch.but(files=None), spec=context.spec.but(code=None), origin_copied=True
+    )
+    pod = _base_pod(bare_context, "reader", "", {})
     metadata = pod["metadata"]
     del metadata["name"], metadata["ownerReferences"], metadata["labels"][ATTEMPT_LABEL]
     metadata["labels"].pop(TRACKING_LABEL, None)
-    metadata["generateName"] = plan.job.name_of("reader-")
-    metadata.setdefault("annotations", {})[LAUNCH_ANNOTATION] = place.model_dump_json(exclude_none=True)
-    item = {"path": LAUNCH_KEY, "fieldRef": {"fieldPath": f"metadata.annotations['{LAUNCH_ANNOTATION}']"}}
-    settings = {"name": _volume_at(LAUNCH_MOUNT), "downwardAPI": {"items": [item]}}
-    main = next(each for each in pod["spec"]["containers"] if each["name"] == names.CONTAINER)
-    main["command"], main["resources"] = ["python", "-m", "rljob.storage.serve", "wait"], READER_RESOURCES
-    volumes = merge(pod["spec"]["volumes"], [settings], "volumes")
-    # The user's Secrets and ConfigMaps may be deleted with the job. A bucket's keys may be among them.
-    dropped = {volume["name"] for volume in volumes if plan.launch.claim and volume.keys() & {"secret", "configMap"}}
+    metadata["generateName"] = context.job.name_of("reader-")
+    # The launch comes from an annotation through the downward API, instead of from the job's ConfigMap.
+    metadata.setdefault("annotations", {})[LAUNCH_ANNOTATION] = location.model_dump_json(exclude_none=True)
+    launch_file = {"path": LAUNCH_KEY, "fieldRef": {"fieldPath": f"metadata.annotations['{LAUNCH_ANNOTATION}']"}}
+    launch_volume = {"name": _volume_name(LAUNCH_MOUNT), "downwardAPI": {"items": [launch_file]}}
+    main = next(container for container in pod["spec"]["containers"] if container["name"] == names.CONTAINER)
+    main["command"] = ["python", "-m", "rljob.storage.serve", "wait"]
+    main["resources"] = READER_RESOURCES
+    volumes = merge(pod["spec"]["volumes"], [launch_volume], "volumes")
+    # The user's Secrets and ConfigMaps may be deleted with the job. They stay only for a bucket, whose keys they hold.
+    dropped = {volume["name"] for volume in volumes if context.launch.claim and volume.keys() & {"secret", "configMap"}}
     main["volumeMounts"] = [mount for mount in main["volumeMounts"] if mount["name"] not in dropped]
-    kept = [volume for volume in volumes if volume["name"] not in dropped]
-    pod["spec"] |= {"containers": [main], "volumes": kept, "terminationGracePeriodSeconds": 1}
-    if plan.launch.claim:
+    kept_volumes = [volume for volume in volumes if volume["name"] not in dropped]
+    pod["spec"] |= {"containers": [main], "volumes": kept_volumes, "terminationGracePeriodSeconds": 1}
+    if context.launch.claim:
         pod["spec"].pop("initContainers", None)
     return pod
 
 
-def _pod(plan: BuildContext, role: str, command: str, extra: Json) -> Json:
-    launch, code = plan.launch, plan.spec.code
+def _base_pod(context: BuildContext, role: str, command: str, container_patch: Json) -> Json:
+    """Builds a pod that runs `python -m rljob.driver COMMAND`, with the job's launch, storage and files mounted."""
+    launch = context.launch
+    code = context.spec.code
     storage = {"persistentVolumeClaim": {"claimName": launch.claim}} if launch.claim else {"emptyDir": {}}
-    sources: dict[str, Json] = {
-        LAUNCH_MOUNT: {"configMap": {"name": name_of(plan.job, plan.edition)}},
+    sources_by_path: dict[str, Json] = {
+        LAUNCH_MOUNT: {"configMap": {"name": name_of(context.job, context.edition)}},
         names.STORAGE_MOUNT: storage,
     }
     if launch.files and launch.files.config_map:
-        sources[names.FILES_MOUNT] = {"configMap": {"name": launch.files.config_map}}
+        sources_by_path[names.FILES_MOUNT] = {"configMap": {"name": launch.files.config_map}}
     if launch.files and launch.files.secret:
-        sources[names.CREDENTIALS_MOUNT] = {"secret": {"secretName": launch.files.secret}}
-    if role == "preflight" and launch.source and launch.source.claim and not plan.origin_copied:
-        sources[names.ORIGIN_MOUNT] = {"persistentVolumeClaim": {"claimName": launch.source.claim, "readOnly": True}}
+        sources_by_path[names.CREDENTIALS_MOUNT] = {"secret": {"secretName": launch.files.secret}}
+    if role == "preflight" and launch.source and launch.source.claim and not context.origin_copied:
+        origin_claim = {"claimName": launch.source.claim, "readOnly": True}
+        sources_by_path[names.ORIGIN_MOUNT] = {"persistentVolumeClaim": origin_claim}
     if code and code.config_map:
-        # Optional, so that the preflight starts, and can say that it is missing.
-        sources[names.CODE_MOUNT] = {"configMap": {"name": code.config_map, "optional": True}}
-    volume = {path: _volume_at(path) for path in sources}
+        # The volume is optional so that the preflight can start, and report that the ConfigMap is missing.
+        sources_by_path[names.CODE_MOUNT] = {"configMap": {"name": code.config_map, "optional": True}}
     container: Json = {
         "command": ["python", "-m", "rljob.driver", command],
-        "env": variables({names.LAUNCH_FILE: f"{LAUNCH_MOUNT}/{LAUNCH_KEY}", "PYTHONUNBUFFERED": "1"}),
-        "volumeMounts": [{"name": volume[path], "mountPath": path} for path in sources],
+        "env": env_vars({names.LAUNCH_FILE: f"{LAUNCH_MOUNT}/{LAUNCH_KEY}", "PYTHONUNBUFFERED": "1"}),
+        "volumeMounts": [{"name": _volume_name(path), "mountPath": path} for path in sources_by_path],
     }
-    if plan.spec.has_sandboxes and role != "reader":
-        container["env"].append(keys.variable(plan, names.SANDBOX_KEY, "sandboxes"))
-    volumes = [{"name": volume[path], **source} for path, source in sources.items()]
-    size = driver_size(plan.spec) if role == "driver" else DRIVER_SIZE
-    pod = template(plan, role, plan.spec.driver, size, merge(container, extra), volumes)
-    whole: Json = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": plan.job.metadata(role, plan.attempt)})
-    return whole
+    if context.spec.has_sandboxes and role != "reader":
+        container["env"].append(keys.secret_env_var(context, names.SANDBOX_KEY, "sandboxes"))
+    volumes = [{"name": _volume_name(path), **source} for path, source in sources_by_path.items()]
+    size = driver_size(context.spec) if role == "driver" else DRIVER_SIZE
+    pod = template(context, role, context.spec.driver, size, merge(container, container_patch), volumes)
+    metadata = context.job.metadata(role, context.attempt)
+    merged: Json = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
+    return merged
 
 
-def _volume_at(path: str) -> str:
-    return path.strip("/").replace("/", "-")
+def _volume_name(mount_path: str) -> str:
+    return mount_path.strip("/").replace("/", "-")

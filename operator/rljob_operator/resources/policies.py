@@ -1,4 +1,4 @@
-"""The NetworkPolicies of sandboxes. One bars everything, and each of the others opens one way."""
+"""Builds the NetworkPolicies of sandboxes. One denies all traffic, and each of the others allows one kind."""
 
 from collections.abc import Iterator
 
@@ -9,33 +9,40 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.sandboxes import CANARIES
 from rljob_api.spec.agents import Egress, Reach
 from rljob_operator.reconcile.observed import OWN_ROLES
-from rljob_operator.resources.network import dns, pods_of, policy
-from rljob_operator.resources.sandboxes import EGRESS_LABEL, ROLE, SandboxPodContext
+from rljob_operator.resources.network import dns_rule, job_pods_peer, network_policy
+from rljob_operator.resources.sandboxes import EGRESS_LABEL, SANDBOX_ROLE, SandboxPodContext
 
 
-def policies(yard: SandboxPodContext) -> Iterator[Json]:
-    # It has no owner, since a deleted job's sandboxes may outlast the job's own policies by some seconds.
-    yield _policy({"name": "rljob-sandboxes", "namespace": yard.job.namespace}, {}, ingress=[], egress=[])
-    own = {JOB_UID_LABEL: yard.job.uid}
-    borrowing = ROLES if yard.spec.entrypoint else ("rollout",)
-    workers = {"from": [pods_of(yard.job, *borrowing, *OWN_ROLES)], "ports": [{"port": helper.PORT}]}
-    yield _policy(yard.job.metadata("ingress"), own, ingress=[workers])
-    for each in yard.spec.borrowers:
-        for kind in (egress := each.agent.sandbox.egress if each.agent else Egress()).kinds:
-            label = yard.egress_label(each.name, kind)
-            ways = list(_ways(yard, egress, kind))
-            yield _policy(yard.job.metadata(f"egress-{label}"), own | {EGRESS_LABEL: label}, egress=ways)
+def policies(context: SandboxPodContext) -> Iterator[Json]:
+    """Yields the namespace's deny-all policy, the job's ingress policy, and one policy for each kind of egress."""
+    job = context.job
+    # This policy has no owner, because a deleted job's sandboxes may outlast the job's own policies by some seconds.
+    yield _sandbox_policy({"name": "rljob-sandboxes", "namespace": job.namespace}, {}, ingress=[], egress=[])
+    job_labels = {JOB_UID_LABEL: job.uid}
+    client_roles = ROLES if context.spec.entrypoint else ("rollout",)
+    from_clients = {"from": [job_pods_peer(job, *client_roles, *OWN_ROLES)], "ports": [{"port": helper.PORT}]}
+    yield _sandbox_policy(job.metadata("ingress"), job_labels, ingress=[from_clients])
+    for environment in context.spec.borrowers:
+        egress = environment.agent.sandbox.egress if environment.agent else Egress()
+        for kind in egress.kinds:
+            label = context.egress_label(environment.name, kind)
+            rules = list(_egress_rules(context, egress, kind))
+            yield _sandbox_policy(job.metadata(f"egress-{label}"), job_labels | {EGRESS_LABEL: label}, egress=rules)
 
 
-def _ways(yard: SandboxPodContext, egress: Egress, kind: Reach) -> Iterator[Json]:
-    yield dns(yard.nameservers)
-    yield {"to": [pods_of(yard.job, *OWN_ROLES)], "ports": [{"port": CANARIES[kind]}]}
-    for each in egress.allow:
-        yield {"to": [{"ipBlock": {"cidr": each.cidr}}], "ports": [{"port": port} for port in each.ports]}
-    for whole in ("0.0.0.0/0", "::/0") if kind == "internet" else ():
-        barred = [each for each in yard.limits.barred if (":" in each) == (":" in whole)]
-        yield {"to": [{"ipBlock": {"cidr": whole, "except": barred}}]}
+def _egress_rules(context: SandboxPodContext, egress: Egress, kind: Reach) -> Iterator[Json]:
+    yield dns_rule(context.nameservers)
+    # A connection to this port of the driver shows that the policy has taken effect.
+    yield {"to": [job_pods_peer(context.job, *OWN_ROLES)], "ports": [{"port": CANARIES[kind]}]}
+    for destination in egress.allow:
+        yield {"to": [{"ipBlock": {"cidr": destination.cidr}}], "ports": [{"port": port} for port in destination.ports]}
+    if kind == "internet":
+        for all_addresses in ("0.0.0.0/0", "::/0"):
+            is_ipv6 = ":" in all_addresses
+            blocked = [cidr for cidr in context.limits.barred if (":" in cidr) == is_ipv6]
+            yield {"to": [{"ipBlock": {"cidr": all_addresses, "except": blocked}}]}
 
 
-def _policy(metadata: Json, labels: dict[str, str], **ways: list[Json]) -> Json:
-    return policy(metadata, {"matchLabels": {ROLE_LABEL: ROLE} | labels}, **ways)
+def _sandbox_policy(metadata: Json, labels: dict[str, str], **rules: list[Json]) -> Json:
+    """Builds a policy that selects the sandbox pods with these labels."""
+    return network_policy(metadata, {"matchLabels": {ROLE_LABEL: SANDBOX_ROLE} | labels}, **rules)

@@ -1,4 +1,4 @@
-"""A sandbox's pod. It has nothing of the job's: no token, no Secret and no volume."""
+"""Builds sandbox pods. A sandbox gets nothing of the job's: no service account token, no Secret and no volume."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -16,154 +16,208 @@ from rljob_api.spec import EnvironmentSpec, RLJobSpec, SandboxSpec
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import NO_MESH, RESTRICTED, STAY, USER
+from rljob_operator.resources.template import DEFAULT_USER_ID, DO_NOT_EVICT, NO_MESH, RESTRICTED_SECURITY_CONTEXT
 from rljob_operator.sandboxes.limits import Limits
 
-ROLE, EGRESS_LABEL = "sandbox", f"{GROUP}/egress"
-USUAL_REQUESTS: dict[str, int | str] = {"cpu": "100m", "memory": "256Mi", "ephemeral-storage": "128Mi"}
-# The helper's own copy needs room, however little the task is given.
+SANDBOX_ROLE = "sandbox"
+EGRESS_LABEL = f"{GROUP}/egress"
+DEFAULT_REQUESTS: dict[str, int | str] = {"cpu": "100m", "memory": "256Mi", "ephemeral-storage": "128Mi"}
+# The init container that installs the helper needs these resources, however few the task is given.
 HELPER_RESOURCES = {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "500m", "memory": "256Mi"}}
-# Package managers need root's usual capabilities. This one would let it forge packets.
-AS_ROOT = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["NET_RAW"]}}
-INCOMING = "/rljob/agent"
+# Package managers need root's usual capabilities. NET_RAW is dropped because it would let a sandbox forge packets.
+ROOT_SECURITY_CONTEXT = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["NET_RAW"]}}
+# Where the agent's init container mounts the volume into which it copies the agent.
+AGENT_COPY_TARGET = "/rljob/agent"
 
 
 @dataclass(frozen=True)
 class SandboxPodContext:
-    """All that the sandboxes of one preflight or driver are built from."""
+    """The inputs from which the sandbox pods of one preflight or driver are built."""
 
     job: JobRef
     spec: RLJobSpec
     owner: ObservedPod
+    """The preflight or driver pod that requests the sandboxes."""
     limits: Limits
     placement: Json = field(default_factory=dict)
-    """Where Kueue has admitted them."""
+    """The nodeSelector and tolerations with which Kueue admitted the sandboxes."""
     nameservers: Sequence[str] = ()
     selected_labels: Collection[str] = ()
-    """The labels by which the namespace's NetworkPolicies choose pods."""
+    """The names of the labels by which the namespace's NetworkPolicies select pods."""
 
     @property
     def inherited_labels(self) -> dict[str, str]:
-        """The job's, except any that could open a sandbox's network or bring it a cloud's credentials."""
-        own = self.job.own_labels.items()
-        return {name: value for name, value in own if name not in self.selected_labels and "identity" not in name}
+        """The job's labels, except those that could open a sandbox's network or give it cloud credentials."""
+        labels = self.job.inheritable_labels.items()
+        return {name: value for name, value in labels if name not in self.selected_labels and "identity" not in name}
 
-    def pod_name(self, name: str) -> str:
-        return f"{self.job.name_of(ROLE, self.owner.attempt)}-{name}"
+    def pod_name(self, sandbox_name: str) -> str:
+        return f"{self.job.name_of(SANDBOX_ROLE, self.owner.attempt)}-{sandbox_name}"
 
-    def egress_label(self, environment: str, kind: str) -> str:
-        """It follows from the environment's name and settings, since an edit may change a benchmark's."""
-        found = next((each for each in self.spec.borrowers if each.name == environment), None)
-        if found is None:
+    def find_environment(self, name: str) -> EnvironmentSpec | None:
+        """Returns the job's environment with this name, if it uses sandboxes."""
+        return next((environment for environment in self.spec.borrowers if environment.name == name), None)
+
+    def egress_label(self, environment_name: str, kind: str) -> str:
+        """Returns the label value that selects the NetworkPolicy for one kind of egress of an environment.
+
+        The value includes a hash of the egress settings, because an edit may change those of a benchmark.
+        """
+        environment = self.find_environment(environment_name)
+        if environment is None:
             return kind
-        egress = found.agent.sandbox.egress.model_dump_json() if found.agent else ""
-        return f"{hashlib.sha256((environment + egress).encode()).hexdigest()[:8]}-{kind}"
+        egress = environment.agent.sandbox.egress.model_dump_json() if environment.agent else ""
+        return f"{hashlib.sha256((environment_name + egress).encode()).hexdigest()[:8]}-{kind}"
 
 
-def pod(yard: SandboxPodContext, name: str, want: SandboxRequest) -> Json:
-    environment = next((each for each in yard.spec.borrowers if each.name == want.shape.environment), None)
-    if not (environment and (settings := environment.sandbox)):
-        message = f"Environment {want.shape.environment} has sandboxes, so this job's own manifest must list it."
+def pod(context: SandboxPodContext, name: str, request: SandboxRequest) -> Json:
+    """Builds the pod for one sandbox. Raises Refusal if the job's spec or the chart does not allow the request.
+
+    Init containers copy the helper (`rljob_sandbox`), and the agent if there is one, into volumes. The main container
+    then runs the helper in the task's image.
+    """
+    sandbox_template = request.shape
+    environment = context.find_environment(sandbox_template.environment)
+    settings = environment.sandbox if environment else None
+    if not (environment and settings):
+        message = f"Environment {sandbox_template.environment} has sandboxes, so this job's own manifest must list it."
         raise Refusal(Reason.SANDBOX_REFUSED, message)
-    _require_allowed(environment, settings, yard.limits)
-    tool, user = yard.limits.helper.to_json(), settings.run_as_user
-    volumes = tool.pop("volumes")
-    writable, agent = list(helper.WRITABLE), environment.agent.image if environment.agent else None
-    given = [helper.HELPER, *([helper.AGENT] if agent else [])]
+    _require_allowed(environment, settings, context.limits)
+    helper_container = context.limits.helper.to_json()
+    helper_volumes = helper_container.pop("volumes")
+    user_id = settings.run_as_user
+    agent_image = environment.agent.image if environment.agent else None
+    read_only_paths = [helper.HELPER, helper.AGENT] if agent_image else [helper.HELPER]
     common = {
-        "resources": _resources(want.shape, settings, yard.limits),
-        "securityContext": RESTRICTED if user else AS_ROOT,
+        "resources": _resources(sandbox_template, settings, context.limits),
+        "securityContext": RESTRICTED_SECURITY_CONTEXT if user_id else ROOT_SECURITY_CONTEXT,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    install = {
+    install_helper = {
         "name": "helper",
         "command": ["python", "-m", "rljob_sandbox", "install", helper.HELPER],
         "volumeMounts": [_mount(helper.HELPER)],
         "resources": HELPER_RESOURCES,
     }
-    copy = {
-        "name": "agent",
-        "image": agent,
-        "command": helper.command("copy", helper.AGENT, INCOMING),
-        "volumeMounts": [_mount(helper.HELPER), _mount(helper.AGENT) | {"mountPath": INCOMING}],
-    }
+    init_containers = [merge(helper_container, common | install_helper)]
+    if agent_image:
+        copy_agent = {
+            "name": "agent",
+            "image": agent_image,
+            "command": helper.command("copy", helper.AGENT, AGENT_COPY_TARGET),
+            "volumeMounts": [_mount(helper.HELPER), _mount(helper.AGENT) | {"mountPath": AGENT_COPY_TARGET}],
+        }
+        init_containers.append(common | copy_agent)
+    read_only_mounts = [_mount(path) | {"readOnly": True} for path in read_only_paths]
     main = {
         "name": CONTAINER,
-        "command": helper.command("serve", name, want.digest),
-        "volumeMounts": [*(_mount(path) | {"readOnly": True} for path in given), *map(_mount, writable)],
+        "command": helper.command("serve", name, request.digest),
+        "volumeMounts": [*read_only_mounts, *map(_mount, helper.WRITABLE)],
     }
-    image = {"image": want.shape.image} if want.shape.image else tool | {"workingDir": helper.WORKSPACE}
-    labels = {EGRESS_LABEL: yard.egress_label(environment.name, want.shape.egress)}
-    owner = {"apiVersion": "v1", "kind": "Pod", "name": yard.owner.name, "uid": yard.owner.uid, "controller": True}
-    metadata = {
-        "name": yard.pod_name(name),
-        "namespace": yard.job.namespace,
-        "labels": yard.inherited_labels | yard.job.labels(ROLE, yard.owner.attempt) | labels,
-        "ownerReferences": [owner],
-    }
+    if sandbox_template.image:
+        main_base: Json = {"image": sandbox_template.image}
+    else:
+        main_base = helper_container | {"workingDir": helper.WORKSPACE}
+    empty_dirs = [{"name": _mount(path)["name"], "emptyDir": {}} for path in (*read_only_paths, *helper.WRITABLE)]
     spec = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": 1,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "imagePullSecrets": yard.spec.pod.image_pull_secrets,
-        "securityContext": {
-            "runAsNonRoot": user > 0,
-            **({} if yard.limits.assigns_users and user == USER else {"runAsUser": user, "runAsGroup": user}),
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        "initContainers": [merge(tool, common | install), *([common | copy] if agent else [])],
-        "containers": [merge(image, common | main)],
-        "volumes": [*volumes, *({"name": _mount(path)["name"], "emptyDir": {}} for path in (*given, *writable))],
-        **({"runtimeClassName": settings.runtime_class_name} if settings.runtime_class_name else {}),
+        "imagePullSecrets": context.spec.pod.image_pull_secrets,
+        "securityContext": _pod_security_context(user_id, context.limits),
+        "initContainers": init_containers,
+        "containers": [merge(main_base, common | main)],
+        "volumes": [*helper_volumes, *empty_dirs],
     }
+    if settings.runtime_class_name:
+        spec["runtimeClassName"] = settings.runtime_class_name
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": merge(merge(STAY, metadata), NO_MESH),
-        "spec": merge(merge(spec, settings.pod.as_written()), yard.placement),
+        "metadata": _metadata(context, name, context.egress_label(environment.name, sandbox_template.egress)),
+        "spec": merge(merge(spec, settings.pod.as_written()), context.placement),
     }
 
 
-def largest(spec: RLJobSpec) -> Json:
-    """A pod that requests as much as any of the job's sandboxes, for Kueue to count. Few queues list disk."""
-    settings = [each.sandbox for each in spec.borrowers if each.sandbox]
-    asked = [USUAL_REQUESTS | each.resources.limits | each.resources.requests for each in settings]
-    names = {name for each in asked for name in each} - {"ephemeral-storage"}
-    most = {name: max((each[name] for each in asked if name in each), key=amount) for name in sorted(names)}
-    places = [each.pod.as_written() for each in settings]
-    container = {"name": CONTAINER, "image": "never-started", "resources": {"requests": most}}
-    return {"spec": {"containers": [container]} | (places[0] if places.count(places[0]) == len(places) else {})}
+def placeholder_template(spec: RLJobSpec) -> Json:
+    """Returns a pod template that requests as much as the job's largest sandbox, for Kueue to count.
+
+    It requests no disk, because few queues list that resource.
+    """
+    all_settings = [environment.sandbox for environment in spec.borrowers if environment.sandbox]
+    all_requests = [
+        DEFAULT_REQUESTS | settings.resources.limits | settings.resources.requests for settings in all_settings
+    ]
+    names = {name for requests in all_requests for name in requests} - {"ephemeral-storage"}
+    max_requests = {
+        name: max((requests[name] for requests in all_requests if name in requests), key=amount)
+        for name in sorted(names)
+    }
+    pod_spec: Json = {
+        "containers": [{"name": CONTAINER, "image": "never-started", "resources": {"requests": max_requests}}]
+    }
+    placements = [settings.pod.as_written() for settings in all_settings]
+    if all(placement == placements[0] for placement in placements):
+        pod_spec |= placements[0]
+    return {"spec": pod_spec}
+
+
+def _metadata(context: SandboxPodContext, name: str, egress_label: str) -> Json:
+    owner = context.owner
+    labels = context.inherited_labels | context.job.labels(SANDBOX_ROLE, owner.attempt) | {EGRESS_LABEL: egress_label}
+    owner_reference = {"apiVersion": "v1", "kind": "Pod", "name": owner.name, "uid": owner.uid, "controller": True}
+    metadata = {
+        "name": context.pod_name(name),
+        "namespace": context.job.namespace,
+        "labels": labels,
+        "ownerReferences": [owner_reference],
+    }
+    merged: Json = merge(merge(DO_NOT_EVICT, metadata), NO_MESH)
+    return merged
+
+
+def _pod_security_context(user_id: int, limits: Limits) -> Json:
+    """Returns the pod's securityContext. The default user is left out on a cluster that assigns users itself."""
+    security_context: Json = {"runAsNonRoot": user_id > 0}
+    if not (limits.assigns_users and user_id == DEFAULT_USER_ID):
+        security_context |= {"runAsUser": user_id, "runAsGroup": user_id}
+    return security_context | {"seccompProfile": {"type": "RuntimeDefault"}}
 
 
 def _require_allowed(environment: EnvironmentSpec, settings: SandboxSpec, limits: Limits) -> None:
-    egress = environment.agent and environment.agent.sandbox.egress.kinds
-    for barred, what, value in (
+    """Raises Refusal if the environment's sandboxes need root or egress, and the chart does not allow it."""
+    needs_egress = environment.agent and environment.agent.sandbox.egress.kinds
+    for is_forbidden, privilege, chart_value in (
         (settings.run_as_user == 0 and not limits.allow_root, "to run as root", "allowRoot"),
-        (egress and not limits.allow_egress, "for egress", "allowEgress"),
+        (needs_egress and not limits.allow_egress, "for egress", "allowEgress"),
     ):
-        if barred:
+        if is_forbidden:
             raise Refusal(
                 Reason.SANDBOX_REFUSED,
-                f"The sandboxes of environment {environment.name} ask {what}. "
-                f"Whoever installed the chart can allow that with sandboxPolicy.{value}=true.",
+                f"The sandboxes of environment {environment.name} ask {privilege}. "
+                f"Whoever installed the chart can allow that with sandboxPolicy.{chart_value}=true.",
             )
 
 
-def _resources(shape: SandboxTemplate, settings: SandboxSpec, limits: Limits) -> Json:
-    given, most = settings.resources, shape.limits(settings)
-    most |= {name: value for name, value in given.requests.items() if amount(value) > amount(most.get(name, value))}
-    for name, allowed in limits.max_resources.items():
-        if amount(most.get(name, 0)) > amount(allowed):
+def _resources(sandbox_template: SandboxTemplate, settings: SandboxSpec, chart_limits: Limits) -> Json:
+    """Returns a sandbox's requests and limits. Raises Refusal if a limit exceeds the chart's maximum."""
+    configured = settings.resources
+    limits = sandbox_template.limits(settings)
+    for name, request in configured.requests.items():
+        if name in limits and amount(request) > amount(limits[name]):
+            limits[name] = request
+    for name, allowed in chart_limits.max_resources.items():
+        if amount(limits.get(name, 0)) > amount(allowed):
             raise Refusal(
                 Reason.SANDBOX_REFUSED,
-                f"A sandbox of environment {shape.environment} asks for {most[name]} of {name}, "
+                f"A sandbox of environment {sandbox_template.environment} asks for {limits[name]} of {name}, "
                 f"and the chart's sandboxPolicy.maxResources allows {allowed}. Lower sandbox.resources.limits.",
             )
-    # With a limit and no request, Kubernetes requests the limit.
-    usual = {name: min(value, most[name], key=amount) for name, value in USUAL_REQUESTS.items()}
-    requests = {name: value for name, value in usual.items() if name not in given.limits}
-    return {"requests": requests | given.requests, "limits": most}
+    # Where the spec sets a limit and no request, the request is left out, so that Kubernetes requests the limit.
+    defaults = {name: min(value, limits[name], key=amount) for name, value in DEFAULT_REQUESTS.items()}
+    requests = {name: value for name, value in defaults.items() if name not in configured.limits}
+    return {"requests": requests | configured.requests, "limits": limits}
 
 
 def _mount(path: str) -> Json:

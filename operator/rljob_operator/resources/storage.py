@@ -1,4 +1,4 @@
-"""A job's own claim, and the record by which a run is found once its job is gone."""
+"""Builds a job's own PersistentVolumeClaim, and the record by which its run is found after the job is deleted."""
 
 import hashlib
 import re
@@ -10,34 +10,35 @@ from rljob_api.launch import Launch
 from rljob_api.quantities import amount
 from rljob_api.status import RLJobStatus
 from rljob_operator.resources import pods
-from rljob_operator.resources.launch import LEAST_CLAIM, claim_settings, owns_claim
+from rljob_operator.resources.launch import MIN_CLAIM_SIZE, claim_settings, owns_claim
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import BuildContext
 
 
 def claim_size(launch: Launch, job: Json, status: RLJobStatus) -> int | str:
+    """Returns the configured size, or else the larger of the chart's minimum and the preflight's estimate."""
     settings = claim_settings(launch, job)
     size: int | str = settings.get("size") or max(
-        settings.get("leastSize", LEAST_CLAIM), status.claim_size or 0, key=amount
+        settings.get("leastSize", MIN_CLAIM_SIZE), status.claim_size or 0, key=amount
     )
     return size
 
 
 def claim(ref: JobRef, launch: Launch, job: Json, status: RLJobStatus) -> Json:
-    """It is the job's, and goes with it, until a driver may write to it."""
+    """Builds the job's claim. The job owns it, and so it is deleted with the job, until a driver may write to it."""
     spec = {
         "accessModes": ["ReadWriteOnce"],
         "resources": {"requests": {"storage": claim_size(launch, job, status)}},
     }
-    if name := claim_settings(launch, job).get("storageClassName"):
-        spec["storageClassName"] = name
-    metadata = merge(ref.inherited(lasting=True), ref.metadata("storage")) | {"name": launch.claim}
+    if storage_class := claim_settings(launch, job).get("storageClassName"):
+        spec["storageClassName"] = storage_class
+    metadata = merge(ref.inherited_metadata(outlives_job=True), ref.metadata("storage")) | {"name": launch.claim}
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
 
 
-def holder_of(ref: JobRef, launch: Launch) -> tuple[str, str]:
-    """The kind and name of what holds the record. Jobs that share a fixed folder share it."""
+def record_holder(ref: JobRef, launch: Launch) -> tuple[str, str]:
+    """Returns the kind and name of the object that holds the run's record. Jobs with the same fixed folder share it."""
     if owns_claim(ref, launch):
         assert launch.claim
         return "PersistentVolumeClaim", launch.claim
@@ -46,22 +47,22 @@ def holder_of(ref: JobRef, launch: Launch) -> tuple[str, str]:
 
 
 def place_of(launch: Launch) -> Launch:
-    """Only where the run is."""
+    """Returns a launch that says only where the run is stored, without the spec or any other setting."""
     return Launch(name=launch.name, spec={}, folder=launch.folder, uri=launch.uri, claim=launch.claim)
 
 
-def record(plan: BuildContext, job: Json, status: RLJobStatus, earlier: KeptRun | None) -> KeptRun:
-    """The `earlier` record's reader stays, unless this spec has passed a preflight."""
-    launch = plan.launch
-    place = place_of(launch)
-    has_passed = status.resolved and status.attempt and status.attempt.edition == plan.spec.edition
-    if earlier and not has_passed:
-        reader = earlier.reader
+def run_record(context: BuildContext, job: Json, status: RLJobStatus, previous: KeptRun | None) -> KeptRun:
+    """Builds the run's record. It keeps the reader pod of the `previous` record until this spec passes a preflight."""
+    launch = context.launch
+    location = place_of(launch)
+    has_passed = status.resolved and status.attempt and status.attempt.edition == context.spec.edition
+    if previous and not has_passed:
+        reader = previous.reader
     else:
-        reader = _without_credentials(pods.reader(plan, place), in_bucket=launch.claim is None)
+        reader = _without_credentials(pods.reader(context, location), in_bucket=launch.claim is None)
     return KeptRun(
-        uid=plan.job.uid,
-        launch=place,
+        uid=context.job.uid,
+        launch=location,
         created=job["metadata"]["creationTimestamp"],
         phase=status.phase,
         saved_step=status.checkpoint.latest.step if status.checkpoint else None,
@@ -70,22 +71,26 @@ def record(plan: BuildContext, job: Json, status: RLJobStatus, earlier: KeptRun 
     )
 
 
-def marks(ref: JobRef, run: KeptRun) -> Json:
-    """The labels and the annotation of its holder."""
-    own = {
+def record_metadata(ref: JobRef, run: KeptRun) -> Json:
+    """Returns the labels and annotations that store the record on its holder."""
+    metadata = {
         "labels": ref.labels("storage") | {RUN_LABEL: "kept"},
         "annotations": {RUN_ANNOTATION: run.model_dump_json(exclude_none=True)},
     }
-    merged: Json = merge(ref.inherited(lasting=True), own)
+    merged: Json = merge(ref.inherited_metadata(outlives_job=True), metadata)
     return merged
 
 
-def without_jobs(holder: Json) -> list[Json]:
+def non_job_owners(holder: Json) -> list[Json]:
+    """Returns the object's owner references, except those to RLJobs."""
     return [owner for owner in holder["metadata"].get("ownerReferences", []) if owner["kind"] != KIND]
 
 
-def _without_credentials(reader: Json, in_bucket: bool) -> Json:
-    """Only a bucket's keys are needed for reading. Any Secret or ConfigMap may be deleted together with the job."""
+def _without_credentials(reader: Json, *, in_bucket: bool) -> Json:
+    """Removes the variables that may be secret from a reader pod, in place, and returns the pod.
+
+    Reading a run needs only a bucket's keys, and any Secret or ConfigMap may be deleted together with the job.
+    """
     (main,) = reader["spec"]["containers"]
     if not in_bucket:
         main.pop("envFrom", None)

@@ -1,4 +1,4 @@
-"""What every pod of a job has in common, with the user's settings merged in."""
+"""Builds the pod template that all of a job's pods except sandboxes start from, with the user's settings merged in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,27 +16,29 @@ from rljob_operator.resources.limits import NamespaceLimits, with_defaults
 from rljob_operator.resources.merge import merge, without_nulls
 from rljob_operator.resources.names import EDITION_LABEL, JobRef
 
-USER = 1000
+DEFAULT_USER_ID = 1000
 MIB = 2**20
+# The fields of spec.pod that apply to the main container rather than to the pod.
 CONTAINER_FIELDS = ("image", "env", "envFrom", "volumeMounts")
-# A mesh's sidecar would break Ray's connections, and keep a finished pod running.
+# A service mesh's sidecar would break Ray's connections, and keep a finished pod running.
 NO_MESH = {
     "labels": {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"},
     "annotations": {"linkerd.io/inject": "disabled"},
 }
-# Autoscalers would else move the pods to pack their nodes.
-STAY = {
+# Without these annotations, autoscalers would evict the pods to consolidate nodes.
+DO_NOT_EVICT = {
     "annotations": {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 }
-# torch asks for the user's name, and a user whom OpenShift picks is in no passwd file.
-USER_NAME = {"USER": "rljob"}
-NOT_FOR_USERS = ("name", "generateName", "namespace", "ownerReferences")
-RESTRICTED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+# torch looks up the user's name, and a user ID that OpenShift assigns is in no passwd file.
+USER_NAME_ENV = {"USER": "rljob"}
+# These fields are removed from the metadata of a user's pod template.
+RESERVED_METADATA_FIELDS = ("name", "generateName", "namespace", "ownerReferences")
+RESTRICTED_SECURITY_CONTEXT = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
 
 @dataclass(frozen=True)
 class BuildContext:
-    """All that the objects of one attempt are built from."""
+    """The inputs from which the objects of one attempt are built."""
 
     job: JobRef
     spec: RLJobSpec
@@ -44,58 +46,72 @@ class BuildContext:
     attempt: int
     resolved: Resolved | None = None
     origin_copied: bool = False
+    """Whether a preflight has already copied the checkpoint that spec.from names."""
     queue_labels: Mapping[str, str] = field(default_factory=dict)
     cluster: ObservedCluster | None = None
-    """Once it exists. After a preemption it is an earlier attempt's."""
+    """The attempt's RayCluster, once it exists. After a preemption, it is one that an earlier attempt created."""
     limits: NamespaceLimits = field(default_factory=NamespaceLimits)
     queues_driver: bool = False
-    """Whether the driver must wait in the queue by itself, as Kueue has not counted it with the cluster."""
+    """Whether the driver pod must be queued by itself, because Kueue has not counted it with the cluster."""
     claim_may_grow: bool = False
+    """Whether the job's claim is still empty, and may be replaced by one of the size that the preflight asks for."""
     saves_early: bool = False
+    """Whether the driver should save its first checkpoint early, because an eviction has cost steps."""
 
     @property
     def edition(self) -> str | None:
-        """Of the launch that its pods read. Any edit ends the first attempt, so that one reads the first launch."""
+        """The edition of the launch ConfigMap that the pods mount, or None for the job's first launch.
+
+        Any edit ends the first attempt, so that attempt always mounts the first launch.
+        """
         return self.spec.edition if self.attempt > 1 else None
 
-    def on_host(self, settings: Driver) -> bool:
-        match _users(self.spec, settings):
+    def uses_host_network(self, settings: Driver) -> bool:
+        match _user_pod_patch(self.spec, settings):
             case {"spec": {"hostNetwork": True}}:
                 return True
         return False
 
     def ports(self, role: str, settings: Driver) -> Ports:
+        """Returns the ports of a role's pods. On the host network they are moved, to avoid those of other pods."""
         movable = role != "driver" or (self.resolved and self.resolved.movable_ports)
-        return Ports.on_host(self.job.uid, role) if movable and self.on_host(settings) else Ports()
+        return Ports.on_host(self.job.uid, role) if movable and self.uses_host_network(settings) else Ports()
 
 
-def template(plan: BuildContext, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]) -> Json:
+def template(
+    context: BuildContext, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]
+) -> Json:
+    """Builds the pod template for one role.
+
+    `container` is merged into the main container, and `volumes` are added. The user's settings are merged over the
+    result, and last come the fields that users may not change.
+    """
     # Ray's object store is in /dev/shm, and so are the buffers of NCCL and of vLLM's processes.
     shared_mib = 2 * size.store_mib + 2048 * size.gpus
     main = {
         "name": names.CONTAINER,
-        "resources": _resources(plan, role, settings, size),
+        "resources": _resources(context, role, settings, size),
         "env": [
-            *variables(names.NO_USAGE_REPORTS | names.RAY_SETTINGS | USER_NAME),
+            *env_vars(names.NO_USAGE_REPORTS | names.RAY_SETTINGS | USER_NAME_ENV),
             {"name": names.POD_IP, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             {"name": names.POD_NAME, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         ],
         "volumeMounts": [{"name": "rljob-shm", "mountPath": "/dev/shm"}, {"name": "rljob-tmp", "mountPath": "/tmp"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": RESTRICTED,
+        "securityContext": RESTRICTED_SECURITY_CONTEXT,
     }
     pod = {
-        "metadata": merge(merge(STAY, plan.job.inherited()), NO_MESH),
+        "metadata": merge(merge(DO_NOT_EVICT, context.job.inherited_metadata()), NO_MESH),
         "spec": {
-            "terminationGracePeriodSeconds": grace.seconds_for(role, plan.spec),
+            "terminationGracePeriodSeconds": grace.grace_period_seconds(role, context.spec),
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            "dnsPolicy": "ClusterFirstWithHostNet" if plan.on_host(settings) else None,
+            "dnsPolicy": "ClusterFirstWithHostNet" if context.uses_host_network(settings) else None,
             "securityContext": {
                 "runAsNonRoot": True,
-                "runAsUser": USER,
-                "runAsGroup": USER,
-                "fsGroup": USER,
+                "runAsUser": DEFAULT_USER_ID,
+                "runAsGroup": DEFAULT_USER_ID,
+                "fsGroup": DEFAULT_USER_ID,
                 "fsGroupChangePolicy": "OnRootMismatch",
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
@@ -107,46 +123,53 @@ def template(plan: BuildContext, role: str, settings: Driver, size: Size, contai
             ],
         },
     }
-    labels = plan.job.labels(role, plan.attempt) | {EDITION_LABEL: plan.spec.edition}
-    fixed: Json = {
-        # With KubeRay's label or another's owner, a pod would count as part of another job.
-        "metadata": {"labels": labels | {"ray.io/cluster": None}} | dict.fromkeys(NOT_FOR_USERS),
-        # A container that came back in the same pod would hide that its Ray state is gone.
+    labels = context.job.labels(role, context.attempt) | {EDITION_LABEL: context.spec.edition}
+    enforced: Json = {
+        # With KubeRay's label or a foreign owner, a pod would count as part of another job.
+        "metadata": {"labels": labels | {"ray.io/cluster": None}} | dict.fromkeys(RESERVED_METADATA_FIELDS),
+        # A container that restarted in the same pod would hide that its Ray state is gone.
         "spec": {"restartPolicy": "Never"},
     }
-    if plan.resolved and plan.resolved.image and _image(plan.spec, settings) == _image(plan.spec, plan.spec.driver):
-        fixed["spec"]["containers"] = [{"name": names.CONTAINER, "image": plan.resolved.image}]
-    merged: Json = without_nulls(merge(merge(pod, _users(plan.spec, settings)), fixed))
+    if (
+        context.resolved
+        and context.resolved.image
+        and _image(context.spec, settings) == _image(context.spec, context.spec.driver)
+    ):
+        # Pins the digest that the preflight ran, so that a tag that moves cannot change the image during the run.
+        enforced["spec"]["containers"] = [{"name": names.CONTAINER, "image": context.resolved.image}]
+    merged: Json = without_nulls(merge(merge(pod, _user_pod_patch(context.spec, settings)), enforced))
     return merged
 
 
-def _resources(plan: BuildContext, role: str, settings: Driver, size: Size) -> Json:
-    given = {*settings.resources.requests, *settings.resources.limits}
-    defaults = plan.launch.resource_defaults.get(role if role in ROLES else "driver", {})
-    return plan.limits.fit(with_defaults(size.resources(settings.resources), given, defaults))
+def _resources(context: BuildContext, role: str, settings: Driver, size: Size) -> Json:
+    """Returns a role's resources: its size and the chart's defaults, fitted to the namespace's limits."""
+    set_by_job = {*settings.resources.requests, *settings.resources.limits}
+    defaults = context.launch.resource_defaults.get(role if role in ROLES else "driver", {})
+    return context.limits.fit(with_defaults(size.resources(settings.resources), set_by_job, defaults))
 
 
-def _users(spec: RLJobSpec, settings: Driver) -> Json:
-    """The user's settings for one role, as a piece of a pod."""
-    given = merge(spec.pod.as_written(), settings.pod.as_written())
-    last = given.pop("template", {})
-    own = {name: given.pop(name) for name in CONTAINER_FIELDS if name in given}
-    piece: Json = merge({"spec": {**given, "containers": [{"name": names.CONTAINER, **own}]}}, last)
-    return piece
+def _user_pod_patch(spec: RLJobSpec, settings: Driver) -> Json:
+    """Returns the user's pod settings for one role, as a partial pod to merge."""
+    pod_fields = merge(spec.pod.as_written(), settings.pod.as_written())
+    user_template = pod_fields.pop("template", {})
+    container_fields = {name: pod_fields.pop(name) for name in CONTAINER_FIELDS if name in pod_fields}
+    main = {"name": names.CONTAINER, **container_fields}
+    patch: Json = merge({"spec": {**pod_fields, "containers": [main]}}, user_template)
+    return patch
 
 
 def _image(spec: RLJobSpec, settings: Driver) -> object:
-    match _users(spec, settings):
+    match _user_pod_patch(spec, settings):
         case {"spec": {"containers": [{"image": image}, *_]}}:
             return image
     return None
 
 
-def variables(values: dict[str, str]) -> list[Json]:
-    # Kubernetes expands $(NAME) in a value, and $$ stands for $.
+def env_vars(values: dict[str, str]) -> list[Json]:
+    """Returns `env` entries with these literal values. Each $ is doubled, because Kubernetes expands $(NAME)."""
     return [{"name": name, "value": value.replace("$", "$$")} for name, value in values.items()]
 
 
-def declared(**ports: int) -> list[Json]:
-    """On the host's network, the scheduler keeps pods that declare the same port on different nodes."""
+def container_ports(**ports: int) -> list[Json]:
+    """Returns `ports` entries. The scheduler puts host-network pods that declare the same port on different nodes."""
     return [{"name": name.replace("_", "-"), "containerPort": port} for name, port in ports.items()]

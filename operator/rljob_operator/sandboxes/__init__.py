@@ -1,1 +1,1 @@
-"""Keeps the sandbox pods that drivers want. None of this work passes through the queue of jobs."""
+"""Creates and deletes the sandbox pods that drivers request. This work bypasses the queue of jobs."""

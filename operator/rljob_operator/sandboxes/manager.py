@@ -1,4 +1,4 @@
-"""All jobs' sandboxes: which pods there are, whose they are, and how many more there may be."""
+"""Tracks the sandbox pods of all jobs, and enforces the chart's limits on their number and rate of creation."""
 
 import asyncio
 from collections.abc import Collection, Iterator, Sequence
@@ -11,89 +11,111 @@ from rljob_api.spec import RLJobSpec
 from rljob_operator.kube import Kube
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.sandboxes import ROLE, SandboxPodContext
+from rljob_operator.resources.sandboxes import SANDBOX_ROLE, SandboxPodContext
 from rljob_operator.sandboxes.limits import Limits
-from rljob_operator.sandboxes.observed import DELETED, Seen
+from rljob_operator.sandboxes.observed import DELETED_STATE, Seen
 from rljob_operator.sandboxes.reconciler import SandboxReconciler
-from rljob_operator.sandboxes.sharing import Pace, share
+from rljob_operator.sandboxes.sharing import CreationRateLimiter, share
 from rljob_operator.watch.store import Key
 
-DELETED_AT_ONCE = 32
+DELETE_BATCH_SIZE = 32
 
 
 class SandboxManager:
+    """Caches all sandbox pods, and runs a `SandboxReconciler` for each preflight or driver that uses sandboxes."""
+
     def __init__(self, kube: Kube, limits: Limits, operator_key: str, nameservers: Sequence[str] = ()) -> None:
+        self._kube = kube
+        self._limits = limits
+        self._operator_key = operator_key
         self._nameservers = nameservers
-        self._kube, self._limits, self._key, self._pace = kube, limits, operator_key, Pace(limits.per_second)
+        self._rate_limiter = CreationRateLimiter(limits.per_second)
         self._pods: dict[Key, dict[str, Seen]] = {}
-        self._keepers: dict[Key, SandboxReconciler] = {}
+        """Each job's sandbox pods, by pod name."""
+        self._reconcilers: dict[Key, SandboxReconciler] = {}
 
     def note(self, body: Json, gone: bool) -> Key | None:
-        """The job to look at again, if the pod is of no attempt that is known to run."""
+        """Handles a watch event for a sandbox pod.
+
+        Returns the key of the job to reconcile, if the pod belongs to no attempt that is known to be running.
+        """
         key = (body["metadata"]["namespace"], body["metadata"]["labels"][JOB_UID_LABEL])
-        return self._note(key, Seen.of(body, gone), gone)
+        return self._store_pod(key, Seen.of(body, gone=gone), gone=gone)
 
     def uids(self) -> set[str]:
-        return {each.uid for pods in self._pods.values() for each in pods.values()}
+        """Returns the UIDs of all cached sandbox pods."""
+        return {pod.uid for pods in self._pods.values() for pod in pods.values()}
 
-    def lose(self, uids: Collection[str]) -> Iterator[Key]:
+    def mark_deleted(self, uids: Collection[str]) -> Iterator[Key]:
+        """Treats these pods as deleted, and yields the keys of their jobs."""
         for key, pods in list(self._pods.items()):
-            for seen in [each for each in pods.values() if each.uid in uids]:
-                self._note(key, replace(seen, deleted=True, state=DELETED), gone=True)
+            for pod in [pod for pod in pods.values() if pod.uid in uids]:
+                self._store_pod(key, replace(pod, deleted=True, state=DELETED_STATE), gone=True)
                 yield key
 
-    def _note(self, key: Key, seen: Seen, gone: bool) -> Key | None:
-        pods, keeper = self._pods.setdefault(key, {}), self._keepers.get(key)
-        pods[seen.name] = seen
+    def _store_pod(self, key: Key, pod: Seen, *, gone: bool) -> Key | None:
+        """Updates the cache and the job's reconciler. Returns `key` if the pod exists and has no reconciler."""
+        pods = self._pods.setdefault(key, {})
+        reconciler = self._reconcilers.get(key)
         if gone:
-            del pods[seen.name]
-        if keeper:
-            keeper.note(seen)
+            pods.pop(pod.name, None)
+        else:
+            pods[pod.name] = pod
+        if reconciler:
+            reconciler.on_pod_changed(pod)
         elif not pods:
             del self._pods[key]
-        return None if seen.deleted or (keeper and keeper.yard.owner.uid == seen.owner) else key
+        is_managed = reconciler and reconciler.context.owner.uid == pod.owner
+        return None if pod.deleted or is_managed else key
 
     async def serve(
         self, job: JobRef, spec: RLJobSpec | None, owner_uid: str | None, owner: ObservedPod | None, placement: Json
     ) -> None:
-        """`owner_uid` is of the job's present preflight or driver. No other keeps its sandboxes."""
+        """Runs a reconciler for the job's current preflight or driver pod, and deletes the sandboxes of any other.
+
+        `owner_uid` is the UID of that pod, and `owner` is the pod itself if it has been observed.
+        """
         key = (job.namespace, job.uid)
-        if key in self._keepers and self._keepers[key].yard.owner.uid != owner_uid:
+        if key in self._reconcilers and self._reconcilers[key].context.owner.uid != owner_uid:
             await self.forget(key)
-        if key not in self._keepers and spec and spec.has_sandboxes and owner and owner.address:
-            secret = sync.derive_key(self._key, "sandboxes", job.uid, owner.attempt)
-            yard = SandboxPodContext(job, spec, owner, self._limits, placement, self._nameservers)
-            self._keepers[key] = SandboxReconciler(yard, secret, self._pods.setdefault(key, {}), self._kube, self)
+        if key not in self._reconcilers and spec and spec.has_sandboxes and owner and owner.address:
+            sync_key = sync.derive_key(self._operator_key, "sandboxes", job.uid, owner.attempt)
+            context = SandboxPodContext(job, spec, owner, self._limits, placement, self._nameservers)
+            pods = self._pods.setdefault(key, {})
+            self._reconcilers[key] = SandboxReconciler(context, sync_key, pods, self._kube, self)
         stale = [
-            each
-            for each in self._pods.get(key, {}).values()
-            if each.owner not in (None, owner_uid) and each.name.startswith(job.name_of(ROLE)) and not each.deleted
+            pod
+            for pod in self._pods.get(key, {}).values()
+            if pod.owner not in (None, owner_uid) and pod.name.startswith(job.name_of(SANDBOX_ROLE)) and not pod.deleted
         ]
-        for start in range(0, len(stale), DELETED_AT_ONCE):
-            batch = stale[start : start + DELETED_AT_ONCE]
-            await asyncio.gather(*(self._kube.delete("Pod", job.namespace, each.name, each.uid) for each in batch))
-            for each in batch:
-                self._pods.get(key, {}).pop(each.name, None)
+        for start in range(0, len(stale), DELETE_BATCH_SIZE):
+            batch = stale[start : start + DELETE_BATCH_SIZE]
+            await asyncio.gather(*(self._kube.delete("Pod", job.namespace, pod.name, pod.uid) for pod in batch))
+            for pod in batch:
+                self._pods.get(key, {}).pop(pod.name, None)
 
     async def forget(self, key: Key) -> None:
-        if keeper := self._keepers.pop(key, None):
-            await keeper.close()
+        """Stops the job's reconciler, without deleting any pod."""
+        if reconciler := self._reconcilers.pop(key, None):
+            await reconciler.close()
         if not self._pods.get(key):
             self._pods.pop(key, None)
 
     async def close(self) -> None:
-        for key in list(self._keepers):
+        for key in list(self._reconcilers):
             await self.forget(key)
 
-    def room(self, keeper: SandboxReconciler) -> int:
-        return share(self._limits.total, (each.demand for each in self._keepers.values() if each is not keeper))
+    def share_for(self, reconciler: SandboxReconciler) -> int:
+        """Returns how many sandboxes the reconciler's job may have, given the demand of the other jobs."""
+        other_demands = (other.demand for other in self._reconcilers.values() if other is not reconciler)
+        return share(self._limits.total, other_demands)
 
-    async def turn(self) -> None:
-        """Drivers keep to their shares, and this holds whether they do or not."""
-        await self._pace.turn()
+    async def wait_for_capacity(self) -> None:
+        """Waits until the rate limit and the total allow another pod. This holds even if a driver exceeds its share."""
+        await self._rate_limiter.wait()
         while sum(map(len, self._pods.values())) >= self._limits.total:
             await asyncio.sleep(0.25)
-            for pods in self._pods.values():  # The watch may never tell that one of these has gone.
-                for name in [name for name, each in pods.items() if each.deleted]:
+            for pods in self._pods.values():  # The watch may never report that a terminating pod is gone.
+                for name in [name for name, pod in pods.items() if pod.deleted]:
                     del pods[name]
-            await self._pace.turn()
+            await self._rate_limiter.wait()

@@ -1,4 +1,4 @@
-"""How a sandbox stands, and who is to blame if it has ended."""
+"""Derives a sandbox's state from its pod, including whether the sandbox's own code or the cluster ended it."""
 
 import re
 from dataclasses import dataclass
@@ -11,60 +11,76 @@ from rljob_api.status import plain
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.sandboxes import EGRESS_LABEL
 
-# The kubelet's words for a pod that is over a limit of its own, and not on a node that is short of disk.
-OWN_DISK = ("exceeds the total limit of containers", "exceeded its local ephemeral storage limit")
+# Fragments of the kubelet's messages about a pod that exceeded its own disk limit, as opposed to a full node.
+DISK_LIMIT_PHRASES = ("exceeds the total limit of containers", "exceeded its local ephemeral storage limit")
 
-NO_SUCH_IMAGE = re.compile("not found|manifest unknown|unauthorized|denied|forbidden|invalid reference", re.IGNORECASE)
+PERMANENT_PULL_ERROR = re.compile(
+    "not found|manifest unknown|unauthorized|denied|forbidden|invalid reference", re.IGNORECASE
+)
 
-DELETED = SandboxState(ended="lost", message="was deleted")
+DELETED_STATE = SandboxState(ended="lost", message="was deleted")
 
 
 @dataclass(frozen=True)
 class Seen:
+    """The facts about a sandbox pod that the operator keeps."""
+
     name: str
     uid: str
     owner: str | None
+    """The UID of the preflight or driver pod that requested the sandbox."""
     egress: str | None
+    """The value of the pod's egress label, which selects its NetworkPolicy."""
     deleted: bool
     state: SandboxState
 
     @classmethod
     def of(cls, body: Json, gone: bool = False) -> Self:
-        pod = ObservedPod.of(body, gone)
-        state = _ending(pod, body.get("status", {})) or _waiting(pod, body)
+        """Summarizes a Pod object. `gone` says that the watch reported its deletion."""
+        pod = ObservedPod.of(body, gone=gone)
+        state = _ended_state(pod, body.get("status", {})) or _live_state(pod, body)
         state = state.but(message=plain(state.message, 400))
         return cls(pod.name, pod.uid, pod.owner, body["metadata"]["labels"].get(EGRESS_LABEL), pod.deleted, state)
 
 
-def _ending(pod: ObservedPod, status: Json) -> SandboxState | None:
-    if any(words in status.get("message", "") for words in OWN_DISK):
+def _ended_state(pod: ObservedPod, status: Json) -> SandboxState | None:
+    """Returns how the sandbox ended, or None if it has not.
+
+    It ended as "own" if the code in it is the cause, "lost" if the cluster is, and "failed" if it could not start.
+    """
+    if any(phrase in status.get("message", "") for phrase in DISK_LIMIT_PHRASES):
         return SandboxState(ended="own", message="used more disk than its limit")
     if pod.disruption is not None or status.get("reason") == "Evicted":
         return SandboxState(ended="lost", message=f"was taken away by the cluster. {pod.disruption or ''}".strip())
     if pod.deleted:
-        return DELETED
+        return DELETED_STATE
     if not pod.exit:
         return None
-    ran = any("terminated" in each.get("state", {}) for each in status.get("containerStatuses", []))
-    # The helper ends with 0 once its worker has hung up. The runtime says 255 of a container that it has lost.
+    # The helper exits with 0 when its worker disconnects. The container runtime reports 255 for a container it lost.
     if pod.exit.code in (None, 0, 255) or pod.exit.reason == "ContainerStatusUnknown":
         return SandboxState(
             ended="lost", message=f"was cut off from its worker, or lost by its node. {pod.exit.message}"
         )
-    if not ran or pod.exit.reason == "StartError":
+    has_run = any("terminated" in container.get("state", {}) for container in status.get("containerStatuses", []))
+    if not has_run or pod.exit.reason == "StartError":
         return SandboxState(
             ended="failed", reason=Reason.SANDBOX_CANNOT_START, message=pod.exit.message or pod.exit.reason
         )
-    how = "ran out of memory" if pod.exit.reason == "OOMKilled" else f"ended with code {pod.exit.code}"
-    return SandboxState(ended="own", message=f"{how}. {pod.exit.message}".strip(". "))
+    summary = "ran out of memory" if pod.exit.reason == "OOMKilled" else f"ended with code {pod.exit.code}"
+    return SandboxState(ended="own", message=f"{summary}. {pod.exit.message}".strip(". "))
 
 
-def _waiting(pod: ObservedPod, body: Json) -> SandboxState:
-    if not (trouble := pod.trouble):
+def _live_state(pod: ObservedPod, body: Json) -> SandboxState:
+    """Returns the state of a pod that has not ended. A start problem that waiting cannot fix makes it "failed"."""
+    problem = pod.trouble
+    if not problem:
         return SandboxState(address=pod.address if pod.running_since else None)
-    message = trouble.message.replace("spec.pod.imagePullSecrets", "sandbox.pod.imagePullSecrets")
-    passing = trouble.reason == Reason.IMAGE_PULL_FAILED and not NO_SUCH_IMAGE.search(message)
-    crowded = not body["spec"].get("nodeName")
+    message = problem.message.replace("spec.pod.imagePullSecrets", "sandbox.pod.imagePullSecrets")
+    is_temporary = problem.reason == Reason.IMAGE_PULL_FAILED and not PERMANENT_PULL_ERROR.search(message)
+    is_unscheduled = not body["spec"].get("nodeName")
     return SandboxState(
-        ended=None if passing or crowded else "failed", crowded=crowded, reason=trouble.reason, message=message
+        ended=None if is_temporary or is_unscheduled else "failed",
+        crowded=is_unscheduled,
+        reason=problem.reason,
+        message=message,
     )

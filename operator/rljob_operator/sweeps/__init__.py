@@ -1,1 +1,1 @@
-"""RLSweeps. `rljob run` makes the same decisions for one on a single machine."""
+"""The controller for RLSweeps. `rljob run` uses the same `decide` to run a sweep on one machine."""

@@ -1,4 +1,4 @@
-"""Writes a sweep's next status, and only then makes and stops its jobs. So a restart repeats no trial."""
+"""The RLSweep controller."""
 
 import asyncio
 
@@ -18,83 +18,104 @@ from rljob_operator.watch.store import Key, Store
 RECHECK_SECONDS = 30
 
 
-def owner_of(job: Json) -> Key | None:
-    owners = (each for each in job["metadata"].get("ownerReferences", []) if each["kind"] == SWEEP_KIND)
-    return next(((job["metadata"]["namespace"], each["uid"]) for each in owners), None)
+def owning_sweep(job: Json) -> Key | None:
+    """Returns the key of the sweep that the job is a trial of, if any."""
+    for owner in job["metadata"].get("ownerReferences", []):
+        if owner["kind"] == SWEEP_KIND:
+            return job["metadata"]["namespace"], owner["uid"]
+    return None
 
 
 class SweepController:
+    """Reconciles RLSweeps. It writes the status before it creates or suspends jobs, so a restart repeats no trial."""
+
     def __init__(self, kube: Kube, store: Store, queue: WorkQueue) -> None:
-        self._kube, self._store, self._queue = kube, store, queue
-        self._obstacles: dict[Key, ApiError] = {}
+        self._kube = kube
+        self._store = store
+        self._queue = queue
+        self._trial_errors: dict[Key, ApiError] = {}
+        """For each sweep, the error from creating or suspending a job in its last reconcile."""
 
     async def reconcile(self, key: Key) -> None:
+        """Brings one sweep's status and jobs up to date."""
         sweep = self._store.sweeps.get(key)
         if sweep is None or "deletionTimestamp" in sweep["metadata"]:
-            self._obstacles.pop(key, None)
+            self._trial_errors.pop(key, None)
             return
-        metadata, old = sweep["metadata"], RLSweepStatus.model_validate(sweep.get("status", {}))
+        namespace, _ = key
+        metadata = sweep["metadata"]
+        old = RLSweepStatus.model_validate(sweep.get("status", {}))
         try:
-            (spec := validate(RLSweepSpec, sweep["spec"], "spec")).check()
+            spec = validate(RLSweepSpec, sweep["spec"], "spec")
+            spec.check()
         except Refusal as refusal:
-            await self._write(sweep, old, in_sweep_phase(old, Phase.FAILED, refusal.reason, refusal.message, now()))
+            failed = in_sweep_phase(old, Phase.FAILED, refusal.reason, refusal.message, now())
+            await self._write_status(sweep, old, failed)
             return
-        jobs = await self._jobs(key, old)
+        jobs = await self._trial_jobs(key, old)
         statuses = {name: RLJobStatus.model_validate(job.get("status", {})) for name, job in jobs.items()}
-        prefix = f"{metadata['name'][:200].rstrip('-.')}-{metadata['uid'][:5]}"
-        new = await asyncio.to_thread(decide, spec, old, statuses, prefix, now())
-        if (error := self._obstacles.get(key)) and new.phase == Phase.RUNNING:
-            new = in_sweep_phase(
-                new, Phase.RUNNING, Reason.API_ERROR, f"A trial cannot be made or stopped: {error.message}", now()
-            )
-        if not await self._write(sweep, old, new):
+        job_prefix = f"{metadata['name'][:200].rstrip('-.')}-{metadata['uid'][:5]}"
+        new = await asyncio.to_thread(decide, spec, old, statuses, job_prefix, now())
+        last_error = self._trial_errors.get(key)
+        if last_error and new.phase == Phase.RUNNING:
+            message = f"A trial cannot be made or stopped: {last_error.message}"
+            new = in_sweep_phase(new, Phase.RUNNING, Reason.API_ERROR, message, now())
+        if not await self._write_status(sweep, old, new):
             self._queue.add_after(key, 1)
             return
-        self._obstacles.pop(key, None)
+        self._trial_errors.pop(key, None)
         for trial in new.trials:
             try:
                 if trial.state == TrialState.RUNNING and not trial.seen:
-                    if not await self._kube.exists(KIND, key[0], trial.job):
-                        await self._kube.ensure(_job(sweep, trial.job, spec.trial(trial.parameters)))
+                    if not await self._kube.exists(KIND, namespace, trial.job):
+                        await self._kube.ensure(_build_trial_job(sweep, trial.job, spec.trial(trial.parameters)))
                 elif trial.state == TrialState.STOPPING and not jobs[trial.job]["spec"].get("suspend"):
                     await self._kube.suspend_job(jobs[trial.job])
-            except ApiError as refused:
-                self._obstacles[key] = refused
+            except ApiError as error:
+                self._trial_errors[key] = error
         if new.phase == Phase.RUNNING:
-            self._queue.add_after(key, RECHECK_SECONDS if (key in self._obstacles) == bool(error) else 1)
+            # If an error has just appeared or cleared, the status should show that soon.
+            status_is_outdated = (key in self._trial_errors) != bool(last_error)
+            self._queue.add_after(key, 1 if status_is_outdated else RECHECK_SECONDS)
 
-    async def _jobs(self, key: Key, status: RLSweepStatus) -> dict[str, Json]:
-        """One that the watch has not shown is looked for, since a cache may only be late."""
-        found = {job["metadata"]["name"]: job for job in self._store.jobs.values() if owner_of(job) == key}
+    async def _trial_jobs(self, key: Key, status: RLSweepStatus) -> dict[str, Json]:
+        """Returns the sweep's jobs by name. An active job that the cache lacks is read live, in case the cache lags."""
+        namespace, _ = key
+        jobs = {job["metadata"]["name"]: job for job in self._store.jobs.values() if owning_sweep(job) == key}
         for trial in status.trials:
-            if trial.active and trial.seen and trial.job not in found:
-                live = await self._kube.get(KIND, key[0], trial.job)
-                found |= {trial.job: live} if live and owner_of(live) == key else {}
-        return found
+            if trial.active and trial.seen and trial.job not in jobs:
+                live = await self._kube.get(KIND, namespace, trial.job)
+                if live and owning_sweep(live) == key:
+                    jobs[trial.job] = live
+        return jobs
 
-    async def _write(self, sweep: Json, old: RLSweepStatus, new: RLSweepStatus) -> bool:
-        """False if the sweep had changed."""
-        if (new := new.but(observed_generation=sweep["metadata"]["generation"])) == old:
+    async def _write_status(self, sweep: Json, old: RLSweepStatus, new: RLSweepStatus) -> bool:
+        """Writes the status if it has changed. Returns False if the sweep was modified since it was read."""
+        new = new.but(observed_generation=sweep["metadata"]["generation"])
+        if new == old:
             return True
-        if written := await self._kube.write_status(sweep, new.to_json()):
-            self._store.note_sweep(written)
+        written = await self._kube.write_status(sweep, new.to_json())
+        if written:
+            self._store.update_sweep(written)
         return written is not None
 
 
-def _job(sweep: Json, name: str, spec: Json) -> Json:
+def _build_trial_job(sweep: Json, name: str, spec: Json) -> Json:
+    """Returns the RLJob for one trial, owned by the sweep."""
     metadata = sweep["metadata"]
     owner = {"apiVersion": API_VERSION, "kind": SWEEP_KIND, "name": metadata["name"], "uid": metadata["uid"]}
+    labels = inheritable(sweep, "labels") | queue_labels(sweep) | {SWEEP_LABEL: metadata["name"][:63].rstrip("-.")}
+    annotations = inheritable(sweep, "annotations")
+    if FILES_ANNOTATION in metadata.get("annotations", {}):
+        annotations[FILES_ANNOTATION] = metadata["annotations"][FILES_ANNOTATION]
     return {
         "apiVersion": API_VERSION,
         "kind": KIND,
         "metadata": {
             "name": name,
             "namespace": metadata["namespace"],
-            "labels": inheritable(sweep, "labels")
-            | queue_labels(sweep)
-            | {SWEEP_LABEL: metadata["name"][:63].rstrip("-.")},
-            "annotations": inheritable(sweep, "annotations")
-            | {key: text for key, text in metadata.get("annotations", {}).items() if key == FILES_ANNOTATION},
+            "labels": labels,
+            "annotations": annotations,
             "ownerReferences": [owner | {"controller": True}],
         },
         "spec": spec,

@@ -1,4 +1,4 @@
-"""One pure function from a sweep and its jobs to its next status, which says all that is to be done."""
+"""The pure function that computes a sweep's next status from the statuses of its jobs."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -9,74 +9,100 @@ from rljob_api.reasons import Reason
 from rljob_api.status import Condition, Phase, RLJobStatus, plain
 from rljob_api.sweep import Candidate, RLSweepSpec, RLSweepStatus, SweepSummary, Trial, TrialState
 
-MARKS, LEAST_TO_COMPARE = 4, 3
-# If so many have failed, and none has got anywhere, the template is at fault.
-HOPELESS_AFTER = 3
+# For early stopping, a trial's steps are divided into this many equal parts. Its best score after a part is a "mark".
+MARK_INTERVALS = 4
+MIN_TRIALS_TO_COMPARE = 3
+# If this many trials have failed and none has a score, the template is at fault, and no more trials are started.
+MAX_FAILURES_WITHOUT_SCORE = 3
 
 
 def decide(
-    spec: RLSweepSpec, status: RLSweepStatus, jobs: Mapping[str, RLJobStatus], prefix: str, now: datetime
+    spec: RLSweepSpec, status: RLSweepStatus, jobs: Mapping[str, RLJobStatus], job_prefix: str, now: datetime
 ) -> RLSweepStatus:
-    """Once it is written, a running trial that was never seen is to get its job, and a stopping one be suspended."""
-    trials = [_updated(spec, trial, jobs.get(trial.job)) for trial in status.trials]
-    if spec.stop_early:
-        trials = [_judged(old, new, trials) for old, new in zip(status.trials, trials, strict=True)]
-    while len(trials) < spec.trials and sum(each.active for each in trials) < spec.parallel and not _hopeless(trials):
-        trials.append(_proposed(spec, trials, f"{prefix}-{len(trials) + 1}"))
+    """Returns the sweep's next status, which also implies the actions to take.
 
-    leader = max((each for each in trials if each.merit is not None), key=lambda each: each.merit or 0, default=None)
-    best = leader and Candidate(**{name: getattr(leader, name) for name in Candidate.model_fields})
-    ended = f"{sum(not each.active for each in trials)}/{spec.trials}"
-    summary = SweepSummary(trials=ended, reward=f"{best.reward:.3f}" if best else None)
+    After writing it, the caller creates the job of each running trial that is not `seen` yet, and suspends the job of
+    each stopping trial. `jobs` holds the statuses of the sweep's jobs by name.
+    """
+    trials = [_update_trial(spec, trial, jobs.get(trial.job)) for trial in status.trials]
+    if spec.stop_early:
+        trials = [_stop_if_below_median(old, new, trials) for old, new in zip(status.trials, trials, strict=True)]
+    while len(trials) < spec.trials and _count_active(trials) < spec.parallel and not _template_is_broken(trials):
+        trials.append(_new_trial(spec, trials, f"{job_prefix}-{len(trials) + 1}"))
+
+    best = _best_candidate(trials)
+    ended = len(trials) - _count_active(trials)
+    summary = SweepSummary(trials=f"{ended}/{spec.trials}", reward=f"{best.reward:.3f}" if best else None)
     status = status.but(trials=trials, best=best, summary=summary)
-    failed = [each for each in trials if each.state == TrialState.FAILED]
-    cause = f"{len(failed)} of the trials failed, such as {failed[0].job}: {failed[0].message}" if failed else None
-    if any(each.active for each in trials):
-        return in_sweep_phase(status, Phase.RUNNING, Reason.TRIALS_FAILED if failed else None, cause, now)
+    failed = [trial for trial in trials if trial.state == TrialState.FAILED]
+    message = f"{len(failed)} of the trials failed, such as {failed[0].job}: {failed[0].message}" if failed else None
+    if any(trial.active for trial in trials):
+        return in_sweep_phase(status, Phase.RUNNING, Reason.TRIALS_FAILED if failed else None, message, now)
     if best is None:
-        return in_sweep_phase(
-            status, Phase.FAILED, Reason.TRIALS_FAILED, cause or "No trial has an evaluated checkpoint.", now
-        )
-    return in_sweep_phase(status, Phase.SUCCEEDED, Reason.COMPLETED, cause, now)
+        message = message or "No trial has an evaluated checkpoint."
+        return in_sweep_phase(status, Phase.FAILED, Reason.TRIALS_FAILED, message, now)
+    return in_sweep_phase(status, Phase.SUCCEEDED, Reason.COMPLETED, message, now)
 
 
 def in_sweep_phase(
-    status: RLSweepStatus, phase: Phase, reason: str | None, message: str | None, now: datetime
+    status: RLSweepStatus, phase: Phase, reason: Reason | None, message: str | None, now: datetime
 ) -> RLSweepStatus:
-    kind = {Phase.SUCCEEDED: "Complete", Phase.FAILED: "Failed"}.get(phase)
-    since = (status.completion_time if phase == status.phase else None) or now
-    message = message and plain(message)
-    conditions = (
-        [Condition(type=kind, status="True", reason=reason or kind, message=message or "", last_transition_time=since)]
-        if kind
-        else []
-    )
+    """Returns the status in `phase`. A final phase also gets its condition and a completion time."""
+    if message:
+        message = plain(message)
+    conditions = []
+    completion_time = None
+    if condition_type := {Phase.SUCCEEDED: "Complete", Phase.FAILED: "Failed"}.get(phase):
+        completion_time = status.completion_time if phase == status.phase and status.completion_time else now
+        condition = Condition(
+            type=condition_type,
+            status="True",
+            reason=reason or condition_type,
+            message=message or "",
+            last_transition_time=completion_time,
+        )
+        conditions.append(condition)
     return status.but(
-        phase=phase, reason=reason, message=message, conditions=conditions, completion_time=kind and since
+        phase=phase, reason=reason, message=message, conditions=conditions, completion_time=completion_time
     )
 
 
-def _updated(spec: RLSweepSpec, trial: Trial, job: RLJobStatus | None) -> Trial:
+def _count_active(trials: Sequence[Trial]) -> int:
+    return sum(trial.active for trial in trials)
+
+
+def _best_candidate(trials: Sequence[Trial]) -> Candidate | None:
+    """Returns the trial with the highest score, as status.best shows it."""
+    scored = [trial for trial in trials if trial.merit is not None]
+    if not scored:
+        return None
+    best = max(scored, key=lambda trial: trial.merit or 0)
+    return Candidate(**{name: getattr(best, name) for name in Candidate.model_fields})
+
+
+def _update_trial(spec: RLSweepSpec, trial: Trial, job: RLJobStatus | None) -> Trial:
+    """Returns an active trial with the score, marks and state that its job's status shows."""
     if not trial.active or (job is None and not trial.seen):
         return trial
-    if job is None:  # Its checkpoint may have gone with it.
+    if job is None:  # The score is dropped, because the checkpoint may have been deleted with the job.
         return Trial(
             job=trial.job, parameters=trial.parameters, state=TrialState.FAILED, message="Its job was deleted."
         )
     trial = trial.but(seen=True)
-    if job.checkpoint and job.evaluation:
-        # The best evaluation has no checkpoint if it is the one before training, or while that is being written.
-        known = {each.step: each for each in (job.evaluation.best, job.evaluation.last) if each and not each.lost}
-        for saved in (job.checkpoint.best, job.checkpoint.latest):
-            if saved and (score := known.get(saved.step)):
+    evaluation = job.evaluation
+    if job.checkpoint and evaluation:
+        # The best evaluation has no checkpoint if it ran before training, or while the checkpoint is being written.
+        scores_by_step = {score.step: score for score in (evaluation.best, evaluation.last) if score and not score.lost}
+        for checkpoint in (job.checkpoint.best, job.checkpoint.latest):
+            if checkpoint and (score := scores_by_step.get(checkpoint.step)):
                 trial = trial.but(
-                    reward=score.reward, metric=score.metric, faulted=score.faulted or None, checkpoint=saved
+                    reward=score.reward, metric=score.metric, faulted=score.faulted or None, checkpoint=checkpoint
                 )
                 break
     steps = trial.parameters.get("steps", spec.template.spec.steps)
-    if (scores := job.evaluation) and scores.best and scores.last.step < steps:
-        reached = MARKS * scores.last.step // steps
-        trial = trial.but(marks=trial.marks + [scores.best.merit] * (reached - len(trial.marks)))
+    if evaluation and evaluation.best and evaluation.last.step < steps:
+        marks_reached = MARK_INTERVALS * evaluation.last.step // steps
+        trial = trial.but(marks=trial.marks + [evaluation.best.merit] * (marks_reached - len(trial.marks)))
     if job.phase == Phase.FAILED:
         return trial.but(state=TrialState.FAILED, message=plain(f"{job.reason}: {job.message}", 300))
     if job.phase == Phase.SUSPENDED and trial.state == TrialState.STOPPING:
@@ -84,27 +110,29 @@ def _updated(spec: RLSweepSpec, trial: Trial, job: RLJobStatus | None) -> Trial:
     return trial.but(state=TrialState.SUCCEEDED) if job.phase == Phase.SUCCEEDED else trial
 
 
-def _judged(before: Trial, trial: Trial, trials: Sequence[Trial]) -> Trial:
-    """Only as it reaches a mark."""
-    if trial.state != TrialState.RUNNING or len(trial.marks) == len(before.marks):
+def _stop_if_below_median(old_trial: Trial, trial: Trial, trials: Sequence[Trial]) -> Trial:
+    """Stops a trial that has just reached a mark with a score below the other trials' median at that mark."""
+    if trial.state != TrialState.RUNNING or len(trial.marks) == len(old_trial.marks):
         return trial
-    mark = len(trial.marks) - 1
-    others = [each.marks[mark] for each in trials if each is not trial and len(each.marks) > mark]
-    trails = len(others) >= LEAST_TO_COMPARE and trial.marks[mark] < statistics.median(others)
-    return trial.but(state=TrialState.STOPPING) if trails else trial
+    index = len(trial.marks) - 1
+    other_scores = [other.marks[index] for other in trials if other is not trial and len(other.marks) > index]
+    is_behind = len(other_scores) >= MIN_TRIALS_TO_COMPARE and trial.marks[index] < statistics.median(other_scores)
+    return trial.but(state=TrialState.STOPPING) if is_behind else trial
 
 
-def _hopeless(trials: Sequence[Trial]) -> bool:
-    made = [each for each in trials if each.seen]
-    return sum(each.state == TrialState.FAILED for each in made) >= HOPELESS_AFTER and all(
-        each.merit is None for each in made
-    )
+def _template_is_broken(trials: Sequence[Trial]) -> bool:
+    """Returns whether several of the trials that had a job have failed, and none of them has a score."""
+    started = [trial for trial in trials if trial.seen]
+    failed = [trial for trial in started if trial.state == TrialState.FAILED]
+    return len(failed) >= MAX_FAILURES_WITHOUT_SCORE and all(trial.merit is None for trial in started)
 
 
-def _proposed(spec: RLSweepSpec, trials: Sequence[Trial], name: str) -> Trial:
-    from rljob_operator.sweeps.proposal import propose  # An operator without sweeps is spared Optuna's memory.
+def _new_trial(spec: RLSweepSpec, trials: Sequence[Trial], job_name: str) -> Trial:
+    """Returns a trial with newly proposed parameters. It has already failed if they make an invalid spec."""
+    # This import is late so that an operator without sweeps does not spend memory on Optuna.
+    from rljob_operator.sweeps.proposal import propose
 
-    trial = Trial(job=name, parameters=propose(spec, trials))
+    trial = Trial(job=job_name, parameters=propose(spec, trials))
     try:
         spec.trial(trial.parameters)
     except Refusal as refusal:

@@ -1,4 +1,4 @@
-"""Optuna's next values. Its study is made anew from the status each time, so it keeps nothing itself."""
+"""Proposes a trial's parameters with Optuna. The study is rebuilt from the status each time, so it holds no state."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,34 +9,40 @@ from optuna.trial import TrialState
 from rljob_api.base import Json
 from rljob_api.sweep import Parameter, RLSweepSpec, Trial
 
-MOST_DRAWS = 500
+MAX_RANDOM_DRAWS = 500
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 def propose(spec: RLSweepSpec, trials: Sequence[Trial]) -> Json:
-    space = {each.path: _distribution(each) for each in spec.parameters}
+    """Returns the next trial's value for each parameter, by the parameter's path."""
+    space = {parameter.path: _distribution(parameter) for parameter in spec.parameters}
     seed = (spec.seed * 1009 + len(trials)) % 2**32
     sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(max(spec.trials // 4, 3), 10))
     study = optuna.create_study(direction="maximize", sampler=sampler)
-    # One that has failed, or has yet to end, counts as the worst. So the next keeps away from both.
-    worst = min((each.merit for each in trials if each.merit is not None and not each.active), default=None)
-    for trial in trials if worst is not None else ():
-        values = {each.path: _as_drawn(each, trial.parameters.get(each.path)) for each in spec.parameters}
-        merit = worst if trial.active or trial.merit is None else trial.merit
-        study.add_trial(
-            optuna.trial.create_trial(state=TrialState.COMPLETE, value=merit, params=values, distributions=space)
-        )
+    # Trials that are unfinished or have no score get the worst score, which steers the next trial away from them.
+    worst = min((trial.merit for trial in trials if trial.merit is not None and not trial.active), default=None)
+    if worst is not None:
+        for trial in trials:
+            params = {
+                parameter.path: _to_optuna_value(parameter, trial.parameters.get(parameter.path))
+                for parameter in spec.parameters
+            }
+            score = worst if trial.active or trial.merit is None else trial.merit
+            study.add_trial(
+                optuna.trial.create_trial(state=TrialState.COMPLETE, value=score, params=params, distributions=space)
+            )
 
     def candidates() -> Iterator[Json]:
         yield study.ask(space).params
         study.sampler = optuna.samplers.RandomSampler(seed)
-        for _ in range(MOST_DRAWS):
+        for _ in range(MAX_RANDOM_DRAWS):
             yield study.ask(space).params
 
-    # The same values would be the same run. Only once nothing else turns up are they tried again.
-    tried = [each.parameters for each in trials]
+    # The same values would give the same run, so they are repeated only if no random draw finds new ones.
+    used_values = [trial.parameters for trial in trials]
     for drawn in candidates():
-        if (values := {each.path: _as_given(each, drawn[each.path]) for each in spec.parameters}) not in tried:
+        values = {parameter.path: _to_spec_value(parameter, drawn[parameter.path]) for parameter in spec.parameters}
+        if values not in used_values:
             break
     return values
 
@@ -44,19 +50,21 @@ def propose(spec: RLSweepSpec, trials: Sequence[Trial]) -> Json:
 def _distribution(parameter: Parameter) -> distributions.BaseDistribution:
     if parameter.values:
         return distributions.CategoricalDistribution(range(len(parameter.values)))
-    kind = distributions.IntDistribution if parameter.integer else distributions.FloatDistribution
+    distribution_type = distributions.IntDistribution if parameter.integer else distributions.FloatDistribution
     low, high = parameter.ends
-    return kind(low, high, log=parameter.scale == "log")
+    return distribution_type(low, high, log=parameter.scale == "log")
 
 
-def _as_drawn(parameter: Parameter, value: object) -> object:
+def _to_optuna_value(parameter: Parameter, value: object) -> object:
+    """Converts a value from a spec to Optuna's, where a categorical value is an index into `parameter.values`."""
     return parameter.values.index(value) if parameter.values else value
 
 
-def _as_given(parameter: Parameter, drawn: float) -> object:
-    """With few digits, since people copy these into manifests."""
+def _to_spec_value(parameter: Parameter, drawn: float) -> object:
+    """Converts a value from Optuna to a spec's. Floats are rounded, because people copy them into manifests."""
     if parameter.values:
         return parameter.values[int(drawn)]
     low, high = parameter.ends
     rounded = float(f"{drawn:.4g}")
-    return drawn if parameter.integer or not low < rounded < high or high - low < abs(drawn) / 10 else rounded
+    range_is_narrow = high - low < abs(drawn) / 10
+    return drawn if parameter.integer or range_is_narrow or not low < rounded < high else rounded

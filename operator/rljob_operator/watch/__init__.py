@@ -1,1 +1,1 @@
-"""How news reaches the controller: Kubernetes' watches, and the sync with each driver."""
+"""The sources of changes that trigger a reconcile: Kubernetes watches, and the sync with each driver."""

@@ -1,6 +1,6 @@
-"""Holds the watches against a list, once a minute.
+"""Compares the watch caches with a list from the API server, once a minute.
 
-A watch that starts anew never tells of what was deleted meanwhile, and one that has died tells of nothing at all.
+A watch that restarts never reports what was deleted in the meantime, and a watch that has died reports nothing at all.
 """
 
 import asyncio
@@ -10,66 +10,82 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from rljob_api.base import Json
-from rljob_operator.kube import API_TROUBLE, Kube
+from rljob_operator.kube import API_ERRORS, Kube
 from rljob_operator.watch.store import Key
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 30
-Watch = tuple[str, str]
-"""A kind, and a namespace or none."""
+WatchId = tuple[str, str]
+"""The kind that a watch covers, and its namespace. The namespace is empty for a cluster-wide watch."""
 
 
-class Cache(Protocol):
-    def uids(self) -> set[str]: ...
+class AuditedCache(Protocol):
+    """A cache that is fed by watches, and that the auditor can correct."""
 
-    def lose(self, uids: Collection[str]) -> Iterable[Key]:
-        """Takes those objects for deleted, and gives what needs another look."""
+    def uids(self) -> set[str]:
+        """Returns the UIDs of the objects that the cache believes to exist."""
+
+    def mark_deleted(self, uids: Collection[str]) -> Iterable[Key]:
+        """Treats these objects as deleted, and yields the keys that must be reconciled again."""
 
 
 class Audit:
+    """Finds the deletions that the watches have missed, and the watches that have died."""
+
     def __init__(
         self,
         kube: Kube,
         selectors: Mapping[str, str],
         namespaces: Sequence[str],
-        caches: Sequence[Cache],
-        look_again: Callable[[Key], None],
+        caches: Sequence[AuditedCache],
+        requeue: Callable[[Key], None],
     ) -> None:
-        """`selectors` are the watches' own, by kind."""
-        self._kube, self._selectors, self._namespaces = kube, selectors, namespaces
-        self._caches, self._look_again = caches, look_again
-        self._heard = Counter[Watch]()
-        """The newest version that each watch has brought."""
-        self._stuck_at: dict[Watch, int] = {}
+        """`selectors` holds the label selector of each watch, by kind."""
+        self._kube = kube
+        self._selectors = selectors
+        self._namespaces = namespaces
+        self._caches = caches
+        self._requeue = requeue
+        self._delivered = Counter[WatchId]()
+        """The highest resourceVersion that each watch has delivered."""
+        self._lagging_at: dict[WatchId, int] = {}
+        """For each watch that lagged behind the last list, the resourceVersion that it had reached by then."""
 
     def heard(self, kind: str, body: Json) -> None:
+        """Records that a watch has delivered this object."""
         watch = (kind, body["metadata"]["namespace"] if self._namespaces else "")
-        self._heard[watch] = max(self._heard[watch], int(body["metadata"]["resourceVersion"]))
+        self._delivered[watch] = max(self._delivered[watch], int(body["metadata"]["resourceVersion"]))
 
-    def dead(self) -> list[Watch]:
-        return [watch for watch, version in self._stuck_at.items() if self._heard[watch] == version]
+    def dead(self) -> list[WatchId]:
+        """Returns the watches that lagged behind the last list, and have delivered nothing newer since."""
+        return [watch for watch, version in self._lagging_at.items() if self._delivered[watch] == version]
 
     async def run(self) -> None:
+        """Audits the watches until it is cancelled."""
         while True:
             await asyncio.sleep(GRACE_SECONDS)
             try:
                 await self.check(GRACE_SECONDS)
-            except API_TROUBLE as error:
+            except API_ERRORS as error:
                 log.warning("The watches could not be checked: %s", error)
 
-    async def check(self, grace: float) -> None:
-        """Within `grace` a sound watch catches up, and it knows how an object ended, which a list does not."""
-        absent, newest = {uid for cache in self._caches for uid in cache.uids()}, Counter[Watch]()
+    async def check(self, grace_seconds: float) -> None:
+        """Lists all watched objects, waits, and then marks the cached objects that were not listed as deleted.
+
+        The wait lets a healthy watch catch up. Its event says how an object ended, which a list cannot.
+        """
+        absent = {uid for cache in self._caches for uid in cache.uids()}
+        listed = Counter[WatchId]()
         for kind, selector in self._selectors.items():
             for namespace in self._namespaces or [""]:
                 async for uid, version in self._kube.versions(kind, namespace, selector):
                     absent.discard(uid)
-                    newest[kind, namespace] = max(newest[kind, namespace], version)
-        behind = {watch: self._heard[watch] for watch, version in newest.items() if self._heard[watch] < version}
-        await asyncio.sleep(grace)
-        self._stuck_at = behind
+                    listed[kind, namespace] = max(listed[kind, namespace], version)
+        lagging = {watch: self._delivered[watch] for watch in listed if self._delivered[watch] < listed[watch]}
+        await asyncio.sleep(grace_seconds)
+        self._lagging_at = lagging
         for kind, namespace in self.dead():
             log.error("The watch on each %s in %s has stopped.", kind, namespace or "the cluster")
         for cache in self._caches:
-            for key in list(cache.lose(absent)):
-                self._look_again(key)
+            for key in list(cache.mark_deleted(absent)):
+                self._requeue(key)

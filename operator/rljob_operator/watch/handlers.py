@@ -1,4 +1,4 @@
-"""kopf's handlers. They only note an object and queue its job."""
+"""The kopf handlers for watch events. They only update a cache, and queue the affected job or sweep."""
 
 from typing import Any
 
@@ -9,59 +9,69 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 from rljob_operator.resources import sandboxes
 from rljob_operator.sandboxes.manager import SandboxManager
-from rljob_operator.sweeps.controller import owner_of
+from rljob_operator.sweeps.controller import owning_sweep
 from rljob_operator.watch.audit import Audit
 from rljob_operator.watch.queue import WorkQueue
 from rljob_operator.watch.store import Store
 
-PODS, CLUSTERS = ("", "v1", "pods"), ("ray.io", "v1", "rayclusters")
+PODS = ("", "v1", "pods")
+CLUSTERS = ("ray.io", "v1", "rayclusters")
+# The label selector of each watch, by kind.
 SELECTORS = {KIND: "", SWEEP_KIND: "", "Pod": JOB_UID_LABEL, "RayCluster": JOB_UID_LABEL}
 
 
-def settings() -> kopf.OperatorSettings:
-    configured = kopf.OperatorSettings()
-    configured.posting.enabled = False
-    # Without these, a connection that died silently would be waited on for ever.
-    configured.watching.server_timeout = 300
-    configured.watching.client_timeout = 330
-    configured.watching.connect_timeout = 30
-    configured.watching.chunk_size = 250
+def kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    # Without these timeouts, kopf would wait forever on a connection that has died silently.
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+    settings.watching.connect_timeout = 30
+    settings.watching.chunk_size = 250
     for resource in (PODS, CLUSTERS):
-        configured.watching.label_selectors[resource] = JOB_UID_LABEL
-    return configured
+        settings.watching.label_selectors[resource] = JOB_UID_LABEL
+    return settings
 
 
-def registry(
-    store: Store, queue: WorkQueue, sweeps: WorkQueue, fleet: SandboxManager, audit: Audit
+def build_registry(
+    store: Store, job_queue: WorkQueue, sweep_queue: WorkQueue, sandbox_manager: SandboxManager, auditor: Audit
 ) -> kopf.OperatorRegistry:
-    handlers = kopf.OperatorRegistry()
-    kopf.on.login(registry=handlers)(kopf.login_with_service_account)
+    """Returns a kopf registry with handlers for RLJobs, RLSweeps, pods and RayClusters."""
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(kopf.login_with_service_account)
 
-    def heard(kind: str, event: Any) -> tuple[Any, bool]:
-        audit.heard(kind, event["object"])
+    def receive(kind: str, event: Any) -> tuple[Any, bool]:
+        """Reports a watch event to the auditor. Returns its object, and whether that was deleted."""
+        auditor.heard(kind, event["object"])
         return event["object"], event["type"] == "DELETED"
 
-    @kopf.on.event(GROUP, VERSION, PLURAL, registry=handlers)
-    async def note_job(event: Any, **_: Any) -> None:
-        if key := store.note_job(*heard(KIND, event)):
-            queue.add(key)
-        if sweep := owner_of(event["object"]):
-            sweeps.add(sweep)
+    @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
+    async def on_job_event(event: Any, **_: Any) -> None:
+        body, gone = receive(KIND, event)
+        if key := store.note_job(body, gone=gone):
+            job_queue.add(key)
+        if sweep_key := owning_sweep(body):
+            sweep_queue.add(sweep_key)
 
-    @kopf.on.event(GROUP, VERSION, SWEEP_PLURAL, registry=handlers)
-    async def note_sweep(event: Any, **_: Any) -> None:
-        sweeps.add(store.note_sweep(*heard(SWEEP_KIND, event)))
+    @kopf.on.event(GROUP, VERSION, SWEEP_PLURAL, registry=registry)
+    async def on_sweep_event(event: Any, **_: Any) -> None:
+        body, gone = receive(SWEEP_KIND, event)
+        sweep_queue.add(store.update_sweep(body, gone=gone))
 
-    @kopf.on.event(*PODS, registry=handlers)
-    async def note_pod(event: Any, **_: Any) -> None:
-        body, gone = heard("Pod", event)
-        is_sandbox = body["metadata"]["labels"].get(ROLE_LABEL) == sandboxes.ROLE
-        if key := fleet.note(body, gone) if is_sandbox else store.note_child(ObservedPod, body, gone):
-            queue.add(key, urgent=gone or "nodeName" in body["spec"])  # A pod without a node holds nothing.
+    @kopf.on.event(*PODS, registry=registry)
+    async def on_pod_event(event: Any, **_: Any) -> None:
+        body, gone = receive("Pod", event)
+        if body["metadata"]["labels"].get(ROLE_LABEL) == sandboxes.SANDBOX_ROLE:
+            key = sandbox_manager.note(body, gone=gone)
+        else:
+            key = store.note_child(ObservedPod, body, gone=gone)
+        if key:
+            job_queue.add(key, urgent=gone or "nodeName" in body["spec"])  # An unscheduled pod holds no resources.
 
-    @kopf.on.event(*CLUSTERS, registry=handlers)
-    async def note_cluster(event: Any, **_: Any) -> None:
-        if key := store.note_child(ObservedCluster, *heard("RayCluster", event)):
-            queue.add(key)
+    @kopf.on.event(*CLUSTERS, registry=registry)
+    async def on_cluster_event(event: Any, **_: Any) -> None:
+        body, gone = receive("RayCluster", event)
+        if key := store.note_child(ObservedCluster, body, gone=gone):
+            job_queue.add(key)
 
-    return handlers
+    return registry

@@ -1,4 +1,4 @@
-"""The newest that the watches have shown of each job and its children."""
+"""The cache of jobs, sweeps and their children that the watches keep up to date."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -9,95 +9,120 @@ from rljob_api.launch import JOB_UID_LABEL
 from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
 Key = tuple[str, str]
-"""A job's namespace and UID. With the namespace in it, a label cannot claim a pod for a job elsewhere."""
+"""A job's or sweep's namespace and UID. With the namespace, a pod's label cannot attach it to a job elsewhere."""
 
-KEPT_GONE = 16
+MAX_DELETED_CHILDREN = 16
 
 
 @dataclass
 class CachedChildren:
+    """One job's pods and RayClusters, by UID."""
+
     present: dict[str, ObservedPod | ObservedCluster] = field(default_factory=dict)
     gone: dict[str, ObservedPod | ObservedCluster] = field(default_factory=dict)
+    """The last state of some deleted children, which may explain why an attempt ended."""
 
 
 class Store:
+    """The latest known state of every RLJob and RLSweep, and of each job's children other than sandboxes.
+
+    In all methods, `gone` says that the watch reported the object's deletion.
+    """
+
     def __init__(self) -> None:
         self.jobs: dict[Key, Json] = {}
         self.sweeps: dict[Key, Json] = {}
         self._children: dict[Key, CachedChildren] = {}
 
     def note_job(self, job: Json, gone: bool = False) -> Key | None:
-        """Its key, if this is news."""
-        key = _note(self.jobs, job, gone)
+        """Stores or removes a job. Returns its key, or None if the cache already has this version or a newer one."""
+        key = _update(self.jobs, job, gone=gone)
         if key and gone:
             self.forget(key)
         return key
 
-    def note_sweep(self, sweep: Json, gone: bool = False) -> Key:
-        _note(self.sweeps, sweep, gone)
+    def update_sweep(self, sweep: Json, gone: bool = False) -> Key:
+        """Stores or removes a sweep, and returns its key."""
+        _update(self.sweeps, sweep, gone=gone)
         return (sweep["metadata"]["namespace"], sweep["metadata"]["uid"])
 
     def note_child(self, kind: type[ObservedPod] | type[ObservedCluster], body: Json, gone: bool = False) -> Key | None:
-        """The job to look at again, unless nothing that matters has changed."""
+        """Stores a pod or RayCluster. Returns the key of the job to reconcile, or None if nothing relevant changed."""
         key = (body["metadata"]["namespace"], body["metadata"]["labels"][JOB_UID_LABEL])
-        return key if self._keep(key, kind.of(body, gone), gone) else None
+        changed = self._store_child(key, kind.of(body, gone=gone), gone=gone)
+        return key if changed else None
 
-    def _keep(self, key: Key, child: ObservedPod | ObservedCluster, gone: bool) -> bool:
+    def _store_child(self, key: Key, child: ObservedPod | ObservedCluster, *, gone: bool) -> bool:
+        """Stores the child, and returns whether it differs from the cached one."""
         children = self._children.setdefault(key, CachedChildren())
-        before = children.present.pop(child.uid, None)
-        (children.gone if gone else children.present)[child.uid] = child
-        if len(children.gone) > KEPT_GONE:
-            del children.gone[_least_telling(list(children.gone.values())).uid]
+        previous = children.present.pop(child.uid, None)
+        if gone:
+            children.gone[child.uid] = child
+        else:
+            children.present[child.uid] = child
+        if len(children.gone) > MAX_DELETED_CHILDREN:
+            del children.gone[_least_informative(list(children.gone.values())).uid]
         if key not in self.jobs and not children.present:
             del self._children[key]
-        return child != before
+        return child != previous
 
     def uids(self) -> set[str]:
-        owners = {uid for _, uid in (*self.jobs, *self.sweeps)}
-        return owners.union(*(each.present for each in self._children.values()))
+        """Returns the UIDs of all cached objects that are believed to exist."""
+        owner_uids = {uid for _, uid in (*self.jobs, *self.sweeps)}
+        return owner_uids.union(*(children.present for children in self._children.values()))
 
-    def lose(self, uids: Collection[str]) -> Iterator[Key]:
+    def mark_deleted(self, uids: Collection[str]) -> Iterator[Key]:
+        """Treats these objects as deleted, and yields the keys that must be reconciled again."""
         for key in [key for key in (*self.jobs, *self.sweeps) if key[1] in uids]:
             self.sweeps.pop(key, None)
             self.forget(key)
             yield key
         for key, children in list(self._children.items()):
-            for child in [each for uid, each in children.present.items() if uid in uids]:
-                self._keep(key, replace(child, deleted=True), gone=True)
+            for child in [child for uid, child in children.present.items() if uid in uids]:
+                self._store_child(key, replace(child, deleted=True), gone=True)
                 yield key
 
     def replace_children(self, key: Key, live: list[ObservedPod | ObservedCluster]) -> None:
+        """Replaces a job's existing children with the result of a list. Deleted children stay cached."""
         self._children.setdefault(key, CachedChildren()).present = {child.uid: child for child in live}
 
     def children(self, key: Key) -> list[ObservedPod | ObservedCluster]:
+        """Returns a job's children, including recently deleted ones."""
         children = self._children.get(key, CachedChildren())
         return list((children.present | children.gone).values())
 
     def forget(self, key: Key) -> None:
+        """Removes a job and its children from the cache."""
         self.jobs.pop(key, None)
         self._children.pop(key, None)
 
 
-def _note(known: dict[Key, Json], body: Json, gone: bool) -> Key | None:
+def _update(cache: dict[Key, Json], body: Json, *, gone: bool) -> Key | None:
+    """Stores or removes a job or sweep. Returns its key, or None if `body` is no newer than the cached version."""
     key = (body["metadata"]["namespace"], body["metadata"]["uid"])
     if gone:
-        known.pop(key, None)
-    # The watch may bring an older version than the answer to this operator's own write.
-    elif key in known and _version(body) <= _version(known[key]):
+        cache.pop(key, None)
+    # The watch may deliver an older version than the response to this operator's own write.
+    elif key in cache and _resource_version(body) <= _resource_version(cache[key]):
         return None
-    else:  # A write without managedFields leaves them as they are, and they are half of the object.
-        known[key] = body | {
-            "metadata": {name: each for name, each in body["metadata"].items() if name != "managedFields"}
-        }
+    else:
+        # managedFields make up half of the object, and a write that omits them leaves them unchanged.
+        metadata = {name: value for name, value in body["metadata"].items() if name != "managedFields"}
+        cache[key] = body | {"metadata": metadata}
     return key
 
 
-def _least_telling(gone: list[ObservedPod | ObservedCluster]) -> ObservedPod | ObservedCluster:
-    """Of pods that are replaced in place, the last matters. Of the others the first does: the rest went with it."""
-    oldest = min(each.attempt for each in gone)
-    among = [each for each in gone if each.attempt == oldest]
-    return next((each for each in among if isinstance(each, ObservedPod) and each.role in REPLACEABLE), among[-1])
+def _least_informative(gone: list[ObservedPod | ObservedCluster]) -> ObservedPod | ObservedCluster:
+    """Returns the deleted child that is best dropped from the cache. It is always one of the oldest attempt.
+
+    Of the pods that are replaced within an attempt, the latest loss matters, so the earliest is dropped. Of the others
+    the first loss matters, because the rest followed from it, so the latest is dropped.
+    """
+    oldest_attempt = min(child.attempt for child in gone)
+    candidates = [child for child in gone if child.attempt == oldest_attempt]
+    replaceable = (child for child in candidates if isinstance(child, ObservedPod) and child.role in REPLACEABLE)
+    return next(replaceable, candidates[-1])
 
 
-def _version(job: Json) -> int:
-    return int(job["metadata"]["resourceVersion"])
+def _resource_version(body: Json) -> int:
+    return int(body["metadata"]["resourceVersion"])
