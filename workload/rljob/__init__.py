@@ -1,4 +1,4 @@
-"""The workload of an RLJob, and what users import."""
+"""The code that runs inside an RLJob's pods, and the public Python API: `run`, `Failure` and `Refusal`."""
 
 import os
 from collections.abc import Mapping
@@ -19,11 +19,11 @@ def run(
 
     Args:
         manifest: An RLJob or RLSweep, as a file or a dict. A dict's relative paths start at the working directory.
-        output: The run's folder, by default a new one in `runs/`. The same one again resumes.
+        output: The run's folder, by default a new one in `runs/`. Passing an existing run's folder resumes it.
         in_process: Runs the whole job in this process, without Ray.
 
     Raises:
-        Refusal: The input cannot work.
+        Refusal: The job was refused, because its manifest or inputs are invalid.
         Failure: The run failed. Both have a `reason` and a `message`.
         KeyboardInterrupt: After Ctrl-C, once the run has saved.
     """
@@ -33,7 +33,7 @@ def run(
 
 
 def __getattr__(name: str) -> Any:
-    """The errors need pydantic, which the processes that import users' code should not wait for."""
+    """Imports the errors lazily. They need pydantic, which would slow the start of processes that run users' code."""
     if name in ("Failure", "Refusal"):
         from rljob_api import errors
 

@@ -1,6 +1,7 @@
-"""For a program that runs as a job's spec.entrypoint. It works in the program's Ray tasks and actors too.
+"""The client through which a job's spec.entrypoint reports steps, saves checkpoints and leases sandboxes.
 
-Outside a job, nothing is reported, saved or restored, so the same program still runs by itself.
+It also works in the entrypoint's Ray tasks and actors. Outside a job, nothing is reported, saved or restored, so the
+same script still runs on its own. docs/entrypoints.md is the guide.
 """
 
 import atexit
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
 
 __all__ = ["folder", "report", "restore", "sandbox", "stop_requested"]
 
-# By the ID of the process that reported it, so that a forked child does not save its parent's step.
+# The `save` function and step of the last report, if that step has no checkpoint. It is keyed by process ID, so that a
+# forked child does not save its parent's step.
 _unsaved: dict[int, tuple[Callable[[Path], object], int]] = {}
 
 
@@ -35,107 +37,123 @@ def report(
     *,
     step: int | None = None,
     save: Callable[[Path], object] | None = None,
-    **figures: SupportsFloat,
+    **metrics: SupportsFloat,
 ) -> None:
-    """Tells that a step has finished: by default the next.
+    """Reports that a step has finished, and saves a checkpoint if one is due.
 
-    When a checkpoint is due, `save` is given an empty folder to fill. If this step is the last and is not saved, that
-    happens as the program exits. Raises SystemExit after spec.steps, and when the job is to stop.
+    Args:
+        reward: The step's mean reward.
+        step: The step's number. By default it is the one after the last reported step.
+        save: Writes a checkpoint to the empty folder that it is given. If this step turns out to be the last and has
+            not been saved, `save` is called when the process exits.
+        **metrics: More metrics to record. Those that are not finite are dropped.
+
+    Raises:
+        SystemExit: The job has reached spec.steps, or must stop.
     """
     if not _in_a_job():
         return
     _unsaved.clear()
-    told = reports.ClientReport(
+    finite_reward = _finite_or_none(reward)
+    numbers = {name: _finite_or_none(value) for name, value in metrics.items()}
+    step_report = reports.ClientReport(
         step=step,
-        reward=_finite(reward),
-        figures={name: number for name, value in figures.items() if (number := _finite(value)) is not None},
+        reward=finite_reward,
+        figures={name: number for name, number in numbers.items() if number is not None},
         can_save=save is not None,
     )
-    with _asking("POST", reports.REPORT, content=told.model_dump_json()) as answer:
-        order = reports.ClientInstructions.model_validate_json(answer.read())
-    if order.save and save:
-        _save(save, order.step, reports.CHECKPOINT)
-    elif save and order.step:
-        _unsaved[os.getpid()] = (save, order.step)
-        # The handler registered last runs first, and `save` may need what others shut down, such as Ray.
+    with _request("POST", reports.REPORT, content=step_report.model_dump_json()) as response:
+        instructions = reports.ClientInstructions.model_validate_json(response.read())
+    if instructions.save and save:
+        _save(save, instructions.step, reports.CHECKPOINT)
+    elif save and instructions.step:
+        _unsaved[os.getpid()] = (save, instructions.step)
+        # Register again so that this handler runs first: `save` may need what other handlers shut down, such as Ray.
         atexit.unregister(_save_at_exit)
         atexit.register(_save_at_exit)
-    if order.end:
+    if instructions.end:
         sys.exit(0)
 
 
 def restore(load: Callable[[Path], object]) -> int:
-    """Gives `load` what `save` last wrote, if there is a checkpoint. Returns its step, or 0."""
+    """Calls `load` with the newest checkpoint's folder and returns its step, or returns 0 if there is no checkpoint."""
     if not _in_a_job():
         return 0
     with tempfile.TemporaryDirectory(prefix="rljob-restore-") as scratch:
-        with _asking("GET", reports.CHECKPOINT) as answer, tempfile.TemporaryFile() as copy:
-            if not (step := int(answer.headers[reports.STEP_HEADER])):
+        with _request("GET", reports.CHECKPOINT) as response, tempfile.TemporaryFile() as packed:
+            step = int(response.headers[reports.STEP_HEADER])
+            if not step:
                 return 0
-            copy.writelines(answer.iter_bytes())
-            copy.seek(0)
-            archive.unpack(copy, Path(scratch))
+            packed.writelines(response.iter_bytes())
+            packed.seek(0)
+            archive.unpack(packed, Path(scratch))
         load(Path(scratch))
     return step
 
 
 def stop_requested() -> bool:
-    """Whether the job is being suspended, edited or evicted. A program that asks this must then end by itself."""
+    """Returns whether the job is being suspended, edited or evicted.
+
+    An entrypoint that calls this function is responsible for exiting once it returns True.
+    """
     if not _in_a_job():
         return False
-    with _asking("GET", reports.STOP) as answer:
-        return answer.read() == b"true"
+    with _request("GET", reports.STOP) as response:
+        return response.read() == b"true"
 
 
 def folder() -> str:
-    """A path or an s3:// address that is the same in every attempt, and the program's alone."""
+    """Returns a path or s3:// URI for the entrypoint's own files. It is the same in every attempt."""
     return os.environ.get(reports.FOLDER, ".")
 
 
 @contextlib.contextmanager
 def sandbox(image: str | None = None, env: dict[str, str] | None = None) -> Iterator["BlockingSandbox"]:
-    """A fresh one, which ends with the block. It needs spec.entrypoint.sandbox."""
+    """Leases a fresh sandbox, which is destroyed when the block ends. The job must set spec.entrypoint.sandbox."""
     from rljob.sandboxes import blocking
 
     if not _in_a_job():
         raise RuntimeError("There are sandboxes only in a job. Start this program with rljob run or rljob submit.")
-    with blocking.lease(_broker(), image, env) as box:
-        yield box
+    with blocking.lease(_broker_settings(), image, env) as leased:
+        yield leased
 
 
 @functools.cache
-def _broker() -> bytes:
-    with _asking("GET", reports.SANDBOXES) as answer:
-        return answer.read()
+def _broker_settings() -> bytes:
+    """Returns the sandbox broker's address and token, and the egress settings, as JSON."""
+    with _request("GET", reports.SANDBOXES) as response:
+        return response.read()
 
 
 def _save_at_exit() -> None:
-    last = _unsaved.pop(os.getpid(), None)
-    if not last or not _in_a_job() or hasattr(sys, "last_value"):  # Python sets that for an uncaught exception.
+    """Saves the last reported step if it has no checkpoint, unless the process is exiting because of an exception."""
+    unsaved = _unsaved.pop(os.getpid(), None)
+    crashed = hasattr(sys, "last_value")  # Python sets this after an uncaught exception.
+    if not unsaved or not _in_a_job() or crashed:
         return
-    save, step = last
+    save, step = unsaved
     try:
-        with _asking("GET", reports.EXIT) as answer:
-            seconds = float(answer.read())
-        with _deadline(seconds):
+        with _request("GET", reports.EXIT) as response:
+            seconds = float(response.read())
+        with _save_timeout(seconds):
             _save(save, step, reports.EXIT)
-    except (Exception, _OutOfTime):  # The program may have closed what `save` needs.
+    except (Exception, _SaveTimeout):  # The entrypoint may have closed what `save` needs.
         traceback.print_exc()
         print(f"rljob: step {step} could not be saved as the program exited.", file=sys.stderr)
 
 
-class _OutOfTime(BaseException):
-    """Not an Exception, which a loop of retries in `save` would catch."""
+class _SaveTimeout(BaseException):
+    """The save at exit took too long. It is not an `Exception`, which a retry loop in `save` might catch."""
 
 
 @contextlib.contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """By a signal, since Python starts no thread once it is exiting."""
+def _save_timeout(seconds: float) -> Iterator[None]:
+    """Interrupts the block after `seconds`. It uses SIGALRM, because Python cannot start a thread while exiting."""
 
-    def give_up(*_: object) -> None:
-        raise _OutOfTime(f"the save took over {seconds:g}s, which is half of spec.timeouts.step")
+    def on_alarm(*_: object) -> None:
+        raise _SaveTimeout(f"the save took over {seconds:g}s, which is half of spec.timeouts.step")
 
-    signal.signal(signal.SIGALRM, give_up)
+    signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
@@ -144,13 +162,14 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 
 def _save(save: Callable[[Path], object], step: int, route: str) -> None:
+    """Calls `save` on a temporary folder, and uploads that to the driver as an archive."""
     with tempfile.TemporaryFile() as packed:
         with tempfile.TemporaryDirectory(prefix="rljob-save-") as scratch:
             save(Path(scratch))
             files = {str(path.relative_to(scratch)): path for path in archive.everything_in(Path(scratch))}
             archive.pack(files, packed, level=0)  # Weights do not compress.
         packed.seek(0)
-        with _asking("PUT", route, content=packed, headers={reports.STEP_HEADER: str(step)}):
+        with _request("PUT", route, content=packed, headers={reports.STEP_HEADER: str(step)}):
             pass
 
 
@@ -158,19 +177,23 @@ def _in_a_job() -> bool:
     return reports.URL in os.environ
 
 
-def _finite(value: SupportsFloat | None) -> float | None:
-    """RLlib's mean is NaN until an episode has ended."""
-    return number if value is not None and math.isfinite(number := float(value)) else None
+def _finite_or_none(value: SupportsFloat | None) -> float | None:
+    """Returns a finite value as a float, or else None. RLlib's mean return, for one, is NaN until an episode ends."""
+    if value is None:
+        return None
+    number = float(value)
+    return number if math.isfinite(number) else None
 
 
 @contextlib.contextmanager
-def _asking(method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
-    # The driver keeps the deadlines. By default httpx would load the system's certificates for every call.
+def _request(method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+    """Sends a request to the driver and yields the streamed response. An error response raises RuntimeError."""
+    # The driver enforces the timeouts. An empty SSL context saves httpx from loading system certificates on each call.
     settings: dict[str, Any] = {"timeout": None, "trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
     with (
-        httpx.Client(headers={"Authorization": f"Bearer {os.environ[reports.TOKEN]}"}, **settings) as own,
-        own.stream(method, os.environ[reports.URL] + path, **request) as answer,
+        httpx.Client(headers={"Authorization": f"Bearer {os.environ[reports.TOKEN]}"}, **settings) as http,
+        http.stream(method, os.environ[reports.URL] + path, **request) as response,
     ):
-        if answer.is_error:
-            raise RuntimeError(f"rljob: {answer.read().decode()}")
-        yield answer
+        if response.is_error:
+            raise RuntimeError(f"rljob: {response.read().decode()}")
+        yield response

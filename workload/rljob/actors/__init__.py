@@ -1,1 +1,1 @@
-"""Actors behind typed handles, on Ray or in this process, and the supervision of them."""
+"""Typed handles to actors, their Ray and in-process runtimes, and their supervision."""

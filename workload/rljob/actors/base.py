@@ -31,50 +31,53 @@ class ResultLost(Exception):
 
 @dataclass(frozen=True)
 class Placement:
-    """Where an actor is to run."""
+    """The request for where an actor should run."""
 
     role: str
-    """Selects the pods, by `rljob_api.groups.role_resource`."""
+    """Selects the group of pods, through the Ray resource that `rljob_api.groups.role_resource` names."""
     gpus: int = 0
     node: str | None = None
+    """The ID of the node that the actor must run on, if any."""
 
 
 @dataclass(frozen=True)
 class Location:
-    """Where an actor does run."""
+    """Where a started actor actually runs."""
 
     node: str
+    """The runtime's ID of the node."""
     host: str
+    """The name of the pod, or of the machine in a local run."""
     devices: tuple[str, ...] = ()
-    """Its GPUs, as in CUDA_VISIBLE_DEVICES."""
+    """The actor's GPUs, as in CUDA_VISIBLE_DEVICES."""
     pid: int = 0
     stack_file: str = ""
-    """The file in which its process writes its stacks, for `stacks.ask`."""
+    """The file to which the actor's process writes stack dumps, for `stacks.dump_process`."""
     memory_kills: int = 0
-    """The kernel's count of out-of-memory kills in its container, as the actor started."""
+    """The kernel's count of out-of-memory kills in the actor's container when the actor started."""
     nccl_logs: str | None = None
     """The folder of NCCL's log, for `rljob.nccl`."""
 
 
 class Host(Protocol):
-    """The services of a runtime to one actor."""
+    """The services that a runtime provides to one actor, from inside that actor."""
 
     @property
     def address(self) -> str:
         """The IP address at which other actors reach this one."""
 
     def locate(self) -> Location:
-        """The location of an actor that needs no devices."""
+        """Returns the location of an actor that needs no GPU. Others call `claim_devices`."""
 
     def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
         """Restricts the actor to the GPUs of its placement, or to `devices`. Call it before importing torch."""
 
     def executor(self, runs_user_code: bool = False) -> Executor:
-        """A new executor for blocking work. It runs one function at a time, in order."""
+        """Returns a new executor for blocking work, which runs one function at a time, in order."""
 
 
 class Actor:
-    """An object whose async methods run concurrently, on one event loop of its own."""
+    """The base class of actors. An actor's async methods run concurrently on its own event loop."""
 
     role: ClassVar[str]
 
@@ -85,15 +88,15 @@ class Actor:
         """Raises if the actor can no longer work."""
 
     async def wait_for_failure(self) -> None:
-        """Never returns. The call fails when the actor does."""
+        """Waits forever, so that the call fails exactly when the actor dies."""
         await asyncio.Event().wait()
 
     async def progress(self) -> int:
-        """A counter that changes for as long as the actor's work advances."""
+        """Returns a counter that keeps changing for as long as the actor's work advances."""
         return 0
 
     async def shut_down(self) -> None:
-        """Frees what the end of a process would free. Only a runtime whose process outlives the actor calls it."""
+        """Frees what exiting the process would free. It is called only if the process outlives the actor."""
 
 
 A = TypeVar("A", bound=Actor)
@@ -101,18 +104,18 @@ A_co = TypeVar("A_co", bound=Actor, covariant=True)
 
 
 class Future(ABC, Generic[T_co]):
-    """The result of a call. Passed to another actor, it lets that one fetch the value without the driver."""
+    """The result of a call. An actor that is passed a future fetches the value directly, bypassing the driver."""
 
     actor_id: str | None
-    """The actor that makes the value."""
+    """The ID of the actor that produces the value, or None for a value from `Runtime.put`."""
 
     @abstractmethod
     def result(self) -> T_co:
-        """Blocks. Raises the method's own exception, `ActorDied` or `ResultLost`."""
+        """Waits for the value and returns it. Raises the method's own exception, `ActorDied` or `ResultLost`."""
 
     @abstractmethod
     def __await__(self) -> Generator[Any, None, T_co]:
-        """Like `result`, inside an actor."""
+        """Awaits the value. Use it instead of `result` inside an actor."""
 
 
 class Handle(ABC, Generic[A_co]):
@@ -137,7 +140,7 @@ class Handle(ABC, Generic[A_co]):
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> tuple[Future[R], Future[S]]:
-        """Calls a method that returns a pair, and gives a future for each half."""
+        """Calls a method that returns a pair, and returns a separate future for each element."""
         first, second = self._submit(method.__name__, args, kwargs, results=2)
         return first, second
 
@@ -145,11 +148,11 @@ class Handle(ABC, Generic[A_co]):
     def _submit(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], results: int
     ) -> Sequence[Future[Any]]:
-        """Sends the call to the actor."""
+        """Sends the call to the actor, and returns `results` futures."""
 
 
 class Runtime(Protocol):
-    """Starts and ends actors, and waits for their calls."""
+    """Starts and kills actors, and waits for their calls."""
 
     shares_process: bool
     """Whether all actors share one interpreter, and so its libraries' global state."""
@@ -159,16 +162,16 @@ class Runtime(Protocol):
     def kill(self, actor: Handle[Actor]) -> None: ...
 
     def put(self, value: R) -> Future[R]:
-        """Stores a value once for several actors."""
+        """Stores a value once, and returns a future that can be passed to several actors."""
 
     def wait(self, futures: Sequence[Future[R]], count: int, timeout: float) -> list[Future[R]]:
         """Waits for `count` futures or the timeout, and returns all that have finished."""
 
     def stacks(self, actors: dict[str, Location]) -> dict[str, str]:
-        """A dump of each actor's stacks, by its id. It is empty for one that does not answer."""
+        """Returns each actor's stack dump by actor ID. The dump of an actor that does not respond is empty."""
 
     def kill_stuck(self, actor: Handle[Actor], location: Location) -> str:
-        """Ends an actor that may be frozen, and returns a dump of its stacks."""
+        """Kills an actor that may be frozen, and returns a dump of its stacks."""
 
     def run_on_node(self, location: Location, function: Callable[[], R]) -> R | None:
-        """Runs a quick function beside an actor, which may be dead. None if its node does not answer."""
+        """Runs a quick function on the node of an actor that may be dead. Returns None if the node does not answer."""

@@ -10,13 +10,12 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent import futures as concurrent
 from typing import Any
 
-from rljob_api.reasons import Reason
-
 from rljob import machine, nccl
 from rljob.actors import stacks
 from rljob.actors.base import A, A_co, Actor, ActorDied, Future, Handle, Location, Placement, R, T_co
 from rljob.usercode.main_thread import MainThread, MainThreadExecutor
 from rljob_api.errors import Failure
+from rljob_api.reasons import Reason
 
 log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
@@ -24,19 +23,23 @@ _ids = itertools.count()
 
 
 class LocalFuture(Future[T_co]):
+    """A `Future` that wraps a `concurrent.futures.Future`."""
+
     def __init__(self, actor_id: str | None) -> None:
         self.actor_id = actor_id
-        self.outcome: concurrent.Future[T_co] = concurrent.Future()
-        self.outcome.set_running_or_notify_cancel()  # As on Ray, a caller that stops waiting does not cancel the call.
+        self.inner: concurrent.Future[T_co] = concurrent.Future()
+        self.inner.set_running_or_notify_cancel()  # As on Ray, a caller that stops waiting cannot cancel the call.
 
     def result(self) -> T_co:
-        return self.outcome.result()
+        return self.inner.result()
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        return asyncio.wrap_future(self.outcome).__await__()
+        return asyncio.wrap_future(self.inner).__await__()
 
 
 class LocalHost:
+    """The `Host` of an actor in this process."""
+
     address = LOOPBACK
 
     def __init__(self, name: str, placement: Placement, main_thread: MainThread) -> None:
@@ -46,11 +49,17 @@ class LocalHost:
         self._executors: list[concurrent.Executor] = []
 
     def locate(self, devices: Sequence[str] = ()) -> Location:
-        logs = nccl.capture_log() if devices else None
-        return Location("local", machine.name(), tuple(devices), memory_kills=machine.memory_kills(), nccl_logs=logs)
+        nccl_logs = nccl.capture_log() if devices else None
+        return Location(
+            node="local",
+            host=machine.name(),
+            devices=tuple(devices),
+            memory_kills=machine.memory_kills(),
+            nccl_logs=nccl_logs,
+        )
 
     def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
-        """Hides nothing: a job in one process has at most one GPU, the first that is visible."""
+        """Leaves CUDA_VISIBLE_DEVICES unchanged, because an in-process job uses at most the first visible GPU."""
         return self.locate(["0"] * self._placement.gpus if devices is None else devices)
 
     def executor(self, runs_user_code: bool = False) -> concurrent.Executor:
@@ -59,11 +68,11 @@ class LocalHost:
         return executor
 
     def threads(self) -> list[threading.Thread]:
-        """The threads that now work for the actor."""
-        own = [thread for thread in threading.enumerate() if thread.name.partition("_")[0] == self._name]
+        """Returns the actor's threads, including the main thread while that runs user code for the actor."""
+        threads = [thread for thread in threading.enumerate() if thread.name.partition("_")[0] == self._name]
         if any(isinstance(executor, MainThreadExecutor) and executor.is_running for executor in self._executors):
-            own.append(threading.main_thread())
-        return own
+            threads.append(threading.main_thread())
+        return threads
 
     def close(self) -> None:
         for executor in self._executors:
@@ -71,7 +80,7 @@ class LocalHost:
 
 
 class LocalHandle(Handle[A_co]):
-    """Owns the actor, and the thread of its event loop."""
+    """A `Handle` that owns its actor and the thread that runs the actor's event loop."""
 
     def __init__(self, actor_class: type[A_co], placement: Placement, main_thread: MainThread) -> None:
         self.id = f"{actor_class.__name__}-{next(_ids)}"
@@ -82,7 +91,7 @@ class LocalHandle(Handle[A_co]):
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
         self._killed = asyncio.Event()
-        self.thread = threading.Thread(target=self._serve, args=[self._actor], name=self.id, daemon=True)
+        self.thread = threading.Thread(target=self._run_loop, args=[self._actor], name=self.id, daemon=True)
         self.thread.start()
 
     def kill(self) -> None:
@@ -91,10 +100,11 @@ class LocalHandle(Handle[A_co]):
             if self._actor is None:
                 return
             self._actor = None
-            unfinished, self._unfinished = self._unfinished, set()
+            unfinished = self._unfinished
+            self._unfinished = set()
             self._loop.call_soon_threadsafe(self._killed.set)
         for future in unfinished:
-            future.outcome.set_exception(ActorDied())
+            future.inner.set_exception(ActorDied())
 
     def _submit(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], results: int
@@ -103,36 +113,37 @@ class LocalHandle(Handle[A_co]):
         with self._lock:
             if self._actor is None:
                 for future in futures:
-                    future.outcome.set_exception(ActorDied())
+                    future.inner.set_exception(ActorDied())
             else:
                 self._unfinished.update(futures)
-                self._loop.call_soon_threadsafe(self._start, getattr(self._actor, method), args, kwargs, futures)
+                self._loop.call_soon_threadsafe(self._start_call, getattr(self._actor, method), args, kwargs, futures)
         return futures
 
-    def _start(self, method: Any, args: Any, kwargs: Any, futures: list[LocalFuture[Any]]) -> None:
+    def _start_call(self, method: Any, args: Any, kwargs: Any, futures: list[LocalFuture[Any]]) -> None:
         async def call() -> None:
             try:
                 value = await method(*args, **kwargs)
             except Exception as error:
-                if self._may_finish(futures):
+                if self._mark_finished(futures):
                     for future in futures:
-                        future.outcome.set_exception(error)
+                        future.inner.set_exception(error)
             else:
-                if self._may_finish(futures):
-                    for future, part in zip(futures, value if len(futures) > 1 else [value], strict=True):
-                        future.outcome.set_result(part)
+                if self._mark_finished(futures):
+                    results = value if len(futures) > 1 else [value]
+                    for future, result in zip(futures, results, strict=True):
+                        future.inner.set_result(result)
 
         task = self._loop.create_task(call())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _may_finish(self, futures: list[LocalFuture[Any]]) -> bool:
-        """False once `kill` has failed them."""
+    def _mark_finished(self, futures: list[LocalFuture[Any]]) -> bool:
+        """Stops tracking a call's futures. Returns False if `kill` has already set them to `ActorDied`."""
         with self._lock:
             self._unfinished.difference_update(futures)
             return self._actor is not None
 
-    def _serve(self, actor: Actor) -> None:
+    def _run_loop(self, actor: Actor) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.closing(self.host):
             runner.run(self._shut_down_when_killed(actor))
 
@@ -143,11 +154,13 @@ class LocalHandle(Handle[A_co]):
         await asyncio.gather(*self._tasks, return_exceptions=True)
         try:
             await actor.shut_down()
-        except Exception:  # The job's outcome is settled, and an actor that has failed may be in any state.
+        except Exception:  # The job's outcome is already decided, and a failed actor may be in any state.
             log.warning("%s did not shut down cleanly", self.id, exc_info=True)
 
 
 class InProcessRuntime:
+    """A `Runtime` that runs every actor in this process, and user code on its main thread."""
+
     shares_process = True
 
     def __init__(self, main_thread: MainThread) -> None:
@@ -168,18 +181,18 @@ class InProcessRuntime:
 
     def put(self, value: R) -> Future[R]:
         future = LocalFuture[R](None)
-        future.outcome.set_result(value)
+        future.inner.set_result(value)
         return future
 
     def wait(self, futures: Sequence[Future[R]], count: int, timeout: float) -> list[Future[R]]:
-        by_outcome = {future.outcome: future for future in futures if isinstance(future, LocalFuture)}
+        by_inner = {future.inner: future for future in futures if isinstance(future, LocalFuture)}
         with contextlib.suppress(TimeoutError):
-            list(itertools.islice(concurrent.as_completed(by_outcome, timeout), count))
+            list(itertools.islice(concurrent.as_completed(by_inner, timeout), count))
         self._require_open()
-        return [future for outcome, future in by_outcome.items() if outcome.done()]
+        return [future for inner, future in by_inner.items() if inner.done()]
 
     def stacks(self, actors: dict[str, Location]) -> dict[str, str]:
-        return {key: stacks.of_threads(self._actors[key].host.threads()) for key in actors}
+        return {actor_id: stacks.of_threads(self._actors[actor_id].host.threads()) for actor_id in actors}
 
     def kill_stuck(self, actor: Handle[Actor], location: Location) -> str:
         dump = self.stacks({actor.id: location})[actor.id]

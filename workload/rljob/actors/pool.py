@@ -1,4 +1,7 @@
-"""Actors that hold nothing of the run, and so are replaced in place: engines, rollout workers, or runners."""
+"""A pool of stateless actors, such as engines, rollout workers or environment runners.
+
+These hold none of the run's state, so one that fails is replaced without restarting the attempt.
+"""
 
 import logging
 import time
@@ -14,45 +17,60 @@ from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
 log = logging.getLogger(__name__)
-MOST_LOSSES_IN_A_STEP = 3
+MAX_REPLACEMENTS_PER_STEP = 3
 
 
 class ActorPool(Generic[A]):
-    """`note_trouble` gets each loss, and None once it is mended. `timeout` is how long the pool may stay empty."""
+    """Holds one actor in each of a fixed number of slots, and replaces those that fail.
+
+    Args:
+        name: What messages call an actor of this pool, such as "engine".
+        actors: The running actors, one for each slot.
+        supervisor: The supervisor that spawned them.
+        on_degraded: Called with a slot's name and the failure when its actor fails, and with the name and None once
+            the replacement is ready.
+        timeout: How long the pool may have no working actor, as a duration such as "10m".
+    """
 
     def __init__(
         self,
         name: str,
         actors: Sequence[Handle[A]],
         supervisor: ActorSupervisor,
-        note_trouble: Callable[[str, Failure | None], None],
+        on_degraded: Callable[[str, Failure | None], None],
         timeout: str,
     ) -> None:
         self.spawn: Callable[[int], tuple[Handle[A], Future[Location]]] | None = None
-        """Starts a replacement for a slot, with a call that ends once it can work. Without it, a loss is raised."""
+        """Starts a replacement for a slot, and returns it with a call that finishes once it is ready.
+
+        While this is None, an actor's failure is raised instead.
+        """
         self.replaced = 0
+        """The number of replacements started so far."""
         self.last_loss: Failure | None = None
+        """The failure that caused the latest replacement."""
         self._name = name
         self._supervisor = supervisor
-        self._note_trouble = note_trouble
+        self._on_degraded = on_degraded
         self._timeout = timeout
         self._actors = list(actors)
-        # For each slot, one call: its replacement's start, or else one that ends only with the actor.
-        self._watched: list[Future[Location | None]] = [actor.call(Actor.wait_for_failure) for actor in actors]
+        # One call for each slot: the start of its replacement, or else a call that ends only when the actor fails.
+        self._watched_calls: list[Future[Location | None]] = [actor.call(Actor.wait_for_failure) for actor in actors]
         self._watchdogs = [ProgressWatchdog(actor, supervisor) for actor in actors]
+        # The slots whose replacement is still starting, each with the failure that caused it.
         self._starting: dict[int, Failure] = {}
-        self._losses: Counter[int] = Counter()
+        self._failures_this_step: Counter[int] = Counter()
         self._empty_since = 0.0
 
     @property
     def members(self) -> list[Handle[A]]:
-        """The actors that can work."""
+        """The actors that are ready for work."""
         return [actor for slot, actor in enumerate(self._actors) if slot not in self._starting]
 
     def poll(self, timeout: float = 0) -> None:
-        """Notices losses, and replacements that have started."""
-        for call in self._supervisor.ready(self._watched, timeout):
-            slot = self._watched.index(call)
+        """Replaces failed actors and admits replacements that are ready. Raises if the pool was empty for too long."""
+        for call in self._supervisor.ready(self._watched_calls, timeout):
+            slot = self._watched_calls.index(call)
             try:
                 location = self._supervisor.result(call)
             except Failure as failure:
@@ -61,7 +79,7 @@ class ActorPool(Generic[A]):
                 assert location
                 self._admit(slot, location)
         if not self.members:
-            self._supervisor.progressed()
+            self._supervisor.progressed()  # The pool's timeout applies to this wait, instead of the phase's deadline.
             if time.monotonic() - self._empty_since > seconds(self._timeout):
                 cause = next(iter(self._starting.values()))
                 message = f"{cause.message} No {self._name} took its place within spec.timeouts.startup."
@@ -73,40 +91,49 @@ class ActorPool(Generic[A]):
             watchdog.report_progress()
 
     def health_check(self) -> None:
-        """Asks every member. Unlike `poll`, it also finds those that have only just gone."""
-        for actor, call in [(actor, actor.call(Actor.health_check)) for actor in self.members]:
+        """Calls every member, and replaces those that fail. Unlike `poll`, it also finds one that has just died."""
+        checks = [(actor, actor.call(Actor.health_check)) for actor in self.members]
+        for actor, check in checks:
             try:
-                self._supervisor.get(call)
+                self._supervisor.get(check)
             except Failure as failure:
                 self.replace(actor, failure)
 
     def replace(self, actor: Handle[A], cause: Failure) -> None:
+        """Kills a failed actor and starts its replacement, unless it has been replaced already.
+
+        Raises:
+            Failure: `cause` is final, `spawn` is not set, or the slot has failed too often in this step.
+        """
         if cause.final or self.spawn is None:
             raise cause
         if actor not in self._actors:
             return
         slot = self._actors.index(actor)
-        self._losses[slot] += 1
-        if self._losses[slot] > MOST_LOSSES_IN_A_STEP:
-            message = f"{cause.message} It had been replaced {MOST_LOSSES_IN_A_STEP} times in one step."
+        self._failures_this_step[slot] += 1
+        if self._failures_this_step[slot] > MAX_REPLACEMENTS_PER_STEP:
+            message = f"{cause.message} It had been replaced {MAX_REPLACEMENTS_PER_STEP} times in one step."
             raise Failure(Reason.NOT_HEALED, message, final=False, pod=cause.pod)
         log.warning("%s It is being replaced.", cause.message)
         replacing = Failure(cause.reason, f"{cause.message} It is being replaced.", pod=cause.pod)
-        self._note_trouble(f"{self._name} {slot}", replacing)
+        self._on_degraded(f"{self._name} {slot}", replacing)
         if self.members:
             self._empty_since = time.monotonic()
-        self._supervisor.runtime.kill(actor)  # It may only have been cut off.
-        self._starting[slot] = self.last_loss = cause
+        self._supervisor.runtime.kill(actor)  # An unreachable actor may still be running.
+        self._starting[slot] = cause
+        self.last_loss = cause
         self.replaced += 1
-        self._actors[slot], self._watched[slot] = self.spawn(slot)
+        self._actors[slot], self._watched_calls[slot] = self.spawn(slot)
 
     def step_done(self) -> None:
-        self._losses.clear()
+        """Resets each slot's count of failures, which is limited per training step."""
+        self._failures_this_step.clear()
 
     def _admit(self, slot: int, location: Location) -> None:
+        """Makes a replacement that has finished starting a member of the pool."""
         log.info("A new %s has taken slot %d, on %s", self._name, slot, location.host)
         del self._starting[slot]
         self._watchdogs[slot] = ProgressWatchdog(self._actors[slot], self._supervisor)
         self._supervisor.note_location(self._actors[slot], location)
-        self._watched[slot] = self._actors[slot].call(Actor.wait_for_failure)
-        self._note_trouble(f"{self._name} {slot}", None)
+        self._watched_calls[slot] = self._actors[slot].call(Actor.wait_for_failure)
+        self._on_degraded(f"{self._name} {slot}", None)

@@ -29,28 +29,32 @@ from rljob.actors.base import (
 )
 from rljob_api.groups import role_resource
 
-STACKS_SECONDS = 30
-QUICK_TASK_SECONDS = 10
+STACK_DUMP_TIMEOUT_SECONDS = 30
+NODE_TASK_TIMEOUT_SECONDS = 10
 MAX_CONCURRENT_CALLS = 2**16
 
 
 class RayFuture(Future[T_co]):
+    """A `Future` that wraps a Ray `ObjectRef`."""
+
     def __init__(self, reference: Any, actor_id: str | None) -> None:
         self.reference = reference
         self.actor_id = actor_id
 
     def result(self) -> T_co:
-        with _without_ray_errors():
+        with _translate_ray_errors():
             value: T_co = ray.get(self.reference)
         return value
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        with _without_ray_errors():
+        with _translate_ray_errors():
             value: T_co = yield from self.reference.__await__()
         return value
 
 
 class RayHandle(Handle[A_co]):
+    """A `Handle` that wraps a Ray `ActorHandle`."""
+
     def __init__(self, actor: Any) -> None:
         self.actor = actor
         self.id = actor._actor_id.hex()
@@ -66,6 +70,8 @@ class RayHandle(Handle[A_co]):
 
 
 class RayHost:
+    """The `Host` of an actor in a Ray worker process."""
+
     @property
     def address(self) -> str:
         return str(ray.util.get_node_ip_address())
@@ -76,7 +82,7 @@ class RayHost:
             host=machine.name(),
             devices=tuple(devices),
             pid=os.getpid(),
-            stack_file=stacks.listen(),
+            stack_file=stacks.install_dump_handler(),
             memory_kills=machine.memory_kills(),
             nccl_logs=nccl.capture_log() if devices else None,
         )
@@ -93,13 +99,13 @@ class RayHost:
         return self.locate(devices)
 
     def executor(self, runs_user_code: bool = False) -> Executor:
-        # Ray warns of any blocking `get` in an async actor, also on a thread that is not its event loop.
+        # Ray warns about any blocking `get` in an async actor, even on a thread other than the event loop's.
         os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"
         return ThreadPoolExecutor(1)
 
 
 class RayRuntime:
-    """Ray must be initialised before the first actor is spawned."""
+    """A `Runtime` on a Ray cluster. Ray must be initialized before the first actor is spawned."""
 
     shares_process = False
 
@@ -111,7 +117,7 @@ class RayRuntime:
             "max_concurrency": MAX_CONCURRENT_CALLS,
         }
         if placement.node:
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(placement.node, False)
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(placement.node, soft=False)
         return RayHandle(_remote(actor_class).options(**options).remote(RayHost()))
 
     def kill(self, actor: Handle[Actor]) -> None:
@@ -129,26 +135,29 @@ class RayRuntime:
         return [by_reference[reference] for reference in ready]
 
     def stacks(self, actors: dict[str, Location]) -> dict[str, str]:
-        """A task on each actor's node asks, since a stuck actor would answer no call."""
-        asking = {key: _on_node(place, stacks.ask, place.pid, place.stack_file) for key, place in actors.items()}
-        if asking:
-            ray.wait(list(asking.values()), num_returns=len(asking), timeout=STACKS_SECONDS)
-        return {key: _result_or("", reference, timeout=0) for key, reference in asking.items()}
+        """Takes each dump from a Ray task on the actor's node, because a stuck actor would not answer a call."""
+        tasks = {
+            actor_id: _submit_on_node(location, stacks.dump_process, location.pid, location.stack_file)
+            for actor_id, location in actors.items()
+        }
+        if tasks:
+            ray.wait(list(tasks.values()), num_returns=len(tasks), timeout=STACK_DUMP_TIMEOUT_SECONDS)
+        return {actor_id: _result_or("", task, timeout=0) for actor_id, task in tasks.items()}
 
     def kill_stuck(self, actor: Handle[Actor], location: Location) -> str:
-        """`ray.kill` alone would not end a frozen process."""
-        killing = _on_node(location, stacks.ask_and_kill, location.pid, location.stack_file)
-        dump = _result_or("", killing, STACKS_SECONDS)
+        """Sends SIGKILL from a Ray task on the actor's node, because `ray.kill` does not end a frozen process."""
+        task = _submit_on_node(location, stacks.dump_and_kill_process, location.pid, location.stack_file)
+        dump = _result_or("", task, STACK_DUMP_TIMEOUT_SECONDS)
         self.kill(actor)
         return dump
 
     def run_on_node(self, location: Location, function: Callable[[], R]) -> R | None:
-        return _result_or(None, _on_node(location, _call, function), QUICK_TASK_SECONDS)
+        return _result_or(None, _submit_on_node(location, _call, function), NODE_TASK_TIMEOUT_SECONDS)
 
 
 @contextlib.contextmanager
-def _without_ray_errors() -> Iterator[None]:
-    """Raises an actor's own exception unwrapped, and ours in place of Ray's."""
+def _translate_ray_errors() -> Iterator[None]:
+    """Unwraps an exception that an actor raised, and converts Ray's own errors to those of `rljob.actors.base`."""
     try:
         yield
     except exceptions.RayError as error:
@@ -167,6 +176,7 @@ def _without_ray_errors() -> Iterator[None]:
 
 
 def _result_or(default: R, reference: Any, timeout: float) -> R:
+    """Returns a task's result, or `default` if it fails or times out."""
     try:
         value: R = ray.get(reference, timeout=timeout)
     except exceptions.RayError:
@@ -178,8 +188,9 @@ def _call(function: Callable[[], R]) -> R:
     return function()
 
 
-def _on_node(location: Location, function: Callable[..., Any], *arguments: Any) -> Any:
-    strategy = NodeAffinitySchedulingStrategy(location.node, False)
+def _submit_on_node(location: Location, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Starts a Ray task on the node of `location`, and returns its `ObjectRef`."""
+    strategy = NodeAffinitySchedulingStrategy(location.node, soft=False)
     return _remote(function).options(num_cpus=0, max_retries=0, scheduling_strategy=strategy).remote(*arguments)
 
 

@@ -1,4 +1,8 @@
-"""Where a process stands, also one that is stuck in a collective or holds the interpreter's lock."""
+"""Takes and summarizes stack dumps, to show where a stalled job is stuck.
+
+A dump is requested by a signal and written by `faulthandler`, so it also works for a process that is blocked in a
+collective or holds the GIL.
+"""
 
 import contextlib
 import faulthandler
@@ -15,41 +19,46 @@ from pathlib import Path
 
 from rljob.usercode.tracebacks import frames_in_dump, frames_of_thread, users_line
 
-WAIT_SECONDS = 3
-SILENT, IDLE = "did not answer", "had nothing to do"
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_EVENT_LOOP = os.path.join(os.path.dirname(__file__), "in_process.py")
+DUMP_TIMEOUT_SECONDS = 3
+# Descriptions of a process. Each follows the process's name in a sentence.
+UNRESPONSIVE = "did not answer"
+IDLE = "had nothing to do"
+_PACKAGE_PREFIX = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_EVENT_LOOP_FILE = os.path.join(os.path.dirname(__file__), "in_process.py")
 
 
-def listen() -> str:
-    """Makes this process answer `ask`, and returns the file that it answers in."""
+def install_dump_handler() -> str:
+    """Makes this process dump its stacks on SIGUSR1, and returns the path of the file that it writes them to."""
     descriptor, path = tempfile.mkstemp(prefix="rljob-stack-")
     faulthandler.register(signal.SIGUSR1, descriptor)
     return path
 
 
-def ask(pid: int, path: str) -> str:
-    """Run it on that process's machine."""
+def dump_process(pid: int, path: str) -> str:
+    """Returns the stack dump of a process on this machine, or an empty string if it is gone or does not respond.
+
+    `path` is what `install_dump_handler` returned in that process.
+    """
     try:
         os.kill(pid, signal.SIGUSR1)
     except ProcessLookupError:
         return ""
-    deadline = time.monotonic() + WAIT_SECONDS
+    deadline = time.monotonic() + DUMP_TIMEOUT_SECONDS
     while not os.path.getsize(path) and time.monotonic() < deadline:
         time.sleep(0.05)
-    time.sleep(0.1)
+    time.sleep(0.1)  # The process may still be writing.
     return Path(path).read_text(errors="replace")
 
 
-def ask_and_kill(pid: int, path: str) -> str:
-    dump = ask(pid, path)
+def dump_and_kill_process(pid: int, path: str) -> str:
+    dump = dump_process(pid, path)
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, signal.SIGKILL)
     return dump
 
 
 def of_threads(threads: Iterable[threading.Thread]) -> str:
-    """A dump of some threads of this process, in the form that `ask` returns."""
+    """Returns a stack dump of some threads of this process, in the same format as `dump_process`."""
     return "\n".join(
         f"Thread {thread.name} (most recent call first):\n"
         + "".join(f'  File "{file}", line {line} in {name}\n' for file, line, name in frames_of_thread(thread))
@@ -57,35 +66,53 @@ def of_threads(threads: Iterable[threading.Thread]) -> str:
     )
 
 
-def users_gist(dump: str) -> str:
-    """Of an actor that runs users' code: the innermost line that is not ours, on the thread that does its work."""
+def describe_user_code(dump: str) -> str:
+    """Like `describe`, but names the innermost line outside rljob on the thread that does the actor's work."""
     for frames in map(frames_in_dump, dump.split("\n\n")):
-        if any(_is_at_work(frame[0]) for frame in frames):
-            where = users_line(itertools.takewhile(lambda frame: not frame[0].startswith(_OURS), frames), None)
-            return "stood" + re.sub(r" at \S*/rljob-code-[^/]+/code/", " at ", where) if where else gist(dump)
+        if not any(_is_rljob_work(file) for file, _, _ in frames):
+            continue
+        user_frames = itertools.takewhile(lambda frame: not frame[0].startswith(_PACKAGE_PREFIX), frames)
+        position = users_line(user_frames, None)
+        if position:
+            # Shorten the path by the temporary folder that spec.code was unpacked to.
+            return "stood" + re.sub(r" at \S*/rljob-code-[^/]+/code/", " at ", position)
+        break
     return gist(dump)
 
 
 def gist(dump: str) -> str:
+    """Returns a phrase that says where a process was: its innermost line in rljob, `IDLE` or `UNRESPONSIVE`."""
     if not dump:
-        return SILENT
-    # The main thread comes last.
-    threads = reversed(dump.split("\n\n"))
-    ours = (frame for thread in threads for frame in frames_in_dump(thread) if _is_at_work(frame[0]))
-    return next((f"stood at {file.removeprefix(_OURS)}:{line} in {name}" for file, line, name in ours), IDLE)
+        return UNRESPONSIVE
+    # The main thread is the last in a dump, and is searched first.
+    for thread_dump in reversed(dump.split("\n\n")):
+        for file, line, function in frames_in_dump(thread_dump):
+            if _is_rljob_work(file):
+                return f"stood at {file.removeprefix(_PACKAGE_PREFIX)}:{line} in {function}"
+    return IDLE
 
 
-def _is_at_work(file: str) -> bool:
-    """Whether a frame is RLJob's, other than an event loop that waits for calls."""
-    return file.startswith(_OURS) and file != _EVENT_LOOP
+def _is_rljob_work(file: str) -> bool:
+    """Returns whether a frame's file is part of rljob, other than the event loop that waits for an actor's calls."""
+    return file.startswith(_PACKAGE_PREFIX) and file != _EVENT_LOOP_FILE
 
 
 def summary(dumps: dict[str, str]) -> str:
-    """The odd ones come first: the many that stand in one place are waiting for them."""
-    alike: dict[str, list[str]] = defaultdict(list)
+    """Groups the named processes by where they were, and returns a sentence for each group.
+
+    Unresponsive processes come first and idle ones last. In between, smaller groups come first, because many processes
+    at the same line are usually waiting for the few that are elsewhere.
+    """
+    names_by_description: dict[str, list[str]] = defaultdict(list)
     for name, dump in dumps.items():
-        alike[gist(dump)].append(name)
-    places = sorted(alike.items(), key=lambda each: (each[0] == IDLE, each[0] != SILENT, len(each[1])))
-    return " ".join(
-        f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''} {place}." for place, names in places
-    )
+        names_by_description[gist(dump)].append(name)
+
+    def order(description: str) -> tuple[bool, bool, int]:
+        return description == IDLE, description != UNRESPONSIVE, len(names_by_description[description])
+
+    sentences = []
+    for description in sorted(names_by_description, key=order):
+        first, *others = names_by_description[description]
+        subject = f"{first} and {len(others)} more" if others else first
+        sentences.append(f"{subject} {description}.")
+    return " ".join(sentences)

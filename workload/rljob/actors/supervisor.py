@@ -27,11 +27,13 @@ POLL_SECONDS = 1.0
 
 
 class ActorLost(Failure):
-    """An actor is gone, or a result that it had made."""
+    """An actor has died, or a result that it produced was lost."""
 
 
 @dataclass
 class ActorRecord:
+    """What the supervisor knows about an actor, in order to name it in messages."""
+
     name: str
     role: str
     location: Location | None = None
@@ -46,7 +48,10 @@ class ActorRecord:
 
 
 class ActorSupervisor:
-    """Every result that arrives is reported to `progressed`, which postpones the phase's deadline."""
+    """The driver's access to a runtime. It turns a failed call into a `Failure` that names the actor and its pod.
+
+    It calls `progressed` for every result that arrives, which postpones the deadline of the driver's current phase.
+    """
 
     def __init__(self, runtime: Runtime, progressed: Callable[[], None]) -> None:
         self.runtime = runtime
@@ -54,10 +59,10 @@ class ActorSupervisor:
         self._records: dict[str, ActorRecord] = {}
 
     def spawn(self, actor_class: type[A], number: int, placement: Placement) -> Handle[A]:
-        """The new actor replaces any earlier one of that class and number."""
+        """Starts an actor with a name such as "Engine 0", and forgets any earlier actor of that name."""
         actor = self.runtime.spawn(actor_class, placement)
         name = f"{actor_class.__name__.removesuffix('Actor')} {number}"
-        self._records = {key: record for key, record in self._records.items() if record.name != name}
+        self._records = {actor_id: record for actor_id, record in self._records.items() if record.name != name}
         self._records[actor.id] = ActorRecord(name, actor_class.role)
         return actor
 
@@ -65,33 +70,39 @@ class ActorSupervisor:
         self._records[actor.id].location = location
 
     def staggered(self, start: Future[R]) -> Future[R]:
-        """Lets an actor's start end before the next one begins, if they share a process.
+        """Returns an actor's start call, after waiting for it to finish if actors share a process.
 
-        Importing libraries and building a model change global state, such as torch's default dtype and random numbers.
+        Such actors must start one at a time, because importing libraries and building a model change global state,
+        such as torch's default dtype and random number generator.
         """
         while self.runtime.shares_process and not self.ready([start]):
             pass
         return start
 
     def stacks(self) -> dict[str, str]:
-        """A dump of each actor's stacks, by its name."""
+        """Returns each actor's stack dump, by actor name."""
         records = dict(self._records)
-        dumps = self.runtime.stacks({key: record.location for key, record in records.items() if record.location})
-        return {record.name: dumps.get(key, "") for key, record in records.items()}
+        locations = {actor_id: record.location for actor_id, record in records.items() if record.location}
+        dumps = self.runtime.stacks(locations)
+        return {record.name: dumps.get(actor_id, "") for actor_id, record in records.items()}
 
     def kill_stuck(self, actor: Handle[Actor]) -> tuple[ActorRecord, str]:
-        """Kills a hung actor. Returns its record, and a summary of its stack."""
+        """Kills a hung actor. Returns its record, and a phrase that says where it was stuck."""
         record = self._records[actor.id]
         if record.location:
-            return record, stacks.users_gist(self.runtime.kill_stuck(actor, record.location))
+            return record, stacks.describe_user_code(self.runtime.kill_stuck(actor, record.location))
         self.runtime.kill(actor)
-        return record, stacks.SILENT
+        return record, stacks.UNRESPONSIVE
 
     def get(self, call: Future[R]) -> R:
+        """Waits for one call, and returns its result."""
         return self.wait([call])[0]
 
     def wait(self, calls: Sequence[Future[R]], while_waiting: Callable[[], None] = lambda: None) -> list[R]:
-        """Returns all results. Raises as soon as any call fails, since the others may be waiting for that one."""
+        """Waits for all calls and returns their results. It calls `while_waiting` after each poll that finds none.
+
+        It raises as soon as any call fails, since the others may be waiting for that one.
+        """
         results: dict[Future[R], R] = {}
         while pending := [call for call in calls if call not in results]:
             if ready := self.ready(pending):
@@ -103,17 +114,17 @@ class ActorSupervisor:
     def ready(self, calls: Sequence[Future[R]], timeout: float = POLL_SECONDS, wanted: int = 1) -> list[Future[R]]:
         """Waits for `wanted` calls or the timeout, and returns those that finished.
 
-        The timeout gives Python's signal handlers their turn.
+        There is always a timeout, so that Python's signal handlers get to run.
         """
         return self.runtime.wait(calls, max(min(wanted, len(calls)), 1), timeout)
 
     def result(self, call: Future[R]) -> R:
-        """The value of a finished call. Any error is raised as a `Failure` that names the actor."""
+        """Returns the value of a finished call. Any error is raised as a `Failure` that names the actor."""
         try:
             value = call.result()
         except Exception as error:
             record = self._records.get(call.actor_id or "")
-            failure = error if isinstance(error, Failure) else self._explain(error, record)
+            failure = error if isinstance(error, Failure) else self._to_failure(error, record)
             if record and record.location and (isinstance(error, ActorDied) or "nccl" in str(error).lower()):
                 failure.message += self._nccl_warnings(record.location)
             if failure is error:
@@ -122,28 +133,37 @@ class ActorSupervisor:
         self.progressed()
         return value
 
-    def _explain(self, error: Exception, record: ActorRecord | None) -> Failure:
-        who = record or "A worker"
+    def _to_failure(self, error: Exception, record: ActorRecord | None) -> Failure:
+        actor = record or "A worker"
         pod = record.pod if record else None
         first_line = str(error).strip().partition("\n")[0]
-        out_of_memory = f"{who} ran out of memory. {memory_advice(record.role if record else 'trainer')}"
+        out_of_memory = f"{actor} ran out of memory. {memory_advice(record.role if record else 'trainer')}"
         if isinstance(error, ActorDied):
             location = record.location if record else None
             if isinstance(error, ActorOutOfMemory) or (location and self._was_killed_for_memory(location)):
                 return ActorLost(Reason.OUT_OF_MEMORY, out_of_memory, final=False, pod=pod)
             return ActorLost(
-                Reason.WORKER_LOST, f"{who} was killed, has crashed, or cannot be reached.", final=False, pod=pod
+                Reason.WORKER_LOST, f"{actor} was killed, has crashed, or cannot be reached.", final=False, pod=pod
             )
         if isinstance(error, ResultLost):
             return ActorLost(Reason.WORKER_LOST, "Episodes were lost with the node that held them.", final=False)
         if type(error).__name__ in ("OutOfMemoryError", "MemoryError"):  # By name, as the driver may lack torch.
             return Failure(Reason.OUT_OF_MEMORY, f"{out_of_memory} {first_line}", final=False, pod=pod)
-        return Failure(Reason.WORKER_ERROR, f"{who} raised {type(error).__name__}: {first_line}", final=False, pod=pod)
+        return Failure(
+            Reason.WORKER_ERROR, f"{actor} raised {type(error).__name__}: {first_line}", final=False, pod=pod
+        )
 
     def _was_killed_for_memory(self, location: Location) -> bool:
-        """Where the kernel kills one process and not its whole container, only its count of such kills tells."""
-        return (self.runtime.run_on_node(location, machine.memory_kills) or 0) > location.memory_kills
+        """Returns whether the container's count of out-of-memory kills has risen since the actor started.
+
+        If the kernel kills one process and not the whole container, that count is the only evidence.
+        """
+        kills = self.runtime.run_on_node(location, machine.memory_kills) or 0
+        return kills > location.memory_kills
 
     def _nccl_warnings(self, location: Location) -> str:
-        found = location.nccl_logs and self.runtime.run_on_node(location, partial(nccl.warnings, location.nccl_logs))
-        return f" NCCL warned: {' | '.join(found)}" if found else ""
+        """Returns the warnings in an actor's NCCL log as text to append to a message, or an empty string."""
+        if not location.nccl_logs:
+            return ""
+        warnings = self.runtime.run_on_node(location, partial(nccl.warnings, location.nccl_logs))
+        return f" NCCL warned: {' | '.join(warnings)}" if warnings else ""

@@ -1,4 +1,4 @@
-"""Tells an actor that works slowly from one that hangs or is frozen."""
+"""Distinguishes a slow actor from one that hangs or is frozen, by polling its progress counter."""
 
 import contextlib
 import time
@@ -11,7 +11,7 @@ from rljob_api.base import seconds
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
-# An answer is read one poll after it was asked for, and polls are a second apart.
+# Added to every timeout, because the counter is read one poll after it was requested, and polls are a second apart.
 GRACE_SECONDS = 3
 
 
@@ -21,33 +21,39 @@ class ProgressWatchdog:
     def __init__(self, actor: Handle[Actor], supervisor: ActorSupervisor) -> None:
         self._actor = actor
         self._supervisor = supervisor
-        self._asked: Future[int] | None = None
+        self._pending_call: Future[int] | None = None
         self._count: int | None = None
         self._unchanged_since: float | None = None
 
     def has_advanced(self) -> bool:
-        """Whether the counter has changed since the last poll."""
-        before = self._count
-        if self._asked and self._supervisor.ready([self._asked], 0):
-            with contextlib.suppress(Exception):  # Whoever waits for the actor's work learns of its failure.
-                self._count = self._asked.result()
-            self._asked = None
-        self._asked = self._asked or self._actor.call(Actor.progress)
-        return self._count != before
+        """Returns whether the counter has changed since the last poll."""
+        previous_count = self._count
+        if self._pending_call and self._supervisor.ready([self._pending_call], 0):
+            with contextlib.suppress(Exception):  # The caller that waits for the actor's work reports its failure.
+                self._count = self._pending_call.result()
+            self._pending_call = None
+        if self._pending_call is None:
+            self._pending_call = self._actor.call(Actor.progress)
+        return self._count != previous_count
 
     def report_progress(self) -> None:
         """Postpones the phase's deadline if the counter has changed."""
         if self.has_advanced():
             self._supervisor.progressed()
 
-    def kill_if_stalled(self, limit: str) -> None:
-        """Kills an actor whose counter has stood still for `limit`, and raises a failure that says where it stood."""
-        self._supervisor.progressed()  # This wait has a deadline of its own, which ends no attempt.
+    def kill_if_stalled(self, timeout: str) -> None:
+        """Kills the actor if its counter has not changed for `timeout`, and raises a `Failure` that says where it hung.
+
+        Call it repeatedly while waiting for the actor. `timeout` is a duration such as "30s".
+        """
+        # `timeout` applies to this wait instead of the phase's deadline, which would end the whole attempt.
+        self._supervisor.progressed()
         if self.has_advanced() or self._unchanged_since is None or debugger.is_paused():
             self._unchanged_since = time.monotonic()
-        if time.monotonic() - self._unchanged_since > seconds(limit) + GRACE_SECONDS:
-            who, where = self._supervisor.kill_stuck(self._actor)
-            raise Failure(Reason.STALLED, f"{who} made no progress for {limit}, and {where}.", final=False, pod=who.pod)
+        if time.monotonic() - self._unchanged_since > seconds(timeout) + GRACE_SECONDS:
+            record, position = self._supervisor.kill_stuck(self._actor)
+            message = f"{record} made no progress for {timeout}, and {position}."
+            raise Failure(Reason.STALLED, message, final=False, pod=record.pod)
 
 
 def wait_while_advancing(

@@ -1,12 +1,15 @@
-"""Sandboxes for an entrypoint, which need not use asyncio. Any number of threads may each hold one."""
+"""A synchronous interface to sandboxes, for entrypoints that do not use asyncio.
 
-import asyncio
+Any number of threads may each hold a sandbox.
+"""
+
 import contextlib
 import json
 import threading
-from collections.abc import Coroutine, Iterator
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterator
+from typing import Literal
 
+from rljob.background_loop import BackgroundLoop
 from rljob.sandboxes import client
 from rljob.sandboxes.broker import BrokerAddress
 from rljob_api.sandboxes import SandboxTemplate
@@ -14,60 +17,75 @@ from rljob_api.spec.agents import Egress
 from rljob_api.spec.entrypoint import NAME
 from rljob_sandbox.wire import MAX_DATA
 
-T = TypeVar("T")
 
+class _Session:
+    """A `SandboxClient`, and the background event loop that runs its coroutines."""
 
-class _Worker:
-    def __init__(self, terms: bytes) -> None:
-        given = json.loads(terms)
-        self.egress = Egress.model_validate(given["egress"])
-        self.lender = client.SandboxClient(BrokerAddress(tuple(given["address"]), given["token"]))
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="sandboxes", daemon=True).start()
-
-    def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def __init__(self, broker_settings: bytes) -> None:
+        settings = json.loads(broker_settings)
+        self.egress = Egress.model_validate(settings["egress"])
+        self.client = client.SandboxClient(BrokerAddress(tuple(settings["address"]), settings["token"]))
+        self.loop = BackgroundLoop("sandboxes")
 
 
 class BlockingSandbox:
-    """Each method raises Fault if the sandbox was taken away, and Died if what ran in it has ended it."""
+    """The sandbox that `rljob.client.sandbox` provides. Relative paths start at its working directory.
 
-    def __init__(self, box: client.Sandbox, worker: _Worker) -> None:
-        self._box, self._worker = box, worker
+    Every method raises `Fault` if the infrastructure lost the sandbox, and `Died` if code running in it killed it.
+    """
+
+    def __init__(self, sandbox: client.Sandbox, session: _Session) -> None:
+        self._sandbox = sandbox
+        self._session = session
 
     def run(
         self, command: list[str] | str, seconds: float = 120, limit: int = client.OUTPUT_BYTES
     ) -> client.CommandResult:
-        """A string is a line for the image's shell. Past `seconds`, all that it started is killed."""
-        return self._worker.wait(self._box.run(command, seconds, limit))
+        """Runs a command and waits for it to end.
+
+        Args:
+            command: A list of arguments, or a command line for the image's shell.
+            seconds: The timeout, after which the command and every process that it started are killed.
+            limit: The maximum number of bytes of output to return.
+        """
+        return self._session.loop.run(self._sandbox.run(command, seconds, limit))
 
     def write(self, path: str, data: bytes) -> None:
-        self._worker.wait(self._box.call("write", path=self._within(path), data=data))
+        """Writes a file in the sandbox."""
+        self._session.loop.run(self._sandbox.call("write", path=self._absolute(path), data=data))
 
     def read(self, path: str) -> bytes | None:
-        """None if there is no such file."""
-        data: bytes | None = self._worker.wait(self._box.call("read", path=self._within(path), limit=MAX_DATA + 1))
+        """Returns the content of a file in the sandbox, or None if there is no such file."""
+        call = self._sandbox.call("read", path=self._absolute(path), limit=MAX_DATA + 1)
+        data: bytes | None = self._session.loop.run(call)
         return data
 
     def enter(self, phase: Literal["setup", "agent", "verifier"]) -> None:
-        """Takes that phase's egress. A sandbox starts with the agent's."""
-        self._worker.wait(self._box.confine(getattr(self._worker.egress, phase)))
+        """Switches to the egress settings of a phase. A sandbox starts with those of the `agent` phase."""
+        self._session.loop.run(self._sandbox.confine(getattr(self._session.egress, phase)))
 
-    def _within(self, path: str) -> str:
-        return path if path.startswith("/") else f"{self._box.folder}/{path}"
+    def _absolute(self, path: str) -> str:
+        return path if path.startswith("/") else f"{self._sandbox.folder}/{path}"
 
 
-_workers: dict[bytes, _Worker] = {}
-_lock = threading.Lock()
+_sessions: dict[bytes, _Session] = {}
+_sessions_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def lease(terms: bytes, image: str | None, env: dict[str, str] | None) -> Iterator[BlockingSandbox]:
-    with _lock:
-        worker = _workers.get(terms) or _workers.setdefault(terms, _Worker(terms))
-    held = worker.lender.lease(SandboxTemplate(environment=NAME, image=image, egress=worker.egress.agent), env)
-    box = worker.wait(held.__aenter__())
+def lease(broker_settings: bytes, image: str | None, env: dict[str, str] | None) -> Iterator[BlockingSandbox]:
+    """Leases a sandbox for the duration of the block.
+
+    `broker_settings` is JSON from the driver, with the broker's address and token and the egress settings.
+    """
+    with _sessions_lock:
+        if broker_settings not in _sessions:
+            _sessions[broker_settings] = _Session(broker_settings)
+        session = _sessions[broker_settings]
+    template = SandboxTemplate(environment=NAME, image=image, egress=session.egress.agent)
+    async_lease = session.client.lease(template, env)
+    sandbox = session.loop.run(async_lease.__aenter__())
     try:
-        yield BlockingSandbox(box, worker)
+        yield BlockingSandbox(sandbox, session)
     finally:
-        worker.wait(held.__aexit__(None, None, None))
+        session.loop.run(async_lease.__aexit__(None, None, None))

@@ -1,4 +1,4 @@
-"""Sandboxes for a local run: the same helper, in bubblewrap."""
+"""Sandboxes for a local run. Each runs the same helper as a sandbox pod does, as a process inside bubblewrap."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 import rljob_sandbox as helper
+from rljob.sandboxes.bubblewrap_mounts import mount_arguments
 from rljob.sandboxes.errors import Fault
 from rljob.sandboxes.pool import PooledSandbox, PoolSettings
 from rljob_api.errors import Refusal
@@ -24,216 +25,201 @@ from rljob_api.spec import EnvironmentSpec, RLJobSpec, Sandboxes
 from rljob_api.spec.agents import Reach
 from rljob_sandbox import wire
 
-# Of this machine's files a sandbox sees only these, and so no home and no task.
-SYSTEM = ("bin", "lib", "lib32", "lib64", "opt", "sbin", "usr")
-# What programs need of /etc. The rest may hold credentials, as pip.conf, npmrc and ssl/private do.
-ETC = (
-    *(
-        "alternatives",
-        "ld.so.*",
-        "ld-musl-*",
-        "passwd",
-        "group",
-        "nsswitch.conf",
-        "shells",
-        "*-release",
-        "debian_version",
-    ),
-    *("hosts", "host.conf", "resolv.conf", "gai.conf", "services", "protocols"),
-    *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
-    *("pki/ca-trust", "pki/java", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf"),
-    *("localtime", "timezone", "locale.alias", "mime.types", "magic", "fonts", "terminfo"),
-    *("python3*", "perl", "java*", "maven/m2.conf", "maven/logging", "R", "texmf", "ImageMagick-*", "matplotlibrc"),
-)
-# A folder that holds one of these cannot be hidden, or no program would run.
-PROGRAMS = ("/usr/bin", "/usr/lib", "/usr/local/bin", "/usr/local/lib")
-NOT_FROM_IMAGE = ("dev", "proc", "sys", "tmp", "rljob", "agent", "tests", "solution", "logs")
-DOOR = "/rljob/door"
-SEALED = ("--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
-OPT_IN = "set spec.sandboxes.allowUnisolated"
+# Where the folder with the helper's Unix socket is mounted inside a sandbox.
+SOCKET_MOUNT = "/rljob/door"
+ISOLATION_FLAGS = ("--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL")
+ALLOW_UNISOLATED_ADVICE = "set spec.sandboxes.allowUnisolated"
 
 
 @functools.cache
 def why_not_bubblewrap() -> str | None:
-    """With the fix."""
+    """Returns why bubblewrap cannot be used on this machine and how to fix that, or None if it works."""
     if not shutil.which("bwrap"):
         return "bubblewrap (bwrap) is not installed. Install it"
-    tried = subprocess.run(["bwrap", *SEALED, "--ro-bind", "/", "/", "--proc", "/proc", "true"], capture_output=True)
-    said = tried.stderr.decode().strip()
-    return f"bubblewrap does not work here ({said}). Run where it may make namespaces" if tried.returncode else None
+    command = ["bwrap", *ISOLATION_FLAGS, "--ro-bind", "/", "/", "--proc", "/proc", "true"]
+    probe = subprocess.run(command, capture_output=True)
+    stderr = probe.stderr.decode().strip()
+    if probe.returncode:
+        return f"bubblewrap does not work here ({stderr}). Run where it is allowed to create namespaces"
+    return None
 
 
 class BubblewrapProvider:
+    """A `SandboxProvider` for a local run. If bubblewrap is unavailable, it runs the helper without any isolation.
+
+    Args:
+        spec: The job's spec.
+        base: The folder from which the spec's relative paths start. It is hidden from sandboxes.
+        run_folder: The run's folder, which is hidden too.
+    """
+
     def __init__(self, spec: RLJobSpec, base: Path, run_folder: Path | None = None) -> None:
-        self._settings, self._base = spec.sandboxes or Sandboxes(), base
-        self._private = [base, run_folder] if run_folder else [base]
-        self._environments = {each.name: each for each in spec.borrowers}
-        self.room, self.demand = self._settings.max, 0
+        self._settings = spec.sandboxes or Sandboxes()
+        self._base = base
+        self._private_folders = [base, run_folder] if run_folder else [base]
+        self._environments = {environment.name: environment for environment in spec.borrowers}
+        self.room = self._settings.max
+        self.demand = 0
         self.on_change: Callable[[], None] = lambda: None
         self._processes: dict[str, asyncio.subprocess.Process] = {}
-        self._ending: set[asyncio.Task[None]] = set()
+        self._cleanup_tasks: set[asyncio.Task[None]] = set()
 
-    def require_possible(self, shape: SandboxTemplate) -> None:
-        environment, lenient = self._environments[shape.environment], self._settings.allow_unisolated
-        what, problem = f"Environment {environment.name}", why_not_bubblewrap()
+    def require_possible(self, template: SandboxTemplate) -> None:
+        """Refuses a template that this machine cannot run, or cannot isolate as the spec requires."""
+        environment = self._environments[template.environment]
+        allow_unisolated = self._settings.allow_unisolated
+        subject = f"Environment {environment.name}"
+        problem = why_not_bubblewrap()
         if problem and environment.agent:
-            message = f"{what} needs folders such as {helper.TESTS} of its own, and {problem}."
+            message = f"{subject} needs folders such as {helper.TESTS} of its own, and {problem}."
             raise Refusal(Reason.NO_SANDBOX, message)
-        if problem and not lenient:
-            message = f"{what} runs the model's code, and {problem}, or for no isolation at all {OPT_IN}."
-            raise Refusal(Reason.NO_SANDBOX, message)
-        if _online(environment) and not lenient:
-            message = f"{what} has egress. Locally that is this machine's whole network, in every phase. For that, "
-            raise Refusal(Reason.NOT_ISOLATED, f"{message}{OPT_IN}.")
-        if self._files_of(shape.image) != Path("/") and problem:
-            raise Refusal(Reason.NO_SANDBOX, f"{what} needs the image {shape.image}, and {problem}.")
-        if environment.agent and (image := environment.agent.image) and not (self._files_of(image) / "agent").is_dir():
+        if problem and not allow_unisolated:
             raise Refusal(
-                Reason.NO_SANDBOX, f"There is no folder agent in {self._files_of(image)}, which stands for {image}."
+                Reason.NO_SANDBOX,
+                f"{subject} runs the model's code, and {problem}, or for no isolation at all "
+                f"{ALLOW_UNISOLATED_ADVICE}.",
             )
+        if _has_egress(environment) and not allow_unisolated:
+            raise Refusal(
+                Reason.NOT_ISOLATED,
+                f"{subject} has egress. Locally that is this machine's whole network, in every phase. "
+                f"To accept that, {ALLOW_UNISOLATED_ADVICE}.",
+            )
+        if self._image_root(template.image) != Path("/") and problem:
+            raise Refusal(Reason.NO_SANDBOX, f"{subject} needs the image {template.image}, and {problem}.")
+        if environment.agent and environment.agent.image:
+            image = environment.agent.image
+            root = self._image_root(image)
+            if not (root / "agent").is_dir():
+                message = f"There is no folder agent in {root}, which is used in place of the image {image}."
+                raise Refusal(Reason.NO_SANDBOX, message)
 
     async def open(self) -> None:
-        parent = tempfile.gettempdir()  # A socket's path may have only 107 bytes.
-        self._scratch = Path(tempfile.mkdtemp(prefix="rljob-box-", dir=parent if len(parent) < 60 else "/tmp"))
+        """Creates the provider's temporary folder, and installs the helper in it."""
+        parent = tempfile.gettempdir()
+        if len(parent) >= 60:  # A Unix socket's path may have at most 107 bytes.
+            parent = "/tmp"
+        self._scratch = Path(tempfile.mkdtemp(prefix="rljob-box-", dir=parent))
         install = [sys.executable, "-P", "-m", helper.__name__, "install", str(self._scratch / "helper")]
         await asyncio.to_thread(subprocess.run, install, check=True)
-        self._starting = asyncio.Semaphore(os.cpu_count() or 1)
+        self._start_slots = asyncio.Semaphore(os.cpu_count() or 1)
 
     async def close(self) -> None:
         for name in list(self._processes):
-            self._end(name)
-        await asyncio.gather(*self._ending)
+            self._kill_and_clean_up(name)
+        await asyncio.gather(*self._cleanup_tasks)
         await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
 
-    async def start(self, box: PooledSandbox) -> wire.Address:
-        async with self._starting:
-            (door := (home := self._scratch / box.name) / "door").mkdir(parents=True)
+    async def start(self, sandbox: PooledSandbox) -> wire.Address:
+        scratch = self._scratch / sandbox.name
+        socket_path = _socket_path(scratch)
+        async with self._start_slots:
+            socket_path.parent.mkdir(parents=True)
             try:
-                command = await asyncio.to_thread(self._command, box, home)
-                with open(home / "log", "wb") as log:  # noqa: ASYNC230 (it is only handed on)
-                    self._processes[box.name] = process = await asyncio.create_subprocess_exec(
+                command = await asyncio.to_thread(self._prepare_command, sandbox, scratch)
+                with open(scratch / "log", "wb") as log:  # noqa: ASYNC230 (only the child process writes to it)
+                    process = await asyncio.create_subprocess_exec(
                         *command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env={}, start_new_session=True
                     )
+                    self._processes[sandbox.name] = process
             except OSError as error:
                 raise Fault(Reason.SANDBOX_CANNOT_START, str(error)) from None
             while process.returncode is None:
                 with contextlib.suppress(OSError):
-                    (await wire.dial(str(door / "socket"), box.name, box.token)).close()
-                    return str(door / "socket")
+                    connection = await wire.dial(str(socket_path), sandbox.name, sandbox.token)
+                    connection.close()
+                    return str(socket_path)
                 await asyncio.sleep(0.01)
-        raise Fault(Reason.SANDBOX_CANNOT_START, (home / "log").read_text(errors="replace")[-400:].strip())
+        raise Fault(Reason.SANDBOX_CANNOT_START, (scratch / "log").read_text(errors="replace")[-400:].strip())
 
-    async def confine(self, box: PooledSandbox, egress: Reach) -> None:
-        """Here a sandbox has the network in every phase, or in none."""
+    async def confine(self, sandbox: PooledSandbox, egress: Reach) -> None:
+        """Does nothing, because a local sandbox has network access either in every phase or in none."""
 
-    async def ending(self, box: PooledSandbox) -> SandboxState:
-        code = await self._processes[box.name].wait()
+    async def ending(self, sandbox: PooledSandbox) -> SandboxState:
+        code = await self._processes[sandbox.name].wait()
         return SandboxState(ended="own" if code else "lost", message=f"ended with code {code}")
 
-    def end(self, box: PooledSandbox) -> None:
-        self._end(box.name)
+    def end(self, sandbox: PooledSandbox) -> None:
+        self._kill_and_clean_up(sandbox.name)
 
     def obstacle(self) -> SandboxState | None:
         return None
 
-    def _end(self, name: str) -> None:
-        async def tidy() -> None:
+    def _kill_and_clean_up(self, name: str) -> None:
+        """Kills a sandbox's processes, and removes its temporary folder in the background."""
+        process = self._processes.pop(name, None)
+
+        async def clean_up() -> None:
             if process:
                 await process.wait()
             await asyncio.to_thread(shutil.rmtree, self._scratch / name, ignore_errors=True)
 
-        if (process := self._processes.pop(name, None)) and process.returncode is None:
+        if process and process.returncode is None:
             with contextlib.suppress(psutil.NoSuchProcess):
-                first = psutil.Process(process.pid)
-                for each in (*(first.children(recursive=True) if why_not_bubblewrap() else ()), first):
+                parent = psutil.Process(process.pid)
+                # Inside bubblewrap the descendants die with their PID namespace. Without it, each must be killed.
+                descendants = parent.children(recursive=True) if why_not_bubblewrap() else []
+                for target in (*descendants, parent):
                     with contextlib.suppress(psutil.NoSuchProcess):
-                        each.kill()
-        self._ending.add(task := asyncio.create_task(tidy()))
-        task.add_done_callback(self._ending.discard)
+                        target.kill()
+        task = asyncio.create_task(clean_up())
+        self._cleanup_tasks.add(task)
+        task.add_done_callback(self._cleanup_tasks.discard)
 
-    def _files_of(self, image: str | None) -> Path:
-        named = self._settings.local_images
+    def _image_root(self, image: str | None) -> Path:
+        """Returns the local folder that spec.sandboxes.localImages gives for an image, or / if there is no image."""
         if image is None:
             return Path("/")
-        if (folder := named.get(image, named.get("*"))) is None:
+        local_images = self._settings.local_images
+        folder = local_images.get(image, local_images.get("*"))
+        if folder is None:
             raise Refusal(
                 Reason.NO_SANDBOX,
                 f"A local run cannot pull the image {image}. In spec.sandboxes.localImages, name a folder with its "
-                "unpacked files, or / to use this machine's in their place.",
+                "unpacked files, or / to use this machine's files instead.",
             )
-        if not (path := self._base / os.path.expanduser(folder)).is_dir():
+        path = self._base / os.path.expanduser(folder)
+        if not path.is_dir():
             raise Refusal(Reason.NO_SANDBOX, f"spec.sandboxes.localImages: there is no folder {path}.")
         return path.resolve()
 
-    def _command(self, box: PooledSandbox, home: Path) -> list[str]:
-        environment = self._environments[box.shape.environment]
-        settings = environment.sandbox
-        assert settings
-        memory, serve = (
-            int(amount(box.shape.limits(settings)["memory"])),
-            ("serve", box.name, wire.digest_of(box.token)),
-        )
+    def _prepare_command(self, sandbox: PooledSandbox, scratch: Path) -> list[str]:
+        """Prepares a sandbox's working directory, sets its `settings`, and returns the command that starts it."""
+        template = sandbox.shape
+        environment = self._environments[template.environment]
+        sandbox_spec = environment.sandbox
+        assert sandbox_spec
+        memory = int(amount(template.limits(sandbox_spec)["memory"]))
+        serve_arguments = ("serve", sandbox.name, wire.digest_of(sandbox.token))
+        helper_folder = str(self._scratch / "helper")
+        socket_path = _socket_path(scratch)
         if why_not_bubblewrap():
-            (home / "work").mkdir()
-            box.terms = PoolSettings(memory=memory, any_port=True, folder=str(home / "work"))
-            return helper.command(*serve, str(home / "door/socket"), home=str(self._scratch / "helper"))
-        box.terms = PoolSettings(memory=memory, any_port=_online(environment))
-        user = str(settings.run_as_user)
-        options = [*SEALED, *["--share-net"] * _online(environment), "--unshare-user", "--uid", user, "--gid", user]
+            (scratch / "work").mkdir()
+            sandbox.terms = PoolSettings(memory=memory, any_port=True, folder=str(scratch / "work"))
+            return helper.command(*serve_arguments, str(socket_path), home=helper_folder)
+
+        sandbox.terms = PoolSettings(memory=memory, any_port=_has_egress(environment))
+        user = str(sandbox_spec.run_as_user)
+        options = [*ISOLATION_FLAGS]
+        if _has_egress(environment):
+            options.append("--share-net")
+        options += ["--unshare-user", "--uid", user, "--gid", user]
         options += ["--size", str(memory), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
-        options += [part for path in ("/tmp", *helper.WRITABLE) for part in ("--dir", path)]
-        options += ["--ro-bind", str(self._scratch / "helper"), helper.HELPER, "--bind", str(home / "door"), DOOR]
-        options += _image(self._files_of(box.shape.image), box.shape.folder, home, self._private)
+        for path in ("/tmp", *helper.WRITABLE):
+            options += ["--dir", path]
+        options += ["--ro-bind", helper_folder, helper.HELPER, "--bind", str(socket_path.parent), SOCKET_MOUNT]
+        options += mount_arguments(self._image_root(template.image), template.folder, scratch, self._private_folders)
         if environment.agent and environment.agent.image:
-            options += ["--ro-bind", str(self._files_of(environment.agent.image) / "agent"), helper.AGENT]
-        return [shutil.which("bwrap") or "bwrap", *options, *helper.command(*serve, f"{DOOR}/socket")]
+            options += ["--ro-bind", str(self._image_root(environment.agent.image) / "agent"), helper.AGENT]
+        helper_command = helper.command(*serve_arguments, f"{SOCKET_MOUNT}/{socket_path.name}")
+        return [shutil.which("bwrap") or "bwrap", *options, *helper_command]
 
 
-def _online(environment: EnvironmentSpec) -> bool:
+def _socket_path(scratch: Path) -> Path:
+    """Returns the host's path of the helper's Unix socket, given the sandbox's temporary folder."""
+    return scratch / "door" / "socket"
+
+
+def _has_egress(environment: EnvironmentSpec) -> bool:
+    """Returns whether an environment's sandboxes have network access in any phase."""
     return bool(environment.agent and environment.agent.sandbox.egress.kinds)
-
-
-def _image(root: Path, folder: str | None, home: Path, private: Sequence[Path]) -> Iterator[str]:
-    """Read-only, but for a copy of the working folder."""
-    is_host = root == Path("/")
-    for name in SYSTEM if is_host else sorted(set(os.listdir(root)) - set(NOT_FROM_IMAGE)):
-        if (root / name).is_symlink():
-            yield from ("--symlink", os.readlink(root / name), f"/{name}")
-        elif (root / name).exists():
-            yield from ("--ro-bind", str(root / name), f"/{name}")
-    hidden = []
-    if is_host:
-        settings = [path for pattern in ETC for path in sorted(Path("/etc").glob(pattern)) if path.exists()]
-        yield from (part for path in settings for part in ("--ro-bind", str(path), str(path)))
-        hidden = _to_hide(private, [*(root / name for name in SYSTEM), *settings])
-        yield from _hiding(hidden)
-    if folder and folder != "/":
-        source = (root / folder.lstrip("/")).resolve()
-        if not is_host and source.is_dir() and source.is_relative_to(root):
-            yield from ("--bind", str(shutil.copytree(source, home / "work", symlinks=True)), folder)
-        else:
-            yield from ("--dir", folder)
-    yield from (part for path in hidden for part in ("--remount-ro", str(path)))
-
-
-def _pythons() -> set[Path]:
-    """The Python installation in use, and its virtual environment."""
-    return {Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
-
-
-def _to_hide(private: Sequence[Path], bound: Sequence[Path]) -> list[Path]:
-    """The private folders that a sandbox would see through a bound path."""
-    return [
-        folder
-        for folder in sorted({path.resolve() for path in private} - _pythons())
-        if folder.is_dir()
-        and any(folder.is_relative_to(path) for path in bound)
-        and not any(Path(path).is_relative_to(folder) for path in PROGRAMS)
-    ]
-
-
-def _hiding(hidden: Sequence[Path]) -> Iterator[str]:
-    """Covers each folder with an empty one, in which only a Python installation shows. Outer folders come first."""
-    shown = [python for python in _pythons() if any(python.is_relative_to(folder) for folder in hidden)]
-    for path in sorted([*hidden, *shown]):
-        yield from ("--ro-bind", str(path), str(path)) if path in shown else ("--tmpfs", str(path))

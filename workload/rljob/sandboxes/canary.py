@@ -1,23 +1,33 @@
-"""Shows whether a sandbox's NetworkPolicies hold, by which of the driver's ports it can reach."""
+"""Checks that a sandbox's NetworkPolicies are in effect, by which of the driver's canary ports it can reach.
+
+The driver listens on one canary port for each kind of egress. A correctly isolated sandbox reaches only the port of its
+own egress, and no port at all if it has none.
+"""
 
 from rljob_api.base import Record
 from rljob_api.sandboxes import CANARIES
 from rljob_api.spec.agents import Reach
 from rljob_sandbox.wire import Peer
 
-ISOLATION_SECONDS, RETRY_SECONDS = 60, 0.05
+ISOLATION_SECONDS = 60
+RETRY_SECONDS = 0.05
 NOT_ISOLATED = (
-    "its NetworkPolicies have not taken hold. The cluster's network plugin enforces none, or another policy in the "
+    "its NetworkPolicies have not taken effect. The cluster's network plugin enforces none, or another policy in the "
     "namespace overrides them. To run without isolation, set spec.sandboxes.allowUnisolated"
 )
 
 
 class Canary(Record):
+    """The settings for checking a sandbox's network isolation."""
+
     host: str
+    """The driver's address."""
     lenient: bool
-    """Whether it may reach more than it should."""
+    """Whether to accept a sandbox that can reach more than it should."""
 
     async def shows(self, helper: Peer, egress: Reach) -> bool:
-        wanted = [] if egress == "none" else [CANARIES[egress]]
-        tried = wanted if self.lenient else list(CANARIES.values())
-        return bool(await helper.call("reach", host=self.host, ports=tried) == wanted)
+        """Returns whether the sandbox of `helper` reaches the canary port of `egress` and, unless lenient, no other."""
+        expected_ports = [] if egress == "none" else [CANARIES[egress]]
+        probed_ports = expected_ports if self.lenient else list(CANARIES.values())
+        reached_ports = await helper.call("reach", host=self.host, ports=probed_ports)
+        return bool(reached_ports == expected_ports)

@@ -1,4 +1,4 @@
-"""A worker's hold on sandboxes. Each serves one episode."""
+"""Leases sandboxes from the driver's broker, and runs commands in them. Each sandbox serves a single episode."""
 
 import asyncio
 import contextlib
@@ -18,67 +18,97 @@ from rljob_api.spec.agents import Reach
 from rljob_sandbox import wire
 
 OUTPUT_BYTES = 16 * 2**10
-# By then a connection to a silent node has ended. A helper that still has not answered is starved by its commands.
+# How long a call to the helper may exceed its own timeout. The connection to an unreachable node breaks within this
+# time, so a helper that still has not answered is being starved by the commands in its sandbox.
 GRACE_SECONDS = 180
-TICK_SECONDS = 2
+HEARTBEAT_SECONDS = 2
+END_TIMEOUT_SECONDS = 2
+# How many sandboxes a piece of work is tried in, if they keep being lost.
 TRIES = 3
 Response = tuple[int, str, str]
 """An HTTP status, a content type and a body."""
-Model = Callable[[str, bytes], Awaitable[Response]]
+ModelHandler = Callable[[str, bytes], Awaitable[Response]]
+"""Answers an HTTP request to the model, given the request's path and body."""
 
 
 @dataclass(frozen=True)
 class CommandResult:
+    """The result of a command in a sandbox."""
+
     code: int
+    """The exit code."""
     output: str
     ended: str | None
-    """Why it was killed: timeout, output, memory, processes or stopped."""
+    """Why the command was killed, if it was: timeout, output, memory, processes or stopped."""
     answer: str | None = None
+    """The line that the process replied with, for `Sandbox.send_line`."""
 
     @property
     def failure(self) -> str | None:
-        how = {"timeout": "ran out of time", "stopped": "was stopped", None: f"ended with code {self.code}"}
-        said = f": {self.output[-1000:].strip()}" if self.output.strip() else ""
-        return how.get(self.ended, f"went over its limit of {self.ended}") + said if self.ended or self.code else None
+        """A phrase that says how the command failed, with the end of its output, or None if it succeeded."""
+        if not self.ended and not self.code:
+            return None
+        causes = {"timeout": "ran out of time", "stopped": "was stopped", None: f"ended with code {self.code}"}
+        cause = causes.get(self.ended, f"went over its limit of {self.ended}")
+        return f"{cause}: {self.output[-1000:].strip()}" if self.output.strip() else cause
 
 
 class Sandbox:
-    """Every method raises Gone or Died if the sandbox has ended, and Declined for what cannot be done in it."""
+    """A leased sandbox, controlled through a connection to the helper inside it.
+
+    Every method raises `Gone` or `Died` if the sandbox has ended, and `wire.Declined` if the helper cannot carry out
+    the request.
+    """
 
     def __init__(
-        self, shape: SandboxTemplate, helper: wire.Peer, terms: PoolSettings, ask: Callable[..., Awaitable[Any]]
+        self,
+        template: SandboxTemplate,
+        helper: wire.Peer,
+        settings: PoolSettings,
+        call_broker: Callable[..., Awaitable[Any]],
     ) -> None:
-        self.folder, self.image = "", shape.image
-        self.model: Model | None = None
-        """Answers what calls localhost inside."""
-        self._helper, self._terms, self._ask, self._shape = helper, terms, ask, shape
-        self._egress, self._answering = shape.egress, 0
-        helper.methods = {"model": self._answer}
+        self.folder = ""
+        """The working directory of commands. `initialize` sets it."""
+        self.image = template.image
+        self.model: ModelHandler | None = None
+        """Answers the HTTP requests that code in the sandbox sends to the port that `listen` opened."""
+        self._template = template
+        self._helper = helper
+        self._settings = settings
+        self._call_broker = call_broker
+        self._egress = template.egress
+        self._active_model_requests = 0
+        helper.methods = {"model": self._handle_model_request}
 
-    async def claim(self, env: Mapping[str, str]) -> None:
-        folder = self._terms.folder or self._shape.folder
-        self.folder = await self.call("claim", folder=folder, env=dict(env), memory=self._terms.memory)
+    async def initialize(self, env: Mapping[str, str]) -> None:
+        """Claims the helper for this connection, and sets the working directory, variables and memory limit."""
+        folder = self._settings.folder or self._template.folder
+        self.folder = await self.call("claim", folder=folder, env=dict(env), memory=self._settings.memory)
 
     async def listen(self) -> int:
-        """The port on which `model` answers from now on."""
-        return int(await self.call("listen", any_port=self._terms.any_port))
+        """Opens a port on the sandbox's localhost whose requests are forwarded to `model`, and returns its number."""
+        return int(await self.call("listen", any_port=self._settings.any_port))
 
     async def run(
         self, command: list[str] | str, seconds: float, limit: int = OUTPUT_BYTES, **options: Any
     ) -> CommandResult:
+        """Runs a command in a new process, with a timeout of `seconds`, and keeps at most `limit` bytes of output."""
         return CommandResult(**await self.call("run", command=command, seconds=seconds, limit=limit, **options))
 
     async def shell(self, line: str, seconds: float, user: str | int | None = None) -> CommandResult:
+        """Runs a command line in a shell that persists between calls."""
         return CommandResult(**await self.call("shell", line=line, seconds=seconds, limit=OUTPUT_BYTES, user=user))
 
     async def ask(self, command: list[str], line: str, seconds: float) -> CommandResult:
+        """Sends a line to a long-running process, which the first call starts, and waits for its one-line reply."""
         return CommandResult(**await self.call("ask", command=command, line=line, seconds=seconds, limit=OUTPUT_BYTES))
 
     async def confine(self, egress: Reach) -> None:
-        """Returns once it holds."""
-        if egress == self._egress or not (canary := self._terms.canary):
+        """Changes the sandbox's egress, and waits until that has taken effect. In a local run it does nothing."""
+        canary = self._settings.canary
+        if egress == self._egress or not canary:
             return
-        await self._ask("confine", egress=egress)
+        await self._call_broker("confine", egress=egress)
         deadline = time.monotonic() + ISOLATION_SECONDS
         try:
             while not await canary.shows(self._helper, egress):
@@ -86,88 +116,110 @@ class Sandbox:
                     raise Fault(Reason.NOT_ISOLATED, f"the sandbox's egress cannot be changed: {NOT_ISOLATED}")
                 await asyncio.sleep(RETRY_SECONDS)
         except wire.Hangup:
-            await self._inquest()
+            await self._raise_cause_of_end()
         self._egress = egress
 
     async def call(self, method: str, **arguments: Any) -> Any:
-        """One of the helper's methods."""
+        """Calls a method of the helper. While it waits, it sends the broker heartbeats, which count as progress."""
         call = asyncio.create_task(self._helper.call(method, **arguments))
-        left = arguments.get("seconds", 0) + GRACE_SECONDS
+        seconds_left = arguments.get("seconds", 0) + GRACE_SECONDS
         try:
-            while not (await asyncio.wait([call], timeout=TICK_SECONDS))[0]:
-                if not self._answering:  # A command has a deadline of its own. An engine that hangs has none.
-                    await self._ask("alive")
-                    if (left := left - TICK_SECONDS) < 0:
-                        raise Died("the sandbox no longer answers")
-            return call.result()
+            while True:
+                done, _ = await asyncio.wait([call], timeout=HEARTBEAT_SECONDS)
+                if done:
+                    return call.result()
+                # A command has its own timeout, but an engine does not. So no heartbeat is sent while the sandbox
+                # waits for the model, and an engine that hangs shows as a stall.
+                if self._active_model_requests:
+                    continue
+                await self._call_broker("alive")
+                seconds_left -= HEARTBEAT_SECONDS
+                if seconds_left < 0:
+                    raise Died("the sandbox no longer answers")
         except wire.Hangup:
-            await self._inquest()
+            await self._raise_cause_of_end()
         finally:
             call.cancel()
 
-    async def _answer(self, path: str, data: bytes) -> Response:
+    async def _handle_model_request(self, path: str, data: bytes) -> Response:
         if self.model is None:
             return 403, "text/plain", "The model answers only while the agent runs."
-        self._answering += 1
+        self._active_model_requests += 1
         try:
             response = await self.model(path, data)
         finally:
-            self._answering -= 1
-        await self._ask("alive")
+            self._active_model_requests -= 1
+        await self._call_broker("alive")
         return response
 
-    async def _inquest(self) -> NoReturn:
-        state = SandboxState.model_validate(await self._ask("ending"))
-        raise (Died if state.ended == "own" else Gone)(f"the sandbox {state.message}")
+    async def _raise_cause_of_end(self) -> NoReturn:
+        """Asks the broker why the sandbox ended. Raises `Died` if code inside it was the cause, and else `Gone`."""
+        state = SandboxState.model_validate(await self._call_broker("ending"))
+        error_class = Died if state.ended == "own" else Gone
+        raise error_class(f"the sandbox {state.message}")
 
 
 class SandboxClient:
-    def __init__(self, contact: broker.BrokerAddress) -> None:
-        self._contact, self._tickets = contact, itertools.count()
-        self._broker: wire.Peer | None = None
-        self._dialling = asyncio.Lock()
+    """Leases sandboxes over one connection to the broker, which it opens on first use and reopens after a break."""
+
+    def __init__(self, broker_address: broker.BrokerAddress) -> None:
+        self._broker_address = broker_address
+        self._lease_ids = itertools.count()
+        self._connection: wire.Peer | None = None
+        self._connect_lock = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def lease(self, shape: SandboxTemplate, env: Mapping[str, str] | None = None) -> AsyncIterator[Sandbox]:
-        peer, ticket = await self._connected(), next(self._tickets)
+    async def lease(self, template: SandboxTemplate, env: Mapping[str, str] | None = None) -> AsyncIterator[Sandbox]:
+        """Waits for a fresh sandbox, which is destroyed when the block ends. `env` holds variables for its commands.
+
+        Raises:
+            Gone: The broker or the sandbox cannot be reached.
+            Fault: The sandbox cannot start.
+        """
+        connection = await self._connect()
+        lease_id = next(self._lease_ids)
         emptied = False
 
-        async def ask(method: str, **arguments: Any) -> Any:
+        async def call_broker(method: str, **arguments: Any) -> Any:
             try:
-                return await peer.call(method, ticket=ticket, **arguments)
+                return await connection.call(method, ticket=lease_id, **arguments)
             except wire.Hangup:
                 raise Gone("the worker was cut off from the driver") from None
 
         try:
-            if "reason" in (given := await ask("take", shape=shape.to_json())):
-                of = f" of {shape.image}" if shape.image else ""
-                raise Fault(given["reason"], f"a sandbox{of} cannot start: {given['message']}")
-            address = given["address"] if isinstance(given["address"], str) else tuple(given["address"])
+            grant = await call_broker("take", shape=template.to_json())
+            if "reason" in grant:
+                subject = f"a sandbox of {template.image}" if template.image else "a sandbox"
+                raise Fault(grant["reason"], f"{subject} cannot start: {grant['message']}")
+            # The address is a Unix socket's path, or a host and a port.
+            address = grant["address"] if isinstance(grant["address"], str) else tuple(grant["address"])
             try:
-                helper = await wire.dial(address, given["name"], given["token"], hasty=True)
+                helper = await wire.dial(address, grant["name"], grant["token"], hasty=True)
             except OSError as error:
                 raise Gone(f"the sandbox cannot be reached: {error!r}") from None
             with contextlib.closing(helper):
-                await (sandbox := Sandbox(shape, helper, PoolSettings.model_validate(given["terms"]), ask)).claim(
-                    env or {}
-                )
+                sandbox = Sandbox(template, helper, PoolSettings.model_validate(grant["terms"]), call_broker)
+                await sandbox.initialize(env or {})
                 yield sandbox
                 with contextlib.suppress(wire.Hangup, wire.Declined, TimeoutError):
-                    await asyncio.wait_for(helper.call("end"), TICK_SECONDS)
+                    await asyncio.wait_for(helper.call("end"), END_TIMEOUT_SECONDS)
                     emptied = True
         finally:
             with contextlib.suppress(Gone):
-                await ask("release", emptied=emptied)
+                await call_broker("release", emptied=emptied)
 
     def close(self) -> None:
-        if self._broker:
-            self._broker.close()
+        if self._connection:
+            self._connection.close()
 
-    async def _connected(self) -> wire.Peer:
-        async with self._dialling:
-            if self._broker is None or self._broker.ended.done():
+    async def _connect(self) -> wire.Peer:
+        """Returns the connection to the broker, and opens a new one if there is none or it has ended."""
+        async with self._connect_lock:
+            if self._connection is None or self._connection.ended.done():
                 try:
-                    self._broker = await wire.dial(self._contact.address, broker.NAME, self._contact.token)
+                    self._connection = await wire.dial(
+                        self._broker_address.address, broker.NAME, self._broker_address.token
+                    )
                 except OSError as error:
                     raise Gone(f"the worker cannot reach the driver: {error!r}") from None
-            return self._broker
+            return self._connection

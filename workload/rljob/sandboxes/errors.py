@@ -1,10 +1,10 @@
-"""How work in a sandbox can end early, by who is to blame."""
+"""The errors that end work in a sandbox early. They differ in whether the policy caused them."""
 
 from rljob_api.reasons import Reason
 
 
 class Fault(Exception):
-    """Not the policy's doing, so the episode gets no reward."""
+    """A failure that the policy did not cause, so the episode gets no reward."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
@@ -12,16 +12,19 @@ class Fault(Exception):
 
 
 def blames_infrastructure(reason: str) -> bool:
-    """Whether a fault of this reason says nothing about the task, the reply or the user's code."""
+    """Returns whether a fault's reason points to the infrastructure, and not to the task, reply or user's code."""
     return reason in (Reason.SANDBOX_LOST, Reason.SANDBOX_CANNOT_START, Reason.SANDBOX_UNREACHABLE, Reason.NOT_ISOLATED)
 
 
 class Gone(Fault):
-    """The sandbox was taken away, and another may well serve."""
+    """The infrastructure lost the sandbox, for example by eviction. The work may succeed in a new one."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Reason.SANDBOX_LOST, message)
 
 
 class Died(Exception):
-    """What ran in the sandbox has ended it. That is scored, or it would be a way to avoid a low reward."""
+    """Code running in the sandbox has killed it.
+
+    This is not a `Fault`, and the episode is scored. Otherwise the policy could kill its sandbox to avoid a low reward.
+    """

@@ -1,4 +1,4 @@
-"""Packs our modules into scripts for a sandbox's own python3.
+"""Turns modules of rljob into standalone scripts, which run on the python3 of a sandbox's image.
 
 Such a module must run on Python 3.8, and import only the standard library and its own package.
 """
@@ -6,6 +6,7 @@ Such a module must run on Python 3.8, and import only the standard library and i
 import functools
 from importlib import resources
 
+# An import hook that loads modules from the dict SOURCES, which the script defines before it.
 _LOADER = """
 import sys
 from importlib.machinery import ModuleSpec
@@ -21,15 +22,17 @@ sys.meta_path.insert(0, Loader())
 
 
 def source(module: str) -> str:
-    """The source of one module, given by its dotted name."""
+    """Returns the source of one module, given by its dotted name."""
     package, _, name = module.rpartition(".")
     return resources.files(package).joinpath(f"{name}.py").read_text()
 
 
 @functools.cache
 def package_source(package: str) -> str:
-    """One script that holds a whole package and runs its `__main__`."""
+    """Returns one script that contains a whole package and runs its `__main__`."""
     files = [file for file in resources.files(package).iterdir() if file.name.endswith(".py")]
-    sources = {f"{package}.{file.name[:-3]}".removesuffix(".__init__"): file.read_text() for file in files}
-    parents = {".".join(package.split(".")[:depth]): "" for depth in range(1, package.count(".") + 1)}
-    return f"SOURCES = {parents | sources!r}\n{_LOADER}\nimport {package}.__main__"
+    sources = {
+        f"{package}.{file.name.removesuffix('.py')}".removesuffix(".__init__"): file.read_text() for file in files
+    }
+    empty_parent_packages = {".".join(package.split(".")[:depth]): "" for depth in range(1, package.count(".") + 1)}
+    return f"SOURCES = {empty_parent_packages | sources!r}\n{_LOADER}\nimport {package}.__main__"

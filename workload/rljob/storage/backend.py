@@ -1,4 +1,4 @@
-"""What a run needs of the place where it is stored. Names are relative to the run's folder."""
+"""The interface that every storage backend implements. All file names are relative to the run folder."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -8,40 +8,49 @@ from typing import Protocol, Self
 from rljob_api.base import Record
 from rljob_api.errors import Failure
 
+# Large files are streamed in chunks of this size.
 PIECE_BYTES = 16 * 2**20
+# The name of a temporary file or folder starts with this until it is complete and renamed.
 PARTIAL = ".partial-"
 Bytes = bytes | memoryview
-# Raises if the writer has lost its right to write. It is called at the last moment before anything becomes visible.
+# A check that raises if a later attempt has taken the run folder over. A backend calls it at the last moment before a
+# write becomes visible.
 Fence = Callable[[], None]
-# Says whether a file goes when its folder is written again. It is given the file's name within that folder.
-Superseded = Callable[[str], bool]
+# A predicate on a file's name within a folder: whether the file is deleted when that folder is written again.
+IsSuperseded = Callable[[str], bool]
 
 
 class StorageError(Failure):
-    """The storage fails now, and may work again."""
+    """A storage operation failed, and may succeed if it is retried."""
 
 
 class Checksum(Record):
+    """The size and SHA-256 digest of a file."""
+
     bytes: int
     sha256: str
 
     @classmethod
-    def of(cls, pieces: Iterable[Bytes]) -> "Checksum":
-        tally = Hasher()
-        for _ in tally.over(pieces):
+    def of(cls, chunks: Iterable[Bytes]) -> "Checksum":
+        hasher = Hasher()
+        for _ in hasher.over(chunks):
             pass
-        return tally.checksum
+        return hasher.checksum
 
 
 class Hasher:
-    def __init__(self) -> None:
-        self._digest, self._size = hashlib.sha256(), 0
+    """Computes the checksum of a stream while something else consumes it."""
 
-    def over(self, pieces: Iterable[Bytes]) -> Iterator[Bytes]:
-        for piece in pieces:
-            self._digest.update(piece)
-            self._size += len(piece)
-            yield piece
+    def __init__(self) -> None:
+        self._digest = hashlib.sha256()
+        self._size = 0
+
+    def over(self, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
+        """Yields the chunks unchanged, and adds each to the checksum."""
+        for chunk in chunks:
+            self._digest.update(chunk)
+            self._size += len(chunk)
+            yield chunk
 
     @property
     def checksum(self) -> Checksum:
@@ -49,73 +58,74 @@ class Hasher:
 
 
 class StorageBackend(Protocol):
-    """Every method may raise StorageTrouble, and may then be called again."""
+    """File operations on one run folder. Every method may raise `StorageError`, and is then safe to call again."""
 
     location: str
+    """The run folder's path or s3:// URI."""
     renames: bool
-    """Whether a folder appears all at once. Where it does not, only its last file shows that it is whole."""
+    """Whether a folder can be renamed into place atomically. If not, only its last file shows that it is complete."""
 
     def names(self, folder: str = "") -> list[str]:
-        """Of what is directly in it, in order."""
+        """Returns the sorted names of the files and folders directly in `folder`."""
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file under it."""
+        """Returns the size of every file under `folder`, recursively, keyed by its path relative to `folder`."""
 
     def read(self, name: str) -> Iterator[bytes]:
-        """Raises FileNotFoundError when the first piece is asked for."""
+        """Yields a file's chunks. For a missing file, requesting the first chunk raises FileNotFoundError."""
 
-    def write(self, name: str, pieces: Iterable[Bytes]) -> Checksum:
-        """The file is whole or absent, also after a power cut."""
+    def write(self, name: str, chunks: Iterable[Bytes]) -> Checksum:
+        """Writes a file atomically: it is either complete or absent, even after a power failure."""
 
-    def create(self, name: str, content: bytes) -> None:
-        """Does nothing if the file exists."""
+    def create_if_absent(self, name: str, content: bytes) -> None:
+        """Creates a file, or does nothing if it exists."""
 
     def remove(self, name: str) -> None:
-        """A file, or a folder with all that is in it."""
+        """Removes a file, or a folder with all its contents."""
 
-    def draft(self, folder: str, superseded: Superseded | None = None) -> str:
-        """A folder to fill, which `finish` puts in that one's place. By default all its files are superseded."""
+    def draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
+        """Starts to replace `folder`, and returns the folder to write the new files to before `publish_draft`.
 
-    def finish(self, draft: str, folder: str, superseded: Superseded | None = None) -> None:
-        """Older files stay unless they are superseded, or the draft has their name."""
+        Without `is_superseded`, all the old files are superseded.
+        """
+
+    def publish_draft(self, draft: str, folder: str, is_superseded: IsSuperseded | None = None) -> None:
+        """Moves a draft to `folder`. An old file stays unless it is superseded or the draft has a file of its name."""
 
     def sweep(self, fence: Fence) -> None:
-        """Removes what writes had begun before the fence, so that those which are still under way fail."""
+        """Removes the unfinished writes that began before the call to `fence`, so that any still running fail."""
 
     def room(self) -> int | None:
-        """Free bytes, if that is known."""
+        """Returns the free space in bytes, or None if it is unknown."""
 
 
 @dataclass(frozen=True)
 class File:
-    """One that is yet to be written."""
+    """A file that has not been written yet."""
 
     name: str
     size: int
     write: Callable[[StorageBackend, str], Checksum]
+    """Writes the file to the given backend and path."""
 
     @classmethod
     def of(cls, name: str, content: bytes) -> Self:
-        return cls(name, len(content), lambda place, path: place.write(path, [content]))
+        return cls(name, len(content), lambda backend, path: backend.write(path, [content]))
 
 
 def open_place(location: str, fence: Fence = lambda: None) -> StorageBackend:
-    if location.startswith("s3://"):
-        from rljob.storage.bucket import Bucket
+    from rljob.storage.factory import open_backend
 
-        return Bucket(location, fence)
-    from rljob.storage.volume import Volume
-
-    return Volume(location, fence)
+    return open_backend(location, fence)
 
 
-def content_of(place: StorageBackend, name: str) -> bytes:
-    return b"".join(place.read(name))
+def content_of(backend: StorageBackend, name: str) -> bytes:
+    return b"".join(backend.read(name))
 
 
-def lines_of(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """With their ends. A last one that was cut short is left out."""
+def lines_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Splits a stream into lines, each with its newline. An unterminated last line is dropped."""
     rest = b""
-    for piece in pieces:
-        *whole, rest = (rest + piece).split(b"\n")
-        yield from (line + b"\n" for line in whole)
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (line + b"\n" for line in lines)

@@ -1,51 +1,66 @@
-"""Estimates the storage that a run takes, and holds it against the room on its volume."""
+"""Estimates the storage that a run needs, and compares it with the free space on its volume."""
 
 from collections.abc import Callable
 
 from rljob.storage import episodes
 from rljob.storage.backend import PARTIAL
-from rljob.storage.folder import EXPORT, RunFolder
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import CHECKPOINTS_FOLDER, EXPORT_FOLDER
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved
 
-# For each parameter: its fp32 weight and two moments; and in the export a bf16 weight, or at most an fp32 one.
-CHECKPOINT_BYTES, EXPORT_BYTES, FP32_BYTES = 12, 2, 4
-# A file system keeps some of a volume for itself.
-OVERHEAD = 1.1
+# A checkpoint holds each trained parameter's fp32 weight and Adam's two moments.
+CHECKPOINT_BYTES_PER_PARAMETER = 12
+# The export holds bf16 weights, or at most fp32 ones.
+MIN_EXPORT_BYTES_PER_PARAMETER = 2
+MAX_EXPORT_BYTES_PER_PARAMETER = 4
+# A file system reserves part of a volume for itself.
+FILE_SYSTEM_OVERHEAD = 1.1
 
 
 def check(folder: RunFolder, spec: RLJobSpec, resolved: Resolved, notice: Callable[[str], None]) -> None:
-    """A checkpoint is written before an older one goes."""
-    if spec.mode != "train" or (free := _free_bytes(folder)) is None:
+    """Refuses a volume that cannot hold the export and two checkpoints, and warns if it cannot hold all that are kept.
+
+    Two are the minimum, because a new checkpoint is written before an older one is deleted.
+    """
+    if spec.mode != "train":
         return
-    export = EXPORT_BYTES * _exported_parameters(spec, resolved)
-    least, most = (
-        CHECKPOINT_BYTES * resolved.trained_parameters * min(count, spec.steps) + export
-        for count in (2, spec.checkpoint.keep + 2)
-    )
-    has = f"{folder.uri} has {free / 2**30:.1f} GiB of room, and the run may take {most / 2**30:.1f} GiB."
-    if free < least:
-        raise Refusal(Reason.STORAGE_TOO_SMALL, f"{has} Give the run a larger volume.")
-    if free < most:
-        notice(f"{has} Lower spec.checkpoint.keep, or give the run a larger volume.")
+    available = _available_bytes(folder)
+    if available is None:
+        return
+    export_bytes = MIN_EXPORT_BYTES_PER_PARAMETER * _exported_parameters(spec, resolved)
+    checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * resolved.trained_parameters
+    min_bytes = checkpoint_bytes * min(2, spec.steps) + export_bytes
+    max_bytes = checkpoint_bytes * min(spec.checkpoint.keep + 2, spec.steps) + export_bytes
+    problem = f"{folder.uri} has {available / 2**30:.1f} GiB of room, and the run may take {max_bytes / 2**30:.1f} GiB."
+    if available < min_bytes:
+        raise Refusal(Reason.STORAGE_TOO_SMALL, f"{problem} Give the run a larger volume.")
+    if available < max_bytes:
+        notice(f"{problem} Lower spec.checkpoint.keep, or give the run a larger volume.")
 
 
 def claim_bytes(folder: RunFolder, spec: RLJobSpec, resolved: Resolved) -> int | None:
-    """The size of a volume for the whole run, or None if the folder's own has the room.
+    """Returns the size of a PersistentVolumeClaim that fits the whole run, or None if the current volume does.
 
-    It counts the kept checkpoints, the best and one being written, the copy of an origin, the export and the episodes.
+    The size covers the kept checkpoints, the best one, one being written, the copy of spec.from's checkpoint, the
+    export and the episode files.
     """
-    checkpoints = (spec.checkpoint.keep + 2) * (spec.mode == "train") + (spec.from_ is not None)
-    wanted = CHECKPOINT_BYTES * resolved.trained_parameters * checkpoints + episodes.MOST_BYTES
+    checkpoint_count = 0
+    export_bytes = 0
     if spec.mode == "train":
-        wanted += FP32_BYTES * _exported_parameters(spec, resolved)
-    free = _free_bytes(folder)
-    if free is None or free >= wanted:
+        checkpoint_count = spec.checkpoint.keep + 2
+        export_bytes = MAX_EXPORT_BYTES_PER_PARAMETER * _exported_parameters(spec, resolved)
+    if spec.from_ is not None:
+        checkpoint_count += 1
+    checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * resolved.trained_parameters
+    needed = checkpoint_bytes * checkpoint_count + export_bytes + episodes.MOST_BYTES
+    available = _available_bytes(folder)
+    if available is None or available >= needed:
         return None
-    present = sum(folder.place.sizes("").values())
-    return round(OVERHEAD * (wanted + present))
+    used = sum(folder.place.sizes("").values())
+    return round(FILE_SYSTEM_OVERHEAD * (needed + used))
 
 
 def _exported_parameters(spec: RLJobSpec, resolved: Resolved) -> int:
@@ -53,9 +68,12 @@ def _exported_parameters(spec: RLJobSpec, resolved: Resolved) -> int:
     return resolved.trained_parameters if adapter_only else resolved.parameters
 
 
-def _free_bytes(folder: RunFolder) -> int | None:
-    """With what the run's own checkpoints and export take now, since new ones replace those."""
-    if (free := folder.place.room()) is None:
+def _available_bytes(folder: RunFolder) -> int | None:
+    """Returns the free space plus the size of the run's current checkpoints and export, which new ones will replace."""
+    free = folder.place.room()
+    if free is None:
         return None
-    reused = [name for name in folder.names() if name in ("checkpoints", EXPORT) or name.startswith(PARTIAL)]
-    return free + sum(size for name in reused for size in folder.place.sizes(name).values())
+    replaced = [
+        name for name in folder.names() if name in (CHECKPOINTS_FOLDER, EXPORT_FOLDER) or name.startswith(PARTIAL)
+    ]
+    return free + sum(size for name in replaced for size in folder.place.sizes(name).values())

@@ -1,4 +1,7 @@
-"""Checkpoints: safetensors files and a manifest. docs/storage.md has the format."""
+"""Lists, verifies and prunes checkpoints.
+
+A checkpoint is a folder of safetensors files with a manifest. docs/storage.md describes the format.
+"""
 
 import contextlib
 import json
@@ -10,25 +13,29 @@ from rljob.storage import ownership
 from rljob.storage.backend import Checksum
 from rljob.storage.folder import RunFolder, RunRecord, as_text, require_known_format
 from rljob.storage.full_record import FullRecord
+from rljob.storage.layout import CHECKPOINTS_FOLDER, DAMAGED_FOLDER, MANIFEST_FILE
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 from rljob_api.status import Checkpoints, Progress, Saved
 
 log = logging.getLogger(__name__)
-ROOT, MANIFEST, CODE = "checkpoints", "manifest.json", "code.tar.gz"
-# What a damaged checkpoint's manifest is called, where its folder cannot be moved.
-SET_ASIDE = "manifest.damaged.json"
+MANIFEST, CODE = MANIFEST_FILE, "code.tar.gz"
+# In a bucket a damaged checkpoint's folder cannot be moved, so its manifest gets this name instead.
+DAMAGED_MANIFEST_FILE = "manifest.damaged.json"
 
 
 class Manifest(FullRecord):
+    """A checkpoint's manifest.json: the run's record, its state at that step, and the checksums of the other files."""
+
     progress: Progress
     state: Json
-    """What the kind of job needs beside its tensors, such as the place in the data."""
+    """What the kind of job needs besides its tensors in order to resume, such as its position in the dataset."""
     files: dict[str, Checksum]
 
     @property
     def merit(self) -> float | None:
+        """The evaluation score that ranks this checkpoint, or None if its step was not evaluated or lost episodes."""
         evaluation = self.progress.evaluation
         if evaluation and evaluation.last.step == self.progress.step and not evaluation.last.lost:
             return evaluation.last.merit
@@ -37,15 +44,18 @@ class Manifest(FullRecord):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A stored checkpoint whose manifest has been read. Its other files are verified only by `find_damage`."""
+
     folder: RunFolder
     path: str
-    """Within that folder."""
+    """The checkpoint's folder, relative to the run folder."""
     manifest: Manifest
 
     @classmethod
     def open(cls, folder: RunFolder, path: str) -> "Checkpoint | None":
+        """Returns the checkpoint at `path`, or None if its manifest is missing or invalid."""
         try:
-            document = json.loads(folder.content(f"{path}/{MANIFEST}"))
+            document = json.loads(folder.content(f"{path}/{MANIFEST_FILE}"))
             require_known_format(f"{folder.uri}/{path}", document)
             return cls(folder, path, Manifest.model_validate(document))
         except (FileNotFoundError, ValueError, AttributeError, TypeError):
@@ -57,17 +67,20 @@ class Checkpoint:
 
     @property
     def is_origin(self) -> bool:
-        """Whether it is another run's checkpoint, which spec.from names."""
+        """Whether this is the checkpoint of another run that spec.from names."""
         return "from" in self.manifest.state
 
     @property
     def saved(self) -> Saved:
+        """The checkpoint's step and URI, as the status shows them."""
         return Saved(step=self.step, uri=f"{self.folder.uri}/{self.path}")
 
     def read(self, name: str) -> Iterator[bytes]:
         return self.folder.place.read(f"{self.path}/{name}")
 
-    def damage(self, progressed: Callable[[], None] = lambda: None) -> str | None:
+    def damage(self, on_progress: Callable[[], None] = lambda: None) -> str | None:
+        """Verifies each file's checksum. Returns a description of the first problem, or None if there is none."""
+
         def checksum(name: str) -> Checksum | None:
             with contextlib.suppress(FileNotFoundError):
                 return Checksum.of(self.read(name))
@@ -76,113 +89,158 @@ class Checkpoint:
         for name, expected in self.manifest.files.items():
             if "/" in name or self.folder.patiently(checksum, name) != expected:
                 return f"{name} is missing or does not match its checksum"
-            progressed()
+            on_progress()
         return None
 
 
 class CheckpointStore:
+    """The checkpoints of one run folder."""
+
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._place = folder, folder.place
-        self._known: dict[str, Checkpoint] = {}
+        self._folder = folder
+        self._backend = folder.place
+        self._cache: dict[str, Checkpoint] = {}
 
     def all(self) -> list[Checkpoint]:
-        """Those whose manifest can be read, oldest first."""
-        opened = (self._known.get(path) or Checkpoint.open(self._folder, path) for path in self._paths())
-        self._known = {checkpoint.path: checkpoint for checkpoint in opened if checkpoint}
-        return list(self._known.values())
+        """Returns the checkpoints whose manifests can be read, oldest first."""
+        opened = (self._cache.get(path) or Checkpoint.open(self._folder, path) for path in self._finished_paths())
+        self._cache = {checkpoint.path: checkpoint for checkpoint in opened if checkpoint}
+        return list(self._cache.values())
 
     def exist(self) -> bool:
-        return bool(self._paths())
+        """Returns whether the run has any checkpoint, including a damaged one."""
+        return bool(self._finished_paths())
 
-    def newest_whole(self, progressed: Callable[[], None] = lambda: None) -> tuple[Checkpoint | None, str | None]:
-        """With what was wrong with a newer one. Damaged ones are set aside, but only if there is a whole one."""
-        self._remove(self._unfinished())  # An old attempt's manifest may yet be on its way.
-        damaged: dict[str, str] = {}
-        for path in reversed(self._paths()):
+    def newest_whole(self, on_progress: Callable[[], None] = lambda: None) -> tuple[Checkpoint | None, str | None]:
+        """Returns the newest checkpoint that passes verification, and the damage of the newest one that was skipped.
+
+        Unfinished checkpoints are removed. Newer, damaged ones are set aside, but only if an intact one is found.
+
+        Raises:
+            Failure: There are checkpoints, and all of them are damaged.
+        """
+        # Otherwise a manifest that an old attempt is still uploading could complete one of these later.
+        self._remove(self._unfinished_paths())
+        damage_by_path: dict[str, str] = {}
+        for path in reversed(self._finished_paths()):
             checkpoint = Checkpoint.open(self._folder, path)
-            if damage := checkpoint.damage(progressed) if checkpoint else f"{MANIFEST} cannot be read":
-                damaged[path] = f"in {path}, {damage}"
+            damage = checkpoint.damage(on_progress) if checkpoint else f"{MANIFEST_FILE} cannot be read"
+            if damage:
+                damage_by_path[path] = f"in {path}, {damage}"
                 continue
-            for each, damage in damaged.items():
-                log.warning("A checkpoint is damaged: %s. Going on from %s.", damage, path)
-                self._folder.patiently(self._set_aside, each)
-            return checkpoint, next(iter(damaged.values()), None)
-        if damaged:
+            for damaged_path, damage in damage_by_path.items():
+                log.warning("A checkpoint is damaged: %s. Resuming from %s.", damage, path)
+                self._folder.patiently(self._set_aside, damaged_path)
+            return checkpoint, next(iter(damage_by_path.values()), None)
+        if damage_by_path:
             raise Failure(
                 Reason.CHECKPOINT_DAMAGED,
-                f"No checkpoint in {self._folder.uri} is whole: {next(iter(damaged.values()))}. "
+                f"No checkpoint in {self._folder.uri} is intact: {next(iter(damage_by_path.values()))}. "
                 "Restore one, or remove them to start again.",
             )
         return None, None
 
     def path_for(self, step: int) -> str:
-        return f"{ROOT}/step-{step:08d}-attempt-{self._folder.attempt}"
+        """Returns the path at which the current attempt saves the checkpoint of a step."""
+        return f"{CHECKPOINTS_FOLDER}/step-{step:08d}-attempt-{self._folder.attempt}"
 
     @staticmethod
     def manifest(record: RunRecord, progress: Progress, state: Json, files: Mapping[str, Checksum]) -> bytes:
+        """Returns the content of a new checkpoint's manifest.json."""
         progress = progress.but(checkpoint=None, export=None)
         return as_text(Manifest(**dict(record), progress=progress, state=state, files=dict(files)))
 
     def best(self) -> Checkpoint | None:
+        """Returns the checkpoint with the best evaluation, under the latest way of scoring that has any."""
         return _best_of(self.all())
 
     def prune(self, keep: int) -> None:
-        """Keeps the newest, and the best under each way of scoring that the run has had. No save may be under way."""
-        found = self.all()
-        best = _best_by_scoring(found)
-        old = [each.path for each in found[:-keep] if each not in best and not self._has_foreign_files(each)]
-        self._remove(old + self._unfinished())
+        """Removes old and unfinished checkpoints. It must not be called during a save.
+
+        It keeps the newest `keep`, the best under each way of scoring that the run has had, and any that holds files
+        which rljob did not write.
+        """
+        checkpoints = self.all()
+        best = _best_by_scoring(checkpoints)
+        old_paths = [
+            checkpoint.path
+            for checkpoint in checkpoints[:-keep]
+            if checkpoint not in best and not self._has_foreign_files(checkpoint)
+        ]
+        self._remove(old_paths + self._unfinished_paths())
 
     def summary(self) -> Checkpoints | None:
-        best = _best_of(found := self.all())
-        return Checkpoints(latest=found[-1].saved, best=best.saved if best else None) if found else None
+        """Returns the latest and the best checkpoint for the status, or None if there is no checkpoint."""
+        checkpoints = self.all()
+        if not checkpoints:
+            return None
+        best = _best_of(checkpoints)
+        return Checkpoints(latest=checkpoints[-1].saved, best=best.saved if best else None)
 
     def _has_foreign_files(self, checkpoint: Checkpoint) -> bool:
-        present = self._folder.patiently(self._place.sizes, checkpoint.path)
-        return bool(present.keys() - {*checkpoint.manifest.files, MANIFEST, ".DS_Store"})
+        sizes = self._folder.patiently(self._backend.sizes, checkpoint.path)
+        return bool(sizes.keys() - {*checkpoint.manifest.files, MANIFEST_FILE, ".DS_Store"})
 
     def _remove(self, paths: list[str]) -> None:
         for path in paths:
             self._folder.patiently(self._folder.require_current)
-            if not self._place.renames:
-                self._folder.patiently(self._place.remove, f"{path}/{MANIFEST}")
-            self._folder.patiently(self._place.remove, path)
+            if not self._backend.renames:
+                # Without its manifest, a partly removed folder no longer counts as a checkpoint.
+                self._folder.patiently(self._backend.remove, f"{path}/{MANIFEST_FILE}")
+            self._folder.patiently(self._backend.remove, path)
 
-    def _paths(self) -> list[str]:
-        if self._place.renames:
-            return [
-                f"{ROOT}/{name}" for name in self._folder.names(ROOT) if ownership.checkpoint_step(name) is not None
-            ]
-        return [path for path, files in self._listing().items() if files > {MANIFEST}]
+    def _finished_paths(self) -> list[str]:
+        """Returns the paths of the checkpoints whose save has finished, oldest first."""
+        if self._backend.renames:
+            names = self._folder.names(CHECKPOINTS_FOLDER)
+            return [f"{CHECKPOINTS_FOLDER}/{name}" for name in names if ownership.checkpoint_step(name) is not None]
+        return [path for path, files in self._files_by_path().items() if _is_finished(files)]
 
-    def _unfinished(self) -> list[str]:
-        listing = {} if self._place.renames else self._listing()
-        return [path for path, files in listing.items() if not (files > {MANIFEST} or SET_ASIDE in files)]
+    def _unfinished_paths(self) -> list[str]:
+        """Returns the folders that interrupted saves have left in a bucket. On a volume they have temporary names."""
+        if self._backend.renames:
+            return []
+        return [
+            path
+            for path, files in self._files_by_path().items()
+            if not _is_finished(files) and DAMAGED_MANIFEST_FILE not in files
+        ]
 
-    def _listing(self) -> dict[str, set[str]]:
-        found: dict[str, set[str]] = {}
-        for name in sorted(self._folder.patiently(self._place.sizes, ROOT)):
-            if "/" in name and ownership.checkpoint_step(name.partition("/")[0]) is not None:
-                folder, _, file = name.partition("/")
-                found.setdefault(f"{ROOT}/{folder}", set()).add(file)
-        return found
+    def _files_by_path(self) -> dict[str, set[str]]:
+        """Returns the file names in each checkpoint's folder, oldest folder first."""
+        files_by_path: dict[str, set[str]] = {}
+        for name in sorted(self._folder.patiently(self._backend.sizes, CHECKPOINTS_FOLDER)):
+            folder, _, file = name.partition("/")
+            if "/" in name and ownership.checkpoint_step(folder) is not None:
+                files_by_path.setdefault(f"{CHECKPOINTS_FOLDER}/{folder}", set()).add(file)
+        return files_by_path
 
     def _set_aside(self, path: str) -> None:
-        if self._place.renames:
-            self._place.finish(path, path.replace(ROOT, "damaged", 1))
+        """Keeps a damaged checkpoint's files, but makes it no longer count as a checkpoint."""
+        if self._backend.renames:
+            self._backend.publish_draft(path, path.replace(CHECKPOINTS_FOLDER, DAMAGED_FOLDER, 1))
         else:
             with contextlib.suppress(FileNotFoundError):
-                self._place.write(f"{path}/{SET_ASIDE}", self._place.read(f"{path}/{MANIFEST}"))
-            self._place.remove(f"{path}/{MANIFEST}")
+                self._backend.write(f"{path}/{DAMAGED_MANIFEST_FILE}", self._backend.read(f"{path}/{MANIFEST_FILE}"))
+            self._backend.remove(f"{path}/{MANIFEST_FILE}")
+
+
+def _is_finished(files: set[str]) -> bool:
+    """Returns whether a checkpoint's folder in a bucket holds a manifest and at least one other file."""
+    return MANIFEST_FILE in files and len(files) > 1
 
 
 def _best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    """The best under the newest way of scoring that has been used."""
-    return next(reversed(_best_by_scoring(checkpoints)), None)
+    """Returns the best checkpoint under the latest way of scoring that has an evaluated checkpoint."""
+    best = _best_by_scoring(checkpoints)
+    return best[-1] if best else None
 
 
 def _best_by_scoring(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """The best among the checkpoints whose scores compare with each other, oldest first."""
+    """Returns the best checkpoint under each way of scoring, oldest first.
+
+    An edit of how the run is scored makes earlier scores incomparable with later ones. See `FullRecord.scores_since`.
+    """
     comparable: dict[int, list[Checkpoint]] = {}
     for checkpoint in checkpoints:
         if checkpoint.manifest.merit is not None:

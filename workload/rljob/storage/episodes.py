@@ -1,40 +1,52 @@
-"""Keeps a long run's episode files within a bound."""
+"""Names a run's episode files, and limits their total size."""
 
 import re
 from collections.abc import Iterator
 
 FOLDER = "episodes"
 MOST_BYTES = 8 * 2**30
+# The files of this many latest steps are never deleted.
 RECENT_STEPS = 10
 
 
 def name_of(split: str, step: int) -> str:
+    """Returns the name of the file that holds a step's `train` or `eval` episodes."""
     return f"{split}-{step:08d}.jsonl"
 
 
 def step_of(name: str) -> int | None:
-    return int(match[1]) if (match := re.fullmatch(r"(?:train|eval)-(\d{8,})\.jsonl", name)) else None
+    """Returns the step in the name of an episode file, or None for any other name."""
+    match = re.fullmatch(r"(?:train|eval)-(\d{8,})\.jsonl", name)
+    return int(match[1]) if match else None
 
 
 def worth(step: int) -> tuple[int, int]:
-    """By this order every second step goes first, so that what stays still spans the run."""
-    return step & -step, step
+    """Returns a sort key for a step's episode files. Those with the lowest keys are deleted first.
+
+    Odd steps sort first, then every second remaining step, and so on, so the files that remain still span the run.
+    """
+    largest_power_of_two_divisor = step & -step
+    return largest_power_of_two_divisor, step
 
 
-class Ledger:
+class EpisodeFileBudget:
+    """Tracks the sizes of a run's episode files, and chooses which to delete when they exceed `MAX_TOTAL_BYTES`."""
+
     def __init__(self, sizes: dict[str, int]) -> None:
-        self._sizes, self._total = sizes, sum(sizes.values())
+        self._sizes = sizes
+        self._total = sum(sizes.values())
 
     def add(self, name: str, size: int) -> Iterator[str]:
-        """Yields the files that must go."""
+        """Records a new file, and yields the names of the files to delete. Those of step 0 are always kept."""
         self._total += size - self._sizes.get(name, 0)
         self._sizes[name] = size
         if self._total <= MOST_BYTES:
             return
-        recent = (step_of(name) or 0) - RECENT_STEPS
-        older = [(worth(step), each) for each in self._sizes if 0 < (step := step_of(each) or 0) <= recent]
-        for _, each in sorted(older):
+        last_deletable_step = (step_of(name) or 0) - RECENT_STEPS
+        steps = {file: step_of(file) or 0 for file in self._sizes}
+        candidates = [(worth(step), file) for file, step in steps.items() if 0 < step <= last_deletable_step]
+        for _, file in sorted(candidates):
             if self._total <= MOST_BYTES:
                 return
-            self._total -= self._sizes.pop(each)
-            yield each
+            self._total -= self._sizes.pop(file)
+            yield file

@@ -1,4 +1,4 @@
-"""The trained model's files, as a folder that transformers, or peft, and vLLM load."""
+"""Builds the export of a language model: a folder that vLLM and transformers (or peft, for an adapter) can load."""
 
 import json
 import tempfile
@@ -12,38 +12,45 @@ from rljob.models.files import INDEX, WEIGHTS, ModelFiles
 from rljob.storage.backend import File
 from rljob_api.spec import Lora
 
-# A file of weights, and the names of those in it.
+# A safetensors file, and the names of the tensors in it.
 Shard = tuple[File, Sequence[str]]
 
 
 def files(
-    shards: Iterable[Shard], count: int, base: ModelFiles, chat: Chat, adapter: Lora | None, bf16: bool
+    shards: Iterable[Shard], shard_count: int, base: ModelFiles, chat: Chat, adapter: Lora | None, bf16: bool
 ) -> Iterator[File]:
-    """The configuration comes last, since nothing loads a folder without it."""
-    only_adapter = adapter and not adapter.merge
-    places: dict[str, str] = {}
-    size = 0
-    for file, names in shards:
-        yield file if count > 1 else replace(file, name=lora.WEIGHTS_FILE if only_adapter else WEIGHTS)
-        places |= dict.fromkeys(names, file.name)
-        size += file.size
-    if count > 1:
-        yield File.of(INDEX, json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2).encode())
+    """Yields the export's files: the weights, the tokenizer and the config.
+
+    The config comes last. No library loads a folder without it, so an incomplete export cannot be loaded by mistake.
+    """
+    adapter_only = adapter and not adapter.merge
+    unsharded_name = lora.WEIGHTS_FILE if adapter_only else WEIGHTS
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for file, tensor_names in shards:
+        yield file if shard_count > 1 else replace(file, name=unsharded_name)
+        weight_map |= dict.fromkeys(tensor_names, file.name)
+        total_size += file.size
+    if shard_count > 1:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+        yield File.of(INDEX, json.dumps(index, indent=2).encode())
 
     with tempfile.TemporaryDirectory(prefix="rljob-export-") as scratch:
-        chat.tokenizer.save_pretrained(folder := Path(scratch))
-        yield from (_copy(path, folder) for path in folder.rglob("*") if path.is_file())
-        if adapter and only_adapter:
+        folder = Path(scratch)
+        chat.tokenizer.save_pretrained(folder)
+        yield from (_copy_of(path, folder) for path in folder.rglob("*") if path.is_file())
+        if adapter and adapter_only:
             lora.write_config(folder, adapter, base.name, base.revision)
-            yield _copy(folder / lora.CONFIG_FILE, folder)
+            yield _copy_of(folder / lora.CONFIG_FILE, folder)
             return
     source = base.without_weights()
-    yield from (_copy(path, source) for path in (*source.glob("generation_config.json"), *source.glob("*.py")))
+    yield from (_copy_of(path, source) for path in (*source.glob("generation_config.json"), *source.glob("*.py")))
     config = json.loads((source / "config.json").read_bytes())
     config.pop("torch_dtype", None)
     config["dtype"] = "bfloat16" if bf16 else "float32"
     yield File.of("config.json", json.dumps(config, indent=2).encode())
 
 
-def _copy(path: Path, folder: Path) -> File:
+def _copy_of(path: Path, folder: Path) -> File:
+    """Reads a local file into memory, and names it by its path relative to `folder`."""
     return File.of(str(path.relative_to(folder)), path.read_bytes())

@@ -1,4 +1,7 @@
-"""A run's folder, apart from its checkpoints and export."""
+"""A run folder: its record, status, metrics and episodes, and the fencing between its attempts.
+
+`checkpoints` and `folder_writer` build on this module for checkpoints and the export.
+"""
 
 import contextlib
 import json
@@ -7,8 +10,9 @@ import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from rljob.storage import episodes, kept_log, ownership, writers
-from rljob.storage.backend import StorageBackend, StorageError, content_of, lines_of, open_place
+from rljob.storage import episodes, kept_log, layout, ownership, writers
+from rljob.storage.backend import StorageBackend, StorageError, content_of, lines_of
+from rljob.storage.factory import open_backend
 from rljob.storage.retry import RetryPolicy
 from rljob_api import redaction
 from rljob_api.base import Json, Record
@@ -21,48 +25,76 @@ METRICS, EVALUATIONS, VIDEOS = "metrics.jsonl", "evaluations.jsonl", "videos"
 RECORD, STATUS, STALL, EXPORT = "run.json", "status.json", "stall.txt", "export"
 PROGRAM, CHECKPOINTS, DOWNLOAD_MARK = "program", "checkpoints", ".download.json"
 SWEEP, LOCK = "sweep.json", ".lock"
-# A run writes these only after its record. Without a record they are someone else's.
-OWN_NAMES = (METRICS, EVALUATIONS, episodes.FOLDER, CHECKPOINTS, EXPORT, VIDEOS, PROGRAM, "damaged", SWEEP)
+# A run writes these only after run.json. In a folder without run.json, they belong to someone else.
+RESERVED_NAMES = (
+    layout.METRICS_FILE,
+    layout.EVALUATIONS_FILE,
+    episodes.FOLDER,
+    layout.CHECKPOINTS_FOLDER,
+    layout.EXPORT_FOLDER,
+    layout.VIDEOS_FOLDER,
+    layout.ENTRYPOINT_FOLDER,
+    layout.DAMAGED_FOLDER,
+    layout.SWEEP_FILE,
+)
 
 
 class RunRecord(Record):
-    """run.json: what this folder is a run of."""
+    """The content of run.json: the job that the folder holds a run of."""
 
     format_version: int = FORMAT_VERSION
     name: str
     spec: Json
-    """With every default filled in."""
+    """The job's spec, with every default filled in."""
     resolved: Resolved
 
 
 def require_known_format(path: str, document: Json) -> None:
-    if (version := document.get("formatVersion", 0)) > FORMAT_VERSION:
+    """Refuses a stored document that a newer release wrote in a newer format."""
+    version = document.get("formatVersion", 0)
+    if version > FORMAT_VERSION:
         raise Refusal(Reason.NEWER_FORMAT, f"{path} has format {version}, which needs a newer release of rljob.")
 
 
 class RunFolder:
+    """Reads and writes the folder of one run.
+
+    A driver calls `claim` before it writes results. After that its writes are fenced: they raise a `Failure` once a
+    later attempt has claimed the folder.
+
+    Args:
+        location: The folder as this process reaches it: a path, an s3:// URI or an open backend.
+        uri: The same folder as the user knows it, for messages and the status.
+        retry_policy: How failed storage operations are retried. By default they are not.
+    """
+
     def __init__(
-        self, location: str | os.PathLike[str] | StorageBackend, uri: str, patience: RetryPolicy | None = None
+        self, location: str | os.PathLike[str] | StorageBackend, uri: str, retry_policy: RetryPolicy | None = None
     ) -> None:
-        """`uri` is the same place, as the user knows it."""
-        self.uri, self.attempt = uri, 0
+        self.uri = uri
+        self.attempt = 0
+        """The attempt that this object has claimed the folder for, or 0 before `claim`."""
         self._job_uid = ""
-        self.patiently = patience or RetryPolicy()
-        self.place = (
-            open_place(os.fspath(location), self._fence) if isinstance(location, str | os.PathLike) else location
-        )
-        kind = writers.SyncWriter if self.place.renames else writers.BackgroundWriter
-        self.recorder = kind(self.place, self.patiently, self._fence)
-        self._episodes = episodes.Ledger({})
+        self.patiently = retry_policy or RetryPolicy()
+        """Calls a function under the retry policy, as in `folder.with_retries(function, *args)`."""
+        if isinstance(location, str | os.PathLike):
+            location = open_backend(os.fspath(location), self._fence)
+        self.place: StorageBackend = location
+        writer_class = writers.SyncWriter if self.place.renames else writers.BackgroundWriter
+        self.recorder = writer_class(self.place, self.patiently, self._fence)
+        """Writes the small files that change at every step."""
+        self._episode_budget = episodes.EpisodeFileBudget({})
 
     def check_writable(self) -> None:
+        """Writes and removes a probe file, and refuses the job if that fails for any reason except an outage."""
+        probe = ownership.partial_name()
         try:
-            self.place.write(probe := ownership.partial_name(), [bytes(4096)])
+            self.place.write(probe, [bytes(4096)])
             self.place.remove(probe)
-        except StorageError as trouble:
-            if trouble.reason == Reason.STORAGE_UNREACHABLE:
+        except StorageError as error:
+            if error.reason == Reason.STORAGE_UNREACHABLE:
                 raise
-            raise Refusal(Reason.STORAGE_NOT_WRITABLE, trouble.message) from None
+            raise Refusal(Reason.STORAGE_NOT_WRITABLE, error.message) from None
         except OSError as error:
             raise Refusal(
                 Reason.STORAGE_NOT_WRITABLE,
@@ -70,218 +102,270 @@ class RunFolder:
             ) from None
 
     def names(self, folder: str = "") -> list[str]:
+        """Returns the sorted names directly in a subfolder, or by default in the run folder."""
         return self.patiently(self.place.names, folder)
 
     def content(self, name: str) -> bytes:
+        """Returns a file's content, or raises FileNotFoundError."""
         return self.patiently(content_of, self.place, name)
 
     def record(self) -> RunRecord | None:
+        """Returns the content of run.json, or None if no run has started in the folder.
+
+        Raises:
+            Refusal: run.json is invalid, or the folder has none and holds files that a run would overwrite.
+        """
         try:
-            if RECORD not in (present := self.names()):
-                self._require_unused(present)
+            names = self.names()
+            if layout.RECORD_FILE not in names:
+                self._require_no_foreign_files(names)
                 return None
-            require_known_format(f"{self.uri}/{RECORD}", document := json.loads(self.content(RECORD)))
+            document = json.loads(self.content(layout.RECORD_FILE))
+            require_known_format(f"{self.uri}/{layout.RECORD_FILE}", document)
             return RunRecord.model_validate(document)
         except (ValueError, AttributeError, OSError):
-            message = f"{self.uri}/{RECORD} cannot be read as a run's record. Choose another folder."
+            message = f"{self.uri}/{layout.RECORD_FILE} cannot be read as a run's record. Choose another folder."
             raise Refusal(Reason.NOT_A_RUN_FOLDER, message) from None
 
-    def _require_unused(self, present: list[str]) -> None:
-        if taken := next(self._foreign_names(present), None):
+    def _require_no_foreign_files(self, names: list[str]) -> None:
+        if foreign := next(self._foreign_files(names), None):
             raise Refusal(
-                Reason.NOT_A_RUN_FOLDER, f"{self.uri} is not a run's folder, but has {taken}. Choose another."
+                Reason.NOT_A_RUN_FOLDER, f"{self.uri} is not a run's folder, but has {foreign}. Choose another."
             )
 
-    def _foreign_names(self, present: list[str]) -> Iterator[str]:
-        """What a run would write over in a folder without a record. An attempt may have ended before writing one."""
-        yield from (name for name in OWN_NAMES if name in present)
-        if STATUS in present:
-            status = self.status()
-            if not (status and status.phase == Phase.FAILED and status.conditions):  # Left by `note_refusal`.
-                yield STATUS
-        marks = self.patiently(self.place.sizes, "attempts") if "attempts" in present else {}
-        for name, size in marks.items():
-            if not (name.isdigit() and size < 256 and ownership.is_attempt_mark(self.content(f"attempts/{name}"))):
-                yield f"attempts/{name}"
-        if STALL in present and not marks:
-            yield STALL
-        if kept_log.FOLDER in present and not self._was_used(present):
-            logs = self.names(kept_log.FOLDER)
-            yield from (f"{kept_log.FOLDER}/{name}" for name in logs if ownership.logged_attempt(name))
+    def _foreign_files(self, names: list[str]) -> Iterator[str]:
+        """Yields the files in a folder without run.json that rljob did not write, but that a run would overwrite.
 
-    def _was_used(self, present: list[str]) -> bool:
-        """Whether a run has had the folder. `rljob run` opens a driver's log before that driver leaves its mark."""
-        if "attempts" in present:
+        An attempt that ended before it wrote run.json may have left a status, a marker, a stack dump and a log.
+        """
+        yield from (name for name in RESERVED_NAMES if name in names)
+        if layout.STATUS_FILE in names:
+            status = self.status()
+            is_refusal_status = status and status.phase == Phase.FAILED and status.conditions
+            if not is_refusal_status:
+                yield layout.STATUS_FILE
+        marker_sizes: dict[str, int] = {}
+        if layout.ATTEMPTS_FOLDER in names:
+            marker_sizes = self.patiently(self.place.sizes, layout.ATTEMPTS_FOLDER)
+        for name, size in marker_sizes.items():
+            path = f"{layout.ATTEMPTS_FOLDER}/{name}"
+            if not (name.isdigit() and size < 256 and ownership.is_attempt_marker(self.content(path))):
+                yield path
+        if layout.STALL_FILE in names and not marker_sizes:
+            yield layout.STALL_FILE
+        if kept_log.FOLDER in names and not self._was_used_by_rljob(names):
+            log_names = self.names(kept_log.FOLDER)
+            yield from (f"{kept_log.FOLDER}/{name}" for name in log_names if ownership.logged_attempt(name))
+
+    def _was_used_by_rljob(self, names: list[str]) -> bool:
+        """Returns whether the folder has an attempt's marker or the empty lock file of `rljob run`.
+
+        The lock file counts because `rljob run` opens a driver's log before that driver writes its marker.
+        """
+        if layout.ATTEMPTS_FOLDER in names:
             return True
         with contextlib.suppress(FileNotFoundError):
-            return LOCK in present and not self.content(LOCK)
+            return layout.LOCK_FILE in names and not self.content(layout.LOCK_FILE)
         return False
 
     def require_resumable(self, steps: int | None = None) -> None:
-        """Refuses a job that would replace the results here instead of going on from them.
+        """Refuses a job that would overwrite the folder's results instead of resuming from them.
 
-        A finished run needs no checkpoint while the job's `steps` are its own, since nothing runs. Without `steps`
-        that is assumed, and `claim` has the last word.
+        A finished run needs no checkpoint if the job's `steps` equal the run's, because nothing will run. If `steps`
+        is None they are assumed to be equal, and `claim` makes the final check.
         """
         status = self.status() if self.record() else None
-        if not (status and status.phase == Phase.SUCCEEDED and steps in (None, status.step)):
+        is_finished = status and status.phase == Phase.SUCCEEDED and steps in (None, status.step)
+        if not is_finished:
             self.require_checkpoint_of_results()
 
     def require_checkpoint_of_results(self) -> None:
-        """Refuses to run steps again over an export, a finished run or a download. Writes nothing."""
-        if (record := self.record()) is None:
+        """Refuses to train over a finished run, an export or a download that has no checkpoint to resume from.
+
+        It writes nothing.
+        """
+        record = self.record()
+        if record is None:
             return
-        present = self.names()
-        if "entrypoint" in record.spec and EXPORT not in present:  # A program may keep checkpoints of its own.
+        names = self.names()
+        has_export = layout.EXPORT_FOLDER in names
+        is_download = layout.DOWNLOAD_MARKER_FILE in names
+        if "entrypoint" in record.spec and not has_export:  # An entrypoint may manage its own checkpoints.
             return
         status = self.status()
         if status and status.phase == Phase.SUCCEEDED:
-            held, needed = "a finished run", status.step or 0
-        elif EXPORT in present:  # An extended run has the export of an earlier step.
-            held, needed = "a trained model", 0 if status else record.spec.get("steps", 0)
-        elif DOWNLOAD_MARK in present and not self.attempts():
-            held, needed = "a downloaded run", 0
+            results = "a finished run"
+            min_step = status.step or 0
+        elif has_export:
+            results = "a trained model"
+            # A run that was extended has a status, and the export of an earlier step.
+            min_step = 0 if status else record.spec.get("steps", 0)
+        elif is_download and not self.attempts():
+            results = "a downloaded run"
+            min_step = 0
         else:
             return
-        if any(step >= needed for step in self._checkpoint_steps()):
+        if any(step >= min_step for step in self._checkpoint_steps()):
             return
-        wanted = f"no checkpoint of step {needed}" if needed else "no checkpoint"
-        ways = ["Choose another folder (--output, or spec.storage.folder)."]
-        if DOWNLOAD_MARK in present:
-            ways.append("To go on here, first copy a checkpoint: rljob download --checkpoint latest.")
-        if EXPORT in present and record.spec.get("model"):
-            ways.append("To train the model further in a new run, name its export in spec.model.")
+        missing = f"no checkpoint of step {min_step}" if min_step else "no checkpoint"
+        fixes = ["Choose another folder (--output, or spec.storage.folder)."]
+        if is_download:
+            fixes.append("To resume here, first copy a checkpoint: rljob download --checkpoint latest.")
+        if has_export and record.spec.get("model"):
+            fixes.append("To train the model further in a new run, name its export in spec.model.")
         raise Refusal(
             Reason.FOLDER_IN_USE,
-            f"{self.uri} holds {held} and {wanted} to go on from, so this job would overwrite its results. "
-            + " ".join(ways),
+            f"{self.uri} holds {results} and {missing} to resume from, so this job would overwrite its results. "
+            + " ".join(fixes),
         )
 
     def _checkpoint_steps(self) -> Iterator[int]:
-        for name in self.names(CHECKPOINTS):
+        for name in self.names(layout.CHECKPOINTS_FOLDER):
             step = ownership.checkpoint_step(name)
-            if step is not None and "manifest.json" in self.names(f"{CHECKPOINTS}/{name}"):
+            if step is not None and layout.MANIFEST_FILE in self.names(f"{layout.CHECKPOINTS_FOLDER}/{name}"):
                 yield step
 
     def note_refusal(self, failure: Failure) -> None:
-        """Leaves a status that says why a run never began, unless the folder holds something else."""
+        """Writes a status that says why the run never started, unless the folder holds a run or foreign files."""
         with contextlib.suppress(OSError, Failure):
             if self.record() is None:
-                self.write_status(
-                    RLJobStatus().in_phase(Phase.FAILED, failure.reason, redaction.hide(failure.message), now())
-                )
+                message = redaction.hide(failure.message)
+                self.write_status(RLJobStatus().in_phase(Phase.FAILED, failure.reason, message, now()))
 
     def write_record(self, record: RunRecord) -> None:
-        self.patiently(self.place.write, RECORD, [as_text(record)])
+        self.patiently(self.place.write, layout.RECORD_FILE, [as_text(record)])
 
     def attempts(self) -> list[int]:
-        return [int(name) for name in self.names("attempts") if name.isdigit()]
+        """Returns the numbers of the attempts that have claimed the folder."""
+        return [int(name) for name in self.names(layout.ATTEMPTS_FOLDER) if name.isdigit()]
 
     def last_attempt(self) -> int:
         return max(self.attempts(), default=0)
 
     def claim(self, attempt: int, job_uid: str | None = None) -> None:
-        """From now on, any earlier attempt that still runs may write nothing here."""
+        """Takes the folder over for an attempt by creating its marker. Earlier attempts can then no longer write."""
         self.require_checkpoint_of_results()
         self._job_uid = job_uid or ""
-        # By this mark a driver knows its own claim, if the answer to its first try was lost.
-        mark = f"{secrets.token_hex(8)} {self._job_uid}".strip().encode()
-        self.patiently(self._create_claim, attempt, mark)
-        if self.content(f"attempts/{attempt}") != mark:
-            self._require_own(attempt)
+        # The random token lets a driver recognize its own marker if a response was lost and the request was retried.
+        marker = f"{secrets.token_hex(8)} {self._job_uid}".strip().encode()
+        self.patiently(self._create_marker, attempt, marker)
+        if self.content(marker_path(attempt)) != marker:
+            self._require_same_job(attempt)
             raise Failure(Reason.SUPERSEDED, f"Another driver has run attempt {attempt} of this job.", final=False)
         self.attempt = attempt
         self.patiently(self.place.sweep, self.require_current)
 
-    def _create_claim(self, attempt: int, mark: bytes) -> None:
+    def _create_marker(self, attempt: int, marker: bytes) -> None:
         try:
-            self.place.create(f"attempts/{attempt}", mark)
-        except StorageError as trouble:
-            if (
-                trouble.reason == Reason.STORAGE_FULL
-            ):  # An earlier attempt's unfinished save may be what fills the volume.
-                self.place.sweep(partial(self._require_none_after, attempt - 1))
+            self.place.create_if_absent(marker_path(attempt), marker)
+        except StorageError as error:
+            # An earlier attempt's unfinished save may be what fills the volume.
+            if error.reason == Reason.STORAGE_FULL:
+                self.place.sweep(partial(self._require_no_attempt_after, attempt - 1))
             raise
 
     def require_current(self) -> None:
-        self._require_none_after(self.attempt)
+        """Raises a `Failure` if a later attempt has claimed the folder."""
+        self._require_no_attempt_after(self.attempt)
 
-    def _require_none_after(self, attempt: int) -> None:
-        last = max((int(name) for name in self.place.names("attempts") if name.isdigit()), default=0)
-        if last > attempt:
-            self._require_own(last)
+    def _require_no_attempt_after(self, attempt: int) -> None:
+        latest = max((int(name) for name in self.place.names(layout.ATTEMPTS_FOLDER) if name.isdigit()), default=0)
+        if latest > attempt:
+            self._require_same_job(latest)
             raise Failure(Reason.SUPERSEDED, f"A later attempt has taken {self.uri} over.", final=False)
 
-    def _require_own(self, attempt: int) -> None:
-        """Two jobs with one fixed folder would else take it from each other for ever. The later one keeps it."""
-        _, _, job_uid = content_of(self.place, f"attempts/{attempt}").decode(errors="replace").partition(" ")
+    def _require_same_job(self, attempt: int) -> None:
+        """Raises a final `Failure` if an attempt's marker belongs to another job, which then keeps the folder.
+
+        Otherwise two jobs with the same spec.storage.folder would restart and take it from each other forever.
+        """
+        marker = content_of(self.place, marker_path(attempt)).decode(errors="replace")
+        _, _, job_uid = marker.partition(" ")
         if job_uid and self._job_uid and job_uid != self._job_uid:
             raise Failure(
                 Reason.FOLDER_TAKEN, f"Another job has taken {self.uri} over. Give each its own storage.folder."
             )
 
     def _fence(self) -> None:
-        """The preflight writes before there is a claim."""
+        """The `Fence` of every write. It passes before `claim`, because the preflight writes without claiming."""
         if self.attempt:
             self.require_current()
 
     def status(self) -> RLJobStatus | None:
+        """Returns the content of status.json, or None if it is missing or invalid."""
         with contextlib.suppress(FileNotFoundError, ValueError):
-            return RLJobStatus.model_validate_json(self.content(STATUS))
+            return RLJobStatus.model_validate_json(self.content(layout.STATUS_FILE))
         return None
 
     def write_status(self, status: RLJobStatus) -> None:
-        self.recorder.put(STATUS, as_text(status))
+        self.recorder.put(layout.STATUS_FILE, as_text(status))
 
     def write_stall(self, stacks: str) -> None:
-        self.recorder.put(STALL, stacks.encode())
+        """Stores the stack dumps that were taken when the run stalled."""
+        self.recorder.put(layout.STALL_FILE, stacks.encode())
 
     def add_line(self, name: str, line: Json) -> None:
-        self.recorder.add(name, f"{json.dumps(line)}\n".encode())
+        """Appends a line to metrics.jsonl or evaluations.jsonl. `rewind` must have opened them first."""
+        self.recorder.append(name, f"{json.dumps(line)}\n".encode())
 
     def write_episodes(self, split: str, step: int, records: Iterable[Json], prune: bool = True) -> None:
-        content = "".join(json.dumps({"step": step, "split": split, **each}) + "\n" for each in records).encode()
-        self.recorder.put(f"{episodes.FOLDER}/{(name := episodes.name_of(split, step))}", content)
-        for old in self._episodes.add(name, len(content)) if prune else ():
-            self.recorder.remove(f"{episodes.FOLDER}/{old}")
+        """Writes a step's episode file. With `prune`, it deletes older ones if all together exceed the size limit."""
+        content = "".join(json.dumps({"step": step, "split": split, **record}) + "\n" for record in records).encode()
+        name = episodes.name_of(split, step)
+        self.recorder.put(f"{episodes.FOLDER}/{name}", content)
+        if prune:
+            for old_name in self._episode_budget.add(name, len(content)):
+                self.recorder.remove(f"{episodes.FOLDER}/{old_name}")
 
     def flush(self) -> None:
-        """Returns once all that was recorded is in storage."""
+        """Blocks until every earlier write has reached the storage."""
         self.recorder.flush()
 
     def lines(self, name: str, up_to: int) -> Iterator[Json]:
-        """Of a log, as far as that step."""
-        texts = self.patiently(lambda: list(self._kept(name, up_to)))
-        return map(json.loads, texts)
+        """Returns the parsed lines of metrics.jsonl or evaluations.jsonl, up to and including step `up_to`."""
+        raw_lines = self.patiently(lambda: list(self._raw_lines_up_to(name, up_to)))
+        return map(json.loads, raw_lines)
 
-    def _kept(self, name: str, step: int) -> Iterator[bytes]:
+    def _raw_lines_up_to(self, name: str, step: int) -> Iterator[bytes]:
         with contextlib.suppress(FileNotFoundError):
-            yield from (
-                text for text in lines_of(self.place.read(name)) if (line := _parsed(text)) and line["step"] <= step
-            )
+            for raw_line in lines_of(self.place.read(name)):
+                line = _parse_line(raw_line)
+                if line and line["step"] <= step:
+                    yield raw_line
 
     def rewind(self, step: int) -> None:
-        """Forgets the steps after `step`, so that each is recorded once."""
-        for name in (EVALUATIONS, METRICS):
-            self.recorder.start_log(name, partial(self._kept, name, step))
-        kept: dict[str, int] = {}
+        """Drops the metrics, evaluations and episodes after `step`, and opens the two logs for `add_line`.
+
+        A resumed run repeats those steps, and each step must be recorded only once.
+        """
+        for name in (layout.EVALUATIONS_FILE, layout.METRICS_FILE):
+            self.recorder.start_log(name, partial(self._raw_lines_up_to, name, step))
+        kept_sizes: dict[str, int] = {}
         for name, size in self.patiently(self.place.sizes, episodes.FOLDER).items():
-            if (own_step := episodes.step_of(name)) is None:
+            file_step = episodes.step_of(name)
+            if file_step is None:
                 continue
-            if own_step > step:
+            if file_step > step:
                 self.recorder.remove(f"{episodes.FOLDER}/{name}")
             else:
-                kept[name] = size
-        self._episodes = episodes.Ledger(kept)
+                kept_sizes[name] = size
+        self._episode_budget = episodes.EpisodeFileBudget(kept_sizes)
+
+
+def marker_path(attempt: int) -> str:
+    """Returns the path of the file with which an attempt claims the run folder."""
+    return f"{layout.ATTEMPTS_FOLDER}/{attempt}"
 
 
 def as_text(record: Record) -> bytes:
+    """Serializes a record as indented JSON with a final newline."""
     return f"{json.dumps(record.to_json(), indent=2)}\n".encode()
 
 
-def _parsed(text: bytes) -> Json | None:
-    """After a power cut, a line that was never synced may hold anything."""
+def _parse_line(raw_line: bytes) -> Json | None:
+    """Returns a log's line as a dict, or None if it is corrupt, as an unsynced line may be after a power failure."""
     with contextlib.suppress(ValueError):
-        if isinstance(line := json.loads(text), dict) and "step" in line:
+        line = json.loads(raw_line)
+        if isinstance(line, dict) and "step" in line:
             return line
     return None

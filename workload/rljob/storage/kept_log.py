@@ -1,4 +1,4 @@
-"""Keeps the end of a driver's log in the run's folder, since an evicted pod takes its own log with it."""
+"""Stores the tail of the driver's log in the run folder, because the log of an evicted pod is deleted with it."""
 
 import contextlib
 import logging
@@ -9,45 +9,58 @@ from rljob.storage.backend import StorageBackend
 from rljob_api.errors import Failure
 
 FOLDER = "logs"
-MOST_BYTES, KEPT_ATTEMPTS = 2**19, 100
-PAUSE_SECONDS, LAST_WRITE_SECONDS = 20, 5
+MOST_BYTES = 2**19
+# The logs of this many latest attempts are kept.
+KEPT_ATTEMPTS = 100
+PAUSE_SECONDS = 20
+CLOSE_TIMEOUT_SECONDS = 5
 
 
 def name_of(attempt: int) -> str:
+    """Returns the path of an attempt's log within the run folder."""
     return f"{FOLDER}/attempt-{attempt}.log"
 
 
 class KeptLog(logging.Handler):
-    """A failure to write it holds up nothing."""
+    """A logging handler that keeps the last `MAX_BYTES` of the log, and stores them periodically and when closed.
 
-    def __init__(self, place: StorageBackend, attempt: int) -> None:
+    It writes on a background thread and ignores storage errors, so it never blocks the driver.
+    """
+
+    def __init__(self, backend: StorageBackend, attempt: int) -> None:
         super().__init__()
-        self._place, self._attempt = place, attempt
+        self._backend = backend
+        self._attempt = attempt
         self._entries: deque[bytes] = deque()
-        self._size = self._count = 0
-        self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="log", daemon=True)
+        self._size = 0
+        self._emitted_count = 0
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._write_periodically, name="log", daemon=True)
         self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._entries.append(entry := f"{self.format(record)}\n".encode(errors="backslashreplace"))
-        self._size, self._count = self._size + len(entry), self._count + 1
+        entry = f"{self.format(record)}\n".encode(errors="backslashreplace")
+        self._entries.append(entry)
+        self._size += len(entry)
+        self._emitted_count += 1
         while self._size > MOST_BYTES:
             self._size -= len(self._entries.popleft())
 
     def close(self) -> None:
-        self._ending.set()
-        self._thread.join(LAST_WRITE_SECONDS)
+        self._closing.set()
+        self._thread.join(CLOSE_TIMEOUT_SECONDS)
         super().close()
 
-    def _keep(self) -> None:
-        written, last = 0, False
+    def _write_periodically(self) -> None:
         if self._attempt > KEPT_ATTEMPTS:
             with contextlib.suppress(OSError, Failure):
-                self._place.remove(name_of(self._attempt - KEPT_ATTEMPTS))
-        while not last:
-            last = self._ending.wait(PAUSE_SECONDS)
-            if (count := self._count) != written:
+                self._backend.remove(name_of(self._attempt - KEPT_ATTEMPTS))
+        written_count = 0
+        closing = False
+        while not closing:
+            closing = self._closing.wait(PAUSE_SECONDS)
+            emitted_count = self._emitted_count
+            if emitted_count != written_count:
                 with contextlib.suppress(OSError, Failure):
-                    self._place.write(name_of(self._attempt), [b"".join(self._entries.copy())])
-                    written = count
+                    self._backend.write(name_of(self._attempt), [b"".join(self._entries.copy())])
+                    written_count = emitted_count

@@ -1,4 +1,7 @@
-"""The checkpoint that a run starts from. The run keeps a copy, since the original may be pruned or deleted."""
+"""Finds and copies a run's origin: the checkpoint of another run that spec.from names.
+
+The new run stores its own copy, because the original may be pruned or deleted.
+"""
 
 import io
 import json
@@ -10,8 +13,9 @@ from pathlib import Path
 
 from rljob.storage import sweeps
 from rljob.storage.backend import Checksum, File, StorageBackend
-from rljob.storage.checkpoints import CODE, MANIFEST, ROOT, Checkpoint, CheckpointStore
-from rljob.storage.folder import EVALUATIONS, METRICS, RunFolder, as_text
+from rljob.storage.checkpoints import Checkpoint, CheckpointStore
+from rljob.storage.folder import RunFolder, as_text
+from rljob.storage.layout import CHECKPOINTS_FOLDER, CODE_ARCHIVE, EVALUATIONS_FILE, MANIFEST_FILE, METRICS_FILE
 from rljob.storage.saving import Saving
 from rljob_api import archive
 from rljob_api.credentials import is_credential
@@ -21,131 +25,162 @@ from rljob_api.reasons import Reason
 from rljob_api.spec import From
 from rljob_api.spec_secrets import without_secrets
 
-PATH = "origin"
-LOGS = (METRICS, EVALUATIONS)
-# The keys of a checkpoint's state that say which tasks its weights have seen.
-TRAINING_TASKS, TASK_HISTORY = "trainingTasks", "taskHistory"
+# The copy's folder within the new run's folder.
+COPY_FOLDER = "origin"
+LOG_FILES = (METRICS_FILE, EVALUATIONS_FILE)
+# The keys of a checkpoint's state that record which tasks its weights were trained on.
+TRAINING_TASKS = "trainingTasks"
+TASK_HISTORY = "taskHistory"
 
 
-def find(wanted: From, source: OriginFolder) -> Checkpoint:
-    """The checkpoint, without secrets and knowing where it came from. Only from.resume gets the optimizer's state."""
-    named = re.search(rf"/({ROOT}/step-[^/]+)/*$", source.folder)
-    location, uri = (
-        each.rstrip("/").removesuffix(f"/{named[1]}" if named else "") for each in (source.folder, source.uri)
-    )
+def find(from_spec: From, source: OriginFolder) -> Checkpoint:
+    """Returns the checkpoint that spec.from selects in `source`: a run's folder, a sweep's, or a single checkpoint.
+
+    The returned manifest has no secrets, and its state records where it came from. Without from.resume it omits the
+    optimizer's files, and all state except which tasks were trained on.
+    """
+    match = re.search(rf"/({CHECKPOINTS_FOLDER}/step-[^/]+)/*$", source.folder)
+    checkpoint_path = match[1] if match else None
+    suffix = f"/{checkpoint_path}" if checkpoint_path else ""
+    location = source.folder.rstrip("/").removesuffix(suffix)
+    uri = source.uri.rstrip("/").removesuffix(suffix)
     folder = RunFolder(location, uri)
-    if named and wanted.checkpoint:
+    if checkpoint_path and from_spec.checkpoint:
         raise Refusal(Reason.INVALID_SPEC, "spec.from.path names one checkpoint already: remove spec.from.checkpoint.")
     try:
-        if (sweep := sweeps.read(folder)) and (best := sweep.status.best):
-            folder = RunFolder(f"{location}/{best.job}", f"{uri}/{best.job}")
-        found = Checkpoint.open(folder, named[1]) if named else _choose(folder, wanted.checkpoint or "latest")
+        sweep = sweeps.read(folder)
+        if sweep and sweep.status.best:
+            best_job = sweep.status.best.job
+            folder = RunFolder(f"{location}/{best_job}", f"{uri}/{best_job}")
+        if checkpoint_path:
+            checkpoint = Checkpoint.open(folder, checkpoint_path)
+        else:
+            checkpoint = _choose_checkpoint(folder, from_spec.checkpoint or "latest")
     except PermissionError:
         raise Refusal(Reason.ORIGIN_NOT_FOUND, f"spec.from: you may not read {source.uri}.") from None
-    if found is None:
+    if checkpoint is None:
         raise Refusal(Reason.ORIGIN_NOT_FOUND, f"spec.from: there is no checkpoint in {source.uri}.")
-    if found.manifest.spec.get("mode") == "rollout":
+    if checkpoint.manifest.spec.get("mode") == "rollout":
         raise Refusal(
             Reason.ORIGIN_NOT_FOUND, f"spec.from: {source.uri} is a run in mode rollout, which saves no weights."
         )
-    if "entrypoint" in found.manifest.spec:
+    if "entrypoint" in checkpoint.manifest.spec:
         raise Refusal(
-            Reason.ORIGIN_NOT_FOUND, f"spec.from: {source.uri} is the run of an entrypoint, whose files are its own."
+            Reason.ORIGIN_NOT_FOUND,
+            f"spec.from: {source.uri} is the run of an entrypoint, whose checkpoints only that entrypoint can load.",
         )
-    manifest = found.manifest.but(spec=without_secrets(found.manifest.spec))
-    if not wanted.resume:
-        files = {name: each for name, each in manifest.files.items() if "exp_avg" not in name}
-        tasks = {key: value for key, value in manifest.state.items() if key in (TRAINING_TASKS, TASK_HISTORY)}
-        manifest = manifest.but(files=files, state=tasks)
-    state = manifest.state | {"from": wanted.to_json(), "uri": found.saved.uri}
-    return Checkpoint(folder, found.path, manifest.but(state=state))
+    manifest = checkpoint.manifest.but(spec=without_secrets(checkpoint.manifest.spec))
+    if not from_spec.resume:
+        files = {name: checksum for name, checksum in manifest.files.items() if "exp_avg" not in name}
+        task_state = {key: value for key, value in manifest.state.items() if key in (TRAINING_TASKS, TASK_HISTORY)}
+        manifest = manifest.but(files=files, state=task_state)
+    state = manifest.state | {"from": from_spec.to_json(), "uri": checkpoint.saved.uri}
+    return Checkpoint(folder, checkpoint.path, manifest.but(state=state))
 
 
 def kept(folder: RunFolder) -> Checkpoint | None:
-    return Checkpoint.open(folder, PATH)
+    """Returns the run's copy of its origin, or None if it has none."""
+    return Checkpoint.open(folder, COPY_FOLDER)
 
 
 def keep(origin: Checkpoint, folder: RunFolder) -> None:
-    def copy(name: str, place: StorageBackend, path: str) -> Checksum:
+    """Copies the origin into a run's folder and verifies its checksums, unless `origin` already is that copy.
+
+    With from.resume, the copy includes the origin's metrics and evaluations up to its step.
+    """
+
+    def copy_file(name: str, backend: StorageBackend, path: str) -> Checksum:
+        if "/" in name:
+            raise _checksum_error(origin, name)
         try:
-            found = None if "/" in name else place.write(path, origin.read(name))
+            checksum = backend.write(path, origin.read(name))
         except FileNotFoundError:
-            raise _lacking(origin, name) from None
-        if found is None or found != origin.manifest.files[name]:
-            raise Refusal(
-                Reason.CHECKPOINT_DAMAGED, f"spec.from: in {origin.saved.uri}, {name} does not match its checksum."
-            )
-        return found
+            raise _missing_file_error(origin, name) from None
+        if checksum != origin.manifest.files[name]:
+            raise _checksum_error(origin, name)
+        return checksum
 
     if origin.folder is folder:
         return
-    if folder.place.renames and PATH in folder.names() and not kept(folder):
+    if folder.place.renames and COPY_FOLDER in folder.names() and not kept(folder):
         raise Refusal(
-            Reason.NOT_A_RUN_FOLDER, f"{folder.uri} has something else that is called {PATH}. Choose another folder."
+            Reason.NOT_A_RUN_FOLDER,
+            f"{folder.uri} has something else that is called {COPY_FOLDER}. Choose another folder.",
         )
     code = code_of(origin)
-    saving = Saving(folder, PATH)
-    copied = {name: each for name, each in origin.manifest.files.items() if name != CODE}
-    saving.take(File(name, each.bytes, partial(copy, name)) for name, each in copied.items())
+    writer = Saving(folder, COPY_FOLDER)
+    checksums = {name: checksum for name, checksum in origin.manifest.files.items() if name != CODE_ARCHIVE}
+    writer.take(File(name, checksum.bytes, partial(copy_file, name)) for name, checksum in checksums.items())
     if code is not None:
-        saving.take([File.of(CODE, code)])
+        writer.take([File.of(CODE_ARCHIVE, code)])
     if origin.manifest.state["from"].get("resume"):
-        saving.take(File.of(name, _log_up_to(origin, name)) for name in LOGS)
-    saving.finish(lambda files: File.of(MANIFEST, as_text(origin.manifest.but(files=dict(files)))))
+        writer.take(File.of(name, _log_up_to_step(origin, name)) for name in LOG_FILES)
+    writer.finish(lambda written: File.of(MANIFEST_FILE, as_text(origin.manifest.but(files=dict(written)))))
 
 
 def code_of(origin: Checkpoint) -> bytes | None:
-    """The archive of its code, without the credential files that an earlier release stored in it."""
-    if CODE not in origin.manifest.files:
+    """Returns the origin's code archive, if it has one, without the credential files that older releases stored."""
+    if CODE_ARCHIVE not in origin.manifest.files:
         return None
     try:
-        content = origin.folder.content(f"{origin.path}/{CODE}")
+        content = origin.folder.content(f"{origin.path}/{CODE_ARCHIVE}")
     except FileNotFoundError:
-        raise _lacking(origin, CODE) from None
-    if Checksum.of([content]) != origin.manifest.files[CODE]:
-        raise Refusal(
-            Reason.CHECKPOINT_DAMAGED, f"spec.from: in {origin.saved.uri}, {CODE} does not match its checksum."
-        )
+        raise _missing_file_error(origin, CODE_ARCHIVE) from None
+    if Checksum.of([content]) != origin.manifest.files[CODE_ARCHIVE]:
+        raise _checksum_error(origin, CODE_ARCHIVE)
+    repacked = io.BytesIO()
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
-        archive.unpack(io.BytesIO(content), folder := Path(scratch))
+        folder = Path(scratch)
+        archive.unpack(io.BytesIO(content), folder)
         files = [file for file in archive.everything_in(folder) if not is_credential(file)]
-        archive.pack({str(file.relative_to(folder)): file for file in files}, packed := io.BytesIO())
-    return packed.getvalue()
+        archive.pack({str(file.relative_to(folder)): file for file in files}, repacked)
+    return repacked.getvalue()
 
 
-def take_up(folder: RunFolder, progressed: Callable[[], None]) -> Checkpoint:
-    """For a run with from.resume that has saved nothing yet: returns its copy, and starts its logs as the origin's."""
-    if (origin := kept(folder)) is None:
+def take_up(folder: RunFolder, on_progress: Callable[[], None]) -> Checkpoint:
+    """Verifies and returns the run's copy of its origin, and resets the run's metrics and evaluations to the origin's.
+
+    A run with from.resume starts this way until it has saved a checkpoint of its own.
+    """
+    origin = kept(folder)
+    if origin is None:
         raise Failure(
-            Reason.ORIGIN_NOT_FOUND, f"{folder.uri}/{PATH}, the copy of spec.from, is gone. Start the job again."
+            Reason.ORIGIN_NOT_FOUND, f"{folder.uri}/{COPY_FOLDER}, the copy of spec.from, is gone. Start the job again."
         )
-    if damage := origin.damage(progressed):
+    if damage := origin.damage(on_progress):
         raise Failure(
             Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
         )
-    for name in LOGS:
-        folder.patiently(folder.place.write, name, [folder.content(f"{PATH}/{name}")])
+    for name in LOG_FILES:
+        folder.patiently(folder.place.write, name, [folder.content(f"{COPY_FOLDER}/{name}")])
     return origin
 
 
-def _lacking(origin: Checkpoint, name: str) -> Failure:
+def _missing_file_error(origin: Checkpoint, name: str) -> Failure:
     message = f"{origin.saved.uri} lacks {name}. If its job still runs, it has just been pruned."
     return Failure(Reason.ORIGIN_NOT_FOUND, f"spec.from: {message}", final=False)
 
 
-def _log_up_to(origin: Checkpoint, name: str) -> bytes:
+def _checksum_error(origin: Checkpoint, name: str) -> Refusal:
+    return Refusal(Reason.CHECKPOINT_DAMAGED, f"spec.from: in {origin.saved.uri}, {name} does not match its checksum.")
+
+
+def _log_up_to_step(origin: Checkpoint, name: str) -> bytes:
     return "".join(f"{json.dumps(line)}\n" for line in origin.folder.lines(name, origin.step)).encode()
 
 
-def _choose(folder: RunFolder, choice: int | str) -> Checkpoint | None:
+def _choose_checkpoint(folder: RunFolder, choice: int | str) -> Checkpoint | None:
+    """Returns the checkpoint for a step number, "latest" or "best", or None if the folder has no checkpoints."""
     store = CheckpointStore(folder)
-    if not (found := store.all()):
+    checkpoints = store.all()
+    if not checkpoints:
         return None
-    by_choice: dict[int | str, Checkpoint | None] = {each.step: each for each in found}
-    if chosen := (by_choice | {"latest": found[-1], "best": store.best()}).get(choice):
+    by_step: dict[int | str, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in checkpoints}
+    by_choice = by_step | {"latest": checkpoints[-1], "best": store.best()}
+    if chosen := by_choice.get(choice):
         return chosen
-    lacks = "has evaluated none of its checkpoints" if choice == "best" else f"has no checkpoint of step {choice}"
-    steps = ", ".join(map(str, by_choice))
+    problem = "has evaluated none of its checkpoints" if choice == "best" else f"has no checkpoint of step {choice}"
+    steps = ", ".join(map(str, by_step))
     raise Refusal(
-        Reason.ORIGIN_NOT_FOUND, f"spec.from.checkpoint: {folder.uri} {lacks}. It has those of steps {steps}."
+        Reason.ORIGIN_NOT_FOUND, f"spec.from.checkpoint: {folder.uri} {problem}. It has checkpoints of steps {steps}."
     )

@@ -1,49 +1,55 @@
-"""Tells the files that rljob made from a user's own, which it must neither remove nor replace."""
+"""Recognizes the files that rljob creates, so that a user's own files in a run folder are never removed or replaced."""
 
 import re
 import uuid
 
 from rljob.storage.backend import PARTIAL
 
-# What a newer export or origin may lack, such as a shard. Any other file of rljob's is written again by its name.
-SUPERSEDED = re.compile(
+# The files of an old export or origin that a new one may not have, such as a shard, and that must therefore be
+# deleted. Every other file that rljob writes there is overwritten under the same name.
+SUPERSEDED_NAMES = re.compile(
     r"(adapter_)?model\.safetensors(\.index\.json)?|(model|weights|critic-weights)-\d{5}(-of-\d{5})?\.safetensors"
     r"|(adapter_config|generation_config|config|manifest)\.json|code\.tar\.gz"
 )
-# Where a run writes files that are large enough to be uploaded in parts.
-UPLOADED = re.compile(r"(checkpoints|export|origin|episodes|videos|tensorboard)/.+|(metrics|evaluations)\.jsonl")
+# The paths at which a run writes files that may be large enough for a multipart upload.
+MULTIPART_PATHS = re.compile(r"(checkpoints|export|origin|episodes|videos|tensorboard)/.+|(metrics|evaluations)\.jsonl")
 
 
 def partial_name() -> str:
-    """A new name for something that is still being written."""
+    """Returns a unique temporary name for a file or folder that is still being written."""
     return f"{PARTIAL}{uuid.uuid4().hex}"
 
 
 def is_partial(name: str) -> bool:
+    """Returns whether a name came from `partial_name`."""
     return bool(re.fullmatch(rf"{re.escape(PARTIAL)}[0-9a-f]{{32}}", name))
 
 
 def checkpoint_step(name: str) -> int | None:
-    """The step in the name of a checkpoint's folder, or None for any other name."""
+    """Returns the step in the name of a checkpoint's folder, or None for any other name."""
     match = re.fullmatch(r"step-(\d{8,})-attempt-\d+", name)
     return int(match[1]) if match else None
 
 
 def logged_attempt(name: str) -> int | None:
-    """The attempt in the name of a log, or None for any other name."""
+    """Returns the attempt in the name of a driver's log, or None for any other name."""
     match = re.fullmatch(r"attempt-(\d+)\.log", name)
     return int(match[1]) if match else None
 
 
 def is_superseded(name: str) -> bool:
-    """Whether a file must go when the folder of a model that holds it is written again."""
-    return bool(SUPERSEDED.fullmatch(name))
+    """Returns whether a file must be deleted when the export or origin that holds it is written again."""
+    return bool(SUPERSEDED_NAMES.fullmatch(name))
 
 
-def is_own_upload(name: str) -> bool:
-    return bool(UPLOADED.fullmatch(name))
+def is_rljob_upload(name: str) -> bool:
+    """Returns whether a multipart upload to this path is one that a run makes."""
+    return bool(MULTIPART_PATHS.fullmatch(name))
 
 
-def is_attempt_mark(content: bytes) -> bool:
-    """A mark is empty while it is being written, and after a power cut."""
+def is_attempt_marker(content: bytes) -> bool:
+    """Returns whether a file's content is an attempt's marker: a random token, and optionally the job's UID.
+
+    An empty file counts too, because a marker is empty while it is being written and may be after a power failure.
+    """
     return bool(re.fullmatch(rb"([0-9a-f]{16}( \S+)?)?", content))

@@ -1,7 +1,9 @@
-"""Reads a run's folder through another process's input and output. `serve` is the other end.
+"""A read-only storage backend that reads a run folder through the standard input and output of `rljob.storage.serve`.
 
-A request is a line of JSON. An answer is frames of a letter, a length and that many bytes: any number with data, and
-then one that ends it, or that names an error.
+The command line uses it to read a run's files from a pod.
+
+A request is one line of JSON: `[method, name]`. A response is a sequence of frames, each with a one-letter kind, a
+length and that many bytes: any number of DATA frames, and then one END, NOT_FOUND or ERROR frame.
 """
 
 import errno
@@ -16,57 +18,81 @@ from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
 HEAD = struct.Struct(">cI")
-DATA, END, ABSENT, TROUBLE = b"d", b"e", b"a", b"t"
+DATA = b"d"
+END = b"e"
+NOT_FOUND = b"a"
+ERROR = b"t"
 
 
 class Remote:
-    """A Place that can only be read. One file at a time: asking for more ends the reading of the last."""
+    """A read-only `StorageBackend`. It reads one file at a time: a new request discards the rest of the last response.
+
+    Args:
+        location: The run folder's name in messages.
+        send: Writes bytes to the server.
+        receive: Reads exactly that many bytes from the server.
+    """
 
     renames = False
 
     def __init__(self, location: str, send: Callable[[bytes], None], receive: Callable[[int], bytes]) -> None:
-        self.location, self._send, self._receive = location, send, receive
-        self._answer: Iterator[bytes] = iter(())
+        self.location = location
+        self._send = send
+        self._receive = receive
+        self._response: Iterator[bytes] = iter(())
 
     def names(self, folder: str = "") -> list[str]:
-        return [_inside(name) for name in json.loads(b"".join(self._ask("names", folder)))]
+        names = json.loads(b"".join(self._request("names", folder)))
+        return [_validate_name(name) for name in names]
 
     def sizes(self, folder: str) -> dict[str, int]:
-        return {_inside(name): size for name, size in json.loads(b"".join(self._ask("sizes", folder))).items()}
+        sizes = json.loads(b"".join(self._request("sizes", folder)))
+        return {_validate_name(name): size for name, size in sizes.items()}
 
     def read(self, name: str) -> Iterator[bytes]:
-        for piece in self._ask("read", name):  # noqa: UP028 (closing this must leave the rest to be skipped)
-            yield piece
+        # With `yield from`, closing this generator would close the response, which the next request has to drain.
+        for chunk in self._request("read", name):  # noqa: UP028
+            yield chunk
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _raise_read_only(self, *_: Any, **__: Any) -> NoReturn:
         raise PermissionError(errno.EROFS, "Read-only", self.location)
 
-    write = create = remove = draft = finish = sweep = room = _refuse
+    write = _raise_read_only
+    create_if_absent = _raise_read_only
+    remove = _raise_read_only
+    draft = _raise_read_only
+    publish_draft = _raise_read_only
+    sweep = _raise_read_only
+    room = _raise_read_only
 
-    def _ask(self, method: str, name: str) -> Iterator[bytes]:
-        for _ in self._answer:
+    def _request(self, method: str, name: str) -> Iterator[bytes]:
+        """Drains the previous response, sends a request, and returns an iterator over the new response's data."""
+        for _ in self._response:
             pass
         self._send(json.dumps([method, name]).encode() + b"\n")
-        self._answer = self._frames(name)
-        return self._answer
+        self._response = self._read_frames(name)
+        return self._response
 
-    def _frames(self, name: str) -> Iterator[bytes]:
+    def _read_frames(self, name: str) -> Iterator[bytes]:
         while True:
             kind, size = HEAD.unpack(self._receive(HEAD.size))
-            if kind not in (DATA, END, ABSENT, TROUBLE) or size > PIECE_BYTES:
-                raise Failure(Reason.READ_FAILED, f"The pod that reads {self.location} answers in an unknown way.")
+            if kind not in (DATA, END, NOT_FOUND, ERROR) or size > PIECE_BYTES:
+                raise Failure(Reason.READ_FAILED, f"The pod that reads {self.location} sent an invalid response.")
             content = self._receive(size)
-            if kind == ABSENT:
+            if kind == NOT_FOUND:
                 raise FileNotFoundError(errno.ENOENT, "No such file", f"{self.location}/{name}")
-            if kind == TROUBLE:
-                raise StorageError(Reason.STORAGE_UNREACHABLE, content.decode(errors="replace"), False)
+            if kind == ERROR:
+                raise StorageError(Reason.STORAGE_UNREACHABLE, content.decode(errors="replace"), final=False)
             if kind == END:
                 return
             yield content
 
 
-def _inside(name: str) -> str:
-    """The other end runs users' code, and these names become files here."""
+def _validate_name(name: str) -> str:
+    """Returns a listed name, or raises if it points outside the run folder.
+
+    The server's pod runs users' code and so is not trusted, and these names become paths on the local machine.
+    """
     if not name or name.startswith("/") or ".." in PurePosixPath(name).parts or "\0" in name:
         raise Failure(Reason.READ_FAILED, f"The run's folder lists a file outside itself: {name!r:.200}")
     return name

@@ -1,4 +1,7 @@
-"""Waits for storage that fails. A restart would mend nothing, and would lose the steps since the last checkpoint."""
+"""Retries failed storage operations in place.
+
+Restarting the job would not fix the storage, and would lose the steps since the last checkpoint.
+"""
 
 import logging
 import threading
@@ -11,37 +14,53 @@ from rljob.storage.backend import StorageError
 log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 5.0
+INITIAL_BACKOFF_SECONDS = 0.25
+MAX_BACKOFF_SECONDS = 5.0
 
 
 class RetryPolicy:
-    def __init__(self, seconds: float = 0, tell: Callable[[StorageError | None], None] = lambda _: None) -> None:
-        """`tell` hears of every try that fails, and of None once nothing waits any more."""
-        self.seconds, self._tell = seconds, tell
-        self._waiting: set[object] = set()
+    """Retries a function that raises `StorageError`, with exponential backoff. Several threads may share one policy.
+
+    Args:
+        timeout: How many seconds to keep retrying after a call's first error. With 0, nothing is retried.
+        on_error: Called with every error that will be retried, and with None once no call is retrying any more.
+    """
+
+    def __init__(self, timeout: float = 0, on_error: Callable[[StorageError | None], None] = lambda _: None) -> None:
+        self._timeout = timeout
+        self._on_error = on_error
+        self._retrying_calls: set[object] = set()
         self._lock = threading.Lock()
 
-    def __call__(self, action: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
-        since, pause, ticket = None, FIRST_PAUSE, object()
+    def __call__(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Returns `function(*args, **kwargs)`, or raises its last `StorageError` after the timeout."""
+        call_id = object()
+        failing_since = None
+        backoff = INITIAL_BACKOFF_SECONDS
         try:
             while True:
                 try:
-                    return action(*arguments, **options)
-                except StorageError as trouble:
-                    since = since or time.monotonic()
-                    if time.monotonic() - since >= self.seconds:
+                    return function(*args, **kwargs)
+                except StorageError as error:
+                    failing_since = failing_since or time.monotonic()
+                    if time.monotonic() - failing_since >= self._timeout:
                         raise
-                    self._note(ticket, trouble)
-                time.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                    self._report_retrying(call_id, error)
+                time.sleep(backoff)
+                backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
         finally:
-            if ticket in self._waiting:
-                self._note(ticket, None)
+            if call_id in self._retrying_calls:
+                self._report_finished(call_id)
 
-    def _note(self, ticket: object, trouble: StorageError | None) -> None:
+    def _report_retrying(self, call_id: object, error: StorageError) -> None:
         with self._lock:
-            if trouble and not self._waiting:
-                log.warning("Waiting for the storage. %s", trouble.message)
-            (self._waiting.add if trouble else self._waiting.discard)(ticket)
-            if trouble or not self._waiting:
-                self._tell(trouble)
+            if not self._retrying_calls:
+                log.warning("Waiting for the storage. %s", error.message)
+            self._retrying_calls.add(call_id)
+            self._on_error(error)
+
+    def _report_finished(self, call_id: object) -> None:
+        with self._lock:
+            self._retrying_calls.discard(call_id)
+            if not self._retrying_calls:
+                self._on_error(None)

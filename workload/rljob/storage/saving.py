@@ -1,4 +1,4 @@
-"""Writes a folder of large files on threads of its own, so that whoever makes them need not wait."""
+"""Writes a folder of large files, such as a checkpoint or the export, on background threads."""
 
 import contextlib
 from collections import deque
@@ -7,51 +7,69 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from rljob.storage import ownership
 from rljob.storage.backend import Checksum, File, StorageError
-from rljob.storage.folder import CHECKPOINTS, RunFolder
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import CHECKPOINTS_FOLDER
 
 
 class Saving:
-    """Call `take`, and then `finish`, which may be on another thread."""
+    """Writes the folder at `path` as a draft, and publishes it once it is complete.
 
-    def __init__(self, folder: RunFolder, path: str, writers: int = 1) -> None:
-        self._folder, self._path = folder, path
-        self._pool = ThreadPoolExecutor(writers, "saving")
-        # A checkpoint's name is new. An export's folder may hold a user's own files.
-        self._superseded = None if path.startswith(f"{CHECKPOINTS}/") else ownership.is_superseded
-        # Even this may have to wait for the storage.
-        self._draft = self._pool.submit(folder.patiently, folder.place.draft, path, self._superseded)
-        self._written: dict[str, Future[Checksum]] = {}
+    Call `submit` one or more times, and then `finish`, which may be called from another thread.
+    """
 
-    def take(self, files: Iterable[File], room: float = 0) -> None:
-        """Asks for another file only while those that are not yet written have at most `room` bytes."""
-        waiting: deque[File] = deque()
+    def __init__(self, folder: RunFolder, path: str, threads: int = 1) -> None:
+        self._folder = folder
+        self._path = path
+        self._pool = ThreadPoolExecutor(threads, "saving")
+        # A checkpoint's path is always new. The export's folder may hold a user's own files, which must stay.
+        self._is_superseded = None if path.startswith(f"{CHECKPOINTS_FOLDER}/") else ownership.is_superseded
+        # The draft is created in the background too, because even that may have to wait for the storage.
+        self._draft = self._pool.submit(folder.patiently, folder.place.draft, path, self._is_superseded)
+        self._writes: dict[str, Future[Checksum]] = {}
+
+    def take(self, files: Iterable[File], max_pending_bytes: float = 0) -> None:
+        """Starts to write the files.
+
+        It draws the next file from `files` only while the unwritten ones total at most `max_pending_bytes`, which
+        bounds the memory that they hold.
+        """
+        pending: deque[File] = deque()
         try:
             for file in files:
-                self._written[file.name] = self._pool.submit(self._write, file)
-                waiting.append(file)
-                while sum(each.size for each in waiting) > room:
-                    self._written[waiting.popleft().name].result()
+                self._writes[file.name] = self._pool.submit(self._write, file)
+                pending.append(file)
+                while sum(pending_file.size for pending_file in pending) > max_pending_bytes:
+                    oldest = pending.popleft()
+                    self._writes[oldest.name].result()
         except BaseException:
-            self._abandon()
+            self._abort()
             raise
 
-    def finish(self, last: Callable[[Mapping[str, Checksum]], File] | None = None) -> None:
-        """`last` makes a file that is written only once all the others are."""
+    def finish(self, make_last_file: Callable[[Mapping[str, Checksum]], File] | None = None) -> None:
+        """Waits for all writes, and publishes the folder.
+
+        `make_last_file` receives the checksums of the written files, and returns a file to write after all of them,
+        such as a manifest.
+        """
         try:
-            checksums = {name: future.result() for name, future in self._written.items()}
-            if last:
-                self._write(last(checksums))
-            self._folder.patiently(self._folder.place.finish, self._draft.result(), self._path, self._superseded)
+            checksums = {name: write.result() for name, write in self._writes.items()}
+            if make_last_file:
+                self._write(make_last_file(checksums))
+            draft = self._draft.result()
+            self._folder.patiently(self._folder.place.publish_draft, draft, self._path, self._is_superseded)
         except BaseException:
-            self._abandon()
+            self._abort()
             raise
         self._pool.shutdown()
 
     def _write(self, file: File) -> Checksum:
         return self._folder.patiently(file.write, self._folder.place, f"{self._draft.result()}/{file.name}")
 
-    def _abandon(self) -> None:
-        """Where folders cannot be renamed, the draft has the final name, which may by now be a later attempt's."""
+    def _abort(self) -> None:
+        """Cancels the remaining writes, and removes the draft if it has a temporary name.
+
+        In a bucket the draft has the final name, which a later attempt may be using by now, so it is left alone.
+        """
         self._pool.shutdown(cancel_futures=True)
         with contextlib.suppress(StorageError):
             if self._folder.place.renames and not self._draft.cancelled() and not self._draft.exception():

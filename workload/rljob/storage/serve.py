@@ -1,4 +1,8 @@
-"""What the command line runs in a job's pod to read its folder: `serve`. A reader pod itself runs `serve wait`."""
+"""Serves a run folder over standard input and output. `rljob.storage.remote` has the protocol and the client.
+
+The command line execs `python -m rljob.storage.serve` in one of the job's pods. A reader pod, which exists only to
+mount the run's storage for that, runs `python -m rljob.storage.serve wait` as its main process.
+"""
 
 import fcntl
 import json
@@ -11,51 +15,65 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rljob.storage import remote
-from rljob.storage.backend import PIECE_BYTES, StorageBackend, StorageError, open_place
+from rljob.storage.backend import PIECE_BYTES, StorageBackend, StorageError
+from rljob.storage.factory import open_backend
 from rljob_api.launch import LAUNCH_FILE, Launch
 
-UNUSED_SECONDS = 120
+IDLE_TIMEOUT_SECONDS = 120
 
 
-def serve(place: StorageBackend, requests: Iterable[bytes], output: BinaryIO) -> None:
-    def frame(kind: bytes, content: bytes | memoryview = b"") -> None:
+def serve(backend: StorageBackend, requests: Iterable[bytes], output: BinaryIO) -> None:
+    """Writes the response to each request line to `output`."""
+
+    def write_frame(kind: bytes, content: bytes | memoryview = b"") -> None:
         output.writelines((remote.HEAD.pack(kind, len(content)), content))
 
     for request in requests:
         method, name = json.loads(request)
         try:
-            listing = {"names": place.names, "sizes": place.sizes}.get(method)
-            for piece in [json.dumps(listing(name)).encode()] if listing else place.read(name):
-                for start in range(0, len(piece), PIECE_BYTES):
-                    frame(remote.DATA, memoryview(piece)[start : start + PIECE_BYTES])
-            frame(remote.END)
+            for chunk in _handle(backend, method, name):
+                for start in range(0, len(chunk), PIECE_BYTES):
+                    write_frame(remote.DATA, memoryview(chunk)[start : start + PIECE_BYTES])
+            write_frame(remote.END)
         except FileNotFoundError:
-            frame(remote.ABSENT)
+            write_frame(remote.NOT_FOUND)
         except (StorageError, OSError) as error:
-            frame(remote.TROUBLE, str(error).encode())
+            write_frame(remote.ERROR, str(error).encode())
         output.flush()
 
 
-def _wait_while_used(lock: BinaryIO) -> None:
-    """So that a reader pod frees the volume even if the command that made it was killed."""
-    used = time.monotonic()
-    while time.monotonic() - used < UNUSED_SECONDS:
+def _handle(backend: StorageBackend, method: str, name: str) -> Iterable[bytes]:
+    """Returns the data of one response: a listing as JSON, or a file's content."""
+    if method == "names":
+        return [json.dumps(backend.names(name)).encode()]
+    if method == "sizes":
+        return [json.dumps(backend.sizes(name)).encode()]
+    return backend.read(name)
+
+
+def _wait_until_idle(lock: BinaryIO) -> None:
+    """Returns once no server in this pod has held the lock for `IDLE_TIMEOUT_SECONDS`.
+
+    A reader pod then ends and releases the volume, even if the command that created it was killed.
+    """
+    last_used = time.monotonic()
+    while time.monotonic() - last_used < IDLE_TIMEOUT_SECONDS:
         time.sleep(1)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             fcntl.flock(lock, fcntl.LOCK_UN)
         except BlockingIOError:
-            used = time.monotonic()
+            last_used = time.monotonic()
 
 
 def main() -> None:
     with Path(tempfile.gettempdir(), "rljob-reading").open("ab") as lock:
         if sys.argv[1:] == ["wait"]:
-            _wait_while_used(lock)
+            _wait_until_idle(lock)
             return
         fcntl.flock(lock, fcntl.LOCK_SH)
         launch = Launch.model_validate_json(Path(os.environ[LAUNCH_FILE]).read_bytes())
-        serve(open_place(launch.folder), sys.stdin.buffer, sys.stdout.buffer)
+        serve(open_backend(launch.folder), sys.stdin.buffer, sys.stdout.buffer)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A run's folder in a file system."""
+"""The storage backend for a file system: a mounted volume or a local folder."""
 
 import contextlib
 import errno
@@ -7,54 +7,60 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rljob.storage.backend import PIECE_BYTES, Bytes, Checksum, Fence, Hasher, StorageError, Superseded
+from rljob.storage.backend import PIECE_BYTES, Bytes, Checksum, Fence, Hasher, IsSuperseded, StorageError
 from rljob.storage.ownership import is_partial, partial_name
 from rljob_api.reasons import Reason
 
 
 class Volume:
+    """A `StorageBackend` that writes each file or folder under a temporary name, and then renames it into place."""
+
     renames = True
 
     def __init__(self, location: str, fence: Fence) -> None:
-        self.location, self._root, self._fence = location, Path(location), fence
+        self.location = location
+        self._root = Path(location)
+        self._fence = fence
 
     def names(self, folder: str = "") -> list[str]:
-        with explained(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with translate_errors(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return sorted(os.listdir(self._root / folder))
         return []
 
     def sizes(self, folder: str) -> dict[str, int]:
-        with explained():
+        with translate_errors():
             files = (path for path in (self._root / folder).rglob("*") if path.is_file())
             return {str(path.relative_to(self._root / folder)): path.stat().st_size for path in files}
 
     def read(self, name: str) -> Iterator[bytes]:
-        with explained():
-            if not (self._root / name).is_file():
-                raise FileNotFoundError(errno.ENOENT, "No such file", str(self._root / name))
-            with (self._root / name).open("rb") as file:
-                # Asked for more than there is, Python would first reserve all of it.
-                size = min(os.fstat(file.fileno()).st_size + 1, PIECE_BYTES)
-                while piece := file.read(size):
-                    yield piece
+        path = self._root / name
+        with translate_errors():
+            if not path.is_file():
+                raise FileNotFoundError(errno.ENOENT, "No such file", str(path))
+            with path.open("rb") as file:
+                # `read` allocates the whole requested size first, even for a small file.
+                chunk_size = min(os.fstat(file.fileno()).st_size + 1, PIECE_BYTES)
+                while chunk := file.read(chunk_size):
+                    yield chunk
 
-    def write(self, name: str, pieces: Iterable[Bytes]) -> Checksum:
-        tally, partial = Hasher(), self._partial()
-        with explained():
+    def write(self, name: str, chunks: Iterable[Bytes]) -> Checksum:
+        hasher = Hasher()
+        partial = self._new_partial_path()
+        with translate_errors():
             self._root.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("wb") as file:
-                    file.writelines(tally.over(pieces))
+                    file.writelines(hasher.over(chunks))
                     file.flush()
                     os.fsync(file.fileno())
-                self._publish(partial, self._root / name)
+                self._commit(partial, self._root / name)
             finally:
                 partial.unlink(missing_ok=True)
-        return tally.checksum
+        return hasher.checksum
 
-    def create(self, name: str, content: bytes) -> None:
+    def create_if_absent(self, name: str, content: bytes) -> None:
         path = self._root / name
-        with explained():
+        with translate_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
@@ -68,47 +74,59 @@ class Volume:
 
     def remove(self, name: str) -> None:
         path = self._root / name
-        with explained(), contextlib.suppress(FileNotFoundError):
-            # Renaming may need room, which a draft is often removed to make.
-            _remove(path.rename(self._partial()) if path.is_dir() and not is_partial(name) else path)
+        with translate_errors(), contextlib.suppress(FileNotFoundError):
+            # A folder is renamed first, so that it disappears atomically. A draft is not: renaming may need free
+            # space, and a draft is often removed because the volume is full.
+            if path.is_dir() and not is_partial(name):
+                path = path.rename(self._new_partial_path())
+            _remove(path)
 
-    def draft(self, folder: str, superseded: Superseded | None = None) -> str:
-        with explained():
-            (partial := self._partial()).mkdir(parents=True)
-        return partial.name
+    def draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
+        with translate_errors():
+            draft = self._new_partial_path()
+            draft.mkdir(parents=True)
+        return draft.name
 
-    def finish(self, draft: str, folder: str, superseded: Superseded | None = None) -> None:
-        with explained():
-            if superseded:
+    def publish_draft(self, draft: str, folder: str, is_superseded: IsSuperseded | None = None) -> None:
+        draft_path = self._root / draft
+        final_path = self._root / folder
+        with translate_errors():
+            if is_superseded:
                 self._fence()
-                _carry_over(self._root / folder, self._root / draft, superseded)
-            _sync(self._root / draft)
-            # What it replaces goes into a folder that a later attempt would have swept, for the same reason as below.
-            (aside := self._partial()).mkdir()
+                _link_kept_files(final_path, draft_path, is_superseded)
+            _fsync_folder(draft_path)
+            # The old folder is moved into a partial one. A later attempt would have removed that, so this rename is
+            # fenced in the same way as the one in `_commit`.
+            trash = self._new_partial_path()
+            trash.mkdir()
             try:
                 self._fence()
                 with contextlib.suppress(FileNotFoundError):
-                    (self._root / folder).rename(aside / "old")
-                self._publish(self._root / draft, self._root / folder)
-                _sync((self._root / folder).parent)
+                    final_path.rename(trash / "old")
+                self._commit(draft_path, final_path)
+                _fsync_folder(final_path.parent)
             finally:
-                _remove(aside)
+                _remove(trash)
 
     def sweep(self, fence: Fence) -> None:
-        begun = [self._root / name for name in self.names() if is_partial(name)]
+        partials = [self._root / name for name in self.names() if is_partial(name)]
         fence()
-        for path in begun:
+        for path in partials:
             _remove(path)
 
     def room(self) -> int | None:
         total, _, free = shutil.disk_usage(self._root)
-        return free if total else None  # Some network file systems report no size at all.
+        return free if total else None  # Some network file systems report a size of 0.
 
-    def _partial(self) -> Path:
+    def _new_partial_path(self) -> Path:
         return self._root / partial_name()
 
-    def _publish(self, partial: Path, path: Path) -> None:
-        """A later attempt claims and then sweeps. So either the fence stops this, or there is nothing to rename."""
+    def _commit(self, partial: Path, path: Path) -> None:
+        """Renames a partial file or folder into place, unless a later attempt has taken the run folder over.
+
+        A later attempt first claims the folder, and then removes all partial writes. So either the fence raises, or
+        there is nothing left to rename.
+        """
         self._fence()
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -119,26 +137,26 @@ class Volume:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
+    """Converts the OSError of a full or failing volume to a `StorageError`, which can be retried."""
     try:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             message = "The run's volume is full. Free some space, or enlarge it."
-            raise StorageError(Reason.STORAGE_FULL, message, False) from error
+            raise StorageError(Reason.STORAGE_FULL, message, final=False) from error
         if error.errno in (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT):
-            raise StorageError(
-                Reason.STORAGE_UNREACHABLE, f"The run's volume fails: {error.strerror}.", False
-            ) from error
+            message = f"The run's volume fails: {error.strerror}."
+            raise StorageError(Reason.STORAGE_UNREACHABLE, message, final=False) from error
         raise
 
 
-def _carry_over(old: Path, draft: Path, superseded: Superseded) -> None:
-    """Links the files that stay into the draft. Moving them would lose them if the draft were swept."""
-    for path in sorted(old.rglob("*")):
-        name = str(path.relative_to(old))
+def _link_kept_files(old_folder: Path, draft: Path, is_superseded: IsSuperseded) -> None:
+    """Hard-links the old files that stay into the draft. If they were moved, removing the draft would lose them."""
+    for path in sorted(old_folder.rglob("*")):
+        name = str(path.relative_to(old_folder))
         target = draft / name
-        if superseded(name) or os.path.lexists(target):
+        if is_superseded(name) or os.path.lexists(target):
             continue
         if path.is_dir() and not path.is_symlink():
             target.mkdir()
@@ -146,14 +164,14 @@ def _carry_over(old: Path, draft: Path, superseded: Superseded) -> None:
         try:
             os.link(path, target, follow_symlinks=False)
         except OSError:  # Some file systems have no hard links.
-            _copy_whole(path, target)
+            _copy_or_clean_up(path, target)
 
 
-def _copy_whole(path: Path, target: Path) -> None:
+def _copy_or_clean_up(path: Path, target: Path) -> None:
     try:
         shutil.copy2(path, target, follow_symlinks=False)
     except OSError:
-        target.unlink(missing_ok=True)  # The next try would take it for a whole copy.
+        target.unlink(missing_ok=True)  # A retry would mistake a partial copy for a complete one.
         raise
 
 
@@ -164,10 +182,10 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(folder: Path) -> None:
+def _fsync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+        with contextlib.suppress(OSError):  # Some network file systems cannot fsync a folder.
             os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,4 +1,7 @@
-"""Write the small files that every step changes: at once to a volume, and beside training to a bucket."""
+"""Writers for the small files that change at every step: the status, the metrics and the episodes.
+
+`SyncWriter` is used on a volume, and `BackgroundWriter` in a bucket. Both have the same methods.
+"""
 
 import os
 import tempfile
@@ -13,121 +16,154 @@ from rljob.storage import volume
 from rljob.storage.backend import PIECE_BYTES, Fence, StorageBackend
 from rljob.storage.retry import RetryPolicy
 
-MOST_WAITING_BYTES = 128 * 2**20
-PAUSE_SECONDS, LOG_BYTES_A_SECOND = 2.0, 2**19
+# Once more than this is waiting to be uploaded, a write blocks until the queue is flushed.
+MAX_PENDING_BYTES = 128 * 2**20
+MIN_UPLOAD_INTERVAL_SECONDS = 2.0
+# A log is uploaded whole each time, so the interval grows with the logs' size to stay under this average rate.
+MAX_LOG_BYTES_PER_SECOND = 2**19
 
 
 class SyncWriter:
-    def __init__(self, place: StorageBackend, patience: RetryPolicy, fence: Fence) -> None:
-        self._place, self._patience, self._fence = place, patience, fence
+    """Writes to a volume, and returns only once the data is stored."""
+
+    def __init__(self, backend: StorageBackend, retry_policy: RetryPolicy, fence: Fence) -> None:
+        self._backend = backend
+        self._with_retries = retry_policy
+        self._fence = fence
         self._logs: dict[str, tuple[int, int]] = {}
+        """The file descriptor and the size of each open log."""
 
     def put(self, name: str, content: bytes) -> None:
-        self._patience(self._place.write, name, [content])
+        """Creates or replaces a file."""
+        self._with_retries(self._backend.write, name, [content])
 
     def remove(self, name: str) -> None:
-        self._patience(self._fence)
-        self._patience(self._place.remove, name)
+        self._with_retries(self._fence)
+        self._with_retries(self._backend.remove, name)
 
-    def start_log(self, name: str, lines: Callable[[], Iterable[bytes]]) -> None:
-        """As a new file, which is kept open. So an old attempt's lines go to one that no longer has a name."""
-        size = self._patience(lambda: self._place.write(name, lines())).bytes
-        self._logs[name] = os.open(os.path.join(self._place.location, name), os.O_WRONLY), size
-        weakref.finalize(self, os.close, self._logs[name][0])
+    def start_log(self, name: str, initial_lines: Callable[[], Iterable[bytes]]) -> None:
+        """Replaces a log with a new file that holds `initial_lines()`, and keeps it open for `append`.
 
-    def add(self, name: str, line: bytes) -> None:
+        An old attempt that still runs then appends to the replaced file, which has been unlinked.
+        """
+        size = self._with_retries(lambda: self._backend.write(name, initial_lines())).bytes
+        descriptor = os.open(os.path.join(self._backend.location, name), os.O_WRONLY)
+        self._logs[name] = (descriptor, size)
+        weakref.finalize(self, os.close, descriptor)
+
+    def append(self, name: str, line: bytes) -> None:
+        """Appends to a log that `start_log` has opened. It writes at a fixed offset, so a retry adds no duplicate."""
+        descriptor, size = self._logs[name]
+
         def write() -> None:
             self._fence()
-            with volume.explained():
-                done = 0
-                while done < len(line):
-                    done += os.pwrite(descriptor, line[done:], size + done)
+            with volume.translate_errors():
+                written = 0
+                while written < len(line):
+                    written += os.pwrite(descriptor, line[written:], size + written)
                 os.fsync(descriptor)
 
-        descriptor, size = self._logs[name]
-        self._patience(write)
-        self._logs[name] = descriptor, size + len(line)
+        self._with_retries(write)
+        self._logs[name] = (descriptor, size + len(line))
 
     def flush(self) -> None:
-        """Nothing waits."""
+        """Does nothing, because no write is ever pending."""
 
 
 class BackgroundWriter:
-    """A bucket cannot append, and is slow to answer. So logs are kept here, and a thread uploads what has changed."""
+    """Queues writes to a bucket, and uploads them on a background thread while training continues.
 
-    def __init__(self, place: StorageBackend, patience: RetryPolicy, fence: Fence) -> None:
-        self._place, self._patience, self._fence = place, patience, fence
+    A bucket has high latency and cannot append. So each log is kept in a local temporary file, and is uploaded whole
+    when it has changed. After an upload has failed for good, every later call raises its error.
+    """
+
+    def __init__(self, backend: StorageBackend, retry_policy: RetryPolicy, fence: Fence) -> None:
+        self._backend = backend
+        self._with_retries = retry_policy
+        self._fence = fence
         self._logs: dict[str, IO[bytes]] = {}
-        self._waiting: dict[str, Callable[[], object]] = {}
-        self._waiting_bytes = 0
+        self._pending: dict[str, Callable[[], object]] = {}
+        """The latest queued operation on each file."""
+        self._pending_bytes = 0
         self._error: Exception | None = None
-        self._changing, self._sending = threading.Lock(), threading.Lock()
-        self._thread = threading.Thread(target=self._keep_sending, name="recorder", daemon=True)
+        self._queue_lock = threading.Lock()
+        self._flush_lock = threading.Lock()
+        self._thread = threading.Thread(target=self._flush_periodically, name="recorder", daemon=True)
 
     def put(self, name: str, content: bytes) -> None:
-        self._queue(name, partial(self._place.write, name, [content]), len(content))
+        """Queues the creation or replacement of a file."""
+        self._enqueue(name, partial(self._backend.write, name, [content]), len(content))
 
     def remove(self, name: str) -> None:
-        def remove() -> None:
+        def fenced_remove() -> None:
             self._fence()
-            self._place.remove(name)
+            self._backend.remove(name)
 
-        self._queue(name, remove)
+        self._enqueue(name, fenced_remove)
 
-    def start_log(self, name: str, lines: Callable[[], Iterable[bytes]]) -> None:
+    def start_log(self, name: str, initial_lines: Callable[[], Iterable[bytes]]) -> None:
+        """Starts a log's local file with `initial_lines()`, and queues its upload."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (it stays open for the whole attempt)
+
         def fill() -> None:
             file.seek(0)
             file.truncate()
-            file.writelines(lines())
+            file.writelines(initial_lines())
 
-        self._logs[name] = file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the attempt)
-        self._patience(fill)
-        self.add(name, b"")
+        self._logs[name] = file
+        self._with_retries(fill)
+        self.append(name, b"")
 
-    def add(self, name: str, line: bytes) -> None:
-        (file := self._logs[name]).write(line)
+    def append(self, name: str, line: bytes) -> None:
+        """Appends to a log that `start_log` has opened, and queues its upload."""
+        file = self._logs[name]
+        file.write(line)
         file.flush()
         size = file.tell()
-        self._queue(name, lambda: self._place.write(name, _first(size, file)))
+        self._enqueue(name, lambda: self._backend.write(name, _read_prefix(file, size)))
 
     def flush(self) -> None:
-        with self._sending:
-            with self._changing:
-                work, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        """Runs all queued operations on the calling thread."""
+        with self._flush_lock:
+            with self._queue_lock:
+                operations = self._pending
+                self._pending = {}
+                self._pending_bytes = 0
             try:
-                for action in work.values():
-                    self._require_sound()
-                    self._patience(action)
+                for operation in operations.values():
+                    self._raise_if_failed()
+                    self._with_retries(operation)
             except Exception as error:
                 self._error = error
-        self._require_sound()
+        self._raise_if_failed()
 
-    def _queue(self, name: str, action: Callable[[], object], size: int = 0) -> None:
-        self._require_sound()
-        with self._changing:
-            # In the order of their last change, so that the status never tells of more than the logs hold.
-            self._waiting.pop(name, None)
-            self._waiting[name] = action
-            self._waiting_bytes += size
+    def _enqueue(self, name: str, operation: Callable[[], object], size: int = 0) -> None:
+        self._raise_if_failed()
+        with self._queue_lock:
+            # Files are uploaded in the order of their last change, so the stored status is never ahead of the logs.
+            self._pending.pop(name, None)
+            self._pending[name] = operation
+            self._pending_bytes += size
             if not self._thread.ident:
                 self._thread.start()
-        if self._waiting_bytes > MOST_WAITING_BYTES:
+        if self._pending_bytes > MAX_PENDING_BYTES:
             self.flush()
 
-    def _require_sound(self) -> None:
+    def _raise_if_failed(self) -> None:
         if self._error:
             raise self._error
 
-    def _keep_sending(self) -> None:
+    def _flush_periodically(self) -> None:
         while not self._error:
-            sizes = sum(os.fstat(file.fileno()).st_size for file in list(self._logs.values()))
-            time.sleep(PAUSE_SECONDS + sizes / LOG_BYTES_A_SECOND)
+            log_bytes = sum(os.fstat(file.fileno()).st_size for file in list(self._logs.values()))
+            time.sleep(MIN_UPLOAD_INTERVAL_SECONDS + log_bytes / MAX_LOG_BYTES_PER_SECOND)
             try:
                 self.flush()
-            except Exception:  # It is kept, for whoever writes next.
+            except Exception:  # `flush` has stored the error, and the next write raises it.
                 return
 
 
-def _first(size: int, file: IO[bytes]) -> Iterator[bytes]:
+def _read_prefix(file: IO[bytes], size: int) -> Iterator[bytes]:
+    """Yields the first `size` bytes of a file in chunks, without moving the position at which it is appended to."""
     for start in range(0, size, PIECE_BYTES):
         yield os.pread(file.fileno(), min(PIECE_BYTES, size - start), start)

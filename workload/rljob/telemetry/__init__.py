@@ -1,1 +1,1 @@
-"""What a run tells about itself."""
+"""Logs, Prometheus metrics and experiment trackers (TensorBoard, MLflow and Weights & Biases) for a run."""

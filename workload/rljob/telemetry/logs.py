@@ -1,4 +1,4 @@
-"""The log of a preflight or driver. What its libraries and Ray's workers print goes through it too."""
+"""Configures logging in the preflight and the driver. Output that libraries and Ray's workers print is logged too."""
 
 import contextlib
 import io
@@ -13,43 +13,51 @@ from typing import TextIO
 from rljob_api import logs, redaction
 from rljob_api.launch import Outcome, Result
 
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _root = logging.getLogger("rljob")
 
 
-class _Captured(io.TextIOWrapper):
+class _LoggingStream(io.TextIOWrapper):
+    """Replaces standard output or error, and logs each line that is written to it."""
+
     def __init__(self, stream: TextIO) -> None:
         super().__init__(io.FileIO(stream.fileno(), "w", closefd=False), "utf-8", "backslashreplace")
-        self._unfinished = threading.local()
+        self._partial_line = threading.local()
 
     def write(self, text: str) -> int:
-        *lines, rest = (getattr(self._unfinished, "text", "") + text).split("\n")
-        # A progress bar draws itself again after each carriage return.
-        self._unfinished.text = rest[rest.rfind("\r", 0, -1) + 1 :][: 2 * logs.LONGEST_ENTRY]
+        *lines, rest = (getattr(self._partial_line, "text", "") + text).split("\n")
+        # A progress bar redraws itself after each carriage return, so only the text after the last one is kept.
+        redraw_start = rest.rfind("\r", 0, -1) + 1
+        self._partial_line.text = rest[redraw_start:][: 2 * logs.LONGEST_ENTRY]
         for line in lines:
-            if shown := _COLOURS.sub("", line.rstrip().rpartition("\r")[2]):
-                _root.getChild("output").info("%s", shown)
+            last_drawn = line.rstrip().rpartition("\r")[2]
+            if message := _ANSI_ESCAPE.sub("", last_drawn):
+                _root.getChild("output").info("%s", message)
         return len(text)
 
 
 def configure() -> None:
-    logging.raiseExceptions = False  # It would report a failed write by writing.
+    """Logs to standard output, and redirects this process's standard output and error into the log."""
+    logging.raiseExceptions = False  # Reporting a failed write to standard error would cause another write.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _root.setLevel(logging.INFO)
     _root.propagate = False
     add(logging.StreamHandler(sys.stdout))
-    sys.stdout, sys.stderr = _Captured(sys.stdout), _Captured(sys.stderr)
+    sys.stdout = _LoggingStream(sys.stdout)
+    sys.stderr = _LoggingStream(sys.stderr)
 
 
 def add(handler: logging.Handler) -> None:
+    """Adds a handler to rljob's logger, with rljob's log format."""
     handler.setFormatter(logs.formatter())
     _root.addHandler(handler)
 
 
 @contextlib.contextmanager
 def to_file(path: Path) -> Iterator[None]:
-    """Writes the log of a job in its caller's process. Standard output and error stay the caller's."""
-    level, propagates = _root.level, _root.propagate
+    """Logs an in-process job to a file for the duration of the block. Standard output and error are left alone."""
+    previous_level = _root.level
+    previous_propagate = _root.propagate
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     _root.setLevel(logging.INFO)
     _root.propagate = False
@@ -59,8 +67,8 @@ def to_file(path: Path) -> Iterator[None]:
     finally:
         _root.removeHandler(handler)
         handler.close()
-        _root.setLevel(level)
-        _root.propagate = propagates
+        _root.setLevel(previous_level)
+        _root.propagate = previous_propagate
 
 
 def concluded(outcome: Outcome) -> Outcome:
@@ -70,13 +78,14 @@ def concluded(outcome: Outcome) -> Outcome:
     if outcome.result in (Result.DONE, Result.STOPPED):
         log.info("%s", f"{outcome.reason}. {outcome.message}".rstrip())
     else:
-        unexpected = outcome.result == Result.CRASHED and sys.exception() is not None
-        log.error("%s: %s", outcome.reason, outcome.message, exc_info=unexpected)
+        with_traceback = outcome.result == Result.CRASHED and sys.exception() is not None
+        log.error("%s: %s", outcome.reason, outcome.message, exc_info=with_traceback)
     return outcome
 
 
 def close() -> None:
+    """Logs any unterminated line of standard output and error, and closes the handlers."""
     for stream in (sys.stdout, sys.stderr):
-        stream.write("\n")  # It ends an unfinished line.
+        stream.write("\n")
     for handler in _root.handlers:
         handler.close()

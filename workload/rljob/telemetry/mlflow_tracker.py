@@ -1,4 +1,7 @@
-"""An MLflow server, through its REST API. MLflow's own client would hold back protobuf and other packages."""
+"""Logs a run to an MLflow server through its REST API.
+
+MLflow's own client is not used, because it would pin protobuf and other packages to older versions.
+"""
 
 import os
 import re
@@ -6,21 +9,30 @@ import ssl
 from typing import Any
 
 import httpx
-from rljob_api.reasons import Reason
 
 from rljob.telemetry.flatten import leaves
 from rljob.telemetry.tracker import TrackedRun, TrackedStep, TrackerError
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec.tracking import MLflow
 from rljob_api.status import Phase, now
 
-ID_TAG, EDITED, UNSET = "rljob.id", "edited.", "(unset)"
-MOST_METRICS, MOST_PARAMETERS, LONGEST_NAME, LONGEST_VALUE = 1000, 100, 250, 500
+# The tag by which a later attempt finds the MLflow run again.
+RUN_ID_TAG = "rljob.id"
+EDITED_TAG_PREFIX = "edited."
+UNSET_VALUE = "(unset)"
+# The limits of MLflow's API.
+MAX_METRICS_PER_BATCH = 1000
+MAX_PARAMS_PER_BATCH = 100
+MAX_NAME_LENGTH = 250
+MAX_VALUE_LENGTH = 500
 
 
-def address(settings: MLflow) -> str:
-    if not (uri := settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")).startswith(("http://", "https://")):
+def server_uri(settings: MLflow) -> str:
+    """Returns the server's URI from the spec or MLFLOW_TRACKING_URI, and refuses one that is not HTTP or HTTPS."""
+    uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
+    if not uri.startswith(("http://", "https://")):
         raise Refusal(
             Reason.INVALID_SPEC,
             "spec.tracking.mlflow needs a server's http or https address, in uri or MLFLOW_TRACKING_URI.",
@@ -29,13 +41,17 @@ def address(settings: MLflow) -> str:
 
 
 class MLflowTracker:
+    """A `Tracker` that logs all attempts of a run to one MLflow run."""
+
     def __init__(self, run: TrackedRun, settings: MLflow) -> None:
-        self._run, self._experiment = run, settings.experiment
-        user, password, token, certificate = (
-            os.environ.get(f"MLFLOW_TRACKING_{name}") for name in ("USERNAME", "PASSWORD", "TOKEN", "SERVER_CERT_PATH")
-        )
+        self._run = run
+        self._experiment_name = settings.experiment
+        user = os.environ.get("MLFLOW_TRACKING_USERNAME")
+        password = os.environ.get("MLFLOW_TRACKING_PASSWORD")
+        token = os.environ.get("MLFLOW_TRACKING_TOKEN")
+        certificate = os.environ.get("MLFLOW_TRACKING_SERVER_CERT_PATH")
         self._client = httpx.Client(
-            base_url=f"{address(settings)}/api/2.0/mlflow/",
+            base_url=f"{server_uri(settings)}/api/2.0/mlflow/",
             auth=(user, password) if user and password else None,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             verify=ssl.create_default_context(cafile=certificate) if certificate else True,
@@ -43,73 +59,82 @@ class MLflowTracker:
         )
 
     def open(self) -> int:
-        run = self._find_or_make(self._experiment_id())
-        self._id, data = run["info"]["run_id"], run.get("data", {})
-        self._post("runs/update", run_id=self._id, status="RUNNING")
-        self._log_spec(data)
-        return max((int(each.get("step", 0)) for each in data.get("metrics", [])), default=-1)
+        mlflow_run = self._find_or_make(self._experiment_id())
+        self._mlflow_run_id = mlflow_run["info"]["run_id"]
+        run_data = mlflow_run.get("data", {})
+        self._post("runs/update", run_id=self._mlflow_run_id, status="RUNNING")
+        self._log_spec(run_data)
+        return max((int(metric.get("step", 0)) for metric in run_data.get("metrics", [])), default=-1)
 
     def log(self, step: TrackedStep) -> None:
-        when = {"step": step.number, "timestamp": int(step.time.timestamp() * 1000)}
-        metrics = [{"key": name[:LONGEST_NAME], "value": value, **when} for name, value in step.figures.items()]
-        self._in_batches("metrics", metrics, MOST_METRICS)
+        timestamp = int(step.time.timestamp() * 1000)
+        metrics = [
+            {"key": name[:MAX_NAME_LENGTH], "value": value, "step": step.number, "timestamp": timestamp}
+            for name, value in step.metrics.items()
+        ]
+        self._log_in_batches("metrics", metrics, MAX_METRICS_PER_BATCH)
 
     def close(self, phase: Phase) -> None:
         status = {Phase.SUCCEEDED: "FINISHED", Phase.SUSPENDED: "KILLED"}.get(phase, "FAILED")
-        self._post("runs/update", run_id=self._id, status=status, end_time=int(now().timestamp() * 1000))
+        self._post("runs/update", run_id=self._mlflow_run_id, status=status, end_time=int(now().timestamp() * 1000))
 
-    def _log_spec(self, data: Json) -> None:
-        """MLflow lets no parameter change, so the present value of one that was edited goes into a tag."""
+    def _log_spec(self, run_data: Json) -> None:
+        """Logs the spec's fields as params. A param is immutable, so an edited field's value goes into a tag."""
         spec = self._run.spec
-        given = {
-            re.sub(r"[^-\w.]", "_", name)[:LONGEST_NAME]: str(value)[:LONGEST_VALUE]
+        current = {
+            re.sub(r"[^-\w.]", "_", name)[:MAX_NAME_LENGTH]: str(value)[:MAX_VALUE_LENGTH]
             for name, value in leaves(spec, ".")
         }
-        known = {parameter["key"]: parameter.get("value", "") for parameter in data.get("params", [])}
-        new = [{"key": name, "value": value} for name, value in given.items() if name not in known]
-        self._in_batches("params", new, MOST_PARAMETERS)
-        tagged = {tag["key"] for tag in data.get("tags", [])}
+        logged = {param["key"]: param.get("value", "") for param in run_data.get("params", [])}
+        new_params = [{"key": name, "value": value} for name, value in current.items() if name not in logged]
+        self._log_in_batches("params", new_params, MAX_PARAMS_PER_BATCH)
+        existing_tags = {tag["key"] for tag in run_data.get("tags", [])}
         tags = []
-        for name, first in known.items():
-            key = f"{EDITED}{name}"[:LONGEST_NAME]
-            value = given.get(name, UNSET)
-            is_ours = name.partition(".")[0] in spec
-            if is_ours and (value != first or key in tagged):  # An edit may have been taken back.
+        for name, logged_value in logged.items():
+            key = f"{EDITED_TAG_PREFIX}{name}"[:MAX_NAME_LENGTH]
+            value = current.get(name, UNSET_VALUE)
+            is_spec_field = name.partition(".")[0] in spec
+            # An existing tag is always updated, because its edit may have been reverted.
+            if is_spec_field and (value != logged_value or key in existing_tags):
                 tags.append({"key": key, "value": value})
-        self._in_batches("tags", tags, MOST_PARAMETERS)
+        self._log_in_batches("tags", tags, MAX_PARAMS_PER_BATCH)
 
     def _experiment_id(self) -> str:
-        answer = self._client.get("experiments/get-by-name", params={"experiment_name": self._experiment})
-        found = (
-            self._post("experiments/create", name=self._experiment)
-            if answer.status_code == 404
-            else _body(answer)["experiment"]
-        )
-        return str(found["experiment_id"])
+        """Returns the experiment's ID, and creates the experiment if it does not exist."""
+        response = self._client.get("experiments/get-by-name", params={"experiment_name": self._experiment_name})
+        if response.status_code == 404:
+            experiment = self._post("experiments/create", name=self._experiment_name)
+        else:
+            experiment = _json_body(response)["experiment"]
+        return str(experiment["experiment_id"])
 
-    def _find_or_make(self, experiment: str) -> Json:
-        found = self._post("runs/search", experiment_ids=[experiment], filter=f"tags.`{ID_TAG}` = '{self._run.id}'")
-        if not found.get("runs"):
-            tags = [{"key": ID_TAG, "value": self._run.id}, {"key": "rljob.folder", "value": self._run.folder.uri}]
-            started = int(now().timestamp() * 1000)
-            made = self._post(
-                "runs/create", experiment_id=experiment, run_name=self._run.record.name, start_time=started, tags=tags
-            )
-            found = {"runs": [made["run"]]}
-        run: Json = found["runs"][0]
-        return run
+    def _find_or_make(self, experiment_id: str) -> Json:
+        query = f"tags.`{RUN_ID_TAG}` = '{self._run.id}'"
+        matches: list[Json] | None = self._post("runs/search", experiment_ids=[experiment_id], filter=query).get("runs")
+        if matches:
+            return matches[0]
+        created: Json = self._post(
+            "runs/create",
+            experiment_id=experiment_id,
+            run_name=self._run.record.name,
+            start_time=int(now().timestamp() * 1000),
+            tags=[{"key": RUN_ID_TAG, "value": self._run.id}, {"key": "rljob.folder", "value": self._run.folder.uri}],
+        )["run"]
+        return created
 
-    def _in_batches(self, kind: str, items: list[Json], most: int) -> None:
-        for start in range(0, len(items), most):
-            self._post("runs/log-batch", run_id=self._id, **{kind: items[start : start + most]})
+    def _log_in_batches(self, kind: str, entries: list[Json], batch_size: int) -> None:
+        for start in range(0, len(entries), batch_size):
+            self._post("runs/log-batch", run_id=self._mlflow_run_id, **{kind: entries[start : start + batch_size]})
 
     def _post(self, path: str, **body: Any) -> Json:
-        return _body(self._client.post(path, json=body))
+        return _json_body(self._client.post(path, json=body))
 
 
-def _body(answer: httpx.Response) -> Json:
-    if not answer.is_success:
-        code = re.search(r'"error_code": ?"(\w+)"', answer.text)
-        raise TrackerError(f"it answers HTTP {answer.status_code} {code[1] if code else answer.reason_phrase}")
-    body: Json = answer.json()
+def _json_body(response: httpx.Response) -> Json:
+    """Returns a successful response's JSON. Otherwise raises an error that has only the status and the error code."""
+    if not response.is_success:
+        match = re.search(r'"error_code": ?"(\w+)"', response.text)
+        code = match[1] if match else response.reason_phrase
+        raise TrackerError(f"it answers HTTP {response.status_code} {code}")
+    body: Json = response.json()
     return body

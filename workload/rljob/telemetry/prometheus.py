@@ -1,4 +1,7 @@
-"""A driver's Prometheus metrics. Their labels take only the spec's environments and a few fixed words."""
+"""The driver's Prometheus metrics.
+
+To bound their cardinality, labels take only the names of the spec's environments and a few fixed values.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -10,12 +13,14 @@ from rljob_api.base import Json
 log = logging.getLogger(__name__)
 PREFIX = "rljob_training"
 STOP_REASONS = ("stop", "length", "terminated", "truncated", "maxTurns", "context", "error", "fault")
-PARTS = {"sample": "sampleSeconds", "learn": "learnSeconds", "send": "sendSeconds"}
-IDLE = {"trainer": "trainerIdleShare", "inference": "enginesIdleShare"}
-FIGURES = {
+# The key in metrics.jsonl for each value of the labels `part` and `role`.
+SECONDS_KEY_BY_PART = {"sample": "sampleSeconds", "learn": "learnSeconds", "send": "sendSeconds"}
+IDLE_KEY_BY_ROLE = {"trainer": "trainerIdleShare", "inference": "enginesIdleShare"}
+# The gauges that copy one value of the last step: their name, their key in metrics.jsonl, and their help text.
+STEP_GAUGES = {
     "loss": ("loss", "The last step's loss."),
-    "gradient_norm": ("gradientNorm", "The last step's, before clipping."),
-    "entropy": ("entropy", "The last step's mean over its trained tokens."),
+    "gradient_norm": ("gradientNorm", "The last step's gradient norm, before clipping."),
+    "entropy": ("entropy", "The mean entropy over the last step's trained tokens."),
     "mismatch": ("mismatch", "How far the engines' probabilities were from the trainer's."),
     "staleness": ("staleness", "The mean age of the weights that episodes were sampled with, in updates."),
     "no_signal_ratio": ("noSignalShare", "The share of the last step's groups whose rewards were all equal."),
@@ -23,68 +28,81 @@ FIGURES = {
 
 
 class PrometheusMetrics:
+    """Exports the lines of metrics.jsonl as Prometheus metrics."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        own: Json = {"namespace": PREFIX, "registry": self.registry}
-        self._reward = Gauge("reward", "The newest mean reward.", ["environment", "split"], **own)
-        self._episodes = Counter("episodes", "Episodes played for training.", ["environment", "stop_reason"], **own)
-        self._faults = Counter("episode_faults", "Those of them that got no reward.", ["environment"], **own)
-        unscored = "Episodes of the newest evaluation that got no reward."
-        self._unscored = Gauge("held_out_unscored", unscored, ["environment", "cause"], **own)
-        self._tokens = Counter("tokens", "Tokens sampled for training.", **own)
-        self._transitions = Counter("transitions", "Steps of Gymnasium and PettingZoo environments.", **own)
-        self._parts = Counter("part_seconds", "Time in each part of a step.", ["part"], **own)
-        self._idle = Counter("idle_seconds", "Of the steps' time, what a role spent waiting.", ["role"], **own)
-        buckets = [2.0**power for power in range(13)]
-        self._steps = Histogram("step_duration_seconds", "From one step's end to the next.", buckets=buckets, **own)
-        self._figures = {key: Gauge(name, meaning, **own) for name, (key, meaning) in FIGURES.items()}
-        for gauge in self._figures.values():
+        common: Json = {"namespace": PREFIX, "registry": self.registry}
+        self._reward = Gauge("reward", "The latest mean reward.", ["environment", "split"], **common)
+        self._episodes = Counter("episodes", "Training episodes run.", ["environment", "stop_reason"], **common)
+        self._faults = Counter("episode_faults", "Training episodes that got no reward.", ["environment"], **common)
+        self._unscored = Gauge(
+            "held_out_unscored",
+            "Episodes of the latest evaluation that got no reward.",
+            ["environment", "cause"],
+            **common,
+        )
+        self._tokens = Counter("tokens", "Tokens sampled for training.", **common)
+        self._transitions = Counter("transitions", "Steps of Gymnasium and PettingZoo environments.", **common)
+        self._part_seconds = Counter("part_seconds", "Time in each part of a step.", ["part"], **common)
+        self._idle_seconds = Counter("idle_seconds", "Step time that a role spent waiting.", ["role"], **common)
+        self._step_duration = Histogram(
+            "step_duration_seconds",
+            "Time from the end of one step to the end of the next.",
+            buckets=[2.0**power for power in range(13)],
+            **common,
+        )
+        self._step_gauges = {key: Gauge(name, help_text, **common) for name, (key, help_text) in STEP_GAUGES.items()}
+        for gauge in self._step_gauges.values():
             gauge.set(float("nan"))
 
     def serve(self, address: str, port: int) -> None:
+        """Starts the HTTP server, or only logs a warning if the port cannot be bound."""
         try:
             start_http_server(port, address, self.registry)
-        except OSError as error:  # As when two drivers share a host's network.
+        except OSError as error:  # For example, two drivers may share a host's network.
             log.warning("Metrics cannot be served on port %d: %s", port, error.strerror)
 
     def expect(self, environments: Sequence[str]) -> None:
-        """Prometheus sees a counter's first rise only if it has seen it at 0."""
+        """Exports each environment's counters at 0. Prometheus misses a counter's first increase otherwise."""
         for name in environments:
             self._faults.labels(name)
             for reason in STOP_REASONS:
                 self._episodes.labels(name, reason)
 
     def add(self, line: Json) -> None:
-        """A line of metrics.jsonl, or an evaluation before the first."""
-        for split, summary in (("train", line), ("eval", line.get("evaluation", {}))):
-            for name, own in summary.get("environments", {}).items():
-                if own["reward"] is not None:
-                    self._reward.labels(name, split).set(own["reward"])
-        for name, own in line.get("evaluation", {}).get("environments", {}).items():
+        """Records a line of metrics.jsonl, or the evaluation before the first step, given as a line of step 0."""
+        evaluation = line.get("evaluation", {})
+        for split, summary in (("train", line), ("eval", evaluation)):
+            for name, stats in summary.get("environments", {}).items():
+                if stats["reward"] is not None:
+                    self._reward.labels(name, split).set(stats["reward"])
+        for name, stats in evaluation.get("environments", {}).items():
             for cause in ("faulted", "lost"):
-                self._unscored.labels(name, cause).set(own.get(cause, 0))
+                self._unscored.labels(name, cause).set(stats.get(cause, 0))
         if line["step"]:
-            self._count(line)
+            self._add_training_step(line)
 
     def add_reported(self, line: Json) -> None:
-        """Of an entrypoint."""
+        """Records a step that an entrypoint has reported through `rljob.client`."""
         if line["reward"] is not None:
             self._reward.labels("entrypoint", "train").set(line["reward"])
-        self._steps.observe(line["seconds"])
+        self._step_duration.observe(line["seconds"])
 
-    def _count(self, line: Json) -> None:
-        for name, own in line["environments"].items():
-            self._faults.labels(name).inc(own["faulted"])
-            for reason, count in own["stopReasons"].items():
+    def _add_training_step(self, line: Json) -> None:
+        for name, stats in line["environments"].items():
+            self._faults.labels(name).inc(stats["faulted"])
+            for reason, count in stats["stopReasons"].items():
                 self._episodes.labels(name, reason if reason in STOP_REASONS else "other").inc(count)
         self._tokens.inc(line.get("tokens", 0))
         self._transitions.inc(line.get("transitions", 0))
-        self._steps.observe(wall := line["wallSeconds"])
-        for part, key in PARTS.items():
-            self._parts.labels(part).inc(line[key])
-        self._parts.labels("other").inc(max(wall - line["seconds"], 0))
-        for role, key in IDLE.items():
-            self._idle.labels(role).inc(wall * line.get(key, 0))
-        for key, gauge in self._figures.items():
+        wall_seconds = line["wallSeconds"]
+        self._step_duration.observe(wall_seconds)
+        for part, key in SECONDS_KEY_BY_PART.items():
+            self._part_seconds.labels(part).inc(line[key])
+        self._part_seconds.labels("other").inc(max(wall_seconds - line["seconds"], 0))
+        for role, key in IDLE_KEY_BY_ROLE.items():
+            self._idle_seconds.labels(role).inc(wall_seconds * line.get(key, 0))
+        for key, gauge in self._step_gauges.items():
             gauge.set(float("nan") if line.get(key) is None else line[key])

@@ -1,4 +1,4 @@
-"""TensorBoard's events, in the run's folder. Each attempt writes them anew, so no step that was lost stays in them."""
+"""Writes TensorBoard event files to the run folder."""
 
 import io
 import time
@@ -14,30 +14,33 @@ FOLDER = "tensorboard"
 
 
 class TensorBoardTracker:
+    """A `Tracker` that rewrites the whole event file in each attempt, so that steps lost in a restart disappear."""
+
     def __init__(self, run: TrackedRun) -> None:
         self._folder = run.folder
 
     def open(self) -> int:
-        now, older = time.time(), [name for name in self._folder.names(FOLDER) if name.endswith(".rljob")]
-        self._name = f"{FOLDER}/events.out.tfevents.{int(now * 1000)}.rljob"
-        # A TensorBoard that is open forgets what it has from this step on.
-        start = Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START))
-        self._folder.recorder.start_log(
-            self._name, lambda: map(_framed, [Event(wall_time=now, file_version="brain.Event:2"), start])
-        )
-        for name in older:
+        now = time.time()
+        old_files = [name for name in self._folder.names(FOLDER) if name.endswith(".rljob")]
+        self._path = f"{FOLDER}/events.out.tfevents.{int(now * 1000)}.rljob"
+        version = Event(wall_time=now, file_version="brain.Event:2")
+        # This event makes a running TensorBoard discard what it has loaded from step 0 on.
+        session_start = Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START))
+        self._folder.recorder.start_log(self._path, lambda: map(_to_tfrecord, [version, session_start]))
+        for name in old_files:
             self._folder.recorder.remove(f"{FOLDER}/{name}")
         return -1
 
     def log(self, step: TrackedStep) -> None:
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in step.figures.items()]
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in step.metrics.items()]
         event = Event(wall_time=step.time.timestamp(), step=step.number, summary=Summary(value=values))
-        self._folder.recorder.add(self._name, _framed(event))
+        self._folder.recorder.append(self._path, _to_tfrecord(event))
 
     def close(self, phase: Phase) -> None:
         self._folder.flush()
 
 
-def _framed(event: Event) -> bytes:
-    RecordWriter(frame := io.BytesIO()).write(event.SerializeToString())
-    return frame.getvalue()
+def _to_tfrecord(event: Event) -> bytes:
+    buffer = io.BytesIO()
+    RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()

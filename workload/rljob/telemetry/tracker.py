@@ -1,4 +1,4 @@
-"""What every tracker does."""
+"""The interface of an experiment tracker, and the data that it receives."""
 
 import re
 from dataclasses import dataclass
@@ -14,43 +14,47 @@ from rljob_api.status import Phase, now
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """The run."""
+    """The run that a tracker logs."""
 
     id: str
-    """The same in all its attempts."""
+    """The run's ID in the tracker, which is the same in every attempt."""
     record: RunRecord
     folder: RunFolder
 
     @property
     def spec(self) -> Json:
-        """The spec as a tracker gets it. An earlier release's record may hold secrets."""
+        """The spec without secrets, which a record written by an older release may still hold."""
         return without_secrets(self.record.spec)
 
 
 @dataclass(frozen=True)
 class TrackedStep:
+    """The metrics of one step, as a flat mapping."""
+
     number: int
     time: datetime
-    figures: dict[str, float]
+    metrics: dict[str, float]
 
     @classmethod
     def of(cls, line: Json) -> Self:
-        """From a line of metrics.jsonl, under names that every tracker takes."""
-        found = numbers({"train": line | {"step": None, "evaluation": None}, "eval": line.get("evaluation")})
-        figures = {re.sub(r"[^-\w./]", "_", name.replace("@", "_at_")): value for name, value in found.items()}
-        return cls(line["step"], datetime.fromisoformat(line["time"]) if "time" in line else now(), figures)
+        """Flattens a line of metrics.jsonl. Characters that any tracker rejects in a name are replaced."""
+        values = numbers({"train": line | {"step": None, "evaluation": None}, "eval": line.get("evaluation")})
+        metrics = {re.sub(r"[^-\w./]", "_", name.replace("@", "_at_")): value for name, value in values.items()}
+        time = datetime.fromisoformat(line["time"]) if "time" in line else now()
+        return cls(line["step"], time, metrics)
 
 
 class Tracker(Protocol):
-    """After any error, `open` is called again."""
+    """An experiment tracker. After any method raises, `open` is called again before the next `log`."""
 
     def open(self) -> int:
-        """The last step that it has of this run, or -1."""
+        """Creates or resumes the run in the tracker, and returns the last step that the tracker has, or -1."""
 
     def log(self, step: TrackedStep) -> None: ...
 
-    def close(self, phase: Phase) -> None: ...
+    def close(self, phase: Phase) -> None:
+        """Ends the run in the tracker. `phase` is the phase in which the attempt ended."""
 
 
 class TrackerError(Exception):
-    """Its text is known to hold no secret."""
+    """A tracker's error whose message holds no secret, and so may be shown in the status."""

@@ -1,4 +1,4 @@
-"""Weights & Biases, through its own client."""
+"""Logs a run to Weights & Biases through the `wandb` client."""
 
 import fnmatch
 import os
@@ -10,8 +10,8 @@ from rljob_api.spec.tracking import WeightsAndBiases
 from rljob_api.status import Phase
 
 FOLDER = "wandb"
-# The driver's machine, output and command say nothing of the training.
-ONLY_METRICS = {
+# Turns off wandb's capture of the driver's system metrics, output and command, which say nothing about the training.
+METRICS_ONLY_SETTINGS = {
     "console": "off",
     "silent": True,
     "symlink": False,
@@ -28,37 +28,42 @@ def is_offline() -> bool:
 
 
 class WandbTracker:
+    """A `Tracker` that logs to a Weights & Biases server, or with WANDB_MODE=offline to the run folder."""
+
     def __init__(self, run: TrackedRun, settings: WeightsAndBiases) -> None:
-        self._run, self._settings = run, settings
-        self._client: Any = None
+        self._run = run
+        self._settings = settings
+        self._wandb_run: Any = None
 
     def open(self) -> int:
-        """Offline, nothing can say what an earlier attempt has logged. So each writes the whole run anew."""
+        """Resumes the run on the server. Offline, earlier attempts' steps are unknown, so it starts the run afresh."""
         import wandb
 
         folder = self._run.folder
-        if self._client:
-            self._client, old = None, self._client
-            old.finish(1)
+        if self._wandb_run:
+            failed_run = self._wandb_run
+            self._wandb_run = None
+            failed_run.finish(1)
         if is_offline():
             for name in fnmatch.filter(folder.names(FOLDER), f"offline-run-*-{self._run.id}"):
                 folder.recorder.remove(f"{FOLDER}/{name}")
         try:
-            self._client = wandb.init(
+            self._wandb_run = wandb.init(
                 id=self._run.id,
                 name=self._run.record.name,
                 config=self._run.spec,
                 resume=None if is_offline() else "allow",
                 dir=folder.place.location if is_offline() else tempfile.gettempdir(),
-                settings=wandb.Settings(**ONLY_METRICS),
+                settings=wandb.Settings(**METRICS_ONLY_SETTINGS),
                 **self._settings.to_json(),
             )
         except wandb.errors.UsageError as error:
             raise TrackerError("it will not start; check WANDB_API_KEY, and the project's name") from error
-        return int(self._client.step) - 1
+        return int(self._wandb_run.step) - 1
 
     def log(self, step: TrackedStep) -> None:
-        self._client.log(step.figures, step=step.number, commit=True)
+        self._wandb_run.log(step.metrics, step=step.number, commit=True)
 
     def close(self, phase: Phase) -> None:
-        self._client.finish(int(phase == Phase.FAILED))
+        exit_code = 1 if phase == Phase.FAILED else 0
+        self._wandb_run.finish(exit_code)
