@@ -16,23 +16,29 @@ from rljob_cli import manifests
 def run(
     manifest: str | os.PathLike[str] | Mapping[str, Any], output: str | os.PathLike[str] | None, in_process: bool
 ) -> Json:
+    """Implements `rljob.run`, whose docstring describes the arguments and errors. Returns the final status."""
     if isinstance(manifest, Mapping):
-        job, base = manifests.from_mapping(manifest), Path.cwd()
+        job = manifests.from_mapping(manifest)
+        base = Path.cwd()
     else:
-        job, base = manifests.load(Path(manifest), []), Path(manifest).absolute().parent
+        job = manifests.load(Path(manifest), [])
+        base = Path(manifest).absolute().parent
     folder = None if output is None else Path(output)
     if in_process:
         return run_here(job, base, folder, in_process=True)
-    require_training()
-    # `rljob run` adopts and ends every process below it, which must not include the caller's own.
+    require_training_libraries()
+    # A local run kills all descendants of its process at the end. It gets a child process, to spare the caller's own.
     from rljob_cli import run_process
 
     return run_process.run(job, base, folder)
 
 
 def run_here(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: bool) -> Json:
-    """Returns the status. `base` is where relative paths start."""
-    require_training()
+    """Runs a job or a sweep from the current process, and returns its final status.
+
+    Relative paths in the manifest are resolved from `base`. With `in_process`, the job runs without Ray.
+    """
+    require_training_libraries()
     if not in_process and not util.find_spec("ray"):
         raise Refusal(
             Reason.NOT_INSTALLED, 'Ray is not installed. Use --in-process, or in the checkout: pip install ".[train]"'
@@ -49,7 +55,8 @@ def run_here(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: 
     return local_sweep.run(job, base, output).to_json()
 
 
-def require_training() -> None:
+def require_training_libraries() -> None:
+    """Raises `Refusal` unless the `train` extra is installed. Does not import the libraries."""
     if not all(util.find_spec(name) for name in ("torch", "deepspeed", "transformers")):
         raise Refusal(
             Reason.NOT_INSTALLED, 'This command needs the training libraries. In the checkout: pip install ".[train]"'

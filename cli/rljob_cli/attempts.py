@@ -1,4 +1,4 @@
-"""Follows a local run's driver, and starts another after a crash."""
+"""Runs the attempts of a local job."""
 
 import time
 from pathlib import Path
@@ -13,11 +13,13 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved
 from rljob_cli import folder_lock, terminal
 from rljob_cli.display import Display
+from rljob_cli.driver_process import DriverProcess
 from rljob_cli.interrupts import Interrupts
-from rljob_cli.supervisor import DriverProcess
 
 
 class Attempts:
+    """Starts a driver, shows its progress, passes on requests to stop, and starts a new driver after a crash."""
+
     def __init__(
         self, launch: Launch, resolved: Resolved, folder: RunFolder, display: Display, interrupts: Interrupts
     ) -> None:
@@ -29,7 +31,11 @@ class Attempts:
         self._suspended = False
 
     def run(self, spec: RLJobSpec, in_process: bool) -> Outcome:
-        if in_process:  # A crash may have spoilt this process, as a CUDA error does, so no other attempt follows.
+        """Runs attempts until one ends without crashing, `spec.backoffLimit` is exceeded or a stop is requested.
+
+        Returns the outcome of the last attempt.
+        """
+        if in_process:  # There are no retries, because a crash such as a CUDA error can leave this process unusable.
             return self._attempt(InProcessAttemptHost)
         failures = 0
         while True:
@@ -47,21 +53,27 @@ class Attempts:
         return self._suspended or self._interrupts.count > 0
 
     def _attempt(self, driver_class: type[DriverProcess | InProcessAttemptHost]) -> Outcome:
-        running = False
+        """Runs one attempt, and returns its outcome.
+
+        A request to stop ends the attempt without saving if training has not begun, and so does a second interrupt.
+        """
+        training = False
         with driver_class(self._launch, self._resolved, self._folder.last_attempt() + 1) as driver:
             while (outcome := driver.outcome()) is None:
-                self._suspended |= folder_lock.take_request_to_stop(Path(self._launch.folder))
-                if self._interrupts.count > 1 or (self._stopping and not running):
+                if folder_lock.take_request_to_stop(Path(self._launch.folder)):
+                    self._suspended = True
+                if self._interrupts.count > 1 or (self._stopping and not training):
                     return Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message="Stopped without saving.")
                 if report := driver.sync(stop=self._stopping):
-                    running = report.running or report.activity in (Reason.LEARNING, Reason.SENDING_WEIGHTS)
-                    self._display.update(report.activity, report.progress, self._stopping)
-                    self._display.alert([*report.alerts, *filter(None, [report.trouble])])
+                    training = report.running or report.activity in (Reason.LEARNING, Reason.SENDING_WEIGHTS)
+                    self._display.update(report.activity, report.progress, stopping=self._stopping)
+                    alerts = [*report.alerts, report.trouble] if report.trouble else report.alerts
+                    self._display.show_alerts(alerts)
         self._display.update("", outcome.progress, stopping=False)
         return outcome
 
     def _back_off(self, outcome: Outcome, failures: int) -> None:
-        """Unlike a cluster, this machine has nothing to recover from, so the first try follows at once."""
+        """Waits before the next attempt. The first retry is immediate, since no cluster needs time to recover."""
         delay = retries.delay(failures - 1) if failures > 1 else 0
         terminal.notice(f"{outcome.reason}: {outcome.message} Starting again{f' in {delay}s' if delay else ''}.")
         deadline = time.monotonic() + delay
@@ -69,5 +81,6 @@ class Attempts:
             time.sleep(0.1)
 
     def _saved_step(self) -> int:
-        saved = CheckpointStore(self._folder).summary()
-        return saved.latest.step if saved else 0
+        """Returns the step of the latest checkpoint, or 0 if there is none."""
+        checkpoints = CheckpointStore(self._folder).summary()
+        return checkpoints.latest.step if checkpoints else 0

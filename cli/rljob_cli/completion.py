@@ -1,60 +1,44 @@
-"""What the Tab key offers, for `rljob` and for `kubectl rljob`."""
+"""Tab completion for `kubectl rljob`. Typer provides the completion of `rljob` itself."""
 
-import contextlib
-import glob
 import itertools
-import os
 import sys
-import threading
 from typing import Any
 
 import typer
 
-CLUSTER_OPTIONS = {"-n": "namespace", "--namespace": "namespace", "--context": "context", "--kubeconfig": "kubeconfig"}
-PATIENCE_SECONDS = 3
+from rljob_cli.app import app, move_command_first
+from rljob_cli.job_completion import matching_jobs
+from rljob_cli.options import CLUSTER_OPTIONS
 
-
-def jobs(context: typer.Context, incomplete: str) -> list[str]:
-    return _jobs(context.params, incomplete)
-
-
-def _jobs(options: dict[str, Any], incomplete: str) -> list[str]:
-    def ask_cluster() -> None:
-        from rljob_api import PLURAL
-        from rljob_api.errors import Failure
-        from rljob_cli.cluster import KubeClient
-
-        with contextlib.suppress(Failure):
-            cluster = KubeClient(options.get("kubeconfig"), options.get("context"), options.get("namespace"))
-            found.extend(job["metadata"]["name"] for job in cluster.items(cluster.path(PLURAL)))
-
-    records = (glob.glob(f"{glob.escape(incomplete)}*/{inner}run.json") for inner in ("", "*/"))
-    found = [os.path.dirname(each) for each in itertools.chain(*records)]
-    if "/" not in incomplete:
-        (asking := threading.Thread(target=ask_cluster, daemon=True)).start()
-        asking.join(PATIENCE_SECONDS)
-    return sorted(each for each in set(found) if each.startswith(incomplete))
+# The last line of the output is a Cobra directive, which tells the shell whether to offer file names too.
+OFFER_FILES = ":0"
+OFFER_NO_FILES = ":4"
 
 
 def for_kubectl() -> None:
-    """kubectl runs `kubectl_complete-rljob` with the words so far, and reads one candidate a line."""
-    from rljob_cli.app import app, command_first
-
+    """The entry point of `kubectl_complete-rljob`, which gets the words typed so far and prints a candidate a line."""
     *words, incomplete = sys.argv[1:] or [""]
-    words = command_first(words)
+    candidates = _candidates(move_command_first(words), incomplete)
+    matches = [candidate for candidate in candidates if candidate.startswith(incomplete)]
+    print(*matches, OFFER_NO_FILES if matches else OFFER_FILES, sep="\n")
+
+
+def _candidates(words: list[str], incomplete: str) -> list[str]:
+    """Returns the commands, options or jobs that can follow `words`."""
     commands: dict[str, Any] = getattr(typer.main.get_command(app), "commands")  # noqa: B009
     command = commands.get(words[0]) if words else None
-    takes_value = (
-        [name for each in command.params for name in each.opts if not getattr(each, "is_flag", True)] if command else []
-    )
     if command is None:
-        found = list(commands)
-    elif incomplete.startswith("-"):
-        found = [name for each in command.params for name in each.opts if name.startswith("-")]
-    elif words[-1] not in takes_value and any(each.metavar == "JOB" for each in command.params):
-        pairs = itertools.pairwise(piece for word in words for piece in word.split("=", 1))
-        found = _jobs({CLUSTER_OPTIONS[name]: value for name, value in pairs if name in CLUSTER_OPTIONS}, incomplete)
-    else:
-        found = []
-    found = [each for each in found if each.startswith(incomplete)]
-    print(*found, ":4" if found else ":0", sep="\n")  # 4 keeps the shell from offering files.
+        return list(commands)
+    if incomplete.startswith("-"):
+        return [name for parameter in command.params for name in parameter.opts if name.startswith("-")]
+    options_with_value = [
+        name for parameter in command.params for name in parameter.opts if not getattr(parameter, "is_flag", True)
+    ]
+    takes_job = any(parameter.metavar == "JOB" for parameter in command.params)
+    if not takes_job or words[-1] in options_with_value:
+        return []
+    tokens = [token for word in words for token in word.split("=", 1)]
+    cluster_options = {
+        CLUSTER_OPTIONS[name]: value for name, value in itertools.pairwise(tokens) if name in CLUSTER_OPTIONS
+    }
+    return matching_jobs(cluster_options, incomplete)

@@ -1,4 +1,4 @@
-"""A run's progress: a line for each step, and in a terminal a bar below them."""
+"""Shows the progress of a local run."""
 
 import json
 import os
@@ -7,38 +7,42 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from rich import progress as bars
+from rich import progress as rich_progress
 
 from rljob_api.base import Json
 from rljob_api.status import Alert, HeldOut, Progress
 from rljob_cli import terminal
 
-STOPPING = "Saving after this step; Ctrl-C again to quit"
+STOPPING_MESSAGE = "Saving after this step; Ctrl-C again to quit"
 
 
 class Display:
+    """Prints a line for each step, from the run's metrics.jsonl. In a terminal, it draws a progress bar below them."""
+
     def __init__(self, steps: int | None, folder: Path, with_bar: bool = True, benchmarks: Sequence[str] = ()) -> None:
         self._benchmarks = benchmarks
-        self._steps, self._metrics = steps, folder / "metrics.jsonl"
-        self._step: int | None = None
-        self._read_bytes = self._identity = 0
-        self._shown_first = False
-        self._said_stopping = False
-        self._alerted: set[str] = set()
-        self._bar = bars.Progress(
-            bars.SpinnerColumn(),
-            bars.TextColumn("{task.description:<20}", markup=False),
-            bars.BarColumn(),
-            bars.MofNCompleteColumn(),
-            bars.TimeElapsedColumn(),
-            bars.TimeRemainingColumn(),
+        self._total_steps = steps
+        self._metrics_path = folder / "metrics.jsonl"
+        self._metrics_offset = 0
+        self._metrics_inode = 0
+        self._shown_step: int | None = None
+        self._shown_first_evaluation = False
+        self._shown_stopping = False
+        self._active_alert_types: set[str] = set()
+        self._bar = rich_progress.Progress(
+            rich_progress.SpinnerColumn(),
+            rich_progress.TextColumn("{task.description:<20}", markup=False),
+            rich_progress.BarColumn(),
+            rich_progress.MofNCompleteColumn(),
+            rich_progress.TimeElapsedColumn(),
+            rich_progress.TimeRemainingColumn(),
             console=terminal.out,
             transient=True,
             speed_estimate_period=3600,
             refresh_per_second=4,
             disable=not (with_bar and terminal.out.is_terminal),
         )
-        self._task = self._bar.add_task("Checking", total=steps)
+        self._bar_task = self._bar.add_task("Checking", total=steps)
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -47,59 +51,70 @@ class Display:
     def __exit__(self, *_: object) -> None:
         self._bar.stop()
 
-    def alert(self, alerts: Sequence[Alert]) -> None:
+    def show_alerts(self, alerts: Sequence[Alert]) -> None:
+        """Prints those of the active alerts that were not active at the previous call."""
         for alert in alerts:
-            if alert.type not in self._alerted:
+            if alert.type not in self._active_alert_types:
                 terminal.notice(alert.message)
-        self._alerted = {alert.type for alert in alerts}
+        self._active_alert_types = {alert.type for alert in alerts}
 
     def update(self, activity: str, progress: Progress | None, stopping: bool) -> None:
-        words = re.sub(r"(?<=.)([A-Z])", r" \1", activity).capitalize()
-        self._bar.update(self._task, description=STOPPING if stopping else words)
-        if stopping and self._bar.disable and not self._said_stopping:
-            self._said_stopping = True
-            terminal.say(f"{STOPPING}.")
+        """Prints the steps that have finished, and labels the bar with `activity`, such as "SendingWeights"."""
+        activity_label = re.sub(r"(?<=.)([A-Z])", r" \1", activity).capitalize()
+        self._bar.update(self._bar_task, description=STOPPING_MESSAGE if stopping else activity_label)
+        if stopping and self._bar.disable and not self._shown_stopping:
+            self._shown_stopping = True
+            terminal.say(f"{STOPPING_MESSAGE}.")
         if progress is None:
             return
-        if self._step is None or progress.step < self._step:
-            self._step, self._read_bytes = progress.step, 0
-            self._bar.reset(self._task, completed=progress.step)
+        if self._shown_step is None or progress.step < self._shown_step:
+            self._shown_step = progress.step
+            self._metrics_offset = 0
+            self._bar.reset(self._bar_task, completed=progress.step)
             if progress.step:
                 terminal.say(f"Resuming after step {progress.step}.")
-        if progress.evaluation and self._steps and not self._shown_first:
-            self._shown_first = True
+        if progress.evaluation and self._total_steps and not self._shown_first_evaluation:
+            self._shown_first_evaluation = True
             first = progress.evaluation.first
             terminal.say(f"Held-out reward before training: {first.describe_all()}")
             for name, benchmark in (first.benchmarks or {}).items():
                 terminal.say(f"  {name}: {benchmark.describe_all()}")
-        if progress.step > self._step:
-            for line in self._lines_between(self._step, progress.step):
-                terminal.say(self._describe(line))
-            self._step = progress.step
-            self._bar.update(self._task, completed=progress.step)
+        if progress.step > self._shown_step:
+            for step_metrics in self._read_metrics(after_step=self._shown_step, last_step=progress.step):
+                terminal.say(self._format_step(step_metrics))
+            self._shown_step = progress.step
+            self._bar.update(self._bar_task, completed=progress.step)
 
-    def _lines_between(self, after: int, last: int) -> list[Json]:
-        lines = []
-        with self._metrics.open("rb") as file:
-            if (identity := os.fstat(file.fileno()).st_ino) != self._identity:  # A step that is told again rewrites it.
-                self._identity, self._read_bytes = identity, 0
-            file.seek(self._read_bytes)
-            for text in file:
-                if not text.endswith(b"\n") or (line := json.loads(text))["step"] > last:
+    def _read_metrics(self, after_step: int, last_step: int) -> list[Json]:
+        """Returns the metrics of the steps in (after_step, last_step], reading on from where the last call stopped."""
+        new_metrics = []
+        with self._metrics_path.open("rb") as file:
+            inode = os.fstat(file.fileno()).st_ino
+            if inode != self._metrics_inode:  # The driver replaces the file when a step is reported a second time.
+                self._metrics_inode = inode
+                self._metrics_offset = 0
+            file.seek(self._metrics_offset)
+            for line in file:
+                if not line.endswith(b"\n"):
                     break
-                self._read_bytes += len(text)
-                lines += [line] * (line["step"] > after)
-        return lines
+                step_metrics = json.loads(line)
+                if step_metrics["step"] > last_step:
+                    break
+                self._metrics_offset += len(line)
+                if step_metrics["step"] > after_step:
+                    new_metrics.append(step_metrics)
+        return new_metrics
 
-    def _describe(self, line: Json) -> str:
-        step = str(line["step"]).rjust(len(str(self._steps)))
-        step += f"/{self._steps}" if self._steps else ""
-        text = f"step {step}  reward {terminal.figure(line['reward'])}  {line['seconds']:5.1f}s"
-        if line.get("faulted"):
-            text += f"  faults {line['faulted']}"
-        if evaluation := line.get("evaluation"):
-            own = {name: evaluation["environments"].get(name) for name in self._benchmarks}
-            for name, summary in {"held-out": evaluation, **own}.items():
+    def _format_step(self, step_metrics: Json) -> str:
+        step = str(step_metrics["step"]).rjust(len(str(self._total_steps)))
+        if self._total_steps:
+            step += f"/{self._total_steps}"
+        text = f"step {step}  reward {terminal.format_reward(step_metrics['reward'])}  {step_metrics['seconds']:5.1f}s"
+        if step_metrics.get("faulted"):
+            text += f"  faults {step_metrics['faulted']}"
+        if evaluation := step_metrics.get("evaluation"):
+            benchmarks = {name: evaluation["environments"].get(name) for name in self._benchmarks}
+            for name, summary in {"held-out": evaluation, **benchmarks}.items():
                 if summary and summary["reward"] is not None:
                     text += f"  {name} {HeldOut.of(summary).describe_all()}"
         return text

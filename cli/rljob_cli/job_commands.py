@@ -1,4 +1,4 @@
-"""The commands for a job that exists, in a cluster or in a run's folder."""
+"""The commands that act on an existing job, in a cluster or in a run folder. Their docstrings are the help texts."""
 
 import contextlib
 import enum
@@ -7,190 +7,241 @@ from typing import Annotated
 
 import typer
 
-from rljob_cli.jobs import find
-from rljob_cli.options import Context, Format, JobName, Kubeconfig, Namespace, Output, explained
+from rljob_cli.jobs.lookup import find_job
+from rljob_cli.options import (
+    ContextOption,
+    FormatOption,
+    JobArgument,
+    KubeconfigOption,
+    NamespaceOption,
+    OutputFormat,
+    exit_on_error,
+)
 
-app = typer.Typer(rich_help_panel="For a job that exists")
+app = typer.Typer(rich_help_panel="Commands for an existing job")
 
 
-class Split(enum.StrEnum):
+class EpisodeSplit(enum.StrEnum):
     TRAIN = "train"
     EVAL = "eval"
 
 
 @app.command()
 def status(
-    job: JobName,
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    job: JobArgument,
+    output: FormatOption = OutputFormat.TEXT,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Shows where a job stands: its reward, time left, pods, attempts and checkpoints."""
-    with explained(job):
+    """Shows a job's status: its reward, time left, pods, attempts and checkpoints."""
+    with exit_on_error(job):
         from rljob_cli.jobs import summary
 
-        summary.show(find(job, kubeconfig, context, namespace).overview(), output == Format.JSON)
+        overview = find_job(job, kubeconfig, context, namespace).overview()
+        summary.show(overview, as_json=output == OutputFormat.JSON)
 
 
 @app.command()
 def watch(
-    job: JobName,
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    job: JobArgument,
+    output: FormatOption = OutputFormat.TEXT,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Follows a job to its end. Exits with 0 only if it succeeds."""
-    with explained(job):
+    """Follows a job until it ends. Exits with 0 only if the job succeeds."""
+    with exit_on_error(job):
         from rljob_cli.jobs import watching
 
-        watching.watch(find(job, kubeconfig, context, namespace), output == Format.JSON)
+        watching.watch(find_job(job, kubeconfig, context, namespace), as_json=output == OutputFormat.JSON)
 
 
 @app.command()
 def logs(
-    job: JobName,
-    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default the newest.")] = None,
-    preflight: Annotated[bool, typer.Option("--preflight", help="The preflight's, and not the driver's.")] = False,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Goes on, through later attempts too.")] = False,
-    tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Only the last lines.")] = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    job: JobArgument,
+    attempt: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The attempt whose log to print. Defaults to the newest.")
+    ] = None,
+    preflight: Annotated[
+        bool, typer.Option("--preflight", help="Prints the preflight's log instead of the driver's.")
+    ] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keeps printing new lines, also those of later attempts.")
+    ] = False,
+    tail: Annotated[int | None, typer.Option(min=0, metavar="N", help="Prints only the last N lines.")] = None,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Prints a driver's log, which has every worker's output."""
-    with explained(job):
+    """Prints the driver's log, which includes every worker's output."""
+    with exit_on_error(job):
         from rljob_cli.jobs import logs
 
-        logs.show(find(job, kubeconfig, context, namespace), logs.LogOptions(attempt, preflight, follow, tail))
+        log_options = logs.LogOptions(attempt=attempt, preflight=preflight, follow=follow, tail=tail)
+        logs.show(find_job(job, kubeconfig, context, namespace), log_options)
 
 
 @app.command()
 def episodes(
-    job: JobName,
-    step: Annotated[str | None, typer.Option(metavar="N|A-B", help="Of one step, or of a range.")] = None,
-    split: Annotated[Split | None, typer.Option(help="Of training, or of evaluations.")] = None,
-    environment: Annotated[str | None, typer.Option(metavar="NAME", help="Of one environment.")] = None,
-    stop_reason: Annotated[str | None, typer.Option(metavar="REASON", help="That ended so.")] = None,
-    min_reward: Annotated[float | None, typer.Option(metavar="X", help="With at least this reward.")] = None,
-    max_reward: Annotated[float | None, typer.Option(metavar="X", help="With at most this reward.")] = None,
+    job: JobArgument,
+    step: Annotated[
+        str | None, typer.Option(metavar="N|A-B", help="Only episodes of this step or range of steps.")
+    ] = None,
+    split: Annotated[EpisodeSplit | None, typer.Option(help="Only training or only evaluation episodes.")] = None,
+    environment: Annotated[str | None, typer.Option(metavar="NAME", help="Only episodes of this environment.")] = None,
+    stop_reason: Annotated[
+        str | None, typer.Option(metavar="REASON", help="Only episodes with this stop reason.")
+    ] = None,
+    min_reward: Annotated[
+        float | None, typer.Option(metavar="X", help="Only episodes with at least this reward.")
+    ] = None,
+    max_reward: Annotated[
+        float | None, typer.Option(metavar="X", help="Only episodes with at most this reward.")
+    ] = None,
     part: Annotated[
         str | None,
-        typer.Option("--part", "--label", metavar="LABEL", help="With this part, which the two above then bound."),
+        typer.Option(
+            "--part",
+            "--label",
+            metavar="LABEL",
+            help="Only episodes whose reward has this part. --min-reward and --max-reward then apply to the part.",
+        ),
     ] = None,
-    faults: Annotated[bool, typer.Option("--faults", help="That got no reward.")] = False,
-    contains: Annotated[str | None, typer.Option(metavar="TEXT", help="With this in a message or error.")] = None,
-    limit: Annotated[int, typer.Option(min=0, metavar="N", help="How many; 0 for all.")] = 5,
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    faults: Annotated[bool, typer.Option("--faults", help="Only faults: episodes that got no reward.")] = False,
+    contains: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only episodes with this text in a message or an error.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=0, metavar="N", help="The number of episodes to print, or 0 for all.")] = 5,
+    output: FormatOption = OutputFormat.TEXT,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Prints episodes, those of the newest step first."""
-    with explained(job):
+    """Prints a run's episodes, starting with the newest step."""
+    with exit_on_error(job):
         from rljob_cli.jobs import episodes
 
-        steps = episodes.steps_in(step)
-        wanted = episodes.Filter(steps, split, environment, stop_reason, min_reward, max_reward, faults, contains, part)
-        with find(job, kubeconfig, context, namespace).stored() as run:
-            episodes.show(run, wanted, limit, output == Format.JSON)
+        episode_filter = episodes.EpisodeFilter(
+            steps=episodes.parse_step_range(step),
+            split=split,
+            environment=environment,
+            stop_reason=stop_reason,
+            min_reward=min_reward,
+            max_reward=max_reward,
+            only_faults=faults,
+            contains=contains,
+            part=part,
+        )
+        with find_job(job, kubeconfig, context, namespace).open_run() as run:
+            episodes.show(run, episode_filter, limit, as_json=output == OutputFormat.JSON)
 
 
 @app.command()
 def report(
     names: Annotated[
-        list[str], typer.Argument(help="Jobs, runs' folders, or folders of those; here or in S3.", metavar="RUN...")
+        list[str],
+        typer.Argument(
+            help="Job names, run folders, or folders that contain runs. A folder can be local or in S3.",
+            metavar="RUN...",
+        ),
     ],
-    output: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file to write.")] = Path("report.html"),
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Writes one HTML page with the curves and episodes of one run or several."""
-    with explained("The report"), contextlib.ExitStack() as stack:
-        from rljob_cli.jobs import runs as stored
-        from rljob_cli.report import page
+    """Writes one HTML page with the curves and episodes of one or more runs."""
+    with exit_on_error("The report"), contextlib.ExitStack() as stack:
+        from rljob_cli.report import page, selection
 
-        page.write(stored.among(names, kubeconfig, context, namespace, stack), output)
+        page.write(selection.open_runs(names, kubeconfig, context, namespace, stack), output)
 
 
 @app.command()
 def download(
-    job: JobName,
-    output: Annotated[Path | None, typer.Option(metavar="DIR", help="By default runs/NAME.")] = None,
-    with_episodes: Annotated[bool, typer.Option("--episodes/--no-episodes", help="The episode files too.")] = True,
-    checkpoint: Annotated[
-        str | None, typer.Option(metavar="latest|best|STEP", help="That checkpoint too.", show_default=False)
+    job: JobArgument,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder to copy to. Defaults to runs/NAME.")
     ] = None,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    with_episodes: Annotated[
+        bool, typer.Option("--episodes/--no-episodes", help="Whether to copy the episode files.")
+    ] = True,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="latest|best|STEP", help="Also copies this checkpoint.", show_default=False)
+    ] = None,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Copies a run's trained model, metrics, logs and episodes here. The same command again goes on."""
-    with explained(job):
+    """Copies a run's trained model, metrics, logs and episodes to this machine. Run it again to update the copy."""
+    with exit_on_error(job):
         from rljob_cli.jobs import download
 
-        with find(job, kubeconfig, context, namespace).stored() as run:
+        with find_job(job, kubeconfig, context, namespace).open_run() as run:
             download.copy(run, output or Path("runs", run.name), with_episodes, checkpoint)
 
 
 @app.command()
 def suspend(
-    job: JobName,
-    wait: Annotated[bool, typer.Option("--wait/--no-wait", help="Until it has saved and stopped.")] = True,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    job: JobArgument,
+    wait: Annotated[
+        bool, typer.Option("--wait/--no-wait", help="Whether to wait until the job has saved and stopped.")
+    ] = True,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Saves after the current step, and frees all that the job holds."""
-    with explained(job):
+    """Saves a checkpoint after the current step, then stops the job and frees its resources."""
+    with exit_on_error(job):
         from rljob_cli.jobs import watching
 
-        (found := find(job, kubeconfig, context, namespace)).suspend()
-        watching.await_suspension(found, wait)
+        view = find_job(job, kubeconfig, context, namespace)
+        view.suspend()
+        watching.report_suspension(view, wait=wait)
 
 
 @app.command()
 def resume(
-    job: JobName,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    job: JobArgument,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Goes on with a suspended job, from its newest checkpoint."""
-    with explained(job):
-        find(job, kubeconfig, context, namespace).resume()
+    """Resumes a suspended job from its newest checkpoint."""
+    with exit_on_error(job):
+        find_job(job, kubeconfig, context, namespace).resume()
 
 
 @app.command()
 def runs(
-    output: Output = Format.TEXT,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    output: FormatOption = OutputFormat.TEXT,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Lists the runs that are stored in a namespace, also those whose job is gone."""
-    with explained("The list"):
+    """Lists the runs that are stored in a namespace, including those whose job was deleted."""
+    with exit_on_error("The list"):
         from rljob_cli.cluster import KubeClient
         from rljob_cli.jobs import listing
 
-        listing.show(KubeClient(kubeconfig, context, namespace), output == Format.JSON)
+        listing.show(KubeClient(kubeconfig, context, namespace), as_json=output == OutputFormat.JSON)
 
 
 @app.command()
 def delete(
-    job: JobName,
+    job: JobArgument,
     with_data: Annotated[
-        bool, typer.Option("--with-data", help="Its run too: checkpoints, the trained model, metrics and episodes.")
+        bool,
+        typer.Option("--with-data", help="Also deletes the run: checkpoints, trained model, metrics and episodes."),
     ] = False,
-    namespace: Namespace = None,
-    context: Context = None,
-    kubeconfig: Kubeconfig = None,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Deletes a job, or rlsweep/NAME. Its run stays, unless you ask for that too."""
-    with explained(job):
+    """Deletes a job, or a sweep given as rlsweep/NAME. The stored run is kept unless you pass --with-data."""
+    with exit_on_error(job):
         from rljob_cli.cluster import KubeClient
         from rljob_cli.jobs import deletion
 
-        deletion.delete(KubeClient(kubeconfig, context, namespace), job, with_data)
+        deletion.delete(KubeClient(kubeconfig, context, namespace), job, with_data=with_data)

@@ -1,4 +1,4 @@
-"""`rljob run` for a sweep: each trial is a run in a process of its own, in a folder of the sweep's."""
+"""`rljob run` for a sweep. Each trial runs in its own process, with a run folder inside the sweep's folder."""
 
 import hashlib
 import json
@@ -22,11 +22,16 @@ from rljob_operator.sweeps.decide import decide, in_sweep_phase
 
 
 def run(sweep: RLSweep, base: Path, output: Path | None) -> RLSweepStatus:
+    """Runs or resumes a sweep in the folder `output`, and returns its status once it has succeeded or is suspended.
+
+    Raises KeyboardInterrupt if a signal suspended it.
+    """
     path = (output or local.new_folder(sweep.metadata.name)).absolute()
     folder = RunFolder(path, str(path))
-    searched = sweep.spec.model_dump(mode="json", include={"template", "parameters"}, exclude_defaults=True)
-    search = hashlib.sha256(json.dumps(searched, sort_keys=True).encode()).hexdigest()[:16]
-    if (record := sweeps.read(folder)) and record.search != search:
+    search_space = sweep.spec.model_dump(mode="json", include={"template", "parameters"}, exclude_defaults=True)
+    fingerprint = hashlib.sha256(json.dumps(search_space, sort_keys=True).encode()).hexdigest()[:16]
+    record = sweeps.read(folder)
+    if record and record.search != fingerprint:
         raise Refusal(
             Reason.INPUT_CHANGED, f"{path} holds a sweep with another template or parameters. Choose another folder."
         )
@@ -40,27 +45,36 @@ def run(sweep: RLSweep, base: Path, output: Path | None) -> RLSweepStatus:
     folder.check_writable()
     with folder_lock.alone_in(path), Interrupts() as interrupts:
         terminal.say(f"{sweep.spec.trials} trials, {sweep.spec.parallel} at a time\nSweep folder: {path}")
-        status = Search(sweep, base, folder, search).run(record.status if record else RLSweepStatus(), interrupts)
-    _conclude(status, path)
+        runner = LocalSweepRunner(sweep, base, folder, fingerprint)
+        status = runner.run(record.status if record else RLSweepStatus(), interrupts)
+    _report_result(status, path)
     if interrupts.count and status.phase == Phase.SUSPENDED:
         raise KeyboardInterrupt
     return status
 
 
-class Search:
-    def __init__(self, sweep: RLSweep, base: Path, folder: RunFolder, search: str) -> None:
-        self._sweep, self._base, self._folder, self._search = sweep, base, folder, search
+class LocalSweepRunner:
+    """Starts and stops a sweep's trials as local processes, following the same `decide` function as the operator."""
+
+    def __init__(self, sweep: RLSweep, base: Path, folder: RunFolder, fingerprint: str) -> None:
+        self._sweep = sweep
+        self._base = base
+        self._folder = folder
+        self._fingerprint = fingerprint
         self._path = Path(folder.uri)
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def run(self, status: RLSweepStatus, interrupts: Interrupts) -> RLSweepStatus:
+        """Continues the sweep from `status` until it finishes or is asked to stop, and returns its last status."""
         while not (interrupts.count or folder_lock.take_request_to_stop(self._path)):
-            jobs = {
-                trial.job: self._status_of(trial)
+            job_statuses = {
+                trial.job: self._job_status(trial)
                 for trial in status.trials
                 if trial.job in self._processes or trial.seen
             }
-            status = self._keep(status, decide(self._sweep.spec, status, jobs, self._sweep.metadata.name, now()))
+            new_status = decide(self._sweep.spec, status, job_statuses, self._sweep.metadata.name, now())
+            self._publish_status(status, new_status)
+            status = new_status
             if status.phase != Phase.RUNNING:
                 return status
             for trial in status.trials:
@@ -69,66 +83,79 @@ class Search:
                 elif trial.state == TrialState.STOPPING and trial.job in self._processes:
                     folder_lock.ask_to_stop(self._path / trial.job)
             time.sleep(0.3)
-        terminal.say("The trials save after their current steps.")
-        told = -1
-        while running := [each for each in self._processes.values() if each.poll() is None]:
-            for process in running if told != (told := max(interrupts.count, 1)) else ():
-                process.terminate()
-            time.sleep(0.1)
-        return self._keep(status, in_sweep_phase(status, Phase.SUSPENDED, Reason.STOPPED, None, now()))
+        self._stop_trials(interrupts)
+        suspended = in_sweep_phase(status, Phase.SUSPENDED, Reason.STOPPED, None, now())
+        self._publish_status(status, suspended)
+        return suspended
 
-    def _status_of(self, trial: Trial) -> RLJobStatus:
+    def _stop_trials(self, interrupts: Interrupts) -> None:
+        """Sends SIGTERM to the running trials, and again after each further interrupt, until all have exited."""
+        terminal.say("The trials save after their current steps.")
+        forwarded_requests = 0
+        while running := [process for process in self._processes.values() if process.poll() is None]:
+            stop_requests = max(interrupts.count, 1)
+            if stop_requests != forwarded_requests:
+                forwarded_requests = stop_requests
+                for process in running:
+                    process.terminate()
+            time.sleep(0.1)
+
+    def _job_status(self, trial: Trial) -> RLJobStatus:
+        """Returns the status that the trial's RLJob would have in a cluster, judging by its process and its folder."""
         process = self._processes.get(trial.job)
-        code = process.poll() if process else None
+        exit_code = process.poll() if process else None
         status = RunFolder(self._path / trial.job, "").status() or RLJobStatus()
         if trial.state == TrialState.STOPPING and not process:
             return status.but(phase=Phase.SUSPENDED)
-        if code is None:  # It may yet try again, or has yet to be started again.
+        if exit_code is None:  # Whatever is stored, the process may still retry, or has yet to be restarted.
             return status.but(phase=Phase.RUNNING)
-        if code == 0 or (code in (1, 2) and status.phase == Phase.FAILED) or trial.state == TrialState.STOPPING:
+        recorded_its_failure = exit_code in (1, 2) and status.phase == Phase.FAILED
+        if exit_code == 0 or recorded_its_failure or trial.state == TrialState.STOPPING:
             return status if status.finished else status.but(phase=Phase.SUSPENDED)
-        last_words = self._log_of(trial).read_text(errors="replace").strip().rpartition("\n")[2].strip()
+        last_log_line = self._log_path(trial).read_text(errors="replace").strip().rpartition("\n")[2].strip()
         return status.but(
-            phase=Phase.FAILED, reason=Reason.DRIVER_LOST, message=f"It ended with code {code}. {last_words}"
+            phase=Phase.FAILED, reason=Reason.DRIVER_LOST, message=f"It ended with code {exit_code}. {last_log_line}"
         )
 
     def _start(self, trial: Trial) -> None:
         job: Json = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": trial.job}}
         job["spec"] = self._sweep.spec.trial(trial.parameters)
-        self._log_of(trial).parent.mkdir(exist_ok=True)
-        with self._log_of(trial).open("ab") as log:
+        self._log_path(trial).parent.mkdir(exist_ok=True)
+        with self._log_path(trial).open("ab") as log:
             self._processes[trial.job] = run_process.start(job, self._base, self._path / trial.job, log)
 
-    def _log_of(self, trial: Trial) -> Path:
+    def _log_path(self, trial: Trial) -> Path:
         return self._path / "logs" / f"{trial.job}.log"
 
-    def _keep(self, old: RLSweepStatus, new: RLSweepStatus) -> RLSweepStatus:
+    def _publish_status(self, old: RLSweepStatus, new: RLSweepStatus) -> None:
+        """Stores the new status if it has changed, and prints a line for each trial whose state has changed."""
         if new != old:
-            self._folder.place.write(SWEEP, [as_text(sweeps.SweepRecord(search=self._search, status=new))])
+            self._folder.place.write(SWEEP, [as_text(sweeps.SweepRecord(search=self._fingerprint, status=new))])
             self._folder.place.write(STATUS, [as_text(new)])
-        before = {trial.job: trial.state for trial in old.trials}
+        old_states = {trial.job: trial.state for trial in old.trials}
         for trial in new.trials:
-            if trial.state != before.get(trial.job) and trial.state != TrialState.STOPPING:
-                outcome = f"  held-out {_held_out(trial)}" if trial.reward is not None else ""
-                line = f"{trial.job}  {trial.state:9}  {_values(trial.parameters)}{outcome}  {trial.message or ''}"
-                terminal.say(line.rstrip())
-        return new
+            if trial.state != old_states.get(trial.job) and trial.state != TrialState.STOPPING:
+                parameters = _format_parameters(trial.parameters)
+                reward = f"  held-out {_format_held_out(trial)}" if trial.reward is not None else ""
+                terminal.say(f"{trial.job}  {trial.state:9}  {parameters}{reward}  {trial.message or ''}".rstrip())
 
 
-def _held_out(candidate: Candidate) -> str:
+def _format_held_out(candidate: Candidate) -> str:
     return f"{candidate.reward:.3f}" + (f" ({candidate.faulted} faulted)" if candidate.faulted else "")
 
 
-def _values(parameters: dict[str, object]) -> str:
+def _format_parameters(parameters: dict[str, object]) -> str:
     return ", ".join(f"{path}={json.dumps(value)}" for path, value in parameters.items())
 
 
-def _conclude(status: RLSweepStatus, path: Path) -> None:
+def _report_result(status: RLSweepStatus, path: Path) -> None:
+    """Prints the best trial, or how to resume a suspended sweep. Raises `Failure` if no trial has a checkpoint."""
     if status.phase == Phase.SUSPENDED:
-        terminal.say(f"To go on, run it again with --output {shlex.quote(str(path))}")
+        terminal.say(f"To resume, run it again with --output {shlex.quote(str(path))}")
         return
-    if not (status.best and status.best.checkpoint):
-        raise Failure(Reason(status.reason or Reason.FAILED), status.message or "")
     best = status.best
-    terminal.say(f"Succeeded. The best is {best.job}, at {_held_out(best)}, with {_values(best.parameters)}", "green")
-    terminal.say(f"Its checkpoint is {status.best.checkpoint.uri}")
+    if not (best and best.checkpoint):
+        raise Failure(Reason(status.reason or Reason.FAILED), status.message or "")
+    parameters = _format_parameters(best.parameters)
+    terminal.say(f"Succeeded. The best is {best.job}, at {_format_held_out(best)}, with {parameters}", "green")
+    terminal.say(f"Its checkpoint is {best.checkpoint.uri}")

@@ -1,4 +1,4 @@
-"""Reads an RLJob or an RLSweep from a file, with the changes that --set asks for."""
+"""Reads an RLJob or an RLSweep from a file, and applies the changes given with --set."""
 
 import json
 import re
@@ -16,28 +16,34 @@ KINDS = (KIND, SWEEP_KIND)
 
 
 def load(file: Path, changes: Sequence[str]) -> RLJob | RLSweep:
-    documents = yaml_text.documents(_text(file))
-    jobs = [each for each in documents if isinstance(each, dict) and (each.get("kind") in KINDS or len(documents) == 1)]
+    """Returns the one RLJob or RLSweep in a file, validated after applying the `PATH=VALUE` changes."""
+    documents = yaml_text.documents(_read_text(file))
+    jobs = [
+        document
+        for document in documents
+        if isinstance(document, dict) and (document.get("kind") in KINDS or len(documents) == 1)
+    ]
     if len(jobs) != 1:
         raise Refusal(Reason.INVALID_SPEC, f"The file must hold one RLJob or RLSweep, and holds {len(jobs) or 'none'}.")
     kind = _kind_of(jobs[0])
     if len(documents) > 1:
         terminal.notice(f"Only the {kind} in {file} is used. Apply its other documents with kubectl.")
     for change in changes:
-        apply(jobs[0], change)
-    return _validated(jobs[0])
+        _apply_change(jobs[0], change)
+    return _validate_manifest(jobs[0])
 
 
 def from_mapping(manifest: Mapping[str, Any]) -> RLJob | RLSweep:
-    """Reads a manifest that a program has made. It may hold paths and tuples."""
+    """Validates a manifest that was built in Python. Besides JSON values, it may contain paths and tuples."""
     try:
-        document = json.loads(json.dumps(dict(manifest), default=_as_path))
+        document = json.loads(json.dumps(dict(manifest), default=_encode_path))
     except (TypeError, ValueError) as error:
         raise Refusal(Reason.INVALID_SPEC, f"The manifest must hold only what YAML can: {error}.") from None
-    return _validated(document)
+    return _validate_manifest(document)
 
 
-def _as_path(value: object) -> str:
+def _encode_path(value: object) -> str:
+    """Encodes a path for `json.dumps`, and rejects every other value that JSON cannot represent."""
     if isinstance(value, PurePath):
         return str(value)
     advice = ". Name a function or class as MODULE:NAME" if callable(value) else ""
@@ -50,22 +56,24 @@ def _kind_of(document: dict[str, Any]) -> str:
     return str(kind)
 
 
-def _validated(document: dict[str, Any]) -> RLJob | RLSweep:
+def _validate_manifest(document: dict[str, Any]) -> RLJob | RLSweep:
     if _kind_of(document) == KIND:
         return validate(RLJob, document)
-    (sweep := validate(RLSweep, document)).spec.check()
+    sweep = validate(RLSweep, document)
+    sweep.spec.check()
     return sweep
 
 
 def as_job(manifest: RLJob | RLSweep) -> RLJob:
-    """Of a sweep, a trial with each parameter's first value."""
+    """Returns an RLJob unchanged. For a sweep, returns the trial in which every parameter has its first value."""
     if isinstance(manifest, RLJob):
         return manifest
-    spec = manifest.spec.trial({each.path: each.ends[0] for each in manifest.spec.parameters})
+    spec = manifest.spec.trial({parameter.path: parameter.ends[0] for parameter in manifest.spec.parameters})
     return validate(RLJob, {"apiVersion": API_VERSION, "kind": KIND, "metadata": manifest.metadata, "spec": spec})
 
 
-def apply(document: Any, change: str) -> None:
+def _apply_change(document: Any, change: str) -> None:
+    """Applies one `--set PATH=VALUE` to a document, in place."""
     path, equals, text = change.partition("=")
     if not equals or not re.fullmatch(editing.PATH, path):
         raise Refusal(
@@ -82,15 +90,18 @@ def apply(document: Any, change: str) -> None:
         raise Refusal(Reason.INVALID_SPEC, f"--set {path}: {error}.") from None
 
 
-def namespace_of(job: RLJob | RLSweep, given: str | None) -> str | None:
-    if given and job.metadata.namespace not in (None, given):
-        raise Refusal(Reason.INVALID_SPEC, f"metadata.namespace is {job.metadata.namespace}, but -n says {given}.")
-    return given or job.metadata.namespace
+def resolve_namespace(job: RLJob | RLSweep, option: str | None) -> str | None:
+    """Returns the namespace from the -n option or from the manifest. Raises `Refusal` if the two disagree."""
+    if option and job.metadata.namespace not in (None, option):
+        raise Refusal(Reason.INVALID_SPEC, f"metadata.namespace is {job.metadata.namespace}, but -n says {option}.")
+    return option or job.metadata.namespace
 
 
-def _text(file: Path) -> str:
+def _read_text(file: Path) -> str:
+    """Reads a file in UTF-8, UTF-16 or UTF-32, or failing that in Windows-1252."""
     try:
         with file.open("rb") as stream:
+            # Read just enough to exceed the size limit, even at four bytes per character.
             data = stream.read(4 * yaml_text.MAX_CHARACTERS + 4)
     except OSError as error:
         raise Refusal(Reason.INVALID_SPEC, f"It cannot be read: {error.strerror}.") from None

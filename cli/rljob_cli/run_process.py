@@ -1,4 +1,4 @@
-"""`rljob run` as a child process, for a sweep's trials and for `rljob.run`."""
+"""Starts a local run as a child process, for a sweep's trials and for `rljob.run`. The child is `run_process_main`."""
 
 import json
 import signal
@@ -12,23 +12,25 @@ from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.manifest import RLJob, RLSweep
 from rljob_api.reasons import Reason
-from rljob_api.status import Phase
-from rljob_cli import manifests
-from rljob_cli.options import INTERRUPTED, explained
-from rljob_cli.supervisor import end_with_parent
+from rljob_cli.driver_process import set_parent_death_signal
+from rljob_cli.options import EXIT_INTERRUPTED
 
 
 def start(
     manifest: Json, base: Path, output: Path | None, log: IO[bytes] | int, result_file: Path | None = None
 ) -> subprocess.Popen[bytes]:
-    """With a `result_file`, the status or the error goes there, in place of a message and an exit code."""
+    """Starts a child that runs the manifest and writes its output to `log`.
+
+    The child reports its result as `rljob run` does, by a message and an exit code. With a `result_file`, it writes
+    its status or its error to that file instead.
+    """
     process = subprocess.Popen(
-        [sys.executable, "-P", "-u", "-m", __name__],
+        [sys.executable, "-P", "-u", "-m", "rljob_cli.run_process_main"],
         stdin=subprocess.PIPE,
         stdout=log,
         stderr=subprocess.STDOUT,
         start_new_session=True,
-        preexec_fn=lambda: end_with_parent(signal.SIGTERM),
+        preexec_fn=lambda: set_parent_death_signal(signal.SIGTERM),
     )
     request = {"manifest": manifest, "base": base, "output": output, "resultFile": result_file}
     assert process.stdin
@@ -38,7 +40,10 @@ def start(
 
 
 def run(job: RLJob | RLSweep, base: Path, output: Path | None) -> Json:
-    """Copies the child's output to `sys.stdout`, where a notebook shows it, and passes Ctrl-C on."""
+    """Runs a job or a sweep in a child process, and returns its status or raises its error.
+
+    The child's output is copied to `sys.stdout`, where a notebook shows it. Ctrl-C is forwarded to the child.
+    """
     interrupted = False
     with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
         result_file = Path(scratch, "result.json")
@@ -52,33 +57,13 @@ def run(job: RLJob | RLSweep, base: Path, output: Path | None) -> Json:
                 except KeyboardInterrupt:
                     interrupted = True
                     process.send_signal(signal.SIGINT)
-        if interrupted or process.returncode == INTERRUPTED:
+        if interrupted or process.returncode == EXIT_INTERRUPTED:
             raise KeyboardInterrupt
         if not result_file.exists():
             raise Failure(Reason.DRIVER_LOST, f"rljob run ended with code {process.returncode}.", final=False)
         result: Json = json.loads(result_file.read_text())
     if "status" not in result:
-        raise (Refusal if result["refused"] else Failure)(result["reason"], result["message"], result["final"])
+        error_class = Refusal if result["refused"] else Failure
+        raise error_class(result["reason"], result["message"], final=result["final"])
     status: Json = result["status"]
     return status
-
-
-def _main(request: Json) -> None:
-    from rljob_cli import api
-
-    def run_job() -> Json:
-        output = request["output"] and Path(request["output"])
-        return api.run_here(manifests.from_mapping(request["manifest"]), Path(request["base"]), output, False)
-
-    with explained(request["manifest"]["metadata"]["name"]):
-        if not request["resultFile"]:
-            sys.exit(INTERRUPTED if run_job()["phase"] == Phase.SUSPENDED else 0)
-        try:
-            result: Json = {"status": run_job()}
-        except Failure as failure:
-            result = vars(failure) | {"refused": isinstance(failure, Refusal)}
-        Path(request["resultFile"]).write_text(json.dumps(result))
-
-
-if __name__ == "__main__":
-    _main(json.load(sys.stdin))

@@ -1,4 +1,4 @@
-"""Gathers the local files that a manifest names into one archive, with their layout."""
+"""Packs the local files that a manifest refers to into an archive for the cluster, keeping their layout."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -16,9 +16,10 @@ CODE_FIELD = "spec.code.path"
 
 
 def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[bytes] | None = None) -> str | None:
-    """Returns the manifest's folder within the archive, or None if there is nothing to ship.
+    """Writes an archive of the spec's local files to `into`. Relative paths are resolved from `base`.
 
-    Any credential files go into an archive of their own with the same layout, if `credentials_into` is given.
+    If `credentials_into` is given, any credential files go there instead, as a second archive with the same layout.
+    Returns the path of the manifest's folder within the archive, or None if there is nothing to ship.
     """
     model = spec.model.name if spec.model else None
     if model and paths.is_relative(model) and ((base / model).is_dir() or model.startswith((".", "~"))):
@@ -28,38 +29,47 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
             "Use a hub id, or an absolute path on a volume in spec.pod.volumes.",
         )
     assets = list(paths.assets(spec, base))
-    named = [*_code_and_data(spec, base), *_tasks(spec, base), *assets]
-    for each in named:
-        if not each.files or not all(os.access(file, os.R_OK) for file in each.files):
-            where = os.path.normpath(base / each.path)
-            raise Refusal(Reason.DATA_NOT_FOUND, f"{each.field}: there is nothing at {where}, or you may not read it.")
-    if (size := paths.size(named)) > MAX_BYTES:
+    sources = [*_code_and_dataset_files(spec, base), *_agent_task_files(spec, base), *assets]
+    for source in sources:
+        if not source.files or not all(os.access(file, os.R_OK) for file in source.files):
+            location = os.path.normpath(base / source.path)
+            raise Refusal(
+                Reason.DATA_NOT_FOUND, f"{source.field}: there is nothing at {location}, or you may not read it."
+            )
+    if (size := paths.size(sources)) > MAX_BYTES:
         raise Refusal(
             Reason.FILES_TOO_LARGE,
             f"The files come to {size / 2**30:.1f} GiB, and at most {MAX_BYTES // 2**30} GiB are shipped. "
             "Put the data on a volume, and give its absolute path.",
         )
-    if not named:
+    if not sources:
         return None
-    if credentials_into is None or not (credentials := _credentials(named, assets)):
-        return paths.pack(named, base, into)
-    paths.pack(named, base, credentials_into, only=credentials)
-    return paths.pack(named, base, into, only={file for part in named for file in part.files} - credentials)
+    if credentials_into is None:
+        return paths.pack(sources, base, into)
+    credentials = _credential_files(sources, assets)
+    if not credentials:
+        return paths.pack(sources, base, into)
+    paths.pack(sources, base, credentials_into, only=credentials)
+    all_files = {file for source in sources for file in source.files}
+    return paths.pack(sources, base, into, only=all_files - credentials)
 
 
-def _credentials(named: Sequence[paths.Named], assets: Sequence[paths.Named]) -> set[Path]:
-    """Those of the code folder and of any `config`. Data and tasks stay whole: a task may be about a made-up key."""
-    own: set[Path] = set()
-    data: set[Path] = set()
-    for part in named:
-        if part.field == CODE_FIELD or part in assets:
-            own.update(part.files)
+def _credential_files(sources: Sequence[paths.Named], assets: Sequence[paths.Named]) -> set[Path]:
+    """Returns the credential files in the code folder and among `assets`, the files that a `config` refers to.
+
+    Files of datasets and agent tasks never count as credentials, because a task may be about a made-up key.
+    """
+    candidates: set[Path] = set()
+    data_files: set[Path] = set()
+    for source in sources:
+        if source.field == CODE_FIELD or source in assets:
+            candidates.update(source.files)
         else:
-            data.update(file.resolve() for file in part.files)
-    return {file for file in own if file.resolve() not in data and is_credential(file)}
+            data_files.update(file.resolve() for file in source.files)
+    return {file for file in candidates if file.resolve() not in data_files and is_credential(file)}
 
 
-def _code_and_data(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
+def _code_and_dataset_files(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
     fields = {CODE_FIELD: spec.code.path if spec.code else None}
     for index, environment in enumerate(spec.environments):
         if dataset := environment.dataset:
@@ -67,20 +77,25 @@ def _code_and_data(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
             fields |= {f"{field}.path": dataset.path, f"{field}.evalPath": dataset.eval_path}
     for field, path in fields.items():
         if path and _is_shipped(field, path):
-            is_code = field == CODE_FIELD
-            yield paths.Named(field, path, archive.code_files(base / path) if is_code else paths.expand(base, path))
+            files = archive.code_files(base / path) if field == CODE_FIELD else paths.expand(base, path)
+            yield paths.Named(field, path, files)
 
 
-def _tasks(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
-    for index, tasks in ((index, each.agent.tasks) for index, each in enumerate(spec.environments) if each.agent):
+def _agent_task_files(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
+    for index, environment in enumerate(spec.environments):
+        if not environment.agent:
+            continue
+        tasks = environment.agent.tasks
         for name, path in (("path", tasks.path), ("evalPath", tasks.eval_path), ("tests", tasks.tests)):
-            if path and _is_shipped(field := f"spec.environments[{index}].agent.tasks.{name}", path):
+            field = f"spec.environments[{index}].agent.tasks.{name}"
+            if path and _is_shipped(field, path):
                 folders = [base / path] if name == "tests" else paths.task_folders(base, path)
                 files = [file for folder in folders for file in archive.everything_in(folder)]
                 yield paths.Named(field, path, files or paths.expand(base, path))
 
 
 def _is_shipped(field: str, path: str) -> bool:
+    """Returns whether a path refers to local files, which only a relative path does. Refuses a path under `~`."""
     if path.startswith("~"):
         raise Refusal(
             Reason.INVALID_SPEC, f"{field}: to have {path} shipped, give it relative to the manifest's folder."

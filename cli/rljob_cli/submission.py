@@ -1,10 +1,11 @@
-"""`rljob submit`: creates or edits the job, and gets its files to it. Run again, it finishes what was interrupted."""
+"""`rljob submit`: creates or edits a job, and delivers its files. Running it again completes an interrupted one."""
 
 import base64
 import hashlib
 import io
 import secrets
 import tempfile
+from http import HTTPStatus
 from pathlib import Path
 
 from rljob_api import API_VERSION
@@ -21,33 +22,37 @@ from rljob_api.launch import (
 from rljob_api.manifest import RLJob, RLSweep
 from rljob_api.reasons import Reason
 from rljob_cli import manifests, shipment, terminal
-from rljob_cli.cluster import Denied, KubeClient
+from rljob_cli.cluster import Forbidden, KubeClient
 from rljob_cli.upload import upload
 
-# What a ConfigMap or a Secret holds.
-OBJECT_BYTES = 1_000_000
+# The capacity of a ConfigMap or a Secret.
+MAX_OBJECT_BYTES = 1_000_000
 
 
 def submit(job: RLJob | RLSweep, file: Path, cluster: KubeClient) -> None:
+    """Submits the manifest that was read from `file`.
+
+    Its local files go into a ConfigMap if they fit, or else into the job's storage. Credential files go into a Secret.
+    """
     name = job.metadata.name
     require_small(job.spec.as_written())
     spec = manifests.as_job(job).spec
     base = file.absolute().parent
     live = cluster.get(cluster.path(f"{job.kind.lower()}s", name))
-    shipped = _shipped(live) if live else None
+    live_files = _files_from_annotation(live) if live else None
     credentials = io.BytesIO()
     with tempfile.TemporaryFile() as archive:
         # A job that an earlier release submitted has its credential files within its archive.
-        in_one_archive = shipped is not None and shipped.archive == FILES_ARCHIVE
+        in_one_archive = live_files is not None and live_files.archive == FILES_ARCHIVE
         folder = shipment.pack(spec, base, archive, None if in_one_archive else credentials)
         size = archive.tell()
         archive.seek(0)
         sha256 = hashlib.file_digest(archive, "sha256").hexdigest()
-        files = None if folder is None else _describe(job, folder, sha256, size, credentials.tell())
+        files = None if folder is None else _describe_files(job, folder, sha256, size, credentials.tell())
         if live:
-            _require_same_files(job, files, shipped, cluster)
+            _require_same_files(job, files, live_files, cluster)
             _edit(job, live, cluster)
-            files = shipped
+            files = live_files
         else:
             live = _create(job, files, cluster)
         if files and files.secret:
@@ -61,33 +66,34 @@ def submit(job: RLJob | RLSweep, file: Path, cluster: KubeClient) -> None:
     terminal.say(f"Follow it with: {command} -n {cluster.namespace}")
 
 
-def _shipped(live: Json) -> ShippedFiles | None:
+def _files_from_annotation(live: Json) -> ShippedFiles | None:
     annotation = live["metadata"].get("annotations", {}).get(FILES_ANNOTATION)
     return ShippedFiles.model_validate_json(annotation) if annotation else None
 
 
-def _describe(job: RLJob | RLSweep, folder: str, sha256: str, size: int, credential_bytes: int) -> ShippedFiles:
-    if size > OBJECT_BYTES and isinstance(job, RLSweep):
+def _describe_files(job: RLJob | RLSweep, folder: str, sha256: str, size: int, credential_bytes: int) -> ShippedFiles:
+    """Decides where the archives are stored, and returns the record of that for the job's annotation."""
+    if size > MAX_OBJECT_BYTES and isinstance(job, RLSweep):
         raise Refusal(
             Reason.FILES_TOO_LARGE,
             f"A sweep's files must fit a ConfigMap, 1 MB compressed, and these have {size / 1e6:.1f} MB. "
             "Put the data on a volume or in a bucket.",
         )
-    if credential_bytes > OBJECT_BYTES:
+    if credential_bytes > MAX_OBJECT_BYTES:
         raise Refusal(
             Reason.FILES_TOO_LARGE,
             f"Files that hold credentials must fit a Secret, 1 MB compressed, and these have "
             f"{credential_bytes / 1e6:.1f} MB. Put them on a volume, and give their absolute paths.",
         )
-    # Not named by their content: those of a job just deleted may still await collection.
+    # The names are random, not content hashes, because a deleted job's objects may still await garbage collection.
     stem = job.metadata.name[:200].rstrip("-.")
-    mark = secrets.token_hex(4)
+    suffix = secrets.token_hex(4)
     return ShippedFiles(
         sha256=sha256,
         folder=folder,
         archive=f"files-{sha256[:16]}.tar.gz",
-        config_map=f"{stem}-files-{mark}" if size <= OBJECT_BYTES else None,
-        secret=f"{stem}-credentials-{mark}" if credential_bytes else None,
+        config_map=f"{stem}-files-{suffix}" if size <= MAX_OBJECT_BYTES else None,
+        secret=f"{stem}-credentials-{suffix}" if credential_bytes else None,
     )
 
 
@@ -100,25 +106,28 @@ def _create(job: RLJob | RLSweep, files: ShippedFiles | None, cluster: KubeClien
     live = cluster.create(cluster.path(f"{job.kind.lower()}s"), body)
     terminal.say(f"{job.kind.lower()}/{job.metadata.name} created")
     if isinstance(job, RLJob):
-        from rljob_cli.jobs import kept
+        from rljob_cli.jobs import stored_runs
 
-        kept.mention_earlier(cluster, job.metadata.name)
+        stored_runs.notify_of_earlier_run(cluster, job.metadata.name)
     return live
 
 
 def _require_same_files(
-    job: RLJob | RLSweep, files: ShippedFiles | None, shipped: ShippedFiles | None, cluster: KubeClient
+    job: RLJob | RLSweep, files: ShippedFiles | None, live_files: ShippedFiles | None, cluster: KubeClient
 ) -> None:
-    """Credential files may change, as long as the job had some and still has."""
-    if files is None and shipped is None:
+    """Raises `Refusal` unless `files` are those of the existing job.
+
+    Credential files may differ, as long as the job had some and still has some.
+    """
+    if files is None and live_files is None:
         return
-    if files and shipped and files.sha256 == shipped.sha256 and bool(files.secret) == bool(shipped.secret):
+    if files and live_files and files.sha256 == live_files.sha256 and bool(files.secret) == bool(live_files.secret):
         return
     name = job.metadata.name
     advice = "Give this one a new name with --set metadata.name=NAME."
     if isinstance(job, RLJob):
         advice += (
-            f" With spec.from: {{job: {name}, resume: true}} it goes on from that run, with these files. "
+            f" With spec.from: {{job: {name}, resume: true}} it continues that run, with these files. "
             f"Or delete the old job, whose run is kept: rljob delete {name} -n {cluster.namespace}"
         )
     raise Refusal(
@@ -128,6 +137,7 @@ def _require_same_files(
 
 
 def _edit(job: RLJob | RLSweep, live: Json, cluster: KubeClient) -> None:
+    """Replaces the spec of the existing job `live`, unless that would change nothing."""
     label = f"{job.kind.lower()}/{job.metadata.name}"
     # As with kubectl apply, a job that was suspended stays so unless the manifest says otherwise.
     spec = {key: value for key, value in live["spec"].items() if key == "suspend"} | job.spec.as_written()
@@ -140,34 +150,40 @@ def _edit(job: RLJob | RLSweep, live: Json, cluster: KubeClient) -> None:
 
 
 def _store_archive(name: str, archive: bytes, job: Json, cluster: KubeClient) -> None:
-    if not _existing("configmaps", name, cluster):
+    if not _get_if_permitted("configmaps", name, cluster):
         content = {"immutable": True, "binaryData": {FILES_ARCHIVE: base64.b64encode(archive).decode()}}
-        cluster.create(cluster.path("configmaps"), _owned_by(job, name) | content, tolerate=409)
+        cluster.create(cluster.path("configmaps"), _owned_object(job, name) | content, tolerate=HTTPStatus.CONFLICT)
 
 
 def _store_credentials(name: str, archive: bytes, job: Json, cluster: KubeClient) -> None:
+    """Creates the Secret with the job's credential files, or updates it if they have changed."""
     data = {CREDENTIALS_ARCHIVE: base64.b64encode(archive).decode()}
-    existing = _existing("secrets", name, cluster)
-    if existing is None and cluster.create(
-        cluster.path("secrets"), _owned_by(job, name) | {"data": data}, tolerate=409
-    ):
-        terminal.say(f"The job's credential files are in the Secret {name}, and stay out of its storage.")
-    elif existing is None:
-        terminal.say(f"The Secret {name} is left as it is, since you may not read it.")
+    existing = _get_if_permitted("secrets", name, cluster)
+    if existing is None:
+        secret = _owned_object(job, name) | {"data": data}
+        created = cluster.create(cluster.path("secrets"), secret, tolerate=HTTPStatus.CONFLICT)
+        if created:
+            terminal.say(f"The job's credential files are in the Secret {name}, and stay out of its storage.")
+        else:
+            terminal.say(f"The Secret {name} is left as it is, since you may not read it.")
     elif existing.get("data") != data:
         cluster.patch(cluster.path("secrets", name), [{"op": "add", "path": "/data", "value": data}])
         terminal.say(f"secret/{name} configured. The job's next attempt gets the changed credential files.")
 
 
-def _existing(plural: str, name: str, cluster: KubeClient) -> Json | None:
-    """The object, if it exists and the user may read it. A quota is charged even for a create that fails."""
+def _get_if_permitted(plural: str, name: str, cluster: KubeClient) -> Json | None:
+    """Returns an object if it exists and the user may read it.
+
+    Callers check this before they create the object, because a ResourceQuota is charged even for a create that fails.
+    """
     try:
         return cluster.get(cluster.path(plural, name))
-    except Denied:
+    except Forbidden:
         return None
 
 
-def _owned_by(job: Json, name: str) -> Json:
+def _owned_object(job: Json, name: str) -> Json:
+    """Returns the skeleton of an object that Kubernetes deletes together with the job."""
     owner = {
         "apiVersion": API_VERSION,
         "kind": job["kind"],

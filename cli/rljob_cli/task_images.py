@@ -1,4 +1,7 @@
-"""`rljob tasks build`. An image's tag is a digest of its folder, so what has not changed is not built again."""
+"""`rljob tasks build`: builds the container images of Harbor tasks.
+
+An image's tag contains a digest of its build context, so a context that has not changed is not built again.
+"""
 
 import re
 import shutil
@@ -15,42 +18,61 @@ from rljob_cli import terminal
 BUILDERS = ("docker", "podman", "buildah")
 
 
-def build(top: Path, registry: str | None, builder: str | None, flags: list[str]) -> None:
-    if not (tasks := paths.task_folders(Path.cwd(), str(top))):
-        raise Refusal(Reason.DATA_NOT_FOUND, f"There is no folder with a task.toml in {top}.")
-    if not (program := next(filter(None, map(shutil.which, [builder] if builder else BUILDERS)), None)):
-        raise Refusal(Reason.NOT_INSTALLED, f"Building images needs {builder or 'docker, podman or buildah'}.")
+def build(root: Path, registry: str | None, builder: str | None, flags: list[str]) -> None:
+    """Builds the images of every task under `root`, and pushes them if a `registry` is given.
+
+    A task that fails does not stop the others, and `Failure` is raised at the end.
+    """
+    task_folders = paths.task_folders(Path.cwd(), str(root))
+    if not task_folders:
+        raise Refusal(Reason.DATA_NOT_FOUND, f"There is no folder with a task.toml in {root}.")
+    executable = _find_builder(builder)
     if registry and not re.fullmatch(r"[a-z0-9][-_.:/a-z0-9]*", registry):
         raise Refusal(
             Reason.INVALID_SPEC, f"--registry takes a prefix such as registry.example.com/team, not {registry!r}."
         )
-    failed, count = [], 0
-    for task in tasks:
+    failed_tasks = []
+    built_count = 0
+    for task in task_folders:
         try:
-            for context in _contexts(task):
-                count += _build(task, context, registry, program, flags)
+            for context in _build_contexts(task):
+                if _build_image(task, context, registry, executable, flags):
+                    built_count += 1
         except (BadTask, subprocess.CalledProcessError) as error:
             terminal.notice(f"The task {task.name} {error if isinstance(error, BadTask) else 'did not build'}.")
-            failed.append(task.name)
-    terminal.say(f"Built {count} images for {len(tasks)} tasks.")
-    if failed:
-        raise Failure(Reason.BUILD_FAILED, f"{len(failed)} tasks have no image: {', '.join(failed):.500}")
+            failed_tasks.append(task.name)
+    terminal.say(f"Built {built_count} images for {len(task_folders)} tasks.")
+    if failed_tasks:
+        raise Failure(Reason.BUILD_FAILED, f"{len(failed_tasks)} tasks have no image: {', '.join(failed_tasks):.500}")
 
 
-def _contexts(task: Path) -> list[str]:
-    named = harbor.config_of(task).environment.docker_image
-    return [name for name in ("environment", "tests")[bool(named) :] if (task / name / "Dockerfile").exists()]
+def _find_builder(builder: str | None) -> str:
+    """Returns the path of the requested builder, or by default of the first of BUILDERS that is installed."""
+    candidates = (builder,) if builder else BUILDERS
+    for name in candidates:
+        if executable := shutil.which(name):
+            return executable
+    raise Refusal(Reason.NOT_INSTALLED, f"Building images needs {builder or 'docker, podman or buildah'}.")
 
 
-def _build(task: Path, context: str, registry: str | None, program: str, flags: list[str]) -> bool:
+def _build_contexts(task: Path) -> list[str]:
+    """Returns the task's subfolders that need an image. `environment` needs none if task.toml names a prebuilt one."""
+    has_prebuilt_image = bool(harbor.config_of(task).environment.docker_image)
+    candidates = ["tests"] if has_prebuilt_image else ["environment", "tests"]
+    return [name for name in candidates if (task / name / "Dockerfile").exists()]
+
+
+def _build_image(task: Path, context: str, registry: str | None, executable: str, flags: list[str]) -> bool:
+    """Builds one image and records it in the task's folder, unless it is up to date. Returns whether it was built."""
     name = re.sub("[^a-z0-9]+", "-", task.resolve().name.lower())[:60].strip("-") or "task"
-    digest, noted = images.digest_of(task / context), images.noted(task)
+    digest = images.digest_of(task / context)
+    recorded = images.noted(task)
     built = images.Built(image=f"{(registry or 'localhost').rstrip('/')}/{name}:{context}-{digest}", digest=digest)
-    if noted.get(context) == built:
+    if recorded.get(context) == built:
         return False
     terminal.say(f"Building {built.image}", "bold")
-    subprocess.run([program, "build", *flags, "--tag", built.image, task / context], check=True)
+    subprocess.run([executable, "build", *flags, "--tag", built.image, task / context], check=True)
     if registry:
-        subprocess.run([program, "push", built.image], check=True)
-    (task / images.NOTE).write_text(images.Note(images=noted | {context: built}).model_dump_json(indent=2) + "\n")
+        subprocess.run([executable, "push", built.image], check=True)
+    (task / images.NOTE).write_text(images.Note(images=recorded | {context: built}).model_dump_json(indent=2) + "\n")
     return True

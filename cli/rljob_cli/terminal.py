@@ -1,4 +1,4 @@
-"""Messages for the person at the terminal. Whatever a file or a model wrote is shown as text, never as markup."""
+"""Prints messages for the user. Text from a file or a model is never interpreted as markup or control codes."""
 
 from rich.console import Console
 from rich.text import Text
@@ -10,17 +10,20 @@ err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr
 
 
 def say(text: str, style: str = "") -> None:
+    """Prints a message to standard output, in a Rich style."""
     out.print(Text(plain(text, 8000), style))
 
 
 def notice(text: str) -> None:
+    """Prints a note to standard error."""
     err.print(Text.assemble(("Note: ", "yellow"), plain(text)))
 
 
 def error(title: str, text: str) -> None:
+    """Prints an error's title and its indented text to standard error."""
     err.print(Text(plain(title) + ":", "bold red"))
     err.print(Text("  " + plain(text, 4000).replace("\n", "\n  ")))
 
 
-def figure(value: float | None) -> str:
+def format_reward(value: float | None) -> str:
     return " none" if value is None else f"{value:.3f}"

@@ -1,4 +1,4 @@
-"""Uploads a job's files into its storage, through the preflight pod, which has that mounted and waits for them."""
+"""Uploads a job's files into its storage through the preflight pod, which mounts the storage and waits for them."""
 
 import time
 from collections.abc import Collection
@@ -12,71 +12,79 @@ from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus
 from rljob_cli import terminal
 from rljob_cli.cluster import KubeClient
-from rljob_cli.execs import Exec
+from rljob_cli.pod_exec import PodExec
 
-OPERATOR_SECONDS = 60
-UPLOAD_TRIES = 3
+OPERATOR_TIMEOUT_SECONDS = 60
+MAX_UPLOAD_TRIES = 3
 POLL_SECONDS = 0.5
 
 
 def upload(job: Json, archive: IO[bytes], size: int, cluster: KubeClient) -> None:
-    """The operator may replace the job's own claim by a larger one, so each new preflight pod gets the files."""
-    served: set[str] = set()
+    """Uploads the archive to each of the job's preflight pods, until no further pod will need it.
+
+    There can be several pods, because the operator may replace the job's PersistentVolumeClaim with a larger one.
+    """
+    served_pods: set[str] = set()
     failures = 0
-    while pod := _await_preflight(job["metadata"]["name"], job["metadata"]["uid"], served, cluster):
+    while pod := _await_preflight(job["metadata"]["name"], job["metadata"]["uid"], served_pods, cluster):
         try:
             _send(pod, archive, size, cluster)
         except Failure as failure:
             failures += 1
-            if failures == UPLOAD_TRIES:
+            if failures == MAX_UPLOAD_TRIES:
                 message = f"The job's files could not be uploaded. {failure.message}\nSubmit again to retry."
                 raise Failure(Reason.UPLOAD_FAILED, message) from None
             time.sleep(2)
         else:
-            served.add(pod)
+            served_pods.add(pod)
             failures = 0
 
 
 def _send(pod: str, archive: IO[bytes], size: int, cluster: KubeClient) -> None:
     terminal.say(f"Uploading {size / 2**20:.1f} MiB into the job's storage")
     archive.seek(0)
-    with Exec(cluster, pod, ["python", "-m", "rljob.storage.receive", str(size)]) as receiver:
-        while piece := archive.read(2**16):
-            receiver.send(piece)
+    with PodExec(cluster, pod, ["python", "-m", "rljob.storage.receive", str(size)]) as receiver:
+        while chunk := archive.read(2**16):
+            receiver.send(chunk)
         receiver.wait()
 
 
-def _await_preflight(name: str, uid: str, served: Collection[str], cluster: KubeClient) -> str | None:
-    """A running preflight pod that has not had the files, or None once no other will need them."""
+def _await_preflight(name: str, uid: str, served_pods: Collection[str], cluster: KubeClient) -> str | None:
+    """Waits for a running preflight pod that lacks the files. Returns its name, or None if no pod will need them."""
     started = time.monotonic()
-    shown = None
+    last_message = None
     while True:
-        if (live := cluster.job(name)) is None or live["metadata"]["uid"] != uid:
+        job = cluster.job(name)
+        if job is None or job["metadata"]["uid"] != uid:
             raise Failure(Reason.DELETED, f"rljob/{name} was deleted while its files were being uploaded.")
-        status = RLJobStatus.model_validate(live.get("status", {}))
-        if served and not _claim_may_be_replaced(status):
+        status = RLJobStatus.model_validate(job.get("status", {}))
+        if served_pods and not _claim_may_be_replaced(status):
             return None
-        if status.observed_generation != live["metadata"]["generation"]:
-            status = RLJobStatus(checkpoint=status.checkpoint)  # The rest is about the job before its edit.
+        if status.observed_generation != job["metadata"]["generation"]:
+            status = RLJobStatus(checkpoint=status.checkpoint)  # The other fields predate the job's last edit.
         if status.resolved or status.checkpoint:
             return None
         if status.phase == Phase.FAILED:
             raise Failure(Reason(status.reason or Reason.FAILED), status.message or "")
         for pod in cluster.items(cluster.path("pods"), f"{JOB_UID_LABEL}={uid},{ROLE_LABEL}=preflight"):
-            if _takes_files(pod) and pod["metadata"]["name"] not in served:
+            if _can_receive_files(pod) and pod["metadata"]["name"] not in served_pods:
                 return str(pod["metadata"]["name"])
-        if not served and status.observed_generation is None and time.monotonic() - started > OPERATOR_SECONDS:
+        if (
+            not served_pods
+            and status.observed_generation is None
+            and time.monotonic() - started > OPERATOR_TIMEOUT_SECONDS
+        ):
             raise Failure(
                 Reason.NO_OPERATOR,
-                f"No operator has taken up rljob/{name}. Once it runs, submit again to upload the files.",
+                f"No operator has picked up rljob/{name}. Once one is running, submit again to upload the files.",
             )
-        if served:
+        if served_pods:
             message = "Waiting for the preflight, which may move the job to a larger claim."
         else:
             message = f"Waiting to upload the files. {status.message}" if status.message else ""
-        if message and message != shown:
+        if message and message != last_message:
             terminal.say(message)
-            shown = message
+            last_message = message
         time.sleep(POLL_SECONDS)
 
 
@@ -86,7 +94,8 @@ def _claim_may_be_replaced(status: RLJobStatus) -> bool:
     return any(condition.type == DURABLE and condition.reason == Reason.OWNED_CLAIM for condition in status.conditions)
 
 
-def _takes_files(pod: Json) -> bool:
-    metadata = pod["metadata"]
-    is_other = EDIT_LABEL in metadata.get("labels", {}) or "deletionTimestamp" in metadata
-    return pod["status"].get("phase") == "Running" and not is_other
+def _can_receive_files(pod: Json) -> bool:
+    """Returns whether a preflight pod is running, is not terminating, and was not started to check an edit."""
+    checks_an_edit = EDIT_LABEL in pod["metadata"].get("labels", {})
+    terminating = "deletionTimestamp" in pod["metadata"]
+    return pod["status"].get("phase") == "Running" and not checks_an_edit and not terminating

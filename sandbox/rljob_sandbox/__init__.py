@@ -1,16 +1,28 @@
-"""The helper inside every sandbox. It brings its own interpreter, so it uses only the standard library."""
+"""The helper process that runs inside every sandbox, where it executes commands and transfers files for a worker.
 
-VERSION = 1
+The helper is copied into the task's image together with its own interpreter, so it uses only the standard library.
+"""
+
+PROTOCOL_VERSION = 1
 PORT = 8722
+"""The port on which the helper waits for a worker to connect."""
 MODEL_PORT = 8080
+"""The port on which an agent inside the sandbox reaches the model."""
 
-# Where things are in a sandbox.
-HELPER, AGENT, WORKSPACE = "/rljob/helper", "/agent", "/rljob/work"
-TESTS, SOLUTION, LOGS = "/tests", "/solution", "/logs"
+# Directories inside a sandbox.
+HELPER = "/rljob/helper"
+AGENT = "/agent"
+WORKSPACE = "/rljob/work"
+TESTS = "/tests"
+SOLUTION = "/solution"
+LOGS = "/logs"
 WRITABLE = (WORKSPACE, TESTS, SOLUTION, LOGS)
 
 
 def command(*arguments: str, home: str = HELPER) -> list[str]:
-    """Starts an installed helper. It needs nothing of the image: no libc, no PATH and no shell."""
+    """Returns the command line that starts the helper installed in `home`.
+
+    The command needs nothing from the image: no libc, no PATH and no shell.
+    """
     loader = [f"{home}/lib/ld.so", "--library-path", f"{home}/lib"]
     return [*loader, f"{home}/bin/python", "-I", "-S", "-X", "utf8", "-m", __name__, *arguments]

@@ -2,9 +2,10 @@
 
 import sys
 
-# The first two would load libraries from the task's image. The others are large, and optional to what imports them.
-for unwanted in ("pwd", "grp", "ssl", "_hashlib", "bz2", "lzma"):
-    sys.modules.setdefault(unwanted, None)  # type: ignore[arg-type]
+# Block some modules that the standard library imports only if it can. `pwd` and `grp` would load shared libraries
+# from the task's image, and the others are large.
+for blocked_module in ("pwd", "grp", "ssl", "_hashlib", "bz2", "lzma"):
+    sys.modules.setdefault(blocked_module, None)  # type: ignore[arg-type]
 
 from rljob_sandbox import files, server  # noqa: E402
 
@@ -15,7 +16,7 @@ match sys.argv[1:]:
         install(folder)
     case ["copy", source, folder]:
         files.copy_into(source, folder)
-    case ["serve", name, digest, *path]:
-        server.main(name, digest, *path)
+    case ["serve", name, digest, *socket_path]:
+        server.main(name, digest, *socket_path)
     case _:
         sys.exit(__doc__)

@@ -1,4 +1,4 @@
-"""Runs commands, one at a time: by themselves, in a shell that keeps its state, or as a partner that answers lines."""
+"""Runs a worker's commands, one at a time: as a new process, in a persistent shell, or as a request to a coprocess."""
 
 import asyncio
 import contextlib
@@ -12,27 +12,40 @@ from subprocess import PIPE, STDOUT
 from typing import IO, Any
 
 from rljob_sandbox import AGENT, WORKSPACE
-from rljob_sandbox.output import Output
-from rljob_sandbox.processes import Child, Family, account
-from rljob_sandbox.wire import MAX_TEXT, Declined
+from rljob_sandbox.output import OutputBuffer
+from rljob_sandbox.processes import ChildProcess, ProcessTree
+from rljob_sandbox.users import resolve_user
+from rljob_sandbox.wire import MAX_TEXT_BYTES, Declined
 
-USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-FLOOD_BYTES = 64 * 2**20
-TICK_SECONDS = 0.05
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+MAX_OUTPUT_BYTES = 64 * 2**20
+"""A command that prints more than this is killed."""
+POLL_SECONDS = 0.05
 Json = dict[str, Any]
 
 
-class Commands:
-    def __init__(self, family: Family, folder: str | None, env: dict[str, str], paused: Callable[[], bool]) -> None:
-        """While `paused`, no deadline comes nearer."""
-        self._family, self._paused = family, paused
+class CommandRunner:
+    """Implements the helper's calls that run commands. Their parameter names are part of the wire protocol.
+
+    In `run`, `shell` and `ask`, `seconds` is the timeout and `limit` is the number of output bytes to return.
+    Each returns a dict with the exit `code`, the `output`, and `ended`, which is None or the reason why the command
+    was killed: "timeout", "output", "memory", "processes" or "stopped".
+    """
+
+    def __init__(
+        self, processes: ProcessTree, folder: str | None, env: dict[str, str], is_paused: Callable[[], bool]
+    ) -> None:
+        """Time during which `is_paused` returns True does not count towards a command's timeout."""
+        self._processes = processes
+        self._is_paused = is_paused
         self.folder = folder or (WORKSPACE if os.getcwd() == "/" else os.getcwd())
+        """The working directory of commands."""
         self._env = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")} | env
-        self._env["PATH"] = f"{self._env.get('PATH') or USUAL_PATH}:{AGENT}/bin"
+        self._env["PATH"] = f"{self._env.get('PATH') or DEFAULT_PATH}:{AGENT}/bin"
         if not os.access(self._env.get("HOME", ""), os.W_OK):
             self._env["HOME"] = "/tmp" if os.access("/tmp", os.W_OK) else WORKSPACE
-        self._partner: _Partner | None = None
-        self._stopped = False
+        self._coprocess: _Coprocess | None = None
+        self._stop_requested = False
 
     async def run(
         self,
@@ -43,113 +56,153 @@ class Commands:
         user: str | int | None = None,
         data: bytes = b"",
     ) -> Json:
-        """A string is a line for the image's shell. `data` is its input."""
-        before = self._family.members()
-        with open(os.memfd_create("input"), "w+b") as given:
-            given.write(data)
-            given.seek(0)
-            arguments = [self._shell(), "-c", command] if isinstance(command, str) else command
-            child = self._start(arguments, env, user, stdin=given, stdout=PIPE, stderr=STDOUT)
+        """Runs a command as a new process, with `data` as its standard input. A string is run by the image's shell."""
+        existing_pids = set(self._processes.descendants())
+        with open(os.memfd_create("input"), "w+b") as stdin:
+            stdin.write(data)
+            stdin.seek(0)
+            arguments = [self._shell_path(), "-c", command] if isinstance(command, str) else command
+            child = self._start(arguments, env, user, stdin=stdin, stdout=PIPE, stderr=STDOUT)
         assert child.process.stdout
-        output = Output(child.process.stdout, limit)
-        ended = await self._wait([child.code], seconds, output, set(before))
-        return {"code": await child.code, "output": output.text(), "ended": ended}
+        output = OutputBuffer(child.process.stdout, limit)
+        kill_reason = await self._wait([child.exit_code], seconds, output, existing_pids)
+        return {"code": await child.exit_code, "output": output.text(), "ended": kill_reason}
 
     async def shell(self, line: str, seconds: float, limit: int, user: str | int | None = None) -> Json:
-        """Its folder, variables and functions last until it exits or passes a deadline."""
-        mark = os.urandom(8).hex()
+        """Runs a line in a persistent shell.
+
+        The shell keeps its working directory, variables and functions until it exits or a command times out.
+        """
+        marker = os.urandom(8).hex()
         # With `command`, a syntax error does not end a POSIX shell.
-        script = f'command eval {shlex.quote(line)} </dev/null 2>&1; echo "{mark} $?" >&2; set +e\n'
-        found, result = await self._converse([self._shell()], script, rf"{mark} (\d+)\n", seconds, limit, user)
-        return result | ({"code": int(found)} if found else {})
+        script = f'command eval {shlex.quote(line)} </dev/null 2>&1; echo "{marker} $?" >&2; set +e\n'
+        pattern = rf"{marker} (\d+)\n"
+        exit_code, result = await self._request([self._shell_path()], script, pattern, seconds, limit, user)
+        if exit_code:
+            result["code"] = int(exit_code)
+        return result
 
     async def ask(self, command: list[str], line: str, seconds: float, limit: int) -> Json:
-        """The command starts at the first line, and answers each with one line on its standard error."""
-        found, result = await self._converse(command, f"{line}\n", r"(?m)^(\{.*\})\n", seconds, limit, None)
-        return result | {"answer": found}
+        """Sends a line to a coprocess, and returns its one-line JSON response under the key `answer`.
+
+        The first call starts `command`, which must respond to every line with one line on its standard error.
+        """
+        answer, result = await self._request(command, f"{line}\n", r"(?m)^(\{.*\})\n", seconds, limit, user=None)
+        return result | {"answer": answer}
 
     async def stop(self) -> None:
-        """Ends the command that is running."""
-        self._stopped = True
+        """Kills the command that is running."""
+        self._stop_requested = True
 
     async def keep(self) -> None:
-        """What is running now outlives `sweep`."""
-        self._family.kept = set(self._family.members())
+        """Protects the processes that are running now from `sweep` and from the enforcement of limits."""
+        self._processes.protected_pids = set(self._processes.descendants())
 
     async def sweep(self) -> None:
-        await self._family.kill(self._family.kept)
-        self._partner = None
+        """Kills every process that `keep` has not protected."""
+        await self._processes.kill(self._processes.protected_pids)
+        self._coprocess = None
 
-    async def _converse(
+    async def _request(
         self, command: list[str], text: str, pattern: str, seconds: float, limit: int, user: str | int | None
     ) -> tuple[str | None, Json]:
-        if not self._partner or self._partner.child.code.done():
-            self._partner = _Partner(self._start(command, None, user, stdin=PIPE, stdout=PIPE, stderr=PIPE))
-        partner = self._partner
-        before = set(self._family.members()) - {partner.child.process.pid}
-        answer = partner.tell(text, pattern, limit)
-        ended = await self._wait([answer, partner.child.code], seconds, partner.output, before)
-        if answer.done() and not ended:
-            return answer.result(), {"code": 0, "output": partner.output.text(), "ended": None}
-        return None, {"code": await partner.child.code, "output": partner.output.text(), "ended": ended}
+        """Sends `text` to the coprocess, which is started from `command` if none is running.
+
+        Returns the first group of `pattern` in the response, or None if there was no response, and the call's result.
+        """
+        if not self._coprocess or self._coprocess.child.exit_code.done():
+            self._coprocess = _Coprocess(self._start(command, None, user, stdin=PIPE, stdout=PIPE, stderr=PIPE))
+        coprocess = self._coprocess
+        existing_pids = set(self._processes.descendants()) - {coprocess.child.process.pid}
+        response = coprocess.send(text, pattern, limit)
+        kill_reason = await self._wait([response, coprocess.child.exit_code], seconds, coprocess.output, existing_pids)
+        if response.done() and not kill_reason:
+            return response.result(), {"code": 0, "output": coprocess.output.text(), "ended": None}
+        return None, {"code": await coprocess.child.exit_code, "output": coprocess.output.text(), "ended": kill_reason}
 
     async def _wait(
-        self, ends: "list[asyncio.Future[Any]]", seconds: float, output: Output, before: set[int]
+        self, futures: "list[asyncio.Future[Any]]", seconds_left: float, output: OutputBuffer, existing_pids: set[int]
     ) -> str | None:
-        """Why the command was killed, with all that it had started."""
-        self._stopped, self._family.excess, last = False, None, time.monotonic()
-        while not (await asyncio.wait(ends, timeout=TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
-            seconds -= 0 if self._paused() else time.monotonic() - last
-            last = time.monotonic()
-            causes = {"stopped": self._stopped, "timeout": seconds <= 0, "output": output.size > FLOOD_BYTES}
-            if ended := next((name for name, holds in causes.items() if holds), None):
-                await self._family.kill(before)
-                return ended
-        async with self._family.guarding:
-            return self._family.excess
+        """Waits until one of `futures` is done, or kills the command together with every process that it started.
 
-    def _start(self, command: list[str], env: dict[str, str] | None, user: str | int | None, **pipes: Any) -> Child:
+        Returns the reason why the command was killed, or None if it was not. `existing_pids` are never killed here.
+        """
+        self._stop_requested = False
+        self._processes.exceeded_limit = None
+        last_poll = time.monotonic()
+        while True:
+            done, _ = await asyncio.wait(futures, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if done:
+                break
+            if not self._is_paused():
+                seconds_left -= time.monotonic() - last_poll
+            last_poll = time.monotonic()
+            if kill_reason := self._reason_to_kill(seconds_left, output):
+                await self._processes.kill(existing_pids)
+                return kill_reason
+        async with self._processes.enforcement_lock:
+            return self._processes.exceeded_limit
+
+    def _reason_to_kill(self, seconds_left: float, output: OutputBuffer) -> str | None:
+        if self._stop_requested:
+            return "stopped"
+        if seconds_left <= 0:
+            return "timeout"
+        if output.total_bytes > MAX_OUTPUT_BYTES:
+            return "output"
+        return None
+
+    def _start(
+        self, command: list[str], env: dict[str, str] | None, user: str | int | None, **pipes: Any
+    ) -> ChildProcess:
         try:
-            options, own = account(user)
-            return self._family.start(command, env=self._env | own | (env or {}), cwd=self.folder, **options, **pipes)
+            user_options, user_env = resolve_user(user)
+            full_env = self._env | user_env | (env or {})
+            return self._processes.start(command, env=full_env, cwd=self.folder, **user_options, **pipes)
         except FileNotFoundError as error:
-            what = "folder" if error.filename == self.folder else "command"
-            raise Declined(f"there is no {what} {error.filename}") from None
+            missing = "folder" if error.filename == self.folder else "command"
+            raise Declined(f"there is no {missing} {error.filename}") from None
 
-    def _shell(self) -> str:
+    def _shell_path(self) -> str:
         return shutil.which("bash", path=self._env["PATH"]) or "/bin/sh"
 
 
-class _Partner:
-    """A process that lasts. It is told things on its input, and answers on its standard error."""
+class _Coprocess:
+    """A long-lived process that reads requests from its standard input and responds on its standard error."""
 
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: ChildProcess) -> None:
         assert child.process.stdin and child.process.stdout and child.process.stderr
-        self.child, self._pattern = child, ""
-        self._answer: asyncio.Future[str] | None = None
-        self._input: IO[bytes] = child.process.stdin
+        self.child = child
+        self._pattern = ""
+        self._response: asyncio.Future[str] | None = None
+        self._stdin: IO[bytes] = child.process.stdin
         self._unsent = b""
-        os.set_blocking(self._input.fileno(), False)
-        self.output = Output(child.process.stdout, 0)
-        self._answers = Output(child.process.stderr, 0, self._look)
+        os.set_blocking(self._stdin.fileno(), False)
+        self.output = OutputBuffer(child.process.stdout, limit=0)
+        self._stderr = OutputBuffer(child.process.stderr, limit=0, on_data=self._check_for_response)
 
-    def tell(self, text: str, pattern: str, limit: int) -> "asyncio.Future[str]":
-        self.output.restart(limit)
-        self._answers.restart(MAX_TEXT // 2)
-        self._pattern, self._answer = pattern, asyncio.get_running_loop().create_future()
+    def send(self, text: str, pattern: str, limit: int) -> "asyncio.Future[str]":
+        """Starts sending a request. The future gets the first group of `pattern` once the response matches it."""
+        self.output.reset(limit)
+        self._stderr.reset(MAX_TEXT_BYTES // 2)
+        self._pattern = pattern
+        self._response = asyncio.get_running_loop().create_future()
         self._unsent = text.encode(errors="replace")
-        asyncio.get_running_loop().add_writer(self._input, self._write)
-        return self._answer
+        asyncio.get_running_loop().add_writer(self._stdin, self._write)
+        return self._response
 
     def _write(self) -> None:
         try:
             with contextlib.suppress(BlockingIOError):
-                self._unsent = self._unsent[os.write(self._input.fileno(), self._unsent) :]
+                written = os.write(self._stdin.fileno(), self._unsent)
+                self._unsent = self._unsent[written:]
         except BrokenPipeError:
             self._unsent = b""
         if not self._unsent:
-            asyncio.get_running_loop().remove_writer(self._input)
+            asyncio.get_running_loop().remove_writer(self._stdin)
 
-    def _look(self) -> None:
-        if self._answer and not self._answer.done() and (found := re.search(self._pattern, self._answers.text())):
-            self._answer.set_result(found[1])
+    def _check_for_response(self) -> None:
+        if not self._response or self._response.done():
+            return
+        if match := re.search(self._pattern, self._stderr.text()):
+            self._response.set_result(match[1])

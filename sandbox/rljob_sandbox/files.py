@@ -1,4 +1,8 @@
-"""Files into and out of the sandbox. Whatever is there already may have been put there to mislead."""
+"""Transfers files into and out of the sandbox.
+
+The public coroutines are the helper's calls, so their parameter names are part of the wire protocol. Untrusted code
+may have planted links or special files at any path, so no function assumes anything about what is already there.
+"""
 
 import io
 import os
@@ -11,36 +15,42 @@ from rljob_sandbox.wire import MAX_DATA, Declined
 
 
 async def put(folder: str, data: bytes) -> None:
-    """Unpacks a gzipped tar archive."""
+    """Unpacks a gzipped tar archive into `folder`, replacing existing files."""
     os.makedirs(folder, exist_ok=True)
     with tarfile.open(fileobj=io.BytesIO(data), mode="r|gz") as archive:
-        archive.extraction_filter = lambda entry, _: entry  # Nothing here is worth more than the sandbox itself.
+        # Entries are not filtered, because a malicious archive could damage nothing but this sandbox.
+        archive.extraction_filter = lambda entry, _: entry
         for entry in archive:
-            if not (entry.isdir() and os.path.isdir(path := os.path.join(folder, entry.name))):
-                _remove(os.path.join(folder, entry.name))
+            path = os.path.join(folder, entry.name)
+            is_existing_folder = entry.isdir() and os.path.isdir(path)
+            if not is_existing_folder:
+                _remove(path)
                 archive.extract(entry, folder, numeric_owner=True)
             elif os.path.islink(path):
                 raise Declined(f"{path} is a link")
 
 
 async def get(paths: list[str]) -> bytes:
-    """As an archive for `put`, from the root. A path that is not there is left out."""
-    size = 0
+    """Returns an archive of `paths`, which `put` can unpack at the root directory. Missing paths are skipped."""
+    total_bytes = 0
 
-    def counted(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        nonlocal size
-        if (size := size + entry.size + tarfile.BLOCKSIZE) > MAX_DATA:
+    def enforce_size_limit(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+        nonlocal total_bytes
+        total_bytes += entry.size + tarfile.BLOCKSIZE
+        if total_bytes > MAX_DATA:
             raise Declined(f"{', '.join(paths)} hold over {MAX_DATA // 2**20} MiB")
         return entry
 
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w|gz") as archive:
-        for path in filter(os.path.lexists, paths):
-            archive.add(path, filter=counted)
-    return data.getvalue()
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w|gz") as archive:
+        for path in paths:
+            if os.path.lexists(path):
+                archive.add(path, filter=enforce_size_limit)
+    return buffer.getvalue()
 
 
 async def read(path: str, limit: int) -> bytes | None:
-    """The start of a plain file."""
+    """Returns the first `limit` bytes of a file, or None if `path` is not a regular file."""
     if not os.path.isfile(path):
         return None
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -48,23 +58,27 @@ async def read(path: str, limit: int) -> bytes | None:
 
 
 async def write(path: str, data: bytes) -> None:
+    """Replaces whatever is at `path` with a new file."""
     _remove(path)
     with open(path, "xb") as file:
         file.write(data)
 
 
 async def clear(paths: list[str]) -> None:
-    """Leaves an empty folder at each, which every user may write to."""
+    """Leaves an empty folder at every path. A folder that has to be created is writable by all users."""
     for path in paths:
         if os.path.islink(path) or not os.path.isdir(path):
             _remove(path)
             os.makedirs(path)
             os.chmod(path, 0o777)
-        _empty(path)
+        _remove_contents(path)
 
 
 def copy_into(source: str, folder: str) -> None:
-    """The folder itself is a volume, whose owner and mode cannot be set."""
+    """Copies the contents of `source` into `folder`.
+
+    Entries are copied one by one because `folder` is a volume, whose own owner and mode cannot be set.
+    """
     if not os.path.isdir(source):
         sys.exit(f"the image has no folder {source}")
     for entry in os.scandir(source):
@@ -75,14 +89,15 @@ def copy_into(source: str, folder: str) -> None:
 
 
 def _remove(path: str) -> None:
+    """Removes a file, link or folder if it exists, without following links."""
     if os.path.isdir(path) and not os.path.islink(path):
-        _empty(path)
+        _remove_contents(path)
         os.rmdir(path)
     elif os.path.lexists(path):
         os.unlink(path)
 
 
-def _empty(folder: str) -> None:
+def _remove_contents(folder: str) -> None:
     if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
         os.chmod(folder, stat.S_IRWXU)
     for name in os.listdir(folder):

@@ -1,4 +1,4 @@
-"""The helper's descendants. Orphans come back to it, so no process escapes by leaving its parent or session."""
+"""Starts, limits and kills the helper's descendant processes."""
 
 import asyncio
 import contextlib
@@ -11,93 +11,104 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 4, 36
-MOST_PROCESSES = 1024
-GUARD_SECONDS = 0.1
+# Options of prctl(2).
+PR_SET_DUMPABLE = 4
+PR_SET_CHILD_SUBREAPER = 36
+# Indexes into the fields of /proc/PID/stat that follow the command name.
+STAT_STATE = 0
+STAT_PARENT_PID = 1
+STAT_THREADS = 17
+STAT_RESIDENT_PAGES = 21
+
+MAX_PROCESSES = 1024
+LIMIT_CHECK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Child:
+class ChildProcess:
+    """A process that the helper started itself."""
+
     process: "subprocess.Popen[bytes]"
-    code: "asyncio.Future[int]"
-    """As a shell gives it: 128 more than the number of a signal."""
+    exit_code: "asyncio.Future[int]"
+    """The exit code as a shell reports it: 128 + N if signal N killed the process."""
 
 
-class Family:
+class ProcessTree:
+    """All of the helper's descendants.
+
+    The helper is a subreaper, so orphans are reparented to it, and no process escapes by leaving its parent or session.
+    """
+
     def __init__(self) -> None:
         libc = ctypes.CDLL(None)
         libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Commands run as the same user, and may not read or trace this.
-        self._children: dict[int, Child] = {}
-        self.kept: set[int] = set()
-        """What the set-up left running."""
-        self.excess: str | None = None
-        """Why the guard last killed."""
-        self.guarding = asyncio.Lock()
-        """Held while it kills, since a command that started meanwhile would be killed too."""
+        # Commands run as the same user as the helper, and must not be able to read its memory or trace it.
+        libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
+        self._children: dict[int, ChildProcess] = {}
+        self.protected_pids: set[int] = set()
+        """The processes that the task's setup left running."""
+        self.exceeded_limit: str | None = None
+        """The limit for which `enforce_limits` last killed processes: "processes" or "memory"."""
+        self.enforcement_lock = asyncio.Lock()
+        """Held while `enforce_limits` kills processes, because a command that started meanwhile would be killed too."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
-    def start(self, command: list[str], **options: Any) -> Child:
-        process = subprocess.Popen(command, start_new_session=True, bufsize=0, **options)
-        self._children[process.pid] = child = Child(process, asyncio.get_running_loop().create_future())
+    def start(self, command: list[str], **popen_options: Any) -> ChildProcess:
+        process = subprocess.Popen(command, start_new_session=True, bufsize=0, **popen_options)
+        child = ChildProcess(process, asyncio.get_running_loop().create_future())
+        self._children[process.pid] = child
         return child
 
-    def members(self, spared: Collection[int] = ()) -> dict[int, int]:
-        """With the bytes that each holds, and without the spared and their descendants."""
-        children = defaultdict(list)
+    def descendants(self, exclude: Collection[int] = ()) -> dict[int, int]:
+        """Returns the resident bytes of each live descendant by pid, without `exclude` and their own descendants."""
+        children_by_parent = defaultdict(list)
         for name in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
                 fields = file.read().rpartition(b")")[2].split()
-                if fields[0] != b"Z" or int(fields[17]) > 1:  # A process outlives its first thread.
-                    children[int(fields[1])].append((int(name), int(fields[21]) * os.sysconf("SC_PAGESIZE")))
-        found, parents = {}, [os.getpid()]
+                # A process whose main thread has exited shows as a zombie, although its other threads still run.
+                if fields[STAT_STATE] != b"Z" or int(fields[STAT_THREADS]) > 1:
+                    resident_bytes = int(fields[STAT_RESIDENT_PAGES]) * os.sysconf("SC_PAGESIZE")
+                    children_by_parent[int(fields[STAT_PARENT_PID])].append((int(name), resident_bytes))
+        bytes_by_pid = {}
+        parents = [os.getpid()]
         while parents:
-            for pid, size in children.pop(parents.pop(), ()):
-                if pid not in spared:
-                    found[pid] = size
+            for pid, resident_bytes in children_by_parent.pop(parents.pop(), ()):
+                if pid not in exclude:
+                    bytes_by_pid[pid] = resident_bytes
                     parents.append(pid)
-        return found
+        return bytes_by_pid
 
-    async def kill(self, spared: Collection[int] = ()) -> None:
-        while victims := self.members(spared):
-            # Stopped first, or each that dies would make room for another.
-            for number in (signal.SIGSTOP, signal.SIGKILL):
-                for pid in victims:
+    async def kill(self, exclude: Collection[int] = ()) -> None:
+        """Kills every descendant except `exclude` and their own descendants, and waits until they are gone."""
+        while pids := self.descendants(exclude):
+            # Stop them all first. Otherwise a fork bomb would replace each process as soon as it died.
+            for signal_number in (signal.SIGSTOP, signal.SIGKILL):
+                for pid in pids:
                     with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, number)
+                        os.kill(pid, signal_number)
             await asyncio.sleep(0.005)
 
-    async def guard(self, memory: int | None) -> None:
-        """A limit on a user's processes would count those of all pods on the node."""
+    async def enforce_limits(self, max_memory_bytes: int | None) -> None:
+        """Kills the unprotected processes whenever there are too many or they use too much memory. Runs forever.
+
+        This polls instead of setting RLIMIT_NPROC, which would count the user's processes in all pods on the node.
+        """
         while True:
-            await asyncio.sleep(GUARD_SECONDS if memory else 5 * GUARD_SECONDS)
-            sizes = self.members().values()
-            if len(sizes) > MOST_PROCESSES or (memory and sum(sizes) > memory):
-                self.excess = "processes" if len(sizes) > MOST_PROCESSES else "memory"
-                async with self.guarding:
-                    await self.kill(self.kept)
+            await asyncio.sleep(LIMIT_CHECK_SECONDS if max_memory_bytes else 5 * LIMIT_CHECK_SECONDS)
+            sizes = self.descendants().values()
+            if len(sizes) > MAX_PROCESSES or (max_memory_bytes and sum(sizes) > max_memory_bytes):
+                self.exceeded_limit = "processes" if len(sizes) > MAX_PROCESSES else "memory"
+                async with self.enforcement_lock:
+                    await self.kill(self.protected_pids)
 
     def _reap(self) -> None:
+        """Handles SIGCHLD: collects every child that has exited, adopted orphans included."""
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := self._children.pop(ended[0], None):
-                    child.process.returncode = code = os.waitstatus_to_exitcode(ended[1])
-                    child.code.set_result(code if code >= 0 else 128 - code)
-
-
-def account(user: str | int | None) -> tuple[dict[str, Any], dict[str, str]]:
-    """Popen's options and the variables for running as a user of the image."""
-    if user is None:
-        return {}, {}
-    entries = []
-    with contextlib.suppress(OSError), open("/etc/passwd", errors="replace") as file:
-        entries = [line.split(":") for line in file if line.count(":") >= 6]
-    known = next((each for each in entries if str(user) in (each[0], each[2])), None)
-    if not (known or str(user).isdigit() or user == "root"):
-        raise OSError(f"the image has no user {user}")
-    uid, gid = (int(known[2]), int(known[3])) if known else (0, 0) if user == "root" else (int(user), int(user))
-    if uid == os.getuid():
-        return {}, {}
-    return {"user": uid, "group": gid, "extra_groups": []}, {"HOME": known[5], "USER": known[0]} if known else {
-        "HOME": "/tmp"
-    }
+            while True:
+                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                if child := self._children.pop(pid, None):
+                    code = os.waitstatus_to_exitcode(wait_status)
+                    child.process.returncode = code
+                    child.exit_code.set_result(code if code >= 0 else 128 - code)

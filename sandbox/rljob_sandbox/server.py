@@ -1,97 +1,89 @@
-"""The helper's life: it waits for the one worker that claims it, obeys that, and ends when it hangs up."""
+"""The helper's server. It waits for one worker to claim the sandbox, serves its calls, and exits when it leaves."""
 
 import asyncio
 import os
-import select
 import signal
 import socket
-import time
 
-from rljob_sandbox import PORT, files, wire
-from rljob_sandbox.commands import Commands
-from rljob_sandbox.processes import Family
+from rljob_sandbox import PORT, files, network, wire
+from rljob_sandbox.commands import CommandRunner
+from rljob_sandbox.processes import ProcessTree
 from rljob_sandbox.relay import Relay
 
-# Long enough for a lost packet to be sent again.
-REACH_SECONDS = 1.5
-# A container's end keeps its node busy, just as the worker that hung up claims the next sandbox.
-LINGER_SECONDS = 0.1
+# A container's exit keeps its node busy. Delay it, because the worker that disconnected is claiming its next sandbox.
+EXIT_DELAY_SECONDS = 0.1
 
 
-class Helper:
+class HelperServer:
+    """Serves one sandbox. Until the sandbox is claimed, an authenticated peer can only call `reach` and `claim`."""
+
     def __init__(self, name: str, digest: str) -> None:
-        self._name, self._digest, self._family = name, digest, Family()
+        self._name = name
+        self._digest = digest
+        self._processes = ProcessTree()
         self._worker: asyncio.Future[wire.Peer] = asyncio.get_running_loop().create_future()
 
     async def serve(self, listener: socket.socket) -> None:
-        server = await asyncio.start_server(self._greet, sock=listener)
+        """Returns once the worker that claimed the sandbox has disconnected and all processes have been killed."""
+        server = await asyncio.start_server(self._handle_connection, sock=listener)
         worker = await self._worker
         server.close()
         await worker.ended
-        await self._family.kill()
+        await self._processes.kill()
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if peer := await wire.admit(reader, writer, self._name, self._digest):
-            peer.methods = {"reach": reach, "claim": lambda **settings: self._claim(peer, **settings)}
+            peer.methods = {"reach": network.reach, "claim": lambda **settings: self._claim(peer, **settings)}
             await peer.ended
 
     async def _claim(self, peer: wire.Peer, folder: str | None, env: dict[str, str], memory: int | None) -> str:
+        """Gives `peer` exclusive use of the sandbox, with at most `memory` bytes. Returns the working directory."""
         if self._worker.done():
             raise wire.Declined("the sandbox is taken")
         self._worker.set_result(peer)
         relay = Relay(peer)
-        commands = Commands(self._family, folder, env, lambda: relay.calls > 0)
-        self._guard = asyncio.create_task(self._family.guard(memory))
-        methods = (commands.run, commands.shell, commands.ask, commands.stop, commands.keep, commands.sweep)
-        on_files = (files.put, files.get, files.read, files.write, files.clear)
+        commands = CommandRunner(self._processes, folder, env, is_paused=lambda: relay.pending_requests > 0)
+        self._limits_task = asyncio.create_task(self._processes.enforce_limits(memory))
 
         async def end() -> None:
             peer.methods = {}
-            await self._family.kill()
+            await self._processes.kill()
 
-        peer.methods = {each.__name__: each for each in (*methods, *on_files, relay.listen, reach, end)}
+        # The worker may be of another release, so these call names and their parameter names must not change.
+        peer.methods = {
+            "run": commands.run,
+            "shell": commands.shell,
+            "ask": commands.ask,
+            "stop": commands.stop,
+            "keep": commands.keep,
+            "sweep": commands.sweep,
+            "put": files.put,
+            "get": files.get,
+            "read": files.read,
+            "write": files.write,
+            "clear": files.clear,
+            "listen": relay.listen,
+            "reach": network.reach,
+            "end": end,
+        }
         return commands.folder
 
 
-async def reach(host: str, ports: list[int]) -> list[int]:
-    """The ports that take a connection. It blocks, so that a starved process does not take its own delay for a bar."""
-    trying = {}
-    for port in ports:
-        (attempt := socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)).setblocking(False)
-        attempt.connect_ex((host, port))
-        trying[attempt] = port
-    reached, deadline = [], time.monotonic() + REACH_SECONDS
-    while trying and (ended := select.select([], trying, [], max(deadline - time.monotonic(), 0))[1]):
-        for attempt in ended:
-            with attempt:
-                port = trying.pop(attempt)
-                reached += [port] if _connected(attempt) else []
-    for attempt in trying:
-        attempt.close()
-    return sorted(reached)
-
-
-def _connected(attempt: socket.socket) -> bool:
-    try:
-        attempt.getpeername()
-    except OSError:
-        return False
-    return True
-
-
-def main(name: str, digest: str, path: str | None = None) -> None:
-    # As the first process of its namespace, it then takes no signal from a command.
+def main(name: str, digest: str, socket_path: str | None = None) -> None:
+    """Serves on the Unix socket `socket_path` if one is given, or else on the TCP port PORT. Never returns."""
+    # The first process of a PID namespace receives only the signals that it handles. Without Python's SIGINT handler,
+    # a command therefore cannot signal the helper.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if path:
-        listener = socket.create_server(path, family=socket.AF_UNIX)
+    if socket_path:
+        listener = socket.create_server(socket_path, family=socket.AF_UNIX)
     elif socket.has_dualstack_ipv6():
         listener = socket.create_server(("::", PORT), family=socket.AF_INET6, dualstack_ipv6=True)
     else:
         listener = socket.create_server(("0.0.0.0", PORT))
 
-    async def serve() -> None:
-        await Helper(name, digest).serve(listener)
-        await asyncio.sleep(0 if path else LINGER_SECONDS)
+    async def serve_and_exit() -> None:
+        await HelperServer(name, digest).serve(listener)
+        await asyncio.sleep(0 if socket_path else EXIT_DELAY_SECONDS)
         os._exit(0)
 
-    asyncio.new_event_loop().run_until_complete(serve())
+    asyncio.new_event_loop().run_until_complete(serve_and_exit())

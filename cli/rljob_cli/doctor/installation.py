@@ -1,122 +1,155 @@
-"""Checks of what every job needs of a cluster."""
+"""The checks that do not depend on a job: the installed components, the namespace, and the user's permissions."""
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rljob_api import GROUP, PLURAL
 from rljob_api.base import Json
 from rljob_api.crd import definitions, fields_of
-from rljob_cli.cluster import GROUPS
-from rljob_cli.doctor.finding import DoctorContext, Finding, Severity
+from rljob_cli.cluster import API_PREFIXES
+from rljob_cli.doctor.context import DoctorContext, Finding, Severity
 
-OLDEST_KUBERNETES = (1, 29)
-# A group, a resource, a verb, and what needs it.
-RIGHTS = [
-    (GROUP, PLURAL, "create", "submit"),
-    (GROUP, PLURAL, "get", "status"),
-    (GROUP, PLURAL, "patch", "suspend"),
-    ("", "configmaps", "create", "submit, with local files"),
-    ("", "secrets", "create", "submit, with credential files"),
-    ("", "configmaps", "get", "episodes and download"),
-    *(("", plural, "list", "runs") for plural in ("configmaps", "persistentvolumeclaims")),
-    (GROUP, PLURAL, "delete", "delete"),
-    *(("", plural, "delete", "delete --with-data") for plural in ("configmaps", "persistentvolumeclaims")),
-    ("", "pods", "list", "logs"),
-    ("", "pods/log", "get", "logs"),
-    *(("", "pods", verb, "episodes and download") for verb in ("create", "get", "delete")),
-    *(("", "pods/exec", verb, "episodes and download") for verb in ("create", "get")),
+
+class RequiredPermission(NamedTuple):
+    """An RBAC permission, with the commands that need it."""
+
+    api_group: str
+    resource: str
+    verb: str
+    needed_for: str
+
+
+MIN_KUBERNETES_VERSION = (1, 29)
+REQUIRED_PERMISSIONS = [
+    RequiredPermission(GROUP, PLURAL, "create", "submit"),
+    RequiredPermission(GROUP, PLURAL, "get", "status"),
+    RequiredPermission(GROUP, PLURAL, "patch", "suspend"),
+    RequiredPermission("", "configmaps", "create", "submit, with local files"),
+    RequiredPermission("", "secrets", "create", "submit, with credential files"),
+    RequiredPermission("", "configmaps", "get", "episodes and download"),
+    RequiredPermission("", "configmaps", "list", "runs"),
+    RequiredPermission("", "persistentvolumeclaims", "list", "runs"),
+    RequiredPermission(GROUP, PLURAL, "delete", "delete"),
+    RequiredPermission("", "configmaps", "delete", "delete --with-data"),
+    RequiredPermission("", "persistentvolumeclaims", "delete", "delete --with-data"),
+    RequiredPermission("", "pods", "list", "logs"),
+    RequiredPermission("", "pods/log", "get", "logs"),
+    RequiredPermission("", "pods", "create", "episodes and download"),
+    RequiredPermission("", "pods", "get", "episodes and download"),
+    RequiredPermission("", "pods", "delete", "episodes and download"),
+    RequiredPermission("", "pods/exec", "create", "episodes and download"),
+    RequiredPermission("", "pods/exec", "get", "episodes and download"),
 ]
 
 
-def kubernetes(patient: DoctorContext) -> Iterator[Finding]:
-    version = (patient.cluster.get("/version") or {}).get("gitVersion", "")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_KUBERNETES:
-        yield Severity.PROBLEM, f"It is {version}, and RLJob needs {'.'.join(map(str, OLDEST_KUBERNETES))} or later."
+def check_kubernetes_version(context: DoctorContext) -> Iterator[Finding]:
+    version = (context.cluster.get("/version") or {}).get("gitVersion", "")
+    major_and_minor = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if major_and_minor < MIN_KUBERNETES_VERSION:
+        minimum = ".".join(map(str, MIN_KUBERNETES_VERSION))
+        yield Severity.PROBLEM, f"It is {version}, and RLJob needs {minimum} or later."
     else:
         yield Severity.OK, version
 
 
-def crd(patient: DoctorContext) -> Iterator[Finding]:
-    if patient.cluster.get(GROUPS[PLURAL]) is None:
+def check_crds(context: DoctorContext) -> Iterator[Finding]:
+    """Checks that the CRDs are installed, and have every field of this release."""
+    if context.cluster.get(API_PREFIXES[PLURAL]) is None:
         yield Severity.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
         return
-    lacking: list[str] = []
-    for ours in definitions():
-        live = patient.cluster.get(
-            f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{ours['metadata']['name']}"
-        )
-        lacking += sorted(fields_of(ours) - fields_of(live)) if live else [ours["spec"]["names"]["kind"]]
-    if lacking:
-        yield Severity.WARNING, f"They are older than this command, and lack {lacking[0]}. Upgrade the chart."
+    missing: list[str] = []
+    for expected in definitions():
+        name = expected["metadata"]["name"]
+        if installed := context.cluster.get(f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{name}"):
+            missing += sorted(fields_of(expected) - fields_of(installed))
+        else:
+            missing.append(expected["spec"]["names"]["kind"])
+    if missing:
+        yield Severity.WARNING, f"They are older than this command, and lack {missing[0]}. Upgrade the chart."
     else:
         yield Severity.OK, "They have every field that this command knows."
 
 
-def operator(patient: DoctorContext) -> Iterator[Finding]:
-    namespace = patient.cluster.namespace
-    if not patient.deployments("rljob-operator"):
+def check_operator(context: DoctorContext) -> Iterator[Finding]:
+    """Checks that exactly one operator serves the namespace, and that it is available."""
+    namespace = context.cluster.namespace
+    if not context.deployments("rljob-operator"):
         yield Severity.PROBLEM, "It is not installed. Install the chart: helm install rljob helm/rljob"
         return
-    if not (found := patient.operators()):
+    operators = context.operators()
+    if not operators:
         yield Severity.PROBLEM, f"No release serves {namespace}. Add it to the chart's namespaces."
-    if len(found) > 1:
-        yield Severity.PROBLEM, f"{len(found)} releases serve {namespace}. Keep one, or give each its own namespaces."
-    yield from map(_availability, found)
-
-
-def kuberay(patient: DoctorContext) -> Iterator[Finding]:
-    if patient.cluster.get("/apis/ray.io/v1") is None:
-        yield Severity.PROBLEM, "It is not installed. The README has the command."
-    elif found := patient.deployments("kuberay-operator"):
-        yield from map(_availability, found)
-    else:
-        yield Severity.UNKNOWN, "Its CRDs are here, but no Deployment has its name. A provider may run it out of sight."
-
-
-def _availability(deployment: Json) -> Finding:
-    name, namespace = deployment["metadata"]["name"], deployment["metadata"]["namespace"]
-    if deployment["status"].get("availableReplicas"):
-        return (
-            Severity.OK,
-            f"{namespace}/{name} runs {deployment['spec']['template']['spec']['containers'][0]['image']}.",
+    if len(operators) > 1:
+        yield (
+            Severity.PROBLEM,
+            f"{len(operators)} releases serve {namespace}. Keep one, or give each its own namespaces.",
         )
+    yield from map(_check_available, operators)
+
+
+def check_kuberay(context: DoctorContext) -> Iterator[Finding]:
+    """Checks that KubeRay's CRDs are installed, and that its operator is available."""
+    if context.cluster.get("/apis/ray.io/v1") is None:
+        yield Severity.PROBLEM, "It is not installed. The README has the command."
+    elif deployments := context.deployments("kuberay-operator"):
+        yield from map(_check_available, deployments)
+    else:
+        yield Severity.UNKNOWN, "Its CRDs are installed, but it has no Deployment here. A cloud provider may manage it."
+
+
+def _check_available(deployment: Json) -> Finding:
+    name = deployment["metadata"]["name"]
+    namespace = deployment["metadata"]["namespace"]
+    if deployment["status"].get("availableReplicas"):
+        image = deployment["spec"]["template"]["spec"]["containers"][0]["image"]
+        return Severity.OK, f"{namespace}/{name} runs {image}."
     return Severity.PROBLEM, f"It has no pod that is ready. See: kubectl describe deployment {name} -n {namespace}"
 
 
-def namespace(patient: DoctorContext) -> Iterator[Finding]:
-    name = patient.cluster.namespace
-    if (found := patient.cluster.get(f"/api/v1/namespaces/{name}")) is None:
+def check_namespace(context: DoctorContext) -> Iterator[Finding]:
+    """Checks that the namespace exists, and is not being deleted."""
+    name = context.cluster.namespace
+    namespace = context.cluster.get(f"/api/v1/namespaces/{name}")
+    if namespace is None:
         yield Severity.PROBLEM, f"There is no {name}. Choose one with -n, or: kubectl create namespace {name}"
-    elif found["status"].get("phase") != "Active":
+    elif namespace["status"].get("phase") != "Active":
         yield Severity.PROBLEM, f"{name} is being deleted."
     else:
         yield Severity.OK, name
 
 
-def rights(patient: DoctorContext) -> Iterator[Finding]:
-    lacking = [right for right in RIGHTS if not _may(patient, *right[:3])]
-    for _, resource, verb, use in lacking:
-        verdict = Severity.PROBLEM if use == "submit" else Severity.WARNING
-        yield verdict, f"You may not {verb} {resource} here. That is needed for {use}."
-    if not lacking:
+def check_permissions(context: DoctorContext) -> Iterator[Finding]:
+    """Reports each permission that the user lacks. Only being unable to submit a job is a problem."""
+    missing = [permission for permission in REQUIRED_PERMISSIONS if not _is_allowed(context, permission)]
+    for permission in missing:
+        severity = Severity.PROBLEM if permission.needed_for == "submit" else Severity.WARNING
+        action = f"{permission.verb} {permission.resource}"
+        yield severity, f"You may not {action} here. That is needed for {permission.needed_for}."
+    if not missing:
         yield Severity.OK, "You may use every command."
 
 
-def _may(patient: DoctorContext, group: str, resource: str, verb: str) -> bool:
-    resource, _, part = resource.partition("/")
-    about = {"namespace": patient.cluster.namespace, "group": group, "resource": resource, "subresource": part}
-    question = {"spec": {"resourceAttributes": about | {"verb": verb}}}
-    answer = patient.cluster.create("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", question)
-    return bool(answer["status"]["allowed"])
+def _is_allowed(context: DoctorContext, permission: RequiredPermission) -> bool:
+    resource, _, subresource = permission.resource.partition("/")
+    attributes = {
+        "namespace": context.cluster.namespace,
+        "group": permission.api_group,
+        "resource": resource,
+        "subresource": subresource,
+        "verb": permission.verb,
+    }
+    request = {"spec": {"resourceAttributes": attributes}}
+    review = context.cluster.create("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", request)
+    return bool(review["status"]["allowed"])
 
 
-def network(patient: DoctorContext) -> Iterator[Finding]:
-    policies = patient.cluster.items(patient.cluster.path("networkpolicies"))
-    if general := [each["metadata"]["name"] for each in policies if not each["spec"].get("podSelector")]:
-        needed = "a job allows its own traffic and DNS, and no more, so hubs and buckets need a rule of yours"
-        yield (
-            Severity.WARNING,
-            f"The NetworkPolicy {', '.join(general)} covers every pod: {needed}.",
-        )
+def check_network_policies(context: DoctorContext) -> Iterator[Finding]:
+    """Warns of NetworkPolicies that select every pod, because they may cut a job off from model hubs and buckets."""
+    policies = context.cluster.items(context.cluster.path("networkpolicies"))
+    names = [policy["metadata"]["name"] for policy in policies if not policy["spec"].get("podSelector")]
+    if names:
+        advice = "a job allows only its own traffic and DNS, so add a rule for model hubs and buckets"
+        yield Severity.WARNING, f"The NetworkPolicy {', '.join(names)} covers every pod: {advice}."
     else:
         yield Severity.OK, "No NetworkPolicy covers every pod."

@@ -1,10 +1,10 @@
-"""`rljob download`: a copy of a run's folder, in which each file is whole or absent."""
+"""`rljob download`: copies a run folder to this machine. Each file of the copy is either complete or absent."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich import progress as bars
+from rich import progress as rich_progress
 
 from rljob.storage import episodes, kept_log
 from rljob.storage.backend import Checksum, StorageBackend
@@ -31,101 +31,148 @@ from rljob_cli.jobs.runs import Run
 SMALL_FOLDERS = (kept_log.FOLDER, VIDEOS, "tensorboard", "wandb")
 
 
-def copy(run: Run, path: Path, with_episodes: bool, which: str | None) -> None:
-    source, status = run.folder.place, run.folder.status()
-    own_program = "entrypoint" in run.record.spec
-    which = which or ("latest" if own_program and CheckpointStore(run.folder).exist() else None)
-    checkpoint = _chosen(run, which) if which else None
+def copy(run: Run, path: Path, with_episodes: bool, checkpoint_name: str | None) -> None:
+    """Copies a run to `path`, or updates an earlier copy there. `checkpoint_name` is "latest", "best" or a step."""
+    source = run.folder.place
+    status = run.folder.status()
+    has_entrypoint = "entrypoint" in run.record.spec
+    if not checkpoint_name and has_entrypoint and CheckpointStore(run.folder).exist():
+        checkpoint_name = "latest"
+    checkpoint = _find_checkpoint(run, checkpoint_name) if checkpoint_name else None
     exported = status is not None and status.phase == Phase.SUCCEEDED and bool(status.export)
-    present = run.folder.names()
-    changing = {name: 0 for name in (RECORD, METRICS, EVALUATIONS, STALL) if name in present}
-    changing |= {name: size for folder in (*SMALL_FOLDERS, PROGRAM) for name, size in _under(source, folder).items()}
-    # Within one attempt, these are written once.
-    settled = (_under(source, episodes.FOLDER) if with_episodes else {}) | (_under(source, EXPORT) if exported else {})
-    expected: dict[str, Checksum] = {}
+
+    # Mutable files are copied every time. The sizes are only for the progress bar, and are 0 where unknown.
+    top_level_names = run.folder.names()
+    mutable_files = {name: 0 for name in (RECORD, METRICS, EVALUATIONS, STALL) if name in top_level_names}
+    for folder in (*SMALL_FOLDERS, PROGRAM):
+        mutable_files |= _list_files(source, folder)
+
+    # Immutable files are written only once within an attempt, so they are copied only if they are missing.
+    immutable_folders = []
+    if with_episodes:
+        immutable_folders.append(episodes.FOLDER)
+    if exported:
+        immutable_folders.append(EXPORT)
+    immutable_files: dict[str, int] = {}
+    for folder in immutable_folders:
+        immutable_files |= _list_files(source, folder)
+    checksums: dict[str, Checksum] = {}
     if checkpoint:
-        expected = {
-            f"{checkpoint.path}/{name}": each for name, each in checkpoint.manifest.files.items() if "/" not in name
+        checksums = {
+            f"{checkpoint.path}/{name}": checksum
+            for name, checksum in checkpoint.manifest.files.items()
+            if "/" not in name
         }
-        settled |= {name: each.bytes for name, each in expected.items()} | {f"{checkpoint.path}/{MANIFEST}": 0}
+        immutable_files |= {name: checksum.bytes for name, checksum in checksums.items()}
+        immutable_files[f"{checkpoint.path}/{MANIFEST}"] = 0
+
     try:
-        target = _prepare(path, run, [episodes.FOLDER] * with_episodes + [EXPORT] * exported)
-        missing = {name: size for name, size in settled.items() if not (path / name).is_file()}
-        _transfer(source, target, changing | missing | {STATUS: 0}, expected)
+        target = _prepare_target(path, run, immutable_folders)
+        missing_files = {name: size for name, size in immutable_files.items() if not (path / name).is_file()}
+        _transfer(source, target, mutable_files | missing_files | {STATUS: 0}, checksums)
     except OSError as error:
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{path} cannot be written: {error.strerror}.") from None
     terminal.say(f"Copied {run.name} to {path}")
     if exported:
         terminal.say(f"The trained model is in {path / EXPORT}", "green")
-    elif not (checkpoint or own_program) and run.record.spec["mode"] == "train":
+    elif not (checkpoint or has_entrypoint) and run.record.spec["mode"] == "train":
         terminal.notice(
             "There is no trained model until the job has succeeded. --checkpoint latest copies its weights."
         )
 
 
-def _chosen(run: Run, which: str) -> Checkpoint:
+def _find_checkpoint(run: Run, checkpoint_name: str) -> Checkpoint:
     store = CheckpointStore(run.folder)
-    found = store.all()
-    named = {str(each.step): each for each in found} | {"latest": found[-1] if found else None, "best": store.best()}
-    if (checkpoint := named.get(which)) is None:
-        has = ", ".join(name for name, each in named.items() if each) or "none"
-        raise Refusal(Reason.INVALID_OPTION, f"--checkpoint {which}: the run has {has}.")
-    return checkpoint
+    saved = store.all()
+    by_name: dict[str, Checkpoint | None] = {str(checkpoint.step): checkpoint for checkpoint in saved}
+    by_name["latest"] = saved[-1] if saved else None
+    by_name["best"] = store.best()
+    if (requested := by_name.get(checkpoint_name)) is None:
+        available = ", ".join(name for name, checkpoint in by_name.items() if checkpoint) or "none"
+        raise Refusal(Reason.INVALID_OPTION, f"--checkpoint {checkpoint_name}: the run has {available}.")
+    return requested
 
 
-def _under(source: StorageBackend, folder: str) -> dict[str, int]:
-    """A model's configuration comes last, since nothing loads a folder without it."""
-    ordered = sorted(source.sizes(folder).items(), key=lambda each: (each[0].endswith("config.json"), each[0]))
-    return {f"{folder}/{name}": size for name, size in ordered}
+def _list_files(source: StorageBackend, folder: str) -> dict[str, int]:
+    """Returns the size of each file under a folder, by its path from the run folder, in the order for copying.
+
+    A model's config.json comes last, so that no library can load a model whose copy is incomplete.
+    """
+    sizes = source.sizes(folder)
+    names = sorted(sizes, key=lambda name: (name.endswith("config.json"), name))
+    return {f"{folder}/{name}": sizes[name] for name in names}
 
 
-def _prepare(path: Path, run: Run, refreshed: list[str]) -> Volume:
-    """A later attempt trains steps again, and makes another model. So what is `refreshed` may have to go first."""
-    target, attempts = Volume(str(path), lambda: None), sorted(run.folder.attempts())
-    # Each attempt leaves a random mark, so another run in the same place has another.
-    identity = [
-        run.folder.uri,
-        *(run.folder.content(f"attempts/{each}").decode(errors="replace") for each in attempts[:1]),
-    ]
+def _prepare_target(path: Path, run: Run, immutable_folders: list[str]) -> Volume:
+    """Checks that `path` is empty or holds a copy of this run, and removes the files that are out of date.
+
+    A later attempt repeats some steps and exports another model. A marker file therefore records the attempt from
+    which each of `immutable_folders` was copied.
+    """
+    target = Volume(str(path), lambda: None)
+    attempts = sorted(run.folder.attempts())
+    # Each attempt stores a random token, so the first one distinguishes this run from another at the same URI.
+    run_identity = [run.folder.uri]
+    if attempts:
+        run_identity.append(run.folder.content(f"attempts/{attempts[0]}").decode(errors="replace"))
     try:
-        mark = json.loads((path / DOWNLOAD_MARK).read_bytes())
+        marker = json.loads((path / DOWNLOAD_MARK).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        mark = {"version": 1, "attempts": {}}
-    present = set(target.names())
-    if path.is_file() or (present and mark.get("run") != identity) or present & {"attempts", LOCK}:
+        marker = {"version": 1, "attempts": {}}
+    existing_names = set(target.names())
+    was_trained_in = bool(existing_names & {"attempts", LOCK})
+    if path.is_file() or (existing_names and marker.get("run") != run_identity) or was_trained_in:
         raise Refusal(
             Reason.FOLDER_IN_USE, f"{path} holds something other than a copy of this run. Choose another --output."
         )
     target.sweep(lambda: None)
-    for folder in refreshed:
-        if mark["attempts"].get(folder, attempts[-1:]) != attempts[-1:]:
-            theirs = _under(run.folder.place, folder)
-            newest = max((episodes.step_of(Path(name).name) or 0 for name in theirs), default=0)
-            for name in _under(target, folder):
-                if name in theirs or (episodes.step_of(Path(name).name) or 0) > newest:
-                    target.remove(name)
-        mark["attempts"][folder] = attempts[-1:]
-    target.write(DOWNLOAD_MARK, [json.dumps(mark | {"run": identity}).encode()])
+    last_attempt = attempts[-1:]  # The marker stores this as a list, which is empty if there is no attempt.
+    for folder in immutable_folders:
+        if marker["attempts"].get(folder, last_attempt) != last_attempt:
+            _remove_outdated_files(run.folder.place, target, folder)
+        marker["attempts"][folder] = last_attempt
+    target.write(DOWNLOAD_MARK, [json.dumps(marker | {"run": run_identity}).encode()])
     return target
 
 
-def _transfer(source: StorageBackend, target: Volume, sizes: dict[str, int], expected: dict[str, Checksum]) -> None:
-    def counted(name: str) -> Iterator[bytes]:
-        for piece in source.read(name):
-            bar.advance(task, len(piece))
-            yield piece
+def _remove_outdated_files(source: StorageBackend, target: Volume, folder: str) -> None:
+    """Removes the copied files that the source may have rewritten, and episodes after the source's newest step."""
+    source_files = _list_files(source, folder)
+    newest_step = max((episodes.step_of(Path(name).name) or 0 for name in source_files), default=0)
+    for name in _list_files(target, folder):
+        if name in source_files or (episodes.step_of(Path(name).name) or 0) > newest_step:
+            target.remove(name)
 
-    columns = bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
-    with bars.Progress(*columns, console=terminal.err, transient=True, disable=not terminal.err.is_terminal) as bar:
-        task = bar.add_task("", total=sum(sizes.values()))
+
+def _transfer(source: StorageBackend, target: Volume, sizes: dict[str, int], checksums: dict[str, Checksum]) -> None:
+    """Copies the files in `sizes` in order, and verifies those in `checksums`.
+
+    A file that has disappeared from the source is skipped, unless it belongs to the export or to a checkpoint.
+    """
+
+    def read_with_progress(name: str) -> Iterator[bytes]:
+        for chunk in source.read(name):
+            bar.advance(bar_task, len(chunk))
+            yield chunk
+
+    with rich_progress.Progress(
+        rich_progress.BarColumn(),
+        rich_progress.DownloadColumn(),
+        rich_progress.TransferSpeedColumn(),
+        rich_progress.TimeRemainingColumn(),
+        console=terminal.err,
+        transient=True,
+        disable=not terminal.err.is_terminal,
+    ) as bar:
+        bar_task = bar.add_task("", total=sum(sizes.values()))
         for name in sizes:
             try:
-                written = target.write(name, counted(name))
+                actual_checksum = target.write(name, read_with_progress(name))
             except FileNotFoundError:
                 if name.startswith((EXPORT, "checkpoints")):
                     raise Failure(Reason.READ_FAILED, f"The job removed {name} meanwhile. Download it again.") from None
                 continue
-            if expected.get(name, written) != written:
+            if name in checksums and checksums[name] != actual_checksum:
                 target.remove(name)
                 raise Failure(
                     Reason.CHECKPOINT_DAMAGED, f"{name} does not match its checksum. Choose another --checkpoint."

@@ -1,4 +1,4 @@
-"""`rljob episodes`."""
+"""`rljob episodes`: prints the episodes that a run has stored."""
 
 import itertools
 import json
@@ -17,29 +17,33 @@ from rljob_api.status import plain
 from rljob_cli import terminal
 from rljob_cli.jobs.runs import Run
 
-SHOWN_CHARACTERS = 20_000
+MAX_MESSAGE_CHARACTERS = 20_000
+MAX_STEP = 2**31
 
 
 @dataclass(frozen=True)
-class Filter:
+class EpisodeFilter:
+    """The conditions that an episode must meet to be printed. None means that there is no condition."""
+
     steps: range
     split: str | None = None
     environment: str | None = None
     stop_reason: str | None = None
     min_reward: float | None = None
     max_reward: float | None = None
-    faults: bool = False
+    only_faults: bool = False
     contains: str | None = None
     part: str | None = None
-    """The label of a part of the reward. The bounds then apply to that part."""
+    """The label of a part of the reward. `min_reward` and `max_reward` then apply to that part."""
 
-    def passes(self, episode: Json) -> bool:
+    def matches(self, episode: Json) -> bool:
+        """Checks every condition except `steps` and `split`, which select whole files."""
         reward = episode["rewards"].get(self.part) if self.part else episode["reward"]
-        texts = (text.casefold() for text in (episode.get("error", ""), *map(_text_of, episode["messages"])))
+        texts = (text.casefold() for text in (episode.get("error", ""), *map(_message_text, episode["messages"])))
         return (
             self.environment in (None, episode["environment"])
             and self.stop_reason in (None, episode["stopReason"])
-            and (episode["reward"] is None or not self.faults)
+            and (episode["reward"] is None or not self.only_faults)
             and (reward is not None or not self.part)
             and (self.min_reward is None or (reward is not None and reward >= self.min_reward))
             and (self.max_reward is None or (reward is not None and reward <= self.max_reward))
@@ -47,73 +51,105 @@ class Filter:
         )
 
 
-def steps_in(text: str | None) -> range:
-    if not (match := re.fullmatch(r"([0-9]{0,10})(-?)([0-9]{0,10})", text or "-")) or (match[3] and not match[2]):
+def parse_step_range(text: str | None) -> range:
+    """Parses the --step option, which is "12", "10-20", "10-" or "-20". Without the option, all steps match."""
+    match = re.fullmatch(r"(?P<first>[0-9]{0,10})(?P<dash>-?)(?P<last>[0-9]{0,10})", text or "-")
+    if not match or (match["last"] and not match["dash"]):
         raise Refusal(Reason.INVALID_OPTION, f"--step {text}: write it as 12, 10-20 or 10-")
-    return range(int(match[1] or 0), int(match[3] or 2**31 if match[2] else match[1]) + 1)
+    first = int(match["first"] or 0)
+    last = int(match["last"] or MAX_STEP) if match["dash"] else first
+    return range(first, last + 1)
 
 
-def show(run: Run, wanted: Filter, limit: int, as_json: bool) -> None:
-    names = [each["name"] for each in run.record.spec["environments"]]
-    if wanted.environment not in (None, *names):
-        raise Refusal(Reason.INVALID_OPTION, f"--environment {wanted.environment}: the run has {', '.join(names)}.")
-    if wanted.part:
-        _require_part(run, wanted.part)
+def show(run: Run, episode_filter: EpisodeFilter, limit: int, as_json: bool) -> None:
+    """Prints up to `limit` matching episodes, or all of them if `limit` is 0."""
+    names = [environment["name"] for environment in run.record.spec["environments"]]
+    if episode_filter.environment not in (None, *names):
+        raise Refusal(
+            Reason.INVALID_OPTION, f"--environment {episode_filter.environment}: the run has {', '.join(names)}."
+        )
+    if episode_filter.part:
+        _require_reward_part(run, episode_filter.part)
     count = 0
-    for episode in itertools.islice(_matching(run, wanted), limit or None):
+    for episode in itertools.islice(_matching_episodes(run, episode_filter), limit or None):
         if as_json:
             print(json.dumps(episode))
         else:
-            terminal.out.print(Text("\n" * bool(count)) + _drawn(episode))
+            separator = Text("\n" if count else "")
+            terminal.out.print(separator + _render_episode(episode))
         count += 1
     if not count:
         terminal.notice("No episode matches.")
 
 
-def _require_part(run: Run, part: str) -> None:
+def _require_reward_part(run: Run, part: str) -> None:
+    """Raises `Refusal` if the spec shows that no reward of the run has a part with this label."""
     environments = run.record.spec["environments"]
-    datasets = [DatasetSpec.model_validate(each["dataset"]) for each in environments if "dataset" in each]
+    datasets = [
+        DatasetSpec.model_validate(environment["dataset"]) for environment in environments if "dataset" in environment
+    ]
     labels = dict.fromkeys(label for dataset in datasets for label in dataset.reward_labels)
-    # Only its verifiers know an agent's parts.
-    if part not in labels and not any("agent" in each for each in environments):
+    # The parts of an agent's reward are named by its tasks' verifiers, so the spec does not list them.
+    if part not in labels and not any("agent" in environment for environment in environments):
         raise Refusal(
             Reason.INVALID_OPTION, f"--part {part}: the run's rewards have the parts {', '.join(labels) or 'none'}."
         )
 
 
-def _matching(run: Run, wanted: Filter) -> Iterator[Json]:
-    steps = {name: step for name in run.folder.names(episodes.FOLDER) if (step := episodes.step_of(name)) is not None}
-    for name in sorted(steps, key=lambda name: (-steps[name], not name.startswith("train"))):
-        if steps[name] in wanted.steps and name.startswith(wanted.split or ""):
-            yield from filter(wanted.passes, run.lines(f"{episodes.FOLDER}/{name}"))
+def _matching_episodes(run: Run, episode_filter: EpisodeFilter) -> Iterator[Json]:
+    """Yields the matching episodes from the newest step backwards, with a step's training before its evaluation."""
+    step_by_file = {}
+    for name in run.folder.names(episodes.FOLDER):
+        if (step := episodes.step_of(name)) is not None:
+            step_by_file[name] = step
+    for name in sorted(step_by_file, key=lambda name: (-step_by_file[name], not name.startswith("train"))):
+        if step_by_file[name] in episode_filter.steps and name.startswith(episode_filter.split or ""):
+            yield from filter(episode_filter.matches, run.read_jsonl(f"{episodes.FOLDER}/{name}"))
 
 
-def _drawn(episode: Json) -> Text:
-    reward = episode["reward"]
-    parts = ", ".join(f"{name} {value:.3g}" for name, value in episode["rewards"].items() if value is not None)
-    score = "fault" if reward is None else f"reward {reward:.3g}" + f" ({parts})" * bool(parts)
-    where = f"step {episode['step']} {episode['split']}  {episode['environment']}  {episode['task']}"
-    where += f" (id {episode['rowId']})" if "rowId" in episode else ""
-    length = f"{episode['tokens']} tokens" if episode["messages"] else f"{episode['turns']} turns"
-    title = f"{where}  {score}  {episode['stopReason']}, {length}"
-    lines = [Text(plain(title).replace("\n", " "), "bold")]
-    replies = [place for place, message in enumerate(episode["messages"]) if message["role"] == "assistant"]
-    sampled = replies[max(len(replies) - episode["turns"], 0) :]
-    for place, message in enumerate(episode["messages"]):
-        lines.append(_quoted(message["role"], _text_of(message), "cyan" if place in sampled else ""))
+def _render_episode(episode: Json) -> Text:
+    """Returns an episode's title and transcript, with the replies that the model sampled in colour."""
+    blocks = [Text(plain(_episode_title(episode)).replace("\n", " "), "bold")]
+    # The model's replies are the last of the assistant's messages. Any before them are examples in the prompt.
+    assistant_indexes = [index for index, message in enumerate(episode["messages"]) if message["role"] == "assistant"]
+    sampled_indexes = assistant_indexes[max(len(assistant_indexes) - episode["turns"], 0) :]
+    for index, message in enumerate(episode["messages"]):
+        blocks.append(
+            _render_block(message["role"], _message_text(message), "cyan" if index in sampled_indexes else "")
+        )
     if "reference" in episode:
-        lines.append(_quoted("reference", episode["reference"], "green"))
-    lines += [_quoted(name, text, "dim") for name, text in episode.get("outputs", {}).items()]
-    return Text("\n").join(lines + [_quoted("error", episode.get("error", ""), "red")] * ("error" in episode))
+        blocks.append(_render_block("reference", episode["reference"], "green"))
+    blocks += [_render_block(name, text, "dim") for name, text in episode.get("outputs", {}).items()]
+    if "error" in episode:
+        blocks.append(_render_block("error", episode["error"], "red"))
+    return Text("\n").join(blocks)
 
 
-def _quoted(speaker: str, text: str, style: str) -> Text:
-    """Behind the margin, no text can pass for another speaker's or another episode."""
-    body = plain(text.expandtabs(), SHOWN_CHARACTERS).replace("\n", f"\n{'':10} | ")
-    return Text.assemble((f"{plain(speaker, 10).replace(chr(10), ' '):>10} | ", "dim"), (body, style))
+def _episode_title(episode: Json) -> str:
+    origin = f"step {episode['step']} {episode['split']}  {episode['environment']}  {episode['task']}"
+    if "rowId" in episode:
+        origin += f" (id {episode['rowId']})"
+    parts = ", ".join(f"{name} {value:.3g}" for name, value in episode["rewards"].items() if value is not None)
+    if episode["reward"] is None:
+        score = "fault"
+    elif parts:
+        score = f"reward {episode['reward']:.3g} ({parts})"
+    else:
+        score = f"reward {episode['reward']:.3g}"
+    length = f"{episode['tokens']} tokens" if episode["messages"] else f"{episode['turns']} turns"
+    return f"{origin}  {score}  {episode['stopReason']}, {length}"
 
 
-def _text_of(message: Json) -> str:
-    content, calls = message.get("content") or "", message.get("tool_calls", [])
-    pieces = [content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)]
-    return "\n".join(filter(None, pieces + [json.dumps(call, ensure_ascii=False) for call in calls]))
+def _render_block(label: str, text: str, style: str) -> Text:
+    """Indents every line of `text` behind a margin, so that it cannot pose as another speaker or another episode."""
+    single_line_label = plain(label, 10).replace("\n", " ")
+    body = plain(text.expandtabs(), MAX_MESSAGE_CHARACTERS).replace("\n", f"\n{'':10} | ")
+    return Text.assemble((f"{single_line_label:>10} | ", "dim"), (body, style))
+
+
+def _message_text(message: Json) -> str:
+    """Returns a chat message's content, followed by its tool calls as JSON."""
+    content = message.get("content") or ""
+    parts = [content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)]
+    parts += [json.dumps(call, ensure_ascii=False) for call in message.get("tool_calls", [])]
+    return "\n".join(part for part in parts if part)

@@ -1,4 +1,4 @@
-"""`rljob runs`."""
+"""`rljob runs`: lists the runs that are stored in a namespace."""
 
 import json
 
@@ -11,32 +11,33 @@ from rljob_api.kept import KeptRun
 from rljob_api.status import now, plain
 from rljob_cli import terminal
 from rljob_cli.cluster import KubeClient
-from rljob_cli.jobs import kept
-from rljob_cli.jobs.summary import duration
+from rljob_cli.jobs import stored_runs
+from rljob_cli.jobs.summary import format_duration
 
 DELETED = "Deleted"
 COLUMNS = ("NAME", "ID", "JOB", "SAVED", "MODEL", "SIZE", "AGE", "WHERE")
 
 
 def show(cluster: KubeClient, as_json: bool) -> None:
-    jobs = {job["metadata"]["uid"] for job in cluster.items(cluster.path(PLURAL))}
-    found = kept.in_namespace(cluster)
-    entries = [_entry(run, holder, run.uid in jobs) for run, holder in found]
+    job_uids = {job["metadata"]["uid"] for job in cluster.items(cluster.path(PLURAL))}
+    runs = stored_runs.list_runs(cluster)
+    entries = [_json_entry(run, holder, job_exists=run.uid in job_uids) for run, holder in runs]
     if as_json:
         print(json.dumps(entries, indent=2))
     elif not entries:
         terminal.notice(f"The namespace {cluster.namespace} has no stored run.")
     else:
         table = Table(*COLUMNS, box=None, pad_edge=False)
-        for (run, _), entry in zip(found, entries, strict=True):
-            table.add_row(*(Text(plain(cell, 600)) for cell in _cells(run, entry)))
-        terminal.out.width = max(terminal.out.width, 2000)  # A name or a path is of use only in one piece.
+        for (run, _), entry in zip(runs, entries, strict=True):
+            table.add_row(*(Text(plain(cell, 600)) for cell in _table_cells(run, entry)))
+        terminal.out.width = max(terminal.out.width, 2000)  # Never wrap or cut a name or a path.
         with terminal.out.capture() as captured:
             terminal.out.print(table)
         print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def _entry(run: KeptRun, holder: Json, job_exists: bool) -> Json:
+def _json_entry(run: KeptRun, holder: Json, job_exists: bool) -> Json:
+    """Returns a run as `-o json` prints it. `holder` is the claim or ConfigMap that carries the run's record."""
     return {
         "name": run.name,
         "id": run.id,
@@ -50,7 +51,7 @@ def _entry(run: KeptRun, holder: Json, job_exists: bool) -> Json:
     }
 
 
-def _cells(run: KeptRun, entry: Json) -> list[str]:
+def _table_cells(run: KeptRun, entry: Json) -> list[str]:
     return [
         run.name,
         run.id,
@@ -58,6 +59,6 @@ def _cells(run: KeptRun, entry: Json) -> list[str]:
         f"step {run.saved_step}" if run.saved_step else "-",
         "yes" if run.exported else "-",
         entry["claimSize"] or "-",
-        duration((now() - run.created).total_seconds()),
+        format_duration((now() - run.created).total_seconds()),
         run.launch.uri,
     ]

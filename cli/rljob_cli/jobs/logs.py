@@ -1,4 +1,4 @@
-"""`rljob logs`."""
+"""`rljob logs`: prints the log of a job's driver or preflight. A log is identified by its attempt and its role."""
 
 import time
 from dataclasses import dataclass
@@ -8,63 +8,71 @@ from rljob_api.logs import LONGEST_ENTRY
 from rljob_api.reasons import Reason
 from rljob_api.status import plain
 from rljob_cli import terminal
-from rljob_cli.jobs.job import JobView
+from rljob_cli.jobs.view import JobView
 
 
 @dataclass(frozen=True)
 class LogOptions:
+    """The command-line options of `rljob logs`."""
+
     attempt: int | None
     preflight: bool
     follow: bool
     tail: int | None
 
 
-def show(job: JobView, wish: LogOptions) -> None:
-    if not (found := _matching(job, wish)) and wish.attempt and not wish.preflight:
-        found = [(wish.attempt, "driver")]  # The status forgets old attempts sooner than the folder does.
-    if not found and not wish.follow:
+def show(job: JobView, options: LogOptions) -> None:
+    """Prints the newest readable log that matches the options, and with --follow also those that come after it."""
+    logs = _matching_logs(job, options)
+    if not logs and options.attempt and not options.preflight:
+        logs = [(options.attempt, "driver")]  # The status drops old attempts whose logs the folder still has.
+    if not logs and not options.follow:
         status = job.overview().status
         raise Refusal(Reason.NO_LOG, f"There is no such log. The job's phase is {status.phase}. {status.message or ''}")
-    for each in reversed(found):
+    for attempt, role in reversed(logs):
         try:
-            _print(job, *each, wish.follow, wish.tail)
+            _print_log(job, attempt, role, follow=options.follow, tail=options.tail)
             break
-        except Refusal:  # An attempt may end before its driver starts.
-            if each == found[0]:
+        except Refusal:  # The attempt may have ended before its driver started, so try the previous log.
+            if (attempt, role) == logs[0]:
                 raise
-    if wish.follow and not (found and (wish.attempt or wish.preflight)):
-        _follow(job, wish, found[-1] if found else (0, ""))
+    printed_requested_log = bool(logs and (options.attempt or options.preflight))
+    if options.follow and not printed_requested_log:
+        _follow_later_logs(job, options, last_printed=logs[-1] if logs else (0, ""))
 
 
-def _follow(job: JobView, wish: LogOptions, shown: tuple[int, str]) -> None:
+def _follow_later_logs(job: JobView, options: LogOptions, last_printed: tuple[int, str]) -> None:
+    """Follows each log after `last_printed` as it appears, until the job has settled."""
     while True:
-        at_rest = job.overview().at_rest
-        for attempt, role in _matching(job, wish):
-            if _order(attempt, role) > _order(*shown):
+        settled = job.overview().settled
+        for attempt, role in _matching_logs(job, options):
+            if _chronological_key(attempt, role) > _chronological_key(*last_printed):
                 terminal.notice(f"The {role} of attempt {attempt}:")
-                _print(job, *(shown := (attempt, role)), True, None)
-        if at_rest:
+                last_printed = (attempt, role)
+                _print_log(job, attempt, role, follow=True, tail=None)
+        if settled:
             return
         time.sleep(1)
 
 
-def _matching(job: JobView, wish: LogOptions) -> list[tuple[int, str]]:
+def _matching_logs(job: JobView, options: LogOptions) -> list[tuple[int, str]]:
     return [
         (attempt, role)
-        for attempt, role in job.logged()
-        if wish.attempt in (None, attempt) and (role == "preflight" or not wish.preflight)
+        for attempt, role in job.available_logs()
+        if options.attempt in (None, attempt) and (role == "preflight" or not options.preflight)
     ]
 
 
-def _order(attempt: int, role: str) -> tuple[int, bool]:
+def _chronological_key(attempt: int, role: str) -> tuple[int, bool]:
+    """Orders logs by attempt, with an attempt's preflight before its driver."""
     return attempt, role == "driver"
 
 
-def _print(job: JobView, attempt: int, role: str, follow: bool, tail: int | None) -> None:
+def _print_log(job: JobView, attempt: int, role: str, follow: bool, tail: int | None) -> None:
     try:
-        for line in job.log(attempt, role, follow, tail):
+        for line in job.read_log(attempt, role, follow=follow, tail=tail):
             print(plain(line.decode(errors="replace").expandtabs(), 10 * LONGEST_ENTRY), flush=follow)
     except Refusal as refusal:
         if not follow:
             raise
-        terminal.notice(refusal.message)  # An attempt may end before its driver starts.
+        terminal.notice(refusal.message)  # The attempt may have ended before its driver started.

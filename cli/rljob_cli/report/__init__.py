@@ -1,1 +1,1 @@
-"""`rljob report`: one HTML page that needs nothing beside it."""
+"""`rljob report`: writes a self-contained HTML page with the curves and episodes of one or more runs."""

@@ -1,4 +1,4 @@
-"""A run's metrics as curves with a bounded number of points."""
+"""Turns a run's metrics into curves with a bounded number of points."""
 
 import math
 import statistics
@@ -8,21 +8,27 @@ from collections.abc import Iterable
 from rljob.telemetry.flatten import numbers
 from rljob_api.base import Json
 
-MOST_POINTS = 400
+MAX_POINTS = 400
 Point = tuple[float, float]
+"""A step and a value."""
 
 
-def of(lines: Iterable[Json]) -> dict[str, list[Point]]:
-    """By the path of each figure, such as environments/gsm8k/reward."""
-    found: dict[str, list[Point]] = defaultdict(list)
-    for line in lines:
-        for name, value in numbers(line | {"step": None, "evaluation": None}).items():
-            found[name].append((line["step"], value))
-    return found
+def from_metrics(entries: Iterable[Json]) -> dict[str, list[Point]]:
+    """Returns a curve for each metric in a metrics file, by the metric's path, such as environments/gsm8k/reward."""
+    curves: dict[str, list[Point]] = defaultdict(list)
+    for entry in entries:
+        for name, value in numbers(entry | {"step": None, "evaluation": None}).items():
+            curves[name].append((entry["step"], value))
+    return curves
 
 
-def thinned(points: list[Point]) -> list[Point]:
-    """Means of neighbours, since picking some would hide a rare spike altogether."""
-    size = math.ceil(len(points) / MOST_POINTS)
-    batches = (points[start : start + size] for start in range(0, len(points), size))
-    return [(batch[-1][0], float(f"{statistics.fmean(value for _, value in batch):.5g}")) for batch in batches]
+def downsample(points: list[Point]) -> list[Point]:
+    """Reduces a curve to at most MAX_POINTS by averaging neighbours. Dropping points could hide a rare spike."""
+    bucket_size = math.ceil(len(points) / MAX_POINTS)
+    averaged = []
+    for start in range(0, len(points), bucket_size):
+        bucket = points[start : start + bucket_size]
+        last_step, _ = bucket[-1]
+        mean = statistics.fmean(value for _, value in bucket)
+        averaged.append((last_step, float(f"{mean:.5g}")))
+    return averaged

@@ -1,155 +1,209 @@
-// The episode browser: a list of groups, and one group's members side by side.
+// The episode browser: a list of groups with filters, and the episodes of the selected group side by side.
+// A "group" here is the summary that episodes.py writes. Its episodes are at index `place` in the pack `pack`.
 
-const ROWS = 40;
-const KINDS = {
+const GROUPS_PER_PAGE = 40;
+const GROUP_FILTERS = {
   "all groups": () => true,
   "rewards differ": (group) => group.varied,
   "rewards are equal": (group) => !group.varied && group.reward != null,
   "with faults": (group) => group.faults > 0,
 };
-const ORDERS = {
+// Groups without a reward come last. For two of them the difference is NaN, which `|| 0` turns into a tie.
+const GROUP_ORDERS = {
   "newest first": (a, b) => b.step - a.step,
   "oldest first": (a, b) => a.step - b.step,
   "lowest reward": (a, b) => (a.reward ?? Infinity) - (b.reward ?? Infinity) || 0,
   "highest reward": (a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0,
 };
 
-async function unpack(number) {
-  const text = atob(document.getElementById(`pack-${number}`).textContent);
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+// Decompresses a pack that is embedded in the page, and returns the episodes of each of its groups.
+async function loadPack(packNumber) {
+  const binary = atob(document.getElementById(`pack-${packNumber}`).textContent);
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < binary.length; index++) bytes[index] = binary.charCodeAt(index);
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-function textOf(message) {
-  const { role, content, ...rest } = message;
-  const parts = [content ?? "", ...(Object.keys(rest).length ? [rest] : [])];
+// Returns a chat message's content, followed by its other fields, such as tool calls, as JSON.
+function messageText(message) {
+  const { role, content, ...otherFields } = message;
+  const parts = [content ?? ""];
+  if (Object.keys(otherFields).length) parts.push(otherFields);
   return parts.map((part) => (typeof part === "string" ? part : JSON.stringify(part))).join("\n");
 }
 
-// The model's own replies are the last of the assistant's messages. Any before them are examples in the prompt.
-function repliesOf(episode) {
-  const places = episode.messages.flatMap((message, place) => (message.role === "assistant" ? [place] : []));
-  return places.slice(Math.max(places.length - episode.turns, 0));
+// Returns the indexes of the messages that the model sampled. They are the last of the assistant's messages,
+// and any before them are examples in the prompt.
+function replyIndexes(episode) {
+  const indexes = episode.messages.flatMap((message, index) => (message.role === "assistant" ? [index] : []));
+  return indexes.slice(Math.max(indexes.length - episode.turns, 0));
 }
 
-function sharedLength(members) {
-  const [first] = members;
-  const limit = members.reduce((least, each) => Math.min(least, repliesOf(each)[0] ?? each.messages.length), Infinity);
-  const same = (place) => members.every((each) => textOf(each.messages[place]) === textOf(first.messages[place]));
+// Returns the number of messages before the first reply that are the same in all of the episodes.
+function sharedPromptLength(episodes) {
+  const promptLengths = episodes.map((episode) => replyIndexes(episode)[0] ?? episode.messages.length);
+  const maxLength = promptLengths.reduce((min, length) => Math.min(min, length), Infinity);
+  const isShared = (index) =>
+    episodes.every((episode) => messageText(episode.messages[index]) === messageText(episodes[0].messages[index]));
   let length = 0;
-  while (length < limit && same(length)) length++;
+  while (length < maxLength && isShared(length)) length++;
   return length;
 }
 
-function messageView(episode, place, replies) {
-  const text = textOf(episode.messages[place]);
-  const turn = replies.indexOf(place);
-  const given = [...text].slice(0, episode.prefilled?.[turn] ?? 0).join("");
-  const trained = episode.split === "train" && episode.reward != null;
-  const reward = episode.turnRewards?.[turn];
-  const sampled = html("mark", { class: trained ? "trained" : "untrained" }, visible(text.slice(given.length)));
+// Renders one message. If its index is in `replies`, the part that the model sampled is highlighted.
+function messageView(episode, index, replies) {
+  const message = episode.messages[index];
+  const text = messageText(message);
+  const turn = replies.indexOf(index);
+  const prefilled = [...text].slice(0, episode.prefilled?.[turn] ?? 0).join("");
+  const isTrained = episode.split === "train" && episode.reward != null;
+  const turnReward = episode.turnRewards?.[turn];
+  const sampled = html("mark", { class: isTrained ? "trained" : "untrained" }, escapeInvisible(text.slice(prefilled.length)));
   return html("div", { class: "message" },
-    html("small", {}, episode.messages[place].role, reward == null ? null : ` · reward ${figure(reward)}`),
-    html("pre", {}, turn < 0 ? visible(text) : [visible(given), sampled]));
+    html("small", {}, message.role, turnReward == null ? null : ` · reward ${formatNumber(turnReward)}`),
+    html("pre", {}, turn < 0 ? escapeInvisible(text) : [escapeInvisible(prefilled), sampled]));
 }
 
-function memberView(episode, from, mean) {
-  const lean = episode.reward == null ? "fault" : episode.reward > mean + 1e-9 ? "above" : episode.reward < mean - 1e-9 ? "below" : "";
-  const parts = Object.entries(episode.rewards).map(([name, value]) => `${name} ${figure(value)}`);
-  const replies = repliesOf(episode);
-  return html("article", { class: lean },
+// Returns the CSS class that shows how an episode's reward compares with the mean of its group.
+function rewardClass(reward, meanReward) {
+  if (reward == null) return "fault";
+  if (reward > meanReward + 1e-9) return "above";
+  if (reward < meanReward - 1e-9) return "below";
+  return "";
+}
+
+// Renders one episode's column, without the first `promptLength` messages, which its group shares.
+function episodeView(episode, promptLength, meanReward) {
+  const rewardParts = Object.entries(episode.rewards).map(([name, value]) => `${name} ${formatNumber(value)}`);
+  const replies = replyIndexes(episode);
+  const length = episode.messages.length ? `${formatCount(episode.tokens)} tokens` : `${formatCount(episode.turns)} turns`;
+  return html("article", { class: rewardClass(episode.reward, meanReward) },
     html("header", {},
-      html("b", {}, episode.reward == null ? "fault" : figure(episode.reward)),
-      html("small", {}, `${episode.stopReason} · ${episode.messages.length ? `${count(episode.tokens)} tokens` : `${count(episode.turns)} turns`}`)),
-    parts.length > 0 && html("small", {}, parts.join(" · ")),
-    episode.error != null && html("pre", { class: "error" }, visible(episode.error)),
-    episode.messages.slice(from).map((_, index) => messageView(episode, from + index, replies)));
+      html("b", {}, episode.reward == null ? "fault" : formatNumber(episode.reward)),
+      html("small", {}, `${episode.stopReason} · ${length}`)),
+    rewardParts.length > 0 && html("small", {}, rewardParts.join(" · ")),
+    episode.error != null && html("pre", { class: "error" }, escapeInvisible(episode.error)),
+    episode.messages.slice(promptLength).map((_, offset) => messageView(episode, promptLength + offset, replies)));
 }
 
-function groupView(group, members) {
-  const shared = sharedLength(members);
-  const rewards = members.map((each) => each.reward).filter((reward) => reward != null);
-  const mean = rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length;
+// Renders a group: its title, the prompt that its episodes share, the reference answer, and the episodes.
+function groupView(group, episodes) {
+  const [first] = episodes;
+  const promptLength = sharedPromptLength(episodes);
+  const rewards = episodes.map((episode) => episode.reward).filter((reward) => reward != null);
+  const meanReward = rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length;
+  const stepLabel = group.split === "eval" ? "Held out after step" : "Step";
+  const referenceLabel = first.rowId == null ? "Reference" : `Reference of ${escapeInvisible(first.rowId)}`;
   return [
-    html("h3", {}, `${group.split === "eval" ? "Held out after step" : "Step"} ${group.step} · ${group.environment} · ${visible(group.task)}`),
-    html("div", { class: "prompt" }, members[0].messages.slice(0, shared).map((_, place) => messageView(members[0], place, []))),
-    members[0].reference != null && html("p", { class: "reference" }, `Reference${members[0].rowId == null ? "" : ` of ${visible(String(members[0].rowId))}`}: ${visible(members[0].reference)}`),
-    html("div", { class: "members" }, members.map((each) => memberView(each, shared, mean))),
+    html("h3", {}, `${stepLabel} ${group.step} · ${group.environment} · ${escapeInvisible(group.task)}`),
+    html("div", { class: "prompt" }, first.messages.slice(0, promptLength).map((_, index) => messageView(first, index, []))),
+    first.reference != null && html("p", { class: "reference" }, `${referenceLabel}: ${escapeInvisible(first.reference)}`),
+    html("div", { class: "members" }, episodes.map((episode) => episodeView(episode, promptLength, meanReward))),
   ];
 }
 
-// Stops early if the question has changed meanwhile.
-async function containing(groups, words, isCurrent) {
-  const found = [];
-  for (const [number, own] of Map.groupBy(groups, (group) => group.pack)) {
-    const pack = await unpack(number);
+// Returns the groups in which a message or an error contains the lower-case text.
+// The search stops early once isCurrent() is false, which means that the filters have changed.
+async function searchGroups(groups, searchText, isCurrent) {
+  const containsText = (episode) =>
+    [episode.error ?? "", ...episode.messages.map(messageText)].some((text) => text.toLowerCase().includes(searchText));
+  const matches = [];
+  for (const [packNumber, packGroups] of Map.groupBy(groups, (group) => group.pack)) {
+    const pack = await loadPack(packNumber);
     if (!isCurrent()) break;
-    const has = (episode) => [episode.error ?? "", ...episode.messages.map(textOf)].some((text) => text.toLowerCase().includes(words));
-    for (const group of own) if (pack[group.place].some(has)) found.push(group);
+    for (const group of packGroups) {
+      if (pack[group.place].some(containsText)) matches.push(group);
+    }
   }
-  return found;
+  return matches;
+}
+
+// Returns the form with the browser's filters. A drop-down that offers no choice is hidden.
+function filterForm(runs, onInput) {
+  const groups = runs.flatMap((run) => run.groups);
+  const select = (name, options) =>
+    html("select", { name, "aria-label": name, hidden: options.length < 2 ? "" : null },
+      options.map((option) => html("option", {}, option)));
+  const selectWithAny = (name, values) => select(name, [`any ${name}`, ...unique(values).sort()]);
+  return html("form", { input: onInput, submit: (event) => event.preventDefault() },
+    select("run", runs.map((run) => run.name)),
+    select("split", unique(groups.map((group) => group.split)).sort().reverse()),
+    selectWithAny("environment", groups.map((group) => group.environment)),
+    select("kind", Object.keys(GROUP_FILTERS)),
+    selectWithAny("stop reason", groups.flatMap((group) => group.ends)),
+    select("order", Object.keys(GROUP_ORDERS)),
+    html("input", { name: "step", type: "number", min: 0, placeholder: "step", "aria-label": "step" }),
+    html("input", { name: "text", type: "search", placeholder: "text in an episode", "aria-label": "text" }));
+}
+
+// Checks a group against every field of the filter form except the text, which needs the group's pack.
+function matchesFilters(group, fields) {
+  const allowsOneOf = (name, values) => fields[name].selectedIndex === 0 || values.includes(fields[name].value);
+  return group.split === fields.split.value &&
+    GROUP_FILTERS[fields.kind.value](group) &&
+    allowsOneOf("environment", [group.environment]) &&
+    allowsOneOf("stop reason", group.ends) &&
+    (fields.step.value === "" || group.step === Number(fields.step.value));
 }
 
 function episodeBrowser(runs) {
-  const all = runs.flatMap((run) => run.groups);
-  if (!all.length) return html("p", {}, "There are no episodes yet.");
-  const choice = (name, options) =>
-    html("select", { name, "aria-label": name, hidden: options.length < 2 && "" }, options.map((each) => html("option", {}, each)));
-  const anyOf = (name, values) => choice(name, [`any ${name}`, ...unique(values).sort()]);
-  const form = html("form", { input: refresh, submit: (event) => event.preventDefault() },
-    choice("run", runs.map((run) => run.name)),
-    choice("split", unique(all.map((group) => group.split)).sort().reverse()),
-    anyOf("environment", all.map((group) => group.environment)),
-    choice("kind", Object.keys(KINDS)),
-    anyOf("stop reason", all.flatMap((group) => group.ends)),
-    choice("order", Object.keys(ORDERS)),
-    html("input", { name: "step", type: "number", min: 0, placeholder: "step", "aria-label": "step" }),
-    html("input", { name: "text", type: "search", placeholder: "text in an episode", "aria-label": "text" }));
-  const [tally, list, detail] = [html("p", { class: "tally", role: "status" }), html("div", { class: "list" }), html("div", { class: "detail" })];
-  let [question, opening] = [0, 0];
+  if (!runs.some((run) => run.groups.length)) return html("p", {}, "There are no episodes yet.");
+  const form = filterForm(runs, refresh);
+  const statusLine = html("p", { class: "tally", role: "status" });
+  const list = html("div", { class: "list" });
+  const detail = html("div", { class: "detail" });
+  // Packs load asynchronously. These counters identify the latest request, so that an outdated result is discarded.
+  let latestQuery = 0;
+  let latestSelection = 0;
 
-  async function open(group, row) {
-    const mine = ++opening;
+  async function selectGroup(group, button) {
+    const selection = ++latestSelection;
     list.querySelector("[aria-current]")?.removeAttribute("aria-current");
-    row.setAttribute("aria-current", "true");
-    const pack = await unpack(group.pack);
-    if (mine === opening) detail.replaceChildren(...groupView(group, pack[group.place]));
+    button.setAttribute("aria-current", "true");
+    const pack = await loadPack(group.pack);
+    if (selection === latestSelection) detail.replaceChildren(...groupView(group, pack[group.place]));
   }
 
-  function showMore(groups, from) {
+  const groupButton = (group) =>
+    html("button", { click: (event) => selectGroup(group, event.currentTarget) },
+      html("span", {},
+        html("b", {}, `step ${group.step}`), " ", html("small", {}, `${group.environment} · ${escapeInvisible(group.task)}`)),
+      html("span", { class: group.faults ? "error" : null }, formatNumber(group.reward)));
+
+  function appendPage(groups, start) {
+    const end = start + GROUPS_PER_PAGE;
     list.querySelector(".more")?.remove();
-    list.append(...groups.slice(from, from + ROWS).map((group) =>
-      html("button", { click: (event) => open(group, event.currentTarget) },
-        html("span", {}, html("b", {}, `step ${group.step}`), " ", html("small", {}, `${group.environment} · ${visible(group.task)}`)),
-        html("span", { class: group.faults ? "error" : null }, figure(group.reward)))));
-    if (from + ROWS < groups.length) list.append(html("button", { class: "more", click: () => showMore(groups, from + ROWS) }, "More"));
+    list.append(...groups.slice(start, end).map(groupButton));
+    if (end < groups.length) list.append(html("button", { class: "more", click: () => appendPage(groups, end) }, "More"));
   }
 
   async function refresh() {
-    const [mine, asked] = [++question, form.elements];
-    const allows = (name, values) => asked[name].selectedIndex === 0 || values.includes(asked[name].value);
-    const run = runs[asked.run.selectedIndex];
-    let groups = run.groups.filter((group) =>
-      group.split === asked.split.value && KINDS[asked.kind.value](group) && allows("environment", [group.environment]) &&
-      allows("stop reason", group.ends) && (asked.step.value === "" || group.step === Number(asked.step.value)));
-    if (asked.text.value) {
-      tally.textContent = "Searching…";
-      groups = await containing(groups, asked.text.value.toLowerCase(), () => mine === question);
+    const query = ++latestQuery;
+    const fields = form.elements;
+    const run = runs[fields.run.selectedIndex];
+    let groups = run.groups.filter((group) => matchesFilters(group, fields));
+    if (fields.text.value) {
+      statusLine.textContent = "Searching…";
+      groups = await searchGroups(groups, fields.text.value.toLowerCase(), () => query === latestQuery);
     }
-    if (mine !== question) return;
-    const leftOut = run.filesLeftOut ? ` To keep this page small, ${count(run.filesLeftOut)} of the run's episode files are left out.` : "";
-    tally.textContent = `Groups: ${count(groups.length)}.${leftOut}`;
-    opening++;
+    if (query !== latestQuery) return;
+    const omittedNote = run.filesLeftOut
+      ? ` To keep this page small, ${formatCount(run.filesLeftOut)} of the run's episode files are left out.`
+      : "";
+    statusLine.textContent = `Groups: ${formatCount(groups.length)}.${omittedNote}`;
+    latestSelection++;
     list.replaceChildren();
     detail.replaceChildren();
-    showMore(groups.sort(ORDERS[asked.order.value]), 0);
+    appendPage(groups.sort(GROUP_ORDERS[fields.order.value]), 0);
     list.firstChild?.click();
   }
 
   refresh();
-  const key = html("p", { class: "key" },
+  const legend = html("p", { class: "key" },
     html("mark", { class: "trained" }, "Sampled, and given to the trainer"), " ",
     html("mark", { class: "untrained" }, "Sampled, but held out or a fault"));
-  return html("div", {}, form, html("div", { class: "between" }, tally, key), html("div", { class: "browser" }, list, detail));
+  return html("div", {},
+    form,
+    html("div", { class: "between" }, statusLine, legend),
+    html("div", { class: "browser" }, list, detail));
 }

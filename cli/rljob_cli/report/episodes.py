@@ -1,4 +1,8 @@
-"""A run's episodes for the page: a short line for each group, and the text in packs that are opened when asked for."""
+"""Prepares a run's episodes for the report.
+
+The page gets a short summary of each group. The episodes themselves are stored in packs: compressed JSON lists of
+groups, which the page decompresses on demand.
+"""
 
 import base64
 import gzip
@@ -14,71 +18,92 @@ from rljob_api.base import Json
 from rljob_cli.jobs.runs import Run
 
 PACK_BYTES = 2**19
-MOST_ERRORS = 20
-# In these, an earlier release stored addresses with their tokens.
-LABELS = ("task", "error")
+"""A pack is closed once its JSON exceeds this size."""
+MAX_ERRORS = 20
+# An earlier release stored URLs together with their access tokens in these fields of an episode.
+FIELDS_WITH_URLS = ("task", "error")
 
 
 @dataclass
-class Shelf:
+class EpisodeIndex:
+    """What the page knows about a run's episodes without opening a pack."""
+
     groups: list[Json] = field(default_factory=list)
+    """A summary of each group. Its `pack` is the number of its pack, `place` is its index in that pack, `varied` says
+    whether its rewards differ, and `ends` lists its episodes' stop reasons."""
     errors: list[Json] = field(default_factory=list)
-    count: int = 0
-    files_left_out: int = 0
+    """The most common errors, each with its environment and count."""
+    episode_count: int = 0
+    omitted_file_count: int = 0
 
 
-def shelve(run: Run, budget: int, packs: list[str]) -> Shelf:
-    """Reads at most `budget` bytes, and adds to `packs`."""
+def pack_episodes(run: Run, max_bytes: int, packs: list[str]) -> EpisodeIndex:
+    """Reads at most `max_bytes` of a run's episode files, appends their groups to `packs`, and returns the index."""
     sizes = run.folder.place.sizes(episodes.FOLDER)
     sizes = {name: size for name, size in sizes.items() if episodes.step_of(name) is not None}
-    chosen = sorted(_within(sizes, budget), key=lambda name: (episodes.step_of(name), name.startswith("eval")))
-    shelf, errors = Shelf(files_left_out=len(sizes) - len(chosen)), Counter[tuple[str, str]]()
-    waiting: list[str] = []
-    size = 0
-    for group in (group for name in chosen for group in _groups(run, name)):
-        shelf.groups.append(_line(group) | {"pack": len(packs), "place": len(waiting)})
-        shelf.count += len(group)
-        errors.update((each["environment"], each["error"]) for each in group if each.get("error"))
-        waiting.append(json.dumps(group, separators=(",", ":")))
-        if (size := size + len(waiting[-1])) > PACK_BYTES:
-            packs.append(_packed(waiting))
-            waiting, size = [], 0
-    packs += [_packed(waiting)] if waiting else []
-    shelf.errors = [
+    file_names = sorted(
+        _select_files(sizes, max_bytes), key=lambda name: (episodes.step_of(name), name.startswith("eval"))
+    )
+    index = EpisodeIndex(omitted_file_count=len(sizes) - len(file_names))
+    error_counts: Counter[tuple[str, str]] = Counter()
+    pending_groups: list[str] = []
+    pending_bytes = 0
+    for name in file_names:
+        for group in _read_groups(run, name):
+            index.groups.append(_summarize_group(group) | {"pack": len(packs), "place": len(pending_groups)})
+            index.episode_count += len(group)
+            error_counts.update((episode["environment"], episode["error"]) for episode in group if episode.get("error"))
+            group_json = json.dumps(group, separators=(",", ":"))
+            pending_groups.append(group_json)
+            pending_bytes += len(group_json)
+            if pending_bytes > PACK_BYTES:
+                packs.append(_encode_pack(pending_groups))
+                pending_groups = []
+                pending_bytes = 0
+    if pending_groups:
+        packs.append(_encode_pack(pending_groups))
+    index.errors = [
         {"environment": environment, "error": error, "count": count}
-        for (environment, error), count in errors.most_common(MOST_ERRORS)
+        for (environment, error), count in error_counts.most_common(MAX_ERRORS)
     ]
-    return shelf
+    return index
 
 
-def _within(sizes: dict[str, int], budget: int) -> Iterator[str]:
-    """The first and the last step, and then ever closer ones between them."""
+def _select_files(sizes: dict[str, int], max_bytes: int) -> Iterator[str]:
+    """Yields files that together fit into `max_bytes`.
+
+    The first and the last step come first. The steps between them follow, evenly spaced and at increasing density.
+    """
     steps = {name: episodes.step_of(name) or 0 for name in sizes}
-    ends = (0, max(steps.values(), default=0))
-    for name in sorted(sizes, key=lambda name: (steps[name] in ends, episodes.worth(steps[name])), reverse=True):
-        if sizes[name] <= budget:
-            budget -= sizes[name]
+    end_steps = (0, max(steps.values(), default=0))
+    remaining_bytes = max_bytes
+    for name in sorted(sizes, key=lambda name: (steps[name] in end_steps, episodes.worth(steps[name])), reverse=True):
+        if sizes[name] <= remaining_bytes:
+            remaining_bytes -= sizes[name]
             yield name
 
 
-def _groups(run: Run, name: str) -> list[list[Json]]:
-    found: dict[int, list[Json]] = defaultdict(list)
-    stored = list(run.lines(f"{episodes.FOLDER}/{name}"))
-    labels = redaction.hide_in_json([{key: episode[key] for key in LABELS if key in episode} for episode in stored])
-    for episode, own_labels in zip(redaction.hide_values(stored), labels, strict=True):
-        found[episode["group"]].append(episode | own_labels)
-    return list(found.values())
+def _read_groups(run: Run, name: str) -> list[list[Json]]:
+    """Returns the episodes of one file in their groups, with secrets redacted."""
+    groups: dict[int, list[Json]] = defaultdict(list)
+    stored = list(run.read_jsonl(f"{episodes.FOLDER}/{name}"))
+    url_fields = [{key: episode[key] for key in FIELDS_WITH_URLS if key in episode} for episode in stored]
+    redacted_url_fields = redaction.hide_in_json(url_fields)
+    for episode, redacted_fields in zip(redaction.hide_values(stored), redacted_url_fields, strict=True):
+        groups[episode["group"]].append(episode | redacted_fields)
+    return list(groups.values())
 
 
-def _line(group: list[Json]) -> Json:
-    rewards = [each["reward"] for each in group if each["reward"] is not None]
+def _summarize_group(group: list[Json]) -> Json:
+    rewards = [episode["reward"] for episode in group if episode["reward"] is not None]
     return {name: group[0][name] for name in ("step", "split", "environment", "task")} | {
         "reward": round(statistics.fmean(rewards), 4) if rewards else None,
         "varied": len(set(rewards)) > 1,
         "faults": len(group) - len(rewards),
-        "ends": sorted({each["stopReason"] for each in group}),
+        "ends": sorted({episode["stopReason"] for episode in group}),
     }
 
 
-def _packed(groups: list[str]) -> str:
-    return base64.b64encode(gzip.compress(f"[{','.join(groups)}]".encode(), 6, mtime=0)).decode()
+def _encode_pack(groups_as_json: list[str]) -> str:
+    content = f"[{','.join(groups_as_json)}]".encode()
+    return base64.b64encode(gzip.compress(content, compresslevel=6, mtime=0)).decode()

@@ -1,130 +1,201 @@
-// The page's sections.
+// Builds the page's sections from the data that page.py embeds for each run.
+// `run.trained` and `run.heldOut` map a metric's path to its curve from training and from evaluation.
 
 const runs = JSON.parse(document.getElementById("runs").textContent);
-const several = runs.length > 1;
-const LARGE = { ...FRAME, width: 580, height: 250 };
-const PHASES = { sampleSeconds: "sampling", learnSeconds: "learning", sendSeconds: "sending weights" };
-const FIGURES = {
-  replyTokens: "Tokens in a reply", turns: "Turns", truncatedShare: "Share cut short", noSignalShare: "Share of groups with equal rewards",
-  entropy: "Entropy", loss: "Loss", gradientNorm: "Gradient norm", kl: "KL from the reference", clipShare: "Share clipped",
-  mismatch: "Mismatch of engine and trainer", staleness: "Staleness", learningRate: "Learning rate", valueLoss: "Value loss",
-  explainedVariance: "Explained variance", policyChange: "KL from the policy that played",
+const hasSeveralRuns = runs.length > 1;
+const LARGE_LAYOUT = { ...DEFAULT_LAYOUT, width: 580, height: 250 };
+const FULL_WIDTH_LAYOUT = { ...DEFAULT_LAYOUT, width: 1180, height: 300 };
+const PHASE_LABELS = { sampleSeconds: "sampling", learnSeconds: "learning", sendSeconds: "sending weights" };
+const METRIC_TITLES = {
+  replyTokens: "Tokens in a reply",
+  turns: "Turns",
+  truncatedShare: "Share truncated",
+  noSignalShare: "Share of groups with equal rewards",
+  entropy: "Entropy",
+  loss: "Loss",
+  gradientNorm: "Gradient norm",
+  kl: "KL from the reference",
+  clipShare: "Share clipped",
+  mismatch: "Mismatch of engine and trainer",
+  staleness: "Staleness",
+  learningRate: "Learning rate",
+  valueLoss: "Value loss",
+  explainedVariance: "Explained variance",
+  policyChange: "KL from the rollout policy",
 };
-runs.forEach((run, number) => (run.colour = colourOf(number)));
+for (const [index, run] of runs.entries()) run.colour = paletteColour(index);
 
-const section = (title, ...children) => html("section", { id: title.toLowerCase().replaceAll(" ", "-") }, html("h2", {}, title), ...children);
-const nameOf = (run) => html("span", { class: "name" }, several && swatch(run.colour), run.name);
-const curvesUnder = (pattern) =>
-  unique(runs.flatMap((run) => [...Object.keys(run.trained), ...Object.keys(run.heldOut)])).flatMap((name) => {
-    const match = name.match(pattern);
-    return match ? [[name, match[1]]] : [];
+const section = (title, ...children) =>
+  html("section", { id: title.toLowerCase().replaceAll(" ", "-") }, html("h2", {}, title), ...children);
+const runLabel = (run) => html("span", { class: "name" }, hasSeveralRuns && swatch(run.colour), run.name);
+
+// Returns [path, first captured group] for each metric of any run whose path matches the pattern.
+function metricsMatching(pattern) {
+  const paths = unique(runs.flatMap((run) => [...Object.keys(run.trained), ...Object.keys(run.heldOut)]));
+  return paths.flatMap((path) => {
+    const match = path.match(pattern);
+    return match ? [[path, match[1]]] : [];
   });
+}
 
-function linesOf(name, withHeldOut) {
+// Returns a metric's chart lines: each run's training curve and, if requested, its held-out curve.
+function metricLines(path, { withHeldOut = false } = {}) {
   return runs.flatMap((run) => [
-    { label: several ? run.name : "training", colour: run.colour, points: run.trained[name] },
-    { label: several ? `${run.name}, held out` : "held out", colour: several ? run.colour : colourOf(1), points: withHeldOut && run.heldOut[name], heldOut: true },
+    { label: hasSeveralRuns ? run.name : "training", colour: run.colour, points: run.trained[path] },
+    {
+      label: hasSeveralRuns ? `${run.name}, held out` : "held out",
+      colour: hasSeveralRuns ? run.colour : paletteColour(1),
+      points: withHeldOut ? run.heldOut[path] : null,
+      heldOut: true,
+    },
   ]);
 }
 
-const heldOut = ({ reward, faulted, lost = 0 }) => figure(reward) + (faulted || lost ? ` (${count(faulted)} faulted, ${count(lost)} lost)` : "");
+function formatHeldOut({ reward, faulted, lost = 0 }) {
+  const unscored = faulted || lost ? ` (${formatCount(faulted)} faulted, ${formatCount(lost)} lost)` : "";
+  return formatNumber(reward) + unscored;
+}
 
-function passes(first, last) {
+// Formats pass@k for the smallest and the largest k, as a change from the first evaluation to the last.
+function formatPassAtK(first, last) {
   const ks = Object.keys(last.passAt ?? {});
-  return unique([ks[0], ks.at(-1)].filter(Boolean)).map((k) => `@${k} ${first.passAt?.[k] === undefined ? "" : `${figure(first.passAt[k])} → `}${figure(last.passAt[k])}`).join(", ");
+  const shownKs = ks.length ? unique([ks[0], ks.at(-1)]) : [];
+  return shownKs.map((k) => {
+    const initial = first.passAt?.[k] === undefined ? "" : `${formatNumber(first.passAt[k])} → `;
+    return `@${k} ${initial}${formatNumber(last.passAt[k])}`;
+  }).join(", ");
 }
 
+function overviewRow(run) {
+  const { spec, status, totals } = run;
+  const { first, last, best } = status.evaluation ?? {};
+  return [
+    runLabel(run),
+    html("span", { class: status.phase }, status.phase ?? "–"),
+    `${formatCount(status.step ?? 0)} / ${formatCount(spec.steps)}`,
+    first ? `${formatHeldOut(first)} → ${formatHeldOut(last)}` : "–",
+    first?.passAt || last?.passAt ? formatPassAtK(first, last) : "–",
+    best ? `${formatHeldOut(best)} at ${formatCount(best.step)}` : "–",
+    formatCount(totals.scored + totals.faulted),
+    String(status.restarts ?? 0),
+    spec.algorithm?.name ?? "–",
+    spec.model?.name ?? spec.entrypoint?.command.join(" ") ?? "a network",
+  ];
+}
+
+// Returns a table with a row for each run, followed by the messages of the runs' statuses and true conditions.
 function overview() {
-  const rows = runs.map(({ spec, status, totals, ...run }) => {
-    const { first, last, best } = status.evaluation ?? {};
-    return [
-      nameOf(run), html("span", { class: status.phase }, status.phase ?? "–"), `${count(status.step ?? 0)} / ${count(spec.steps)}`,
-      first ? `${heldOut(first)} → ${heldOut(last)}` : "–", first?.passAt || last?.passAt ? passes(first, last) : "–", best ? `${heldOut(best)} at ${count(best.step)}` : "–",
-      count(totals.scored + totals.faulted), String(status.restarts ?? 0), spec.algorithm?.name ?? "–",
-      spec.model?.name ?? spec.entrypoint?.command.join(" ") ?? "a network",
-    ];
-  });
+  const headings = ["Run", "Phase", "Step", "Held-out reward", "pass@k", "Best", "Episodes", "Restarts", "Algorithm", "Model"];
   const notes = runs.flatMap((run) => {
-    const raised = (run.status.conditions ?? []).filter((each) => each.status === "True" && each.message);
-    return unique([run.status.message, ...raised.map((each) => each.message)].filter(Boolean))
-      .map((text) => html("p", { class: "note" }, several && `${run.name}: `, visible(text)));
+    const trueConditions = (run.status.conditions ?? []).filter((condition) => condition.status === "True");
+    const messages = [run.status.message, ...trueConditions.map((condition) => condition.message)].filter(Boolean);
+    return unique(messages).map((message) =>
+      html("p", { class: "note" }, hasSeveralRuns && `${run.name}: `, escapeInvisible(message)));
   });
-  return [table(["Run", "Phase", "Step", "Held-out reward", "pass@k", "Best", "Episodes", "Restarts", "Algorithm", "Model"], rows), ...notes];
+  return [table(headings, runs.map(overviewRow)), ...notes];
 }
 
-const isLargest = (name) => runs.some((run) => name === `pass@${Object.keys(run.status.evaluation?.last.passAt ?? {}).at(-1)}`);
+// Returns the paths of the pass@k metrics to chart: the first one, and the one with each run's largest k.
+function chartedPassAtKPaths() {
+  const largestKPaths = runs.map((run) => `pass@${Object.keys(run.status.evaluation?.last.passAt ?? {}).at(-1)}`);
+  return metricsMatching(/^pass@(\d+)$/)
+    .map(([path]) => path)
+    .filter((path, index) => runs.some((run) => run.heldOut[path]) && (index === 0 || largestKPaths.includes(path)));
+}
 
-function rewards() {
-  const [environments, parts] = [curvesUnder(/^environments\/([^/]+)\/reward$/), curvesUnder(/^rewards\/(.+)$/)];
-  const titled = [
+function rewardCharts() {
+  const environments = metricsMatching(/^environments\/([^/]+)\/reward$/);
+  const rewardParts = metricsMatching(/^rewards\/(.+)$/);
+  const pathsAndTitles = [
     ["reward", environments.length === 1 ? `Reward in ${environments[0][1]}` : "Reward in all environments"],
-    ...(environments.length > 1 ? environments.map(([name, own]) => [name, `Reward in ${own}`]) : []),
-    ...curvesUnder(/^pass@(\d+)$/).filter(([name], place) => runs.some((run) => run.heldOut[name]) && (place === 0 || isLargest(name))).map(([name]) => [name, name]),
-    ...(parts.length > 1 ? parts.map(([name, own]) => [name, `The part ${own}`]) : []),
   ];
-  const frame = titled.length > 1 ? LARGE : { ...LARGE, width: 1180, height: 300 };
-  return html("div", { class: "charts large" }, titled.map(([name, title]) => chart(title, linesOf(name, true), frame)));
+  if (environments.length > 1) pathsAndTitles.push(...environments.map(([path, name]) => [path, `Reward in ${name}`]));
+  pathsAndTitles.push(...chartedPassAtKPaths().map((path) => [path, path]));
+  if (rewardParts.length > 1) pathsAndTitles.push(...rewardParts.map(([path, label]) => [path, `The part ${label}`]));
+  const layout = pathsAndTitles.length > 1 ? LARGE_LAYOUT : FULL_WIDTH_LAYOUT;
+  return html("div", { class: "charts large" },
+    pathsAndTitles.map(([path, title]) => chart(title, metricLines(path, { withHeldOut: true }), layout)));
 }
 
-// A figure that never moves gets a word, not a chart.
-function training() {
-  const figures = [...Object.entries(FIGURES), ...curvesUnder(/^figures\/(.+)$/)].map(([name, title]) => {
-    const values = unique(runs.flatMap((run) => run.trained[name] ?? []).map(([, value]) => value));
-    return { name, title, values };
+// Returns a chart of each training metric. A metric that never changes is listed with its value instead.
+function trainingCharts() {
+  const pathsAndTitles = [...Object.entries(METRIC_TITLES), ...metricsMatching(/^figures\/(.+)$/)];
+  const metrics = pathsAndTitles.map(([path, title]) => {
+    const values = unique(runs.flatMap((run) => run.trained[path] ?? []).map(([, value]) => value));
+    return { path, title, values };
   });
-  const steady = figures.filter(({ values }) => values.length === 1).map(({ title, values }) => `${title}: ${figure(values[0])}`);
+  const varying = metrics.filter(({ values }) => values.length > 1);
+  const constant = metrics.filter(({ values }) => values.length === 1);
+  const constantValues = constant.map(({ title, values }) => `${title}: ${formatNumber(values[0])}`).join(" · ");
   return [
-    html("div", { class: "charts" }, figures.map(({ name, title, values }) => values.length > 1 && chart(title, linesOf(name)))),
-    steady.length > 0 && html("p", { class: "tally" }, `In every step – ${steady.join(" · ")}`),
+    html("div", { class: "charts" }, varying.map(({ path, title }) => chart(title, metricLines(path)))),
+    constant.length > 0 && html("p", { class: "tally" }, `In every step – ${constantValues}`),
   ];
 }
 
-function time() {
+// Returns a table of how each run's time divides among the phases of a step, and a chart of each phase.
+function timeBreakdown() {
+  const phaseColour = (index) => paletteColour(index + 2);
   const rows = runs.map((run) => {
-    const spent = Object.keys(PHASES).map((name) => run.totals[name]);
-    const whole = spent.reduce((sum, each) => sum + each);
-    const bar = html("div", { class: "bar" }, spent.map((each, number) => html("span", { style: `flex: ${each / (whole || 1)}; background: ${colourOf(number + 2)}` })));
-    return [nameOf(run), duration(whole), ...spent.map((each) => `${Math.round((100 * each) / (whole || 1))}%`), bar];
+    const phaseSeconds = Object.keys(PHASE_LABELS).map((path) => run.totals[path]);
+    const totalSeconds = phaseSeconds.reduce((sum, seconds) => sum + seconds);
+    const divisor = totalSeconds || 1;
+    const percentages = phaseSeconds.map((seconds) => `${Math.round((100 * seconds) / divisor)}%`);
+    const segments = phaseSeconds.map((seconds, index) =>
+      html("span", { style: `flex: ${seconds / divisor}; background: ${phaseColour(index)}` }));
+    return [runLabel(run), formatDuration(totalSeconds), ...percentages, html("div", { class: "bar" }, segments)];
   });
-  const heads = Object.values(PHASES).map((label, number) => html("span", {}, swatch(colourOf(number + 2)), label));
-  return [
-    table(["Run", "In steps", ...heads, ""], rows),
-    html("div", { class: "charts" }, Object.entries(PHASES).map(([name, label]) => chart(`Seconds ${label}`, linesOf(name)))),
-  ];
+  const phaseHeadings = Object.values(PHASE_LABELS).map((label, index) => html("span", {}, swatch(phaseColour(index)), label));
+  const charts = Object.entries(PHASE_LABELS).map(([path, label]) => chart(`Seconds ${label}`, metricLines(path)));
+  return [table(["Run", "In steps", ...phaseHeadings, ""], rows), html("div", { class: "charts" }, charts)];
 }
 
-function faults() {
+function faultSummary() {
   if (!runs.some((run) => run.totals.faulted || run.errors.length)) return [html("p", {}, "No episode was a fault.")];
-  const rows = runs.flatMap((run) => run.errors.map((each) => [nameOf(run), each.environment, count(each.count), html("pre", {}, visible(each.error))]));
-  return [html("div", { class: "charts" }, chart("Faults in a step", linesOf("faulted", true))), table(["Run", "Environment", "Episodes", "Error"], rows)];
-}
-
-function flat(node, path = "") {
-  const branches = node !== null && typeof node === "object" ? Object.entries(node) : [];
-  if (!branches.length) return [[path, typeof node === "string" ? node : JSON.stringify(node)]];
-  return branches.flatMap(([key, value]) => flat(value, Array.isArray(node) ? `${path}[${key}]` : path ? `${path}.${key}` : key));
-}
-
-function settings() {
-  const specs = runs.map((run) => new Map(flat(run.spec)));
-  const paths = unique(specs.flatMap((spec) => [...spec.keys()]));
-  const differ = paths.filter((path) => unique(specs.map((spec) => spec.get(path))).length > 1);
-  const shown = (chosen, among) => chosen.map((path) => [path, ...among.map((spec) => html("pre", {}, visible(spec.get(path) ?? "–")))]);
+  const rows = runs.flatMap((run) =>
+    run.errors.map(({ environment, count, error }) =>
+      [runLabel(run), environment, formatCount(count), html("pre", {}, escapeInvisible(error))]));
   return [
-    differ.length > 0 && table(["Where they differ", ...runs.map(nameOf)], shown(differ, specs)),
-    html("details", {}, html("summary", {}, several ? "What they share" : "All, with their defaults"),
-      table(["Field", "Value"], shown(paths.filter((path) => !differ.includes(path)), specs.slice(0, 1)))),
+    html("div", { class: "charts" }, chart("Faults in a step", metricLines("faulted", { withHeldOut: true }))),
+    table(["Run", "Environment", "Episodes", "Error"], rows),
   ];
 }
 
-document.title = several ? `${runs.length} runs` : runs[0].name;
+// Returns [path, text] for each leaf of a JSON value, with paths such as environments[0].name.
+function flattenFields(node, path = "") {
+  const children = node !== null && typeof node === "object" ? Object.entries(node) : [];
+  if (!children.length) return [[path, typeof node === "string" ? node : JSON.stringify(node)]];
+  return children.flatMap(([key, child]) => {
+    if (Array.isArray(node)) return flattenFields(child, `${path}[${key}]`);
+    return flattenFields(child, path ? `${path}.${key}` : key);
+  });
+}
+
+// Returns a table of the spec fields in which the runs differ, and a collapsed table of the other fields.
+function settingsTables() {
+  const specs = runs.map((run) => new Map(flattenFields(run.spec)));
+  const paths = unique(specs.flatMap((spec) => [...spec.keys()]));
+  const differingPaths = paths.filter((path) => unique(specs.map((spec) => spec.get(path))).length > 1);
+  const sharedPaths = paths.filter((path) => !differingPaths.includes(path));
+  const valueCell = (spec, path) => html("pre", {}, escapeInvisible(spec.get(path) ?? "–"));
+  const differingRows = differingPaths.map((path) => [path, ...specs.map((spec) => valueCell(spec, path))]);
+  const sharedRows = sharedPaths.map((path) => [path, valueCell(specs[0], path)]);
+  return [
+    differingRows.length > 0 && table(["Settings that differ", ...runs.map(runLabel)], differingRows),
+    html("details", {},
+      html("summary", {}, hasSeveralRuns ? "Shared settings" : "All settings, including defaults"),
+      table(["Field", "Value"], sharedRows)),
+  ];
+}
+
+document.title = hasSeveralRuns ? `${runs.length} runs` : runs[0].name;
 document.querySelector("main").replaceChildren(
   html("h1", {}, document.title),
   ...overview(),
-  section("Reward", rewards()),
+  section("Reward", rewardCharts()),
   section("Episodes", episodeBrowser(runs)),
-  section("Training", training()),
-  section("Time", time()),
-  section("Faults", faults()),
-  section("Settings", settings()),
+  section("Training", trainingCharts()),
+  section("Time", timeBreakdown()),
+  section("Faults", faultSummary()),
+  section("Settings", settingsTables()),
 );

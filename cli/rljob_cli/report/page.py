@@ -1,4 +1,4 @@
-"""Puts the page together. All that comes from a run is data in it, which its script shows as text."""
+"""Assembles the report's HTML page. A run's content is embedded only as data, which the script displays as text."""
 
 import base64
 import hashlib
@@ -20,32 +20,34 @@ from rljob_cli.jobs import runs
 from rljob_cli.report import curves, episodes
 
 EPISODE_BYTES = 256 * 2**20
+"""The total size of the episode files that one report reads. The runs get equal shares."""
 TITLE = "<title>RLJob report</title>"
-SUMMED = ("sampleSeconds", "learnSeconds", "sendSeconds", "scored", "faulted", "tokens")
+SUMMED_METRICS = ("sampleSeconds", "learnSeconds", "sendSeconds", "scored", "faulted", "tokens")
 SCRIPTS = ("dom.js", "charts.js", "episodes.js", "page.js")
 
 
-def write(found: Sequence[runs.Run], output: Path) -> None:
+def write(selected_runs: Sequence[runs.Run], output: Path) -> None:
+    """Writes the report of the runs to `output`. Refuses to overwrite a file that is not a report."""
     packs: list[str] = []
     if output.exists() and not _is_replaceable(output):
         raise Refusal(Reason.FOLDER_IN_USE, f"{output} exists, and is not a report. Choose another --output.")
-    names = Counter(run.name for run in found)
-    described: list[Json] = [
-        _describe(run, EPISODE_BYTES // len(found), packs)
-        | {"name": run.name if names[run.name] == 1 else _own_part(run, found)}
-        for run in found
-    ]
+    name_counts = Counter(run.name for run in selected_runs)
+    run_data: list[Json] = []
+    for run in selected_runs:
+        name = run.name if name_counts[run.name] == 1 else _distinct_path(run, selected_runs)
+        run_data.append(_collect_run_data(run, EPISODE_BYTES // len(selected_runs), packs) | {"name": name})
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(_html(described, packs), encoding="utf-8")
+        output.write_text(_render_html(run_data, packs), encoding="utf-8")
     except OSError as error:
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{output} cannot be written: {error.strerror}.") from None
-    count = sum(each["episodes"] for each in described)
-    terminal.say(f"Wrote {output} ({output.stat().st_size / 2**20:.1f} MiB). Runs: {len(found)}. Episodes: {count:,}.")
+    episode_count = sum(data["episodes"] for data in run_data)
+    size_mib = output.stat().st_size / 2**20
+    terminal.say(f"Wrote {output} ({size_mib:.1f} MiB). Runs: {len(selected_runs)}. Episodes: {episode_count:,}.")
 
 
 def _is_replaceable(path: Path) -> bool:
-    """An earlier report, or an empty file such as mktemp makes."""
+    """Returns whether a file is an earlier report, or is empty like one that mktemp creates."""
     try:
         with path.open("rb") as file:
             start = file.read(200)
@@ -54,45 +56,49 @@ def _is_replaceable(path: Path) -> bool:
     return not start or TITLE.encode() in start
 
 
-def _own_part(run: runs.Run, among: Sequence[runs.Run]) -> str:
-    """Of its location, what the others do not all share."""
-    parts = zip(*(each.folder.uri.split("/")[:-1] for each in among), strict=False)
-    shared = len(list(itertools.takewhile(lambda alike: len(set(alike)) == 1, parts)))
-    return "/".join(run.folder.uri.split("/")[shared:])
+def _distinct_path(run: runs.Run, all_runs: Sequence[runs.Run]) -> str:
+    """Returns a run's location without the leading folders that all runs have in common."""
+    parent_paths = [other.folder.uri.split("/")[:-1] for other in all_runs]
+    segments_by_depth = zip(*parent_paths, strict=False)
+    common_depth = len(list(itertools.takewhile(lambda segments: len(set(segments)) == 1, segments_by_depth)))
+    return "/".join(run.folder.uri.split("/")[common_depth:])
 
 
-def _describe(run: runs.Run, budget: int, packs: list[str]) -> Json:
-    redaction.remember(run.record.spec)  # An earlier release stored secrets as they were.
-    status, shelf = run.folder.status(), episodes.shelve(run, budget, packs)
-    trained, held_out = (curves.of(run.lines(name)) for name in (METRICS, EVALUATIONS))
+def _collect_run_data(run: runs.Run, max_episode_bytes: int, packs: list[str]) -> Json:
+    """Returns what page.js shows of one run, and appends the run's episodes to `packs`."""
+    redaction.remember(run.record.spec)  # An earlier release stored secrets in plain text.
+    status = run.folder.status()
+    index = episodes.pack_episodes(run, max_episode_bytes, packs)
+    training_curves = curves.from_metrics(run.read_jsonl(METRICS))
+    held_out_curves = curves.from_metrics(run.read_jsonl(EVALUATIONS))
     return {
         "spec": without_secrets(run.record.spec),
         "status": redaction.hide_in_json(status.to_json()) if status else {},
-        "totals": {name: sum(value for _, value in trained.get(name, [])) for name in SUMMED},
-        "trained": {name: curves.thinned(points) for name, points in trained.items()},
-        "heldOut": {name: curves.thinned(points) for name, points in held_out.items()},
-        "groups": shelf.groups,
-        "errors": shelf.errors,
-        "episodes": shelf.count,
-        "filesLeftOut": shelf.files_left_out,
+        "totals": {name: sum(value for _, value in training_curves.get(name, [])) for name in SUMMED_METRICS},
+        "trained": {name: curves.downsample(points) for name, points in training_curves.items()},
+        "heldOut": {name: curves.downsample(points) for name, points in held_out_curves.items()},
+        "groups": index.groups,
+        "errors": index.errors,
+        "episodes": index.episode_count,
+        "filesLeftOut": index.omitted_file_count,
     }
 
 
-def _html(described: list[Json], packs: list[str]) -> str:
-    def asset(name: str) -> str:
+def _render_html(run_data: list[Json], packs: list[str]) -> str:
+    def read_asset(name: str) -> str:
         return (resources.files(__package__) / name).read_text(encoding="utf-8")
 
-    script = "\n".join(map(asset, SCRIPTS))
+    script = "\n".join(map(read_asset, SCRIPTS))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    data = json.dumps(described, separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(run_data, separators=(",", ":")).replace("<", "\\u003c")
     return "\n".join(
         [
             f'<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n{TITLE}',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            # Were any text ever taken for markup, it could still neither run nor fetch.
+            # Even if a run's text were ever parsed as markup, this policy would keep it from running or fetching.
             f"""<meta http-equiv="Content-Security-Policy"
                 content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">""",
-            f"<style>{asset('page.css')}</style>",
+            f"<style>{read_asset('page.css')}</style>",
             "<main><noscript>This page needs JavaScript.</noscript></main>",
             f'<script type="application/json" id="runs">{data}</script>',
             *(f'<script type="text/plain" id="pack-{number}">{pack}</script>' for number, pack in enumerate(packs)),

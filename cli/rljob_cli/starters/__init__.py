@@ -1,4 +1,4 @@
-"""`rljob init`: small jobs to start from. Each folder here is one."""
+"""`rljob init`: writes a starter job. Each folder in this package holds the files of one starter."""
 
 import re
 import shlex
@@ -15,9 +15,10 @@ MANIFEST = "rljob.yaml"
 
 
 def write(kind: str, folder: Path) -> None:
-    files = dict(_files(resources.files(__package__) / kind, folder))
-    if taken := [path for path in files if path.exists()]:
-        raise Refusal(Reason.FOLDER_IN_USE, f"{taken[0]} exists. Name a new folder: rljob init DIR")
+    """Copies the starter `kind` into `folder`, and names the job after the folder. Never overwrites a file."""
+    files = dict(_read_starter(resources.files(__package__) / kind, folder))
+    if existing := [path for path in files if path.exists()]:
+        raise Refusal(Reason.FOLDER_IN_USE, f"{existing[0]} exists. Name a new folder: rljob init DIR")
     name = re.sub("[^a-z0-9]+", "-", folder.resolve().name.lower())[:63].strip("-") or "job"
     files[folder / MANIFEST] = files[folder / MANIFEST].replace("name: NAME", f'name: "{name}"')
     try:
@@ -30,9 +31,10 @@ def write(kind: str, folder: Path) -> None:
     terminal.say(f"Wrote {', '.join(map(str, files))}\nNext: rljob check {manifest}, and then run or submit it.")
 
 
-def _files(source: Traversable, folder: Path) -> Iterator[tuple[Path, str]]:
-    for each in sorted(source.iterdir(), key=lambda each: each.name):
-        if each.is_file():
-            yield folder / each.name, each.read_text(encoding="utf-8")
-        elif each.name != "__pycache__":
-            yield from _files(each, folder / each.name)
+def _read_starter(source: Traversable, folder: Path) -> Iterator[tuple[Path, str]]:
+    """Yields the destination under `folder` and the text of every file under `source`."""
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name):
+        if entry.is_file():
+            yield folder / entry.name, entry.read_text(encoding="utf-8")
+        elif entry.name != "__pycache__":
+            yield from _read_starter(entry, folder / entry.name)

@@ -1,4 +1,4 @@
-# Every field is in docs/reference.md, and in: kubectl explain rljob.spec
+# Every field is described in docs/reference.md, and by: kubectl explain rljob.spec
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata:
@@ -6,7 +6,7 @@ metadata:
 spec:
   steps: 20
   model:
-    name: HuggingFaceTB/SmolLM2-135M-Instruct  # Small enough for a CPU. Any causal model's hub id or path will do.
+    name: HuggingFaceTB/SmolLM2-135M-Instruct  # Fits a CPU. Any causal language model's hub id or path works.
     maxLength: 256
   environments:
     - name: sorting
@@ -17,10 +17,10 @@ spec:
   code: {path: code}
   algorithm:
     name: grpo
-    groupSize: 4  # Episodes of one task, which are compared with each other.
+    groupSize: 4  # Episodes sampled for each task. Their rewards are compared with each other.
     groupsPerStep: 8
-    learningRate: 2.0e-5  # For a model of billions of parameters, leave this out.
+    learningRate: 2.0e-5  # For a model with billions of parameters, remove this to use the default.
   sampling: {maxNewTokens: 6}
   evaluation: {every: 10, episodes: 32}
   # trainer: {gpus: 1}
-  # inference: {gpus: 1}  # Without this, the engine takes turns on the trainer's GPU.
+  # inference: {gpus: 1}  # Without this, the inference engine shares the trainer's GPU.

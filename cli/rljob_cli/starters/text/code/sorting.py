@@ -11,18 +11,19 @@ HELD_OUT = THINGS[::4]
 
 
 class Sorting:
-    """Asks what kind of thing a word names, until an answer is wrong or the rounds are over."""
+    """A multi-turn environment that asks for each word's category, until an answer is wrong or all rounds are done."""
 
     def __init__(self, rounds: int = 3) -> None:
         self.rounds = rounds
 
     def reset(self, *, seed: int, options: dict[str, str]) -> tuple[str, dict[str, bool]]:
+        """Starts an episode, and returns the first observation and an info dict."""
         things = HELD_OUT if options["split"] == "eval" else [each for each in THINGS if each not in HELD_OUT]
         self.left = random.Random(seed).sample(things, self.rounds)
         return self.ask(), {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, bool]]:
-        """The next observation, the reward, whether the episode is over, whether it was cut off, and notes."""
+        """Takes the model's reply, and returns (observation, reward, terminated, truncated, info), as in Gymnasium."""
         _, kind = self.left.pop()
         if re.findall("|".join(WORDS), action.lower()) != [kind]:
             return f"No: {kind}.", 0, True, False, {"success": False}
