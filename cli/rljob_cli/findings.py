@@ -1,4 +1,4 @@
-"""`rljob check`: the preflight alone, and what it found."""
+"""Implements `rljob check`, which runs only the preflight and prints what it found."""
 
 from __future__ import annotations
 
@@ -21,31 +21,27 @@ from rljob_cli import terminal
 
 
 def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
+    """Checks the job in the manifest `file`. With `solutions`, it also runs every agent task's reference solution."""
     notices: list[str] = []
 
     def notice(text: str) -> None:
         notices.append(text)
         terminal.notice(text)
 
-    spec = _with_all_solutions(job.spec) if solutions else job.spec
+    spec = _with_all_solutions_checked(job.spec) if solutions else job.spec
     workspace = Workspace(file.absolute().parent, local=True, for_check=not solutions)
     plan = preflight.check(spec, workspace, notice)
     description = kind_of(plan.spec).describe(plan)
-    resources = _resources(plan)
+    resources = _total_requests(plan)
     if as_json:
         record = plan.record(job.metadata.name).to_json()
-        print(
-            json.dumps(
-                {**record, "environments": description.environments, "resources": resources, "notices": notices},
-                indent=2,
-            )
-        )
+        report = {**record, "environments": description.environments, "resources": resources, "notices": notices}
+        print(json.dumps(report, indent=2))
         return
     terminal.say(headline(plan), "bold")
     terminal.say(
-        "In a cluster: {pods} pods, which request {gpus} GPUs, {cpus:g} CPUs and {memoryGi:.1f} GiB.".format(
-            **resources
-        )
+        f"In a cluster: {resources['pods']} pods, which request {resources['gpus']} GPUs, "
+        f"{resources['cpus']:g} CPUs and {resources['memoryGi']:.1f} GiB."
     )
     for role, need in plan.resolved.needs.items():
         if need.gpu_mib:
@@ -57,22 +53,23 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
     terminal.say(f"\n{file} is ready to run.", "green")
 
 
-def _with_all_solutions(spec: RLJobSpec) -> RLJobSpec:
-    if not any(each.agent for each in spec.environments):
+def _with_all_solutions_checked(spec: RLJobSpec) -> RLJobSpec:
+    if not any(environment.agent for environment in spec.environments):
         raise Refusal(Reason.INVALID_SPEC, "--solutions applies only to a manifest with an agent environment.")
     return spec.but(sandboxes=(spec.sandboxes or Sandboxes()).but(check_solutions="all"))
 
 
-def _resources(plan: Plan) -> Json:
-    """Of the head, the driver and the workers. The preflight has ended before they start."""
+def _total_requests(plan: Plan) -> Json:
+    """Returns what the Ray head, the driver and the workers request. The preflight's pod ends before they start."""
     spec = plan.spec
+    # Each entry is a number of pods and their resources. The head is the same size as the driver.
     pods = [(2, groups.driver_size(spec).resources(spec.driver.resources))]
     for group in groups.worker_groups(spec):
         size = groups.size_of(group, plan.resolved)
         pods.append((group.settings.replicas, size.resources(group.settings.resources)))
     total: dict[str, float] = defaultdict(float)
-    for count, each in pods:
-        for name, value in (each["limits"] | each["requests"]).items():
+    for count, resources in pods:
+        for name, value in (resources["limits"] | resources["requests"]).items():
             total[name] += count * amount(value)
     return {
         "pods": sum(count for count, _ in pods),

@@ -1,4 +1,4 @@
-"""`rljob run`: does on one machine what the operator does in a cluster."""
+"""Implements `rljob run`, which does on one machine what the operator does in a cluster."""
 
 import contextlib
 import os
@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from rljob.driver import preflight
-from rljob.driver.attempt import finished_before
-from rljob.driver.in_process import borrowed_process, require_possible
+from rljob.driver.attempt import stored_outcome
+from rljob.driver.in_process import configured_as_worker, require_supported
 from rljob.jobs.base import Plan
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.registry import headline, kind_of
@@ -28,15 +28,19 @@ from rljob_cli.interrupts import Interrupts
 
 
 def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -> RLJobStatus:
-    """Returns the status of a run that has succeeded or was suspended. After a signal it raises KeyboardInterrupt."""
+    """Checks and runs a job in the run folder `output`, with relative paths starting from `base`.
+
+    Returns the status of a run that has succeeded or was suspended. Raises a `Failure` if the run was refused or has
+    failed, and `KeyboardInterrupt` if a signal stopped it.
+    """
     path = (output or new_folder(job.metadata.name)).absolute()
     folder = RunFolder(path, str(path))
     launch = Launch(name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base))
     with contextlib.ExitStack() as stack:
         if in_process:
-            require_possible(job.spec)
-            stack.enter_context(borrowed_process(job.spec, base))
-        # A bar would draw over a debugger's prompt.
+            require_supported(job.spec)
+            stack.enter_context(configured_as_worker(job.spec, base))
+        # In-process there is no progress bar, which would draw over a debugger's prompt.
         display = stack.enter_context(Display(job.spec.last_step, path, not in_process, job.spec.benchmarks))
         try:
             plan = checked(job, base, folder, in_process)
@@ -44,21 +48,22 @@ def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -
             if output:
                 folder.note_refusal(failure)
             raise
-        outcome = finished_before(folder, job.spec)
+        outcome = stored_outcome(folder, job.spec)
         if outcome is None:
             folder.require_checkpoint_of_results()
-        # A download stays one, which `rljob download` can bring up to date, until a run goes on in it.
+        # A finished run that was downloaded has no attempts. It is left untouched, even by the lock, so that
+        # `rljob download` can still update it.
         if outcome is None or folder.attempts():
             stack.enter_context(folder_lock.alone_in(path))
-            outcome = finished_before(folder, job.spec)
+            outcome = stored_outcome(folder, job.spec)
         if outcome is None:
-            _prepare(plan, folder)
+            _prepare_folder(plan, folder)
         terminal.say(f"{headline(plan)}\nRun folder: {folder.uri}")
         interrupts = stack.enter_context(Interrupts())
         if outcome is None:
             outcome = Attempts(launch, plan.resolved, folder, display, interrupts).run(job.spec, in_process)
-            _record_end(folder, outcome)
-    _conclude(outcome, job.spec, folder)
+            _store_outcome_if_missing(folder, outcome)
+    _report_outcome(outcome, job.spec, folder)
     if interrupts.count and outcome.phase == Phase.SUSPENDED:
         raise KeyboardInterrupt
     return (folder.status() or RLJobStatus()).but(phase=outcome.phase)
@@ -69,54 +74,60 @@ def new_folder(name: str) -> Path:
 
 
 def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool = False) -> Plan:
+    """Runs the preflight, and checks that this machine and `folder` can hold the run. Returns the job's plan."""
     spec = job.spec
     if folder:
         folder.require_resumable(spec.steps)
     if spec.gpus:
         _require_gpus(spec.gpus)
-    if idle := _only_for_clusters(spec):
-        terminal.notice(f"A local run does not use {', '.join(idle)}.")
+    if ignored_fields := _cluster_only_fields(spec):
+        terminal.notice(f"A local run does not use {', '.join(ignored_fields)}.")
     if in_process and "backoffLimit" in spec.as_written():
         terminal.notice("A run in this process makes one attempt, whatever spec.backoffLimit is.")
-    check = partial(preflight.check, spec, Workspace(base, local=True, in_process=in_process), terminal.notice, folder)
+    workspace = Workspace(base, local=True, in_process=in_process)
+    run_preflight = partial(preflight.check, spec, workspace, terminal.notice, folder)
     if in_process:
         with MainThread() as main_thread:
-            plan = main_thread.serve_during(check)
+            plan = main_thread.serve_during(run_preflight)
     else:
-        plan = check()
+        plan = run_preflight()
     if folder:
         folder.check_writable()
     kind_of(plan.spec).check_this_machine(plan)
     return plan
 
 
-def _require_gpus(wanted: int) -> None:
+def _require_gpus(requested: int) -> None:
     import torch
 
-    if wanted > (present := torch.cuda.device_count()):
+    available = torch.cuda.device_count()
+    if requested > available:
         raise Refusal(
             Reason.NOT_ENOUGH_GPUS,
-            f"spec.trainer and spec.inference ask for {wanted} GPUs in all, and torch sees {present} here. "
+            f"spec.trainer and spec.inference ask for {requested} GPUs in all, and torch sees {available} here. "
             "Lower their gpus with --set, or use rljob submit.",
         )
 
 
-def _prepare(plan: Plan, folder: RunFolder) -> None:
+def _prepare_folder(plan: Plan, folder: RunFolder) -> None:
     preflight.prepare(folder, plan, terminal.notice)
-    Path(folder.uri, "attempts").mkdir(exist_ok=True)  # It shows that the logs which follow are a run's.
+    # This subfolder marks the folder as a run's, so the logs that are written next are not taken for a user's files.
+    Path(folder.uri, "attempts").mkdir(exist_ok=True)
 
 
-def _only_for_clusters(spec: RLJobSpec) -> list[str]:
+def _cluster_only_fields(spec: RLJobSpec) -> list[str]:
+    """Returns the fields that the manifest sets and a local run ignores."""
     written = spec.as_written()
     names = ("storage", "pod", "driver", "suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
     fields = [f"spec.{name}" for name in names if name in written]
-    roles = ("trainer", "inference", "rollout")
-    idle = kind_of(spec).unused_locally
-    return fields + [f"spec.{role}.{name}" for role in roles for name in idle if name in written.get(role, {})]
+    role_fields = kind_of(spec).unused_locally
+    for role in ("trainer", "inference", "rollout"):
+        fields += [f"spec.{role}.{name}" for name in role_fields if name in written.get(role, {})]
+    return fields
 
 
-def _record_end(folder: RunFolder, outcome: Outcome) -> None:
-    """A driver that was killed could not say so itself."""
+def _store_outcome_if_missing(folder: RunFolder, outcome: Outcome) -> None:
+    """Writes the outcome to the run's status if the driver has not, as when it was killed."""
     folder.attempt = folder.last_attempt()
     status = folder.status() or RLJobStatus()
     if (
@@ -128,13 +139,14 @@ def _record_end(folder: RunFolder, outcome: Outcome) -> None:
             folder.write_status(status.in_phase(outcome.phase, outcome.reason, outcome.message, now()))
 
 
-def _conclude(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
+def _report_outcome(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
+    """Raises the error of a run that was refused or has failed, and otherwise prints the closing message."""
     if outcome.result == Result.REFUSED:
         raise Refusal(Reason(outcome.reason), outcome.message)
     if outcome.phase == Phase.FAILED:
         raise Failure(Reason(outcome.reason), f"{outcome.message}\nThe logs are in {os.path.join(folder.uri, 'logs')}")
     if outcome.phase == Phase.SUSPENDED:
-        terminal.say(f"{outcome.message} To go on, run it again with --output {shlex.quote(folder.uri)}")
+        terminal.say(f"{outcome.message} To resume, run it again with --output {shlex.quote(folder.uri)}")
         return
     for line in kind_of(spec).summarise(spec, outcome, folder.uri):
         terminal.say(line.text, line.style)

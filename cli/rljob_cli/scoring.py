@@ -1,4 +1,4 @@
-"""`rljob score`: what a manifest's rewards give to some replies."""
+"""Implements `rljob score`, which scores replies that the user supplies with a manifest's rewards."""
 
 import json
 from collections.abc import Iterator
@@ -19,35 +19,38 @@ STOP_REASONS = ("stop", "length")
 
 
 def replies_of(reply: str | None, file: Path | None, task: int | None) -> list[GivenReply]:
-    """From the command's options. `task` is for replies that name none."""
+    """Returns the replies from --reply or --replies. `task` is the position of the task for replies that name none."""
     if reply is not None and file is None:
         return [GivenReply(reply.encode(errors="replace").decode(), task or 0)]
     if reply is not None or file is None:
         raise Refusal(Reason.INVALID_OPTION, "Give either --reply TEXT or --replies FILE.")
-    if not (replies := list(_read(file, task))):
+    replies = list(_read_file(file, task))
+    if not replies:
         raise Refusal(Reason.INVALID_OPTION, f"--replies: there are no replies in {file}.")
     return replies
 
 
 def score(job: RLJob, file: Path, environment: str | None, replies: list[GivenReply], as_json: bool) -> None:
+    """Scores the replies with the rewards of `environment` in the manifest `file`, and prints the results."""
     workspace = Workspace(file.absolute().parent, local=True)
-    verdicts = score_replies.score(job.spec, workspace, environment, replies, terminal.notice)
-    results = [_result(reply, verdict) for reply, verdict in zip(replies, verdicts, strict=True)]
+    reply_scores = score_replies.score(job.spec, workspace, environment, replies, terminal.notice)
+    results = [_to_json(reply, reply_score) for reply, reply_score in zip(replies, reply_scores, strict=True)]
     if as_json:
         print(json.dumps(results, indent=2))
         return
     for reply, result in zip(replies, results, strict=True):
-        terminal.say(_line(reply, result), "red" if result["error"] else "")
+        terminal.say(_format_result(reply, result), "red" if result["error"] else "")
 
 
-def _read(file: Path, default_task: int | None) -> Iterator[GivenReply]:
+def _read_file(file: Path, default_task: int | None) -> Iterator[GivenReply]:
     try:
         stream = file.open("rb")
     except OSError as error:
         raise Refusal(Reason.INVALID_OPTION, f"--replies: {file} cannot be read: {error.strerror}.") from None
     with stream:
         for number, row in enumerate(tables.read(stream, str(file), ("reply", "task"), terminal.notice), 1):
-            task, stop_reason = row.get("task", default_task or 0), row.get("stopReason") or "stop"
+            task = row.get("task", default_task or 0)
+            stop_reason = row.get("stopReason") or "stop"
             if not isinstance(row.get("reply"), str):
                 raise Refusal(
                     Reason.INVALID_OPTION, f"{file}, row {number} has no text under reply, only {', '.join(row)}."
@@ -61,12 +64,12 @@ def _read(file: Path, default_task: int | None) -> Iterator[GivenReply]:
             yield GivenReply(row["reply"].encode(errors="replace").decode(), int(task), stop_reason)
 
 
-def _result(reply: GivenReply, verdict: ReplyScore) -> Json:
-    scored = verdict.scored
+def _to_json(reply: GivenReply, reply_score: ReplyScore) -> Json:
+    scored = reply_score.scored
     return {
         "task": reply.task,
-        "rowId": verdict.row_id,
-        "reference": verdict.reference,
+        "rowId": reply_score.row_id,
+        "reference": reply_score.reference,
         "reward": scored.reward,
         "rewards": scored.parts,
         "success": scored.success,
@@ -74,15 +77,16 @@ def _result(reply: GivenReply, verdict: ReplyScore) -> Json:
     }
 
 
-def _line(reply: GivenReply, result: Json) -> str:
-    about = f"task {reply.task}, reply {_short(reply.text)}"
-    about += f", reference {_short(result['reference'])}" if result["reference"] else ""
+def _format_result(reply: GivenReply, result: Json) -> str:
+    subject = f"task {reply.task}, reply {_quote_tail(reply.text)}"
+    if result["reference"]:
+        subject += f", reference {_quote_tail(result['reference'])}"
     if result["error"]:
-        return f"{about}: fault, {result['error']}"
-    parts = ", ".join(f"{label} {score:.3g}" for label, score in result["rewards"].items())
+        return f"{subject}: fault, {result['error']}"
+    parts = ", ".join(f"{label} {value:.3g}" for label, value in result["rewards"].items())
     outcome = {True: ", a success", False: ", no success", None: ""}[result["success"]]
-    return f"{about}: reward {result['reward']:.3g} ({parts}){outcome}"
+    return f"{subject}: reward {result['reward']:.3g} ({parts}){outcome}"
 
 
-def _short(text: str) -> str:
+def _quote_tail(text: str) -> str:
     return repr(text if len(text) <= 40 else f"…{text[-39:]}")

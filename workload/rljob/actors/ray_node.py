@@ -1,4 +1,4 @@
-"""Gives the driver a Ray: a node that joins the job's cluster, or a whole one on this machine."""
+"""Starts Ray for the driver: a node that joins the job's Ray cluster, or a whole Ray instance on this machine."""
 
 import logging
 import os
@@ -13,22 +13,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rljob_api.reasons import Reason
-
 from rljob_api.errors import Failure
 from rljob_api.groups import STORE_MIB, driver_size, role_resource, worker_groups
 from rljob_api.launch import NO_USAGE_REPORTS, RAY_SETTINGS
 from rljob_api.ports import Ports
+from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
-MIB, PAUSE_SECONDS = 2**20, 0.1
+MIB = 2**20
+POLL_SECONDS = 0.1
 
 
 def seal_local() -> None:
-    """Keeps a local Ray on loopback, and closed to other users. Ray reads these when it is imported."""
+    """Sets environment variables that keep a local Ray on loopback, and closed to the machine's other users.
+
+    Call it before Ray is imported, which is when Ray reads them.
+    """
     os.environ.update(RAY_SETTINGS | dict(os.environ) | NO_USAGE_REPORTS)
     os.environ.update(
-        # Else Ray replaces 127.0.0.1 by the address that has a route to a public DNS server.
+        # Otherwise Ray replaces 127.0.0.1 by the address that has a route to a public DNS server.
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
@@ -36,10 +39,12 @@ def seal_local() -> None:
 
 
 def start_local(spec: RLJobSpec, scratch: Path) -> None:
+    """Starts and connects to a Ray instance on this machine, with the resources of all the job's worker groups."""
     import ray
 
+    groups = worker_groups(spec)
     resources: Counter[str] = Counter()
-    for group in (groups := worker_groups(spec)):
+    for group in groups:
         resources.update({name: count * group.settings.replicas for name, count in group.resources.items()})
     # A Ray head calls the clouds' metadata addresses unless this file is in its home. Workers need the real home.
     home = str(Path.home())
@@ -64,60 +69,68 @@ def start_local(spec: RLJobSpec, scratch: Path) -> None:
         os.environ["HOME"] = home
 
 
-def begin_joining(spec: RLJobSpec, head: str, address: str) -> Callable[[], None]:
-    """The node starts while the driver does other things. What is returned waits for it, and connects."""
-    starting = ThreadPoolExecutor(1, "ray-node").submit(_start_node, spec, head, address)
+def start_joining(spec: RLJobSpec, head_address: str, node_ip: str) -> Callable[[], None]:
+    """Starts a Ray node in the background. Returns a function that waits for the node, and connects the driver."""
+    node_start = ThreadPoolExecutor(1, "ray-node").submit(_start_node, spec, head_address, node_ip)
 
     def connect() -> None:
         import ray
 
-        starting.result()
-        ray.init(address=head, logging_level=logging.WARNING, _node_ip_address=address)
+        node_start.result()
+        ray.init(address=head_address, logging_level=logging.WARNING, _node_ip_address=node_ip)
 
     return connect
 
 
-def _start_node(spec: RLJobSpec, head: str, address: str) -> None:
-    """A driver needs a raylet of its own. That one has no resources, so no actor lands on it."""
-    while not _listens(head):
-        time.sleep(PAUSE_SECONDS)
-    store, ports = driver_size(spec).store_mib * MIB, Ports.of(os.environ)
+def _start_node(spec: RLJobSpec, head_address: str, node_ip: str) -> None:
+    """Waits for the head, and starts the raylet that a driver needs in its own pod.
+
+    The raylet has no CPUs or GPUs, so no actor is scheduled on it.
+    """
+    while not _listens(head_address):
+        time.sleep(POLL_SECONDS)
+    object_store_bytes = driver_size(spec).store_mib * MIB
+    ports = Ports.of(os.environ)
     command = [
         *("bash", "-c", f'{ports.prelude} && exec "$0" "$@"'),
         sys.executable,
         "-m",
         "ray.scripts.scripts",
         "start",
-        f"--address={head}",
-        f"--node-ip-address={address}",
+        f"--address={head_address}",
+        f"--node-ip-address={node_ip}",
+        "--num-cpus=0",
+        "--num-gpus=0",
+        f"--object-store-memory={object_store_bytes}",
+        "--disable-usage-stats",
     ]
-    command += ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={store}", "--disable-usage-stats"]
     command += [f"--{name}={port}" for name, port in ports.of_ray.items()]
     # Ray's processes inherit the output, so a pipe would never close.
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise Failure(
-            Reason.RAY_UNREACHABLE, f"The driver could not join Ray at {head}. Its log says why.", final=False
+            Reason.RAY_UNREACHABLE, f"The driver could not join Ray at {head_address}. Its log says why.", final=False
         )
 
 
 def address() -> str:
+    """Returns the address of the Ray cluster that this process is connected to."""
     import ray
 
     return str(ray.get_runtime_context().gcs_address)
 
 
-def await_workers(spec: RLJobSpec) -> None:
-    """Others' programs count the GPUs once, as they start."""
+def wait_for_workers(spec: RLJobSpec) -> None:
+    """Waits until all the job's workers have joined, because an entrypoint may count the GPUs only as it starts."""
     import ray
 
-    wanted = {role_resource(group.role): group.settings.replicas for group in worker_groups(spec)}
-    while any(ray.cluster_resources().get(name, 0) < count for name, count in wanted.items()):
-        time.sleep(PAUSE_SECONDS)
+    expected = {role_resource(group.role): group.settings.replicas for group in worker_groups(spec)}
+    while any(ray.cluster_resources().get(name, 0) < count for name, count in expected.items()):
+        time.sleep(POLL_SECONDS)
 
 
-def _listens(address: str) -> bool:
-    """`address` is HOST:PORT, with an IPv6 host in brackets."""
-    parts = urlsplit(f"//{address}")
+def _listens(host_and_port: str) -> bool:
+    """Returns whether HOST:PORT accepts connections. An IPv6 host must be in brackets."""
+    parts = urlsplit(f"//{host_and_port}")
     try:
         socket.create_connection((parts.hostname, parts.port or 0), timeout=2).close()
     except OSError:

@@ -1,4 +1,4 @@
-"""What a preflight or driver pod runs: python -m rljob.driver preflight|train."""
+"""The main module of a preflight or driver process: python -m rljob.driver preflight|train."""
 
 import logging
 import os
@@ -32,14 +32,15 @@ from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
 log = logging.getLogger("rljob.driver")
-PREFLIGHT_PATIENCE_SECONDS = 30
+PREFLIGHT_STORAGE_RETRY_SECONDS = 30
 
 
 def main(command: str) -> NoReturn:
     logs.configure()
-    # Short, since Ray puts its sockets here. Whoever started this process removes it.
+    # The path must be short, because Ray puts its Unix sockets here. Whoever started this process removes the folder.
     scratch = Path(tempfile.gettempdir())
-    if POD_IP in os.environ and not os.access(Path.home(), os.W_OK):  # OpenShift picks a user whom the image lacks.
+    # OpenShift runs a pod as an arbitrary user, who cannot write to the image's home folder.
+    if POD_IP in os.environ and not os.access(Path.home(), os.W_OK):
         os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
         os.environ["HOME"] = str(scratch)
     try:
@@ -47,29 +48,31 @@ def main(command: str) -> NoReturn:
         redaction.remember(launch.spec)
         spec = validate(RLJobSpec, launch.spec, "spec")
         if command == "preflight":
-            leave(_preflight(launch, spec, scratch))
+            _exit_with(_run_preflight(launch, spec, scratch))
         from rljob.driver.on_ray import RayAttemptHost
 
-        RayAttemptHost(launch, spec, scratch, leave).run()
+        RayAttemptHost(launch, spec, scratch, _exit_with).run()
     except Exception as error:
-        leave(Outcome.of_error(error))
+        _exit_with(Outcome.of_error(error))
 
 
-def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
-    folder = RunFolder(launch.folder, launch.uri, RetryPolicy(PREFLIGHT_PATIENCE_SECONDS))
-    trying_edit = TRYING_EDIT in os.environ
-    if not trying_edit:
+def _run_preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
+    """Checks the job and prepares its run folder. An edit of a running job is only checked."""
+    folder = RunFolder(launch.folder, launch.uri, RetryPolicy(PREFLIGHT_STORAGE_RETRY_SECONDS))
+    checking_edit = TRYING_EDIT in os.environ
+    if not checking_edit:
         folder.check_writable()
     from rljob.driver import preflight
     from rljob.jobs.registry import kind_of
 
     workspace = Workspace.of(launch, folder, scratch / "files", seconds(spec.timeouts.startup))
-    plan = preflight.check(spec, replace(workspace, tries_sandboxes=not trying_edit), log.warning, folder)
-    if trying_edit:  # The running attempt has the folder.
+    plan = preflight.check(spec, replace(workspace, tries_sandboxes=not checking_edit), log.warning, folder)
+    if checking_edit:  # The folder belongs to the running attempt.
         return Outcome(result=Result.DONE, reason=Reason.PREFLIGHT_PASSED)
-    if CLAIM_MAY_GROW in os.environ and (wanted := capacity.claim_bytes(folder, plan.spec, plan.resolved)):
-        message = f"The run may take {wanted / 2**30:.0f} GiB, so its claim is replaced by a larger one."
-        return Outcome(result=Result.STOPPED, reason=Reason.ENLARGING_CLAIM, message=message, storage_bytes=wanted)
+    new_size = capacity.claim_bytes(folder, plan.spec, plan.resolved) if CLAIM_MAY_GROW in os.environ else None
+    if new_size:
+        message = f"The run may take {new_size / 2**30:.0f} GiB, so its claim is replaced by a larger one."
+        return Outcome(result=Result.STOPPED, reason=Reason.ENLARGING_CLAIM, message=message, storage_bytes=new_size)
     preflight.prepare(folder, plan, log.warning)
     for name, prompt in kind_of(plan.spec).first_prompts(plan).items():
         log.info("The first task of %s, as the model sees it:\n%s", name, prompt)
@@ -79,7 +82,8 @@ def _preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     )
 
 
-def leave(outcome: Outcome) -> NoReturn:
+def _exit_with(outcome: Outcome) -> NoReturn:
+    """Writes the outcome where `rljob run` or the operator reads it, and ends the process at once."""
     outcome = logs.concluded(outcome)
     encoded = outcome.encode()
     if OUTCOME_FILE in os.environ:
@@ -88,7 +92,8 @@ def leave(outcome: Outcome) -> NoReturn:
     else:
         Path(TERMINATION_LOG).write_bytes(encoded[:MAX_OUTCOME])
         logs.close()
-        # A pod's containers share the room for termination messages. If this one is cut, the operator reads the log.
+        # A pod's containers share a size limit for termination messages. If this one is truncated, the operator reads
+        # the outcome from the log.
         os.write(1, encoded + b"\n")
     # An orderly exit would wait for Ray, which may be the very thing that hangs.
     os._exit(outcome.exit_code)

@@ -48,7 +48,7 @@ class AttemptHost(Protocol):
     """What the preflight resolved."""
     requests: StopRequests
     saves_early: bool
-    """See `RunRecorder.saves_early`."""
+    """See `CheckpointManager.saves_early`."""
 
     def publish(self, **changes: Any) -> None:
         """Updates fields of the report that the operator or the command line follows."""
@@ -58,12 +58,12 @@ class AttemptHost(Protocol):
 
     def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime: ...
 
-    def leave(self, outcome: Outcome) -> NoReturn:
+    def exit(self, outcome: Outcome) -> NoReturn:
         """Reports the outcome and ends the attempt. Any thread may call it."""
 
 
 class Attempt:
-    """One attempt at a job of any kind. However it ends, it ends in `AttemptHost.leave`."""
+    """One attempt at a job of any kind. However it ends, it ends in `AttemptHost.exit`."""
 
     def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, host: AttemptHost) -> None:
         redaction.remember(launch.spec)
@@ -101,15 +101,15 @@ class Attempt:
         threading.Thread(target=self._end_if_superseded, name="fence", daemon=True).start()
 
     def _run_job(self) -> Outcome:
-        if stored := finished_before(self._folder, self._spec):
-            return stored
+        if outcome := stored_outcome(self._folder, self._spec):
+            return outcome
         self._folder.claim(self._host.number, self._launch.uid)
         metrics = PrometheusMetrics()
         self._host.prepare(self._folder, metrics)
         self._phases.start(Reason.READING_INPUTS)
         self._job = self._start_job(metrics)
         recorder = self._job.recorder
-        recorder.saves_early = self._host.saves_early
+        recorder.checkpoints.saves_early = self._host.saves_early
         result = self._job.run()
         if result.finished:
             # Unlike other final statuses, this one must reach the storage, so it is written without a time limit.
@@ -168,8 +168,9 @@ class Attempt:
             self.fail(failure)
 
     def _on_stall(self, failure: Failure) -> NoReturn:
+        """Logs and stores where each process is stuck, and fails the attempt."""
         dump = self._job.dump_stacks() if self._job else self._dump_stacks(dict)
-        log.warning("Where each process stood:\n%s", dump.text)
+        log.warning("Stack traces of the job's processes:\n%s", dump.text)
         if self._folder.attempt:
             _with_timeout(FINAL_WRITE_SECONDS, partial(self._folder.write_stall, redaction.hide(dump.text)))
         self.fail(Failure(failure.reason, f"{failure.message} {dump.summary}", final=False))
@@ -179,6 +180,7 @@ class Attempt:
         self._degraded.note("storage", error)
 
     def _end(self, outcome: Outcome) -> NoReturn:
+        """Stores the final status, flushes the trackers, and exits."""
         self._phases.close()
         if self._job:
             recorder = self._job.recorder
@@ -193,7 +195,7 @@ class Attempt:
             recorder.trackers.close(
                 outcome.phase, TRACKER_FLUSH_SECONDS_AFTER_CRASH if crashed else TRACKER_FLUSH_SECONDS
             )
-        self._host.leave(outcome)
+        self._host.exit(outcome)
 
     def _dump_stacks(self, dump_actors: Callable[[], dict[str, str]]) -> StackDump:
         dumps = {"The driver": stacks.of_threads([self._thread])}
@@ -204,7 +206,7 @@ class Attempt:
         return StackDump(stacks.summary(dumps), text)
 
 
-def finished_before(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
+def stored_outcome(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
     """Returns the outcome of a run that has already succeeded in `folder`.
 
     A driver stores its result before it exits, because its pod may be gone before the operator has seen it end.
@@ -224,7 +226,7 @@ def _with_timeout(timeout: float, action: Callable[[], T]) -> T | None:
         try:
             results.append(action())
         except (OSError, Failure) as error:
-            log.warning("The run's folder is left as it is: %s", error)
+            log.warning("The run's folder could not be updated: %s", error)
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()

@@ -34,10 +34,10 @@ SERVE_SECONDS = 0.1
 SHUT_DOWN_SECONDS = 15
 
 
-def require_possible(spec: RLJobSpec) -> None:
-    """Refuses what one process cannot do, by the name of its field."""
-    if obstacle := _obstacle(spec.acting):
-        raise Refusal(Reason.NOT_IN_PROCESS, f"{obstacle}, or run without --in-process.")
+def require_supported(spec: RLJobSpec) -> None:
+    """Refuses a job that cannot run in this process, naming the field or the condition that prevents it."""
+    if problem := _why_unsupported(spec.acting):
+        raise Refusal(Reason.NOT_IN_PROCESS, f"{problem}, or run without --in-process.")
     if threading.current_thread() is not threading.main_thread():
         raise Refusal(Reason.NOT_IN_PROCESS, "A job in this process must be started from the main thread.")
     if MainThread.current:
@@ -49,10 +49,11 @@ def require_possible(spec: RLJobSpec) -> None:
         )
 
 
-def _obstacle(spec: RLJobSpec) -> str | None:
-    if obstacle := kind_of(spec).why_not_in_process:
-        return obstacle
-    for field, count, what in (
+def _why_unsupported(spec: RLJobSpec) -> str | None:
+    """Returns why the spec needs more than one process and how to fix that, or None if it does not."""
+    if problem := kind_of(spec).why_not_in_process:
+        return problem
+    for field, count, unit in (
         ("trainer.replicas", spec.trainer.replicas, "trainer rank"),
         ("trainer.gpus", spec.trainer.gpus, "trainer rank"),
         ("inference.replicas", spec.inference.replicas, "engine"),
@@ -60,21 +61,21 @@ def _obstacle(spec: RLJobSpec) -> str | None:
         ("inference.gpus", spec.inference.gpus, "GPU"),
     ):
         if count > 1:
-            return f"spec.{field} is {count}, and a job in one process has one {what}. Use --set spec.{field}=1"
+            return f"spec.{field} is {count}, and a job in one process has one {unit}. Use --set spec.{field}=1"
     if spec.gpus > 1:
         return (
             "spec.trainer.gpus and spec.inference.gpus ask for a GPU each, and a job in one process has one. "
-            "Remove spec.inference.gpus, so that they take turns"
+            "Remove spec.inference.gpus, so that they share it"
         )
     return None
 
 
 @contextlib.contextmanager
-def borrowed_process(spec: RLJobSpec, base: Path) -> Iterator[None]:
-    """Sets this process up as Ray's workers would be, and afterwards gives it back as it was."""
+def configured_as_worker(spec: RLJobSpec, base: Path) -> Iterator[None]:
+    """Configures this process like a Ray worker, in the folder `base`, and restores its previous state on exit."""
     variables = dict(os.environ)
-    with contextlib.ExitStack() as undo:
-        undo.callback(_restore_variables, variables)
+    with contextlib.ExitStack() as stack:
+        stack.callback(_restore_variables, variables)
         os.environ.update(NO_USAGE_REPORTS)
         machine.use_interface_of(LOOPBACK)
         # DeepSpeed and vLLM choose their device as they are imported, which the preflight may do.
@@ -84,11 +85,11 @@ def borrowed_process(spec: RLJobSpec, base: Path) -> Iterator[None]:
             os.environ.setdefault("VLLM_TARGET_DEVICE", "cpu")
         import torch
 
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.enter_context(torch.random.fork_rng(devices=[]))
-        undo.enter_context(contextlib.chdir(base))
-        undo.enter_context(imports.restored())
-        undo.callback(_free_memory)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(contextlib.chdir(base))
+        stack.enter_context(imports.restored())
+        stack.callback(_free_memory)
         yield
 
 
@@ -106,7 +107,10 @@ def _free_memory() -> None:
 
 
 class InProcessAttemptHost:
-    """Enter it on the main thread, and keep calling `sync`, which runs the users' code, until there is an outcome."""
+    """The `AttemptHost` of `rljob run --in-process`, which runs the driver and its actors on threads.
+
+    Enter it on the main thread, and keep calling `sync` there until `outcome` returns one.
+    """
 
     in_process = True
     saves_early = False
@@ -130,7 +134,7 @@ class InProcessAttemptHost:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rljob-")))
             spec = validate(RLJobSpec, self._launch.spec, "spec")
             # At the end the actors are killed first, so that none sees its calls to the main thread fail.
-            stack.callback(self._join)
+            stack.callback(self._join_threads)
             stack.enter_context(self._main_thread)
             stack.callback(self._runtime.close)
             self._driver = start_thread(lambda: self._run(spec, scratch))
@@ -141,6 +145,7 @@ class InProcessAttemptHost:
         self._stack.close()
 
     def sync(self, stop: bool) -> DriverReport:
+        """Passes on a request to stop, runs the user's code on this thread for a moment, and returns the report."""
         self.requests.stop = stop
         try:
             self._main_thread.serve(SERVE_SECONDS)
@@ -149,22 +154,23 @@ class InProcessAttemptHost:
         return self._report
 
     def outcome(self) -> Outcome | None:
+        """Returns the attempt's outcome, or None while it runs."""
         if self._outcome is None and self._driver.done():
-            self._driver.result()  # It ended without an outcome, so this raises.
+            self._driver.result()  # The driver's thread ended without an outcome, so this raises its error.
         return self._outcome
 
     def publish(self, **changes: Any) -> None:
         with self._report_lock:
             self._report = self._report.but(**changes)
 
-    def prepare(self, folder: RunFolder, meters: PrometheusMetrics) -> None:
-        """The log is already open, and nothing scrapes a local run's metrics."""
+    def prepare(self, folder: RunFolder, metrics: PrometheusMetrics) -> None:
+        """Does nothing, because the log is already open and nothing scrapes a local run's metrics."""
 
     def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime:
         return self._runtime
 
-    def leave(self, outcome: Outcome) -> NoReturn:
-        """Ends the calling thread. The first outcome counts, since a stalled driver fails again as it is ended."""
+    def exit(self, outcome: Outcome) -> NoReturn:
+        """Ends the calling thread. Only the first outcome counts, since a stalled driver fails again as it ends."""
         self._outcome = self._outcome or logs.concluded(outcome)
         self._runtime.close()  # This also frees the main thread, if it is stuck in an actor's call.
         raise SystemExit
@@ -173,6 +179,6 @@ class InProcessAttemptHost:
         with contextlib.suppress(SystemExit):
             Attempt(self._launch, spec, scratch, self).run()
 
-    def _join(self) -> None:
+    def _join_threads(self) -> None:
         self._runtime.join(SHUT_DOWN_SECONDS)
         futures.wait([self._driver], SHUT_DOWN_SECONDS)

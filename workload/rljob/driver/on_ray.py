@@ -17,8 +17,7 @@ from rljob.storage.folder import RunFolder
 from rljob.storage.kept_log import KeptLog
 from rljob.telemetry import logs
 from rljob.telemetry.prometheus import PrometheusMetrics
-from rljob_api import launch as names
-from rljob_api.launch import Launch, Outcome
+from rljob_api.launch import ATTEMPT, POD_IP, RAY_HEAD, RESOLVED, SAVE_EARLY, SYNC_KEY, SYNC_SOCKET, Launch, Outcome
 from rljob_api.ports import Ports
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
@@ -26,59 +25,62 @@ from rljob_api.status import Resolved
 
 
 class RayAttemptHost:
-    """Takes its settings from the variables that the operator, or `rljob run`, has set."""
+    """The `AttemptHost` of a driver process, configured by environment variables from the operator or `rljob run`."""
 
     in_process = False
 
-    def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, leave: Callable[[Outcome], NoReturn]) -> None:
-        self.number = int(os.environ[names.ATTEMPT])
-        self.expected = Resolved.model_validate_json(os.environ[names.RESOLVED])
+    def __init__(
+        self, launch: Launch, spec: RLJobSpec, scratch: Path, exit_with: Callable[[Outcome], NoReturn]
+    ) -> None:
+        self.number = int(os.environ[ATTEMPT])
+        self.expected = Resolved.model_validate_json(os.environ[RESOLVED])
         self._is_local = launch.base is not None
         self._spec = spec
         self._scratch = scratch
-        self._leave = leave
-        self._server = SyncServer(_listener(), os.environ.pop(names.SYNC_KEY))
+        self._exit_with = exit_with
+        self._server = SyncServer(_listener(), os.environ.pop(SYNC_KEY))
         self.requests = self._server.requests
-        self.saves_early = names.SAVE_EARLY in os.environ
+        self.saves_early = SAVE_EARLY in os.environ
         self._attempt = Attempt(launch, spec, scratch, self)
 
     def run(self) -> NoReturn:
-        signal.signal(signal.SIGTERM, self._terminated)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         self._attempt.run()
 
     def publish(self, **changes: Any) -> None:
         self._server.publish(**changes)
 
-    def prepare(self, folder: RunFolder, meters: PrometheusMetrics) -> None:
+    def prepare(self, folder: RunFolder, metrics: PrometheusMetrics) -> None:
         if self._is_local:
             ray_node.seal_local()
             return
         logs.add(KeptLog(folder.place, folder.attempt))
-        meters.serve(os.environ[names.POD_IP], Ports.of(os.environ).metrics)
-        self._join = ray_node.begin_joining(self._spec, os.environ[names.RAY_HEAD], os.environ[names.POD_IP])
+        metrics.serve(os.environ[POD_IP], Ports.of(os.environ).metrics)
+        self._connect_to_ray = ray_node.start_joining(self._spec, os.environ[RAY_HEAD], os.environ[POD_IP])
 
     def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime:
         phases.start(Reason.STARTING_RAY)
-        from rljob.actors.ray_runtime import RayRuntime  # Ray reads its variables as it is imported.
+        from rljob.actors.ray_runtime import RayRuntime  # Ray reads its environment variables on import.
 
         if self._is_local:
             ray_node.start_local(spec, self._scratch)
         else:
-            self._join()
-        signal.signal(signal.SIGTERM, self._terminated)  # Ray has put its own handler in.
+            self._connect_to_ray()
+        signal.signal(signal.SIGTERM, self._on_sigterm)  # Ray has installed its own handler.
         return RayRuntime()
 
-    def leave(self, outcome: Outcome) -> NoReturn:
-        self._leave(outcome)
+    def exit(self, outcome: Outcome) -> NoReturn:
+        self._exit_with(outcome)
 
-    def _terminated(self, *_: object) -> None:
+    def _on_sigterm(self, *_: object) -> None:
         # An exception raised here would surface inside whatever call to Ray is under way, as some other error.
         self._attempt.terminate()
 
 
 def _listener() -> socket.socket:
-    if descriptor := os.environ.pop(names.SYNC_SOCKET, None):
+    """Returns the sync server's socket: the one that `rljob run` has passed down, or a new one on the pod's IP."""
+    if descriptor := os.environ.pop(SYNC_SOCKET, None):
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
         return listener
-    return background_loop.listen(os.environ[names.POD_IP], Ports.of(os.environ).sync)
+    return background_loop.listen(os.environ[POD_IP], Ports.of(os.environ).sync)

@@ -21,23 +21,23 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.spec_secrets import hidden_in, without_secrets
 
 
-def check(written: RLJobSpec, workspace: Workspace, notice: Notice, folder: RunFolder | None = None) -> Plan:
+def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder: RunFolder | None = None) -> Plan:
     """Checks all that can be known before a GPU is taken, and that the job can resume what `folder` has saved."""
     previous = None
     if folder:
-        folder.require_resumable(kind_of(written).required_steps(written))
+        folder.require_resumable(kind_of(written_spec).required_steps(written_spec))
         previous = PreviousRun.in_folder(folder)
-    origin = fork.origin_of(written, workspace, folder)
-    if previous is None and origin and written.from_ and written.from_.resume:
+    origin = fork.origin_of(written_spec, workspace, folder)
+    if previous is None and origin and written_spec.from_ and written_spec.from_.resume:
         previous = PreviousRun(origin.manifest, origin)
-    kind = kind_of(written, origin)
+    kind = kind_of(written_spec, origin)
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
-        spec = kind.complete(written, origin, Path(scratch, "inherited"))
+        spec = kind.complete(written_spec, origin, Path(scratch, "inherited"))
         _warn_about_secrets(spec, notice)
         if spec.tracking:
             tracking.check(spec.tracking, folder)
         bundle = workspace.bundle(spec)
-        pins = previous.pins(spec) if previous else None
+        pins = previous.pinned_requirements(spec) if previous else None
         bundle = bundle.resolve(Path(scratch)) if pins is None else replace(bundle, pins=pins)
         plan: Plan = kind.check(spec, JobInputs(workspace, bundle, origin, Path(scratch), notice), previous)
     for name in input_files.too_large(plan.input_files):
@@ -57,12 +57,17 @@ def prepare(folder: RunFolder, plan: Plan, notice: Notice) -> None:
 def _check_resume(
     kind: AnyJobKind, plan: Plan, previous: PreviousRun, folder: RunFolder | None, notice: Notice
 ) -> None:
+    """Refuses a job that cannot continue `previous`, and warns about what the user may not expect if it does."""
     spec = plan.spec
     record = plan.record(previous.record.name)
     if folder and not previous.is_origin:
-        last_tried = FullRecord.read(folder).environments
         resume_checks.require_same_run(
-            previous.record, record, folder.uri, last_tried, data_noun=kind.data_noun, can_fork=kind.can_be_forked
+            previous.record,
+            record,
+            folder.uri,
+            last_attempt_environments=FullRecord.read(folder).environments,
+            data_noun=kind.data_noun,
+            can_fork=kind.can_be_forked,
         )
         checkpoint = previous.checkpoint
         if checkpoint and spec.last_step is not None and checkpoint.step > spec.steps:
@@ -73,6 +78,7 @@ def _check_resume(
 
 
 def _warn_about_secrets(spec: RLJobSpec, notice: Notice) -> None:
+    """Names each secret in the parts of the spec that a fork would inherit, because checkpoints omit secrets."""
     written = spec.as_written()
     inheritable = {part: written.get(part) for part in ("model", "network", "environments", "algorithm")}
     for path in hidden_in(without_secrets(inheritable)):

@@ -24,6 +24,7 @@ from rljob_api.launch import Launch, Outcome
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved, RLJobStatus
 
+# Shows the user a warning about something that is suspicious, but no reason to refuse the job.
 Notice = Callable[[str], None]
 
 
@@ -87,6 +88,8 @@ class AttemptContext:
 
 
 class JobResult(NamedTuple):
+    """How a job ended, if it did not fail."""
+
     finished: bool
     """False if the job stopped early because it was asked to."""
     message: str = ""
@@ -99,7 +102,7 @@ class RunningJob(Protocol):
     def recorder(self) -> RunRecorder: ...
 
     def run(self) -> JobResult:
-        """Runs the job until it has finished or is asked to stop. Raises a `Failure` if it cannot go on."""
+        """Runs the job until it has finished or is asked to stop. Raises a `Failure` if it cannot continue."""
 
     def dump_stacks(self) -> StackDump:
         """Shows where the job is stuck. Another thread calls it once a phase has timed out."""
@@ -137,6 +140,7 @@ class JobKind(ABC, Generic[SpecT, PlanT]):
     unused_locally: ClassVar[tuple[str, ...]] = ("resources", "pod")
     """The fields of spec.trainer, spec.inference and spec.rollout that a local run ignores."""
     why_not_in_process: ClassVar[str | None] = None
+    """Why this kind cannot run with --in-process, or None if it can."""
 
     @abstractmethod
     def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> SpecT:
@@ -147,7 +151,7 @@ class JobKind(ABC, Generic[SpecT, PlanT]):
         """Runs the preflight: plans the job without Ray or a GPU, and raises a `Refusal` if it cannot work."""
 
     def check_resume(self, plan: PlanT, previous: PreviousRun, notice: Notice) -> None:
-        """Checks what only this kind needs in order to go on from `previous`."""
+        """Checks what only this kind needs in order to resume `previous`."""
 
     def check_this_machine(self, plan: PlanT) -> None:
         """Refuses a local run that this machine is too small for."""

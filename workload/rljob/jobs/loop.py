@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.metrics import Groups
 from rljob.runs.phases import PhaseTimer
-from rljob.runs.recorder import Snapshot
 from rljob.runs.stop_requests import Evicted, StopRequests
 from rljob.runs.training_recorder import TrainingRecorder
 from rljob.storage.backend import File
@@ -29,7 +29,7 @@ class RequestPoller:
         """Raises `Evicted`, or saves if asked to. A job `starved` of sandboxes may wait long, so it saves too."""
         if self.requests.evicted:
             raise Evicted
-        if can_save and (starved or self.requests.take_save()):
+        if can_save and (starved or self.requests.consume_save_request()):
             self.save()
 
 
@@ -82,16 +82,16 @@ def train(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requ
         if recorder.has_unsaved_steps:
             job.abandon()
             recorder.save(job.snapshot)
-        recorder.finish_saving()
+        recorder.checkpoints.wait_for_save()
         return False
     except Failure:
         phases.enter(Reason.SAVING)
         with contextlib.suppress(Failure):  # Whatever has failed, a save that is under way may still succeed.
-            recorder.finish_saving()
+            recorder.checkpoints.wait_for_save()
         raise
-    recorder.finish_saving()
-    finished = recorder.step == recorder.steps
-    if recorder.trains and finished:
+    recorder.checkpoints.wait_for_save()
+    finished = recorder.step == recorder.total_steps
+    if recorder.is_training and finished:
         phases.enter(Reason.EXPORTING)
         recorder.export(job.export())
     job.close()
@@ -99,16 +99,16 @@ def train(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requ
 
 
 def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requests: StopRequests) -> None:
-    poller = RequestPoller(requests, lambda: recorder.save_unless_saved(job.snapshot))
-    if recorder.step == 0 or recorder.owes_evaluation:
+    poller = RequestPoller(requests, lambda: recorder.save_if_needed(job.snapshot))
+    if recorder.step == 0 or recorder.evaluation_pending:
         phases.enter(Reason.EVALUATING)
         recorder.evaluated(recorder.step, job.evaluate(recorder.step, poller))
         job.reset_usage()
         if recorder.step:
             recorder.save(job.snapshot)
 
-    recorder.begin_steps()
-    for step in range(recorder.step + 1, recorder.steps + 1):
+    recorder.start_step_timer()
+    for step in range(recorder.step + 1, recorder.total_steps + 1):
         phases.enter(Reason.SAMPLING)
         phases.seconds.clear()
         groups = job.collect(step, poller)
@@ -120,15 +120,15 @@ def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer,
             job.publish(step)
         phases.enter(Reason.REPORTING)
         timings = dict(phases.seconds)
-        recorder.owes_evaluation = recorder.evaluation_due(step)
-        if recorder.owes_evaluation and not requests.evicted:
+        recorder.evaluation_pending = recorder.evaluation_due(step)
+        if recorder.evaluation_pending and not requests.evicted:
             phases.enter(Reason.EVALUATING)
             with contextlib.suppress(Evicted):  # The step still counts, and the next attempt evaluates it.
                 metrics |= recorder.evaluated(step, job.evaluate(step, poller))
         recorder.stepped(step, groups, metrics | job.take_usage(), timings, job.alerts())
         poller.poll(can_save=False)
         stopping = requests.stop
-        if stopping or requests.take_save() or recorder.checkpoint_due():
+        if stopping or requests.consume_save_request() or recorder.checkpoint_due():
             phases.enter(Reason.SAVING)
             recorder.save(job.snapshot)
         if stopping:

@@ -1,4 +1,4 @@
-"""What the driver is waiting out or mending, for the status to say."""
+"""Tracks the problems that the driver is waiting out or recovering from, for the job's Degraded condition."""
 
 import threading
 from collections.abc import Callable
@@ -9,21 +9,24 @@ from rljob_api.status import DEGRADED, Alert, plain
 
 
 class DegradedCondition:
+    """Holds the current failure of each component, such as the storage or an engine, and publishes the newest."""
+
     def __init__(self, publish: Callable[..., None]) -> None:
         self._publish = publish
-        self._open: dict[str, Alert] = {}
+        self._alert_by_component: dict[str, Alert] = {}
         self._lock = threading.Lock()
 
-    def note(self, subject: str, trouble: Failure | None) -> None:
-        """None ends that subject's trouble. Of several, the newest is told."""
+    def note(self, component: str, failure: Failure | None) -> None:
+        """Sets a component's current failure, or clears it if `failure` is None. Any thread may call it."""
         with self._lock:
-            if trouble:
-                self._open[subject] = Alert(
+            if failure:
+                self._alert_by_component[component] = Alert(
                     type=DEGRADED,
-                    reason=trouble.reason,
-                    message=plain(redaction.hide(trouble.message)),
-                    pod=trouble.pod,
+                    reason=failure.reason,
+                    message=plain(redaction.hide(failure.message)),
+                    pod=failure.pod,
                 )
             else:
-                self._open.pop(subject, None)
-            self._publish(trouble=next(reversed(self._open.values()), None))
+                self._alert_by_component.pop(component, None)
+            newest = next(reversed(self._alert_by_component.values()), None)
+            self._publish(trouble=newest)

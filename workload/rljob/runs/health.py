@@ -1,4 +1,4 @@
-"""Reads a run's recent steps for signs that it goes on in vain."""
+"""Raises alerts when a run's recent metrics show that it is running but not learning."""
 
 import math
 import statistics
@@ -8,45 +8,54 @@ from rljob_api.base import Json
 from rljob_api.reasons import Reason
 from rljob_api.status import Alert
 
-RECENT, TREND = 10, 100
-# In standard errors. A flat reward rises by one of them at every sixth step, which must not clear its alert.
-CLEAR_RISE = 4
-MOST_FAULTS = 0.1
-MOST_MISMATCH, MOST_STALE_MISMATCH = 0.01, 0.1
+# Most checks read the last RECENT_STEPS. Whether the reward rises is judged over the last TREND_STEPS.
+RECENT_STEPS = 10
+TREND = 100
+# How many standard errors the reward must rise by to clear a FlatReward alert. One would be too few, because noise
+# alone lifts a flat reward by that much at every sixth step.
+MIN_RISE_TO_CLEAR = 4
+MAX_FAULT_SHARE = 0.1
+# Limits on the mismatch between the engines' and the trainer's probabilities, without and with stale episodes.
+MAX_MISMATCH = 0.01
+MAX_STALE_MISMATCH = 0.1
 
 
-def alerts(lines: Sequence[Json], raised: Sequence[Alert] = ()) -> list[Alert]:
-    """From the last lines of metrics.jsonl, and the alerts of the step before. One odd step raises none."""
-    if len(lines) < RECENT:
+def alerts(lines: Sequence[Json], previous_alerts: Sequence[Alert] = ()) -> list[Alert]:
+    """Returns the alerts for the last `lines` of metrics.jsonl. A single unusual step raises none."""
+    if len(lines) < RECENT_STEPS:
         return []
-    was_flat = any(alert.type == "FlatReward" for alert in raised)
-    found = (_flat_reward(lines, was_flat), _faults(lines[-RECENT:]), _mismatch(lines[-RECENT:]))
-    return [alert for alert in found if alert]
+    was_flat = any(alert.type == "FlatReward" for alert in previous_alerts)
+    recent = lines[-RECENT_STEPS:]
+    results = (_check_reward(lines, was_flat), _check_faults(recent), _check_mismatch(recent))
+    return [alert for alert in results if alert]
 
 
-def _flat_reward(lines: Sequence[Json], was_flat: bool) -> Alert | None:
+def _check_reward(lines: Sequence[Json], was_flat: bool) -> Alert | None:
+    """Returns an alert if the rewards give no learning signal, or have not risen for a long time."""
     rewards = [line["reward"] for line in lines[-TREND:] if line["reward"] is not None]
-    if (
-        len(rewards) >= RECENT
-        and len(set(rewards[-RECENT:])) == 1
-        and all(line.get("noSignalShare") == 1 for line in lines[-RECENT:])
-    ):
+    recent = lines[-RECENT_STEPS:]
+    has_no_signal = all(line.get("noSignalShare") == 1 for line in recent)
+    is_constant = len(rewards) >= RECENT_STEPS and len(set(rewards[-RECENT_STEPS:])) == 1
+    advice = "Unless the task is solved, read some episodes: the reward may be broken, or the task too hard."
+    if has_no_signal and is_constant:
         message = (
-            f"For {RECENT} steps no group has had two different rewards, and the mean has been {rewards[-1]:.3g}. "
-            "Unless the task is solved, read some episodes: the reward may be broken, or the task too hard."
+            f"For {RECENT_STEPS} steps no group has had two different rewards, "
+            f"and the mean has been {rewards[-1]:.3g}. {advice}"
         )
         return Alert(type="FlatReward", reason=Reason.NO_SIGNAL, message=message)
-    if all(line.get("noSignalShare") == 1 and line.get("rowsTrained") == 0 for line in lines[-RECENT:]):
+    if has_no_signal and all(line.get("rowsTrained") == 0 for line in recent):
         message = (
-            f"For {RECENT} steps nothing was trained, as in every group all episodes were alike in reward or success. "
-            "Unless the task is solved, read some episodes: the reward may be broken, or the task too hard."
+            f"For {RECENT_STEPS} steps nothing was trained, because within each group all episodes had the same "
+            f"reward or success. {advice}"
         )
         return Alert(type="FlatReward", reason=Reason.NO_SIGNAL, message=message)
     if len(lines) < TREND or len(rewards) < TREND // 2:
         return None
-    before, after = rewards[: len(rewards) // 2], rewards[len(rewards) // 2 :]
-    noise = math.sqrt(sum(statistics.variance(half) / len(half) for half in (before, after)))
-    if statistics.fmean(after) - statistics.fmean(before) > noise * (CLEAR_RISE if was_flat else 1):
+    first_half = rewards[: len(rewards) // 2]
+    second_half = rewards[len(rewards) // 2 :]
+    standard_error = math.sqrt(sum(statistics.variance(half) / len(half) for half in (first_half, second_half)))
+    min_rise = standard_error * (MIN_RISE_TO_CLEAR if was_flat else 1)
+    if statistics.fmean(second_half) - statistics.fmean(first_half) > min_rise:
         return None
     message = (
         f"The reward has not risen over the last {TREND} steps. "
@@ -55,19 +64,21 @@ def _flat_reward(lines: Sequence[Json], was_flat: bool) -> Alert | None:
     return Alert(type="FlatReward", reason=Reason.NOT_RISING, message=message)
 
 
-def _faults(lines: Sequence[Json]) -> Alert | None:
+def _check_faults(lines: Sequence[Json]) -> Alert | None:
     faulted = sum(line["faulted"] for line in lines)
-    if faulted <= MOST_FAULTS * (faulted + sum(line["scored"] for line in lines)):
+    scored = sum(line["scored"] for line in lines)
+    if faulted <= MAX_FAULT_SHARE * (faulted + scored):
         return None
     message = (
-        f"Over {MOST_FAULTS:.0%} of the episodes of the last {RECENT} steps were faults. The log has their errors."
+        f"Over {MAX_FAULT_SHARE:.0%} of the episodes of the last {RECENT_STEPS} steps were faults. "
+        "The log has their errors."
     )
     return Alert(type="HighFaultRate", reason=Reason.MANY_FAULTS, message=message)
 
 
-def _mismatch(lines: Sequence[Json]) -> Alert | None:
+def _check_mismatch(lines: Sequence[Json]) -> Alert | None:
     stale = any(line.get("maxStaleness") for line in lines)
-    limit = MOST_STALE_MISMATCH if stale else MOST_MISMATCH
+    limit = MAX_STALE_MISMATCH if stale else MAX_MISMATCH
     if statistics.median(line.get("mismatch", 0) for line in lines) <= limit:
         return None
     fix = "Lower spec.algorithm.maxStaleness or learningRate." if stale else "Check spec.inference.engineArgs."

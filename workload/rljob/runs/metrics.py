@@ -1,4 +1,4 @@
-"""Sums episodes up."""
+"""Computes the metrics of a step's or an evaluation's episodes."""
 
 import itertools
 import math
@@ -11,109 +11,136 @@ from rljob_api.base import Json
 from rljob_api.reports import MOST_FIGURES
 
 Groups = Sequence[Sequence[Episode]]
-CUT_SHORT = ("length", "context", "maxTurns", "truncated")
+TRUNCATING_STOP_REASONS = ("length", "context", "maxTurns", "truncated")
 
 
 def summarise(groups: Groups, has_tokens: bool = True) -> Json:
-    """Of a step's episodes. Faults have no reward, and are left out of every mean."""
-    return _summary(groups, has_tokens) | {
-        "environments": {name: _summary(own, has_tokens) for name, own in _by_environment(groups).items()}
+    """Returns the metrics of a step's episodes, overall and by environment. Faults are left out of every mean."""
+    overall = _compute_metrics(groups, has_tokens)
+    environments = {
+        name: _compute_metrics(environment_groups, has_tokens)
+        for name, environment_groups in _groups_by_environment(groups).items()
     }
+    return overall | {"environments": environments}
 
 
 def summarise_evaluation(groups: Groups, has_tokens: bool, benchmarks: Collection[str] = ()) -> Json:
-    """Of held-out episodes. One on which the user's code failed counts as a failure, and a lost one is left out.
+    """Returns the metrics of held-out episodes, overall and by environment.
 
-    The figures at the top leave out the `benchmarks`.
+    An episode in which the user's code failed counts as a failure, and one that was lost to the infrastructure is left
+    out. The overall metrics exclude the environments named in `benchmarks`.
     """
-    final = [[episode for episode in group if episode.stop_reason != LOST] for group in groups]
-    everything = [episode for group in final for episode in group]
-    counted = {name: _with_failures(own, everything) for name, own in _by_environment(final).items()}
-    headline = [group for name, own in counted.items() if name not in benchmarks for group in own]
-    return _held_out_summary(headline, has_tokens) | {
-        "environments": {name: _held_out_summary(own, has_tokens) for name, own in counted.items()}
+    # An episode with the stop reason LOST was run again, and its replacement is in the group too.
+    groups = [[episode for episode in group if episode.stop_reason != LOST] for group in groups]
+    all_episodes = [episode for group in groups for episode in group]
+    by_environment = {
+        name: _score_faults_as_failures(environment_groups, all_episodes)
+        for name, environment_groups in _groups_by_environment(groups).items()
     }
+    overall_groups = [group for name in by_environment if name not in benchmarks for group in by_environment[name]]
+    overall = _compute_held_out_metrics(overall_groups, has_tokens)
+    environments = {
+        name: _compute_held_out_metrics(environment_groups, has_tokens)
+        for name, environment_groups in by_environment.items()
+    }
+    return overall | {"environments": environments}
 
 
 def metric_in(summary: Json, metric: str) -> float | None:
+    """Returns a metric's value in a summary, or None if it has none.
+
+    `metric` is "reward", "pass@K" or the name of one reward, optionally after "ENVIRONMENT/".
+    """
     environment, _, name = metric.rpartition("/")
-    figures = summary["environments"].get(environment, {}) if environment else summary
-    value: float | None = figures.get(name) if name == "reward" or "@" in name else figures.get("rewards", {}).get(name)
+    metrics = summary["environments"].get(environment, {}) if environment else summary
+    value: float | None = metrics.get(name) if name == "reward" or "@" in name else metrics.get("rewards", {}).get(name)
     return value
 
 
 def pass_at(k: int, group: Sequence[Episode]) -> float | None:
-    """The chance that k of its episodes hold a success, by the unbiased estimate of Chen et al. (2021)."""
+    """Returns the probability that k of the group's episodes include a success, or None if fewer than k are scored.
+
+    This is the unbiased estimator of Chen et al. (2021).
+    """
     scored = [episode for episode in group if episode.reward is not None]
     failures = sum(not episode.success for episode in scored)
     return 1 - math.comb(failures, k) / math.comb(len(scored), k) if len(scored) >= k else None
 
 
 def reported_ks(samples: int) -> list[int]:
-    return sorted({k for k in (*(2**power for power in range(13)), 5, 10, 100, samples) if 0 < k <= samples})
+    """Returns the values of k for which pass@k is reported when each task has `samples` episodes."""
+    powers_of_two = (2**exponent for exponent in range(13))
+    return sorted({k for k in (*powers_of_two, 5, 10, 100, samples) if 0 < k <= samples})
 
 
-def _by_environment(groups: Groups) -> dict[str, list[Sequence[Episode]]]:
-    found = defaultdict(list)
+def _groups_by_environment(groups: Groups) -> dict[str, list[Sequence[Episode]]]:
+    by_environment = defaultdict(list)
     for group in groups:
-        found[group[0].environment].append(group)
-    return found
+        by_environment[group[0].environment].append(group)
+    return by_environment
 
 
-def _with_failures(groups: Groups, everything: Sequence[Episode]) -> Groups:
-    """Gives each of one environment's faults 0, or the lowest score there if that is less, so that none gains by it."""
-    own = [episode for group in groups for episode in group if episode.reward is not None]
-    rewards = [episode.reward for episode in own or everything if episode.reward is not None]
+def _score_faults_as_failures(groups: Groups, all_episodes: Sequence[Episode]) -> Groups:
+    """Gives each fault in one environment's `groups` a reward of 0, or the lowest reward there if that is lower.
+
+    That way a fault never raises the score. If nothing in the environment was scored, the lowest reward is taken from
+    `all_episodes`.
+    """
+    scored = [episode for group in groups for episode in group if episode.reward is not None]
+    rewards = [episode.reward for episode in scored or all_episodes if episode.reward is not None]
     if not rewards:
         return groups
-    parts: dict[str, float] = {}
-    for episode in own:
-        parts |= {name: min(score, parts.get(name, 0.0)) for name, score in episode.parts.items()}
+    failure_reward = min(0.0, *rewards)
+    failure_parts: dict[str, float] = {}
+    for episode in scored:
+        failure_parts |= {name: min(score, failure_parts.get(name, 0.0)) for name, score in episode.parts.items()}
 
-    def counted(episode: Episode) -> Episode:
+    def score_if_fault(episode: Episode) -> Episode:
         if episode.reward is not None or episode.lost:
             return episode
-        return replace(episode, reward=failure, parts=parts, success=None if episode.success is None else False)
+        success = None if episode.success is None else False
+        return replace(episode, reward=failure_reward, parts=failure_parts, success=success)
 
-    failure = min(0.0, *rewards)
-    return [[counted(episode) for episode in group] for group in groups]
+    return [[score_if_fault(episode) for episode in group] for group in groups]
 
 
-def _held_out_summary(groups: Groups, has_tokens: bool) -> Json:
+def _compute_held_out_metrics(groups: Groups, has_tokens: bool) -> Json:
+    """Like `_compute_metrics`, but counts faults by their errors, because they have been given rewards by now."""
     episodes = [episode for group in groups for episode in group]
     faults = [episode for episode in episodes if episode.error is not None]
     lost = sum(episode.lost for episode in faults)
-    return _summary(groups, has_tokens) | {
+    return _compute_metrics(groups, has_tokens) | {
         "scored": len(episodes) - len(faults),
         "faulted": len(faults) - lost,
         "lost": lost,
     }
 
 
-def _summary(groups: Groups, has_tokens: bool) -> Json:
+def _compute_metrics(groups: Groups, has_tokens: bool) -> Json:
     episodes = [episode for group in groups for episode in group]
     scored = [episode for episode in episodes if episode.reward is not None]
-    names = dict.fromkeys(name for episode in scored for name in episode.parts)
-    figures = {
+    reward_names = dict.fromkeys(name for episode in scored for name in episode.parts)
+    metrics = {
         "reward": mean_of_present(episode.reward for episode in scored),
-        "rewards": {name: mean_of_present(episode.parts.get(name) for episode in scored) for name in names},
+        "rewards": {name: mean_of_present(episode.parts.get(name) for episode in scored) for name in reward_names},
         "scored": len(scored),
         "faulted": len(episodes) - len(scored),
         "turns": mean_of_present(episode.turns for episode in scored),
-        "truncatedShare": mean_of_present(episode.stop_reason in CUT_SHORT for episode in scored),
+        "truncatedShare": mean_of_present(episode.stop_reason in TRUNCATING_STOP_REASONS for episode in scored),
         "stopReasons": dict(Counter(episode.stop_reason for episode in episodes)),
     }
     if not has_tokens:
-        return figures
+        return metrics
     if all(episode.success is not None for episode in episodes):
-        fewest = min((sum(episode.stop_reason != LOST for episode in group) for group in groups), default=0)
-        figures |= {f"pass@{k}": mean_of_present(pass_at(k, group) for group in groups) for k in reported_ks(fewest)}
-    logged = defaultdict(list)
+        min_group_size = min((sum(episode.stop_reason != LOST for episode in group) for group in groups), default=0)
+        for k in reported_ks(min_group_size):
+            metrics[f"pass@{k}"] = mean_of_present(pass_at(k, group) for group in groups)
+    logged_values = defaultdict(list)  # The metrics that the user's code has logged.
     for episode in episodes:
         for name, value in episode.logged:
-            logged[name].append(value)
-    if logged:
-        figures["figures"] = {
-            name: mean_of_present(values) for name, values in itertools.islice(logged.items(), MOST_FIGURES)
+            logged_values[name].append(value)
+    if logged_values:
+        metrics["figures"] = {
+            name: mean_of_present(values) for name, values in itertools.islice(logged_values.items(), MOST_FIGURES)
         }
-    return figures | {"replyTokens": mean_of_present(episode.tokens for episode in scored)}
+    return metrics | {"replyTokens": mean_of_present(episode.tokens for episode in scored)}

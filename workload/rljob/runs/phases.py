@@ -1,4 +1,4 @@
-"""Every phase of a run has a name and a deadline."""
+"""Tracks the phase that an attempt is in, such as Sampling or Saving, and detects a phase that has stalled."""
 
 import contextlib
 import logging
@@ -13,51 +13,66 @@ from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
 log = logging.getLogger(__name__)
+POLL_SECONDS = 0.5
 
 
 class PhaseTimer:
-    """A thread keeps the deadline, so it holds wherever the driver is stuck."""
+    """Times an attempt's phases, and calls `on_stall` once a phase has made no progress within its timeout.
 
-    def __init__(self, spec: RLJobSpec, announce: Callable[[str], None], on_stall: Callable[[Failure], None]) -> None:
-        self._timeouts, self._announce, self._on_stall = spec.timeouts, announce, on_stall
+    A thread of its own checks the timeout, so it applies wherever the driver is stuck. `on_enter` receives the name of
+    each new phase.
+    """
+
+    def __init__(self, spec: RLJobSpec, on_enter: Callable[[str], None], on_stall: Callable[[Failure], None]) -> None:
+        self._timeouts = spec.timeouts
+        self._on_enter = on_enter
+        self._on_stall = on_stall
+        # The phase's name and its field of spec.timeouts. As one tuple, the watching thread reads them together.
         self._current = ("Starting", "startup")
-        self._last_progress = time.monotonic()
+        self._last_progress_time = time.monotonic()
+        self._phase_start_time = time.monotonic()
         self._closed = threading.Event()
         self.seconds: dict[str, float] = {}
-        """Time spent in each phase since it was last cleared."""
-        self._entered, self.stalled = time.monotonic(), False
+        """The time spent in each phase since this dictionary was last cleared."""
+        self.stalled = False
         threading.Thread(target=self._watch, name="deadlines", daemon=True).start()
 
     def start(self, name: str) -> None:
-        """Enters a phase of the start."""
+        """Enters and logs a phase that is limited by spec.timeouts.startup."""
         log.info("%s", name)
         self._enter(name, "startup")
 
     def enter(self, name: str) -> None:
+        """Enters a phase that is limited by spec.timeouts.step."""
         self._enter(name, "step")
 
     def progressed(self) -> None:
-        self._last_progress = time.monotonic()
+        """Restarts the current phase's timeout."""
+        self._last_progress_time = time.monotonic()
 
     def close(self) -> None:
+        """Stops checking the timeout."""
         self._closed.set()
 
-    def _enter(self, name: str, timeout: str) -> None:
+    def _enter(self, name: str, timeout_field: str) -> None:
         self.progressed()
-        left, self._current = self._current[0], (name, timeout)
-        self.seconds[left] = self.seconds.get(left, 0.0) + time.monotonic() - self._entered
-        self._entered = time.monotonic()
-        self._announce(name)
+        previous, _ = self._current
+        self._current = (name, timeout_field)
+        self.seconds[previous] = self.seconds.get(previous, 0.0) + time.monotonic() - self._phase_start_time
+        self._phase_start_time = time.monotonic()
+        self._on_enter(name)
 
     def _watch(self) -> None:
-        while not self._closed.wait(0.5):
-            name, timeout = self._current
-            limit = getattr(self._timeouts, timeout)
+        while not self._closed.wait(POLL_SECONDS):
+            name, timeout_field = self._current
+            timeout = getattr(self._timeouts, timeout_field)
             if debugger.is_paused():
                 self.progressed()
-            elif time.monotonic() - self._last_progress > seconds(limit):
-                message = f"{name} made no progress for {limit}. If it needs longer, raise spec.timeouts.{timeout}."
+            elif time.monotonic() - self._last_progress_time > seconds(timeout):
+                message = (
+                    f"{name} made no progress for {timeout}. If it needs longer, raise spec.timeouts.{timeout_field}."
+                )
                 self.stalled = True
-                with contextlib.suppress(SystemExit):  # That is how an attempt in its caller's process ends.
+                with contextlib.suppress(SystemExit):  # An in-process attempt ends by raising SystemExit.
                     self._on_stall(Failure(Reason.STALLED, message, final=False))
                 return

@@ -1,247 +1,253 @@
-"""Keeps any run's progress and checkpoints: in its folder, in the log, and for whoever syncs."""
+"""Records the progress of any kind of run: in its folder, in the log, in trackers, and for the operator."""
 
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 
 from rljob.runs import edits, health, input_changes, input_files
+from rljob.runs.checkpoint_manager import CheckpointManager, Snapshot
 from rljob.runs.trend import TrendTracker
 from rljob.storage import origin
 from rljob.storage.backend import File
-from rljob.storage.checkpoints import MANIFEST, Checkpoint, CheckpointStore
+from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import EXPORT, METRICS, RunFolder, RunRecord
 from rljob.storage.full_record import FullRecord
 from rljob.storage.saving import Saving
 from rljob.telemetry import tracking
 from rljob_api import redaction
-from rljob_api.base import Json, seconds
+from rljob_api.base import Json
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import FELL_BACK, SCORING_CHANGED, Alert, Phase, Progress, RLJobStatus, now
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    state: Json
-    files: Iterable[File]
-    """Each is copied out of the job as it is asked for, and then takes memory until it is written."""
-    room: float = 0
-    """How many bytes of such copies there is memory for."""
-    writers: int = 1
+MAX_LOGGED_VALUE_LENGTH = 200
 
 
 class RunRecorder:
+    """Holds a run's progress during one attempt, and writes its record, metrics and status to the run folder.
+
+    Subclasses add the methods by which a kind of job records its steps. Nothing is read or written before `open`.
+
+    Args:
+        publish: Updates fields of the report that the operator or the command line follows.
+        on_progress: Postpones the current phase's timeout, during slow work such as verifying a checkpoint.
+        observe: Receives each new line of metrics.
+    """
+
     def __init__(
         self,
         spec: RLJobSpec,
         record: RunRecord,
         folder: RunFolder,
         publish: Callable[..., None],
-        progressed: Callable[[], None] = lambda: None,
+        on_progress: Callable[[], None] = lambda: None,
         observe: Callable[[Json], None] = lambda line: None,
     ) -> None:
-        """`publish` reports progress to the operator, `progressed` postpones the phase's timeout, and `observe` gets
-        each line of metrics. Nothing is read or written before `open`."""
         self._spec = spec
         self._folder = folder
         self._publish = publish
-        self._progressed = progressed
+        self._on_progress = on_progress
         self._observe = observe
         self._record = FullRecord(**dict(record))
-        self._store = CheckpointStore(folder)
-        self._saver = ThreadPoolExecutor(1, "saver")
-        self._saving: Future[None] | None = None
         self._lock = threading.Lock()
-        self._saved_at = self._stepped_at = time.monotonic()
-        self._alerts: list[Alert] = []
-        self._notes: list[Alert] = []
-        self._ending: tuple[Phase, Reason, str] | None = None
-        self.steps = spec.steps
-        self.trains = spec.mode == "train"
+        self._step_start_time = time.monotonic()
+        self._step_alerts: list[Alert] = []  # These are recomputed after every step.
+        self._attempt_alerts: list[Alert] = []  # These are raised by `open`, and last for the whole attempt.
+        self._final_state: tuple[Phase, Reason, str] | None = None
+        self.checkpoints = CheckpointManager(spec, folder, lambda: self._record, self._report_checkpoints)
+        self.total_steps = spec.steps
+        self.is_training = spec.mode == "train"
         self.running = False
         """Whether this attempt has finished a step."""
-        self.saves_early = False
-        """Whether this attempt also saves after its 1st, 2nd, 4th and so on step, as it may soon be evicted again."""
 
     def open(self) -> None:
-        """Restores the run from its newest whole checkpoint, discards what was recorded after that, and reports it."""
+        """Restores the run from its newest intact checkpoint, discards later records, and publishes its progress.
+
+        Afterwards `checkpoint` is the checkpoint to resume from, or None if the run starts from the beginning.
+        """
         folder = self._folder
         resolved = self._record.resolved
         self._restore_progress()
-        run_id = self._tracking_id()
+        tracking_id = self._tracking_id()
         if self.checkpoint:
-            self._take_up_edits(self.checkpoint)
-        self._record = self._record.but(tracking_id=run_id)
+            self._record_edits(self.checkpoint)
+        self._record = self._record.but(tracking_id=tracking_id)
         folder.write_record(self._record)
         last_kept_step = self.step if self.checkpoint or self.step else -1
-        self._go_back_to(last_kept_step)
-        self.trackers = tracking.Trackers(self._spec.tracking, self._record, run_id, folder, last_kept_step)
-        self._status = _carried_on(folder.status(), folder.attempts(), self._spec.gpus).but(resolved=resolved)
-        self._update(checkpoint=self._store.summary())
+        self._rewind_to(last_kept_step)
+        self.trackers = tracking.Trackers(self._spec.tracking, self._record, tracking_id, folder, last_kept_step)
+        self._status = _initial_status(folder.status(), folder.attempts(), self._spec.gpus).but(resolved=resolved)
+        self._report_checkpoints()
+
+    @property
+    def step(self) -> int:
+        """The last finished step."""
+        return self.progress.step
+
+    @property
+    def has_unsaved_steps(self) -> bool:
+        return self.checkpoints.saved_step < self.step
+
+    def start_step_timer(self) -> None:
+        """Starts timing the attempt's first step, so that its duration excludes the startup."""
+        self._step_start_time = time.monotonic()
+
+    def checkpoint_due(self) -> bool:
+        """Returns whether the last finished step should be saved."""
+        return self.checkpoints.is_due(self.progress)
+
+    def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        """Starts a checkpoint of the last finished step. See `CheckpointManager.save`."""
+        self.checkpoints.save(self.progress, take_snapshot)
+
+    def save_if_needed(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        """Starts a checkpoint of the last finished step, unless that step already has one."""
+        if self.has_unsaved_steps:
+            self.save(take_snapshot)
+
+    def finish_saving(self) -> None:
+        self.checkpoints.wait_for_save()
+
+    def export(self, files: Iterable[File]) -> None:
+        """Writes the files of the trained model, and puts their location in the status."""
+        writer = Saving(self._folder, EXPORT)
+        writer.take(files)
+        writer.finish()
+        self._update_status(export=f"{self._folder.uri}/{EXPORT}")
+
+    def end(self, phase: Phase, reason: Reason, message: str) -> None:
+        """Stores how the attempt ended.
+
+        It takes no lock, because it may be called from a signal handler, or while a write that holds the lock hangs.
+        """
+        self._final_state = (phase, reason, redaction.hide(message))
+        self._folder.write_status(self._status.with_gpus(0, now()).in_phase(*self._final_state, now()))
+        self._folder.flush()
 
     def _restore_progress(self) -> None:
-        self.checkpoint, damage = self._store.newest_whole(self._progressed)
+        self.checkpoint, damage = self.checkpoints.store.newest_whole(self._on_progress)
         if self.checkpoint is None and self._spec.from_ and self._spec.from_.resume:
-            self.checkpoint = origin.take_up(self._folder, self._progressed)
-        self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._without_checkpoint()
-        self._saved_step = self._first_step = self.step
+            self.checkpoint = origin.take_up(self._folder, self._on_progress)
+        self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._progress_without_checkpoint()
+        self.checkpoints.start_from(self.step)
         if self.checkpoint:
             log.info("Resuming after step %d, from %s", self.step, self.checkpoint.path)
         if damage:
             message = f"The run went back to step {self.step}, since a newer checkpoint is damaged: {damage}."
-            self._notes.append(Alert(type=FELL_BACK, reason=Reason.CHECKPOINT_DAMAGED, message=message))
+            self._attempt_alerts.append(Alert(type=FELL_BACK, reason=Reason.CHECKPOINT_DAMAGED, message=message))
 
-    @property
-    def step(self) -> int:
-        return self.progress.step
-
-    def begin_steps(self) -> None:
-        self._stepped_at = time.monotonic()
+    def _progress_without_checkpoint(self) -> Progress:
+        """Returns the progress that a run without a checkpoint starts from."""
+        return Progress()
 
     def _tracking_id(self) -> str:
+        """Returns the run's ID in experiment trackers. A resumed run keeps its ID, and a fork gets a new one."""
         if self.checkpoint is None or self.checkpoint.is_origin:
             return tracking.first_id(self._record, self._folder)
         return self.checkpoint.manifest.tracking_id or tracking.first_id(self.checkpoint.manifest, self._folder)
 
-    def _take_up_edits(self, checkpoint: Checkpoint) -> None:
-        """Records what differs from the checkpoint. Until another is saved, the next attempt does so anew."""
+    def _record_edits(self, checkpoint: Checkpoint) -> None:
+        """Adds the differences between the job and `checkpoint` to the run's record and progress.
+
+        Every attempt computes them again, until a new checkpoint has stored them.
+        """
         before = checkpoint.manifest
         if not checkpoint.is_origin:
-            input_changes.require_none(files=input_files.changed(before.input_files, self._record.input_files))
-        self._record = record = edits.carried_on(checkpoint, self._record)
+            changed_files = input_changes.changed_files(before.input_files, self._record.input_files)
+            input_changes.require_none(files=changed_files)
+        record = edits.resumed_record(checkpoint, self._record)
+        self._record = record
         for change in record.changes:
             if change not in before.changes:
-                old, new = edits.shown(change.old, 200), edits.shown(change.new, 200)
+                old = edits.format_value(change.old, MAX_LOGGED_VALUE_LENGTH)
+                new = edits.format_value(change.new, MAX_LOGGED_VALUE_LENGTH)
                 log.info("After step %d, %s changes from %s to %s", change.step, change.field, old, new)
-        scores = self.progress.evaluation
-        # An origin's best checkpoint is not in this folder.
-        if scores and (checkpoint.is_origin or record.scores_since != before.scores_since):
-            scores = scores.but(best=None)
-        self.progress = self.progress.but(changes=edits.newest(record.changes), evaluation=scores)
+        evaluation = self.progress.evaluation
+        # An origin's best checkpoint is not in this folder, and scores from before a change of scoring do not count.
+        if evaluation and (checkpoint.is_origin or record.scores_since != before.scores_since):
+            evaluation = evaluation.but(best=None)
+        self.progress = self.progress.but(changes=edits.summarise_changes(record.changes), evaluation=evaluation)
         if record.scores_since:
             message = (
-                f"An edit after step {record.scores_since - 1} changed how the run is scored. Earlier scores do not "
-                "compare with later ones, so the best is chosen anew. The checkpoint that was best until then is kept."
+                f"An edit after step {record.scores_since - 1} changed how the run is scored. Earlier scores are not "
+                "comparable with later ones, so the best checkpoint is chosen from the later ones. "
+                "The checkpoint that was best until then is kept."
             )
             log.warning("%s", message)
-            self._notes.append(Alert(type=SCORING_CHANGED, reason=Reason.EDITED, message=message))
+            self._attempt_alerts.append(Alert(type=SCORING_CHANGED, reason=Reason.EDITED, message=message))
 
-    def _note_written_files(self) -> None:
-        """A file that changes while the user's code first runs is that code's output, and no input."""
+    def _rewind_to(self, step: int) -> None:
+        """Discards what was recorded after `step`, and rebuilds the recent metrics and the trend from the rest."""
+        self._recent_metrics: deque[Json] = deque(maxlen=health.TREND)
+        self._trend_tracker = TrendTracker()
+        self._folder.rewind(step)
+        for line in self._folder.lines(METRICS, up_to=step):
+            self._recent_metrics.append(line)
+            self._trend_tracker.add(line)
+
+    def _exclude_written_files(self) -> None:
+        """Stops treating as inputs the files that changed while the user's code first ran: they are its output."""
         before = self._record.input_files
-        files = input_files.without_written(before)
-        if written := [name for _, name in files.written[len(before.written) :]]:
-            log.warning("The run writes to %s, which a resume therefore does not compare.", ", ".join(written))
-            self._record = self._record.but(input_files=files)
+        after = input_files.exclude_written(before)
+        if new_names := [name for _, name in after.written[len(before.written) :]]:
+            log.warning("The run writes to %s, which a resume therefore does not compare.", ", ".join(new_names))
+            self._record = self._record.but(input_files=after)
             self._folder.write_record(self._record)
 
-    def _record_step(self, line: Json, alerts: Callable[[], list[Alert]]) -> None:
+    def _commit_step(self, line: Json, find_alerts: Callable[[], list[Alert]]) -> None:
+        """Stores a finished step's line of metrics, and advances the run's progress to that step.
+
+        `find_alerts` is called once the line has been added, and its result replaces the previous step's alerts.
+        """
         if not self.running:
-            self._note_written_files()
-        line["time"] = (finished := now()).isoformat()
+            self._exclude_written_files()
+        finish_time = now()
+        line["time"] = finish_time.isoformat()
         self._folder.add_line(METRICS, line)
         self.trackers.add(line)
         self._observe(line)
-        self._course.add(line)
-        self._recent.append(line)
-        for alert in (raised := alerts()):
-            if alert not in self._alerts:
+        self._trend_tracker.add(line)
+        self._recent_metrics.append(line)
+        alerts = find_alerts()
+        for alert in alerts:
+            if alert not in self._step_alerts:
                 log.warning("%s", alert.message)
-        self.running, self._alerts = True, raised
-        self._update(step=line["step"], last_step_time=finished, reward=line["reward"], trend=self._course.trend())
+        self.running = True
+        self._step_alerts = alerts
+        trend = self._trend_tracker.trend()
+        self._update_status(step=line["step"], last_step_time=finish_time, reward=line["reward"], trend=trend)
 
-    def _without_checkpoint(self) -> Progress:
-        return Progress()
+    def _report_checkpoints(self) -> None:
+        self._update_status(checkpoint=self.checkpoints.store.summary())
 
-    def _go_back_to(self, step: int) -> None:
-        self._recent: deque[Json] = deque(maxlen=health.TREND)
-        self._course = TrendTracker()
-        self._folder.rewind(step)
-        for line in self._folder.lines(METRICS, up_to=step):
-            self._recent.append(line)
-            self._course.add(line)
-
-    def checkpoint_due(self) -> bool:
-        every, evaluation = self._spec.checkpoint.every, self.progress.evaluation
-        is_best = evaluation and evaluation.best and evaluation.best.step == self.step
-        if self.step == self.steps or not self.trains or is_best:
-            return True
-        if self.saves_early and (self.step - self._first_step).bit_count() == 1:
-            return True
-        if isinstance(every, int):
-            return self.step % every == 0
-        return (not self._saving or self._saving.done()) and time.monotonic() - self._saved_at >= seconds(every)
-
-    @property
-    def has_unsaved_steps(self) -> bool:
-        return self._saved_step < self.step
-
-    def save_unless_saved(self, take: Callable[[], Snapshot]) -> None:
-        if self.has_unsaved_steps:
-            self.save(take)
-
-    def save(self, take: Callable[[], Snapshot]) -> None:
-        """Returns once the job may change again. The files are written meanwhile."""
-        started = time.monotonic()
-        self.finish_saving()
-        snapshot, progress, self._saved_at = take(), self.progress, time.monotonic()
-        self._saved_step = progress.step
-        saving = Saving(self._folder, self._store.path_for(progress.step), snapshot.writers)
-        saving.take(snapshot.files, snapshot.room)
-        paused = time.monotonic() - started
-
-        def finish() -> None:
-            self._folder.flush()  # Else a resumed run's metrics could lack steps that the checkpoint has.
-            saving.finish(
-                lambda files: File.of(MANIFEST, self._store.manifest(self._record, progress, snapshot.state, files))
-            )
-            self._store.prune(self._spec.checkpoint.keep)
-            spent = time.monotonic() - started
-            log.info("Saved step %d in %.1fs, of which training paused for %.1fs", progress.step, spent, paused)
-            self._update(checkpoint=self._store.summary())
-
-        self._saving = self._saver.submit(finish)
-
-    def finish_saving(self) -> None:
-        """Raises what a save has failed of."""
-        if saving := self._saving:
-            self._saving = None
-            saving.result()
-
-    def export(self, files: Iterable[File]) -> None:
-        (saving := Saving(self._folder, EXPORT)).take(files)
-        saving.finish()
-        self._update(export=f"{self._folder.uri}/{EXPORT}")
-
-    def end(self, phase: Phase, reason: Reason, message: str) -> None:
-        """It takes no lock, as it may be called from a signal's handler, or because a write hangs."""
-        self._ending = (phase, reason, redaction.hide(message))
-        self._folder.write_status(self._status.with_gpus(0, now()).in_phase(*self._ending, now()))
-        self._folder.flush()
-
-    def _update(self, **changes: object) -> None:
+    def _update_status(self, **progress_changes: object) -> None:
+        """Changes fields of the progress, writes the status to the folder, and publishes it. Any thread may call it."""
         with self._lock:
-            self.progress, alerts = self.progress.but(**changes), self._alerts + self._notes
+            self.progress = self.progress.but(**progress_changes)
+            alerts = self._step_alerts + self._attempt_alerts
             status = self._status.with_progress(self.progress, self._spec.last_step).with_alerts(alerts, now())
-            status = status.with_gpus(0 if self._ending else self._spec.gpus, now())
-            self._status = status.but(phase=Phase.RUNNING if self.running else Phase.STARTING)
-            self._folder.write_status(self._status.in_phase(*self._ending, now()) if self._ending else self._status)
+            status = status.with_gpus(0 if self._final_state else self._spec.gpus, now())
+            status = status.but(phase=Phase.RUNNING if self.running else Phase.STARTING)
+            self._status = status
+            if self._final_state:  # A background save may finish after the attempt has ended.
+                status = status.in_phase(*self._final_state, now())
+            self._folder.write_status(status)
             self._publish(progress=self.progress, running=self.running, alerts=alerts)
 
 
-def _carried_on(earlier: RLJobStatus | None, attempts: list[int], gpus: int) -> RLJobStatus:
-    """What a new attempt keeps of the folder's status. A driver that was killed held its GPUs until its last write."""
+def _initial_status(stored: RLJobStatus | None, attempts: list[int], gpus: int) -> RLJobStatus:
+    """Returns a new attempt's status, which keeps the start time, history and GPU usage of the `stored` one.
+
+    A driver that was killed is counted as having held its GPUs until it last wrote its status.
+    """
     status = RLJobStatus(restarts=len(attempts) - 1, start_time=now())
-    if earlier and len(attempts) > 1:
-        reason = earlier.reason or Reason.DRIVER_LOST
-        history = earlier.with_ending(sorted(attempts)[-2], reason, earlier.message or "", now()).history
-        status = status.but(
-            start_time=earlier.start_time or now(), history=history, usage=earlier.usage and earlier.usage.but(gpus=0)
-        )
+    if stored and len(attempts) > 1:
+        previous_attempt = sorted(attempts)[-2]
+        reason = stored.reason or Reason.DRIVER_LOST
+        history = stored.with_ending(previous_attempt, reason, stored.message or "", now()).history
+        usage = stored.usage.but(gpus=0) if stored.usage else None
+        status = status.but(start_time=stored.start_time or now(), history=history, usage=usage)
     return status.with_gpus(gpus, now())

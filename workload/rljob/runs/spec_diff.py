@@ -1,4 +1,4 @@
-"""Compares two stored specs field by field, and looks each field up in the table of what may change."""
+"""Compares two stored specs field by field."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,62 +10,74 @@ from rljob_api.secret_names import HIDDEN
 from rljob_api.spec.editable import FIXED
 from rljob_api.spec_secrets import without_secrets
 
-COMPARED = (*FIXED, "evaluation", "steps")
-ITEM = "[]"
+COMPARED_PARTS = (*FIXED, "evaluation", "steps")
+# Stands for any item of a list in a path, as in environments[].weight.
+LIST_ITEM = "[]"
 
 
 @dataclass(frozen=True)
 class Difference:
+    """A field that has different values in two specs."""
+
     keys: tuple[str, ...]
-    """The path from the top of the spec, with [] for an item of a list."""
+    """The path from the top of the spec, with `LIST_ITEM` for an item of a list."""
     field: str
-    """The path as it is shown, with environments by name."""
+    """The path as messages show it, with environments by name."""
     old: Any
     new: Any
     environment: str | None = None
+    """The name of the environment that the field belongs to."""
 
     def is_within(self, paths: Iterable[str]) -> bool:
-        """Whether the field is one of these, such as environments[].weight, or is part of one."""
-        prefixes = (tuple(path.replace(ITEM, f".{ITEM}").split(".")) for path in paths)
+        """Returns whether the field is one of `paths`, such as environments[].weight, or is nested in one."""
+        prefixes = (tuple(path.replace(LIST_ITEM, f".{LIST_ITEM}").split(".")) for path in paths)
         return any(self.keys[: len(prefix)] == prefix for prefix in prefixes)
 
 
 def between(old: Json, new: Json) -> list[Difference]:
-    """Secrets are never compared, and no difference shows one."""
-    old, new = without_secrets(old), without_secrets(new)
-    found: list[Difference] = []
-    for part in COMPARED:
+    """Returns the differences within `COMPARED_PARTS`. Secrets are never compared, and no difference contains one."""
+    old = without_secrets(old)
+    new = without_secrets(new)
+    differences: list[Difference] = []
+    for part in COMPARED_PARTS:
         if part == "environments":
-            found += _in_environments(old.get(part, []), new.get(part, []))
+            differences += _compare_environments(old.get(part, []), new.get(part, []))
         else:
-            found += _within(Difference((part,), f"spec.{part}", old.get(part), new.get(part)))
-    return found
+            differences += _compare(Difference((part,), f"spec.{part}", old.get(part), new.get(part)))
+    return differences
 
 
 def field_of(environment: str) -> str:
+    """Returns the path by which messages and records refer to the environment with this name."""
     return f"spec.environments[{environment}]"
 
 
-def _in_environments(old: list[Json], new: list[Json]) -> Iterator[Difference]:
-    before, now = ({environment["name"]: environment for environment in listed} for listed in (old, new))
-    for name in before | now:
-        yield from _within(Difference(("environments", ITEM), field_of(name), before.get(name), now.get(name), name))
+def _compare_environments(old: list[Json], new: list[Json]) -> Iterator[Difference]:
+    """Compares environments by name, regardless of their order."""
+    old_by_name = {environment["name"]: environment for environment in old}
+    new_by_name = {environment["name"]: environment for environment in new}
+    keys = ("environments", LIST_ITEM)
+    for name in old_by_name | new_by_name:
+        yield from _compare(Difference(keys, field_of(name), old_by_name.get(name), new_by_name.get(name), name))
 
 
-def _within(at: Difference) -> Iterator[Difference]:
-    old, new = at.old, at.new
+def _compare(node: Difference) -> Iterator[Difference]:
+    """Yields the innermost fields in which `node.old` and `node.new` differ, if they differ at all."""
+    old, new = node.old, node.new
     if _is_secret(old) and _is_secret(new) and (variables.named_by(old) or variables.named_by(new)):
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            inner = Difference((*at.keys, key), f"{at.field}.{key}", old.get(key), new.get(key), at.environment)
-            yield from _within(inner)
+            field = f"{node.field}.{key}"
+            yield from _compare(Difference((*node.keys, key), field, old.get(key), new.get(key), node.environment))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for index, (was, now) in enumerate(zip(old, new, strict=True)):
-            yield from _within(Difference((*at.keys, ITEM), f"{at.field}[{index}]", was, now, at.environment))
+        for index, (old_value, new_value) in enumerate(zip(old, new, strict=True)):
+            field = f"{node.field}[{index}]"
+            yield from _compare(Difference((*node.keys, LIST_ITEM), field, old_value, new_value, node.environment))
     elif old != new:
-        yield at
+        yield node
 
 
 def _is_secret(value: Any) -> bool:
+    """Returns whether the value is a {fromEnv: NAME} reference, or a string from which a secret was removed."""
     return bool(variables.named_by(value)) or (isinstance(value, str) and HIDDEN in value)

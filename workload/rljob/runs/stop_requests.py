@@ -1,29 +1,29 @@
-"""Requests to save or to stop, which reach the training loop from the sync's thread or from a signal handler."""
+"""Requests to save or to stop, which reach the training loop from the sync server's thread or a signal handler."""
 
 from dataclasses import dataclass
 
 
 class Evicted(Exception):
-    """Abandons a wait for episodes, so that the last finished step can be saved within the grace period."""
+    """Interrupts a wait for episodes, so that the last finished step can be saved within the pod's grace period."""
 
 
 @dataclass
 class StopRequests:
-    """Plain flags, since a signal handler must not take a lock."""
+    """The pending requests. They are plain flags, because a signal handler must not take a lock."""
 
     stop: bool = False
-    """Save after this step, and end."""
+    """Finish the current step, save it, and exit."""
     evicted: bool = False
-    """Save the last finished step now, and end."""
+    """Save the last finished step now, and exit."""
     save: bool = False
-    """Save as soon as possible, and go on."""
+    """Save as soon as possible, and continue."""
 
-    def must_end(self) -> bool:
+    def should_exit(self) -> bool:
         return self.stop or self.evicted
 
-    def take_save(self) -> bool:
-        """Whether a save was asked for since the last call."""
-        asked = self.save
-        if asked:
+    def consume_save_request(self) -> bool:
+        """Returns whether a save was requested since the last call."""
+        requested = self.save
+        if requested:
             self.save = False
-        return asked
+        return requested

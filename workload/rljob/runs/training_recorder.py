@@ -1,4 +1,4 @@
-"""Adds what our own loop knows to a run's logbook: episodes, evaluations and signs of trouble."""
+"""Records what only the built-in training loop knows of a run: its episodes, evaluations and health alerts."""
 
 import logging
 import time
@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from rljob.runs import health
+from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.fault_limit import FaultLimit
 from rljob.runs.metrics import Groups, metric_in, summarise, summarise_evaluation
-from rljob.runs.recorder import RunRecorder, Snapshot
+from rljob.runs.recorder import RunRecorder
 from rljob.storage.folder import EVALUATIONS, RunFolder, RunRecord
 from rljob_api.base import Json
 from rljob_api.reasons import Reason
@@ -16,8 +17,15 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import EVALUATION_FAILING, SCORING_CHANGED, Alert, Evaluations, HeldOut, Score
 
 log = logging.getLogger(__name__)
-SCORING_CHANGE, EVALUATION_OWED = "scoringChange", "evaluationOwed"
-TIMED = {Reason.SAMPLING: "sampleSeconds", Reason.LEARNING: "learnSeconds", Reason.SENDING_WEIGHTS: "sendSeconds"}
+# The keys that this recorder adds to a checkpoint's state.
+SCORING_CHANGE_KEY = "scoringChange"
+EVALUATION_PENDING_KEY = "evaluationOwed"
+# The metric that reports the duration of each phase of a step.
+METRIC_BY_PHASE = {
+    Reason.SAMPLING: "sampleSeconds",
+    Reason.LEARNING: "learnSeconds",
+    Reason.SENDING_WEIGHTS: "sendSeconds",
+}
 
 
 @dataclass(frozen=True)
@@ -31,151 +39,172 @@ class EpisodeTraits:
     evaluation_is_isolated: bool = False
     """Whether evaluation has environment instances of its own, whose faults raise an alert and do not end training."""
     changes_since_first_rules: Sequence[str] = ()
-    """How the environments score differently than under the first edition of the rules."""
+    """How the environments score differently than under the first edition of the scoring rules."""
 
 
 class TrainingRecorder(RunRecorder):
+    """The `RunRecorder` of a job that runs `rljob.jobs.loop.train`."""
+
     def __init__(
         self,
         spec: RLJobSpec,
         record: RunRecord,
         folder: RunFolder,
         publish: Callable[..., None],
-        progressed: Callable[[], None] = lambda: None,
+        on_progress: Callable[[], None] = lambda: None,
         observe: Callable[[Json], None] = lambda line: None,
         traits: EpisodeTraits | None = None,
     ) -> None:
-        super().__init__(spec, record, folder, publish, progressed, observe)
+        super().__init__(spec, record, folder, publish, on_progress, observe)
         self._traits = traits or EpisodeTraits()
-        self._faults = FaultLimit()
-        self._of_evaluation: list[Alert] = []
-        self._scoring_change: str | None = None
-        self.owes_evaluation = False
-        """Whether an eviction cut the last step's evaluation short."""
+        self._fault_limit = FaultLimit()
+        self._evaluation_alerts: list[Alert] = []
+        self._scoring_warning: str | None = None
+        self.evaluation_pending = False
+        """Whether the last step still has to be evaluated. If an eviction interrupts that, the next attempt does it."""
 
     def open(self) -> None:
         super().open()
         if self.checkpoint:
             state = self.checkpoint.manifest.state
-            self.owes_evaluation = bool(state.get(EVALUATION_OWED))
-            # A checkpoint without this key was scored under the first edition of the rules.
-            self._scoring_change = state.get(SCORING_CHANGE, self._describe_changes_since_first_rules())
-        if self._scoring_change:
-            log.warning("%s", self._scoring_change)
-            self._notes.append(Alert(type=SCORING_CHANGED, reason=Reason.UPGRADED, message=self._scoring_change))
-            self._update()
+            self.evaluation_pending = bool(state.get(EVALUATION_PENDING_KEY))
+            # A checkpoint without this key was scored under the first edition of the scoring rules.
+            self._scoring_warning = state.get(SCORING_CHANGE_KEY, self._describe_changes_since_first_rules())
+        if self._scoring_warning:
+            log.warning("%s", self._scoring_warning)
+            alert = Alert(type=SCORING_CHANGED, reason=Reason.UPGRADED, message=self._scoring_warning)
+            self._attempt_alerts.append(alert)
+            self._update_status()
+
+    def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
+        def take_snapshot_with_recorder_state() -> Snapshot:
+            snapshot = take_snapshot()
+            state = {SCORING_CHANGE_KEY: self._scoring_warning, EVALUATION_PENDING_KEY: self.evaluation_pending}
+            return replace(snapshot, state=snapshot.state | state)
+
+        super().save(take_snapshot_with_recorder_state)
+
+    def collected(self, step: int, groups: Groups) -> None:
+        """Stores a step's training episodes.
+
+        Raises:
+            Failure: Too many recent episodes were faults, or a background save has failed.
+        """
+        self.checkpoints.raise_if_save_failed()
+        self._store_episodes("train", step, groups)
+
+    def stepped(
+        self, step: int, groups: Groups, metrics: Json, timings: dict[str, float], job_alerts: Sequence[Alert] = ()
+    ) -> None:
+        """Records a finished step: a summary of its episodes, the job's `metrics`, and the seconds of each phase."""
+        summary = summarise(groups, has_tokens=self._traits.has_tokens)
+        if not groups:  # In a Gymnasium job, a step may be shorter than any episode.
+            summary["reward"] = self.progress.reward
+        durations = {key: round(timings[phase], 3) for phase, key in METRIC_BY_PHASE.items()}
+        line = {"step": step, **summary, "seconds": round(sum(durations.values()), 3), **durations, **metrics}
+        start_time = self._step_start_time
+        self._step_start_time = time.monotonic()
+        wall_seconds = max(round(self._step_start_time - start_time, 3), line["seconds"], 0.001)
+        trainer_seconds = line["learnSeconds"] + line["sendSeconds"]
+        line["wallSeconds"] = wall_seconds
+        line["trainerIdleShare"] = round(max(1 - trainer_seconds / wall_seconds, 0), 3)
+        reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
+        text = f"Step {step}/{self.total_steps}: reward {reward}, {line['faulted']} faults, {line['seconds']:.1f}s"
+        log.info("%s", text, extra={"fields": {key: line[key] for key in ("step", "reward", "faulted", "seconds")}})
+
+        def find_alerts() -> list[Alert]:
+            health_alerts = health.alerts(list(self._recent_metrics), self._step_alerts)
+            if not self.is_training:
+                health_alerts = [alert for alert in health_alerts if alert.type != "FlatReward"]
+            return [*health_alerts, *self.trackers.alerts(), *job_alerts, *self._evaluation_alerts]
+
+        self._commit_step(line, find_alerts)
+
+    def evaluation_due(self, step: int) -> bool:
+        interval = self._spec.evaluation.every or self.total_steps
+        return step == self.total_steps or step % interval == 0
+
+    def evaluated(self, step: int, groups: Groups) -> Json:
+        """Records the held-out episodes of the evaluation after `step`. Returns metrics to add to that step's line."""
+        self.evaluation_pending = False
+        if not self.total_steps:
+            self._exclude_written_files()
+        if not groups:
+            return {}
+        self._store_episodes("eval", step, groups)
+        summary = summarise_evaluation(groups, has_tokens=self._traits.has_tokens, benchmarks=self._spec.benchmarks)
+        self._folder.add_line(EVALUATIONS, {"step": step, **summary})
+        if step == 0:  # Step 0 has no line of metrics that would carry the evaluation to the trackers.
+            line = {"step": 0, "evaluation": summary}
+            self.trackers.add(line)
+            self._observe(line)
+        if result := self._evaluation_result(step, summary):
+            log.info("Held-out reward after step %d: %s, over %d episodes", step, result.describe(), result.counted)
+            evaluation = self.progress.evaluation or Evaluations(first=result, last=result)
+            if self.total_steps:
+                self._update_status(evaluation=evaluation.after(result))
+            else:  # A job that only evaluates has no other reward to show.
+                self._update_status(evaluation=evaluation.after(result), reward=result.reward)
+        else:
+            log.warning("The evaluation after step %d gave no value for %s", step, self._spec.evaluation.metric)
+        return {"evaluation": summary}
 
     def _describe_changes_since_first_rules(self) -> str | None:
         """Returns a warning for a run whose progress so far was scored under the first edition of the rules."""
         changes = list(dict.fromkeys(self._traits.changes_since_first_rules))
         if self._spec.benchmarks:
             changes.append("environments of weight 0 are left out of the held-out reward")
-        scores = self.progress.evaluation
-        if scores and any(score and score.faulted for score in (scores.first, scores.last, scores.best)):
+        evaluation = self.progress.evaluation
+        results = (evaluation.first, evaluation.last, evaluation.best) if evaluation else ()
+        if any(result and result.faulted for result in results):
             changes.append("a held-out episode on which your code fails counts as a failure")
         if not changes:
             return None
         return (
-            f"Scores are computed otherwise than up to step {self.step}, which an earlier release ran: "
-            f"{'; '.join(changes)}. Earlier figures, and a best checkpoint chosen by them, may not compare."
+            f"Scores are computed differently than up to step {self.step}, which an earlier release ran: "
+            f"{'; '.join(changes)}. Earlier metrics, and a best checkpoint chosen by them, may not be comparable."
         )
 
-    def save(self, take: Callable[[], Snapshot]) -> None:
-        def take_with_scoring() -> Snapshot:
-            snapshot = take()
-            own = {SCORING_CHANGE: self._scoring_change, EVALUATION_OWED: self.owes_evaluation}
-            return replace(snapshot, state=snapshot.state | own)
-
-        super().save(take_with_scoring)
-
-    def collected(self, step: int, groups: Groups) -> None:
-        if self._saving and self._saving.done():
-            self.finish_saving()
-        self._keep_episodes("train", step, groups)
-
-    def stepped(
-        self, step: int, groups: Groups, figures: Json, timings: dict[str, float], own: Sequence[Alert] = ()
-    ) -> None:
-        # A step may be shorter than any episode.
-        summary = summarise(groups, self._traits.has_tokens) | ({} if groups else {"reward": self.progress.reward})
-        parts = {key: round(timings[phase], 3) for phase, key in TIMED.items()}
-        line = {"step": step, **summary, "seconds": round(sum(parts.values()), 3), **parts, **figures}
-        began, self._stepped_at = self._stepped_at, time.monotonic()
-        line["wallSeconds"] = wall = max(round(self._stepped_at - began, 3), line["seconds"], 0.001)
-        line["trainerIdleShare"] = round(max(1 - (line["learnSeconds"] + line["sendSeconds"]) / wall, 0), 3)
-        shown = "none" if line["reward"] is None else f"{line['reward']:.3f}"
-        text = f"Step {step}/{self.steps}: reward {shown}, {line['faulted']} faults, {line['seconds']:.1f}s"
-        log.info("%s", text, extra={"fields": {key: line[key] for key in ("step", "reward", "faulted", "seconds")}})
-
-        def alerts() -> list[Alert]:
-            signs = health.alerts(list(self._recent), self._alerts)
-            signs = [each for each in signs if self.trains or each.type != "FlatReward"]
-            return [*signs, *self.trackers.alerts(), *own, *self._of_evaluation]
-
-        self._record_step(line, alerts)
-
-    def evaluation_due(self, step: int) -> bool:
-        return step == self.steps or step % (self._spec.evaluation.every or self.steps) == 0
-
-    def evaluated(self, step: int, groups: Groups) -> Json:
-        self.owes_evaluation = False
-        if not self.steps:
-            self._note_written_files()
-        if not groups:
-            return {}
-        self._keep_episodes("eval", step, groups)
-        summary = summarise_evaluation(groups, self._traits.has_tokens, self._spec.benchmarks)
-        self._folder.add_line(EVALUATIONS, {"step": step, **summary})
-        if step == 0:
-            self.trackers.add(first := {"step": 0, "evaluation": summary})
-            self._observe(first)
-        if score := self._score(step, summary):
-            log.info(
-                "Held-out reward after step %d: %s, over %d episodes",
-                step,
-                score.describe(),
-                score.counted,
-            )
-            so_far = self.progress.evaluation or Evaluations(first=score, last=score)
-            self._update(evaluation=so_far.after(score), **({} if self.steps else {"reward": score.reward}))
-        else:
-            log.warning("The evaluation after step %d gave no value for %s", step, self._spec.evaluation.metric)
-        return {"evaluation": summary}
-
-    def _score(self, step: int, summary: Json) -> Score | None:
-        """An evaluation as the status shows it."""
-        name = self._spec.evaluation.metric
-        if (metric := metric_in(summary, name)) is None:
+    def _evaluation_result(self, step: int, summary: Json) -> Score | None:
+        """Converts an evaluation's summary for the status. Returns None if spec.evaluation.metric has no value."""
+        metric_name = self._spec.evaluation.metric
+        metric = metric_in(summary, metric_name)
+        if metric is None:
             return None
         environments = summary["environments"]
         benchmarks = {
-            each: environments[each]
-            for each in self._spec.benchmarks
-            if environments.get(each, {}).get("reward") is not None
+            name: environments[name]
+            for name in self._spec.benchmarks
+            if environments.get(name, {}).get("reward") is not None
         }
-        named = benchmarks.get(name.rpartition("/")[0], {})
-        headline = HeldOut.of(summary if summary["reward"] is not None else named)
-        lost = summary["lost"] + named.get("lost", 0)
+        # The metric may name a benchmark, as in aime/pass@1, and the top of the summary leaves benchmarks out.
+        named_benchmark = benchmarks.get(metric_name.rpartition("/")[0], {})
+        overall = HeldOut.of(summary if summary["reward"] is not None else named_benchmark)
+        lost = summary["lost"] + named_benchmark.get("lost", 0)
         return Score(
-            **dict(headline.but(lost=lost)),
+            **dict(overall.but(lost=lost)),
             step=step,
-            metric=None if name == "reward" else metric,
-            benchmarks={each: HeldOut.of(figures) for each, figures in benchmarks.items()} or None,
+            metric=None if metric_name == "reward" else metric,
+            benchmarks={name: HeldOut.of(metrics) for name, metrics in benchmarks.items()} or None,
         )
 
-    def _keep_episodes(self, split: str, step: int, groups: Groups) -> None:
+    def _store_episodes(self, split: str, step: int, groups: Groups) -> None:
+        """Writes the episodes of the "train" or "eval" split to the folder, and applies the limit on faults."""
         lines = ({"group": number, **episode.to_json()} for number, group in enumerate(groups) for episode in group)
-        self._folder.write_episodes(split, step, lines, prune=self.trains)
+        self._folder.write_episodes(split, step, lines, prune=self.is_training)
         episodes = [episode for group in groups for episode in group]
-        if errors := [f"{episode.environment}: {episode.error}" for episode in episodes if episode.error]:
+        errors = [f"{episode.environment}: {episode.error}" for episode in episodes if episode.error]
+        if errors:
             log.warning("%d of %d episodes were faults. The first, in %s", len(errors), len(episodes), errors[0])
-        if split == "eval" and self._traits.evaluation_is_isolated and self.steps:
-            message = f"In the evaluation after step {step}, {len(errors)} of {len(episodes)} episodes were faults."
-            self._of_evaluation = [
-                Alert(type=EVALUATION_FAILING, reason=Reason.MANY_FAULTS, message=f"{message} In {first}")
-                for first in errors[:1]
-            ]
+        if split == "eval" and self._traits.evaluation_is_isolated and self.total_steps:
+            self._evaluation_alerts = []
+            if errors:
+                message = (
+                    f"In the evaluation after step {step}, {len(errors)} of {len(episodes)} episodes were faults. "
+                    f"In {errors[0]}"
+                )
+                self._evaluation_alerts = [Alert(type=EVALUATION_FAILING, reason=Reason.MANY_FAULTS, message=message)]
             return
-        self._faults.add(episodes)
-        all_have_ended = not (self._traits.may_outlast_run and self.steps)
-        self._faults.check(last_chance=step == self.steps and all_have_ended)
+        self._fault_limit.add(episodes)
+        all_episodes_ended = not (self._traits.may_outlast_run and self.total_steps)
+        self._fault_limit.check(final=step == self.total_steps and all_episodes_ended)

@@ -1,4 +1,4 @@
-"""Sums a run's steps up for its status, in a size and a time that do not grow with the run."""
+"""Summarises a run's steps for its status: a short reward curve, the speed, and the idle time."""
 
 import itertools
 import statistics
@@ -9,35 +9,42 @@ from rljob_api.base import Json
 from rljob_api.status import CURVE_POINTS, Trend
 
 RECENT_STEPS = 50
-IDLE = {"trainer_idle": "trainerIdleShare", "engines_idle": "enginesIdleShare"}
+# For each idle share in `Trend`, the metric that it averages.
+IDLE_METRIC_BY_FIELD = {"trainer_idle": "trainerIdleShare", "engines_idle": "enginesIdleShare"}
 
 
 class TrendTracker:
+    """Accumulates lines of metrics. Neither the size of the `Trend` nor the time to compute it grows with the run."""
+
     def __init__(self) -> None:
-        self._sums = array("d", [0.0])
-        self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
-        self._seconds, self._idle_seconds = Counter[str](), Counter[str]()
+        self._cumulative_rewards = array("d", [0.0])
+        self._recent_durations: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._total_seconds = Counter[str]()
+        self._idle_seconds = Counter[str]()
 
     def add(self, line: Json) -> None:
         if line["reward"] is not None:
-            self._sums.append(self._sums[-1] + line["reward"])
-        self._recent.append(wall := line.get("wallSeconds") or line["seconds"])
-        for field, key in IDLE.items():
-            if key in line:
-                self._seconds[field] += wall
-                self._idle_seconds[field] += wall * line[key]
+            self._cumulative_rewards.append(self._cumulative_rewards[-1] + line["reward"])
+        duration = line.get("wallSeconds") or line["seconds"]
+        self._recent_durations.append(duration)
+        for field, metric in IDLE_METRIC_BY_FIELD.items():
+            if metric in line:
+                self._total_seconds[field] += duration
+                self._idle_seconds[field] += duration * line[metric]
 
     def trend(self) -> Trend | None:
-        if not self._recent:
+        """Returns the trend, or None before the first step. Each point of its curve averages a span of steps."""
+        if not self._recent_durations:
             return None
-        count = len(self._sums) - 1
+        cumulative = self._cumulative_rewards
+        count = len(cumulative) - 1
         edges = sorted({count * point // CURVE_POINTS for point in range(CURVE_POINTS + 1)})
-        means = ((self._sums[end] - self._sums[start]) / (end - start) for start, end in itertools.pairwise(edges))
-        idle: Json = {
-            field: round(self._idle_seconds[field] / total, 3) for field, total in self._seconds.items() if total
+        means = ((cumulative[end] - cumulative[start]) / (end - start) for start, end in itertools.pairwise(edges))
+        idle_shares: Json = {
+            field: round(self._idle_seconds[field] / total, 3) for field, total in self._total_seconds.items() if total
         }
         return Trend(
             rewards=[float(f"{mean:.3g}") for mean in means],
-            seconds_per_step=round(statistics.fmean(self._recent), 2),
-            **idle,
+            seconds_per_step=round(statistics.fmean(self._recent_durations), 2),
+            **idle_shares,
         )

@@ -1,1 +1,1 @@
-"""A job whose spec.entrypoint runs a program of the user's in place of our loop. Nothing here imports torch."""
+"""Jobs whose spec.entrypoint runs the user's own program in place of the training loop. Nothing here imports torch."""

@@ -1,11 +1,11 @@
-"""Answers the program's client, from whichever pod it calls."""
+"""The driver's side of `rljob.client`, through which an entrypoint reports steps and saves checkpoints."""
 
 import json
 import os
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import IO
+from typing import IO, NamedTuple
 
 from rljob.jobs.entrypoint.recorder import ClientApiError, EntrypointRecorder
 from rljob.runs.phases import PhaseTimer
@@ -17,70 +17,101 @@ from rljob_api.reasons import Reason
 from rljob_api.spec.agents import Egress
 
 
+class _ExitCheckpoint(NamedTuple):
+    step: int
+    archive_file: IO[bytes]
+    size: int
+
+
 class ClientApi:
+    """Handles the calls of `rljob.client` during one attempt. `ClientApiServer` serves it over HTTP.
+
+    Hold `lock` while calling a method that records or saves anything.
+    """
+
     def __init__(
         self,
-        diary: EntrypointRecorder,
+        recorder: EntrypointRecorder,
         phases: PhaseTimer,
         stop_requested: Callable[[], bool],
         sandboxes: tuple[BrokerAddress, Egress] | None,
     ) -> None:
-        self.diary, self._phases, self._stop_requested, self._sandboxes = diary, phases, stop_requested, sandboxes
+        self._phases = phases
+        self._stop_requested = stop_requested
+        self._sandboxes = sandboxes
+        self._polls_for_stop = False  # An entrypoint that calls client.stop_requested() must exit by itself.
+        self._result_after_save: Result | None = None
+        self._exit_checkpoint: _ExitCheckpoint | None = None
+        self.diary = recorder
         self.lock = threading.Lock()
-        self.reported = self._stops_itself = self.told_to_stop = False
+        self.has_reported = False
+        self.told_to_stop = False
+        """Whether client.stop_requested() returned True when it was last called."""
         self.verdict: Result | None = None
-        """Once the program has been told to end, and has saved. How it then ends makes no difference."""
+        """Set once the entrypoint has been told to exit and has saved. Its exit code then makes no difference."""
         self.failure: Failure | None = None
-        self._once_saved: Result | None = None
-        self._held: tuple[int, IO[bytes], int] | None = None
+        """A failure of the driver during a call, such as a storage error, which must end the attempt."""
 
-    def report(self, told: reports.ClientReport) -> reports.ClientInstructions:
-        self.diary.add(told)
-        self.reported = True
+    def handle_report(self, report: reports.ClientReport) -> reports.ClientInstructions:
+        """Records a finished step. Returns whether the entrypoint should save a checkpoint, and whether to exit."""
+        self.diary.record_report(report)
+        self.has_reported = True
         self._phases.enter(Reason.TRAINING)
-        done, stopping = 0 < self.diary.steps <= self.diary.step, self._stop_requested()
-        verdict = Result.DONE if done else Result.STOPPED if stopping and not self._stops_itself else None
-        if save := told.can_save and self.diary.step > 0 and (done or stopping or self.diary.checkpoint_due()):
-            self._once_saved = verdict
+        done = self.diary.reached_last_step
+        stopping = self._stop_requested()
+        result = None
+        if done:
+            result = Result.DONE
+        elif stopping and not self._polls_for_stop:
+            result = Result.STOPPED
+        should_save = report.can_save and self.diary.step > 0 and (done or stopping or self.diary.checkpoint_due())
+        if should_save:
+            self._result_after_save = result
         else:
-            self.verdict = verdict
-        return reports.ClientInstructions(step=self.diary.step, save=save, end=verdict is not None)
+            self.verdict = result
+        return reports.ClientInstructions(step=self.diary.step, save=should_save, end=result is not None)
 
-    def keep(self, step: int, packed: IO[bytes], size: int) -> None:
+    def save_checkpoint(self, step: int, archive_file: IO[bytes], size: int) -> None:
+        """Stores the checkpoint that `handle_report` asked for."""
         self._phases.enter(Reason.SAVING)
-        self.diary.keep(step, packed, size)
+        self.diary.save_archive(step, archive_file, size)
         self._phases.enter(Reason.TRAINING)
-        self.verdict = self._once_saved
+        self.verdict = self._result_after_save
 
-    def exiting(self) -> float:
-        """Returns the seconds that the program has for a last save."""
+    def begin_exit_save(self) -> float:
+        """Returns the seconds that an exiting entrypoint has to save its last step."""
         self._phases.progressed()
         return self.diary.seconds_to_save_at_exit
 
-    def hold(self, step: int, packed: IO[bytes], size: int) -> None:
+    def stage_exit_checkpoint(self, step: int, archive_file: IO[bytes], size: int) -> None:
         """Sets aside a checkpoint made at exit until the exit code is known: a failed state must not be resumed."""
         self._phases.progressed()
-        if self._held:
-            self._held[1].close()
-        self._held = (step, open(os.dup(packed.fileno()), "rb"), size)  # noqa: SIM115 (settle closes it)
+        if self._exit_checkpoint:
+            self._exit_checkpoint.archive_file.close()
+        duplicate = open(os.dup(archive_file.fileno()), "rb")  # noqa: SIM115 (commit_exit_checkpoint closes it)
+        self._exit_checkpoint = _ExitCheckpoint(step, duplicate, size)
 
-    def settle(self, code: int | None) -> None:
-        """Stores the checkpoint made at exit, if the program ended well and reported nothing after it."""
-        if not self._held:
+    def settle(self, exit_code: int | None) -> None:
+        """Stores the checkpoint made at exit, if the entrypoint succeeded and reported no step after it."""
+        if not self._exit_checkpoint:
             return
-        step, packed, size = self._held
-        self._held = None
-        with packed:
-            if code == 0 and step == self.diary.step and self.diary.has_unsaved_steps:
+        step, archive_file, size = self._exit_checkpoint
+        self._exit_checkpoint = None
+        with archive_file:
+            if exit_code == 0 and step == self.diary.step and self.diary.has_unsaved_steps:
                 self._phases.enter(Reason.SAVING)
-                self.diary.keep(step, packed, size)
+                self.diary.save_archive(step, archive_file, size)
 
-    def stop(self) -> bool:
-        self._stops_itself, self.told_to_stop = True, self._stop_requested()
-        return self.told_to_stop
+    def poll_stop_request(self) -> bool:
+        """Returns whether the job has been asked to stop. From now on, stopping is left to the entrypoint."""
+        stopping = self._stop_requested()
+        self._polls_for_stop = True
+        self.told_to_stop = stopping
+        return stopping
 
-    def sandboxes(self) -> bytes:
+    def sandbox_settings(self) -> bytes:
+        """Returns the sandbox broker's address and the sandboxes' egress settings, as JSON."""
         if not self._sandboxes:
             raise ClientApiError("this job has no sandboxes. Set spec.entrypoint.sandbox, to {} for the defaults.")
-        contact, egress = self._sandboxes
-        return json.dumps(asdict(contact) | {"egress": egress.to_json()}).encode()
+        broker_address, egress = self._sandboxes
+        return json.dumps(asdict(broker_address) | {"egress": egress.to_json()}).encode()

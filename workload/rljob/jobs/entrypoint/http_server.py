@@ -32,17 +32,17 @@ class ClientApiServer:
 
     def start(self, host: str) -> dict[str, str]:
         """Starts serving on a free port, and returns the environment variables by which a client finds it."""
-        application = web.Application(middlewares=[self._guard], client_max_size=reports.MAX_BYTES + 1)
+        application = web.Application(middlewares=[self._middleware], client_max_size=reports.MAX_BYTES + 1)
         application.add_routes(
             [
-                web.post(reports.REPORT, self._report),
+                web.post(reports.REPORT, self._post_report),
                 web.put(reports.CHECKPOINT, self._put_checkpoint),
                 web.get(reports.CHECKPOINT, self._get_checkpoint),
                 web.put(reports.EXIT, self._put_checkpoint),
-                web.get(reports.EXIT, self._exiting),
-                web.get(reports.STOP, self._stop_requested),
-                web.get(reports.SANDBOXES, self._sandboxes),
-                web.route("*", "/{path:.*}", self._refuse),
+                web.get(reports.EXIT, self._get_exit_time_limit),
+                web.get(reports.STOP, self._get_stop_requested),
+                web.get(reports.SANDBOXES, self._get_sandbox_settings),
+                web.route("*", "/{path:.*}", self._reject),
             ]
         )
         listener = background_loop.listen(host)
@@ -51,7 +51,7 @@ class ClientApiServer:
         return {reports.URL: f"http://{address}:{listener.getsockname()[1]}", reports.TOKEN: self._token}
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Checks the token, and turns errors into responses."""
         if not sync.same_signature(request.headers.get("Authorization"), f"Bearer {self._token}"):
             raise web.HTTPUnauthorized(text="the token is not this attempt's.")
@@ -61,10 +61,10 @@ class ClientApiServer:
             raise web.HTTPBadRequest(text=str(error)) from None
         except Failure as failure:
             raise web.HTTPServiceUnavailable(text=failure.message) from None
-        except ConnectionError:  # The program has died. Half a checkpoint is discarded.
+        except ConnectionError:  # The entrypoint has died, and its partly uploaded checkpoint is discarded.
             raise web.HTTPBadRequest from None
 
-    async def _locked(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def _call_with_lock(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls `function` on a thread that holds the API's lock. A `Failure` there also ends the attempt."""
 
         def call() -> T:
@@ -77,52 +77,52 @@ class ClientApiServer:
 
         return await asyncio.to_thread(call)
 
-    async def _report(self, request: web.Request) -> web.Response:
+    async def _post_report(self, request: web.Request) -> web.Response:
         if (request.content_length or 0) > reports.MAX_BYTES:
-            return await self._refuse(request)
+            return await self._reject(request)
         report = reports.ClientReport.model_validate_json(await request.read())
-        instructions = await self._locked(self._api.report, report)
+        instructions = await self._call_with_lock(self._api.handle_report, report)
         return web.Response(text=instructions.model_dump_json())
 
     async def _put_checkpoint(self, request: web.Request) -> web.Response:
         step = int(request.headers.get(reports.STEP_HEADER, ""))
-        store = self._api.hold if request.path == reports.EXIT else self._api.keep
+        store = self._api.stage_exit_checkpoint if request.path == reports.EXIT else self._api.save_checkpoint
         with tempfile.TemporaryFile() as archive:
-            async for piece in request.content.iter_chunked(PIECE_BYTES):
-                archive.write(piece)
+            async for chunk in request.content.iter_chunked(PIECE_BYTES):
+                archive.write(chunk)
             archive.flush()
-            await self._locked(store, step, archive, archive.tell())
+            await self._call_with_lock(store, step, archive, archive.tell())
         return web.Response()
 
     async def _get_checkpoint(self, request: web.Request) -> web.StreamResponse:
         response = web.StreamResponse()
 
         def send_newest() -> None:
-            # It holds the lock throughout, so that no save prunes the checkpoint meanwhile.
-            step, size, pieces = self._api.diary.newest()
+            # The lock is held throughout, so that no save prunes the checkpoint meanwhile.
+            step, size, chunks = self._api.diary.restore_archive()
             response.content_length = size
             response.headers[reports.STEP_HEADER] = str(step)
             self._loop.run(response.prepare(request))
-            for piece in pieces:
-                self._loop.run(response.write(piece))
+            for chunk in chunks:
+                self._loop.run(response.write(chunk))
 
         try:
-            await self._locked(send_newest)
+            await self._call_with_lock(send_newest)
         except Failure:
             if not response.prepared:
                 raise
             response.force_close()  # The client sees a body that is shorter than its stated length.
         return response
 
-    async def _exiting(self, request: web.Request) -> web.Response:
-        return web.Response(text=json.dumps(self._api.exiting()))
+    async def _get_exit_time_limit(self, request: web.Request) -> web.Response:
+        return web.Response(text=json.dumps(self._api.begin_exit_save()))
 
-    async def _stop_requested(self, request: web.Request) -> web.Response:
-        return web.Response(text=json.dumps(self._api.stop()))
+    async def _get_stop_requested(self, request: web.Request) -> web.Response:
+        return web.Response(text=json.dumps(self._api.poll_stop_request()))
 
-    async def _sandboxes(self, request: web.Request) -> web.Response:
-        return web.Response(body=self._api.sandboxes())
+    async def _get_sandbox_settings(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._api.sandbox_settings())
 
-    async def _refuse(self, request: web.Request) -> web.Response:
+    async def _reject(self, request: web.Request) -> web.Response:
         size = request.content_length or 0
-        raise ClientApiError(f"the driver takes no {request.method} {request.path} of {size} bytes.")
+        raise ClientApiError(f"the driver does not accept a {request.method} {request.path} of {size} bytes.")

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from rljob.jobs.base import AttemptContext, JobInputs, JobKind, JobResult, Line, RunningJob, StackDump
-from rljob.jobs.entrypoint import plan as planning
+from rljob.jobs.entrypoint import checks
 from rljob.jobs.entrypoint.plan import EntrypointPlan
 from rljob.jobs.entrypoint.process import EntrypointProcess
 from rljob.jobs.entrypoint.recorder import EntrypointRecorder
@@ -20,8 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class EntrypointKind(JobKind[RLJobSpec, EntrypointPlan]):
+    """Runs spec.entrypoint on the job's Ray cluster, and stores what it reports through `rljob.client`."""
+
     can_be_forked = False
-    unused_locally = ("pod",)  # `resources` sets how many CPUs the program's Ray has.
+    unused_locally = ("pod",)  # `resources` sets how many CPUs the entrypoint's local Ray has.
     why_not_in_process = "spec.entrypoint is a Ray program, and needs Ray. Start it yourself"
 
     def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> RLJobSpec:
@@ -30,7 +32,7 @@ class EntrypointKind(JobKind[RLJobSpec, EntrypointPlan]):
     def check(self, spec: RLJobSpec, inputs: JobInputs, previous: PreviousRun | None) -> EntrypointPlan:
         assert spec.entrypoint
         plan = EntrypointPlan(spec, spec.entrypoint, inputs.bundle)
-        planning.check(plan, inputs.workspace, inputs.notice, inputs.scratch)
+        checks.check(plan, inputs.workspace, inputs.notice, inputs.scratch)
         return plan
 
     def plan(self, spec: RLJobSpec, inputs: JobInputs, expected: Resolved) -> EntrypointPlan:
@@ -38,7 +40,7 @@ class EntrypointKind(JobKind[RLJobSpec, EntrypointPlan]):
         return EntrypointPlan(spec, spec.entrypoint, inputs.bundle)
 
     def headline(self, plan: EntrypointPlan) -> str:
-        return f"Your program: {shlex.join(plan.entrypoint.command)}"
+        return f"Entrypoint: {shlex.join(plan.entrypoint.command)}"
 
     def start(self, plan: EntrypointPlan, context: AttemptContext) -> RunningJob:
         record = plan.record(context.launch.name)
@@ -49,10 +51,10 @@ class EntrypointKind(JobKind[RLJobSpec, EntrypointPlan]):
         return EntrypointRun(plan, recorder, context)
 
     def required_steps(self, spec: RLJobSpec) -> None:
-        """The program counts its own steps."""
+        """Returns None, because the entrypoint counts its own steps."""
 
     def is_finished(self, spec: RLJobSpec, folder: RunFolder, status: RLJobStatus) -> bool:
-        """A program may end by itself before spec.steps, so only a change of that field makes it run again."""
+        """An entrypoint may end by itself before spec.steps, so only a change of that field makes it run again."""
         record = folder.record()
         return record is not None and record.spec["steps"] == spec.steps
 
@@ -75,7 +77,8 @@ class EntrypointRun:
         broker = context.start_sandboxes(self._plan.spec)
         context.start_runtime(self._plan.spec)
         self._process = EntrypointProcess(self._plan, context.workspace, context.phases, broker)
-        finished = self._process.run(self.recorder, context.launch.folder, context.scratch, context.requests.must_end)
+        stop_requested = context.requests.should_exit
+        finished = self._process.run(self.recorder, context.launch.folder, context.scratch, stop_requested)
         unsaved = self._process.wind_up(self.recorder, context.folder) if finished else self.recorder.unsaved()
         if unsaved:
             log.warning("%s", unsaved)
@@ -84,4 +87,4 @@ class EntrypointRun:
     def dump_stacks(self) -> StackDump:
         if self._process is None:
             return self._context.dump_stacks(dict)
-        return StackDump(*self._process.inquest())
+        return StackDump(*self._process.abort_and_dump_stack())

@@ -1,4 +1,4 @@
-"""Keeps the files that a program wrote into its copy of the code folder, which ends with the attempt."""
+"""Stores the files that an entrypoint wrote to its copy of the code folder, which is deleted after the attempt."""
 
 import logging
 import os
@@ -12,75 +12,83 @@ from rljob.storage.folder import PROGRAM, RunFolder
 from rljob_api.credentials import is_credential
 
 log = logging.getLogger(__name__)
-# A folder of their own, so that none replaces a file that the program put in client.folder().
-KEPT = f"{PROGRAM}/workdir"
-# Left free on a volume, for the run's status and logs.
+# The files get a subfolder of their own, so that none replaces a file that the entrypoint put in client.folder().
+OUTPUT_FOLDER = f"{PROGRAM}/workdir"
+# This much of a volume is left free for the run's status and logs.
 SPARE_BYTES = 64 * 2**20
-MOST_NAMED = 5
+MAX_NAMED_FILES = 5
 
 
 class Outputs:
-    def __init__(self, working_folder: Path) -> None:
-        """Notes the files that are there before the program starts."""
-        self._folder = working_folder
-        self._before = dict(_versions(working_folder))
+    """Finds the files that an entrypoint has added to its working folder or changed. Create it before that starts."""
 
-    def keep(self, run: RunFolder, progressed: Callable[[], None]) -> str:
-        """Copies new and changed files into the run, smallest first. Returns a sentence on any that are left out."""
-        changed = {file: version for file, version in _versions(self._folder) if self._before.get(file) != version}
+    def __init__(self, working_folder: Path) -> None:
+        self._working_folder = working_folder
+        self._initial_versions = dict(_file_versions(working_folder))
+
+    def keep(self, run_folder: RunFolder, on_progress: Callable[[], None]) -> str:
+        """Copies new and changed files to the run folder, smallest first. Returns a sentence on any left out."""
+        changed = {
+            file: version
+            for file, version in _file_versions(self._working_folder)
+            if self._initial_versions.get(file) != version
+        }
         left_out = []
         for file in sorted(changed, key=changed.__getitem__):
-            name = file.relative_to(self._folder).as_posix()
+            name = file.relative_to(self._working_folder).as_posix()
             size, _ = changed[file]
-            if cause := _copy(file, size, run, f"{KEPT}/{name}", progressed):
+            cause = _copy_file(file, size, run_folder, f"{OUTPUT_FOLDER}/{name}", on_progress)
+            if cause:
                 log.warning("%s is not kept: %s.", name, cause)
                 left_out.append(f"{name[-100:]} ({cause})")
-        if kept := len(changed) - len(left_out):
-            log.info("Files kept from the working folder, in %s/%s: %d", run.uri, KEPT, kept)
+        copied = len(changed) - len(left_out)
+        if copied:
+            log.info("Files kept from the working folder, in %s/%s: %d", run_folder.uri, OUTPUT_FOLDER, copied)
         if not left_out:
             return ""
-        more = f", and {len(left_out) - MOST_NAMED} more" if len(left_out) > MOST_NAMED else ""
-        return f"Not kept from the working folder: {', '.join(left_out[:MOST_NAMED])}{more}."
+        more = f", and {len(left_out) - MAX_NAMED_FILES} more" if len(left_out) > MAX_NAMED_FILES else ""
+        return f"Not kept from the working folder: {', '.join(left_out[:MAX_NAMED_FILES])}{more}."
 
 
-def _copy(file: Path, size: int, run: RunFolder, name: str, progressed: Callable[[], None]) -> str | None:
-    """Returns the cause if the file is not copied."""
+def _copy_file(file: Path, size: int, run_folder: RunFolder, name: str, on_progress: Callable[[], None]) -> str | None:
+    """Copies a file to `name` in the run folder. Returns None, or the reason why the file was left out."""
 
-    def pieces(source: IO[bytes]) -> Iterator[bytes]:
+    def read_chunks(source: IO[bytes]) -> Iterator[bytes]:
         source.seek(0)
-        while piece := source.read(PIECE_BYTES):
-            yield piece
-            progressed()
+        while chunk := source.read(PIECE_BYTES):
+            yield chunk
+            on_progress()
 
-    progressed()
+    on_progress()
     if is_credential(file):
         return "it looks like a credential"
-    if (room := run.patiently(run.place.room)) is not None and size + SPARE_BYTES > room:
+    free_bytes = run_folder.patiently(run_folder.place.room)
+    if free_bytes is not None and size + SPARE_BYTES > free_bytes:
         return "the volume has no room"
     try:
         source = file.open("rb")
     except (FileNotFoundError, PermissionError):
         return "it cannot be read"
     with source:
-        run.patiently(lambda: run.place.write(name, pieces(source)))
+        run_folder.patiently(lambda: run_folder.place.write(name, read_chunks(source)))
     return None
 
 
-def _versions(folder: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
-    """Each file's size and time, without links, hidden files, caches and virtual environments.
+def _file_versions(folder: Path) -> Iterator[tuple[Path, tuple[int, int]]]:
+    """Yields each file with its size and modification time. Skips links, hidden files, caches and virtual environments.
 
-    `archive.files_in` would also pass over a folder that holds a model, which is the likeliest result.
+    `archive.iter_visible_files` would also skip a folder that holds a model, which is the most likely output.
     """
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if _is_wanted(Path(parent, name))]
+        folders[:] = [name for name in folders if _may_hold_outputs(Path(parent, name))]
         for file in (Path(parent, name) for name in names if not name.startswith(".")):
             try:
                 status = file.lstat()
-            except FileNotFoundError:  # A process that the program left running has removed it.
+            except FileNotFoundError:  # A process that the entrypoint left running has removed it.
                 continue
             if stat.S_ISREG(status.st_mode):
                 yield file, (status.st_size, status.st_mtime_ns)
 
 
-def _is_wanted(folder: Path) -> bool:
+def _may_hold_outputs(folder: Path) -> bool:
     return not (folder.name.startswith(".") or folder.name == "__pycache__" or os.path.exists(folder / "pyvenv.cfg"))

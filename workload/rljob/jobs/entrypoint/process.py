@@ -1,4 +1,4 @@
-"""Starts the program on the job's Ray, follows its output, and says what its end means."""
+"""Runs the entrypoint as a child process that is connected to the job's Ray cluster, and interprets how it ends."""
 
 import codecs
 import contextlib
@@ -31,128 +31,164 @@ from rljob_api.errors import Failure
 from rljob_api.launch import POD_IP, Result
 from rljob_api.reasons import Reason
 
-KEPT_CHARACTERS = 2**16
+# How much of the end of the entrypoint's output is kept, to explain a failure or a stall.
+OUTPUT_TAIL_CHARACTERS = 2**16
 
 
 class EntrypointProcess:
+    """The entrypoint's process during one attempt."""
+
     def __init__(
-        self, plan: EntrypointPlan, workspace: Workspace, phases: PhaseTimer, lending: SandboxBroker | None
+        self, plan: EntrypointPlan, workspace: Workspace, phases: PhaseTimer, sandbox_broker: SandboxBroker | None
     ) -> None:
-        self._plan, self._workspace, self._phases, self._lending = plan, workspace, phases, lending
+        self._plan = plan
+        self._workspace = workspace
+        self._phases = phases
+        self._sandbox_broker = sandbox_broker
         self._process: subprocess.Popen[bytes] | None = None
-        self._tail = self._folder = ""
+        self._output_tail = ""
+        self._working_folder = ""
         self._outputs: Outputs | None = None
 
     def run(
-        self, diary: EntrypointRecorder, run_folder: str, scratch: Path, stop_requested: Callable[[], bool]
+        self, recorder: EntrypointRecorder, run_folder: str, scratch: Path, stop_requested: Callable[[], bool]
     ) -> bool:
-        """Whether it has done all its work."""
-        if 0 < diary.steps <= diary.step and diary.checkpoint:
+        """Runs the entrypoint until it ends. Returns True if it has finished, and False if it stopped on request.
+
+        Raises:
+            Failure: The entrypoint exited with an error, or the driver failed during one of its calls.
+        """
+        if recorder.reached_last_step and recorder.checkpoint:
             return True
-        home, settings = self._plan.bundle.install(scratch), self._plan.entrypoint.sandbox
+        code = self._plan.bundle.install(scratch)
         self._phases.start(Reason.WAITING_FOR_WORKERS)
-        ray_node.await_workers(self._plan.spec)
-        sandboxes = (self._lending.contact, settings.egress) if self._lending and settings else None
-        desk = ClientApi(diary, self._phases, stop_requested, sandboxes)
-        shared = ClientApiServer(desk).start("127.0.0.1" if self._workspace.local else os.environ[POD_IP])
-        shared |= {reports.FOLDER: f"{run_folder}/{PROGRAM}", reports.SEED: str(self._plan.spec.seed)}
-        if "://" not in run_folder:
-            Path(shared[reports.FOLDER]).mkdir(exist_ok=True)
-        os.environ.update(shared)  # So the token is hidden in the log.
-        variables = _for_ray(
-            home.folder, home.packages, shared | ({"HOME": str(Path.home())} if self._workspace.local else {})
-        )
+        ray_node.wait_for_workers(self._plan.spec)
+        sandbox = self._plan.entrypoint.sandbox
+        sandboxes = (self._sandbox_broker.contact, sandbox.egress) if self._sandbox_broker and sandbox else None
+        api = ClientApi(recorder, self._phases, stop_requested, sandboxes)
+        worker_variables = self._serve_client_api(api, run_folder)
+        if self._workspace.local:
+            worker_variables["HOME"] = str(Path.home())
+        ray_variables = _prepare_ray_job(code.folder, code.packages, worker_variables)
         self._phases.start(Reason.RUNNING_PROGRAM)
-        diary.begin_steps()
-        self._folder = str(working_folder(home, self._workspace))
-        if home.folder and not home.in_process:  # Any other working folder is not a copy.
-            self._outputs = Outputs(home.folder)
+        recorder.start_step_timer()
+        self._working_folder = str(working_folder(code, self._workspace))
+        if code.folder and not code.in_process:  # Any other working folder is not a temporary copy.
+            self._outputs = Outputs(code.folder)
         self._process = subprocess.Popen(
             self._plan.entrypoint.command,
-            cwd=self._folder,
-            env=os.environ | variables | {"PATH": search_path(home), "PYTHONFAULTHANDLER": "1"},
+            cwd=self._working_folder,
+            env=os.environ | ray_variables | {"PATH": search_path(code), "PYTHONFAULTHANDLER": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        (reader := threading.Thread(target=self._follow, args=[desk], name="output", daemon=True)).start()
-        code = self._wait(desk)
-        reader.join(2)  # What it left running may keep the pipe open.
-        with desk.lock:
-            if desk.failure:
-                raise desk.failure
-            desk.settle(code)
-            if desk.verdict or desk.told_to_stop:
-                return desk.verdict == Result.DONE
-        if code:
-            raise Failure(Reason.PROGRAM_FAILED, _explained(code, self._tail), final=False)
+        reader = threading.Thread(target=self._forward_output, args=[api], name="output", daemon=True)
+        reader.start()
+        exit_code = self._wait_for_exit(api)
+        reader.join(2)  # A process that the entrypoint left running may keep the pipe open.
+        with api.lock:
+            if api.failure:
+                raise api.failure
+            api.settle(exit_code)
+            if api.verdict or api.told_to_stop:
+                return api.verdict == Result.DONE
+        if exit_code:
+            raise Failure(Reason.PROGRAM_FAILED, _describe_exit(exit_code, self._output_tail), final=False)
         return True
 
-    def wind_up(self, diary: EntrypointRecorder, folder: RunFolder) -> str:
-        """Keeps the files of a program that has succeeded. Returns the job's last message, which says what is lost."""
-        losses = [diary.unsaved()]
+    def wind_up(self, recorder: EntrypointRecorder, folder: RunFolder) -> str:
+        """Stores the files that a successful entrypoint wrote. Returns a message on any steps or files not saved."""
+        sentences = [recorder.unsaved()]
         if self._outputs:
             self._phases.enter(Reason.SAVING)
-            losses.append(self._outputs.keep(folder, self._phases.progressed))
-        return " ".join(filter(None, losses))
+            sentences.append(self._outputs.keep(folder, self._phases.progressed))
+        return " ".join(sentence for sentence in sentences if sentence)
 
-    def inquest(self) -> tuple[str, str]:
-        """Where it stands, in a few words and in full. Python tells that only as it is aborted."""
+    def abort_and_dump_stack(self) -> tuple[str, str]:
+        """Returns where the entrypoint is stuck, as a summary and in full.
+
+        This kills it, because Python's fault handler prints the stacks only on a fatal signal.
+        """
         if not self._process:
-            return "The program had not been started.", ""
-        self._tail = ""
+            return "The entrypoint had not been started.", ""
+        self._output_tail = ""
         self._process.send_signal(signal.SIGABRT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         time.sleep(0.5)
-        where = users_line(frames_in_dump(self._tail.rpartition("Current thread")[2]), self._folder)
-        return f"The program stood{where}." if where else "The program gave no stack.", self._tail
+        frames = frames_in_dump(self._output_tail.rpartition("Current thread")[2])
+        location = users_line(frames, self._working_folder)
+        summary = f"The entrypoint was stuck{location}." if location else "The entrypoint printed no stack trace."
+        return summary, self._output_tail
 
-    def _wait(self, desk: ClientApi) -> int | None:
+    def _serve_client_api(self, api: ClientApi, run_folder: str) -> dict[str, str]:
+        """Starts the server. Sets the environment variables that `rljob.client` reads, and returns them."""
+        variables = ClientApiServer(api).start("127.0.0.1" if self._workspace.local else os.environ[POD_IP])
+        variables |= {reports.FOLDER: f"{run_folder}/{PROGRAM}", reports.SEED: str(self._plan.spec.seed)}
+        if "://" not in run_folder:
+            Path(variables[reports.FOLDER]).mkdir(exist_ok=True)
+        os.environ.update(variables)  # The log redacts the secrets in this process's environment, such as the token.
+        return variables
+
+    def _wait_for_exit(self, api: ClientApi) -> int | None:
+        """Returns the exit code, or None if the driver has failed or the entrypoint was told to exit and has not."""
         assert self._process
-        while self._process.poll() is None and not (desk.verdict or desk.failure):
+        while self._process.poll() is None and not (api.verdict or api.failure):
             time.sleep(0.1)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0 if desk.failure else seconds(self._plan.spec.timeouts.call))
+            self._process.wait(0 if api.failure else seconds(self._plan.spec.timeouts.call))
         if self._phases.stalled:
-            threading.Event().wait()  # The thread that found the stall has the last word.
+            threading.Event().wait()  # Blocks for good: the thread that detected the stall reports the outcome.
         return self._process.returncode
 
-    def _follow(self, desk: ClientApi) -> None:
+    def _forward_output(self, api: ClientApi) -> None:
+        """Copies the entrypoint's output to the driver's, and keeps its tail."""
         assert self._process and self._process.stdout
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        while piece := os.read(self._process.stdout.fileno(), 2**16):
-            sys.stdout.write(text := decoder.decode(piece))
-            self._tail = (self._tail + text)[-KEPT_CHARACTERS:]
-            if not desk.reported:  # Of a program that does not use the client, this is the only sign of life.
+        while chunk := os.read(self._process.stdout.fileno(), 2**16):
+            text = decoder.decode(chunk)
+            sys.stdout.write(text)
+            self._output_tail = (self._output_tail + text)[-OUTPUT_TAIL_CHARACTERS:]
+            if not api.has_reported:  # If the entrypoint does not use the client, output is its only sign of progress.
                 self._phases.progressed()
         sys.stdout.write("\n")
 
 
-def _for_ray(code: Path | None, packages: Path | None, shared: dict[str, str]) -> dict[str, str]:
-    """As Ray's own job server does, so that a plain ray.init() connects, and ships the code to the workers."""
+def _prepare_ray_job(code: Path | None, packages: Path | None, worker_variables: dict[str, str]) -> dict[str, str]:
+    """Links the installed `packages` into the `code` folder, and returns the environment variables for a Ray job.
+
+    Ray's own job server sets the same ones. With them, a plain ray.init() connects to the cluster, and ships that
+    folder and `worker_variables` to the workers.
+    """
     if code and packages:
-        shutil.copytree(packages, code, dirs_exist_ok=True, copy_function=_link_unless_there)
-    shipped = code or packages
-    settings = {"env_vars": shared} | ({"working_dir": str(shipped)} if shipped else {})
+        shutil.copytree(packages, code, dirs_exist_ok=True, copy_function=_link_if_missing)
+    shipped_folder = code or packages
+    runtime_env: dict[str, object] = {"env_vars": worker_variables}
+    python_path = []
+    if shipped_folder:
+        runtime_env["working_dir"] = str(shipped_folder)
+        python_path.append(str(shipped_folder))
+    if inherited_path := os.environ.get("PYTHONPATH"):
+        python_path.append(inherited_path)
     return {
         "RAY_ADDRESS": ray_node.address(),
-        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": settings}),
+        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": runtime_env}),
         "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(shipped or ""), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(python_path),
     }
 
 
-def _link_unless_there(source: str, target: str) -> None:
+def _link_if_missing(source: str, target: str) -> None:
     with contextlib.suppress(FileExistsError):
         os.link(source, target)
 
 
-def _explained(code: int, output: str) -> str:
-    how = (
-        f"was killed by signal {-code}, perhaps for want of memory"
-        if code == -signal.SIGKILL
-        else f"ended with code {code}"
-    )
+def _describe_exit(exit_code: int, output: str) -> str:
+    """Describes a failed exit, with the last exception in `output`, or else its last line."""
+    if exit_code == -signal.SIGKILL:
+        cause = f"was killed by signal {-exit_code}, perhaps because it ran out of memory"
+    else:
+        cause = f"ended with code {exit_code}"
     lines = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", output, re.MULTILINE) or output.strip().splitlines()
-    return f"The program {how}" + (f": {lines[-1][:600]}" if lines else ".")
+    return f"The entrypoint {cause}: {lines[-1][:600]}" if lines else f"The entrypoint {cause}."

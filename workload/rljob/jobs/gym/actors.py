@@ -1,4 +1,7 @@
-"""The actors of a Gymnasium job: shells around the learner, the runners and the evaluator. Users' code runs here."""
+"""The actors of a Gymnasium job: thin wrappers around the learner, the runners and the evaluator of `rljob.gym`.
+
+The user's environments and network run inside these actors.
+"""
 
 from __future__ import annotations
 
@@ -27,101 +30,122 @@ if TYPE_CHECKING:
 
 
 class GymActor(Actor):
-    """One thread does the work, in the order of the calls. Meanwhile the actor can say how far it is."""
+    """An actor that runs its calls in order on one worker thread, so that it can report progress during a call."""
 
     runs_environments = True
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._thread = host.executor(runs_user_code=self.runs_environments)
+        self._executor = host.executor(runs_user_code=self.runs_environments)
         self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
-        self._work: list[concurrent.Future[Any]] = []
+        self._pending: list[concurrent.Future[Any]] = []
         self._polls_while_queued = 0
 
-    async def start(self, spec: GymSpec, roster: Json, bundle: Bundle) -> Location:
-        def start() -> None:
+    async def start(self, spec: GymSpec, mapping: Json, bundle: Bundle) -> Location:
+        """Installs the user's code and builds the wrapped object. `mapping` is a `PolicyMapping` as JSON."""
+
+        def set_up() -> None:
             import torch
 
-            home = bundle.install(Path(self._scratch.name))
-            folder, packages = (str(path) if path else None for path in (home.folder, home.packages))
-            make_importable(folder, packages)
-            os.chdir(home.base or ".")
+            code = bundle.install(Path(self._scratch.name))
+            code_folder = str(code.folder) if code.folder else None
+            packages_folder = str(code.packages) if code.packages else None
+            make_importable(code_folder, packages_folder)
+            os.chdir(code.base or ".")
             from rljob.gym.policy_mapping import PolicyMapping
 
             torch.set_num_threads(1)
-            self._build(spec, PolicyMapping.model_validate(roster), folder)
+            self._build(spec, PolicyMapping.model_validate(mapping), code_folder)
 
         location = self._host.claim_devices()
-        await self._run(start)
+        await self._run(set_up)
         return location
 
     async def progress(self) -> int:
-        """In one process the environments take turns on a thread, and waiting for a turn is no stall."""
-        if self._work and not any(work.running() for work in self._work):
+        """Returns a counter that rises while the actor makes progress.
+
+        In an in-process run, actors share the thread that runs environments. Waiting for it does not count as a stall.
+        """
+        if self._pending and not any(future.running() for future in self._pending):
             self._polls_while_queued += 1
         return self._work_done() + self._polls_while_queued
 
     async def close(self) -> None:
-        """Lets the environments tidy up."""
+        """Lets the environments clean up."""
 
     async def shut_down(self) -> None:
         self._scratch.cleanup()
 
-    def _build(self, spec: GymSpec, roster: PolicyMapping, folder: str | None) -> None:
+    def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
+        """Creates the object that this actor wraps. It runs on the worker thread."""
         raise NotImplementedError
 
     def _work_done(self) -> int:
+        """Returns the wrapped object's progress counter."""
         raise NotImplementedError
 
     async def _run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        work = self._thread.submit(function, *args, **kwargs)
-        self._work.append(work)
+        """Calls `function` on the worker thread."""
+        future = self._executor.submit(function, *args, **kwargs)
+        self._pending.append(future)
         try:
-            return await asyncio.wrap_future(work)
+            return await asyncio.wrap_future(future)
         finally:
-            self._work.remove(work)
+            self._pending.remove(future)
 
 
 class LearnerActor(GymActor):
+    """Receives the runners' transitions and trains the policies on them.
+
+    A rollout ID identifies the transitions of one call of `RunnerActor.collect`.
+    """
+
     role = "trainer"
     runs_environments = False
 
-    def _build(self, spec: GymSpec, roster: PolicyMapping, folder: str | None) -> None:
+    def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
         import torch
 
         from rljob.gym.learner import PpoLearner
 
-        self._roster = roster
+        self._policy_mapping = mapping
         self._network = spec.network
-        self._played: dict[str, dict[str, Fragment]] = {}
+        self._fragments_by_rollout: dict[str, dict[str, Fragment]] = {}
         has_gpu = spec.trainer.gpus > 0
-        described = machine.describe(has_gpu)
-        self._learner = PpoLearner(spec, roster, "cuda" if has_gpu else "cpu")
-        size = sum(weight.numel() for policy in self._learner.policies.values() for weight in policy.parameters())
-        # A small network's operations end before a second thread has woken up.
-        if roster.has_images or size > 10**6:
-            torch.set_num_threads(machine.share_cores([described])[0])
+        this_machine = machine.describe(has_gpu)
+        self._learner = PpoLearner(spec, mapping, "cuda" if has_gpu else "cpu")
+        policies = self._learner.policies.values()
+        parameters = sum(weight.numel() for policy in policies for weight in policy.parameters())
+        # More threads do not help a small network, whose operations end before a second thread has woken up.
+        if mapping.has_images or parameters > 10**6:
+            torch.set_num_threads(machine.share_cores([this_machine])[0])
 
     def _work_done(self) -> int:
         return self._learner.passes
 
-    async def receive(self, ticket: str, policy: str, chunk: list[Array]) -> None:
-        self._learner.receive(ticket, policy, chunk)
+    async def receive(self, rollout_id: str, policy: str, chunk: list[Array]) -> None:
+        """Stores a chunk of a rollout's observations for one policy."""
+        self._learner.receive(rollout_id, policy, chunk)
 
-    async def complete(self, ticket: str, fragments: dict[str, Fragment]) -> None:
-        self._played[ticket] = copy.deepcopy(fragments)
+    async def complete(self, rollout_id: str, fragments: dict[str, Fragment]) -> None:
+        """Stores the rest of a finished rollout, such as its actions and rewards, by policy."""
+        self._fragments_by_rollout[rollout_id] = copy.deepcopy(fragments)
 
-    async def forget(self, ticket: str) -> None:
-        self._learner.forget(ticket)
+    async def discard(self, rollout_id: str) -> None:
+        """Drops the observations of a rollout whose runner has failed."""
+        self._learner.forget(rollout_id)
 
-    async def learn(self, tickets: list[str], step: int) -> Json:
-        played, self._played = {ticket: self._played[ticket] for ticket in tickets}, {}
-        return await self._run(self._learner.learn, played, step)
+    async def learn(self, rollout_ids: list[str], step: int) -> Json:
+        """Trains on these rollouts, and drops all others. Returns metrics."""
+        rollouts = {rollout_id: self._fragments_by_rollout[rollout_id] for rollout_id in rollout_ids}
+        self._fragments_by_rollout = {}
+        return await self._run(self._learner.learn, rollouts, step)
 
     async def weights(self) -> bytes:
         return await self._run(self._learner.policies.dump)
 
     async def checkpoint(self) -> tuple[dict[str, bytes], Json]:
+        """Returns the tensors of a checkpoint, by kind, and each parameter's number of optimizer steps."""
         return await self._run(self._learner.checkpoint)
 
     async def restore(self, files: dict[str, bytes], updates: Json, rate_scale: float) -> None:
@@ -131,33 +155,38 @@ class LearnerActor(GymActor):
     async def export(self) -> dict[str, bytes]:
         from rljob.gym import export
 
-        return await self._run(export.files, self._learner.policies, self._roster, self._network)
+        return await self._run(export.files, self._learner.policies, self._policy_mapping, self._network)
 
 
 class RunnerActor(GymActor):
+    """Steps the training environments with the current policies."""
+
     role = "rollout"
 
-    def _build(self, spec: GymSpec, roster: PolicyMapping, folder: str | None) -> None:
+    def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
         from rljob.gym.runner import Runner
 
-        self._runner = Runner(spec, roster, folder)
+        self._runner = Runner(spec, mapping, code_folder)
 
     def _work_done(self) -> int:
         return self._runner.calls
 
-    async def play(
-        self, weights: Future[bytes], learner: Handle[LearnerActor], ticket: str, transitions: int, seed: int
+    async def collect(
+        self, weights: Future[bytes], learner: Handle[LearnerActor], rollout_id: str, transitions: int, seed: int
     ) -> list[Episode]:
-        """All else goes straight to the learner. One chunk is under way while the next is played."""
-        sending: list[Future[None]] = []
+        """Collects transitions and sends them straight to the learner. Returns only the episodes that ended.
+
+        One chunk of observations is in transit while the next is being collected.
+        """
+        in_transit: list[Future[None]] = []
 
         def send(policy: str, chunk: list[Array]) -> None:
-            if sending:
-                sending.pop().result()
-            sending.append(learner.call(LearnerActor.receive, ticket, policy, chunk))
+            if in_transit:
+                in_transit.pop().result()
+            in_transit.append(learner.call(LearnerActor.receive, rollout_id, policy, chunk))
 
         episodes, fragments = await self._run(self._runner.play, await weights, transitions, seed, send)
-        await asyncio.gather(*sending, learner.call(LearnerActor.complete, ticket, fragments))
+        await asyncio.gather(*in_transit, learner.call(LearnerActor.complete, rollout_id, fragments))
         return episodes
 
     async def close(self) -> None:
@@ -165,18 +194,21 @@ class RunnerActor(GymActor):
 
 
 class EvaluatorActor(GymActor):
+    """Runs the held-out episodes, on environment instances of its own."""
+
     role = "rollout"
     _evaluator: Evaluator | None = None
 
-    def _build(self, spec: GymSpec, roster: PolicyMapping, folder: str | None) -> None:
+    def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
         from rljob.gym.evaluator import Evaluator
 
-        self._evaluator = Evaluator(spec, roster, folder)
+        self._evaluator = Evaluator(spec, mapping, code_folder)
 
     def _work_done(self) -> int:
-        return self._evaluator.calls if self._evaluator else 0  # Its start is watched too.
+        return self._evaluator.calls if self._evaluator else 0  # A watchdog also polls this actor while it starts.
 
-    async def play(self, weights: Future[bytes]) -> tuple[list[Episode], dict[str, bytes]]:
+    async def evaluate(self, weights: Future[bytes]) -> tuple[list[Episode], dict[str, bytes]]:
+        """Returns the held-out episodes, and any videos as GIFs by environment name."""
         assert self._evaluator
         return await self._run(self._evaluator.play, await weights)
 

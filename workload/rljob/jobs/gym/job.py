@@ -1,4 +1,4 @@
-"""A Gymnasium or PettingZoo job, as the loop sees it."""
+"""Implements the training loop's operations for a Gymnasium or PettingZoo job."""
 
 import time
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.actors.watchdog import ProgressWatchdog, wait_while_advancing
 from rljob.episodes import Episode
 from rljob.jobs.gym.actors import EvaluatorActor, GymActor, LearnerActor, RunnerActor
+from rljob.jobs.gym.collector import TransitionCollector
 from rljob.jobs.gym.plan import GymPlan
-from rljob.jobs.gym.runners import Runners
 from rljob.jobs.loop import RequestPoller
 from rljob.runs import edits
+from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.degraded import DegradedCondition
 from rljob.runs.metrics import Groups
 from rljob.runs.phases import PhaseTimer
-from rljob.runs.recorder import Snapshot
 from rljob.storage.backend import File
 from rljob.storage.checkpoints import CODE, Checkpoint
 from rljob.storage.folder import VIDEOS, RunFolder
@@ -26,23 +26,30 @@ from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 from rljob_api.status import RUNNERS_REPLACED, Alert
 
-C = TypeVar("C", bound=GymActor)
-SUFFIX = "-00001.safetensors"
+ActorT = TypeVar("ActorT", bound=GymActor)
+# A checkpoint has one file for each kind of tensor, such as weights-00001.safetensors.
+TENSOR_FILE_SUFFIX = "-00001.safetensors"
 CLOSE_SECONDS = 10
 
 
 class GymJob:
+    """The `TrainingJob` of a `GymPlan`. It drives one learner, a pool of runners, and an evaluator."""
+
     def __init__(
         self,
         plan: GymPlan,
         phases: PhaseTimer,
         supervisor: ActorSupervisor,
-        troubles: DegradedCondition,
+        degraded: DegradedCondition,
         folder: RunFolder,
     ) -> None:
-        self._plan, self._spec, self._phases = plan, plan.spec, phases
-        self._supervisor, self._troubles, self._folder = supervisor, troubles, folder
-        self._transitions = plan.spec.algorithm.for_control(False).transitions_per_step or 0
+        self._plan = plan
+        self._spec = plan.spec
+        self._phases = phases
+        self._supervisor = supervisor
+        self._degraded = degraded
+        self._folder = folder
+        self._transitions = plan.spec.algorithm.for_control(images=False).transitions_per_step or 0
         self._evaluator: tuple[Handle[EvaluatorActor], Future[Location]] | None = None
 
     def start(self, checkpoint: Checkpoint | None) -> None:
@@ -57,40 +64,42 @@ class GymJob:
         for (actor, _), location in zip(starting, locations, strict=True):
             self._supervisor.note_location(actor, location)
         self._pool = ActorPool(
-            "runner", [runner for runner, _ in runners], self._supervisor, self._troubles.note, spec.timeouts.startup
+            "runner", [runner for runner, _ in runners], self._supervisor, self._degraded.note, spec.timeouts.startup
         )
         self._pool.spawn = self._spawn_runner
-        self._runners = Runners(spec, self._transitions, self._pool, self._learner, self._supervisor)
+        self._collector = TransitionCollector(spec, self._transitions, self._pool, self._learner, self._supervisor)
         if source := checkpoint or self._plan.origin:
             self._restore(source, resuming=checkpoint is not None)
         self._weights = self._learner.call(LearnerActor.weights)
 
     def collect(self, step: int, poller: RequestPoller) -> Groups:
-        if self._runners.step != step:
-            self._runners.begin(step, self._weights)
-        episodes, self._tickets = self._runners.finish(poller.poll)
-        return [[each] for each in episodes]
+        if self._collector.step != step:
+            self._collector.begin(step, self._weights)
+        episodes, self._rollout_ids = self._collector.finish(poller.poll)
+        return [[episode] for episode in episodes]
 
     def learn(self, step: int) -> Json:
-        learning = self._learner.call(LearnerActor.learn, self._tickets, step)
-        [figures] = wait_while_advancing(self._supervisor, [self._learner], [learning])
-        return figures | {"transitions": self._transitions}
+        learning = self._learner.call(LearnerActor.learn, self._rollout_ids, step)
+        [metrics] = wait_while_advancing(self._supervisor, [self._learner], [learning])
+        return metrics | {"transitions": self._transitions}
 
     def publish(self, step: int) -> None:
-        """The runners go on at once, so evaluating and saving happen beside them."""
+        """Starts the next step's rollouts with the new weights at once, so they overlap evaluating and saving."""
         self._weights = self._learner.call(LearnerActor.weights)
         if step < self._spec.steps:
-            self._runners.begin(step + 1, self._weights)
+            self._collector.begin(step + 1, self._weights)
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
+        """Runs the held-out episodes. If that fails in a job with steps, it returns a fault for each environment."""
         if not self._spec.held_out:
             return []
-        for last_try in (False, True):  # It may have been lost long ago, while nothing watched it.
+        # A lost evaluator gets one retry, because it may have been lost long ago, while nothing was watching it.
+        for last_try in (False, True):
             try:
-                episodes, videos = self._evaluation(poller)
+                episodes, videos = self._run_evaluator(poller)
                 break
             except Failure as failure:
-                # This raises if the learner is the cause.
+                # This raises if the learner is the cause of the failure.
                 self._supervisor.get(self._learner.call(LearnerActor.health_check))
                 if self._evaluator:
                     self._supervisor.runtime.kill(self._evaluator[0])
@@ -99,36 +108,38 @@ class GymJob:
                     raise
                 if last_try or not isinstance(failure, ActorLost):
                     return [
-                        [Episode(each.name, "all", (), "fault", 0, None, error=failure.message)]
-                        for each in self._spec.environments
+                        [Episode(environment.name, "all", (), "fault", 0, None, error=failure.message)]
+                        for environment in self._spec.environments
                     ]
         for name, gif in videos.items():
             self._folder.recorder.put(f"{VIDEOS}/{name}-{step:08d}.gif", gif)
-        return [[each] for each in episodes]
+        return [[episode] for episode in episodes]
 
     def abandon(self) -> None:
-        """The learner is idle while the runners play."""
+        """Does nothing, because the learner is idle while the runners collect, and so can be saved at any time."""
 
     def reset_usage(self) -> None:
-        """A Gymnasium job reports no usage."""
+        """Does nothing, because a Gymnasium job reports no usage."""
 
     def take_usage(self) -> Json:
         return {}
 
     def alerts(self) -> list[Alert]:
-        if not (last := self._pool.last_loss):
+        failure = self._pool.last_loss
+        if not failure:
             return []
-        message = f"Runners replaced in this attempt: {self._pool.replaced}. The last time, {last.message}"
-        return [Alert(type=RUNNERS_REPLACED, reason=last.reason, message=message)]
+        message = f"Runners replaced in this attempt: {self._pool.replaced}. The last time, {failure.message}"
+        return [Alert(type=RUNNERS_REPLACED, reason=failure.reason, message=message)]
 
     def snapshot(self) -> Snapshot:
         contents, updates = self._supervisor.get(self._learner.call(LearnerActor.checkpoint))
-        files = [File.of(kind + SUFFIX, content) for kind, content in contents.items()]
+        files = [File.of(kind + TENSOR_FILE_SUFFIX, content) for kind, content in contents.items()]
         code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
         return Snapshot({"updates": updates, edits.RATE_SCALE: self._rate_scale}, files + code, room=float("inf"))
 
     def export(self) -> Iterator[File]:
-        return (File.of(*each) for each in self._supervisor.get(self._learner.call(LearnerActor.export)).items())
+        contents = self._supervisor.get(self._learner.call(LearnerActor.export))
+        return (File.of(name, content) for name, content in contents.items())
 
     def close(self) -> None:
         closing = [runner.call(RunnerActor.close) for runner in self._pool.members]
@@ -138,8 +149,8 @@ class GymJob:
         for call in closing:
             self._supervisor.ready([call], max(deadline - time.monotonic(), 0))
 
-    def _spawn(self, actor_class: type[C], role: str, number: int) -> tuple[Handle[C], Future[Location]]:
-        """The actor, and the call that ends once it can work."""
+    def _spawn(self, actor_class: type[ActorT], role: str, number: int) -> tuple[Handle[ActorT], Future[Location]]:
+        """Starts an actor. Returns it, and a call that completes once it is ready."""
         gpus = self._spec.trainer.gpus if actor_class is LearnerActor else 0
         actor = self._supervisor.spawn(actor_class, number, Placement(role, gpus))
         start = actor.call(GymActor.start, self._spec, self._plan.roster.to_json(), self._plan.bundle)
@@ -151,25 +162,36 @@ class GymJob:
     def _spawn_evaluator(self) -> tuple[Handle[EvaluatorActor], Future[Location]]:
         return self._spawn(EvaluatorActor, "evaluation", 0)
 
-    def _evaluation(self, poller: RequestPoller) -> tuple[list[Episode], dict[str, bytes]]:
-        actor, start = self._evaluator = self._evaluator or self._spawn_evaluator()
-        self._supervisor.note_location(actor, self._watch(actor, start, self._spec.timeouts.startup, poller))
-        return self._watch(actor, actor.call(EvaluatorActor.play, self._weights), self._spec.timeouts.call, poller)
+    def _run_evaluator(self, poller: RequestPoller) -> tuple[list[Episode], dict[str, bytes]]:
+        """Starts the evaluator if there is none, and returns the episodes and videos of one evaluation."""
+        if self._evaluator is None:
+            self._evaluator = self._spawn_evaluator()
+        actor, start = self._evaluator
+        location = self._wait_for(actor, start, self._spec.timeouts.startup, poller)
+        self._supervisor.note_location(actor, location)
+        evaluation = actor.call(EvaluatorActor.evaluate, self._weights)
+        return self._wait_for(actor, evaluation, self._spec.timeouts.call, poller)
 
-    def _watch(self, actor: Handle[GymActor], call: Future[R], limit: str, poller: RequestPoller) -> R:
+    def _wait_for(self, actor: Handle[GymActor], call: Future[R], timeout: str, poller: RequestPoller) -> R:
+        """Returns the result of `call`. If `actor` makes no progress for `timeout`, kills it and raises a `Failure`."""
         watchdog = ProgressWatchdog(actor, self._supervisor)
         while not self._supervisor.ready([call]):
             poller.poll(can_save=False)
-            watchdog.kill_if_stalled(limit)
+            watchdog.kill_if_stalled(timeout)
         return self._supervisor.result(call)
 
     def _restore(self, source: Checkpoint, resuming: bool) -> None:
+        """Loads the run's own checkpoint or, if it is not `resuming`, its origin into the learner."""
         self._phases.start(Reason.RESTORING)
-        if not resuming and (damage := source.damage(self._phases.progressed)):
+        # The recorder has already verified a checkpoint that the run resumes.
+        damage = None if resuming else source.damage(self._phases.progressed)
+        if damage:
             raise Failure(
                 Reason.CHECKPOINT_DAMAGED, f"In {source.saved.uri}, {damage}. Remove it, and start the job again."
             )
-        names = [name for name in source.manifest.files if name.endswith(SUFFIX)]
-        files = {name.removesuffix(SUFFIX): source.folder.content(f"{source.path}/{name}") for name in names}
+        names = [name for name in source.manifest.files if name.endswith(TENSOR_FILE_SUFFIX)]
+        files = {
+            name.removesuffix(TENSOR_FILE_SUFFIX): source.folder.content(f"{source.path}/{name}") for name in names
+        }
         updates = source.manifest.state.get("updates", {})
         self._supervisor.get(self._learner.call(LearnerActor.restore, files, updates, self._rate_scale))

@@ -24,6 +24,8 @@ TRAITS = EpisodeTraits(has_tokens=False, may_outlast_run=True, evaluation_is_iso
 
 
 class GymKind(training.TrainingKind[GymSpec, "GymPlan"]):
+    """Trains small networks with PPO on Gymnasium or PettingZoo environments."""
+
     data_noun = "spaces"
 
     def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> GymSpec:
@@ -32,12 +34,12 @@ class GymKind(training.TrainingKind[GymSpec, "GymPlan"]):
     def check(self, spec: GymSpec, inputs: JobInputs, previous: PreviousRun | None) -> GymPlan:
         from rljob.jobs.gym import plan
 
-        return plan.read(spec, inputs, expected=None, paused=previous.paused(spec) if previous else [])
+        return plan.make_plan(spec, inputs, expected=None, paused=previous.paused(spec) if previous else [])
 
     def plan(self, spec: GymSpec, inputs: JobInputs, expected: Resolved) -> GymPlan:
         from rljob.jobs.gym import plan
 
-        return plan.read(spec, inputs, expected, expected.paused)
+        return plan.make_plan(spec, inputs, expected, expected.paused)
 
     def headline(self, plan: GymPlan) -> str:
         from rljob.jobs.gym import report

@@ -1,67 +1,88 @@
-"""Does a step's batch fit? The learner holds every observation once, as the environment gave it."""
+"""Estimates the memory that a Gymnasium job needs, and refuses a batch that does not fit."""
 
 import math
 from dataclasses import dataclass
-
-from rljob_api.reasons import Reason
 
 from rljob.gym import spaces
 from rljob.gym.policy_mapping import PolicyMapping
 from rljob_api.errors import Refusal
 from rljob_api.quantities import amount
+from rljob_api.reasons import Reason
 from rljob_api.spec import GymSpec
 from rljob_api.status import Need
 
-MIB, GIB = 2**20, 2**30
-PROCESS_BYTES, ROW_BYTES = GIB, 256
-# Weights, gradients, Adam's moments, and copies for sending and saving.
+MIB = 2**20
+GIB = 2**30
+PROCESS_BYTES = GIB
+# What one agent's transition takes besides its observation.
+TRANSITION_OVERHEAD_BYTES = 256
+# For each parameter: its weight, its gradient, Adam's moments, and copies for sending and saving.
 PARAMETER_BYTES = 40
-# Past this, the job must say that such a node exists.
-USUAL_NODE_BYTES = 64 * GIB
+# A job that needs more memory than this must request it, to confirm that such a node exists.
+TYPICAL_NODE_BYTES = 64 * GIB
 
 
 @dataclass(frozen=True)
 class BatchMemory:
+    """The size of a step's batch. The learner holds every observation once, as the environment returned it."""
+
     transitions: int
     transition_bytes: int
-    """With all of its agents."""
+    """The size of one transition with all of its agents, in the environment where that is largest."""
 
     @classmethod
-    def of(cls, spec: GymSpec, roster: PolicyMapping) -> "BatchMemory":
-        row = {
-            name: ROW_BYTES + spaces.size_in_bytes(spaces.from_json(each.observations))
-            for name, each in roster.policies.items()
+    def estimate(cls, spec: GymSpec, mapping: PolicyMapping) -> "BatchMemory":
+        bytes_by_policy = {
+            name: TRANSITION_OVERHEAD_BYTES + spaces.size_in_bytes(spaces.from_json(policy_spaces.observations))
+            for name, policy_spaces in mapping.policies.items()
         }
-        largest = max(sum(row[name] for name in own.values()) for own in roster.agents.values())
-        return cls((spec.algorithm.for_control(False).transitions_per_step or 0) * (spec.mode == "train"), largest)
+        transition_bytes = max(
+            sum(bytes_by_policy[policy] for policy in policy_by_agent.values())
+            for policy_by_agent in mapping.agents.values()
+        )
+        transitions = spec.algorithm.for_control(images=False).transitions_per_step or 0
+        return cls(transitions if spec.mode == "train" else 0, transition_bytes)
 
     @property
     def batch_bytes(self) -> int:
         return self.transitions * self.transition_bytes
 
-    def require(self, memory: float, whose: str, otherwise: str) -> None:
-        if self.batch_bytes + PROCESS_BYTES <= memory:
+    def require_fits(self, available_bytes: float, limit_phrase: str, alternative: str) -> None:
+        """Refuses a batch that does not fit into `available_bytes`.
+
+        In the message, `limit_phrase` precedes that amount, as in "this machine has", and `alternative` is the fix
+        other than a smaller batch.
+        """
+        needed_bytes = self.batch_bytes + PROCESS_BYTES
+        if needed_bytes <= available_bytes:
             return
-        fitting = (0.8 * memory - PROCESS_BYTES) / self.transition_bytes
-        fix = f"Set spec.algorithm.transitionsPerStep to {2 ** int(math.log2(fitting))}, or " if fitting >= 2 else ""
+        max_transitions = (0.8 * available_bytes - PROCESS_BYTES) / self.transition_bytes
+        if max_transitions >= 2:
+            fix = f"Set spec.algorithm.transitionsPerStep to {2 ** int(math.log2(max_transitions))}, or {alternative}"
+        else:
+            fix = alternative.capitalize()
         raise Refusal(
             Reason.DOES_NOT_FIT,
-            f"The learner needs {(self.batch_bytes + PROCESS_BYTES) / GIB:.1f} GiB for a step of {self.transitions:,} "
-            f"transitions, and {whose} {memory / GIB:.1f} GiB. {fix + otherwise if fix else otherwise.capitalize()}.",
+            f"The learner needs {needed_bytes / GIB:.1f} GiB for a step of {self.transitions:,} "
+            f"transitions, and {limit_phrase} {available_bytes / GIB:.1f} GiB. {fix}.",
         )
 
-    def require_in_pod(self, spec: GymSpec) -> None:
-        limits, requests = spec.trainer.resources.limits, spec.trainer.resources.requests
+    def require_fits_in_pod(self, spec: GymSpec) -> None:
+        """Refuses a batch that exceeds the trainer's memory limit or, without one, its request and a typical node."""
+        limits = spec.trainer.resources.limits
+        requests = spec.trainer.resources.requests
         if "memory" in limits:
-            self.require(amount(limits["memory"]), "spec.trainer.resources.limits.memory is", "raise that limit")
+            self.require_fits(amount(limits["memory"]), "spec.trainer.resources.limits.memory is", "raise that limit")
         else:
-            most = max(USUAL_NODE_BYTES, amount(requests.get("memory", 0)))
-            self.require(most, "it may have", "ask for more in spec.trainer.resources.requests.memory")
+            max_bytes = max(TYPICAL_NODE_BYTES, amount(requests.get("memory", 0)))
+            self.require_fits(max_bytes, "it may have", "ask for more in spec.trainer.resources.requests.memory")
 
-    def needs(self, parameters: int) -> dict[str, Need]:
-        learner = PROCESS_BYTES + 1.2 * self.batch_bytes + PARAMETER_BYTES * parameters
-        # A runner, and perhaps the evaluator.
-        runner = 1.5 * PROCESS_BYTES + 24 * parameters + 64 * self.transition_bytes
+    def needs_by_role(self, parameters: int) -> dict[str, Need]:
+        """Returns the memory that a trainer pod and a rollout pod need, for networks with this many parameters."""
+        trainer_bytes = PROCESS_BYTES + 1.2 * self.batch_bytes + PARAMETER_BYTES * parameters
+        # A rollout pod holds a runner, and perhaps the evaluator too.
+        rollout_bytes = 1.5 * PROCESS_BYTES + 24 * parameters + 64 * self.transition_bytes
         return {
-            role: Need(memory_mib=math.ceil(size / MIB)) for role, size in (("trainer", learner), ("rollout", runner))
+            "trainer": Need(memory_mib=math.ceil(trainer_bytes / MIB)),
+            "rollout": Need(memory_mib=math.ceil(rollout_bytes / MIB)),
         }

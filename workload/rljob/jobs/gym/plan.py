@@ -1,4 +1,7 @@
-"""Finds a job's spaces by trying its environments, and resolves its defaults. The preflight and every attempt do so."""
+"""Plans a Gymnasium job: finds its spaces by probing its environments, and resolves its defaults.
+
+The preflight and every attempt do this.
+"""
 
 import asyncio
 import hashlib
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rljob import machine
-from rljob.gym import policy_mapping as rosters
+from rljob.gym import policy_mapping
 from rljob.gym.policy_mapping import PolicyMapping, PolicySpaces
 from rljob.jobs.base import JobInputs, Notice
 from rljob.jobs.gym.memory import BatchMemory
@@ -27,11 +30,14 @@ from rljob_api.spec import EnvironmentSpec, GymSpec
 from rljob_api.spec.kinds import FOR_LANGUAGE
 from rljob_api.status import Resolved, Saved
 
-TRIES, IMPORT_SECONDS = 3, 120
+MAX_PROBE_TRIES = 3
+IMPORT_SECONDS = 120
 
 
 @dataclass(frozen=True)
 class GymPlan:
+    """The `Plan` of a Gymnasium or PettingZoo job."""
+
     spec: GymSpec
     resolved: Resolved
     bundle: Bundle
@@ -40,52 +46,68 @@ class GymPlan:
     input_files: InputFiles
 
     def record(self, name: str) -> FullRecord:
+        """Returns the run's record, whose spec has its defaults filled in and omits pod templates and unused fields."""
         evaluation = self.spec.evaluation.but(episodes=self.spec.held_out)
-        spec = self.spec.but(
-            algorithm=self.spec.algorithm.for_control(self.roster.has_images), evaluation=evaluation
-        ).to_json()
-        idle = [] if self.spec.network.class_ else ["network.config"]
-        for path in (*FOR_LANGUAGE, *idle, "pod", "driver.pod", "trainer.pod", "rollout.pod"):
-            *outer, last = path.split(".")
-            part = spec
-            for each in outer:
-                part = part[each]
-            part.pop(last, None)
+        algorithm = self.spec.algorithm.for_control(self.roster.has_images)
+        spec = self.spec.but(algorithm=algorithm, evaluation=evaluation).to_json()
+        unused_fields = [] if self.spec.network.class_ else ["network.config"]
+        for path in (*FOR_LANGUAGE, *unused_fields, "pod", "driver.pod", "trainer.pod", "rollout.pod"):
+            *parent_keys, last_key = path.split(".")
+            parent = spec
+            for key in parent_keys:
+                parent = parent[key]
+            parent.pop(last_key, None)
         return FullRecord.of(name, spec, self.resolved, self.input_files)
 
 
-def read(spec: GymSpec, inputs: JobInputs, expected: Resolved | None, paused: Sequence[str]) -> GymPlan:
-    """Plans the job. With what the preflight `expected`, the network is not checked again. See `Resolved.paused`."""
-    probes = Probes(spec, inputs.workspace, inputs.bundle, inputs.scratch)
-    return asyncio.run(probes.plan(inputs.notice, expected, inputs.origin, paused))
+def make_plan(spec: GymSpec, inputs: JobInputs, expected: Resolved | None, paused: Sequence[str]) -> GymPlan:
+    """Plans the job.
+
+    An attempt passes what the preflight resolved as `expected`, which skips the checks of the memory and the network.
+    For `paused`, see `Resolved.paused`.
+    """
+    planner = GymPlanner(spec, inputs.workspace, inputs.bundle, inputs.scratch)
+    return asyncio.run(planner.plan(inputs.notice, expected, inputs.origin, paused))
 
 
-class Probes:
+class GymPlanner:
+    """Makes one `GymPlan`. The user's environments and network are probed in a child process, which can be killed."""
+
     def __init__(self, spec: GymSpec, workspace: Workspace, bundle: Bundle, scratch: Path) -> None:
-        self._spec, self._workspace, self._bundle = spec, workspace, bundle
+        self._spec = spec
+        self._workspace = workspace
+        self._bundle = bundle
         self._timeout = seconds(spec.timeouts.call)
         probe = "rljob.gym.probe:Probe"
         self._pool = UserCodePool(probe, probe, {}, bundle.install(scratch), 1, IMPORT_SECONDS)
 
     async def plan(
-        self, notice: Notice, earlier: Resolved | None, origin: Checkpoint | None, paused: Sequence[str]
+        self, notice: Notice, expected: Resolved | None, origin: Checkpoint | None, paused: Sequence[str]
     ) -> GymPlan:
         spec = self._spec
         files = input_files.of(spec, self._workspace.base, self._workspace.code_folder(spec.code), paused=paused)
         try:
-            found = [(each, await self._roles(each, index, notice)) for index, each in enumerate(spec.environments)]
-            _check_roster(spec, roster := rosters.assign(found))
-            size = BatchMemory.of(spec, roster)
-            if not earlier:
+            environment_spaces = [
+                (environment, await self._probe_environment(environment, index, notice))
+                for index, environment in enumerate(spec.environments)
+            ]
+            mapping = policy_mapping.assign(environment_spaces)
+            _check_policies(spec, mapping)
+            _check_metric(spec, mapping)
+            memory = BatchMemory.estimate(spec, mapping)
+            if expected:
+                parameters = expected.parameters
+                model_digest = expected.model_digest
+            else:
                 if self._workspace.local:
-                    size.require(machine.memory_bytes(), "this machine has", "submit the job to a cluster")
-                size.require_in_pod(spec)
-            parameters, digest = (earlier.parameters, earlier.model_digest) if earlier else await self._network(roster)
-            if not earlier and spec.network.class_ and spec.mode == "train":
-                await self._try_export(roster, notice)
+                    memory.require_fits(machine.memory_bytes(), "this machine has", "submit the job to a cluster")
+                memory.require_fits_in_pod(spec)
+                parameters, model_digest = await self._probe_network(mapping)
+                if spec.network.class_ and spec.mode == "train":
+                    await self._probe_export(mapping, notice)
         finally:
             self._pool.close()
-        if origin and origin.manifest.resolved.model_digest != digest:
+        if origin and origin.manifest.resolved.model_digest != model_digest:
             raise Refusal(
                 Reason.INVALID_SPEC,
                 "The weights in spec.from fit another network, other spaces or other agents. Leave spec.network out, "
@@ -94,55 +116,61 @@ class Probes:
         resolved = Resolved(
             parameters=parameters,
             trained_parameters=parameters,
-            needs=size.needs(parameters),
-            model_digest=digest,
+            needs=memory.needs_by_role(parameters),
+            model_digest=model_digest,
             code_digest=self._bundle.digest,
             requirements=list(self._bundle.pins),
-            data_digests=[_digest(sorted({each.model_dump_json() for each in roles.values()})) for _, roles in found],
+            data_digests=[_digest_spaces(spaces_by_agent) for _, spaces_by_agent in environment_spaces],
             paused=list(paused),
             origin=Saved(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
         )
-        return GymPlan(spec, resolved, self._bundle, roster, origin, files)
+        return GymPlan(spec, resolved, self._bundle, mapping, origin, files)
 
-    async def _roles(self, environment: EnvironmentSpec, index: int, notice: Notice) -> dict[str, PolicySpaces]:
-        """Code that fails now and then is no reason to refuse a job."""
+    async def _probe_environment(
+        self, environment: EnvironmentSpec, index: int, notice: Notice
+    ) -> dict[str, PolicySpaces]:
+        """Runs an environment for a few turns, and returns the spaces of each of its agents.
+
+        It retries after an error, because code that fails only occasionally is no reason to refuse a job.
+        """
         assert environment.control
-        for tried in range(1, TRIES + 1):
+        for try_number in range(1, MAX_PROBE_TRIES + 1):
             try:
-                found = await self._pool.call(
-                    "environment", self._timeout, settings=environment.to_json(), variant=tried
+                result = await self._pool.call(
+                    "environment", self._timeout, settings=environment.to_json(), variant=try_number
                 )
                 break
             except UserCodeError as error:
                 name = environment.control.class_ or environment.control.id
-                message = (
-                    f"In environment {environment.name}, {name} {self._explained(error)}. (spec.environments[{index}])"
-                )
-                if tried == TRIES or error.kind in ("Misuse", "NoSuchModule", "Timeout"):
+                problem = self._describe_error(error)
+                message = f"In environment {environment.name}, {name} {problem}. (spec.environments[{index}])"
+                if try_number == MAX_PROBE_TRIES or error.kind in ("Misuse", "NoSuchModule", "Timeout"):
                     raise Refusal(Reason.INVALID_ENVIRONMENT, message) from None
-        if tried > 1:
+        if try_number > 1:
             notice(f"{message} An episode in which this happens is a fault.")
-        if found["outside"]:
+        if result["outside"]:
             notice(f"Environment {environment.name} gives observations outside the bounds of its space.")
-        return {agent: PolicySpaces.model_validate(role) for agent, role in found["roles"].items()}
+        return {agent: PolicySpaces.model_validate(agent_spaces) for agent, agent_spaces in result["roles"].items()}
 
-    async def _network(self, roster: PolicyMapping) -> tuple[int, str]:
+    async def _probe_network(self, mapping: PolicyMapping) -> tuple[int, str]:
+        """Builds and runs the networks once. Returns their number of parameters, and a digest of their architecture."""
         network = self._spec.network
         try:
-            found: Json = await self._pool.call(
-                "network", max(self._timeout, IMPORT_SECONDS), cast=roster.to_json(), settings=network.as_written()
+            result: Json = await self._pool.call(
+                "network", max(self._timeout, IMPORT_SECONDS), cast=mapping.to_json(), settings=network.as_written()
             )
         except UserCodeError as error:
             raise Refusal(
-                Reason.INVALID_NETWORK, f"spec.network: {network.class_ or 'it'} {self._explained(error)}."
+                Reason.INVALID_NETWORK, f"spec.network: {network.class_ or 'it'} {self._describe_error(error)}."
             ) from None
-        return found["parameters"], _digest([found["shapes"], network.activation])
+        return result["parameters"], _digest([result["shapes"], network.activation])
 
-    async def _try_export(self, roster: PolicyMapping, notice: Notice) -> None:
+    async def _probe_export(self, mapping: PolicyMapping, notice: Notice) -> None:
+        """Warns if torch.export cannot trace the user's network."""
         network = self._spec.network
         try:
             problem = await self._pool.call(
-                "tracing", max(self._timeout, IMPORT_SECONDS), cast=roster.to_json(), settings=network.as_written()
+                "tracing", max(self._timeout, IMPORT_SECONDS), cast=mapping.to_json(), settings=network.as_written()
             )
         except UserCodeError as error:
             problem = f"it {error}"
@@ -152,32 +180,56 @@ class Probes:
                 f"and no policy.pt2 ({problem})."
             )
 
-    def _explained(self, error: UserCodeError) -> str:
+    def _describe_error(self, error: UserCodeError) -> str:
         return f"{error} {self._workspace.searched(self._spec.code)}" if error.kind == "NoSuchModule" else str(error)
 
 
-def _check_roster(spec: GymSpec, roster: PolicyMapping) -> None:
-    if len(roster.policies) > rosters.MOST_POLICIES:
-        message = f"The agents need {len(roster.policies)} policies, and a job has at most {rosters.MOST_POLICIES}."
-        raise Refusal(Reason.INVALID_ENVIRONMENT, f"{message} Let them share.")
-    first = set(roster.agents[(spec.environments[0]).name].values())
-    trained = {name for each in spec.environments if each.weight for name in roster.agents[each.name].values()}
-    for each in spec.environments:
-        own = set(roster.agents[each.name].values())
-        if (each.gymnasium and not own <= first) or (spec.mode == "train" and not own <= trained):
+def _check_policies(spec: GymSpec, mapping: PolicyMapping) -> None:
+    """Refuses too many policies, Gymnasium environments with different spaces, and a policy that nothing trains."""
+    limit = policy_mapping.MOST_POLICIES
+    if len(mapping.policies) > limit:
+        raise Refusal(
+            Reason.INVALID_ENVIRONMENT,
+            f"The agents need {len(mapping.policies)} policies, and a job has at most {limit}. "
+            "Let the agents share policies.",
+        )
+    first_policies = set(mapping.agents[spec.environments[0].name].values())
+    trained_policies = {
+        policy
+        for environment in spec.environments
+        if environment.weight
+        for policy in mapping.agents[environment.name].values()
+    }
+    for environment in spec.environments:
+        policies = set(mapping.agents[environment.name].values())
+        differs_from_first = environment.gymnasium and not policies <= first_policies
+        has_untrained_policy = spec.mode == "train" and not policies <= trained_policies
+        if differs_from_first or has_untrained_policy:
             raise Refusal(
                 Reason.INVALID_ENVIRONMENT,
-                f"Environment {each.name} has other spaces than the rest, so no one network can act in them all. "
-                "Give it a job of its own.",
+                f"Environment {environment.name} has other spaces than the rest, so no single network can act in them "
+                "all. Give it a job of its own.",
             )
-    environment, _, name = spec.evaluation.metric.rpartition("/")
-    among = [each for each in spec.environments if environment in ("", each.name)]
-    known = ["reward", *(agent for each in among if each.pettingzoo for agent in roster.agents[each.name])]
-    if not among or name not in known:
-        choices = ", ".join(known[:20])
+
+
+def _check_metric(spec: GymSpec, mapping: PolicyMapping) -> None:
+    """Refuses a spec.evaluation.metric that is neither the reward nor the name of a PettingZoo agent."""
+    environment_name, _, metric = spec.evaluation.metric.rpartition("/")
+    environments = [environment for environment in spec.environments if environment_name in ("", environment.name)]
+    valid_metrics = ["reward"]
+    for environment in environments:
+        if environment.pettingzoo:
+            valid_metrics.extend(mapping.agents[environment.name])
+    if not environments or metric not in valid_metrics:
+        choices = ", ".join(valid_metrics[:20])
         raise Refusal(
             Reason.INVALID_SPEC, f"spec.evaluation.metric: give one of {choices}, perhaps after ENVIRONMENT/."
         )
+
+
+def _digest_spaces(spaces_by_agent: dict[str, PolicySpaces]) -> str:
+    """Returns a digest of an environment's distinct spaces, regardless of which agents have them."""
+    return _digest(sorted({agent_spaces.model_dump_json() for agent_spaces in spaces_by_agent.values()}))
 
 
 def _digest(value: Any) -> str:

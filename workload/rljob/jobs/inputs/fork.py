@@ -1,14 +1,14 @@
-"""What a job takes over from the checkpoint that spec.from names."""
+"""Finds a fork's origin, which is the checkpoint that spec.from names, and inherits settings and code from it."""
 
 import io
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rljob.jobs.inputs import inherited_recipe
+from rljob.jobs.inputs import inherited_settings
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.runs import input_changes, input_files, spec_diff
-from rljob.storage import origin
+from rljob.runs import input_changes, spec_diff
+from rljob.storage import origin as origin_storage
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
 from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import InputFiles
@@ -22,16 +22,21 @@ from rljob_api.spec_secrets import hidden_in
 
 
 def origin_of(spec: RLJobSpec, workspace: Workspace, folder: RunFolder | None) -> Checkpoint | None:
-    """Once a run has a copy, that counts, whatever has become of the original."""
+    """Returns the checkpoint that spec.from names, or None if the job is not a fork.
+
+    Once the run's `folder` has a copy of it, the copy is used, whatever has happened to the original.
+    """
     if not spec.from_:
         return None
-    if folder and (kept := origin.kept(folder)):
-        if (before := kept.manifest.state["from"]) == spec.from_.to_json():
-            return kept
+    stored_copy = origin_storage.kept(folder) if folder else None
+    if folder and stored_copy:
+        stored_from = stored_copy.manifest.state["from"]
+        if stored_from == spec.from_.to_json():
+            return stored_copy
         if CheckpointStore(folder).exist():
-            message = f"{folder.uri} holds a run in which spec.from is {before}. {input_changes.FORK_ADVICE}"
+            message = f"{folder.uri} holds a run in which spec.from is {stored_from}. {input_changes.FORK_ADVICE}"
             raise Refusal(Reason.INPUT_CHANGED, message)
-    return origin.find(spec.from_, workspace.source or _local_source(spec.from_, workspace.base))
+    return origin_storage.find(spec.from_, workspace.origin_folder or _local_origin_folder(spec.from_, workspace.base))
 
 
 def inherit(
@@ -44,90 +49,101 @@ def inherit(
     written = spec.as_written()
     if origin is None:
         return written
-    of_origin = origin.manifest.spec
-    environments = (*of_origin["environments"], *written.get("environments", []))
+    origin_spec = origin.manifest.spec
+    environments = (*origin_spec["environments"], *written.get("environments", []))
     written["environments"] = list({environment["name"]: environment for environment in environments}.values())
     written |= inherit_policy(written, origin)
-    if "code" not in written and "code" in of_origin:
-        written["code"] = _code(origin, scratch)
+    if "code" not in written and "code" in origin_spec:
+        written["code"] = _inherit_code(origin, scratch)
     if spec.from_ and spec.from_.resume:
         _require_resumable(spec, origin)
-        written |= inherited_recipe.complete(spec, of_origin)
-    _require_nothing_hidden(written)
+        written |= inherited_settings.complete(spec, origin_spec)
+    _require_no_redacted_values(written)
     return written
 
 
-def _require_resumable(spec: RLJobSpec, start: Checkpoint) -> None:
-    if spec.mode != "train":
+def require_same_model(origin: Checkpoint, digest: str, lora: Lora | None) -> None:
+    """Refuses a fork whose base model, given by its `digest`, or whose LoRA settings differ from its origin's."""
+    origin_model = origin.manifest.spec["model"]
+    advice = "Leave spec.model out, or remove spec.from and name that run's export as the model."
+    if digest != origin.manifest.resolved.model_digest:
+        message = f"spec.from was trained from another model, {origin_model['name']}. {advice}"
+        raise Refusal(Reason.INVALID_SPEC, message)
+    job_lora = lora.to_json() if lora else {}
+    origin_lora = origin_model.get("lora", {})
+    if job_lora | {"merge": None} != origin_lora | {"merge": None}:  # `merge` affects only the export.
+        setting = f"model.lora: {origin_lora}" if origin_lora else "no model.lora"
         raise Refusal(
-            Reason.INVALID_SPEC, f"spec.from.resume goes on with training, and spec.mode is {spec.mode}. Remove it."
-        )
-    if spec.steps <= start.step:
-        raise Refusal(
-            Reason.INVALID_SPEC,
-            f"spec.steps is {spec.steps}, but spec.from is already at step {start.step}. "
-            "With from.resume, steps counts the earlier ones too: raise it.",
-        )
-    theirs = start.manifest.spec["algorithm"]["name"]
-    ours = spec.as_written().get("algorithm", {}).get("name", theirs)
-    if (ours == "ppo") != (theirs == "ppo"):
-        raise Refusal(
-            Reason.INVALID_SPEC,
-            f"spec.algorithm.name is {ours}, and spec.from was trained with {theirs}. Only ppo has a critic, so the "
-            "optimizer cannot go on. Keep the algorithm, or remove from.resume to start from the weights alone.",
+            Reason.INVALID_SPEC, f"spec.from was trained with {setting}, and its weights fit only that. {advice}"
         )
 
 
-def _require_nothing_hidden(written: Json) -> None:
-    """A checkpoint holds no secret, so a setting that had one cannot be inherited."""
-    parts = {f"spec.{part}": {part: written.get(part)} for part in ("model", "network", "algorithm")}
-    for environment in written["environments"]:
-        parts[spec_diff.field_of(environment["name"])] = {"environment": environment}
-    for field, part in parts.items():
-        for path in hidden_in(part):
-            inner = path.split(".", 2)[2]
-            raise Refusal(
-                Reason.INVALID_SPEC,
-                f"spec.from: {field}.{inner} held a secret, which no checkpoint stores. Give {field} in this manifest, "
-                "with {fromEnv: NAME} for that value.",
-            )
+def require_same_weights(origin: Checkpoint, files: InputFiles) -> None:
+    """Refuses a fork whose base weights differ from its origin's.
 
-
-def require_same_model(start: Checkpoint, digest: str, lora: Lora | None) -> None:
-    theirs = start.manifest.spec["model"]
-    instead = "Leave spec.model out, or remove spec.from and name that run's export as the model."
-    if digest != start.manifest.resolved.model_digest:
-        raise Refusal(Reason.INVALID_SPEC, f"spec.from was trained from another model, {theirs['name']}. {instead}")
-    ours, their_lora = lora.to_json() if lora else {}, theirs.get("lora", {})
-    if ours | {"merge": None} != their_lora | {"merge": None}:
-        has = f"model.lora: {their_lora}" if their_lora else "no model.lora"
-        raise Refusal(
-            Reason.INVALID_SPEC, f"spec.from was trained with {has}, and its weights fit nothing else. {instead}"
-        )
-
-
-def require_same_weights(start: Checkpoint, files: InputFiles) -> None:
-    """The model's digest reads only the ends of its files."""
-    if names := input_files.changed_weights(start.manifest.input_files, files):
+    This adds to `require_same_model`, because the model's digest covers only the ends of its files.
+    """
+    if names := input_changes.changed_weights(origin.manifest.input_files, files):
         raise Refusal(
             Reason.INVALID_SPEC, f"spec.from was trained from another model: {names[0]} of spec.model differs."
         )
 
 
-def _local_source(wanted: From, base: Path) -> OriginFolder:
-    if wanted.path is None or wanted.path.startswith("pvc://"):
+def _require_resumable(spec: RLJobSpec, origin: Checkpoint) -> None:
+    """Refuses a job with from.resume that cannot continue its origin's training."""
+    if spec.mode != "train":
+        raise Refusal(
+            Reason.INVALID_SPEC, f"spec.from.resume continues training, and spec.mode is {spec.mode}. Remove it."
+        )
+    if spec.steps <= origin.step:
+        raise Refusal(
+            Reason.INVALID_SPEC,
+            f"spec.steps is {spec.steps}, but spec.from is already at step {origin.step}. "
+            "With from.resume, steps counts the earlier ones too: raise it.",
+        )
+    origin_algorithm = origin.manifest.spec["algorithm"]["name"]
+    algorithm = spec.as_written().get("algorithm", {}).get("name", origin_algorithm)
+    if (algorithm == "ppo") != (origin_algorithm == "ppo"):
+        raise Refusal(
+            Reason.INVALID_SPEC,
+            f"spec.algorithm.name is {algorithm}, and spec.from was trained with {origin_algorithm}. "
+            "Only ppo has a critic, so the optimizer's state cannot be restored. "
+            "Keep the algorithm, or remove from.resume to start from the weights alone.",
+        )
+
+
+def _require_no_redacted_values(written: Json) -> None:
+    """Refuses a spec that has inherited a setting whose secret was removed before the checkpoint was saved."""
+    parts = {f"spec.{part}": {part: written.get(part)} for part in ("model", "network", "algorithm")}
+    for environment in written["environments"]:
+        parts[spec_diff.field_of(environment["name"])] = {"environment": environment}
+    for field, part in parts.items():
+        for path in hidden_in(part):
+            path_in_part = path.split(".", 2)[2]
+            raise Refusal(
+                Reason.INVALID_SPEC,
+                f"spec.from: {field}.{path_in_part} held a secret, which no checkpoint stores. "
+                f"Give {field} in this manifest, with {{fromEnv: NAME}} for that value.",
+            )
+
+
+def _local_origin_folder(from_spec: From, base: Path) -> OriginFolder:
+    """Resolves spec.from on the user's machine, where it can name only a folder or a bucket."""
+    if from_spec.path is None or from_spec.path.startswith("pvc://"):
         raise Refusal(
             Reason.ORIGIN_NOT_FOUND,
             "That spec.from exists only in a cluster. Name a folder: --set 'spec.from={path: FOLDER}'",
         )
-    in_bucket = wanted.path.startswith("s3://")
-    folder = wanted.path if in_bucket else os.path.normpath(base / os.path.expanduser(wanted.path))
+    in_bucket = from_spec.path.startswith("s3://")
+    folder = from_spec.path if in_bucket else os.path.normpath(base / os.path.expanduser(from_spec.path))
     return OriginFolder(folder=folder, uri=folder)
 
 
-def _code(start: Checkpoint, scratch: Path) -> Json:
-    theirs: Json = start.manifest.spec["code"]
-    if (content := origin.code_of(start)) is None:
-        return theirs
+def _inherit_code(origin: Checkpoint, scratch: Path) -> Json:
+    """Returns a fork's spec.code. If the origin has stored its code, that is unpacked into `scratch`."""
+    origin_code: Json = origin.manifest.spec["code"]
+    content = origin_storage.code_of(origin)
+    if content is None:
+        return origin_code
     archive.unpack(io.BytesIO(content), scratch)
-    return {"path": str(scratch), "requirements": theirs.get("requirements", [])}
+    return {"path": str(scratch), "requirements": origin_code.get("requirements", [])}

@@ -1,4 +1,4 @@
-"""Where a job's relative paths lead: the manifest's folder, or the copy that `rljob submit` shipped."""
+"""Locates a job's own files: in the manifest's folder, or in the copy that `rljob submit` shipped to the cluster."""
 
 import logging
 import os
@@ -7,8 +7,6 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
-
-from rljob_api.reasons import Reason
 
 from rljob.storage.backend import Hasher
 from rljob.storage.folder import RunFolder
@@ -26,6 +24,7 @@ from rljob_api.launch import (
     OriginFolder,
     ShippedFiles,
 )
+from rljob_api.reasons import Reason
 from rljob_api.spec import Code, RLJobSpec
 
 log = logging.getLogger(__name__)
@@ -33,48 +32,61 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Workspace:
+    """Where a job's files are, and the circumstances in which the job is checked or run."""
+
     base: Path
+    """The folder that the spec's relative paths start from."""
     local: bool
+    """Whether this is the user's machine, rather than a pod."""
     has_files: bool = True
-    source: OriginFolder | None = None
-    """Where spec.from leads, if the operator has found that out."""
+    """False for a job that was created in a cluster without `rljob submit`, so that no files were shipped."""
+    origin_folder: OriginFolder | None = None
+    """The folder that spec.from refers to, if the operator has resolved it."""
     for_check: bool = False
     """Whether the job is only checked here, and may be meant for a cluster."""
     in_process: bool = False
     """Whether the whole job runs in this process."""
     tries_sandboxes: bool = True
-    """False while an edit is tried, since the job's sandboxes then belong to the running attempt."""
+    """Whether the preflight may start sandboxes. While it checks an edit, they belong to the running attempt."""
 
     @classmethod
-    def of(cls, launch: Launch, folder: RunFolder, scratch: Path, patience: float) -> Self:
+    def of(cls, launch: Launch, folder: RunFolder, scratch: Path, upload_timeout: float) -> Self:
+        """Returns the workspace of a launched job. In a pod, it waits for the shipped files and unpacks them."""
         if launch.base:
             return cls(Path(launch.base), local=True)
         if launch.files is None:
-            return cls(Path.cwd(), local=False, has_files=False, source=launch.source)
+            return cls(Path.cwd(), local=False, has_files=False, origin_folder=launch.source)
         files = launch.files
-        holder = RunFolder(FILES_MOUNT, FILES_MOUNT) if files.config_map else folder
-        name = FILES_ARCHIVE if files.config_map else files.archive
-        _await_upload(holder, name, patience)
-        base = holder.patiently(_unpack, holder, name, files, scratch)
+        archive_folder = RunFolder(FILES_MOUNT, FILES_MOUNT) if files.config_map else folder
+        archive_name = FILES_ARCHIVE if files.config_map else files.archive
+        _wait_for_upload(archive_folder, archive_name, upload_timeout)
+        base = archive_folder.patiently(_unpack, archive_folder, archive_name, files, scratch)
         if files.secret:
-            _await_upload(RunFolder(CREDENTIALS_MOUNT, CREDENTIALS_MOUNT), CREDENTIALS_ARCHIVE, patience)
+            _wait_for_upload(RunFolder(CREDENTIALS_MOUNT, CREDENTIALS_MOUNT), CREDENTIALS_ARCHIVE, upload_timeout)
             with Path(CREDENTIALS_MOUNT, CREDENTIALS_ARCHIVE).open("rb") as credentials:
                 archive.unpack(credentials, scratch)
-        return cls(base, local=False, source=launch.source)
+        return cls(base, local=False, origin_folder=launch.source)
 
     def resolve(self, path: str, field: str) -> Path:
+        """Returns the local path for the `path` in a spec's `field`. Refuses a relative one that was not shipped."""
         resolved = self.base / os.path.expanduser(path)
         if not self.has_files and not os.path.isabs(path) and not paths.expand(self.base, path):
-            inherited = " It ships only the files of environments that the manifest itself has." if self.source else ""
+            fork_hint = ""
+            if self.origin_folder:
+                fork_hint = " It ships only the files of environments that the manifest itself has."
             raise Refusal(
                 Reason.FILES_NOT_SHIPPED,
                 f"{field}: {path} is not in the cluster. Start the job with `rljob submit`, which ships local files, "
-                f"or give an absolute path on a volume.{inherited}",
+                f"or give an absolute path on a volume.{fork_hint}",
             )
         return resolved
 
     def bundle(self, spec: RLJobSpec) -> Bundle:
-        """The job's code and files. The variables that its code needs must be set, and are hidden from here on."""
+        """Returns the job's code and files, packed for its workers.
+
+        It also checks that the environment variables which the spec refers to are set, and registers the spec's secrets
+        for redaction.
+        """
         written = spec.as_written()
         variables.require_set(written)
         redaction.remember(written)
@@ -82,19 +94,20 @@ class Workspace:
         bundle = Bundle.of(spec, folder, self.base, shared_disk=self.local)
         if not self.in_process:
             return bundle
-        return replace(bundle, in_place=CodeLocation(folder and folder.resolve(), base=self.base, in_process=True))
+        location = CodeLocation(folder.resolve() if folder else None, base=self.base, in_process=True)
+        return replace(bundle, in_place=location)
 
     def searched(self, code: Code | None) -> str:
-        """Where modules are looked for."""
+        """Describes where modules are looked for, to end a message about one that was not found."""
         if code and code.config_map:
             return f"in the ConfigMap {code.config_map} or among the installed packages"
         if code and code.path:
-            return (
-                f"in {(self.base / code.path).resolve() if self.local else code.path} or among the installed packages"
-            )
+            folder = (self.base / code.path).resolve() if self.local else code.path
+            return f"in {folder} or among the installed packages"
         return "among the installed packages. If it is your own, name its folder in spec.code.path"
 
     def code_folder(self, code: Code | None) -> Path | None:
+        """Returns the folder that holds spec.code, or None if the job has no code of its own."""
         if code and code.path:
             return self.resolve(code.path, "spec.code.path")
         if not (code and code.config_map):
@@ -111,11 +124,11 @@ class Workspace:
         return Path(CODE_MOUNT)
 
 
-def _await_upload(holder: RunFolder, name: str, patience: float) -> None:
-    deadline = time.monotonic() + patience
-    if name not in holder.names():
+def _wait_for_upload(folder: RunFolder, name: str, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    if name not in folder.names():
         log.info("Waiting for rljob submit to upload the job's files.")
-    while name not in holder.names():
+    while name not in folder.names():
         if time.monotonic() > deadline:
             raise Refusal(
                 Reason.FILES_NOT_SHIPPED,
@@ -124,11 +137,13 @@ def _await_upload(holder: RunFolder, name: str, patience: float) -> None:
         time.sleep(0.5)
 
 
-def _unpack(holder: RunFolder, name: str, files: ShippedFiles, into: Path) -> Path:
+def _unpack(folder: RunFolder, name: str, files: ShippedFiles, destination: Path) -> Path:
+    """Verifies and unpacks the shipped archive. Returns the copy of the manifest's folder."""
+    hasher = Hasher()
     with tempfile.TemporaryFile() as copy:
-        copy.writelines((tally := Hasher()).over(holder.place.read(name)))
-        if tally.checksum.sha256 != files.sha256:
-            message = f"{holder.uri}/{name} is not the archive that was submitted. Submit the job again."
+        copy.writelines(hasher.over(folder.place.read(name)))
+        if hasher.checksum.sha256 != files.sha256:
+            message = f"{folder.uri}/{name} is not the archive that was submitted. Submit the job again."
             raise Refusal(Reason.INPUT_CHANGED, message)
         copy.seek(0)
-        return paths.unpack(copy, files.folder, into)
+        return paths.unpack(copy, files.folder, destination)

@@ -1,0 +1,60 @@
+"""Fills in the settings that a job with from.resume leaves out of its manifest, from its origin's stored spec."""
+
+from pydantic.alias_generators import to_camel
+
+from rljob_api.base import Json
+from rljob_api.spec import RLJobSpec
+from rljob_api.spec.algorithm import ADVANTAGES, LOSSES
+
+
+def complete(spec: RLJobSpec, origin_spec: Json) -> Json:
+    """Returns the job's seed, algorithm, sampling and evaluation: each field as written, or else as in the origin."""
+    written = spec.as_written()
+    if "model" in origin_spec:
+        inherited = {
+            "algorithm": _inherited_algorithm(spec, origin_spec),
+            "evaluation": _inherited_evaluation(origin_spec),
+            "sampling": origin_spec["sampling"],
+        }
+    else:  # The origin is a Gymnasium job.
+        inherited = {"algorithm": origin_spec["algorithm"], "evaluation": origin_spec["evaluation"]}
+    # The API server stores the default seed of 0 as if it had been written, so 0 counts as unset.
+    completed: Json = {"seed": spec.seed or origin_spec["seed"]}
+    return completed | {part: _merge(settings, written.get(part, {})) for part, settings in inherited.items()}
+
+
+def _inherited_algorithm(spec: RLJobSpec, origin_spec: Json) -> Json:
+    """Returns the origin's algorithm without the values of its presets, so the job can choose another or a function."""
+    algorithm: Json = dict(origin_spec["algorithm"])
+    advantage = algorithm["advantage"]
+    loss = algorithm["loss"]
+    default_loss_name = algorithm["name"] if algorithm["name"] in LOSSES else "clip"
+    advantage_preset = {} if "function" in advantage else ADVANTAGES[algorithm["name"]]
+    loss_preset = {"name": default_loss_name, "max_importance": 2.0} | LOSSES.get(loss.get("name"), {})
+    algorithm["advantage"] = _without_defaults(
+        advantage, {to_camel(name): value for name, value in advantage_preset.items()}
+    )
+    algorithm["loss"] = _without_defaults(loss, {to_camel(name): value for name, value in loss_preset.items()})
+    if spec.colocated:
+        algorithm.pop("maxStaleness", None)
+    return algorithm
+
+
+def _inherited_evaluation(origin_spec: Json) -> Json:
+    """Returns the origin's evaluation without the settings that came from spec.sampling, so they keep following it."""
+    evaluation: Json = origin_spec["evaluation"]
+    defaults = origin_spec["sampling"] | ({"temperature": 0.0} if evaluation["samples"] == 1 else {})
+    return evaluation | {"sampling": _without_defaults(evaluation["sampling"], defaults)}
+
+
+def _without_defaults(settings: Json, defaults: Json) -> Json:
+    return {name: value for name, value in settings.items() if name not in defaults or defaults[name] != value}
+
+
+def _merge(inherited: Json, written: Json) -> Json:
+    """Merges `written` over `inherited`, recursively. A `config` is not merged, but taken whole from one of them."""
+    merged = inherited | written
+    for name, value in written.items():
+        if isinstance(value, dict) and isinstance(inherited.get(name), dict) and name != "config":
+            merged[name] = _merge(inherited[name], value)
+    return merged
