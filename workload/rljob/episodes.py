@@ -1,4 +1,4 @@
-"""The record of an episode, and the rows that the trainer gets from it."""
+"""The record of an episode, and its conversion to the token rows that the trainer learns from."""
 
 import statistics
 from array import array
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from rljob_api.base import Json
 
+# The stop reason of an episode whose sandbox was lost, and which is run again.
 LOST = "sandboxLost"
 
 
@@ -21,7 +22,7 @@ class ModelInput:
     tokens: tuple[int, ...]
 
     def __len__(self) -> int:
-        """The number of positions that it takes of the model's context."""
+        """Returns the number of positions that the input takes up in the model's context."""
         return len(self.tokens)
 
     def truncated(self, length: int) -> "ModelInput":
@@ -30,28 +31,33 @@ class ModelInput:
 
 @dataclass(frozen=True)
 class Reply:
+    """An engine's response to one sampling request."""
+
     tokens: tuple[int, ...]
-    """As sampled, with the end token or the token that completed a stop string."""
+    """The sampled token ids, including the end token or the token that completed a stop string."""
     log_probabilities: tuple[float, ...]
-    """Under the distribution that was sampled from, after temperature and cuts."""
+    """Each token's log-probability under the distribution that was sampled from, after temperature and truncation."""
     stop_reason: Literal["stop", "length"]
     version: int
-    """Of the engine's weights when it began: how many steps had changed them."""
+    """The version of the engine's weights when sampling began: the number of steps that had changed them."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One call to the engine, as the ids that went in and came out. Text is never turned back into ids."""
+    """One call to the engine, recorded as the token ids that went in and came out, so no text is tokenised again."""
 
     buffer: "array[int]"
-    """Starts with the prompt and the reply. Turns that go on from each other share it, so memory grows linearly."""
+    """Token ids that start with the prompt and the reply. Consecutive turns share it, so memory grows linearly."""
     prompt_length: int
     reply: Reply
 
     @classmethod
-    def of(cls, prompt: ModelInput, reply: Reply, after: "Turn | None" = None) -> "Turn":
-        """`prompt` must start with the tokens of the turn that it comes `after`."""
-        buffer = after.buffer if after and after.length == len(after.buffer) else array("i")
+    def of(cls, prompt: ModelInput, reply: Reply, previous: "Turn | None" = None) -> "Turn":
+        """Creates a turn. If `previous` is given, `prompt` must start with its tokens.
+
+        The two turns share a buffer, unless another turn has already extended that of `previous`.
+        """
+        buffer = previous.buffer if previous and previous.length == len(previous.buffer) else array("i")
         buffer.extend(prompt.tokens[len(buffer) :])
         buffer.extend(reply.tokens)
         return cls(buffer, len(prompt), reply)
@@ -62,42 +68,45 @@ class Turn:
 
     @property
     def tokens(self) -> "array[int]":
-        """The prompt and the reply."""
+        """The token ids of the prompt, followed by those of the reply."""
         return self.buffer[: self.length]
 
 
 @dataclass(frozen=True)
 class Episode:
+    """The outcome of one episode, as it is stored and as metrics are computed from it."""
+
     environment: str
     task: str
     messages: Sequence[Json]
     stop_reason: str
     tokens: int
-    """How many the policy sampled."""
+    """The number of tokens that the policy sampled."""
     reward: float | None
-    """None for a fault."""
+    """The total reward, or None if the episode is a fault."""
     parts: dict[str, float] = field(default_factory=dict)
+    """The named components of the reward."""
     error: str | None = None
     lost: bool = False
-    """Whether the fault is the infrastructure's, and not that of the user's code."""
+    """Whether the fault was caused by the infrastructure, and not by the user's code."""
     success: bool | None = False
-    """What pass@k counts. None if the environment does not define success."""
+    """Whether the episode counts as a success for pass@k. None if the environment does not define success."""
     success_is_stated: bool = False
-    """False for a text environment whose `info` says nothing of success."""
+    """Whether the environment reported `success` itself. False for a text environment whose `info` leaves it out."""
     turns: int = 1
     versions: tuple[int, ...] = ()
-    """Of the weights that each reply was sampled with."""
+    """The version of the weights that each reply was sampled with."""
     turn_rewards: tuple[float, ...] = ()
     prefilled: tuple[int, ...] = ()
-    """How many characters at the start of each reply the chat template wrote."""
+    """For each reply, the number of characters at its start that the chat template wrote, and not the model."""
     outputs: dict[str, str] = field(default_factory=dict)
-    """The end of what an agent and its verifier printed."""
+    """The tail of the output of an agent and of its verifier."""
     reference: str | None = None
     """The task's reference answer."""
     row_id: str | int | None = None
-    """What the data set calls the task."""
+    """The task's id in its dataset."""
     logged: Sequence[tuple[str, float]] = ()
-    """The figures that rewards gave to `log_metric`."""
+    """The metrics that reward functions passed to `log_metric`, as names and values."""
 
     def to_json(self) -> Json:
         return {
@@ -123,61 +132,70 @@ class Episode:
 
 @dataclass(frozen=True)
 class Rollout:
+    """An episode together with the exact tokens of its turns."""
+
     episode: Episode
     turns: Sequence[Turn]
-    cut_off_at: ModelInput | None = None
-    """If it ran out of turns or room, the prompt that it would have gone on from."""
+    cut_off_state: ModelInput | None = None
+    """If the episode ran out of turns or context, the prompt that it would have continued from."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """T counts its tokens, and N those that the policy sampled."""
+    """One token sequence for the trainer. The axis T is over all its tokens, and N over those that were sampled."""
 
     tokens_T: NDArray[np.int32]
     sampled_T: NDArray[np.bool_]
+    """True for the tokens that the policy sampled, and False for those of prompts and observations."""
     log_mu_N: NDArray[np.float32]
+    """The log-probability of each sampled token under the behaviour policy mu, as the engine reported it."""
 
     def __len__(self) -> int:
         return len(self.tokens_T)
 
     @property
     def read_T(self) -> NDArray[np.int32]:
-        """What the model is given: nothing follows the last token."""
+        """The model's input: all tokens except the last, after which there is nothing to predict."""
         return self.tokens_T[:-1]
 
     @classmethod
     def ending_in(cls, tokens: Sequence[int], sampled: int) -> Self:
-        """For measuring, where no engine gave probabilities."""
+        """Creates a row whose last `sampled` tokens count as sampled, with log-probabilities of zero.
+
+        This is for rows that no engine produced, such as those for measurements and for a critic's bootstrap value.
+        """
         sampled_T = np.arange(len(tokens)) >= len(tokens) - sampled
         return cls(np.array(tokens, np.int32), sampled_T, np.zeros(sampled, np.float32))
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One scored episode."""
+    """One scored episode, in the form that the trainer takes."""
 
     environment: str
     rows: tuple[Row, ...]
     turn_lengths: tuple[int, ...]
+    """The number of sampled tokens in each turn."""
     turn_rewards: tuple[float, ...]
     cut_off: Row | None = None
-    """If the episode did not end by itself, the state that it had reached, with a token after it to be valued at."""
+    """If the episode was cut off, the state that it had reached, plus a dummy token at which the critic values it."""
     truncated: bool = False
-    """Whether one of its replies ran out of tokens."""
+    """Whether any reply reached its token limit."""
 
 
 def mean_of_present(values: Iterable[float | None]) -> float | None:
-    """Returns the mean of the values that are not None, such as the rewards of episodes that were no faults."""
+    """Returns the mean of the values that are not None, such as the rewards of episodes that are not faults."""
     present = [value for value in values if value is not None]
     return statistics.fmean(present) if present else None
 
 
 def has_signal(group: Sequence[Episode]) -> bool:
+    """Whether the group's rewards differ, so that comparing its episodes gives non-zero advantages."""
     return len({episode.reward for episode in group} - {None}) > 1
 
 
 def has_mixed_outcomes(group: Sequence[Episode]) -> bool:
-    """DAPO's filter: some episodes succeed and some fail. Where success is not stated, their rewards differ."""
+    """Whether some episodes succeed and some fail (DAPO's filter). If none states success, whether rewards differ."""
     scored = [episode for episode in group if episode.reward is not None]
     if any(episode.success_is_stated for episode in scored):
         return len({episode.success for episode in scored}) > 1
@@ -185,39 +203,43 @@ def has_mixed_outcomes(group: Sequence[Episode]) -> bool:
 
 
 def trajectories_of(group: Sequence[Rollout]) -> list[Trajectory]:
-    """Faults are left out, of the rows and so of the mean that the others are compared with."""
-    return [
-        Trajectory(
-            each.episode.environment,
-            tuple(rows_of(each.turns)),
-            tuple(len(turn.reply.tokens) for turn in each.turns),
-            each.episode.turn_rewards or (*[0.0] * (len(each.turns) - 1), each.episode.reward),
-            Row.ending_in([*each.cut_off_at.tokens, 0], 1) if each.cut_off_at else None,
-            any(turn.reply.stop_reason == "length" for turn in each.turns),
-        )
-        for each in group
-        if each.episode.reward is not None
-    ]
+    """Converts a group to trajectories. Faults are left out, so they do not affect the group's mean reward either."""
+    return [_to_trajectory(rollout, rollout.episode.reward) for rollout in group if rollout.episode.reward is not None]
+
+
+def _to_trajectory(rollout: Rollout, reward: float) -> Trajectory:
+    turns = rollout.turns
+    reward_on_last_turn = (*[0.0] * (len(turns) - 1), reward)
+    return Trajectory(
+        environment=rollout.episode.environment,
+        rows=tuple(rows_of(turns)),
+        turn_lengths=tuple(len(turn.reply.tokens) for turn in turns),
+        turn_rewards=rollout.episode.turn_rewards or reward_on_last_turn,
+        cut_off=Row.ending_in([*rollout.cut_off_state.tokens, 0], 1) if rollout.cut_off_state else None,
+        truncated=any(turn.reply.stop_reason == "length" for turn in turns),
+    )
 
 
 def rows_of(turns: Sequence[Turn]) -> list[Row]:
-    """A turn joins the row before it only if its prompt begins with exactly that row's tokens."""
-    runs: list[list[Turn]] = []
+    """Merges turns into rows. A turn joins the previous row only if its prompt starts with exactly that row."""
+    chains: list[list[Turn]] = []
     for turn in turns:
-        if not runs or not _goes_on_from(runs[-1][-1], turn):
-            runs.append([])
-        runs[-1].append(turn)
-    return [_row(run) for run in runs]
+        if not chains or not _extends(turn, chains[-1][-1]):
+            chains.append([])
+        chains[-1].append(turn)
+    return [_merge_turns(chain) for chain in chains]
 
 
-def _goes_on_from(earlier: Turn, turn: Turn) -> bool:
+def _extends(turn: Turn, earlier: Turn) -> bool:
+    """Whether the prompt of `turn` starts with the prompt and the reply of `earlier`."""
     return turn.prompt_length >= earlier.length and turn.buffer[: earlier.length] == earlier.tokens
 
 
-def _row(turns: Sequence[Turn]) -> Row:
+def _merge_turns(turns: Sequence[Turn]) -> Row:
+    """Returns the row for turns of which each extends the one before."""
     tokens_T = np.array(turns[-1].tokens, np.int32)
     sampled_T = np.zeros(len(tokens_T), np.bool_)
     for turn in turns:
         sampled_T[turn.prompt_length : turn.length] = True
-    log_mu_N = np.array([each for turn in turns for each in turn.reply.log_probabilities], np.float32)
+    log_mu_N = np.array([log_mu for turn in turns for log_mu in turn.reply.log_probabilities], np.float32)
     return Row(tokens_T, sampled_T, log_mu_N)

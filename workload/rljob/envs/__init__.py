@@ -1,1 +1,1 @@
-"""Where tasks come from, and how replies are scored."""
+"""Environments for language models: they provide tasks, run episodes and score them."""

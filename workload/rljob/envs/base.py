@@ -30,8 +30,9 @@ class CheckContext:
     max_new_tokens: int
     location: EnvironmentLocation
     notice: Callable[[str], None]
+    """Shows the user a warning that does not stop the job."""
     already_accepted: bool
-    """Whether the run has already trained with this environment unchanged, so that doubts only warrant a notice."""
+    """Whether the run has already trained with this environment unchanged, so that problems only warrant a notice."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class Environment(ABC):
         """Whether an environment that is trained on reads the same data as this one."""
         return False
 
-    # Stored runs
+    # Stored runs. `rljob.envs.rules` explains the editions of the rules.
 
     def stored_settings(self) -> Json:
         """Returns the settings for the run's record: with defaults, except those that a fork would be refused for."""

@@ -1,4 +1,4 @@
-"""An episode's messages, kept in step with the exact tokens that the model saw and sampled."""
+"""An episode's chat messages, kept consistent with the exact tokens that the model read and sampled."""
 
 import dataclasses
 import itertools
@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rljob import seeds
 from rljob.envs.tasks import Task
@@ -15,89 +15,120 @@ from rljob.inference.engine import Decoding, SampleRequest
 from rljob.models.chat import Chat
 from rljob_api.base import Json
 
+# Sends one request to an inference engine.
 Generate = Callable[[SampleRequest], Awaitable[Reply]]
-# An agent may keep several conversations going.
-BRANCHES = 8
+# How many of the latest turns a prompt can continue. One episode may interleave several threads of conversation.
+MAX_RECENT_TURNS = 8
 PROMPT_TOO_LONG = "the first prompt is longer than model.maxLength"
-# A template may open a tag for the model. The reply then closes a tag that it never opened.
-_PREFILLED = re.compile(r"<(think|thinking|reasoning|answer)>\s*\Z")
+# Matches an opening tag, such as <think>, at the end of a prompt. A chat template may write one for the model, and
+# without it the reply would close a tag that it never opened.
+_PREFILLED_TAG = re.compile(r"<(think|thinking|reasoning|answer)>\s*\Z")
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """How one episode gets its replies."""
+    """Everything that one episode needs to sample replies from the policy."""
 
     chat: Chat
     generate: Generate
     decoding: Decoding
     max_length: int
+    """The context length in tokens, for prompt and reply together."""
     seed: int
+    """The episode's seed, from which that of each request is derived."""
 
 
 class ContextOverflow(Exception):
-    """The prompt has at least this many tokens, and leaves none for a reply."""
+    """Raised when a prompt leaves no room for a reply. `tokens` is a lower bound on the prompt's length."""
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
 
 
+class _RenderedTurn(NamedTuple):
+    """A turn, with the text of its prompt and reply."""
+
+    text: str
+    turn: Turn
+
+
 class Conversation:
-    def __init__(self, policy: Sampler, messages: Sequence[Json] = (), tools: Sequence[Json] = ()) -> None:
+    """The messages and turns of one episode.
+
+    Tokenising a reply's text again may not give the tokens that were sampled. So when a prompt continues an earlier
+    turn, that turn's tokens are reused, and only the new text is tokenised.
+    """
+
+    def __init__(self, sampler: Sampler, messages: Sequence[Json] = (), tools: Sequence[Json] = ()) -> None:
         self.messages = list(messages)
         self.turns: list[Turn] = []
-        self._policy, self._chat, self._tools = policy, policy.chat, tools
-        self._tips: deque[tuple[str, Turn]] = deque(maxlen=BRANCHES)
-        self._prefilled: list[int] = []
-        self._calls = itertools.count()
+        self._sampler = sampler
+        self._chat = sampler.chat
+        self._tools = tools
+        self._recent_turns: deque[_RenderedTurn] = deque(maxlen=MAX_RECENT_TURNS)
+        self._prefilled_lengths: list[int] = []
+        self._request_numbers = itertools.count()
 
     async def reply(self) -> str | None:
-        """Samples the next reply, and returns its text. None means that the context has run out."""
-        decoding = self._policy.decoding
+        """Samples the next reply and appends it to `messages`. Returns its text, or None if the context is full."""
+        decoding = self._sampler.decoding
         try:
             content, turn = await self.sample(self.messages, self._tools, decoding)
         except ContextOverflow:
             return None
         self.messages.append({"role": "assistant", "content": content})
-        cramped = self._policy.max_length - turn.prompt_length < decoding.max_new_tokens
-        return None if turn.reply.stop_reason == "length" and cramped else content
+        limited_by_context = self._sampler.max_length - turn.prompt_length < decoding.max_new_tokens
+        return None if turn.reply.stop_reason == "length" and limited_by_context else content
 
     async def sample(self, messages: Sequence[Json], tools: Sequence[Json], decoding: Decoding) -> tuple[str, Turn]:
-        """For any messages, and beside other calls. It records the turn, and leaves `self.messages` to the caller."""
-        text = self._chat.render(messages, tools)
-        prompt, previous = self._tokens_of(text)
-        if (room := min(self._policy.max_length - len(prompt), decoding.max_new_tokens)) < 1:
-            raise ContextOverflow(len(prompt))
-        seed = seeds.derive(self._policy.seed, next(self._calls))
-        reply = await self._policy.generate(
-            SampleRequest(prompt, dataclasses.replace(decoding, max_new_tokens=room), seed)
-        )
-        said = self._chat.decode(reply.tokens)
-        prefilled = _PREFILLED.search(text[-100:])
-        content = (prefilled[0] if prefilled else "") + said
-        self.turns.append(turn := Turn.of(prompt, reply, previous))
-        self._prefilled.append(len(content) - len(said))
-        self._tips.append((text + said, turn))
-        return content, turn
+        """Samples a reply to arbitrary `messages`, and returns its text and its turn.
 
-    def _tokens_of(self, text: str) -> tuple[ModelInput, Turn | None]:
-        """The text's tokens, and the recent turn that they go on from, unless what led to it has been rewritten.
-
-        Of a text that cannot fit, only enough is tokenised to show that.
+        Calls may run concurrently. The turn is recorded, but updating `self.messages` is left to the caller.
         """
-        limit = self._policy.max_length
-        tips = [tip for tip in reversed(self._tips) if text.startswith(tip[0]) and text != tip[0]]
-        if not tips:
-            return ModelInput(tuple(self._chat.encode(self._chat.start_beyond(text, limit)))), None
-        known, last = max(tips, key=lambda tip: len(tip[0]))
-        rest, so_far = text[len(known) :], last.tokens
-        if so_far[-1] in self._chat.end_tokens:
-            # The sampled end token stands for the template's own, which may be another of the model's.
-            rest = rest.removeprefix(next((end for end in self._chat.end_texts if rest.startswith(end)), ""))
-        added = self._chat.encode_continuation(self._chat.start_beyond(rest, limit))
-        return ModelInput((*so_far, *added)), last
+        prompt_text = self._chat.render(messages, tools)
+        prompt, previous = self._tokenise(prompt_text)
+        max_new_tokens = min(self._sampler.max_length - len(prompt), decoding.max_new_tokens)
+        if max_new_tokens < 1:
+            raise ContextOverflow(len(prompt))
+        seed = seeds.derive(self._sampler.seed, next(self._request_numbers))
+        request = SampleRequest(prompt, dataclasses.replace(decoding, max_new_tokens=max_new_tokens), seed)
+        reply = await self._sampler.generate(request)
+        reply_text = self._chat.decode(reply.tokens)
+        tag = _PREFILLED_TAG.search(prompt_text[-100:])
+        prefilled = tag[0] if tag else ""
+        turn = Turn.of(prompt, reply, previous)
+        self.turns.append(turn)
+        self._prefilled_lengths.append(len(prefilled))
+        self._recent_turns.append(_RenderedTurn(prompt_text + reply_text, turn))
+        return prefilled + reply_text, turn
 
-    def episode(self, task: Task, stop_reason: str, goes_on: bool = False, **outcome: Any) -> Rollout:
-        """`goes_on` says that the task had not ended, so the state that it reached is still worth something."""
+    def _tokenise(self, text: str) -> tuple[ModelInput, Turn | None]:
+        """Returns the tokens of a rendered prompt, and the recent turn that they continue.
+
+        There is no such turn for a first prompt, or if earlier messages have been rewritten. If the text cannot fit in
+        the context, only enough of it is tokenised to show that.
+        """
+        limit = self._sampler.max_length
+        prefixes = [
+            recent for recent in reversed(self._recent_turns) if text.startswith(recent.text) and text != recent.text
+        ]
+        if not prefixes:
+            return ModelInput(tuple(self._chat.encode(self._chat.start_beyond(text, limit)))), None
+        longest = max(prefixes, key=lambda recent: len(recent.text))
+        prefix_tokens = longest.turn.tokens
+        new_text = text[len(longest.text) :]
+        if prefix_tokens[-1] in self._chat.end_tokens:
+            # The sampled end token replaces the one that the template writes, which may be a different end token.
+            template_end = next((end for end in self._chat.end_texts if new_text.startswith(end)), "")
+            new_text = new_text.removeprefix(template_end)
+        new_tokens = self._chat.encode_continuation(self._chat.start_beyond(new_text, limit))
+        return ModelInput((*prefix_tokens, *new_tokens)), longest.turn
+
+    def episode(self, task: Task, stop_reason: str, *, cut_off: bool = False, **outcome: Any) -> Rollout:
+        """Returns the finished conversation as a rollout. `outcome` holds further fields of `Episode`.
+
+        `cut_off` means that the task had not ended. The state that was reached is then recorded for a critic to value.
+        """
         episode = Episode(
             environment=task.environment,
             task=task.id,
@@ -106,13 +137,13 @@ class Conversation:
             tokens=sum(len(turn.reply.tokens) for turn in self.turns),
             turns=len(self.turns),
             versions=tuple(turn.reply.version for turn in self.turns),
-            prefilled=tuple(self._prefilled),
+            prefilled=tuple(self._prefilled_lengths),
             **outcome,
         )
-        if not goes_on:
+        if not cut_off:
             return Rollout(episode, self.turns)
         if self.messages[-1]["role"] == "assistant":
             state = ModelInput(tuple(self.turns[-1].tokens))
         else:
-            state, _ = self._tokens_of(self._chat.render(self.messages, self._tools))
-        return Rollout(episode, self.turns, state.truncated(self._policy.max_length - 1))
+            state, _ = self._tokenise(self._chat.render(self.messages, self._tools))
+        return Rollout(episode, self.turns, state.truncated(self._sampler.max_length - 1))

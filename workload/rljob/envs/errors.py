@@ -13,21 +13,23 @@ UNAVOIDABLE_ERRORS = ("MissingColumn", "Misuse", "NameError", "ModuleNotFoundErr
 
 @dataclass(frozen=True)
 class EnvironmentLocation:
-    """How messages name an environment."""
+    """Identifies an environment in error messages, and builds those messages."""
 
     name: str
     field: str
-    searched: str
-    """Where modules were looked for."""
+    """The environment's path in the spec."""
+    search_hint: str
+    """The text that tells the user where modules were searched for. It is added when a module is not found."""
 
-    def refusal(self, reason: Reason, what: str, error: UserCodeError | None = None) -> Refusal:
-        where = f" {self.searched}" if error and error.kind == "NoSuchModule" else ""
-        return Refusal(reason, f"In environment {self.name}, {what}{error or ''}{where}. ({self.field})")
+    def refusal(self, reason: Reason, problem: str, error: UserCodeError | None = None) -> Refusal:
+        """Returns a `Refusal` whose message has `problem`, followed directly by `error`."""
+        hint = f" {self.search_hint}" if error and error.kind == "NoSuchModule" else ""
+        return Refusal(reason, f"In environment {self.name}, {problem}{error or ''}{hint}. ({self.field})")
 
     def sandbox_failure(self, fault: Fault, task: str = "") -> Failure:
-        message = f"In environment {self.name}, {task and f'task {task}, '}{str(fault).rstrip('. ')}. ({self.field})"
-        return (
-            Failure(Reason.SANDBOX_LOST, message, False)
-            if fault.reason == Reason.SANDBOX_LOST
-            else Refusal(fault.reason, message)
-        )
+        """Converts a sandbox's fault to a `Refusal`, or to a `Failure` that is retried if the sandbox was only lost."""
+        task_prefix = f"task {task}, " if task else ""
+        message = f"In environment {self.name}, {task_prefix}{str(fault).rstrip('. ')}. ({self.field})"
+        if fault.reason == Reason.SANDBOX_LOST:
+            return Failure(Reason.SANDBOX_LOST, message, final=False)
+        return Refusal(fault.reason, message)

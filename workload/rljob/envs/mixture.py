@@ -1,4 +1,4 @@
-"""The order in which tasks are trained on."""
+"""The order in which the tasks of a job's environments are trained on."""
 
 from collections.abc import Mapping
 
@@ -8,54 +8,68 @@ from numpy.typing import NDArray
 from rljob import seeds
 from rljob.envs.tasks import SeedTasks, Task, TaskList
 
-# An environment, and how many tasks had been drawn from it before.
+# Identifies one draw of a task: the environment's name, and the number of earlier draws from that environment.
 Ticket = tuple[str, int]
 
 
 class Mixture:
-    """Draws from each environment by its weight, and each task once in an epoch. Two counts are all of its state."""
+    """Draws from environments in proportion to their weights, and each environment's tasks once per epoch.
+
+    The order is deterministic. `drawn` and `drawn_before` are all the state that a checkpoint needs.
+    """
 
     def __init__(self, tasks: Mapping[str, TaskList], weights: Mapping[str, float], seed: int) -> None:
-        self._tasks, self._seed = tasks, seed
+        self._tasks = tasks
+        self._seed = seed
         self._weights = {name: weight for name, weight in weights.items() if weight > 0}
-        self._orders: dict[str, tuple[int, NDArray[np.int64]]] = {}
+        self._permutations: dict[str, tuple[int, NDArray[np.int64]]] = {}
+        """A cache of each environment's most recently used epoch, and the order of its tasks in that epoch."""
         self.drawn = dict.fromkeys(self._weights, 0)
+        """The number of draws from each environment."""
         self.drawn_before: dict[str, int] = {}
-        """`drawn` as of the last change of weights. Shares are counted from there."""
+        """The value of `drawn` when the weights last changed. Proportions are counted from there."""
 
     def has_weight(self, name: str) -> bool:
+        """Whether the environment has a positive weight, and so is drawn from."""
         return name in self._weights
 
     def restart_shares(self) -> None:
-        """After a change of weights, keeps an environment from being drawn alone until its count has caught up."""
+        """Counts the proportions from now on.
+
+        Call it after the weights have changed. Otherwise one environment would get every draw until it had caught up.
+        """
         self.drawn_before = dict(self.drawn)
 
     def draw(self) -> Ticket:
-        name = min(self._weights, key=self._turn)
+        """Draws from the environment that is furthest behind its share."""
+        name = min(self._weights, key=self._weighted_count)
         self.drawn[name] += 1
         return name, self.drawn[name] - 1
 
     def upcoming(self, count: int) -> list[Ticket]:
-        """What `draw` will give next."""
-        before = dict(self.drawn)
-        tickets = [self.draw() for _ in range(count)]
-        self.drawn = before
-        return tickets
+        """Returns the results of the next `count` draws, without consuming them."""
+        saved = dict(self.drawn)
+        refs = [self.draw() for _ in range(count)]
+        self.drawn = saved
+        return refs
 
-    def task(self, ticket: Ticket) -> Task:
-        name, number = ticket
-        epoch, place = divmod(number, len(self._tasks[name]))
-        if isinstance(self._tasks[name], SeedTasks):
-            # Too many to shuffle. One after another from a random start, none comes twice.
-            return self._tasks[name][(seeds.derive(self._seed, name) + place) % len(self._tasks[name])]
-        return self._tasks[name][int(self._order(name, epoch)[place])]
+    def task(self, ref: Ticket) -> Task:
+        """Returns the task that a draw refers to."""
+        name, number = ref
+        tasks = self._tasks[name]
+        epoch, position = divmod(number, len(tasks))
+        if isinstance(tasks, SeedTasks):
+            # There are too many seeds to shuffle. Counting up from a random start also uses each only once.
+            return tasks[(seeds.derive(self._seed, name) + position) % len(tasks)]
+        return tasks[int(self._permutation(name, epoch)[position])]
 
-    def _turn(self, name: str) -> float:
+    def _weighted_count(self, name: str) -> float:
+        """Returns the environment's draws per unit of weight, counted to the middle of its next draw."""
         return (self.drawn[name] - self.drawn_before.get(name, 0) + 0.5) / self._weights[name]
 
-    def _order(self, name: str, epoch: int) -> NDArray[np.int64]:
-        if name not in self._orders or self._orders[name][0] != epoch:
+    def _permutation(self, name: str, epoch: int) -> NDArray[np.int64]:
+        if name not in self._permutations or self._permutations[name][0] != epoch:
             # NumPy promises that RandomState's stream never changes, and makes no such promise for Generator.
-            random = np.random.RandomState(seeds.derive(self._seed, name, epoch) % 2**32)
-            self._orders[name] = (epoch, random.permutation(len(self._tasks[name])))
-        return self._orders[name][1]
+            rng = np.random.RandomState(seeds.derive(self._seed, name, epoch) % 2**32)
+            self._permutations[name] = (epoch, rng.permutation(len(self._tasks[name])))
+        return self._permutations[name][1]

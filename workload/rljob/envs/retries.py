@@ -1,4 +1,4 @@
-"""An episode whose sandbox is taken away is a counted fault, and is played again."""
+"""Records failed episodes as faults, and retries those whose sandbox was lost."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,24 +12,33 @@ from rljob.sandboxes.errors import Fault, Gone, blames_infrastructure
 from rljob_api import redaction
 
 
-def faulted(talk: Conversation, task: Task, error: Exception) -> Rollout:
-    """The episode that `error` has ended."""
-    reason = LOST if isinstance(error, Gone) else "fault"
+def fault_rollout(conversation: Conversation, task: Task, error: Exception) -> Rollout:
+    """Returns the rollout, without a reward, of an episode that `error` has ended."""
+    stop_reason = LOST if isinstance(error, Gone) else "fault"
     lost = isinstance(error, Fault) and blames_infrastructure(error.reason)
-    return talk.episode(task, reason, reward=None, error=redaction.hide(str(error)), lost=lost)
+    return conversation.episode(task, stop_reason, reward=None, error=redaction.hide(str(error)), lost=lost)
 
 
-async def until_kept(play: Callable[[Sampler], Awaitable[Rollout]], policies: Sequence[Sampler]) -> list[Rollout]:
-    """The group, and after it those that were lost."""
+async def run_with_retries(
+    run_episode: Callable[[Sampler], Awaitable[Rollout]], samplers: Sequence[Sampler]
+) -> list[Rollout]:
+    """Runs one episode for each sampler, concurrently, and retries an episode whose sandbox is lost.
+
+    Returns each sampler's final rollout, followed by the lost ones, so that these are counted as faults too. An
+    episode that is also lost on its last try becomes an ordinary fault.
+    """
     lost: list[Rollout] = []
 
-    async def member(policy: Sampler) -> Rollout:
+    async def run_one(sampler: Sampler) -> Rollout:
         for _ in range(TRIES - 1):
-            if (played := await play(policy)).episode.stop_reason != LOST:
-                return played
-            lost.append(played)
-        last = await play(policy)
-        given_up = last.episode.stop_reason == LOST
-        return replace(last, episode=replace(last.episode, stop_reason="fault")) if given_up else last
+            rollout = await run_episode(sampler)
+            if rollout.episode.stop_reason != LOST:
+                return rollout
+            lost.append(rollout)
+        rollout = await run_episode(sampler)
+        if rollout.episode.stop_reason == LOST:
+            return replace(rollout, episode=replace(rollout.episode, stop_reason="fault"))
+        return rollout
 
-    return [*await asyncio.gather(*map(member, policies)), *lost]
+    group = await asyncio.gather(*map(run_one, samplers))
+    return [*group, *lost]

@@ -14,125 +14,152 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec
 
-# Without held-out tasks of its own, at most one task in this many is held out.
+# If an environment has no separate held-out data, at most one task in this many is held out.
 HELD_OUT_ONE_IN = 5
+# The number of prompts, from the start of the data, whose length is always counted exactly.
 MEASURED_PROMPTS = 10_000
 Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
 class LoadContext:
+    """What an environment is given to read its tasks with."""
+
     chat: Chat
     max_prompt_tokens: int
     held_out_limit: int
+    """The maximum number of tasks to hold out."""
     base: Path
-    """Where relative paths start."""
+    """The directory that relative paths are resolved against."""
     resolve: Callable[[str, str], Path]
+    """Takes a path from the spec and the name of its field, for errors, and returns the path on this machine."""
     notice: Callable[[str], None]
+    """Shows the user a warning that does not stop the job."""
     rules: int
-    """The edition of the rules for reading data that the run started with."""
+    """The edition of the rules that the run started with. See `rljob.envs.rules`."""
     tool_tokens: int = 0
-    """What the tools' descriptions add to every prompt."""
+    """The number of tokens that the tools' schemas add to every prompt."""
     trains: bool = False
+    """Whether the tasks will be trained on, so that data that is all named as held-out must be refused."""
     shared_limit: int | None = None
-    """For a benchmark whose path another environment trains on, the most that it may hold out of those tasks."""
+    """If the environment is only evaluated on data that another one trains on, the most tasks that it may hold out."""
 
 
 @dataclass(frozen=True)
-class Table:
+class TaskTable:
+    """The tasks that were read from one path, before they are split."""
+
     tasks: TaskList
     lengths: NDArray[np.int32]
-    """In tokens for the first prompts and for any that could be too long. For the others, a bound."""
-    prompts: NDArray[np.int64]
-    """For each task a hash of its prompt and one of its row, by which its copies are found under any template."""
-    usable: NDArray[np.intp]
+    """Each prompt's length in tokens: exact for the first prompts and any that could be too long, else a bound."""
+    hashes: NDArray[np.int64]
+    """Two hashes per task, of its prompt and of its raw content. The second finds copies under any prompt template."""
+    usable: Indices
+    """The indices of the tasks that fit in the context and can be scored."""
     digest: str
     too_long: int
+    """The number of tasks whose prompt is too long."""
     unseen_columns: Sequence[str] = ()
 
 
-def split(environment: EnvironmentSpec, main: Table, other: Table | None, context: LoadContext) -> TaskSplits:
-    """Holds out tasks of `other`, or else some of `main`."""
-    if other:
-        barred, held_out = other.prompts, TaskSubset(other.tasks, _sample(other, context.held_out_limit))
+def build_table(
+    tasks: TaskList, lengths: Sequence[int], hashes: Sequence[int], digest: str, path: str, context: LoadContext
+) -> TaskTable:
+    """Returns a table in which tasks that are too long are not usable. `hashes` is flat, with two entries per task."""
+    usable = np.flatnonzero(np.asarray(lengths) <= context.max_prompt_tokens)
+    limit = f"the {context.max_prompt_tokens} tokens that model.maxLength leaves beside sampling.maxNewTokens"
+    if len(usable) == 0:
+        raise Refusal(
+            Reason.PROMPTS_TOO_LONG, f"{path}: every prompt is longer than {limit}. The shortest has {min(lengths)}."
+        )
+    too_long = len(tasks) - len(usable)
+    if too_long:
+        context.notice(
+            f"{path}: {too_long} of {len(tasks)} prompts are longer than {limit}, and are left out. "
+            f"The longest has {max(lengths)}."
+        )
+    return TaskTable(tasks, np.asarray(lengths), np.asarray(hashes).reshape(-1, 2), usable, digest, too_long)
+
+
+def split(
+    environment: EnvironmentSpec, main: TaskTable, separate: TaskTable | None, context: LoadContext
+) -> TaskSplits:
+    """Chooses the held-out tasks: from `separate` if it is given, and otherwise from `main`.
+
+    The training tasks still include the held-out ones, until `exclude_held_out_from_training` removes them.
+    """
+    if separate:
+        held_out = TaskSubset(separate.tasks, _choose_held_out(separate, context.held_out_limit))
+        excluded_hashes = separate.hashes
     else:
-        distinct = len(np.unique(main.prompts[main.usable, 0]))
-        most = distinct if environment.weight == 0 else min(max(distinct // HELD_OUT_ONE_IN, 1), distinct - 1)
-        chosen = _sample(main, min(context.held_out_limit, most))
-        barred, held_out = main.prompts[chosen], TaskSubset(main.tasks, chosen)
+        max_held_out = len(np.unique(main.hashes[main.usable, 0]))
+        if environment.weight != 0:  # Leave most of the distinct prompts, and at least one, for training.
+            max_held_out = min(max(max_held_out // HELD_OUT_ONE_IN, 1), max_held_out - 1)
+        held_out = TaskSubset(main.tasks, _choose_held_out(main, min(context.held_out_limit, max_held_out)))
+        excluded_hashes = main.hashes[held_out.indices]
     if context.held_out_limit and not held_out:
         context.notice(f"{environment.name} has only one prompt, so nothing is held out for evaluation.")
+    digests = main.digest + (separate.digest if separate else "")
     return TaskSplits(
         train=TaskSubset(main.tasks, main.usable if environment.weight else main.usable[:0]),
         held_out=held_out,
         everything=main.tasks,
-        digest=hashlib.sha256((main.digest + (other.digest if other else "")).encode()).hexdigest()[:16],
+        digest=hashlib.sha256(digests.encode()).hexdigest()[:16],
         prompt_tokens=main.lengths[:MEASURED_PROMPTS].tolist(),
         too_long=main.too_long,
-        apart=other.tasks if other else (),
+        apart=separate.tasks if separate else (),
         unseen_columns=main.unseen_columns,
-        prompts=main.prompts,
-        barred=barred,
+        prompts=main.hashes,
+        barred=excluded_hashes,
     )
 
 
-def without_held_out(supplies: dict[str, TaskSplits], notice: Callable[[str], None]) -> dict[str, TaskSplits]:
-    """A prompt that any environment holds out is trained on in none."""
-    barred = np.concatenate([supply.barred.ravel() for supply in supplies.values()])
-    kept = dict(supplies)
-    for name, supply in supplies.items():
-        if isinstance(train := supply.train, TaskSubset) and len(train):
-            indices = train.indices[~np.isin(supply.prompts[train.indices], barred).any(axis=1)]
-            if len(indices) == 0:
-                raise Refusal(
-                    Reason.INVALID_DATA,
-                    f"Every task of {name} is also held out, and held-out tasks are never trained on.",
-                )
-            own = len(supply.held_out) if getattr(supply.held_out, "tasks", None) is train.tasks else 0
-            if shared := len(train) - len(indices) - own:
-                notice(f"{name}: {shared} training tasks have the prompt of a held-out one, and are left out.")
-            kept[name] = replace(supply, train=TaskSubset(train.tasks, indices))
+def without_held_out(splits_by_name: dict[str, TaskSplits], notice: Callable[[str], None]) -> dict[str, TaskSplits]:
+    """Returns each environment's splits without the training tasks that any of the environments holds out."""
+    excluded_hashes = np.concatenate([splits.barred.ravel() for splits in splits_by_name.values()])
+    result = dict(splits_by_name)
+    for name, splits in splits_by_name.items():
+        train = splits.train
+        if not isinstance(train, TaskSubset) or len(train) == 0:
+            continue
+        indices = _without_hashes(train.indices, splits.prompts, excluded_hashes)
+        if len(indices) == 0:
+            raise Refusal(
+                Reason.INVALID_DATA, f"Every task of {name} is also held out, and held-out tasks are never trained on."
+            )
+        held_out_from_train = len(splits.held_out) if getattr(splits.held_out, "tasks", None) is train.tasks else 0
+        duplicates = len(train) - len(indices) - held_out_from_train
+        if duplicates:
+            notice(f"{name}: {duplicates} training tasks have the prompt of a held-out one, and are left out.")
+        result[name] = replace(splits, train=TaskSubset(train.tasks, indices))
+    return result
+
+
+def without_trained(splits: TaskSplits, trained_hashes: NDArray[np.int64], usable: TaskList | None) -> TaskSplits:
+    """Returns `splits` without the held-out tasks that the run has trained on.
+
+    If the held-out tasks come from the main data, untrained tasks of `usable` replace those that are removed.
+    """
+    held_out = splits.held_out
+    if not isinstance(held_out, TaskSubset):
+        return splits
+    is_from_main_data = held_out.tasks is splits.everything
+    hashes = splits.prompts if is_from_main_data else splits.barred
+    indices = _without_hashes(held_out.indices, hashes, trained_hashes)
+    if len(indices) < len(held_out) and is_from_main_data and isinstance(usable, TaskSubset):
+        # A changed template or length limit selects other tasks, while those held out so far are still untrained.
+        spare = _without_hashes(np.setdiff1d(usable.indices, held_out.indices), hashes, trained_hashes)
+        indices = np.union1d(indices, spare[: len(held_out) - len(indices)])
+    return replace(splits, held_out=TaskSubset(held_out.tasks, indices))
+
+
+def _without_hashes(indices: Indices, hashes: NDArray[np.int64], unwanted: NDArray[np.int64]) -> Indices:
+    """Returns the `indices` of the tasks that have neither of their two `hashes` in `unwanted`."""
+    kept: Indices = indices[~np.isin(hashes[indices], unwanted).any(axis=1)]
     return kept
 
 
-def without_trained(supply: TaskSplits, trained: NDArray[np.int64], usable: TaskList | None) -> TaskSplits:
-    """The supply with no held-out task among those whose hashes are `trained`. Any of `usable` may replace one."""
-    held_out = supply.held_out
-    if not isinstance(held_out, TaskSubset):
-        return supply
-    is_carved_out = held_out.tasks is supply.everything
-    hashes = supply.prompts if is_carved_out else supply.barred
-
-    def unseen(indices: Indices) -> Indices:
-        kept: Indices = indices[~np.isin(hashes[indices], trained).any(axis=1)]
-        return kept
-
-    chosen = unseen(held_out.indices)
-    if len(chosen) < len(held_out) and is_carved_out and isinstance(usable, TaskSubset):
-        # Another template or length limit picks other tasks, while those held out so far are still unseen.
-        spare = unseen(np.setdiff1d(usable.indices, held_out.indices))
-        chosen = np.union1d(chosen, spare[: len(held_out) - len(chosen)])
-    return replace(supply, held_out=TaskSubset(held_out.tasks, chosen))
-
-
-def _sample(table: Table, count: int) -> NDArray[np.intp]:
-    """The tasks whose prompts hash lowest: the same ones whatever the seed or the order of the file."""
-    _, firsts = np.unique(table.prompts[table.usable, 0], return_index=True)
-    return np.sort(table.usable[firsts[:count]])
-
-
-def table_of(
-    tasks: TaskList, lengths: Sequence[int], prompts: Sequence[int], digest: str, path: str, context: LoadContext
-) -> Table:
-    usable = np.flatnonzero(np.asarray(lengths) <= context.max_prompt_tokens)
-    room = f"the {context.max_prompt_tokens} tokens that model.maxLength leaves beside sampling.maxNewTokens"
-    if len(usable) == 0:
-        raise Refusal(
-            Reason.PROMPTS_TOO_LONG, f"{path}: every prompt is longer than {room}. The shortest has {min(lengths)}."
-        )
-    if too_long := len(tasks) - len(usable):
-        context.notice(
-            f"{path}: {too_long} of {len(tasks)} prompts are longer than {room}, and are left out. "
-            f"The longest has {max(lengths)}."
-        )
-    return Table(tasks, np.asarray(lengths), np.asarray(prompts).reshape(-1, 2), usable, digest, too_long)
+def _choose_held_out(table: TaskTable, count: int) -> Indices:
+    """Returns the tasks with the lowest distinct prompt hashes, which depend on neither the seed nor the file order."""
+    _, first_occurrences = np.unique(table.hashes[table.usable, 0], return_index=True)
+    return np.sort(table.usable[first_occurrences[:count]])

@@ -1,4 +1,4 @@
-"""Tasks, kept on disk so that memory does not grow with the data."""
+"""Tasks, lists of tasks, and an environment's training and held-out splits."""
 
 import json
 import os
@@ -14,60 +14,70 @@ from numpy.typing import NDArray
 from rljob.seeds import FIRST_TRAINING_SEED
 from rljob_api.base import Json
 
+# The columns that may hold a row's id, in order of preference.
 ID_COLUMNS = ("id", "ID", "Id", "task_id", "question_id", "problem_id", "unique_id", "uid", "uuid", "idx", "index")
 
 
 @dataclass(frozen=True)
 class Task:
+    """One problem for the policy to solve."""
+
     environment: str
     id: str
-    """Where it came from, such as a file and row."""
+    """A name for people that says where the task came from, such as a file and a row number."""
     messages: Sequence[Json] = ()
+    """The prompt, if it is known before an episode starts."""
     row: Json = field(default_factory=dict)
-    """Every column. For a text environment, the seed and the split."""
+    """The task's data: every column of its row in a file, or the `seed` and `split` of a generated task."""
     conversational: bool = False
-    """Whether the file holds the prompt as messages, and not as text."""
+    """Whether the source holds the prompt as a list of messages, and not as text."""
 
     @property
     def row_id(self) -> str | int | None:
-        """What the data set calls this task, if it has a column for that."""
+        """The task's id in its source, if the row or its `extra_info` has a column for that."""
         extra = self.row.get("extra_info")
         for columns in (self.row, extra if isinstance(extra, dict) else {}):
             for name in ID_COLUMNS:
-                if isinstance(value := columns.get(name), str | int) and value != "":
+                value = columns.get(name)
+                if isinstance(value, str | int) and value != "":
                     return value
         return None
 
 
 class TaskList(Protocol):
+    """A sequence of tasks with random access. Tasks may be read or generated on demand."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Task: ...
 
 
 class DiskTaskList:
+    """An append-only `TaskList` in a temporary file, so that memory does not grow with the data."""
+
     def __init__(self, environment: str) -> None:
         self._environment = environment
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the run)
-        self._ends = array("q", [0])
+        self._offsets = array("q", [0])
+        """The position in the file at which each task starts, followed by the end of the last one."""
 
     def append(self, task: Task) -> None:
-        self._ends.append(
-            self._ends[-1]
-            + self._file.write(json.dumps([task.id, task.messages, task.row, task.conversational]).encode())
-        )
+        size = self._file.write(json.dumps([task.id, task.messages, task.row, task.conversational]).encode())
+        self._offsets.append(self._offsets[-1] + size)
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Task:
         self._file.flush()
-        start, end = self._ends[index], self._ends[index + 1]
+        start, end = self._offsets[index], self._offsets[index + 1]
         return Task(self._environment, *json.loads(os.pread(self._file.fileno(), end - start, start)))
 
 
 @dataclass(frozen=True)
 class TaskSubset:
+    """A `TaskList` that is a view of some of the tasks in another."""
+
     tasks: TaskList
     indices: NDArray[np.intp]
 
@@ -80,10 +90,11 @@ class TaskSubset:
 
 @dataclass(frozen=True)
 class SeedTasks:
-    """A text environment's tasks. Training draws its seeds from far above those that are held out."""
+    """A `TaskList` in which each task is only a seed. Held-out seeds count from 0, and training seeds are far above."""
 
     environment: str
     split: str
+    """Either "train" or "eval"."""
     count: int
 
     def __len__(self) -> int:
@@ -96,23 +107,25 @@ class SeedTasks:
 
 @dataclass(frozen=True)
 class TaskSplits:
-    """All that an environment has to offer."""
+    """An environment's training and held-out tasks, and what was learned about them while they were read."""
 
     train: TaskList
     held_out: TaskList
     everything: TaskList
-    """For a data set, all tasks of `path` in the order of its files."""
+    """All tasks of the main data in their original order, including those that are held out or not usable."""
     digest: str
+    """A fingerprint of the data, by which a resumed run detects that it has changed."""
     prompt_tokens: Sequence[int] = ()
-    """The lengths of the first prompts."""
+    """The lengths of the first prompts, in tokens."""
     too_long: int = 0
+    """The number of tasks that were left out because their prompt is too long."""
     apart: TaskList = ()
-    """All tasks of the files that held-out tasks have to themselves."""
+    """All tasks of the separate held-out data, if there is any. `held_out` is then a subset of these."""
     files: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For a data set, the names of its files under train, heldOut and ignored."""
+    """The names of the files that were found, if any, under the keys train, heldOut and ignored."""
     unseen_columns: Sequence[str] = ()
     """The columns that the model does not see, apart from the answer's."""
     prompts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Hashes of each of `everything`."""
+    """Two hashes for each of `all_tasks`: that of its prompt, and that of its raw content."""
     barred: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Hashes of the tasks that must not be trained on."""
+    """The hashes of the tasks never to train on: all of `separate_held_out` if there is any, or else `held_out`."""

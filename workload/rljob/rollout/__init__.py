@@ -1,1 +1,1 @@
-"""Runs episodes, and records them token by token."""
+"""The rollout worker, its routing of requests to inference engines, and the scheduling of groups."""

@@ -1,4 +1,4 @@
-"""Which groups may start, and which a step trains on, so that none is staler than the bound and none is dropped."""
+"""Schedules groups so that none exceeds the staleness bound when it is trained on, and none is dropped."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -7,72 +7,94 @@ from typing import Generic, TypeVar
 from rljob.envs.mixture import Mixture, Ticket
 from rljob_api.base import Json
 
-Flight = TypeVar("Flight")
+# The caller's handle to a group that has been started.
+Group = TypeVar("Group")
 
 
-class StalenessWindow(Generic[Flight]):
-    """Once `done` steps are trained and published, the groups of up to `done + staleness + 1` steps may have started.
+class StalenessWindow(Generic[Group]):
+    """Decides which groups may start, and which ones each step trains on.
 
-    Groups that start together must be trained on by the same step, so among those the quickest go first. A step never
-    takes from a later start, as that would leave more due at the bound than one step holds.
+    Once `steps_done` steps are trained and their weights published, the groups for the first
+    `steps_done + staleness + 1` steps may have started.
+
+    Groups that start together form a cohort and have the same deadline, so within a cohort those that finish first are
+    trained on first. A step only takes from the oldest cohort. Taking from a later one would leave more groups due at
+    the bound than one step can hold.
     """
 
     def __init__(
-        self, mixture: Mixture, per_step: int, staleness: int, steps: int, start: Callable[[Ticket, int], Flight]
+        self,
+        mixture: Mixture,
+        groups_per_step: int,
+        staleness: int,
+        total_steps: int,
+        start_group: Callable[[Ticket, int], Group],
     ) -> None:
-        self._mixture, self._per_step, self._staleness, self._steps = mixture, per_step, staleness, steps
-        self._start = start
-        self._cohorts: deque[dict[Ticket, Flight]] = deque()
-        self._left_over: deque[Ticket] = deque()
+        """`start_group` is called with a task and the number of steps done."""
+        self._mixture = mixture
+        self._groups_per_step = groups_per_step
+        self._staleness = staleness
+        self._total_steps = total_steps
+        self._start_group = start_group
+        self._cohorts: deque[dict[Ticket, Group]] = deque()
+        self._to_restart: deque[Ticket] = deque()
+        """Groups that were in flight when the restored checkpoint was saved. They start before any new ones."""
         self._paused: list[Ticket] = []
-        """Groups that were in flight when their environment's weight went to 0. They wait until it has one again."""
+        """Groups that were in flight when their environment's weight was set to 0. They wait until it is raised."""
 
     @property
     def left_over(self) -> int:
-        """How many groups of an earlier attempt have yet to start again."""
-        return len(self._left_over)
+        """The number of groups from an earlier attempt that have not been restarted yet."""
+        return len(self._to_restart)
 
-    def top_up(self, done: int) -> None:
-        allowed = min(self._staleness + 1, self._steps - done) * self._per_step
-        if count := allowed - sum(map(len, self._cohorts)):
-            self._cohorts.append(self.start(count, done))
+    def top_up(self, steps_done: int) -> None:
+        """Starts as many groups as the staleness bound allows, as a new cohort."""
+        allowed = min(self._staleness + 1, self._total_steps - steps_done) * self._groups_per_step
+        in_flight = sum(map(len, self._cohorts))
+        if count := allowed - in_flight:
+            self._cohorts.append(self.start(count, steps_done))
 
-    def upcoming(self, done: int) -> list[Ticket]:
-        """The groups that will start once another step is done."""
-        count = self._per_step if done + self._staleness + 1 < self._steps else 0
-        return [*self._left_over, *self._mixture.upcoming(count)][:count]
+    def upcoming(self, steps_done: int) -> list[Ticket]:
+        """Returns the tasks of the groups that will start once another step is done."""
+        count = self._groups_per_step if steps_done + self._staleness + 1 < self._total_steps else 0
+        return [*self._to_restart, *self._mixture.upcoming(count)][:count]
 
-    def start(self, count: int, done: int) -> dict[Ticket, Flight]:
-        tickets = [self._left_over.popleft() if self._left_over else self._mixture.draw() for _ in range(count)]
-        return {ticket: self._start(ticket, done) for ticket in tickets}
+    def start(self, count: int, steps_done: int) -> dict[Ticket, Group]:
+        """Starts the next `count` groups and returns them, without adding them to the window."""
+        refs = [self._to_restart.popleft() if self._to_restart else self._mixture.draw() for _ in range(count)]
+        return {ref: self._start_group(ref, steps_done) for ref in refs}
 
-    def take(self, wait: Callable[[Sequence[Flight], int], Sequence[Flight]]) -> list[Flight]:
-        """A step's groups. `wait` returns at least so many that have finished."""
+    def take(self, wait: Callable[[Sequence[Group], int], Sequence[Group]]) -> list[Group]:
+        """Removes and returns the groups for one step.
+
+        `wait(groups, count)` must block until at least `count` of `groups` have finished, and return the finished ones.
+        """
         oldest = self._cohorts[0]
-        finished = set(wait(list(oldest.values()), self._per_step))
-        tickets = [ticket for ticket, flight in oldest.items() if flight in finished][: self._per_step]
-        taken = [oldest.pop(ticket) for ticket in tickets]
+        finished = set(wait(list(oldest.values()), self._groups_per_step))
+        refs = [ref for ref, group in oldest.items() if group in finished][: self._groups_per_step]
+        taken = [oldest.pop(ref) for ref in refs]
         if not oldest:
             self._cohorts.popleft()
         return taken
 
     def state(self) -> Json:
-        """Groups in flight are played again after a restart."""
-        waiting = [*(ticket for cohort in self._cohorts for ticket in cohort), *self._left_over, *self._paused]
-        return {"drawn": dict(self._mixture.drawn), "drawnBefore": self._mixture.drawn_before, "inFlight": waiting}
+        """Returns the state for a checkpoint. Groups that are in flight are run again after a restart."""
+        untrained = [*(ref for cohort in self._cohorts for ref in cohort), *self._to_restart, *self._paused]
+        return {"drawn": dict(self._mixture.drawn), "drawnBefore": self._mixture.drawn_before, "inFlight": untrained}
 
     def restore(self, state: Json) -> None:
+        """Restores the window and its mixture from the result of `state`."""
         self._mixture.drawn.update(state["drawn"])
         self._mixture.drawn_before = dict(state.get("drawnBefore", {}))
-        for name, number in state["inFlight"]:
-            waiting = self._left_over if self._mixture.has_weight(name) else self._paused
-            waiting.append((name, number))
+        for environment, number in state["inFlight"]:
+            queue = self._to_restart if self._mixture.has_weight(environment) else self._paused
+            queue.append((environment, number))
 
 
 def place_in(state: Json, environments: Collection[str]) -> Json:
-    """A pipeline's state for these environments alone. The others start at their first task."""
+    """Returns the part of a window's `state` that concerns `environments`. All others start from their first task."""
     counts = {
         key: {name: count for name, count in state.get(key, {}).items() if name in environments}
         for key in ("drawn", "drawnBefore")
     }
-    return {**counts, "inFlight": [ticket for ticket in state["inFlight"] if ticket[0] in environments]}
+    return {**counts, "inFlight": [ref for ref in state["inFlight"] if ref[0] in environments]}

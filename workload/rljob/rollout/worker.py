@@ -1,4 +1,4 @@
-"""Plays groups of episodes against the engines."""
+"""The rollout worker, which runs groups of episodes against the inference engines."""
 
 import tempfile
 from collections.abc import Sequence
@@ -23,55 +23,67 @@ from rljob_api.spec import LanguageSpec
 
 @dataclass(frozen=True)
 class RolloutConfig:
+    """Everything that the driver sends a rollout worker to start it."""
+
     spec: LanguageSpec
     model: ModelFiles
     max_length: int
+    """The context length in tokens, for prompt and replies together."""
     bundle: Bundle
+    """The user's code."""
     broker: BrokerAddress | None = None
+    """Where to lease sandboxes, if the job uses any."""
 
 
 @dataclass(frozen=True)
 class GroupRequest:
-    """Episodes of one task, to be compared with each other."""
+    """A request to run one group: `size` episodes of the same task."""
 
     task: Task
     size: int
     decoding: Decoding
     seed: int
     steps_done: int = 0
+    """The number of completed training steps, which reward functions may read."""
 
 
 class RolloutWorker:
+    """Holds an instance of each of the job's environments, and runs groups in them concurrently."""
+
     def __init__(self, config: RolloutConfig, engines: Sequence[Generate]) -> None:
         redaction.remember(config.spec.as_written())
-        self._config, self.engines = config, EngineRouter(engines)
-        self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
-        home = config.bundle.install(Path(self._scratch.name))
+        self._config = config
+        self.engines = EngineRouter(engines)
+        self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
+        code = config.bundle.install(Path(self._code_folder.name))
         self._chat = Chat(config.model.without_weights(), config.spec.model)
-        self._lender = lender = SandboxClient(config.broker) if config.broker else None
-        self._environments = registry.create_all(config.spec, home, lender)
+        self._sandboxes = SandboxClient(config.broker) if config.broker else None
+        self._environments = registry.create_all(config.spec, code, self._sandboxes)
 
     async def open(self) -> None:
         for environment in self._environments.values():
             await environment.open(self._chat)
 
     async def play(self, group: GroupRequest) -> list[Rollout]:
-        state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
+        """Runs and scores a group. Returns its rollouts, followed by any that were lost and run again."""
+        trainer_state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
         with self.engines.lease(group.seed, group.size) as generate:
-            policies = [
+            samplers = [
                 Sampler(self._chat, generate, group.decoding, self._config.max_length, seeds.derive(group.seed, member))
                 for member in range(group.size)
             ]
-            members = await self._environments[group.task.environment].run_group(group.task, policies, state)
-        # A tool's output may quote a key, and episodes are stored and shared.
-        texts = redaction.hide_values([each.episode.messages for each in members])
+            environment = self._environments[group.task.environment]
+            rollouts = await environment.run_group(group.task, samplers, trainer_state)
+        # A tool's output may quote a secret, and episodes are stored and shared.
+        redacted = redaction.hide_values([rollout.episode.messages for rollout in rollouts])
         return [
-            replace(each, episode=replace(each.episode, messages=own)) for each, own in zip(members, texts, strict=True)
+            replace(rollout, episode=replace(rollout.episode, messages=messages))
+            for rollout, messages in zip(rollouts, redacted, strict=True)
         ]
 
     async def close(self) -> None:
         for environment in self._environments.values():
             await environment.close()
-        if self._lender:
-            self._lender.close()
-        self._scratch.cleanup()
+        if self._sandboxes:
+            self._sandboxes.close()
+        self._code_folder.cleanup()

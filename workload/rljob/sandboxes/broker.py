@@ -1,4 +1,4 @@
-"""Lends the pool's sandboxes to workers. It runs on a thread of its own, so it answers whatever the driver is doing."""
+"""The server in the driver from which workers lease sandboxes."""
 
 import asyncio
 import contextlib
@@ -24,39 +24,56 @@ from rljob_api.spec import RLJobSpec, Sandboxes
 from rljob_api.spec.agents import Reach
 from rljob_sandbox import wire
 
+# The name by which the broker identifies itself when a client connects.
 NAME = "broker"
-INQUEST_SECONDS, NOTICE_SECONDS = 60, 15
+# How long to wait for the provider to say why an unreachable sandbox has ended.
+END_STATE_TIMEOUT_SECONDS = 60
+# How long sandboxes must be held up before that is reported.
+REPORT_AFTER_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class BrokerAddress:
+    """What a `SandboxClient` needs to connect to the broker."""
+
     address: tuple[str, int]
     token: str
 
 
 class SandboxBroker:
+    """Serves a `SandboxPool` to workers. It has its own thread, so it responds even while the driver is busy.
+
+    `progressed` is called whenever sandbox activity shows that the job is not stalled. `on_trouble` is called with the
+    cause when sandboxes are held up, and with None when that is over.
+    """
+
     def __init__(
         self,
         provider: SandboxProvider,
-        most: int,
+        max_sandboxes: int,
         host: str,
         progressed: Callable[[], None] = lambda: None,
         on_trouble: Callable[[Failure | None], None] = lambda _: None,
     ) -> None:
-        self._pool, self._progressed, self._on_trouble = SandboxPool(provider, most), progressed, on_trouble
+        self._pool = SandboxPool(provider, max_sandboxes)
+        self._progressed = progressed
+        self._on_delay = on_trouble
         self.starved = False
-        """Whether the operator is away, so that episodes will soon wait for it."""
+        """Whether the operator is unreachable, so that episodes will soon be waiting for sandboxes."""
         self._loop = BackgroundLoop("sandboxes")
         self._peers: set[wire.Peer] = set()
         self.contact = self._loop.run(self._open(host))
 
-    def expect(self, key: Hashable, shape: SandboxTemplate, count: int) -> None:
-        self._loop.call_soon(self._pool.expect, key, shape, count)
+    def expect(self, key: Hashable, template: SandboxTemplate, count: int) -> None:
+        """Tells the pool that the group `key` has started, and will ask for `count` sandboxes."""
+        self._loop.call_soon(self._pool.expect, key, template, count)
 
     def forget(self, key: Hashable) -> None:
+        """Cancels what remains of the `expect` call with the same `key`."""
         self._loop.call_soon(self._pool.forget, key)
 
     def look_ahead(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
+        """Tells the pool the template and size of each group that will start next, in place of the previous list."""
         self._loop.call_soon(self._pool.look_ahead, groups)
 
     def close(self) -> None:
@@ -67,97 +84,138 @@ class SandboxBroker:
         await self._pool.provider.open()
         token = secrets.token_hex(32)
 
-        async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def handle_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             if peer := await wire.admit(reader, writer, NAME, wire.digest_of(token)):
                 self._peers.add(peer)
                 await _BrokerConnection(self._pool, self._progressed).serve(peer)
                 self._peers.remove(peer)
 
-        self._server = await asyncio.start_server(greet, host, 0)
-        self._watching = asyncio.create_task(self._watch())
-        return BrokerAddress((host, self._server.sockets[0].getsockname()[1]), token)
+        self._server = await asyncio.start_server(handle_connection, host, 0)
+        self._monitor = asyncio.create_task(self._monitor_delays())
+        port = self._server.sockets[0].getsockname()[1]
+        return BrokerAddress((host, port), token)
 
     async def _close(self) -> None:
         self._server.close()
-        self._watching.cancel()
+        self._monitor.cancel()
         for peer in self._peers:
             peer.close()
-        while self._peers:  # noqa: ASYNC110 (each ends within a few turns of the loop)
+        while self._peers:  # noqa: ASYNC110 (each connection ends within a few iterations of the event loop)
             await asyncio.sleep(0.01)
         await self._pool.close()
 
-    async def _watch(self) -> None:
-        told, fine_at = None, time.monotonic()
+    async def _monitor_delays(self) -> None:
+        """Checks every second whether sandboxes are held up, and reports each lasting change."""
+        reported: SandboxState | None = None
+        last_clear_at = time.monotonic()
         while True:
             await asyncio.sleep(1)
-            self.starved = (obstacle := self._pool.provider.obstacle()) is NO_OPERATOR
-            obstacle = obstacle if self.starved or self._pool.waiting else None
+            obstacle = self._pool.provider.obstacle()
+            self.starved = obstacle is NO_OPERATOR
             if self.starved:
-                self._progressed()
+                self._progressed()  # Waiting for the operator does not count as a stall.
+            elif not self._pool.waiting:
+                obstacle = None  # Only prefetched sandboxes are held up.
             if obstacle is None:
-                fine_at = time.monotonic()
-            if (now := obstacle if time.monotonic() - fine_at > NOTICE_SECONDS else None) != told:
-                told = now
-                self._on_trouble(
-                    Failure(Reason.WAITING_FOR_SANDBOXES, f"Sandboxes are late. {now.message}") if now else None
+                last_clear_at = time.monotonic()
+            lasting = obstacle if time.monotonic() - last_clear_at > REPORT_AFTER_SECONDS else None
+            if lasting != reported:
+                reported = lasting
+                self._on_delay(
+                    Failure(Reason.WAITING_FOR_SANDBOXES, f"Sandboxes are late. {lasting.message}") if lasting else None
                 )
 
 
 class _BrokerConnection:
-    """What one worker holds, under tickets of its own choosing. All of it is given back when it hangs up."""
+    """One worker's connection, and the sandboxes that it has leased. They are all released when it disconnects.
+
+    The worker identifies each lease by a `ticket`, a number of its own choosing. The names of the calls and of their
+    arguments are part of the protocol.
+    """
 
     def __init__(self, pool: SandboxPool, progressed: Callable[[], None]) -> None:
-        self._pool, self._progressed = pool, progressed
-        self._tickets: dict[int, asyncio.Task[PooledSandbox]] = {}
+        self._pool = pool
+        self._progressed = progressed
+        self._leases: dict[int, asyncio.Task[PooledSandbox]] = {}
 
     async def serve(self, peer: wire.Peer) -> None:
+        """Answers the worker's calls until it disconnects."""
         peer.methods = {
-            each.__name__: each for each in (self.take, self.confine, self.ending, self.release, self.alive)
+            "take": self._acquire,
+            "confine": self._set_egress,
+            "ending": self._end_state,
+            "release": self._release,
+            "alive": self._heartbeat,
         }
         await peer.ended
-        for ticket in list(self._tickets):
-            await self.release(ticket)
+        for ticket in list(self._leases):
+            await self._release(ticket)
 
-    async def take(self, ticket: int, shape: Json) -> Json:
-        self._tickets[ticket] = taking = asyncio.create_task(self._pool.take(SandboxTemplate.model_validate(shape)))
+    async def _acquire(self, ticket: int, shape: Json) -> Json:
+        """Waits for a sandbox of the template `shape`. Returns how to connect to it, or why it cannot start."""
+        lease = asyncio.create_task(self._pool.take(SandboxTemplate.model_validate(shape)))
+        self._leases[ticket] = lease
         try:
-            box = await asyncio.shield(taking)
+            sandbox = await asyncio.shield(lease)
         except Fault as fault:
             return {"reason": fault.reason, "message": str(fault)}
         self._progressed()
-        return {"address": box.address, "name": box.name, "token": box.token, "terms": box.terms.to_json()}
+        return {
+            "address": sandbox.address,
+            "name": sandbox.name,
+            "token": sandbox.token,
+            "terms": sandbox.terms.to_json(),
+        }
 
-    async def confine(self, ticket: int, egress: Reach) -> None:
-        await self._pool.provider.confine(self._tickets[ticket].result(), egress)
+    async def _set_egress(self, ticket: int, egress: Reach) -> None:
+        await self._pool.provider.confine(self._leases[ticket].result(), egress)
 
-    async def ending(self, ticket: int) -> Json:
+    async def _end_state(self, ticket: int) -> Json:
+        """Returns why a sandbox that the worker can no longer reach has ended.
+
+        If the provider does not know in time, the sandbox counts as lost. There is no timeout while the operator is
+        unreachable.
+        """
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(INQUEST_SECONDS):
-                    return (await self._pool.provider.ending(self._tickets[ticket].result())).to_json()
+                async with asyncio.timeout(END_STATE_TIMEOUT_SECONDS):
+                    state = await self._pool.provider.ending(self._leases[ticket].result())
+                    return state.to_json()
             if self._pool.provider.obstacle() is not NO_OPERATOR:
                 return SandboxState(ended="lost", message="cannot be reached any more").to_json()
 
-    async def release(self, ticket: int, emptied: bool = False) -> None:
-        if (taking := self._tickets.pop(ticket, None)) and not taking.cancel() and not taking.exception():
-            (box := taking.result()).emptied = emptied
-            self._pool.give_back(box)
+    async def _release(self, ticket: int, emptied: bool = False) -> None:
+        """Ends a lease, or cancels a pending one. `emptied` means that no process is left in the sandbox."""
+        lease = self._leases.pop(ticket, None)
+        if lease is None:
+            return
+        was_pending = lease.cancel()
+        if was_pending or lease.exception():
+            return
+        sandbox = lease.result()
+        sandbox.emptied = emptied
+        self._pool.give_back(sandbox)
 
-    async def alive(self, ticket: int) -> None:
+    async def _heartbeat(self, ticket: int) -> None:
         self._progressed()
 
 
 def start(
     spec: RLJobSpec, local_base: Path | None, run_folder: Path | None = None, **callbacks: Any
 ) -> SandboxBroker | None:
-    """`local_base` is where a local run's relative paths start. Its sandboxes see neither that nor `run_folder`."""
+    """Starts a broker for the job, or returns None if the job uses no sandboxes.
+
+    `local_base` is the directory that a local run's relative paths are resolved against, or None on a cluster. Local
+    sandboxes can see neither that directory nor `run_folder`. `callbacks` are passed to `SandboxBroker`.
+    """
     if not spec.has_sandboxes:
         return None
     settings = spec.sandboxes or Sandboxes()
     if local_base:
         return SandboxBroker(BubblewrapProvider(spec, local_base, run_folder), settings.max, "127.0.0.1", **callbacks)
-    if (key := os.environ.pop(SANDBOX_KEY, None)) is None:
-        names = ", ".join(each.name for each in spec.environments if each.sandbox)
+    key = os.environ.pop(SANDBOX_KEY, None)
+    if key is None:
+        names = ", ".join(environment.name for environment in spec.environments if environment.sandbox)
         message = f"Environments with sandboxes are not inherited in a cluster. List {names} in spec.environments."
         raise Refusal(Reason.SANDBOX_REFUSED, message)
     host = os.environ[POD_IP]

@@ -1,4 +1,8 @@
-"""Sandboxes as pods. The operator makes them, and this is the driver's side of that sync."""
+"""The provider that runs sandboxes as pods.
+
+The driver never calls the Kubernetes API. The operator long-polls an HTTP endpoint that this module serves: its request
+carries the states of the pods, and the response lists the pods to create, change or delete.
+"""
 
 import asyncio
 import contextlib
@@ -6,6 +10,7 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -25,11 +30,15 @@ from rljob_api.sandboxes import (
 from rljob_api.spec.agents import Reach
 from rljob_sandbox import PORT, wire
 
-SILENT_SECONDS, TICK_SECONDS = 45, 5
-# A change mostly means that an episode is starting. Deleting its forerunner and making a spare can wait until it has.
-GATHER_SECONDS = 0.05
-# A registry that is busy or down gets this long, over the kubelet's tries.
-PULL_SECONDS = 180
+# The operator counts as unreachable after this long without a request from it.
+OPERATOR_TIMEOUT_SECONDS = 45
+# How often a pod that is starting is checked for a failing image pull.
+POLL_SECONDS = 5
+# The delay before changes are sent. A change usually means that an episode is starting, and deleting the previous
+# sandbox and creating a spare one can wait until it has.
+BATCH_DELAY_SECONDS = 0.05
+# How long an image pull may keep failing, over the kubelet's retries. The registry may only be busy or briefly down.
+PULL_TIMEOUT_SECONDS = 180
 NO_OPERATOR = SandboxState(
     reason=Reason.OPERATOR_AWAY, message="The operator, which makes them, has not been heard from."
 )
@@ -37,147 +46,199 @@ NO_OPERATOR = SandboxState(
 
 @dataclass
 class _Pod:
+    """A sandbox pod, as the operator last reported it."""
+
     state: SandboxState = field(default_factory=SandboxState)
-    running: asyncio.Event = field(default_factory=asyncio.Event)
+    started_or_ended: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+class _Change(NamedTuple):
+    """A change that the operator is to make to one pod."""
+
+    revision: int
+    request: SandboxRequest | None
+    """The desired pod, or None to delete it."""
+
+
 class KubernetesProvider:
-    def __init__(self, address: str, key: str, unisolated: bool) -> None:
-        self.room, self.demand = 0, 0
+    """A `SandboxProvider` whose sandboxes are pods that the operator creates.
+
+    `address` is the IP address of the driver's pod, and `key` signs the messages to and from the operator.
+    """
+
+    def __init__(self, address: str, key: str, allow_unisolated: bool) -> None:
+        self.room = 0
+        self.demand = 0
         self.on_change: Callable[[], None] = lambda: None
-        self._address, self._key, self._unisolated = address, key, unisolated
+        self._address = address
+        self._key = key
+        self._allow_unisolated = allow_unisolated
         self._pods: dict[str, _Pod] = {}
-        self._obstacles: dict[str, SandboxState] = {}
-        self._changes: dict[str, tuple[int, SandboxRequest | None]] = {}
-        """The last of each sandbox, oldest first."""
+        self._blocked: dict[str, SandboxState] = {}
+        """The states of the pods that have not started, and for which the operator has given a reason."""
+        self._changes: dict[str, _Change] = {}
+        """The latest change to each sandbox, in the order of their revisions."""
         self._emptied: set[str] = set()
-        self._revision, self._delivered, self._heard = 0, 0, time.monotonic()
+        """The sandboxes to be deleted in which no process is left."""
+        self._revision = 0
+        self._acknowledged_revision = 0
+        self._last_sync_at = time.monotonic()
 
     async def open(self) -> None:
-        self._news = asyncio.Event()
-        self._canaries = [
+        """Starts the endpoint for the operator, and the canary ports on which sandboxes test their isolation."""
+        self._changed = asyncio.Event()
+        self._canary_servers = [
             await asyncio.start_server(lambda _, writer: writer.close(), self._address, port)
             for port in CANARIES.values()
         ]
         application = web.Application(client_max_size=sandboxes.MAX_BYTES)
-        application.router.add_post(sandboxes.PATH, self._answer)
+        application.router.add_post(sandboxes.PATH, self._handle_sync)
         self._runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
         await self._runner.setup()
         await web.TCPSite(self._runner, self._address, sandboxes.PORT).start()
 
     async def close(self) -> None:
-        for server in self._canaries:
+        for server in self._canary_servers:
             server.close()
         await self._runner.cleanup()
 
-    async def start(self, box: PooledSandbox) -> wire.Address:
-        self._pods[box.name] = pod = _Pod()
-        self._change(box.name, SandboxRequest(shape=box.shape, digest=wire.digest_of(box.token)))
-        failing = 0
-        while not pod.running.is_set():
+    async def start(self, sandbox: PooledSandbox) -> wire.Address:
+        """Requests a pod, and returns the address of its helper once it is running and isolated."""
+        pod = _Pod()
+        self._pods[sandbox.name] = pod
+        self._queue_change(sandbox.name, SandboxRequest(shape=sandbox.shape, digest=wire.digest_of(sandbox.token)))
+        pull_failing_seconds = 0
+        while not pod.started_or_ended.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(pod.running.wait(), TICK_SECONDS)
-            if (failing := failing + TICK_SECONDS * (pod.state.reason == Reason.IMAGE_PULL_FAILED)) > PULL_SECONDS:
+                await asyncio.wait_for(pod.started_or_ended.wait(), POLL_SECONDS)
+            if pod.state.reason == Reason.IMAGE_PULL_FAILED:
+                pull_failing_seconds += POLL_SECONDS
+            if pull_failing_seconds > PULL_TIMEOUT_SECONDS:
                 raise Fault(Reason(pod.state.reason), pod.state.message)
-        return await self._await_isolation(box)
+        return await self._await_isolation(sandbox)
 
-    async def confine(self, box: PooledSandbox, egress: Reach) -> None:
-        """Returns once the operator knows. The worker holds the only connection, and sees when it has taken hold."""
-        self._change(box.name, SandboxRequest(shape=box.shape.but(egress=egress), digest=wire.digest_of(box.token)))
+    async def confine(self, sandbox: PooledSandbox, egress: Reach) -> None:
+        """Requests a change of the sandbox's egress, and returns once the operator has received the request.
+
+        The worker holds the only connection to the sandbox, so it is the one to check that the change has taken effect.
+        """
+        request = SandboxRequest(shape=sandbox.shape.but(egress=egress), digest=wire.digest_of(sandbox.token))
+        self._queue_change(sandbox.name, request)
         revision = self._revision
-        while self._delivered < revision:  # noqa: ASYNC110 (only an operator that is away makes this a long wait)
+        while self._acknowledged_revision < revision:  # noqa: ASYNC110 (long only if the operator is unreachable)
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def ending(self, box: PooledSandbox) -> SandboxState:
-        await (pod := self._pods[box.name]).ended.wait()
+    async def ending(self, sandbox: PooledSandbox) -> SandboxState:
+        """Waits until the operator reports that the pod has ended, and returns its final state."""
+        pod = self._pods[sandbox.name]
+        await pod.ended.wait()
         return pod.state
 
-    def end(self, box: PooledSandbox) -> None:
-        self._obstacles.pop(box.name, None)
-        if self._pods.pop(box.name, None):
-            self._emptied |= {box.name} if box.emptied else set()
-            self._change(box.name, None)
+    def end(self, sandbox: PooledSandbox) -> None:
+        """Requests the deletion of the sandbox's pod."""
+        self._blocked.pop(sandbox.name, None)
+        if self._pods.pop(sandbox.name, None) is None:
+            return
+        if sandbox.emptied:
+            self._emptied.add(sandbox.name)
+        self._queue_change(sandbox.name, None)
 
     def obstacle(self) -> SandboxState | None:
-        if time.monotonic() - self._heard > SILENT_SECONDS:
+        """Returns why pods are not starting, if that is known. A lack of nodes or quota goes before other reasons."""
+        if time.monotonic() - self._last_sync_at > OPERATOR_TIMEOUT_SECONDS:
             return NO_OPERATOR
-        return max(self._obstacles.values(), key=lambda state: state.crowded, default=None)
+        return max(self._blocked.values(), key=lambda state: state.crowded, default=None)
 
-    async def _await_isolation(self, box: PooledSandbox) -> wire.Address:
-        """A new pod is open until its policies take hold."""
-        pod, deadline = self._pods[box.name], time.monotonic() + ISOLATION_SECONDS
-        box.terms = PoolSettings(canary=(canary := Canary(host=self._address, lenient=self._unisolated)))
-        while (state := pod.state).ended is None:
-            assert state.address
+    async def _await_isolation(self, sandbox: PooledSandbox) -> wire.Address:
+        """Probes a new pod, whose network is open until its NetworkPolicies take effect. Returns its address."""
+        pod = self._pods[sandbox.name]
+        deadline = time.monotonic() + ISOLATION_SECONDS
+        canary = Canary(host=self._address, lenient=self._allow_unisolated)
+        sandbox.terms = PoolSettings(canary=canary)
+        while pod.state.ended is None:
+            assert pod.state.address
+            address = (pod.state.address, PORT)
             try:
-                with contextlib.closing(await wire.dial((state.address, PORT), box.name, box.token)) as helper:
+                with contextlib.closing(await wire.dial(address, sandbox.name, sandbox.token)) as helper:
                     async with asyncio.timeout(wire.GREETING_SECONDS):
-                        if await canary.shows(helper, box.shape.egress):
-                            return state.address, PORT
-                trouble = Fault(Reason.NOT_ISOLATED, NOT_ISOLATED)
+                        if await canary.shows(helper, sandbox.shape.egress):
+                            return address
+                fault = Fault(Reason.NOT_ISOLATED, NOT_ISOLATED)
             except OSError as error:
-                trouble = Fault(Reason.SANDBOX_UNREACHABLE, f"its helper does not answer on port {PORT}: {error!r}")
+                fault = Fault(Reason.SANDBOX_UNREACHABLE, f"its helper does not answer on port {PORT}: {error!r}")
             if time.monotonic() > deadline:
-                raise trouble
+                raise fault
             await asyncio.sleep(RETRY_SECONDS)
-        if state.ended == "lost":
-            raise Gone(state.message)
-        raise Fault(Reason(state.reason or Reason.SANDBOX_CANNOT_START), state.message)
+        if pod.state.ended == "lost":
+            raise Gone(pod.state.message)
+        raise Fault(Reason(pod.state.reason or Reason.SANDBOX_CANNOT_START), pod.state.message)
 
-    def _change(self, name: str, want: SandboxRequest | None) -> None:
+    def _queue_change(self, name: str, request: SandboxRequest | None) -> None:
         self._revision += 1
-        self._changes.pop(name, None)
-        self._changes[name] = (self._revision, want)
-        self._news.set()
+        self._changes.pop(name, None)  # The entry must move to the end.
+        self._changes[name] = _Change(self._revision, request)
+        self._changed.set()
 
-    def _note(self, request: SandboxSyncRequest) -> None:
-        self._heard, self.room = time.monotonic(), request.room
-        self._delivered = max(self._delivered, request.after)
-        self._unisolated |= request.unisolated
+    def _record_states(self, request: SandboxSyncRequest) -> None:
+        """Takes in what the operator reports, and wakes whoever waits for those pods."""
+        self._last_sync_at = time.monotonic()
+        self.room = request.room
+        self._acknowledged_revision = max(self._acknowledged_revision, request.after)
+        self._allow_unisolated |= request.unisolated
         for name, state in request.states.items():
-            if (pod := self._pods.get(name)) is None or pod.state.ended:
+            pod = self._pods.get(name)
+            if pod is None or pod.state.ended:
                 continue
-            if pod.running.is_set() and not state.ended and state.address != pod.state.address:
+            if pod.started_or_ended.is_set() and not state.ended and state.address != pod.state.address:
                 state = SandboxState(ended="lost", message="was deleted while the operator was away")
             pod.state = state
-            self._obstacles.pop(name, None)
+            self._blocked.pop(name, None)
             if state.ended:
                 pod.ended.set()
             if state.ended or state.address:
-                pod.running.set()
+                pod.started_or_ended.set()
             elif state.reason:
-                self._obstacles[name] = state
+                self._blocked[name] = state
         self.on_change()
 
-    async def _after(self, request: SandboxSyncRequest) -> SandboxSyncResponse:
+    async def _wait_for_changes(self, request: SandboxSyncRequest) -> SandboxSyncResponse:
+        """Returns a page of the changes after the operator's revision. If there are none, waits for one first."""
         if request.after >= self._revision:
-            self._news.clear()
+            self._changed.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), request.wait_seconds)
-        await asyncio.sleep(GATHER_SECONDS)
-        for name in [
-            name for name, (revision, want) in self._changes.items() if not want and revision <= request.after
-        ]:
-            del self._changes[name]
-            self._emptied.discard(name)
-        newer = ((name, change) for name, change in self._changes.items() if change[0] > request.after)
+                await asyncio.wait_for(self._changed.wait(), request.wait_seconds)
+        await asyncio.sleep(BATCH_DELAY_SECONDS)
+        self._forget_deletions(up_to_revision=request.after)
+        newer = ((name, change) for name, change in self._changes.items() if change.revision > request.after)
         page = dict(itertools.islice(newer, MOST_CHANGES))
-        more = next(newer, None) is not None
+        has_more = next(newer, None) is not None
         return SandboxSyncResponse(
-            revision=max(revision for revision, _ in page.values()) if more else self._revision,
-            changes={name: want for name, (_, want) in page.items()},
+            revision=max(change.revision for change in page.values()) if has_more else self._revision,
+            changes={name: change.request for name, change in page.items()},
             emptied=[name for name in page if name in self._emptied],
-            more=more,
+            more=has_more,
             demand=self.demand,
         )
 
-    async def _answer(self, http: web.Request) -> web.Response:
-        body = await http.read()
-        if not sync.same_signature(http.headers.get(sync.SIGNATURE_HEADER), sync.sign_request(self._key, body)):
+    def _forget_deletions(self, up_to_revision: int) -> None:
+        """Drops the deletions that the operator has received."""
+        for name, change in list(self._changes.items()):
+            if change.request is None and change.revision <= up_to_revision:
+                del self._changes[name]
+                self._emptied.discard(name)
+
+    async def _handle_sync(self, http_request: web.Request) -> web.Response:
+        body = await http_request.read()
+        signature = http_request.headers.get(sync.SIGNATURE_HEADER)
+        if not sync.same_signature(signature, sync.sign_request(self._key, body)):
             raise web.HTTPUnauthorized
-        self._note(request := SandboxSyncRequest.model_validate_json(body))
-        answer = await self._after(request) if request.wait_seconds else SandboxSyncResponse(revision=self._revision)
-        text = answer.model_dump_json().encode()
-        headers = {sync.SIGNATURE_HEADER: sync.sign_report(self._key, request, text)}
-        return web.Response(body=text, headers=headers, content_type="application/json")
+        request = SandboxSyncRequest.model_validate_json(body)
+        self._record_states(request)
+        if request.wait_seconds:
+            response = await self._wait_for_changes(request)
+        else:
+            response = SandboxSyncResponse(revision=self._revision)
+        response_body = response.model_dump_json().encode()
+        headers = {sync.SIGNATURE_HEADER: sync.sign_report(self._key, request, response_body)}
+        return web.Response(body=response_body, headers=headers, content_type="application/json")

@@ -1,1 +1,1 @@
-"""Reads the tasks of an agent: Harbor's folders, and ROLL's rows for SWE-bench."""
+"""The agent environment: Harbor and SWE-bench tasks, which an agent solves in a sandbox."""

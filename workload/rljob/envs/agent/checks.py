@@ -1,4 +1,4 @@
-"""The preflight of an agent: one sandbox for its image, set-up, command and solution, or one for every solution."""
+"""The preflight's check of an agent environment."""
 
 import asyncio
 import contextlib
@@ -21,91 +21,112 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec, Sandboxes
 
-NAMED = 5
+MAX_TASKS_IN_MESSAGE = 5
 
 
-class _Called(Exception):
-    """The agent has got as far as the model."""
+class _ModelCalled(Exception):
+    """Raised in place of a reply, to stop the agent once it has called the model."""
 
 
-def all_definitions(supply: TaskSplits) -> Iterator[AgentTask]:
-    apart = isinstance(supply.held_out, TaskSubset) and supply.held_out.tasks is not supply.everything
-    for tasks in (supply.everything, supply.held_out) if apart else (supply.everything,):
+def all_definitions(splits: TaskSplits) -> Iterator[AgentTask]:
+    """Yields every task of the main data, and then the held-out tasks if they come from separate data."""
+    task_lists = [splits.everything]
+    if isinstance(splits.held_out, TaskSubset) and splits.held_out.tasks is not splits.everything:
+        task_lists.append(splits.held_out)
+    for tasks in task_lists:
         yield from (definition_of(tasks[index]) for index in range(len(tasks)))
 
 
-async def check_agent(player: AgentRunner, spec: LanguageSpec, context: CheckContext) -> str:
-    """Returns the first prompt, as the model sees it."""
-    place, notice, prompts = context.location, context.notice, list[str]()
-    wanted = (spec.sandboxes or Sandboxes()).check_solutions
-    work = definition_of(context.splits.everything[0])
-    solves = work.has_solution and wanted == "first"
+async def check_agent(runner: AgentRunner, spec: LanguageSpec, context: CheckContext) -> str:
+    """Checks the first task's image, set-up, agent command and tests in one trial. Returns the first rendered prompt.
 
-    async def generate(request: SampleRequest) -> Reply:
+    The agent runs only until it calls the model. `sandboxes.checkSolutions` decides whether the first task's reference
+    solution runs in the same trial, or those of all tasks in further ones.
+    """
+    check_solutions = (spec.sandboxes or Sandboxes()).check_solutions
+    task = definition_of(context.splits.everything[0])
+    runs_solution = task.has_solution and check_solutions == "first"
+    prompts: list[str] = []
+
+    async def record_prompt(request: SampleRequest) -> Reply:
         prompts.append(context.chat.tokenizer.decode(list(request.prompt.tokens)))
-        raise _Called
+        raise _ModelCalled
 
-    async def act(box: Sandbox, step: TaskStep) -> None:
-        if step is work.steps[0]:
-            policy = Sampler(context.chat, generate, Decoding(Distribution(), 1), context.max_length, 0)
-            soon = replace(step.agent, seconds=min(step.agent.seconds, seconds(spec.timeouts.call)))
-            with contextlib.suppress(_Called):
-                await player.session(policy).act(box, replace(step, agent=soon))
-            await box.call("sweep")
-        if solves:
-            await trial.solve(box, step)
+    async def solver(sandbox: Sandbox, step: TaskStep) -> None:
+        if step is task.steps[0]:
+            sampler = Sampler(context.chat, record_prompt, Decoding(Distribution(), 1), context.max_length, 0)
+            with_call_timeout = replace(step.agent, seconds=min(step.agent.seconds, seconds(spec.timeouts.call)))
+            with contextlib.suppress(_ModelCalled):
+                await runner.new_session(sampler).run_step(sandbox, replace(step, agent=with_call_timeout))
+            await sandbox.call("sweep")  # Kill the processes that the agent has left running.
+        if runs_solution:
+            await trial.run_solution(sandbox, step)
 
     try:
-        result = await player.attempt(work, act)
+        result = await runner.run_trial(task, solver)
         if not prompts:
-            raise Fault(Reason.AGENT_FAILED, f"before the agent called the model, {result.verdicts[-1].output}")
-        if solves and result.reward < 1:
-            problem = f"{_shortfall(result)} To run all the same, set spec.sandboxes.checkSolutions to none"
+            raise Fault(Reason.AGENT_FAILED, f"before the agent called the model, {result.step_results[-1].output}")
+        if runs_solution and result.reward < 1:
+            problem = _describe_failed_solution(result)
             if result.reward <= 0:
-                raise Fault(Reason.SOLUTION_FAILS, problem)
-            notice(place.sandbox_failure(Fault(Reason.SOLUTION_FAILS, _shortfall(result)), work.name).message)
+                hint = "To run all the same, set spec.sandboxes.checkSolutions to none"
+                raise Fault(Reason.SOLUTION_FAILS, f"{problem} {hint}")
+            context.notice(context.location.sandbox_failure(Fault(Reason.SOLUTION_FAILS, problem), task.name).message)
     except Fault as fault:
-        raise place.sandbox_failure(fault, work.name) from None
-    if wanted == "all":
-        await _try_solutions(player, spec, context)
+        raise context.location.sandbox_failure(fault, task.name) from None
+    if check_solutions == "all":
+        await _check_all_tasks(runner, spec, context)
     return prompts[0]
 
 
-async def _try_solutions(player: AgentRunner, spec: LanguageSpec, context: CheckContext) -> None:
-    place, notice = context.location, context.notice
-    problems: list[str] = []
-    works, solved = all_definitions(context.splits), list[bool]()
+async def _check_all_tasks(runner: AgentRunner, spec: LanguageSpec, context: CheckContext) -> None:
+    """Raises a `Refusal` if any task's reference solution fails, or its tests pass without any work."""
+    environment = context.location.name
+    unchecked = all_definitions(context.splits)  # The concurrent workers share this iterator.
+    task_count = 0
+    solution_count = 0
+    failed: list[str] = []
 
-    async def work_through() -> None:
-        for work in works:
-            solved.append(work.has_solution)
-            if problem := await _problem(player, work):
-                problems.append(work.name)
-                notice(f"{place.name}, task {work.name}: {problem}")
+    async def worker() -> None:
+        nonlocal task_count, solution_count
+        for task in unchecked:
+            task_count += 1
+            if task.has_solution:
+                solution_count += 1
+            if problem := await _find_problem(runner, task):
+                failed.append(task.name)
+                context.notice(f"{environment}, task {task.name}: {problem}")
 
-    await asyncio.gather(*(work_through() for _ in range((spec.sandboxes or Sandboxes()).max)))
-    if problems:
-        names = ", ".join(sorted(problems)[:NAMED]) + ", and more" * (len(problems) > NAMED)
+    await asyncio.gather(*(worker() for _ in range((spec.sandboxes or Sandboxes()).max)))
+    if failed:
+        names = ", ".join(sorted(failed)[:MAX_TASKS_IN_MESSAGE])
+        if len(failed) > MAX_TASKS_IN_MESSAGE:
+            names += ", and more"
         raise Refusal(
             Reason.SOLUTION_FAILS,
-            f"In environment {place.name}, {len(problems)} of {len(solved)} tasks have a solution that fails, "
-            f"or tests that pass untouched: {names}. Mend or remove them.",
+            f"In environment {environment}, {len(failed)} of {task_count} tasks have a solution that fails, "
+            f"or tests that pass untouched: {names}. Fix or remove them.",
         )
-    counts = f"{sum(solved)} of {len(solved)} tasks have a solution"
-    notice(f"{place.name}: {counts}. Each scores 1, and no tests pass untouched.")
+    counts = f"{solution_count} of {task_count} tasks have a solution"
+    context.notice(f"{environment}: {counts}. Each scores 1, and no tests pass untouched.")
 
 
-async def _problem(player: AgentRunner, work: AgentTask) -> str | None:
+async def _find_problem(runner: AgentRunner, task: AgentTask) -> str | None:
+    """Runs the task with its reference solution and with no work. Returns what is wrong with it, if anything."""
     try:
-        if work.has_solution and (result := await player.attempt(work, trial.solve)).reward < 1:
-            return _shortfall(result)
-        if (await player.attempt(work, trial.leave_alone)).reward >= 1:
+        if task.has_solution:
+            solved = await runner.run_trial(task, trial.run_solution)
+            if solved.reward < 1:
+                return _describe_failed_solution(solved)
+        untouched = await runner.run_trial(task, trial.do_nothing)
+        if untouched.reward >= 1:
             return "its tests pass untouched."
     except Fault as fault:
         return str(fault)
     return None
 
 
-def _shortfall(result: trial.TrialResult) -> str:
-    said = result.verdicts[-1].output[-500:].strip()
-    return f"the reference solution scores {result.reward:g}." + (f" The verifier ended with: {said}\n" if said else "")
+def _describe_failed_solution(result: trial.TrialResult) -> str:
+    output = result.step_results[-1].output[-500:].strip()
+    verifier_output = f" The verifier ended with: {output}\n" if output else ""
+    return f"the reference solution scores {result.reward:g}.{verifier_output}"

@@ -44,7 +44,7 @@ class AgentEnvironment(Environment):
         templates = set()
         for definition in checks.all_definitions(splits):
             templates.add(definition.shape)
-            templates.update(step.apart for step in definition.steps if step.apart)
+            templates.update(step.verifier_sandbox for step in definition.steps if step.verifier_sandbox)
         return templates
 
     async def check(self, context: CheckContext) -> EnvironmentCheck:
@@ -53,7 +53,7 @@ class AgentEnvironment(Environment):
         return EnvironmentCheck(context.splits.everything[0].messages, rendered)
 
     def reward_names(self) -> None:
-        """Only a task's verifier knows the parts of its reward."""
+        """Returns None, because only a task's verifier knows the parts of its reward."""
 
     def stored_settings(self) -> Json:
         stored = super().stored_settings()

@@ -1,4 +1,4 @@
-"""Reads a Harbor task's folder."""
+"""Reads a task folder in the format of Harbor, a framework for agent benchmarks."""
 
 import math
 import re
@@ -7,166 +7,237 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from rljob.envs.agent import harbor_config, images, task
-from rljob.envs.agent.task import AgentPhase, AgentTask, BadTask, Preparation, TaskScript, TaskStep, files_under, packed
-from rljob.envs.dataset import text
+from rljob.envs.agent import harbor_config, images
+from rljob.envs.agent.harbor_config import HarborAgent, HarborConfig, HarborEnvironment, HarborStep, HarborVerifier
+from rljob.envs.agent.task import (
+    DEFAULT_AGENT_SECONDS,
+    DEFAULT_VERIFIER_SECONDS,
+    AgentTask,
+    BadTask,
+    PhaseSettings,
+    SetupAction,
+    TaskScript,
+    TaskStep,
+    files_under,
+    pack_files,
+    resolve_timeout,
+    script_command,
+    setup_from_spec,
+)
 from rljob.envs.dataset.options import ReadOptions
+from rljob.envs.dataset.text import open_text
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import AgentSpec
 from rljob_api.spec.agents import Reach
 from rljob_sandbox import LOGS
 
-S = TypeVar("S", bound=harbor_config.Section)
+SectionT = TypeVar("SectionT", bound=harbor_config.HarborSection)
 
 
-def config_of(folder: Path) -> harbor_config.HarborConfig:
+def config_of(folder: Path) -> HarborConfig:
+    """Reads the task.toml in `folder`. Raises `BadTask` if it is invalid, or if the task needs several containers."""
     if compose := next(folder.glob("environment/*compose.y*ml"), None):
         raise BadTask(f"has environment/{compose.name}, and tasks of several containers are not supported")
-    return harbor_config.read(_text(folder / "task.toml"))
+    return harbor_config.parse(_read_text(folder / "task.toml"))
 
 
 def read(folder: Path, name: str, environment: str, agent: AgentSpec) -> AgentTask:
-    return _Reader(folder, config_of(folder), environment, agent).assignment(name)
+    """Reads the task in `folder`, for the environment of that name. Raises `BadTask` if it cannot be run."""
+    return _TaskReader(folder, config_of(folder), environment, agent).read(name)
 
 
 @dataclass(frozen=True)
-class _Reader:
-    folder: Path
-    config: harbor_config.HarborConfig
-    environment: str
-    agent: AgentSpec
+class _TaskReader:
+    """Combines a task's files and its task.toml (`config`) with the job's settings (`spec`)."""
 
-    def assignment(self, name: str) -> AgentTask:
-        config, agent = self.config, self.agent
-        listed = config.steps or [harbor_config.HarborStep(name="-")]
-        steps = tuple(self._step(each, first=each is listed[0]) for each in listed)
-        if any(step.apart for step in steps[:-1]):
+    folder: Path
+    config: HarborConfig
+    environment: str
+    spec: AgentSpec
+
+    def read(self, name: str) -> AgentTask:
+        step_configs = self.config.steps or [HarborStep(name="-")]
+        steps = tuple(self._read_step(step, is_first=index == 0) for index, step in enumerate(step_configs))
+        if any(step.verifier_sandbox for step in steps[:-1]):
             raise BadTask("has a separate verifier before its last step, which is not supported")
-        shape = self._shape(config.environment, "environment", agent.tasks.image)
-        own = config.metadata.get("rljob")
+        template = self._sandbox_template(self.config.environment, "environment", self.spec.tasks.image)
+        first_egress = self.spec.sandbox.egress.setup if steps[0].setup else steps[0].agent.egress
+        rljob_metadata = self.config.metadata.get("rljob")
+        task_keeps_processes = isinstance(rljob_metadata, dict) and rljob_metadata.get("keep_processes") is True
         return AgentTask(
             name,
-            shape.but(egress=agent.sandbox.egress.setup if steps[0].preparations else steps[0].agent.egress),
+            template.but(egress=first_egress),
             steps,
-            self._filled(config.environment.env),
-            config.multi_step_reward_strategy == "final",
-            agent.verifier.keep_processes or (isinstance(own, dict) and own.get("keep_processes") is True),
+            env=self._substitute_variables(self.config.environment.env),
+            only_last_step_counts=self.config.multi_step_reward_strategy == "final",
+            keep_processes=self.spec.verifier.keep_processes or task_keeps_processes,
         )
 
-    def _step(self, step: harbor_config.HarborStep, first: bool) -> TaskStep:
-        config, settings, egress = self.config, self.agent, self.agent.sandbox.egress
-        own = self.folder / "steps" / step.name if config.steps else self.folder
-        agent, verifier = _over(config.agent, step.agent), _over(config.verifier, step.verifier)
-        if "test.sh" not in (tests := files_under(self.folder / "tests", own / "tests")):
-            raise BadTask(f"has no {(own / 'tests/test.sh').relative_to(self.folder)}")
-        solution = files_under(own / "solution")
-        apart = None
-        if settings.verifier.separate or verifier.environment_mode == "separate" or verifier.environment:
-            apart = self._shape(config.environment, "environment", settings.tasks.image)
-            own_image = config.environment.model_copy(update={"docker_image": None})
-            apart = self._shape(verifier.environment or own_image, "tests", apart.image)
-        checking = self._egress(egress.verifier, verifier)
-        artifacts = [each if isinstance(each, str) else each.source for each in (*config.artifacts, *step.artifacts)]
-        carried = (*artifacts, *settings.verifier.paths)
+    def _read_step(self, step: HarborStep, *, is_first: bool) -> TaskStep:
+        step_folder = self.folder / "steps" / step.name if self.config.steps else self.folder
+        agent = _with_overrides(self.config.agent, step.agent)
+        verifier = _with_overrides(self.config.verifier, step.verifier)
+        test_files = files_under(self.folder / "tests", step_folder / "tests")
+        if "test.sh" not in test_files:
+            raise BadTask(f"has no {(step_folder / 'tests/test.sh').relative_to(self.folder)}")
+        solution_files = files_under(step_folder / "solution")
+        verifier_sandbox = self._verifier_sandbox(verifier)
         return TaskStep(
-            prompt=_without_canary(_text(own / "instruction.md")),
-            agent=AgentPhase(
-                task.limit(settings.timeout, agent.timeout_sec, task.AGENT_SECONDS),
-                self._egress(egress.agent, agent),
-                self._user(agent.user),
-            ),
-            verifier=AgentPhase(
-                task.limit(settings.verifier.timeout, verifier.timeout_sec, task.VERIFIER_SECONDS),
-                checking,
-                self._user(verifier.user),
-                self._filled((verifier.environment.env if verifier.environment else {}) | verifier.env),
-            ),
-            tests=TaskScript(packed(tests), "test.sh"),
-            solution=TaskScript(packed(solution), "solve.sh", self._filled(config.solution.env))
-            if "solve.sh" in solution
-            else None,
-            preparations=(*(self._first_preparations() if first else ()), *_preparations(own, step)),
-            setup_egress=egress.setup,
-            least=step.min_reward if isinstance(step.min_reward, dict) else _only_reward(step.min_reward),
-            apart=apart and apart.but(egress=checking),
-            carried=(*carried, f"{LOGS}/artifacts") if carried else (),
+            prompt=_strip_canary(_read_text(step_folder / "instruction.md")),
+            agent=self._agent_settings(agent),
+            verifier=self._verifier_settings(verifier),
+            tests=TaskScript(pack_files(test_files), "test.sh"),
+            solution=self._solution(solution_files),
+            setup=(*(self._task_setup() if is_first else ()), *_step_setup(step_folder, step)),
+            setup_egress=self.spec.sandbox.egress.setup,
+            min_rewards=_min_rewards(step),
+            verifier_sandbox=verifier_sandbox,
+            verifier_paths=self._verifier_paths(step),
         )
 
-    def _first_preparations(self) -> list[Preparation]:
-        """Without a Dockerfile, what is in environment/ belongs in the working folder."""
+    def _agent_settings(self, agent: HarborAgent) -> PhaseSettings:
+        return PhaseSettings(
+            resolve_timeout(self.spec.timeout, agent.timeout_sec, DEFAULT_AGENT_SECONDS),
+            self._egress(self.spec.sandbox.egress.agent, agent),
+            self._checked_user(agent.user),
+        )
+
+    def _verifier_settings(self, verifier: HarborVerifier) -> PhaseSettings:
+        sandbox_env = verifier.environment.env if verifier.environment else {}
+        return PhaseSettings(
+            resolve_timeout(self.spec.verifier.timeout, verifier.timeout_sec, DEFAULT_VERIFIER_SECONDS),
+            self._egress(self.spec.sandbox.egress.verifier, verifier),
+            self._checked_user(verifier.user),
+            self._substitute_variables(sandbox_env | verifier.env),
+        )
+
+    def _solution(self, files: Mapping[str, Path]) -> TaskScript | None:
+        if "solve.sh" not in files:
+            return None
+        return TaskScript(pack_files(files), "solve.sh", self._substitute_variables(self.config.solution.env))
+
+    def _verifier_sandbox(self, verifier: HarborVerifier) -> SandboxTemplate | None:
+        """Returns the template of the verifier's own sandbox, if the job or the task asks for one.
+
+        Its image is the one that the verifier names, or else the one built from tests/, or else the agent's.
+        """
+        if not (self.spec.verifier.separate or verifier.environment_mode == "separate" or verifier.environment):
+            return None
+        agent_image = self._sandbox_template(self.config.environment, "environment", self.spec.tasks.image).image
+        settings = verifier.environment or self.config.environment.model_copy(update={"docker_image": None})
+        template = self._sandbox_template(settings, "tests", agent_image)
+        return template.but(egress=self._egress(self.spec.sandbox.egress.verifier, verifier))
+
+    def _verifier_paths(self, step: HarborStep) -> tuple[str, ...]:
+        artifacts = (*self.config.artifacts, *step.artifacts)
+        paths = [artifact if isinstance(artifact, str) else artifact.source for artifact in artifacts]
+        paths += self.spec.verifier.paths
+        return (*paths, f"{LOGS}/artifacts") if paths else ()
+
+    def _task_setup(self) -> list[SetupAction]:
+        """Returns the set-up that runs once, before that of the first step."""
+        # Without a Dockerfile to build them into the image, the files in environment/ go to the working directory.
         files = {} if (self.folder / "environment/Dockerfile").exists() else files_under(self.folder / "environment")
-        given = [Preparation("the task's environment/", files=packed(files))] if files else []
-        return [*given, *task.setup_of(self.agent), *_healthcheck(self.config.environment.healthcheck)]
+        upload = [SetupAction("the task's environment/", files=pack_files(files))] if files else []
+        return [*upload, *setup_from_spec(self.spec), *_healthcheck(self.config.environment.healthcheck)]
 
-    def _shape(self, settings: harbor_config.HarborEnvironment, context: str, usual: str | None) -> SandboxTemplate:
-        def size(megabytes: int | None, older: str | None) -> str | None:
-            return f"{megabytes}Mi" if megabytes else older and f"{older.upper()}i"
-
+    def _sandbox_template(
+        self, settings: HarborEnvironment, build_context: str, default_image: str | None
+    ) -> SandboxTemplate:
+        """Returns a template with the image that `settings` name, or else the one built from `build_context`."""
         return SandboxTemplate(
             environment=self.environment,
-            image=settings.docker_image or images.built_from(self.folder, context) or usual,
+            image=settings.docker_image or images.built_image(self.folder, build_context) or default_image,
             folder=settings.workdir,
             cpu=f"{settings.cpus:g}" if settings.cpus else None,
-            memory=size(settings.memory_mb, settings.memory),
-            disk=size(settings.storage_mb, settings.storage),
+            memory=_quantity(settings.memory_mb, settings.memory),
+            disk=_quantity(settings.storage_mb, settings.storage),
         )
 
-    def _egress(self, allowed: Reach, phase: harbor_config.HarborAgent) -> Reach:
-        """A task may close what the manifest opens, and never opens anything."""
-        whole = self.config.environment
-        mode = phase.network_mode or whole.network_mode or ("public" if whole.allow_internet else "no-network")
+    def _egress(self, allowed: Reach, phase: HarborAgent) -> Reach:
+        """Returns a phase's egress. A task may close the network, but never opens more than the job has `allowed`."""
+        environment = self.config.environment
+        default_mode = "public" if environment.allow_internet else "no-network"
+        mode = phase.network_mode or environment.network_mode or default_mode
         return allowed if mode == "public" else "none"
 
-    def _user(self, user: str | int | None) -> str | int | None:
-        if user is not None and self.agent.sandbox.run_as_user not in (0, int(user) if str(user).isdigit() else 0):
+    def _checked_user(self, user: str | int | None) -> str | int | None:
+        """Returns `user`, after checking that the sandbox runs as root or already as that user's id."""
+        if user is None:
+            return None
+        permitted_ids = (0, int(user)) if str(user).isdigit() else (0,)
+        if self.spec.sandbox.run_as_user not in permitted_ids:
             raise BadTask(f"asks for the user {user}. Only root can become another: set sandbox.runAsUser to 0")
         return user
 
-    def _filled(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Harbor fills ${NAME} from its host. Nothing of the job's pods may reach a sandbox."""
+    def _substitute_variables(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Replaces each value of the form ${NAME} or ${NAME:-default} from the spec's `agent.env`.
 
-        def value(text: str) -> str:
-            if not (match := re.fullmatch(r"\$\{(\w+)(?::-(.*))?\}", text)):
+        Harbor takes these from its host's environment, but nothing from the job's pods may reach a sandbox.
+        """
+
+        def substitute(text: str) -> str:
+            match = re.fullmatch(r"\$\{(\w+)(?::-(.*))?\}", text)
+            if not match:
                 return text
-            if (found := self.agent.env.get(match[1], match[2])) is None:
-                raise BadTask(f"needs the variable {match[1]}. Give it in agent.env")
-            return found
+            variable, default = match.groups()
+            value = self.spec.env.get(variable, default)
+            if value is None:
+                raise BadTask(f"needs the variable {variable}. Give it in agent.env")
+            return value
 
-        return {name: value(text) for name, text in env.items()}
-
-
-def _preparations(own: Path, step: harbor_config.HarborStep) -> list[Preparation]:
-    files = files_under(own / "workdir")
-    script = task.with_shell("setup.sh") if "setup.sh" in files else ""
-    given = [Preparation(f"the set-up of step {step.name}", script, files=packed(files))] if files else []
-    return given + _healthcheck(step.healthcheck)
+        return {name: substitute(text) for name, text in env.items()}
 
 
-def _healthcheck(check: harbor_config.Healthcheck | None) -> list[Preparation]:
+def _step_setup(step_folder: Path, step: HarborStep) -> list[SetupAction]:
+    """Returns the actions that upload a step's workdir/, run any setup.sh in it, and wait for its health check."""
+    files = files_under(step_folder / "workdir")
+    command = script_command("setup.sh") if "setup.sh" in files else ""
+    upload = [SetupAction(f"the set-up of step {step.name}", command, files=pack_files(files))] if files else []
+    return upload + _healthcheck(step.healthcheck)
+
+
+def _healthcheck(check: harbor_config.HarborHealthcheck | None) -> list[SetupAction]:
+    """Converts a Docker-style health check to a command that is retried, with extra tries for its start period."""
     if check is None:
         return []
-    tries = max(check.retries, 1) + math.ceil(check.start_period_sec / max(check.interval_sec, 0.1))
-    return [Preparation("the health check", check.command, check.timeout_sec, tries=tries, pause=check.interval_sec)]
+    max_tries = max(check.retries, 1) + math.ceil(check.start_period_sec / max(check.interval_sec, 0.1))
+    return [
+        SetupAction(
+            "the health check", check.command, check.timeout_sec, max_tries=max_tries, retry_seconds=check.interval_sec
+        )
+    ]
 
 
-def _only_reward(least: float | None) -> dict[str, float]:
-    return {} if least is None else {"reward": least}
+def _min_rewards(step: HarborStep) -> dict[str, float]:
+    if step.min_reward is None:
+        return {}
+    return step.min_reward if isinstance(step.min_reward, dict) else {"reward": step.min_reward}
 
 
-def _over(whole: S, step: S) -> S:
-    return whole.model_copy(update={name: getattr(step, name) for name in step.model_fields_set})
+def _quantity(megabytes: int | None, legacy_size: str | None) -> str | None:
+    """Returns a Kubernetes quantity for Harbor's size in megabytes, or else for its older form such as "2G"."""
+    if megabytes:
+        return f"{megabytes}Mi"
+    return f"{legacy_size.upper()}i" if legacy_size else None
 
 
-def _without_canary(instruction: str) -> str:
-    """Benchmarks mark their files with a comment at the top, which is not meant for the model."""
+def _with_overrides(task_section: SectionT, step_section: SectionT) -> SectionT:
+    """Returns the task's section with the fields that the step's section sets."""
+    return task_section.model_copy(update={name: getattr(step_section, name) for name in step_section.model_fields_set})
+
+
+def _strip_canary(instruction: str) -> str:
+    """Removes the leading "canary GUID" comments with which benchmarks mark their files. They are not for the model."""
     return re.sub(r"\A(?:[ \t]*(?:<!--|#)[^\n]*\bcanary GUID\b[^\n]*\n+)+", "", instruction).strip()
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            return text.open_text(file, str(path), ReadOptions(), lambda _: None).read()
+            return open_text(file, str(path), ReadOptions(), lambda _: None).read()
     except UnicodeError:
         raise BadTask(f"has a {path.name} that is not UTF-8 text") from None
     except FileNotFoundError:
-        raise BadTask(f"has no {path.name}" + f" in {path.parent.name}" * ("steps" in path.parts)) from None
+        in_step = f" in {path.parent.name}" if "steps" in path.parts else ""
+        raise BadTask(f"has no {path.name}{in_step}") from None

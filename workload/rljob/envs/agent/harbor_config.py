@@ -1,4 +1,7 @@
-"""A Harbor task's task.toml, of schema 1.0 to 1.4. A field that is not here is refused, by name."""
+"""The schema of a Harbor task's task.toml, versions 1.0 to 1.4.
+
+Unknown fields, and values that RLJob does not support, are refused with a message that names the field.
+"""
 
 import tomllib
 from typing import Annotated, Any, Literal
@@ -8,15 +11,20 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from rljob.envs.agent.task import BadTask
 from rljob_api.spec.agents import Image
 
-Network = Literal["public", "no-network"]
-Nothing = Annotated[list[Any], Field(max_length=0)]
+NetworkMode = Literal["public", "no-network"]
+# The type of a list for a feature that is not supported.
+EmptyList = Annotated[list[Any], Field(max_length=0)]
 
 
-class Section(BaseModel):
+class HarborSection(BaseModel):
+    """The base class of the tables in task.toml."""
+
     model_config = ConfigDict(extra="forbid")
 
 
-class Healthcheck(Section):
+class HarborHealthcheck(HarborSection):
+    """A command that must succeed before the agent starts, with the settings of Docker's HEALTHCHECK."""
+
     command: str
     interval_sec: float = Field(5, ge=0)
     timeout_sec: float = 30
@@ -25,7 +33,9 @@ class Healthcheck(Section):
     retries: int = 3
 
 
-class HarborEnvironment(Section):
+class HarborEnvironment(HarborSection):
+    """The [environment] table, which describes the task's container."""
+
     docker_image: Image | None = None
     cpus: float | None = Field(None, gt=0)
     memory_mb: int | None = Field(None, gt=0)
@@ -34,52 +44,64 @@ class HarborEnvironment(Section):
     storage: str | None = Field(None, pattern=r"^[0-9]+(\.[0-9]+)?[GMKgmk]$")
     workdir: str | None = Field(None, pattern="^/")
     env: dict[str, str] = {}
-    network_mode: Network | None = None
+    network_mode: NetworkMode | None = None
     allow_internet: bool = True
-    healthcheck: Healthcheck | None = None
+    healthcheck: HarborHealthcheck | None = None
     build_timeout_sec: float | None = None
     os: Literal["linux"] = "linux"
     gpus: Literal[0] = 0
-    gpu_types: Nothing = []
-    mcp_servers: Nothing = []
-    allowed_hosts: Nothing = []
+    gpu_types: EmptyList = []
+    mcp_servers: EmptyList = []
+    allowed_hosts: EmptyList = []
 
 
-class HarborAgent(Section):
+class HarborAgent(HarborSection):
+    """The [agent] table."""
+
     timeout_sec: float | None = None
     user: str | int | None = None
-    network_mode: Network | None = None
-    allowed_hosts: Nothing = []
+    network_mode: NetworkMode | None = None
+    allowed_hosts: EmptyList = []
 
 
 class HarborVerifier(HarborAgent):
+    """The [verifier] table, which also has all fields of [agent]."""
+
     env: dict[str, str] = {}
     environment_mode: Literal["shared", "separate"] | None = None
     environment: HarborEnvironment | None = None
-    collect: Nothing = []
+    collect: EmptyList = []
 
 
-class Artifact(Section):
+class HarborArtifact(HarborSection):
+    """A path that is copied from the agent's sandbox to a separate verifier's."""
+
     source: str
     destination: str | None = None
-    exclude: Nothing = []
+    exclude: EmptyList = []
     service: Literal["main"] = "main"
 
 
-class HarborStep(Section):
+class HarborStep(HarborSection):
+    """One of the [[steps]] of a multi-step task. Its `agent` and `verifier` override the task's, field by field."""
+
     name: str = Field(pattern=r"^[^/.][^/]*$")
     agent: HarborAgent = HarborAgent()
     verifier: HarborVerifier = HarborVerifier()
     min_reward: float | dict[str, float] | None = None
-    healthcheck: Healthcheck | None = None
-    artifacts: list[str | Artifact] = []
+    healthcheck: HarborHealthcheck | None = None
+    artifacts: list[str | HarborArtifact] = []
 
 
-class Solution(Section):
+class HarborSolution(HarborSection):
+    """The [solution] table."""
+
     env: dict[str, str] = {}
 
 
-class HarborConfig(Section):
+class HarborConfig(HarborSection):
+    """A whole task.toml."""
+
     schema_version: Literal["1.0", "1.1", "1.2", "1.3", "1.4"] = "1.4"
     version: str | None = None
     task: dict[str, Any] = {}
@@ -88,13 +110,14 @@ class HarborConfig(Section):
     environment: HarborEnvironment = HarborEnvironment()
     agent: HarborAgent = HarborAgent()
     verifier: HarborVerifier = HarborVerifier()
-    solution: Solution = Solution()
+    solution: HarborSolution = HarborSolution()
     steps: list[HarborStep] = []
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
-    artifacts: list[str | Artifact] = []
+    artifacts: list[str | HarborArtifact] = []
 
 
-def read(text: str) -> HarborConfig:
+def parse(text: str) -> HarborConfig:
+    """Parses the content of a task.toml. Raises `BadTask` for its first problem."""
     try:
         return HarborConfig.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:

@@ -1,4 +1,4 @@
-"""The images of tasks that have only a Dockerfile. `rljob tasks build` notes their names in each task's folder."""
+"""The images of tasks that have only a Dockerfile. `rljob tasks build` records their names in each task's folder."""
 
 import hashlib
 from pathlib import Path
@@ -12,18 +12,23 @@ NOTE = "rljob-images.json"
 
 
 class Built(Record):
+    """An image that was built from one of a task's folders."""
+
     image: Image
     digest: str
-    """Of the folder that it was built from."""
+    """The `context_digest` of that folder at the time."""
 
 
 class Note(Record):
+    """The content of a task's rljob-images.json."""
+
     version: Literal[1] = 1
     images: dict[str, Built]
-    """By that folder's name."""
+    """The images by the name of their build context: "environment" or "tests"."""
 
 
 def digest_of(context: Path) -> str:
+    """Returns a hash of the names and contents of the files in a build context."""
     digest = hashlib.sha256()
     for name, path in sorted(files_under(context).items()):
         with path.open("rb") as file:
@@ -32,17 +37,23 @@ def digest_of(context: Path) -> str:
 
 
 def noted(task: Path) -> dict[str, Built]:
+    """Returns the images that are recorded in a task's folder, by build context."""
+    path = task / NOTE
     try:
-        return Note.model_validate_json((task / NOTE).read_bytes()).images if (task / NOTE).exists() else {}
+        return Note.model_validate_json(path.read_bytes()).images if path.exists() else {}
     except ValueError:
         raise BadTask(f"has a file {NOTE} that is damaged, or of a later release. Remove it, and build again") from None
 
 
-def built_from(task: Path, context: str) -> str | None:
-    """None if there is no Dockerfile."""
+def built_image(task: Path, context: str) -> str | None:
+    """Returns the image built from the task's folder `context`, or None if that has no Dockerfile.
+
+    Raises `BadTask` if the image has not been built, or if the folder has changed since.
+    """
     if not (task / context / "Dockerfile").exists():
         return None
-    if (built := noted(task).get(context)) and built.digest == digest_of(task / context):
+    built = noted(task).get(context)
+    if built and built.digest == digest_of(task / context):
         return built.image
     problem = f"has changed in {context}/ since its image was built" if built else f"has only {context}/Dockerfile"
     raise BadTask(f"{problem}. Build and name its image with: rljob tasks build")

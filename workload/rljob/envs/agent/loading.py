@@ -1,4 +1,4 @@
-"""Finds an agent's tasks, and reads each to see that it can run. Their files stay on disk until they are played."""
+"""Finds an agent environment's tasks, and reads each once to check that it can run."""
 
 import hashlib
 import os
@@ -11,47 +11,55 @@ from rljob import seeds
 from rljob.envs import splitting
 from rljob.envs.agent import harbor, swe_bench
 from rljob.envs.agent.task import AgentTask, BadTask, LoadedAgentTask
-from rljob.envs.dataset import loading, sources
-from rljob.envs.dataset.columns import BadRow
+from rljob.envs.dataset import sources
+from rljob.envs.dataset.loading import prompt_length
 from rljob.envs.dataset.options import ReadOptions
-from rljob.envs.splitting import LoadContext
+from rljob.envs.dataset.row_values import BadRow
+from rljob.envs.splitting import LoadContext, TaskTable
 from rljob.envs.tasks import TaskSplits
 from rljob_api import paths
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import AgentSpec, EnvironmentSpec
 
-PROMPT = r"(--?[\w-]+=)?\{prompt\}"
-Reader = Callable[[], AgentTask]
+# Matches an argument that is only the placeholder, or an option with it as the value: --task={prompt}.
+PROMPT_ARGUMENT = r"(--?[\w-]+=)?\{prompt\}"
+ReadTask = Callable[[], AgentTask]
 
 
 @dataclass(frozen=True)
 class AgentTaskList:
+    """A `TaskList` that reads a task's files each time that the task is accessed, so they are not kept in memory."""
+
     environment: str
-    readers: list[Reader]
+    readers: list[ReadTask]
 
     def __len__(self) -> int:
         return len(self.readers)
 
     def __getitem__(self, index: int) -> LoadedAgentTask:
-        work = self.readers[index]()
-        messages = [{"role": "user", "content": work.steps[0].prompt}]
-        return LoadedAgentTask(self.environment, work.name, messages, definition=work)
+        definition = self.readers[index]()
+        messages = [{"role": "user", "content": definition.steps[0].prompt}]
+        return LoadedAgentTask(self.environment, definition.name, messages, definition=definition)
 
 
 def load(environment: EnvironmentSpec, agent: AgentSpec, field: str, context: LoadContext) -> TaskSplits:
+    """Reads and splits the tasks. `field` is the path of `agent` in the spec, for messages."""
     check_command(agent.command, f"{field}.command")
-    tasks = agent.tasks
-    main = _read(environment.name, agent, tasks.path, f"{field}.tasks.path", context)
-    untrained = replace(context, trains=False)
-    other = tasks.eval_path and _read(environment.name, agent, tasks.eval_path, f"{field}.tasks.evalPath", untrained)
-    return splitting.split(environment, main, other or None, context)
+    main = _read_table(environment.name, agent, agent.tasks.path, f"{field}.tasks.path", context)
+    separate = None
+    if agent.tasks.eval_path:
+        eval_context = replace(context, trains=False)
+        separate = _read_table(environment.name, agent, agent.tasks.eval_path, f"{field}.tasks.evalPath", eval_context)
+    return splitting.split(environment, main, separate, context)
 
 
 def check_command(command: list[str], field: str) -> None:
-    for before, word in zip(["", *command], command, strict=False):
-        is_line = re.fullmatch(r"-[a-z]*c", before) and re.search(r"(^|/)(ba|da|z|a)?sh$", command[0])
-        if "{prompt}" in word and (is_line or not re.fullmatch(PROMPT, word)):
+    """Refuses an agent's command in which {prompt} could be interpreted by a shell."""
+    for previous, argument in zip(["", *command], command, strict=False):
+        # The patterns match a flag such as -c or -lc, and sh, bash, dash, zsh or ash as the program.
+        is_shell_script = re.fullmatch(r"-[a-z]*c", previous) and re.search(r"(^|/)(ba|da|z|a)?sh$", command[0])
+        if "{prompt}" in argument and (is_shell_script or not re.fullmatch(PROMPT_ARGUMENT, argument)):
             raise Refusal(
                 Reason.INVALID_SPEC,
                 f"{field}: {{prompt}} must be an argument of its own, and never part of a shell's line, where a task's "
@@ -59,43 +67,56 @@ def check_command(command: list[str], field: str) -> None:
             )
 
 
-def _read(name: str, agent: AgentSpec, path: str, field: str, context: LoadContext) -> splitting.Table:
-    tasks, digest, lengths, keys = AgentTaskList(name, []), hashlib.sha256(), [], []
-    for place, reader in _readers(name, agent, path, field, context):
+def _read_table(environment: str, agent: AgentSpec, path: str, field: str, context: LoadContext) -> TaskTable:
+    """Reads every task under `path`, and measures and hashes it."""
+    tasks = AgentTaskList(environment, [])
+    digest = hashlib.sha256()
+    lengths = []
+    hashes = []
+    for description, reader in _find_tasks(environment, agent, path, field, context):
         tasks.readers.append(reader)
         try:
-            lengths.append(loading.length_of(task := tasks[-1], context, exact=True))
+            task = tasks[-1]
+            lengths.append(prompt_length(task, context, exact=True))
         except (BadTask, BadRow) as error:
-            raise Refusal(Reason.INVALID_TASK, f"The task {place} {error}.") from None
+            raise Refusal(Reason.INVALID_TASK, f"The task {description} {error}.") from None
         except OSError as error:
-            raise Refusal(Reason.INVALID_TASK, f"The task {place} cannot be read: {error}.") from None
+            raise Refusal(Reason.INVALID_TASK, f"The task {description} cannot be read: {error}.") from None
+        # Stored runs depend on these hashes and on the digest, so what goes into them must not change.
         content = repr([(step.prompt, step.tests.files) for step in task.definition.steps])
-        keys += [seeds.derive(task.id, task.definition.steps[0].prompt), seeds.derive(task.id, content)]
+        hashes += [seeds.derive(task.id, task.definition.steps[0].prompt), seeds.derive(task.id, content)]
         digest.update(repr((task.id, task.definition.shape.image, content)).encode())
     if not tasks:
         raise Refusal(Reason.INVALID_TASK, f"{field}: there are no tasks in {sources.shown(path)}.")
-    return splitting.table_of(tasks, lengths, keys, digest.hexdigest(), sources.shown(path), context)
+    return splitting.build_table(tasks, lengths, hashes, digest.hexdigest(), sources.shown(path), context)
 
 
-def _readers(name: str, agent: AgentSpec, path: str, field: str, context: LoadContext) -> Iterator[tuple[str, Reader]]:
+def _find_tasks(
+    environment: str, agent: AgentSpec, path: str, field: str, context: LoadContext
+) -> Iterator[tuple[str, ReadTask]]:
+    """Yields, for each task, how messages refer to it and a function that reads it.
+
+    If the spec has `tasks.tests`, then `path` holds SWE-bench rows. Otherwise it holds Harbor task folders.
+    """
     if agent.tasks.tests:
         tests = context.resolve(agent.tasks.tests, field.rpartition(".")[0] + ".tests")
-        found = sources.find(path, None, field, context.resolve, context.rules)
+        files = sources.find(path, None, field, context.resolve, context.rules)
         if context.trains:
-            found.require_trainable(path, field)
-        for source in found.main or found.held_out:
-            for number, row in enumerate(
-                source.rows(swe_bench.COLUMNS, context.notice, ReadOptions(rules=context.rules)), 1
-            ):
-                yield f"in {source.name}, row {number},", partial(swe_bench.read, row, tests, name, agent)
+            files.require_trainable(path, field)
+        for file in files.main or files.held_out:
+            rows = file.rows(swe_bench.EXPECTED_COLUMNS, context.notice, ReadOptions(rules=context.rules))
+            for number, row in enumerate(rows, 1):
+                yield f"in {file.name}, row {number},", partial(swe_bench.read, row, tests, environment, agent)
         return
     resolved = context.resolve(path, field)
-    if not (folders := paths.task_folders(resolved.parents[-1], str(resolved))):
+    folders = paths.task_folders(resolved.parents[-1], str(resolved))
+    if not folders:
         problem = "holds no folder with a task.toml" if resolved.exists() else "is not there"
         raise Refusal(
             Reason.DATA_NOT_FOUND,
             f"{field}: {sources.shown(path)} {problem}. For rows of SWE-bench, also give tasks.tests.",
         )
-    top = os.path.commonpath([folder.parent for folder in folders])
+    common_parent = os.path.commonpath([folder.parent for folder in folders])
     for folder in folders:
-        yield (own := os.path.relpath(folder, top)), partial(harbor.read, folder, own, name, agent)
+        name = os.path.relpath(folder, common_parent)
+        yield name, partial(harbor.read, folder, name, environment, agent)

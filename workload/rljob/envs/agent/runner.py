@@ -9,7 +9,7 @@ from rljob.envs.agent import trial
 from rljob.envs.agent.agents import AgentSession
 from rljob.envs.agent.task import AgentTask, definition_of
 from rljob.envs.conversation import Sampler
-from rljob.envs.retries import faulted, until_kept
+from rljob.envs.retries import fault_rollout, run_with_retries
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob.models import tool_calls
@@ -20,89 +20,111 @@ from rljob_api import redaction
 from rljob_api.base import Json, seconds
 from rljob_api.spec import AgentSpec, LanguageSpec, Sandboxes
 
-# For this long after any episode or solution has earned a reward, the verifiers are taken to work.
-TRUSTED_SECONDS = 300
+# Verifiers are assumed to work for this long after any episode or reference solution has earned a reward.
+VERIFIER_TRUSTED_SECONDS = 300
 
 
 class AgentRunner:
-    def __init__(self, agent: AgentSpec, spec: LanguageSpec, lender: SandboxClient, chat: Chat) -> None:
-        self.agent, self._lender = agent, lender
-        self._named_parser, self._call_seconds = spec.model.tool_parser, seconds(spec.timeouts.call)
-        self._doubts = (spec.sandboxes or Sandboxes()).check_solutions != "none"
-        self._trusted_until = 0.0
-        self._parse: tool_calls.Parser | None = None
+    """Runs the trials of one agent environment, and decides whether a failure is the policy's or a fault."""
+
+    def __init__(self, agent: AgentSpec, spec: LanguageSpec, sandboxes: SandboxClient, chat: Chat) -> None:
+        self.agent = agent
+        self._sandboxes = sandboxes
         self._chat = chat
+        self._tool_parser_name = spec.model.tool_parser
+        self._tool_parser: tool_calls.Parser | None = None
+        self._command_timeout = seconds(spec.timeouts.call)
+        self._checks_solutions = (spec.sandboxes or Sandboxes()).check_solutions != "none"
+        self._verifier_trusted_until = 0.0
 
-    def session(self, policy: Sampler) -> AgentSession:
-        return AgentSession(self.agent, policy, self._call_seconds, self._parser)
+    def new_session(self, sampler: Sampler) -> AgentSession:
+        return AgentSession(self.agent, sampler, self._command_timeout, self._get_tool_parser)
 
-    async def attempt(self, work: AgentTask, act: trial.Act) -> trial.TrialResult:
-        return await trial.run(self._lender, work, self.agent.env, act)
+    async def run_trial(self, task: AgentTask, solver: trial.Solver) -> trial.TrialResult:
+        return await trial.run(self._sandboxes, task, self.agent.env, solver)
 
-    async def run_group(self, task: Task, policies: Sequence[Sampler]) -> list[Rollout]:
-        group = await until_kept(functools.partial(self._episode, task), policies)
-        rewards = [each.episode.reward for each in group if each.episode.reward is not None]
-        if rewards and max(rewards) > 0:
-            self._trusted_until = time.monotonic() + TRUSTED_SECONDS
-        elif rewards and (doubt := await self._doubt(definition_of(task))):
-            error = redaction.hide(doubt)
-            return [replace(each, episode=replace(each.episode, reward=None, error=error, lost=True)) for each in group]
-        return group
+    async def run_group(self, task: Task, samplers: Sequence[Sampler]) -> list[Rollout]:
+        """Runs one episode for each sampler. If none earns a reward and the verifier is broken, all become faults."""
+        group = await run_with_retries(functools.partial(self._run_episode, task), samplers)
+        rewards = [rollout.episode.reward for rollout in group if rollout.episode.reward is not None]
+        if not rewards:
+            return group
+        if max(rewards) > 0:
+            self._verifier_trusted_until = time.monotonic() + VERIFIER_TRUSTED_SECONDS
+            return group
+        problem = await self._find_verifier_problem(definition_of(task))
+        if not problem:
+            return group
+        error = redaction.hide(problem)
+        return [
+            replace(rollout, episode=replace(rollout.episode, reward=None, error=error, lost=True)) for rollout in group
+        ]
 
-    async def _episode(self, task: Task, policy: Sampler) -> Rollout:
-        session = self.session(policy)
-        talk = session.talk
+    async def _run_episode(self, task: Task, sampler: Sampler) -> Rollout:
+        session = self.new_session(sampler)
+        conversation = session.conversation
         try:
-            result = await self._scored(definition_of(task), session)
+            result = await self._run_agent_trial(definition_of(task), session)
         except Fault as fault:
-            return faulted(talk, task, fault)
-        last = result.verdicts[-1]
-        if not talk.turns:
-            return talk.episode(task, "fault", reward=None, error=f"before the model had said a word, {last.output}")
-        rewards = [0.0] * len(talk.turns)
-        for turns, reward in zip(session.turns_after, result.step_rewards, strict=False):
-            rewards[turns - 1] += reward
-        outputs = {"agent": session.output, "verifier": last.output}
-        return talk.episode(
+            return fault_rollout(conversation, task, fault)
+        last_step = result.step_results[-1]
+        if not conversation.turns:
+            error = f"before the model's first reply, {last_step.output}"
+            return conversation.episode(task, "fault", reward=None, error=error)
+        # Each step's reward goes to that step's last turn.
+        turn_rewards = [0.0] * len(conversation.turns)
+        for turn_count, reward in zip(session.turns_after_step, result.step_rewards, strict=False):
+            turn_rewards[turn_count - 1] += reward
+        outputs = {"agent": session.output, "verifier": last_step.output}
+        return conversation.episode(
             task,
-            "sandboxDied" if last.died else session.reason,
+            "sandboxDied" if last_step.sandbox_died else session.stop_reason,
             reward=result.reward,
             parts=result.parts,
             success=result.reward >= 1,
             success_is_stated=True,
-            turn_rewards=tuple(rewards) if len(definition_of(task).steps) > 1 else (),
+            turn_rewards=tuple(turn_rewards) if len(definition_of(task).steps) > 1 else (),
             outputs={name: redaction.hide(text) for name, text in outputs.items() if text},
         )
 
-    async def _scored(self, work: AgentTask, session: AgentSession) -> trial.TrialResult:
-        """An agent that wrecks what the tests need must not escape their verdict. A download may fail by itself."""
-        try:
-            return await self.attempt(work, session.act)
-        except trial.Unscored as unscored:
-            reached = len(unscored.as_failure.verdicts)
-            step = work.steps[reached - 1]
-            if step.verifier.egress != "none" or (reached > 1 and step.setup_egress != "none"):
-                raise
-            without_agent = await self.attempt(work, trial.solve if work.has_solution else trial.leave_alone)
-            if len(without_agent.verdicts) < reached:
-                raise
-            return unscored.as_failure
+    async def _run_agent_trial(self, task: AgentTask, session: AgentSession) -> trial.TrialResult:
+        """Runs a trial with the agent, and scores a step as 0 if the agent is why it could not be scored.
 
-    async def _doubt(self, work: AgentTask) -> str | None:
-        """A verifier whose own download fails gives 0 to everything."""
-        if not (self._doubts and work.has_solution) or time.monotonic() < self._trusted_until:
+        An agent must not escape a low score by breaking what the tests need. It is blamed if a trial without it gets at
+        least as far. It is never blamed if the step uses the network, because a download may fail by itself.
+        """
+        try:
+            return await self.run_trial(task, session.run_step)
+        except trial.UnscoredTrial as unscored:
+            steps_reached = len(unscored.result_if_solver_caused.step_results)
+            step = task.steps[steps_reached - 1]
+            if step.verifier.egress != "none" or (steps_reached > 1 and step.setup_egress != "none"):
+                raise
+            without_agent = await self.run_trial(task, trial.run_solution if task.has_solution else trial.do_nothing)
+            if len(without_agent.step_results) < steps_reached:
+                raise
+            return unscored.result_if_solver_caused
+
+    async def _find_verifier_problem(self, task: AgentTask) -> str | None:
+        """Runs the reference solution, unless verifiers have worked recently. Returns a message if it earns no reward.
+
+        A verifier that downloads something gives 0 to every episode while that download fails.
+        """
+        if not (self._checks_solutions and task.has_solution) or time.monotonic() < self._verifier_trusted_until:
             return None
         try:
-            result = await self.attempt(work, trial.solve)
+            result = await self.run_trial(task, trial.run_solution)
         except Gone:
             return None
         except Fault as fault:
             return f"no episode earned a reward, and with the reference solution {fault}"
         if result.reward <= 0:
-            return f"the reference solution earns no reward either: {result.verdicts[-1].output[-500:]}"
-        self._trusted_until = time.monotonic() + TRUSTED_SECONDS
+            return f"the reference solution earns no reward either: {result.step_results[-1].output[-500:]}"
+        self._verifier_trusted_until = time.monotonic() + VERIFIER_TRUSTED_SECONDS
         return None
 
-    def _parser(self, tools: list[Json]) -> tool_calls.Parser:
-        self._parse = self._parse or tool_calls.parser_for(self._chat, self._named_parser, tools)
-        return self._parse
+    def _get_tool_parser(self, tools: list[Json]) -> tool_calls.Parser:
+        """Returns the parser for the model's tool calls. It is created when an agent first sends tools."""
+        if self._tool_parser is None:
+            self._tool_parser = tool_calls.parser_for(self._chat, self._tool_parser_name, tools)
+        return self._tool_parser

@@ -1,18 +1,31 @@
-"""Reads a row as ROLL has them for SWE-bench, with the folder that holds its tests."""
+"""Reads a SWE-bench task in the layout of the ROLL framework: a dataset row, and a folder with the task's tests."""
 
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from rljob.envs.agent import task
-from rljob.envs.agent.task import AgentPhase, AgentTask, BadTask, Preparation, TaskScript, TaskStep, files_under, packed
+from rljob.envs.agent.task import (
+    DEFAULT_AGENT_SECONDS,
+    DEFAULT_VERIFIER_SECONDS,
+    AgentTask,
+    BadTask,
+    PhaseSettings,
+    SetupAction,
+    TaskScript,
+    TaskStep,
+    files_under,
+    pack_files,
+    resolve_timeout,
+    setup_from_spec,
+)
 from rljob_api.base import Json
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import AgentSpec
 
-COLUMNS = ("task_name", "prompt", "sandbox_image")
-# Such an image is often a full clone, in which a later commit holds the fix.
-FORGET_THE_FUTURE = Preparation(
+REQUIRED_COLUMNS = ("task_name", "prompt")
+EXPECTED_COLUMNS = (*REQUIRED_COLUMNS, "sandbox_image")
+# A SWE-bench image often holds a full clone, in which the agent could find the fix in a later commit.
+REMOVE_LATER_COMMITS = SetupAction(
     "removing later commits from git's history",
     """
 export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=safe.directory GIT_CONFIG_VALUE_0='*'
@@ -27,39 +40,42 @@ git gc --quiet --prune=now
 
 
 def read(row: Json, tests: Path, environment: str, agent: AgentSpec) -> AgentTask:
-    for column in COLUMNS[:2]:
+    """Reads the task of `row`, whose files are in the folder `tests`/TASK_NAME. Raises `BadTask` if it cannot run."""
+    for column in REQUIRED_COLUMNS:
         if not (isinstance(row.get(column), str) and row[column].strip()):
             raise BadTask(f"has no text in a column {column}. Its columns are: {', '.join(row)}")
-    if not (folder := tests / row["task_name"]).is_dir():
+    folder = tests / row["task_name"]
+    if not folder.is_dir():
         raise BadTask(f"has no folder of tests: {folder} is not there")
-    files = files_under(folder / "tests") | {each.name: each for each in folder.glob("run-tests.sh")}
-    if not (script := next((name for name in ("run-tests.sh", "test.sh") if name in files), None)):
+    test_files = files_under(folder / "tests") | {file.name: file for file in folder.glob("run-tests.sh")}
+    test_script = next((name for name in ("run-tests.sh", "test.sh") if name in test_files), None)
+    if test_script is None:
         raise BadTask(f"has neither run-tests.sh nor tests/test.sh in {folder}")
-    single = folder / "solution.sh"
-    solution = {"solve.sh": single} if single.exists() else files_under(folder / "solution")
+    solution_script = folder / "solution.sh"
+    solution_files = {"solve.sh": solution_script} if solution_script.exists() else files_under(folder / "solution")
     egress = agent.sandbox.egress
     try:
         image = row.get("sandbox_image") or agent.tasks.image
-        shape = SandboxTemplate(
+        template = SandboxTemplate(
             environment=environment, image=image, folder=row.get("workdir") or None, egress=egress.setup
         )
     except ValidationError as error:
         raise BadTask(f"has a sandbox_image or workdir that cannot be used: {error.errors()[0]['msg']}") from None
-    start = [Preparation("the row's start_script", str(row["start_script"]))] if row.get("start_script") else []
+    row_setup = [SetupAction("the row's start_script", str(row["start_script"]))] if row.get("start_script") else []
     step = TaskStep(
         prompt=row["prompt"],
-        agent=AgentPhase(task.limit(agent.timeout, None, task.AGENT_SECONDS), egress.agent),
-        verifier=AgentPhase(
-            task.limit(agent.verifier.timeout, None, task.VERIFIER_SECONDS),
+        agent=PhaseSettings(resolve_timeout(agent.timeout, None, DEFAULT_AGENT_SECONDS), egress.agent),
+        verifier=PhaseSettings(
+            resolve_timeout(agent.verifier.timeout, None, DEFAULT_VERIFIER_SECONDS),
             egress.verifier,
             env={"TEST_DIR": "/tests"},
         ),
-        tests=TaskScript(packed(files), script),
-        solution=TaskScript(packed(solution), "solve.sh") if "solve.sh" in solution else None,
-        preparations=(*start, *task.setup_of(agent), FORGET_THE_FUTURE),
+        tests=TaskScript(pack_files(test_files), test_script),
+        solution=TaskScript(pack_files(solution_files), "solve.sh") if "solve.sh" in solution_files else None,
+        setup=(*row_setup, *setup_from_spec(agent), REMOVE_LATER_COMMITS),
         setup_egress=egress.setup,
-        verdict="swebench" if script == "run-tests.sh" else "file",
-        apart=shape.but(egress=egress.verifier) if agent.verifier.separate else None,
-        carried=tuple(agent.verifier.paths),
+        reward_format="swebench" if test_script == "run-tests.sh" else "file",
+        verifier_sandbox=template.but(egress=egress.verifier) if agent.verifier.separate else None,
+        verifier_paths=tuple(agent.verifier.paths),
     )
-    return AgentTask(row["task_name"], shape, (step,), keep_processes=agent.verifier.keep_processes)
+    return AgentTask(row["task_name"], template, (step,), keep_processes=agent.verifier.keep_processes)

@@ -1,4 +1,4 @@
-"""A task with all its files, as it travels to a worker. Every format is read into this."""
+"""The definition of an agent task, with all its files. Every task format is read into these classes."""
 
 import io
 import shlex
@@ -15,18 +15,21 @@ from rljob_api.spec import AgentSpec
 from rljob_api.spec.agents import Reach
 
 MAX_FILES_BYTES = 128 * 2**20
-AGENT_SECONDS, VERIFIER_SECONDS, SETUP_SECONDS = 1800.0, 600.0, 600.0
+DEFAULT_AGENT_SECONDS = 1800.0
+DEFAULT_VERIFIER_SECONDS = 600.0
+DEFAULT_SETUP_SECONDS = 600.0
 
 
 class BadTask(Exception):
-    """The message reads on from the task's place."""
+    """Raised for a task that cannot be run. The message continues a sentence that starts with "The task NAME"."""
 
 
 @dataclass(frozen=True)
-class AgentPhase:
-    """How the agent, or the verifier, gets the sandbox."""
+class PhaseSettings:
+    """The conditions under which the agent, or the verifier, runs in the sandbox."""
 
     seconds: float
+    """The time limit."""
     egress: Reach = "none"
     user: str | int | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -34,83 +37,69 @@ class AgentPhase:
 
 @dataclass(frozen=True)
 class TaskScript:
+    """A task's tests or its reference solution."""
+
     files: bytes
+    """An archive of the script and the files that belong to it."""
     name: str
+    """The script's path in the archive."""
     env: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Preparation:
-    """One thing to do before the agent starts."""
+class SetupAction:
+    """Files to unpack, a command to run, or both, before the agent starts."""
 
-    what: str
+    description: str
+    """How messages refer to the action."""
     command: str = ""
-    seconds: float = SETUP_SECONDS
+    seconds: float = DEFAULT_SETUP_SECONDS
+    """The command's time limit."""
     files: bytes | None = None
-    """For the working folder."""
-    tries: int = 1
-    pause: float = 0
+    """An archive to unpack in the working directory before the command runs."""
+    max_tries: int = 1
+    retry_seconds: float = 0
 
 
 @dataclass(frozen=True)
 class TaskStep:
+    """One instruction for the agent, with its set-up and its tests. Most tasks have a single step."""
+
     prompt: str
-    agent: AgentPhase
-    verifier: AgentPhase
+    agent: PhaseSettings
+    verifier: PhaseSettings
     tests: TaskScript
     solution: TaskScript | None = None
-    preparations: tuple[Preparation, ...] = ()
+    setup: tuple[SetupAction, ...] = ()
     setup_egress: Reach = "none"
-    least: Mapping[str, float] = field(default_factory=dict)
-    """Below any of these rewards, no further step is taken."""
-    verdict: Literal["file", "swebench"] = "file"
-    apart: SandboxTemplate | None = None
-    """Where a separate verifier runs."""
-    carried: tuple[str, ...] = ()
+    min_rewards: Mapping[str, float] = field(default_factory=dict)
+    """Thresholds by reward name. If the verifier's result is below any of them, the later steps are skipped."""
+    reward_format: Literal["file", "swebench"] = "file"
+    """Whether the verifier writes its reward to a file, or prints results as SWE-bench's tests do."""
+    verifier_sandbox: SandboxTemplate | None = None
+    """The template of a separate sandbox for the verifier, or None to run the verifier in the agent's."""
+    verifier_paths: tuple[str, ...] = ()
+    """The paths to copy to the separate sandbox. If there are none, the whole working directory is copied."""
 
 
 @dataclass(frozen=True)
 class AgentTask:
+    """Everything that a worker needs to run a task, which it can do without access to the task's folder."""
+
     name: str
     shape: SandboxTemplate
+    """The template of the agent's sandbox."""
     steps: tuple[TaskStep, ...]
     env: Mapping[str, str] = field(default_factory=dict)
-    last_step_counts: bool = False
+    """Environment variables for every command in the task's sandboxes."""
+    only_last_step_counts: bool = False
+    """Whether the reward is that of the last step, and not the mean over all steps."""
     keep_processes: bool = False
+    """Whether the processes that the agent started keep running while the tests run."""
 
     @property
     def has_solution(self) -> bool:
         return all(step.solution for step in self.steps)
-
-
-def setup_of(agent: AgentSpec) -> tuple[Preparation, ...]:
-    return tuple(
-        Preparation(f"setup[{index}], {each.command!r:.100},", each.command, seconds(each.timeout))
-        for index, each in enumerate(agent.setup)
-    )
-
-
-def with_shell(script: str) -> str:
-    """A line that runs it with bash where there is one. A script that was saved on Windows is mended first."""
-    path = shlex.quote(script)
-    mend = f"[ \"$(tr -dc '\\r' <{path})\" ] && sed -i 's/\\r$//' {path}"
-    return f'{{ {mend}; }} 2>/dev/null; exec "${{BASH:-/bin/sh}}" {path}'
-
-
-def limit(given: str | None, of_task: float | None, usual: float) -> float:
-    return seconds(given) if given else of_task or usual
-
-
-def files_under(*folders: Path) -> dict[str, Path]:
-    """A later folder's take the place of an earlier one's."""
-    return {str(file.relative_to(folder)): file for folder in folders for file in archive.everything_in(folder)}
-
-
-def packed(files: Mapping[str, Path]) -> bytes:
-    if sum(file.stat().st_size for file in files.values()) > MAX_FILES_BYTES:
-        raise BadTask(f"has over {MAX_FILES_BYTES // 2**20} MiB of files for its sandbox. Put them in its image")
-    archive.pack(files, data := io.BytesIO())
-    return data.getvalue()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,3 +113,39 @@ def definition_of(task: Task) -> AgentTask:
     """Returns the steps and files of a task of an agent environment."""
     assert isinstance(task, LoadedAgentTask)
     return task.definition
+
+
+def setup_from_spec(agent: AgentSpec) -> tuple[SetupAction, ...]:
+    """Returns the actions for the spec's `agent.setup`, which apply to every task."""
+    return tuple(
+        SetupAction(f"setup[{index}], {entry.command!r:.100},", entry.command, seconds(entry.timeout))
+        for index, entry in enumerate(agent.setup)
+    )
+
+
+def script_command(script: str) -> str:
+    """Returns a shell command that removes any Windows line endings from a script, and runs it with bash or else sh."""
+    path = shlex.quote(script)
+    fix_line_endings = f"[ \"$(tr -dc '\\r' <{path})\" ] && sed -i 's/\\r$//' {path}"
+    return f'{{ {fix_line_endings}; }} 2>/dev/null; exec "${{BASH:-/bin/sh}}" {path}'
+
+
+def resolve_timeout(from_spec: str | None, from_task: float | None, default: float) -> float:
+    """Returns the first of the three timeouts that is set, in seconds."""
+    if from_spec:
+        return seconds(from_spec)
+    return from_task or default
+
+
+def files_under(*folders: Path) -> dict[str, Path]:
+    """Returns the files in `folders` by their relative paths. A later folder's files override an earlier one's."""
+    return {str(file.relative_to(folder)): file for folder in folders for file in archive.everything_in(folder)}
+
+
+def pack_files(files: Mapping[str, Path]) -> bytes:
+    """Returns an archive of `files`. Raises `BadTask` if they are too large."""
+    if sum(file.stat().st_size for file in files.values()) > MAX_FILES_BYTES:
+        raise BadTask(f"has over {MAX_FILES_BYTES // 2**20} MiB of files for its sandbox. Put them in its image")
+    buffer = io.BytesIO()
+    archive.pack(files, buffer)
+    return buffer.getvalue()

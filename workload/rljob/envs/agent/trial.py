@@ -1,53 +1,48 @@
-"""One go at a task in a fresh sandbox: set-up, then for each step whoever acts, and only after that the tests."""
+"""Runs a trial, which is Harbor's term for one run of a task in a fresh sandbox.
+
+For each step of the task, the set-up runs, then the solver works, and only then are the tests uploaded and run.
+"""
 
 import asyncio
 import contextlib
-import json
 import math
-import signal
-import statistics
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rljob.envs.agent.task import AgentTask, TaskStep, with_shell
-from rljob.sandboxes.client import CommandResult, Sandbox, SandboxClient
+from rljob.envs.agent.task import AgentTask, SetupAction, TaskStep, script_command
+from rljob.envs.agent.verifier import REWARD_FOLDER, VerifierResult, verify
+from rljob.sandboxes.client import Sandbox, SandboxClient
 from rljob.sandboxes.errors import Died, Fault
 from rljob_api.reasons import Reason
 from rljob_sandbox import LOGS, SOLUTION, TESTS
 from rljob_sandbox.wire import Declined
 
-Act = Callable[[Sandbox, TaskStep], Awaitable[None]]
-VERDICTS, AGENTS_FOLDERS = f"{LOGS}/verifier", (f"{LOGS}/agent", f"{LOGS}/artifacts")
-SWEBENCH_MARK = "SWEBench results starts here"
-VERIFIER_OUTPUT_BYTES, KEPT_CHARACTERS = 2**20, 2000
-
-
-@dataclass(frozen=True)
-class VerifierResult:
-    rewards: Mapping[str, float]
-    output: str = ""
-    died: bool = False
-
-    @property
-    def reward(self) -> float:
-        return self.rewards["reward"] if "reward" in self.rewards else statistics.fmean(self.rewards.values())
+# Works on one step of a task: an agent, `run_solution` or `do_nothing`.
+Solver = Callable[[Sandbox, TaskStep], Awaitable[None]]
+AGENT_LOG_FOLDERS = (f"{LOGS}/agent", f"{LOGS}/artifacts")
 
 
 @dataclass(frozen=True)
 class TrialResult:
-    work: AgentTask
-    verdicts: Sequence[VerifierResult]
-    """Of the steps that were reached."""
+    """The verifier's results for a trial, and the rewards that follow from them."""
+
+    task: AgentTask
+    step_results: Sequence[VerifierResult]
+    """One result for each step that was reached."""
 
     @property
     def weights(self) -> list[float]:
-        """A step that was not reached counts as 0, or stopping early would pay."""
-        steps = len(self.work.steps)
-        return [float(n == steps - 1) if self.work.last_step_counts else 1 / steps for n in range(len(self.verdicts))]
+        """The weight of each step that was reached. The others count as 0, or else stopping early would pay."""
+        step_count = len(self.task.steps)
+        reached = range(len(self.step_results))
+        if self.task.only_last_step_counts:
+            return [1.0 if index == step_count - 1 else 0.0 for index in reached]
+        return [1 / step_count for _ in reached]
 
     @property
     def step_rewards(self) -> list[float]:
-        return [weight * each.reward for weight, each in zip(self.weights, self.verdicts, strict=True)]
+        """The weighted reward of each step that was reached."""
+        return [weight * result.reward for weight, result in zip(self.weights, self.step_results, strict=True)]
 
     @property
     def reward(self) -> float:
@@ -55,120 +50,104 @@ class TrialResult:
 
     @property
     def parts(self) -> dict[str, float]:
-        names = dict.fromkeys(name for each in self.verdicts for name in each.rewards if name != "reward")
-        weighed = list(zip(self.weights, self.verdicts, strict=True))
-        return {name: sum(weight * each.rewards.get(name, 0) for weight, each in weighed) for name in names}
+        """The weighted sum over the steps of each reward that the verifier reported, other than "reward"."""
+        names = dict.fromkeys(name for result in self.step_results for name in result.rewards if name != "reward")
+        weighted = list(zip(self.weights, self.step_results, strict=True))
+        return {name: sum(weight * result.rewards.get(name, 0) for weight, result in weighted) for name in names}
 
 
-class Unscored(Fault):
-    """The actor has been at work, and the task cannot go on. Either may be to blame."""
+class UnscoredTrial(Fault):
+    """Raised when a trial cannot continue after the solver has started. The solver or the task may be the cause."""
 
-    def __init__(self, reason: Reason, message: str, so_far: TrialResult) -> None:
+    def __init__(self, reason: Reason, message: str, partial: TrialResult) -> None:
         super().__init__(reason, message)
-        self.as_failure = TrialResult(so_far.work, [*so_far.verdicts, VerifierResult({"reward": 0.0}, message)])
+        failed_step = VerifierResult({"reward": 0.0}, message)
+        self.result_if_solver_caused = TrialResult(partial.task, [*partial.step_results, failed_step])
+        """The result with a reward of 0 for the step that failed."""
 
 
-async def run(lender: SandboxClient, work: AgentTask, env: Mapping[str, str], act: Act) -> TrialResult:
-    """Raises a Fault for what is not the actor's doing, or may not be."""
-    result, acted = TrialResult(work, verdicts := list[VerifierResult]()), False
-    async with contextlib.AsyncExitStack() as held:
+async def run(sandboxes: SandboxClient, task: AgentTask, env: Mapping[str, str], solver: Solver) -> TrialResult:
+    """Runs one trial of `task`. Raises a `Fault` for any failure that is not certainly the solver's doing."""
+    step_results: list[VerifierResult] = []
+    solver_has_started = False
+    async with contextlib.AsyncExitStack() as leases:
         try:
-            box = await held.enter_async_context(lender.lease(work.shape, {**work.env, **env}))
-            for step in work.steps:
-                await box.call("clear", paths=[TESTS, VERDICTS, *(() if acted else AGENTS_FOLDERS)])
-                await _prepare(box, step)
-                await box.confine(step.agent.egress)
-                acted = True
-                await act(box, step)
-                if not work.keep_processes:
-                    await box.call("sweep")
-                if step.apart:
-                    box = await _move(box, step, held, lender.lease(step.apart, {**work.env, **env}))
-                verdicts.append(verdict := await _verify(box, step))
-                if any(verdict.rewards.get(name, -math.inf) < least for name, least in step.least.items()):
+            sandbox = await leases.enter_async_context(sandboxes.lease(task.shape, {**task.env, **env}))
+            for step in task.steps:
+                agent_logs = () if solver_has_started else AGENT_LOG_FOLDERS
+                await sandbox.call("clear", paths=[TESTS, REWARD_FOLDER, *agent_logs])
+                await _set_up(sandbox, step)
+                await sandbox.confine(step.agent.egress)
+                solver_has_started = True
+                await solver(sandbox, step)
+                if not task.keep_processes:
+                    await sandbox.call("sweep")  # Kill the processes that the solver has left running.
+                if step.verifier_sandbox:
+                    new_lease = sandboxes.lease(step.verifier_sandbox, {**task.env, **env})
+                    sandbox = await _move_to_verifier_sandbox(sandbox, step, leases, new_lease)
+                result = await verify(sandbox, step)
+                step_results.append(result)
+                if any(result.rewards.get(name, -math.inf) < minimum for name, minimum in step.min_rewards.items()):
                     break
         except (Died, Declined) as error:
-            if not acted:
+            if not solver_has_started:
                 raise Fault(Reason.SETUP_FAILED, str(error)) from None
             if isinstance(error, Declined):
-                raise Unscored(Reason.NO_REWARD, str(error), result) from None
-            verdicts.append(VerifierResult({"reward": 0.0}, str(error), died=True))
-    return result
+                raise UnscoredTrial(Reason.NO_REWARD, str(error), TrialResult(task, step_results)) from None
+            step_results.append(VerifierResult({"reward": 0.0}, str(error), sandbox_died=True))
+    return TrialResult(task, step_results)
 
 
-async def solve(box: Sandbox, step: TaskStep) -> None:
+async def run_solution(sandbox: Sandbox, step: TaskStep) -> None:
+    """A `Solver` that runs the step's reference solution."""
     assert step.solution
-    await box.call("put", folder=SOLUTION, data=step.solution.files)
-    line = with_shell(f"{SOLUTION}/{step.solution.name}")
-    await box.run(line, step.agent.seconds, env=dict(step.solution.env), user=step.agent.user)
+    await sandbox.call("put", folder=SOLUTION, data=step.solution.files)
+    command = script_command(f"{SOLUTION}/{step.solution.name}")
+    await sandbox.run(command, step.agent.seconds, env=dict(step.solution.env), user=step.agent.user)
 
 
-async def leave_alone(box: Sandbox, step: TaskStep) -> None:
-    """What the tests then give is earned by doing nothing."""
+async def do_nothing(sandbox: Sandbox, step: TaskStep) -> None:
+    """A `Solver` that leaves the sandbox untouched, to find out what the tests give for no work."""
 
 
-async def _prepare(box: Sandbox, step: TaskStep) -> None:
-    if not step.preparations:
+async def _set_up(sandbox: Sandbox, step: TaskStep) -> None:
+    if not step.setup:
         return
-    await box.confine(step.setup_egress)
-    for each in step.preparations:
-        if each.files:
-            await box.call("put", folder=box.folder, data=each.files)
-        for left in reversed(range(each.tries if each.command else 0)):
-            if not (failure := (await box.run(each.command, each.seconds)).failure):
-                break
-            if not left:
-                raise Declined(f"{each.what} {failure}")
-            await asyncio.sleep(each.pause)
-    await box.call("keep")
+    await sandbox.confine(step.setup_egress)
+    for action in step.setup:
+        if action.files:
+            await sandbox.call("put", folder=sandbox.folder, data=action.files)
+        if action.command:
+            await _run_setup_command(sandbox, action)
+    await sandbox.call("keep")  # Exempt the processes that the set-up has started from "sweep".
 
 
-async def _move(
-    box: Sandbox,
+async def _run_setup_command(sandbox: Sandbox, action: SetupAction) -> None:
+    """Runs the command until it succeeds. Raises `Declined` if its last try fails."""
+    for try_number in range(1, action.max_tries + 1):
+        result = await sandbox.run(action.command, action.seconds)
+        if not result.failure:
+            return
+        if try_number == action.max_tries:
+            raise Declined(f"{action.description} {result.failure}")
+        await asyncio.sleep(action.retry_seconds)
+
+
+async def _move_to_verifier_sandbox(
+    sandbox: Sandbox,
     step: TaskStep,
-    held: contextlib.AsyncExitStack,
-    lease: contextlib.AbstractAsyncContextManager[Sandbox],
+    leases: contextlib.AsyncExitStack,
+    new_lease: contextlib.AbstractAsyncContextManager[Sandbox],
 ) -> Sandbox:
-    """The first is given back before the second is asked for, or a full pool would wait for itself."""
-    folder, files = box.folder, await box.call("get", paths=list(step.carried or [box.folder]))
-    await held.aclose()
-    fresh = await held.enter_async_context(lease)
-    if not step.carried:
-        await fresh.call("clear", paths=[folder])
-    await fresh.call("put", folder="/", data=files)
-    return fresh
+    """Copies the solver's files to a new sandbox, and returns that.
 
-
-async def _verify(box: Sandbox, step: TaskStep) -> VerifierResult:
-    turn = step.verifier
-    await box.confine(turn.egress)
-    await box.call("clear", paths=[TESTS, VERDICTS])
-    await box.call("put", folder=TESTS, data=step.tests.files)
-    line = with_shell(f"{TESTS}/{step.tests.name}")
-    ran = await box.run(line, turn.seconds, VERIFIER_OUTPUT_BYTES, env=dict(turn.env), user=turn.user)
-    # The agent's code runs under the tests, and may be what hangs them or has them killed.
-    if ran.ended or ran.code == 128 + signal.SIGKILL:
-        return VerifierResult({"reward": 0.0}, f"The verifier {ran.failure}")
-    rewards = _in_output(ran) if step.verdict == "swebench" else await _in_files(box)
-    if not rewards:
-        wanted = "printed no results" if step.verdict == "swebench" else f"wrote no reward to {VERDICTS}"
-        raise Declined(f"the verifier {wanted}, and {ran.failure or 'ended with: ' + ran.output[-500:]}")
-    return VerifierResult(rewards, ran.output[-KEPT_CHARACTERS:])
-
-
-def _in_output(ran: CommandResult) -> dict[str, float]:
-    _, mark, results = ran.output.rpartition(SWEBENCH_MARK)
-    return {"reward": float("PASSED" in results and "FAILED" not in results)} if mark else {}
-
-
-async def _in_files(box: Sandbox) -> dict[str, float]:
-    for name in ("reward.json", "reward.txt"):
-        if (content := await box.call("read", path=f"{VERDICTS}/{name}", limit=2**16)) is None:
-            continue
-        with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
-            found = json.loads(content) if name.endswith("json") else {"reward": content}
-            rewards = {key[:100]: float(value) for key, value in found.items()}
-            if all(map(math.isfinite, rewards.values())):
-                return rewards
-        raise Declined(f"the verifier's {name} does not hold finite numbers: {content[:100]!r}")
-    return {}
+    The old sandbox is released before the new one is requested, because a full pool would otherwise deadlock.
+    """
+    folder = sandbox.folder
+    files = await sandbox.call("get", paths=list(step.verifier_paths or [folder]))
+    await leases.aclose()
+    new_sandbox = await leases.enter_async_context(new_lease)
+    if not step.verifier_paths:
+        await new_sandbox.call("clear", paths=[folder])
+    await new_sandbox.call("put", folder="/", data=files)
+    return new_sandbox

@@ -1,1 +1,1 @@
-"""Users' data files, from bytes to tasks."""
+"""The dataset environment: reads users' data files into tasks, and scores replies with reward functions."""

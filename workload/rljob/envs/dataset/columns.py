@@ -1,16 +1,24 @@
-"""Which columns hold the prompt and the answer, and how a row becomes chat messages."""
+"""Detects which columns of a dataset hold the prompt and the answer, and builds each row's chat messages."""
 
 import functools
-import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
-from rljob.envs.dataset.options import RULES
+from rljob.envs.dataset.row_values import (
+    BadRow,
+    find_column,
+    get_cell,
+    is_empty,
+    normalise_name,
+    parse_embedded_objects,
+    to_messages,
+)
+from rljob.envs.rules import RULES
 from rljob.rewards import cells
 from rljob.rewards.answers import as_text
 from rljob.rewards.options import OPTION_COLUMNS, Options
@@ -19,9 +27,10 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import DatasetSpec
 
-# In order of preference. ROLL has both `messages` and `prompt`, and only the first has its system message.
-PROMPTS = ("messages", "prompt", "question", "problem", "query")
-ANSWERS = (
+# The usual names of columns, in order of preference. ROLL's datasets have both `messages` and `prompt`, and only
+# `messages` includes the system message.
+PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "query")
+FIRST_RULES_ANSWER_COLUMNS = (
     "answer",
     "ground_truth",
     "reward_model.ground_truth",
@@ -30,16 +39,22 @@ ANSWERS = (
     "canonical_solution",
     "target",
     "label",
-    "answerKey",
-    "answers",
-    "golden_answers",
 )
-# LiveCodeBench, open-r1, CodeContests and MBPP.
-CODE_PROMPTS = ("question_content", "problem_statement", "description", "text")
-# If one of these differs from row to row and the prompt does not, the wrong column was taken.
-OTHER_PROMPTS = (*PROMPTS, "instruction", "input", "text", "task", "content", "problemstatement", "problemdescription")
+ANSWER_COLUMNS = (*FIRST_RULES_ANSWER_COLUMNS, "answerKey", "answers", "golden_answers")
+# The prompt columns of LiveCodeBench, open-r1, CodeContests and MBPP.
+CODE_PROMPT_COLUMNS = ("question_content", "problem_statement", "description", "text")
+# Normalised names. If one of these columns varies from row to row and the prompt does not, the wrong one was chosen.
+POSSIBLE_PROMPT_COLUMNS = (
+    *PROMPT_COLUMNS,
+    "instruction",
+    "input",
+    "text",
+    "task",
+    "content",
+    "problemstatement",
+    "problemdescription",
+)
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-_MEDIA = re.compile(r"(decoded)?(image|img|picture|video|audio)s?(\d+|(url|path|file|name|byte|data)s?|base64)?")
 TOOL_COLUMNS = ("tools", "functions")
 CONTEXT_COLUMNS = (
     "context",
@@ -52,19 +67,10 @@ CONTEXT_COLUMNS = (
     "input",
     "instruction",
 )
-
-
-class BadRow(Exception):
-    """The message reads on from the row's place."""
-
-
-@functools.lru_cache(maxsize=2**16)
-def fold(column: str) -> str:
-    return re.sub(r"[\s_\-\ufeff]+", "", column).lower()
-
-
-_KINDS = {
-    fold(name): kind
+# Matches the normalised name of a column of images, video or audio, such as images, image1, decodedimage or videourl.
+_MEDIA_COLUMN = re.compile(r"(decoded)?(image|img|picture|video|audio)s?(\d+|(url|path|file|name|byte|data)s?|base64)?")
+_KIND_BY_NAME = {
+    normalise_name(name): kind
     for kind, names in (
         ("system", SYSTEM_COLUMNS),
         ("tools", TOOL_COLUMNS),
@@ -74,7 +80,8 @@ _KINDS = {
     )
     for name in names
 }
-_WAYS_TO_SHOW = {
+# What the user is told when a column of this kind would not reach the model.
+_HINT_BY_KIND = {
     "system": "It is not text, or the prompt has another system message",
     "media": "Only text is supported",
     "tools": "Tools come from dataset.tools, as functions",
@@ -83,60 +90,70 @@ _WAYS_TO_SHOW = {
 }
 
 
-@functools.lru_cache(maxsize=2**16)
-def _kind_of(column: str) -> str | None:
-    """What a column's name says that it holds for the model."""
-    return "media" if _MEDIA.fullmatch(fold(column)) else _KINDS.get(fold(column))
-
-
-def names_to_expect(dataset: DatasetSpec) -> list[str]:
-    return [name for name in (dataset.prompt_column, dataset.answer_column, *PROMPTS, *ANSWERS) if name]
+def expected_columns(dataset: DatasetSpec) -> list[str]:
+    """Returns the names of the columns that a file is likely to have, by which a reader can find its header."""
+    return [name for name in (dataset.prompt_column, dataset.answer_column, *PROMPT_COLUMNS, *ANSWER_COLUMNS) if name]
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnMapping:
+    """How the columns of one file map to a task's messages and reference answer. Methods may raise `BadRow`."""
+
     dataset: DatasetSpec
-    prompt: str | None
-    answer: str | None
+    prompt_column: str | None
+    """None if the prompt comes from the template alone."""
+    answer_column: str | None
     template: jinja2.Template | None
-    seen: frozenset[str]
-    """The columns that the prompt or its template is made of."""
+    used_in_prompt: frozenset[str]
+    """The prompt's column, and every name that the template mentions."""
     field: str
+    """The dataset's path in the spec, for messages."""
     rules: int
 
     @classmethod
-    def recognise(cls, dataset: DatasetSpec, row: Json, field: str, rules: int = RULES) -> Self:
-        def choose(named: str | None, usual: Iterable[str], setting: str, needed: bool) -> str | None:
-            paths = (path for name in ([named] if named else usual) if (path := _path(row, name)))
-            if (found := next(paths, None)) or not (named or needed):
-                return found
-            problem = f"has no column {named!r}" if named else f"has no column that is known to hold the {setting}"
+    def detect(cls, dataset: DatasetSpec, row: Json, field: str, rules: int = RULES) -> Self:
+        """Creates the mapping from the spec and a file's first row."""
+
+        def choose(setting: str, configured: str | None, usual: Iterable[str], *, required: bool) -> str | None:
+            for name in [configured] if configured else usual:
+                if path := find_column(row, name):
+                    return path
+            if configured:
+                problem = f"has no column {configured!r}"
+            elif required:
+                problem = f"has no column that is known to hold the {setting}"
+            else:
+                return None
             raise BadRow(f"{problem}. Its columns are: {', '.join(row)}. Name one in {field}.{setting}Column")
 
-        prompts: tuple[str, ...] = PROMPTS
-        if dataset.runs_code and not dataset.prompt_template and rules > 1:
-            # LeetCodeDataset's `prompt` is the start of the program.
-            prompts = ("query",) if {"query", "prompt", "entry_point"} <= row.keys() else (*PROMPTS, *CODE_PROMPTS)
-        prompt = choose(dataset.prompt_column, prompts, "prompt", needed=not dataset.prompt_template)
-        answer = choose(dataset.answer_column, ANSWERS if rules > 1 else ANSWERS[:8], "answer", dataset.needs_answers)
-        template = _compile(dataset.prompt_template, field)
-        words = re.findall(r"\w+", " ".join(re.findall(r"(?s)\{[{%].*?[%}]\}", dataset.prompt_template or "")))
-        return cls(
-            dataset, prompt, answer, template, frozenset([*words, (prompt or "").partition(".")[0]]), field, rules
-        )
+        usual_prompts = _usual_prompt_columns(dataset, row, rules)
+        prompt_column = choose("prompt", dataset.prompt_column, usual_prompts, required=not dataset.prompt_template)
+        usual_answers = ANSWER_COLUMNS if rules > 1 else FIRST_RULES_ANSWER_COLUMNS
+        answer_column = choose("answer", dataset.answer_column, usual_answers, required=dataset.needs_answers)
+        template = _compile_template(dataset.prompt_template, field)
+        used_in_prompt = frozenset([*_names_in_template(dataset.prompt_template or ""), _top_level(prompt_column)])
+        return cls(dataset, prompt_column, answer_column, template, used_in_prompt, field, rules)
 
-    def is_conversation(self, row: Json) -> bool:
-        return self.prompt is not None and isinstance(_parsed(_cell(row, self.prompt)), list)
+    def is_conversational(self, row: Json) -> bool:
+        """Whether the row holds its prompt as a list of messages, and not as text."""
+        if self.prompt_column is None:
+            return False
+        return isinstance(parse_embedded_objects(get_cell(row, self.prompt_column)), list)
 
     def messages(self, row: Json) -> list[Json]:
-        messages = _as_messages(_cell(row, self.prompt), self.prompt) if self.prompt else [{"role": "user"}]
-        last = next(message for message in reversed(messages) if message["role"] == "user")
+        """Returns the row's prompt: any system message, the few-shot examples, and then the row's own messages."""
+        if self.prompt_column:
+            messages = to_messages(get_cell(row, self.prompt_column), self.prompt_column)
+        else:
+            messages = [{"role": "user"}]
+        last_user_message = next(message for message in reversed(messages) if message["role"] == "user")
         if self.template:
-            last["content"] = _fill(self.template, row | ({"prompt": last["content"]} if self.prompt else {}))
+            prompt_variable = {"prompt": last_user_message["content"]} if self.prompt_column else {}
+            last_user_message["content"] = _render_template(self.template, row | prompt_variable)
         system = messages[:1] if messages[0]["role"] == "system" else []
-        own = messages[len(system) :]
+        row_messages = messages[len(system) :]
         if self.rules > 1:
-            system = self._with_other_columns(row, system, last)
+            system = self._merge_extra_columns(row, system, last_user_message)
         if not system and self.dataset.system_prompt:
             system = [{"role": "system", "content": self.dataset.system_prompt}]
         examples = [
@@ -144,52 +161,69 @@ class Columns:
             for example in self.dataset.examples
             for role, content in (("user", example.prompt), ("assistant", example.reply))
         ]
-        return [*system, *examples, *own]
+        return [*system, *examples, *row_messages]
 
-    def unseen(self, row: Json, messages: Sequence[Json]) -> list[str]:
-        """The columns, apart from the answer's, of which the model sees nothing."""
-        shown = "\n".join(message["content"] for message in messages)
-        used = {*self.seen, (self.answer or "").partition(".")[0], *(OPTION_COLUMNS if self._lists_options else ())}
-        return [
-            name
-            for name, value in row.items()
-            if name not in used and not (len(str(value)) > 8 and as_text(value) in shown)
-        ]
+    def with_answer(self, row: Json) -> Json:
+        """Returns the row with its reference answer also under the key `answer`, whatever that column is called."""
+        if self.answer_column is None:
+            return row
+        answer = get_cell(row, self.answer_column)
+        if is_empty(answer) and self.dataset.needs_answers:
+            raise BadRow(f"has nothing in the column {self.answer_column!r}. Fill it in, or remove the row")
+        return {**row, "answer": answer}
+
+    def unseen_columns(self, row: Json, messages: Sequence[Json]) -> list[str]:
+        """Returns the columns, other than the answer's, whose content is not in `messages`."""
+        prompt = "\n".join(message["content"] for message in messages)
+        used = {*self.used_in_prompt, _top_level(self.answer_column)}
+        if self._appends_options:
+            used.update(OPTION_COLUMNS)
+
+        def is_in_prompt(value: object) -> bool:
+            return len(str(value)) > 8 and as_text(value) in prompt  # A shorter value may be there by chance.
+
+        return [name for name, value in row.items() if name not in used and not is_in_prompt(value)]
 
     @property
-    def _lists_options(self) -> bool:
+    def _appends_options(self) -> bool:
+        """Whether the options of a multiple-choice question are added to a prompt that does not list them."""
         is_ignored = not set(OPTION_COLUMNS).isdisjoint(self.dataset.ignore_columns or ())
         return not (self.template or is_ignored) and any(reward.name == "choice" for reward in self.dataset.rewards)
 
-    def _with_other_columns(self, row: Json, system: list[Json], last: Json) -> list[Json]:
-        """Adds to the `last` user's message what else the model is meant to see, and returns the system message."""
+    def _merge_extra_columns(self, row: Json, system: list[Json], user_message: Json) -> list[Json]:
+        """Adds the other columns that are meant for the model to the prompt, and refuses any that would be dropped.
+
+        Starter code and options are appended to `user_message` in place. Returns the system message, as a list of at
+        most one.
+        """
+        handled = (*self.used_in_prompt, self.answer_column, *(self.dataset.ignore_columns or ()))
         for name, value in row.items():
-            kind = _kind_of(name)
-            is_settled = name in (*self.seen, self.answer, *(self.dataset.ignore_columns or ()))
-            if not kind or is_settled or _is_empty(cells.parsed(value)):
+            kind = _column_kind(name)
+            if not kind or name in handled or is_empty(cells.parsed(value)):
                 continue
             text = as_text(value)
             if kind == "system" and isinstance(value, str) and (not system or system[0]["content"].strip() == text):
                 system = system or [{"role": "system", "content": value}]
             elif kind == "starter code":
-                if self.dataset.runs_code and not self.template and text not in last["content"]:
-                    last["content"] += f"\n\n```python\n{text}\n```"
-            elif not self._is_accounted_for(kind, name, row, "\n".join(each["content"] for each in (*system, last))):
+                if self.dataset.runs_code and not self.template and text not in user_message["content"]:
+                    user_message["content"] += f"\n\n```python\n{text}\n```"
+            elif not self._is_shown_or_withheld(kind, name, row, [*system, user_message]):
                 raise BadRow(
-                    f"has the column {name!r}, which the model would not see. {_WAYS_TO_SHOW[kind]}. "
+                    f"has the column {name!r}, which the model would not see. {_HINT_BY_KIND[kind]}. "
                     f"To train without it, list it in {self.field}.ignoreColumns"
                 )
-        options = Options.of(row) if self._lists_options else None
-        if options and options.texts and not options.are_listed_in(last["content"]):
-            last["content"] += f"\n\n{options.listing()}"
+        options = Options.of(row) if self._appends_options else None
+        if options and options.texts and not options.are_listed_in(user_message["content"]):
+            user_message["content"] += f"\n\n{options.listing()}"
         return system
 
-    def _is_accounted_for(self, kind: str, name: str, row: Json, prompt: str) -> bool:
-        """Whether the model sees a column's text anyway, or a template or a reward shows that it is not meant to."""
+    def _is_shown_or_withheld(self, kind: str, name: str, row: Json, messages: Sequence[Json]) -> bool:
+        """Whether the model sees a column anyway, or a template or a reward implies that it is withheld on purpose."""
+        prompt = "\n".join(message["content"] for message in messages)
         if kind not in ("context", "options"):
             return False
         if kind == "options" and (
-            self._lists_options
+            self._appends_options
             or all(text in prompt for text in Options.of(row).texts)
             or Options.of(row).are_listed_in(prompt)
         ):
@@ -199,17 +233,34 @@ class Columns:
         )
         return bool(self.template) or is_for_a_reward or as_text(row[name]) in prompt
 
-    def with_answer(self, row: Json) -> Json:
-        """Every column, and the reference answer as `answer`, whatever its column is called."""
-        if self.answer is None:
-            return row
-        answer = _cell(row, self.answer)
-        if _is_empty(answer) and self.dataset.needs_answers:
-            raise BadRow(f"has nothing in the column {self.answer!r}. Fill it in, or remove the row")
-        return {**row, "answer": answer}
+
+def _usual_prompt_columns(dataset: DatasetSpec, row: Json, rules: int) -> tuple[str, ...]:
+    if not dataset.runs_code or dataset.prompt_template or rules <= 1:
+        return PROMPT_COLUMNS
+    if {"query", "prompt", "entry_point"} <= row.keys():
+        return ("query",)  # This is LeetCodeDataset, whose `prompt` is the start of the program.
+    return (*PROMPT_COLUMNS, *CODE_PROMPT_COLUMNS)
 
 
-def _compile(template: str | None, field: str) -> jinja2.Template | None:
+@functools.lru_cache(maxsize=2**16)
+def _column_kind(column: str) -> str | None:
+    """Returns the kind of model input that a column's name suggests, such as "context", or None for other columns."""
+    name = normalise_name(column)
+    return "media" if _MEDIA_COLUMN.fullmatch(name) else _KIND_BY_NAME.get(name)
+
+
+def _top_level(path: str | None) -> str:
+    """Returns the column that a dotted path starts in."""
+    return (path or "").partition(".")[0]
+
+
+def _names_in_template(template: str) -> list[str]:
+    """Returns every word inside the template's {{ ... }} and {% ... %} tags."""
+    tags = re.findall(r"(?s)\{[{%].*?[%}]\}", template)
+    return re.findall(r"\w+", " ".join(tags))
+
+
+def _compile_template(template: str | None, field: str) -> jinja2.Template | None:
     if template is None:
         return None
     if "{{" not in template:
@@ -220,65 +271,10 @@ def _compile(template: str | None, field: str) -> jinja2.Template | None:
         raise Refusal(Reason.INVALID_SPEC, f"{field}.promptTemplate, line {error.lineno}: {error.message}") from None
 
 
-def _fill(template: jinja2.Template, row: Json) -> str:
+def _render_template(template: jinja2.Template, row: Json) -> str:
+    """Renders the template with each column that is not None as a variable, and with all of those in `row`."""
     present = {column: value for column, value in row.items() if value is not None}
     try:
         return template.render(present | {"row": present})
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         raise BadRow(f"does not fit promptTemplate: {error}. Its columns are: {', '.join(present)}") from None
-
-
-def _path(row: Json, name: str) -> str | None:
-    """The column as the file spells it. A dot reaches into a column that holds an object."""
-    if name in row:
-        return name
-    spellings = {fold(column): column for column in row}
-    if found := spellings.get(fold(name)):
-        return found
-    outer, _, inner = name.partition(".")
-    if (found := spellings.get(fold(outer))) and isinstance(nested := _parsed(row[found]), dict):
-        return f"{found}.{rest}" if (rest := _path(nested, inner)) else None
-    return None
-
-
-def _cell(row: Json, path: str) -> Any:
-    if path in row:
-        return row[path]
-    outer, _, inner = path.partition(".")
-    nested = _parsed(row.get(outer))
-    return _cell(nested, inner) if isinstance(nested, dict) else None
-
-
-def _parsed(value: Any) -> Any:
-    """CSV, and ROLL's files, hold objects as text."""
-    return cells.parsed(value) if isinstance(value, str) and re.match(r"\s*(\[\s*)?\{", value) else value
-
-
-def _is_empty(value: Any) -> bool:
-    return value in (None, [], {}) or (isinstance(value, float) and math.isnan(value)) or not as_text(value)
-
-
-def _as_messages(value: Any, column: str) -> list[Json]:
-    if _is_empty(value):
-        raise BadRow(f"has nothing in the column {column!r}. Fill it in, or remove the row")
-    parsed = _parsed(value)
-    if not (isinstance(parsed, list) and all(isinstance(each, dict) and "role" in each for each in parsed)):
-        if isinstance(value, list | dict) or re.match(r"\[\{'(role|content)': ", str(value)):
-            raise BadRow(f"has neither text nor a list of messages with role and content in the column {column!r}")
-        return [{"role": "user", "content": value if isinstance(value, str) else as_text(value)}]
-    messages = [_message(each, column) for each in parsed]
-    # Data for supervised training ends with the reply, which the policy must not see.
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not any(message["role"] == "user" for message in messages):
-        raise BadRow(f"has no user's message in the column {column!r}")
-    return messages
-
-
-def _message(message: Json, column: str) -> Json:
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(part.get("text") or "" for part in content)
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise BadRow(f"has a message in the column {column!r} whose content is not text")
-    return {key: value for key, value in message.items() if value is not None} | {"content": content or ""}

@@ -22,12 +22,14 @@ from rljob_api.base import Json, seconds
 from rljob_api.reasons import Reason
 from rljob_api.spec import DatasetSpec, EnvironmentSpec
 
-# A longer reference is taken for a worked solution, which a reply need not repeat.
+# A longer reference is assumed to be a worked solution, which a reply need not repeat.
 MAX_SHORT_ANSWER_CHARACTERS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetCheck(EnvironmentCheck):
+    """The result of a dataset environment's check."""
+
     rewards: RewardCheck
     """What the rewards gave to the reference answer, and to replies that must fail."""
 

@@ -1,4 +1,4 @@
-"""Reads an environment's files into training tasks and held-out ones."""
+"""Reads a dataset's files into training and held-out tasks."""
 
 import hashlib
 import json
@@ -11,10 +11,11 @@ import numpy as np
 from rljob import seeds
 from rljob.envs import splitting
 from rljob.envs.dataset import sources
-from rljob.envs.dataset.columns import BadRow, Columns, names_to_expect
+from rljob.envs.dataset.columns import ColumnMapping, expected_columns
 from rljob.envs.dataset.options import ReadOptions
 from rljob.envs.dataset.row_checks import RowChecks
-from rljob.envs.splitting import MEASURED_PROMPTS, LoadContext, Table
+from rljob.envs.dataset.row_values import BadRow
+from rljob.envs.splitting import MEASURED_PROMPTS, LoadContext, TaskTable
 from rljob.envs.tasks import DiskTaskList, Task, TaskSplits
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -22,87 +23,121 @@ from rljob_api.spec import DatasetSpec, EnvironmentSpec
 
 
 def load(environment: EnvironmentSpec, dataset: DatasetSpec, field: str, context: LoadContext) -> TaskSplits:
-    found = sources.find(dataset.path, dataset.subset, f"{field}.path", context.resolve, context.rules)
+    """Reads and splits a dataset. `field` is the dataset's path in the spec, for messages.
+
+    Held-out tasks come from `evalPath`, or else from the validation or test files under `path`. If there are no such
+    separate files, they are taken from the main ones.
+    """
+    files = sources.find(dataset.path, dataset.subset, f"{field}.path", context.resolve, context.rules)
     if context.trains:
-        found.require_trainable(dataset.path, f"{field}.path")
-    own, apart = (found.main, found.held_out) if found.main else (found.held_out, ())
-    options = apart_options = ReadOptions(dataset.encoding, None if found.is_folder else dataset.subset, context.rules)
+        files.require_trainable(dataset.path, f"{field}.path")
+    main_files = files.main or files.held_out
+    separate_files = files.held_out if files.main else ()
+    main_options = ReadOptions(dataset.encoding, None if files.is_folder else dataset.subset, context.rules)
+    separate_options = main_options
     if dataset.eval_path:
         subset = dataset.subset if dataset.eval_path == dataset.path else None
-        named = sources.find(dataset.eval_path, subset, f"{field}.evalPath", context.resolve, context.rules)
-        apart = (named.held_out or named.main) if named.is_folder else named.everything
-        apart_options = replace(options, sheet=None if named.is_folder else subset)
-    if context.shared_limit is not None and not apart:
+        eval_files = sources.find(dataset.eval_path, subset, f"{field}.evalPath", context.resolve, context.rules)
+        separate_files = (eval_files.held_out or eval_files.main) if eval_files.is_folder else eval_files.all_files
+        separate_options = replace(main_options, sheet=None if eval_files.is_folder else subset)
+    if context.shared_limit is not None and not separate_files:
         context.notice(f"{environment.name} has another environment's training tasks, so only some are evaluated.")
         context = replace(context, held_out_limit=context.shared_limit)
-    if environment.weight == 0 and context.rules > 1 and apart:  # A benchmark has only held-out tasks.
-        own = apart if dataset.eval_path or found.is_folder else found.everything
-        options, apart = apart_options, ()
-    elif environment.weight == 0 and not found.is_folder:
-        own = found.everything
-    main = _read(environment.name, dataset, own, options, field, context)
-    other = _read(environment.name, dataset, apart, apart_options, field, context) if apart else None
-    trained = own if environment.weight else ()
-    held_out = apart or own
-    files = {"train": trained, "heldOut": held_out if context.held_out_limit else ()}
-    used = {source.location for source in (*trained, *held_out)}
-    files["ignored"] = [source for source in found.everything if source.location not in used]
-    names = {use: [source.name for source in listed] for use, listed in files.items()}
-    return replace(splitting.split(environment, main, other, context), files=names)
+
+    is_benchmark = environment.weight == 0  # It is only evaluated, so its held-out data is its main data.
+    if is_benchmark and context.rules > 1 and separate_files:
+        main_files = separate_files if dataset.eval_path or files.is_folder else files.all_files
+        main_options = separate_options
+        separate_files = ()
+    elif is_benchmark and not files.is_folder:
+        main_files = files.all_files
+
+    main = _read_table(environment.name, dataset, main_files, main_options, field, context)
+    separate = None
+    if separate_files:
+        separate = _read_table(environment.name, dataset, separate_files, separate_options, field, context)
+
+    train_files = () if is_benchmark else main_files
+    held_out_files = separate_files or main_files
+    used = {file.location for file in (*train_files, *held_out_files)}
+    file_names = {
+        "train": [file.name for file in train_files],
+        "heldOut": [file.name for file in held_out_files] if context.held_out_limit else [],
+        "ignored": [file.name for file in files.all_files if file.location not in used],
+    }
+    return replace(splitting.split(environment, main, separate, context), files=file_names)
 
 
-def _read(
-    name: str,
+def _read_table(
+    environment: str,
     dataset: DatasetSpec,
     files: Sequence[sources.DataFile],
     options: ReadOptions,
     field: str,
     context: LoadContext,
-) -> Table:
-    tasks, digest, lengths, prompts = DiskTaskList(name), hashlib.sha256(), array("i"), array("q")
+) -> TaskTable:
+    """Turns every row of `files` into a task, and checks, measures and hashes it."""
+    tasks = DiskTaskList(environment)
+    digest = hashlib.sha256()
+    lengths = array("i")
+    hashes = array("q")
     checks = RowChecks(dataset, field, context.notice) if context.rules > 1 else None
     unscorable: list[int] = []
-    unseen: list[str] = []
-    for source in files:
+    unseen_columns: list[str] = []
+    for file in files:
         columns = None
-        for number, row in enumerate(source.rows(names_to_expect(dataset), context.notice, options), 1):
-            place = f"{source.name}, row {number}"
+        for number, row in enumerate(file.rows(expected_columns(dataset), context.notice, options), 1):
+            task_id = f"{file.name}, row {number}"
             try:
-                columns = columns or Columns.recognise(dataset, row, field, context.rules)
-                task = Task(name, place, columns.messages(row), columns.with_answer(row), columns.is_conversation(row))
-                lengths.append(length_of(task, context, exact=len(tasks) < MEASURED_PROMPTS))
-                if checks and not checks.can_score(task, row, columns):
+                columns = columns or ColumnMapping.detect(dataset, row, field, context.rules)
+                messages = columns.messages(row)
+                task = Task(environment, task_id, messages, columns.with_answer(row), columns.is_conversational(row))
+                lengths.append(prompt_length(task, context, exact=len(tasks) < MEASURED_PROMPTS))
+                if checks and not checks.check_row(task, row, columns):
                     unscorable.append(len(tasks))
             except BadRow as error:
-                raise Refusal(Reason.INVALID_DATA, f"{place} {error}.") from None
+                raise Refusal(Reason.INVALID_DATA, f"{task_id} {error}.") from None
             if not tasks:
-                unseen = columns.unseen(row, task.messages)
+                unseen_columns = columns.unseen_columns(row, task.messages)
             tasks.append(task)
-            own = [each for each in task.messages if each["role"] != "system"][2 * len(dataset.examples) :]
-            prompts.append(seeds.derive(*(" ".join(message["content"].split()) for message in own)))
-            prompts.append(seeds.derive(content := json.dumps(row, sort_keys=True)))
-            digest.update(content.encode())
-    path = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+            hashes.append(_prompt_hash(task, dataset))
+            row_json = json.dumps(row, sort_keys=True)
+            hashes.append(seeds.derive(row_json))
+            digest.update(row_json.encode())
+    description = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
     if not tasks:
-        raise Refusal(Reason.INVALID_DATA, f"{files[0].field}: there are no rows in {path}.")
+        raise Refusal(Reason.INVALID_DATA, f"{files[0].field}: there are no rows in {description}.")
     if checks:
         checks.finish(len(tasks))
-    table = splitting.table_of(tasks, lengths, prompts, digest.hexdigest(), path, context)
-    return replace(table, usable=np.setdiff1d(table.usable, np.asarray(unscorable, np.intp)), unseen_columns=unseen)
+    table = splitting.build_table(tasks, lengths, hashes, digest.hexdigest(), description, context)
+    usable = np.setdiff1d(table.usable, np.asarray(unscorable, np.intp))
+    return replace(table, usable=usable, unseen_columns=unseen_columns)
 
 
-def length_of(task: Task, context: LoadContext, exact: bool) -> int:
+def _prompt_hash(task: Task, dataset: DatasetSpec) -> int:
+    """Hashes a task's prompt, ignoring system messages, few-shot examples and differences in whitespace."""
+    without_system = [message for message in task.messages if message["role"] != "system"]
+    without_examples = without_system[2 * len(dataset.examples) :]
+    return seeds.derive(*(" ".join(message["content"].split()) for message in without_examples))
+
+
+def prompt_length(task: Task, context: LoadContext, *, exact: bool) -> int:
+    """Returns the length of the task's prompt in tokens, including the schemas of tools.
+
+    Without `exact`, an upper bound is returned for a prompt that clearly fits. The length of a prompt that is far too
+    long is always estimated.
+    """
     try:
         text = context.chat.render(task.messages)
-        size = len(text.encode())
+        byte_count = len(text.encode())
     except Refusal as error:
         raise BadRow(f"cannot be shown to the model. {error}") from None
     except UnicodeEncodeError as error:
         raise BadRow(f"has half of a character, {error.object[error.start]!r}, in its prompt. Remove it") from None
-    # A token holds at least one byte, so a short text cannot be too long, and tokenising is most of the work here.
-    bound = size + 1 + context.tool_tokens
-    if not exact and bound <= context.max_prompt_tokens:
-        return bound
-    # Of a text that is far too long, only the start is counted, and the rest is estimated from it.
-    start = context.chat.start_beyond(text, context.max_prompt_tokens)
-    return len(context.chat.encode(start)) * len(text) // max(len(start), 1) + context.tool_tokens
+    # Tokenising takes most of the time of loading. A token holds at least one byte, so a short text cannot be too long.
+    upper_bound = byte_count + 1 + context.tool_tokens
+    if not exact and upper_bound <= context.max_prompt_tokens:
+        return upper_bound
+    # If the text is far too long, only a prefix is tokenised, and the count is extrapolated from it.
+    prefix = context.chat.start_beyond(text, context.max_prompt_tokens)
+    return len(context.chat.encode(prefix)) * len(text) // max(len(prefix), 1) + context.tool_tokens

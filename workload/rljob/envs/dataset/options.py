@@ -1,24 +1,26 @@
-"""How a data set's files are read."""
+"""Settings and limits that the readers of all file formats share."""
 
 from dataclasses import dataclass
 
+from rljob.envs.rules import RULES
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
-# A run records the edition that it started with, and keeps the tasks that it had under it.
-# Edition 1 trained on more files, dropped columns such as `system`, and refused fewer rows.
-RULES = 2
 MAX_ROW_SIZE = 256 * 2**20
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """Options for reading one data file."""
+
     encoding: str | None = None
+    """The encoding of a text file, or None to detect it."""
     sheet: str | None = None
+    """The sheet of a workbook, or None to choose it automatically."""
     rules: int = RULES
 
 
-def row_too_large(place: str) -> Refusal:
+def row_too_large(location: str) -> Refusal:
     return Refusal(
-        Reason.INVALID_DATA, f"{place}: one row is over 256 MiB. If that is the whole table, save it as JSONL."
+        Reason.INVALID_DATA, f"{location}: one row is over 256 MiB. If that is the whole table, save it as JSONL."
     )

@@ -1,4 +1,4 @@
-"""Calls a reward function inside its own process."""
+"""Calls a reward function. This module runs in the child process that has imported the function."""
 
 import inspect
 import math
@@ -10,76 +10,91 @@ from rljob.envs.dataset import reward_inspection
 from rljob.usercode import config_check
 from rljob.usercode.process import Misuse, finish
 
-OFFERED = ("completion", "row", "messages", "stop_reason", "stop_string", "completion_ids", "log_metric")
-MOST_LOGGED = 1000
+# The arguments that a function which scores one reply may declare.
+REWARD_ARGUMENTS = ("completion", "row", "messages", "stop_reason", "stop_string", "completion_ids", "log_metric")
+MAX_LOGGED_METRICS = 1000
 
 
 class MissingColumn(KeyError):
+    """Raised when a reward reads a column that the row does not have. The class's name is the error's `kind`."""
+
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 class DatasetRow(dict[str, Any]):
+    """The `row` argument of a reward function. The error for a missing key lists the columns that exist."""
+
     def __missing__(self, key: str) -> Any:
         raise MissingColumn(f"the row has no column {key!r}, only {', '.join(self)}")
 
 
-class Logged(list[tuple[str, float]]):
-    """What one call gave to `log_metric`."""
+class LoggedMetrics(list[tuple[str, float]]):
+    """The names and values that one call of a reward function passed to `log_metric`."""
 
     def add(self, name: str, value: float) -> None:
-        if math.isfinite(value) and len(self) < MOST_LOGGED:
+        if math.isfinite(value) and len(self) < MAX_LOGGED_METRICS:
             self.append((str(name)[:200], float(value)))
 
 
 class RewardAdapter:
+    """Passes a reward function the arguments that it declares, and validates its result.
+
+    `RewardFunction` calls the public methods by name, from the parent process.
+    """
+
     def __init__(self, function: Callable[..., Any], config: dict[str, Any], batch: bool) -> None:
         if not callable(function) or inspect.isclass(function):
             raise Misuse("is not a function")
         self._function = function
         self._parameters = inspect.signature(function).parameters
-        self._takes_anything = config_check.takes_anything(function)
-        # Which columns a batch function may ask for is known only with the rows.
-        self._config = config_check.keywords(function, config, self._parameters if batch else OFFERED)
+        self._takes_any_keyword = config_check.takes_anything(function)
+        # Any parameter of a batch function may name a column, and that can be checked only once there is a row.
+        self._config = config_check.keywords(function, config, self._parameters if batch else REWARD_ARGUMENTS)
 
-    def check(self) -> reward_inspection.Sight:
-        """Getting this far shows that the function can be imported and called."""
-        return reward_inspection.sight_of(self._function, self._config)
+    def check(self) -> reward_inspection.RewardInputs:
+        """Returns what the function reads. That the adapter exists already shows that the function can be imported."""
+        return reward_inspection.infer_inputs(self._function, self._config)
 
-    def score(self, **offered: Any) -> tuple[list[float | None], Logged]:
-        logged = Logged()
-        score = self._call(offered | {"row": DatasetRow(offered["row"]), "log_metric": logged.add})
-        return [as_score(score, may_be_none=True)], logged
+    def score(self, **arguments: Any) -> tuple[list[float | None], LoggedMetrics]:
+        """Scores one reply. Returns a list of that one score, and the logged metrics."""
+        metrics = LoggedMetrics()
+        score = self._call(arguments | {"row": DatasetRow(arguments["row"]), "log_metric": metrics.add})
+        return [as_score(score, may_be_none=True)], metrics
 
     def score_batch(
         self, row: dict[str, Any], state: dict[str, int], **lists: list[Any]
-    ) -> tuple[list[float | None], Logged]:
-        """As TRL's GRPOTrainer calls a reward: lists of prompts, completions and each column."""
+    ) -> tuple[list[float | None], LoggedMetrics]:
+        """Scores a group as TRL's GRPOTrainer does, passing lists of the prompts, the completions and each column."""
         count = len(lists["completions"])
-        logged = Logged()
+        metrics = LoggedMetrics()
         columns = {name: [value] * count for name, value in row.items() if name not in ("prompt", "completion")}
-        offered = {
+        arguments = {
             **columns,
             **lists,
             "trainer_state": SimpleNamespace(**state),
-            "log_extra": _ignore,
-            "log_metric": logged.add,
+            "log_extra": _ignore_log_extra,
+            "log_metric": metrics.add,
         }
-        for name, each in self._parameters.items():
-            is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            if is_named and each.default is each.empty and name not in offered | self._config:
+        for name, parameter in self._parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            is_required = not is_variadic and parameter.default is parameter.empty
+            if is_required and name not in arguments | self._config:
                 raise MissingColumn(f"it takes {name}, and the row has only the columns {', '.join(row)}")
-        scores = self._call(offered)
+        scores = self._call(arguments)
         if not hasattr(scores, "__len__") or len(scores) != count:
             raise Misuse(f"returned {scores!r:.80}, not a list of {count} scores")
-        return [as_score(each, may_be_none=True) for each in scores], logged
+        return [as_score(score, may_be_none=True) for score in scores], metrics
 
-    def _call(self, offered: dict[str, Any]) -> Any:
-        wanted = {name: value for name, value in offered.items() if self._takes_anything or name in self._parameters}
-        return finish(self._function(**wanted | self._config))
+    def _call(self, available: dict[str, Any]) -> Any:
+        accepted = {
+            name: value for name, value in available.items() if self._takes_any_keyword or name in self._parameters
+        }
+        return finish(self._function(**accepted | self._config))
 
 
 def as_score(value: Any, may_be_none: bool = False) -> float | None:
+    """Converts a reward that user code returned to a float. Raises `Misuse` if it is not a finite number."""
     if value is None and may_be_none:
         return None
     if not hasattr(value, "__float__") or not math.isfinite(value):
@@ -87,5 +102,5 @@ def as_score(value: Any, may_be_none: bool = False) -> float | None:
     return float(value)
 
 
-def _ignore(*_: object, **__: object) -> None:
-    """TRL's functions may add columns to its table of completions."""
+def _ignore_log_extra(*_: object, **__: object) -> None:
+    """Stands in for TRL's `log_extra`, which adds columns to a table of completions that RLJob does not have."""

@@ -1,4 +1,4 @@
-"""Decides from their trials whether a data set's rewards are fit to train on."""
+"""Decides from the results of `reward_probes` whether a dataset's rewards are fit to train on."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from rljob.envs.dataset import reward_probes
 from rljob.envs.dataset.reward_probes import (
     DESCRIPTIONS,
     EMPTY,
+    LONG_PROSE,
     OTHER_ANSWER,
     PROMPT,
     PROSE,
-    RAMBLE,
     REFERENCE,
-    WRONG,
+    WRONG_KINDS,
     RewardProbe,
 )
-from rljob.envs.dataset.scoring import RewardFunction, Scorer, UnitTests
+from rljob.envs.dataset.scoring import RewardFunction, Scorer, UnitTestReward
 from rljob.envs.errors import UNAVOIDABLE_ERRORS, EnvironmentLocation
 from rljob.envs.tasks import TaskSplits
 from rljob.models.chat import Chat
@@ -26,132 +26,154 @@ from rljob_api.reasons import Reason
 
 @dataclass(frozen=True)
 class RewardCheck:
-    """The trials of one environment's rewards."""
+    """The probes of one environment's rewards, and the conclusions from them."""
 
     scorer: Scorer
     trials: list[RewardProbe]
-    place: EnvironmentLocation
+    location: EnvironmentLocation
 
     def of_kind(self, kind: str) -> list[RewardProbe]:
-        return [trial for trial in self.trials if trial.kind == kind]
+        """Returns the probes with one kind of reply, such as `EMPTY`."""
+        return [probe for probe in self.trials if probe.kind == kind]
 
     @property
     def only_shapes(self) -> bool:
-        """Whether a lone reward pays for a reply's form or length, and not for a right answer."""
-        sight = self.scorer.functions[0].sight
-        if not self.scorer.dataset.success_is_assumed or sight == "answer" or self._checks_answer:
+        """Whether the only reward, which was assumed to decide success, pays for form or length and not correctness."""
+        inputs = self.scorer.functions[0].inputs
+        if not self.scorer.dataset.success_is_assumed or inputs == "answer" or self._distinguishes_answers:
             return False
-        passes_empty = any(trial.scored.success for trial in self.of_kind(EMPTY))
-        if passes_empty and len({trial.scored.reward for trial in self.trials}) == 1:
-            return False  # It pays for nothing at all.
-        return sight == "reply" or passes_empty or self._all_succeed(OTHER_ANSWER) or self._all_succeed(PROSE)
+        empty_succeeds = any(probe.scored.success for probe in self.of_kind(EMPTY))
+        if empty_succeeds and len({probe.scored.reward for probe in self.trials}) == 1:
+            return False  # The reward is constant, so it does not pay for form either.
+        return inputs == "reply" or empty_succeeds or self._all_succeed(OTHER_ANSWER) or self._all_succeed(PROSE)
 
-    def report(self, notice: Callable[[str], None], resumes: bool) -> None:
-        """Raises what makes the job unfit to run. A run that `resumes` cannot change its rewards, and is only told."""
+    def report(self, notice: Callable[[str], None], already_accepted: bool) -> None:
+        """Raises a `Failure` if the rewards are unfit to train on, and gives a notice for whatever is suspicious.
+
+        A run that has `already_accepted` these rewards cannot change them, so it only gets a notice about a loophole.
+        """
         for index, function in enumerate(self.scorer.functions):
-            if failure := self._cannot_work(index, function):
+            if failure := self._failure_if_broken(index, function):
                 raise failure
-        problems = [*self._escapes(), *self._abstentions(), *self._free_successes()]
-        if problems and not resumes:
-            raise self.place.refusal(Reason.INVALID_REWARD, problems[0])
-        for doubt in (*problems[:1], *self._doubts()):
-            notice(self.place.refusal(Reason.INVALID_REWARD, doubt).message)
+        loopholes = [*self._fault_loopholes(), *self._none_loopholes(), *self._empty_reply_loopholes()]
+        if loopholes and not already_accepted:
+            raise self.location.refusal(Reason.INVALID_REWARD, loopholes[0])
+        for warning in (*loopholes[:1], *self._warnings()):
+            notice(self.location.refusal(Reason.INVALID_REWARD, warning).message)
 
     @property
-    def _checks_answer(self) -> bool:
-        others = [trial.scored.success for trial in self.of_kind(OTHER_ANSWER)]
-        return self._all_succeed(REFERENCE) and bool(others) and 2 * sum(map(bool, others)) < len(others)
+    def _distinguishes_answers(self) -> bool:
+        """Whether every reference answer succeeds, and most answers to other tasks fail."""
+        others = self.of_kind(OTHER_ANSWER)
+        successes = [probe for probe in others if probe.scored.success]
+        return self._all_succeed(REFERENCE) and 2 * len(successes) < len(others)
 
     def _all_succeed(self, kind: str) -> bool:
-        return bool(trials := self.of_kind(kind)) and all(trial.scored.success for trial in trials)
+        probes = self.of_kind(kind)
+        return bool(probes) and all(probe.scored.success for probe in probes)
 
-    def _cannot_work(self, index: int, function: RewardFunction | UnitTests) -> Failure | None:
-        """The failure of a reward that scored no reply at all, for a cause that no reply has."""
-        errors = [trial.results[index].error for trial in self.trials]
-        if not (first := errors[0]) or not all(errors):
+    def _failure_if_broken(self, index: int, function: RewardFunction | UnitTestReward) -> Failure | None:
+        """Returns a failure if the reward at `index` failed on every probe, for a cause that is not in the replies."""
+        errors = [probe.results[index].error for probe in self.trials]
+        first_error = errors[0]
+        if not first_error or not all(errors):
             return None
-        if isinstance(function, UnitTests) and first.kind not in UNAVOIDABLE_ERRORS:
-            return self.place.sandbox_failure(Fault(Reason(first.kind), f"reward {function.label} {first}"))
-        if function.settings.name or all(error and error.kind in UNAVOIDABLE_ERRORS for error in errors):
-            return self.place.refusal(
-                Reason.INVALID_REWARD, f"reward {function.label}, tried on {self.trials[0].task.id}, {first}"
+        if isinstance(function, UnitTestReward) and first_error.kind not in UNAVOIDABLE_ERRORS:
+            fault = Fault(Reason(first_error.kind), f"reward {function.label} {first_error}")
+            return self.location.sandbox_failure(fault)
+        is_built_in = bool(function.settings.name)
+        if is_built_in or all(error and error.kind in UNAVOIDABLE_ERRORS for error in errors):
+            return self.location.refusal(
+                Reason.INVALID_REWARD, f"reward {function.label}, called on {self.trials[0].task.id}, {first_error}"
             )
         return None
 
-    def _escapes(self) -> Iterator[str]:
-        """Faults that the reply causes. A task that faults whatever the reply is gives none of them an advantage."""
-        scorable = self._scorable
-        for trial in self.trials:
-            is_by_reply = trial.task.id in scorable or not scorable
-            if trial.kind in WRONG and trial.scored.error and not trial.scored.lost and is_by_reply:
-                or_on_error = ", or give the reward onError" if any(result.error for result in trial.results) else ""
+    def _fault_loopholes(self) -> Iterator[str]:
+        """Describes the wrong replies that cause a fault, and so avoid a low score.
+
+        A task that faults on every reply gives none of them an advantage, so it counts only if all tasks do.
+        """
+        scorable = self._scorable_tasks
+        for probe in self.trials:
+            is_caused_by_reply = probe.task.id in scorable or not scorable
+            if probe.kind in WRONG_KINDS and probe.scored.error and not probe.scored.lost and is_caused_by_reply:
+                or_on_error = ", or give the reward onError" if any(result.error for result in probe.results) else ""
                 yield (
-                    f"given {DESCRIPTIONS[trial.kind]} to {trial.task.id}, {trial.scored.error.rstrip('.')}. "
+                    f"given {DESCRIPTIONS[probe.kind]} to {probe.task.id}, {probe.scored.error.rstrip('.')}. "
                     f"Such an episode is left out of training, so failing would be a way to escape a low score. "
                     f"Return a low score there{or_on_error}"
                 )
 
-    def _abstentions(self) -> Iterator[str]:
-        """A deciding reward that punishes some wrong replies, and returns None for others."""
+    def _none_loopholes(self) -> Iterator[str]:
+        """Describes where a reward that decides success scores one wrong reply below 0, and another as None."""
+        wrong = [probe for probe in self.trials if probe.kind in WRONG_KINDS]
         for index, function in enumerate(self.scorer.functions):
-            wrong = [
-                trial for trial in self.trials if trial.kind in WRONG and function.label in self.scorer.success_labels
-            ]
-            punished = {trial.task.id for trial in wrong if (trial.results[index].score or 0) < 0}
-            for trial in wrong:
-                if trial.task.id in punished and trial.results[index].score is None:
+            if function.label not in self.scorer.success_labels:
+                continue
+            penalised_tasks = {probe.task.id for probe in wrong if (probe.results[index].score or 0) < 0}
+            for probe in wrong:
+                if probe.task.id in penalised_tasks and probe.results[index].score is None:
                     yield (
-                        f"given {DESCRIPTIONS[trial.kind]} to {trial.task.id}, reward {function.label} returns None, "
+                        f"given {DESCRIPTIONS[probe.kind]} to {probe.task.id}, reward {function.label} returns None, "
                         "which would be a way to escape its low score for a wrong answer. Return that score there"
                     )
 
-    def _free_successes(self) -> Iterator[str]:
-        for trial in self.of_kind(EMPTY):
-            if trial.scored.success and not self.only_shapes:
+    def _empty_reply_loopholes(self) -> Iterator[str]:
+        """Describes the tasks on which an empty reply counts as a success."""
+        for probe in self.of_kind(EMPTY):
+            if probe.scored.success and not self.only_shapes:
                 yield (
-                    f"an empty reply to {trial.task.id} succeeds by the reward {self._deciders}, so the model could "
-                    "learn to say nothing. Mend the reward; or if it only pays for form or length, "
+                    f"an empty reply to {probe.task.id} succeeds by the reward {self._success_rewards}, so the model "
+                    "could learn to say nothing. Fix the reward; or if it only pays for form or length, "
                     "give it success: false"
                 )
 
-    def _doubts(self) -> Iterator[str]:
-        """What the user should look at, though the job may be sound."""
-        for trial in self.trials:
-            if trial.scored.error and (trial.task.id not in self._scorable or trial.kind not in WRONG):
-                yield f"on {trial.task.id}, {trial.scored.error.rstrip('.')}"
+    def _warnings(self) -> Iterator[str]:
+        """Describes the results that the user should review, although the job may be sound."""
+        scorable = self._scorable_tasks
+        for probe in self.trials:
+            if probe.scored.error and (probe.task.id not in scorable or probe.kind not in WRONG_KINDS):
+                yield f"on {probe.task.id}, {probe.scored.error.rstrip('.')}"
                 break
-        if self._scorable and all(map(self._pays_all_alike, self._scorable)):
+        if scorable and all(map(self._has_constant_nonzero_reward, scorable)):
             yield "the reference and every wrong reply get the same reward"
         if self.only_shapes:
             return
         for kind in (PROSE, PROMPT, OTHER_ANSWER):
-            yield from self._count(kind, success=True)
-        deciding = [part.settings for part in self.scorer.functions if part.label in self.scorer.success_labels]
+            yield from self._describe_outcome(kind, success=True)
+        deciding = [
+            function.settings for function in self.scorer.functions if function.label in self.scorer.success_labels
+        ]
         if any(reward.checks_answer and reward.name != "regex" for reward in deciding):
-            yield from self._count(REFERENCE, success=False)
+            yield from self._describe_outcome(REFERENCE, success=False)
 
-    def _count(self, kind: str, success: bool) -> Iterator[str]:
-        """Says on how many tasks that kind of reply had this outcome, if on any."""
-        trials = self.of_kind(kind)
-        if found := [trial for trial in trials if trial.scored.success is success and not trial.scored.error]:
+    def _describe_outcome(self, kind: str, *, success: bool) -> Iterator[str]:
+        """Yields a sentence on how many tasks this kind of reply had this outcome on, unless there are none."""
+        probes = self.of_kind(kind)
+        matching = [probe for probe in probes if probe.scored.success is success and not probe.scored.error]
+        if matching:
             yield (
-                f"{DESCRIPTIONS[kind]} {'succeeds' if success else 'fails'} by the reward {self._deciders} on "
-                f"{len(found)} of {len(trials)} sampled tasks, such as {found[0].task.id}"
+                f"{DESCRIPTIONS[kind]} {'succeeds' if success else 'fails'} by the reward {self._success_rewards} on "
+                f"{len(matching)} of {len(probes)} sampled tasks, such as {matching[0].task.id}"
             )
 
-    def _pays_all_alike(self, task_id: str) -> bool:
-        rewards = {trial.scored.reward for trial in self.trials if trial.task.id == task_id and trial.kind != RAMBLE}
+    def _has_constant_nonzero_reward(self, task_id: str) -> bool:
+        rewards = {
+            probe.scored.reward for probe in self.trials if probe.task.id == task_id and probe.kind != LONG_PROSE
+        }
         return len(rewards) == 1 and rewards != {0}
 
     @property
-    def _scorable(self) -> set[str]:
-        """The tasks on which some reply got a reward."""
-        return {trial.task.id for trial in self.trials if trial.scored.reward is not None}
+    def _scorable_tasks(self) -> set[str]:
+        """The ids of the tasks on which at least one reply got a reward."""
+        return {probe.task.id for probe in self.trials if probe.scored.reward is not None}
 
     @property
-    def _deciders(self) -> str:
+    def _success_rewards(self) -> str:
+        """The labels of the rewards that decide success, for messages."""
         return " and ".join(self.scorer.success_labels)
 
 
-async def prove(scorer: Scorer, supply: TaskSplits, chat: Chat, place: EnvironmentLocation) -> RewardCheck:
-    return RewardCheck(scorer, await reward_probes.run(scorer, supply, chat), place)
+async def prove(scorer: Scorer, splits: TaskSplits, chat: Chat, location: EnvironmentLocation) -> RewardCheck:
+    """Probes the rewards on a sample of the tasks. Problems are raised only by the result's `report`."""
+    return RewardCheck(scorer, await reward_probes.run(scorer, splits, chat), location)

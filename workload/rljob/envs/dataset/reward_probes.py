@@ -1,9 +1,9 @@
-"""Scores the reference, and replies that must fail, on a sample of a data set's tasks."""
+"""Probes a dataset's rewards: scores the reference answer, and replies that must fail, on a sample of its tasks."""
 
 import asyncio
 from dataclasses import dataclass
 
-from rljob.envs.dataset.scoring import Completion, RewardFunction, RewardResult, Scored, Scorer, UnitTests
+from rljob.envs.dataset.scoring import Completion, RewardFunction, RewardResult, Scored, Scorer, UnitTestReward
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.models.chat import Chat
 from rljob.rewards import choices
@@ -14,7 +14,15 @@ from rljob.rewards.options import Options
 from rljob.rewards.references import UnclearReference, accepted_answers
 from rljob_api import variables
 
-REFERENCE, EMPTY, PROSE, PROMPT, OTHER_ANSWER = "reference", "empty", "prose", "prompt", "otherAnswer"
+# The kinds of probe reply.
+REFERENCE = "reference"
+EMPTY = "empty"
+PROSE = "prose"
+PROMPT = "prompt"
+OTHER_ANSWER = "otherAnswer"
+# This kind only serves to distinguish a reward for length from one that every reply passes. It is not reported.
+LONG_PROSE = "ramble"
+WRONG_KINDS = (EMPTY, PROSE, PROMPT, OTHER_ANSWER)
 DESCRIPTIONS = {
     REFERENCE: "the reference",
     EMPTY: "an empty reply",
@@ -22,98 +30,116 @@ DESCRIPTIONS = {
     PROMPT: "the prompt itself",
     OTHER_ANSWER: "another task's answer",
 }
-WRONG = (EMPTY, PROSE, PROMPT, OTHER_ANSWER)
 PROSE_TEXT = "Hmm, this takes some thought, and nothing comes to mind. " * 40
-# It tells a reward for length from one that every reply passes.
-RAMBLE = "ramble"
 SAMPLED_TASKS = 6
-# Each reply takes a sandbox, or a call of another model.
+# Fewer tasks are sampled if scoring each reply takes a sandbox, or a call to another model.
 SAMPLED_COSTLY_TASKS = 3
-# An error that comes and goes is no way to escape a score.
-TRIES = 3
-ENCODED_CHARACTERS = 200_000
+# A reward that raises is called again, because the policy cannot exploit an intermittent error.
+MAX_CALLS = 3
+# Only this much of a probe reply is tokenised for `completion_ids`.
+MAX_TOKENISED_CHARACTERS = 200_000
 TRAINER_STATE = {"global_step": 0, "max_steps": 1}
 
 
 @dataclass(frozen=True)
 class RewardProbe:
-    """One reply to one task."""
+    """How the rewards scored one made-up reply to one task."""
 
     task: Task
     kind: str
+    """The kind of reply, such as `REFERENCE` or `EMPTY`."""
     results: list[RewardResult]
-    """Of each reward."""
+    """The result of each reward, in the order of `Scorer.functions`."""
     scored: Scored
 
 
-async def run(scorer: Scorer, supply: TaskSplits, chat: Chat) -> list[RewardProbe]:
+async def run(scorer: Scorer, splits: TaskSplits, chat: Chat) -> list[RewardProbe]:
+    """Scores every kind of probe reply on a sample of the tasks."""
     is_costly = any(function.settings.name in ("code", "judge") for function in scorer.functions)
-    tasks = _sample(supply, SAMPLED_COSTLY_TASKS if is_costly else SAMPLED_TASKS)
-    by_task = await asyncio.gather(*(_trials(scorer, task, tasks, chat) for task in tasks))
-    return [trial for trials in by_task for trial in trials]
+    tasks = _sample_tasks(splits, SAMPLED_COSTLY_TASKS if is_costly else SAMPLED_TASKS)
+    probes_by_task = await asyncio.gather(*(_probe_task(scorer, task, tasks, chat) for task in tasks))
+    return [probe for probes in probes_by_task for probe in probes]
 
 
-def _sample(supply: TaskSplits, count: int) -> list[Task]:
-    """Tasks from all over the data, with the first one first, and a held-out one last."""
-    tasks = supply.train if len(supply.train) else supply.held_out if len(supply.held_out) else supply.everything
-    # An odd stride, so that data whose answers take turns gives different ones.
+def _sample_tasks(splits: TaskSplits, count: int) -> list[Task]:
+    """Returns up to `count` tasks: the first one, others spread evenly over the data, and a held-out one."""
+    tasks = splits.train or splits.held_out or splits.everything
+    # The stride is odd, so that data whose answers alternate yields different ones.
     stride = max(len(tasks) // count, 1) | 1
-    spread = [supply.everything[0], *(tasks[index] for index in range(0, len(tasks), stride)[:count])]
-    chosen = list({task.id: task for task in spread}.values())[: count - 1]
-    chosen += [supply.held_out[0]] if len(supply.held_out) else []
-    return list({task.id: task for task in chosen}.values())
+    spread = [splits.everything[0], *(tasks[index] for index in range(0, len(tasks), stride)[:count])]
+    chosen = _unique(spread)[: count - 1]
+    if splits.held_out:
+        chosen.append(splits.held_out[0])
+    return _unique(chosen)
 
 
-async def _trials(scorer: Scorer, task: Task, sample: list[Task], chat: Chat) -> list[RewardProbe]:
-    reference = _reference(scorer, task)
-    others = (_reference(scorer, other) for other in sample if scorer.reference(other) != scorer.reference(task))
+def _unique(tasks: list[Task]) -> list[Task]:
+    return list({task.id: task for task in tasks}.values())
+
+
+async def _probe_task(scorer: Scorer, task: Task, sample: list[Task], chat: Chat) -> list[RewardProbe]:
+    """Scores each kind of reply to `task`. The other tasks of `sample` provide a wrong answer."""
+    reference = _reference_reply(scorer, task)
+    other_answers = (
+        _reference_reply(scorer, other) for other in sample if scorer.reference(other) != scorer.reference(task)
+    )
     replies = {
         REFERENCE: reference,
         EMPTY: "",
         PROSE: PROSE_TEXT,
         PROMPT: last_prompt(task.messages),
-        OTHER_ANSWER: next((other for other in others if other != reference), None),
+        OTHER_ANSWER: next((answer for answer in other_answers if answer != reference), None),
     }
     if scorer.dataset.success_is_assumed and scorer.functions[0].settings.name != "judge":
-        replies[RAMBLE] = PROSE_TEXT * 50
-    trials: list[RewardProbe] = []
+        replies[LONG_PROSE] = PROSE_TEXT * 50
+    probes: list[RewardProbe] = []
     for kind, reply in replies.items():
         if reply is None:
             continue
-        tokens = chat.encode(reply[:ENCODED_CHARACTERS])
-        attempt = Completion([*task.messages, {"role": "assistant", "content": reply}], "stop", tokens)
-        results = await asyncio.gather(*(_result(function, task, attempt) for function in scorer.functions))
-        trials.append(RewardProbe(task, kind, results, scorer.combine(results)))
-        if any(result.error and result.error.kind == "Timeout" and result.score is None for result in results):
-            break  # Each further one would take as long.
-    return trials
+        tokens = chat.encode(reply[:MAX_TOKENISED_CHARACTERS])
+        completion = Completion([*task.messages, {"role": "assistant", "content": reply}], "stop", tokens)
+        results = await asyncio.gather(
+            *(_score_with_retries(function, task, completion) for function in scorer.functions)
+        )
+        probes.append(RewardProbe(task, kind, results, scorer.combine(results)))
+        if any(_timed_out(result) and result.score is None for result in results):
+            break  # Each further reply would take just as long.
+    return probes
 
 
-async def _result(function: RewardFunction | UnitTests, task: Task, attempt: Completion) -> RewardResult:
-    # A function that scores a group may need more than one reply in it.
-    group = [attempt] * (2 if function.settings.batch else 1)
-    for tried in range(1, TRIES + 1):
+async def _score_with_retries(
+    function: RewardFunction | UnitTestReward, task: Task, completion: Completion
+) -> RewardResult:
+    """Calls one reward, and retries after an error that would be a fault of the user's code."""
+    # A batch function may need more than one reply in its group.
+    group = [completion] * (2 if function.settings.batch else 1)
+    for call_number in range(1, MAX_CALLS + 1):
         [result, *_] = await function.score(task, group, TRAINER_STATE)
-        is_settled = not result.error or result.score is not None or result.lost
-        if is_settled or (result.error and result.error.kind == "Timeout" and tried > 1):
+        is_final = not result.error or result.score is not None or result.lost
+        if is_final or (_timed_out(result) and call_number > 1):
             break
     return result
 
 
-def _reference(scorer: Scorer, task: Task) -> str | None:
-    """The task's answer as a reply would give it."""
+def _timed_out(result: RewardResult) -> bool:
+    return result.error is not None and result.error.kind == "Timeout"
+
+
+def _reference_reply(scorer: Scorer, task: Task) -> str | None:
+    """Returns the task's reference answer in the form that a reply would give it, or None if the task has none."""
     answer = task.row.get("answer")
-    by_name = {function.settings.name: function.settings for function in scorer.functions}
-    if "code" in by_name:
+    rewards_by_name = {function.settings.name: function.settings for function in scorer.functions}
+    if "code" in rewards_by_name:
         return reference_program(task.row)
     if answer is None:
         return None
     try:
-        if "choice" in by_name:
-            key = variables.filled(by_name["choice"].config).get("key")
+        if "choice" in rewards_by_name:
+            key = variables.filled(rewards_by_name["choice"].config).get("key")
             return min(choices.right_letters(answer, Options.of(task.row), key))
-        if isinstance(answer, list | dict) or ("math" in by_name and str(answer).startswith(("['", '["', '{"'))):
+        is_collection_as_text = "math" in rewards_by_name and str(answer).startswith(("['", '["', '{"'))
+        if isinstance(answer, list | dict) or is_collection_as_text:
             return accepted_answers(answer, number_lists=True)[0]
     except UnclearReference:
-        pass  # A reward of the user's may know what to make of it.
+        pass  # A user's reward function may still understand the answer.
     return as_text(answer)

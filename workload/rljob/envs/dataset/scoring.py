@@ -1,12 +1,13 @@
-"""Combines a data set's rewards. A reward that fails makes a fault, never a score."""
+"""Runs a dataset's rewards and combines their scores. A reward that fails causes a fault, unless it has `onError`."""
 
 import asyncio
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rljob.envs.dataset.reward_inspection import Sight
+from rljob.envs.dataset.reward_inspection import RewardInputs
 from rljob.envs.tasks import Task
+from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, LEAST_IMPORT_SECONDS
 from rljob.rewards.answers import final_answer
 from rljob.rewards.code import programs
 from rljob.rewards.code import reward as code_reward
@@ -20,51 +21,53 @@ from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import DatasetSpec, Reward
 
 ADAPTER = "rljob.envs.dataset.reward_adapter:RewardAdapter"
-# A short timeout is meant for the calls, and the import of a large library may take longer.
-LEAST_IMPORT_SECONDS = 10.0
-BUILT_IN_IMPORT_SECONDS = 300.0
-# Users' rewards and the judge often wait for a service. The others only compute.
-WAITING_PROCESSES = 32
-
-KEPT_REFERENCE_CHARACTERS = 2000
+# The sizes of the process pools. Users' code and the judge often wait for a service, and other rewards only compute.
+MAX_IO_BOUND_PROCESSES = 32
+MAX_CPU_BOUND_PROCESSES = 8
+MAX_STORED_REFERENCE_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
 class RewardResult:
-    """What one reward made of one reply."""
+    """The result of one reward for one reply."""
 
     score: float | None = None
-    """None if it does not apply, or if it failed and has no `onError`."""
+    """None if the reward does not apply, or if it failed and has no `onError`."""
     error: UserCodeError | None = None
     lost: bool = False
-    """Whether the error is the infrastructure's."""
+    """Whether the error was caused by the infrastructure."""
     logged: Sequence[tuple[str, float]] = ()
+    """The metrics that the reward passed to `log_metric`."""
 
 
 @dataclass(frozen=True)
 class Completion:
-    """One episode's answer to a task."""
+    """A finished episode, as rewards see it."""
 
     messages: Sequence[Json]
-    """The prompt's, and then the episode's."""
+    """The prompt's messages, followed by those that the episode added."""
     stop_reason: str
     tokens: Sequence[int] = ()
+    """The sampled tokens of all turns."""
     stop_strings: Sequence[str] = ()
 
     @property
     def stop_string(self) -> str:
-        """The one that ended the reply, with whatever followed it in its last token."""
-        text = self.completion
-        starts = [start for stop in self.stop_strings if (start := text.find(stop)) >= 0]
+        """The stop string that ended the reply, with whatever followed it in the last token. Empty if none did."""
+        text = self.text
+        starts = [text.find(stop) for stop in self.stop_strings if stop in text]
         return text[min(starts) :] if starts and self.stop_reason == "stop" else ""
 
     @property
-    def completion(self) -> str:
-        return str(next(each["content"] for each in reversed(self.messages) if each["role"] == "assistant"))
+    def text(self) -> str:
+        """The text of the last reply."""
+        return str(next(message["content"] for message in reversed(self.messages) if message["role"] == "assistant"))
 
 
 @dataclass(frozen=True)
 class Scored:
+    """The combined result of all rewards for one reply. Each field is passed to the `Episode` field of that name."""
+
     reward: float | None
     parts: dict[str, float]
     error: str | None = None
@@ -75,133 +78,165 @@ class Scored:
 
 
 class RewardFunction:
-    def __init__(self, reward: Reward, label: str, home: CodeLocation, timeout: float) -> None:
-        self.settings, self.label = reward, label
-        self._timeout = seconds(reward.timeout) if reward.timeout else timeout
-        self.sight: Sight = "unknown"
-        """Known once it has been checked."""
+    """A reward that is a Python function, the user's or a built-in one. It runs in a pool of child processes."""
+
+    def __init__(self, reward: Reward, label: str, code: CodeLocation, default_timeout: float) -> None:
+        self.settings = reward
+        self.label = label
+        self.inputs: RewardInputs = "unknown"
+        """What the function reads. `check` sets it."""
+        self._timeout = seconds(reward.timeout) if reward.timeout else default_timeout
         config = reward.config | {"timeout": self._timeout} if reward.name == "judge" else reward.config
-        settings = {"config": config, "batch": reward.batch}
+        adapter_arguments = {"config": config, "batch": reward.batch}
         if reward.function:
-            self._import_timeout = max(self._timeout, timeout, LEAST_IMPORT_SECONDS)
-            self._pool = UserCodePool(reward.function, ADAPTER, settings, home, WAITING_PROCESSES, self._import_timeout)
+            target = reward.function
+            pool_size = MAX_IO_BOUND_PROCESSES
+            self._import_timeout = max(self._timeout, default_timeout, LEAST_IMPORT_SECONDS)
         else:
+            target = f"rljob.rewards:{reward.name}"
+            code = CodeLocation()
+            is_judge = reward.name == "judge"
+            pool_size = MAX_IO_BOUND_PROCESSES if is_judge else min(os.cpu_count() or 1, MAX_CPU_BOUND_PROCESSES)
             self._import_timeout = BUILT_IN_IMPORT_SECONDS
-            size = WAITING_PROCESSES if reward.name == "judge" else min(os.cpu_count() or 1, 8)
-            self._pool = UserCodePool(
-                f"rljob.rewards:{reward.name}", ADAPTER, settings, CodeLocation(), size, self._import_timeout
-            )
+        self._pool = UserCodePool(target, ADAPTER, adapter_arguments, code, pool_size, self._import_timeout)
 
     async def check(self) -> None:
-        sight = await self._pool.call("check", self._import_timeout)
-        self.sight = sight if self.settings.function else "reply" if self.settings.name == "regex" else "unknown"
+        """Imports the function, and sets `inputs`. Raises `UserCodeError` if it cannot be used as a reward."""
+        inferred = await self._pool.call("check", self._import_timeout)
+        if self.settings.function:
+            self.inputs = inferred
+        else:
+            self.inputs = "reply" if self.settings.name == "regex" else "unknown"
 
-    async def score(self, task: Task, attempts: Sequence[Completion], state: Json) -> list[RewardResult]:
-        if not self.settings.batch:
-            return await asyncio.gather(*(self._score_one(task, attempt) for attempt in attempts))
-        # As in TRL, a prompt that is text gets completions that are text.
-        start = len(task.messages)
+    async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[RewardResult]:
+        """Returns a result for each completion. An error of the function is returned in the result, and not raised."""
+        if self.settings.batch:
+            return await self._score_batch(task, completions, trainer_state)
+        return await asyncio.gather(*(self._score_one(task, completion) for completion in completions))
+
+    async def _score_batch(
+        self, task: Task, completions: Sequence[Completion], trainer_state: Json
+    ) -> list[RewardResult]:
+        # As in TRL, the function gets messages if the dataset holds messages, and text if it holds text.
         prompt = task.messages if task.conversational else task.messages[-1]["content"]
+        replies = [
+            completion.messages[len(task.messages) :] if task.conversational else completion.text
+            for completion in completions
+        ]
         try:
             scores, logged = await self._pool.call(
                 "score_batch",
                 self._timeout,
                 row=task.row,
-                state=state,
-                prompts=[prompt] * len(attempts),
-                completions=[each.messages[start:] if task.conversational else each.completion for each in attempts],
-                completion_ids=[each.tokens for each in attempts],
+                state=trainer_state,
+                prompts=[prompt] * len(completions),
+                completions=replies,
+                completion_ids=[completion.tokens for completion in completions],
             )
         except UserCodeError as error:
-            return [self._on_error(error)] * len(attempts)
-        return [RewardResult(score, logged=logged if member == 0 else ()) for member, score in enumerate(scores)]
+            return [self._error_result(error)] * len(completions)
+        # The metrics belong to the whole call, so only the first result carries them.
+        return [RewardResult(score, logged=logged if index == 0 else ()) for index, score in enumerate(scores)]
 
-    async def _score_one(self, task: Task, attempt: Completion) -> RewardResult:
-        offered = {
-            "completion": attempt.completion,
-            "completion_ids": attempt.tokens,
-            "messages": attempt.messages,
-            "stop_reason": attempt.stop_reason,
-            "stop_string": attempt.stop_string,
+    async def _score_one(self, task: Task, completion: Completion) -> RewardResult:
+        arguments = {
+            "completion": completion.text,
+            "completion_ids": completion.tokens,
+            "messages": completion.messages,
+            "stop_reason": completion.stop_reason,
+            "stop_string": completion.stop_string,
         }
         try:
-            [score], logged = await self._pool.call("score", self._timeout, row=task.row, **offered)
+            [score], logged = await self._pool.call("score", self._timeout, row=task.row, **arguments)
         except UserCodeError as error:
-            return self._on_error(error)
+            return self._error_result(error)
         return RewardResult(score, logged=logged)
 
-    def _on_error(self, error: UserCodeError) -> RewardResult:
+    def _error_result(self, error: UserCodeError) -> RewardResult:
+        """Returns the result of a call that failed. `onError` is its score, unless the row lacks a column."""
+        score = None if error.kind == "MissingColumn" else self.settings.on_error
         lost = self.settings.name == "judge" and error.kind == "ConnectionError"
-        return RewardResult(None if error.kind == "MissingColumn" else self.settings.on_error, error, lost)
+        return RewardResult(score, error, lost)
 
     def close(self) -> None:
         self._pool.close()
 
 
-class UnitTests:
-    """The code reward, which runs in sandboxes."""
+class UnitTestReward:
+    """The built-in `code` reward, which tests the reply's program in a sandbox. It has `RewardFunction`'s interface."""
 
-    sight: Sight = "answer"
+    inputs: RewardInputs = "answer"
 
-    def __init__(self, reward: Reward, label: str, lender: SandboxClient, shape: SandboxTemplate) -> None:
-        self.settings, self.label = reward, label
-        limit = seconds(reward.timeout) if reward.timeout else code_reward.SECONDS
-        self._reward = code_reward.CodeReward(lender, shape, redaction.revealed(reward.config), limit)
+    def __init__(self, reward: Reward, label: str, sandboxes: SandboxClient, template: SandboxTemplate) -> None:
+        self.settings = reward
+        self.label = label
+        timeout = seconds(reward.timeout) if reward.timeout else code_reward.SECONDS
+        self._reward = code_reward.CodeReward(sandboxes, template, redaction.revealed(reward.config), timeout)
 
     async def check(self) -> None:
         self._reward.check()
 
-    async def score(self, task: Task, attempts: Sequence[Completion], state: Json) -> list[RewardResult]:
-        return await asyncio.gather(*(self._score_one(task, attempt) for attempt in attempts))
+    async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[RewardResult]:
+        return await asyncio.gather(*(self._score_one(task, completion) for completion in completions))
 
-    async def _score_one(self, task: Task, attempt: Completion) -> RewardResult:
+    async def _score_one(self, task: Task, completion: Completion) -> RewardResult:
         try:
-            return RewardResult(
-                await self._reward.score(attempt.completion, task.row, attempt.stop_reason, attempt.stop_string)
-            )
+            score = await self._reward.score(completion.text, task.row, completion.stop_reason, completion.stop_string)
         except UserCodeError as error:
-            # Whatever the reply's code does is scored, so onError would only hide a fault.
+            # Anything that the reply's program does gets a score, so applying onError here would only hide a fault.
             return RewardResult(error=error, lost=blames_infrastructure(error.kind))
+        return RewardResult(score)
 
     def close(self) -> None:
-        """Each sandbox has ended with its tests."""
+        """Does nothing, because each sandbox is released when its tests end."""
 
 
 class Scorer:
+    """Scores replies with all the rewards of a dataset. Only the `code` reward needs `sandboxes`."""
+
     def __init__(
         self,
         dataset: DatasetSpec,
-        home: CodeLocation,
+        code: CodeLocation,
         timeout: float,
-        boxes: tuple[SandboxClient, SandboxTemplate] | None = None,
+        sandboxes: tuple[SandboxClient, SandboxTemplate] | None = None,
     ) -> None:
         self.functions = [
-            UnitTests(reward, label, *boxes)
-            if boxes and reward.name == "code"
-            else RewardFunction(reward, label, home, timeout)
+            UnitTestReward(reward, label, *sandboxes)
+            if sandboxes and reward.name == "code"
+            else RewardFunction(reward, label, code, timeout)
             for reward, label in zip(dataset.rewards, dataset.reward_labels, strict=True)
         ]
         self.dataset = dataset
         self.success_labels = dataset.success_labels
 
     def reference(self, task: Task) -> str | None:
-        """The task's reference answer, as an episode records it."""
+        """Returns the task's reference answer or program, shortened for an episode's record."""
         if self.dataset.runs_code and not self.dataset.needs_answers:
             text = programs.reference_program(task.row)
         else:
             text = None if task.row.get("answer") is None else final_answer(task.row["answer"])
-        return text and text[:KEPT_REFERENCE_CHARACTERS]
+        return None if text is None else text[:MAX_STORED_REFERENCE_CHARACTERS]
 
-    async def score(self, task: Task, attempts: Sequence[Completion], state: Json) -> list[Scored]:
-        """`state` is what TRL's functions know of the trainer."""
-        by_function = await asyncio.gather(*(each.score(task, attempts, state) for each in self.functions))
-        return [self.combine(results) for results in zip(*by_function, strict=True)]
+    async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[Scored]:
+        """Scores a group. Batch functions receive `trainer_state` as they would from TRL."""
+        results_by_function = await asyncio.gather(
+            *(function.score(task, completions, trainer_state) for function in self.functions)
+        )
+        return [self.combine(results) for results in zip(*results_by_function, strict=True)]
 
     def combine(self, results: Sequence[RewardResult]) -> Scored:
-        parts, total, passed = {}, 0.0, []
+        """Returns the weighted sum of one reply's results, or a fault if a reward failed or none applies.
+
+        The reply succeeds if each reward in `success_labels` that applies scores at least 1 without an error, and at
+        least one of them applies.
+        """
+        parts = {}
+        total = 0.0
+        passed = []
         for function, result in zip(self.functions, results, strict=True):
             if result.score is None and result.error:
-                return self.fault(f"reward {function.label} {result.error}", result.lost)
+                return self.fault(f"reward {function.label} {result.error}", lost=result.lost)
             if result.score is not None:
                 parts[function.label] = result.score
                 total += function.settings.weight * result.score
@@ -209,14 +244,16 @@ class Scorer:
                     passed.append(result.score >= 1 and not result.error)
         if not parts:
             return self.fault("every reward returned None, so none applies")
-        logged = [figure for result in results for figure in result.logged]
+        logged = [metric for result in results for metric in result.logged]
         if not self.success_labels:
             return Scored(total, parts, logged=logged)
         success = bool(passed) and all(passed)
-        return Scored(total, parts, None, success, success_is_stated=True, logged=logged)
+        return Scored(total, parts, success=success, success_is_stated=True, logged=logged)
 
     def fault(self, error: str, lost: bool = False) -> Scored:
-        return Scored(None, {}, error, False if self.success_labels else None, lost=lost)
+        """Returns the result for an episode that gets no reward."""
+        success = False if self.success_labels else None
+        return Scored(reward=None, parts={}, error=error, success=success, lost=lost)
 
     def close(self) -> None:
         for function in self.functions:

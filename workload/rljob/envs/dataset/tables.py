@@ -1,4 +1,4 @@
-"""Rows from a data file of any supported format. The content decides the format, not the name."""
+"""Reads the rows of a data file in any supported format, which is detected from the file's first bytes."""
 
 import bz2
 import gzip
@@ -19,20 +19,26 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
 _PICKLE = "this is a pickle, which could run any code. Save the table with to_parquet."
-NOT_DATA = {
+# The first bytes of files that are often mistaken for data, and what the user is told about each.
+PROBLEM_BY_MAGIC = {
     b"version https://git-lfs": "this is a Git LFS pointer, not the data. Fetch the data with: git lfs pull",
     b"\x80\x04\x95": _PICKLE,
     b"\x80\x05\x95": _PICKLE,
     b"<!DOCTYPE": "this is a web page, not the data. Download the raw file.",
     b"<html": "this is a web page, not the data. Download the raw file.",
 }
-COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
+DECOMPRESSOR_BY_MAGIC: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ": lzma.open,
     **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
 }
-ZSTD, ZIP, OLD_EXCEL = b"\x28\xb5\x2f\xfd", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+ZIP_MAGIC = b"PK\x03\x04"
+XLS_MAGIC = b"\xd0\xcf\x11\xe0"
+PARQUET_MAGIC = b"PAR1"
+ARROW_FILE_MAGIC = b"ARROW1"
+ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
+# A zip archive that contains one of these is an Excel or OpenDocument workbook.
 WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 BATCH_ROWS = 1024
 
@@ -44,55 +50,60 @@ def read(
     notice: Callable[[str], None],
     options: ReadOptions | None = None,
 ) -> Iterator[Json]:
-    """`expected` holds column names by which a header can be known."""
+    """Yields the rows of a seekable `file` called `name`. `expected` holds column names that identify a header."""
     try:
-        yield from _Reader(name, expected, notice, options or ReadOptions()).rows(file)
+        yield from _FileReader(name, expected, notice, options or ReadOptions()).rows(file)
     except UnicodeError as error:
-        raise Refusal(Reason.INVALID_DATA, f"{name}: this is not text in one encoding ({error}). {text.FIX}") from None
+        raise Refusal(
+            Reason.INVALID_DATA, f"{name}: this is not text in one encoding ({error}). {text.ENCODING_HINT}"
+        ) from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise Refusal(Reason.INVALID_DATA, f"{name}: the file is damaged or cut short ({error}).") from None
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _FileReader:
+    """Dispatches on a file's format. For a compressed file, `rows` is called again on the content."""
+
     name: str
     expected: Collection[str]
     notice: Callable[[str], None]
     options: ReadOptions
 
     def rows(self, file: IO[bytes]) -> Iterator[Json]:
-        start = file.read(64)
+        head = file.read(64)
         file.seek(0)
-        for mark, problem in NOT_DATA.items():
-            if start.startswith(mark):
+        for magic, problem in PROBLEM_BY_MAGIC.items():
+            if head.startswith(magic):
                 raise Refusal(Reason.INVALID_DATA, f"{self.name}: {problem}")
-        for mark, decompress in COMPRESSED.items():
-            if start.startswith(mark):
+        for magic, decompress in DECOMPRESSOR_BY_MAGIC.items():
+            if head.startswith(magic):
                 return self.rows(decompress(file))
-        if start.startswith(ZSTD):
+        if head.startswith(ZSTD_MAGIC):
             return self._zstd_rows(file)
-        if start.startswith(ZIP):
+        if head.startswith(ZIP_MAGIC):
             return self._zip_rows(file)
-        if start.startswith(OLD_EXCEL):
+        if head.startswith(XLS_MAGIC):
             return self._sheet_rows(file)
         if self.options.sheet:
-            problem = f"subset applies only to a folder, a hub data set or a workbook, and not to {self.name}."
+            problem = f"subset applies only to a folder, a hub dataset or a workbook, and not to {self.name}."
             raise Refusal(Reason.INVALID_SPEC, problem)
-        if start.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
-            return self._arrow_rows(file, start)
+        if head.startswith((PARQUET_MAGIC, ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC)):
+            return self._arrow_rows(file, head)
         return self._text_rows(text.open_text(file, self.name, self.options, self.notice))
 
     def _text_rows(self, stream: IO[str]) -> Iterator[Json]:
-        first = "".join(stream.read(4096).split())
+        """Reads JSON if the text starts like JSON or the file is named so, and otherwise CSV or TSV."""
+        head = "".join(stream.read(4096).split())
         stream.seek(0)
-        if first.startswith(("{", "[{", "[]", "[[", '["')) or ".json" in self.name.rpartition("/")[2].lower():
+        if head.startswith(("{", "[{", "[]", "[[", '["')) or ".json" in self.name.rpartition("/")[2].lower():
             return json_rows.read(stream, self.name, self.expected)
-        return csv_rows.read(stream, self.name, self.expected, self.notice, even_rows=self.options.rules > 1)
+        return csv_rows.read(stream, self.name, self.expected, self.notice, equal_widths=self.options.rules > 1)
 
     def _zstd_rows(self, file: IO[bytes]) -> Iterator[Json]:
         import pyarrow
 
-        with tempfile.TemporaryFile() as unpacked:  # That stream cannot go back to its start.
+        with tempfile.TemporaryFile() as unpacked:  # pyarrow's decompressing stream cannot seek.
             shutil.copyfileobj(pyarrow.CompressedInputStream(file, "zstd"), unpacked)
             unpacked.seek(0)
             yield from self.rows(unpacked)
@@ -113,36 +124,38 @@ class _Reader:
         sheet = workbooks.as_csv(file, self.name, self.options.sheet, self.expected)
         return map(dict, csv_rows.read(sheet, self.name, self.expected, self.notice, delimiters=","))
 
-    def _arrow_rows(self, file: IO[bytes], start: bytes) -> Iterator[Json]:
+    def _arrow_rows(self, file: IO[bytes], head: bytes) -> Iterator[Json]:
         import pyarrow
 
-        count = 0
+        rows_read = 0
         try:
-            for batch in _arrow_batches(file, start):
-                for row in range(len(batch)) if batch.nbytes > MAX_ROW_SIZE else ():
-                    if batch.slice(row, 1).nbytes > MAX_ROW_SIZE:
-                        raise row_too_large(f"{self.name}, row {count + row + 1}")
-                count += len(batch)
-                # Through JSON, so that dates, decimals and bytes reach a reward as they would from any other format.
+            for batch in _arrow_batches(file, head):
+                if batch.nbytes > MAX_ROW_SIZE:
+                    for index in range(len(batch)):
+                        if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
+                            raise row_too_large(f"{self.name}, row {rows_read + index + 1}")
+                rows_read += len(batch)
+                # A round trip through JSON turns dates, decimals and bytes into text, as in every other format.
                 yield from json.loads(json.dumps(batch.to_pylist(), default=_as_text))
         except pyarrow.ArrowException as error:
             raise Refusal(Reason.INVALID_DATA, f"{self.name}: the file is damaged or cut short ({error}).") from None
 
 
-def _arrow_batches(file: IO[bytes], start: bytes) -> Iterator[Any]:
+def _arrow_batches(file: IO[bytes], head: bytes) -> Iterator[Any]:
+    """Yields the record batches of a Parquet or Arrow file, with at most `BATCH_ROWS` rows in each."""
     import pyarrow.ipc
     import pyarrow.parquet
 
-    if start.startswith(PARQUET):
+    if head.startswith(PARQUET_MAGIC):
         yield from pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(BATCH_ROWS)
         return
-    if start.startswith(ARROW_FILE):
+    if head.startswith(ARROW_FILE_MAGIC):
         reader = pyarrow.ipc.open_file(file)
         batches: Any = map(reader.get_batch, range(reader.num_record_batches))
     else:
         batches = pyarrow.ipc.open_stream(file)
     for batch in batches:
-        yield from (batch.slice(first, BATCH_ROWS) for first in range(0, len(batch), BATCH_ROWS))
+        yield from (batch.slice(offset, BATCH_ROWS) for offset in range(0, len(batch), BATCH_ROWS))
 
 
 def _as_text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Describes and calls a tool inside its own process."""
+"""Describes and calls a tool. This module runs in the child process that has imported the tool's function."""
 
 import bdb
 import inspect
@@ -13,37 +13,43 @@ from rljob.usercode.wire import bounded_text
 
 
 class ToolAdapter:
+    """Wraps a user's function as a tool. `Toolbox` calls the public methods by name, from the parent process."""
+
     def __init__(self, function: Any) -> None:
         if not callable(function) or inspect.isclass(function) or not hasattr(function, "__name__"):
             raise Misuse("is not a function")
         self._function = function
         try:
-            self._checked: TypeAdapter[Any] = TypeAdapter(function)
-            self._parameters = self._checked.json_schema()
+            self._validated_call: TypeAdapter[Any] = TypeAdapter(function)
+            self._parameters = self._validated_call.json_schema()
         except PydanticUserError as error:
             raise Misuse(f"has an argument that JSON cannot express: {str(error).splitlines()[0]}") from None
         if self._parameters.get("type") != "object":
             raise Misuse("must take all its arguments by name")
 
     def describe(self) -> dict[str, Any]:
-        """In OpenAI's form, from the annotations and the docstring. An `Args:` section describes the arguments."""
-        summary, _, arguments = (inspect.getdoc(self._function) or "").partition("Args:\n")
+        """Returns the tool's schema in OpenAI's format, built from the function's annotations and docstring."""
+        summary, _, args_section = (inspect.getdoc(self._function) or "").partition("Args:\n")
         for name, schema in self._parameters.get("properties", {}).items():
             schema.pop("title", None)
-            if found := re.search(rf"^( +){name}(?: \(.*\))?: (.*(?:\n\1 +.*)*)", arguments, re.MULTILINE):
-                schema["description"] = " ".join(found[2].split())
+            # The pattern matches "name: text" or "name (type): text", and any following lines that are indented more.
+            if entry := re.search(rf"^( +){name}(?: \(.*\))?: (.*(?:\n\1 +.*)*)", args_section, re.MULTILINE):
+                schema["description"] = " ".join(entry[2].split())
         parameters = {key: value for key, value in self._parameters.items() if key != "additionalProperties"}
         function = {"name": self._function.__name__, "description": summary.strip(), "parameters": parameters}
         return {"type": "function", "function": function}
 
     def run(self, arguments: dict[str, Any]) -> str:
-        """An exception is the model's to read: most come from the arguments that it chose."""
+        """Calls the function, and returns the text for the model.
+
+        An exception is returned as text too, because most are caused by the arguments that the model chose.
+        """
         try:
-            result = finish(self._checked.validate_python(arguments))
+            result = finish(self._validated_call.validate_python(arguments))
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            problems = (f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors())
             result = f"Error: {'; '.join(problems)}"
-        except bdb.BdbQuit:
+        except bdb.BdbQuit:  # The user has quit the debugger at a breakpoint in the tool.
             raise
         except Exception as error:
             result = f"Error: {type(error).__name__}: {error}"

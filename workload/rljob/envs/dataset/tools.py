@@ -1,8 +1,9 @@
-"""A data set's tools."""
+"""Runs the tool calls that the model makes in a dataset environment."""
 
 from collections.abc import Sequence
 
-from rljob.envs.dataset.scoring import LEAST_IMPORT_SECONDS, WAITING_PROCESSES
+from rljob.envs.dataset.scoring import MAX_IO_BOUND_PROCESSES
+from rljob.envs.timeouts import LEAST_IMPORT_SECONDS
 from rljob.models.tool_calls import ToolCall
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
@@ -12,39 +13,46 @@ ADAPTER = "rljob.envs.dataset.tool_adapter:ToolAdapter"
 
 
 class Toolbox:
-    def __init__(self, functions: Sequence[str], home: CodeLocation, timeout: float) -> None:
-        self._timeout, self._import_timeout = timeout, max(timeout, LEAST_IMPORT_SECONDS)
-        self._pools = {
-            name: UserCodePool(name, ADAPTER, {}, home, WAITING_PROCESSES, self._import_timeout) for name in functions
+    """The functions in `dataset.tools`. Each runs in its own pool of child processes."""
+
+    def __init__(self, functions: Sequence[str], code: CodeLocation, timeout: float) -> None:
+        self._timeout = timeout
+        self._import_timeout = max(timeout, LEAST_IMPORT_SECONDS)
+        self._pools_by_function = {
+            function: UserCodePool(function, ADAPTER, {}, code, MAX_IO_BOUND_PROCESSES, self._import_timeout)
+            for function in functions
         }
-        self._by_name: dict[str, UserCodePool] = {}
+        self._pools_by_tool_name: dict[str, UserCodePool] = {}
         self.schemas: list[Json] = []
+        """The tools' descriptions for the chat template. `open` fills them in."""
 
     async def open(self) -> None:
+        """Imports each function and reads its schema. Raises `UserCodeError` if one cannot be used as a tool."""
         self.schemas.clear()
-        for function, pool in self._pools.items():
+        for function, pool in self._pools_by_function.items():
             try:
                 schema = await pool.call("describe", self._import_timeout)
             except UserCodeError as error:
                 raise UserCodeError(f"tool {function} {error}", error.kind) from None
-            if self._by_name.setdefault(schema["function"]["name"], pool) is not pool:
+            registered = self._pools_by_tool_name.setdefault(schema["function"]["name"], pool)
+            if registered is not pool:
                 raise UserCodeError(f"tool {function} has the same name as another", "Misuse")
             self.schemas.append(schema)
 
     async def run(self, calls: Sequence[ToolCall]) -> list[Json]:
-        """A message for each call. They run in turn, as one may count on what the one before did."""
-        return [{"role": "tool", "name": call.name, "content": await self._run(call)} for call in calls]
+        """Returns a tool message for each call. The calls run in order, because one may depend on an earlier one."""
+        return [{"role": "tool", "name": call.name, "content": await self._run_call(call)} for call in calls]
 
-    async def _run(self, call: ToolCall) -> str:
+    async def _run_call(self, call: ToolCall) -> str:
         if call.problem:
             return f"Error: {call.problem}"
-        if call.name not in self._by_name:
-            return f"Error: there is no tool {call.name}. The tools are: {', '.join(self._by_name)}."
+        if call.name not in self._pools_by_tool_name:
+            return f"Error: there is no tool {call.name}. The tools are: {', '.join(self._pools_by_tool_name)}."
         try:
-            return str(await self._by_name[call.name].call("run", self._timeout, arguments=call.arguments))
+            return str(await self._pools_by_tool_name[call.name].call("run", self._timeout, arguments=call.arguments))
         except UserCodeError as error:
             raise UserCodeError(f"tool {call.name} {error}", error.kind) from None
 
     def close(self) -> None:
-        for pool in self._pools.values():
+        for pool in self._pools_by_function.values():
             pool.close()

@@ -1,4 +1,4 @@
-"""A sheet of an Excel or OpenDocument workbook, as the CSV that its program would export."""
+"""Converts a sheet of an Excel or OpenDocument workbook to the CSV that a spreadsheet program would export."""
 
 import csv
 import io
@@ -8,15 +8,15 @@ from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineWorkbook
 
-from rljob.envs.dataset.columns import fold
-from rljob.envs.dataset.csv_rows import HEADER_WITHIN_LINES
+from rljob.envs.dataset.csv_rows import HEADER_SEARCH_LINES
+from rljob.envs.dataset.row_values import normalise_name
 from rljob.rewards.answers import as_text
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
 
 def as_csv(file: IO[bytes], name: str, sheet: str | None, expected: Collection[str]) -> IO[str]:
-    """Without `sheet`, that is the only one with cells, or the only one with an `expected` column."""
+    """Returns `sheet` as CSV. If that is None, uses the only sheet with an `expected` column, or with any cells."""
     try:
         workbook = CalamineWorkbook.from_filelike(file)
         sheets = {
@@ -26,10 +26,15 @@ def as_csv(file: IO[bytes], name: str, sheet: str | None, expected: Collection[s
         }
     except CalamineError as error:
         raise Refusal(Reason.INVALID_DATA, f"{name}: the workbook is damaged or has a password ({error}).") from None
-    filled = [title for title, rows in sheets.items() if rows]
-    candidates = [title for title in filled if _has_column(sheets[title], expected)] or filled
+    non_empty = [title for title, rows in sheets.items() if rows]
+    candidates = [title for title in non_empty if _has_expected_column(sheets[title], expected)] or non_empty
     if len(candidates) != 1:
-        problem = f"has no sheet {sheet!r} with rows" if sheet else "has several sheets" if candidates else "is empty"
+        if sheet:
+            problem = f"has no sheet {sheet!r} with rows"
+        elif candidates:
+            problem = "has several sheets"
+        else:
+            problem = "is empty"
         raise Refusal(
             Reason.INVALID_DATA, f"{name} {problem}. Set subset to one of: {', '.join(workbook.sheet_names)}."
         )
@@ -39,6 +44,7 @@ def as_csv(file: IO[bytes], name: str, sheet: str | None, expected: Collection[s
     return text
 
 
-def _has_column(rows: list[list[Any]], expected: Collection[str]) -> bool:
-    cells = itertools.chain.from_iterable(rows[:HEADER_WITHIN_LINES])
-    return not set(map(fold, expected)).isdisjoint(fold(cell) for cell in cells if isinstance(cell, str))
+def _has_expected_column(rows: list[list[Any]], expected: Collection[str]) -> bool:
+    cells = itertools.chain.from_iterable(rows[:HEADER_SEARCH_LINES])
+    names = (normalise_name(cell) for cell in cells if isinstance(cell, str))
+    return not set(map(normalise_name, expected)).isdisjoint(names)

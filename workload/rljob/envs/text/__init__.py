@@ -1,1 +1,1 @@
-"""Text environments: the processes that run them, and the built-in ones."""
+"""The text environment, which runs a class with `reset` and `step`, and the built-in classes for it."""

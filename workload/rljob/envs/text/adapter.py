@@ -1,4 +1,4 @@
-"""Runs a text environment inside its own process, and holds it to its interface."""
+"""Calls a text environment's class in the child process that has imported it, and validates what it returns."""
 
 import inspect
 from collections.abc import Mapping
@@ -11,46 +11,58 @@ from rljob.usercode.wire import bounded_text
 
 
 class TextAdapter:
-    def __init__(self, kind: Any, config: dict[str, Any]) -> None:
-        if not callable(kind) or (inspect.isclass(kind) and not (hasattr(kind, "reset") and hasattr(kind, "step"))):
+    """Holds one instance of the user's class. `TextInstance` calls the public methods by name, from the parent process.
+
+    `factory` is the class, or a function that returns an instance.
+    """
+
+    def __init__(self, factory: Any, config: dict[str, Any]) -> None:
+        lacks_methods = inspect.isclass(factory) and not (hasattr(factory, "reset") and hasattr(factory, "step"))
+        if not callable(factory) or lacks_methods:
             raise Misuse("is not a class with the methods reset and step")
-        self._kind, self._config = kind, config_check.keywords(kind, config)
+        self._factory = factory
+        self._config = config_check.keywords(factory, config)
         self._instance: Any = None
-        if hasattr(kind, "preload"):
-            kind.preload(**self._config)
+        if hasattr(factory, "preload"):
+            factory.preload(**self._config)
 
     def create(self) -> None:
+        """Creates the instance, unless an earlier episode has done so."""
         if self._instance is None:
-            self._instance = self._kind(**self._config)
+            self._instance = self._factory(**self._config)
 
     def reset(self, seed: int, split: str) -> str:
         try:
             inspect.signature(self._instance.reset).bind(seed=seed, options={})
         except TypeError:
             raise Misuse("must be declared as reset(self, *, seed, options)") from None
-        return read_reset(finish(self._instance.reset(seed=seed, options={"split": split})))
+        return parse_reset_result(finish(self._instance.reset(seed=seed, options={"split": split})))
 
     def step(self, action: str) -> dict[str, Any]:
-        return read_step(finish(self._instance.step(action)))
+        return parse_step_result(finish(self._instance.step(action)))
 
     def close(self) -> None:
         if hasattr(self._instance, "close"):
             finish(self._instance.close())
 
 
-def read_reset(result: Any) -> str:
+def parse_reset_result(result: Any) -> str:
+    """Returns the observation from the result of `reset`. Raises `Misuse` if the result has the wrong form."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise Misuse(f"must return (observation, info), not {result!r:.80}")
-    return _observation(result[0])
+    return _check_observation(result[0])
 
 
-def read_step(result: Any) -> dict[str, Any]:
+def parse_step_result(result: Any) -> dict[str, Any]:
+    """Returns the fields of a `TextStep` from the result of `step`. Raises `Misuse` if it has the wrong form."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise Misuse(f"must return (observation, reward, terminated, truncated, info), not {result!r:.80}")
     observation, reward, terminated, truncated, info = result
     success = info.get("success") if isinstance(info, Mapping) else None
+    if observation is None and (terminated or truncated):
+        observation = ""
     return {
-        "observation": _observation("" if observation is None and (terminated or truncated) else observation),
+        "observation": _check_observation(observation),
         "reward": as_score(reward),
         "terminated": bool(terminated),
         "truncated": bool(truncated),
@@ -58,7 +70,8 @@ def read_step(result: Any) -> dict[str, Any]:
     }
 
 
-def _observation(value: Any) -> str:
+def _check_observation(value: Any) -> str:
+    """Returns the observation, shortened if it is very long. Raises `Misuse` if it is not a string."""
     if not isinstance(value, str):
         raise Misuse(f"returned {value!r:.80} as an observation, not a string")
     return bounded_text(value)

@@ -11,7 +11,7 @@ from rljob.sandboxes.errors import Died, Fault
 from rljob.usercode.base import UserCodeError
 from rljob_api.reasons import Reason
 
-# Code that fails now and then is no reason to refuse a job, so it must fail on this many tasks.
+# An intermittent error does not justify refusing a job, so the environment must fail on this many tasks.
 CHECKED_TASKS = 4
 ARBITRARY_ACTION = "look"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from rljob.envs.base import CheckContext, Environment, EnvironmentCheck
 from rljob.envs.conversation import PROMPT_TOO_LONG, Conversation, Sampler
 from rljob.envs.errors import EnvironmentLocation
-from rljob.envs.retries import faulted, until_kept
+from rljob.envs.retries import fault_rollout, run_with_retries
 from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import SeedTasks, Task, TaskSplits
 from rljob.envs.text import checks
@@ -70,7 +70,7 @@ class TextEnvironment(Environment):
         _ = self.instances  # A sandboxed class packs its files here, before the first episode.
 
     async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:
-        return await until_kept(lambda sampler: self._run_episode(task, sampler), samplers)
+        return await run_with_retries(lambda sampler: self._run_episode(task, sampler), samplers)
 
     async def _run_episode(self, task: Task, sampler: Sampler) -> Rollout:
         conversation = Conversation(sampler, self._system_messages)
@@ -96,7 +96,7 @@ class TextEnvironment(Environment):
                         break
         except (UserCodeError, Fault, Died) as error:
             if not (self._is_scored(error) and conversation.turns):
-                return faulted(conversation, task, error)
+                return fault_rollout(conversation, task, error)
             stop_reason = "sandboxDied" if isinstance(error, Died) else "error"
             success = False
             rewards.append(self.text.on_error or 0.0)
@@ -107,7 +107,7 @@ class TextEnvironment(Environment):
         return conversation.episode(
             task,
             stop_reason,
-            goes_on=self.spec.recipe.critic is not None and stop_reason in CUT_SHORT,
+            cut_off=self.spec.recipe.critic is not None and stop_reason in CUT_SHORT,
             reward=sum(rewards),
             turn_rewards=tuple(rewards),
             success=sum(rewards) >= 1 if success is None else success,

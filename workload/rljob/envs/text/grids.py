@@ -1,4 +1,4 @@
-"""What the grid games share."""
+"""Helpers for the built-in grid games, FrozenLake and Sokoban."""
 
 import random
 import re
@@ -10,39 +10,48 @@ from rljob.rewards.answers import final_answer
 from rljob.rewards.marks import MarkedReply
 
 T = TypeVar("T")
+# A position, or the offset of a move, as row and column.
 Cell = tuple[int, int]
 MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 HOW_TO_MOVE = "Reply with one move: up, down, left or right."
 NO_MOVE = f"That was not a move. {HOW_TO_MOVE}"
 HELD_OUT_ONE_IN = 5
-MOST_DRAWS = 20_000
+MAX_LEVEL_DRAWS = 20_000
 
 
-def read_move(reply: str) -> Cell | None:
-    """The last direction that the reply names."""
-    said = MarkedReply.of(reply)
-    marked = said.boxed()[0] or [final_answer(said.text)]
-    named = re.findall(r"\b(up|down|left|right)\b", marked[-1].lower())
-    return MOVES[named[-1]] if named else None
+def parse_move(reply: str) -> Cell | None:
+    """Returns the last direction that the reply's final answer names, or None if it names none."""
+    marked_reply = MarkedReply.of(reply)
+    answers = marked_reply.boxed()[0] or [final_answer(marked_reply.text)]
+    directions = re.findall(r"\b(up|down|left|right)\b", answers[-1].lower())
+    return MOVES[directions[-1]] if directions else None
 
 
-def moved(cell: Cell, move: Cell, times: int = 1) -> Cell:
+def shift(cell: Cell, move: Cell, times: int = 1) -> Cell:
     return cell[0] + move[0] * times, cell[1] + move[1] * times
 
 
-def draw(size: int, symbol: Callable[[Cell], str]) -> str:
+def render(size: int, symbol: Callable[[Cell], str]) -> str:
+    """Returns a square grid as text, with `symbol(cell)` for each cell."""
     return "\n".join(" ".join(symbol((row, column)) for column in range(size)) for row in range(size))
 
 
-def level_for(split: str, chance: random.Random, generate: Callable[[random.Random], T | None]) -> T:
-    """A level's own content decides its split, so no held-out level is ever trained on, under any seed."""
-    for _ in range(MOST_DRAWS):
-        level = generate(chance)
-        if level is not None and (seeds.derive(repr(level)) % HELD_OUT_ONE_IN == 0) == (split == "eval"):
+def sample_level(split: str, rng: random.Random, generate: Callable[[random.Random], T | None]) -> T:
+    """Calls `generate` until it returns a level that belongs to `split`.
+
+    A hash of the level's `repr` decides its split, so that no seed can produce a held-out level for training.
+    """
+    for _ in range(MAX_LEVEL_DRAWS):
+        level = generate(rng)
+        if level is None:
+            continue
+        is_held_out = seeds.derive(repr(level)) % HELD_OUT_ONE_IN == 0
+        if is_held_out == (split == "eval"):
             return level
     raise ValueError("these settings allow too few levels to hold some out: use a larger size")
 
 
-def require_whole(name: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+def require_int(name: str, value: object, minimum: int, maximum: int) -> None:
+    """Raises a ValueError unless the setting `name` is an int in the inclusive range."""
+    if type(value) is not int or not minimum <= value <= maximum:
+        raise ValueError(f"{name} must be a whole number from {minimum} to {maximum}, not {value!r}")

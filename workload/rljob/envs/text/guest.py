@@ -1,4 +1,9 @@
-"""Runs a user's text environment. It is told a line of JSON at a time, and answers each on its standard error."""
+"""The script that runs a user's text environment inside a sandbox.
+
+It runs on the image's own Python, so it must work on 3.8 with only the standard library. Each line of its standard
+input is a JSON list of a method of `GuestAdapter` and its arguments. It answers with one line of JSON on its standard
+error. Everything that the user's code prints goes to standard output.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +21,25 @@ from collections.abc import Sequence
 from typing import Any
 
 
-class Subject:
+class GuestAdapter:
+    """Holds the instance of the user's class. `SandboxedInstance` calls these methods by name."""
+
     def create(self, name: str, config: dict[str, Any], code: str, base: str, credentials: Sequence[str] = ()) -> None:
+        """Imports the class `name`, given as module:Class, from the folder `code`, and creates the instance.
+
+        `base` becomes the working directory. `credentials` are the files in `code` to remove before the first step.
+        """
         self.credentials = [os.path.join(code, file) for file in credentials]
         sys.path.insert(0, code)
         os.makedirs(base, exist_ok=True)
         os.chdir(base)
-        module, _, path = name.partition(":")
-        kind: Any = functools.reduce(getattr, path.split("."), importlib.import_module(module))
-        known = inspect.signature(kind).parameters
-        snake = {key: re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), key) for key in config}
-        config = {snake[key] if key not in known and snake[key] in known else key: config[key] for key in config}
-        if hasattr(kind, "preload"):
-            kind.preload(**config)
-        self.instance = kind(**config)
+        module, _, attribute_path = name.partition(":")
+        env_class: Any = functools.reduce(getattr, attribute_path.split("."), importlib.import_module(module))
+        parameters = inspect.signature(env_class).parameters
+        arguments = {parameter_name(key, parameters): value for key, value in config.items()}
+        if hasattr(env_class, "preload"):
+            env_class.preload(**arguments)
+        self.instance = env_class(**arguments)
 
     def reset(self, seed: int, split: str) -> Any:
         return self.instance.reset(seed=seed, options={"split": split})
@@ -39,35 +49,58 @@ class Subject:
         return self.instance.step(action)
 
     def remove_credentials(self) -> None:
-        """The class may need credential files to set itself up, and may then run text that the model wrote."""
+        """Deletes the credential files, and the bytecode of those that are Python.
+
+        The class may need them to set itself up, but its `step` may run code that the model wrote.
+        """
         while self.credentials:
             file = self.credentials.pop()
-            for path in (file, importlib.util.cache_from_source(file)) if file.endswith(".py") else (file,):
+            paths = [file, importlib.util.cache_from_source(file)] if file.endswith(".py") else [file]
+            for path in paths:
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(path)
 
 
-def as_json(value: Any) -> Any:
+def parameter_name(key: str, parameters: Any) -> str:
+    """Returns a config key in snake_case if only that spelling is among `parameters`, and otherwise unchanged."""
+    snake_case = re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), key)
+    return snake_case if key not in parameters and snake_case in parameters else key
+
+
+def json_fallback(value: Any) -> Any:
+    """Converts arrays and tensors to lists, and any other value that JSON cannot hold to None."""
     return value.tolist() if hasattr(value, "tolist") else None
 
 
+def describe_error(error: Exception) -> dict[str, str]:
+    """Returns the response for an exception, with the innermost line of the user's code that it passed through."""
+    user_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/code/" in frame.filename]
+    location = ""
+    if user_frames:
+        frame = user_frames[-1]
+        location = f" at {frame.filename.partition('/code/')[2]}, line {frame.lineno}"
+    kind = type(error).__name__
+    return {"error": f"raised {kind}: {str(error)[:2000]}{location}", "kind": kind}
+
+
 def main() -> None:
-    orders, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(2), "w")
+    # The protocol gets private copies of stdin and stderr, so that the user's code cannot disturb it by accident.
+    requests = os.fdopen(os.dup(0))
+    responses = os.fdopen(os.dup(2), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(1, 2)
-    subject, loop = Subject(), asyncio.new_event_loop()
-    for line in orders:
+    adapter = GuestAdapter()
+    loop = asyncio.new_event_loop()
+    for line in requests:
         method, arguments = json.loads(line)
         try:
-            value = getattr(subject, method)(**arguments)
-            value = loop.run_until_complete(value) if inspect.iscoroutine(value) else value
-            answer = json.dumps({"value": value}, default=as_json, skipkeys=True)
+            value = getattr(adapter, method)(**arguments)
+            if inspect.iscoroutine(value):
+                value = loop.run_until_complete(value)
+            response = json.dumps({"value": value}, default=json_fallback, skipkeys=True)
         except Exception as error:
-            own = [each for each in traceback.extract_tb(error.__traceback__) if "/code/" in each.filename]
-            where = f" at {own[-1].filename.partition('/code/')[2]}, line {own[-1].lineno}" if own else ""
-            kind = type(error).__name__
-            answer = json.dumps({"error": f"raised {kind}: {str(error)[:2000]}{where}", "kind": kind})
-        print(answer, file=answers, flush=True)
+            response = json.dumps(describe_error(error))
+        print(response, file=responses, flush=True)
 
 
 if __name__ == "__main__":

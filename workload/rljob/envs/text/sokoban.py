@@ -1,4 +1,4 @@
-"""Push boxes onto their targets."""
+"""The built-in Sokoban environment: push boxes onto their targets."""
 
 import itertools
 import random
@@ -7,15 +7,21 @@ from typing import Any, NamedTuple
 from rljob.envs.text import grids
 from rljob.envs.text.grids import Cell
 
-RULES = (
+INSTRUCTIONS = (
     "You are P. Push every box X onto a target O. Walls are #, a box on a target is *, and you on one are +. "
     "You cannot pull a box, or push two."
 )
-STEP, PLACED, SOLVED = -0.1, 1.0, 10.0
-WALL_SHARE = 0.15
+STEP_REWARD = -0.1
+BOX_PLACED_REWARD = 1.0
+SOLVED_REWARD = 10.0
+WALL_PROBABILITY = 0.15
+# How often the level generator insists on pulling a box when it can.
+PULL_PROBABILITY = 0.7
 
 
 class Level(NamedTuple):
+    """A room at the start of an episode. Its `repr` decides its split, so the class and field names must not change."""
+
     floor: list[Cell]
     targets: list[Cell]
     boxes: list[Cell]
@@ -23,60 +29,78 @@ class Level(NamedTuple):
 
 
 class Sokoban:
-    """Each move costs 0.1, a box earns 1 on a target and loses it off, and solving earns 10.
+    """Sokoban in a random room.
 
-    `size` includes the outer wall. Every level can be solved in at most `moves`.
+    Each move costs 0.1. Pushing a box onto a target earns 1, pushing it off costs 1, and solving the level earns 10.
+    `size` includes the outer wall. Every level can be solved in at most `moves` moves.
     """
 
     def __init__(self, size: int = 6, boxes: int = 1, moves: int = 8) -> None:
-        grids.require_whole("size", size, 5, 16)
-        grids.require_whole("boxes", boxes, 1, size - 3)
-        grids.require_whole("moves", moves, 2 * boxes, 200)
-        self._size, self._count, self._moves = size, boxes, moves
+        grids.require_int("size", size, 5, 16)
+        grids.require_int("boxes", boxes, 1, size - 3)
+        grids.require_int("moves", moves, 2 * boxes, 200)
+        self._size = size
+        self._box_count = boxes
+        self._moves = moves
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        level = grids.level_for(options["split"], random.Random(seed), self._generate)
-        self._floor, self._targets, self._boxes = set(level.floor), set(level.targets), set(level.boxes)
+        level = grids.sample_level(options["split"], random.Random(seed), self._generate_level)
+        self._floor = set(level.floor)
+        self._targets = set(level.targets)
+        self._boxes = set(level.boxes)
         self._player = level.player
-        return f"{RULES} {grids.HOW_TO_MOVE}\n{self._draw()}", {}
+        return f"{INSTRUCTIONS} {grids.HOW_TO_MOVE}\n{self._render()}", {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        if (move := grids.read_move(action)) is None:
-            return f"{grids.NO_MOVE}\n{self._draw()}", STEP, False, False, {"success": False}
+        move = grids.parse_move(action)
+        if move is None:
+            return f"{grids.NO_MOVE}\n{self._render()}", STEP_REWARD, False, False, {"success": False}
         placed_before = len(self._boxes & self._targets)
-        ahead, beyond = grids.moved(self._player, move), grids.moved(self._player, move, 2)
+        ahead = grids.shift(self._player, move)
+        beyond = grids.shift(self._player, move, 2)
         if ahead in self._boxes and beyond in self._floor - self._boxes:
-            self._boxes ^= {ahead, beyond}
+            self._boxes.remove(ahead)
+            self._boxes.add(beyond)
         if ahead in self._floor - self._boxes:
             self._player = ahead
+        reward = STEP_REWARD + BOX_PLACED_REWARD * (len(self._boxes & self._targets) - placed_before)
         solved = self._boxes == self._targets
-        reward = STEP + PLACED * (len(self._boxes & self._targets) - placed_before) + SOLVED * solved
-        return self._draw(), reward, solved, False, {"success": solved}
+        if solved:
+            reward += SOLVED_REWARD
+        return self._render(), reward, solved, False, {"success": solved}
 
-    def _generate(self, chance: random.Random) -> Level | None:
-        """Plays backwards from a solved room, pulling boxes, so that the same moves forwards solve it."""
+    def _generate_level(self, rng: random.Random) -> Level | None:
+        """Returns a solvable level, or None if the random choices led to none.
+
+        It starts from a solved room and walks at random, pulling boxes. The reverse of that walk is a solution.
+        """
         inside = range(1, self._size - 1)
-        floor = [cell for cell in itertools.product(inside, inside) if chance.random() > WALL_SHARE]
-        if len(floor) < 2 * self._count + 1:
+        floor = [cell for cell in itertools.product(inside, inside) if rng.random() > WALL_PROBABILITY]
+        if len(floor) < 2 * self._box_count + 1:
             return None
-        player, *targets = chance.sample(floor, self._count + 1)
+        player, *targets = rng.sample(floor, self._box_count + 1)
         boxes = set(targets)
         for _ in range(self._moves):
-            free = [move for move in grids.MOVES.values() if grids.moved(player, move) in set(floor) - boxes]
-            if not free:
+            open_moves = [move for move in grids.MOVES.values() if grids.shift(player, move) in set(floor) - boxes]
+            if not open_moves:
                 return None
-            pulls = [move for move in free if grids.moved(player, move, -1) in boxes]
-            move = chance.choice(pulls if pulls and chance.random() < 0.7 else free)
+            pulls = [move for move in open_moves if grids.shift(player, move, -1) in boxes]
+            move = rng.choice(pulls if pulls and rng.random() < PULL_PROBABILITY else open_moves)
             if move in pulls:
-                boxes ^= {grids.moved(player, move, -1), player}
-            player = grids.moved(player, move)
+                boxes.remove(grids.shift(player, move, -1))
+                boxes.add(player)
+            player = grids.shift(player, move)
         return None if boxes & set(targets) else Level(floor, sorted(targets), sorted(boxes), player)
 
-    def _draw(self) -> str:
+    def _render(self) -> str:
         def symbol(cell: Cell) -> str:
             if cell not in self._floor:
                 return "#"
-            symbols = "P+" if cell == self._player else "X*" if cell in self._boxes else "_O"
-            return symbols[cell in self._targets]
+            is_target = cell in self._targets
+            if cell == self._player:
+                return "+" if is_target else "P"
+            if cell in self._boxes:
+                return "*" if is_target else "X"
+            return "O" if is_target else "_"
 
-        return grids.draw(self._size, symbol)
+        return grids.render(self._size, symbol)

@@ -1,1 +1,1 @@
-"""The model as an agent in a sandbox calls it."""
+"""The OpenAI- and Anthropic-compatible API through which an agent in a sandbox calls the policy."""

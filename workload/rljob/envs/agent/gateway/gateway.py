@@ -1,4 +1,4 @@
-"""Answers one agent's calls, and records each as a turn of its episode."""
+"""Serves one agent's HTTP calls to the model, and records each as a turn of its episode."""
 
 import asyncio
 import json
@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rljob.envs.agent.gateway import anthropic_api, openai_api
-from rljob.envs.agent.gateway.calls import JSON, BadModelCall, ModelCall, ModelResponse, fingerprint, said
+from rljob.envs.agent.gateway.calls import (
+    JSON_TYPE,
+    BadModelCall,
+    ModelCall,
+    ModelResponse,
+    assistant_message,
+    fingerprint,
+)
 from rljob.envs.conversation import ContextOverflow, Conversation, Sampler
 from rljob.models import tool_calls
 from rljob.sandboxes.client import Response
@@ -18,104 +25,155 @@ MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "create
 
 
 class Gateway:
-    """The agent's temperature and the like are ignored: the trainer must know what each token was drawn from."""
+    """Answers the requests that an agent sends to the model's port in its sandbox, for one step of a task.
+
+    Sampling parameters in a request, such as the temperature, are ignored, because the trainer must know the
+    distribution that each token was drawn from. A request can only lower the token limit and add stop strings.
+    """
 
     def __init__(
-        self, talk: Conversation, policy: Sampler, max_turns: int, parser: Callable[[list[Json]], tool_calls.Parser]
+        self,
+        conversation: Conversation,
+        sampler: Sampler,
+        max_turns: int,
+        get_tool_parser: Callable[[list[Json]], tool_calls.Parser],
     ) -> None:
-        self._talk, self._policy, self._left, self._parser = talk, policy, max_turns, parser
-        self._as_sampled: dict[str, str] = {}
-        self._latest: Sequence[Json] = ()
-        self._open: set[asyncio.Task[Response]] = set()
-        self._error: Exception | None = None
-        self.over = asyncio.Event()
-        """Set once the agent is to be stopped."""
-        self.reason: str | None = None
-        """Why its last call got no reply: maxTurns or context."""
-        self.complaint: str | None = None
+        self._conversation = conversation
+        self._sampler = sampler
+        self._turns_left = max_turns
+        self._get_tool_parser = get_tool_parser
+        self._sampled_texts: dict[str, str] = {}
+        """The exact text of each reply, by the fingerprint of the message that the agent received for it."""
+        self._previous_messages: Sequence[Json] = ()
+        """The messages of the latest request, followed by its reply."""
+        self._pending: set[asyncio.Task[Response]] = set()
+        self._internal_error: Exception | None = None
+        self.stop_requested = asyncio.Event()
+        """Set when the agent must be stopped: it is out of turns, or an internal error has occurred."""
+        self.stop_reason: str | None = None
+        """The episode's stop reason if the agent's last call got no reply: "maxTurns" or "context"."""
+        self.last_error_message: str | None = None
+        """The message of the latest error that the agent was sent."""
 
     async def answer(self, path: str, data: bytes) -> Response:
-        self._open.add(task := asyncio.create_task(self._respond(path, data)))
-        task.add_done_callback(self._open.discard)
+        """Returns the response to one HTTP request. The request is completed even if this call is cancelled."""
+        task = asyncio.create_task(self._respond(path, data))
+        self._pending.add(task)
+        task.add_done_callback(self._pending.discard)
         return await asyncio.shield(task)
 
     async def finish(self) -> None:
-        """An engine goes on with a request that nobody waits for. An error of ours must not pass for the agent's."""
-        await asyncio.gather(*self._open)
-        if self._error:
-            raise self._error
+        """Waits for the pending requests, which an engine continues even if nobody waits for them.
+
+        Raises any internal error that occurred, so that it is not mistaken for a failure of the agent.
+        """
+        await asyncio.gather(*self._pending)
+        if self._internal_error:
+            raise self._internal_error
 
     async def _respond(self, path: str, data: bytes) -> Response:
-        # Anthropic's client adds /v1 itself, also to an address that has it.
+        # Anthropic's client adds /v1, even to a base URL that already ends with it.
         route = path.removeprefix("/v1").removeprefix("/v1").rstrip("/")
         if route == "/models":
-            return 200, JSON, json.dumps(MODELS)
-        if (api := ROUTES.get(route)) is None:
-            self.complaint = f"There is no {path:.100}, only /v1/chat/completions and /v1/messages."
-            return 404, JSON, json.dumps(openai_api.error(self.complaint))
+            return 200, JSON_TYPE, json.dumps(MODELS)
+        api = ROUTES.get(route)
+        if api is None:
+            self.last_error_message = f"There is no {path:.100}, only /v1/chat/completions and /v1/messages."
+            return 404, JSON_TYPE, json.dumps(openai_api.error_body(self.last_error_message))
         try:
-            body, call = _read(api.read, data)
+            request_body, call = _parse_body(api.parse_request, data)
             if route.endswith("count_tokens"):
-                tokens = self._policy.chat.encode(self._policy.chat.render(call.messages, call.tools))
-                return 200, JSON, json.dumps({"input_tokens": len(tokens)})
-            kind, text = api.write(body, await self._sample(call))
-            return 200, kind, text
-        except ContextOverflow as full:
-            self.reason, problem = "context", api.too_long(full.tokens, self._policy.max_length)
+                tokens = self._sampler.chat.encode(self._sampler.chat.render(call.messages, call.tools))
+                return 200, JSON_TYPE, json.dumps({"input_tokens": len(tokens)})
+            content_type, response_body = api.format_response(request_body, await self._sample(call))
+            return 200, content_type, response_body
+        except ContextOverflow as overflow:
+            self.stop_reason = "context"
+            error_body = api.context_overflow_body(overflow.tokens, self._sampler.max_length)
         except (BadModelCall, Refusal) as error:
-            problem = api.error(str(error))
+            error_body = api.error_body(str(error))
         except Exception as error:
-            self._error, problem = error, api.error("The episode is over.")
-            self.over.set()
-        self.complaint = problem["error"]["message"]
-        return 400, JSON, json.dumps(problem)
+            self._internal_error = error
+            error_body = api.error_body("The episode is over.")
+            self.stop_requested.set()
+        self.last_error_message = error_body["error"]["message"]
+        return 400, JSON_TYPE, json.dumps(error_body)
 
     async def _sample(self, call: ModelCall) -> ModelResponse:
-        if self._left == 0:
-            self.reason = "maxTurns"
-            self.over.set()
+        """Samples and records one turn."""
+        if self._turns_left == 0:
+            self.stop_reason = "maxTurns"
+            self.stop_requested.set()
             raise BadModelCall("The episode has had all its turns.")
-        parse = self._parser(call.tools) if call.tools else None
-        usual, messages = self._policy.decoding, [self._restored(each) for each in call.messages]
-        most = min(call.max_tokens or usual.max_new_tokens, usual.max_new_tokens)
-        self._left -= 1
+        tool_parser = self._get_tool_parser(call.tools) if call.tools else None
+        messages = [self._restore_sampled_text(message) for message in call.messages]
+        default = self._sampler.decoding
+        max_new_tokens = min(call.max_tokens or default.max_new_tokens, default.max_new_tokens)
+        self._turns_left -= 1
         try:
-            raw, turn = await self._talk.sample(
-                messages, call.tools, replace(usual, max_new_tokens=most, stop=usual.stop + call.stop)
-            )
+            decoding = replace(default, max_new_tokens=max_new_tokens, stop=default.stop + call.stop)
+            sampled_text, turn = await self._conversation.sample(messages, call.tools, decoding)
         except (ContextOverflow, Refusal):
-            self._left += 1
+            self._turns_left += 1
             raise
-        self.reason = self.reason if self.over.is_set() else None
-        self._note(messages, raw)
-        stop = min((each for each in call.stop if each in raw), key=raw.find, default=None)
-        text = raw.partition(stop)[0] if stop else raw
-        calls = parse(text) if parse else []
-        calls = [] if any(each.problem for each in calls) else calls
-        text = tool_calls.words_beside(text).rstrip() if calls else text
-        self._as_sampled[fingerprint(said(text, [(each.name, each.arguments) for each in calls]))] = raw
-        name = f"{self._policy.seed % 2**32:08x}{len(self._talk.turns):04d}"
-        cut_short = turn.reply.stop_reason == "length"
-        return ModelResponse(name, text, calls, cut_short, stop, turn.prompt_length, len(turn.reply.tokens))
+        if not self.stop_requested.is_set():
+            self.stop_reason = None  # The agent has recovered from any earlier overflow.
+        self._record_messages(messages, sampled_text)
+        stop_string = min((stop for stop in call.stop if stop in sampled_text), key=sampled_text.find, default=None)
+        text = sampled_text.partition(stop_string)[0] if stop_string else sampled_text
+        text, calls = _split_tool_calls(text, tool_parser)
+        returned_message = assistant_message(text, [(tool_call.name, tool_call.arguments) for tool_call in calls])
+        self._sampled_texts[fingerprint(returned_message)] = sampled_text
+        return ModelResponse(
+            id=f"{self._sampler.seed % 2**32:08x}{len(self._conversation.turns):04d}",
+            text=text,
+            calls=calls,
+            hit_token_limit=turn.reply.stop_reason == "length",
+            stop_string=stop_string,
+            prompt_tokens=turn.prompt_length,
+            reply_tokens=len(turn.reply.tokens),
+        )
 
-    def _restored(self, message: Json) -> Json:
-        """A reply that comes back unchanged is shown as it was sampled, and not as the template would write it."""
-        raw = self._as_sampled.get(fingerprint(message)) if message["role"] == "assistant" else None
-        return message if raw is None else {"role": "assistant", "content": raw}
+    def _restore_sampled_text(self, message: Json) -> Json:
+        """Replaces a reply that the agent has sent back unchanged with the exact text that was sampled.
 
-    def _note(self, messages: Sequence[Json], reply: str) -> None:
-        """The episode's record has what is new in each call. In it, only what was sampled is the assistant's."""
-        pairs = enumerate(zip(messages, self._latest, strict=False))
-        same = next((index for index, (new, old) in pairs if new != old), min(len(messages), len(self._latest)))
-        news = [each | {"role": "history"} if each["role"] == "assistant" else each for each in messages[same:]]
-        self._latest = [*messages, {"role": "assistant", "content": reply}]
-        self._talk.messages += [*news, self._latest[-1]]
+        The chat template might write the reply's tool calls differently from how the model did.
+        """
+        sampled_text = self._sampled_texts.get(fingerprint(message)) if message["role"] == "assistant" else None
+        return message if sampled_text is None else {"role": "assistant", "content": sampled_text}
+
+    def _record_messages(self, messages: Sequence[Json], reply: str) -> None:
+        """Appends to the episode's record the messages that follow those shared with the last call, and the reply.
+
+        In the record, only sampled replies have the role "assistant". Those that the agent supplies become "history".
+        """
+        shared = 0
+        for message, previous in zip(messages, self._previous_messages, strict=False):
+            if message != previous:
+                break
+            shared += 1
+        new_messages = [
+            message | {"role": "history"} if message["role"] == "assistant" else message
+            for message in messages[shared:]
+        ]
+        reply_message = {"role": "assistant", "content": reply}
+        self._previous_messages = [*messages, reply_message]
+        self._conversation.messages += [*new_messages, reply_message]
 
 
-def _read(read: Callable[[Json], ModelCall], data: bytes) -> tuple[Json, ModelCall]:
+def _split_tool_calls(text: str, parser: tool_calls.Parser | None) -> tuple[str, Sequence[tool_calls.ToolCall]]:
+    """Returns a reply's prose and its tool calls. If any call is malformed, the whole reply counts as prose."""
+    calls = parser(text) if parser else []
+    if not calls or any(call.problem for call in calls):
+        return text, []
+    return tool_calls.words_beside(text).rstrip(), calls
+
+
+def _parse_body(parse_request: Callable[[Json], ModelCall], data: bytes) -> tuple[Json, ModelCall]:
+    """Returns a request's body as JSON and as a `ModelCall`. Raises `BadModelCall` if it is malformed."""
     try:
-        # JSON can spell half of a character, which no tokenizer takes.
+        # JSON can encode a lone surrogate, which no tokenizer accepts. The round trip replaces any with "?".
         body = json.loads(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
-        return body, read(body)
+        return body, parse_request(body)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BadModelCall(f"The request is not of this API's form ({type(error).__name__}: {error!s:.200}).") from None

@@ -1,76 +1,99 @@
-"""OpenAI's chat completions."""
+"""Translates from and to OpenAI's Chat Completions API. `anthropic_api` has the same public functions."""
 
 import contextlib
 import json
 import time
 from typing import Any
 
-from rljob.envs.agent.gateway.calls import EVENTS, JSON, BadModelCall, ModelCall, ModelResponse, said, text_of
+from rljob.envs.agent.gateway.calls import (
+    EVENT_STREAM_TYPE,
+    JSON_TYPE,
+    BadModelCall,
+    ModelCall,
+    ModelResponse,
+    assistant_message,
+    content_text,
+)
 from rljob_api.base import Json
 
 
-def read(body: Json) -> ModelCall:
+def parse_request(body: Json) -> ModelCall:
     if (body.get("n") or 1) != 1:
         raise BadModelCall("n must be 1. Make several calls, at the same time if you like.")
     stop = body.get("stop") or ()
     return ModelCall(
-        [_message(each) for each in body["messages"]],
-        [{"type": "function", "function": dict(each["function"])} for each in body.get("tools") or ()],
-        body.get("max_completion_tokens") or body.get("max_tokens"),
-        (stop,) if isinstance(stop, str) else tuple(stop),
+        messages=[_convert_message(message) for message in body["messages"]],
+        tools=[{"type": "function", "function": dict(tool["function"])} for tool in body.get("tools") or ()],
+        max_tokens=body.get("max_completion_tokens") or body.get("max_tokens"),
+        stop=(stop,) if isinstance(stop, str) else tuple(stop),
     )
 
 
-def write(body: Json, answer: ModelResponse) -> tuple[str, str]:
+def format_response(request_body: Json, response: ModelResponse) -> tuple[str, str]:
+    """Returns the response's content type and body. For a streaming request, the body holds all events at once."""
     calls = [
         {
-            "id": f"call_{answer.id}_{n}",
+            "id": f"call_{response.id}_{index}",
             "type": "function",
-            "function": {"name": each.name, "arguments": json.dumps(each.arguments)},
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
         }
-        for n, each in enumerate(answer.calls)
+        for index, call in enumerate(response.calls)
     ]
-    message: Json = {"role": "assistant", "content": answer.text or (None if calls else "")}
-    reason = "tool_calls" if calls else "length" if answer.cut_short else "stop"
-    head = {"id": f"chatcmpl-{answer.id}", "created": int(time.time()), "model": body.get("model", "")}
+    message: Json = {"role": "assistant", "content": response.text or (None if calls else "")}
+    finish_reason = _finish_reason(response)
+    header = {"id": f"chatcmpl-{response.id}", "created": int(time.time()), "model": request_body.get("model", "")}
     usage = {
-        "prompt_tokens": answer.prompt_tokens,
-        "completion_tokens": answer.reply_tokens,
-        "total_tokens": answer.prompt_tokens + answer.reply_tokens,
+        "prompt_tokens": response.prompt_tokens,
+        "completion_tokens": response.reply_tokens,
+        "total_tokens": response.prompt_tokens + response.reply_tokens,
     }
-    if not body.get("stream"):
-        choice = {"index": 0, "message": message | ({"tool_calls": calls} if calls else {}), "finish_reason": reason}
-        return JSON, json.dumps(head | {"object": "chat.completion", "choices": [choice], "usage": usage})
-    deltas = [message, *({"tool_calls": [each | {"index": n}]} for n, each in enumerate(calls))]
+    if not request_body.get("stream"):
+        if calls:
+            message["tool_calls"] = calls
+        choice = {"index": 0, "message": message, "finish_reason": finish_reason}
+        return JSON_TYPE, json.dumps(header | {"object": "chat.completion", "choices": [choice], "usage": usage})
+    deltas = [message, *({"tool_calls": [call | {"index": index}]} for index, call in enumerate(calls))]
     chunks: list[Json] = [{"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas]
-    chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": reason}]})
-    if isinstance(options := body.get("stream_options"), dict) and options.get("include_usage"):
+    chunks.append({"choices": [{"index": 0, "delta": {}, "finish_reason": finish_reason}]})
+    stream_options = request_body.get("stream_options")
+    if isinstance(stream_options, dict) and stream_options.get("include_usage"):
         chunks.append({"choices": [], "usage": usage})
-    events = [json.dumps(head | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
-    return EVENTS, "".join(f"data: {each}\n\n" for each in (*events, "[DONE]"))
+    events = [json.dumps(header | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks]
+    return EVENT_STREAM_TYPE, "".join(f"data: {event}\n\n" for event in (*events, "[DONE]"))
 
 
-def error(message: str, code: str | None = None) -> Json:
+def error_body(message: str, code: str | None = None) -> Json:
     return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
 
 
-def too_long(tokens: int, most: int) -> Json:
-    """Clients know this error by its words."""
+def context_overflow_body(tokens: int, max_tokens: int) -> Json:
+    """Returns the error for a prompt that is too long. Clients recognise it by its exact wording."""
     message = (
-        f"This model's maximum context length is {most} tokens. However, your messages resulted in {tokens} tokens."
+        f"This model's maximum context length is {max_tokens} tokens. "
+        f"However, your messages resulted in {tokens} tokens."
     )
-    return error(message, "context_length_exceeded")
+    return error_body(message, "context_length_exceeded")
 
 
-def _message(message: Json) -> Json:
-    role, text = message["role"], text_of(message.get("content"))
+def _finish_reason(response: ModelResponse) -> str:
+    if response.calls:
+        return "tool_calls"
+    return "length" if response.hit_token_limit else "stop"
+
+
+def _convert_message(message: Json) -> Json:
+    """Returns the chat template's message for one of the API's."""
+    role = message["role"]
+    text = content_text(message.get("content"))
     if role == "assistant":
-        calls = (each["function"] for each in message.get("tool_calls") or ())
-        return said(text, [(each["name"], _arguments(each["arguments"])) for each in calls])
+        functions = (call["function"] for call in message.get("tool_calls") or ())
+        calls = [(function["name"], _parse_arguments(function["arguments"])) for function in functions]
+        return assistant_message(text, calls)
     return {"role": "system" if role == "developer" else str(role), "content": text}
 
 
-def _arguments(given: Any) -> Any:
+def _parse_arguments(arguments: Any) -> Any:
+    """Parses a tool call's arguments from JSON text. Anything else is returned unchanged."""
     with contextlib.suppress(ValueError, TypeError):
-        return json.loads(given)
-    return given
+        return json.loads(arguments)
+    return arguments

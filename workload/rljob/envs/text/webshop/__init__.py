@@ -1,4 +1,4 @@
-"""WebShop (Yao et al., 2022), on its own data files, with BM25 in place of Lucene."""
+"""The built-in WebShop environment (Yao et al., 2022). It reads the original data, with bm25s in place of Lucene."""
 
 from rljob.envs.text.webshop.shop import WebShop
 
