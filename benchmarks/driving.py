@@ -8,7 +8,7 @@ from pathlib import Path
 from rljob.actors import ray_node
 from tests.support import runs
 
-ray_node.seal_local()
+ray_node.restrict_local_access()
 
 
 def plan_of(spec):
@@ -36,8 +36,8 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
     requests = StopRequests()
 
     class Unsaved(TrainingRecorder):
-        def stepped(self, *arguments):
-            super().stepped(*arguments)
+        def record_step(self, *arguments):
+            super().record_step(*arguments)
             requests.stop = enough(self.progress.evaluation)
 
         def save(self, take):
@@ -58,7 +58,7 @@ def drive(plan, kind=None, enough=lambda evaluation: False):
             stack.callback(lending.close)
         stack.callback(ray.shutdown)
         running = kind(
-            plan, lending, phases, ActorSupervisor(RayRuntime(), phases.progressed), DegradedCondition(dict), folder
+            plan, lending, phases, ActorSupervisor(RayRuntime(), phases.mark_progress), DegradedCondition(dict), folder
         )
         loop.train(running, journal, phases, requests)
         folder.flush()

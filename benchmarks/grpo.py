@@ -11,7 +11,7 @@ from rljob_cli import yaml_text
 from tests.support import jobs, needs
 
 GOAL = 0.9
-QUICKSTART = yaml_text.documents((needs.ROOT / "examples/quickstart.yaml").read_text())[0]["spec"] | {
+QUICKSTART = yaml_text.load_documents((needs.ROOT / "examples/quickstart.yaml").read_text())[0]["spec"] | {
     "trainer": {"gpus": int(turns.GPU)}
 }
 

@@ -37,7 +37,7 @@ def timed(action):
 def learn(seat, rows, share):
     trainer = ranks.newest["rank"].trainers["policy"]
     trainer.network.pack(True, share)
-    trainer.restart(0)
+    trainer.reset_optimizer(0)
     group = [Trajectory("a", (row,), (len(row.log_mu_N),), ((-1) ** n,)) for n, row in enumerate(rows)]
     return timed(lambda: ranks.call(seat, "learn", [group], 1))
 
@@ -57,7 +57,7 @@ def prompts(rank, bf16):
     chance, gradients = np.random.default_rng(0), {}
     stems = chance.integers(VOCABULARY, size=(8 if turns.GPU else 1, PROMPT))
     rows = [
-        Row.ending_in([*stem, *chance.integers(VOCABULARY, size=REPLY)], REPLY)
+        Row.with_sampled_suffix([*stem, *chance.integers(VOCABULARY, size=REPLY)], REPLY)
         for stem in stems
         for _ in range(REPLIES)
     ]
@@ -82,7 +82,9 @@ def prompts(rank, bf16):
 
 def long_rows(rank, bf16):
     chance = np.random.default_rng(0)
-    rows = [Row.ending_in(chance.integers(VOCABULARY, size=LONG), LONG - 1) for _ in range(8 if turns.GPU else 2)]
+    rows = [
+        Row.with_sampled_suffix(chance.integers(VOCABULARY, size=LONG), LONG - 1) for _ in range(8 if turns.GPU else 2)
+    ]
 
     def trainer(_):
         seconds = rank.run(learn, rows, True)
@@ -102,7 +104,9 @@ def run(*cases):
         AutoModelForCausalLM.from_config(CONFIG).save_pretrained(folder)
         # At this rate no weight moves, so that every step meets the same model.
         recipe = algorithm(advantage={"baseline": "none"}, learningRate=1e-30)
-        config = plain.config(folder, recipe, bf16=found.quick_bf16, micro_batch_tokens=LONG)
-        rank.start(dataclasses.replace(config, max_length=LONG, gpu=turns.GPU, threads=machine.share_cores([found])[0]))
+        config = plain.config(folder, recipe, bf16=found.native_bf16, micro_batch_tokens=LONG)
+        rank.start(
+            dataclasses.replace(config, max_length=LONG, gpu=turns.GPU, threads=machine.thread_counts([found])[0])
+        )
         for case in cases or ("prompts", "long"):
-            yield {"prompts": prompts, "long": long_rows}[case](rank, found.quick_bf16)
+            yield {"prompts": prompts, "long": long_rows}[case](rank, found.native_bf16)

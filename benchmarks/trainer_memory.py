@@ -44,7 +44,7 @@ def rise(action):
 
 
 def ours(seat, length):
-    row = Row.ending_in(np.arange(length), length - 1)
+    row = Row.with_sampled_suffix(np.arange(length), length - 1)
     return rise(lambda: ranks.call(seat, "learn", [[Trajectory("a", (row,), (length - 1,), (1.0,))]], 1))
 
 

@@ -7,14 +7,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.base import Json, Matching, Settings
-from rljob_operator.resources.launch import Defaults
-from rljob_operator.sandboxes.limits import Limits
+from rljob_api.base import Json, StrictModel, StringPattern
+from rljob_operator.resources.launch import ChartDefaults
+from rljob_operator.resources.sandbox_limits import SandboxLimits
 
-Namespace = Annotated[str, Matching(r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", "a namespace", 63)]
+Namespace = Annotated[str, StringPattern(r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", "a namespace", 63)]
 
 
-class Operator(Settings):
+class Operator(StrictModel):
     """Settings of the operator's Deployment."""
 
     replicas: int = Field(ge=0)
@@ -29,7 +29,7 @@ class Operator(Settings):
     volume_mounts: list[Json]
 
 
-class Monitoring(Settings):
+class Monitoring(StrictModel):
     """Switches and labels for the chart's Prometheus and Grafana resources."""
 
     pod_monitors: bool
@@ -39,7 +39,7 @@ class Monitoring(Settings):
     labels: dict[str, str]
 
 
-class Values(Settings):
+class Values(StrictModel):
     """The values of the RLJob Helm chart."""
 
     registry: str
@@ -49,8 +49,8 @@ class Values(Settings):
     network_policies: bool
     assigns_users: bool | Literal["auto"]
     operator: Operator
-    defaults: Defaults
-    sandbox_policy: Limits
+    defaults: ChartDefaults
+    sandbox_policy: SandboxLimits
     log_format: Literal["text", "json"]
     monitoring: Monitoring
     # Helm passes these values to a chart that is installed as a subchart.

@@ -41,15 +41,15 @@ BUGS = [
     Bug(
         "text is tokenised again",
         "envs/conversation.py",
-        "if not tips:",
+        "if not prefixes:",
         "if True:",
         EXACT_TOKENS,
     ),
     Bug(
         "turns merge though the template rewrote one",
         "episodes.py",
-        "if not runs or not _goes_on_from(runs[-1][-1], turn):",
-        "if not runs:",
+        "if not chains or not _extends(turn, chains[-1][-1]):",
+        "if not chains:",
         EPISODES + "a_template_that_drops_thinking_starts_a_new_row_and_the_episode_counts_once",
     ),
     Bug(
@@ -146,8 +146,8 @@ BUGS = [
     Bug(
         "a prefilled tag is lost",
         "envs/conversation.py",
-        '(prefilled[0] if prefilled else "") + said',
-        "said",
+        "return prefilled + reply_text, turn",
+        "return reply_text, turn",
         EPISODES + "a_tag_that_the_template_opens_reaches_the_reward",
     ),
     Bug(
@@ -166,7 +166,7 @@ BUGS = [
     ),
     Bug(
         "running out of turns is taken for termination",
-        "envs/registry.py",
+        "envs/text/environment.py",
         '("maxTurns", "truncated", "context")',
         '("truncated",)',
         EPISODES + "the_critic_values_where_a_cut_off_episode_stood",
@@ -181,15 +181,15 @@ BUGS = [
     Bug(
         "a fault is scored 0",
         "envs/retries.py",
-        "talk.episode(task, reason, reward=None,",
-        "talk.episode(task, reason, reward=0.0,",
+        "(task, stop_reason, reward=None,",
+        "(task, stop_reason, reward=0.0,",
         EPISODES + "a_crash_costs_one_episode_and_is_no_part_of_the_groups_mean",
     ),
     Bug(
         "the policy's own failure is dropped as a fault",
-        "envs/registry.py",
-        '        if not talk.turns:\n            return talk.episode(task, "context"',
-        "        if reason == 'context':\n            return talk.episode(task, \"context\"",
+        "envs/text/environment.py",
+        "if not conversation.turns:",
+        "if stop_reason == 'context':",
         EPISODES + "every_episode_has_a_stop_reason",
     ),
     Bug(
@@ -216,7 +216,7 @@ BUGS = [
     Bug(
         "a second extension forgets the schedule of the first",
         "runs/edits.py",
-        "before.state.get(RATE_SCALE, 1.0)",
+        "before.state.get(RATE_SCALE_KEY, 1.0)",
         "1.0",
         EDITS + "extending_a_run_never_raises_its_rate",
     ),
@@ -229,7 +229,7 @@ BUGS = [
     ),
     Bug(
         "an edit of the evaluation holds out tasks that were trained on",
-        "jobs/language/task_sets.py",
+        "envs/splitting.py",
         "TaskSubset(held_out.tasks, chosen)",
         "held_out",
         EDITS + "an_edit_of_the_evaluation_keeps_the_training_tasks_and_evaluates_none",
@@ -244,16 +244,16 @@ BUGS = [
     Bug(
         "tests that are data are run as Python, and pass any reply",
         "rewards/code/reward.py",
-        "    suite = suite_of(row, column)\n",
-        "    suite = suite_of(row, column)\n"
-        "    if isinstance(suite, Cases):\n"
+        "    suite = parse_suite(row, column)\n",
+        "    suite = parse_suite(row, column)\n"
+        "    if isinstance(suite, CaseSuite):\n"
         "        return {'code': [reply.text], 'cases': [], 'function': None}\n",
         "tests/integration/test_code_reward.py::test_the_sample_rows_tell_right_from_wrong",
     ),
     Bug(
         "math pays for a calculation left undone",
         "rewards/mathematics.py",
-        "if right and not (self.allow_unevaluated or may_be_a_list):",
+        "if expected and not (self.allow_unevaluated or may_be_a_list):",
         "if False:",
         "tests/unit/test_math_reward.py::test_a_wrong_reply_scores_0",
     ),
@@ -274,8 +274,8 @@ BUGS = [
     Bug(
         "a folder's testset.jsonl is trained on",
         "envs/dataset/splits.py",
-        "for split, words in _SPLITS[rules].items()",
-        "for split, words in _SPLITS[1].items()",
+        "_SPLIT_WORDS[rules].items()",
+        "_SPLIT_WORDS[1].items()",
         "tests/integration/test_data_files.py::test_a_file_named_for_testing_is_not_trained_on",
     ),
     Bug(

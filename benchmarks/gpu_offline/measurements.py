@@ -21,13 +21,12 @@ from rljob.inference.engine import EngineConfig
 from rljob.inference.transformers_engine import TransformersEngine
 from rljob.jobs.language import memory, plan
 from rljob.models import network
-from rljob.storage.backend import File
+from rljob.storage.backend import PendingFile
 from rljob.storage.folder import RunFolder
-from rljob.storage.saving import Saving
-from rljob.training import cpu_offload
-from rljob.training.backends.deepspeed import setup
-from rljob.training.rank import Rank
-from rljob.weights.broadcast import GroupRank, Rendezvous
+from rljob.storage.folder_writer import FolderWriter
+from rljob.training.backends.choice import load_backend
+from rljob.training.rank import TrainerRank
+from rljob.weights.rendezvous import GroupRank, Rendezvous
 from tests.support import jobs, plain, shapes, tiny
 from tests.support.recipes import algorithm
 
@@ -66,30 +65,30 @@ def started_rank(folder):
     # At this rate no weight moves, so that every step meets the same model.
     config = dataclasses.replace(
         plain.config(folder, algorithm(advantage={"baseline": "none"}, learningRate=1e-30)),
-        sharding=dataclasses.replace(job.sharding, bf16=described.quick_bf16),
+        sharding=dataclasses.replace(job.sharding, bf16=described.native_bf16),
         max_length=LENGTH,
         gpu=GPU,
-        threads=machine.share_cores([described])[0],
+        threads=machine.thread_counts([described])[0],
     )
     with contextlib.closing(Rendezvous(LOOPBACK)) as meeting_point:
-        rank = Rank(config, GroupRank(meeting_point.address, 0, 1))
+        rank = TrainerRank(config, GroupRank(meeting_point.address, 0, 1))
         print(*rank.rehearse(), sep="\n")
         yield rank, config, job
-        setup.leave_ranks()
+        load_backend().end_process_group()
 
 
 def learn(rank, rows=ROWS):
     """One optimizer step on rows that share nothing, with every token but the first trained."""
     tokens = np.random.default_rng(0).integers(CONFIG.vocab_size, size=(rows, LENGTH))
-    group = [Trajectory("a", (Row.ending_in(row, LENGTH - 1),), (LENGTH - 1,), (1.0,)) for row in tokens]
-    assert rank.learn([group], 1).figures["rowsTrained"] == rows
+    group = [Trajectory("a", (Row.with_sampled_suffix(row, LENGTH - 1),), (LENGTH - 1,), (1.0,)) for row in tokens]
+    assert rank.learn([group], 1).metrics["rowsTrained"] == rows
 
 
 def trainer(folder):
     with started_rank(folder) as (rank, config, job):
         yield {"device": torch.cuda.get_device_name() if GPU else "cpu", "rowTokens": LENGTH}
         policy = rank.trainers["policy"].network
-        yield {"packsRows": policy.packs, "chunksLogits": policy.chunks}
+        yield {"packsRows": policy.packs_rows, "chunksLogits": policy.chunks_logits}
         if GPU:
             torch.cuda.reset_peak_memory_stats()
         learn(rank, rows=1)
@@ -117,9 +116,9 @@ def offloading(folder):
     """The trainer's leaving the GPU for a colocated engine, and its return."""
     with started_rank(folder) as (rank, *_):
         learn(rank, rows=1)
-        storages = [tensor.untyped_storage() for tensor in cpu_offload.everything(rank.trainers["policy"])]
+        storages = [tensor.untyped_storage() for tensor in rank.trainers["policy"].sharded.state_tensors()]
         size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-        rounds = [(timed(lambda: rank.park(but_weights=False)), timed(rank.fetch)) for _ in range(ROUNDS)]
+        rounds = [(timed(lambda: rank.offload(keep_weights=False)), timed(rank.onload)) for _ in range(ROUNDS)]
         offload, onload = map(statistics.median, zip(*rounds, strict=True))
         yield {"GiB": gib(size), "offloadSeconds": offload, "onloadSeconds": onload}
         learn(rank, rows=1)
@@ -130,7 +129,7 @@ def sending(folder):
 
     async def send(rank, engine, address):
         await asyncio.gather(
-            engine.join(GroupRank(address, 1, 2)), asyncio.to_thread(rank.open_channel, GroupRank(address, 0, 2))
+            engine.join(GroupRank(address, 1, 2)), asyncio.to_thread(rank.join_broadcast, GroupRank(address, 0, 2))
         )
         rounds = []
         for version in range(ROUNDS):
@@ -153,9 +152,9 @@ def saving(folder):
     with started_rank(folder) as (rank, *_):
         learn(rank, rows=1)
         (run := RunFolder(folder / "run", "run")).claim(1)
-        checkpoint = Saving(run, "checkpoints/step-1")
-        files = (File.of(part.file, rank.dump(part)) for part in rank.checkpoint_parts())
-        pause = timed(lambda: checkpoint.take(files, room=float("inf")))
+        checkpoint = FolderWriter(run, "checkpoints/step-1")
+        files = (PendingFile.of(part.file, rank.dump(part)) for part in rank.checkpoint_parts())
+        pause = timed(lambda: checkpoint.submit(files, max_pending_bytes=float("inf")))
         rest = timed(checkpoint.finish)
         size = sum(file.stat().st_size for file in folder.glob("run/checkpoints/*/*"))
         yield {"GiB": gib(size), "pauseSeconds": pause, "saveSeconds": round(pause + rest, 4)}

@@ -11,7 +11,7 @@ from tests.support import jobs
 
 
 def main(given, scratch):
-    ray_node.seal_local()
+    ray_node.restrict_local_access()
     ray_node.start_local(jobs.spec(**jobs.CARTPOLE), scratch)
     import torch
     from ray.rllib.algorithms.ppo import PPOConfig

@@ -13,7 +13,7 @@ from rljob.models.files import ModelFiles
 def settle(model, max_length, gpu):
     """Gives this process what our engines' have."""
     found = machine.describe(gpu)
-    config = EngineConfig(ModelFiles(model), max_length, found.quick_bf16, machine.share_cores([found])[0], int(gpu))
+    config = EngineConfig(ModelFiles(model), max_length, found.native_bf16, machine.thread_counts([found])[0], int(gpu))
     machine.use_interface_of("127.0.0.1")
     vllm_arguments.prepare_process(config)
     return config

@@ -25,7 +25,7 @@ def run(
         base = Path(manifest).absolute().parent
     folder = None if output is None else Path(output)
     if in_process:
-        return run_here(job, base, folder, in_process=True)
+        return run_locally(job, base, folder, in_process=True)
     require_training_libraries()
     # A local run kills all descendants of its process at the end. It gets a child process, to spare the caller's own.
     from rljob_cli import run_process
@@ -33,7 +33,7 @@ def run(
     return run_process.run(job, base, folder)
 
 
-def run_here(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: bool) -> Json:
+def run_locally(job: RLJob | RLSweep, base: Path, output: Path | None, in_process: bool) -> Json:
     """Runs a job or a sweep from the current process, and returns its final status.
 
     Relative paths in the manifest are resolved from `base`. With `in_process`, the job runs without Ray.

@@ -88,9 +88,9 @@ def check(
 
         job = manifests.load(file, changes or [])
         api.require_training_libraries()
-        from rljob_cli import findings
+        from rljob_cli import check_command
 
-        findings.check(manifests.as_job(job), file, as_json or output == OutputFormat.JSON, solutions)
+        check_command.check(manifests.as_job(job), file, as_json or output == OutputFormat.JSON, solutions)
 
 
 @app.command()
@@ -116,10 +116,10 @@ def score(
 
         job = manifests.as_job(manifests.load(file, changes or []))
         api.require_training_libraries()
-        from rljob_cli import scoring
+        from rljob_cli import score_command
 
-        given_replies = scoring.replies_of(reply, replies, task)
-        scoring.score(job, file, environment, given_replies, as_json or output == OutputFormat.JSON)
+        given_replies = score_command.read_replies(reply, replies, task)
+        score_command.score(job, file, environment, given_replies, as_json or output == OutputFormat.JSON)
 
 
 @app.command()
@@ -142,7 +142,7 @@ def run(
         from rljob_cli import api, manifests
 
         job = manifests.load(file, changes or [])
-        status = api.run_here(job, file.absolute().parent, output, in_process)
+        status = api.run_locally(job, file.absolute().parent, output, in_process)
     if status["phase"] == "Suspended":
         raise typer.Exit(EXIT_INTERRUPTED)
 
@@ -223,10 +223,10 @@ def _reduce_startup_time() -> None:
     # Garbage collection during imports and again at exit would take a fifth of a short command's time.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    from rljob_api.base import Record
+    from rljob_api.base import ApiModel
 
     # Parsing the status fields' descriptions from their source would take another tenth, and no command shows them.
-    Record.model_config["use_attribute_docstrings"] = False
+    ApiModel.model_config["use_attribute_docstrings"] = False
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ class KubeClient:
         job_path = self.path(f"{job['kind'].lower()}s", job["metadata"]["name"])
         return self.patch(job_path, [require_same_uid, change], dry_run=dry_run)
 
-    def signed(self, method: str, path: str, query: Query) -> tuple[str, Headers]:
+    def prepare_request(self, method: str, path: str, query: Query) -> tuple[str, Headers]:
         """Returns a request's URL and headers, including those for authentication and impersonation.
 
         In `query`, a list repeats its parameter, and None omits it.
@@ -122,7 +122,7 @@ class KubeClient:
 
     def _request(self, method: str, path: str, query: Query, body: object, tolerate: int, timeout: object) -> Any:
         """Sends a request, and returns the urllib3 response with its body unread."""
-        url, header_pairs = self.signed(method, path, query)
+        url, header_pairs = self.prepare_request(method, path, query)
         # Python sends headers in Latin-1, and Kubernetes reads a user's name as UTF-8.
         headers = urllib3.HTTPHeaderDict([(name, value.encode().decode("latin-1")) for name, value in header_pairs])
         body = self.client.sanitize_for_serialization(body)

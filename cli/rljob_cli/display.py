@@ -10,13 +10,13 @@ from typing import Self
 from rich import progress as rich_progress
 
 from rljob_api.base import Json
-from rljob_api.status import Alert, HeldOut, Progress
+from rljob_api.status import Alert, HeldOutResult, Progress
 from rljob_cli import terminal
 
 STOPPING_MESSAGE = "Saving after this step; Ctrl-C again to quit"
 
 
-class Display:
+class ProgressDisplay:
     """Prints a line for each step, from the run's metrics.jsonl. In a terminal, it draws a progress bar below them."""
 
     def __init__(self, steps: int | None, folder: Path, with_bar: bool = True, benchmarks: Sequence[str] = ()) -> None:
@@ -64,7 +64,7 @@ class Display:
         self._bar.update(self._bar_task, description=STOPPING_MESSAGE if stopping else activity_label)
         if stopping and self._bar.disable and not self._shown_stopping:
             self._shown_stopping = True
-            terminal.say(f"{STOPPING_MESSAGE}.")
+            terminal.echo(f"{STOPPING_MESSAGE}.")
         if progress is None:
             return
         if self._shown_step is None or progress.step < self._shown_step:
@@ -72,16 +72,16 @@ class Display:
             self._metrics_offset = 0
             self._bar.reset(self._bar_task, completed=progress.step)
             if progress.step:
-                terminal.say(f"Resuming after step {progress.step}.")
+                terminal.echo(f"Resuming after step {progress.step}.")
         if progress.evaluation and self._total_steps and not self._shown_first_evaluation:
             self._shown_first_evaluation = True
             first = progress.evaluation.first
-            terminal.say(f"Held-out reward before training: {first.describe_all()}")
+            terminal.echo(f"Held-out reward before training: {first.describe_all()}")
             for name, benchmark in (first.benchmarks or {}).items():
-                terminal.say(f"  {name}: {benchmark.describe_all()}")
+                terminal.echo(f"  {name}: {benchmark.describe_all()}")
         if progress.step > self._shown_step:
             for step_metrics in self._read_metrics(after_step=self._shown_step, last_step=progress.step):
-                terminal.say(self._format_step(step_metrics))
+                terminal.echo(self._format_step(step_metrics))
             self._shown_step = progress.step
             self._bar.update(self._bar_task, completed=progress.step)
 
@@ -116,5 +116,5 @@ class Display:
             benchmarks = {name: evaluation["environments"].get(name) for name in self._benchmarks}
             for name, summary in {"held-out": evaluation, **benchmarks}.items():
                 if summary and summary["reward"] is not None:
-                    text += f"  {name} {HeldOut.of(summary).describe_all()}"
+                    text += f"  {name} {HeldOutResult.from_summary(summary).describe_all()}"
         return text

@@ -19,7 +19,8 @@ import psutil
 
 from rljob_api import launch as env_names
 from rljob_api import sync
-from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.launch import Launch
+from rljob_api.outcome import AttemptResult, Outcome
 from rljob_api.reasons import Reason
 from rljob_api.status import Resolved
 
@@ -93,7 +94,7 @@ class DriverProcess:
         with contextlib.suppress(FileNotFoundError, ValueError):
             return Outcome.model_validate_json((self._scratch / "outcome.json").read_bytes())
         ending = f"was killed by signal {-code}, perhaps for lack of memory" if code < 0 else f"ended with code {code}"
-        return Outcome(result=Result.CRASHED, reason=Reason.DRIVER_LOST, message=f"The driver {ending}.")
+        return Outcome(result=AttemptResult.CRASHED, reason=Reason.DRIVER_LOST, message=f"The driver {ending}.")
 
     def __enter__(self) -> Self:
         return self

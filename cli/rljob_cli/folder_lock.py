@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.storage.folder import LOCK
+from rljob.storage.layout import LOCK_FILE
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
@@ -15,12 +15,12 @@ MAX_LOCK_TRIES = 10
 
 
 @contextlib.contextmanager
-def alone_in(path: Path) -> Iterator[None]:
+def hold(path: Path) -> Iterator[None]:
     """Locks the folder for the duration of the context. Raises `Refusal` if another process has the lock."""
     try:
-        lock = (path / LOCK).open("a")  # The user may have a file of this name, so nothing is written to it.
+        lock = (path / LOCK_FILE).open("a")  # The user may have a file of this name, so nothing is written to it.
     except OSError as error:
-        message = f"{path / LOCK} cannot be opened: {error.strerror}. Choose another --output."
+        message = f"{path / LOCK_FILE} cannot be opened: {error.strerror}. Choose another --output."
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, message) from None
     with lock:
         for _ in range(MAX_LOCK_TRIES):  # Retry, because `is_held` in another process takes the lock for a moment.
@@ -37,7 +37,7 @@ def alone_in(path: Path) -> Iterator[None]:
 def is_held(path: Path) -> bool | None:
     """Returns whether an `rljob run` has the lock now, or None if none has ever used the folder."""
     try:
-        with (path / LOCK).open() as lock:
+        with (path / LOCK_FILE).open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
@@ -46,7 +46,7 @@ def is_held(path: Path) -> bool | None:
     return False
 
 
-def ask_to_stop(path: Path) -> None:
+def request_stop(path: Path) -> None:
     """Asks the `rljob run` that has the lock to save and stop."""
     try:
         (path / STOP_FILE).touch()
@@ -54,7 +54,7 @@ def ask_to_stop(path: Path) -> None:
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{path} cannot be written to: {error.strerror}.") from None
 
 
-def take_request_to_stop(path: Path) -> bool:
+def consume_stop_request(path: Path) -> bool:
     """Returns whether a stop has been requested, and clears the request."""
     with contextlib.suppress(OSError):
         (path / STOP_FILE).unlink()

@@ -7,7 +7,7 @@ from typing import Any, Self
 from rljob.usercode.main_thread import MainThread
 
 
-class Interrupts:
+class InterruptCounter:
     """A context manager that counts SIGINT, SIGTERM and SIGHUP signals in `count`.
 
     The first signal asks the run to save and stop, and the second asks it to quit at once.

@@ -179,7 +179,7 @@ def download(
         from rljob_cli.jobs import download
 
         with find_job(job, kubeconfig, context, namespace).open_run() as run:
-            download.copy(run, output or Path("runs", run.name), with_episodes, checkpoint)
+            download.copy_run(run, output or Path("runs", run.name), with_episodes, checkpoint)
 
 
 @app.command()

@@ -16,15 +16,16 @@ from rljob.jobs.registry import headline, kind_of
 from rljob.storage.folder import RunFolder
 from rljob.usercode.main_thread import MainThread
 from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.launch import Launch
 from rljob_api.manifest import RLJob
+from rljob_api.outcome import AttemptResult, Outcome
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, RLJobStatus, now
 from rljob_cli import folder_lock, terminal
-from rljob_cli.attempts import Attempts
-from rljob_cli.display import Display
-from rljob_cli.interrupts import Interrupts
+from rljob_cli.attempts import LocalAttemptRunner
+from rljob_cli.display import ProgressDisplay
+from rljob_cli.interrupts import InterruptCounter
 
 
 def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -> RLJobStatus:
@@ -33,7 +34,7 @@ def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -
     Returns the status of a run that has succeeded or was suspended. Raises a `Failure` if the run was refused or has
     failed, and `KeyboardInterrupt` if a signal stopped it.
     """
-    path = (output or new_folder(job.metadata.name)).absolute()
+    path = (output or default_run_folder(job.metadata.name)).absolute()
     folder = RunFolder(path, str(path))
     launch = Launch(name=job.metadata.name, spec=job.spec.as_written(), folder=str(path), uri=str(path), base=str(base))
     with contextlib.ExitStack() as stack:
@@ -41,12 +42,12 @@ def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -
             require_supported(job.spec)
             stack.enter_context(configured_as_worker(job.spec, base))
         # In-process there is no progress bar, which would draw over a debugger's prompt.
-        display = stack.enter_context(Display(job.spec.last_step, path, not in_process, job.spec.benchmarks))
+        display = stack.enter_context(ProgressDisplay(job.spec.last_step, path, not in_process, job.spec.benchmarks))
         try:
-            plan = checked(job, base, folder, in_process)
+            plan = check_job(job, base, folder, in_process)
         except Failure as failure:
             if output:
-                folder.note_refusal(failure)
+                folder.write_refusal_status(failure)
             raise
         outcome = stored_outcome(folder, job.spec)
         if outcome is None:
@@ -54,26 +55,26 @@ def run(job: RLJob, base: Path, output: Path | None, in_process: bool = False) -
         # A finished run that was downloaded has no attempts. It is left untouched, even by the lock, so that
         # `rljob download` can still update it.
         if outcome is None or folder.attempts():
-            stack.enter_context(folder_lock.alone_in(path))
+            stack.enter_context(folder_lock.hold(path))
             outcome = stored_outcome(folder, job.spec)
         if outcome is None:
             _prepare_folder(plan, folder)
-        terminal.say(f"{headline(plan)}\nRun folder: {folder.uri}")
-        interrupts = stack.enter_context(Interrupts())
+        terminal.echo(f"{headline(plan)}\nRun folder: {folder.uri}")
+        interrupts = stack.enter_context(InterruptCounter())
         if outcome is None:
-            outcome = Attempts(launch, plan.resolved, folder, display, interrupts).run(job.spec, in_process)
+            outcome = LocalAttemptRunner(launch, plan.resolved, folder, display, interrupts).run(job.spec, in_process)
             _store_outcome_if_missing(folder, outcome)
     _report_outcome(outcome, job.spec, folder)
     if interrupts.count and outcome.phase == Phase.SUSPENDED:
         raise KeyboardInterrupt
-    return (folder.status() or RLJobStatus()).but(phase=outcome.phase)
+    return (folder.status() or RLJobStatus()).updated(phase=outcome.phase)
 
 
-def new_folder(name: str) -> Path:
+def default_run_folder(name: str) -> Path:
     return Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
-def checked(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool = False) -> Plan:
+def check_job(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool = False) -> Plan:
     """Runs the preflight, and checks that this machine and `folder` can hold the run. Returns the job's plan."""
     spec = job.spec
     if folder:
@@ -131,7 +132,7 @@ def _store_outcome_if_missing(folder: RunFolder, outcome: Outcome) -> None:
     folder.attempt = folder.last_attempt()
     status = folder.status() or RLJobStatus()
     if (
-        outcome.result != Result.DONE
+        outcome.result != AttemptResult.DONE
         and folder.record()
         and (status.phase, status.reason) != (outcome.phase, outcome.reason)
     ):
@@ -141,12 +142,12 @@ def _store_outcome_if_missing(folder: RunFolder, outcome: Outcome) -> None:
 
 def _report_outcome(outcome: Outcome, spec: RLJobSpec, folder: RunFolder) -> None:
     """Raises the error of a run that was refused or has failed, and otherwise prints the closing message."""
-    if outcome.result == Result.REFUSED:
+    if outcome.result == AttemptResult.REFUSED:
         raise Refusal(Reason(outcome.reason), outcome.message)
     if outcome.phase == Phase.FAILED:
         raise Failure(Reason(outcome.reason), f"{outcome.message}\nThe logs are in {os.path.join(folder.uri, 'logs')}")
     if outcome.phase == Phase.SUSPENDED:
-        terminal.say(f"{outcome.message} To resume, run it again with --output {shlex.quote(folder.uri)}")
+        terminal.echo(f"{outcome.message} To resume, run it again with --output {shlex.quote(folder.uri)}")
         return
     for line in kind_of(spec).summarise(spec, outcome, folder.uri):
-        terminal.say(line.text, line.style)
+        terminal.echo(line.text, line.style)

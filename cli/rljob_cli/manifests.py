@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from rljob_api import API_VERSION, KIND, SWEEP_KIND, editing
+from rljob_api import API_VERSION, KIND, SWEEP_KIND, field_paths
 from rljob_api.errors import Refusal, validate
 from rljob_api.manifest import RLJob, RLSweep
 from rljob_api.reasons import Reason
@@ -17,7 +17,7 @@ KINDS = (KIND, SWEEP_KIND)
 
 def load(file: Path, changes: Sequence[str]) -> RLJob | RLSweep:
     """Returns the one RLJob or RLSweep in a file, validated after applying the `PATH=VALUE` changes."""
-    documents = yaml_text.documents(_read_text(file))
+    documents = yaml_text.load_documents(_read_text(file))
     jobs = [
         document
         for document in documents
@@ -75,17 +75,17 @@ def as_job(manifest: RLJob | RLSweep) -> RLJob:
 def _apply_change(document: Any, change: str) -> None:
     """Applies one `--set PATH=VALUE` to a document, in place."""
     path, equals, text = change.partition("=")
-    if not equals or not re.fullmatch(editing.PATH, path):
+    if not equals or not re.fullmatch(field_paths.PATH_PATTERN, path):
         raise Refusal(
             Reason.INVALID_SPEC, f"--set {change}: write it as spec.steps=10, or spec.environments[0].weight=2"
         )
     try:
-        value = next(iter(yaml_text.documents(text)), None)
+        value = next(iter(yaml_text.load_documents(text)), None)
     except Refusal as refusal:
         raise Refusal(Reason.INVALID_SPEC, f"--set {change}: {refusal.message.removeprefix('line 1: ')}") from None
 
     try:
-        editing.put(document, path, value)
+        field_paths.set_field(document, path, value)
     except LookupError as error:
         raise Refusal(Reason.INVALID_SPEC, f"--set {path}: {error}.") from None
 

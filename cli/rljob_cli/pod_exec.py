@@ -52,7 +52,7 @@ class PodExec:
         self._stderr_tail = b""
         self._exit_status: str | None = None
         query = {"container": CONTAINER, "command": command, "stdin": True, "stdout": True, "stderr": True}
-        url, headers = cluster.signed("GET", cluster.path("pods", pod, "exec"), query)
+        url, headers = cluster.prepare_request("GET", cluster.path("pods", pod, "exec"), query)
         with self._translate_errors():
             self._socket = _connect(cluster.client.configuration, re.sub("^http", "ws", url), headers)
 

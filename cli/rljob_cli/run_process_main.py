@@ -27,7 +27,7 @@ def main(request: Json) -> None:
 def _run_manifest(request: Json) -> Json:
     output = Path(request["output"]) if request["output"] else None
     job = manifests.from_mapping(request["manifest"])
-    return api.run_here(job, Path(request["base"]), output, in_process=False)
+    return api.run_locally(job, Path(request["base"]), output, in_process=False)
 
 
 if __name__ == "__main__":

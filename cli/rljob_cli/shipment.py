@@ -10,6 +10,7 @@ from rljob_api.credentials import is_credential
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
+from rljob_api.spec.environments import DataPath
 
 MAX_BYTES = 4 * 2**30
 CODE_FIELD = "spec.code.path"
@@ -29,14 +30,14 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
             "Use a hub id, or an absolute path on a volume in spec.pod.volumes.",
         )
     assets = list(paths.assets(spec, base))
-    sources = [*_code_and_dataset_files(spec, base), *_agent_task_files(spec, base), *assets]
+    sources = [*_code_and_data_files(spec, base), *assets]
     for source in sources:
         if not source.files or not all(os.access(file, os.R_OK) for file in source.files):
             location = os.path.normpath(base / source.path)
             raise Refusal(
                 Reason.DATA_NOT_FOUND, f"{source.field}: there is nothing at {location}, or you may not read it."
             )
-    if (size := paths.size(sources)) > MAX_BYTES:
+    if (size := paths.total_size(sources)) > MAX_BYTES:
         raise Refusal(
             Reason.FILES_TOO_LARGE,
             f"The files come to {size / 2**30:.1f} GiB, and at most {MAX_BYTES // 2**30} GiB are shipped. "
@@ -54,7 +55,7 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
     return paths.pack(sources, base, into, only=all_files - credentials)
 
 
-def _credential_files(sources: Sequence[paths.Named], assets: Sequence[paths.Named]) -> set[Path]:
+def _credential_files(sources: Sequence[paths.ReferencedPath], assets: Sequence[paths.ReferencedPath]) -> set[Path]:
     """Returns the credential files in the code folder and among `assets`, the files that a `config` refers to.
 
     Files of datasets and agent tasks never count as credentials, because a task may be about a made-up key.
@@ -69,29 +70,26 @@ def _credential_files(sources: Sequence[paths.Named], assets: Sequence[paths.Nam
     return {file for file in candidates if file.resolve() not in data_files and is_credential(file)}
 
 
-def _code_and_dataset_files(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
-    fields = {CODE_FIELD: spec.code.path if spec.code else None}
+def _code_and_data_files(spec: RLJobSpec, base: Path) -> Iterator[paths.ReferencedPath]:
+    code = spec.code.path if spec.code else None
+    if code and _is_shipped(CODE_FIELD, code):
+        yield paths.ReferencedPath(CODE_FIELD, code, archive.code_files(base / code))
     for index, environment in enumerate(spec.environments):
-        if dataset := environment.dataset:
-            field = f"spec.environments[{index}].dataset"
-            fields |= {f"{field}.path": dataset.path, f"{field}.evalPath": dataset.eval_path}
-    for field, path in fields.items():
-        if path and _is_shipped(field, path):
-            files = archive.code_files(base / path) if field == CODE_FIELD else paths.expand(base, path)
-            yield paths.Named(field, path, files)
+        for data in environment.data_paths:
+            field = f"spec.environments[{index}].{data.field}"
+            if _is_shipped(field, data.path):
+                yield paths.ReferencedPath(field, data.path, _files_of(data, base))
 
 
-def _agent_task_files(spec: RLJobSpec, base: Path) -> Iterator[paths.Named]:
-    for index, environment in enumerate(spec.environments):
-        if not environment.agent:
-            continue
-        tasks = environment.agent.tasks
-        for name, path in (("path", tasks.path), ("evalPath", tasks.eval_path), ("tests", tasks.tests)):
-            field = f"spec.environments[{index}].agent.tasks.{name}"
-            if path and _is_shipped(field, path):
-                folders = [base / path] if name == "tests" else paths.task_folders(base, path)
-                files = [file for folder in folders for file in archive.everything_in(folder)]
-                yield paths.Named(field, path, files or paths.expand(base, path))
+def _files_of(data: DataPath, base: Path) -> list[Path]:
+    """Returns the files to ship for a path. A task's folder is shipped whole, with its hidden files."""
+    folders = []
+    if data.layout == "folder":
+        folders = [base / data.path]
+    elif data.layout == "taskFolders":
+        folders = paths.task_folders(base, data.path)
+    files = [file for folder in folders for file in archive.iter_all_files(folder)]
+    return files or paths.expand(base, data.path)
 
 
 def _is_shipped(field: str, path: str) -> bool:

@@ -17,7 +17,7 @@ from rljob_api.launch import (
     FILES_ARCHIVE,
     JOB_UID_LABEL,
     ShippedFiles,
-    require_small,
+    check_spec_size,
 )
 from rljob_api.manifest import RLJob, RLSweep
 from rljob_api.reasons import Reason
@@ -35,7 +35,7 @@ def submit(job: RLJob | RLSweep, file: Path, cluster: KubeClient) -> None:
     Its local files go into a ConfigMap if they fit, or else into the job's storage. Credential files go into a Secret.
     """
     name = job.metadata.name
-    require_small(job.spec.as_written())
+    check_spec_size(job.spec.as_written())
     spec = manifests.as_job(job).spec
     base = file.absolute().parent
     live = cluster.get(cluster.path(f"{job.kind.lower()}s", name))
@@ -63,7 +63,7 @@ def submit(job: RLJob | RLSweep, file: Path, cluster: KubeClient) -> None:
         elif files:
             upload(live, archive, size, cluster)
     command = f"rljob watch {name}" if isinstance(job, RLJob) else f"kubectl get rlsweep {name} -w"
-    terminal.say(f"Follow it with: {command} -n {cluster.namespace}")
+    terminal.echo(f"Follow it with: {command} -n {cluster.namespace}")
 
 
 def _files_from_annotation(live: Json) -> ShippedFiles | None:
@@ -98,13 +98,13 @@ def _describe_files(job: RLJob | RLSweep, folder: str, sha256: str, size: int, c
 
 
 def _create(job: RLJob | RLSweep, files: ShippedFiles | None, cluster: KubeClient) -> Json:
-    metadata = job.metadata.but(namespace=cluster.namespace).to_json()
+    metadata = job.metadata.updated(namespace=cluster.namespace).to_json()
     metadata["annotations"].pop(FILES_ANNOTATION, None)
     if files:
         metadata["annotations"][FILES_ANNOTATION] = files.model_dump_json(exclude_none=True)
     body = {"apiVersion": API_VERSION, "kind": job.kind, "metadata": metadata, "spec": job.spec.as_written()}
     live = cluster.create(cluster.path(f"{job.kind.lower()}s"), body)
-    terminal.say(f"{job.kind.lower()}/{job.metadata.name} created")
+    terminal.echo(f"{job.kind.lower()}/{job.metadata.name} created")
     if isinstance(job, RLJob):
         from rljob_cli.jobs import stored_runs
 
@@ -143,10 +143,10 @@ def _edit(job: RLJob | RLSweep, live: Json, cluster: KubeClient) -> None:
     spec = {key: value for key, value in live["spec"].items() if key == "suspend"} | job.spec.as_written()
     # The dry run fills in the same defaults that the stored job has.
     if cluster.edit(live, "/spec", spec, dry_run=True)["spec"] == live["spec"]:
-        terminal.say(f"{label} unchanged")
+        terminal.echo(f"{label} unchanged")
     else:
         cluster.edit(live, "/spec", spec)
-        terminal.say(f"{label} configured")
+        terminal.echo(f"{label} configured")
 
 
 def _store_archive(name: str, archive: bytes, job: Json, cluster: KubeClient) -> None:
@@ -163,12 +163,12 @@ def _store_credentials(name: str, archive: bytes, job: Json, cluster: KubeClient
         secret = _owned_object(job, name) | {"data": data}
         created = cluster.create(cluster.path("secrets"), secret, tolerate=HTTPStatus.CONFLICT)
         if created:
-            terminal.say(f"The job's credential files are in the Secret {name}, and stay out of its storage.")
+            terminal.echo(f"The job's credential files are in the Secret {name}, and stay out of its storage.")
         else:
-            terminal.say(f"The Secret {name} is left as it is, since you may not read it.")
+            terminal.echo(f"The Secret {name} is left as it is, since you may not read it.")
     elif existing.get("data") != data:
         cluster.patch(cluster.path("secrets", name), [{"op": "add", "path": "/data", "value": data}])
-        terminal.say(f"secret/{name} configured. The job's next attempt gets the changed credential files.")
+        terminal.echo(f"secret/{name} configured. The job's next attempt gets the changed credential files.")
 
 
 def _get_if_permitted(plural: str, name: str, cluster: KubeClient) -> Json | None:

@@ -41,7 +41,7 @@ def build(root: Path, registry: str | None, builder: str | None, flags: list[str
         except (BadTask, subprocess.CalledProcessError) as error:
             terminal.notice(f"The task {task.name} {error if isinstance(error, BadTask) else 'did not build'}.")
             failed_tasks.append(task.name)
-    terminal.say(f"Built {built_count} images for {len(task_folders)} tasks.")
+    terminal.echo(f"Built {built_count} images for {len(task_folders)} tasks.")
     if failed_tasks:
         raise Failure(Reason.BUILD_FAILED, f"{len(failed_tasks)} tasks have no image: {', '.join(failed_tasks):.500}")
 
@@ -57,7 +57,7 @@ def _find_builder(builder: str | None) -> str:
 
 def _build_contexts(task: Path) -> list[str]:
     """Returns the task's subfolders that need an image. `environment` needs none if task.toml names a prebuilt one."""
-    has_prebuilt_image = bool(harbor.config_of(task).environment.docker_image)
+    has_prebuilt_image = bool(harbor.read_config(task).environment.docker_image)
     candidates = ["tests"] if has_prebuilt_image else ["environment", "tests"]
     return [name for name in candidates if (task / name / "Dockerfile").exists()]
 
@@ -65,14 +65,16 @@ def _build_contexts(task: Path) -> list[str]:
 def _build_image(task: Path, context: str, registry: str | None, executable: str, flags: list[str]) -> bool:
     """Builds one image and records it in the task's folder, unless it is up to date. Returns whether it was built."""
     name = re.sub("[^a-z0-9]+", "-", task.resolve().name.lower())[:60].strip("-") or "task"
-    digest = images.digest_of(task / context)
-    recorded = images.noted(task)
-    built = images.Built(image=f"{(registry or 'localhost').rstrip('/')}/{name}:{context}-{digest}", digest=digest)
+    digest = images.context_digest(task / context)
+    recorded = images.recorded_images(task)
+    built = images.BuiltImage(image=f"{(registry or 'localhost').rstrip('/')}/{name}:{context}-{digest}", digest=digest)
     if recorded.get(context) == built:
         return False
-    terminal.say(f"Building {built.image}", "bold")
+    terminal.echo(f"Building {built.image}", "bold")
     subprocess.run([executable, "build", *flags, "--tag", built.image, task / context], check=True)
     if registry:
         subprocess.run([executable, "push", built.image], check=True)
-    (task / images.NOTE).write_text(images.Note(images=recorded | {context: built}).model_dump_json(indent=2) + "\n")
+    (task / images.RECORD_FILE).write_text(
+        images.BuiltImageRecord(images=recorded | {context: built}).model_dump_json(indent=2) + "\n"
+    )
     return True

@@ -3,26 +3,26 @@
 from rich.console import Console
 from rich.text import Text
 
-from rljob_api.status import plain
+from rljob_api.status import sanitize_text
 
 out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 
 
-def say(text: str, style: str = "") -> None:
+def echo(text: str, style: str = "") -> None:
     """Prints a message to standard output, in a Rich style."""
-    out.print(Text(plain(text, 8000), style))
+    out.print(Text(sanitize_text(text, 8000), style))
 
 
 def notice(text: str) -> None:
     """Prints a note to standard error."""
-    err.print(Text.assemble(("Note: ", "yellow"), plain(text)))
+    err.print(Text.assemble(("Note: ", "yellow"), sanitize_text(text)))
 
 
 def error(title: str, text: str) -> None:
     """Prints an error's title and its indented text to standard error."""
-    err.print(Text(plain(title) + ":", "bold red"))
-    err.print(Text("  " + plain(text, 4000).replace("\n", "\n  ")))
+    err.print(Text(sanitize_text(title) + ":", "bold red"))
+    err.print(Text("  " + sanitize_text(text, 4000).replace("\n", "\n  ")))
 
 
 def format_reward(value: float | None) -> str:

@@ -41,7 +41,7 @@ def upload(job: Json, archive: IO[bytes], size: int, cluster: KubeClient) -> Non
 
 
 def _send(pod: str, archive: IO[bytes], size: int, cluster: KubeClient) -> None:
-    terminal.say(f"Uploading {size / 2**20:.1f} MiB into the job's storage")
+    terminal.echo(f"Uploading {size / 2**20:.1f} MiB into the job's storage")
     archive.seek(0)
     with PodExec(cluster, pod, ["python", "-m", "rljob.storage.receive", str(size)]) as receiver:
         while chunk := archive.read(2**16):
@@ -83,7 +83,7 @@ def _await_preflight(name: str, uid: str, served_pods: Collection[str], cluster:
         else:
             message = f"Waiting to upload the files. {status.message}" if status.message else ""
         if message and message != last_message:
-            terminal.say(message)
+            terminal.echo(message)
             last_message = message
         time.sleep(POLL_SECONDS)
 

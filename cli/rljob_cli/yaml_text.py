@@ -45,7 +45,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:float", _construct_number)
 
 
-def documents(text: str) -> list[Any]:
+def load_documents(text: str) -> list[Any]:
     """Returns the non-empty documents of a YAML or JSON text, as JSON values. Raises `Refusal` if it is invalid."""
     if len(text) > MAX_CHARACTERS:
         raise Refusal(Reason.INVALID_SPEC, "This is over 1.5 MB, more than Kubernetes stores. Is it the manifest?")

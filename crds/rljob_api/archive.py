@@ -16,7 +16,7 @@ MAX_CODE_BYTES = 100 * 2**20
 NON_CODE_MARKERS = ("pyvenv.cfg", "run.json", "model.safetensors", "model.safetensors.index.json")
 
 
-def files_in(folder: Path) -> Iterator[Path]:
+def iter_visible_files(folder: Path) -> Iterator[Path]:
     """Yields a folder's files in a fixed order, skipping hidden files, caches and folders that are not code."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
@@ -24,7 +24,7 @@ def files_in(folder: Path) -> Iterator[Path]:
         yield from (here / name for name in sorted(names) if not name.startswith(".") and (here / name).is_file())
 
 
-def everything_in(folder: Path) -> Iterator[Path]:
+def iter_all_files(folder: Path) -> Iterator[Path]:
     """Yields all of a folder's files in a fixed order, including hidden ones, which an agent task may need."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
@@ -38,7 +38,7 @@ def code_files(folder: Path) -> list[Path]:
         raise Refusal(Reason.CODE_NOT_FOUND, f"spec.code.path: there is no folder {os.path.normpath(folder)}.")
     files = []
     size = 0
-    for file in files_in(folder):
+    for file in iter_visible_files(folder):
         files.append(file)
         size += file.stat().st_size
         if size > MAX_CODE_BYTES:

@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 Json = dict[str, Any]
 
 
-class Record(BaseModel):
+class ApiModel(BaseModel):
     """Base class of data that a program writes. Unknown fields are ignored, as a newer release may have added them."""
 
     model_config = ConfigDict(
@@ -26,13 +26,13 @@ class Record(BaseModel):
         """Returns the model as a JSON-compatible dict with camelCase keys, omitting fields that are None."""
         return self.model_dump(mode="json", exclude_none=True)
 
-    def but(self, **changes: Any) -> Self:
+    def updated(self, **changes: Any) -> Self:
         """Returns a copy with the given fields replaced. The new values are not validated."""
         return self.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
-class Rule:
+class ValidationRule:
     """A validation rule across fields, written twice: in CEL for the API server, and in Python for everything else."""
 
     message: str
@@ -41,7 +41,7 @@ class Rule:
     """The Python form of `cel`. It takes the model, and returns whether it is valid."""
 
 
-class Settings(Record):
+class StrictModel(ApiModel):
     """Base class of data that a user writes.
 
     Validation is as strict as the API server's: it rejects unknown fields, and does not convert "5" to 5.
@@ -49,7 +49,7 @@ class Settings(Record):
 
     model_config = ConfigDict(extra="forbid", strict=True, validate_by_name=False, allow_inf_nan=False)
 
-    rules: ClassVar[tuple[Rule, ...]] = ()
+    rules: ClassVar[tuple[ValidationRule, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -78,7 +78,7 @@ NOT_STORED: Json = {"notStored": True}
 
 
 @dataclass(frozen=True)
-class Matching:
+class StringPattern:
     """An `Annotated` constraint that a string matches a pattern. Its error describes the expected format in words."""
 
     pattern: str
@@ -98,10 +98,10 @@ class Matching:
 
 
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-DURATION = Matching(r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$", "a duration such as 90s, 10m or 1h30m", 32)
+DURATION = StringPattern(r"^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$", "a duration such as 90s, 10m or 1h30m", 32)
 
 
-def seconds(duration: str) -> float:
+def parse_duration(duration: str) -> float:
     """Converts a duration such as "1h30m" to seconds."""
     return sum(float(number) * _SECONDS_PER_UNIT[unit] for number, unit in re.findall(r"([0-9.]+)(ms|s|m|h)", duration))
 
@@ -109,8 +109,8 @@ def seconds(duration: str) -> float:
 Duration = Annotated[str, DURATION]
 # A positive number that fits in an int32.
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-Text = Annotated[str, Field(min_length=1)]
-ObjectName = Annotated[str, Matching(r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "a name of a-z, 0-9, - and .", 253)]
+NonEmptyStr = Annotated[str, Field(min_length=1)]
+ObjectName = Annotated[str, StringPattern(r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", "a name of a-z, 0-9, - and .", 253)]
 PythonObject = Annotated[
-    str, Matching(r"^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$", "of the form module:attribute", 253)
+    str, StringPattern(r"^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$", "of the form module:attribute", 253)
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rljob_api import GROUP, KIND, PLURAL, SWEEP_KIND, SWEEP_PLURAL, VERSION, edit_rules
-from rljob_api.base import Json, Record, Settings
+from rljob_api.base import ApiModel, Json, StrictModel
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import RLJobStatus
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus
@@ -76,8 +76,8 @@ def _definition(
     kind: str,
     plural: str,
     description: str,
-    spec_model: type[Settings],
-    status_model: type[Record],
+    spec_model: type[StrictModel],
+    status_model: type[ApiModel],
     transition_rules: list[dict[str, str]],
     columns: list[tuple[str, str, str]],
 ) -> Json:
@@ -120,7 +120,7 @@ def structural_schema(schema: Json, *, defaults: bool) -> Json:
     true.
     """
     definitions = schema.get("$defs", {})
-    rules = {model.__name__: model.rules for model in _subclasses(Settings)}
+    rules = {model.__name__: model.rules for model in _subclasses(StrictModel)}
 
     def inline(node: Json) -> Json:
         """Replaces a reference with its definition, and a union with its one non-null type or with int-or-string."""
@@ -178,7 +178,7 @@ def _with_default(node: Json, keep: bool) -> Json:
     return node
 
 
-def _subclasses(model: type[Settings]) -> Iterator[type[Settings]]:
+def _subclasses(model: type[StrictModel]) -> Iterator[type[StrictModel]]:
     for child in model.__subclasses__():
         yield child
         yield from _subclasses(child)

@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from rljob_api import secret_forms, secret_names, spec_secrets
+from rljob_api import secret_names, secret_patterns, spec_secrets
 
 # A larger file is assumed to be data.
 MAX_BYTES = 128 * 2**10
@@ -41,12 +41,12 @@ def is_credential(path: Path) -> bool:
         )
     if suffix in _DATA_SUFFIXES:
         return suffix == ".csv" and "secret access key" in text.partition("\n")[0].lower()
-    if _CREDENTIAL_FILE_NAME.fullmatch(path.name.lower()) or any(secret_forms.tokens(text)):
+    if _CREDENTIAL_FILE_NAME.fullmatch(path.name.lower()) or any(secret_patterns.find_tokens(text)):
         return True
     if suffix in (*_STRUCTURED_SUFFIXES, *_CONFIG_SUFFIXES, ".txt", ".pickle") and _has_credential_name(path):
         return True
-    if suffix == ".key" or (suffix in ("", ".txt") and re.search(r"\bkey$", secret_names.words(path.stem))):
-        return "\ufffd" in text or secret_names.looks_made_up(text.strip())
+    if suffix == ".key" or (suffix in ("", ".txt") and re.search(r"\bkey$", secret_names.split_words(path.stem))):
+        return "\ufffd" in text or secret_names.looks_generated(text.strip())
     document = _parse(text, suffix) if suffix in _STRUCTURED_SUFFIXES else None
     if document is not None:
         return _holds_secret(document)
@@ -58,7 +58,7 @@ def is_credential(path: Path) -> bool:
 def _has_credential_name(path: Path) -> bool:
     """Returns whether the part of a file's name before its extensions says that it holds a secret."""
     stem = path.name.lstrip(".").partition(".")[0]
-    return secret_names.names_secrets(stem) or secret_names.words(stem) in ("token", "secret")
+    return secret_names.is_secret_name(stem) or secret_names.split_words(stem) in ("token", "secret")
 
 
 def _parse(text: str, suffix: str) -> Any:
@@ -75,11 +75,11 @@ def _holds_secret(document: Any) -> bool:
         return False
     if document.get("kind") in ("Secret", "Config"):
         return True
-    return bool(spec_secrets.secrets_of({"config": document}))
+    return bool(spec_secrets.find_secrets({"config": document}))
 
 
 def _assigns_secret(text: str) -> bool:
     """Returns whether unparsed text, such as YAML, an INI file or a shell script, sets a secret on any line."""
-    if _SECRET_OR_KUBECONFIG.search(text) or secret_forms.in_setting(text):
+    if _SECRET_OR_KUBECONFIG.search(text) or secret_patterns.find_in_setting(text):
         return True
     return any(secret_names.is_secret(*pair) for pattern in _ASSIGNMENTS for pair in pattern.findall(text))

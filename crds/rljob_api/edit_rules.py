@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from rljob_api.base import Json
-from rljob_api.spec.editable import EDITABLE, FIXED, FIXED_STORAGE
+from rljob_api.spec.editable import EDITABLE_FIELDS, IMMUTABLE_PARTS, IMMUTABLE_STORAGE_FIELDS
 
 ADVICE = "revert the edit, or create a job with a new name. With spec.from, it can start from this job's checkpoint"
 # These objects only hold hyperparameters, so an edit may add or remove them. The mere presence of any other object
@@ -28,7 +28,7 @@ def _root_rules() -> Iterator[Json]:
         " || oldSelf.?status.?edit.hasValue()",
         "message": "spec.steps can only be raised",
     }
-    same_location = " && ".join(_cel_unchanged(f".spec.?storage.?{name}") for name in FIXED_STORAGE)
+    same_location = " && ".join(_cel_unchanged(f".spec.?storage.?{name}") for name in IMMUTABLE_STORAGE_FIELDS)
     yield {
         "rule": f"({same_location}) || oldSelf.?status.?reason.orValue('') == 'NoStorage'",
         "message": "only size and retain can be edited in spec.storage. To move the run, start a job with "
@@ -38,7 +38,7 @@ def _root_rules() -> Iterator[Json]:
 
 def _spec_rules(spec: Json) -> Iterator[Json]:
     """Yields the rules for `spec`, except those for the fields of each environment."""
-    for part in FIXED:
+    for part in IMMUTABLE_PARTS:
         if part != "environments":
             for path, rule in _immutability_checks(spec["properties"][part], part, f".?{part}"):
                 yield {"rule": rule, "message": f"spec.{path} cannot be edited: {ADVICE}"}
@@ -71,14 +71,14 @@ def _immutability_checks(schema: Json, path: str, selector: str) -> Iterator[tup
 
     `path` is the field's path as `spec.editable` writes it, and `selector` is the CEL suffix that selects it.
     """
-    if path in EDITABLE:
+    if path in EDITABLE_FIELDS:
         return
-    if not any(editable.startswith((f"{path}.", f"{path}[]")) for editable in EDITABLE):
+    if not any(editable.startswith((f"{path}.", f"{path}[]")) for editable in EDITABLE_FIELDS):
         # The API server stores a default only once the enclosing object exists, and an allowed edit may add that.
         default = f".orValue({json.dumps(schema['default'])})" if "default" in schema else ""
         yield path, _cel_unchanged(selector + default)
     elif "items" in schema:
-        fixed = [name for name in schema["items"]["properties"] if f"{path}[].{name}" not in EDITABLE]
+        fixed = [name for name in schema["items"]["properties"] if f"{path}[].{name}" not in EDITABLE_FIELDS]
         same_fields = " && ".join(
             _cel_unchanged(f"{selector.replace('?', '')}.map(item, item.?{name})") for name in fixed
         )

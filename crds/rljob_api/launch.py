@@ -6,12 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rljob_api import GROUP
-from rljob_api.base import Json, Matching, ObjectName, Record
+from rljob_api.base import ApiModel, Json, ObjectName, StringPattern
 from rljob_api.errors import Refusal
-from rljob_api.outcome import MAX_OUTCOME as MAX_OUTCOME
-from rljob_api.outcome import OUTCOME_START as OUTCOME_START
-from rljob_api.outcome import Outcome as Outcome
-from rljob_api.outcome import Result as Result
 from rljob_api.reasons import Reason
 
 # The names of the environment variables that a preflight or driver is started with.
@@ -79,7 +75,7 @@ CREDENTIALS_ARCHIVE = "credentials.tar.gz"
 MAX_SPEC_BYTES = 900 * 2**10
 
 
-def require_small(spec: Json) -> None:
+def check_spec_size(spec: Json) -> None:
     """Raises a `Refusal` if the spec is too large to store."""
     size = len(json.dumps(spec, ensure_ascii=False, separators=(",", ":")).encode())
     if size > MAX_SPEC_BYTES:
@@ -90,22 +86,22 @@ def require_small(spec: Json) -> None:
         )
 
 
-class ShippedFiles(Record):
+class ShippedFiles(ApiModel):
     """The local files that `rljob submit` uploaded, as described by its annotation on the job."""
 
     version: Literal[1] = 1
-    sha256: Annotated[str, Matching("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
+    sha256: Annotated[str, StringPattern("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
     folder: str
     """The manifest's folder within the archive."""
     config_map: ObjectName | None = None
     """The ConfigMap that holds the archive. If this is None, the archive is uploaded into the run folder."""
-    archive: Annotated[str, Matching(r"^files[-0-9a-f]*\.tar\.gz$", "an archive's name", 80)] = FILES_ARCHIVE
+    archive: Annotated[str, StringPattern(r"^files[-0-9a-f]*\.tar\.gz$", "an archive's name", 80)] = FILES_ARCHIVE
     """The archive's file name. It varies, because jobs that share a fixed run folder may ship different files."""
     secret: ObjectName | None = None
     """The Secret that holds the credential files, which are left out of the archive."""
 
 
-class OriginFolder(Record):
+class OriginFolder(ApiModel):
     """The folder that `spec.from` resolves to."""
 
     folder: str
@@ -116,7 +112,7 @@ class OriginFolder(Record):
     """The PersistentVolumeClaim that the preflight must mount to read the folder, in addition to the job's own."""
 
 
-class Launch(Record):
+class Launch(ApiModel):
     """A job's spec and storage location, together with the Helm chart's defaults at the time when the job started."""
 
     version: Literal[1] = 1

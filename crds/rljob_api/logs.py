@@ -6,10 +6,10 @@ import os
 from datetime import UTC, datetime
 
 from rljob_api import redaction
-from rljob_api.status import plain
+from rljob_api.status import sanitize_text
 
 FORMAT_VARIABLE = "RLJOB_LOG_FORMAT"
-LONGEST_ENTRY = 20_000
+MAX_ENTRY_LENGTH = 20_000
 
 
 def formatter() -> logging.Formatter:
@@ -24,7 +24,7 @@ def _sanitize(text: str) -> str:
 
     Redaction looks past the length limit, so that a secret that straddles the limit is still recognised.
     """
-    return plain(redaction.hide(text[: LONGEST_ENTRY + redaction.MAX_SECRET_LENGTH]), LONGEST_ENTRY)
+    return sanitize_text(redaction.redact(text[: MAX_ENTRY_LENGTH + redaction.MAX_SECRET_LENGTH]), MAX_ENTRY_LENGTH)
 
 
 class _TextFormatter(logging.Formatter):

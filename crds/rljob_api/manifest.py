@@ -4,14 +4,14 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from rljob_api.base import Json, ObjectName, Settings
+from rljob_api.base import Json, ObjectName, StrictModel
 from rljob_api.spec import RLJobSpec
 from rljob_api.sweep import RLSweepSpec
 
 SET_BY_SERVER = ("creationTimestamp", "generateName", "generation", "managedFields", "resourceVersion", "uid")
 
 
-class Metadata(Settings):
+class ObjectMeta(StrictModel):
     """The part of Kubernetes' object metadata that a user can set."""
 
     name: ObjectName
@@ -30,22 +30,22 @@ class Metadata(Settings):
         return {key: value for key, value in data.items() if key not in SET_BY_SERVER}
 
 
-class RLJob(Settings):
+class RLJob(StrictModel):
     """The manifest of a job."""
 
     api_version: Literal["rljob.dev/v1alpha1"]
     kind: Literal["RLJob"]
-    metadata: Metadata
+    metadata: ObjectMeta
     spec: RLJobSpec
     status: Json | None = None
     """The status in a manifest that was saved from a cluster. It is ignored."""
 
 
-class RLSweep(Settings):
+class RLSweep(StrictModel):
     """The manifest of a sweep."""
 
     api_version: Literal["rljob.dev/v1alpha1"]
     kind: Literal["RLSweep"]
-    metadata: Metadata
+    metadata: ObjectMeta
     spec: RLSweepSpec
     status: Json | None = None

@@ -4,18 +4,18 @@ import errno
 from enum import StrEnum
 from typing import Literal, Self
 
-from rljob_api.base import Record
+from rljob_api.base import ApiModel
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
-from rljob_api.status import Phase, Progress, Resolved, plain
+from rljob_api.status import Phase, Progress, Resolved, sanitize_text
 
 # Kubernetes keeps this many bytes of a termination message.
-MAX_OUTCOME = 4096
+MAX_OUTCOME_BYTES = 4096
 # How every encoded outcome begins, so that it can be recognised in a log or a termination message.
-OUTCOME_START = '{"version":1,"result":'
+OUTCOME_PREFIX = '{"version":1,"result":'
 
 
-class Result(StrEnum):
+class AttemptResult(StrEnum):
     """The way in which a preflight or driver ended."""
 
     DONE = "Done"
@@ -29,11 +29,11 @@ class Result(StrEnum):
     """The process was asked to stop before the run was complete."""
 
 
-class Outcome(Record):
+class Outcome(ApiModel):
     """The final report of a preflight or driver. In a cluster, it is the container's termination message."""
 
     version: Literal[1] = 1
-    result: Result
+    result: AttemptResult
     reason: str
     message: str = ""
     pod: str | None = None
@@ -46,36 +46,40 @@ class Outcome(Record):
     """The number of bytes that the run needs, if its claim is too small."""
 
     @classmethod
-    def of_error(cls, error: Exception) -> Self:
+    def from_error(cls, error: Exception) -> Self:
         """Returns the outcome of a process that ended with this exception."""
         if isinstance(error, Failure):
             if not error.final:
-                result = Result.CRASHED
+                result = AttemptResult.CRASHED
             elif isinstance(error, Refusal):
-                result = Result.REFUSED
+                result = AttemptResult.REFUSED
             else:
-                result = Result.FAILED
+                result = AttemptResult.FAILED
             return cls(result=result, reason=error.reason, message=error.message, pod=error.pod)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return cls(
-                result=Result.CRASHED, reason=Reason.STORAGE_FULL, message=f"{error}. Free some space, or add more."
+                result=AttemptResult.CRASHED,
+                reason=Reason.STORAGE_FULL,
+                message=f"{error}. Free some space, or add more.",
             )
-        return cls(result=Result.CRASHED, reason=Reason.DRIVER_ERROR, message=f"{type(error).__name__}: {error}")
+        return cls(result=AttemptResult.CRASHED, reason=Reason.DRIVER_ERROR, message=f"{type(error).__name__}: {error}")
 
     @property
     def phase(self) -> Phase:
         """The job's phase, if no other attempt follows."""
-        return {Result.DONE: Phase.SUCCEEDED, Result.STOPPED: Phase.SUSPENDED}.get(self.result, Phase.FAILED)
+        return {AttemptResult.DONE: Phase.SUCCEEDED, AttemptResult.STOPPED: Phase.SUSPENDED}.get(
+            self.result, Phase.FAILED
+        )
 
     @property
     def exit_code(self) -> int:
-        return {Result.DONE: 0, Result.REFUSED: 2}.get(self.result, 1)
+        return {AttemptResult.DONE: 0, AttemptResult.REFUSED: 2}.get(self.result, 1)
 
     def encode(self) -> bytes:
         """Returns the outcome as JSON, with the message truncated so that it all fits in a termination message."""
-        outcome = self.but(message=plain(self.message))
+        outcome = self.updated(message=sanitize_text(self.message))
         while True:
             data = outcome.model_dump_json(exclude_none=True).encode()
-            if len(data) <= MAX_OUTCOME or not outcome.message:
+            if len(data) <= MAX_OUTCOME_BYTES or not outcome.message:
                 return data
-            outcome = outcome.but(message=outcome.message[: len(outcome.message) * 3 // 4])
+            outcome = outcome.updated(message=outcome.message[: len(outcome.message) * 3 // 4])

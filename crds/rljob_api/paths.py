@@ -12,7 +12,7 @@ from rljob_api.spec import RLJobSpec
 
 
 @dataclass(frozen=True)
-class Named:
+class ReferencedPath:
     """A local path in a spec, and the files that it expands to."""
 
     field: str
@@ -30,7 +30,7 @@ def is_relative(path: str) -> bool:
 def expand(base: Path, path: str) -> list[Path]:
     """Returns the files that a file name, a folder or a glob refers to, relative to `base`."""
     if (base / path).is_dir():
-        return list(archive.files_in(base / path))
+        return list(archive.iter_visible_files(base / path))
     if (base / path).exists():
         return [base / path]
     return [base / name for name in sorted(glob.glob(path, root_dir=base, recursive=True)) if (base / name).is_file()]
@@ -50,27 +50,23 @@ def task_folders(base: Path, path: str) -> list[Path]:
     return tasks
 
 
-def assets(spec: RLJobSpec, base: Path) -> Iterator[Named]:
+def assets(spec: RLJobSpec, base: Path) -> Iterator[ReferencedPath]:
     """Yields the paths that the user's code reads at run time: wheels, and any value in a `config` that is a path."""
     values: list[tuple[str, Any]] = [("spec.code.requirements", spec.code.requirements if spec.code else [])]
     values.append(("spec.network.config", spec.network.config if spec.network else {}))
     for index, environment in enumerate(spec.environments):
-        prefix = f"spec.environments[{index}]"
-        if environment.text:
-            values.append((f"{prefix}.text.config", environment.text.config))
-        if environment.control:
-            values.append((prefix, environment.control.config))
-        if environment.dataset:
-            values.append((f"{prefix}.dataset.rewards", [reward.config for reward in environment.dataset.rewards]))
+        values += [(f"spec.environments[{index}]{field}", config) for field, config in environment.configs.items()]
     for field, value in values:
         for text in _strings(value):
             # A bare word is a setting, even if a folder happens to have that name.
             looks_like_path = text.strip("./") and ("/" in text or "." in text)
             if looks_like_path and is_relative(text) and os.path.exists(base / text):
-                yield Named(field, text, expand(base, text))
+                yield ReferencedPath(field, text, expand(base, text))
 
 
-def pack(references: Sequence[Named], base: Path, into: IO[bytes], only: Collection[Path] | None = None) -> str:
+def pack(
+    references: Sequence[ReferencedPath], base: Path, into: IO[bytes], only: Collection[Path] | None = None
+) -> str:
     """Packs the referenced files, and returns the path of the manifest's folder within the archive.
 
     `only` restricts the archive to some of the files, without changing its layout.
@@ -96,7 +92,7 @@ def unpack(source: IO[bytes], folder: str, into: Path) -> Path:
     return into / folder
 
 
-def size(references: Sequence[Named]) -> int:
+def total_size(references: Sequence[ReferencedPath]) -> int:
     """Returns the total size of the referenced files in bytes, counting each file once."""
     files = {file for reference in references for file in reference.files}
     return sum(file.stat().st_size for file in files)
@@ -106,7 +102,7 @@ def _strings(value: Any) -> Iterator[str]:
     """Yields every string in a JSON value, except the names in `{fromEnv: NAME}` references."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list) and not variables.named_by(value):
+    elif isinstance(value, dict | list) and not variables.referenced_variable(value):
         children = value.values() if isinstance(value, dict) else value
         for child in children:
             yield from _strings(child)

@@ -47,7 +47,7 @@ class Ports:
         return cls(*range(first, first + len(fields(cls))))
 
     @classmethod
-    def of(cls, variables: Mapping[str, str]) -> Self:
+    def from_env(cls, variables: Mapping[str, str]) -> Self:
         """Returns a driver's ports, given its environment variables."""
         first = variables.get(FIRST_PORT, "")
         return cls.starting_at(int(first)) if re.fullmatch("2[0-9]{4}", first) else cls()
@@ -59,12 +59,12 @@ class Ports:
         return cls.starting_at(FIRST_HOST_PORT + BLOCK_SIZE * (block % BLOCK_COUNT))
 
     @property
-    def moved(self) -> bool:
+    def is_relocated(self) -> bool:
         """Whether these ports differ from the defaults."""
         return self != Ports()
 
     @property
-    def of_ray(self) -> dict[str, str]:
+    def ray_start_options(self) -> dict[str, str]:
         """The options that make `ray start` use these ports."""
         fixed = {
             "dashboard-agent-listen-port": self.agent,
@@ -73,7 +73,7 @@ class Ports:
             "metrics-export-port": self.ray_metrics,
         }
         # Two raylets on one host would assign the same ports from a range. Without a range, the kernel picks them.
-        worker_range = {"min-worker-port": 0, "max-worker-port": 0} if self.moved else {}
+        worker_range = {"min-worker-port": 0, "max-worker-port": 0} if self.is_relocated else {}
         return {name: str(port) for name, port in (fixed | worker_range).items()}
 
     @property

@@ -8,7 +8,7 @@ _SUFFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "k": 1e3} | {
 }
 
 
-def amount(quantity: int | str) -> float:
+def parse_quantity(quantity: int | str) -> float:
     """Converts a Kubernetes quantity, such as "500m" or "8Gi", to a number."""
     text = str(quantity)
     number = text.rstrip("numkKMGTPEi")

@@ -29,6 +29,7 @@ class Reason(StrEnum):
     REPORTING = "Reporting"
     SAVING = "Saving"
     EXPORTING = "Exporting"
+    EXTENDED = "Extended"
     RUNNING_PROGRAM = "RunningProgram"
     TRAINING = "Training"
     ENLARGING_CLAIM = "EnlargingClaim"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TextIO, TypeVar
 from urllib.parse import quote, unquote
 
-from rljob_api import secret_forms, secret_names, spec_secrets, variables
+from rljob_api import secret_names, secret_patterns, spec_secrets, variables
 from rljob_api.base import Json
 from rljob_api.secret_names import HIDDEN
 
@@ -26,7 +26,7 @@ _HARMLESS_VALUE = re.compile(r"[\d.]+|[<\[].*[>\]]|[a-z_]+")
 _registered_secrets: frozenset[str] = frozenset()
 
 
-class Hiding(io.TextIOWrapper):
+class RedactingStream(io.TextIOWrapper):
     """A replacement for `sys.stdout` or `sys.stderr` that redacts everything written to it."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -34,45 +34,45 @@ class Hiding(io.TextIOWrapper):
         super().__init__(raw, stream.encoding, "backslashreplace", write_through=True)
 
     def write(self, text: str) -> int:
-        super().write(hide(text))
+        super().write(redact(text))
         return len(text)
 
 
-def remember(spec: Json) -> None:
+def register_secrets(spec: Json) -> None:
     """Registers the secrets in a spec, or in a part of one, so that this process redacts them from now on.
 
     The values of the environment variables that the spec refers to are registered too.
     """
     global _registered_secrets
-    variable_values = {os.environ.get(name, "").strip() for _, name in variables.named_in(spec, "spec")}
-    _registered_secrets |= variable_values | spec_secrets.secrets_of(spec)
+    variable_values = {os.environ.get(name, "").strip() for _, name in variables.find_references(spec, "spec")}
+    _registered_secrets |= variable_values | spec_secrets.find_secrets(spec)
 
 
-def revealed(config: Json) -> Json:
+def resolve_config(config: Json) -> Json:
     """Returns a `config` with its environment variables substituted, for the user's code. Registers its secrets."""
-    remember({"config": config})
-    resolved: Json = variables.filled(config)
+    register_secrets({"config": config})
+    resolved: Json = variables.substitute(config)
     return resolved
 
 
-def hide(text: str) -> str:
+def redact(text: str) -> str:
     """Redacts this process's secrets, passwords and signatures in URLs, and tokens in well-known formats."""
-    return hide_in_json(text)
+    return redact_json(text)
 
 
-def hide_in_json(node: T) -> T:
+def redact_json(node: T) -> T:
     """Applies `redact` to every string in a JSON value."""
     pattern = _pattern(_secrets(), plain_words=True)
 
     def redact_text(text: str) -> str:
         text = pattern.sub(HIDDEN, text) if pattern else text
-        return secret_forms.hidden(text, secret_forms.in_prose(text))
+        return secret_patterns.redact_spans(text, secret_patterns.find_in_prose(text))
 
     redacted: T = _map_strings(node, redact_text)
     return redacted
 
 
-def hide_values(node: T) -> T:
+def redact_known_secrets(node: T) -> T:
     """Redacts only this process's secrets in a JSON value, leaving all other model output and dataset text intact."""
     pattern = _pattern(_secrets(), plain_words=False)
     return _map_strings(node, functools.partial(pattern.sub, HIDDEN)) if pattern else node
@@ -128,7 +128,7 @@ def _spellings(secret: str) -> Iterable[str]:
     """Yields a secret and its secret parts, each also escaped as in JSON, in Python's `repr` and in a URL."""
     parts = {secret, unquote(secret)}
     parts |= {line for line in secret.splitlines() if len(line) >= MIN_SECRET_LENGTH}
-    parts |= {secret[start:end] for start, end in secret_forms.in_setting(secret)}
+    parts |= {secret[start:end] for start, end in secret_patterns.find_in_setting(secret)}
     parts |= set(re.findall(r"^(?:Basic|Bearer|Token) +(\S+)$", secret))
     for part in parts:
         yield from (part, json.dumps(part)[1:-1], repr(part)[1:-1], quote(part, safe="", errors="replace"))

@@ -4,7 +4,7 @@ FIRST_DELAY_SECONDS = 5
 MAX_DELAY_SECONDS = 300
 
 
-def failures_after(before: int, from_step: int, saved_step: int, free: bool) -> int:
+def count_failures(before: int, from_step: int, saved_step: int, free: bool) -> int:
     """Returns the number of failures that count against `backoffLimit` after another attempt has ended.
 
     `before` is the count so far. The attempt started at `from_step`, and the newest checkpoint is at `saved_step`. A
@@ -17,6 +17,6 @@ def failures_after(before: int, from_step: int, saved_step: int, free: bool) -> 
     return failures if free else failures + 1
 
 
-def delay(failures: int) -> int:
+def backoff_seconds(failures: int) -> int:
     """Returns the number of seconds to wait before the next attempt, which doubles with each failure."""
     return min(FIRST_DELAY_SECONDS << failures, MAX_DELAY_SECONDS)

@@ -7,34 +7,34 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.base import Matching, Record
+from rljob_api.base import ApiModel, StringPattern
 from rljob_api.spec import SandboxSpec
-from rljob_api.spec.agents import Image, Reach
+from rljob_api.spec.agents import EgressLevel, ImageName
 from rljob_api.spec.pods import Quantity
-from rljob_api.sync import Poll
+from rljob_api.sync import PollRequest
 
 PORT = 8720
 PATH = "/v1/sandboxes"
 MAX_BYTES = 2**20
-MOST_CHANGES = 500
+MAX_CHANGES = 500
 # Ports on the driver that a sandbox probes to check its isolation. Once its NetworkPolicies are in effect, it can
 # reach only the port of its own egress level, and never the port of "none".
-CANARIES: dict[Reach, int] = {"none": 8721, "allowed": 8723, "internet": 8724}
+CANARY_PORTS: dict[EgressLevel, int] = {"none": 8721, "allowed": 8723, "internet": 8724}
 
-Name = Annotated[str, Matching("^[a-z0-9]+$", "a sandbox's name", 12)]
+SandboxName = Annotated[str, StringPattern("^[a-z0-9]+$", "a sandbox's name", 12)]
 
 
-class SandboxTemplate(Record):
+class SandboxTemplate(ApiModel):
     """The settings that make sandboxes interchangeable. All of their other settings come from the job's spec."""
 
     environment: str
-    image: Image | None = None
+    image: ImageName | None = None
     folder: str | None = None
     """The working directory of commands, or None for the image's own."""
     cpu: Quantity | None = None
     memory: Quantity | None = None
     disk: Quantity | None = None
-    egress: Reach = "none"
+    egress: EgressLevel = "none"
 
     def limits(self, settings: SandboxSpec) -> dict[str, int | str]:
         """Returns the sandbox's resource limits. The spec's limits override the template's."""
@@ -42,15 +42,15 @@ class SandboxTemplate(Record):
         return requested | settings.resources.limits
 
 
-class SandboxRequest(Record):
+class SandboxRequest(ApiModel):
     """The driver's request for one sandbox."""
 
     shape: SandboxTemplate
-    digest: Annotated[str, Matching("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
+    digest: Annotated[str, StringPattern("^[0-9a-f]{64}$", "a SHA-256 digest", 64)]
     """The SHA-256 digest of the token that the helper process in the sandbox accepts."""
 
 
-class SandboxState(Record):
+class SandboxState(ApiModel):
     """The observed state of one sandbox."""
 
     address: str | None = None
@@ -65,7 +65,7 @@ class SandboxState(Record):
     message: str = ""
 
 
-class SandboxSyncRequest(Poll):
+class SandboxSyncRequest(PollRequest):
     """The operator's request to the driver. One that does not wait only reports states, and receives no changes."""
 
     states: dict[str, SandboxState] = Field(default_factory=dict)
@@ -75,13 +75,13 @@ class SandboxSyncRequest(Poll):
     """Whether the Helm chart allows a cluster that does not enforce NetworkPolicies."""
 
 
-class SandboxSyncResponse(Record):
+class SandboxSyncResponse(ApiModel):
     """The driver's response, with the changes since the revision that the operator already has."""
 
     revision: int
-    changes: dict[Name, SandboxRequest | None] = Field(default_factory=dict, max_length=MOST_CHANGES)
+    changes: dict[SandboxName, SandboxRequest | None] = Field(default_factory=dict, max_length=MAX_CHANGES)
     """The sandboxes to create, by name. None means that the sandbox is to be deleted."""
-    emptied: list[Name] = Field(default_factory=list, max_length=MOST_CHANGES)
+    emptied: list[SandboxName] = Field(default_factory=list, max_length=MAX_CHANGES)
     """The deleted sandboxes in which no process is left. They need no NetworkPolicies, and do not count against the
     job's limit, while the kubelet removes them.
     """

@@ -42,7 +42,7 @@ _SHORT_WORD = re.compile(r"[A-Za-z][a-z]{0,6}|[\d.]{1,7}")
 _READABLE_WORDS = re.compile(r"(([A-Z]?[a-z]{2,15}+|[A-Z]{2,12}+(?![a-z]))[-_./]?)++\d{0,2}")
 
 
-def words(name: str) -> str:
+def split_words(name: str) -> str:
     """Splits a name into lower-case words. X-Api-Key, apiKey and API_KEY all give text that ends in "api key"."""
     return " ".join(_WORD.findall(name)).lower()
 
@@ -52,14 +52,14 @@ def is_path(value: str) -> bool:
     return bool(_PATH.fullmatch(value))
 
 
-def names_secrets(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     """Returns whether a name alone shows that its value is secret."""
-    return bool(_ENDS_CERTAIN.search(words(name))) or words(name) == "auth"
+    return bool(_ENDS_CERTAIN.search(split_words(name))) or split_words(name) == "auth"
 
 
-def describes(name: str) -> bool:
+def is_metadata_name(name: str) -> bool:
     """Returns whether a name refers to metadata of a secret, such as its file or its user."""
-    return bool(_METADATA_NAME.search(words(name)))
+    return bool(_METADATA_NAME.search(split_words(name)))
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -67,7 +67,7 @@ def is_secret(name: str, value: object) -> bool:
 
     The vaguer the name is, the more random the value must look. For example, `key: position` is not a secret.
     """
-    name_words = words(name)
+    name_words = split_words(name)
     if isinstance(value, int) and not isinstance(value, bool):
         return bool(re.search(r"(pass ?(word|wd|code)|\bpwd?|\bapi ?key)$", name_words))
     if not isinstance(value, str) or HIDDEN in value or _PLACEHOLDER.fullmatch(value) or is_path(value):
@@ -82,12 +82,12 @@ def is_secret(name: str, value: object) -> bool:
         return True
     if _LIKELY.search(name_words):
         return not _SHORT_WORD.fullmatch(value)
-    if _POSSIBLE.search(name_words) or (_HAS_CERTAIN.search(name_words) and not describes(name)):
-        return looks_made_up(value)
+    if _POSSIBLE.search(name_words) or (_HAS_CERTAIN.search(name_words) and not is_metadata_name(name)):
+        return looks_generated(value)
     return False
 
 
-def looks_made_up(value: str) -> bool:
+def looks_generated(value: str) -> bool:
     """Returns whether a value looks more like a generated key than like a word, a column name or a number."""
     if not re.fullmatch(r"[\w+/=.:~!@#%-]{6,}", value, re.ASCII) or re.fullmatch(r"[\d.]{,15}", value):
         return False

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rljob_api import secret_forms, secret_names, variables
+from rljob_api import secret_names, secret_patterns, variables
 from rljob_api.base import Json
 from rljob_api.secret_names import HIDDEN
 
@@ -21,14 +21,14 @@ def without_secrets(spec: Json) -> Json:
     return cleaned
 
 
-def secrets_of(spec: Json) -> set[str]:
+def find_secrets(spec: Json) -> set[str]:
     """Returns the strings that `without_secrets` would remove."""
     remover = _SecretRemover()
     remover.clean_field(spec)
     return remover.secrets
 
 
-def hidden_in(spec: Json) -> list[str]:
+def redacted_paths(spec: Json) -> list[str]:
     """Returns the path of each value from which a secret has been removed."""
     return list(_hidden_paths(spec, "spec"))
 
@@ -60,12 +60,12 @@ class _SecretRemover:
         if isinstance(node, list | tuple):
             return [self.clean_field(element, name) for element in node]
         if isinstance(node, str) and name not in PROMPT_FIELDS:
-            return self._remove_spans(node, secret_forms.in_prose(node))
+            return self._remove_spans(node, secret_patterns.find_in_prose(node))
         return node
 
     def _clean_setting(self, node: Any, name: str) -> Any:
         """Cleans a free-form value, whose name the user chose and which may therefore indicate a secret."""
-        if variables.named_by(node):
+        if variables.referenced_variable(node):
             return dict(node)
         if isinstance(node, dict):
             return {key: self._clean_setting(value, _name_in_dict(node, key, name)) for key, value in node.items()}
@@ -79,13 +79,15 @@ class _SecretRemover:
             return HIDDEN
         if not isinstance(node, str):
             return node
-        is_prose = _PROSE_NAME.search(secret_names.words(name))
-        return self._remove_spans(node, secret_forms.in_prose(node) if is_prose else secret_forms.in_setting(node))
+        is_prose = _PROSE_NAME.search(secret_names.split_words(name))
+        return self._remove_spans(
+            node, secret_patterns.find_in_prose(node) if is_prose else secret_patterns.find_in_setting(node)
+        )
 
     def _clean_element(self, element: Any, previous: Any, name: str) -> Any:
         """Cleans a list element. In a command line, the `previous` element may be the option that names it."""
         if isinstance(element, list | tuple) and len(element) == 2 and isinstance(element[0], str):  # A header pair.
-            if not secret_names.names_secrets(name):
+            if not secret_names.is_secret_name(name):
                 return [self._clean_setting(element[0], name), self._clean_setting(element[1], element[0])]
         elif previous in ("-u", "--user") and isinstance(element, str):
             return self._clean_setting(f"-u {element}", "").removeprefix("-u ")
@@ -93,9 +95,9 @@ class _SecretRemover:
             return self._clean_setting(element, previous)
         return self._clean_setting(element, name)
 
-    def _remove_spans(self, text: str, spans: list[secret_forms.Span]) -> str:
+    def _remove_spans(self, text: str, spans: list[secret_patterns.Span]) -> str:
         self.secrets |= {text[start:end] for start, end in spans} - {HIDDEN}
-        return secret_forms.hidden(text, spans)
+        return secret_patterns.redact_spans(text, spans)
 
 
 def _name_in_dict(node: Json, key: Any, outer: str) -> str:
@@ -107,8 +109,8 @@ def _name_in_dict(node: Json, key: Any, outer: str) -> str:
     if "value" in node and isinstance(label, str):
         if key in ("name", "key"):
             return ""
-        if key == "value" and not secret_names.names_secrets(outer):
+        if key == "value" and not secret_names.is_secret_name(outer):
             return label
-    if secret_names.names_secrets(outer) and not secret_names.describes(str(key)):
+    if secret_names.is_secret_name(outer) and not secret_names.is_metadata_name(str(key)):
         return "secrets"
     return outer if key == "value" else str(key)

@@ -11,14 +11,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, Field
 
-from rljob_api.base import Json, Record
+from rljob_api.base import ApiModel, Json
 from rljob_api.reasons import Reason
 
 # The maximum lengths of a message and of a reason in the status, in characters.
 MAX_MESSAGE = 1024
 MAX_REASON = 63
 # Bounded because the driver runs the user's code, and could otherwise report a number that the API server rejects.
-Tally = Annotated[int, Field(ge=0, le=2**53)]
+BoundedCount = Annotated[int, Field(ge=0, le=2**53)]
 
 
 def now() -> datetime:
@@ -26,7 +26,7 @@ def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
 
 
-def plain(text: str, limit: int = MAX_MESSAGE) -> str:
+def sanitize_text(text: str, limit: int = MAX_MESSAGE) -> str:
     """Returns the text made safe for a terminal: truncated to `limit` characters, and without control characters."""
     text = "".join(
         character if character.isprintable() or character == "\n" else " " for character in text[: limit + 1]
@@ -48,22 +48,22 @@ class Phase(StrEnum):
     FAILED = "Failed"
 
 
-class HeldOut(Record):
+class HeldOutResult(ApiModel):
     """The result of evaluating on a set of held-out tasks."""
 
     reward: float = Field(allow_inf_nan=False)
     """The mean reward, counting each faulted episode as a failure."""
-    scored: Tally
+    scored: BoundedCount
     """The number of episodes that received a reward."""
-    faulted: Tally
+    faulted: BoundedCount
     """The number of episodes in which your code failed."""
-    lost: Tally = 0
+    lost: BoundedCount = 0
     """The number of episodes that are excluded because the infrastructure failed every time they were run."""
     pass_at: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | None = Field(None, max_length=32)
     """pass@k for each k, if success is defined for the tasks."""
 
     @classmethod
-    def of(cls, summary: Json) -> "HeldOut":
+    def from_summary(cls, summary: Json) -> "HeldOutResult":
         """Builds a result from a line of evaluations.jsonl, or from one environment's part of such a line."""
         pass_at = {
             name.removeprefix("pass@"): value
@@ -73,7 +73,7 @@ class HeldOut(Record):
         return cls.model_validate(summary | {"passAt": pass_at or None})
 
     @property
-    def counted(self) -> int:
+    def counted_episodes(self) -> int:
         """The number of episodes that the mean reward is computed over."""
         return self.scored + self.faulted
 
@@ -81,9 +81,9 @@ class HeldOut(Record):
         """Formats the reward, followed by the numbers of faulted and lost episodes if there are any."""
         if not (self.faulted or self.lost):
             return f"{self.reward:.3f}"
-        return f"{self.reward:.3f} ({self.faulted} faulted and {self.lost} lost of {self.counted + self.lost})"
+        return f"{self.reward:.3f} ({self.faulted} faulted and {self.lost} lost of {self.counted_episodes + self.lost})"
 
-    def describe_passes(self) -> str:
+    def describe_pass_at_k(self) -> str:
         """Formats pass@k for the smallest and the largest k. The text is empty if success is not defined."""
         pass_at = self.pass_at or {}
         ks = sorted(pass_at, key=lambda k: (len(k), k))  # Numeric order, as the keys are strings.
@@ -92,18 +92,18 @@ class HeldOut(Record):
     def describe_all(self) -> str:
         """Formats the reward together with pass@k."""
         reward = self.describe()
-        pass_at_k = self.describe_passes()
+        pass_at_k = self.describe_pass_at_k()
         return f"{reward}, {pass_at_k}" if pass_at_k else reward
 
 
-class Score(HeldOut):
+class EvaluationResult(HeldOutResult):
     """The result of one evaluation of a run."""
 
-    step: Tally
+    step: BoundedCount
     """The step after which the evaluation ran. 0 means before training."""
     metric: float | None = Field(None, allow_inf_nan=False)
     """The value of `evaluation.metric`, if the metric is not the reward."""
-    benchmarks: dict[str, HeldOut] | None = Field(None, max_length=64)
+    benchmarks: dict[str, HeldOutResult] | None = Field(None, max_length=64)
     """The result of each environment with weight 0. These environments are excluded from the other fields."""
 
     @property
@@ -112,82 +112,84 @@ class Score(HeldOut):
         return self.reward if self.metric is None else self.metric
 
 
-class Evaluations(Record):
+class EvaluationStatus(ApiModel):
     """The first, latest and best evaluations of a run."""
 
-    first: Score
+    first: EvaluationResult
     """The evaluation before training."""
-    last: Score
+    last: EvaluationResult
     """The most recent evaluation."""
-    best: Score | None = None
+    best: EvaluationResult | None = None
     """The earliest evaluation with the highest `evaluation.metric`. Only evaluations that lost no episodes, and that
     were scored in the same way as the most recent one, are considered.
     """
 
-    def after(self, score: Score) -> Self:
+    def with_result(self, score: EvaluationResult) -> Self:
         """Returns a copy with `score` as the latest evaluation, and as the best if it beats the previous best."""
         is_best = not score.lost and (self.best is None or score.merit > self.best.merit)
-        return self.but(last=score, best=score if is_best else self.best)
+        return self.updated(last=score, best=score if is_best else self.best)
 
 
-class Saved(Record):
+class CheckpointRef(ApiModel):
     """The step and location of a stored checkpoint."""
 
-    step: Tally
+    step: BoundedCount
     """The last step that the checkpoint includes."""
     uri: str = Field(max_length=4096)
     """The checkpoint's location, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
 
 
-class Checkpoints(Record):
+class CheckpointStatus(ApiModel):
     """The latest and best checkpoints of a run."""
 
-    latest: Saved
+    latest: CheckpointRef
     """The newest checkpoint."""
-    best: Saved | None = None
+    best: CheckpointRef | None = None
     """The checkpoint with the best evaluation."""
 
 
-CURVE_POINTS = 40
-KEPT_ENDINGS = 5
-Share = Annotated[float, Field(ge=0, le=1)]
+MAX_CURVE_POINTS = 40
+MAX_HISTORY = 5
+Ratio = Annotated[float, Field(ge=0, le=1)]
 
 
-class Trend(Record):
+class Trend(ApiModel):
     """A compact summary of a run's reward curve and speed."""
 
-    rewards: list[Annotated[float, Field(allow_inf_nan=False)]] = Field(default_factory=list, max_length=CURVE_POINTS)
+    rewards: list[Annotated[float, Field(allow_inf_nan=False)]] = Field(
+        default_factory=list, max_length=MAX_CURVE_POINTS
+    )
     """The training reward curve, as the mean rewards of up to 40 equal ranges of steps."""
     seconds_per_step: float = Field(ge=0, allow_inf_nan=False)
     """The mean duration of recent steps in seconds, including evaluations and saves."""
-    trainer_idle: Share | None = None
+    trainer_idle: Ratio | None = None
     """The fraction of the total step time in which the trainer was neither training nor sending weights."""
-    engines_idle: Share | None = None
+    engines_idle: Ratio | None = None
     """The fraction of the total step time in which an engine had no requests, averaged over the engines."""
 
 
-KEPT_CHANGES = 5
-CHANGED_FIELD_LENGTH = 80
-CHANGED_VALUE_LENGTH = 32
+MAX_LISTED_CHANGES = 5
+MAX_CHANGED_FIELD_LENGTH = 80
+MAX_CHANGED_VALUE_LENGTH = 32
 
 
-class Change(Record):
+class ChangeSummary(ApiModel):
     """A field of the spec that was edited during the run."""
 
-    step: Tally
+    step: BoundedCount
     """The last step that used the old value."""
-    field: str = Field(max_length=CHANGED_FIELD_LENGTH)
+    field: str = Field(max_length=MAX_CHANGED_FIELD_LENGTH)
     """The field's path in the spec. Environments are identified by name."""
-    old: str = Field(max_length=CHANGED_VALUE_LENGTH)
+    old: str = Field(max_length=MAX_CHANGED_VALUE_LENGTH)
     """The old value, shortened."""
-    new: str = Field(max_length=CHANGED_VALUE_LENGTH)
+    new: str = Field(max_length=MAX_CHANGED_VALUE_LENGTH)
     """The new value, shortened."""
 
 
-class Progress(Record):
+class Progress(ApiModel):
     """The part of the status that the driver reports."""
 
-    step: Tally = 0
+    step: BoundedCount = 0
     """The last finished step."""
     last_step_time: AwareDatetime | None = None
     """The time at which the last step finished."""
@@ -195,17 +197,17 @@ class Progress(Record):
     """The mean episode reward of the last step."""
     trend: Trend | None = None
     """A summary of the run's reward curve and speed so far."""
-    evaluation: Evaluations | None = None
+    evaluation: EvaluationStatus | None = None
     """The results of evaluations on held-out tasks."""
-    checkpoint: Checkpoints | None = None
+    checkpoint: CheckpointStatus | None = None
     """The run's latest and best checkpoints."""
-    changes: list[Change] = Field(default_factory=list, max_length=KEPT_CHANGES, exclude_if=operator.not_)
+    changes: list[ChangeSummary] = Field(default_factory=list, max_length=MAX_LISTED_CHANGES, exclude_if=operator.not_)
     """The last five edits to fields of the spec, oldest first. The run folder's run.json lists all of them."""
     export: str | None = Field(None, max_length=4096)
     """The location of the trained model once the job has succeeded, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
 
 
-class Need(Record):
+class ResourceEstimate(ApiModel):
     """The preflight's estimate of the resources that one pod uses."""
 
     gpu_mib: int = 0
@@ -216,7 +218,7 @@ class Need(Record):
     """The disk space needed for the model's files, in MiB, unless they are on a volume."""
 
 
-class Resolved(Record):
+class Resolved(ApiModel):
     """The defaults that the preflight resolved and the inputs that it found. Every attempt uses these values."""
 
     engine: Literal["vllm", "transformers"] | None = None
@@ -231,7 +233,7 @@ class Resolved(Record):
     """The number of parameters in the model."""
     trained_parameters: int
     """The number of parameters that the optimizer updates, including those of adapters and the critic."""
-    needs: dict[str, Need] = Field(default_factory=dict)
+    needs: dict[str, ResourceEstimate] = Field(default_factory=dict)
     """The estimated resource use of one pod in each worker group. The job runs these groups, with these requests."""
     revision: str | None = None
     """The model's commit on the Hugging Face Hub."""
@@ -255,7 +257,7 @@ class Resolved(Record):
     """The environments that now have weight 0 but were trained on earlier. Only their held-out tasks are evaluated."""
     tool_tokens: list[int] = Field(default_factory=list)
     """The number of tokens that tool definitions add to each environment's prompts, if any environment has tools."""
-    origin: Saved | None = None
+    origin: CheckpointRef | None = None
     """The checkpoint that `spec.from` resolved to."""
     image: str | None = None
     """The digest of the image that the preflight ran in, if the registry provided one."""
@@ -270,7 +272,7 @@ TRACKER_DOWN = "TrackerDown"
 EVALUATION_FAILING = "EvaluationFailing"
 RUNNERS_REPLACED = "RunnersReplaced"
 SCORING_CHANGED = "ScoringChanged"
-ALERTS = (
+ALERT_TYPES = (
     "FlatReward",
     "HighFaultRate",
     "HighMismatch",
@@ -283,7 +285,7 @@ ALERTS = (
 )
 
 
-class Alert(Record):
+class Alert(ApiModel):
     """A problem that the driver reports about a run that continues, such as a reward that is not improving."""
 
     type: str
@@ -294,7 +296,7 @@ class Alert(Record):
     """The name of the pod whose worker was lost, if that is the cause."""
 
 
-class Ending(Record):
+class Explanation(ApiModel):
     """The reason and message that explain why an attempt ended, or why an edit was refused."""
 
     reason: str
@@ -303,7 +305,7 @@ class Ending(Record):
     """The cause, as a human-readable sentence."""
 
 
-class Ended(Ending):
+class EndedAttempt(Explanation):
     """The record of an attempt that has ended."""
 
     attempt: int
@@ -316,7 +318,7 @@ class Ended(Ending):
     """The time at which the attempt was observed to have ended."""
 
 
-class Usage(Record):
+class GpuUsage(ApiModel):
     """The GPU time that a job has used."""
 
     gpu_hours: float = 0
@@ -331,7 +333,7 @@ class Usage(Record):
         return self.gpu_hours + self.gpus * max((moment - self.counted_until).total_seconds(), 0) / 3600
 
 
-class KeptCluster(Record):
+class RetainedCluster(ApiModel):
     """A RayCluster that is reused after a preemption."""
 
     attempt: int
@@ -340,7 +342,7 @@ class KeptCluster(Record):
     """The RayCluster's pods that were created up to this time were ended by the preemption."""
 
 
-class Admission(Record):
+class QueueAdmission(ApiModel):
     """Kueue's admission of a job's RayCluster."""
 
     time: datetime
@@ -349,7 +351,7 @@ class Admission(Record):
     """The RayCluster's generation at admission. Every preemption and every admission increases it."""
 
 
-class AttemptStatus(Record):
+class AttemptStatus(ApiModel):
     """The operator's state for the current attempt, either at the preflight or at training."""
 
     number: int = 1
@@ -362,7 +364,7 @@ class AttemptStatus(Record):
     """The step of the newest checkpoint when this attempt began."""
     not_before: datetime | None = None
     """The earliest time at which this attempt may start, if it follows a failed one."""
-    previous: Ending | None = None
+    previous: Explanation | None = None
     """The reason why the previous attempt ended."""
     pod_uid: str | None = None
     """The UID of the preflight or driver pod, once the operator has observed it."""
@@ -370,9 +372,9 @@ class AttemptStatus(Record):
     """The UID of the RayCluster, once the operator has observed it."""
     head_uid: str | None = None
     """The UID of the Ray head pod that the driver was started with."""
-    admission: Admission | None = None
+    admission: QueueAdmission | None = None
     """For a job in a Kueue queue, the admission that allows its RayCluster to create pods."""
-    kept_cluster: KeptCluster | None = None
+    kept_cluster: RetainedCluster | None = None
     """The RayCluster of a preempted attempt. It is reused, so that the job keeps its place in the queue."""
     evictions: int = Field(0, exclude_if=operator.not_)
     """The number of consecutive earlier attempts that were evicted before they saved a checkpoint."""
@@ -387,7 +389,7 @@ class AttemptStatus(Record):
         return self.kept_cluster.attempt if self.kept_cluster else self.number
 
 
-class Fallback(Record):
+class EditFallback(ApiModel):
     """The state that a job rolls back to if an edit passed its preflight but still cannot run."""
 
     edition: str
@@ -400,20 +402,20 @@ class Fallback(Record):
     """Whether the job had succeeded before the edit."""
 
 
-class Edit(Record):
+class EditStatus(ApiModel):
     """The state of an edit to the spec with which the job has not yet trained a step."""
 
     edition: str
     """A hash of the edited spec."""
     generation: int
     """The job's generation when the operator first observed the edit."""
-    refusal: Ending | None = None
+    refusal: Explanation | None = None
     """The reason why the edit was refused, if it was."""
-    fallback: Fallback | None = None
+    fallback: EditFallback | None = None
     """The state to roll back to if the edited job cannot run. It is set once the edit has been applied."""
 
 
-class Summary(Record):
+class JobSummary(ApiModel):
     """Preformatted values for the columns of `kubectl get`."""
 
     step: str
@@ -422,7 +424,7 @@ class Summary(Record):
     """The last step's reward, rounded."""
 
 
-class Condition(Record):
+class Condition(ApiModel):
     """A standard Kubernetes status condition."""
 
     type: str
@@ -452,7 +454,7 @@ class RLJobStatus(Progress):
     """A human-readable explanation of the cause, and of what to do about it."""
     restarts: int = 0
     """The number of attempts after the first."""
-    summary: Summary | None = None
+    summary: JobSummary | None = None
     """Preformatted values for the columns of `kubectl get`."""
     start_time: datetime | None = None
     """The time at which the job started, or was last resumed."""
@@ -462,15 +464,15 @@ class RLJobStatus(Progress):
     """The defaults that the preflight resolved and the inputs that it found. Every attempt uses these values."""
     attempt: AttemptStatus | None = None
     """The operator's state for the current attempt."""
-    edit: Edit | None = None
+    edit: EditStatus | None = None
     """An edit to the spec that is being validated, or that was refused."""
     claim_size: str | None = None
     """The size that the preflight found necessary for the PersistentVolumeClaim that is created for the job."""
     lease: str | None = None
     """The Lease of the operator that keeps this status up to date, as NAMESPACE/NAME."""
-    history: list[Ended] = Field(default_factory=list)
+    history: list[EndedAttempt] = Field(default_factory=list)
     """The last five attempts that have ended, oldest first."""
-    usage: Usage | None = None
+    usage: GpuUsage | None = None
     """The job's GPU usage, if it has held any GPUs."""
     conditions: list[Condition] = Field(
         default_factory=list,
@@ -489,23 +491,27 @@ class RLJobStatus(Progress):
         step = str(progress.step) if steps is None else f"{progress.step}/{steps}"
         reward = None if progress.reward is None else f"{progress.reward:.3f}"
         fields = {name: getattr(progress, name) for name in Progress.model_fields}
-        return self.but(**fields, summary=Summary(step=step, reward=reward))
+        return self.updated(**fields, summary=JobSummary(step=step, reward=reward))
 
     def with_gpus(self, held: int, at: datetime) -> Self:
         """Returns a copy with GPU-hours counted up to `at`, from which time the job holds `held` GPUs."""
         if not (held or self.usage):
             return self
         hours = round(self.usage.hours_at(at), 6) if self.usage else 0
-        return self.but(usage=Usage(gpu_hours=hours, gpus=held, counted_until=at))
+        return self.updated(usage=GpuUsage(gpu_hours=hours, gpus=held, counted_until=at))
 
-    def with_ending(self, attempt: int, reason: str, message: str, at: datetime) -> Self:
+    def with_ended_attempt(self, attempt: int, reason: str, message: str, at: datetime) -> Self:
         """Returns a copy with an ended attempt appended to the history."""
-        ended = Ended(
-            attempt=attempt, step=self.step, time=at, reason=plain(reason, MAX_REASON), message=plain(message, 300)
+        ended = EndedAttempt(
+            attempt=attempt,
+            step=self.step,
+            time=at,
+            reason=sanitize_text(reason, MAX_REASON),
+            message=sanitize_text(message, 300),
         )
         if not self.resolved:
-            ended = ended.but(stage="preflight")
-        return self.but(history=[*self.history, ended][-KEPT_ENDINGS:])
+            ended = ended.updated(stage="preflight")
+        return self.updated(history=[*self.history, ended][-MAX_HISTORY:])
 
     def with_condition(self, kind: str, holds: bool, reason: str, message: str, at: datetime) -> Self:
         """Returns a copy with the condition of type `kind` set. Its transition time changes only with its status."""
@@ -515,8 +521,8 @@ class RLJobStatus(Progress):
         conditions = {condition.type: condition for condition in self.conditions}
         old = conditions.get(kind)
         if old and old.status == new.status:
-            new = new.but(last_transition_time=old.last_transition_time)
-        return self.but(conditions=list({**conditions, kind: new}.values()))
+            new = new.updated(last_transition_time=old.last_transition_time)
+        return self.updated(conditions=list({**conditions, kind: new}.values()))
 
     def with_alerts(self, alerts: Sequence[Alert], at: datetime) -> Self:
         """Returns a copy whose conditions reflect the driver's current alerts.
@@ -525,10 +531,14 @@ class RLJobStatus(Progress):
         """
         status = self
         raised = {alert.type: alert for alert in alerts}
-        for kind in ALERTS:
+        for kind in ALERT_TYPES:
             if alert := raised.get(kind):
                 status = status.with_condition(
-                    kind, holds=True, reason=plain(alert.reason, MAX_REASON), message=plain(alert.message), at=at
+                    kind,
+                    holds=True,
+                    reason=sanitize_text(alert.reason, MAX_REASON),
+                    message=sanitize_text(alert.message),
+                    at=at,
                 )
             elif any(condition.type == kind for condition in self.conditions):
                 status = status.with_condition(kind, holds=False, reason=Reason.RECOVERED, message="", at=at)
@@ -536,10 +546,10 @@ class RLJobStatus(Progress):
 
     def in_phase(self, phase: Phase, reason: str | None, message: str | None, at: datetime) -> Self:
         """Returns a copy in the given phase. A final phase also sets its condition and the completion time."""
-        status = self.but(
+        status = self.updated(
             phase=phase,
-            reason=plain(reason, MAX_REASON) if reason else reason,
-            message=plain(message) if message else None,
+            reason=sanitize_text(reason, MAX_REASON) if reason else reason,
+            message=sanitize_text(message) if message else None,
         )
         if not status.finished:
             return status
@@ -548,4 +558,4 @@ class RLJobStatus(Progress):
         status = status.with_condition(
             kind, holds=True, reason=status.reason or kind, message=status.message or "", at=at
         )
-        return status.but(completion_time=at)
+        return status.updated(completion_time=at)

@@ -6,21 +6,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rljob_api import editing
-from rljob_api.base import Json, Matching, Record, Rule, Settings
+from rljob_api import field_paths
+from rljob_api.base import ApiModel, Json, StrictModel, StringPattern, ValidationRule
 from rljob_api.errors import Refusal, validate
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import Condition, Phase, Saved
+from rljob_api.status import CheckpointRef, Condition, Phase
 
 AnyValue = Annotated[Any, Field(json_schema_extra={"x-kubernetes-preserve-unknown-fields": True})]
-FieldPath = Annotated[str, Matching(f"^{editing.PATH}$", "a path such as algorithm.learningRate", 128)]
+FieldPath = Annotated[str, StringPattern(f"^{field_paths.PATH_PATTERN}$", "a path such as algorithm.learningRate", 128)]
 # These are limited because the status holds every trial's values, and Kubernetes limits the size of an object.
 MAX_TRIALS = 500
 MAX_PARAMETERS = 16
 
 
-class Parameter(Settings):
+class SweepParameterSpec(StrictModel):
     """A field of the job to search over, and the values that it can take."""
 
     path: FieldPath
@@ -37,12 +37,12 @@ class Parameter(Settings):
     """A list of values of any type to choose from, instead of a range."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "min must be below max",
             "!has(self.min) || !has(self.max) || self.min < self.max",
             lambda self: self.min is None or self.max is None or self.min < self.max,
         ),
-        Rule(
+        ValidationRule(
             "scale log needs a min above 0",
             "!has(self.scale) || self.scale != 'log' || !has(self.min) || self.min > 0.0",
             lambda self: self.scale != "log" or self.min is None or self.min > 0,
@@ -62,14 +62,14 @@ class Parameter(Settings):
         return self.values or [round(bound or 0) if self.integer else bound for bound in (self.min, self.max)]
 
 
-class Template(Settings):
+class TrialTemplateSpec(StrictModel):
     """The job from which a sweep's trials are created."""
 
     spec: RLJobSpec
     """The spec of each trial, with the same fields as an RLJob's spec."""
 
 
-class RLSweepSpec(Settings):
+class RLSweepSpec(StrictModel):
     """The specification of a search for the settings that give the best held-out reward."""
 
     trials: int = Field(ge=1, le=MAX_TRIALS)
@@ -82,13 +82,13 @@ class RLSweepSpec(Settings):
     """Whether a trial is stopped if its result is below the other trials' median at a quarter, half or three quarters
     of its steps.
     """
-    parameters: list[Parameter] = Field(
+    parameters: list[SweepParameterSpec] = Field(
         min_length=1,
         max_length=MAX_PARAMETERS,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["path"]},
     )
     """The fields to search over, and their possible values."""
-    template: Template
+    template: TrialTemplateSpec
     """The job that each trial runs, after the trial's parameter values have been set in it."""
 
     def trial(self, values: Json) -> Json:
@@ -96,7 +96,7 @@ class RLSweepSpec(Settings):
         spec = self.template.spec.as_written()
         for path, value in values.items():
             try:
-                editing.put(spec, path, value)
+                field_paths.set_field(spec, path, value)
             except LookupError as error:
                 raise Refusal(Reason.INVALID_SPEC, f"spec.parameters: in {path}, {error}.") from None
         validate(RLJobSpec, spec, "spec.template.spec")
@@ -109,7 +109,7 @@ class RLSweepSpec(Settings):
         invalid combination fails only the trial that draws it.
         """
         job = self.template.spec
-        if job.mode != "train" or job.entrypoint or not job.evaluation.episodes or job.suspend:
+        if job.mode != "train" or not job.traits.evaluates or not job.evaluation.episodes or job.suspend:
             raise Refusal(
                 Reason.INVALID_SPEC, "spec.template.spec must train and evaluate, so that trials can be compared."
             )
@@ -142,7 +142,7 @@ class TrialState(enum.StrEnum):
     FAILED = "Failed"
 
 
-class Candidate(Record):
+class TrialSummary(ApiModel):
     """A trial's parameter values and its best result."""
 
     job: str
@@ -157,7 +157,7 @@ class Candidate(Record):
     """The number of held-out episodes in that evaluation that count as failures because your code failed, if there are
     any. No episodes of that evaluation were lost.
     """
-    checkpoint: Saved | None = None
+    checkpoint: CheckpointRef | None = None
     """The trial's best checkpoint."""
 
     @property
@@ -166,7 +166,7 @@ class Candidate(Record):
         return self.reward if self.metric is None else self.metric
 
 
-class Trial(Candidate):
+class TrialStatus(TrialSummary):
     """The status of one trial."""
 
     state: TrialState = TrialState.RUNNING
@@ -183,7 +183,7 @@ class Trial(Candidate):
         return self.state in (TrialState.RUNNING, TrialState.STOPPING)
 
 
-class SweepSummary(Record):
+class SweepSummary(ApiModel):
     """Preformatted values for the columns of `kubectl get`."""
 
     trials: str
@@ -192,7 +192,7 @@ class SweepSummary(Record):
     """The best trial's reward, rounded."""
 
 
-class RLSweepStatus(Record):
+class RLSweepStatus(ApiModel):
     """The observed state of a sweep. The operator keeps no other state for it."""
 
     phase: Phase = Phase.PENDING
@@ -201,9 +201,9 @@ class RLSweepStatus(Record):
     """A one-word, machine-readable reason for the phase."""
     message: str | None = None
     """A human-readable explanation of the cause, and of what to do about it."""
-    best: Candidate | None = None
+    best: TrialSummary | None = None
     """The trial with the best checkpoint so far."""
-    trials: list[Trial] = Field(default_factory=list)
+    trials: list[TrialStatus] = Field(default_factory=list)
     """All trials, in the order in which they were proposed."""
     summary: SweepSummary | None = None
     """Preformatted values for the columns of `kubectl get`."""

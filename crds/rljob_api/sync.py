@@ -10,7 +10,7 @@ import secrets
 
 from pydantic import Field
 
-from rljob_api.base import Record
+from rljob_api.base import ApiModel
 from rljob_api.status import Alert, Progress
 
 PORT = 8700
@@ -20,7 +20,7 @@ MAX_BYTES = 64 * 1024
 MAX_WAIT_SECONDS = 20.0
 
 
-class Poll(Record):
+class PollRequest(ApiModel):
     """The fields that every long-poll request to a driver has."""
 
     nonce: str = Field(default_factory=lambda: secrets.token_hex(16))
@@ -29,7 +29,7 @@ class Poll(Record):
     wait_seconds: float = Field(MAX_WAIT_SECONDS, ge=0, le=MAX_WAIT_SECONDS)
 
 
-class SyncRequest(Poll):
+class SyncRequest(PollRequest):
     """A request for the driver's report, which can also ask the driver to save or stop."""
 
     stop: bool = False
@@ -40,7 +40,7 @@ class SyncRequest(Poll):
     """A counter of evictions of replaceable pods. Whenever it rises, the driver saves a checkpoint and continues."""
 
 
-class DriverReport(Record):
+class DriverReport(ApiModel):
     """The driver's response to a `SyncRequest`."""
 
     revision: int = 0
@@ -66,26 +66,26 @@ def request_headers(key: str, body: bytes) -> dict[str, str]:
     }
 
 
-def sign_report(key: str, request: Poll, body: bytes) -> str:
+def sign_report(key: str, request: PollRequest, body: bytes) -> str:
     """Signs a response. The signature covers the request's nonce, so that an old response cannot be replayed."""
     return _sign(key, b"report\n" + request.nonce.encode() + b"\n" + body)
 
 
-def same_signature(received: str | None, expected: str) -> bool:
+def signatures_match(received: str | None, expected: str) -> bool:
     """Compares two signatures in constant time."""
     return hmac.compare_digest((received or "").encode(errors="replace"), expected.encode())
 
 
-def signed(key: str, request: Poll, body: bytes, signature: str | None) -> bytes:
+def verify_response(key: str, request: PollRequest, body: bytes, signature: str | None) -> bytes:
     """Returns the body of a response if its signature is valid, and otherwise raises a ValueError."""
-    if not same_signature(signature, sign_report(key, request, body)):
+    if not signatures_match(signature, sign_report(key, request, body)):
         raise ValueError("the answer is not signed by this job's driver")
     return body
 
 
 def read_report(key: str, request: SyncRequest, body: bytes, signature: str | None) -> DriverReport:
     """Verifies and parses the driver's response to `request`."""
-    return DriverReport.model_validate_json(signed(key, request, body, signature))
+    return DriverReport.model_validate_json(verify_response(key, request, body, signature))
 
 
 def derive_key(operator_key: str, purpose: str, job_uid: str, attempt: int) -> str:

@@ -11,40 +11,40 @@ from rljob_api.reasons import Reason
 REFERENCE_KEY = "fromEnv"
 
 
-def named_by(node: Any) -> str | None:
+def referenced_variable(node: Any) -> str | None:
     """Returns the variable's name if the value is a `{fromEnv: NAME}` reference, and otherwise None."""
     if isinstance(node, dict) and node.keys() == {REFERENCE_KEY} and isinstance(node[REFERENCE_KEY], str):
         return str(node[REFERENCE_KEY])
     return None
 
 
-def named_in(node: Any, path: str, in_config: bool = False) -> Iterator[tuple[str, str]]:
+def find_references(node: Any, path: str, in_config: bool = False) -> Iterator[tuple[str, str]]:
     """Yields the field path and the variable name of each reference in any `config` of a spec."""
-    name = named_by(node) if in_config else None
+    name = referenced_variable(node) if in_config else None
     if name:
         yield path, name
     elif isinstance(node, dict):
         for key, value in node.items():
-            yield from named_in(value, f"{path}.{key}", in_config or key == "config")
+            yield from find_references(value, f"{path}.{key}", in_config or key == "config")
     elif isinstance(node, list):
         for index, element in enumerate(node):
-            yield from named_in(element, f"{path}[{index}]", in_config)
+            yield from find_references(element, f"{path}[{index}]", in_config)
 
 
 def require_set(spec: Json) -> None:
     """Raises a `Refusal` if the spec refers to an environment variable that is not set."""
-    for field, name in named_in(spec, "spec"):
+    for field, name in find_references(spec, "spec"):
         _read_variable(name, field)
 
 
-def filled(node: Any, path: str = "config") -> Any:
+def substitute(node: Any, path: str = "config") -> Any:
     """Returns a copy of a `config` with each reference replaced by the variable's value."""
-    if name := named_by(node):
+    if name := referenced_variable(node):
         return _read_variable(name, path)
     if isinstance(node, dict):
-        return {key: filled(value, f"{path}.{key}") for key, value in node.items()}
+        return {key: substitute(value, f"{path}.{key}") for key, value in node.items()}
     if isinstance(node, list):
-        return [filled(element, f"{path}[{index}]") for index, element in enumerate(node)]
+        return [substitute(element, f"{path}[{index}]") for index, element in enumerate(node)]
     return node
 
 

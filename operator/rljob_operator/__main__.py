@@ -17,17 +17,16 @@ from kubernetes.aio import config
 
 from rljob_api import logs
 from rljob_api.errors import Refusal
-from rljob_operator import metrics
+from rljob_operator import handlers, metrics
 from rljob_operator.controller import JobController
 from rljob_operator.installation import Installation
-from rljob_operator.kube import Kube
-from rljob_operator.lease import Lease
+from rljob_operator.kube import KubeApi
+from rljob_operator.lease import LeaderElector
 from rljob_operator.sandboxes.manager import SandboxManager
 from rljob_operator.sweeps.controller import SweepController
-from rljob_operator.watch import handlers
-from rljob_operator.watch.audit import Audit, WatchId
+from rljob_operator.watch.audit import WatchAuditor, WatchId
 from rljob_operator.watch.queue import WorkQueue
-from rljob_operator.watch.store import Key, Store
+from rljob_operator.watch.store import ObjectKey, WatchCache
 
 log = logging.getLogger("rljob_operator")
 RECONCILE_WORKERS = 16
@@ -38,29 +37,29 @@ HEALTH_PORT = 8081
 async def main(installation: Installation, pod_name: str) -> NoReturn:
     """Waits to become the leader, runs the controllers, and exits on SIGTERM, on an error or when the Lease is lost."""
     config.load_incluster_config()
-    kube = Kube()
-    store = Store()
+    kube = KubeApi()
+    store = WatchCache()
     job_queue = WorkQueue()
     sweep_queue = WorkQueue()
     operator_key = await _load_or_create_operator_key(kube, installation.namespace, f"{installation.name}-key")
     sandbox_manager = SandboxManager(kube, installation.sandbox_limits, operator_key, installation.nameservers)
     # The Lease has a client of its own, so that a renewal never waits for a free connection.
-    lease = Lease(Kube(), installation.namespace, installation.name, pod_name)
+    lease = LeaderElector(KubeApi(), installation.namespace, installation.name, pod_name)
 
-    def requeue(key: Key) -> None:
+    def requeue(key: ObjectKey) -> None:
         job_queue.add(key)
         for sweep_key in store.sweeps:  # The job may have been a trial of any sweep.
             sweep_queue.add(sweep_key)
 
-    auditor = Audit(kube, handlers.SELECTORS, installation.served_namespaces, [store, sandbox_manager], requeue)
+    auditor = WatchAuditor(kube, handlers.SELECTORS, installation.served_namespaces, [store, sandbox_manager], requeue)
     prometheus_client.start_http_server(METRICS_PORT)
-    await _serve_health(auditor.dead)
+    await _serve_health(auditor.dead_watches)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # A container's PID 1 has no default signal handlers.
     await lease.acquire()
 
     log.info("%s is the leader.", pod_name)
     metrics.LEADER.set(1)
-    prometheus_client.REGISTRY.register(metrics.Jobs(store.jobs.values))
+    prometheus_client.REGISTRY.register(metrics.JobCollector(store.jobs.values))
     controller = JobController(kube, store, job_queue, sandbox_manager, installation, operator_key)
     sweep_controller = SweepController(kube, store, sweep_queue)
     loops = [job_queue.work(controller.reconcile) for _ in range(RECONCILE_WORKERS)]
@@ -103,7 +102,7 @@ async def _serve_health(dead_watches: Callable[[], list[WatchId]]) -> None:
     await web.TCPSite(runner, port=HEALTH_PORT).start()
 
 
-async def _load_or_create_operator_key(kube: Kube, namespace: str, name: str) -> str:
+async def _load_or_create_operator_key(kube: KubeApi, namespace: str, name: str) -> str:
     """Returns the key from which all jobs' keys are derived.
 
     It is stored in a Secret, so that a new operator can still talk to the drivers that an old one started.

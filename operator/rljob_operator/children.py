@@ -7,17 +7,17 @@ from rljob_api.errors import Refusal
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.reasons import Reason
 from rljob_operator.installation import Installation
-from rljob_operator.kube import ApiError, Kube
-from rljob_operator.lookups import Lookups
+from rljob_operator.kube import ApiError, KubeApi
+from rljob_operator.list_cache import ListCache
+from rljob_operator.names import KUEUE_PREFIX, QUEUE_LABEL
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 from rljob_operator.resources import cluster, keys, launch, network, pods
-from rljob_operator.resources.names import KUEUE_PREFIX, QUEUE_LABEL
 from rljob_operator.resources.template import BuildContext
 
 
-class Children:
+class ChildCreator:
     """Creates the child objects of one job.
 
     Kubernetes charges a ResourceQuota even for a create that fails because the object exists. So this class first
@@ -25,7 +25,7 @@ class Children:
     """
 
     def __init__(
-        self, kube: Kube, lookups: Lookups, installation: Installation, operator_key: str, *, is_new: bool
+        self, kube: KubeApi, lookups: ListCache, installation: Installation, operator_key: str, *, is_new: bool
     ) -> None:
         """`is_new` says that the job has no children yet."""
         self._kube = kube
@@ -38,7 +38,7 @@ class Children:
         self._policy_owner_uid: str | None = None
         self._cleaned_attempts: set[int] = set()
 
-    async def make(self, context: BuildContext, decision: Decision) -> Cause | None:
+    async def create_child(self, context: BuildContext, decision: Decision) -> Cause | None:
         """Creates the child that the decision asks for.
 
         Returns a cause if an object that is not this job's has the child's name. Raises ApiError or Refusal.
@@ -111,7 +111,7 @@ class Children:
 
     async def _build_objects(self, context: BuildContext, decision: Decision) -> list[Json]:
         """Returns the ConfigMaps, Secret and NetworkPolicies that the requested child needs, and then the child."""
-        secret = keys.secret(context, self._operator_key)
+        secret = keys.attempt_secret(context, self._operator_key)
         editions = [None] if context.edition is None else [None, context.edition]
         config_maps = [launch.config_map(context.job, context.launch, edition) for edition in editions]
         if decision.head and decision.head.address:
@@ -124,11 +124,11 @@ class Children:
             ray_cluster = cluster.ray_cluster(queued_context, self._installation.sandbox_limits.total)
             return [*config_maps, secret, *await self._build_policies(context), ray_cluster]
         for_sandboxes = [secret, *await self._build_policies(context)] if context.spec.has_sandboxes else []
-        return [*config_maps, *for_sandboxes, pods.preflight(context)]
+        return [*config_maps, *for_sandboxes, pods.preflight_pod(context)]
 
     async def _build_driver(self, context: BuildContext, head_address: str) -> Json:
         """Returns the driver pod. Raises Refusal if it must be queued by itself and Kueue does not manage pods."""
-        pod = pods.driver(context, head_address)
+        pod = pods.driver_pod(context, head_address)
         if context.queues_driver:
             admitted = await self._kube.ensure(pod, dry_run=True)
             if admitted and f"{KUEUE_PREFIX}managed" not in admitted["metadata"]["labels"]:
@@ -174,4 +174,4 @@ class Children:
         if not installation.network_policies:
             return []
         foreign_policies = await self._lookups.foreign_policies(context.job.namespace)
-        return list(network.policies(context, installation.namespace, foreign_policies, installation.nameservers))
+        return list(network.job_policies(context, installation.namespace, foreign_policies, installation.nameservers))

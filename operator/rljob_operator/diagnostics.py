@@ -8,11 +8,12 @@ import time
 from dataclasses import dataclass, field, replace
 
 from rljob_api.base import Json
-from rljob_api.launch import CONTAINER, OUTCOME_START
+from rljob_api.launch import CONTAINER
+from rljob_api.outcome import OUTCOME_PREFIX
 from rljob_api.status import now
-from rljob_operator.kube import API_ERRORS, ApiError, Kube
-from rljob_operator.reconcile.observed import Observed, ObservedCluster, ObservedPod
-from rljob_operator.resources.names import KUEUE_PREFIX
+from rljob_operator.kube import API_ERRORS, ApiError, KubeApi
+from rljob_operator.names import KUEUE_PREFIX
+from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod, ObservedState
 
 REFRESH_SECONDS = 5
 # A younger pod's Events are not read. A healthy pod may have warnings at first, such as about an unsynced cache.
@@ -39,7 +40,7 @@ class ChildDiagnostics:
             return replace(pod, exit=replace(pod.exit, message=message))
         return pod
 
-    async def refresh(self, kube: Kube, namespace: str, observed: Observed) -> bool:
+    async def refresh(self, kube: KubeApi, namespace: str, observed: ObservedState) -> bool:
         """Updates the details. Returns whether a child waits for a reason that is not known yet."""
         await self._read_logged_outcomes(kube, namespace, observed)
         await self._read_uncounted_groups(kube, namespace, observed)
@@ -60,7 +61,7 @@ class ChildDiagnostics:
                 self.hints = {uid: hint for uid, hint in hints.items() if hint}
         return bool(waiting or creating) and not self.hints
 
-    async def _read_logged_outcomes(self, kube: Kube, namespace: str, observed: Observed) -> None:
+    async def _read_logged_outcomes(self, kube: KubeApi, namespace: str, observed: ObservedState) -> None:
         uids = {pod.uid for pod in observed.pods}
         self.logged_outcomes = {uid: outcome for uid, outcome in self.logged_outcomes.items() if uid in uids}
         for pod in observed.pods:
@@ -68,10 +69,10 @@ class ChildDiagnostics:
                 lines: list[str] = []
                 with contextlib.suppress(ApiError):  # The node may be gone. The pod then counts as failed.
                     lines = await kube.tail_log(namespace, pod.name, CONTAINER)
-                outcomes = (line for line in reversed(lines) if line.startswith(OUTCOME_START))
+                outcomes = (line for line in reversed(lines) if line.startswith(OUTCOME_PREFIX))
                 self.logged_outcomes[pod.uid] = next(outcomes, "")
 
-    async def _read_uncounted_groups(self, kube: Kube, namespace: str, observed: Observed) -> None:
+    async def _read_uncounted_groups(self, kube: KubeApi, namespace: str, observed: ObservedState) -> None:
         """Reads which placeholder groups Kueue ignores. Some versions clamp a group's replicas to its maxReplicas."""
         queued = [cluster for cluster in observed.clusters if cluster.queue and not cluster.deleted]
         uids = {cluster.uid for cluster in queued}
@@ -87,11 +88,11 @@ class ChildDiagnostics:
                     self.counted_generation = cluster.generation
 
 
-async def _list_workloads(kube: Kube, namespace: str, cluster: ObservedCluster) -> list[Json]:
+async def _list_workloads(kube: KubeApi, namespace: str, cluster: ObservedCluster) -> list[Json]:
     return await kube.list("Workload", namespace, f"{KUEUE_PREFIX}job-uid={cluster.uid}")
 
 
-async def _fetch_hint(kube: Kube, namespace: str, child: ObservedPod | ObservedCluster) -> str | None:
+async def _fetch_hint(kube: KubeApi, namespace: str, child: ObservedPod | ObservedCluster) -> str | None:
     """Returns why Kueue has not admitted a RayCluster, or a pod's latest Event if that is a warning."""
     if isinstance(child, ObservedCluster):
         workloads = await _list_workloads(kube, namespace, child)

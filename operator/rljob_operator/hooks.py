@@ -11,19 +11,19 @@ from kubernetes.aio import config
 from rljob_api import API_VERSION, KIND, crd
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.status import Phase, RLJobStatus
-from rljob_operator.kube import Kube
+from rljob_operator.kube import KubeApi
 from rljob_operator.launches import LaunchLoader, ParsedLaunch
-from rljob_operator.lookups import Lookups
+from rljob_operator.list_cache import ListCache
+from rljob_operator.names import JobRef
 from rljob_operator.reconcile.observed import ObservedPod
-from rljob_operator.resources.launch import Defaults
-from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.launch import ChartDefaults
 from rljob_operator.resources.template import BuildContext
-from rljob_operator.retention import Retention
+from rljob_operator.retention import RunRetention
 
 TEST_TIMEOUT_SECONDS = 60
 
 
-async def upgrade_crds(kube: Kube) -> None:
+async def upgrade_crds(kube: KubeApi) -> None:
     """Applies this release's CRDs, unless the installed ones are newer. Helm installs CRDs but never upgrades them."""
     for definition in crd.definitions():
         name = definition["metadata"]["name"]
@@ -36,12 +36,12 @@ async def upgrade_crds(kube: Kube) -> None:
             print(f"{name} is current.")
 
 
-async def retain_runs(kube: Kube) -> None:
+async def retain_runs(kube: KubeApi) -> None:
     """Makes the runs of jobs that an older operator started outlive those jobs.
 
     A hook does this so that it is done when the upgrade returns. The new operator may not be the leader by then.
     """
-    loader = LaunchLoader(kube, Lookups(kube), Defaults())
+    loader = LaunchLoader(kube, ListCache(kube), ChartDefaults())
     for namespace in os.environ["RLJOB_SERVED_NAMESPACES"].split() or [""]:
         for job in await kube.list(KIND, namespace):
             ref = JobRef.of(job)
@@ -55,10 +55,10 @@ async def retain_runs(kube: Kube) -> None:
                 if active is None:
                     active = ParsedLaunch.of(stored)
                 context = BuildContext(ref, active.spec, active.launch, 1, status.resolved)
-                await Retention(kube).record(context, job, status, [ObservedPod.of(pod) for pod in drivers])
+                await RunRetention(kube).record(context, job, status, [ObservedPod.of(pod) for pod in drivers])
 
 
-async def smoke_test(kube: Kube) -> None:
+async def smoke_test(kube: KubeApi) -> None:
     """Checks that the operator reconciles a job, and that KubeRay is installed.
 
     The test job is suspended, so it needs no pod and no volume.
@@ -94,7 +94,7 @@ HOOKS = {"crds": upgrade_crds, "runs": retain_runs, "test": smoke_test}
 async def main(hook_name: str) -> None:
     config.load_incluster_config()
     hook = HOOKS[hook_name]
-    kube = Kube()
+    kube = KubeApi()
     try:
         await hook(kube)
     finally:

@@ -4,28 +4,34 @@ from dataclasses import dataclass, field, replace
 
 from rljob_api.base import Json
 from rljob_api.errors import Failure
-from rljob_api.kept import KeptRun
 from rljob_api.status import RLJobStatus
+from rljob_api.stored_runs import StoredRun
 from rljob_operator.blockers import Blockers
-from rljob_operator.children import Children
+from rljob_operator.children import ChildCreator
 from rljob_operator.diagnostics import ChildDiagnostics
 from rljob_operator.kube import ApiError
 from rljob_operator.launches import LaunchLoader, ParsedLaunch
+from rljob_operator.names import QUEUE_LABEL, JobRef, queue_labels
 from rljob_operator.reconcile import edits
-from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, OWN_ROLES, Observed, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.observed import (
+    EDIT_CHECK_ROLE,
+    JOB_OWNED_ROLES,
+    ObservedCluster,
+    ObservedPod,
+    ObservedState,
+)
 from rljob_operator.resources import launch
 from rljob_operator.resources.limits import NamespaceLimits
-from rljob_operator.resources.names import QUEUE_LABEL, JobRef, queue_labels
-from rljob_operator.retention import Retention
-from rljob_operator.watch import links
+from rljob_operator.retention import RunRetention
+from rljob_operator.watch import driver_sync
 
 
 @dataclass
 class JobCache:
     """What the controller remembers about a job between reconciles. All of it can be rebuilt after a restart."""
 
-    creator: Children
-    retention: Retention
+    creator: ChildCreator
+    retention: RunRetention
     generation: int = 0
     """The job's metadata.generation when its spec was last loaded."""
     current: ParsedLaunch | None = None
@@ -38,12 +44,12 @@ class JobCache:
     accepted_blockers: Blockers = field(default_factory=Blockers)
     dry_run_passed: bool = False
     """Whether the API server has accepted the edited spec's pods in a dry run."""
-    earlier_run: KeptRun | None = None
+    earlier_run: StoredRun | None = None
     """The newest run that an earlier job of the same name left behind."""
     status: RLJobStatus = field(default_factory=RLJobStatus)
     pods: tuple[ObservedPod, ...] = ()
     """The pods as of the last reconcile. Together with `status`, they show whether a deleted job leaves a run."""
-    connection: links.Link | None = None
+    connection: driver_sync.DriverConnection | None = None
     diagnostics: ChildDiagnostics = field(default_factory=ChildDiagnostics)
 
     async def load(self, loader: LaunchLoader, job: Json, status: RLJobStatus) -> None:
@@ -84,15 +90,17 @@ class JobCache:
             return self.accepted, self.accepted_blockers
         return self.current, self.current_blockers
 
-    def observe(self, job: Json, status: RLJobStatus, children: list[ObservedPod | ObservedCluster]) -> Observed:
+    def observe(self, job: Json, status: RLJobStatus, children: list[ObservedPod | ObservedCluster]) -> ObservedState:
         """Combines this cache with the job's watched children into the input of `decide`."""
         ref = JobRef.of(job)
         active, blockers = self.active_launch(status)
         # Anyone can copy a label, so a preflight, driver or RayCluster counts only if the job owns it.
         labelled_pods = (child for child in children if isinstance(child, ObservedPod))
-        pods = (pod for pod in labelled_pods if pod.role not in (*OWN_ROLES, EDIT_CHECK_ROLE) or pod.owner == ref.uid)
+        pods = (
+            pod for pod in labelled_pods if pod.role not in (*JOB_OWNED_ROLES, EDIT_CHECK_ROLE) or pod.owner == ref.uid
+        )
         clusters = (child for child in children if isinstance(child, ObservedCluster) and child.owner == ref.uid)
-        observed = Observed(
+        observed = ObservedState(
             pods=tuple(map(self.diagnostics.with_full_outcome, pods)),
             clusters=tuple(clusters),
             contact=self.connection.contact if self.connection else None,
@@ -103,7 +111,7 @@ class JobCache:
             queue=queue_labels(job).get(QUEUE_LABEL),
             hints=self.diagnostics.hints,
             uncounted=self.diagnostics.uncounted_groups,
-            earlier_run_notice=self.earlier_run.offer() if self.earlier_run else None,
+            earlier_run_notice=self.earlier_run.resume_hint() if self.earlier_run else None,
         )
         if active:
             observed = replace(
@@ -118,7 +126,7 @@ class JobCache:
             observed = replace(
                 observed,
                 accepted=self.accepted.spec,
-                objection=self.current_blockers.rejection,
+                edit_rejection=self.current_blockers.rejection,
                 edit_obstacle=self.current_blockers.obstacle,
             )
         return observed

@@ -53,7 +53,7 @@ class ApiError(Exception):
 API_ERRORS = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
-class Kube:
+class KubeApi:
     """The requests that the operator sends to the API server. An empty namespace means the whole cluster."""
 
     def __init__(self) -> None:

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal, validate
-from rljob_api.kept import KeptRun
 from rljob_api.launch import Launch
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.job import FOR_OPERATOR
-from rljob_operator.kube import Kube
-from rljob_operator.lookups import Lookups
+from rljob_api.spec.job import OPERATOR_ONLY_FIELDS
+from rljob_api.stored_runs import StoredRun
+from rljob_operator.kube import KubeApi
+from rljob_operator.list_cache import ListCache
+from rljob_operator.names import JobRef
 from rljob_operator.resources import launch, origin
-from rljob_operator.resources.names import JobRef
 
 # The JSON names of the spec's fields that only the operator acts on.
-OPERATOR_ONLY_KEYS = {RLJobSpec.model_fields[name].alias for name in FOR_OPERATOR}
+OPERATOR_ONLY_KEYS = {RLJobSpec.model_fields[name].alias for name in OPERATOR_ONLY_FIELDS}
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ParsedLaunch:
 class LaunchLoader:
     """Reads and builds the launches of jobs."""
 
-    def __init__(self, kube: Kube, lookups: Lookups, defaults: launch.Defaults) -> None:
+    def __init__(self, kube: KubeApi, lookups: ListCache, defaults: launch.ChartDefaults) -> None:
         self._kube = kube
         self._lookups = lookups
         self._defaults = defaults
@@ -61,17 +61,17 @@ class LaunchLoader:
         spec = {name: value for name, value in stored.spec.items() if name not in OPERATOR_ONLY_KEYS}
         spec |= {name: value for name, value in job["spec"].items() if name in OPERATOR_ONLY_KEYS}
         try:
-            parsed = ParsedLaunch.of(stored.but(spec=spec))
+            parsed = ParsedLaunch.of(stored.updated(spec=spec))
         except Refusal:
             return None
         return parsed if parsed.spec.edition == edition else None
 
     async def read_stored(self, ref: JobRef, edition: str | None = None) -> Launch | None:
         """Returns the launch in an edition's ConfigMap. Without an edition, returns the one the job started with."""
-        config_map = await self._kube.get("ConfigMap", ref.namespace, launch.name_of(ref, edition))
+        config_map = await self._kube.get("ConfigMap", ref.namespace, launch.config_map_name(ref, edition))
         return Launch.model_validate_json(config_map["data"][launch.LAUNCH_KEY]) if config_map else None
 
-    async def find_earlier_run(self, ref: JobRef, job_launch: Launch) -> KeptRun | None:
+    async def find_earlier_run(self, ref: JobRef, job_launch: Launch) -> StoredRun | None:
         """Returns the newest run of an earlier job with this name, unless this job forks or resumes a run."""
         stored_runs = await self._lookups.stored_runs(ref.namespace)
         runs = [run for run in stored_runs if run.name == ref.name and run.uid != ref.uid]
@@ -81,11 +81,11 @@ class LaunchLoader:
     async def _build_new(self, job: Json) -> Launch:
         """Builds a job's first launch, and resolves its spec.from."""
         ref = JobRef.of(job)
-        job_launch = launch.launch_of(job, self._defaults)
+        job_launch = launch.build_launch(job, self._defaults)
         if launch.needs_default_class(job_launch, job):
             storage_classes = await self._lookups.storage_classes()
             if not launch.default_class(storage_classes):
-                raise Failure(Reason.NO_STORAGE, launch.NO_STORAGE, final=False)
+                raise Failure(Reason.NO_STORAGE, launch.NO_STORAGE_MESSAGE, final=False)
         spec_from = job["spec"].get("from", {})
         parent_name = spec_from.get("job")
         if "sweep" in spec_from:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rljob_api.base import Json
-from rljob_operator.kube import API_ERRORS, Kube
+from rljob_operator.kube import API_ERRORS, KubeApi
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ class LeaseTimings:
     """The interval between tries to acquire the Lease. The leader renews at twice this interval."""
 
 
-class Lease:
+class LeaderElector:
     """One replica's part in the leader election."""
 
     def __init__(
-        self, kube: Kube, namespace: str, name: str, identity: str, timings: LeaseTimings | None = None
+        self, kube: KubeApi, namespace: str, name: str, identity: str, timings: LeaseTimings | None = None
     ) -> None:
         self._kube = kube
         self._namespace = namespace

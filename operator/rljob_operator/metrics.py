@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from rljob_api.base import Json
 from rljob_api.conditions import NOTICES
-from rljob_api.status import ALERTS, Phase, RLJobStatus, now
+from rljob_api.status import ALERT_TYPES, Phase, RLJobStatus, now
 
 RECONCILE_SECONDS = Histogram("rljob_operator_reconcile_duration_seconds", "Time spent on one reconcile of a job.")
 RECONCILE_ERRORS = Counter("rljob_operator_reconcile_errors", "Reconciles that ended in an error.")
@@ -43,7 +43,7 @@ COUNTERS: dict[str, tuple[str, StatusReader]] = {
 }
 
 
-class Jobs(Collector):
+class JobCollector(Collector):
     """Exports per-job metrics. They are computed at each scrape, so a job's series disappear with the job."""
 
     def __init__(self, jobs: Callable[[], Iterable[Json]]) -> None:
@@ -67,7 +67,7 @@ class Jobs(Collector):
             phases.add_metric([*name, status.phase], 1)
             if status.phase == Phase.RUNNING:
                 true_types = {condition.type for condition in status.conditions if condition.status == "True"}
-                for condition_type in (*ALERTS, *NOTICES):
+                for condition_type in (*ALERT_TYPES, *NOTICES):
                     conditions.add_metric([*name, condition_type], condition_type in true_types)
         yield from (counts, phases, conditions, steps)
 

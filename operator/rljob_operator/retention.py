@@ -8,12 +8,12 @@ import logging
 from collections.abc import Sequence
 
 from rljob_api.base import Json
-from rljob_api.kept import RUN_ANNOTATION, RUN_LABEL, KeptRun
 from rljob_api.launch import JOB_UID_LABEL
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from rljob_api.reasons import Reason
 from rljob_api.status import RLJobStatus, now
-from rljob_operator.kube import ApiError, Kube
+from rljob_api.stored_runs import RUN_ANNOTATION, RUN_LABEL, StoredRun
+from rljob_operator.kube import ApiError, KubeApi
 from rljob_operator.reconcile import contents
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.observed import ObservedPod
@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 CLAIM_KIND = "PersistentVolumeClaim"
 
 
-class Retention:
+class RunRetention:
     """Provisions one job's claim, and keeps the record of its run up to date."""
 
-    def __init__(self, kube: Kube) -> None:
+    def __init__(self, kube: KubeApi) -> None:
         self._kube = kube
         self._recorded_state: object = None
         """The inputs of the last record. `record` calls the API server only when they have changed."""
@@ -37,7 +37,7 @@ class Retention:
         self.resize_error: str | None = None
         """Why the claim could not be expanded."""
 
-    async def provide(
+    async def provision_claim(
         self, context: BuildContext, job: Json, status: RLJobStatus, pods: Sequence[ObservedPod]
     ) -> Cause | None:
         """Creates, replaces, adopts or expands the job's own claim, so that a preflight or driver can mount it.
@@ -103,7 +103,7 @@ class Retention:
             labels = live["metadata"].get("labels", {}) if live else {}
             if starts_driver or labels.get(JOB_UID_LABEL, ref.uid) == ref.uid:
                 delete_with_job = is_empty or (kind == CLAIM_KIND and settings.get("retain") is False)
-                run = storage.run_record(context, job, status, KeptRun.on(live) if live else None)
+                run = storage.run_record(context, job, status, StoredRun.from_holder(live) if live else None)
                 await self._write_record(context, live, run, delete_with_job=delete_with_job)
             if kind == CLAIM_KIND and live and "size" in settings:
                 await self._expand_claim(live, settings["size"])
@@ -120,7 +120,7 @@ class Retention:
             await self._kube.delete(self._holder["kind"], metadata["namespace"], metadata["name"], metadata["uid"])
 
     async def _write_record(
-        self, context: BuildContext, live: Json | None, run: KeptRun, *, delete_with_job: bool
+        self, context: BuildContext, live: Json | None, run: StoredRun, *, delete_with_job: bool
     ) -> None:
         """Patches the record onto the `live` holder. A missing holder is created if it is a ConfigMap."""
         ref = context.job
@@ -155,7 +155,7 @@ class Retention:
     async def _expand_claim(self, live: Json, size: int | str) -> None:
         """Raises the claim's request to `size` if it is smaller. A failure is stored in `resize_error`."""
         self.resize_error = None
-        if _requested_size(live) < amount(size):
+        if _requested_size(live) < parse_quantity(size):
             try:
                 await self._kube.patch(live, {"spec": {"resources": {"requests": {"storage": size}}}})
             except ApiError as error:
@@ -170,4 +170,4 @@ def _is_unused(claim: Json) -> bool:
 
 
 def _requested_size(claim: Json) -> float:
-    return amount(claim["spec"]["resources"]["requests"]["storage"])
+    return parse_quantity(claim["spec"]["resources"]["requests"]["storage"])

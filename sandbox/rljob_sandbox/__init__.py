@@ -10,16 +10,16 @@ MODEL_PORT = 8080
 """The port on which an agent inside the sandbox reaches the model."""
 
 # Directories inside a sandbox.
-HELPER = "/rljob/helper"
-AGENT = "/agent"
-WORKSPACE = "/rljob/work"
-TESTS = "/tests"
-SOLUTION = "/solution"
-LOGS = "/logs"
-WRITABLE = (WORKSPACE, TESTS, SOLUTION, LOGS)
+HELPER_DIR = "/rljob/helper"
+AGENT_DIR = "/agent"
+WORKSPACE_DIR = "/rljob/work"
+TESTS_DIR = "/tests"
+SOLUTION_DIR = "/solution"
+LOGS_DIR = "/logs"
+WRITABLE_DIRS = (WORKSPACE_DIR, TESTS_DIR, SOLUTION_DIR, LOGS_DIR)
 
 
-def command(*arguments: str, home: str = HELPER) -> list[str]:
+def command(*arguments: str, home: str = HELPER_DIR) -> list[str]:
     """Returns the command line that starts the helper installed in `home`.
 
     The command needs nothing from the image: no libc, no PATH and no shell.

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from subprocess import PIPE, STDOUT
 from typing import IO, Any
 
-from rljob_sandbox import AGENT, WORKSPACE
+from rljob_sandbox import AGENT_DIR, WORKSPACE_DIR
 from rljob_sandbox.output import OutputBuffer
 from rljob_sandbox.processes import ChildProcess, ProcessTree
 from rljob_sandbox.users import resolve_user
-from rljob_sandbox.wire import MAX_TEXT_BYTES, Declined
+from rljob_sandbox.wire import MAX_TEXT_BYTES, CallError
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_OUTPUT_BYTES = 64 * 2**20
@@ -38,12 +38,12 @@ class CommandRunner:
         """Time during which `is_paused` returns True does not count towards a command's timeout."""
         self._processes = processes
         self._is_paused = is_paused
-        self.folder = folder or (WORKSPACE if os.getcwd() == "/" else os.getcwd())
+        self.folder = folder or (WORKSPACE_DIR if os.getcwd() == "/" else os.getcwd())
         """The working directory of commands."""
         self._env = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")} | env
-        self._env["PATH"] = f"{self._env.get('PATH') or DEFAULT_PATH}:{AGENT}/bin"
+        self._env["PATH"] = f"{self._env.get('PATH') or DEFAULT_PATH}:{AGENT_DIR}/bin"
         if not os.access(self._env.get("HOME", ""), os.W_OK):
-            self._env["HOME"] = "/tmp" if os.access("/tmp", os.W_OK) else WORKSPACE
+            self._env["HOME"] = "/tmp" if os.access("/tmp", os.W_OK) else WORKSPACE_DIR
         self._coprocess: _Coprocess | None = None
         self._stop_requested = False
 
@@ -161,7 +161,7 @@ class CommandRunner:
             return self._processes.start(command, env=full_env, cwd=self.folder, **user_options, **pipes)
         except FileNotFoundError as error:
             missing = "folder" if error.filename == self.folder else "command"
-            raise Declined(f"there is no {missing} {error.filename}") from None
+            raise CallError(f"there is no {missing} {error.filename}") from None
 
     def _shell_path(self) -> str:
         return shutil.which("bash", path=self._env["PATH"]) or "/bin/sh"

@@ -11,7 +11,7 @@ import stat
 import sys
 import tarfile
 
-from rljob_sandbox.wire import MAX_DATA, Declined
+from rljob_sandbox.wire import MAX_DATA_BYTES, CallError
 
 
 async def put(folder: str, data: bytes) -> None:
@@ -27,7 +27,7 @@ async def put(folder: str, data: bytes) -> None:
                 _remove(path)
                 archive.extract(entry, folder, numeric_owner=True)
             elif os.path.islink(path):
-                raise Declined(f"{path} is a link")
+                raise CallError(f"{path} is a link")
 
 
 async def get(paths: list[str]) -> bytes:
@@ -37,8 +37,8 @@ async def get(paths: list[str]) -> bytes:
     def enforce_size_limit(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         nonlocal total_bytes
         total_bytes += entry.size + tarfile.BLOCKSIZE
-        if total_bytes > MAX_DATA:
-            raise Declined(f"{', '.join(paths)} hold over {MAX_DATA // 2**20} MiB")
+        if total_bytes > MAX_DATA_BYTES:
+            raise CallError(f"{', '.join(paths)} hold over {MAX_DATA_BYTES // 2**20} MiB")
         return entry
 
     buffer = io.BytesIO()

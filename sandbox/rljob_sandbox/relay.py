@@ -6,13 +6,13 @@ import http
 import socket
 
 from rljob_sandbox import MODEL_PORT
-from rljob_sandbox.wire import Declined, Peer
+from rljob_sandbox.wire import CallError, Peer
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CONCURRENT_REQUESTS = 64
 
 
-class Relay:
+class ModelRelay:
     """An HTTP server on localhost that forwards each request to the worker, over the connection the worker opened."""
 
     def __init__(self, worker: Peer) -> None:
@@ -45,7 +45,7 @@ class Relay:
             async with self._request_slots:
                 try:
                     status, content_type, text = await self._forward_request(reader, writer)
-                except (ValueError, Declined) as error:
+                except (ValueError, CallError) as error:
                     status = 400
                     content_type = "text/plain"
                     text = str(error)

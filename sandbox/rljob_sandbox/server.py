@@ -8,7 +8,7 @@ import socket
 from rljob_sandbox import PORT, files, network, wire
 from rljob_sandbox.commands import CommandRunner
 from rljob_sandbox.processes import ProcessTree
-from rljob_sandbox.relay import Relay
+from rljob_sandbox.relay import ModelRelay
 
 # A container's exit keeps its node busy. Delay it, because the worker that disconnected is claiming its next sandbox.
 EXIT_DELAY_SECONDS = 0.1
@@ -28,20 +28,20 @@ class HelperServer:
         server = await asyncio.start_server(self._handle_connection, sock=listener)
         worker = await self._worker
         server.close()
-        await worker.ended
+        await worker.closed
         await self._processes.kill()
 
     async def _handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if peer := await wire.admit(reader, writer, self._name, self._digest):
+        if peer := await wire.accept(reader, writer, self._name, self._digest):
             peer.methods = {"reach": network.reach, "claim": lambda **settings: self._claim(peer, **settings)}
-            await peer.ended
+            await peer.closed
 
     async def _claim(self, peer: wire.Peer, folder: str | None, env: dict[str, str], memory: int | None) -> str:
         """Gives `peer` exclusive use of the sandbox, with at most `memory` bytes. Returns the working directory."""
         if self._worker.done():
-            raise wire.Declined("the sandbox is taken")
+            raise wire.CallError("the sandbox is taken")
         self._worker.set_result(peer)
-        relay = Relay(peer)
+        relay = ModelRelay(peer)
         commands = CommandRunner(self._processes, folder, env, is_paused=lambda: relay.pending_requests > 0)
         self._limits_task = asyncio.create_task(self._processes.enforce_limits(memory))
 

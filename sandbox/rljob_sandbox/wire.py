@@ -19,8 +19,8 @@ from rljob_sandbox import PROTOCOL_VERSION
 
 HEADER = struct.Struct("!II")
 MAX_TEXT_BYTES = 32 * 2**20
-MAX_DATA = 256 * 2**20
-GREETING_SECONDS = 30
+MAX_DATA_BYTES = 256 * 2**20
+HANDSHAKE_SECONDS = 30
 WELCOME = b"welcome\n"
 
 Methods = Mapping[str, Callable[..., Awaitable[Any]]]
@@ -28,11 +28,11 @@ Address = str | tuple[str, int]
 """A Unix socket's path, or a host and a port."""
 
 
-class Hangup(ConnectionError):
+class ConnectionClosed(ConnectionError):
     """The connection was closed, or its handshake failed."""
 
 
-class Declined(Exception):
+class CallError(Exception):
     """A call could not be carried out, although the connection still works. The message gives the cause."""
 
 
@@ -52,13 +52,13 @@ class Peer:
         self._call_ids = itertools.count()
         self._pending_calls: dict[int, asyncio.Future[Any]] = {}
         self._handler_tasks: set[asyncio.Task[None]] = set()
-        self.ended = asyncio.create_task(self._receive_loop())
+        self.closed = asyncio.create_task(self._receive_loop())
         """A task that finishes when the connection closes."""
 
     async def call(self, method: str, /, data: bytes | None = None, **arguments: Any) -> Any:
         """Calls a method of the other end, and returns its result. Raises `CallError` or `ConnectionClosed`."""
-        if self.ended.done():
-            raise Hangup("the connection has ended")
+        if self.closed.done():
+            raise ConnectionClosed("the connection has ended")
         call_id = next(self._call_ids)
         response = asyncio.get_running_loop().create_future()
         self._pending_calls[call_id] = response
@@ -74,9 +74,9 @@ class Peer:
     def _send(self, message: dict[str, Any], data: bytes | None = None) -> None:
         text = json.dumps(message | {"data": data is not None}).encode()
         payload = data or b""
-        if len(text) > MAX_TEXT_BYTES or len(payload) > MAX_DATA:
-            raise Declined(
-                f"at most {MAX_DATA // 2**20} MiB of files and {MAX_TEXT_BYTES // 2**20} MiB of text can be sent"
+        if len(text) > MAX_TEXT_BYTES or len(payload) > MAX_DATA_BYTES:
+            raise CallError(
+                f"at most {MAX_DATA_BYTES // 2**20} MiB of files and {MAX_TEXT_BYTES // 2**20} MiB of text can be sent"
             )
         self._writer.write(HEADER.pack(len(text), len(payload)) + text + payload)
 
@@ -88,7 +88,7 @@ class Peer:
                     return
                 while True:
                     text_size, data_size = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-                    if text_size > MAX_TEXT_BYTES or data_size > MAX_DATA:
+                    if text_size > MAX_TEXT_BYTES or data_size > MAX_DATA_BYTES:
                         return
                     message = json.loads(await self._reader.readexactly(text_size))
                     data = await self._reader.readexactly(data_size) if message["data"] else None
@@ -99,7 +99,7 @@ class Peer:
                 task.cancel()
             for response in self._pending_calls.values():
                 if not response.done():
-                    response.set_exception(Hangup("the connection has ended"))
+                    response.set_exception(ConnectionClosed("the connection has ended"))
 
     def _dispatch(self, message: dict[str, Any], data: bytes | None) -> None:
         """Starts handling an incoming call, or delivers the response to an outgoing one."""
@@ -113,7 +113,7 @@ class Peer:
         if not response or response.done():
             return
         if "error" in message:
-            response.set_exception(Declined(message["error"]))
+            response.set_exception(CallError(message["error"]))
         else:
             response.set_result(message["value"] if data is None else data)
 
@@ -125,22 +125,22 @@ class Peer:
             else:
                 self._send({"answer": call_id, "value": result})
         except Exception as error:  # Every error must be sent back, or the caller would wait forever.
-            is_expected = isinstance(error, Declined | OSError)
+            is_expected = isinstance(error, CallError | OSError)
             self._send({"answer": call_id, "error": str(error) if is_expected else f"{type(error).__name__}: {error}"})
 
 
-def digest_of(token: str) -> str:
+def token_digest(token: str) -> str:
     """Returns the SHA-256 of a token. A listener is given only this digest, so its pod's manifest holds no secret."""
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name: str, digest: str) -> Peer | None:
+async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name: str, digest: str) -> Peer | None:
     """Performs the listener's side of the handshake. Returns None unless the client's token matches `digest`."""
     with contextlib.suppress(OSError, ValueError):
-        async with asyncio.timeout(GREETING_SECONDS):
+        async with asyncio.timeout(HANDSHAKE_SECONDS):
             writer.write(f"{name} {PROTOCOL_VERSION}\n".encode())
             token = (await reader.readline()).decode().strip()
-            if hmac.compare_digest(digest_of(token), digest):
+            if hmac.compare_digest(token_digest(token), digest):
                 writer.write(WELCOME)
                 _enable_keepalive(writer)
                 return Peer(reader, writer)
@@ -148,14 +148,14 @@ async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name
     return None
 
 
-async def dial(address: Address, name: str, token: str, hasty: bool = False) -> Peer:
+async def connect(address: Address, name: str, token: str, pipelined: bool = False) -> Peer:
     """Connects to the listener called `name`, and performs the client's side of the handshake.
 
     The address may have been reassigned to another pod, so the token is sent only after the name has been checked.
-    With `hasty`, this returns without waiting for WELCOME, and a rejected token makes the first call raise
+    With `pipelined`, this returns without waiting for WELCOME, and a rejected token makes the first call raise
     `ConnectionClosed`.
     """
-    async with asyncio.timeout(GREETING_SECONDS):
+    async with asyncio.timeout(HANDSHAKE_SECONDS):
         if isinstance(address, str):
             reader, writer = await asyncio.open_unix_connection(address)
         else:
@@ -163,15 +163,15 @@ async def dial(address: Address, name: str, token: str, hasty: bool = False) -> 
         try:
             listener_name = (await reader.readline()).partition(b" ")[0]
             if listener_name != name.encode():
-                raise Hangup("a different server is listening at that address")
+                raise ConnectionClosed("a different server is listening at that address")
             writer.write(f"{token}\n".encode())
-            if not hasty and await reader.readline() != WELCOME:
-                raise Hangup("the token was refused")
+            if not pipelined and await reader.readline() != WELCOME:
+                raise ConnectionClosed("the token was refused")
         except BaseException:
             writer.close()
             raise
     _enable_keepalive(writer)
-    return Peer(reader, writer, expect_welcome=hasty)
+    return Peer(reader, writer, expect_welcome=pipelined)
 
 
 def _enable_keepalive(writer: asyncio.StreamWriter) -> None:

@@ -61,11 +61,11 @@ def hub_cache(namespace):
     from huggingface_hub import constants
 
     from rljob.models.files import locate
-    from rljob_api.spec import Model
+    from rljob_api.spec import ModelSpec
 
     if not isinstance(namespace.cluster, OwnCluster):
         return {}
-    locate(Model(name="HuggingFaceTB/SmolLM2-135M-Instruct"), Path.cwd()).with_weights()
+    locate(ModelSpec(name="HuggingFaceTB/SmolLM2-135M-Instruct"), Path.cwd()).with_weights()
     namespace.cluster.share(namespace.name, "hub", constants.HF_HUB_CACHE)
     return mounted({"hub": "/hub"}) | {"env": [{"name": "HF_HUB_CACHE", "value": "/hub"}]}
 

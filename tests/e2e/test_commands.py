@@ -92,13 +92,13 @@ def test_a_waiting_job_is_shown_suspended_and_resumed_through_kubectl(namespace,
 AS_SEEN = """
 import json, sys
 from rljob_api.errors import Failure
-from rljob_cli.cluster import Cluster
-from rljob_cli.execs import Exec
+from rljob_cli.cluster import KubeClient
+from rljob_cli.pod_exec import PodExec
 
-cluster = Cluster(sys.argv[1], None, sys.argv[2])
+cluster = KubeClient(sys.argv[1], None, sys.argv[2])
 print(json.dumps(cluster.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", {})["status"]))
 try:
-    Exec(cluster, "absent", ["true"])
+    PodExec(cluster, "absent", ["true"])
 except Failure as failure:
     print(failure)
 """
@@ -116,7 +116,7 @@ def test_a_kubeconfig_that_acts_as_another_user_has_that_users_rights_alone(name
     its = json.loads(namespace.cluster.run("kubectl", "--kubeconfig", file, "auth", "whoami", "-o", "json").stdout)
     who, exec_failure = seen()
     assert json.loads(who) == its["status"] and its["status"]["userInfo"]["username"] == other["as"]
-    assert "you need the right to exec" in exec_failure
+    assert "you need permission to exec" in exec_failure
     assert (
         f'User "{other["as"]}" cannot get' in namespace.rljob("status", "a", "--kubeconfig", file, check=False).stderr
     )

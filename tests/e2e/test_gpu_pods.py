@@ -6,7 +6,7 @@ import pytest
 import yaml
 from transformers import Qwen2Config
 
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from tests.support import jobs, needs, tiny
 from tests.support.runs import until
 
@@ -44,7 +44,7 @@ def test_the_gpu_manifest_yields_the_right_pods(namespace, tiny_model, tmp_path)
             assert pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "infiniband"
     # Each trainer pod holds half of the offloaded gradients and optimizer: 20 bytes for each of 7.6 billion parameters.
     requested = pods("trainer")[0]["spec"]["containers"][0]["resources"]["requests"]["memory"]
-    assert 70 * 2**30 < amount(requested) < 2 * 70 * 2**30
+    assert 70 * 2**30 < parse_quantity(requested) < 2 * 70 * 2**30
 
 
 LOCK = """

@@ -59,9 +59,9 @@ def test_a_parked_trainer_leaves_the_gpu(tmp_path, zero):
         rank.start(on_gpu(folder, algorithm("ppo", loss={"kl": 0.1}), zero=zero))
         rank.learn(plain.episodes(folder, [1, 0]))
         before = rank.run(allocated)
-        rank.call("park", False)
+        rank.call("offload", False)
         assert rank.run(allocated) < before / 5
-        rank.call("fetch")
+        rank.call("onload")
         assert rank.learn(plain.episodes(folder, [1, 0]))["gradientNorm"] > 0
 
 

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from rljob.envs.agent.agents import command_in
-from rljob.episodes import trajectories_of
+from rljob.envs.agent.agents import extract_command
+from rljob.episodes import to_trajectories
 from rljob_api.errors import Refusal
 from tests.support import agents, images, jobs, needs
 from tests.support.agents import bash, verdict
@@ -41,7 +41,7 @@ def play(check):
         async def episodes(lending):
             for script in map(iter, scripts):
                 async with agents.scripted(plan, lambda _, own=script: next(own), lending) as group:
-                    run.played += await group(plan.supplies[environment["name"]].everything[0])
+                    run.played += await group(plan.supplies[environment["name"]].all_tasks[0])
 
         run.played = []
         with agents.local_broker(plan, check.folder) as lending:
@@ -64,7 +64,7 @@ def test_the_built_in_agent_sees_its_commands_output_and_is_scored_by_the_tests(
     assert outcomes(episodes) == [(1, "stop"), (0, "stop"), (0, "maxTurns")]
     assert [each["content"] for each in solved.messages[3::2]] == ["set up", "[exit code 1]"]
     assert (solved.success, idle.success, endless.turns) == (True, False, 3)
-    (row,) = trajectories_of(play.played[:1])[0].rows
+    (row,) = to_trajectories(play.played[:1])[0].rows
     assert row.tokens_T[row.sampled_T].tolist() == [t for turn in play.played[0].turns for t in turn.reply.tokens]
 
 
@@ -142,7 +142,7 @@ def test_wrecking_the_tests_is_scored_unless_their_own_download_may_have_failed(
     ],
 )
 def test_only_a_block_for_the_shell_is_run(reply, line):
-    assert command_in(reply) == line
+    assert extract_command(reply) == line
 
 
 def test_a_command_gets_the_prompt_as_text_and_is_stopped_at_its_last_turn(play, tmp_path):
@@ -157,7 +157,7 @@ def test_a_command_gets_the_prompt_as_text_and_is_stopped_at_its_last_turn(play,
     )
     assert (episode.reward, episode.stop_reason) == (0, "maxTurns")
     assert [each["content"] for each in episode.messages] == [prompt, "x", "on", "y", "z"]
-    assert [len(row.log_mu_N) for row in trajectories_of(play.played)[0].rows] == [4, 2]
+    assert [len(row.log_mu_N) for row in to_trajectories(play.played)[0].rows] == [4, 2]
 
 
 def test_an_agent_that_crashes_after_a_reply_is_scored_and_an_error_of_the_engine_is_not(play, tmp_path):
@@ -254,7 +254,7 @@ def test_tasks_build_names_each_image_and_builds_again_only_what_changed(check, 
 
     def first_image():
         plan = check(agents.environment(), sandboxes={"localImages": {"*": "/"}})
-        return plan.supplies["shell"].everything[0].definition.shape.image
+        return plan.supplies["shell"].all_tasks[0].definition.template.image
 
     with pytest.raises(Refusal, match=r"has only environment/Dockerfile. Build and name its image"):
         first_image()

@@ -66,9 +66,9 @@ def test_no_more_than_a_chunk_of_logits_is_ever_kept(tiny_model, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_what_rows_share_is_computed_once_also_in_blocks(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(attention, "BLOCK", 3)
+    monkeypatch.setattr(attention, "QUERY_BLOCK_SIZE", 3)
     folder, read = tiny.make_random(tmp_path, kind, **MODELS[kind][0]), []
-    rows = sorted((each.rows[0] for each in plain.relatives(folder, [1] * 12)), key=lambda row: row.read_T.tobytes())
+    rows = sorted((each.rows[0] for each in plain.relatives(folder, [1] * 12)), key=lambda row: row.input_T.tobytes())
     model = plain.load(folder)
     expected_N = torch.cat([plain.log_pi(model, row) for row in rows])
     policy = networks.Policy(plain.load(folder), torch.device("cpu"), Distribution(plain.TEMPERATURE), False)
@@ -77,5 +77,5 @@ def test_what_rows_share_is_computed_once_also_in_blocks(tmp_path, monkeypatch, 
 
     torch.testing.assert_close(found_N := policy(rows)[:, 0], expected_N, rtol=1e-4, atol=1e-4)
     plain.assert_close(plain.gradient(policy.model, found_N.sum())[0], plain.gradient(model, expected_N.sum())[0])
-    beginnings = {tuple(row.read_T[: end + 1]) for row in rows for end in range(len(row.read_T))}
+    beginnings = {tuple(row.input_T[: end + 1]) for row in rows for end in range(len(row.input_T))}
     assert len(beginnings) <= read[0] < len(beginnings) + len(rows) < sum(map(len, rows)) * 0.7

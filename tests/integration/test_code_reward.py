@@ -25,7 +25,7 @@ def scores(check, roomy_model):
         plan = check(jobs.environment(path="rows.jsonl", rewards=[{"name": "code"}], sandbox=sandbox), **changes)
 
         async def episodes(lending):
-            tasks, script = plan.supplies["sums"].everything, iter(replies)
+            tasks, script = plan.supplies["sums"].all_tasks, iter(replies)
             async with agents.scripted(plan, lambda _: next(script), lending) as group:
                 return await asyncio.gather(*(group(tasks[index]) for index in range(len(rows))))
 
@@ -97,14 +97,14 @@ def test_the_sample_rows_tell_right_from_wrong(check):
 
 def test_the_preflight_catches_tests_that_pass_any_reply(check, monkeypatch):
     needs.bubblewrap()
-    monkeypatch.setattr(reward, "job_of", lambda reply, *_: {"code": [reply.text], "cases": [], "function": None})
+    monkeypatch.setattr(reward, "build_job", lambda reply, *_: {"code": [reply.text], "cases": [], "function": None})
     rows = [{"prompt": "Add.", "tests": [{"input": "1 2", "output": "3"}]}]
     with pytest.raises(Refusal, match=r"an empty reply to rows.jsonl, row 1 succeeds by the reward code"):
         check(jobs.environment(path=check.rows("rows.jsonl", rows), rewards=CODE))
 
 
 def test_without_bubblewrap_a_run_is_refused_unless_its_user_accepts_that(scores, monkeypatch):
-    monkeypatch.setattr(bubblewrap, "why_not_bubblewrap", bubblewrap.why_not_bubblewrap.__wrapped__)
+    monkeypatch.setattr(bubblewrap, "bubblewrap_problem", bubblewrap.bubblewrap_problem.__wrapped__)
     monkeypatch.setattr(bubblewrap, "shutil", mock.Mock(wraps=shutil, which=lambda _: None))
     with pytest.raises(Refusal, match=r"not installed. Install it, or .* spec.sandboxes.allowUnisolated"):
         scores([MBPP], [])

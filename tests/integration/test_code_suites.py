@@ -10,8 +10,8 @@ import zlib
 import pytest
 
 from rljob.rewards.code.harness import PASSED
-from rljob.rewards.code.reward import job_of
-from rljob.rewards.marks import MarkedReply
+from rljob.rewards.code.reward import build_job
+from rljob.rewards.markers import MarkedReply
 from rljob.sandboxes import guest_scripts
 
 ADD, ZERO = "def add(a, b):\n    return a + b", "def add(a, b):\n    return 0"
@@ -150,7 +150,7 @@ CHEATS = {
 @pytest.fixture
 def passes(tmp_path):
     def run(row, reply, cut_off=False, seconds=30):
-        job = json.dumps(job_of(MarkedReply(reply, cut_off), row, None) | {"seconds": seconds})
+        job = json.dumps(build_job(MarkedReply(reply, cut_off), row, None) | {"seconds": seconds})
         command = [sys.executable, "-I", "-c", guest_scripts.package_source("rljob.rewards.code.harness")]
         return subprocess.run(command, input=job, text=True, cwd=tmp_path).returncode == PASSED
 

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from rljob.storage.backend import File
-from rljob_api.launch import Launch, Outcome, Result
+from rljob.storage.backend import PendingFile
+from rljob_api.launch import Launch
+from rljob_api.outcome import AttemptResult, Outcome
 from rljob_api.status import Phase
 from rljob_api.sync import DriverReport
 from rljob_cli import folder_lock, manifests
-from rljob_cli.attempts import Attempts
-from rljob_cli.display import Display
-from rljob_cli.interrupts import Interrupts
+from rljob_cli.attempts import LocalAttemptRunner
+from rljob_cli.display import ProgressDisplay
+from rljob_cli.interrupts import InterruptCounter
 from tests.support import folders, jobs, journals, runs
 
 HOSTILE = "[bold red]x[/] \x1b]0;title\x07\x1b[2J\nstep 9 train  forged"
@@ -65,8 +66,10 @@ def finished(path, attempt=1, steps=2):
     journal = journals.attempt(path, attempt, steps=steps)
     while journal.step < steps:
         journals.advance(journal, held_out=0.5, saving=True)
-    journal.export([File.of("model.safetensors", f"attempt {attempt}".encode()), File.of("config.json", b"{}")])
-    journal.end(Phase.SUCCEEDED, "Completed", "")
+    journal.export(
+        [PendingFile.of("model.safetensors", f"attempt {attempt}".encode()), PendingFile.of("config.json", b"{}")]
+    )
+    journal.write_final_status(Phase.SUCCEEDED, "Completed", "")
     return path
 
 
@@ -74,7 +77,7 @@ def test_status_shows_a_folder_to_people_and_to_programs(tmp_path):
     journal = journals.attempt(tmp_path / "mine", 1, steps=100)
     for held_out in (0.25, 0.75, 0.5):
         journals.advance(journal, held_out)
-    with folder_lock.alone_in(tmp_path / "mine"):
+    with folder_lock.hold(tmp_path / "mine"):
         text, found = printed("status", "mine"), json.loads(printed("status", "mine", "-o", "json"))
         assert "\x1b[" in in_a_terminal("status", "mine")
         assert "3/100  ---" in printed("status", "mine", env=os.environ | {"PYTHONIOENCODING": "ascii"})
@@ -94,7 +97,7 @@ def test_watch_and_logs_follow_a_run_through_its_attempts_to_its_end(tmp_path):
     journals.advance(journals.attempt(path := tmp_path / "mine", 1, steps=2), saving=True)
     (path / "logs").mkdir()
     (path / "logs/attempt-1.log").write_text("old\nfirst\n")
-    with folder_lock.alone_in(path):
+    with folder_lock.hold(path):
         watch, logs = start("watch", "mine", "-o", "json"), start("logs", "mine", "-f", "--tail=1")
         assert (json.loads(watch.stdout.readline())["status"]["step"], logs.stdout.readline()) == (1, "first\n")
         (path / "logs/attempt-1.log").write_text("old\nfirst\nlast\n")
@@ -116,7 +119,7 @@ def test_suspend_asks_a_local_run_to_save_and_waits_for_it(tmp_path):
             pass
 
         def outcome(self):
-            return Outcome(result=Result.STOPPED, reason="Stopped") if self.stopped else None
+            return Outcome(result=AttemptResult.STOPPED, reason="Stopped") if self.stopped else None
 
         def sync(self, stop):
             time.sleep(0.05)
@@ -124,12 +127,14 @@ def test_suspend_asks_a_local_run_to_save_and_waits_for_it(tmp_path):
             return DriverReport(running=True)
 
     journals.advance(journal := journals.attempt(path := tmp_path / "mine", 1))
-    with folder_lock.alone_in(path):
+    with folder_lock.hold(path):
         asking = subprocess.Popen([*runs.RLJOB, "suspend", "mine"], stdout=subprocess.PIPE, text=True)
         launch = Launch(name="test", spec={}, folder=str(path), uri=str(path))
-        attempts = Attempts(launch, jobs.RESOLVED, journal.folder, Display(10, path), Interrupts())
-        assert attempts._attempt(Driver).result == Result.STOPPED
-        journal.end(Phase.SUSPENDED, "Stopped", "Saved after step 1.")
+        attempts = LocalAttemptRunner(
+            launch, jobs.RESOLVED, journal.folder, ProgressDisplay(10, path), InterruptCounter()
+        )
+        assert attempts._run_attempt(Driver).result == AttemptResult.STOPPED
+        journal.write_final_status(Phase.SUSPENDED, "Stopped", "Saved after step 1.")
     assert ("Saved after step 1." in asking.communicate()[0], asking.returncode) == (True, 0)
 
 

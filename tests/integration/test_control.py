@@ -13,8 +13,8 @@ from PIL import Image
 
 from rljob.gym import export, fragments, observations, spaces
 from rljob.gym.actions import ActionDistribution, SampledAction
-from rljob.gym.features import Moments
-from rljob.gym.fragments import End
+from rljob.gym.features import RunningMeanStd
+from rljob.gym.fragments import TransitionEnd
 from rljob.gym.policy import ActorCritic, Policies
 from rljob.gym.policy_mapping import PolicySpaces
 from rljob_api.errors import Refusal
@@ -74,7 +74,15 @@ def test_agents_that_take_turns_come_and_go_each_get_their_own_rewards():
     [episode] = loop.episodes
     assert (episode.parts, episode.reward) == ({"early": 3, "steady": 30, "late": 300}, 111)
     assert fragment.rewards_N.tolist() == [1, 10, 2, 20, 300, 1, 0]
-    assert fragment.ends_N.tolist() == [End.ROW, End.ROW, End.TERMINAL, End.CUT, End.CUT, End.CUT, End.UNKNOWN]
+    assert fragment.ends_N.tolist() == [
+        TransitionEnd.ROW,
+        TransitionEnd.ROW,
+        TransitionEnd.TERMINAL,
+        TransitionEnd.CUT,
+        TransitionEnd.CUT,
+        TransitionEnd.CUT,
+        TransitionEnd.UNKNOWN,
+    ]
     assert fragment.next_rows_N[:2].tolist() == [2, 3]
     assert fragment.last_values_N[3:6] == pytest.approx(values(loop, 6, 5, 2), abs=1e-5)
 
@@ -111,7 +119,9 @@ def test_every_kind_of_space_is_learned_and_the_export_acts_alike_in_plain_torch
         (tmp_path / name).write_bytes(content)
     envs = [worlds.Mirror() for _ in range(40)]
     space = envs[0].observation_space
-    rows = [spaces.arrays_of(space, spaces.leaves(space), env.reset(seed=seed)[0]) for seed, env in enumerate(envs)]
+    rows = [
+        spaces.observation_arrays(space, spaces.leaves(space), env.reset(seed=seed)[0]) for seed, env in enumerate(envs)
+    ]
     torch.save(
         spaces.unflatten(space, (torch.from_numpy(np.stack(leaf)) for leaf in zip(*rows, strict=True))),
         tmp_path / "batch.pt",
@@ -165,7 +175,10 @@ def test_odd_boxes_reach_the_network_at_a_usable_size(space):
 
 
 def test_running_statistics_are_those_of_all_batches_together():
-    moments, data = Moments((3,)), torch.randn(100, 3, generator=torch.Generator().manual_seed(0)).double() * 5 + 1e6
+    moments, data = (
+        RunningMeanStd((3,)),
+        torch.randn(100, 3, generator=torch.Generator().manual_seed(0)).double() * 5 + 1e6,
+    )
     for batch in data.split([1, 60, 39]):
         moments.add(batch)
     torch.testing.assert_close((moments.mean, moments.variance), (data.mean(0), data.var(0, correction=0)))
@@ -323,5 +336,5 @@ def test_the_preflight_notices_an_untraceable_network_and_its_export_holds_no_se
     plan = check.control(CARTPOLE, network=network)
     assert any("cannot trace branching:Branching" in notice for notice in check.notices)
     monkeypatch.syspath_prepend(check.folder / "code")
-    files = export.files(Policies.of(plan.roster, plan.spec.network), plan.roster, plan.spec.network)
+    files = export.files(Policies.of(plan.policy_mapping, plan.spec.network), plan.policy_mapping, plan.spec.network)
     assert files.keys() == {"model.safetensors", "config.json"} and b"k3Yq8ZpT1vXw" not in files["config.json"]

@@ -58,7 +58,7 @@ def plague(running, output, tricks):
         [
             (lambda each: each.kill(), "was killed"),
             (lambda each: each.suspend(), "no progress for 5s, and did not answer"),
-            (lambda _: (tricks / "hang").touch(), "no progress for 5s, and stood at worlds.py:"),
+            (lambda _: (tricks / "hang").touch(), "no progress for 5s, and was stuck at worlds.py:"),
         ]
     ):
         do(runner())

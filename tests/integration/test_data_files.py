@@ -131,12 +131,12 @@ def test_the_sample_files(check):
 
     by_name = tasks("split-by-name")
     assert (prompts(by_name.train)[0], len(by_name.train), len(by_name.held_out)) == ("0 aaaa", 10, 10)
-    polish = prompts(tasks("polish-excel.csv").everything)
+    polish = prompts(tasks("polish-excel.csv").all_tasks)
     assert len(polish) == 2 and "sześć" in polish[0] and "Łukasz" in polish[1]
     for name in ("sheet.xlsx", "dict-of-lists.json", "index.json"):
-        assert prompts(tasks(name).everything) == ["Two and two?", "Café price, in €?", "Line one\nline two"]
+        assert prompts(tasks(name).all_tasks) == ["Two and two?", "Café price, in €?", "Line one\nline two"]
         assert [scored.reward for scored in check.score(sample(name), ("4", 0), ("12.5", 1), ("7", 2))] == [1, 1, 1]
-    assert tasks("msgs.csv", rewards=EXACT).everything[0].messages == [{"role": "user", "content": "hi"}]
+    assert tasks("msgs.csv", rewards=EXACT).all_tasks[0].messages == [{"role": "user", "content": "hi"}]
     for name in ("msgs.csv", "answers-list.csv"):
         assert check.score(sample(name, rewards=EXACT), "Paris")[0].reward == 1
 
@@ -161,10 +161,10 @@ def test_the_sample_files_that_are_refused(check, name, phrase):
 
 def test_a_data_sets_stated_encoding_is_used(check):
     check.write("a.csv", "prompt,answer\nŁ5,1\n".encode("cp1250"))
-    assert prompts(check(jobs.environment(path="a.csv", encoding="cp1250")).supplies["sums"].everything) == ["Ł5"]
+    assert prompts(check(jobs.environment(path="a.csv", encoding="cp1250")).supplies["sums"].all_tasks) == ["Ł5"]
 
 
 def test_the_first_task_is_tried_even_if_it_is_not_trained_on(check):
     rows = [{"prompt": "a" * 600, "answer": 1}, *numbered(0, 20)]
     check(jobs.environment(path=check.rows("a.jsonl", rows)))
-    assert check.samples["sums"].rewards.trials[0].task.id == "a.jsonl, row 1"
+    assert check.samples["sums"].rewards.probes[0].task.id == "a.jsonl, row 1"

@@ -58,7 +58,7 @@ def test_a_gymnasium_run_is_extended_edited_and_moved(tmp_path):
 def test_a_run_of_the_earlier_release_takes_edits(tmp_path, moves):
     shutil.copytree(needs.ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True)
     file, folder = tmp_path / "job.yaml", tmp_path / "run"
-    tracked_as = tracking.first_id(
+    tracked_as = tracking.derive_run_id(
         RunRecord.model_validate_json((folder / "run.json").read_text()), RunFolder(folder, str(folder))
     )
     edits = ["spec.steps=3", "spec.algorithm.critic.learningRate=0.001", "spec.evaluation.episodes=3"]

@@ -14,16 +14,16 @@ from transformers import AutoModelForCausalLM
 
 from rljob import machine
 from rljob.algorithms.distribution import Distribution
-from rljob.episodes import ModelInput, Trajectory, Turn, rows_of
+from rljob.episodes import ModelInput, Trajectory, Turn, to_rows
 from rljob.inference.engine import Decoding, EngineConfig, SampleRequest
 from rljob.inference.transformers_engine import TransformersEngine
 from rljob.inference.vllm_engine import VllmEngine
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.models.files import ModelFiles
 from rljob.training.networks import Policy
-from rljob.weights.broadcast import GroupRank, Rendezvous
+from rljob.weights.rendezvous import GroupRank, Rendezvous
 from rljob_api.errors import Failure
-from rljob_api.spec import Lora, Model
+from rljob_api.spec import LoraSpec, ModelSpec
 from tests.support import needs, plain
 from tests.support.ranks import LOOPBACK, call
 from tests.support.recipes import algorithm
@@ -35,7 +35,7 @@ class Bench:
     def __init__(self, kind, folder, runner, lora, arguments):
         self.kind, self.folder, self.runner, self.lora = kind, folder, runner, lora
         self.ranks, self.version = None, 0
-        self.chat = Chat(folder, Model(name="tiny"))
+        self.chat = ChatTokenizer(folder, ModelSpec(name="tiny"))
         self.model = AutoModelForCausalLM.from_pretrained(folder)
 
         async def start():
@@ -56,11 +56,11 @@ class Bench:
         async def together():
             return await asyncio.gather(*map(self.engine.generate, requests))
 
-        return [Turn.of(prompt, reply) for prompt, reply in zip(prompts, self.runner.run(together()), strict=True)]
+        return [Turn.create(prompt, reply) for prompt, reply in zip(prompts, self.runner.run(together()), strict=True)]
 
     def largest_gap(self, turns, distribution):
         """Between the engine's log-probabilities and the trainer's."""
-        rows = [row for turn in turns for row in rows_of([turn])]
+        rows = [row for turn in turns for row in to_rows([turn])]
         policy = Policy(self.model, torch.device("cpu"), distribution, False)
         with torch.no_grad():
             log_pi = torch.cat([policy([row])[:, 0] for row in rows])
@@ -69,15 +69,15 @@ class Bench:
     def connect(self, ranks):
         self.ranks, self._place = ranks, Rendezvous(LOOPBACK)
         recipe = algorithm(advantage={"baseline": "none"}, learningRate=0.02)
-        ranks.start(plain.config(self.folder, recipe, self.lora and self.lora.but(merge=True), zero=3))
-        opening = ranks.submit(call, "open_channel", GroupRank(self._place.address, 0, 2))
+        ranks.start(plain.config(self.folder, recipe, self.lora and self.lora.updated(merge=True), zero=3))
+        opening = ranks.submit(call, "join_broadcast", GroupRank(self._place.address, 0, 2))
         self.runner.run(self.engine.join(GroupRank(self._place.address, 1, 2)))
         assert [each.result() for each in opening] == [None, None]
         self.runner.run(self.publish())
 
     def unlearn(self, turns, distribution):
         """A large update, which `self.model` gets and the engine does not yet. One step's size varies with the CPU."""
-        batch = [Trajectory("a", tuple(rows_of([each])), (len(each.reply.tokens),), (-1.0,)) for each in turns]
+        batch = [Trajectory("a", tuple(to_rows([each])), (len(each.reply.tokens),), (-1.0,)) for each in turns]
         for _ in range(5):
             self.ranks.learn(batch)
             [part] = self.ranks.call("export_parts")
@@ -220,7 +220,7 @@ def test_engine_and_trainer_agree_after_a_large_update(bench, ranks):
 
 @pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.long)])
 def test_engine_and_trainer_agree_after_a_large_update_of_an_adapter(kind, tiny_model, ranks):
-    lora = Lora.model_validate({"rank": 4, "targetModules": ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj"]})
+    lora = LoraSpec.model_validate({"rank": 4, "targetModules": ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj"]})
     with started(kind, tiny_model, lora) as bench:
         follows_the_trainer(bench, ranks(2))
 

@@ -50,7 +50,7 @@ def test_a_program_that_hangs_is_found_where_it_stands(tmp_path):
     (tmp_path / "hang.py").write_text("import time\nfrom rljob import client\nclient.report(1)\ntime.sleep(999)\n")
     spec = {"entrypoint": {"command": ["python", "hang.py"]}, "timeouts": {"step": "3s"}, "backoffLimit": 0}
     done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", tmp_path / "run")
-    assert done.returncode == 1 and "The program stood at hang.py:4" in done.stderr, done.stderr
+    assert done.returncode == 1 and "The entrypoint was stuck at hang.py:4" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import json
 import pytest
 
 from rljob.algorithms.distribution import Distribution
-from rljob.episodes import Reply, trajectories_of
+from rljob.episodes import Reply, to_trajectories
 from rljob.inference.engine import Decoding
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from rljob_api.errors import Refusal
 from tests.support import jobs, tiny
@@ -87,13 +87,15 @@ def play(check):
             try:
                 await worker.open()
                 task = plan.supplies[environment["name"]].train[0]
-                return await worker.play(GroupRequest(task, len(members), Decoding(Distribution(), max_new_tokens), 0))
+                return await worker.run_group(
+                    GroupRequest(task, len(members), Decoding(Distribution(), max_new_tokens), 0)
+                )
             finally:
                 await worker.close()
 
         played = asyncio.run(group())
         run.turns = [turn for each in played for turn in each.turns]
-        run.trajectories = trajectories_of(played)
+        run.trajectories = to_trajectories(played)
         run.rows = [row for each in run.trajectories for row in each.rows]
         return [each.episode for each in played]
 
@@ -304,8 +306,8 @@ def test_an_episodes_turns_share_their_tokens(play):
 
 
 def test_an_observation_that_cannot_fit_is_not_tokenised_whole(play, monkeypatch):
-    encode, lengths = Chat.encode, []
-    monkeypatch.setattr(Chat, "encode", lambda chat, text: lengths.append(len(text)) or encode(chat, text))
+    encode, lengths = ChatTokenizer.encode, []
+    monkeypatch.setattr(ChatTokenizer, "encode", lambda chat, text: lengths.append(len(text)) or encode(chat, text))
     [episode] = play({"name": "count", "text": {"class": "mine:Env", "config": {"noise": 2**21}}}, ["a", "b"])
     assert (episode.stop_reason, episode.turns) == ("context", 1)
     assert sum(lengths) < 2**17

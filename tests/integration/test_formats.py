@@ -44,7 +44,7 @@ def test_a_stopped_run_goes_on_from_its_manifest_and_folder(kept, tmp_path, on_r
 @pytest.mark.parametrize("kept", sorted((needs.ROOT / "tests/formats").glob("sweep-*")), ids=lambda path: path.name)
 def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_trains_on(kept, tmp_path):
     from rljob.driver import preflight
-    from rljob.gym.evaluator import Evaluator
+    from rljob.gym.evaluator import GymEvaluator
     from rljob.gym.learner import PpoLearner
     from rljob.jobs.inputs.workspace import Workspace
     from rljob.storage.checkpoints import CheckpointStore
@@ -59,12 +59,14 @@ def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_t
         {"mode": "evaluate", "from": {"path": "sweep", "checkpoint": "best"}, "evaluation": {"episodes": 2}}
     )
     plan = preflight.check(spec, Workspace(tmp_path, local=True), print)
-    episodes, _ = Evaluator(plan.spec, plan.roster, None).play(b"".join(plan.origin.read("weights-00001.safetensors")))
+    episodes, _ = GymEvaluator(plan.spec, plan.policy_mapping, None).evaluate(
+        b"".join(plan.origin.read("weights-00001.safetensors"))
+    )
     assert sum(each.reward for each in episodes) / 2 == status["best"]["reward"]
 
-    saved, _ = CheckpointStore(journals.folder_at(folder / status["best"]["job"])).newest_whole()
+    saved, _ = CheckpointStore(journals.folder_at(folder / status["best"]["job"])).newest_intact()
     files = {name.partition("-")[0]: b"".join(saved.read(name)) for name in saved.manifest.files}
-    (learner := PpoLearner(plan.spec, plan.roster)).restore(files, saved.manifest.state["updates"])
+    (learner := PpoLearner(plan.spec, plan.policy_mapping)).restore(files, saved.manifest.state["updates"])
     assert learner.checkpoint() == (files, saved.manifest.state["updates"])
 
 

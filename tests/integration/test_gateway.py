@@ -12,12 +12,12 @@ import pytest
 from rljob.algorithms.distribution import Distribution
 from rljob.envs.agent.gateway.gateway import Gateway
 from rljob.envs.conversation import Conversation, Sampler
-from rljob.episodes import Reply, rows_of
+from rljob.episodes import Reply, to_rows
 from rljob.inference.engine import Decoding
 from rljob.models import tool_calls
-from rljob.models.chat import Chat
-from rljob_api.spec import Model
-from rljob_sandbox.relay import Relay
+from rljob.models.chat import ChatTokenizer
+from rljob_api.spec import ModelSpec
+from rljob_sandbox.relay import ModelRelay
 
 # It writes a past tool call in its own way, as real templates do.
 TEMPLATE = (
@@ -31,7 +31,7 @@ ASK = {"role": "user", "content": "Go."}
 
 @pytest.fixture(scope="module")
 def chat(roomy_model):
-    return Chat(roomy_model, Model.model_validate({"name": "m", "chatTemplate": TEMPLATE}))
+    return ChatTokenizer(roomy_model, ModelSpec.model_validate({"name": "m", "chatTemplate": TEMPLATE}))
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def converse(chat):
             return Reply(tokens, (-1.0,) * len(tokens), "stop" if tokens[-1] in chat.end_tokens else "length", 0)
 
         async def main():
-            relay = Relay(SimpleNamespace(call=lambda _, data, path: gateway.answer(path, data)))
+            relay = ModelRelay(SimpleNamespace(call=lambda _, data, path: gateway.answer(path, data)))
             options = {"api_key": "unused", "base_url": f"http://127.0.0.1:{await relay.listen(any_port=True)}/v1"}
             async with contextlib.AsyncExitStack() as stack:
                 kinds = (openai.AsyncOpenAI, anthropic.AsyncAnthropic)
@@ -59,7 +59,7 @@ def converse(chat):
         policy = Sampler(chat, generate, Decoding(Distribution(), 200), 600, 0)
         gateway = Gateway(talk := Conversation(policy), policy, 10, lambda _: tool_calls.hermes)
         result = asyncio.run(main())
-        run.talk, run.requests, run.rows = talk, requests, rows_of(talk.turns)
+        run.talk, run.requests, run.rows = talk, requests, to_rows(talk.turns)
         run.trained = [chat.tokenizer.decode(row.tokens_T[row.sampled_T].tolist()) for row in run.rows]
         return result
 

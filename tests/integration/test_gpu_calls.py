@@ -17,7 +17,7 @@ from rljob.inference import vllm_arguments
 from rljob.inference.engine import EngineConfig
 from rljob.models.files import ModelFiles
 from rljob_api.errors import Refusal
-from rljob_api.spec import Lora
+from rljob_api.spec import LoraSpec
 from tests.support import needs, shapes
 
 
@@ -44,7 +44,7 @@ def test_vllm_takes_the_calls_for_nccl():
         library.return_value.ncclGetUniqueId.return_value = unique = pynccl_wrapper.ncclUniqueId()
         unique.internal[5] = -1
         for rank in (0, 1):
-            gpu.Broadcaster(store, rank, 2).broadcast(torch.zeros(1, dtype=torch.uint8))
+            gpu.NcclBroadcaster(store, rank, 2).broadcast(torch.zeros(1, dtype=torch.uint8))
     named = [
         inspect.signature(nccl_common.uid_init_process_group).bind(*call.args).arguments for call in join.call_args_list
     ]
@@ -54,7 +54,7 @@ def test_vllm_takes_the_calls_for_nccl():
     assert pynccl_wrapper.ncclDataTypeEnum.supports_torch_dtype(group.broadcast.call_args.args[0].dtype)
 
 
-@pytest.mark.parametrize("lora", [None, Lora(rank=12)])
+@pytest.mark.parametrize("lora", [None, LoraSpec(rank=12)])
 def test_vllm_has_every_argument_that_is_given_or_kept_from_the_user(tiny_model, lora):
     from vllm import AsyncEngineArgs
 
@@ -63,7 +63,7 @@ def test_vllm_has_every_argument_that_is_given_or_kept_from_the_user(tiny_model,
     )
     made = AsyncEngineArgs(**vllm_arguments.build(config))
     assert (made.tensor_parallel_size, made.enable_sleep_mode, made.max_num_seqs) == (2, True, 7)
-    assert vllm_arguments.TAKEN.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+    assert vllm_arguments.RESERVED_ARGUMENTS.keys() <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
 
 
 @pytest.mark.parametrize("kind", ["B200", pytest.param("H100", marks=pytest.mark.long)])

@@ -36,7 +36,7 @@ def move_to_fake_gpu(model):
 def group(size, prompt, reply):
     chance = np.random.default_rng(0)
     stem = chance.integers(1000, size=prompt)
-    return [Row.ending_in([*stem, *chance.integers(1000, size=reply)], reply) for _ in range(size)]
+    return [Row.with_sampled_suffix([*stem, *chance.integers(1000, size=reply)], reply) for _ in range(size)]
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3-30B-A3B"])

@@ -111,7 +111,7 @@ def test_a_reward_that_hangs_is_one_fault_with_its_line(rewarded, tmp_path, wait
         (8, 0),
     ]
     [error] = [each["error"] for each in runs.lines(tmp_path / "run/episodes/train-00000001.jsonl") if "error" in each]
-    assert error == "reward mine:score did not return within 0.5s, and stood at mine.py:4 in score"
+    assert error == "reward mine:score did not return within 0.5s, and was stuck at mine.py:4 in score"
 
 
 def test_a_gymnasium_environment_that_hangs_is_replaced_while_another_waits_for_its_turn(tmp_path):
@@ -243,7 +243,7 @@ def test_a_sweep_another_thread_and_a_requirement_that_replaces_a_library_are_re
     with pytest.raises(rljob.Refusal, match="main thread"):
         asyncio.run(asyncio.to_thread(rljob.run, file, in_process=True))
     wheels.write(tmp_path / "code", "hjson", "99", "")
-    with pytest.raises(rljob.Refusal, match="cannot have that beside hjson"):
+    with pytest.raises(rljob.Refusal, match="conflicts with the installed hjson"):
         rljob.run(file, in_process=True)
 
 

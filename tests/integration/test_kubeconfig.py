@@ -45,7 +45,7 @@ def files(tmp_path, monkeypatch):
 
 
 def reached(cluster):
-    url, headers = cluster.signed("GET", "", {})
+    url, headers = cluster.prepare_request("GET", "", {})
     return url, dict(headers)["authorization"], cluster.namespace
 
 
@@ -92,8 +92,8 @@ def test_the_option_wins_over_the_variable_and_paths_start_at_their_own_file(tmp
         ("absent", None, "there is no kubeconfig at absent"),
         ("undecided", None, "undecided has no current context. Give --context one of: two."),
         ("one:two", "three", "has no context three. Give --context one of: one, two."),
-        ("one:broken", None, "broken is not as kubectl writes one at line 3."),
-        ("list", None, "list is not as kubectl writes one."),
+        ("one:broken", None, "broken is malformed at line 3."),
+        ("list", None, "list is malformed."),
         (".", None, "cannot be read: Is a directory"),
     ],
 )

@@ -11,11 +11,11 @@ from rljob import seeds
 from rljob.episodes import Row
 from rljob.models import lora as adapters
 from rljob_api.errors import Failure
-from rljob_api.spec import Lora
+from rljob_api.spec import LoraSpec
 from tests.support import plain
 from tests.support.recipes import algorithm
 
-LORA = Lora.model_validate({"rank": 4, "alpha": 8, "targetModules": ["q_proj", "v_proj", "down_proj"]})
+LORA = LoraSpec.model_validate({"rank": 4, "alpha": 8, "targetModules": ["q_proj", "v_proj", "down_proj"]})
 RAW = {"baseline": "none"}
 REWARDS = [0.5, -0.2, 0.0, 0.3, -0.4]
 
@@ -70,14 +70,14 @@ def test_one_grpo_step_has_trls_gradient(ranks, tiny_model, tmp_path):
     trl.GRPOTrainer(model, reward, settings, prompts, processing_class=tokenizer, callbacks=[Watch()]).train()
 
     def episode(prompt, ids, score):
-        row = Row.ending_in(tokenizer.encode(prompt) + ids, len(ids))
+        row = Row.with_sampled_suffix(tokenizer.encode(prompt) + ids, len(ids))
         row = dataclasses.replace(row, log_mu_N=plain.log_pi(plain.load(tiny_model), row).detach().numpy())
         return plain.Trajectory("a", (row,), (len(ids),), (score,))
 
     batch = [[episode(prompt, *each) for each in members] for prompt, members in groups.items()]
     assert len({each.turn_lengths for group in batch for each in group}) > 1
     ranks(2).start(plain.config(tiny_model, algorithm(), micro_batch_tokens=40))
-    assert 0 < ranks(2).call("learn", batch, 1).figures["gradientNorm"] < 1, "clipping would hide a wrong scale"
+    assert 0 < ranks(2).call("learn", batch, 1).metrics["gradientNorm"] < 1, "clipping would hide a wrong scale"
     plain.assert_close(ranks(2).gradient(), expected)
 
 
@@ -128,14 +128,14 @@ def test_epochs_and_minibatches_clip_against_the_policy_before_the_batch(ranks, 
             optimizer.step()
     moments = {name: optimizer.state[each]["exp_avg"] for name, each in model.named_parameters()}
     plain.assert_close(ranks(2).state("exp_avg"), moments, 1e-2)
-    assert (stats.updates, stats.figures["learningRate"]) == ({"policy": 4}, 0.75e-3)
-    assert 0 < stats.figures["clipShare"] < 1
+    assert (stats.updates, stats.metrics["learningRate"]) == ({"policy": 4}, 0.75e-3)
+    assert 0 < stats.metrics["clipShare"] < 1
 
 
 @pytest.mark.parametrize(("zero", "lora"), [(2, None), (3, None), (2, LORA), (3, LORA)])
 def test_ppo_values_each_state_and_goes_on_from_where_an_episode_was_cut_off(ranks, tiny_model, zero, lora):
     batch = plain.episodes(tiny_model, [1.0, 0.2, 0.6])
-    batch[1] = dataclasses.replace(batch[1], cut_off=Row.ending_in([5, 6, 7, 0], 1))
+    batch[1] = dataclasses.replace(batch[1], cut_off=Row.with_sampled_suffix([5, 6, 7, 0], 1))
     recipe = algorithm("ppo", advantage={"turnGamma": 0.5}, critic={"learningRate": 5e-3, "warmupSteps": 1})
     ranks(2).start(plain.config(tiny_model, recipe, lora, zero=zero, gradient_checkpointing=True))
     assert ranks(2).call("learn", [batch], 1).updates == {"policy": 0, "critic": 1}
@@ -200,7 +200,7 @@ def test_the_adapter_loads_in_peft_and_equals_the_merged_model(ranks, tiny_model
     batch, exports = plain.episodes(tiny_model, REWARDS), {}
     for merge in (False, True):
         ranks(2).start(
-            plain.config(tiny_model, algorithm(advantage=RAW, learningRate=0.02), LORA.but(merge=merge), zero=zero)
+            plain.config(tiny_model, algorithm(advantage=RAW, learningRate=0.02), LORA.updated(merge=merge), zero=zero)
         )
         ranks(2).learn(batch)
         [part] = ranks(2).call("export_parts")

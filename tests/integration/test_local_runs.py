@@ -253,8 +253,8 @@ def test_a_mixture_with_a_requirement_and_an_environment_that_crashes_one_time_i
 @pytest.mark.parametrize(
     ("greeting", "code", "phrase"),
     [
-        ("hello", 1, "step did not return within 1s, and stood at shaky.py:11"),
-        (None, 2, "reset did not return within 1s, and stood at shaky.py:8"),
+        ("hello", 1, "step did not return within 1s, and was stuck at shaky.py:11"),
+        (None, 2, "reset did not return within 1s, and was stuck at shaky.py:8"),
     ],
 )
 @pytest.mark.long
@@ -304,7 +304,7 @@ def test_a_frozen_rank_is_named_when_the_step_stalls(tmp_path, tiny_model, tasks
     status = runs.status(output)
     assert (running.returncode, status["reason"]) == (1, "Stalled")
     assert re.search(r"timeouts.step. Trainer [01] did not answer.", status["message"]), status["message"]
-    assert "The driver stood at actors/ray_runtime.py" in (output / "stall.txt").read_text()
+    assert "The driver was stuck at actors/ray_runtime.py" in (output / "stall.txt").read_text()
     assert "Rollout 0 had nothing to do" in (output / "stall.txt").read_text()
 
 

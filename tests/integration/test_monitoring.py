@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob_api.status import Alert, Trend
-from rljob_operator.metrics import Jobs
+from rljob_operator.metrics import JobCollector
 from tests.support import folders, needs, runs
 from tests.support.decisions import NOW, RUNNING
 from tests.support.prometheus import FILES, promtool
@@ -61,7 +61,7 @@ def test_each_alert_fires_when_it_should_and_no_other_does(tmp_path, series, fir
 
 def test_the_metrics_keep_to_the_naming_conventions_and_their_labels_are_bounded(tmp_path):
     odd = [[folders.episode("sums", "t", 1.0, ["a"], stop_reason=f"reason {number}") for number in range(8)]]
-    (meters := PrometheusMetrics()).expect(["sums", "maze"])
+    (meters := PrometheusMetrics()).init_counters(["sums", "maze"])
     for line in runs.lines(folders.write(tmp_path / "run", 5, special=odd) / "metrics.jsonl"):
         meters.add(line)
     value = meters.registry.get_sample_value
@@ -72,7 +72,7 @@ def test_the_metrics_keep_to_the_naming_conventions_and_their_labels_are_bounded
         == line["evaluation"]["environments"]["maze"]["reward"]
     )
 
-    status = RUNNING.but(trend=Trend(seconds_per_step=2)).with_alerts(
+    status = RUNNING.updated(trend=Trend(seconds_per_step=2)).with_alerts(
         [Alert(type="FlatReward", reason="", message="")], NOW
     )
     jobs = [
@@ -83,7 +83,7 @@ def test_the_metrics_keep_to_the_naming_conventions_and_their_labels_are_bounded
         },
         {"metadata": {"namespace": "team", "name": "new"}, "spec": {"steps": 9}},
     ]
-    (registry := CollectorRegistry()).register(Jobs(lambda: jobs))
+    (registry := CollectorRegistry()).register(JobCollector(lambda: jobs))
     own = {"namespace": "team", "rljob": "sums"}
     assert registry.get_sample_value("rljob_job_condition", own | {"condition": "FlatReward"}) == 1
     assert registry.get_sample_value("rljob_job_gpus", own) == 4

@@ -12,7 +12,7 @@ from rljob.envs import registry
 from rljob.envs.base import Environment, EnvironmentCheck
 from rljob.envs.conversation import Conversation
 from rljob.envs.tasks import Task, TaskSplits
-from rljob_cli import findings, manifests
+from rljob_cli import check_command, manifests
 from tests.support import jobs, runs, tiny
 
 # A released kind has a field of its own in the spec. This one borrows a class name that no module defines, so any
@@ -31,7 +31,7 @@ class RepeatEnvironment(Environment):
 
     def tasks(self, context, field):
         tasks = [Task(self.settings.name, f"task {n}", [{"role": "user", "content": f"{n} aaaa"}]) for n in range(12)]
-        return TaskSplits(train=tasks[2:], held_out=tasks[:2], everything=tasks, digest="twelve")
+        return TaskSplits(train=tasks[2:], held_out=tasks[:2], all_tasks=tasks, digest="twelve")
 
     async def run_group(self, task, samplers, trainer_state):
         return await asyncio.gather(*(self._run_episode(task, sampler) for sampler in samplers))
@@ -41,10 +41,10 @@ class RepeatEnvironment(Environment):
         first = await conversation.reply()
         conversation.messages += task.messages
         second = await conversation.reply()
-        return conversation.episode(task, "stop", reward=float(len(set(first + second))))
+        return conversation.to_rollout(task, "stop", reward=float(len(set(first + second))))
 
     async def check(self, context):
-        messages = context.splits.everything[0].messages
+        messages = context.splits.all_tasks[0].messages
         return EnvironmentCheck(messages, context.chat.render(messages))
 
 
@@ -61,7 +61,7 @@ def manifest(tmp_path, tiny_model, tasks, monkeypatch):
 
 
 def test_it_is_checked(manifest, capsys):
-    findings.check(manifests.load(manifest, []), manifest, as_json=True, solutions=False)
+    check_command.check(manifests.load(manifest, []), manifest, as_json=True, solutions=False)
     [report] = json.loads(capsys.readouterr().out)["environments"]
     assert (report["tasks"], report["train"], report["heldOut"]) == (12, 10, 2)
     assert "0 aaaa" in report["sample"]["rendered"]
@@ -69,7 +69,7 @@ def test_it_is_checked(manifest, capsys):
 
 def test_it_is_trained_on(manifest, tmp_path, tiny_model):
     status = rljob.run(manifest, output=tmp_path / "run", in_process=True)
-    assert (status.phase, status.step, status.evaluation.last.counted) == ("Succeeded", 2, 2)
+    assert (status.phase, status.step, status.evaluation.last.counted_episodes) == ("Succeeded", 2, 2)
     for line in runs.lines(tmp_path / "run/metrics.jsonl"):
         assert line["environments"]["repeat"]["turns"] == 2
         assert line["gradientNorm"] > 0

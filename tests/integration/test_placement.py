@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from rljob.actors import ray_node
-from rljob_api.groups import worker_groups
+from rljob_api.worker_groups import worker_groups
 from tests.support import jobs
 from tests.support.ranks import Ranks
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.long
 
 def placed(seat, home, specs):
     """In a process of its own, since Ray reads its variables as it is imported. Each spec has one pod to a node."""
-    ray_node.seal_local()
+    ray_node.restrict_local_access()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.update(HOME=str(home), CUDA_VISIBLE_DEVICES="7,6,5,4")
     import ray

@@ -43,7 +43,7 @@ def prompts(tasks):
     ],
 )
 def test_sample_data_sets_give_the_same_tasks(check, file):
-    tasks = check(jobs.environment(path=str(needs.shared(f"inputs/datasets/{file}")))).supplies["sums"].everything
+    tasks = check(jobs.environment(path=str(needs.shared(f"inputs/datasets/{file}")))).supplies["sums"].all_tasks
     assert prompts(tasks) == [
         "What is 6 × 7?",
         "Zoë has 1,200 beads and gives 200 away. How many are left?",
@@ -71,7 +71,7 @@ def test_broken_sample_data_sets_are_refused(check, file, phrase):
     [
         ("snake_case", "group_size: unknown field; did you mean groupSize"),
         ("group_of_one", "every advantage would be zero"),
-        ("greedy_training", "all alike"),
+        ("greedy_training", "all identical"),
         ("no_room_for_prompt", "leaves no room"),
         ("missing_reward_module", "no module my_rewards among the installed packages"),
         ("uneven_tensor_parallel", "tensorParallel must divide gpus"),
@@ -115,7 +115,7 @@ def test_public_data_sets_load_unconverted(check, file, count, roles, answer):
     environment = jobs.environment(
         path=str(needs.shared(f"data/{file}")), rewards=[{"name": "math" if answer else "exact"}]
     )
-    tasks = check(environment).supplies["sums"].everything
+    tasks = check(environment).supplies["sums"].all_tasks
     assert (len(tasks), [message["role"] for message in tasks[0].messages]) == (count, roles)
     assert answer in (None, final_answer(tasks[0].row["answer"]))
     assert {scored.reward for scored in check.scored()} == {1}
@@ -136,7 +136,7 @@ def test_named_columns_a_template_a_system_prompt_and_examples(check):
         check.samples["sums"].rendered
         == r"<|system|>S<|end|><|user|>P<|end|><|assistant|>R<|end|><|user|>{{ 7 * 7 }} x/y \boxed{answer}<|end|><|assistant|>"
     )
-    assert plan.supplies["sums"].everything[0].row == {
+    assert plan.supplies["sums"].all_tasks[0].row == {
         "q": "{{ 7 * 7 }}",
         "info": {"gold": "B"},
         "choices": ["x", "y"],
@@ -175,7 +175,7 @@ def test_held_out_prompts_enter_no_environments_training_even_as_copies(check):
     )
     a, b = plan.supplies.values()
     assert (len(a.held_out), len(a.train), len(b.held_out), len(b.train)) == (8, 84, 8, 82)
-    assert not {*prompts(a.train), *prompts(b.train)} & {*prompts(a.held_out), *prompts(b.everything)[90:]}
+    assert not {*prompts(a.train), *prompts(b.train)} & {*prompts(a.held_out), *prompts(b.all_tasks)[90:]}
     assert "b: 18 training tasks have the prompt of a held-out one, and are left out." in check.notices
 
 
@@ -215,7 +215,7 @@ def test_globs_and_folders_here_and_in_a_store(check, store):
     [
         (
             "import time\ntime.sleep(999)",
-            r"environment sums, reward pkg.mine:f cannot be loaded: its import did not return within 10s, and stood at pkg/mine.py:2",
+            r"environment sums, reward pkg.mine:f cannot be loaded: its import did not return within 10s, and was stuck at pkg/mine.py:2",
         ),
         ("def f(:", "SyntaxError.*mine.py, line 1"),
         ("def g(): pass", "has no f"),
@@ -266,9 +266,9 @@ def environment_with(check, importing="", init="pass", reset="", step=""):
     ("lines", "phrase"),
     [
         ({"importing": "time.sleep(999)"}, "maze, .* import did not return .* mine.py:2 in <module>"),
-        ({"init": "time.sleep(999)"}, "maze, __init__ did not return within 1s, and stood at mine.py:5"),
-        ({"reset": "time.sleep(999)"}, "maze, reset did not return within 1s, and stood at mine.py:7"),
-        ({"step": "time.sleep(999)"}, "maze, step did not return within 1s, and stood at mine.py:10"),
+        ({"init": "time.sleep(999)"}, "maze, __init__ did not return within 1s, and was stuck at mine.py:5"),
+        ({"reset": "time.sleep(999)"}, "maze, reset did not return within 1s, and was stuck at mine.py:7"),
+        ({"step": "time.sleep(999)"}, "maze, step did not return within 1s, and was stuck at mine.py:10"),
         ({"reset": "return 'hello'"}, r"reset must return \(observation, info\)"),
         ({"reset": "return [1], {}"}, "not a string"),
         ({"step": "return 'bye', 1, True, {}"}, "terminated, truncated, info"),

@@ -26,7 +26,11 @@ def test_a_node_starts_however_long_its_agent_takes(tmp_path):
     }
     ports = Ports.on_host(str(os.getpid()), "head")
     with tempfile.TemporaryDirectory() as scratch:  # A socket's path must be short.
-        options = ports.of_ray | {"port": ports.gcs, "ray-client-server-port": ports.client, "temp-dir": scratch}
+        options = ports.ray_start_options | {
+            "port": ports.gcs,
+            "ray-client-server-port": ports.client,
+            "temp-dir": scratch,
+        }
         options |= {"num-cpus": 0, "include-dashboard": "false", "object-store-memory": 2**27}
         start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
         start += [f"--{name}={value}" for name, value in options.items()]

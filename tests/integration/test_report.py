@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from rljob_cli.jobs.runs import Run, folder_at
+from rljob_cli.jobs.runs import RunReader, open_folder
 from rljob_cli.report import page as report
 from tests.support import browser, folders, journals, needs, runs
 from tests.support.s3 import BUCKET
@@ -123,8 +123,10 @@ def test_a_run_that_has_only_just_started_is_shown(show, tmp_path):
 
 def test_too_many_episodes_are_thinned_out_and_the_page_says_so(chromium, tmp_path, monkeypatch):
     folder = folders.write(tmp_path / "run", 19)
-    monkeypatch.setattr(report, "EPISODE_BYTES", int(4.9 * (folder / "episodes/train-00000019.jsonl").stat().st_size))
-    report.write([Run.in_folder(folder_at(str(folder)))], tmp_path / "report.html")
+    monkeypatch.setattr(
+        report, "MAX_EPISODE_BYTES", int(4.9 * (folder / "episodes/train-00000019.jsonl").stat().st_size)
+    )
+    report.write([RunReader.from_folder(open_folder(str(folder)))], tmp_path / "report.html")
     page, _ = browser.opened(chromium, tmp_path / "report.html")
     expect(page.locator(".tally").first).to_contain_text("18 of the run's episode files are left out")
     assert set(page.locator(".list b").all_text_contents()) == {"step 8", "step 12", "step 16", "step 19"}

@@ -48,7 +48,7 @@ def left_alone(job):
 def test_a_run_that_is_suspended_and_resumed_ends_with_the_same_weights(job, left_alone, tmp_path):
     def suspend():
         runs.until(lambda: runs.steps_done(output) >= 4, "four steps", seconds=120, pause=0.02)
-        folder_lock.ask_to_stop(output)
+        folder_lock.request_stop(output)
 
     output = tmp_path / "run"
     threading.Thread(target=suspend, daemon=True).start()
@@ -139,7 +139,7 @@ def test_a_fork_that_cannot_work_is_refused(job, left_alone, tmp_path):
         (fork_of("", **{"from": {"job": "a"}}), "only in a cluster"),
         (
             fork_of("", **{"from": {"path": str(left_alone), "checkpoint": 4}}),
-            "no checkpoint of step 4. It has those of steps 15, 16",
+            "no checkpoint of step 4. It has checkpoints of steps 15, 16",
         ),
         (fork_of(left_alone, model={"name": str(left_alone / "export")}), "trained from another model"),
         (fork_of(left_alone, model=model_of(left_alone) | {"lora": {}}), "trained with no model.lora"),

@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from rljob.envs.text.sandboxed import SandboxedTextEnv
-from rljob.sandboxes import broker, bubblewrap
+from rljob.sandboxes import broker, bubblewrap_mounts
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.base import CodeLocation
 from rljob_api.sandboxes import SandboxTemplate
@@ -33,7 +33,7 @@ def lent(work, base, run_folder=None):
 
     needs.bubblewrap()
     with contextlib.closing(broker.start(jobs.spec(environments=[agents.environment()]), base, run_folder)) as started:
-        return asyncio.run(using(started.contact))
+        return asyncio.run(using(started.address))
 
 
 def test_the_project_the_run_and_most_of_etc_are_hidden_and_python_is_not(tmp_path, monkeypatch):
@@ -43,8 +43,8 @@ def test_the_project_the_run_and_most_of_etc_are_hidden_and_python_is_not(tmp_pa
 
     opt = tmp_path / "opt"
     agents.write(opt, dict.fromkeys(["project/tasks/solution", "project/venv/library", "run/episodes", "tool"], "x"))
-    monkeypatch.setattr(bubblewrap, "SYSTEM", (*bubblewrap.SYSTEM, str(opt).lstrip("/")))
-    monkeypatch.setattr(bubblewrap, "_pythons", lambda: {opt / "project/venv"})
+    monkeypatch.setattr(bubblewrap_mounts, "HOST_FOLDERS", (*bubblewrap_mounts.HOST_FOLDERS, str(opt).lstrip("/")))
+    monkeypatch.setattr(bubblewrap_mounts, "_python_prefixes", lambda: {opt / "project/venv"})
     files, settings = lent(work, opt / "project", opt / "run")
     assert sorted(os.path.relpath(file, opt) for file in files) == ["project/venv/library", "tool"]
     assert "passwd" in settings and not {"shadow", "pip.conf", "environment", "fstab"} & set(settings)

@@ -33,7 +33,7 @@ def lending(tmp_path_factory):
 def inside(lending):
     def run(work, shape=SHAPE):
         async def leased():
-            with contextlib.closing(SandboxClient(lending.contact)) as lender:
+            with contextlib.closing(SandboxClient(lending.address)) as lender:
                 async with lender.lease(shape) as box:
                     return await work(box)
 
@@ -96,7 +96,7 @@ def test_a_sandbox_has_nothing_of_this_machine_or_of_the_one_before(inside, monk
 
 
 def test_an_unpacked_image_without_python_serves_and_its_working_folder_is_a_copy(inside):
-    shape, line = SHAPE.but(image="busybox", folder="/app"), "cat given; echo changed >given; which python3"
+    shape, line = SHAPE.updated(image="busybox", folder="/app"), "cat given; echo changed >given; which python3"
     assert [inside(lambda box: box.shell(line, 30), shape).output for _ in range(2)] == ["from the image"] * 2
 
 
@@ -115,13 +115,15 @@ def test_commands_cannot_kill_the_helper_and_its_death_is_their_own(inside):
 
 def test_the_helper_obeys_only_its_token_and_only_one_worker(lending):
     async def work():
-        with contextlib.closing(await wire.dial(lending.contact.address, broker.NAME, lending.contact.token)) as desk:
+        with contextlib.closing(
+            await wire.connect(lending.address.address, broker.NAME, lending.address.token)
+        ) as desk:
             given = await desk.call("take", ticket=1, shape=SHAPE.to_json())
-            with pytest.raises(wire.Hangup, match="refused"):
-                await wire.dial(given["address"], given["name"], "guess")
-            first, second = [await wire.dial(given["address"], given["name"], given["token"]) for _ in range(2)]
+            with pytest.raises(wire.ConnectionClosed, match="refused"):
+                await wire.connect(given["address"], given["name"], "guess")
+            first, second = [await wire.connect(given["address"], given["name"], given["token"]) for _ in range(2)]
             await first.call("claim", folder=None, env={}, memory=None)
-            with pytest.raises(wire.Declined, match="taken"):
+            with pytest.raises(wire.CallError, match="taken"):
                 await second.call("claim", folder=None, env={}, memory=None)
 
     asyncio.run(work())

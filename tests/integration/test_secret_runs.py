@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 from rljob_api.errors import Refusal
-from rljob_cli.jobs.runs import Run, folder_at
+from rljob_cli.jobs.runs import RunReader, open_folder
 from rljob_cli.report import page
 from tests.support import jobs, runs, tiny
 
@@ -56,7 +56,7 @@ def contents(path):
 
 
 def leaks(folder):
-    page.write([Run.in_folder(folder_at(str(folder)))], folder / "report.html")
+    page.write([RunReader.from_folder(open_folder(str(folder)))], folder / "report.html")
     files = [path for path in folder.rglob("*") if path.is_file()]
     return sorted(
         str(path.relative_to(folder)) for path in files if any(MARK.encode() in data for data in contents(path))

@@ -8,13 +8,14 @@ import uuid
 
 import pytest
 
-from rljob.runs.recorder import Snapshot
+from rljob.runs.checkpoint_manager import Snapshot
 from rljob.storage import origin
-from rljob.storage.backend import PIECE_BYTES, Checksum, File, content_of, open_place
+from rljob.storage.backend import CHUNK_BYTES, Checksum, PendingFile, read_bytes
+from rljob.storage.factory import open_backend
 from rljob.storage.retry import RetryPolicy
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import OriginFolder
-from rljob_api.spec import From
+from rljob_api.spec import FromSpec
 from rljob_api.status import Phase
 from tests.support import runs, stored
 from tests.support.journals import WEIGHTS, advance, attempt, folder_at, groups, save, saved_steps
@@ -32,8 +33,8 @@ def location(request, tmp_path):
 
 
 def everything(location):
-    place = open_place(location)
-    return {name: content_of(place, name) for name in place.sizes("")}
+    place = open_backend(location)
+    return {name: read_bytes(place, name) for name in place.sizes("")}
 
 
 def steps_in(location):
@@ -49,20 +50,20 @@ def frozen_after_its_next_look(folder, meanwhile):
     look, folder.require_current = folder.require_current, look_and_freeze
 
 
-@pytest.mark.parametrize("size", [0, PIECE_BYTES, 2 * PIECE_BYTES + 5])
+@pytest.mark.parametrize("size", [0, CHUNK_BYTES, 2 * CHUNK_BYTES + 5])
 def test_a_file_comes_back_as_it_was_written(location, size):
-    content, place = random.Random(0).randbytes(size), open_place(location)
+    content, place = random.Random(0).randbytes(size), open_backend(location)
     assert place.write("a/b", [content[:7], content[7:]]) == Checksum.of([content]) == Checksum.of(place.read("a/b"))
     assert (place.names(), place.sizes("a")) == (["a"], {"b": size})
 
 
 def test_the_newest_and_the_best_are_kept(location):
     journal = attempt(location, 1, checkpoint={"every": 3, "keep": 2})
-    journal.evaluated(0, groups(0.1))
+    journal.record_evaluation(0, groups(0.1))
     for step in range(1, 11):
         advance(journal, {1: 0.5, 2: 0.9, 5: 0.9, 10: 0.3}.get(step))
     assert saved_steps(location) == [2, 9, 10]
-    assert len(open_place(location).sizes("checkpoints")) == 6
+    assert len(open_backend(location).sizes("checkpoints")) == 6
     status = folder_at(location).status().to_json()
     assert [status["evaluation"][which]["step"] for which in ("first", "best", "last")] == [0, 2, 10]
     assert [status["checkpoint"][which]["step"] for which in ("best", "latest")] == [2, 10]
@@ -78,7 +79,7 @@ def test_after_a_resume_each_step_is_recorded_once(location):
         {"at": 2, "scoringChange": None, "evaluationOwed": False},
     )
     advance(second)
-    assert (steps_in(location), len(open_place(location).sizes("episodes"))) == ([1, 2, 3], 3)
+    assert (steps_in(location), len(open_backend(location).sizes("episodes"))) == ([1, 2, 3], 3)
 
 
 def test_steps_go_on_while_a_checkpoint_is_written_and_it_shows_only_when_whole(location):
@@ -89,11 +90,13 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_it_shows_only_when_whole(
     journal, go_on = attempt(location, 1, checkpoint={"keep": 1}), threading.Event()
     advance(journal, saving=True)
     advance(journal)
-    journal.save(lambda: Snapshot({}, [File.of("early", b"early"), File(WEIGHTS, 4, slowly)], room=9))
+    journal.save(
+        lambda: Snapshot({}, [PendingFile.of("early", b"early"), PendingFile(WEIGHTS, 4, slowly)], max_pending_bytes=9)
+    )
     advance(journal)
     assert (saved_steps(location), steps_in(location), journal.progress.checkpoint.latest.step) == ([1], [1, 2, 3], 1)
     go_on.set()
-    journal.finish_saving()
+    journal.checkpoints.wait_for_save()
     assert (saved_steps(location), journal.progress.checkpoint.latest.step, journal.step) == ([2], 2, 3)
 
 
@@ -107,12 +110,12 @@ def test_no_more_is_copied_out_of_the_trainer_than_there_is_room_for(tmp_path):
         for number in range(8):
             held.append(number)
             most.append(len(held))
-            yield File(str(number), 10, write)
+            yield PendingFile(str(number), 10, write)
 
     held, most = [], []
     advance(journal := attempt(tmp_path, 1))
-    journal.save(lambda: Snapshot({}, files(), room=20))
-    journal.finish_saving()
+    journal.save(lambda: Snapshot({}, files(), max_pending_bytes=20))
+    journal.checkpoints.wait_for_save()
     assert 1 < max(most) <= 3
 
 
@@ -124,7 +127,7 @@ def test_a_save_that_is_cut_off_is_no_checkpoint_and_is_cleared_away(location):
     advance(journal, saving=True)
     advance(journal)
     with pytest.raises(Failure, match="gone"):
-        save(journal, [File.of("first", b"half"), File(WEIGHTS, 1, fail)])
+        save(journal, [PendingFile.of("first", b"half"), PendingFile(WEIGHTS, 1, fail)])
     journal.folder.flush()
     second = attempt(location, 2)
     assert (second.step, second.progress.checkpoint.latest.step, folder_at(location).status().conditions) == (1, 1, [])
@@ -134,7 +137,7 @@ def test_a_save_that_is_cut_off_is_no_checkpoint_and_is_cleared_away(location):
 
 @pytest.mark.parametrize("file", [WEIGHTS, "manifest.json"])
 def test_a_damaged_checkpoint_falls_back_says_so_and_is_not_deleted(location, file):
-    journal, place = attempt(location, 1), open_place(location)
+    journal, place = attempt(location, 1), open_backend(location)
     advance(journal, saving=True)
     advance(journal, saving=True)
     place.write(f"checkpoints/step-00000002-attempt-1/{file}", [b"step 9"])
@@ -157,9 +160,9 @@ def test_an_old_attempt_that_wakes_up_writes_nothing(location):
     before = everything(location)
     for write in (
         lambda: save(old),
-        lambda: old.export([File.of("config.json", b"")]),
+        lambda: old.export([PendingFile.of("config.json", b"")]),
         lambda: advance(old),
-        lambda: old.end(Phase.FAILED, "Stalled", ""),
+        lambda: old.write_final_status(Phase.FAILED, "Stalled", ""),
         lambda: attempt(location, 2),
     ):
         with pytest.raises(Failure, match="attempt"):
@@ -178,20 +181,20 @@ def test_an_old_attempt_that_froze_just_after_it_looked_writes_nothing(location,
     folder, before = old.folder, {}
     frozen_after_its_next_look(folder, take_over)
     try:
-        folder.add_line(name, {"step": 2}) if name == "metrics.jsonl" else folder.place.write(name, [b"stale"])
+        folder.add_line(name, {"step": 2}) if name == "metrics.jsonl" else folder.backend.write(name, [b"stale"])
         folder.flush()
     except Failure as failure:
         said = failure.reason
     else:
         said = "nothing"
     assert before and everything(location) == before
-    assert said == "Superseded" or (name, folder.place.renames) == ("metrics.jsonl", True)
+    assert said == "Superseded" or (name, folder.backend.supports_rename) == ("metrics.jsonl", True)
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(location):
     advance(attempt(location, 1), saving=True)
-    place, name = open_place(location), "checkpoints/step-00000001-attempt-1/manifest.json"
-    place.write(name, [json.dumps(json.loads(content_of(place, name)) | {"formatVersion": 99}).encode()])
+    place, name = open_backend(location), "checkpoints/step-00000001-attempt-1/manifest.json"
+    place.write(name, [json.dumps(json.loads(read_bytes(place, name)) | {"formatVersion": 99}).encode()])
     with pytest.raises(Refusal, match="newer release"):
         attempt(location, 2)
 
@@ -199,16 +202,19 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(location):
 @pytest.mark.parametrize(("choice", "step"), [(None, 3), ("best", 1), (2, 2)])
 def test_a_fork_keeps_its_own_copy_without_the_optimizer(location, tmp_path, choice, step):
     parent = attempt(location, 1, checkpoint={"keep": 9}, evaluation={"every": 1})
-    parent.evaluated(0, groups(1.0))
+    parent.record_evaluation(0, groups(1.0))
     for reward in (0.9, 0.1, 0.2):
         advance(parent, reward)
-        save(parent, [File.of(WEIGHTS, f"step {parent.step}".encode()), File.of("exp_avg-00001.safetensors", b"")])
+        save(
+            parent,
+            [PendingFile.of(WEIGHTS, f"step {parent.step}".encode()), PendingFile.of("exp_avg-00001.safetensors", b"")],
+        )
     parent.folder.flush()
-    found = origin.find(From(path=location, checkpoint=choice), OriginFolder(folder=location, uri=location))
-    origin.keep(found, fork := folder_at(tmp_path / "fork"))
-    open_place(location).remove("checkpoints")
-    kept = origin.kept(fork)
-    assert (kept.step, kept.damage(), fork.names("origin")) == (step, None, ["manifest.json", WEIGHTS])
+    found = origin.find(FromSpec(path=location, checkpoint=choice), OriginFolder(folder=location, uri=location))
+    origin.copy_origin(found, fork := folder_at(tmp_path / "fork"))
+    open_backend(location).remove("checkpoints")
+    kept = origin.open_copy(fork)
+    assert (kept.step, kept.find_damage(), fork.names("origin")) == (step, None, ["manifest.json", WEIGHTS])
     assert b"".join(kept.read(WEIGHTS)) == f"step {step}".encode()
 
 
@@ -219,13 +225,13 @@ def test_a_bucket_that_is_down_holds_up_no_step_and_loses_nothing(s3, bucket):
     s3.kill()
     try:
         for step in (2, 3):
-            journal.stepped(step, groups(1.0), {}, {"Sampling": 0, "Learning": 0, "SendingWeights": 0})
-        journal.save(lambda: Snapshot({}, [File.of(WEIGHTS, b"kept")], room=9))
+            journal.record_step(step, groups(1.0), {}, {"Sampling": 0, "Learning": 0, "SendingWeights": 0})
+        journal.save(lambda: Snapshot({}, [PendingFile.of(WEIGHTS, b"kept")], max_pending_bytes=9))
         runs.until(lambda: told, "word of the trouble")
         assert (told[0].reason, journal.progress.checkpoint.latest.step) == ("StorageUnreachable", 1)
     finally:
         s3.start()
-    journal.finish_saving()
+    journal.checkpoints.wait_for_save()
     journal.folder.flush()
     assert (told[-1], saved_steps(bucket), steps_in(bucket)) == (None, [1, 3], [1, 2, 3])
     assert attempt(bucket, 2).step == 3
@@ -254,19 +260,19 @@ def test_an_old_attempts_late_manifest_is_no_checkpoint(bucket):
         advance(old)
     new = []
     with pytest.raises(Failure, match="later attempt"):
-        save(old, [File(WEIGHTS, 3, freezing)])
+        save(old, [PendingFile(WEIGHTS, 3, freezing)])
     new[0].folder.flush()  # It is removing the episodes of the steps that it will take again.
     assert "checkpoints/step-00000005-attempt-1/manifest.json" in everything(bucket)
     assert saved_steps(bucket) == [1]
     advance(new[0], saving=True)
-    assert (saved_steps(bucket), len(open_place(bucket).sizes("checkpoints")), attempt(bucket, 3).step) == ([2], 2, 2)
+    assert (saved_steps(bucket), len(open_backend(bucket).sizes("checkpoints")), attempt(bucket, 3).step) == ([2], 2, 2)
 
 
 def test_an_old_attempt_that_froze_while_it_tidied_up_leaves_a_later_ones_files_alone(location):
     def take_over():
         new.append(attempt(location, len(new) + 2))
-        new[-1].export([File.of("config.json", b"new")])
-        new[-1].folder.place.write(f"{new[-1].folder.place.draft('checkpoints/step-9')}/begun", [b"begun"])
+        new[-1].export([PendingFile.of("config.json", b"new")])
+        new[-1].folder.backend.write(f"{new[-1].folder.backend.create_draft('checkpoints/step-9')}/begun", [b"begun"])
         new[-1].folder.flush()
         before.update(everything(location))
 
@@ -274,17 +280,19 @@ def test_an_old_attempt_that_froze_while_it_tidied_up_leaves_a_later_ones_files_
     frozen_after_its_next_look(old, take_over)
     old.claim(1)
     assert everything(location) == before
-    open_place(location).remove("export")
+    open_backend(location).remove("export")
     before.clear()
     frozen_after_its_next_look((last := new[0]).folder, take_over)
     with pytest.raises(Failure, match="later attempt"):
-        last.export([File.of("config.json", b"old")])
+        last.export([PendingFile.of("config.json", b"old")])
     assert everything(location) == before
 
 
 def test_a_fork_does_not_write_over_someone_elses_folder(tmp_path):
     advance(attempt(parent := str(tmp_path / "parent"), 1), saving=True)
-    open_place(str(tmp_path)).write("origin/notes.txt", [b"mine"])
+    open_backend(str(tmp_path)).write("origin/notes.txt", [b"mine"])
     with pytest.raises(Refusal, match="something else"):
-        origin.keep(origin.find(From(path=parent), OriginFolder(folder=parent, uri=parent)), folder_at(tmp_path))
+        origin.copy_origin(
+            origin.find(FromSpec(path=parent), OriginFolder(folder=parent, uri=parent)), folder_at(tmp_path)
+        )
     assert (tmp_path / "origin/notes.txt").exists()

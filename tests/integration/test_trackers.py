@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from rljob.storage.backend import content_of, open_place
+from rljob.storage.backend import read_bytes
+from rljob.storage.factory import open_backend
 from rljob.telemetry import tracking
 from rljob_api.errors import Refusal
 from rljob_api.status import Phase
@@ -22,7 +23,7 @@ def test_tensorboard_and_wandb_hold_the_steps_that_the_folder_does(tmp_path, mon
     monkeypatch.setenv("HOME", str(tmp_path))
     theirs = ["tensorboard/notes.txt", "wandb/offline-run-20260101_000000-theirs/notes.txt"]
     for name in theirs:
-        open_place(str(folder := tmp_path / "run")).write(name, [b"mine"])
+        open_backend(str(folder := tmp_path / "run")).write(name, [b"mine"])
     two_attempts(folder, {"tensorboard": {}, "wandb": {"project": "tests"}})
     assert all((folder / name).exists() for name in theirs)
     assert [(line["step"], line["reward"]) for line in runs.lines(folder / "metrics.jsonl")] == AS_IN_THE_FOLDER
@@ -33,9 +34,9 @@ def test_tensorboard_and_wandb_hold_the_steps_that_the_folder_does(tmp_path, mon
 def test_tensorboards_events_reach_a_bucket(tmp_path, s3):
     for arguments in ((1, {"tensorboard": {}}, 5, 3), (2, {"tensorboard": {}}, 7)):
         run_attempt(location := f"s3://{BUCKET}/tracked", *arguments)
-    place, copy = open_place(location), open_place(str(tmp_path))
+    place, copy = open_backend(location), open_backend(str(tmp_path))
     for name in place.names("tensorboard"):
-        copy.write(f"tensorboard/{name}", [content_of(place, f"tensorboard/{name}")])
+        copy.write(f"tensorboard/{name}", [read_bytes(place, f"tensorboard/{name}")])
     assert trackers.in_tensorboard(tmp_path, "train/reward") == AS_IN_THE_FOLDER
 
 
@@ -45,11 +46,11 @@ def test_mlflow_catches_up_after_it_was_down_and_has_each_step_once(tmp_path, mo
         go_on(journal, journal.step + 1)
         return {each["type"]: each for each in runs.status(tmp_path / "late")["conditions"]}.get("TrackerDown", {})
 
-    monkeypatch.setattr(tracking, "LONGEST_PAUSE", 1)
+    monkeypatch.setattr(tracking, "MAX_BACKOFF_SECONDS", 1)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:secret@127.0.0.1:{(port := trackers.free_port())}")
     journal = attempt(tmp_path / "late", 1, tracking={"mlflow": {"experiment": "late"}}, steps=999)
-    journal.evaluated(0, groups(0.5))
-    go_on(journal, tracking.KEPT_LINES + 5)
+    journal.record_evaluation(0, groups(0.5))
+    go_on(journal, tracking.MAX_RECENT_LINES + 5)
     condition = runs.until(down, "a condition")
     assert (condition["status"], "ConnectError" in condition["message"], "secret" in condition["message"]) == (
         "True",

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from rljob.training.messages import KINDS
+from rljob.training.messages import STATE_KINDS
 from rljob_api.errors import Failure
-from rljob_api.spec import Lora
+from rljob_api.spec import LoraSpec
 from tests.support import plain
 from tests.support import ranks as processes
 from tests.support.recipes import algorithm
 
 SMALL = [0.05, -0.02, 0.0, 0.03, 0.0, -0.04, 0.01]
-LORA = Lora.model_validate({"rank": 4, "targetModules": ["q_proj", "v_proj", "down_proj"]})
+LORA = LoraSpec.model_validate({"rank": 4, "targetModules": ["q_proj", "v_proj", "down_proj"]})
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
@@ -102,7 +102,7 @@ def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, first, secon
     updates = old.call("learn", [batches[1]], 2).updates
     saved = old.dump()
     old.learn(batches[2])
-    expected = {(role, kind): old.state(kind, role) for role in updates for kind in KINDS}
+    expected = {(role, kind): old.state(kind, role) for role in updates for kind in STATE_KINDS}
 
     new.start(plain.config(tiny_model, zero=second[1], **common))
     for part, file in saved.items():
@@ -153,15 +153,15 @@ def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_
     ranks(2).learn(batches[0])
     [part] = ranks(2).call("export_parts")
     weights, before = ranks(2).call("dump", part), ranks(2).run(bytes_held)
-    ranks(2).call("park", True)
+    ranks(2).call("offload", True)
     assert ranks(2).call("dump", part) == weights
     sending = ranks(2).run(bytes_held)
-    ranks(2).call("park", False)
+    ranks(2).call("offload", False)
     parked = ranks(2).run(bytes_held)
     assert parked < before / 20
     # What is sent is an adapter of 3,600 parameters, or the model's 99,000, in bf16.
     assert 0 < sending - parked <= 2 * (4_000 if lora else 100_000)
-    ranks(2).call("fetch")
+    ranks(2).call("onload")
     ranks(2).learn(batches[1])
     assert ranks(2).dump() == expected
 
@@ -172,8 +172,8 @@ def test_a_step_with_nothing_to_learn_changes_no_weight_and_still_measures(ranks
     before = ranks(3).dump()
     stats = ranks(3).call("learn", [plain.episodes(tiny_model, [0, 0])], 2)
     assert ranks(3).dump() == before
-    assert (stats.updates, stats.figures["rowsTrained"], stats.figures["gradientNorm"]) == ({"policy": 1}, 0, 0)
-    assert stats.figures["mismatch"] > 0
+    assert (stats.updates, stats.metrics["rowsTrained"], stats.metrics["gradientNorm"]) == ({"policy": 1}, 0, 0)
+    assert stats.metrics["mismatch"] > 0
     assert ranks(3).learn([])["tokens"] == 0
     assert ranks(3).call("learn", [plain.episodes(tiny_model, [1, -1])], 3).updates == {"policy": 2}
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rljob.inference.choice import CPU_HEAD_WIDTHS
+from rljob.inference.choice import CPU_HEAD_SIZES
 from rljob_api.errors import Refusal, validate
 from rljob_api.spec import LanguageSpec
 from tests.support import jobs, needs, tiny
@@ -73,7 +73,7 @@ def test_the_recorded_spec_has_every_default_and_is_itself_valid(check, algorith
     plan = check(jobs.environment(path="data.jsonl"), model={"lora": {}}, algorithm=algorithm, trainer=settings)
     recorded = validate(LanguageSpec, plan.record("test").spec)
     assert (recorded.algorithm.learning_rate, len(recorded.model.lora.target_modules)) == (1e-5, 7)
-    assert recorded.algorithm.to_json() == recorded.recipe.to_json() == plan.spec.recipe.to_json()
+    assert recorded.algorithm.to_json() == recorded.full_algorithm.to_json() == plan.spec.full_algorithm.to_json()
     assert [notice for notice in check.notices if "DeepSpeed" in notice] == [
         "spec.trainer.deepspeed.config: DeepSpeed may not know gradient_cliping, and it ignores what it does not know."
     ]
@@ -108,4 +108,4 @@ def test_the_known_head_sizes_are_those_of_vllms_cpu_kernels():
     needs.vllm()
     variables = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_LOGGING_LEVEL": "ERROR"}
     printed = subprocess.check_output([sys.executable, "-c", WIDTHS_THAT_RUN], env=variables)
-    assert tuple(map(int, printed.split())) == CPU_HEAD_WIDTHS
+    assert tuple(map(int, printed.split())) == CPU_HEAD_SIZES

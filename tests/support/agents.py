@@ -75,11 +75,11 @@ async def scripted(plan, say, lending):
         reason = "stop" if tokens[-1] in plan.chat.end_tokens else "length"
         return Reply(tuple(tokens), (-1.0,) * len(tokens), reason, 0)
 
-    config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, lending.contact)
+    config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, lending.address)
     worker = RolloutWorker(config, [generate])
     try:
         await worker.open()
-        yield lambda task, size=1: worker.play(GroupRequest(task, size, Decoding(Distribution(), 4096), 0))
+        yield lambda task, size=1: worker.run_group(GroupRequest(task, size, Decoding(Distribution(), 4096), 0))
     finally:
         await worker.close()
 

@@ -1,8 +1,8 @@
 """A job as the operator's builders take it, and the pods that they make of it."""
 
+from rljob_operator.names import JobRef
 from rljob_operator.resources import cluster, pods
-from rljob_operator.resources.launch import Defaults, launch_of
-from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.launch import ChartDefaults, build_launch
 from rljob_operator.resources.template import BuildContext
 from tests.support import jobs
 
@@ -18,7 +18,7 @@ def job(annotations=None, **changes):
 
 
 def blueprint(defaults=None, resolved=RESOLVED, attempt=1, **changes):
-    launch = launch_of(job(**changes), Defaults.model_validate(defaults or {"pod": {"image": "ours"}}))
+    launch = build_launch(job(**changes), ChartDefaults.model_validate(defaults or {"pod": {"image": "ours"}}))
     return BuildContext(JobRef.of(job()), jobs.spec(**launch.spec), launch, attempt, resolved)
 
 
@@ -26,8 +26,8 @@ def all_pods(plan):
     ray = cluster.ray_cluster(plan)["spec"]
     workers = {group["groupName"]: group["template"] for group in ray["workerGroupSpecs"]}
     return {
-        "preflight": pods.preflight(plan),
-        "driver": pods.driver(plan, "head"),
+        "preflight": pods.preflight_pod(plan),
+        "driver": pods.driver_pod(plan, "head"),
         "head": ray["headGroupSpec"]["template"],
         **workers,
     }

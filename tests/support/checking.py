@@ -3,10 +3,9 @@
 import json
 import textwrap
 
-from rljob.driver import preflight
+from rljob.driver import preflight, score_replies
+from rljob.driver.score_replies import GivenReply
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import score_replies
-from rljob.jobs.language.score_replies import GivenReply
 from tests.support import jobs
 
 

@@ -5,10 +5,10 @@ import functools
 import torch
 
 from rljob.gym import policy_mapping
-from rljob.gym.evaluator import Evaluator
+from rljob.gym.evaluator import GymEvaluator
 from rljob.gym.learner import PpoLearner
-from rljob.gym.probe import Probe
-from rljob.gym.runner import Runner
+from rljob.gym.probe import GymProbe
+from rljob.gym.runner import GymRunner
 from tests.support import jobs
 
 
@@ -23,17 +23,17 @@ class Loop:
         self.spec = spec = jobs.spec(model=None, environments=list(environments), **changes)
         self.transitions, self.step = transitions, 0
         self.roster = policy_mapping.assign((each, self._roles(each)) for each in spec.environments)
-        self.runner, self.learner = Runner(spec, self.roster, None), PpoLearner(spec, self.roster)
+        self.runner, self.learner = GymRunner(spec, self.roster, None), PpoLearner(spec, self.roster)
 
     @staticmethod
     def _roles(environment):
-        found = Probe(None).environment(environment.to_json(), 1, turns=0)["roles"]
+        found = GymProbe(None).environment(environment.to_json(), 1, turns=0)["roles"]
         return {agent: policy_mapping.PolicySpaces.model_validate(role) for agent, role in found.items()}
 
     def play(self):
         self.step += 1
         send = functools.partial(self.learner.receive, str(self.step))
-        self.episodes, self.fragments = self.runner.play(
+        self.episodes, self.fragments = self.runner.collect(
             self.learner.policies.dump(), self.transitions, 1000 * self.spec.seed + self.step, send
         )
         return next(iter(self.fragments.values()))
@@ -45,6 +45,6 @@ class Loop:
         return figures
 
     def evaluate(self):
-        episodes, self.videos = Evaluator(self.spec, self.roster, None).play(self.learner.policies.dump())
+        episodes, self.videos = GymEvaluator(self.spec, self.roster, None).evaluate(self.learner.policies.dump())
         assert [each.error for each in episodes if each.error] == []
         return sum(each.reward for each in episodes) / len(episodes)

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from rljob_api.launch import Outcome
+from rljob_api.outcome import Outcome
 from rljob_api.status import AttemptStatus, Phase, RLJobStatus
 from rljob_operator.reconcile.decide import decide
-from rljob_operator.reconcile.observed import Exit, Observed, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.observed import ContainerExit, ObservedCluster, ObservedPod, ObservedState
 from tests.support import jobs
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 RESOLVED = jobs.RESOLVED
 CLUSTER = ObservedCluster("ray", "cluster", 1, created=NOW)
 PASSED = RLJobStatus(resolved=RESOLVED, attempt=AttemptStatus())
-RUNNING = PASSED.but(
+RUNNING = PASSED.updated(
     phase=Phase.RUNNING,
     step=3,
     last_step_time=NOW,
@@ -31,7 +31,7 @@ def pod(role, attempt=1, **changes):
 
 def said(result, reason="Because", **fields):
     outcome = Outcome(result=result, reason=reason, **fields)
-    return {"exit": Exit(outcome.exit_code, "", outcome.encode().decode()), "running_since": None}
+    return {"exit": ContainerExit(outcome.exit_code, "", outcome.encode().decode()), "running_since": None}
 
 
 def attempt_pods(**changes):
@@ -40,4 +40,4 @@ def attempt_pods(**changes):
 
 
 def look(status, pods=(), clusters=(), now=NOW, spec=None, **seen):
-    return decide(spec or jobs.spec(), status, Observed(tuple(pods), tuple(clusters), **seen), now)
+    return decide(spec or jobs.spec(), status, ObservedState(tuple(pods), tuple(clusters), **seen), now)

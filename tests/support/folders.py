@@ -53,10 +53,10 @@ def write(path, steps, groups=4, words=8, special=(), **changes):
         ]
 
     chance, journal = random.Random(str(path.name)), journals.attempt(path, 1, steps=steps, **changes)
-    journal.evaluated(0, [group(0, 0), group(0, 1)])
+    journal.record_evaluation(0, [group(0, 0), group(0, 1)])
     for step in range(1, steps + 1):
         batch = [group(step, number) for number in range(groups)] + list(special) * (step == steps)
-        journal.collected(step, batch)
-        figures = journal.evaluated(step, [group(step, 0), group(step, 1)]) if step % 5 == 0 else {}
-        journal.stepped(step, batch, figures | {"loss": chance.random(), "learningRate": 1e-6}, journals.TIMINGS)
+        journal.record_episodes(step, batch)
+        figures = journal.record_evaluation(step, [group(step, 0), group(step, 1)]) if step % 5 == 0 else {}
+        journal.record_step(step, batch, figures | {"loss": chance.random(), "learningRate": 1e-6}, journals.TIMINGS)
     return path

@@ -24,7 +24,7 @@ from tests.support import agents
 
 async def replies(plan, lending):
     """Each row's reply is in its column `reply`."""
-    tasks = plan.supplies["sums"].everything
+    tasks = plan.supplies["sums"].all_tasks
     script = iter([tasks[index].row["reply"] for index in range(len(tasks))])
     async with agents.scripted(plan, lambda _: next(script), lending) as play:
         groups = await asyncio.gather(*(play(tasks[index]) for index in range(len(tasks))))
@@ -32,7 +32,7 @@ async def replies(plan, lending):
 
 
 async def speed(plan, lending, count):
-    task, ends = plan.supplies["shell"].everything[0], []
+    task, ends = plan.supplies["shell"].all_tasks[0], []
 
     async def episode():
         (played,) = await play(task)
@@ -43,16 +43,16 @@ async def speed(plan, lending, count):
         await asyncio.gather(*(episode() for _ in range(int(count))))
     rate = agents.sustained(ends, window := plan.spec.sandboxes.max)
 
-    lending.look_ahead([(shape := task.definition.shape, window)])
+    lending.prefetch([(shape := task.definition.template, window)])
     await asyncio.sleep(2 * window / rate)
     waits, trips = [], []
-    with contextlib.closing(SandboxClient(lending.contact)) as lender:
+    with contextlib.closing(SandboxClient(lending.address)) as lender:
         for _ in range(100):
             asked = time.monotonic()
             async with lender.lease(shape) as box:
                 waits.append(time.monotonic() - asked)
                 await asyncio.sleep(max(asked + 1.5 / rate - time.monotonic(), 0))
-        lending.look_ahead([])
+        lending.prefetch([])
         async with lender.lease(shape) as box:
             await asyncio.sleep(10)
             for _ in range(200):
@@ -65,7 +65,7 @@ async def speed(plan, lending, count):
 if __name__ == "__main__":
     launch = Launch.model_validate_json(Path(os.environ[LAUNCH_FILE]).read_bytes())
     spec = LanguageSpec.model_validate(launch.spec)
-    workspace = Workspace.of(launch, RunFolder(launch.folder, launch.uri), Path("/tmp/files"), 60)
+    workspace = Workspace.from_launch(launch, RunFolder(launch.folder, launch.uri), Path("/tmp/files"), 60)
     found = planning.read(spec, workspace, print, workspace.bundle(spec), None, None, {})
     with contextlib.closing(broker.start(spec, None)) as started:
         print(json.dumps(asyncio.run(globals()[sys.argv[1]](found, started, *sys.argv[2:]))))

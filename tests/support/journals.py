@@ -1,9 +1,9 @@
 """A driver's dealings with storage, without a job."""
 
 from rljob.episodes import Episode
-from rljob.runs.recorder import Snapshot
+from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.training_recorder import TrainingRecorder
-from rljob.storage.backend import File
+from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder, RunRecord
 from tests.support import jobs
@@ -38,15 +38,15 @@ def attempt(location, number, patience=None, **changes):
 
 def save(journal, files=None):
     step = journal.step
-    journal.save(lambda: Snapshot({"at": step}, files or [File.of(WEIGHTS, f"step {step}".encode())]))
-    journal.finish_saving()
+    journal.save(lambda: Snapshot({"at": step}, files or [PendingFile.of(WEIGHTS, f"step {step}".encode())]))
+    journal.checkpoints.wait_for_save()
 
 
 def advance(journal, held_out=None, saving=False):
     step = journal.step + 1
-    journal.collected(step, groups(1.0, 0.0))
-    figures = {} if held_out is None else journal.evaluated(step, groups(held_out))
-    journal.stepped(step, groups(1.0, 0.0), figures, TIMINGS)
+    journal.record_episodes(step, groups(1.0, 0.0))
+    figures = {} if held_out is None else journal.record_evaluation(step, groups(held_out))
+    journal.record_step(step, groups(1.0, 0.0), figures, TIMINGS)
     if saving or journal.checkpoint_due():
         save(journal)
     journal.folder.flush()

@@ -8,7 +8,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-SOURCE = ("cli", "crds", "operator", "workload")
+SOURCE = ("cli", "crds", "operator", "sandbox", "workload")
 
 
 @dataclass(frozen=True)

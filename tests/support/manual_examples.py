@@ -16,7 +16,7 @@ from tests.support import jobs
 from tests.support.manual import ROOT
 from tests.support.manual_mentions import names_in
 
-CHART = yaml_text.documents((ROOT / "helm/rljob/values.yaml").read_text())[0]
+CHART = yaml_text.load_documents((ROOT / "helm/rljob/values.yaml").read_text())[0]
 
 # A block under another name, such as yml or bash, would escape its check.
 LANGUAGES = {"yaml", "python", "sh", "", "text", "json", "promql"}
@@ -68,7 +68,7 @@ def check_values(given, known):
 
 
 def specs_in(block):
-    return list(filter(None, map(as_spec, yaml_text.documents(block))))
+    return list(filter(None, map(as_spec, yaml_text.load_documents(block))))
 
 
 def unknown_languages(page):

@@ -116,7 +116,7 @@ def unknown_counterparts(page):
         nodes = (field(start + path) for start in ("spec.", "spec.algorithm.", "spec.environments."))
         if (node := next((each for each in nodes if each is not None), None)) is None:
             yield f"there is no field {path}"
-        elif value and not fits(yaml_text.documents(value)[0], node):
+        elif value and not fits(yaml_text.load_documents(value)[0], node):
             yield f"{path} cannot be {value}"
 
 

@@ -31,7 +31,7 @@ def shared(path):
 
 
 def bubblewrap():
-    from rljob.sandboxes.bubblewrap import why_not_bubblewrap
+    from rljob.sandboxes.bubblewrap import bubblewrap_problem
 
-    if reason := why_not_bubblewrap():
+    if reason := bubblewrap_problem():
         lacking(reason)

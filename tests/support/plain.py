@@ -36,7 +36,7 @@ def episodes(folder, rewards, seed=0, noise=0.5):
     model, chance, found = load(folder), np.random.default_rng(seed), []
     for reward in rewards:
         prompt, reply = chance.integers(2, 20), int(chance.integers(1, 12))
-        row = Row.ending_in(chance.integers(0, 250, prompt + reply), reply)
+        row = Row.with_sampled_suffix(chance.integers(0, 250, prompt + reply), reply)
         log_mu = log_pi(model, row).detach().numpy() + chance.normal(0, noise, reply).astype(np.float32)
         found.append(Trajectory("a", (dataclasses.replace(row, log_mu_N=log_mu),), (reply,), (reward,)))
     return found
@@ -49,7 +49,7 @@ def relatives(folder, rewards, seed=0):
         stem = rows[chance.integers(number)].tokens_T if number else chance.integers(0, 250, 18)
         kept = [len(stem), 2, len(stem) - 2, len(stem) // 2][number % 4]
         tokens = [*stem[:kept], *chance.integers(0, 250, [0, 14, 3, 5][number % 4])]
-        row = Row.ending_in(tokens, int(chance.integers(1, len(tokens) // 2 + 1)))
+        row = Row.with_sampled_suffix(tokens, int(chance.integers(1, len(tokens) // 2 + 1)))
         rows.append(dataclasses.replace(row, log_mu_N=log_pi(model, row).detach().numpy()))
     return [Trajectory("a", (row,), (len(row.log_mu_N),), (reward,)) for row, reward in zip(rows, rewards, strict=True)]
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import safetensors.torch
 
 from rljob import machine
-from rljob.weights.broadcast import GroupRank, Rendezvous
+from rljob.weights.rendezvous import GroupRank, Rendezvous
 
 LOOPBACK = "127.0.0.1"
 
@@ -37,7 +37,7 @@ class Ranks:
 
     def learn(self, episodes, step=1):
         """As one group. Returns the figures."""
-        return self.call("learn", [episodes], step).figures
+        return self.call("learn", [episodes], step).metrics
 
     def dump(self):
         return {part: self.call("dump", part) for part in self.call("checkpoint_parts")}
@@ -67,13 +67,15 @@ def _settle(device):
 
 
 def _start(seat, config):
-    from rljob.training.rank import Rank
+    from rljob.training.backends.choice import load_backend
+    from rljob.training.rank import TrainerRank
 
     if "rank" in newest:
         newest.pop("rank").close()
     else:
+        load_backend()
         gc.freeze()  # DeepSpeed collects garbage at each start, and would search the libraries every time.
-    newest["rank"] = Rank(config, seat)
+    newest["rank"] = TrainerRank(config, seat)
     return newest["rank"].rehearse()
 
 

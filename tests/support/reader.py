@@ -19,7 +19,7 @@ def block(page, language, phrase):
 
 
 def settings(page, phrase):
-    return yaml_text.documents(block(page, "yaml", phrase))[0]
+    return yaml_text.load_documents(block(page, "yaml", phrase))[0]
 
 
 class Reader:

@@ -1,8 +1,8 @@
 """Algorithms as the trainer gets them."""
 
 from rljob_api.errors import validate
-from rljob_api.spec import Algorithm
+from rljob_api.spec import AlgorithmSpec
 
 
 def algorithm(name="grpo", **given):
-    return validate(Algorithm, {"name": name, "learningRate": 1e-3, **given}).with_defaults(False, False)
+    return validate(AlgorithmSpec, {"name": name, "learningRate": 1e-3, **given}).with_defaults(False, False)

@@ -20,7 +20,7 @@ def rljob(*arguments, prefix=(), **options):
 
 def in_process(file, output, *changes):
     """Runs a manifest in the test's own process, with changes as for --set. Returns the status."""
-    return api.run_here(manifests.load(file, changes), file.parent, output, in_process=True)
+    return api.run_locally(manifests.load(file, changes), file.parent, output, in_process=True)
 
 
 def lines(path):

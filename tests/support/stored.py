@@ -3,8 +3,9 @@
 import json
 import sys
 
-from rljob.storage.checkpoints import MANIFEST, CheckpointStore
+from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
+from rljob.storage.layout import MANIFEST_FILE
 
 
 def lines(folder, name):
@@ -19,26 +20,26 @@ def contents(location):
         if name.startswith("train")
     }
     return {
-        "files": folder.place.sizes(""),
+        "files": folder.backend.sizes(""),
         "status": folder.status().to_json(),
         "metrics": lines(folder, "metrics.jsonl"),
         "tasks": groups,
-        "checkpoints": {each.path: each.damage() for each in CheckpointStore(folder).all()},
+        "checkpoints": {each.path: each.find_damage() for each in CheckpointStore(folder).all()},
     }
 
 
 def files(location):
-    return RunFolder(location, location).place.sizes("")
+    return RunFolder(location, location).backend.sizes("")
 
 
 def await_save(location):
     """Returns as soon as a checkpoint has some of its files in the bucket, and no manifest."""
-    place = RunFolder(location, location).place
+    place = RunFolder(location, location).backend
     known = set(place.names("checkpoints"))
     while True:
         files = place.sizes("checkpoints")
         for name in {name.partition("/")[0] for name in files} - known:
-            if f"{name}/{MANIFEST}" not in files:
+            if f"{name}/{MANIFEST_FILE}" not in files:
                 return int(name.split("-")[1])
 
 

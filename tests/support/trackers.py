@@ -103,16 +103,16 @@ def reward(step, number):
 def run_attempt(path, number, settings, last, saved=None, end=Phase.FAILED, **changes):
     journal = attempt(path, number, tracking=settings, steps=999, **changes)
     if journal.step == 0:
-        journal.evaluated(0, groups(0.5))
+        journal.record_evaluation(0, groups(0.5))
     go_on(journal, last, saved)
-    journal.end(end, "Ended", "")
+    journal.write_final_status(end, "Ended", "")
     journal.trackers.close(end, 300)
 
 
 def go_on(journal, last, saved=None):
     for step in range(journal.step + 1, last + 1):
-        figures = journal.evaluated(step, groups(0.75)) if step == 2 else {}
-        journal.stepped(step, groups(reward(step, journal.folder.attempt)), figures, TIMINGS)
+        figures = journal.record_evaluation(step, groups(0.75)) if step == 2 else {}
+        journal.record_step(step, groups(reward(step, journal.folder.attempt)), figures, TIMINGS)
         if step == saved:
             save(journal)
 

@@ -54,7 +54,7 @@ def supervisor():
 @pytest.fixture
 def actor(supervisor):
     spawned = supervisor.spawn(ProbeActor, 0, Placement("trainer"))
-    supervisor.note_location(spawned, Location("node", "pod", memory_kills=2**62))
+    supervisor.set_location(spawned, Location("node", "pod", memory_kills=2**62))
     return spawned
 
 
@@ -99,7 +99,7 @@ def test_an_actors_error_becomes_a_failure_at_once_though_another_call_waits(sup
 def test_nccls_warnings_are_quoted_when_it_fails_or_its_process_dies(supervisor, actor, tmp_path, error, quoted):
     (tmp_path / "7.log").write_text("pod:7:9 [0] ibvwrap.cc:1 NCCL WARN Call to ibv_create_cq failed\n")
     location = Location("node", "pod", memory_kills=2**62)
-    supervisor.note_location(actor, dataclasses.replace(location, nccl_logs=str(tmp_path)))
+    supervisor.set_location(actor, dataclasses.replace(location, nccl_logs=str(tmp_path)))
     if error is None:
         supervisor.runtime.kill(actor)
     with pytest.raises(Failure) as caught:
@@ -115,7 +115,7 @@ def test_a_stalled_actor_is_interrupted_and_its_line_named_though_it_catches_eve
         while not supervisor.ready([call], 0.05):
             guard.kill_if_stalled("500ms")
 
-    with pytest.raises(Failure, match=r"no progress for 500ms, and stood at .*test_actors.py:\d+ in sleep_through"):
+    with pytest.raises(Failure, match=r"no progress for 500ms, and was stuck at .*test_actors.py:\d+ in sleep_through"):
         MainThread.current.serve_during(watch)
 
 

@@ -22,7 +22,7 @@ def episode(rewards, lengths=None, group=0, environment="a", penalties=None, val
 
 
 def estimate(name, episodes, **advantage):
-    return torch.cat(recipe.estimator(algorithm(name, advantage=advantage), CodeLocation())(episodes)).tolist()
+    return torch.cat(recipe.build_estimator(algorithm(name, advantage=advantage), CodeLocation())(episodes)).tolist()
 
 
 FOUR_GROUPS = [
@@ -98,14 +98,14 @@ def test_bi_level_gae_knows_a_turn_that_earned_nothing(last_value, expected):
 
 
 def test_whitening_comes_before_the_clip():
-    assert estimators.finish(floats([10, 12, 14]), True, None).tolist() == pytest.approx([-1, 0, 1], abs=1e-5)
-    assert estimators.finish(floats([10, 12, 14]), True, 0.2).tolist() == [-0.2, 0, 0.2]
-    assert estimators.finish(floats([3, 3]), True, None).tolist() == [0, 0]
+    assert estimators.whiten_and_clip(floats([10, 12, 14]), True, None).tolist() == pytest.approx([-1, 0, 1], abs=1e-5)
+    assert estimators.whiten_and_clip(floats([10, 12, 14]), True, 0.2).tolist() == [-0.2, 0, 0.2]
+    assert estimators.whiten_and_clip(floats([3, 3]), True, None).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize(("share", "kept"), [(0.01, [3]), (0.5, [1, 3]), (0.75, [1, 2, 3]), (1, [0, 1, 2, 3])])
 def test_the_variance_filter_keeps_the_groups_that_vary_most(share, kept):
-    assert advantages.most_varied([[9, 9], [0, 2], [5, 6], [0, 3]], share) == kept
+    assert advantages.highest_variance_groups([[9, 9], [0, 2], [5, 6], [0, 3]], share) == kept
 
 
 @pytest.mark.parametrize(
@@ -113,4 +113,4 @@ def test_the_variance_filter_keeps_the_groups_that_vary_most(share, kept):
     [("constant", [0.5, 1, 1, 1, 1]), ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]), ("cosine", [0.5, 1, 1, 0.75, 0.25])],
 )
 def test_schedules(name, expected):
-    assert [schedules.share(name, 2, step, 5) for step in range(1, 6)] == pytest.approx(expected)
+    assert [schedules.rate_fraction(name, 2, step, 5) for step in range(1, 6)] == pytest.approx(expected)

@@ -19,8 +19,8 @@ def logs(*probabilities):
 
 def loss_and_gradient(pi, pi_old, mu, advantages, lengths=None, name="grpo", **loss):
     log_pi = logs(*pi).requires_grad_()
-    tokens = losses.Tokens(log_pi, logs(*pi_old), logs(*mu), torch.tensor(advantages), None, lengths or [len(pi)])
-    found, clipped = recipe.policy_loss(algorithm(name, loss=loss), CodeLocation())(tokens)
+    tokens = losses.LossInputs(log_pi, logs(*pi_old), logs(*mu), torch.tensor(advantages), None, lengths or [len(pi)])
+    found, clipped = recipe.build_policy_loss(algorithm(name, loss=loss), CodeLocation())(tokens)
     found.sum().backward()
     return found.tolist(), log_pi.grad.tolist(), clipped.tolist()
 
@@ -71,12 +71,12 @@ def test_a_ratio_that_overflows_has_a_finite_gradient():
 
 def test_the_critics_loss():
     values, old, returns = torch.tensor([[3.0, 3.0], [1.0, 1.0], [4.0, 0.0]])
-    assert losses.value_error(values, old, returns, None).tolist() == [0.5, 4.5]
-    assert losses.value_error(values, old, returns, 1).tolist() == [2, 4.5]
+    assert losses.value_loss(values, old, returns, None).tolist() == [0.5, 4.5]
+    assert losses.value_loss(values, old, returns, 1).tolist() == [2, 4.5]
 
 
 def test_divergence():
-    found = losses.divergence(logs(0.3, 0.2), logs(0.3, 0.4))
+    found = losses.approx_kl(logs(0.3, 0.2), logs(0.3, 0.4))
     assert found.tolist() == pytest.approx([0, 1 - math.log(2)], abs=1e-6)
 
 

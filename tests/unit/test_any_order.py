@@ -7,11 +7,18 @@ from datetime import timedelta
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob_api.launch import Result
-from rljob_api.status import Checkpoints, Progress, RLJobStatus, Saved
+from rljob_api.outcome import AttemptResult
+from rljob_api.status import CheckpointRef, CheckpointStatus, Progress, RLJobStatus
 from rljob_api.sync import DriverReport
 from rljob_operator.reconcile.decide import decide
-from rljob_operator.reconcile.observed import OWN_ROLES, DriverContact, Exit, Observed, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.observed import (
+    JOB_OWNED_ROLES,
+    ContainerExit,
+    DriverContact,
+    ObservedCluster,
+    ObservedPod,
+    ObservedState,
+)
 from tests.support import jobs
 from tests.support.decisions import NOW, RESOLVED, said
 
@@ -39,13 +46,13 @@ class World:
             )
             driver = max((pod for pod in pods if pod.uid in self.steps), key=lambda pod: pod.attempt, default=None)
             contact = driver and DriverContact(driver.uid, DriverReport(running=True, progress=self.progress(driver)))
-            seen = Observed(pods, clusters, contact, claim="runs", queue=self.queue)
+            seen = ObservedState(pods, clusters, contact, claim="runs", queue=self.queue)
             seen = replace(seen, edited=generation != status.observed_generation)
             return decide(jobs.spec(**changes), status, seen, self.now)
 
-        if (decision := decided(self.views[max(-1 - age, -len(self.views))][-1])).rests_on_absence:
+        if (decision := decided(self.views[max(-1 - age, -len(self.views))][-1])).needs_live_read:
             decision = decided(self.gone | self.objects)
-        if (new := decision.status.but(observed_generation=generation)) != status:
+        if (new := decision.status.updated(observed_generation=generation)) != status:
             if version != self.version:
                 return
             assert not status.finished or new.finished or generation != status.observed_generation, "a job was revived"
@@ -58,7 +65,7 @@ class World:
         if decision.ask_to_stop and decision.sync_with:
             yield lambda: self.asked_to_stop.add(decision.sync_with.uid)
         for pod in decision.stop:
-            yield lambda pod=pod: self.change(pod, stopping=True, running_since=None, exit=Exit(137, "Error"))
+            yield lambda pod=pod: self.change(pod, stopping=True, running_since=None, exit=ContainerExit(137, "Error"))
         for child in decision.delete:
             yield lambda child=child: self.remove(child)
         if decision.create:
@@ -85,7 +92,9 @@ class World:
 
     def progress(self, driver):
         step = self.steps.get(driver.uid, 0)
-        return Progress(step=step, checkpoint=Checkpoints(latest=Saved(step=step, uri="")) if step else None)
+        return Progress(
+            step=step, checkpoint=CheckpointStatus(latest=CheckpointRef(step=step, uri="")) if step else None
+        )
 
     def work(self):
         """Whatever is not the operator takes its next ordinary step."""
@@ -97,17 +106,20 @@ class World:
                 for role in RAY_ROLES:
                     self.create(role, each.attempt, each.uid)
             elif each.exit:
-                if each.role not in OWN_ROLES:
+                if each.role not in JOB_OWNED_ROLES:
                     self.remove(each)
             elif not each.running_since:
                 self.change(each, running_since=self.now)
             elif each.role == "preflight":
-                self.change(each, **said(Result.DONE, resolved=RESOLVED))
+                self.change(each, **said(AttemptResult.DONE, resolved=RESOLVED))
             elif each.role == "driver":
                 self.steps[each.uid] = step = self.steps.get(each.uid, 0) + 2
                 if step == 10 or each.uid in self.asked_to_stop:
                     self.change(
-                        each, **said(Result.DONE if step == 10 else Result.STOPPED, progress=self.progress(each))
+                        each,
+                        **said(
+                            AttemptResult.DONE if step == 10 else AttemptResult.STOPPED, progress=self.progress(each)
+                        ),
                     )
 
     def lose(self, how, which):
@@ -121,9 +133,9 @@ class World:
         elif child.running_since:
             self.change(
                 child,
-                **said(Result.FAILED)
-                if how == "fail" and child.role in OWN_ROLES
-                else {"exit": Exit(1, "Error"), "running_since": None},
+                **said(AttemptResult.FAILED)
+                if how == "fail" and child.role in JOB_OWNED_ROLES
+                else {"exit": ContainerExit(1, "Error"), "running_since": None},
             )
 
     def preempt(self):

@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from rljob_operator.kube import ApiError
-from rljob_operator.lease import Lease, LeaseTimings
+from rljob_operator.lease import LeaderElector, LeaseTimings
 from rljob_operator.reconcile.observed import ObservedPod
-from rljob_operator.sandboxes.limits import Limits
+from rljob_operator.resources.sandbox_limits import SandboxLimits
 from rljob_operator.sandboxes.manager import SandboxManager
-from rljob_operator.watch.audit import Audit
-from rljob_operator.watch.store import Store
+from rljob_operator.watch.audit import WatchAuditor
+from rljob_operator.watch.store import WatchCache
 
 QUICK = LeaseTimings(lasts=0.6, renew_within=0.4, pause=0.01)
 
@@ -44,7 +44,7 @@ def test_one_replica_leads_and_has_stopped_before_another_takes_over():
         views = {name: Leases(stored) for name in "abc"}
 
         async def replica(name):
-            await (lease := Lease(views[name], "ns", "operator", name, QUICK)).acquire()
+            await (lease := LeaderElector(views[name], "ns", "operator", name, QUICK)).acquire()
             order.append(f"+{name}")
             views[name].down = len(order) == 1
             await lease.hold()
@@ -64,7 +64,7 @@ def test_one_replica_leads_and_has_stopped_before_another_takes_over():
 def test_a_released_lease_is_taken_at_once_and_its_old_holder_notices():
     async def scenario():
         stored, lasting = {}, LeaseTimings(lasts=3600, renew_within=3000, pause=0.05)
-        old, new = (Lease(Leases(stored), "ns", "operator", name, lasting) for name in "ab")
+        old, new = (LeaderElector(Leases(stored), "ns", "operator", name, lasting) for name in "ab")
         await old.acquire()
         await new.release()
         with pytest.raises(TimeoutError):
@@ -85,14 +85,14 @@ def body(uid, version, role=None):
 
 class Audited:
     def __init__(self):
-        self.live, self.store, self.looks = {"RLJob": {"job": 1}, "Pod": {"head": 2, "box": 3}}, Store(), []
-        self.fleet = SandboxManager(self, Limits.model_validate({"helper": {"image": "helper"}}), "key")
-        self.audit = Audit(self, {"RLJob": "", "Pod": ""}, [], [self.store, self.fleet], self.looks.append)
-        self.store.note_job(body("job", 1))
-        self.store.note_child(ObservedPod, body("head", 2, "head"))
-        self.fleet.note(body("box", 3, "sandbox"), gone=False)
-        self.audit.heard("RLJob", body("job", 1))
-        self.audit.heard("Pod", body("box", 3))
+        self.live, self.store, self.looks = {"RLJob": {"job": 1}, "Pod": {"head": 2, "box": 3}}, WatchCache(), []
+        self.fleet = SandboxManager(self, SandboxLimits.model_validate({"helper": {"image": "helper"}}), "key")
+        self.audit = WatchAuditor(self, {"RLJob": "", "Pod": ""}, [], [self.store, self.fleet], self.looks.append)
+        self.store.update_job(body("job", 1))
+        self.store.update_child(ObservedPod, body("head", 2, "head"))
+        self.fleet.update_pod(body("box", 3, "sandbox"), gone=False)
+        self.audit.record_delivery("RLJob", body("job", 1))
+        self.audit.record_delivery("Pod", body("box", 3))
 
     async def versions(self, kind, *_):
         for each in self.live[kind].items():
@@ -104,14 +104,14 @@ class Audited:
             await self.audit.check(0.01)
 
         asyncio.run(run())
-        return self.audit.dead()
+        return self.audit.dead_watches()
 
 
 def test_deletions_that_the_watch_missed_are_repaired_and_nothing_else_is_touched():
     world = Audited()
     assert (world.check(), world.looks) == ([], [])
     world.live["Pod"] = {}
-    world.check(meanwhile=lambda: world.store.note_child(ObservedPod, body("new", 4, "trainer")))
+    world.check(meanwhile=lambda: world.store.update_child(ObservedPod, body("new", 4, "trainer")))
     assert {(pod.uid, pod.deleted) for pod in world.store.children(("ns", "job"))} == {("head", True), ("new", False)}
     assert (world.fleet.uids(), set(world.looks)) == (set(), {("ns", "job")})
     world.live["RLJob"] = {}
@@ -122,7 +122,7 @@ def test_deletions_that_the_watch_missed_are_repaired_and_nothing_else_is_touche
 def test_a_watch_is_dead_once_it_is_behind_and_silent_and_no_longer_when_it_speaks():
     world = Audited()
     world.live["Pod"]["head"] = 9
-    assert world.check(meanwhile=lambda: world.audit.heard("Pod", body("box", 5))) == []
+    assert world.check(meanwhile=lambda: world.audit.record_delivery("Pod", body("box", 5))) == []
     assert world.check() == [("Pod", "")]
-    world.audit.heard("Pod", body("head", 9))
-    assert world.audit.dead() == []
+    world.audit.record_delivery("Pod", body("head", 9))
+    assert world.audit.dead_watches() == []

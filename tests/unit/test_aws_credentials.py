@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 from botocore import endpoint, utils
 
-from rljob.storage.backend import StorageError, open_place
+from rljob.storage.backend import StorageError
+from rljob.storage.factory import open_backend
 from tests.support import loopback
 
 ROLE = "arn:aws:iam::123456789012:role/trainer"
@@ -52,7 +53,7 @@ def token(tmp_path, monkeypatch):
 
 def trouble():
     with pytest.raises(StorageError) as caught:
-        next(open_place("s3://runs/team").read("run.json"))
+        next(open_backend("s3://runs/team").read("run.json"))
     assert "AWS_ACCESS_KEY_ID" not in caught.value.message
     return caught.value
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from rljob_operator.children import Children
+from rljob_operator.children import ChildCreator
 from rljob_operator.installation import Installation
-from rljob_operator.lookups import Lookups
+from rljob_operator.list_cache import ListCache
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.resources.launch import Defaults
-from rljob_operator.sandboxes.limits import Limits
+from rljob_operator.resources.launch import ChartDefaults
+from rljob_operator.resources.sandbox_limits import SandboxLimits
 from tests.support.blueprints import blueprint, env
 from tests.support.decisions import CLUSTER, RUNNING, pod
 
-LIMITS = Limits(helper={"image": "helper"})
+LIMITS = SandboxLimits(helper={"image": "helper"})
 
 
 class Kube:
@@ -53,14 +53,16 @@ def needs_of(driver):
 @pytest.mark.parametrize("cluster_is_kept", [False, True])
 def test_each_attempts_driver_finds_its_settings_and_keys(cluster_is_kept):
     kube = Kube()
-    installation = Installation("rljob", "system", (), Defaults(), LIMITS, network_policies=False)
-    children = Children(kube, Lookups(kube), installation, "key", is_new=True)
+    installation = Installation("rljob", "system", (), ChartDefaults(), LIMITS, network_policies=False)
+    children = ChildCreator(kube, ListCache(kube), installation, "key", is_new=True)
     head = pod("head", address="10.0.0.1")
     for attempt in (1, 2, 3):
         plan = blueprint(attempt=attempt)
         if attempt == 1 or not cluster_is_kept:
             cluster = replace(CLUSTER, attempt=attempt)
-            asyncio.run(children.make(plan, Decision(RUNNING, create="cluster")))
-        asyncio.run(children.make(replace(plan, cluster=cluster), Decision(RUNNING, create="driver", head=head)))
+            asyncio.run(children.create_child(plan, Decision(RUNNING, create="cluster")))
+        asyncio.run(
+            children.create_child(replace(plan, cluster=cluster), Decision(RUNNING, create="driver", head=head))
+        )
         driver = kube.objects["Pod", plan.job.name_of("driver", attempt)]
         assert needs_of(driver) <= kube.objects.keys()

@@ -13,15 +13,15 @@ from rljob import client
 from rljob.jobs.entrypoint import process
 from rljob.jobs.entrypoint.client_api import ClientApi
 from rljob.jobs.entrypoint.http_server import ClientApiServer
-from rljob.jobs.entrypoint.outputs import SPARE_BYTES, Outputs
+from rljob.jobs.entrypoint.outputs import RESERVED_BYTES, OutputFiles
 from rljob.jobs.entrypoint.plan import EntrypointPlan
 from rljob.jobs.entrypoint.recorder import EntrypointRecorder
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.runs.phases import PhaseTimer
 from rljob.storage.folder import RunFolder
-from rljob.usercode.bundle import Bundle
-from rljob_api import reports
-from rljob_api.launch import Result
+from rljob.usercode.bundle import CodeBundle
+from rljob_api import client_protocol
+from rljob_api.outcome import AttemptResult
 from tests.support import jobs, runs
 
 
@@ -33,7 +33,7 @@ def attempt(tmp_path, monkeypatch):
         spec = jobs.spec(**jobs.PROGRAM | {"steps": None, "checkpoint": {"every": 2}} | changes)
         (folder := RunFolder(tmp_path, str(tmp_path))).claim(folder.last_attempt() + 1)
         diary = EntrypointRecorder(
-            spec, EntrypointPlan(spec, spec.entrypoint, Bundle("")).record("test"), folder, lambda **_: None
+            spec, EntrypointPlan(spec, spec.entrypoint, CodeBundle("")).record("test"), folder, lambda **_: None
         )
         diary.open()
         stack.callback((phases := PhaseTimer(spec, lambda _: None, print)).close)
@@ -65,7 +65,11 @@ def test_a_program_goes_on_from_its_last_checkpoint_and_each_step_is_recorded_on
     client.report(30, save=pytest.fail)
     with pytest.raises(SystemExit, match="0"):
         client.report(40, save=writing("last"))
-    assert (loaded, rewards(tmp_path), desk.verdict) == (["at 2"], [(1, None), (2, 2), (3, 30), (4, 40)], Result.DONE)
+    assert (loaded, rewards(tmp_path), desk.final_result) == (
+        ["at 2"],
+        [(1, None), (2, 2), (3, 30), (4, 40)],
+        AttemptResult.DONE,
+    )
     assert runs.lines(tmp_path / "metrics.jsonl")[0]["figures"] == {"loss": 0.5}
     assert runs.status(tmp_path)["checkpoint"]["latest"]["step"] == 4
 
@@ -74,7 +78,7 @@ def test_a_program_with_checkpoints_of_its_own_says_where_it_goes_on(attempt, tm
     attempt()
     for step in (10, 20, 30):
         client.report(1, step=step)
-    assert attempt().diary.step == 30
+    assert attempt().recorder.step == 30
     client.report(2, step=20)
     assert (rewards(tmp_path), runs.status(tmp_path)["summary"]["step"]) == ([(10, 1), (20, 2)], "20")
 
@@ -84,12 +88,12 @@ def test_a_stop_saves_and_ends_the_program_unless_it_sees_to_that_itself(attempt
     client.restore(pytest.fail)
     with pytest.raises(SystemExit):
         client.report(1, save=writing("stopped"))
-    assert (desk.verdict, desk.diary.progress.checkpoint.latest.step) == (Result.STOPPED, 1)
+    assert (desk.final_result, desk.recorder.progress.checkpoint.latest.step) == (AttemptResult.STOPPED, 1)
     desk = attempt()
     assert not client.stop_requested()
     desk.stopping = True
     client.report(1, step=2)
-    assert (client.stop_requested(), desk.told_to_stop, desk.verdict) == (True, True, None)
+    assert (client.stop_requested(), desk.saw_stop_request, desk.final_result) == (True, True, None)
 
 
 ENDS_EARLY = """
@@ -116,8 +120,11 @@ for step in (1, 2, 3):
 def test_the_last_step_is_saved_as_a_program_exits_with_0_or_else_named_as_unsaved(attempt, ending, saved):
     desk = attempt(timeouts={"step": "4s"})
     code = subprocess.run([sys.executable, "-c", f"pause = 0{ENDS_EARLY}{ending}"], timeout=60).returncode
-    desk.settle(code)
-    assert (code, desk.diary.unsaved()) == ("exit" in ending, "" if saved == 3 else "Step 3 was not saved.")
+    desk.commit_exit_checkpoint(code)
+    assert (code, desk.recorder.describe_unsaved_steps()) == (
+        "exit" in ending,
+        "" if saved == 3 else "Step 3 was not saved.",
+    )
     assert client.restore(lambda folder: (folder / "state").read_text()) == saved
 
 
@@ -129,13 +136,13 @@ def test_new_and_changed_files_of_the_working_folder_are_kept_and_losses_are_nam
 
     work = tmp_path / "work"
     write({"train.py": "pass", "notes.txt": "old"})
-    outputs = Outputs(work)
+    outputs = OutputFiles(work)
     results = {"notes.txt": "newer", "out/model.safetensors": "weights"}
     write(results | {".cache/a": "a", "__pycache__/a.pyc": "a", "id_rsa": "key", "huge.bin": "0" * 200})
     os.symlink(work / "train.py", work / "link")
     (run := RunFolder(tmp_path / "run", "run")).claim(1)
-    monkeypatch.setattr(run.place, "room", lambda: SPARE_BYTES + 100)
-    message = outputs.keep(run, lambda: None)
+    monkeypatch.setattr(run.backend, "free_bytes", lambda: RESERVED_BYTES + 100)
+    message = outputs.copy_to(run, lambda: None)
     kept = tmp_path / "run/program/workdir"
     assert {str(file.relative_to(kept)): file.read_text() for file in kept.rglob("*") if file.is_file()} == results
     assert "id_rsa (it looks like a credential), huge.bin (the volume has no room)" in message
@@ -150,11 +157,11 @@ def test_a_program_that_ends_by_itself_leaves_its_files_and_its_last_step_in_the
     (folder := RunFolder(tmp_path / "run", "run")).claim(1)
     diary = EntrypointRecorder(spec, plan.record("test"), folder, lambda **_: None)
     diary.open()
-    monkeypatch.setattr(process, "ray_node", mock.Mock(address=lambda: "none"))
+    monkeypatch.setattr(process, "ray_node", mock.Mock(cluster_address=lambda: "none"))
     with mock.patch.dict(os.environ), contextlib.closing(PhaseTimer(spec, lambda _: None, print)) as phases:
         program = process.EntrypointProcess(plan, workspace, phases, None)
         assert program.run(diary, str(tmp_path / "run"), tmp_path / "scratch", lambda: False)
-        assert (program.wind_up(diary, folder), diary.progress.checkpoint.latest.step) == ("", 3)
+        assert (program.save_outputs(diary, folder), diary.progress.checkpoint.latest.step) == ("", 3)
     assert {file.name: file.read_text() for file in (tmp_path / "run/program/workdir").iterdir()} == {"result": "won"}
 
 
@@ -163,7 +170,7 @@ def test_a_save_that_fails_leaves_no_checkpoint_and_no_success(attempt):
     client.restore(pytest.fail)
     with pytest.raises(ZeroDivisionError):
         client.report(1, save=lambda _: 1 / 0)
-    assert (desk.verdict, desk.diary.progress.checkpoint) == (None, None)
+    assert (desk.final_result, desk.recorder.progress.checkpoint) == (None, None)
 
 
 def test_mistakes_that_would_train_afresh_in_silence_are_errors(attempt, monkeypatch):
@@ -177,7 +184,7 @@ def test_mistakes_that_would_train_afresh_in_silence_are_errors(attempt, monkeyp
         client.report(1)
     with pytest.raises(RuntimeError, match=r"spec\.entrypoint\.sandbox"), client.sandbox():
         pass
-    monkeypatch.setenv(reports.TOKEN, "another")
+    monkeypatch.setenv(client_protocol.TOKEN_VARIABLE, "another")
     with pytest.raises(RuntimeError, match="token"):
         client.report(1, step=2)
 

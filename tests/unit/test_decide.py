@@ -5,13 +5,13 @@ from datetime import timedelta
 
 import pytest
 
-from rljob_api.launch import Result
+from rljob_api.outcome import AttemptResult
 from rljob_api.reasons import Reason
-from rljob_api.status import Alert, AttemptStatus, Checkpoints, Progress, RLJobStatus, Saved
+from rljob_api.status import Alert, AttemptStatus, CheckpointRef, CheckpointStatus, Progress, RLJobStatus
 from rljob_api.sync import DriverReport
 from rljob_operator.reconcile.cause import Cause
-from rljob_operator.reconcile.events import events
-from rljob_operator.reconcile.observed import DriverContact, Exit, ObservedPod
+from rljob_operator.reconcile.events import events_for_change
+from rljob_operator.reconcile.observed import ContainerExit, DriverContact, ObservedPod
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
@@ -23,20 +23,20 @@ def test_a_new_job_gets_a_preflight_and_nothing_else():
 
 def test_a_passed_preflight_stores_its_results_and_creates_the_cluster():
     decision = look(
-        RLJobStatus(), [pod("preflight", image_digest="repo@sha256:1", **said(Result.DONE, resolved=RESOLVED))]
+        RLJobStatus(), [pod("preflight", image_digest="repo@sha256:1", **said(AttemptResult.DONE, resolved=RESOLVED))]
     )
     assert (decision.create, decision.status.phase) == ("cluster", "Starting")
-    assert decision.status.resolved == RESOLVED.but(image="repo@sha256:1")
+    assert decision.status.resolved == RESOLVED.updated(image="repo@sha256:1")
     assert (decision.delete, decision.status.restarts) == ((), 0)
 
 
 @pytest.mark.parametrize(
     ("pod_state", "phase", "reason"),
     [
-        (said(Result.REFUSED, "InvalidReward"), "Failed", "InvalidReward"),
-        (said(Result.CRASHED, "HubUnreachable"), "Preflight", "HubUnreachable"),
-        ({"exit": Exit(1, "Error", "python: No module named 'rljob')")}, "Failed", "WrongImage"),
-        ({"exit": Exit(137, "OOMKilled")}, "Preflight", "OutOfMemory"),
+        (said(AttemptResult.REFUSED, "InvalidReward"), "Failed", "InvalidReward"),
+        (said(AttemptResult.CRASHED, "HubUnreachable"), "Preflight", "HubUnreachable"),
+        ({"exit": ContainerExit(1, "Error", "python: No module named 'rljob')")}, "Failed", "WrongImage"),
+        ({"exit": ContainerExit(137, "OOMKilled")}, "Preflight", "OutOfMemory"),
         ({"running_since": NOW - timedelta(hours=2)}, "Preflight", "Stalled"),
     ],
 )
@@ -51,7 +51,7 @@ def test_a_preflight_that_does_not_pass_never_gets_a_cluster(pod_state, phase, r
 
 
 def test_the_driver_waits_until_every_pod_has_a_node():
-    stuck = {"scheduled": False, "running_since": None, "trouble": Cause(Reason.UNSCHEDULABLE, "no GPU")}
+    stuck = {"scheduled": False, "running_since": None, "start_problem": Cause(Reason.UNSCHEDULABLE, "no GPU")}
     waiting = look(PASSED, attempt_pods(driver=None, trainer=stuck), [CLUSTER], now=NOW + timedelta(days=3))
     assert (waiting.create, waiting.status.phase, waiting.status.message) == (None, "Starting", "no GPU")
     assert look(PASSED, attempt_pods(driver=None, rollout=None), [CLUSTER]).create is None
@@ -87,7 +87,9 @@ def test_a_restarted_operator_changes_nothing_and_polls_the_driver():
 
 def test_success_deletes_the_cluster_and_keeps_the_driver_pod():
     decision = look(
-        RUNNING, attempt_pods(driver=said(Result.DONE, progress=Progress(step=10)), head={"deleted": True}), [CLUSTER]
+        RUNNING,
+        attempt_pods(driver=said(AttemptResult.DONE, progress=Progress(step=10)), head={"deleted": True}),
+        [CLUSTER],
     )
     assert (decision.status.phase, decision.status.step, decision.delete, decision.stop) == (
         "Succeeded",
@@ -102,13 +104,13 @@ def test_success_deletes_the_cluster_and_keeps_the_driver_pod():
 
 def test_a_driver_that_reports_success_before_the_last_step_does_not_succeed():
     assert (
-        look(RUNNING, attempt_pods(driver=said(Result.DONE, progress=Progress(step=9))), [CLUSTER]).status.phase
+        look(RUNNING, attempt_pods(driver=said(AttemptResult.DONE, progress=Progress(step=9))), [CLUSTER]).status.phase
         != "Succeeded"
     )
 
 
-WORKER_LOST = said(Result.CRASHED, "WorkerLost")
-NOT_HEALED = said(Result.CRASHED, "NotHealed", message="Rollout 0 was killed.", pod="rollout")
+WORKER_LOST = said(AttemptResult.CRASHED, "WorkerLost")
+NOT_HEALED = said(AttemptResult.CRASHED, "NotHealed", message="Rollout 0 was killed.", pod="rollout")
 PREEMPTED = {"deleted": True, "disruption": "preempted"}
 
 
@@ -117,7 +119,7 @@ PREEMPTED = {"deleted": True, "disruption": "preempted"}
     [
         ({"driver": WORKER_LOST}, "WorkerLost", 1, False),
         (
-            {"driver": WORKER_LOST, "trainer": {"exit": Exit(137, "OOMKilled"), "deleted": True}},
+            {"driver": WORKER_LOST, "trainer": {"exit": ContainerExit(137, "OOMKilled"), "deleted": True}},
             "OutOfMemory",
             1,
             False,
@@ -125,8 +127,8 @@ PREEMPTED = {"deleted": True, "disruption": "preempted"}
         ({"driver": WORKER_LOST, "trainer": {"deleted": True, "disruption": "preempted"}}, "Disrupted", 0, False),
         ({"driver": WORKER_LOST, "inference": PREEMPTED | {"ended_at": NOW}}, "Disrupted", 0, False),
         ({"driver": NOT_HEALED, "inference": PREEMPTED | {"ended_at": NOW - timedelta(days=1)}}, "NotHealed", 1, False),
-        ({"driver": NOT_HEALED, "rollout": {"exit": Exit(137, "OOMKilled")}}, "OutOfMemory", 1, False),
-        ({"driver": {"exit": Exit(139, "Error", "Segmentation fault")}}, "PodFailed", 1, False),
+        ({"driver": NOT_HEALED, "rollout": {"exit": ContainerExit(137, "OOMKilled")}}, "OutOfMemory", 1, False),
+        ({"driver": {"exit": ContainerExit(139, "Error", "Segmentation fault")}}, "PodFailed", 1, False),
         ({"head": {"deleted": True}}, "PodDeleted", 1, False),
         ({"head": {"uid": "a new head"}}, "PodDeleted", 1, True),
         ({"driver": None}, "PodDeleted", 1, True),
@@ -135,7 +137,7 @@ PREEMPTED = {"deleted": True, "disruption": "preempted"}
 def test_a_failed_attempt_is_followed_by_another(changes, reason, failures, live_read):
     decision = look(RUNNING, attempt_pods(**changes), [CLUSTER])
     status = decision.status
-    assert (status.phase, status.reason, status.attempt.failures, decision.rests_on_absence) == (
+    assert (status.phase, status.reason, status.attempt.failures, decision.needs_live_read) == (
         "Restarting",
         reason,
         failures,
@@ -158,7 +160,11 @@ OLD_REPORT = (
     '"trouble":{"type":"Degraded","reason":"WorkerLost","message":"Rollout worker 0 is being replaced."}}'
 )
 # This pod was lost before the last step finished, so only its name in a `pod` field can tie it to a failure.
-OOM_KILLED_EARLIER = {"name": "demo-rollout-x7", "exit": Exit(137, "OOMKilled"), "ended_at": NOW - timedelta(days=1)}
+OOM_KILLED_EARLIER = {
+    "name": "demo-rollout-x7",
+    "exit": ContainerExit(137, "OOMKilled"),
+    "ended_at": NOW - timedelta(days=1),
+}
 
 
 @pytest.mark.parametrize(
@@ -171,7 +177,7 @@ def test_an_older_driver_that_sends_no_pod_field_is_restarted_when_it_fails(roll
     degraded = look(RUNNING, attempt_pods(rollout=rollout), [CLUSTER], contact=contact).status
     assert (degraded.phase, degraded.reason) == ("Running", "WorkerLost")
 
-    crashed = {"exit": Exit(1, "Error", OLD_OUTCOME), "running_since": None}
+    crashed = {"exit": ContainerExit(1, "Error", OLD_OUTCOME), "running_since": None}
     status = look(degraded, attempt_pods(driver=crashed, rollout=rollout), [CLUSTER]).status
     assert (status.phase, status.reason, status.restarts, status.attempt.number) == ("Restarting", reason, 1, 2)
     assert look(status, now=status.attempt.not_before).create == "cluster"
@@ -185,7 +191,7 @@ def test_a_pod_is_blamed_by_the_pod_field_and_never_by_its_name_in_the_message(n
     degraded = look(RUNNING, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
     assert (degraded.phase, degraded.reason) == ("Running", reason)
 
-    pods = attempt_pods(driver=said(Result.CRASHED, "WorkerLost", **fields), rollout=OOM_KILLED_EARLIER)
+    pods = attempt_pods(driver=said(AttemptResult.CRASHED, "WorkerLost", **fields), rollout=OOM_KILLED_EARLIER)
     restarting = look(RUNNING, pods, [CLUSTER]).status
     assert (restarting.phase, restarting.reason) == ("Restarting", reason)
 
@@ -193,13 +199,13 @@ def test_a_pod_is_blamed_by_the_pod_field_and_never_by_its_name_in_the_message(n
 UNKNOWN_REASON = "FromANewerRelease"
 
 
-@pytest.mark.parametrize(("result", "phase"), [(Result.CRASHED, "Restarting"), (Result.FAILED, "Failed")])
+@pytest.mark.parametrize(("result", "phase"), [(AttemptResult.CRASHED, "Restarting"), (AttemptResult.FAILED, "Failed")])
 def test_an_unknown_reason_in_an_outcome_reaches_the_status_and_the_event(result, phase):
     pods = attempt_pods(driver=said(result, UNKNOWN_REASON, message="Something new."))
     status = look(RUNNING, pods, [CLUSTER]).status
     stored = RLJobStatus.model_validate_json(status.model_dump_json())
     assert (stored.phase, stored.reason, stored.message) == (phase, UNKNOWN_REASON, "Something new.")
-    assert events(RUNNING, status)[0].reason == UNKNOWN_REASON
+    assert events_for_change(RUNNING, status)[0].reason == UNKNOWN_REASON
     if phase == "Restarting":
         assert look(stored, now=stored.attempt.not_before).status.reason == UNKNOWN_REASON
 
@@ -218,7 +224,7 @@ def test_an_unknown_reason_in_a_report_reaches_the_status(status, report):
 
 
 def test_a_user_error_or_the_backoff_limit_fails_the_job_but_an_eviction_does_not():
-    assert look(RUNNING, attempt_pods(driver=said(Result.FAILED)), [CLUSTER]).status.phase == "Failed"
+    assert look(RUNNING, attempt_pods(driver=said(AttemptResult.FAILED)), [CLUSTER]).status.phase == "Failed"
     no_retries = jobs.spec(backoffLimit=0)
     assert look(RUNNING, attempt_pods(driver=WORKER_LOST), [CLUSTER], spec=no_retries).status.phase == "Failed"
     evicted = attempt_pods(head={"deleted": True, "disruption": "drained"})
@@ -238,7 +244,7 @@ def test_a_silent_driver_is_first_reported_and_then_restarted(silent, phase, rea
 
 def test_only_the_newest_driver_pods_are_kept_and_a_stale_status_ends_no_newer_attempt():
     drivers = [pod("driver", number, **WORKER_LOST) for number in range(1, 6)]
-    deleted = look(PASSED.but(attempt=AttemptStatus(number=6)), drivers).delete
+    deleted = look(PASSED.updated(attempt=AttemptStatus(number=6)), drivers).delete
     assert {driver.attempt for driver in deleted} == {1, 2}
     stale = look(PASSED, [pod("driver", 2)], [replace(CLUSTER, attempt=2)])
     assert (stale.delete, stale.stop) == ((), ())
@@ -282,15 +288,16 @@ def test_a_pod_that_has_a_node_but_does_not_start():
 def test_an_eviction_for_using_more_than_requested_counts_as_a_failure():
     message = "The node was low on resource: memory. Container main was using 9Gi, request is 1Gi, has larger consumption of memory."
     status = look(
-        RUNNING, attempt_pods(trainer={"disruption": "low", "exit": Exit(137, "Evicted", message)}), [CLUSTER]
+        RUNNING, attempt_pods(trainer={"disruption": "low", "exit": ContainerExit(137, "Evicted", message)}), [CLUSTER]
     ).status
     assert (status.reason, status.attempt.failures) == ("OutgrewNode", 1)
 
 
 @pytest.mark.parametrize(("saved", "phase"), [(2, "Failed"), (3, "Restarting")])
 def test_a_new_checkpoint_resets_the_failure_count(saved, phase):
-    status = RUNNING.but(
-        attempt=RUNNING.attempt.but(failures=3, from_step=2), checkpoint=Checkpoints(latest=Saved(step=saved, uri=""))
+    status = RUNNING.updated(
+        attempt=RUNNING.attempt.updated(failures=3, from_step=2),
+        checkpoint=CheckpointStatus(latest=CheckpointRef(step=saved, uri="")),
     )
     assert look(status, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status.phase == phase
 
@@ -309,15 +316,17 @@ def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
     worker_lost = Alert(type="Degraded", reason="WorkerLost", message="It is being replaced.")
     degraded = next_status(RUNNING, worker_lost)
     assert summarize(degraded) == ("Running", "WorkerLost", ["True"])
-    stuck = pod(role, uid="new", trouble=Cause(Reason.UNSCHEDULABLE, "no GPU"))
+    stuck = pod(role, uid="new", start_problem=Cause(Reason.UNSCHEDULABLE, "no GPU"))
     assert summarize(next_status(degraded, worker_lost, stuck)) == ("Running", "Unschedulable", ["True"])
-    killed = pod(role, name="hungry", uid="old", exit=Exit(137, "OOMKilled"))
+    killed = pod(role, name="hungry", uid="old", exit=ContainerExit(137, "OOMKilled"))
     assert summarize(next_status(degraded, worker_lost, killed))[1] == "WorkerLost"
-    assert f"spec.{role}.resources, or lower" in next_status(degraded, worker_lost.but(pod="hungry"), killed).message
+    assert (
+        f"spec.{role}.resources, or lower" in next_status(degraded, worker_lost.updated(pod="hungry"), killed).message
+    )
     assert summarize(look(degraded, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status) == (
         "Restarting",
         "WorkerLost",
         ["False"],
     )
     assert summarize(next_status(degraded)) == ("Running", None, ["False"])
-    assert summarize(next_status(RUNNING.but(phase="Starting"))) == ("Restarting", "Disrupted", [])
+    assert summarize(next_status(RUNNING.updated(phase="Starting"))) == ("Restarting", "Disrupted", [])

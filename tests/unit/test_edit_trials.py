@@ -5,20 +5,21 @@ from datetime import timedelta
 
 import pytest
 
-from rljob_api.launch import Result
-from rljob_api.status import Checkpoints, Progress, Saved
+from rljob_api.outcome import AttemptResult
+from rljob_api.status import CheckpointRef, CheckpointStatus, Progress
 from rljob_api.sync import DriverReport
 from rljob_operator.reconcile import edits
-from rljob_operator.reconcile.events import events
-from rljob_operator.reconcile.observed import Cause, DriverContact, Exit
+from rljob_operator.reconcile.cause import Cause
+from rljob_operator.reconcile.events import events_for_change
+from rljob_operator.reconcile.observed import ContainerExit, DriverContact
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
 OLD, NEW = jobs.spec(ttlSecondsAfterFinished=0), jobs.spec(steps=20, ttlSecondsAfterFinished=0)
 ALIVE = DriverContact("driver-1", DriverReport(running=True))
-SAVED = Progress(step=4, checkpoint=Checkpoints(latest=Saved(step=4, uri="")))
+SAVED = Progress(step=4, checkpoint=CheckpointStatus(latest=CheckpointRef(step=4, uri="")))
 TYPO = Cause("InvalidSpec", "unknown field")
-PASSED = pod("edit", 2, **said(Result.DONE))
+PASSED = pod("edit", 2, **said(AttemptResult.DONE))
 
 
 def running():
@@ -35,7 +36,7 @@ def beside(status, *trial, **seen):
 
 
 def is_undisturbed(decision):
-    children = [child for child in (*decision.stop, *decision.hurry, *decision.delete) if child.name != "edit"]
+    children = [child for child in (*decision.stop, *decision.delete_quickly, *decision.delete) if child.name != "edit"]
     return decision.status.phase == "Running" and not (decision.ask_to_stop or children or decision.delete_job)
 
 
@@ -47,14 +48,16 @@ def refusal(status):
 
 def in_preflight():
     stopping = beside(beside(running()).status, PASSED).status
-    return edited(stopping, *attempt_pods(driver=said(Result.STOPPED, progress=SAVED)), clusters=[CLUSTER]).status
+    return edited(
+        stopping, *attempt_pods(driver=said(AttemptResult.STOPPED, progress=SAVED)), clusters=[CLUSTER]
+    ).status
 
 
 def test_the_job_is_stopped_only_once_the_edit_has_passed_its_trial():
     asked = beside(running())
-    assert is_undisturbed(asked) and asked.try_edit and asked.status.reason == "TryingEdit"
+    assert is_undisturbed(asked) and asked.check_edit and asked.status.reason == "TryingEdit"
     waiting = beside(asked.status, pod("edit", 2))
-    assert is_undisturbed(waiting) and not waiting.try_edit and waiting.status.summary.step == "3/10"
+    assert is_undisturbed(waiting) and not waiting.check_edit and waiting.status.summary.step == "3/10"
     passed = beside(waiting.status, PASSED)
     assert passed.ask_to_stop and passed.delete == (PASSED,)
     assert (in_preflight().phase, in_preflight().attempt.edition) == ("Preflight", NEW.edition)
@@ -63,9 +66,9 @@ def test_the_job_is_stopped_only_once_the_edit_has_passed_its_trial():
 @pytest.mark.parametrize(
     ("trial", "seen", "reason"),
     [
-        ([], {"objection": TYPO}, "InvalidSpec"),
-        ([pod("edit", 2, **said(Result.REFUSED, "DataNotFound"))], {}, "DataNotFound"),
-        ([pod("edit", 2, exit=Exit(1, "Error", "No module named 'rljob'"))], {}, "WrongImage"),
+        ([], {"edit_rejection": TYPO}, "InvalidSpec"),
+        ([pod("edit", 2, **said(AttemptResult.REFUSED, "DataNotFound"))], {}, "DataNotFound"),
+        ([pod("edit", 2, exit=ContainerExit(1, "Error", "No module named 'rljob'"))], {}, "WrongImage"),
         ([pod("edit", 2, running_since=NOW - timedelta(hours=1))], {}, "Stalled"),
     ],
 )
@@ -74,19 +77,21 @@ def test_a_bad_edit_leaves_the_job_running_and_says_why(trial, seen, reason):
     decision = beside(before, *trial, **seen)
     status = decision.status
     assert is_undisturbed(decision) and (status.reason, refusal(status)) == ("EditRefused", reason)
-    assert [event.reason for event in events(before, status)] == ["EditRefused"]
+    assert [event.reason for event in events_for_change(before, status)] == ["EditRefused"]
     again = beside(status, **seen)
-    assert (again.status, again.try_edit) == (status, False)
+    assert (again.status, again.check_edit) == (status, False)
     undone = look(status, attempt_pods(), [CLUSTER], spec=OLD, contact=ALIVE).status
     assert (undone.reason, undone.edit, refusal(undone)) == (None, None, None)
 
 
 def test_a_job_with_a_refused_edit_restarts_and_succeeds_as_it_was():
-    refused = beside(running(), objection=TYPO).status
-    lost = edited(refused, *attempt_pods(driver=said(Result.CRASHED)), clusters=[CLUSTER], objection=TYPO).status
+    refused = beside(running(), edit_rejection=TYPO).status
+    lost = edited(
+        refused, *attempt_pods(driver=said(AttemptResult.CRASHED)), clusters=[CLUSTER], edit_rejection=TYPO
+    ).status
     assert (lost.phase, lost.attempt.edition) == ("Restarting", OLD.edition)
-    done = attempt_pods(driver=said(Result.DONE, progress=Progress(step=10)))
-    assert edited(refused, *done, clusters=[CLUSTER], objection=TYPO).status.phase == "Succeeded"
+    done = attempt_pods(driver=said(AttemptResult.DONE, progress=Progress(step=10)))
+    assert edited(refused, *done, clusters=[CLUSTER], edit_rejection=TYPO).status.phase == "Succeeded"
 
 
 @pytest.mark.parametrize(
@@ -99,7 +104,7 @@ def test_a_job_with_a_refused_edit_restarts_and_succeeds_as_it_was():
     ],
 )
 def test_a_trial_that_cannot_start_is_left_out_only_if_the_job_itself_is_in_its_way(cause, is_taken):
-    trial, asked = pod("edit", 2, running_since=None, trouble=cause, created=NOW), beside(running()).status
+    trial, asked = pod("edit", 2, running_since=None, start_problem=cause, created=NOW), beside(running()).status
     assert is_undisturbed(beside(asked, trial))
     decision = beside(asked, trial, now=NOW + timedelta(seconds=30))
     assert decision.ask_to_stop == is_taken
@@ -107,7 +112,7 @@ def test_a_trial_that_cannot_start_is_left_out_only_if_the_job_itself_is_in_its_
 
 
 def test_an_edit_that_fails_once_it_is_taken_is_taken_back():
-    decision = edited(in_preflight(), pod("preflight", 2, **said(Result.REFUSED, "InvalidReward")))
+    decision = edited(in_preflight(), pod("preflight", 2, **said(AttemptResult.REFUSED, "InvalidReward")))
     status = decision.status
     assert (status.phase, refusal(status), decision.delete_job) == ("Restarting", "InvalidReward", False)
     assert (status.attempt.edition, status.resolved, status.completion_time) == (OLD.edition, RESOLVED, None)
@@ -116,7 +121,7 @@ def test_an_edit_that_fails_once_it_is_taken_is_taken_back():
 
 
 def test_an_edit_whose_image_never_comes_is_taken_back():
-    stuck = pod("preflight", 2, running_since=None, trouble=Cause("ImagePullFailed", "No such image."))
+    stuck = pod("preflight", 2, running_since=None, start_problem=Cause("ImagePullFailed", "No such image."))
     waiting = edited(in_preflight(), stuck).status
     assert refusal(edited(waiting, stuck, now=NOW + timedelta(minutes=1)).status) is None
     assert refusal(edited(waiting, stuck, now=NOW + timedelta(minutes=3)).status) == "ImagePullFailed"
@@ -125,19 +130,19 @@ def test_an_edit_whose_image_never_comes_is_taken_back():
 def test_a_second_edit_keeps_the_way_back_and_a_trained_step_ends_it():
     second = edited(in_preflight(), spec=jobs.spec(steps=30), generation=3).status
     assert (second.attempt.edition, second.edit.fallback.edition) == (jobs.spec(steps=30).edition, OLD.edition)
-    started = edited(in_preflight(), pod("preflight", 2, **said(Result.DONE, resolved=RESOLVED))).status
-    started = started.but(attempt=started.attempt.but(number=1))
+    started = edited(in_preflight(), pod("preflight", 2, **said(AttemptResult.DONE, resolved=RESOLVED))).status
+    started = started.updated(attempt=started.attempt.updated(number=1))
     assert beside(started).status.edit is None
 
 
 def test_a_succeeded_job_stays_so_after_a_bad_extension():
-    done = said(Result.DONE, progress=Progress(step=10, export="there"))
+    done = said(AttemptResult.DONE, progress=Progress(step=10, export="there"))
     succeeded = look(running(), attempt_pods(driver=done), [CLUSTER], spec=OLD).status
-    refused = edited(succeeded, objection=TYPO).status
+    refused = edited(succeeded, edit_rejection=TYPO).status
     assert (refused.phase, refusal(refused)) == ("Succeeded", "InvalidSpec")
     extended = edited(succeeded).status
     assert extended.phase == "Preflight"
-    back = edited(extended, pod("preflight", 2, **said(Result.REFUSED))).status
+    back = edited(extended, pod("preflight", 2, **said(AttemptResult.REFUSED))).status
     assert (back.phase, back.export) == ("Succeeded", "there")
     assert edited(back, edited=False).status.phase == "Succeeded"
 
@@ -147,15 +152,15 @@ def test_a_succeeded_job_stays_so_after_a_bad_extension():
     [("didn't match Pod's node affinity/selector", "Unschedulable"), ("Insufficient nvidia.com/gpu", None)],
 )
 def test_an_edit_whose_workers_find_no_node_is_taken_back_unless_they_wait_for_gpus(why, reason):
-    status = edited(in_preflight(), pod("preflight", 2, **said(Result.DONE, resolved=RESOLVED))).status
-    stuck = pod("trainer", 2, scheduled=False, running_since=None, trouble=Cause("Unschedulable", why))
+    status = edited(in_preflight(), pod("preflight", 2, **said(AttemptResult.DONE, resolved=RESOLVED))).status
+    stuck = pod("trainer", 2, scheduled=False, running_since=None, start_problem=Cause("Unschedulable", why))
     for minutes in (0, 16):
         now = NOW + timedelta(minutes=minutes)
         status = edited(status, stuck, clusters=[replace(CLUSTER, attempt=2)], now=now).status
     assert refusal(status) == reason
 
 
-@pytest.mark.parametrize("result", [Result.DONE, Result.FAILED])
+@pytest.mark.parametrize("result", [AttemptResult.DONE, AttemptResult.FAILED])
 def test_an_edit_counts_even_if_the_job_ends_during_its_trial(result):
     ending = attempt_pods(driver=said(result, progress=Progress(step=10)))
     ended = edited(beside(running()).status, *ending, clusters=[CLUSTER], edited=False)

@@ -2,13 +2,14 @@
 
 from datetime import timedelta
 
-from rljob_api.launch import Result
+from rljob_api.outcome import AttemptResult
 from rljob_api.status import Alert, Progress, RLJobStatus
 from rljob_api.sync import DriverReport
-from rljob_operator.reconcile.events import events
-from rljob_operator.reconcile.observed import Cause, DriverContact, Exit, ObservedPod
-from rljob_operator.resources.events import event
-from rljob_operator.resources.names import JobRef
+from rljob_operator.names import JobRef
+from rljob_operator.reconcile.cause import Cause
+from rljob_operator.reconcile.events import events_for_change
+from rljob_operator.reconcile.observed import ContainerExit, DriverContact, ObservedPod
+from rljob_operator.resources.events import build_event
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
@@ -23,9 +24,9 @@ class Story:
     def then(self, *seen, **more):
         """The reasons of the Events that follow, a warning's with a mark."""
         old, self.status = self.status, look(self.status, *seen, **more).status
-        found = events(old, self.status)
+        found = events_for_change(old, self.status)
         self.names += [
-            event(JobRef("team", "job", "uid"), self.status, each, NOW)["metadata"]["name"] for each in found
+            build_event(JobRef("team", "job", "uid"), self.status, each, NOW)["metadata"]["name"] for each in found
         ]
         assert all(each.message for each in found)
         return [each.reason + "!" * each.warning for each in found]
@@ -39,10 +40,10 @@ def test_each_transition_is_told_once_and_nothing_else_is():
     story, pods = Story(RLJobStatus()), attempt_pods()
     assert story.then() == ["Preflight", "Ephemeral!"]
     assert story.then([pod("preflight")]) == []
-    assert story.then([pod("preflight", **said(Result.DONE, resolved=RESOLVED))]) == ["Starting"]
-    assert story.then(attempt_pods(driver=None, trainer={"trouble": NO_NODE}), [CLUSTER]) == ["Unschedulable!"]
+    assert story.then([pod("preflight", **said(AttemptResult.DONE, resolved=RESOLVED))]) == ["Starting"]
+    assert story.then(attempt_pods(driver=None, trainer={"start_problem": NO_NODE}), [CLUSTER]) == ["Unschedulable!"]
     reworded = Cause("Unschedulable", "Nor can the new one.")
-    assert story.then(attempt_pods(driver=None, trainer={"trouble": reworded}), [CLUSTER]) == []
+    assert story.then(attempt_pods(driver=None, trainer={"start_problem": reworded}), [CLUSTER]) == []
     assert story.then(attempt_pods(driver=None), [CLUSTER]) == []
     assert story.then(pods, [CLUSTER], contact=reporting(0, activity="LoadingModel")) == []
     assert story.then(pods, [CLUSTER], contact=reporting(1)) == ["Running"]
@@ -61,15 +62,17 @@ def test_each_transition_is_told_once_and_nothing_else_is():
 
 
 def test_a_cause_that_comes_and_goes_while_the_job_is_stuck_has_one_name():
-    story = Story(RUNNING.but(phase="Starting", attempt=RUNNING.attempt.but(pod_uid=None, head_uid=None)))
+    story = Story(RUNNING.updated(phase="Starting", attempt=RUNNING.attempt.updated(pod_uid=None, head_uid=None)))
     for trouble in (NO_NODE, None, NO_NODE):
-        story.then(attempt_pods(driver=None, trainer={"trouble": trouble}), [CLUSTER], claim="runs")
+        story.then(attempt_pods(driver=None, trainer={"start_problem": trouble}), [CLUSTER], claim="runs")
     assert (len(story.names), len(set(story.names))) == (2, 1)
 
 
 def test_a_failure_and_the_edit_that_mends_it_are_told_and_kept():
     story = Story(look(RUNNING, attempt_pods(), [CLUSTER], contact=reporting(3)).status)
-    assert story.then(attempt_pods(driver=said(Result.FAILED, "Diverged", message="NaN.")), [CLUSTER]) == ["Diverged!"]
+    assert story.then(attempt_pods(driver=said(AttemptResult.FAILED, "Diverged", message="NaN.")), [CLUSTER]) == [
+        "Diverged!"
+    ]
     assert story.then(spec=jobs.spec(steps=20), edited=True) == ["Edited"]
     assert [(each.attempt, each.step, each.reason, each.message) for each in story.status.history] == [
         (1, 3, "Diverged", "NaN.")
@@ -96,7 +99,7 @@ def test_gpu_hours_count_pods_that_have_a_node_and_time_alone_writes_nothing():
     whole = at(1, first)
     assert at(2, whole) == whole
     stepped = at(3, whole, step=4)
-    failed = at(4, stepped, driver=said(Result.FAILED), inference={"gpus": 2, "exit": Exit(1, "Error")})
+    failed = at(4, stepped, driver=said(AttemptResult.FAILED), inference={"gpus": 2, "exit": ContainerExit(1, "Error")})
     assert [(each.usage.gpus, each.usage.gpu_hours) for each in (first, whole, stepped, failed)] == [
         (8, 0),
         (10, 8),

@@ -5,17 +5,17 @@ from datetime import timedelta
 
 import pytest
 
-from rljob_api.launch import Result
-from rljob_api.status import AttemptStatus, Checkpoints, Progress, RLJobStatus, Saved
+from rljob_api.outcome import AttemptResult
+from rljob_api.status import AttemptStatus, CheckpointRef, CheckpointStatus, Progress, RLJobStatus
 from rljob_api.sync import DriverReport
-from rljob_operator.reconcile.observed import DriverContact, Exit
+from rljob_operator.reconcile.observed import ContainerExit, DriverContact
 from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
 
 EVICTED = {"deleted": True, "disruption": "drained", "ends_by": NOW + timedelta(seconds=120)}
 
 
 def saved(step):
-    return Progress(step=step, checkpoint=Checkpoints(latest=Saved(step=step, uri="")))
+    return Progress(step=step, checkpoint=CheckpointStatus(latest=CheckpointRef(step=step, uri="")))
 
 
 @pytest.mark.parametrize("role", ["driver", "head", "trainer"])
@@ -25,7 +25,7 @@ def test_an_attempt_gets_the_grace_period_in_which_to_save(role):
     assert (waiting.evict, waiting.sync_with.role, waiting.status.reason) == (True, "driver", "Evicting")
     assert (waiting.delete, waiting.stop, waiting.wake_in) == ((), (), 120)
 
-    ended = said(Result.CRASHED, "Terminated", progress=saved(3))
+    ended = said(AttemptResult.CRASHED, "Terminated", progress=saved(3))
     pods_after = [replace(each, **ended, ends_by=None) if each.role == "driver" else each for each in pods]
     status = look(waiting.status, pods_after, [CLUSTER]).status
     assert (status.reason, status.attempt.from_step, status.attempt.saves_early) == ("Disrupted", 3, False)
@@ -35,7 +35,7 @@ def test_an_attempt_gets_the_grace_period_in_which_to_save(role):
 
 
 def test_nothing_is_waited_for_once_a_trainer_has_ended():
-    pods = attempt_pods(driver=EVICTED, trainer={"exit": Exit(137, "Error"), "disruption": "drained"})
+    pods = attempt_pods(driver=EVICTED, trainer={"exit": ContainerExit(137, "Error"), "disruption": "drained"})
     assert look(RUNNING, pods, [CLUSTER]).status.phase == "Restarting"
 
 
@@ -49,8 +49,8 @@ def test_evictions_without_progress_show_until_a_step_is_saved():
         return [each.status for each in status.conditions if each.type == "EvictedOften"]
 
     def running_after(status):
-        attempt = RUNNING.attempt.but(evictions=status.attempt.evictions)
-        return status.but(phase="Running", attempt=attempt)
+        attempt = RUNNING.attempt.updated(evictions=status.attempt.evictions)
+        return status.updated(phase="Running", attempt=attempt)
 
     status, gone = RUNNING, attempt_pods(head={"deleted": True, "disruption": "preempted"})
     for expected in ([], ["True"]):
@@ -61,16 +61,16 @@ def test_evictions_without_progress_show_until_a_step_is_saved():
 
 
 def test_a_pod_that_only_its_sidecar_keeps_running_is_ended():
-    preflight = pod("preflight", lingers=True, **said(Result.DONE, resolved=RESOLVED))
+    preflight = pod("preflight", lingers=True, **said(AttemptResult.DONE, resolved=RESOLVED))
     assert look(RLJobStatus(), [preflight]).stop == (preflight,)
-    pods = attempt_pods(driver=said(Result.DONE, progress=Progress(step=10)) | {"lingers": True})
-    assert set(look(RUNNING, pods, [CLUSTER]).hurry) == set(pods)
+    pods = attempt_pods(driver=said(AttemptResult.DONE, progress=Progress(step=10)) | {"lingers": True})
+    assert set(look(RUNNING, pods, [CLUSTER]).delete_quickly) == set(pods)
 
 
 def test_rays_pods_keep_their_grace_while_the_driver_may_still_save():
-    assert look(RUNNING, attempt_pods(head={"deleted": True}), [CLUSTER]).hurry == ()
+    assert look(RUNNING, attempt_pods(head={"deleted": True}), [CLUSTER]).delete_quickly == ()
 
 
 def test_a_job_in_a_used_folder_takes_the_next_attempts_number():
-    preflight = pod("preflight", **said(Result.DONE, resolved=RESOLVED, last_attempt=6))
+    preflight = pod("preflight", **said(AttemptResult.DONE, resolved=RESOLVED, last_attempt=6))
     assert look(RLJobStatus(attempt=AttemptStatus()), [preflight]).status.attempt.number == 7

@@ -28,7 +28,7 @@ def test_a_tasks_settings_hold_unless_the_manifest_has_its_own_and_it_opens_no_e
         "sandbox": {"egress": {"agent": "internet", "verifier": "internet"}},
     }
     work = read(tmp_path, given, toml=toml, prompt="<!-- harbor-canary GUID 26b5 -->\n\nCafé.\n".encode("cp1252"))
-    (step,), shape = work.steps, work.shape
+    (step,), shape = work.steps, work.template
     assert (shape.image, shape.cpu, shape.memory, shape.disk, shape.folder) == ("a/b:1", "0.5", "2Gi", "512Mi", "/app")
     assert (step.prompt, step.agent.seconds, step.agent.egress) == ("Café.", 90, "none")
     assert (step.verifier.seconds, step.verifier.egress, step.verifier.env) == (

@@ -36,12 +36,12 @@ def unchanging(count, reward=0.0):
     ],
 )
 def test_alerts(lines, reasons):
-    assert [alert.reason for alert in health.alerts(lines)] == reasons
+    assert [alert.reason for alert in health.find_alerts(lines)] == reasons
 
 
 def test_a_flat_rewards_alert_stays_until_the_reward_really_rises():
     lines, raised, flat = steps(2100, lambda step: 0.5 + max(step - 2000, 0) / 200), [], []
     for end in range(1, len(lines) + 1):
-        raised = health.alerts(lines[:end][-health.TREND :], raised)
+        raised = health.find_alerts(lines[:end][-health.TREND_STEPS :], raised)
         flat.append(bool(raised))
     assert all(flat[200:2000]) and not flat[-1]

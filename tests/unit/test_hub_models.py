@@ -14,7 +14,7 @@ from huggingface_hub.utils import _http
 
 from rljob.models import files, hub_cache
 from rljob_api.errors import Refusal
-from rljob_api.spec import Model
+from rljob_api.spec import ModelSpec
 from tests.support import loopback
 
 NAME, COMMIT = "team/model", "c" * 40
@@ -79,7 +79,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def load(**settings):
-    return files.locate(Model(name=NAME, **settings), Path("/")).with_weights()
+    return files.locate(ModelSpec(name=NAME, **settings), Path("/")).with_weights()
 
 
 def fetch(*names):

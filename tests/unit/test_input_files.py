@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rljob.runs import input_files
+from rljob.runs import input_changes, input_files
 from tests.support import jobs
 
 FILES = {
@@ -58,7 +58,7 @@ def listed(folder):
 
     trained = environment("sums", 1, nested=[{"levels": "../levels"}], root="/", word="tables", text="x" * 5000)
     spec = jobs.spec(environments=[trained, environment("bench", 0, answers="answers.txt")])
-    return input_files.of(spec, folder, folder, folder.parent / "model")
+    return input_files.fingerprint(spec, folder, folder, folder.parent / "model")
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -66,9 +66,11 @@ def test_only_a_file_that_the_run_may_read_is_compared(folder, name):
     before = listed(folder)
     (folder / name).write_text(FILES[name] + "\n")
     expected = [COMPARED[name]] if name in COMPARED else []
-    assert list(map(str, input_files.changed(before, listed(folder)))) == [f"{file} changed" for file in expected]
+    assert list(map(str, input_changes.changed_files(before, listed(folder)))) == [
+        f"{file} changed" for file in expected
+    ]
     (folder / name).unlink()
-    gone = [file for file in input_files.changed(before, listed(folder)) if "runs/" not in file.name]
+    gone = [file for file in input_changes.changed_files(before, listed(folder)) if "runs/" not in file.name]
     assert list(map(str, gone)) == [f"{file} is gone" for file in expected]
 
 
@@ -76,7 +78,10 @@ def test_a_new_file_is_a_change_only_if_it_is_a_module_or_the_tokenizers(folder)
     before = listed(folder)
     for name in ("results.json", "other.py", "../model/added_tokens.json"):
         (folder / name).write_text("{}")
-    assert [file.name for file in input_files.changed(before, listed(folder))] == ["added_tokens.json", "other.py"]
+    assert [file.name for file in input_changes.changed_files(before, listed(folder))] == [
+        "added_tokens.json",
+        "other.py",
+    ]
 
 
 def test_documents_count_where_the_code_loads_their_kind(folder):
@@ -85,11 +90,11 @@ def test_documents_count_where_the_code_loads_their_kind(folder):
 
 
 def changed_since(before, folder):
-    return [file.name for file in input_files.changed(before, listed(folder))]
+    return [file.name for file in input_changes.changed_files(before, listed(folder))]
 
 
 def test_a_large_folder_is_compared_by_its_names_and_sizes(folder, monkeypatch):
-    monkeypatch.setattr(input_files, "MOST_IN_NAMED_FOLDER", 3)
+    monkeypatch.setattr(input_files, "MAX_LISTED_FILES", 3)
     small = listed(folder)
     (folder / "../levels/two.txt").write_text("##")
     large = listed(folder)
@@ -97,22 +102,22 @@ def test_a_large_folder_is_compared_by_its_names_and_sizes(folder, monkeypatch):
     assert changed_since(small, folder) == changed_since(large, folder) == []
     (folder / "../levels/one.txt").write_text("###")
     assert (changed_since(small, folder), changed_since(large, folder)) == (["../levels/one.txt"], ["../levels/"])
-    monkeypatch.setattr(input_files, "MOST_WALKED", 3)
-    assert input_files.too_large(listed(folder)) == ["../levels/"]
+    monkeypatch.setattr(input_files, "MAX_WALKED_FILES", 3)
+    assert input_files.oversized_folders(listed(folder)) == ["../levels/"]
 
 
 @pytest.mark.parametrize("name", ["../levels/table.bin", "../model/model.safetensors"])
 def test_the_middle_of_a_large_file_is_compared_also_in_a_run_that_was_stored_without_it(folder, name):
     with (folder / name).open("wb") as file:
-        file.truncate(2 * input_files.WHOLE_BYTES)
+        file.truncate(2 * input_files.MAX_WHOLE_FILE_BYTES)
     now = listed(folder)
     ends_only = {
         part: {key: digest[:16] for key, digest in digests.items() if key != "model.safetensors"}
         for part, digests in now.digests.items()
     }
-    stored = now.but(digests=ends_only)
-    assert changed_since(stored, folder) == input_files.not_compared(stored, now) == []
+    stored = now.updated(digests=ends_only)
+    assert changed_since(stored, folder) == input_changes.uncompared_files(stored, now) == []
     with (folder / name).open("r+b") as file:
-        file.seek(input_files.WHOLE_BYTES)
+        file.seek(input_files.MAX_WHOLE_FILE_BYTES)
         file.write(b"other")
-    assert changed_since(input_files.carried_on(stored, now), folder) == [name.removeprefix("../model/")]
+    assert changed_since(input_changes.merge_fingerprints(stored, now), folder) == [name.removeprefix("../model/")]

@@ -16,7 +16,7 @@ def test_the_driver_finds_a_listener_by_the_address_that_the_operator_writes(mon
     if ":" in host and not socket.has_dualstack_ipv6():
         needs.lacking("this machine has no IPv6")
     monkeypatch.setenv(launch.POD_IP, host)
-    monkeypatch.setattr(Ports, "of", lambda _: Ports(sync=0))
-    with on_ray._listener() as listener:
+    monkeypatch.setattr(Ports, "from_env", lambda _: Ports(sync=0))
+    with on_ray._open_sync_socket() as listener:
         address = f"{written}:{listener.getsockname()[1]}"
-        assert ray_node._listens(address)
+        assert ray_node._is_listening(address)

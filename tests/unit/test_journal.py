@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from rljob.episodes import Episode, has_mixed_outcomes
-from rljob.storage import capacity, episodes
+from rljob.storage import capacity, episode_files
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Failure, Refusal
 from tests.support import jobs, runs
@@ -31,14 +31,16 @@ def test_a_line_that_a_power_cut_spoilt_is_dropped(tmp_path):
 def test_episode_files_are_thinned_out_to_their_bound_also_across_attempts(tmp_path, monkeypatch):
     advance(journal := attempt(tmp_path, 1, steps=100))
     monkeypatch.setattr(
-        episodes, "MOST_BYTES", bound := int(20.5 * (tmp_path / "episodes/train-00000001.jsonl").stat().st_size)
+        episode_files,
+        "MAX_TOTAL_BYTES",
+        bound := int(20.5 * (tmp_path / "episodes/train-00000001.jsonl").stat().st_size),
     )
     while journal.step < 90:
         advance(journal, saving=journal.step == 49)
         journal = attempt(tmp_path, 2, steps=100) if (journal.step, journal.folder.attempt) == (50, 1) else journal
     files = sorted(tmp_path.glob("episodes/*"))
     assert sum(file.stat().st_size for file in files) <= bound
-    assert [episodes.step_of(file.name) for file in files] == [*range(8, 81, 8), *range(81, 91)]
+    assert [episode_files.step_of(file.name) for file in files] == [*range(8, 81, 8), *range(81, 91)]
 
 
 def test_someone_elses_folder_is_not_written_over(tmp_path):
@@ -48,27 +50,27 @@ def test_someone_elses_folder_is_not_written_over(tmp_path):
 
 
 def test_a_fault_is_counted_and_is_no_part_of_the_mean(tmp_path):
-    attempt(tmp_path, 1).stepped(1, groups(1.0, None, 0.5), {}, TIMINGS)
+    attempt(tmp_path, 1).record_step(1, groups(1.0, None, 0.5), {}, TIMINGS)
     [line] = runs.lines(tmp_path / "metrics.jsonl")
     assert (line["reward"], line["scored"], line["faulted"], line["seconds"]) == (0.75, 2, 1, 3.5)
 
 
 def test_too_many_faults_in_one_environment_fail_the_run(tmp_path):
     journal = attempt(tmp_path, 1)
-    journal.collected(1, groups(*[1.0] * 500) + groups(*[None] * 16, *[1.0] * 16, environment="shaky"))
+    journal.record_episodes(1, groups(*[1.0] * 500) + groups(*[None] * 16, *[1.0] * 16, environment="shaky"))
     with pytest.raises(Failure, match=r"shaky, 17 of the last 33 .* it broke"):
-        journal.collected(2, groups(None, environment="shaky"))
+        journal.record_episodes(2, groups(None, environment="shaky"))
 
 
 def test_a_short_run_of_nothing_but_faults_does_not_succeed(tmp_path):
     with pytest.raises(Failure, match="2 of the last 2"):
-        attempt(tmp_path, 1, steps=1).collected(1, groups(None, None))
+        attempt(tmp_path, 1, steps=1).record_episodes(1, groups(None, None))
 
 
 def test_the_metric_decides_the_best_evaluation(tmp_path):
     journal = attempt(tmp_path, 1, evaluation={"metric": "hard/reward"})
     for step, (easy, hard) in enumerate([(0.9, 0.1), (0.0, 0.5), (1.0, 0.4)]):
-        journal.evaluated(step, groups(easy) + groups(hard, environment="hard"))
+        journal.record_evaluation(step, groups(easy) + groups(hard, environment="hard"))
     assert runs.status(tmp_path)["evaluation"]["best"] == {
         "step": 1,
         "reward": 0.25,
@@ -86,7 +88,7 @@ def test_the_metric_decides_the_best_evaluation(tmp_path):
 
 
 def of_size(parameters):
-    return RESOLVED.but(parameters=parameters, trained_parameters=parameters)
+    return RESOLVED.updated(parameters=parameters, trained_parameters=parameters)
 
 
 def test_a_volume_that_cannot_hold_the_checkpoints_is_refused(tmp_path):
@@ -98,14 +100,14 @@ def test_a_volume_that_cannot_hold_the_checkpoints_is_refused(tmp_path):
     with pytest.raises(Refusal, match="larger volume"):
         capacity.check(RunFolder(tmp_path, "here"), jobs.spec(), of_size(free // 20), notices.append)
     adapted = jobs.spec(model={"name": "m", "lora": {}})
-    capacity.check(RunFolder(tmp_path, "here"), adapted, of_size(free).but(trained_parameters=1000), notices.append)
+    capacity.check(RunFolder(tmp_path, "here"), adapted, of_size(free).updated(trained_parameters=1000), notices.append)
     assert len(notices) == 1
 
 
 def test_an_alert_is_a_condition_and_counts_the_steps_before_a_restart(tmp_path):
     def troubled(journal, count):
         for _ in range(count):
-            journal.stepped(journal.step + 1, groups(1.0, 0.0), {"mismatch": 0.5}, TIMINGS)
+            journal.record_step(journal.step + 1, groups(1.0, 0.0), {"mismatch": 0.5}, TIMINGS)
         save(journal)
         return [(each["type"], each["status"]) for each in runs.status(tmp_path)["conditions"]]
 
@@ -119,7 +121,7 @@ def episode(reward, environment="sums", **fields):
 
 @pytest.mark.parametrize(("rewards", "mean"), [((1, 1), 0.5), ((1, -1), -0.5), ((-3, -5), -4.5)])
 def test_a_held_out_fault_counts_as_0_or_as_the_lowest_reward(tmp_path, rewards, mean):
-    attempt(tmp_path, 1).evaluated(0, groups(*rewards, None, None))
+    attempt(tmp_path, 1).record_evaluation(0, groups(*rewards, None, None))
     first = runs.status(tmp_path)["evaluation"]["first"]
     assert (first["reward"], first["scored"], first["faulted"], first["lost"]) == (mean, 2, 2, 0)
 
@@ -127,11 +129,11 @@ def test_a_held_out_fault_counts_as_0_or_as_the_lowest_reward(tmp_path, rewards,
 def test_an_evaluation_that_lost_an_episode_is_never_the_best(tmp_path):
     journal = attempt(tmp_path, 1, steps=9)
     incomplete = [[episode(1.0)], [episode(1.0)], [episode(None, lost=True)]]
-    journal.evaluated(0, incomplete)
+    journal.record_evaluation(0, incomplete)
     assert journal.progress.evaluation.best is None
     advance(journal, held_out=0.25)
-    journal.evaluated(2, incomplete)
-    journal.stepped(2, groups(1.0), {}, TIMINGS)
+    journal.record_evaluation(2, incomplete)
+    journal.record_step(2, groups(1.0), {}, TIMINGS)
     save(journal)
 
     scores = journal.progress.evaluation
@@ -144,7 +146,7 @@ def test_a_benchmark_decides_the_best_only_if_it_is_named(tmp_path, metric, best
     environments = [jobs.environment(), jobs.environment("bench", weight=0)]
     journal = attempt(tmp_path, 1, environments=environments, evaluation={"metric": metric})
     for step, (own, bench) in enumerate([(0.5, 0.0), (0.4, 1.0)]):
-        journal.evaluated(step, groups(own) + groups(bench, environment="bench"))
+        journal.record_evaluation(step, groups(own) + groups(bench, environment="bench"))
     scores = journal.progress.evaluation
     assert (scores.best.step, scores.last.reward, scores.last.benchmarks["bench"].reward) == (best, 0.4, 1)
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from rljob.storage.backend import File
+from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import CheckpointStore
 from tests.support import journals, needs
 
@@ -20,11 +20,11 @@ def content(step, name):
 
 def save_for_ever(path, attempt, saved):
     def file(name):
-        return File(name, 1, lambda place, at: place.write(at, content(journal.step, name)))
+        return PendingFile(name, 1, lambda place, at: place.write(at, content(journal.step, name)))
 
     journal = journals.attempt(path, attempt, checkpoint={"keep": 1})
     while True:
-        journal.progress = journal.progress.but(step=journal.step + 1)
+        journal.progress = journal.progress.updated(step=journal.step + 1)
         journals.save(journal, map(file, FILES))
         os.write(saved, f"{journal.step}\n".encode())
 
@@ -52,7 +52,7 @@ def kill_many(path):
         assert len(found) == len(list(path.glob("checkpoints/*")))
         assert found[-1].step >= int(said[-1])
         for each in found:
-            assert (each.damage(), each.manifest.state["at"]) == (None, each.step)
+            assert (each.find_damage(), each.manifest.state["at"]) == (None, each.step)
             assert all((path / each.path / name).read_bytes() == b"".join(content(each.step, name)) for name in FILES)
     assert interrupted > 30, "most kills must land in the middle of a write"
 

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from rljob_api.launch import Result
-from rljob_api.status import Alert, Checkpoints, Progress, RLJobStatus, Saved
+from rljob_api.outcome import AttemptResult
+from rljob_api.status import Alert, CheckpointRef, CheckpointStatus, Progress, RLJobStatus
 from rljob_api.sync import DriverReport
 from rljob_operator.reconcile.observed import DriverContact
 from tests.support import jobs
@@ -13,7 +13,9 @@ from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pod
 
 SUSPENDED, LONGER = jobs.spec(suspend=True), jobs.spec(steps=20)
 ALIVE = DriverContact("driver-1", DriverReport(running=True))
-STOPPED = said(Result.STOPPED, progress=Progress(step=4, checkpoint=Checkpoints(latest=Saved(step=4, uri=""))))
+STOPPED = said(
+    AttemptResult.STOPPED, progress=Progress(step=4, checkpoint=CheckpointStatus(latest=CheckpointRef(step=4, uri="")))
+)
 
 
 def running():
@@ -48,12 +50,12 @@ def test_a_job_that_has_trained_nothing_is_suspended_at_once():
         None,
         "Suspended",
     )
-    starting = look(running().but(phase="Starting"), attempt_pods(), [CLUSTER], spec=SUSPENDED)
+    starting = look(running().updated(phase="Starting"), attempt_pods(), [CLUSTER], spec=SUSPENDED)
     assert (starting.status.phase, starting.delete, starting.stop[0].role) == ("Suspended", (CLUSTER,), "driver")
 
 
 def test_a_driver_that_dies_while_it_saves_leaves_the_job_suspended():
-    status = look(running(), attempt_pods(driver=said(Result.CRASHED)), [CLUSTER], spec=SUSPENDED).status
+    status = look(running(), attempt_pods(driver=said(AttemptResult.CRASHED)), [CLUSTER], spec=SUSPENDED).status
     assert (status.phase, status.restarts, status.attempt.number) == ("Suspended", 1, 2)
 
 
@@ -66,10 +68,12 @@ def test_an_edit_is_saved_for_checked_and_then_run():
     assert look(running(), attempt_pods(), [CLUSTER], spec=LONGER, contact=ALIVE).ask_to_stop
     halted = look(running(), attempt_pods(driver=STOPPED), [CLUSTER], spec=LONGER)
     assert (halted.status.phase, halted.status.summary.step, halted.delete) == ("Preflight", "4/20", (CLUSTER,))
-    first = pod("preflight", **said(Result.DONE, resolved=RESOLVED))
+    first = pod("preflight", **said(AttemptResult.DONE, resolved=RESOLVED))
     checking = look(halted.status, [first], spec=LONGER)
     assert checking.create == "preflight"
-    again = look(checking.status, [first, pod("preflight", 2, **said(Result.DONE, resolved=RESOLVED))], spec=LONGER)
+    again = look(
+        checking.status, [first, pod("preflight", 2, **said(AttemptResult.DONE, resolved=RESOLVED))], spec=LONGER
+    )
     assert (again.create, again.status.attempt.number, again.status.restarts) == ("cluster", 2, 1)
 
 
@@ -82,13 +86,13 @@ def test_an_edit_for_the_operator_alone_disturbs_nothing():
 @pytest.mark.parametrize(
     ("result", "spec", "edited", "phase"),
     [
-        (Result.DONE, LONGER, True, "Preflight"),
-        (Result.DONE, jobs.spec(trainer={"replicas": 2}), True, "Succeeded"),
-        (Result.DONE, SUSPENDED, True, "Succeeded"),
-        (Result.FAILED, jobs.spec(trainer={"replicas": 2}), True, "Preflight"),
-        (Result.FAILED, jobs.spec(ttlSecondsAfterFinished=99), True, "Failed"),
+        (AttemptResult.DONE, LONGER, True, "Preflight"),
+        (AttemptResult.DONE, jobs.spec(trainer={"replicas": 2}), True, "Succeeded"),
+        (AttemptResult.DONE, SUSPENDED, True, "Succeeded"),
+        (AttemptResult.FAILED, jobs.spec(trainer={"replicas": 2}), True, "Preflight"),
+        (AttemptResult.FAILED, jobs.spec(ttlSecondsAfterFinished=99), True, "Failed"),
         # The chart's defaults have changed, and the ConfigMap with the old ones was deleted.
-        (Result.FAILED, jobs.spec(pod={"image": "newer"}), False, "Failed"),
+        (AttemptResult.FAILED, jobs.spec(pod={"image": "newer"}), False, "Failed"),
     ],
 )
 def test_a_finished_job_goes_on_only_for_an_edit_that_can_help(result, spec, edited, phase):
@@ -114,7 +118,7 @@ def test_the_deadline():
     )
 
 
-@pytest.mark.parametrize("result", [Result.DONE, Result.FAILED])
+@pytest.mark.parametrize("result", [AttemptResult.DONE, AttemptResult.FAILED])
 def test_expiry(result):
     spec = jobs.spec(ttlSecondsAfterFinished=60)
     ended = finished(result, spec)

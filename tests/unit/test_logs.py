@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from rljob.storage import kept_log
-from rljob.storage.volume import Volume
+from rljob.storage import driver_log
+from rljob.storage.volume import VolumeBackend
 from rljob_api import logs, redaction
 from rljob_api.errors import Failure
 from tests.support.runs import until
@@ -78,12 +78,12 @@ def test_what_counts_as_a_secret(name, value, secret):
 
 def test_a_secret_is_hidden_even_where_the_text_is_cut_and_in_json(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", SECRET)
-    entry = logging.makeLogRecord({"msg": "x" * (logs.LONGEST_ENTRY - 8) + SECRET})
+    entry = logging.makeLogRecord({"msg": "x" * (logs.MAX_ENTRY_LENGTH - 8) + SECRET})
     monkeypatch.setenv("RLJOB_LOG_FORMAT", "json")
     assert json.loads(logs.formatter().format(entry))["message"].endswith("x[hidden]")
-    assert redaction.hide(json.dumps([SECRET])) == '["[hidden]"]'
+    assert redaction.redact(json.dumps([SECRET])) == '["[hidden]"]'
     address = "postgres://user:password@host"
-    assert redaction.hide_values([{"content": f"{SECRET} {address}", "n": 1}]) == [
+    assert redaction.redact_known_secrets([{"content": f"{SECRET} {address}", "n": 1}]) == [
         {"content": f"[hidden] {address}", "n": 1}
     ]
 
@@ -96,7 +96,7 @@ def test_addresses_and_keys_of_many_lines(monkeypatch):
         "db://u:p@ss@host?client_secret=1&key=2&a=3": "db://u:[hidden]@host?client_secret=[hidden]&key=[hidden]&a=3",
         "http://host:8000?mail=a@b.c ssh://git@host": "http://host:8000?mail=a@b.c ssh://git@host",
     }.items():
-        assert redaction.hide(text) == shown
+        assert redaction.redact(text) == shown
 
 
 def test_the_end_of_a_log_is_kept_though_a_write_fails(tmp_path, monkeypatch):
@@ -105,16 +105,16 @@ def test_the_end_of_a_log_is_kept_though_a_write_fails(tmp_path, monkeypatch):
             tries.append(1)
             raise Failure("StorageFull", "")
 
-    monkeypatch.setattr(kept_log, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(driver_log, "WRITE_INTERVAL_SECONDS", 0.01)
     (tmp_path / "logs").mkdir()
-    tries, old = [], [tmp_path / kept_log.name_of(number) for number in (1, 2)]
+    tries, old = [], [tmp_path / driver_log.path_of(number) for number in (1, 2)]
     for path in old:
         path.touch()
-    handler = kept_log.KeptLog(Volume(str(tmp_path), fence), 101)
+    handler = driver_log.DriverLogHandler(VolumeBackend(str(tmp_path), fence), 101)
     for number in range(20_000):
         handler.handle(logging.makeLogRecord({"msg": f"{number:099}"}))
     until(lambda: tries, "a write")
     handler.close()
     lines = (tmp_path / "logs/attempt-101.log").read_text().splitlines()
-    assert list(map(int, lines)) == list(range(20_000 - kept_log.MOST_BYTES // 100, 20_000))
+    assert list(map(int, lines)) == list(range(20_000 - driver_log.MAX_BYTES // 100, 20_000))
     assert [path.exists() for path in old] == [False, True]

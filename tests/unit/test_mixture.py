@@ -58,8 +58,8 @@ def test_pass_at_k_for_each_environment():
     a, b = summary["environments"].values()
     assert (a["pass@1"], a["pass@2"], a["pass@4"]) == pytest.approx((0.125, 0.25, 0.5))
     assert (b["pass@1"], b["pass@2"], b["pass@4"], b["faulted"]) == (0.5, 1, None, 2)
-    assert metrics.metric_in(summary, "b/pass@2") == 1
-    assert metrics.metric_in(summary, "pass@1") == pytest.approx(0.25)
+    assert metrics.get_metric(summary, "b/pass@2") == 1
+    assert metrics.get_metric(summary, "pass@1") == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from rljob_api.launch import Launch
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from rljob_api.status import RLJobStatus
+from rljob_operator.names import JobRef
 from rljob_operator.resources import cluster, network, storage
 from rljob_operator.resources.limits import NamespaceLimits
-from rljob_operator.resources.names import JobRef
 from tests.support import needs
 from tests.support.blueprints import all_pods, blueprint, job, main
 
@@ -39,7 +39,7 @@ def limits_of(entry=None, quota=()):
 )
 def test_a_limit_is_set_only_where_the_namespace_demands_one(limits, expected):
     fitted = limits.fit({"requests": {"cpu": "250m", "memory": "3Gi"}, "limits": {}})
-    assert {name: amount(value) for name, value in fitted["limits"].items()} == expected
+    assert {name: parse_quantity(value) for name, value in fitted["limits"].items()} == expected
 
 
 def test_the_jobs_own_resources_go_before_the_charts_and_the_namespaces():
@@ -108,7 +108,7 @@ def test_the_hook_holds_sigterm_back_until_the_first_process_handles_it():
 
 def test_a_confined_job_reaches_only_the_clusters_dns():
     deny = {"spec": {"podSelector": {}, "policyTypes": ["Egress"]}}
-    _, outward, *_ = network.policies(blueprint(), "system", [deny], ["169.254.20.10", "fd00::a"])
+    _, outward, *_ = network.job_policies(blueprint(), "system", [deny], ["169.254.20.10", "fd00::a"])
     assert all(rule["to"] for rule in outward["spec"]["egress"])
     blocks = [peer["ipBlock"]["cidr"] for peer in outward["spec"]["egress"][0]["to"] if "ipBlock" in peer]
     assert blocks == ["169.254.20.10/32", "fd00::a/128"]

@@ -19,7 +19,7 @@ from rljob.runs.stop_requests import StopRequests
 from rljob.runs.training_recorder import TrainingRecorder
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
-from rljob.training.messages import Part, StepStats
+from rljob.training.messages import StatePart, StepStats
 from rljob_api.errors import Failure
 from tests.support import jobs, runs, tiny
 from tests.support.fake_actors import PENDING, FakeActor, FakeRuntime
@@ -47,10 +47,10 @@ class Trainer(FakeActor):
         return StepStats({"tasks": self.groups, "mismatch": 0, "entropy": 1}, {"policy": self.updates})
 
     def checkpoint_parts(self):
-        return [Part("policy", "weights", 0, ())]
+        return [StatePart("policy", "weights", 0, ())]
 
     def export_parts(self):
-        return [Part("policy", "model", 0, ())]
+        return [StatePart("policy", "model", 0, ())]
 
     def spare_memory(self, neighbours):
         return 0
@@ -101,7 +101,7 @@ class Worker(FakeActor):
     def use(self, engines):
         self.engines = engines
 
-    def play(self, group):
+    def run_group(self, group):
         if not (engine := next((engine.actor for engine in self.engines if engine.alive), None)):
             return PENDING
         assert not engine.asleep
@@ -137,8 +137,8 @@ class Run:
         (folder := RunFolder(self.path, "here")).claim(folder.last_attempt() + 1)
         journal = TrainingRecorder(self.plan.spec, self.plan.record("test"), folder, dict, observe=observe)
         journal.open()
-        journal.saves_early = saves_early
-        supervisor = ActorSupervisor(self.runtime, self.phases.progressed)
+        journal.checkpoints.saves_early = saves_early
+        supervisor = ActorSupervisor(self.runtime, self.phases.mark_progress)
         job = LanguageJob(self.plan, None, self.phases, supervisor, DegradedCondition(dict), folder)
         loop.train(job, journal, self.phases, self.requests)
         return runs.lines(self.path / "metrics.jsonl")
@@ -173,7 +173,7 @@ def test_each_step_trains_on_new_groups_that_were_sampled_with_the_newest_weight
 
 def test_an_adapter_is_sent_before_the_first_group(run):
     (job := run(lora={"rank": 2})).train()
-    assert job.called("receive_weights", "play")[0] == ("receive_weights", 0)
+    assert job.called("receive_weights", "run_group")[0] == ("receive_weights", 0)
 
 
 @pytest.mark.parametrize("bound", [1, 2])
@@ -184,14 +184,14 @@ def test_sampling_runs_ahead_as_far_as_the_staleness_bound(run, bound):
 
 def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
     (job := run(steps=1, inference={"colocate": True, "engine": "transformers"})).train()
-    calls = job.called("sleep", "wake", "park", "fetch", "rehearse", "play", "learn", "send_weights", "hold")
-    order = [call if call[0] in ("park", "wake") else call[0] for call in calls]
-    to_engine, to_trainer = [("park", False), ("wake", False)], ["sleep", "fetch"]
+    calls = job.called("sleep", "wake", "offload", "onload", "rehearse", "run_group", "learn", "send_weights", "hold")
+    order = [call if call[0] in ("offload", "wake") else call[0] for call in calls]
+    to_engine, to_trainer = [("offload", False), ("wake", False)], ["sleep", "onload"]
     assert [call for call, _ in itertools.groupby(order)] == [
-        *("sleep", "rehearse", *to_engine, "play"),
+        *("sleep", "rehearse", *to_engine, "run_group"),
         *(*to_trainer, "learn"),
-        *(("park", True), ("wake", True), "send_weights"),
-        *(*to_engine, "play"),
+        *(("offload", True), ("wake", True), "send_weights"),
+        *(*to_engine, "run_group"),
         *(*to_trainer, "hold"),
     ]
 
@@ -215,14 +215,14 @@ def test_a_stopped_run_resumes_with_its_weights_and_its_place_in_the_tasks(run, 
     assert len(run("same", algorithm=algorithm).train(stop_after=2)) == 2
     metrics = (resumed := run("same", algorithm=algorithm)).train()
     assert trained(metrics) == trained(run(algorithm=algorithm).train())
-    assert resumed.called("receive_weights", "play")[0] == ("receive_weights", 2)
+    assert resumed.called("receive_weights", "run_group")[0] == ("receive_weights", 2)
     assert resumed.runtime.actors["trainer 0"].actor.updates == 4
 
 
 @pytest.mark.parametrize(
     ("victim", "method", "when"),
     [
-        ("rollout 0", "play", lambda group: group.steps_done == 1),
+        ("rollout 0", "run_group", lambda group: group.steps_done == 1),
         ("engine 0", "receive_weights", lambda version: version == 2),
         ("engine 0", "idle_share", lambda: True),
     ],
@@ -233,13 +233,13 @@ def test_a_lost_engine_or_worker_is_replaced_and_changes_nothing_that_is_trained
     assert victim.replace("0", "1") in job.runtime.actors
     assert trained(metrics) == trained(run().train())
     assert [line["maxStaleness"] for line in metrics] == [0] * 4, "a new engine gets the weights before any request"
-    assert sum(line["groupsReplayed"] for line in metrics) == (GROUPS if method == "play" else 0)
+    assert sum(line["groupsReplayed"] for line in metrics) == (GROUPS if method == "run_group" else 0)
 
 
 def test_a_worker_that_keeps_dying_ends_the_attempt(run):
     job = run()
     for number in range(9):
-        job.runtime.kill_at(f"rollout {number}", "play")
+        job.runtime.kill_at(f"rollout {number}", "run_group")
     with pytest.raises(Failure, match="replaced 3 times in one step") as caught:
         job.train()
     assert (caught.value.reason, caught.value.final) == ("NotHealed", False)
@@ -264,7 +264,7 @@ def test_a_loss_that_cannot_be_mended_in_place_names_the_actor(run, changes, vic
 
 
 @pytest.mark.parametrize(
-    ("actor", "method"), [(TrainerActor, "learn"), (TrainerActor, "rehearse"), (RolloutActor, "play")]
+    ("actor", "method"), [(TrainerActor, "learn"), (TrainerActor, "rehearse"), (RolloutActor, "run_group")]
 )
 @pytest.mark.parametrize("advancing", [True, False])
 def test_each_pass_or_reply_within_a_long_call_counts_as_progress(run, actor, method, advancing):
@@ -275,7 +275,7 @@ def test_each_pass_or_reply_within_a_long_call_counts_as_progress(run, actor, me
     def slowly(*args):
         if len(counts) == 200:
             return finish(*args)
-        counts.append(job.phases.progressed.call_count)
+        counts.append(job.phases.mark_progress.call_count)
         return PENDING
 
     setattr(fake, method, slowly)
@@ -301,7 +301,7 @@ def test_a_lock_limit_too_low_for_infiniband_is_refused_before_the_model_loads(r
 def evict_at(job, method, call):
     """Raises the flag as that actor's method is called for that time, counted from 1."""
     counter = itertools.count(1)
-    owner = {"play": Worker, "learn": Trainer}[method]
+    owner = {"run_group": Worker, "learn": Trainer}[method]
     original = getattr(owner, method)
 
     def evicting(self, *arguments):
@@ -319,7 +319,7 @@ def saved_steps(job):
 @pytest.mark.parametrize("colocate", [False, True])
 @pytest.mark.parametrize(
     ("method", "call", "saved"),
-    [("play", 2 + 2 * (GROUPS + 1) + 1, 2), ("play", 2 + 3 * (GROUPS + 1), 2), ("learn", 3, 3)],
+    [("run_group", 2 + 2 * (GROUPS + 1) + 1, 2), ("run_group", 2 + 3 * (GROUPS + 1), 2), ("learn", 3, 3)],
     ids=["while sampling", "while refilling", "while learning"],
 )
 def test_an_eviction_loses_at_most_the_step_under_way(run, colocate, method, call, saved):
@@ -346,7 +346,7 @@ def test_an_eviction_loses_at_most_the_step_under_way(run, colocate, method, cal
 
 def test_an_evaluation_that_an_eviction_cut_short_is_made_up_for(run):
     evicted = run("evicted")
-    with evict_at(evicted, "play", 2 + 4 * GROUPS + 1):
+    with evict_at(evicted, "run_group", 2 + 4 * GROUPS + 1):
         evicted.train()
     assert saved_steps(evicted) == [4]
     assert [line["step"] for line in runs.lines(evicted.path / "evaluations.jsonl")] == [0]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rljob.storage.backend import File
+from rljob.storage.backend import PendingFile
 from rljob_api.errors import Refusal
 from rljob_api.status import Phase
 from rljob_cli import folder_lock, local
@@ -34,7 +34,7 @@ def run(monkeypatch):
     monkeypatch.setattr("rljob.driver.preflight.check", lambda *_: plan)
     monkeypatch.setattr("rljob.driver.preflight.prepare", lambda *_: None)
     monkeypatch.setattr(local, "headline", lambda _: "")
-    monkeypatch.setattr(local, "Attempts", start)
+    monkeypatch.setattr(local, "LocalAttemptRunner", start)
     return run_in
 
 
@@ -43,14 +43,16 @@ def trained(path, attempt=1, steps=2, weights="model.safetensors", ends=True, **
     while journal.step < steps:
         journals.advance(journal, saving=True)
     if ends:
-        if journal.trains:
-            journal.export([File.of(weights, f"step {steps}".encode()), File.of("config.json", b"{}")])
-        journal.end(Phase.SUCCEEDED, "Completed", "")
+        if journal.is_training:
+            journal.export([PendingFile.of(weights, f"step {steps}".encode()), PendingFile.of("config.json", b"{}")])
+        journal.write_final_status(Phase.SUCCEEDED, "Completed", "")
     return path
 
 
 def downloaded(path, checkpoint=None):
-    download.copy(runs.Run.in_folder(journals.folder_at(path)), copy := path.with_name("copy"), True, checkpoint)
+    download.copy_run(
+        runs.RunReader.from_folder(journals.folder_at(path)), copy := path.with_name("copy"), True, checkpoint
+    )
     return copy
 
 
@@ -118,8 +120,8 @@ def test_a_users_own_files_outlast_a_run_and_its_extension(tmp_path):
     [leftover] = put(tmp_path, f".partial-{'0a' * 16}/weights")
     (folder := journals.folder_at(tmp_path)).check_writable()
     assert folder.record() is None
-    with folder_lock.alone_in(tmp_path):
-        assert not folder_lock.take_request_to_stop(tmp_path)
+    with folder_lock.hold(tmp_path):
+        assert not folder_lock.consume_stop_request(tmp_path)
         trained(tmp_path, weights="model-00001-of-00002.safetensors")
     own += put(tmp_path, "export/README.md", "export/gguf/model.gguf", "episodes/picked-99.jsonl")
     trained(tmp_path, 2, steps=3)

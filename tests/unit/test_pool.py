@@ -13,11 +13,11 @@ from rljob.sandboxes.pool import SandboxPool
 from rljob_api import sandboxes, sync
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_operator.kube import ApiError
+from rljob_operator.names import JobRef
 from rljob_operator.reconcile.observed import ObservedPod
-from rljob_operator.resources.names import JobRef
-from rljob_operator.sandboxes.limits import Limits
+from rljob_operator.resources.sandbox_limits import SandboxLimits
 from rljob_operator.sandboxes.manager import SandboxManager
-from rljob_operator.sandboxes.sharing import share
+from rljob_operator.sandboxes.sharing import fair_share
 from tests.support import jobs
 
 JOB, DRIVER = JobRef("team", "job", "1234abcd-0"), ObservedPod("driver", "d1", "driver", 1, address="127.0.0.1")
@@ -38,11 +38,11 @@ class World:
     async def start_operator(self, **limits):
         await self.stop_operator()
         self.fleet = SandboxManager(
-            self, Limits.model_validate({"helper": {"image": "h"}, "perSecond": 1e6} | limits), "key"
+            self, SandboxLimits.model_validate({"helper": {"image": "h"}, "perSecond": 1e6} | limits), "key"
         )
         for pod in self.pods.values():
-            self.fleet.note(pod, gone=False)
-        await self.fleet.serve(JOB, jobs.spec(**jobs.agent(), sandboxes={"max": 2000}), DRIVER.uid, DRIVER, {})
+            self.fleet.update_pod(pod, gone=False)
+        await self.fleet.reconcile_job(JOB, jobs.spec(**jobs.agent(), sandboxes={"max": 2000}), DRIVER.uid, DRIVER, {})
 
     async def stop_operator(self):
         if self.fleet:
@@ -59,12 +59,12 @@ class World:
             body["metadata"]["uid"] = name = body["metadata"]["name"]
             self.pods[name] = body | {"status": RUNNING}
             self.peak = max(self.peak, len(self.pods))
-            self.fleet.note(self.pods[name], gone=False)
+            self.fleet.update_pod(self.pods[name], gone=False)
 
     async def delete(self, kind, namespace, name, uid, grace=None):
         self.forced += [name] * (grace == 0)
         if name in self.pods:
-            self.fleet.note(self.pods.pop(name), gone=True)
+            self.fleet.update_pod(self.pods.pop(name), gone=True)
 
     async def has(self, **images):
         async with asyncio.timeout(60):
@@ -81,7 +81,7 @@ def within(monkeypatch):
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         monkeypatch.setattr(sandboxes, "PORT", free.getsockname()[1])
-    monkeypatch.setattr(kubernetes, "CANARIES", {})
+    monkeypatch.setattr(kubernetes, "CANARY_PORTS", {})
     monkeypatch.setattr(kubernetes.KubernetesProvider, "_await_isolation", isolated)
 
     def run(story, most, **limits):
@@ -103,15 +103,15 @@ def within(monkeypatch):
 
 def test_sandboxes_are_made_ahead_after_their_policies_and_give_way_to_an_episode_that_waits(within):
     async def story(pool, world):
-        pool.look_ahead([(A, 2), (B, 5)])
+        pool.prefetch([(A, 2), (B, 5)])
         await world.has(a=2, b=1)
         assert world.made == ["NetworkPolicy"] * 2 + ["Pod"] * 3
-        held = await asyncio.gather(*(pool.take(B) for _ in range(3)))
+        held = await asyncio.gather(*(pool.acquire(B) for _ in range(3)))
         await world.has(b=3)
-        pool.look_ahead([])
+        pool.prefetch([])
         held[0].emptied = True
         for box in held:
-            pool.give_back(box)
+            pool.release(box)
         await world.has()
         # Any other may still run something, and so must keep its policies until it has ended.
         assert [name.rpartition("-")[2] for name in world.forced] == [held[0].name]
@@ -122,9 +122,9 @@ def test_sandboxes_are_made_ahead_after_their_policies_and_give_way_to_an_episod
 def test_the_charts_cap_holds_and_every_episode_gets_a_sandbox_of_its_own(within):
     async def story(pool, world):
         async def episode(shape):
-            box = await pool.take(shape)
+            box = await pool.acquire(shape)
             await asyncio.sleep(0.01)
-            pool.give_back(box)
+            pool.release(box)
             return box.name
 
         assert len(set(await asyncio.gather(*map(episode, [A, B] * 15)))) == 30
@@ -135,14 +135,14 @@ def test_the_charts_cap_holds_and_every_episode_gets_a_sandbox_of_its_own(within
 
 def test_a_new_operator_keeps_every_sandbox_also_past_one_page_and_ends_them_with_their_attempt(within):
     async def story(pool, world):
-        pool.look_ahead([(A, sandboxes.MOST_CHANGES + 10)])
-        await world.has(a=sandboxes.MOST_CHANGES + 10)
+        pool.prefetch([(A, sandboxes.MAX_CHANGES + 10)])
+        await world.has(a=sandboxes.MAX_CHANGES + 10)
         before = set(world.pods)
         await world.start_operator()
-        pool.give_back(await pool.take(B))
+        pool.release(await pool.acquire(B))
         await world.has(a=len(before))
         assert set(world.pods) == before
-        await world.fleet.serve(JOB, None, "the next driver", None, {})
+        await world.fleet.reconcile_job(JOB, None, "the next driver", None, {})
         assert not world.pods
 
     within(story, 1000)
@@ -151,7 +151,7 @@ def test_a_new_operator_keeps_every_sandbox_also_past_one_page_and_ends_them_wit
 def test_a_full_quota_is_waited_out_and_a_refusal_reaches_the_episode(within):
     async def story(pool, world):
         world.refusal = ApiError("Pod", 403, "exceeded quota: pods")
-        taking = asyncio.create_task(pool.take(A))
+        taking = asyncio.create_task(pool.acquire(A))
         while not (obstacle := pool.provider.obstacle()):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         assert obstacle.crowded and "exceeded quota" in obstacle.message and not taking.done()
@@ -159,11 +159,11 @@ def test_a_full_quota_is_waited_out_and_a_refusal_reaches_the_episode(within):
         await taking
         world.refusal = ApiError("Pod", 403, "violates PodSecurity")
         with pytest.raises(Fault, match="violates PodSecurity"):
-            await pool.take(B)
+            await pool.acquire(B)
 
     within(story, 4)
 
 
 @pytest.mark.parametrize(("others", "most"), [([], 90), ([10], 80), ([90], 45), ([0, 10, 90], 40), ([90] * 200, 1)])
 def test_jobs_share_the_cap_evenly_and_leave_what_they_do_not_need(others, most):
-    assert share(90, others) == most
+    assert fair_share(90, others) == most

@@ -5,16 +5,17 @@ from datetime import timedelta
 
 import pytest
 
-from rljob_api.launch import Result
-from rljob_api.status import Admission, Phase
-from rljob_operator.reconcile.events import events
-from rljob_operator.reconcile.observed import Cause, Exit
+from rljob_api.outcome import AttemptResult
+from rljob_api.status import Phase, QueueAdmission
+from rljob_operator.reconcile.cause import Cause
+from rljob_operator.reconcile.events import events_for_change
+from rljob_operator.reconcile.observed import ContainerExit
 from tests.support import jobs
 from tests.support.decisions import CLUSTER, NOW, PASSED, RUNNING, attempt_pods, look, said
 
 WAITING = replace(CLUSTER, queue="team", suspended=True)
 ADMITTED = replace(CLUSTER, queue="team", generation=2)
-IN_QUEUE = RUNNING.but(attempt=RUNNING.attempt.but(admission=Admission(time=NOW, generation=2)))
+IN_QUEUE = RUNNING.updated(attempt=RUNNING.attempt.updated(admission=QueueAdmission(time=NOW, generation=2)))
 LATER = NOW + timedelta(days=1)
 PODS = tuple(replace(each, created=NOW) for each in attempt_pods())
 DRIVER = PODS[-1]
@@ -24,7 +25,9 @@ def test_a_job_waits_with_kueues_reason_and_against_no_deadline():
     spec = jobs.spec(activeDeadlineSeconds=60)
     made = look(PASSED, queue="team", spec=spec)
     assert (made.status.phase, made.create) == (Phase.QUEUED, "cluster")
-    assert [(each.reason, each.warning) for each in events(PASSED, made.status)][:1] == [("WaitingForQuota", False)]
+    assert [(each.reason, each.warning) for each in events_for_change(PASSED, made.status)][:1] == [
+        ("WaitingForQuota", False)
+    ]
     waits = look(made.status, [], [WAITING], LATER, spec, hints={"cluster": "2 more GPUs needed"}).status
     assert (waits.phase, waits.message) == (Phase.QUEUED, "In the queue team. 2 more GPUs needed")
     assert (
@@ -40,14 +43,16 @@ def test_a_job_waits_with_kueues_reason_and_against_no_deadline():
     [
         pytest.param(PODS, replace(WAITING, generation=3), id="seen at once"),
         pytest.param([DRIVER], replace(ADMITTED, generation=4), id="seen after it was admitted again"),
-        pytest.param([replace(DRIVER, **said(Result.CRASHED))], replace(WAITING, generation=3), id="after a crash"),
+        pytest.param(
+            [replace(DRIVER, **said(AttemptResult.CRASHED))], replace(WAITING, generation=3), id="after a crash"
+        ),
     ],
 )
 def test_a_preemption_is_free_and_keeps_the_cluster(pods, cluster):
     decision = look(IN_QUEUE, pods, [cluster], spec=jobs.spec(backoffLimit=0))
     status = decision.status
     assert (status.reason, status.attempt.number, status.attempt.failures) == ("Preempted", 2, 0)
-    assert cluster not in decision.delete and decision.rests_on_absence
+    assert cluster not in decision.delete and decision.needs_live_read
 
 
 def test_the_next_attempt_joins_the_kept_clusters_new_pods_and_any_other_loss_deletes_it():
@@ -58,19 +63,19 @@ def test_the_next_attempt_joins_the_kept_clusters_new_pods_and_any_other_loss_de
     again = replace(ADMITTED, generation=4)
     decision = look(status, old + new, [again], LATER)
     assert (decision.create, decision.head.uid, decision.delete) == ("driver", "new-head", ())
-    broken = [replace(new[0], exit=Exit(137, "OOMKilled")), *new[1:]]
+    broken = [replace(new[0], exit=ContainerExit(137, "OOMKilled")), *new[1:]]
     lost = look(decision.status, old + broken, [again], LATER)
     assert (lost.status.reason, lost.delete, lost.status.attempt.kept_cluster) == ("OutOfMemory", (again,), None)
 
 
 def test_a_queued_jobs_lost_pod_is_blamed_only_after_a_live_read_and_a_final_verdict_stands():
     decision = look(IN_QUEUE, attempt_pods(head={"deleted": True}), [ADMITTED])
-    assert (decision.status.reason, decision.rests_on_absence) == ("PodDeleted", True)
-    failed = attempt_pods(driver=said(Result.FAILED, "Diverged"))
+    assert (decision.status.reason, decision.needs_live_read) == ("PodDeleted", True)
+    failed = attempt_pods(driver=said(AttemptResult.FAILED, "Diverged"))
     assert look(IN_QUEUE, failed, [replace(WAITING, generation=3)]).status.phase == Phase.FAILED
 
 
-NO_NODE = {"scheduled": False, "running_since": None, "trouble": Cause("Unschedulable", "No node.")}
+NO_NODE = {"scheduled": False, "running_since": None, "start_problem": Cause("Unschedulable", "No node.")}
 HOLDING = {"gpus": 8, "scheduled_since": NOW}
 
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from rljob_api.errors import Refusal
 from rljob_api.launch import FILES_ANNOTATION
-from rljob_api.status import Need
+from rljob_api.status import ResourceEstimate
+from rljob_operator.names import JobRef
 from rljob_operator.resources import cluster, keys, origin, pods
-from rljob_operator.resources.launch import Defaults, launch_of
-from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.launch import ChartDefaults, build_launch
 from tests.support import jobs
 from tests.support.blueprints import RESOLVED, UID, all_pods, blueprint, env, job, main
 
@@ -93,8 +93,8 @@ def test_gpus_and_resources():
 
 
 def test_the_preflights_estimate_sets_the_requests():
-    needs = RESOLVED.needs | {"trainer": Need(memory_mib=5000, disk_mib=700)}
-    found = all_pods(blueprint(resolved=RESOLVED.but(needs=needs)))
+    needs = RESOLVED.needs | {"trainer": ResourceEstimate(memory_mib=5000, disk_mib=700)}
+    found = all_pods(blueprint(resolved=RESOLVED.updated(needs=needs)))
     assert main(found["trainer"])["resources"]["requests"] == {
         "cpu": "250m",
         "memory": "5000Mi",
@@ -103,7 +103,7 @@ def test_the_preflights_estimate_sets_the_requests():
 
 
 def test_later_pods_run_the_image_that_the_preflight_did():
-    found = all_pods(blueprint(resolved=RESOLVED.but(image="ours@sha256:1"), rollout={"pod": {"image": "other"}}))
+    found = all_pods(blueprint(resolved=RESOLVED.updated(image="ours@sha256:1"), rollout={"pod": {"image": "other"}}))
     assert [main(found[role])["image"] for role in ("driver", "trainer", "rollout")] == [
         "ours@sha256:1",
         "ours@sha256:1",
@@ -113,7 +113,13 @@ def test_later_pods_run_the_image_that_the_preflight_did():
 
 def test_keys_differ_by_purpose_and_attempt():
     assert (
-        len({key for number in (1, 2) for key in keys.secret(blueprint(attempt=number), "k")["stringData"].values()})
+        len(
+            {
+                key
+                for number in (1, 2)
+                for key in keys.attempt_secret(blueprint(attempt=number), "k")["stringData"].values()
+            }
+        )
         == 4
     )
 
@@ -144,7 +150,7 @@ OWN = f"pvc://demo-0123abcd-storage/demo-{UID}"
     ],
 )
 def test_where_the_run_is(own, charts, uri):
-    assert launch_of(job(storage=own), Defaults.model_validate({"storage": charts})).uri == uri
+    assert build_launch(job(storage=own), ChartDefaults.model_validate({"storage": charts})).uri == uri
 
 
 def test_the_claims_size_and_retain_reach_no_pod_and_end_no_attempt():
@@ -156,7 +162,7 @@ def test_the_claims_size_and_retain_reach_no_pod_and_end_no_attempt():
 def test_large_files_need_storage():
     annotations = {FILES_ANNOTATION: json.dumps({"sha256": "0" * 64, "folder": "."})}
     with pytest.raises(Refusal, match=r"storage\.ephemeral"):
-        launch_of(job(annotations, storage={"ephemeral": True}), Defaults())
+        build_launch(job(annotations, storage={"ephemeral": True}), ChartDefaults())
 
 
 def test_a_code_config_map_is_mounted_where_the_driver_looks():
@@ -167,7 +173,7 @@ def test_a_code_config_map_is_mounted_where_the_driver_looks():
 
 def test_the_digest_of_another_image_is_not_used():
     slim = {"pod": {"template": {"spec": {"containers": [{"name": "main", "image": "slim"}]}}}}
-    found = all_pods(blueprint(resolved=RESOLVED.but(image="slim@sha256:1"), driver=slim))
+    found = all_pods(blueprint(resolved=RESOLVED.updated(image="slim@sha256:1"), driver=slim))
     assert [main(found[role])["image"] for role in ("head", "trainer")] == ["slim@sha256:1", "ours"]
 
 
@@ -175,7 +181,7 @@ def test_the_digest_of_another_image_is_not_used():
     "template", [{"spec": "words"}, {"spec": {"containers": []}}, {"spec": {"containers": [1]}}, {"metadata": 1}]
 )
 def test_a_template_of_the_wrong_shape_does_not_break_the_builder(template):
-    assert len(all_pods(blueprint(resolved=RESOLVED.but(image="ours@sha256:1"), pod={"template": template}))) == 6
+    assert len(all_pods(blueprint(resolved=RESOLVED.updated(image="ours@sha256:1"), pod={"template": template}))) == 6
 
 
 def claims(pod):
@@ -200,8 +206,8 @@ def test_only_a_forks_first_preflight_mounts_the_other_claim(wanted, folder, mou
     plan = blueprint(storage={"claimName": "ours"}, **{"from": wanted})
     plan = replace(plan, launch=origin.with_source(plan.launch, blueprint(storage={"claimName": "theirs"}).launch))
     own, other = [{"claimName": "ours"}], [{"claimName": mounted, "readOnly": True}] * bool(mounted)
-    assert (plan.launch.source.folder, claims(pods.preflight(plan))) == (folder, own + other)
-    assert claims(pods.driver(plan, "head")) == claims(pods.preflight(replace(plan, origin_copied=True))) == own
+    assert (plan.launch.source.folder, claims(pods.preflight_pod(plan))) == (folder, own + other)
+    assert claims(pods.driver_pod(plan, "head")) == claims(pods.preflight_pod(replace(plan, origin_copied=True))) == own
 
 
 @pytest.mark.parametrize(("wanted", "phrase"), [({"job": "gone"}, "gone is not in"), ({"path": "runs/a"}, "pvc://")])
@@ -211,7 +217,7 @@ def test_an_origin_that_a_cluster_cannot_have_is_refused(wanted, phrase):
 
 
 def test_only_the_first_attempt_reads_the_launch_that_the_job_started_with():
-    first, later = (pods.preflight(blueprint(attempt=number))["spec"]["volumes"] for number in (1, 2))
+    first, later = (pods.preflight_pod(blueprint(attempt=number))["spec"]["volumes"] for number in (1, 2))
     names = [each["configMap"]["name"] for each in first + later if "configMap" in each]
     assert names == ["demo-0123abcd-launch", f"demo-0123abcd-launch-{blueprint().spec.edition}"]
 

@@ -6,19 +6,19 @@ from datetime import timedelta
 
 import pytest
 
-from rljob_api.kept import KeptRun
-from rljob_api.launch import Result
-from rljob_api.status import AttemptStatus, Checkpoints, Phase, Progress, RLJobStatus, Saved
+from rljob_api.outcome import AttemptResult
+from rljob_api.status import AttemptStatus, CheckpointRef, CheckpointStatus, Phase, Progress, RLJobStatus
+from rljob_api.stored_runs import StoredRun
 from rljob_api.sync import DriverReport
 from rljob_operator.reconcile import contents, folders
-from rljob_operator.reconcile.observed import DriverContact, Exit
+from rljob_operator.reconcile.observed import ContainerExit, DriverContact
 from rljob_operator.resources.merge import merge
-from rljob_operator.retention import Retention
+from rljob_operator.retention import RunRetention
 from tests.support import blueprints, jobs
 from tests.support.decisions import NOW, PASSED, RUNNING, pod, said
 
-SAVED = Checkpoints(latest=Saved(step=3, uri=""))
-FAILED = RUNNING.but(phase=Phase.FAILED, step=0)
+SAVED = CheckpointStatus(latest=CheckpointRef(step=3, uri=""))
+FAILED = RUNNING.updated(phase=Phase.FAILED, step=0)
 
 
 class Kube:
@@ -46,10 +46,10 @@ class Job:
     def __init__(self, kube=None, **changes):
         self.kube, self.plan = kube or Kube(), blueprints.blueprint(**changes)
         self.body = merge(blueprints.job(**changes), {"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}})
-        self.retention = Retention(self.kube)
+        self.retention = RunRetention(self.kube)
 
     def provide(self, status=None, pods=()):
-        return asyncio.run(self.retention.provide(self.plan, self.body, status or RLJobStatus(), pods))
+        return asyncio.run(self.retention.provision_claim(self.plan, self.body, status or RLJobStatus(), pods))
 
     def record(self, status, pods=(), **options):
         """Whether the claim would go with the job."""
@@ -62,18 +62,18 @@ def test_a_claim_goes_with_its_job_until_a_driver_may_write(retain):
     job = Job(storage={} if retain is None else {"retain": retain})
     assert (job.provide(), job.provide(), job.record(PASSED)) == (None, None, True)
     assert job.record(PASSED, starts_driver=True) == (retain is False)
-    assert job.record(RUNNING.but(checkpoint=SAVED)) == (retain is False)
-    assert KeptRun.on(job.kube.live).saved_step == 3
+    assert job.record(RUNNING.updated(checkpoint=SAVED)) == (retain is False)
+    assert StoredRun.from_holder(job.kube.live).saved_step == 3
 
 
 @pytest.mark.parametrize(
     ("driver", "changes", "goes"),
     [
-        (said(Result.FAILED, progress=Progress()), {}, True),
-        (said(Result.FAILED, progress=Progress(step=3, checkpoint=SAVED)), {}, False),
+        (said(AttemptResult.FAILED, progress=Progress()), {}, True),
+        (said(AttemptResult.FAILED, progress=Progress(step=3, checkpoint=SAVED)), {}, False),
         pytest.param({}, {}, False, id="it was never heard of"),
-        (said(Result.FAILED, progress=Progress()), {"storage": {"folder": "a"}}, False),
-        (said(Result.FAILED, progress=Progress()), jobs.NO_MODEL | {"entrypoint": {"command": ["a"]}}, False),
+        (said(AttemptResult.FAILED, progress=Progress()), {"storage": {"folder": "a"}}, False),
+        (said(AttemptResult.FAILED, progress=Progress()), jobs.NO_MODEL | {"entrypoint": {"command": ["a"]}}, False),
     ],
 )
 def test_a_failed_jobs_claim_goes_with_it_only_if_it_is_known_to_be_empty(driver, changes, goes):
@@ -83,7 +83,7 @@ def test_a_failed_jobs_claim_goes_with_it_only_if_it_is_known_to_be_empty(driver
     assert job.record(FAILED, [pod("driver", **driver)]) == goes
 
 
-EMPTY_HANDED = pod("driver", 1, **said(Result.CRASHED, progress=Progress()))
+EMPTY_HANDED = pod("driver", 1, **said(AttemptResult.CRASHED, progress=Progress()))
 
 
 def hearing(progress=None, silent=0):
@@ -98,15 +98,17 @@ def hearing(progress=None, silent=0):
         ([pod("driver", 2)], hearing(Progress(step=1)), False),
         pytest.param([pod("driver", 2)], hearing(), False, id="the first is gone, and the second has not looked"),
         ([EMPTY_HANDED, pod("driver", 2)], hearing(), True),
-        pytest.param([pod("driver", 2, **said(Result.DONE, progress=Progress()))], None, False, id="an evaluation"),
+        pytest.param(
+            [pod("driver", 2, **said(AttemptResult.DONE, progress=Progress()))], None, False, id="an evaluation"
+        ),
         pytest.param([EMPTY_HANDED], None, True, id="between attempts"),
         pytest.param([EMPTY_HANDED, pod("driver", 2, running_since=None)], None, True, id="it has not started"),
         pytest.param([EMPTY_HANDED, pod("driver", 2)], None, False, id="it has never answered"),
-        pytest.param([pod("driver", 1, exit=Exit(137, "OOMKilled"))], None, False, id="it left no word"),
+        pytest.param([pod("driver", 1, exit=ContainerExit(137, "OOMKilled"))], None, False, id="it left no word"),
     ],
 )
 def test_a_deleted_job_leaves_no_claim_only_by_its_drivers_word(drivers, contact, is_empty):
-    status = PASSED.but(attempt=AttemptStatus(number=2))
+    status = PASSED.updated(attempt=AttemptStatus(number=2))
     assert contents.is_empty(jobs.spec(), status, drivers, contact, NOW + timedelta(hours=1)) == is_empty
 
 
@@ -156,7 +158,7 @@ def sharing(name, created, **status):
 )
 def test_one_job_at_a_time_has_a_fixed_folder(other, waits):
     job = sharing("this", "2")
-    assert bool(folders.rival(job, [job, other])) == waits
+    assert bool(folders.find_conflict(job, [job, other])) == waits
 
 
 def test_retain_holds_at_once_even_while_an_edit_waits_for_its_preflight():
@@ -164,7 +166,7 @@ def test_retain_holds_at_once_even_while_an_edit_waits_for_its_preflight():
     job.provide()
     assert job.record(RUNNING)
     job.body["spec"]["storage"]["retain"] = True
-    assert not job.record(RUNNING.but(resolved=None))
+    assert not job.record(RUNNING.updated(resolved=None))
 
 
 def test_a_job_that_is_made_again_expands_its_folders_claim():

@@ -238,7 +238,7 @@ def judge(monkeypatch):
         return rewards.judge(reply, {"answer": "four"}, messages, url, "grader", api_key_env="KEY", **settings)
 
     monkeypatch.setenv("KEY", "secret")
-    monkeypatch.setattr(judging, "PAUSES", (0, 0))
+    monkeypatch.setattr(judging, "RETRY_DELAYS", (0, 0))
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         ask.requests = requests
@@ -271,7 +271,7 @@ def waits(monkeypatch):
     """The judge's pauses, which pass at once on a clock of their own."""
     slept = []
     monkeypatch.setattr(judging, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
-    monkeypatch.setattr(judging, "PAUSES", (1, 2))
+    monkeypatch.setattr(judging, "RETRY_DELAYS", (1, 2))
     return slept
 
 

@@ -19,7 +19,7 @@ from rljob.jobs.language.kind import LanguageKind
 from rljob.storage import origin
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob_api.errors import Refusal
 from tests.support import jobs, runs, tiny
 from tests.unit.test_orchestration import GROUPS, Run, trained
@@ -33,15 +33,15 @@ class Job(Run):
         self.notices, self.folder = [], RunFolder(self.path, "here")
         workspace = Workspace(base, local=True)
         written = jobs.written({"steps": 4, "inference": {"engine": "transformers"}} | changes)
-        start = fork.origin_of(written, workspace, self.folder)
+        start = fork.find_origin(written, workspace, self.folder)
         spec = LanguageKind().complete(written, start, base / "inherited")
-        earlier = PreviousRun.in_folder(self.folder) or (start and PreviousRun(start.manifest, start))
+        earlier = PreviousRun.from_folder(self.folder) or (start and PreviousRun(start.manifest, start))
         kept = earlier and resuming.still_resolved(earlier, spec, set())
         self.plan = plan.read(spec, workspace, print, workspace.bundle(spec), kept, start, {})
         if earlier:
             preflight._check_resume(LanguageKind(), self.plan, earlier, self.folder, self.notices.append)
         if start:
-            origin.keep(start, self.folder)
+            origin.copy_origin(start, self.folder)
 
     @property
     def record(self):
@@ -54,7 +54,9 @@ class Job(Run):
         [(_, config, _)] = [call for call in self.called("start") if hasattr(call[1], "rate_scale")]
         schedule, rate = config.algorithm.schedule, config.algorithm.learning_rate * config.rate_scale
         steps = range(first, last + 1)
-        return [rate * schedules.share(schedule.name, schedule.warmup_steps, step, config.steps) for step in steps]
+        return [
+            rate * schedules.rate_fraction(schedule.name, schedule.warmup_steps, step, config.steps) for step in steps
+        ]
 
     def as_the_earlier_release_stored_it(self):
         for file in self.path.glob("checkpoints/*/manifest.json"):
@@ -92,7 +94,9 @@ def job(tmp_path, model):
         spec["algorithm"] = {"groupSize": 2, "groupsPerStep": GROUPS} | (algorithm or {})
         return Job(tmp_path, model, folder, spec | changes)
 
-    make.moved = lambda **changes: Job(tmp_path, model, "moved", {"from": {"path": "run", "resume": True}} | changes)
+    make.is_relocated = lambda **changes: Job(
+        tmp_path, model, "moved", {"from": {"path": "run", "resume": True}} | changes
+    )
     return make
 
 
@@ -211,10 +215,10 @@ def test_from_resume_goes_on_as_the_run_itself_would(job, tmp_path):
     algorithm = {"maxStaleness": 1, "schedule": {"name": "linear"}, "loss": {"clipHigh": 0.5}}
     settings = {"seed": 5, "algorithm": algorithm, "sampling": {"temperature": 0.5}}
     (first := job(**settings)).train(stop_after=2)
-    moved = job.moved(seed=0)
+    moved = job.is_relocated(seed=0)
     shutil.rmtree(tmp_path / "run")
     moved.train(stop_after=3)
-    metrics = (moved := job.moved()).train()
+    metrics = (moved := job.is_relocated()).train()
     assert trained(metrics) == trained((alone := job("alone", **settings)).train())
     assert moved.runtime.actors["trainer 0"].actor.updates == 4
     assert moved.rates(4, 4) == alone.rates(4, 4)
@@ -225,7 +229,7 @@ def test_from_resume_goes_on_as_the_run_itself_would(job, tmp_path):
 def test_from_resume_records_what_was_mended_and_starts_only_changed_data_anew(job, tmp_path):
     job(environments=[data("sums"), data("more")]).train(stop_after=2)
     write_rows(tmp_path / "more.jsonl", [f"more {number}" for number in range(41)])
-    moved = job.moved(environments=[data("sums", rewards=[{"name": "exact"}])], algorithm={"name": "gspo"})
+    moved = job.is_relocated(environments=[data("sums", rewards=[{"name": "exact"}])], algorithm={"name": "gspo"})
     moved.train()
     fields = {change["field"] for change in moved.record["changes"] if change["step"] == 2}
     assert fields > {"spec.environments[sums].dataset.rewards[0].name", "spec.environments[more]: data"}
@@ -236,7 +240,7 @@ def test_from_resume_records_what_was_mended_and_starts_only_changed_data_anew(j
 
 def test_from_resume_with_another_template_holds_out_the_same_tasks(job):
     (first := job()).train(stop_after=2)
-    metrics = (moved := job.moved(environments=[data("sums", promptTemplate="Say {{ prompt }}")])).train()
+    metrics = (moved := job.is_relocated(environments=[data("sums", promptTemplate="Say {{ prompt }}")])).train()
     assert moved.evaluated(4) == first.evaluated(0)
     assert trained(metrics) == trained(job("alone").train())
 
@@ -245,9 +249,9 @@ def test_the_copy_of_an_origin_goes_without_the_credentials_that_it_stored(job, 
     (code := tmp_path / "code").mkdir()
     (code / "mine.py").write_text("A = 1")
     (code / "credentials.json").write_text(json.dumps({"password": "hunter2-hunter2"}))
-    with mock.patch.object(Bundle, "stored_code", property(lambda bundle: bundle.code)):
+    with mock.patch.object(CodeBundle, "stored_code", property(lambda bundle: bundle.code)):
         job(code={"path": "code"}).train(stop_after=1)
-    (moved := job.moved()).train()
+    (moved := job.is_relocated()).train()
     with tarfile.open(moved.path / "origin/code.tar.gz") as copy:
         assert (copy.getnames(), moved.record["changes"]) == (["mine.py"], [])
 
@@ -260,7 +264,7 @@ def test_from_resume_refuses_what_cannot_work(job):
         ({"algorithm": {"name": "ppo"}}, "Only ppo has a critic"),
     ):
         with pytest.raises(Refusal, match=phrase):
-            job.moved(**changes)
+            job.is_relocated(**changes)
 
 
 def with_config(**config):
@@ -273,9 +277,9 @@ def test_a_secret_is_not_stored_and_may_be_replaced_by_a_variable(job, tmp_path)
     [manifest] = first.path.glob("checkpoints/*/manifest.json")
     manifest.write_text(manifest.read_text().replace("[hidden]", "hunter2-hunter2"))
     with pytest.raises(Refusal, match=r"environments\[sums\]\.dataset\.rewards\[0\]\.config\.password held a secret"):
-        job.moved()
+        job.is_relocated()
     variable = with_config(password={"fromEnv": "HOME"})
-    for later in (job.moved(**variable), job(**variable)):
+    for later in (job.is_relocated(**variable), job(**variable)):
         later.train()
         assert later.record["changes"] == []
     assert not any(b"hunter2" in file.read_bytes() for file in (tmp_path / "moved").rglob("*.json"))
@@ -333,10 +337,10 @@ def test_from_resume_with_changed_data_holds_out_only_what_was_held_out(job, tmp
     rows = [f"sums {number}" for number in range(200)]
     write_rows(tmp_path / "sums.jsonl", [row for row in rows if row not in (removed, left)])
     with pytest.raises(Refusal, match="give the environment an evalPath"):
-        job.moved()
+        job.is_relocated()
     write_rows(tmp_path / "sums.jsonl", [row for row in rows if row != removed])
-    (moved := job.moved()).train(stop_after=2)
-    assert held_out(moved) == held_out(job.moved()) == {left}
+    (moved := job.is_relocated()).train(stop_after=2)
+    assert held_out(moved) == held_out(job.is_relocated()) == {left}
     assert len(moved.plan.supplies["sums"].train) == 198
 
 

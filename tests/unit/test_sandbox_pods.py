@@ -3,18 +3,18 @@ import json
 import pytest
 
 from rljob_api.errors import Refusal
-from rljob_api.groups import worker_groups
 from rljob_api.sandboxes import SandboxRequest, SandboxTemplate
+from rljob_api.worker_groups import worker_groups
 from rljob_cli import manifests, yaml_text
+from rljob_operator.names import JobRef
 from rljob_operator.reconcile.observed import ObservedPod
-from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.policies import policies
-from rljob_operator.resources.sandboxes import SandboxPodContext, pod
-from rljob_operator.sandboxes.limits import Limits
-from rljob_operator.sandboxes.observed import Seen
+from rljob_operator.resources.sandbox_limits import SandboxLimits
+from rljob_operator.resources.sandbox_network import sandbox_policies
+from rljob_operator.resources.sandboxes import SandboxPodContext, build_sandbox_pod
+from rljob_operator.sandboxes.observed import ObservedSandbox
 from tests.support import jobs, needs
 
-CHART = yaml_text.documents((needs.ROOT / "helm/rljob/values.yaml").read_text())[0]["sandboxPolicy"]
+CHART = yaml_text.load_documents((needs.ROOT / "helm/rljob/values.yaml").read_text())[0]["sandboxPolicy"]
 OF_THE_JOB = {
     "imagePullSecrets": [{"name": "ours"}],
     "envFrom": [{"secretRef": {"name": "HUSH"}}],
@@ -23,7 +23,7 @@ OF_THE_JOB = {
 
 
 def yard(sandbox=None, **chart):
-    limits = Limits.model_validate(CHART | {"helper": {"image": "helper"}} | chart)
+    limits = SandboxLimits.model_validate(CHART | {"helper": {"image": "helper"}} | chart)
     spec = jobs.spec(**jobs.agent(sandbox=sandbox), pod=OF_THE_JOB)
     return SandboxPodContext(
         JobRef("team", "j" * 200, "1234abcd-0"), spec, ObservedPod("driver", "d1", "driver", 1), limits
@@ -31,7 +31,7 @@ def yard(sandbox=None, **chart):
 
 
 def built(place, **shape):
-    return pod(
+    return build_sandbox_pod(
         place,
         "0123456789",
         SandboxRequest(shape=SandboxTemplate(**{"environment": "a", "image": "task"} | shape), digest="0" * 64),
@@ -79,7 +79,9 @@ def test_a_driver_cannot_open_an_egress_that_the_manifest_has_not():
     def opening(egress):
         labels = built(place, egress=egress)["metadata"]["labels"].items()
         found = [
-            each["spec"] for each in policies(place) if each["spec"]["podSelector"]["matchLabels"].items() <= labels
+            each["spec"]
+            for each in sandbox_policies(place)
+            if each["spec"]["podSelector"]["matchLabels"].items() <= labels
         ]
         return json.dumps([each["egress"] for each in found if each.get("egress")])
 
@@ -117,7 +119,7 @@ TAKEN = {"conditions": [{"type": "DisruptionTarget", "status": "True", "message"
 def test_who_is_to_blame_for_a_sandboxs_end(status, gone, blame):
     made = built(yard())
     made["metadata"]["uid"], made["spec"]["nodeName"] = "s1", "node"
-    assert Seen.of(made | {"status": status}, gone).state.ended == blame
+    assert ObservedSandbox.of(made | {"status": status}, gone).state.ended == blame
 
 
 def test_a_rollout_has_no_trainer_and_its_engines_get_the_gpus_that_they_would_share():

@@ -6,12 +6,12 @@ import json
 import pytest
 
 from rljob.envs.dataset.scoring import ADAPTER
-from rljob.envs.dataset.sources import shown
+from rljob.envs.dataset.sources import redact_url
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
 from rljob_api import credentials, variables
 from rljob_api.errors import Refusal
-from rljob_api.spec_secrets import hidden_in, secrets_of, without_secrets
+from rljob_api.spec_secrets import find_secrets, redacted_paths, without_secrets
 
 SECRET = "Zq7x9Wk2"
 PRIVATE_KEY = "-----BEGIN PRIVATE KEY-----\nMIIE\n-----END PRIVATE KEY-----\n"
@@ -71,15 +71,15 @@ def with_config(config):
 def test_a_secret_is_taken_out(spec):
     cleaned = without_secrets(spec)
     assert SECRET not in json.dumps(cleaned)
-    assert hidden_in(cleaned)
+    assert redacted_paths(cleaned)
     assert without_secrets(cleaned) == cleaned
-    assert any(SECRET in found for found in secrets_of(spec))
+    assert any(SECRET in found for found in find_secrets(spec))
 
 
 @pytest.mark.parametrize("password", ["abc", 1234, "postgres"])
 def test_a_weak_password_is_a_secret_too(password):
     cleaned = without_secrets(with_config({"password": password}))
-    assert hidden_in(cleaned) == ["spec.environments[0].dataset.rewards[0].config.password"]
+    assert redacted_paths(cleaned) == ["spec.environments[0].dataset.rewards[0].config.password"]
 
 
 def test_settings_stay():
@@ -112,7 +112,7 @@ def test_a_variable_is_filled_in_at_any_depth_or_refused_by_name(monkeypatch):
     with pytest.raises(Refusal, match=r"rewards\[0\].config.a\[0\].b names the variable RLJOB_TEST_DB"):
         variables.require_set(with_config(config))
     monkeypatch.setenv("RLJOB_TEST_DB", SECRET)
-    assert variables.filled(config) == config | {"a": [{"b": SECRET}]}
+    assert variables.substitute(config) == config | {"a": [{"b": SECRET}]}
 
 
 @pytest.mark.parametrize(
@@ -178,4 +178,4 @@ def test_a_process_of_users_code_gets_the_variable_and_hides_it(tmp_path, monkey
     ],
 )
 def test_a_data_sets_address_is_shown_without_its_token(address, expected):
-    assert shown(address) == expected
+    assert redact_url(address) == expected

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob_api import archive, paths
 from rljob_api.errors import Refusal
 from rljob_cli import shipment
@@ -88,7 +88,7 @@ def test_globs_and_paths_in_a_config_are_shipped_and_reach_a_worker(project, tmp
     base = paths.unpack(io.BytesIO(data), folder, tmp_path / "driver")
     assert {file.name for file in (tmp_path / "driver").rglob("*.*")} == {"a b.jsonl", "other.jsonl"}
 
-    bundle = Bundle.of(jobs.spec(environments=environments), None, base, shared_disk=False)
+    bundle = CodeBundle.from_spec(jobs.spec(environments=environments), None, base, shared_disk=False)
     home = bundle.install(tmp_path / "worker")
     assert home.base.is_relative_to(tmp_path / "worker")
     assert (home.base / "../data/other.jsonl").read_text() == "data/other.jsonl"

@@ -1,10 +1,10 @@
 import pytest
 
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.crd import custom_resource_definition
 from rljob_api.errors import Refusal
-from rljob_api.launch import MAX_OUTCOME, Outcome, Result
-from rljob_api.status import Progress, RLJobStatus, plain
+from rljob_api.outcome import MAX_OUTCOME_BYTES, AttemptResult, Outcome
+from rljob_api.status import Progress, RLJobStatus, sanitize_text
 from tests.support import jobs
 
 
@@ -56,12 +56,12 @@ def test_the_crd_describes_every_field_and_stores_only_constant_defaults():
 
 
 def test_durations():
-    assert [seconds(text) for text in ("90s", "10m", "1h30m", "1.5s", "250ms")] == [90, 600, 5400, 1.5, 0.25]
+    assert [parse_duration(text) for text in ("90s", "10m", "1h30m", "1.5s", "250ms")] == [90, 600, 5400, 1.5, 0.25]
 
 
 def test_an_outcome_fits_a_termination_message_and_keeps_its_progress():
-    data = Outcome(result=Result.FAILED, reason="X", message="🙂" * 5000, progress=Progress(step=7)).encode()
-    assert len(data) <= MAX_OUTCOME
+    data = Outcome(result=AttemptResult.FAILED, reason="X", message="🙂" * 5000, progress=Progress(step=7)).encode()
+    assert len(data) <= MAX_OUTCOME_BYTES
     assert Outcome.model_validate_json(data).progress.step == 7
 
 
@@ -70,4 +70,4 @@ def test_a_status_from_a_newer_release_is_read():
 
 
 def test_control_characters_never_reach_a_terminal():
-    assert plain("a\x1b[2J\x07b\nc") == "a [2J b\nc"
+    assert sanitize_text("a\x1b[2J\x07b\nc") == "a [2J b\nc"

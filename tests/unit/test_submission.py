@@ -49,7 +49,9 @@ class FakeCluster:
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
-    monkeypatch.setattr(rljob_cli.jobs, "kept", SimpleNamespace(mention_earlier=lambda *_: None), raising=False)
+    monkeypatch.setattr(
+        rljob_cli.jobs, "stored_runs", SimpleNamespace(notify_of_earlier_run=lambda *_: None), raising=False
+    )
     (tmp_path / "job/code").mkdir(parents=True)
     for name in ("job/code/a.py", "job/code/prod.env", "token.txt"):
         (tmp_path / name).write_text("first")
@@ -78,8 +80,8 @@ def test_credential_files_travel_in_a_secret_and_may_be_rotated(file, tmp_path, 
     monkeypatch.setattr(workspace, "CREDENTIALS_MOUNT", str(pod))
 
     def unpacked(into, **changes):
-        launch = Launch(name="test", spec={}, folder="", uri="", files=files.but(config_map=None, **changes))
-        workspace.Workspace.of(launch, RunFolder(pod, "pod"), into, 0)
+        launch = Launch(name="test", spec={}, folder="", uri="", files=files.updated(config_map=None, **changes))
+        workspace.Workspace.from_launch(launch, RunFolder(pod, "pod"), into, 0)
         return {str(path.relative_to(into)): path.read_text() for path in into.rglob("*") if path.is_file()}
 
     assert unpacked(tmp_path / "without", secret=None) == {"job/code/a.py": "first"}

@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from rljob_api.errors import Refusal, validate
-from rljob_api.status import Checkpoints, Evaluations, Phase, RLJobStatus, Saved, Score
+from rljob_api.status import CheckpointRef, CheckpointStatus, EvaluationResult, EvaluationStatus, Phase, RLJobStatus
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus
 from rljob_operator.sweeps.decide import decide
 from tests.support import jobs
@@ -21,11 +21,14 @@ def sweep(parameters=(RATE,), **changes):
 
 
 def job(reward, step=8, phase=Phase.SUCCEEDED):
-    score, saved = Score(step=step, reward=reward, scored=1, faulted=0), Saved(step=step, uri=f"at {reward}")
+    score, saved = (
+        EvaluationResult(step=step, reward=reward, scored=1, faulted=0),
+        CheckpointRef(step=step, uri=f"at {reward}"),
+    )
     return RLJobStatus(
         phase=phase,
-        evaluation=Evaluations(first=score, last=score, best=score),
-        checkpoint=Checkpoints(latest=saved, best=saved),
+        evaluation=EvaluationStatus(first=score, last=score, best=score),
+        checkpoint=CheckpointStatus(latest=saved, best=saved),
     )
 
 
@@ -62,8 +65,8 @@ def test_the_search_closes_in_on_the_best_and_names_it():
 
 
 def test_a_trial_that_only_got_worse_counts_with_what_it_saved():
-    worse, untrained = job(1), Score(step=0, reward=9, scored=1, faulted=0)
-    worse = worse.but(evaluation=worse.evaluation.but(first=untrained, best=untrained))
+    worse, untrained = job(1), EvaluationResult(step=0, reward=9, scored=1, faulted=0)
+    worse = worse.updated(evaluation=worse.evaluation.updated(first=untrained, best=untrained))
     assert search(sweep(trials=1), lambda _: worse).best.reward == 1
 
 

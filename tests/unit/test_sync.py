@@ -9,7 +9,7 @@ import pytest
 from rljob.driver.sync import SyncServer
 from rljob_api import sync
 from rljob_api.status import Progress
-from rljob_operator.watch.links import Link
+from rljob_operator.watch.driver_sync import DriverConnection
 from rljob_operator.watch.queue import WorkQueue
 
 
@@ -24,7 +24,7 @@ def test_progress_reaches_the_operator(driver):
 
     async def follow():
         news = asyncio.Queue()
-        link = Link("pod", url, "key", lambda: news.put_nowait(link.contact.report))
+        link = DriverConnection("pod", url, "key", lambda: news.put_nowait(link.contact.report))
         assert not (await news.get()).running
         server.publish(running=True, progress=Progress(step=5))
         return await asyncio.wait_for(news.get(), sync.MAX_WAIT_SECONDS / 2)
@@ -36,8 +36,11 @@ def test_hundreds_of_drivers_that_never_answer_hold_up_no_other(driver):
     _, url = driver
 
     async def follow(silent):
-        slow = [Link("slow", url.copy_with(port=silent.getsockname()[1]), "key", pytest.fail) for _ in range(200)]
-        link = Link("pod", url, "key", (news := asyncio.Event()).set)
+        slow = [
+            DriverConnection("slow", url.copy_with(port=silent.getsockname()[1]), "key", pytest.fail)
+            for _ in range(200)
+        ]
+        link = DriverConnection("pod", url, "key", (news := asyncio.Event()).set)
         await asyncio.wait_for(news.wait(), sync.MAX_WAIT_SECONDS)
         return link.contact.report, {each.contact.silent_seconds for each in slow}
 
@@ -53,7 +56,7 @@ def test_a_false_or_huge_answer_counts_as_silence(driver, key, activity):
     server.publish(activity=activity)
 
     async def follow():
-        link = Link("pod", url, key, lambda: None)
+        link = DriverConnection("pod", url, key, lambda: None)
         for _ in range(200):
             await asyncio.sleep(0.02)
             if link.contact.silent_seconds:

@@ -17,7 +17,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from rljob.envs.dataset import csv_rows, json_rows, splits, tables
-from rljob.envs.dataset.options import ReadOptions
+from rljob.envs.dataset.read_options import ReadOptions
 from rljob_api.errors import Refusal
 
 ROWS = [{"prompt": 'Zoë said "6 × 7";\nwhat, then?', "answer": "1,000"}, {"prompt": "007", "answer": "-7"}]
@@ -144,13 +144,13 @@ HUB = [
     ],
 )
 def test_splits_and_subsets_of_a_folder(names, subset, expected):
-    assert splits.choose(names, subset, "folder", "path") == expected
+    assert splits.select_files(names, subset, "folder", "path") == expected
 
 
 @pytest.mark.parametrize("subset", [None, "mian"])
 def test_a_subset_is_never_guessed(subset):
     with pytest.raises(Refusal, match="one of: main, socratic"):
-        splits.choose(HUB, subset, "folder", "path")
+        splits.select_files(HUB, subset, "folder", "path")
 
 
 @pytest.mark.parametrize(
@@ -308,7 +308,7 @@ def test_a_wide_table():
     ],
 )
 def test_what_a_files_name_says(name, split):
-    assert splits.choose([name], None, "folder", "path") == {split: [name]}
+    assert splits.select_files([name], None, "folder", "path") == {split: [name]}
 
 
 @pytest.mark.parametrize(
@@ -321,4 +321,4 @@ def test_what_a_files_name_says(name, split):
 )
 def test_an_ambiguous_folder_is_refused(names, phrase):
     with pytest.raises(Refusal, match=phrase):
-        splits.choose(names, None, "folder", "path")
+        splits.select_files(names, None, "folder", "path")

@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from rljob_api import sync
 from rljob_api.errors import Refusal
-from rljob_api.launch import Outcome
+from rljob_api.outcome import Outcome
 from rljob_api.ports import Ports
-from rljob_api.status import ALERTS, Phase
+from rljob_api.status import ALERT_TYPES, Phase
 from rljob_operator.reconcile.observed import DriverContact, ObservedCluster, ObservedPod
 from rljob_operator.resources import cluster, network, pods
 from tests.support import jobs
@@ -42,7 +42,7 @@ def test_no_text_of_the_users_reaches_a_command_line():
 
 
 def test_on_the_hosts_network_no_two_roles_share_a_port_and_the_operator_finds_the_drivers():
-    plan = blueprint(resolved=RESOLVED.but(movable_ports=True), pod=ON_HOST)
+    plan = blueprint(resolved=RESOLVED.updated(movable_ports=True), pod=ON_HOST)
     found = all_pods(plan)
     declared = [port["containerPort"] for pod in found.values() for port in main(pod).get("ports", [])]
     assert len(declared) == len(set(declared)) == 12
@@ -55,10 +55,10 @@ def test_on_the_hosts_network_no_two_roles_share_a_port_and_the_operator_finds_t
     found["driver"]["metadata"]["uid"] = "driver"
     assert (
         ObservedPod.of(found["driver"]).sync_port
-        == Ports.of(env(found["driver"])).sync
+        == Ports.from_env(env(found["driver"])).sync
         == Ports.on_host(UID, "driver").sync
     )
-    assert "RLJOB_FIRST_PORT" not in env(pods.driver(blueprint(pod=ON_HOST), "head")), "an older image cannot move"
+    assert "RLJOB_FIRST_PORT" not in env(pods.driver_pod(blueprint(pod=ON_HOST), "head")), "an older image cannot move"
 
 
 def policy(selector, *ways):
@@ -81,7 +81,7 @@ def trainers(operator):
 )
 def test_a_job_opens_only_what_the_namespace_has_closed_to_it(others, let_out, scraped):
     plan = blueprint()
-    inward, *outward = (each["spec"] for each in network.policies(plan, "system", others))
+    inward, *outward = (each["spec"] for each in network.job_policies(plan, "system", others))
     assert [each["podSelector"]["matchLabels"]["rljob.dev/role"] for each in outward] == let_out.split()
     assert [rule["ports"] for rule in inward["ingress"] if "from" not in rule] == [
         [{"port": 8710}, {"port": 8080}]
@@ -90,7 +90,7 @@ def test_a_job_opens_only_what_the_namespace_has_closed_to_it(others, let_out, s
         inward["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
         for pod in all_pods(plan).values()
     )
-    assert not list(network.policies(blueprint(trainer={"pod": ON_HOST}), "system", others))
+    assert not list(network.job_policies(blueprint(trainer={"pod": ON_HOST}), "system", others))
 
 
 def test_kueue_counts_the_driver_and_the_sandboxes_and_a_kept_cluster_keeps_its_token():
@@ -103,7 +103,7 @@ def test_kueue_counts_the_driver_and_the_sandboxes_and_a_kept_cluster_keeps_its_
 
     made["metadata"] |= {"uid": "ray", "generation": 2, "creationTimestamp": "2026-01-01T00:00:00Z"}
     held["driver"]["template"]["spec"]["nodeSelector"] = {"flavor": "spot"}
-    driver = pods.driver(replace(plan, attempt=2, cluster=ObservedCluster.of(made)), "head")
+    driver = pods.driver_pod(replace(plan, attempt=2, cluster=ObservedCluster.of(made)), "head")
     secrets = [env(driver)[name]["secretKeyRef"]["name"][-6:] for name in ("RAY_AUTH_TOKEN", "RLJOB_SYNC_KEY")]
     assert (secrets, driver["spec"]["nodeSelector"]) == (["keys-1", "keys-2"], {"flavor": "spot"})
     assert [each["uid"] for each in driver["metadata"]["ownerReferences"] if each["controller"]] == ["ray"]
@@ -113,7 +113,7 @@ def test_kueue_counts_the_driver_and_the_sandboxes_and_a_kept_cluster_keeps_its_
 
 def test_a_spec_past_its_limit_is_refused():
     assert blueprint(pod={"env": [{"name": "A", "value": "x" * 890 * 2**10}]})
-    with pytest.raises(Refusal, match="may have 900"):
+    with pytest.raises(Refusal, match="the limit is 900 KiB"):
         blueprint(pod={"env": [{"name": "A", "value": "x" * 900 * 2**10}]})
 
 
@@ -125,7 +125,7 @@ def test_a_report_that_no_status_could_hold_is_refused(progress):
 
 def test_whatever_a_driver_reports_the_status_stays_small():
     long, saved = "\U0001f600" * 4096, {"step": 2**53, "uri": "\U0001f600" * 4096}
-    alerts = [{"type": kind, "reason": long, "message": long} for kind in (*ALERTS, *map(str, range(100)))]
+    alerts = [{"type": kind, "reason": long, "message": long} for kind in (*ALERT_TYPES, *map(str, range(100)))]
     progress = {"checkpoint": {"latest": saved, "best": saved}, "export": long, "reward": 1e308}
     report = sync.DriverReport.model_validate(
         {"running": True, "progress": progress, "alerts": alerts, "trouble": alerts[3]}

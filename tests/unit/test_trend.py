@@ -2,7 +2,7 @@
 
 import pytest
 
-from rljob.inference.idleness import Idleness
+from rljob.inference.idleness import IdleTracker
 from rljob.runs.trend import TrendTracker
 from rljob_api.status import Phase
 from tests.support import journals, runs
@@ -21,7 +21,7 @@ def test_the_curve_spans_the_run_and_idle_time_is_weighted_by_each_steps_length(
 
 def test_an_engine_is_idle_only_while_it_has_no_request_at_all():
     time = [100.0]
-    idleness = Idleness(lambda: time[0])
+    idleness = IdleTracker(lambda: time[0])
     with idleness.busy():
         time[0] += 1
         with idleness.busy():
@@ -30,10 +30,10 @@ def test_an_engine_is_idle_only_while_it_has_no_request_at_all():
     time[0] += 6
     with idleness.busy():
         time[0] += 1
-        assert idleness.share() == 0.6
+        assert idleness.pop_idle_fraction() == 0.6
         time[0] += 1
     time[0] += 3
-    assert idleness.share() == 0.75
+    assert idleness.pop_idle_fraction() == 0.75
 
 
 def test_a_new_attempt_carries_the_folders_figures_on(tmp_path):
@@ -42,11 +42,11 @@ def test_a_new_attempt_carries_the_folders_figures_on(tmp_path):
         journals.advance(first, saving=first.step == 1)
     status = first.folder.status()
     first.folder.write_status(
-        status.but(usage=status.usage.but(gpu_hours=5.0, counted_until=status.start_time.replace(year=2020)))
+        status.updated(usage=status.usage.updated(gpu_hours=5.0, counted_until=status.start_time.replace(year=2020)))
     )
 
     journals.advance(second := journals.attempt(tmp_path, 2, trainer={"gpus": 2}))
-    second.end(Phase.SUSPENDED, "Stopped", "Saved.")
+    second.write_final_status(Phase.SUSPENDED, "Stopped", "Saved.")
     status = runs.status(tmp_path)
     assert status["trend"] == {"rewards": [0.5] * 3, "secondsPerStep": 3.5, "trainerIdle": 0.286}
     assert (status["usage"]["gpuHours"], status["usage"]["gpus"]) == (pytest.approx(5, abs=0.1), 0)

@@ -158,7 +158,7 @@ def test_what_an_import_opened_is_not_shared_and_a_slow_import_is_no_part_of_a_c
 
 def test_an_async_hang_names_the_line_that_waits(score):
     source = "import asyncio\nasync def wait():\n    await asyncio.sleep(999)\nasync def f():\n    await wait()"
-    assert score(source, timeout="1s")[0].error.endswith("stood at mine.py:3 in wait")
+    assert score(source, timeout="1s")[0].error.endswith("was stuck at mine.py:3 in wait")
 
 
 def test_a_runaway_is_ended_before_it_takes_all_memory(score, monkeypatch):

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import httpx
 
-from rljob_api import archive, reports
+from rljob_api import archive, client_protocol
 
 if TYPE_CHECKING:
     from rljob.sandboxes.blocking import BlockingSandbox
@@ -56,16 +56,16 @@ def report(
     _unsaved.clear()
     finite_reward = _finite_or_none(reward)
     numbers = {name: _finite_or_none(value) for name, value in metrics.items()}
-    step_report = reports.ClientReport(
+    step_report = client_protocol.ClientReport(
         step=step,
         reward=finite_reward,
         figures={name: number for name, number in numbers.items() if number is not None},
         can_save=save is not None,
     )
-    with _request("POST", reports.REPORT, content=step_report.model_dump_json()) as response:
-        instructions = reports.ClientInstructions.model_validate_json(response.read())
+    with _request("POST", client_protocol.REPORT_PATH, content=step_report.model_dump_json()) as response:
+        instructions = client_protocol.ClientInstructions.model_validate_json(response.read())
     if instructions.save and save:
-        _save(save, instructions.step, reports.CHECKPOINT)
+        _save(save, instructions.step, client_protocol.CHECKPOINT_PATH)
     elif save and instructions.step:
         _unsaved[os.getpid()] = (save, instructions.step)
         # Register again so that this handler runs first: `save` may need what other handlers shut down, such as Ray.
@@ -80,8 +80,8 @@ def restore(load: Callable[[Path], object]) -> int:
     if not _in_a_job():
         return 0
     with tempfile.TemporaryDirectory(prefix="rljob-restore-") as scratch:
-        with _request("GET", reports.CHECKPOINT) as response, tempfile.TemporaryFile() as packed:
-            step = int(response.headers[reports.STEP_HEADER])
+        with _request("GET", client_protocol.CHECKPOINT_PATH) as response, tempfile.TemporaryFile() as packed:
+            step = int(response.headers[client_protocol.STEP_HEADER])
             if not step:
                 return 0
             packed.writelines(response.iter_bytes())
@@ -98,13 +98,13 @@ def stop_requested() -> bool:
     """
     if not _in_a_job():
         return False
-    with _request("GET", reports.STOP) as response:
+    with _request("GET", client_protocol.STOP_PATH) as response:
         return response.read() == b"true"
 
 
 def folder() -> str:
     """Returns a path or s3:// URI for the entrypoint's own files. It is the same in every attempt."""
-    return os.environ.get(reports.FOLDER, ".")
+    return os.environ.get(client_protocol.FOLDER_VARIABLE, ".")
 
 
 @contextlib.contextmanager
@@ -121,7 +121,7 @@ def sandbox(image: str | None = None, env: dict[str, str] | None = None) -> Iter
 @functools.cache
 def _broker_settings() -> bytes:
     """Returns the sandbox broker's address and token, and the egress settings, as JSON."""
-    with _request("GET", reports.SANDBOXES) as response:
+    with _request("GET", client_protocol.SANDBOXES_PATH) as response:
         return response.read()
 
 
@@ -133,10 +133,10 @@ def _save_at_exit() -> None:
         return
     save, step = unsaved
     try:
-        with _request("GET", reports.EXIT) as response:
+        with _request("GET", client_protocol.EXIT_PATH) as response:
             seconds = float(response.read())
         with _save_timeout(seconds):
-            _save(save, step, reports.EXIT)
+            _save(save, step, client_protocol.EXIT_PATH)
     except (Exception, _SaveTimeout):  # The entrypoint may have closed what `save` needs.
         traceback.print_exc()
         print(f"rljob: step {step} could not be saved as the program exited.", file=sys.stderr)
@@ -166,15 +166,15 @@ def _save(save: Callable[[Path], object], step: int, route: str) -> None:
     with tempfile.TemporaryFile() as packed:
         with tempfile.TemporaryDirectory(prefix="rljob-save-") as scratch:
             save(Path(scratch))
-            files = {str(path.relative_to(scratch)): path for path in archive.everything_in(Path(scratch))}
+            files = {str(path.relative_to(scratch)): path for path in archive.iter_all_files(Path(scratch))}
             archive.pack(files, packed, level=0)  # Weights do not compress.
         packed.seek(0)
-        with _request("PUT", route, content=packed, headers={reports.STEP_HEADER: str(step)}):
+        with _request("PUT", route, content=packed, headers={client_protocol.STEP_HEADER: str(step)}):
             pass
 
 
 def _in_a_job() -> bool:
-    return reports.URL in os.environ
+    return client_protocol.URL_VARIABLE in os.environ
 
 
 def _finite_or_none(value: SupportsFloat | None) -> float | None:
@@ -191,8 +191,10 @@ def _request(method: str, path: str, **request: Any) -> Iterator[httpx.Response]
     # The driver enforces the timeouts. An empty SSL context saves httpx from loading system certificates on each call.
     settings: dict[str, Any] = {"timeout": None, "trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
     with (
-        httpx.Client(headers={"Authorization": f"Bearer {os.environ[reports.TOKEN]}"}, **settings) as http,
-        http.stream(method, os.environ[reports.URL] + path, **request) as response,
+        httpx.Client(
+            headers={"Authorization": f"Bearer {os.environ[client_protocol.TOKEN_VARIABLE]}"}, **settings
+        ) as http,
+        http.stream(method, os.environ[client_protocol.URL_VARIABLE] + path, **request) as response,
     ):
         if response.is_error:
             raise RuntimeError(f"rljob: {response.read().decode()}")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rljob_api.base import Json
 
 # The stop reason of an episode whose sandbox was lost, and which is run again.
-LOST = "sandboxLost"
+LOST_STOP_REASON = "sandboxLost"
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Turn:
     reply: Reply
 
     @classmethod
-    def of(cls, prompt: ModelInput, reply: Reply, previous: "Turn | None" = None) -> "Turn":
+    def create(cls, prompt: ModelInput, reply: Reply, previous: "Turn | None" = None) -> "Turn":
         """Creates a turn. If `previous` is given, `prompt` must start with its tokens.
 
         The two turns share a buffer, unless another turn has already extended that of `previous`.
@@ -154,12 +154,12 @@ class Row:
         return len(self.tokens_T)
 
     @property
-    def read_T(self) -> NDArray[np.int32]:
+    def input_T(self) -> NDArray[np.int32]:
         """The model's input: all tokens except the last, after which there is nothing to predict."""
         return self.tokens_T[:-1]
 
     @classmethod
-    def ending_in(cls, tokens: Sequence[int], sampled: int) -> Self:
+    def with_sampled_suffix(cls, tokens: Sequence[int], sampled: int) -> Self:
         """Creates a row whose last `sampled` tokens count as sampled, with log-probabilities of zero.
 
         This is for rows that no engine produced, such as those for measurements and for a critic's bootstrap value.
@@ -202,7 +202,7 @@ def has_mixed_outcomes(group: Sequence[Episode]) -> bool:
     return has_signal(group)
 
 
-def trajectories_of(group: Sequence[Rollout]) -> list[Trajectory]:
+def to_trajectories(group: Sequence[Rollout]) -> list[Trajectory]:
     """Converts a group to trajectories. Faults are left out, so they do not affect the group's mean reward either."""
     return [_to_trajectory(rollout, rollout.episode.reward) for rollout in group if rollout.episode.reward is not None]
 
@@ -212,15 +212,15 @@ def _to_trajectory(rollout: Rollout, reward: float) -> Trajectory:
     reward_on_last_turn = (*[0.0] * (len(turns) - 1), reward)
     return Trajectory(
         environment=rollout.episode.environment,
-        rows=tuple(rows_of(turns)),
+        rows=tuple(to_rows(turns)),
         turn_lengths=tuple(len(turn.reply.tokens) for turn in turns),
         turn_rewards=rollout.episode.turn_rewards or reward_on_last_turn,
-        cut_off=Row.ending_in([*rollout.cut_off_state.tokens, 0], 1) if rollout.cut_off_state else None,
+        cut_off=Row.with_sampled_suffix([*rollout.cut_off_state.tokens, 0], 1) if rollout.cut_off_state else None,
         truncated=any(turn.reply.stop_reason == "length" for turn in turns),
     )
 
 
-def rows_of(turns: Sequence[Turn]) -> list[Row]:
+def to_rows(turns: Sequence[Turn]) -> list[Row]:
     """Merges turns into rows. A turn joins the previous row only if its prompt starts with exactly that row."""
     chains: list[list[Turn]] = []
     for turn in turns:

@@ -68,14 +68,14 @@ def packed_attention(
     return output
 
 
-def give_back_memory() -> None:
+def release_cached_memory() -> None:
     """Releases the GPU memory that torch has cached, so that another process can use it."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
 
-class Broadcaster:
+class NcclBroadcaster:
     """Broadcasts from rank 0 over vLLM's NCCL communicator, separately from the trainer's and engines' own groups."""
 
     # Destroying a group that has lost a member can hang, so all groups are kept alive here.

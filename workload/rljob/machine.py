@@ -28,7 +28,7 @@ class Machine:
     """The number of cores that the process may be scheduled on."""
     cpu_limit: int
     """The container's CPU limit, rounded up, or `cores` if it has none."""
-    quick_bf16: bool
+    native_bf16: bool
     """Whether the GPU, or else the CPU, supports bf16 natively."""
     gpu_bytes: int = 0
     low_lock_limit: int | None = None
@@ -73,7 +73,7 @@ def require_lockable_memory(members: Sequence[Machine]) -> None:
         )
 
 
-def share_cores(machines: Sequence[Machine]) -> list[int]:
+def thread_counts(machines: Sequence[Machine]) -> list[int]:
     """Returns a thread count for each of several processes that compute at once, by dividing each node's cores.
 
     With more threads than cores, the threads spin and slow each other down.
@@ -109,7 +109,7 @@ def memory_bytes() -> int:
     return min(int(limit), total) if limit.isdigit() else total
 
 
-def spare_bytes() -> int:
+def available_bytes() -> int:
     """Returns the memory that could be allocated now. The page cache counts as free, since the kernel reclaims it."""
     counts = _counters("/sys/fs/cgroup/memory.stat") or _counters("/sys/fs/cgroup/memory/memory.stat")
     used = sum(counts.get(name, 0) for name in ("anon", "shmem", "total_rss"))
@@ -117,14 +117,14 @@ def spare_bytes() -> int:
     return max(0, min(memory_bytes() - used, available))
 
 
-def receded_bytes() -> int:
+def bytes_below_peak() -> int:
     """Returns how far this process's resident memory is below its peak, which it may reach again."""
     resident: int = psutil.Process().memory_info().rss
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return max(0, peak - resident)
 
 
-def memory_kills() -> int:
+def oom_kill_count() -> int:
     """Returns how many of this container's processes the kernel's OOM killer has killed."""
     counts = _counters("/sys/fs/cgroup/memory.events") or _counters("/sys/fs/cgroup/memory/memory.oom_control")
     return counts.get("oom_kill", 0)

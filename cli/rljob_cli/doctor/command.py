@@ -7,7 +7,7 @@ from rich.text import Text
 
 from rljob_api.errors import Refusal
 from rljob_api.manifest import RLJob
-from rljob_api.status import plain
+from rljob_api.status import sanitize_text
 from rljob_cli import terminal
 from rljob_cli.cluster import Forbidden, KubeClient
 from rljob_cli.doctor import installation, job_requirements
@@ -36,7 +36,9 @@ def run_checks(cluster: KubeClient, job: RLJob | None, as_json: bool) -> bool:
     for name, (severity, message) in _collect_findings(DoctorContext(cluster, job)):
         results.append({"check": name, "verdict": severity, "message": message})
         if not as_json:
-            terminal.out.print(Text.assemble((f"{severity:9}", COLOURS[severity]), f"{name:13}", plain(message)))
+            terminal.out.print(
+                Text.assemble((f"{severity:9}", COLOURS[severity]), f"{name:13}", sanitize_text(message))
+            )
     if as_json:
         print(json.dumps(results, indent=2))
     return all(result["verdict"] != Severity.PROBLEM for result in results)

@@ -10,7 +10,7 @@ from rljob_api.base import Json
 from rljob_api.errors import validate
 from rljob_api.manifest import RLJob
 from rljob_cli.cluster import Forbidden, KubeClient
-from rljob_operator.resources.launch import Defaults
+from rljob_operator.resources.launch import ChartDefaults
 
 
 class Severity(enum.StrEnum):
@@ -50,13 +50,13 @@ class DoctorContext:
         return serving
 
     @cached_property
-    def defaults(self) -> Defaults | None:
+    def defaults(self) -> ChartDefaults | None:
         """The job defaults that the Helm chart gave the operator, or None if there are none that the user may read."""
         with contextlib.suppress(Forbidden):
             for deployment in self.operators():
                 if text := _env_value(deployment, "RLJOB_DEFAULTS"):
                     # In a container's `env`, $$ is the escape for $.
-                    return validate(Defaults, json.loads(text.replace("$$", "$")), "defaults")
+                    return validate(ChartDefaults, json.loads(text.replace("$$", "$")), "defaults")
         return None
 
 

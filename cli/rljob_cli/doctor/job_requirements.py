@@ -6,15 +6,15 @@ from dataclasses import replace
 from rljob_api import API_VERSION, KIND, PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, validate
-from rljob_api.groups import DRIVER_SIZE, worker_groups
 from rljob_api.launch import ROLE_LABEL
-from rljob_api.quantities import GPU, amount
+from rljob_api.quantities import GPU, parse_quantity
 from rljob_api.spec import RLJobSpec
+from rljob_api.worker_groups import DRIVER_SIZE, worker_groups
 from rljob_cli.cluster import Forbidden
 from rljob_cli.doctor.context import DoctorContext, Finding, Severity
+from rljob_operator.names import JobRef
 from rljob_operator.resources import launch
-from rljob_operator.resources.names import JobRef
-from rljob_operator.resources.template import BuildContext, template
+from rljob_operator.resources.template import BuildContext, build_pod_template
 
 STORAGE_CLASSES_PATH = "/apis/storage.k8s.io/v1/storageclasses"
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
@@ -34,7 +34,7 @@ def check_manifest(context: DoctorContext) -> Iterator[Finding]:
 def check_storage(context: DoctorContext) -> Iterator[Finding]:
     """Reports where the job's run would be stored, and checks that there is such storage."""
     from_spec = context.job.spec.storage.as_written() if context.job and context.job.spec.storage else {}
-    settings = launch.storage_of(from_spec, context.defaults or launch.Defaults())
+    settings = launch.effective_storage(from_spec, context.defaults or launch.ChartDefaults())
     if settings.get("ephemeral"):
         yield Severity.WARNING, "Nothing is stored, not even the trained model, because storage.ephemeral is set."
     elif uri := settings.get("uri"):
@@ -46,7 +46,7 @@ def check_storage(context: DoctorContext) -> Iterator[Finding]:
         lifetime = "is deleted with the job" if settings.get("retain") is False else "outlives the job"
         yield Severity.OK, f"A job gets a claim of the StorageClass {name}, which {lifetime}."
     else:
-        yield Severity.PROBLEM, launch.NO_STORAGE
+        yield Severity.PROBLEM, launch.NO_STORAGE_MESSAGE
 
 
 def check_pods(context: DoctorContext) -> Iterator[Finding]:
@@ -96,9 +96,9 @@ def check_quotas(context: DoctorContext) -> Iterator[Finding]:
             needed = demand.get(resource.removeprefix("count/"), 0)
             if not needed:
                 continue
-            remaining = amount(hard_limit) - amount(quota["status"].get("used", {}).get(resource, 0))
+            remaining = parse_quantity(hard_limit) - parse_quantity(quota["status"].get("used", {}).get(resource, 0))
             if needed > remaining:
-                severity = Severity.PROBLEM if needed > amount(hard_limit) else Severity.WARNING
+                severity = Severity.PROBLEM if needed > parse_quantity(hard_limit) else Severity.WARNING
                 message = f"{quota['metadata']['name']} leaves {remaining:g} of {resource}, and a job needs {needed}."
                 findings.append((severity, message))
     yield from findings or [(Severity.OK, "No quota is short of pods or GPUs.")]
@@ -112,7 +112,7 @@ def _planned_pods(context: DoctorContext) -> list[tuple[Json, int]]:
     assert context.job
     metadata = {"namespace": context.cluster.namespace, "name": context.job.metadata.name, "uid": PLACEHOLDER_UID}
     job = {"metadata": metadata, "spec": context.job.spec.as_written()}
-    settings = launch.launch_of(job, context.defaults or launch.Defaults())
+    settings = launch.build_launch(job, context.defaults or launch.ChartDefaults())
     spec = validate(RLJobSpec, settings.spec, "spec")
     build_context = BuildContext(JobRef.of(job), spec, settings, 1)
     roles = [("driver", spec.driver, DRIVER_SIZE, 2)]  # The driver and the Ray head.
@@ -121,7 +121,7 @@ def _planned_pods(context: DoctorContext) -> list[tuple[Json, int]]:
         for group in worker_groups(spec)
     ]
     return [
-        (template(build_context, role, role_settings, size, {"image": "unknown"}, []), count)
+        (build_pod_template(build_context, role, role_settings, size, {"image": "unknown"}, []), count)
         for role, role_settings, size, count in roles
     ]
 
@@ -178,4 +178,4 @@ def _check_admission(context: DoctorContext, pod: Json) -> Finding | None:
 
 
 def _allocatable_gpus(node: Json) -> int:
-    return int(amount(node["status"].get("allocatable", {}).get(GPU, 0)))
+    return int(parse_quantity(node["status"].get("allocatable", {}).get(GPU, 0)))

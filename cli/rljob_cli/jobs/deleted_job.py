@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from rljob_api.errors import Refusal
-from rljob_api.kept import KeptRun
 from rljob_api.reasons import Reason
 from rljob_api.status import RLJobStatus
+from rljob_api.stored_runs import StoredRun
 from rljob_cli.cluster import KubeClient
 from rljob_cli.jobs.view import JobOverview
 
 if TYPE_CHECKING:
     from rljob.storage.folder import RunFolder
-    from rljob_cli.jobs.runs import Run
+    from rljob_cli.jobs.runs import RunReader
 
 
 class DeletedJob:
     """A `JobView` that reads everything from the run folder, starting a reader pod for each call."""
 
-    def __init__(self, cluster: KubeClient, run: KeptRun) -> None:
+    def __init__(self, cluster: KubeClient, run: StoredRun) -> None:
         self._cluster = cluster
         self._run = run
 
@@ -37,11 +37,11 @@ class DeletedJob:
         )
 
     @contextlib.contextmanager
-    def open_run(self) -> Iterator["Run"]:
-        from rljob_cli.jobs.runs import Run
+    def open_run(self) -> Iterator["RunReader"]:
+        from rljob_cli.jobs.runs import RunReader
 
         with self._open_folder() as folder:
-            yield Run.in_folder(folder)
+            yield RunReader.from_folder(folder)
 
     def available_logs(self) -> list[tuple[int, str]]:
         with self._open_folder() as folder:

@@ -8,9 +8,9 @@ import time
 from rljob_api import PLURAL, SWEEP_PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
-from rljob_api.kept import KeptRun
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.reasons import Reason
+from rljob_api.stored_runs import StoredRun
 from rljob_cli import terminal
 from rljob_cli.cluster import KubeClient
 from rljob_cli.jobs import lookup, reader_pod, stored_runs
@@ -33,14 +33,14 @@ def delete(cluster: KubeClient, argument: str, with_data: bool) -> None:
         if with_data:
             _remove_run(cluster, run, holder)
         elif not _is_deleted_with_job(run, holder):
-            terminal.say(f"Its run is kept in {run.launch.uri}. To remove that: rljob delete {run.id} --with-data")
+            terminal.echo(f"Its run is kept in {run.launch.uri}. To remove that: rljob delete {run.id} --with-data")
 
 
-def _is_deleted_with_job(run: KeptRun, holder: Json) -> bool:
+def _is_deleted_with_job(run: StoredRun, holder: Json) -> bool:
     return any(owner["uid"] == run.uid for owner in holder["metadata"].get("ownerReferences", []))
 
 
-def _delete_job(cluster: KubeClient, name: str, with_data: bool) -> list[tuple[KeptRun, Json]]:
+def _delete_job(cluster: KubeClient, name: str, with_data: bool) -> list[tuple[StoredRun, Json]]:
     """Deletes the job if it still exists, and returns its runs with their holders. Does not remove the runs."""
     runs = stored_runs.find_by_name(cluster, name)
     if job := cluster.job(name):
@@ -48,7 +48,7 @@ def _delete_job(cluster: KubeClient, name: str, with_data: bool) -> list[tuple[K
         if with_data:
             _require_unshared(cluster, job_runs)
         cluster.delete(cluster.path(PLURAL, name), job["metadata"]["uid"])
-        terminal.say(f"rljob/{name} deleted")
+        terminal.echo(f"rljob/{name} deleted")
         return job_runs
     if not runs:
         raise Refusal(Reason.JOB_NOT_FOUND, f"The namespace {cluster.namespace} has no job or stored run {name}.")
@@ -65,12 +65,12 @@ def _delete_job(cluster: KubeClient, name: str, with_data: bool) -> list[tuple[K
     return runs
 
 
-def _delete_sweep(cluster: KubeClient, name: str) -> list[tuple[KeptRun, Json]]:
+def _delete_sweep(cluster: KubeClient, name: str) -> list[tuple[StoredRun, Json]]:
     """Deletes the sweep if it still exists, and returns its trials' runs with their holders. Does not remove them."""
     runs = stored_runs.find_by_sweep(cluster, name)
     if sweep := cluster.get(cluster.path(SWEEP_PLURAL, name)):
         cluster.delete(cluster.path(SWEEP_PLURAL, name), sweep["metadata"]["uid"])
-        terminal.say(f"rlsweep/{name} deleted")
+        terminal.echo(f"rlsweep/{name} deleted")
         trials = {trial["job"] for trial in sweep.get("status", {}).get("trials", [])}
         return [(run, holder) for run, holder in runs if run.name in trials]
     if not runs:
@@ -82,7 +82,7 @@ def _delete_sweep(cluster: KubeClient, name: str) -> list[tuple[KeptRun, Json]]:
     return runs
 
 
-def _require_unshared(cluster: KubeClient, runs: list[tuple[KeptRun, Json]]) -> None:
+def _require_unshared(cluster: KubeClient, runs: list[tuple[StoredRun, Json]]) -> None:
     """Raises `Refusal` if another job's `storage.folder` is a run's folder, because that job may resume the run."""
     for job in cluster.items(cluster.path(PLURAL)):
         folder = job["spec"].get("storage", {}).get("folder")
@@ -92,17 +92,17 @@ def _require_unshared(cluster: KubeClient, runs: list[tuple[KeptRun, Json]]) -> 
                 raise Refusal(Reason.FOLDER_IN_USE, f"The job {name} has the same storage.folder. Delete that first.")
 
 
-def _remove_run(cluster: KubeClient, run: KeptRun, holder: Json) -> None:
+def _remove_run(cluster: KubeClient, run: StoredRun, holder: Json) -> None:
     """Removes a run's data and its holder. A holder that is a claim contains the data itself."""
     _stop_pods(cluster, run)
     if holder["kind"] == "ConfigMap":  # The run is in the user's own claim or bucket, so remove only its folder.
         reader_pod.remove_folder(cluster, run.reader)
     metadata = holder["metadata"]
     cluster.delete(cluster.path(f"{holder['kind'].lower()}s", metadata["name"]), metadata["uid"])
-    terminal.say(f"Removed the run in {run.launch.uri}")
+    terminal.echo(f"Removed the run in {run.launch.uri}")
 
 
-def _stop_pods(cluster: KubeClient, run: KeptRun) -> None:
+def _stop_pods(cluster: KubeClient, run: StoredRun) -> None:
     """Deletes the run's driver and reader pods and waits for them, because a terminating driver saves once more."""
     selector = f"{JOB_UID_LABEL}={run.uid},{ROLE_LABEL} in (driver,reader)"
     deadline = time.monotonic() + POD_EXIT_TIMEOUT_SECONDS

@@ -6,34 +6,35 @@ from pathlib import Path
 
 from rich import progress as rich_progress
 
-from rljob.storage import episodes, kept_log
+from rljob.storage import driver_log, episode_files
 from rljob.storage.backend import Checksum, StorageBackend
-from rljob.storage.checkpoints import MANIFEST, Checkpoint, CheckpointStore
-from rljob.storage.folder import (
-    DOWNLOAD_MARK,
-    EVALUATIONS,
-    EXPORT,
-    LOCK,
-    METRICS,
-    PROGRAM,
-    RECORD,
-    STALL,
-    STATUS,
-    VIDEOS,
+from rljob.storage.checkpoints import Checkpoint, CheckpointStore
+from rljob.storage.layout import (
+    DOWNLOAD_MARKER_FILE,
+    ENTRYPOINT_FOLDER,
+    EVALUATIONS_FILE,
+    EXPORT_FOLDER,
+    LOCK_FILE,
+    MANIFEST_FILE,
+    METRICS_FILE,
+    RECORD_FILE,
+    STALL_FILE,
+    STATUS_FILE,
+    VIDEOS_FOLDER,
 )
-from rljob.storage.volume import Volume
+from rljob.storage.volume import VolumeBackend
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 from rljob_api.status import Phase
 from rljob_cli import terminal
-from rljob_cli.jobs.runs import Run
+from rljob_cli.jobs.runs import RunReader
 
-SMALL_FOLDERS = (kept_log.FOLDER, VIDEOS, "tensorboard", "wandb")
+SMALL_FOLDERS = (driver_log.FOLDER, VIDEOS_FOLDER, "tensorboard", "wandb")
 
 
-def copy(run: Run, path: Path, with_episodes: bool, checkpoint_name: str | None) -> None:
+def copy_run(run: RunReader, path: Path, with_episodes: bool, checkpoint_name: str | None) -> None:
     """Copies a run to `path`, or updates an earlier copy there. `checkpoint_name` is "latest", "best" or a step."""
-    source = run.folder.place
+    source = run.folder.backend
     status = run.folder.status()
     has_entrypoint = "entrypoint" in run.record.spec
     if not checkpoint_name and has_entrypoint and CheckpointStore(run.folder).exist():
@@ -43,16 +44,18 @@ def copy(run: Run, path: Path, with_episodes: bool, checkpoint_name: str | None)
 
     # Mutable files are copied every time. The sizes are only for the progress bar, and are 0 where unknown.
     top_level_names = run.folder.names()
-    mutable_files = {name: 0 for name in (RECORD, METRICS, EVALUATIONS, STALL) if name in top_level_names}
-    for folder in (*SMALL_FOLDERS, PROGRAM):
+    mutable_files = {
+        name: 0 for name in (RECORD_FILE, METRICS_FILE, EVALUATIONS_FILE, STALL_FILE) if name in top_level_names
+    }
+    for folder in (*SMALL_FOLDERS, ENTRYPOINT_FOLDER):
         mutable_files |= _list_files(source, folder)
 
     # Immutable files are written only once within an attempt, so they are copied only if they are missing.
     immutable_folders = []
     if with_episodes:
-        immutable_folders.append(episodes.FOLDER)
+        immutable_folders.append(episode_files.FOLDER)
     if exported:
-        immutable_folders.append(EXPORT)
+        immutable_folders.append(EXPORT_FOLDER)
     immutable_files: dict[str, int] = {}
     for folder in immutable_folders:
         immutable_files |= _list_files(source, folder)
@@ -64,24 +67,24 @@ def copy(run: Run, path: Path, with_episodes: bool, checkpoint_name: str | None)
             if "/" not in name
         }
         immutable_files |= {name: checksum.bytes for name, checksum in checksums.items()}
-        immutable_files[f"{checkpoint.path}/{MANIFEST}"] = 0
+        immutable_files[f"{checkpoint.path}/{MANIFEST_FILE}"] = 0
 
     try:
         target = _prepare_target(path, run, immutable_folders)
         missing_files = {name: size for name, size in immutable_files.items() if not (path / name).is_file()}
-        _transfer(source, target, mutable_files | missing_files | {STATUS: 0}, checksums)
+        _transfer(source, target, mutable_files | missing_files | {STATUS_FILE: 0}, checksums)
     except OSError as error:
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{path} cannot be written: {error.strerror}.") from None
-    terminal.say(f"Copied {run.name} to {path}")
+    terminal.echo(f"Copied {run.name} to {path}")
     if exported:
-        terminal.say(f"The trained model is in {path / EXPORT}", "green")
+        terminal.echo(f"The trained model is in {path / EXPORT_FOLDER}", "green")
     elif not (checkpoint or has_entrypoint) and run.record.spec["mode"] == "train":
         terminal.notice(
             "There is no trained model until the job has succeeded. --checkpoint latest copies its weights."
         )
 
 
-def _find_checkpoint(run: Run, checkpoint_name: str) -> Checkpoint:
+def _find_checkpoint(run: RunReader, checkpoint_name: str) -> Checkpoint:
     store = CheckpointStore(run.folder)
     saved = store.all()
     by_name: dict[str, Checkpoint | None] = {str(checkpoint.step): checkpoint for checkpoint in saved}
@@ -103,48 +106,50 @@ def _list_files(source: StorageBackend, folder: str) -> dict[str, int]:
     return {f"{folder}/{name}": sizes[name] for name in names}
 
 
-def _prepare_target(path: Path, run: Run, immutable_folders: list[str]) -> Volume:
+def _prepare_target(path: Path, run: RunReader, immutable_folders: list[str]) -> VolumeBackend:
     """Checks that `path` is empty or holds a copy of this run, and removes the files that are out of date.
 
     A later attempt repeats some steps and exports another model. A marker file therefore records the attempt from
     which each of `immutable_folders` was copied.
     """
-    target = Volume(str(path), lambda: None)
+    target = VolumeBackend(str(path), lambda: None)
     attempts = sorted(run.folder.attempts())
     # Each attempt stores a random token, so the first one distinguishes this run from another at the same URI.
     run_identity = [run.folder.uri]
     if attempts:
         run_identity.append(run.folder.content(f"attempts/{attempts[0]}").decode(errors="replace"))
     try:
-        marker = json.loads((path / DOWNLOAD_MARK).read_bytes())
+        marker = json.loads((path / DOWNLOAD_MARKER_FILE).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         marker = {"version": 1, "attempts": {}}
     existing_names = set(target.names())
-    was_trained_in = bool(existing_names & {"attempts", LOCK})
+    was_trained_in = bool(existing_names & {"attempts", LOCK_FILE})
     if path.is_file() or (existing_names and marker.get("run") != run_identity) or was_trained_in:
         raise Refusal(
             Reason.FOLDER_IN_USE, f"{path} holds something other than a copy of this run. Choose another --output."
         )
-    target.sweep(lambda: None)
+    target.remove_partial_writes(lambda: None)
     last_attempt = attempts[-1:]  # The marker stores this as a list, which is empty if there is no attempt.
     for folder in immutable_folders:
         if marker["attempts"].get(folder, last_attempt) != last_attempt:
-            _remove_outdated_files(run.folder.place, target, folder)
+            _remove_outdated_files(run.folder.backend, target, folder)
         marker["attempts"][folder] = last_attempt
-    target.write(DOWNLOAD_MARK, [json.dumps(marker | {"run": run_identity}).encode()])
+    target.write(DOWNLOAD_MARKER_FILE, [json.dumps(marker | {"run": run_identity}).encode()])
     return target
 
 
-def _remove_outdated_files(source: StorageBackend, target: Volume, folder: str) -> None:
+def _remove_outdated_files(source: StorageBackend, target: VolumeBackend, folder: str) -> None:
     """Removes the copied files that the source may have rewritten, and episodes after the source's newest step."""
     source_files = _list_files(source, folder)
-    newest_step = max((episodes.step_of(Path(name).name) or 0 for name in source_files), default=0)
+    newest_step = max((episode_files.step_of(Path(name).name) or 0 for name in source_files), default=0)
     for name in _list_files(target, folder):
-        if name in source_files or (episodes.step_of(Path(name).name) or 0) > newest_step:
+        if name in source_files or (episode_files.step_of(Path(name).name) or 0) > newest_step:
             target.remove(name)
 
 
-def _transfer(source: StorageBackend, target: Volume, sizes: dict[str, int], checksums: dict[str, Checksum]) -> None:
+def _transfer(
+    source: StorageBackend, target: VolumeBackend, sizes: dict[str, int], checksums: dict[str, Checksum]
+) -> None:
     """Copies the files in `sizes` in order, and verifies those in `checksums`.
 
     A file that has disappeared from the source is skipped, unless it belongs to the export or to a checkpoint.
@@ -169,7 +174,7 @@ def _transfer(source: StorageBackend, target: Volume, sizes: dict[str, int], che
             try:
                 actual_checksum = target.write(name, read_with_progress(name))
             except FileNotFoundError:
-                if name.startswith((EXPORT, "checkpoints")):
+                if name.startswith((EXPORT_FOLDER, "checkpoints")):
                     raise Failure(Reason.READ_FAILED, f"The job removed {name} meanwhile. Download it again.") from None
                 continue
             if name in checksums and checksums[name] != actual_checksum:

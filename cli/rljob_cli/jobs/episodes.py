@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from rljob.storage import episodes
+from rljob.storage import episode_files
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import DatasetSpec
-from rljob_api.status import plain
+from rljob_api.status import sanitize_text
 from rljob_cli import terminal
-from rljob_cli.jobs.runs import Run
+from rljob_cli.jobs.runs import RunReader
 
 MAX_MESSAGE_CHARACTERS = 20_000
 MAX_STEP = 2**31
@@ -61,7 +61,7 @@ def parse_step_range(text: str | None) -> range:
     return range(first, last + 1)
 
 
-def show(run: Run, episode_filter: EpisodeFilter, limit: int, as_json: bool) -> None:
+def show(run: RunReader, episode_filter: EpisodeFilter, limit: int, as_json: bool) -> None:
     """Prints up to `limit` matching episodes, or all of them if `limit` is 0."""
     names = [environment["name"] for environment in run.record.spec["environments"]]
     if episode_filter.environment not in (None, *names):
@@ -82,7 +82,7 @@ def show(run: Run, episode_filter: EpisodeFilter, limit: int, as_json: bool) -> 
         terminal.notice("No episode matches.")
 
 
-def _require_reward_part(run: Run, part: str) -> None:
+def _require_reward_part(run: RunReader, part: str) -> None:
     """Raises `Refusal` if the spec shows that no reward of the run has a part with this label."""
     environments = run.record.spec["environments"]
     datasets = [
@@ -96,20 +96,20 @@ def _require_reward_part(run: Run, part: str) -> None:
         )
 
 
-def _matching_episodes(run: Run, episode_filter: EpisodeFilter) -> Iterator[Json]:
+def _matching_episodes(run: RunReader, episode_filter: EpisodeFilter) -> Iterator[Json]:
     """Yields the matching episodes from the newest step backwards, with a step's training before its evaluation."""
     step_by_file = {}
-    for name in run.folder.names(episodes.FOLDER):
-        if (step := episodes.step_of(name)) is not None:
+    for name in run.folder.names(episode_files.FOLDER):
+        if (step := episode_files.step_of(name)) is not None:
             step_by_file[name] = step
     for name in sorted(step_by_file, key=lambda name: (-step_by_file[name], not name.startswith("train"))):
         if step_by_file[name] in episode_filter.steps and name.startswith(episode_filter.split or ""):
-            yield from filter(episode_filter.matches, run.read_jsonl(f"{episodes.FOLDER}/{name}"))
+            yield from filter(episode_filter.matches, run.read_jsonl(f"{episode_files.FOLDER}/{name}"))
 
 
 def _render_episode(episode: Json) -> Text:
     """Returns an episode's title and transcript, with the replies that the model sampled in colour."""
-    blocks = [Text(plain(_episode_title(episode)).replace("\n", " "), "bold")]
+    blocks = [Text(sanitize_text(_episode_title(episode)).replace("\n", " "), "bold")]
     # The model's replies are the last of the assistant's messages. Any before them are examples in the prompt.
     assistant_indexes = [index for index, message in enumerate(episode["messages"]) if message["role"] == "assistant"]
     sampled_indexes = assistant_indexes[max(len(assistant_indexes) - episode["turns"], 0) :]
@@ -142,8 +142,8 @@ def _episode_title(episode: Json) -> str:
 
 def _render_block(label: str, text: str, style: str) -> Text:
     """Indents every line of `text` behind a margin, so that it cannot pose as another speaker or another episode."""
-    single_line_label = plain(label, 10).replace("\n", " ")
-    body = plain(text.expandtabs(), MAX_MESSAGE_CHARACTERS).replace("\n", f"\n{'':10} | ")
+    single_line_label = sanitize_text(label, 10).replace("\n", " ")
+    body = sanitize_text(text.expandtabs(), MAX_MESSAGE_CHARACTERS).replace("\n", f"\n{'':10} | ")
     return Text.assemble((f"{single_line_label:>10} | ", "dim"), (body, style))
 
 

@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING
 from rljob_api import PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import CONTAINER, JOB_UID_LABEL, OUTCOME_START
+from rljob_api.launch import CONTAINER, JOB_UID_LABEL
+from rljob_api.outcome import OUTCOME_PREFIX
 from rljob_api.reasons import Reason
-from rljob_api.status import KEPT_ENDINGS, Phase, RLJobStatus, now
+from rljob_api.status import MAX_HISTORY, Phase, RLJobStatus, now
 from rljob_cli import terminal
 from rljob_cli.cluster import Forbidden, KubeClient
 from rljob_cli.jobs import staleness
 from rljob_cli.jobs.view import MAX_OUTAGE_SECONDS, JobOverview, JobView, PodState
-from rljob_operator.reconcile.observed import OWN_ROLES, ObservedPod
+from rljob_operator.reconcile.observed import JOB_OWNED_ROLES, ObservedPod
 
 if TYPE_CHECKING:
-    from rljob_cli.jobs.runs import Run
+    from rljob_cli.jobs.runs import RunReader
 
 MAX_LISTED_JOBS = 10
 
@@ -83,28 +84,28 @@ class ClusterJob:
         )
 
     @contextlib.contextmanager
-    def open_run(self) -> Iterator["Run"]:
+    def open_run(self) -> Iterator["RunReader"]:
         from rljob_cli.jobs import reader_pod
-        from rljob_cli.jobs.runs import Run
+        from rljob_cli.jobs.runs import RunReader
 
         with reader_pod.open_job_folder(self._cluster, self._job, self._list_pods()) as folder:
-            yield Run.in_folder(folder)
+            yield RunReader.from_folder(folder)
 
     def available_logs(self) -> list[tuple[int, str]]:
         status = _status_of(self._current_job())
         logs = {(pod.attempt, pod.role) for pod in self._pods_with_logs()}
         # A driver's log is also stored in the run folder, so it outlasts its pod.
         logs |= {(ended.attempt, "driver") for ended in status.history if ended.stage == "training"}
-        if len(status.history) == KEPT_ENDINGS:  # The history drops old attempts whose logs the folder still has.
+        if len(status.history) == MAX_HISTORY:  # The history drops old attempts whose logs the folder still has.
             logs |= {(attempt, "driver") for attempt, _ in logs if attempt < status.history[0].attempt}
         if status.finished and status.resolved and status.attempt and status.attempt.pod_uid:
             logs.add((status.attempt.number, "driver"))
-        return sorted(logs, key=lambda log: (log[0], OWN_ROLES.index(log[1])))
+        return sorted(logs, key=lambda log: (log[0], JOB_OWNED_ROLES.index(log[1])))
 
     def read_log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
         """Yields a log's lines, except for the outcome at the end of a pod's log, which is meant for the operator."""
         lines = self._read_raw_log(attempt, role, follow, tail)
-        return (line for line in lines if not line.startswith(OUTCOME_START.encode()))
+        return (line for line in lines if not line.startswith(OUTCOME_PREFIX.encode()))
 
     def _read_raw_log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
         """Yields a log's lines from its pod if possible, or else from the run folder."""
@@ -146,7 +147,7 @@ class ClusterJob:
         if self._job["spec"].get("suspend"):
             self._cluster.edit(self._job, "/spec/suspend", value=False)
         elif not status.finished:
-            terminal.say(f"rljob/{self._name} is not suspended.")
+            terminal.echo(f"rljob/{self._name} is not suspended.")
             return
         if status.finished:
             succeeded = status.phase == Phase.SUCCEEDED
@@ -154,7 +155,7 @@ class ClusterJob:
                 "Raise spec.steps to extend it" if succeeded else "Edit the job to fix the cause, and it runs again"
             )
             raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._name} has {status.phase.lower()}. {advice}.")
-        terminal.say(f"rljob/{self._name} resumed")
+        terminal.echo(f"rljob/{self._name} resumed")
 
     def _follow_pod_log(self, pod: ObservedPod, tail: int | None) -> Iterator[bytes]:
         """Yields a running pod's log lines until the pod ends or a later attempt starts.
@@ -207,7 +208,7 @@ class ClusterJob:
     def _pods_with_logs(self) -> list[ObservedPod]:
         """Returns the job's preflight and driver pods that have started."""
         pods = (ObservedPod.of(body) for body in self._list_pods())
-        return [pod for pod in pods if pod.role in OWN_ROLES and (pod.running_since or pod.exit)]
+        return [pod for pod in pods if pod.role in JOB_OWNED_ROLES and (pod.running_since or pod.exit)]
 
 
 def _status_of(job: Json) -> RLJobStatus:
@@ -222,8 +223,8 @@ def _pod_state(body: Json) -> PodState:
         state = pod.exit.reason or "Ended"
     elif pod.running_since:
         state = "Running"
-    elif pod.trouble:
-        state = pod.trouble.reason
+    elif pod.start_problem:
+        state = pod.start_problem.reason
     else:
         state = "Pending"
     return PodState(name=pod.name, role=pod.role, attempt=pod.attempt, state=state, node=body["spec"].get("nodeName"))

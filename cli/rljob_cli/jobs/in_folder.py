@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.storage import kept_log, ownership
+from rljob.storage import driver_log, ownership
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus
@@ -19,7 +19,7 @@ class FolderJob:
     """A `JobView` that reads a run folder. The folder's lock tells whether an `rljob run` is using it."""
 
     def __init__(self, location: str) -> None:
-        self._folder = runs.folder_at(location)
+        self._folder = runs.open_folder(location)
         self._path = Path(self._folder.uri)
         if not (self._folder.status() or self._folder.record() or self._is_locked()):
             nested_runs = [name for name in self._folder.names()[:200] if "run.json" in self._folder.names(name)]
@@ -46,7 +46,7 @@ class FolderJob:
         # A folder in S3 may belong to a job in a cluster, where another attempt can follow one that has failed.
         settled = status.phase == Phase.SUCCEEDED if self._folder.uri.startswith("s3://") else not locked
         return JobOverview(
-            name=runs.Run(self._folder, record).name if record else self._path.name,
+            name=runs.RunReader(self._folder, record).name if record else self._path.name,
             location={"folder": self._folder.uri},
             spec=record.spec if record else {},
             status=status,
@@ -55,11 +55,11 @@ class FolderJob:
         )
 
     @contextlib.contextmanager
-    def open_run(self) -> Iterator[runs.Run]:
-        yield runs.Run.in_folder(self._folder)
+    def open_run(self) -> Iterator[runs.RunReader]:
+        yield runs.RunReader.from_folder(self._folder)
 
     def available_logs(self) -> list[tuple[int, str]]:
-        attempts = map(ownership.logged_attempt, self._folder.names(kept_log.FOLDER))
+        attempts = map(ownership.logged_attempt, self._folder.names(driver_log.FOLDER))
         return sorted((attempt, "driver") for attempt in attempts if attempt is not None)
 
     def read_log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
@@ -68,7 +68,7 @@ class FolderJob:
         if not (follow and self._is_locked() and (attempt, role) in self.available_logs()):
             yield from runs.read_driver_log(self._folder, attempt, tail)
             return
-        with (self._path / kept_log.name_of(attempt)).open("rb") as file:
+        with (self._path / driver_log.path_of(attempt)).open("rb") as file:
             *lines, partial_line = file.read().split(b"\n")
             yield from runs.last_lines(lines, tail)
             attempt_is_running = True
@@ -83,7 +83,7 @@ class FolderJob:
             raise Refusal(
                 Reason.WRONG_PHASE, f"No rljob run is using {self._folder.uri}. For a job in a cluster, give its name."
             )
-        folder_lock.ask_to_stop(self._path)
+        folder_lock.request_stop(self._path)
 
     def resume(self) -> None:
         raise Refusal(Reason.WRONG_PHASE, f"A folder does not hold the job's manifest and data. {self._resume_hint()}")

@@ -7,8 +7,8 @@ from rich.text import Text
 
 from rljob_api import PLURAL
 from rljob_api.base import Json
-from rljob_api.kept import KeptRun
-from rljob_api.status import now, plain
+from rljob_api.status import now, sanitize_text
+from rljob_api.stored_runs import StoredRun
 from rljob_cli import terminal
 from rljob_cli.cluster import KubeClient
 from rljob_cli.jobs import stored_runs
@@ -29,14 +29,14 @@ def show(cluster: KubeClient, as_json: bool) -> None:
     else:
         table = Table(*COLUMNS, box=None, pad_edge=False)
         for (run, _), entry in zip(runs, entries, strict=True):
-            table.add_row(*(Text(plain(cell, 600)) for cell in _table_cells(run, entry)))
+            table.add_row(*(Text(sanitize_text(cell, 600)) for cell in _table_cells(run, entry)))
         terminal.out.width = max(terminal.out.width, 2000)  # Never wrap or cut a name or a path.
         with terminal.out.capture() as captured:
             terminal.out.print(table)
         print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def _json_entry(run: KeptRun, holder: Json, job_exists: bool) -> Json:
+def _json_entry(run: StoredRun, holder: Json, job_exists: bool) -> Json:
     """Returns a run as `-o json` prints it. `holder` is the claim or ConfigMap that carries the run's record."""
     return {
         "name": run.name,
@@ -51,7 +51,7 @@ def _json_entry(run: KeptRun, holder: Json, job_exists: bool) -> Json:
     }
 
 
-def _table_cells(run: KeptRun, entry: Json) -> list[str]:
+def _table_cells(run: StoredRun, entry: Json) -> list[str]:
     return [
         run.name,
         run.id,

@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass
 
 from rljob_api.errors import Refusal
-from rljob_api.logs import LONGEST_ENTRY
+from rljob_api.logs import MAX_ENTRY_LENGTH
 from rljob_api.reasons import Reason
-from rljob_api.status import plain
+from rljob_api.status import sanitize_text
 from rljob_cli import terminal
 from rljob_cli.jobs.view import JobView
 
@@ -71,7 +71,7 @@ def _chronological_key(attempt: int, role: str) -> tuple[int, bool]:
 def _print_log(job: JobView, attempt: int, role: str, follow: bool, tail: int | None) -> None:
     try:
         for line in job.read_log(attempt, role, follow=follow, tail=tail):
-            print(plain(line.decode(errors="replace").expandtabs(), 10 * LONGEST_ENTRY), flush=follow)
+            print(sanitize_text(line.decode(errors="replace").expandtabs(), 10 * MAX_ENTRY_LENGTH), flush=follow)
     except Refusal as refusal:
         if not follow:
             raise

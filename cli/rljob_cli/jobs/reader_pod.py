@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from rljob.storage.folder import RunFolder
-from rljob.storage.remote import Remote
+from rljob.storage.remote import RemoteBackend
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal, validate
 from rljob_api.launch import JOB_UID_LABEL, Launch
@@ -19,9 +19,9 @@ from rljob_cli import terminal
 from rljob_cli.cluster import Forbidden, KubeClient
 from rljob_cli.jobs import stored_runs
 from rljob_cli.pod_exec import PodExec
+from rljob_operator.names import JobRef
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources import launch, pods, storage
-from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import BuildContext
 
 START_TIMEOUT_SECONDS = 900
@@ -30,8 +30,11 @@ NOTICE_AFTER_SECONDS = 10
 # This is sent as source instead of being a module, because the run's image may be of any release.
 REMOVE_FOLDER_SCRIPT = """
 import contextlib, json, os
-from rljob.storage.place import open_place
-place = open_place(json.load(open(os.environ["RLJOB_LAUNCH_FILE"]))["folder"])
+try:
+    from rljob.storage.factory import open_backend
+except ImportError:  # The image is of an older release.
+    from rljob.storage.place import open_place as open_backend
+place = open_backend(json.load(open(os.environ["RLJOB_LAUNCH_FILE"]))["folder"])
 for name in place.names():
     if not any("attempts" in path.split("/")[:-1] for path in place.sizes(name)):  # Skip a nested run's folder.
         place.remove(name)
@@ -44,7 +47,7 @@ with contextlib.suppress(OSError):
 def open_job_folder(cluster: KubeClient, job: Json, job_pods: list[Json]) -> Iterator[RunFolder]:
     """Opens the run folder of an existing job, through its running driver or else through a reader pod."""
     ref = JobRef.of(job)
-    launch_config_map = cluster.get(cluster.path("configmaps", launch.name_of(ref)))
+    launch_config_map = cluster.get(cluster.path("configmaps", launch.config_map_name(ref)))
     if launch_config_map is None:
         runs = stored_runs.list_runs(cluster, f"{JOB_UID_LABEL}={ref.uid}")
         if not runs:
@@ -95,14 +98,14 @@ def _reader_manifest(cluster: KubeClient, job: Json, settings: Launch) -> Json:
         pod = next((run.reader for run, _ in stored_runs.list_runs(cluster, f"{JOB_UID_LABEL}={ref.uid}")), None)
     if pod is None:
         spec = validate(RLJobSpec, launch.with_spec(settings, job["spec"]).spec, "spec")
-        pod = pods.reader(BuildContext(ref, spec, settings, 1, status.resolved), storage.place_of(settings))
+        pod = pods.reader_pod(BuildContext(ref, spec, settings, 1, status.resolved), storage.location_only(settings))
     return pod | {"metadata": pod["metadata"] | {"ownerReferences": ref.metadata("reader")["ownerReferences"]}}
 
 
 @contextlib.contextmanager
 def _open_through_pod(cluster: KubeClient, pod: str, uri: str) -> Iterator[RunFolder]:
     with PodExec(cluster, pod, ["python", "-m", "rljob.storage.serve"]) as server:
-        yield RunFolder(Remote(uri, server.send, server.receive), uri)
+        yield RunFolder(RemoteBackend(uri, server.send, server.receive), uri)
 
 
 @contextlib.contextmanager
@@ -132,14 +135,16 @@ def _wait_until_running(cluster: KubeClient, name: str) -> None:
             return
         waited = time.monotonic() - start_time
         # A pod that cannot be scheduled gets the long timeout, because an autoscaler may still add a node.
-        timeout = STUCK_TIMEOUT_SECONDS if pod.trouble and pod.scheduled else START_TIMEOUT_SECONDS
+        timeout = STUCK_TIMEOUT_SECONDS if pod.start_problem and pod.scheduled else START_TIMEOUT_SECONDS
         if waited > timeout:
             raise Failure(
-                Reason.READ_FAILED, pod.trouble.message if pod.trouble else f"The pod {name} has not started."
+                Reason.READ_FAILED,
+                pod.start_problem.message if pod.start_problem else f"The pod {name} has not started.",
             )
         if waited > NOTICE_AFTER_SECONDS and not notified:
             terminal.notice(
-                f"Waiting for the pod {name}, which reads the run. {pod.trouble.message if pod.trouble else ''}"
+                f"Waiting for the pod {name}, which reads the run. "
+                f"{pod.start_problem.message if pod.start_problem else ''}"
             )
             notified = True
         time.sleep(0.3)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Self
 
-from rljob.storage import kept_log
-from rljob.storage.backend import lines_of
+from rljob.storage import driver_log
+from rljob.storage.backend import split_lines
 from rljob.storage.folder import RunFolder, RunRecord
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -18,7 +18,7 @@ from rljob_api.reasons import Reason
 
 
 @dataclass(frozen=True)
-class Run:
+class RunReader:
     """A run that has begun training, opened for reading."""
 
     folder: RunFolder
@@ -26,7 +26,7 @@ class Run:
     """The contents of run.json."""
 
     @classmethod
-    def in_folder(cls, folder: RunFolder) -> Self:
+    def from_folder(cls, folder: RunFolder) -> Self:
         """Opens the run in a folder. Raises `Refusal` if the folder has no run.json."""
         if (record := folder.record()) is None:
             raise Refusal(Reason.NOTHING_STORED, f"Training has not begun, so {folder.uri} holds nothing yet.")
@@ -44,7 +44,7 @@ class Run:
         An incomplete last line and a missing file are ignored, because a running job may be writing or removing it.
         """
         with contextlib.suppress(FileNotFoundError):
-            for line_number, line in enumerate(lines_of(self.folder.place.read(name)), 1):
+            for line_number, line in enumerate(split_lines(self.folder.backend.read(name)), 1):
                 try:
                     entry = json.loads(line) if line.strip() else None
                     if entry is not None and not isinstance(entry["step"], int):
@@ -56,7 +56,7 @@ class Run:
                     yield entry
 
 
-def folder_at(location: str) -> RunFolder:
+def open_folder(location: str) -> RunFolder:
     """Returns the folder at a local path or an s3:// URI. Raises `Refusal` if this machine cannot read it."""
     if location.startswith("pvc://"):
         raise Refusal(
@@ -73,7 +73,7 @@ def folder_at(location: str) -> RunFolder:
 def read_driver_log(folder: RunFolder, attempt: int, tail: int | None) -> Iterator[bytes]:
     """Yields the lines of an attempt's stored driver log without their newlines, or only the last `tail` lines."""
     try:
-        lines = lines_of(folder.place.read(kept_log.name_of(attempt)))
+        lines = split_lines(folder.backend.read(driver_log.path_of(attempt)))
         yield from last_lines((line[:-1] for line in lines), tail)
     except FileNotFoundError:
         raise Refusal(Reason.NO_LOG, f"{folder.uri} has no log of attempt {attempt}.") from None

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from rljob_api.conditions import DURABLE, NOTICES
 from rljob_api.reasons import Reason
-from rljob_api.status import ALERTS, Phase, RLJobStatus, now, plain
+from rljob_api.status import ALERT_TYPES, Phase, RLJobStatus, now, sanitize_text
 from rljob_cli import terminal
 from rljob_cli.jobs.view import JobOverview, PodState
 
@@ -65,14 +65,14 @@ def _title(job: JobOverview) -> Text:
     details = [job.spec.get("model", {}).get("name"), job.spec.get("algorithm", {}).get("name")]
     details += [f"{kind} {name}" for kind, name in job.location.items()]
     subtitle = ", ".join(detail for detail in details if detail)
-    return Text.assemble((plain(job.name), "bold"), ("  " + plain(subtitle), "dim"))
+    return Text.assemble((sanitize_text(job.name), "bold"), ("  " + sanitize_text(subtitle), "dim"))
 
 
 def _rows(job: JobOverview) -> Iterator[TableRow]:
     status = job.status
     yield "Phase", _phase_text(status)
     if job.caveat:
-        yield "", Text(plain(job.caveat), "yellow")
+        yield "", Text(sanitize_text(job.caveat), "yellow")
     yield from _step_rows(job)
     yield from _reward_rows(status)
     yield from _labelled("Attention", _warning_lines(status), "yellow")
@@ -88,14 +88,14 @@ def _rows(job: JobOverview) -> Iterator[TableRow]:
 def _labelled(label: str, lines: Iterable[str], style: str = "") -> Iterator[TableRow]:
     """Yields a row for each line, with the label on the first."""
     for index, line in enumerate(lines):
-        yield label if index == 0 else "", Text(plain(line, 5000), style)
+        yield label if index == 0 else "", Text(sanitize_text(line, 5000), style)
 
 
 def _phase_text(status: RLJobStatus) -> Text:
     reason = None if status.reason in (status.phase, Reason.COMPLETED) else status.reason
     cause = ": ".join(part for part in (reason, status.message) if part)
     style = f"bold {PHASE_COLOURS.get(status.phase, 'yellow')}"
-    return Text.assemble((status.phase, style), f"  {plain(cause)}" if cause else "")
+    return Text.assemble((status.phase, style), f"  {sanitize_text(cause)}" if cause else "")
 
 
 def _step_rows(job: JobOverview) -> Iterator[TableRow]:
@@ -126,9 +126,9 @@ def _reward_rows(status: RLJobStatus) -> Iterator[TableRow]:
             parts.append(f"best {evaluation.best.describe()} at step {evaluation.best.step}")
         if evaluation.first != evaluation.last:
             parts.append(f"from {evaluation.first.describe()}")
-        yield "Held-out", Text(plain(", ".join(parts)))
-        if pass_at_k := evaluation.last.describe_passes():
-            yield "", Text(plain(pass_at_k))
+        yield "Held-out", Text(sanitize_text(", ".join(parts)))
+        if pass_at_k := evaluation.last.describe_pass_at_k():
+            yield "", Text(sanitize_text(pass_at_k))
         benchmarks = (evaluation.last.benchmarks or {}).items()
         yield from _labelled("Benchmarks", (f"{name} {benchmark.describe_all()}" for name, benchmark in benchmarks))
 
@@ -139,7 +139,7 @@ def _warning_lines(status: RLJobStatus) -> Iterator[str]:
         if condition.message == status.message:  # The Phase row already shows it.
             continue
         is_true = condition.status == "True"
-        if is_true and condition.type in (*ALERTS, *NOTICES):
+        if is_true and condition.type in (*ALERT_TYPES, *NOTICES):
             yield f"{condition.type}: {condition.message}"
         elif not is_true and condition.type == DURABLE:
             yield f"{condition.reason}: {condition.message}"

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from rljob_api import redaction, spec_secrets
-from rljob_api.base import Json, Record
+from rljob_api.base import ApiModel, Json
 from rljob_api.status import Phase, RLJobStatus
 
 if TYPE_CHECKING:
-    from rljob_cli.jobs.runs import Run
+    from rljob_cli.jobs.runs import RunReader
 
 # How long a command that follows a job waits for a cluster that does not respond.
 MAX_OUTAGE_SECONDS = 600
 
 
-class PodState(Record):
+class PodState(ApiModel):
     """One of a job's pods, as `rljob status` shows it."""
 
     name: str
@@ -43,8 +43,8 @@ class JobOverview:
 
     def without_secrets(self) -> "JobOverview":
         """Returns a copy with secrets redacted. A run that an earlier release stored may contain them in plain text."""
-        redaction.remember(self.spec)
-        status = RLJobStatus.model_validate(redaction.hide_in_json(self.status.to_json()))
+        redaction.register_secrets(self.spec)
+        status = RLJobStatus.model_validate(redaction.redact_json(self.status.to_json()))
         return replace(self, spec=spec_secrets.without_secrets(self.spec), status=status)
 
     @property
@@ -72,7 +72,7 @@ class JobView(Protocol):
     def overview(self) -> JobOverview:
         """Returns the job's current state."""
 
-    def open_run(self) -> AbstractContextManager["Run"]:
+    def open_run(self) -> AbstractContextManager["RunReader"]:
         """Opens the job's run folder for reading. In a cluster, this may start a pod, which lasts for the context."""
 
     def available_logs(self) -> list[tuple[int, str]]:

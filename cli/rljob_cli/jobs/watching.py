@@ -9,7 +9,7 @@ from rich.live import Live
 
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
-from rljob_api.status import Phase, plain
+from rljob_api.status import Phase, sanitize_text
 from rljob_cli import terminal
 from rljob_cli.jobs import summary
 from rljob_cli.jobs.view import MAX_OUTAGE_SECONDS, JobOverview, JobView
@@ -39,11 +39,11 @@ def watch(job: JobView, as_json: bool) -> None:
 
 def report_suspension(job: JobView, wait: bool) -> None:
     """Announces that the job will stop. With `wait`, waits for that, and raises `Failure` if the job fails instead."""
-    terminal.say("The job saves after its current step, and then stops.")
+    terminal.echo("The job saves after its current step, and then stops.")
     if wait:
         last = next(overview for overview in _poll(job) if _has_stopped(overview))
         _require_phase(last, Phase.SUSPENDED, Phase.SUCCEEDED)
-        terminal.say(f"{last.status.phase}. {last.status.message or ''}")
+        terminal.echo(f"{last.status.phase}. {last.status.message or ''}")
 
 
 def _has_stopped(overview: JobOverview) -> bool:
@@ -78,7 +78,7 @@ def _format_line(overview: JobOverview) -> str:
     if status.evaluation:
         parts.append(f"held-out {status.evaluation.last.describe_all()}")
     parts += [text for text in (status.reason, status.message, overview.caveat) if text]
-    return plain("  ".join(parts), 4000).replace("\n", " ")
+    return sanitize_text("  ".join(parts), 4000).replace("\n", " ")
 
 
 def _require_phase(overview: JobOverview, *phases: Phase) -> None:

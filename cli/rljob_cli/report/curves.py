@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rljob.telemetry.flatten import numbers
+from rljob.telemetry.flatten import finite_numbers
 from rljob_api.base import Json
 
 MAX_POINTS = 400
@@ -17,7 +17,7 @@ def from_metrics(entries: Iterable[Json]) -> dict[str, list[Point]]:
     """Returns a curve for each metric in a metrics file, by the metric's path, such as environments/gsm8k/reward."""
     curves: dict[str, list[Point]] = defaultdict(list)
     for entry in entries:
-        for name, value in numbers(entry | {"step": None, "evaluation": None}).items():
+        for name, value in finite_numbers(entry | {"step": None, "evaluation": None}).items():
             curves[name].append((entry["step"], value))
     return curves
 

@@ -12,10 +12,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rljob.storage import episodes
+from rljob.storage import episode_files
 from rljob_api import redaction
 from rljob_api.base import Json
-from rljob_cli.jobs.runs import Run
+from rljob_cli.jobs.runs import RunReader
 
 PACK_BYTES = 2**19
 """A pack is closed once its JSON exceeds this size."""
@@ -37,12 +37,12 @@ class EpisodeIndex:
     omitted_file_count: int = 0
 
 
-def pack_episodes(run: Run, max_bytes: int, packs: list[str]) -> EpisodeIndex:
+def pack_episodes(run: RunReader, max_bytes: int, packs: list[str]) -> EpisodeIndex:
     """Reads at most `max_bytes` of a run's episode files, appends their groups to `packs`, and returns the index."""
-    sizes = run.folder.place.sizes(episodes.FOLDER)
-    sizes = {name: size for name, size in sizes.items() if episodes.step_of(name) is not None}
+    sizes = run.folder.backend.sizes(episode_files.FOLDER)
+    sizes = {name: size for name, size in sizes.items() if episode_files.step_of(name) is not None}
     file_names = sorted(
-        _select_files(sizes, max_bytes), key=lambda name: (episodes.step_of(name), name.startswith("eval"))
+        _select_files(sizes, max_bytes), key=lambda name: (episode_files.step_of(name), name.startswith("eval"))
     )
     index = EpisodeIndex(omitted_file_count=len(sizes) - len(file_names))
     error_counts: Counter[tuple[str, str]] = Counter()
@@ -74,22 +74,24 @@ def _select_files(sizes: dict[str, int], max_bytes: int) -> Iterator[str]:
 
     The first and the last step come first. The steps between them follow, evenly spaced and at increasing density.
     """
-    steps = {name: episodes.step_of(name) or 0 for name in sizes}
+    steps = {name: episode_files.step_of(name) or 0 for name in sizes}
     end_steps = (0, max(steps.values(), default=0))
     remaining_bytes = max_bytes
-    for name in sorted(sizes, key=lambda name: (steps[name] in end_steps, episodes.worth(steps[name])), reverse=True):
+    for name in sorted(
+        sizes, key=lambda name: (steps[name] in end_steps, episode_files.retention_priority(steps[name])), reverse=True
+    ):
         if sizes[name] <= remaining_bytes:
             remaining_bytes -= sizes[name]
             yield name
 
 
-def _read_groups(run: Run, name: str) -> list[list[Json]]:
+def _read_groups(run: RunReader, name: str) -> list[list[Json]]:
     """Returns the episodes of one file in their groups, with secrets redacted."""
     groups: dict[int, list[Json]] = defaultdict(list)
-    stored = list(run.read_jsonl(f"{episodes.FOLDER}/{name}"))
+    stored = list(run.read_jsonl(f"{episode_files.FOLDER}/{name}"))
     url_fields = [{key: episode[key] for key in FIELDS_WITH_URLS if key in episode} for episode in stored]
-    redacted_url_fields = redaction.hide_in_json(url_fields)
-    for episode, redacted_fields in zip(redaction.hide_values(stored), redacted_url_fields, strict=True):
+    redacted_url_fields = redaction.redact_json(url_fields)
+    for episode, redacted_fields in zip(redaction.redact_known_secrets(stored), redacted_url_fields, strict=True):
         groups[episode["group"]].append(episode | redacted_fields)
     return list(groups.values())
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
-from rljob.storage.folder import EVALUATIONS, METRICS
+from rljob.storage.layout import EVALUATIONS_FILE, METRICS_FILE
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -19,14 +19,14 @@ from rljob_cli import terminal
 from rljob_cli.jobs import runs
 from rljob_cli.report import curves, episodes
 
-EPISODE_BYTES = 256 * 2**20
+MAX_EPISODE_BYTES = 256 * 2**20
 """The total size of the episode files that one report reads. The runs get equal shares."""
 TITLE = "<title>RLJob report</title>"
 SUMMED_METRICS = ("sampleSeconds", "learnSeconds", "sendSeconds", "scored", "faulted", "tokens")
 SCRIPTS = ("dom.js", "charts.js", "episodes.js", "page.js")
 
 
-def write(selected_runs: Sequence[runs.Run], output: Path) -> None:
+def write(selected_runs: Sequence[runs.RunReader], output: Path) -> None:
     """Writes the report of the runs to `output`. Refuses to overwrite a file that is not a report."""
     packs: list[str] = []
     if output.exists() and not _is_replaceable(output):
@@ -35,7 +35,7 @@ def write(selected_runs: Sequence[runs.Run], output: Path) -> None:
     run_data: list[Json] = []
     for run in selected_runs:
         name = run.name if name_counts[run.name] == 1 else _distinct_path(run, selected_runs)
-        run_data.append(_collect_run_data(run, EPISODE_BYTES // len(selected_runs), packs) | {"name": name})
+        run_data.append(_collect_run_data(run, MAX_EPISODE_BYTES // len(selected_runs), packs) | {"name": name})
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(_render_html(run_data, packs), encoding="utf-8")
@@ -43,7 +43,7 @@ def write(selected_runs: Sequence[runs.Run], output: Path) -> None:
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{output} cannot be written: {error.strerror}.") from None
     episode_count = sum(data["episodes"] for data in run_data)
     size_mib = output.stat().st_size / 2**20
-    terminal.say(f"Wrote {output} ({size_mib:.1f} MiB). Runs: {len(selected_runs)}. Episodes: {episode_count:,}.")
+    terminal.echo(f"Wrote {output} ({size_mib:.1f} MiB). Runs: {len(selected_runs)}. Episodes: {episode_count:,}.")
 
 
 def _is_replaceable(path: Path) -> bool:
@@ -56,7 +56,7 @@ def _is_replaceable(path: Path) -> bool:
     return not start or TITLE.encode() in start
 
 
-def _distinct_path(run: runs.Run, all_runs: Sequence[runs.Run]) -> str:
+def _distinct_path(run: runs.RunReader, all_runs: Sequence[runs.RunReader]) -> str:
     """Returns a run's location without the leading folders that all runs have in common."""
     parent_paths = [other.folder.uri.split("/")[:-1] for other in all_runs]
     segments_by_depth = zip(*parent_paths, strict=False)
@@ -64,16 +64,16 @@ def _distinct_path(run: runs.Run, all_runs: Sequence[runs.Run]) -> str:
     return "/".join(run.folder.uri.split("/")[common_depth:])
 
 
-def _collect_run_data(run: runs.Run, max_episode_bytes: int, packs: list[str]) -> Json:
+def _collect_run_data(run: runs.RunReader, max_episode_bytes: int, packs: list[str]) -> Json:
     """Returns what page.js shows of one run, and appends the run's episodes to `packs`."""
-    redaction.remember(run.record.spec)  # An earlier release stored secrets in plain text.
+    redaction.register_secrets(run.record.spec)  # An earlier release stored secrets in plain text.
     status = run.folder.status()
     index = episodes.pack_episodes(run, max_episode_bytes, packs)
-    training_curves = curves.from_metrics(run.read_jsonl(METRICS))
-    held_out_curves = curves.from_metrics(run.read_jsonl(EVALUATIONS))
+    training_curves = curves.from_metrics(run.read_jsonl(METRICS_FILE))
+    held_out_curves = curves.from_metrics(run.read_jsonl(EVALUATIONS_FILE))
     return {
         "spec": without_secrets(run.record.spec),
-        "status": redaction.hide_in_json(status.to_json()) if status else {},
+        "status": redaction.redact_json(status.to_json()) if status else {},
         "totals": {name: sum(value for _, value in training_curves.get(name, [])) for name in SUMMED_METRICS},
         "trained": {name: curves.downsample(points) for name, points in training_curves.items()},
         "heldOut": {name: curves.downsample(points) for name, points in held_out_curves.items()},

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rljob.storage.folder import RECORD, RunFolder
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import RECORD_FILE
 from rljob_api import SWEEP_PLURAL
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_cli.jobs.lookup import find_job, parse_job_name
-from rljob_cli.jobs.runs import Run, folder_at
+from rljob_cli.jobs.runs import RunReader, open_folder
 
 MAX_RUNS = 200
 
@@ -21,12 +22,12 @@ def open_runs(
     context: str | None,
     namespace: str | None,
     stack: contextlib.ExitStack,
-) -> list[Run]:
+) -> list[RunReader]:
     """Returns the runs that the arguments refer to, each only once. They can be read until `stack` closes.
 
     An argument is a job's name, rlsweep/NAME, a run folder, or a folder that contains run folders.
     """
-    runs_by_uri: dict[str, Run] = {}
+    runs_by_uri: dict[str, RunReader] = {}
     cluster_selected = bool(kubeconfig or context or namespace)
     for argument in _expand_sweeps(arguments, kubeconfig, context, namespace):
         if parse_job_name(argument, cluster_selected) and (cluster_selected or not _run_folders_at(argument)):
@@ -36,13 +37,14 @@ def open_runs(
         folders = _run_folders_at(argument)
         if not folders:
             raise Refusal(
-                Reason.NOT_A_RUN_FOLDER, f"There is no run in {argument}: it has no {RECORD}, nor a folder with one."
+                Reason.NOT_A_RUN_FOLDER,
+                f"There is no run in {argument}: it has no {RECORD_FILE}, nor a folder with one.",
             )
         if len(runs_by_uri) + len(folders) > MAX_RUNS:
             raise Refusal(Reason.TOO_MANY_RUNS, f"A report holds at most {MAX_RUNS} runs. Name fewer.")
         for folder in folders:
             if record := folder.record():
-                runs_by_uri[folder.uri] = Run(folder, record)
+                runs_by_uri[folder.uri] = RunReader(folder, record)
     return list(runs_by_uri.values())
 
 
@@ -73,11 +75,11 @@ def _expand_sweeps(
 
 def _run_folders_at(location: str) -> list[RunFolder]:
     """Returns the folder at `location` if it is a run folder, or else the run folders directly inside it."""
-    folder = folder_at(location)
+    folder = open_folder(location)
     try:
         names = folder.names()
-        if RECORD in names:
+        if RECORD_FILE in names:
             return [folder]
-        return [folder_at(f"{folder.uri}/{name}") for name in names if RECORD in folder.names(name)]
+        return [open_folder(f"{folder.uri}/{name}") for name in names if RECORD_FILE in folder.names(name)]
     except PermissionError as error:
         raise Refusal(Reason.NOT_A_RUN_FOLDER, f"You may not read {error.filename}.") from None

@@ -28,7 +28,7 @@ def write(kind: str, folder: Path) -> None:
     except OSError as error:
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{error.filename} cannot be written: {error.strerror}.") from None
     manifest = shlex.quote(str(folder / MANIFEST))
-    terminal.say(f"Wrote {', '.join(map(str, files))}\nNext: rljob check {manifest}, and then run or submit it.")
+    terminal.echo(f"Wrote {', '.join(map(str, files))}\nNext: rljob check {manifest}, and then run or submit it.")
 
 
 def _read_starter(source: Traversable, folder: Path) -> Iterator[tuple[Path, str]]:

@@ -3,45 +3,53 @@
 The docstrings of the fields become the descriptions in the CRD and in docs/reference.md.
 """
 
-from rljob_api.spec.agents import AgentSpec, Sandboxes, SandboxSpec
-from rljob_api.spec.algorithm import Algorithm
-from rljob_api.spec.entrypoint import Entrypoint
-from rljob_api.spec.environments import Code, DatasetSpec, EnvironmentSpec, Example, Reward, TextEnvSpec
-from rljob_api.spec.gym import Gymnasium, NetworkSpec, PettingZoo
+from rljob_api.spec.agents import AgentSpec, SandboxesSpec, SandboxSpec
+from rljob_api.spec.algorithm import AlgorithmSpec
+from rljob_api.spec.entrypoint import EntrypointSpec
+from rljob_api.spec.environments import CodeSpec, DatasetSpec, EnvironmentSpec, ExampleSpec, RewardSpec, TextEnvSpec
+from rljob_api.spec.gym import GymnasiumEnvSpec, NetworkSpec, PettingZooEnvSpec
 from rljob_api.spec.job import GymSpec, LanguageSpec, RLJobSpec
-from rljob_api.spec.learning import Checkpoint, Evaluation, Lora, Model, Sampling
-from rljob_api.spec.origin import From
-from rljob_api.spec.pods import Driver, Inference, PodSettings, Resources, Storage, TrainerSpec, Workers
+from rljob_api.spec.learning import CheckpointSpec, EvaluationSpec, LoraSpec, ModelSpec, SamplingSpec
+from rljob_api.spec.origin import FromSpec
+from rljob_api.spec.pods import (
+    InferenceSpec,
+    PodSettings,
+    ResourcesSpec,
+    RoleSpec,
+    StorageSpec,
+    TrainerSpec,
+    WorkersSpec,
+)
 
 __all__ = [
     "AgentSpec",
-    "Algorithm",
-    "Checkpoint",
-    "Code",
+    "AlgorithmSpec",
+    "CheckpointSpec",
+    "CodeSpec",
     "DatasetSpec",
-    "Driver",
-    "Entrypoint",
+    "EntrypointSpec",
     "EnvironmentSpec",
-    "Evaluation",
-    "Example",
-    "From",
+    "EvaluationSpec",
+    "ExampleSpec",
+    "FromSpec",
     "GymSpec",
-    "Gymnasium",
-    "Inference",
+    "GymnasiumEnvSpec",
+    "InferenceSpec",
     "LanguageSpec",
-    "Lora",
-    "Model",
+    "LoraSpec",
+    "ModelSpec",
     "NetworkSpec",
-    "PettingZoo",
+    "PettingZooEnvSpec",
     "PodSettings",
     "RLJobSpec",
-    "Resources",
-    "Reward",
-    "Sampling",
+    "ResourcesSpec",
+    "RewardSpec",
+    "RoleSpec",
+    "SamplingSpec",
     "SandboxSpec",
-    "Sandboxes",
-    "Storage",
+    "SandboxesSpec",
+    "StorageSpec",
     "TextEnvSpec",
     "TrainerSpec",
-    "Workers",
+    "WorkersSpec",
 ]

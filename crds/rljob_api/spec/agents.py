@@ -4,56 +4,66 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.base import NOT_STORED, Count, Duration, Json, Matching, ObjectName, Rule, Settings, Text
-from rljob_api.spec.pods import Resources
+from rljob_api.base import (
+    NOT_STORED,
+    Count,
+    Duration,
+    Json,
+    NonEmptyStr,
+    ObjectName,
+    StrictModel,
+    StringPattern,
+    ValidationRule,
+)
+from rljob_api.spec.pods import ResourcesSpec
 
 # The network access of a sandbox. See `EgressSpec`.
-Reach = Literal["none", "allowed", "internet"]
-Image = Annotated[str, Matching(r"^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$", "the name of an image", 512)]
-Range = Annotated[str, Matching(r"^[0-9a-f.:]+/[0-9]{1,3}$", "a range of addresses such as 10.2.0.8/32", 43)]
+EgressLevel = Literal["none", "allowed", "internet"]
+ImageName = Annotated[str, StringPattern(r"^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$", "the name of an image", 512)]
+Cidr = Annotated[str, StringPattern(r"^[0-9a-f.:]+/[0-9]{1,3}$", "a range of addresses such as 10.2.0.8/32", 43)]
 
 
-class Destination(Settings):
+class EgressDestinationSpec(StrictModel):
     """A network destination that a sandbox may connect to."""
 
-    cidr: Range
+    cidr: Cidr
     """The range of IP addresses, in CIDR notation."""
     ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(default_factory=list, max_length=32)
     """The TCP ports that are allowed at these addresses. Defaults to all ports."""
 
 
-class Egress(Settings):
+class EgressSpec(StrictModel):
     """The network access of a sandbox in each phase of an episode."""
 
-    setup: Reach = "none"
+    setup: EgressLevel = "none"
     """Network access while the setup commands run. `none` blocks everything, `allowed` permits DNS and the destinations
     in `allow`, and `internet` also permits every public address.
     """
-    agent: Reach = "none"
+    agent: EgressLevel = "none"
     """Network access while the agent runs. The agent needs no network access to call the model."""
-    verifier: Reach = "none"
+    verifier: EgressLevel = "none"
     """Network access while the tests run."""
-    allow: list[Destination] = Field(default_factory=list, max_length=32)
+    allow: list[EgressDestinationSpec] = Field(default_factory=list, max_length=32)
     """Additional destinations that the sandbox may connect to, such as a private package mirror."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "the level allowed needs a list of destinations in allow, and allow needs a phase that is set to "
             "allowed or internet",
             "has(self.allow) && size(self.allow) > 0"
             " ? self.setup != 'none' || self.agent != 'none' || self.verifier != 'none'"
             " : self.setup != 'allowed' && self.agent != 'allowed' && self.verifier != 'allowed'",
-            lambda self: bool(self.kinds) if self.allow else "allowed" not in self.kinds,
+            lambda self: bool(self.open_levels) if self.allow else "allowed" not in self.open_levels,
         ),
     )
 
     @property
-    def kinds(self) -> list[Reach]:
+    def open_levels(self) -> list[EgressLevel]:
         """The distinct egress levels that the phases use, other than "none"."""
         return sorted({self.setup, self.agent, self.verifier} - {"none"})
 
 
-class SandboxPod(Settings):
+class SandboxPodSpec(StrictModel):
     """Scheduling and image pull settings of sandbox pods."""
 
     image_pull_secrets: list[Json] = Field(default_factory=list)
@@ -64,10 +74,10 @@ class SandboxPod(Settings):
     """Tolerations of the sandbox's pod, as in a Pod spec."""
 
 
-class SandboxSpec(Settings):
+class SandboxSpec(StrictModel):
     """Settings that every kind of sandbox has."""
 
-    resources: Resources = Field(default_factory=Resources)
+    resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
     """The compute resources of each sandbox. The limits default to what the task asks for, or else to 1 CPU, 2Gi of
     memory and 10Gi of disk.
     """
@@ -75,53 +85,53 @@ class SandboxSpec(Settings):
     """The user ID that runs commands in the sandbox. 0 is root, which the Helm chart must allow."""
     runtime_class_name: ObjectName | None = None
     """The RuntimeClass of the sandbox's pod, such as one for gVisor or Kata."""
-    pod: SandboxPod = Field(default_factory=SandboxPod)
+    pod: SandboxPodSpec = Field(default_factory=SandboxPodSpec)
     """Scheduling and image pull settings of the sandbox's pod."""
 
 
-class ImageSandbox(SandboxSpec):
+class ImageSandboxSpec(SandboxSpec):
     """The sandbox of the code reward or of a text environment, whose image is set in the spec."""
 
-    image: Image | None = None
+    image: ImageName | None = None
     """The sandbox's container image, which must have python3. Defaults to the operator's image, or to this machine's
     files in a local run.
     """
 
 
-class AgentSandbox(SandboxSpec):
+class AgentSandboxSpec(SandboxSpec):
     """The sandbox of an agent or an entrypoint, which can be given network access."""
 
-    egress: Egress = Field(default_factory=Egress)
+    egress: EgressSpec = Field(default_factory=EgressSpec)
     """The sandbox's outbound network access. By default it has none. The Helm chart must allow any other setting."""
 
 
-class AgentTasks(Settings):
+class AgentTasksSpec(StrictModel):
     """The source of an agent environment's tasks."""
 
-    path: Text
+    path: NonEmptyStr
     """The training tasks: the folder of one Harbor task, a folder of such tasks, or a dataset in ROLL's SWE-bench
     format.
     """
-    eval_path: Text | None = None
+    eval_path: NonEmptyStr | None = None
     """The held-out tasks. Defaults to a split of the training tasks."""
-    tests: Text | None = None
+    tests: NonEmptyStr | None = None
     """For a SWE-bench dataset, a folder that has a subfolder of tests for each `task_name`."""
-    image: Image | None = None
+    image: ImageName | None = None
     """The container image for tasks that do not specify one. Defaults to the operator's image, or to this machine's
     files in a local run.
     """
 
 
-class Setup(Settings):
+class SetupCommandSpec(StrictModel):
     """A command that prepares the sandbox before the agent starts."""
 
-    command: Text
+    command: NonEmptyStr
     """The command line, which the image's shell runs. If it fails, the episode is a fault."""
     timeout: Duration = "10m"
     """The time limit for the command."""
 
 
-class VerifierSpec(Settings):
+class VerifierSpec(StrictModel):
     """Settings of the verifier, which runs a task's tests after the agent has finished."""
 
     timeout: Duration | None = None
@@ -130,7 +140,7 @@ class VerifierSpec(Settings):
     """Whether processes that the agent started, such as a server, keep running during the tests."""
     separate: bool = False
     """Whether the tests run in a fresh sandbox, which receives only the agent's files."""
-    paths: list[Annotated[str, Matching(r"^/.+$", "an absolute path", 1024)]] = Field(
+    paths: list[Annotated[str, StringPattern(r"^/.+$", "an absolute path", 1024)]] = Field(
         default_factory=list, max_length=32
     )
     """The paths that are copied to a separate verifier, in addition to the task's artifacts. If there are no paths and
@@ -138,7 +148,7 @@ class VerifierSpec(Settings):
     """
 
     rules = (
-        Rule(
+        ValidationRule(
             "a separate verifier cannot reach the agent's processes: remove either keepProcesses or separate",
             "!(self.separate && self.keepProcesses)",
             lambda self: not (self.separate and self.keep_processes),
@@ -146,20 +156,20 @@ class VerifierSpec(Settings):
     )
 
 
-class AgentSpec(Settings):
+class AgentSpec(StrictModel):
     """An environment in which an agent solves tasks by running commands in a sandbox."""
 
-    tasks: AgentTasks
+    tasks: AgentTasksSpec
     """The tasks that the agent is to solve, and the tests that score its work."""
     command: list[str] = Field(default_factory=list, max_length=256)
     """The agent's command line, in which {prompt} or {promptFile} is replaced with the task. Defaults to the built-in
     shell agent.
     """
-    image: Image | None = None
+    image: ImageName | None = None
     """A container image whose /agent folder is added to every sandbox, with /agent/bin on the PATH."""
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for every command in the sandbox."""
-    setup: list[Setup] = Field(default_factory=list, max_length=32)
+    setup: list[SetupCommandSpec] = Field(default_factory=list, max_length=32)
     """Commands that run in the sandbox before the agent starts, in order."""
     max_turns: int = Field(50, ge=1, le=10_000)
     """The maximum number of calls to the model in each step of a task."""
@@ -167,15 +177,15 @@ class AgentSpec(Settings):
     """The time limit for the agent, not counting the time that it waits for the model. Defaults to the task's limit, or
     else 30m.
     """
-    system_prompt: Text | None = None
+    system_prompt: NonEmptyStr | None = None
     """A system message that replaces the built-in agent's default one."""
     verifier: VerifierSpec = Field(default_factory=VerifierSpec)
     """Settings for running the tests."""
-    sandbox: AgentSandbox = Field(default_factory=AgentSandbox)
+    sandbox: AgentSandboxSpec = Field(default_factory=AgentSandboxSpec)
     """The resource limits and network access of the agent's sandbox."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "systemPrompt applies only to the built-in agent: remove either systemPrompt or command",
             "!has(self.systemPrompt) || !has(self.command) || size(self.command) == 0",
             lambda self: not (self.system_prompt and self.command),
@@ -183,7 +193,7 @@ class AgentSpec(Settings):
     )
 
 
-class Sandboxes(Settings):
+class SandboxesSpec(StrictModel):
     """Settings that apply to all of a job's sandboxes."""
 
     max: Count = Field(64, json_schema_extra=NOT_STORED)

@@ -4,19 +4,19 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field
 
-from rljob_api.base import NOT_STORED, Json, PythonObject, Rule, Settings
+from rljob_api.base import NOT_STORED, Json, PythonObject, StrictModel, ValidationRule
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=StrictModel)
 
 
-_CONFIG_NEEDS_FUNCTION = Rule(
+_CONFIG_NEEDS_FUNCTION = ValidationRule(
     "config applies only to a function",
     "!has(self.config) || has(self.function)",
     lambda self: "config" not in self.model_fields_set or self.function is not None,
 )
 
 
-class AdvantageSpec(Settings):
+class AdvantageSpec(StrictModel):
     """Settings for computing advantages from rewards. Fields that are not set come from the algorithm's preset."""
 
     baseline: Literal["group", "leaveOneOut", "environment", "batch", "none"] | None = None
@@ -61,12 +61,12 @@ class AdvantageSpec(Settings):
 
     rules = (
         _CONFIG_NEEDS_FUNCTION,
-        Rule(
+        ValidationRule(
             "a function takes the place of baseline and divideByStd: remove those",
             "!has(self.function) || !(has(self.baseline) || has(self.divideByStd))",
             lambda self: not self.function or (self.baseline is None and self.divide_by_std is None),
         ),
-        Rule(
+        ValidationRule(
             "divideByStd needs a baseline",
             "!has(self.divideByStd) || !self.divideByStd || !has(self.baseline) || self.baseline != 'none'",
             lambda self: not self.divide_by_std or self.baseline != "none",
@@ -74,7 +74,7 @@ class AdvantageSpec(Settings):
     )
 
 
-class LossSpec(Settings):
+class LossSpec(StrictModel):
     """Settings of the policy loss. Fields that are not set come from the loss's preset."""
 
     name: Literal["clip", "gspo", "cispo"] | None = None
@@ -112,7 +112,7 @@ class LossSpec(Settings):
 
     rules = (
         _CONFIG_NEEDS_FUNCTION,
-        Rule(
+        ValidationRule(
             "a function takes the place of name, clipLow, clipHigh, dualClip and maxImportance: remove those",
             "!has(self.function) || !(has(self.name) || has(self.clipLow) || has(self.clipHigh) || has(self.dualClip)"
             " || has(self.maxImportance))",
@@ -124,7 +124,7 @@ class LossSpec(Settings):
     )
 
 
-class CriticSpec(Settings):
+class CriticSpec(StrictModel):
     """Settings for training PPO's critic."""
 
     learning_rate: float | None = Field(None, gt=0)
@@ -137,7 +137,7 @@ class CriticSpec(Settings):
     """The number of steps at the start of the run in which only the critic is trained."""
 
 
-class Schedule(Settings):
+class ScheduleSpec(StrictModel):
     """The learning rate schedule."""
 
     name: Literal["constant", "linear", "cosine"] = Field("constant", json_schema_extra=NOT_STORED)
@@ -150,7 +150,7 @@ class Schedule(Settings):
 
 _GROUP_BASELINE: Json = {"baseline": "group", "divide_by_std": False, "whiten": False}
 # Each algorithm's defaults for `advantage`. A field that is in some of these presets applies only to those algorithms.
-ADVANTAGES: dict[str, Json] = {
+ADVANTAGE_PRESETS: dict[str, Json] = {
     "grpo": _GROUP_BASELINE,
     "rloo": _GROUP_BASELINE | {"baseline": "leaveOneOut"},
     "gspo": _GROUP_BASELINE,
@@ -160,7 +160,7 @@ ADVANTAGES: dict[str, Json] = {
     "ppo": {"gamma": 1.0, "turn_gamma": 0.95, "gae_lambda": 1.0, "bi_level": False, "kl": 0.0, "whiten": True},
 }
 # Each loss's defaults for `loss`.
-LOSSES: dict[str, Json] = {
+LOSS_PRESETS: dict[str, Json] = {
     "clip": {"clip_low": 0.2, "clip_high": 0.28, "average": "token"},
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "average": "episode"},
     "cispo": {"clip_low": 1.0, "clip_high": 4.0, "average": "token"},
@@ -170,7 +170,7 @@ _CEL_NAME = "(has(self.name) ? self.name : 'grpo')"
 _CEL_BASELINE = "(has(self.advantage) && has(self.advantage.baseline) ? self.advantage.baseline : 'group')"
 # Rules of `spec.algorithm` that apply only in mode `train`.
 TRAINING_RULES = (
-    Rule(
+    ValidationRule(
         "with a groupSize of 1 every advantage would be zero, as a reply is compared with its group: "
         "use 2 or more, or another advantage.baseline",
         f"!has(self.groupSize) || self.groupSize > 1 || {_CEL_NAME} in ['ppo', 'reinforcePlusPlus']"
@@ -178,7 +178,7 @@ TRAINING_RULES = (
         f" || !({_CEL_BASELINE} in ['group', 'leaveOneOut'])",
         lambda self: self.group_size > 1 or self.full_advantage.baseline not in ("group", "leaveOneOut"),
     ),
-    Rule(
+    ValidationRule(
         "with one episode per step every advantage would be zero, as there is no other episode to compare it with",
         "!has(self.groupSize) || !has(self.groupsPerStep) || self.groupSize * self.groupsPerStep > 1"
         f" || {_CEL_NAME} == 'ppo' || {_CEL_BASELINE} == 'none'",
@@ -187,17 +187,17 @@ TRAINING_RULES = (
 )
 
 
-def _only_for_algorithms(field: str, names: list[str]) -> Rule:
+def _only_for_algorithms(field: str, names: list[str]) -> ValidationRule:
     """Returns a rule that allows a field of `advantage` only with the given algorithms."""
     alias = AdvantageSpec.model_fields[field].alias
-    return Rule(
+    return ValidationRule(
         f"advantage.{alias} applies only to {', '.join(names)}",
         f"!has(self.advantage) || !has(self.advantage.{alias}) || {_CEL_NAME} in {names}",
         lambda self: getattr(self.advantage, field) is None or self.name in names,
     )
 
 
-class Algorithm(Settings):
+class AlgorithmSpec(StrictModel):
     """Settings of the learning algorithm."""
 
     name: Literal["grpo", "rloo", "gspo", "cispo", "stepReinforce", "reinforcePlusPlus", "ppo"] = Field(
@@ -212,7 +212,7 @@ class Algorithm(Settings):
     """
     weight_decay: float | None = Field(None, ge=0)
     """AdamW's weight decay, applied to every trained parameter. Defaults to 0."""
-    schedule: Schedule = Field(default_factory=Schedule)
+    schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     """The learning rate schedule."""
     group_size: int = Field(8, ge=1, le=4096, json_schema_extra=NOT_STORED)
     """The number of episodes that are sampled for each task."""
@@ -248,24 +248,24 @@ class Algorithm(Settings):
     """For ppo, settings for training the critic, which is a copy of the model with a value head."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "maxRefills and advantage.keepShare compare the rewards within a group, so groupSize must be 2 or more",
             "!has(self.groupSize) || self.groupSize > 1 || !((has(self.maxRefills) && self.maxRefills > 0)"
             " || (has(self.advantage) && has(self.advantage.keepShare)))",
             lambda self: self.group_size > 1 or not (self.max_refills or self.advantage.keep_share),
         ),
-        Rule(
+        ValidationRule(
             "each minibatch needs at least two transitions",
             "!has(self.minibatches) || !has(self.transitionsPerStep)"
             " || 2 * self.minibatches <= self.transitionsPerStep",
             lambda self: not self.transitions_per_step or 2 * self.minibatches <= self.transitions_per_step,
         ),
-        Rule(
+        ValidationRule(
             "critic applies only to ppo",
             f"!has(self.critic) || {_CEL_NAME} == 'ppo'",
             lambda self: self.critic is None or self.name == "ppo",
         ),
-        Rule(
+        ValidationRule(
             "loss.dualClip applies only to the clip loss",
             "!has(self.loss) || !has(self.loss.dualClip)"
             f" || !((has(self.loss.name) ? self.loss.name : {_CEL_NAME}) in ['gspo', 'cispo'])",
@@ -273,7 +273,7 @@ class Algorithm(Settings):
         ),
         _only_for_algorithms("function", ["grpo", "gspo", "cispo"]),
         *(
-            _only_for_algorithms(field, [name for name, preset in ADVANTAGES.items() if field in preset])
+            _only_for_algorithms(field, [name for name, preset in ADVANTAGE_PRESETS.items() if field in preset])
             for field in ("baseline", "divide_by_std", "gamma", "turn_gamma", "gae_lambda", "bi_level", "kl")
         ),
     )
@@ -286,7 +286,7 @@ class Algorithm(Settings):
     @property
     def full_advantage(self) -> AdvantageSpec:
         """The advantage settings, with the algorithm's preset filled in."""
-        defaults: Json = {"whiten": False} if self.advantage.function else ADVANTAGES[self.name]
+        defaults: Json = {"whiten": False} if self.advantage.function else ADVANTAGE_PRESETS[self.name]
         return _fill_defaults(self.advantage, **defaults)
 
     @property
@@ -294,8 +294,8 @@ class Algorithm(Settings):
         """The loss settings, with the loss's preset filled in."""
         if self.loss.function:
             return _fill_defaults(self.loss, average="token")
-        name = self.loss.name or (self.name if self.name in LOSSES else "clip")
-        return _fill_defaults(self.loss, name=name, max_importance=2.0, **LOSSES[name])
+        name = self.loss.name or (self.name if self.name in LOSS_PRESETS else "clip")
+        return _fill_defaults(self.loss, name=name, max_importance=2.0, **LOSS_PRESETS[name])
 
     @property
     def needs_reference(self) -> bool:
@@ -310,14 +310,14 @@ class Algorithm(Settings):
         filled = _fill_defaults(
             self, learning_rate=1e-5 if lora else 1e-6, max_staleness=1 if engines_have_own_gpus else 0
         )
-        return filled.but(advantage=self.full_advantage, loss=self.full_loss, critic=critic)
+        return filled.updated(advantage=self.full_advantage, loss=self.full_loss, critic=critic)
 
-    def for_control(self, images: bool) -> Self:
+    def with_gym_defaults(self, images: bool) -> Self:
         """Returns a copy with the defaults for a Gymnasium job. `images` says whether observations include images."""
         transitions = self.transitions_per_step or 2048
         defaults = {"epochs": 4 if images else 10, "minibatches": min(max(transitions // 128, 1), 32)}
         filled = _fill_defaults(self, learning_rate=3e-4 if images else 1e-3, normalize_rewards=True)
-        return filled.but(
+        return filled.updated(
             **{name: value for name, value in defaults.items() if name not in self.model_fields_set},
             name="ppo",
             transitions_per_step=transitions,
@@ -328,4 +328,4 @@ class Algorithm(Settings):
 
 def _fill_defaults(settings: S, **defaults: Any) -> S:
     """Returns a copy of `settings` in which the given defaults replace fields that are None."""
-    return settings.but(**{name: value for name, value in defaults.items() if getattr(settings, name) is None})
+    return settings.updated(**{name: value for name, value in defaults.items() if getattr(settings, name) is None})

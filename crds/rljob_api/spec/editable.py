@@ -1,10 +1,21 @@
 """The table of which fields can be edited in an existing run. The CRD's rules and the preflight both use it."""
 
 # These parts of the spec determine what is learned, so they are immutable. Every other part can be edited.
-FIXED = ("mode", "seed", "from", "model", "network", "environments", "algorithm", "sampling", "code", "entrypoint")
+IMMUTABLE_PARTS = (
+    "mode",
+    "seed",
+    "from",
+    "model",
+    "network",
+    "environments",
+    "algorithm",
+    "sampling",
+    "code",
+    "entrypoint",
+)
 
 # Fields within the immutable parts that can be edited anyway. `[]` stands for every element of a list.
-TUNABLE = (
+TUNABLE_FIELDS = (
     "algorithm.learningRate",
     "algorithm.critic.learningRate",
     "algorithm.schedule",
@@ -21,7 +32,7 @@ TUNABLE = (
     "environments[].agent.verifier.timeout",
 )
 # Fields that give the location of files. They can be edited, because the preflight compares the files by content.
-MOVABLE = (
+LOCATION_FIELDS = (
     "model.name",
     "code.path",
     "environments[].dataset.path",
@@ -30,11 +41,11 @@ MOVABLE = (
     "environments[].agent.tasks.evalPath",
     "environments[].agent.tasks.tests",
 )
-EDITABLE = (*TUNABLE, *MOVABLE)
+EDITABLE_FIELDS = (*TUNABLE_FIELDS, *LOCATION_FIELDS)
 
 # In addition, environments are matched by name, and a benchmark (weight 0) can be added, changed or removed.
 
 # The fields of `spec.storage` that give the run's location. They are immutable once the job has storage.
-FIXED_STORAGE = ("claimName", "uri", "folder", "storageClassName", "ephemeral")
+IMMUTABLE_STORAGE_FIELDS = ("claimName", "uri", "folder", "storageClassName", "ephemeral")
 # The fields of `spec.storage` that the operator applies to the job's PersistentVolumeClaim without a new attempt.
-CLAIM_EDITS = ("size", "retain")
+EDITABLE_CLAIM_FIELDS = ("size", "retain")

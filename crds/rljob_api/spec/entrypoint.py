@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from rljob_api.base import Rule, Settings
+from rljob_api.base import StrictModel, ValidationRule
 from rljob_api.spec import kinds
-from rljob_api.spec.agents import AgentSandbox, AgentSpec, AgentTasks
+from rljob_api.spec.agents import AgentSandboxSpec, AgentSpec, AgentTasksSpec
 from rljob_api.spec.environments import EnvironmentSpec
 
 # The name of the placeholder environment to which an entrypoint's sandboxes belong.
-NAME = "entrypoint"
+ENTRYPOINT_ENVIRONMENT = "entrypoint"
 # Fields that only the built-in training loop reads.
-FOR_OUR_TRAINER = (
+BUILTIN_TRAINER_FIELDS = (
     "from",
     "model",
     "network",
@@ -30,7 +30,7 @@ FOR_OUR_TRAINER = (
 )
 
 
-class Entrypoint(Settings):
+class EntrypointSpec(StrictModel):
     """A Ray program that the job runs instead of the built-in training loop."""
 
     command: list[str] = Field(min_length=1, max_length=1024)
@@ -41,30 +41,33 @@ class Entrypoint(Settings):
     """Whether the worker pods also mount the job's PersistentVolumeClaim. If they run on several nodes, the claim must
     be ReadWriteMany.
     """
-    sandbox: AgentSandbox | None = None
+    sandbox: AgentSandboxSpec | None = None
     """Allows the entrypoint to request sandboxes, which get these settings."""
 
     @property
     def environment(self) -> EnvironmentSpec:
         """A placeholder agent environment, so that the code that creates sandboxes needs no case for entrypoints."""
         return EnvironmentSpec(
-            name=NAME, agent=AgentSpec(tasks=AgentTasks(path=NAME), sandbox=self.sandbox or AgentSandbox())
+            name=ENTRYPOINT_ENVIRONMENT,
+            agent=AgentSpec(
+                tasks=AgentTasksSpec(path=ENTRYPOINT_ENVIRONMENT), sandbox=self.sandbox or AgentSandboxSpec()
+            ),
         )
 
 
-def rules() -> Iterator[Rule]:
+def rules() -> Iterator[ValidationRule]:
     """Yields the rules that reject fields which have no meaning with an entrypoint."""
-    yield Rule(
+    yield ValidationRule(
         "mode applies only to a job without an entrypoint: remove mode",
         "!has(self.entrypoint) || self.mode == 'train'",
         lambda self: not self.entrypoint or self.mode == "train",
     )
-    yield Rule(
+    yield ValidationRule(
         "inference.tensorParallel applies only to a job without an entrypoint",
         "!has(self.entrypoint) || !has(self.inference) || self.inference.tensorParallel == 1",
         lambda self: not self.entrypoint or self.inference.tensor_parallel == 1,
     )
-    for path in FOR_OUR_TRAINER:
-        yield kinds.barred(
+    for path in BUILTIN_TRAINER_FIELDS:
+        yield kinds.forbid_field(
             path, "has(self.entrypoint)", lambda spec: bool(spec.entrypoint), "a job without an entrypoint"
         )

@@ -1,22 +1,32 @@
 """Settings for environments, which supply tasks and score replies, and for the user's code."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from rljob_api.base import NOT_STORED, Duration, Json, Matching, ObjectName, PythonObject, Rule, Settings, Text
-from rljob_api.spec.agents import AgentSpec, ImageSandbox, SandboxSpec
-from rljob_api.spec.gym import Gymnasium, PettingZoo
-from rljob_api.spec.learning import EnvironmentEvaluation
+from rljob_api.base import (
+    NOT_STORED,
+    Duration,
+    Json,
+    NonEmptyStr,
+    ObjectName,
+    PythonObject,
+    StrictModel,
+    StringPattern,
+    ValidationRule,
+)
+from rljob_api.spec.agents import AgentSpec, EgressSpec, ImageSandboxSpec, SandboxSpec
+from rljob_api.spec.gym import GymnasiumEnvSpec, PettingZooEnvSpec
+from rljob_api.spec.learning import EnvironmentEvaluationSpec
 
-MetricName = Annotated[str, Matching(r"^[A-Za-z0-9][-_.A-Za-z0-9]*$", "a name of letters, digits, -, _ and .", 63)]
+MetricName = Annotated[str, StringPattern(r"^[A-Za-z0-9][-_.A-Za-z0-9]*$", "a name of letters, digits, -, _ and .", 63)]
 Requirement = Annotated[
-    str, Matching(r"^[^-@:\s][^@:\n]*$", "a package's name, with optional versions, or the path of a wheel", 253)
+    str, StringPattern(r"^[^-@:\s][^@:\n]*$", "a package's name, with optional versions, or the path of a wheel", 253)
 ]
 
 
-class Reward(Settings):
+class RewardSpec(StrictModel):
     """One part of a dataset environment's reward."""
 
     name: Literal["math", "exact", "regex", "choice", "judge", "code"] | None = None
@@ -43,17 +53,17 @@ class Reward(Settings):
     """The score to give if the function raises or times out. If this is not set, such an episode is a fault."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "a reward takes exactly one of name and function",
             "has(self.name) != has(self.function)",
             lambda self: (self.name is None) != (self.function is None),
         ),
-        Rule(
+        ValidationRule(
             "onError does not apply to the code reward: code that fails scores 0, and a lost sandbox is a fault",
             "!has(self.onError) || !has(self.name) || self.name != 'code'",
             lambda self: self.on_error is None or self.name != "code",
         ),
-        Rule(
+        ValidationRule(
             "batch applies only to a function of your own",
             "!self.batch || has(self.function)",
             lambda self: not self.batch or self.function is not None,
@@ -74,58 +84,58 @@ class Reward(Settings):
         return self.needs_answers or self.name == "code"
 
 
-class Example(Settings):
+class ExampleSpec(StrictModel):
     """A few-shot example."""
 
-    prompt: Text
+    prompt: NonEmptyStr
     """The user's message."""
-    reply: Text
+    reply: NonEmptyStr
     """The reply that the model should give."""
 
 
-class DatasetSpec(Settings):
+class DatasetSpec(StrictModel):
     """An environment whose tasks are the rows of a dataset, and whose replies are scored by reward functions."""
 
-    path: Text
+    path: NonEmptyStr
     """The training tasks: a file, a folder or a glob, either local or at a URL such as hf:// or s3://."""
-    eval_path: Text | None = None
+    eval_path: NonEmptyStr | None = None
     """The held-out tasks. Defaults to the folder's validation or test split, or else to a split of the training tasks.
     """
-    subset: Text | None = None
+    subset: NonEmptyStr | None = None
     """The subset to read from a folder or Hub dataset that has several, or the sheet to read from a workbook."""
     encoding: Annotated[str, Field(min_length=1, max_length=32)] | None = None
     """The character encoding of text files, such as cp1250. By default it is detected."""
-    prompt_column: Text | None = None
+    prompt_column: NonEmptyStr | None = None
     """The column that holds the prompt, as text or as chat messages. Common column names are recognised automatically.
     """
-    answer_column: Text | None = None
+    answer_column: NonEmptyStr | None = None
     """The column that holds the reference answer. Common column names are recognised automatically."""
-    ignore_columns: list[Text] | None = Field(None, max_length=64)
+    ignore_columns: list[NonEmptyStr] | None = Field(None, max_length=64)
     """Columns to keep out of the prompt even though their names suggest that they belong in it, such as `system`,
     `tools` or `images`.
     """
-    prompt_template: Text | None = None
+    prompt_template: NonEmptyStr | None = None
     """A Jinja template that builds the user's message from the dataset row's columns, as in {{ question }}."""
-    system_prompt: Text | None = None
+    system_prompt: NonEmptyStr | None = None
     """A system message for every task that does not have its own."""
-    examples: list[Example] = Field(default_factory=list, max_length=64)
+    examples: list[ExampleSpec] = Field(default_factory=list, max_length=64)
     """Few-shot examples, which are shown before every prompt."""
-    rewards: list[Reward] = Field(min_length=1, max_length=32)
+    rewards: list[RewardSpec] = Field(min_length=1, max_length=32)
     """The rewards that score each reply."""
     tools: list[PythonObject] = Field(default_factory=list, max_length=128)
     """Functions that the model can call, each as module:attribute. The first reply without a tool call is scored."""
     max_turns: int = Field(8, ge=1, le=10_000, json_schema_extra=NOT_STORED)
     """With tools, the maximum number of replies in an episode."""
-    sandbox: ImageSandbox | None = None
+    sandbox: ImageSandboxSpec | None = None
     """The sandbox in which the `code` reward runs the tests."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "sandbox applies only to a dataset with the code reward",
             "!has(self.sandbox) || self.rewards.exists(r, has(r.name) && r.name == 'code')",
             lambda self: self.sandbox is None or self.runs_code,
         ),
-        Rule(
+        ValidationRule(
             "maxTurns applies only to a dataset with tools",
             "!has(self.maxTurns) || (has(self.tools) && size(self.tools) > 0)",
             lambda self: bool(self.tools) or "max_turns" not in self.model_fields_set,
@@ -172,7 +182,7 @@ class DatasetSpec(Settings):
         return len(self.rewards) == 1 and first.success is None and not first.checks_answer
 
 
-class TextEnvSpec(Settings):
+class TextEnvSpec(StrictModel):
     """A multi-turn environment whose observations and actions are text."""
 
     id: Literal["sokoban", "frozenlake", "webshop"] | None = None
@@ -183,7 +193,7 @@ class TextEnvSpec(Settings):
     """Keyword arguments for the environment. Relative paths among them are resolved from the manifest's folder."""
     max_turns: int = Field(10, ge=1, le=10_000)
     """The maximum number of replies in an episode."""
-    system_prompt: Text | None = None
+    system_prompt: NonEmptyStr | None = None
     """A system message that precedes the first observation."""
     on_error: float | None = None
     """The reward to give if an environment step raises, hangs or crashes, which also ends the episode. If this is not
@@ -193,16 +203,16 @@ class TextEnvSpec(Settings):
     """The maximum number of episodes that one rollout worker runs at a time. Each episode has its own process and
     environment instance.
     """
-    sandbox: ImageSandbox | None = None
+    sandbox: ImageSandboxSpec | None = None
     """Runs your class in its own container image, with a fresh sandbox for every episode."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "sandbox applies only to a class of your own",
             "!has(self.sandbox) || has(self.class)",
             lambda self: self.sandbox is None or self.class_ is not None,
         ),
-        Rule(
+        ValidationRule(
             "a text environment takes exactly one of id and class",
             "has(self.id) != has(self.class)",
             lambda self: (self.id is None) != (self.class_ is None),
@@ -210,7 +220,17 @@ class TextEnvSpec(Settings):
     )
 
 
-class EnvironmentSpec(Settings):
+class DataPath(NamedTuple):
+    """A path from which an environment reads its tasks."""
+
+    field: str
+    """The field that holds it, within the environment's spec."""
+    path: str
+    layout: Literal["files", "folder", "taskFolders"]
+    """Whether it names data files, one folder that is read whole, or folders that each hold a task."""
+
+
+class EnvironmentSpec(StrictModel):
     """A named source of tasks and their rewards."""
 
     name: MetricName
@@ -219,7 +239,7 @@ class EnvironmentSpec(Settings):
     """The environment's share of the training tasks, relative to the other environments' weights. An environment with
     weight 0 is a benchmark, which is only evaluated.
     """
-    evaluation: EnvironmentEvaluation | None = None
+    evaluation: EnvironmentEvaluationSpec | None = None
     """Evaluation settings for this environment, which override `spec.evaluation`."""
     dataset: DatasetSpec | None = None
     """An environment that reads tasks from files, and scores replies with reward functions."""
@@ -227,27 +247,27 @@ class EnvironmentSpec(Settings):
     """A multi-turn environment that takes the model's replies as actions, and computes its own rewards."""
     agent: AgentSpec | None = None
     """An environment whose tasks are solved by running commands in a sandbox, and are scored by tests in a sandbox."""
-    gymnasium: Gymnasium | None = None
+    gymnasium: GymnasiumEnvSpec | None = None
     """An environment with the Gymnasium interface. It trains a policy network instead of a language model."""
-    pettingzoo: PettingZoo | None = None
+    pettingzoo: PettingZooEnvSpec | None = None
     """A multi-agent environment with PettingZoo's parallel interface or RLlib's multi-agent interface."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "an environment takes exactly one of dataset, text, agent, gymnasium and pettingzoo",
             "[has(self.dataset), has(self.text), has(self.agent), has(self.gymnasium), has(self.pettingzoo)]"
             ".exists_one(given, given)",
             lambda self: [self.dataset, self.text, self.agent, self.gymnasium, self.pettingzoo].count(None) == 4,
         ),
-        Rule(
+        ValidationRule(
             "an environment's evaluation applies only to a language model",
             "!has(self.evaluation) || !(has(self.gymnasium) || has(self.pettingzoo))",
-            lambda self: self.evaluation is None or self.control is None,
+            lambda self: self.evaluation is None or self.gym is None,
         ),
     )
 
     @property
-    def control(self) -> Gymnasium | None:
+    def gym(self) -> GymnasiumEnvSpec | None:
         """The Gymnasium or PettingZoo settings, or None if this environment is for a language model."""
         return self.gymnasium or self.pettingzoo
 
@@ -255,16 +275,60 @@ class EnvironmentSpec(Settings):
     def sandbox(self) -> SandboxSpec | None:
         """The settings of this environment's sandboxes, or None if it uses no sandboxes."""
         if self.dataset and self.dataset.runs_code:
-            return self.dataset.sandbox or ImageSandbox()
+            return self.dataset.sandbox or ImageSandboxSpec()
         if self.agent:
             return self.agent.sandbox
         return self.text.sandbox if self.text else None
 
+    # The operator, the command line and the sandboxes read the following, so that they need not know the kinds.
 
-class Code(Settings):
+    @property
+    def data_paths(self) -> list[DataPath]:
+        """The paths from which this environment reads its tasks."""
+        candidates = []
+        if self.dataset:
+            candidates = [
+                DataPath("dataset.path", self.dataset.path, "files"),
+                DataPath("dataset.evalPath", self.dataset.eval_path or "", "files"),
+            ]
+        elif self.agent:
+            tasks = self.agent.tasks
+            candidates = [
+                DataPath("agent.tasks.path", tasks.path, "taskFolders"),
+                DataPath("agent.tasks.evalPath", tasks.eval_path or "", "taskFolders"),
+                DataPath("agent.tasks.tests", tasks.tests or "", "folder"),
+            ]
+        return [candidate for candidate in candidates if candidate.path]
+
+    @property
+    def configs(self) -> dict[str, Any]:
+        """The settings that are passed to the user's code, by the suffix that names them after the environment."""
+        if self.dataset:
+            return {".dataset.rewards": [reward.config for reward in self.dataset.rewards]}
+        if self.text:
+            return {".text.config": self.text.config}
+        return {"": self.gym.config} if self.gym else {}
+
+    @property
+    def sandbox_egress(self) -> EgressSpec | None:
+        """The network access of this environment's sandboxes, or None if its kind never has any."""
+        return self.agent.sandbox.egress if self.agent else None
+
+    @property
+    def agent_image(self) -> str | None:
+        """The image whose /agent folder is mounted into this environment's sandboxes."""
+        return self.agent.image if self.agent else None
+
+    @property
+    def has_verifiers(self) -> bool:
+        """Whether its tasks bring tests and solutions, which need folders such as /tests in each sandbox."""
+        return self.agent is not None
+
+
+class CodeSpec(StrictModel):
     """The user's Python modules and their dependencies."""
 
-    path: Text | None = None
+    path: NonEmptyStr | None = None
     """A folder of Python modules. A relative path is resolved from the manifest's folder."""
     config_map: ObjectName | None = None
     """The name of a ConfigMap in the job's namespace whose entries are Python files."""
@@ -272,7 +336,7 @@ class Code(Settings):
     """Packages to install for your code only: pip requirements with optional versions, or paths of wheels."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "code takes one of path and configMap, or only requirements",
             "has(self.path) ? !has(self.configMap) : has(self.configMap) || has(self.requirements)",
             lambda self: (

@@ -4,16 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rljob_api.base import Count, Json, PythonObject, Rule, Settings, Text
+from rljob_api.base import Count, Json, NonEmptyStr, PythonObject, StrictModel, ValidationRule
 
 # The step limit of an episode, if neither `maxTurns` nor the environment's registration sets one.
-MOST_TURNS = 10_000
+DEFAULT_MAX_TURNS = 10_000
 
 
-class Gymnasium(Settings):
+class GymnasiumEnvSpec(StrictModel):
     """An environment with the Gymnasium interface."""
 
-    id: Text | None = None
+    id: NonEmptyStr | None = None
     """The ID of a registered environment, such as CartPole-v1. With the form module:ID, the module is imported first.
     """
     class_: PythonObject | None = Field(None, alias="class")
@@ -30,7 +30,7 @@ class Gymnasium(Settings):
     """
 
     rules = (
-        Rule(
+        ValidationRule(
             "an environment takes exactly one of id and class",
             "has(self.id) != has(self.class)",
             lambda self: (self.id is None) != (self.class_ is None),
@@ -38,16 +38,16 @@ class Gymnasium(Settings):
     )
 
 
-class PettingZoo(Gymnasium):
+class PettingZooEnvSpec(GymnasiumEnvSpec):
     """A multi-agent environment."""
 
-    id: Text | None = None
+    id: NonEmptyStr | None = None
     """The name of a module that has a `parallel_env` function, such as pettingzoo.butterfly.pistonball_v6."""
     policies: Literal["shared", "separate"] = "shared"
     """Whether agents with the same observation and action spaces share one network, or each agent has its own."""
 
 
-class NetworkSpec(Settings):
+class NetworkSpec(StrictModel):
     """The actor-critic network of a Gymnasium job."""
 
     hidden: list[Annotated[int, Field(ge=1, le=65536)]] = Field(default_factory=lambda: [64, 64], max_length=32)
@@ -66,7 +66,7 @@ class NetworkSpec(Settings):
     """Additional keyword arguments for `class`."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "config applies only to a class",
             "!has(self.config) || has(self.class)",
             lambda self: "config" not in self.model_fields_set or self.class_ is not None,

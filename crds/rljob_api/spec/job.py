@@ -7,22 +7,23 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
-from rljob_api.base import NOT_STORED, Count, Duration, Rule, Settings
-from rljob_api.spec import kinds
-from rljob_api.spec.agents import Sandboxes
-from rljob_api.spec.algorithm import TRAINING_RULES, Algorithm
-from rljob_api.spec.editable import CLAIM_EDITS
-from rljob_api.spec.entrypoint import Entrypoint
+from rljob_api.base import NOT_STORED, Count, Duration, StrictModel, ValidationRule
+from rljob_api.spec import kinds, traits
+from rljob_api.spec.agents import SandboxesSpec
+from rljob_api.spec.algorithm import TRAINING_RULES, AlgorithmSpec
+from rljob_api.spec.editable import EDITABLE_CLAIM_FIELDS
+from rljob_api.spec.entrypoint import EntrypointSpec
 from rljob_api.spec.entrypoint import rules as entrypoint_rules
-from rljob_api.spec.environments import Code, EnvironmentSpec
+from rljob_api.spec.environments import CodeSpec, EnvironmentSpec
 from rljob_api.spec.gym import NetworkSpec
-from rljob_api.spec.learning import Checkpoint, Evaluation, Model, Sampling
-from rljob_api.spec.origin import From
-from rljob_api.spec.pods import Driver, Inference, PodSettings, Storage, TrainerSpec, Workers
-from rljob_api.spec.tracking import Tracking
+from rljob_api.spec.learning import CheckpointSpec, EvaluationSpec, ModelSpec, SamplingSpec
+from rljob_api.spec.origin import FromSpec
+from rljob_api.spec.pods import InferenceSpec, PodSettings, RoleSpec, StorageSpec, TrainerSpec, WorkersSpec
+from rljob_api.spec.tracking import TrackingSpec
+from rljob_api.spec.traits import JobTraits
 
 # Only the operator acts on these fields, so editing them does not restart the attempt.
-FOR_OPERATOR = {"suspend", "backoff_limit", "active_deadline_seconds", "ttl_seconds_after_finished"}
+OPERATOR_ONLY_FIELDS = {"suspend", "backoff_limit", "active_deadline_seconds", "ttl_seconds_after_finished"}
 # The CEL counterparts of `trainer.gpus` and `RLJobSpec.colocated`.
 _CEL_TRAINER_GPUS = "(has(self.trainer) ? self.trainer.gpus : 0)"
 _CEL_COLOCATED = (
@@ -31,16 +32,16 @@ _CEL_COLOCATED = (
 )
 
 
-def _only_when_training(part: str, rule: Rule) -> Rule:
+def _only_when_training(part: str, rule: ValidationRule) -> ValidationRule:
     """Turns a rule of the spec's field `part` into a rule of the whole spec that applies only in mode `train`."""
-    return Rule(
+    return ValidationRule(
         f"{part}: {rule.message}",
         f"self.mode != 'train' || !has(self.{part}) || {rule.cel.replace('self.', f'self.{part}.')}",
         lambda self: self.mode != "train" or rule.predicate(getattr(self, part)),
     )
 
 
-class Timeouts(Settings):
+class TimeoutsSpec(StrictModel):
     """Time limits after which an attempt, or a call into the user's code, counts as stalled."""
 
     startup: Duration = "30m"
@@ -55,7 +56,7 @@ class Timeouts(Settings):
     """
 
 
-class RLJobSpec(Settings):
+class RLJobSpec(StrictModel):
     """The specification of one reinforcement learning run."""
 
     mode: Literal["train", "evaluate", "rollout"] = "train"
@@ -68,9 +69,9 @@ class RLJobSpec(Settings):
     """
     seed: int = Field(0, ge=0, le=2**32 - 1)
     """The random seed, which determines the order of the tasks and all sampling."""
-    entrypoint: Entrypoint | None = None
+    entrypoint: EntrypointSpec | None = None
     """Your own Ray program, such as an RLlib or verl script. It replaces `model`, `environments` and `algorithm`."""
-    from_: From | None = Field(None, alias="from")
+    from_: FromSpec | None = Field(None, alias="from")
     """Starts the job from another run's checkpoint. The model, environments and code are inherited from the checkpoint
     unless this spec sets them.
     """
@@ -83,7 +84,7 @@ class RLJobSpec(Settings):
     """The sources of tasks and rewards. With `from`, each environment replaces the checkpoint's environment of the same
     name, or is added if there is none.
     """
-    model: Model | None = Field(None, validate_default=True)
+    model: ModelSpec | None = Field(None, validate_default=True)
     """The language model to train. Required for dataset, text and agent environments, unless it is inherited through
     `from`.
     """
@@ -91,39 +92,39 @@ class RLJobSpec(Settings):
     """For Gymnasium and PettingZoo, the policy network, which replaces `model`. By default it is derived from the
     observation and action spaces.
     """
-    algorithm: Algorithm = Field(default_factory=Algorithm)
+    algorithm: AlgorithmSpec = Field(default_factory=AlgorithmSpec)
     """The learning algorithm and its hyperparameters."""
-    sampling: Sampling = Field(default_factory=Sampling)
+    sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     """Settings for sampling replies during training. Only the end-of-sequence tokens are taken from the model's
     generation_config.json.
     """
-    evaluation: Evaluation = Field(default_factory=Evaluation)
+    evaluation: EvaluationSpec = Field(default_factory=EvaluationSpec)
     """Settings for evaluating the model on held-out tasks."""
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
     """Settings for how often checkpoints are saved, and how many are kept."""
-    storage: Storage | None = None
+    storage: StorageSpec | None = None
     """The location of the run folder. Defaults to the storage set in the Helm chart, or else to a new
     PersistentVolumeClaim that outlives the job.
     """
-    code: Code | None = None
+    code: CodeSpec | None = None
     """Your Python modules, which the job can import without a custom image."""
     trainer: TrainerSpec = Field(default_factory=TrainerSpec)
     """The trainer's pods. They run one DeepSpeed rank per GPU, or one per pod if they have no GPUs."""
-    inference: Inference = Field(default_factory=Inference)
+    inference: InferenceSpec = Field(default_factory=InferenceSpec)
     """The inference engines that sample replies. If only the trainer has GPUs, the engines share them, alternating with
     the trainer.
     """
-    rollout: Workers = Field(default_factory=Workers)
+    rollout: WorkersSpec = Field(default_factory=WorkersSpec)
     """The rollout workers, which run episodes and compute rewards."""
-    sandboxes: Sandboxes | None = None
+    sandboxes: SandboxesSpec | None = None
     """Settings that apply to all of the job's sandboxes."""
-    driver: Driver = Field(default_factory=Driver)
+    driver: RoleSpec = Field(default_factory=RoleSpec)
     """Settings for the preflight, driver and Ray head pods."""
     pod: PodSettings = Field(default_factory=PodSettings)
     """Settings for every pod of the job, which are merged over the Helm chart's defaults."""
-    tracking: Tracking | None = None
+    tracking: TrackingSpec | None = None
     """Experiment trackers that receive the run's metrics. A tracker that is down never stops training."""
-    timeouts: Timeouts = Field(default_factory=Timeouts)
+    timeouts: TimeoutsSpec = Field(default_factory=TimeoutsSpec)
     """Time limits after which an attempt, or a call into your code, counts as stalled."""
     backoff_limit: int = Field(3, ge=0, le=1000)
     """The number of times that a failed attempt is retried. Evictions and preemptions do not count against it."""
@@ -147,7 +148,7 @@ class RLJobSpec(Settings):
     def _required_without_from(cls, value: Any, info: ValidationInfo) -> Any:
         """Reports `environments` or `model` as missing, unless the job does not need it or can inherit it."""
         environments: list[EnvironmentSpec] = info.data.get("environments", [])
-        is_needed = info.field_name != "model" or not all(environment.control for environment in environments)
+        is_needed = info.field_name != "model" or not all(environment.gym for environment in environments)
         # A field that failed its own validation is absent from `info.data`, and counts as set.
         has_other_source = any(info.data.get(name, True) is not None for name in ("from_", "entrypoint"))
         if is_needed and not value and not has_other_source:
@@ -156,52 +157,52 @@ class RLJobSpec(Settings):
 
     rules = (
         *entrypoint_rules(),
-        Rule(
+        ValidationRule(
             "steps is required, unless mode is evaluate",
             "has(self.steps) || self.mode == 'evaluate' || has(self.entrypoint)",
             lambda self: self.steps > 0 or self.mode == "evaluate" or bool(self.entrypoint),
         ),
-        Rule(
+        ValidationRule(
             "with evaluation.episodes 0 there is nothing to evaluate",
             "self.mode != 'evaluate' || !has(self.evaluation) || !has(self.evaluation.episodes)"
             " || self.evaluation.episodes > 0",
             lambda self: self.mode != "evaluate" or self.evaluation.episodes > 0,
         ),
-        Rule(
+        ValidationRule(
             "environments are required, unless they come from the checkpoint in spec.from",
             "has(self.from) || has(self.entrypoint) || (has(self.environments) && size(self.environments) > 0)",
             lambda self: bool(self.from_ or self.entrypoint or self.environments),
         ),
         *kinds.rules(),
-        Rule(
+        ValidationRule(
             "model is required, unless it comes from the checkpoint in spec.from",
-            f"has(self.from) || has(self.model) || !{kinds.LANGUAGE}",
+            f"has(self.from) || has(self.model) || !{kinds.CEL_IS_LANGUAGE}",
             lambda self: bool(self.from_ or self.model or not self.is_language),
         ),
-        Rule(
+        ValidationRule(
             "mode rollout applies only to a language model",
-            f"self.mode != 'rollout' || !{kinds.CONTROL}",
-            lambda self: self.mode != "rollout" or not self.is_control,
+            f"self.mode != 'rollout' || !{kinds.CEL_IS_GYM}",
+            lambda self: self.mode != "rollout" or not self.is_gym,
         ),
-        Rule(
+        ValidationRule(
             "mode rollout has no trainer to read a checkpoint: remove from, and use that run's export as the model",
             "self.mode != 'rollout' || !has(self.from)",
             lambda self: self.mode != "rollout" or not self.from_,
         ),
         *(_only_when_training("algorithm", rule) for rule in TRAINING_RULES),
-        Rule(
+        ValidationRule(
             "at sampling.temperature 0 a group's episodes are all identical, so nothing can be learned: "
             "use more than 0",
             "self.mode != 'train' || !has(self.sampling) || !has(self.sampling.temperature)"
             " || self.sampling.temperature > 0.0",
             lambda self: self.mode != "train" or self.sampling.temperature > 0,
         ),
-        Rule(
+        ValidationRule(
             "with sampling.topK 1 a group's episodes are all identical, so nothing can be learned: use 2 or more",
             "self.mode != 'train' || !has(self.sampling) || !has(self.sampling.topK) || self.sampling.topK > 1",
             lambda self: self.mode != "train" or self.sampling.top_k != 1,
         ),
-        Rule(
+        ValidationRule(
             "sampling.maxNewTokens leaves no room for a prompt within model.maxLength: lower it, or raise maxLength",
             "!has(self.sampling) || !has(self.sampling.maxNewTokens) || !has(self.model)"
             " || !has(self.model.maxLength) || self.sampling.maxNewTokens < self.model.maxLength",
@@ -210,7 +211,7 @@ class RLJobSpec(Settings):
                 or (self.sampling.max_new_tokens or 0) < self.model.max_length
             ),
         ),
-        Rule(
+        ValidationRule(
             "every environment has weight 0, so there is nothing to train on",
             "has(self.from) || self.mode == 'evaluate' || !has(self.environments)"
             " || self.environments.exists(e, e.weight > 0.0)",
@@ -221,12 +222,12 @@ class RLJobSpec(Settings):
                 or any(environment.weight > 0 for environment in self.environments)
             ),
         ),
-        Rule(
+        ValidationRule(
             "each environment needs a different name",
             "!has(self.environments) || self.environments.all(a, self.environments.exists_one(b, a.name == b.name))",
             lambda self: len({environment.name for environment in self.environments}) == len(self.environments),
         ),
-        Rule(
+        ValidationRule(
             "model.toolParser applies only to a dataset with tools, or to an agent with a command",
             "has(self.from) || !has(self.model) || !has(self.model.toolParser) || !has(self.environments)"
             " || self.environments.exists(e, has(e.dataset) && has(e.dataset.tools)"
@@ -238,7 +239,7 @@ class RLJobSpec(Settings):
                 or any(environment.agent and environment.agent.command for environment in self.environments)
             ),
         ),
-        Rule(
+        ValidationRule(
             "sandboxes applies only to an agent, a text environment or entrypoint with a sandbox, or the code reward",
             "has(self.from) || !has(self.sandboxes) || has(self.entrypoint) && has(self.entrypoint.sandbox)"
             " || has(self.environments) && self.environments.exists(e,"
@@ -246,13 +247,13 @@ class RLJobSpec(Settings):
             " || has(e.dataset) && e.dataset.rewards.exists(r, has(r.name) && r.name == 'code'))",
             lambda self: self.inherits or self.sandboxes is None or self.has_sandboxes,
         ),
-        Rule(
+        ValidationRule(
             "inference.gpuMemoryUtilization applies only to a job with GPUs",
             "!has(self.inference) || !has(self.inference.gpuMemoryUtilization) || self.inference.gpus > 0"
             " || (has(self.trainer) && self.trainer.gpus > 0)",
             lambda self: self.inference.gpu_memory_utilization is None or self.engines_have_gpus,
         ),
-        Rule(
+        ValidationRule(
             "colocated engines share the trainer's pods: "
             "set inference.gpus, or remove inference.replicas, resources and pod",
             f"!has(self.inference) || has(self.entrypoint) || !{_CEL_COLOCATED}"
@@ -263,26 +264,26 @@ class RLJobSpec(Settings):
                 or (self.inference.replicas == 1 and not {"resources", "pod"} & self.inference.model_fields_set)
             ),
         ),
-        Rule(
+        ValidationRule(
             "with inference.colocate false the engines need GPUs of their own: set inference.gpus",
             f"{_CEL_COLOCATED} || {_CEL_TRAINER_GPUS} == 0 || self.inference.gpus > 0",
             lambda self: self.colocated or self.trainer.gpus == 0 or self.inference.gpus > 0,
         ),
-        Rule(
+        ValidationRule(
             "colocated engines take turns with the trainer, so they cannot run ahead of it: "
             "remove algorithm.maxStaleness, or set inference.gpus",
             "!has(self.algorithm) || !has(self.algorithm.maxStaleness) || self.algorithm.maxStaleness == 0"
             f" || !{_CEL_COLOCATED}",
             lambda self: not (self.algorithm.max_staleness and self.colocated),
         ),
-        Rule(
+        ValidationRule(
             "inference.tensorParallel must divide gpus, as an engine's GPUs are all in one pod",
             "!has(self.inference) || self.inference.tensorParallel == 1"
             f" || [self.inference.gpus > 0 ? self.inference.gpus : {_CEL_TRAINER_GPUS}]"
             ".all(gpus, gpus > 0 && gpus % self.inference.tensorParallel == 0)",
             lambda self: max(self.inference.gpus or self.trainer.gpus, 1) % self.inference.tensor_parallel == 0,
         ),
-        Rule(
+        ValidationRule(
             "with algorithm.critic.warmupSteps as high as steps, the model would never learn",
             "!has(self.algorithm) || !has(self.algorithm.critic) || !has(self.algorithm.critic.warmupSteps)"
             " || self.mode == 'evaluate' || !has(self.steps) || self.algorithm.critic.warmupSteps < self.steps",
@@ -296,14 +297,14 @@ class RLJobSpec(Settings):
         return self.from_ is not None
 
     @property
-    def is_control(self) -> bool:
+    def is_gym(self) -> bool:
         """Whether the job has a Gymnasium or PettingZoo environment."""
-        return any(environment.control for environment in self.environments)
+        return any(environment.gym for environment in self.environments)
 
     @property
     def is_language(self) -> bool:
         """Whether the job has an environment for a language model."""
-        return any(not environment.control for environment in self.environments)
+        return any(not environment.gym for environment in self.environments)
 
     @property
     def benchmarks(self) -> list[str]:
@@ -315,16 +316,16 @@ class RLJobSpec(Settings):
         return names if len(names) < len(self.environments) else []
 
     @property
-    def borrowers(self) -> list[EnvironmentSpec]:
+    def sandbox_environments(self) -> list[EnvironmentSpec]:
         """The environments that could request a sandbox, or a placeholder for an entrypoint that could."""
         return [self.entrypoint.environment] if self.entrypoint and self.entrypoint.sandbox else self.environments
 
     @property
     def has_sandboxes(self) -> bool:
-        return any(environment.sandbox for environment in self.borrowers)
+        return any(environment.sandbox for environment in self.sandbox_environments)
 
     @property
-    def acting(self) -> Self:
+    def without_unused_parts(self) -> Self:
         """The spec without the parts that mode `rollout` does not use. In other modes, it is the spec itself.
 
         A rollout job has no trainer, so engines that would be colocated get the trainer's pods to themselves.
@@ -332,13 +333,20 @@ class RLJobSpec(Settings):
         if self.mode != "rollout":
             return self
         from_trainer = ("replicas", "gpus", "resources", "pod") if self.colocated else ()
-        return self.but(
+        return self.updated(
             trainer=TrainerSpec(),
-            inference=self.inference.but(colocate=None, **{name: getattr(self.trainer, name) for name in from_trainer}),
-            model=self.model.but(lora=None) if self.model else None,
-            evaluation=Evaluation(episodes=0),
-            environments=[environment.but(evaluation=None) for environment in self.environments],
+            inference=self.inference.updated(
+                colocate=None, **{name: getattr(self.trainer, name) for name in from_trainer}
+            ),
+            model=self.model.updated(lora=None) if self.model else None,
+            evaluation=EvaluationSpec(episodes=0),
+            environments=[environment.updated(evaluation=None) for environment in self.environments],
         )
+
+    @property
+    def traits(self) -> JobTraits:
+        """What the operator and Ray must allow for in this kind of job."""
+        return traits.of_entrypoint(self.entrypoint) if self.entrypoint else JobTraits()
 
     @property
     def last_step(self) -> int | None:
@@ -356,8 +364,10 @@ class RLJobSpec(Settings):
 
         Defaults are excluded, so the hash does not change when a later release adds a field.
         """
-        fields = self.model_dump(mode="json", exclude=FOR_OPERATOR, exclude_defaults=True)
-        storage = {name: value for name, value in fields.pop("storage", {}).items() if name not in CLAIM_EDITS}
+        fields = self.model_dump(mode="json", exclude=OPERATOR_ONLY_FIELDS, exclude_defaults=True)
+        storage = {
+            name: value for name, value in fields.pop("storage", {}).items() if name not in EDITABLE_CLAIM_FIELDS
+        }
         if storage:
             fields["storage"] = storage
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:8]
@@ -377,7 +387,10 @@ class RLJobSpec(Settings):
     @property
     def gpus(self) -> int:
         """The total number of GPUs that the job uses."""
-        return sum(workers.replicas * workers.gpus for workers in (self.acting.trainer, self.acting.inference))
+        return sum(
+            workers.replicas * workers.gpus
+            for workers in (self.without_unused_parts.trainer, self.without_unused_parts.inference)
+        )
 
     @property
     def engines(self) -> int:
@@ -390,14 +403,14 @@ class RLJobSpec(Settings):
 class LanguageSpec(RLJobSpec):
     """The spec of a language model job, with everything that it inherits through `from` filled in."""
 
-    model: Model
+    model: ModelSpec
 
     @property
     def inherits(self) -> bool:
         return False
 
     @property
-    def recipe(self) -> Algorithm:
+    def full_algorithm(self) -> AlgorithmSpec:
         """The algorithm settings, with their defaults filled in."""
         return self.algorithm.with_defaults(
             lora=self.model.lora is not None, engines_have_own_gpus=self.inference.gpus > 0
@@ -409,7 +422,7 @@ class LanguageSpec(RLJobSpec):
             return environment.evaluation.samples
         return self.evaluation.samples
 
-    def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> Sampling:
+    def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> SamplingSpec:
         """Returns the sampling settings for an evaluation.
 
         The environment's settings override `evaluation.sampling`, which overrides the training settings.
@@ -420,7 +433,7 @@ class LanguageSpec(RLJobSpec):
         samples = self.evaluation_samples(environment) if environment else self.evaluation.samples
         defaults = {"temperature": 0.0 if samples == 1 else self.sampling.temperature}
         overrides = {name: getattr(layer, name) for layer in layers for name in layer.model_fields_set}
-        return self.sampling.but(**(defaults | overrides))
+        return self.sampling.updated(**(defaults | overrides))
 
 
 class GymSpec(RLJobSpec):
@@ -433,6 +446,6 @@ class GymSpec(RLJobSpec):
         return False
 
     @property
-    def held_out(self) -> int:
+    def evaluation_episodes(self) -> int:
         """The number of evaluation episodes for each environment."""
         return self.evaluation.episodes if "episodes" in self.evaluation.model_fields_set else 16

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rljob_api.base import Rule
+from rljob_api.base import ValidationRule
 
-FOR_LANGUAGE = (
+LANGUAGE_ONLY_FIELDS = (
     "model",
     "sampling",
     "inference",
@@ -37,11 +37,13 @@ FOR_LANGUAGE = (
     "algorithm.loss.function",
     "algorithm.loss.config",
 )
-FOR_CONTROL = ("network", "algorithm.transitionsPerStep", "algorithm.normalizeRewards", "evaluation.video")
+GYM_ONLY_FIELDS = ("network", "algorithm.transitionsPerStep", "algorithm.normalizeRewards", "evaluation.video")
 
 # The CEL counterparts of `RLJobSpec.is_gym` and `RLJobSpec.is_language`.
-CONTROL = "(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))"
-LANGUAGE = "(has(self.environments) && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent)))"
+CEL_IS_GYM = "(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))"
+CEL_IS_LANGUAGE = (
+    "(has(self.environments) && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent)))"
+)
 
 
 def _cel_has(path: str) -> str:
@@ -60,43 +62,45 @@ def _is_set(settings: Any, path: str) -> bool:
     return True
 
 
-def barred(path: str, cel: str, predicate: Callable[[Any], bool], applies_to: str) -> Rule:
+def forbid_field(path: str, cel: str, predicate: Callable[[Any], bool], applies_to: str) -> ValidationRule:
     """Returns a rule that rejects the field at `path` in one kind of job.
 
     `cel` and `predicate` both test for that kind. `applies_to` names, for the message, the jobs that take the field.
     """
-    return Rule(
+    return ValidationRule(
         f"{path} applies only to {applies_to}",
         f"!({_cel_has(path)}) || !{cel}",
         lambda self: not (_is_set(self, path) and predicate(self)),
     )
 
 
-def rules() -> Iterator[Rule]:
+def rules() -> Iterator[ValidationRule]:
     """Yields the rules that depend on whether a job trains a language model or a Gymnasium network."""
-    yield Rule(
+    yield ValidationRule(
         "gymnasium and pettingzoo environments cannot be mixed with those of a language model",
-        f"!({CONTROL} && {LANGUAGE})",
-        lambda self: not (self.is_control and self.is_language),
+        f"!({CEL_IS_GYM} && {CEL_IS_LANGUAGE})",
+        lambda self: not (self.is_gym and self.is_language),
     )
-    yield Rule(
+    yield ValidationRule(
         "gymnasium and pettingzoo environments are trained with ppo: set algorithm.name to ppo, or remove it",
-        f"!({_cel_has('algorithm.name')}) || self.algorithm.name == 'ppo' || !{CONTROL}",
-        lambda self: not (self.is_control and _is_set(self, "algorithm.name")) or self.algorithm.name == "ppo",
+        f"!({_cel_has('algorithm.name')}) || self.algorithm.name == 'ppo' || !{CEL_IS_GYM}",
+        lambda self: not (self.is_gym and _is_set(self, "algorithm.name")) or self.algorithm.name == "ppo",
     )
-    yield Rule(
+    yield ValidationRule(
         "gymnasium and pettingzoo environments have one learner: trainer takes one replica, and at most one GPU",
-        f"!has(self.trainer) || (self.trainer.replicas == 1 && self.trainer.gpus <= 1) || !{CONTROL}",
-        lambda self: not self.is_control or self.trainer.ranks == 1,
+        f"!has(self.trainer) || (self.trainer.replicas == 1 && self.trainer.gpus <= 1) || !{CEL_IS_GYM}",
+        lambda self: not self.is_gym or self.trainer.ranks == 1,
     )
-    yield Rule(
+    yield ValidationRule(
         "there are more minibatches than episodes in a step",
-        f"!({_cel_has('algorithm.minibatches')}) || !{LANGUAGE} || self.algorithm.minibatches <="
+        f"!({_cel_has('algorithm.minibatches')}) || !{CEL_IS_LANGUAGE} || self.algorithm.minibatches <="
         " (has(self.algorithm.groupSize) ? self.algorithm.groupSize : 8)"
         " * (has(self.algorithm.groupsPerStep) ? self.algorithm.groupsPerStep : 16)",
         lambda self: not self.is_language or self.algorithm.minibatches <= self.algorithm.episodes,
     )
-    for path in FOR_LANGUAGE:
-        yield barred(path, CONTROL, lambda spec: spec.is_control, "a language model")
-    for path in FOR_CONTROL:
-        yield barred(path, LANGUAGE, lambda spec: spec.is_language, "gymnasium and pettingzoo environments")
+    for path in LANGUAGE_ONLY_FIELDS:
+        yield forbid_field(path, CEL_IS_GYM, lambda spec: spec.is_gym, "a language model")
+    for path in GYM_ONLY_FIELDS:
+        yield forbid_field(
+            path, CEL_IS_LANGUAGE, lambda spec: spec.is_language, "gymnasium and pettingzoo environments"
+        )

@@ -4,36 +4,36 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from rljob_api.base import DURATION, NOT_STORED, Count, Json, Rule, Settings, Text
+from rljob_api.base import DURATION, NOT_STORED, Count, Json, NonEmptyStr, StrictModel, ValidationRule
 
 
-class Lora(Settings):
+class LoraSpec(StrictModel):
     """Settings of a low-rank adapter (LoRA)."""
 
     rank: int = Field(16, ge=1, le=512)
     """The adapter's rank."""
     alpha: int = Field(32, ge=1)
     """The adapter's scaling parameter. Its output is multiplied by alpha / rank."""
-    target_modules: list[Text] = Field(default_factory=list, max_length=64)
+    target_modules: list[NonEmptyStr] = Field(default_factory=list, max_length=64)
     """The linear layers to adapt, such as q_proj. Defaults to all linear layers except the output head."""
     merge: bool = False
     """Whether to export the whole model with the adapter merged into it, instead of the adapter alone."""
 
 
-class Model(Settings):
+class ModelSpec(StrictModel):
     """The language model to train."""
 
-    name: Text
+    name: NonEmptyStr
     """A Hugging Face Hub ID or a folder. The model must have safetensors weights."""
-    revision: Text | None = None
+    revision: NonEmptyStr | None = None
     """A branch, tag or commit on the Hub. It is resolved when the run starts, and the run stays on that commit."""
     max_length: Count | None = None
     """The maximum number of tokens in a prompt and its reply together. Defaults to the model's context length, up to
     8192.
     """
-    lora: Lora | None = None
+    lora: LoraSpec | None = None
     """Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic gets its own adapter."""
-    chat_template: Text | None = None
+    chat_template: NonEmptyStr | None = None
     """A Jinja chat template that replaces the tokenizer's."""
     chat_template_args: Json = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking."""
@@ -45,7 +45,7 @@ class Model(Settings):
     """Whether to run Python code that is distributed with the model."""
 
 
-class Sampling(Settings):
+class SamplingSpec(StrictModel):
     """Settings for sampling replies from the model."""
 
     temperature: float = Field(1.0, ge=0, json_schema_extra=NOT_STORED)
@@ -58,11 +58,11 @@ class Sampling(Settings):
     """Restricts sampling to this number of most likely tokens. By default there is no restriction."""
     top_p: float = Field(1.0, gt=0, le=1, json_schema_extra=NOT_STORED)
     """Restricts sampling to the most likely tokens whose probabilities add up to this value."""
-    stop: list[Text] = Field(default_factory=list, max_length=32)
+    stop: list[NonEmptyStr] = Field(default_factory=list, max_length=32)
     """Strings that end a reply. A stop string stays in the reply, but is not part of the answer."""
 
 
-_SAMPLES_DIFFER = Rule(
+_SAMPLES_DIFFER = ValidationRule(
     "at temperature 0 all samples of a task are identical: remove samples, or raise the temperature",
     "!has(self.samples) || self.samples == 1 || !has(self.sampling) || !has(self.sampling.temperature)"
     " || self.sampling.temperature > 0.0",
@@ -70,20 +70,20 @@ _SAMPLES_DIFFER = Rule(
 )
 
 
-class EnvironmentEvaluation(Settings):
+class EnvironmentEvaluationSpec(StrictModel):
     """One environment's overrides of the evaluation settings."""
 
     episodes: int | None = Field(None, ge=0, le=1_000_000)
     """The maximum number of held-out tasks. Defaults to `spec.evaluation.episodes`, or to all tasks for a benchmark."""
     samples: int | None = Field(None, ge=1, le=4096)
     """The number of episodes for each held-out task. Defaults to `spec.evaluation.samples`."""
-    sampling: Sampling = Field(default_factory=Sampling)
+    sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     """Sampling settings for this environment's evaluation, which override `spec.evaluation.sampling`."""
 
     rules = (_SAMPLES_DIFFER,)
 
 
-class Evaluation(Settings):
+class EvaluationSpec(StrictModel):
     """Settings for evaluation on held-out tasks."""
 
     every: Count | None = None
@@ -94,9 +94,9 @@ class Evaluation(Settings):
     """
     samples: int = Field(1, ge=1, le=4096, json_schema_extra=NOT_STORED)
     """The number of episodes for each held-out task, from which pass@k is estimated."""
-    sampling: Sampling = Field(default_factory=Sampling)
+    sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     """Sampling settings for evaluation, which override `spec.sampling`."""
-    metric: Text = Field("reward", max_length=400, json_schema_extra=NOT_STORED)
+    metric: NonEmptyStr = Field("reward", max_length=400, json_schema_extra=NOT_STORED)
     """The metric that decides which evaluation is the best: `reward`, `pass@K` or a reward's label. Prefix it with
     ENVIRONMENT/ to use only that environment.
     """
@@ -114,7 +114,7 @@ def _check_interval(value: Any) -> int | str:
     return value
 
 
-class Checkpoint(Settings):
+class CheckpointSpec(StrictModel):
     """Settings for saving checkpoints."""
 
     every: Annotated[int | str, PlainValidator(_check_interval, json_schema_input_type=int | str)] = Field(

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from rljob_api.base import ObjectName, Rule, Settings, Text
+from rljob_api.base import NonEmptyStr, ObjectName, StrictModel, ValidationRule
 
 
 def _check_checkpoint(value: Any) -> int | str:
@@ -14,14 +14,14 @@ def _check_checkpoint(value: Any) -> int | str:
     raise ValueError(f"{value!r} is not best, latest or a step")
 
 
-class From(Settings):
+class FromSpec(StrictModel):
     """A reference to another run's checkpoint."""
 
     job: ObjectName | None = None
     """The name of an RLJob in the same namespace."""
     sweep: ObjectName | None = None
     """The name of an RLSweep in the same namespace, whose best trial is used. The job waits for the sweep to end."""
-    path: Text | None = Field(None, max_length=4096)
+    path: NonEmptyStr | None = Field(None, max_length=4096)
     """A run folder, a local sweep's folder or a single checkpoint, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH."""
     checkpoint: Annotated[int | str, PlainValidator(_check_checkpoint, json_schema_input_type=int | str)] | None = (
         Field(None, json_schema_extra={"pattern": "^(best|latest)$", "minimum": 1})
@@ -33,7 +33,7 @@ class From(Settings):
     """
 
     rules = (
-        Rule(
+        ValidationRule(
             "from takes exactly one of job, sweep and path",
             "[has(self.job), has(self.sweep), has(self.path)].exists_one(given, given)",
             lambda self: [self.job, self.sweep, self.path].count(None) == 2,

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from rljob_api.base import Json, Matching, ObjectName, Rule, Settings, Text
+from rljob_api.base import Json, NonEmptyStr, ObjectName, StrictModel, StringPattern, ValidationRule
 from rljob_api.quantities import GPU
 
-QUANTITY = Matching(
+QUANTITY = StringPattern(
     r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$", 'a quantity such as 2, 500m or "8Gi"', 32
 )
 
@@ -27,7 +27,7 @@ Quantity = Annotated[
 ]
 
 
-class Resources(Settings):
+class ResourcesSpec(StrictModel):
     """Compute resources, as in a Kubernetes container."""
 
     requests: dict[str, Quantity] = Field(default_factory=dict)
@@ -36,7 +36,7 @@ class Resources(Settings):
     """The maximum resources that each pod may use, as in a container spec."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "request GPUs with the field gpus: GPUs in resources would be reserved but not used",
             f"!(has(self.requests) && '{GPU}' in self.requests) && !(has(self.limits) && '{GPU}' in self.limits)",
             lambda self: GPU not in self.requests | self.limits,
@@ -44,10 +44,10 @@ class Resources(Settings):
     )
 
 
-class PodSettings(Settings):
+class PodSettings(StrictModel):
     """Settings that are merged into the pods that the operator creates."""
 
-    image: Text | None = None
+    image: NonEmptyStr | None = None
     """The container image, which must have rljob installed. Defaults to the image set in the Helm chart."""
     image_pull_secrets: list[Json] = Field(default_factory=list)
     """Secrets for pulling the image, as in a Pod spec."""
@@ -69,30 +69,30 @@ class PodSettings(Settings):
     """A pod template for all other settings, which is merged in last. The job's container is named `main`."""
 
 
-class Driver(Settings):
+class RoleSpec(StrictModel):
     """The pod settings that every role has. `spec.driver` has only these."""
 
-    resources: Resources = Field(default_factory=Resources)
+    resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
     """The CPU, memory and other resources of each pod."""
     pod: PodSettings = Field(default_factory=PodSettings)
     """Settings for these pods, which are merged over `spec.pod`."""
 
 
-class Workers(Driver):
+class WorkersSpec(RoleSpec):
     """Settings for a role that can have several pods."""
 
     replicas: int = Field(1, ge=1, le=4096)
     """The number of pods. A local run starts the processes that these pods would run."""
 
 
-class GpuWorkers(Workers):
+class GpuWorkersSpec(WorkersSpec):
     """Settings for a role whose pods can have GPUs."""
 
     gpus: int = Field(0, ge=0, le=128)
     """The number of GPUs in each pod."""
 
 
-class DeepSpeed(Settings):
+class DeepSpeedSpec(StrictModel):
     """Settings of the DeepSpeed training backend."""
 
     zero: int | None = Field(None, ge=1, le=3)
@@ -105,10 +105,10 @@ class DeepSpeed(Settings):
     """Additional settings in DeepSpeed's JSON configuration format, which are merged in last."""
 
 
-class TrainerSpec(GpuWorkers):
+class TrainerSpec(GpuWorkersSpec):
     """Settings of the trainer and its pods."""
 
-    deepspeed: DeepSpeed = Field(default_factory=DeepSpeed)
+    deepspeed: DeepSpeedSpec = Field(default_factory=DeepSpeedSpec)
     """DeepSpeed settings, which decide how the model is sharded across the ranks."""
     micro_batch_tokens: int | None = Field(None, ge=1, le=2**24)
     """The maximum number of tokens that are packed into one forward and backward pass. A longer row gets a pass of its
@@ -125,7 +125,7 @@ class TrainerSpec(GpuWorkers):
         return self.replicas * max(self.gpus, 1)
 
 
-class Inference(GpuWorkers):
+class InferenceSpec(GpuWorkersSpec):
     """Settings of the inference engines and their pods."""
 
     engine: Literal["vllm", "transformers"] | None = None
@@ -142,12 +142,12 @@ class Inference(GpuWorkers):
     """Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs."""
 
     rules = (
-        Rule(
+        ValidationRule(
             "colocated engines use the trainer's GPUs: remove either gpus or colocate",
             "!has(self.colocate) || !self.colocate || self.gpus == 0",
             lambda self: not (self.colocate and self.gpus),
         ),
-        Rule(
+        ValidationRule(
             "tensorParallel, gpuMemoryUtilization and engineArgs apply only to the vllm engine",
             "!has(self.engine) || self.engine == 'vllm'"
             " || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization) && !has(self.engineArgs))",
@@ -163,13 +163,13 @@ class Inference(GpuWorkers):
 
 
 BucketUri = Annotated[
-    str, Matching(r"^s3://[A-Za-z0-9][-._A-Za-z0-9]*(/[^/?#\s]+)*/?$", "of the form s3://BUCKET/PATH", 512)
+    str, StringPattern(r"^s3://[A-Za-z0-9][-._A-Za-z0-9]*(/[^/?#\s]+)*/?$", "of the form s3://BUCKET/PATH", 512)
 ]
 
 
 FolderName = Annotated[
     str,
-    Matching(
+    StringPattern(
         r"^[A-Za-z0-9][-._A-Za-z0-9]*(/[A-Za-z0-9][-._A-Za-z0-9]*)*$",
         "a relative path of letters, digits, -, _ and .",
         200,
@@ -177,7 +177,7 @@ FolderName = Annotated[
 ]
 
 
-class Storage(Settings):
+class StorageSpec(StrictModel):
     """The location of a job's run folder."""
 
     claim_name: ObjectName | None = None
@@ -208,20 +208,20 @@ class Storage(Settings):
     """
 
     rules = (
-        Rule(
+        ValidationRule(
             "storage takes only one of claimName, uri, or the settings for a new PersistentVolumeClaim "
             "(size, storageClassName and retain)",
             "[has(self.claimName), has(self.uri), has(self.size) || has(self.storageClassName) || has(self.retain)]"
             ".filter(given, given).size() <= 1",
             lambda self: [bool(self.claim_name), bool(self.uri), self.configures_new_claim].count(True) <= 1,
         ),
-        Rule(
+        ValidationRule(
             "storage.ephemeral stores nothing, so it takes no other field",
             "!has(self.ephemeral) || !self.ephemeral || !(has(self.claimName) || has(self.uri) || has(self.size)"
             " || has(self.storageClassName) || has(self.retain) || has(self.folder))",
             lambda self: not self.ephemeral or self.model_fields_set == {"ephemeral"},
         ),
-        Rule(
+        ValidationRule(
             "storage.folder lets a later job resume the run, which retain: false would delete",
             "!has(self.folder) || !has(self.retain) || self.retain",
             lambda self: not (self.folder and self.retain is False),

@@ -4,43 +4,43 @@ from typing import Annotated
 
 from pydantic import Field
 
-from rljob_api.base import Matching, Settings, Text
+from rljob_api.base import NonEmptyStr, StrictModel, StringPattern
 
-Address = Annotated[str, Matching(r"^https?://[^@?#\s]+$", "an http or https address without a password", 2048)]
+TrackerUrl = Annotated[str, StringPattern(r"^https?://[^@?#\s]+$", "an http or https address without a password", 2048)]
 
 
-class TensorBoard(Settings):
+class TensorBoardSpec(StrictModel):
     """The TensorBoard tracker, which has no settings."""
 
 
-class MLflow(Settings):
+class MLflowSpec(StrictModel):
     """Settings of the MLflow tracker."""
 
-    uri: Address | None = None
+    uri: TrackerUrl | None = None
     """The URL of the tracking server. Defaults to the environment variable MLFLOW_TRACKING_URI."""
-    experiment: Text = Field("rljob", max_length=256)
+    experiment: NonEmptyStr = Field("rljob", max_length=256)
     """The name of the MLflow experiment, which is created if it does not exist."""
 
 
-class WeightsAndBiases(Settings):
+class WandbSpec(StrictModel):
     """Settings of the Weights & Biases tracker."""
 
-    project: Text = Field("rljob", max_length=128)
+    project: NonEmptyStr = Field("rljob", max_length=128)
     """The name of the project, which is created if it does not exist."""
-    entity: Text | None = None
+    entity: NonEmptyStr | None = None
     """The team or user that owns the project. Defaults to the API key's entity."""
-    group: Text | None = None
+    group: NonEmptyStr | None = None
     """The name of a group in which related runs are shown together."""
 
 
-class Tracking(Settings):
+class TrackingSpec(StrictModel):
     """The experiment trackers that a job writes to."""
 
-    tensorboard: TensorBoard | None = None
+    tensorboard: TensorBoardSpec | None = None
     """Set this to {} to write TensorBoard event files to tensorboard/ in the run folder."""
-    mlflow: MLflow | None = None
+    mlflow: MLflowSpec | None = None
     """Sends metrics to an MLflow server. To authenticate, set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and
     MLFLOW_TRACKING_PASSWORD.
     """
-    wandb: WeightsAndBiases | None = None
+    wandb: WandbSpec | None = None
     """Sends metrics to Weights & Biases. Requires the environment variable WANDB_API_KEY, or WANDB_MODE=offline."""

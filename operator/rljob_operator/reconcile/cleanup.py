@@ -5,13 +5,19 @@ from dataclasses import replace
 from rljob_api.status import AttemptStatus, RLJobStatus
 from rljob_operator.reconcile import edits
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, OWN_ROLES, Observed, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.observed import (
+    EDIT_CHECK_ROLE,
+    JOB_OWNED_ROLES,
+    ObservedCluster,
+    ObservedPod,
+    ObservedState,
+)
 
 # This many of the newest preflight pods, and as many driver pods, are kept for their logs.
 KEPT_PODS = 3
 
 
-def with_cleanup(decision: Decision, observed: Observed) -> Decision:
+def with_cleanup(decision: Decision, observed: ObservedState) -> Decision:
     """Returns the decision with the actions that end everything not belonging to the current attempt."""
     status = decision.status
     attempt = status.attempt or AttemptStatus(number=0)
@@ -24,7 +30,7 @@ def with_cleanup(decision: Decision, observed: Observed) -> Decision:
     stop: list[ObservedPod] = []
     delete_quickly = _ray_pods_without_driver(old_clusters, observed)
     current_role = "driver" if status.resolved else "preflight"
-    for role in OWN_ROLES:
+    for role in JOB_OWNED_ROLES:
         pods = [pod for pod in observed.pods if pod.role == role and not pod.deleted]
         for age, pod in enumerate(sorted(pods, key=lambda pod: -pod.attempt)):
             if role == current_role and not _is_obsolete(pod, attempt.number, status):
@@ -35,7 +41,7 @@ def with_cleanup(decision: Decision, observed: Observed) -> Decision:
                 delete.append(pod)
             elif (pod.lingers or not pod.exit) and not pod.stopping:
                 stop.append(pod)
-    return replace(decision, stop=tuple(stop), hurry=tuple(delete_quickly), delete=tuple(delete))
+    return replace(decision, stop=tuple(stop), delete_quickly=tuple(delete_quickly), delete=tuple(delete))
 
 
 def _is_obsolete(child: ObservedPod | ObservedCluster, current_attempt: int, status: RLJobStatus) -> bool:
@@ -46,7 +52,7 @@ def _is_obsolete(child: ObservedPod | ObservedCluster, current_attempt: int, sta
     return status.finished or child.attempt < current_attempt
 
 
-def _ray_pods_without_driver(clusters: list[ObservedCluster], observed: Observed) -> list[ObservedPod]:
+def _ray_pods_without_driver(clusters: list[ObservedCluster], observed: ObservedState) -> list[ObservedPod]:
     """Returns the pods of these clusters, unless a driver still runs and may need them to save."""
     if any(pod.role == "driver" and pod.running_since and (pod.ends_by or not pod.deleted) for pod in observed.pods):
         return []
@@ -54,7 +60,7 @@ def _ray_pods_without_driver(clusters: list[ObservedCluster], observed: Observed
     return [pod for pod in observed.pods if pod.owner in cluster_uids and not pod.deleted]
 
 
-def _obsolete_check_pods(status: RLJobStatus, observed: Observed) -> list[ObservedPod]:
+def _obsolete_check_pods(status: RLJobStatus, observed: ObservedState) -> list[ObservedPod]:
     """Returns the edit check pods to delete. A refused edit's pod is kept for its log, provided that it has exited."""
     kept = edits.find_check_pod(status, observed) if status.edit and not status.edit.fallback else None
     if kept and status.edit and (status.edit.refusal or status.finished) and (kept.lingers or not kept.exit):

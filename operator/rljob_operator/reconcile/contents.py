@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from rljob_api.launch import Result
+from rljob_api.outcome import AttemptResult
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Progress, RLJobStatus
 from rljob_operator.reconcile.observed import DriverContact, ObservedPod
@@ -30,7 +30,7 @@ def is_empty(
 ) -> bool:
     """Returns whether nothing is stored right now, according to the newest driver that has read the run folder."""
     # An entrypoint, or an earlier job in the same fixed folder, may have left files that the status does not show.
-    if spec.entrypoint or (spec.storage and spec.storage.folder):
+    if spec.traits.writes_own_files or (spec.storage and spec.storage.folder):
         return False
     if not (status.attempt and _has_no_progress(status)):
         return False
@@ -49,7 +49,7 @@ def is_empty(
 def _left_folder_empty(driver: ObservedPod, contact: DriverContact | None, now: datetime) -> bool | None:
     """Returns whether this driver found the run folder empty and left it so, or None if it has not read the folder."""
     if outcome := driver.outcome:
-        if outcome.result == Result.DONE:  # An evaluation-only job has results, although it has no step.
+        if outcome.result == AttemptResult.DONE:  # An evaluation-only job has results, although it has no step.
             return False
         return _has_no_progress(outcome.progress) if outcome.progress else None
     if driver.exit or driver.deleted:

@@ -9,7 +9,7 @@ from rljob_api.status import AttemptStatus, Phase, RLJobStatus
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.failures import AttemptFailure, status_after_failure
-from rljob_operator.reconcile.observed import OWN_ROLES, Observed, ObservedCluster, ObservedPod
+from rljob_operator.reconcile.observed import JOB_OWNED_ROLES, ObservedCluster, ObservedPod, ObservedState
 
 SLOW_POD_AFTER_SECONDS = 60
 
@@ -21,13 +21,13 @@ class ReconcileContext:
     spec: RLJobSpec
     status: RLJobStatus
     attempt: AttemptStatus
-    observed: Observed
+    observed: ObservedState
     now: datetime
 
     def with_attempt(self, **changes: object) -> "ReconcileContext":
         """Returns a copy with these fields changed in both `attempt` and `status.attempt`."""
-        attempt = self.attempt.but(**changes)
-        return replace(self, attempt=attempt, status=self.status.but(attempt=attempt))
+        attempt = self.attempt.updated(**changes)
+        return replace(self, attempt=attempt, status=self.status.updated(attempt=attempt))
 
     def with_waiting_since(self, cause: Cause | None) -> "ReconcileContext":
         """Returns a copy that records since when a pod has been unable to start for the reason of `cause`.
@@ -57,15 +57,15 @@ class ReconcileContext:
         def was_preempted(pod: ObservedPod) -> bool:
             return bool((pod.deleted or pod.exit) and cutoff and pod.created and pod.created <= cutoff)
 
-        pods = (pod for pod in self.observed.pods if pod.owner == cluster.uid and pod.role not in OWN_ROLES)
+        pods = (pod for pod in self.observed.pods if pod.owner == cluster.uid and pod.role not in JOB_OWNED_ROLES)
         return [pod for pod in pods if not was_preempted(pod)]
 
     def why_not_started(self, *candidates: ObservedPod | None) -> Cause | None:
         """Returns why one of these pods has not started, or None if none has a problem or is slow."""
         pods = [pod for pod in candidates if pod]
         for pod in pods:
-            if pod.trouble:
-                return pod.trouble
+            if pod.start_problem:
+                return pod.start_problem
         for pod in pods:
             # Some problems, such as a volume that cannot be mounted, show only in the pod's Events.
             if pod.creating_since and (hint := self.observed.hints.get(pod.uid)):
@@ -92,4 +92,4 @@ class ReconcileContext:
     def fail_attempt(self, failure: AttemptFailure, *, needs_live_read: bool = False) -> Decision:
         """Returns the decision to end the attempt, and either to retry or to fail the job."""
         status = status_after_failure(self.status, self.attempt, failure, self.spec.backoff_limit, self.now)
-        return Decision(status, rests_on_absence=needs_live_read, wake_in=0)
+        return Decision(status, needs_live_read=needs_live_read, wake_in=0)

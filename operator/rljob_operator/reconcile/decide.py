@@ -6,17 +6,17 @@ from datetime import datetime
 from rljob_api.conditions import DURABLE, EARLIER_RUN
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import DEGRADED, AttemptStatus, Phase, RLJobStatus, plain
+from rljob_api.status import DEGRADED, AttemptStatus, Phase, RLJobStatus, sanitize_text
 from rljob_operator.reconcile import edits, evictions, lifecycle, stages
 from rljob_operator.reconcile.cleanup import with_cleanup
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.observed import Observed
+from rljob_operator.reconcile.observed import ObservedState
 
 RECHECK_SECONDS = 30
 
 
-def decide(spec: RLJobSpec | None, status: RLJobStatus, observed: Observed, now: datetime) -> Decision:
+def decide(spec: RLJobSpec | None, status: RLJobStatus, observed: ObservedState, now: datetime) -> Decision:
     """Returns the job's next status and the actions that the controller must take.
 
     `spec` is None if the job's spec is invalid or could not be loaded. `observed` then says why.
@@ -43,10 +43,10 @@ def decide(spec: RLJobSpec | None, status: RLJobStatus, observed: Observed, now:
     new_status = _with_degraded_cleared(new_status, now)
     new_status = _with_gpu_usage(new_status, status, observed, now)
     check_edit = selection.needs_edit_check and not new_status.finished
-    return with_cleanup(replace(decision, status=new_status, try_edit=check_edit), observed)
+    return with_cleanup(replace(decision, status=new_status, check_edit=check_edit), observed)
 
 
-def _decide_finished(spec: RLJobSpec | None, status: RLJobStatus, observed: Observed, now: datetime) -> Decision:
+def _decide_finished(spec: RLJobSpec | None, status: RLJobStatus, observed: ObservedState, now: datetime) -> Decision:
     """Decides for a job that has succeeded or failed. Only an edit can make it run again."""
     if spec and observed.edited and lifecycle.should_reopen(spec, status):
         return lifecycle.reopen(spec, status.with_progress(status, spec.last_step), now)
@@ -58,12 +58,12 @@ def _decide_finished(spec: RLJobSpec | None, status: RLJobStatus, observed: Obse
     return Decision(_with_durable_condition(status, observed, now) if observed.owns_claim else status)
 
 
-def _decide_unfinished(spec: RLJobSpec | None, status: RLJobStatus, observed: Observed, now: datetime) -> Decision:
+def _decide_unfinished(spec: RLJobSpec | None, status: RLJobStatus, observed: ObservedState, now: datetime) -> Decision:
     """Decides for a job that has not finished: halts it for a suspension or an edit, or advances its attempt."""
     attempt = status.attempt or AttemptStatus()
     if not attempt.edition:
-        attempt = attempt.but(edition=spec.edition if spec else None)
-    status = status.but(start_time=status.start_time or now, attempt=attempt)
+        attempt = attempt.updated(edition=spec.edition if spec else None)
+    status = status.updated(start_time=status.start_time or now, attempt=attempt)
     if observed.rejection:
         return Decision(status.in_phase(Phase.FAILED, observed.rejection.reason, observed.rejection.message, now))
     if spec is None:
@@ -86,11 +86,13 @@ def _decide_unfinished(spec: RLJobSpec | None, status: RLJobStatus, observed: Ob
     if decision.status.phase == Phase.RUNNING:
         return lifecycle.request_stop(spec, decision, now)
     # The driver was meant to stop, so however it ended, that does not count as a failure.
-    stopped = decision.status.but(attempt=attempt, restarts=status.restarts, history=status.history)
-    return replace(lifecycle.halt(spec, stopped, now), rests_on_absence=decision.rests_on_absence)
+    stopped = decision.status.updated(attempt=attempt, restarts=status.restarts, history=status.history)
+    return replace(lifecycle.halt(spec, stopped, now), needs_live_read=decision.needs_live_read)
 
 
-def _with_gpu_usage(status: RLJobStatus, old_status: RLJobStatus, observed: Observed, now: datetime) -> RLJobStatus:
+def _with_gpu_usage(
+    status: RLJobStatus, old_status: RLJobStatus, observed: ObservedState, now: datetime
+) -> RLJobStatus:
     """Updates status.usage, unless nothing but the time has changed. That alone must not cause a status write."""
     if status.finished or status.phase == Phase.SUSPENDED:
         gpus = 0
@@ -109,7 +111,7 @@ def _with_degraded_cleared(status: RLJobStatus, now: datetime) -> RLJobStatus:
     return status
 
 
-def _with_durable_condition(status: RLJobStatus, observed: Observed, now: datetime) -> RLJobStatus:
+def _with_durable_condition(status: RLJobStatus, observed: ObservedState, now: datetime) -> RLJobStatus:
     """Sets the Durable condition, which says whether and where the run is stored."""
     if observed.bucket:
         return status.with_condition(DURABLE, True, Reason.OBJECT_STORAGE, f"The run is in {observed.bucket}.", now)
@@ -123,4 +125,4 @@ def _with_durable_condition(status: RLJobStatus, observed: Observed, now: dateti
     message = f"The run is on the claim {observed.claim}, which {retention}."
     if observed.resize_error:
         message += f" It could not be expanded: {observed.resize_error}"
-    return status.with_condition(DURABLE, True, Reason.OWNED_CLAIM, plain(message), now)
+    return status.with_condition(DURABLE, True, Reason.OWNED_CLAIM, sanitize_text(message), now)

@@ -27,15 +27,15 @@ class Decision:
     """Whether to ask that driver to save and exit at once, abandoning the step in progress."""
     save_for: tuple[str, ...] = ()
     """The UIDs of replaceable pods that are being evicted. The driver saves a checkpoint for each, and continues."""
-    try_edit: bool = False
+    check_edit: bool = False
     """Whether to start a preflight pod that checks the edited spec while the current attempt keeps running."""
     stop: tuple[ObservedPod, ...] = ()
     """Pods to stop without deleting them, which keeps their logs."""
-    hurry: tuple[ObservedPod, ...] = ()
+    delete_quickly: tuple[ObservedPod, ...] = ()
     """Pods to delete with a short grace period, because they have nothing left to save."""
     delete: tuple[ObservedPod | ObservedCluster, ...] = ()
     delete_job: bool = False
-    rests_on_absence: bool = False
+    needs_live_read: bool = False
     """Whether a stale watch cache could explain this decision, for example by lacking a pod.
 
     The controller then lists the job's children from the API server, and decides again.

@@ -10,19 +10,19 @@ An edition is the fingerprint of one version of the spec.
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.conditions import EDIT_REFUSED
-from rljob_api.launch import Result
+from rljob_api.outcome import AttemptResult
 from rljob_api.quantities import GPU
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import AttemptStatus, Edit, Fallback, Phase, RLJobStatus, plain
+from rljob_api.status import AttemptStatus, EditFallback, EditStatus, Phase, RLJobStatus, sanitize_text
 from rljob_operator.reconcile import lifecycle
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.failures import diagnose_failure, to_ending
-from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, Observed, ObservedPod
+from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, ObservedPod, ObservedState
 
 # Fragments of the scheduler's and the API server's messages about a check pod that only the running attempt blocks.
 NO_CAPACITY_PHRASES = (
@@ -60,17 +60,17 @@ def protected_edition(status: RLJobStatus) -> str | None:
     return status.attempt.edition if status.attempt and status.resolved and status.phase != Phase.FAILED else None
 
 
-def select_spec(spec: RLJobSpec | None, status: RLJobStatus, observed: Observed, now: datetime) -> SpecSelection:
+def select_spec(spec: RLJobSpec | None, status: RLJobStatus, observed: ObservedState, now: datetime) -> SpecSelection:
     """Chooses between the job's current spec and the last accepted one, and updates status.edit."""
     if (accepted := observed.accepted) is None:
-        return SpecSelection(spec, status.but(edit=None))
+        return SpecSelection(spec, status.updated(edit=None))
     if spec and status.phase == Phase.SUCCEEDED and not lifecycle.should_reopen(spec, status):
-        return SpecSelection(accepted, status.but(edit=None))
+        return SpecSelection(accepted, status.updated(edit=None))
     edit = _current_edit(spec, status, observed.generation)
-    status = status.but(edit=edit)
-    if observed.objection or spec is None:
-        assert observed.objection
-        return SpecSelection(accepted, _refuse_edit(status, observed.objection, now))
+    status = status.updated(edit=edit)
+    if observed.edit_rejection or spec is None:
+        assert observed.edit_rejection
+        return SpecSelection(accepted, _refuse_edit(status, observed.edit_rejection, now))
     if edit.fallback:
         return SpecSelection(spec, status)
     if edit.refusal and not spec.suspend:
@@ -89,7 +89,7 @@ def is_pending(status: RLJobStatus) -> bool:
     return status.edit is not None and not (status.edit.fallback or status.edit.refusal)
 
 
-def find_check_pod(status: RLJobStatus, observed: Observed) -> ObservedPod | None:
+def find_check_pod(status: RLJobStatus, observed: ObservedState) -> ObservedPod | None:
     """Returns the pod that checks the current edit, unless it was deleted or evicted."""
     generation = status.edit.generation if status.edit else None
     pods = (pod for pod in observed.pods if (pod.role, pod.attempt) == (EDIT_CHECK_ROLE, generation))
@@ -103,13 +103,13 @@ def commit_or_roll_back(spec: RLJobSpec, old_status: RLJobStatus, decision: Deci
     if not (edit and edit.fallback and status.attempt and status.attempt.edition == edit.edition):
         return decision
     if status.phase in (Phase.RUNNING, Phase.SUCCEEDED):
-        return replace(decision, status=status.but(edit=None))
+        return replace(decision, status=status.updated(edit=None))
     just_failed = status.phase == Phase.FAILED and not old_status.finished
     if not (just_failed or _is_stuck(spec, status, now)):
         return decision
     cause = Cause(Reason(status.reason or Reason.FAILED), status.message or "")
-    unfinished = status.but(conditions=old_status.conditions, completion_time=None)
-    return Decision(_refuse_edit(unfinished, cause, now), rests_on_absence=decision.rests_on_absence, wake_in=0)
+    unfinished = status.updated(conditions=old_status.conditions, completion_time=None)
+    return Decision(_refuse_edit(unfinished, cause, now), needs_live_read=decision.needs_live_read, wake_in=0)
 
 
 def with_edit_state(status: RLJobStatus, edit_progress: Cause | None, now: datetime) -> RLJobStatus:
@@ -119,7 +119,7 @@ def with_edit_state(status: RLJobStatus, edit_progress: Cause | None, now: datet
     """
     cause = edit_progress
     if status.edit and (refusal := status.edit.refusal):
-        message = plain(f"The edit was not applied, and the job continues unchanged. {refusal.message}")
+        message = sanitize_text(f"The edit was not applied, and the job continues unchanged. {refusal.message}")
         status = status.with_condition(EDIT_REFUSED, True, Reason(refusal.reason), message, now)
         cause = Cause(Reason(EDIT_REFUSED), message)
     elif any(condition.type == EDIT_REFUSED for condition in status.conditions):
@@ -132,15 +132,15 @@ def with_edit_state(status: RLJobStatus, edit_progress: Cause | None, now: datet
     return status.in_phase(Phase.RUNNING, cause.reason, cause.message, now)
 
 
-def _current_edit(spec: RLJobSpec | None, status: RLJobStatus, generation: int) -> Edit:
+def _current_edit(spec: RLJobSpec | None, status: RLJobStatus, generation: int) -> EditStatus:
     """Returns status.edit if it describes `spec`, or else a new record for that spec."""
     edition = spec.edition if spec else f"invalid-{generation}"
     if status.edit and status.edit.edition == edition:
         return status.edit
-    return Edit(edition=edition, generation=generation, fallback=_active_fallback(status))
+    return EditStatus(edition=edition, generation=generation, fallback=_active_fallback(status))
 
 
-def _active_fallback(status: RLJobStatus) -> Fallback | None:
+def _active_fallback(status: RLJobStatus) -> EditFallback | None:
     """Returns the fallback, if the attempt that ran it has already been ended for an edit."""
     fallback = status.edit.fallback if status.edit else None
     return fallback if fallback and status.attempt and status.attempt.edition != fallback.edition else None
@@ -154,11 +154,11 @@ def _select_by_check(context: ReconcileContext, accepted: RLJobSpec) -> SpecSele
         return SpecSelection(accepted, status, checking, needs_edit_check=True)
     problem = context.why_not_started(pod)
     cannot_fit = problem and _lacks_capacity(problem) and context.seconds_since(pod.created) > CAPACITY_WAIT_SECONDS
-    if (pod.outcome and pod.outcome.result == Result.DONE) or cannot_fit:
+    if (pod.outcome and pod.outcome.result == AttemptResult.DONE) or cannot_fit:
         return SpecSelection(context.spec, _apply_edit(status))
     if failure := diagnose_failure(pod):
         return SpecSelection(accepted, _refuse_edit(status, failure, context.now))
-    if context.seconds_since(pod.running_since) > seconds(accepted.timeouts.startup):
+    if context.seconds_since(pod.running_since) > parse_duration(accepted.timeouts.startup):
         timed_out = Cause(Reason.STALLED, "Its preflight did not end within spec.timeouts.startup.")
         return SpecSelection(accepted, _refuse_edit(status, timed_out, context.now))
     return SpecSelection(accepted, status, _edit_waiting(problem) if problem else checking)
@@ -176,13 +176,13 @@ def _lacks_capacity(cause: Cause) -> bool:
 def _apply_edit(status: RLJobStatus) -> RLJobStatus:
     """Marks the edit as applied, by recording the running spec as its fallback."""
     assert status.edit and status.attempt and status.attempt.edition and status.resolved
-    fallback = Fallback(
+    fallback = EditFallback(
         edition=status.attempt.edition,
         resolved=status.resolved,
         export=status.export,
         succeeded=status.phase == Phase.SUCCEEDED,
     )
-    return status.but(edit=status.edit.but(fallback=fallback, refusal=None))
+    return status.updated(edit=status.edit.updated(fallback=fallback, refusal=None))
 
 
 def _is_stuck(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> bool:
@@ -196,7 +196,7 @@ def _is_stuck(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> bool:
         return waited > STUCK_SECONDS
     if f"Insufficient {GPU}" in (status.message or ""):
         return False
-    return status.reason == Reason.GPUS_RELEASED or waited > seconds(spec.timeouts.scheduling)
+    return status.reason == Reason.GPUS_RELEASED or waited > parse_duration(spec.timeouts.scheduling)
 
 
 def _refuse_edit(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatus:
@@ -205,13 +205,13 @@ def _refuse_edit(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatu
     attempt = status.attempt
     refusal = to_ending(cause)
     fallback = _active_fallback(status)
-    status = status.but(edit=status.edit.but(refusal=refusal, fallback=None))
+    status = status.updated(edit=status.edit.updated(refusal=refusal, fallback=None))
     if fallback is None:
         return status
     next_attempt = AttemptStatus(
         number=attempt.number + 1, edition=fallback.edition, from_step=attempt.from_step, previous=refusal
     )
-    status = status.with_ending(attempt.number, cause.reason, cause.message, now).but(
+    status = status.with_ended_attempt(attempt.number, cause.reason, cause.message, now).updated(
         attempt=next_attempt,
         resolved=fallback.resolved,
         export=fallback.export,

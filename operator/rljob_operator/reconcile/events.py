@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rljob_api.conditions import DURABLE, EDIT_REFUSED, NOTICES
 from rljob_api.reasons import Reason
-from rljob_api.status import ALERTS, DEGRADED, Phase, RLJobStatus
+from rljob_api.status import ALERT_TYPES, DEGRADED, Phase, RLJobStatus
 from rljob_operator.reconcile.cause import Cause
 
 # These reasons give Events of type Normal rather than Warning.
@@ -31,7 +31,7 @@ class JobEvent(Cause):
     """Distinguishes this Event from another with the same reason at the same step."""
 
 
-def events(old: RLJobStatus, new: RLJobStatus) -> list[JobEvent]:
+def events_for_change(old: RLJobStatus, new: RLJobStatus) -> list[JobEvent]:
     """Returns the Events for a change of status.
 
     A finished step, a new stage of the driver's startup and a message that is merely reworded give none.
@@ -86,8 +86,8 @@ def _condition_events(old: RLJobStatus, new: RLJobStatus) -> Iterator[JobEvent]:
             yield JobEvent(Reason(condition.reason), condition.message, warning=True)
         elif condition.type in NOTICES and condition.status == "True":
             yield JobEvent(Reason(condition.type), condition.message, warning=True)
-        elif condition.type in ALERTS and condition.reason == Reason.RECOVERED:
+        elif condition.type in ALERT_TYPES and condition.reason == Reason.RECOVERED:
             yield JobEvent(Reason.RECOVERED, f"The condition {condition.type} has passed.", subject=condition.type)
         # The cause of Degraded is also the job's status.reason, which has an Event already.
-        elif condition.type in ALERTS and condition.type != DEGRADED and condition.status == "True":
+        elif condition.type in ALERT_TYPES and condition.type != DEGRADED and condition.status == "True":
             yield JobEvent(Reason(condition.type), condition.message, warning=True)

@@ -3,9 +3,9 @@
 from datetime import datetime
 
 from rljob_api.conditions import EVICTED_OFTEN
-from rljob_api.groups import REPLACEABLE
 from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus
+from rljob_api.worker_groups import REPLACEABLE_ROLES
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
@@ -23,7 +23,7 @@ def save_if_evicted(
     """
     if context.status.phase != Phase.RUNNING or not (driver and driver.running_since and driver.address):
         return None
-    essential = [driver, *(pod for pod in ray_pods if pod.role not in REPLACEABLE)]
+    essential = [driver, *(pod for pod in ray_pods if pod.role not in REPLACEABLE_ROLES)]
     if any(pod.exit or (pod.deleted and not pod.ends_by) for pod in essential):
         return None
     pods_by_deadline = {pod.ends_by: pod for pod in essential if pod.ends_by}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from rljob_api import retries
-from rljob_api.groups import memory_advice
-from rljob_api.launch import Result
+from rljob_api.outcome import AttemptResult
 from rljob_api.reasons import Reason
-from rljob_api.status import AttemptStatus, Ending, Phase, RLJobStatus, plain
+from rljob_api.status import AttemptStatus, Explanation, Phase, RLJobStatus, sanitize_text
+from rljob_api.worker_groups import memory_advice
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, ObservedPod
 
@@ -34,9 +34,9 @@ def diagnose_failure(main_pod: ObservedPod | None, ray_pods: Sequence[ObservedPo
     Any other error may only be a symptom of another pod's end, so evictions, OOM kills and lost pods come first.
     """
     outcome = main_pod.outcome if main_pod else None
-    if outcome and outcome.result in (Result.REFUSED, Result.FAILED):
+    if outcome and outcome.result in (AttemptResult.REFUSED, AttemptResult.FAILED):
         return AttemptFailure(Reason(outcome.reason), outcome.message, final=True)
-    if outcome and outcome.result == Result.STOPPED:
+    if outcome and outcome.result == AttemptResult.STOPPED:
         return AttemptFailure(Reason(outcome.reason), outcome.message, exempt=True)
     ended = [pod for pod in (main_pod, *ray_pods) if pod and (pod.exit or pod.deleted or (outcome and pod.ends_by))]
     for pod in ended:
@@ -81,13 +81,13 @@ def status_after_failure(
 ) -> RLJobStatus:
     """Returns the status with the next attempt scheduled, or in the phase Failed if the job must not be retried."""
     saved_step = status.checkpoint.latest.step if status.checkpoint else 0
-    failures = retries.failures_after(attempt.failures, attempt.from_step, saved_step, failure.exempt)
+    failures = retries.count_failures(attempt.failures, attempt.from_step, saved_step, failure.exempt)
     if failure.final or failures > backoff_limit:
         message = failure.message
         if not failure.final and failures != 1:
             message += f" ({failures} attempts failed, which is more than spec.backoffLimit.)"
         return status.in_phase(Phase.FAILED, failure.reason, message, now)
-    delay = max(retries.delay(0 if failure.exempt else failures), failure.min_delay_seconds)
+    delay = max(retries.backoff_seconds(0 if failure.exempt else failures), failure.min_delay_seconds)
     next_attempt = AttemptStatus(
         number=attempt.number + 1,
         edition=attempt.edition,
@@ -99,17 +99,19 @@ def status_after_failure(
     saved_new_step = saved_step > attempt.from_step
     if failure.reason in EVICTION_REASONS and status.resolved:
         lost_steps = status.step > saved_step
-        next_attempt = next_attempt.but(
+        next_attempt = next_attempt.updated(
             evictions=0 if saved_new_step else attempt.evictions + 1, saves_early=lost_steps or not saved_new_step
         )
     elif not saved_new_step:
-        next_attempt = next_attempt.but(evictions=attempt.evictions, saves_early=attempt.saves_early)
-    status = status.with_ending(attempt.number, failure.reason, failure.message, now).but(attempt=next_attempt)
+        next_attempt = next_attempt.updated(evictions=attempt.evictions, saves_early=attempt.saves_early)
+    status = status.with_ended_attempt(attempt.number, failure.reason, failure.message, now).updated(
+        attempt=next_attempt
+    )
     if status.resolved is None:
         return status.in_phase(Phase.PREFLIGHT, failure.reason, failure.message, now)
-    return status.but(restarts=status.restarts + 1).in_phase(Phase.RESTARTING, failure.reason, failure.message, now)
+    return status.updated(restarts=status.restarts + 1).in_phase(Phase.RESTARTING, failure.reason, failure.message, now)
 
 
-def to_ending(cause: Cause) -> Ending:
+def to_ending(cause: Cause) -> Explanation:
     """Returns the cause as the status stores it: bounded in length, and without control characters."""
-    return Ending(reason=plain(cause.reason, 63), message=plain(cause.message))
+    return Explanation(reason=sanitize_text(cause.reason, 63), message=sanitize_text(cause.message))

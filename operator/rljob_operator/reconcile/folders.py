@@ -8,7 +8,7 @@ from rljob_api.status import Phase
 from rljob_operator.reconcile.cause import Cause
 
 
-def rival(job: Json, jobs: Iterable[Json]) -> Cause | None:
+def find_conflict(job: Json, jobs: Iterable[Json]) -> Cause | None:
     """Returns why `job` must wait, if another unfinished job holds its folder."""
     if (folder := _folder_key(job)) is None:
         return None

@@ -42,8 +42,8 @@ def halt(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> Decision:
         )
         if attempt.pod_uid or attempt.cluster_uid:
             cause = _halt_cause(spec, status)
-            status = status.with_ending(attempt.number, cause.reason, cause.message, now)
-        status = status.but(
+            status = status.with_ended_attempt(attempt.number, cause.reason, cause.message, now)
+        status = status.updated(
             attempt=next_attempt,
             restarts=restarts_after(status, attempt),
             resolved=None if edited else status.resolved,
@@ -52,7 +52,7 @@ def halt(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> Decision:
         return Decision(status.in_phase(Phase.PREFLIGHT, Reason.EDITED, None, now), wake_in=0)
     saved = f"Step {status.checkpoint.latest.step} is saved." if status.checkpoint else "Nothing is saved yet."
     message = f"{saved} Set spec.suspend to false to resume."
-    status = status.but(start_time=None).with_condition("Suspended", True, Reason.SUSPENDED, message, now)
+    status = status.updated(start_time=None).with_condition("Suspended", True, Reason.SUSPENDED, message, now)
     return Decision(status.in_phase(Phase.SUSPENDED, Reason.SUSPENDED, message, now))
 
 
@@ -66,7 +66,7 @@ def _halt_cause(spec: RLJobSpec, status: RLJobStatus) -> Cause:
     if status.phase == Phase.FAILED:
         return Cause(Reason(status.reason or Reason.FAILED), status.message or "")
     if status.phase == Phase.SUCCEEDED:
-        return Cause(Reason("Extended"), f"The job had succeeded, and spec.steps was raised to {spec.steps}.")
+        return Cause(Reason.EXTENDED, f"The job had succeeded, and spec.steps was raised to {spec.steps}.")
     if spec.suspend:
         return Cause(Reason.SUSPENDED, "spec.suspend was set.")
     return Cause(Reason.EDITED, "The spec was edited.")
@@ -94,7 +94,7 @@ def should_reopen(spec: RLJobSpec, status: RLJobStatus) -> bool:
 def reopen(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> Decision:
     """Clears a finished job's completion, and starts a new attempt."""
     conditions = [condition for condition in status.conditions if condition.type not in ("Complete", "Failed")]
-    return halt(spec, status.but(conditions=conditions, start_time=None, completion_time=None, export=None), now)
+    return halt(spec, status.updated(conditions=conditions, start_time=None, completion_time=None, export=None), now)
 
 
 def with_deadline(spec: RLJobSpec, decision: Decision, now: datetime) -> Decision:

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Self
 
 from rljob_api import KIND, sync
 from rljob_api.base import Json
-from rljob_api.launch import CONTAINER, EDIT_LABEL, OUTCOME_START, ROLE_LABEL, Outcome
+from rljob_api.launch import CONTAINER, EDIT_LABEL, ROLE_LABEL
+from rljob_api.outcome import OUTCOME_PREFIX, Outcome
 from rljob_api.ports import Ports
-from rljob_api.quantities import GPU, amount
+from rljob_api.quantities import GPU, parse_quantity
 from rljob_api.reasons import Reason
 from rljob_api.sync import DriverReport
+from rljob_operator.names import ATTEMPT_LABEL, QUEUE_LABEL
 from rljob_operator.reconcile.cause import Cause
-from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL
 
 if TYPE_CHECKING:  # `rljob status` imports this module, and starts faster without the spec's models.
     from rljob_api.spec import RLJobSpec
@@ -22,13 +23,13 @@ if TYPE_CHECKING:  # `rljob status` imports this module, and starts faster witho
 IMAGE_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 CONTAINER_START_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 # The roles of the pods that the operator creates for an attempt. KubeRay creates the head and worker pods.
-OWN_ROLES = ("preflight", "driver")
+JOB_OWNED_ROLES = ("preflight", "driver")
 # The role of a preflight pod that checks an edited spec. Such a pod's `attempt` holds the job's generation.
 EDIT_CHECK_ROLE = "edit"
 
 
 @dataclass(frozen=True)
-class Exit:
+class ContainerExit:
     """How a pod's main container, or else the pod itself, terminated."""
 
     code: int | None
@@ -54,9 +55,9 @@ class ObservedPod:
     """When the pod was scheduled, if none of its containers has started yet."""
     address: str | None = None
     running_since: datetime | None = None
-    trouble: Cause | None = None
+    start_problem: Cause | None = None
     """Why the pod cannot start."""
-    exit: Exit | None = None
+    exit: ContainerExit | None = None
     disruption: str | None = None
     """The message of the DisruptionTarget condition, if the pod was evicted or preempted."""
     ended_at: datetime | None = None
@@ -84,7 +85,7 @@ class ObservedPod:
     @property
     def outcome_is_truncated(self) -> bool:
         """Whether the kubelet cut the outcome short. It divides 12 KiB of termination message among the containers."""
-        return bool(self.exit and self.exit.message.startswith(OUTCOME_START) and self.outcome is None)
+        return bool(self.exit and self.exit.message.startswith(OUTCOME_PREFIX) and self.outcome is None)
 
     @classmethod
     def of(cls, pod: Json, gone: bool = False) -> Self:
@@ -109,7 +110,7 @@ class ObservedPod:
             creating_since=None if _has_pulled_an_image(status) else scheduled_since,
             address=status.get("podIP"),
             running_since=_parse_time(started_at),
-            trouble=_start_problem(role, pod, conditions),
+            start_problem=_start_problem(role, pod, conditions),
             exit=_container_exit(status, main),
             disruption=disruption.get("message", "") if disruption.get("status") == "True" else None,
             ended_at=_ended_at(disruption, main),
@@ -189,7 +190,7 @@ class DriverContact:
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedState:
     """Everything that `decide` knows about a job, besides its spec and status."""
 
     pods: tuple[ObservedPod, ...] = ()
@@ -216,7 +217,7 @@ class Observed:
     """The job's metadata.generation."""
     accepted: "RLJobSpec | None" = None
     """The last spec that passed a preflight, if the job's current spec is an edit of it."""
-    objection: Cause | None = None
+    edit_rejection: Cause | None = None
     """Why the edited spec can never run."""
     edit_obstacle: Cause | None = None
     """Why the edited spec cannot be checked yet."""
@@ -249,12 +250,12 @@ def _owner_uid(metadata: Json) -> str | None:
 
 def _ports(pod: Json) -> Ports:
     variables = (variable for container in pod["spec"]["containers"] for variable in container.get("env", []))
-    return Ports.of({variable["name"]: variable.get("value", "") for variable in variables})
+    return Ports.from_env({variable["name"]: variable.get("value", "") for variable in variables})
 
 
 def _gpu_count(pod: Json) -> int:
     limits = (container.get("resources", {}).get("limits", {}) for container in pod["spec"]["containers"])
-    return sum(int(amount(limit.get(GPU, 0))) for limit in limits)
+    return sum(int(parse_quantity(limit.get(GPU, 0))) for limit in limits)
 
 
 def _parse_time(timestamp: str | None) -> datetime | None:
@@ -303,7 +304,7 @@ def _start_problem(role: str, pod: Json, conditions: dict[str, Json]) -> Cause |
     return None
 
 
-def _container_exit(status: Json, main: Json) -> Exit | None:
+def _container_exit(status: Json, main: Json) -> ContainerExit | None:
     """Returns the exit of the main container, else of a failed init container, else of the pod as a whole."""
     terminated = main.get("state", {}).get("terminated")
     if not terminated and status.get("phase") == "Failed":
@@ -312,9 +313,9 @@ def _container_exit(status: Json, main: Json) -> Exit | None:
     if terminated:
         eviction_message = status.get("message") if status.get("reason") == "Evicted" else None
         message = eviction_message or terminated.get("message", "")
-        return Exit(terminated["exitCode"], terminated.get("reason", ""), message)
+        return ContainerExit(terminated["exitCode"], terminated.get("reason", ""), message)
     if status.get("phase") in ("Failed", "Succeeded"):
-        return Exit(None, status.get("reason", ""), status.get("message", ""))
+        return ContainerExit(None, status.get("reason", ""), status.get("message", ""))
     return None
 
 

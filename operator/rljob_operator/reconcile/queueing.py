@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.reasons import Reason
-from rljob_api.status import Admission, KeptCluster, Phase
+from rljob_api.status import Phase, QueueAdmission, RetainedCluster
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
@@ -19,14 +19,14 @@ def wait_in_queue(context: ReconcileContext, queue: str | None, explanation: str
     """Puts the job in the phase Queued. As for a suspended Job, activeDeadlineSeconds counts from the admission."""
     summary = f"In the queue {queue}." if queue else "The RayCluster is suspended, as Kueue does until it admits one."
     status = context.status_in(Phase.QUEUED, Cause(Reason.WAITING_FOR_QUOTA, f"{summary} {explanation}".strip()))
-    return Decision(status.but(start_time=None))
+    return Decision(status.updated(start_time=None))
 
 
 def with_admission(context: ReconcileContext, cluster: ObservedCluster) -> ReconcileContext:
     """Records the time and the RayCluster's generation when a queued job is first seen to be admitted."""
     if context.attempt.admission or not (cluster.queue or context.status.phase == Phase.QUEUED):
         return context
-    return context.with_attempt(admission=Admission(time=context.now, generation=cluster.generation))
+    return context.with_attempt(admission=QueueAdmission(time=context.now, generation=cluster.generation))
 
 
 def restart_if_preempted(
@@ -57,9 +57,9 @@ def restart_if_preempted(
     creation_times = [pod.created for pod in ended_pods if pod.created]
     if attempt.kept_cluster and attempt.kept_cluster.pods_until:
         creation_times.append(attempt.kept_cluster.pods_until)
-    kept_cluster = KeptCluster(attempt=cluster.attempt, pods_until=max(creation_times, default=None))
-    next_attempt = decision.status.attempt.but(kept_cluster=kept_cluster, cluster_uid=cluster.uid)
-    return replace(decision, status=decision.status.but(attempt=next_attempt))
+    kept_cluster = RetainedCluster(attempt=cluster.attempt, pods_until=max(creation_times, default=None))
+    next_attempt = decision.status.attempt.updated(kept_cluster=kept_cluster, cluster_uid=cluster.uid)
+    return replace(decision, status=decision.status.updated(attempt=next_attempt))
 
 
 def fail_if_sandboxes_uncounted(context: ReconcileContext, cluster: ObservedCluster) -> Decision | None:
@@ -83,9 +83,9 @@ def release_gpus_if_stuck(
     timeouts = context.spec.timeouts
     held_seconds = max((context.seconds_since(pod.scheduled_since) for pod in ray_pods if pod.gpus), default=0)
     waited_seconds = context.seconds_since(context.attempt.waiting_since)
-    if wait_cause and min(held_seconds, waited_seconds) > seconds(timeouts.scheduling):
+    if wait_cause and min(held_seconds, waited_seconds) > parse_duration(timeouts.scheduling):
         limit = f"{timeouts.scheduling} (spec.timeouts.scheduling) while another pod waited"
-    elif held_seconds > seconds(timeouts.startup) + seconds(timeouts.scheduling):
+    elif held_seconds > parse_duration(timeouts.startup) + parse_duration(timeouts.scheduling):
         limit = "spec.timeouts.startup and scheduling together, and not all pods have started"
     else:
         return None

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from rljob_api.base import seconds
-from rljob_api.groups import REPLACEABLE, worker_groups
-from rljob_api.launch import Result
+from rljob_api.base import parse_duration
+from rljob_api.outcome import AttemptResult
 from rljob_api.reasons import Reason
 from rljob_api.status import Alert, AttemptStatus, Phase, RLJobStatus
+from rljob_api.worker_groups import REPLACEABLE_ROLES, worker_groups
 from rljob_operator.reconcile import evictions, queueing
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
@@ -29,19 +29,19 @@ def decide_preflight(context: ReconcileContext) -> Decision:
         return Decision(context.with_waiting_since(obstacle).status_in(Phase.PREFLIGHT, obstacle), create="preflight")
     context = context.with_attempt(pod_uid=pod.uid)
     outcome = pod.outcome
-    if outcome and outcome.result == Result.DONE and outcome.resolved:
+    if outcome and outcome.result == AttemptResult.DONE and outcome.resolved:
         # An earlier job may have used the same run folder, and attempt numbers continue from its last.
         number = max(context.attempt.number, (outcome.last_attempt or 0) + 1)
         attempt = AttemptStatus(number=number, edition=context.attempt.edition, from_step=context.attempt.from_step)
-        passed = context.status.but(resolved=outcome.resolved.but(image=pod.image_digest), attempt=attempt)
+        passed = context.status.updated(resolved=outcome.resolved.updated(image=pod.image_digest), attempt=attempt)
         return decide_training(replace(context, status=passed, attempt=attempt))
     if outcome and outcome.storage_bytes:
         size = f"{math.ceil(outcome.storage_bytes / 2**30)}Gi"
-        context = replace(context, status=context.status.but(claim_size=size))
+        context = replace(context, status=context.status.updated(claim_size=size))
     if failure := diagnose_failure(pod):
         return context.fail_attempt(failure)
     # The preflight gets the timeout twice: once to wait for an upload of files, and once for its checks.
-    if context.seconds_since(pod.running_since) > 2 * seconds(context.spec.timeouts.startup):
+    if context.seconds_since(pod.running_since) > 2 * parse_duration(context.spec.timeouts.startup):
         message = "The preflight did not end in time. If it needs longer, raise spec.timeouts.startup."
         return context.fail_attempt(AttemptFailure(Reason.STALLED, message))
     problem = context.why_not_started(pod)
@@ -56,8 +56,8 @@ def decide_training(context: ReconcileContext) -> Decision:
     context = _with_progress(context, driver)
 
     outcome = driver.outcome if driver else None
-    may_be_done = context.status.step == context.spec.steps or context.spec.entrypoint
-    if outcome and outcome.result == Result.DONE and may_be_done:
+    may_be_done = context.status.step == context.spec.steps or context.spec.traits.may_end_early
+    if outcome and outcome.result == AttemptResult.DONE and may_be_done:
         return Decision(context.status.in_phase(Phase.SUCCEEDED, Reason.COMPLETED, outcome.message, context.now))
     if decision := evictions.save_if_evicted(context, driver, cluster, ray_pods):
         return decision
@@ -65,7 +65,7 @@ def decide_training(context: ReconcileContext) -> Decision:
         return decision
     if decision := _fail_if_ended(context, driver, cluster, ray_pods):
         # The watch may report that a preempted cluster's pods are gone before it reports the preemption.
-        return replace(decision, rests_on_absence=True) if cluster and cluster.queue else decision
+        return replace(decision, needs_live_read=True) if cluster and cluster.queue else decision
     observed = context.observed
     if cluster is None:
         if observed.queue and not observed.obstacle:
@@ -140,7 +140,7 @@ def _essential_pods(
             return False
         return pod.name == outcome.pod or bool(pod.ended_at and last_step_time and pod.ended_at >= last_step_time)
 
-    return [pod for pod in ray_pods if pod.role not in REPLACEABLE or explains_outcome(pod)]
+    return [pod for pod in ray_pods if pod.role not in REPLACEABLE_ROLES or explains_outcome(pod)]
 
 
 def _decide_before_driver(
@@ -179,9 +179,9 @@ def _decide_with_driver(
         Reason.DRIVER_UNREACHABLE,
         f"The operator cannot reach {driver.name} on its sync port. Check that no NetworkPolicy blocks it.",
     )
-    if problem and context.seconds_since(driver.creating_since) > seconds(timeouts.startup):
+    if problem and context.seconds_since(driver.creating_since) > parse_duration(timeouts.startup):
         return context.fail_attempt(AttemptFailure(problem.reason, problem.message))
-    if silent_seconds > max(seconds(silence_timeout), UNREACHABLE_AFTER_SECONDS):
+    if silent_seconds > max(parse_duration(silence_timeout), UNREACHABLE_AFTER_SECONDS):
         return context.fail_attempt(unreachable)
     if silent_seconds > UNREACHABLE_AFTER_SECONDS:
         status = context.status_in(context.status.phase, unreachable)

@@ -5,13 +5,13 @@ import shlex
 from dataclasses import replace
 
 from rljob_api.base import Json
-from rljob_api.groups import DRIVER_SIZE, Size, WorkerGroup, driver_size, size_of, worker_groups
 from rljob_api.launch import POD_IP, STORAGE_MOUNT
 from rljob_api.ports import Ports
-from rljob_api.spec import Sandboxes
+from rljob_api.spec import SandboxesSpec
+from rljob_api.worker_groups import DRIVER_SIZE, PodSize, WorkerGroup, driver_size, worker_groups, worker_size
 from rljob_operator.resources import grace, keys, sandboxes
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.template import MIB, BuildContext, container_ports, template
+from rljob_operator.resources.template import MIB, BuildContext, build_pod_template, container_ports
 
 # KubeRay runs this in the same shell as `ray start`. Without the bootstrap file, a head queries cloud metadata servers.
 HEAD_PRELUDE = (
@@ -42,12 +42,12 @@ def _head_group_spec(context: BuildContext) -> Json:
     size = replace(driver_size(context.spec), store_mib=DRIVER_SIZE.store_mib)
     container = _ray_container(context, ports) | {"command": [f"{HEAD_PRELUDE} && {ports.prelude}"]}
     # Third-party entrypoints use Ray's state API, which the dashboard serves.
-    parameters = _start_parameters(ports, size) | {"include-dashboard": "true" if context.spec.entrypoint else "false"}
-    if ports.moved:
+    parameters = _start_parameters(ports, size) | {"include-dashboard": str(context.spec.traits.full_ray).lower()}
+    if ports.is_relocated:
         container["ports"] += container_ports(gcs_server=ports.gcs)
         head_ports = {"port": ports.gcs, "ray-client-server-port": ports.client, "dashboard-port": ports.dashboard}
         parameters |= {name: str(port) for name, port in head_ports.items()}
-    pod = template(context, "head", context.spec.driver, size, container, [])
+    pod = build_pod_template(context, "head", context.spec.driver, size, container, [])
     grace.add_head_prestop_hook(pod, ports.gcs)
     return {"rayStartParams": parameters, "template": pod}
 
@@ -55,16 +55,16 @@ def _head_group_spec(context: BuildContext) -> Json:
 def _worker_group_spec(context: BuildContext, group: WorkerGroup) -> Json:
     assert context.resolved
     ports = context.ports(group.role, group.settings)
-    size = size_of(group, context.resolved)
+    size = worker_size(group, context.resolved)
     if context.queue_labels:  # Kueue never admits a workload that requests a resource its queue does not list.
         size = replace(size, disk_mib=0)
     container = _ray_container(context, ports)
     volumes = []
-    if context.spec.entrypoint and context.spec.entrypoint.mount_storage and context.launch.claim:
+    if context.spec.traits.workers_mount_storage and context.launch.claim:
         volumes = [{"name": "rljob-storage", "persistentVolumeClaim": {"claimName": context.launch.claim}}]
         container["volumeMounts"] = [{"name": "rljob-storage", "mountPath": STORAGE_MOUNT}]
     ray_resources = {"num-cpus": str(group.cpus), "resources": shlex.quote(json.dumps(group.resources))}
-    pod = template(context, group.role, group.settings, size, container, volumes)
+    pod = build_pod_template(context, group.role, group.settings, size, container, volumes)
     if grace.is_needed_to_save(group.role, context.spec):
         grace.add_worker_prestop_hook(pod)
     return {
@@ -82,9 +82,11 @@ def _placeholder_groups(context: BuildContext, max_sandboxes: int) -> list[Json]
     sandboxes are admitted together with the GPUs, and never wait for quota while the GPUs are held.
     """
     spec = context.spec
-    groups = [_placeholder_group("driver", 1, template(context, "driver", spec.driver, driver_size(spec), {}, []))]
+    groups = [
+        _placeholder_group("driver", 1, build_pod_template(context, "driver", spec.driver, driver_size(spec), {}, []))
+    ]
     if spec.has_sandboxes:
-        count = min((spec.sandboxes or Sandboxes()).max, max_sandboxes)
+        count = min((spec.sandboxes or SandboxesSpec()).max, max_sandboxes)
         groups.append(_placeholder_group(sandboxes.SANDBOX_ROLE, count, sandboxes.placeholder_template(spec)))
     return groups
 
@@ -110,18 +112,18 @@ def _ray_container(context: BuildContext, ports: Ports) -> Json:
         "readinessProbe": health_check | {"periodSeconds": 5, "failureThreshold": 24},
         "livenessProbe": health_check | {"periodSeconds": 10, "failureThreshold": 60},
     }
-    if ports.moved:
+    if ports.is_relocated:
         # Without a port named "metrics", KubeRay declares 8080.
         container["ports"] = container_ports(metrics=ports.ray_metrics, agent=ports.agent)
     return container
 
 
-def _start_parameters(ports: Ports, size: Size) -> dict[str, str]:
+def _start_parameters(ports: Ports, size: PodSize) -> dict[str, str]:
     """Returns the common rayStartParams. They reach a shell unquoted, so they must never contain a user's text."""
     return {
         "num-cpus": "0",
         "num-gpus": str(size.gpus),
         "node-ip-address": f"${POD_IP}",
         "object-store-memory": str(size.store_mib * MIB),
-        **ports.of_ray,
+        **ports.ray_start_options,
     }

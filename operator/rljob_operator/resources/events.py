@@ -6,11 +6,11 @@ from datetime import datetime
 from rljob_api import API_VERSION, GROUP, KIND
 from rljob_api.base import Json
 from rljob_api.status import RLJobStatus
+from rljob_operator.names import JobRef
 from rljob_operator.reconcile.events import JobEvent
-from rljob_operator.resources.names import JobRef
 
 
-def event(job: JobRef, status: RLJobStatus, job_event: JobEvent, now: datetime) -> Json:
+def build_event(job: JobRef, status: RLJobStatus, job_event: JobEvent, now: datetime) -> Json:
     """Builds the Event object for `job_event`.
 
     Its name is a hash of the attempt, the step and the reason. So a cause that comes and goes while the job is stuck

@@ -4,9 +4,9 @@ The hooks need only bash, and return once the driver has exited.
 """
 
 from rljob_api.base import Json
-from rljob_api.groups import REPLACEABLE
 from rljob_api.launch import CONTAINER
 from rljob_api.spec import RLJobSpec
+from rljob_api.worker_groups import REPLACEABLE_ROLES
 
 GRACE_SECONDS = 120
 # The grace period of a pod that no save needs, and of any pod once the driver has exited.
@@ -32,7 +32,7 @@ _AWAIT_HANDLER = (
 
 def is_needed_to_save(role: str, spec: RLJobSpec) -> bool:
     """Returns whether saving a checkpoint needs the pods of this role. An entrypoint may need any of its workers."""
-    return role != "preflight" and (role not in REPLACEABLE or spec.entrypoint is not None)
+    return role != "preflight" and (role not in REPLACEABLE_ROLES or not spec.traits.has_fixed_roles)
 
 
 def grace_period_seconds(role: str, spec: RLJobSpec) -> int:

@@ -5,7 +5,7 @@ from rljob_api.base import Json
 from rljob_operator.resources.template import BuildContext
 
 
-def secret(context: BuildContext, operator_key: str) -> Json:
+def attempt_secret(context: BuildContext, operator_key: str) -> Json:
     """Builds the Secret. Its keys are derived from `operator_key`, so the operator never has to read one back."""
     purposes = ["ray", "sync"]
     if context.spec.has_sandboxes:

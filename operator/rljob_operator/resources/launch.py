@@ -6,14 +6,14 @@ import re
 
 from pydantic import Field
 
-from rljob_api.base import Json, Rule, Settings
+from rljob_api.base import Json, StrictModel, ValidationRule
 from rljob_api.errors import Refusal, validate
-from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Launch, ShippedFiles, require_small
+from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Launch, ShippedFiles, check_spec_size
 from rljob_api.reasons import Reason
-from rljob_api.spec import PodSettings, Resources, Storage
-from rljob_api.spec.editable import CLAIM_EDITS
+from rljob_api.spec import PodSettings, ResourcesSpec, StorageSpec
+from rljob_api.spec.editable import EDITABLE_CLAIM_FIELDS
+from rljob_operator.names import JobRef
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.names import JobRef
 
 LAUNCH_KEY = "launch.json"
 DEFAULT_CLASS_ANNOTATIONS = (
@@ -22,31 +22,31 @@ DEFAULT_CLASS_ANNOTATIONS = (
 )
 CLAIM_FIELDS = ("size", "storageClassName", "retain")
 MIN_CLAIM_SIZE = "20Gi"
-NO_STORAGE = (
+NO_STORAGE_MESSAGE = (
     "The run has nowhere to be stored, as the cluster has no default StorageClass. Mark one as the default, or set "
     "spec.storage: storageClassName, claimName or uri. To keep nothing, not even the model, set ephemeral: true there."
 )
 
 
-class RoleResources(Settings):
+class RoleResources(StrictModel):
     """The default resource requests and limits for each role."""
 
-    driver: Resources | None = None
-    trainer: Resources | None = None
-    inference: Resources | None = None
-    rollout: Resources | None = None
+    driver: ResourcesSpec | None = None
+    trainer: ResourcesSpec | None = None
+    inference: ResourcesSpec | None = None
+    rollout: ResourcesSpec | None = None
 
 
-class Defaults(Settings):
+class ChartDefaults(StrictModel):
     """The defaults for all jobs, from the chart's `defaults` value."""
 
     pod: PodSettings = Field(default_factory=PodSettings)
     resources: RoleResources = Field(default_factory=RoleResources)
-    storage: Storage | None = None
+    storage: StorageSpec | None = None
     claim_size: str = MIN_CLAIM_SIZE
 
     rules = (
-        Rule(
+        ValidationRule(
             "storage.folder would put every job into one folder",
             "!has(self.storage) || !has(self.storage.folder)",
             lambda self: not (self.storage and self.storage.folder),
@@ -63,7 +63,7 @@ def default_class(classes: list[Json]) -> str | None:
     return None
 
 
-def storage_of(job_storage: Json, defaults: Defaults) -> Json:
+def effective_storage(job_storage: Json, defaults: ChartDefaults) -> Json:
     """Merges a job's spec.storage over the chart's. The chart's location applies only if the job chooses none."""
     chart_storage = defaults.storage.as_written() if defaults.storage else {}
     if job_storage.get("ephemeral") or "claimName" in job_storage or "uri" in job_storage:
@@ -75,11 +75,11 @@ def storage_of(job_storage: Json, defaults: Defaults) -> Json:
     return chart_storage | job_storage
 
 
-def launch_of(job: Json, defaults: Defaults) -> Launch:
+def build_launch(job: Json, defaults: ChartDefaults) -> Launch:
     """Builds a new job's launch, which fixes where its run is stored. Raises Refusal if the job cannot run."""
     ref = JobRef.of(job)
     spec = job["spec"]
-    storage = storage_of(spec.get("storage", {}), defaults)
+    storage = effective_storage(spec.get("storage", {}), defaults)
     folder_name = storage.get("folder", ref.folder)
     claim = storage.get("claimName")
     claim_defaults = None
@@ -136,17 +136,17 @@ def _claim_name_for_folder(folder: str) -> str:
 
 def with_spec(launch: Launch, spec: Json) -> Launch:
     """Returns the launch with `spec` merged over its pod defaults. Raises Refusal if the spec is too large."""
-    require_small(spec)
+    check_spec_size(spec)
     # These fields are left out. Only the operator uses them, and they may be set on a job whose image predates them.
-    storage = {name: value for name, value in spec.get("storage", {}).items() if name not in CLAIM_EDITS}
+    storage = {name: value for name, value in spec.get("storage", {}).items() if name not in EDITABLE_CLAIM_FIELDS}
     launch_spec = {name: value for name, value in spec.items() if name != "storage"}
     launch_spec["pod"] = merge(launch.pod_defaults, spec.get("pod", {}))
     if storage:
         launch_spec["storage"] = storage
-    return launch.but(spec=launch_spec)
+    return launch.updated(spec=launch_spec)
 
 
-def name_of(ref: JobRef, edition: str | None = None) -> str:
+def config_map_name(ref: JobRef, edition: str | None = None) -> str:
     """Returns the name of the ConfigMap with an edition's launch, or with the job's first launch if that is None."""
     return ref.name_of(f"launch-{edition}" if edition else "launch")
 
@@ -168,7 +168,7 @@ def config_map(ref: JobRef, launch: Launch, edition: str | None = None) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",
-        "metadata": ref.metadata("launch") | {"name": name_of(ref, edition)},
+        "metadata": ref.metadata("launch") | {"name": config_map_name(ref, edition)},
         "immutable": True,
         "data": {LAUNCH_KEY: launch.model_dump_json()},
     }

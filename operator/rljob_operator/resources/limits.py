@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from rljob_api.base import Json
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 
 GIB = 2**30
 # A limit that the namespace requires is set to this multiple of the request, but at least to the minimum.
@@ -49,10 +49,10 @@ class NamespaceLimits:
             if name in limits or name not in requests:
                 continue
             minimum = max(self._bounds("min", name), default=0)
-            if minimum > amount(requests[name]):
+            if minimum > parse_quantity(requests[name]):
                 requests[name] = _quantity(name, minimum)
             if name in self.under_quota or self._bounds("default", name) or self._bounds("max", name):
-                limits[name] = _quantity(name, self._limit_for(name, amount(requests[name])))
+                limits[name] = _quantity(name, self._limit_for(name, parse_quantity(requests[name])))
         return {"requests": requests, "limits": limits}
 
     def _limit_for(self, name: str, request: float) -> float:
@@ -65,7 +65,7 @@ class NamespaceLimits:
 
     def _bounds(self, bound: str, name: str) -> list[float]:
         """Returns the values that the LimitRanges set for a resource under `bound`, such as "min" or "default"."""
-        return [amount(entry[bound][name]) for entry in self.ranges if name in entry.get(bound, {})]
+        return [parse_quantity(entry[bound][name]) for entry in self.ranges if name in entry.get(bound, {})]
 
 
 def with_defaults(resources: Json, set_by_job: set[str], defaults: Mapping[str, Json]) -> Json:
@@ -77,10 +77,10 @@ def with_defaults(resources: Json, set_by_job: set[str], defaults: Mapping[str, 
     limits = dict(resources["limits"])
     for name, value in defaults.get("requests", {}).items():
         if name not in set_by_job:
-            requests[name] = max(value, requests.get(name, 0), key=amount) if name != "cpu" else value
+            requests[name] = max(value, requests.get(name, 0), key=parse_quantity) if name != "cpu" else value
     for name, value in defaults.get("limits", {}).items():
         if name not in set_by_job:
-            limits[name] = max(value, requests.get(name, 0), key=amount)
+            limits[name] = max(value, requests.get(name, 0), key=parse_quantity)
     return {"requests": requests, "limits": limits}
 
 

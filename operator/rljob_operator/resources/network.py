@@ -7,18 +7,18 @@ from collections.abc import Iterator, Sequence
 
 from rljob_api import sandboxes
 from rljob_api.base import Json
-from rljob_api.groups import DRIVER_SIZE, ROLES, worker_groups
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.ports import Ports
-from rljob_operator.reconcile.observed import OWN_ROLES
-from rljob_operator.resources.names import EDITION_LABEL, JobRef
+from rljob_api.worker_groups import DRIVER_SIZE, WORKER_ROLES, worker_groups
+from rljob_operator.names import EDITION_LABEL, JobRef
+from rljob_operator.reconcile.observed import JOB_OWNED_ROLES
 from rljob_operator.resources.sandboxes import SANDBOX_ROLE
-from rljob_operator.resources.template import BuildContext, template
+from rljob_operator.resources.template import BuildContext, build_pod_template
 
-NON_SANDBOX_ROLES = (*OWN_ROLES, "head", *ROLES)
+NON_SANDBOX_ROLES = (*JOB_OWNED_ROLES, "head", *WORKER_ROLES)
 
 
-def policies(
+def job_policies(
     context: BuildContext, operator_namespace: str, foreign_policies: Sequence[Json], nameservers: Sequence[str] = ()
 ) -> Iterator[Json]:
     """Yields the job's ingress policy, and an egress policy for each role whose egress is already restricted.
@@ -28,12 +28,12 @@ def policies(
     """
     job = context.job
     edition = context.spec.edition
-    settings_by_role = dict.fromkeys((*OWN_ROLES, "head"), context.spec.driver)
+    settings_by_role = dict.fromkeys((*JOB_OWNED_ROLES, "head"), context.spec.driver)
     settings_by_role |= {group.role: group.settings for group in worker_groups(context.spec, context.resolved)}
     if any(map(context.uses_host_network, settings_by_role.values())):
         return  # Such a pod's packets come from its node's address, so no policy could tell them from other traffic.
     labels_by_role = {
-        role: template(context, role, settings, DRIVER_SIZE, {}, [])["metadata"]["labels"]
+        role: build_pod_template(context, role, settings, DRIVER_SIZE, {}, [])["metadata"]["labels"]
         for role, settings in settings_by_role.items()
     }
 
@@ -50,7 +50,7 @@ def policies(
     ingress = [
         {"from": [job_pods_peer(job, *NON_SANDBOX_ROLES)]},
         {"from": [operator], "ports": _ports(Ports.sync, sandboxes.PORT)},
-        {"from": [job_pods_peer(job, SANDBOX_ROLE)], "ports": _ports(*sandboxes.CANARIES.values())},
+        {"from": [job_pods_peer(job, SANDBOX_ROLE)], "ports": _ports(*sandboxes.CANARY_PORTS.values())},
     ]
     if not restricted_roles("Ingress"):  # Otherwise the administrator's policies decide who may scrape metrics.
         ingress.append({"ports": _ports(Ports.metrics, Ports.ray_metrics)})

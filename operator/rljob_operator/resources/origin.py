@@ -45,11 +45,11 @@ def with_source(launch: Launch, parent: Launch | None) -> Launch:
     if uri.startswith("pvc://"):
         claim, _, path = uri.removeprefix("pvc://").partition("/")
         if claim == launch.claim:  # The job's own claim is mounted already.
-            return launch.but(source=OriginFolder(folder=f"{STORAGE_MOUNT}/{path}", uri=uri, claim=None))
-        return launch.but(source=OriginFolder(folder=f"{ORIGIN_MOUNT}/{path}", uri=uri, claim=claim))
+            return launch.updated(source=OriginFolder(folder=f"{STORAGE_MOUNT}/{path}", uri=uri, claim=None))
+        return launch.updated(source=OriginFolder(folder=f"{ORIGIN_MOUNT}/{path}", uri=uri, claim=claim))
     if not uri.startswith(("/", "s3://")):
         raise Refusal(
             Reason.ORIGIN_NOT_FOUND,
             "spec.from.path: in a cluster, give pvc://CLAIM/PATH, s3://BUCKET/PATH, or an absolute path on a volume.",
         )
-    return launch.but(source=OriginFolder(folder=uri, uri=uri))
+    return launch.updated(source=OriginFolder(folder=uri, uri=uri))

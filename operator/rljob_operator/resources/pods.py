@@ -6,15 +6,15 @@ from dataclasses import replace
 from rljob_api import GROUP, sandboxes
 from rljob_api import launch as names
 from rljob_api.base import Json
-from rljob_api.groups import DRIVER_SIZE, ROLES, driver_size
 from rljob_api.launch import Launch
-from rljob_api.status import Need
+from rljob_api.status import ResourceEstimate
+from rljob_api.worker_groups import DRIVER_SIZE, WORKER_ROLES, driver_size
+from rljob_operator.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources import cluster, keys
-from rljob_operator.resources.launch import LAUNCH_KEY, name_of
+from rljob_operator.resources.launch import LAUNCH_KEY, config_map_name
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
-from rljob_operator.resources.template import BuildContext, container_ports, env_vars, template
+from rljob_operator.resources.template import BuildContext, build_pod_template, container_ports, env_vars
 
 LAUNCH_MOUNT = "/rljob/launch"
 # The job's full name. The label with its name is cut to 63 characters.
@@ -23,7 +23,7 @@ LAUNCH_ANNOTATION = f"{GROUP}/launch"
 READER_RESOURCES = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 
 
-def preflight(context: BuildContext) -> Json:
+def preflight_pod(context: BuildContext) -> Json:
     """Builds the pod that validates the job before it takes any GPU."""
     env = env_vars({names.CLAIM_MAY_GROW: "1"}) if context.claim_may_grow else []
     return _base_pod(context, "preflight", "preflight", {"env": env})
@@ -47,7 +47,7 @@ def edit_check_pod(context: BuildContext, generation: int, colocate_with: Observ
     return merged
 
 
-def driver(context: BuildContext, head_address: str) -> Json:
+def driver_pod(context: BuildContext, head_address: str) -> Json:
     """Builds the driver pod, which connects to the Ray head at `head_address`."""
     assert context.resolved
     head_host = f"[{head_address}]" if ":" in head_address else head_address
@@ -60,7 +60,7 @@ def driver(context: BuildContext, head_address: str) -> Json:
     if context.saves_early:
         env[names.SAVE_EARLY] = "1"
     declared_ports = container_ports(sync=ports.sync, metrics=ports.metrics)
-    if ports.moved:
+    if ports.is_relocated:
         env[names.FIRST_PORT] = str(ports.agent)
         declared_ports += container_ports(agent=ports.agent)
     if context.spec.has_sandboxes:
@@ -88,22 +88,22 @@ def dry_run_pods(context: BuildContext) -> Iterator[Json]:
     """Yields one pod of each role for the API server to validate, under a name that no real pod has."""
     assert context.resolved
     # An edit may add a role for which the preflight has not estimated any needs yet.
-    needs = dict.fromkeys(ROLES, Need(memory_mib=DRIVER_SIZE.memory_mib)) | context.resolved.needs
-    ray = cluster.ray_cluster(replace(context, queue_labels={}, resolved=context.resolved.but(needs=needs)))["spec"]
+    needs = dict.fromkeys(WORKER_ROLES, ResourceEstimate(memory_mib=DRIVER_SIZE.memory_mib)) | context.resolved.needs
+    ray = cluster.ray_cluster(replace(context, queue_labels={}, resolved=context.resolved.updated(needs=needs)))["spec"]
     groups = (ray["headGroupSpec"], *ray["workerGroupSpecs"])
-    for pod in (preflight(context), *(group["template"] for group in groups)):
+    for pod in (preflight_pod(context), *(group["template"] for group in groups)):
         metadata = {"name": context.job.name_of("dry-run"), "namespace": context.job.namespace}
         yield merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
 
 
-def reader(context: BuildContext, location: Launch) -> Json:
+def reader_pod(context: BuildContext, location: Launch) -> Json:
     """Builds the pod through which the CLI reads a run folder while there is no driver.
 
     The pod is small and depends on none of the job's objects. So it can be stored in the run's record, and be started
     after the job is deleted. `location` is a launch that says only where the run is.
     """
     bare_context = replace(
-        context, launch=context.launch.but(files=None), spec=context.spec.but(code=None), origin_copied=True
+        context, launch=context.launch.updated(files=None), spec=context.spec.updated(code=None), origin_copied=True
     )
     pod = _base_pod(bare_context, "reader", "", {})
     metadata = pod["metadata"]
@@ -134,7 +134,7 @@ def _base_pod(context: BuildContext, role: str, command: str, container_patch: J
     code = context.spec.code
     storage = {"persistentVolumeClaim": {"claimName": launch.claim}} if launch.claim else {"emptyDir": {}}
     sources_by_path: dict[str, Json] = {
-        LAUNCH_MOUNT: {"configMap": {"name": name_of(context.job, context.edition)}},
+        LAUNCH_MOUNT: {"configMap": {"name": config_map_name(context.job, context.edition)}},
         names.STORAGE_MOUNT: storage,
     }
     if launch.files and launch.files.config_map:
@@ -156,7 +156,7 @@ def _base_pod(context: BuildContext, role: str, command: str, container_patch: J
         container["env"].append(keys.secret_env_var(context, names.SANDBOX_KEY, "sandboxes"))
     volumes = [{"name": _volume_name(path), **source} for path, source in sources_by_path.items()]
     size = driver_size(context.spec) if role == "driver" else DRIVER_SIZE
-    pod = template(context, role, context.spec.driver, size, merge(container, container_patch), volumes)
+    pod = build_pod_template(context, role, context.spec.driver, size, merge(container, container_patch), volumes)
     metadata = context.job.metadata(role, context.attempt)
     merged: Json = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
     return merged

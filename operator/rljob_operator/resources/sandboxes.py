@@ -9,15 +9,15 @@ from rljob_api import GROUP
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.launch import CONTAINER
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxRequest, SandboxTemplate
 from rljob_api.spec import EnvironmentSpec, RLJobSpec, SandboxSpec
+from rljob_operator.names import JobRef
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.names import JobRef
+from rljob_operator.resources.sandbox_limits import SandboxLimits
 from rljob_operator.resources.template import DEFAULT_USER_ID, DO_NOT_EVICT, NO_MESH, RESTRICTED_SECURITY_CONTEXT
-from rljob_operator.sandboxes.limits import Limits
 
 SANDBOX_ROLE = "sandbox"
 EGRESS_LABEL = f"{GROUP}/egress"
@@ -38,7 +38,7 @@ class SandboxPodContext:
     spec: RLJobSpec
     owner: ObservedPod
     """The preflight or driver pod that requests the sandboxes."""
-    limits: Limits
+    limits: SandboxLimits
     placement: Json = field(default_factory=dict)
     """The nodeSelector and tolerations with which Kueue admitted the sandboxes."""
     nameservers: Sequence[str] = ()
@@ -56,7 +56,7 @@ class SandboxPodContext:
 
     def find_environment(self, name: str) -> EnvironmentSpec | None:
         """Returns the job's environment with this name, if it uses sandboxes."""
-        return next((environment for environment in self.spec.borrowers if environment.name == name), None)
+        return next((environment for environment in self.spec.sandbox_environments if environment.name == name), None)
 
     def egress_label(self, environment_name: str, kind: str) -> str:
         """Returns the label value that selects the NetworkPolicy for one kind of egress of an environment.
@@ -66,11 +66,11 @@ class SandboxPodContext:
         environment = self.find_environment(environment_name)
         if environment is None:
             return kind
-        egress = environment.agent.sandbox.egress.model_dump_json() if environment.agent else ""
+        egress = environment.sandbox_egress.model_dump_json() if environment.sandbox_egress else ""
         return f"{hashlib.sha256((environment_name + egress).encode()).hexdigest()[:8]}-{kind}"
 
 
-def pod(context: SandboxPodContext, name: str, request: SandboxRequest) -> Json:
+def build_sandbox_pod(context: SandboxPodContext, name: str, request: SandboxRequest) -> Json:
     """Builds the pod for one sandbox. Raises Refusal if the job's spec or the chart does not allow the request.
 
     Init containers copy the helper (`rljob_sandbox`), and the agent if there is one, into volumes. The main container
@@ -86,8 +86,8 @@ def pod(context: SandboxPodContext, name: str, request: SandboxRequest) -> Json:
     helper_container = context.limits.helper.to_json()
     helper_volumes = helper_container.pop("volumes")
     user_id = settings.run_as_user
-    agent_image = environment.agent.image if environment.agent else None
-    read_only_paths = [helper.HELPER, helper.AGENT] if agent_image else [helper.HELPER]
+    agent_image = environment.agent_image
+    read_only_paths = [helper.HELPER_DIR, helper.AGENT_DIR] if agent_image else [helper.HELPER_DIR]
     common = {
         "resources": _resources(sandbox_template, settings, context.limits),
         "securityContext": RESTRICTED_SECURITY_CONTEXT if user_id else ROOT_SECURITY_CONTEXT,
@@ -95,8 +95,8 @@ def pod(context: SandboxPodContext, name: str, request: SandboxRequest) -> Json:
     }
     install_helper = {
         "name": "helper",
-        "command": ["python", "-m", "rljob_sandbox", "install", helper.HELPER],
-        "volumeMounts": [_mount(helper.HELPER)],
+        "command": ["python", "-m", "rljob_sandbox", "install", helper.HELPER_DIR],
+        "volumeMounts": [_mount(helper.HELPER_DIR)],
         "resources": HELPER_RESOURCES,
     }
     init_containers = [merge(helper_container, common | install_helper)]
@@ -104,21 +104,21 @@ def pod(context: SandboxPodContext, name: str, request: SandboxRequest) -> Json:
         copy_agent = {
             "name": "agent",
             "image": agent_image,
-            "command": helper.command("copy", helper.AGENT, AGENT_COPY_TARGET),
-            "volumeMounts": [_mount(helper.HELPER), _mount(helper.AGENT) | {"mountPath": AGENT_COPY_TARGET}],
+            "command": helper.command("copy", helper.AGENT_DIR, AGENT_COPY_TARGET),
+            "volumeMounts": [_mount(helper.HELPER_DIR), _mount(helper.AGENT_DIR) | {"mountPath": AGENT_COPY_TARGET}],
         }
         init_containers.append(common | copy_agent)
     read_only_mounts = [_mount(path) | {"readOnly": True} for path in read_only_paths]
     main = {
         "name": CONTAINER,
         "command": helper.command("serve", name, request.digest),
-        "volumeMounts": [*read_only_mounts, *map(_mount, helper.WRITABLE)],
+        "volumeMounts": [*read_only_mounts, *map(_mount, helper.WRITABLE_DIRS)],
     }
     if sandbox_template.image:
         main_base: Json = {"image": sandbox_template.image}
     else:
-        main_base = helper_container | {"workingDir": helper.WORKSPACE}
-    empty_dirs = [{"name": _mount(path)["name"], "emptyDir": {}} for path in (*read_only_paths, *helper.WRITABLE)]
+        main_base = helper_container | {"workingDir": helper.WORKSPACE_DIR}
+    empty_dirs = [{"name": _mount(path)["name"], "emptyDir": {}} for path in (*read_only_paths, *helper.WRITABLE_DIRS)]
     spec = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": 1,
@@ -145,13 +145,13 @@ def placeholder_template(spec: RLJobSpec) -> Json:
 
     It requests no disk, because few queues list that resource.
     """
-    all_settings = [environment.sandbox for environment in spec.borrowers if environment.sandbox]
+    all_settings = [environment.sandbox for environment in spec.sandbox_environments if environment.sandbox]
     all_requests = [
         DEFAULT_REQUESTS | settings.resources.limits | settings.resources.requests for settings in all_settings
     ]
     names = {name for requests in all_requests for name in requests} - {"ephemeral-storage"}
     max_requests = {
-        name: max((requests[name] for requests in all_requests if name in requests), key=amount)
+        name: max((requests[name] for requests in all_requests if name in requests), key=parse_quantity)
         for name in sorted(names)
     }
     pod_spec: Json = {
@@ -177,7 +177,7 @@ def _metadata(context: SandboxPodContext, name: str, egress_label: str) -> Json:
     return merged
 
 
-def _pod_security_context(user_id: int, limits: Limits) -> Json:
+def _pod_security_context(user_id: int, limits: SandboxLimits) -> Json:
     """Returns the pod's securityContext. The default user is left out on a cluster that assigns users itself."""
     security_context: Json = {"runAsNonRoot": user_id > 0}
     if not (limits.assigns_users and user_id == DEFAULT_USER_ID):
@@ -185,9 +185,9 @@ def _pod_security_context(user_id: int, limits: Limits) -> Json:
     return security_context | {"seccompProfile": {"type": "RuntimeDefault"}}
 
 
-def _require_allowed(environment: EnvironmentSpec, settings: SandboxSpec, limits: Limits) -> None:
+def _require_allowed(environment: EnvironmentSpec, settings: SandboxSpec, limits: SandboxLimits) -> None:
     """Raises Refusal if the environment's sandboxes need root or egress, and the chart does not allow it."""
-    needs_egress = environment.agent and environment.agent.sandbox.egress.kinds
+    needs_egress = environment.sandbox_egress and environment.sandbox_egress.open_levels
     for is_forbidden, privilege, chart_value in (
         (settings.run_as_user == 0 and not limits.allow_root, "to run as root", "allowRoot"),
         (needs_egress and not limits.allow_egress, "for egress", "allowEgress"),
@@ -200,22 +200,22 @@ def _require_allowed(environment: EnvironmentSpec, settings: SandboxSpec, limits
             )
 
 
-def _resources(sandbox_template: SandboxTemplate, settings: SandboxSpec, chart_limits: Limits) -> Json:
+def _resources(sandbox_template: SandboxTemplate, settings: SandboxSpec, chart_limits: SandboxLimits) -> Json:
     """Returns a sandbox's requests and limits. Raises Refusal if a limit exceeds the chart's maximum."""
     configured = settings.resources
     limits = sandbox_template.limits(settings)
     for name, request in configured.requests.items():
-        if name in limits and amount(request) > amount(limits[name]):
+        if name in limits and parse_quantity(request) > parse_quantity(limits[name]):
             limits[name] = request
     for name, allowed in chart_limits.max_resources.items():
-        if amount(limits.get(name, 0)) > amount(allowed):
+        if parse_quantity(limits.get(name, 0)) > parse_quantity(allowed):
             raise Refusal(
                 Reason.SANDBOX_REFUSED,
                 f"A sandbox of environment {sandbox_template.environment} asks for {limits[name]} of {name}, "
                 f"and the chart's sandboxPolicy.maxResources allows {allowed}. Lower sandbox.resources.limits.",
             )
     # Where the spec sets a limit and no request, the request is left out, so that Kubernetes requests the limit.
-    defaults = {name: min(value, limits[name], key=amount) for name, value in DEFAULT_REQUESTS.items()}
+    defaults = {name: min(value, limits[name], key=parse_quantity) for name, value in DEFAULT_REQUESTS.items()}
     requests = {name: value for name, value in defaults.items() if name not in configured.limits}
     return {"requests": requests | configured.requests, "limits": limits}
 

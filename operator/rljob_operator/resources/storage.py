@@ -3,16 +3,16 @@
 import hashlib
 import re
 
-from rljob_api import KIND, secret_forms, secret_names
+from rljob_api import KIND, secret_names, secret_patterns
 from rljob_api.base import Json
-from rljob_api.kept import RUN_ANNOTATION, RUN_LABEL, KeptRun
 from rljob_api.launch import Launch
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from rljob_api.status import RLJobStatus
+from rljob_api.stored_runs import RUN_ANNOTATION, RUN_LABEL, StoredRun
+from rljob_operator.names import JobRef
 from rljob_operator.resources import pods
 from rljob_operator.resources.launch import MIN_CLAIM_SIZE, claim_settings, owns_claim
 from rljob_operator.resources.merge import merge
-from rljob_operator.resources.names import JobRef
 from rljob_operator.resources.template import BuildContext
 
 
@@ -20,7 +20,7 @@ def claim_size(launch: Launch, job: Json, status: RLJobStatus) -> int | str:
     """Returns the configured size, or else the larger of the chart's minimum and the preflight's estimate."""
     settings = claim_settings(launch, job)
     size: int | str = settings.get("size") or max(
-        settings.get("leastSize", MIN_CLAIM_SIZE), status.claim_size or 0, key=amount
+        settings.get("leastSize", MIN_CLAIM_SIZE), status.claim_size or 0, key=parse_quantity
     )
     return size
 
@@ -46,21 +46,21 @@ def record_holder(ref: JobRef, launch: Launch) -> tuple[str, str]:
     return "ConfigMap", f"{folder}-{hashlib.sha256(launch.uri.encode()).hexdigest()[:8]}-run"
 
 
-def place_of(launch: Launch) -> Launch:
+def location_only(launch: Launch) -> Launch:
     """Returns a launch that says only where the run is stored, without the spec or any other setting."""
     return Launch(name=launch.name, spec={}, folder=launch.folder, uri=launch.uri, claim=launch.claim)
 
 
-def run_record(context: BuildContext, job: Json, status: RLJobStatus, previous: KeptRun | None) -> KeptRun:
+def run_record(context: BuildContext, job: Json, status: RLJobStatus, previous: StoredRun | None) -> StoredRun:
     """Builds the run's record. It keeps the reader pod of the `previous` record until this spec passes a preflight."""
     launch = context.launch
-    location = place_of(launch)
+    location = location_only(launch)
     has_passed = status.resolved and status.attempt and status.attempt.edition == context.spec.edition
     if previous and not has_passed:
         reader = previous.reader
     else:
-        reader = _without_credentials(pods.reader(context, location), in_bucket=launch.claim is None)
-    return KeptRun(
+        reader = _without_credentials(pods.reader_pod(context, location), in_bucket=launch.claim is None)
+    return StoredRun(
         uid=context.job.uid,
         launch=location,
         created=job["metadata"]["creationTimestamp"],
@@ -71,7 +71,7 @@ def run_record(context: BuildContext, job: Json, status: RLJobStatus, previous: 
     )
 
 
-def record_metadata(ref: JobRef, run: KeptRun) -> Json:
+def record_metadata(ref: JobRef, run: StoredRun) -> Json:
     """Returns the labels and annotations that store the record on its holder."""
     metadata = {
         "labels": ref.labels("storage") | {RUN_LABEL: "kept"},
@@ -106,4 +106,4 @@ def _may_be_secret(variable: Json) -> bool:
     if variable.get("valueFrom", {}).keys() & {"secretKeyRef", "configMapKeyRef"}:
         return True
     value = variable.get("value", "")
-    return secret_names.is_secret(variable["name"], value) or bool(secret_forms.in_setting(value))
+    return secret_names.is_secret(variable["name"], value) or bool(secret_patterns.find_in_setting(value))

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 from rljob_api import launch as names
 from rljob_api.base import Json
-from rljob_api.groups import ROLES, Size
 from rljob_api.launch import Launch
 from rljob_api.ports import Ports
-from rljob_api.spec import Driver, RLJobSpec
+from rljob_api.spec import RLJobSpec, RoleSpec
 from rljob_api.status import Resolved
+from rljob_api.worker_groups import WORKER_ROLES, PodSize
+from rljob_operator.names import EDITION_LABEL, JobRef
 from rljob_operator.reconcile.observed import ObservedCluster
 from rljob_operator.resources import grace
 from rljob_operator.resources.limits import NamespaceLimits, with_defaults
 from rljob_operator.resources.merge import merge, without_nulls
-from rljob_operator.resources.names import EDITION_LABEL, JobRef
 
 DEFAULT_USER_ID = 1000
 MIB = 2**20
@@ -66,20 +66,20 @@ class BuildContext:
         """
         return self.spec.edition if self.attempt > 1 else None
 
-    def uses_host_network(self, settings: Driver) -> bool:
+    def uses_host_network(self, settings: RoleSpec) -> bool:
         match _user_pod_patch(self.spec, settings):
             case {"spec": {"hostNetwork": True}}:
                 return True
         return False
 
-    def ports(self, role: str, settings: Driver) -> Ports:
+    def ports(self, role: str, settings: RoleSpec) -> Ports:
         """Returns the ports of a role's pods. On the host network they are moved, to avoid those of other pods."""
         movable = role != "driver" or (self.resolved and self.resolved.movable_ports)
         return Ports.on_host(self.job.uid, role) if movable and self.uses_host_network(settings) else Ports()
 
 
-def template(
-    context: BuildContext, role: str, settings: Driver, size: Size, container: Json, volumes: list[Json]
+def build_pod_template(
+    context: BuildContext, role: str, settings: RoleSpec, size: PodSize, container: Json, volumes: list[Json]
 ) -> Json:
     """Builds the pod template for one role.
 
@@ -141,14 +141,14 @@ def template(
     return merged
 
 
-def _resources(context: BuildContext, role: str, settings: Driver, size: Size) -> Json:
+def _resources(context: BuildContext, role: str, settings: RoleSpec, size: PodSize) -> Json:
     """Returns a role's resources: its size and the chart's defaults, fitted to the namespace's limits."""
     set_by_job = {*settings.resources.requests, *settings.resources.limits}
-    defaults = context.launch.resource_defaults.get(role if role in ROLES else "driver", {})
+    defaults = context.launch.resource_defaults.get(role if role in WORKER_ROLES else "driver", {})
     return context.limits.fit(with_defaults(size.resources(settings.resources), set_by_job, defaults))
 
 
-def _user_pod_patch(spec: RLJobSpec, settings: Driver) -> Json:
+def _user_pod_patch(spec: RLJobSpec, settings: RoleSpec) -> Json:
     """Returns the user's pod settings for one role, as a partial pod to merge."""
     pod_fields = merge(spec.pod.as_written(), settings.pod.as_written())
     user_template = pod_fields.pop("template", {})
@@ -158,7 +158,7 @@ def _user_pod_patch(spec: RLJobSpec, settings: Driver) -> Json:
     return patch
 
 
-def _image(spec: RLJobSpec, settings: Driver) -> object:
+def _image(spec: RLJobSpec, settings: RoleSpec) -> object:
     match _user_pod_patch(spec, settings):
         case {"spec": {"containers": [{"image": image}, *_]}}:
             return image

@@ -7,7 +7,7 @@ from typing import Self
 from rljob_api.base import Json
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxState
-from rljob_api.status import plain
+from rljob_api.status import sanitize_text
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.sandboxes import EGRESS_LABEL
 
@@ -22,7 +22,7 @@ DELETED_STATE = SandboxState(ended="lost", message="was deleted")
 
 
 @dataclass(frozen=True)
-class Seen:
+class ObservedSandbox:
     """The facts about a sandbox pod that the operator keeps."""
 
     name: str
@@ -39,7 +39,7 @@ class Seen:
         """Summarizes a Pod object. `gone` says that the watch reported its deletion."""
         pod = ObservedPod.of(body, gone=gone)
         state = _ended_state(pod, body.get("status", {})) or _live_state(pod, body)
-        state = state.but(message=plain(state.message, 400))
+        state = state.updated(message=sanitize_text(state.message, 400))
         return cls(pod.name, pod.uid, pod.owner, body["metadata"]["labels"].get(EGRESS_LABEL), pod.deleted, state)
 
 
@@ -72,7 +72,7 @@ def _ended_state(pod: ObservedPod, status: Json) -> SandboxState | None:
 
 def _live_state(pod: ObservedPod, body: Json) -> SandboxState:
     """Returns the state of a pod that has not ended. A start problem that waiting cannot fix makes it "failed"."""
-    problem = pod.trouble
+    problem = pod.start_problem
     if not problem:
         return SandboxState(address=pod.address if pod.running_since else None)
     message = problem.message.replace("spec.pod.imagePullSecrets", "sandbox.pod.imagePullSecrets")

@@ -12,14 +12,14 @@ import httpx
 from rljob_api import sandboxes
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.sandboxes import MOST_CHANGES, SandboxRequest, SandboxState, SandboxSyncRequest, SandboxSyncResponse
-from rljob_api.spec import Sandboxes
-from rljob_api.status import plain
-from rljob_operator.kube import API_ERRORS, ApiError, Kube
-from rljob_operator.resources import network, policies
-from rljob_operator.resources.sandboxes import EGRESS_LABEL, SandboxPodContext, pod
-from rljob_operator.sandboxes.observed import Seen
-from rljob_operator.watch import links
+from rljob_api.sandboxes import MAX_CHANGES, SandboxRequest, SandboxState, SandboxSyncRequest, SandboxSyncResponse
+from rljob_api.spec import SandboxesSpec
+from rljob_api.status import sanitize_text
+from rljob_operator.kube import API_ERRORS, ApiError, KubeApi
+from rljob_operator.resources import network, sandbox_network
+from rljob_operator.resources.sandboxes import EGRESS_LABEL, SandboxPodContext, build_sandbox_pod
+from rljob_operator.sandboxes.observed import ObservedSandbox
+from rljob_operator.watch import driver_sync
 
 log = logging.getLogger(__name__)
 RETRY_SECONDS = 1.0
@@ -68,7 +68,12 @@ class SandboxReconciler:
     """
 
     def __init__(
-        self, context: SandboxPodContext, sync_key: str, pods: dict[str, Seen], kube: Kube, capacity: SandboxCapacity
+        self,
+        context: SandboxPodContext,
+        sync_key: str,
+        pods: dict[str, ObservedSandbox],
+        kube: KubeApi,
+        capacity: SandboxCapacity,
     ) -> None:
         """`pods` holds the job's sandbox pods by pod name. The manager keeps it up to date from the watch."""
         self.context = context
@@ -79,7 +84,7 @@ class SandboxReconciler:
         self._kube = kube
         self._capacity = capacity
         self._url = httpx.URL(scheme="http", host=context.owner.address, port=sandboxes.PORT, path=sandboxes.PATH)
-        self._max_sandboxes = min((context.spec.sandboxes or Sandboxes()).max, context.limits.total)
+        self._max_sandboxes = min((context.spec.sandboxes or SandboxesSpec()).max, context.limits.total)
         self._pod_prefix = context.pod_name("")
         self._requests: dict[str, SandboxRequest] = {}
         self._states: dict[str, SandboxState] = {}
@@ -91,12 +96,12 @@ class SandboxReconciler:
         self._create_queue = SandboxWorkQueue()
         self._update_queue = SandboxWorkQueue()
         self._report_queue = SandboxWorkQueue()
-        self._client = links.new_client()
+        self._client = driver_sync.new_client()
         self._tasks = [
             asyncio.create_task(self._poll_requests()),
             asyncio.create_task(self._run_worker(self._create_queue, 1, self._create_pod)),
             asyncio.create_task(self._run_worker(self._update_queue, UPDATE_BATCH_SIZE, self._update_pods)),
-            asyncio.create_task(self._run_worker(self._report_queue, MOST_CHANGES, self._report_states)),
+            asyncio.create_task(self._run_worker(self._report_queue, MAX_CHANGES, self._report_states)),
         ]
 
     async def close(self) -> None:
@@ -105,7 +110,7 @@ class SandboxReconciler:
         await asyncio.wait(self._tasks)
         await self._client.aclose()
 
-    def on_pod_changed(self, sandbox: Seen) -> None:
+    def on_pod_changed(self, sandbox: ObservedSandbox) -> None:
         """Takes in the new state of a sandbox pod, if it belongs to this reconciler's owner."""
         if sandbox.owner == self.context.owner.uid:
             name = sandbox.name.removeprefix(self._pod_prefix)
@@ -126,7 +131,7 @@ class SandboxReconciler:
         """Sends one sync request with these fields to the owner, and returns the response."""
         common = {"room": self._capacity.share_for(self), "unisolated": self.context.limits.allow_unisolated}
         request = SandboxSyncRequest.model_validate(common | fields)
-        data = await links.exchange(self._client, self._url, self._sync_key, request, sandboxes.MAX_BYTES)
+        data = await driver_sync.exchange(self._client, self._url, self._sync_key, request, sandboxes.MAX_BYTES)
         return SandboxSyncResponse.model_validate_json(data)
 
     async def _poll_requests(self) -> None:
@@ -134,7 +139,7 @@ class SandboxReconciler:
         while True:
             try:
                 response = await self._sync(after=revision)
-            except links.SYNC_ERRORS:
+            except driver_sync.SYNC_ERRORS:
                 await asyncio.sleep(RETRY_SECONDS / 4)
                 continue
             revision = response.revision
@@ -170,7 +175,7 @@ class SandboxReconciler:
             names = await queue.next_batch(batch_size)
             try:
                 await handle(names)
-            except (*API_ERRORS, *links.SYNC_ERRORS) as error:
+            except (*API_ERRORS, *driver_sync.SYNC_ERRORS) as error:
                 log.debug("%s: the sandboxes must wait: %s", self.context.owner.name, error)
                 queue.add(*names)
                 await asyncio.sleep(RETRY_SECONDS)
@@ -183,7 +188,7 @@ class SandboxReconciler:
         try:
             request = self._requests[name]
             await self._ensure_policies()
-            body = pod(self.context, name, request)
+            body = build_sandbox_pod(self.context, name, request)
             await self._capacity.wait_for_capacity()
             if name in self._requests:
                 await self._kube.ensure(body)
@@ -191,8 +196,10 @@ class SandboxReconciler:
             self._set_state(name, SandboxState(ended="failed", reason=refusal.reason, message=refusal.message))
         except ApiError as error:
             is_temporary = "exceeded quota" in error.message or error.status not in (400, 403, 422)
-            state = SandboxState(crowded=is_temporary, reason=Reason.SANDBOX_REFUSED, message=plain(error.message, 400))
-            self._set_state(name, state if is_temporary else state.but(ended="failed"))
+            state = SandboxState(
+                crowded=is_temporary, reason=Reason.SANDBOX_REFUSED, message=sanitize_text(error.message, 400)
+            )
+            self._set_state(name, state if is_temporary else state.updated(ended="failed"))
             if is_temporary:
                 raise
 
@@ -202,7 +209,7 @@ class SandboxReconciler:
             return
         existing = await self._kube.list("NetworkPolicy", self.context.job.namespace)
         existing_names = {policy["metadata"]["name"] for policy in existing}
-        for policy in policies.policies(self.context):
+        for policy in sandbox_network.sandbox_policies(self.context):
             if policy["metadata"]["name"] not in existing_names:
                 await self._kube.ensure(policy)
         self.context = replace(self.context, selected_labels=network.selected_labels(existing))

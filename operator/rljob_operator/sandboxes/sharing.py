@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 
 
-def share(total: int, other_demands: Iterable[int]) -> int:
+def fair_share(total: int, other_demands: Iterable[int]) -> int:
     """Returns how many of `total` sandboxes one job may have, given the demands of the other jobs.
 
     This is max-min fairness: a job that wants less than an equal share gets its demand, and the others divide the rest.

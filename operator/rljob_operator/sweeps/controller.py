@@ -9,16 +9,16 @@ from rljob_api.launch import FILES_ANNOTATION
 from rljob_api.reasons import Reason
 from rljob_api.status import Phase, RLJobStatus, now
 from rljob_api.sweep import RLSweepSpec, RLSweepStatus, TrialState
-from rljob_operator.kube import ApiError, Kube
-from rljob_operator.resources.names import SWEEP_LABEL, inheritable, queue_labels
+from rljob_operator.kube import ApiError, KubeApi
+from rljob_operator.names import SWEEP_LABEL, inheritable, queue_labels
 from rljob_operator.sweeps.decide import decide, in_sweep_phase
 from rljob_operator.watch.queue import WorkQueue
-from rljob_operator.watch.store import Key, Store
+from rljob_operator.watch.store import ObjectKey, WatchCache
 
 RECHECK_SECONDS = 30
 
 
-def owning_sweep(job: Json) -> Key | None:
+def owning_sweep(job: Json) -> ObjectKey | None:
     """Returns the key of the sweep that the job is a trial of, if any."""
     for owner in job["metadata"].get("ownerReferences", []):
         if owner["kind"] == SWEEP_KIND:
@@ -29,14 +29,14 @@ def owning_sweep(job: Json) -> Key | None:
 class SweepController:
     """Reconciles RLSweeps. It writes the status before it creates or suspends jobs, so a restart repeats no trial."""
 
-    def __init__(self, kube: Kube, store: Store, queue: WorkQueue) -> None:
+    def __init__(self, kube: KubeApi, store: WatchCache, queue: WorkQueue) -> None:
         self._kube = kube
         self._store = store
         self._queue = queue
-        self._trial_errors: dict[Key, ApiError] = {}
+        self._trial_errors: dict[ObjectKey, ApiError] = {}
         """For each sweep, the error from creating or suspending a job in its last reconcile."""
 
-    async def reconcile(self, key: Key) -> None:
+    async def reconcile(self, key: ObjectKey) -> None:
         """Brings one sweep's status and jobs up to date."""
         sweep = self._store.sweeps.get(key)
         if sweep is None or "deletionTimestamp" in sweep["metadata"]:
@@ -78,7 +78,7 @@ class SweepController:
             status_is_outdated = (key in self._trial_errors) != bool(last_error)
             self._queue.add_after(key, 1 if status_is_outdated else RECHECK_SECONDS)
 
-    async def _trial_jobs(self, key: Key, status: RLSweepStatus) -> dict[str, Json]:
+    async def _trial_jobs(self, key: ObjectKey, status: RLSweepStatus) -> dict[str, Json]:
         """Returns the sweep's jobs by name. An active job that the cache lacks is read live, in case the cache lags."""
         namespace, _ = key
         jobs = {job["metadata"]["name"]: job for job in self._store.jobs.values() if owning_sweep(job) == key}
@@ -91,7 +91,7 @@ class SweepController:
 
     async def _write_status(self, sweep: Json, old: RLSweepStatus, new: RLSweepStatus) -> bool:
         """Writes the status if it has changed. Returns False if the sweep was modified since it was read."""
-        new = new.but(observed_generation=sweep["metadata"]["generation"])
+        new = new.updated(observed_generation=sweep["metadata"]["generation"])
         if new == old:
             return True
         written = await self._kube.write_status(sweep, new.to_json())

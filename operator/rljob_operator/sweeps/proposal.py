@@ -7,13 +7,13 @@ from optuna import distributions
 from optuna.trial import TrialState
 
 from rljob_api.base import Json
-from rljob_api.sweep import Parameter, RLSweepSpec, Trial
+from rljob_api.sweep import RLSweepSpec, SweepParameterSpec, TrialStatus
 
 MAX_RANDOM_DRAWS = 500
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
-def propose(spec: RLSweepSpec, trials: Sequence[Trial]) -> Json:
+def propose(spec: RLSweepSpec, trials: Sequence[TrialStatus]) -> Json:
     """Returns the next trial's value for each parameter, by the parameter's path."""
     space = {parameter.path: _distribution(parameter) for parameter in spec.parameters}
     seed = (spec.seed * 1009 + len(trials)) % 2**32
@@ -47,7 +47,7 @@ def propose(spec: RLSweepSpec, trials: Sequence[Trial]) -> Json:
     return values
 
 
-def _distribution(parameter: Parameter) -> distributions.BaseDistribution:
+def _distribution(parameter: SweepParameterSpec) -> distributions.BaseDistribution:
     if parameter.values:
         return distributions.CategoricalDistribution(range(len(parameter.values)))
     distribution_type = distributions.IntDistribution if parameter.integer else distributions.FloatDistribution
@@ -55,12 +55,12 @@ def _distribution(parameter: Parameter) -> distributions.BaseDistribution:
     return distribution_type(low, high, log=parameter.scale == "log")
 
 
-def _to_optuna_value(parameter: Parameter, value: object) -> object:
+def _to_optuna_value(parameter: SweepParameterSpec, value: object) -> object:
     """Converts a value from a spec to Optuna's, where a categorical value is an index into `parameter.values`."""
     return parameter.values.index(value) if parameter.values else value
 
 
-def _to_spec_value(parameter: Parameter, drawn: float) -> object:
+def _to_spec_value(parameter: SweepParameterSpec, drawn: float) -> object:
     """Converts a value from Optuna to a spec's. Floats are rounded, because people copy them into manifests."""
     if parameter.values:
         return parameter.values[int(drawn)]

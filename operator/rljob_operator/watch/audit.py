@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from rljob_api.base import Json
-from rljob_operator.kube import API_ERRORS, Kube
-from rljob_operator.watch.store import Key
+from rljob_operator.kube import API_ERRORS, KubeApi
+from rljob_operator.watch.store import ObjectKey
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 30
@@ -25,20 +25,20 @@ class AuditedCache(Protocol):
     def uids(self) -> set[str]:
         """Returns the UIDs of the objects that the cache believes to exist."""
 
-    def mark_deleted(self, uids: Collection[str]) -> Iterable[Key]:
+    def mark_deleted(self, uids: Collection[str]) -> Iterable[ObjectKey]:
         """Treats these objects as deleted, and yields the keys that must be reconciled again."""
 
 
-class Audit:
+class WatchAuditor:
     """Finds the deletions that the watches have missed, and the watches that have died."""
 
     def __init__(
         self,
-        kube: Kube,
+        kube: KubeApi,
         selectors: Mapping[str, str],
         namespaces: Sequence[str],
         caches: Sequence[AuditedCache],
-        requeue: Callable[[Key], None],
+        requeue: Callable[[ObjectKey], None],
     ) -> None:
         """`selectors` holds the label selector of each watch, by kind."""
         self._kube = kube
@@ -51,12 +51,12 @@ class Audit:
         self._lagging_at: dict[WatchId, int] = {}
         """For each watch that lagged behind the last list, the resourceVersion that it had reached by then."""
 
-    def heard(self, kind: str, body: Json) -> None:
+    def record_delivery(self, kind: str, body: Json) -> None:
         """Records that a watch has delivered this object."""
         watch = (kind, body["metadata"]["namespace"] if self._namespaces else "")
         self._delivered[watch] = max(self._delivered[watch], int(body["metadata"]["resourceVersion"]))
 
-    def dead(self) -> list[WatchId]:
+    def dead_watches(self) -> list[WatchId]:
         """Returns the watches that lagged behind the last list, and have delivered nothing newer since."""
         return [watch for watch, version in self._lagging_at.items() if self._delivered[watch] == version]
 
@@ -84,7 +84,7 @@ class Audit:
         lagging = {watch: self._delivered[watch] for watch in listed if self._delivered[watch] < listed[watch]}
         await asyncio.sleep(grace_seconds)
         self._lagging_at = lagging
-        for kind, namespace in self.dead():
+        for kind, namespace in self.dead_watches():
             log.error("The watch on each %s in %s has stopped.", kind, namespace or "the cluster")
         for cache in self._caches:
             for key in list(cache.mark_deleted(absent)):

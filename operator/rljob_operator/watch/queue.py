@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from rljob_operator import metrics
-from rljob_operator.watch.store import Key
+from rljob_operator.watch.store import ObjectKey
 
 log = logging.getLogger(__name__)
 MAX_RETRY_SECONDS = 30
@@ -19,14 +19,14 @@ class WorkQueue:
     """A work queue like client-go's: a key is queued at most once, and never processed by two workers at a time."""
 
     def __init__(self) -> None:
-        self._ready: asyncio.PriorityQueue[tuple[float, Key]] = asyncio.PriorityQueue()
-        self._priorities: dict[Key, float] = {}
+        self._ready: asyncio.PriorityQueue[tuple[float, ObjectKey]] = asyncio.PriorityQueue()
+        self._priorities: dict[ObjectKey, float] = {}
         """The priority of each queued key, lowest first. An entry in `_ready` with another priority is outdated."""
-        self._processing: set[Key] = set()
-        self._timers: dict[Key, asyncio.TimerHandle] = {}
-        self._failures: dict[Key, int] = {}
+        self._processing: set[ObjectKey] = set()
+        self._timers: dict[ObjectKey, asyncio.TimerHandle] = {}
+        self._failures: dict[ObjectKey, int] = {}
 
-    def add(self, key: Key, urgent: bool = True) -> None:
+    def add(self, key: ObjectKey, urgent: bool = True) -> None:
         """Queues the key. Under load, one that is not urgent is overtaken by the urgent keys of the next minute."""
         if urgent and key in self._timers:
             self._timers.pop(key).cancel()
@@ -36,7 +36,7 @@ class WorkQueue:
             if key not in self._processing:
                 self._ready.put_nowait((priority, key))
 
-    def add_after(self, key: Key, seconds: float, *, urgent: bool = True) -> None:
+    def add_after(self, key: ObjectKey, seconds: float, *, urgent: bool = True) -> None:
         """Queues the key after a delay, unless it already has a timer that fires sooner."""
         loop = asyncio.get_running_loop()
         if timer := self._timers.get(key):
@@ -45,11 +45,11 @@ class WorkQueue:
             timer.cancel()
         self._timers[key] = loop.call_later(seconds, self._on_timer, key, urgent)
 
-    def _on_timer(self, key: Key, urgent: bool) -> None:
+    def _on_timer(self, key: ObjectKey, urgent: bool) -> None:
         del self._timers[key]
         self.add(key, urgent=urgent)
 
-    async def work(self, reconcile: Callable[[Key], Awaitable[None]]) -> None:
+    async def work(self, reconcile: Callable[[ObjectKey], Awaitable[None]]) -> None:
         """Runs one worker until it is cancelled. A key whose reconcile raises is retried with exponential backoff."""
         while True:
             priority, key = await self._ready.get()

@@ -34,7 +34,7 @@ class Placement:
     """The request for where an actor should run."""
 
     role: str
-    """Selects the group of pods, through the Ray resource that `rljob_api.groups.role_resource` names."""
+    """Selects the group of pods, through the Ray resource that `rljob_api.worker_groups.role_resource` names."""
     gpus: int = 0
     node: str | None = None
     """The ID of the node that the actor must run on, if any."""

@@ -54,7 +54,7 @@ class LocalHost:
             node="local",
             host=machine.name(),
             devices=tuple(devices),
-            memory_kills=machine.memory_kills(),
+            memory_kills=machine.oom_kill_count(),
             nccl_logs=nccl_logs,
         )
 
@@ -192,7 +192,7 @@ class InProcessRuntime:
         return [future for inner, future in by_inner.items() if inner.done()]
 
     def stacks(self, actors: dict[str, Location]) -> dict[str, str]:
-        return {actor_id: stacks.of_threads(self._actors[actor_id].host.threads()) for actor_id in actors}
+        return {actor_id: stacks.dump_threads(self._actors[actor_id].host.threads()) for actor_id in actors}
 
     def kill_stuck(self, actor: Handle[Actor], location: Location) -> str:
         dump = self.stacks({actor.id: location})[actor.id]

@@ -12,7 +12,7 @@ from typing import Generic
 from rljob.actors.base import A, Actor, Future, Handle, Location
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.actors.watchdog import ProgressWatchdog
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
@@ -47,7 +47,7 @@ class ActorPool(Generic[A]):
         """
         self.replaced = 0
         """The number of replacements started so far."""
-        self.last_loss: Failure | None = None
+        self.last_failure: Failure | None = None
         """The failure that caused the latest replacement."""
         self._name = name
         self._supervisor = supervisor
@@ -80,7 +80,7 @@ class ActorPool(Generic[A]):
                 self._admit(slot, location)
         if not self.members:
             self._supervisor.progressed()  # The pool's timeout applies to this wait, instead of the phase's deadline.
-            if time.monotonic() - self._empty_since > seconds(self._timeout):
+            if time.monotonic() - self._empty_since > parse_duration(self._timeout):
                 cause = next(iter(self._starting.values()))
                 message = f"{cause.message} No {self._name} took its place within spec.timeouts.startup."
                 raise Failure(Reason.NOT_HEALED, message, final=False, pod=cause.pod)
@@ -121,7 +121,7 @@ class ActorPool(Generic[A]):
             self._empty_since = time.monotonic()
         self._supervisor.runtime.kill(actor)  # An unreachable actor may still be running.
         self._starting[slot] = cause
-        self.last_loss = cause
+        self.last_failure = cause
         self.replaced += 1
         self._actors[slot], self._watched_calls[slot] = self.spawn(slot)
 
@@ -134,6 +134,6 @@ class ActorPool(Generic[A]):
         log.info("A new %s has taken slot %d, on %s", self._name, slot, location.host)
         del self._starting[slot]
         self._watchdogs[slot] = ProgressWatchdog(self._actors[slot], self._supervisor)
-        self._supervisor.note_location(self._actors[slot], location)
+        self._supervisor.set_location(self._actors[slot], location)
         self._watched_calls[slot] = self._actors[slot].call(Actor.wait_for_failure)
         self._on_degraded(f"{self._name} {slot}", None)

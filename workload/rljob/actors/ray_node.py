@@ -14,17 +14,17 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from rljob_api.errors import Failure
-from rljob_api.groups import STORE_MIB, driver_size, role_resource, worker_groups
 from rljob_api.launch import NO_USAGE_REPORTS, RAY_SETTINGS
 from rljob_api.ports import Ports
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
+from rljob_api.worker_groups import OBJECT_STORE_MIB, driver_size, role_resource, worker_groups
 
 MIB = 2**20
 POLL_SECONDS = 0.1
 
 
-def seal_local() -> None:
+def restrict_local_access() -> None:
     """Sets environment variables that keep a local Ray on loopback, and closed to the machine's other users.
 
     Call it before Ray is imported, which is when Ray reads them.
@@ -58,8 +58,8 @@ def start_local(spec: RLJobSpec, scratch: Path) -> None:
             num_cpus=sum(group.cpus * group.settings.replicas for group in groups),
             num_gpus=spec.gpus,
             resources=dict(resources),
-            object_store_memory=None if spec.entrypoint else 4 * STORE_MIB * MIB,
-            include_dashboard=bool(spec.entrypoint),
+            object_store_memory=None if spec.traits.full_ray else 4 * OBJECT_STORE_MIB * MIB,
+            include_dashboard=spec.traits.full_ray,
             logging_level=logging.WARNING,
             runtime_env={"env_vars": {"HOME": home}},
             _node_ip_address="127.0.0.1",
@@ -87,10 +87,10 @@ def _start_node(spec: RLJobSpec, head_address: str, node_ip: str) -> None:
 
     The raylet has no CPUs or GPUs, so no actor is scheduled on it.
     """
-    while not _listens(head_address):
+    while not _is_listening(head_address):
         time.sleep(POLL_SECONDS)
     object_store_bytes = driver_size(spec).store_mib * MIB
-    ports = Ports.of(os.environ)
+    ports = Ports.from_env(os.environ)
     command = [
         *("bash", "-c", f'{ports.prelude} && exec "$0" "$@"'),
         sys.executable,
@@ -104,7 +104,7 @@ def _start_node(spec: RLJobSpec, head_address: str, node_ip: str) -> None:
         f"--object-store-memory={object_store_bytes}",
         "--disable-usage-stats",
     ]
-    command += [f"--{name}={port}" for name, port in ports.of_ray.items()]
+    command += [f"--{name}={port}" for name, port in ports.ray_start_options.items()]
     # Ray's processes inherit the output, so a pipe would never close.
     if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode:
         raise Failure(
@@ -112,7 +112,7 @@ def _start_node(spec: RLJobSpec, head_address: str, node_ip: str) -> None:
         )
 
 
-def address() -> str:
+def cluster_address() -> str:
     """Returns the address of the Ray cluster that this process is connected to."""
     import ray
 
@@ -128,7 +128,7 @@ def wait_for_workers(spec: RLJobSpec) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _listens(host_and_port: str) -> bool:
+def _is_listening(host_and_port: str) -> bool:
     """Returns whether HOST:PORT accepts connections. An IPv6 host must be in brackets."""
     parts = urlsplit(f"//{host_and_port}")
     try:

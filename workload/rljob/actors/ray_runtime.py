@@ -27,7 +27,7 @@ from rljob.actors.base import (
     ResultLost,
     T_co,
 )
-from rljob_api.groups import role_resource
+from rljob_api.worker_groups import role_resource
 
 STACK_DUMP_TIMEOUT_SECONDS = 30
 NODE_TASK_TIMEOUT_SECONDS = 10
@@ -83,7 +83,7 @@ class RayHost:
             devices=tuple(devices),
             pid=os.getpid(),
             stack_file=stacks.install_dump_handler(),
-            memory_kills=machine.memory_kills(),
+            memory_kills=machine.oom_kill_count(),
             nccl_logs=nccl.capture_log() if devices else None,
         )
 

@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from rljob.usercode.tracebacks import frames_in_dump, frames_of_thread, users_line
+from rljob.usercode.tracebacks import format_user_line, frames_in_dump, frames_of_thread
 
 DUMP_TIMEOUT_SECONDS = 3
 # Descriptions of a process. Each follows the process's name in a sentence.
@@ -57,7 +57,7 @@ def dump_and_kill_process(pid: int, path: str) -> str:
     return dump
 
 
-def of_threads(threads: Iterable[threading.Thread]) -> str:
+def dump_threads(threads: Iterable[threading.Thread]) -> str:
     """Returns a stack dump of some threads of this process, in the same format as `dump_process`."""
     return "\n".join(
         f"Thread {thread.name} (most recent call first):\n"
@@ -72,15 +72,15 @@ def describe_user_code(dump: str) -> str:
         if not any(_is_rljob_work(file) for file, _, _ in frames):
             continue
         user_frames = itertools.takewhile(lambda frame: not frame[0].startswith(_PACKAGE_PREFIX), frames)
-        position = users_line(user_frames, None)
+        position = format_user_line(user_frames, None)
         if position:
             # Shorten the path by the temporary folder that spec.code was unpacked to.
-            return "stood" + re.sub(r" at \S*/rljob-code-[^/]+/code/", " at ", position)
+            return "was stuck" + re.sub(r" at \S*/rljob-code-[^/]+/code/", " at ", position)
         break
-    return gist(dump)
+    return describe(dump)
 
 
-def gist(dump: str) -> str:
+def describe(dump: str) -> str:
     """Returns a phrase that says where a process was: its innermost line in rljob, `IDLE` or `UNRESPONSIVE`."""
     if not dump:
         return UNRESPONSIVE
@@ -88,7 +88,7 @@ def gist(dump: str) -> str:
     for thread_dump in reversed(dump.split("\n\n")):
         for file, line, function in frames_in_dump(thread_dump):
             if _is_rljob_work(file):
-                return f"stood at {file.removeprefix(_PACKAGE_PREFIX)}:{line} in {function}"
+                return f"was stuck at {file.removeprefix(_PACKAGE_PREFIX)}:{line} in {function}"
     return IDLE
 
 
@@ -97,7 +97,7 @@ def _is_rljob_work(file: str) -> bool:
     return file.startswith(_PACKAGE_PREFIX) and file != _EVENT_LOOP_FILE
 
 
-def summary(dumps: dict[str, str]) -> str:
+def summarize(dumps: dict[str, str]) -> str:
     """Groups the named processes by where they were, and returns a sentence for each group.
 
     Unresponsive processes come first and idle ones last. In between, smaller groups come first, because many processes
@@ -105,7 +105,7 @@ def summary(dumps: dict[str, str]) -> str:
     """
     names_by_description: dict[str, list[str]] = defaultdict(list)
     for name, dump in dumps.items():
-        names_by_description[gist(dump)].append(name)
+        names_by_description[describe(dump)].append(name)
 
     def order(description: str) -> tuple[bool, bool, int]:
         return description == IDLE, description != UNRESPONSIVE, len(names_by_description[description])

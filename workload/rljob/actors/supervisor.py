@@ -20,8 +20,8 @@ from rljob.actors.base import (
     Runtime,
 )
 from rljob_api.errors import Failure
-from rljob_api.groups import memory_advice
 from rljob_api.reasons import Reason
+from rljob_api.worker_groups import memory_advice
 
 POLL_SECONDS = 1.0
 
@@ -66,10 +66,10 @@ class ActorSupervisor:
         self._records[actor.id] = ActorRecord(name, actor_class.role)
         return actor
 
-    def note_location(self, actor: Handle[Actor], location: Location) -> None:
+    def set_location(self, actor: Handle[Actor], location: Location) -> None:
         self._records[actor.id].location = location
 
-    def staggered(self, start: Future[R]) -> Future[R]:
+    def serialize_start(self, start: Future[R]) -> Future[R]:
         """Returns an actor's start call, after waiting for it to finish if actors share a process.
 
         Such actors must start one at a time, because importing libraries and building a model change global state,
@@ -158,7 +158,7 @@ class ActorSupervisor:
 
         If the kernel kills one process and not the whole container, that count is the only evidence.
         """
-        kills = self.runtime.run_on_node(location, machine.memory_kills) or 0
+        kills = self.runtime.run_on_node(location, machine.oom_kill_count) or 0
         return kills > location.memory_kills
 
     def _nccl_warnings(self, location: Location) -> str:

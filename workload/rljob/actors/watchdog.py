@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rljob.actors.base import Actor, Future, Handle, R
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.usercode import debugger
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
@@ -50,7 +50,7 @@ class ProgressWatchdog:
         self._supervisor.progressed()
         if self.has_advanced() or self._unchanged_since is None or debugger.is_paused():
             self._unchanged_since = time.monotonic()
-        if time.monotonic() - self._unchanged_since > seconds(timeout) + GRACE_SECONDS:
+        if time.monotonic() - self._unchanged_since > parse_duration(timeout) + GRACE_SECONDS:
             record, position = self._supervisor.kill_stuck(self._actor)
             message = f"{record} made no progress for {timeout}, and {position}."
             raise Failure(Reason.STALLED, message, final=False, pod=record.pod)

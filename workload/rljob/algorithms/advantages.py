@@ -62,7 +62,7 @@ def bi_level_gae(
     return gae(rewards_N.index_copy(0, ends_K, turn_returns_K), values_N, 0.0, discounts_N, gae_lambda)
 
 
-def most_varied(rewards: Sequence[Sequence[float]], fraction: float) -> list[int]:
+def highest_variance_groups(rewards: Sequence[Sequence[float]], fraction: float) -> list[int]:
     """Returns the ascending indices of the `fraction` of groups whose rewards vary most: RAGEN's variance filter."""
     variances = [torch.tensor(group, dtype=torch.float64).var(correction=0).item() for group in rewards]
     count = max(1, math.floor(round(fraction * len(rewards), 6)))

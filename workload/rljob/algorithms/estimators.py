@@ -96,7 +96,7 @@ def gae_with_critic(
     return [estimate(episode) for episode in episodes]
 
 
-def finish(advantages_N: Tensor, whiten: bool, clip: float | None) -> Tensor:
+def whiten_and_clip(advantages_N: Tensor, whiten: bool, clip: float | None) -> Tensor:
     """Applies the optional last steps to all of a step's advantages: whitening, then clipping to ±`clip`."""
     if whiten:
         advantages_N = advantages.centred(advantages_N, divide_by_std=True)

@@ -15,7 +15,7 @@ MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
-class Tokens:
+class LossInputs:
     """A policy loss's inputs, for the sampled tokens of some rows. Only `log_pi_N` and `entropy_N` carry a gradient."""
 
     log_pi_N: Tensor
@@ -40,15 +40,15 @@ class Clipping:
 
 
 # Returns each token's loss, and whether clipping changed it.
-PolicyLoss = Callable[[Tokens], tuple[Tensor, Tensor]]
+PolicyLoss = Callable[[LossInputs], tuple[Tensor, Tensor]]
 
 
-def ppo_clip(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
+def ppo_clip(tokens: LossInputs, clipping: Clipping) -> tuple[Tensor, Tensor]:
     """Computes PPO's clipped loss, -min(π_old/μ, cap) · min(r·A, clip(r)·A), with r = π/π_old."""
     return _clipped_surrogate(_ratio(tokens.log_pi_N - tokens.log_pi_old_N), tokens, clipping)
 
 
-def gspo(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
+def gspo(tokens: LossInputs, clipping: Clipping) -> tuple[Tensor, Tensor]:
     """Computes the GSPO loss (Zheng et al., 2025), in which r is the geometric mean of π/π_old over the row.
 
     This is the paper's variant for per-token advantages.
@@ -58,7 +58,7 @@ def gspo(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
     return _clipped_surrogate(_ratio(row_means_N + tokens.log_pi_N - tokens.log_pi_N.detach()), tokens, clipping)
 
 
-def cispo(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
+def cispo(tokens: LossInputs, clipping: Clipping) -> tuple[Tensor, Tensor]:
     """Computes the CISPO loss (MiniMax, 2025). The clipped ratio is only a weight, so no token loses its gradient."""
     ratio_N = _ratio(tokens.log_pi_N - tokens.log_pi_old_N).detach()
     weight_N = ratio_N.clamp(1 - clipping.low, 1 + clipping.high)
@@ -66,7 +66,7 @@ def cispo(tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
     return loss_N, weight_N != ratio_N
 
 
-def value_error(values_N: Tensor, old_values_N: Tensor, returns_N: Tensor, clip: float | None) -> Tensor:
+def value_loss(values_N: Tensor, old_values_N: Tensor, returns_N: Tensor, clip: float | None) -> Tensor:
     """Returns the critic's loss: half the squared error, with PPO's value clipping if `clip` is set."""
     errors_N = (values_N - returns_N) ** 2
     if clip is not None:
@@ -75,13 +75,13 @@ def value_error(values_N: Tensor, old_values_N: Tensor, returns_N: Tensor, clip:
     return errors_N / 2
 
 
-def divergence(log_p_N: Tensor, log_q_N: Tensor) -> Tensor:
+def approx_kl(log_p_N: Tensor, log_q_N: Tensor) -> Tensor:
     """Returns r - ln r - 1 with r = q/p, which estimates KL(p‖q) on tokens drawn from p, and is never negative."""
     log_ratio_N = (log_q_N - log_p_N).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return log_ratio_N.expm1() - log_ratio_N
 
 
-def _clipped_surrogate(ratio_N: Tensor, tokens: Tokens, clipping: Clipping) -> tuple[Tensor, Tensor]:
+def _clipped_surrogate(ratio_N: Tensor, tokens: LossInputs, clipping: Clipping) -> tuple[Tensor, Tensor]:
     unclipped_N = ratio_N * tokens.advantages_N
     objective_N = torch.minimum(unclipped_N, ratio_N.clamp(1 - clipping.low, 1 + clipping.high) * tokens.advantages_N)
     if clipping.dual is not None:
@@ -90,7 +90,7 @@ def _clipped_surrogate(ratio_N: Tensor, tokens: Tokens, clipping: Clipping) -> t
     return -_importance_weight(tokens, clipping) * objective_N, objective_N != unclipped_N
 
 
-def _importance_weight(tokens: Tokens, clipping: Clipping) -> Tensor:
+def _importance_weight(tokens: LossInputs, clipping: Clipping) -> Tensor:
     """Returns min(π_old/μ, cap), which corrects for the difference between the engine's policy and the trainer's."""
     return _ratio(tokens.log_pi_old_N - tokens.log_mu_N).clamp(max=clipping.max_importance)
 

@@ -14,20 +14,10 @@ from rljob.storage.folder import RunFolder
 from rljob.storage.retry import RetryPolicy
 from rljob.telemetry import logs
 from rljob_api import redaction
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.errors import validate
-from rljob_api.launch import (
-    CLAIM_MAY_GROW,
-    LAUNCH_FILE,
-    MAX_OUTCOME,
-    OUTCOME_FILE,
-    POD_IP,
-    TERMINATION_LOG,
-    TRYING_EDIT,
-    Launch,
-    Outcome,
-    Result,
-)
+from rljob_api.launch import CLAIM_MAY_GROW, LAUNCH_FILE, OUTCOME_FILE, POD_IP, TERMINATION_LOG, TRYING_EDIT, Launch
+from rljob_api.outcome import MAX_OUTCOME_BYTES, AttemptResult, Outcome
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 
@@ -45,7 +35,7 @@ def main(command: str) -> NoReturn:
         os.environ["HOME"] = str(scratch)
     try:
         launch = Launch.model_validate_json(Path(os.environ[LAUNCH_FILE]).read_bytes())
-        redaction.remember(launch.spec)
+        redaction.register_secrets(launch.spec)
         spec = validate(RLJobSpec, launch.spec, "spec")
         if command == "preflight":
             _exit_with(_run_preflight(launch, spec, scratch))
@@ -53,7 +43,7 @@ def main(command: str) -> NoReturn:
 
         RayAttemptHost(launch, spec, scratch, _exit_with).run()
     except Exception as error:
-        _exit_with(Outcome.of_error(error))
+        _exit_with(Outcome.from_error(error))
 
 
 def _run_preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
@@ -65,32 +55,34 @@ def _run_preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     from rljob.driver import preflight
     from rljob.jobs.registry import kind_of
 
-    workspace = Workspace.of(launch, folder, scratch / "files", seconds(spec.timeouts.startup))
-    plan = preflight.check(spec, replace(workspace, tries_sandboxes=not checking_edit), log.warning, folder)
+    workspace = Workspace.from_launch(launch, folder, scratch / "files", parse_duration(spec.timeouts.startup))
+    plan = preflight.check(spec, replace(workspace, may_start_sandboxes=not checking_edit), log.warning, folder)
     if checking_edit:  # The folder belongs to the running attempt.
-        return Outcome(result=Result.DONE, reason=Reason.PREFLIGHT_PASSED)
-    new_size = capacity.claim_bytes(folder, plan.spec, plan.resolved) if CLAIM_MAY_GROW in os.environ else None
+        return Outcome(result=AttemptResult.DONE, reason=Reason.PREFLIGHT_PASSED)
+    new_size = capacity.required_claim_bytes(folder, plan.spec, plan.resolved) if CLAIM_MAY_GROW in os.environ else None
     if new_size:
         message = f"The run may take {new_size / 2**30:.0f} GiB, so its claim is replaced by a larger one."
-        return Outcome(result=Result.STOPPED, reason=Reason.ENLARGING_CLAIM, message=message, storage_bytes=new_size)
+        return Outcome(
+            result=AttemptResult.STOPPED, reason=Reason.ENLARGING_CLAIM, message=message, storage_bytes=new_size
+        )
     preflight.prepare(folder, plan, log.warning)
     for name, prompt in kind_of(plan.spec).first_prompts(plan).items():
         log.info("The first task of %s, as the model sees it:\n%s", name, prompt)
-    resolved = plan.resolved.but(movable_ports=True)
+    resolved = plan.resolved.updated(movable_ports=True)
     return Outcome(
-        result=Result.DONE, reason=Reason.PREFLIGHT_PASSED, resolved=resolved, last_attempt=folder.last_attempt()
+        result=AttemptResult.DONE, reason=Reason.PREFLIGHT_PASSED, resolved=resolved, last_attempt=folder.last_attempt()
     )
 
 
 def _exit_with(outcome: Outcome) -> NoReturn:
     """Writes the outcome where `rljob run` or the operator reads it, and ends the process at once."""
-    outcome = logs.concluded(outcome)
+    outcome = logs.log_outcome(outcome)
     encoded = outcome.encode()
     if OUTCOME_FILE in os.environ:
         Path(os.environ[OUTCOME_FILE]).write_bytes(encoded)
         logs.close()
     else:
-        Path(TERMINATION_LOG).write_bytes(encoded[:MAX_OUTCOME])
+        Path(TERMINATION_LOG).write_bytes(encoded[:MAX_OUTCOME_BYTES])
         logs.close()
         # A pod's containers share a size limit for termination messages. If this one is truncated, the operator reads
         # the outcome from the log.

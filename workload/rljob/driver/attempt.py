@@ -22,9 +22,10 @@ from rljob.storage.folder import RunFolder
 from rljob.storage.retry import RetryPolicy
 from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob_api import redaction
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.errors import Failure
-from rljob_api.launch import Launch, Outcome, Result
+from rljob_api.launch import Launch
+from rljob_api.outcome import AttemptResult, Outcome
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Progress, Resolved
@@ -66,7 +67,7 @@ class Attempt:
     """One attempt at a job of any kind. However it ends, it ends in `AttemptHost.exit`."""
 
     def __init__(self, launch: Launch, spec: RLJobSpec, scratch: Path, host: AttemptHost) -> None:
-        redaction.remember(launch.spec)
+        redaction.register_secrets(launch.spec)
         self._launch = launch
         self._spec = spec
         self._scratch = scratch
@@ -76,7 +77,7 @@ class Attempt:
         self._broker: broker.SandboxBroker | None = None
         self._terminated = False
         self._degraded = DegradedCondition(host.publish)
-        retry_policy = RetryPolicy(seconds(spec.timeouts.step), self._on_storage_error)
+        retry_policy = RetryPolicy(parse_duration(spec.timeouts.step), self._on_storage_error)
         self._folder = RunFolder(launch.folder, launch.uri, retry_policy)
         self._phases = PhaseTimer(spec, lambda name: host.publish(activity=name), self._on_stall)
 
@@ -90,7 +91,7 @@ class Attempt:
                 self._broker.close()
 
     def fail(self, error: Exception) -> NoReturn:
-        self._end(Outcome.of_error(error))
+        self._end(Outcome.from_error(error))
 
     def terminate(self) -> None:
         """Handles SIGTERM. If steps have finished, the job gets the grace period to save the last one."""
@@ -106,29 +107,29 @@ class Attempt:
         self._folder.claim(self._host.number, self._launch.uid)
         metrics = PrometheusMetrics()
         self._host.prepare(self._folder, metrics)
-        self._phases.start(Reason.READING_INPUTS)
+        self._phases.enter_startup(Reason.READING_INPUTS)
         self._job = self._start_job(metrics)
         recorder = self._job.recorder
         recorder.checkpoints.saves_early = self._host.saves_early
         result = self._job.run()
         if result.finished:
             # Unlike other final statuses, this one must reach the storage, so it is written without a time limit.
-            recorder.end(Phase.SUCCEEDED, Reason.COMPLETED, result.message)
-            return Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=result.message)
+            recorder.write_final_status(Phase.SUCCEEDED, Reason.COMPLETED, result.message)
+            return Outcome(result=AttemptResult.DONE, reason=Reason.COMPLETED, message=result.message)
         saved = recorder.progress.checkpoint
         message = f"Saved after step {saved.latest.step}." if saved else f"Stopped after step {recorder.step}."
         if self._host.requests.evicted and not self._host.requests.stop:
             message = f"The driver was told to end. {message}"
-            return Outcome(result=Result.CRASHED, reason=Reason.TERMINATED, message=message)
-        return Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message=message)
+            return Outcome(result=AttemptResult.CRASHED, reason=Reason.TERMINATED, message=message)
+        return Outcome(result=AttemptResult.STOPPED, reason=Reason.STOPPED, message=message)
 
     def _start_job(self, metrics: PrometheusMetrics) -> RunningJob:
         """Reads the job's inputs, checks that they are those of the preflight, and opens the run."""
         expected = self._host.expected
-        upload_timeout = seconds(self._spec.timeouts.startup)
-        workspace = Workspace.of(self._launch, self._folder, self._scratch / "files", upload_timeout)
+        upload_timeout = parse_duration(self._spec.timeouts.startup)
+        workspace = Workspace.from_launch(self._launch, self._folder, self._scratch / "files", upload_timeout)
         workspace = replace(workspace, in_process=self._host.in_process)
-        origin = fork.origin_of(self._spec, workspace, self._folder)
+        origin = fork.find_origin(self._spec, workspace, self._folder)
         kind = kind_of(self._spec, origin)
         spec = kind.complete(self._spec, origin, self._scratch / "inherited")
         bundle = replace(workspace.bundle(spec), pins=tuple(expected.requirements))
@@ -155,15 +156,15 @@ class Attempt:
             spec,
             workspace.base if workspace.local else None,
             Path(self._launch.folder),
-            progressed=self._phases.progressed,
-            on_trouble=partial(self._degraded.note, "sandboxes"),
+            progressed=self._phases.mark_progress,
+            on_delay=partial(self._degraded.set_failure, "sandboxes"),
         )
         return self._broker
 
     def _end_if_superseded(self) -> None:
         """Ends a driver that wakes up after it was replaced: it could save nothing, and its Ray may never answer."""
         try:
-            self._folder.patiently(self._folder.require_current)
+            self._folder.with_retries(self._folder.require_current)
         except Failure as failure:
             self.fail(failure)
 
@@ -172,38 +173,39 @@ class Attempt:
         dump = self._job.dump_stacks() if self._job else self._dump_stacks(dict)
         log.warning("Stack traces of the job's processes:\n%s", dump.text)
         if self._folder.attempt:
-            _with_timeout(FINAL_WRITE_SECONDS, partial(self._folder.write_stall, redaction.hide(dump.text)))
+            _with_timeout(FINAL_WRITE_SECONDS, partial(self._folder.write_stall, redaction.redact(dump.text)))
         self.fail(Failure(failure.reason, f"{failure.message} {dump.summary}", final=False))
 
     def _on_storage_error(self, error: Failure | None) -> None:
-        self._phases.progressed()  # Waiting for storage has a timeout of its own, which names the cause.
-        self._degraded.note("storage", error)
+        self._phases.mark_progress()  # Waiting for storage has a timeout of its own, which names the cause.
+        self._degraded.set_failure("storage", error)
 
     def _end(self, outcome: Outcome) -> NoReturn:
         """Stores the final status, flushes the trackers, and exits."""
         self._phases.close()
         if self._job:
             recorder = self._job.recorder
-            outcome = outcome.but(progress=recorder.progress)
-            if outcome.result != Result.DONE:
+            outcome = outcome.updated(progress=recorder.progress)
+            if outcome.result != AttemptResult.DONE:
                 # The job may have been deleted, and its folder is then the only record of how it ended.
                 phase = Phase.SUSPENDED if outcome.reason == Reason.TERMINATED else outcome.phase
                 _with_timeout(
-                    FINAL_WRITE_SECONDS, partial(recorder.end, phase, Reason(outcome.reason), outcome.message)
+                    FINAL_WRITE_SECONDS,
+                    partial(recorder.write_final_status, phase, Reason(outcome.reason), outcome.message),
                 )
-            crashed = outcome.result == Result.CRASHED
+            crashed = outcome.result == AttemptResult.CRASHED
             recorder.trackers.close(
                 outcome.phase, TRACKER_FLUSH_SECONDS_AFTER_CRASH if crashed else TRACKER_FLUSH_SECONDS
             )
         self._host.exit(outcome)
 
     def _dump_stacks(self, dump_actors: Callable[[], dict[str, str]]) -> StackDump:
-        dumps = {"The driver": stacks.of_threads([self._thread])}
+        dumps = {"The driver": stacks.dump_threads([self._thread])}
         dumps |= _with_timeout(STACK_DUMP_SECONDS, dump_actors) or {}
         if self._host.in_process:
-            dumps["The thread of your code"] = stacks.of_threads([threading.main_thread()])
-        text = "".join(f"{name} {stacks.gist(dump)}.\n{dump}\n" for name, dump in dumps.items())
-        return StackDump(stacks.summary(dumps), text)
+            dumps["The thread of your code"] = stacks.dump_threads([threading.main_thread()])
+        text = "".join(f"{name} {stacks.describe(dump)}.\n{dump}\n" for name, dump in dumps.items())
+        return StackDump(stacks.summarize(dumps), text)
 
 
 def stored_outcome(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
@@ -215,7 +217,7 @@ def stored_outcome(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
     if status is None or status.phase != Phase.SUCCEEDED or not kind_of(spec).is_finished(spec, folder, status):
         return None
     progress = Progress.model_validate(status.to_json())
-    return Outcome(result=Result.DONE, reason=Reason.COMPLETED, message=status.message or "", progress=progress)
+    return Outcome(result=AttemptResult.DONE, reason=Reason.COMPLETED, message=status.message or "", progress=progress)
 
 
 def _with_timeout(timeout: float, action: Callable[[], T]) -> T | None:

@@ -24,7 +24,8 @@ from rljob.telemetry.prometheus import PrometheusMetrics
 from rljob.usercode import imports
 from rljob.usercode.main_thread import MainThread, start_thread
 from rljob_api.errors import Refusal, validate
-from rljob_api.launch import NO_USAGE_REPORTS, Launch, Outcome, Result
+from rljob_api.launch import NO_USAGE_REPORTS, Launch
+from rljob_api.outcome import AttemptResult, Outcome
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved
@@ -36,7 +37,7 @@ SHUT_DOWN_SECONDS = 15
 
 def require_supported(spec: RLJobSpec) -> None:
     """Refuses a job that cannot run in this process, naming the field or the condition that prevents it."""
-    if problem := _why_unsupported(spec.acting):
+    if problem := _why_unsupported(spec.without_unused_parts):
         raise Refusal(Reason.NOT_IN_PROCESS, f"{problem}, or run without --in-process.")
     if threading.current_thread() is not threading.main_thread():
         raise Refusal(Reason.NOT_IN_PROCESS, "A job in this process must be started from the main thread.")
@@ -88,7 +89,7 @@ def configured_as_worker(spec: RLJobSpec, base: Path) -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(contextlib.chdir(base))
-        stack.enter_context(imports.restored())
+        stack.enter_context(imports.restore_on_exit())
         stack.callback(_free_memory)
         yield
 
@@ -103,7 +104,7 @@ def _free_memory() -> None:
     from rljob import gpu
 
     gc.collect()
-    gpu.give_back_memory()
+    gpu.release_cached_memory()
 
 
 class InProcessAttemptHost:
@@ -150,7 +151,9 @@ class InProcessAttemptHost:
         try:
             self._main_thread.serve(SERVE_SECONDS)
         except KeyboardInterrupt:
-            self._outcome = Outcome(result=Result.STOPPED, reason=Reason.STOPPED, message="Stopped without saving.")
+            self._outcome = Outcome(
+                result=AttemptResult.STOPPED, reason=Reason.STOPPED, message="Stopped without saving."
+            )
         return self._report
 
     def outcome(self) -> Outcome | None:
@@ -161,7 +164,7 @@ class InProcessAttemptHost:
 
     def publish(self, **changes: Any) -> None:
         with self._report_lock:
-            self._report = self._report.but(**changes)
+            self._report = self._report.updated(**changes)
 
     def prepare(self, folder: RunFolder, metrics: PrometheusMetrics) -> None:
         """Does nothing, because the log is already open and nothing scrapes a local run's metrics."""
@@ -171,7 +174,7 @@ class InProcessAttemptHost:
 
     def exit(self, outcome: Outcome) -> NoReturn:
         """Ends the calling thread. Only the first outcome counts, since a stalled driver fails again as it ends."""
-        self._outcome = self._outcome or logs.concluded(outcome)
+        self._outcome = self._outcome or logs.log_outcome(outcome)
         self._runtime.close()  # This also frees the main thread, if it is stuck in an actor's call.
         raise SystemExit
 

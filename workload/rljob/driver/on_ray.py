@@ -13,11 +13,12 @@ from rljob.actors.base import Runtime
 from rljob.driver.attempt import Attempt
 from rljob.driver.sync import SyncServer
 from rljob.runs.phases import PhaseTimer
+from rljob.storage.driver_log import DriverLogHandler
 from rljob.storage.folder import RunFolder
-from rljob.storage.kept_log import KeptLog
 from rljob.telemetry import logs
 from rljob.telemetry.prometheus import PrometheusMetrics
-from rljob_api.launch import ATTEMPT, POD_IP, RAY_HEAD, RESOLVED, SAVE_EARLY, SYNC_KEY, SYNC_SOCKET, Launch, Outcome
+from rljob_api.launch import ATTEMPT, POD_IP, RAY_HEAD, RESOLVED, SAVE_EARLY, SYNC_KEY, SYNC_SOCKET, Launch
+from rljob_api.outcome import Outcome
 from rljob_api.ports import Ports
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
@@ -38,7 +39,7 @@ class RayAttemptHost:
         self._spec = spec
         self._scratch = scratch
         self._exit_with = exit_with
-        self._server = SyncServer(_listener(), os.environ.pop(SYNC_KEY))
+        self._server = SyncServer(_open_sync_socket(), os.environ.pop(SYNC_KEY))
         self.requests = self._server.requests
         self.saves_early = SAVE_EARLY in os.environ
         self._attempt = Attempt(launch, spec, scratch, self)
@@ -52,14 +53,14 @@ class RayAttemptHost:
 
     def prepare(self, folder: RunFolder, metrics: PrometheusMetrics) -> None:
         if self._is_local:
-            ray_node.seal_local()
+            ray_node.restrict_local_access()
             return
-        logs.add(KeptLog(folder.place, folder.attempt))
-        metrics.serve(os.environ[POD_IP], Ports.of(os.environ).metrics)
+        logs.add_handler(DriverLogHandler(folder.backend, folder.attempt))
+        metrics.serve(os.environ[POD_IP], Ports.from_env(os.environ).metrics)
         self._connect_to_ray = ray_node.start_joining(self._spec, os.environ[RAY_HEAD], os.environ[POD_IP])
 
     def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime:
-        phases.start(Reason.STARTING_RAY)
+        phases.enter_startup(Reason.STARTING_RAY)
         from rljob.actors.ray_runtime import RayRuntime  # Ray reads its environment variables on import.
 
         if self._is_local:
@@ -77,10 +78,10 @@ class RayAttemptHost:
         self._attempt.terminate()
 
 
-def _listener() -> socket.socket:
+def _open_sync_socket() -> socket.socket:
     """Returns the sync server's socket: the one that `rljob run` has passed down, or a new one on the pod's IP."""
     if descriptor := os.environ.pop(SYNC_SOCKET, None):
         listener = socket.socket(fileno=int(descriptor))
         listener.set_inheritable(False)
         return listener
-    return background_loop.listen(os.environ[POD_IP], Ports.of(os.environ).sync)
+    return background_loop.listen(os.environ[POD_IP], Ports.from_env(os.environ).sync)

@@ -13,12 +13,12 @@ from rljob.runs import input_files
 from rljob.storage import capacity
 from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import FullRecord
-from rljob.storage.origin import keep
+from rljob.storage.origin import copy_origin
 from rljob.telemetry import tracking
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec_secrets import hidden_in, without_secrets
+from rljob_api.spec_secrets import redacted_paths, without_secrets
 
 
 def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder: RunFolder | None = None) -> Plan:
@@ -26,8 +26,8 @@ def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder:
     previous = None
     if folder:
         folder.require_resumable(kind_of(written_spec).required_steps(written_spec))
-        previous = PreviousRun.in_folder(folder)
-    origin = fork.origin_of(written_spec, workspace, folder)
+        previous = PreviousRun.from_folder(folder)
+    origin = fork.find_origin(written_spec, workspace, folder)
     if previous is None and origin and written_spec.from_ and written_spec.from_.resume:
         previous = PreviousRun(origin.manifest, origin)
     kind = kind_of(written_spec, origin)
@@ -40,8 +40,8 @@ def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder:
         pins = previous.pinned_requirements(spec) if previous else None
         bundle = bundle.resolve(Path(scratch)) if pins is None else replace(bundle, pins=pins)
         plan: Plan = kind.check(spec, JobInputs(workspace, bundle, origin, Path(scratch), notice), previous)
-    for name in input_files.too_large(plan.input_files):
-        notice(f"{name} has over {input_files.MOST_WALKED:,} files, so a resume does not notice if they change.")
+    for name in input_files.oversized_folders(plan.input_files):
+        notice(f"{name} has over {input_files.MAX_WALKED_FILES:,} files, so a resume does not notice if they change.")
     if previous:
         _check_resume(kind, plan, previous, folder, notice)
     return plan
@@ -50,7 +50,7 @@ def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder:
 def prepare(folder: RunFolder, plan: Plan, notice: Notice) -> None:
     """Copies the origin checkpoint into the folder, and checks its free space. `check` itself writes nothing there."""
     if plan.origin:
-        keep(plan.origin, folder)
+        copy_origin(plan.origin, folder)
     capacity.check(folder, plan.spec, plan.resolved, notice)
 
 
@@ -81,6 +81,6 @@ def _warn_about_secrets(spec: RLJobSpec, notice: Notice) -> None:
     """Names each secret in the parts of the spec that a fork would inherit, because checkpoints omit secrets."""
     written = spec.as_written()
     inheritable = {part: written.get(part) for part in ("model", "network", "environments", "algorithm")}
-    for path in hidden_in(without_secrets(inheritable)):
+    for path in redacted_paths(without_secrets(inheritable)):
         advice = " With {fromEnv: NAME} in its place, a fork can inherit it." if ".config." in path else ""
         notice(f"{path} holds a secret, which is not stored with the run.{advice}")

@@ -35,7 +35,7 @@ class SyncServer:
     def publish(self, **changes: Any) -> None:
         """Updates fields of the report, and completes the polls that wait for a change. Any thread may call it."""
         with self._lock:
-            self.report = self.report.but(**changes, revision=self.report.revision + 1)
+            self.report = self.report.updated(**changes, revision=self.report.revision + 1)
         self._loop.call_soon(self._wake_pollers)
 
     def _wake_pollers(self) -> None:
@@ -46,7 +46,7 @@ class SyncServer:
         """Applies a poll's requests and returns the report, after waiting for a change if the caller is up to date."""
         body = await http_request.read()
         signature = http_request.headers.get(sync.SIGNATURE_HEADER)
-        if not sync.same_signature(signature, sync.sign_request(self._key, body)):
+        if not sync.signatures_match(signature, sync.sign_request(self._key, body)):
             raise web.HTTPUnauthorized
         request = sync.SyncRequest.model_validate_json(body)
         if request.stop:

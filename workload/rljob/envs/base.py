@@ -10,14 +10,14 @@ from rljob.envs.errors import EnvironmentLocation
 from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.episodes import Rollout
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.base import CodeLocation
 from rljob_api.base import Json
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import EnvironmentSpec, LanguageSpec
-from rljob_api.spec.agents import ImageSandbox
-from rljob_sandbox import WORKSPACE
+from rljob_api.spec.agents import ImageSandboxSpec
+from rljob_sandbox import WORKSPACE_DIR
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class CheckContext:
     """What the preflight gives an environment to check itself with."""
 
     splits: TaskSplits
-    chat: Chat
+    chat: ChatTokenizer
     max_length: int
     max_new_tokens: int
     location: EnvironmentLocation
@@ -83,7 +83,7 @@ class Environment(ABC):
     def tasks(self, context: LoadContext, field: str) -> TaskSplits:
         """Reads the training and held-out tasks. `field` is the environment's path in the spec, for messages."""
 
-    async def open(self, chat: Chat) -> None:  # noqa: B027 (optional)
+    async def open(self, chat: ChatTokenizer) -> None:  # noqa: B027 (optional)
         """Prepares a rollout worker for `run_group`."""
 
     @abstractmethod
@@ -98,8 +98,10 @@ class Environment(ABC):
 
     def sandbox(self, task: Task | None = None) -> SandboxTemplate | None:
         """Returns the template of the sandbox that an episode of `task` starts with, if it needs one."""
-        if isinstance(self.settings.sandbox, ImageSandbox):
-            return SandboxTemplate(environment=self.settings.name, image=self.settings.sandbox.image, folder=WORKSPACE)
+        if isinstance(self.settings.sandbox, ImageSandboxSpec):
+            return SandboxTemplate(
+                environment=self.settings.name, image=self.settings.sandbox.image, folder=WORKSPACE_DIR
+            )
         return None
 
     def all_sandboxes(self, splits: TaskSplits) -> set[SandboxTemplate]:

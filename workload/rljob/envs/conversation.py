@@ -12,7 +12,7 @@ from rljob import seeds
 from rljob.envs.tasks import Task
 from rljob.episodes import Episode, ModelInput, Reply, Rollout, Turn
 from rljob.inference.engine import Decoding, SampleRequest
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob_api.base import Json
 
 # Sends one request to an inference engine.
@@ -29,7 +29,7 @@ _PREFILLED_TAG = re.compile(r"<(think|thinking|reasoning|answer)>\s*\Z")
 class Sampler:
     """Everything that one episode needs to sample replies from the policy."""
 
-    chat: Chat
+    chat: ChatTokenizer
     generate: Generate
     decoding: Decoding
     max_length: int
@@ -96,7 +96,7 @@ class Conversation:
         reply_text = self._chat.decode(reply.tokens)
         tag = _PREFILLED_TAG.search(prompt_text[-100:])
         prefilled = tag[0] if tag else ""
-        turn = Turn.of(prompt, reply, previous)
+        turn = Turn.create(prompt, reply, previous)
         self.turns.append(turn)
         self._prefilled_lengths.append(len(prefilled))
         self._recent_turns.append(_RenderedTurn(prompt_text + reply_text, turn))
@@ -113,7 +113,7 @@ class Conversation:
             recent for recent in reversed(self._recent_turns) if text.startswith(recent.text) and text != recent.text
         ]
         if not prefixes:
-            return ModelInput(tuple(self._chat.encode(self._chat.start_beyond(text, limit)))), None
+            return ModelInput(tuple(self._chat.encode(self._chat.prefix_longer_than(text, limit)))), None
         longest = max(prefixes, key=lambda recent: len(recent.text))
         prefix_tokens = longest.turn.tokens
         new_text = text[len(longest.text) :]
@@ -121,10 +121,10 @@ class Conversation:
             # The sampled end token replaces the one that the template writes, which may be a different end token.
             template_end = next((end for end in self._chat.end_texts if new_text.startswith(end)), "")
             new_text = new_text.removeprefix(template_end)
-        new_tokens = self._chat.encode_continuation(self._chat.start_beyond(new_text, limit))
+        new_tokens = self._chat.encode_continuation(self._chat.prefix_longer_than(new_text, limit))
         return ModelInput((*prefix_tokens, *new_tokens)), longest.turn
 
-    def episode(self, task: Task, stop_reason: str, *, cut_off: bool = False, **outcome: Any) -> Rollout:
+    def to_rollout(self, task: Task, stop_reason: str, *, cut_off: bool = False, **outcome: Any) -> Rollout:
         """Returns the finished conversation as a rollout. `outcome` holds further fields of `Episode`.
 
         `cut_off` means that the task had not ended. The state that was reached is then recorded for a critic to value.

@@ -9,7 +9,7 @@ from rljob import seeds
 from rljob.envs.tasks import SeedTasks, Task, TaskList
 
 # Identifies one draw of a task: the environment's name, and the number of earlier draws from that environment.
-Ticket = tuple[str, int]
+TaskRef = tuple[str, int]
 
 
 class Mixture:
@@ -40,20 +40,20 @@ class Mixture:
         """
         self.drawn_before = dict(self.drawn)
 
-    def draw(self) -> Ticket:
+    def draw(self) -> TaskRef:
         """Draws from the environment that is furthest behind its share."""
         name = min(self._weights, key=self._weighted_count)
         self.drawn[name] += 1
         return name, self.drawn[name] - 1
 
-    def upcoming(self, count: int) -> list[Ticket]:
+    def upcoming(self, count: int) -> list[TaskRef]:
         """Returns the results of the next `count` draws, without consuming them."""
         saved = dict(self.drawn)
         refs = [self.draw() for _ in range(count)]
         self.drawn = saved
         return refs
 
-    def task(self, ref: Ticket) -> Task:
+    def task(self, ref: TaskRef) -> Task:
         """Returns the task that a draw refers to."""
         name, number = ref
         tasks = self._tasks[name]

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from rljob.envs.conversation import Conversation, Sampler
 from rljob.envs.tasks import Task
-from rljob.episodes import LOST, Rollout
-from rljob.sandboxes.client import TRIES
+from rljob.episodes import LOST_STOP_REASON, Rollout
+from rljob.sandboxes.client import MAX_SANDBOX_TRIES
 from rljob.sandboxes.errors import Fault, Gone, blames_infrastructure
 from rljob_api import redaction
 
 
 def fault_rollout(conversation: Conversation, task: Task, error: Exception) -> Rollout:
     """Returns the rollout, without a reward, of an episode that `error` has ended."""
-    stop_reason = LOST if isinstance(error, Gone) else "fault"
+    stop_reason = LOST_STOP_REASON if isinstance(error, Gone) else "fault"
     lost = isinstance(error, Fault) and blames_infrastructure(error.reason)
-    return conversation.episode(task, stop_reason, reward=None, error=redaction.hide(str(error)), lost=lost)
+    return conversation.to_rollout(task, stop_reason, reward=None, error=redaction.redact(str(error)), lost=lost)
 
 
 async def run_with_retries(
@@ -30,13 +30,13 @@ async def run_with_retries(
     lost: list[Rollout] = []
 
     async def run_one(sampler: Sampler) -> Rollout:
-        for _ in range(TRIES - 1):
+        for _ in range(MAX_SANDBOX_TRIES - 1):
             rollout = await run_episode(sampler)
-            if rollout.episode.stop_reason != LOST:
+            if rollout.episode.stop_reason != LOST_STOP_REASON:
                 return rollout
             lost.append(rollout)
         rollout = await run_episode(sampler)
-        if rollout.episode.stop_reason == LOST:
+        if rollout.episode.stop_reason == LOST_STOP_REASON:
             return replace(rollout, episode=replace(rollout.episode, stop_reason="fault"))
         return rollout
 

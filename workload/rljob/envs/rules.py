@@ -4,4 +4,4 @@ A run records the edition that it started with, and keeps the tasks that it had 
 `rules` hold an edition. Edition 1 trained on more files, dropped columns such as `system`, and refused fewer rows.
 """
 
-RULES = 2
+CURRENT_RULES = 2

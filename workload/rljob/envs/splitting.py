@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob.envs.tasks import TaskList, TaskSplits, TaskSubset
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec
@@ -25,7 +25,7 @@ Indices = NDArray[np.intp]
 class LoadContext:
     """What an environment is given to read its tasks with."""
 
-    chat: Chat
+    chat: ChatTokenizer
     max_prompt_tokens: int
     held_out_limit: int
     """The maximum number of tasks to hold out."""
@@ -103,26 +103,28 @@ def split(
     return TaskSplits(
         train=TaskSubset(main.tasks, main.usable if environment.weight else main.usable[:0]),
         held_out=held_out,
-        everything=main.tasks,
+        all_tasks=main.tasks,
         digest=hashlib.sha256(digests.encode()).hexdigest()[:16],
         prompt_tokens=main.lengths[:MEASURED_PROMPTS].tolist(),
         too_long=main.too_long,
-        apart=separate.tasks if separate else (),
+        separate_held_out=separate.tasks if separate else (),
         unseen_columns=main.unseen_columns,
-        prompts=main.hashes,
-        barred=excluded_hashes,
+        task_hashes=main.hashes,
+        excluded_hashes=excluded_hashes,
     )
 
 
-def without_held_out(splits_by_name: dict[str, TaskSplits], notice: Callable[[str], None]) -> dict[str, TaskSplits]:
+def exclude_held_out_from_training(
+    splits_by_name: dict[str, TaskSplits], notice: Callable[[str], None]
+) -> dict[str, TaskSplits]:
     """Returns each environment's splits without the training tasks that any of the environments holds out."""
-    excluded_hashes = np.concatenate([splits.barred.ravel() for splits in splits_by_name.values()])
+    excluded_hashes = np.concatenate([splits.excluded_hashes.ravel() for splits in splits_by_name.values()])
     result = dict(splits_by_name)
     for name, splits in splits_by_name.items():
         train = splits.train
         if not isinstance(train, TaskSubset) or len(train) == 0:
             continue
-        indices = _without_hashes(train.indices, splits.prompts, excluded_hashes)
+        indices = _without_hashes(train.indices, splits.task_hashes, excluded_hashes)
         if len(indices) == 0:
             raise Refusal(
                 Reason.INVALID_DATA, f"Every task of {name} is also held out, and held-out tasks are never trained on."
@@ -135,7 +137,9 @@ def without_held_out(splits_by_name: dict[str, TaskSplits], notice: Callable[[st
     return result
 
 
-def without_trained(splits: TaskSplits, trained_hashes: NDArray[np.int64], usable: TaskList | None) -> TaskSplits:
+def exclude_trained_from_held_out(
+    splits: TaskSplits, trained_hashes: NDArray[np.int64], usable: TaskList | None
+) -> TaskSplits:
     """Returns `splits` without the held-out tasks that the run has trained on.
 
     If the held-out tasks come from the main data, untrained tasks of `usable` replace those that are removed.
@@ -143,8 +147,8 @@ def without_trained(splits: TaskSplits, trained_hashes: NDArray[np.int64], usabl
     held_out = splits.held_out
     if not isinstance(held_out, TaskSubset):
         return splits
-    is_from_main_data = held_out.tasks is splits.everything
-    hashes = splits.prompts if is_from_main_data else splits.barred
+    is_from_main_data = held_out.tasks is splits.all_tasks
+    hashes = splits.task_hashes if is_from_main_data else splits.excluded_hashes
     indices = _without_hashes(held_out.indices, hashes, trained_hashes)
     if len(indices) < len(held_out) and is_from_main_data and isinstance(usable, TaskSubset):
         # A changed template or length limit selects other tasks, while those held out so far are still untrained.

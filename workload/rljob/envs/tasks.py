@@ -111,7 +111,7 @@ class TaskSplits:
 
     train: TaskList
     held_out: TaskList
-    everything: TaskList
+    all_tasks: TaskList
     """All tasks of the main data in their original order, including those that are held out or not usable."""
     digest: str
     """A fingerprint of the data, by which a resumed run detects that it has changed."""
@@ -119,13 +119,13 @@ class TaskSplits:
     """The lengths of the first prompts, in tokens."""
     too_long: int = 0
     """The number of tasks that were left out because their prompt is too long."""
-    apart: TaskList = ()
+    separate_held_out: TaskList = ()
     """All tasks of the separate held-out data, if there is any. `held_out` is then a subset of these."""
     files: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The names of the files that were found, if any, under the keys train, heldOut and ignored."""
     unseen_columns: Sequence[str] = ()
     """The columns that the model does not see, apart from the answer's."""
-    prompts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    task_hashes: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     """Two hashes for each of `all_tasks`: that of its prompt, and that of its raw content."""
-    barred: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    excluded_hashes: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     """The hashes of the tasks never to train on: all of `separate_held_out` if there is any, or else `held_out`."""

@@ -14,11 +14,11 @@ import gymnasium
 from rljob.gym import spaces
 from rljob.gym.spaces import OLD_GYM_MESSAGE, Array, Space
 from rljob.usercode import config_check
-from rljob.usercode.process import Misuse, find
+from rljob.usercode.user_object import Misuse, import_object
 from rljob_api import redaction
 from rljob_api.base import Json
-from rljob_api.spec import Gymnasium, PettingZoo
-from rljob_api.spec.gym import MOST_TURNS
+from rljob_api.spec import GymnasiumEnvSpec, PettingZooEnvSpec
+from rljob_api.spec.gym import DEFAULT_MAX_TURNS
 
 Agent = Hashable
 # The name given to the only agent of a Gymnasium environment.
@@ -49,8 +49,8 @@ class EnvAdapter:
     whose message continues a sentence that begins with the environment's name.
     """
 
-    def __init__(self, settings: Gymnasium, video: bool = False) -> None:
-        self._multi_agent = isinstance(settings, PettingZoo)
+    def __init__(self, settings: GymnasiumEnvSpec, video: bool = False) -> None:
+        self._multi_agent = isinstance(settings, PettingZooEnvSpec)
         self._is_user_class = settings.class_ is not None
         env = _make_env(settings, video)
         self._env = env
@@ -65,7 +65,7 @@ class EnvAdapter:
         except TypeError:
             raise Misuse(OLD_GYM_MESSAGE) from None
         self._max_turns = (
-            settings.max_turns or getattr(getattr(env, "spec", None), "max_episode_steps", None) or MOST_TURNS
+            settings.max_turns or getattr(getattr(env, "spec", None), "max_episode_steps", None) or DEFAULT_MAX_TURNS
         )
         self._observation_spaces: dict[Agent, tuple[Space, list[spaces.Leaf]]] = {}
         """A cache of each agent's observation space and its leaves."""
@@ -172,7 +172,7 @@ class EnvAdapter:
             space = self.space("observation", agent)
             self._observation_spaces[agent] = (space, spaces.leaves(space))
         return {
-            agent: spaces.arrays_of(*self._observation_spaces[agent], observation)
+            agent: spaces.observation_arrays(*self._observation_spaces[agent], observation)
             for agent, observation in observations.items()
         }
 
@@ -185,16 +185,16 @@ class RllibConfig(dict[str, Any]):
     num_workers = 0
 
 
-def _make_env(settings: Gymnasium, video: bool) -> Any:
+def _make_env(settings: GymnasiumEnvSpec, video: bool) -> Any:
     """Creates the environment from the user's class, a PettingZoo module or a Gymnasium id."""
-    config = redaction.revealed(settings.config)
+    config = redaction.resolve_config(settings.config)
     try:
         if settings.class_:
-            return _construct(find(settings.class_), config, video)
+            return _construct(import_object(settings.class_), config, video)
         assert settings.id
-        if isinstance(settings, PettingZoo):
+        if isinstance(settings, PettingZooEnvSpec):
             importlib.import_module(settings.id)
-            return _construct(find(f"{settings.id}:parallel_env"), config, video)
+            return _construct(import_object(f"{settings.id}:parallel_env"), config, video)
         make = functools.partial(gymnasium.make, settings.id, settings.max_turns, disable_env_checker=True, **config)
         if video:
             # An environment that cannot render is still evaluated, without a video.
@@ -221,5 +221,7 @@ def _construct(factory: Callable[..., Any], config: Json, video: bool) -> Any:
     )
     if takes_config_dict:
         return factory(RllibConfig(config | ({"render_mode": "rgb_array"} if video else {})))
-    renders = video and ("render_mode" in parameters or config_check.takes_anything(factory))
-    return factory(**config_check.keywords(factory, config | ({"render_mode": "rgb_array"} if renders else {})))
+    renders = video and ("render_mode" in parameters or config_check.accepts_any_keyword(factory))
+    return factory(
+        **config_check.to_keyword_arguments(factory, config | ({"render_mode": "rgb_array"} if renders else {}))
+    )

@@ -9,7 +9,7 @@ from typing import Any
 from rljob.episodes import Episode
 from rljob.gym.env_adapters import Agent, AgentStep, EnvAdapter
 from rljob.gym.spaces import Array
-from rljob.usercode.process import explain
+from rljob.usercode.user_object import describe_user_error
 from rljob_api.spec import EnvironmentSpec
 
 
@@ -31,10 +31,10 @@ class EnvInstance:
 
     def reset(self, seed: int, split: str) -> None:
         """Starts an episode. `split` is "train" or "eval"."""
-        assert self.environment.control
+        assert self.environment.gym
         self._seed = seed
         self._turns = 0
-        self.env = self.env or EnvAdapter(self.environment.control, self._video)
+        self.env = self.env or EnvAdapter(self.environment.gym, self._video)
         self.observations = self.env.reset(seed, split)
         self.running = True
         self._total_rewards = defaultdict(float, dict.fromkeys(self.observations, 0.0))
@@ -64,7 +64,7 @@ class EnvInstance:
         self.close()
         self.observations = {}
         self.running = False
-        return self._episode("fault", None, error=f"the environment {explain(error, self._code_folder)}")
+        return self._episode("fault", None, error=f"the environment {describe_user_error(error, self._code_folder)}")
 
     def close(self) -> None:
         env = self.env

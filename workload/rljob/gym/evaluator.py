@@ -10,7 +10,7 @@ from rljob.gym.video import VideoRecorder
 from rljob_api.spec import GymSpec
 
 
-class Evaluator:
+class GymEvaluator:
     """Runs episodes with the most likely actions, one at a time, so that their rewards depend only on the weights."""
 
     def __init__(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
@@ -24,7 +24,7 @@ class Evaluator:
         """A count of calls into environments, for the progress watchdog. It stops rising if one of them hangs."""
 
     @torch.inference_mode()
-    def play(self, weights: bytes) -> tuple[list[Episode], dict[str, bytes]]:
+    def evaluate(self, weights: bytes) -> tuple[list[Episode], dict[str, bytes]]:
         """Runs every held-out seed of every environment with those weights.
 
         Returns the episodes and, with spec.evaluation.video, a GIF of each environment's first episode by its name.
@@ -34,7 +34,7 @@ class Evaluator:
         videos = {}
         for instance in self._instances:
             recorder = VideoRecorder() if self._spec.evaluation.video else None
-            for seed in range(self._spec.held_out):
+            for seed in range(self._spec.evaluation_episodes):
                 episodes.append(self._run_episode(instance, seed, recorder if seed == 0 else None))
             if recorder is None:
                 continue

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rljob.gym import spaces
 from rljob.usercode import config_check
-from rljob.usercode.process import Misuse, find
+from rljob.usercode.user_object import Misuse, import_object
 from rljob_api import redaction
 from rljob_api.spec import NetworkSpec
 
@@ -21,7 +21,7 @@ MAX_IMAGE_SIZE = 128
 IMAGE_FEATURES = 256
 
 
-class Moments(nn.Module):
+class RunningMeanStd(nn.Module):
     """Normalizes its input by a running mean and variance.
 
     The statistics are buffers, so they are saved and sent to the runners together with the weights.
@@ -122,7 +122,7 @@ class ImageEncoder(nn.Module):
         return features
 
 
-class Features(nn.Module):
+class FeatureExtractor(nn.Module):
     """Normalizes observations, and encodes them with the user's module or a built-in encoder for each leaf.
 
     A batch is a list with one tensor for each leaf of the space. The submodules' names are keys in stored weights.
@@ -134,7 +134,7 @@ class Features(nn.Module):
         leaves = spaces.leaves(space)
         self.moments = nn.ModuleDict(
             {
-                str(index): Moments(leaf.shape)
+                str(index): RunningMeanStd(leaf.shape)
                 for index, leaf in enumerate(leaves)
                 if network.normalize_observations
                 and isinstance(leaf, gym.Box)
@@ -149,7 +149,7 @@ class Features(nn.Module):
     def observe(self, batch: Sequence[Tensor]) -> None:
         """Updates the normalizers' running statistics."""
         for index, moments in self.moments.items():
-            assert isinstance(moments, Moments)
+            assert isinstance(moments, RunningMeanStd)
             moments.add(batch[int(index)])
 
     def forward(self, batch: Sequence[Tensor]) -> Tensor:
@@ -182,9 +182,11 @@ def _default_encoder(leaf: spaces.Leaf) -> nn.Module:
 
 
 def _build_user_module(network: NetworkSpec, space: spaces.Space) -> nn.Module:
-    factory = find(network.class_ or "")
-    config = redaction.revealed(network.config)
-    module = factory(observation_space=space, **config_check.keywords(factory, config, ["observation_space"]))
+    factory = import_object(network.class_ or "")
+    config = redaction.resolve_config(network.config)
+    module = factory(
+        observation_space=space, **config_check.to_keyword_arguments(factory, config, ["observation_space"])
+    )
     if not isinstance(module, nn.Module):
         raise Misuse("is not a torch.nn.Module")
     return module

@@ -23,7 +23,7 @@ CHUNK_BYTES = 8 * 2**20
 SendChunk = Callable[[list[Array]], None]
 
 
-class End(enum.IntEnum):
+class TransitionEnd(enum.IntEnum):
     """What follows a row in its agent's trajectory."""
 
     UNKNOWN = 0
@@ -69,7 +69,7 @@ class FragmentBuilder:
         """The actions, log-probabilities and values of each flush."""
         self.rewards: list[float] = []
         self.returns: list[float] = []
-        self.ends: list[End] = []
+        self.ends: list[TransitionEnd] = []
         self.next_rows: list[int] = []
         self.last_values: list[float] = []
 
@@ -82,7 +82,7 @@ class FragmentBuilder:
         for column in (self.rewards, self.returns, self.last_values):
             column.extend([0.0] * len(rows))
         self.next_rows.extend(rows)
-        self.ends.extend([End.UNKNOWN] * len(rows))
+        self.ends.extend([TransitionEnd.UNKNOWN] * len(rows))
         self._unsent_observations.append(observations)
         self._pending_bytes += sum(leaf.nbytes for leaf in observations) + features_BF.nbytes + outputs_BW.nbytes
         if self._pending_bytes >= CHUNK_BYTES:
@@ -132,11 +132,12 @@ def advantages(fragment: Fragment, reward_scale: float, gamma: float, gae_lambda
     ends_N = fragment.ends_N
     values_N = fragment.values_N.astype(np.float64)
     next_values_N = np.select(
-        [ends_N == End.ROW, ends_N == End.CUT], [values_N[fragment.next_rows_N], fragment.last_values_N]
+        [ends_N == TransitionEnd.ROW, ends_N == TransitionEnd.CUT],
+        [values_N[fragment.next_rows_N], fragment.last_values_N],
     )
     td_errors_N = fragment.rewards_N * reward_scale + gamma * next_values_N - values_N
-    estimates = np.where(ends_N == End.UNKNOWN, 0, td_errors_N).tolist()
+    estimates = np.where(ends_N == TransitionEnd.UNKNOWN, 0, td_errors_N).tolist()
     next_rows = fragment.next_rows_N.tolist()
-    for row in np.flatnonzero(ends_N == End.ROW)[::-1].tolist():
+    for row in np.flatnonzero(ends_N == TransitionEnd.ROW)[::-1].tolist():
         estimates[row] += gamma * gae_lambda * estimates[next_rows[row]]
     return np.array(estimates)

@@ -20,7 +20,7 @@ from rljob import seeds
 from rljob.algorithms import losses, schedules
 from rljob.gym.actions import SampledAction
 from rljob.gym.adam import MOMENTS, Adam
-from rljob.gym.fragments import End, Fragment, advantages
+from rljob.gym.fragments import Fragment, TransitionEnd, advantages
 from rljob.gym.observations import Observations
 from rljob.gym.policy import ActorCritic, Policies, to_safetensors
 from rljob.gym.policy_mapping import PolicyMapping
@@ -56,7 +56,7 @@ class PpoLearner:
     def __init__(self, spec: GymSpec, mapping: PolicyMapping, device: str = "cpu") -> None:
         self._spec = spec
         self._device = device
-        self._algorithm = spec.algorithm.for_control(mapping.has_images)
+        self._algorithm = spec.algorithm.with_gym_defaults(mapping.has_images)
         self.policies = Policies.of(mapping, spec.network, spec.seed)
         self._optimizers = {name: Adam(policy.to(device)) for name, policy in self.policies.items()}
         self._chunks: dict[tuple[str, str], list[list[Array]]] = defaultdict(list)
@@ -83,12 +83,12 @@ class PpoLearner:
         chunks = self._chunks
         self._chunks = defaultdict(list)
         schedule = self._algorithm.schedule
-        factor = schedules.share(schedule.name, schedule.warmup_steps, step, self._spec.steps)
+        factor = schedules.rate_fraction(schedule.name, schedule.warmup_steps, step, self._spec.steps)
         learning_rate = (self._algorithm.learning_rate or 0) * factor * self.rate_scale
         metrics: dict[str, list[float]] = defaultdict(list)
         for name in self.policies:
             fragments = {rollout_id: rollout[name] for rollout_id, rollout in rollouts.items() if name in rollout}
-            usable_rows = sum((fragment.ends_N != End.UNKNOWN).sum() for fragment in fragments.values())
+            usable_rows = sum((fragment.ends_N != TransitionEnd.UNKNOWN).sum() for fragment in fragments.values())
             if usable_rows > 1:
                 observations = Observations(
                     [chunk for rollout_id in fragments for chunk in chunks.pop((rollout_id, name))], self._device
@@ -127,7 +127,7 @@ class PpoLearner:
         policy = self.policies[name]
         settings = self._algorithm.advantage
         ends_N = self._concatenate(fragment.ends_N for fragment in fragments)
-        rows = (ends_N != End.UNKNOWN).nonzero()[:, 0]
+        rows = (ends_N != TransitionEnd.UNKNOWN).nonzero()[:, 0]
         if policy.features.moments:
             for pass_rows in rows.split(observations.rows_per_pass):
                 policy.features.observe(observations[pass_rows])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rljob.gym.features import Features
+from rljob.gym.features import FeatureExtractor
 from rljob.gym.spaces import Array
 
 # The maximum size of the observations in one pass through the network, once they are converted to floats.
@@ -45,7 +45,7 @@ class Observations:
         by_leaf = zip(*(self._row_views[row] for row in rows.tolist()), strict=True)
         return [torch.from_numpy(np.stack(arrays)).to(self._device) for arrays in by_leaf]
 
-    def feature_lookup(self, extractor: Features) -> Callable[[Tensor], Tensor]:
+    def feature_lookup(self, extractor: FeatureExtractor) -> Callable[[Tensor], Tensor]:
         """Returns a function from row indices to those rows' features.
 
         If the extractor has no trainable parameters and the features are small, they are computed only once.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rljob.gym import spaces
 from rljob.gym.actions import ActionDistribution
-from rljob.gym.features import Features, Moments, init_orthogonal
+from rljob.gym.features import FeatureExtractor, RunningMeanStd, init_orthogonal
 from rljob.gym.policy_mapping import PolicyMapping, PolicySpaces
 from rljob_api.spec import NetworkSpec
 
@@ -27,9 +27,9 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.observation_space = spaces.from_json(policy_spaces.observations)
         self.action_space = spaces.from_json(policy_spaces.actions)
-        self.features = Features(self.observation_space, network)
+        self.features = FeatureExtractor(self.observation_space, network)
         self.actions = ActionDistribution(self.action_space)
-        self.returns = Moments()
+        self.returns = RunningMeanStd()
         """Running statistics of the discounted returns, for normalizing rewards."""
         # The network always stays in evaluation mode. With dropout or batch statistics, the learner could not reproduce
         # the probability that an action was sampled with.

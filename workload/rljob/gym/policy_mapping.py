@@ -5,21 +5,21 @@ from collections.abc import Iterable
 
 from rljob.gym import spaces
 from rljob.gym.env_adapters import Agent, EnvAdapter
-from rljob.usercode.process import Misuse
-from rljob_api.base import Json, Record
+from rljob.usercode.user_object import Misuse
+from rljob_api.base import ApiModel, Json
 from rljob_api.spec import EnvironmentSpec
 
-MOST_POLICIES = 256
+MAX_POLICIES = 256
 
 
-class PolicySpaces(Record):
+class PolicySpaces(ApiModel):
     """The observation space and action space of a policy or an agent, as from `spaces.to_json`."""
 
     observations: Json
     actions: Json
 
 
-class PolicyMapping(Record):
+class PolicyMapping(ApiModel):
     """A job's policies, and the agents that each of them acts for."""
 
     policies: dict[str, PolicySpaces]

@@ -6,7 +6,7 @@ from rljob.gym import policy_mapping, spaces
 from rljob.gym.env_adapters import EnvAdapter
 from rljob.gym.policy_mapping import PolicyMapping
 from rljob.seeds import FIRST_TRAINING_SEED
-from rljob.usercode.process import Misuse
+from rljob.usercode.user_object import Misuse
 from rljob_api.base import Json
 from rljob_api.spec import EnvironmentSpec, NetworkSpec
 
@@ -15,7 +15,7 @@ MAX_PROBE_TURNS = 10
 MAX_PROBE_SECONDS = 2
 
 
-class Probe:
+class GymProbe:
     """An adapter for `UserCodePool`, which calls the methods by name, with JSON as keyword arguments.
 
     `settings` is the JSON of the environment's or network's spec, and `cast` is that of the job's `PolicyMapping`.
@@ -30,8 +30,8 @@ class Probe:
         Returns `roles`, each agent's spaces, and `outside`, whether any observation lay outside its space's bounds.
         """
         environment = EnvironmentSpec.model_validate(settings)
-        assert environment.control
-        env = EnvAdapter(environment.control)
+        assert environment.gym
+        env = EnvAdapter(environment.gym)
         observations = env.reset(FIRST_TRAINING_SEED + variant, "train" if environment.weight else "eval")
         spaces_by_agent = {str(agent): policy_mapping.spaces_of(env, agent).to_json() for agent in env.agents()}
         out_of_bounds = False

@@ -17,7 +17,7 @@ import torch
 from rljob.episodes import Episode
 from rljob.gym.env_adapters import Agent, AgentStep
 from rljob.gym.env_instance import EnvInstance
-from rljob.gym.fragments import End, Fragment, FragmentBuilder
+from rljob.gym.fragments import Fragment, FragmentBuilder, TransitionEnd
 from rljob.gym.policy import Policies
 from rljob.gym.policy_mapping import PolicyMapping
 from rljob.gym.spaces import Array
@@ -50,18 +50,18 @@ class EnvSlot:
 
 
 def _instance_count(environment: EnvironmentSpec, transitions: float) -> int:
-    assert environment.control
+    assert environment.gym
     default = min(max(round(transitions / TURNS_PER_INSTANCE), 1), MAX_INSTANCES)
-    return environment.control.concurrency or default
+    return environment.gym.concurrency or default
 
 
-class Runner:
+class GymRunner:
     """Steps one rollout worker's environment instances in lockstep, and records each policy's transitions."""
 
     def __init__(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
         self._mapping = mapping
         self._policies = Policies.of(mapping, spec.network)
-        algorithm = spec.algorithm.for_control(mapping.has_images)
+        algorithm = spec.algorithm.with_gym_defaults(mapping.has_images)
         self._gamma = algorithm.advantage.gamma or 1.0
         transitions = (algorithm.transitions_per_step or 0) / spec.rollout.replicas
         total_weight = sum(environment.weight for environment in spec.environments)
@@ -76,7 +76,7 @@ class Runner:
         """A count of calls into environments, for the progress watchdog. It stops rising if one of them hangs."""
 
     @torch.inference_mode()
-    def play(
+    def collect(
         self, weights: bytes, transitions: int, seed: int, send: Callable[[str, list[Array]], None]
     ) -> tuple[list[Episode], dict[str, Fragment]]:
         """Takes `transitions` environment steps with those weights. Episodes continue from the previous call.
@@ -174,7 +174,7 @@ class Runner:
             for (slot, agent, observation), row, action in zip(requests, rows, env_actions, strict=True):
                 state = slot.agents[agent]
                 if state.row is not None:
-                    builder.ends[state.row] = End.ROW
+                    builder.ends[state.row] = TransitionEnd.ROW
                     builder.next_rows[state.row] = row
                 state.row = row
                 state.observation = observation
@@ -195,7 +195,7 @@ class Runner:
         for agent in outcome.terminated:
             state = slot.agents.pop(agent, None)
             if state and state.row is not None:
-                self._builders[state.policy].ends[state.row] = End.TERMINAL
+                self._builders[state.policy].ends[state.row] = TransitionEnd.TERMINAL
         for agent in outcome.truncated:
             state = slot.agents.pop(agent, None)
             if state:
@@ -213,6 +213,6 @@ class Runner:
         if state.row is not None and observation is not None:
             _, value = self._policies[state.policy]([torch.from_numpy(leaf[None]) for leaf in observation])
             builder = self._builders[state.policy]
-            builder.ends[state.row] = End.CUT
+            builder.ends[state.row] = TransitionEnd.CUT
             builder.last_values[state.row] = float(value)
         state.row = None

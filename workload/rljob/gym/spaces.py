@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from rljob.usercode.process import Misuse
+from rljob.usercode.user_object import Misuse
 from rljob_api.base import Json
 
 Array = NDArray[Any]
@@ -53,7 +53,7 @@ def unflatten(space: Any, values: Iterator[Any]) -> Any:
     return children if isinstance(space, spaces.Dict) else tuple(children.values())
 
 
-def arrays_of(space: Space, space_leaves: Sequence[Leaf], observation: Any) -> list[Array]:
+def observation_arrays(space: Space, space_leaves: Sequence[Leaf], observation: Any) -> list[Array]:
     """Validates an observation, and returns an array for each leaf. `space_leaves` is `leaves(space)`, precomputed.
 
     The arrays are copies, since an environment may overwrite what it has returned.

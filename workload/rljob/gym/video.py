@@ -32,7 +32,7 @@ class VideoRecorder:
                 frame.thumbnail((MAX_FRAME_SIZE, MAX_FRAME_SIZE))
                 self._frames.append(frame)
             except Exception as error:  # Rendering is the user's code, and the episode's reward does not depend on it.
-                self.error = redaction.hide(f"render() gives no image: {type(error).__name__}: {error}")
+                self.error = redaction.redact(f"render() gives no image: {type(error).__name__}: {error}")
         if len(self._frames) > MAX_FRAMES:
             self._frames = self._frames[::2]
             self._stride *= 2

@@ -9,7 +9,7 @@ from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
 
 # The attention head sizes of vLLM's CPU kernels. With any other, vLLM starts, but its core dies at the first request.
-CPU_HEAD_WIDTHS = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+CPU_HEAD_SIZES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
 
 def why_not_vllm(gpus: bool, head_width: int | None = None) -> str | None:
@@ -19,12 +19,12 @@ def why_not_vllm(gpus: bool, head_width: int | None = None) -> str | None:
         return 'vLLM is not installed: pip install ".[vllm]"'
     if not gpus and not any(Path(package.origin).parent.glob("_C_AVX*.so")):
         return "the installed vLLM has no CPU kernels, and the job asks for no GPU: set inference.gpus"
-    if not gpus and head_width and head_width not in CPU_HEAD_WIDTHS:
+    if not gpus and head_width and head_width not in CPU_HEAD_SIZES:
         return f"its CPU kernels cannot run this model's attention heads of size {head_width}: set inference.gpus"
     return None
 
 
-def choose(spec: LanguageSpec, head_width: int | None) -> Literal["vllm", "transformers"]:
+def choose_engine(spec: LanguageSpec, head_width: int | None) -> Literal["vllm", "transformers"]:
     """Returns vLLM if it can run and the spec allows it, or else transformers. Refuses a spec that needs vLLM then."""
     if spec.inference.engine == "transformers":
         return "transformers"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 
-class Idleness:
+class IdleTracker:
     """Tracks idle time over consecutive intervals. The first interval starts with the first request."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -29,7 +29,7 @@ class Idleness:
             self._active_requests -= 1
             self._idle_since = self._clock()
 
-    def share(self) -> float:
+    def pop_idle_fraction(self) -> float:
         """Returns the idle fraction of the current interval, and starts a new one. It is 1 before the first request."""
         if self._interval_start is None:
             return 1.0

@@ -73,7 +73,7 @@ class TransformersEngine:
         if abort:
             self._closed = True
         await asyncio.wrap_future(self._thread.submit(self._model.to, "cpu"))
-        gpu.give_back_memory()
+        gpu.release_cached_memory()
 
     async def wake(self, only_weights: bool) -> None:
         await asyncio.wrap_future(self._thread.submit(self._model.to, self._device))

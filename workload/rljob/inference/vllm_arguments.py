@@ -25,7 +25,7 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SAMPLING_REASON = "the trainer must see the probabilities that tokens were sampled with"
 _WEIGHTS_REASON = "weights could no longer reach every copy of the model"
 # The arguments that a user may not set, each with the reason.
-TAKEN = {
+RESERVED_ARGUMENTS = {
     **dict.fromkeys(("model", "revision", "tokenizer", "trust_remote_code", "max_model_len"), "it is in spec.model"),
     **dict.fromkeys(("enable_lora", "max_lora_rank", "max_loras"), "it follows from spec.model.lora"),
     **dict.fromkeys(("tensor_parallel_size", "gpu_memory_utilization", "enable_sleep_mode"), "it is in spec.inference"),
@@ -88,9 +88,9 @@ def check(engine_args: Json) -> None:
     """Refuses any of spec.inference.engineArgs that RLJob reserves, or that vLLM does not have."""
     if not engine_args:
         return
-    if reserved := sorted(engine_args.keys() & TAKEN):
+    if reserved := sorted(engine_args.keys() & RESERVED_ARGUMENTS):
         name = reserved[0]
-        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: remove {name}, as {TAKEN[name]}.")
+        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: remove {name}, as {RESERVED_ARGUMENTS[name]}.")
     with contextlib.redirect_stdout(sys.stderr):  # vLLM's import prints, which would corrupt `rljob check --json`.
         from vllm import AsyncEngineArgs
 

@@ -18,9 +18,10 @@ from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.telemetry.prometheus import PrometheusMetrics
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob_api.base import Json
-from rljob_api.launch import Launch, Outcome
+from rljob_api.launch import Launch
+from rljob_api.outcome import Outcome
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved, RLJobStatus
 
@@ -53,7 +54,7 @@ class JobInputs:
     """What a plan is made from, besides the spec."""
 
     workspace: Workspace
-    bundle: Bundle
+    bundle: CodeBundle
     origin: Checkpoint | None
     scratch: Path
     notice: Notice

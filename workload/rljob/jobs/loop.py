@@ -10,7 +10,7 @@ from rljob.runs.metrics import Groups
 from rljob.runs.phases import PhaseTimer
 from rljob.runs.stop_requests import Evicted, StopRequests
 from rljob.runs.training_recorder import TrainingRecorder
-from rljob.storage.backend import File
+from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
 from rljob_api.base import Json
 from rljob_api.errors import Failure
@@ -65,7 +65,7 @@ class TrainingJob(Protocol):
     def snapshot(self) -> Snapshot:
         """Returns the contents of a checkpoint of the last finished step."""
 
-    def export(self) -> Iterable[File]:
+    def export(self) -> Iterable[PendingFile]:
         """Returns the files of the trained model."""
 
     def close(self) -> None:
@@ -102,7 +102,7 @@ def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer,
     poller = RequestPoller(requests, lambda: recorder.save_if_needed(job.snapshot))
     if recorder.step == 0 or recorder.evaluation_pending:
         phases.enter(Reason.EVALUATING)
-        recorder.evaluated(recorder.step, job.evaluate(recorder.step, poller))
+        recorder.record_evaluation(recorder.step, job.evaluate(recorder.step, poller))
         job.reset_usage()
         if recorder.step:
             recorder.save(job.snapshot)
@@ -112,7 +112,7 @@ def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer,
         phases.enter(Reason.SAMPLING)
         phases.seconds.clear()
         groups = job.collect(step, poller)
-        recorder.collected(step, groups)
+        recorder.record_episodes(step, groups)
         phases.enter(Reason.LEARNING)
         metrics = job.learn(step)
         phases.enter(Reason.SENDING_WEIGHTS)
@@ -124,8 +124,8 @@ def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer,
         if recorder.evaluation_pending and not requests.evicted:
             phases.enter(Reason.EVALUATING)
             with contextlib.suppress(Evicted):  # The step still counts, and the next attempt evaluates it.
-                metrics |= recorder.evaluated(step, job.evaluate(step, poller))
-        recorder.stepped(step, groups, metrics | job.take_usage(), timings, job.alerts())
+                metrics |= recorder.record_evaluation(step, job.evaluate(step, poller))
+        recorder.record_step(step, groups, metrics | job.take_usage(), timings, job.alerts())
         poller.poll(can_save=False)
         stopping = requests.stop
         if stopping or requests.consume_save_request() or recorder.checkpoint_due():

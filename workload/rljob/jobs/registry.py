@@ -12,7 +12,7 @@ def kind_of(spec: RLJobSpec, origin: Checkpoint | None = None) -> AnyJobKind:
     """Returns the job's kind. A fork is of the same kind as its `origin`, since its own spec may not tell."""
     if spec.entrypoint:
         return EntrypointKind()
-    is_gym = "model" not in origin.manifest.spec if origin else spec.is_control
+    is_gym = "model" not in origin.manifest.spec if origin else spec.is_gym
     return GymKind() if is_gym else LanguageKind()
 
 

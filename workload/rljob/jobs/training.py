@@ -9,9 +9,10 @@ from rljob.jobs import loop
 from rljob.jobs.base import AttemptContext, JobKind, JobResult, Line, Notice, Plan, PlanT, SpecT, StackDump
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.runs.training_recorder import EpisodeTraits, TrainingRecorder
-from rljob.storage.folder import EXPORT, RunFolder
-from rljob.usercode.bundle import Bundle
-from rljob_api.launch import Outcome
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import EXPORT_FOLDER
+from rljob.usercode.bundle import CodeBundle
+from rljob_api.outcome import Outcome
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import RLJobStatus
 
@@ -28,14 +29,14 @@ class TrainingKind(JobKind[SpecT, PlanT]):
         return spec.steps
 
     def is_finished(self, spec: RLJobSpec, folder: RunFolder, status: RLJobStatus) -> bool:
-        return status.step == spec.steps and (EXPORT in folder.names() or spec.mode != "train")
+        return status.step == spec.steps and (EXPORT_FOLDER in folder.names() or spec.mode != "train")
 
     def summarise(self, spec: RLJobSpec, outcome: Outcome, uri: str) -> list[Line]:
         evaluation = outcome.progress.evaluation if outcome.progress else None
         lines = []
         if evaluation:
             if not spec.steps and evaluation.last.pass_at:  # A run with steps has printed this with its last step.
-                lines.append(Line(evaluation.last.describe_passes()))
+                lines.append(Line(evaluation.last.describe_pass_at_k()))
             for name, benchmark in (evaluation.last.benchmarks or {}).items():
                 lines.append(Line(f"Benchmark {name}: {benchmark.describe_all()}"))
         text = "Succeeded."
@@ -44,7 +45,9 @@ class TrainingKind(JobKind[SpecT, PlanT]):
                 text += f" Held-out reward went from {evaluation.first.describe()} to {evaluation.last.describe()}."
             text += f"\nThe trained model is in {os.path.join(uri, 'export')}"
         elif evaluation:
-            text += f" Held-out reward is {evaluation.last.describe()}, over {evaluation.last.counted} episodes."
+            text += (
+                f" Held-out reward is {evaluation.last.describe()}, over {evaluation.last.counted_episodes} episodes."
+            )
         else:
             text += f" The episodes are in {os.path.join(uri, 'episodes')}"
         return [*lines, Line(text, "green")]
@@ -68,7 +71,7 @@ class TrainingRun:
 
     def run(self) -> JobResult:
         context = self._context
-        self._supervisor = ActorSupervisor(context.start_runtime(self._spec), context.phases.progressed)
+        self._supervisor = ActorSupervisor(context.start_runtime(self._spec), context.phases.mark_progress)
         job = self._create_job(self._supervisor)
         return JobResult(finished=loop.train(job, self.recorder, context.phases, context.requests))
 
@@ -76,17 +79,17 @@ class TrainingRun:
         return self._context.dump_stacks(self._supervisor.stacks if self._supervisor else dict)
 
 
-def open_recorder(plan: Plan, bundle: Bundle, traits: EpisodeTraits, context: AttemptContext) -> TrainingRecorder:
+def open_recorder(plan: Plan, bundle: CodeBundle, traits: EpisodeTraits, context: AttemptContext) -> TrainingRecorder:
     """Returns the run's recorder, restored to its newest checkpoint."""
     if bundle.credentials:
         log.info(
             "Checkpoints leave out the credential files %s. A fork that reads them needs spec.code.",
             ", ".join(bundle.credentials),
         )
-    context.metrics.expect([environment.name for environment in plan.spec.environments if environment.weight])
+    context.metrics.init_counters([environment.name for environment in plan.spec.environments if environment.weight])
     record = plan.record(context.launch.name)
     recorder = TrainingRecorder(
-        plan.spec, record, context.folder, context.publish, context.phases.progressed, context.metrics.add, traits
+        plan.spec, record, context.folder, context.publish, context.phases.mark_progress, context.metrics.add, traits
     )
     recorder.open()
     return recorder

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import Model
+from rljob_api.spec import ModelSpec
 
 # The template for a model that has none: the messages' contents, separated by blank lines.
 PLAIN_TEMPLATE = "{{ bos_token or '' }}{{ messages | map(attribute='content') | join('\n\n') }}"
@@ -20,10 +20,10 @@ PIECE_CHARACTERS = 2**15
 TOKENS_PER_CUT = 64
 
 
-class Chat:
+class ChatTokenizer:
     """A model's tokenizer, together with its chat template and the tokens that end a reply."""
 
-    def __init__(self, folder: Path, model: Model) -> None:
+    def __init__(self, folder: Path, model: ModelSpec) -> None:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
         except (ValueError, OSError) as error:
@@ -52,7 +52,7 @@ class Chat:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return ids
 
-    def start_beyond(self, text: str, limit: int) -> str:
+    def prefix_longer_than(self, text: str, limit: int) -> str:
         """Returns a prefix of the text that certainly has more than `limit` tokens, or else the whole text.
 
         A caller can then find out that a huge text is too long without tokenising all of it.
@@ -81,7 +81,7 @@ class Chat:
         return text
 
 
-def _end_tokens(folder: Path, model: Model, tokenizer_eos: int | None) -> tuple[int, ...]:
+def _end_tokens(folder: Path, model: ModelSpec, tokenizer_eos: int | None) -> tuple[int, ...]:
     """Returns all end-of-sequence ids. Chat models often have two, and each of their files may name only one."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code).get_text_config()
     declared = [tokenizer_eos, getattr(config, "eos_token_id", None)]

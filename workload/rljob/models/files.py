@@ -18,7 +18,7 @@ from huggingface_hub import errors
 from rljob.models import hub_cache
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import Model
+from rljob_api.spec import ModelSpec
 
 WEIGHTS = hub_cache.WEIGHTS
 INDEX = hub_cache.INDEX
@@ -55,7 +55,7 @@ class ModelFiles:
             self._download(SMALL_FILES)  # The index of the weights may be among them.
             return self._download(_weight_files(folder))
 
-    def download_room(self) -> int | None:
+    def free_download_bytes(self) -> int | None:
         """Returns the free bytes on the disk that the weights would be downloaded to, or None if they are present."""
         folder = self.without_weights()
         return None if _has_weights(folder) else shutil.disk_usage(folder).free
@@ -86,7 +86,7 @@ def fingerprint(paths: Sequence[Path], salt: str = "") -> str:
     return digest.hexdigest()[:16]
 
 
-def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:
+def locate(model: ModelSpec, base: Path, revision: str | None = None) -> ModelFiles:
     """Resolves spec.model to a folder or a hub commit, and checks that the weights are readable without fetching them.
 
     A relative path is resolved against `base`. `revision` overrides the spec's, to keep a resumed run on its commit.
@@ -109,7 +109,7 @@ def locate(model: Model, base: Path, revision: str | None = None) -> ModelFiles:
         return _locate_on_hub(model, requested)
 
 
-def _locate_on_hub(model: Model, requested: str) -> ModelFiles:
+def _locate_on_hub(model: ModelSpec, requested: str) -> ModelFiles:
     files = ModelFiles(model.name, hub_cache.commit_of(model.name, "config.json", requested), model.trust_remote_code)
     # Downloading by branch name makes the hub's client cache the branch's commit, so the next run needs no network.
     hub.hf_hub_download(model.name, "config.json", revision=requested)

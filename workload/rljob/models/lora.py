@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import Lora
+from rljob_api.spec import LoraSpec
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -19,7 +19,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 ADAPTER = "default"
 
 
-def with_targets(lora: Lora, model: Any) -> Lora:
+def with_targets(lora: LoraSpec, model: Any) -> LoraSpec:
     """Returns the settings with `target_modules` validated, or filled in with all linear layers.
 
     An explicit list ensures that the trainer, the engines and the export all adapt the same layers.
@@ -30,16 +30,16 @@ def with_targets(lora: Lora, model: Any) -> Lora:
             Reason.INVALID_SPEC,
             f"spec.model.lora.targetModules: the model has no {unknown[0]}. It has {', '.join(linear)}.",
         )
-    return lora.but(target_modules=lora.target_modules or linear)
+    return lora.updated(target_modules=lora.target_modules or linear)
 
 
-def parameter_count(lora: Lora, model: Any) -> int:
+def parameter_count(lora: LoraSpec, model: Any) -> int:
     """Returns the number of parameters that the adapter would add to the model."""
     layers = [layer for name, layer in _linear_layers(model).items() if name.rpartition(".")[2] in lora.target_modules]
     return sum(lora.rank * sum(layer.weight.shape) for layer in layers)
 
 
-def attach(model: Any, lora: Lora) -> None:
+def attach(model: Any, lora: LoraSpec) -> None:
     """Injects a new adapter into the model, and freezes all other parameters."""
     import peft
 
@@ -74,7 +74,7 @@ def name_in_file(name: str) -> str:
     return "base_model.model." + name.replace(f".{ADAPTER}.", ".")
 
 
-def write_config(folder: Path, lora: Lora, base: str, revision: str | None) -> None:
+def write_config(folder: Path, lora: LoraSpec, base: str, revision: str | None) -> None:
     """Writes peft's configuration file into the folder. `base` and `revision` identify the base model."""
     config = _peft_config(
         lora, task_type="CAUSAL_LM", base_model_name_or_path=base, revision=revision, inference_mode=True
@@ -82,7 +82,7 @@ def write_config(folder: Path, lora: Lora, base: str, revision: str | None) -> N
     (folder / CONFIG_FILE).write_text(json.dumps(config.to_dict(), indent=2, default=sorted))
 
 
-def _peft_config(lora: Lora, **options: Any) -> Any:
+def _peft_config(lora: LoraSpec, **options: Any) -> Any:
     import peft
 
     return peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.target_modules), **options)

@@ -13,7 +13,7 @@ from rljob.models import lora
 from rljob.models.files import ModelFiles
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import Lora, Model
+from rljob_api.spec import LoraSpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class ModelShape:
     """The size of the copies of a token that are sent to its experts. 0 for a dense model."""
     copied: bool
     """Whether loading copies the weights, to fuse experts or convert the dtype, instead of memory-mapping the files."""
-    lora: Lora | None = None
+    lora: LoraSpec | None = None
     """The LoRA settings, with the target modules filled in."""
     adapter_parameters: int = 0
     head_width: int | None = None
     """The size of an attention head. None if the model has no attention heads, or uses latent attention."""
 
 
-def shape_of(folder: Path, settings: Model) -> ModelShape:
+def shape_of(folder: Path, settings: ModelSpec) -> ModelShape:
     """Returns the model's dimensions by building it on the meta device. Refuses a model that cannot be trained."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rljob.models.chat import Chat
-from rljob.models.thinking import after_thinking
+from rljob.models.chat import ChatTokenizer
+from rljob.models.thinking import strip_thinking
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -31,7 +31,7 @@ Parser = Callable[[str], list[ToolCall]]
 def hermes(reply: str) -> list[ToolCall]:
     """Parses JSON objects in <tool_call> tags, as Qwen writes them."""
     calls = []
-    for text in after_thinking(reply).split("<tool_call>")[1:]:
+    for text in strip_thinking(reply).split("<tool_call>")[1:]:
         try:
             value = json.JSONDecoder().raw_decode(text.lstrip())[0]
         except (ValueError, RecursionError):
@@ -42,7 +42,7 @@ def hermes(reply: str) -> list[ToolCall]:
 
 def llama3_json(reply: str) -> list[ToolCall]:
     """Parses a reply that consists only of JSON objects with a name, optionally after <|python_tag|>."""
-    text = after_thinking(reply).strip().removeprefix("<|python_tag|>").strip()
+    text = strip_thinking(reply).strip().removeprefix("<|python_tag|>").strip()
     calls: list[ToolCall] = []
     while re.match(r'\{\s*"(name|type)"', text):
         try:
@@ -66,7 +66,7 @@ def _to_tool_call(value: Any, arguments_key: str) -> ToolCall:
     return ToolCall("", problem=MALFORMED.format(arguments_key))
 
 
-def parser_for(chat: Chat, parser_name: str | None, tools: list[Json]) -> Parser:
+def parser_for(chat: ChatTokenizer, parser_name: str | None, tools: list[Json]) -> Parser:
     """Returns the named parser or, without a name, the one for the format that the chat template asks for.
 
     Refuses a chat template that does not show the model its tools and their results.
@@ -92,7 +92,7 @@ def parser_for(chat: Chat, parser_name: str | None, tools: list[Json]) -> Parser
     )
 
 
-def words_beside(reply: str) -> str:
+def text_before_calls(reply: str) -> str:
     """Returns the part of a reply that precedes its tool calls, including its reasoning."""
     reasoning, closing_tag, rest = reply.rpartition("</think>")
     return reasoning + closing_tag + (rest.partition("<tool_call>")[0] if "<tool_call>" in rest else "")

@@ -14,7 +14,7 @@ _STRING = r"""(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
 _TOKEN = re.compile(rf"(?P<item>{_STRING}|\}})(?P<gap>\s+(?=['\"{{]))?|array\(|,\s*dtype=[^)]*(?=\))")
 
 
-def parsed(value: Any) -> Any:
+def parse_structured(value: Any) -> Any:
     """Returns the list or dict that a cell's text represents. Any other value is returned unchanged."""
     if not (isinstance(value, str) and re.match(r"\s*[\[{]", value)):
         return value

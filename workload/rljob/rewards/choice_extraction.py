@@ -7,8 +7,8 @@ of an option's text is replaced by a NUL character and that option's letter, so 
 import re
 from dataclasses import dataclass
 
-from rljob.rewards import marks
-from rljob.rewards.options import Options
+from rljob.rewards import markers
+from rljob.rewards.options import ChoiceOptions
 
 HEDGED = ""
 """The pick of a reply that names several options, or negates the one that it names. It is never correct."""
@@ -58,7 +58,7 @@ class _Mention:
     """Whether the option is named by its text, as opposed to its letter."""
 
 
-def extract_pick(reply: marks.MarkedReply, options: Options) -> str | None:
+def extract_pick(reply: markers.MarkedReply, options: ChoiceOptions) -> str | None:
     """Returns the letter that a reply picks, `HEDGED` if it picks several, or None if it picks none.
 
     In order of precedence, the pick comes from the text after a retraction, an announcement that follows the last box,
@@ -95,11 +95,11 @@ def _pick_from(letters: set[str]) -> str | None:
 class _PickParser:
     """Finds picks among the options of one question. All other methods expect text that `normalize` returned."""
 
-    options: Options
+    options: ChoiceOptions
 
     def normalize(self, text: str) -> str:
         """Removes Markdown and LaTeX markup, and replaces each option's text with NUL and the option's letter."""
-        text = re.sub(r"[*`$]|\\[()\[\]]|(?<!\w)_+|_+(?!\w)", "", marks.strip_text_commands(text)).replace("\\ ", " ")
+        text = re.sub(r"[*`$]|\\[()\[\]]|(?<!\w)_+|_+(?!\w)", "", markers.strip_text_commands(text)).replace("\\ ", " ")
         text = text.translate({0xFF08: "(", 0xFF09: ")", 0: None})  # Full-width parentheses, and the reply's own NULs.
         letter_of = {
             re.sub(r"[*`$]|\.$", "", option).lower(): letter for letter, option in self.options.by_letter.items()
@@ -126,15 +126,15 @@ class _PickParser:
             for match in re.finditer(rf"{by_letter}|{in_lower_case}|\0([A-Z])", text)
         ]
 
-    def announced_pick(self, text: str, reply: marks.MarkedReply) -> str | None:
+    def announced_pick(self, text: str, reply: markers.MarkedReply) -> str | None:
         """Returns the pick after the last phrase, such as "the answer is" or "I choose", that leads to an option."""
         for phrase in reversed(list(_DECISION.finditer(text))[-32:]):
             remainder = text[phrase.end() :][:2000].lstrip()
-            if marks.is_negated_or_hypothetical(text, phrase.start()) or not reply.is_complete(remainder):
+            if markers.is_negated_or_hypothetical(text, phrase.start()) or not reply.is_complete(remainder):
                 continue
             if self.mentions(phrase[0]):  # "Option B is ..." discusses an option, and announces nothing.
                 continue
-            sentence = marks.first_sentence(_parenthesize_labels(remainder))
+            sentence = markers.first_sentence(_parenthesize_labels(remainder))
             sentence = re.sub(r"^not \S+ but ", "", sentence)
             mentions = self.mentions(sentence)
             if not mentions or not re.fullmatch(_FILLER, sentence[: mentions[0].start]) or sentence.endswith("?"):
@@ -158,7 +158,7 @@ class _PickParser:
         if standalone is not None:
             return standalone
         # Splitting consumes the punctuation. Question marks are doubled, so that one remains to identify a question.
-        sentences = marks.SENTENCE_END.split(re.sub(r"\?(?=\s|\Z)", "??", _parenthesize_labels(text)))
+        sentences = markers.SENTENCE_END.split(re.sub(r"\?(?=\s|\Z)", "??", _parenthesize_labels(text)))
         clauses = [clause for sentence in sentences for clause in self._affirming_clauses(sentence)]
         naming = [clause for clause in clauses if self.mentions(clause)]
         approving = [clause for clause in naming if _APPROVAL.search(clause)]
@@ -202,13 +202,13 @@ class _PickParser:
         """Returns the clauses of the text that contain neither a rejection nor a negation."""
         clauses = _CLAUSE_END.split(text)
         return [
-            clause for clause in clauses if not (_REJECTION.search(clause.strip()) or marks.NEGATION.search(clause))
+            clause for clause in clauses if not (_REJECTION.search(clause.strip()) or markers.NEGATION.search(clause))
         ]
 
     def _hedges_afterwards(self, remainder: str, letter: str) -> bool:
         """Returns whether the two sentences after a pick list other letters, or call another option correct too."""
         paragraph = remainder.partition("\n\n")[0]
-        following = [sentence for sentence in marks.SENTENCE_END.split(paragraph)[1:3] if sentence.strip()]
+        following = [sentence for sentence in markers.SENTENCE_END.split(paragraph)[1:3] if sentence.strip()]
         hedges = [
             sentence
             for sentence in following

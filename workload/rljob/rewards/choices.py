@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rljob.rewards import marks
+from rljob.rewards import markers
 from rljob.rewards.choice_extraction import extract_pick
-from rljob.rewards.options import Options
+from rljob.rewards.options import ChoiceOptions
 from rljob.rewards.references import UnclearReference, accepted_answers
 
 # The values of `config.key`: the ways in which a reference can identify the correct option.
@@ -23,13 +23,13 @@ def choice(
     `row["answer"]` is a letter. If the row lists its options under `choices` or `options`, it can also be a position or
     an option's text. `key` says which of these it is, where that is ambiguous.
     """
-    options = Options.of(row)
-    correct = right_letters(row["answer"], options, key)
-    reply = marks.MarkedReply.of(completion, stop_reason, stop_string)
+    options = ChoiceOptions.from_row(row)
+    correct = correct_letters(row["answer"], options, key)
+    reply = markers.MarkedReply.from_completion(completion, stop_reason, stop_string)
     return float(extract_pick(reply, options) in correct)
 
 
-def right_letters(answer: Any, options: Options, key: str | None) -> set[str]:
+def correct_letters(answer: Any, options: ChoiceOptions, key: str | None) -> set[str]:
     """Returns the letters of the options that a reference accepts.
 
     Raises `UnclearReference` if the reference identifies no option, or if it is ambiguous and there is no `key`.
@@ -59,7 +59,7 @@ def right_letters(answer: Any, options: Options, key: str | None) -> set[str]:
     return correct
 
 
-def _letters_by_kind(reference: str, options: Options) -> dict[str, str]:
+def _letters_by_kind(reference: str, options: ChoiceOptions) -> dict[str, str]:
     """Maps each kind of key to the letters that the reference stands for if it is of that kind, which may be none."""
     letters = options.letters
     if reference in options.labels:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from rljob.models.thinking import after_thinking
+from rljob.models.thinking import strip_thinking
 from rljob.rewards import retry_after
 from rljob.rewards.answers import final_answer
 
@@ -22,7 +22,7 @@ SYSTEM_PROMPT = (
     'End with a line of the form "Score: N", where N is from 0 for the worst to 10 for the best.'
 )
 # The seconds to wait before each retry.
-PAUSES = (1, 2, 4, 8)
+RETRY_DELAYS = (1, 2, 4, 8)
 # The last part of the timeout is reserved for the judge's response, so no retry starts within this fraction of it.
 RESPONSE_TIME_FRACTION = 0.1
 
@@ -54,7 +54,7 @@ def judge(
     sections["reply"] = re.sub(
         r"<(/?(?:reply|task|reference))",
         r"&lt;\1",
-        after_thinking(completion.removesuffix(stop_string)),
+        strip_thinking(completion.removesuffix(stop_string)),
         flags=re.IGNORECASE,
     )
     conversation = [
@@ -84,7 +84,7 @@ def _request_verdict(url: str, body: Mapping[str, Any], headers: Mapping[str, st
     """
     import httpx
 
-    delays = iter(PAUSES)
+    delays = iter(RETRY_DELAYS)
     while True:
         requested_delay = None
         try:
@@ -103,7 +103,7 @@ def _request_verdict(url: str, body: Mapping[str, Any], headers: Mapping[str, st
         delay: float | None = next(delays, None)
         if requested_delay is not None:
             problem += f", and asked for a wait of {requested_delay:.0f}s"
-            delay = max(requested_delay, delay or PAUSES[-1])
+            delay = max(requested_delay, delay or RETRY_DELAYS[-1])
         if delay is None:
             break
         slack = retry_deadline - time.monotonic() - delay

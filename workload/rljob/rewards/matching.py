@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rljob.rewards import marks
+from rljob.rewards import markers
 from rljob.rewards.answers import as_text, final_answer
 from rljob.rewards.references import accepted_answers
 
@@ -36,7 +36,7 @@ def exact(
     Whitespace, emphasis, quotes and a final full stop are ignored. With `literal`, a reference that is text is never
     parsed as a list or an object.
     """
-    reply = marks.MarkedReply.of(completion, stop_reason, stop_string)
+    reply = markers.MarkedReply.from_completion(completion, stop_reason, stop_string)
     answers = text_answers(row, literal)
     candidates = _whole_text(reply) + _marked_candidates(reply.without_decoration())
     return float(any(_equals_any(candidate, answers, ignore_case) for candidate in candidates))
@@ -62,7 +62,7 @@ def regex(
     # Multiplying, unlike an `if`, raises for a mistyped config value such as the string "false".
     flags = re.DOTALL | re.IGNORECASE * ignore_case
     if pattern is None:
-        reply = marks.MarkedReply.of(completion, stop_reason, stop_string, marks.last_prompt(messages))
+        reply = markers.MarkedReply.from_completion(completion, stop_reason, stop_string, markers.last_prompt(messages))
         texts = _marked_candidates(reply.without_decoration()) or _whole_text(reply)
         if not texts:
             return 0.0
@@ -75,7 +75,7 @@ def regex(
     matches = list(compiled.finditer(completion.removesuffix(stop_string))) or list(compiled.finditer(completion))
     if not compiled.groups:
         return float(bool(matches))
-    if stop_reason in marks.TRUNCATED_STOP_REASONS:
+    if stop_reason in markers.TRUNCATED_STOP_REASONS:
         matches = [match for match in matches if match.end(1) < len(completion)]
     if not matches:
         return 0.0
@@ -122,12 +122,12 @@ def _unwrapped_variants(text: str) -> Iterator[str]:
             text = re.sub(r"(?<!\.)\.$|(?<=[^\W\d])!$|\u3002$", "", text)
 
 
-def _whole_text(reply: marks.MarkedReply) -> list[str]:
+def _whole_text(reply: markers.MarkedReply) -> list[str]:
     """Returns the whole reply as the only candidate, or no candidate if the reply was truncated."""
     return [] if reply.truncated else [reply.text]
 
 
-def _marked_candidates(reply: marks.MarkedReply) -> list[str]:
+def _marked_candidates(reply: markers.MarkedReply) -> list[str]:
     """Returns the possible extents of the reply's marked answer, the fullest first, or [] if it marks none.
 
     There are several because a full stop may either end the answer or belong to it, as in "E. coli".
@@ -138,7 +138,7 @@ def _marked_candidates(reply: marks.MarkedReply) -> list[str]:
             return corrected_candidates
     boxes, _ = reply.boxed()
     if boxes:
-        text = marks.strip_text_commands(", ".join(boxes))
+        text = markers.strip_text_commands(", ".join(boxes))
         unescaped = re.sub(r"\\([ %$&_#])|\{(,)\}", r"\1\2", text)
         return [unescaped, text]
     if hash_line := reply.after_hashes():
@@ -148,7 +148,7 @@ def _marked_candidates(reply: marks.MarkedReply) -> list[str]:
         return []
     line = remainders[0].partition("\n")[0]
     # The space after an initial is replaced by NUL meanwhile, so that its full stop does not end the sentence.
-    sentence = marks.first_sentence(re.sub(r"\b([A-Z])\. ", "\\1.\0", remainders[0])).replace("\0", " ")
+    sentence = markers.first_sentence(re.sub(r"\b([A-Z])\. ", "\\1.\0", remainders[0])).replace("\0", " ")
     # The sentence with its full stop, and with any quote or emphasis that closes after it.
     with_punctuation = line[: len(sentence) + 3].strip()
     without_reason = re.split(r",? (?:because|since) ", sentence)[0]

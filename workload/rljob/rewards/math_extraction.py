@@ -2,11 +2,11 @@
 
 import re
 
-from rljob.rewards import marks, prose
+from rljob.rewards import markers, prose
 from rljob.rewards.spans import is_word
 
 
-def extract_formulas(reply: marks.MarkedReply) -> list[str]:
+def extract_formulas(reply: markers.MarkedReply) -> list[str]:
     """Returns the formulas of the reply's final answer. There are several if it lists parts, or hedges.
 
     In order of precedence, the answer comes from the text after a retraction, the #### line of a reply without a box,
@@ -34,12 +34,12 @@ def extract_formulas(reply: marks.MarkedReply) -> list[str]:
 
 def _formulas_in_box(box: str) -> list[str]:
     """Returns the formulas in a box, without an option's letter before them ("(B) 12") or a sentence around them."""
-    text = re.sub(r"^\([A-E]\)[\s\\]*(?=[-\d]|\\[a-z])", "", marks.strip_text_commands(box, padding=" ").strip())
+    text = re.sub(r"^\([A-E]\)[\s\\]*(?=[-\d]|\\[a-z])", "", markers.strip_text_commands(box, padding=" ").strip())
     is_sentence = re.match(r"[A-Z][a-z]+[ :].*\d", text) or (re.search(r"\d\W* \(?or .*\d", text) and "=" not in text)
     return prose.unmarked_answer(text) if is_sentence else [text]
 
 
-def extract_phrases(reply: marks.MarkedReply) -> list[str]:
+def extract_phrases(reply: markers.MarkedReply) -> list[str]:
     """Returns the candidates for the reply's final answer, for a reference that is words or a date.
 
     Without a marked answer, these are the whole reply, the predicate of its last sentence, and a leading "yes" or "no".
@@ -47,14 +47,14 @@ def extract_phrases(reply: marks.MarkedReply) -> list[str]:
     boxes, _ = reply.boxed()
     if boxes:
         return [", ".join(boxes)]
-    marked = reply.after_hashes() or next(map(marks.first_sentence, reply.after_announcements()), None)
+    marked = reply.after_hashes() or next(map(markers.first_sentence, reply.after_announcements()), None)
     if marked:
         without_reason = re.split(r",? (?:because|since|as) |(?<=^[Yy]es),|(?<=^[Nn]o),", marked)[0]
         return [marked, without_reason]
     if reply.truncated:
         return []
-    sentences = [sentence for sentence in marks.SENTENCE_END.split(reply.text) if sentence.strip()] or [""]
-    predicate = "" if marks.NEGATION.search(sentences[-1]) else re.split(r"\b(?:is|was|be|on) ", sentences[-1])[-1]
+    sentences = [sentence for sentence in markers.SENTENCE_END.split(reply.text) if sentence.strip()] or [""]
+    predicate = "" if markers.NEGATION.search(sentences[-1]) else re.split(r"\b(?:is|was|be|on) ", sentences[-1])[-1]
     candidates = [reply.text, predicate]
     if verdict := re.match(r"(?i)\W*(yes|no|true|false)[*]*[,.]", reply.text):
         candidates.append(verdict[1])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any
 
-from rljob.rewards import algebra, marks, numbers, units, values
+from rljob.rewards import algebra, markers, numbers, units, values
 from rljob.rewards.math_extraction import extract_formulas, extract_phrases
 from rljob.rewards.references import UnclearReference, accepted_answers
 from rljob.rewards.spans import NUMBER_WORDS
@@ -32,8 +32,8 @@ def math(
     `allow_unevaluated` accepts a calculation, such as 6 \\times 7 for 42. `tolerance` is relative to the reference.
     `decimal_mark` is "." or ",", and says how to read an ambiguous number such as 18.000.
     """
-    prompt = marks.last_prompt(messages)
-    reply = marks.MarkedReply.of(completion, stop_reason, stop_string, prompt).without_decoration()
+    prompt = markers.last_prompt(messages)
+    reply = markers.MarkedReply.from_completion(completion, stop_reason, stop_string, prompt).without_decoration()
     grader = MathGrader(allow_unevaluated, tolerance, decimal_mark, prompt)
     return float(any(grader.accepts(reply, reference) for reference in reference_formulas(row["answer"])))
 
@@ -43,9 +43,9 @@ def reference_formulas(answer: Any) -> list[str]:
     formulas = []
     for text in accepted_answers(answer, number_lists=True):
         text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is:?|:)", "", text).strip()
-        solution = marks.MarkedReply(text, truncated=False)
+        solution = markers.MarkedReply(text, truncated=False)
         parts, _ = solution.boxed()
-        has_sentence = re.search(r"(?:^|\s)[A-Za-z]+ [a-z]{2,} .*\d", marks.strip_text_commands(text))
+        has_sentence = re.search(r"(?:^|\s)[A-Za-z]+ [a-z]{2,} .*\d", markers.strip_text_commands(text))
         is_worked_solution = has_sentence and not re.match(r"[-$\\(\d]", text)
         if not parts and is_worked_solution:
             parts = extract_formulas(solution)
@@ -64,7 +64,7 @@ class MathGrader:
     decimal_mark: str | None
     prompt: str
 
-    def accepts(self, reply: marks.MarkedReply, reference: str) -> bool:
+    def accepts(self, reply: markers.MarkedReply, reference: str) -> bool:
         """Returns whether the reply's final answer equals a normalized reference."""
         for parse in (values.parse_date, values.parse_words):
             expected = parse(reference)

@@ -30,7 +30,7 @@ def interpretations(answer: str, decimal_mark: str | None = None) -> list[str]:
     return [_plain_digits(text)] if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE].*)?", text) else [answer]
 
 
-def doubt(answer: str) -> str | None:
+def ambiguity_warning(answer: str) -> str | None:
     """Returns a warning if an answer's format suggests that the dataset's numbers may be misread, such as (7.5) or 7,5.
 
     The warning has no subject, because the caller prefixes it with the answer.

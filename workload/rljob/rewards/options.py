@@ -13,7 +13,7 @@ OPTION_COLUMNS = ("choices", "options")
 
 
 @dataclass(frozen=True)
-class Options:
+class ChoiceOptions:
     """The options of one question, lettered from A. If the row lists none, any letter may name an option."""
 
     texts: list[str]
@@ -21,9 +21,9 @@ class Options:
     """The dataset's own label for each option, such as "1" or "A". Empty if the dataset has no labels."""
 
     @classmethod
-    def of(cls, row: Mapping[str, Any]) -> Self:
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
         """Reads a row's options: a list, a mapping from labels to texts, or parallel lists "label" and "text"."""
-        cell = next((cells.parsed(row[name]) for name in OPTION_COLUMNS if row.get(name)), None)
+        cell = next((cells.parse_structured(row[name]) for name in OPTION_COLUMNS if row.get(name)), None)
         if isinstance(cell, dict):
             if "text" in cell:
                 return cls(
@@ -50,7 +50,7 @@ class Options:
     def by_letter(self) -> dict[str, str]:
         return dict(zip(self.letters, self.texts, strict=False))
 
-    def listing(self) -> str:
+    def format_for_prompt(self) -> str:
         """Formats the options for a prompt, as one line "A. text" for each."""
         return "\n".join(f"{letter}. {text}" for letter, text in self.by_letter.items())
 

@@ -6,12 +6,12 @@ its answer or asks a question.
 
 import re
 
-from rljob.rewards import marks
+from rljob.rewards import markers
 from rljob.rewards.spans import Span, find_spans
 
 # Matches the words between two formulas that are parts or alternatives of one answer: "and", "or", "to", "hours".
 _CONNECTIVE = re.compile(
-    rf"(?i)(?:\S+ ){{0,2}}\(?(?:and|{marks.HEDGE_WORDS}),?|to|\w+,|(?:hour|minute|f[eo]{{2}}t|dollar|pound)s?"
+    rf"(?i)(?:\S+ ){{0,2}}\(?(?:and|{markers.HEDGE_WORDS}),?|to|\w+,|(?:hour|minute|f[eo]{{2}}t|dollar|pound)s?"
 )
 # Matches the words between two formulas that form an unevaluated calculation, such as "5 choose 2".
 _CALCULATION = re.compile(
@@ -58,7 +58,7 @@ def announced_answer(remainder: str) -> list[str] | None:
 
     Returns None if its first sentence contains no formula.
     """
-    sentence = marks.first_sentence(remainder)
+    sentence = markers.first_sentence(remainder)
     spans = find_spans(sentence)
     if not spans:
         return None
@@ -79,7 +79,7 @@ def unmarked_answer(reply: str) -> list[str]:
     # Splitting consumes the punctuation. Question marks are doubled, so that one remains to identify a question.
     reply = re.sub(r"\?(?=\s|\Z)", "??", reply)
     reply = re.sub(r"[.\n]\s*Or ", " or ", reply)
-    for sentence in reversed(marks.SENTENCE_END.split(reply)):
+    for sentence in reversed(markers.SENTENCE_END.split(reply)):
         if _COURTESY.search(sentence):
             continue
         if sentence.endswith("?") or _PROBLEM_STATEMENT.search(sentence):

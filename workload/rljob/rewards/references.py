@@ -36,7 +36,7 @@ def accepted_answers(value: Any, number_lists: bool = False) -> list[str]:
 
 
 def _unwrap(value: Any, number_lists: bool) -> list[str]:
-    content = cells.parsed(value)
+    content = cells.parse_structured(value)
     if isinstance(content, dict):
         keys = [key for key in content if key.lower() in ANSWER_KEYS or len(content) == 1]
         if not keys:

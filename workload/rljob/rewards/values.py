@@ -12,7 +12,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
-from rljob.rewards import marks, numbers
+from rljob.rewards import markers, numbers
 from rljob.rewards.spans import is_word
 
 _UNICODE_TO_LATEX = {
@@ -61,7 +61,7 @@ def normalize(text: str) -> str:
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_UNICODE_TO_LATEX))
     is_price = len(re.findall(r"(?<!\\)\$", text)) == 1
     text = re.sub(r"(?<!\\)\$", r"\\$" if is_price else "", text)
-    text = marks.strip_text_commands(text, padding=" ")
+    text = markers.strip_text_commands(text, padding=" ")
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     return " ".join(text.split()).removesuffix(".").strip()

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Generic, TypeVar
 
-from rljob.envs.mixture import Mixture, Ticket
+from rljob.envs.mixture import Mixture, TaskRef
 from rljob_api.base import Json
 
 # The caller's handle to a group that has been started.
@@ -28,7 +28,7 @@ class StalenessWindow(Generic[Group]):
         groups_per_step: int,
         staleness: int,
         total_steps: int,
-        start_group: Callable[[Ticket, int], Group],
+        start_group: Callable[[TaskRef, int], Group],
     ) -> None:
         """`start_group` is called with a task and the number of steps done."""
         self._mixture = mixture
@@ -36,14 +36,14 @@ class StalenessWindow(Generic[Group]):
         self._staleness = staleness
         self._total_steps = total_steps
         self._start_group = start_group
-        self._cohorts: deque[dict[Ticket, Group]] = deque()
-        self._to_restart: deque[Ticket] = deque()
+        self._cohorts: deque[dict[TaskRef, Group]] = deque()
+        self._to_restart: deque[TaskRef] = deque()
         """Groups that were in flight when the restored checkpoint was saved. They start before any new ones."""
-        self._paused: list[Ticket] = []
+        self._paused: list[TaskRef] = []
         """Groups that were in flight when their environment's weight was set to 0. They wait until it is raised."""
 
     @property
-    def left_over(self) -> int:
+    def pending_restarts(self) -> int:
         """The number of groups from an earlier attempt that have not been restarted yet."""
         return len(self._to_restart)
 
@@ -54,12 +54,12 @@ class StalenessWindow(Generic[Group]):
         if count := allowed - in_flight:
             self._cohorts.append(self.start(count, steps_done))
 
-    def upcoming(self, steps_done: int) -> list[Ticket]:
+    def upcoming(self, steps_done: int) -> list[TaskRef]:
         """Returns the tasks of the groups that will start once another step is done."""
         count = self._groups_per_step if steps_done + self._staleness + 1 < self._total_steps else 0
         return [*self._to_restart, *self._mixture.upcoming(count)][:count]
 
-    def start(self, count: int, steps_done: int) -> dict[Ticket, Group]:
+    def start(self, count: int, steps_done: int) -> dict[TaskRef, Group]:
         """Starts the next `count` groups and returns them, without adding them to the window."""
         refs = [self._to_restart.popleft() if self._to_restart else self._mixture.draw() for _ in range(count)]
         return {ref: self._start_group(ref, steps_done) for ref in refs}
@@ -91,7 +91,7 @@ class StalenessWindow(Generic[Group]):
             queue.append((environment, number))
 
 
-def place_in(state: Json, environments: Collection[str]) -> Json:
+def state_for_environments(state: Json, environments: Collection[str]) -> Json:
     """Returns the part of a window's `state` that concerns `environments`. All others start from their first task."""
     counts = {
         key: {name: count for name, count in state.get(key, {}).items() if name in environments}

@@ -11,12 +11,12 @@ from rljob.envs.conversation import Generate, Sampler
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob.inference.engine import Decoding
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.models.files import ModelFiles
 from rljob.rollout.engine_router import EngineRouter
 from rljob.sandboxes.broker import BrokerAddress
 from rljob.sandboxes.client import SandboxClient
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob_api import redaction
 from rljob_api.spec import LanguageSpec
 
@@ -29,7 +29,7 @@ class RolloutConfig:
     model: ModelFiles
     max_length: int
     """The context length in tokens, for prompt and replies together."""
-    bundle: Bundle
+    bundle: CodeBundle
     """The user's code."""
     broker: BrokerAddress | None = None
     """Where to lease sandboxes, if the job uses any."""
@@ -51,12 +51,12 @@ class RolloutWorker:
     """Holds an instance of each of the job's environments, and runs groups in them concurrently."""
 
     def __init__(self, config: RolloutConfig, engines: Sequence[Generate]) -> None:
-        redaction.remember(config.spec.as_written())
+        redaction.register_secrets(config.spec.as_written())
         self._config = config
         self.engines = EngineRouter(engines)
         self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
         code = config.bundle.install(Path(self._code_folder.name))
-        self._chat = Chat(config.model.without_weights(), config.spec.model)
+        self._chat = ChatTokenizer(config.model.without_weights(), config.spec.model)
         self._sandboxes = SandboxClient(config.broker) if config.broker else None
         self._environments = registry.create_all(config.spec, code, self._sandboxes)
 
@@ -64,7 +64,7 @@ class RolloutWorker:
         for environment in self._environments.values():
             await environment.open(self._chat)
 
-    async def play(self, group: GroupRequest) -> list[Rollout]:
+    async def run_group(self, group: GroupRequest) -> list[Rollout]:
         """Runs and scores a group. Returns its rollouts, followed by any that were lost and run again."""
         trainer_state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
         with self.engines.lease(group.seed, group.size) as generate:
@@ -75,7 +75,7 @@ class RolloutWorker:
             environment = self._environments[group.task.environment]
             rollouts = await environment.run_group(group.task, samplers, trainer_state)
         # A tool's output may quote a secret, and episodes are stored and shared.
-        redacted = redaction.hide_values([rollout.episode.messages for rollout in rollouts])
+        redacted = redaction.redact_known_secrets([rollout.episode.messages for rollout in rollouts])
         return [
             replace(rollout, episode=replace(rollout.episode, messages=messages))
             for rollout, messages in zip(rollouts, redacted, strict=True)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from rljob.storage.backend import Checksum, File
-from rljob.storage.checkpoints import MANIFEST, CheckpointStore
+from rljob.storage.backend import Checksum, PendingFile
+from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.folder import RunFolder
+from rljob.storage.folder_writer import FolderWriter
 from rljob.storage.full_record import FullRecord
-from rljob.storage.saving import Saving
-from rljob_api.base import Json, seconds
+from rljob.storage.layout import MANIFEST_FILE
+from rljob_api.base import Json, parse_duration
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Progress
 
@@ -24,11 +25,11 @@ class Snapshot:
 
     state: Json
     """What the job needs besides its files in order to resume. It is stored in the manifest."""
-    files: Iterable[File]
+    files: Iterable[PendingFile]
     """Each file is copied out of the job when the iterator reaches it, and takes memory until it is written."""
-    room: float = 0
+    max_pending_bytes: float = 0
     """How many bytes of copied but unwritten files fit in memory."""
-    writers: int = 1
+    writer_threads: int = 1
     """How many threads write the files."""
 
 
@@ -76,7 +77,7 @@ class CheckpointManager:
             return step % interval == 0
         if self._pending_save and not self._pending_save.done():
             return False
-        return time.monotonic() - self._last_save_time >= seconds(interval)
+        return time.monotonic() - self._last_save_time >= parse_duration(interval)
 
     def save(self, progress: Progress, take_snapshot: Callable[[], Snapshot]) -> None:
         """Waits for the previous save, and starts a checkpoint of `progress.step`.
@@ -88,12 +89,14 @@ class CheckpointManager:
         snapshot = take_snapshot()
         self._last_save_time = time.monotonic()
         self.saved_step = progress.step
-        writer = Saving(self._folder, self.store.path_for(progress.step), snapshot.writers)
-        writer.take(snapshot.files, snapshot.room)
+        writer = FolderWriter(self._folder, self.store.path_for(progress.step), snapshot.writer_threads)
+        writer.submit(snapshot.files, snapshot.max_pending_bytes)
         paused_seconds = time.monotonic() - start_time
 
-        def make_manifest(checksums: Mapping[str, Checksum]) -> File:
-            return File.of(MANIFEST, self.store.manifest(self._get_record(), progress, snapshot.state, checksums))
+        def make_manifest(checksums: Mapping[str, Checksum]) -> PendingFile:
+            return PendingFile.of(
+                MANIFEST_FILE, self.store.manifest(self._get_record(), progress, snapshot.state, checksums)
+            )
 
         def finish() -> None:
             self._folder.flush()  # Otherwise a resumed run's metrics could lack steps that the checkpoint includes.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rljob_api import redaction
 from rljob_api.errors import Failure
-from rljob_api.status import DEGRADED, Alert, plain
+from rljob_api.status import DEGRADED, Alert, sanitize_text
 
 
 class DegradedCondition:
@@ -16,14 +16,14 @@ class DegradedCondition:
         self._alert_by_component: dict[str, Alert] = {}
         self._lock = threading.Lock()
 
-    def note(self, component: str, failure: Failure | None) -> None:
+    def set_failure(self, component: str, failure: Failure | None) -> None:
         """Sets a component's current failure, or clears it if `failure` is None. Any thread may call it."""
         with self._lock:
             if failure:
                 self._alert_by_component[component] = Alert(
                     type=DEGRADED,
                     reason=failure.reason,
-                    message=plain(redaction.hide(failure.message)),
+                    message=sanitize_text(redaction.redact(failure.message)),
                     pod=failure.pod,
                 )
             else:

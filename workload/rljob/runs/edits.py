@@ -13,24 +13,30 @@ from rljob.storage.checkpoints import Checkpoint, Manifest
 from rljob.storage.full_record import FullRecord, RecordedChange
 from rljob.usercode.bundle import is_same_code
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.editable import MOVABLE, TUNABLE
-from rljob_api.status import CHANGED_FIELD_LENGTH, CHANGED_VALUE_LENGTH, KEPT_CHANGES, Change, plain
+from rljob_api.spec.editable import LOCATION_FIELDS, TUNABLE_FIELDS
+from rljob_api.status import (
+    MAX_CHANGED_FIELD_LENGTH,
+    MAX_CHANGED_VALUE_LENGTH,
+    MAX_LISTED_CHANGES,
+    ChangeSummary,
+    sanitize_text,
+)
 
 # The key under which a checkpoint's state stores the result of `learning_rate_scale`.
-RATE_SCALE = "rateScale"
+RATE_SCALE_KEY = "rateScale"
 # An edit within these parts of the spec changes how the run is scored, unless it is within _SCORE_NEUTRAL_FIELDS.
 _SCORING_FIELDS = ("evaluation", "environments", "model", "network", "code")
 _SCORE_NEUTRAL_FIELDS = (
     "evaluation.every",
     "evaluation.video",
-    *(path for path in TUNABLE if not path.endswith(".evaluation")),
+    *(path for path in TUNABLE_FIELDS if not path.endswith(".evaluation")),
 )
 
 
 def resumed_record(checkpoint: Checkpoint, record: FullRecord) -> FullRecord:
     """Returns `record` with the checkpoint's history of edits, followed by its own differences from the checkpoint."""
     before = checkpoint.manifest
-    differences = since(before, record)
+    differences = differences_between(before, record)
     changes = list(before.changes)
     for difference in differences:
         change = RecordedChange(step=checkpoint.step, field=difference.field, old=difference.old, new=difference.new)
@@ -40,23 +46,23 @@ def resumed_record(checkpoint: Checkpoint, record: FullRecord) -> FullRecord:
     else:
         files = input_changes.merge_fingerprints(before.input_files, record.input_files)
     scores_since = checkpoint.step + 1 if _changes_scoring(before, record, differences) else before.scores_since
-    return record.but(changes=changes, input_files=files, scores_since=scores_since)
+    return record.updated(changes=changes, input_files=files, scores_since=scores_since)
 
 
-def since(before: FullRecord, now: FullRecord) -> list[Difference]:
+def differences_between(before: FullRecord, now: FullRecord) -> list[Difference]:
     """Returns the settings, data and files in which two records differ. A file that has only moved does not differ."""
     differences = [
         difference
         for difference in spec_diff.between(before.spec, now.spec)
-        if not difference.is_within((*MOVABLE, "from"))
+        if not difference.is_within((*LOCATION_FIELDS, "from"))
     ]
     for name, new_digest in now.data_digests.items():
         old_digest = before.data_digests.get(name, new_digest)
         # A benchmark that is given a weight reads other files, without any of them having changed.
         if old_digest != new_digest and (name in before.trained) == (name in now.trained):
-            field = f"{spec_diff.field_of(name)}: data"
+            field = f"{spec_diff.environment_field(name)}: data"
             differences.append(Difference(("environments",), field, old_digest, new_digest, name))
-    environment_by_field = {spec_diff.field_of(name): name for name in now.environments}
+    environment_by_field = {spec_diff.environment_field(name): name for name in now.environments}
     files = input_changes.changed_files(before.input_files, now.input_files)
     for file in files:
         key = "environments" if file.part in environment_by_field else file.part.removeprefix("spec.")
@@ -70,7 +76,7 @@ def since(before: FullRecord, now: FullRecord) -> list[Difference]:
     return differences
 
 
-def rate_scale(checkpoint: Checkpoint | None, spec: RLJobSpec) -> float:
+def learning_rate_scale(checkpoint: Checkpoint | None, spec: RLJobSpec) -> float:
     """Returns the factor on the learning rate schedule that keeps the rate continuous across edits of spec.steps.
 
     An edit of the schedule itself resets the factor to 1.
@@ -81,28 +87,28 @@ def rate_scale(checkpoint: Checkpoint | None, spec: RLJobSpec) -> float:
     schedule = spec.algorithm.schedule
     if before.spec["algorithm"]["schedule"] != schedule.to_json():
         return 1.0
-    scale: float = before.state.get(RATE_SCALE, 1.0)
-    return scale * schedules.rescaling(
+    scale: float = before.state.get(RATE_SCALE_KEY, 1.0)
+    return scale * schedules.rescale_factor(
         schedule.name, schedule.warmup_steps, checkpoint.step, before.spec["steps"], spec.steps
     )
 
 
-def summarise_changes(changes: list[RecordedChange]) -> list[Change]:
+def summarise_changes(changes: list[RecordedChange]) -> list[ChangeSummary]:
     """Returns the most recent changes, shortened for the status."""
     return [
-        Change(
+        ChangeSummary(
             step=change.step,
-            field=plain(change.field, CHANGED_FIELD_LENGTH),
-            old=format_value(change.old, CHANGED_VALUE_LENGTH),
-            new=format_value(change.new, CHANGED_VALUE_LENGTH),
+            field=sanitize_text(change.field, MAX_CHANGED_FIELD_LENGTH),
+            old=format_value(change.old, MAX_CHANGED_VALUE_LENGTH),
+            new=format_value(change.new, MAX_CHANGED_VALUE_LENGTH),
         )
-        for change in changes[-KEPT_CHANGES:]
+        for change in changes[-MAX_LISTED_CHANGES:]
     ]
 
 
 def format_value(value: Any, max_length: int) -> str:
     """Formats the value of a spec field for the log or the status."""
-    return "unset" if value is None else plain(json.dumps(value).strip('"'), max_length)
+    return "unset" if value is None else sanitize_text(json.dumps(value).strip('"'), max_length)
 
 
 def _add_change(changes: list[RecordedChange], change: RecordedChange) -> list[RecordedChange]:
@@ -112,7 +118,7 @@ def _add_change(changes: list[RecordedChange], change: RecordedChange) -> list[R
     """
     first = next((other for other in changes if (other.step, other.field) == (change.step, change.field)), change)
     others = [other for other in changes if other is not first]
-    return others if first.old == change.new else [*others, change.but(old=first.old)]
+    return others if first.old == change.new else [*others, change.updated(old=first.old)]
 
 
 def _changes_scoring(before: Manifest, now: FullRecord, differences: list[Difference]) -> bool:

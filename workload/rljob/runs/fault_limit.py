@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
-from rljob.episodes import LOST, Episode
+from rljob.episodes import LOST_STOP_REASON, Episode
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
@@ -20,7 +20,7 @@ class FaultLimit:
 
     def add(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
-            if episode.stop_reason != LOST:  # A lost episode is run again, and only its replacement counts.
+            if episode.stop_reason != LOST_STOP_REASON:  # A lost episode is run again, and only its replacement counts.
                 self._recent_errors[episode.environment].append(episode.error)
 
     def check(self, final: bool) -> None:

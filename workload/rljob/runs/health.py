@@ -10,7 +10,7 @@ from rljob_api.status import Alert
 
 # Most checks read the last RECENT_STEPS. Whether the reward rises is judged over the last TREND_STEPS.
 RECENT_STEPS = 10
-TREND = 100
+TREND_STEPS = 100
 # How many standard errors the reward must rise by to clear a FlatReward alert. One would be too few, because noise
 # alone lifts a flat reward by that much at every sixth step.
 MIN_RISE_TO_CLEAR = 4
@@ -20,7 +20,7 @@ MAX_MISMATCH = 0.01
 MAX_STALE_MISMATCH = 0.1
 
 
-def alerts(lines: Sequence[Json], previous_alerts: Sequence[Alert] = ()) -> list[Alert]:
+def find_alerts(lines: Sequence[Json], previous_alerts: Sequence[Alert] = ()) -> list[Alert]:
     """Returns the alerts for the last `lines` of metrics.jsonl. A single unusual step raises none."""
     if len(lines) < RECENT_STEPS:
         return []
@@ -32,7 +32,7 @@ def alerts(lines: Sequence[Json], previous_alerts: Sequence[Alert] = ()) -> list
 
 def _check_reward(lines: Sequence[Json], was_flat: bool) -> Alert | None:
     """Returns an alert if the rewards give no learning signal, or have not risen for a long time."""
-    rewards = [line["reward"] for line in lines[-TREND:] if line["reward"] is not None]
+    rewards = [line["reward"] for line in lines[-TREND_STEPS:] if line["reward"] is not None]
     recent = lines[-RECENT_STEPS:]
     has_no_signal = all(line.get("noSignalShare") == 1 for line in recent)
     is_constant = len(rewards) >= RECENT_STEPS and len(set(rewards[-RECENT_STEPS:])) == 1
@@ -49,7 +49,7 @@ def _check_reward(lines: Sequence[Json], was_flat: bool) -> Alert | None:
             f"reward or success. {advice}"
         )
         return Alert(type="FlatReward", reason=Reason.NO_SIGNAL, message=message)
-    if len(lines) < TREND or len(rewards) < TREND // 2:
+    if len(lines) < TREND_STEPS or len(rewards) < TREND_STEPS // 2:
         return None
     first_half = rewards[: len(rewards) // 2]
     second_half = rewards[len(rewards) // 2 :]
@@ -58,7 +58,7 @@ def _check_reward(lines: Sequence[Json], was_flat: bool) -> Alert | None:
     if statistics.fmean(second_half) - statistics.fmean(first_half) > min_rise:
         return None
     message = (
-        f"The reward has not risen over the last {TREND} steps. "
+        f"The reward has not risen over the last {TREND_STEPS} steps. "
         "The run may have converged, or spec.algorithm.learningRate may be too low."
     )
     return Alert(type="FlatReward", reason=Reason.NOT_RISING, message=message)

@@ -101,7 +101,7 @@ def merge_fingerprints(before: InputFiles, now: InputFiles) -> InputFiles:
             elif input_files.is_weights(part, name):
                 merged[name] = digest
         digests[part] = merged
-    return now.but(digests=digests, written=before.written)
+    return now.updated(digests=digests, written=before.written)
 
 
 def _counts_if_new(part: str, name: str) -> bool:

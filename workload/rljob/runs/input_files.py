@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from rljob.runs.spec_diff import field_of
+from rljob.runs.spec_diff import environment_field
 from rljob.storage.full_record import FileKey, InputFiles
 from rljob_api import archive, paths
 from rljob_api.credentials import is_credential
@@ -23,14 +23,14 @@ from rljob_api.spec_secrets import without_secrets
 CODE_PART = "spec.code"
 MODEL_PART = "spec.model"
 # A file up to this size is hashed whole. Of a larger one, only the size, both ends and evenly spaced blocks are hashed.
-WHOLE_BYTES = 64 * 2**20
+MAX_WHOLE_FILE_BYTES = 64 * 2**20
 END_BYTES = 2**20
 SAMPLED_BLOCKS = 256
 BLOCK_BYTES = 16 * 2**10
 # A folder with more files gets a single digest of their names and sizes, as listing them would bloat every checkpoint.
-MOST_IN_NAMED_FOLDER = 1000
+MAX_LISTED_FILES = 1000
 # A folder with more files takes too long to walk, and gets TOO_MANY_FILES in place of a digest.
-MOST_WALKED = 100_000
+MAX_WALKED_FILES = 100_000
 TOO_MANY_FILES = "too many files"
 
 _SYSTEM_FOLDERS = ("/dev", "/proc", "/sys", "/run", "/var/run")
@@ -51,7 +51,7 @@ _MANIFEST_CONTENT = re.compile(rb"""apiVersion["']?\s*:\s*["']?rljob\.dev/""")
 _RUN_MARKER_FILE = re.compile(r"(.*/)(attempts/\d+|sweep\.json)")
 
 
-def of(
+def fingerprint(
     spec: RLJobSpec, base: Path, code: Path | None, model: Path | None = None, paused: Collection[str] = ()
 ) -> InputFiles:
     """Returns the fingerprints of a job's input files.
@@ -69,7 +69,7 @@ def of(
     for environment, settings in zip(spec.environments, stored_spec["environments"], strict=True):
         files = _config_files(settings, base)
         if environment.weight or environment.name in paused or spec.mode == "evaluate":
-            files_by_part[field_of(environment.name)] = files
+            files_by_part[environment_field(environment.name)] = files
         else:
             benchmark_files += files.values()
     exempt: set[FileKey] = set()
@@ -92,7 +92,7 @@ def of(
     return InputFiles(digests=digests, exempt=exempt, paths=path_by_key)
 
 
-def too_large(files: InputFiles) -> list[str]:
+def oversized_folders(files: InputFiles) -> list[str]:
     """Returns the names of the folders that have too many files to be fingerprinted."""
     return [name for digests in files.digests.values() for name, digest in digests.items() if digest == TOO_MANY_FILES]
 
@@ -108,7 +108,7 @@ def exclude_written(files: InputFiles) -> InputFiles:
         part: {name: digest for name, digest in digest_by_name.items() if (part, name) not in written}
         for part, digest_by_name in files.digests.items()
     }
-    return files.but(digests=digests, written=[*files.written, *written])
+    return files.updated(digests=digests, written=[*files.written, *written])
 
 
 def is_weights(part: str, name: str) -> bool:
@@ -126,7 +126,7 @@ def digest_path(path: Path) -> str | None:
             return _digest_large_folder(path)
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            if size <= WHOLE_BYTES:
+            if size <= MAX_WHOLE_FILE_BYTES:
                 return hashlib.file_digest(file, "sha256").hexdigest()[:16]
             start = file.read(END_BYTES)
             file.seek(size - END_BYTES)
@@ -141,8 +141,8 @@ def digest_path(path: Path) -> str | None:
 
 def _digest_large_folder(folder: Path) -> str:
     """Returns a digest of the names and sizes of a folder's files, without reading them."""
-    files = list(itertools.islice(archive.files_in(folder), MOST_WALKED + 1))
-    if len(files) > MOST_WALKED:
+    files = list(itertools.islice(archive.iter_visible_files(folder), MAX_WALKED_FILES + 1))
+    if len(files) > MAX_WALKED_FILES:
         return TOO_MANY_FILES
     sizes = sorted((name, file.stat().st_size) for name, file in _without_outputs(folder, files).items())
     return hashlib.sha256(ascii(sizes).encode()).hexdigest()[:16]
@@ -197,13 +197,9 @@ def _is_manifest_or_status(file: Path) -> bool:
 
 def _data_files(environment: EnvironmentSpec, base: Path) -> Iterator[Path]:
     """Yields the local files of an environment's dataset or agent tasks."""
-    tasks = environment.agent.tasks if environment.agent else None
-    data_paths = [tasks.path, tasks.eval_path, tasks.tests] if tasks else []
-    if environment.dataset:
-        data_paths += [environment.dataset.path, environment.dataset.eval_path]
-    for path in data_paths:
-        if path and "://" not in path:
-            yield from paths.expand(base, os.path.expanduser(path))
+    for data in environment.data_paths:
+        if "://" not in data.path:
+            yield from paths.expand(base, os.path.expanduser(data.path))
 
 
 def _config_files(node: Any, base: Path, in_config: bool = False) -> dict[str, Path]:
@@ -233,8 +229,8 @@ def _files_named_by(text: str, base: Path) -> dict[str, Path]:
     # A bare word is a setting, even if a folder happens to have that name.
     if not (os.path.isdir(path) and re.search(r"[./]", text)) or path == Path(tempfile.gettempdir()):
         return {}
-    files = list(itertools.islice(archive.files_in(path), MOST_IN_NAMED_FOLDER + 1))
-    if len(files) > MOST_IN_NAMED_FOLDER:
+    files = list(itertools.islice(archive.iter_visible_files(path), MAX_LISTED_FILES + 1))
+    if len(files) > MAX_LISTED_FILES:
         return {os.path.join(text, ""): path}
     return {os.path.join(text, name): file for name, file in _without_outputs(path, files).items()}
 

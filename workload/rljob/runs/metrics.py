@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from rljob.episodes import LOST, Episode, mean_of_present
+from rljob.episodes import LOST_STOP_REASON, Episode, mean_of_present
 from rljob_api.base import Json
-from rljob_api.reports import MOST_FIGURES
+from rljob_api.client_protocol import MAX_METRICS
 
 Groups = Sequence[Sequence[Episode]]
 TRUNCATING_STOP_REASONS = ("length", "context", "maxTurns", "truncated")
@@ -31,7 +31,7 @@ def summarise_evaluation(groups: Groups, has_tokens: bool, benchmarks: Collectio
     out. The overall metrics exclude the environments named in `benchmarks`.
     """
     # An episode with the stop reason LOST was run again, and its replacement is in the group too.
-    groups = [[episode for episode in group if episode.stop_reason != LOST] for group in groups]
+    groups = [[episode for episode in group if episode.stop_reason != LOST_STOP_REASON] for group in groups]
     all_episodes = [episode for group in groups for episode in group]
     by_environment = {
         name: _score_faults_as_failures(environment_groups, all_episodes)
@@ -46,7 +46,7 @@ def summarise_evaluation(groups: Groups, has_tokens: bool, benchmarks: Collectio
     return overall | {"environments": environments}
 
 
-def metric_in(summary: Json, metric: str) -> float | None:
+def get_metric(summary: Json, metric: str) -> float | None:
     """Returns a metric's value in a summary, or None if it has none.
 
     `metric` is "reward", "pass@K" or the name of one reward, optionally after "ENVIRONMENT/".
@@ -57,7 +57,7 @@ def metric_in(summary: Json, metric: str) -> float | None:
     return value
 
 
-def pass_at(k: int, group: Sequence[Episode]) -> float | None:
+def pass_at_k(k: int, group: Sequence[Episode]) -> float | None:
     """Returns the probability that k of the group's episodes include a success, or None if fewer than k are scored.
 
     This is the unbiased estimator of Chen et al. (2021).
@@ -67,7 +67,7 @@ def pass_at(k: int, group: Sequence[Episode]) -> float | None:
     return 1 - math.comb(failures, k) / math.comb(len(scored), k) if len(scored) >= k else None
 
 
-def reported_ks(samples: int) -> list[int]:
+def reported_k_values(samples: int) -> list[int]:
     """Returns the values of k for which pass@k is reported when each task has `samples` episodes."""
     powers_of_two = (2**exponent for exponent in range(13))
     return sorted({k for k in (*powers_of_two, 5, 10, 100, samples) if 0 < k <= samples})
@@ -132,15 +132,17 @@ def _compute_metrics(groups: Groups, has_tokens: bool) -> Json:
     if not has_tokens:
         return metrics
     if all(episode.success is not None for episode in episodes):
-        min_group_size = min((sum(episode.stop_reason != LOST for episode in group) for group in groups), default=0)
-        for k in reported_ks(min_group_size):
-            metrics[f"pass@{k}"] = mean_of_present(pass_at(k, group) for group in groups)
+        min_group_size = min(
+            (sum(episode.stop_reason != LOST_STOP_REASON for episode in group) for group in groups), default=0
+        )
+        for k in reported_k_values(min_group_size):
+            metrics[f"pass@{k}"] = mean_of_present(pass_at_k(k, group) for group in groups)
     logged_values = defaultdict(list)  # The metrics that the user's code has logged.
     for episode in episodes:
         for name, value in episode.logged:
             logged_values[name].append(value)
     if logged_values:
         metrics["figures"] = {
-            name: mean_of_present(values) for name, values in itertools.islice(logged_values.items(), MOST_FIGURES)
+            name: mean_of_present(values) for name, values in itertools.islice(logged_values.items(), MAX_METRICS)
         }
     return metrics | {"replyTokens": mean_of_present(episode.tokens for episode in scored)}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from rljob.usercode import debugger
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
@@ -37,7 +37,7 @@ class PhaseTimer:
         self.stalled = False
         threading.Thread(target=self._watch, name="deadlines", daemon=True).start()
 
-    def start(self, name: str) -> None:
+    def enter_startup(self, name: str) -> None:
         """Enters and logs a phase that is limited by spec.timeouts.startup."""
         log.info("%s", name)
         self._enter(name, "startup")
@@ -46,7 +46,7 @@ class PhaseTimer:
         """Enters a phase that is limited by spec.timeouts.step."""
         self._enter(name, "step")
 
-    def progressed(self) -> None:
+    def mark_progress(self) -> None:
         """Restarts the current phase's timeout."""
         self._last_progress_time = time.monotonic()
 
@@ -55,7 +55,7 @@ class PhaseTimer:
         self._closed.set()
 
     def _enter(self, name: str, timeout_field: str) -> None:
-        self.progressed()
+        self.mark_progress()
         previous, _ = self._current
         self._current = (name, timeout_field)
         self.seconds[previous] = self.seconds.get(previous, 0.0) + time.monotonic() - self._phase_start_time
@@ -67,8 +67,8 @@ class PhaseTimer:
             name, timeout_field = self._current
             timeout = getattr(self._timeouts, timeout_field)
             if debugger.is_paused():
-                self.progressed()
-            elif time.monotonic() - self._last_progress_time > seconds(timeout):
+                self.mark_progress()
+            elif time.monotonic() - self._last_progress_time > parse_duration(timeout):
                 message = (
                     f"{name} made no progress for {timeout}. If it needs longer, raise spec.timeouts.{timeout_field}."
                 )

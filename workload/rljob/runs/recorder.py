@@ -10,11 +10,12 @@ from rljob.runs import edits, health, input_changes, input_files
 from rljob.runs.checkpoint_manager import CheckpointManager, Snapshot
 from rljob.runs.trend import TrendTracker
 from rljob.storage import origin
-from rljob.storage.backend import File
+from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
-from rljob.storage.folder import EXPORT, METRICS, RunFolder, RunRecord
+from rljob.storage.folder import RunFolder, RunRecord
+from rljob.storage.folder_writer import FolderWriter
 from rljob.storage.full_record import FullRecord
-from rljob.storage.saving import Saving
+from rljob.storage.layout import EXPORT_FOLDER, METRICS_FILE
 from rljob.telemetry import tracking
 from rljob_api import redaction
 from rljob_api.base import Json
@@ -74,12 +75,12 @@ class RunRecorder:
         tracking_id = self._tracking_id()
         if self.checkpoint:
             self._record_edits(self.checkpoint)
-        self._record = self._record.but(tracking_id=tracking_id)
+        self._record = self._record.updated(tracking_id=tracking_id)
         folder.write_record(self._record)
         last_kept_step = self.step if self.checkpoint or self.step else -1
         self._rewind_to(last_kept_step)
         self.trackers = tracking.Trackers(self._spec.tracking, self._record, tracking_id, folder, last_kept_step)
-        self._status = _initial_status(folder.status(), folder.attempts(), self._spec.gpus).but(resolved=resolved)
+        self._status = _initial_status(folder.status(), folder.attempts(), self._spec.gpus).updated(resolved=resolved)
         self._report_checkpoints()
 
     @property
@@ -108,29 +109,26 @@ class RunRecorder:
         if self.has_unsaved_steps:
             self.save(take_snapshot)
 
-    def finish_saving(self) -> None:
-        self.checkpoints.wait_for_save()
-
-    def export(self, files: Iterable[File]) -> None:
+    def export(self, files: Iterable[PendingFile]) -> None:
         """Writes the files of the trained model, and puts their location in the status."""
-        writer = Saving(self._folder, EXPORT)
-        writer.take(files)
+        writer = FolderWriter(self._folder, EXPORT_FOLDER)
+        writer.submit(files)
         writer.finish()
-        self._update_status(export=f"{self._folder.uri}/{EXPORT}")
+        self._update_status(export=f"{self._folder.uri}/{EXPORT_FOLDER}")
 
-    def end(self, phase: Phase, reason: Reason, message: str) -> None:
+    def write_final_status(self, phase: Phase, reason: Reason, message: str) -> None:
         """Stores how the attempt ended.
 
         It takes no lock, because it may be called from a signal handler, or while a write that holds the lock hangs.
         """
-        self._final_state = (phase, reason, redaction.hide(message))
+        self._final_state = (phase, reason, redaction.redact(message))
         self._folder.write_status(self._status.with_gpus(0, now()).in_phase(*self._final_state, now()))
         self._folder.flush()
 
     def _restore_progress(self) -> None:
-        self.checkpoint, damage = self.checkpoints.store.newest_whole(self._on_progress)
+        self.checkpoint, damage = self.checkpoints.store.newest_intact(self._on_progress)
         if self.checkpoint is None and self._spec.from_ and self._spec.from_.resume:
-            self.checkpoint = origin.take_up(self._folder, self._on_progress)
+            self.checkpoint = origin.resume_from_copy(self._folder, self._on_progress)
         self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._progress_without_checkpoint()
         self.checkpoints.start_from(self.step)
         if self.checkpoint:
@@ -146,8 +144,8 @@ class RunRecorder:
     def _tracking_id(self) -> str:
         """Returns the run's ID in experiment trackers. A resumed run keeps its ID, and a fork gets a new one."""
         if self.checkpoint is None or self.checkpoint.is_origin:
-            return tracking.first_id(self._record, self._folder)
-        return self.checkpoint.manifest.tracking_id or tracking.first_id(self.checkpoint.manifest, self._folder)
+            return tracking.derive_run_id(self._record, self._folder)
+        return self.checkpoint.manifest.tracking_id or tracking.derive_run_id(self.checkpoint.manifest, self._folder)
 
     def _record_edits(self, checkpoint: Checkpoint) -> None:
         """Adds the differences between the job and `checkpoint` to the run's record and progress.
@@ -168,8 +166,8 @@ class RunRecorder:
         evaluation = self.progress.evaluation
         # An origin's best checkpoint is not in this folder, and scores from before a change of scoring do not count.
         if evaluation and (checkpoint.is_origin or record.scores_since != before.scores_since):
-            evaluation = evaluation.but(best=None)
-        self.progress = self.progress.but(changes=edits.summarise_changes(record.changes), evaluation=evaluation)
+            evaluation = evaluation.updated(best=None)
+        self.progress = self.progress.updated(changes=edits.summarise_changes(record.changes), evaluation=evaluation)
         if record.scores_since:
             message = (
                 f"An edit after step {record.scores_since - 1} changed how the run is scored. Earlier scores are not "
@@ -181,10 +179,10 @@ class RunRecorder:
 
     def _rewind_to(self, step: int) -> None:
         """Discards what was recorded after `step`, and rebuilds the recent metrics and the trend from the rest."""
-        self._recent_metrics: deque[Json] = deque(maxlen=health.TREND)
+        self._recent_metrics: deque[Json] = deque(maxlen=health.TREND_STEPS)
         self._trend_tracker = TrendTracker()
         self._folder.rewind(step)
-        for line in self._folder.lines(METRICS, up_to=step):
+        for line in self._folder.lines(METRICS_FILE, up_to=step):
             self._recent_metrics.append(line)
             self._trend_tracker.add(line)
 
@@ -194,7 +192,7 @@ class RunRecorder:
         after = input_files.exclude_written(before)
         if new_names := [name for _, name in after.written[len(before.written) :]]:
             log.warning("The run writes to %s, which a resume therefore does not compare.", ", ".join(new_names))
-            self._record = self._record.but(input_files=after)
+            self._record = self._record.updated(input_files=after)
             self._folder.write_record(self._record)
 
     def _commit_step(self, line: Json, find_alerts: Callable[[], list[Alert]]) -> None:
@@ -206,7 +204,7 @@ class RunRecorder:
             self._exclude_written_files()
         finish_time = now()
         line["time"] = finish_time.isoformat()
-        self._folder.add_line(METRICS, line)
+        self._folder.add_line(METRICS_FILE, line)
         self.trackers.add(line)
         self._observe(line)
         self._trend_tracker.add(line)
@@ -226,11 +224,11 @@ class RunRecorder:
     def _update_status(self, **progress_changes: object) -> None:
         """Changes fields of the progress, writes the status to the folder, and publishes it. Any thread may call it."""
         with self._lock:
-            self.progress = self.progress.but(**progress_changes)
+            self.progress = self.progress.updated(**progress_changes)
             alerts = self._step_alerts + self._attempt_alerts
             status = self._status.with_progress(self.progress, self._spec.last_step).with_alerts(alerts, now())
             status = status.with_gpus(0 if self._final_state else self._spec.gpus, now())
-            status = status.but(phase=Phase.RUNNING if self.running else Phase.STARTING)
+            status = status.updated(phase=Phase.RUNNING if self.running else Phase.STARTING)
             self._status = status
             if self._final_state:  # A background save may finish after the attempt has ended.
                 status = status.in_phase(*self._final_state, now())
@@ -247,7 +245,7 @@ def _initial_status(stored: RLJobStatus | None, attempts: list[int], gpus: int) 
     if stored and len(attempts) > 1:
         previous_attempt = sorted(attempts)[-2]
         reason = stored.reason or Reason.DRIVER_LOST
-        history = stored.with_ending(previous_attempt, reason, stored.message or "", now()).history
-        usage = stored.usage.but(gpus=0) if stored.usage else None
-        status = status.but(start_time=stored.start_time or now(), history=history, usage=usage)
+        history = stored.with_ended_attempt(previous_attempt, reason, stored.message or "", now()).history
+        usage = stored.usage.updated(gpus=0) if stored.usage else None
+        status = status.updated(start_time=stored.start_time or now(), history=history, usage=usage)
     return status.with_gpus(gpus, now())

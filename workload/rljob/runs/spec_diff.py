@@ -7,10 +7,10 @@ from typing import Any
 from rljob_api import variables
 from rljob_api.base import Json
 from rljob_api.secret_names import HIDDEN
-from rljob_api.spec.editable import FIXED
+from rljob_api.spec.editable import IMMUTABLE_PARTS
 from rljob_api.spec_secrets import without_secrets
 
-COMPARED_PARTS = (*FIXED, "evaluation", "steps")
+COMPARED_PARTS = (*IMMUTABLE_PARTS, "evaluation", "steps")
 # Stands for any item of a list in a path, as in environments[].weight.
 LIST_ITEM = "[]"
 
@@ -47,7 +47,7 @@ def between(old: Json, new: Json) -> list[Difference]:
     return differences
 
 
-def field_of(environment: str) -> str:
+def environment_field(environment: str) -> str:
     """Returns the path by which messages and records refer to the environment with this name."""
     return f"spec.environments[{environment}]"
 
@@ -58,13 +58,19 @@ def _compare_environments(old: list[Json], new: list[Json]) -> Iterator[Differen
     new_by_name = {environment["name"]: environment for environment in new}
     keys = ("environments", LIST_ITEM)
     for name in old_by_name | new_by_name:
-        yield from _compare(Difference(keys, field_of(name), old_by_name.get(name), new_by_name.get(name), name))
+        yield from _compare(
+            Difference(keys, environment_field(name), old_by_name.get(name), new_by_name.get(name), name)
+        )
 
 
 def _compare(node: Difference) -> Iterator[Difference]:
     """Yields the innermost fields in which `node.old` and `node.new` differ, if they differ at all."""
     old, new = node.old, node.new
-    if _is_secret(old) and _is_secret(new) and (variables.named_by(old) or variables.named_by(new)):
+    if (
+        _is_secret(old)
+        and _is_secret(new)
+        and (variables.referenced_variable(old) or variables.referenced_variable(new))
+    ):
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
@@ -80,4 +86,4 @@ def _compare(node: Difference) -> Iterator[Difference]:
 
 def _is_secret(value: Any) -> bool:
     """Returns whether the value is a {fromEnv: NAME} reference, or a string from which a secret was removed."""
-    return bool(variables.named_by(value)) or (isinstance(value, str) and HIDDEN in value)
+    return bool(variables.referenced_variable(value)) or (isinstance(value, str) and HIDDEN in value)

@@ -8,13 +8,21 @@ from dataclasses import dataclass, replace
 from rljob.runs import health
 from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.fault_limit import FaultLimit
-from rljob.runs.metrics import Groups, metric_in, summarise, summarise_evaluation
+from rljob.runs.metrics import Groups, get_metric, summarise, summarise_evaluation
 from rljob.runs.recorder import RunRecorder
-from rljob.storage.folder import EVALUATIONS, RunFolder, RunRecord
+from rljob.storage.folder import RunFolder, RunRecord
+from rljob.storage.layout import EVALUATIONS_FILE
 from rljob_api.base import Json
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import EVALUATION_FAILING, SCORING_CHANGED, Alert, Evaluations, HeldOut, Score
+from rljob_api.status import (
+    EVALUATION_FAILING,
+    SCORING_CHANGED,
+    Alert,
+    EvaluationResult,
+    EvaluationStatus,
+    HeldOutResult,
+)
 
 log = logging.getLogger(__name__)
 # The keys that this recorder adds to a checkpoint's state.
@@ -84,7 +92,7 @@ class TrainingRecorder(RunRecorder):
 
         super().save(take_snapshot_with_recorder_state)
 
-    def collected(self, step: int, groups: Groups) -> None:
+    def record_episodes(self, step: int, groups: Groups) -> None:
         """Stores a step's training episodes.
 
         Raises:
@@ -93,7 +101,7 @@ class TrainingRecorder(RunRecorder):
         self.checkpoints.raise_if_save_failed()
         self._store_episodes("train", step, groups)
 
-    def stepped(
+    def record_step(
         self, step: int, groups: Groups, metrics: Json, timings: dict[str, float], job_alerts: Sequence[Alert] = ()
     ) -> None:
         """Records a finished step: a summary of its episodes, the job's `metrics`, and the seconds of each phase."""
@@ -113,7 +121,7 @@ class TrainingRecorder(RunRecorder):
         log.info("%s", text, extra={"fields": {key: line[key] for key in ("step", "reward", "faulted", "seconds")}})
 
         def find_alerts() -> list[Alert]:
-            health_alerts = health.alerts(list(self._recent_metrics), self._step_alerts)
+            health_alerts = health.find_alerts(list(self._recent_metrics), self._step_alerts)
             if not self.is_training:
                 health_alerts = [alert for alert in health_alerts if alert.type != "FlatReward"]
             return [*health_alerts, *self.trackers.alerts(), *job_alerts, *self._evaluation_alerts]
@@ -124,7 +132,7 @@ class TrainingRecorder(RunRecorder):
         interval = self._spec.evaluation.every or self.total_steps
         return step == self.total_steps or step % interval == 0
 
-    def evaluated(self, step: int, groups: Groups) -> Json:
+    def record_evaluation(self, step: int, groups: Groups) -> Json:
         """Records the held-out episodes of the evaluation after `step`. Returns metrics to add to that step's line."""
         self.evaluation_pending = False
         if not self.total_steps:
@@ -133,18 +141,20 @@ class TrainingRecorder(RunRecorder):
             return {}
         self._store_episodes("eval", step, groups)
         summary = summarise_evaluation(groups, has_tokens=self._traits.has_tokens, benchmarks=self._spec.benchmarks)
-        self._folder.add_line(EVALUATIONS, {"step": step, **summary})
+        self._folder.add_line(EVALUATIONS_FILE, {"step": step, **summary})
         if step == 0:  # Step 0 has no line of metrics that would carry the evaluation to the trackers.
             line = {"step": 0, "evaluation": summary}
             self.trackers.add(line)
             self._observe(line)
         if result := self._evaluation_result(step, summary):
-            log.info("Held-out reward after step %d: %s, over %d episodes", step, result.describe(), result.counted)
-            evaluation = self.progress.evaluation or Evaluations(first=result, last=result)
+            log.info(
+                "Held-out reward after step %d: %s, over %d episodes", step, result.describe(), result.counted_episodes
+            )
+            evaluation = self.progress.evaluation or EvaluationStatus(first=result, last=result)
             if self.total_steps:
-                self._update_status(evaluation=evaluation.after(result))
+                self._update_status(evaluation=evaluation.with_result(result))
             else:  # A job that only evaluates has no other reward to show.
-                self._update_status(evaluation=evaluation.after(result), reward=result.reward)
+                self._update_status(evaluation=evaluation.with_result(result), reward=result.reward)
         else:
             log.warning("The evaluation after step %d gave no value for %s", step, self._spec.evaluation.metric)
         return {"evaluation": summary}
@@ -165,10 +175,10 @@ class TrainingRecorder(RunRecorder):
             f"{'; '.join(changes)}. Earlier metrics, and a best checkpoint chosen by them, may not be comparable."
         )
 
-    def _evaluation_result(self, step: int, summary: Json) -> Score | None:
+    def _evaluation_result(self, step: int, summary: Json) -> EvaluationResult | None:
         """Converts an evaluation's summary for the status. Returns None if spec.evaluation.metric has no value."""
         metric_name = self._spec.evaluation.metric
-        metric = metric_in(summary, metric_name)
+        metric = get_metric(summary, metric_name)
         if metric is None:
             return None
         environments = summary["environments"]
@@ -179,13 +189,13 @@ class TrainingRecorder(RunRecorder):
         }
         # The metric may name a benchmark, as in aime/pass@1, and the top of the summary leaves benchmarks out.
         named_benchmark = benchmarks.get(metric_name.rpartition("/")[0], {})
-        overall = HeldOut.of(summary if summary["reward"] is not None else named_benchmark)
+        overall = HeldOutResult.from_summary(summary if summary["reward"] is not None else named_benchmark)
         lost = summary["lost"] + named_benchmark.get("lost", 0)
-        return Score(
-            **dict(overall.but(lost=lost)),
+        return EvaluationResult(
+            **dict(overall.updated(lost=lost)),
             step=step,
             metric=None if metric_name == "reward" else metric,
-            benchmarks={name: HeldOut.of(metrics) for name, metrics in benchmarks.items()} or None,
+            benchmarks={name: HeldOutResult.from_summary(metrics) for name, metrics in benchmarks.items()} or None,
         )
 
     def _store_episodes(self, split: str, step: int, groups: Groups) -> None:

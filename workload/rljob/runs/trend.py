@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, deque
 
 from rljob_api.base import Json
-from rljob_api.status import CURVE_POINTS, Trend
+from rljob_api.status import MAX_CURVE_POINTS, Trend
 
 RECENT_STEPS = 50
 # For each idle share in `Trend`, the metric that it averages.
@@ -38,7 +38,7 @@ class TrendTracker:
             return None
         cumulative = self._cumulative_rewards
         count = len(cumulative) - 1
-        edges = sorted({count * point // CURVE_POINTS for point in range(CURVE_POINTS + 1)})
+        edges = sorted({count * point // MAX_CURVE_POINTS for point in range(MAX_CURVE_POINTS + 1)})
         means = ((cumulative[end] - cumulative[start]) / (end - start) for start, end in itertools.pairwise(edges))
         idle_shares: Json = {
             field: round(self._idle_seconds[field] / total, 3) for field, total in self._total_seconds.items() if total

@@ -13,9 +13,9 @@ from rljob.background_loop import BackgroundLoop
 from rljob.sandboxes import client
 from rljob.sandboxes.broker import BrokerAddress
 from rljob_api.sandboxes import SandboxTemplate
-from rljob_api.spec.agents import Egress
-from rljob_api.spec.entrypoint import NAME
-from rljob_sandbox.wire import MAX_DATA
+from rljob_api.spec.agents import EgressSpec
+from rljob_api.spec.entrypoint import ENTRYPOINT_ENVIRONMENT
+from rljob_sandbox.wire import MAX_DATA_BYTES
 
 
 class _Session:
@@ -23,7 +23,7 @@ class _Session:
 
     def __init__(self, broker_settings: bytes) -> None:
         settings = json.loads(broker_settings)
-        self.egress = Egress.model_validate(settings["egress"])
+        self.egress = EgressSpec.model_validate(settings["egress"])
         self.client = client.SandboxClient(BrokerAddress(tuple(settings["address"]), settings["token"]))
         self.loop = BackgroundLoop("sandboxes")
 
@@ -39,7 +39,7 @@ class BlockingSandbox:
         self._session = session
 
     def run(
-        self, command: list[str] | str, seconds: float = 120, limit: int = client.OUTPUT_BYTES
+        self, command: list[str] | str, seconds: float = 120, limit: int = client.DEFAULT_OUTPUT_BYTES
     ) -> client.CommandResult:
         """Runs a command and waits for it to end.
 
@@ -56,13 +56,13 @@ class BlockingSandbox:
 
     def read(self, path: str) -> bytes | None:
         """Returns the content of a file in the sandbox, or None if there is no such file."""
-        call = self._sandbox.call("read", path=self._absolute(path), limit=MAX_DATA + 1)
+        call = self._sandbox.call("read", path=self._absolute(path), limit=MAX_DATA_BYTES + 1)
         data: bytes | None = self._session.loop.run(call)
         return data
 
     def enter(self, phase: Literal["setup", "agent", "verifier"]) -> None:
         """Switches to the egress settings of a phase. A sandbox starts with those of the `agent` phase."""
-        self._session.loop.run(self._sandbox.confine(getattr(self._session.egress, phase)))
+        self._session.loop.run(self._sandbox.set_egress(getattr(self._session.egress, phase)))
 
     def _absolute(self, path: str) -> str:
         return path if path.startswith("/") else f"{self._sandbox.folder}/{path}"
@@ -82,7 +82,7 @@ def lease(broker_settings: bytes, image: str | None, env: dict[str, str] | None)
         if broker_settings not in _sessions:
             _sessions[broker_settings] = _Session(broker_settings)
         session = _sessions[broker_settings]
-    template = SandboxTemplate(environment=NAME, image=image, egress=session.egress.agent)
+    template = SandboxTemplate(environment=ENTRYPOINT_ENVIRONMENT, image=image, egress=session.egress.agent)
     async_lease = session.client.lease(template, env)
     sandbox = session.loop.run(async_lease.__aenter__())
     try:

@@ -20,8 +20,8 @@ from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import POD_IP, SANDBOX_KEY
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxState, SandboxTemplate
-from rljob_api.spec import RLJobSpec, Sandboxes
-from rljob_api.spec.agents import Reach
+from rljob_api.spec import RLJobSpec, SandboxesSpec
+from rljob_api.spec.agents import EgressLevel
 from rljob_sandbox import wire
 
 # The name by which the broker identifies itself when a client connects.
@@ -43,7 +43,7 @@ class BrokerAddress:
 class SandboxBroker:
     """Serves a `SandboxPool` to workers. It has its own thread, so it responds even while the driver is busy.
 
-    `progressed` is called whenever sandbox activity shows that the job is not stalled. `on_trouble` is called with the
+    `progressed` is called whenever sandbox activity shows that the job is not stalled. `on_delay` is called with the
     cause when sandboxes are held up, and with None when that is over.
     """
 
@@ -53,16 +53,16 @@ class SandboxBroker:
         max_sandboxes: int,
         host: str,
         progressed: Callable[[], None] = lambda: None,
-        on_trouble: Callable[[Failure | None], None] = lambda _: None,
+        on_delay: Callable[[Failure | None], None] = lambda _: None,
     ) -> None:
         self._pool = SandboxPool(provider, max_sandboxes)
         self._progressed = progressed
-        self._on_delay = on_trouble
-        self.starved = False
+        self._on_delay = on_delay
+        self.is_operator_unreachable = False
         """Whether the operator is unreachable, so that episodes will soon be waiting for sandboxes."""
         self._loop = BackgroundLoop("sandboxes")
         self._peers: set[wire.Peer] = set()
-        self.contact = self._loop.run(self._open(host))
+        self.address = self._loop.run(self._open(host))
 
     def expect(self, key: Hashable, template: SandboxTemplate, count: int) -> None:
         """Tells the pool that the group `key` has started, and will ask for `count` sandboxes."""
@@ -72,9 +72,9 @@ class SandboxBroker:
         """Cancels what remains of the `expect` call with the same `key`."""
         self._loop.call_soon(self._pool.forget, key)
 
-    def look_ahead(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
+    def prefetch(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
         """Tells the pool the template and size of each group that will start next, in place of the previous list."""
-        self._loop.call_soon(self._pool.look_ahead, groups)
+        self._loop.call_soon(self._pool.prefetch, groups)
 
     def close(self) -> None:
         self._loop.run(self._close())
@@ -85,7 +85,7 @@ class SandboxBroker:
         token = secrets.token_hex(32)
 
         async def handle_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            if peer := await wire.admit(reader, writer, NAME, wire.digest_of(token)):
+            if peer := await wire.accept(reader, writer, NAME, wire.token_digest(token)):
                 self._peers.add(peer)
                 await _BrokerConnection(self._pool, self._progressed).serve(peer)
                 self._peers.remove(peer)
@@ -111,8 +111,8 @@ class SandboxBroker:
         while True:
             await asyncio.sleep(1)
             obstacle = self._pool.provider.obstacle()
-            self.starved = obstacle is NO_OPERATOR
-            if self.starved:
+            self.is_operator_unreachable = obstacle is NO_OPERATOR
+            if self.is_operator_unreachable:
                 self._progressed()  # Waiting for the operator does not count as a stall.
             elif not self._pool.waiting:
                 obstacle = None  # Only prefetched sandboxes are held up.
@@ -147,13 +147,13 @@ class _BrokerConnection:
             "release": self._release,
             "alive": self._heartbeat,
         }
-        await peer.ended
+        await peer.closed
         for ticket in list(self._leases):
             await self._release(ticket)
 
     async def _acquire(self, ticket: int, shape: Json) -> Json:
         """Waits for a sandbox of the template `shape`. Returns how to connect to it, or why it cannot start."""
-        lease = asyncio.create_task(self._pool.take(SandboxTemplate.model_validate(shape)))
+        lease = asyncio.create_task(self._pool.acquire(SandboxTemplate.model_validate(shape)))
         self._leases[ticket] = lease
         try:
             sandbox = await asyncio.shield(lease)
@@ -164,11 +164,11 @@ class _BrokerConnection:
             "address": sandbox.address,
             "name": sandbox.name,
             "token": sandbox.token,
-            "terms": sandbox.terms.to_json(),
+            "terms": sandbox.settings.to_json(),
         }
 
-    async def _set_egress(self, ticket: int, egress: Reach) -> None:
-        await self._pool.provider.confine(self._leases[ticket].result(), egress)
+    async def _set_egress(self, ticket: int, egress: EgressLevel) -> None:
+        await self._pool.provider.set_egress(self._leases[ticket].result(), egress)
 
     async def _end_state(self, ticket: int) -> Json:
         """Returns why a sandbox that the worker can no longer reach has ended.
@@ -179,7 +179,7 @@ class _BrokerConnection:
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(END_STATE_TIMEOUT_SECONDS):
-                    state = await self._pool.provider.ending(self._leases[ticket].result())
+                    state = await self._pool.provider.wait_for_end(self._leases[ticket].result())
                     return state.to_json()
             if self._pool.provider.obstacle() is not NO_OPERATOR:
                 return SandboxState(ended="lost", message="cannot be reached any more").to_json()
@@ -194,7 +194,7 @@ class _BrokerConnection:
             return
         sandbox = lease.result()
         sandbox.emptied = emptied
-        self._pool.give_back(sandbox)
+        self._pool.release(sandbox)
 
     async def _heartbeat(self, ticket: int) -> None:
         self._progressed()
@@ -210,7 +210,7 @@ def start(
     """
     if not spec.has_sandboxes:
         return None
-    settings = spec.sandboxes or Sandboxes()
+    settings = spec.sandboxes or SandboxesSpec()
     if local_base:
         return SandboxBroker(BubblewrapProvider(spec, local_base, run_folder), settings.max, "127.0.0.1", **callbacks)
     key = os.environ.pop(SANDBOX_KEY, None)

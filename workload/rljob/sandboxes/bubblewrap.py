@@ -16,13 +16,13 @@ import psutil
 import rljob_sandbox as helper
 from rljob.sandboxes.bubblewrap_mounts import mount_arguments
 from rljob.sandboxes.errors import Fault
-from rljob.sandboxes.pool import PooledSandbox, PoolSettings
+from rljob.sandboxes.pool import LeaseSettings, PooledSandbox
 from rljob_api.errors import Refusal
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxState, SandboxTemplate
-from rljob_api.spec import EnvironmentSpec, RLJobSpec, Sandboxes
-from rljob_api.spec.agents import Reach
+from rljob_api.spec import EnvironmentSpec, RLJobSpec, SandboxesSpec
+from rljob_api.spec.agents import EgressLevel
 from rljob_sandbox import wire
 
 # Where the folder with the helper's Unix socket is mounted inside a sandbox.
@@ -32,7 +32,7 @@ ALLOW_UNISOLATED_ADVICE = "set spec.sandboxes.allowUnisolated"
 
 
 @functools.cache
-def why_not_bubblewrap() -> str | None:
+def bubblewrap_problem() -> str | None:
     """Returns why bubblewrap cannot be used on this machine and how to fix that, or None if it works."""
     if not shutil.which("bwrap"):
         return "bubblewrap (bwrap) is not installed. Install it"
@@ -54,24 +54,24 @@ class BubblewrapProvider:
     """
 
     def __init__(self, spec: RLJobSpec, base: Path, run_folder: Path | None = None) -> None:
-        self._settings = spec.sandboxes or Sandboxes()
+        self._settings = spec.sandboxes or SandboxesSpec()
         self._base = base
         self._private_folders = [base, run_folder] if run_folder else [base]
-        self._environments = {environment.name: environment for environment in spec.borrowers}
-        self.room = self._settings.max
+        self._environments = {environment.name: environment for environment in spec.sandbox_environments}
+        self.capacity = self._settings.max
         self.demand = 0
         self.on_change: Callable[[], None] = lambda: None
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._cleanup_tasks: set[asyncio.Task[None]] = set()
 
-    def require_possible(self, template: SandboxTemplate) -> None:
+    def require_supported(self, template: SandboxTemplate) -> None:
         """Refuses a template that this machine cannot run, or cannot isolate as the spec requires."""
         environment = self._environments[template.environment]
         allow_unisolated = self._settings.allow_unisolated
         subject = f"Environment {environment.name}"
-        problem = why_not_bubblewrap()
-        if problem and environment.agent:
-            message = f"{subject} needs folders such as {helper.TESTS} of its own, and {problem}."
+        problem = bubblewrap_problem()
+        if problem and environment.has_verifiers:
+            message = f"{subject} needs folders such as {helper.TESTS_DIR} of its own, and {problem}."
             raise Refusal(Reason.NO_SANDBOX, message)
         if problem and not allow_unisolated:
             raise Refusal(
@@ -87,8 +87,7 @@ class BubblewrapProvider:
             )
         if self._image_root(template.image) != Path("/") and problem:
             raise Refusal(Reason.NO_SANDBOX, f"{subject} needs the image {template.image}, and {problem}.")
-        if environment.agent and environment.agent.image:
-            image = environment.agent.image
+        if image := environment.agent_image:
             root = self._image_root(image)
             if not (root / "agent").is_dir():
                 message = f"There is no folder agent in {root}, which is used in place of the image {image}."
@@ -126,20 +125,20 @@ class BubblewrapProvider:
                 raise Fault(Reason.SANDBOX_CANNOT_START, str(error)) from None
             while process.returncode is None:
                 with contextlib.suppress(OSError):
-                    connection = await wire.dial(str(socket_path), sandbox.name, sandbox.token)
+                    connection = await wire.connect(str(socket_path), sandbox.name, sandbox.token)
                     connection.close()
                     return str(socket_path)
                 await asyncio.sleep(0.01)
         raise Fault(Reason.SANDBOX_CANNOT_START, (scratch / "log").read_text(errors="replace")[-400:].strip())
 
-    async def confine(self, sandbox: PooledSandbox, egress: Reach) -> None:
+    async def set_egress(self, sandbox: PooledSandbox, egress: EgressLevel) -> None:
         """Does nothing, because a local sandbox has network access either in every phase or in none."""
 
-    async def ending(self, sandbox: PooledSandbox) -> SandboxState:
+    async def wait_for_end(self, sandbox: PooledSandbox) -> SandboxState:
         code = await self._processes[sandbox.name].wait()
         return SandboxState(ended="own" if code else "lost", message=f"ended with code {code}")
 
-    def end(self, sandbox: PooledSandbox) -> None:
+    def destroy(self, sandbox: PooledSandbox) -> None:
         self._kill_and_clean_up(sandbox.name)
 
     def obstacle(self) -> SandboxState | None:
@@ -158,7 +157,7 @@ class BubblewrapProvider:
             with contextlib.suppress(psutil.NoSuchProcess):
                 parent = psutil.Process(process.pid)
                 # Inside bubblewrap the descendants die with their PID namespace. Without it, each must be killed.
-                descendants = parent.children(recursive=True) if why_not_bubblewrap() else []
+                descendants = parent.children(recursive=True) if bubblewrap_problem() else []
                 for target in (*descendants, parent):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         target.kill()
@@ -185,32 +184,32 @@ class BubblewrapProvider:
 
     def _prepare_command(self, sandbox: PooledSandbox, scratch: Path) -> list[str]:
         """Prepares a sandbox's working directory, sets its `settings`, and returns the command that starts it."""
-        template = sandbox.shape
+        template = sandbox.template
         environment = self._environments[template.environment]
         sandbox_spec = environment.sandbox
         assert sandbox_spec
-        memory = int(amount(template.limits(sandbox_spec)["memory"]))
-        serve_arguments = ("serve", sandbox.name, wire.digest_of(sandbox.token))
+        memory = int(parse_quantity(template.limits(sandbox_spec)["memory"]))
+        serve_arguments = ("serve", sandbox.name, wire.token_digest(sandbox.token))
         helper_folder = str(self._scratch / "helper")
         socket_path = _socket_path(scratch)
-        if why_not_bubblewrap():
+        if bubblewrap_problem():
             (scratch / "work").mkdir()
-            sandbox.terms = PoolSettings(memory=memory, any_port=True, folder=str(scratch / "work"))
+            sandbox.settings = LeaseSettings(memory=memory, any_port=True, folder=str(scratch / "work"))
             return helper.command(*serve_arguments, str(socket_path), home=helper_folder)
 
-        sandbox.terms = PoolSettings(memory=memory, any_port=_has_egress(environment))
+        sandbox.settings = LeaseSettings(memory=memory, any_port=_has_egress(environment))
         user = str(sandbox_spec.run_as_user)
         options = [*ISOLATION_FLAGS]
         if _has_egress(environment):
             options.append("--share-net")
         options += ["--unshare-user", "--uid", user, "--gid", user]
         options += ["--size", str(memory), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
-        for path in ("/tmp", *helper.WRITABLE):
+        for path in ("/tmp", *helper.WRITABLE_DIRS):
             options += ["--dir", path]
-        options += ["--ro-bind", helper_folder, helper.HELPER, "--bind", str(socket_path.parent), SOCKET_MOUNT]
+        options += ["--ro-bind", helper_folder, helper.HELPER_DIR, "--bind", str(socket_path.parent), SOCKET_MOUNT]
         options += mount_arguments(self._image_root(template.image), template.folder, scratch, self._private_folders)
-        if environment.agent and environment.agent.image:
-            options += ["--ro-bind", str(self._image_root(environment.agent.image) / "agent"), helper.AGENT]
+        if environment.agent_image:
+            options += ["--ro-bind", str(self._image_root(environment.agent_image) / "agent"), helper.AGENT_DIR]
         helper_command = helper.command(*serve_arguments, f"{SOCKET_MOUNT}/{socket_path.name}")
         return [shutil.which("bwrap") or "bwrap", *options, *helper_command]
 
@@ -222,4 +221,4 @@ def _socket_path(scratch: Path) -> Path:
 
 def _has_egress(environment: EnvironmentSpec) -> bool:
     """Returns whether an environment's sandboxes have network access in any phase."""
-    return bool(environment.agent and environment.agent.sandbox.egress.kinds)
+    return bool(environment.sandbox_egress and environment.sandbox_egress.open_levels)

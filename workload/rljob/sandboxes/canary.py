@@ -4,20 +4,20 @@ The driver listens on one canary port for each kind of egress. A correctly isola
 own egress, and no port at all if it has none.
 """
 
-from rljob_api.base import Record
-from rljob_api.sandboxes import CANARIES
-from rljob_api.spec.agents import Reach
+from rljob_api.base import ApiModel
+from rljob_api.sandboxes import CANARY_PORTS
+from rljob_api.spec.agents import EgressLevel
 from rljob_sandbox.wire import Peer
 
-ISOLATION_SECONDS = 60
+ISOLATION_TIMEOUT_SECONDS = 60
 RETRY_SECONDS = 0.05
-NOT_ISOLATED = (
+NOT_ISOLATED_MESSAGE = (
     "its NetworkPolicies have not taken effect. The cluster's network plugin enforces none, or another policy in the "
     "namespace overrides them. To run without isolation, set spec.sandboxes.allowUnisolated"
 )
 
 
-class Canary(Record):
+class Canary(ApiModel):
     """The settings for checking a sandbox's network isolation."""
 
     host: str
@@ -25,9 +25,9 @@ class Canary(Record):
     lenient: bool
     """Whether to accept a sandbox that can reach more than it should."""
 
-    async def shows(self, helper: Peer, egress: Reach) -> bool:
+    async def confirms_egress(self, helper: Peer, egress: EgressLevel) -> bool:
         """Returns whether the sandbox of `helper` reaches the canary port of `egress` and, unless lenient, no other."""
-        expected_ports = [] if egress == "none" else [CANARIES[egress]]
-        probed_ports = expected_ports if self.lenient else list(CANARIES.values())
+        expected_ports = [] if egress == "none" else [CANARY_PORTS[egress]]
+        probed_ports = expected_ports if self.lenient else list(CANARY_PORTS.values())
         reached_ports = await helper.call("reach", host=self.host, ports=probed_ports)
         return bool(reached_ports == expected_ports)

@@ -9,25 +9,25 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from rljob.sandboxes import broker
-from rljob.sandboxes.canary import ISOLATION_SECONDS, NOT_ISOLATED, RETRY_SECONDS
+from rljob.sandboxes.canary import ISOLATION_TIMEOUT_SECONDS, NOT_ISOLATED_MESSAGE, RETRY_SECONDS
 from rljob.sandboxes.errors import Died, Fault, Gone
-from rljob.sandboxes.pool import PoolSettings
+from rljob.sandboxes.pool import LeaseSettings
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxState, SandboxTemplate
-from rljob_api.spec.agents import Reach
+from rljob_api.spec.agents import EgressLevel
 from rljob_sandbox import wire
 
-OUTPUT_BYTES = 16 * 2**10
+DEFAULT_OUTPUT_BYTES = 16 * 2**10
 # How long a call to the helper may exceed its own timeout. The connection to an unreachable node breaks within this
 # time, so a helper that still has not answered is being starved by the commands in its sandbox.
 GRACE_SECONDS = 180
 HEARTBEAT_SECONDS = 2
 END_TIMEOUT_SECONDS = 2
 # How many sandboxes a piece of work is tried in, if they keep being lost.
-TRIES = 3
-Response = tuple[int, str, str]
+MAX_SANDBOX_TRIES = 3
+HttpResponse = tuple[int, str, str]
 """An HTTP status, a content type and a body."""
-ModelHandler = Callable[[str, bytes], Awaitable[Response]]
+ModelHandler = Callable[[str, bytes], Awaitable[HttpResponse]]
 """Answers an HTTP request to the model, given the request's path and body."""
 
 
@@ -64,7 +64,7 @@ class Sandbox:
         self,
         template: SandboxTemplate,
         helper: wire.Peer,
-        settings: PoolSettings,
+        settings: LeaseSettings,
         call_broker: Callable[..., Awaitable[Any]],
     ) -> None:
         self.folder = ""
@@ -90,32 +90,36 @@ class Sandbox:
         return int(await self.call("listen", any_port=self._settings.any_port))
 
     async def run(
-        self, command: list[str] | str, seconds: float, limit: int = OUTPUT_BYTES, **options: Any
+        self, command: list[str] | str, seconds: float, limit: int = DEFAULT_OUTPUT_BYTES, **options: Any
     ) -> CommandResult:
         """Runs a command in a new process, with a timeout of `seconds`, and keeps at most `limit` bytes of output."""
         return CommandResult(**await self.call("run", command=command, seconds=seconds, limit=limit, **options))
 
     async def shell(self, line: str, seconds: float, user: str | int | None = None) -> CommandResult:
         """Runs a command line in a shell that persists between calls."""
-        return CommandResult(**await self.call("shell", line=line, seconds=seconds, limit=OUTPUT_BYTES, user=user))
+        return CommandResult(
+            **await self.call("shell", line=line, seconds=seconds, limit=DEFAULT_OUTPUT_BYTES, user=user)
+        )
 
-    async def ask(self, command: list[str], line: str, seconds: float) -> CommandResult:
+    async def send_line(self, command: list[str], line: str, seconds: float) -> CommandResult:
         """Sends a line to a long-running process, which the first call starts, and waits for its one-line reply."""
-        return CommandResult(**await self.call("ask", command=command, line=line, seconds=seconds, limit=OUTPUT_BYTES))
+        return CommandResult(
+            **await self.call("ask", command=command, line=line, seconds=seconds, limit=DEFAULT_OUTPUT_BYTES)
+        )
 
-    async def confine(self, egress: Reach) -> None:
+    async def set_egress(self, egress: EgressLevel) -> None:
         """Changes the sandbox's egress, and waits until that has taken effect. In a local run it does nothing."""
         canary = self._settings.canary
         if egress == self._egress or not canary:
             return
         await self._call_broker("confine", egress=egress)
-        deadline = time.monotonic() + ISOLATION_SECONDS
+        deadline = time.monotonic() + ISOLATION_TIMEOUT_SECONDS
         try:
-            while not await canary.shows(self._helper, egress):
+            while not await canary.confirms_egress(self._helper, egress):
                 if time.monotonic() > deadline:
-                    raise Fault(Reason.NOT_ISOLATED, f"the sandbox's egress cannot be changed: {NOT_ISOLATED}")
+                    raise Fault(Reason.NOT_ISOLATED, f"the sandbox's egress cannot be changed: {NOT_ISOLATED_MESSAGE}")
                 await asyncio.sleep(RETRY_SECONDS)
-        except wire.Hangup:
+        except wire.ConnectionClosed:
             await self._raise_cause_of_end()
         self._egress = egress
 
@@ -136,12 +140,12 @@ class Sandbox:
                 seconds_left -= HEARTBEAT_SECONDS
                 if seconds_left < 0:
                     raise Died("the sandbox no longer answers")
-        except wire.Hangup:
+        except wire.ConnectionClosed:
             await self._raise_cause_of_end()
         finally:
             call.cancel()
 
-    async def _handle_model_request(self, path: str, data: bytes) -> Response:
+    async def _handle_model_request(self, path: str, data: bytes) -> HttpResponse:
         if self.model is None:
             return 403, "text/plain", "The model answers only while the agent runs."
         self._active_model_requests += 1
@@ -183,7 +187,7 @@ class SandboxClient:
         async def call_broker(method: str, **arguments: Any) -> Any:
             try:
                 return await connection.call(method, ticket=lease_id, **arguments)
-            except wire.Hangup:
+            except wire.ConnectionClosed:
                 raise Gone("the worker was cut off from the driver") from None
 
         try:
@@ -194,14 +198,14 @@ class SandboxClient:
             # The address is a Unix socket's path, or a host and a port.
             address = grant["address"] if isinstance(grant["address"], str) else tuple(grant["address"])
             try:
-                helper = await wire.dial(address, grant["name"], grant["token"], hasty=True)
+                helper = await wire.connect(address, grant["name"], grant["token"], pipelined=True)
             except OSError as error:
                 raise Gone(f"the sandbox cannot be reached: {error!r}") from None
             with contextlib.closing(helper):
-                sandbox = Sandbox(template, helper, PoolSettings.model_validate(grant["terms"]), call_broker)
+                sandbox = Sandbox(template, helper, LeaseSettings.model_validate(grant["terms"]), call_broker)
                 await sandbox.initialize(env or {})
                 yield sandbox
-                with contextlib.suppress(wire.Hangup, wire.Declined, TimeoutError):
+                with contextlib.suppress(wire.ConnectionClosed, wire.CallError, TimeoutError):
                     await asyncio.wait_for(helper.call("end"), END_TIMEOUT_SECONDS)
                     emptied = True
         finally:
@@ -215,9 +219,9 @@ class SandboxClient:
     async def _connect(self) -> wire.Peer:
         """Returns the connection to the broker, and opens a new one if there is none or it has ended."""
         async with self._connect_lock:
-            if self._connection is None or self._connection.ended.done():
+            if self._connection is None or self._connection.closed.done():
                 try:
-                    self._connection = await wire.dial(
+                    self._connection = await wire.connect(
                         self._broker_address.address, broker.NAME, self._broker_address.token
                     )
                 except OSError as error:

@@ -14,20 +14,20 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from rljob.sandboxes.canary import ISOLATION_SECONDS, NOT_ISOLATED, RETRY_SECONDS, Canary
+from rljob.sandboxes.canary import ISOLATION_TIMEOUT_SECONDS, NOT_ISOLATED_MESSAGE, RETRY_SECONDS, Canary
 from rljob.sandboxes.errors import Fault, Gone
-from rljob.sandboxes.pool import PooledSandbox, PoolSettings
+from rljob.sandboxes.pool import LeaseSettings, PooledSandbox
 from rljob_api import sandboxes, sync
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import (
-    CANARIES,
-    MOST_CHANGES,
+    CANARY_PORTS,
+    MAX_CHANGES,
     SandboxRequest,
     SandboxState,
     SandboxSyncRequest,
     SandboxSyncResponse,
 )
-from rljob_api.spec.agents import Reach
+from rljob_api.spec.agents import EgressLevel
 from rljob_sandbox import PORT, wire
 
 # The operator counts as unreachable after this long without a request from it.
@@ -68,7 +68,7 @@ class KubernetesProvider:
     """
 
     def __init__(self, address: str, key: str, allow_unisolated: bool) -> None:
-        self.room = 0
+        self.capacity = 0
         self.demand = 0
         self.on_change: Callable[[], None] = lambda: None
         self._address = address
@@ -90,7 +90,7 @@ class KubernetesProvider:
         self._changed = asyncio.Event()
         self._canary_servers = [
             await asyncio.start_server(lambda _, writer: writer.close(), self._address, port)
-            for port in CANARIES.values()
+            for port in CANARY_PORTS.values()
         ]
         application = web.Application(client_max_size=sandboxes.MAX_BYTES)
         application.router.add_post(sandboxes.PATH, self._handle_sync)
@@ -107,7 +107,9 @@ class KubernetesProvider:
         """Requests a pod, and returns the address of its helper once it is running and isolated."""
         pod = _Pod()
         self._pods[sandbox.name] = pod
-        self._queue_change(sandbox.name, SandboxRequest(shape=sandbox.shape, digest=wire.digest_of(sandbox.token)))
+        self._queue_change(
+            sandbox.name, SandboxRequest(shape=sandbox.template, digest=wire.token_digest(sandbox.token))
+        )
         pull_failing_seconds = 0
         while not pod.started_or_ended.is_set():
             with contextlib.suppress(TimeoutError):
@@ -118,24 +120,24 @@ class KubernetesProvider:
                 raise Fault(Reason(pod.state.reason), pod.state.message)
         return await self._await_isolation(sandbox)
 
-    async def confine(self, sandbox: PooledSandbox, egress: Reach) -> None:
+    async def set_egress(self, sandbox: PooledSandbox, egress: EgressLevel) -> None:
         """Requests a change of the sandbox's egress, and returns once the operator has received the request.
 
         The worker holds the only connection to the sandbox, so it is the one to check that the change has taken effect.
         """
-        request = SandboxRequest(shape=sandbox.shape.but(egress=egress), digest=wire.digest_of(sandbox.token))
+        request = SandboxRequest(shape=sandbox.template.updated(egress=egress), digest=wire.token_digest(sandbox.token))
         self._queue_change(sandbox.name, request)
         revision = self._revision
         while self._acknowledged_revision < revision:  # noqa: ASYNC110 (long only if the operator is unreachable)
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def ending(self, sandbox: PooledSandbox) -> SandboxState:
+    async def wait_for_end(self, sandbox: PooledSandbox) -> SandboxState:
         """Waits until the operator reports that the pod has ended, and returns its final state."""
         pod = self._pods[sandbox.name]
         await pod.ended.wait()
         return pod.state
 
-    def end(self, sandbox: PooledSandbox) -> None:
+    def destroy(self, sandbox: PooledSandbox) -> None:
         """Requests the deletion of the sandbox's pod."""
         self._blocked.pop(sandbox.name, None)
         if self._pods.pop(sandbox.name, None) is None:
@@ -153,18 +155,18 @@ class KubernetesProvider:
     async def _await_isolation(self, sandbox: PooledSandbox) -> wire.Address:
         """Probes a new pod, whose network is open until its NetworkPolicies take effect. Returns its address."""
         pod = self._pods[sandbox.name]
-        deadline = time.monotonic() + ISOLATION_SECONDS
+        deadline = time.monotonic() + ISOLATION_TIMEOUT_SECONDS
         canary = Canary(host=self._address, lenient=self._allow_unisolated)
-        sandbox.terms = PoolSettings(canary=canary)
+        sandbox.settings = LeaseSettings(canary=canary)
         while pod.state.ended is None:
             assert pod.state.address
             address = (pod.state.address, PORT)
             try:
-                with contextlib.closing(await wire.dial(address, sandbox.name, sandbox.token)) as helper:
-                    async with asyncio.timeout(wire.GREETING_SECONDS):
-                        if await canary.shows(helper, sandbox.shape.egress):
+                with contextlib.closing(await wire.connect(address, sandbox.name, sandbox.token)) as helper:
+                    async with asyncio.timeout(wire.HANDSHAKE_SECONDS):
+                        if await canary.confirms_egress(helper, sandbox.template.egress):
                             return address
-                fault = Fault(Reason.NOT_ISOLATED, NOT_ISOLATED)
+                fault = Fault(Reason.NOT_ISOLATED, NOT_ISOLATED_MESSAGE)
             except OSError as error:
                 fault = Fault(Reason.SANDBOX_UNREACHABLE, f"its helper does not answer on port {PORT}: {error!r}")
             if time.monotonic() > deadline:
@@ -183,7 +185,7 @@ class KubernetesProvider:
     def _record_states(self, request: SandboxSyncRequest) -> None:
         """Takes in what the operator reports, and wakes whoever waits for those pods."""
         self._last_sync_at = time.monotonic()
-        self.room = request.room
+        self.capacity = request.room
         self._acknowledged_revision = max(self._acknowledged_revision, request.after)
         self._allow_unisolated |= request.unisolated
         for name, state in request.states.items():
@@ -211,7 +213,7 @@ class KubernetesProvider:
         await asyncio.sleep(BATCH_DELAY_SECONDS)
         self._forget_deletions(up_to_revision=request.after)
         newer = ((name, change) for name, change in self._changes.items() if change.revision > request.after)
-        page = dict(itertools.islice(newer, MOST_CHANGES))
+        page = dict(itertools.islice(newer, MAX_CHANGES))
         has_more = next(newer, None) is not None
         return SandboxSyncResponse(
             revision=max(change.revision for change in page.values()) if has_more else self._revision,
@@ -231,7 +233,7 @@ class KubernetesProvider:
     async def _handle_sync(self, http_request: web.Request) -> web.Response:
         body = await http_request.read()
         signature = http_request.headers.get(sync.SIGNATURE_HEADER)
-        if not sync.same_signature(signature, sync.sign_request(self._key, body)):
+        if not sync.signatures_match(signature, sync.sign_request(self._key, body)):
             raise web.HTTPUnauthorized
         request = SandboxSyncRequest.model_validate_json(body)
         self._record_states(request)

@@ -11,10 +11,10 @@ from typing import Protocol
 
 from rljob.sandboxes.canary import Canary
 from rljob.sandboxes.errors import Fault, Gone
-from rljob_api.base import Record
+from rljob_api.base import ApiModel
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxState, SandboxTemplate
-from rljob_api.spec.agents import Reach
+from rljob_api.spec.agents import EgressLevel
 from rljob_sandbox.wire import Address
 
 # After a sandbox has had to wait for a node or for quota, none is prefetched for this long. A prefetched sandbox might
@@ -22,7 +22,7 @@ from rljob_sandbox.wire import Address
 PREFETCH_PAUSE_SECONDS = 60
 
 
-class PoolSettings(Record):
+class LeaseSettings(ApiModel):
     """Settings that depend on where a sandbox runs. A worker receives them with its lease."""
 
     canary: Canary | None = None
@@ -39,13 +39,13 @@ class PoolSettings(Record):
 class PooledSandbox:
     """The pool's record of one sandbox."""
 
-    shape: SandboxTemplate
+    template: SandboxTemplate
     name: str = field(default_factory=lambda: secrets.token_hex(5))
     token: str = field(default_factory=lambda: secrets.token_hex(32))
     """The secret that authenticates a connection to the sandbox's helper."""
     address: Address | None = None
     """The helper's address, or None until the sandbox is ready."""
-    terms: PoolSettings = field(default_factory=PoolSettings)
+    settings: LeaseSettings = field(default_factory=LeaseSettings)
     emptied: bool = False
     """Whether the helper has confirmed that no process is running in the sandbox any more."""
 
@@ -53,7 +53,7 @@ class PooledSandbox:
 class SandboxProvider(Protocol):
     """Creates and destroys sandboxes for a `SandboxPool`."""
 
-    room: int
+    capacity: int
     """How many sandboxes the provider allows the job at the moment."""
     demand: int
     """How many sandboxes the pool would have if `capacity` did not limit it. The pool sets it."""
@@ -65,13 +65,13 @@ class SandboxProvider(Protocol):
     async def start(self, sandbox: PooledSandbox) -> Address:
         """Starts a sandbox, and returns its helper's address once the helper answers and the sandbox is isolated."""
 
-    async def confine(self, sandbox: PooledSandbox, egress: Reach) -> None:
+    async def set_egress(self, sandbox: PooledSandbox, egress: EgressLevel) -> None:
         """Requests a change of a sandbox's egress, which may take effect only after this returns."""
 
-    async def ending(self, sandbox: PooledSandbox) -> SandboxState:
+    async def wait_for_end(self, sandbox: PooledSandbox) -> SandboxState:
         """Waits for a sandbox to end, and returns a state that says why it did."""
 
-    def end(self, sandbox: PooledSandbox) -> None:
+    def destroy(self, sandbox: PooledSandbox) -> None:
         """Starts to destroy a sandbox, without waiting."""
 
     def obstacle(self) -> SandboxState | None:
@@ -118,12 +118,12 @@ class SandboxPool:
         self._started_groups.pop(key, None)
         self._schedule_reconcile()
 
-    def look_ahead(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
+    def prefetch(self, groups: Sequence[tuple[SandboxTemplate, int]]) -> None:
         """Replaces the list of groups that will start next, each given as a template and a number of sandboxes."""
         self._upcoming_groups = groups
         self._schedule_reconcile()
 
-    async def take(self, template: SandboxTemplate) -> PooledSandbox:
+    async def acquire(self, template: SandboxTemplate) -> PooledSandbox:
         """Waits for a ready sandbox and returns it. Raises `Fault` if a sandbox of this template cannot start."""
         self._consume_expectation(template)
         waiter: asyncio.Future[PooledSandbox] = asyncio.get_running_loop().create_future()
@@ -134,15 +134,15 @@ class SandboxPool:
         except asyncio.CancelledError:
             # The caller may be cancelled just after a sandbox was assigned to it.
             if not waiter.cancelled() and not waiter.exception():
-                self.give_back(waiter.result())
+                self.release(waiter.result())
             raise
         finally:
             self._waiters.pop(waiter, None)
 
-    def give_back(self, sandbox: PooledSandbox) -> None:
+    def release(self, sandbox: PooledSandbox) -> None:
         """Ends a lease and destroys the sandbox, since none is ever reused."""
         self._leased.remove(sandbox)
-        self.provider.end(sandbox)
+        self.provider.destroy(sandbox)
         self._schedule_reconcile()
 
     async def close(self) -> None:
@@ -175,12 +175,12 @@ class SandboxPool:
         leased_count = len(self._leased)
         wanted = list(itertools.islice(self._wanted_templates(), max(self._max_sandboxes - leased_count, 0)))
         self.provider.demand = leased_count + len(wanted)
-        free_capacity = max(self.provider.room - leased_count, 0)
+        free_capacity = max(self.provider.capacity - leased_count, 0)
         missing = Counter(wanted[:free_capacity])
         # Ready sandboxes sort first, so a surplus is taken from those that are still starting.
         for sandbox in sorted(self._free, key=lambda sandbox: sandbox.address is None):
-            if missing[sandbox.shape]:
-                missing[sandbox.shape] -= 1
+            if missing[sandbox.template]:
+                missing[sandbox.template] -= 1
             else:
                 self._discard(sandbox)
         for template in missing.elements():
@@ -191,7 +191,7 @@ class SandboxPool:
         ready: dict[SandboxTemplate, deque[PooledSandbox]] = defaultdict(deque)
         for sandbox in self._free:
             if sandbox.address:
-                ready[sandbox.shape].append(sandbox)
+                ready[sandbox.template].append(sandbox)
         for waiter, template in list(self._waiters.items()):
             if ready[template] and not waiter.done():
                 sandbox = ready[template].popleft()
@@ -217,14 +217,14 @@ class SandboxPool:
         """
         try:
             sandbox.address = await self.provider.start(sandbox)
-            self._failing_templates.discard(sandbox.shape)
+            self._failing_templates.discard(sandbox.template)
             self._schedule_reconcile()
-            await self.provider.ending(sandbox)
+            await self.provider.wait_for_end(sandbox)
         except Gone:
             pass
         except Exception as error:  # Any error must reach a waiter, or its episode would wait forever.
-            self._failing_templates.add(sandbox.shape)
-            self._fail_first_waiter(sandbox.shape, error)
+            self._failing_templates.add(sandbox.template)
+            self._fail_first_waiter(sandbox.template, error)
         self._discard(sandbox)
         self._schedule_reconcile()
 
@@ -238,4 +238,4 @@ class SandboxPool:
     def _discard(self, sandbox: PooledSandbox) -> None:
         """Destroys a sandbox that was never leased."""
         self._free.pop(sandbox).cancel()
-        self.provider.end(sandbox)
+        self.provider.destroy(sandbox)

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from rljob_api.base import Record
+from rljob_api.base import ApiModel
 from rljob_api.errors import Failure
 
 # Large files are streamed in chunks of this size.
-PIECE_BYTES = 16 * 2**20
+CHUNK_BYTES = 16 * 2**20
 # The name of a temporary file or folder starts with this until it is complete and renamed.
-PARTIAL = ".partial-"
+PARTIAL_PREFIX = ".partial-"
 Bytes = bytes | memoryview
 # A check that raises if a later attempt has taken the run folder over. A backend calls it at the last moment before a
 # write becomes visible.
@@ -24,7 +24,7 @@ class StorageError(Failure):
     """A storage operation failed, and may succeed if it is retried."""
 
 
-class Checksum(Record):
+class Checksum(ApiModel):
     """The size and SHA-256 digest of a file."""
 
     bytes: int
@@ -33,7 +33,7 @@ class Checksum(Record):
     @classmethod
     def of(cls, chunks: Iterable[Bytes]) -> "Checksum":
         hasher = Hasher()
-        for _ in hasher.over(chunks):
+        for _ in hasher.pass_through(chunks):
             pass
         return hasher.checksum
 
@@ -45,7 +45,7 @@ class Hasher:
         self._digest = hashlib.sha256()
         self._size = 0
 
-    def over(self, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
+    def pass_through(self, chunks: Iterable[Bytes]) -> Iterator[Bytes]:
         """Yields the chunks unchanged, and adds each to the checksum."""
         for chunk in chunks:
             self._digest.update(chunk)
@@ -62,7 +62,7 @@ class StorageBackend(Protocol):
 
     location: str
     """The run folder's path or s3:// URI."""
-    renames: bool
+    supports_rename: bool
     """Whether a folder can be renamed into place atomically. If not, only its last file shows that it is complete."""
 
     def names(self, folder: str = "") -> list[str]:
@@ -83,7 +83,7 @@ class StorageBackend(Protocol):
     def remove(self, name: str) -> None:
         """Removes a file, or a folder with all its contents."""
 
-    def draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
+    def create_draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
         """Starts to replace `folder`, and returns the folder to write the new files to before `publish_draft`.
 
         Without `is_superseded`, all the old files are superseded.
@@ -92,15 +92,15 @@ class StorageBackend(Protocol):
     def publish_draft(self, draft: str, folder: str, is_superseded: IsSuperseded | None = None) -> None:
         """Moves a draft to `folder`. An old file stays unless it is superseded or the draft has a file of its name."""
 
-    def sweep(self, fence: Fence) -> None:
+    def remove_partial_writes(self, fence: Fence) -> None:
         """Removes the unfinished writes that began before the call to `fence`, so that any still running fail."""
 
-    def room(self) -> int | None:
+    def free_bytes(self) -> int | None:
         """Returns the free space in bytes, or None if it is unknown."""
 
 
 @dataclass(frozen=True)
-class File:
+class PendingFile:
     """A file that has not been written yet."""
 
     name: str
@@ -113,17 +113,11 @@ class File:
         return cls(name, len(content), lambda backend, path: backend.write(path, [content]))
 
 
-def open_place(location: str, fence: Fence = lambda: None) -> StorageBackend:
-    from rljob.storage.factory import open_backend
-
-    return open_backend(location, fence)
-
-
-def content_of(backend: StorageBackend, name: str) -> bytes:
+def read_bytes(backend: StorageBackend, name: str) -> bytes:
     return b"".join(backend.read(name))
 
 
-def lines_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def split_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Splits a stream into lines, each with its newline. An unterminated last line is dropped."""
     rest = b""
     for chunk in chunks:

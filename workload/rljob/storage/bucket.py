@@ -11,7 +11,7 @@ import botocore.session
 from botocore import config, exceptions
 
 from rljob.storage import aws_credentials, ownership
-from rljob.storage.backend import PIECE_BYTES, Bytes, Checksum, Fence, Hasher, IsSuperseded, StorageError
+from rljob.storage.backend import CHUNK_BYTES, Bytes, Checksum, Fence, Hasher, IsSuperseded, StorageError
 from rljob_api.base import Json
 from rljob_api.reasons import Reason
 
@@ -32,10 +32,10 @@ CLIENT_CONFIG = config.Config(
 )
 
 
-class Bucket:
+class BucketBackend:
     """A `StorageBackend` for a run folder under an s3:// URI."""
 
-    renames = False
+    supports_rename = False
 
     def __init__(self, location: str, fence: Fence) -> None:
         self.location = location
@@ -74,19 +74,19 @@ class Bucket:
             return content
 
         def get_chunk(start: int) -> bytes:
-            return get(Range=f"bytes={start}-{start + PIECE_BYTES - 1}", IfMatch=head["ETag"])
+            return get(Range=f"bytes={start}-{start + CHUNK_BYTES - 1}", IfMatch=head["ETag"])
 
         head = self._call("head_object", name)
-        if head["ContentLength"] <= PIECE_BYTES:
+        if head["ContentLength"] <= CHUNK_BYTES:
             yield get()  # A single request returns a consistent object, even if it has just been replaced.
         else:
-            yield from _map_concurrently(get_chunk, range(0, head["ContentLength"], PIECE_BYTES))
+            yield from _map_concurrently(get_chunk, range(0, head["ContentLength"], CHUNK_BYTES))
 
     def write(self, name: str, chunks: Iterable[Bytes]) -> Checksum:
         hasher = Hasher()
-        parts = _split_into_parts(hasher.over(chunks))
+        parts = _split_into_parts(hasher.pass_through(chunks))
         first_part = next(parts)
-        if len(first_part) < PIECE_BYTES:
+        if len(first_part) < CHUNK_BYTES:
             self._commit("put_object", name, Body=first_part)
         else:
             other_parts = (part for part in parts if part)
@@ -106,7 +106,7 @@ class Bucket:
             with contextlib.suppress(FileNotFoundError):
                 self._call("delete_object", path)
 
-    def draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
+    def create_draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
         """Deletes the superseded files and returns `folder` itself, because a bucket cannot rename a folder."""
         superseded = [name for name in self.sizes(folder) if not is_superseded or is_superseded(name)]
         self._fence()
@@ -117,7 +117,7 @@ class Bucket:
     def publish_draft(self, draft: str, folder: str, is_superseded: IsSuperseded | None = None) -> None:
         """Does nothing, because the draft's files already have their final names."""
 
-    def sweep(self, fence: Fence) -> None:
+    def remove_partial_writes(self, fence: Fence) -> None:
         uploads: list[Json] = []
         with contextlib.suppress(StorageError):  # Many IAM policies do not allow this listing.
             for page in self._paginate("list_multipart_uploads", Prefix=self._prefix):
@@ -128,7 +128,7 @@ class Bucket:
             if ownership.is_rljob_upload(name):
                 self._abort_upload(name, upload["UploadId"])
 
-    def room(self) -> int | None:
+    def free_bytes(self) -> int | None:
         return None
 
     def _upload_multipart(self, name: str, parts: Iterable[bytes]) -> None:
@@ -245,11 +245,11 @@ def _split_into_parts(chunks: Iterable[Bytes]) -> Iterator[bytes]:
     """Yields upload parts of equal size, as some stores require, and then a shorter one, which may be empty."""
     buffer = bytearray()
     for chunk in chunks:
-        for start in range(0, len(chunk), PIECE_BYTES):
-            buffer += memoryview(chunk)[start : start + PIECE_BYTES]
-            if len(buffer) >= PIECE_BYTES:
-                yield bytes(memoryview(buffer)[:PIECE_BYTES])
-                del buffer[:PIECE_BYTES]
+        for start in range(0, len(chunk), CHUNK_BYTES):
+            buffer += memoryview(chunk)[start : start + CHUNK_BYTES]
+            if len(buffer) >= CHUNK_BYTES:
+                yield bytes(memoryview(buffer)[:CHUNK_BYTES])
+                del buffer[:CHUNK_BYTES]
     yield bytes(buffer)
 
 

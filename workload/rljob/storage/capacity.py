@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from rljob.storage import episodes
-from rljob.storage.backend import PARTIAL
+from rljob.storage import episode_files
+from rljob.storage.backend import PARTIAL_PREFIX
 from rljob.storage.folder import RunFolder
 from rljob.storage.layout import CHECKPOINTS_FOLDER, EXPORT_FOLDER
 from rljob_api.errors import Refusal
@@ -41,7 +41,7 @@ def check(folder: RunFolder, spec: RLJobSpec, resolved: Resolved, notice: Callab
         notice(f"{problem} Lower spec.checkpoint.keep, or give the run a larger volume.")
 
 
-def claim_bytes(folder: RunFolder, spec: RLJobSpec, resolved: Resolved) -> int | None:
+def required_claim_bytes(folder: RunFolder, spec: RLJobSpec, resolved: Resolved) -> int | None:
     """Returns the size of a PersistentVolumeClaim that fits the whole run, or None if the current volume does.
 
     The size covers the kept checkpoints, the best one, one being written, the copy of spec.from's checkpoint, the
@@ -55,11 +55,11 @@ def claim_bytes(folder: RunFolder, spec: RLJobSpec, resolved: Resolved) -> int |
     if spec.from_ is not None:
         checkpoint_count += 1
     checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * resolved.trained_parameters
-    needed = checkpoint_bytes * checkpoint_count + export_bytes + episodes.MOST_BYTES
+    needed = checkpoint_bytes * checkpoint_count + export_bytes + episode_files.MAX_TOTAL_BYTES
     available = _available_bytes(folder)
     if available is None or available >= needed:
         return None
-    used = sum(folder.place.sizes("").values())
+    used = sum(folder.backend.sizes("").values())
     return round(FILE_SYSTEM_OVERHEAD * (needed + used))
 
 
@@ -70,10 +70,12 @@ def _exported_parameters(spec: RLJobSpec, resolved: Resolved) -> int:
 
 def _available_bytes(folder: RunFolder) -> int | None:
     """Returns the free space plus the size of the run's current checkpoints and export, which new ones will replace."""
-    free = folder.place.room()
+    free = folder.backend.free_bytes()
     if free is None:
         return None
     replaced = [
-        name for name in folder.names() if name in (CHECKPOINTS_FOLDER, EXPORT_FOLDER) or name.startswith(PARTIAL)
+        name
+        for name in folder.names()
+        if name in (CHECKPOINTS_FOLDER, EXPORT_FOLDER) or name.startswith(PARTIAL_PREFIX)
     ]
-    return free + sum(size for name in replaced for size in folder.place.sizes(name).values())
+    return free + sum(size for name in replaced for size in folder.backend.sizes(name).values())

@@ -11,16 +11,15 @@ from dataclasses import dataclass
 
 from rljob.storage import ownership
 from rljob.storage.backend import Checksum
-from rljob.storage.folder import RunFolder, RunRecord, as_text, require_known_format
+from rljob.storage.folder import RunFolder, RunRecord, require_known_format, to_json_bytes
 from rljob.storage.full_record import FullRecord
 from rljob.storage.layout import CHECKPOINTS_FOLDER, DAMAGED_FOLDER, MANIFEST_FILE
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
-from rljob_api.status import Checkpoints, Progress, Saved
+from rljob_api.status import CheckpointRef, CheckpointStatus, Progress
 
 log = logging.getLogger(__name__)
-MANIFEST, CODE = MANIFEST_FILE, "code.tar.gz"
 # In a bucket a damaged checkpoint's folder cannot be moved, so its manifest gets this name instead.
 DAMAGED_MANIFEST_FILE = "manifest.damaged.json"
 
@@ -71,14 +70,14 @@ class Checkpoint:
         return "from" in self.manifest.state
 
     @property
-    def saved(self) -> Saved:
+    def saved(self) -> CheckpointRef:
         """The checkpoint's step and URI, as the status shows them."""
-        return Saved(step=self.step, uri=f"{self.folder.uri}/{self.path}")
+        return CheckpointRef(step=self.step, uri=f"{self.folder.uri}/{self.path}")
 
     def read(self, name: str) -> Iterator[bytes]:
-        return self.folder.place.read(f"{self.path}/{name}")
+        return self.folder.backend.read(f"{self.path}/{name}")
 
-    def damage(self, on_progress: Callable[[], None] = lambda: None) -> str | None:
+    def find_damage(self, on_progress: Callable[[], None] = lambda: None) -> str | None:
         """Verifies each file's checksum. Returns a description of the first problem, or None if there is none."""
 
         def checksum(name: str) -> Checksum | None:
@@ -87,7 +86,7 @@ class Checkpoint:
             return None
 
         for name, expected in self.manifest.files.items():
-            if "/" in name or self.folder.patiently(checksum, name) != expected:
+            if "/" in name or self.folder.with_retries(checksum, name) != expected:
                 return f"{name} is missing or does not match its checksum"
             on_progress()
         return None
@@ -98,7 +97,7 @@ class CheckpointStore:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._backend = folder.place
+        self._backend = folder.backend
         self._cache: dict[str, Checkpoint] = {}
 
     def all(self) -> list[Checkpoint]:
@@ -111,7 +110,7 @@ class CheckpointStore:
         """Returns whether the run has any checkpoint, including a damaged one."""
         return bool(self._finished_paths())
 
-    def newest_whole(self, on_progress: Callable[[], None] = lambda: None) -> tuple[Checkpoint | None, str | None]:
+    def newest_intact(self, on_progress: Callable[[], None] = lambda: None) -> tuple[Checkpoint | None, str | None]:
         """Returns the newest checkpoint that passes verification, and the damage of the newest one that was skipped.
 
         Unfinished checkpoints are removed. Newer, damaged ones are set aside, but only if an intact one is found.
@@ -124,13 +123,13 @@ class CheckpointStore:
         damage_by_path: dict[str, str] = {}
         for path in reversed(self._finished_paths()):
             checkpoint = Checkpoint.open(self._folder, path)
-            damage = checkpoint.damage(on_progress) if checkpoint else f"{MANIFEST_FILE} cannot be read"
+            damage = checkpoint.find_damage(on_progress) if checkpoint else f"{MANIFEST_FILE} cannot be read"
             if damage:
                 damage_by_path[path] = f"in {path}, {damage}"
                 continue
             for damaged_path, damage in damage_by_path.items():
                 log.warning("A checkpoint is damaged: %s. Resuming from %s.", damage, path)
-                self._folder.patiently(self._set_aside, damaged_path)
+                self._folder.with_retries(self._set_aside, damaged_path)
             return checkpoint, next(iter(damage_by_path.values()), None)
         if damage_by_path:
             raise Failure(
@@ -147,8 +146,8 @@ class CheckpointStore:
     @staticmethod
     def manifest(record: RunRecord, progress: Progress, state: Json, files: Mapping[str, Checksum]) -> bytes:
         """Returns the content of a new checkpoint's manifest.json."""
-        progress = progress.but(checkpoint=None, export=None)
-        return as_text(Manifest(**dict(record), progress=progress, state=state, files=dict(files)))
+        progress = progress.updated(checkpoint=None, export=None)
+        return to_json_bytes(Manifest(**dict(record), progress=progress, state=state, files=dict(files)))
 
     def best(self) -> Checkpoint | None:
         """Returns the checkpoint with the best evaluation, under the latest way of scoring that has any."""
@@ -169,36 +168,36 @@ class CheckpointStore:
         ]
         self._remove(old_paths + self._unfinished_paths())
 
-    def summary(self) -> Checkpoints | None:
+    def summary(self) -> CheckpointStatus | None:
         """Returns the latest and the best checkpoint for the status, or None if there is no checkpoint."""
         checkpoints = self.all()
         if not checkpoints:
             return None
         best = _best_of(checkpoints)
-        return Checkpoints(latest=checkpoints[-1].saved, best=best.saved if best else None)
+        return CheckpointStatus(latest=checkpoints[-1].saved, best=best.saved if best else None)
 
     def _has_foreign_files(self, checkpoint: Checkpoint) -> bool:
-        sizes = self._folder.patiently(self._backend.sizes, checkpoint.path)
+        sizes = self._folder.with_retries(self._backend.sizes, checkpoint.path)
         return bool(sizes.keys() - {*checkpoint.manifest.files, MANIFEST_FILE, ".DS_Store"})
 
     def _remove(self, paths: list[str]) -> None:
         for path in paths:
-            self._folder.patiently(self._folder.require_current)
-            if not self._backend.renames:
+            self._folder.with_retries(self._folder.require_current)
+            if not self._backend.supports_rename:
                 # Without its manifest, a partly removed folder no longer counts as a checkpoint.
-                self._folder.patiently(self._backend.remove, f"{path}/{MANIFEST_FILE}")
-            self._folder.patiently(self._backend.remove, path)
+                self._folder.with_retries(self._backend.remove, f"{path}/{MANIFEST_FILE}")
+            self._folder.with_retries(self._backend.remove, path)
 
     def _finished_paths(self) -> list[str]:
         """Returns the paths of the checkpoints whose save has finished, oldest first."""
-        if self._backend.renames:
+        if self._backend.supports_rename:
             names = self._folder.names(CHECKPOINTS_FOLDER)
             return [f"{CHECKPOINTS_FOLDER}/{name}" for name in names if ownership.checkpoint_step(name) is not None]
         return [path for path, files in self._files_by_path().items() if _is_finished(files)]
 
     def _unfinished_paths(self) -> list[str]:
         """Returns the folders that interrupted saves have left in a bucket. On a volume they have temporary names."""
-        if self._backend.renames:
+        if self._backend.supports_rename:
             return []
         return [
             path
@@ -209,7 +208,7 @@ class CheckpointStore:
     def _files_by_path(self) -> dict[str, set[str]]:
         """Returns the file names in each checkpoint's folder, oldest folder first."""
         files_by_path: dict[str, set[str]] = {}
-        for name in sorted(self._folder.patiently(self._backend.sizes, CHECKPOINTS_FOLDER)):
+        for name in sorted(self._folder.with_retries(self._backend.sizes, CHECKPOINTS_FOLDER)):
             folder, _, file = name.partition("/")
             if "/" in name and ownership.checkpoint_step(folder) is not None:
                 files_by_path.setdefault(f"{CHECKPOINTS_FOLDER}/{folder}", set()).add(file)
@@ -217,7 +216,7 @@ class CheckpointStore:
 
     def _set_aside(self, path: str) -> None:
         """Keeps a damaged checkpoint's files, but makes it no longer count as a checkpoint."""
-        if self._backend.renames:
+        if self._backend.supports_rename:
             self._backend.publish_draft(path, path.replace(CHECKPOINTS_FOLDER, DAMAGED_FOLDER, 1))
         else:
             with contextlib.suppress(FileNotFoundError):

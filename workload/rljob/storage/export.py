@@ -7,18 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from rljob.models import lora
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.models.files import INDEX, WEIGHTS, ModelFiles
-from rljob.storage.backend import File
-from rljob_api.spec import Lora
+from rljob.storage.backend import PendingFile
+from rljob_api.spec import LoraSpec
 
 # A safetensors file, and the names of the tensors in it.
-Shard = tuple[File, Sequence[str]]
+Shard = tuple[PendingFile, Sequence[str]]
 
 
 def files(
-    shards: Iterable[Shard], shard_count: int, base: ModelFiles, chat: Chat, adapter: Lora | None, bf16: bool
-) -> Iterator[File]:
+    shards: Iterable[Shard],
+    shard_count: int,
+    base: ModelFiles,
+    chat: ChatTokenizer,
+    adapter: LoraSpec | None,
+    bf16: bool,
+) -> Iterator[PendingFile]:
     """Yields the export's files: the weights, the tokenizer and the config.
 
     The config comes last. No library loads a folder without it, so an incomplete export cannot be loaded by mistake.
@@ -33,7 +38,7 @@ def files(
         total_size += file.size
     if shard_count > 1:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        yield File.of(INDEX, json.dumps(index, indent=2).encode())
+        yield PendingFile.of(INDEX, json.dumps(index, indent=2).encode())
 
     with tempfile.TemporaryDirectory(prefix="rljob-export-") as scratch:
         folder = Path(scratch)
@@ -48,9 +53,9 @@ def files(
     config = json.loads((source / "config.json").read_bytes())
     config.pop("torch_dtype", None)
     config["dtype"] = "bfloat16" if bf16 else "float32"
-    yield File.of("config.json", json.dumps(config, indent=2).encode())
+    yield PendingFile.of("config.json", json.dumps(config, indent=2).encode())
 
 
-def _copy_of(path: Path, folder: Path) -> File:
+def _copy_of(path: Path, folder: Path) -> PendingFile:
     """Reads a local file into memory, and names it by its path relative to `folder`."""
-    return File.of(str(path.relative_to(folder)), path.read_bytes())
+    return PendingFile.of(str(path.relative_to(folder)), path.read_bytes())

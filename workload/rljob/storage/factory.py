@@ -1,7 +1,7 @@
 """Chooses the storage backend for a location."""
 
 from rljob.storage.backend import Fence, StorageBackend
-from rljob.storage.volume import Volume
+from rljob.storage.volume import VolumeBackend
 
 
 def open_backend(location: str, fence: Fence = lambda: None) -> StorageBackend:
@@ -11,7 +11,7 @@ def open_backend(location: str, fence: Fence = lambda: None) -> StorageBackend:
     uses this function, and the backend's `location`, `names`, `sizes` and `remove`, so those names must not change.
     """
     if location.startswith("s3://"):
-        from rljob.storage.bucket import Bucket  # botocore is slow to import.
+        from rljob.storage.bucket import BucketBackend  # botocore is slow to import.
 
-        return Bucket(location, fence)
-    return Volume(location, fence)
+        return BucketBackend(location, fence)
+    return VolumeBackend(location, fence)

@@ -10,26 +10,22 @@ import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from rljob.storage import episodes, kept_log, layout, ownership, writers
-from rljob.storage.backend import StorageBackend, StorageError, content_of, lines_of
+from rljob.storage import driver_log, episode_files, layout, ownership, writers
+from rljob.storage.backend import StorageBackend, StorageError, read_bytes, split_lines
 from rljob.storage.factory import open_backend
 from rljob.storage.retry import RetryPolicy
 from rljob_api import redaction
-from rljob_api.base import Json, Record
+from rljob_api.base import ApiModel, Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 from rljob_api.status import Phase, Resolved, RLJobStatus, now
 
 FORMAT_VERSION = 1
-METRICS, EVALUATIONS, VIDEOS = "metrics.jsonl", "evaluations.jsonl", "videos"
-RECORD, STATUS, STALL, EXPORT = "run.json", "status.json", "stall.txt", "export"
-PROGRAM, CHECKPOINTS, DOWNLOAD_MARK = "program", "checkpoints", ".download.json"
-SWEEP, LOCK = "sweep.json", ".lock"
 # A run writes these only after run.json. In a folder without run.json, they belong to someone else.
 RESERVED_NAMES = (
     layout.METRICS_FILE,
     layout.EVALUATIONS_FILE,
-    episodes.FOLDER,
+    episode_files.FOLDER,
     layout.CHECKPOINTS_FOLDER,
     layout.EXPORT_FOLDER,
     layout.VIDEOS_FOLDER,
@@ -39,7 +35,7 @@ RESERVED_NAMES = (
 )
 
 
-class RunRecord(Record):
+class RunRecord(ApiModel):
     """The content of run.json: the job that the folder holds a run of."""
 
     format_version: int = FORMAT_VERSION
@@ -75,22 +71,22 @@ class RunFolder:
         self.attempt = 0
         """The attempt that this object has claimed the folder for, or 0 before `claim`."""
         self._job_uid = ""
-        self.patiently = retry_policy or RetryPolicy()
+        self.with_retries = retry_policy or RetryPolicy()
         """Calls a function under the retry policy, as in `folder.with_retries(function, *args)`."""
         if isinstance(location, str | os.PathLike):
             location = open_backend(os.fspath(location), self._fence)
-        self.place: StorageBackend = location
-        writer_class = writers.SyncWriter if self.place.renames else writers.BackgroundWriter
-        self.recorder = writer_class(self.place, self.patiently, self._fence)
+        self.backend: StorageBackend = location
+        writer_class = writers.SyncWriter if self.backend.supports_rename else writers.BackgroundWriter
+        self.writer = writer_class(self.backend, self.with_retries, self._fence)
         """Writes the small files that change at every step."""
-        self._episode_budget = episodes.EpisodeFileBudget({})
+        self._episode_budget = episode_files.EpisodeFileBudget({})
 
     def check_writable(self) -> None:
         """Writes and removes a probe file, and refuses the job if that fails for any reason except an outage."""
         probe = ownership.partial_name()
         try:
-            self.place.write(probe, [bytes(4096)])
-            self.place.remove(probe)
+            self.backend.write(probe, [bytes(4096)])
+            self.backend.remove(probe)
         except StorageError as error:
             if error.reason == Reason.STORAGE_UNREACHABLE:
                 raise
@@ -103,11 +99,11 @@ class RunFolder:
 
     def names(self, folder: str = "") -> list[str]:
         """Returns the sorted names directly in a subfolder, or by default in the run folder."""
-        return self.patiently(self.place.names, folder)
+        return self.with_retries(self.backend.names, folder)
 
     def content(self, name: str) -> bytes:
         """Returns a file's content, or raises FileNotFoundError."""
-        return self.patiently(content_of, self.place, name)
+        return self.with_retries(read_bytes, self.backend, name)
 
     def record(self) -> RunRecord | None:
         """Returns the content of run.json, or None if no run has started in the folder.
@@ -146,16 +142,16 @@ class RunFolder:
                 yield layout.STATUS_FILE
         marker_sizes: dict[str, int] = {}
         if layout.ATTEMPTS_FOLDER in names:
-            marker_sizes = self.patiently(self.place.sizes, layout.ATTEMPTS_FOLDER)
+            marker_sizes = self.with_retries(self.backend.sizes, layout.ATTEMPTS_FOLDER)
         for name, size in marker_sizes.items():
             path = f"{layout.ATTEMPTS_FOLDER}/{name}"
             if not (name.isdigit() and size < 256 and ownership.is_attempt_marker(self.content(path))):
                 yield path
         if layout.STALL_FILE in names and not marker_sizes:
             yield layout.STALL_FILE
-        if kept_log.FOLDER in names and not self._was_used_by_rljob(names):
-            log_names = self.names(kept_log.FOLDER)
-            yield from (f"{kept_log.FOLDER}/{name}" for name in log_names if ownership.logged_attempt(name))
+        if driver_log.FOLDER in names and not self._was_used_by_rljob(names):
+            log_names = self.names(driver_log.FOLDER)
+            yield from (f"{driver_log.FOLDER}/{name}" for name in log_names if ownership.logged_attempt(name))
 
     def _was_used_by_rljob(self, names: list[str]) -> bool:
         """Returns whether the folder has an attempt's marker or the empty lock file of `rljob run`.
@@ -225,15 +221,15 @@ class RunFolder:
             if step is not None and layout.MANIFEST_FILE in self.names(f"{layout.CHECKPOINTS_FOLDER}/{name}"):
                 yield step
 
-    def note_refusal(self, failure: Failure) -> None:
+    def write_refusal_status(self, failure: Failure) -> None:
         """Writes a status that says why the run never started, unless the folder holds a run or foreign files."""
         with contextlib.suppress(OSError, Failure):
             if self.record() is None:
-                message = redaction.hide(failure.message)
+                message = redaction.redact(failure.message)
                 self.write_status(RLJobStatus().in_phase(Phase.FAILED, failure.reason, message, now()))
 
     def write_record(self, record: RunRecord) -> None:
-        self.patiently(self.place.write, layout.RECORD_FILE, [as_text(record)])
+        self.with_retries(self.backend.write, layout.RECORD_FILE, [to_json_bytes(record)])
 
     def attempts(self) -> list[int]:
         """Returns the numbers of the attempts that have claimed the folder."""
@@ -248,20 +244,20 @@ class RunFolder:
         self._job_uid = job_uid or ""
         # The random token lets a driver recognize its own marker if a response was lost and the request was retried.
         marker = f"{secrets.token_hex(8)} {self._job_uid}".strip().encode()
-        self.patiently(self._create_marker, attempt, marker)
+        self.with_retries(self._create_marker, attempt, marker)
         if self.content(marker_path(attempt)) != marker:
             self._require_same_job(attempt)
             raise Failure(Reason.SUPERSEDED, f"Another driver has run attempt {attempt} of this job.", final=False)
         self.attempt = attempt
-        self.patiently(self.place.sweep, self.require_current)
+        self.with_retries(self.backend.remove_partial_writes, self.require_current)
 
     def _create_marker(self, attempt: int, marker: bytes) -> None:
         try:
-            self.place.create_if_absent(marker_path(attempt), marker)
+            self.backend.create_if_absent(marker_path(attempt), marker)
         except StorageError as error:
             # An earlier attempt's unfinished save may be what fills the volume.
             if error.reason == Reason.STORAGE_FULL:
-                self.place.sweep(partial(self._require_no_attempt_after, attempt - 1))
+                self.backend.remove_partial_writes(partial(self._require_no_attempt_after, attempt - 1))
             raise
 
     def require_current(self) -> None:
@@ -269,7 +265,7 @@ class RunFolder:
         self._require_no_attempt_after(self.attempt)
 
     def _require_no_attempt_after(self, attempt: int) -> None:
-        latest = max((int(name) for name in self.place.names(layout.ATTEMPTS_FOLDER) if name.isdigit()), default=0)
+        latest = max((int(name) for name in self.backend.names(layout.ATTEMPTS_FOLDER) if name.isdigit()), default=0)
         if latest > attempt:
             self._require_same_job(latest)
             raise Failure(Reason.SUPERSEDED, f"A later attempt has taken {self.uri} over.", final=False)
@@ -279,7 +275,7 @@ class RunFolder:
 
         Otherwise two jobs with the same spec.storage.folder would restart and take it from each other forever.
         """
-        marker = content_of(self.place, marker_path(attempt)).decode(errors="replace")
+        marker = read_bytes(self.backend, marker_path(attempt)).decode(errors="replace")
         _, _, job_uid = marker.partition(" ")
         if job_uid and self._job_uid and job_uid != self._job_uid:
             raise Failure(
@@ -298,37 +294,37 @@ class RunFolder:
         return None
 
     def write_status(self, status: RLJobStatus) -> None:
-        self.recorder.put(layout.STATUS_FILE, as_text(status))
+        self.writer.put(layout.STATUS_FILE, to_json_bytes(status))
 
     def write_stall(self, stacks: str) -> None:
         """Stores the stack dumps that were taken when the run stalled."""
-        self.recorder.put(layout.STALL_FILE, stacks.encode())
+        self.writer.put(layout.STALL_FILE, stacks.encode())
 
     def add_line(self, name: str, line: Json) -> None:
         """Appends a line to metrics.jsonl or evaluations.jsonl. `rewind` must have opened them first."""
-        self.recorder.append(name, f"{json.dumps(line)}\n".encode())
+        self.writer.append(name, f"{json.dumps(line)}\n".encode())
 
     def write_episodes(self, split: str, step: int, records: Iterable[Json], prune: bool = True) -> None:
         """Writes a step's episode file. With `prune`, it deletes older ones if all together exceed the size limit."""
         content = "".join(json.dumps({"step": step, "split": split, **record}) + "\n" for record in records).encode()
-        name = episodes.name_of(split, step)
-        self.recorder.put(f"{episodes.FOLDER}/{name}", content)
+        name = episode_files.name_of(split, step)
+        self.writer.put(f"{episode_files.FOLDER}/{name}", content)
         if prune:
             for old_name in self._episode_budget.add(name, len(content)):
-                self.recorder.remove(f"{episodes.FOLDER}/{old_name}")
+                self.writer.remove(f"{episode_files.FOLDER}/{old_name}")
 
     def flush(self) -> None:
         """Blocks until every earlier write has reached the storage."""
-        self.recorder.flush()
+        self.writer.flush()
 
     def lines(self, name: str, up_to: int) -> Iterator[Json]:
         """Returns the parsed lines of metrics.jsonl or evaluations.jsonl, up to and including step `up_to`."""
-        raw_lines = self.patiently(lambda: list(self._raw_lines_up_to(name, up_to)))
+        raw_lines = self.with_retries(lambda: list(self._raw_lines_up_to(name, up_to)))
         return map(json.loads, raw_lines)
 
     def _raw_lines_up_to(self, name: str, step: int) -> Iterator[bytes]:
         with contextlib.suppress(FileNotFoundError):
-            for raw_line in lines_of(self.place.read(name)):
+            for raw_line in split_lines(self.backend.read(name)):
                 line = _parse_line(raw_line)
                 if line and line["step"] <= step:
                     yield raw_line
@@ -339,17 +335,17 @@ class RunFolder:
         A resumed run repeats those steps, and each step must be recorded only once.
         """
         for name in (layout.EVALUATIONS_FILE, layout.METRICS_FILE):
-            self.recorder.start_log(name, partial(self._raw_lines_up_to, name, step))
+            self.writer.start_log(name, partial(self._raw_lines_up_to, name, step))
         kept_sizes: dict[str, int] = {}
-        for name, size in self.patiently(self.place.sizes, episodes.FOLDER).items():
-            file_step = episodes.step_of(name)
+        for name, size in self.with_retries(self.backend.sizes, episode_files.FOLDER).items():
+            file_step = episode_files.step_of(name)
             if file_step is None:
                 continue
             if file_step > step:
-                self.recorder.remove(f"{episodes.FOLDER}/{name}")
+                self.writer.remove(f"{episode_files.FOLDER}/{name}")
             else:
                 kept_sizes[name] = size
-        self._episode_budget = episodes.EpisodeFileBudget(kept_sizes)
+        self._episode_budget = episode_files.EpisodeFileBudget(kept_sizes)
 
 
 def marker_path(attempt: int) -> str:
@@ -357,7 +353,7 @@ def marker_path(attempt: int) -> str:
     return f"{layout.ATTEMPTS_FOLDER}/{attempt}"
 
 
-def as_text(record: Record) -> bytes:
+def to_json_bytes(record: ApiModel) -> bytes:
     """Serializes a record as indented JSON with a final newline."""
     return f"{json.dumps(record.to_json(), indent=2)}\n".encode()
 

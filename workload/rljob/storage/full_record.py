@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rljob.storage.folder import RunFolder, RunRecord
 from rljob.storage.layout import RECORD_FILE
-from rljob_api.base import Json, Record
+from rljob_api.base import ApiModel, Json
 from rljob_api.spec_secrets import without_secrets
 from rljob_api.status import Resolved
 
@@ -16,7 +16,7 @@ from rljob_api.status import Resolved
 FileKey = tuple[str, str]
 
 
-class InputFiles(Record):
+class InputFiles(ApiModel):
     """Fingerprints of the files that a run reads besides its datasets and weights, to detect changes on resume."""
 
     digests: dict[str, dict[str, str]] = Field(default_factory=dict)
@@ -29,7 +29,7 @@ class InputFiles(Record):
     """The local paths of the files that the user's code could write to."""
 
 
-class RecordedChange(Record):
+class RecordedChange(ApiModel):
     """An edit of one field of the spec during the run."""
 
     step: int

@@ -12,17 +12,17 @@ from functools import partial
 from pathlib import Path
 
 from rljob.storage import sweeps
-from rljob.storage.backend import Checksum, File, StorageBackend
+from rljob.storage.backend import Checksum, PendingFile, StorageBackend
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
-from rljob.storage.folder import RunFolder, as_text
+from rljob.storage.folder import RunFolder, to_json_bytes
+from rljob.storage.folder_writer import FolderWriter
 from rljob.storage.layout import CHECKPOINTS_FOLDER, CODE_ARCHIVE, EVALUATIONS_FILE, MANIFEST_FILE, METRICS_FILE
-from rljob.storage.saving import Saving
 from rljob_api import archive
 from rljob_api.credentials import is_credential
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import OriginFolder
 from rljob_api.reasons import Reason
-from rljob_api.spec import From
+from rljob_api.spec import FromSpec
 from rljob_api.spec_secrets import without_secrets
 
 # The copy's folder within the new run's folder.
@@ -33,7 +33,7 @@ TRAINING_TASKS = "trainingTasks"
 TASK_HISTORY = "taskHistory"
 
 
-def find(from_spec: From, source: OriginFolder) -> Checkpoint:
+def find(from_spec: FromSpec, source: OriginFolder) -> Checkpoint:
     """Returns the checkpoint that spec.from selects in `source`: a run's folder, a sweep's, or a single checkpoint.
 
     The returned manifest has no secrets, and its state records where it came from. Without from.resume it omits the
@@ -69,21 +69,21 @@ def find(from_spec: From, source: OriginFolder) -> Checkpoint:
             Reason.ORIGIN_NOT_FOUND,
             f"spec.from: {source.uri} is the run of an entrypoint, whose checkpoints only that entrypoint can load.",
         )
-    manifest = checkpoint.manifest.but(spec=without_secrets(checkpoint.manifest.spec))
+    manifest = checkpoint.manifest.updated(spec=without_secrets(checkpoint.manifest.spec))
     if not from_spec.resume:
         files = {name: checksum for name, checksum in manifest.files.items() if "exp_avg" not in name}
         task_state = {key: value for key, value in manifest.state.items() if key in (TRAINING_TASKS, TASK_HISTORY)}
-        manifest = manifest.but(files=files, state=task_state)
+        manifest = manifest.updated(files=files, state=task_state)
     state = manifest.state | {"from": from_spec.to_json(), "uri": checkpoint.saved.uri}
-    return Checkpoint(folder, checkpoint.path, manifest.but(state=state))
+    return Checkpoint(folder, checkpoint.path, manifest.updated(state=state))
 
 
-def kept(folder: RunFolder) -> Checkpoint | None:
+def open_copy(folder: RunFolder) -> Checkpoint | None:
     """Returns the run's copy of its origin, or None if it has none."""
     return Checkpoint.open(folder, COPY_FOLDER)
 
 
-def keep(origin: Checkpoint, folder: RunFolder) -> None:
+def copy_origin(origin: Checkpoint, folder: RunFolder) -> None:
     """Copies the origin into a run's folder and verifies its checksums, unless `origin` already is that copy.
 
     With from.resume, the copy includes the origin's metrics and evaluations up to its step.
@@ -102,23 +102,25 @@ def keep(origin: Checkpoint, folder: RunFolder) -> None:
 
     if origin.folder is folder:
         return
-    if folder.place.renames and COPY_FOLDER in folder.names() and not kept(folder):
+    if folder.backend.supports_rename and COPY_FOLDER in folder.names() and not open_copy(folder):
         raise Refusal(
             Reason.NOT_A_RUN_FOLDER,
             f"{folder.uri} has something else that is called {COPY_FOLDER}. Choose another folder.",
         )
-    code = code_of(origin)
-    writer = Saving(folder, COPY_FOLDER)
+    code = read_code_archive(origin)
+    writer = FolderWriter(folder, COPY_FOLDER)
     checksums = {name: checksum for name, checksum in origin.manifest.files.items() if name != CODE_ARCHIVE}
-    writer.take(File(name, checksum.bytes, partial(copy_file, name)) for name, checksum in checksums.items())
+    writer.submit(PendingFile(name, checksum.bytes, partial(copy_file, name)) for name, checksum in checksums.items())
     if code is not None:
-        writer.take([File.of(CODE_ARCHIVE, code)])
+        writer.submit([PendingFile.of(CODE_ARCHIVE, code)])
     if origin.manifest.state["from"].get("resume"):
-        writer.take(File.of(name, _log_up_to_step(origin, name)) for name in LOG_FILES)
-    writer.finish(lambda written: File.of(MANIFEST_FILE, as_text(origin.manifest.but(files=dict(written)))))
+        writer.submit(PendingFile.of(name, _log_up_to_step(origin, name)) for name in LOG_FILES)
+    writer.finish(
+        lambda written: PendingFile.of(MANIFEST_FILE, to_json_bytes(origin.manifest.updated(files=dict(written))))
+    )
 
 
-def code_of(origin: Checkpoint) -> bytes | None:
+def read_code_archive(origin: Checkpoint) -> bytes | None:
     """Returns the origin's code archive, if it has one, without the credential files that older releases stored."""
     if CODE_ARCHIVE not in origin.manifest.files:
         return None
@@ -132,27 +134,27 @@ def code_of(origin: Checkpoint) -> bytes | None:
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
         folder = Path(scratch)
         archive.unpack(io.BytesIO(content), folder)
-        files = [file for file in archive.everything_in(folder) if not is_credential(file)]
+        files = [file for file in archive.iter_all_files(folder) if not is_credential(file)]
         archive.pack({str(file.relative_to(folder)): file for file in files}, repacked)
     return repacked.getvalue()
 
 
-def take_up(folder: RunFolder, on_progress: Callable[[], None]) -> Checkpoint:
+def resume_from_copy(folder: RunFolder, on_progress: Callable[[], None]) -> Checkpoint:
     """Verifies and returns the run's copy of its origin, and resets the run's metrics and evaluations to the origin's.
 
     A run with from.resume starts this way until it has saved a checkpoint of its own.
     """
-    origin = kept(folder)
+    origin = open_copy(folder)
     if origin is None:
         raise Failure(
             Reason.ORIGIN_NOT_FOUND, f"{folder.uri}/{COPY_FOLDER}, the copy of spec.from, is gone. Start the job again."
         )
-    if damage := origin.damage(on_progress):
+    if damage := origin.find_damage(on_progress):
         raise Failure(
             Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
         )
     for name in LOG_FILES:
-        folder.patiently(folder.place.write, name, [folder.content(f"{COPY_FOLDER}/{name}")])
+        folder.with_retries(folder.backend.write, name, [folder.content(f"{COPY_FOLDER}/{name}")])
     return origin
 
 

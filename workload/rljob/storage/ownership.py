@@ -3,7 +3,7 @@
 import re
 import uuid
 
-from rljob.storage.backend import PARTIAL
+from rljob.storage.backend import PARTIAL_PREFIX
 
 # The files of an old export or origin that a new one may not have, such as a shard, and that must therefore be
 # deleted. Every other file that rljob writes there is overwritten under the same name.
@@ -17,12 +17,12 @@ MULTIPART_PATHS = re.compile(r"(checkpoints|export|origin|episodes|videos|tensor
 
 def partial_name() -> str:
     """Returns a unique temporary name for a file or folder that is still being written."""
-    return f"{PARTIAL}{uuid.uuid4().hex}"
+    return f"{PARTIAL_PREFIX}{uuid.uuid4().hex}"
 
 
 def is_partial(name: str) -> bool:
     """Returns whether a name came from `partial_name`."""
-    return bool(re.fullmatch(rf"{re.escape(PARTIAL)}[0-9a-f]{{32}}", name))
+    return bool(re.fullmatch(rf"{re.escape(PARTIAL_PREFIX)}[0-9a-f]{{32}}", name))
 
 
 def checkpoint_step(name: str) -> int | None:

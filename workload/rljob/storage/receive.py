@@ -22,7 +22,7 @@ def main() -> None:
     def verified_chunks() -> Iterator[Bytes]:
         """Yields the upload. On a checksum mismatch it exits, before the backend commits the file."""
         hasher = Hasher()
-        yield from hasher.over(_read_stdin(int(sys.argv[1])))
+        yield from hasher.pass_through(_read_stdin(int(sys.argv[1])))
         if hasher.checksum.sha256 != files.sha256:
             sys.exit("the upload was cut short, or is not the one that the job names")
 

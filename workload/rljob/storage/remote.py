@@ -13,18 +13,18 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, NoReturn
 
-from rljob.storage.backend import PIECE_BYTES, StorageError
+from rljob.storage.backend import CHUNK_BYTES, StorageError
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
-HEAD = struct.Struct(">cI")
+FRAME_HEADER = struct.Struct(">cI")
 DATA = b"d"
 END = b"e"
 NOT_FOUND = b"a"
 ERROR = b"t"
 
 
-class Remote:
+class RemoteBackend:
     """A read-only `StorageBackend`. It reads one file at a time: a new request discards the rest of the last response.
 
     Args:
@@ -33,7 +33,7 @@ class Remote:
         receive: Reads exactly that many bytes from the server.
     """
 
-    renames = False
+    supports_rename = False
 
     def __init__(self, location: str, send: Callable[[bytes], None], receive: Callable[[int], bytes]) -> None:
         self.location = location
@@ -60,10 +60,10 @@ class Remote:
     write = _raise_read_only
     create_if_absent = _raise_read_only
     remove = _raise_read_only
-    draft = _raise_read_only
+    create_draft = _raise_read_only
     publish_draft = _raise_read_only
-    sweep = _raise_read_only
-    room = _raise_read_only
+    remove_partial_writes = _raise_read_only
+    free_bytes = _raise_read_only
 
     def _request(self, method: str, name: str) -> Iterator[bytes]:
         """Drains the previous response, sends a request, and returns an iterator over the new response's data."""
@@ -75,8 +75,8 @@ class Remote:
 
     def _read_frames(self, name: str) -> Iterator[bytes]:
         while True:
-            kind, size = HEAD.unpack(self._receive(HEAD.size))
-            if kind not in (DATA, END, NOT_FOUND, ERROR) or size > PIECE_BYTES:
+            kind, size = FRAME_HEADER.unpack(self._receive(FRAME_HEADER.size))
+            if kind not in (DATA, END, NOT_FOUND, ERROR) or size > CHUNK_BYTES:
                 raise Failure(Reason.READ_FAILED, f"The pod that reads {self.location} sent an invalid response.")
             content = self._receive(size)
             if kind == NOT_FOUND:

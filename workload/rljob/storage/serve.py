@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rljob.storage import remote
-from rljob.storage.backend import PIECE_BYTES, StorageBackend, StorageError
+from rljob.storage.backend import CHUNK_BYTES, StorageBackend, StorageError
 from rljob.storage.factory import open_backend
 from rljob_api.launch import LAUNCH_FILE, Launch
 
@@ -26,14 +26,14 @@ def serve(backend: StorageBackend, requests: Iterable[bytes], output: BinaryIO) 
     """Writes the response to each request line to `output`."""
 
     def write_frame(kind: bytes, content: bytes | memoryview = b"") -> None:
-        output.writelines((remote.HEAD.pack(kind, len(content)), content))
+        output.writelines((remote.FRAME_HEADER.pack(kind, len(content)), content))
 
     for request in requests:
         method, name = json.loads(request)
         try:
             for chunk in _handle(backend, method, name):
-                for start in range(0, len(chunk), PIECE_BYTES):
-                    write_frame(remote.DATA, memoryview(chunk)[start : start + PIECE_BYTES])
+                for start in range(0, len(chunk), CHUNK_BYTES):
+                    write_frame(remote.DATA, memoryview(chunk)[start : start + CHUNK_BYTES])
             write_frame(remote.END)
         except FileNotFoundError:
             write_frame(remote.NOT_FOUND)

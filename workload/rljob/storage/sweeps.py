@@ -4,13 +4,13 @@ import json
 
 from rljob.storage.folder import FORMAT_VERSION, RunFolder, require_known_format
 from rljob.storage.layout import SWEEP_FILE
-from rljob_api.base import Json, Record
+from rljob_api.base import ApiModel, Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.sweep import RLSweepStatus
 
 
-class SweepRecord(Record):
+class SweepRecord(ApiModel):
     """The content of sweep.json."""
 
     format_version: int = FORMAT_VERSION

@@ -7,15 +7,15 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rljob.storage.backend import PIECE_BYTES, Bytes, Checksum, Fence, Hasher, IsSuperseded, StorageError
+from rljob.storage.backend import CHUNK_BYTES, Bytes, Checksum, Fence, Hasher, IsSuperseded, StorageError
 from rljob.storage.ownership import is_partial, partial_name
 from rljob_api.reasons import Reason
 
 
-class Volume:
+class VolumeBackend:
     """A `StorageBackend` that writes each file or folder under a temporary name, and then renames it into place."""
 
-    renames = True
+    supports_rename = True
 
     def __init__(self, location: str, fence: Fence) -> None:
         self.location = location
@@ -39,7 +39,7 @@ class Volume:
                 raise FileNotFoundError(errno.ENOENT, "No such file", str(path))
             with path.open("rb") as file:
                 # `read` allocates the whole requested size first, even for a small file.
-                chunk_size = min(os.fstat(file.fileno()).st_size + 1, PIECE_BYTES)
+                chunk_size = min(os.fstat(file.fileno()).st_size + 1, CHUNK_BYTES)
                 while chunk := file.read(chunk_size):
                     yield chunk
 
@@ -50,7 +50,7 @@ class Volume:
             self._root.mkdir(parents=True, exist_ok=True)
             try:
                 with partial.open("wb") as file:
-                    file.writelines(hasher.over(chunks))
+                    file.writelines(hasher.pass_through(chunks))
                     file.flush()
                     os.fsync(file.fileno())
                 self._commit(partial, self._root / name)
@@ -81,7 +81,7 @@ class Volume:
                 path = path.rename(self._new_partial_path())
             _remove(path)
 
-    def draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
+    def create_draft(self, folder: str, is_superseded: IsSuperseded | None = None) -> str:
         with translate_errors():
             draft = self._new_partial_path()
             draft.mkdir(parents=True)
@@ -108,13 +108,13 @@ class Volume:
             finally:
                 _remove(trash)
 
-    def sweep(self, fence: Fence) -> None:
+    def remove_partial_writes(self, fence: Fence) -> None:
         partials = [self._root / name for name in self.names() if is_partial(name)]
         fence()
         for path in partials:
             _remove(path)
 
-    def room(self) -> int | None:
+    def free_bytes(self) -> int | None:
         total, _, free = shutil.disk_usage(self._root)
         return free if total else None  # Some network file systems report a size of 0.
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import IO
 
 from rljob.storage import volume
-from rljob.storage.backend import PIECE_BYTES, Fence, StorageBackend
+from rljob.storage.backend import CHUNK_BYTES, Fence, StorageBackend
 from rljob.storage.retry import RetryPolicy
 
 # Once more than this is waiting to be uploaded, a write blocks until the queue is flushed.
@@ -165,5 +165,5 @@ class BackgroundWriter:
 
 def _read_prefix(file: IO[bytes], size: int) -> Iterator[bytes]:
     """Yields the first `size` bytes of a file in chunks, without moving the position at which it is appended to."""
-    for start in range(0, size, PIECE_BYTES):
-        yield os.pread(file.fileno(), min(PIECE_BYTES, size - start), start)
+    for start in range(0, size, CHUNK_BYTES):
+        yield os.pread(file.fileno(), min(CHUNK_BYTES, size - start), start)

@@ -16,6 +16,6 @@ def leaves(node: Any, separator: str, path: str = "") -> Iterator[tuple[str, Any
         yield from leaves(child, separator, child_path)
 
 
-def numbers(node: Any) -> dict[str, float]:
+def finite_numbers(node: Any) -> dict[str, float]:
     """Returns the leaves that are finite numbers, keyed by their slash-separated paths."""
     return {path: value for path, value in leaves(node, "/") if isinstance(value, int | float) and math.isfinite(value)}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from rljob_api import logs, redaction
-from rljob_api.launch import Outcome, Result
+from rljob_api.outcome import AttemptResult, Outcome
 
 _ANSI_ESCAPE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _root = logging.getLogger("rljob")
@@ -28,7 +28,7 @@ class _LoggingStream(io.TextIOWrapper):
         *lines, rest = (getattr(self._partial_line, "text", "") + text).split("\n")
         # A progress bar redraws itself after each carriage return, so only the text after the last one is kept.
         redraw_start = rest.rfind("\r", 0, -1) + 1
-        self._partial_line.text = rest[redraw_start:][: 2 * logs.LONGEST_ENTRY]
+        self._partial_line.text = rest[redraw_start:][: 2 * logs.MAX_ENTRY_LENGTH]
         for line in lines:
             last_drawn = line.rstrip().rpartition("\r")[2]
             if message := _ANSI_ESCAPE.sub("", last_drawn):
@@ -42,12 +42,12 @@ def configure() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _root.setLevel(logging.INFO)
     _root.propagate = False
-    add(logging.StreamHandler(sys.stdout))
+    add_handler(logging.StreamHandler(sys.stdout))
     sys.stdout = _LoggingStream(sys.stdout)
     sys.stderr = _LoggingStream(sys.stderr)
 
 
-def add(handler: logging.Handler) -> None:
+def add_handler(handler: logging.Handler) -> None:
     """Adds a handler to rljob's logger, with rljob's log format."""
     handler.setFormatter(logs.formatter())
     _root.addHandler(handler)
@@ -61,7 +61,7 @@ def to_file(path: Path) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     _root.setLevel(logging.INFO)
     _root.propagate = False
-    add(handler)
+    add_handler(handler)
     try:
         yield
     finally:
@@ -71,14 +71,14 @@ def to_file(path: Path) -> Iterator[None]:
         _root.propagate = previous_propagate
 
 
-def concluded(outcome: Outcome) -> Outcome:
+def log_outcome(outcome: Outcome) -> Outcome:
     """Logs the outcome, with the traceback of a crash, and returns it with secrets hidden."""
     log = _root.getChild("driver")
-    outcome = outcome.but(message=redaction.hide(outcome.message))
-    if outcome.result in (Result.DONE, Result.STOPPED):
+    outcome = outcome.updated(message=redaction.redact(outcome.message))
+    if outcome.result in (AttemptResult.DONE, AttemptResult.STOPPED):
         log.info("%s", f"{outcome.reason}. {outcome.message}".rstrip())
     else:
-        with_traceback = outcome.result == Result.CRASHED and sys.exception() is not None
+        with_traceback = outcome.result == AttemptResult.CRASHED and sys.exception() is not None
         log.error("%s: %s", outcome.reason, outcome.message, exc_info=with_traceback)
     return outcome
 

@@ -15,7 +15,7 @@ from rljob.telemetry.tracker import TrackedRun, TrackedStep, TrackerError
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec.tracking import MLflow
+from rljob_api.spec.tracking import MLflowSpec
 from rljob_api.status import Phase, now
 
 # The tag by which a later attempt finds the MLflow run again.
@@ -29,7 +29,7 @@ MAX_NAME_LENGTH = 250
 MAX_VALUE_LENGTH = 500
 
 
-def server_uri(settings: MLflow) -> str:
+def server_uri(settings: MLflowSpec) -> str:
     """Returns the server's URI from the spec or MLFLOW_TRACKING_URI, and refuses one that is not HTTP or HTTPS."""
     uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
     if not uri.startswith(("http://", "https://")):
@@ -43,7 +43,7 @@ def server_uri(settings: MLflow) -> str:
 class MLflowTracker:
     """A `Tracker` that logs all attempts of a run to one MLflow run."""
 
-    def __init__(self, run: TrackedRun, settings: MLflow) -> None:
+    def __init__(self, run: TrackedRun, settings: MLflowSpec) -> None:
         self._run = run
         self._experiment_name = settings.experiment
         user = os.environ.get("MLFLOW_TRACKING_USERNAME")
@@ -59,7 +59,7 @@ class MLflowTracker:
         )
 
     def open(self) -> int:
-        mlflow_run = self._find_or_make(self._experiment_id())
+        mlflow_run = self._find_or_create_run(self._experiment_id())
         self._mlflow_run_id = mlflow_run["info"]["run_id"]
         run_data = mlflow_run.get("data", {})
         self._post("runs/update", run_id=self._mlflow_run_id, status="RUNNING")
@@ -108,7 +108,7 @@ class MLflowTracker:
             experiment = _json_body(response)["experiment"]
         return str(experiment["experiment_id"])
 
-    def _find_or_make(self, experiment_id: str) -> Json:
+    def _find_or_create_run(self, experiment_id: str) -> Json:
         query = f"tags.`{RUN_ID_TAG}` = '{self._run.id}'"
         matches: list[Json] | None = self._post("runs/search", experiment_ids=[experiment_id], filter=query).get("runs")
         if matches:

@@ -64,7 +64,7 @@ class PrometheusMetrics:
         except OSError as error:  # For example, two drivers may share a host's network.
             log.warning("Metrics cannot be served on port %d: %s", port, error.strerror)
 
-    def expect(self, environments: Sequence[str]) -> None:
+    def init_counters(self, environments: Sequence[str]) -> None:
         """Exports each environment's counters at 0. Prometheus misses a counter's first increase otherwise."""
         for name in environments:
             self._faults.labels(name)

@@ -26,15 +26,15 @@ class TensorBoardTracker:
         version = Event(wall_time=now, file_version="brain.Event:2")
         # This event makes a running TensorBoard discard what it has loaded from step 0 on.
         session_start = Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START))
-        self._folder.recorder.start_log(self._path, lambda: map(_to_tfrecord, [version, session_start]))
+        self._folder.writer.start_log(self._path, lambda: map(_to_tfrecord, [version, session_start]))
         for name in old_files:
-            self._folder.recorder.remove(f"{FOLDER}/{name}")
+            self._folder.writer.remove(f"{FOLDER}/{name}")
         return -1
 
     def log(self, step: TrackedStep) -> None:
         values = [Summary.Value(tag=name, simple_value=value) for name, value in step.metrics.items()]
         event = Event(wall_time=step.time.timestamp(), step=step.number, summary=Summary(value=values))
-        self._folder.recorder.append(self._path, _to_tfrecord(event))
+        self._folder.writer.append(self._path, _to_tfrecord(event))
 
     def close(self, phase: Phase) -> None:
         self._folder.flush()

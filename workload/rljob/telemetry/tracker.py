@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Protocol, Self
 
 from rljob.storage.folder import RunFolder, RunRecord
-from rljob.telemetry.flatten import numbers
+from rljob.telemetry.flatten import finite_numbers
 from rljob_api.base import Json
 from rljob_api.spec_secrets import without_secrets
 from rljob_api.status import Phase, now
@@ -38,7 +38,7 @@ class TrackedStep:
     @classmethod
     def of(cls, line: Json) -> Self:
         """Flattens a line of metrics.jsonl. Characters that any tracker rejects in a name are replaced."""
-        values = numbers({"train": line | {"step": None, "evaluation": None}, "eval": line.get("evaluation")})
+        values = finite_numbers({"train": line | {"step": None, "evaluation": None}, "eval": line.get("evaluation")})
         metrics = {re.sub(r"[^-\w./]", "_", name.replace("@", "_at_")): value for name, value in values.items()}
         time = datetime.fromisoformat(line["time"]) if "time" in line else now()
         return cls(line["step"], time, metrics)

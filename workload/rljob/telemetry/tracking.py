@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
-from rljob.storage.backend import lines_of
+from rljob.storage.backend import split_lines
 from rljob.storage.folder import RunFolder, RunRecord, marker_path
 from rljob.storage.layout import EVALUATIONS_FILE, METRICS_FILE
 from rljob.telemetry import mlflow_tracker, wandb_tracker
@@ -19,14 +19,14 @@ from rljob.telemetry.tracker import TrackedRun, TrackedStep, Tracker, TrackerErr
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec.tracking import Tracking
+from rljob_api.spec.tracking import TrackingSpec
 from rljob_api.status import TRACKER_DOWN, Alert, Phase
 
 log = logging.getLogger(__name__)
 # This many latest lines of metrics.jsonl are kept in memory.
-KEPT_LINES = 100
+MAX_RECENT_LINES = 100
 INITIAL_BACKOFF_SECONDS = 1.0
-LONGEST_PAUSE = 60.0
+MAX_BACKOFF_SECONDS = 60.0
 # The parts of the spec that a run's ID is derived from, and the suffixes of the paths within them that are left out.
 # The IDs of stored runs depend on both, so neither may ever change.
 _RUN_ID_FIELDS = (
@@ -56,11 +56,11 @@ _RUN_ID_IGNORED_SUFFIXES = (
 )
 
 
-def check(settings: Tracking, folder: RunFolder | None) -> None:
+def check(settings: TrackingSpec, folder: RunFolder | None) -> None:
     """Refuses tracker settings that can never work. It contacts no server, since one that is down may recover."""
     if settings.mlflow:
         mlflow_tracker.server_uri(settings.mlflow)
-    if settings.wandb and wandb_tracker.is_offline() and folder and not folder.place.renames:
+    if settings.wandb and wandb_tracker.is_offline() and folder and not folder.backend.supports_rename:
         raise Refusal(
             Reason.INVALID_SPEC, "With WANDB_MODE=offline, spec.tracking.wandb needs the run on a volume, to write to."
         )
@@ -74,11 +74,11 @@ class Trackers:
     """
 
     def __init__(
-        self, settings: Tracking | None, record: RunRecord, run_id: str, folder: RunFolder, last_step: int
+        self, settings: TrackingSpec | None, record: RunRecord, run_id: str, folder: RunFolder, last_step: int
     ) -> None:
         self._folder = folder
         self._last_step = last_step
-        self._recent_lines: deque[Json] = deque(maxlen=KEPT_LINES)
+        self._recent_lines: deque[Json] = deque(maxlen=MAX_RECENT_LINES)
         self._changed = threading.Condition()
         self._final_phase: Phase | None = None
         """Set by `close`, which tells the threads to finish."""
@@ -130,7 +130,7 @@ class Trackers:
             except Exception as error:  # Training continues whatever a tracker's client raises.
                 # The message of any other exception may contain a URL with a password.
                 cause = str(error) if isinstance(error, TrackerError) else type(error).__name__
-                backoff = min(2 * backoff, LONGEST_PAUSE) if name in self._errors else INITIAL_BACKOFF_SECONDS
+                backoff = min(2 * backoff, MAX_BACKOFF_SECONDS) if name in self._errors else INITIAL_BACKOFF_SECONDS
                 self._errors[name] = f"{name} fails: {cause}."
             if is_last_try:
                 return
@@ -171,10 +171,10 @@ class Trackers:
         yield from self._read_lines(METRICS_FILE)
 
     def _read_lines(self, name: str) -> Generator[Json, None, None]:
-        yield from map(json.loads, lines_of(self._folder.place.read(name)))
+        yield from map(json.loads, split_lines(self._folder.backend.read(name)))
 
 
-def _tracker_factories(settings: Tracking, run: TrackedRun) -> Iterator[tuple[str, Callable[[], Tracker]]]:
+def _tracker_factories(settings: TrackingSpec, run: TrackedRun) -> Iterator[tuple[str, Callable[[], Tracker]]]:
     """Yields the display name of each enabled tracker, and a function that creates it."""
 
     def create_tensorboard() -> Tracker:
@@ -190,7 +190,7 @@ def _tracker_factories(settings: Tracking, run: TrackedRun) -> Iterator[tuple[st
         yield "Weights & Biases", partial(wandb_tracker.WandbTracker, run, settings.wandb)
 
 
-def first_id(record: RunRecord, folder: RunFolder) -> str:
+def derive_run_id(record: RunRecord, folder: RunFolder) -> str:
     """Derives the trackers' ID for a run that has none stored in a checkpoint.
 
     A folder that starts again from scratch with different settings gets a different ID.

@@ -6,7 +6,7 @@ import tempfile
 from typing import Any
 
 from rljob.telemetry.tracker import TrackedRun, TrackedStep, TrackerError
-from rljob_api.spec.tracking import WeightsAndBiases
+from rljob_api.spec.tracking import WandbSpec
 from rljob_api.status import Phase
 
 FOLDER = "wandb"
@@ -30,7 +30,7 @@ def is_offline() -> bool:
 class WandbTracker:
     """A `Tracker` that logs to a Weights & Biases server, or with WANDB_MODE=offline to the run folder."""
 
-    def __init__(self, run: TrackedRun, settings: WeightsAndBiases) -> None:
+    def __init__(self, run: TrackedRun, settings: WandbSpec) -> None:
         self._run = run
         self._settings = settings
         self._wandb_run: Any = None
@@ -46,14 +46,14 @@ class WandbTracker:
             failed_run.finish(1)
         if is_offline():
             for name in fnmatch.filter(folder.names(FOLDER), f"offline-run-*-{self._run.id}"):
-                folder.recorder.remove(f"{FOLDER}/{name}")
+                folder.writer.remove(f"{FOLDER}/{name}")
         try:
             self._wandb_run = wandb.init(
                 id=self._run.id,
                 name=self._run.record.name,
                 config=self._run.spec,
                 resume=None if is_offline() else "allow",
-                dir=folder.place.location if is_offline() else tempfile.gettempdir(),
+                dir=folder.backend.location if is_offline() else tempfile.gettempdir(),
                 settings=wandb.Settings(**METRICS_ONLY_SETTINGS),
                 **self._settings.to_json(),
             )

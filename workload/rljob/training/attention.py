@@ -21,7 +21,7 @@ from rljob.training.prefix_tree import PrefixTree
 
 IMPLEMENTATION_NAME = "rljob_packed"
 # On a CPU, a row that needs an explicit mask is computed this many queries at a time.
-BLOCK = 512
+QUERY_BLOCK_SIZE = 512
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _attend_on_cpu(
         yield attend(padded, key, value, is_causal=True)[:, :, prefix_len:]
         return
     block_start = prefix_len
-    for block in query.split(BLOCK, 2):
+    for block in query.split(QUERY_BLOCK_SIZE, 2):
         block_end = block_start + block.shape[2]
         first_key = max(0, block_start - window) if window else 0
         mask_key = (block.shape[2], block_end - first_key, window)

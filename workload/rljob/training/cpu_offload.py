@@ -27,7 +27,7 @@ class CpuOffload:
                 host_copy.copy_(storage)
                 self._offloaded.append((storage, host_copy))
                 storage.resize_(0)
-        gpu.give_back_memory()
+        gpu.release_cached_memory()
 
     def onload(self) -> None:
         """Moves everything that was offloaded back to the device."""

@@ -53,20 +53,24 @@ class Learner:
         self._policy = policy
         self._critic = critic
         self._reference = reference
-        self._estimator = recipe.estimator(config.algorithm, code)
-        self._policy_loss = recipe.policy_loss(config.algorithm, code)
+        self._estimator = recipe.build_estimator(config.algorithm, code)
+        self._policy_loss = recipe.build_policy_loss(config.algorithm, code)
 
     def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> Json:
         """Trains on one step's groups, and returns the step's metrics."""
         algorithm = self._algorithm
         config = self._config
-        rate_factor = schedules.share(algorithm.schedule.name, algorithm.schedule.warmup_steps, step, config.steps)
+        rate_factor = schedules.rate_fraction(
+            algorithm.schedule.name, algorithm.schedule.warmup_steps, step, config.steps
+        )
         rate_factor *= config.rate_scale
         learning_rate = rate_factor * (algorithm.learning_rate or 0.0)
         groups = [group for group in groups if group]
         if groups and algorithm.advantage.keep_share:
             rewards = [[sum(episode.turn_rewards) for episode in group] for group in groups]
-            groups = [groups[index] for index in advantages.most_varied(rewards, algorithm.advantage.keep_share)]
+            groups = [
+                groups[index] for index in advantages.highest_variance_groups(rewards, algorithm.advantage.keep_share)
+            ]
         if not groups:
             return _policy_metrics(sum_metrics([]), tokens=0, rows=0, learning_rate=learning_rate)
 
@@ -78,7 +82,7 @@ class Learner:
         sums = self._train_policy(batch, targets, minibatches, trained_rows, learning_rate)
         metrics = _policy_metrics(sums, len(batch.log_mu_N), len(trained_rows), learning_rate)
         if targets.log_pi_old_N is not None:
-            metrics["mismatch"] = losses.divergence(batch.log_mu_N, targets.log_pi_old_N).mean().item()
+            metrics["mismatch"] = losses.approx_kl(batch.log_mu_N, targets.log_pi_old_N).mean().item()
         if self._critic:
             critic_minibatches = self._minibatches(batch, step, mask_truncated=False)
             metrics |= self._train_critic(batch, targets, critic_minibatches, rate_factor)
@@ -111,7 +115,7 @@ class Learner:
         advantages_N = torch.zeros_like(raw_N, dtype=torch.float32)
         if mask_N.any():
             whiten = bool(algorithm.advantage.whiten)
-            advantages_N[mask_N] = estimators.finish(raw_N[mask_N], whiten, algorithm.advantage.clip).float()
+            advantages_N[mask_N] = estimators.whiten_and_clip(raw_N[mask_N], whiten, algorithm.advantage.clip).float()
         returns_N = None if values_N is None else raw_N.float() + values_N
         return Targets(advantages_N, log_pi_old_N, log_reference_N, values_N, returns_N)
 
@@ -165,17 +169,17 @@ class Learner:
         log_mu_N = batch.log_mu_N[indices]
         lengths = [batch.row_lengths[row] for row in rows]
         loss_N, clipped_N = self._policy_loss(
-            losses.Tokens(log_pi_N, log_pi_old_N, log_mu_N, targets.advantages_N[indices], entropy_N, lengths)
+            losses.LossInputs(log_pi_N, log_pi_old_N, log_mu_N, targets.advantages_N[indices], entropy_N, lengths)
         )
         per_token = {
             "tokenCount": torch.ones_like(entropy_N),
             "entropy": entropy_N,
             "clipShare": clipped_N,
-            "mismatch": losses.divergence(batch.log_mu_N[indices], log_pi_old_N),
+            "mismatch": losses.approx_kl(batch.log_mu_N[indices], log_pi_old_N),
         }
         loss_N = loss_N - settings.entropy * entropy_N
         if targets.log_reference_N is not None:
-            per_token["kl"] = losses.divergence(log_pi_N, targets.log_reference_N[indices])
+            per_token["kl"] = losses.approx_kl(log_pi_N, targets.log_reference_N[indices])
             loss_N = loss_N + settings.kl * per_token["kl"]
         loss = batch.weighted_sum(loss_N, rows, minibatch)
         return loss, {name: values_N.sum() for name, values_N in per_token.items()}
@@ -190,7 +194,7 @@ class Learner:
 
         def objective(minibatch: Minibatch, output: Tensor, rows: list[int]) -> tuple[Tensor, dict[str, Tensor]]:
             indices = batch.token_indices(rows)
-            loss_N = losses.value_error(output[:, 0], values_N[indices], returns_N[indices], settings.clip)
+            loss_N = losses.value_loss(output[:, 0], values_N[indices], returns_N[indices], settings.clip)
             return batch.weighted_sum(loss_N, rows, minibatch), {}
 
         learning_rate = rate_factor * settings.learning_rate

@@ -5,15 +5,15 @@ from typing import Literal
 
 from rljob.algorithms.distribution import Distribution
 from rljob.models.files import ModelFiles
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob_api.base import Json
-from rljob_api.spec import Algorithm, Lora
+from rljob_api.spec import AlgorithmSpec, LoraSpec
 
 # The networks that are trained.
-Role = Literal["policy", "critic"]
+NetworkRole = Literal["policy", "critic"]
 # What a checkpoint holds for each trainable parameter: its fp32 master weights, and Adam's two moments.
-Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
-KINDS: tuple[Kind, ...] = ("weights", "exp_avg", "exp_avg_sq")
+StateKind = Literal["weights", "exp_avg", "exp_avg_sq"]
+STATE_KINDS: tuple[StateKind, ...] = ("weights", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class TrainerConfig:
     """Everything that a rank needs to build its networks and its learner."""
 
     model: ModelFiles
-    algorithm: Algorithm
+    algorithm: AlgorithmSpec
     """spec.algorithm, with its defaults filled in."""
     distribution: Distribution
     """The distribution that the engines sample from."""
     sharding: Sharding = field(default_factory=Sharding)
-    lora: Lora | None = None
+    lora: LoraSpec | None = None
     max_length: int = 128
     """The maximum number of tokens in a row."""
     steps: int = 1
@@ -51,7 +51,7 @@ class TrainerConfig:
     seed: int = 0
     gpu: bool = False
     threads: int = 1
-    code: Bundle | None = None
+    code: CodeBundle | None = None
     """The user's code, which may hold an advantage or loss function."""
 
 
@@ -59,17 +59,17 @@ class TrainerConfig:
 class StepStats:
     """What the trainer reports after a step."""
 
-    figures: Json
-    updates: dict[Role, int]
+    metrics: Json
+    updates: dict[NetworkRole, int]
     """Each network's number of optimizer steps so far. A step with nothing to learn from takes none."""
 
 
 @dataclass(frozen=True)
-class Part:
+class StatePart:
     """Describes one safetensors file of a checkpoint or, if `kind` is "model", of the export."""
 
-    role: Role
-    kind: Kind | Literal["model"]
+    role: NetworkRole
+    kind: StateKind | Literal["model"]
     index: int
     """The position among the files of this role and kind, from 0."""
     names: tuple[str, ...]
@@ -81,6 +81,6 @@ class Part:
         return f"{file_prefix(self.role, self.kind)}{self.index + 1:05d}.safetensors"
 
 
-def file_prefix(role: Role, kind: str) -> str:
+def file_prefix(role: NetworkRole, kind: str) -> str:
     """Returns the common prefix of the names of all files with that role and kind."""
     return f"{kind}-" if role == "policy" else f"{role}-{kind}-"

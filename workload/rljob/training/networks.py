@@ -63,7 +63,7 @@ class Network(nn.Module):
         """Returns the model's keyword arguments, the positions that predict a sampled token, and those tokens."""
         assert self.packs_rows or len(rows) == 1
         concatenate = functools.partial(_concatenate, device=self.device)
-        tree = PrefixTree.of([row.read_T for row in rows], self.shares_prefixes)
+        tree = PrefixTree.of([row.input_T for row in rows], self.shares_prefixes)
         inputs: dict[str, Any] = {"input_ids": concatenate([tree.tokens_T])[None], "use_cache": False}
         if self.packs_rows:
             inputs["position_ids"] = concatenate([tree.positions_T])[None]

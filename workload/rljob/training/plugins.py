@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from rljob.algorithms.estimators import Experience, baseline_groups
-from rljob.algorithms.losses import Tokens
-from rljob.usercode.process import Misuse
-from rljob.usercode.tracebacks import users_line
+from rljob.algorithms.losses import LossInputs
+from rljob.usercode.tracebacks import format_user_line
+from rljob.usercode.user_object import Misuse
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Failure
@@ -65,7 +65,7 @@ class UsersLoss:
     def __init__(self, function: Callable[..., Any], config: Json) -> None:
         self._function = _with_declared_arguments(function, LOSS_ARGUMENTS, config)
 
-    def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    def __call__(self, tokens: LossInputs) -> tuple[Tensor, Tensor]:
         columns = (tokens.log_pi_N, tokens.log_pi_old_N, tokens.log_mu_N, tokens.advantages_N, tokens.entropy_N)
         row_losses = []
         for row in zip(*(column.split(tokens.row_lengths) for column in columns), strict=True):
@@ -84,7 +84,7 @@ class UsersLoss:
     def trial(self) -> None:
         """Calls the function on made-up rows. The preflight calls this method by name."""
         log_p_N = torch.tensor([-0.5, -1.0, -2.0, -0.1, -3.0])
-        self(Tokens(log_p_N.clone().requires_grad_(), log_p_N, log_p_N, log_p_N + 1, -log_p_N, [3, 2]))
+        self(LossInputs(log_p_N.clone().requires_grad_(), log_p_N, log_p_N, log_p_N + 1, -log_p_N, [3, 2]))
 
 
 def fail_run_on_error(function: Callable[..., Any], label: str, folder: str | None) -> Callable[..., Any]:
@@ -103,8 +103,8 @@ def fail_run_on_error(function: Callable[..., Any], label: str, folder: str | No
         except Exception as error:
             stack = traceback.extract_tb(error.__traceback__)
             frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in stack]
-            location = users_line(reversed(frames), folder)
-            message = redaction.hide(f"{label} raised {type(error).__name__}: {error}{location}")
+            location = format_user_line(reversed(frames), folder)
+            message = redaction.redact(f"{label} raised {type(error).__name__}: {error}{location}")
             raise Failure(Reason.INVALID_FUNCTION, message) from None
 
     return guarded

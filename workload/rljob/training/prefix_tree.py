@@ -15,7 +15,7 @@ from rljob.training.micro_batches import micro_batches
 
 TokenIds = NDArray[np.int32]
 # Each row holds its own copy of a shared token's key and value. That takes at most this fraction of a token's memory.
-SHARED_MEMORY = 1 / 8
+SHARED_TOKEN_COST = 1 / 8
 # A row that shares a smaller fraction of its tokens with its neighbour is not worth keeping in the same micro-batch.
 MIN_SHARED_FRACTION = 1 / 8
 
@@ -52,7 +52,9 @@ class PrefixTree:
         return cls(list(map(len, positions)), paths, np.concatenate(tokens), np.concatenate(positions))
 
 
-def micro_trees(rows: Sequence[TokenIds], ranks: int, budget: int, max_length: int) -> list[list[list[int]]]:
+def micro_batches_by_prefix(
+    rows: Sequence[TokenIds], ranks: int, budget: int, max_length: int
+) -> list[list[list[int]]]:
     """Returns row indices as `micro_batches` does, but keeps rows with a shared prefix next to each other.
 
     Such a cluster of rows may exceed `budget`, up to the memory of one row with `max_length` tokens.
@@ -91,7 +93,7 @@ def _clusters(lengths: list[int], prefix_lengths: list[int], max_cost: int) -> I
 
 def _memory_cost(length: int, shared: int) -> int:
     """Returns the memory, measured in tokens, that a row adds if `shared` of its tokens are already computed."""
-    return length - shared + math.ceil(SHARED_MEMORY * shared)
+    return length - shared + math.ceil(SHARED_TOKEN_COST * shared)
 
 
 def _shared_prefix_lengths(rows: Sequence[TokenIds]) -> list[int]:

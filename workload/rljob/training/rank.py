@@ -15,7 +15,7 @@ from rljob.training import parameters, rehearsal
 from rljob.training.backends.choice import load_backend
 from rljob.training.cpu_offload import CpuOffload
 from rljob.training.learner import Learner
-from rljob.training.messages import KINDS, Kind, Part, Role, StepStats, TrainerConfig
+from rljob.training.messages import STATE_KINDS, NetworkRole, StateKind, StatePart, StepStats, TrainerConfig
 from rljob.training.networks import Critic, Network, Policy
 from rljob.training.trainer import Trainer
 from rljob.usercode.base import CodeLocation
@@ -27,7 +27,7 @@ CHECKPOINT_PART_ELEMENTS = 64 * 2**20
 EXPORT_PART_ELEMENTS = 4 * CHECKPOINT_PART_ELEMENTS
 
 
-class Rank:
+class TrainerRank:
     """One trainer rank. It holds its shards of the policy and, if needed, of a critic and a reference model.
 
     The constructor and the methods are collective: every rank must make the same calls in the same order.
@@ -47,7 +47,7 @@ class Rank:
 
         algorithm = config.algorithm
         self._policy = self._make_policy_trainer(self._with_lora(self._load_model()))
-        self.trainers: dict[Role, Trainer] = {"policy": self._policy}
+        self.trainers: dict[NetworkRole, Trainer] = {"policy": self._policy}
         """The networks that are trained, which excludes the reference model."""
         if algorithm.critic:
             model = self._load_model()
@@ -87,7 +87,7 @@ class Rank:
         metrics = self._learner.learn(groups, step)
         return StepStats(metrics, {role: trainer.updates for role, trainer in self.trainers.items()})
 
-    def park(self, keep_weights: bool) -> None:
+    def offload(self, keep_weights: bool) -> None:
         """Moves the rank's tensors to host memory, to make room for a colocated engine.
 
         With `keep_weights`, the policy's trainable weights stay on the device, so that they can still be sent.
@@ -95,11 +95,11 @@ class Rank:
         tensors = [tensor for trainer in self._all_trainers() for tensor in trainer.sharded.state_tensors()]
         self._cpu_offload.offload(tensors, keep=self._policy.sharded.trainable_tensors() if keep_weights else ())
 
-    def fetch(self) -> None:
+    def onload(self) -> None:
         """Moves the offloaded tensors back to the device."""
         self._cpu_offload.onload()
 
-    def open_channel(self, sender: GroupRank) -> None:
+    def join_broadcast(self, sender: GroupRank) -> None:
         """Makes rank 0 the sender of a new weight broadcast. It blocks there until the engines have joined."""
         if self._rank == 0:
             self._broadcast = WeightBroadcast(sender)
@@ -119,25 +119,25 @@ class Rank:
             for _ in weights:
                 pass
 
-    def checkpoint_parts(self) -> list[Part]:
+    def checkpoint_parts(self) -> list[StatePart]:
         """Lists the files of a checkpoint. A network that has taken no optimizer step has no moments to save."""
-        parts: list[Part] = []
+        parts: list[StatePart] = []
         for role, trainer in self.trainers.items():
             trainable = parameters.trainable(trainer.network.saved_module)
             buckets = parameters.buckets(self._backend, trainable, CHECKPOINT_PART_ELEMENTS)
-            kinds: tuple[Kind, ...] = KINDS if trainer.updates else ("weights",)
+            kinds: tuple[StateKind, ...] = STATE_KINDS if trainer.updates else ("weights",)
             for kind in kinds:
-                parts += [Part(role, kind, index, tuple(names)) for index, names in enumerate(buckets)]
+                parts += [StatePart(role, kind, index, tuple(names)) for index, names in enumerate(buckets)]
         return parts
 
-    def export_parts(self) -> list[Part]:
+    def export_parts(self) -> list[StatePart]:
         """Lists the weight files of the export. An adapter that is not merged is always a single file."""
         adapter = self._config.lora is not None and not self._config.lora.merge
         tensors = self._policy_tensors(adapter)
         buckets = [list(tensors)] if adapter else parameters.buckets(self._backend, tensors, EXPORT_PART_ELEMENTS)
-        return [Part("policy", "model", index, tuple(names)) for index, names in enumerate(buckets)]
+        return [StatePart("policy", "model", index, tuple(names)) for index, names in enumerate(buckets)]
 
-    def dump(self, part: Part, holder: int = 0) -> bytes:
+    def dump(self, part: StatePart, holder: int = 0) -> bytes:
         """Gathers a part. Returns it as a safetensors file on rank `holder`, and empty bytes on the other ranks."""
         if part.kind == "model":
             weights = self._gather_policy_weights(part.names, file_layout=True)
@@ -149,13 +149,13 @@ class Rank:
         tensors = {name: tensor.cpu() for name, tensor in gathered if self._rank == holder}
         return safetensors.torch.save(tensors, {"format": "pt"}) if tensors else b""
 
-    def load(self, role: Role, kind: Kind, file: bytes) -> None:
+    def load(self, role: NetworkRole, kind: StateKind, file: bytes) -> None:
         """Restores one file of a checkpoint. Load all weights, then call `weights_loaded`, then load the moments."""
         trainable = parameters.trainable(self.trainers[role].network.saved_module)
         for name, tensor in safetensors.torch.load(file).items():
             self._backend.write_state(trainable[name], kind, tensor)
 
-    def weights_loaded(self, role: Role, updates: int) -> None:
+    def weights_loaded(self, role: NetworkRole, updates: int) -> None:
         """Applies the loaded master weights to the network, and sets its number of optimizer steps so far."""
         self.trainers[role].reset_optimizer(updates)
 

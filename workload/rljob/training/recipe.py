@@ -9,15 +9,15 @@ from rljob.algorithms import estimators, losses
 from rljob.training import plugins
 from rljob.usercode import imports
 from rljob.usercode.base import CodeLocation
-from rljob.usercode.process import find
+from rljob.usercode.user_object import import_object
 from rljob_api import redaction
-from rljob_api.spec import Algorithm
+from rljob_api.spec import AlgorithmSpec
 from rljob_api.spec.algorithm import AdvantageSpec, LossSpec
 
 LOSSES = {"clip": losses.ppo_clip, "gspo": losses.gspo, "cispo": losses.cispo}
 
 
-def estimator(algorithm: Algorithm, code: CodeLocation) -> estimators.Estimator:
+def build_estimator(algorithm: AlgorithmSpec, code: CodeLocation) -> estimators.Estimator:
     settings: Any = algorithm.advantage  # Typed as Any because its optional fields have been filled in.
     if settings.function:
         return _load_plugin(plugins.UsersAdvantage, settings, "spec.algorithm.advantage.function", code)
@@ -39,7 +39,7 @@ def estimator(algorithm: Algorithm, code: CodeLocation) -> estimators.Estimator:
     )
 
 
-def policy_loss(algorithm: Algorithm, code: CodeLocation) -> losses.PolicyLoss:
+def build_policy_loss(algorithm: AlgorithmSpec, code: CodeLocation) -> losses.PolicyLoss:
     settings: Any = algorithm.loss  # Typed as Any because its optional fields have been filled in.
     if settings.function:
         return _load_plugin(plugins.UsersLoss, settings, "spec.algorithm.loss.function", code)
@@ -56,11 +56,11 @@ def _load_plugin(
         site.addsitedir(str(code.packages))
     folder = str(code.folder) if code.folder else None
     label = f"{field} {settings.function}"
-    config = redaction.revealed(settings.config)
+    config = redaction.resolve_config(settings.config)
 
     def load() -> Any:
         with imports.folder_first(folder):
-            function = find(settings.function or "")
+            function = import_object(settings.function or "")
         return adapter_class(function, config)
 
     plugin = plugins.fail_run_on_error(load, label, folder)()

@@ -49,7 +49,7 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
         """Returns whether the second row has the same results when it is packed after the first."""
         policy.pack(enabled=True, share=share)
         packed_N, gradient_TH = _probe(trainer, [first, second])
-        path = torch.from_numpy(PrefixTree.of([first.read_T, second.read_T], share).paths[1]).to(policy.device)
+        path = torch.from_numpy(PrefixTree.of([first.input_T, second.input_T], share).paths[1]).to(policy.device)
         value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
         matches = (packed_N - expected_N).abs().mean() < value_tolerance
         matches &= (gradient_TH[path] - expected_gradient_TH).norm() < gradient_tolerance * expected_gradient_TH.norm()
@@ -106,7 +106,7 @@ def _random_row(trainer: Trainer, length: int, seed: int) -> Row:
     if getattr(network, "chunks_logits", True):  # A critic has no logits at all.
         # Beyond two chunks of logits, more sampled tokens take time and hardly any memory.
         sampled = min(sampled, 2 * CHUNK_LOGITS[network.device.type] // vocabulary_size)
-    return Row.ending_in(np.random.RandomState(seed).randint(vocabulary_size, size=length).tolist(), sampled)
+    return Row.with_sampled_suffix(np.random.RandomState(seed).randint(vocabulary_size, size=length).tolist(), sampled)
 
 
 def _true_on_all_ranks(condition: Tensor) -> bool:

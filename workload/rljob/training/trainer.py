@@ -17,12 +17,12 @@ from rljob.training.backends.base import TrainerBackend
 from rljob.training.messages import Sharding
 from rljob.training.micro_batches import micro_batches
 from rljob.training.networks import Network
-from rljob.training.prefix_tree import micro_trees
+from rljob.training.prefix_tree import micro_batches_by_prefix
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
 # The input of a rank that has no row in a pass, since ZeRO needs every rank in every pass.
-PLACEHOLDER_ROW = Row.ending_in([0, 0], 1)
+PLACEHOLDER_ROW = Row.with_sampled_suffix([0, 0], 1)
 # Takes the network's output for a micro-batch and the indices of its rows. Returns its loss, and sums for metrics.
 Objective = Callable[[Tensor, list[int]], tuple[Tensor, dict[str, Tensor]]]
 MetricSums = defaultdict[str, float]
@@ -106,10 +106,10 @@ class Trainer:
 
     def _forward_passes(self, rows: Sequence[Row], selected: Sequence[int]) -> Iterator[tuple[Tensor, list[int]]]:
         """Yields the output and row indices of this rank's micro-batch in each pass. A placeholder has no indices."""
-        inputs = [rows[index].read_T for index in selected]
+        inputs = [rows[index].input_T for index in selected]
         ranks = dist.get_world_size()
         if self.network.shares_prefixes:
-            passes = micro_trees(inputs, ranks, self._micro_batch_tokens, self._max_length)
+            passes = micro_batches_by_prefix(inputs, ranks, self._micro_batch_tokens, self._max_length)
         else:
             # A budget of one token gives each row a micro-batch of its own.
             budget = self._micro_batch_tokens if self.network.packs_rows else 1

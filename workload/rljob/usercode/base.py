@@ -39,7 +39,7 @@ class CodeLocation:
     """Whether the code runs on this process's main thread instead of in subprocesses."""
 
 
-class Process(Protocol):
+class UserCodeProcess(Protocol):
     """One loaded instance of a user's object: a subprocess, or its in-process substitute."""
 
     alive: bool

@@ -46,7 +46,7 @@ def _drop_secret_value(assignment: re.Match[bytes]) -> bytes:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class CodeBundle:
     """A snapshot of a user's code, its requirements and the files that it reads. Each worker installs its own copy."""
 
     base: str
@@ -73,7 +73,7 @@ class Bundle:
         return self.code_without_credentials if self.credentials else self.code
 
     @classmethod
-    def of(cls, spec: RLJobSpec, folder: Path | None, base: Path, shared_disk: bool) -> Self:
+    def from_spec(cls, spec: RLJobSpec, folder: Path | None, base: Path, shared_disk: bool) -> Self:
         """Packs the code in `folder` and, unless the workers have a `shared_disk`, the files that the spec names."""
         bundle = cls(str(base), requested=tuple(spec.code.requirements if spec.code else ()))
         if folder:
@@ -84,7 +84,7 @@ class Bundle:
             bundle = bundle._separate_credentials(files)
         if not shared_disk:
             assets = list(paths.assets(spec, base))
-            if paths.size(assets) > MAX_ASSET_BYTES:
+            if paths.total_size(assets) > MAX_ASSET_BYTES:
                 raise Refusal(
                     Reason.FILES_TOO_LARGE,
                     f"{assets[0].field} names over {MAX_ASSET_BYTES // 2**20} MiB of files. "

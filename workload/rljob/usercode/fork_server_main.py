@@ -16,7 +16,7 @@ import threading
 from pathlib import Path
 
 from rljob.usercode import wire
-from rljob.usercode.process import UserObject, awaited_frames, make_importable
+from rljob.usercode.user_object import UserObject, awaited_frames, make_importable
 from rljob_api import redaction
 
 # The prctl option that sets the signal which a process receives when its parent dies.
@@ -26,8 +26,8 @@ PR_SET_PDEATHSIG = 1
 def main() -> None:
     """Runs the parent process. Its arguments are the control socket's descriptor and the folder for stack dumps."""
     control_descriptor, dump_folder = sys.argv[1:]
-    sys.stdout = redaction.Hiding(sys.stdout)
-    sys.stderr = redaction.Hiding(sys.stderr)
+    sys.stdout = redaction.RedactingStream(sys.stdout)
+    sys.stderr = redaction.RedactingStream(sys.stderr)
     control = socket.socket(fileno=int(control_descriptor))
     control.set_inheritable(False)
     _init_process(Path(dump_folder))

@@ -20,7 +20,7 @@ import psutil
 from rljob import machine
 from rljob.usercode import wire
 from rljob.usercode.base import CodeLocation, UserCodeError, timeout_error
-from rljob.usercode.tracebacks import frames_in_dump, users_line
+from rljob.usercode.tracebacks import format_user_line, frames_in_dump
 from rljob_api.base import Json
 
 # A process whose memory has grown by more than this since its first use is replaced.
@@ -135,7 +135,7 @@ class ForkedProcess:
         try:
             if wait_for_dump:
                 await _wait_until_written(dump_file)
-            return users_line(frames_in_dump(dump_file.read_text()), self._folder) if dump_file.exists() else ""
+            return format_user_line(frames_in_dump(dump_file.read_text()), self._folder) if dump_file.exists() else ""
         finally:
             self.kill()
 

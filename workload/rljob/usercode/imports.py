@@ -49,7 +49,7 @@ def displace_stale_modules(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def restored() -> Iterator[None]:
+def restore_on_exit() -> Iterator[None]:
     """On exit, unloads the job's user modules, and restores `sys.path` and the modules that the job displaced."""
     original_path = list(sys.path)
     try:

@@ -10,8 +10,8 @@ from typing import Any
 from rljob.usercode import debugger, imports, wire
 from rljob.usercode.base import CodeLocation, UserCodeError, timeout_error
 from rljob.usercode.main_thread import MainThread
-from rljob.usercode.process import UserObject, awaited_frames, explain
-from rljob.usercode.tracebacks import frames_of_thread, users_line
+from rljob.usercode.tracebacks import format_user_line, frames_of_thread
+from rljob.usercode.user_object import UserObject, awaited_frames, describe_user_error
 from rljob_api.base import Json
 
 POLL_SECONDS = 0.25
@@ -63,7 +63,7 @@ class InlineProcess:
         except bdb.BdbQuit:
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            raise UserCodeError(explain(error, self._folder), type(error).__name__) from None
+            raise UserCodeError(describe_user_error(error, self._folder), type(error).__name__) from None
 
     def _raise_if_timed_out(self, timeout: float) -> None:
         if self._running_since is None or not self._executor.is_running:
@@ -71,7 +71,7 @@ class InlineProcess:
         if debugger.is_paused():
             self._running_since = time.monotonic()
         elif time.monotonic() - self._running_since > timeout:
-            user_line = users_line([*awaited_frames(), *frames_of_thread(threading.main_thread())], self._folder)
+            user_line = format_user_line([*awaited_frames(), *frames_of_thread(threading.main_thread())], self._folder)
             raise timeout_error(timeout, user_line)
 
 

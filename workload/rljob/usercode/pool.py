@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rljob.usercode.base import CodeLocation, Process, UserCodeError
+from rljob.usercode.base import CodeLocation, UserCodeError, UserCodeProcess
 from rljob.usercode.forking import ForkServer
 from rljob.usercode.inline import InlineLoader
 from rljob_api.base import Json
@@ -30,10 +30,10 @@ class UserCodePool:
         self._load_failed_at = 0.0
         self._slots = asyncio.Semaphore(size)
         self._start_lock = asyncio.Lock()
-        self._idle: list[Process] = []
+        self._idle: list[UserCodeProcess] = []
 
     @contextlib.asynccontextmanager
-    async def process(self) -> AsyncIterator[Process]:
+    async def acquire(self) -> AsyncIterator[UserCodeProcess]:
         """Acquires a process for the caller's exclusive use, and waits if all are busy."""
         requested_at = time.monotonic()
         async with self._slots:
@@ -48,10 +48,10 @@ class UserCodePool:
 
     async def call(self, method: str, timeout: float, **arguments: Any) -> Any:
         """Calls a method of the adapter in any available process. Raises `UserCodeError` if the call fails."""
-        async with self.process() as process:
+        async with self.acquire() as process:
             return await process.call(method, timeout, **arguments)
 
-    async def tell_idle(self, method: str, timeout: float) -> None:
+    async def call_idle(self, method: str, timeout: float) -> None:
         """Calls a cleanup method in every idle process, and ignores errors."""
         await asyncio.gather(*(process.call(method, timeout) for process in self._idle), return_exceptions=True)
 
@@ -60,7 +60,7 @@ class UserCodePool:
             self._idle.pop().kill()
         self._launcher.close()
 
-    async def _reuse_or_start(self, requested_at: float) -> Process:
+    async def _reuse_or_start(self, requested_at: float) -> UserCodeProcess:
         if process := self._pop_idle():
             return process
         async with self._start_lock:
@@ -77,7 +77,7 @@ class UserCodePool:
                 self._load_failed_at = time.monotonic()
                 raise error from None
 
-    def _pop_idle(self) -> Process | None:
+    def _pop_idle(self) -> UserCodeProcess | None:
         """Returns an idle process, if there is one, and discards those that died while idle."""
         while self._idle:
             process = self._idle.pop()

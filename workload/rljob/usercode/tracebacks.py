@@ -25,7 +25,7 @@ def is_library_file(file: str) -> bool:
     return file.startswith(_LIBRARY_PREFIXES)
 
 
-def users_line(innermost_first: Iterable[Frame], folder: str | None) -> str:
+def format_user_line(innermost_first: Iterable[Frame], folder: str | None) -> str:
     """Returns " at FILE:LINE in FUNCTION" for the frame that is most useful to the user, to append to a message.
 
     That is the innermost frame in the user's code `folder`, or else the innermost outside any library, or else the

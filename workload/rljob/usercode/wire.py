@@ -33,7 +33,7 @@ def _to_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def bounded_text(text: str) -> str:
+def sanitize_text(text: str) -> str:
     """Makes text safe for a tokenizer, by truncating it and replacing lone surrogates.
 
     The limit is longer than any model's context, so truncation only affects an episode that would overflow anyway.

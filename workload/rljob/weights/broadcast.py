@@ -9,9 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rljob import gpu
-from rljob.weights.rendezvous import TIMEOUT
-from rljob.weights.rendezvous import GroupRank as GroupRank
-from rljob.weights.rendezvous import Rendezvous as Rendezvous
+from rljob.weights.rendezvous import TIMEOUT, GroupRank
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
@@ -36,7 +34,7 @@ class WeightBroadcast:
 
     def __init__(self, member: GroupRank) -> None:
         self._gloo: Any = dist.ProcessGroupGloo(member.store("weights"), member.rank, member.size, TIMEOUT)
-        self._nccl = gpu.Broadcaster(member.store("nccl"), member.rank, member.size) if member.nccl else None
+        self._nccl = gpu.NcclBroadcaster(member.store("nccl"), member.rank, member.size) if member.nccl else None
         self._device = self._nccl.device if self._nccl else torch.device("cpu")
 
     def send(self, weights: Iterable[tuple[str, Tensor]]) -> None:

@@ -11,20 +11,20 @@ from rljob.envs.agent.task import TaskStep
 from rljob.envs.agent.verifier import MAX_STORED_OUTPUT_CHARACTERS
 from rljob.envs.conversation import PROMPT_TOO_LONG, ContextOverflow, Conversation, Sampler
 from rljob.models import tool_calls
-from rljob.models.thinking import after_thinking
+from rljob.models.thinking import strip_thinking
 from rljob.sandboxes.client import CommandResult, Sandbox
 from rljob.sandboxes.errors import Fault
 from rljob_api.base import Json
 from rljob_api.reasons import Reason
 from rljob_api.spec import AgentSpec
-from rljob_sandbox import LOGS, MODEL_PORT
-from rljob_sandbox.wire import Declined
+from rljob_sandbox import LOGS_DIR, MODEL_PORT
+from rljob_sandbox.wire import CallError
 
 SYSTEM_PROMPT = (
     "You work in a Linux shell. To run a command, reply with it in one ```bash block, and you will see its output. "
     "The shell keeps its folder and variables. When the task is done, reply without a block."
 )
-PROMPT_FILE = f"{LOGS}/prompt.md"
+PROMPT_FILE = f"{LOGS_DIR}/prompt.md"
 # Linux limits a single command-line argument to 128 KiB.
 MAX_ARGUMENT_BYTES = 2**17 - 64
 
@@ -78,7 +78,7 @@ class AgentSession:
                 return "context"
             messages.append({"role": "assistant", "content": reply})
             self.conversation.messages.append(messages[-1])
-            command = command_in(reply)
+            command = extract_command(reply)
             if command is None:
                 return turn.reply.stop_reason
             started_at = time.monotonic()
@@ -132,7 +132,7 @@ class AgentSession:
                 await sandbox.call("write", path=PROMPT_FILE, data=step.prompt.encode())
             command = list(_fill_placeholders(self.agent.command, step.prompt, port))
             return await sandbox.run(command, step.agent.seconds, env=env, user=step.agent.user)
-        except Declined as error:
+        except CallError as error:
             if self.conversation.turns:
                 raise
             where = f"the image {sandbox.image}" if sandbox.image else "the sandbox"
@@ -140,10 +140,10 @@ class AgentSession:
             raise Fault(Reason.AGENT_FAILED, f"the agent cannot start: {error} in {where}{hint}") from None
 
 
-def command_in(reply: str) -> str | None:
+def extract_command(reply: str) -> str | None:
     """Returns the first code block after any reasoning that is marked as shell or not marked, or None."""
     # The pattern captures the fence, the language and the code. As in Markdown, a longer fence may hold shorter ones.
-    blocks = re.findall(r"(`{3,})(\w*)[ \t]*\n(.*?)\n?[ \t]*\1[ \t]*$", after_thinking(reply), re.DOTALL | re.MULTILINE)
+    blocks = re.findall(r"(`{3,})(\w*)[ \t]*\n(.*?)\n?[ \t]*\1[ \t]*$", strip_thinking(reply), re.DOTALL | re.MULTILINE)
     return next((code for _, language, code in blocks if language in ("bash", "sh", "shell", "")), None)
 
 

@@ -16,10 +16,10 @@ from rljob.episodes import Reply
 from rljob.inference.engine import Decoding, SampleRequest
 from rljob.sandboxes.client import Sandbox
 from rljob.sandboxes.errors import Fault
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import LanguageSpec, Sandboxes
+from rljob_api.spec import LanguageSpec, SandboxesSpec
 
 MAX_TASKS_IN_MESSAGE = 5
 
@@ -30,8 +30,8 @@ class _ModelCalled(Exception):
 
 def all_definitions(splits: TaskSplits) -> Iterator[AgentTask]:
     """Yields every task of the main data, and then the held-out tasks if they come from separate data."""
-    task_lists = [splits.everything]
-    if isinstance(splits.held_out, TaskSubset) and splits.held_out.tasks is not splits.everything:
+    task_lists = [splits.all_tasks]
+    if isinstance(splits.held_out, TaskSubset) and splits.held_out.tasks is not splits.all_tasks:
         task_lists.append(splits.held_out)
     for tasks in task_lists:
         yield from (definition_of(tasks[index]) for index in range(len(tasks)))
@@ -43,8 +43,8 @@ async def check_agent(runner: AgentRunner, spec: LanguageSpec, context: CheckCon
     The agent runs only until it calls the model. `sandboxes.checkSolutions` decides whether the first task's reference
     solution runs in the same trial, or those of all tasks in further ones.
     """
-    check_solutions = (spec.sandboxes or Sandboxes()).check_solutions
-    task = definition_of(context.splits.everything[0])
+    check_solutions = (spec.sandboxes or SandboxesSpec()).check_solutions
+    task = definition_of(context.splits.all_tasks[0])
     runs_solution = task.has_solution and check_solutions == "first"
     prompts: list[str] = []
 
@@ -55,7 +55,7 @@ async def check_agent(runner: AgentRunner, spec: LanguageSpec, context: CheckCon
     async def solver(sandbox: Sandbox, step: TaskStep) -> None:
         if step is task.steps[0]:
             sampler = Sampler(context.chat, record_prompt, Decoding(Distribution(), 1), context.max_length, 0)
-            with_call_timeout = replace(step.agent, seconds=min(step.agent.seconds, seconds(spec.timeouts.call)))
+            with_call_timeout = replace(step.agent, seconds=min(step.agent.seconds, parse_duration(spec.timeouts.call)))
             with contextlib.suppress(_ModelCalled):
                 await runner.new_session(sampler).run_step(sandbox, replace(step, agent=with_call_timeout))
             await sandbox.call("sweep")  # Kill the processes that the agent has left running.
@@ -97,7 +97,7 @@ async def _check_all_tasks(runner: AgentRunner, spec: LanguageSpec, context: Che
                 failed.append(task.name)
                 context.notice(f"{environment}, task {task.name}: {problem}")
 
-    await asyncio.gather(*(worker() for _ in range((spec.sandboxes or Sandboxes()).max)))
+    await asyncio.gather(*(worker() for _ in range((spec.sandboxes or SandboxesSpec()).max)))
     if failed:
         names = ", ".join(sorted(failed)[:MAX_TASKS_IN_MESSAGE])
         if len(failed) > MAX_TASKS_IN_MESSAGE:

@@ -11,7 +11,7 @@ from rljob.envs.dataset import sources
 from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.episodes import Rollout
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob_api.base import Json
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import AgentSpec
@@ -30,7 +30,7 @@ class AgentEnvironment(Environment):
     def tasks(self, context: LoadContext, field: str) -> TaskSplits:
         return loading.load(self.settings, self.agent, f"{field}.agent", context)
 
-    async def open(self, chat: Chat) -> None:
+    async def open(self, chat: ChatTokenizer) -> None:
         assert self.sandboxes
         self._runner = AgentRunner(self.agent, self.spec, self.sandboxes, chat)
 
@@ -38,19 +38,19 @@ class AgentEnvironment(Environment):
         return await self._runner.run_group(task, samplers)
 
     def sandbox(self, task: Task | None = None) -> SandboxTemplate | None:
-        return definition_of(task).shape if task else None
+        return definition_of(task).template if task else None
 
     def all_sandboxes(self, splits: TaskSplits) -> set[SandboxTemplate]:
         templates = set()
         for definition in checks.all_definitions(splits):
-            templates.add(definition.shape)
+            templates.add(definition.template)
             templates.update(step.verifier_sandbox for step in definition.steps if step.verifier_sandbox)
         return templates
 
     async def check(self, context: CheckContext) -> EnvironmentCheck:
         await self.open(context.chat)
         rendered = await checks.check_agent(self._runner, self.spec, context)
-        return EnvironmentCheck(context.splits.everything[0].messages, rendered)
+        return EnvironmentCheck(context.splits.all_tasks[0].messages, rendered)
 
     def reward_names(self) -> None:
         """Returns None, because only a task's verifier knows the parts of its reward."""

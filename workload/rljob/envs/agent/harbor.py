@@ -24,17 +24,17 @@ from rljob.envs.agent.task import (
     script_command,
     setup_from_spec,
 )
-from rljob.envs.dataset.options import ReadOptions
+from rljob.envs.dataset.read_options import ReadOptions
 from rljob.envs.dataset.text import open_text
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import AgentSpec
-from rljob_api.spec.agents import Reach
-from rljob_sandbox import LOGS
+from rljob_api.spec.agents import EgressLevel
+from rljob_sandbox import LOGS_DIR
 
 SectionT = TypeVar("SectionT", bound=harbor_config.HarborSection)
 
 
-def config_of(folder: Path) -> HarborConfig:
+def read_config(folder: Path) -> HarborConfig:
     """Reads the task.toml in `folder`. Raises `BadTask` if it is invalid, or if the task needs several containers."""
     if compose := next(folder.glob("environment/*compose.y*ml"), None):
         raise BadTask(f"has environment/{compose.name}, and tasks of several containers are not supported")
@@ -43,7 +43,7 @@ def config_of(folder: Path) -> HarborConfig:
 
 def read(folder: Path, name: str, environment: str, agent: AgentSpec) -> AgentTask:
     """Reads the task in `folder`, for the environment of that name. Raises `BadTask` if it cannot be run."""
-    return _TaskReader(folder, config_of(folder), environment, agent).read(name)
+    return _TaskReader(folder, read_config(folder), environment, agent).read(name)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class _TaskReader:
         task_keeps_processes = isinstance(rljob_metadata, dict) and rljob_metadata.get("keep_processes") is True
         return AgentTask(
             name,
-            template.but(egress=first_egress),
+            template.updated(egress=first_egress),
             steps,
             env=self._substitute_variables(self.config.environment.env),
             only_last_step_counts=self.config.multi_step_reward_strategy == "final",
@@ -126,13 +126,13 @@ class _TaskReader:
         agent_image = self._sandbox_template(self.config.environment, "environment", self.spec.tasks.image).image
         settings = verifier.environment or self.config.environment.model_copy(update={"docker_image": None})
         template = self._sandbox_template(settings, "tests", agent_image)
-        return template.but(egress=self._egress(self.spec.sandbox.egress.verifier, verifier))
+        return template.updated(egress=self._egress(self.spec.sandbox.egress.verifier, verifier))
 
     def _verifier_paths(self, step: HarborStep) -> tuple[str, ...]:
         artifacts = (*self.config.artifacts, *step.artifacts)
         paths = [artifact if isinstance(artifact, str) else artifact.source for artifact in artifacts]
         paths += self.spec.verifier.paths
-        return (*paths, f"{LOGS}/artifacts") if paths else ()
+        return (*paths, f"{LOGS_DIR}/artifacts") if paths else ()
 
     def _task_setup(self) -> list[SetupAction]:
         """Returns the set-up that runs once, before that of the first step."""
@@ -154,7 +154,7 @@ class _TaskReader:
             disk=_quantity(settings.storage_mb, settings.storage),
         )
 
-    def _egress(self, allowed: Reach, phase: HarborAgent) -> Reach:
+    def _egress(self, allowed: EgressLevel, phase: HarborAgent) -> EgressLevel:
         """Returns a phase's egress. A task may close the network, but never opens more than the job has `allowed`."""
         environment = self.config.environment
         default_mode = "public" if environment.allow_internet else "no-network"

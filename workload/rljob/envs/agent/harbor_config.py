@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rljob.envs.agent.task import BadTask
-from rljob_api.spec.agents import Image
+from rljob_api.spec.agents import ImageName
 
 NetworkMode = Literal["public", "no-network"]
 # The type of a list for a feature that is not supported.
@@ -36,7 +36,7 @@ class HarborHealthcheck(HarborSection):
 class HarborEnvironment(HarborSection):
     """The [environment] table, which describes the task's container."""
 
-    docker_image: Image | None = None
+    docker_image: ImageName | None = None
     cpus: float | None = Field(None, gt=0)
     memory_mb: int | None = Field(None, gt=0)
     storage_mb: int | None = Field(None, gt=0)

@@ -5,29 +5,29 @@ from pathlib import Path
 from typing import Literal
 
 from rljob.envs.agent.task import BadTask, files_under
-from rljob_api.base import Record
-from rljob_api.spec.agents import Image
+from rljob_api.base import ApiModel
+from rljob_api.spec.agents import ImageName
 
-NOTE = "rljob-images.json"
+RECORD_FILE = "rljob-images.json"
 
 
-class Built(Record):
+class BuiltImage(ApiModel):
     """An image that was built from one of a task's folders."""
 
-    image: Image
+    image: ImageName
     digest: str
     """The `context_digest` of that folder at the time."""
 
 
-class Note(Record):
+class BuiltImageRecord(ApiModel):
     """The content of a task's rljob-images.json."""
 
     version: Literal[1] = 1
-    images: dict[str, Built]
+    images: dict[str, BuiltImage]
     """The images by the name of their build context: "environment" or "tests"."""
 
 
-def digest_of(context: Path) -> str:
+def context_digest(context: Path) -> str:
     """Returns a hash of the names and contents of the files in a build context."""
     digest = hashlib.sha256()
     for name, path in sorted(files_under(context).items()):
@@ -36,13 +36,15 @@ def digest_of(context: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def noted(task: Path) -> dict[str, Built]:
+def recorded_images(task: Path) -> dict[str, BuiltImage]:
     """Returns the images that are recorded in a task's folder, by build context."""
-    path = task / NOTE
+    path = task / RECORD_FILE
     try:
-        return Note.model_validate_json(path.read_bytes()).images if path.exists() else {}
+        return BuiltImageRecord.model_validate_json(path.read_bytes()).images if path.exists() else {}
     except ValueError:
-        raise BadTask(f"has a file {NOTE} that is damaged, or of a later release. Remove it, and build again") from None
+        raise BadTask(
+            f"has a file {RECORD_FILE} that is damaged, or of a later release. Remove it, and build again"
+        ) from None
 
 
 def built_image(task: Path, context: str) -> str | None:
@@ -52,8 +54,8 @@ def built_image(task: Path, context: str) -> str | None:
     """
     if not (task / context / "Dockerfile").exists():
         return None
-    built = noted(task).get(context)
-    if built and built.digest == digest_of(task / context):
+    built = recorded_images(task).get(context)
+    if built and built.digest == context_digest(task / context):
         return built.image
     problem = f"has changed in {context}/ since its image was built" if built else f"has only {context}/Dockerfile"
     raise BadTask(f"{problem}. Build and name its image with: rljob tasks build")

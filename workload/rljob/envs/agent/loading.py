@@ -13,7 +13,7 @@ from rljob.envs.agent import harbor, swe_bench
 from rljob.envs.agent.task import AgentTask, BadTask, LoadedAgentTask
 from rljob.envs.dataset import sources
 from rljob.envs.dataset.loading import prompt_length
-from rljob.envs.dataset.options import ReadOptions
+from rljob.envs.dataset.read_options import ReadOptions
 from rljob.envs.dataset.row_values import BadRow
 from rljob.envs.splitting import LoadContext, TaskTable
 from rljob.envs.tasks import TaskSplits
@@ -85,10 +85,10 @@ def _read_table(environment: str, agent: AgentSpec, path: str, field: str, conte
         # Stored runs depend on these hashes and on the digest, so what goes into them must not change.
         content = repr([(step.prompt, step.tests.files) for step in task.definition.steps])
         hashes += [seeds.derive(task.id, task.definition.steps[0].prompt), seeds.derive(task.id, content)]
-        digest.update(repr((task.id, task.definition.shape.image, content)).encode())
+        digest.update(repr((task.id, task.definition.template.image, content)).encode())
     if not tasks:
-        raise Refusal(Reason.INVALID_TASK, f"{field}: there are no tasks in {sources.shown(path)}.")
-    return splitting.build_table(tasks, lengths, hashes, digest.hexdigest(), sources.shown(path), context)
+        raise Refusal(Reason.INVALID_TASK, f"{field}: there are no tasks in {sources.redact_url(path)}.")
+    return splitting.build_table(tasks, lengths, hashes, digest.hexdigest(), sources.redact_url(path), context)
 
 
 def _find_tasks(
@@ -114,7 +114,7 @@ def _find_tasks(
         problem = "holds no folder with a task.toml" if resolved.exists() else "is not there"
         raise Refusal(
             Reason.DATA_NOT_FOUND,
-            f"{field}: {sources.shown(path)} {problem}. For rows of SWE-bench, also give tasks.tests.",
+            f"{field}: {sources.redact_url(path)} {problem}. For rows of SWE-bench, also give tasks.tests.",
         )
     common_parent = os.path.commonpath([folder.parent for folder in folders])
     for folder in folders:

@@ -13,12 +13,12 @@ from rljob.envs.retries import fault_rollout, run_with_retries
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob.models import tool_calls
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.sandboxes.client import SandboxClient
 from rljob.sandboxes.errors import Fault, Gone
 from rljob_api import redaction
-from rljob_api.base import Json, seconds
-from rljob_api.spec import AgentSpec, LanguageSpec, Sandboxes
+from rljob_api.base import Json, parse_duration
+from rljob_api.spec import AgentSpec, LanguageSpec, SandboxesSpec
 
 # Verifiers are assumed to work for this long after any episode or reference solution has earned a reward.
 VERIFIER_TRUSTED_SECONDS = 300
@@ -27,14 +27,14 @@ VERIFIER_TRUSTED_SECONDS = 300
 class AgentRunner:
     """Runs the trials of one agent environment, and decides whether a failure is the policy's or a fault."""
 
-    def __init__(self, agent: AgentSpec, spec: LanguageSpec, sandboxes: SandboxClient, chat: Chat) -> None:
+    def __init__(self, agent: AgentSpec, spec: LanguageSpec, sandboxes: SandboxClient, chat: ChatTokenizer) -> None:
         self.agent = agent
         self._sandboxes = sandboxes
         self._chat = chat
         self._tool_parser_name = spec.model.tool_parser
         self._tool_parser: tool_calls.Parser | None = None
-        self._command_timeout = seconds(spec.timeouts.call)
-        self._checks_solutions = (spec.sandboxes or Sandboxes()).check_solutions != "none"
+        self._command_timeout = parse_duration(spec.timeouts.call)
+        self._checks_solutions = (spec.sandboxes or SandboxesSpec()).check_solutions != "none"
         self._verifier_trusted_until = 0.0
 
     def new_session(self, sampler: Sampler) -> AgentSession:
@@ -55,7 +55,7 @@ class AgentRunner:
         problem = await self._find_verifier_problem(definition_of(task))
         if not problem:
             return group
-        error = redaction.hide(problem)
+        error = redaction.redact(problem)
         return [
             replace(rollout, episode=replace(rollout.episode, reward=None, error=error, lost=True)) for rollout in group
         ]
@@ -70,13 +70,13 @@ class AgentRunner:
         last_step = result.step_results[-1]
         if not conversation.turns:
             error = f"before the model's first reply, {last_step.output}"
-            return conversation.episode(task, "fault", reward=None, error=error)
+            return conversation.to_rollout(task, "fault", reward=None, error=error)
         # Each step's reward goes to that step's last turn.
         turn_rewards = [0.0] * len(conversation.turns)
         for turn_count, reward in zip(session.turns_after_step, result.step_rewards, strict=False):
             turn_rewards[turn_count - 1] += reward
         outputs = {"agent": session.output, "verifier": last_step.output}
-        return conversation.episode(
+        return conversation.to_rollout(
             task,
             "sandboxDied" if last_step.sandbox_died else session.stop_reason,
             reward=result.reward,
@@ -84,7 +84,7 @@ class AgentRunner:
             success=result.reward >= 1,
             success_is_stated=True,
             turn_rewards=tuple(turn_rewards) if len(definition_of(task).steps) > 1 else (),
-            outputs={name: redaction.hide(text) for name, text in outputs.items() if text},
+            outputs={name: redaction.redact(text) for name, text in outputs.items() if text},
         )
 
     async def _run_agent_trial(self, task: AgentTask, session: AgentSession) -> trial.TrialResult:

@@ -75,7 +75,7 @@ def read(row: Json, tests: Path, environment: str, agent: AgentSpec) -> AgentTas
         setup=(*row_setup, *setup_from_spec(agent), REMOVE_LATER_COMMITS),
         setup_egress=egress.setup,
         reward_format="swebench" if test_script == "run-tests.sh" else "file",
-        verifier_sandbox=template.but(egress=egress.verifier) if agent.verifier.separate else None,
+        verifier_sandbox=template.updated(egress=egress.verifier) if agent.verifier.separate else None,
         verifier_paths=tuple(agent.verifier.paths),
     )
     return AgentTask(row["task_name"], template, (step,), keep_processes=agent.verifier.keep_processes)

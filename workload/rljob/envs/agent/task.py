@@ -9,10 +9,10 @@ from typing import Literal
 
 from rljob.envs.tasks import Task
 from rljob_api import archive
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import AgentSpec
-from rljob_api.spec.agents import Reach
+from rljob_api.spec.agents import EgressLevel
 
 MAX_FILES_BYTES = 128 * 2**20
 DEFAULT_AGENT_SECONDS = 1800.0
@@ -30,7 +30,7 @@ class PhaseSettings:
 
     seconds: float
     """The time limit."""
-    egress: Reach = "none"
+    egress: EgressLevel = "none"
     user: str | int | None = None
     env: Mapping[str, str] = field(default_factory=dict)
 
@@ -71,7 +71,7 @@ class TaskStep:
     tests: TaskScript
     solution: TaskScript | None = None
     setup: tuple[SetupAction, ...] = ()
-    setup_egress: Reach = "none"
+    setup_egress: EgressLevel = "none"
     min_rewards: Mapping[str, float] = field(default_factory=dict)
     """Thresholds by reward name. If the verifier's result is below any of them, the later steps are skipped."""
     reward_format: Literal["file", "swebench"] = "file"
@@ -87,7 +87,7 @@ class AgentTask:
     """Everything that a worker needs to run a task, which it can do without access to the task's folder."""
 
     name: str
-    shape: SandboxTemplate
+    template: SandboxTemplate
     """The template of the agent's sandbox."""
     steps: tuple[TaskStep, ...]
     env: Mapping[str, str] = field(default_factory=dict)
@@ -118,7 +118,7 @@ def definition_of(task: Task) -> AgentTask:
 def setup_from_spec(agent: AgentSpec) -> tuple[SetupAction, ...]:
     """Returns the actions for the spec's `agent.setup`, which apply to every task."""
     return tuple(
-        SetupAction(f"setup[{index}], {entry.command!r:.100},", entry.command, seconds(entry.timeout))
+        SetupAction(f"setup[{index}], {entry.command!r:.100},", entry.command, parse_duration(entry.timeout))
         for index, entry in enumerate(agent.setup)
     )
 
@@ -133,13 +133,13 @@ def script_command(script: str) -> str:
 def resolve_timeout(from_spec: str | None, from_task: float | None, default: float) -> float:
     """Returns the first of the three timeouts that is set, in seconds."""
     if from_spec:
-        return seconds(from_spec)
+        return parse_duration(from_spec)
     return from_task or default
 
 
 def files_under(*folders: Path) -> dict[str, Path]:
     """Returns the files in `folders` by their relative paths. A later folder's files override an earlier one's."""
-    return {str(file.relative_to(folder)): file for folder in folders for file in archive.everything_in(folder)}
+    return {str(file.relative_to(folder)): file for folder in folders for file in archive.iter_all_files(folder)}
 
 
 def pack_files(files: Mapping[str, Path]) -> bytes:

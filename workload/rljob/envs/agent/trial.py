@@ -14,12 +14,12 @@ from rljob.envs.agent.verifier import REWARD_FOLDER, VerifierResult, verify
 from rljob.sandboxes.client import Sandbox, SandboxClient
 from rljob.sandboxes.errors import Died, Fault
 from rljob_api.reasons import Reason
-from rljob_sandbox import LOGS, SOLUTION, TESTS
-from rljob_sandbox.wire import Declined
+from rljob_sandbox import LOGS_DIR, SOLUTION_DIR, TESTS_DIR
+from rljob_sandbox.wire import CallError
 
 # Works on one step of a task: an agent, `run_solution` or `do_nothing`.
 Solver = Callable[[Sandbox, TaskStep], Awaitable[None]]
-AGENT_LOG_FOLDERS = (f"{LOGS}/agent", f"{LOGS}/artifacts")
+AGENT_LOG_FOLDERS = (f"{LOGS_DIR}/agent", f"{LOGS_DIR}/artifacts")
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,12 @@ async def run(sandboxes: SandboxClient, task: AgentTask, env: Mapping[str, str],
     solver_has_started = False
     async with contextlib.AsyncExitStack() as leases:
         try:
-            sandbox = await leases.enter_async_context(sandboxes.lease(task.shape, {**task.env, **env}))
+            sandbox = await leases.enter_async_context(sandboxes.lease(task.template, {**task.env, **env}))
             for step in task.steps:
                 agent_logs = () if solver_has_started else AGENT_LOG_FOLDERS
-                await sandbox.call("clear", paths=[TESTS, REWARD_FOLDER, *agent_logs])
+                await sandbox.call("clear", paths=[TESTS_DIR, REWARD_FOLDER, *agent_logs])
                 await _set_up(sandbox, step)
-                await sandbox.confine(step.agent.egress)
+                await sandbox.set_egress(step.agent.egress)
                 solver_has_started = True
                 await solver(sandbox, step)
                 if not task.keep_processes:
@@ -89,10 +89,10 @@ async def run(sandboxes: SandboxClient, task: AgentTask, env: Mapping[str, str],
                 step_results.append(result)
                 if any(result.rewards.get(name, -math.inf) < minimum for name, minimum in step.min_rewards.items()):
                     break
-        except (Died, Declined) as error:
+        except (Died, CallError) as error:
             if not solver_has_started:
                 raise Fault(Reason.SETUP_FAILED, str(error)) from None
-            if isinstance(error, Declined):
+            if isinstance(error, CallError):
                 raise UnscoredTrial(Reason.NO_REWARD, str(error), TrialResult(task, step_results)) from None
             step_results.append(VerifierResult({"reward": 0.0}, str(error), sandbox_died=True))
     return TrialResult(task, step_results)
@@ -101,8 +101,8 @@ async def run(sandboxes: SandboxClient, task: AgentTask, env: Mapping[str, str],
 async def run_solution(sandbox: Sandbox, step: TaskStep) -> None:
     """A `Solver` that runs the step's reference solution."""
     assert step.solution
-    await sandbox.call("put", folder=SOLUTION, data=step.solution.files)
-    command = script_command(f"{SOLUTION}/{step.solution.name}")
+    await sandbox.call("put", folder=SOLUTION_DIR, data=step.solution.files)
+    command = script_command(f"{SOLUTION_DIR}/{step.solution.name}")
     await sandbox.run(command, step.agent.seconds, env=dict(step.solution.env), user=step.agent.user)
 
 
@@ -113,7 +113,7 @@ async def do_nothing(sandbox: Sandbox, step: TaskStep) -> None:
 async def _set_up(sandbox: Sandbox, step: TaskStep) -> None:
     if not step.setup:
         return
-    await sandbox.confine(step.setup_egress)
+    await sandbox.set_egress(step.setup_egress)
     for action in step.setup:
         if action.files:
             await sandbox.call("put", folder=sandbox.folder, data=action.files)
@@ -123,13 +123,13 @@ async def _set_up(sandbox: Sandbox, step: TaskStep) -> None:
 
 
 async def _run_setup_command(sandbox: Sandbox, action: SetupAction) -> None:
-    """Runs the command until it succeeds. Raises `Declined` if its last try fails."""
+    """Runs the command until it succeeds. Raises `CallError` if its last try fails."""
     for try_number in range(1, action.max_tries + 1):
         result = await sandbox.run(action.command, action.seconds)
         if not result.failure:
             return
         if try_number == action.max_tries:
-            raise Declined(f"{action.description} {result.failure}")
+            raise CallError(f"{action.description} {result.failure}")
         await asyncio.sleep(action.retry_seconds)
 
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from rljob.envs.agent.task import TaskStep, script_command
 from rljob.sandboxes.client import CommandResult, Sandbox
-from rljob_sandbox import LOGS, TESTS
-from rljob_sandbox.wire import Declined
+from rljob_sandbox import LOGS_DIR, TESTS_DIR
+from rljob_sandbox.wire import CallError
 
-REWARD_FOLDER = f"{LOGS}/verifier"
+REWARD_FOLDER = f"{LOGS_DIR}/verifier"
 SWEBENCH_MARKER = "SWEBench results starts here"
 MAX_OUTPUT_BYTES = 2**20
 # How much of the end of the agent's and the verifier's output an episode records.
@@ -37,12 +37,12 @@ class VerifierResult:
 
 
 async def verify(sandbox: Sandbox, step: TaskStep) -> VerifierResult:
-    """Uploads and runs the step's tests. Raises `Declined` if they finish without reporting a valid reward."""
+    """Uploads and runs the step's tests. Raises `CallError` if they finish without reporting a valid reward."""
     settings = step.verifier
-    await sandbox.confine(settings.egress)
-    await sandbox.call("clear", paths=[TESTS, REWARD_FOLDER])
-    await sandbox.call("put", folder=TESTS, data=step.tests.files)
-    command = script_command(f"{TESTS}/{step.tests.name}")
+    await sandbox.set_egress(settings.egress)
+    await sandbox.call("clear", paths=[TESTS_DIR, REWARD_FOLDER])
+    await sandbox.call("put", folder=TESTS_DIR, data=step.tests.files)
+    command = script_command(f"{TESTS_DIR}/{step.tests.name}")
     result = await sandbox.run(command, settings.seconds, MAX_OUTPUT_BYTES, env=dict(settings.env), user=settings.user)
     # The tests run the agent's code, which may be why they hung or were killed. So that scores 0, and is not a fault.
     if result.ended or result.code == 128 + signal.SIGKILL:
@@ -51,7 +51,7 @@ async def verify(sandbox: Sandbox, step: TaskStep) -> VerifierResult:
     rewards = _parse_swebench_output(result) if is_swebench else await _read_reward_file(sandbox)
     if not rewards:
         problem = "printed no results" if is_swebench else f"wrote no reward to {REWARD_FOLDER}"
-        raise Declined(f"the verifier {problem}, and {result.failure or 'ended with: ' + result.output[-500:]}")
+        raise CallError(f"the verifier {problem}, and {result.failure or 'ended with: ' + result.output[-500:]}")
     return VerifierResult(rewards, result.output[-MAX_STORED_OUTPUT_CHARACTERS:])
 
 
@@ -75,5 +75,5 @@ async def _read_reward_file(sandbox: Sandbox) -> dict[str, float]:
             rewards = {key[:100]: float(value) for key, value in raw_rewards.items()}
             if all(map(math.isfinite, rewards.values())):
                 return rewards
-        raise Declined(f"the verifier's {name} does not hold finite numbers: {content[:100]!r}")
+        raise CallError(f"the verifier's {name} does not hold finite numbers: {content[:100]!r}")
     return {}

@@ -18,10 +18,10 @@ from rljob.envs.dataset.row_values import (
     parse_embedded_objects,
     to_messages,
 )
-from rljob.envs.rules import RULES
+from rljob.envs.rules import CURRENT_RULES
 from rljob.rewards import cells
 from rljob.rewards.answers import as_text
-from rljob.rewards.options import OPTION_COLUMNS, Options
+from rljob.rewards.options import OPTION_COLUMNS, ChoiceOptions
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -111,7 +111,7 @@ class ColumnMapping:
     rules: int
 
     @classmethod
-    def detect(cls, dataset: DatasetSpec, row: Json, field: str, rules: int = RULES) -> Self:
+    def detect(cls, dataset: DatasetSpec, row: Json, field: str, rules: int = CURRENT_RULES) -> Self:
         """Creates the mapping from the spec and a file's first row."""
 
         def choose(setting: str, configured: str | None, usual: Iterable[str], *, required: bool) -> str | None:
@@ -199,7 +199,7 @@ class ColumnMapping:
         handled = (*self.used_in_prompt, self.answer_column, *(self.dataset.ignore_columns or ()))
         for name, value in row.items():
             kind = _column_kind(name)
-            if not kind or name in handled or is_empty(cells.parsed(value)):
+            if not kind or name in handled or is_empty(cells.parse_structured(value)):
                 continue
             text = as_text(value)
             if kind == "system" and isinstance(value, str) and (not system or system[0]["content"].strip() == text):
@@ -212,9 +212,9 @@ class ColumnMapping:
                     f"has the column {name!r}, which the model would not see. {_HINT_BY_KIND[kind]}. "
                     f"To train without it, list it in {self.field}.ignoreColumns"
                 )
-        options = Options.of(row) if self._appends_options else None
+        options = ChoiceOptions.from_row(row) if self._appends_options else None
         if options and options.texts and not options.are_listed_in(user_message["content"]):
-            user_message["content"] += f"\n\n{options.listing()}"
+            user_message["content"] += f"\n\n{options.format_for_prompt()}"
         return system
 
     def _is_shown_or_withheld(self, kind: str, name: str, row: Json, messages: Sequence[Json]) -> bool:
@@ -224,8 +224,8 @@ class ColumnMapping:
             return False
         if kind == "options" and (
             self._appends_options
-            or all(text in prompt for text in Options.of(row).texts)
-            or Options.of(row).are_listed_in(prompt)
+            or all(text in prompt for text in ChoiceOptions.from_row(row).texts)
+            or ChoiceOptions.from_row(row).are_listed_in(prompt)
         ):
             return True
         is_for_a_reward = name == "input" and any(

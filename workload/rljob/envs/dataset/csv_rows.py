@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from rljob.envs.dataset.options import MAX_ROW_SIZE, row_too_large
+from rljob.envs.dataset.read_options import MAX_ROW_SIZE, row_too_large
 from rljob.envs.dataset.row_values import normalise_name
 from rljob_api.base import Json
 from rljob_api.errors import Refusal

@@ -16,9 +16,9 @@ from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.episodes import Rollout
 from rljob.models import tool_calls
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.usercode.base import UserCodeError
-from rljob_api.base import Json, seconds
+from rljob_api.base import Json, parse_duration
 from rljob_api.reasons import Reason
 from rljob_api.spec import DatasetSpec, EnvironmentSpec
 
@@ -49,16 +49,16 @@ class DatasetEnvironment(Environment):
     def scorer(self) -> Scorer:
         template = self.sandbox()
         sandboxes = (self.sandboxes, template) if self.sandboxes and template else None
-        return Scorer(self.dataset, self.code, seconds(self.spec.timeouts.call), sandboxes)
+        return Scorer(self.dataset, self.code, parse_duration(self.spec.timeouts.call), sandboxes)
 
     @cached_property
     def tools(self) -> Toolbox:
-        return Toolbox(self.dataset.tools, self.code, seconds(self.spec.timeouts.call))
+        return Toolbox(self.dataset.tools, self.code, parse_duration(self.spec.timeouts.call))
 
     def tasks(self, context: LoadContext, field: str) -> TaskSplits:
         return loading.load(self.settings, self.dataset, f"{field}.dataset", context)
 
-    async def open(self, chat: Chat) -> None:
+    async def open(self, chat: ChatTokenizer) -> None:
         await self.tools.open()
         if self.tools.schemas:
             self._parse_tool_calls = tool_calls.parser_for(chat, self.spec.model.tool_parser, self.tools.schemas)
@@ -76,7 +76,7 @@ class DatasetEnvironment(Environment):
                 stop_reason, score = result.stop_reason, next(scores)
             else:
                 stop_reason, score = "fault", self.scorer.fault(result)
-            rollouts.append(conversation.episode(task, stop_reason, **vars(score), **about_task))
+            rollouts.append(conversation.to_rollout(task, stop_reason, **vars(score), **about_task))
         return rollouts
 
     async def _complete(self, conversation: Conversation, stop_strings: Sequence[str]) -> Completion | str:
@@ -120,12 +120,14 @@ class DatasetEnvironment(Environment):
 
     async def check(self, context: CheckContext) -> DatasetCheck:
         await self.open(context.chat)
-        rewards = await reward_checks.prove(self.scorer, context.splits, context.chat, context.location)
+        rewards = await reward_checks.check_rewards(self.scorer, context.splits, context.chat, context.location)
         rewards.report(context.notice, context.already_accepted)
-        task = context.splits.everything[0]
+        task = context.splits.all_tasks[0]
         self._warn_if_answer_cannot_fit(task, context)
         rendered = context.chat.render(task.messages, self.tools.schemas)
-        return DatasetCheck(task.messages, rendered, rewards_decide_success=not rewards.only_shapes, rewards=rewards)
+        return DatasetCheck(
+            task.messages, rendered, rewards_decide_success=not rewards.pays_only_for_form, rewards=rewards
+        )
 
     def _warn_if_answer_cannot_fit(self, task: Task, context: CheckContext) -> None:
         reference = self.scorer.reference(task) or ""
@@ -146,7 +148,7 @@ class DatasetEnvironment(Environment):
             "replies": {},
         }
         if isinstance(check, DatasetCheck):  # The check is skipped where its sandboxes cannot run.
-            report["sample"] = common["sample"] | reward_report.reference_scores(check.rewards, splits.everything[0])
+            report["sample"] = common["sample"] | reward_report.reference_scores(check.rewards, splits.all_tasks[0])
             report["replies"] = reward_report.mean_scores(check.rewards)
         return report
 
@@ -171,8 +173,8 @@ class DatasetEnvironment(Environment):
     def without_success(self) -> EnvironmentSpec:
         if not self.dataset.success_is_assumed:
             return self.settings
-        rewards = [reward.but(success=False) for reward in self.dataset.rewards]
-        return self.settings.but(dataset=self.dataset.but(rewards=rewards))
+        rewards = [reward.updated(success=False) for reward in self.dataset.rewards]
+        return self.settings.updated(dataset=self.dataset.updated(rewards=rewards))
 
     def shares_training_data(self) -> bool:
         trained = (settings.dataset for settings in self.spec.environments if settings.weight)
@@ -186,7 +188,7 @@ class DatasetEnvironment(Environment):
         return stored
 
     def settings_under_first_rules(self) -> EnvironmentSpec:
-        return self.settings.but(dataset=first_rules.equivalent(self.dataset, self.spec.evaluation.metric))
+        return self.settings.updated(dataset=first_rules.equivalent(self.dataset, self.spec.evaluation.metric))
 
     def changes_since_first_rules(self) -> list[str]:
         return first_rules.changes(self.dataset)

@@ -14,11 +14,11 @@ REWARD_CONFIGS: dict[str, Json] = {
 def equivalent(dataset: DatasetSpec, metric: str) -> DatasetSpec:
     """Returns `dataset` with the settings that such a run now needs, and that its owner is not allowed to edit in."""
     rewards = [
-        reward.but(config=REWARD_CONFIGS.get(reward.name or "", {}) | reward.config) for reward in dataset.rewards
+        reward.updated(config=REWARD_CONFIGS.get(reward.name or "", {}) | reward.config) for reward in dataset.rewards
     ]
     if "pass@" in metric and not dataset.success_labels:
-        rewards[0] = rewards[0].but(success=True)
-    return dataset.but(rewards=rewards)
+        rewards[0] = rewards[0].updated(success=True)
+    return dataset.updated(rewards=rewards)
 
 
 def changes(dataset: DatasetSpec) -> list[str]:

@@ -12,7 +12,7 @@ from rljob import seeds
 from rljob.envs import splitting
 from rljob.envs.dataset import sources
 from rljob.envs.dataset.columns import ColumnMapping, expected_columns
-from rljob.envs.dataset.options import ReadOptions
+from rljob.envs.dataset.read_options import ReadOptions
 from rljob.envs.dataset.row_checks import RowChecks
 from rljob.envs.dataset.row_values import BadRow
 from rljob.envs.splitting import MEASURED_PROMPTS, LoadContext, TaskTable
@@ -139,5 +139,5 @@ def prompt_length(task: Task, context: LoadContext, *, exact: bool) -> int:
     if not exact and upper_bound <= context.max_prompt_tokens:
         return upper_bound
     # If the text is far too long, only a prefix is tokenised, and the count is extrapolated from it.
-    prefix = context.chat.start_beyond(text, context.max_prompt_tokens)
+    prefix = context.chat.prefix_longer_than(text, context.max_prompt_tokens)
     return len(context.chat.encode(prefix)) * len(text) // max(len(prefix), 1) + context.tool_tokens

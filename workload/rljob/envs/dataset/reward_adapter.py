@@ -8,7 +8,7 @@ from typing import Any
 
 from rljob.envs.dataset import reward_inspection
 from rljob.usercode import config_check
-from rljob.usercode.process import Misuse, finish
+from rljob.usercode.user_object import Misuse, await_if_needed
 
 # The arguments that a function which scores one reply may declare.
 REWARD_ARGUMENTS = ("completion", "row", "messages", "stop_reason", "stop_string", "completion_ids", "log_metric")
@@ -48,9 +48,11 @@ class RewardAdapter:
             raise Misuse("is not a function")
         self._function = function
         self._parameters = inspect.signature(function).parameters
-        self._takes_any_keyword = config_check.takes_anything(function)
+        self._takes_any_keyword = config_check.accepts_any_keyword(function)
         # Any parameter of a batch function may name a column, and that can be checked only once there is a row.
-        self._config = config_check.keywords(function, config, self._parameters if batch else REWARD_ARGUMENTS)
+        self._config = config_check.to_keyword_arguments(
+            function, config, self._parameters if batch else REWARD_ARGUMENTS
+        )
 
     def check(self) -> reward_inspection.RewardInputs:
         """Returns what the function reads. That the adapter exists already shows that the function can be imported."""
@@ -90,7 +92,7 @@ class RewardAdapter:
         accepted = {
             name: value for name, value in available.items() if self._takes_any_keyword or name in self._parameters
         }
-        return finish(self._function(**accepted | self._config))
+        return await_if_needed(self._function(**accepted | self._config))
 
 
 def as_score(value: Any, may_be_none: bool = False) -> float | None:

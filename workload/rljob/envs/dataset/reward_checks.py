@@ -18,7 +18,7 @@ from rljob.envs.dataset.reward_probes import (
 from rljob.envs.dataset.scoring import RewardFunction, Scorer, UnitTestReward
 from rljob.envs.errors import UNAVOIDABLE_ERRORS, EnvironmentLocation
 from rljob.envs.tasks import TaskSplits
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.sandboxes.errors import Fault
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
@@ -29,21 +29,21 @@ class RewardCheck:
     """The probes of one environment's rewards, and the conclusions from them."""
 
     scorer: Scorer
-    trials: list[RewardProbe]
+    probes: list[RewardProbe]
     location: EnvironmentLocation
 
     def of_kind(self, kind: str) -> list[RewardProbe]:
         """Returns the probes with one kind of reply, such as `EMPTY`."""
-        return [probe for probe in self.trials if probe.kind == kind]
+        return [probe for probe in self.probes if probe.kind == kind]
 
     @property
-    def only_shapes(self) -> bool:
+    def pays_only_for_form(self) -> bool:
         """Whether the only reward, which was assumed to decide success, pays for form or length and not correctness."""
         inputs = self.scorer.functions[0].inputs
         if not self.scorer.dataset.success_is_assumed or inputs == "answer" or self._distinguishes_answers:
             return False
         empty_succeeds = any(probe.scored.success for probe in self.of_kind(EMPTY))
-        if empty_succeeds and len({probe.scored.reward for probe in self.trials}) == 1:
+        if empty_succeeds and len({probe.scored.reward for probe in self.probes}) == 1:
             return False  # The reward is constant, so it does not pay for form either.
         return inputs == "reply" or empty_succeeds or self._all_succeed(OTHER_ANSWER) or self._all_succeed(PROSE)
 
@@ -74,7 +74,7 @@ class RewardCheck:
 
     def _failure_if_broken(self, index: int, function: RewardFunction | UnitTestReward) -> Failure | None:
         """Returns a failure if the reward at `index` failed on every probe, for a cause that is not in the replies."""
-        errors = [probe.results[index].error for probe in self.trials]
+        errors = [probe.results[index].error for probe in self.probes]
         first_error = errors[0]
         if not first_error or not all(errors):
             return None
@@ -84,7 +84,7 @@ class RewardCheck:
         is_built_in = bool(function.settings.name)
         if is_built_in or all(error and error.kind in UNAVOIDABLE_ERRORS for error in errors):
             return self.location.refusal(
-                Reason.INVALID_REWARD, f"reward {function.label}, called on {self.trials[0].task.id}, {first_error}"
+                Reason.INVALID_REWARD, f"reward {function.label}, called on {self.probes[0].task.id}, {first_error}"
             )
         return None
 
@@ -94,7 +94,7 @@ class RewardCheck:
         A task that faults on every reply gives none of them an advantage, so it counts only if all tasks do.
         """
         scorable = self._scorable_tasks
-        for probe in self.trials:
+        for probe in self.probes:
             is_caused_by_reply = probe.task.id in scorable or not scorable
             if probe.kind in WRONG_KINDS and probe.scored.error and not probe.scored.lost and is_caused_by_reply:
                 or_on_error = ", or give the reward onError" if any(result.error for result in probe.results) else ""
@@ -106,7 +106,7 @@ class RewardCheck:
 
     def _none_loopholes(self) -> Iterator[str]:
         """Describes where a reward that decides success scores one wrong reply below 0, and another as None."""
-        wrong = [probe for probe in self.trials if probe.kind in WRONG_KINDS]
+        wrong = [probe for probe in self.probes if probe.kind in WRONG_KINDS]
         for index, function in enumerate(self.scorer.functions):
             if function.label not in self.scorer.success_labels:
                 continue
@@ -121,7 +121,7 @@ class RewardCheck:
     def _empty_reply_loopholes(self) -> Iterator[str]:
         """Describes the tasks on which an empty reply counts as a success."""
         for probe in self.of_kind(EMPTY):
-            if probe.scored.success and not self.only_shapes:
+            if probe.scored.success and not self.pays_only_for_form:
                 yield (
                     f"an empty reply to {probe.task.id} succeeds by the reward {self._success_rewards}, so the model "
                     "could learn to say nothing. Fix the reward; or if it only pays for form or length, "
@@ -131,13 +131,13 @@ class RewardCheck:
     def _warnings(self) -> Iterator[str]:
         """Describes the results that the user should review, although the job may be sound."""
         scorable = self._scorable_tasks
-        for probe in self.trials:
+        for probe in self.probes:
             if probe.scored.error and (probe.task.id not in scorable or probe.kind not in WRONG_KINDS):
                 yield f"on {probe.task.id}, {probe.scored.error.rstrip('.')}"
                 break
         if scorable and all(map(self._has_constant_nonzero_reward, scorable)):
             yield "the reference and every wrong reply get the same reward"
-        if self.only_shapes:
+        if self.pays_only_for_form:
             return
         for kind in (PROSE, PROMPT, OTHER_ANSWER):
             yield from self._describe_outcome(kind, success=True)
@@ -159,14 +159,14 @@ class RewardCheck:
 
     def _has_constant_nonzero_reward(self, task_id: str) -> bool:
         rewards = {
-            probe.scored.reward for probe in self.trials if probe.task.id == task_id and probe.kind != LONG_PROSE
+            probe.scored.reward for probe in self.probes if probe.task.id == task_id and probe.kind != LONG_PROSE
         }
         return len(rewards) == 1 and rewards != {0}
 
     @property
     def _scorable_tasks(self) -> set[str]:
         """The ids of the tasks on which at least one reply got a reward."""
-        return {probe.task.id for probe in self.trials if probe.scored.reward is not None}
+        return {probe.task.id for probe in self.probes if probe.scored.reward is not None}
 
     @property
     def _success_rewards(self) -> str:
@@ -174,6 +174,8 @@ class RewardCheck:
         return " and ".join(self.scorer.success_labels)
 
 
-async def prove(scorer: Scorer, splits: TaskSplits, chat: Chat, location: EnvironmentLocation) -> RewardCheck:
+async def check_rewards(
+    scorer: Scorer, splits: TaskSplits, chat: ChatTokenizer, location: EnvironmentLocation
+) -> RewardCheck:
     """Probes the rewards on a sample of the tasks. Problems are raised only by the result's `report`."""
     return RewardCheck(scorer, await reward_probes.run(scorer, splits, chat), location)

@@ -3,14 +3,14 @@
 import asyncio
 from dataclasses import dataclass
 
-from rljob.envs.dataset.scoring import Completion, RewardFunction, RewardResult, Scored, Scorer, UnitTestReward
+from rljob.envs.dataset.scoring import CombinedScore, Completion, RewardFunction, RewardResult, Scorer, UnitTestReward
 from rljob.envs.tasks import Task, TaskSplits
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.rewards import choices
 from rljob.rewards.answers import as_text
 from rljob.rewards.code.programs import reference_program
-from rljob.rewards.marks import last_prompt
-from rljob.rewards.options import Options
+from rljob.rewards.markers import last_prompt
+from rljob.rewards.options import ChoiceOptions
 from rljob.rewards.references import UnclearReference, accepted_answers
 from rljob_api import variables
 
@@ -50,10 +50,10 @@ class RewardProbe:
     """The kind of reply, such as `REFERENCE` or `EMPTY`."""
     results: list[RewardResult]
     """The result of each reward, in the order of `Scorer.functions`."""
-    scored: Scored
+    scored: CombinedScore
 
 
-async def run(scorer: Scorer, splits: TaskSplits, chat: Chat) -> list[RewardProbe]:
+async def run(scorer: Scorer, splits: TaskSplits, chat: ChatTokenizer) -> list[RewardProbe]:
     """Scores every kind of probe reply on a sample of the tasks."""
     is_costly = any(function.settings.name in ("code", "judge") for function in scorer.functions)
     tasks = _sample_tasks(splits, SAMPLED_COSTLY_TASKS if is_costly else SAMPLED_TASKS)
@@ -63,10 +63,10 @@ async def run(scorer: Scorer, splits: TaskSplits, chat: Chat) -> list[RewardProb
 
 def _sample_tasks(splits: TaskSplits, count: int) -> list[Task]:
     """Returns up to `count` tasks: the first one, others spread evenly over the data, and a held-out one."""
-    tasks = splits.train or splits.held_out or splits.everything
+    tasks = splits.train or splits.held_out or splits.all_tasks
     # The stride is odd, so that data whose answers alternate yields different ones.
     stride = max(len(tasks) // count, 1) | 1
-    spread = [splits.everything[0], *(tasks[index] for index in range(0, len(tasks), stride)[:count])]
+    spread = [splits.all_tasks[0], *(tasks[index] for index in range(0, len(tasks), stride)[:count])]
     chosen = _unique(spread)[: count - 1]
     if splits.held_out:
         chosen.append(splits.held_out[0])
@@ -77,7 +77,7 @@ def _unique(tasks: list[Task]) -> list[Task]:
     return list({task.id: task for task in tasks}.values())
 
 
-async def _probe_task(scorer: Scorer, task: Task, sample: list[Task], chat: Chat) -> list[RewardProbe]:
+async def _probe_task(scorer: Scorer, task: Task, sample: list[Task], chat: ChatTokenizer) -> list[RewardProbe]:
     """Scores each kind of reply to `task`. The other tasks of `sample` provide a wrong answer."""
     reference = _reference_reply(scorer, task)
     other_answers = (
@@ -135,8 +135,8 @@ def _reference_reply(scorer: Scorer, task: Task) -> str | None:
         return None
     try:
         if "choice" in rewards_by_name:
-            key = variables.filled(rewards_by_name["choice"].config).get("key")
-            return min(choices.right_letters(answer, Options.of(task.row), key))
+            key = variables.substitute(rewards_by_name["choice"].config).get("key")
+            return min(choices.correct_letters(answer, ChoiceOptions.from_row(task.row), key))
         is_collection_as_text = "math" in rewards_by_name and str(answer).startswith(("['", '["', '{"'))
         if isinstance(answer, list | dict) or is_collection_as_text:
             return accepted_answers(answer, number_lists=True)[0]

@@ -12,14 +12,14 @@ from rljob.envs.tasks import Task
 from rljob.rewards import choices, matching, mathematics, numbers
 from rljob.rewards.answers import final_answer
 from rljob.rewards.code import bindings, suites
-from rljob.rewards.options import Options
+from rljob.rewards.options import ChoiceOptions
 from rljob.rewards.references import UnclearReference
 from rljob.usercode import config_check
 from rljob_api import variables
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
-from rljob_api.spec import DatasetSpec, Reward
+from rljob_api.spec import DatasetSpec, RewardSpec
 
 
 class RowChecks:
@@ -104,7 +104,7 @@ class RowChecks:
     def _check_number_format(self, task: Task, row: Json) -> None:
         """Warns once about an ambiguous answer, and collects evidence of what a point means in a CSV file's numbers."""
         answer = final_answer(task.row["answer"])
-        if not self._has_warned_about_number and (warning := numbers.doubt(answer)):
+        if not self._has_warned_about_number and (warning := numbers.ambiguity_warning(answer)):
             self._notice(f"{task.id}: the answer {answer} {warning}.")
             self._has_warned_about_number = True
         if not isinstance(row, DelimitedRow):
@@ -118,21 +118,23 @@ class RowChecks:
             self._has_decimal_point = True
 
 
-def _resolve_config(reward: Reward) -> Json:
+def _resolve_config(reward: RewardSpec) -> Json:
     """Returns a built-in reward's config with variables substituted, and keys spelled as the function's parameters."""
     function = getattr(rewards, reward.name or "", None)
     names = inspect.signature(function).parameters if inspect.isfunction(function) else ()
-    return {config_check.spelling(key, names): value for key, value in variables.filled(reward.config).items()}
+    return {
+        config_check.to_parameter_name(key, names): value for key, value in variables.substitute(reward.config).items()
+    }
 
 
-def _parse_reference(reward: Reward, config: Json, row: Json) -> None:
+def _parse_reference(reward: RewardSpec, config: Json, row: Json) -> None:
     """Parses the row's answer or tests as the reward will, only to raise the errors that the reward would raise."""
     if reward.name == "code":
-        suite = suites.suite_of(row, config.get("column"))
-        if isinstance(suite, suites.Script):
-            bindings.bindings_of(suite)
+        suite = suites.parse_suite(row, config.get("column"))
+        if isinstance(suite, suites.ScriptSuite):
+            bindings.find_bindings(suite)
     elif reward.name == "choice":
-        choices.right_letters(row["answer"], Options.of(row), config.get("key"))
+        choices.correct_letters(row["answer"], ChoiceOptions.from_row(row), config.get("key"))
     elif reward.name == "math":
         if not str(row["answer"]).isdecimal():
             mathematics.reference_formulas(row["answer"])

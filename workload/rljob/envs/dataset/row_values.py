@@ -53,7 +53,7 @@ def parse_embedded_objects(value: Any) -> Any:
 
     CSV files and ROLL's datasets store objects as text.
     """
-    return cells.parsed(value) if isinstance(value, str) and re.match(r"\s*(\[\s*)?\{", value) else value
+    return cells.parse_structured(value) if isinstance(value, str) and re.match(r"\s*(\[\s*)?\{", value) else value
 
 
 def is_empty(value: Any) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rljob.envs.dataset.reward_inspection import RewardInputs
 from rljob.envs.tasks import Task
-from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, LEAST_IMPORT_SECONDS
+from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, MIN_IMPORT_SECONDS
 from rljob.rewards.answers import final_answer
 from rljob.rewards.code import programs
 from rljob.rewards.code import reward as code_reward
@@ -16,9 +16,9 @@ from rljob.sandboxes.errors import blames_infrastructure
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
 from rljob_api import redaction
-from rljob_api.base import Json, seconds
+from rljob_api.base import Json, parse_duration
 from rljob_api.sandboxes import SandboxTemplate
-from rljob_api.spec import DatasetSpec, Reward
+from rljob_api.spec import DatasetSpec, RewardSpec
 
 ADAPTER = "rljob.envs.dataset.reward_adapter:RewardAdapter"
 # The sizes of the process pools. Users' code and the judge often wait for a service, and other rewards only compute.
@@ -65,7 +65,7 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Scored:
+class CombinedScore:
     """The combined result of all rewards for one reply. Each field is passed to the `Episode` field of that name."""
 
     reward: float | None
@@ -80,18 +80,18 @@ class Scored:
 class RewardFunction:
     """A reward that is a Python function, the user's or a built-in one. It runs in a pool of child processes."""
 
-    def __init__(self, reward: Reward, label: str, code: CodeLocation, default_timeout: float) -> None:
+    def __init__(self, reward: RewardSpec, label: str, code: CodeLocation, default_timeout: float) -> None:
         self.settings = reward
         self.label = label
         self.inputs: RewardInputs = "unknown"
         """What the function reads. `check` sets it."""
-        self._timeout = seconds(reward.timeout) if reward.timeout else default_timeout
+        self._timeout = parse_duration(reward.timeout) if reward.timeout else default_timeout
         config = reward.config | {"timeout": self._timeout} if reward.name == "judge" else reward.config
         adapter_arguments = {"config": config, "batch": reward.batch}
         if reward.function:
             target = reward.function
             pool_size = MAX_IO_BOUND_PROCESSES
-            self._import_timeout = max(self._timeout, default_timeout, LEAST_IMPORT_SECONDS)
+            self._import_timeout = max(self._timeout, default_timeout, MIN_IMPORT_SECONDS)
         else:
             target = f"rljob.rewards:{reward.name}"
             code = CodeLocation()
@@ -167,11 +167,11 @@ class UnitTestReward:
 
     inputs: RewardInputs = "answer"
 
-    def __init__(self, reward: Reward, label: str, sandboxes: SandboxClient, template: SandboxTemplate) -> None:
+    def __init__(self, reward: RewardSpec, label: str, sandboxes: SandboxClient, template: SandboxTemplate) -> None:
         self.settings = reward
         self.label = label
-        timeout = seconds(reward.timeout) if reward.timeout else code_reward.SECONDS
-        self._reward = code_reward.CodeReward(sandboxes, template, redaction.revealed(reward.config), timeout)
+        timeout = parse_duration(reward.timeout) if reward.timeout else code_reward.DEFAULT_TIMEOUT_SECONDS
+        self._reward = code_reward.CodeReward(sandboxes, template, redaction.resolve_config(reward.config), timeout)
 
     async def check(self) -> None:
         self._reward.check()
@@ -218,14 +218,14 @@ class Scorer:
             text = None if task.row.get("answer") is None else final_answer(task.row["answer"])
         return None if text is None else text[:MAX_STORED_REFERENCE_CHARACTERS]
 
-    async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[Scored]:
+    async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[CombinedScore]:
         """Scores a group. Batch functions receive `trainer_state` as they would from TRL."""
         results_by_function = await asyncio.gather(
             *(function.score(task, completions, trainer_state) for function in self.functions)
         )
         return [self.combine(results) for results in zip(*results_by_function, strict=True)]
 
-    def combine(self, results: Sequence[RewardResult]) -> Scored:
+    def combine(self, results: Sequence[RewardResult]) -> CombinedScore:
         """Returns the weighted sum of one reply's results, or a fault if a reward failed or none applies.
 
         The reply succeeds if each reward in `success_labels` that applies scores at least 1 without an error, and at
@@ -246,14 +246,14 @@ class Scorer:
             return self.fault("every reward returned None, so none applies")
         logged = [metric for result in results for metric in result.logged]
         if not self.success_labels:
-            return Scored(total, parts, logged=logged)
+            return CombinedScore(total, parts, logged=logged)
         success = bool(passed) and all(passed)
-        return Scored(total, parts, success=success, success_is_stated=True, logged=logged)
+        return CombinedScore(total, parts, success=success, success_is_stated=True, logged=logged)
 
-    def fault(self, error: str, lost: bool = False) -> Scored:
+    def fault(self, error: str, lost: bool = False) -> CombinedScore:
         """Returns the result for an episode that gets no reward."""
         success = False if self.success_labels else None
-        return Scored(reward=None, parts={}, error=error, success=success, lost=lost)
+        return CombinedScore(reward=None, parts={}, error=error, success=success, lost=lost)
 
     def close(self) -> None:
         for function in self.functions:

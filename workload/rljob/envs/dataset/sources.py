@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 import fsspec
 
 from rljob.envs.dataset import builtin, splits, tables
-from rljob.envs.dataset.options import ReadOptions
-from rljob.envs.rules import RULES
+from rljob.envs.dataset.read_options import ReadOptions
+from rljob.envs.rules import CURRENT_RULES
 from rljob_api import paths
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -68,7 +68,8 @@ class DataFiles:
         if not self.main:
             raise Refusal(
                 Reason.INVALID_DATA,
-                f"{field}: all files of {shown(path)} are named as held-out data, such as {self.held_out[0].name}. "
+                f"{field}: all files of {redact_url(path)} are named as held-out data, "
+                f"such as {self.held_out[0].name}. "
                 "To train on one, name that file in path. To only evaluate, give the environment weight 0.",
             )
 
@@ -82,7 +83,7 @@ class _Listing(NamedTuple):
 
 
 def find(
-    path: str, subset: str | None, field: str, resolve: Callable[[str, str], Path], rules: int = RULES
+    path: str, subset: str | None, field: str, resolve: Callable[[str, str], Path], rules: int = CURRENT_RULES
 ) -> DataFiles:
     """Finds the files of `path`, which is a file, a folder or a glob, and sorts them into main and held-out ones.
 
@@ -93,14 +94,14 @@ def find(
     # The match starts at the first component of the path that contains a wildcard.
     wildcard = re.search(r"[^/]*[*?\[]", path)
     if is_folder:
-        by_split = splits.choose(list(files), subset, shown(path), field, rules)
+        by_split = splits.select_files(list(files), subset, redact_url(path), field, rules)
         main = by_split.get("train") or by_split.get("", [])
         path_tail = os.path.basename(path.rstrip("/"))
     elif wildcard and rules > 1 and not path.startswith("http"):
         path_tail = path[wildcard.start() :]
         # All files share the folders above the first wildcard, so those must not decide a file's split.
         files = _by_name_below(path[: wildcard.start()], all_files)
-        by_split = splits.group_by_split(list(files), shown(path), field)
+        by_split = splits.group_by_split(list(files), redact_url(path), field)
         main = [name for name in files if name not in (*by_split.get("validation", ()), *by_split.get("test", ()))]
     else:
         return DataFiles(all_files, all_files=all_files)
@@ -112,7 +113,7 @@ def find(
     return DataFiles([files[name] for name in main], [files[name] for name in held_out], all_files, is_folder)
 
 
-def shown(path: str) -> str:
+def redact_url(path: str) -> str:
     """Returns a URL without its password, token or query string. A local path is returned unchanged."""
     if "://" not in path:
         return path
@@ -126,7 +127,7 @@ def hide_credentials_in_paths(settings: Json) -> None:
     """Applies `redact_url` to `path` and `evalPath` in stored settings, in place."""
     for key in ("path", "evalPath"):
         if key in settings:
-            settings[key] = shown(settings[key])
+            settings[key] = redact_url(settings[key])
 
 
 def _by_name_below(folder: str, files: Sequence[DataFile]) -> dict[str, DataFile]:
@@ -168,10 +169,10 @@ def _list_remote(path: str, field: str) -> _Listing:
     try:
         filesystem, root = fsspec.url_to_fs(path)
     except (ImportError, ValueError) as error:
-        raise Refusal(Reason.DATA_NOT_FOUND, f"{field}: {shown(path)} cannot be opened: {error}") from None
+        raise Refusal(Reason.DATA_NOT_FOUND, f"{field}: {redact_url(path)} cannot be opened: {error}") from None
     if path.startswith(("http://", "https://")):
-        return _Listing({path: DataFile(shown(path), field, root, filesystem)}, is_folder=False)
-    with _refusing_io_errors(shown(path), field, remote=True):
+        return _Listing({path: DataFile(redact_url(path), field, root, filesystem)}, is_folder=False)
+    with _refusing_io_errors(redact_url(path), field, remote=True):
         is_glob = any(wildcard in root for wildcard in "*?[")
         is_folder = not is_glob and filesystem.info(root)["type"] == "directory"
         # Types come from the listing. Asked about a single file, fsspec reports a failed request as an absent file.
@@ -202,5 +203,5 @@ def _refusing_io_errors(name: str, field: str, *, remote: bool) -> Iterator[None
     except Exception as error:  # Each remote filesystem's client has its own exception types.
         if not remote and not isinstance(error, OSError):
             raise
-        cause = " ".join(map(shown, str(error).split()))
+        cause = " ".join(map(redact_url, str(error).split()))
         raise Refusal(Reason.DATA_UNREACHABLE, f"{field}: {name} cannot be read: {cause}", final=False) from None

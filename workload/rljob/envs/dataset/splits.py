@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from rljob.envs.rules import RULES
+from rljob.envs.rules import CURRENT_RULES
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
@@ -35,7 +35,9 @@ _SPLIT_WORDS = {
 _NOT_DATA = re.compile(r"(^|/)(\.|_|~\$|dataset_(infos?|dict)\.json$|state\.json$|(cache|indices)\b[^/]*\.arrow$)")
 
 
-def choose(names: Sequence[str], subset: str | None, path: str, field: str, rules: int = RULES) -> dict[str, list[str]]:
+def select_files(
+    names: Sequence[str], subset: str | None, path: str, field: str, rules: int = CURRENT_RULES
+) -> dict[str, list[str]]:
     """Selects the data files of one subset from a folder's file `names`, and groups them as `group_by_split` does.
 
     A file's subset is its first folder that is named neither "data" nor after a split, or else "default". `path` and
@@ -60,7 +62,7 @@ def choose(names: Sequence[str], subset: str | None, path: str, field: str, rule
     return group_by_split(by_subset[subset or "default"], path, field, rules)
 
 
-def group_by_split(names: Sequence[str], path: str, field: str, rules: int = RULES) -> dict[str, list[str]]:
+def group_by_split(names: Sequence[str], path: str, field: str, rules: int = CURRENT_RULES) -> dict[str, list[str]]:
     """Groups file names under "train", "validation" and "test". Those that name no split are under the key ""."""
     if rules > 1:
         _require_one_format(names, path, field)
@@ -77,7 +79,7 @@ def group_by_split(names: Sequence[str], path: str, field: str, rules: int = RUL
     return by_split
 
 
-def splits_named_in(name: str, rules: int = RULES) -> list[str]:
+def splits_named_in(name: str, rules: int = CURRENT_RULES) -> list[str]:
     """Returns the splits that a file's or folder's name mentions as a whole word."""
     if rules > 1:
         # Separate camel case, as in mathTest, and turn held-out and hold_out into two words.
@@ -93,7 +95,7 @@ def _require_one_format(names: Sequence[str], path: str, field: str) -> None:
     """Refuses files that differ only in their extension, because a table in two formats would be read twice."""
     name_by_stem: dict[str, str] = {}
     for name in names:
-        stem = os.path.normcase(re.sub(_DATA_EXTENSION[RULES], "", name, flags=re.IGNORECASE))
+        stem = os.path.normcase(re.sub(_DATA_EXTENSION[CURRENT_RULES], "", name, flags=re.IGNORECASE))
         first_name = name_by_stem.setdefault(stem, name)
         if first_name != name:
             problem = f"{path} has both {first_name} and {name}, which may hold the same tasks"

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from rljob.envs.dataset import csv_rows, json_rows, text
-from rljob.envs.dataset.options import MAX_ROW_SIZE, ReadOptions, row_too_large
+from rljob.envs.dataset.read_options import MAX_ROW_SIZE, ReadOptions, row_too_large
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import chardet
 
-from rljob.envs.dataset.options import ReadOptions
+from rljob.envs.dataset.read_options import ReadOptions
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 

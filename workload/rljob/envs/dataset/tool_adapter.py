@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from rljob.usercode.process import Misuse, finish
-from rljob.usercode.wire import bounded_text
+from rljob.usercode.user_object import Misuse, await_if_needed
+from rljob.usercode.wire import sanitize_text
 
 
 class ToolAdapter:
@@ -45,7 +45,7 @@ class ToolAdapter:
         An exception is returned as text too, because most are caused by the arguments that the model chose.
         """
         try:
-            result = finish(self._validated_call.validate_python(arguments))
+            result = await_if_needed(self._validated_call.validate_python(arguments))
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, detail['loc']))}: {detail['msg']}" for detail in error.errors())
             result = f"Error: {'; '.join(problems)}"
@@ -53,4 +53,4 @@ class ToolAdapter:
             raise
         except Exception as error:
             result = f"Error: {type(error).__name__}: {error}"
-        return bounded_text(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))
+        return sanitize_text(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))

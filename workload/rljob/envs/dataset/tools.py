@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rljob.envs.dataset.scoring import MAX_IO_BOUND_PROCESSES
-from rljob.envs.timeouts import LEAST_IMPORT_SECONDS
+from rljob.envs.timeouts import MIN_IMPORT_SECONDS
 from rljob.models.tool_calls import ToolCall
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
@@ -17,7 +17,7 @@ class Toolbox:
 
     def __init__(self, functions: Sequence[str], code: CodeLocation, timeout: float) -> None:
         self._timeout = timeout
-        self._import_timeout = max(timeout, LEAST_IMPORT_SECONDS)
+        self._import_timeout = max(timeout, MIN_IMPORT_SECONDS)
         self._pools_by_function = {
             function: UserCodePool(function, ADAPTER, {}, code, MAX_IO_BOUND_PROCESSES, self._import_timeout)
             for function in functions

@@ -6,8 +6,8 @@ from typing import Any
 
 from rljob.envs.dataset.reward_adapter import as_score
 from rljob.usercode import config_check
-from rljob.usercode.process import Misuse, finish
-from rljob.usercode.wire import bounded_text
+from rljob.usercode.user_object import Misuse, await_if_needed
+from rljob.usercode.wire import sanitize_text
 
 
 class TextAdapter:
@@ -21,7 +21,7 @@ class TextAdapter:
         if not callable(factory) or lacks_methods:
             raise Misuse("is not a class with the methods reset and step")
         self._factory = factory
-        self._config = config_check.keywords(factory, config)
+        self._config = config_check.to_keyword_arguments(factory, config)
         self._instance: Any = None
         if hasattr(factory, "preload"):
             factory.preload(**self._config)
@@ -36,14 +36,14 @@ class TextAdapter:
             inspect.signature(self._instance.reset).bind(seed=seed, options={})
         except TypeError:
             raise Misuse("must be declared as reset(self, *, seed, options)") from None
-        return parse_reset_result(finish(self._instance.reset(seed=seed, options={"split": split})))
+        return parse_reset_result(await_if_needed(self._instance.reset(seed=seed, options={"split": split})))
 
     def step(self, action: str) -> dict[str, Any]:
-        return parse_step_result(finish(self._instance.step(action)))
+        return parse_step_result(await_if_needed(self._instance.step(action)))
 
     def close(self) -> None:
         if hasattr(self._instance, "close"):
-            finish(self._instance.close())
+            await_if_needed(self._instance.close())
 
 
 def parse_reset_result(result: Any) -> str:
@@ -74,4 +74,4 @@ def _check_observation(value: Any) -> str:
     """Returns the observation, shortened if it is very long. Raises `Misuse` if it is not a string."""
     if not isinstance(value, str):
         raise Misuse(f"returned {value!r:.80} as an observation, not a string")
-    return bounded_text(value)
+    return sanitize_text(value)

@@ -26,7 +26,7 @@ async def reset_and_step(instances: ProcessTextEnv | SandboxedTextEnv, context: 
             await instance.step(ARBITRARY_ACTION)
 
     errors: list[UserCodeError] = []
-    running = [asyncio.create_task(check_task(context.splits.everything[index])) for index in range(CHECKED_TASKS)]
+    running = [asyncio.create_task(check_task(context.splits.all_tasks[index])) for index in range(CHECKED_TASKS)]
     try:
         for finished in asyncio.as_completed(running):
             try:

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, LEAST_IMPORT_SECONDS
-from rljob.usercode.base import CodeLocation, Process, UserCodeError
+from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, MIN_IMPORT_SECONDS
+from rljob.usercode.base import CodeLocation, UserCodeError, UserCodeProcess
 from rljob.usercode.pool import UserCodePool
 from rljob_api.spec import TextEnvSpec
 
@@ -34,7 +34,7 @@ class TextStep:
 class TextInstance:
     """A handle to one instance in a child process. The message of an error starts with the method that failed."""
 
-    def __init__(self, process: Process, timeout: float) -> None:
+    def __init__(self, process: UserCodeProcess, timeout: float) -> None:
         self._process = process
         self._timeout = timeout
 
@@ -70,7 +70,7 @@ class ProcessTextEnv:
             import_timeout = max(timeout, BUILT_IN_IMPORT_SECONDS)
         else:
             target = self.name
-            import_timeout = max(timeout, LEAST_IMPORT_SECONDS)
+            import_timeout = max(timeout, MIN_IMPORT_SECONDS)
         self._pool = UserCodePool(target, ADAPTER, {"config": text.config}, code, text.concurrency, import_timeout)
 
     @contextlib.asynccontextmanager
@@ -78,11 +78,11 @@ class ProcessTextEnv:
         """Yields an instance for one episode. A later episode may reuse it, after another `reset`."""
         async with contextlib.AsyncExitStack() as stack:
             try:
-                process = await stack.enter_async_context(self._pool.process())
+                process = await stack.enter_async_context(self._pool.acquire())
             except UserCodeError as error:
                 raise UserCodeError(f"{self.name} {error}", error.kind) from None
             yield TextInstance(process, self._timeout)
 
     async def close(self) -> None:
-        await self._pool.tell_idle("close", CLOSE_SECONDS)
+        await self._pool.call_idle("close", CLOSE_SECONDS)
         self._pool.close()

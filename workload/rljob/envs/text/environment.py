@@ -16,12 +16,12 @@ from rljob.envs.text.client import ProcessTextEnv
 from rljob.envs.text.sandboxed import SandboxedTextEnv
 from rljob.episodes import Rollout
 from rljob.models import files
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.sandboxes.errors import Died, Fault
 from rljob.seeds import FIRST_TRAINING_SEED
 from rljob.usercode.base import UserCodeError
 from rljob_api import paths
-from rljob_api.base import Json, seconds
+from rljob_api.base import Json, parse_duration
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import TextEnvSpec
@@ -44,12 +44,12 @@ class TextEnvironment(Environment):
     @cached_property
     def instances(self) -> ProcessTextEnv | SandboxedTextEnv:
         """Provides an instance of the user's class for each episode, in a child process or in a sandbox."""
-        timeout = seconds(self.spec.timeouts.call)
+        timeout = parse_duration(self.spec.timeouts.call)
         template = self.sandbox()
         if template is None:
             return ProcessTextEnv(self.text, self.code, timeout)
         assert self.sandboxes
-        only_this = self.spec.but(environments=[self.settings], code=None)
+        only_this = self.spec.updated(environments=[self.settings], code=None)
         assets = list(paths.assets(only_this, self.code.base or Path.cwd()))
         return SandboxedTextEnv(self.text, self.sandboxes, template, self.code, assets, timeout)
 
@@ -66,7 +66,7 @@ class TextEnvironment(Environment):
         held_out = SeedTasks(self.settings.name, "eval", context.held_out_limit)
         return TaskSplits(train, held_out, train, digest)
 
-    async def open(self, chat: Chat) -> None:
+    async def open(self, chat: ChatTokenizer) -> None:
         _ = self.instances  # A sandboxed class packs its files here, before the first episode.
 
     async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:
@@ -101,13 +101,13 @@ class TextEnvironment(Environment):
             success = False
             rewards.append(self.text.on_error or 0.0)
         if not conversation.turns:
-            return conversation.episode(task, "context", reward=None, error=PROMPT_TOO_LONG)
+            return conversation.to_rollout(task, "context", reward=None, error=PROMPT_TOO_LONG)
         # A reply that the context cut short was never acted on, and earns nothing.
         rewards += [0.0] * (len(conversation.turns) - len(rewards))
-        return conversation.episode(
+        return conversation.to_rollout(
             task,
             stop_reason,
-            cut_off=self.spec.recipe.critic is not None and stop_reason in CUT_SHORT,
+            cut_off=self.spec.full_algorithm.critic is not None and stop_reason in CUT_SHORT,
             reward=sum(rewards),
             turn_rewards=tuple(rewards),
             success=sum(rewards) >= 1 if success is None else success,

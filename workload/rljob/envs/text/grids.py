@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from rljob import seeds
 from rljob.rewards.answers import final_answer
-from rljob.rewards.marks import MarkedReply
+from rljob.rewards.markers import MarkedReply
 
 T = TypeVar("T")
 # A position, or the offset of a move, as row and column.
@@ -21,7 +21,7 @@ MAX_LEVEL_DRAWS = 20_000
 
 def parse_move(reply: str) -> Cell | None:
     """Returns the last direction that the reply's final answer names, or None if it names none."""
-    marked_reply = MarkedReply.of(reply)
+    marked_reply = MarkedReply.from_completion(reply)
     answers = marked_reply.boxed()[0] or [final_answer(marked_reply.text)]
     directions = re.findall(r"\b(up|down|left|right)\b", answers[-1].lower())
     return MOVES[directions[-1]] if directions else None

@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 from rljob.envs.text import adapter
 from rljob.envs.text.client import TextStep
-from rljob.envs.timeouts import LEAST_IMPORT_SECONDS
+from rljob.envs.timeouts import MIN_IMPORT_SECONDS
 from rljob.sandboxes import guest_scripts
 from rljob.sandboxes.client import Sandbox, SandboxClient
 from rljob.usercode.base import CodeLocation, UserCodeError
-from rljob.usercode.process import Misuse
+from rljob.usercode.user_object import Misuse
 from rljob_api import archive, paths, redaction
 from rljob_api.credentials import is_credential
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import TextEnvSpec
-from rljob_sandbox.wire import Declined
+from rljob_sandbox.wire import CallError
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class SandboxedInstance:
 
     async def create(self, **arguments: Any) -> None:
         """Imports the class and creates the instance. `arguments` are those of `GuestAdapter.create`."""
-        await self._call("create", lambda _: None, max(self._timeout, LEAST_IMPORT_SECONDS), arguments)
+        await self._call("create", lambda _: None, max(self._timeout, MIN_IMPORT_SECONDS), arguments)
 
     async def reset(self, seed: int, split: str) -> str:
         return await self._call("reset", adapter.parse_reset_result, self._timeout, {"seed": seed, "split": split})
@@ -45,7 +45,7 @@ class SandboxedInstance:
         """Calls a method of the guest, and returns `parse` of its result. Raises `UserCodeError` if either fails."""
         subject = "its import or __init__" if method == "create" else method
         try:
-            result = await self._sandbox.ask(self._command, json.dumps([method, arguments]), timeout)
+            result = await self._sandbox.send_line(self._command, json.dumps([method, arguments]), timeout)
             if result.answer is None:
                 kind = "Timeout" if result.ended else "Crash"
                 raise UserCodeError(f"{subject} {result.failure or 'ended its process'}", kind)
@@ -53,7 +53,7 @@ class SandboxedInstance:
             if "error" in response:
                 raise UserCodeError(f"{subject} {response['error']}", response["kind"])
             return parse(response["value"])
-        except (Misuse, Declined, ValueError, KeyError) as error:
+        except (Misuse, CallError, ValueError, KeyError) as error:
             raise UserCodeError(f"{subject} {error}", "Misuse") from None
 
 
@@ -66,14 +66,14 @@ class SandboxedTextEnv:
         sandboxes: SandboxClient,
         template: SandboxTemplate,
         code: CodeLocation,
-        assets: Sequence[paths.Named],
+        assets: Sequence[paths.ReferencedPath],
         timeout: float,
     ) -> None:
         self._text = text
         self._sandboxes = sandboxes
         self._template = template
         self._timeout = timeout
-        self._config = redaction.revealed(text.config)
+        self._config = redaction.resolve_config(text.config)
         code_files: dict[str, Path] = {}
         if code.folder:
             code_files = {str(file.relative_to(code.folder)): file for file in archive.code_files(code.folder)}

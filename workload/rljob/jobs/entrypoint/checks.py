@@ -17,7 +17,7 @@ from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.entrypoint import NAME
+from rljob_api.spec.entrypoint import ENTRYPOINT_ENVIRONMENT
 
 
 def check(plan: EntrypointPlan, workspace: Workspace, notice: Notice, scratch: Path) -> None:
@@ -40,20 +40,20 @@ def check(plan: EntrypointPlan, workspace: Workspace, notice: Notice, scratch: P
             _report_missing(f"there is no {script} {location}. Name its folder in spec.code.path.", workspace, notice)
         except SyntaxError as error:
             raise Refusal(Reason.INVALID_PROGRAM, f"{script}:{error.lineno}: {error.msg}") from None
-    if plan.entrypoint.sandbox and workspace.tries_sandboxes and not workspace.for_check:
+    if plan.entrypoint.sandbox and workspace.may_start_sandboxes and not workspace.check_only:
         _check_sandbox(plan.spec, workspace)
 
 
 def _report_missing(problem: str, workspace: Workspace, notice: Notice) -> None:
     """Refuses the job for a missing file. Under `rljob check` it only warns, since the job's image may have it."""
-    if not workspace.for_check:
+    if not workspace.check_only:
         raise Refusal(Reason.INVALID_PROGRAM, f"spec.entrypoint.command: {problem}")
     notice(f"spec.entrypoint.command: {problem} In a cluster, the image may have it.")
 
 
 def _check_sandbox(spec: RLJobSpec, workspace: Workspace) -> None:
     """Leases one sandbox and releases it."""
-    template = SandboxTemplate(environment=NAME)
+    template = SandboxTemplate(environment=ENTRYPOINT_ENVIRONMENT)
 
     async def lease_and_release(address: broker.BrokerAddress) -> None:
         with contextlib.closing(SandboxClient(address)) as client:
@@ -61,12 +61,12 @@ def _check_sandbox(spec: RLJobSpec, workspace: Workspace) -> None:
                 pass
 
     if workspace.local:
-        BubblewrapProvider(spec, workspace.base).require_possible(template)
+        BubblewrapProvider(spec, workspace.base).require_supported(template)
     sandbox_broker = broker.start(spec, workspace.base if workspace.local else None)
     assert sandbox_broker
     with contextlib.closing(sandbox_broker):
         try:
-            asyncio.run(lease_and_release(sandbox_broker.contact))
+            asyncio.run(lease_and_release(sandbox_broker.address))
         except Fault as fault:
             message = f"spec.entrypoint.sandbox: {fault}"
             if isinstance(fault, Gone):  # The sandbox was lost, so a retry may succeed.

@@ -10,11 +10,11 @@ from typing import IO, NamedTuple
 from rljob.jobs.entrypoint.recorder import ClientApiError, EntrypointRecorder
 from rljob.runs.phases import PhaseTimer
 from rljob.sandboxes.broker import BrokerAddress
-from rljob_api import reports
+from rljob_api import client_protocol
 from rljob_api.errors import Failure
-from rljob_api.launch import Result
+from rljob_api.outcome import AttemptResult
 from rljob_api.reasons import Reason
-from rljob_api.spec.agents import Egress
+from rljob_api.spec.agents import EgressSpec
 
 
 class _ExitCheckpoint(NamedTuple):
@@ -34,79 +34,81 @@ class ClientApi:
         recorder: EntrypointRecorder,
         phases: PhaseTimer,
         stop_requested: Callable[[], bool],
-        sandboxes: tuple[BrokerAddress, Egress] | None,
+        sandboxes: tuple[BrokerAddress, EgressSpec] | None,
     ) -> None:
         self._phases = phases
         self._stop_requested = stop_requested
         self._sandboxes = sandboxes
         self._polls_for_stop = False  # An entrypoint that calls client.stop_requested() must exit by itself.
-        self._result_after_save: Result | None = None
+        self._result_after_save: AttemptResult | None = None
         self._exit_checkpoint: _ExitCheckpoint | None = None
-        self.diary = recorder
+        self.recorder = recorder
         self.lock = threading.Lock()
         self.has_reported = False
-        self.told_to_stop = False
+        self.saw_stop_request = False
         """Whether client.stop_requested() returned True when it was last called."""
-        self.verdict: Result | None = None
+        self.final_result: AttemptResult | None = None
         """Set once the entrypoint has been told to exit and has saved. Its exit code then makes no difference."""
         self.failure: Failure | None = None
         """A failure of the driver during a call, such as a storage error, which must end the attempt."""
 
-    def handle_report(self, report: reports.ClientReport) -> reports.ClientInstructions:
+    def handle_report(self, report: client_protocol.ClientReport) -> client_protocol.ClientInstructions:
         """Records a finished step. Returns whether the entrypoint should save a checkpoint, and whether to exit."""
-        self.diary.record_report(report)
+        self.recorder.record_report(report)
         self.has_reported = True
         self._phases.enter(Reason.TRAINING)
-        done = self.diary.reached_last_step
+        done = self.recorder.reached_last_step
         stopping = self._stop_requested()
         result = None
         if done:
-            result = Result.DONE
+            result = AttemptResult.DONE
         elif stopping and not self._polls_for_stop:
-            result = Result.STOPPED
-        should_save = report.can_save and self.diary.step > 0 and (done or stopping or self.diary.checkpoint_due())
+            result = AttemptResult.STOPPED
+        should_save = (
+            report.can_save and self.recorder.step > 0 and (done or stopping or self.recorder.checkpoint_due())
+        )
         if should_save:
             self._result_after_save = result
         else:
-            self.verdict = result
-        return reports.ClientInstructions(step=self.diary.step, save=should_save, end=result is not None)
+            self.final_result = result
+        return client_protocol.ClientInstructions(step=self.recorder.step, save=should_save, end=result is not None)
 
     def save_checkpoint(self, step: int, archive_file: IO[bytes], size: int) -> None:
         """Stores the checkpoint that `handle_report` asked for."""
         self._phases.enter(Reason.SAVING)
-        self.diary.save_archive(step, archive_file, size)
+        self.recorder.save_archive(step, archive_file, size)
         self._phases.enter(Reason.TRAINING)
-        self.verdict = self._result_after_save
+        self.final_result = self._result_after_save
 
     def begin_exit_save(self) -> float:
         """Returns the seconds that an exiting entrypoint has to save its last step."""
-        self._phases.progressed()
-        return self.diary.seconds_to_save_at_exit
+        self._phases.mark_progress()
+        return self.recorder.seconds_to_save_at_exit
 
     def stage_exit_checkpoint(self, step: int, archive_file: IO[bytes], size: int) -> None:
         """Sets aside a checkpoint made at exit until the exit code is known: a failed state must not be resumed."""
-        self._phases.progressed()
+        self._phases.mark_progress()
         if self._exit_checkpoint:
             self._exit_checkpoint.archive_file.close()
         duplicate = open(os.dup(archive_file.fileno()), "rb")  # noqa: SIM115 (commit_exit_checkpoint closes it)
         self._exit_checkpoint = _ExitCheckpoint(step, duplicate, size)
 
-    def settle(self, exit_code: int | None) -> None:
+    def commit_exit_checkpoint(self, exit_code: int | None) -> None:
         """Stores the checkpoint made at exit, if the entrypoint succeeded and reported no step after it."""
         if not self._exit_checkpoint:
             return
         step, archive_file, size = self._exit_checkpoint
         self._exit_checkpoint = None
         with archive_file:
-            if exit_code == 0 and step == self.diary.step and self.diary.has_unsaved_steps:
+            if exit_code == 0 and step == self.recorder.step and self.recorder.has_unsaved_steps:
                 self._phases.enter(Reason.SAVING)
-                self.diary.save_archive(step, archive_file, size)
+                self.recorder.save_archive(step, archive_file, size)
 
     def poll_stop_request(self) -> bool:
         """Returns whether the job has been asked to stop. From now on, stopping is left to the entrypoint."""
         stopping = self._stop_requested()
         self._polls_for_stop = True
-        self.told_to_stop = stopping
+        self.saw_stop_request = stopping
         return stopping
 
     def sandbox_settings(self) -> bytes:

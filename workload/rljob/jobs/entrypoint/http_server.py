@@ -14,8 +14,8 @@ from rljob import background_loop
 from rljob.background_loop import BackgroundLoop
 from rljob.jobs.entrypoint.client_api import ClientApi
 from rljob.jobs.entrypoint.recorder import ClientApiError
-from rljob.storage.backend import PIECE_BYTES
-from rljob_api import reports, sync
+from rljob.storage.backend import CHUNK_BYTES
+from rljob_api import client_protocol, sync
 from rljob_api.errors import Failure
 
 T = TypeVar("T")
@@ -32,28 +32,31 @@ class ClientApiServer:
 
     def start(self, host: str) -> dict[str, str]:
         """Starts serving on a free port, and returns the environment variables by which a client finds it."""
-        application = web.Application(middlewares=[self._middleware], client_max_size=reports.MAX_BYTES + 1)
+        application = web.Application(middlewares=[self._middleware], client_max_size=client_protocol.MAX_BYTES + 1)
         application.add_routes(
             [
-                web.post(reports.REPORT, self._post_report),
-                web.put(reports.CHECKPOINT, self._put_checkpoint),
-                web.get(reports.CHECKPOINT, self._get_checkpoint),
-                web.put(reports.EXIT, self._put_checkpoint),
-                web.get(reports.EXIT, self._get_exit_time_limit),
-                web.get(reports.STOP, self._get_stop_requested),
-                web.get(reports.SANDBOXES, self._get_sandbox_settings),
+                web.post(client_protocol.REPORT_PATH, self._post_report),
+                web.put(client_protocol.CHECKPOINT_PATH, self._put_checkpoint),
+                web.get(client_protocol.CHECKPOINT_PATH, self._get_checkpoint),
+                web.put(client_protocol.EXIT_PATH, self._put_checkpoint),
+                web.get(client_protocol.EXIT_PATH, self._get_exit_time_limit),
+                web.get(client_protocol.STOP_PATH, self._get_stop_requested),
+                web.get(client_protocol.SANDBOXES_PATH, self._get_sandbox_settings),
                 web.route("*", "/{path:.*}", self._reject),
             ]
         )
         listener = background_loop.listen(host)
         self._loop.serve(application, listener, BACKLOG)
         address = f"[{host}]" if ":" in host else host
-        return {reports.URL: f"http://{address}:{listener.getsockname()[1]}", reports.TOKEN: self._token}
+        return {
+            client_protocol.URL_VARIABLE: f"http://{address}:{listener.getsockname()[1]}",
+            client_protocol.TOKEN_VARIABLE: self._token,
+        }
 
     @web.middleware
     async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Checks the token, and turns errors into responses."""
-        if not sync.same_signature(request.headers.get("Authorization"), f"Bearer {self._token}"):
+        if not sync.signatures_match(request.headers.get("Authorization"), f"Bearer {self._token}"):
             raise web.HTTPUnauthorized(text="the token is not this attempt's.")
         try:
             return await handler(request)
@@ -78,17 +81,19 @@ class ClientApiServer:
         return await asyncio.to_thread(call)
 
     async def _post_report(self, request: web.Request) -> web.Response:
-        if (request.content_length or 0) > reports.MAX_BYTES:
+        if (request.content_length or 0) > client_protocol.MAX_BYTES:
             return await self._reject(request)
-        report = reports.ClientReport.model_validate_json(await request.read())
+        report = client_protocol.ClientReport.model_validate_json(await request.read())
         instructions = await self._call_with_lock(self._api.handle_report, report)
         return web.Response(text=instructions.model_dump_json())
 
     async def _put_checkpoint(self, request: web.Request) -> web.Response:
-        step = int(request.headers.get(reports.STEP_HEADER, ""))
-        store = self._api.stage_exit_checkpoint if request.path == reports.EXIT else self._api.save_checkpoint
+        step = int(request.headers.get(client_protocol.STEP_HEADER, ""))
+        store = (
+            self._api.stage_exit_checkpoint if request.path == client_protocol.EXIT_PATH else self._api.save_checkpoint
+        )
         with tempfile.TemporaryFile() as archive:
-            async for chunk in request.content.iter_chunked(PIECE_BYTES):
+            async for chunk in request.content.iter_chunked(CHUNK_BYTES):
                 archive.write(chunk)
             archive.flush()
             await self._call_with_lock(store, step, archive, archive.tell())
@@ -99,9 +104,9 @@ class ClientApiServer:
 
         def send_newest() -> None:
             # The lock is held throughout, so that no save prunes the checkpoint meanwhile.
-            step, size, chunks = self._api.diary.restore_archive()
+            step, size, chunks = self._api.recorder.restore_archive()
             response.content_length = size
-            response.headers[reports.STEP_HEADER] = str(step)
+            response.headers[client_protocol.STEP_HEADER] = str(step)
             self._loop.run(response.prepare(request))
             for chunk in chunks:
                 self._loop.run(response.write(chunk))

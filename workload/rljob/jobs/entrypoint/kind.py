@@ -12,7 +12,7 @@ from rljob.jobs.entrypoint.recorder import EntrypointRecorder
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
-from rljob_api.launch import Outcome
+from rljob_api.outcome import Outcome
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Resolved, RLJobStatus
 
@@ -45,7 +45,12 @@ class EntrypointKind(JobKind[RLJobSpec, EntrypointPlan]):
     def start(self, plan: EntrypointPlan, context: AttemptContext) -> RunningJob:
         record = plan.record(context.launch.name)
         recorder = EntrypointRecorder(
-            plan.spec, record, context.folder, context.publish, context.phases.progressed, context.metrics.add_reported
+            plan.spec,
+            record,
+            context.folder,
+            context.publish,
+            context.phases.mark_progress,
+            context.metrics.add_reported,
         )
         recorder.open()
         return EntrypointRun(plan, recorder, context)
@@ -79,7 +84,11 @@ class EntrypointRun:
         self._process = EntrypointProcess(self._plan, context.workspace, context.phases, broker)
         stop_requested = context.requests.should_exit
         finished = self._process.run(self.recorder, context.launch.folder, context.scratch, stop_requested)
-        unsaved = self._process.wind_up(self.recorder, context.folder) if finished else self.recorder.unsaved()
+        unsaved = (
+            self._process.save_outputs(self.recorder, context.folder)
+            if finished
+            else self.recorder.describe_unsaved_steps()
+        )
         if unsaved:
             log.warning("%s", unsaved)
         return JobResult(finished, unsaved)

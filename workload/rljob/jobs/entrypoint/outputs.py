@@ -7,26 +7,27 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from rljob.storage.backend import PIECE_BYTES
-from rljob.storage.folder import PROGRAM, RunFolder
+from rljob.storage.backend import CHUNK_BYTES
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import ENTRYPOINT_FOLDER
 from rljob_api.credentials import is_credential
 
 log = logging.getLogger(__name__)
 # The files get a subfolder of their own, so that none replaces a file that the entrypoint put in client.folder().
-OUTPUT_FOLDER = f"{PROGRAM}/workdir"
+OUTPUT_FOLDER = f"{ENTRYPOINT_FOLDER}/workdir"
 # This much of a volume is left free for the run's status and logs.
-SPARE_BYTES = 64 * 2**20
+RESERVED_BYTES = 64 * 2**20
 MAX_NAMED_FILES = 5
 
 
-class Outputs:
+class OutputFiles:
     """Finds the files that an entrypoint has added to its working folder or changed. Create it before that starts."""
 
     def __init__(self, working_folder: Path) -> None:
         self._working_folder = working_folder
         self._initial_versions = dict(_file_versions(working_folder))
 
-    def keep(self, run_folder: RunFolder, on_progress: Callable[[], None]) -> str:
+    def copy_to(self, run_folder: RunFolder, on_progress: Callable[[], None]) -> str:
         """Copies new and changed files to the run folder, smallest first. Returns a sentence on any left out."""
         changed = {
             file: version
@@ -55,22 +56,22 @@ def _copy_file(file: Path, size: int, run_folder: RunFolder, name: str, on_progr
 
     def read_chunks(source: IO[bytes]) -> Iterator[bytes]:
         source.seek(0)
-        while chunk := source.read(PIECE_BYTES):
+        while chunk := source.read(CHUNK_BYTES):
             yield chunk
             on_progress()
 
     on_progress()
     if is_credential(file):
         return "it looks like a credential"
-    free_bytes = run_folder.patiently(run_folder.place.room)
-    if free_bytes is not None and size + SPARE_BYTES > free_bytes:
+    free_bytes = run_folder.with_retries(run_folder.backend.free_bytes)
+    if free_bytes is not None and size + RESERVED_BYTES > free_bytes:
         return "the volume has no room"
     try:
         source = file.open("rb")
     except (FileNotFoundError, PermissionError):
         return "it cannot be read"
     with source:
-        run_folder.patiently(lambda: run_folder.place.write(name, read_chunks(source)))
+        run_folder.with_retries(lambda: run_folder.backend.write(name, read_chunks(source)))
     return None
 
 

@@ -12,12 +12,12 @@ from rljob.jobs.inputs.workspace import Workspace
 from rljob.runs import input_files
 from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.usercode.base import CodeLocation
-from rljob.usercode.bundle import Bundle
-from rljob_api import archive, editing
-from rljob_api.groups import PROGRAM_MIB, ROLES, worker_groups
-from rljob_api.spec import Entrypoint, RLJobSpec
-from rljob_api.spec.entrypoint import FOR_OUR_TRAINER
-from rljob_api.status import Need, Resolved
+from rljob.usercode.bundle import CodeBundle
+from rljob_api import archive, field_paths
+from rljob_api.spec import EntrypointSpec, RLJobSpec
+from rljob_api.spec.entrypoint import BUILTIN_TRAINER_FIELDS
+from rljob_api.status import Resolved, ResourceEstimate
+from rljob_api.worker_groups import ENTRYPOINT_MEMORY_MIB, WORKER_ROLES, worker_groups
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class EntrypointPlan:
     """The `Plan` of a job with spec.entrypoint. It knows the job's code, but nothing of its model or data."""
 
     spec: RLJobSpec
-    entrypoint: Entrypoint
-    bundle: Bundle
+    entrypoint: EntrypointSpec
+    bundle: CodeBundle
 
     @property
     def origin(self) -> None:
@@ -37,7 +37,9 @@ class EntrypointPlan:
         return Resolved(
             parameters=0,
             trained_parameters=0,
-            needs={group.role: Need(memory_mib=PROGRAM_MIB) for group in worker_groups(self.spec)},
+            needs={
+                group.role: ResourceEstimate(memory_mib=ENTRYPOINT_MEMORY_MIB) for group in worker_groups(self.spec)
+            },
             model_digest="",
             code_digest=self.bundle.digest,
             requirements=list(self.bundle.pins),
@@ -47,10 +49,10 @@ class EntrypointPlan:
     def record(self, name: str) -> FullRecord:
         """Returns the run's record, whose spec omits pod templates and the fields that an entrypoint does not use."""
         spec = self.spec.to_json()
-        unused_roles = set(ROLES) - self.resolved.needs.keys()
-        pod_fields = ["pod", *(f"{role}.pod" for role in ("driver", *ROLES))]
-        for path in (*FOR_OUR_TRAINER, *pod_fields, *unused_roles):
-            editing.put(spec, path, None)
+        unused_roles = set(WORKER_ROLES) - self.resolved.needs.keys()
+        pod_fields = ["pod", *(f"{role}.pod" for role in ("driver", *WORKER_ROLES))]
+        for path in (*BUILTIN_TRAINER_FIELDS, *pod_fields, *unused_roles):
+            field_paths.set_field(spec, path, None)
         return FullRecord.of(name, spec, self.resolved, self.input_files)
 
     @cached_property
@@ -61,7 +63,7 @@ class EntrypointPlan:
         with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
             code_folder = Path(scratch)
             archive.unpack(io.BytesIO(self.bundle.code), code_folder)
-            return input_files.of(self.spec, code_folder, code_folder).but(paths={})
+            return input_files.fingerprint(self.spec, code_folder, code_folder).updated(paths={})
 
 
 def search_path(code: CodeLocation) -> str:

@@ -17,18 +17,20 @@ from pathlib import Path
 from rljob.actors import ray_node
 from rljob.jobs.entrypoint.client_api import ClientApi
 from rljob.jobs.entrypoint.http_server import ClientApiServer
-from rljob.jobs.entrypoint.outputs import Outputs
+from rljob.jobs.entrypoint.outputs import OutputFiles
 from rljob.jobs.entrypoint.plan import EntrypointPlan, search_path, working_folder
 from rljob.jobs.entrypoint.recorder import EntrypointRecorder
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.runs.phases import PhaseTimer
 from rljob.sandboxes.broker import SandboxBroker
-from rljob.storage.folder import PROGRAM, RunFolder
-from rljob.usercode.tracebacks import frames_in_dump, users_line
-from rljob_api import reports
-from rljob_api.base import seconds
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import ENTRYPOINT_FOLDER
+from rljob.usercode.tracebacks import format_user_line, frames_in_dump
+from rljob_api import client_protocol
+from rljob_api.base import parse_duration
 from rljob_api.errors import Failure
-from rljob_api.launch import POD_IP, Result
+from rljob_api.launch import POD_IP
+from rljob_api.outcome import AttemptResult
 from rljob_api.reasons import Reason
 
 # How much of the end of the entrypoint's output is kept, to explain a failure or a stall.
@@ -48,7 +50,7 @@ class EntrypointProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._output_tail = ""
         self._working_folder = ""
-        self._outputs: Outputs | None = None
+        self._outputs: OutputFiles | None = None
 
     def run(
         self, recorder: EntrypointRecorder, run_folder: str, scratch: Path, stop_requested: Callable[[], bool]
@@ -61,20 +63,20 @@ class EntrypointProcess:
         if recorder.reached_last_step and recorder.checkpoint:
             return True
         code = self._plan.bundle.install(scratch)
-        self._phases.start(Reason.WAITING_FOR_WORKERS)
+        self._phases.enter_startup(Reason.WAITING_FOR_WORKERS)
         ray_node.wait_for_workers(self._plan.spec)
         sandbox = self._plan.entrypoint.sandbox
-        sandboxes = (self._sandbox_broker.contact, sandbox.egress) if self._sandbox_broker and sandbox else None
+        sandboxes = (self._sandbox_broker.address, sandbox.egress) if self._sandbox_broker and sandbox else None
         api = ClientApi(recorder, self._phases, stop_requested, sandboxes)
         worker_variables = self._serve_client_api(api, run_folder)
         if self._workspace.local:
             worker_variables["HOME"] = str(Path.home())
         ray_variables = _prepare_ray_job(code.folder, code.packages, worker_variables)
-        self._phases.start(Reason.RUNNING_PROGRAM)
+        self._phases.enter_startup(Reason.RUNNING_PROGRAM)
         recorder.start_step_timer()
         self._working_folder = str(working_folder(code, self._workspace))
         if code.folder and not code.in_process:  # Any other working folder is not a temporary copy.
-            self._outputs = Outputs(code.folder)
+            self._outputs = OutputFiles(code.folder)
         self._process = subprocess.Popen(
             self._plan.entrypoint.command,
             cwd=self._working_folder,
@@ -90,19 +92,19 @@ class EntrypointProcess:
         with api.lock:
             if api.failure:
                 raise api.failure
-            api.settle(exit_code)
-            if api.verdict or api.told_to_stop:
-                return api.verdict == Result.DONE
+            api.commit_exit_checkpoint(exit_code)
+            if api.final_result or api.saw_stop_request:
+                return api.final_result == AttemptResult.DONE
         if exit_code:
             raise Failure(Reason.PROGRAM_FAILED, _describe_exit(exit_code, self._output_tail), final=False)
         return True
 
-    def wind_up(self, recorder: EntrypointRecorder, folder: RunFolder) -> str:
+    def save_outputs(self, recorder: EntrypointRecorder, folder: RunFolder) -> str:
         """Stores the files that a successful entrypoint wrote. Returns a message on any steps or files not saved."""
-        sentences = [recorder.unsaved()]
+        sentences = [recorder.describe_unsaved_steps()]
         if self._outputs:
             self._phases.enter(Reason.SAVING)
-            sentences.append(self._outputs.keep(folder, self._phases.progressed))
+            sentences.append(self._outputs.copy_to(folder, self._phases.mark_progress))
         return " ".join(sentence for sentence in sentences if sentence)
 
     def abort_and_dump_stack(self) -> tuple[str, str]:
@@ -118,26 +120,29 @@ class EntrypointProcess:
             self._process.wait(10)
         time.sleep(0.5)
         frames = frames_in_dump(self._output_tail.rpartition("Current thread")[2])
-        location = users_line(frames, self._working_folder)
+        location = format_user_line(frames, self._working_folder)
         summary = f"The entrypoint was stuck{location}." if location else "The entrypoint printed no stack trace."
         return summary, self._output_tail
 
     def _serve_client_api(self, api: ClientApi, run_folder: str) -> dict[str, str]:
         """Starts the server. Sets the environment variables that `rljob.client` reads, and returns them."""
         variables = ClientApiServer(api).start("127.0.0.1" if self._workspace.local else os.environ[POD_IP])
-        variables |= {reports.FOLDER: f"{run_folder}/{PROGRAM}", reports.SEED: str(self._plan.spec.seed)}
+        variables |= {
+            client_protocol.FOLDER_VARIABLE: f"{run_folder}/{ENTRYPOINT_FOLDER}",
+            client_protocol.SEED_VARIABLE: str(self._plan.spec.seed),
+        }
         if "://" not in run_folder:
-            Path(variables[reports.FOLDER]).mkdir(exist_ok=True)
+            Path(variables[client_protocol.FOLDER_VARIABLE]).mkdir(exist_ok=True)
         os.environ.update(variables)  # The log redacts the secrets in this process's environment, such as the token.
         return variables
 
     def _wait_for_exit(self, api: ClientApi) -> int | None:
         """Returns the exit code, or None if the driver has failed or the entrypoint was told to exit and has not."""
         assert self._process
-        while self._process.poll() is None and not (api.verdict or api.failure):
+        while self._process.poll() is None and not (api.final_result or api.failure):
             time.sleep(0.1)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0 if api.failure else seconds(self._plan.spec.timeouts.call))
+            self._process.wait(0 if api.failure else parse_duration(self._plan.spec.timeouts.call))
         if self._phases.stalled:
             threading.Event().wait()  # Blocks for good: the thread that detected the stall reports the outcome.
         return self._process.returncode
@@ -151,7 +156,7 @@ class EntrypointProcess:
             sys.stdout.write(text)
             self._output_tail = (self._output_tail + text)[-OUTPUT_TAIL_CHARACTERS:]
             if not api.has_reported:  # If the entrypoint does not use the client, output is its only sign of progress.
-                self._phases.progressed()
+                self._phases.mark_progress()
         sys.stdout.write("\n")
 
 
@@ -172,7 +177,7 @@ def _prepare_ray_job(code: Path | None, packages: Path | None, worker_variables:
     if inherited_path := os.environ.get("PYTHONPATH"):
         python_path.append(inherited_path)
     return {
-        "RAY_ADDRESS": ray_node.address(),
+        "RAY_ADDRESS": ray_node.cluster_address(),
         "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": runtime_env}),
         "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
         "PYTHONPATH": os.pathsep.join(python_path),

@@ -8,9 +8,9 @@ from typing import IO
 
 from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.recorder import RunRecorder
-from rljob.storage.backend import PIECE_BYTES, Checksum, File, StorageBackend
-from rljob_api.base import Json, seconds
-from rljob_api.reports import ClientReport
+from rljob.storage.backend import CHUNK_BYTES, Checksum, PendingFile, StorageBackend
+from rljob_api.base import Json, parse_duration
+from rljob_api.client_protocol import ClientReport
 from rljob_api.status import Progress
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class EntrypointRecorder(RunRecorder):
     @property
     def seconds_to_save_at_exit(self) -> float:
         """The time limit for a save at exit. A save that hangs is given up before the job counts as stalled."""
-        return seconds(self._spec.timeouts.step) / 2
+        return parse_duration(self._spec.timeouts.step) / 2
 
     def record_report(self, report: ClientReport) -> None:
         """Records a reported step. If it repeats an unsaved step, that one and those after it are discarded first."""
@@ -64,7 +64,7 @@ class EntrypointRecorder(RunRecorder):
         log.info("Step %d: reward %s", step, reward, extra={"fields": line})
         self._commit_step(line | {"figures": report.figures}, self.trackers.alerts)
 
-    def unsaved(self) -> str:
+    def describe_unsaved_steps(self) -> str:
         """Returns a sentence that names the steps which no checkpoint has.
 
         It is empty if there are none, or if the entrypoint does not save through the client.
@@ -79,13 +79,13 @@ class EntrypointRecorder(RunRecorder):
 
         def write(backend: StorageBackend, path: str) -> Checksum:
             archive_file.seek(0)
-            return backend.write(path, iter(partial(archive_file.read, PIECE_BYTES), b""))
+            return backend.write(path, iter(partial(archive_file.read, CHUNK_BYTES), b""))
 
         if step != self.step:
             raise ClientApiError(
                 f"step {self.step} was reported while step {step} was being saved. Report from one place."
             )
-        self.save(lambda: Snapshot({}, [File(ARCHIVE_NAME, size, write)]))
+        self.save(lambda: Snapshot({}, [PendingFile(ARCHIVE_NAME, size, write)]))
         self.checkpoints.wait_for_save()
 
     def restore_archive(self) -> tuple[int, int, Iterator[bytes]]:

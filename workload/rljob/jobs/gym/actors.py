@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from rljob import machine
 from rljob.actors.base import Actor, Future, Handle, Host, Location, P, R
-from rljob.usercode.process import make_importable
+from rljob.usercode.user_object import make_importable
 
 if TYPE_CHECKING:
     from rljob.episodes import Episode
-    from rljob.gym.evaluator import Evaluator
+    from rljob.gym.evaluator import GymEvaluator
     from rljob.gym.fragments import Fragment
     from rljob.gym.policy_mapping import PolicyMapping
     from rljob.gym.spaces import Array
-    from rljob.usercode.bundle import Bundle
+    from rljob.usercode.bundle import CodeBundle
     from rljob_api.base import Json
     from rljob_api.spec import GymSpec
 
@@ -41,7 +41,7 @@ class GymActor(Actor):
         self._pending: list[concurrent.Future[Any]] = []
         self._polls_while_queued = 0
 
-    async def start(self, spec: GymSpec, mapping: Json, bundle: Bundle) -> Location:
+    async def start(self, spec: GymSpec, mapping: Json, bundle: CodeBundle) -> Location:
         """Installs the user's code and builds the wrapped object. `mapping` is a `PolicyMapping` as JSON."""
 
         def set_up() -> None:
@@ -118,7 +118,7 @@ class LearnerActor(GymActor):
         parameters = sum(weight.numel() for policy in policies for weight in policy.parameters())
         # More threads do not help a small network, whose operations end before a second thread has woken up.
         if mapping.has_images or parameters > 10**6:
-            torch.set_num_threads(machine.share_cores([this_machine])[0])
+            torch.set_num_threads(machine.thread_counts([this_machine])[0])
 
     def _work_done(self) -> int:
         return self._learner.passes
@@ -164,9 +164,9 @@ class RunnerActor(GymActor):
     role = "rollout"
 
     def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
-        from rljob.gym.runner import Runner
+        from rljob.gym.runner import GymRunner
 
-        self._runner = Runner(spec, mapping, code_folder)
+        self._runner = GymRunner(spec, mapping, code_folder)
 
     def _work_done(self) -> int:
         return self._runner.calls
@@ -185,7 +185,7 @@ class RunnerActor(GymActor):
                 in_transit.pop().result()
             in_transit.append(learner.call(LearnerActor.receive, rollout_id, policy, chunk))
 
-        episodes, fragments = await self._run(self._runner.play, await weights, transitions, seed, send)
+        episodes, fragments = await self._run(self._runner.collect, await weights, transitions, seed, send)
         await asyncio.gather(*in_transit, learner.call(LearnerActor.complete, rollout_id, fragments))
         return episodes
 
@@ -197,12 +197,12 @@ class EvaluatorActor(GymActor):
     """Runs the held-out episodes, on environment instances of its own."""
 
     role = "rollout"
-    _evaluator: Evaluator | None = None
+    _evaluator: GymEvaluator | None = None
 
     def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
-        from rljob.gym.evaluator import Evaluator
+        from rljob.gym.evaluator import GymEvaluator
 
-        self._evaluator = Evaluator(spec, mapping, code_folder)
+        self._evaluator = GymEvaluator(spec, mapping, code_folder)
 
     def _work_done(self) -> int:
         return self._evaluator.calls if self._evaluator else 0  # A watchdog also polls this actor while it starts.
@@ -210,7 +210,7 @@ class EvaluatorActor(GymActor):
     async def evaluate(self, weights: Future[bytes]) -> tuple[list[Episode], dict[str, bytes]]:
         """Returns the held-out episodes, and any videos as GIFs by environment name."""
         assert self._evaluator
-        return await self._run(self._evaluator.play, await weights)
+        return await self._run(self._evaluator.evaluate, await weights)
 
     async def close(self) -> None:
         if self._evaluator:

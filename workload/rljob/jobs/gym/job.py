@@ -18,9 +18,10 @@ from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.degraded import DegradedCondition
 from rljob.runs.metrics import Groups
 from rljob.runs.phases import PhaseTimer
-from rljob.storage.backend import File
-from rljob.storage.checkpoints import CODE, Checkpoint
-from rljob.storage.folder import VIDEOS, RunFolder
+from rljob.storage.backend import PendingFile
+from rljob.storage.checkpoints import Checkpoint
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import CODE_ARCHIVE, VIDEOS_FOLDER
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
@@ -49,22 +50,26 @@ class GymJob:
         self._supervisor = supervisor
         self._degraded = degraded
         self._folder = folder
-        self._transitions = plan.spec.algorithm.for_control(images=False).transitions_per_step or 0
+        self._transitions = plan.spec.algorithm.with_gym_defaults(images=False).transitions_per_step or 0
         self._evaluator: tuple[Handle[EvaluatorActor], Future[Location]] | None = None
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         spec = self._spec
-        self._rate_scale = edits.rate_scale(checkpoint, spec)
-        self._phases.start(Reason.WAITING_FOR_WORKERS)
+        self._rate_scale = edits.learning_rate_scale(checkpoint, spec)
+        self._phases.enter_startup(Reason.WAITING_FOR_WORKERS)
         self._learner, learner_start = self._spawn(LearnerActor, "trainer", 0)
         runners = [self._spawn_runner(slot) for slot in range(spec.rollout.replicas if spec.steps else 0)]
-        self._evaluator = self._spawn_evaluator() if spec.held_out else None
+        self._evaluator = self._spawn_evaluator() if spec.evaluation_episodes else None
         starting: list[tuple[Handle[GymActor], Future[Location]]] = [(self._learner, learner_start), *runners]
         locations = self._supervisor.wait([start for _, start in starting])
         for (actor, _), location in zip(starting, locations, strict=True):
-            self._supervisor.note_location(actor, location)
+            self._supervisor.set_location(actor, location)
         self._pool = ActorPool(
-            "runner", [runner for runner, _ in runners], self._supervisor, self._degraded.note, spec.timeouts.startup
+            "runner",
+            [runner for runner, _ in runners],
+            self._supervisor,
+            self._degraded.set_failure,
+            spec.timeouts.startup,
         )
         self._pool.spawn = self._spawn_runner
         self._collector = TransitionCollector(spec, self._transitions, self._pool, self._learner, self._supervisor)
@@ -91,7 +96,7 @@ class GymJob:
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
         """Runs the held-out episodes. If that fails in a job with steps, it returns a fault for each environment."""
-        if not self._spec.held_out:
+        if not self._spec.evaluation_episodes:
             return []
         # A lost evaluator gets one retry, because it may have been lost long ago, while nothing was watching it.
         for last_try in (False, True):
@@ -112,7 +117,7 @@ class GymJob:
                         for environment in self._spec.environments
                     ]
         for name, gif in videos.items():
-            self._folder.recorder.put(f"{VIDEOS}/{name}-{step:08d}.gif", gif)
+            self._folder.writer.put(f"{VIDEOS_FOLDER}/{name}-{step:08d}.gif", gif)
         return [[episode] for episode in episodes]
 
     def abandon(self) -> None:
@@ -125,7 +130,7 @@ class GymJob:
         return {}
 
     def alerts(self) -> list[Alert]:
-        failure = self._pool.last_loss
+        failure = self._pool.last_failure
         if not failure:
             return []
         message = f"Runners replaced in this attempt: {self._pool.replaced}. The last time, {failure.message}"
@@ -133,13 +138,15 @@ class GymJob:
 
     def snapshot(self) -> Snapshot:
         contents, updates = self._supervisor.get(self._learner.call(LearnerActor.checkpoint))
-        files = [File.of(kind + TENSOR_FILE_SUFFIX, content) for kind, content in contents.items()]
-        code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
-        return Snapshot({"updates": updates, edits.RATE_SCALE: self._rate_scale}, files + code, room=float("inf"))
+        files = [PendingFile.of(kind + TENSOR_FILE_SUFFIX, content) for kind, content in contents.items()]
+        code = [PendingFile.of(CODE_ARCHIVE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
+        return Snapshot(
+            {"updates": updates, edits.RATE_SCALE_KEY: self._rate_scale}, files + code, max_pending_bytes=float("inf")
+        )
 
-    def export(self) -> Iterator[File]:
+    def export(self) -> Iterator[PendingFile]:
         contents = self._supervisor.get(self._learner.call(LearnerActor.export))
-        return (File.of(name, content) for name, content in contents.items())
+        return (PendingFile.of(name, content) for name, content in contents.items())
 
     def close(self) -> None:
         closing = [runner.call(RunnerActor.close) for runner in self._pool.members]
@@ -153,8 +160,8 @@ class GymJob:
         """Starts an actor. Returns it, and a call that completes once it is ready."""
         gpus = self._spec.trainer.gpus if actor_class is LearnerActor else 0
         actor = self._supervisor.spawn(actor_class, number, Placement(role, gpus))
-        start = actor.call(GymActor.start, self._spec, self._plan.roster.to_json(), self._plan.bundle)
-        return actor, self._supervisor.staggered(start)
+        start = actor.call(GymActor.start, self._spec, self._plan.policy_mapping.to_json(), self._plan.bundle)
+        return actor, self._supervisor.serialize_start(start)
 
     def _spawn_runner(self, slot: int) -> tuple[Handle[RunnerActor], Future[Location]]:
         return self._spawn(RunnerActor, "rollout", slot)
@@ -168,7 +175,7 @@ class GymJob:
             self._evaluator = self._spawn_evaluator()
         actor, start = self._evaluator
         location = self._wait_for(actor, start, self._spec.timeouts.startup, poller)
-        self._supervisor.note_location(actor, location)
+        self._supervisor.set_location(actor, location)
         evaluation = actor.call(EvaluatorActor.evaluate, self._weights)
         return self._wait_for(actor, evaluation, self._spec.timeouts.call, poller)
 
@@ -182,9 +189,9 @@ class GymJob:
 
     def _restore(self, source: Checkpoint, resuming: bool) -> None:
         """Loads the run's own checkpoint or, if it is not `resuming`, its origin into the learner."""
-        self._phases.start(Reason.RESTORING)
+        self._phases.enter_startup(Reason.RESTORING)
         # The recorder has already verified a checkpoint that the run resumes.
-        damage = None if resuming else source.damage(self._phases.progressed)
+        damage = None if resuming else source.find_damage(self._phases.mark_progress)
         if damage:
             raise Failure(
                 Reason.CHECKPOINT_DAMAGED, f"In {source.saved.uri}, {damage}. Remove it, and start the job again."

@@ -34,7 +34,9 @@ class GymKind(training.TrainingKind[GymSpec, "GymPlan"]):
     def check(self, spec: GymSpec, inputs: JobInputs, previous: PreviousRun | None) -> GymPlan:
         from rljob.jobs.gym import plan
 
-        return plan.make_plan(spec, inputs, expected=None, paused=previous.paused(spec) if previous else [])
+        return plan.make_plan(
+            spec, inputs, expected=None, paused=previous.paused_environments(spec) if previous else []
+        )
 
     def plan(self, spec: GymSpec, inputs: JobInputs, expected: Resolved) -> GymPlan:
         from rljob.jobs.gym import plan

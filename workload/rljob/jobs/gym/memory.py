@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from rljob.gym import spaces
 from rljob.gym.policy_mapping import PolicyMapping
 from rljob_api.errors import Refusal
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from rljob_api.reasons import Reason
 from rljob_api.spec import GymSpec
-from rljob_api.status import Need
+from rljob_api.status import ResourceEstimate
 
 MIB = 2**20
 GIB = 2**30
@@ -40,7 +40,7 @@ class BatchMemory:
             sum(bytes_by_policy[policy] for policy in policy_by_agent.values())
             for policy_by_agent in mapping.agents.values()
         )
-        transitions = spec.algorithm.for_control(images=False).transitions_per_step or 0
+        transitions = spec.algorithm.with_gym_defaults(images=False).transitions_per_step or 0
         return cls(transitions if spec.mode == "train" else 0, transition_bytes)
 
     @property
@@ -72,17 +72,19 @@ class BatchMemory:
         limits = spec.trainer.resources.limits
         requests = spec.trainer.resources.requests
         if "memory" in limits:
-            self.require_fits(amount(limits["memory"]), "spec.trainer.resources.limits.memory is", "raise that limit")
+            self.require_fits(
+                parse_quantity(limits["memory"]), "spec.trainer.resources.limits.memory is", "raise that limit"
+            )
         else:
-            max_bytes = max(TYPICAL_NODE_BYTES, amount(requests.get("memory", 0)))
+            max_bytes = max(TYPICAL_NODE_BYTES, parse_quantity(requests.get("memory", 0)))
             self.require_fits(max_bytes, "it may have", "ask for more in spec.trainer.resources.requests.memory")
 
-    def needs_by_role(self, parameters: int) -> dict[str, Need]:
+    def needs_by_role(self, parameters: int) -> dict[str, ResourceEstimate]:
         """Returns the memory that a trainer pod and a rollout pod need, for networks with this many parameters."""
         trainer_bytes = PROCESS_BYTES + 1.2 * self.batch_bytes + PARAMETER_BYTES * parameters
         # A rollout pod holds a runner, and perhaps the evaluator too.
         rollout_bytes = 1.5 * PROCESS_BYTES + 24 * parameters + 64 * self.transition_bytes
         return {
-            "trainer": Need(memory_mib=math.ceil(trainer_bytes / MIB)),
-            "rollout": Need(memory_mib=math.ceil(rollout_bytes / MIB)),
+            "trainer": ResourceEstimate(memory_mib=math.ceil(trainer_bytes / MIB)),
+            "rollout": ResourceEstimate(memory_mib=math.ceil(rollout_bytes / MIB)),
         }

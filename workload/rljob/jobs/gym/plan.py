@@ -21,14 +21,14 @@ from rljob.runs import input_files
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.usercode.base import UserCodeError
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob.usercode.pool import UserCodePool
-from rljob_api.base import Json, seconds
+from rljob_api.base import Json, parse_duration
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec, GymSpec
-from rljob_api.spec.kinds import FOR_LANGUAGE
-from rljob_api.status import Resolved, Saved
+from rljob_api.spec.kinds import LANGUAGE_ONLY_FIELDS
+from rljob_api.status import CheckpointRef, Resolved
 
 MAX_PROBE_TRIES = 3
 IMPORT_SECONDS = 120
@@ -40,18 +40,18 @@ class GymPlan:
 
     spec: GymSpec
     resolved: Resolved
-    bundle: Bundle
-    roster: PolicyMapping
+    bundle: CodeBundle
+    policy_mapping: PolicyMapping
     origin: Checkpoint | None
     input_files: InputFiles
 
     def record(self, name: str) -> FullRecord:
         """Returns the run's record, whose spec has its defaults filled in and omits pod templates and unused fields."""
-        evaluation = self.spec.evaluation.but(episodes=self.spec.held_out)
-        algorithm = self.spec.algorithm.for_control(self.roster.has_images)
-        spec = self.spec.but(algorithm=algorithm, evaluation=evaluation).to_json()
+        evaluation = self.spec.evaluation.updated(episodes=self.spec.evaluation_episodes)
+        algorithm = self.spec.algorithm.with_gym_defaults(self.policy_mapping.has_images)
+        spec = self.spec.updated(algorithm=algorithm, evaluation=evaluation).to_json()
         unused_fields = [] if self.spec.network.class_ else ["network.config"]
-        for path in (*FOR_LANGUAGE, *unused_fields, "pod", "driver.pod", "trainer.pod", "rollout.pod"):
+        for path in (*LANGUAGE_ONLY_FIELDS, *unused_fields, "pod", "driver.pod", "trainer.pod", "rollout.pod"):
             *parent_keys, last_key = path.split(".")
             parent = spec
             for key in parent_keys:
@@ -73,19 +73,21 @@ def make_plan(spec: GymSpec, inputs: JobInputs, expected: Resolved | None, pause
 class GymPlanner:
     """Makes one `GymPlan`. The user's environments and network are probed in a child process, which can be killed."""
 
-    def __init__(self, spec: GymSpec, workspace: Workspace, bundle: Bundle, scratch: Path) -> None:
+    def __init__(self, spec: GymSpec, workspace: Workspace, bundle: CodeBundle, scratch: Path) -> None:
         self._spec = spec
         self._workspace = workspace
         self._bundle = bundle
-        self._timeout = seconds(spec.timeouts.call)
-        probe = "rljob.gym.probe:Probe"
+        self._timeout = parse_duration(spec.timeouts.call)
+        probe = "rljob.gym.probe:GymProbe"
         self._pool = UserCodePool(probe, probe, {}, bundle.install(scratch), 1, IMPORT_SECONDS)
 
     async def plan(
         self, notice: Notice, expected: Resolved | None, origin: Checkpoint | None, paused: Sequence[str]
     ) -> GymPlan:
         spec = self._spec
-        files = input_files.of(spec, self._workspace.base, self._workspace.code_folder(spec.code), paused=paused)
+        files = input_files.fingerprint(
+            spec, self._workspace.base, self._workspace.code_folder(spec.code), paused=paused
+        )
         try:
             environment_spaces = [
                 (environment, await self._probe_environment(environment, index, notice))
@@ -122,7 +124,7 @@ class GymPlanner:
             requirements=list(self._bundle.pins),
             data_digests=[_digest_spaces(spaces_by_agent) for _, spaces_by_agent in environment_spaces],
             paused=list(paused),
-            origin=Saved(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
+            origin=CheckpointRef(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
         )
         return GymPlan(spec, resolved, self._bundle, mapping, origin, files)
 
@@ -133,7 +135,7 @@ class GymPlanner:
 
         It retries after an error, because code that fails only occasionally is no reason to refuse a job.
         """
-        assert environment.control
+        assert environment.gym
         for try_number in range(1, MAX_PROBE_TRIES + 1):
             try:
                 result = await self._pool.call(
@@ -141,7 +143,7 @@ class GymPlanner:
                 )
                 break
             except UserCodeError as error:
-                name = environment.control.class_ or environment.control.id
+                name = environment.gym.class_ or environment.gym.id
                 problem = self._describe_error(error)
                 message = f"In environment {environment.name}, {name} {problem}. (spec.environments[{index}])"
                 if try_number == MAX_PROBE_TRIES or error.kind in ("Misuse", "NoSuchModule", "Timeout"):
@@ -181,12 +183,16 @@ class GymPlanner:
             )
 
     def _describe_error(self, error: UserCodeError) -> str:
-        return f"{error} {self._workspace.searched(self._spec.code)}" if error.kind == "NoSuchModule" else str(error)
+        return (
+            f"{error} {self._workspace.describe_search_path(self._spec.code)}"
+            if error.kind == "NoSuchModule"
+            else str(error)
+        )
 
 
 def _check_policies(spec: GymSpec, mapping: PolicyMapping) -> None:
     """Refuses too many policies, Gymnasium environments with different spaces, and a policy that nothing trains."""
-    limit = policy_mapping.MOST_POLICIES
+    limit = policy_mapping.MAX_POLICIES
     if len(mapping.policies) > limit:
         raise Refusal(
             Reason.INVALID_ENVIRONMENT,

@@ -17,18 +17,18 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.launch import OriginFolder
 from rljob_api.reasons import Reason
-from rljob_api.spec import From, Lora, RLJobSpec
-from rljob_api.spec_secrets import hidden_in
+from rljob_api.spec import FromSpec, LoraSpec, RLJobSpec
+from rljob_api.spec_secrets import redacted_paths
 
 
-def origin_of(spec: RLJobSpec, workspace: Workspace, folder: RunFolder | None) -> Checkpoint | None:
+def find_origin(spec: RLJobSpec, workspace: Workspace, folder: RunFolder | None) -> Checkpoint | None:
     """Returns the checkpoint that spec.from names, or None if the job is not a fork.
 
     Once the run's `folder` has a copy of it, the copy is used, whatever has happened to the original.
     """
     if not spec.from_:
         return None
-    stored_copy = origin_storage.kept(folder) if folder else None
+    stored_copy = origin_storage.open_copy(folder) if folder else None
     if folder and stored_copy:
         stored_from = stored_copy.manifest.state["from"]
         if stored_from == spec.from_.to_json():
@@ -62,7 +62,7 @@ def inherit(
     return written
 
 
-def require_same_model(origin: Checkpoint, digest: str, lora: Lora | None) -> None:
+def require_same_model(origin: Checkpoint, digest: str, lora: LoraSpec | None) -> None:
     """Refuses a fork whose base model, given by its `digest`, or whose LoRA settings differ from its origin's."""
     origin_model = origin.manifest.spec["model"]
     advice = "Leave spec.model out, or remove spec.from and name that run's export as the model."
@@ -116,9 +116,9 @@ def _require_no_redacted_values(written: Json) -> None:
     """Refuses a spec that has inherited a setting whose secret was removed before the checkpoint was saved."""
     parts = {f"spec.{part}": {part: written.get(part)} for part in ("model", "network", "algorithm")}
     for environment in written["environments"]:
-        parts[spec_diff.field_of(environment["name"])] = {"environment": environment}
+        parts[spec_diff.environment_field(environment["name"])] = {"environment": environment}
     for field, part in parts.items():
-        for path in hidden_in(part):
+        for path in redacted_paths(part):
             path_in_part = path.split(".", 2)[2]
             raise Refusal(
                 Reason.INVALID_SPEC,
@@ -127,7 +127,7 @@ def _require_no_redacted_values(written: Json) -> None:
             )
 
 
-def _local_origin_folder(from_spec: From, base: Path) -> OriginFolder:
+def _local_origin_folder(from_spec: FromSpec, base: Path) -> OriginFolder:
     """Resolves spec.from on the user's machine, where it can name only a folder or a bucket."""
     if from_spec.path is None or from_spec.path.startswith("pvc://"):
         raise Refusal(
@@ -142,7 +142,7 @@ def _local_origin_folder(from_spec: From, base: Path) -> OriginFolder:
 def _inherit_code(origin: Checkpoint, scratch: Path) -> Json:
     """Returns a fork's spec.code. If the origin has stored its code, that is unpacked into `scratch`."""
     origin_code: Json = origin.manifest.spec["code"]
-    content = origin_storage.code_of(origin)
+    content = origin_storage.read_code_archive(origin)
     if content is None:
         return origin_code
     archive.unpack(io.BytesIO(content), scratch)

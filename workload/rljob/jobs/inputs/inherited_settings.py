@@ -4,7 +4,7 @@ from pydantic.alias_generators import to_camel
 
 from rljob_api.base import Json
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.algorithm import ADVANTAGES, LOSSES
+from rljob_api.spec.algorithm import ADVANTAGE_PRESETS, LOSS_PRESETS
 
 
 def complete(spec: RLJobSpec, origin_spec: Json) -> Json:
@@ -28,9 +28,9 @@ def _inherited_algorithm(spec: RLJobSpec, origin_spec: Json) -> Json:
     algorithm: Json = dict(origin_spec["algorithm"])
     advantage = algorithm["advantage"]
     loss = algorithm["loss"]
-    default_loss_name = algorithm["name"] if algorithm["name"] in LOSSES else "clip"
-    advantage_preset = {} if "function" in advantage else ADVANTAGES[algorithm["name"]]
-    loss_preset = {"name": default_loss_name, "max_importance": 2.0} | LOSSES.get(loss.get("name"), {})
+    default_loss_name = algorithm["name"] if algorithm["name"] in LOSS_PRESETS else "clip"
+    advantage_preset = {} if "function" in advantage else ADVANTAGE_PRESETS[algorithm["name"]]
+    loss_preset = {"name": default_loss_name, "max_importance": 2.0} | LOSS_PRESETS.get(loss.get("name"), {})
     algorithm["advantage"] = _without_defaults(
         advantage, {to_camel(name): value for name, value in advantage_preset.items()}
     )

@@ -7,8 +7,9 @@ from typing import Self
 from rljob.algorithms import schedules
 from rljob.runs import edits, input_changes
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
-from rljob.storage.folder import PROGRAM, RunFolder
+from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import FullRecord
+from rljob.storage.layout import ENTRYPOINT_FOLDER
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase
 
@@ -24,7 +25,7 @@ class PreviousRun:
     checkpoint: Checkpoint | None = None
 
     @classmethod
-    def in_folder(cls, folder: RunFolder) -> Self | None:
+    def from_folder(cls, folder: RunFolder) -> Self | None:
         """Returns the run in `folder`, or None if a job there would start from the beginning."""
         if folder.record() is None:
             return None
@@ -34,7 +35,7 @@ class PreviousRun:
             return cls(checkpoints[-1].manifest, checkpoints[-1])
         finished = status is not None and status.phase == Phase.SUCCEEDED
         # An entrypoint may keep checkpoints of its own, in its subfolder.
-        return cls(FullRecord.read(folder)) if finished or store.exist() or folder.names(PROGRAM) else None
+        return cls(FullRecord.read(folder)) if finished or store.exist() or folder.names(ENTRYPOINT_FOLDER) else None
 
     @property
     def is_origin(self) -> bool:
@@ -47,7 +48,7 @@ class PreviousRun:
         new_requirements = spec.code.requirements if spec.code else []
         return tuple(self.record.resolved.requirements) if old_requirements == new_requirements else None
 
-    def paused(self, spec: RLJobSpec) -> list[str]:
+    def paused_environments(self, spec: RLJobSpec) -> list[str]:
         """Returns the names of the environments that the run has trained on, and that have weight 0 in `spec`."""
         trained = self.record.trained if spec.mode != "evaluate" else []
         return [
@@ -71,13 +72,13 @@ class PreviousRun:
         if self.checkpoint is None or spec.mode != "train":
             return
         step = self.checkpoint.step
-        if step == spec.steps and edits.since(self.record, new_record):
+        if step == spec.steps and edits.differences_between(self.record, new_record):
             notice(f"The run has done its {step} steps, so the edit takes effect only once spec.steps is raised.")
         is_extended = spec.steps > self.record.spec["steps"]
-        scale = edits.rate_scale(self.checkpoint, spec) if is_extended else 1.0
+        scale = edits.learning_rate_scale(self.checkpoint, spec) if is_extended else 1.0
         if scale < 1:
             schedule = spec.algorithm.schedule
-            fraction = scale * schedules.share(schedule.name, schedule.warmup_steps, step + 1, spec.steps)
+            fraction = scale * schedules.rate_fraction(schedule.name, schedule.warmup_steps, step + 1, spec.steps)
             notice(
                 f"The learning rate has decayed to {100 * fraction:.2g}% of spec.algorithm.learningRate, and continues "
                 "from there. For a higher one, raise that or change spec.algorithm.schedule."

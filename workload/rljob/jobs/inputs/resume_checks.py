@@ -12,7 +12,7 @@ from rljob.usercode.bundle import is_same_code
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
-from rljob_api.spec.editable import EDITABLE, FIXED
+from rljob_api.spec.editable import EDITABLE_FIELDS, IMMUTABLE_PARTS
 from rljob_api.status import Resolved
 
 # An edit of these would alter the results of a job in mode evaluate, which is not run again once it has finished.
@@ -65,7 +65,7 @@ def _is_allowed(
     """
     if only_evaluates and difference.is_within(_EVALUATION_FIELDS):
         return difference.is_within(("evaluation.every", "evaluation.video"))
-    if difference.is_within(EDITABLE) or not difference.is_within(FIXED):
+    if difference.is_within(EDITABLE_FIELDS) or not difference.is_within(IMMUTABLE_PARTS):
         return True
     if difference.environment is None or difference.environment in fixed_environments or only_evaluates:
         return False

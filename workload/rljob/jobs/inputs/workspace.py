@@ -11,7 +11,7 @@ from typing import Self
 from rljob.storage.backend import Hasher
 from rljob.storage.folder import RunFolder
 from rljob.usercode.base import CodeLocation
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob_api import archive, paths, redaction, variables
 from rljob_api.errors import Refusal
 from rljob_api.launch import (
@@ -25,7 +25,7 @@ from rljob_api.launch import (
     ShippedFiles,
 )
 from rljob_api.reasons import Reason
-from rljob_api.spec import Code, RLJobSpec
+from rljob_api.spec import CodeSpec, RLJobSpec
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +42,15 @@ class Workspace:
     """False for a job that was created in a cluster without `rljob submit`, so that no files were shipped."""
     origin_folder: OriginFolder | None = None
     """The folder that spec.from refers to, if the operator has resolved it."""
-    for_check: bool = False
+    check_only: bool = False
     """Whether the job is only checked here, and may be meant for a cluster."""
     in_process: bool = False
     """Whether the whole job runs in this process."""
-    tries_sandboxes: bool = True
+    may_start_sandboxes: bool = True
     """Whether the preflight may start sandboxes. While it checks an edit, they belong to the running attempt."""
 
     @classmethod
-    def of(cls, launch: Launch, folder: RunFolder, scratch: Path, upload_timeout: float) -> Self:
+    def from_launch(cls, launch: Launch, folder: RunFolder, scratch: Path, upload_timeout: float) -> Self:
         """Returns the workspace of a launched job. In a pod, it waits for the shipped files and unpacks them."""
         if launch.base:
             return cls(Path(launch.base), local=True)
@@ -60,7 +60,7 @@ class Workspace:
         archive_folder = RunFolder(FILES_MOUNT, FILES_MOUNT) if files.config_map else folder
         archive_name = FILES_ARCHIVE if files.config_map else files.archive
         _wait_for_upload(archive_folder, archive_name, upload_timeout)
-        base = archive_folder.patiently(_unpack, archive_folder, archive_name, files, scratch)
+        base = archive_folder.with_retries(_unpack, archive_folder, archive_name, files, scratch)
         if files.secret:
             _wait_for_upload(RunFolder(CREDENTIALS_MOUNT, CREDENTIALS_MOUNT), CREDENTIALS_ARCHIVE, upload_timeout)
             with Path(CREDENTIALS_MOUNT, CREDENTIALS_ARCHIVE).open("rb") as credentials:
@@ -81,7 +81,7 @@ class Workspace:
             )
         return resolved
 
-    def bundle(self, spec: RLJobSpec) -> Bundle:
+    def bundle(self, spec: RLJobSpec) -> CodeBundle:
         """Returns the job's code and files, packed for its workers.
 
         It also checks that the environment variables which the spec refers to are set, and registers the spec's secrets
@@ -89,15 +89,15 @@ class Workspace:
         """
         written = spec.as_written()
         variables.require_set(written)
-        redaction.remember(written)
+        redaction.register_secrets(written)
         folder = self.code_folder(spec.code)
-        bundle = Bundle.of(spec, folder, self.base, shared_disk=self.local)
+        bundle = CodeBundle.from_spec(spec, folder, self.base, shared_disk=self.local)
         if not self.in_process:
             return bundle
         location = CodeLocation(folder.resolve() if folder else None, base=self.base, in_process=True)
         return replace(bundle, in_place=location)
 
-    def searched(self, code: Code | None) -> str:
+    def describe_search_path(self, code: CodeSpec | None) -> str:
         """Describes where modules are looked for, to end a message about one that was not found."""
         if code and code.config_map:
             return f"in the ConfigMap {code.config_map} or among the installed packages"
@@ -106,7 +106,7 @@ class Workspace:
             return f"in {folder} or among the installed packages"
         return "among the installed packages. If it is your own, name its folder in spec.code.path"
 
-    def code_folder(self, code: Code | None) -> Path | None:
+    def code_folder(self, code: CodeSpec | None) -> Path | None:
         """Returns the folder that holds spec.code, or None if the job has no code of its own."""
         if code and code.path:
             return self.resolve(code.path, "spec.code.path")
@@ -117,7 +117,7 @@ class Workspace:
                 Reason.CODE_NOT_FOUND,
                 "spec.code.configMap exists only in a cluster. Name a folder: --set 'spec.code={path: FOLDER}'",
             )
-        if not any(archive.files_in(Path(CODE_MOUNT))):
+        if not any(archive.iter_visible_files(Path(CODE_MOUNT))):
             raise Refusal(
                 Reason.CODE_NOT_FOUND, f"spec.code.configMap: {code.config_map} is not in this namespace, or is empty."
             )
@@ -141,7 +141,7 @@ def _unpack(folder: RunFolder, name: str, files: ShippedFiles, destination: Path
     """Verifies and unpacks the shipped archive. Returns the copy of the manifest's folder."""
     hasher = Hasher()
     with tempfile.TemporaryFile() as copy:
-        copy.writelines(hasher.over(folder.place.read(name)))
+        copy.writelines(hasher.pass_through(folder.backend.read(name)))
         if hasher.checksum.sha256 != files.sha256:
             message = f"{folder.uri}/{name} is not the archive that was submitted. Submit the job again."
             raise Refusal(Reason.INPUT_CHANGED, message)

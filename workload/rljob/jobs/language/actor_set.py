@@ -24,7 +24,7 @@ from rljob.runs.degraded import DegradedCondition
 from rljob.runs.phases import PhaseTimer
 from rljob.sandboxes.broker import BrokerAddress
 from rljob.training.messages import TrainerConfig
-from rljob.weights.broadcast import GroupRank
+from rljob.weights.rendezvous import GroupRank
 from rljob_api.reasons import Reason
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class LanguageActors:
         self._wait = supervisor.wait
         self._engine_kind: EngineKind = "vllm" if plan.resolved.engine == "vllm" else "transformers"
 
-        phases.start(Reason.WAITING_FOR_WORKERS)
+        phases.enter_startup(Reason.WAITING_FOR_WORKERS)
         actors = placement.place(spec, supervisor)
         self.ranks = [rank.actor for rank in actors.ranks]
         self.serving = [engine.actor for engine in actors.engines]
@@ -57,12 +57,12 @@ class LanguageActors:
         of_ranks, of_engines = machines[: len(self.ranks)], machines[len(self.ranks) :]
         for role, own in (("trainer", of_ranks), ("inference", of_engines)):
             if size := min((each.gpu_bytes for each in own), default=0):
-                memory.require_on_gpu(plan.job, role, size, bf16=all(each.quick_bf16 for each in own))
+                memory.require_on_gpu(plan.job, role, size, bf16=all(each.native_bf16 for each in own))
         machine.require_lockable_memory(machines if plan.sends_over_nccl else of_ranks)
-        self.bf16 = all(each.quick_bf16 for each in of_ranks)
+        self.bf16 = all(each.native_bf16 for each in of_ranks)
         self.ranks_on_a_node = max(Counter(each.boot_id for each in of_ranks).values(), default=0)
 
-        phases.start(Reason.LOADING_MODEL)
+        phases.enter_startup(Reason.LOADING_MODEL)
         self._of_worker = RolloutConfig(
             resuming.scored_under(spec, plan.resolved.rules),
             plan.model,
@@ -72,11 +72,11 @@ class LanguageActors:
         )
         self._of_engines = list(self._engine_configs(of_engines))
         starting = [
-            supervisor.staggered(worker.call(RolloutActor.start, self._of_worker, self.serving))
+            supervisor.serialize_start(worker.call(RolloutActor.start, self._of_worker, self.serving))
             for worker in actors.workers
         ]
         starting += [
-            supervisor.staggered(engine.call(EngineActor.start, self._engine_kind, config))
+            supervisor.serialize_start(engine.call(EngineActor.start, self._engine_kind, config))
             for engine, config in zip(self.serving, self._of_engines, strict=True)
         ]
         if spec.colocated:
@@ -85,10 +85,12 @@ class LanguageActors:
         if self.ranks:
             self._start_trainer(of_ranks, distribution, phases)
 
-        phases.start(Reason.CONNECTING_ENGINES)
+        phases.enter_startup(Reason.CONNECTING_ENGINES)
         self._wait(starting)
-        self.engines = ActorPool("engine", self.serving, supervisor, troubles.note, spec.timeouts.startup)
-        self.workers = ActorPool("rollout worker", actors.workers, supervisor, troubles.note, spec.timeouts.startup)
+        self.engines = ActorPool("engine", self.serving, supervisor, troubles.set_failure, spec.timeouts.startup)
+        self.workers = ActorPool(
+            "rollout worker", actors.workers, supervisor, troubles.set_failure, spec.timeouts.startup
+        )
         self._announced = (self.serving, actors.workers)
 
     def start_healing(self) -> None:
@@ -98,11 +100,11 @@ class LanguageActors:
         def spawn_engine(slot: int) -> tuple[Handle[EngineActor], Future[Location]]:
             engine = placement.spawn_engine(spec, supervisor, slot)
             start = engine.call(EngineActor.start_as_replacement, self._engine_kind, self._of_engines[slot])
-            return engine, supervisor.staggered(start)
+            return engine, supervisor.serialize_start(start)
 
         def spawn_worker(slot: int) -> tuple[Handle[RolloutActor], Future[Location]]:
             worker = placement.spawn_worker(supervisor, slot)
-            return worker, supervisor.staggered(worker.call(RolloutActor.start_as_replacement, self._of_worker))
+            return worker, supervisor.serialize_start(worker.call(RolloutActor.start_as_replacement, self._of_worker))
 
         self.engines.spawn = None if spec.colocated else spawn_engine
         self.workers.spawn = spawn_worker
@@ -143,7 +145,7 @@ class LanguageActors:
     def _start_trainer(self, machines: list[machine.Machine], distribution: Distribution, phases: PhaseTimer) -> None:
         self.rendezvous = self._supervisor.get(self.ranks[0].call(TrainerActor.open_meeting_point))
         self._wait(list(self._start_ranks(machines, distribution)))
-        phases.start(Reason.REHEARSING)
+        phases.enter_startup(Reason.REHEARSING)
         for notice in self.wait_for_passes(self.call_ranks(TrainerActor.rehearse)):
             log.warning("%s", notice)
         self._report_transport(len({each.boot_id for each in machines}))
@@ -152,10 +154,10 @@ class LanguageActors:
         spec, plan = self._spec, self._plan
         log.info("Trainer: %d ranks, ZeRO-%d, %s", len(machines), plan.resolved.zero, "bf16" if self.bf16 else "fp32")
         runs_code = spec.algorithm.advantage.function or spec.algorithm.loss.function
-        for number, (rank, threads) in enumerate(zip(self.ranks, machine.share_cores(machines), strict=True)):
+        for number, (rank, threads) in enumerate(zip(self.ranks, machine.thread_counts(machines), strict=True)):
             config = TrainerConfig(
                 model=plan.model,
-                algorithm=spec.recipe,
+                algorithm=spec.full_algorithm,
                 distribution=distribution,
                 sharding=replace(plan.job.sharding, bf16=self.bf16),
                 lora=plan.job.shape.lora,
@@ -172,11 +174,11 @@ class LanguageActors:
     def _engine_configs(self, machines: list[machine.Machine]) -> Iterator[EngineConfig]:
         spec, plan = self._spec, self._plan
         log.info("Engines: %d (%s)", len(machines), plan.resolved.engine)
-        for each, threads in zip(machines, machine.share_cores(machines), strict=True):
+        for each, threads in zip(machines, machine.thread_counts(machines), strict=True):
             yield EngineConfig(
                 model=plan.model,
                 max_length=plan.resolved.max_length,
-                bf16=each.quick_bf16,
+                bf16=each.native_bf16,
                 threads=threads,
                 gpus=spec.inference.tensor_parallel if spec.engines_have_gpus else 0,
                 gpu_memory_utilization=plan.job.gpu_share,

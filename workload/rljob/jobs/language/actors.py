@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rljob import machine, nccl
 from rljob.actors.base import Actor, ActorDied, Future, Handle, Host, Location, P, R
-from rljob.inference.idleness import Idleness
-from rljob.storage.backend import PIECE_BYTES, Checksum, open_place
+from rljob.inference.idleness import IdleTracker
+from rljob.storage.backend import CHUNK_BYTES, Checksum
+from rljob.storage.factory import open_backend
 from rljob_api.reasons import Reason
 
 if TYPE_CHECKING:
@@ -21,19 +22,19 @@ if TYPE_CHECKING:
     from rljob.episodes import Episode, Reply, Trajectory
     from rljob.inference.engine import Engine, EngineConfig, SampleRequest
     from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
-    from rljob.training.messages import Kind, Part, Role, StepStats, TrainerConfig
-    from rljob.training.rank import Rank
-    from rljob.weights.broadcast import GroupRank
+    from rljob.training.messages import NetworkRole, StateKind, StatePart, StepStats, TrainerConfig
+    from rljob.training.rank import TrainerRank
+    from rljob.weights.rendezvous import GroupRank
 
 EngineKind = Literal["vllm", "transformers"]
-_place = functools.cache(open_place)
+_place = functools.cache(open_backend)
 
 
 class TrainerActor(Actor):
     """One thread does all that is collective. Meanwhile the files that it has made can leave for storage."""
 
     role = "trainer"
-    _rank: Rank
+    _rank: TrainerRank
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
@@ -52,16 +53,16 @@ class TrainerActor(Actor):
         return await self._run(machine.describe, bool(self._location.devices))
 
     async def open_meeting_point(self) -> str:
-        from rljob.weights.broadcast import Rendezvous
+        from rljob.weights.rendezvous import Rendezvous
 
         self._meeting_point = Rendezvous(self._host.address)
         return self._meeting_point.address
 
     async def start(self, config: TrainerConfig, seat: GroupRank) -> None:
         def start() -> None:
-            from rljob.training.rank import Rank
+            from rljob.training.rank import TrainerRank
 
-            self._rank = Rank(config, seat, self._count_pass)
+            self._rank = TrainerRank(config, seat, self._count_pass)
 
         await self._run(start)
 
@@ -80,41 +81,41 @@ class TrainerActor(Actor):
     async def learn(self, step: int) -> StepStats:
         return await self._run(self._rank.learn, self._groups, step)
 
-    async def park(self, but_weights: bool) -> None:
-        await self._run(self._rank.park, but_weights)
+    async def offload(self, but_weights: bool) -> None:
+        await self._run(self._rank.offload, but_weights)
 
-    async def fetch(self) -> None:
-        await self._run(self._rank.fetch)
+    async def onload(self) -> None:
+        await self._run(self._rank.onload)
 
-    async def open_channel(self, seat: GroupRank) -> None:
-        await self._run(self._rank.open_channel, seat)
+    async def join_broadcast(self, seat: GroupRank) -> None:
+        await self._run(self._rank.join_broadcast, seat)
 
     async def send_weights(self, as_in_files: bool) -> None:
         await self._run(self._rank.send_weights, as_in_files)
 
-    async def checkpoint_parts(self) -> list[Part]:
+    async def checkpoint_parts(self) -> list[StatePart]:
         return await self._run(self._rank.checkpoint_parts)
 
-    async def export_parts(self) -> list[Part]:
+    async def export_parts(self) -> list[StatePart]:
         return await self._run(self._rank.export_parts)
 
     async def spare_memory(self, neighbours: int) -> float:
         """Its share of what is free, less what a step needs. Later peaks would include the files that it held."""
         if self._for_a_step is None:
-            self._for_a_step = machine.receded_bytes()
-        return max(0, machine.spare_bytes() / neighbours - self._for_a_step)
+            self._for_a_step = machine.bytes_below_peak()
+        return max(0, machine.available_bytes() / neighbours - self._for_a_step)
 
-    async def hold(self, part: Part, holder: int) -> tuple[int, list[str]]:
+    async def hold(self, part: StatePart, holder: int) -> tuple[int, list[str]]:
         """The file's size and the names in it, on the rank that now holds it."""
         if not (file := await self._run(self._rank.dump, part, holder)):
             return 0, []
-        from rljob.training.backends.deepspeed.state import names_in
+        from rljob.training.parameters import tensor_names
 
         self._held[part.file] = file
-        return len(file), names_in(file)
+        return len(file), tensor_names(file)
 
     async def piece(self, name: str, start: int) -> bytes:
-        return self._held[name][start : start + PIECE_BYTES]
+        return self._held[name][start : start + CHUNK_BYTES]
 
     async def upload(self, name: str | None, location: str, path: str) -> Checksum:
         """Without a name the file is empty, which shows whether this rank can write there."""
@@ -127,11 +128,11 @@ class TrainerActor(Actor):
     async def add_piece(self, start: int, piece: Future[bytes]) -> None:
         self._arriving[start:] = await piece
 
-    async def load_pieces(self, role: Role, kind: Kind) -> None:
+    async def load_pieces(self, role: NetworkRole, kind: StateKind) -> None:
         file, self._arriving = bytes(self._arriving), bytearray()
         await self._run(self._rank.load, role, kind, file)
 
-    async def weights_loaded(self, role: Role, updates: int) -> None:
+    async def weights_loaded(self, role: NetworkRole, updates: int) -> None:
         await self._run(self._rank.weights_loaded, role, updates)
 
     async def shut_down(self) -> None:
@@ -143,9 +144,9 @@ class TrainerActor(Actor):
             self._rank.close()
             del self._rank
         if hasattr(self, "_meeting_point"):
-            from rljob.training.backends.deepspeed import setup
+            from rljob.training.backends.choice import load_backend
 
-            setup.leave_ranks()
+            load_backend().end_process_group()
             self._meeting_point.close()
 
     def _count_pass(self) -> None:
@@ -163,7 +164,7 @@ class EngineActor(Actor):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self._idleness = Idleness()
+        self._idleness = IdleTracker()
         self._broken: str | None = None
 
     async def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
@@ -209,7 +210,7 @@ class EngineActor(Actor):
             await self.health_check()
 
     async def idle_share(self) -> float:
-        return self._idleness.share()
+        return self._idleness.pop_idle_fraction()
 
     async def join(self, seat: GroupRank) -> None:
         await self._change(self._engine.join, seat)
@@ -268,14 +269,14 @@ class RolloutActor(Actor):
         assert self._worker
         self._worker.engines.replace(self._generators(engines))
 
-    async def play(self, group: GroupRequest) -> tuple[list[Episode], list[Trajectory]]:
-        from rljob.episodes import trajectories_of
+    async def run_group(self, group: GroupRequest) -> tuple[list[Episode], list[Trajectory]]:
+        from rljob.episodes import to_trajectories
 
         assert self._worker
-        self._playing.add(task := asyncio.create_task(self._worker.play(group)))
+        self._playing.add(task := asyncio.create_task(self._worker.run_group(group)))
         task.add_done_callback(self._playing.discard)
         members = await task
-        return [member.episode for member in members], trajectories_of(members)
+        return [member.episode for member in members], to_trajectories(members)
 
     async def close(self) -> None:
         """Lets the environments tidy up."""

@@ -25,11 +25,11 @@ class Colocation:
         actors, wait = self._actors, self._supervisor.wait
         if user == "trainer":
             wait(actors.call_engines(EngineActor.sleep))
-            wait(actors.call_ranks(TrainerActor.fetch))
+            wait(actors.call_ranks(TrainerActor.onload))
         else:
             assert self._user != "engines"
             only_weights = user == "transfer"
-            wait(actors.call_ranks(TrainerActor.park, only_weights))
+            wait(actors.call_ranks(TrainerActor.offload, only_weights))
             wait(actors.call_engines(EngineActor.wake, only_weights))
         self._user = user
 
@@ -40,5 +40,5 @@ class Colocation:
         for worker in self._actors.workers.members:
             self._supervisor.runtime.kill(worker)
         self._supervisor.wait(self._actors.call_engines(EngineActor.abort_and_sleep))
-        self._supervisor.wait(self._actors.call_ranks(TrainerActor.fetch))
+        self._supervisor.wait(self._actors.call_ranks(TrainerActor.onload))
         self._user = "trainer"

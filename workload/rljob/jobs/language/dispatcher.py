@@ -97,4 +97,4 @@ class RolloutDispatcher:
         flight.worker, flight.call, flight.data, flight.episodes = None, None, None, ()
         if self._workers:
             flight.worker = self._workers[next(self._turns) % len(self._workers)]
-            flight.call, flight.data = flight.worker.call_split(RolloutActor.play, flight.group)
+            flight.call, flight.data = flight.worker.call_split(RolloutActor.run_group, flight.group)

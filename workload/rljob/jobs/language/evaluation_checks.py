@@ -22,7 +22,7 @@ def check_metric(spec: LanguageSpec) -> None:
             problem = f"environment {environment.settings.name} has no {metric}: {cause}"
             raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: {problem}")
     samples = min(spec.evaluation_samples(environment.settings) for environment in environments)
-    reported = ["reward", *(f"pass@{k}" for k in metrics.reported_ks(samples))]
+    reported = ["reward", *(f"pass@{k}" for k in metrics.reported_k_values(samples))]
     for environment in environments:
         reward_names = environment.reward_names()
         if reward_names is None:

@@ -11,7 +11,7 @@ from functools import partial
 from rljob import seeds
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.algorithms.distribution import Distribution
-from rljob.envs.mixture import Mixture, Ticket
+from rljob.envs.mixture import Mixture, TaskRef
 from rljob.episodes import Episode, has_mixed_outcomes, has_signal
 from rljob.inference.engine import Decoding
 from rljob.jobs.language import origin_tasks, task_sets
@@ -24,23 +24,24 @@ from rljob.jobs.language.sandbox_prefetch import SandboxPrefetcher
 from rljob.jobs.language.trainer_files import TrainerFiles
 from rljob.jobs.language.weight_sync import WeightSync
 from rljob.jobs.loop import RequestPoller
-from rljob.rollout.staleness import StalenessWindow, place_in
+from rljob.rollout.staleness import StalenessWindow, state_for_environments
 from rljob.rollout.worker import GroupRequest
 from rljob.runs import edits
+from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.degraded import DegradedCondition
 from rljob.runs.metrics import Groups
 from rljob.runs.phases import PhaseTimer
-from rljob.runs.recorder import Snapshot
 from rljob.sandboxes.broker import SandboxBroker
 from rljob.storage import export
-from rljob.storage.backend import File
-from rljob.storage.checkpoints import CODE, Checkpoint
+from rljob.storage.backend import PendingFile
+from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
-from rljob.training.messages import Role
+from rljob.storage.layout import CODE_ARCHIVE
+from rljob.training.messages import NetworkRole
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
-from rljob_api.spec import Sampling
+from rljob_api.spec import SamplingSpec
 from rljob_api.status import Alert
 
 log = logging.getLogger(__name__)
@@ -57,18 +58,18 @@ class LanguageJob:
         folder: RunFolder,
     ) -> None:
         self._broker, self._forecast = broker, SandboxPrefetcher(plan, broker)
-        self._plan, self._spec, self._algorithm, self._phases = plan, plan.spec, plan.spec.recipe, phases
+        self._plan, self._spec, self._algorithm, self._phases = plan, plan.spec, plan.spec.full_algorithm, phases
         self._supervisor, self._troubles, self._folder = supervisor, troubles, folder
         self._decoding = self._decoding_for(plan.spec.sampling)
         self._place_before_step: Json | None = None
-        self._updates: dict[Role, int] = {"policy": 0}
+        self._updates: dict[NetworkRole, int] = {"policy": 0}
         # How many steps have changed the policy. An engine starts with the model's weights, but with no adapter.
         self._version, self._published = 0, None if plan.spec.model.lora or plan.origin else 0
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         self._open_tasks(checkpoint)
-        self._rate_scale = edits.rate_scale(checkpoint, self._spec)
-        contact, distribution = self._broker.contact if self._broker else None, self._decoding.distribution
+        self._rate_scale = edits.learning_rate_scale(checkpoint, self._spec)
+        contact, distribution = self._broker.address if self._broker else None, self._decoding.distribution
         self._crew = LanguageActors(
             self._plan, self._phases, self._supervisor, self._troubles, distribution, contact, self._rate_scale
         )
@@ -87,7 +88,9 @@ class LanguageJob:
 
     def collect(self, step: int, poller: RequestPoller) -> Groups:
         def poll() -> None:
-            poller.poll(can_save=not self._spec.colocated, starved=bool(self._broker and self._broker.starved))
+            poller.poll(
+                can_save=not self._spec.colocated, starved=bool(self._broker and self._broker.is_operator_unreachable)
+            )
 
         self._place_before_step = self._pipeline.state()
         self._flights.meanwhile = poll
@@ -113,7 +116,7 @@ class LanguageJob:
         self._updates = stats.updates
         teaches = has_mixed_outcomes if self._algorithm.max_refills else has_signal
         return (
-            stats.figures
+            stats.metrics
             | self._counts(groups)
             | {
                 "staleness": statistics.fmean(ages or [0]),
@@ -175,16 +178,16 @@ class LanguageJob:
         state = {
             "updates": self._updates,
             "version": self._version,
-            edits.RATE_SCALE: self._rate_scale,
+            edits.RATE_SCALE_KEY: self._rate_scale,
             **self._place(),
         }
         self._colocation.switch_to("trainer")
         parts = self._files.parts(TrainerActor.checkpoint_parts)
         files = (file for file, _ in self._files.shards(parts))
-        code = [File.of(CODE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
+        code = [PendingFile.of(CODE_ARCHIVE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
         return Snapshot(state, itertools.chain(files, code), self._files.room(), self._files.writers)
 
-    def export(self) -> Iterator[File]:
+    def export(self) -> Iterator[PendingFile]:
         self._colocation.switch_to("trainer")
         plan, parts = self._plan, self._files.parts(TrainerActor.export_parts)
         shards = self._files.shards(parts, fenced=True)
@@ -214,7 +217,7 @@ class LanguageJob:
             self._weight_sync.send(self._version)
             self._published = self._version
 
-    def _fly(self, ticket: Ticket, steps_done: int) -> InflightGroup:
+    def _fly(self, ticket: TaskRef, steps_done: int) -> InflightGroup:
         seed = seeds.derive(self._spec.seed, "train", *ticket)
         return self._flights.start(
             GroupRequest(self._mixture.task(ticket), self._algorithm.group_size, self._decoding, seed, steps_done)
@@ -224,7 +227,7 @@ class LanguageJob:
         return sum(has_mixed_outcomes(flight.episodes) for flight in self._flights.finished(flights, len(flights)))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        self._phases.start(Reason.RESTORING)
+        self._phases.enter_startup(Reason.RESTORING)
         state = checkpoint.manifest.state
         self._updates, self._version = state["updates"], state["version"]
         self._take_up_tasks(checkpoint)
@@ -236,16 +239,16 @@ class LanguageJob:
     def _take_up_tasks(self, checkpoint: Checkpoint) -> None:
         before = checkpoint.manifest
         same_data = task_sets.with_same_data(self._plan, before)
-        state = place_in(before.state, same_data)
+        state = state_for_environments(before.state, same_data)
         self._pipeline.restore(state)
         if before.weights != self._weights or same_data != before.trained:
             self._mixture.restart_shares()
-        self._flights.replayed = self._pipeline.left_over
+        self._flights.replayed = self._pipeline.pending_restarts
 
     def _fork(self, origin: Checkpoint) -> None:
         """The weights alone: the optimizer starts anew, as the algorithm may be another."""
-        self._phases.start(Reason.RESTORING)
-        if damage := origin.damage(self._phases.progressed):
+        self._phases.enter_startup(Reason.RESTORING)
+        if damage := origin.find_damage(self._phases.mark_progress):
             raise Failure(
                 Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
             )
@@ -254,11 +257,11 @@ class LanguageJob:
         if self._algorithm.critic:
             self._load_weights(origin, "critic", 0)
 
-    def _load_weights(self, checkpoint: Checkpoint, role: Role, updates: int) -> None:
+    def _load_weights(self, checkpoint: Checkpoint, role: NetworkRole, updates: int) -> None:
         self._files.load(checkpoint, role, "weights")
         self._supervisor.wait(self._crew.call_ranks(TrainerActor.weights_loaded, role, updates))
 
-    def _decoding_for(self, sampling: Sampling) -> Decoding:
+    def _decoding_for(self, sampling: SamplingSpec) -> Decoding:
         return Decoding(
             Distribution(sampling.temperature, sampling.top_k, sampling.top_p),
             sampling.max_new_tokens or self._plan.resolved.max_new_tokens,
@@ -275,7 +278,7 @@ class RolloutJob(LanguageJob):
 
     def snapshot(self) -> Snapshot:
         state = self._place()
-        return Snapshot(state, [File.of("place.json", json.dumps(state).encode())])
+        return Snapshot(state, [PendingFile.of("place.json", json.dumps(state).encode())])
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._take_up_tasks(checkpoint)

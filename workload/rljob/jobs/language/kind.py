@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
     def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> LanguageSpec:
-        return validate(LanguageSpec, fork.inherit(spec, origin, scratch, _inherited_model), "spec").acting
+        return validate(
+            LanguageSpec, fork.inherit(spec, origin, scratch, _inherited_model), "spec"
+        ).without_unused_parts
 
     def check(self, spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
         from rljob.jobs.language import preflight
@@ -43,7 +45,7 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
     def check_this_machine(self, plan: LanguagePlan) -> None:
         from rljob.jobs.language import memory
 
-        memory.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.download_room())
+        memory.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.free_download_bytes())
 
     def plan(self, spec: LanguageSpec, inputs: JobInputs, expected: Resolved) -> LanguagePlan:
         from rljob.jobs.language import plan

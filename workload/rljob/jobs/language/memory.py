@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
-from rljob_api.reasons import Reason
-
 from rljob.models.network import ModelShape
 from rljob.training.messages import Sharding
 from rljob_api.errors import Refusal
-from rljob_api.groups import WorkerGroup, worker_groups
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
+from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
-from rljob_api.status import Need
+from rljob_api.status import ResourceEstimate
+from rljob_api.worker_groups import WorkerGroup, worker_groups
 
 MIB, GIB = 2**20, 2**30
 LARGEST_GPU = 288 * GIB
@@ -46,7 +45,7 @@ class MemoryInputs:
 
     @property
     def networks(self) -> int:
-        return 2 if self.spec.recipe.critic else 1
+        return 2 if self.spec.full_algorithm.critic else 1
 
     @property
     def trained_parameters(self) -> int:
@@ -111,10 +110,10 @@ class MemoryInputs:
         return replace(self, sharding=replace(self.sharding, **changes))  # type: ignore[arg-type]
 
 
-def needs(job: MemoryInputs, downloads: bool) -> dict[str, Need]:
+def needs(job: MemoryInputs, downloads: bool) -> dict[str, ResourceEstimate]:
     disk = math.ceil(2.2 * job.shape.parameters / MIB) if downloads else 0
     return {
-        group.role: Need(
+        group.role: ResourceEstimate(
             gpu_mib=math.ceil((use := job.pod(group, least=False)).device / MIB),
             memory_mib=math.ceil(use.host / MIB),
             disk_mib=0 if group.role == "rollout" else disk,
@@ -123,18 +122,18 @@ def needs(job: MemoryInputs, downloads: bool) -> dict[str, Need]:
     }
 
 
-def require_in_pods(job: MemoryInputs, estimated: dict[str, Need]) -> None:
+def require_in_pods(job: MemoryInputs, estimated: dict[str, ResourceEstimate]) -> None:
     """Against what the spec says of its pods. The size of a GPU is known for certain only once a worker has one."""
     for group in worker_groups(job.spec):
         limits, field = group.settings.resources.limits, f"spec.{group.role}.resources.limits"
         least = job.pod(group, least=True).host
-        if "memory" in limits and least > amount(limits["memory"]):
+        if "memory" in limits and least > parse_quantity(limits["memory"]):
             raise _refusal(
                 f"A {group.role} pod needs at least {_gib(least)} of memory, and {field}.memory is {limits['memory']}. "
                 f"Set it to {math.ceil(estimated[group.role].memory_mib / 1024)}Gi."
             )
         disk = estimated[group.role].disk_mib * MIB
-        if "ephemeral-storage" in limits and disk > amount(limits["ephemeral-storage"]):
+        if "ephemeral-storage" in limits and disk > parse_quantity(limits["ephemeral-storage"]):
             raise _refusal(
                 f"The model's files take {_gib(disk)}, and {field}.ephemeral-storage is {limits['ephemeral-storage']}. "
                 "Raise it, or set HF_HOME to a volume."

@@ -33,7 +33,7 @@ def state(supplies: Mapping[str, TaskSplits], inherited: Hashes) -> Json:
             "heldOut": base64.b64encode(listed.tobytes()).decode(),
             "carvedOut": _is_carved_out(supply),
         }
-        if len(indices := np.flatnonzero(_among(supply.prompts, inherited))):
+        if len(indices := np.flatnonzero(_among(supply.task_hashes, inherited))):
             history[name]["inherited"] = index_sets.encode(indices)
     return {TASK_HISTORY: history}
 
@@ -53,9 +53,9 @@ def apart_from(
     trained, changed = _trained_on(origin, with_rows, resumes, notice)
     supplies = dict(offered)
     for name, supply in with_rows.items():
-        kept = splitting.without_trained(supply, trained, supply.train)
+        kept = splitting.exclude_trained_from_held_out(supply, trained, supply.train)
         if _is_carved_out(kept):
-            kept = replace(kept, barred=_held_out_hashes(kept))
+            kept = replace(kept, excluded_hashes=_held_out_hashes(kept))
         if resumes and name in changed and _is_carved_out(supply) and supply.held_out and not kept.held_out:
             raise Refusal(
                 Reason.INVALID_DATA,
@@ -89,7 +89,7 @@ def _trained_on(
         entry = history.get(name, {})
         bitmaps = [bitmap for bitmap in (training.get(name), entry.get("inherited")) if bitmap]
         if same := by_digest.get(entry.get("rows", digest)):
-            found += [same.prompts[index_sets.decode(bitmap)].ravel() for bitmap in bitmaps]
+            found += [same.task_hashes[index_sets.decode(bitmap)].ravel() for bitmap in bitmaps]
         elif name in training:
             changed.append(name)
             found.append(_not_known_to_be_unseen(name, supplies.get(name), entry, resumes, notice))
@@ -102,11 +102,11 @@ def _not_known_to_be_unseen(
     """For changed rows, the hashes of all that were not held out. A fork's rows that share none are other data."""
     if supply is not None:
         held_out = np.frombuffer(base64.b64decode(history.get("heldOut", "")), "<i8")
-        was_held_out = _among(supply.prompts, held_out)
+        was_held_out = _among(supply.task_hashes, held_out)
         # An environment that had an evalPath and is now a benchmark reads only those files.
         has_training_rows = bool(supply.train) or history.get("carvedOut", False)
         if _is_carved_out(supply) and has_training_rows and (resumes or was_held_out.any()):
-            return supply.prompts[~was_held_out].ravel()
+            return supply.task_hashes[~was_held_out].ravel()
         if _among(_held_out_hashes(supply), held_out).all():
             return np.zeros(0, np.int64)
     notice(_unchecked(f"{name} has other data than in spec.from"))
@@ -134,12 +134,12 @@ def _holds_out_any(supplies: Mapping[str, TaskSplits]) -> bool:
 
 
 def _is_carved_out(supply: TaskSplits) -> bool:
-    return isinstance(supply.held_out, TaskSubset) and supply.held_out.tasks is supply.everything
+    return isinstance(supply.held_out, TaskSubset) and supply.held_out.tasks is supply.all_tasks
 
 
 def _held_out_hashes(supply: TaskSplits) -> Hashes:
     assert isinstance(supply.held_out, TaskSubset)
-    return (supply.prompts if _is_carved_out(supply) else supply.barred)[supply.held_out.indices]
+    return (supply.task_hashes if _is_carved_out(supply) else supply.excluded_hashes)[supply.held_out.indices]
 
 
 def _among(tasks: Hashes, hashes: Hashes) -> NDArray[np.bool_]:
@@ -149,4 +149,4 @@ def _among(tasks: Hashes, hashes: Hashes) -> NDArray[np.bool_]:
 
 def _rows_digest(supply: TaskSplits) -> str:
     """Unlike the supply's own digest, it does not depend on the files of evalPath."""
-    return hashlib.sha256(supply.prompts[:, 1].astype("<i8").tobytes()).hexdigest()[:16]
+    return hashlib.sha256(supply.task_hashes[:, 1].astype("<i8").tobytes()).hexdigest()[:16]

@@ -28,7 +28,7 @@ def place(spec: LanguageSpec, supervisor: ActorSupervisor) -> Actors:
     def located(actors: Sequence[Handle[A]], calls: Sequence[Future[Location]]) -> list[Placed[A]]:
         placed = [Placed(*pair) for pair in zip(actors, supervisor.wait(calls), strict=True)]
         for member in placed:
-            supervisor.note_location(member.actor, member.location)
+            supervisor.set_location(member.actor, member.location)
         return placed
 
     of_rank = Placement(TrainerActor.role, min(spec.trainer.gpus, 1))

@@ -9,7 +9,7 @@ from typing import Self
 
 from rljob.envs import registry, splitting
 from rljob.envs.base import Environment, EnvironmentCheck
-from rljob.envs.dataset.options import RULES
+from rljob.envs.rules import CURRENT_RULES
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.inference import choice
 from rljob.jobs.base import Notice
@@ -17,19 +17,19 @@ from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import evaluation_checks, memory, origin_tasks, resuming
 from rljob.models import files, network
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.runs import input_files
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.full_record import FullRecord, InputFiles
 from rljob.training.messages import Sharding
-from rljob.usercode.bundle import Bundle
+from rljob.usercode.bundle import CodeBundle
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
-from rljob_api.spec import EnvironmentSpec, LanguageSpec, Sampling
-from rljob_api.status import Resolved, Saved
+from rljob_api.spec import EnvironmentSpec, LanguageSpec, SamplingSpec
+from rljob_api.status import CheckpointRef, Resolved
 
 DEFAULT_MAX_LENGTH = 8192
 DEFAULT_MAX_NEW_TOKENS = 1024
@@ -42,8 +42,8 @@ class LanguagePlan:
     spec: LanguageSpec
     resolved: Resolved
     model: files.ModelFiles
-    chat: Chat
-    bundle: Bundle
+    chat: ChatTokenizer
+    bundle: CodeBundle
     supplies: dict[str, TaskSplits]
     job: memory.MemoryInputs
     origin: Checkpoint | None
@@ -69,8 +69,8 @@ class LanguagePlan:
         return have_own_gpus and self.resolved.engine == "vllm" and not self.spec.model.lora
 
     def record(self, name: str) -> FullRecord:
-        model = self.spec.model.but(lora=self.job.shape.lora)
-        spec = self.spec.but(algorithm=self.spec.recipe, model=model).to_json()
+        model = self.spec.model.updated(lora=self.job.shape.lora)
+        spec = self.spec.updated(algorithm=self.spec.full_algorithm, model=model).to_json()
         # Pod settings and addresses may hold secrets, and those say nothing about what is learned.
         for part in (spec, spec["driver"], spec["trainer"], spec["inference"], spec["rollout"]):
             del part["pod"]
@@ -95,13 +95,13 @@ class LanguagePlan:
         """Of the sandbox that its episodes start with."""
         return self.environments[task.environment].sandbox(task)
 
-    def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> Sampling:
+    def evaluation_sampling(self, environment: EnvironmentSpec | None = None) -> SamplingSpec:
         sampling = self.spec.evaluation_sampling(environment)
-        return sampling.but(max_new_tokens=sampling.max_new_tokens or self.resolved.max_new_tokens)
+        return sampling.updated(max_new_tokens=sampling.max_new_tokens or self.resolved.max_new_tokens)
 
     def without_success_in(self, names: Sequence[str]) -> Self:
         """The plan in which the only reward of each of these environments does not decide success."""
-        resolved = self.resolved.but(without_success=list(names))
+        resolved = self.resolved.updated(without_success=list(names))
         return replace(self, spec=resuming.without_success_in(self.spec, list(names)), resolved=resolved)
 
 
@@ -109,7 +109,7 @@ def read(
     spec: LanguageSpec,
     workspace: Workspace,
     notice: Notice,
-    bundle: Bundle,
+    bundle: CodeBundle,
     earlier: Resolved | None,
     origin: Checkpoint | None,
     tools: Mapping[str, Sequence[Json]] | None = None,
@@ -117,13 +117,13 @@ def read(
     """Keeps to what was `earlier` resolved. Without that, it needs each environment's `tools`."""
     model = files.locate(spec.model, workspace.base, earlier.revision if earlier else None)
     shape = network.shape_of(model.without_weights(), spec.model)
-    engine = choice.choose(spec, shape.head_width)
+    engine = choice.choose_engine(spec, shape.head_width)
     if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
         notice(f"Sampling with transformers, which is slow on a GPU, because {choice.why_not_vllm(gpus=True)}")
     if origin:
         fork.require_same_model(origin, model.digest(), shape.lora)
     max_length, max_new_tokens = _lengths(spec, shape)
-    chat = Chat(model.without_weights(), spec.model)
+    chat = ChatTokenizer(model.without_weights(), spec.model)
     if not chat.has_template:
         notice(
             "The model has no chat template, so messages are joined as plain text. spec.model.chatTemplate sets one."
@@ -133,15 +133,15 @@ def read(
         tool_tokens = [_tool_tokens(chat, tools.get(each.name, ())) for each in spec.environments]
     else:
         tool_tokens = earlier.tool_tokens if earlier else []
-    rules = earlier.rules if earlier else RULES
+    rules = earlier.rules if earlier else CURRENT_RULES
     paused = earlier.paused if earlier else []
     if not earlier:
         evaluation_checks.require_varied_samples(spec, spec.environments)
     read_supplies = partial(_read_supplies, workspace, chat, max_length, max_new_tokens, rules)
     # An environment that was once trained on keeps its files, and the line between its training and held-out tasks.
-    as_read = [item.but(weight=1.0) if item.name in paused else item for item in spec.environments]
+    as_read = [item.updated(weight=1.0) if item.name in paused else item for item in spec.environments]
     by_name = {item.name: tokens for item, tokens in zip(spec.environments, tool_tokens, strict=False)}
-    offered = read_supplies(spec.but(environments=as_read), by_name, notice)
+    offered = read_supplies(spec.updated(environments=as_read), by_name, notice)
     offered, inherited = origin_tasks.apart_from(origin, offered, spec.mode == "evaluate", notice)
     job = sized(spec, shape, max_length)
     on_own_disk = model.revision is not None and not {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys()
@@ -161,12 +161,12 @@ def read(
         rules=rules,
         paused=paused,
         tool_tokens=tool_tokens if any(tool_tokens) else [],
-        origin=Saved(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
+        origin=CheckpointRef(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
     )
     # What a run that goes on leaves out of training was settled, and said, at its start.
-    supplies = splitting.without_held_out(offered, (lambda text: None) if earlier else notice)
+    supplies = splitting.exclude_held_out_from_training(offered, (lambda text: None) if earlier else notice)
     tokenizer = None if model.revision else model.without_weights()
-    inputs = input_files.of(spec, workspace.base, workspace.code_folder(spec.code), tokenizer, paused)
+    inputs = input_files.fingerprint(spec, workspace.base, workspace.code_folder(spec.code), tokenizer, paused)
     if origin:
         fork.require_same_weights(origin, inputs)
     plan = LanguagePlan(
@@ -177,7 +177,7 @@ def read(
 
 def _read_supplies(
     workspace: Workspace,
-    chat: Chat,
+    chat: ChatTokenizer,
     max_length: int,
     max_new_tokens: int,
     rules: int,
@@ -211,7 +211,7 @@ def sized(spec: LanguageSpec, shape: network.ModelShape, max_length: int) -> mem
     sharding = Sharding(
         zero=trainer.deepspeed.zero or _usual_stage(spec, shape),
         offload=trainer.deepspeed.offload,
-        config=redaction.revealed(trainer.deepspeed.config),
+        config=redaction.resolve_config(trainer.deepspeed.config),
         micro_batch_tokens=tokens,
         gradient_checkpointing=usually if trainer.gradient_checkpointing is None else trainer.gradient_checkpointing,
     )
@@ -226,7 +226,7 @@ def _usual_stage(spec: LanguageSpec, shape: network.ModelShape) -> int:
     return 2 if spec.trainer.deepspeed.offload else 1
 
 
-def _tool_tokens(chat: Chat, tools: Sequence[Json]) -> int:
+def _tool_tokens(chat: ChatTokenizer, tools: Sequence[Json]) -> int:
     question = [{"role": "user", "content": "?"}]
     return len(chat.encode(chat.render(question, tools))) - len(chat.encode(chat.render(question))) if tools else 0
 

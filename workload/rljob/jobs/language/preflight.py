@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from rljob.envs import registry
 from rljob.envs.base import CheckContext, Environment, EnvironmentCheck
-from rljob.envs.dataset.options import RULES
-from rljob.envs.dataset.scoring import LEAST_IMPORT_SECONDS
 from rljob.envs.errors import EnvironmentLocation
+from rljob.envs.rules import CURRENT_RULES
+from rljob.envs.timeouts import MIN_IMPORT_SECONDS
 from rljob.inference import vllm_arguments
 from rljob.jobs.base import JobInputs
 from rljob.jobs.inputs.previous_run import PreviousRun
@@ -19,10 +19,10 @@ from rljob.runs import spec_diff
 from rljob.sandboxes import broker
 from rljob.sandboxes.bubblewrap import BubblewrapProvider
 from rljob.sandboxes.client import SandboxClient
-from rljob.training.backends.deepspeed import config as deepspeed_config
+from rljob.training.backends.choice import check_backend_config
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
-from rljob_api.base import seconds
+from rljob_api.base import parse_duration
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
@@ -36,14 +36,16 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
     accepted = resuming.unchanged_environments(previous, spec, inputs.bundle.digest) if previous else set()
     kept = resuming.still_resolved(previous, spec, accepted) if previous else None
     code = inputs.bundle.install(inputs.scratch)
-    searched = workspace.searched(spec.code)
+    searched = workspace.describe_search_path(spec.code)
     locations = {
         settings.name: EnvironmentLocation(settings.name, f"spec.environments[{index}]", searched)
         for index, settings in enumerate(spec.environments)
     }
     async with contextlib.AsyncExitStack() as stack:
         sandboxes = _start_sandboxes(spec, inputs, stack)
-        environments = registry.create_all(resuming.scored_under(spec, kept.rules if kept else RULES), code, sandboxes)
+        environments = registry.create_all(
+            resuming.scored_under(spec, kept.rules if kept else CURRENT_RULES), code, sandboxes
+        )
         tools = {}
         for name, environment in environments.items():
             stack.push_async_callback(environment.close)
@@ -52,7 +54,7 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
 
         plan = read(spec, workspace, notice, inputs.bundle, kept, inputs.origin, tools)
         memory.require_in_pods(plan.job, plan.resolved.needs)
-        deepspeed_config.check(plan.job.sharding, notice)
+        check_backend_config(plan.job.sharding, notice)
         vllm_arguments.check(spec.inference.engine_args)
 
         checks = {}
@@ -80,16 +82,16 @@ def _start_sandboxes(spec: LanguageSpec, inputs: JobInputs, stack: contextlib.As
         if problem:
             inputs.notice(problem.message)
 
-    sandbox_broker = broker.start(spec, inputs.workspace.base if inputs.workspace.local else None, on_trouble=report)
+    sandbox_broker = broker.start(spec, inputs.workspace.base if inputs.workspace.local else None, on_delay=report)
     if sandbox_broker is None:
         return None
     stack.push_async_callback(asyncio.to_thread, sandbox_broker.close)
-    return stack.enter_context(contextlib.closing(SandboxClient(sandbox_broker.contact)))
+    return stack.enter_context(contextlib.closing(SandboxClient(sandbox_broker.address)))
 
 
 async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, searched: str) -> None:
     """Calls the user's advantage and loss functions on made-up episodes."""
-    timeout = max(seconds(spec.timeouts.call), LEAST_IMPORT_SECONDS)
+    timeout = max(parse_duration(spec.timeouts.call), MIN_IMPORT_SECONDS)
     for name, settings in (("advantage", spec.algorithm.advantage), ("loss", spec.algorithm.loss)):
         if not settings.function:
             continue
@@ -109,20 +111,20 @@ async def _check_environment(environment: Environment, context: CheckContext, wo
     """Runs the environment's own check, or only renders its first task where its sandboxes cannot be had."""
     if not environment.settings.sandbox or _can_start_sandboxes(environment, context, workspace):
         return await environment.check(context)
-    messages = context.splits.everything[0].messages or [{"role": "user", "content": ""}]
+    messages = context.splits.all_tasks[0].messages or [{"role": "user", "content": ""}]
     return EnvironmentCheck(messages, context.chat.render(messages))
 
 
 def _can_start_sandboxes(environment: Environment, context: CheckContext, workspace: Workspace) -> bool:
-    if not workspace.tries_sandboxes:
+    if not workspace.may_start_sandboxes:
         return False
     if not workspace.local:
         return True
     try:
         for template in environment.all_sandboxes(context.splits):
-            BubblewrapProvider(environment.spec, workspace.base).require_possible(template)
+            BubblewrapProvider(environment.spec, workspace.base).require_supported(template)
     except Refusal as refusal:
-        if not workspace.for_check:
+        if not workspace.check_only:
             raise
         context.notice(f"The sandboxes of environment {environment.settings.name} were not tried. {refusal.message}")
         return False

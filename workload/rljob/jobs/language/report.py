@@ -8,7 +8,7 @@ from rljob.envs.base import Environment
 from rljob.jobs.base import JobDescription, Line
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.rewards.answers import final_answer
-from rljob.rewards.marks import last_prompt
+from rljob.rewards.markers import last_prompt
 from rljob_api.base import Json
 from rljob_api.spec import EnvironmentSpec
 
@@ -50,12 +50,12 @@ def _common_report(environment: Environment, plan: LanguagePlan) -> Json:
     splits = plan.supplies[name]
     check = plan.checks[name]
     is_finite = environment.has_finite_tasks
-    answer = splits.everything[0].row.get("answer")
+    answer = splits.all_tasks[0].row.get("answer")
     lengths = splits.prompt_tokens or [len(plan.chat.encode(check.rendered))]
     percentiles = np.percentile(lengths, [50, 90, 99, 100], method="higher").tolist()
     return {
         "name": name,
-        "tasks": len(splits.everything) if is_finite else None,
+        "tasks": len(splits.all_tasks) if is_finite else None,
         "train": len(splits.train) if is_finite else None,
         "heldOut": len(splits.held_out),
         "tooLong": splits.too_long,

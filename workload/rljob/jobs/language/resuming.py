@@ -5,7 +5,7 @@ from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.runs import spec_diff
 from rljob.usercode.bundle import is_same_code
 from rljob_api.spec import LanguageSpec
-from rljob_api.spec.editable import EDITABLE
+from rljob_api.spec.editable import EDITABLE_FIELDS
 from rljob_api.status import Resolved
 
 
@@ -17,7 +17,9 @@ def unchanged_environments(previous: PreviousRun, spec: LanguageSpec, code_diges
     environments = registry.create_all(without_success_in(spec, resolved.without_success))
     before = {"environments": list(previous.record.environments.values())}
     now = {"environments": [environment.stored_settings() for environment in environments.values()]}
-    redefined = {change.environment for change in spec_diff.between(before, now) if not change.is_within(EDITABLE)}
+    redefined = {
+        change.environment for change in spec_diff.between(before, now) if not change.is_within(EDITABLE_FIELDS)
+    }
     return {name for name in environments if name not in redefined}
 
 
@@ -27,10 +29,10 @@ def still_resolved(previous: PreviousRun, spec: LanguageSpec, unchanged: set[str
     model = previous.record.spec.get("model", {})
     # Another model is refused by its fingerprint. Keeping the earlier commit would hide that.
     is_same_model = (model.get("name"), model.get("revision")) == (spec.model.name, spec.model.revision)
-    return resolved.but(
+    return resolved.updated(
         revision=resolved.revision if is_same_model else None,
         without_success=[name for name in resolved.without_success if name in unchanged],
-        paused=previous.paused(spec),
+        paused=previous.paused_environments(spec),
     )
 
 
@@ -40,7 +42,7 @@ def without_success_in(spec: LanguageSpec, names: list[str]) -> LanguageSpec:
         environment.without_success() if name in names else environment.settings
         for name, environment in registry.create_all(spec).items()
     ]
-    return spec.but(environments=environments)
+    return spec.updated(environments=environments)
 
 
 def scored_under(spec: LanguageSpec, rules: int) -> LanguageSpec:
@@ -48,4 +50,4 @@ def scored_under(spec: LanguageSpec, rules: int) -> LanguageSpec:
     if rules > 1:
         return spec
     environments = registry.create_all(spec).values()
-    return spec.but(environments=[environment.settings_under_first_rules() for environment in environments])
+    return spec.updated(environments=[environment.settings_under_first_rules() for environment in environments])

@@ -23,4 +23,4 @@ class SandboxPrefetcher:
     def next_up(self, tasks: Iterable[Task]) -> None:
         if self._broker:
             size = self._plan.spec.algorithm.group_size
-            self._broker.look_ahead([(shape, size) for shape in map(self._plan.shape_of, tasks) if shape])
+            self._broker.prefetch([(shape, size) for shape in map(self._plan.shape_of, tasks) if shape])

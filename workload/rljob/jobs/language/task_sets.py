@@ -16,8 +16,8 @@ from rljob.storage.origin import TRAINING_TASKS
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.reasons import Reason
-from rljob_api.spec import EnvironmentSpec, Evaluation
-from rljob_api.spec.editable import MOVABLE
+from rljob_api.spec import EnvironmentSpec, EvaluationSpec
+from rljob_api.spec.editable import LOCATION_FIELDS
 
 
 def state(supplies: Mapping[str, TaskSplits]) -> Json:
@@ -40,11 +40,11 @@ def continued(plan: LanguagePlan, checkpoint: Checkpoint, notice: Callable[[str]
     kept = {name: stored[name] for name in with_same_data(plan, before) if name in stored}
     if not kept:
         return plan.supplies
-    hashes = np.concatenate([plan.supplies[name].prompts[indices].ravel() for name, indices in kept.items()])
+    hashes = np.concatenate([plan.supplies[name].task_hashes[indices].ravel() for name, indices in kept.items()])
     supplies = {}
     for name, supply in plan.supplies.items():
         usable = plan.offered[name].train if name in kept else None
-        supplies[name] = splitting.without_trained(supply, hashes, usable)
+        supplies[name] = splitting.exclude_trained_from_held_out(supply, hashes, usable)
         if (count := len(supplies[name].held_out)) < len(supply.held_out):
             notice(
                 f"{name} is evaluated on {count} tasks instead of {len(supply.held_out)}: "
@@ -53,7 +53,7 @@ def continued(plan: LanguagePlan, checkpoint: Checkpoint, notice: Callable[[str]
     for name, indices in kept.items():
         if checkpoint.is_origin and _may_lose_tasks(name, plan, before):
             indices = _still_usable(name, indices, plan, notice)
-        supplies[name] = replace(supplies[name], train=TaskSubset(supplies[name].everything, indices))
+        supplies[name] = replace(supplies[name], train=TaskSubset(supplies[name].all_tasks, indices))
     return supplies
 
 
@@ -62,7 +62,7 @@ def _may_lose_tasks(name: str, plan: LanguagePlan, before: Manifest) -> bool:
     definition = f"environments[].{plan.environments[name].spec_field}"
     return any(
         difference.is_within(("model", "sampling", "code", definition)) and difference.environment in (None, name)
-        for difference in edits.since(before, plan.record(before.name))
+        for difference in edits.differences_between(before, plan.record(before.name))
     )
 
 
@@ -82,7 +82,9 @@ def _recomputed(plan: LanguagePlan, checkpoint: Checkpoint) -> dict[str, Indices
     before = checkpoint.manifest
     now = plan.record(before.name)
     edited = [
-        difference for difference in spec_diff.between(before.spec, now.spec) if not difference.is_within(MOVABLE)
+        difference
+        for difference in spec_diff.between(before.spec, now.spec)
+        if not difference.is_within(LOCATION_FIELDS)
     ]
     if before.data_digests == now.data_digests and not any(
         difference.is_within(("evaluation", "environments")) for difference in edited
@@ -93,7 +95,7 @@ def _recomputed(plan: LanguagePlan, checkpoint: Checkpoint) -> dict[str, Indices
     except Refusal:
         supplies = {}
     if {name: supply.digest for name, supply in supplies.items()} == before.data_digests:
-        return _training_tasks(splitting.without_held_out(supplies, lambda text: None))
+        return _training_tasks(splitting.exclude_held_out_from_training(supplies, lambda text: None))
     if checkpoint.is_origin:
         return _training_tasks(plan.supplies)
     raise Refusal(
@@ -107,12 +109,12 @@ def _read_as_before(plan: LanguagePlan, before: Manifest, edited: set[str | None
     current = {environment.name: environment for environment in plan.spec.environments}
     environments = []
     for name, settings in before.environments.items():
-        environment = validate(EnvironmentSpec, settings, spec_diff.field_of(name))
+        environment = validate(EnvironmentSpec, settings, spec_diff.environment_field(name))
         if name in before.trained or name not in edited:  # Its files may have moved.
-            environment = current[name].but(weight=environment.weight, evaluation=environment.evaluation)
+            environment = current[name].updated(weight=environment.weight, evaluation=environment.evaluation)
         environments.append(environment)
-    spec = plan.spec.but(
-        environments=environments, evaluation=validate(Evaluation, before.spec["evaluation"], "spec.evaluation")
+    spec = plan.spec.updated(
+        environments=environments, evaluation=validate(EvaluationSpec, before.spec["evaluation"], "spec.evaluation")
     )
     tool_tokens = dict(zip(before.environments, before.resolved.tool_tokens, strict=False))
     return plan.read_supplies(spec, tool_tokens, lambda text: None)

@@ -10,11 +10,11 @@ from rljob.actors.base import Future, Handle
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.jobs.language.actor_set import LanguageActors
 from rljob.jobs.language.actors import TrainerActor
-from rljob.storage.backend import PARTIAL, PIECE_BYTES, Checksum, File, StorageBackend, StorageError
+from rljob.storage.backend import CHUNK_BYTES, PARTIAL_PREFIX, Checksum, PendingFile, StorageBackend, StorageError
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.export import Shard
 from rljob.storage.folder import RunFolder
-from rljob.training.messages import Kind, Part, Role, file_prefix
+from rljob.training.messages import NetworkRole, StateKind, StatePart, file_prefix
 
 log = logging.getLogger(__name__)
 PIECES_AHEAD = 2
@@ -37,18 +37,18 @@ class TrainerFiles:
         spare = self._wait(self._crew.call_ranks(TrainerActor.spare_memory, self._crew.ranks_on_a_node))
         return float(min(spare) * len(spare) / 2)
 
-    def parts(self, listing: Callable[[TrainerActor], Coroutine[Any, Any, list[Part]]]) -> list[Part]:
+    def parts(self, listing: Callable[[TrainerActor], Coroutine[Any, Any, list[StatePart]]]) -> list[StatePart]:
         return self._wait(self._crew.call_ranks(listing))[0]
 
-    def shards(self, parts: list[Part], fenced: bool = False) -> Iterator[Shard]:
+    def shards(self, parts: list[StatePart], fenced: bool = False) -> Iterator[Shard]:
         """The ranks hold them in turn. What an old attempt must not write over is `fenced`, and passes the driver."""
         ranks, direct = self._crew.ranks, not fenced and self._ranks_write
         for number, part in enumerate(parts):
             holder = number % len(ranks)
             size, names = self._wait(self._crew.call_ranks(TrainerActor.hold, part, holder))[holder]
-            yield File(part.file, size, partial(self._write, ranks[holder], part.file, size, direct)), names
+            yield PendingFile(part.file, size, partial(self._write, ranks[holder], part.file, size, direct)), names
 
-    def load(self, checkpoint: Checkpoint, role: Role, kind: Kind) -> None:
+    def load(self, checkpoint: Checkpoint, role: NetworkRole, kind: StateKind) -> None:
         def send(name: str) -> None:
             start = 0
             for piece in checkpoint.read(name):
@@ -58,14 +58,14 @@ class TrainerFiles:
 
         for name in checkpoint.manifest.files:
             if name.startswith(file_prefix(role, kind)):
-                checkpoint.folder.patiently(send, name)
+                checkpoint.folder.with_retries(send, name)
                 self._wait(self._crew.call_ranks(TrainerActor.load_pieces, role, kind))
 
     @cached_property
     def _ranks_write(self) -> bool:
         """Only the driver mounts a volume. A bucket is open to every rank that has the keys."""
-        place, probe = self._folder.place, f"{PARTIAL}probe"
-        if place.renames:
+        place, probe = self._folder.backend, f"{PARTIAL_PREFIX}probe"
+        if place.supports_rename:
             return False
         self._folder.flush()  # It waits for a bucket that is down for everyone.
         try:
@@ -74,7 +74,7 @@ class TrainerFiles:
         except StorageError as trouble:
             log.warning("Checkpoints pass through the driver, which is slower. For the trainer, %s", trouble.message)
             return False
-        self._folder.patiently(place.remove, probe)
+        self._folder.with_retries(place.remove, probe)
         return True
 
     def _write(
@@ -89,7 +89,7 @@ class TrainerFiles:
 
     def _pieces(self, holder: Handle[TrainerActor], name: str, size: int) -> Iterator[bytes]:
         coming: deque[Future[bytes]] = deque()
-        for start in range(0, size, PIECE_BYTES):
+        for start in range(0, size, CHUNK_BYTES):
             coming.append(holder.call(TrainerActor.piece, name, start))
             if len(coming) > PIECES_AHEAD:
                 yield self._supervisor.get(coming.popleft())

@@ -10,7 +10,8 @@ from rljob.jobs.language.actor_set import LanguageActors
 from rljob.jobs.language.actors import EngineActor, TrainerActor
 from rljob.jobs.language.colocation import Colocation
 from rljob.jobs.language.plan import LanguagePlan
-from rljob.weights.broadcast import BroadcastFailed, GroupRank
+from rljob.weights.broadcast import BroadcastFailed
+from rljob.weights.rendezvous import GroupRank
 from rljob_api.errors import Failure
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class WeightSync:
             engine.call(EngineActor.join, replace(sender, rank=1 + index * ranks_per_engine))
             for index, engine in enumerate(actors.serving)
         ]
-        self._supervisor.wait([*joining, *actors.call_ranks(TrainerActor.open_channel, sender)])
+        self._supervisor.wait([*joining, *actors.call_ranks(TrainerActor.join_broadcast, sender)])
 
     def send(self, version: int) -> None:
         """Sends the weights to the live engines. An engine that starts later gets them from `admit_new_engines`."""

@@ -7,7 +7,7 @@ import sys
 import typing
 from dataclasses import dataclass
 
-from rljob.rewards.code.suites import NoTests, Script
+from rljob.rewards.code.suites import NoTests, ScriptSuite
 from rljob.rewards.code.syntax import defined_names, is_test, parse
 
 # The module names under which tests usually import the reply's code.
@@ -70,7 +70,7 @@ class Bindings:
     """The tests' classes that only hold data, such as ListNode. Their instances are copied to the reply's process."""
 
 
-def bindings_of(script: Script) -> Bindings:
+def find_bindings(script: ScriptSuite) -> Bindings:
     """Analyzes the names in a test script. Raises `NoTests` if the tests use nothing from the reply's code."""
     tests = parse(script.source) or ast.Module([], [])
     prelude = parse(script.prelude) or ast.Module([], [])

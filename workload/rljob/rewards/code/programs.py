@@ -121,7 +121,7 @@ def _fenced_blocks(reply: str) -> Iterator[_FencedBlock]:
 def reference_program(row: Mapping[str, Any]) -> str | None:
     """Returns the row's own solution, or the first if it lists several, or None if it has none."""
     for column in SOLUTION_COLUMNS:
-        value = cells.parsed(row.get(column))
+        value = cells.parse_structured(row.get(column))
         if isinstance(value, dict) and {"language", "solution"} <= value.keys():
             value = [
                 text

@@ -4,22 +4,22 @@ import json
 import signal
 from dataclasses import asdict
 
-from rljob.models.thinking import after_thinking
-from rljob.rewards import marks
-from rljob.rewards.code.bindings import bindings_of
+from rljob.models.thinking import strip_thinking
+from rljob.rewards import markers
+from rljob.rewards.code.bindings import find_bindings
 from rljob.rewards.code.harness import CANNOT_RUN, KILLED, PASSED
 from rljob.rewards.code.programs import extract_program
-from rljob.rewards.code.suites import CaseSuite, UnknownTests, suite_of
+from rljob.rewards.code.suites import CaseSuite, UnknownTests, parse_suite
 from rljob.rewards.code.syntax import parse
 from rljob.sandboxes import guest_scripts
-from rljob.sandboxes.client import TRIES, CommandResult, SandboxClient
+from rljob.sandboxes.client import MAX_SANDBOX_TRIES, CommandResult, SandboxClient
 from rljob.sandboxes.errors import Died, Fault, Gone
 from rljob.usercode.base import UserCodeError
 from rljob_api.base import Json
 from rljob_api.sandboxes import SandboxTemplate
-from rljob_sandbox.wire import Declined
+from rljob_sandbox.wire import CallError
 
-SECONDS = 10.0
+DEFAULT_TIMEOUT_SECONDS = 10.0
 # The timeout applies to each test case. All of a row's cases together get at most this many times as long.
 MAX_TIMEOUT_MULTIPLE = 30
 
@@ -41,9 +41,9 @@ class CodeReward:
 
     async def score(self, completion: str, row: Json, stop_reason: str = "stop", stop_string: str = "") -> float:
         """Returns 1 if the reply passes all tests, and otherwise 0. Raises `UserCodeError` if they cannot be run."""
-        text = after_thinking(completion.removesuffix(stop_string))
+        text = strip_thinking(completion.removesuffix(stop_string))
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
-        reply = marks.MarkedReply(text, truncated=stop_reason in marks.TRUNCATED_STOP_REASONS)
+        reply = markers.MarkedReply(text, truncated=stop_reason in markers.TRUNCATED_STOP_REASONS)
         # This parses Python, so it cannot move to a thread: Python 3.11's parser is not thread-safe.
         job, total_timeout = self._serialize_job(reply, row)
         result = await self._run_harness(job, total_timeout)
@@ -59,23 +59,23 @@ class CodeReward:
 
         Returns None if the sandbox died, or if the tests got a SIGKILL that did not come from the sandbox's helper.
         """
-        for retries_left in reversed(range(TRIES)):
+        for retries_left in reversed(range(MAX_SANDBOX_TRIES)):
             try:
                 async with self._client.lease(self._template) as sandbox:
                     result = await sandbox.run(self._command, timeout, data=job)
             except Died:
                 break
-            except (Fault, Declined) as error:
+            except (Fault, CallError) as error:
                 if not (retries_left and isinstance(error, Gone)):
                     raise UserCodeError(f"cannot run: {error}", getattr(error, "reason", "Misuse")) from None
             else:
                 return None if result.code in (KILLED, -signal.SIGKILL) and not result.ended else result
         return None
 
-    def _serialize_job(self, reply: marks.MarkedReply, row: Json) -> tuple[bytes, float]:
+    def _serialize_job(self, reply: markers.MarkedReply, row: Json) -> tuple[bytes, float]:
         """Returns the harness's standard input, and the timeout for its whole run."""
         try:
-            job = job_of(reply, row, self._config.get("column"))
+            job = build_job(reply, row, self._config.get("column"))
         except UnknownTests as error:
             raise UserCodeError(f"finds that the row {error}", "MissingColumn") from None
         total_timeout = self._timeout * min(len(job.get("cases", ())) or 1, MAX_TIMEOUT_MULTIPLE)
@@ -92,13 +92,13 @@ def _score_from_exit_code(exit_code: int, output: str) -> float:
     return float(exit_code == PASSED)
 
 
-def job_of(reply: marks.MarkedReply, row: Json, column: str | None) -> Json:
+def build_job(reply: markers.MarkedReply, row: Json, column: str | None) -> Json:
     """Returns the job for the harness: the reply's program and the row's tests, which `column` names if it is set."""
-    suite = suite_of(row, column)
+    suite = parse_suite(row, column)
     if isinstance(suite, CaseSuite):
         program = extract_program(reply.text, [suite.function] if suite.function else [], truncated=reply.truncated)
         return {"code": [program], "cases": suite.pairs, "function": suite.function}
-    bindings = bindings_of(suite)
+    bindings = find_bindings(suite)
     required_names = [*bindings.wanted, *bindings.imported] or ["Solution"]
     program = extract_program(reply.text, required_names, truncated=reply.truncated)
     # A prelude that ends with a function's signature needs a body before it can run on its own.

@@ -49,7 +49,7 @@ class NoTests(UnknownTests):
 
 
 @dataclass(frozen=True)
-class Script:
+class ScriptSuite:
     """Tests that are Python code: asserts, or a pytest or unittest file."""
 
     source: str
@@ -68,11 +68,11 @@ class CaseSuite:
     """The function to call with each input. If None, the pairs are a program's standard input and output."""
 
 
-def suite_of(row: Mapping[str, Any], column: str | None = None) -> Script | CaseSuite:
+def parse_suite(row: Mapping[str, Any], column: str | None = None) -> ScriptSuite | CaseSuite:
     """Parses a row's tests from `column`, or by default from the usual columns. Raises `UnknownTests` if it cannot."""
     columns = _test_columns(row, column)
     suites = [_parse_cell(_lookup(row, name), row, name) for name in columns if not _is_blank(_lookup(row, name))]
-    if script_suites := [suite for suite in suites if isinstance(suite, Script)]:
+    if script_suites := [suite for suite in suites if isinstance(suite, ScriptSuite)]:
         return script_suites[0]
     case_suites = [suite for suite in suites if isinstance(suite, CaseSuite) and suite.pairs]
     pairs = [pair for suite in case_suites for pair in suite.pairs]
@@ -108,14 +108,14 @@ def _lookup(row: Any, path: str) -> Any:
     if path in row:
         return row[path]
     outer, _, inner = path.partition(".")
-    return _lookup(cells.parsed(row.get(outer)), inner) if inner else None
+    return _lookup(cells.parse_structured(row.get(outer)), inner) if inner else None
 
 
 def _is_blank(value: Any) -> bool:
     return not value or (isinstance(value, str) and value.strip() in ("", "[]", "{}", "null", '""'))
 
 
-def _parse_cell(value: Any, row: Mapping[str, Any], column: str) -> Script | CaseSuite:
+def _parse_cell(value: Any, row: Mapping[str, Any], column: str) -> ScriptSuite | CaseSuite:
     """Parses the tests in one cell. Each step either recognizes a format, or simplifies the value for the next step."""
     value = _decode(value)
     if isinstance(value, dict):
@@ -132,8 +132,8 @@ def _parse_cell(value: Any, row: Mapping[str, Any], column: str) -> Script | Cas
                 raise NoTests(f"has {len(inputs)} inputs and {len(outputs)} outputs in the column {column}")
             return _parse_cases(list(zip(inputs, outputs, strict=True)), _function_name(value, row), column)
         value = [value]
-    if isinstance(value, list) and all(isinstance(cells.parsed(case), dict) for case in value):
-        cases = list(map(cells.parsed, value))
+    if isinstance(value, list) and all(isinstance(cells.parse_structured(case), dict) for case in value):
+        cases = list(map(cells.parse_structured, value))
         if all(case.keys() & INPUT_KEYS and case.keys() & OUTPUT_KEYS for case in cases):
             return _parse_case_objects(cases, row, column)
         value = [case.get("assert_code") for case in cases]
@@ -160,7 +160,7 @@ def _decode(value: Any) -> Any:
     if isinstance(value, str) and value.startswith('"'):
         with contextlib.suppress(ValueError):
             value = json.loads(value)
-    return cells.parsed(value)
+    return cells.parse_structured(value)
 
 
 def _first_present(mapping: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
@@ -217,7 +217,7 @@ def _parse_arguments(text: str) -> list[Any] | dict[str, Any]:
 
 def _parse_literal(text: str) -> Any:
     """Parses one JSON value or Python literal. Raises ValueError for anything else."""
-    values = cells.parsed(f"[{text}]")
+    values = cells.parse_structured(f"[{text}]")
     if not isinstance(values, list) or len(values) != 1:
         raise ValueError(text)
     return values[0]
@@ -242,7 +242,7 @@ def _stream_text(value: Any, column: str) -> str:
     return "\n".join(map(str, lines))
 
 
-def _parse_script(source: str, row: Mapping[str, Any], column: str) -> Script:
+def _parse_script(source: str, row: Mapping[str, Any], column: str) -> ScriptSuite:
     """Validates tests that are Python code, and adds what the row's other columns contribute to them."""
     source, tree = _parse_test_source(source)
     if tree is None:
@@ -260,10 +260,10 @@ def _parse_script(source: str, row: Mapping[str, Any], column: str) -> Script:
     if unsupported := _UNSUPPORTED.search(source):
         feature = unsupported[unsupported.lastindex or 0]
         raise NoTests(f"has tests in the column {column} that need {feature}, which is not supported")
-    imports = cells.parsed(row.get("test_imports")) or []  # These two columns are MBPP's.
+    imports = cells.parse_structured(row.get("test_imports")) or []  # These two columns are MBPP's.
     setup = [*([imports] if isinstance(imports, str) else imports), row.get("test_setup_code") or ""]
     prompt = row.get("prompt") if entry_point else None
-    return Script("\n".join([*setup, source]), str(prompt) if _is_start_of_program(prompt) else "", entry_point)
+    return ScriptSuite("\n".join([*setup, source]), str(prompt) if _is_start_of_program(prompt) else "", entry_point)
 
 
 def _parse_test_source(source: str) -> tuple[str, ast.Module | None]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rljob.episodes import Row
-from rljob.training.messages import Kind, Sharding
+from rljob.training.messages import Sharding, StateKind
 from rljob.weights.rendezvous import GroupRank
 
 
@@ -79,8 +79,8 @@ class TrainerBackend(Protocol):
     def gather(self, parameters: Sequence[Tensor]) -> AbstractContextManager[object]:
         """Returns a context within which the parameters can be read whole. Collective."""
 
-    def read_state(self, parameter: Tensor, kind: Kind) -> Tensor:
+    def read_state(self, parameter: Tensor, kind: StateKind) -> Tensor:
         """Returns the whole of a trainable parameter's fp32 master weights, or of one of its moments. Collective."""
 
-    def write_state(self, parameter: Tensor, kind: Kind, value: Tensor) -> None:
+    def write_state(self, parameter: Tensor, kind: StateKind, value: Tensor) -> None:
         """Restores a tensor from `read_state`, which may have been read with any sharding and ranks. Collective."""

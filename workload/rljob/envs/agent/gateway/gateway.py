@@ -16,7 +16,7 @@ from rljob.envs.agent.gateway.calls import (
 )
 from rljob.envs.conversation import ContextOverflow, Conversation, Sampler
 from rljob.models import tool_calls
-from rljob.sandboxes.client import Response
+from rljob.sandboxes.client import HttpResponse
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 
@@ -46,7 +46,7 @@ class Gateway:
         """The exact text of each reply, by the fingerprint of the message that the agent received for it."""
         self._previous_messages: Sequence[Json] = ()
         """The messages of the latest request, followed by its reply."""
-        self._pending: set[asyncio.Task[Response]] = set()
+        self._pending: set[asyncio.Task[HttpResponse]] = set()
         self._internal_error: Exception | None = None
         self.stop_requested = asyncio.Event()
         """Set when the agent must be stopped: it is out of turns, or an internal error has occurred."""
@@ -55,7 +55,7 @@ class Gateway:
         self.last_error_message: str | None = None
         """The message of the latest error that the agent was sent."""
 
-    async def answer(self, path: str, data: bytes) -> Response:
+    async def answer(self, path: str, data: bytes) -> HttpResponse:
         """Returns the response to one HTTP request. The request is completed even if this call is cancelled."""
         task = asyncio.create_task(self._respond(path, data))
         self._pending.add(task)
@@ -71,7 +71,7 @@ class Gateway:
         if self._internal_error:
             raise self._internal_error
 
-    async def _respond(self, path: str, data: bytes) -> Response:
+    async def _respond(self, path: str, data: bytes) -> HttpResponse:
         # Anthropic's client adds /v1, even to a base URL that already ends with it.
         route = path.removeprefix("/v1").removeprefix("/v1").rstrip("/")
         if route == "/models":
@@ -166,7 +166,7 @@ def _split_tool_calls(text: str, parser: tool_calls.Parser | None) -> tuple[str,
     calls = parser(text) if parser else []
     if not calls or any(call.problem for call in calls):
         return text, []
-    return tool_calls.words_beside(text).rstrip(), calls
+    return tool_calls.text_before_calls(text).rstrip(), calls
 
 
 def _parse_body(parse_request: Callable[[Json], ModelCall], data: bytes) -> tuple[Json, ModelCall]:

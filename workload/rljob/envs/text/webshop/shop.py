@@ -9,7 +9,7 @@ from rljob import seeds
 from rljob.envs.text.grids import HELD_OUT_ONE_IN
 from rljob.envs.text.webshop.catalog import Catalog, Product, read_rows
 from rljob.envs.text.webshop.goals import reward, sample_goal, usable_instructions
-from rljob.models.thinking import after_thinking
+from rljob.models.thinking import strip_thinking
 from rljob_api.base import Json
 
 HOW_TO_SHOP = (
@@ -48,7 +48,7 @@ def _load(products: str, goals: str) -> tuple[Catalog, dict[str, list[tuple[Prod
 def _parse_action(reply: str) -> tuple[str, str]:
     """Returns the verb and the argument of the reply's last action, or two empty strings if it has none."""
     # The pattern matches search[...] or click[...] on one line. The argument may contain one level of brackets.
-    actions = re.findall(r"\b(search|click)\[((?:[^\[\]\n]|\[[^\[\]\n]*\])*)\]", after_thinking(reply), re.IGNORECASE)
+    actions = re.findall(r"\b(search|click)\[((?:[^\[\]\n]|\[[^\[\]\n]*\])*)\]", strip_thinking(reply), re.IGNORECASE)
     if not actions:
         return "", ""
     verb, argument = actions[-1]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rljob.training.backends.deepspeed.config import build as build_config
 from rljob.training.backends.deepspeed.network import DeepSpeedNetwork
-from rljob.training.messages import Kind, Sharding
+from rljob.training.messages import Sharding, StateKind
 from rljob.weights.rendezvous import TIMEOUT, GroupRank
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -84,14 +84,14 @@ class DeepSpeedBackend:
         )
         return context
 
-    def read_state(self, parameter: Tensor, kind: Kind) -> Tensor:
+    def read_state(self, parameter: Tensor, kind: StateKind) -> Tensor:
         if kind == "weights":
             value: Tensor = utils.safe_get_full_fp32_param(parameter)
         else:
             value = utils.safe_get_full_optimizer_state(parameter, kind)
         return value.detach().contiguous()
 
-    def write_state(self, parameter: Tensor, kind: Kind, value: Tensor) -> None:
+    def write_state(self, parameter: Tensor, kind: StateKind, value: Tensor) -> None:
         if self.is_sharded(parameter):
             # ZeRO-3's setters for a whole parameter fail unless its size is divisible by the number of ranks.
             ranks = dist.get_world_size()

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Literal, Self
 
 from rljob_api import GROUP
-from rljob_api.base import Json, Record
+from rljob_api.base import ApiModel, Json
 from rljob_api.launch import Launch
 from rljob_api.status import Phase
 
@@ -16,7 +16,7 @@ RUN_LABEL = RUN_ANNOTATION
 HOLDER_KINDS = ("PersistentVolumeClaim", "ConfigMap")
 
 
-class KeptRun(Record):
+class StoredRun(ApiModel):
     """The location and last known state of a stored run."""
 
     version: Literal[1] = 1
@@ -33,7 +33,7 @@ class KeptRun(Record):
     """The manifest of a pod that can read the run folder."""
 
     @classmethod
-    def on(cls, holder: Json) -> Self | None:
+    def from_holder(cls, holder: Json) -> Self | None:
         """Reads the record from a claim's or ConfigMap's annotation. Returns None if it is missing or invalid."""
         try:
             return cls.model_validate_json(holder["metadata"].get("annotations", {}).get(RUN_ANNOTATION, ""))
@@ -49,7 +49,7 @@ class KeptRun(Record):
         """An identifier that distinguishes this run from others with the same name."""
         return f"{self.name}-{self.uid[:8]}"
 
-    def offer(self) -> str:
+    def resume_hint(self) -> str:
         """Returns a notice for a new job with the same name, which explains how to resume this run."""
         saved = f", saved at step {self.saved_step}" if self.saved_step else ""
         return (
@@ -58,8 +58,8 @@ class KeptRun(Record):
         )
 
 
-def newest_first(holders: list[Json]) -> list[tuple[KeptRun, Json]]:
+def newest_first(holders: list[Json]) -> list[tuple[StoredRun, Json]]:
     """Returns each recorded run with its holder, newest first. Holders that are being deleted are skipped."""
     live_holders = (holder for holder in holders if "deletionTimestamp" not in holder["metadata"])
-    runs = [(run, holder) for holder in live_holders if (run := KeptRun.on(holder))]
+    runs = [(run, holder) for holder in live_holders if (run := StoredRun.from_holder(holder))]
     return sorted(runs, key=lambda pair: pair[0].created, reverse=True)

@@ -10,9 +10,9 @@ from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 from rljob_operator.resources import sandboxes
 from rljob_operator.sandboxes.manager import SandboxManager
 from rljob_operator.sweeps.controller import owning_sweep
-from rljob_operator.watch.audit import Audit
+from rljob_operator.watch.audit import WatchAuditor
 from rljob_operator.watch.queue import WorkQueue
-from rljob_operator.watch.store import Store
+from rljob_operator.watch.store import WatchCache
 
 PODS = ("", "v1", "pods")
 CLUSTERS = ("ray.io", "v1", "rayclusters")
@@ -34,7 +34,11 @@ def kopf_settings() -> kopf.OperatorSettings:
 
 
 def build_registry(
-    store: Store, job_queue: WorkQueue, sweep_queue: WorkQueue, sandbox_manager: SandboxManager, auditor: Audit
+    store: WatchCache,
+    job_queue: WorkQueue,
+    sweep_queue: WorkQueue,
+    sandbox_manager: SandboxManager,
+    auditor: WatchAuditor,
 ) -> kopf.OperatorRegistry:
     """Returns a kopf registry with handlers for RLJobs, RLSweeps, pods and RayClusters."""
     registry = kopf.OperatorRegistry()
@@ -42,13 +46,13 @@ def build_registry(
 
     def receive(kind: str, event: Any) -> tuple[Any, bool]:
         """Reports a watch event to the auditor. Returns its object, and whether that was deleted."""
-        auditor.heard(kind, event["object"])
+        auditor.record_delivery(kind, event["object"])
         return event["object"], event["type"] == "DELETED"
 
     @kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)
     async def on_job_event(event: Any, **_: Any) -> None:
         body, gone = receive(KIND, event)
-        if key := store.note_job(body, gone=gone):
+        if key := store.update_job(body, gone=gone):
             job_queue.add(key)
         if sweep_key := owning_sweep(body):
             sweep_queue.add(sweep_key)
@@ -62,16 +66,16 @@ def build_registry(
     async def on_pod_event(event: Any, **_: Any) -> None:
         body, gone = receive("Pod", event)
         if body["metadata"]["labels"].get(ROLE_LABEL) == sandboxes.SANDBOX_ROLE:
-            key = sandbox_manager.note(body, gone=gone)
+            key = sandbox_manager.update_pod(body, gone=gone)
         else:
-            key = store.note_child(ObservedPod, body, gone=gone)
+            key = store.update_child(ObservedPod, body, gone=gone)
         if key:
             job_queue.add(key, urgent=gone or "nodeName" in body["spec"])  # An unscheduled pod holds no resources.
 
     @kopf.on.event(*CLUSTERS, registry=registry)
     async def on_cluster_event(event: Any, **_: Any) -> None:
         body, gone = receive("RayCluster", event)
-        if key := store.note_child(ObservedCluster, body, gone=gone):
+        if key := store.update_child(ObservedCluster, body, gone=gone):
             job_queue.add(key)
 
     return registry

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from rljob.envs.dataset import reward_checks
 from rljob.envs.dataset.environment import DatasetEnvironment
-from rljob.envs.dataset.options import RULES
-from rljob.envs.dataset.scoring import Completion, Scored
+from rljob.envs.dataset.scoring import CombinedScore, Completion
 from rljob.envs.errors import EnvironmentLocation
+from rljob.envs.rules import CURRENT_RULES
 from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.registry import kind_of
 from rljob.models import files
-from rljob.models.chat import Chat
+from rljob.models.chat import ChatTokenizer
 from rljob.sandboxes import broker
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.base import CodeLocation
@@ -43,7 +43,7 @@ class GivenReply:
 class ReplyScore:
     row_id: str | int | None
     reference: str | None
-    scored: Scored
+    scored: CombinedScore
 
 
 def score(
@@ -54,23 +54,23 @@ def score(
     notice: Callable[[str], None],
 ) -> list[ReplyScore]:
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
-        origin = fork.origin_of(written, workspace, None)
+        origin = fork.find_origin(written, workspace, None)
         spec = kind_of(written, origin).complete(written, origin, Path(scratch, "inherited"))
         environment = _environment(spec, name)
         field = f"spec.environments[{spec.environments.index(environment)}]"
-        chat = Chat(files.locate(spec.model, workspace.base, None).without_weights(), spec.model)
-        context = LoadContext(chat, sys.maxsize, 0, workspace.base, workspace.resolve, notice, RULES)
+        chat = ChatTokenizer(files.locate(spec.model, workspace.base, None).without_weights(), spec.model)
+        context = LoadContext(chat, sys.maxsize, 0, workspace.base, workspace.resolve, notice, CURRENT_RULES)
         supply = DatasetEnvironment(environment, spec).tasks(context, field)
         for reply in replies:
-            if not 0 <= reply.task < len(supply.everything) + len(supply.apart):
-                last = len(supply.everything) + len(supply.apart) - 1
+            if not 0 <= reply.task < len(supply.all_tasks) + len(supply.separate_held_out):
+                last = len(supply.all_tasks) + len(supply.separate_held_out) - 1
                 raise Refusal(
                     Reason.INVALID_OPTION,
                     f"There is no task {reply.task}: those of {environment.name} are 0 to {last}.",
                 )
         home = workspace.bundle(spec).resolve(Path(scratch)).install(Path(scratch))
-        place = EnvironmentLocation(environment.name, field, workspace.searched(spec.code))
-        session = _Session(spec.but(environments=[environment]), supply, chat, place)
+        place = EnvironmentLocation(environment.name, field, workspace.describe_search_path(spec.code))
+        session = _Session(spec.updated(environments=[environment]), supply, chat, place)
         return asyncio.run(session.score(replies, home, workspace.base))
 
 
@@ -93,7 +93,7 @@ class _Session:
     spec: LanguageSpec
     """With only the environment whose rewards score."""
     supply: TaskSplits
-    chat: Chat
+    chat: ChatTokenizer
     place: EnvironmentLocation
 
     async def score(self, replies: Sequence[GivenReply], home: CodeLocation, base: Path) -> list[ReplyScore]:
@@ -101,7 +101,7 @@ class _Session:
             lender = None
             if lending := broker.start(self.spec, base):
                 stack.push_async_callback(asyncio.to_thread, lending.close)
-                stack.callback((lender := SandboxClient(lending.contact)).close)
+                stack.callback((lender := SandboxClient(lending.address)).close)
             player = DatasetEnvironment(self.spec.environments[0], self.spec, home, lender)
             stack.push_async_callback(player.close)
             await player.import_code(self.place)
@@ -109,7 +109,7 @@ class _Session:
             scorer = player.scorer
             if (
                 scorer.dataset.success_is_assumed
-                and (await reward_checks.prove(scorer, self.supply, self.chat, self.place)).only_shapes
+                and (await reward_checks.check_rewards(scorer, self.supply, self.chat, self.place)).pays_only_for_form
             ):
                 return [replace(verdict, scored=replace(verdict.scored, success=None)) for verdict in verdicts]
             return verdicts
@@ -124,8 +124,8 @@ class _Session:
 
         async def score_group(position: int, members: list[int]) -> None:
             async with room:
-                beyond = position - len(self.supply.everything)
-                task = self.supply.everything[position] if beyond < 0 else self.supply.apart[beyond]
+                beyond = position - len(self.supply.all_tasks)
+                task = self.supply.all_tasks[position] if beyond < 0 else self.supply.separate_held_out[beyond]
                 attempts = [self._attempt(task, replies[member]) for member in members]
                 scores = await player.scorer.score(task, attempts, {"global_step": 0, "max_steps": self.spec.steps})
             for member, scored in zip(members, scores, strict=True):

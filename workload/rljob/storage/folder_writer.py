@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from rljob.storage import ownership
-from rljob.storage.backend import Checksum, File, StorageError
+from rljob.storage.backend import Checksum, PendingFile, StorageError
 from rljob.storage.folder import RunFolder
 from rljob.storage.layout import CHECKPOINTS_FOLDER
 
 
-class Saving:
+class FolderWriter:
     """Writes the folder at `path` as a draft, and publishes it once it is complete.
 
     Call `submit` one or more times, and then `finish`, which may be called from another thread.
@@ -24,16 +24,16 @@ class Saving:
         # A checkpoint's path is always new. The export's folder may hold a user's own files, which must stay.
         self._is_superseded = None if path.startswith(f"{CHECKPOINTS_FOLDER}/") else ownership.is_superseded
         # The draft is created in the background too, because even that may have to wait for the storage.
-        self._draft = self._pool.submit(folder.patiently, folder.place.draft, path, self._is_superseded)
+        self._draft = self._pool.submit(folder.with_retries, folder.backend.create_draft, path, self._is_superseded)
         self._writes: dict[str, Future[Checksum]] = {}
 
-    def take(self, files: Iterable[File], max_pending_bytes: float = 0) -> None:
+    def submit(self, files: Iterable[PendingFile], max_pending_bytes: float = 0) -> None:
         """Starts to write the files.
 
         It draws the next file from `files` only while the unwritten ones total at most `max_pending_bytes`, which
         bounds the memory that they hold.
         """
-        pending: deque[File] = deque()
+        pending: deque[PendingFile] = deque()
         try:
             for file in files:
                 self._writes[file.name] = self._pool.submit(self._write, file)
@@ -45,7 +45,7 @@ class Saving:
             self._abort()
             raise
 
-    def finish(self, make_last_file: Callable[[Mapping[str, Checksum]], File] | None = None) -> None:
+    def finish(self, make_last_file: Callable[[Mapping[str, Checksum]], PendingFile] | None = None) -> None:
         """Waits for all writes, and publishes the folder.
 
         `make_last_file` receives the checksums of the written files, and returns a file to write after all of them,
@@ -56,14 +56,14 @@ class Saving:
             if make_last_file:
                 self._write(make_last_file(checksums))
             draft = self._draft.result()
-            self._folder.patiently(self._folder.place.publish_draft, draft, self._path, self._is_superseded)
+            self._folder.with_retries(self._folder.backend.publish_draft, draft, self._path, self._is_superseded)
         except BaseException:
             self._abort()
             raise
         self._pool.shutdown()
 
-    def _write(self, file: File) -> Checksum:
-        return self._folder.patiently(file.write, self._folder.place, f"{self._draft.result()}/{file.name}")
+    def _write(self, file: PendingFile) -> Checksum:
+        return self._folder.with_retries(file.write, self._folder.backend, f"{self._draft.result()}/{file.name}")
 
     def _abort(self) -> None:
         """Cancels the remaining writes, and removes the draft if it has a temporary name.
@@ -72,5 +72,5 @@ class Saving:
         """
         self._pool.shutdown(cancel_futures=True)
         with contextlib.suppress(StorageError):
-            if self._folder.place.renames and not self._draft.cancelled() and not self._draft.exception():
-                self._folder.place.remove(self._draft.result())
+            if self._folder.backend.supports_rename and not self._draft.cancelled() and not self._draft.exception():
+                self._folder.backend.remove(self._draft.result())

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from rljob.driver import score_replies
+from rljob.driver.score_replies import GivenReply, ReplyScore
 from rljob.envs.dataset import tables
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import score_replies
-from rljob.jobs.language.score_replies import GivenReply, ReplyScore
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -18,7 +18,7 @@ from rljob_cli import terminal
 STOP_REASONS = ("stop", "length")
 
 
-def replies_of(reply: str | None, file: Path | None, task: int | None) -> list[GivenReply]:
+def read_replies(reply: str | None, file: Path | None, task: int | None) -> list[GivenReply]:
     """Returns the replies from --reply or --replies. `task` is the position of the task for replies that name none."""
     if reply is not None and file is None:
         return [GivenReply(reply.encode(errors="replace").decode(), task or 0)]
@@ -39,7 +39,7 @@ def score(job: RLJob, file: Path, environment: str | None, replies: list[GivenRe
         print(json.dumps(results, indent=2))
         return
     for reply, result in zip(replies, results, strict=True):
-        terminal.say(_format_result(reply, result), "red" if result["error"] else "")
+        terminal.echo(_format_result(reply, result), "red" if result["error"] else "")
 
 
 def _read_file(file: Path, default_task: int | None) -> Iterator[GivenReply]:
@@ -73,7 +73,7 @@ def _to_json(reply: GivenReply, reply_score: ReplyScore) -> Json:
         "reward": scored.reward,
         "rewards": scored.parts,
         "success": scored.success,
-        "error": scored.error and redaction.hide(scored.error),
+        "error": scored.error and redaction.redact(scored.error),
     }
 
 

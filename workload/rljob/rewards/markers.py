@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from rljob.models.thinking import after_thinking
+from rljob.models.thinking import strip_thinking
 from rljob.rewards import cells
 
 # The stop reasons of a reply that ran out of tokens.
@@ -79,13 +79,15 @@ class MarkedReply:
     """Whether the reply ran out of tokens. If it did, only a marked answer that is complete counts."""
 
     @classmethod
-    def of(cls, completion: str, stop_reason: str = "stop", stop_string: str = "", prompt: str = "") -> Self:
+    def from_completion(
+        cls, completion: str, stop_reason: str = "stop", stop_string: str = "", prompt: str = ""
+    ) -> Self:
         """Removes the thinking, the stop string and any copy of the prompt from a completion.
 
         If the rest has <answer> tags, keeps only the content of the last.
         """
         truncated = stop_reason in TRUNCATED_STOP_REASONS
-        text = after_thinking(completion.removesuffix(stop_string))[-MAX_SEARCH_CHARACTERS:]
+        text = strip_thinking(completion.removesuffix(stop_string))[-MAX_SEARCH_CHARACTERS:]
         if len(prompt.split()) > 3:
             text = text.replace(prompt.strip(), "\n")
         # Two tags that are joined by "or" become one, so that the hedge is seen.
@@ -101,7 +103,7 @@ class MarkedReply:
 
         A reply that is a JSON object with an answer field is reduced to "Answer: " and that field's value.
         """
-        fields = cells.parsed(re.sub(r"^\s*```\w*|```\s*$", "", self.text))
+        fields = cells.parse_structured(re.sub(r"^\s*```\w*|```\s*$", "", self.text))
         if isinstance(fields, dict):
             answers = [value for key, value in fields.items() if "answer" in key.lower()]
             if answers:

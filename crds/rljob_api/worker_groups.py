@@ -7,17 +7,17 @@ import math
 from dataclasses import dataclass, replace
 
 from rljob_api.base import Json
-from rljob_api.quantities import GPU, amount
-from rljob_api.spec import Driver, Resources, RLJobSpec, Workers
+from rljob_api.quantities import GPU, parse_quantity
+from rljob_api.spec import ResourcesSpec, RLJobSpec, RoleSpec, WorkersSpec
 from rljob_api.status import Resolved
 
 # The driver replaces lost actors of these roles within the attempt. Losing any other pod ends the attempt.
-REPLACEABLE = ("inference", "rollout")
-ROLES = ("trainer", *REPLACEABLE)
+REPLACEABLE_ROLES = ("inference", "rollout")
+WORKER_ROLES = ("trainer", *REPLACEABLE_ROLES)
 # The size of Ray's object store in each pod of a job without an entrypoint.
-STORE_MIB = 256
+OBJECT_STORE_MIB = 256
 # The default memory request of the pods of a job with an entrypoint.
-PROGRAM_MIB = 4096
+ENTRYPOINT_MEMORY_MIB = 4096
 # The fraction of such a pod's memory that the object store gets, which is Ray's own default.
 OBJECT_STORE_FRACTION = 0.3
 
@@ -46,14 +46,14 @@ class WorkerGroup:
     """The identical Ray worker pods of one role."""
 
     role: str
-    settings: Workers
+    settings: WorkersSpec
     gpus: int
     """The number of GPUs in each pod."""
     resources: dict[str, int]
     """The custom Ray resources of each pod."""
     cpus: int = 0
     """The number of logical CPUs that each pod advertises to Ray. The built-in actors request none."""
-    store_mib: int = STORE_MIB
+    store_mib: int = OBJECT_STORE_MIB
     """The size of each pod's Ray object store, in MiB."""
 
 
@@ -63,14 +63,14 @@ def worker_groups(spec: RLJobSpec, resolved: Resolved | None = None) -> list[Wor
     If the job inherits its environments, only the preflight's `resolved` tells whether it is a Gymnasium job.
     """
     if spec.entrypoint:
-        configured = [role for role in ROLES if role in spec.model_fields_set]
+        configured = [role for role in WORKER_ROLES if role in spec.model_fields_set]
         return [_entrypoint_group(role, getattr(spec, role)) for role in configured or ["trainer"]]
-    spec = spec.acting
+    spec = spec.without_unused_parts
     trainer = spec.trainer
     inference = spec.inference
     ranks = {role_resource("trainer"): trainer.ranks // trainer.replicas}
     rollout = WorkerGroup("rollout", spec.rollout, 0, {role_resource("rollout"): 1})
-    if spec.is_control or (resolved and not resolved.engine):
+    if spec.is_gym or (resolved and not resolved.engine):
         runners = replace(rollout, resources=rollout.resources | {role_resource("evaluation"): 1})
         return [WorkerGroup("trainer", trainer, trainer.gpus, ranks), runners]
     if spec.colocated:
@@ -81,31 +81,31 @@ def worker_groups(spec: RLJobSpec, resolved: Resolved | None = None) -> list[Wor
     return [*trainers, WorkerGroup("inference", inference, inference.gpus, engines), rollout]
 
 
-def _entrypoint_group(role: str, settings: Workers) -> WorkerGroup:
+def _entrypoint_group(role: str, settings: WorkersSpec) -> WorkerGroup:
     """Returns a worker group of a job with an entrypoint."""
     gpus = getattr(settings, "gpus", 0)
     quantities = settings.resources.requests | settings.resources.limits
-    cpus = math.ceil(amount(quantities.get("cpu", gpus or 1)))
+    cpus = math.ceil(parse_quantity(quantities.get("cpu", gpus or 1)))
     return WorkerGroup(role, settings, gpus, {role_resource(role): 1}, cpus, _object_store_mib(settings))
 
 
-def _object_store_mib(settings: Driver) -> int:
+def _object_store_mib(settings: RoleSpec) -> int:
     """Returns the size of Ray's object store in a pod of an entrypoint job, in MiB."""
-    memory = (settings.resources.requests | settings.resources.limits).get("memory", f"{PROGRAM_MIB}Mi")
-    return max(int(OBJECT_STORE_FRACTION * amount(memory) / 2**20), STORE_MIB)
+    memory = (settings.resources.requests | settings.resources.limits).get("memory", f"{ENTRYPOINT_MEMORY_MIB}Mi")
+    return max(int(OBJECT_STORE_FRACTION * parse_quantity(memory) / 2**20), OBJECT_STORE_MIB)
 
 
 @dataclass(frozen=True)
-class Size:
+class PodSize:
     """The resources that a pod requests unless the user specifies them."""
 
     cpu: str
     memory_mib: int
     gpus: int = 0
     disk_mib: int = 0
-    store_mib: int = STORE_MIB
+    store_mib: int = OBJECT_STORE_MIB
 
-    def resources(self, overrides: Resources) -> Json:
+    def resources(self, overrides: ResourcesSpec) -> Json:
         """Returns a container's `resources`: the user's requests and limits, merged over these defaults."""
         gpus = {GPU: self.gpus} if self.gpus else {}
         defaults = {"cpu": self.cpu, "memory": f"{self.memory_mib}Mi"}
@@ -116,19 +116,23 @@ class Size:
         return {"requests": requests | overrides.requests | gpus, "limits": overrides.limits | gpus}
 
 
-DRIVER_SIZE = Size("100m", 1024)
+DRIVER_SIZE = PodSize("100m", 1024)
 
 
-def driver_size(spec: RLJobSpec) -> Size:
+def driver_size(spec: RLJobSpec) -> PodSize:
     """Returns the default size of the driver pod and of the Ray head pod.
 
     Both are larger with an entrypoint, which runs in the driver pod and whose head also runs Ray's dashboard.
     """
-    return Size("100m", PROGRAM_MIB, store_mib=_object_store_mib(spec.driver)) if spec.entrypoint else DRIVER_SIZE
+    return (
+        PodSize("100m", ENTRYPOINT_MEMORY_MIB, store_mib=_object_store_mib(spec.driver))
+        if spec.entrypoint
+        else DRIVER_SIZE
+    )
 
 
-def size_of(group: WorkerGroup, resolved: Resolved) -> Size:
+def worker_size(group: WorkerGroup, resolved: Resolved) -> PodSize:
     """Returns the default size of a worker group's pods, from the preflight's estimate."""
     estimate = resolved.needs[group.role]
     cpu = group.cpus or group.gpus or "250m"
-    return Size(str(cpu), estimate.memory_mib, group.gpus, estimate.disk_mib, group.store_mib)
+    return PodSize(str(cpu), estimate.memory_mib, group.gpus, estimate.disk_mib, group.store_mib)

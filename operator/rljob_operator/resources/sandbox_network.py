@@ -4,36 +4,36 @@ from collections.abc import Iterator
 
 import rljob_sandbox as helper
 from rljob_api.base import Json
-from rljob_api.groups import ROLES
 from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
-from rljob_api.sandboxes import CANARIES
-from rljob_api.spec.agents import Egress, Reach
-from rljob_operator.reconcile.observed import OWN_ROLES
+from rljob_api.sandboxes import CANARY_PORTS
+from rljob_api.spec.agents import EgressLevel, EgressSpec
+from rljob_api.worker_groups import WORKER_ROLES
+from rljob_operator.reconcile.observed import JOB_OWNED_ROLES
 from rljob_operator.resources.network import dns_rule, job_pods_peer, network_policy
 from rljob_operator.resources.sandboxes import EGRESS_LABEL, SANDBOX_ROLE, SandboxPodContext
 
 
-def policies(context: SandboxPodContext) -> Iterator[Json]:
+def sandbox_policies(context: SandboxPodContext) -> Iterator[Json]:
     """Yields the namespace's deny-all policy, the job's ingress policy, and one policy for each kind of egress."""
     job = context.job
     # This policy has no owner, because a deleted job's sandboxes may outlast the job's own policies by some seconds.
     yield _sandbox_policy({"name": "rljob-sandboxes", "namespace": job.namespace}, {}, ingress=[], egress=[])
     job_labels = {JOB_UID_LABEL: job.uid}
-    client_roles = ROLES if context.spec.entrypoint else ("rollout",)
-    from_clients = {"from": [job_pods_peer(job, *client_roles, *OWN_ROLES)], "ports": [{"port": helper.PORT}]}
+    client_roles = ("rollout",) if context.spec.traits.has_fixed_roles else WORKER_ROLES
+    from_clients = {"from": [job_pods_peer(job, *client_roles, *JOB_OWNED_ROLES)], "ports": [{"port": helper.PORT}]}
     yield _sandbox_policy(job.metadata("ingress"), job_labels, ingress=[from_clients])
-    for environment in context.spec.borrowers:
-        egress = environment.agent.sandbox.egress if environment.agent else Egress()
-        for kind in egress.kinds:
+    for environment in context.spec.sandbox_environments:
+        egress = environment.sandbox_egress or EgressSpec()
+        for kind in egress.open_levels:
             label = context.egress_label(environment.name, kind)
             rules = list(_egress_rules(context, egress, kind))
             yield _sandbox_policy(job.metadata(f"egress-{label}"), job_labels | {EGRESS_LABEL: label}, egress=rules)
 
 
-def _egress_rules(context: SandboxPodContext, egress: Egress, kind: Reach) -> Iterator[Json]:
+def _egress_rules(context: SandboxPodContext, egress: EgressSpec, kind: EgressLevel) -> Iterator[Json]:
     yield dns_rule(context.nameservers)
     # A connection to this port of the driver shows that the policy has taken effect.
-    yield {"to": [job_pods_peer(context.job, *OWN_ROLES)], "ports": [{"port": CANARIES[kind]}]}
+    yield {"to": [job_pods_peer(context.job, *JOB_OWNED_ROLES)], "ports": [{"port": CANARY_PORTS[kind]}]}
     for destination in egress.allow:
         yield {"to": [{"ipBlock": {"cidr": destination.cidr}}], "ports": [{"port": port} for port in destination.ports]}
     if kind == "internet":

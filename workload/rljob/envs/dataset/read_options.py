@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rljob.envs.rules import RULES
+from rljob.envs.rules import CURRENT_RULES
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
@@ -17,7 +17,7 @@ class ReadOptions:
     """The encoding of a text file, or None to detect it."""
     sheet: str | None = None
     """The sheet of a workbook, or None to choose it automatically."""
-    rules: int = RULES
+    rules: int = CURRENT_RULES
 
 
 def row_too_large(location: str) -> Refusal:

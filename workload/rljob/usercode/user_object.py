@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rljob.usercode import wire
-from rljob.usercode.tracebacks import Frame, users_line
+from rljob.usercode.tracebacks import Frame, format_user_line
 from rljob_api import redaction
 
 MAX_ERROR_CHARACTERS = 2000
@@ -44,9 +44,9 @@ class UserObject:
             return
         settings = dict(self._settings)
         if "config" in settings:
-            settings["config"] = redaction.revealed(settings["config"])
-        adapter_class = find(self._adapter_name)
-        self._adapter = adapter_class(find(self._name), **settings)
+            settings["config"] = redaction.resolve_config(settings["config"])
+        adapter_class = import_object(self._adapter_name)
+        self._adapter = adapter_class(import_object(self._name), **settings)
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
         """Calls a method of the adapter. The method name "load" is reserved, and calls `load`."""
@@ -57,10 +57,10 @@ class UserObject:
         try:
             return wire.pack({"value": function(*arguments)})
         except BaseException as error:  # Even sys.exit() fails only this call.
-            return wire.pack({"error": explain(error, self._folder), "kind": type(error).__name__})
+            return wire.pack({"error": describe_user_error(error, self._folder), "kind": type(error).__name__})
 
 
-def explain(error: BaseException, folder: str | None) -> str:
+def describe_user_error(error: BaseException, folder: str | None) -> str:
     """Returns the `UserCodeError` message for an exception: its text without secrets, and the user's line that raised.
 
     A `Misuse` is raised by RLJob's own checks, so it gets no line.
@@ -70,12 +70,12 @@ def explain(error: BaseException, folder: str | None) -> str:
         user_line = ""
         text = str(error)
     else:
-        user_line = users_line(reversed(frames), folder)
+        user_line = format_user_line(reversed(frames), folder)
         text = f"raised {type(error).__name__}: {error}"
-    return redaction.hide(text)[:MAX_ERROR_CHARACTERS] + user_line
+    return redaction.redact(text)[:MAX_ERROR_CHARACTERS] + user_line
 
 
-def find(name: str) -> Any:
+def import_object(name: str) -> Any:
     """Imports the object with a name such as "package.module:attribute". Raises `Misuse` if it does not exist."""
     module_name, _, attribute_path = name.partition(":")
     try:
@@ -92,7 +92,7 @@ def find(name: str) -> Any:
     return target
 
 
-def finish(result: Any) -> Any:
+def await_if_needed(result: Any) -> Any:
     """Returns the result of a call that may be async, by running it to completion if it is a coroutine.
 
     Only coroutines run inside an event loop, so synchronous user code is free to start its own.

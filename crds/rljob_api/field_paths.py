@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 # The pattern of a path: field names separated by dots, and list indexes in brackets.
-PATH = r"[^.\[\]=\s]+(\.[^.\[\]=\s]+|\[[0-9]+\])*"
+PATH_PATTERN = r"[^.\[\]=\s]+(\.[^.\[\]=\s]+|\[[0-9]+\])*"
 
 
-def put(document: Any, path: str, value: Any) -> None:
+def set_field(document: Any, path: str, value: Any) -> None:
     """Sets the field at `path` in place, creating missing parents. A value of None removes the field.
 
     Raises a LookupError that explains the problem if the path does not fit the document.

@@ -10,13 +10,13 @@ from rljob.driver import preflight
 from rljob.jobs.base import Plan
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.registry import headline, kind_of
-from rljob_api import groups
+from rljob_api import worker_groups
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.manifest import RLJob
-from rljob_api.quantities import amount
+from rljob_api.quantities import parse_quantity
 from rljob_api.reasons import Reason
-from rljob_api.spec import RLJobSpec, Sandboxes
+from rljob_api.spec import RLJobSpec, SandboxesSpec
 from rljob_cli import terminal
 
 
@@ -29,7 +29,7 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
         terminal.notice(text)
 
     spec = _with_all_solutions_checked(job.spec) if solutions else job.spec
-    workspace = Workspace(file.absolute().parent, local=True, for_check=not solutions)
+    workspace = Workspace(file.absolute().parent, local=True, check_only=not solutions)
     plan = preflight.check(spec, workspace, notice)
     description = kind_of(plan.spec).describe(plan)
     resources = _total_requests(plan)
@@ -38,39 +38,39 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
         report = {**record, "environments": description.environments, "resources": resources, "notices": notices}
         print(json.dumps(report, indent=2))
         return
-    terminal.say(headline(plan), "bold")
-    terminal.say(
+    terminal.echo(headline(plan), "bold")
+    terminal.echo(
         f"In a cluster: {resources['pods']} pods, which request {resources['gpus']} GPUs, "
         f"{resources['cpus']:g} CPUs and {resources['memoryGi']:.1f} GiB."
     )
     for role, need in plan.resolved.needs.items():
         if need.gpu_mib:
-            terminal.say(f"Each GPU of the {role} pods needs about {need.gpu_mib / 1024:.0f} GiB.")
+            terminal.echo(f"Each GPU of the {role} pods needs about {need.gpu_mib / 1024:.0f} GiB.")
     if plan.resolved.requirements:
-        terminal.say(f"Packages added for your code: {', '.join(plan.resolved.requirements)}")
+        terminal.echo(f"Packages added for your code: {', '.join(plan.resolved.requirements)}")
     for line in description.lines:
-        terminal.say(line.text, line.style)
-    terminal.say(f"\n{file} is ready to run.", "green")
+        terminal.echo(line.text, line.style)
+    terminal.echo(f"\n{file} is ready to run.", "green")
 
 
 def _with_all_solutions_checked(spec: RLJobSpec) -> RLJobSpec:
-    if not any(environment.agent for environment in spec.environments):
+    if not any(environment.has_verifiers for environment in spec.environments):
         raise Refusal(Reason.INVALID_SPEC, "--solutions applies only to a manifest with an agent environment.")
-    return spec.but(sandboxes=(spec.sandboxes or Sandboxes()).but(check_solutions="all"))
+    return spec.updated(sandboxes=(spec.sandboxes or SandboxesSpec()).updated(check_solutions="all"))
 
 
 def _total_requests(plan: Plan) -> Json:
     """Returns what the Ray head, the driver and the workers request. The preflight's pod ends before they start."""
     spec = plan.spec
     # Each entry is a number of pods and their resources. The head is the same size as the driver.
-    pods = [(2, groups.driver_size(spec).resources(spec.driver.resources))]
-    for group in groups.worker_groups(spec):
-        size = groups.size_of(group, plan.resolved)
+    pods = [(2, worker_groups.driver_size(spec).resources(spec.driver.resources))]
+    for group in worker_groups.worker_groups(spec):
+        size = worker_groups.worker_size(group, plan.resolved)
         pods.append((group.settings.replicas, size.resources(group.settings.resources)))
     total: dict[str, float] = defaultdict(float)
     for count, resources in pods:
         for name, value in (resources["limits"] | resources["requests"]).items():
-            total[name] += count * amount(value)
+            total[name] += count * parse_quantity(value)
     return {
         "pods": sum(count for count, _ in pods),
         "gpus": spec.gpus,

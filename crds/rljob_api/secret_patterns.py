@@ -44,24 +44,24 @@ _COMMAND_PATTERNS = [
 ]
 
 
-def in_addresses(text: str) -> Iterator[Span]:
+def find_in_urls(text: str) -> Iterator[Span]:
     """Yields the spans of passwords, tokens and signatures in URLs."""
     return (match.span(1) for pattern in _URL_PATTERNS for match in pattern.finditer(text))
 
 
-def tokens(text: str) -> Iterator[Span]:
+def find_tokens(text: str) -> Iterator[Span]:
     """Yields the spans of private keys, and of API tokens that have a well-known prefix."""
     return (match.span(1) for match in _TOKEN.finditer(text))
 
 
-def in_prose(text: str) -> list[Span]:
+def find_in_prose(text: str) -> list[Span]:
     """Returns the spans that are secrets in any kind of text."""
-    return [*in_addresses(text), *tokens(text)]
+    return [*find_in_urls(text), *find_tokens(text)]
 
 
-def in_setting(text: str) -> list[Span]:
+def find_in_setting(text: str) -> list[Span]:
     """Returns the spans of `find_in_prose`, plus secrets in command lines, headers and connection strings."""
-    spans = in_prose(text)
+    spans = find_in_prose(text)
     spans += [match.span(1) for pattern in _COMMAND_PATTERNS for match in pattern.finditer(text)]
     return spans + list(_find_by_name(text))
 
@@ -80,7 +80,7 @@ def _find_by_name(text: str) -> Iterator[Span]:
                     yield match.start(value_group) + inner.start(2), match.end(value_group)
 
 
-def hidden(text: str, spans: Iterable[Span]) -> str:
+def redact_spans(text: str, spans: Iterable[Span]) -> str:
     """Returns the text with each span replaced by [hidden]. Overlapping spans are replaced together."""
     pieces = []
     position = 0

@@ -19,7 +19,7 @@ SYNC_ERRORS = (httpx.HTTPError, TimeoutError, ValueError)
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-class Link:
+class DriverConnection:
     """Polls one driver, with a task and a connection of its own, so that no reconcile waits for a driver."""
 
     def __init__(self, pod_uid: str, url: httpx.URL, key: str, on_change: Callable[[], None]) -> None:
@@ -87,7 +87,9 @@ def new_client() -> httpx.AsyncClient:
     return httpx.AsyncClient(verify=_NO_CERTIFICATES, trust_env=False, timeout=None)
 
 
-async def exchange(client: httpx.AsyncClient, url: httpx.URL, key: str, request: sync.Poll, max_bytes: int) -> bytes:
+async def exchange(
+    client: httpx.AsyncClient, url: httpx.URL, key: str, request: sync.PollRequest, max_bytes: int
+) -> bytes:
     """Sends a signed request and returns the response's body.
 
     Raises one of SYNC_ERRORS unless the response is signed, arrives in time and has at most `max_bytes`.
@@ -102,7 +104,7 @@ async def exchange(client: httpx.AsyncClient, url: httpx.URL, key: str, request:
             data += chunk
             if len(data) > max_bytes:
                 raise ValueError("the answer is too large")
-    return sync.signed(key, request, data, response.headers.get(sync.SIGNATURE_HEADER))
+    return sync.verify_response(key, request, data, response.headers.get(sync.SIGNATURE_HEADER))
 
 
 def _status_fields(report: sync.DriverReport | None) -> object:

@@ -2,21 +2,21 @@
 
 from pydantic import Field
 
-from rljob_api.base import Count, Json, Settings, Text
-from rljob_api.spec.agents import Range
+from rljob_api.base import Count, Json, NonEmptyStr, StrictModel
+from rljob_api.spec.agents import Cidr
 from rljob_api.spec.pods import Quantity
 
 
-class HelperImage(Settings):
+class HelperImage(StrictModel):
     """The container that provides `rljob_sandbox`, the helper process that runs commands in each sandbox."""
 
-    image: Text
+    image: NonEmptyStr
     env: list[Json] = Field(default_factory=list)
     volumes: list[Json] = Field(default_factory=list)
     volume_mounts: list[Json] = Field(default_factory=list)
 
 
-class Limits(Settings):
+class SandboxLimits(StrictModel):
     """The limits on the sandboxes of all jobs."""
 
     helper: HelperImage
@@ -32,5 +32,5 @@ class Limits(Settings):
     """Whether sandboxes may run on a cluster that does not enforce NetworkPolicies."""
     assigns_users: bool = False
     """Whether the cluster picks each pod's user, as OpenShift does."""
-    barred: list[Range] = Field(default_factory=list)
+    barred: list[Cidr] = Field(default_factory=list)
     """The address ranges that egress to the internet excludes."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 FOLDER = "episodes"
-MOST_BYTES = 8 * 2**30
+MAX_TOTAL_BYTES = 8 * 2**30
 # The files of this many latest steps are never deleted.
 RECENT_STEPS = 10
 
@@ -20,7 +20,7 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def worth(step: int) -> tuple[int, int]:
+def retention_priority(step: int) -> tuple[int, int]:
     """Returns a sort key for a step's episode files. Those with the lowest keys are deleted first.
 
     Odd steps sort first, then every second remaining step, and so on, so the files that remain still span the run.
@@ -40,13 +40,15 @@ class EpisodeFileBudget:
         """Records a new file, and yields the names of the files to delete. Those of step 0 are always kept."""
         self._total += size - self._sizes.get(name, 0)
         self._sizes[name] = size
-        if self._total <= MOST_BYTES:
+        if self._total <= MAX_TOTAL_BYTES:
             return
         last_deletable_step = (step_of(name) or 0) - RECENT_STEPS
         steps = {file: step_of(file) or 0 for file in self._sizes}
-        candidates = [(worth(step), file) for file, step in steps.items() if 0 < step <= last_deletable_step]
+        candidates = [
+            (retention_priority(step), file) for file, step in steps.items() if 0 < step <= last_deletable_step
+        ]
         for _, file in sorted(candidates):
-            if self._total <= MOST_BYTES:
+            if self._total <= MAX_TOTAL_BYTES:
                 return
             self._total -= self._sizes.pop(file)
             yield file

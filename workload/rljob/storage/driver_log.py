@@ -9,19 +9,19 @@ from rljob.storage.backend import StorageBackend
 from rljob_api.errors import Failure
 
 FOLDER = "logs"
-MOST_BYTES = 2**19
+MAX_BYTES = 2**19
 # The logs of this many latest attempts are kept.
 KEPT_ATTEMPTS = 100
-PAUSE_SECONDS = 20
+WRITE_INTERVAL_SECONDS = 20
 CLOSE_TIMEOUT_SECONDS = 5
 
 
-def name_of(attempt: int) -> str:
+def path_of(attempt: int) -> str:
     """Returns the path of an attempt's log within the run folder."""
     return f"{FOLDER}/attempt-{attempt}.log"
 
 
-class KeptLog(logging.Handler):
+class DriverLogHandler(logging.Handler):
     """A logging handler that keeps the last `MAX_BYTES` of the log, and stores them periodically and when closed.
 
     It writes on a background thread and ignores storage errors, so it never blocks the driver.
@@ -43,7 +43,7 @@ class KeptLog(logging.Handler):
         self._entries.append(entry)
         self._size += len(entry)
         self._emitted_count += 1
-        while self._size > MOST_BYTES:
+        while self._size > MAX_BYTES:
             self._size -= len(self._entries.popleft())
 
     def close(self) -> None:
@@ -54,13 +54,13 @@ class KeptLog(logging.Handler):
     def _write_periodically(self) -> None:
         if self._attempt > KEPT_ATTEMPTS:
             with contextlib.suppress(OSError, Failure):
-                self._backend.remove(name_of(self._attempt - KEPT_ATTEMPTS))
+                self._backend.remove(path_of(self._attempt - KEPT_ATTEMPTS))
         written_count = 0
         closing = False
         while not closing:
-            closing = self._closing.wait(PAUSE_SECONDS)
+            closing = self._closing.wait(WRITE_INTERVAL_SECONDS)
             emitted_count = self._emitted_count
             if emitted_count != written_count:
                 with contextlib.suppress(OSError, Failure):
-                    self._backend.write(name_of(self._attempt), [b"".join(self._entries.copy())])
+                    self._backend.write(path_of(self._attempt), [b"".join(self._entries.copy())])
                     written_count = emitted_count

@@ -2,20 +2,20 @@
 
 import time
 
-from rljob_api import kept
+from rljob_api import stored_runs
 from rljob_api.base import Json
-from rljob_api.kept import KeptRun
 from rljob_api.launch import JOB_UID_LABEL
-from rljob_operator.kube import Kube
+from rljob_api.stored_runs import StoredRun
+from rljob_operator.kube import KubeApi
 from rljob_operator.resources.limits import NamespaceLimits
 
 CACHE_TTL_SECONDS = 3
 
 
-class Lookups:
+class ListCache:
     """Lists objects that the operator does not watch, and caches each list for a few seconds."""
 
-    def __init__(self, kube: Kube) -> None:
+    def __init__(self, kube: KubeApi) -> None:
         self._kube = kube
         self._lists: dict[tuple[str, str, str], tuple[float, list[Json]]] = {}
         """The time of the request and its result, by kind, namespace and label selector."""
@@ -32,10 +32,14 @@ class Lookups:
         """Returns the namespace's NetworkPolicies that belong to no job."""
         return await self._list("NetworkPolicy", namespace, f"!{JOB_UID_LABEL}")
 
-    async def stored_runs(self, namespace: str) -> list[KeptRun]:
+    async def stored_runs(self, namespace: str) -> list[StoredRun]:
         """Returns the namespace's stored runs, newest first."""
-        holders = [holder for kind in kept.HOLDER_KINDS for holder in await self._list(kind, namespace, kept.RUN_LABEL)]
-        return [run for run, _ in kept.newest_first(holders)]
+        holders = [
+            holder
+            for kind in stored_runs.HOLDER_KINDS
+            for holder in await self._list(kind, namespace, stored_runs.RUN_LABEL)
+        ]
+        return [run for run, _ in stored_runs.newest_first(holders)]
 
     async def _list(self, kind: str, namespace: str = "", selector: str = "") -> list[Json]:
         started = time.monotonic()
