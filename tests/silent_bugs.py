@@ -230,7 +230,7 @@ BUGS = [
     Bug(
         "an edit of the evaluation holds out tasks that were trained on",
         "envs/splitting.py",
-        "TaskSubset(held_out.tasks, chosen)",
+        "TaskSubset(held_out.tasks, indices)",
         "held_out",
         EDITS + "an_edit_of_the_evaluation_keeps_the_training_tasks_and_evaluates_none",
     ),
