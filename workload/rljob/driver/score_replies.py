@@ -1,4 +1,4 @@
-"""Scores replies that a person gives, as a run would score the model's. It is for `rljob score`."""
+"""Implements `rljob score`, which scores the user's replies as a run would score the model's."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rljob.envs.dataset import reward_checks
 from rljob.envs.dataset.environment import DatasetEnvironment
-from rljob.envs.dataset.scoring import CombinedScore, Completion
+from rljob.envs.dataset.scoring import CombinedScore, Completion, Scorer
 from rljob.envs.errors import EnvironmentLocation
 from rljob.envs.rules import CURRENT_RULES
 from rljob.envs.splitting import LoadContext
@@ -27,114 +27,129 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec, LanguageSpec, RLJobSpec
 
-# Tasks whose replies are scored at the same time.
-CONCURRENT_TASKS = 64
+MAX_CONCURRENT_TASKS = 64
 
 
 @dataclass(frozen=True)
 class GivenReply:
+    """A reply that the user wants scored."""
+
     text: str
     task: int
-    """Its task's position in the data, from 0. Held-out tasks in files of their own come last."""
+    """The position of its task in the dataset, from 0. Held-out tasks that have separate files come last."""
     stop_reason: str = "stop"
 
 
 @dataclass(frozen=True)
 class ReplyScore:
+    """The score of one reply, with the ID and the reference answer of its task."""
+
     row_id: str | int | None
     reference: str | None
     scored: CombinedScore
 
 
 def score(
-    written: RLJobSpec,
+    written_spec: RLJobSpec,
     workspace: Workspace,
-    name: str | None,
+    environment_name: str | None,
     replies: Sequence[GivenReply],
     notice: Callable[[str], None],
 ) -> list[ReplyScore]:
+    """Scores `replies` with the rewards of one dataset, which must be named if the job has several."""
     with tempfile.TemporaryDirectory(prefix="rljob-code-") as scratch:
-        origin = fork.find_origin(written, workspace, None)
-        spec = kind_of(written, origin).complete(written, origin, Path(scratch, "inherited"))
-        environment = _environment(spec, name)
-        field = f"spec.environments[{spec.environments.index(environment)}]"
+        origin = fork.find_origin(written_spec, workspace, None)
+        spec = kind_of(written_spec, origin).complete(written_spec, origin, Path(scratch, "inherited"))
+        settings = _select_dataset(spec, environment_name)
+        field = f"spec.environments[{spec.environments.index(settings)}]"
         chat = ChatTokenizer(files.locate(spec.model, workspace.base, None).without_weights(), spec.model)
-        context = LoadContext(chat, sys.maxsize, 0, workspace.base, workspace.resolve, notice, CURRENT_RULES)
-        supply = DatasetEnvironment(environment, spec).tasks(context, field)
+        context = LoadContext(
+            chat=chat,
+            max_prompt_tokens=sys.maxsize,
+            held_out_limit=0,
+            base=workspace.base,
+            resolve=workspace.resolve,
+            notice=notice,
+            rules=CURRENT_RULES,
+        )
+        splits = DatasetEnvironment(settings, spec).tasks(context, field)
+        task_count = len(splits.all_tasks) + len(splits.separate_held_out)
         for reply in replies:
-            if not 0 <= reply.task < len(supply.all_tasks) + len(supply.separate_held_out):
-                last = len(supply.all_tasks) + len(supply.separate_held_out) - 1
-                raise Refusal(
-                    Reason.INVALID_OPTION,
-                    f"There is no task {reply.task}: those of {environment.name} are 0 to {last}.",
-                )
-        home = workspace.bundle(spec).resolve(Path(scratch)).install(Path(scratch))
-        place = EnvironmentLocation(environment.name, field, workspace.describe_search_path(spec.code))
-        session = _Session(spec.updated(environments=[environment]), supply, chat, place)
-        return asyncio.run(session.score(replies, home, workspace.base))
+            if not 0 <= reply.task < task_count:
+                message = f"There is no task {reply.task}: those of {settings.name} are 0 to {task_count - 1}."
+                raise Refusal(Reason.INVALID_OPTION, message)
+        code = workspace.bundle(spec).resolve(Path(scratch)).install(Path(scratch))
+        location = EnvironmentLocation(settings.name, field, workspace.describe_search_path(spec.code))
+        reply_scorer = _ReplyScorer(spec.updated(environments=[settings]), splits, chat, location)
+        return asyncio.run(reply_scorer.score(replies, code, workspace.base))
 
 
-def _environment(spec: RLJobSpec, name: str | None) -> EnvironmentSpec:
-    datasets = {
-        environment.name: environment for environment in spec.environments if DatasetEnvironment.handles(environment)
-    }
+def _select_dataset(spec: RLJobSpec, name: str | None) -> EnvironmentSpec:
+    datasets = {settings.name: settings for settings in spec.environments if DatasetEnvironment.handles(settings)}
     if not datasets:
-        raise Refusal(Reason.INVALID_SPEC, "Only a job with a data set has rewards that score a reply.")
+        raise Refusal(Reason.INVALID_SPEC, "Only a job with a dataset has rewards that score a reply.")
     if name is None and len(datasets) == 1:
         return next(iter(datasets.values()))
     if name not in datasets:
-        problem = f"has no data set named {name}" if name else "has several data sets"
+        problem = f"has no dataset named {name}" if name else "has several datasets"
         raise Refusal(Reason.INVALID_OPTION, f"The job {problem}. Give --environment one of: {', '.join(datasets)}.")
     return datasets[name]
 
 
 @dataclass(frozen=True)
-class _Session:
+class _ReplyScorer:
+    """Runs one dataset's rewards on given replies."""
+
     spec: LanguageSpec
-    """With only the environment whose rewards score."""
-    supply: TaskSplits
+    """The job's spec, with that dataset as its only environment."""
+    splits: TaskSplits
     chat: ChatTokenizer
-    place: EnvironmentLocation
+    location: EnvironmentLocation
 
-    async def score(self, replies: Sequence[GivenReply], home: CodeLocation, base: Path) -> list[ReplyScore]:
+    async def score(self, replies: Sequence[GivenReply], code: CodeLocation, base: Path) -> list[ReplyScore]:
         async with contextlib.AsyncExitStack() as stack:
-            lender = None
-            if lending := broker.start(self.spec, base):
-                stack.push_async_callback(asyncio.to_thread, lending.close)
-                stack.callback((lender := SandboxClient(lending.address)).close)
-            player = DatasetEnvironment(self.spec.environments[0], self.spec, home, lender)
-            stack.push_async_callback(player.close)
-            await player.import_code(self.place)
-            verdicts = await self._score_by_task(player, replies)
-            scorer = player.scorer
-            if (
-                scorer.dataset.success_is_assumed
-                and (await reward_checks.check_rewards(scorer, self.supply, self.chat, self.place)).pays_only_for_form
-            ):
-                return [replace(verdict, scored=replace(verdict.scored, success=None)) for verdict in verdicts]
-            return verdicts
+            sandboxes = None
+            if sandbox_broker := broker.start(self.spec, base):
+                stack.push_async_callback(asyncio.to_thread, sandbox_broker.close)
+                sandboxes = stack.enter_context(contextlib.closing(SandboxClient(sandbox_broker.address)))
+            environment = DatasetEnvironment(self.spec.environments[0], self.spec, code, sandboxes)
+            stack.push_async_callback(environment.close)
+            await environment.import_code(self.location)
+            results = await self._score_by_task(environment.scorer, replies)
+            if await self._pays_only_for_form(environment.scorer):  # A run would then report no success either.
+                return [replace(result, scored=replace(result.scored, success=None)) for result in results]
+            return results
 
-    async def _score_by_task(self, player: DatasetEnvironment, replies: Sequence[GivenReply]) -> list[ReplyScore]:
-        """The replies to one task form a group, as a reward with TRL's signature expects."""
-        places: dict[int, list[int]] = {}
-        for place, reply in enumerate(replies):
-            places.setdefault(reply.task, []).append(place)
-        verdicts: dict[int, ReplyScore] = {}
-        room = asyncio.Semaphore(CONCURRENT_TASKS)
+    async def _pays_only_for_form(self, scorer: Scorer) -> bool:
+        if not scorer.dataset.success_is_assumed:
+            return False
+        check = await reward_checks.check_rewards(scorer, self.splits, self.chat, self.location)
+        return check.pays_only_for_form
 
-        async def score_group(position: int, members: list[int]) -> None:
-            async with room:
-                beyond = position - len(self.supply.all_tasks)
-                task = self.supply.all_tasks[position] if beyond < 0 else self.supply.separate_held_out[beyond]
-                attempts = [self._attempt(task, replies[member]) for member in members]
-                scores = await player.scorer.score(task, attempts, {"global_step": 0, "max_steps": self.spec.steps})
-            for member, scored in zip(members, scores, strict=True):
-                verdicts[member] = ReplyScore(task.row_id, player.scorer.reference(task), scored)
+    async def _score_by_task(self, scorer: Scorer, replies: Sequence[GivenReply]) -> list[ReplyScore]:
+        """Scores the replies to each task as one group, as a reward with TRL's signature expects."""
+        indices_by_task: dict[int, list[int]] = {}
+        for index, reply in enumerate(replies):
+            indices_by_task.setdefault(reply.task, []).append(index)
+        results: dict[int, ReplyScore] = {}
+        semaphore = asyncio.Semaphore(MAX_CONCURRENT_TASKS)
 
-        await asyncio.gather(*(score_group(position, members) for position, members in places.items()))
-        return [verdicts[place] for place in range(len(replies))]
+        async def score_group(position: int, indices: list[int]) -> None:
+            async with semaphore:
+                task = self._task_at(position)
+                completions = [self._as_completion(task, replies[index]) for index in indices]
+                scores = await scorer.score(task, completions, {"global_step": 0, "max_steps": self.spec.steps})
+            for index, scored in zip(indices, scores, strict=True):
+                results[index] = ReplyScore(task.row_id, scorer.reference(task), scored)
 
-    def _attempt(self, task: Task, reply: GivenReply) -> Completion:
+        await asyncio.gather(*(score_group(position, indices) for position, indices in indices_by_task.items()))
+        return [results[index] for index in range(len(replies))]
+
+    def _task_at(self, position: int) -> Task:
+        count = len(self.splits.all_tasks)
+        return self.splits.all_tasks[position] if position < count else self.splits.separate_held_out[position - count]
+
+    def _as_completion(self, task: Task, reply: GivenReply) -> Completion:
         """Ends the reply at a stop string, and gives it its end token, as an engine would."""
         stops = self.spec.sampling.stop
         ends = [reply.text.find(stop) + len(stop) for stop in stops if stop in reply.text]
