@@ -1,304 +1,258 @@
-"""The actors of a language-model job: thin shells around the trainer's ranks, the engines and the rollout workers.
+"""Starts a language-model job's trainer ranks, engines and rollout workers, and replaces those that are lost."""
 
-Each imports its heavy libraries only once it has claimed its devices, so none of them sees a GPU that is not its own.
-"""
+import contextlib
+import logging
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import replace
+from typing import Any, Concatenate
 
-from __future__ import annotations
-
-import asyncio
-import functools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
-
-from rljob import machine, nccl
-from rljob.actors.base import Actor, ActorDied, Future, Handle, Host, Location, P, R
-from rljob.inference.idleness import IdleTracker
-from rljob.storage.backend import CHUNK_BYTES, Checksum
-from rljob.storage.factory import open_backend
+from rljob import machine
+from rljob.actors import watchdog
+from rljob.actors.base import Future, Handle, Location, P, R
+from rljob.actors.pool import ActorPool
+from rljob.actors.supervisor import ActorLost, ActorSupervisor
+from rljob.algorithms.distribution import Distribution
+from rljob.inference.engine import EngineConfig
+from rljob.jobs.language import fit_checks, placement, resuming
+from rljob.jobs.language.engine_actor import EngineActor, EngineKind
+from rljob.jobs.language.plan import LanguagePlan
+from rljob.jobs.language.rollout_actor import RolloutActor
+from rljob.jobs.language.trainer_actor import TrainerActor
+from rljob.machine import Machine
+from rljob.rollout.worker import RolloutConfig
+from rljob.runs.degraded import DegradedCondition
+from rljob.runs.phases import PhaseTimer
+from rljob.sandboxes.broker import BrokerAddress
+from rljob.training.messages import TrainerConfig
+from rljob.weights.rendezvous import GroupRank
 from rljob_api.reasons import Reason
 
-if TYPE_CHECKING:
-    from rljob.envs.conversation import Generate
-    from rljob.episodes import Episode, Reply, Trajectory
-    from rljob.inference.engine import Engine, EngineConfig, SampleRequest
-    from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
-    from rljob.training.messages import NetworkRole, StateKind, StatePart, StepStats, TrainerConfig
-    from rljob.training.rank import TrainerRank
-    from rljob.weights.rendezvous import GroupRank
-
-EngineKind = Literal["vllm", "transformers"]
-_place = functools.cache(open_backend)
-
-
-class TrainerActor(Actor):
-    """One thread does all that is collective. Meanwhile the files that it has made can leave for storage."""
-
-    role = "trainer"
-    _rank: TrainerRank
-
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._thread = host.executor()
-        self._held: dict[str, bytes] = {}
-        self._arriving = bytearray()
-        self._for_a_step: int | None = None
-        self._passes = 0
-        self._shutting_down = False
-
-    async def claim_devices(self) -> Location:
-        self._location = self._host.claim_devices()
-        return self._location
-
-    async def describe(self) -> machine.Machine:
-        return await self._run(machine.describe, bool(self._location.devices))
-
-    async def open_meeting_point(self) -> str:
-        from rljob.weights.rendezvous import Rendezvous
-
-        self._meeting_point = Rendezvous(self._host.address)
-        return self._meeting_point.address
-
-    async def start(self, config: TrainerConfig, seat: GroupRank) -> None:
-        def start() -> None:
-            from rljob.training.rank import TrainerRank
-
-            self._rank = TrainerRank(config, seat, self._count_pass)
-
-        await self._run(start)
-
-    async def rehearse(self) -> list[str]:
-        return await self._run(self._rank.rehearse)
-
-    async def transport(self) -> str | None:
-        return nccl.transport(self._location.nccl_logs) if self._location.nccl_logs else None
-
-    async def progress(self) -> int:
-        return self._passes
-
-    async def take(self, groups: Sequence[Future[list[Trajectory]]]) -> None:
-        self._groups = await asyncio.gather(*groups)
-
-    async def learn(self, step: int) -> StepStats:
-        return await self._run(self._rank.learn, self._groups, step)
-
-    async def offload(self, but_weights: bool) -> None:
-        await self._run(self._rank.offload, but_weights)
-
-    async def onload(self) -> None:
-        await self._run(self._rank.onload)
-
-    async def join_broadcast(self, seat: GroupRank) -> None:
-        await self._run(self._rank.join_broadcast, seat)
-
-    async def send_weights(self, as_in_files: bool) -> None:
-        await self._run(self._rank.send_weights, as_in_files)
-
-    async def checkpoint_parts(self) -> list[StatePart]:
-        return await self._run(self._rank.checkpoint_parts)
-
-    async def export_parts(self) -> list[StatePart]:
-        return await self._run(self._rank.export_parts)
-
-    async def spare_memory(self, neighbours: int) -> float:
-        """Its share of what is free, less what a step needs. Later peaks would include the files that it held."""
-        if self._for_a_step is None:
-            self._for_a_step = machine.bytes_below_peak()
-        return max(0, machine.available_bytes() / neighbours - self._for_a_step)
-
-    async def hold(self, part: StatePart, holder: int) -> tuple[int, list[str]]:
-        """The file's size and the names in it, on the rank that now holds it."""
-        if not (file := await self._run(self._rank.dump, part, holder)):
-            return 0, []
-        from rljob.training.parameters import tensor_names
-
-        self._held[part.file] = file
-        return len(file), tensor_names(file)
-
-    async def piece(self, name: str, start: int) -> bytes:
-        return self._held[name][start : start + CHUNK_BYTES]
-
-    async def upload(self, name: str | None, location: str, path: str) -> Checksum:
-        """Without a name the file is empty, which shows whether this rank can write there."""
-        content = memoryview(self._held[name] if name else b"")
-        return await asyncio.to_thread(lambda: _place(location).write(path, [content]))
-
-    async def release(self, name: str) -> None:
-        del self._held[name]
-
-    async def add_piece(self, start: int, piece: Future[bytes]) -> None:
-        self._arriving[start:] = await piece
-
-    async def load_pieces(self, role: NetworkRole, kind: StateKind) -> None:
-        file, self._arriving = bytes(self._arriving), bytearray()
-        await self._run(self._rank.load, role, kind, file)
-
-    async def weights_loaded(self, role: NetworkRole, updates: int) -> None:
-        await self._run(self._rank.weights_loaded, role, updates)
-
-    async def shut_down(self) -> None:
-        self._shutting_down = True
-        await self._run(self._close)
-
-    def _close(self) -> None:
-        if hasattr(self, "_rank"):
-            self._rank.close()
-            del self._rank
-        if hasattr(self, "_meeting_point"):
-            from rljob.training.backends.choice import load_backend
-
-            load_backend().end_process_group()
-            self._meeting_point.close()
-
-    def _count_pass(self) -> None:
-        if self._shutting_down:
-            raise ActorDied
-        self._passes += 1
-
-    async def _run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
-
-
-class EngineActor(Actor):
-    role = "inference"
-    _engine: Engine
-
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._idleness = IdleTracker()
-        self._broken: str | None = None
-
-    async def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
-        self._location = self._host.claim_devices(devices)
-        return self._location
-
-    async def describe(self) -> machine.Machine:
-        return machine.describe(bool(self._location.devices))
-
-    async def start(self, kind: EngineKind, config: EngineConfig) -> None:
-        if kind == "vllm":
-            from rljob.inference.vllm_engine import VllmEngine
-
-            self._engine = VllmEngine(config)
-        else:
-            from rljob.inference.transformers_engine import TransformersEngine
-
-            self._engine = TransformersEngine(config)
-
-    async def start_as_replacement(self, kind: EngineKind, config: EngineConfig) -> Location:
-        location = await self.claim_devices()
-        await self.start(kind, config)
-        return location
-
-    async def health_check(self) -> None:
-        """Raises if the engine is of no more use, though this process lives."""
-        from rljob.inference.engine import EngineLost
-
-        if cause := self._broken or (hasattr(self, "_engine") and self._engine.failure()):
-            pod = machine.name()
-            raise EngineLost(Reason.WORKER_LOST, f"The engine on {pod} has failed: {cause}.", final=False, pod=pod)
-
-    async def wait_for_failure(self) -> None:
-        while True:
-            await self.health_check()
-            await asyncio.sleep(1)
-
-    async def generate(self, request: SampleRequest) -> Reply:
-        try:
-            with self._idleness.busy():
-                return await self._engine.generate(request)
-        finally:
-            await self.health_check()
-
-    async def idle_share(self) -> float:
-        return self._idleness.pop_idle_fraction()
-
-    async def join(self, seat: GroupRank) -> None:
-        await self._change(self._engine.join, seat)
-
-    async def receive_weights(self, version: int) -> None:
-        await self._change(self._engine.receive_weights, version)
-
-    async def sleep(self) -> None:
-        await self._change(self._engine.sleep)
-
-    async def abort_and_sleep(self) -> None:
-        await self._change(self._engine.sleep, abort=True)
-
-    async def wake(self, only_weights: bool) -> None:
-        await self._change(self._engine.wake, only_weights)
-
-    async def shut_down(self) -> None:
-        if hasattr(self, "_engine"):
-            self._engine.close()
-            del self._engine
-
-    async def _change(self, method: Callable[P, Awaitable[None]], *args: P.args, **kwargs: P.kwargs) -> None:
-        try:
-            await method(*args, **kwargs)
-        except Exception:
-            self._broken = f"{method.__name__} was cut short"  # It may now have half of one version's weights.
-            raise
-
-
-class RolloutActor(Actor):
-    role = "rollout"
-
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._worker: RolloutWorker | None = None
-        self._playing: set[asyncio.Task[Any]] = set()
-        self._replies = 0
-
-    async def progress(self) -> int:
-        return self._replies
-
-    async def locate(self) -> Location:
-        return self._host.locate()
-
-    async def start(self, config: RolloutConfig, engines: Sequence[Handle[EngineActor]]) -> None:
-        from rljob.rollout.worker import RolloutWorker
-
-        self._worker = RolloutWorker(config, self._generators(engines))
-        await self._worker.open()
-
-    async def start_as_replacement(self, config: RolloutConfig) -> Location:
-        await self.start(config, [])
-        return await self.locate()
-
-    async def use(self, engines: Sequence[Handle[EngineActor]]) -> None:
-        assert self._worker
-        self._worker.engines.replace(self._generators(engines))
-
-    async def run_group(self, group: GroupRequest) -> tuple[list[Episode], list[Trajectory]]:
-        from rljob.episodes import to_trajectories
-
-        assert self._worker
-        self._playing.add(task := asyncio.create_task(self._worker.run_group(group)))
-        task.add_done_callback(self._playing.discard)
-        members = await task
-        return [member.episode for member in members], to_trajectories(members)
-
-    async def close(self) -> None:
-        """Lets the environments tidy up."""
-        for task in self._playing:
-            task.cancel()
-        await asyncio.gather(*self._playing, return_exceptions=True)
-        worker, self._worker = self._worker, None
-        if worker:
-            await worker.close()
-
-    async def shut_down(self) -> None:
-        await self.close()
-
-    def _generators(self, engines: Sequence[Handle[EngineActor]]) -> list[Generate]:
-        return [functools.partial(self._generate, engine) for engine in engines]
-
-    async def _generate(self, engine: Handle[EngineActor], request: SampleRequest) -> Reply:
-        from rljob.inference.engine import EngineLost
-
-        try:
-            reply = await engine.call(EngineActor.generate, request)
-        except ActorDied as error:
-            raise EngineLost(Reason.WORKER_LOST, "An engine is gone.", False) from error
-        self._replies += 1
-        return reply
+log = logging.getLogger(__name__)
+IDLE_FRACTION_TIMEOUT_SECONDS = 1
+
+
+class LanguageActors:
+    """The driver's handles to all actors of a language-model job. The constructor returns once all have started.
+
+    Attributes:
+        ranks: The trainer's ranks, in rank order. Empty if the job has no trainer. A lost rank ends the attempt.
+        engines: The pool of inference engines.
+        serving_engines: The engines that the rollout workers may sample from. `WeightSync` updates this list, and
+            adds a replacement only together with the current weights.
+        workers: The pool of rollout workers.
+        rendezvous: The address through which process groups form. It is set only if the job has a trainer.
+        bf16: Whether the trainer computes in bf16, which every rank's hardware must support.
+        ranks_per_node: The largest number of ranks that share one node.
+    """
+
+    def __init__(
+        self,
+        plan: LanguagePlan,
+        phases: PhaseTimer,
+        supervisor: ActorSupervisor,
+        degraded: DegradedCondition,
+        distribution: Distribution,
+        broker: BrokerAddress | None,
+        rate_scale: float,
+    ) -> None:
+        """Starts the actors. `distribution` and `rate_scale` become the fields of `TrainerConfig` with those names."""
+        self._plan = plan
+        self._spec = plan.spec
+        self._supervisor = supervisor
+        self._distribution = distribution
+        self._rate_scale = rate_scale
+        self._engine_kind: EngineKind = "vllm" if plan.resolved.engine == "vllm" else "transformers"
+
+        phases.enter_startup(Reason.WAITING_FOR_WORKERS)
+        placed = placement.spawn_all(self._spec, supervisor)
+        self.ranks = [rank.actor for rank in placed.ranks]
+        self.serving_engines = [engine.actor for engine in placed.engines]
+        rank_machines, engine_machines = self._describe_machines()
+        self._check_machines(rank_machines, engine_machines)
+        self.bf16 = all(hardware.native_bf16 for hardware in rank_machines)
+        self.ranks_per_node = max(Counter(hardware.boot_id for hardware in rank_machines).values(), default=0)
+
+        phases.enter_startup(Reason.LOADING_MODEL)
+        self._worker_config = self._make_worker_config(broker)
+        self._engine_configs = list(self._make_engine_configs(engine_machines))
+        start_calls = [*self._start_workers(placed.workers), *self._start_engines()]
+        if self._spec.colocated:
+            # The trainer must wait: vLLM counts all GPU memory that is allocated during its start as its own.
+            supervisor.wait(start_calls)
+            supervisor.wait(self.call_engines(EngineActor.sleep))
+        if self.ranks:
+            self._start_trainer(rank_machines)
+            phases.enter_startup(Reason.REHEARSING)
+            self._rehearse()
+            self._log_nccl_transport(rank_machines)
+
+        phases.enter_startup(Reason.CONNECTING_ENGINES)
+        supervisor.wait(start_calls)
+        timeout = self._spec.timeouts.startup
+        self.engines = ActorPool("engine", self.serving_engines, supervisor, degraded.set_failure, timeout)
+        self.workers = ActorPool("rollout worker", placed.workers, supervisor, degraded.set_failure, timeout)
+        self._last_announced = (self.serving_engines, placed.workers)
+        """The engines that the workers were last given, and the workers that were given them."""
+
+    def enable_replacement(self) -> None:
+        """Lets the pools replace lost engines and rollout workers from now on.
+
+        Call it once the job has started, because an actor that fails before then would only fail again. A colocated
+        engine is never replaced, because it could not start while the trainer uses its GPUs.
+        """
+        self.engines.spawn = None if self._spec.colocated else self._spawn_replacement_engine
+        self.workers.spawn = self._spawn_replacement_worker
+
+    def update_workers(self) -> None:
+        """Replaces lost rollout workers, and tells all workers of any change in the serving engines."""
+        self.workers.poll()
+        current = (self.serving_engines, self.workers.members)
+        if current != self._last_announced:
+            self._last_announced = current
+            for worker in self.workers.members:
+                worker.call(RolloutActor.set_engines, self.serving_engines)
+
+    def pop_engine_idle_fraction(self) -> float | None:
+        """Returns the mean fraction of the time since the last call in which the engines had no request.
+
+        An engine that is lost or slow to answer is left out. Returns None if no engine answers.
+        """
+        deadline = time.monotonic() + IDLE_FRACTION_TIMEOUT_SECONDS
+        calls = [engine.call(EngineActor.pop_idle_fraction) for engine in self.engines.members]
+        fractions = []
+        for call in calls:
+            with contextlib.suppress(ActorLost):
+                if self._supervisor.ready([call], timeout=max(deadline - time.monotonic(), 0)):
+                    fractions.append(self._supervisor.result(call))
+        return round(statistics.fmean(fractions), 3) if fractions else None
+
+    def call_ranks(
+        self, method: Callable[Concatenate[TrainerActor, P], Coroutine[Any, Any, R]], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Future[R]]:
+        """Starts the same call on every trainer rank."""
+        return [rank.call(method, *args, **kwargs) for rank in self.ranks]
+
+    def call_engines(
+        self, method: Callable[Concatenate[EngineActor, P], Coroutine[Any, Any, R]], *args: P.args, **kwargs: P.kwargs
+    ) -> list[Future[R]]:
+        """Starts the same call on every serving engine."""
+        return [engine.call(method, *args, **kwargs) for engine in self.serving_engines]
+
+    def wait_for_ranks(self, calls: list[Future[R]]) -> R:
+        """Waits for a long call on all ranks, and returns rank 0's result. Each forward pass counts as progress."""
+        return watchdog.wait_while_advancing(self._supervisor, self.ranks, calls)[0]
+
+    def _describe_machines(self) -> tuple[list[Machine], list[Machine]]:
+        """Returns the hardware of each rank, and that of each engine."""
+        calls = [*self.call_ranks(TrainerActor.describe_machine), *self.call_engines(EngineActor.describe_machine)]
+        machines = self._supervisor.wait(calls)
+        return machines[: len(self.ranks)], machines[len(self.ranks) :]
+
+    def _check_machines(self, rank_machines: list[Machine], engine_machines: list[Machine]) -> None:
+        """Refuses the job, before the model is loaded, if a GPU is too small or NCCL cannot lock enough memory."""
+        for role, machines in (("trainer", rank_machines), ("inference", engine_machines)):
+            gpu_bytes = min((hardware.gpu_bytes for hardware in machines), default=0)
+            if gpu_bytes:
+                bf16 = all(hardware.native_bf16 for hardware in machines)
+                fit_checks.require_fit_on_gpu(self._plan.memory_inputs, role, gpu_bytes, bf16=bf16)
+        nccl_members = rank_machines + engine_machines if self._plan.sends_over_nccl else rank_machines
+        machine.require_lockable_memory(nccl_members)
+
+    def _make_worker_config(self, broker: BrokerAddress | None) -> RolloutConfig:
+        plan = self._plan
+        spec = resuming.spec_under_rules(plan.spec, plan.resolved.rules)
+        return RolloutConfig(spec, plan.model, plan.resolved.max_length, plan.bundle, broker)
+
+    def _make_engine_configs(self, machines: list[Machine]) -> Iterator[EngineConfig]:
+        spec = self._spec
+        plan = self._plan
+        log.info("Engines: %d (%s)", len(machines), plan.resolved.engine)
+        for hardware, threads in zip(machines, machine.thread_counts(machines), strict=True):
+            yield EngineConfig(
+                model=plan.model,
+                max_length=plan.resolved.max_length,
+                bf16=hardware.native_bf16,
+                threads=threads,
+                gpus=spec.inference.tensor_parallel if spec.engines_have_gpus else 0,
+                gpu_memory_utilization=plan.memory_inputs.gpu_memory_utilization,
+                lora=plan.lora,
+                sleeps=spec.colocated,
+                arguments=spec.inference.engine_args,
+            )
+
+    def _make_trainer_config(self, threads: int) -> TrainerConfig:
+        spec = self._spec
+        plan = self._plan
+        runs_user_code = spec.algorithm.advantage.function or spec.algorithm.loss.function
+        return TrainerConfig(
+            model=plan.model,
+            algorithm=spec.full_algorithm,
+            distribution=self._distribution,
+            sharding=replace(plan.memory_inputs.sharding, bf16=self.bf16),
+            lora=plan.lora,
+            max_length=plan.resolved.max_length,
+            steps=spec.steps,
+            rate_scale=self._rate_scale,
+            seed=spec.seed,
+            gpu=spec.trainer.gpus > 0,
+            threads=threads,
+            code=plan.bundle if runs_user_code else None,
+        )
+
+    def _start_workers(self, workers: list[Handle[RolloutActor]]) -> list[Future[None]]:
+        """Begins to start the rollout workers, and returns the calls to wait for."""
+        return [
+            self._supervisor.serialize_start(worker.call(RolloutActor.start, self._worker_config, self.serving_engines))
+            for worker in workers
+        ]
+
+    def _start_engines(self) -> list[Future[None]]:
+        """Begins to start the engines, and returns the calls to wait for."""
+        return [
+            self._supervisor.serialize_start(engine.call(EngineActor.start, self._engine_kind, config))
+            for engine, config in zip(self.serving_engines, self._engine_configs, strict=True)
+        ]
+
+    def _start_trainer(self, machines: list[Machine]) -> None:
+        """Forms the trainer's process group, and waits until every rank has loaded the model."""
+        self.rendezvous = self._supervisor.get(self.ranks[0].call(TrainerActor.open_rendezvous))
+        world_size = len(machines)
+        log.info(
+            "Trainer: %d ranks, ZeRO-%d, %s", world_size, self._plan.resolved.zero, "bf16" if self.bf16 else "fp32"
+        )
+        calls = []
+        for number, (rank, threads) in enumerate(zip(self.ranks, machine.thread_counts(machines), strict=True)):
+            member = GroupRank(self.rendezvous, number, world_size)
+            calls.append(rank.call(TrainerActor.start, self._make_trainer_config(threads), member))
+        self._supervisor.wait(calls)
+
+    def _rehearse(self) -> None:
+        """Has the trainer run its largest pass, so that it runs out of memory now if it ever would."""
+        for notice in self.wait_for_ranks(self.call_ranks(TrainerActor.rehearse)):
+            log.warning("%s", notice)
+
+    def _log_nccl_transport(self, rank_machines: list[Machine]) -> None:
+        """Logs the network that NCCL chose for the trainer, with a warning if that is TCP between several nodes."""
+        nodes = len({hardware.boot_id for hardware in rank_machines})
+        transports = {name for name in self._supervisor.wait(self.call_ranks(TrainerActor.nccl_transport)) if name}
+        if "Socket" in transports and nodes > 1:
+            log.warning(
+                "NCCL joins the trainer's %d nodes over TCP. For InfiniBand, the pods need its devices: "
+                "see docs/gpus.md.",
+                nodes,
+            )
+        elif transports:
+            log.info("NCCL's network: %s", ", ".join(sorted(transports)))
+
+    def _spawn_replacement_engine(self, slot: int) -> tuple[Handle[EngineActor], Future[Location]]:
+        engine = placement.spawn_engine(self._spec, self._supervisor, slot)
+        start = engine.call(EngineActor.start_as_replacement, self._engine_kind, self._engine_configs[slot])
+        return engine, self._supervisor.serialize_start(start)
+
+    def _spawn_replacement_worker(self, slot: int) -> tuple[Handle[RolloutActor], Future[Location]]:
+        worker = placement.spawn_worker(self._supervisor, slot)
+        start = worker.call(RolloutActor.start_as_replacement, self._worker_config)
+        return worker, self._supervisor.serialize_start(start)

@@ -3,14 +3,16 @@
 from typing import Literal
 
 from rljob.actors.supervisor import ActorSupervisor
-from rljob.jobs.language.actor_set import LanguageActors
-from rljob.jobs.language.actors import EngineActor, TrainerActor
+from rljob.jobs.language.actors import LanguageActors
+from rljob.jobs.language.engine_actor import EngineActor
+from rljob.jobs.language.trainer_actor import TrainerActor
 
+# What the shared GPUs are being used for. During a "transfer" of weights, both sides have only their weights there.
 GpuUser = Literal["trainer", "transfer", "engines"]
 
 
 class Colocation:
-    """Tracks who holds the shared GPUs. Unless it is `enabled`, each side has its own and every method does nothing."""
+    """Switches the shared GPUs between the trainer and the engines. Unless `enabled`, every method does nothing."""
 
     def __init__(self, actors: LanguageActors, supervisor: ActorSupervisor, enabled: bool) -> None:
         self._actors = actors
@@ -19,10 +21,11 @@ class Colocation:
         self._user: GpuUser = "trainer"
 
     def switch_to(self, user: GpuUser) -> None:
-        """Frees the GPUs of one side, and then loads the other. For a weight transfer, both hold only the weights."""
+        """Gives the GPUs to `user`. One side's memory is always freed before the other side's is loaded."""
         if not self._enabled or user == self._user:
             return
-        actors, wait = self._actors, self._supervisor.wait
+        actors = self._actors
+        wait = self._supervisor.wait
         if user == "trainer":
             wait(actors.call_engines(EngineActor.sleep))
             wait(actors.call_ranks(TrainerActor.onload))

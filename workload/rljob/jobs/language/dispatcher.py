@@ -1,4 +1,4 @@
-"""Groups that are being played. One whose worker is lost is played again, so none is dropped."""
+"""Assigns groups of episodes to the rollout workers, and tracks each group until the job has consumed it."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,94 +7,147 @@ from dataclasses import dataclass
 from rljob.actors.base import Future, Handle
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.episodes import Episode, Trajectory
-from rljob.jobs.language.actor_set import LanguageActors
-from rljob.jobs.language.actors import RolloutActor, TrainerActor
+from rljob.jobs.language.actors import LanguageActors
+from rljob.jobs.language.rollout_actor import RolloutActor
 from rljob.jobs.language.sandbox_prefetch import SandboxPrefetcher
+from rljob.jobs.language.trainer_actor import TrainerActor
 from rljob.jobs.language.weight_sync import WeightSync
 from rljob.rollout.worker import GroupRequest
 
 
 @dataclass(eq=False)
 class InflightGroup:
-    group: GroupRequest
+    """A group that has been started and not yet released. It may be waiting for a worker, running, or finished."""
+
+    request: GroupRequest
     worker: Handle[RolloutActor] | None = None
-    call: Future[list[Episode]] | None = None
-    data: Future[list[Trajectory]] | None = None
-    """What the trainer gets of it. The driver never fetches this."""
+    """The worker that was given the group, or None while no worker is available."""
+    episodes_future: Future[list[Episode]] | None = None
+    trajectories_future: Future[list[Trajectory]] | None = None
+    """The group's training data. The trainer fetches it from the worker, and the driver never does."""
     episodes: Sequence[Episode] = ()
+    """The result of `episodes_future`. It is empty until the group has finished."""
 
 
 class RolloutDispatcher:
+    """Runs groups on the rollout workers, round-robin.
+
+    If a worker is lost, all its unreleased groups are run again, so none is dropped. That includes the finished ones,
+    whose trajectories may have been lost with it.
+    """
+
     def __init__(
-        self, crew: LanguageActors, weight_sync: WeightSync, supervisor: ActorSupervisor, forecast: SandboxPrefetcher
+        self,
+        actors: LanguageActors,
+        weight_sync: WeightSync,
+        supervisor: ActorSupervisor,
+        prefetcher: SandboxPrefetcher,
     ) -> None:
-        self._crew, self._supervisor, self._forecast = crew, supervisor, forecast
+        self._actors = actors
         self._weight_sync = weight_sync
-        self._open: dict[InflightGroup, None] = {}
-        self._workers, self._turns = crew.workers.members, itertools.count()
-        self.replayed = 0
-        self.meanwhile: Callable[[], None] = lambda: None
-        """Called between the polls of a wait for episodes."""
+        self._supervisor = supervisor
+        self._prefetcher = prefetcher
+        self._inflight: dict[InflightGroup, None] = {}
+        """The unreleased groups, as an ordered set."""
+        self._workers = actors.workers.members
+        """The pool's members as of the last `_recover_from_lost_actors`."""
+        self._round_robin = itertools.count()
+        self.replayed_groups = 0
+        """The number of groups that had to be run again. The job resets it when it reports it."""
+        self.while_waiting: Callable[[], None] = lambda: None
+        """A callback that `wait_for` calls before each poll of the workers."""
 
-    def start(self, group: GroupRequest) -> InflightGroup:
-        self._open[flight := InflightGroup(group)] = None
-        self._forecast.started(group)
-        self._launch(flight)
-        return flight
+    def start(self, request: GroupRequest) -> InflightGroup:
+        """Starts a group without waiting for it."""
+        group = InflightGroup(request)
+        self._inflight[group] = None
+        self._prefetcher.group_started(request)
+        self._assign_to_worker(group)
+        return group
 
-    def finished(self, flights: Sequence[InflightGroup], count: int) -> list[InflightGroup]:
-        """At least `count` of them. The trainer must be idle, since a new engine gets its weights meanwhile."""
+    def wait_for(self, groups: Sequence[InflightGroup], count: int) -> list[InflightGroup]:
+        """Waits until at least `count` of the groups have finished, and returns the finished ones in the given order.
+
+        The trainer must be idle, because it sends the weights to any engine that is replaced during the wait.
+        """
         while True:
-            self._tend()
-            if len(done := [flight for flight in flights if flight.episodes]) >= count:
-                return done
-            self.meanwhile()
-            playing = {flight.call: flight for flight in flights if flight.call and not flight.episodes}
-            if not playing:
-                self._crew.workers.poll(timeout=1)
-            # Waking for each one would take time by the square of their number.
-            ready = self._supervisor.ready(list(playing), wanted=count - len(done))
-            if not ready:  # Long episodes may all be under way, with none at its end.
-                self._crew.workers.report_progress()
-            for call in ready:
-                try:
-                    playing[call].episodes = self._supervisor.result(call)
-                except ActorLost as lost:
-                    worker = playing[call].worker
-                    assert worker
-                    self._crew.workers.replace(worker, lost)
+            self._recover_from_lost_actors()
+            finished = [group for group in groups if group.episodes]
+            if len(finished) >= count:
+                return finished
+            self.while_waiting()
+            self._poll_groups(groups, wanted=count - len(finished))
 
-    def hand_over(self, flights: Sequence[InflightGroup], wanted: Callable[[Sequence[Episode]], bool]) -> None:
-        """Has every rank fetch them before any begins to learn, since one that failed alone would strand the others."""
+    def send_to_trainer(
+        self, groups: Sequence[InflightGroup], should_train_on: Callable[[Sequence[Episode]], bool]
+    ) -> None:
+        """Waits for all the groups, and has every rank fetch the trajectories of those that `should_train_on` accepts.
+
+        Fetching is a separate call from learning. If one rank failed to fetch after the others had begun to learn,
+        they would wait for it forever in a collective operation.
+        """
         while True:
-            finished = self.finished(flights, len(flights))
-            data = [flight.data for flight in finished if flight.data and wanted(flight.episodes)]
+            finished = self.wait_for(groups, len(groups))
+            trajectories = [
+                group.trajectories_future
+                for group in finished
+                if group.trajectories_future and should_train_on(group.episodes)
+            ]
             try:
-                self._supervisor.wait(self._crew.call_ranks(TrainerActor.take, data))
+                self._supervisor.wait(self._actors.call_ranks(TrainerActor.fetch_groups, trajectories))
                 return
             except ActorLost:
-                self._crew.workers.health_check()
-                if self._crew.workers.members == self._workers:
+                # If a worker was lost, the next `wait_for` runs its groups again. Any other loss ends the attempt.
+                self._actors.workers.health_check()
+                if self._actors.workers.members == self._workers:
                     raise
 
-    def close(self, flights: Sequence[InflightGroup]) -> list[Sequence[Episode]]:
-        for flight in flights:
-            del self._open[flight]
-            self._forecast.ended(flight.group)
-        return [flight.episodes for flight in flights]
+    def release(self, groups: Sequence[InflightGroup]) -> list[Sequence[Episode]]:
+        """Stops tracking finished groups, and returns the episodes of each."""
+        for group in groups:
+            del self._inflight[group]
+            self._prefetcher.group_ended(group.request)
+        return [group.episodes for group in groups]
 
-    def _tend(self) -> None:
+    def _poll_groups(self, groups: Sequence[InflightGroup], wanted: int) -> None:
+        """Waits briefly for `wanted` more of the groups to finish, and stores the episodes of those that do."""
+        running = {group.episodes_future: group for group in groups if group.episodes_future and not group.episodes}
+        if not running:  # No worker is available, so wait for a replacement.
+            self._actors.workers.poll(timeout=1)
+        # Waking up for every single group would take time quadratic in the number of groups.
+        ready = self._supervisor.ready(list(running), wanted=wanted)
+        if not ready:  # With long episodes, the workers can be making progress although no group finishes.
+            self._actors.workers.report_progress()
+        for future in ready:
+            group = running[future]
+            try:
+                group.episodes = self._supervisor.result(future)
+            except ActorLost as failure:
+                assert group.worker
+                self._actors.workers.replace(group.worker, failure)
+
+    def _recover_from_lost_actors(self) -> None:
+        """Replaces lost engines and workers, and reassigns the groups that no live worker has."""
         self._weight_sync.admit_new_engines()
-        self._crew.update_workers()
-        if (workers := self._crew.workers.members) != self._workers:
-            self._workers = workers
-            for flight in self._open:
-                if flight.worker is None or flight.worker not in workers:
-                    self.replayed += flight.worker is not None
-                    self._launch(flight)
+        self._actors.update_workers()
+        workers = self._actors.workers.members
+        if workers == self._workers:
+            return
+        self._workers = workers
+        for group in self._inflight:
+            if group.worker is None:
+                self._assign_to_worker(group)
+            elif group.worker not in workers:
+                self.replayed_groups += 1
+                self._assign_to_worker(group)
 
-    def _launch(self, flight: InflightGroup) -> None:
-        flight.worker, flight.call, flight.data, flight.episodes = None, None, None, ()
+    def _assign_to_worker(self, group: InflightGroup) -> None:
+        """Discards any earlier result of the group, and starts it on the next worker, if there is one."""
+        group.worker = None
+        group.episodes_future = None
+        group.trajectories_future = None
+        group.episodes = ()
         if self._workers:
-            flight.worker = self._workers[next(self._turns) % len(self._workers)]
-            flight.call, flight.data = flight.worker.call_split(RolloutActor.run_group, flight.group)
+            worker = self._workers[next(self._round_robin) % len(self._workers)]
+            group.worker = worker
+            group.episodes_future, group.trajectories_future = worker.call_split(RolloutActor.run_group, group.request)

@@ -12,20 +12,22 @@ from rljob_api.spec import EnvironmentSpec, LanguageSpec
 def check_metric(spec: LanguageSpec) -> None:
     """Refuses a spec.evaluation.metric that the evaluation would not report."""
     environment_name, _, metric = spec.evaluation.metric.rpartition("/")
-    everything = registry.create_all(spec)
-    names = [environment_name] if environment_name else [name for name in everything if name not in spec.benchmarks]
-    environments = [everything[name] for name in names if name in everything]
+    by_name = registry.create_all(spec)
+    # A metric without the prefix "environment/" is computed over all environments except the benchmarks.
+    names = [environment_name] if environment_name else [name for name in by_name if name not in spec.benchmarks]
+    environments = [by_name[name] for name in names if name in by_name]
     if not environments:
         raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: there is no environment {environment_name}.")
-    for environment in environments:
-        if metric.startswith("pass@") and (cause := environment.why_no_success()):
-            problem = f"environment {environment.settings.name} has no {metric}: {cause}"
-            raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: {problem}")
+    if metric.startswith("pass@"):
+        for environment in environments:
+            if cause := environment.why_no_success():
+                problem = f"environment {environment.settings.name} has no {metric}: {cause}"
+                raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: {problem}")
     samples = min(spec.evaluation_samples(environment.settings) for environment in environments)
     reported = ["reward", *(f"pass@{k}" for k in metrics.reported_k_values(samples))]
     for environment in environments:
         reward_names = environment.reward_names()
-        if reward_names is None:
+        if reward_names is None:  # The names are not known in advance, so any metric may turn out to exist.
             return
         reported += reward_names
     if metric not in reported:
@@ -34,11 +36,11 @@ def check_metric(spec: LanguageSpec) -> None:
 
 
 def require_varied_samples(spec: LanguageSpec, environments: Sequence[EnvironmentSpec]) -> None:
-    """Refuses several samples of each task at temperature 0."""
+    """Refuses an evaluation that takes several samples of each task at temperature 0, where all are identical."""
     for environment in environments:
         if spec.evaluation_samples(environment) > 1 and spec.evaluation_sampling(environment).temperature == 0:
             raise Refusal(
                 Reason.INVALID_SPEC,
-                f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are alike. "
-                "Remove samples, or raise the temperature.",
+                f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are "
+                "identical. Remove samples, or raise the temperature.",
             )

@@ -1,4 +1,4 @@
-"""A language-model job, as the loop sees it."""
+"""Implements the training loop's operations for a language-model job."""
 
 import contextlib
 import itertools
@@ -14,13 +14,14 @@ from rljob.algorithms.distribution import Distribution
 from rljob.envs.mixture import Mixture, TaskRef
 from rljob.episodes import Episode, has_mixed_outcomes, has_signal
 from rljob.inference.engine import Decoding
-from rljob.jobs.language import origin_tasks, task_sets
-from rljob.jobs.language.actor_set import LanguageActors
-from rljob.jobs.language.actors import RolloutActor, TrainerActor
+from rljob.jobs.language import origin_tasks, resumed_tasks
+from rljob.jobs.language.actors import LanguageActors
 from rljob.jobs.language.colocation import Colocation
 from rljob.jobs.language.dispatcher import InflightGroup, RolloutDispatcher
 from rljob.jobs.language.plan import LanguagePlan
+from rljob.jobs.language.rollout_actor import RolloutActor
 from rljob.jobs.language.sandbox_prefetch import SandboxPrefetcher
+from rljob.jobs.language.trainer_actor import TrainerActor
 from rljob.jobs.language.trainer_files import TrainerFiles
 from rljob.jobs.language.weight_sync import WeightSync
 from rljob.jobs.loop import RequestPoller
@@ -48,218 +49,291 @@ log = logging.getLogger(__name__)
 
 
 class LanguageJob:
+    """The `TrainingJob` of a `LanguagePlan`. It runs in the driver, and coordinates the job's actors.
+
+    A `Mixture` draws the tasks, and a `StalenessWindow` decides when their groups start and which step trains on them.
+    The `RolloutDispatcher` runs the groups on the rollout workers, from which the trainer fetches the trajectories.
+    `WeightSync` then sends the updated weights to the engines.
+    """
+
     def __init__(
         self,
         plan: LanguagePlan,
         broker: SandboxBroker | None,
         phases: PhaseTimer,
         supervisor: ActorSupervisor,
-        troubles: DegradedCondition,
+        degraded: DegradedCondition,
         folder: RunFolder,
     ) -> None:
-        self._broker, self._forecast = broker, SandboxPrefetcher(plan, broker)
-        self._plan, self._spec, self._algorithm, self._phases = plan, plan.spec, plan.spec.full_algorithm, phases
-        self._supervisor, self._troubles, self._folder = supervisor, troubles, folder
-        self._decoding = self._decoding_for(plan.spec.sampling)
-        self._place_before_step: Json | None = None
-        self._updates: dict[NetworkRole, int] = {"policy": 0}
-        # How many steps have changed the policy. An engine starts with the model's weights, but with no adapter.
-        self._version, self._published = 0, None if plan.spec.model.lora or plan.origin else 0
+        self._plan = plan
+        self._spec = plan.spec
+        self._algorithm = plan.spec.full_algorithm
+        self._broker = broker
+        self._phases = phases
+        self._supervisor = supervisor
+        self._degraded = degraded
+        self._folder = folder
+        self._prefetcher = SandboxPrefetcher(plan, broker)
+        self._training_decoding = self._decoding_for(plan.spec.sampling)
+        self._window_state_before_step: Json | None = None
+        """Set during `collect`, so that a checkpoint saved meanwhile does not count that step's tasks as trained."""
+        self._optimizer_steps: dict[NetworkRole, int] = {"policy": 0}
+        self._policy_version = 0
+        """The number of steps that have changed the policy."""
+        # An engine starts with the base model's weights, so it lacks a LoRA adapter and the weights of spec.from.
+        self._engine_version: int | None = None if plan.spec.model.lora or plan.origin else 0
+        """The policy version that the engines have, or None if they have none yet."""
 
     def start(self, checkpoint: Checkpoint | None) -> None:
-        self._open_tasks(checkpoint)
+        """Starts the actors, loads `checkpoint` or else the weights of spec.from, and gives the engines the policy."""
+        self._set_up_tasks(checkpoint)
         self._rate_scale = edits.learning_rate_scale(checkpoint, self._spec)
-        contact, distribution = self._broker.address if self._broker else None, self._decoding.distribution
-        self._crew = LanguageActors(
-            self._plan, self._phases, self._supervisor, self._troubles, distribution, contact, self._rate_scale
+        self._actors = LanguageActors(
+            self._plan,
+            self._phases,
+            self._supervisor,
+            self._degraded,
+            distribution=self._training_decoding.distribution,
+            broker=self._broker.address if self._broker else None,
+            rate_scale=self._rate_scale,
         )
-        self._colocation = Colocation(self._crew, self._supervisor, enabled=self._spec.colocated)
-        self._weight_sync = WeightSync(self._plan, self._crew, self._colocation, self._supervisor)
-        if self._crew.ranks:
+        self._colocation = Colocation(self._actors, self._supervisor, enabled=self._spec.colocated)
+        self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
+        if self._actors.ranks:
             self._weight_sync.connect()
-        self._flights = RolloutDispatcher(self._crew, self._weight_sync, self._supervisor, self._forecast)
-        self._files = TrainerFiles(self._crew, self._supervisor, self._folder)
+        self._dispatcher = RolloutDispatcher(self._actors, self._weight_sync, self._supervisor, self._prefetcher)
+        self._files = TrainerFiles(self._actors, self._supervisor, self._folder)
         if checkpoint:
             self._restore(checkpoint)
         elif self._plan.origin:
-            self._fork(self._plan.origin)
-        self._send_weights()
-        self._crew.start_healing()
+            self._load_origin_weights(self._plan.origin)
+        self._send_weights_if_changed()
+        self._actors.enable_replacement()
 
     def collect(self, step: int, poller: RequestPoller) -> Groups:
-        def poll() -> None:
-            poller.poll(
-                can_save=not self._spec.colocated, starved=bool(self._broker and self._broker.is_operator_unreachable)
-            )
+        """Waits for the step's groups, sends their trajectories to the trainer, and returns their episodes."""
 
-        self._place_before_step = self._pipeline.state()
-        self._flights.meanwhile = poll
+        def poll_requests() -> None:
+            starved = self._broker is not None and self._broker.is_operator_unreachable
+            # A colocated trainer is offloaded while episodes run, and cannot save until it has the GPUs back.
+            poller.poll(can_save=not self._spec.colocated, starved=starved)
+
+        steps_done = step - 1
+        self._window_state_before_step = self._window.state()
+        self._dispatcher.while_waiting = poll_requests
         self._colocation.switch_to("engines")
-        self._pipeline.top_up(step - 1)
-        self._forecast.next_up(map(self._mixture.task, self._pipeline.upcoming(step - 1)))
-        flights = self._pipeline.take(self._flights.finished)
-        refills = self._algorithm.max_refills or 0
-        while refills and (lacking := self._algorithm.groups_per_step - self._with_signal(flights)) > 0:
-            flights += self._pipeline.start(min(lacking, refills), step - 1).values()
-            refills -= min(lacking, refills)
-        self._flights.hand_over(flights, has_mixed_outcomes if self._algorithm.max_refills else bool)
-        self._place_before_step = None
-        self._collected = self._flights.close(flights)
-        return self._collected
+        self._window.top_up(steps_done)
+        self._prefetcher.set_upcoming(map(self._mixture.task, self._window.upcoming(steps_done)))
+        groups = self._window.take(self._dispatcher.wait_for)
+        if self._algorithm.max_refills:
+            groups = self._refill(groups, steps_done, self._algorithm.max_refills)
+            self._dispatcher.send_to_trainer(groups, should_train_on=has_mixed_outcomes)
+        else:
+            self._dispatcher.send_to_trainer(groups, should_train_on=lambda episodes: True)
+        self._window_state_before_step = None
+        self._collected_groups = self._dispatcher.release(groups)
+        return self._collected_groups
 
     def learn(self, step: int) -> Json:
-        groups = self._collected
+        """Trains on the groups from `collect`. Returns the trainer's metrics, and others about those groups."""
+        groups = self._collected_groups
         self._colocation.switch_to("trainer")
-        stats = self._crew.wait_for_passes(self._crew.call_ranks(TrainerActor.learn, step))
-        ages = [self._version - min(each.versions) for group in groups for each in group if each.versions]
-        self._version += stats.updates["policy"] != self._updates["policy"]
-        self._updates = stats.updates
-        teaches = has_mixed_outcomes if self._algorithm.max_refills else has_signal
-        return (
-            stats.metrics
-            | self._counts(groups)
-            | {
-                "staleness": statistics.fmean(ages or [0]),
-                "maxStaleness": max(ages, default=0),
-                "noSignalShare": 1 - statistics.fmean(map(teaches, groups)),
-            }
-        )
-
-    def _counts(self, groups: Groups) -> Json:
-        replayed, self._flights.replayed = self._flights.replayed, 0
-        dropped = sum(all(each.reward is None for each in group) for group in groups)
-        return {"groupsReplayed": replayed, "groupsDropped": dropped}
+        stats = self._actors.wait_for_ranks(self._actors.call_ranks(TrainerActor.learn, step))
+        staleness = [
+            self._policy_version - min(episode.versions) for group in groups for episode in group if episode.versions
+        ]
+        if stats.updates["policy"] != self._optimizer_steps["policy"]:
+            self._policy_version += 1
+        self._optimizer_steps = stats.updates
+        is_informative = has_mixed_outcomes if self._algorithm.max_refills else has_signal
+        return {
+            **stats.metrics,
+            **self._take_group_counts(groups),
+            "staleness": statistics.fmean(staleness or [0]),
+            "maxStaleness": max(staleness, default=0),
+            "noSignalShare": 1 - statistics.fmean(map(is_informative, groups)),
+        }
 
     def publish(self, step: int) -> None:
-        self._crew.engines.step_done()
-        self._crew.workers.step_done()
-        self._send_weights()
+        """Sends the new weights to the engines. If staleness is allowed, it also starts more groups at once."""
+        self._actors.engines.step_done()
+        self._actors.workers.step_done()
+        self._send_weights_if_changed()
         if self._algorithm.max_staleness:
-            self._pipeline.top_up(step)
-            self._forecast.next_up(())
+            self._window.top_up(step)
+            self._prefetcher.set_upcoming(())  # The groups that were upcoming have now started.
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
-        self._flights.meanwhile = partial(poller.poll, can_save=False)
+        """Runs one group for each held-out task. An episode that the infrastructure lost is retried once."""
+        self._dispatcher.while_waiting = partial(poller.poll, can_save=False)
         self._colocation.switch_to("engines")
-        groups = []
-        for environment in self._spec.environments:
-            tasks = self._supplies[environment.name].held_out
-            decoding = self._decoding_for(self._plan.evaluation_sampling(environment))
-            samples = self._spec.evaluation_samples(environment)
-            for index in range(len(tasks)):
-                seed = seeds.derive(self._spec.seed, environment.name, index)
-                groups.append(GroupRequest(tasks[index], samples, decoding, seed, step))
-        played = self._play(groups)
-        incomplete = [
-            index for index, group in enumerate(groups) if any(each.lost for each in played[index][: group.size])
-        ]
-        for index, again in zip(incomplete, self._play([groups[index] for index in incomplete]), strict=True):
-            members = zip(played[index][: groups[index].size], again, strict=False)
-            played[index] = [second if first.lost else first for first, second in members]
-        return played
-
-    def _play(self, groups: Sequence[GroupRequest]) -> list[Sequence[Episode]]:
-        flights = [self._flights.start(group) for group in groups]
-        return self._flights.close(self._flights.finished(flights, len(flights)))
+        requests = list(self._evaluation_requests(step))
+        groups = self._run_groups(requests)
+        self._retry_lost_episodes(requests, groups)
+        return groups
 
     def abandon(self) -> None:
         self._colocation.abort_episodes()
 
     def reset_usage(self) -> None:
-        self._crew.engines_idle_share()
+        self._actors.pop_engine_idle_fraction()
 
     def take_usage(self) -> Json:
-        return {} if (idle := self._crew.engines_idle_share()) is None else {"enginesIdleShare": idle}
+        idle_fraction = self._actors.pop_engine_idle_fraction()
+        return {} if idle_fraction is None else {"enginesIdleShare": idle_fraction}
 
     def alerts(self) -> list[Alert]:
         return []
 
     def snapshot(self) -> Snapshot:
+        """Returns a checkpoint's contents: the position in the tasks, the trainer's tensors and the user's code."""
         state = {
-            "updates": self._updates,
-            "version": self._version,
+            "updates": self._optimizer_steps,
+            "version": self._policy_version,
             edits.RATE_SCALE_KEY: self._rate_scale,
-            **self._place(),
+            **self._task_state(),
         }
         self._colocation.switch_to("trainer")
-        parts = self._files.parts(TrainerActor.checkpoint_parts)
-        files = (file for file, _ in self._files.shards(parts))
-        code = [PendingFile.of(CODE_ARCHIVE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
-        return Snapshot(state, itertools.chain(files, code), self._files.room(), self._files.writers)
+        parts = self._files.list_parts(TrainerActor.checkpoint_parts)
+        tensor_files = (file for file, _ in self._files.gather(parts))
+        code = self._plan.bundle.stored_code
+        code_files = [PendingFile.of(CODE_ARCHIVE, code)] if code else []
+        files = itertools.chain(tensor_files, code_files)
+        return Snapshot(state, files, self._files.max_pending_bytes(), self._files.writer_threads)
 
     def export(self) -> Iterator[PendingFile]:
+        plan = self._plan
         self._colocation.switch_to("trainer")
-        plan, parts = self._plan, self._files.parts(TrainerActor.export_parts)
-        shards = self._files.shards(parts, fenced=True)
-        return export.files(shards, len(parts), plan.model, plan.chat, plan.job.shape.lora, self._crew.bf16)
+        parts = self._files.list_parts(TrainerActor.export_parts)
+        shards = self._files.gather(parts, fenced=True)
+        return export.files(shards, len(parts), plan.model, plan.chat, plan.lora, self._actors.bf16)
 
     def close(self) -> None:
         with contextlib.suppress(ActorLost):
-            self._supervisor.wait([worker.call(RolloutActor.close) for worker in self._crew.workers.members])
+            self._supervisor.wait([worker.call(RolloutActor.close) for worker in self._actors.workers.members])
 
-    def _place(self) -> Json:
-        """The place in the tasks, as of the last finished step."""
-        tasks = task_sets.state(self._supplies) | origin_tasks.state(self._supplies, self._plan.inherited_tasks)
-        return (self._place_before_step or self._pipeline.state()) | tasks
-
-    def _open_tasks(self, checkpoint: Checkpoint | None) -> None:
-        plan, algorithm = self._plan, self._algorithm
-        self._supplies = task_sets.continued(plan, checkpoint, log.warning) if checkpoint else plan.supplies
-        self._weights = {item.name: item.weight for item in plan.spec.environments if item.weight}
-        training = {name: supply.train for name, supply in self._supplies.items()}
-        self._mixture = Mixture(training, self._weights, plan.spec.seed)
-        self._pipeline = StalenessWindow(
-            self._mixture, algorithm.groups_per_step, algorithm.max_staleness or 0, plan.spec.steps, self._fly
+    def _set_up_tasks(self, checkpoint: Checkpoint | None) -> None:
+        """Creates the mixture and the staleness window, over the checkpoint's training tasks if there is one."""
+        plan = self._plan
+        self._splits = resumed_tasks.restore_splits(plan, checkpoint, log.warning) if checkpoint else plan.splits
+        self._environment_weights = {
+            environment.name: environment.weight for environment in self._spec.environments if environment.weight
+        }
+        training_tasks = {name: splits.train for name, splits in self._splits.items()}
+        self._mixture = Mixture(training_tasks, self._environment_weights, self._spec.seed)
+        self._window = StalenessWindow(
+            self._mixture,
+            groups_per_step=self._algorithm.groups_per_step,
+            staleness=self._algorithm.max_staleness or 0,
+            total_steps=self._spec.steps,
+            start_group=self._start_training_group,
         )
 
-    def _send_weights(self) -> None:
-        if self._published != self._version:
-            self._weight_sync.send(self._version)
-            self._published = self._version
+    def _start_training_group(self, task_ref: TaskRef, steps_done: int) -> InflightGroup:
+        seed = seeds.derive(self._spec.seed, "train", *task_ref)
+        task = self._mixture.task(task_ref)
+        request = GroupRequest(task, self._algorithm.group_size, self._training_decoding, seed, steps_done)
+        return self._dispatcher.start(request)
 
-    def _fly(self, ticket: TaskRef, steps_done: int) -> InflightGroup:
-        seed = seeds.derive(self._spec.seed, "train", *ticket)
-        return self._flights.start(
-            GroupRequest(self._mixture.task(ticket), self._algorithm.group_size, self._decoding, seed, steps_done)
-        )
+    def _refill(self, groups: list[InflightGroup], steps_done: int, max_refills: int) -> list[InflightGroup]:
+        """Returns `groups` and up to `max_refills` more, which it starts until a full step has mixed outcomes.
 
-    def _with_signal(self, flights: list[InflightGroup]) -> int:
-        return sum(has_mixed_outcomes(flight.episodes) for flight in self._flights.finished(flights, len(flights)))
+        This is DAPO's dynamic sampling. The last groups that it starts may still be running when it returns.
+        """
+        refills_left = max_refills
+        while refills_left:
+            finished = self._dispatcher.wait_for(groups, len(groups))
+            mixed = [group for group in finished if has_mixed_outcomes(group.episodes)]
+            missing = self._algorithm.groups_per_step - len(mixed)
+            if missing <= 0:
+                break
+            count = min(missing, refills_left)
+            groups = [*groups, *self._window.start(count, steps_done).values()]
+            refills_left -= count
+        return groups
+
+    def _take_group_counts(self, groups: Groups) -> Json:
+        """Returns how many groups were run again since the last call, and how many of `groups` have only faults."""
+        replayed = self._dispatcher.replayed_groups
+        self._dispatcher.replayed_groups = 0
+        dropped = [group for group in groups if all(episode.reward is None for episode in group)]
+        return {"groupsReplayed": replayed, "groupsDropped": len(dropped)}
+
+    def _send_weights_if_changed(self) -> None:
+        if self._engine_version != self._policy_version:
+            self._weight_sync.send(self._policy_version)
+            self._engine_version = self._policy_version
+
+    def _evaluation_requests(self, step: int) -> Iterator[GroupRequest]:
+        """Yields a request for each held-out task. A task has the same seed in every evaluation."""
+        for environment in self._spec.environments:
+            tasks = self._splits[environment.name].held_out
+            decoding = self._decoding_for(self._plan.evaluation_sampling(environment))
+            samples = self._spec.evaluation_samples(environment)
+            for index in range(len(tasks)):
+                seed = seeds.derive(self._spec.seed, environment.name, index)
+                yield GroupRequest(tasks[index], samples, decoding, seed, step)
+
+    def _run_groups(self, requests: Sequence[GroupRequest]) -> list[Sequence[Episode]]:
+        """Runs groups that are not trained on, and returns the episodes of each."""
+        groups = [self._dispatcher.start(request) for request in requests]
+        finished = self._dispatcher.wait_for(groups, len(groups))
+        return self._dispatcher.release(finished)
+
+    def _retry_lost_episodes(self, requests: Sequence[GroupRequest], groups: list[Sequence[Episode]]) -> None:
+        """Reruns each group that has lost episodes, and replaces only those episodes, in place in `groups`."""
+        # Any episodes beyond a group's size are lost ones that the worker has already run again.
+        members = [group[: request.size] for request, group in zip(requests, groups, strict=True)]
+        incomplete = [index for index, episodes in enumerate(members) if any(episode.lost for episode in episodes)]
+        reruns = self._run_groups([requests[index] for index in incomplete])
+        for index, rerun in zip(incomplete, reruns, strict=True):
+            pairs = zip(members[index], rerun, strict=False)
+            groups[index] = [retry if original.lost else original for original, retry in pairs]
+
+    def _task_state(self) -> Json:
+        """Returns a checkpoint's state about tasks: which there are, and how far the last finished step got in them."""
+        training_tasks = resumed_tasks.checkpoint_state(self._splits)
+        task_history = origin_tasks.checkpoint_state(self._splits, self._plan.origin_task_hashes)
+        window_state = self._window_state_before_step or self._window.state()
+        return window_state | training_tasks | task_history
 
     def _restore(self, checkpoint: Checkpoint) -> None:
+        """Restores the position in the tasks, and each network's weights and optimizer state."""
         self._phases.enter_startup(Reason.RESTORING)
         state = checkpoint.manifest.state
-        self._updates, self._version = state["updates"], state["version"]
-        self._take_up_tasks(checkpoint)
-        for role, updates in self._updates.items():
-            self._load_weights(checkpoint, role, updates)
+        self._optimizer_steps = state["updates"]
+        self._policy_version = state["version"]
+        self._restore_task_position(checkpoint)
+        for role, optimizer_steps in self._optimizer_steps.items():
+            self._load_weights(checkpoint, role, optimizer_steps)
             self._files.load(checkpoint, role, "exp_avg")
             self._files.load(checkpoint, role, "exp_avg_sq")
 
-    def _take_up_tasks(self, checkpoint: Checkpoint) -> None:
-        before = checkpoint.manifest
-        same_data = task_sets.with_same_data(self._plan, before)
-        state = state_for_environments(before.state, same_data)
-        self._pipeline.restore(state)
-        if before.weights != self._weights or same_data != before.trained:
+    def _restore_task_position(self, checkpoint: Checkpoint) -> None:
+        """Continues each environment where the checkpoint left it, or from its first task if its data has changed."""
+        manifest = checkpoint.manifest
+        same_data = resumed_tasks.environments_with_same_data(self._plan, manifest)
+        state = state_for_environments(manifest.state, same_data)
+        self._window.restore(state)
+        if manifest.weights != self._environment_weights or same_data != manifest.trained:
             self._mixture.restart_shares()
-        self._flights.replayed = self._pipeline.pending_restarts
+        self._dispatcher.replayed_groups = self._window.pending_restarts
 
-    def _fork(self, origin: Checkpoint) -> None:
-        """The weights alone: the optimizer starts anew, as the algorithm may be another."""
+    def _load_origin_weights(self, origin: Checkpoint) -> None:
+        """Starts a fork from its origin's weights. The optimizer starts afresh, because the algorithm may differ."""
         self._phases.enter_startup(Reason.RESTORING)
         if damage := origin.find_damage(self._phases.mark_progress):
             raise Failure(
                 Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
             )
         log.info("Starting from %s", origin.manifest.state["uri"])
-        self._load_weights(origin, "policy", 0)
+        self._load_weights(origin, "policy", optimizer_steps=0)
         if self._algorithm.critic:
-            self._load_weights(origin, "critic", 0)
+            self._load_weights(origin, "critic", optimizer_steps=0)
 
-    def _load_weights(self, checkpoint: Checkpoint, role: NetworkRole, updates: int) -> None:
+    def _load_weights(self, checkpoint: Checkpoint, role: NetworkRole, optimizer_steps: int) -> None:
         self._files.load(checkpoint, role, "weights")
-        self._supervisor.wait(self._crew.call_ranks(TrainerActor.weights_loaded, role, updates))
+        self._supervisor.wait(self._actors.call_ranks(TrainerActor.weights_loaded, role, optimizer_steps))
 
     def _decoding_for(self, sampling: SamplingSpec) -> Decoding:
         return Decoding(
@@ -271,14 +345,15 @@ class LanguageJob:
 
 
 class RolloutJob(LanguageJob):
-    """It has no trainer. A checkpoint holds only its place in the tasks."""
+    """A job with `mode: rollout`, which only samples. It has no trainer, so it saves only its position in the tasks."""
 
     def learn(self, step: int) -> Json:
-        return self._counts(self._collected)
+        """Trains nothing, and only returns the step's counts of groups."""
+        return self._take_group_counts(self._collected_groups)
 
     def snapshot(self) -> Snapshot:
-        state = self._place()
+        state = self._task_state()
         return Snapshot(state, [PendingFile.of("place.json", json.dumps(state).encode())])
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        self._take_up_tasks(checkpoint)
+        self._restore_task_position(checkpoint)

@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 
 
 class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
+    """Checks, plans and starts jobs that train, evaluate or sample a language model. See `JobKind` for the methods."""
+
     def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> LanguageSpec:
-        return validate(
-            LanguageSpec, fork.inherit(spec, origin, scratch, _inherited_model), "spec"
-        ).without_unused_parts
+        completed = fork.inherit(spec, origin, scratch, _inherited_model)
+        return validate(LanguageSpec, completed, "spec").without_unused_parts
 
     def check(self, spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
         from rljob.jobs.language import preflight
@@ -36,16 +37,19 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
         return asyncio.run(preflight.check(spec, inputs, previous))
 
     def check_resume(self, plan: LanguagePlan, previous: PreviousRun, notice: Notice) -> None:
-        from rljob.jobs.language import task_sets
+        from rljob.jobs.language import resumed_tasks
 
         if previous.checkpoint:
-            task_sets.continued(plan, previous.checkpoint, notice)
+            # Only the notices and refusals matter here. Each attempt restores the splits for itself.
+            resumed_tasks.restore_splits(plan, previous.checkpoint, notice)
         super().check_resume(plan, previous, notice)
 
     def check_this_machine(self, plan: LanguagePlan) -> None:
-        from rljob.jobs.language import memory
+        from rljob.jobs.language import fit_checks
 
-        memory.require_on_this_machine(plan.job, machine.memory_bytes(), plan.model.free_download_bytes())
+        fit_checks.require_fit_on_this_machine(
+            plan.memory_inputs, machine.memory_bytes(), plan.model.free_download_bytes()
+        )
 
     def plan(self, spec: LanguageSpec, inputs: JobInputs, expected: Resolved) -> LanguagePlan:
         from rljob.jobs.language import plan
@@ -82,17 +86,17 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
 
 def _inherited_model(written: Json, origin: Checkpoint) -> Json:
     """Returns a fork's `model` field: its own or else its origin's, pinned to the commit that the origin used."""
-    own = written.get("model")
-    of_origin = origin.manifest.spec["model"]
-    if own is None and of_origin.get("trustRemoteCode"):
+    written_model = written.get("model")
+    origin_model = origin.manifest.spec["model"]
+    if written_model is None and origin_model.get("trustRemoteCode"):
         raise Refusal(
             Reason.INVALID_SPEC,
-            f"spec.from names a model that brings its own code, {of_origin['name']}. "
+            f"spec.from names a model that brings its own code, {origin_model['name']}. "
             "If you trust that code, give spec.model with trustRemoteCode yourself.",
         )
-    model = own or of_origin
+    model = written_model or origin_model
     commit = origin.manifest.resolved.revision
-    names_revision = own is not None and "revision" in own
-    if commit and model["name"] == of_origin["name"] and not names_revision:
+    sets_revision = written_model is not None and "revision" in written_model
+    if commit and model["name"] == origin_model["name"] and not sets_revision:
         model = model | {"revision": commit}
     return {"model": model}

@@ -1,31 +1,38 @@
-"""Does a job fit? Estimates its memory and disk from the model's configuration."""
+"""Estimates the GPU memory, host memory and disk that a language-model job needs, from the model's configuration.
+
+Sizes are in bytes. `dtype_bytes` is the size of the numbers that the model computes with: 2 for bf16, 4 for fp32.
+"""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from rljob.models.network import ModelShape
 from rljob.training.messages import Sharding
-from rljob_api.errors import Refusal
-from rljob_api.quantities import parse_quantity
-from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
 from rljob_api.status import ResourceEstimate
 from rljob_api.worker_groups import WorkerGroup, worker_groups
 
-MIB, GIB = 2**20, 2**30
-LARGEST_GPU = 288 * GIB
-GPU_MEMORY_LABEL = "nvidia.com/gpu.memory"
-# Beside the tensors that are counted: libraries, buffers for sending and saving, and a chunk of logits.
-ON_GPU, HOST_OF_GPU = 4 * GIB, 4 * GIB
-ON_CPU = {"trainer": GIB, "inference": 3 * GIB, "rollout": GIB}
-USUAL_ADAPTER_SHARE = 0.01
+MIB = 2**20
+GIB = 2**30
+BF16_BYTES = 2
+FP32_BYTES = 4
+# The fp32 master weight and Adam's two moments, for each trained parameter.
+OPTIMIZER_BYTES = 3 * FP32_BYTES
+# The model's files, for each parameter: bf16 weights, and a margin of 10%.
+DISK_BYTES_PER_PARAMETER = 2.2
+
+# Overheads are what the formulas do not count: libraries, buffers for sending and saving, and a chunk of logits.
+GPU_OVERHEAD = 4 * GIB
+# The overhead in host memory, for each GPU and each role that uses it.
+HOST_OVERHEAD_PER_GPU = 4 * GIB
+# The overhead of each role in a pod without GPUs.
+CPU_OVERHEAD = {"trainer": GIB, "inference": 3 * GIB, "rollout": GIB}
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """Bytes that a process cannot do without."""
+    """An amount of memory, on the device that computes (a GPU or the CPU) and additionally on the host."""
 
     device: float = 0
     host: float = 0
@@ -33,186 +40,143 @@ class MemoryUse:
 
 @dataclass(frozen=True)
 class MemoryInputs:
-    """What of a job decides its size."""
+    """The settings and model dimensions that determine a job's memory use, with the formulas that estimate it."""
 
     spec: LanguageSpec
-    shape: ModelShape
+    model_shape: ModelShape
     sharding: Sharding
     max_length: int
     ranks: int
+    """The number of trainer ranks."""
     tensor_parallel: int
+    """The number of devices that each engine is split across."""
     adapter_parameters: float
+    """The number of parameters in one LoRA adapter, or 0 without LoRA."""
 
     @property
-    def networks(self) -> int:
+    def trained_networks(self) -> int:
+        """The number of networks that are trained: the policy, and any critic."""
         return 2 if self.spec.full_algorithm.critic else 1
 
     @property
     def trained_parameters(self) -> int:
-        return self.networks * int(self.adapter_parameters or self.shape.parameters)
+        return self.trained_networks * int(self.adapter_parameters or self.model_shape.parameters)
 
     @property
-    def gpu_share(self) -> float:
+    def gpu_memory_utilization(self) -> float:
+        """The fraction of each of its GPUs that an engine may use: spec.inference's value, or else the default."""
         return self.spec.inference.gpu_memory_utilization or (0.75 if self.spec.colocated else 0.85)
 
-    def activations(self, size: int) -> float:
-        """The peak of the largest pass, without its chunk of logits."""
-        shape, sharding = self.shape, self.sharding
-        # The numbers that a layer saves for each token, most of them in its norms and its gated feed-forward part.
-        saved = 8 * shape.width + shape.attention_width + 4 * shape.inner_width + 2 * shape.routed_width
-        kept = shape.layers * shape.width + saved if sharding.gradient_checkpointing else shape.layers * saved
-        in_backward = shape.width + max(2 * shape.inner_width, 3 * shape.routed_width)
-        return size * (kept + in_backward) * max(self.max_length, sharding.micro_batch_tokens)
+    def activation_bytes(self, dtype_bytes: int) -> float:
+        """Returns the peak size of the activations in the largest pass, without its chunk of logits."""
+        shape = self.model_shape
+        # These three count elements per token. Most of what a layer saves for the backward pass is in its norms (the
+        # `width` term) and its gated feed-forward network (the `inner_width` term).
+        saved_per_layer = 8 * shape.width + shape.attention_width + 4 * shape.inner_width + 2 * shape.routed_width
+        if self.sharding.gradient_checkpointing:
+            # Only each layer's input is kept, plus the activations of the one layer that is being recomputed.
+            saved = shape.layers * shape.width + saved_per_layer
+        else:
+            saved = shape.layers * saved_per_layer
+        backward_temporaries = shape.width + max(2 * shape.inner_width, 3 * shape.routed_width)
+        # A row is never split, so the longest one can exceed the size of a micro-batch.
+        tokens = max(self.max_length, self.sharding.micro_batch_tokens)
+        return dtype_bytes * (saved + backward_temporaries) * tokens
 
-    def rank(self, size: int) -> MemoryUse:
-        """`size` is the bytes in a number that the model computes with."""
-        shape, sharding = self.shape, self.sharding
-        copies = self.networks + (self.spec.algorithm.needs_reference and not self.adapter_parameters)
-        weights = copies * size * shape.parameters / (self.ranks if sharding.zero == 3 else 1)
-        gradients = 4 * self.trained_parameters / (self.ranks if sharding.zero > 1 else 1)
-        optimizer = 12 * self.trained_parameters / self.ranks
-        activations = self.activations(size)
-        lasting, offloaded = weights + gradients + optimizer, 0.0
-        if sharding.offload:
-            # The host gets a copy of the gradients, and of the new weights. Only ZeRO-3 keeps no gradient on the GPU.
-            lasting -= optimizer + (gradients if sharding.zero == 3 else 0)
-            offloaded = (20 if sharding.zero == 3 else 18) * self.trained_parameters / self.ranks
-        if not (self.spec.colocated and self.spec.gpus):
-            return MemoryUse(lasting + activations, offloaded)
-        sent = size * (self.adapter_parameters or shape.parameters) / (self.ranks if sharding.zero == 3 else 1)
-        return MemoryUse(
-            max(lasting + activations, sent + size * shape.parameters / self.tensor_parallel), offloaded + lasting
-        )
+    def rank_memory(self, dtype_bytes: int) -> MemoryUse:
+        """Returns the memory that one trainer rank needs, without overheads."""
+        parameters = self.model_shape.parameters
+        zero = self.sharding.zero
+        # Every ZeRO stage shards the optimizer's state. Stage 2 also shards the gradients, and stage 3 the weights too.
+        weight_shards = self.ranks if zero == 3 else 1
+        gradient_shards = self.ranks if zero > 1 else 1
+        model_copies = self.trained_networks
+        if self.spec.algorithm.needs_reference and not self.adapter_parameters:
+            model_copies += 1  # With LoRA, the policy without its adapter serves as the reference model.
 
-    def engine(self, size: int) -> MemoryUse:
-        """For each of its devices, with room for one episode."""
-        weights = size * self.shape.parameters / self.tensor_parallel
-        cache = size * self.shape.layers * self.shape.cache_width * self.max_length / self.tensor_parallel
-        return MemoryUse(weights + cache, weights if self.spec.colocated and self.spec.gpus else 0)
+        weights = model_copies * dtype_bytes * parameters / weight_shards
+        gradients = FP32_BYTES * self.trained_parameters / gradient_shards
+        optimizer = OPTIMIZER_BYTES * self.trained_parameters / self.ranks
+        activations = self.activation_bytes(dtype_bytes)
+        persistent = weights + gradients + optimizer
+        offloaded = 0.0
+        if self.sharding.offload:
+            # The optimizer's state moves to the host. Only ZeRO-3 also keeps no gradients on the GPU.
+            persistent -= optimizer + (gradients if zero == 3 else 0)
+            # For each parameter the host holds that state (12 bytes), and copies of the gradient (4) and of the new
+            # weight (2). ZeRO-3 takes 2 bytes more.
+            offloaded = (20 if zero == 3 else 18) * self.trained_parameters / self.ranks
+        while_training = persistent + activations
+        if not self._shares_gpus:
+            return MemoryUse(device=while_training, host=offloaded)
 
-    def pod(self, group: WorkerGroup, least: bool) -> MemoryUse:
-        """For each GPU, and for the whole host. Whether a CPU computes in bf16 is not known before it is met."""
-        size = 2 if group.gpus or least else 4
-        roles = [group.role, *(["inference"] if group.role == "trainer" and self.spec.colocated else [])]
-        uses = [
-            {"trainer": self.rank(size), "inference": self.engine(size), "rollout": MemoryUse()}[role] for role in roles
-        ]
+        # During a weight transfer, the GPU holds both the weights being sent and the engine's share of the model.
+        sent_weights = dtype_bytes * (self.adapter_parameters or parameters) / weight_shards
+        while_sending = sent_weights + dtype_bytes * parameters / self.tensor_parallel
+        # While the engine samples, the rank's persistent tensors are on the host.
+        return MemoryUse(device=max(while_training, while_sending), host=offloaded + persistent)
+
+    def engine_memory(self, dtype_bytes: int) -> MemoryUse:
+        """Returns the memory that an engine needs for each of its devices, with a KV cache for only one episode."""
+        shape = self.model_shape
+        weights = dtype_bytes * shape.parameters / self.tensor_parallel
+        kv_cache = dtype_bytes * shape.layers * shape.cache_width * self.max_length / self.tensor_parallel
+        # While a colocated engine sleeps, its weights are on the host.
+        return MemoryUse(device=weights + kv_cache, host=weights if self._shares_gpus else 0)
+
+    def pod_memory(self, group: WorkerGroup, lower_bound: bool) -> MemoryUse:
+        """Returns the memory of one pod of a worker group: `device` for each of its GPUs, and `host` in total.
+
+        With `lower_bound`, the result is what the pod certainly needs, and has no overheads. Otherwise it is what the
+        pod should request. Whether a CPU supports bf16 is unknown until the pod runs, so only the bound assumes it.
+        """
+        dtype_bytes = BF16_BYTES if group.gpus or lower_bound else FP32_BYTES
+        roles = [group.role]
+        if group.role == "trainer" and self.spec.colocated:
+            roles.append("inference")
+        use_by_role = {
+            "trainer": self.rank_memory(dtype_bytes),
+            "inference": self.engine_memory(dtype_bytes),
+            "rollout": MemoryUse(),
+        }
+        uses = [use_by_role[role] for role in roles]
         if not group.gpus:
-            beside = 0 if least else sum(ON_CPU[role] for role in roles)
-            return MemoryUse(0, sum(use.device + use.host for use in uses) + beside)
-        host = sum(use.host + (0 if least else HOST_OF_GPU) for use in uses)
-        readers = (1 if self.sharding.zero == 3 else group.gpus) if group.role == "trainer" else 0
-        loading = readers * size * self.shape.parameters * self.shape.copied
-        device = max(use.device for use in uses) + (0 if least else ON_GPU)
-        return MemoryUse(device, group.gpus * host + (0 if least else loading))
+            overhead = 0 if lower_bound else sum(CPU_OVERHEAD[role] for role in roles)
+            return MemoryUse(device=0, host=sum(use.device + use.host for use in uses) + overhead)
 
-    def sharded(self, **changes: object) -> Self:
+        device = max(use.device for use in uses)  # Colocated roles take turns on the GPU.
+        if lower_bound:
+            return MemoryUse(device, host=group.gpus * sum(use.host for use in uses))
+        host_per_gpu = sum(use.host + HOST_OVERHEAD_PER_GPU for use in uses)
+        host = group.gpus * host_per_gpu + self._loading_bytes(group, dtype_bytes)
+        return MemoryUse(device + GPU_OVERHEAD, host)
+
+    def with_sharding(self, **changes: object) -> Self:
+        """Returns a copy in which the given fields of `sharding` are changed."""
         return replace(self, sharding=replace(self.sharding, **changes))  # type: ignore[arg-type]
 
+    @property
+    def _shares_gpus(self) -> bool:
+        """Whether the trainer and the engines take turns on the same GPUs."""
+        return self.spec.colocated and bool(self.spec.gpus)
 
-def needs(job: MemoryInputs, downloads: bool) -> dict[str, ResourceEstimate]:
-    disk = math.ceil(2.2 * job.shape.parameters / MIB) if downloads else 0
-    return {
-        group.role: ResourceEstimate(
-            gpu_mib=math.ceil((use := job.pod(group, least=False)).device / MIB),
+    def _loading_bytes(self, group: WorkerGroup, dtype_bytes: int) -> int:
+        """Returns the host memory that a GPU pod's ranks take to load the model. Memory-mapped weights take none."""
+        if group.role != "trainer" or not self.model_shape.copied:
+            return 0
+        loading_ranks = 1 if self.sharding.zero == 3 else group.gpus
+        return loading_ranks * dtype_bytes * self.model_shape.parameters
+
+
+def estimate_pods(inputs: MemoryInputs, downloads: bool) -> dict[str, ResourceEstimate]:
+    """Returns the resources of one pod of each role. `downloads` says whether the model goes to the pod's own disk."""
+    disk_mib = math.ceil(DISK_BYTES_PER_PARAMETER * inputs.model_shape.parameters / MIB) if downloads else 0
+    estimates = {}
+    for group in worker_groups(inputs.spec):
+        use = inputs.pod_memory(group, lower_bound=False)
+        estimates[group.role] = ResourceEstimate(
+            gpu_mib=math.ceil(use.device / MIB),
             memory_mib=math.ceil(use.host / MIB),
-            disk_mib=0 if group.role == "rollout" else disk,
+            disk_mib=0 if group.role == "rollout" else disk_mib,
         )
-        for group in worker_groups(job.spec)
-    }
-
-
-def require_in_pods(job: MemoryInputs, estimated: dict[str, ResourceEstimate]) -> None:
-    """Against what the spec says of its pods. The size of a GPU is known for certain only once a worker has one."""
-    for group in worker_groups(job.spec):
-        limits, field = group.settings.resources.limits, f"spec.{group.role}.resources.limits"
-        least = job.pod(group, least=True).host
-        if "memory" in limits and least > parse_quantity(limits["memory"]):
-            raise _refusal(
-                f"A {group.role} pod needs at least {_gib(least)} of memory, and {field}.memory is {limits['memory']}. "
-                f"Set it to {math.ceil(estimated[group.role].memory_mib / 1024)}Gi."
-            )
-        disk = estimated[group.role].disk_mib * MIB
-        if "ephemeral-storage" in limits and disk > parse_quantity(limits["ephemeral-storage"]):
-            raise _refusal(
-                f"The model's files take {_gib(disk)}, and {field}.ephemeral-storage is {limits['ephemeral-storage']}. "
-                "Raise it, or set HF_HOME to a volume."
-            )
-        if group.gpus:
-            label = (job.spec.pod.node_selector | group.settings.pod.node_selector).get(GPU_MEMORY_LABEL, "")
-            size = int(label) * MIB if label.isdecimal() else LARGEST_GPU
-            for role in {group.role, *(["inference"] if job.spec.colocated else [])}:
-                require_on_gpu(job, role, size, "its GPUs have" if label else "no GPU has more than")
-
-
-def require_on_gpu(job: MemoryInputs, role: str, size: int, known: str = "its GPUs have", bf16: bool = True) -> None:
-    number = 2 if bf16 else 4
-    if role == "trainer" and (least := job.rank(number).device) > size:
-        fitting = next((said for each, said in _smaller(job) if each.rank(number).device + ON_GPU <= size), None)
-        raise _refusal(
-            f"The trainer needs at least {_gib(least)} on each GPU, and {known} {_gib(size)}. "
-            + (
-                f"It would fit with {fitting}."
-                if fitting
-                else "Give the engines GPUs of their own, or lower maxLength."
-            )
-        )
-    if role == "inference" and (least := job.engine(number).device) > job.gpu_share * size:
-        whole = job.engine(number).device * job.tensor_parallel
-        width = 2 ** math.ceil(math.log2(whole / max(0.85 * size - ON_GPU, size / 2)))
-        fix = f"spec.inference.tensorParallel: {width}, and " if width > job.tensor_parallel else ""
-        raise _refusal(
-            f"An engine needs at least {_gib(least)} on each GPU, {known} {_gib(size)}, and it may take "
-            f"{job.gpu_share:.0%} of that. It would fit with {fix}spec.inference.gpuMemoryUtilization: 0.85."
-        )
-
-
-def require_on_this_machine(job: MemoryInputs, memory: int, download_room: int | None) -> None:
-    def least(each: MemoryInputs) -> float:
-        return sum(each.pod(group, least=True).host * group.settings.replicas for group in worker_groups(job.spec))
-
-    if least(job) > memory:
-        fitting = next((said for each, said in _lighter(job) if 2 * least(each) <= memory), None)
-        raise _refusal(
-            f"The job needs at least {_gib(least(job))} of memory, and this machine has {_gib(memory)}. "
-            + (f"It would fit with {fitting}." if fitting else "Choose a smaller model, or use rljob submit.")
-        )
-    if download_room is not None and download_room < 2 * job.shape.parameters:
-        raise _refusal(
-            f"The model's files take {_gib(2 * job.shape.parameters)}, and the hub's cache has room for "
-            f"{_gib(download_room)}. Free some space, or set HF_HOME to a larger disk."
-        )
-
-
-def _smaller(job: MemoryInputs) -> Iterator[tuple[MemoryInputs, str]]:
-    """Ever more changes that spare a GPU. None alters what is learned."""
-    said: list[str] = []
-    for change, text in (
-        ({"gradient_checkpointing": True}, "spec.trainer.gradientCheckpointing: true"),
-        ({"micro_batch_tokens": min(job.sharding.micro_batch_tokens, 8192)}, "spec.trainer.microBatchTokens: 8192"),
-        ({"zero": 3} if job.ranks > 1 else {}, "spec.trainer.deepspeed.zero: 3"),
-        ({"offload": True}, "spec.trainer.deepspeed.offload: true"),
-        ({"zero": 3}, "spec.trainer.deepspeed.zero: 3"),
-    ):
-        if (changed := job.sharded(**change)) != job:
-            job = changed
-            said.append(text)
-            yield job, " and ".join(said)
-    for ranks in (job.ranks * 2**power for power in range(1, 8)):
-        yield replace(job, ranks=ranks), " and ".join([*said, f"{ranks} GPUs for the trainer"])
-
-
-def _lighter(job: MemoryInputs) -> Iterator[tuple[MemoryInputs, str]]:
-    """Changes that spare the host."""
-    job, checkpointing = job.sharded(gradient_checkpointing=True), "spec.trainer.gradientCheckpointing: true"
-    yield job, checkpointing
-    adapted = replace(job, adapter_parameters=USUAL_ADAPTER_SHARE * job.shape.parameters)
-    yield adapted, f"{checkpointing} and spec.model.lora: {{rank: 16}}"
-
-
-def _refusal(message: str) -> Refusal:
-    return Refusal(Reason.DOES_NOT_FIT, message)
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.1f} MiB"
+    return estimates

@@ -1,8 +1,13 @@
-"""Keeps the tasks that the checkpoint in spec.from was trained on out of a job's held-out tasks."""
+"""Keeps a job from being evaluated on tasks that its origin, the checkpoint in spec.from, was trained on.
+
+A checkpoint lists its training tasks as indices into each environment's main data, which identify them only while
+that data is unchanged. It also lists hashes of its held-out tasks, so that those are still known to be untrained if
+the data has changed. Environments whose tasks are only seeds are skipped, as their held-out seeds are never trained on.
+"""
 
 import base64
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +15,7 @@ from numpy.typing import NDArray
 
 from rljob.envs import splitting
 from rljob.envs.tasks import TaskSplits, TaskSubset
+from rljob.jobs.base import Notice
 from rljob.jobs.language import index_sets
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.origin import TASK_HISTORY, TRAINING_TASKS
@@ -17,136 +23,173 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
-# Each takes 22 bytes in every checkpoint's manifest.
-MOST_LISTED_HELD_OUT = 2048
+# The limit for each environment. Every listed task takes 22 bytes in every checkpoint's manifest.
+MAX_LISTED_HELD_OUT_TASKS = 2048
+# Hashes of tasks, either flat or with two for each task as in `TaskSplits.task_hashes`.
 Hashes = NDArray[np.int64]
-Notice = Callable[[str], None]
 
 
-def state(supplies: Mapping[str, TaskSplits], inherited: Hashes) -> Json:
-    """For a checkpoint: what identifies each environment's rows and held-out tasks, and what its origin trained on."""
+def checkpoint_state(splits_by_name: Mapping[str, TaskSplits], origin_hashes: Hashes) -> Json:
+    """Returns the task history that a checkpoint stores for the jobs that will start from it.
+
+    Each environment's entry has these keys:
+        rows: A digest of its main data.
+        heldOut: The hashes of its held-out tasks, in base64.
+        carvedOut: Whether the held-out tasks come from the main data, and not from separate data.
+        inherited: The indices of the tasks that this run's own origin was trained on, if there are any.
+    """
     history = {}
-    for name, supply in _with_rows(supplies).items():
-        listed = _held_out_hashes(supply)[:MOST_LISTED_HELD_OUT].astype("<i8")
+    for name, splits in _with_hashed_tasks(splits_by_name).items():
+        held_out_hashes = _held_out_hashes(splits)[:MAX_LISTED_HELD_OUT_TASKS].astype("<i8")
         history[name] = {
-            "rows": _rows_digest(supply),
-            "heldOut": base64.b64encode(listed.tobytes()).decode(),
-            "carvedOut": _is_carved_out(supply),
+            "rows": _main_data_digest(splits),
+            "heldOut": base64.b64encode(held_out_hashes.tobytes()).decode(),
+            "carvedOut": _holds_out_from_main_data(splits),
         }
-        if len(indices := np.flatnonzero(_among(supply.task_hashes, inherited))):
-            history[name]["inherited"] = index_sets.encode(indices)
+        inherited = np.flatnonzero(_matches_any(splits.task_hashes, origin_hashes))
+        if len(inherited):
+            history[name]["inherited"] = index_sets.encode(inherited)
     return {TASK_HISTORY: history}
 
 
-def apart_from(
-    origin: Checkpoint | None, offered: dict[str, TaskSplits], evaluates: bool, notice: Notice
+def exclude_from_held_out(
+    origin: Checkpoint | None, splits_by_name: dict[str, TaskSplits], only_evaluates: bool, notice: Notice
 ) -> tuple[dict[str, TaskSplits], Hashes]:
-    """The supplies with none of the origin's training tasks held out, and the hashes of those tasks."""
-    with_rows = _with_rows(offered)
-    if origin is None or not with_rows:
-        return offered, np.zeros(0, np.int64)
-    stored = origin.manifest.state
-    resumes = bool(stored["from"].get("resume"))
-    if TRAINING_TASKS not in stored or (resumes and TASK_HISTORY not in stored):
-        _point_out_unlisted(origin, with_rows, resumes, notice)
-        return offered, np.zeros(0, np.int64)
-    trained, changed = _trained_on(origin, with_rows, resumes, notice)
-    supplies = dict(offered)
-    for name, supply in with_rows.items():
-        kept = splitting.exclude_trained_from_held_out(supply, trained, supply.train)
-        if _is_carved_out(kept):
-            kept = replace(kept, excluded_hashes=_held_out_hashes(kept))
-        if resumes and name in changed and _is_carved_out(supply) and supply.held_out and not kept.held_out:
+    """Returns splits that hold out none of the origin's training tasks, and the hashes of those training tasks.
+
+    A job that `only_evaluates` is refused if that leaves it nothing to evaluate.
+    """
+    hashed_splits = _with_hashed_tasks(splits_by_name)
+    if origin is None or not hashed_splits:
+        return splits_by_name, _no_hashes()
+    state = origin.manifest.state
+    resumes = bool(state["from"].get("resume"))
+    if TRAINING_TASKS not in state or (resumes and TASK_HISTORY not in state):
+        _warn_about_earlier_release(origin, hashed_splits, resumes, notice)
+        return splits_by_name, _no_hashes()
+
+    trained_hashes, changed_environments = _origin_training_hashes(origin, hashed_splits, resumes, notice)
+    result = dict(splits_by_name)
+    for name, splits in hashed_splits.items():
+        has_changed = name in changed_environments
+        filtered = splitting.exclude_trained_from_held_out(splits, trained_hashes, splits.train)
+        if _holds_out_from_main_data(filtered):
+            filtered = replace(filtered, excluded_hashes=_held_out_hashes(filtered))
+        if resumes and has_changed and _holds_out_from_main_data(splits) and splits.held_out and not filtered.held_out:
             raise Refusal(
                 Reason.INVALID_DATA,
                 f"The data of {name} has changed, and has none of the tasks that spec.from held out. "
                 "Any other may have been trained on: give the environment an evalPath.",
             )
-        if len(kept.held_out) < len(supply.held_out):
+        if len(filtered.held_out) < len(splits.held_out):
             notice(
-                f"{name} is evaluated on {len(kept.held_out)} tasks instead of {len(supply.held_out)}: "
-                f"the others {'may have been' if name in changed else 'were'} training tasks of spec.from."
+                f"{name} is evaluated on {len(filtered.held_out)} tasks instead of {len(splits.held_out)}: "
+                f"the others {'may have been' if has_changed else 'were'} training tasks of spec.from."
             )
-        supplies[name] = kept
-    if evaluates and _holds_out_any(offered) and not _holds_out_any(supplies):
+        result[name] = filtered
+    if only_evaluates and _holds_out_any(splits_by_name) and not _holds_out_any(result):
         raise Refusal(
             Reason.INVALID_DATA,
             "Every task to evaluate was a training task of spec.from. Give an evalPath or a benchmark with other "
             "tasks. To score the training tasks, remove spec.from and name that run's export as the model.",
         )
-    return supplies, trained
+    return result, trained_hashes
 
 
-def _trained_on(
-    origin: Checkpoint, supplies: Mapping[str, TaskSplits], resumes: bool, notice: Notice
+def _origin_training_hashes(
+    origin: Checkpoint, splits_by_name: Mapping[str, TaskSplits], resumes: bool, notice: Notice
 ) -> tuple[Hashes, list[str]]:
-    """The hashes of what the origin may have trained on, and the environments whose rows have changed since."""
-    before = origin.manifest
-    training, history = before.state[TRAINING_TASKS], before.state.get(TASK_HISTORY, {})
-    by_digest = {digest: supply for supply in supplies.values() for digest in (supply.digest, _rows_digest(supply))}
-    found, changed = [np.zeros(0, np.int64)], []
-    for name, digest in before.data_digests.items():
+    """Returns the hashes of all tasks that the origin may have trained on, and the environments whose data changed."""
+    manifest = origin.manifest
+    training_bitmaps = manifest.state[TRAINING_TASKS]
+    history = manifest.state.get(TASK_HISTORY, {})
+    # The origin's data is looked up by digest, so it is found even in an environment with another name.
+    splits_by_digest = {
+        digest: splits for splits in splits_by_name.values() for digest in (splits.digest, _main_data_digest(splits))
+    }
+    hashes = [_no_hashes()]
+    changed_environments = []
+    for name, digest in manifest.data_digests.items():
         entry = history.get(name, {})
-        bitmaps = [bitmap for bitmap in (training.get(name), entry.get("inherited")) if bitmap]
-        if same := by_digest.get(entry.get("rows", digest)):
-            found += [same.task_hashes[index_sets.decode(bitmap)].ravel() for bitmap in bitmaps]
-        elif name in training:
-            changed.append(name)
-            found.append(_not_known_to_be_unseen(name, supplies.get(name), entry, resumes, notice))
-    return np.concatenate(found), changed
+        same_data = splits_by_digest.get(entry.get("rows", digest))
+        if same_data:
+            bitmaps = [bitmap for bitmap in (training_bitmaps.get(name), entry.get("inherited")) if bitmap]
+            hashes += [same_data.task_hashes[index_sets.decode(bitmap)].ravel() for bitmap in bitmaps]
+        elif name in training_bitmaps:
+            changed_environments.append(name)
+            hashes.append(_possibly_trained_hashes(name, splits_by_name.get(name), entry, resumes, notice))
+    return np.concatenate(hashes), changed_environments
 
 
-def _not_known_to_be_unseen(
-    name: str, supply: TaskSplits | None, history: Json, resumes: bool, notice: Notice
+def _possibly_trained_hashes(
+    name: str, splits: TaskSplits | None, history_entry: Json, resumes: bool, notice: Notice
 ) -> Hashes:
-    """For changed rows, the hashes of all that were not held out. A fork's rows that share none are other data."""
-    if supply is not None:
-        held_out = np.frombuffer(base64.b64decode(history.get("heldOut", "")), "<i8")
-        was_held_out = _among(supply.task_hashes, held_out)
-        # An environment that had an evalPath and is now a benchmark reads only those files.
-        has_training_rows = bool(supply.train) or history.get("carvedOut", False)
-        if _is_carved_out(supply) and has_training_rows and (resumes or was_held_out.any()):
-            return supply.task_hashes[~was_held_out].ravel()
-        if _among(_held_out_hashes(supply), held_out).all():
-            return np.zeros(0, np.int64)
-    notice(_unchecked(f"{name} has other data than in spec.from"))
-    return np.zeros(0, np.int64)
+    """Returns the hashes to treat as trained on, for an environment whose data has changed or that was removed.
+
+    The origin's indices no longer apply, so every task counts unless the origin held it out. The exception is a fork
+    whose data has none of the origin's held-out tasks, which is taken to be unrelated data. The user gets a notice
+    whenever training tasks might be evaluated undetected.
+    """
+    if splits is not None:
+        origin_held_out = np.frombuffer(base64.b64decode(history_entry.get("heldOut", "")), "<i8")
+        was_held_out = _matches_any(splits.task_hashes, origin_held_out)
+        # An environment that had an evalPath and is now a benchmark reads only the evalPath's files.
+        has_training_data = bool(splits.train) or history_entry.get("carvedOut", False)
+        if _holds_out_from_main_data(splits) and has_training_data and (resumes or was_held_out.any()):
+            return splits.task_hashes[~was_held_out].ravel()
+        if _matches_any(_held_out_hashes(splits), origin_held_out).all():
+            return _no_hashes()
+    notice(_unrecognised_tasks_message(f"{name} has other data than in spec.from"))
+    return _no_hashes()
 
 
-def _point_out_unlisted(origin: Checkpoint, supplies: Mapping[str, TaskSplits], resumes: bool, notice: Notice) -> None:
+def _warn_about_earlier_release(
+    origin: Checkpoint, splits_by_name: Mapping[str, TaskSplits], resumes: bool, notice: Notice
+) -> None:
+    """Warns that an origin without a record of its tasks may have been trained on this job's held-out tasks."""
     digests = origin.manifest.data_digests
-    trained = [name for name in origin.manifest.trained if name in supplies]
-    # With the same data, task_sets.continued finds the training tasks of a run that goes on.
-    if _holds_out_any(supplies) and any(not resumes or supplies[name].digest != digests[name] for name in trained):
-        notice(_unchecked("spec.from was stored by an earlier release"))
+    trained = [name for name in origin.manifest.trained if name in splits_by_name]
+    # If the job resumes the origin with the same data, `resumed_tasks.restore_splits` finds its training tasks.
+    if _holds_out_any(splits_by_name) and any(
+        not resumes or splits_by_name[name].digest != digests[name] for name in trained
+    ):
+        notice(_unrecognised_tasks_message("spec.from was stored by an earlier release"))
 
 
-def _unchecked(cause: str) -> str:
+def _unrecognised_tasks_message(cause: str) -> str:
     return f"{cause}, so its training tasks cannot be recognised. Make sure that none of them is evaluated."
 
 
-def _with_rows(supplies: Mapping[str, TaskSplits]) -> dict[str, TaskSplits]:
-    return {name: supply for name, supply in supplies.items() if isinstance(supply.held_out, TaskSubset)}
+def _with_hashed_tasks(splits_by_name: Mapping[str, TaskSplits]) -> dict[str, TaskSplits]:
+    """Returns the environments whose tasks are read from data, and so have hashes, unlike tasks that are only seeds."""
+    return {name: splits for name, splits in splits_by_name.items() if isinstance(splits.held_out, TaskSubset)}
 
 
-def _holds_out_any(supplies: Mapping[str, TaskSplits]) -> bool:
-    return any(len(supply.held_out) for supply in supplies.values())
+def _holds_out_any(splits_by_name: Mapping[str, TaskSplits]) -> bool:
+    return any(len(splits.held_out) for splits in splits_by_name.values())
 
 
-def _is_carved_out(supply: TaskSplits) -> bool:
-    return isinstance(supply.held_out, TaskSubset) and supply.held_out.tasks is supply.all_tasks
+def _holds_out_from_main_data(splits: TaskSplits) -> bool:
+    """Whether the held-out tasks are a part of the main data, and not separate data such as an evalPath."""
+    return isinstance(splits.held_out, TaskSubset) and splits.held_out.tasks is splits.all_tasks
 
 
-def _held_out_hashes(supply: TaskSplits) -> Hashes:
-    assert isinstance(supply.held_out, TaskSubset)
-    return (supply.task_hashes if _is_carved_out(supply) else supply.excluded_hashes)[supply.held_out.indices]
+def _held_out_hashes(splits: TaskSplits) -> Hashes:
+    assert isinstance(splits.held_out, TaskSubset)
+    source_hashes = splits.task_hashes if _holds_out_from_main_data(splits) else splits.excluded_hashes
+    return source_hashes[splits.held_out.indices]
 
 
-def _among(tasks: Hashes, hashes: Hashes) -> NDArray[np.bool_]:
-    """For each task, whether its prompt or its row is among `hashes`."""
-    return np.asarray(np.isin(tasks, hashes).any(axis=1))
+def _matches_any(task_hashes: Hashes, wanted: Hashes) -> NDArray[np.bool_]:
+    """Returns, for each task, whether the hash of its prompt or of its raw content is in `wanted`."""
+    return np.asarray(np.isin(task_hashes, wanted).any(axis=1))
 
 
-def _rows_digest(supply: TaskSplits) -> str:
-    """Unlike the supply's own digest, it does not depend on the files of evalPath."""
-    return hashlib.sha256(supply.task_hashes[:, 1].astype("<i8").tobytes()).hexdigest()[:16]
+def _main_data_digest(splits: TaskSplits) -> str:
+    """Returns a digest of the main data's raw content. Unlike `splits.digest`, it ignores any evalPath."""
+    content_hashes = splits.task_hashes[:, 1]
+    return hashlib.sha256(content_hashes.astype("<i8").tobytes()).hexdigest()[:16]
+
+
+def _no_hashes() -> Hashes:
+    return np.zeros(0, np.int64)

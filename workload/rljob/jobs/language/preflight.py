@@ -1,4 +1,4 @@
-"""The preflight of a language-model job."""
+"""The preflight of a language-model job, which checks its model, code and environments without Ray or a GPU."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from rljob.inference import vllm_arguments
 from rljob.jobs.base import JobInputs
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import evaluation_checks, memory, resuming
+from rljob.jobs.language import evaluation_checks, fit_checks, resuming
 from rljob.jobs.language.plan import LanguagePlan, read
 from rljob.runs import spec_diff
 from rljob.sandboxes import broker
@@ -30,46 +30,47 @@ from rljob_api.spec import LanguageSpec
 
 async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
     """Checks the model, the user's code and every environment. Returns the plan with its `checks` filled in."""
-    workspace, notice = inputs.workspace, inputs.notice
+    workspace = inputs.workspace
+    notice = inputs.notice
     if previous is None:
         evaluation_checks.check_metric(spec)
-    accepted = resuming.unchanged_environments(previous, spec, inputs.bundle.digest) if previous else set()
-    kept = resuming.still_resolved(previous, spec, accepted) if previous else None
+    unchanged = resuming.unchanged_environments(previous, spec, inputs.bundle.digest) if previous else set()
+    earlier = resuming.carry_over_resolved(previous, spec, unchanged) if previous else None
+    rules = earlier.rules if earlier else CURRENT_RULES
     code = inputs.bundle.install(inputs.scratch)
-    searched = workspace.describe_search_path(spec.code)
+    search_path_hint = workspace.describe_search_path(spec.code)
     locations = {
-        settings.name: EnvironmentLocation(settings.name, f"spec.environments[{index}]", searched)
+        settings.name: EnvironmentLocation(settings.name, f"spec.environments[{index}]", search_path_hint)
         for index, settings in enumerate(spec.environments)
     }
     async with contextlib.AsyncExitStack() as stack:
         sandboxes = _start_sandboxes(spec, inputs, stack)
-        environments = registry.create_all(
-            resuming.scored_under(spec, kept.rules if kept else CURRENT_RULES), code, sandboxes
-        )
+        environments = registry.create_all(resuming.spec_under_rules(spec, rules), code, sandboxes)
         tools = {}
         for name, environment in environments.items():
             stack.push_async_callback(environment.close)
             tools[name] = await environment.import_code(locations[name])
-        await _check_algorithm_functions(spec, code, searched)
+        await _check_algorithm_functions(spec, code, search_path_hint)
 
-        plan = read(spec, workspace, notice, inputs.bundle, kept, inputs.origin, tools)
-        memory.require_in_pods(plan.job, plan.resolved.needs)
-        check_backend_config(plan.job.sharding, notice)
+        plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools)
+        fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
+        check_backend_config(plan.memory_inputs.sharding, notice)
         vllm_arguments.check(spec.inference.engine_args)
 
         checks = {}
         for name, environment in environments.items():
             context = CheckContext(
-                splits=plan.supplies[name],
+                splits=plan.splits[name],
                 chat=plan.chat,
                 max_length=plan.resolved.max_length,
                 max_new_tokens=plan.resolved.max_new_tokens,
                 location=locations[name],
                 notice=notice,
-                already_accepted=name in accepted,
+                already_accepted=name in unchanged,
             )
             checks[name] = await _check_environment(environment, context, workspace)
-        without_success = [name for name in checks if not checks[name].rewards_decide_success and name not in accepted]
+        # An unchanged environment keeps the result of the preflight that accepted it.
+        without_success = [name for name in checks if not checks[name].rewards_decide_success and name not in unchanged]
         plan = plan.without_success_in([*plan.resolved.without_success, *without_success])
         _check_evaluation(plan, previous)
         return replace(plan, checks=checks)
@@ -78,19 +79,20 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
 def _start_sandboxes(spec: LanguageSpec, inputs: JobInputs, stack: contextlib.AsyncExitStack) -> SandboxClient | None:
     """Starts a broker that lives as long as `stack`, if the job has sandboxes, and returns a client of it."""
 
-    def report(problem: Failure | None) -> None:
+    def report_delay(problem: Failure | None) -> None:
         if problem:
             inputs.notice(problem.message)
 
-    sandbox_broker = broker.start(spec, inputs.workspace.base if inputs.workspace.local else None, on_delay=report)
+    local_base = inputs.workspace.base if inputs.workspace.local else None
+    sandbox_broker = broker.start(spec, local_base, on_delay=report_delay)
     if sandbox_broker is None:
         return None
     stack.push_async_callback(asyncio.to_thread, sandbox_broker.close)
     return stack.enter_context(contextlib.closing(SandboxClient(sandbox_broker.address)))
 
 
-async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, searched: str) -> None:
-    """Calls the user's advantage and loss functions on made-up episodes."""
+async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, search_path_hint: str) -> None:
+    """Calls the user's advantage and loss functions on synthetic episodes, and refuses the job if either fails."""
     timeout = max(parse_duration(spec.timeouts.call), MIN_IMPORT_SECONDS)
     for name, settings in (("advantage", spec.algorithm.advantage), ("loss", spec.algorithm.loss)):
         if not settings.function:
@@ -100,15 +102,15 @@ async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, sea
         try:
             await pool.call("trial", timeout)
         except UserCodeError as error:
-            where = f" {searched}" if error.kind == "NoSuchModule" else ""
-            message = f"spec.algorithm.{name}.function {settings.function} {error}{where}."
+            hint = f" {search_path_hint}" if error.kind == "NoSuchModule" else ""
+            message = f"spec.algorithm.{name}.function {settings.function} {error}{hint}."
             raise Refusal(Reason.INVALID_FUNCTION, message) from None
         finally:
             pool.close()
 
 
 async def _check_environment(environment: Environment, context: CheckContext, workspace: Workspace) -> EnvironmentCheck:
-    """Runs the environment's own check, or only renders its first task where its sandboxes cannot be had."""
+    """Runs the environment's check. If that needs sandboxes that cannot start here, only renders its first task."""
     if not environment.settings.sandbox or _can_start_sandboxes(environment, context, workspace):
         return await environment.check(context)
     messages = context.splits.all_tasks[0].messages or [{"role": "user", "content": ""}]
@@ -116,6 +118,10 @@ async def _check_environment(environment: Environment, context: CheckContext, wo
 
 
 def _can_start_sandboxes(environment: Environment, context: CheckContext, workspace: Workspace) -> bool:
+    """Whether the preflight can start the environment's sandboxes.
+
+    If this machine cannot run them, a local run is refused. A job that is only being checked gets a notice instead.
+    """
     if not workspace.may_start_sandboxes:
         return False
     if not workspace.local:
@@ -126,19 +132,20 @@ def _can_start_sandboxes(environment: Environment, context: CheckContext, worksp
     except Refusal as refusal:
         if not workspace.check_only:
             raise
-        context.notice(f"The sandboxes of environment {environment.settings.name} were not tried. {refusal.message}")
+        context.notice(f"The sandboxes of environment {environment.settings.name} were not checked. {refusal.message}")
         return False
     return True
 
 
 def _check_evaluation(plan: LanguagePlan, previous: PreviousRun | None) -> None:
-    """Checks the evaluation settings. Of a resumed run only the edited ones, since it may predate the checks."""
+    """Checks the evaluation settings. A resumed run may predate these checks, so it is checked only if edited."""
     spec = plan.spec
-    edited = spec.environments
+    to_check = spec.environments
     if previous:
         differences = spec_diff.between(previous.record.spec, plan.record(previous.record.name).spec)
-        touched = {change.environment for change in differences if change.is_within(("evaluation", "environments"))}
-        edited = [environment for environment in edited if touched & {None, environment.name}]
-    if edited:
-        evaluation_checks.require_varied_samples(spec, edited)
-        evaluation_checks.check_metric(resuming.scored_under(spec, plan.resolved.rules))
+        edited = {change.environment for change in differences if change.is_within(("evaluation", "environments"))}
+        if None not in edited:  # None stands for an edit outside any one environment, which affects all of them.
+            to_check = [environment for environment in spec.environments if environment.name in edited]
+    if to_check:
+        evaluation_checks.require_varied_samples(spec, to_check)
+        evaluation_checks.check_metric(resuming.spec_under_rules(spec, plan.resolved.rules))

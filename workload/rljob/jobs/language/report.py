@@ -14,11 +14,14 @@ from rljob_api.spec import EnvironmentSpec
 
 MAX_PROMPT_CHARACTERS = 3000
 MAX_LISTED_NAMES = 8
+# The label of each key of `TaskSplits.files`.
 FILE_USES = {"train": "Trained on", "heldOut": "Held out from", "ignored": "Ignored"}
 
 
 def headline(plan: LanguagePlan) -> str:
-    spec, resolved = plan.spec, plan.resolved
+    """Returns two lines that summarise the job: its model and amount of work, and its trainer and engines."""
+    spec = plan.spec
+    resolved = plan.resolved
     if spec.ranks:
         method = f"{spec.algorithm.name} with LoRA" if spec.model.lora else spec.algorithm.name
         ranks = f"Trainer ranks: {spec.ranks} (ZeRO-{resolved.zero}). "
@@ -34,10 +37,11 @@ def headline(plan: LanguagePlan) -> str:
 
 
 def describe(plan: LanguagePlan) -> JobDescription:
+    """Returns what `rljob check` shows of each environment, as JSON and as text. The plan must have its `checks`."""
     reports = []
     lines: list[Line] = []
     for name, environment in plan.environments.items():
-        report = environment.report(plan.checks[name], plan.supplies[name], _common_report(environment, plan))
+        report = environment.report(plan.checks[name], plan.splits[name], _common_report(environment, plan))
         reports.append(report)
         lines += _common_lines(report)
         lines += [Line(f"  {text}") for text in environment.report_lines(report)]
@@ -47,7 +51,7 @@ def describe(plan: LanguagePlan) -> JobDescription:
 def _common_report(environment: Environment, plan: LanguagePlan) -> Json:
     """Returns the fields that every kind of environment has in `rljob check --json`."""
     name = environment.settings.name
-    splits = plan.supplies[name]
+    splits = plan.splits[name]
     check = plan.checks[name]
     is_finite = environment.has_finite_tasks
     answer = splits.all_tasks[0].row.get("answer")
@@ -72,16 +76,17 @@ def _common_report(environment: Environment, plan: LanguagePlan) -> Json:
 
 
 def _epochs(settings: EnvironmentSpec, plan: LanguagePlan) -> float:
-    """Returns how often the steps go through the environment's training tasks, not counting refills."""
+    """Returns the number of epochs that the run makes over the environment's training tasks, not counting refills."""
     spec = plan.spec
-    tasks = len(plan.supplies[settings.name].train)
-    if not (tasks and spec.steps):
+    task_count = len(plan.splits[settings.name].train)
+    if not (task_count and spec.steps):
         return 0.0
     share = settings.weight / sum(environment.weight for environment in spec.environments)
-    return spec.steps * spec.algorithm.groups_per_step * share / tasks
+    return spec.steps * spec.algorithm.groups_per_step * share / task_count
 
 
 def _common_lines(report: Json) -> Iterator[Line]:
+    """Yields the lines that every kind of environment has: its name, its tasks and its first prompt."""
     yield Line(f"\n{report['name']}", "bold")
     if report["tasks"] is None:
         yield Line(f"  A new seed for every group, and {report['heldOut']} held out.")
@@ -90,31 +95,32 @@ def _common_lines(report: Json) -> Iterator[Line]:
         yield from map(Line, _task_lines(report))
     sample = report["sample"]
     yield Line("  The first task, as the model sees it:")
-    yield Line("    " + _shortened(sample["rendered"].rstrip("\n")).replace("\n", "\n    "), "dim")
+    yield Line("    " + _elide_middle(sample["rendered"].rstrip("\n")).replace("\n", "\n    "), "dim")
     if sample["answer"] is not None:
         yield Line(f"  Its answer: {sample['answer'][:500]}")
 
 
 def _task_lines(report: Json) -> Iterator[str]:
+    """Yields the lines about the tasks of an environment that has a finite number of them."""
     yield "  Tasks: {tasks}. To train on: {train}. Held out: {heldOut}. Too long: {tooLong}.".format(**report)
     for use, names in report.get("files", {}).items():
         if names:
-            yield f"  {FILE_USES[use]}: {_listed(names)}"
+            yield f"  {FILE_USES[use]}: {_format_names(names)}"
     if epochs := report["passes"]:
         decimals = 1 if epochs >= 1 else 3
         yield f"  The steps make {epochs:,.{decimals}f} passes over the training tasks."
     if report.get("unseenColumns"):
-        yield f"  Columns that the model does not see: {_listed(report['unseenColumns'])}"
+        yield f"  Columns that the model does not see: {_format_names(report['unseenColumns'])}"
     yield "  Prompt tokens: median {p50}, 90% {p90}, 99% {p99}, longest {max}.".format(**report["promptTokens"])
 
 
-def _shortened(prompt: str) -> str:
+def _elide_middle(prompt: str) -> str:
     if len(prompt) <= MAX_PROMPT_CHARACTERS:
         return prompt
     half = MAX_PROMPT_CHARACTERS // 2
     return f"{prompt[:half]}\n[... --json has all of it ...]\n{prompt[-half:]}"
 
 
-def _listed(names: list[str]) -> str:
+def _format_names(names: list[str]) -> str:
     more = f", and {len(names) - MAX_LISTED_NAMES} more" if len(names) > MAX_LISTED_NAMES else ""
     return ", ".join(names[:MAX_LISTED_NAMES]) + more

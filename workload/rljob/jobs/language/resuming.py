@@ -1,4 +1,4 @@
-"""What a language-model job keeps of the run that it resumes."""
+"""Decides which earlier checks, resolved values and scoring rules still apply when a language-model job resumes."""
 
 from rljob.envs import registry
 from rljob.jobs.inputs.previous_run import PreviousRun
@@ -10,24 +10,22 @@ from rljob_api.status import Resolved
 
 
 def unchanged_environments(previous: PreviousRun, spec: LanguageSpec, code_digest: str | None) -> set[str]:
-    """Returns the names of the environments that are as they were, whose rewards a preflight has thus accepted."""
+    """Returns the names of the environments whose definition is unchanged, so that a preflight has accepted them."""
     resolved = previous.record.resolved
     if previous.is_origin and not is_same_code(resolved.code_digest, code_digest):
         return set()
     environments = registry.create_all(without_success_in(spec, resolved.without_success))
-    before = {"environments": list(previous.record.environments.values())}
-    now = {"environments": [environment.stored_settings() for environment in environments.values()]}
-    redefined = {
-        change.environment for change in spec_diff.between(before, now) if not change.is_within(EDITABLE_FIELDS)
-    }
+    old = {"environments": list(previous.record.environments.values())}
+    new = {"environments": [environment.stored_settings() for environment in environments.values()]}
+    redefined = {change.environment for change in spec_diff.between(old, new) if not change.is_within(EDITABLE_FIELDS)}
     return {name for name in environments if name not in redefined}
 
 
-def still_resolved(previous: PreviousRun, spec: LanguageSpec, unchanged: set[str]) -> Resolved:
+def carry_over_resolved(previous: PreviousRun, spec: LanguageSpec, unchanged: set[str]) -> Resolved:
     """Returns what the previous run resolved, as far as it applies to `spec` and its `unchanged` environments."""
     resolved = previous.record.resolved
     model = previous.record.spec.get("model", {})
-    # Another model is refused by its fingerprint. Keeping the earlier commit would hide that.
+    # A changed model is refused later, by its digest. Keeping the earlier commit for it would hide the change.
     is_same_model = (model.get("name"), model.get("revision")) == (spec.model.name, spec.model.revision)
     return resolved.updated(
         revision=resolved.revision if is_same_model else None,
@@ -45,8 +43,8 @@ def without_success_in(spec: LanguageSpec, names: list[str]) -> LanguageSpec:
     return spec.updated(environments=environments)
 
 
-def scored_under(spec: LanguageSpec, rules: int) -> LanguageSpec:
-    """Returns the spec that scores as the edition of the `rules` did that the run started under."""
+def spec_under_rules(spec: LanguageSpec, rules: int) -> LanguageSpec:
+    """Returns the spec with its rewards set to score as they did in edition `rules`. See `rljob.envs.rules`."""
     if rules > 1:
         return spec
     environments = registry.create_all(spec).values()

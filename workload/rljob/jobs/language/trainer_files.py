@@ -8,8 +8,8 @@ from typing import Any
 
 from rljob.actors.base import Future, Handle
 from rljob.actors.supervisor import ActorSupervisor
-from rljob.jobs.language.actor_set import LanguageActors
-from rljob.jobs.language.actors import TrainerActor
+from rljob.jobs.language.actors import LanguageActors
+from rljob.jobs.language.trainer_actor import TrainerActor
 from rljob.storage.backend import CHUNK_BYTES, PARTIAL_PREFIX, Checksum, PendingFile, StorageBackend, StorageError
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.export import Shard
@@ -17,80 +17,115 @@ from rljob.storage.folder import RunFolder
 from rljob.training.messages import NetworkRole, StateKind, StatePart, file_prefix
 
 log = logging.getLogger(__name__)
-PIECES_AHEAD = 2
-MOST_WRITERS = 32
+# The number of chunks that the driver requests from a rank ahead of the one that it is writing.
+PREFETCHED_CHUNKS = 2
+MAX_WRITER_THREADS = 32
 
 
 class TrainerFiles:
-    def __init__(self, crew: LanguageActors, supervisor: ActorSupervisor, folder: RunFolder) -> None:
-        self._crew = crew
+    """The driver's side of saving, exporting and restoring the trainer's tensors.
+
+    Each file is gathered into the memory of one rank, its holder. The holder uploads it directly if the storage is a
+    bucket that it can access. Otherwise the driver reads the file from the holder in chunks, and writes those.
+    """
+
+    def __init__(self, actors: LanguageActors, supervisor: ActorSupervisor, folder: RunFolder) -> None:
+        self._actors = actors
         self._supervisor = supervisor
-        self._wait = supervisor.wait
         self._folder = folder
 
     @property
-    def writers(self) -> int:
-        return min(len(self._crew.ranks), MOST_WRITERS) if self._ranks_write else 1
+    def writer_threads(self) -> int:
+        """The number of a checkpoint's files to write at once."""
+        return min(len(self._actors.ranks), MAX_WRITER_THREADS) if self._ranks_can_upload else 1
 
-    def room(self) -> float:
-        """How much the ranks may hold in all. The other half is a margin for longer episodes than any so far."""
-        spare = self._wait(self._crew.call_ranks(TrainerActor.spare_memory, self._crew.ranks_on_a_node))
-        return float(min(spare) * len(spare) / 2)
+    def max_pending_bytes(self) -> float:
+        """Returns how many bytes of gathered but unwritten files the ranks may hold in total.
 
-    def parts(self, listing: Callable[[TrainerActor], Coroutine[Any, Any, list[StatePart]]]) -> list[StatePart]:
-        return self._wait(self._crew.call_ranks(listing))[0]
+        That is half of their spare memory. The other half is a margin for longer episodes than any so far.
+        """
+        calls = self._actors.call_ranks(TrainerActor.spare_memory, self._actors.ranks_per_node)
+        spare_bytes = self._supervisor.wait(calls)
+        return float(min(spare_bytes) * len(spare_bytes) / 2)
 
-    def shards(self, parts: list[StatePart], fenced: bool = False) -> Iterator[Shard]:
-        """The ranks hold them in turn. What an old attempt must not write over is `fenced`, and passes the driver."""
-        ranks, direct = self._crew.ranks, not fenced and self._ranks_write
+    def list_parts(self, method: Callable[[TrainerActor], Coroutine[Any, Any, list[StatePart]]]) -> list[StatePart]:
+        """Returns the result of `TrainerActor.checkpoint_parts` or `export_parts`, which is the same on all ranks."""
+        return self._supervisor.wait(self._actors.call_ranks(method))[0]
+
+    def gather(self, parts: list[StatePart], fenced: bool = False) -> Iterator[Shard]:
+        """Yields each part as a file, which is gathered only when the iterator reaches it. Holders take turns.
+
+        Set `fenced` for files that a superseded attempt must not overwrite. They always pass through the driver,
+        because only its writes are fenced.
+        """
+        ranks = self._actors.ranks
+        holder_uploads = not fenced and self._ranks_can_upload
         for number, part in enumerate(parts):
             holder = number % len(ranks)
-            size, names = self._wait(self._crew.call_ranks(TrainerActor.hold, part, holder))[holder]
-            yield PendingFile(part.file, size, partial(self._write, ranks[holder], part.file, size, direct)), names
+            results = self._supervisor.wait(self._actors.call_ranks(TrainerActor.gather_file, part, holder))
+            size, tensor_names = results[holder]
+            write = partial(self._write, ranks[holder], part.file, size, holder_uploads)
+            yield PendingFile(part.file, size, write), tensor_names
 
     def load(self, checkpoint: Checkpoint, role: NetworkRole, kind: StateKind) -> None:
-        def send(name: str) -> None:
-            start = 0
-            for piece in checkpoint.read(name):
-                shared = self._supervisor.runtime.put(piece)
-                self._wait(self._crew.call_ranks(TrainerActor.add_piece, start, shared))
-                start += len(piece)
+        """Streams the checkpoint's files for one network and one kind of state to all ranks, which load them."""
+
+        def send_file(name: str) -> None:
+            offset = 0
+            for chunk in checkpoint.read(name):
+                shared_chunk = self._supervisor.runtime.put(chunk)
+                self._supervisor.wait(self._actors.call_ranks(TrainerActor.receive_chunk, offset, shared_chunk))
+                offset += len(chunk)
 
         for name in checkpoint.manifest.files:
             if name.startswith(file_prefix(role, kind)):
-                checkpoint.folder.with_retries(send, name)
-                self._wait(self._crew.call_ranks(TrainerActor.load_pieces, role, kind))
+                checkpoint.folder.with_retries(send_file, name)
+                self._supervisor.wait(self._actors.call_ranks(TrainerActor.load_received_file, role, kind))
 
     @cached_property
-    def _ranks_write(self) -> bool:
-        """Only the driver mounts a volume. A bucket is open to every rank that has the keys."""
-        place, probe = self._folder.backend, f"{PARTIAL_PREFIX}probe"
-        if place.supports_rename:
+    def _ranks_can_upload(self) -> bool:
+        """Whether the ranks can write to the run's storage themselves, as probed on the first and the last rank.
+
+        Only the driver mounts a volume, whereas any rank that has the credentials can write to a bucket.
+        """
+        backend = self._folder.backend
+        is_volume = backend.supports_rename
+        if is_volume:
             return False
-        self._folder.flush()  # It waits for a bucket that is down for everyone.
+        self._folder.flush()  # This waits out an outage of the bucket, which would otherwise look like lack of access.
+        ranks = self._actors.ranks
+        probed_ranks = [ranks[0], ranks[-1]] if len(ranks) > 1 else ranks
+        probe_path = f"{PARTIAL_PREFIX}probe"
         try:
-            for rank in self._crew.ranks[:1] + self._crew.ranks[1:][-1:]:
-                self._supervisor.get(rank.call(TrainerActor.upload, None, place.location, probe))
-        except StorageError as trouble:
-            log.warning("Checkpoints pass through the driver, which is slower. For the trainer, %s", trouble.message)
+            for rank in probed_ranks:
+                self._supervisor.get(rank.call(TrainerActor.upload_file, None, backend.location, probe_path))
+        except StorageError as error:
+            log.warning("Checkpoints pass through the driver, which is slower. For the trainer, %s", error.message)
             return False
-        self._folder.with_retries(place.remove, probe)
+        self._folder.with_retries(backend.remove, probe_path)
         return True
 
     def _write(
-        self, holder: Handle[TrainerActor], name: str, size: int, direct: bool, place: StorageBackend, path: str
+        self,
+        holder: Handle[TrainerActor],
+        name: str,
+        size: int,
+        holder_uploads: bool,
+        backend: StorageBackend,
+        path: str,
     ) -> Checksum:
-        if direct:
-            checksum = self._supervisor.get(holder.call(TrainerActor.upload, name, place.location, path))
+        """Writes a gathered file to `path`, and then frees it on its holder."""
+        if holder_uploads:
+            checksum = self._supervisor.get(holder.call(TrainerActor.upload_file, name, backend.location, path))
         else:
-            checksum = place.write(path, self._pieces(holder, name, size))
-        self._supervisor.get(holder.call(TrainerActor.release, name))
+            checksum = backend.write(path, self._read_chunks(holder, name, size))
+        self._supervisor.get(holder.call(TrainerActor.release_file, name))
         return checksum
 
-    def _pieces(self, holder: Handle[TrainerActor], name: str, size: int) -> Iterator[bytes]:
-        coming: deque[Future[bytes]] = deque()
-        for start in range(0, size, CHUNK_BYTES):
-            coming.append(holder.call(TrainerActor.piece, name, start))
-            if len(coming) > PIECES_AHEAD:
-                yield self._supervisor.get(coming.popleft())
-        yield from self._wait(list(coming))
+    def _read_chunks(self, holder: Handle[TrainerActor], name: str, size: int) -> Iterator[bytes]:
+        requested: deque[Future[bytes]] = deque()
+        for offset in range(0, size, CHUNK_BYTES):
+            requested.append(holder.call(TrainerActor.read_chunk, name, offset))
+            if len(requested) > PREFETCHED_CHUNKS:
+                yield self._supervisor.get(requested.popleft())
+        yield from self._supervisor.wait(list(requested))

@@ -1,4 +1,4 @@
-"""Keeps the engines supplied with the trainer's weights."""
+"""Sends the trainer's weights to the inference engines."""
 
 import contextlib
 import logging
@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from rljob.actors.base import Future
 from rljob.actors.supervisor import ActorSupervisor
-from rljob.jobs.language.actor_set import LanguageActors
-from rljob.jobs.language.actors import EngineActor, TrainerActor
+from rljob.jobs.language.actors import LanguageActors
 from rljob.jobs.language.colocation import Colocation
+from rljob.jobs.language.engine_actor import EngineActor
 from rljob.jobs.language.plan import LanguagePlan
+from rljob.jobs.language.trainer_actor import TrainerActor
 from rljob.weights.broadcast import BroadcastFailed
 from rljob.weights.rendezvous import GroupRank
 from rljob_api.errors import Failure
@@ -31,21 +32,24 @@ class WeightSync:
         self._colocation = colocation
         self._supervisor = supervisor
         self._generation = 0
+        """The number of times that the broadcast group has been formed again."""
         self._version = 0
+        """The policy version of the last `send`."""
 
     def connect(self) -> None:
         """Forms the broadcast group of the first rank and the serving engines."""
-        actors, spec = self._actors, self._plan.spec
-        # An adapter goes to the engine's disk, and whole weights go to each of its GPUs.
+        actors = self._actors
+        spec = self._plan.spec
+        # An engine receives a LoRA adapter once, and writes it to disk. It receives full weights on each of its GPUs.
         ranks_per_engine = 1 if spec.model.lora else spec.inference.tensor_parallel
-        size = 1 + len(actors.serving) * ranks_per_engine
+        size = 1 + len(actors.serving_engines) * ranks_per_engine
         sender = GroupRank(actors.rendezvous, 0, size, self._plan.sends_over_nccl, self._generation)
         log.info("Weights go to the engines over %s", "NCCL" if self._plan.sends_over_nccl else "gloo")
-        joining = [
-            engine.call(EngineActor.join, replace(sender, rank=1 + index * ranks_per_engine))
-            for index, engine in enumerate(actors.serving)
+        engine_calls = [
+            engine.call(EngineActor.join_broadcast, replace(sender, rank=1 + index * ranks_per_engine))
+            for index, engine in enumerate(actors.serving_engines)
         ]
-        self._supervisor.wait([*joining, *actors.call_ranks(TrainerActor.join_broadcast, sender)])
+        self._supervisor.wait([*engine_calls, *actors.call_ranks(TrainerActor.join_broadcast, sender)])
 
     def send(self, version: int) -> None:
         """Sends the weights to the live engines. An engine that starts later gets them from `admit_new_engines`."""
@@ -56,39 +60,41 @@ class WeightSync:
         engines = actors.engines.members
         if not engines:
             return
-        # An engine that is lost while the group forms, or under NCCL, may leave a rank waiting. That ends the attempt.
-        if engines != actors.serving:
-            actors.serving = engines
+        # Losing an engine while the group forms, or during an NCCL broadcast, may leave a rank waiting forever, and so
+        # ends the attempt. Only a failed gloo broadcast can be recovered from.
+        if engines != actors.serving_engines:
+            actors.serving_engines = engines
             self._generation += 1
             self.connect()
-        sending = actors.call_ranks(TrainerActor.send_weights, self._plan.resolved.engine == "vllm")
+        file_layout = self._plan.resolved.engine == "vllm"
+        send_calls = actors.call_ranks(TrainerActor.send_weights, file_layout)
         try:
-            self._supervisor.wait([*sending, *actors.call_engines(EngineActor.receive_weights, version)])
+            self._supervisor.wait([*send_calls, *actors.call_engines(EngineActor.receive_weights, version)])
         except Failure as failure:
             if self._plan.sends_over_nccl:
                 raise
-            self._abort_transfer(sending, failure)
+            self._abort_transfer(send_calls, failure)
 
     def admit_new_engines(self) -> None:
         """Replaces lost engines, and lets a new one serve once it has the current weights. The ranks must be idle."""
         actors = self._actors
         actors.engines.poll()
-        if not actors.ranks:
-            actors.serving = actors.engines.members
-        elif any(engine not in actors.serving for engine in actors.engines.members):
+        if not actors.ranks:  # Without a trainer there are no weights to wait for.
+            actors.serving_engines = actors.engines.members
+        elif any(engine not in actors.serving_engines for engine in actors.engines.members):
             self.send(self._version)
 
-    def _abort_transfer(self, sending: list[Future[None]], cause: Failure) -> None:
+    def _abort_transfer(self, send_calls: list[Future[None]], cause: Failure) -> None:
         """Replaces all engines, since each may have only part of the weights, or be waiting for the lost one."""
-        self._wait_for_senders(self._supervisor.ready(sending, timeout=0))
-        receiving = self._actors.serving
-        self._actors.serving = []
-        for engine in receiving:
+        self._wait_for_senders(self._supervisor.ready(send_calls, timeout=0))
+        receivers = self._actors.serving_engines
+        self._actors.serving_engines = []
+        for engine in receivers:
             self._actors.engines.replace(engine, cause)
-        self._wait_for_senders(sending)
+        self._wait_for_senders(send_calls)
 
     def _wait_for_senders(self, calls: list[Future[None]]) -> None:
-        """Waits for the ranks' calls, and raises if one has failed for another cause than the broken broadcast."""
+        """Waits for the ranks' calls, and raises if one has failed for any reason but the broken broadcast."""
         while calls:
             for finished in self._supervisor.ready(calls):
                 calls = [call for call in calls if call != finished]

@@ -1,0 +1,124 @@
+"""The actor that hosts one inference engine.
+
+It imports torch and vLLM only after it has claimed its GPUs, so that it never sees another actor's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from rljob import machine
+from rljob.actors.base import Actor, Host, Location, P
+from rljob.inference.idleness import IdleTracker
+from rljob_api.reasons import Reason
+
+if TYPE_CHECKING:
+    from rljob.episodes import Reply
+    from rljob.inference.engine import Engine, EngineConfig, SampleRequest
+    from rljob.weights.rendezvous import GroupRank
+
+EngineKind = Literal["vllm", "transformers"]
+
+
+class EngineActor(Actor):
+    """Exposes an `Engine`: rollout workers call `generate`, and the driver calls everything else.
+
+    Methods without a docstring forward to the engine, and are documented on `Engine`.
+    """
+
+    role = "inference"
+    _engine: Engine
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._idle_tracker = IdleTracker()
+        self._failure_cause: str | None = None
+        """Set if a change of the engine's state has failed midway, which makes the engine unusable."""
+
+    async def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
+        """Restricts the process to its own GPUs, or to the trainer's `devices` if colocated. Call it first."""
+        self._location = self._host.claim_devices(devices)
+        return self._location
+
+    async def describe_machine(self) -> machine.Machine:
+        """Returns the hardware that is available to this engine."""
+        return machine.describe(has_gpu=bool(self._location.devices))
+
+    async def start(self, kind: EngineKind, config: EngineConfig) -> None:
+        """Creates the engine, which loads the model."""
+        if kind == "vllm":
+            from rljob.inference.vllm_engine import VllmEngine
+
+            self._engine = VllmEngine(config)
+        else:
+            from rljob.inference.transformers_engine import TransformersEngine
+
+            self._engine = TransformersEngine(config)
+
+    async def start_as_replacement(self, kind: EngineKind, config: EngineConfig) -> Location:
+        """Claims the GPUs and starts the engine in a single call, which an `ActorPool` can wait for."""
+        location = await self.claim_devices()
+        await self.start(kind, config)
+        return location
+
+    async def health_check(self) -> None:
+        """Raises `EngineLost` if the engine has failed, even though this process is still alive."""
+        from rljob.inference.engine import EngineLost
+
+        cause = self._failure_cause
+        if not cause and hasattr(self, "_engine"):
+            cause = self._engine.failure()
+        if cause:
+            pod = machine.name()
+            raise EngineLost(Reason.WORKER_LOST, f"The engine on {pod} has failed: {cause}.", final=False, pod=pod)
+
+    async def wait_for_failure(self) -> None:
+        """Runs until the engine fails or the actor dies."""
+        while True:
+            await self.health_check()
+            await asyncio.sleep(1)
+
+    async def generate(self, request: SampleRequest) -> Reply:
+        """Samples one reply. If the engine has failed, raises `EngineLost` in place of any reply or other error."""
+        try:
+            with self._idle_tracker.busy():
+                return await self._engine.generate(request)
+        finally:
+            await self.health_check()
+
+    async def pop_idle_fraction(self) -> float:
+        """Returns the fraction of the time since the last call in which the engine had no request."""
+        return self._idle_tracker.pop_idle_fraction()
+
+    async def join_broadcast(self, member: GroupRank) -> None:
+        await self._change_state(self._engine.join, member)
+
+    async def receive_weights(self, version: int) -> None:
+        await self._change_state(self._engine.receive_weights, version)
+
+    async def sleep(self) -> None:
+        await self._change_state(self._engine.sleep)
+
+    async def abort_and_sleep(self) -> None:
+        await self._change_state(self._engine.sleep, abort=True)
+
+    async def wake(self, only_weights: bool) -> None:
+        await self._change_state(self._engine.wake, only_weights)
+
+    async def shut_down(self) -> None:
+        if hasattr(self, "_engine"):
+            self._engine.close()
+            del self._engine
+
+    async def _change_state(self, method: Callable[P, Awaitable[None]], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Calls a method of the engine, and marks the engine as failed if it raises.
+
+        After such an error the engine's state is unknown. For example, it may have only half of the new weights.
+        """
+        try:
+            await method(*args, **kwargs)
+        except Exception:
+            self._failure_cause = f"{method.__name__} was cut short"
+            raise

@@ -1,0 +1,174 @@
+"""Refuses a language-model job that cannot fit in its pods, GPUs or machine, and suggests settings that would fit.
+
+Memory is compared with the lower bounds from `memory`, so a job is refused only if it certainly does not fit.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rljob.jobs.language.memory import BF16_BYTES, FP32_BYTES, GIB, GPU_OVERHEAD, MIB, MemoryInputs
+from rljob_api.errors import Refusal
+from rljob_api.quantities import parse_quantity
+from rljob_api.reasons import Reason
+from rljob_api.status import ResourceEstimate
+from rljob_api.worker_groups import WorkerGroup, worker_groups
+
+# The memory of the largest GPU there is, which is assumed until a job's GPUs are known.
+MAX_GPU_BYTES = 288 * GIB
+# The node label with the memory of each GPU, in MiB.
+GPU_MEMORY_LABEL = "nvidia.com/gpu.memory"
+# The size of a typical LoRA adapter, as a fraction of the model's parameters.
+TYPICAL_ADAPTER_FRACTION = 0.01
+
+# The inputs with some settings changed, and the text that tells the user those changes.
+Suggestion = tuple[MemoryInputs, str]
+
+
+def require_fit_in_pods(inputs: MemoryInputs, estimates: dict[str, ResourceEstimate]) -> None:
+    """Compares the job's needs with the pods' resource limits and node selectors in the spec.
+
+    A GPU's size is certain only once a worker has one, so the driver calls `require_fit_on_gpu` again at that point.
+    """
+    for group in worker_groups(inputs.spec):
+        _require_fit_in_limits(inputs, group, estimates[group.role])
+        if not group.gpus:
+            continue
+        node_selector = inputs.spec.pod.node_selector | group.settings.pod.node_selector
+        label = node_selector.get(GPU_MEMORY_LABEL, "")
+        gpu_bytes = int(label) * MIB if label.isdecimal() else MAX_GPU_BYTES
+        roles = {group.role, "inference"} if inputs.spec.colocated else {group.role}
+        for role in roles:
+            require_fit_on_gpu(inputs, role, gpu_bytes, size_is_known=bool(label))
+
+
+def require_fit_on_gpu(
+    inputs: MemoryInputs, role: str, gpu_bytes: int, size_is_known: bool = True, bf16: bool = True
+) -> None:
+    """Refuses the job if a trainer rank or an engine, according to `role`, cannot fit on a GPU with `gpu_bytes`.
+
+    `size_is_known` is False if `gpu_bytes` is only an upper bound, and affects only the message.
+    """
+    dtype_bytes = BF16_BYTES if bf16 else FP32_BYTES
+    subject = "its GPUs have" if size_is_known else "no GPU has more than"
+    capacity = f"{subject} {_format_bytes(gpu_bytes)}"
+    if role == "trainer":
+        needed = inputs.rank_memory(dtype_bytes).device
+        if needed > gpu_bytes:
+            advice = _trainer_advice(inputs, gpu_bytes, dtype_bytes)
+            raise _refusal(f"The trainer needs at least {_format_bytes(needed)} on each GPU, and {capacity}. {advice}")
+    elif role == "inference":
+        needed = inputs.engine_memory(dtype_bytes).device
+        if needed > inputs.gpu_memory_utilization * gpu_bytes:
+            raise _refusal(
+                f"An engine needs at least {_format_bytes(needed)} on each GPU, {capacity}, and it may take "
+                f"{inputs.gpu_memory_utilization:.0%} of that. {_engine_advice(inputs, gpu_bytes, dtype_bytes)}"
+            )
+
+
+def require_fit_on_this_machine(inputs: MemoryInputs, memory_bytes: int, free_download_bytes: int | None) -> None:
+    """Refuses a local run that exceeds the machine's memory, or whose model cannot be downloaded for lack of disk.
+
+    `free_download_bytes` is None if the model needs no download.
+    """
+    needed = _min_host_bytes(inputs)
+    if needed > memory_bytes:
+        raise _refusal(
+            f"The job needs at least {_format_bytes(needed)} of memory, and this machine has "
+            f"{_format_bytes(memory_bytes)}. {_local_advice(inputs, memory_bytes)}"
+        )
+    model_bytes = BF16_BYTES * inputs.model_shape.parameters
+    if free_download_bytes is not None and free_download_bytes < model_bytes:
+        raise _refusal(
+            f"The model's files take {_format_bytes(model_bytes)}, and the hub's cache has room for "
+            f"{_format_bytes(free_download_bytes)}. Free some space, or set HF_HOME to a larger disk."
+        )
+
+
+def _require_fit_in_limits(inputs: MemoryInputs, group: WorkerGroup, estimate: ResourceEstimate) -> None:
+    """Refuses the job if the group's pods have a memory limit or a disk limit that is too low."""
+    limits = group.settings.resources.limits
+    field = f"spec.{group.role}.resources.limits"
+    needed = inputs.pod_memory(group, lower_bound=True).host
+    if "memory" in limits and needed > parse_quantity(limits["memory"]):
+        raise _refusal(
+            f"A {group.role} pod needs at least {_format_bytes(needed)} of memory, and {field}.memory is "
+            f"{limits['memory']}. Set it to {math.ceil(estimate.memory_mib / 1024)}Gi."
+        )
+    disk_bytes = estimate.disk_mib * MIB
+    if "ephemeral-storage" in limits and disk_bytes > parse_quantity(limits["ephemeral-storage"]):
+        raise _refusal(
+            f"The model's files take {_format_bytes(disk_bytes)}, and {field}.ephemeral-storage is "
+            f"{limits['ephemeral-storage']}. Raise it, or set HF_HOME to a volume."
+        )
+
+
+def _min_host_bytes(inputs: MemoryInputs) -> float:
+    """Returns a lower bound on the host memory of all the job's workers together."""
+    groups = worker_groups(inputs.spec)
+    return sum(inputs.pod_memory(group, lower_bound=True).host * group.settings.replicas for group in groups)
+
+
+def _trainer_advice(inputs: MemoryInputs, gpu_bytes: int, dtype_bytes: int) -> str:
+    for changed, changes in _gpu_saving_suggestions(inputs):
+        if changed.rank_memory(dtype_bytes).device + GPU_OVERHEAD <= gpu_bytes:
+            return f"It would fit with {changes}."
+    return "Give the engines GPUs of their own, or lower maxLength."
+
+
+def _engine_advice(inputs: MemoryInputs, gpu_bytes: int, dtype_bytes: int) -> str:
+    """Suggests a higher memory utilization and, if that is not enough, the power of two of GPUs to split across."""
+    total_bytes = inputs.engine_memory(dtype_bytes).device * inputs.tensor_parallel
+    usable_per_gpu = max(0.85 * gpu_bytes - GPU_OVERHEAD, gpu_bytes / 2)
+    tensor_parallel = 2 ** math.ceil(math.log2(total_bytes / usable_per_gpu))
+    changes = "spec.inference.gpuMemoryUtilization: 0.85"
+    if tensor_parallel > inputs.tensor_parallel:
+        changes = f"spec.inference.tensorParallel: {tensor_parallel}, and {changes}"
+    return f"It would fit with {changes}."
+
+
+def _local_advice(inputs: MemoryInputs, memory_bytes: int) -> str:
+    for changed, changes in _host_saving_suggestions(inputs):
+        if 2 * _min_host_bytes(changed) <= memory_bytes:  # The bound assumes bf16, and fp32 takes up to twice as much.
+            return f"It would fit with {changes}."
+    return "Choose a smaller model, or use rljob submit."
+
+
+def _gpu_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
+    """Yields cumulative changes that save ever more of the trainer's GPU memory. None alters what is learned."""
+    micro_batch_tokens = min(inputs.sharding.micro_batch_tokens, 8192)
+    candidates = (
+        ({"gradient_checkpointing": True}, "spec.trainer.gradientCheckpointing: true"),
+        ({"micro_batch_tokens": micro_batch_tokens}, "spec.trainer.microBatchTokens: 8192"),
+        ({"zero": 3} if inputs.ranks > 1 else {}, "spec.trainer.deepspeed.zero: 3"),
+        ({"offload": True}, "spec.trainer.deepspeed.offload: true"),
+        # With a single rank, ZeRO-3 helps only together with offloading.
+        ({"zero": 3}, "spec.trainer.deepspeed.zero: 3"),
+    )
+    changes: list[str] = []
+    for fields, text in candidates:
+        changed = inputs.with_sharding(**fields)
+        if changed != inputs:
+            inputs = changed
+            changes.append(text)
+            yield inputs, " and ".join(changes)
+    for doublings in range(1, 8):
+        ranks = inputs.ranks * 2**doublings
+        yield replace(inputs, ranks=ranks), " and ".join([*changes, f"{ranks} GPUs for the trainer"])
+
+
+def _host_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
+    """Yields cumulative changes that save host memory in a local run."""
+    checkpointed = inputs.with_sharding(gradient_checkpointing=True)
+    text = "spec.trainer.gradientCheckpointing: true"
+    yield checkpointed, text
+    adapter_parameters = TYPICAL_ADAPTER_FRACTION * inputs.model_shape.parameters
+    yield replace(checkpointed, adapter_parameters=adapter_parameters), f"{text} and spec.model.lora: {{rank: 16}}"
+
+
+def _refusal(message: str) -> Refusal:
+    return Refusal(Reason.DOES_NOT_FIT, message)
+
+
+def _format_bytes(size: float) -> str:
+    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.1f} MiB"

@@ -1,0 +1,92 @@
+"""The actor that hosts one rollout worker. Like the other actors, it imports heavy libraries only when it starts."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rljob.actors.base import Actor, ActorDied, Handle, Host, Location
+from rljob.jobs.language.engine_actor import EngineActor
+from rljob_api.reasons import Reason
+
+if TYPE_CHECKING:
+    from rljob.envs.conversation import Generate
+    from rljob.episodes import Episode, Reply, Trajectory
+    from rljob.inference.engine import SampleRequest
+    from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
+
+
+class RolloutActor(Actor):
+    """Exposes a `RolloutWorker` to the driver, and sends the worker's sampling requests to the engines' actors."""
+
+    role = "rollout"
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._worker: RolloutWorker | None = None
+        self._running_groups: set[asyncio.Task[Any]] = set()
+        self._replies = 0
+
+    async def progress(self) -> int:
+        """Returns the number of replies received from the engines so far."""
+        return self._replies
+
+    async def locate(self) -> Location:
+        return self._host.locate()
+
+    async def start(self, config: RolloutConfig, engines: Sequence[Handle[EngineActor]]) -> None:
+        """Creates the worker and opens its environments."""
+        from rljob.rollout.worker import RolloutWorker
+
+        self._worker = RolloutWorker(config, self._generate_functions(engines))
+        await self._worker.open()
+
+    async def start_as_replacement(self, config: RolloutConfig) -> Location:
+        """Starts the worker without engines. The driver calls `set_engines` once the worker has joined its pool."""
+        await self.start(config, [])
+        return await self.locate()
+
+    async def set_engines(self, engines: Sequence[Handle[EngineActor]]) -> None:
+        """Replaces the engines that the worker samples from."""
+        assert self._worker
+        self._worker.engines.replace(self._generate_functions(engines))
+
+    async def run_group(self, group: GroupRequest) -> tuple[list[Episode], list[Trajectory]]:
+        """Runs and scores a group. Returns the episodes for the driver, and the trajectories for the trainer."""
+        from rljob.episodes import to_trajectories
+
+        assert self._worker
+        task = asyncio.create_task(self._worker.run_group(group))
+        self._running_groups.add(task)
+        task.add_done_callback(self._running_groups.discard)
+        rollouts = await task
+        return [rollout.episode for rollout in rollouts], to_trajectories(rollouts)
+
+    async def close(self) -> None:
+        """Cancels the running groups, and lets the environments clean up."""
+        for task in self._running_groups:
+            task.cancel()
+        await asyncio.gather(*self._running_groups, return_exceptions=True)
+        worker = self._worker
+        self._worker = None
+        if worker:
+            await worker.close()
+
+    async def shut_down(self) -> None:
+        await self.close()
+
+    def _generate_functions(self, engines: Sequence[Handle[EngineActor]]) -> list[Generate]:
+        return [functools.partial(self._generate, engine) for engine in engines]
+
+    async def _generate(self, engine: Handle[EngineActor], request: SampleRequest) -> Reply:
+        """Samples a reply. A dead engine raises `EngineLost`, so that the worker retries on another one."""
+        from rljob.inference.engine import EngineLost
+
+        try:
+            reply = await engine.call(EngineActor.generate, request)
+        except ActorDied as error:
+            raise EngineLost(Reason.WORKER_LOST, "An engine is gone.", final=False) from error
+        self._replies += 1
+        return reply

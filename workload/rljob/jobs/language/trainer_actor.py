@@ -1,0 +1,187 @@
+"""The actor that hosts one trainer rank.
+
+It imports torch only after it has claimed its GPU, so that it never sees another actor's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from rljob import machine, nccl
+from rljob.actors.base import Actor, ActorDied, Future, Host, Location, P, R
+from rljob.storage.backend import CHUNK_BYTES, Checksum
+from rljob.storage.factory import open_backend
+
+if TYPE_CHECKING:
+    from rljob.episodes import Trajectory
+    from rljob.training.messages import NetworkRole, StateKind, StatePart, StepStats, TrainerConfig
+    from rljob.training.rank import TrainerRank
+    from rljob.weights.rendezvous import GroupRank
+
+_cached_backend = functools.cache(open_backend)
+
+
+class TrainerActor(Actor):
+    """Exposes a `TrainerRank` to the driver. Methods without a docstring forward to the rank's method of that name.
+
+    All collective operations run on one thread, in order. The event loop stays free, so files that the rank has
+    gathered can go to storage while it trains.
+    """
+
+    role = "trainer"
+    _rank: TrainerRank
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._thread = host.executor()
+        self._gathered_files: dict[str, bytes] = {}
+        """The checkpoint or export files that are waiting to be written, by name."""
+        self._received_file = bytearray()
+        """The chunks received so far of the checkpoint file that is being restored."""
+        self._bytes_for_step: int | None = None
+        self._forward_passes = 0
+        self._shutting_down = False
+
+    async def claim_devices(self) -> Location:
+        """Restricts the process to its GPU, and returns where it runs. This must be the first call."""
+        self._location = self._host.claim_devices()
+        return self._location
+
+    async def describe_machine(self) -> machine.Machine:
+        """Returns the hardware that is available to this rank."""
+        has_gpu = bool(self._location.devices)
+        return await self._run(machine.describe, has_gpu)
+
+    async def open_rendezvous(self) -> str:
+        """Starts the rendezvous through which process groups form, and returns its address. Only rank 0 hosts one."""
+        from rljob.weights.rendezvous import Rendezvous
+
+        self._rendezvous = Rendezvous(self._host.address)
+        return self._rendezvous.address
+
+    async def start(self, config: TrainerConfig, member: GroupRank) -> None:
+        """Joins the other ranks and loads the model."""
+
+        def create_rank() -> None:
+            from rljob.training.rank import TrainerRank
+
+            self._rank = TrainerRank(config, member, self._count_pass)
+
+        await self._run(create_rank)
+
+    async def rehearse(self) -> list[str]:
+        return await self._run(self._rank.rehearse)
+
+    async def nccl_transport(self) -> str | None:
+        """Returns the network that NCCL chose, such as IB or Socket, or None if it has not logged one."""
+        return nccl.transport(self._location.nccl_logs) if self._location.nccl_logs else None
+
+    async def progress(self) -> int:
+        """Returns the number of forward passes so far."""
+        return self._forward_passes
+
+    async def fetch_groups(self, groups: Sequence[Future[list[Trajectory]]]) -> None:
+        """Fetches a step's trajectories directly from the rollout workers, and keeps them for `learn`."""
+        self._groups = await asyncio.gather(*groups)
+
+    async def learn(self, step: int) -> StepStats:
+        """Trains on the groups from the last `fetch_groups`."""
+        return await self._run(self._rank.learn, self._groups, step)
+
+    async def offload(self, keep_weights: bool) -> None:
+        await self._run(self._rank.offload, keep_weights)
+
+    async def onload(self) -> None:
+        await self._run(self._rank.onload)
+
+    async def join_broadcast(self, sender: GroupRank) -> None:
+        await self._run(self._rank.join_broadcast, sender)
+
+    async def send_weights(self, file_layout: bool) -> None:
+        await self._run(self._rank.send_weights, file_layout)
+
+    async def checkpoint_parts(self) -> list[StatePart]:
+        return await self._run(self._rank.checkpoint_parts)
+
+    async def export_parts(self) -> list[StatePart]:
+        return await self._run(self._rank.export_parts)
+
+    async def spare_memory(self, ranks_per_node: int) -> float:
+        """Returns the bytes of host memory that this rank can use for gathered files.
+
+        That is its share of the free memory, minus what a training step needs. The latter is measured from the
+        process's peak memory, and only once, because later peaks would include the gathered files.
+        """
+        if self._bytes_for_step is None:
+            self._bytes_for_step = machine.bytes_below_peak()
+        return max(0, machine.available_bytes() / ranks_per_node - self._bytes_for_step)
+
+    async def gather_file(self, part: StatePart, holder: int) -> tuple[int, list[str]]:
+        """Gathers a part from all ranks into a file, which rank `holder` keeps in memory until `release_file`.
+
+        Returns the file's size and the names of its tensors on that rank, and `(0, [])` on the others.
+        """
+        content = await self._run(self._rank.dump, part, holder)
+        if not content:
+            return 0, []
+        from rljob.training.parameters import tensor_names
+
+        self._gathered_files[part.file] = content
+        return len(content), tensor_names(content)
+
+    async def read_chunk(self, name: str, offset: int) -> bytes:
+        """Returns one chunk of a gathered file, for the driver to write."""
+        return self._gathered_files[name][offset : offset + CHUNK_BYTES]
+
+    async def upload_file(self, name: str | None, location: str, path: str) -> Checksum:
+        """Writes a gathered file to `path` in the storage at `location`.
+
+        If `name` is None it writes an empty file, to probe whether this rank has access.
+        """
+        content = memoryview(self._gathered_files[name] if name else b"")
+        return await asyncio.to_thread(lambda: _cached_backend(location).write(path, [content]))
+
+    async def release_file(self, name: str) -> None:
+        """Frees a gathered file that has been written."""
+        del self._gathered_files[name]
+
+    async def receive_chunk(self, offset: int, chunk: Future[bytes]) -> None:
+        """Stores a chunk of a checkpoint file and drops all after it, so that a retry can start again at offset 0."""
+        self._received_file[offset:] = await chunk
+
+    async def load_received_file(self, role: NetworkRole, kind: StateKind) -> None:
+        """Loads the file that `receive_chunk` has assembled into a network's weights or optimizer state."""
+        content = bytes(self._received_file)
+        self._received_file = bytearray()
+        await self._run(self._rank.load, role, kind, content)
+
+    async def weights_loaded(self, role: NetworkRole, updates: int) -> None:
+        await self._run(self._rank.weights_loaded, role, updates)
+
+    async def shut_down(self) -> None:
+        """Interrupts any training after its current forward pass, and frees the networks and the process group."""
+        self._shutting_down = True
+        await self._run(self._close)
+
+    def _close(self) -> None:
+        if hasattr(self, "_rank"):
+            self._rank.close()
+            del self._rank
+        if hasattr(self, "_rendezvous"):
+            from rljob.training.backends.choice import load_backend
+
+            load_backend().end_process_group()
+            self._rendezvous.close()
+
+    def _count_pass(self) -> None:
+        """Runs on the rank's thread after each forward pass, which is also where a shutdown can interrupt it."""
+        if self._shutting_down:
+            raise ActorDied
+        self._forward_passes += 1
+
+    async def _run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs a blocking function on the rank's thread."""
+        return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
