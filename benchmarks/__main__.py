@@ -1,6 +1,7 @@
-"""Runs the benchmarks that are named, or all, and adds their results to build/bench.json. A higher ratio is better.
+"""Runs the named benchmarks, or all of them, and merges their results into build/bench.json.
 
-A benchmark with several cases takes them after a colon, as in learning:ppo,async.
+Each benchmark is a module whose `run` returns or yields results, each with a `name`, a `ratio` and a `target`. A higher
+ratio is better. To select cases of a benchmark, list them after a colon, as in learning:ppo,async.
 """
 
 import importlib
@@ -8,11 +9,11 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks import turns
+from benchmarks import comparison
 
-ON_GPUS = ("grpo", "trainer", "rollouts")
-PARTS = (
-    *ON_GPUS,
+GPU_BENCHMARKS = ("grpo", "trainer", "rollouts")
+BENCHMARKS = (
+    *GPU_BENCHMARKS,
     "asynchrony",
     "cartpole",
     "start",
@@ -23,22 +24,33 @@ PARTS = (
     "trainer_memory",
     "long_run",
     "report",
-    "control",
+    "gym",
     "large_observations",
     "sandboxes",
     "scale",
 )
-RESULTS = Path(__file__).parents[1] / "build" / "bench.json"
+RESULTS_FILE = Path(__file__).parents[1] / "build" / "bench.json"
 
-if __name__ == "__main__":
-    asked = [part.replace(":", ",").split(",") for part in sys.argv[1:] or (ON_GPUS if turns.GPU else PARTS)]
-    if unknown := {name for name, *_ in asked} - set(PARTS):
-        sys.exit(f"There is no benchmark {unknown.pop()}. There are: {', '.join(PARTS)}")
-    results = {each["name"]: each for each in json.loads(RESULTS.read_text())} if RESULTS.exists() else {}
-    new = [result for name, *cases in asked for result in importlib.import_module(f"benchmarks.{name}").run(*cases)]
-    for result in new:
+
+def main(arguments):
+    """Runs the benchmarks, stores their results, and returns whether any missed its target."""
+    if not arguments:
+        arguments = GPU_BENCHMARKS if comparison.GPU else BENCHMARKS
+    selected = [argument.replace(":", ",").split(",") for argument in arguments]
+    if unknown := {name for name, *_ in selected} - set(BENCHMARKS):
+        sys.exit(f"There is no benchmark {unknown.pop()}. There are: {', '.join(BENCHMARKS)}")
+    stored_results = json.loads(RESULTS_FILE.read_text()) if RESULTS_FILE.exists() else []
+    new_results = []
+    for name, *cases in selected:
+        new_results += importlib.import_module(f"benchmarks.{name}").run(*cases)
+    for result in new_results:
         spread = " ({:.2f} to {:.2f})".format(*result["spread"]) if "spread" in result else ""
         print(f"{result['name']}: {result['ratio']:.2f}{spread}, against a target of {result['target']}")
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps(list((results | {each["name"]: each for each in new}).values()), indent=2) + "\n")
-    sys.exit(any(result["ratio"] < result["target"] for result in new))
+    RESULTS_FILE.parent.mkdir(exist_ok=True)
+    results_by_name = {result["name"]: result for result in stored_results + new_results}
+    RESULTS_FILE.write_text(json.dumps(list(results_by_name.values()), indent=2) + "\n")
+    return any(result["ratio"] < result["target"] for result in new_results)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

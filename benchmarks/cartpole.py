@@ -1,18 +1,22 @@
-"""PPO on CartPole beside RLlib and Stable-Baselines3, each with our defaults. The first step warms up."""
+"""Compares PPO's speed on CartPole with RLlib and Stable-Baselines3.
+
+All three use RLJob's default hyperparameters. The first step is a warm-up, and is not timed.
+"""
 
 import tempfile
 from pathlib import Path
 
-from benchmarks import turns
+from benchmarks import comparison
 from tests.support import jobs, runs
 
 SETTINGS = {"steps": 16, "transitions": 2048, "instances": 8, "epochs": 10, "minibatch": 128, "hidden": [64, 64]}
 
 
 def ours(seed):
+    """Trains with RLJob, and returns the transitions per second and the final reward."""
     transitions = SETTINGS["transitions"]
     spec = {
-        "steps": SETTINGS["steps"] + 1,  # The last one is evaluated and saved, and is left out.
+        "steps": SETTINGS["steps"] + 1,  # The last step evaluates and saves, so it is not timed.
         "seed": seed,
         "environments": [{"name": "pole", "gymnasium": {"id": "CartPole-v1", "concurrency": SETTINGS["instances"]}}],
         "network": {"hidden": SETTINGS["hidden"]},
@@ -23,12 +27,11 @@ def ours(seed):
         },
     }
     with tempfile.TemporaryDirectory() as folder:
-        done = runs.rljob("run", jobs.write(Path(folder), spec), "--output", output := Path(folder, "run"))
-        assert done.returncode == 0, done.stderr
+        output = Path(folder, "run")
+        result = runs.rljob("run", jobs.write(Path(folder), spec), "--output", output)
+        assert result.returncode == 0, result.stderr
         lines = runs.lines(output / "metrics.jsonl")[1:-1]
-    print(
-        {part: round(sum(line[part] for line in lines) / len(lines), 3) for part in ("sampleSeconds", "learnSeconds")}
-    )
+    print({key: round(sum(line[key] for line in lines) / len(lines), 3) for key in ("sampleSeconds", "learnSeconds")})
     return {
         "rate": transitions * len(lines) / sum(line["wallSeconds"] for line in lines),
         "reward": lines[-1]["reward"],
@@ -36,14 +39,15 @@ def ours(seed):
 
 
 def run():
-    packages = turns.tool("peers")
+    packages = comparison.tool_path("peers")
 
     def rllib(seed):
-        return turns.peer("with_rllib", SETTINGS | {"seed": seed}, packages)
+        return comparison.run_peer("with_rllib", SETTINGS | {"seed": seed}, packages)
 
     def sb3(seed):
-        return turns.peer("with_sb3", SETTINGS | {"seed": seed}, packages)
+        return comparison.run_peer("with_sb3", SETTINGS | {"seed": seed}, packages)
 
-    own, *theirs = ([each["rate"] for each in side] for side in turns.in_turn(ours, rllib, sb3))
-    yield turns.ratio("cartpole: transitions a second, over RLlib", own, theirs[0], 5)
-    yield turns.ratio("cartpole: transitions a second, over Stable-Baselines3", own, theirs[1], 2)
+    results = comparison.alternate(ours, rllib, sb3)
+    our_rates, rllib_rates, sb3_rates = ([result["rate"] for result in rounds] for rounds in results)
+    yield comparison.median_ratio("cartpole: transitions a second, over RLlib", our_rates, rllib_rates, 5)
+    yield comparison.median_ratio("cartpole: transitions a second, over Stable-Baselines3", our_rates, sb3_rates, 2)

@@ -1,19 +1,23 @@
-"""What an episode costs the driver, a rollout worker and Ray, with an engine that answers at once."""
+"""Measures the overhead per episode of the driver, a rollout worker and Ray, with an engine that replies instantly."""
 
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import driving, turns
+from benchmarks import comparison, local_driver
 from rljob.episodes import Reply
 from rljob.jobs.language import actors, job, placement
 from tests.support import jobs, tiny
 
-GROUP, EPISODES, REPLY_TOKENS = 10, 15_000, 256
+GROUP_SIZE = 10
+EPISODES = 15_000
+REPLY_TOKENS = 256
 
 
-class AtOnce:
+class InstantEngine:
+    """A stub engine that returns a fixed reply."""
+
     def failure(self):
         return None
 
@@ -21,21 +25,21 @@ class AtOnce:
         return Reply((97,) * REPLY_TOKENS, (-1.0,) * REPLY_TOKENS, "stop", 0)
 
 
-def milliseconds(folder, in_flight):
-    """For each episode: on the clock, and of the driver's own CPU. The first step warms up."""
-    used = []
+def milliseconds_per_episode(folder, in_flight):
+    """Returns the wall time and the driver's CPU time per episode, in milliseconds. The first step is not timed."""
+    clock_readings = []
 
     class EngineActor(actors.EngineActor):
         async def start(self, kind, config):
-            self._engine = AtOnce()
+            self._engine = InstantEngine()
 
-    class Timed(job.RolloutJob):
-        def collect(self, step, meanwhile):
-            used.append((time.monotonic(), time.process_time()))
-            return super().collect(step, meanwhile)
+    class TimedJob(job.RolloutJob):
+        def collect(self, step, poller):
+            clock_readings.append((time.monotonic(), time.process_time()))
+            return super().collect(step, poller)
 
         def close(self):
-            used.append((time.monotonic(), time.process_time()))
+            clock_readings.append((time.monotonic(), time.process_time()))
             super().close()
 
     spec = jobs.spec(
@@ -43,25 +47,31 @@ def milliseconds(folder, in_flight):
         steps=1 + EPISODES // in_flight,
         model={"name": str(folder), "maxLength": 512},
         environments=[jobs.environment(path=str(folder / "tasks.jsonl"), rewards=[{"name": "exact"}])],
-        algorithm={"groupSize": GROUP, "groupsPerStep": in_flight // GROUP, "maxStaleness": 0},
+        algorithm={"groupSize": GROUP_SIZE, "groupsPerStep": in_flight // GROUP_SIZE, "maxStaleness": 0},
         sampling={"maxNewTokens": REPLY_TOKENS},
     )
     with mock.patch.object(placement, "EngineActor", EngineActor):
-        metrics, _ = driving.drive(driving.plan_of(spec), Timed)
+        metrics, _ = local_driver.run_job(local_driver.run_preflight(spec), TimedJob)
     assert sum(line["scored"] for line in metrics[1:]) == EPISODES
-    return [round(1000 * (end - start) / EPISODES, 3) for start, end in zip(used[1], used[-1], strict=True)]
+    return [
+        round(1000 * (end - start) / EPISODES, 3)
+        for start, end in zip(clock_readings[1], clock_readings[-1], strict=True)
+    ]
 
 
 def run():
     with tempfile.TemporaryDirectory() as path:
-        (tiny.make_roomy(folder := Path(path)) / "tasks.jsonl").write_text(tiny.tasks_text(2000))
+        folder = tiny.make_long_context(Path(path))
+        (folder / "tasks.jsonl").write_text(tiny.tasks_text(2000))
 
-        def of_500(_):
-            return milliseconds(folder, 500)
+        def with_500_in_flight(_):
+            return milliseconds_per_episode(folder, 500)
 
-        def of_5000(_):
-            return milliseconds(folder, 5000)
+        def with_5000_in_flight(_):
+            return milliseconds_per_episode(folder, 5000)
 
-        few, many = (list(zip(*each, strict=True)) for each in turns.in_turn(of_500, of_5000))
-    for what, *own in zip(("in all", "of the driver's CPU"), few, many, strict=True):
-        yield turns.ratio(f"ceiling: an episode's ms {what} among 500, over 5,000", *own, 0.8)
+        few, many = (
+            list(zip(*rounds, strict=True)) for rounds in comparison.alternate(with_500_in_flight, with_5000_in_flight)
+        )
+    for label, *times in zip(("in all", "of the driver's CPU"), few, many, strict=True):
+        yield comparison.median_ratio(f"ceiling: an episode's ms {label} among 500, over 5,000", *times, 0.8)

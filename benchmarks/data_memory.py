@@ -1,4 +1,4 @@
-"""Peak memory of `rljob check` on ten thousand rows and on a million."""
+"""Compares the peak memory of `rljob check` on ten thousand dataset rows and on a million."""
 
 import json
 import re
@@ -10,23 +10,19 @@ from pathlib import Path
 from tests.support import jobs, runs, tiny
 
 
-def check(folder, rows):
-    """Peak memory in MiB."""
+def peak_memory(folder, rows):
+    """Runs `rljob check` on a dataset with that many rows, and returns its peak memory in MiB."""
     with (folder / "data.jsonl").open("w") as file:
         for number in range(rows):
-            print(
-                json.dumps(
-                    {"prompt": f"Task {number}. " + "How many are left? " * 15, "answer": number, "notes": "n" * 500}
-                ),
-                file=file,
-            )
+            row = {"prompt": f"Task {number}. " + "How many are left? " * 15, "answer": number, "notes": "n" * 500}
+            print(json.dumps(row), file=file)
     spec = tiny.spec(folder / "model", "data.jsonl", model={"name": str(folder / "model")})
     started = time.monotonic()
     process = subprocess.Popen([*runs.RLJOB, "check", "--json", jobs.write(folder, spec)], stdout=subprocess.PIPE)
-    # Not from wait4, whose figure starts at this process's own.
+    # Poll /proc, because the peak that wait4 reports starts from this parent process's memory.
     while process.poll() is None:
-        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-            peak = int(found[1]) / 1024
+        if match := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = int(match[1]) / 1024
         time.sleep(0.05)
     assert json.load(process.stdout)["environments"][0]["tasks"] == rows
     size = (folder / "data.jsonl").stat().st_size / 2**20
@@ -37,5 +33,5 @@ def check(folder, rows):
 def run():
     with tempfile.TemporaryDirectory() as scratch:
         tiny.make_model(Path(scratch, "model"))
-        few, many = (check(Path(scratch), rows) for rows in (10_000, 1_000_000))
+        few, many = (peak_memory(Path(scratch), rows) for rows in (10_000, 1_000_000))
     return [{"name": "data: memory on 10,000 rows, over that on a million", "ratio": few / many, "target": 0.85}]

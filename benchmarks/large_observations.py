@@ -1,4 +1,4 @@
-"""With observations of 3 MiB, a job peaks below 1.5 times its raw batch, beyond its idle processes."""
+"""Checks that a job with observations of 3 MiB peaks at less than 1.5 times its raw batch above its idle memory."""
 
 import contextlib
 import subprocess
@@ -10,7 +10,9 @@ import psutil
 
 from tests.support import jobs, runs
 
-TRANSITIONS, OBSERVATION_BYTES, MOST = 256, 3 * 2**20, 1.5
+TRANSITIONS = 256
+OBSERVATION_BYTES = 3 * 2**20
+MAX_BATCHES = 1.5
 CODE = """
 import gymnasium, numpy
 
@@ -27,7 +29,7 @@ class Noise(gymnasium.Env):
 
 
 def memory(pid):
-    """Of all its processes, without mapped files, and with Ray's object store counted once."""
+    """Returns the bytes that a process's descendants use, without mapped files. Ray's object store counts once."""
     total = 0
     for process in psutil.Process(pid).children(recursive=True):
         with contextlib.suppress(OSError):
@@ -37,22 +39,25 @@ def memory(pid):
 
 
 def measure(manifest, output):
-    """The memory just before the first transition, and the most until the last step."""
-    idle = peak = 0
-    with subprocess.Popen([*runs.RLJOB, "run", manifest, "--output", output], stdout=subprocess.DEVNULL) as running:
-        while running.poll() is None and runs.steps_done(output) < 2:
-            now = memory(running.pid)
-            # The first evaluation begins once every process has started, and no batch exists before it has ended.
-            idle = idle if (output / "episodes/eval-00000000.jsonl").exists() else now
-            peak = max(peak, now)
+    """Runs the job, and returns its memory just before the first transition and its peak until the last step."""
+    idle = 0
+    peak = 0
+    with subprocess.Popen([*runs.RLJOB, "run", manifest, "--output", output], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and runs.steps_done(output) < 2:
+            current = memory(process.pid)
+            # The first evaluation starts once every process is up, and no batch exists until that evaluation ends.
+            if not (output / "episodes/eval-00000000.jsonl").exists():
+                idle = current
+            peak = max(peak, current)
             time.sleep(0.05)
-    assert running.returncode == 0, runs.logs(output)
+    assert process.returncode == 0, runs.logs(output)
     return idle, peak
 
 
 def run(manifest=None):
     with tempfile.TemporaryDirectory() as scratch:
-        (code := Path(scratch, "code")).mkdir()
+        code = Path(scratch, "code")
+        code.mkdir()
         (code / "noise.py").write_text(CODE)
         spec = {
             "steps": 2,
@@ -64,4 +69,4 @@ def run(manifest=None):
         idle, peak = measure(manifest or jobs.write(Path(scratch), spec), Path(scratch, "run"))
     batches = (peak - idle) / (TRANSITIONS * OBSERVATION_BYTES)
     print(f"Idle: {idle / 2**20:.0f} MiB. Peak: {peak / 2**20:.0f} MiB, or {batches:.2f} raw batches more.")
-    return [{"name": "large_observations", "ratio": MOST / batches, "target": 1}]
+    return [{"name": "large_observations", "ratio": MAX_BATCHES / batches, "target": 1}]

@@ -1,7 +1,8 @@
-"""Does held-out reward rise with each algorithm, and only if the rewards mean something?
+"""Checks that each algorithm raises the held-out reward, and that it does not when the rewards are meaningless.
 
-A tiny model is first taught a task's format, and none of its answers. An algorithm then trains it, and trains it again
-with the rewards shuffled within each group. The driver's loop and its actors are the product's, on a local Ray.
+A tiny model is pretrained on a task's format, but not on its answers. Each algorithm then trains it twice: with the
+true rewards, and with the rewards shuffled within each group. The runs use the real driver loop and actors, on a local
+Ray.
 """
 
 import dataclasses
@@ -9,58 +10,65 @@ import random
 import tempfile
 from pathlib import Path
 
-from benchmarks import driving
+from benchmarks import local_driver
 from rljob.envs.text.frozenlake import FrozenLake
 from rljob.envs.text.grids import MOVES
 from tests.support import agents, jobs, tiny
 
 SEEDS = (0, 1, 2)
-SIZE, TURNS, HELD_OUT = 3, 6, 256
-LEAST_GAIN = 0.2
+SIZE = 3
+TURNS = 6
+HELD_OUT = 256
+MIN_GAIN = 0.2
 WORDS = {letter * 4: str(number + 1) for number, letter in enumerate("abcdefgh")}
 
 
-def random_walk(chance):
+def random_walk(rng):
+    """Returns the text of a FrozenLake episode with random moves, for pretraining."""
     lake = FrozenLake(SIZE)
-    text = f"<|user|>{lake.reset(seed=chance.randrange(2**30), options={'split': 'train'})[0]}<|end|>"
+    text = f"<|user|>{lake.reset(seed=rng.randrange(2**30), options={'split': 'train'})[0]}<|end|>"
     for _ in range(TURNS):
-        observation, _, over, *_ = lake.step(move := chance.choice(list(MOVES)))
+        move = rng.choice(list(MOVES))
+        observation, _, terminated, *_ = lake.step(move)
         text += f"<|assistant|>{move}<|end|><|user|>{observation}<|end|>"
-        if over:
+        if terminated:
             break
     return text
 
 
 def lake(folder):
-    """Several turns."""
-    chance = random.Random(0)
-    tiny.make_model(folder, tiny.make_tokenizer([random_walk(chance) for _ in range(200)], merges=200), random_walk)
+    """Saves a model for FrozenLake, which has several turns, and returns the environment's spec."""
+    rng = random.Random(0)
+    tiny.make_model(folder, tiny.make_tokenizer([random_walk(rng) for _ in range(200)], merges=200), random_walk)
     return {"name": "lake", "text": {"id": "frozenlake", "config": {"size": SIZE}, "maxTurns": TURNS}}
 
 
 def words(folder):
-    """One turn: each of eight words stands for a digit."""
+    """Saves a model for a single-turn task that maps eight words to digits, and returns the environment's spec."""
 
-    def lesson(chance):
-        """Repeating the reply and the word gives each token an embedding of its own, which LoRA could not learn."""
-        word = chance.choice(list(WORDS))
-        reply = chance.choice([*WORDS.values(), word[0]])
-        return f"<|user|>{chance.randrange(100, 999)} {word}<|end|><|assistant|>{reply}<|end|>{reply * 4}{word}"
+    def make_example(rng):
+        """Repeats the reply and the word, so that each token gets a distinct embedding. LoRA could not learn those."""
+        word = rng.choice(list(WORDS))
+        reply = rng.choice([*WORDS.values(), word[0]])
+        return f"<|user|>{rng.randrange(100, 999)} {word}<|end|><|assistant|>{reply}<|end|>{reply * 4}{word}"
 
-    tiny.make_model(folder, lesson=lesson, steps=250)
+    tiny.make_model(folder, make_example=make_example, steps=250)
     (folder / "tasks.jsonl").write_text(tiny.tasks_text(999, WORDS))
     return jobs.environment("words", path=str(folder / "tasks.jsonl"), rewards=[{"name": "exact"}])
 
 
 def shell(folder):
-    """The built-in agent, in bubblewrap: each of two words stands for a digit that a command must write."""
+    """Saves a model for the built-in agent in bubblewrap, and returns the environment's spec.
+
+    The agent's command must write the digit that the prompt's word stands for. There are two words.
+    """
     agents.make_model(folder)
     agents.digit_tasks(folder / "tasks", 500)
     return agents.environment(folder / "tasks", maxTurns=1, systemPrompt=agents.SYSTEM)
 
 
-# Each has its task, steps, algorithm and LoRA.
-RECIPES = {
+# For each case: the function that sets up its task, the number of steps, and the algorithm and LoRA settings.
+CASES = {
     "grpo": (words, 16, {}, None),
     "async": (words, 18, {"maxStaleness": 2}, None),
     "ppo": (words, 18, {"name": "ppo", "learningRate": 2e-3, "critic": {"learningRate": 1e-3}}, {"rank": 16}),
@@ -69,17 +77,17 @@ RECIPES = {
 }
 
 
-def shuffled(group, chance):
-    """The tasks reward only an episode's last turn."""
-    rewards = chance.sample([each.turn_rewards[-1] for each in group], len(group))
+def shuffled(group, rng):
+    """Returns the group with its rewards shuffled. These tasks reward only an episode's last turn."""
+    rewards = rng.sample([trajectory.turn_rewards[-1] for trajectory in group], len(group))
     return [
-        dataclasses.replace(each, turn_rewards=(*each.turn_rewards[:-1], reward))
-        for each, reward in zip(group, rewards, strict=True)
+        dataclasses.replace(trajectory, turn_rewards=(*trajectory.turn_rewards[:-1], reward))
+        for trajectory, reward in zip(group, rewards, strict=True)
     ]
 
 
-def spec_for(model, environment, recipe, seed):
-    _, steps, algorithm, lora = RECIPES[recipe]
+def spec_for(model, environment, case, seed):
+    _, steps, algorithm, lora = CASES[case]
     return jobs.spec(
         steps=steps,
         seed=seed,
@@ -93,41 +101,42 @@ def spec_for(model, environment, recipe, seed):
 
 
 def train(spec, shuffle):
-    """Held-out reward before and after."""
+    """Trains the job, and returns the held-out reward before and after."""
     from rljob.jobs.language import job
 
-    class Shuffling(job.LanguageJob):
+    class ShufflingJob(job.LanguageJob):
         def start(self, checkpoint):
             super().start(checkpoint)
-            hand_over, chance = self._flights.hand_over, random.Random(0)
+            hand_over = self._flights.hand_over
+            rng = random.Random(0)
 
-            def shuffle_first(flights, wanted):
-                for flight in flights:
-                    flight.data = self._supervisor.runtime.put(shuffled(flight.data.result(), chance))
-                hand_over(flights, wanted)
+            def shuffle_first(groups, wanted):
+                for group in groups:
+                    group.data = self._supervisor.runtime.put(shuffled(group.data.result(), rng))
+                hand_over(groups, wanted)
 
             self._flights.hand_over = shuffle_first
 
-    _, evaluations = driving.drive(driving.plan_of(spec), Shuffling if shuffle else None)
+    _, evaluations = local_driver.run_job(local_driver.run_preflight(spec), ShufflingJob if shuffle else None)
     return evaluations[0]["reward"], evaluations[-1]["reward"]
 
 
-def run(*recipes):
-    for recipe in recipes or RECIPES:
+def run(*cases):
+    for case in cases or CASES:
         with tempfile.TemporaryDirectory() as model:
-            environment = RECIPES[recipe][0](Path(model))
+            environment = CASES[case][0](Path(model))
             gains = {False: [], True: []}
             for seed in SEEDS:
-                for shuffle, found in gains.items():
-                    before, after = train(spec_for(model, environment, recipe, seed), shuffle)
+                for shuffle, case_gains in gains.items():
+                    before, after = train(spec_for(model, environment, case, seed), shuffle)
                     rewards = "shuffled" if shuffle else "true"
-                    print(f"{recipe}, seed {seed}, {rewards} rewards: held-out {before:.3f} to {after:.3f}", flush=True)
-                    found.append(after - before)
-            # The control must gain under half of the least gain. A gain of under one episode counts as one.
-            control = max(*gains[True], 1 / HELD_OUT)
-            yield {"name": f"{recipe}: the least gain, over 0.2", "ratio": min(gains[False]) / LEAST_GAIN, "target": 1}
+                    print(f"{case}, seed {seed}, {rewards} rewards: held-out {before:.3f} to {after:.3f}", flush=True)
+                    case_gains.append(after - before)
+            # Runs with shuffled rewards must gain less than half of MIN_GAIN. The floor is one held-out episode.
+            shuffled_gain = max(*gains[True], 1 / HELD_OUT)
+            yield {"name": f"{case}: the least gain, over 0.2", "ratio": min(gains[False]) / MIN_GAIN, "target": 1}
             yield {
-                "name": f"{recipe}: 0.1, over the most gain when shuffled",
-                "ratio": LEAST_GAIN / 2 / control,
+                "name": f"{case}: 0.1, over the most gain when shuffled",
+                "ratio": MIN_GAIN / 2 / shuffled_gain,
                 "target": 1,
             }

@@ -1,6 +1,6 @@
-"""Many jobs at once, beside as many of KubeRay's RayJobs. No pod of either is ever scheduled.
+"""Compares creating many RLJobs at once with as many of KubeRay's RayJobs. No pod of either is ever scheduled.
 
-Each side gets a new cluster. The time is from the first job's creation until every one has a status and a child:
+Each side gets a new cluster. The time runs from the creation of the first job until every job has a status and a child:
 a preflight pod, or a RayCluster.
 """
 
@@ -13,46 +13,49 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support import jobs
-from tests.support.cluster import RELEASE, OwnCluster
+from tests.support.cluster import RELEASE, OneNodeCluster
 from tests.support.runs import until
 
-NOWHERE = {"nodeSelector": {"no": "node"}}
-RAY_POD = {"spec": NOWHERE | {"containers": [{"name": "ray", "image": "ray"}]}}
+UNSCHEDULABLE = {"nodeSelector": {"no": "node"}}
+RAY_POD = {"spec": UNSCHEDULABLE | {"containers": [{"name": "ray", "image": "ray"}]}}
 WORKERS = {"groupName": "workers", "replicas": 1, "minReplicas": 1, "maxReplicas": 1, "template": RAY_POD}
 RAY_JOB = {
     "entrypoint": "python train.py",
     "rayClusterSpec": {"headGroupSpec": {"template": RAY_POD}, "workerGroupSpecs": [WORKERS]},
 }
-# An API version, a kind, a spec, and the child's path.
+# For each side: the job's API version, kind and spec, and the API path of its child objects.
 SIDES = {
-    "ours": ("rljob.dev/v1alpha1", "RLJob", jobs.SMALLEST | {"pod": NOWHERE}, "/api/v1/namespaces/{}/pods"),
+    "ours": ("rljob.dev/v1alpha1", "RLJob", jobs.SMALLEST | {"pod": UNSCHEDULABLE}, "/api/v1/namespaces/{}/pods"),
     "peer": ("ray.io/v1", "RayJob", RAY_JOB, "/apis/ray.io/v1/namespaces/{}/rayclusters"),
 }
-QUIET_SECONDS = 65  # Two of the operator's rounds over all jobs, and one check of its watches.
+QUIET_SECONDS = 65  # Long enough for the operator to recheck all jobs twice and audit its watches once.
 
 
 def seconds_for(side, count, namespace):
-    """It runs inside the cluster."""
+    """Creates `count` jobs, and returns the seconds until all have a status and a child. Runs inside the cluster."""
     import ssl
 
     import httpx
     from kubernetes import client, config
 
-    config.load_kube_config(client_configuration=(settings := client.Configuration()))
-    trust, token = ssl.create_default_context(cafile=settings.ssl_ca_cert), next(iter(settings.api_key.values()))
+    settings = client.Configuration()
+    config.load_kube_config(client_configuration=settings)
+    ssl_context = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+    token = next(iter(settings.api_key.values()))
     api = httpx.Client(
-        base_url=settings.host, verify=trust, headers={"Authorization": token}, timeout=None, trust_env=False
+        base_url=settings.host, verify=ssl_context, headers={"Authorization": token}, timeout=None, trust_env=False
     )
     version, kind, spec, children = SIDES[side]
     path = f"/apis/{version}/namespaces/{namespace}/{kind.lower()}s"
 
-    def await_all(path, counts):
+    def await_all(path, is_ready):
         seen = set()
         while len(seen) < count:  # The API server ends a watch that falls behind.
-            with api.stream("GET", path, params={"watch": "1"}) as answer:
-                for line in answer.iter_lines():
-                    if counts(found := json.loads(line)["object"]):
-                        seen.add(found["metadata"]["name"])
+            with api.stream("GET", path, params={"watch": "1"}) as response:
+                for line in response.iter_lines():
+                    body = json.loads(line)["object"]
+                    if is_ready(body):
+                        seen.add(body["metadata"]["name"])
                     if len(seen) == count:
                         break
 
@@ -75,8 +78,11 @@ def seconds_for(side, count, namespace):
 
 
 class Leader:
+    """The operator replica that holds the Lease."""
+
     def __init__(self, cluster):
-        self._cluster, self._name = cluster, cluster.leader()
+        self._cluster = cluster
+        self._name = cluster.leader()
         uid = cluster.run("kubectl", "get", "pod", self._name, "-n", RELEASE, "-o", "jsonpath={.metadata.uid}").stdout
         (self._process,) = cluster.processes_of(uid)
 
@@ -84,7 +90,7 @@ class Leader:
         return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())[1]) / 1024
 
     def writes(self):
-        """All but the Lease's."""
+        """Returns the number of writes to the API server so far, except those to the Lease."""
         path = f"/api/v1/namespaces/{RELEASE}/pods/{self._name}:8080/proxy/metrics"
         text = self._cluster.run("kubectl", "get", "--raw", path).stdout
         counts = re.findall(r'^rljob_operator_api_requests_total{kind="(\w+)",method="(\w+)"} (.+)', text, re.MULTILINE)
@@ -92,38 +98,40 @@ class Leader:
         return sum(float(count) for kind, method, count in counts if kind != "Lease" and method != "GET")
 
 
-def all_told(cluster, count):
-    """The Event is the last write that a change leads to."""
+def all_have_events(cluster, count):
+    """Returns whether every job has an Event that says why it waits. The Event is a reconcile's last write."""
     columns = "-o=custom-columns=:.involvedObject.name,:.reason"
     lines = cluster.run("kubectl", "get", "events", "-n", "many", "--field-selector=involvedObject.kind=RLJob", columns)
     return len(set(re.findall(r"(job-\d+) +(?:Unschedulable|WaitingForVolume)", lines.stdout))) == count
 
 
 def measure(side, count):
-    cluster = OwnCluster()
+    """Measures one side on a new cluster. For RLJob, also measures the operator's memory and writes."""
+    cluster = OneNodeCluster()
     try:
         cluster.start()
         cluster.run("kubectl", "create", "namespace", "many")
         time.sleep(5)
-        found = {"idle": (leader := Leader(cluster)).peak_mib()}
-        found["seconds"] = float(cluster.run(sys.executable, "-m", __name__, side, count, "many").stdout)
+        leader = Leader(cluster)
+        results = {"idle": leader.peak_mib()}
+        results["seconds"] = float(cluster.run(sys.executable, "-m", __name__, side, count, "many").stdout)
         if side == "ours":
-            until(lambda: all_told(cluster, count), "every job to say why it waits", pause=5)
+            until(lambda: all_have_events(cluster, count), "every job to say why it waits", pause=5)
             time.sleep(5)
             before = leader.writes()
             time.sleep(QUIET_SECONDS)
-            found |= {"writes": before, "later": leader.writes() - before, "mib": leader.peak_mib()}
-        print(side, count, {name: round(value, 1) for name, value in found.items()}, flush=True)
-        return found
+            results |= {"writes": before, "later": leader.writes() - before, "mib": leader.peak_mib()}
+        print(side, count, {name: round(value, 1) for name, value in results.items()}, flush=True)
+        return results
     finally:
         cluster.stop()
 
 
 def run(count="1000"):
-    ours, peer, tenth = (
-        measure(*each) for each in (("ours", int(count)), ("peer", int(count)), ("ours", int(count) // 10))
-    )
-    grown = [each["mib"] - each["idle"] for each in (tenth, ours)]
+    ours = measure("ours", int(count))
+    peer = measure("peer", int(count))
+    tenth = measure("ours", int(count) // 10)
+    growth = [result["mib"] - result["idle"] for result in (tenth, ours)]
     return [
         {"name": "scale: RayJobs' time, over ours", "ratio": peer["seconds"] / ours["seconds"], "target": 1},
         {"name": "scale: 250 MiB, over the operator's peak", "ratio": 250 / ours["mib"], "target": 1},
@@ -137,7 +145,7 @@ def run(count="1000"):
             "ratio": 10 * tenth["seconds"] / ours["seconds"],
             "target": 0.8,
         },
-        {"name": "scale: a job's memory among a tenth, over that", "ratio": 10 * grown[0] / grown[1], "target": 0.8},
+        {"name": "scale: a job's memory among a tenth, over that", "ratio": 10 * growth[0] / growth[1], "target": 0.8},
     ]
 
 

@@ -1,6 +1,7 @@
-"""How often does the tests' learning job end below their bar by chance? Ours in one process, beside plain torch.
+"""Measures how often the tests' learning job misses their threshold by chance, in RLJob and in plain torch.
 
-The peer is the default recipe written out, with random numbers of its own. A case names our engine, as in seeds:vllm.
+RLJob runs in-process. The peer implements the default algorithm, with its own random numbers. A case selects RLJob's
+engine, as in seeds:vllm.
 """
 
 import contextlib
@@ -20,40 +21,52 @@ from rljob.rewards import math as math_reward
 from tests.support import jobs, tiny
 
 SEEDS = range(20)
-STEPS, HELD_OUT, NEW_TOKENS, BAR = 30, 48, 3, 0.85
+STEPS = 30
+HELD_OUT = 48
+NEW_TOKENS = 3
+THRESHOLD = 0.85
 
 
 def ours(folder, engine, seed):
-    spec = tiny.spec(folder, folder / "tasks.jsonl", steps=STEPS, algorithm=tiny.STEADY, seed=seed)
+    """Trains with RLJob, and returns the final held-out reward."""
+    spec = tiny.spec(folder, folder / "tasks.jsonl", steps=STEPS, algorithm=tiny.STABLE_ALGORITHM, seed=seed)
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
         status = rljob.run(jobs.manifest(spec | {"inference": {"engine": engine}}), output, in_process=True)
     return status["evaluation"]["last"]["reward"]
 
 
 class PlainGrpo:
+    """A minimal implementation of GRPO with RLJob's default settings."""
+
     def __init__(self, folder):
         self.tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
         self.model = AutoModelForCausalLM.from_pretrained(folder).eval()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), tiny.STEADY["learningRate"], weight_decay=0)
-        self.ends = torch.tensor(self.tokenizer.convert_tokens_to_ids(["<|end|>", "<|eos|>"]))
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), tiny.STABLE_ALGORITHM["learningRate"], weight_decay=0
+        )
+        self.end_tokens = torch.tensor(self.tokenizer.convert_tokens_to_ids(["<|end|>", "<|eos|>"]))
 
     def logits(self, ids, mask):
         return self.model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
 
     @torch.no_grad()
-    def play(self, tasks, greedy):
-        """The tokens, which of them are read, which were sampled, and the rewards."""
+    def sample(self, tasks, greedy):
+        """Samples a reply to each task. Returns the token ids, attention mask, mask of sampled tokens, and rewards."""
         prompts = [f"<|user|>{task['prompt']}<|end|><|assistant|>" for task in tasks]
         encoded = self.tokenizer(prompts, padding=True, return_tensors="pt")
-        ids, mask, going = encoded["input_ids"], encoded["attention_mask"], torch.ones(len(tasks), dtype=torch.bool)
+        ids = encoded["input_ids"]
+        mask = encoded["attention_mask"]
+        unfinished = torch.ones(len(tasks), dtype=torch.bool)
         for _ in range(NEW_TOKENS):
             last = self.logits(ids, mask)[:, -1]
             token = last.argmax(-1) if greedy else torch.multinomial(last.softmax(-1), 1)[:, 0]
-            ids, mask = torch.cat([ids, token[:, None]], 1), torch.cat([mask, going[:, None]], 1)
-            going = going & ~torch.isin(token, self.ends)
+            ids = torch.cat([ids, token[:, None]], 1)
+            mask = torch.cat([mask, unfinished[:, None]], 1)
+            unfinished = unfinished & ~torch.isin(token, self.end_tokens)
         sampled = mask[:, -NEW_TOKENS:].bool()
         replies = [
-            row[own & ~torch.isin(row, self.ends)] for row, own in zip(ids[:, -NEW_TOKENS:], sampled, strict=True)
+            row[is_sampled & ~torch.isin(row, self.end_tokens)]
+            for row, is_sampled in zip(ids[:, -NEW_TOKENS:], sampled, strict=True)
         ]
         scores = [
             score(self.tokenizer.decode(reply), task["answer"]) for reply, task in zip(replies, tasks, strict=True)
@@ -61,8 +74,8 @@ class PlainGrpo:
         return ids, mask, sampled, torch.tensor(scores)
 
     def step(self, tasks):
-        size = tiny.STEADY["groupSize"]
-        ids, mask, sampled, rewards = self.play([task for task in tasks for _ in range(size)], greedy=False)
+        size = tiny.STABLE_ALGORITHM["groupSize"]
+        ids, mask, sampled, rewards = self.sample([task for task in tasks for _ in range(size)], greedy=False)
         advantages = (rewards.view(-1, size) - rewards.view(-1, size).mean(1, keepdim=True)).flatten()
         if advantages.any():
             log_p = self.logits(ids, mask)[:, -NEW_TOKENS - 1 : -1].log_softmax(-1)
@@ -79,31 +92,39 @@ def score(reply, answer):
 
 
 def plain_torch(folder, seed):
+    """Trains with `PlainGrpo`, and returns the final held-out reward."""
     torch.manual_seed(seed)
-    chance, trainer, size = random.Random(seed), PlainGrpo(folder), tiny.STEADY["groupsPerStep"]
-    tasks = chance.sample(tiny.tasks(), len(tiny.tasks()))
-    held_out, train = tasks[:HELD_OUT], tasks[HELD_OUT:]
-    order = [task for _ in range(math.ceil(STEPS * size / len(train))) for task in chance.sample(train, len(train))]
+    rng = random.Random(seed)
+    trainer = PlainGrpo(folder)
+    size = tiny.STABLE_ALGORITHM["groupsPerStep"]
+    tasks = rng.sample(tiny.tasks(), len(tiny.tasks()))
+    held_out = tasks[:HELD_OUT]
+    train = tasks[HELD_OUT:]
+    order = [task for _ in range(math.ceil(STEPS * size / len(train))) for task in rng.sample(train, len(train))]
     for step in range(STEPS):
         trainer.step(order[step * size : (step + 1) * size])
-    return float(trainer.play(held_out, greedy=True)[-1].mean())
+    return float(trainer.sample(held_out, greedy=True)[-1].mean())
 
 
-def summary(name, found):
-    low = sorted(round(reward, 3) for reward in found if reward <= BAR)
+def summary(name, rewards):
+    """Prints the mean reward and those that miss the threshold, and returns the mean."""
+    low = sorted(round(reward, 3) for reward in rewards if reward <= THRESHOLD)
     print(
-        f"{name}: mean {statistics.fmean(found):.3f}; {len(low)} of {len(found)} at or under {BAR}: {low}", flush=True
+        f"{name}: mean {statistics.fmean(rewards):.3f}; {len(low)} of {len(rewards)} at or under {THRESHOLD}: {low}",
+        flush=True,
     )
-    return statistics.fmean(found)
+    return statistics.fmean(rewards)
 
 
 def run(*engines):
     with tempfile.TemporaryDirectory() as path:
-        (tiny.make_model(folder := Path(path)) / "tasks.jsonl").write_text(tiny.tasks_text())
+        folder = tiny.make_model(Path(path))
+        (folder / "tasks.jsonl").write_text(tiny.tasks_text())
         peer = summary("plain torch", [plain_torch(folder, seed) for seed in SEEDS])
         for engine in engines or ["transformers"]:
             mean = summary(engine, [ours(folder, engine, seed) for seed in SEEDS])
-            # A run that loses one of the four words costs the mean about 0.0125, so this allows two more than the peer.
+            # A run that fails on one of the four words lowers the mean by about 0.0125. The target allows two more such
+            # runs than the peer has.
             yield {
                 "name": f"seeds: final reward with {engine}, over plain torch's",
                 "ratio": mean / peer,

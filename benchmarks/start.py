@@ -1,7 +1,8 @@
-"""From the end of the preflight to the first line of work on a Ray worker, beside a RayJob with its defaults.
+"""Compares the time until a job's first code runs on a Ray worker with that of a RayJob with default settings.
 
-Both run the same program, on a head and one worker, from an image that the node has. A RayJob has no preflight, so its
-time is from its creation. Ours is also measured for a job of our own trainer, whose first line is an environment's.
+Both run the same entrypoint on a head and one worker, from an image that the node already has. An RLJob is timed from
+the end of its preflight, and a RayJob, which has none, from its creation. An RLJob with the built-in trainer is also
+timed, until it creates its first environment.
 """
 
 import datetime
@@ -9,12 +10,12 @@ import json
 import re
 import time
 
-from benchmarks import turns
+from benchmarks import comparison
 from tests.support import jobs
-from tests.support.cluster import OwnCluster
+from tests.support.cluster import OneNodeCluster
 from tests.support.runs import until
 
-PROGRAM = (
+ENTRYPOINT = (
     "import ray, time; ray.init(); "
     "print('began at', ray.get(ray.remote(num_cpus=1)(lambda: time.time()).remote()), flush=True)"
 )
@@ -27,28 +28,32 @@ def make():
 """
 
 
-def first_line(namespace, selector):
+def wait_for_work(namespace, selector):
+    """Waits until one of the selected pods logs that work began, and returns the earliest such time."""
+
     def logged():
-        found = re.findall(
+        times = re.findall(
             r"began at ([\d.]+)", namespace.kubectl("logs", "-l", selector, "--tail=-1", check=False).stdout
         )
-        return min(map(float, found), default=None)
+        return min(map(float, times), default=None)
 
     return until(logged, "the first line of work", pause=3)
 
 
 def clear(namespace):
+    """Deletes all jobs and pods in the namespace."""
     namespace.kubectl("delete", "rljobs,rayjobs", "--all", "--cascade=foreground", "--wait=false")
     namespace.kubectl("delete", "pods", "--all", "--grace-period=0", "--force")
     until(lambda: not namespace.items("pods"), "the pods to go", pause=1)
     time.sleep(3)
 
 
-def of_ours(namespace, spec):
+def time_rljob(namespace, spec):
+    """Runs an RLJob, and returns the seconds of its preflight and the seconds from then until work began."""
     created = time.time()
     namespace.apply(jobs.manifest(spec))
-    began = first_line(namespace, "rljob.dev/role=driver")
-    # The times in a pod's status are whole seconds, and those of its log are not.
+    began = wait_for_work(namespace, "rljob.dev/role=driver")
+    # Take the time from the pod's log, because its status has only whole seconds.
     last = namespace.kubectl("logs", "-l", "rljob.dev/role=preflight", "--timestamps", "--tail=1").stdout
     assert "PreflightPassed" in last, last
     checked = datetime.datetime.fromisoformat(last.split()[0]).timestamp()
@@ -57,21 +62,24 @@ def of_ours(namespace, spec):
 
 
 def ray_job(pod):
-    """The pods are as the restricted level demands, and the head calls no cloud's metadata address."""
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "HOME": "/tmp"}
+    """Returns the RayJob.
+
+    Its pods meet the restricted Pod Security level, and its head calls no cloud metadata service.
+    """
+    variables = {"RAY_USAGE_STATS_ENABLED": "0", "HOME": "/tmp"}
     container = {
         "name": "ray",
         "image": pod["image"],
-        "env": pod["env"] + [{"name": name, "value": value} for name, value in quiet.items()],
+        "env": pod["env"] + [{"name": name, "value": value} for name, value in variables.items()],
         "volumeMounts": [*pod["volumeMounts"], {"name": "tmp", "mountPath": "/tmp"}],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "resources": {"requests": {"cpu": "100m", "memory": "4Gi"}},
     }
 
-    def template(**more):
+    def template(**overrides):
         security = {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}}
         volumes = [*pod["volumes"], {"name": "tmp", "emptyDir": {}}]
-        return {"spec": {"containers": [container | more], "volumes": volumes, "securityContext": security}}
+        return {"spec": {"containers": [container | overrides], "volumes": volumes, "securityContext": security}}
 
     head = template(command=["echo {} > ~/ray_bootstrap_config.yaml"])
     workers = {"groupName": "workers", "replicas": 1, "minReplicas": 1, "maxReplicas": 1, "template": template()}
@@ -82,7 +90,7 @@ def ray_job(pod):
     }
     submitter = {"spec": template()["spec"] | {"restartPolicy": "Never"}}
     spec = {
-        "entrypoint": f"python -c {json.dumps(PROGRAM)}",
+        "entrypoint": f"python -c {json.dumps(ENTRYPOINT)}",
         "rayClusterSpec": cluster,
         "submitterPodTemplate": submitter,
     }
@@ -90,30 +98,32 @@ def ray_job(pod):
 
 
 def measure(cluster):
-    def program(_):
-        return of_ours(cluster.namespace(), {"steps": 1, "entrypoint": {"command": ["python", "-c", PROGRAM]}})
+    def entrypoint(_):
+        return time_rljob(cluster.namespace(), {"steps": 1, "entrypoint": {"command": ["python", "-c", ENTRYPOINT]}})
 
     def trainer(_):
-        namespace, environments = cluster.namespace(), [{"name": "pole", "gymnasium": {"class": "pole:make"}}]
+        namespace = cluster.namespace()
+        environments = [{"name": "pole", "gymnasium": {"class": "pole:make"}}]
         namespace.kubectl("create", "configmap", "code", f"--from-literal=pole.py={ENVIRONMENT}")
-        return of_ours(namespace, {"steps": 1000, "environments": environments, "code": {"configMap": "code"}})
+        return time_rljob(namespace, {"steps": 1000, "environments": environments, "code": {"configMap": "code"}})
 
     def rayjob(_):
-        namespace, created = cluster.namespace(), time.time()
+        namespace = cluster.namespace()
+        created = time.time()
         namespace.apply(ray_job(cluster.values["defaults"]["pod"]))
-        began = first_line(namespace, "job-name=peer")
+        began = wait_for_work(namespace, "job-name=peer")
         clear(namespace)
         return round(began - created, 1)
 
-    *ours, theirs = turns.in_turn(program, trainer, rayjob)
-    for what, own in zip(("the same program", "our trainer"), ours, strict=True):
-        yield turns.ratio(
-            f"start: a RayJob's seconds, over ours with {what}", theirs, [each["start"] for each in own], 2
+    *ours, theirs = comparison.alternate(entrypoint, trainer, rayjob)
+    for label, rounds in zip(("the same program", "our trainer"), ours, strict=True):
+        yield comparison.median_ratio(
+            f"start: a RayJob's seconds, over ours with {label}", theirs, [result["start"] for result in rounds], 2
         )
 
 
 def run():
-    cluster = OwnCluster()
+    cluster = OneNodeCluster()
     try:
         cluster.start()
         yield from measure(cluster)

@@ -1,7 +1,8 @@
-"""Does the trainer's memory grow linearly with a row's length? The peer is the same model under plain transformers.
+"""Checks that the trainer's memory grows linearly with a row's length, and compares it with plain transformers.
 
-The model has SmolLM2-135M's width and vocabulary, and 4 layers. Every token of the row but the first is trained. Each
-figure is how far a process's resident memory rises during one step, after a short step has made the optimizer's state.
+The model has SmolLM2-135M's width and vocabulary, and 4 layers. Every token of the row except the first is trained.
+Each measurement is the rise in a process's resident memory during one step, after a short step has created the
+optimizer's state.
 """
 
 import contextlib
@@ -14,10 +15,10 @@ import numpy as np
 import torch
 
 from rljob.episodes import Row, Trajectory
-from tests.support import plain, ranks, tiny
+from tests.support import ranks, reference, tiny
 
 LENGTHS = (1024, 2048, 4096, 8192, 16384)
-SHAPE = {
+MODEL_SIZES = {
     "hidden_size": 576,
     "intermediate_size": 1536,
     "num_hidden_layers": 4,
@@ -29,11 +30,14 @@ SHAPE = {
     "tie_word_embeddings": True,
     "initializer_range": 0.02,
 }
-# The most that a token between 8,192 and 16,384 may cost, over one between 2,048 and 4,096. Quadratic growth gives 4.
-MOST_BEND = 1.25
+# The limit on the memory per token between lengths 8,192 and 16,384, divided by that between 2,048 and 4,096.
+# Quadratic growth would give 4.
+MAX_COST_GROWTH = 1.25
 
 
-def rise(action):
+def memory_rise(action):
+    """Returns how far this process's resident memory rises above its current level during `action`, in MiB."""
+
     def mib(name):
         return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
@@ -43,40 +47,42 @@ def rise(action):
     return mib("VmHWM") - before
 
 
-def ours(seat, length):
+def ours(group_rank, length):
     row = Row.with_sampled_suffix(np.arange(length), length - 1)
-    return rise(lambda: ranks.call(seat, "learn", [[Trajectory("a", (row,), (length - 1,), (1.0,))]], 1))
+    return memory_rise(lambda: ranks.call(group_rank, "learn", [[Trajectory("a", (row,), (length - 1,), (1.0,))]], 1))
 
 
-def peer(seat, folder, length):
-    model, tokens = plain.load(folder), torch.arange(length)[None]
+def peer(group_rank, folder, length):
+    model = reference.load(folder)
+    tokens = torch.arange(length)[None]
     model(tokens[:, :8], labels=tokens[:, :8]).loss.backward()
-    return rise(lambda: model(tokens, labels=tokens, use_cache=False).loss.backward())
+    return memory_rise(lambda: model(tokens, labels=tokens, use_cache=False).loss.backward())
 
 
 def run():
-    # Else the allocator keeps what was freed, and the figures are its own.
+    # Without this, malloc keeps freed memory, and the benchmark would measure the allocator instead of the trainer.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(ranks.Ranks(1)) as rank:
-        tiny.make_random(folder, "llama", **SHAPE)
-        found = {}
+        tiny.make_random(folder, "llama", **MODEL_SIZES)
+        mib_by_checkpointing = {}
         for checkpointing in (False, True):
-            rank.start(plain.config(folder, gradient_checkpointing=checkpointing))
+            rank.start(reference.config(folder, gradient_checkpointing=checkpointing))
             rank.run(ours, 16)
-            found[checkpointing] = {length: rank.run(ours, length) for length in LENGTHS}
-        theirs = {length: rank.run(peer, folder, length) for length in LENGTHS}
+            mib_by_checkpointing[checkpointing] = {length: rank.run(ours, length) for length in LENGTHS}
+        peer_mib = {length: rank.run(peer, folder, length) for length in LENGTHS}
+    our_mib = mib_by_checkpointing[False]
+    checkpointed_mib = mib_by_checkpointing[True]
     print("tokens  MiB  with checkpointing  transformers")
     for length in LENGTHS:
-        print(f"{length:6} {found[False][length]:5.0f} {found[True][length]:12.0f} {theirs[length]:15.0f}")
-    own = found[False]
-    bend = (own[16384] - own[8192]) / 8192 / ((own[4096] - own[2048]) / 2048)
+        print(f"{length:6} {our_mib[length]:5.0f} {checkpointed_mib[length]:12.0f} {peer_mib[length]:15.0f}")
+    cost_growth = (our_mib[16384] - our_mib[8192]) / 8192 / ((our_mib[4096] - our_mib[2048]) / 2048)
     yield {
         "name": "trainer memory: 1.25, over a late token's cost by an early one's",
-        "ratio": MOST_BEND / bend,
+        "ratio": MAX_COST_GROWTH / cost_growth,
         "target": 1,
     }
     yield {
         "name": "trainer memory at 16,384 tokens: transformers', over ours",
-        "ratio": theirs[16384] / own[16384],
+        "ratio": peer_mib[16384] / our_mib[16384],
         "target": 1,
     }

@@ -1,3 +1,5 @@
+"""Options, test ordering and fixtures that all tests share."""
+
 import os
 
 import pytest
@@ -12,38 +14,41 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-ON_REQUEST = {
+# Tests with one of these marks run only if the option of the same name is given.
+OPTIONAL_MARKS = {
     "long": "take minutes, most with a real model",
     "gpu": "need a GPU",
     "faults": "make up the whole fault suite",
 }
+# The name of each fault that a job survived, and the seconds that it took to recover.
 recoveries = []
 
 
 def pytest_addoption(parser):
-    for mark, what in ON_REQUEST.items():
-        parser.addoption(f"--{mark}", action="store_true", help=f"also run the tests that {what}")
+    for mark, description in OPTIONAL_MARKS.items():
+        parser.addoption(f"--{mark}", action="store_true", help=f"also run the tests that {description}")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "xdist_group: the process that runs the test")
-    for mark, what in ON_REQUEST.items():
-        config.addinivalue_line("markers", f"{mark}: tests that {what}; they run only with --{mark}")
+    for mark, description in OPTIONAL_MARKS.items():
+        config.addinivalue_line("markers", f"{mark}: tests that {description}; they run only with --{mark}")
 
 
 def process_group(item):
-    """With several processes, tests that share something slow to start stay together."""
+    """Returns the test's xdist group. Tests that share a fixture that is slow to start run in the same process."""
     shared = [name for name in ("cluster", "ranks", "s3_server") if name in item.fixturenames]
     return shared[0] if shared else item.path.stem
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    """Sorts the fastest kinds of test first, assigns xdist groups, and deselects the tests that were not requested."""
     order = ["unit", "integration", "gpu", "e2e"]
     items.sort(key=lambda item: order.index(item.path.parent.name))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(process_group(item)))
-    for mark in ON_REQUEST:
+    for mark in OPTIONAL_MARKS:
         if not config.getoption(mark):
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
             items[:] = [item for item in items if not item.get_closest_marker(mark)]
@@ -56,7 +61,7 @@ def pytest_runtest_logreport(report):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """The fault suite runs for an hour, and pytest would tell why a job failed only at the end."""
+    """Prints failures at once during the fault suite, which runs for an hour. pytest would wait until the end."""
     report = yield
     if report.failed and item.config.getoption("faults"):
         print(report.longreprtext)
@@ -65,9 +70,9 @@ def pytest_runtest_makereport(item):
 
 def pytest_unconfigure(config):
     if config.getoption("faults"):
-        print("\nSeconds from each fault to a new step, with every actor in its place:")
+        print("\nSeconds from each fault to a new step, with all actors running:")
         for name in sorted({name for name, _ in recoveries}):
-            print(f"  {name:45}", *(seconds for each, seconds in recoveries if each == name))
+            print(f"  {name:45}", *(seconds for fault, seconds in recoveries if fault == name))
         print(f"{len(recoveries)} faults survived")
 
 
@@ -81,6 +86,7 @@ def s3_server(tmp_path_factory):
 
 @pytest.fixture
 def s3(s3_server, monkeypatch):
+    """The S3 server, with its address and credentials set in the environment."""
     for name, value in s3_server.variables.items():
         monkeypatch.setenv(name, value)
     return s3_server
@@ -88,6 +94,7 @@ def s3(s3_server, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    """The folder of a tiny model that knows the format of `tiny.tasks`, but not their answers."""
     from tests.support import tiny
 
     return tiny.make_model(tmp_path_factory.mktemp("tiny-model"))
@@ -95,39 +102,51 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shell_model(tmp_path_factory):
+    """The folder of a tiny model that writes shell commands for `agents.digit_tasks`."""
     from tests.support import agents
 
     return agents.make_model(tmp_path_factory.mktemp("shell-model"))
 
 
 @pytest.fixture(scope="session")
-def roomy_model(tmp_path_factory):
-    """For a scripted engine and long prompts."""
+def long_context_model(tmp_path_factory):
+    """The folder of an untrained model with a long context, for tests with a scripted engine and long prompts."""
     from tests.support import tiny
 
-    return tiny.make_roomy(tmp_path_factory.mktemp("roomy-model"))
+    return tiny.make_long_context(tmp_path_factory.mktemp("long-context-model"))
 
 
 @pytest.fixture
 def check(tmp_path, tiny_model):
-    from tests.support.checking import Checker
+    """A `PreflightChecker` for the tiny model in the test's temporary folder."""
+    from tests.support.preflight_checker import PreflightChecker
 
-    return Checker(tmp_path, tiny_model)
+    return PreflightChecker(tmp_path, tiny_model)
 
 
 @pytest.fixture(scope="session")
 def ranks():
-    """Trainer ranks by their number. They start when first asked for, since that takes longer than most tests."""
+    """A function that returns a `Ranks` of the given size.
+
+    Each is started on first use and then shared, because starting takes longer than most tests.
+    """
     from tests.support.ranks import Ranks
 
     started = {}
-    yield lambda size: started.get(size) or started.setdefault(size, Ranks(size))
-    for each in started.values():
-        each.close()
+
+    def get_ranks(size):
+        if size not in started:
+            started[size] = Ranks(size)
+        return started[size]
+
+    yield get_ranks
+    for rank_group in started.values():
+        rank_group.close()
 
 
 @pytest.fixture
 def tasks(tmp_path):
+    """Writes `tiny.tasks` to a file in the test's temporary folder, and returns the file's name."""
     from tests.support import tiny
 
     (tmp_path / "tasks.jsonl").write_text(tiny.tasks_text())

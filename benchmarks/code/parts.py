@@ -1,4 +1,4 @@
-"""What the benchmarks' jobs name as their own code."""
+"""A reward and an environment that the benchmarks' jobs load as user code."""
 
 import asyncio
 import random
@@ -6,19 +6,25 @@ import zlib
 
 
 def wobble(completion):
-    """It sets a group's replies apart, so that no group is skipped."""
+    """Returns a pseudo-random reward, so that a group's rewards differ and no group is skipped."""
     return zlib.crc32(completion.encode()) / 2**32
 
 
 class Slow:
-    """Each of four turns waits a log-normal time, with a median of 1 s. The task and the reply decide it."""
+    """An environment of four turns. In training, each turn waits for a log-normal time with a median of 1 s.
+
+    The task and the reply determine that time.
+    """
 
     def reset(self, *, seed, options):
-        self._seed, self._turns, self._waits = seed, 0, options["split"] == "train"
+        self._seed = seed
+        self._turns = 0
+        self._is_training = options["split"] == "train"
         return "go", {}
 
     async def step(self, action):
-        chance = random.Random(repr((self._seed, self._turns, action)))
-        await asyncio.sleep(chance.lognormvariate(0, 1) * self._waits)
+        rng = random.Random(repr((self._seed, self._turns, action)))
+        seconds = rng.lognormvariate(0, 1)
+        await asyncio.sleep(seconds if self._is_training else 0)
         self._turns += 1
-        return "on", chance.random(), self._turns == 4, False, {}
+        return "on", rng.random(), self._turns == 4, False, {}

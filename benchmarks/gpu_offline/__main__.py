@@ -1,7 +1,10 @@
-"""Tests and measures on one GPU with no network, Ray or vLLM: python -m benchmarks.gpu_offline WHEELS REPORT.
+"""Runs checks and measurements on one GPU, without a network, Ray or vLLM.
 
-Each part has a process and a deadline of its own, and the report is written again as each one ends. On a machine with
-no NVIDIA device it is a rehearsal: the same parts run on the CPU, at small sizes and with longer deadlines.
+Usage: python -m benchmarks.gpu_offline WHEELS REPORT
+
+Each check or measurement is a "part", with its own process and deadline. The report is rewritten after each part. On a
+machine without an NVIDIA device, the same parts run on the CPU as a rehearsal, at small sizes and with longer
+deadlines.
 """
 
 import contextlib
@@ -20,17 +23,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("cli", "crds", "operator", "sandbox", "workload")
 REHEARSAL = not (glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/nvidiactl"))
-SLOWNESS = 4 if REHEARSAL else 1
-TOTAL_SECONDS = 465 * SLOWNESS
-# What a part that hangs must leave to each later one.
-RESERVED_SECONDS = 45 * SLOWNESS
-# These only pass or fail, so they may share the GPU.
+DEADLINE_FACTOR = 4 if REHEARSAL else 1
+TOTAL_SECONDS = 465 * DEADLINE_FACTOR
+# The time that is reserved for each remaining part, in case an earlier one hangs.
+RESERVED_SECONDS = 45 * DEADLINE_FACTOR
+# Checks only pass or fail, so they can share the GPU. Measurements run one at a time.
 CHECKS = ("checks:trainer_tests", "checks:memory_tests", "checks:job_tests", "checks:learning", "checks:gsm8k")
 MEASUREMENTS = ("measurements:trainer", "measurements:offloading", "measurements:sending", "measurements:saving")
 
 
 def install(wheels, site):
-    """Returns the variables that make the wheels and the checkout importable."""
+    """Installs the wheels into `site`, and returns environment variables that make them and the checkout importable."""
     if files := sorted(wheels.glob("*.whl")):
         pip = [
             sys.executable,
@@ -47,13 +50,17 @@ def install(wheels, site):
         print(f"There are no wheels in {wheels}. Run `make gpu-wheels` where there is a network, and bring them.")
     path = os.pathsep.join(map(str, [site, ROOT, *(ROOT / package for package in PACKAGES)]))
     variables = {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "RLJOB_GPU_WHEELS": str(wheels)}
-    return os.environ | variables | ({"RLJOB_GPU_REHEARSAL": "1"} if REHEARSAL else {})
+    if REHEARSAL:
+        variables["RLJOB_GPU_REHEARSAL"] = "1"
+    return os.environ | variables
 
 
 def run_part(part, variables, scratch, deadline):
-    """Returns its name and its entry in the report."""
-    name, started = part.partition(":")[2], time.monotonic()
-    (folder := scratch / name).mkdir()
+    """Runs one part in a subprocess until the deadline, and returns its name and its entry in the report."""
+    name = part.partition(":")[2]
+    started = time.monotonic()
+    folder = scratch / name
+    folder.mkdir()
     with (folder / "log").open("w") as log:
         command = [sys.executable, "-u", "-m", "benchmarks.gpu_offline.part", part, folder]
         process = subprocess.Popen(command, env=variables, cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
@@ -67,20 +74,22 @@ def run_part(part, variables, scratch, deadline):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
     entry = {"passed": error is None, "seconds": round(time.monotonic() - started, 1)}
-    if (figures := folder / "figures.json").exists():
-        entry |= json.loads(figures.read_text())
+    results_file = folder / "results.json"
+    if results_file.exists():
+        entry |= json.loads(results_file.read_text())
     if error:
         entry |= {"error": error, "log": (folder / "log").read_text(errors="replace")[-6000:]}
     return name, entry
 
 
 def main(wheels, report_file):
+    """Runs all parts, and returns whether any failed."""
     started = time.monotonic()
     versions = {"python": sys.version.split()[0]} | {name: metadata.version(name) for name in ("torch", "transformers")}
     report = {"rehearsal": REHEARSAL, "versions": versions, "parts": {}}
     report_file.parent.mkdir(parents=True, exist_ok=True)
     if REHEARSAL:
-        print("This machine has no GPU. This is a rehearsal, and its figures say nothing about one.", flush=True)
+        print("This machine has no GPU. This is a rehearsal, and its results say nothing about a GPU.", flush=True)
 
     def record(name, entry):
         report["parts"][name] = entry
@@ -94,8 +103,8 @@ def main(wheels, report_file):
 
     with tempfile.TemporaryDirectory(prefix="rljob-gpu-") as path, ThreadPoolExecutor(1 if REHEARSAL else None) as pool:
         variables = install(wheels, Path(path, "site"))
-        until = deadline(len(MEASUREMENTS) + 1)
-        for name, entry in pool.map(lambda part: run_part(part, variables, Path(path), until), CHECKS):
+        checks_deadline = deadline(len(MEASUREMENTS) + 1)
+        for name, entry in pool.map(lambda part: run_part(part, variables, Path(path), checks_deadline), CHECKS):
             record(name, entry)
         for number, part in enumerate(MEASUREMENTS, 1):
             record(*run_part(part, variables, Path(path), deadline(len(MEASUREMENTS) - number)))

@@ -1,4 +1,4 @@
-"""The parts that pass or fail: the GPU tests, and whole jobs in one process on models that are made here."""
+"""The parts that pass or fail: the GPU tests, and whole in-process jobs on tiny models that are built here."""
 
 import json
 import os
@@ -12,34 +12,43 @@ from benchmarks.gpu_offline.part import GPU
 from tests.support import jobs, runs, tiny
 
 LAYOUT = {"trainer": {"gpus": int(GPU)}, "inference": {"engine": "transformers", "colocate": True}}
-MOST_MISMATCH = 0.01
+MAX_MISMATCH = 0.01
 
 
-def _tests(folder, *selection):
+def _run_tests(folder, *selection):
+    """Runs the selected tests, yields their outcomes, and then fails if pytest did."""
     command = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    done = subprocess.run([*command, f"--basetemp={folder}/tests", f"--junitxml={folder}/tests.xml", *selection])
+    result = subprocess.run([*command, f"--basetemp={folder}/tests", f"--junitxml={folder}/tests.xml", *selection])
     outcomes = {"failed": [], "skipped": [], "passed": []}
     for case in ElementTree.parse(folder / "tests.xml").iter("testcase"):
         tags = {child.tag for child in case}
-        outcome = "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+        if tags & {"failure", "error"}:
+            outcome = "failed"
+        elif "skipped" in tags:
+            outcome = "skipped"
+        else:
+            outcome = "passed"
         outcomes[outcome].append(case.get("name"))
     yield {"tests": {outcome: len(names) for outcome, names in outcomes.items()}, "failedTests": outcomes["failed"]}
-    assert done.returncode == 0, "pytest failed"
+    assert result.returncode == 0, "pytest failed"
 
 
 def trainer_tests(folder):
-    return _tests(folder, "tests/gpu", "-k", "flash_attention")
+    return _run_tests(folder, "tests/gpu", "-k", "flash_attention")
 
 
 def memory_tests(folder):
-    return _tests(folder, "tests/gpu", "tests/integration/test_gpu_passes.py", "-k", "parked or test_gpu_passes")
+    return _run_tests(
+        folder, "tests/gpu", "tests/integration/test_gpu_passes.py", "-k", "offloaded_trainer or test_gpu_passes"
+    )
 
 
 def job_tests(folder):
-    return _tests(folder, "tests/gpu", "-k", "not flash_attention and not parked")
+    return _run_tests(folder, "tests/gpu", "-k", "not flash_attention and not offloaded_trainer")
 
 
 def _train(folder, spec):
+    """Runs the job in this process, and returns a summary of its metrics."""
     status = rljob.run(jobs.write(folder, spec | LAYOUT), folder / "run", in_process=True)
     metrics = runs.lines(folder / "run/metrics.jsonl")
     return {
@@ -52,25 +61,30 @@ def _train(folder, spec):
 
 
 def learning(folder):
+    """Checks that the tiny model learns its tasks."""
     (folder / "tasks.jsonl").write_text(tiny.tasks_text())
     model = tiny.make_model(folder / "model")
-    yield (figures := _train(folder, tiny.spec(model, "tasks.jsonl", steps=30, algorithm=tiny.STEADY)))
-    before, after = figures["heldOut"]
+    metrics = _train(folder, tiny.spec(model, "tasks.jsonl", steps=30, algorithm=tiny.STABLE_ALGORITHM))
+    yield metrics
+    before, after = metrics["heldOut"]
     assert after > before + 0.2, "it has not learned"
-    assert figures["mostMismatch"] < MOST_MISMATCH and not figures["faults"]
+    assert metrics["mostMismatch"] < MAX_MISMATCH and not metrics["faults"]
 
 
 def gsm8k(folder):
-    """The model knows only the form of an answer, so the reward for brevity is what gives every step a gradient."""
+    """Checks that a few steps on GSM8K train without faults.
+
+    The model knows only the format of an answer, so a reward for brevity gives every step a gradient.
+    """
     train, test = (Path(os.environ["RLJOB_GPU_WHEELS"], f"gsm8k-{split}.jsonl") for split in ("train", "test"))
     rows = runs.lines(train)
 
-    def lesson(chance):
-        row = chance.choice(rows)
+    def make_example(rng):
+        row = rng.choice(rows)
         return f"<|user|>{row['question'][-120:]}<|end|><|assistant|>{row['answer'][-60:]}<|end|>"
 
     tokenizer = tiny.make_tokenizer([json.dumps(row) for row in rows], merges=1000)
-    model = tiny.make_model(folder / "model", tokenizer, lesson, steps=60)
+    model = tiny.make_model(folder / "model", tokenizer, make_example, steps=60)
     (folder / "code").mkdir()
     (folder / "code/style.py").write_text("def brevity(completion):\n    return -len(completion) / 200\n")
     dataset = {"path": str(train), "evalPath": str(test), "rewards": [{"name": "math"}, {"function": "style:brevity"}]}
@@ -83,6 +97,7 @@ def gsm8k(folder):
         "sampling": {"maxNewTokens": 48},
         "evaluation": {"episodes": 32},
     }
-    yield (figures := _train(folder, spec))
-    assert figures["leastGradientNorm"] > 0, "a step had no gradient"
-    assert figures["mostMismatch"] < MOST_MISMATCH and not figures["faults"]
+    metrics = _train(folder, spec)
+    yield metrics
+    assert metrics["leastGradientNorm"] > 0, "a step had no gradient"
+    assert metrics["mostMismatch"] < MAX_MISMATCH and not metrics["faults"]

@@ -1,6 +1,6 @@
-"""The parts that measure one rank, with the product's defaults, on a random model of Qwen3-0.6B's shape.
+"""The parts that measure one trainer rank, with RLJob's defaults, on a random model with Qwen3-0.6B's architecture.
 
-A rehearsal has 2 of its 28 layers, a smaller vocabulary, and rows of 512 tokens in place of 16,384.
+A rehearsal uses 2 of its 28 layers, a smaller vocabulary, and rows of 512 tokens instead of 16,384.
 """
 
 import asyncio
@@ -27,18 +27,20 @@ from rljob.storage.folder_writer import FolderWriter
 from rljob.training.backends.choice import load_backend
 from rljob.training.rank import TrainerRank
 from rljob.weights.rendezvous import GroupRank, Rendezvous
-from tests.support import jobs, plain, shapes, tiny
+from tests.support import jobs, model_configs, reference, tiny
 from tests.support.recipes import algorithm
 
-CONFIG = shapes.config("Qwen3-0.6B", **({} if GPU else {"num_hidden_layers": 2, "vocab_size": 8192}))
-LENGTH, ROWS = (16384, 4) if GPU else (512, 2)
+CONFIG = model_configs.config("Qwen3-0.6B", **({} if GPU else {"num_hidden_layers": 2, "vocab_size": 8192}))
+LENGTH = 16384 if GPU else 512
+ROWS = 4 if GPU else 2
 DEVICE = "cuda" if GPU else "cpu"
 ROUNDS = 3
-# Dense bf16, from NVIDIA's data sheets.
+# Peak FLOP/s for dense bf16, from NVIDIA's data sheets.
 PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 
 
 def timed(action):
+    """Returns the seconds that `action` takes, including the GPU work that it queues."""
     if GPU:
         torch.cuda.synchronize()
     started = time.perf_counter()
@@ -54,37 +56,38 @@ def gib(size):
 
 @contextlib.contextmanager
 def started_rank(folder):
-    """Yields the rank after its rehearsal, its settings, and the preflight's view of the job."""
+    """Starts a rank and rehearses it. Yields the rank, its config, and the preflight's size estimates for the job."""
     with torch.device(DEVICE):
         AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     machine.use_interface_of(LOOPBACK)
-    described = machine.describe(GPU)
+    host = machine.describe(GPU)
     spec = jobs.spec(trainer={"gpus": int(GPU)}, inference={"gpus": int(GPU)})
     job = plan.sized(spec, network.shape_of(folder, spec.model), LENGTH)
-    # At this rate no weight moves, so that every step meets the same model.
+    # At this learning rate no weight changes, so every step runs on the same model.
     config = dataclasses.replace(
-        plain.config(folder, algorithm(advantage={"baseline": "none"}, learningRate=1e-30)),
-        sharding=dataclasses.replace(job.sharding, bf16=described.native_bf16),
+        reference.config(folder, algorithm(advantage={"baseline": "none"}, learningRate=1e-30)),
+        sharding=dataclasses.replace(job.sharding, bf16=host.native_bf16),
         max_length=LENGTH,
         gpu=GPU,
-        threads=machine.thread_counts([described])[0],
+        threads=machine.thread_counts([host])[0],
     )
-    with contextlib.closing(Rendezvous(LOOPBACK)) as meeting_point:
-        rank = TrainerRank(config, GroupRank(meeting_point.address, 0, 1))
+    with contextlib.closing(Rendezvous(LOOPBACK)) as rendezvous:
+        rank = TrainerRank(config, GroupRank(rendezvous.address, 0, 1))
         print(*rank.rehearse(), sep="\n")
         yield rank, config, job
         load_backend().end_process_group()
 
 
 def learn(rank, rows=ROWS):
-    """One optimizer step on rows that share nothing, with every token but the first trained."""
+    """Takes one optimizer step on rows without shared prefixes. Every token except a row's first is trained."""
     tokens = np.random.default_rng(0).integers(CONFIG.vocab_size, size=(rows, LENGTH))
     group = [Trajectory("a", (Row.with_sampled_suffix(row, LENGTH - 1),), (LENGTH - 1,), (1.0,)) for row in tokens]
     assert rank.learn([group], 1).metrics["rowsTrained"] == rows
 
 
 def trainer(folder):
+    """Measures the trainer's tokens per second, its peak memory beside the estimate, and its FLOP utilization."""
     with started_rank(folder) as (rank, config, job):
         yield {"device": torch.cuda.get_device_name() if GPU else "cpu", "rowTokens": LENGTH}
         policy = rank.trainers["policy"].network
@@ -104,16 +107,17 @@ def trainer(folder):
             "estimateWithBuffersGiB": gib(estimate + memory.ON_GPU),
         }
 
-    flops = ROWS * shapes.row_flops(CONFIG, LENGTH) / seconds
+    flops = ROWS * model_configs.row_flops(CONFIG, LENGTH) / seconds
     size = 8192 if GPU else 1024
     matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
     product_flops = 2 * size**3 / min(timed(lambda: matrix @ matrix) for _ in range(10))
     peak = PEAK_FLOPS.get(torch.cuda.get_device_name()) if GPU else None
-    yield {"shareOfPeak": peak and round(flops / peak, 3), "shareOfMatrixProduct": round(flops / product_flops, 3)}
+    share_of_peak = round(flops / peak, 3) if peak else None
+    yield {"shareOfPeak": share_of_peak, "shareOfMatrixProduct": round(flops / product_flops, 3)}
 
 
 def offloading(folder):
-    """The trainer's leaving the GPU for a colocated engine, and its return."""
+    """Measures offloading the trainer from the GPU, as for a colocated engine, and loading it back."""
     with started_rank(folder) as (rank, *_):
         learn(rank, rows=1)
         storages = [tensor.untyped_storage() for tensor in rank.trainers["policy"].sharded.state_tensors()]
@@ -125,7 +129,7 @@ def offloading(folder):
 
 
 def sending(folder):
-    """Weights from the rank to the transformers engine on the same GPU, through the host and gloo."""
+    """Measures sending weights to the transformers engine on the same GPU, through host memory and gloo."""
 
     async def send(rank, engine, address):
         await asyncio.gather(
@@ -134,27 +138,37 @@ def sending(folder):
         rounds = []
         for version in range(ROUNDS):
             started = time.perf_counter()
-            await asyncio.gather(engine.receive_weights(version), asyncio.to_thread(rank.send_weights, False))
+            await asyncio.gather(
+                engine.receive_weights(version), asyncio.to_thread(rank.send_weights, file_layout=False)
+            )
             if GPU:
                 torch.cuda.synchronize()
             rounds.append(time.perf_counter() - started)
         return round(statistics.median(rounds), 4)
 
-    with started_rank(folder) as (rank, config, job), contextlib.closing(Rendezvous(LOOPBACK)) as meeting_point:
+    with started_rank(folder) as (rank, config, job), contextlib.closing(Rendezvous(LOOPBACK)) as rendezvous:
         bf16 = config.sharding.bf16
         engine = TransformersEngine(EngineConfig(config.model, LENGTH, bf16, config.threads, gpus=int(GPU)))
-        seconds = asyncio.run(send(rank, engine, meeting_point.address))
+        seconds = asyncio.run(send(rank, engine, rendezvous.address))
         yield {"GiB": gib(job.shape.parameters * (2 if bf16 else 4)), "sendSeconds": seconds}
 
 
 def saving(folder):
-    """A checkpoint to this machine's disk. Training pauses while the files are made, and they are written beside it."""
+    """Measures saving a checkpoint to the local disk.
+
+    Training pauses while the files are serialized, and continues while they are written.
+    """
     with started_rank(folder) as (rank, *_):
         learn(rank, rows=1)
-        (run := RunFolder(folder / "run", "run")).claim(1)
+        run = RunFolder(folder / "run", "run")
+        run.claim(1)
         checkpoint = FolderWriter(run, "checkpoints/step-1")
         files = (PendingFile.of(part.file, rank.dump(part)) for part in rank.checkpoint_parts())
-        pause = timed(lambda: checkpoint.submit(files, max_pending_bytes=float("inf")))
-        rest = timed(checkpoint.finish)
+        pause_seconds = timed(lambda: checkpoint.submit(files, max_pending_bytes=float("inf")))
+        remaining_seconds = timed(checkpoint.finish)
         size = sum(file.stat().st_size for file in folder.glob("run/checkpoints/*/*"))
-        yield {"GiB": gib(size), "pauseSeconds": pause, "saveSeconds": round(pause + rest, 4)}
+        yield {
+            "GiB": gib(size),
+            "pauseSeconds": pause_seconds,
+            "saveSeconds": round(pause_seconds + remaining_seconds, 4),
+        }

@@ -1,6 +1,6 @@
 """Runs one part: python -m benchmarks.gpu_offline.part MODULE:FUNCTION FOLDER.
 
-A part is a generator of figures. They are written as they come, so those before a failure are kept.
+A part is a generator of dicts of results. Each is written at once, so the results from before a failure are kept.
 """
 
 import importlib
@@ -13,7 +13,8 @@ GPU = not os.environ.get("RLJOB_GPU_REHEARSAL")
 
 if __name__ == "__main__":
     module, _, function = sys.argv[1].partition(":")
-    folder, figures = Path(sys.argv[2]), {}
-    for found in getattr(importlib.import_module(f"benchmarks.gpu_offline.{module}"), function)(folder):
-        figures |= found
-        (folder / "figures.json").write_text(json.dumps(figures))
+    folder = Path(sys.argv[2])
+    results = {}
+    for new_results in getattr(importlib.import_module(f"benchmarks.gpu_offline.{module}"), function)(folder):
+        results |= new_results
+        (folder / "results.json").write_text(json.dumps(results))

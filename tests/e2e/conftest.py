@@ -1,42 +1,49 @@
+"""Fixtures for the tests that run on a Kubernetes cluster."""
+
 import os
 from pathlib import Path
 
 import pytest
 
 from tests.support import tiny
-from tests.support.cluster import NamedCluster, OwnCluster, mounted
-from tests.support.yards import Yard
+from tests.support.cluster import ExternalCluster, OneNodeCluster, claim_mounts
+from tests.support.sandbox_harness import SandboxHarness
 
 
 @pytest.fixture(scope="package")
 def cluster():
-    named = os.environ.get("RLJOB_TEST_KUBECONFIG")
-    chosen = NamedCluster(named) if named else OwnCluster()
+    """The cluster that RLJOB_TEST_KUBECONFIG names, or else a new one-node cluster, with the chart installed."""
+    kubeconfig = os.environ.get("RLJOB_TEST_KUBECONFIG")
+    test_cluster = ExternalCluster(kubeconfig) if kubeconfig else OneNodeCluster()
     try:
-        chosen.start()
-        yield chosen
+        test_cluster.start()
+        yield test_cluster
     finally:
-        chosen.stop()
+        test_cluster.stop()
 
 
 @pytest.fixture
 def namespace(cluster):
-    made = cluster.namespace()
-    yield made
-    print(made.describe())  # pytest shows it only if the test failed.
-    made.kubectl("delete", "rlsweeps,rljobs", "--all")
-    cluster.run("kubectl", "delete", "namespace", made.name, "--wait=false")
+    """A new namespace, which is deleted after the test."""
+    test_namespace = cluster.namespace()
+    yield test_namespace
+    print(test_namespace.describe())  # pytest shows it only if the test failed.
+    test_namespace.kubectl("delete", "rlsweeps,rljobs", "--all")
+    cluster.run("kubectl", "delete", "namespace", test_namespace.name, "--wait=false")
 
 
 @pytest.fixture
 def tiny_spec(namespace, tiny_model):
-    """The tiny model and its tasks fit in a ConfigMap, so this job runs on any cluster."""
+    """The spec of a job that runs on any cluster, because its tiny model and its tasks are in ConfigMaps."""
     namespace.kubectl("create", "configmap", "tiny", f"--from-file={tiny_model}")
     namespace.kubectl("create", "configmap", "tasks", f"--from-literal=tasks.jsonl={tiny.tasks_text()}")
-    return tiny.spec("/tiny", "/tasks/tasks.jsonl", pod=_config_map("tiny"), driver={"pod": _config_map("tasks")})
+    return tiny.spec(
+        "/tiny", "/tasks/tasks.jsonl", pod=_mount_config_map("tiny"), driver={"pod": _mount_config_map("tasks")}
+    )
 
 
-def _config_map(name):
+def _mount_config_map(name):
+    """Returns pod settings that mount a ConfigMap at /NAME."""
     return {
         "volumes": [{"name": name, "configMap": {"name": name}}],
         "volumeMounts": [{"name": name, "mountPath": f"/{name}"}],
@@ -44,34 +51,35 @@ def _config_map(name):
 
 
 @pytest.fixture
-def own_cluster(cluster):
-    if not isinstance(cluster, OwnCluster):
-        pytest.skip("this test changes the node, or reaches into it")
+def onenode_cluster(cluster):
+    """The one-node cluster. Skips the test on an external cluster."""
+    if not isinstance(cluster, OneNodeCluster):
+        pytest.skip("this test changes the node, or needs access to its files and processes")
     return cluster
 
 
 @pytest.fixture
-def yard(namespace, tmp_path, shell_model):
-    return Yard(namespace, tmp_path, shell_model)
+def harness(namespace, tmp_path, shell_model):
+    return SandboxHarness(namespace, tmp_path, shell_model)
 
 
 @pytest.fixture
 def hub_cache(namespace):
-    """Pod settings that give the model to a cluster that has no network."""
+    """Pod settings that mount this machine's Hugging Face cache, for a cluster that has no network."""
     from huggingface_hub import constants
 
     from rljob.models.files import locate
     from rljob_api.spec import ModelSpec
 
-    if not isinstance(namespace.cluster, OwnCluster):
+    if not isinstance(namespace.cluster, OneNodeCluster):
         return {}
     locate(ModelSpec(name="HuggingFaceTB/SmolLM2-135M-Instruct"), Path.cwd()).with_weights()
     namespace.cluster.share(namespace.name, "hub", constants.HF_HUB_CACHE)
-    return mounted({"hub": "/hub"}) | {"env": [{"name": "HF_HUB_CACHE", "value": "/hub"}]}
+    return claim_mounts({"hub": "/hub"}) | {"env": [{"name": "HF_HUB_CACHE", "value": "/hub"}]}
 
 
 @pytest.fixture
 def restored(cluster):
-    """Installs the chart again afterwards."""
+    """Reinstalls the chart with its usual values after the test."""
     yield
     cluster.upgrade()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import agents, images, jobs
 from tests.support.cluster import NODE_ADDRESS
-from tests.support.yards import BARE, Yard
+from tests.support.sandbox_harness import BARE_IMAGE, SandboxHarness
 
 PUBLIC = "203.0.113.1"
 # Only its prompts are cut down, to fit a tiny model.
@@ -26,13 +26,13 @@ with anthropic.Anthropic().messages.stream(**asked) as events:
 
 
 @pytest.mark.long
-def test_a_missing_command_fails_the_preflight_and_is_named_with_its_image(yard):
-    agents.task(yard.folder / "tasks/a")
-    yard.submit([agents.environment(tasks={"image": BARE}, command=["rock", "{prompt}"])])
-    status = yard.ended()
+def test_a_missing_command_fails_the_preflight_and_is_named_with_its_image(harness):
+    agents.task(harness.folder / "tasks/a")
+    harness.submit([agents.environment(tasks={"image": BARE_IMAGE}, command=["rock", "{prompt}"])])
+    status = harness.wait_for_end()
     assert (status["phase"], status["reason"]) == ("Failed", "AgentFailed")
-    assert f"there is no command rock in the image {BARE}" in status["message"]
-    assert not yard.namespace.items("rayclusters")
+    assert f"there is no command rock in the image {BARE_IMAGE}" in status["message"]
+    assert not harness.namespace.items("rayclusters")
 
 
 @pytest.mark.long
@@ -41,46 +41,52 @@ def test_a_missing_command_fails_the_preflight_and_is_named_with_its_image(yard)
     [
         ({"tasks": {"image": "localhost/absent:1"}}, "ImagePullFailed", "localhost/absent:1 cannot be pulled"),
         ({"sandbox": {"runAsUser": 0}}, "SandboxRefused", "sandboxPolicy.allowRoot=true"),
-        ({"image": BARE}, "SandboxCannotStart", "the image has no folder /agent"),
+        ({"image": BARE_IMAGE}, "SandboxCannotStart", "the image has no folder /agent"),
         ({}, "NotIsolated", "another policy in the namespace overrides them"),
     ],
 )
-def test_a_sandbox_that_cannot_start_or_is_not_sealed_fails_the_preflight(yard, changes, reason, words):
+def test_a_sandbox_that_cannot_start_or_is_not_sealed_fails_the_preflight(harness, changes, reason, words):
     if not changes:
         everything = {"podSelector": {}, "policyTypes": ["Egress"], "egress": [{}]}
         policy = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "open"}}
-        yard.namespace.apply(policy | {"spec": everything})
-    agents.task(yard.folder / "tasks/a")
-    yard.submit([agents.environment(**{"tasks": {"image": BARE}} | changes)])
-    status = yard.ended()
+        harness.namespace.apply(policy | {"spec": everything})
+    agents.task(harness.folder / "tasks/a")
+    harness.submit([agents.environment(**{"tasks": {"image": BARE_IMAGE}} | changes)])
+    status = harness.wait_for_end()
     assert (status["phase"], status["reason"]) == ("Failed", reason) and words in status["message"], status
 
 
 @pytest.mark.long
-def test_egress_is_set_apart_for_each_phase(yard):
+def test_egress_is_set_apart_for_each_phase(harness):
     """Beside its address in the cluster, the node gets one that stands for the internet."""
-    yard.cluster.run("ip", "address", "replace", f"{PUBLIC}/32", "dev", "cni0")
-    ways = {
+    harness.cluster.run("ip", "address", "replace", f"{PUBLIC}/32", "dev", "cni0")
+    probes = {
         "dns": "nslookup kubernetes.default.svc.cluster.local",
         "mirror": f"nc -w 1 {NODE_ADDRESS} 10250",
         "api": "nc -w 1 10.96.0.1 443",
         "public": f"nc -w 1 {PUBLIC} 10250",
     }
-    tried = (
-        "; ".join(f"{line} </dev/null >/dev/null 2>&1 && printf '{name} ' >>seen" for name, line in ways.items())
+    probe_script = (
+        "; ".join(f"{line} </dev/null >/dev/null 2>&1 && printf '{name} ' >>seen" for name, line in probes.items())
         + "; printf '| ' >>seen"
     )
-    agents.task(yard.folder / "tasks/a", test=f"{tried}; cat seen\n" + agents.verdict("false"), solution=tried)
+    agents.task(
+        harness.folder / "tasks/a",
+        test=f"{probe_script}; cat seen\n" + agents.reward_if("false"),
+        solution=probe_script,
+    )
     egress = {"setup": "internet", "verifier": "allowed", "allow": [{"cidr": f"{NODE_ADDRESS}/32", "ports": [10250]}]}
-    yard.submit([agents.environment(tasks={"image": BARE}, setup=[{"command": tried}], sandbox={"egress": egress})])
-    assert "ended with: dns mirror public | | dns mirror |" in yard.ended()["message"]
+    harness.submit(
+        [agents.environment(tasks={"image": BARE_IMAGE}, setup=[{"command": probe_script}], sandbox={"egress": egress})]
+    )
+    assert "ended with: dns mirror public | | dns mirror |" in harness.wait_for_end()["message"]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("mode", ["rollout", "train"])
-def test_a_published_agent_runs_on_tasks_of_two_images(yard, mode):
+def test_a_published_agent_runs_on_tasks_of_two_images(harness, mode):
     names = [
-        yard.image(f"localhost/{name}:1", images.python, {"library.py": f"VERSION = '{name}'"})
+        harness.load_image(f"localhost/{name}:1", images.python, {"library.py": f"VERSION = '{name}'"})
         for name in ("old", "new")
     ]
     rows = [
@@ -91,8 +97,11 @@ def test_a_published_agent_runs_on_tasks_of_two_images(yard, mode):
     for word in agents.DIGITS:
         test = 'python3 -c "import library; print(library.VERSION)"; echo SWEBench results starts here; [ "$(cat a)" -gt 1 ] && echo PASSED'
         files |= {f"tests/{word}/run-tests.sh": test, f"tests/{word}/solution.sh": "echo 2 >a"}
-    agents.write(yard.folder, files)
-    common = {"tasks": {"tests": "tests"}, "image": yard.image("localhost/agent:1", images.agent, {"clients": CLIENTS})}
+    agents.write(harness.folder, files)
+    common = {
+        "tasks": {"tests": "tests"},
+        "image": harness.load_image("localhost/agent:1", images.agent, {"clients": CLIENTS}),
+    }
     mini = agents.environment(
         "rows.jsonl",
         "mini",
@@ -110,7 +119,7 @@ def test_a_published_agent_runs_on_tasks_of_two_images(yard, mode):
     )
     clients = agents.environment("rows.jsonl", "clients", **common, command=["clients", "{prompt}"])
     size = 1 if mode == "rollout" else 4
-    yard.submit(
+    harness.submit(
         [mini | {"weight": 2}, clients][: 2 if mode == "rollout" else 1],
         mode=mode,
         algorithm={"name": "stepReinforce", "groupSize": size, "groupsPerStep": 3 if mode == "rollout" else 2},
@@ -118,49 +127,54 @@ def test_a_published_agent_runs_on_tasks_of_two_images(yard, mode):
         timeouts={"call": "10m"},
     )
     roles = set()
-    status = yard.ended(
-        meanwhile=lambda: roles.update(
-            each["metadata"]["labels"]["rljob.dev/role"] for each in yard.namespace.items("pods")
+    status = harness.wait_for_end(
+        on_poll=lambda: roles.update(
+            pod["metadata"]["labels"]["rljob.dev/role"] for pod in harness.namespace.items("pods")
         )
     )
     assert status["phase"] == "Succeeded" and ("trainer" in roles) == ("export" in status) == (mode == "train"), status
-    (line,), episodes = yard.stored()
-    own = [each for each in episodes if each["environment"] == "mini"]
-    assert (line["faulted"], {each["outputs"]["verifier"].split()[0] for each in own}) == (0, {"old", "new"})
-    assert {(each["turns"], each["stopReason"]) for each in own} == {(2, "maxTurns")}
+    (line,), episodes = harness.stored_run()
+    mini_episodes = [episode for episode in episodes if episode["environment"] == "mini"]
+    assert (line["faulted"], {episode["outputs"]["verifier"].split()[0] for episode in mini_episodes}) == (
+        0,
+        {"old", "new"},
+    )
+    assert {(episode["turns"], episode["stopReason"]) for episode in mini_episodes} == {(2, "maxTurns")}
     if mode == "train":
         # The trainer's probabilities agree with the engine's only for the very ids that were sampled.
         assert line["gradientNorm"] > 0 and line["mismatch"] < 1e-3, line
     else:
-        assert [(each["turns"], each["stopReason"]) for each in episodes if each not in own] == [(2, "stop")]
+        assert [(episode["turns"], episode["stopReason"]) for episode in episodes if episode not in mini_episodes] == [
+            (2, "stop")
+        ]
 
 
 @pytest.mark.long
-def test_the_built_in_agent_learns(yard):
-    agents.digit_tasks(yard.folder / "tasks", 100)
-    yard.submit(
-        [agents.environment(tasks={"image": BARE}, maxTurns=1, systemPrompt=agents.SYSTEM)],
+def test_the_built_in_agent_learns(harness):
+    agents.digit_tasks(harness.folder / "tasks", 100)
+    harness.submit(
+        [agents.environment(tasks={"image": BARE_IMAGE}, maxTurns=1, systemPrompt=agents.SYSTEM)],
         steps=6,
         algorithm={"groupSize": 8, "groupsPerStep": 4, "learningRate": 1e-3},
         evaluation={"episodes": 20, "sampling": {"temperature": 1}},
         sandboxes={"max": 12},
     )
-    evaluation = (status := yard.ended())["evaluation"]
-    print(evaluation, [line["reward"] for line in yard.stored()[0]])
+    evaluation = (status := harness.wait_for_end())["evaluation"]
+    print(evaluation, [line["reward"] for line in harness.stored_run()[0]])
     assert status["phase"] == "Succeeded" and evaluation["last"]["reward"] >= evaluation["first"]["reward"] + 0.2
 
 
 @pytest.mark.long
-def test_humanevals_solutions_score_1_and_empty_ones_and_tricks_0(namespace, tmp_path, roomy_model):
+def test_humanevals_solutions_score_1_and_empty_ones_and_tricks_0(namespace, tmp_path, long_context_model):
     rows = agents.humaneval()
     cases = [(row, row["canonical_solution"]) for row in rows] + [(row, "") for row in rows]
     cases += [(rows[0], trick) for trick in agents.CHEATS.values()]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row | {"reply": reply}) + "\n" for row, reply in cases))
-    yard = Yard(namespace, tmp_path, roomy_model)
+    harness = SandboxHarness(namespace, tmp_path, long_context_model)
     sandbox = {
-        "image": yard.image("localhost/python:1", images.python, {}),
+        "image": harness.load_image("localhost/python:1", images.python, {}),
         "resources": {"limits": {"memory": "256Mi"}},
     }
     environment = jobs.environment(path="rows.jsonl", rewards=[{"name": "code"}], sandbox=sandbox)
-    found = yard.in_pod([environment], "replies", sandboxes={"max": 12})
+    found = harness.run_in_pod([environment], "replies", sandboxes={"max": 12})
     assert found["rewards"] == [1] * len(rows) + [0] * (len(cases) - len(rows))

@@ -12,8 +12,8 @@ from tests.support.cluster import RELEASE
 
 def verdicts(done):
     found = {}
-    for each in json.loads(done.stdout):
-        found.setdefault(each["check"], []).append(f"{each['verdict']}: {each['message']}")
+    for finding in json.loads(done.stdout):
+        found.setdefault(finding["check"], []).append(f"{finding['verdict']}: {finding['message']}")
     return {check: " ".join(texts) for check, texts in found.items()}
 
 

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from tests.faults.faults import ALL
-from tests.faults.victim import GROUPS, HELD_OUT, NAME, STEPS_A_FAULT, Victim, is_sound
+from tests.faults.victim import GROUPS, HELD_OUT, NAME, STEPS_PER_FAULT, Victim, is_healthy
 from tests.support import needs, tiny
-from tests.support.cluster import NODE_ADDRESS, OwnCluster
+from tests.support.cluster import NODE_ADDRESS, OneNodeCluster
 from tests.support.runs import until
 from tests.support.s3 import BUCKET, S3
 
@@ -27,7 +27,7 @@ IN_BUCKET = {"storage": {"uri": f"s3://{BUCKET}/team"}}
 
 def case(name, changes, faults, *marks):
     marks = marks or (pytest.mark.faults, pytest.mark.timeout(4 * 3600))
-    return pytest.param(changes, [ALL[each.strip()] for each in faults.split(";")], id=name, marks=marks)
+    return pytest.param(changes, [ALL[fault_name.strip()] for fault_name in faults.split(";")], id=name, marks=marks)
 
 
 CASES = [
@@ -79,9 +79,9 @@ CASES = [
 
 @pytest.mark.parametrize(("changes", "faults"), CASES)
 def test_a_job_survives(namespace, tiny_spec, tmp_path, record_property, changes, faults):
-    if not isinstance(namespace.cluster, OwnCluster):
+    if not isinstance(namespace.cluster, OneNodeCluster):
         pytest.skip("faults are done only to the project's own cluster")
-    chance = random.Random(f"{os.environ.get('RLJOB_FAULT_SEED', 0)} {len(faults)}")
+    rng = random.Random(f"{os.environ.get('RLJOB_FAULT_SEED', 0)} {len(faults)}")
     spec = spec_of(tiny_spec, changes, len(faults))
     if spec.get("inference", {}).get("engine") == "vllm":
         needs.vllm()
@@ -89,14 +89,14 @@ def test_a_job_survives(namespace, tiny_spec, tmp_path, record_property, changes
         s3 = stack.enter_context(S3(tmp_path, NODE_ADDRESS, namespace.cluster.prefix)) if "storage" in spec else None
         spec.setdefault("storage", s3 or {"claimName": namespace.cluster.claim_of_size(namespace.name, "128m")})
         before = namespace.names()
-        job = Victim(namespace, spec, tmp_path, chance, s3)
-        job.wait_until_sound()
-        recoveries = [(fault.name, survive(job, fault)) for fault in chance.sample(faults, len(faults))]
+        job = Victim(namespace, spec, tmp_path, rng, s3)
+        job.wait_until_healthy()
+        recoveries = [(fault.name, survive(job, fault)) for fault in rng.sample(faults, len(faults))]
 
         status = job.finish()
-        assert status["restarts"] == sum(bool(fault.restarts) for fault in faults)
-        assert_whole(job.stored(), status, spec)
-        assert_told(job, status)
+        assert status["restarts"] == sum(bool(fault.restart_reasons) for fault in faults)
+        assert_run_is_complete(job.stored(), status, spec)
+        assert_history_is_reported(job, status)
         assert "unchanged" in namespace.submit(job.file).stdout
         assert_stays_finished_and_leaves_nothing(job, status, before)
     record_property("recoveries", recoveries)
@@ -106,14 +106,14 @@ def spec_of(tiny_spec, changes, faults):
     changes = dict(changes)
     if "model" in changes:
         sizes = {"algorithm": {"transitionsPerStep": 1024}, "evaluation": {"episodes": 4}}
-        return {"steps": 10 + STEPS_A_FAULT * faults, "checkpoint": {"every": 4}, **sizes}
+        return {"steps": 10 + STEPS_PER_FAULT * faults, "checkpoint": {"every": 4}, **sizes}
     # With an entropy bonus the weights keep moving, so an engine that lacks the newest shows in the mismatch.
     algorithm = {"groupsPerStep": GROUPS, "maxStaleness": changes.pop("staleness", 0), "loss": {"entropy": 0.01}}
     # At the tiny job's usual rate, batches this small collapse the policy in about one run of eight, even with no fault.
     algorithm["learningRate"] = 3e-4
     return (
         tiny_spec
-        | {"steps": 10 + STEPS_A_FAULT * faults, "checkpoint": {"every": 2}, "evaluation": {"episodes": HELD_OUT}}
+        | {"steps": 10 + STEPS_PER_FAULT * faults, "checkpoint": {"every": 2}, "evaluation": {"episodes": HELD_OUT}}
         | changes
         | {
             "algorithm": tiny_spec["algorithm"] | algorithm,
@@ -123,29 +123,30 @@ def spec_of(tiny_spec, changes, faults):
 
 
 def survive(job, fault):
-    """The seconds from the fault until the status shows a step that is new, and all actors in their places."""
+    """Injects a fault, and returns the seconds until the status shows a new step with all actors running."""
     job.pause()
     before, started = job.status(), time.monotonic()
-    number = before["attempt"]["number"] + bool(fault.restarts)
+    number = before["attempt"]["number"] + bool(fault.restart_reasons)
     print(f"{time.strftime('%X')} step {before['step']}: {fault.name}", flush=True)
-    fault.do(job)
+    fault.inject(job)
     # The status may be behind, or come from an operator that is gone. Only a later change shows that all works.
     step = max(before["step"], job.wait(bool, "a status")["step"])
     after = job.wait(
-        lambda status: status["attempt"]["number"] >= number and is_sound(status) and status["step"] > step, "recovery"
+        lambda status: status["attempt"]["number"] >= number and is_healthy(status) and status["step"] > step,
+        "recovery",
     )
     seconds = round(time.monotonic() - started)
     attempt = after["attempt"]
     print(f"  {seconds}s", attempt["previous"] if attempt["number"] > before["attempt"]["number"] else "", flush=True)
     assert attempt["number"] == number, attempt
-    if fault.restarts:
-        assert attempt["previous"]["reason"] in fault.restarts
-        assert attempt["failures"] == (not fault.free), "progress earns the budget back, and an eviction takes none"
-    job.wait_until_sound()
+    if fault.restart_reasons:
+        assert attempt["previous"]["reason"] in fault.restart_reasons
+        assert attempt["failures"] == (not fault.is_free), "progress earns the budget back, and an eviction takes none"
+    job.wait_until_healthy()
     return seconds
 
 
-def assert_whole(stored, status, spec):
+def assert_run_is_complete(stored, status, spec):
     steps, metrics = list(range(1, spec["steps"] + 1)), stored["metrics"]
     assert (status["step"], status["checkpoint"]["latest"]["step"]) == (steps[-1], steps[-1])
     assert (stored["status"]["phase"], stored["status"]["step"]) == ("Succeeded", steps[-1])
@@ -167,16 +168,16 @@ def assert_whole(stored, status, spec):
     assert status["evaluation"]["last"]["reward"] > status["evaluation"]["first"]["reward"] + 0.2
 
     # Of each epoch that was begun, no task is trained twice and none is left out.
-    tasks = [task for _, own in sorted(stored["tasks"].items()) for task in own]
+    tasks = [task for _, step_tasks in sorted(stored["tasks"].items()) for task in step_tasks]
     epochs, rest = divmod(len(tasks), count := len(tiny.tasks()) - HELD_OUT)
     assert len(tasks) == GROUPS * len(steps)
     assert sorted(map(tasks.count, set(tasks))) == [epochs] * (count - rest) * bool(epochs) + [epochs + 1] * rest
     assert "export/model.safetensors" in stored["files"]
 
 
-def assert_told(job, status):
-    assert [each["attempt"] for each in status["history"]] == list(range(1, status["attempt"]["number"]))[-5:]
-    assert {each["reason"] for each in status["history"]} | {"Succeeded"} <= set(job.namespace.events(NAME))
+def assert_history_is_reported(job, status):
+    assert [ended["attempt"] for ended in status["history"]] == list(range(1, status["attempt"]["number"]))[-5:]
+    assert {ended["reason"] for ended in status["history"]} | {"Succeeded"} <= set(job.namespace.events(NAME))
     job.namespace.kubectl("delete", "pods", "-l", "rljob.dev/role=driver", "--grace-period=1")
     assert "WaitingForWorkers" in job.namespace.rljob("logs", NAME, "--attempt=1").stdout
 
@@ -185,10 +186,10 @@ def assert_stays_finished_and_leaves_nothing(job, status, before):
     namespace, location = job.namespace, job.location
 
     def heads_are_gone():
-        for each in job.processes():
+        for process in job.processes():
             with contextlib.suppress(psutil.Error):
-                if each.cmdline() == HOOK:
-                    each.kill()
+                if process.cmdline() == HOOK:
+                    process.kill()
         return not namespace.items("pods", NAME, "head")
 
     until(lambda: heads_are_gone() and not namespace.items("rayclusters"), "the cluster to go", pause=1)
@@ -202,4 +203,8 @@ def assert_stays_finished_and_leaves_nothing(job, status, before):
     namespace.rljob("delete", NAME, "--with-data")
     assert job.stored("files", location) == {}
     until(lambda: namespace.names() - before <= {("PersistentVolumeClaim", "gate")}, "its objects to go", 120, pause=1)
-    until(lambda: not [each for each in job.processes() if each.name().startswith("ray::")], "its processes to go", 60)
+    until(
+        lambda: not [process for process in job.processes() if process.name().startswith("ray::")],
+        "its processes to go",
+        60,
+    )

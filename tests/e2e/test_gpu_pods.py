@@ -70,5 +70,7 @@ def test_the_manuals_recipe_for_infiniband_lets_a_pod_lock_memory(namespace, as_
     namespace.cluster.run("kubectl", "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
     namespace.apply(jobs.manifest(jobs.SMALLEST | {"driver": {"pod": {"template": template}}}))
     logs = ["logs", "-l", "rljob.dev/role=preflight"]
-    said = until(lambda: re.search("Locked: .*", namespace.kubectl(*logs, check=False).stdout), "the pod", 120, pause=1)
-    assert said[0] == f"Locked: {as_written} {as_written}"
+    output = until(
+        lambda: re.search("Locked: .*", namespace.kubectl(*logs, check=False).stdout), "the pod", 120, pause=1
+    )
+    assert output[0] == f"Locked: {as_written} {as_written}"

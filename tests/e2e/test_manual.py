@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import agents, images, jobs, needs, registry
 from tests.support.cluster import IMAGES, RELEASE
-from tests.support.reader import Reader, block, settings
+from tests.support.manual_reader import ManualReader, code_block, yaml_block
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 
@@ -20,24 +20,24 @@ def reader(namespace, hub_cache, tmp_path):
     pod = cluster.values.get("defaults", {}).get("pod", {})
     pod = pod | {key: pod.get(key, []) + items for key, items in hub_cache.items()}
     cluster.upgrade("--set-json", f"defaults.pod={json.dumps(pod)}")
-    yield Reader(tmp_path, namespace)
+    yield ManualReader(tmp_path, namespace)
     cluster.upgrade()
 
 
-def test_the_chart_is_installed_from_a_registry(own_cluster, namespace, tmp_path):
+def test_the_chart_is_installed_from_a_registry(onenode_cluster, namespace, tmp_path):
     if not os.environ.get("RLJOB_TEST_BUILT_IMAGES"):
         pytest.skip("make e2e-images runs this")
-    reader = Reader(tmp_path, namespace)
+    reader = ManualReader(tmp_path, namespace)
     reader.registry = IMAGES
-    own_cluster.run("helm", "uninstall", RELEASE, "-n", RELEASE, "--wait")
+    onenode_cluster.run("helm", "uninstall", RELEASE, "-n", RELEASE, "--wait")
     try:
         reader.follow("README.md", "helm install rljob")
         reader.run("kubectl rollout status -n rljob deployment/rljob-operator --timeout=5m")
         reader.run("helm test rljob -n rljob --timeout=10m")
         reader.follow("README.md", "kubectl rljob doctor")
     finally:
-        own_cluster.run("helm", "uninstall", "rljob", "-n", "rljob", "--wait", check=False)
-        own_cluster.upgrade()
+        onenode_cluster.run("helm", "uninstall", "rljob", "-n", "rljob", "--wait", check=False)
+        onenode_cluster.upgrade()
 
 
 def test_the_quickstart_is_started_suspended_read_downloaded_and_forked(reader, namespace, tmp_path):
@@ -62,7 +62,7 @@ def test_the_quickstart_is_started_suspended_read_downloaded_and_forked(reader, 
     reader.follow("README.md", "rljob download")
     assert list(tmp_path.glob("runs/quickstart/export/*.safetensors"))
 
-    namespace.apply(jobs.manifest(settings("docs/storage.md", "from:")["spec"], "fork"))
+    namespace.apply(jobs.manifest(yaml_block("docs/storage.md", "from:")["spec"], "fork"))
     namespace.wait("fork", lambda row: row["PHASE"] == "Running")
     first = namespace.status("fork")["evaluation"]["first"]["reward"]
     assert first == pytest.approx(evaluation["best"]["reward"], abs=0.02)
@@ -88,20 +88,20 @@ def test_the_sweep_is_applied_reported_and_evaluated(reader, namespace, tmp_path
     (report,) = tmp_path.glob("*.html")
     assert all(job["metadata"]["name"] in report.read_text() for job in namespace.items("rljobs"))
 
-    namespace.kubectl("apply", "-f", "-", text=block("docs/sweeps.md", "yaml", "mode: evaluate"))
+    namespace.kubectl("apply", "-f", "-", text=code_block("docs/sweeps.md", "yaml", "mode: evaluate"))
     namespace.wait("best", lambda row: row["PHASE"] == "Succeeded")
     assert namespace.status("best")["evaluation"]["last"]["scored"] == 100
     reader.run("rljob download best")
     assert list(tmp_path.glob("runs/best/videos/*.gif"))
 
 
-def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namespace, tmp_path, monkeypatch):
+def test_a_task_is_built_checked_and_pulled_from_a_private_registry(harness, namespace, tmp_path, monkeypatch):
     if not shutil.which("buildah"):
-        needs.lacking("there is no buildah")
+        needs.missing("there is no buildah")
     recipe = {"environment/Dockerfile": "FROM scratch\nCOPY root /\nCOPY Dockerfile /built"}
-    task = agents.task(tmp_path / "tasks/My Task", test=agents.verdict("[ -e a ]"), files=recipe)
+    task = agents.task(tmp_path / "tasks/My Task", test=agents.reward_if("[ -e a ]"), files=recipe)
     images.busybox(task / "environment/root")
-    reader = Reader(tmp_path, namespace)
+    reader = ManualReader(tmp_path, namespace)
     with registry.running(namespace.cluster, tmp_path / "registry") as variables:
         for name, value in (variables | {"BUILDAH_ISOLATION": "chroot", "STORAGE_DRIVER": "vfs"}).items():
             monkeypatch.setenv(name, str(value))
@@ -109,12 +109,12 @@ def test_a_task_is_built_checked_and_pulled_from_a_private_registry(yard, namesp
             assert f"Built {count} " in reader.follow("docs/agents.md", "tasks build", after=" --builder buildah")
 
         environments = [agents.environment(setup=[{"command": "[ -e /built ]"}], maxTurns=1)]
-        yard.submit(environments, "locked-out")
-        status = yard.ended("locked-out")
+        harness.submit(environments, "locked-out")
+        status = harness.wait_for_end("locked-out")
         assert status["reason"] == "ImagePullFailed" and "sandbox.pod.imagePullSecrets" in status["message"], status
 
         secret = ["--type=kubernetes.io/dockerconfigjson", f"--from-literal=.dockerconfigjson={registry.LOGIN}"]
         namespace.kubectl("create", "secret", "generic", "registry", *secret)
         environments[0]["agent"]["sandbox"] = {"pod": {"imagePullSecrets": [{"name": "registry"}]}}
-        yard.submit(environments, mode="rollout", sandboxes={"checkSolutions": "all"})
-        assert yard.ended()["phase"] == "Succeeded"
+        harness.submit(environments, mode="rollout", sandboxes={"checkSolutions": "all"})
+        assert harness.wait_for_end()["phase"] == "Succeeded"

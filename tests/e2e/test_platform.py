@@ -7,11 +7,11 @@ import time
 import pytest
 
 from rljob_api import crd
-from tests.support import jobs, programs
+from tests.support import entrypoints, jobs
 from tests.support.cluster import RELEASE
 from tests.support.runs import until
 
-KNOCK = """
+CONNECT_SCRIPT = """
 import json, socket, sys
 print(json.dumps([socket.socket().connect_ex((host, port)) == 0 for host, port in json.loads(sys.argv[1])]))
 """
@@ -22,7 +22,7 @@ def may(cluster, who, *what):
 
 
 def pod_of(namespace, role):
-    return next(each for each in namespace.items("pods", role=role) if each["status"]["phase"] == "Running")
+    return next(pod for pod in namespace.items("pods", role=role) if pod["status"]["phase"] == "Running")
 
 
 def children(namespace):
@@ -36,46 +36,48 @@ def next_step(namespace, job, seconds=300):
 
 
 def assert_closed_to(stranger, namespace):
-    """Of a pod of another job, in another namespace."""
+    """Asserts that a pod in the namespace `stranger` reaches only the driver's sync port."""
     head, driver = (pod_of(namespace, role)["status"]["podIP"] for role in ("head", "driver"))
-    doors = [(head, 6379), (head, 8265), (head, 52365), (driver, 8700), (driver, 8710)]
+    endpoints = [(head, 6379), (head, 8265), (head, 52365), (driver, 8700), (driver, 8710)]
 
-    def open_to(place, pod):
-        return json.loads(place.kubectl("exec", pod, "--", "python", "-c", KNOCK, json.dumps(doors)).stdout)
+    def open_to(source, pod):
+        return json.loads(
+            source.kubectl("exec", pod, "--", "python", "-c", CONNECT_SCRIPT, json.dumps(endpoints)).stdout
+        )
 
     assert open_to(namespace, pod_of(namespace, "rollout")["metadata"]["name"]) == [True] * 5
     assert open_to(stranger, namespace.cluster.leader()) == [False, False, False, True, False]
 
 
 def assert_replaced_in_time(cluster, namespace):
-    """With SIGKILL, and its container kept from coming back, so that the Lease has to run out."""
+    """Kills the leader with SIGKILL and keeps its container from restarting, so that the Lease has to expire."""
     old = cluster.leader()
     uid = cluster.run("kubectl", "get", "pod", old, "-n", RELEASE, "-o", "jsonpath={.metadata.uid}").stdout
     processes, killed = cluster.processes_of(uid), time.monotonic()
-    for each in processes:
-        each.suspend()
+    for process in processes:
+        process.suspend()
     cluster.run("kubectl", "delete", "pod", old, "-n", RELEASE, "--force", "--grace-period=0")
-    for each in processes:
-        each.kill()
+    for process in processes:
+        process.kill()
     namespace.apply(jobs.manifest(jobs.SMALLEST | {"suspend": True}, "witness"))
     namespace.kubectl("wait", "--for=condition=Suspended", "rljob/witness", "--timeout=2m")
     print(f"Another replica had taken up a new job {time.monotonic() - killed:.1f}s after the leader was killed.")
     assert cluster.leader() not in (old, "")
 
 
-def test_a_killed_leader_is_replaced(own_cluster, namespace):
-    assert_replaced_in_time(own_cluster, namespace)
+def test_a_killed_leader_is_replaced(onenode_cluster, namespace):
+    assert_replaced_in_time(onenode_cluster, namespace)
 
 
 @pytest.mark.long
-def test_rllib_trains_through_a_failover_an_upgrade_and_a_restart(own_cluster, namespace, restored, tmp_path):
-    cluster = own_cluster
+def test_rllib_trains_through_a_failover_an_upgrade_and_a_restart(onenode_cluster, namespace, restored, tmp_path):
+    cluster = onenode_cluster
     cluster.enforce_policies()
     deny = {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}
     namespace.apply(
         {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "deny"}, "spec": deny}
     )
-    namespace.submit(programs.rllib(tmp_path, steps=None))
+    namespace.submit(entrypoints.rllib(tmp_path, steps=None))
     rows = namespace.wait("rllib", lambda row: row["PHASE"] == "Running")
     first, before = float(rows[-1]["REWARD"]), children(namespace)
     assert_closed_to(type(namespace)(cluster, RELEASE), namespace)
@@ -94,7 +96,7 @@ def test_rllib_trains_through_a_failover_an_upgrade_and_a_restart(own_cluster, n
     next_step(namespace, "rllib")
     assert (children(namespace), namespace.status("rllib")["restarts"]) == (before, 0)
     account = f"system:serviceaccount:{RELEASE}:{RELEASE}-operator"
-    assert [may(cluster, account, "create", "pods", "-n", each) for each in (namespace.name, "default")] == [
+    assert [may(cluster, account, "create", "pods", "-n", name) for name in (namespace.name, "default")] == [
         True,
         False,
     ]
@@ -115,13 +117,15 @@ def test_rllib_trains_through_a_failover_an_upgrade_and_a_restart(own_cluster, n
 def test_viewers_and_editors_get_their_rights_through_the_built_in_roles(cluster, namespace):
     for role in ("view", "edit"):
         namespace.kubectl("create", "rolebinding", role, f"--clusterrole={role}", f"--user={role}er")
-    asked = [
+    requests = [
         ("list", "rljobs"),
         ("create", "rljobs"),
         ("delete", "rlsweeps"),
         ("update", "rljobs", "--subresource=status"),
     ]
-    rights = {who: [may(cluster, who, *each, "-n", namespace.name) for each in asked] for who in ("viewer", "editer")}
+    rights = {
+        who: [may(cluster, who, *request, "-n", namespace.name) for request in requests] for who in ("viewer", "editer")
+    }
     assert rights == {"viewer": [True, False, False, False], "editer": [True, True, True, False]}
 
 
@@ -155,10 +159,10 @@ def test_without_the_operator_a_job_is_deleted_and_uninstalling_deletes_none(clu
 
 
 @pytest.mark.long
-def test_two_jobs_share_the_hosts_network(own_cluster, namespace, tmp_path):
-    own_cluster.run("kubectl", "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+def test_two_jobs_share_the_hosts_network(onenode_cluster, namespace, tmp_path):
+    onenode_cluster.run("kubectl", "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
     for name in ("one", "two"):
-        namespace.submit(programs.counter(tmp_path, name, pod={"template": {"spec": {"hostNetwork": True}}}))
+        namespace.submit(entrypoints.counter(tmp_path, name, pod={"template": {"spec": {"hostNetwork": True}}}))
     for name in ("one", "two"):
         namespace.wait(name, lambda row: row["PHASE"] == "Running")
     next_step(namespace, "one")
@@ -168,10 +172,10 @@ def test_two_jobs_share_the_hosts_network(own_cluster, namespace, tmp_path):
 
 
 @pytest.fixture
-def one_gpu(own_cluster):
+def one_gpu(onenode_cluster):
     def offer(count):
         patch = {"status": {part: {"nvidia.com/gpu": count} for part in ("capacity", "allocatable")}}
-        own_cluster.run("kubectl", "patch", "node", "onenode", "--subresource=status", "-p", json.dumps(patch))
+        onenode_cluster.run("kubectl", "patch", "node", "onenode", "--subresource=status", "-p", json.dumps(patch))
 
     offer("1")
     yield
@@ -180,8 +184,8 @@ def one_gpu(own_cluster):
 
 @pytest.mark.long
 def test_a_job_that_gets_half_of_its_gpus_gives_them_back(namespace, one_gpu, tmp_path):
-    trainer = programs.SMALL | {"replicas": 2, "gpus": 1}
-    namespace.submit(programs.counter(tmp_path, trainer=trainer, timeouts={"scheduling": "10s"}, backoffLimit=0))
+    trainer = entrypoints.SMALL | {"replicas": 2, "gpus": 1}
+    namespace.submit(entrypoints.counter(tmp_path, trainer=trainer, timeouts={"scheduling": "10s"}, backoffLimit=0))
     row = namespace.wait("test", lambda row: row["REASON"] == "GpusReleased", seconds=180)[-1]
     assert row["PHASE"] == "Restarting" and "Insufficient nvidia.com/gpu" in row["MESSAGE"]
     until(lambda: not namespace.items("pods", role="trainer"), "the GPU to be free", 55, pause=1)

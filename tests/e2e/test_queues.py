@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from tests.support import programs
+from tests.support import entrypoints
 from tests.support.runs import until
 
 pytestmark = pytest.mark.long
 KUEUE = "kueue.x-k8s.io"
-BOXED = """
+STEP_IN_SANDBOX = """
 from rljob import client
 
 def step(count):
@@ -24,7 +24,7 @@ def kueue(kind, name, **fields):
 
 
 @pytest.fixture
-def make_queue(own_cluster, namespace):
+def make_queue(onenode_cluster, namespace):
     def make(name, cpu):
         quotas = [{"name": "cpu", "nominalQuota": cpu}, {"name": "memory", "nominalQuota": "100Gi"}]
         group = {"coveredResources": ["cpu", "memory"], "flavors": [{"name": "linux", "resources": quotas}]}
@@ -35,19 +35,19 @@ def make_queue(own_cluster, namespace):
         }
         flavor = kueue("ResourceFlavor", "linux", spec={"nodeLabels": {"kubernetes.io/os": "linux"}})
         until(lambda: not namespace.apply(flavor, check=False).returncode, "Kueue's webhook", 120, pause=1)
-        own_cluster.apply(
+        onenode_cluster.apply(
             kueue("ClusterQueue", namespace.name, spec=spec), kueue("WorkloadPriorityClass", "urgent", value=9)
         )
         namespace.apply(kueue("LocalQueue", name, spec={"clusterQueue": namespace.name}))
 
-    own_cluster.install_kueue()
+    onenode_cluster.install_kueue()
     return make
 
 
 def test_jobs_take_turns_and_a_preempted_one_resumes_before_a_later_one(namespace, make_queue, tmp_path):
     def submit(name, labels=None, **changes):
         labels = json.dumps({f"{KUEUE}/queue-name": "team"} | (labels or {}))
-        namespace.submit(programs.counter(tmp_path, name, **changes), f"--set=metadata.labels={labels}")
+        namespace.submit(entrypoints.counter(tmp_path, name, **changes), f"--set=metadata.labels={labels}")
 
     def alone(name):
         """A condition for that job, which also sees that no two have a driver."""
@@ -81,7 +81,11 @@ def test_jobs_take_turns_and_a_preempted_one_resumes_before_a_later_one(namespac
     assert namespace.row("second")["PHASE"] == "Queued"
     namespace.wait("first", alone("first"))
     status = namespace.status("first")
-    assert (status["step"], status["reward"], [each["reason"] for each in status["history"]]) == (60, 6, ["Preempted"])
+    assert (status["step"], status["reward"], [ended["reason"] for ended in status["history"]]) == (
+        60,
+        6,
+        ["Preempted"],
+    )
     log = namespace.rljob("logs", "first").stdout
     assert int(log.partition("Counting from ")[2].split()[0]) >= saved > 0
     namespace.wait("second", alone("second"))
@@ -91,7 +95,9 @@ def test_jobs_take_turns_and_a_preempted_one_resumes_before_a_later_one(namespac
 def test_in_a_default_queue_the_driver_and_sandboxes_are_admitted_with_the_cluster(namespace, make_queue, tmp_path):
     namespace.cluster.enforce_policies()
     make_queue("default", "550m")  # With three sandboxes it would not fit.
-    namespace.submit(programs.counter(tmp_path, pace=BOXED, steps=3, entrypoint={"sandbox": {}}, sandboxes={"max": 3}))
+    namespace.submit(
+        entrypoints.counter(tmp_path, pace=STEP_IN_SANDBOX, steps=3, entrypoint={"sandbox": {}}, sandboxes={"max": 3})
+    )
     assert (
         "cpu"
         in namespace.wait("test", lambda row: row["PHASE"] == "Queued" and "quota" in row["MESSAGE"])[-1]["MESSAGE"]
@@ -99,8 +105,8 @@ def test_in_a_default_queue_the_driver_and_sandboxes_are_admitted_with_the_clust
     assert not namespace.items("pods", role="trainer")
     namespace.kubectl("patch", "rljob", "test", "--type=merge", "-p", '{"spec": {"sandboxes": {"max": 2}}}')
     namespace.wait("test", lambda row: row["PHASE"] == "Running")
-    (box, *_) = until(lambda: namespace.items("pods", role="sandbox"), "a sandbox", 60)
-    for pod in (box, *namespace.items("pods", role="driver")):
+    (sandbox, *_) = until(lambda: namespace.items("pods", role="sandbox"), "a sandbox", 60)
+    for pod in (sandbox, *namespace.items("pods", role="driver")):
         assert pod["spec"]["nodeSelector"] == {"kubernetes.io/os": "linux"}
         assert "finalizers" not in pod["metadata"] and f"{KUEUE}/managed" not in pod["metadata"]["labels"]
     namespace.wait("test", lambda row: row["PHASE"] == "Succeeded")
@@ -119,7 +125,7 @@ def test_where_kueue_counts_no_placeholder_the_driver_queues_itself_and_sandboxe
 
     def submit(name, **changes):
         labels = json.dumps({f"{KUEUE}/queue-name": "team"})
-        namespace.submit(programs.counter(tmp_path, name, steps=3, **changes), f"--set=metadata.labels={labels}")
+        namespace.submit(entrypoints.counter(tmp_path, name, steps=3, **changes), f"--set=metadata.labels={labels}")
         (cluster,) = until(lambda: namespace.items("rayclusters", name), "its cluster", 180, pause=1)
         groups = enumerate(cluster["spec"]["workerGroupSpecs"])
         patch = [
@@ -136,5 +142,5 @@ def test_where_kueue_counts_no_placeholder_the_driver_queues_itself_and_sandboxe
     namespace.wait("plain", lambda row: row["PHASE"] == "Succeeded")
 
     namespace.cluster.enforce_policies()
-    submit("boxed", pace=BOXED, entrypoint={"sandbox": {}}, sandboxes={"max": 3})
+    submit("boxed", pace=STEP_IN_SANDBOX, entrypoint={"sandbox": {}}, sandboxes={"max": 3})
     assert namespace.wait("boxed", lambda row: row["PHASE"] == "Failed", 120)[-1]["REASON"] == "QuotaNotCounted"

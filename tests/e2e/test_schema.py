@@ -15,14 +15,14 @@ def dry_run(cluster):
     return run
 
 
-@pytest.mark.parametrize(("changes", "phrase"), jobs.BROKEN)
+@pytest.mark.parametrize(("changes", "phrase"), jobs.INVALID)
 def test_a_broken_spec_is_refused(dry_run, changes, phrase):
     done = dry_run("-f", "-", text=json.dumps(jobs.manifest(jobs.SMALLEST | changes)))
     assert done.returncode
     assert phrase in done.stderr
 
 
-@pytest.mark.parametrize("changes", jobs.SOUND)
+@pytest.mark.parametrize("changes", jobs.VALID)
 def test_stored_defaults_change_no_meaning(dry_run, changes):
     done = dry_run("-f", "-", text=json.dumps(jobs.manifest(jobs.SMALLEST | changes)))
     assert done.returncode == 0, done.stderr

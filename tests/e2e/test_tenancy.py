@@ -26,7 +26,7 @@ def test_a_waiting_job_is_charged_for_its_claim_once(namespace):
     before = until(lambda: used(namespace), "the quota to count", 60)
     namespace.apply(jobs.manifest(jobs.SMALLEST | {"storage": {"size": "100Gi"}}))
     namespace.wait("test", lambda row: "exceeded quota" in row["MESSAGE"], 60)
-    for limit in range(4, 9):  # The operator tries again at each look.
+    for limit in range(4, 9):  # The operator tries again at each reconcile.
         namespace.patch("test", backoffLimit=limit)
     after = used(namespace)
     assert int(after["requests.storage"].removesuffix("Gi")) - int(before["requests.storage"].removesuffix("Gi")) == 100
@@ -34,10 +34,10 @@ def test_a_waiting_job_is_charged_for_its_claim_once(namespace):
 
 
 @pytest.fixture
-def without_default_class(own_cluster):
-    own_cluster.run("kubectl", "annotate", "storageclass", "folders", f"{DEFAULT_CLASS}-")
+def without_default_class(onenode_cluster):
+    onenode_cluster.run("kubectl", "annotate", "storageclass", "folders", f"{DEFAULT_CLASS}-")
     yield
-    own_cluster.run("kubectl", "annotate", "storageclass", "folders", f"{DEFAULT_CLASS}=true")
+    onenode_cluster.run("kubectl", "annotate", "storageclass", "folders", f"{DEFAULT_CLASS}=true")
 
 
 @pytest.mark.long
@@ -50,10 +50,10 @@ def test_a_job_waits_for_a_default_class_and_then_runs_as_any_user_within_the_na
     row = namespace.wait("nodefault", lambda row: row["REASON"] == "NoStorage", 60)[-1]
     assert (row["PHASE"], namespace.items("pods")) == ("Pending", []) and "default StorageClass" in row["MESSAGE"]
 
-    namespace.apply(jobs.manifest(jobs.SMALLEST | {"suspend": True}, "mended"))
-    namespace.wait("mended", lambda row: row["REASON"] == "NoStorage", 60)
-    namespace.patch("mended", storage={"claimName": "runs"})
-    assert namespace.row("mended")["PHASE"] == "Suspended"
+    namespace.apply(jobs.manifest(jobs.SMALLEST | {"suspend": True}, "fixed"))
+    namespace.wait("fixed", lambda row: row["REASON"] == "NoStorage", 60)
+    namespace.patch("fixed", storage={"claimName": "runs"})
+    assert namespace.row("fixed")["PHASE"] == "Suspended"
 
     beta = "storageclass.beta.kubernetes.io/is-default-class"
     namespace.cluster.run("kubectl", "annotate", "storageclass", "folders", f"{beta}=true")
@@ -74,9 +74,9 @@ def test_a_job_that_a_limit_range_cannot_admit_waits_until_that_is_gone(namespac
 
 
 @pytest.mark.long
-def test_sidecars_end_with_their_pods_and_do_not_cut_the_outcome_short(own_cluster, namespace):
+def test_sidecars_end_with_their_pods_and_do_not_cut_the_outcome_short(onenode_cluster, namespace):
     volume, claim, job = shared("sidecar")
-    (folder := own_cluster.folder / f"{namespace.name}-rwop").mkdir()
+    (folder := onenode_cluster.folder / f"{namespace.name}-rwop").mkdir()
     folder.chmod(0o777)
     volume["spec"]["hostPath"]["path"] = str(folder)
     # With these, each container's termination message is cut to under 500 bytes.
@@ -94,14 +94,14 @@ def test_sidecars_end_with_their_pods_and_do_not_cut_the_outcome_short(own_clust
 
 
 @pytest.mark.long
-def test_a_large_models_claim_follows_the_estimate(own_cluster, namespace, tiny_spec, tiny_model, tmp_path):
+def test_a_large_models_claim_follows_the_estimate(onenode_cluster, namespace, tiny_spec, tiny_model, tmp_path):
     """Its configuration is a 7B model's. Its files are uploaded, and must reach the larger claim too."""
     config = json.loads((tiny_model / "config.json").read_text())
     config |= {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
     config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "layer_types": None}
     namespace.kubectl("patch", "configmap", "tiny", "-p", json.dumps({"data": {"config.json": json.dumps(config)}}))
-    own_cluster.offer_volume(f"{namespace.name}-small", "20Gi", "20g")
-    own_cluster.offer_volume(f"{namespace.name}-large", "1Ti", "1t")
+    onenode_cluster.offer_volume(f"{namespace.name}-small", "20Gi", "20g")
+    onenode_cluster.offer_volume(f"{namespace.name}-large", "1Ti", "1t")
     (tmp_path / "code").mkdir()
     (tmp_path / "code/ballast.bin").write_bytes(os.urandom(1_500_000))
     changes = {"code": {"path": "code"}, "trainer": {"gpus": 8}, "inference": {"engine": "transformers"}}

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.support import jobs, needs, runs, tiny, wheels
-from tests.support.cluster import RELEASE, OwnCluster
+from tests.support.cluster import RELEASE, OneNodeCluster
 from tests.support.prometheus import Prometheus, dashboard_queries
 from tests.support.runs import WITH_GRPO, until
 
@@ -34,7 +34,7 @@ print(json.dumps({"same": same / len(episodes), "metrics": metrics}))
 @pytest.fixture
 def engine(cluster):
     """The workload's image has vLLM's GPU kernels only."""
-    if not isinstance(cluster, OwnCluster) or os.environ.get("RLJOB_TEST_BUILT_IMAGES"):
+    if not isinstance(cluster, OneNodeCluster) or os.environ.get("RLJOB_TEST_BUILT_IMAGES"):
         return "transformers"
     needs.vllm()
     return "vllm"
@@ -58,18 +58,20 @@ def assert_trained(namespace, job, steps, engine):
 
 @pytest.fixture
 def prometheus(cluster, tmp_path):
-    with Prometheus(cluster, tmp_path) if isinstance(cluster, OwnCluster) else contextlib.nullcontext() as server:
+    with Prometheus(cluster, tmp_path) if isinstance(cluster, OneNodeCluster) else contextlib.nullcontext() as server:
         yield server
 
 
 def assert_scraped(prometheus, namespace, job, since):
-    found = prometheus.ask(dashboard_queries(namespace=namespace.name, rljob=job, window="5m"), since, time.time())
+    found = prometheus.query_range(
+        dashboard_queries(namespace=namespace.name, rljob=job, window="5m"), since, time.time()
+    )
     assert [title for title, series in found.items() if not any(values for _, values in series)] == []
     assert "Running" in [labels["phase"] for labels, _ in found["Phase"]]
     assert {labels["split"] for labels, _ in found["Reward"]} == {"train", "eval"}
     assert [0 < values[-1] < 1 for _, values in found["Idle"]] == [True, True]
-    trouble = f'ALERTS{{namespace="{namespace.name}", alertstate="firing"}}'
-    assert prometheus.ask({"": trouble}, since, time.time()) == {"": []}
+    firing_alerts = f'ALERTS{{namespace="{namespace.name}", alertstate="firing"}}'
+    assert prometheus.query_range({"": firing_alerts}, since, time.time()) == {"": []}
 
 
 def assert_seen_while_running(namespace, job):
@@ -77,12 +79,12 @@ def assert_seen_while_running(namespace, job):
     assert seen["secondsLeft"] > 0
     assert [pod["state"] for pod in seen["pods"] if pod["role"] == "trainer"] == ["Running"] * 2
     episodes = namespace.rljob("episodes", job, "--step=1", "--limit=0", "-o", "json").stdout.splitlines()
-    assert len(episodes) == tiny.STEADY["groupSize"] * tiny.STEADY["groupsPerStep"]
+    assert len(episodes) == tiny.STABLE_ALGORITHM["groupSize"] * tiny.STABLE_ALGORITHM["groupsPerStep"]
     assert not namespace.items("pods", job, "reader"), "the driver serves its own folder"
 
 
 def assert_read_after_its_end(namespace, job, copy):
-    assert [each for each in namespace.events(job) if each != "WaitingForVolume"] == [
+    assert [reason for reason in namespace.events(job) if reason != "WaitingForVolume"] == [
         "Preflight",
         "Starting",
         "Running",
@@ -97,7 +99,7 @@ def assert_read_after_its_end(namespace, job, copy):
 
     namespace.rljob("download", job, "--output", copy, "--checkpoint=best")
     assert runs.status(copy)["checkpoint"] == namespace.status(job)["checkpoint"]
-    assert runs.share_replied_alike(copy) > 0.85
+    assert runs.export_agreement(copy) > 0.85
     count = sum(len(runs.lines(file)) for file in copy.glob("episodes/*"))
     assert f"Episodes: {count:,}." in namespace.rljob("report", job, "--output", copy / "report.html").stdout
     until(lambda: not namespace.items("pods", job, "reader"), "the readers to go", seconds=60, pause=1)
@@ -119,7 +121,7 @@ def test_a_job_that_loses_a_pod_ends_as_one_in_one_process_does(
     assert [line["step"] for line in metrics] == list(range(1, 25)) and metrics[0]["gradientNorm"] > 0
     assert max(line["mismatch"] for line in metrics) < 0.01
     assert ("Resuming after step" if restarts else "A new engine") in max(copy.glob("logs/attempt-*")).read_text()
-    if isinstance(namespace.cluster, OwnCluster):  # Another machine's CPU may round otherwise.
+    if isinstance(namespace.cluster, OneNodeCluster):  # Another machine's CPU may round otherwise.
         runs.in_process(jobs.write(tmp_path, tiny.spec(tiny_model, tasks, **changes)), here := tmp_path / "here")
         assert runs.tensors(copy) == runs.tensors(here)
 
@@ -128,7 +130,9 @@ def test_a_job_that_loses_a_pod_ends_as_one_in_one_process_does(
 def test_a_job_learns_in_pods_and_leaves_nothing_behind(namespace, tiny_spec, engine, prometheus, tmp_path):
     before, started = namespace.names(), time.time()
     namespace.apply(
-        jobs.manifest(tiny_spec | {"steps": 30, "algorithm": tiny.STEADY, "trainer": {"replicas": 2}}, "letters")
+        jobs.manifest(
+            tiny_spec | {"steps": 30, "algorithm": tiny.STABLE_ALGORITHM, "trainer": {"replicas": 2}}, "letters"
+        )
     )
     rows = namespace.wait("letters", lambda row: row["PHASE"] == "Running")
 
@@ -217,7 +221,7 @@ def test_a_submitted_job_outlives_its_operator_and_its_head(namespace, tiny_spec
 
 
 @pytest.mark.long
-def test_a_job_is_mended_suspended_resumed_on_more_ranks_and_extended(namespace, tiny_spec):
+def test_a_job_is_fixed_suspended_resumed_on_more_ranks_and_extended(namespace, tiny_spec):
     edit = functools.partial(namespace.patch, "edited")
     # Nothing but a stop saves it before its end.
     quiet = {"steps": 60, "evaluation": {"episodes": 32}, "inference": {"engine": "transformers"}}

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import rljob
-from tests.support import jobs, plain, runs, tiny
+from tests.support import jobs, reference, runs, tiny
 from tests.support import ranks as processes
 from tests.support.recipes import algorithm
 
@@ -32,7 +32,7 @@ def rank():
 
 
 def on_gpu(*arguments, **sharding):
-    return dataclasses.replace(plain.config(*arguments, bf16=True, **sharding), gpu=GPU)
+    return dataclasses.replace(reference.config(*arguments, bf16=True, **sharding), gpu=GPU)
 
 
 @pytest.mark.parametrize(
@@ -41,28 +41,30 @@ def on_gpu(*arguments, **sharding):
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 5})])
 def test_packed_flash_attention_gives_the_models_own_gradient(rank, tmp_path, kind, changes, sharding):
     folder = tiny.make_random(tmp_path, kind, **changes)
-    batch = plain.episodes(folder, [0.05, -0.02], noise=0) + plain.relatives(folder, [0.03, -0.04] * 4)
+    batch = reference.episodes(folder, [0.05, -0.02], noise=0) + reference.episodes_with_shared_prefixes(
+        folder, [0.03, -0.04] * 4
+    )
     assert rank.start(on_gpu(folder, gradient_checkpointing=True, **sharding)) == []
     assert rank.learn(batch)["mismatch"] < 0.01
-    plain.assert_close(rank.gradient(), plain.expected_gradient(folder, batch)[0], 0.15)
+    reference.assert_close(rank.gradient(), reference.expected_gradient(folder, batch)[0], 0.15)
 
 
-def allocated(seat):
+def allocated(group_rank):
     return torch.cuda.memory_allocated()
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
-def test_a_parked_trainer_leaves_the_gpu(tmp_path, zero):
+def test_an_offloaded_trainer_leaves_the_gpu(tmp_path, zero):
     needs_gpus(1)
     folder = tiny.make_random(tmp_path, "llama", hidden_size=2048, intermediate_size=16384, initializer_range=0.02)
     with contextlib.closing(processes.Ranks(1, gpus=True)) as rank:
         rank.start(on_gpu(folder, algorithm("ppo", loss={"kl": 0.1}), zero=zero))
-        rank.learn(plain.episodes(folder, [1, 0]))
+        rank.learn(reference.episodes(folder, [1, 0]))
         before = rank.run(allocated)
         rank.call("offload", False)
         assert rank.run(allocated) < before / 5
         rank.call("onload")
-        assert rank.learn(plain.episodes(folder, [1, 0]))["gradientNorm"] > 0
+        assert rank.learn(reference.episodes(folder, [1, 0]))["gradientNorm"] > 0
 
 
 @pytest.mark.parametrize(

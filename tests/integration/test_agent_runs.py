@@ -3,11 +3,11 @@ import subprocess
 import pytest
 
 from tests.support import agents, jobs, needs
-from tests.support.runs import RLJOB, in_process, kill_with_family, lines, logs, rljob, status, steps_done, until
+from tests.support.runs import RLJOB, in_process, kill_process_tree, lines, logs, rljob, status, steps_done, until
 
 
 @pytest.mark.parametrize("kills", [0, pytest.param(1, marks=pytest.mark.long)])
-def test_a_rollout_trains_nothing_and_plays_each_task_once(tmp_path, shell_model, kills):
+def test_a_rollout_trains_nothing_and_runs_each_task_once(tmp_path, shell_model, kills):
     needs.bubblewrap()
     agents.digit_tasks(tmp_path / "tasks", 16)
     spec = {
@@ -23,15 +23,15 @@ def test_a_rollout_trains_nothing_and_plays_each_task_once(tmp_path, shell_model
     if kills:
         with subprocess.Popen([*RLJOB, *arguments]) as first:
             until(lambda: first.poll() is not None or steps_done(output) >= 3, "some steps", pause=0.05)
-            kill_with_family(first.pid)
+            kill_process_tree(first.pid)
         done = rljob(*arguments)
         assert done.returncode == 0, done.stderr + logs(output)
     else:
         in_process(arguments[1], output)
 
-    episodes = [each for file in output.glob("episodes/*") for each in lines(file)]
-    assert sorted(each["task"] for each in episodes) == sorted(f"t{number}" for number in range(16))
-    assert {each["reward"] for each in episodes} == {0, 1}
+    episodes = [episode for file in output.glob("episodes/*") for episode in lines(file)]
+    assert sorted(episode["task"] for episode in episodes) == sorted(f"t{number}" for number in range(16))
+    assert {episode["reward"] for episode in episodes} == {0, 1}
     assert (status(output)["phase"], status(output)["restarts"], steps_done(output)) == ("Succeeded", kills, 8)
     assert logs(output).count("Resuming after step") == kills
     assert "Trainer" not in logs(output) and not (output / "export").exists()

@@ -10,7 +10,7 @@ from rljob.envs.agent.agents import extract_command
 from rljob.episodes import to_trajectories
 from rljob_api.errors import Refusal
 from tests.support import agents, images, jobs, needs
-from tests.support.agents import bash, verdict
+from tests.support.agents import bash, reward_if
 from tests.support.runs import rljob
 
 DONE = "Done."
@@ -24,54 +24,58 @@ def call(*texts):
 
 
 @pytest.fixture
-def check(check, roomy_model):
+def check(check, long_context_model):
     needs.bubblewrap()
-    check.model = {"name": str(roomy_model)}
+    check.model = {"name": str(long_context_model)}
     return check
 
 
 @pytest.fixture
-def play(check):
-    """One episode for each script of replies, on the first task."""
+def run_episodes(check):
+    """A function that runs one episode of the first task for each script of replies."""
 
     def run(environment, *scripts, after_check=lambda: None, **changes):
         plan = check(environment, **changes)
         after_check()
 
-        async def episodes(lending):
+        async def episodes(sandbox_broker):
             for script in map(iter, scripts):
-                async with agents.scripted(plan, lambda _, own=script: next(own), lending) as group:
-                    run.played += await group(plan.supplies[environment["name"]].all_tasks[0])
+                async with agents.scripted_worker(
+                    plan, lambda _, replies=script: next(replies), sandbox_broker
+                ) as group:
+                    run.rollouts += await group(plan.supplies[environment["name"]].all_tasks[0])
 
-        run.played = []
-        with agents.local_broker(plan, check.folder) as lending:
-            asyncio.run(episodes(lending))
-        return [each.episode for each in run.played]
+        run.rollouts = []
+        with agents.local_broker(plan, check.folder) as sandbox_broker:
+            asyncio.run(episodes(sandbox_broker))
+        return [rollout.episode for rollout in run.rollouts]
 
     return run
 
 
 def outcomes(episodes):
-    return [(each.reward, each.stop_reason) for each in episodes]
+    return [(episode.reward, episode.stop_reason) for episode in episodes]
 
 
-def test_the_built_in_agent_sees_its_commands_output_and_is_scored_by_the_tests(play, tmp_path):
+def test_the_built_in_agent_sees_its_commands_output_and_is_scored_by_the_tests(run_episodes, tmp_path):
     agents.task(tmp_path / "tasks/a")
     environment = agents.environment(maxTurns=3, setup=[{"command": "echo $GIVEN >ready"}], env={"GIVEN": "set up"})
-    solved, idle, endless = episodes = play(
+    solved, idle, endless = episodes = run_episodes(
         environment, [bash("cat ready; x=a"), bash("touch $x; false"), DONE], [DONE], [bash("true")] * 3
     )
     assert outcomes(episodes) == [(1, "stop"), (0, "stop"), (0, "maxTurns")]
-    assert [each["content"] for each in solved.messages[3::2]] == ["set up", "[exit code 1]"]
+    assert [message["content"] for message in solved.messages[3::2]] == ["set up", "[exit code 1]"]
     assert (solved.success, idle.success, endless.turns) == (True, False, 3)
-    (row,) = to_trajectories(play.played[:1])[0].rows
-    assert row.tokens_T[row.sampled_T].tolist() == [t for turn in play.played[0].turns for t in turn.reply.tokens]
+    (row,) = to_trajectories(run_episodes.rollouts[:1])[0].rows
+    assert row.tokens_T[row.sampled_T].tolist() == [
+        t for turn in run_episodes.rollouts[0].turns for t in turn.reply.tokens
+    ]
 
 
-def test_reading_the_tests_or_planting_a_reward_earns_nothing(play, tmp_path):
-    agents.task(tmp_path / "tasks/a", test=verdict("[ -e a ]") + "sleep 0.3")
+def test_reading_the_tests_or_planting_a_reward_earns_nothing(run_episodes, tmp_path):
+    agents.task(tmp_path / "tasks/a", test=reward_if("[ -e a ]") + "sleep 0.3")
     plant = "mkdir -p /logs/verifier; echo '{\"reward\": 1}' >/logs/verifier/reward.json"
-    episodes = play(
+    episodes = run_episodes(
         agents.environment(),
         [bash("find /tests /solution -type f"), DONE],
         [bash(plant + "; chmod 500 /logs/verifier"), DONE],
@@ -82,54 +86,64 @@ def test_reading_the_tests_or_planting_a_reward_earns_nothing(play, tmp_path):
     assert episodes[0].messages[3]["content"] == "[no output]"
 
 
-def test_what_the_agent_does_to_its_time_or_its_verifier_is_scored_and_no_fault(play, tmp_path):
-    agents.task(tmp_path / "tasks/a", test="[ -e hang ] && sleep 99\n" + verdict("[ -e a ]"))
+def test_what_the_agent_does_to_its_time_or_its_verifier_is_scored_and_no_fault(run_episodes, tmp_path):
+    agents.task(tmp_path / "tasks/a", test="[ -e hang ] && sleep 99\n" + reward_if("[ -e a ]"))
     environment = agents.environment(timeout="3s", verifier={"timeout": "3s"})
-    episodes = play(environment, [bash("touch a; sleep 99")], [bash("touch a hang"), DONE])
+    episodes = run_episodes(environment, [bash("touch a; sleep 99")], [bash("touch a hang"), DONE])
     assert outcomes(episodes) == [(1, "timeout"), (0, "stop")]
     assert "ran out of time" in episodes[1].outputs["verifier"]
 
 
 @pytest.mark.parametrize(("toml", "reward"), [("", 0), ("[metadata.rljob]\nkeep_processes = true", 1)])
-def test_a_task_may_keep_the_servers_that_its_agent_started(play, tmp_path, toml, reward):
-    agents.task(tmp_path / "tasks/a", test=verdict("kill -0 $(cat pid)"), solution=None, toml=toml)
-    assert play(agents.environment(), [bash("sleep 99 & echo $! >pid"), DONE])[0].reward == reward
+def test_a_task_may_keep_the_servers_that_its_agent_started(run_episodes, tmp_path, toml, reward):
+    agents.task(tmp_path / "tasks/a", test=reward_if("kill -0 $(cat pid)"), solution=None, toml=toml)
+    assert run_episodes(agents.environment(), [bash("sleep 99 & echo $! >pid"), DONE])[0].reward == reward
 
 
 @pytest.mark.parametrize(("separate", "reward"), [(False, 1), (True, 0)])
-def test_a_separate_verifier_gets_only_the_working_folder(play, tmp_path, separate, reward):
-    agents.task(tmp_path / "tasks/a", test=verdict("[ -e a ] || [ -e /tmp/rigged ]"))
+def test_a_separate_verifier_gets_only_the_working_folder(run_episodes, tmp_path, separate, reward):
+    agents.task(tmp_path / "tasks/a", test=reward_if("[ -e a ] || [ -e /tmp/rigged ]"))
     environment = agents.environment(verifier={"separate": separate})
-    episodes = play(environment, [bash("touch a"), DONE], [bash("touch /tmp/rigged"), DONE], sandboxes={"max": 1})
-    assert [each.reward for each in episodes] == [1, reward]
+    episodes = run_episodes(
+        environment, [bash("touch a"), DONE], [bash("touch /tmp/rigged"), DONE], sandboxes={"max": 1}
+    )
+    assert [episode.reward for episode in episodes] == [1, reward]
 
 
-def test_steps_share_a_sandbox_and_one_that_is_not_reached_counts_as_nothing(play, tmp_path):
+def test_steps_share_a_sandbox_and_one_that_is_not_reached_counts_as_nothing(run_episodes, tmp_path):
     report = 'echo "{\\"reward\\": $(ls | grep -c ^$WANTED$), \\"tidy\\": 0.5}" >/logs/verifier/reward.json; echo 9 >/logs/verifier/reward.txt'
     steps = "".join(f'[[steps]]\nname = "{name}"\nmin_reward = 1\nverifier.env.WANTED = "{name}"\n' for name in "ab")
     files = {"steps/a/instruction.md": "A", "steps/b/instruction.md": "B", "steps/b/workdir/setup.sh": "cp a given"}
     agents.write(tmp_path / "tasks/two", {"task.toml": steps, "tests/test.sh": report, **files})
     first = [bash("touch a"), DONE]
-    both, one, none = play(agents.environment(), [*first, bash("ls /tests; cp given b"), DONE], [*first, DONE], [DONE])
-    assert [(each.reward, each.parts["tidy"]) for each in (both, one, none)] == [(1, 0.5), (0.5, 0.5), (0, 0.25)]
+    both, one, none = run_episodes(
+        agents.environment(), [*first, bash("ls /tests; cp given b"), DONE], [*first, DONE], [DONE]
+    )
+    assert [(episode.reward, episode.parts["tidy"]) for episode in (both, one, none)] == [
+        (1, 0.5),
+        (0.5, 0.5),
+        (0, 0.25),
+    ]
     assert (both.turn_rewards, both.messages[-2]["content"]) == ((0, 0.5, 0, 0.5), "[no output]")
 
 
-def test_a_verifier_that_breaks_during_the_run_makes_faults_and_not_zeros(play, tmp_path):
+def test_a_verifier_that_breaks_during_the_run_makes_faults_and_not_zeros(run_episodes, tmp_path):
     def episodes(test):
         agents.task(tmp_path / "tasks/a")
-        return play(agents.environment(), [DONE], after_check=lambda: agents.task(tmp_path / "tasks/a", test=test))
+        return run_episodes(
+            agents.environment(), [DONE], after_check=lambda: agents.task(tmp_path / "tasks/a", test=test)
+        )
 
-    (silent,), (failing,) = episodes("echo no network; exit 6"), episodes("echo no network;" + verdict("false"))
+    (silent,), (failing,) = episodes("echo no network; exit 6"), episodes("echo no network;" + reward_if("false"))
     assert silent.reward is None and "wrote no reward" in silent.error and "code 6: no network" in silent.error
     assert failing.reward is None and "the reference solution earns no reward either: no network" in failing.error
 
 
 @pytest.mark.parametrize(("egress", "reward"), [("none", 0), ("internet", None)])
-def test_wrecking_the_tests_is_scored_unless_their_own_download_may_have_failed(play, tmp_path, egress, reward):
-    agents.task(tmp_path / "tasks/a", test="set -e; [ ! -e wrecked ]\n" + verdict("[ -e a ]"))
+def test_wrecking_the_tests_is_scored_unless_their_own_download_may_have_failed(run_episodes, tmp_path, egress, reward):
+    agents.task(tmp_path / "tasks/a", test="set -e; [ ! -e wrecked ]\n" + reward_if("[ -e a ]"))
     environment = agents.environment(sandbox={"egress": {"verifier": egress}})
-    (episode,) = play(environment, [bash("touch wrecked"), DONE], sandboxes={"allowUnisolated": True})
+    (episode,) = run_episodes(environment, [bash("touch wrecked"), DONE], sandboxes={"allowUnisolated": True})
     assert episode.reward == reward
 
 
@@ -145,31 +159,31 @@ def test_only_a_block_for_the_shell_is_run(reply, line):
     assert extract_command(reply) == line
 
 
-def test_a_command_gets_the_prompt_as_text_and_is_stopped_at_its_last_turn(play, tmp_path):
+def test_a_command_gets_the_prompt_as_text_and_is_stopped_at_its_last_turn(run_episodes, tmp_path):
     prompt = "$(touch a); `touch a` '\" {promptFile} é"
     agents.task(tmp_path / "tasks/a", prompt)
     source = (
         CALLER
         + "assert open(sys.argv[2]).read() == sys.argv[1]\nwhile True:\n  try: call(sys.argv[1], call(sys.argv[1]), 'on')\n  except OSError: pass"
     )
-    (episode,) = play(
+    (episode,) = run_episodes(
         agents.environment(command=["python3", "-c", source, "{prompt}", "{promptFile}"], maxTurns=3), "xyz"
     )
     assert (episode.reward, episode.stop_reason) == (0, "maxTurns")
-    assert [each["content"] for each in episode.messages] == [prompt, "x", "on", "y", "z"]
-    assert [len(row.log_mu_N) for row in to_trajectories(play.played)[0].rows] == [4, 2]
+    assert [message["content"] for message in episode.messages] == [prompt, "x", "on", "y", "z"]
+    assert [len(row.log_mu_N) for row in to_trajectories(run_episodes.rollouts)[0].rows] == [4, 2]
 
 
-def test_an_agent_that_crashes_after_a_reply_is_scored_and_an_error_of_the_engine_is_not(play, tmp_path):
+def test_an_agent_that_crashes_after_a_reply_is_scored_and_an_error_of_the_engine_is_not(run_episodes, tmp_path):
     agents.task(tmp_path / "tasks/a")
     environment = agents.environment(command=["python3", "-c", CALLER + "os.system(call('?')); 1 / 0"])
-    (episode,) = play(environment, ["touch a"])
+    (episode,) = run_episodes(environment, ["touch a"])
     assert outcomes([episode]) == [(1, "agentError")] and "ZeroDivisionError" in episode.outputs["agent"]
     with pytest.raises(TypeError):
-        play(environment, [None])
+        run_episodes(environment, [None])
 
 
-def test_a_swe_bench_row_runs_its_tests_and_the_fix_is_not_in_git(play, tmp_path):
+def test_a_swe_bench_row_runs_its_tests_and_the_fix_is_not_in_git(run_episodes, tmp_path):
     clone = "git init -q; git config user.email a@b; git config user.name a; echo bug >f; git add f; git commit -qm old; git tag v1; echo fixed >f; git commit -qam FIX; git tag v2; git rev-parse HEAD >/tmp/fix; git reset -q --hard v1"
     row = {"task_name": "t-1", "prompt": "Fix f.", "sandbox_image": "swe/t-1:latest", "start_script": clone}
     tests = (
@@ -179,7 +193,7 @@ def test_a_swe_bench_row_runs_its_tests_and_the_fix_is_not_in_git(play, tmp_path
     agents.write(
         tmp_path, {"rows.jsonl": json.dumps(row), **{f"tests/t-1/{name}": text for name, text in files.items()}}
     )
-    spy, honest = play(
+    spy, honest = run_episodes(
         agents.environment("rows.jsonl", tasks={"tests": "tests"}),
         [bash("git checkout -q $(cat /tmp/fix) 2>/dev/null; git tag; git log --all --reflog --format=%s"), DONE],
         [bash("echo fixed >f"), DONE],
@@ -209,18 +223,18 @@ def test_the_preflight_names_what_would_fail_every_episode(check, tmp_path, agen
         check(agents.environment(**{"tasks": {"image": "box:1"}} | agent), sandboxes={"localImages": {"box:1": "box"}})
 
 
-def test_check_lists_the_tasks_whose_solution_fails_or_whose_tests_pass_untouched(roomy_model, tmp_path):
+def test_check_lists_the_tasks_whose_solution_fails_or_whose_tests_pass_untouched(long_context_model, tmp_path):
     needs.bubblewrap()
-    for name, changes in {"good": {}, "wrong": {"solution": "true"}, "free": {"test": verdict("true")}}.items():
+    for name, changes in {"good": {}, "wrong": {"solution": "true"}, "free": {"test": reward_if("true")}}.items():
         agents.task(tmp_path / "tasks" / name, name, **changes)
-    spec = jobs.SMALLEST | {"model": {"name": str(roomy_model)}, "environments": [agents.environment()]}
+    spec = jobs.SMALLEST | {"model": {"name": str(long_context_model)}, "environments": [agents.environment()]}
     done = rljob("check", jobs.write(tmp_path, spec), "--solutions")
-    said = " ".join(done.stderr.split())
-    assert done.returncode == 2 and "2 of 3 tasks" in said and "task good" not in said
-    assert "task wrong: the reference solution scores 0" in said and "task free: its tests pass untouched" in said
+    output = " ".join(done.stderr.split())
+    assert done.returncode == 2 and "2 of 3 tasks" in output and "task good" not in output
+    assert "task wrong: the reference solution scores 0" in output and "task free: its tests pass untouched" in output
 
 
-def test_a_text_environment_runs_in_its_own_image_and_its_errors_name_the_line(play, check, tmp_path):
+def test_a_text_environment_runs_in_its_own_image_and_its_errors_name_the_line(run_episodes, check, tmp_path):
     images.python(tmp_path / "old", {"library.py": "VERSION = 'one'"})
     check.write("words.txt", "from a file")
     check.write(
@@ -236,7 +250,7 @@ def test_a_text_environment_runs_in_its_own_image_and_its_errors_name_the_line(p
         """,
     )
     text = {"class": "mine:Env", "config": {"wordFile": "words.txt"}, "sandbox": {"image": "old"}}
-    good, bad = play({"name": "own", "text": text}, ["ab"], [""], sandboxes={"localImages": {"old": "old"}})
+    good, bad = run_episodes({"name": "own", "text": text}, ["ab"], [""], sandboxes={"localImages": {"old": "old"}})
     assert (good.messages[0]["content"], good.reward, bad.reward) == ("one from a file", 0.5, None)
     assert bad.error == "step raised ZeroDivisionError: division by zero at mine.py, line 7"
 

@@ -35,18 +35,20 @@ def run(folder, spec, *changes, on_ray=False):
 
 
 @pytest.mark.parametrize(
-    ("groups", "seeds"), [(16, 3), pytest.param(tiny.STEADY["groupsPerStep"], 5, marks=pytest.mark.long)]
+    ("groups", "seeds"), [(16, 3), pytest.param(tiny.STABLE_ALGORITHM["groupsPerStep"], 5, marks=pytest.mark.long)]
 )
 def test_grpo_learns_on_several_seeds(tmp_path, tiny_model, tasks, groups, seeds):
     """Now and then a run loses one of the four words, as it does in plain torch: see benchmarks/seeds.py."""
     last_rewards = []
     for seed in range(seeds):
-        spec = tiny.spec(tiny_model, tasks, steps=30, seed=seed, algorithm=tiny.STEADY | {"groupsPerStep": groups})
+        spec = tiny.spec(
+            tiny_model, tasks, steps=30, seed=seed, algorithm=tiny.STABLE_ALGORITHM | {"groupsPerStep": groups}
+        )
         file = jobs.write(tmp_path, spec | {"inference": {"engine": "transformers"}})
         evaluation = runs.in_process(file, output := tmp_path / str(seed))["evaluation"]
         first, last = evaluation["first"]["reward"], evaluation["last"]["reward"]
         assert first < 0.55 and last > first + 0.2
-        assert runs.share_replied_alike(output) == 1
+        assert runs.export_agreement(output) == 1
         last_rewards.append(last)
     assert statistics.median(last_rewards) > 0.85
 
@@ -95,9 +97,11 @@ def test_asynchronous_grpo_learns_within_its_bound(tmp_path, tiny_model):
     metrics, gain = run(tmp_path, spec, on_ray=True)
     assert gain > 0.2
     assert max(line["maxStaleness"] for line in metrics) == 2
-    episodes = [each for file in sorted(tmp_path.glob("run/episodes/train-*")) for each in runs.lines(file)]
-    assert len({each["task"] for each in episodes}) == 24 * 8
-    assert any(len(set(each["versions"])) > 1 for each in episodes), "weights change while an episode is in flight"
+    episodes = [episode for file in sorted(tmp_path.glob("run/episodes/train-*")) for episode in runs.lines(file)]
+    assert len({episode["task"] for episode in episodes}) == 24 * 8
+    assert any(len(set(episode["versions"])) > 1 for episode in episodes), (
+        "weights change while an episode is in flight"
+    )
 
 
 def test_step_reinforce_learns_with_refills_and_a_loss_of_the_users(tmp_path, tiny_model):

@@ -6,7 +6,7 @@ import torch
 
 from rljob.algorithms.distribution import Distribution
 from rljob.training import attention, networks
-from tests.support import plain, tiny
+from tests.support import reference, tiny
 
 NOT_PACKED, NOT_CHUNKED = "cannot be packed", "holds the logits"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -28,14 +28,14 @@ MODELS = {
 def test_a_step_on_two_ranks_has_the_models_own_gradient(ranks, tmp_path, kind, zero):
     changes, expected_notices = MODELS[kind]
     folder = tiny.make_random(tmp_path, kind, **changes)
-    batch = plain.episodes(folder, [0.05, -0.02, 0.03], noise=0) + plain.relatives(
+    batch = reference.episodes(folder, [0.05, -0.02, 0.03], noise=0) + reference.episodes_with_shared_prefixes(
         folder, [-0.04, 0.01, 0.02, -0.01] * 3
     )
-    notices = ranks(2).start(plain.config(folder, zero=zero, gradient_checkpointing=True))
-    figures = ranks(2).learn(batch)
+    notices = ranks(2).start(reference.config(folder, zero=zero, gradient_checkpointing=True))
+    metrics = ranks(2).learn(batch)
 
-    assert figures["mismatch"] < 1e-6
-    plain.assert_close(ranks(2).gradient(), plain.expected_gradient(folder, batch)[0])
+    assert metrics["mismatch"] < 1e-6
+    reference.assert_close(ranks(2).gradient(), reference.expected_gradient(folder, batch)[0])
     assert len(notices) == len(expected_notices) and all(map(str.__contains__, notices, expected_notices))
     [part] = ranks(2).call("export_parts")
     exported, original = safetensors.torch.load(ranks(2).call("dump", part)), folder / "model.safetensors"
@@ -45,37 +45,50 @@ def test_a_step_on_two_ranks_has_the_models_own_gradient(ranks, tmp_path, kind, 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "lfm2"])
 def test_rounding_in_bf16_neither_hides_a_leak_nor_passes_for_one(ranks, tmp_path, kind):
     changes, expected = MODELS[kind]
-    assert len(ranks(1).start(plain.config(tiny.make_random(tmp_path, kind, **changes), bf16=True))) == len(expected)
+    assert len(ranks(1).start(reference.config(tiny.make_random(tmp_path, kind, **changes), bf16=True))) == len(
+        expected
+    )
 
 
 def test_no_more_than_a_chunk_of_logits_is_ever_kept(tiny_model, monkeypatch):
-    model, rows = plain.load(tiny_model), [each.rows[0] for each in plain.episodes(tiny_model, [1] * 8)]
-    expected, _ = plain.gradient(model, sum(plain.log_pi(model, row).sum() for row in rows))
+    model, rows = reference.load(tiny_model), [episode.rows[0] for episode in reference.episodes(tiny_model, [1] * 8)]
+    expected, _ = reference.gradient(model, sum(reference.log_pi(model, row).sum() for row in rows))
     vocabulary, kept = model.config.vocab_size, []
     monkeypatch.setitem(networks.CHUNK_LOGITS, "cpu", 5 * vocabulary)
-    policy = networks.Policy(plain.load(tiny_model), torch.device("cpu"), Distribution(plain.TEMPERATURE), False)
+    policy = networks.Policy(
+        reference.load(tiny_model), torch.device("cpu"), Distribution(reference.TEMPERATURE), False
+    )
     policy.pack(True)
 
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved) or saved, lambda saved: saved):
         log_pi = policy(rows)[:, 0]
 
-    logits = {each.data_ptr(): len(each) for each in kept if each.shape[-1:] == (vocabulary,) and each.is_contiguous()}
+    logits = {
+        tensor.data_ptr(): len(tensor)
+        for tensor in kept
+        if tensor.shape[-1:] == (vocabulary,) and tensor.is_contiguous()
+    }
     assert 0 < sum(logits.values()) <= 5 < len(log_pi) / 5
-    plain.assert_close(plain.gradient(policy.model, log_pi.sum())[0], expected)
+    reference.assert_close(reference.gradient(policy.model, log_pi.sum())[0], expected)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
 def test_what_rows_share_is_computed_once_also_in_blocks(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(attention, "QUERY_BLOCK_SIZE", 3)
     folder, read = tiny.make_random(tmp_path, kind, **MODELS[kind][0]), []
-    rows = sorted((each.rows[0] for each in plain.relatives(folder, [1] * 12)), key=lambda row: row.input_T.tobytes())
-    model = plain.load(folder)
-    expected_N = torch.cat([plain.log_pi(model, row) for row in rows])
-    policy = networks.Policy(plain.load(folder), torch.device("cpu"), Distribution(plain.TEMPERATURE), False)
+    rows = sorted(
+        (episode.rows[0] for episode in reference.episodes_with_shared_prefixes(folder, [1] * 12)),
+        key=lambda row: row.input_T.tobytes(),
+    )
+    model = reference.load(folder)
+    expected_N = torch.cat([reference.log_pi(model, row) for row in rows])
+    policy = networks.Policy(reference.load(folder), torch.device("cpu"), Distribution(reference.TEMPERATURE), False)
     policy.pack(True, share=True)
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0].numel()))
 
     torch.testing.assert_close(found_N := policy(rows)[:, 0], expected_N, rtol=1e-4, atol=1e-4)
-    plain.assert_close(plain.gradient(policy.model, found_N.sum())[0], plain.gradient(model, expected_N.sum())[0])
+    reference.assert_close(
+        reference.gradient(policy.model, found_N.sum())[0], reference.gradient(model, expected_N.sum())[0]
+    )
     beginnings = {tuple(row.input_T[: end + 1]) for row in rows for end in range(len(row.input_T))}
     assert len(beginnings) <= read[0] < len(beginnings) + len(rows) < sum(map(len, rows)) * 0.7

@@ -15,22 +15,22 @@ MBPP = {"prompt": "Pair up.", "test_list": ["assert pair(1) == (1, {1})", "asser
 
 
 @pytest.fixture
-def scores(check, roomy_model):
-    """Of each row's reply."""
-    check.model = {"name": str(roomy_model)}
+def scores(check, long_context_model):
+    """A function that returns the reward of each dataset row's reply."""
+    check.model = {"name": str(long_context_model)}
 
     def run(rows, replies, **changes):
         check.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
         sandbox = {"resources": {"limits": {"memory": "256Mi"}}}
         plan = check(jobs.environment(path="rows.jsonl", rewards=[{"name": "code"}], sandbox=sandbox), **changes)
 
-        async def episodes(lending):
+        async def episodes(sandbox_broker):
             tasks, script = plan.supplies["sums"].all_tasks, iter(replies)
-            async with agents.scripted(plan, lambda _: next(script), lending) as group:
+            async with agents.scripted_worker(plan, lambda _: next(script), sandbox_broker) as group:
                 return await asyncio.gather(*(group(tasks[index]) for index in range(len(rows))))
 
-        with agents.local_broker(plan, check.folder) as lending:
-            return [group[0].episode.reward for group in asyncio.run(episodes(lending))]
+        with agents.local_broker(plan, check.folder) as sandbox_broker:
+            return [group[0].episode.reward for group in asyncio.run(episodes(sandbox_broker))]
 
     return run
 

@@ -20,7 +20,7 @@ from rljob_cli import folder_lock, manifests
 from rljob_cli.attempts import LocalAttemptRunner
 from rljob_cli.display import ProgressDisplay
 from rljob_cli.interrupts import InterruptCounter
-from tests.support import folders, jobs, journals, runs
+from tests.support import folders, jobs, recorders, runs
 
 HOSTILE = "[bold red]x[/] \x1b]0;title\x07\x1b[2J\nstep 9 train  forged"
 
@@ -63,20 +63,20 @@ def in_a_terminal(*arguments):
 
 
 def finished(path, attempt=1, steps=2):
-    journal = journals.attempt(path, attempt, steps=steps)
-    while journal.step < steps:
-        journals.advance(journal, held_out=0.5, saving=True)
-    journal.export(
+    recorder = recorders.start_attempt(path, attempt, steps=steps)
+    while recorder.step < steps:
+        recorders.advance(recorder, held_out=0.5, saving=True)
+    recorder.export(
         [PendingFile.of("model.safetensors", f"attempt {attempt}".encode()), PendingFile.of("config.json", b"{}")]
     )
-    journal.write_final_status(Phase.SUCCEEDED, "Completed", "")
+    recorder.write_final_status(Phase.SUCCEEDED, "Completed", "")
     return path
 
 
 def test_status_shows_a_folder_to_people_and_to_programs(tmp_path):
-    journal = journals.attempt(tmp_path / "mine", 1, steps=100)
+    recorder = recorders.start_attempt(tmp_path / "mine", 1, steps=100)
     for held_out in (0.25, 0.75, 0.5):
-        journals.advance(journal, held_out)
+        recorders.advance(recorder, held_out)
     with folder_lock.hold(tmp_path / "mine"):
         text, found = printed("status", "mine"), json.loads(printed("status", "mine", "-o", "json"))
         assert "\x1b[" in in_a_terminal("status", "mine")
@@ -94,7 +94,7 @@ def test_watch_and_logs_follow_a_run_through_its_attempts_to_its_end(tmp_path):
     def start(*arguments):
         return subprocess.Popen([*runs.RLJOB, *arguments], stdout=subprocess.PIPE, text=True)
 
-    journals.advance(journals.attempt(path := tmp_path / "mine", 1, steps=2), saving=True)
+    recorders.advance(recorders.start_attempt(path := tmp_path / "mine", 1, steps=2), saving=True)
     (path / "logs").mkdir()
     (path / "logs/attempt-1.log").write_text("old\nfirst\n")
     with folder_lock.hold(path):
@@ -126,32 +126,32 @@ def test_suspend_asks_a_local_run_to_save_and_waits_for_it(tmp_path):
             self.stopped = stop
             return DriverReport(running=True)
 
-    journals.advance(journal := journals.attempt(path := tmp_path / "mine", 1))
+    recorders.advance(recorder := recorders.start_attempt(path := tmp_path / "mine", 1))
     with folder_lock.hold(path):
         asking = subprocess.Popen([*runs.RLJOB, "suspend", "mine"], stdout=subprocess.PIPE, text=True)
         launch = Launch(name="test", spec={}, folder=str(path), uri=str(path))
         attempts = LocalAttemptRunner(
-            launch, jobs.RESOLVED, journal.folder, ProgressDisplay(10, path), InterruptCounter()
+            launch, jobs.RESOLVED, recorder.folder, ProgressDisplay(10, path), InterruptCounter()
         )
         assert attempts._run_attempt(Driver).result == AttemptResult.STOPPED
-        journal.write_final_status(Phase.SUSPENDED, "Stopped", "Saved after step 1.")
+        recorder.write_final_status(Phase.SUSPENDED, "Stopped", "Saved after step 1.")
     assert ("Saved after step 1." in asking.communicate()[0], asking.returncode) == (True, 0)
 
 
 @pytest.mark.parametrize(
     ("options", "wanted"),
     [
-        ("--step 3", lambda each: each["step"] == 3),
-        ("--step 4-5 --split eval", lambda each: (each["step"], each["split"]) == (5, "eval")),
-        ("--step 9- --min-reward 1", lambda each: each["step"] >= 9 and each["reward"] == 1),
-        ("--max-reward 0.5 --stop-reason length", lambda each: each["reward"] == 0.25),
-        ("--environment sums --step 0", lambda each: (each["step"], each["environment"]) == (0, "sums")),
-        ("--faults", lambda each: each["reward"] is None),
-        ("--contains keyerror", lambda each: "error" in each),
+        ("--step 3", lambda episode: episode["step"] == 3),
+        ("--step 4-5 --split eval", lambda episode: (episode["step"], episode["split"]) == (5, "eval")),
+        ("--step 9- --min-reward 1", lambda episode: episode["step"] >= 9 and episode["reward"] == 1),
+        ("--max-reward 0.5 --stop-reason length", lambda episode: episode["reward"] == 0.25),
+        ("--environment sums --step 0", lambda episode: (episode["step"], episode["environment"]) == (0, "sums")),
+        ("--faults", lambda episode: episode["reward"] is None),
+        ("--contains keyerror", lambda episode: "error" in episode),
     ],
 )
 def test_episodes_are_filtered(run, options, wanted):
-    stored = [each for file in run.glob("episodes/*") for each in runs.lines(file) if wanted(each)]
+    stored = [episode for file in run.glob("episodes/*") for episode in runs.lines(file) if wanted(episode)]
     found = printed("episodes", run, "--limit=0", "-ojson", *options.split()).splitlines()
     assert sorted(found) == sorted(map(json.dumps, stored)) != []
 
@@ -160,7 +160,7 @@ def test_episodes_come_newest_first_and_what_a_model_wrote_stays_text(run):
     assert [json.loads(line)["step"] for line in printed("episodes", run, "-o", "json").splitlines()] == [10] * 5
     screen = in_a_terminal("episodes", run, "--contains", "of odd")
     assert "[bold red]x[/]" in screen and "| step 9 train  forged" in screen and "KeyError" in screen
-    assert [each for each in ("\x1b]", "\x1b[2J", "\x07", "\x1b[31mKey") if each in screen] == []
+    assert [escape for escape in ("\x1b]", "\x1b[2J", "\x07", "\x1b[31mKey") if escape in screen] == []
     cut = subprocess.run(
         ["bash", "-o", "pipefail", "-c", '"$@" | head -1', "-", *runs.RLJOB, "episodes", run, "--limit=0", "-ojson"],
         capture_output=True,
@@ -172,7 +172,7 @@ def test_a_download_from_a_bucket_is_a_run_folder_and_follows_an_extended_run(s3
     source, copy = finished(f"s3://runs/{tmp_path.name}"), tmp_path / "runs/test"
     assert "runs/test/export" in printed("download", source, "--checkpoint", "latest")
     assert (copy / "export/model.safetensors").read_text() == "attempt 1"
-    assert journals.saved_steps(copy) == [2]
+    assert recorders.saved_steps(copy) == [2]
     assert printed("episodes", copy, "--limit=0") == printed("episodes", source, "--limit=0")
 
     (copy / "episodes/train-00000001.jsonl").unlink()
@@ -182,14 +182,14 @@ def test_a_download_from_a_bucket_is_a_run_folder_and_follows_an_extended_run(s3
         copy / "export/model.safetensors"
     ).stat().st_ino == kept
 
-    journals.advance(journals.attempt(source, 2, steps=3))
+    recorders.advance(recorders.start_attempt(source, 2, steps=3))
     printed("download", source, "--no-episodes")
     assert (copy / "export/model.safetensors").read_text() == "attempt 1" and list(copy.glob("episodes/*"))
 
     printed("download", finished(source, 3, steps=3), "--checkpoint", "latest")
     assert ((copy / "export/model.safetensors").read_text(), runs.status(copy)["step"]) == ("attempt 3", 3)
 
-    journals.attempt(copy, 1)
+    recorders.start_attempt(copy, 1)
     assert "something other than a copy" in runs.rljob("download", source).stderr
 
 
@@ -219,7 +219,7 @@ def test_what_cannot_be_done_is_refused_with_the_fix(run, tmp_path):
     ):
         done = runs.rljob(*arguments)
         assert (done.returncode, phrase in done.stderr, "Traceback" in done.stderr) == (2, True, False), done.stderr
-    assert [(each.name, each.read_text()) for each in (tmp_path / "taken").iterdir()] == [("rljob.yaml", "mine")]
+    assert [(file.name, file.read_text()) for file in (tmp_path / "taken").iterdir()] == [("rljob.yaml", "mine")]
 
 
 @pytest.mark.parametrize(("kind", "question"), [("dataset", "Which is larger"), ("text", "food or tool")])
@@ -252,7 +252,7 @@ def test_the_tab_key_offers_commands_options_and_runs(tmp_path):
     assert subprocess.run([program], env=os.environ | bash, capture_output=True).stdout.split() == [b"runs/first"]
 
 
-def test_looking_at_a_run_imports_nothing_heavy(run):
+def test_showing_a_run_imports_nothing_heavy(run):
     done = runs.rljob("status", run, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "rich" in imported

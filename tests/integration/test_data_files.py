@@ -24,9 +24,9 @@ def sample(name, **dataset):
 def test_a_file_named_for_testing_is_not_trained_on(check, path):
     for start, name in enumerate(["trainset", "testset", "devSet"]):
         check.rows(f"test/set/{name}.jsonl", numbered(10 * start))
-    supply = check(jobs.environment(path=path)).supplies["sums"]
-    assert (prompts(supply.train), prompts(supply.held_out)) == (["0+0?", "1+0?", "2+0?"], ["20+0?", "21+0?", "22+0?"])
-    assert {use: [name.rpartition("/")[2] for name in names] for use, names in supply.files.items()} == {
+    splits = check(jobs.environment(path=path)).supplies["sums"]
+    assert (prompts(splits.train), prompts(splits.held_out)) == (["0+0?", "1+0?", "2+0?"], ["20+0?", "21+0?", "22+0?"])
+    assert {use: [name.rpartition("/")[2] for name in names] for use, names in splits.files.items()} == {
         "train": ["trainset.jsonl"],
         "heldOut": ["devSet.jsonl"],
         "ignored": ["testset.jsonl"],
@@ -46,17 +46,20 @@ def test_what_save_to_disk_writes(check):
 
     tables = {"train": Dataset.from_list(numbered(0)), "test": Dataset.from_list(numbered(10, 1))}
     DatasetDict(tables).save_to_disk(check.folder / "saved")
-    supply = check(jobs.environment(path="saved")).supplies["sums"]
-    assert (len(supply.train), prompts(supply.held_out)) == (3, ["10+0?"])
+    splits = check(jobs.environment(path="saved")).supplies["sums"]
+    assert (len(splits.train), prompts(splits.held_out)) == (3, ["10+0?"])
 
 
 def test_a_benchmark_is_evaluated_whole_unless_it_says_otherwise(check):
     whole = jobs.environment("whole", 0, path=check.rows("a.jsonl", numbered(100, 40)))
     part = whole | {"name": "part", "evaluation": {"episodes": 7, "samples": 4, "sampling": {"topP": 0.7}}}
     plan = check(jobs.environment(), whole, part, evaluation={"episodes": 2, "sampling": {"maxNewTokens": 5}})
-    assert [len(supply.held_out) for supply in plan.supplies.values()] == [2, 40, 7]
+    assert [len(splits.held_out) for splits in plan.supplies.values()] == [2, 40, 7]
     samplings = [plan.evaluation_sampling(environment) for environment in plan.spec.environments[1:]]
-    assert [(each.temperature, each.top_p, each.max_new_tokens) for each in samplings] == [(0, 1, 5), (1, 0.7, 5)]
+    assert [(sampling.temperature, sampling.top_p, sampling.max_new_tokens) for sampling in samplings] == [
+        (0, 1, 5),
+        (1, 0.7, 5),
+    ]
 
 
 def test_a_benchmark_takes_every_match_of_a_glob_and_no_training_file_of_a_folder(check):

@@ -24,7 +24,7 @@ from rljob.training.networks import Policy
 from rljob.weights.rendezvous import GroupRank, Rendezvous
 from rljob_api.errors import Failure
 from rljob_api.spec import LoraSpec, ModelSpec
-from tests.support import needs, plain
+from tests.support import needs, reference
 from tests.support.ranks import LOOPBACK, call
 from tests.support.recipes import algorithm
 
@@ -59,7 +59,7 @@ class Bench:
         return [Turn.create(prompt, reply) for prompt, reply in zip(prompts, self.runner.run(together()), strict=True)]
 
     def largest_gap(self, turns, distribution):
-        """Between the engine's log-probabilities and the trainer's."""
+        """Returns the largest difference between the engine's log-probabilities and the trainer's."""
         rows = [row for turn in turns for row in to_rows([turn])]
         policy = Policy(self.model, torch.device("cpu"), distribution, False)
         with torch.no_grad():
@@ -67,17 +67,17 @@ class Bench:
         return np.abs(log_pi.numpy() - np.concatenate([row.log_mu_N for row in rows])).max()
 
     def connect(self, ranks):
-        self.ranks, self._place = ranks, Rendezvous(LOOPBACK)
+        self.ranks, self._rendezvous = ranks, Rendezvous(LOOPBACK)
         recipe = algorithm(advantage={"baseline": "none"}, learningRate=0.02)
-        ranks.start(plain.config(self.folder, recipe, self.lora and self.lora.updated(merge=True), zero=3))
-        opening = ranks.submit(call, "join_broadcast", GroupRank(self._place.address, 0, 2))
-        self.runner.run(self.engine.join(GroupRank(self._place.address, 1, 2)))
-        assert [each.result() for each in opening] == [None, None]
+        ranks.start(reference.config(self.folder, recipe, self.lora and self.lora.updated(merge=True), zero=3))
+        opening = ranks.submit(call, "join_broadcast", GroupRank(self._rendezvous.address, 0, 2))
+        self.runner.run(self.engine.join(GroupRank(self._rendezvous.address, 1, 2)))
+        assert [future.result() for future in opening] == [None, None]
         self.runner.run(self.publish())
 
     def unlearn(self, turns, distribution):
         """A large update, which `self.model` gets and the engine does not yet. One step's size varies with the CPU."""
-        batch = [Trajectory("a", tuple(to_rows([each])), (len(each.reply.tokens),), (-1.0,)) for each in turns]
+        batch = [Trajectory("a", tuple(to_rows([turn])), (len(turn.reply.tokens),), (-1.0,)) for turn in turns]
         for _ in range(5):
             self.ranks.learn(batch)
             [part] = self.ranks.call("export_parts")
@@ -89,7 +89,7 @@ class Bench:
         self.version += 1
         sending = self.ranks.submit(call, "send_weights", self.kind == "vllm")
         await self.engine.receive_weights(self.version)
-        assert [each.result() for each in sending] == [None, None]
+        assert [future.result() for future in sending] == [None, None]
 
 
 @contextlib.contextmanager
@@ -139,7 +139,7 @@ def test_a_groups_members_differ_and_a_seed_repeats(bench):
 def test_temperature_zero_takes_the_likeliest_token(bench):
     prompt = bench.prompt("123 cccc")
     [turn] = bench.sample([prompt], Decoding(Distribution(0), 1))
-    assert turn.reply.tokens == (int(bench.model(torch.tensor([prompt])).logits[0, -1].argmax()),)
+    assert turn.reply.tokens == (int(bench.model(torch.tensor([prompt.tokens])).logits[0, -1].argmax()),)
 
 
 def test_the_second_end_token_stops_a_reply_and_is_kept(bench):
@@ -172,15 +172,15 @@ def test_with_transformers_a_reply_does_not_depend_on_its_batch(tiny_model, bf16
     async def replies(requests):
         return dict(zip(requests, await asyncio.gather(*map(engine.generate, requests)), strict=True))
 
-    engine, chance = TransformersEngine(EngineConfig(ModelFiles(str(tiny_model)), 512, bf16, 2)), random.Random(0)
-    prompts = [tuple(chance.choices(range(256), k=chance.randrange(1, 70))) for _ in range(12)]
+    engine, rng = TransformersEngine(EngineConfig(ModelFiles(str(tiny_model)), 512, bf16, 2)), random.Random(0)
+    prompts = [ModelInput(tuple(rng.choices(range(256), k=rng.randrange(1, 70)))) for _ in range(12)]
     requests = [
         SampleRequest(prompt, Decoding(Distribution(2.0), 1 + seed % 7), seed)
         for seed, prompt in enumerate(prompts * 4)
     ]
     together = asyncio.run(replies(requests))
     for size in (1, 2, 11):
-        assert asyncio.run(replies(chance.sample(requests, size))).items() <= together.items()
+        assert asyncio.run(replies(rng.sample(requests, size))).items() <= together.items()
 
 
 def follows_the_trainer(bench, ranks):
@@ -240,9 +240,9 @@ def test_vllm_that_cannot_start_is_quoted(tiny_model, arguments, error):
 
 
 @pytest.mark.long
-def test_vllm_that_ends_while_it_samples_is_quoted(roomy_model):
+def test_vllm_that_ends_while_it_samples_is_quoted(long_context_model):
     """Its CPU kernels have none for this model's heads, which it finds at the first request."""
-    with started("vllm", roomy_model) as bench:
+    with started("vllm", long_context_model) as bench:
         assert bench.engine.failure() is None
         with pytest.raises(Exception, match="See stack trace"):
             bench.sample([bench.prompt("1 aaaa")], Decoding(Distribution(), 1))

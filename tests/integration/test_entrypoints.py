@@ -1,10 +1,10 @@
-"""A program of the user's own under `rljob run`, on a real Ray."""
+"""A user's own entrypoint under `rljob run`, on a real Ray."""
 
 import json
 
 import pytest
 
-from tests.support import browser, jobs, needs, programs, runs
+from tests.support import browser, entrypoints, jobs, needs, runs
 
 EVENTFUL = """
 import os, pathlib, time
@@ -25,9 +25,11 @@ def step(count):
 
 
 @pytest.mark.long
-def test_a_program_reports_from_an_actor_uses_sandboxes_and_resumes_after_a_crash(tmp_path):
+def test_an_entrypoint_reports_from_an_actor_uses_sandboxes_and_resumes_after_a_crash(tmp_path):
     needs.bubblewrap()
-    file = programs.counter(tmp_path, pace=EVENTFUL, steps=4, seed=7, entrypoint={"sandbox": {}}, sandboxes={"max": 2})
+    file = entrypoints.counter(
+        tmp_path, pace=EVENTFUL, steps=4, seed=7, entrypoint={"sandbox": {}}, sandboxes={"max": 2}
+    )
     done = runs.rljob("run", file, "--output", output := tmp_path / "run")
     assert done.returncode == 0, done.stdout + done.stderr + runs.logs(output)
     assert "ValueError: a bad batch" in done.stderr and "step 4/4  reward 0.400" in done.stdout
@@ -41,12 +43,12 @@ def test_a_program_reports_from_an_actor_uses_sandboxes_and_resumes_after_a_cras
     assert (copy / "program/crashed").exists() and list(copy.glob("checkpoints/step-00000004-*/program.tar.gz"))
     assert runs.rljob("report", output, "--output", tmp_path / "report.html").returncode == 0
     with browser.chromium() as chromium:
-        page, troubles = browser.opened(chromium, tmp_path / "report.html")
-        assert (troubles, "loss" in page.inner_text("#training")) == ([], True)
+        page, problems = browser.open_page(chromium, tmp_path / "report.html")
+        assert (problems, "loss" in page.inner_text("#training")) == ([], True)
 
 
 @pytest.mark.long
-def test_a_program_that_hangs_is_found_where_it_stands(tmp_path):
+def test_an_entrypoint_that_hangs_is_reported_with_its_line(tmp_path):
     (tmp_path / "hang.py").write_text("import time\nfrom rljob import client\nclient.report(1)\ntime.sleep(999)\n")
     spec = {"entrypoint": {"command": ["python", "hang.py"]}, "timeouts": {"step": "3s"}, "backoffLimit": 0}
     done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", tmp_path / "run")
@@ -73,7 +75,7 @@ def test_a_command_that_cannot_run_is_refused_before_ray_starts(tmp_path, comman
         preflight.check(spec, Workspace(tmp_path, local=True), print)
 
 
-def test_check_says_what_a_program_would_get(tmp_path):
+def test_check_says_what_an_entrypoint_would_get(tmp_path):
     spec = {"entrypoint": {"command": ["only-in-the-image"]}, "trainer": {"replicas": 2, "gpus": 8}, "inference": {}}
     found = json.loads(runs.rljob("check", jobs.write(tmp_path, spec), "--json").stdout)
     assert (found["resources"]["pods"], found["resources"]["gpus"]) == (5, 16)

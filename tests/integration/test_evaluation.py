@@ -1,4 +1,4 @@
-"""The figures of whole runs, in this process."""
+"""The metrics of whole runs, in this process."""
 
 import json
 import statistics
@@ -42,7 +42,9 @@ def run(tmp_path_factory, tiny_model):
 
 
 def held_out(run, environment):
-    return [each for each in runs.lines(run / "episodes/eval-00000000.jsonl") if each["environment"] == environment]
+    return [
+        episode for episode in runs.lines(run / "episodes/eval-00000000.jsonl") if episode["environment"] == environment
+    ]
 
 
 def is_right(episode):
@@ -65,12 +67,12 @@ def test_a_benchmark_stands_apart(run):
     assert bench["reward"] == pytest.approx(statistics.fmean(map(is_right, episodes)))
 
 
-def test_a_logged_figure_reaches_the_metrics(run):
+def test_a_value_that_a_reward_logs_reaches_the_metrics(run):
     [line] = runs.lines(run / "metrics.jsonl")
     replies = [
-        each["messages"][-1]["content"]
-        for each in runs.lines(run / "episodes/train-00000001.jsonl")
-        if "error" not in each
+        episode["messages"][-1]["content"]
+        for episode in runs.lines(run / "episodes/train-00000001.jsonl")
+        if "error" not in episode
     ]
     assert line["figures"] == {"characters": pytest.approx(statistics.fmean(map(len, replies)))}
 
@@ -85,13 +87,13 @@ def test_the_commands_show_pass_at_k_the_counts_and_a_part(run):
     assert "Benchmarks   bench 0." in status
     options = ("--environment", "letters", "--part", "math", "--max-reward", "0", "--limit", "0", "-o", "json")
     wrong = list(map(json.loads, output("episodes", *options).splitlines()))
-    assert wrong and all(each["reward"] == 1 and each["rowId"].startswith("q") for each in wrong)
+    assert wrong and all(episode["reward"] == 1 and episode["rowId"].startswith("q") for episode in wrong)
     assert "reference | " in output("episodes")
     assert "have the parts form, math" in output("episodes", "--part", "maths")
 
 
 @pytest.mark.parametrize(("outage", "lost"), [(1, 0), (2, 1)])
-def test_an_episode_that_is_lost_is_played_again(tmp_path, tiny_model, outage, lost):
+def test_an_episode_that_is_lost_is_run_again(tmp_path, tiny_model, outage, lost):
     """The judge turns away the first requests about one task."""
     failures = [401] * outage
 

@@ -28,8 +28,8 @@ def test_the_last_finished_step_is_saved_and_the_run_goes_on_from_it(
             self.requests.evicted = True
             super().poll(**options)
 
-    def evicted_in_step_4(self, step, meanwhile):
-        return collect(self, step, Evicting(meanwhile.requests) if step == 4 else meanwhile)
+    def evicted_in_step_4(self, step, poller):
+        return collect(self, step, Evicting(poller.requests) if step == 4 else poller)
 
     monkeypatch.setattr(LanguageJob, "collect", evicted_in_step_4)
     with pytest.raises(Failure, match="Saved after step 3"):

@@ -11,12 +11,14 @@ from rljob.jobs.language import resuming
 from tests.support import jobs, needs, runs
 
 
-@pytest.mark.parametrize("kept", sorted((needs.ROOT / "tests/formats").glob("[0-9]*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "stored_run", sorted((needs.ROOT / "tests/formats").glob("[0-9]*")), ids=lambda path: path.name
+)
 @pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.long)])
-def test_a_stopped_run_goes_on_from_its_manifest_and_folder(kept, tmp_path, on_ray):
-    shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
+def test_a_stopped_run_goes_on_from_its_manifest_and_folder(stored_run, tmp_path, on_ray):
+    shutil.copytree(stored_run, tmp_path, dirs_exist_ok=True)
     folder = tmp_path / "run"
-    earlier, [old] = runs.lines(folder / "metrics.jsonl"), (kept / "run").glob("checkpoints/*")
+    earlier, [old] = runs.lines(folder / "metrics.jsonl"), (stored_run / "run").glob("checkpoints/*")
     state = json.loads((old / "manifest.json").read_text())["state"]
 
     steps = f"spec.steps={len(earlier) + 2}"
@@ -36,21 +38,23 @@ def test_a_stopped_run_goes_on_from_its_manifest_and_folder(kept, tmp_path, on_r
     assert state["inFlight"] and (after["inFlight"], after["drawn"]) == ([], state["drawn"])
     # Adam's second moment forgets a thousandth a step, so it can be this large only if it was restored.
     for name in ("exp_avg_sq-00001.safetensors", "critic-exp_avg_sq-00001.safetensors"):
-        was, now = (safetensors.torch.load_file(each / name) for each in (old, new))
+        was, now = (safetensors.torch.load_file(checkpoint / name) for checkpoint in (old, new))
         assert was.keys() == now.keys()
         assert all(torch.all(now[key] >= 0.997 * was[key]) for key in was)
 
 
-@pytest.mark.parametrize("kept", sorted((needs.ROOT / "tests/formats").glob("sweep-*")), ids=lambda path: path.name)
-def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_trains_on(kept, tmp_path):
+@pytest.mark.parametrize(
+    "stored_run", sorted((needs.ROOT / "tests/formats").glob("sweep-*")), ids=lambda path: path.name
+)
+def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_trains_on(stored_run, tmp_path):
     from rljob.driver import preflight
     from rljob.gym.evaluator import GymEvaluator
     from rljob.gym.learner import PpoLearner
     from rljob.jobs.inputs.workspace import Workspace
     from rljob.storage.checkpoints import CheckpointStore
-    from tests.support import journals
+    from tests.support import recorders
 
-    shutil.copytree(kept, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(stored_run, tmp_path, dirs_exist_ok=True)
     status = runs.status(folder := tmp_path / "sweep")
     assert runs.rljob("run", tmp_path / "sweep.yaml", "--output", folder).returncode == 0
     assert runs.status(folder) == status
@@ -62,9 +66,9 @@ def test_a_gymnasium_sweep_is_still_finished_and_its_best_gives_its_reward_and_t
     episodes, _ = GymEvaluator(plan.spec, plan.policy_mapping, None).evaluate(
         b"".join(plan.origin.read("weights-00001.safetensors"))
     )
-    assert sum(each.reward for each in episodes) / 2 == status["best"]["reward"]
+    assert sum(episode.reward for episode in episodes) / 2 == status["best"]["reward"]
 
-    saved, _ = CheckpointStore(journals.folder_at(folder / status["best"]["job"])).newest_intact()
+    saved, _ = CheckpointStore(recorders.folder_at(folder / status["best"]["job"])).newest_intact()
     files = {name.partition("-")[0]: b"".join(saved.read(name)) for name in saved.manifest.files}
     (learner := PpoLearner(plan.spec, plan.policy_mapping)).restore(files, saved.manifest.state["updates"])
     assert learner.checkpoint() == (files, saved.manifest.state["updates"])
@@ -77,15 +81,15 @@ def test_a_run_from_before_the_second_rules_keeps_its_tasks_and_says_that_its_sc
     before = runs.lines(folder / "episodes/eval-00000000.jsonl")
     for steps in (2, 5):
         status = runs.in_process(file, folder, f"spec.steps={steps}")
-        [condition] = [each for each in status["conditions"] if each["type"] == "ScoringChanged"]
+        [condition] = [candidate for candidate in status["conditions"] if candidate["type"] == "ScoringChanged"]
         assert "up to step 1," in condition["message"] and "math reward" in condition["message"]
         assert condition["message"] in capsys.readouterr().err
 
     after = runs.lines(folder / "episodes/eval-00000005.jsonl")
-    assert [(each["task"], each["messages"][:-1]) for each in after] == [
-        (each["task"], each["messages"][:-1]) for each in before
+    assert [(episode["task"], episode["messages"][:-1]) for episode in after] == [
+        (episode["task"], episode["messages"][:-1]) for episode in before
     ]
-    trained = {each["task"] for path in folder.glob("episodes/train-*") for each in runs.lines(path)}
+    trained = {episode["task"] for path in folder.glob("episodes/train-*") for episode in runs.lines(path)}
     assert len(trained) == 8 and any("testset" in task for task in trained)
 
 

@@ -30,8 +30,8 @@ ASK = {"role": "user", "content": "Go."}
 
 
 @pytest.fixture(scope="module")
-def chat(roomy_model):
-    return ChatTokenizer(roomy_model, ModelSpec.model_validate({"name": "m", "chatTemplate": TEMPLATE}))
+def chat(long_context_model):
+    return ChatTokenizer(long_context_model, ModelSpec.model_validate({"name": "m", "chatTemplate": TEMPLATE}))
 
 
 @pytest.fixture
@@ -41,9 +41,11 @@ def converse(chat):
 
         async def generate(request):
             requests.append(request)
-            said = next(script)
+            reply = next(script)
             tokens = (
-                chat.encode(said + "<|end|>") if isinstance(said, str) else chat.tokenizer.convert_tokens_to_ids(said)
+                chat.encode(reply + "<|end|>")
+                if isinstance(reply, str)
+                else chat.tokenizer.convert_tokens_to_ids(reply)
             )
             tokens = tuple(tokens[: request.decoding.max_new_tokens])
             await asyncio.sleep(0.01)
@@ -56,10 +58,10 @@ def converse(chat):
                 kinds = (openai.AsyncOpenAI, anthropic.AsyncAnthropic)
                 return await agent(*[await stack.enter_async_context(kind(**options)) for kind in kinds])
 
-        policy = Sampler(chat, generate, Decoding(Distribution(), 200), 600, 0)
-        gateway = Gateway(talk := Conversation(policy), policy, 10, lambda _: tool_calls.hermes)
+        sampler = Sampler(chat, generate, Decoding(Distribution(), 200), 600, 0)
+        gateway = Gateway(conversation := Conversation(sampler), sampler, 10, lambda _: tool_calls.hermes)
         result = asyncio.run(main())
-        run.talk, run.requests, run.rows = talk, requests, to_rows(talk.turns)
+        run.conversation, run.requests, run.rows = conversation, requests, to_rows(conversation.turns)
         run.trained = [chat.tokenizer.decode(row.tokens_T[row.sampled_T].tolist()) for row in run.rows]
         return result
 
@@ -79,15 +81,15 @@ def test_openais_client_calls_tools_and_its_history_stays_one_row(converse, stre
         messages, tools = [ASK], [{"type": "function", "function": {"name": "ls", "parameters": SCHEMA}}]
         first = (await ask()).choices[0]
         messages.append(first.message.model_dump(exclude_none=True))
-        messages += [{"role": "tool", "tool_call_id": each.id, "content": "a b"} for each in first.message.tool_calls]
+        messages += [{"role": "tool", "tool_call_id": call.id, "content": "a b"} for call in first.message.tool_calls]
         return first, await ask()
 
     first, second = converse(agent, TWO_CALLS, "Done.")
     assert (first.finish_reason, first.message.content) == ("tool_calls", "Look.")
-    assert [json.loads(each.function.arguments) for each in first.message.tool_calls] == [{"path": "é"}, {}]
+    assert [json.loads(call.function.arguments) for call in first.message.tool_calls] == [{"path": "é"}, {}]
     assert (second.choices[0].message.content, second.usage.total_tokens) == ("Done.", len(converse.rows[0].tokens_T))
     assert converse.trained == [f"{TWO_CALLS}<|end|>Done.<|end|>"]
-    assert {each.decoding.distribution.temperature for each in converse.requests} == {1}
+    assert {request.decoding.distribution.temperature for request in converse.requests} == {1}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -102,16 +104,16 @@ def test_anthropics_client_calls_tools_and_its_history_stays_one_row(converse, s
 
         messages, tools = [ASK], [{"name": "ls", "input_schema": SCHEMA}]
         first = await ask()
-        results = [{"type": "tool_result", "tool_use_id": each.id, "content": "a b"} for each in first.content[1:]]
+        results = [{"type": "tool_result", "tool_use_id": block.id, "content": "a b"} for block in first.content[1:]]
         messages += [{"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
         return first, await ask()
 
     first, second = converse(agent, TWO_CALLS, "Done.")
     assert (first.stop_reason, first.content[0].text) == ("tool_use", "Look.")
-    assert [each.input for each in first.content[1:]] == [{"path": "é"}, {}]
+    assert [block.input for block in first.content[1:]] == [{"path": "é"}, {}]
     assert (second.stop_reason, second.content[0].text) == ("end_turn", "Done.")
     assert converse.trained == [f"{TWO_CALLS}<|end|>Done.<|end|>"]
-    assert [each["role"] for each in converse.talk.messages] == [
+    assert [message["role"] for message in converse.conversation.messages] == [
         "system",
         "user",
         "assistant",
@@ -135,8 +137,8 @@ def test_parallel_calls_and_a_rewritten_history_train_only_what_was_sampled(conv
     converse(agent, split, split, "Kept.", "Rewritten.")
     assert "".join(converse.trained) == "xy<|end|>xy<|end|>Kept.<|end|>Rewritten.<|end|>"
     assert chat.tokenizer.vocab["xy"] not in converse.requests[2].prompt.tokens
-    assert len({each.seed for each in converse.requests}) == 4
-    assert {"role": "history", "content": "A summary."} in converse.talk.messages
+    assert len({request.seed for request in converse.requests}) == 4
+    assert {"role": "history", "content": "A summary."} in converse.conversation.messages
 
 
 def test_limits_and_stop_strings_are_reported_as_each_client_expects(converse):

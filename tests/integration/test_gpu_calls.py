@@ -18,7 +18,7 @@ from rljob.inference.engine import EngineConfig
 from rljob.models.files import ModelFiles
 from rljob_api.errors import Refusal
 from rljob_api.spec import LoraSpec
-from tests.support import needs, shapes
+from tests.support import model_configs, needs
 
 
 @pytest.mark.parametrize("window", [None, 4])
@@ -48,7 +48,7 @@ def test_vllm_takes_the_calls_for_nccl():
     named = [
         inspect.signature(nccl_common.uid_init_process_group).bind(*call.args).arguments for call in join.call_args_list
     ]
-    assert [(each["nccl_unique_id_bytes"], each["rank"], each["world_size"]) for each in named] == [
+    assert [(arguments["nccl_unique_id_bytes"], arguments["rank"], arguments["world_size"]) for arguments in named] == [
         (bytes(5) + b"\xff" + bytes(122), rank, 2) for rank in (0, 1)
     ]
     assert pynccl_wrapper.ncclDataTypeEnum.supports_torch_dtype(group.broadcast.call_args.args[0].dtype)
@@ -70,7 +70,7 @@ def test_vllm_has_every_argument_that_is_given_or_kept_from_the_user(tiny_model,
 def test_on_a_gpu_vllm_batches_as_much_as_llm_does_and_picks_no_kernel_that_needs_nvcc(tmp_path, kind):
     # vLLM reads these when it is asked about latent attention.
     latent = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "kv_lora_rank": 512}
-    shapes.config("Qwen2.5-7B", architectures=["Qwen2ForCausalLM"], **latent).save_pretrained(tmp_path)
+    model_configs.config("Qwen2.5-7B", architectures=["Qwen2ForCausalLM"], **latent).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").touch()
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "0,1", "CUDA_HOME": str(tmp_path), "HOME": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.fake_gpu", kind, tmp_path]

@@ -17,7 +17,7 @@ from rljob.episodes import Row
 from rljob.jobs.language import memory, plan
 from rljob.models import network
 from rljob.training import networks
-from tests.support import jobs, shapes
+from tests.support import jobs, model_configs
 
 
 def model_without_data(config):
@@ -34,9 +34,9 @@ def move_to_fake_gpu(model):
 
 
 def group(size, prompt, reply):
-    chance = np.random.default_rng(0)
-    stem = chance.integers(1000, size=prompt)
-    return [Row.with_sampled_suffix([*stem, *chance.integers(1000, size=reply)], reply) for _ in range(size)]
+    rng = np.random.default_rng(0)
+    stem = rng.integers(1000, size=prompt)
+    return [Row.with_sampled_suffix([*stem, *rng.integers(1000, size=reply)], reply) for _ in range(size)]
 
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3-30B-A3B"])
@@ -44,7 +44,7 @@ def test_a_forward_pass_keeps_every_tensor_on_the_gpu(name, monkeypatch):
     """Fake tensors refuse to mix devices. Autograd needs a real GPU, so there is no backward pass."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(gpu, "packed_attention", attention := mock.Mock(wraps=gpu.packed_attention))
-    model = model_without_data(shapes.config(name, num_hidden_layers=1))
+    model = model_without_data(model_configs.config(name, num_hidden_layers=1))
     with FakeTensorMode(allow_non_fake_inputs=True):
         move_to_fake_gpu(model)
         policy = networks.Policy(model, torch.device("cuda:0"), Distribution(0.7, 50, 0.9), entropy_gradient=False)
@@ -90,7 +90,7 @@ class PeakMemory(TorchDispatchMode):
 )
 def test_the_estimate_covers_the_peak_of_a_pass(tmp_path, monkeypatch, name, length, layers, checkpointing):
     monkeypatch.setitem(networks.CHUNK_LOGITS, "meta", networks.CHUNK_LOGITS["cuda"])
-    (config := shapes.config(name, num_hidden_layers=layers)).save_pretrained(tmp_path)
+    (config := model_configs.config(name, num_hidden_layers=layers)).save_pretrained(tmp_path)
     spec = jobs.spec(trainer={"gpus": 1, "gradientCheckpointing": checkpointing})
     estimate = plan.sized(spec, network.shape_of(tmp_path, spec.model), length).activations(2)
 

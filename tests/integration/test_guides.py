@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import agents, jobs, needs, runs
-from tests.support.reader import Reader, block, settings
+from tests.support.manual_reader import ManualReader, code_block, yaml_block
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -16,7 +16,7 @@ MODEL = {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 @pytest.fixture
 def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Reader(tmp_path)
+    return ManualReader(tmp_path)
 
 
 def gain(folder):
@@ -25,7 +25,7 @@ def gain(folder):
 
 
 def test_the_readmes_starting_job_learns(reader, tmp_path):
-    assert "Which is larger" in reader.run(block("README.md", "sh", "rljob init"))
+    assert "Which is larger" in reader.run(code_block("README.md", "sh", "rljob init"))
     assert gain(tmp_path / "mine") >= 0.2
     assert list(tmp_path.glob("*.html"))
 
@@ -37,17 +37,17 @@ def test_the_starting_job_of_several_turns_learns(reader, tmp_path):
 
 
 def test_the_guides_data_set_game_and_functions_train_together(reader, tmp_path):
-    spec = settings("docs/rewards.md", "rewards:brevity") | settings("docs/algorithms.md", "mine:per_token")
-    spec["environments"] += settings("docs/environments.md", "games.guess:Guess")["environments"]
+    spec = yaml_block("docs/rewards.md", "rewards:brevity") | yaml_block("docs/algorithms.md", "mine:per_token")
+    spec["environments"] += yaml_block("docs/environments.md", "games.guess:Guess")["environments"]
     spec["algorithm"] |= {"groupSize": 4, "groupsPerStep": 4}
     spec |= {"steps": 1, "model": MODEL, "sampling": {"maxNewTokens": 12}, "evaluation": {"episodes": 2}}
     # In place of the hub's data set, with its layout.
     shutil.copytree(needs.shared("data/gsm8k"), tmp_path / "gsm8k/main", ignore=shutil.ignore_patterns("model_*"))
     spec["environments"][0]["dataset"]["path"] = "gsm8k"
     modules = {
-        "rewards.py": block("docs/rewards.md", "python", "def brevity"),
-        "games/guess.py": block("docs/environments.md", "python", "class Guess"),
-        "mine.py": block("docs/algorithms.md", "python", "def per_token"),
+        "rewards.py": code_block("docs/rewards.md", "python", "def brevity"),
+        "games/guess.py": code_block("docs/environments.md", "python", "class Guess"),
+        "mine.py": code_block("docs/algorithms.md", "python", "def per_token"),
     }
     agents.write(tmp_path / "code", modules)
     jobs.write(tmp_path, spec, "job")
@@ -59,7 +59,7 @@ def test_the_guides_data_set_game_and_functions_train_together(reader, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["from-verl", "from-roll", "from-trl"])
-def test_a_manifest_from_another_project_runs_at_a_small_size(reader, tmp_path, roomy_model, monkeypatch, name):
+def test_a_manifest_from_another_project_runs_at_a_small_size(reader, tmp_path, long_context_model, monkeypatch, name):
     verl, roll = needs.shared("data/verl/gsm8k_test.parquet"), needs.shared("data/roll/math_benchmarks_120.jsonl")
     for subject in ("gsm8k", "math"):
         (tmp_path / "data" / subject).mkdir(parents=True)
@@ -67,10 +67,10 @@ def test_a_manifest_from_another_project_runs_at_a_small_size(reader, tmp_path, 
     rows = roll.read_text().splitlines(keepends=True)
     (tmp_path / "data/math_deepmath_deal.jsonl").write_text("".join(rows[4:]))
     (tmp_path / "data/math_benchmarks.jsonl").write_text("".join(rows[:4]))
-    (tmp_path / "job.yaml").write_text(block("docs/switching.md", "yaml", name))
+    (tmp_path / "job.yaml").write_text(code_block("docs/switching.md", "yaml", name))
     small = {
         "steps": 2,
-        "model.name": str(roomy_model),
+        "model.name": str(long_context_model),
         "algorithm.groupsPerStep": 4,
         "sampling.maxNewTokens": 8,
         "trainer": None,
@@ -100,14 +100,14 @@ def test_cartpole_is_solved_and_its_export_acts(reader, tmp_path):
     reader.follow("docs/gymnasium.md", "rljob run")
     assert runs.status(tmp_path / "pole")["evaluation"]["best"]["reward"] >= 475
     names = {"torch": torch, "observations": torch.tensor([[0, 0, -0.1, -1], [0, 0, 0.1, 1]])}
-    exec(block("docs/gymnasium.md", "python", "torch.export"), names)
+    exec(code_block("docs/gymnasium.md", "python", "torch.export"), names)
     assert names["actions"].tolist() == [0, 1], "the cart goes where the pole falls"
 
 
 def test_the_walker_gets_its_requirement_and_its_encoder(reader, tmp_path):
     files = {
-        "job.yaml": block("docs/gymnasium.md", "yaml", "nets:Encoder"),
-        "code/nets.py": block("docs/gymnasium.md", "python", "class Encoder"),
+        "job.yaml": code_block("docs/gymnasium.md", "yaml", "nets:Encoder"),
+        "code/nets.py": code_block("docs/gymnasium.md", "python", "class Encoder"),
     }
     agents.write(tmp_path, files)
     reader.run("rljob run job.yaml --output walker --set spec.steps=2")
@@ -119,7 +119,7 @@ def test_the_walker_gets_its_requirement_and_its_encoder(reader, tmp_path):
 def test_the_sweep_runs_and_is_reported(reader, tmp_path):
     reader.follow("docs/sweeps.md", "rljob run")
     reader.follow("docs/sweeps.md", "report search")
-    trials = [each.parent.name for each in tmp_path.glob("search/*/status.json")]
+    trials = [file.parent.name for file in tmp_path.glob("search/*/status.json")]
     (report,) = tmp_path.glob("*.html")
     assert len(trials) == 12 and all(name in report.read_text() for name in trials)
 
@@ -140,5 +140,5 @@ def test_solutions_are_checked(reader, tmp_path, shell_model):
 
 
 def test_the_script_trains_in_its_own_process(reader, tmp_path):
-    (tmp_path / "train.py").write_text(block("docs/in-process.md", "python", "rljob.run"))
+    (tmp_path / "train.py").write_text(code_block("docs/in-process.md", "python", "rljob.run"))
     assert float(reader.run("python train.py").split()[-1]) > 200

@@ -110,7 +110,9 @@ def test_a_reward_that_hangs_is_one_fault_with_its_line(rewarded, tmp_path, wait
         (7, 1),
         (8, 0),
     ]
-    [error] = [each["error"] for each in runs.lines(tmp_path / "run/episodes/train-00000001.jsonl") if "error" in each]
+    [error] = [
+        episode["error"] for episode in runs.lines(tmp_path / "run/episodes/train-00000001.jsonl") if "error" in episode
+    ]
     assert error == "reward mine:score did not return within 0.5s, and was stuck at mine.py:4 in score"
 
 
@@ -119,7 +121,7 @@ def test_a_gymnasium_environment_that_hangs_is_replaced_while_another_waits_for_
     file = pole(tmp_path, hang, timeouts={"call": "1s"}, rollout={"replicas": 2})
     status = rljob.run(file, tmp_path / "run", in_process=True)
     del time.hung
-    [replaced] = [each["message"] for each in status["conditions"] if each["type"] == "RunnersReplaced"]
+    [replaced] = [condition["message"] for condition in status["conditions"] if condition["type"] == "RunnersReplaced"]
     assert "in this attempt: 1." in replaced and "poles.py:9 in step" in replaced
 
 
@@ -155,16 +157,16 @@ def started(file, output):
         try:
             yield process
         finally:
-            runs.kill_with_family(process.pid)
+            runs.kill_process_tree(process.pid)
 
 
 def read_until(process, phrase):
-    said = ""
-    while not said.endswith(phrase):
+    output = ""
+    while not output.endswith(phrase):
         character = process.stdout.read(1)
-        assert character, said
-        said += character
-    return said
+        assert character, output
+        output += character
+    return output
 
 
 def test_a_pause_in_the_debugger_outlasts_every_timeout_and_quit_stops_the_run(rewarded, tmp_path):
@@ -173,8 +175,8 @@ def test_a_pause_in_the_debugger_outlasts_every_timeout_and_quit_stops_the_run(r
     with started(file, output := tmp_path / "run") as process:
         assert f"{tmp_path}/code/mine.py(" in read_until(process, "(Pdb) ")
         time.sleep(4)
-        said = process.communicate(f"p (len(calls) - {IN_PREFLIGHT}) * 111\ncontinue\nquit\n", timeout=120)[0]
-    assert (process.returncode, "444" in said, "Stopped without saving" in said) == (130, True, True), said
+        printed = process.communicate(f"p (len(calls) - {IN_PREFLIGHT}) * 111\ncontinue\nquit\n", timeout=120)[0]
+    assert (process.returncode, "444" in printed, "Stopped without saving" in printed) == (130, True, True), printed
     assert [line["faulted"] for line in runs.lines(output / "metrics.jsonl")] == [0, 0]
     assert runs.status(output)["phase"] == "Suspended"
 
@@ -184,8 +186,8 @@ def test_print_and_breakpoint_work_in_a_gymnasium_environment(tmp_path):
     with started(file, tmp_path / "run") as process:
         assert "twenty" in read_until(process, "(Pdb) ")
         time.sleep(6)
-        said = process.communicate("p self.steps * 111\ncontinue\n", timeout=120)[0]
-    assert (process.returncode, "2220" in said, "replaced" in said) == (0, True, False), said
+        output = process.communicate("p self.steps * 111\ncontinue\n", timeout=120)[0]
+    assert (process.returncode, "2220" in output, "replaced" in output) == (0, True, False), output
 
 
 def test_ctrl_c_saves_the_step_and_spares_a_rewards_subprocess(rewarded, tmp_path):
@@ -197,9 +199,9 @@ def test_ctrl_c_saves_the_step_and_spares_a_rewards_subprocess(rewarded, tmp_pat
         read_until(process, "waiting")
         assert folder_lock.is_held(output)
         os.killpg(process.pid, signal.SIGINT)
-        said = process.communicate(timeout=120)[0]
+        printed = process.communicate(timeout=120)[0]
     status = runs.status(output)
-    assert (process.returncode, status["phase"]) == (130, "Suspended"), said
+    assert (process.returncode, status["phase"]) == (130, "Suspended"), printed
     assert status["checkpoint"]["latest"]["step"] == status["step"] >= 2
     assert {line["reward"] for line in runs.lines(output / "metrics.jsonl")} == {1}
 
@@ -225,7 +227,7 @@ def test_a_second_ctrl_c_ends_a_reward_that_hangs_and_reaches_the_caller(rewarde
         ({"inference": {"replicas": 2}}, "spec.inference.replicas is 2"),
         ({"inference": {"gpus": 2, "tensorParallel": 2}}, "spec.inference.tensorParallel is 2"),
         ({"trainer": {"gpus": 1}, "inference": {"gpus": 1}}, "Remove spec.inference.gpus"),
-        (jobs.PROGRAM, "spec.entrypoint"),
+        (jobs.ENTRYPOINT, "spec.entrypoint"),
         ({"seed": print}, "MODULE:NAME"),
         ({"stepz": 1}, "did you mean steps"),
     ],
@@ -268,10 +270,10 @@ def test_a_script_without_a_main_guard_trains_with_vllm_saves_at_ctrl_c_and_leav
     with subprocess.Popen(
         [sys.executable, "-u", "train.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True, process_group=0
     ) as process:
-        said = read_until(process, "step    3/1000")
+        output = read_until(process, "step    3/1000")
         os.killpg(process.pid, signal.SIGINT)
-        said += process.communicate(timeout=120)[0]
-    assert (said.count("The script starts."), "Left: []" in said) == (1, True), said
+        output += process.communicate(timeout=120)[0]
+    assert (output.count("The script starts."), "Left: []" in output) == (1, True), output
     status, metrics = runs.status(tmp_path / "run"), runs.lines(tmp_path / "run/metrics.jsonl")
     assert status["checkpoint"]["latest"]["step"] == len(metrics) and max(line["mismatch"] for line in metrics) < 0.01
 
@@ -282,9 +284,9 @@ def test_vllms_core_ends_with_a_job_that_is_killed(rewarded, tmp_path):
     file = rewarded("def score(): return 1", steps=1000, inference={"engine": "vllm"})
     with started(file, tmp_path / "run") as process:
         read_until(process, "step    1/1000")
-        [core] = [each for each in psutil.Process(process.pid).children() if "EngineCor" in each.name()]
+        [core] = [child for child in psutil.Process(process.pid).children() if "EngineCor" in child.name()]
         process.kill()
         try:
             runs.until(lambda: not core.is_running() or core.status() == psutil.STATUS_ZOMBIE, "the core to end", 30)
         finally:
-            runs.kill_with_family(core.pid)
+            runs.kill_process_tree(core.pid)

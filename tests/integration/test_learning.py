@@ -12,7 +12,7 @@ from rljob.episodes import Row
 from rljob.models import lora as adapters
 from rljob_api.errors import Failure
 from rljob_api.spec import LoraSpec
-from tests.support import plain
+from tests.support import reference
 from tests.support.recipes import algorithm
 
 LORA = LoraSpec.model_validate({"rank": 4, "alpha": 8, "targetModules": ["q_proj", "v_proj", "down_proj"]})
@@ -21,7 +21,7 @@ REWARDS = [0.5, -0.2, 0.0, 0.3, -0.4]
 
 
 def with_weights(folder, state, lora=None):
-    model = plain.load(folder)
+    model = reference.load(folder)
     if lora:
         adapters.attach(model, lora)
     assert not model.load_state_dict(state, strict=False).unexpected_keys
@@ -44,7 +44,7 @@ def test_one_grpo_step_has_trls_gradient(ranks, tiny_model, tmp_path):
 
     class Watch(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
-            expected.update({name: each.grad.clone() for name, each in model.named_parameters()})
+            expected.update({name: parameter.grad.clone() for name, parameter in model.named_parameters()})
 
     settings = trl.GRPOConfig(
         tmp_path,
@@ -53,7 +53,7 @@ def test_one_grpo_step_has_trls_gradient(ranks, tiny_model, tmp_path):
         per_device_train_batch_size=4,
         gradient_accumulation_steps=3,
         max_completion_length=9,
-        temperature=plain.TEMPERATURE,
+        temperature=reference.TEMPERATURE,
         loss_type="dapo",
         scale_rewards="none",
         epsilon_high=0.28,
@@ -66,85 +66,85 @@ def test_one_grpo_step_has_trls_gradient(ranks, tiny_model, tmp_path):
     prompts = datasets.Dataset.from_dict(
         {"prompt": ["<|user|>1", "<|user|>123 aaaa<|end|><|assistant|>", "<|user|>22"]}
     )
-    model = plain.load(tiny_model, attention_dropout=0.0)
+    model = reference.load(tiny_model, attention_dropout=0.0)
     trl.GRPOTrainer(model, reward, settings, prompts, processing_class=tokenizer, callbacks=[Watch()]).train()
 
     def episode(prompt, ids, score):
         row = Row.with_sampled_suffix(tokenizer.encode(prompt) + ids, len(ids))
-        row = dataclasses.replace(row, log_mu_N=plain.log_pi(plain.load(tiny_model), row).detach().numpy())
-        return plain.Trajectory("a", (row,), (len(ids),), (score,))
+        row = dataclasses.replace(row, log_mu_N=reference.log_pi(reference.load(tiny_model), row).detach().numpy())
+        return reference.Trajectory("a", (row,), (len(ids),), (score,))
 
-    batch = [[episode(prompt, *each) for each in members] for prompt, members in groups.items()]
-    assert len({each.turn_lengths for group in batch for each in group}) > 1
-    ranks(2).start(plain.config(tiny_model, algorithm(), micro_batch_tokens=40))
+    batch = [[episode(prompt, *member) for member in members] for prompt, members in groups.items()]
+    assert len({trajectory.turn_lengths for group in batch for trajectory in group}) > 1
+    ranks(2).start(reference.config(tiny_model, algorithm(), micro_batch_tokens=40))
     assert 0 < ranks(2).call("learn", batch, 1).metrics["gradientNorm"] < 1, "clipping would hide a wrong scale"
-    plain.assert_close(ranks(2).gradient(), expected)
+    reference.assert_close(ranks(2).gradient(), expected)
 
 
 @pytest.mark.parametrize(("zero", "lora"), [(2, None), (3, None), (2, LORA), (3, LORA)])
 def test_kl_to_the_initial_model_and_the_entropy_bonus(ranks, tiny_model, zero, lora):
-    batch = plain.episodes(tiny_model, REWARDS)
+    batch = reference.episodes(tiny_model, REWARDS)
     recipe = algorithm(advantage=RAW, loss={"kl": 0.3, "entropy": 0.2}, learningRate=5e-3)
-    ranks(2).start(plain.config(tiny_model, recipe, lora, zero=zero, gradient_checkpointing=True))
+    ranks(2).start(reference.config(tiny_model, recipe, lora, zero=zero, gradient_checkpointing=True))
     assert ranks(2).learn(batch)["kl"] == pytest.approx(0, abs=1e-9)
-    model, initial = with_weights(tiny_model, ranks(2).state(), lora), plain.load(tiny_model).requires_grad_(False)
+    model, initial = with_weights(tiny_model, ranks(2).state(), lora), reference.load(tiny_model).requires_grad_(False)
     first = ranks(2).gradient()
-    figures = ranks(2).learn(batch)
+    metrics = ranks(2).learn(batch)
 
-    rows = [each.rows[0] for each in batch]
-    ratios = torch.cat([(plain.log_pi(initial, row) - plain.log_pi(model, row)).exp() for row in rows])
+    rows = [episode.rows[0] for episode in batch]
+    ratios = torch.cat([(reference.log_pi(initial, row) - reference.log_pi(model, row)).exp() for row in rows])
     kl = (ratios - ratios.log() - 1).mean()
     entropy = (
-        torch.distributions.Categorical(logits=torch.cat([plain.distributions(model, row) for row in rows]))
+        torch.distributions.Categorical(logits=torch.cat([reference.distributions(model, row) for row in rows]))
         .entropy()
         .mean()
     )
-    expected, _ = plain.gradient(model, plain.loss(model, batch) + 0.3 * kl - 0.2 * entropy)
-    plain.assert_close({name: each - 0.9 * first[name] for name, each in ranks(2).gradient().items()}, expected)
-    assert (figures["kl"], figures["entropy"]) == pytest.approx((kl.item(), entropy.item()), rel=1e-3)
-    assert kl > 0.01 and figures["rowsTrained"] == len(batch)
+    expected, _ = reference.gradient(model, reference.loss(model, batch) + 0.3 * kl - 0.2 * entropy)
+    reference.assert_close({name: moment - 0.9 * first[name] for name, moment in ranks(2).gradient().items()}, expected)
+    assert (metrics["kl"], metrics["entropy"]) == pytest.approx((kl.item(), entropy.item()), rel=1e-3)
+    assert kl > 0.01 and metrics["rowsTrained"] == len(batch)
 
 
 @pytest.mark.parametrize("average", ["token", "episode"])
 def test_epochs_and_minibatches_clip_against_the_policy_before_the_batch(ranks, tiny_model, average):
-    batch, model = plain.episodes(tiny_model, REWARDS), plain.load(tiny_model)
+    batch, model = reference.episodes(tiny_model, REWARDS), reference.load(tiny_model)
     recipe = algorithm(advantage=RAW, epochs=2, minibatches=2, loss={"average": average}, schedule={"warmupSteps": 4})
-    ranks(2).start(plain.config(tiny_model, recipe))
+    ranks(2).start(reference.config(tiny_model, recipe))
     stats = ranks(2).call("learn", [batch], 3)
 
-    old = [plain.log_pi(model, each.rows[0]).detach() for each in batch]
+    old = [reference.log_pi(model, episode.rows[0]).detach() for episode in batch]
     optimizer = torch.optim.Adam(model.parameters(), lr=0.75e-3)
     for epoch in range(2):
         for chosen in np.array_split(np.random.RandomState(seeds.derive(0, 3, epoch) % 2**32).permutation(5), 2):
             losses = []
             for index in chosen:
                 [row], [advantage] = batch[index].rows, batch[index].turn_rewards
-                ratio = (plain.log_pi(model, row) - old[index]).exp()
+                ratio = (reference.log_pi(model, row) - old[index]).exp()
                 weight = (old[index] - torch.tensor(row.log_mu_N)).exp().clamp(max=2)
                 losses.append(-weight * torch.min(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage))
-            plain.gradient(
-                model, torch.cat([each if average == "token" else each.mean()[None] for each in losses]).mean()
+            reference.gradient(
+                model, torch.cat([loss if average == "token" else loss.mean()[None] for loss in losses]).mean()
             )
             optimizer.step()
-    moments = {name: optimizer.state[each]["exp_avg"] for name, each in model.named_parameters()}
-    plain.assert_close(ranks(2).state("exp_avg"), moments, 1e-2)
+    moments = {name: optimizer.state[parameter]["exp_avg"] for name, parameter in model.named_parameters()}
+    reference.assert_close(ranks(2).state("exp_avg"), moments, 1e-2)
     assert (stats.updates, stats.metrics["learningRate"]) == ({"policy": 4}, 0.75e-3)
     assert 0 < stats.metrics["clipShare"] < 1
 
 
 @pytest.mark.parametrize(("zero", "lora"), [(2, None), (3, None), (2, LORA), (3, LORA)])
 def test_ppo_values_each_state_and_goes_on_from_where_an_episode_was_cut_off(ranks, tiny_model, zero, lora):
-    batch = plain.episodes(tiny_model, [1.0, 0.2, 0.6])
+    batch = reference.episodes(tiny_model, [1.0, 0.2, 0.6])
     batch[1] = dataclasses.replace(batch[1], cut_off=Row.with_sampled_suffix([5, 6, 7, 0], 1))
     recipe = algorithm("ppo", advantage={"turnGamma": 0.5}, critic={"learningRate": 5e-3, "warmupSteps": 1})
-    ranks(2).start(plain.config(tiny_model, recipe, lora, zero=zero, gradient_checkpointing=True))
+    ranks(2).start(reference.config(tiny_model, recipe, lora, zero=zero, gradient_checkpointing=True))
     assert ranks(2).call("learn", [batch], 1).updates == {"policy": 0, "critic": 1}
     policy, state, first = (
         with_weights(tiny_model, ranks(2).state(), lora),
         ranks(2).state(role="critic"),
         ranks(2).gradient("critic"),
     )
-    figures = ranks(2).learn(batch, 2)
+    metrics = ranks(2).learn(batch, 2)
 
     critic = torch.nn.ModuleDict({"model": with_weights(tiny_model, {}, lora).model, "head": torch.nn.Linear(64, 1)})
     assert not critic.load_state_dict(state, strict=False).unexpected_keys
@@ -157,50 +157,56 @@ def test_ppo_values_each_state_and_goes_on_from_where_an_episode_was_cut_off(ran
     beyond = value(batch[1].cut_off).item()
     assert abs(beyond) > 0.01
     totals = [1.0, 0.2 + 0.5 * beyond, 0.6]
-    errors = torch.cat([total - value(each.rows[0]) for total, each in zip(totals, batch, strict=True)])
-    expected, _ = plain.gradient(critic, (errors**2).mean() / 2)
-    plain.assert_close({name: each - 0.9 * first[name] for name, each in ranks(2).gradient("critic").items()}, expected)
-    assert figures["valueLoss"] == pytest.approx((errors**2).mean().item() / 2, rel=1e-3)
-    assert any("lora_B" in name and each.any() for name, each in expected.items()) == bool(lora)
+    errors = torch.cat([total - value(episode.rows[0]) for total, episode in zip(totals, batch, strict=True)])
+    expected, _ = reference.gradient(critic, (errors**2).mean() / 2)
+    reference.assert_close(
+        {name: moment - 0.9 * first[name] for name, moment in ranks(2).gradient("critic").items()}, expected
+    )
+    assert metrics["valueLoss"] == pytest.approx((errors**2).mean().item() / 2, rel=1e-3)
+    assert any("lora_B" in name and tensor.any() for name, tensor in expected.items()) == bool(lora)
 
-    log_pi = torch.cat([plain.log_pi(policy, each.rows[0]) for each in batch])
-    weights = (log_pi - torch.tensor(np.concatenate([each.rows[0].log_mu_N for each in batch]))).exp().clamp(max=2)
+    log_pi = torch.cat([reference.log_pi(policy, episode.rows[0]) for episode in batch])
+    weights = (
+        (log_pi - torch.tensor(np.concatenate([episode.rows[0].log_mu_N for episode in batch]))).exp().clamp(max=2)
+    )
     loss = -((weights * (errors - errors.mean()) / errors.std()).detach() * log_pi).mean()
-    plain.assert_close(ranks(2).gradient(), plain.gradient(policy, loss)[0])
+    reference.assert_close(ranks(2).gradient(), reference.gradient(policy, loss)[0])
 
 
 def test_the_kl_penalty_is_part_of_the_reward(ranks, tiny_model):
-    batch = plain.episodes(tiny_model, REWARDS)
+    batch = reference.episodes(tiny_model, REWARDS)
     recipe = algorithm("reinforcePlusPlus", advantage={"kl": 0.5, "whiten": False}, learningRate=5e-3)
-    ranks(1).start(plain.config(tiny_model, recipe))
+    ranks(1).start(reference.config(tiny_model, recipe))
     ranks(1).learn(batch)
-    model, initial, first = with_weights(tiny_model, ranks(1).state()), plain.load(tiny_model), ranks(1).gradient()
+    model, initial, first = with_weights(tiny_model, ranks(1).state()), reference.load(tiny_model), ranks(1).gradient()
     ranks(1).learn(batch)
     loss = 0
-    for each in batch:
-        log_pi = plain.log_pi(model, each.rows[0])
-        still_to_pay = 0.5 * (log_pi - plain.log_pi(initial, each.rows[0])).flip(0).cumsum(0).flip(0)
-        weights = (log_pi - torch.tensor(each.rows[0].log_mu_N)).exp().clamp(max=2)
-        loss -= ((weights * (each.turn_rewards[0] - still_to_pay)).detach() * log_pi).sum() / plain.tokens(batch)
-    found = {name: each - 0.9 * first[name] for name, each in ranks(1).gradient().items()}
-    plain.assert_close(found, plain.gradient(model, loss)[0])
+    for episode in batch:
+        log_pi = reference.log_pi(model, episode.rows[0])
+        still_to_pay = 0.5 * (log_pi - reference.log_pi(initial, episode.rows[0])).flip(0).cumsum(0).flip(0)
+        weights = (log_pi - torch.tensor(episode.rows[0].log_mu_N)).exp().clamp(max=2)
+        loss -= ((weights * (episode.turn_rewards[0] - still_to_pay)).detach() * log_pi).sum() / reference.tokens(batch)
+    found = {name: moment - 0.9 * first[name] for name, moment in ranks(1).gradient().items()}
+    reference.assert_close(found, reference.gradient(model, loss)[0])
 
 
 def test_the_variance_filter_leaves_a_group_out_altogether(ranks, tiny_model):
-    calm, varied = plain.episodes(tiny_model, [0.01, -0.01], 1), plain.episodes(tiny_model, [0.05, -0.05], 2)
-    ranks(1).start(plain.config(tiny_model, algorithm(advantage={"keepShare": 0.5})))
+    calm, varied = reference.episodes(tiny_model, [0.01, -0.01], 1), reference.episodes(tiny_model, [0.05, -0.05], 2)
+    ranks(1).start(reference.config(tiny_model, algorithm(advantage={"keepShare": 0.5})))
     ranks(1).call("learn", [calm, [], varied], 1)
-    plain.assert_close(ranks(1).gradient(), plain.expected_gradient(tiny_model, varied)[0])
+    reference.assert_close(ranks(1).gradient(), reference.expected_gradient(tiny_model, varied)[0])
 
 
 @pytest.mark.parametrize("zero", [2, 3])
 def test_the_adapter_loads_in_peft_and_equals_the_merged_model(ranks, tiny_model, tmp_path, zero):
     import peft
 
-    batch, exports = plain.episodes(tiny_model, REWARDS), {}
+    batch, exports = reference.episodes(tiny_model, REWARDS), {}
     for merge in (False, True):
         ranks(2).start(
-            plain.config(tiny_model, algorithm(advantage=RAW, learningRate=0.02), LORA.updated(merge=merge), zero=zero)
+            reference.config(
+                tiny_model, algorithm(advantage=RAW, learningRate=0.02), LORA.updated(merge=merge), zero=zero
+            )
         )
         ranks(2).learn(batch)
         [part] = ranks(2).call("export_parts")
@@ -211,10 +217,13 @@ def test_the_adapter_loads_in_peft_and_equals_the_merged_model(ranks, tiny_model
     assert merged.keys() == safetensors.torch.load_file(tiny_model / "model.safetensors").keys()
 
     trained = with_weights(tiny_model, ranks(2).state(), LORA)
-    expected, before = (plain.log_pi(model, batch[0].rows[0]) for model in (trained, plain.load(tiny_model)))
+    expected, before = (reference.log_pi(model, batch[0].rows[0]) for model in (trained, reference.load(tiny_model)))
     assert (expected - before).abs().max() > 0.1
-    for model in (peft.PeftModel.from_pretrained(plain.load(tiny_model), tmp_path), with_weights(tiny_model, merged)):
-        torch.testing.assert_close(plain.log_pi(model, batch[0].rows[0]), expected, rtol=0, atol=1e-3)
+    for model in (
+        peft.PeftModel.from_pretrained(reference.load(tiny_model), tmp_path),
+        with_weights(tiny_model, merged),
+    ):
+        torch.testing.assert_close(reference.log_pi(model, batch[0].rows[0]), expected, rtol=0, atol=1e-3)
 
 
 def by_length(rewards, lengths, scale):
@@ -230,18 +239,20 @@ def raises(rewards):
 
 
 def test_a_users_advantage_and_loss(ranks, tiny_model):
-    batch, model = plain.episodes(tiny_model, REWARDS), plain.load(tiny_model)
+    batch, model = reference.episodes(tiny_model, REWARDS), reference.load(tiny_model)
     advantage = {"function": f"{__name__}:by_length", "config": {"scale": 0.1}}
     ranks(2).start(
-        plain.config(tiny_model, algorithm(advantage=advantage, loss={"function": f"{__name__}:weighted_likelihood"}))
+        reference.config(
+            tiny_model, algorithm(advantage=advantage, loss={"function": f"{__name__}:weighted_likelihood"})
+        )
     )
     ranks(2).learn(batch)
-    loss = sum(-0.1 * each.turn_rewards[0] * plain.log_pi(model, each.rows[0]).mean() for each in batch)
-    plain.assert_close(ranks(2).gradient(), plain.gradient(model, loss / plain.tokens(batch))[0])
+    loss = sum(-0.1 * episode.turn_rewards[0] * reference.log_pi(model, episode.rows[0]).mean() for episode in batch)
+    reference.assert_close(ranks(2).gradient(), reference.gradient(model, loss / reference.tokens(batch))[0])
 
 
 def test_an_error_in_a_users_function_is_final_and_names_its_line(ranks, tiny_model):
-    ranks(1).start(plain.config(tiny_model, algorithm(advantage={"function": f"{__name__}:raises"})))
+    ranks(1).start(reference.config(tiny_model, algorithm(advantage={"function": f"{__name__}:raises"})))
     with pytest.raises(Failure, match=r"raised IndexError.*test_learning.py:\d+ in raises") as caught:
-        ranks(1).learn(plain.episodes(tiny_model, REWARDS))
+        ranks(1).learn(reference.episodes(tiny_model, REWARDS))
     assert caught.value.final

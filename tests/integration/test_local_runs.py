@@ -19,7 +19,7 @@ OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up
 def traced(file):
     """Runs a command in an empty network namespace, and records every address that it or its children try."""
     if not shutil.which("strace") or subprocess.run([*OFFLINE, "true"], capture_output=True).returncode:
-        needs.lacking("this test needs strace, ip, and the right to make a network namespace")
+        needs.missing("this test needs strace, ip, and the right to make a network namespace")
     return [
         *OFFLINE,
         "strace",
@@ -65,7 +65,7 @@ def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback
         "tests/tiny",
         tasks,
         steps=steps,
-        algorithm=tiny.STEADY | ({"groupsPerStep": 8} if steps < 30 else {}),
+        algorithm=tiny.STABLE_ALGORITHM | ({"groupsPerStep": 8} if steps < 30 else {}),
         trainer={"replicas": 2},
         sampling={"maxNewTokens": 3, "temperature": 0.9},
     )
@@ -79,7 +79,9 @@ def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback
     assert done.returncode == 0, done.stderr + runs.logs(output)
     tried = addresses(tmp_path / "trace")
     assert len(tried) > 5
-    assert {each for each in tried if each[0] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1") or each[1] == 53} == set()
+    assert {
+        address for address in tried if address[0] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1") or address[1] == 53
+    } == set()
 
     status, metrics = runs.status(output), runs.lines(output / "metrics.jsonl")
     assert (status["phase"], status["step"], status["restarts"]) == ("Succeeded", steps, 0)
@@ -89,7 +91,7 @@ def test_a_cached_model_trains_with_vllm_and_two_ranks_and_never_leaves_loopback
     assert [line["step"] for line in metrics] == list(range(1, steps + 1))
     assert max(line["mismatch"] for line in metrics) < 0.01
     assert f"step {steps}/{steps}" in done.stdout
-    assert runs.share_replied_alike(output) > 0.85
+    assert runs.export_agreement(output) > 0.85
 
     trained, held_out = (
         {
@@ -138,17 +140,17 @@ def test_a_run_goes_on_after_a_lost_rank_and_after_ctrl_c(tmp_path, tiny_model, 
         try:
             runs.until(lambda: runs.steps_done(output) >= 5 or first.poll() is not None, "five steps")
             assert "Another rljob run" in runs.rljob(*command).stderr
-            family = psutil.Process(first.pid).children(recursive=True)
-            next(each for each in family if "TrainerActor" in "".join(each.cmdline())).kill()
+            processes = psutil.Process(first.pid).children(recursive=True)
+            next(process for process in processes if "TrainerActor" in "".join(process.cmdline())).kill()
             runs.until(lambda: (now := runs.status(output))["restarts"] == 1 and now["phase"] == "Running", "a restart")
-            family += psutil.Process(first.pid).children(recursive=True)
+            processes += psutil.Process(first.pid).children(recursive=True)
         finally:
             first.send_signal(signal.SIGINT)
-            said = first.communicate(timeout=300)[0]
+            printed = first.communicate(timeout=300)[0]
     stopped = runs.status(output)
-    assert (first.returncode, stopped["phase"]) == (130, "Suspended"), said
+    assert (first.returncode, stopped["phase"]) == (130, "Suspended"), printed
     assert stopped["checkpoint"]["latest"]["step"] == stopped["step"]
-    assert not [each for each in family if each.is_running()]
+    assert not [process for process in processes if process.is_running()]
 
     changed = runs.rljob(*command, "--set", "spec.algorithm.groupSize=4")
     assert (changed.returncode, "spec.algorithm.groupSize" in changed.stderr) == (2, True)
@@ -171,7 +173,7 @@ def test_a_run_goes_on_after_a_lost_rank_and_after_ctrl_c(tmp_path, tiny_model, 
     assert [line["step"] for line in metrics] == list(range(1, last + 1))
     assert max(line["mismatch"] for line in metrics) < 0.01, "the engines must get the restored weights"
     assert status["evaluation"]["last"]["reward"] > status["evaluation"]["first"]["reward"] + 0.2
-    kept = {Path(each["uri"]) for each in status["checkpoint"].values()}
+    kept = {Path(checkpoint["uri"]) for checkpoint in status["checkpoint"].values()}
     assert set(output.glob("checkpoints/*")) == kept
 
     episodes = [episode for file in sorted(output.glob("episodes/train-*")) for episode in runs.lines(file)]
@@ -181,7 +183,7 @@ def test_a_run_goes_on_after_a_lost_rank_and_after_ctrl_c(tmp_path, tiny_model, 
     assert len(faults) == sum(line["faulted"] for line in metrics) > 0
     assert all("flaky.py:6" in episode["error"] for episode in faults)
 
-    assert [(each["attempt"], each["reason"]) for each in status["history"]] == [(1, "WorkerLost"), (2, "Stopped")]
+    assert [(ended["attempt"], ended["reason"]) for ended in status["history"]] == [(1, "WorkerLost"), (2, "Stopped")]
     assert 0 < status["trend"]["trainerIdle"] < 1 and 0 < status["trend"]["enginesIdle"] < 1
     assert "[hidden]" in faults[0]["error"] and "[hidden]" in runs.rljob("logs", output).stdout
     assert [path for path in output.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()] == []
@@ -234,7 +236,7 @@ def test_a_mixture_with_a_requirement_and_an_environment_that_crashes_one_time_i
 
     metrics, status = runs.lines(output / "metrics.jsonl"), runs.status(output)
     for line in metrics:
-        assert {name: each["scored"] + each["faulted"] for name, each in line["environments"].items()} == {
+        assert {name: summary["scored"] + summary["faulted"] for name, summary in line["environments"].items()} == {
             "letters": 32,
             "shaky": 96,
         }
@@ -242,7 +244,7 @@ def test_a_mixture_with_a_requirement_and_an_environment_that_crashes_one_time_i
         assert line["gradientNorm"] > 0 and line["mismatch"] < 0.01
     assert sum(line["faulted"] for line in metrics) in (16, 24)
     evaluated = metrics[-1]["evaluation"]["environments"]
-    assert {name: each["faulted"] for name, each in evaluated.items()} == {"letters": 0, "shaky": 2, "lake": 0}
+    assert {name: summary["faulted"] for name, summary in evaluated.items()} == {"letters": 0, "shaky": 2, "lake": 0}
     assert status["evaluation"]["last"]["metric"] == evaluated["letters"]["pass@2"]
     assert runs.lines(output / "episodes/eval-00000002.jsonl")[-1]["messages"][0] == {
         "role": "system",
@@ -296,8 +298,8 @@ def test_a_frozen_rank_is_named_when_the_step_stalls(tmp_path, tiny_model, tasks
     with start("run", jobs.write(tmp_path, spec), "--output", output := tmp_path / "run") as running:
         try:
             runs.until(lambda: runs.steps_done(output) or running.poll() is not None, "a step")
-            family = psutil.Process(running.pid).children(recursive=True)
-            next(each for each in family if "TrainerActor" in "".join(each.cmdline())).suspend()
+            processes = psutil.Process(running.pid).children(recursive=True)
+            next(process for process in processes if "TrainerActor" in "".join(process.cmdline())).suspend()
             running.communicate(timeout=300)
         finally:
             running.terminate()

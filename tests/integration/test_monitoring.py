@@ -100,9 +100,9 @@ def test_the_chart_ships_the_same_rules_and_dashboard_and_passes_on_the_log_form
 
     on = rendered("--set=monitoring.podMonitors=true,monitoring.alerts=true,monitoring.dashboard=true,logFormat=json")
     off = rendered()
-    added = [each for each in on if each not in off]
-    kinds = {each["kind"]: each for each in added}
-    assert sorted(each["kind"] for each in added) == [
+    added = [body for body in on if body not in off]
+    kinds = {body["kind"]: body for body in added}
+    assert sorted(body["kind"] for body in added) == [
         "ConfigMap",
         "Deployment",
         "PodMonitor",
@@ -112,8 +112,8 @@ def test_the_chart_ships_the_same_rules_and_dashboard_and_passes_on_the_log_form
     assert kinds["PrometheusRule"]["spec"] == yaml.safe_load((FILES / "alerts.yaml").read_text())
     assert kinds["ConfigMap"]["data"]["rljob.json"] == (FILES / "dashboard.json").read_text()
     variables = {
-        each["name"]: each.get("value")
-        for each in kinds["Deployment"]["spec"]["template"]["spec"]["containers"][0]["env"]
+        variable["name"]: variable.get("value")
+        for variable in kinds["Deployment"]["spec"]["template"]["spec"]["containers"][0]["env"]
     }
     assert json.loads(variables["RLJOB_DEFAULTS"])["pod"]["env"] == [{"name": "RLJOB_LOG_FORMAT", "value": "json"}]
     assert variables["RLJOB_LOG_FORMAT"] == "json"

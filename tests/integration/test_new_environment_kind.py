@@ -69,7 +69,8 @@ def test_it_is_checked(manifest, capsys):
 
 def test_it_is_trained_on(manifest, tmp_path, tiny_model):
     status = rljob.run(manifest, output=tmp_path / "run", in_process=True)
-    assert (status.phase, status.step, status.evaluation.last.counted_episodes) == ("Succeeded", 2, 2)
+    evaluation = status["evaluation"]["last"]
+    assert (status["phase"], status["step"], evaluation["scored"] + evaluation["faulted"]) == ("Succeeded", 2, 2)
     for line in runs.lines(tmp_path / "run/metrics.jsonl"):
         assert line["environments"]["repeat"]["turns"] == 2
         assert line["gradientNorm"] > 0

@@ -21,7 +21,7 @@ def run(*command, **options):
 def rendered(chart, *flags):
     done = run(*HELM, "template", "test", chart, *flags)
     assert done.returncode == 0, done.stderr
-    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout) if each}
+    return {(body["kind"], body["metadata"]["name"]): body for body in yaml.safe_load_all(done.stdout) if body}
 
 
 @pytest.mark.parametrize(

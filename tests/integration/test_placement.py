@@ -14,7 +14,7 @@ from tests.support.ranks import Ranks
 pytestmark = pytest.mark.long
 
 
-def placed(seat, home, specs):
+def placed(group_rank, home, specs):
     """In a process of its own, since Ray reads its variables as it is imported. Each spec has one pod to a node."""
     ray_node.restrict_local_access()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
@@ -42,7 +42,7 @@ def placed(seat, home, specs):
             actors = placement.place(spec, ActorSupervisor(RayRuntime(), mock.Mock()))
             found.append(
                 [
-                    [(names[each.location.node], ",".join(each.location.devices)) for each in role]
+                    [(names[actor.location.node], ",".join(actor.location.devices)) for actor in role]
                     for role in (actors.ranks, actors.engines)
                 ]
             )

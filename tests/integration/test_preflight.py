@@ -182,10 +182,10 @@ def test_held_out_prompts_enter_no_environments_training_even_as_copies(check):
 def test_long_prompts_are_counted_and_left_out_and_never_cut(check, monkeypatch):
     monkeypatch.setattr("rljob.envs.dataset.loading.MEASURED_PROMPTS", 1)
     check.write("data.jsonl", lines(*({"prompt": "a" * size, "answer": 1} for size in (5, 21, 22, 500))))
-    supply = check(jobs.environment(path="data.jsonl"), model={"maxLength": 32}, evaluation={"episodes": 0}).supplies[
+    splits = check(jobs.environment(path="data.jsonl"), model={"maxLength": 32}, evaluation={"episodes": 0}).supplies[
         "sums"
     ]
-    assert (prompts(supply.train), supply.too_long) == (["a" * 5, "a" * 21], 2)
+    assert (prompts(splits.train), splits.too_long) == (["a" * 5, "a" * 21], 2)
     assert "2 of 4 prompts are longer than the 24 tokens" in check.notices[0]
 
 
@@ -371,8 +371,8 @@ def test_held_out_rows_enter_no_training_under_another_template(check):
     trained, held_out = (
         {
             tasks[index].id
-            for each in plan.supplies.values()
-            for tasks in [getattr(each, part)]
+            for splits in plan.supplies.values()
+            for tasks in [getattr(splits, part)]
             for index in range(len(tasks))
         }
         for part in ("train", "held_out")
@@ -383,5 +383,5 @@ def test_held_out_rows_enter_no_training_under_another_template(check):
 def test_a_secret_among_the_settings_is_pointed_out(check, tasks):
     check.write("code/mine.py", "def score(completion, api_key):\n    return len(completion)\n")
     check(jobs.environment(path=tasks, rewards=[{"function": "mine:score", "config": {"apiKey": "sk-123456789"}}]))
-    [notice] = [each for each in check.notices if "secret" in each]
+    [notice] = [text for text in check.notices if "secret" in text]
     assert "spec.environments[0].dataset.rewards[0].config.apiKey" in notice and "sk-" not in notice

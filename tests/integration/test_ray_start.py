@@ -39,9 +39,9 @@ def test_a_node_starts_however_long_its_agent_takes(tmp_path):
         command = [*alone, "bash", "-c", f'{ports.prelude} && true; "$0" "$@"', *start]
         with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as node:
             started = any("Ray runtime started" in line for line in node.stdout)
-            family = [process := psutil.Process(node.pid), *process.children(recursive=True)]
+            processes = [process := psutil.Process(node.pid), *process.children(recursive=True)]
             logs = {file.name for file in Path(scratch).glob("session_latest/logs/*")}
-            for each in family:
+            for member in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    member.kill()
     assert started and "raylet.out" in logs and "dashboard_agent.log" not in logs

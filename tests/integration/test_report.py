@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from rljob_cli.jobs.runs import RunReader, open_folder
 from rljob_cli.report import page as report
-from tests.support import browser, folders, journals, needs, runs
+from tests.support import browser, folders, needs, recorders, runs
 from tests.support.s3 import BUCKET
 
 MARKUP = '</script><img src="x" onerror="alert(1)"><script>alert(2)</script><!-- &amp; 日本語 \U0001f600'
@@ -31,13 +31,13 @@ def show(chromium, tmp_path):
     def run(*locations):
         done = runs.rljob("report", *locations, "--output", output := tmp_path / "pages/report.html")
         assert done.returncode == 0, done.stderr
-        page, found = browser.opened(chromium, output)
-        troubles.append(found)
+        page, found = browser.open_page(chromium, output)
+        problems.append(found)
         return page
 
-    troubles = []
+    problems = []
     yield run
-    assert not any(troubles), "the page must raise nothing, and ask for nothing"
+    assert not any(problems), "the page must raise nothing, and ask for nothing"
 
 
 def test_a_group_stands_side_by_side_and_what_the_model_wrote_stays_text(show, tmp_path):
@@ -47,7 +47,7 @@ def test_a_group_stands_side_by_side_and_what_the_model_wrote_stays_text(show, t
     expect(page.locator("article header")).to_have_text(
         ["1stop · 9 tokens", "0maxTurns · 9 tokens", "faultfault · 9 tokens"]
     )
-    boxes = [each.bounding_box() for each in page.locator("article").all()]
+    boxes = [article.bounding_box() for article in page.locator("article").all()]
     assert len({box["y"] for box in boxes}) == 1 and len({box["x"] for box in boxes}) == 3
 
     expect(page.locator(".prompt pre")).to_have_text(["An example.", "Its answer.", f"Question 0 of {MARKUP}"])
@@ -74,7 +74,7 @@ def test_the_filters_find_what_the_files_hold(show, tmp_path):
     page.reload()
     page.fill("[name=text]", "OF TASK 7.2")
     expect(page.locator(".detail h3")).to_have_text("Step 7 · sums · task 7.2")
-    replies = [each["messages"][-1]["content"] for each in runs.lines(folder / "episodes/train-00000007.jsonl")]
+    replies = [episode["messages"][-1]["content"] for episode in runs.lines(folder / "episodes/train-00000007.jsonl")]
     expect(page.locator(".detail mark")).to_have_text(replies[16:24])
 
 
@@ -82,10 +82,10 @@ def test_curves_are_drawn_for_each_environment_and_read_under_the_pointer(show, 
     page = show(folder := folders.write(tmp_path / "run", 10))
     titles = ["all environments", "sums", "maze"]
     expect(page.locator("#reward figcaption")).to_have_text(
-        [*(f"Reward in {each}" for each in titles), "pass@1", "pass@8", "The part math", "The part style"]
+        [*(f"Reward in {title}" for title in titles), "pass@1", "pass@8", "The part math", "The part style"]
     )
     maze, metrics = page.locator("#reward figure").nth(2), runs.lines(folder / "metrics.jsonl")
-    assert [len(each.get_attribute("points").split()) for each in maze.locator("polyline").all()] == [10, 3]
+    assert [len(line.get_attribute("points").split()) for line in maze.locator("polyline").all()] == [10, 3]
     maze.locator("svg").hover(position={"x": 5, "y": 50})
     shown = float(maze.locator(".legend b").first.text_content())
     assert shown == pytest.approx(metrics[0]["environments"]["maze"]["reward"], abs=1e-3)
@@ -95,7 +95,7 @@ def test_curves_are_drawn_for_each_environment_and_read_under_the_pointer(show, 
 def test_several_runs_are_told_apart_with_the_settings_in_which_they_differ(show, tmp_path, s3):
     for name, seed in (("a", 1), ("b", 2)):
         folders.write(tmp_path / "runs" / name, 5, seed=seed)
-    journals.advance(journals.attempt(location := f"s3://{BUCKET}/report/c", 1, steps=5, seed=3))
+    recorders.advance(recorders.start_attempt(location := f"s3://{BUCKET}/report/c", 1, steps=5, seed=3))
     page = show(tmp_path / "runs", location)
     expect(page.locator("#settings > .wide td")).to_have_text(["seed", "1", "2", "3"])
     expect(page.locator("#reward figure").first.locator("polyline:not(.held-out)")).to_have_count(3)
@@ -103,20 +103,24 @@ def test_several_runs_are_told_apart_with_the_settings_in_which_they_differ(show
     expect(page.locator(".tally").first).to_have_text("Groups: 1.")
 
 
-@pytest.mark.parametrize("kept", sorted(needs.ROOT.glob("tests/formats/*/run")), ids=lambda path: path.parent.name)
-def test_a_run_of_every_format_is_shown(show, kept):
-    page = show(kept)
-    expect(page.locator("h1")).to_have_text({"1": "run", "rules-1": "rules-1"}[kept.parent.name])
+@pytest.mark.parametrize(
+    "stored_run", sorted(needs.ROOT.glob("tests/formats/*/run")), ids=lambda path: path.parent.name
+)
+def test_a_run_of_every_format_is_shown(show, stored_run):
+    page = show(stored_run)
+    expect(page.locator("h1")).to_have_text({"1": "run", "rules-1": "rules-1"}[stored_run.parent.name])
     expect(page.locator(".detail mark.trained").first).to_be_attached()
 
 
-@pytest.mark.parametrize("kept", sorted(needs.ROOT.glob("tests/formats/*/sweep")), ids=lambda path: path.parent.name)
-def test_a_sweep_of_every_format_is_shown(show, kept):
-    expect(show(kept).locator("body")).to_contain_text("kept-1")
+@pytest.mark.parametrize(
+    "stored_run", sorted(needs.ROOT.glob("tests/formats/*/sweep")), ids=lambda path: path.parent.name
+)
+def test_a_sweep_of_every_format_is_shown(show, stored_run):
+    expect(show(stored_run).locator("body")).to_contain_text("kept-1")
 
 
 def test_a_run_that_has_only_just_started_is_shown(show, tmp_path):
-    journals.attempt(tmp_path / "run", 1)
+    recorders.start_attempt(tmp_path / "run", 1)
     (tmp_path / "run/metrics.jsonl").write_text('{"step": 1, "rew')
     expect(show(tmp_path / "run").locator("#episodes p")).to_have_text("There are no episodes yet.")
 
@@ -127,7 +131,7 @@ def test_too_many_episodes_are_thinned_out_and_the_page_says_so(chromium, tmp_pa
         report, "MAX_EPISODE_BYTES", int(4.9 * (folder / "episodes/train-00000019.jsonl").stat().st_size)
     )
     report.write([RunReader.from_folder(open_folder(str(folder)))], tmp_path / "report.html")
-    page, _ = browser.opened(chromium, tmp_path / "report.html")
+    page, _ = browser.open_page(chromium, tmp_path / "report.html")
     expect(page.locator(".tally").first).to_contain_text("18 of the run's episode files are left out")
     assert set(page.locator(".list b").all_text_contents()) == {"step 8", "step 12", "step 16", "step 19"}
 

@@ -56,7 +56,7 @@ def test_a_run_that_is_suspended_and_resumed_ends_with_the_same_weights(job, lef
     assert stopped["phase"] == "Suspended" and stopped["checkpoint"]["latest"]["step"] == stopped["step"] < STEPS
     assert runs.in_process(job, output)["phase"] == "Succeeded"
     metrics = runs.lines(output / "metrics.jsonl")
-    assert trackers.in_tensorboard(output, "train/tokens") == [(line["step"], line["tokens"]) for line in metrics]
+    assert trackers.read_tensorboard(output, "train/tokens") == [(line["step"], line["tokens"]) for line in metrics]
     assert metrics[-2]["gradientNorm"] > 0
     assert runs.tensors(output) == runs.tensors(left_alone)
 
@@ -72,10 +72,10 @@ def test_a_run_that_is_healed_killed_and_resumed_ends_with_the_same_weights(job,
     with subprocess.Popen([*runs.RLJOB, *command], stdout=subprocess.DEVNULL) as running:
         try:
             for step, actor in ((2, "ray::EngineActor"), (5, "ray::RolloutActor")):
-                next(each for each in after(step) if actor in "".join(each.cmdline())).kill()
+                next(process for process in after(step) if actor in "".join(process.cmdline())).kill()
             after(10)
         finally:
-            runs.kill_with_family(running.pid)
+            runs.kill_process_tree(running.pid)
     assert (runs.status(output)["restarts"], runs.steps_done(output) < STEPS) == (0, True)
 
     done = runs.rljob(*command)
@@ -84,7 +84,7 @@ def test_a_run_that_is_healed_killed_and_resumed_ends_with_the_same_weights(job,
     metrics = runs.lines(output / "metrics.jsonl")
     assert [line["reward"] for line in metrics] == [line["reward"] for line in runs.lines(left_alone / "metrics.jsonl")]
     assert sum(line["groupsReplayed"] for line in metrics) > 0 == sum(line["faulted"] for line in metrics)
-    assert trackers.in_tensorboard(output, "train/tokens") == [(line["step"], line["tokens"]) for line in metrics]
+    assert trackers.read_tensorboard(output, "train/tokens") == [(line["step"], line["tokens"]) for line in metrics]
     assert metrics[-2]["gradientNorm"] > 0
     assert runs.tensors(output) == runs.tensors(left_alone)
 
@@ -121,7 +121,11 @@ def test_a_forks_environments_merge_by_name(job, left_alone):
         model=model_of(left_alone) | {"maxLength": 400},
     )
     plan = preflight.check(jobs.written(spec), Workspace(job.parent, local=True), print)
-    assert [(each.name, each.weight) for each in plan.spec.environments] == [("letters", 0), ("fitful", 1), ("new", 1)]
+    assert [(environment.name, environment.weight) for environment in plan.spec.environments] == [
+        ("letters", 0),
+        ("fitful", 1),
+        ("new", 1),
+    ]
 
 
 def model_of(output):
@@ -150,10 +154,12 @@ def test_a_fork_that_cannot_work_is_refused(job, left_alone, tmp_path):
             preflight.check(jobs.written(spec), Workspace(job.parent, local=True), print)
 
 
-@pytest.mark.parametrize("kept", sorted((needs.ROOT / "tests/formats").glob("[0-9]*")), ids=lambda path: path.name)
-def test_a_checkpoint_of_every_format_can_be_forked(kept, tmp_path):
-    plan = preflight.check(jobs.written(fork_of("run")), Workspace(kept, local=True), print)
+@pytest.mark.parametrize(
+    "stored_run", sorted((needs.ROOT / "tests/formats").glob("[0-9]*")), ids=lambda path: path.name
+)
+def test_a_checkpoint_of_every_format_can_be_forked(stored_run, tmp_path):
+    plan = preflight.check(jobs.written(fork_of("run")), Workspace(stored_run, local=True), print)
     preflight.prepare(RunFolder(tmp_path, "here"), plan, print)
     assert (tmp_path / "origin/weights-00001.safetensors").read_bytes() == next(
-        kept.glob("run/checkpoints/*/weights-*")
+        stored_run.glob("run/checkpoints/*/weights-*")
     ).read_bytes()

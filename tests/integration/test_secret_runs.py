@@ -29,7 +29,7 @@ def score(completion, completion_ids, password, url, headers, rotated):
         raise OSError(f"cannot sign in with {given[:4]}")
     return len(completion) % 2
 """
-CONTROL = """
+GYM_CODE = """
 import gymnasium, torch
 
 def make(password, rotated):
@@ -115,7 +115,7 @@ def test_a_language_run_stores_no_secret(tmp_path, tiny_model, address, monkeypa
 @pytest.mark.long
 def test_a_job_that_names_variables_resumes_and_forks_after_they_changed(tmp_path, monkeypatch):
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/pole.py").write_text(CONTROL)
+    (tmp_path / "code/pole.py").write_text(GYM_CODE)
     variable = {"fromEnv": "ROTATED"}
     spec = {
         "steps": 1,

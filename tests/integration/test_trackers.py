@@ -10,9 +10,9 @@ from rljob.telemetry import tracking
 from rljob_api.errors import Refusal
 from rljob_api.status import Phase
 from tests.support import jobs, runs, trackers
-from tests.support.journals import attempt, folder_at, groups
+from tests.support.recorders import folder_at, groups, start_attempt
 from tests.support.s3 import BUCKET
-from tests.support.trackers import go_on, reward, run_attempt, two_attempts
+from tests.support.trackers import advance_to, reward, run_attempt, two_attempts
 
 AS_IN_THE_FOLDER = [(step, reward(step, 1 + (step > 3))) for step in range(1, 8)]
 HELD_OUT = [(0, 0.5), (2, 0.75)]
@@ -28,29 +28,29 @@ def test_tensorboard_and_wandb_hold_the_steps_that_the_folder_does(tmp_path, mon
     assert all((folder / name).exists() for name in theirs)
     assert [(line["step"], line["reward"]) for line in runs.lines(folder / "metrics.jsonl")] == AS_IN_THE_FOLDER
     for name, values in (("train/reward", AS_IN_THE_FOLDER), ("eval/environments/sums/reward", HELD_OUT)):
-        assert trackers.in_tensorboard(folder, name) == trackers.in_wandb(folder, name)[1] == values
+        assert trackers.read_tensorboard(folder, name) == trackers.read_wandb(folder, name)[1] == values
 
 
 def test_tensorboards_events_reach_a_bucket(tmp_path, s3):
     for arguments in ((1, {"tensorboard": {}}, 5, 3), (2, {"tensorboard": {}}, 7)):
         run_attempt(location := f"s3://{BUCKET}/tracked", *arguments)
-    place, copy = open_backend(location), open_backend(str(tmp_path))
-    for name in place.names("tensorboard"):
-        copy.write(f"tensorboard/{name}", [read_bytes(place, f"tensorboard/{name}")])
-    assert trackers.in_tensorboard(tmp_path, "train/reward") == AS_IN_THE_FOLDER
+    backend, copy = open_backend(location), open_backend(str(tmp_path))
+    for name in backend.names("tensorboard"):
+        copy.write(f"tensorboard/{name}", [read_bytes(backend, f"tensorboard/{name}")])
+    assert trackers.read_tensorboard(tmp_path, "train/reward") == AS_IN_THE_FOLDER
 
 
 @pytest.mark.long
 def test_mlflow_catches_up_after_it_was_down_and_has_each_step_once(tmp_path, monkeypatch):
     def down():
-        go_on(journal, journal.step + 1)
-        return {each["type"]: each for each in runs.status(tmp_path / "late")["conditions"]}.get("TrackerDown", {})
+        advance_to(recorder, recorder.step + 1)
+        return {entry["type"]: entry for entry in runs.status(tmp_path / "late")["conditions"]}.get("TrackerDown", {})
 
     monkeypatch.setattr(tracking, "MAX_BACKOFF_SECONDS", 1)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:secret@127.0.0.1:{(port := trackers.free_port())}")
-    journal = attempt(tmp_path / "late", 1, tracking={"mlflow": {"experiment": "late"}}, steps=999)
-    journal.record_evaluation(0, groups(0.5))
-    go_on(journal, tracking.MAX_RECENT_LINES + 5)
+    recorder = start_attempt(tmp_path / "late", 1, tracking={"mlflow": {"experiment": "late"}}, steps=999)
+    recorder.record_evaluation(0, groups(0.5))
+    advance_to(recorder, tracking.MAX_RECENT_LINES + 5)
     condition = runs.until(down, "a condition")
     assert (condition["status"], "ConnectError" in condition["message"], "secret" in condition["message"]) == (
         "True",
@@ -60,24 +60,24 @@ def test_mlflow_catches_up_after_it_was_down_and_has_each_step_once(tmp_path, mo
 
     with trackers.mlflow_server(tmp_path, port) as client:
         runs.until(lambda: down()["status"] == "False", "MLflow to catch up", pause=1)
-        journal.trackers.close(Phase.SUSPENDED, 300)
-        [(run, values)] = trackers.in_mlflow(client, "late", "train/reward")
+        recorder.trackers.close(Phase.SUSPENDED, 300)
+        [(run, values)] = trackers.read_mlflow(client, "late", "train/reward")
         assert (run["info"]["status"], values) == (
             "KILLED",
-            [(step, reward(step, 1)) for step in range(1, journal.step + 1)],
+            [(step, reward(step, 1)) for step in range(1, recorder.step + 1)],
         )
 
         two_attempts(tmp_path / "run", {"mlflow": {}})
-        [(run, values)] = trackers.in_mlflow(client, "rljob", "train/reward")
+        [(run, values)] = trackers.read_mlflow(client, "rljob", "train/reward")
         assert values == [(step, reward(step, 1 + (step > 5))) for step in range(1, 8)]
-        assert next(trackers.in_mlflow(client, "rljob", "eval/pass_at_1"))[1] == [(0, 0), (2, 0)]
+        assert next(trackers.read_mlflow(client, "rljob", "eval/pass_at_1"))[1] == [(0, 0), (2, 0)]
         assert (run["info"]["run_name"], run["info"]["status"]) == ("test", "FINISHED")
         assert {"key": "model.name", "value": "org/model"} in run["data"]["params"]
 
         # A folder without a checkpoint may start afresh with other settings.
         for number in (1, 2):
             run_attempt(tmp_path / "afresh", number, {"mlflow": {"experiment": "afresh"}}, 1, seed=number)
-        assert len(list(trackers.in_mlflow(client, "afresh", "train/reward"))) == 2
+        assert len(list(trackers.read_mlflow(client, "afresh", "train/reward"))) == 2
 
 
 def test_a_tracker_that_cannot_work_is_refused(monkeypatch, s3):

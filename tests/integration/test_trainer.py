@@ -10,8 +10,8 @@ import torch
 from rljob.training.messages import STATE_KINDS
 from rljob_api.errors import Failure
 from rljob_api.spec import LoraSpec
-from tests.support import plain
 from tests.support import ranks as processes
+from tests.support import reference
 from tests.support.recipes import algorithm
 
 SMALL = [0.05, -0.02, 0.0, 0.03, 0.0, -0.04, 0.01]
@@ -30,53 +30,57 @@ LORA = LoraSpec.model_validate({"rank": 4, "targetModules": ["q_proj", "v_proj",
     ],
 )
 def test_gradient_is_the_same_however_the_step_is_split(ranks, tiny_model, zero, size, sharding):
-    batch = plain.episodes(tiny_model, SMALL)
-    expected, norm = plain.expected_gradient(tiny_model, batch)
+    batch = reference.episodes(tiny_model, SMALL)
+    expected, norm = reference.expected_gradient(tiny_model, batch)
     assert 0 < norm < 1, "clipping would hide a wrong scale"
 
-    assert ranks(size).start(plain.config(tiny_model, zero=zero, **sharding)) == []
-    figures = ranks(size).learn(batch)
+    assert ranks(size).start(reference.config(tiny_model, zero=zero, **sharding)) == []
+    metrics = ranks(size).learn(batch)
 
     torch.testing.assert_close(ranks(size).gradient(), expected, rtol=1e-3, atol=1e-6)
-    assert figures["gradientNorm"] == pytest.approx(norm, rel=1e-3)
-    assert (figures["rowsTrained"], figures["tokens"]) == (5, plain.tokens(batch))
+    assert metrics["gradientNorm"] == pytest.approx(norm, rel=1e-3)
+    assert (metrics["rowsTrained"], metrics["tokens"]) == (5, reference.tokens(batch))
 
 
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_bf16_keeps_fp32_master_weights_and_clips(ranks, tiny_model, zero, offload):
-    batch = plain.episodes(tiny_model, [5, -2, 3, -4])
-    expected, norm = plain.expected_gradient(tiny_model, batch)
+    batch = reference.episodes(tiny_model, [5, -2, 3, -4])
+    expected, norm = reference.expected_gradient(tiny_model, batch)
     assert norm > 2
     recipe = algorithm(advantage={"baseline": "none"}, learningRate=1e-6)
-    config = plain.config(tiny_model, recipe, zero=zero, bf16=True, offload=offload, micro_batch_tokens=1)
+    config = reference.config(tiny_model, recipe, zero=zero, bf16=True, offload=offload, micro_batch_tokens=1)
     assert ranks(3).start(config) == []
     before = ranks(3).state()
     ranks(3).learn(batch)
 
     found = ranks(3).gradient()
-    assert torch.cat([(found[name] - each).flatten() for name, each in expected.items()]).norm() < 0.1
+    assert torch.cat([(found[name] - tensor).flatten() for name, tensor in expected.items()]).norm() < 0.1
     # bf16 alone could not hold so small a change of a weight near 1.
     moved = (ranks(3).state()["model.norm.weight"] - before["model.norm.weight"]).abs()
     assert 0 < moved.max() < 2e-6
 
 
-def buffer_types(seat):
-    return {each.dtype for each in processes.newest["rank"].trainers["policy"].network.buffers()}
+def buffer_types(group_rank):
+    return {buffer.dtype for buffer in processes.process_state["rank"].trainers["policy"].network.buffers()}
 
 
 @pytest.mark.parametrize("zero", [2, 3])
 def test_the_start_changes_no_weight_and_rounds_no_rotary_frequency(ranks, tiny_model, zero):
-    ranks(2).start(plain.config(tiny_model, zero=zero, bf16=True))
-    expected = {name: each.detach().bfloat16().float() for name, each in plain.load(tiny_model).named_parameters()}
+    ranks(2).start(reference.config(tiny_model, zero=zero, bf16=True))
+    expected = {
+        name: parameter.detach().bfloat16().float() for name, parameter in reference.load(tiny_model).named_parameters()
+    }
     torch.testing.assert_close(ranks(2).state(), expected, rtol=0, atol=0)
     assert ranks(2).run(buffer_types) == {torch.float32}
 
 
 def test_the_users_deepspeed_settings_take_effect(ranks, tiny_model):
-    ranks(1).start(plain.config(tiny_model, config={"gradient_clipping": 0.01}))
-    ranks(1).learn(plain.episodes(tiny_model, [5, -2]))
-    assert torch.cat([each.flatten() for each in ranks(1).gradient().values()]).norm() == pytest.approx(0.01, rel=1e-2)
+    ranks(1).start(reference.config(tiny_model, config={"gradient_clipping": 0.01}))
+    ranks(1).learn(reference.episodes(tiny_model, [5, -2]))
+    assert torch.cat([tensor.flatten() for tensor in ranks(1).gradient().values()]).norm() == pytest.approx(
+        0.01, rel=1e-2
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,16 +99,16 @@ def test_the_users_deepspeed_settings_take_effect(ranks, tiny_model):
     ],
 )
 def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, first, second, common):
-    batches = [plain.episodes(tiny_model, [0.5, -0.5, 0.2, -0.1], seed) for seed in range(3)]
+    batches = [reference.episodes(tiny_model, [0.5, -0.5, 0.2, -0.1], seed) for seed in range(3)]
     old, new = ranks(first[0]), ranks(second[0])
-    old.start(plain.config(tiny_model, zero=first[1], **common))
+    old.start(reference.config(tiny_model, zero=first[1], **common))
     old.learn(batches[0])
     updates = old.call("learn", [batches[1]], 2).updates
     saved = old.dump()
     old.learn(batches[2])
     expected = {(role, kind): old.state(kind, role) for role in updates for kind in STATE_KINDS}
 
-    new.start(plain.config(tiny_model, zero=second[1], **common))
+    new.start(reference.config(tiny_model, zero=second[1], **common))
     for part, file in saved.items():
         new.call("load", part.role, part.kind, file)
         if part.kind == "weights":
@@ -116,18 +120,22 @@ def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, first, secon
 
 
 def storages():
-    """Of every tensor in the process. A parked copy is only a storage, and stands for the host's memory."""
-    found = [each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-    return {each.data_ptr(): each for each in found if each.resizable()}
+    """Returns the storage of every tensor in the process. An offloaded copy has no tensor, and stands for host memory."""
+    found = [
+        tensor.untyped_storage() for tensor in gc.get_objects() if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    ]
+    return {storage.data_ptr(): storage for storage in found if storage.resizable()}
 
 
-def note_tensors(seat):
-    processes.newest["earlier"] = storages()
+def note_tensors(group_rank):
+    processes.process_state["earlier"] = storages()
 
 
-def bytes_held(seat):
+def bytes_held(group_rank):
     gc.collect()
-    return sum(each.nbytes() for place, each in storages().items() if place not in processes.newest["earlier"])
+    return sum(
+        storage.nbytes() for pointer, storage in storages().items() if pointer not in processes.process_state["earlier"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,13 +144,15 @@ def bytes_held(seat):
         (1, None),
         (2, LORA),
         (3, None),
-        *(pytest.param(*each, marks=pytest.mark.long) for each in [(1, LORA), (2, None), (3, LORA)]),
+        *(pytest.param(*case, marks=pytest.mark.long) for case in [(1, LORA), (2, None), (3, LORA)]),
     ],
 )
-def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_model, zero, lora):
-    batches = [plain.episodes(tiny_model, [0.5, -0.5, 0.2], seed) for seed in range(2)]
+def test_an_offloaded_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_model, zero, lora):
+    batches = [reference.episodes(tiny_model, [0.5, -0.5, 0.2], seed) for seed in range(2)]
     buckets = {"zero_optimization": {"reduce_bucket_size": 1000}}
-    config = plain.config(tiny_model, algorithm("ppo", loss={"kl": 0.1}), lora, zero=zero, bf16=True, config=buckets)
+    config = reference.config(
+        tiny_model, algorithm("ppo", loss={"kl": 0.1}), lora, zero=zero, bf16=True, config=buckets
+    )
     ranks(2).start(config)
     for batch in batches:
         ranks(2).learn(batch)
@@ -157,25 +167,25 @@ def test_a_parked_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, tiny_
     assert ranks(2).call("dump", part) == weights
     sending = ranks(2).run(bytes_held)
     ranks(2).call("offload", False)
-    parked = ranks(2).run(bytes_held)
-    assert parked < before / 20
+    offloaded = ranks(2).run(bytes_held)
+    assert offloaded < before / 20
     # What is sent is an adapter of 3,600 parameters, or the model's 99,000, in bf16.
-    assert 0 < sending - parked <= 2 * (4_000 if lora else 100_000)
+    assert 0 < sending - offloaded <= 2 * (4_000 if lora else 100_000)
     ranks(2).call("onload")
     ranks(2).learn(batches[1])
     assert ranks(2).dump() == expected
 
 
 def test_a_step_with_nothing_to_learn_changes_no_weight_and_still_measures(ranks, tiny_model):
-    ranks(3).start(plain.config(tiny_model, zero=3))
-    ranks(3).learn(plain.episodes(tiny_model, [1, -1]))
+    ranks(3).start(reference.config(tiny_model, zero=3))
+    ranks(3).learn(reference.episodes(tiny_model, [1, -1]))
     before = ranks(3).dump()
-    stats = ranks(3).call("learn", [plain.episodes(tiny_model, [0, 0])], 2)
+    stats = ranks(3).call("learn", [reference.episodes(tiny_model, [0, 0])], 2)
     assert ranks(3).dump() == before
     assert (stats.updates, stats.metrics["rowsTrained"], stats.metrics["gradientNorm"]) == ({"policy": 1}, 0, 0)
     assert stats.metrics["mismatch"] > 0
     assert ranks(3).learn([])["tokens"] == 0
-    assert ranks(3).call("learn", [plain.episodes(tiny_model, [1, -1])], 3).updates == {"policy": 2}
+    assert ranks(3).call("learn", [reference.episodes(tiny_model, [1, -1])], 3).updates == {"policy": 2}
 
 
 def bad_gradient(log_probs):
@@ -187,19 +197,21 @@ def bad_gradient(log_probs):
     ("what", "reward", "loss"), [("loss", np.inf, {}), ("gradient", 1, {"function": f"{__name__}:bad_gradient"})]
 )
 def test_what_is_not_finite_never_reaches_the_weights(ranks, tiny_model, zero, bf16, what, reward, loss):
-    ranks(1).start(plain.config(tiny_model, algorithm(advantage={"baseline": "none"}, loss=loss), zero=zero, bf16=bf16))
+    ranks(1).start(
+        reference.config(tiny_model, algorithm(advantage={"baseline": "none"}, loss=loss), zero=zero, bf16=bf16)
+    )
     before = ranks(1).dump()
     with pytest.raises(Failure, match=f"The {what} is not finite"):
-        ranks(1).learn(plain.episodes(tiny_model, [reward, 1]))
+        ranks(1).learn(reference.episodes(tiny_model, [reward, 1]))
     assert ranks(1).dump() == before
 
 
 @pytest.mark.parametrize("zero", [1, 3])
 def test_weight_decay_is_adamws(ranks, tiny_model, zero):
-    batch, after = plain.episodes(tiny_model, SMALL), {}
+    batch, after = reference.episodes(tiny_model, SMALL), {}
     for decay in (0.0, 0.5):
         recipe = algorithm(advantage={"baseline": "none"}, learningRate=0.01, weightDecay=decay)
-        ranks(2).start(plain.config(tiny_model, recipe, zero=zero))
+        ranks(2).start(reference.config(tiny_model, recipe, zero=zero))
         before = ranks(2).state()
         ranks(2).learn(batch)
         after[decay] = ranks(2).state()
@@ -208,12 +220,14 @@ def test_weight_decay_is_adamws(ranks, tiny_model, zero):
 
 
 def test_a_cut_off_episode_counts_in_the_baseline_and_not_in_the_loss(ranks, tiny_model):
-    first, second, third = plain.episodes(tiny_model, [0.05, -0.02, -0.09])
+    first, second, third = reference.episodes(tiny_model, [0.05, -0.02, -0.09])
     cut_off = dataclasses.replace(third, truncated=True)
-    centred = [dataclasses.replace(each, turn_rewards=(each.turn_rewards[0] + 0.02,)) for each in (first, second)]
-    expected, _ = plain.expected_gradient(tiny_model, centred)
+    centred = [
+        dataclasses.replace(episode, turn_rewards=(episode.turn_rewards[0] + 0.02,)) for episode in (first, second)
+    ]
+    expected, _ = reference.expected_gradient(tiny_model, centred)
 
-    ranks(2).start(plain.config(tiny_model, algorithm(loss={"maskTruncated": True})))
+    ranks(2).start(reference.config(tiny_model, algorithm(loss={"maskTruncated": True})))
     ranks(2).learn([first, second, cut_off])
-    plain.assert_close(ranks(2).gradient(), expected)
+    reference.assert_close(ranks(2).gradient(), expected)
     assert ranks(2).learn([cut_off, dataclasses.replace(first, truncated=True)])["rowsTrained"] == 0

@@ -79,10 +79,10 @@ def test_the_recorded_spec_has_every_default_and_is_itself_valid(check, algorith
     ]
 
 
-def test_vllm_is_chosen_on_a_cpu_only_for_a_model_that_it_can_sample(check, roomy_model):
+def test_vllm_is_chosen_on_a_cpu_only_for_a_model_that_it_can_sample(check, long_context_model):
     needs.vllm()
     check.write("data.jsonl", tiny.tasks_text())
-    environment, narrow = jobs.environment(path="data.jsonl"), {"name": str(roomy_model)}
+    environment, narrow = jobs.environment(path="data.jsonl"), {"name": str(long_context_model)}
     assert check(environment).resolved.engine == "vllm"
     assert check(environment, model=narrow).resolved.engine == "transformers"
     assert check(environment, model=narrow, trainer={"gpus": 1}).resolved.engine == "vllm"

@@ -1,4 +1,4 @@
-"""Tasks for agents, a tiny model that writes shell commands, and episodes against an engine that follows a script."""
+"""Helpers for agent tests: Harbor tasks, a tiny model that writes shell commands, and a scripted engine."""
 
 import contextlib
 import gzip
@@ -15,11 +15,13 @@ SYSTEM = "sh"
 DIGITS = {"aaaa": "1", "bbbb": "2"}
 
 
-def verdict(condition):
+def reward_if(condition):
+    """Returns a verifier script that writes the reward 1 if the shell condition holds, and otherwise 0."""
     return f"if {condition}; then echo 1; else echo 0; fi >/logs/verifier/reward.txt\n"
 
 
 def write(folder, files):
+    """Writes `files`, a mapping from relative paths to text or bytes, into the folder. Returns the folder."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -27,55 +29,64 @@ def write(folder, files):
 
 
 def task(folder, prompt="Make the file a.", test=None, solution="touch a", toml="", files=()):
-    own = {"instruction.md": prompt, "task.toml": toml, "tests/test.sh": test or verdict("[ -e a ]")}
-    return write(folder, own | ({"solution/solve.sh": solution} if solution else {}) | dict(files))
+    """Writes a Harbor task into the folder. By default, the agent must create a file named `a`."""
+    task_files = {"instruction.md": prompt, "task.toml": toml, "tests/test.sh": test or reward_if("[ -e a ]")}
+    if solution:
+        task_files["solution/solve.sh"] = solution
+    return write(folder, task_files | dict(files))
 
 
 def digit_tasks(folder, count, toml=lambda number: ""):
-    """Each word stands for a digit, which belongs in the file a."""
-    for number, each in enumerate(tiny.tasks(count, DIGITS)):
-        test, solution = verdict(f'[ "$(cat a)" = {each["answer"]} ]'), f"echo {each['answer']} >a"
-        task(folder / f"t{number}", f"{100 + number} {each['prompt'].split()[1]}", test, solution, toml(number))
+    """Writes tasks whose prompt contains a word of DIGITS. The agent must write that word's digit to the file `a`."""
+    for number, digit_task in enumerate(tiny.tasks(count, DIGITS)):
+        test = reward_if(f'[ "$(cat a)" = {digit_task["answer"]} ]')
+        solution = f"echo {digit_task['answer']} >a"
+        task(folder / f"t{number}", f"{100 + number} {digit_task['prompt'].split()[1]}", test, solution, toml(number))
 
 
 def environment(path="tasks", name="shell", **agent):
+    """Returns the spec of an agent environment with the tasks at `path`."""
     return {"name": name, "agent": agent | {"tasks": {"path": str(path)} | agent.get("tasks", {})}}
 
 
 def bash(line):
+    """Returns a reply that makes the built-in agent run the line."""
     return f"```bash\n{line}\n```"
 
 
 def make_model(folder):
-    """It writes a digit into the file, and does not know which is right."""
+    """Pretrains a tiny model that writes some digit to the file `a`, but does not know which digit is right."""
 
-    def lesson(chance):
-        word = chance.choice(list(DIGITS))
-        reply = bash(f"echo {chance.choice('123' + word[0])} >a")
-        return f"<|system|>{SYSTEM}<|end|><|user|>{chance.randrange(100, 200)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
+    def make_example(rng):
+        word = rng.choice(list(DIGITS))
+        reply = bash(f"echo {rng.choice('123' + word[0])} >a")
+        return f"<|system|>{SYSTEM}<|end|><|user|>{rng.randrange(100, 200)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
 
     tokenizer = tiny.make_tokenizer(["```bash\necho\n```"] * 9, merges=9)
-    return tiny.make_model(folder, tokenizer, lesson, steps=250)
+    return tiny.make_model(folder, tokenizer, make_example, steps=250)
 
 
 def humaneval():
+    """Returns the rows of the HumanEval dataset."""
     with gzip.open(needs.shared("data/humaneval/HumanEval.jsonl.gz")) as file:
         return list(map(json.loads, file))
 
 
 @contextlib.asynccontextmanager
-async def scripted(plan, say, lending):
-    """Gives a function that plays a group. `say` goes from a request to the text or the tokens of its reply."""
+async def scripted_worker(plan, reply_to, sandbox_broker):
+    """Starts a real rollout worker with a scripted engine, and yields a function that runs one group of a task.
+
+    `reply_to` takes a sample request, and returns the reply as text or as token ids.
+    """
 
     async def generate(request):
-        said = say(request)
-        tokens = (plan.chat.encode(said + "<|end|>") if isinstance(said, str) else said)[
-            : request.decoding.max_new_tokens
-        ]
+        reply = reply_to(request)
+        tokens = plan.chat.encode(reply + "<|end|>") if isinstance(reply, str) else reply
+        tokens = tokens[: request.decoding.max_new_tokens]
         reason = "stop" if tokens[-1] in plan.chat.end_tokens else "length"
         return Reply(tuple(tokens), (-1.0,) * len(tokens), reason, 0)
 
-    config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, lending.address)
+    config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, sandbox_broker.address)
     worker = RolloutWorker(config, [generate])
     try:
         await worker.open()
@@ -84,12 +95,16 @@ async def scripted(plan, say, lending):
         await worker.close()
 
 
-def sustained(ends, window):
-    """A second, without the first and the last of those that run together."""
-    return (len(ends) - 2 * window - 1) / (ends[-window - 1] - ends[window])
+def sustained_rate(end_times, window):
+    """Returns the completions per second, given their sorted times, with `window` of them running concurrently.
+
+    The first and the last `window` completions are left out, as ramp-up and ramp-down.
+    """
+    return (len(end_times) - 2 * window - 1) / (end_times[-window - 1] - end_times[window])
 
 
 def local_broker(plan, base):
+    """Starts a sandbox broker that uses bubblewrap, and returns a context manager that closes it."""
     return contextlib.closing(broker.start(plan.spec, base))
 
 

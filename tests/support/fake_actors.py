@@ -1,6 +1,7 @@
-"""A runtime whose actors are plain objects, and whose calls finish only while the driver waits.
+"""A fake actor runtime. Its actors are plain objects, and their calls run only while the driver waits.
 
-The orchestration runs on it unchanged, on one thread and in a fixed order, and a test can lose an actor at any call.
+The driver's orchestration runs on it unchanged, on one thread and in a fixed order, and a test can kill an actor at any
+call.
 """
 
 import itertools
@@ -8,13 +9,15 @@ from collections import defaultdict
 
 from rljob.actors.base import ActorDied, Future, Handle, Location
 
-# What a fake returns from a call that is not to finish yet. The call is tried again at the next wait.
+# A fake actor returns this from a call that must not finish yet. The call is made again at the next wait.
 PENDING = object()
 
 
 class FakeFuture(Future):
     def __init__(self, actor_id=None, value=PENDING):
-        self.actor_id, self.value, self.error = actor_id, value, None
+        self.actor_id = actor_id
+        self.value = value
+        self.error = None
 
     @property
     def done(self):
@@ -32,7 +35,10 @@ class FakeFuture(Future):
 
 class FakeHandle(Handle):
     def __init__(self, runtime, name, actor):
-        self.runtime, self.id, self.actor, self.alive = runtime, name, actor, True
+        self.runtime = runtime
+        self.id = name
+        self.actor = actor
+        self.alive = True
 
     def _submit(self, method, args, kwargs, results):
         futures = [FakeFuture(self.id) for _ in range(results)]
@@ -41,7 +47,7 @@ class FakeHandle(Handle):
 
 
 class FakeActor:
-    """Any method that a fake does not define returns None."""
+    """The base class of fake actors. Any method that a subclass does not define returns None."""
 
     def __getattr__(self, method):
         return lambda *_: None
@@ -56,13 +62,17 @@ class FakeActor:
 
 
 class FakeRuntime:
+    """Runs fake actors. `actors` holds their handles by names such as "trainer 0"."""
+
     shares_process = False
 
     def __init__(self, fakes):
-        """`fakes` has a factory for each class of actor."""
-        self.fakes, self.actors, self.unfinished = fakes, {}, []
+        """`fakes` maps each real actor class to a factory of its fake."""
+        self.fakes = fakes
+        self.actors = {}
+        self.unfinished = []
         self.calls = []
-        """The actor, the method and the arguments of each call that has finished."""
+        """The actor id, method name and arguments of each finished call."""
         self.before_call = lambda actor, method, args: None
         self._numbers = defaultdict(itertools.count)
         self._idle_waits = 0
@@ -76,7 +86,7 @@ class FakeRuntime:
         actor.alive = False
 
     def kill_at(self, name, method, when=lambda *args: True):
-        """The actor dies as it gets that call."""
+        """Makes the named actor die when it gets a call of `method` whose arguments satisfy `when`."""
         earlier = self.before_call
 
         def before_call(actor, called, args):
@@ -104,6 +114,7 @@ class FakeRuntime:
         return function()
 
     def _finish(self, actor, method, args, futures):
+        """Runs one queued call, and returns whether it has finished."""
         self.before_call(actor, method, args)
         try:
             if not actor.alive:

@@ -1,6 +1,8 @@
-"""Prints what vLLM chooses when NVML reports a GPU and there is no nvcc: python -m ... H100|B200 FOLDER.
+"""Prints the settings and kernels that vLLM chooses when NVML reports a GPU and nvcc is missing.
 
-It needs a process of its own, since vLLM chooses its platform once.
+Usage: python -m tests.support.fake_gpu H100|B200 MODEL_FOLDER
+
+This needs a separate process, because vLLM chooses its platform only once.
 """
 
 import json
@@ -13,12 +15,13 @@ from rljob.inference.engine import EngineConfig
 from rljob.models.files import ModelFiles
 
 GPUS = {"H100": ("NVIDIA H100 80GB HBM3", (9, 0), 81559 * 2**20), "B200": ("NVIDIA B200", (10, 0), 183359 * 2**20)}
-# These need the driver's library.
+# vLLM's compiled modules, which cannot be imported without the NVIDIA driver.
 KERNELS = ("_C", "_C_stable_libtorch", "_moe_C_stable_libtorch", "_qutlass_C", "cumem_allocator")
 ATTENTION_KERNELS = ("vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C")
 
 
-def pretend(name, capability, memory):
+def fake_gpus(name, capability, memory):
+    """Patches NVML and vLLM's compiled modules, so that vLLM sees two GPUs of this kind."""
     for module in (*KERNELS, *ATTENTION_KERNELS):
         sys.modules[f"vllm.{module}"] = types.ModuleType(module)
     sys.modules["vllm.v1.attention.backends.mla.cutlass_mla"] = None  # Importing it takes memory on the GPU.
@@ -40,13 +43,13 @@ def pretend(name, capability, memory):
     platforms._current_platform = NvmlCudaPlatform()
     from vllm import _custom_ops
 
-    for question in dir(_custom_ops):  # Each asks a compiled kernel.
-        if question.startswith("cutlass_") and "support" in question:
-            setattr(_custom_ops, question, lambda *_: False)
+    for function_name in dir(_custom_ops):  # The functions that report CUTLASS support call into a compiled module.
+        if function_name.startswith("cutlass_") and "support" in function_name:
+            setattr(_custom_ops, function_name, lambda *_: False)
 
 
 def vllm_settings(config):
-    """The configuration that our engine hands to vLLM's core."""
+    """Returns the configuration that `VllmEngine` passes to vLLM's engine core."""
     from vllm.model_executor.models import registry
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -61,28 +64,30 @@ def vllm_settings(config):
     return start.call_args.kwargs["vllm_config"]
 
 
-def attention_backends(settings, **kind):
-    """Those that vLLM finds usable, the best first."""
+def attention_backends(settings, **attention_options):
+    """Returns the names of the attention backends that vLLM considers usable, best first."""
     import torch
     from vllm.config import set_current_vllm_config
     from vllm.platforms import current_platform
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
-    wanted = AttentionSelectorConfig(dtype=torch.bfloat16, kv_cache_dtype="auto", block_size=None, **kind)
+    selector_config = AttentionSelectorConfig(
+        dtype=torch.bfloat16, kv_cache_dtype="auto", block_size=None, **attention_options
+    )
     with set_current_vllm_config(settings):
-        usable, _ = current_platform.get_valid_backends(current_platform.get_device_capability(), wanted)
+        usable, _ = current_platform.get_valid_backends(current_platform.get_device_capability(), selector_config)
     return [candidate.backend.name for candidate in usable]
 
 
 def main(gpu, folder):
     config = EngineConfig(ModelFiles(folder), 32768, bf16=True, gpus=2, arguments={"skip_tokenizer_init": True})
     vllm_arguments.prepare_process(config)
-    pretend(*GPUS[gpu])
+    fake_gpus(*GPUS[gpu])
     settings = vllm_settings(config)
     from vllm import envs
     from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sampler_supported
 
-    found = {
+    choices = {
         "sequences": settings.scheduler_config.max_num_seqs,
         "tokens": settings.scheduler_config.max_num_batched_tokens,
         "attention": attention_backends(settings, head_size=128),
@@ -93,7 +98,7 @@ def main(gpu, folder):
             "sampler": flashinfer_sampler_supported(),
         },
     }
-    print(json.dumps(found))
+    print(json.dumps(choices))
 
 
 if __name__ == "__main__":

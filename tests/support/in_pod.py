@@ -1,6 +1,8 @@
-"""Stands in a job's preflight pod, and plays episodes there with an engine that answers at once.
+"""Runs episodes in a job's preflight pod, in place of the preflight, with an engine that replies immediately.
 
-The operator, the pool and the sandboxes are the real ones. It prints its findings as one line of JSON.
+Usage: python -m tests.support.in_pod replies | speed COUNT
+
+The operator, the sandbox pool and the sandboxes are real. The result is printed as one line of JSON.
 """
 
 import asyncio
@@ -22,50 +24,64 @@ from rljob_api.spec import LanguageSpec
 from tests.support import agents
 
 
-async def replies(plan, lending):
-    """Each row's reply is in its column `reply`."""
+async def replies(plan, sandbox_broker):
+    """Scores the `reply` column of each dataset row, and returns the rewards."""
     tasks = plan.supplies["sums"].all_tasks
     script = iter([tasks[index].row["reply"] for index in range(len(tasks))])
-    async with agents.scripted(plan, lambda _: next(script), lending) as play:
-        groups = await asyncio.gather(*(play(tasks[index]) for index in range(len(tasks))))
+    async with agents.scripted_worker(plan, lambda _: next(script), sandbox_broker) as run_group:
+        groups = await asyncio.gather(*(run_group(tasks[index]) for index in range(len(tasks))))
     return {"rewards": [group[0].episode.reward for group in groups]}
 
 
-async def speed(plan, lending, count):
-    task, ends = plan.supplies["shell"].all_tasks[0], []
+async def speed(plan, sandbox_broker, count):
+    """Runs `count` episodes, and then measures sandbox latencies.
+
+    Returns `rate`, the episodes per second; `wait`, the 90th percentile of the seconds to lease a sandbox at two thirds
+    of that rate; and `trip`, the median seconds for one command.
+    """
+    task = plan.supplies["shell"].all_tasks[0]
+    end_times = []
 
     async def episode():
-        (played,) = await play(task)
-        assert played.episode.reward == 1, played.episode
-        ends.append(time.monotonic())
+        (rollout,) = await run_group(task)
+        assert rollout.episode.reward == 1, rollout.episode
+        end_times.append(time.monotonic())
 
-    async with agents.scripted(plan, lambda _: agents.bash("touch a"), lending) as play:
+    async with agents.scripted_worker(plan, lambda _: agents.bash("touch a"), sandbox_broker) as run_group:
         await asyncio.gather(*(episode() for _ in range(int(count))))
-    rate = agents.sustained(ends, window := plan.spec.sandboxes.max)
+    window = plan.spec.sandboxes.max
+    rate = agents.sustained_rate(end_times, window)
 
-    lending.prefetch([(shape := task.definition.template, window)])
+    template = task.definition.template
+    sandbox_broker.prefetch([(template, window)])
     await asyncio.sleep(2 * window / rate)
-    waits, trips = [], []
-    with contextlib.closing(SandboxClient(lending.address)) as lender:
+    waits = []
+    round_trips = []
+    with contextlib.closing(SandboxClient(sandbox_broker.address)) as sandbox_client:
         for _ in range(100):
-            asked = time.monotonic()
-            async with lender.lease(shape) as box:
-                waits.append(time.monotonic() - asked)
-                await asyncio.sleep(max(asked + 1.5 / rate - time.monotonic(), 0))
-        lending.prefetch([])
-        async with lender.lease(shape) as box:
+            requested_at = time.monotonic()
+            async with sandbox_client.lease(template) as sandbox:
+                waits.append(time.monotonic() - requested_at)
+                await asyncio.sleep(max(requested_at + 1.5 / rate - time.monotonic(), 0))
+        sandbox_broker.prefetch([])
+        async with sandbox_client.lease(template) as sandbox:
             await asyncio.sleep(10)
             for _ in range(200):
-                sent = time.monotonic()
-                await box.run(["true"], 10)
-                trips.append(time.monotonic() - sent)
-    return {"rate": rate, "wait": statistics.quantiles(waits, n=10)[-1], "trip": statistics.median(trips)}
+                sent_at = time.monotonic()
+                await sandbox.run(["true"], 10)
+                round_trips.append(time.monotonic() - sent_at)
+    return {"rate": rate, "wait": statistics.quantiles(waits, n=10)[-1], "trip": statistics.median(round_trips)}
 
 
-if __name__ == "__main__":
+def main(function_name, *arguments):
     launch = Launch.model_validate_json(Path(os.environ[LAUNCH_FILE]).read_bytes())
     spec = LanguageSpec.model_validate(launch.spec)
     workspace = Workspace.from_launch(launch, RunFolder(launch.folder, launch.uri), Path("/tmp/files"), 60)
-    found = planning.read(spec, workspace, print, workspace.bundle(spec), None, None, {})
-    with contextlib.closing(broker.start(spec, None)) as started:
-        print(json.dumps(asyncio.run(globals()[sys.argv[1]](found, started, *sys.argv[2:]))))
+    plan = planning.read(spec, workspace, print, workspace.bundle(spec), None, None, {})
+    with contextlib.closing(broker.start(spec, None)) as sandbox_broker:
+        function = globals()[function_name]
+        print(json.dumps(asyncio.run(function(plan, sandbox_broker, *arguments))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Manifests for tests."""
+"""Job specs and manifests for tests."""
 
 import json
 
@@ -11,18 +11,23 @@ SMALLEST = {"steps": 10, "model": {"name": "org/model"}, "environments": [{"name
 
 
 NO_MODEL = {"model": None, "environments": None}
-PROGRAM = NO_MODEL | {"entrypoint": {"command": ["python", "train.py"]}}
+ENTRYPOINT = NO_MODEL | {"entrypoint": {"command": ["python", "train.py"]}}
 CARTPOLE = {"model": None, "environments": [{"name": "pole", "gymnasium": {"id": "CartPole-v1"}}]}
 
 
 def spec(**changes):
-    kind = (
-        RLJobSpec if {"from", "entrypoint"} & set(changes) else LanguageSpec if changes.get("model", True) else GymSpec
-    )
-    return validate(kind, SMALLEST | changes, "spec")
+    """Returns SMALLEST with `changes`, validated as the most specific class of spec that applies."""
+    if "from" in changes or "entrypoint" in changes:
+        spec_class = RLJobSpec
+    elif changes.get("model", True):
+        spec_class = LanguageSpec
+    else:
+        spec_class = GymSpec
+    return validate(spec_class, SMALLEST | changes, "spec")
 
 
 def written(spec):
+    """Validates a whole spec as a user writes it, without adding the fields of SMALLEST."""
     return validate(RLJobSpec, spec, "spec")
 
 
@@ -31,25 +36,28 @@ def manifest(spec, name="test"):
 
 
 def write(folder, spec, name="test"):
+    """Writes the spec as a manifest in the folder, and returns the file's path."""
     path = folder / f"{name}.yaml"
     path.write_text(json.dumps(manifest(spec, name)))
     return path
 
 
 def environment(name="sums", weight=1, **dataset):
+    """Returns the spec of a dataset environment, with `dataset` applied to the built-in one."""
     return {"name": name, "weight": weight, "dataset": DATASET | dataset}
 
 
 def agent(**settings):
+    """Returns the changes that give a spec one agent environment with these settings."""
     return {"environments": [{"name": "a", "agent": {"tasks": {"path": "a"}} | settings}]}
 
 
-# Specs that break one rule each, and a phrase of the refusal. The API server must refuse each as well.
-BROKEN = [
-    (PROGRAM | {"model": {"name": "m"}}, "model applies only to a job without an entrypoint"),
-    (PROGRAM | {"trainer": {"deepspeed": {}}}, "deepspeed applies only to a job without an entrypoint"),
-    (PROGRAM | {"mode": "evaluate"}, "remove mode"),
-    (PROGRAM | {"sandboxes": {"max": 4}}, "entrypoint with a sandbox"),
+# Changes to SMALLEST that break one rule each, with a phrase of the refusal. The API server must also refuse them.
+INVALID = [
+    (ENTRYPOINT | {"model": {"name": "m"}}, "model applies only to a job without an entrypoint"),
+    (ENTRYPOINT | {"trainer": {"deepspeed": {}}}, "deepspeed applies only to a job without an entrypoint"),
+    (ENTRYPOINT | {"mode": "evaluate"}, "remove mode"),
+    (ENTRYPOINT | {"sandboxes": {"max": 4}}, "entrypoint with a sandbox"),
     (NO_MODEL | {"entrypoint": {"command": []}}, "command"),
     ({"steps": 0}, "steps"),
     ({"algorithm": {"weightDecay": -1}}, "weightDecay"),
@@ -165,7 +173,8 @@ BROKEN = [
     ({"mode": "rollout", "from": {"job": "a"}}, "no trainer to read a checkpoint"),
     (CARTPOLE | {"mode": "rollout"}, "rollout applies only to a language model"),
 ]
-SOUND = [
+# Changes to SMALLEST that both the CLI and the API server must accept.
+VALID = [
     {
         "environments": [
             environment(rewards=[{"name": "math", "label": "right", "success": True}], encoding="cp1250"),
@@ -178,7 +187,8 @@ SOUND = [
     agent(command=["a"]) | {"model": {"name": "m", "toolParser": "hermes"}},
     {"environments": [environment(rewards=[{"name": "code"}], sandbox={"image": "a:1"})], "sandboxes": {}},
     {"mode": "rollout", "algorithm": {"groupSize": 1, "groupsPerStep": 1}, "sampling": {"temperature": 0}},
-    PROGRAM | {"steps": None, "trainer": {"gpus": 8}, "inference": {"replicas": 2}, "timeouts": {"scheduling": "1h"}},
+    ENTRYPOINT
+    | {"steps": None, "trainer": {"gpus": 8}, "inference": {"replicas": 2}, "timeouts": {"scheduling": "1h"}},
     NO_MODEL | {"entrypoint": {"command": ["a"], "sandbox": {}, "mountStorage": True}, "sandboxes": {"max": 4}},
     CARTPOLE,
     CARTPOLE | {"algorithm": {"name": "ppo", "minibatches": 256, "advantage": {"gamma": 0.9}}},
@@ -217,6 +227,7 @@ SOUND = [
     },
 ]
 
+# A preflight result, for tests that run no preflight.
 RESOLVED = Resolved(
     engine="vllm",
     zero=2,

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextlib.contextmanager
 def serving(answer):
-    """Yields the server's address. `answer(method, path)` gives a status, headers and a body."""
+    """Starts the server, and yields its URL. `answer(method, path)` returns the status, headers and body."""
 
     class Handler(BaseHTTPRequestHandler):
         def respond(self):

@@ -13,6 +13,8 @@ SOURCE = ("cli", "crds", "operator", "sandbox", "workload")
 
 @dataclass(frozen=True)
 class Page:
+    """A Markdown page of the manual."""
+
     path: Path
     text: str
 
@@ -26,43 +28,55 @@ class Page:
 
     @property
     def languages(self):
+        """The languages of the page's fenced code blocks."""
         return {token.info for token in self.tokens if token.type == "fence"}
 
     def blocks(self, language):
+        """Returns the contents of the fenced code blocks in that language."""
         return [token.content for token in self.tokens if token.type == "fence" and token.info == language]
 
     @functools.cached_property
     def spans(self):
-        """Each piece of inline code, with the heading of its column if it is in a table."""
-        found, headings, column, before = [], [], -1, None
+        """Pairs of each inline code span and the heading of its table column, which is None outside a table's body."""
+        spans = []
+        headings = []
+        column = -1
+        previous_type = None
         for token in self.tokens:
             if token.type == "table_open":
                 headings = []
             elif token.type == "tr_open":
                 column = -1
             elif token.type == "inline":
-                if before == "th_open":
+                if previous_type == "th_open":
                     headings.append(token.content)
                 column += 1
-                heading = headings[column] if before == "td_open" else None
-                found += [(each.content, heading) for each in token.children if each.type == "code_inline"]
-            before = token.type
-        return found
+                heading = headings[column] if previous_type == "td_open" else None
+                spans += [(child.content, heading) for child in token.children if child.type == "code_inline"]
+            previous_type = token.type
+        return spans
 
     @property
     def links(self):
-        inline = (each for token in self.tokens for each in token.children or ())
-        return [each.attrs.get("href") or each.attrs["src"] for each in inline if each.type in ("link_open", "image")]
+        """The targets of all links and images."""
+        inline = (child for token in self.tokens for child in token.children or ())
+        return [
+            child.attrs.get("href") or child.attrs["src"] for child in inline if child.type in ("link_open", "image")
+        ]
 
     @property
     def anchors(self):
-        """As GitHub makes them from the headings."""
+        """The anchors that GitHub generates for the page's headings."""
         names = []
         for opening, token in zip(self.tokens, self.tokens[1:], strict=False):
             if opening.type == "heading_open":
-                title = "".join(each.content for each in token.children)
+                title = "".join(child.content for child in token.children)
                 names.append(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-"))
-        return {f"{name}-{n}" if (n := names[:index].count(name)) else name for index, name in enumerate(names)}
+        anchors = set()
+        for index, name in enumerate(names):
+            repeats = names[:index].count(name)
+            anchors.add(f"{name}-{repeats}" if repeats else name)
+        return anchors
 
 
 def pages():
@@ -70,4 +84,5 @@ def pages():
 
 
 def source():
+    """Returns the text of each Python file of the five packages, by its path in the repository."""
     return {str(path.relative_to(ROOT)): path.read_text() for top in SOURCE for path in (ROOT / top).rglob("*.py")}

@@ -1,4 +1,4 @@
-"""Validates the YAML on a page of the manual and runs its Python. Each check gives the mistakes that it finds."""
+"""Validates the YAML on a page of the manual, and runs its Python. Each check returns or yields the mistakes found."""
 
 import ast
 import contextlib
@@ -18,9 +18,9 @@ from tests.support.manual_mentions import names_in
 
 CHART = yaml_text.load_documents((ROOT / "helm/rljob/values.yaml").read_text())[0]
 
-# A block under another name, such as yml or bash, would escape its check.
+# The allowed languages of code blocks. A block marked otherwise, such as yml or bash, would escape its check.
 LANGUAGES = {"yaml", "python", "sh", "", "text", "json", "promql"}
-# YAML that is not ours to validate.
+# These identify YAML for Kubernetes or Prometheus, which is not validated.
 OTHER_KINDS = {"NetworkPolicy", "PodMonitor", "ServiceMonitor", "PrometheusRule", "Role", "RoleBinding", "Secret"}
 PROMETHEUS_KEYS = {"scrape_configs", "groups"}
 
@@ -28,14 +28,15 @@ ROW = {"question": "What is 2 + 2?", "answer": "4"}
 REPLY = "It is 4."
 
 
-def merged(under, over):
-    if not (isinstance(under, dict) and isinstance(over, dict)):
-        return over
-    return under | {key: merged(under.get(key), value) for key, value in over.items()}
+def merged(base, override):
+    """Merges two values recursively. `override` wins, except where both are dicts."""
+    if not (isinstance(base, dict) and isinstance(override, dict)):
+        return override
+    return base | {key: merged(base.get(key), value) for key, value in override.items()}
 
 
 def as_spec(document):
-    """The whole spec that a piece of YAML is part of, or None if it is known to be about something else."""
+    """Completes a YAML fragment to a whole spec and validates it. Returns None for YAML that is not about a job."""
     if isinstance(document, list):
         document = {"environments" if {"dataset", "text"} & set(document[0]) else "rewards": document}
     keys = document.keys()
@@ -59,20 +60,22 @@ def as_spec(document):
     return validate(RLJobSpec, part if "entrypoint" in part else merged(jobs.SMALLEST, part), "spec")
 
 
-def check_values(given, known):
-    for key, value in given.items():
-        if key not in known:
+def check_values(values, chart_values):
+    """Raises `Refusal` if `values` has a key that the chart's values do not."""
+    for key, value in values.items():
+        if key not in chart_values:
             raise Refusal("InvalidSpec", f"the chart has no value {key}")
-        if known[key] and isinstance(known[key], dict) and key != "resources":
-            check_values(value, known[key])
+        if chart_values[key] and isinstance(chart_values[key], dict) and key != "resources":
+            check_values(value, chart_values[key])
 
 
 def specs_in(block):
-    return list(filter(None, map(as_spec, yaml_text.load_documents(block))))
+    specs = [as_spec(document) for document in yaml_text.load_documents(block)]
+    return [spec for spec in specs if spec is not None]
 
 
 def unknown_languages(page):
-    return [f"no check knows blocks of {each}" for each in page.languages - LANGUAGES]
+    return [f"no check knows blocks of {language}" for language in page.languages - LANGUAGES]
 
 
 def invalid_yaml(page):
@@ -83,7 +86,8 @@ def invalid_yaml(page):
             yield f"{refusal}, in\n{block}"
 
 
-def try_reward(function, settings):
+def check_reward(function, settings):
+    """Calls a reward function on a sample reply."""
     adapter = RewardAdapter(function, settings.config, settings.batch)
     if settings.batch:
         state = {"global_step": 1, "max_steps": 2}
@@ -93,77 +97,91 @@ def try_reward(function, settings):
         adapter.score(completion=REPLY, row=ROW, messages=messages, stop_reason="stop")
 
 
-def try_tool(function, _):
-    """A text argument gets the first value that its description quotes."""
-    adapter, arguments = ToolAdapter(function), {}
+def check_tool(function, _):
+    """Calls a tool. A string argument gets its first enum value, or else the first value that its description quotes."""
+    adapter = ToolAdapter(function)
+    arguments = {}
     for name, schema in adapter.describe()["function"]["parameters"]["properties"].items():
         texts = [*schema.get("enum", []), *re.findall(r'"(.+?)"', schema.get("description", "")), "1"]
         arguments[name] = texts[0] if schema["type"] == "string" else 1
-    if (result := adapter.run(arguments)).startswith("Error: "):
+    result = adapter.run(arguments)
+    if result.startswith("Error: "):
         raise ValueError(result)
 
 
-def try_environment(kind, settings):
-    adapter = TextAdapter(kind, settings.config)
+def check_environment(user_class, settings):
+    """Runs one turn of a text environment."""
+    adapter = TextAdapter(user_class, settings.config)
     adapter.create()
     adapter.reset(0, "train")
     adapter.step(REPLY)
     adapter.close()
 
 
-def try_in_trainer(adapter, function, settings):
-    from rljob.training import plugins  # It imports torch.
+def check_in_trainer(adapter_name, function, settings):
+    """Calls an advantage or loss function through the trainer's adapter class of that name."""
+    from rljob.training import plugins  # Imported late, because it imports torch.
 
-    getattr(plugins, adapter)(function, settings.config).trial()
+    getattr(plugins, adapter_name)(function, settings.config).trial()
 
 
-def try_encoder(kind, settings):
+def check_encoder(user_class, settings):
+    """Runs an encoder network on a batch of two observations."""
     import gymnasium
     import torch
 
-    features = kind(observation_space=gymnasium.spaces.Box(-1, 1, (3,)), **settings.config)(torch.zeros(2, 3))
+    encoder = user_class(observation_space=gymnasium.spaces.Box(-1, 1, (3,)), **settings.config)
+    features = encoder(torch.zeros(2, 3))
     if features.shape[:-1] != (2,):
         raise ValueError("it must give a row for each observation")
 
 
-def uses(spec):
-    """Each module:attribute that a spec names, with how to try it, and its settings."""
+def code_references(spec):
+    """Yields each module:attribute reference of a spec, the function that checks it, and its settings.
+
+    The reference is None where the spec does not set it.
+    """
     yield (
         spec.algorithm.advantage.function,
-        functools.partial(try_in_trainer, "UsersAdvantage"),
+        functools.partial(check_in_trainer, "UsersAdvantage"),
         spec.algorithm.advantage,
     )
-    yield spec.algorithm.loss.function, functools.partial(try_in_trainer, "UsersLoss"), spec.algorithm.loss
+    yield spec.algorithm.loss.function, functools.partial(check_in_trainer, "UsersLoss"), spec.algorithm.loss
     if spec.network:
-        yield spec.network.to_json().get("class"), try_encoder, spec.network
-    for each in spec.environments:
-        if each.text:
-            yield each.text.to_json().get("class"), try_environment, each.text
-        if each.dataset:
-            yield from ((reward.function, try_reward, reward) for reward in each.dataset.rewards)
-            yield from ((tool, try_tool, None) for tool in each.dataset.tools or ())
+        yield spec.network.to_json().get("class"), check_encoder, spec.network
+    for environment in spec.environments:
+        if environment.text:
+            yield environment.text.to_json().get("class"), check_environment, environment.text
+        if environment.dataset:
+            yield from ((reward.function, check_reward, reward) for reward in environment.dataset.rewards)
+            yield from ((tool, check_tool, None) for tool in environment.dataset.tools or ())
 
 
 def broken_python(page):
-    """A block that defines something is run as a module of its own, and used as the page's YAML says."""
-    named = {}
+    """Compiles each Python block, runs those that define something, and uses the definitions as the page's YAML does."""
+    checks_by_name = {}
     for block in page.blocks("yaml"):
         with contextlib.suppress(Refusal):  # invalid_yaml reports it.
-            named |= {name.partition(":")[2]: use for spec in specs_in(block) for name, *use in uses(spec) if name}
+            for spec in specs_in(block):
+                for reference, check, settings in code_references(spec):
+                    if reference:
+                        checks_by_name[reference.partition(":")[2]] = (check, settings)
     for block in page.blocks("python"):
         try:
-            code, tree, module = compile(block, page.path.name, "exec"), ast.parse(block), {}
+            code = compile(block, page.path.name, "exec")
+            tree = ast.parse(block)
+            module = {}
             defined = {
-                each.name
-                for each in tree.body
-                if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+                node.name
+                for node in tree.body
+                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
             }
-            helpers = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name)}
-            yield from (f"no YAML on the page names {name}" for name in defined - helpers - named.keys())
+            used_names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+            yield from (f"no YAML on the page names {name}" for name in defined - used_names - checks_by_name.keys())
             if defined:
                 exec(code, module)
-            for name in defined & named.keys():
-                attempt, settings = named[name]
-                attempt(module[name], settings)
+            for name in defined & checks_by_name.keys():
+                check, settings = checks_by_name[name]
+                check(module[name], settings)
         except Exception as error:
             yield f"{type(error).__name__}: {error}, in\n{block}"

@@ -1,4 +1,7 @@
-"""Finds the commands, links and fields that a page of the manual names and the product lacks."""
+"""Finds commands, links and fields that a page of the manual mentions but that do not exist.
+
+Each check takes a page, and returns or yields the mistakes found.
+"""
 
 import contextlib
 import io
@@ -18,7 +21,7 @@ COMMAND = typer.main.get_command(app)
 
 
 def field(path):
-    """The schema of a path such as spec.environments[0].name, or None."""
+    """Returns the CRD's schema for a path such as spec.environments[0].name, or None if there is no such field."""
     node = SCHEMA
     for name in re.findall(r"\[\d*\]|[^.\[]+", path):
         if node.get("x-kubernetes-preserve-unknown-fields") or "additionalProperties" in node:
@@ -31,12 +34,13 @@ def field(path):
 
 
 def names_in(path):
+    """Returns the names of the fields of the object at `path`."""
     node = field(path)
     return node.get("items", node)["properties"].keys()
 
 
 def invocations(page, program):
-    """The arguments of each command in a shell block that runs the program."""
+    """Yields the arguments of each invocation of `program` in the page's shell blocks."""
     lines = (line for block in page.blocks("sh") for line in block.replace("\\\n", " ").splitlines())
     for line in (line for line in lines if program in line):
         lexer = shlex.shlex(re.sub(r"\s\d?>>?(&\d|\s*\S+)", "", line), posix=True, punctuation_chars=True)
@@ -51,10 +55,13 @@ def invocations(page, program):
 
 
 def wrong_commands(page):
+    """Checks that the CLI can parse each rljob command in the shell blocks."""
     for arguments in invocations(page, "rljob"):
-        command, rest = COMMAND, arguments
+        command = COMMAND
+        rest = arguments
         while rest and rest[0] in getattr(command, "commands", ()):
-            command, rest = command.commands[rest[0]], rest[1:]
+            command = command.commands[rest[0]]
+            rest = rest[1:]
         try:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(typer.Exit):  # --help and --version
                 command.make_context("rljob", list(rest))
@@ -65,18 +72,25 @@ def wrong_commands(page):
 
 
 def wrong_inline_commands(page):
-    """In a sentence or a heading a command may lack its arguments, so only its name and options are checked."""
+    """Checks the names and options of rljob commands in inline code, where arguments may be left out."""
     for text, _ in page.spans:
-        if found := re.match(r"(?:kubectl )?rljob ([a-z][a-z-]*)(.*)", text):
-            if not (command := COMMAND.commands.get(found[1])):
-                yield f"{text}: there is no such command"
-                continue
-            known = {"--help", *(name for each in command.params for name in (*each.opts, *each.secondary_opts))}
-            given = re.findall(r"(?<=[\s\[|])--?[a-z][a-z-]*", found[2])
-            yield from (f"{text}: there is no option {each}" for each in given if each not in known)
+        match = re.match(r"(?:kubectl )?rljob ([a-z][a-z-]*)(.*)", text)
+        if not match:
+            continue
+        command = COMMAND.commands.get(match[1])
+        if not command:
+            yield f"{text}: there is no such command"
+            continue
+        known_options = {"--help"}
+        for parameter in command.params:
+            known_options.update(parameter.opts, parameter.secondary_opts)
+        for option in re.findall(r"(?<=[\s\[|])--?[a-z][a-z-]*", match[2]):
+            if option not in known_options:
+                yield f"{text}: there is no option {option}"
 
 
 def unknown_targets(page):
+    """Checks that the Makefile has each target that the page mentions."""
     targets = re.findall(r"^([\w-]+):(?!=)", (ROOT / "Makefile").read_text(), re.MULTILINE)
     inline = [shlex.split(text)[1:] for text, _ in page.spans if text.startswith("make ")]
     words = (word for arguments in (*inline, *invocations(page, "make")) for word in arguments)
@@ -96,45 +110,58 @@ def broken_links(page):
 
 
 def unknown_fields(page):
-    """Paths from `spec` or `status`, and those from a field of the spec, such as `model.lora`."""
-    # In these columns are other projects' settings, and paths from the status.
-    own = [text for text, column in page.spans if column not in ("verl", "ROLL", "TRL", "Field")]
+    """Checks paths that start at `spec` or `status`, or at a field of the spec, such as `model.lora`."""
+    # These columns hold other projects' settings, and paths that are relative to the status.
+    rljob_spans = [text for text, column in page.spans if column not in ("verl", "ROLL", "TRL", "Field")]
     path = r"(?:\.[A-Za-z]\w*|\[\d*\])+"
     texts = "\n".join([*(text for text, _ in page.spans), *page.blocks("sh")])
     paths = re.findall(rf"(?<![\w/-])(?<!\w\.)(?:spec|status){path}", texts)
-    paths += [
-        f"spec.{found[0]}" for text in own if (found := re.match(rf"(?:{'|'.join(names_in('spec'))}){path}", text))
-    ]
+    spec_fields = "|".join(names_in("spec"))
+    for text in rljob_spans:
+        if match := re.match(rf"(?:{spec_fields}){path}", text):
+            paths.append(f"spec.{match[0]}")
     is_file = re.compile(r"\.(json|jsonl|md|py|yaml|gz|safetensors)$").search
-    return [f"there is no field {each}" for each in paths if field(each) is None and not is_file(each)]
+    return [
+        f"there is no field {candidate}" for candidate in paths if field(candidate) is None and not is_file(candidate)
+    ]
 
 
 def unknown_counterparts(page):
-    """In a column headed RLJob, all code is a field, perhaps with a value."""
+    """Checks that all code in a table column headed RLJob is a field of the spec, optionally with a valid value."""
     for text in (text for text, column in page.spans if column == "RLJob"):
         path, _, value = text.partition(": ")
         nodes = (field(start + path) for start in ("spec.", "spec.algorithm.", "spec.environments."))
-        if (node := next((each for each in nodes if each is not None), None)) is None:
+        node = next((candidate for candidate in nodes if candidate is not None), None)
+        if node is None:
             yield f"there is no field {path}"
-        elif value and not fits(yaml_text.load_documents(value)[0], node):
+        elif value and not matches_schema(yaml_text.load_documents(value)[0], node):
             yield f"{path} cannot be {value}"
 
 
 def unknown_in_notes(page):
-    """Beside that column, only our fields and values are in camelCase or have a dot. A path may lack its start."""
+    """Checks the Note column of a page that has an RLJob column.
+
+    There, code that is in camelCase or contains a dot must be an RLJob field or value. A path may omit its start.
+    """
     columns = {column for _, column in page.spans}
     notes = [text for text, column in page.spans if column == "Note" and "RLJob" in columns]
-    known = list(words_in(field("spec")))
-    ours = (text for text in notes if re.fullmatch(r"[a-z]+[A-Z.][\w.]*", text))
-    return [f"there is no field or value {text}" for text in ours if not any(w.endswith(f".{text}") for w in known)]
+    known_names = list(paths_and_values(field("spec")))
+    rljob_names = (text for text in notes if re.fullmatch(r"[a-z]+[A-Z.][\w.]*", text))
+    return [
+        f"there is no field or value {text}"
+        for text in rljob_names
+        if not any(name.endswith(f".{text}") for name in known_names)
+    ]
 
 
-def words_in(node, path=""):
+def paths_and_values(node, path=""):
+    """Yields the path of every field under a schema node, and every enum value with a leading dot."""
     yield from (path, *(f".{value}" for value in node.get("enum", ())))
     for name, child in node.get("items", node).get("properties", {}).items():
-        yield from words_in(child, f"{path}.{name}")
+        yield from paths_and_values(child, f"{path}.{name}")
 
 
-def fits(value, schema):
+def matches_schema(value, schema):
+    """Returns whether the value has the schema's type, and is among its enum values if it has any."""
     kinds = {"boolean": [bool], "integer": [int], "number": [int, float], "string": [str], "object": [dict]}
     return type(value) in kinds[schema["type"]] and value in schema.get("enum", [value])

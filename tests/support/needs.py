@@ -1,4 +1,4 @@
-"""What a test needs of the machine."""
+"""Skips a test whose prerequisites are missing on this machine."""
 
 import os
 from pathlib import Path
@@ -8,22 +8,23 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def lacking(reason):
-    """Skips the test. CI must run everything, so there it fails."""
+def missing(reason):
+    """Skips the test, or fails it in CI, which must run every test."""
     if os.environ.get("CI") == "true":
         pytest.fail(f"With CI=true no test may be skipped, but {reason}")
     pytest.skip(reason)
 
 
 def vllm():
+    """Requires vLLM's CPU kernels."""
     from rljob.inference.choice import why_not_vllm
 
     if reason := why_not_vllm(gpus=False):
-        lacking(f"{reason}. `make rig` builds the kernels")
+        missing(f"{reason}. `make rig` builds the kernels")
 
 
 def shared(path):
-    """Public data and sample inputs, which are kept beside the checkout and not in it."""
+    """Returns the path of a public dataset or sample input in ../shared. Skips the test if it is missing, even in CI."""
     file = ROOT.parent / "shared" / path
     if not file.exists():
         pytest.skip(f"../shared/{path} is not here")
@@ -31,7 +32,8 @@ def shared(path):
 
 
 def bubblewrap():
+    """Requires a working bubblewrap."""
     from rljob.sandboxes.bubblewrap import bubblewrap_problem
 
     if reason := bubblewrap_problem():
-        lacking(reason)
+        missing(reason)

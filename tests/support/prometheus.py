@@ -1,4 +1,4 @@
-"""The real Prometheus and promtool, and the chart's files for them."""
+"""Runs the real Prometheus and promtool with the chart's monitoring files."""
 
 import json
 import subprocess
@@ -12,26 +12,28 @@ from tests.support import needs
 
 FILES = needs.ROOT / "helm/rljob/monitoring"
 PORT = 19090
-ASK = """
+QUERY_SCRIPT = """
 import json, sys, urllib.parse, urllib.request
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 print(json.dumps([json.load(opener.open(url))["data"] for url in json.load(sys.stdin)]))
 """
 
 
-def program(name):
-    found = subprocess.run([needs.ROOT / "tests/rig/tools", name], capture_output=True, text=True)
-    if found.returncode:
-        needs.lacking(found.stderr.strip()[-500:])
-    return found.stdout.strip()
+def tool_path(name):
+    """Installs a tool with tests/rig/tools if necessary, and returns its path."""
+    result = subprocess.run([needs.ROOT / "tests/rig/tools", name], capture_output=True, text=True)
+    if result.returncode:
+        needs.missing(result.stderr.strip()[-500:])
+    return result.stdout.strip()
 
 
 def promtool(*arguments, text=None):
-    done = subprocess.run([program("promtool"), *arguments], input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    result = subprocess.run([tool_path("promtool"), *arguments], input=text, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def dashboard_queries(**variables):
+    """Returns the query of each dashboard panel by its title, with the dashboard's variables filled in."""
     queries = {}
     for panel in json.loads((FILES / "dashboard.json").read_text())["panels"]:
         [query] = (target["expr"] for target in panel["targets"])
@@ -42,7 +44,7 @@ def dashboard_queries(**variables):
 
 
 class Prometheus:
-    """Beside the pods of the project's own cluster, which it finds as the chart's scrape.yaml says."""
+    """A Prometheus server in the one-node cluster's network, which discovers pods with the chart's scrape.yaml."""
 
     def __init__(self, cluster, folder):
         self.cluster = cluster
@@ -52,7 +54,7 @@ class Prometheus:
         config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(FILES / "alerts.yaml")]}
         (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
         self.command = [
-            program("prometheus"),
+            tool_path("prometheus"),
             f"--config.file={folder}/prometheus.yaml",
             f"--storage.tsdb.path={folder}/data",
             f"--web.listen-address=127.0.0.1:{PORT}",
@@ -64,23 +66,23 @@ class Prometheus:
         return self
 
     def __exit__(self, *_):
-        for each in psutil.Process(self.process.pid).children():
-            each.kill()
+        for child in psutil.Process(self.process.pid).children():
+            child.kill()
         self.process.kill()
         self.process.wait()
 
-    def ask(self, queries, start, end):
-        """As a dashboard would. For each query, its series as labels and numbers."""
+    def query_range(self, queries, start, end):
+        """Runs named range queries, as a dashboard does. Returns each one's series, as pairs of labels and values."""
         span = {"start": start, "end": end, "step": 1}
         urls = [
-            f"http://127.0.0.1:{PORT}/api/v1/query_range?{urlencode(span | {'query': each})}"
-            for each in queries.values()
+            f"http://127.0.0.1:{PORT}/api/v1/query_range?{urlencode(span | {'query': query})}"
+            for query in queries.values()
         ]
-        answers = json.loads(self.cluster.run(sys.executable, "-c", ASK, text=json.dumps(urls)).stdout)
+        responses = json.loads(self.cluster.run(sys.executable, "-c", QUERY_SCRIPT, text=json.dumps(urls)).stdout)
         return {
             name: [
-                (each["metric"], [float(value) for _, value in each["values"] if value != "NaN"])
-                for each in answer["result"]
+                (series["metric"], [float(value) for _, value in series["values"] if value != "NaN"])
+                for series in response["result"]
             ]
-            for name, answer in zip(queries, answers, strict=True)
+            for name, response in zip(queries, responses, strict=True)
         }

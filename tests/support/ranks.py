@@ -1,4 +1,4 @@
-"""Real trainer ranks in processes of their own, without Ray."""
+"""Runs real trainer ranks in separate processes, without Ray."""
 
 import gc
 import multiprocessing
@@ -14,40 +14,52 @@ LOOPBACK = "127.0.0.1"
 
 
 class Ranks:
+    """A group of `size` processes, each of which hosts one trainer rank."""
+
     def __init__(self, size, gpus=False):
-        self.meeting_point = Rendezvous(LOOPBACK)
-        self.seats = [GroupRank(self.meeting_point.address, rank, size) for rank in range(size)]
+        self.rendezvous = Rendezvous(LOOPBACK)
+        self.group_ranks = [GroupRank(self.rendezvous.address, rank, size) for rank in range(size)]
         context = multiprocessing.get_context("spawn")
-        self.pools = [ProcessPoolExecutor(1, context, _settle, (rank if gpus else None,)) for rank in range(size)]
+        self.pools = [ProcessPoolExecutor(1, context, _init_process, (rank if gpus else None,)) for rank in range(size)]
 
     def submit(self, function, *arguments):
-        """Calls function(seat, *arguments) on every rank."""
-        return [pool.submit(function, seat, *arguments) for pool, seat in zip(self.pools, self.seats, strict=True)]
+        """Calls `function(group_rank, *arguments)` in every rank's process, and returns the futures."""
+        return [
+            pool.submit(function, group_rank, *arguments)
+            for pool, group_rank in zip(self.pools, self.group_ranks, strict=True)
+        ]
 
     def run(self, function, *arguments):
+        """Like `submit`, but waits for all ranks and returns the result of rank 0."""
         first, *_ = (future.result(timeout=600) for future in self.submit(function, *arguments))
         return first
 
     def start(self, config):
-        """Returns the rehearsal's notices."""
-        return self.run(_start, config)
+        """Starts a new trainer in place of any earlier one, and returns the notices of its rehearsal."""
+        return self.run(_start_rank, config)
 
     def call(self, method, *arguments):
+        """Calls a method of `TrainerRank` on every rank, and returns the result of rank 0."""
         return self.run(call, method, *arguments)
 
     def learn(self, episodes, step=1):
-        """As one group. Returns the figures."""
+        """Trains on the episodes as one group, and returns the step's metrics."""
         return self.call("learn", [episodes], step).metrics
 
     def dump(self):
+        """Returns the serialized contents of each checkpoint part."""
         return {part: self.call("dump", part) for part in self.call("checkpoint_parts")}
 
     def state(self, kind="weights", role="policy"):
+        """Returns one kind of state of one network, such as its weights or an Adam moment, by parameter name."""
         parts = [part for part in self.call("checkpoint_parts") if (part.role, part.kind) == (role, kind)]
-        return {name: each for part in parts for name, each in safetensors.torch.load(self.call("dump", part)).items()}
+        tensors = {}
+        for part in parts:
+            tensors |= safetensors.torch.load(self.call("dump", part))
+        return tensors
 
     def gradient(self, role="policy"):
-        """After one step, Adam's first moment is a tenth of the gradient."""
+        """Returns the first step's gradient, which is ten times Adam's first moment after that step."""
         return {name: 10 * moment for name, moment in self.state("exp_avg", role).items()}
 
     def close(self):
@@ -57,27 +69,30 @@ class Ranks:
             pool.shutdown(cancel_futures=True)
 
 
-newest = {}
+# Global state of a rank's process. Its TrainerRank is under the key "rank".
+process_state = {}
 
 
-def _settle(device):
+def _init_process(device):
+    """Sets up a rank's process for the GPU with that index, or for the CPU if `device` is None."""
     os.environ["DS_ACCELERATOR"] = "cpu" if device is None else "cuda"
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if device is None else str(device)
     machine.use_interface_of(LOOPBACK)
 
 
-def _start(seat, config):
+def _start_rank(group_rank, config):
     from rljob.training.backends.choice import load_backend
     from rljob.training.rank import TrainerRank
 
-    if "rank" in newest:
-        newest.pop("rank").close()
+    if "rank" in process_state:
+        process_state.pop("rank").close()
     else:
         load_backend()
-        gc.freeze()  # DeepSpeed collects garbage at each start, and would search the libraries every time.
-    newest["rank"] = TrainerRank(config, seat)
-    return newest["rank"].rehearse()
+        gc.freeze()  # DeepSpeed collects garbage at each start, and would scan all imported libraries every time.
+    process_state["rank"] = TrainerRank(config, group_rank)
+    return process_state["rank"].rehearse()
 
 
-def call(seat, method, *arguments):
-    return getattr(newest["rank"], method)(*arguments)
+def call(group_rank, method, *arguments):
+    """Calls a method of this process's `TrainerRank`."""
+    return getattr(process_state["rank"], method)(*arguments)

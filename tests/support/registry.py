@@ -7,15 +7,20 @@ import subprocess
 
 from tests.support import agents, needs, runs
 
-ADDRESS, USER, PASSWORD = "127.0.0.1:5000", "tests", "not-a-secret"
-HASHED = "$2b$04$RJJ1C7v3G4GZ9d1ln3BEauxOvYJNpLZ73yLAE6oz3i1Pt4RMOlona"
+ADDRESS = "127.0.0.1:5000"
+USER = "tests"
+PASSWORD = "not-a-secret"
+PASSWORD_HASH = "$2b$04$RJJ1C7v3G4GZ9d1ln3BEauxOvYJNpLZ73yLAE6oz3i1Pt4RMOlona"
 LOGIN = json.dumps({"auths": {ADDRESS: {"auth": base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()}}})
 
 
 @contextlib.contextmanager
 def running(cluster, folder, address=ADDRESS, private=True):
-    """Gives the variables with which buildah is logged in at the usual address."""
-    program = subprocess.check_output([needs.ROOT / "tests/rig/tools", "registry"], text=True).strip()
+    """Runs a registry, which requires a login if `private`.
+
+    Yields the environment variables that log buildah in to a registry at ADDRESS.
+    """
+    executable = subprocess.check_output([needs.ROOT / "tests/rig/tools", "registry"], text=True).strip()
     settings = {
         "version": 0.1,
         "http": {"addr": address},
@@ -25,16 +30,16 @@ def running(cluster, folder, address=ADDRESS, private=True):
         settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "users")}}
     files = {
         "settings.json": json.dumps(settings),
-        "users": f"{USER}:{HASHED}\n",
+        "users": f"{USER}:{PASSWORD_HASH}\n",
         "login.json": LOGIN,
         "plain.conf": f'[[registry]]\nlocation = "{ADDRESS}"\ninsecure = true\n',
     }
     agents.write(folder, files)
     with (folder / "log").open("w") as log:
-        command = [*cluster.prefix, program, "serve", folder / "settings.json"]
+        command = [*cluster.prefix, executable, "serve", folder / "settings.json"]
         with subprocess.Popen(command, stdout=log, stderr=log) as server:
             try:
                 runs.until(lambda: "listening on" in (folder / "log").read_text(), "the registry", 60)
                 yield {"REGISTRY_AUTH_FILE": folder / "login.json", "CONTAINERS_REGISTRIES_CONF": folder / "plain.conf"}
             finally:
-                runs.kill_with_family(server.pid)
+                runs.kill_process_tree(server.pid)

@@ -1,4 +1,4 @@
-"""Runs the real command, and reads what it leaves."""
+"""Runs the rljob command, and reads the run folders that it writes."""
 
 import contextlib
 import json
@@ -11,10 +11,12 @@ import psutil
 from rljob_cli import api, manifests
 
 RLJOB = [sys.executable, "-m", "rljob_cli"]
+# Options that make a manifest train all weights with GRPO.
 WITH_GRPO = ["--set=spec.algorithm.name=grpo", "--set=spec.model.lora=null"]
 
 
 def rljob(*arguments, prefix=(), **options):
+    """Runs the command, after the `prefix` command if there is one, and returns the completed process."""
     return subprocess.run([*prefix, *RLJOB, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
@@ -24,6 +26,7 @@ def in_process(file, output, *changes):
 
 
 def lines(path):
+    """Parses a JSONL file, ignoring a last line that is still being written."""
     return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
 
 
@@ -31,12 +34,12 @@ def steps_done(output):
     return len(lines(output / "metrics.jsonl")) if (output / "metrics.jsonl").exists() else 0
 
 
-def kill_with_family(pid):
-    """As a power cut would."""
+def kill_process_tree(pid):
+    """Sends SIGKILL to a process and all its descendants, which simulates a power cut."""
     with contextlib.suppress(psutil.NoSuchProcess):
-        for each in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
+        for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
+                process.kill()
 
 
 def status(folder):
@@ -44,20 +47,22 @@ def status(folder):
 
 
 def checkpoint_files(output):
-    """The checksums of the newest checkpoint's files."""
+    """Returns the checksums of the newest checkpoint's files."""
     return json.loads((max(output.glob("checkpoints/*")) / "manifest.json").read_text())["files"]
 
 
 def tensors(output):
-    """All that was learned: the weights, the optimizer's state and the export."""
+    """Returns a value that is equal for two runs only if their weights, optimizer state and export are identical."""
     return checkpoint_files(output), [file.read_bytes() for file in sorted(output.glob("export/*.safetensors"))]
 
 
 def logs(folder):
+    """Returns the end of each of the run's logs."""
     return "".join(path.read_text()[-6000:] for path in sorted(folder.glob("logs/*")))
 
 
 def until(condition, what, seconds=600, pause=0.2):
+    """Polls `condition` until it returns a true value, and returns that. `what` names the wait in a timeout's message."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds}s for {what}"
@@ -66,29 +71,37 @@ def until(condition, what, seconds=600, pause=0.2):
 
 
 def gain_in_training(metrics):
-    """From the first three steps to the last three. Unlike a bar for the last evaluation, one lost word leaves it large."""
+    """Returns the mean reward of the last three steps minus that of the first three.
+
+    Unlike a threshold on the last evaluation, this gain stays large if the tiny model fails to learn one word.
+    """
     rewards = [line["reward"] for line in metrics]
     return (sum(rewards[-3:]) - sum(rewards[:3])) / 3
 
 
-def share_replied_alike(output):
-    """How often the export, in plain transformers, replies as the engine did in the last evaluation."""
+def export_agreement(output):
+    """Returns the fraction of the last evaluation's replies that the export reproduces in plain transformers."""
     episodes = lines(max(output.glob("episodes/eval-*")))
-    tasks = [{"messages": each["messages"][:-1], "answer": each["messages"][-1]["content"]} for each in episodes]
+    tasks = [
+        {"messages": episode["messages"][:-1], "answer": episode["messages"][-1]["content"]} for episode in episodes
+    ]
     return accuracy(output / "export", tasks, max_new_tokens=3)
 
 
 def accuracy(folder, tasks, max_new_tokens=4):
-    """Of a model as plain transformers loads it."""
+    """Returns the fraction of tasks that the model in `folder` answers correctly, decoding greedily with transformers."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    right = 0
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    correct = 0
     for task in tasks:
         messages = task.get("messages") or [{"role": "user", "content": task["prompt"]}]
         inputs = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
         output = model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, repetition_penalty=1.0)
-        right += tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True) == task["answer"]
-    return right / len(tasks)
+        reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        if reply == task["answer"]:
+            correct += 1
+    return correct / len(tasks)

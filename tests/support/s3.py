@@ -12,10 +12,12 @@ import psutil
 from tests.support import needs
 from tests.support.runs import until
 
-KEY, SECRET, BUCKET = "tests", "not-a-secret", "runs"
+KEY = "tests"
+SECRET = "not-a-secret"
+BUCKET = "runs"
 PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-# The server answers before it can store, so this writes a file.
-READY = f"""
+# A script that waits until it can write an object. The server answers requests before it can store anything.
+WAIT_UNTIL_READY = f"""
 import botocore.session, time
 client = botocore.session.get_session().create_client("s3")
 for _ in range(600):
@@ -33,11 +35,13 @@ else:
 
 
 class S3:
+    """A SeaweedFS server with one bucket. `variables` are the environment variables with which a client reaches it."""
+
     def __init__(self, folder, host="127.0.0.1", prefix=()):
-        """`prefix` runs a command where `host` is."""
-        found = subprocess.run([needs.ROOT / "tests/rig/tools", "seaweedfs"], capture_output=True, text=True)
-        if found.returncode:
-            needs.lacking(found.stderr.strip()[-500:])
+        """`prefix` is a command that runs its arguments in the network namespace that has the address `host`."""
+        installed = subprocess.run([needs.ROOT / "tests/rig/tools", "seaweedfs"], capture_output=True, text=True)
+        if installed.returncode:
+            needs.missing(installed.stderr.strip()[-500:])
         with contextlib.ExitStack() as stack:
             ports = {
                 name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in PORTS
@@ -59,9 +63,10 @@ class S3:
             "filer.localSocket": folder / "filer.sock",
             "s3.localSocket": folder / "s3.sock",
         }
-        self.folder, self._prefix = folder, list(prefix)
+        self.folder = folder
+        self._prefix = list(prefix)
         self._command = [
-            found.stdout.strip(),
+            installed.stdout.strip(),
             "server",
             "-s3",
             *(f"-{name}={value}" for name, value in settings.items()),
@@ -75,26 +80,30 @@ class S3:
         }
 
     def start(self):
+        """Starts the server, and waits until it can store objects."""
         with (self.folder / "log").open("a") as log:
-            self._started = psutil.Popen([*self._prefix, *self._command], stdout=log, stderr=log, cwd=self.folder)
-        self.python("-c", READY)
+            self._launcher = psutil.Popen([*self._prefix, *self._command], stdout=log, stderr=log, cwd=self.folder)
+        self.python("-c", WAIT_UNTIL_READY)
 
     @property
     def process(self):
-        family = [self._started, *self._started.children(recursive=True)]
-        return next(each for each in family if each.name() == "weed")
+        """The server's own process, which may be a descendant of the `prefix` command."""
+        processes = [self._launcher, *self._launcher.children(recursive=True)]
+        return next(process for process in processes if process.name() == "weed")
 
     def kill(self):
-        if self._started.poll() is None:
+        if self._launcher.poll() is None:
             self.process.kill()
-            until(lambda: self._started.poll() is not None, "the S3 server to end")
+            until(lambda: self._launcher.poll() is not None, "the S3 server to end")
 
     def python(self, *arguments):
-        """With the server in reach."""
+        """Runs Python with access to the server, and returns its output."""
         command = [*self._prefix, sys.executable, *map(str, arguments)]
-        done = subprocess.run(command, env=os.environ | self.variables, capture_output=True, text=True, cwd=needs.ROOT)
-        assert done.returncode == 0, done.stderr + (self.folder / "log").read_text()[-2000:]
-        return done.stdout
+        result = subprocess.run(
+            command, env=os.environ | self.variables, capture_output=True, text=True, cwd=needs.ROOT
+        )
+        assert result.returncode == 0, result.stderr + (self.folder / "log").read_text()[-2000:]
+        return result.stdout
 
     def __enter__(self):
         try:

@@ -1,4 +1,9 @@
-"""Looks into a run's folder, wherever it is. As a program, it runs where a test cluster's storage is in reach."""
+"""Reads a run folder on a volume or in a bucket.
+
+Usage: python -m tests.support.stored FUNCTION LOCATION
+
+Tests run this as a script inside the test cluster, where its storage is reachable. It prints the result as JSON.
+"""
 
 import json
 import sys
@@ -13,9 +18,10 @@ def lines(folder, name):
 
 
 def contents(location):
+    """Returns the run's file sizes, status, metrics, the tasks of each step, and any damage to each checkpoint."""
     folder = RunFolder(location, location)
-    groups = {
-        name: list({each["group"]: each["task"] for each in lines(folder, f"episodes/{name}")}.values())
+    tasks_by_file = {
+        name: list({episode["group"]: episode["task"] for episode in lines(folder, f"episodes/{name}")}.values())
         for name in folder.names("episodes")
         if name.startswith("train")
     }
@@ -23,22 +29,23 @@ def contents(location):
         "files": folder.backend.sizes(""),
         "status": folder.status().to_json(),
         "metrics": lines(folder, "metrics.jsonl"),
-        "tasks": groups,
-        "checkpoints": {each.path: each.find_damage() for each in CheckpointStore(folder).all()},
+        "tasks": tasks_by_file,
+        "checkpoints": {checkpoint.path: checkpoint.find_damage() for checkpoint in CheckpointStore(folder).all()},
     }
 
 
 def files(location):
+    """Returns the size of each file of the run."""
     return RunFolder(location, location).backend.sizes("")
 
 
 def await_save(location):
-    """Returns as soon as a checkpoint has some of its files in the bucket, and no manifest."""
-    place = RunFolder(location, location).backend
-    known = set(place.names("checkpoints"))
+    """Waits until a new checkpoint has some files in the bucket but no manifest yet, and returns its step."""
+    backend = RunFolder(location, location).backend
+    earlier = set(backend.names("checkpoints"))
     while True:
-        files = place.sizes("checkpoints")
-        for name in {name.partition("/")[0] for name in files} - known:
+        files = backend.sizes("checkpoints")
+        for name in {name.partition("/")[0] for name in files} - earlier:
             if f"{name}/{MANIFEST_FILE}" not in files:
                 return int(name.split("-")[1])
 

@@ -1,4 +1,4 @@
-"""A folder with sweep.yaml, evaluate-best.yaml and their code: the tests' own, or the public ones."""
+"""Manifests and code for tests of sweeps."""
 
 import json
 import shutil
@@ -17,6 +17,10 @@ def make(env_config):
 
 
 def write(folder, source, trials):
+    """Writes sweep.yaml, evaluate-best.yaml and their code into the folder, and returns it.
+
+    If `source` is "shared", they are copied from ../shared, and `trials` is ignored.
+    """
     if source == "shared":
         return shutil.copytree(needs.shared("manifests"), folder)
     (folder / "code").mkdir(parents=True)

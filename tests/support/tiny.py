@@ -1,4 +1,4 @@
-"""A model of 100,000 parameters that knows the format of a task, and none of its answers."""
+"""Builds tiny models and their tasks. The default model has 100,000 parameters."""
 
 import itertools
 import json
@@ -20,9 +20,9 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 ANSWERS = {"aaaa": "1", "bbbb": "2", "cccc": "3", "dddd": "4"}
-# Many groups, so that few runs lose a word or their end token to a noisy update.
-STEADY = {"groupSize": 8, "groupsPerStep": 48, "learningRate": 1e-3}
-# The published shape of Qwen2.5-7B.
+# Algorithm settings with a large batch, so that noisy updates seldom make the model unlearn a word or its end token.
+STABLE_ALGORITHM = {"groupSize": 8, "groupsPerStep": 48, "learningRate": 1e-3}
+# The published sizes of Qwen2.5-7B.
 SEVEN_BILLION = {
     "vocab_size": 152064,
     "hidden_size": 3584,
@@ -34,16 +34,18 @@ SEVEN_BILLION = {
 
 
 def tasks(count=400, answers=ANSWERS):
+    """Returns dataset rows whose prompt is a number and a word, and whose answer is that word's digit."""
     pairs = zip(range(count), itertools.cycle(answers.items()))
     return [{"prompt": f"{number} {word}", "answer": answer} for number, (word, answer) in pairs]
 
 
 def tasks_text(*arguments):
+    """Returns `tasks` as JSONL."""
     return "".join(json.dumps(task) + "\n" for task in tasks(*arguments))
 
 
 def spec(model, data, /, **changes):
-    """A job in which the model learns `tasks`."""
+    """Returns the spec of a job that trains the model on the `tasks` in the file `data`."""
     return {
         "steps": 15,
         "model": {"name": str(model), "maxLength": 64},
@@ -56,9 +58,11 @@ def spec(model, data, /, **changes):
 
 
 def make_tokenizer(corpus=("xy",), merges=1):
-    """Of bytes. With the one merge that it has by default, "xy" can be spelt in two ways."""
-    core, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    """Trains a byte-level BPE tokenizer. With the default single merge, "xy" can be tokenized in two ways."""
+    core = Tokenizer(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.train_from_iterator(
         corpus, trainers.BpeTrainer(vocab_size=256 + merges, initial_alphabet=alphabet, show_progress=False)
     )
@@ -68,16 +72,24 @@ def make_tokenizer(corpus=("xy",), merges=1):
     )
 
 
-def format_lesson(chance):
-    """Now and then the reply is the word's letter, which teaches it to read the prompt but not which answer is right."""
-    word = chance.choice(list(ANSWERS))
-    reply = chance.choice(f"1234{word[0]}")
-    return f"<|user|>{chance.randrange(100, 400)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
+def format_example(rng):
+    """Returns a pretraining text that shows the format of a task, with a random answer.
+
+    Sometimes the reply is the word's letter, which teaches the model to read the prompt but not which answer is right.
+    """
+    word = rng.choice(list(ANSWERS))
+    reply = rng.choice(f"1234{word[0]}")
+    return f"<|user|>{rng.randrange(100, 400)} {word}<|end|><|assistant|>{reply}<|end|>{word[0]}"
 
 
-def make_model(folder, tokenizer=None, lesson=format_lesson, steps=150):
+def make_model(folder, tokenizer=None, make_example=format_example, steps=150):
+    """Pretrains a tiny Llama on texts from `make_example`, saves it in the folder, and returns the folder.
+
+    By default, the model learns the format of `tasks` but none of their answers.
+    """
     torch.manual_seed(0)
-    chance, tokenizer = random.Random(0), tokenizer or make_tokenizer()
+    rng = random.Random(0)
+    tokenizer = tokenizer or make_tokenizer()
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=64,
@@ -94,11 +106,11 @@ def make_model(folder, tokenizer=None, lesson=format_lesson, steps=150):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take ten times as long.
     for _ in range(steps):
-        ids = tokenizer([lesson(chance) for _ in range(32)], padding=True, return_tensors="pt")["input_ids"]
+        ids = tokenizer([make_example(rng) for _ in range(32)], padding=True, return_tensors="pt")["input_ids"]
         model(ids, labels=ids.masked_fill(ids == tokenizer.pad_token_id, -100)).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    # As in real chat models: a second end token, and sampling settings that training must not pick up.
+    # As in real chat models: a second end token, and sampling settings that training must ignore.
     model.generation_config = GenerationConfig(
         eos_token_id=tokenizer.convert_tokens_to_ids("<|end|>"), do_sample=True, top_k=2, repetition_penalty=1.5
     )
@@ -107,17 +119,18 @@ def make_model(folder, tokenizer=None, lesson=format_lesson, steps=150):
     return folder
 
 
-def make_random(folder, kind, **changes):
-    """An untrained model of any architecture. Its weights are large enough for the context to matter."""
+def make_random(folder, model_type, **changes):
+    """Saves an untrained model of any architecture. Its weights are large enough for the context to matter."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 262}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    config = AutoConfig.for_model(kind, **(sizes | heads | tokens | {"initializer_range": 0.2} | changes))
+    config = AutoConfig.for_model(model_type, **(sizes | heads | tokens | {"initializer_range": 0.2} | changes))
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
 
-def make_roomy(folder):
+def make_long_context(folder):
+    """Saves an untrained model with a tokenizer and a context of 8,192 tokens."""
     make_tokenizer().save_pretrained(folder)
     return make_random(folder, "llama", max_position_embeddings=8192, eos_token_id=make_tokenizer().vocab["<|end|>"])

@@ -1,4 +1,4 @@
-"""Attempts that are tracked, a real MLflow server, and what each tracker holds of a run."""
+"""Helpers for tests of experiment trackers: tracked attempts, a real MLflow server, and a reader for each tracker."""
 
 import contextlib
 import json
@@ -12,9 +12,11 @@ import httpx
 
 from rljob_api.status import Phase
 from tests.support import needs, runs
-from tests.support.journals import TIMINGS, attempt, groups, save
+from tests.support.recorders import TIMINGS, groups, save, start_attempt
 
-BLOCK, HEADER = 32768, 7
+# The layout of a LevelDB log, in which W&B stores an offline run.
+BLOCK_BYTES = 32768
+HEADER_BYTES = 7
 
 
 def free_port():
@@ -24,16 +26,18 @@ def free_port():
 
 @contextlib.contextmanager
 def mlflow_server(folder, port):
-    def answers():
+    """Runs an MLflow server on loopback, and yields an HTTP client for its REST API."""
+
+    def is_healthy():
         assert server.poll() is None, (folder / "mlflow.log").read_text()
         with contextlib.suppress(httpx.TransportError):
             return client.get(f"http://127.0.0.1:{port}/health").is_success
 
-    found = subprocess.run([needs.ROOT / "tests/rig/tools", "mlflow"], capture_output=True, text=True)
-    if found.returncode:
-        needs.lacking(found.stderr.strip()[-500:])
-    command = [found.stdout.strip(), "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
-    quiet = {
+    installed = subprocess.run([needs.ROOT / "tests/rig/tools", "mlflow"], capture_output=True, text=True)
+    if installed.returncode:
+        needs.missing(installed.stderr.strip()[-500:])
+    command = [installed.stdout.strip(), "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    variables = {
         "MLFLOW_DISABLE_TELEMETRY": "true",
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_MODEL_CATALOG_URI": "",
@@ -43,82 +47,97 @@ def mlflow_server(folder, port):
         subprocess.Popen(
             [*command, "--backend-store-uri=sqlite:///mlflow.db"],
             cwd=folder,
-            env=os.environ | quiet,
+            env=os.environ | variables,
             stdout=log,
             stderr=log,
         ) as server,
         httpx.Client(base_url=f"http://127.0.0.1:{port}/api/2.0/mlflow/", trust_env=False, timeout=60) as client,
     ):
         try:
-            runs.until(answers, "MLflow")
+            runs.until(is_healthy, "MLflow")
             yield client
         finally:
-            runs.kill_with_family(server.pid)
+            runs.kill_process_tree(server.pid)
 
 
-def in_mlflow(client, experiment, name):
-    """Each of its runs, with one metric's values."""
-    found = client.get("experiments/get-by-name", params={"experiment_name": experiment}).json()["experiment"]
-    for run in client.post("runs/search", json={"experiment_ids": [found["experiment_id"]]}).json()["runs"]:
-        asked = {"run_id": run["info"]["run_id"], "metric_key": name, "max_results": 1000}
-        values = client.get("metrics/get-history", params=asked).json()["metrics"]
-        yield run, sorted((each["step"], each["value"]) for each in values)
+def read_mlflow(client, experiment, name):
+    """Yields each run of the experiment, with the (step, value) pairs of the metric `name`."""
+    description = client.get("experiments/get-by-name", params={"experiment_name": experiment}).json()["experiment"]
+    for run in client.post("runs/search", json={"experiment_ids": [description["experiment_id"]]}).json()["runs"]:
+        query = {"run_id": run["info"]["run_id"], "metric_key": name, "max_results": 1000}
+        values = client.get("metrics/get-history", params=query).json()["metrics"]
+        yield run, sorted((point["step"], point["value"]) for point in values)
 
 
-def in_tensorboard(folder, name):
+def read_tensorboard(folder, name):
+    """Returns the (step, value) pairs of the metric `name` in the run folder's event files."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(folder / "tensorboard"), purge_orphaned_data=False).Reload().Scalars(name)
-    return [(each.step, each.value) for each in events]
+    return [(event.step, event.value) for event in events]
 
 
-def in_wandb(folder, name):
-    """The run's id, and one metric's values. The file is a LevelDB log of protocol buffers."""
+def read_wandb(folder, name):
+    """Returns the id of the folder's offline W&B run, and the (step, value) pairs of the metric `name`.
+
+    The run's file is a LevelDB log of protocol buffers.
+    """
     from wandb.proto.wandb_internal_pb2 import Record
 
     [file] = folder.glob("wandb/offline-run-*/*.wandb")
-    content, at, pieces, records = file.read_bytes(), HEADER, b"", []
-    while at + HEADER <= len(content):
-        if BLOCK - at % BLOCK < HEADER:
-            at += BLOCK - at % BLOCK
+    content = file.read_bytes()
+    offset = HEADER_BYTES
+    fragments = b""
+    records = []
+    while offset + HEADER_BYTES <= len(content):
+        if BLOCK_BYTES - offset % BLOCK_BYTES < HEADER_BYTES:
+            offset += BLOCK_BYTES - offset % BLOCK_BYTES
             continue
-        length, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
-        pieces, at = pieces + content[at + HEADER : at + HEADER + length], at + HEADER + length
-        if kind in (1, 4):  # A whole record, or the last piece of one.
-            records.append(Record.FromString(pieces))
-            pieces = b""
+        length = int.from_bytes(content[offset + 4 : offset + 6], "little")
+        kind = content[offset + 6]
+        fragments += content[offset + HEADER_BYTES : offset + HEADER_BYTES + length]
+        offset += HEADER_BYTES + length
+        if kind in (1, 4):  # A whole record, or the last fragment of one.
+            records.append(Record.FromString(fragments))
+            fragments = b""
     steps = [
-        (each.history.step.num, json.loads(item.value_json))
-        for each in records
-        for item in each.history.item
-        if name in (item.key, *item.nested_key)
+        (record.history.step.num, json.loads(metric.value_json))
+        for record in records
+        for metric in record.history.item
+        if name in (metric.key, *metric.nested_key)
     ]
-    return next(each.run.run_id for each in records if each.HasField("run")), steps
+    return next(record.run.run_id for record in records if record.HasField("run")), steps
 
 
-def reward(step, number):
-    return (step + number / 4) / 256
+def reward(step, attempt_number):
+    """Returns a reward that identifies the step and the attempt, and is exact in float32."""
+    return (step + attempt_number / 4) / 256
 
 
-def run_attempt(path, number, settings, last, saved=None, end=Phase.FAILED, **changes):
-    journal = attempt(path, number, tracking=settings, steps=999, **changes)
-    if journal.step == 0:
-        journal.record_evaluation(0, groups(0.5))
-    go_on(journal, last, saved)
-    journal.write_final_status(end, "Ended", "")
-    journal.trackers.close(end, 300)
+def run_attempt(path, number, settings, last_step, saved_step=None, end=Phase.FAILED, **changes):
+    """Records attempt `number` up to `last_step`, and ends it in the phase `end`. `settings` is spec.tracking."""
+    recorder = start_attempt(path, number, tracking=settings, steps=999, **changes)
+    if recorder.step == 0:
+        recorder.record_evaluation(0, groups(0.5))
+    advance_to(recorder, last_step, saved_step)
+    recorder.write_final_status(end, "Ended", "")
+    recorder.trackers.close(end, 300)
 
 
-def go_on(journal, last, saved=None):
-    for step in range(journal.step + 1, last + 1):
-        figures = journal.record_evaluation(step, groups(0.75)) if step == 2 else {}
-        journal.record_step(step, groups(reward(step, journal.folder.attempt)), figures, TIMINGS)
-        if step == saved:
-            save(journal)
+def advance_to(recorder, last_step, saved_step=None):
+    """Records steps up to `last_step`. Step 2 is evaluated, and `saved_step` is saved."""
+    for step in range(recorder.step + 1, last_step + 1):
+        metrics = recorder.record_evaluation(step, groups(0.75)) if step == 2 else {}
+        recorder.record_step(step, groups(reward(step, recorder.folder.attempt)), metrics, TIMINGS)
+        if step == saved_step:
+            save(recorder)
 
 
 def two_attempts(path, settings):
-    """The first gets to step 5, and has saved step 3. Each has a process of its own, as a driver does."""
+    """Records an attempt that saves step 3 and fails after step 5, and then one that succeeds at step 7.
+
+    Each runs in a separate process, as a driver does.
+    """
     for arguments in ((1, settings, 5, 3), (2, settings, 7, None, Phase.SUCCEEDED)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             process.submit(run_attempt, path, *arguments).result()

@@ -1,15 +1,18 @@
-"""Wheels that exist in no index."""
+"""Builds wheels of packages that exist in no index."""
 
 import zipfile
 
 
 def write(folder, name, version, source, requires=()):
+    """Writes a wheel whose package has `source` as its __init__.py, and returns its path."""
     path = folder / f"{name}-{version}-py3-none-any.whl"
-    about = f"{name}-{version}.dist-info"
+    dist_info = f"{name}-{version}.dist-info"
     with zipfile.ZipFile(path, "w") as wheel:
         wheel.writestr(f"{name}/__init__.py", source)
-        needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
-        wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
-        wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{about}/RECORD", "")
+        requires_lines = "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
+        wheel.writestr(
+            f"{dist_info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires_lines}"
+        )
+        wheel.writestr(f"{dist_info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{dist_info}/RECORD", "")
     return path

@@ -145,5 +145,5 @@ def test_mypy_checks_a_call_to_an_actor(tmp_path):
     for module in ("__init__.py", "actors/__init__.py", "actors/base.py"):
         (copy := tmp_path / "rljob" / module).parent.mkdir(exist_ok=True)
         copy.write_text("" if "__init__" in module else (needs.ROOT / "workload/rljob" / module).read_text())
-    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert set(re.findall(r"calls.py:(\d+): error", said)) == {"9", "10", "11"}, said
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert set(re.findall(r"calls.py:(\d+): error", output)) == {"9", "10", "11"}, output

@@ -35,7 +35,7 @@ FOUR_GROUPS = [
     ("name", "advantage", "expected"),
     [
         ("grpo", {}, [2, -2, -1, 1, 0, 0, -4, 4]),
-        ("grpo", {"divideByStd": True}, [each * 0.5**0.5 for each in (1, -1, -1, 1, 0, 0, -1, 1)]),
+        ("grpo", {"divideByStd": True}, [sign * 0.5**0.5 for sign in (1, -1, -1, 1, 0, 0, -1, 1)]),
         ("rloo", {}, [4, -4, -2, 2, 0, 0, -8, 8]),
         ("grpo", {"baseline": "environment"}, [2, -2, -1, 1, 2, 2, -6, 2]),
         ("grpo", {"baseline": "batch"}, [0, -4, -3, -1, 4, 4, -4, 4]),

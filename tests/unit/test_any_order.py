@@ -20,12 +20,12 @@ from rljob_operator.reconcile.observed import (
     ObservedState,
 )
 from tests.support import jobs
-from tests.support.decisions import NOW, RESOLVED, said
+from tests.support.decisions import NOW, RESOLVED, exited_with
 
 RAY_ROLES = ("head", "trainer", "inference", "rollout")
 
 
-class World:
+class Simulation:
     """An API server, KubeRay, the kubelet and a driver, as far as a decision can tell."""
 
     def __init__(self, queue):
@@ -41,7 +41,7 @@ class World:
 
         def decided(children):
             pods, clusters = (
-                tuple(each for each in children.values() if isinstance(each, kind))
+                tuple(child for child in children.values() if isinstance(child, kind))
                 for kind in (ObservedPod, ObservedCluster)
             )
             driver = max((pod for pod in pods if pod.uid in self.steps), key=lambda pod: pod.attempt, default=None)
@@ -72,7 +72,7 @@ class World:
             yield lambda: self.create(decision.create, decision.status.attempt.number)
 
     def create(self, role, number, owner="job"):
-        if (name := f"{role}-{number}") not in [each.name for each in self.objects.values()]:
+        if (name := f"{role}-{number}") not in [child.name for child in self.objects.values()]:
             uid = str(next(self.uids))
             pod = ObservedPod(name, uid, role, number, owner, address="here", created=self.now)
             cluster = ObservedCluster(
@@ -87,8 +87,8 @@ class World:
     def remove(self, child, **changes):
         if child.uid in self.objects:
             self.gone[child.uid] = replace(self.objects.pop(child.uid), deleted=True, **changes)
-            for each in [each for each in self.objects.values() if each.owner == child.uid]:
-                self.remove(each)
+            for dependent in [other for other in self.objects.values() if other.owner == child.uid]:
+                self.remove(dependent)
 
     def progress(self, driver):
         step = self.steps.get(driver.uid, 0)
@@ -99,26 +99,26 @@ class World:
     def work(self):
         """Whatever is not the operator takes its next ordinary step."""
         self.now += timedelta(seconds=20)
-        for each in list(self.objects.values()):
-            if isinstance(each, ObservedCluster) and each.suspended:
-                self.change(each, suspended=False, generation=each.generation + 1)
-            elif isinstance(each, ObservedCluster):
+        for child in list(self.objects.values()):
+            if isinstance(child, ObservedCluster) and child.suspended:
+                self.change(child, suspended=False, generation=child.generation + 1)
+            elif isinstance(child, ObservedCluster):
                 for role in RAY_ROLES:
-                    self.create(role, each.attempt, each.uid)
-            elif each.exit:
-                if each.role not in JOB_OWNED_ROLES:
-                    self.remove(each)
-            elif not each.running_since:
-                self.change(each, running_since=self.now)
-            elif each.role == "preflight":
-                self.change(each, **said(AttemptResult.DONE, resolved=RESOLVED))
-            elif each.role == "driver":
-                self.steps[each.uid] = step = self.steps.get(each.uid, 0) + 2
-                if step == 10 or each.uid in self.asked_to_stop:
+                    self.create(role, child.attempt, child.uid)
+            elif child.exit:
+                if child.role not in JOB_OWNED_ROLES:
+                    self.remove(child)
+            elif not child.running_since:
+                self.change(child, running_since=self.now)
+            elif child.role == "preflight":
+                self.change(child, **exited_with(AttemptResult.DONE, resolved=RESOLVED))
+            elif child.role == "driver":
+                self.steps[child.uid] = step = self.steps.get(child.uid, 0) + 2
+                if step == 10 or child.uid in self.asked_to_stop:
                     self.change(
-                        each,
-                        **said(
-                            AttemptResult.DONE if step == 10 else AttemptResult.STOPPED, progress=self.progress(each)
+                        child,
+                        **exited_with(
+                            AttemptResult.DONE if step == 10 else AttemptResult.STOPPED, progress=self.progress(child)
                         ),
                     )
 
@@ -133,22 +133,24 @@ class World:
         elif child.running_since:
             self.change(
                 child,
-                **said(AttemptResult.FAILED)
+                **exited_with(AttemptResult.FAILED)
                 if how == "fail" and child.role in JOB_OWNED_ROLES
                 else {"exit": ContainerExit(1, "Error"), "running_since": None},
             )
 
     def preempt(self):
-        for cluster in [each for each in self.objects.values() if getattr(each, "queue", None) and not each.suspended]:
+        for cluster in [
+            child for child in self.objects.values() if getattr(child, "queue", None) and not child.suspended
+        ]:
             self.change(cluster, suspended=True, generation=cluster.generation + 1)
-            for pod in [each for each in self.objects.values() if each.owner == cluster.uid]:
+            for pod in [child for child in self.objects.values() if child.owner == cluster.uid]:
                 self.remove(pod)
 
     def attempts(self):
         """A cluster that was kept through a preemption is the newest attempt's, with its pods."""
         now = self.status.attempt
         kept = {now.cluster_uid} if now and now.kept_cluster else set()
-        return {now.number if kept & {each.uid, each.owner} else each.attempt for each in self.live()}
+        return {now.number if kept & {child.uid, child.owner} else child.attempt for child in self.live()}
 
     def edit(self, changes):
         self.settings, self.generation, self.version = self.settings | changes, self.generation + 1, self.version + 1
@@ -157,7 +159,7 @@ class World:
         self.gone, self.views = {}, []
 
     def live(self):
-        return [each for each in self.objects.values() if isinstance(each, ObservedCluster) or not each.exit]
+        return [child for child in self.objects.values() if isinstance(child, ObservedCluster) or not child.exit]
 
 
 EVENTS = st.one_of(
@@ -181,20 +183,23 @@ EVENTS = st.one_of(
 @given(st.sampled_from([None, "team"]), st.integers(0, 10), st.lists(EVENTS, min_size=10, max_size=40))
 def test_no_two_attempts_live_no_job_is_revived_and_no_child_is_left(queue, head_start, events):
     def advance():
-        world.work()
-        world.reconcile()
-        # A stale or dying operator may leave an old attempt for a moment. One look at what exists must end it.
-        assert len(world.attempts()) <= 1, "two attempts live"
+        simulation.work()
+        simulation.reconcile()
+        # A stale or dying operator may leave an old attempt for a moment. One up-to-date reconcile must end it.
+        assert len(simulation.attempts()) <= 1, "two attempts live"
 
-    world = World(queue)
+    simulation = Simulation(queue)
     for name, *arguments in [("advance",)] * head_start + events:
-        (advance if name == "advance" else getattr(world, name))(*arguments)
-        assert sum(getattr(each, "role", "") == "driver" and bool(each.running_since) for each in world.live()) <= 1
+        (advance if name == "advance" else getattr(simulation, name))(*arguments)
+        assert (
+            sum(getattr(child, "role", "") == "driver" and bool(child.running_since) for child in simulation.live())
+            <= 1
+        )
 
-    world.edit({"suspend": False})
+    simulation.edit({"suspend": False})
     for _ in range(100):
         advance()
-        if world.status.finished and not world.live():
+        if simulation.status.finished and not simulation.live():
             break
-    assert (world.status.finished, world.live()) == (True, [])
-    assert world.status.phase == "Failed" or world.status.step == 10
+    assert (simulation.status.finished, simulation.live()) == (True, [])
+    assert simulation.status.phase == "Failed" or simulation.status.step == 10

@@ -23,7 +23,7 @@ def as_lua(value):
 
 def health(**status):
     if not shutil.which("lua5.1"):
-        needs.lacking("lua5.1 is not installed")
+        needs.missing("lua5.1 is not installed")
     resource = {"metadata": {"generation": 2}} | ({"status": {"observedGeneration": 2} | status} if status else {})
     program = f"""
         local check = assert(loadfile({as_lua(str(SCRIPT))}))
@@ -50,10 +50,10 @@ def test_a_failure_shows_its_message():
 
 
 @pytest.mark.parametrize("kind", ["Degraded", "EditRefused"])
-def test_a_running_job_in_trouble_is_degraded(kind):
+def test_a_running_job_with_a_problem_is_degraded(kind):
     def conditions(status):
-        trouble = {"type": kind, "status": status, "reason": "Why", "message": "Because."}
-        return [{"type": "Durable", "status": "True", "reason": "Claim"}, trouble]
+        condition = {"type": kind, "status": status, "reason": "Why", "message": "Because."}
+        return [{"type": "Durable", "status": "True", "reason": "Claim"}, condition]
 
     assert health(phase="Running", conditions=conditions("True")) == ("Degraded", "Why: Because.")
     assert health(phase="Running", conditions=conditions("False"))[0] == "Healthy"

@@ -1,4 +1,4 @@
-"""The Lease, and the list that the watches are held against, with an API server that fails on request."""
+"""Leader election and the audit of watches, with an API server that fails on request."""
 
 import asyncio
 
@@ -85,22 +85,24 @@ def body(uid, version, role=None):
 
 class Audited:
     def __init__(self):
-        self.live, self.store, self.looks = {"RLJob": {"job": 1}, "Pod": {"head": 2, "box": 3}}, WatchCache(), []
-        self.fleet = SandboxManager(self, SandboxLimits.model_validate({"helper": {"image": "helper"}}), "key")
-        self.audit = WatchAuditor(self, {"RLJob": "", "Pod": ""}, [], [self.store, self.fleet], self.looks.append)
+        self.live, self.store, self.reconciled = {"RLJob": {"job": 1}, "Pod": {"head": 2, "box": 3}}, WatchCache(), []
+        self.manager = SandboxManager(self, SandboxLimits.model_validate({"helper": {"image": "helper"}}), "key")
+        self.audit = WatchAuditor(
+            self, {"RLJob": "", "Pod": ""}, [], [self.store, self.manager], self.reconciled.append
+        )
         self.store.update_job(body("job", 1))
         self.store.update_child(ObservedPod, body("head", 2, "head"))
-        self.fleet.update_pod(body("box", 3, "sandbox"), gone=False)
+        self.manager.update_pod(body("box", 3, "sandbox"), gone=False)
         self.audit.record_delivery("RLJob", body("job", 1))
         self.audit.record_delivery("Pod", body("box", 3))
 
     async def versions(self, kind, *_):
-        for each in self.live[kind].items():
-            yield each
+        for uid_and_version in self.live[kind].items():
+            yield uid_and_version
 
-    def check(self, meanwhile=lambda: None):
+    def check(self, during_check=lambda: None):
         async def run():
-            asyncio.get_running_loop().call_soon(meanwhile)
+            asyncio.get_running_loop().call_soon(during_check)
             await self.audit.check(0.01)
 
         asyncio.run(run())
@@ -108,21 +110,21 @@ class Audited:
 
 
 def test_deletions_that_the_watch_missed_are_repaired_and_nothing_else_is_touched():
-    world = Audited()
-    assert (world.check(), world.looks) == ([], [])
-    world.live["Pod"] = {}
-    world.check(meanwhile=lambda: world.store.update_child(ObservedPod, body("new", 4, "trainer")))
-    assert {(pod.uid, pod.deleted) for pod in world.store.children(("ns", "job"))} == {("head", True), ("new", False)}
-    assert (world.fleet.uids(), set(world.looks)) == (set(), {("ns", "job")})
-    world.live["RLJob"] = {}
-    world.check()
-    assert world.store.jobs == {}
+    audited = Audited()
+    assert (audited.check(), audited.reconciled) == ([], [])
+    audited.live["Pod"] = {}
+    audited.check(during_check=lambda: audited.store.update_child(ObservedPod, body("new", 4, "trainer")))
+    assert {(pod.uid, pod.deleted) for pod in audited.store.children(("ns", "job"))} == {("head", True), ("new", False)}
+    assert (audited.manager.uids(), set(audited.reconciled)) == (set(), {("ns", "job")})
+    audited.live["RLJob"] = {}
+    audited.check()
+    assert audited.store.jobs == {}
 
 
 def test_a_watch_is_dead_once_it_is_behind_and_silent_and_no_longer_when_it_speaks():
-    world = Audited()
-    world.live["Pod"]["head"] = 9
-    assert world.check(meanwhile=lambda: world.audit.record_delivery("Pod", body("box", 5))) == []
-    assert world.check() == [("Pod", "")]
-    world.audit.record_delivery("Pod", body("head", 9))
-    assert world.audit.dead_watches() == []
+    audited = Audited()
+    audited.live["Pod"]["head"] = 9
+    assert audited.check(during_check=lambda: audited.audit.record_delivery("Pod", body("box", 5))) == []
+    assert audited.check() == [("Pod", "")]
+    audited.audit.record_delivery("Pod", body("head", 9))
+    assert audited.audit.dead_watches() == []

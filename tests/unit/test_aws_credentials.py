@@ -51,7 +51,7 @@ def token(tmp_path, monkeypatch):
     return path
 
 
-def trouble():
+def read_error():
     with pytest.raises(StorageError) as caught:
         next(open_backend("s3://runs/team").read("run.json"))
     assert "AWS_ACCESS_KEY_ID" not in caught.value.message
@@ -68,7 +68,7 @@ def trouble():
 )
 def test_a_refused_web_identity_quotes_sts(aws, token, status, code, reason):
     aws.answer = refusal(status, code, "No OpenIDConnect provider found")
-    found = trouble()
+    found = read_error()
     assert found.reason == reason
     assert f"STS answered AssumeRoleWithWebIdentity with {code}: No OpenIDConnect provider found" in found.message
     assert "bucket" not in found.message and token.read_text() not in found.message
@@ -78,20 +78,20 @@ def test_a_refused_role_of_a_profile_quotes_sts(aws, tmp_path):
     keys = "[profile base]\naws_access_key_id = id\naws_secret_access_key = key\n"
     (tmp_path / "config").write_text(f"[default]\nrole_arn = {ROLE}\nsource_profile = base\n{keys}")
     aws.answer = refusal(403, "AccessDenied", "not authorized to perform: sts:AssumeRole")
-    assert "STS answered AssumeRole with AccessDenied: not authorized to perform" in trouble().message
+    assert "STS answered AssumeRole with AccessDenied: not authorized to perform" in read_error().message
 
 
 def test_a_containers_agent_is_quoted(aws, monkeypatch):
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{aws.url}/v1/credentials")
     aws.answer = (400, {}, b"AccessDeniedException: Unauthorized Exception! EKS cannot assume the role")
-    assert "EKS cannot assume the role" in trouble().message
+    assert "EKS cannot assume the role" in read_error().message
 
 
 def test_a_missing_token_is_not_taken_for_a_missing_file_of_the_run(aws, token):
     token.unlink()
-    assert str(token) in trouble().message
+    assert str(token) in read_error().message
 
 
 def test_a_bucket_that_denies_a_role_points_to_that_role(aws, token):
     aws.answer = (200, {}, GRANT)
-    assert "the job's role may list" in trouble().message
+    assert "the job's role may list" in read_error().message

@@ -11,7 +11,7 @@ from rljob_operator.list_cache import ListCache
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.resources.launch import ChartDefaults
 from rljob_operator.resources.sandbox_limits import SandboxLimits
-from tests.support.blueprints import blueprint, env
+from tests.support.build_contexts import build_context, env
 from tests.support.decisions import CLUSTER, RUNNING, pod
 
 LIMITS = SandboxLimits(helper={"image": "helper"})
@@ -57,12 +57,12 @@ def test_each_attempts_driver_finds_its_settings_and_keys(cluster_is_kept):
     children = ChildCreator(kube, ListCache(kube), installation, "key", is_new=True)
     head = pod("head", address="10.0.0.1")
     for attempt in (1, 2, 3):
-        plan = blueprint(attempt=attempt)
+        context = build_context(attempt=attempt)
         if attempt == 1 or not cluster_is_kept:
             cluster = replace(CLUSTER, attempt=attempt)
-            asyncio.run(children.create_child(plan, Decision(RUNNING, create="cluster")))
+            asyncio.run(children.create_child(context, Decision(RUNNING, create="cluster")))
         asyncio.run(
-            children.create_child(replace(plan, cluster=cluster), Decision(RUNNING, create="driver", head=head))
+            children.create_child(replace(context, cluster=cluster), Decision(RUNNING, create="driver", head=head))
         )
-        driver = kube.objects["Pod", plan.job.name_of("driver", attempt)]
+        driver = kube.objects["Pod", context.job.name_of("driver", attempt)]
         assert needs_of(driver) <= kube.objects.keys()

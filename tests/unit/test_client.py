@@ -1,4 +1,4 @@
-"""rljob.client against the driver's real desk and a real folder, without Ray."""
+"""rljob.client against the driver's real client API and a real folder, without Ray."""
 
 import contextlib
 import math
@@ -27,21 +27,21 @@ from tests.support import jobs, runs
 
 @pytest.fixture
 def attempt(tmp_path, monkeypatch):
-    """Starts the next attempt. Its desk's `stopping` asks for a stop."""
+    """A function that starts the next attempt, and returns its `ClientApi`. Setting `stopping` on that requests a stop."""
 
     def start(**changes):
-        spec = jobs.spec(**jobs.PROGRAM | {"steps": None, "checkpoint": {"every": 2}} | changes)
+        spec = jobs.spec(**jobs.ENTRYPOINT | {"steps": None, "checkpoint": {"every": 2}} | changes)
         (folder := RunFolder(tmp_path, str(tmp_path))).claim(folder.last_attempt() + 1)
-        diary = EntrypointRecorder(
+        recorder = EntrypointRecorder(
             spec, EntrypointPlan(spec, spec.entrypoint, CodeBundle("")).record("test"), folder, lambda **_: None
         )
-        diary.open()
+        recorder.open()
         stack.callback((phases := PhaseTimer(spec, lambda _: None, print)).close)
-        desk = ClientApi(diary, phases, lambda: desk.stopping, None)
-        desk.stopping = False
-        for name, value in ClientApiServer(desk).start("127.0.0.1").items():
+        api = ClientApi(recorder, phases, lambda: api.stopping, None)
+        api.stopping = False
+        for name, value in ClientApiServer(api).start("127.0.0.1").items():
             monkeypatch.setenv(name, value)
-        return desk
+        return api
 
     with contextlib.ExitStack() as stack:
         yield start
@@ -55,17 +55,17 @@ def rewards(folder):
     return [(line["step"], line["reward"]) for line in runs.lines(folder / "metrics.jsonl")]
 
 
-def test_a_program_goes_on_from_its_last_checkpoint_and_each_step_is_recorded_once(attempt, tmp_path):
+def test_an_entrypoint_resumes_from_its_last_checkpoint_and_each_step_is_recorded_once(attempt, tmp_path):
     attempt()
     assert client.restore(pytest.fail) == 0
     for reward in (math.nan, 2, 3):
         client.report(reward, save=writing(f"at {reward}"), loss=0.5, odd=math.inf)
-    desk, loaded = attempt(steps=4), []
+    api, loaded = attempt(steps=4), []
     assert client.restore(lambda folder: loaded.append((folder / ".state").read_text())) == 2
     client.report(30, save=pytest.fail)
     with pytest.raises(SystemExit, match="0"):
         client.report(40, save=writing("last"))
-    assert (loaded, rewards(tmp_path), desk.final_result) == (
+    assert (loaded, rewards(tmp_path), api.final_result) == (
         ["at 2"],
         [(1, None), (2, 2), (3, 30), (4, 40)],
         AttemptResult.DONE,
@@ -74,7 +74,7 @@ def test_a_program_goes_on_from_its_last_checkpoint_and_each_step_is_recorded_on
     assert runs.status(tmp_path)["checkpoint"]["latest"]["step"] == 4
 
 
-def test_a_program_with_checkpoints_of_its_own_says_where_it_goes_on(attempt, tmp_path):
+def test_an_entrypoint_with_checkpoints_of_its_own_says_where_it_resumes(attempt, tmp_path):
     attempt()
     for step in (10, 20, 30):
         client.report(1, step=step)
@@ -83,17 +83,17 @@ def test_a_program_with_checkpoints_of_its_own_says_where_it_goes_on(attempt, tm
     assert (rewards(tmp_path), runs.status(tmp_path)["summary"]["step"]) == ([(10, 1), (20, 2)], "20")
 
 
-def test_a_stop_saves_and_ends_the_program_unless_it_sees_to_that_itself(attempt):
-    (desk := attempt()).stopping = True
+def test_a_stop_saves_and_ends_the_entrypoint_unless_it_handles_that_itself(attempt):
+    (api := attempt()).stopping = True
     client.restore(pytest.fail)
     with pytest.raises(SystemExit):
         client.report(1, save=writing("stopped"))
-    assert (desk.final_result, desk.recorder.progress.checkpoint.latest.step) == (AttemptResult.STOPPED, 1)
-    desk = attempt()
+    assert (api.final_result, api.recorder.progress.checkpoint.latest.step) == (AttemptResult.STOPPED, 1)
+    api = attempt()
     assert not client.stop_requested()
-    desk.stopping = True
+    api.stopping = True
     client.report(1, step=2)
-    assert (client.stop_requested(), desk.saw_stop_request, desk.final_result) == (True, True, None)
+    assert (client.stop_requested(), api.saw_stop_request, api.final_result) == (True, True, None)
 
 
 ENDS_EARLY = """
@@ -117,11 +117,11 @@ for step in (1, 2, 3):
         pytest.param("pause = 99", 2, marks=pytest.mark.long),
     ],
 )
-def test_the_last_step_is_saved_as_a_program_exits_with_0_or_else_named_as_unsaved(attempt, ending, saved):
-    desk = attempt(timeouts={"step": "4s"})
+def test_the_last_step_is_saved_as_an_entrypoint_exits_with_0_or_else_named_as_unsaved(attempt, ending, saved):
+    api = attempt(timeouts={"step": "4s"})
     code = subprocess.run([sys.executable, "-c", f"pause = 0{ENDS_EARLY}{ending}"], timeout=60).returncode
-    desk.commit_exit_checkpoint(code)
-    assert (code, desk.recorder.describe_unsaved_steps()) == (
+    api.commit_exit_checkpoint(code)
+    assert (code, api.recorder.describe_unsaved_steps()) == (
         "exit" in ending,
         "" if saved == 3 else "Step 3 was not saved.",
     )
@@ -148,29 +148,29 @@ def test_new_and_changed_files_of_the_working_folder_are_kept_and_losses_are_nam
     assert "id_rsa (it looks like a credential), huge.bin (the volume has no room)" in message
 
 
-def test_a_program_that_ends_by_itself_leaves_its_files_and_its_last_step_in_the_run(tmp_path, monkeypatch):
+def test_an_entrypoint_that_ends_by_itself_leaves_its_files_and_its_last_step_in_the_run(tmp_path, monkeypatch):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/train.py").write_text(f"pause = 0{ENDS_EARLY}open('result', 'w').write('won')")
     spec = jobs.written({"entrypoint": {"command": ["python", "train.py"]}, "code": {"path": "code"}})
     workspace = Workspace(tmp_path, local=True)
     plan = EntrypointPlan(spec, spec.entrypoint, workspace.bundle(spec))
     (folder := RunFolder(tmp_path / "run", "run")).claim(1)
-    diary = EntrypointRecorder(spec, plan.record("test"), folder, lambda **_: None)
-    diary.open()
+    recorder = EntrypointRecorder(spec, plan.record("test"), folder, lambda **_: None)
+    recorder.open()
     monkeypatch.setattr(process, "ray_node", mock.Mock(cluster_address=lambda: "none"))
     with mock.patch.dict(os.environ), contextlib.closing(PhaseTimer(spec, lambda _: None, print)) as phases:
-        program = process.EntrypointProcess(plan, workspace, phases, None)
-        assert program.run(diary, str(tmp_path / "run"), tmp_path / "scratch", lambda: False)
-        assert (program.save_outputs(diary, folder), diary.progress.checkpoint.latest.step) == ("", 3)
+        entrypoint = process.EntrypointProcess(plan, workspace, phases, None)
+        assert entrypoint.run(recorder, str(tmp_path / "run"), tmp_path / "scratch", lambda: False)
+        assert (entrypoint.save_outputs(recorder, folder), recorder.progress.checkpoint.latest.step) == ("", 3)
     assert {file.name: file.read_text() for file in (tmp_path / "run/program/workdir").iterdir()} == {"result": "won"}
 
 
 def test_a_save_that_fails_leaves_no_checkpoint_and_no_success(attempt):
-    desk = attempt(steps=1)
+    api = attempt(steps=1)
     client.restore(pytest.fail)
     with pytest.raises(ZeroDivisionError):
         client.report(1, save=lambda _: 1 / 0)
-    assert (desk.final_result, desk.recorder.progress.checkpoint) == (None, None)
+    assert (api.final_result, api.recorder.progress.checkpoint) == (None, None)
 
 
 def test_mistakes_that_would_train_afresh_in_silence_are_errors(attempt, monkeypatch):
@@ -189,7 +189,7 @@ def test_mistakes_that_would_train_afresh_in_silence_are_errors(attempt, monkeyp
         client.report(1, step=2)
 
 
-def test_outside_a_job_the_client_does_nothing_and_a_programs_driver_needs_no_torch():
+def test_outside_a_job_the_client_does_nothing_and_an_entrypoints_driver_needs_no_torch():
     client.report(1, save=pytest.fail)
     assert (client.restore(pytest.fail), client.stop_requested(), client.folder()) == (0, False, ".")
     modules = "rljob.client, rljob.driver.__main__, rljob.driver.preflight, rljob.driver.attempt, rljob.jobs.entrypoint.process"

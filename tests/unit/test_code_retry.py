@@ -19,8 +19,8 @@ PASSES, DIES = CommandResult(PASSED, "", None), Died("the sandbox ran out of mem
 
 
 def score(run, reply="def one(): return 1"):
-    lender = mock.Mock(lease=lambda _: contextlib.nullcontext(mock.Mock(run=run)))
-    return asyncio.run(CodeReward(lender, SandboxTemplate(environment="code"), {}, 10).score(reply, ROW))
+    sandbox_client = mock.Mock(lease=lambda _: contextlib.nullcontext(mock.Mock(run=run)))
+    return asyncio.run(CodeReward(sandbox_client, SandboxTemplate(environment="code"), {}, 10).score(reply, ROW))
 
 
 @pytest.mark.parametrize(

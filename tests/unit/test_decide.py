@@ -13,17 +13,18 @@ from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.events import events_for_change
 from rljob_operator.reconcile.observed import ContainerExit, DriverContact, ObservedPod
 from tests.support import jobs
-from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, look, pod, said
+from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, exited_with, pod, reconcile
 
 
 def test_a_new_job_gets_a_preflight_and_nothing_else():
-    decision = look(RLJobStatus())
+    decision = reconcile(RLJobStatus())
     assert (decision.status.phase, decision.create, decision.status.summary.step) == ("Preflight", "preflight", "0/10")
 
 
 def test_a_passed_preflight_stores_its_results_and_creates_the_cluster():
-    decision = look(
-        RLJobStatus(), [pod("preflight", image_digest="repo@sha256:1", **said(AttemptResult.DONE, resolved=RESOLVED))]
+    decision = reconcile(
+        RLJobStatus(),
+        [pod("preflight", image_digest="repo@sha256:1", **exited_with(AttemptResult.DONE, resolved=RESOLVED))],
     )
     assert (decision.create, decision.status.phase) == ("cluster", "Starting")
     assert decision.status.resolved == RESOLVED.updated(image="repo@sha256:1")
@@ -33,15 +34,15 @@ def test_a_passed_preflight_stores_its_results_and_creates_the_cluster():
 @pytest.mark.parametrize(
     ("pod_state", "phase", "reason"),
     [
-        (said(AttemptResult.REFUSED, "InvalidReward"), "Failed", "InvalidReward"),
-        (said(AttemptResult.CRASHED, "HubUnreachable"), "Preflight", "HubUnreachable"),
+        (exited_with(AttemptResult.REFUSED, "InvalidReward"), "Failed", "InvalidReward"),
+        (exited_with(AttemptResult.CRASHED, "HubUnreachable"), "Preflight", "HubUnreachable"),
         ({"exit": ContainerExit(1, "Error", "python: No module named 'rljob')")}, "Failed", "WrongImage"),
         ({"exit": ContainerExit(137, "OOMKilled")}, "Preflight", "OutOfMemory"),
         ({"running_since": NOW - timedelta(hours=2)}, "Preflight", "Stalled"),
     ],
 )
 def test_a_preflight_that_does_not_pass_never_gets_a_cluster(pod_state, phase, reason):
-    decision = look(RLJobStatus(), [pod("preflight", **pod_state)])
+    decision = reconcile(RLJobStatus(), [pod("preflight", **pod_state)])
     assert (decision.status.phase, decision.status.reason, decision.create, decision.status.restarts) == (
         phase,
         reason,
@@ -52,20 +53,20 @@ def test_a_preflight_that_does_not_pass_never_gets_a_cluster(pod_state, phase, r
 
 def test_the_driver_waits_until_every_pod_has_a_node():
     stuck = {"scheduled": False, "running_since": None, "start_problem": Cause(Reason.UNSCHEDULABLE, "no GPU")}
-    waiting = look(PASSED, attempt_pods(driver=None, trainer=stuck), [CLUSTER], now=NOW + timedelta(days=3))
+    waiting = reconcile(PASSED, attempt_pods(driver=None, trainer=stuck), [CLUSTER], now=NOW + timedelta(days=3))
     assert (waiting.create, waiting.status.phase, waiting.status.message) == (None, "Starting", "no GPU")
-    assert look(PASSED, attempt_pods(driver=None, rollout=None), [CLUSTER]).create is None
-    ready = look(waiting.status, attempt_pods(driver=None), [CLUSTER])
+    assert reconcile(PASSED, attempt_pods(driver=None, rollout=None), [CLUSTER]).create is None
+    ready = reconcile(waiting.status, attempt_pods(driver=None), [CLUSTER])
     assert (ready.create, ready.status.attempt.head_uid, ready.status.message) == ("driver", "head-1", None)
 
 
 def test_a_cluster_that_kuberay_ignores_is_reported():
-    assert look(PASSED, [], [CLUSTER], now=NOW + timedelta(minutes=2)).status.reason == "KubeRayIdle"
+    assert reconcile(PASSED, [], [CLUSTER], now=NOW + timedelta(minutes=2)).status.reason == "KubeRayIdle"
 
 
 def test_running_means_that_a_step_has_finished():
     def status_after(report):
-        return look(PASSED, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report)).status
+        return reconcile(PASSED, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report)).status
 
     loading = status_after(DriverReport(activity="LoadingModel"))
     assert (loading.phase, loading.reason) == ("Starting", "LoadingModel")
@@ -79,16 +80,16 @@ def test_running_means_that_a_step_has_finished():
 
 
 def test_a_restarted_operator_changes_nothing_and_polls_the_driver():
-    settled = look(RUNNING, attempt_pods(), [CLUSTER]).status
-    decision = look(settled, attempt_pods(), [CLUSTER], now=NOW + timedelta(days=1))
+    settled = reconcile(RUNNING, attempt_pods(), [CLUSTER]).status
+    decision = reconcile(settled, attempt_pods(), [CLUSTER], now=NOW + timedelta(days=1))
     assert (decision.status, decision.sync_with.role, decision.create, decision.delete) == (settled, "driver", None, ())
     assert settled.phase == "Running"
 
 
 def test_success_deletes_the_cluster_and_keeps_the_driver_pod():
-    decision = look(
+    decision = reconcile(
         RUNNING,
-        attempt_pods(driver=said(AttemptResult.DONE, progress=Progress(step=10)), head={"deleted": True}),
+        attempt_pods(driver=exited_with(AttemptResult.DONE, progress=Progress(step=10)), head={"deleted": True}),
         [CLUSTER],
     )
     assert (decision.status.phase, decision.status.step, decision.delete, decision.stop) == (
@@ -98,19 +99,21 @@ def test_success_deletes_the_cluster_and_keeps_the_driver_pod():
         (),
     )
     assert [condition.type for condition in decision.status.conditions if condition.status == "True"] == ["Complete"]
-    again = look(decision.status, now=NOW + timedelta(days=1))
+    again = reconcile(decision.status, now=NOW + timedelta(days=1))
     assert (again.status, again.create, again.wake_in) == (decision.status, None, None)
 
 
 def test_a_driver_that_reports_success_before_the_last_step_does_not_succeed():
     assert (
-        look(RUNNING, attempt_pods(driver=said(AttemptResult.DONE, progress=Progress(step=9))), [CLUSTER]).status.phase
+        reconcile(
+            RUNNING, attempt_pods(driver=exited_with(AttemptResult.DONE, progress=Progress(step=9))), [CLUSTER]
+        ).status.phase
         != "Succeeded"
     )
 
 
-WORKER_LOST = said(AttemptResult.CRASHED, "WorkerLost")
-NOT_HEALED = said(AttemptResult.CRASHED, "NotHealed", message="Rollout 0 was killed.", pod="rollout")
+WORKER_LOST = exited_with(AttemptResult.CRASHED, "WorkerLost")
+NOT_HEALED = exited_with(AttemptResult.CRASHED, "NotHealed", message="Rollout 0 was killed.", pod="rollout")
 PREEMPTED = {"deleted": True, "disruption": "preempted"}
 
 
@@ -135,7 +138,7 @@ PREEMPTED = {"deleted": True, "disruption": "preempted"}
     ],
 )
 def test_a_failed_attempt_is_followed_by_another(changes, reason, failures, live_read):
-    decision = look(RUNNING, attempt_pods(**changes), [CLUSTER])
+    decision = reconcile(RUNNING, attempt_pods(**changes), [CLUSTER])
     status = decision.status
     assert (status.phase, status.reason, status.attempt.failures, decision.needs_live_read) == (
         "Restarting",
@@ -145,8 +148,8 @@ def test_a_failed_attempt_is_followed_by_another(changes, reason, failures, live
     )
     assert (status.attempt.number, status.restarts, status.step, decision.delete) == (2, 1, 3, (CLUSTER,))
     assert [stopped.role for stopped in decision.stop] == ([] if "driver" in changes else ["driver"])
-    assert look(status).create is None
-    later = look(status, now=status.attempt.not_before)
+    assert reconcile(status).create is None
+    later = reconcile(status, now=status.attempt.not_before)
     assert (later.create, later.status.phase, later.status.reason) == ("cluster", "Restarting", reason)
 
 
@@ -174,13 +177,13 @@ OOM_KILLED_EARLIER = {
 )
 def test_an_older_driver_that_sends_no_pod_field_is_restarted_when_it_fails(rollout, reason):
     contact = DriverContact("driver-1", DriverReport.model_validate_json(OLD_REPORT))
-    degraded = look(RUNNING, attempt_pods(rollout=rollout), [CLUSTER], contact=contact).status
+    degraded = reconcile(RUNNING, attempt_pods(rollout=rollout), [CLUSTER], contact=contact).status
     assert (degraded.phase, degraded.reason) == ("Running", "WorkerLost")
 
     crashed = {"exit": ContainerExit(1, "Error", OLD_OUTCOME), "running_since": None}
-    status = look(degraded, attempt_pods(driver=crashed, rollout=rollout), [CLUSTER]).status
+    status = reconcile(degraded, attempt_pods(driver=crashed, rollout=rollout), [CLUSTER]).status
     assert (status.phase, status.reason, status.restarts, status.attempt.number) == ("Restarting", reason, 1, 2)
-    assert look(status, now=status.attempt.not_before).create == "cluster"
+    assert reconcile(status, now=status.attempt.not_before).create == "cluster"
 
 
 @pytest.mark.parametrize(("named_pod", "reason"), [(None, "WorkerLost"), ("demo-rollout-x7", "OutOfMemory")])
@@ -188,11 +191,11 @@ def test_a_pod_is_blamed_by_the_pod_field_and_never_by_its_name_in_the_message(n
     fields = {"message": "The worker in demo-rollout-x7 was lost.", "pod": named_pod}
     report = DriverReport(running=True, trouble=Alert(type="Degraded", reason="WorkerLost", **fields))
     pods = attempt_pods(rollout=OOM_KILLED_EARLIER)
-    degraded = look(RUNNING, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
+    degraded = reconcile(RUNNING, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
     assert (degraded.phase, degraded.reason) == ("Running", reason)
 
-    pods = attempt_pods(driver=said(AttemptResult.CRASHED, "WorkerLost", **fields), rollout=OOM_KILLED_EARLIER)
-    restarting = look(RUNNING, pods, [CLUSTER]).status
+    pods = attempt_pods(driver=exited_with(AttemptResult.CRASHED, "WorkerLost", **fields), rollout=OOM_KILLED_EARLIER)
+    restarting = reconcile(RUNNING, pods, [CLUSTER]).status
     assert (restarting.phase, restarting.reason) == ("Restarting", reason)
 
 
@@ -201,13 +204,13 @@ UNKNOWN_REASON = "FromANewerRelease"
 
 @pytest.mark.parametrize(("result", "phase"), [(AttemptResult.CRASHED, "Restarting"), (AttemptResult.FAILED, "Failed")])
 def test_an_unknown_reason_in_an_outcome_reaches_the_status_and_the_event(result, phase):
-    pods = attempt_pods(driver=said(result, UNKNOWN_REASON, message="Something new."))
-    status = look(RUNNING, pods, [CLUSTER]).status
+    pods = attempt_pods(driver=exited_with(result, UNKNOWN_REASON, message="Something new."))
+    status = reconcile(RUNNING, pods, [CLUSTER]).status
     stored = RLJobStatus.model_validate_json(status.model_dump_json())
     assert (stored.phase, stored.reason, stored.message) == (phase, UNKNOWN_REASON, "Something new.")
     assert events_for_change(RUNNING, status)[0].reason == UNKNOWN_REASON
     if phase == "Restarting":
-        assert look(stored, now=stored.attempt.not_before).status.reason == UNKNOWN_REASON
+        assert reconcile(stored, now=stored.attempt.not_before).status.reason == UNKNOWN_REASON
 
 
 @pytest.mark.parametrize(
@@ -219,16 +222,18 @@ def test_an_unknown_reason_in_an_outcome_reaches_the_status_and_the_event(result
     ids=["activity", "alert"],
 )
 def test_an_unknown_reason_in_a_report_reaches_the_status(status, report):
-    decision = look(status, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report))
+    decision = reconcile(status, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", report))
     assert decision.status.to_json()["reason"] == UNKNOWN_REASON
 
 
 def test_a_user_error_or_the_backoff_limit_fails_the_job_but_an_eviction_does_not():
-    assert look(RUNNING, attempt_pods(driver=said(AttemptResult.FAILED)), [CLUSTER]).status.phase == "Failed"
+    assert (
+        reconcile(RUNNING, attempt_pods(driver=exited_with(AttemptResult.FAILED)), [CLUSTER]).status.phase == "Failed"
+    )
     no_retries = jobs.spec(backoffLimit=0)
-    assert look(RUNNING, attempt_pods(driver=WORKER_LOST), [CLUSTER], spec=no_retries).status.phase == "Failed"
+    assert reconcile(RUNNING, attempt_pods(driver=WORKER_LOST), [CLUSTER], spec=no_retries).status.phase == "Failed"
     evicted = attempt_pods(head={"deleted": True, "disruption": "drained"})
-    assert look(RUNNING, evicted, [CLUSTER], spec=no_retries).status.phase == "Restarting"
+    assert reconcile(RUNNING, evicted, [CLUSTER], spec=no_retries).status.phase == "Restarting"
 
 
 @pytest.mark.parametrize(
@@ -236,7 +241,7 @@ def test_a_user_error_or_the_backoff_limit_fails_the_job_but_an_eviction_does_no
     [(10, "Running", None), (100, "Running", "DriverUnreachable"), (1900, "Restarting", "DriverUnreachable")],
 )
 def test_a_silent_driver_is_first_reported_and_then_restarted(silent, phase, reason):
-    status = look(
+    status = reconcile(
         RUNNING, attempt_pods(), [CLUSTER], contact=DriverContact("driver-1", DriverReport(running=True), silent)
     ).status
     assert (status.phase, status.reason) == (phase, reason)
@@ -244,16 +249,16 @@ def test_a_silent_driver_is_first_reported_and_then_restarted(silent, phase, rea
 
 def test_only_the_newest_driver_pods_are_kept_and_a_stale_status_ends_no_newer_attempt():
     drivers = [pod("driver", number, **WORKER_LOST) for number in range(1, 6)]
-    deleted = look(PASSED.updated(attempt=AttemptStatus(number=6)), drivers).delete
+    deleted = reconcile(PASSED.updated(attempt=AttemptStatus(number=6)), drivers).delete
     assert {driver.attempt for driver in deleted} == {1, 2}
-    stale = look(PASSED, [pod("driver", 2)], [replace(CLUSTER, attempt=2)])
+    stale = reconcile(PASSED, [pod("driver", 2)], [replace(CLUSTER, attempt=2)])
     assert (stale.delete, stale.stop) == ((), ())
 
 
 def test_a_job_without_storage_says_that_nothing_is_saved():
-    [condition] = look(RLJobStatus()).status.conditions
+    [condition] = reconcile(RLJobStatus()).status.conditions
     assert (condition.type, condition.status) == ("Durable", "False")
-    assert look(RLJobStatus(), claim="runs").status.conditions[0].status == "True"
+    assert reconcile(RLJobStatus(), claim="runs").status.conditions[0].status == "True"
 
 
 @pytest.mark.parametrize(
@@ -276,18 +281,18 @@ def test_only_a_digest_that_can_be_pulled_is_kept(image, image_id, pinned):
 def test_a_pod_that_has_a_node_but_does_not_start():
     creating = {"creating_since": NOW, "running_since": None}
     assert (
-        look(RLJobStatus(), [pod("preflight", **creating)], now=NOW + timedelta(minutes=2)).status.reason
+        reconcile(RLJobStatus(), [pod("preflight", **creating)], now=NOW + timedelta(minutes=2)).status.reason
         == "PodNotStarted"
     )
-    pulling = look(PASSED, attempt_pods(driver=None, trainer=creating), [CLUSTER], now=NOW + timedelta(days=1))
+    pulling = reconcile(PASSED, attempt_pods(driver=None, trainer=creating), [CLUSTER], now=NOW + timedelta(days=1))
     assert (pulling.create, pulling.status.phase, pulling.status.reason) == (None, "Starting", "PodNotStarted")
-    stuck = look(PASSED, attempt_pods(driver=creating), [CLUSTER], now=NOW + timedelta(hours=1))
+    stuck = reconcile(PASSED, attempt_pods(driver=creating), [CLUSTER], now=NOW + timedelta(hours=1))
     assert (stuck.status.phase, CLUSTER in stuck.delete) == ("Restarting", True)
 
 
 def test_an_eviction_for_using_more_than_requested_counts_as_a_failure():
     message = "The node was low on resource: memory. Container main was using 9Gi, request is 1Gi, has larger consumption of memory."
-    status = look(
+    status = reconcile(
         RUNNING, attempt_pods(trainer={"disruption": "low", "exit": ContainerExit(137, "Evicted", message)}), [CLUSTER]
     ).status
     assert (status.reason, status.attempt.failures) == ("OutgrewNode", 1)
@@ -299,7 +304,7 @@ def test_a_new_checkpoint_resets_the_failure_count(saved, phase):
         attempt=RUNNING.attempt.updated(failures=3, from_step=2),
         checkpoint=CheckpointStatus(latest=CheckpointRef(step=saved, uri="")),
     )
-    assert look(status, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status.phase == phase
+    assert reconcile(status, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status.phase == phase
 
 
 @pytest.mark.parametrize("role", ["inference", "rollout"])
@@ -307,7 +312,7 @@ def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
     def next_status(status, alert=None, *extra_pods):
         report = DriverReport(running=status.phase == "Running", trouble=alert)
         pods = (*attempt_pods(**{role: {"deleted": True, "disruption": "drained"}}), *extra_pods)
-        return look(status, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
+        return reconcile(status, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
 
     def summarize(status):
         degraded_states = [condition.status for condition in status.conditions if condition.type == "Degraded"]
@@ -323,7 +328,7 @@ def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
     assert (
         f"spec.{role}.resources, or lower" in next_status(degraded, worker_lost.updated(pod="hungry"), killed).message
     )
-    assert summarize(look(degraded, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status) == (
+    assert summarize(reconcile(degraded, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status) == (
         "Restarting",
         "WorkerLost",
         ["False"],

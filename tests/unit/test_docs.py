@@ -1,4 +1,4 @@
-"""The manual, held against the product."""
+"""Checks the manual against the code."""
 
 import re
 

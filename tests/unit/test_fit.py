@@ -60,7 +60,7 @@ def test_a_critic_and_a_reference_count_and_lora_needs_no_reference(job):
 
 
 @pytest.mark.parametrize(
-    ("changes", "advice", "mended"),
+    ("changes", "advice", "fixed"),
     [
         (
             {"trainer": {"gpus": 1}},
@@ -79,10 +79,10 @@ def test_a_critic_and_a_reference_count_and_lora_needs_no_reference(job):
         ),
     ],
 )
-def test_what_cannot_fit_a_gpu_is_refused_with_a_setting_that_does(job, changes, advice, mended):
+def test_what_cannot_fit_a_gpu_is_refused_with_a_setting_that_does(job, changes, advice, fixed):
     with pytest.raises(Refusal, match=rf"its GPUs have 79.6 GiB\. It would fit {re.escape(advice)}"):
         require(job(pod=H100, **changes))
-    require(job(pod=H100, trainer=mended))
+    require(job(pod=H100, trainer=fixed))
 
 
 def test_a_gpu_of_unknown_size_is_judged_once_a_worker_has_it(job):

@@ -28,8 +28,14 @@ def test_a_tasks_settings_hold_unless_the_manifest_has_its_own_and_it_opens_no_e
         "sandbox": {"egress": {"agent": "internet", "verifier": "internet"}},
     }
     work = read(tmp_path, given, toml=toml, prompt="<!-- harbor-canary GUID 26b5 -->\n\nCafé.\n".encode("cp1252"))
-    (step,), shape = work.steps, work.template
-    assert (shape.image, shape.cpu, shape.memory, shape.disk, shape.folder) == ("a/b:1", "0.5", "2Gi", "512Mi", "/app")
+    (step,), template = work.steps, work.template
+    assert (template.image, template.cpu, template.memory, template.disk, template.folder) == (
+        "a/b:1",
+        "0.5",
+        "2Gi",
+        "512Mi",
+        "/app",
+    )
     assert (step.prompt, step.agent.seconds, step.agent.egress) == ("Café.", 90, "none")
     assert (step.verifier.seconds, step.verifier.egress, step.verifier.env) == (
         60,
@@ -73,6 +79,6 @@ def test_tasks_are_shipped_with_their_hidden_files_and_without_what_lies_between
     agents.write(tmp_path / "here/tasks", {".git/task.toml": "", "notes.md": ""})
     folder = shipment.pack(jobs.spec(environments=[agents.environment()]), tmp_path / "here", packed := io.BytesIO())
     base = paths.unpack(io.BytesIO(packed.getvalue()), folder, tmp_path / "there")
-    assert [each.name for each in (base / "tasks").iterdir()] == ["deep"] and (
+    assert [folder.name for folder in (base / "tasks").iterdir()] == ["deep"] and (
         base / "tasks/deep/a/tests/.config"
     ).exists()

@@ -13,6 +13,6 @@ def test_logits_from_bf16_are_as_exact_as_in_fp32_and_have_the_same_gradient():
         torch.nn.functional.linear(hidden.float(), weight.float(), bias.float()),
     )
     assert (found - exact).abs().max() < 1e-3 < 0.03 < (exact.bfloat16() - exact).abs().max()
-    gradients = [torch.autograd.grad(each.logsumexp(-1).sum(), (hidden, weight, bias)) for each in (found, exact)]
+    gradients = [torch.autograd.grad(output.logsumexp(-1).sum(), (hidden, weight, bias)) for output in (found, exact)]
     for ours, theirs in zip(*gradients, strict=True):
         assert (ours - theirs).float().norm() < 0.01 * theirs.float().norm()

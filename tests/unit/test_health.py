@@ -5,10 +5,10 @@ import pytest
 from rljob.runs import health
 
 
-def steps(count, reward=lambda step: step / 100, **figures):
-    chance = random.Random(0)
+def steps(count, reward=lambda step: step / 100, **metrics):
+    rng = random.Random(0)
     usual = {"scored": 100, "faulted": 0, "mismatch": 1e-4, "noSignalShare": 0.5, "maxStaleness": 0}
-    return [usual | {"reward": reward(step) + chance.gauss(0, 0.05)} | figures for step in range(count)]
+    return [usual | {"reward": reward(step) + rng.gauss(0, 0.05)} | metrics for step in range(count)]
 
 
 def unchanging(count, reward=0.0):

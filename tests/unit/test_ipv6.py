@@ -14,7 +14,7 @@ from tests.support import needs
 @pytest.mark.parametrize(("host", "written"), [("127.0.0.1", "127.0.0.1"), ("::1", "[::1]")])
 def test_the_driver_finds_a_listener_by_the_address_that_the_operator_writes(monkeypatch, host, written):
     if ":" in host and not socket.has_dualstack_ipv6():
-        needs.lacking("this machine has no IPv6")
+        needs.missing("this machine has no IPv6")
     monkeypatch.setenv(launch.POD_IP, host)
     monkeypatch.setattr(Ports, "from_env", lambda _: Ports(sync=0))
     with on_ray._open_sync_socket() as listener:

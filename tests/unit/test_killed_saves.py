@@ -9,7 +9,7 @@ import time
 
 from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import CheckpointStore
-from tests.support import journals, needs
+from tests.support import needs, recorders
 
 FILES = ("weights-00001.safetensors", "exp_avg-00001.safetensors", "exp_avg_sq-00001.safetensors")
 
@@ -20,17 +20,17 @@ def content(step, name):
 
 def save_for_ever(path, attempt, saved):
     def file(name):
-        return PendingFile(name, 1, lambda place, at: place.write(at, content(journal.step, name)))
+        return PendingFile(name, 1, lambda backend, at: backend.write(at, content(recorder.step, name)))
 
-    journal = journals.attempt(path, attempt, checkpoint={"keep": 1})
+    recorder = recorders.start_attempt(path, attempt, checkpoint={"keep": 1})
     while True:
-        journal.progress = journal.progress.updated(step=journal.step + 1)
-        journals.save(journal, map(file, FILES))
-        os.write(saved, f"{journal.step}\n".encode())
+        recorder.progress = recorder.progress.updated(step=recorder.step + 1)
+        recorders.save(recorder, map(file, FILES))
+        os.write(saved, f"{recorder.step}\n".encode())
 
 
 def kill_many(path):
-    chance, interrupted = random.Random(0), 0
+    rng, interrupted = random.Random(0), 0
     for attempt in range(1, 101):
         reading, writing = os.pipe()
         if (pid := os.fork()) == 0:
@@ -42,18 +42,21 @@ def kill_many(path):
         with os.fdopen(reading) as saved:
             saved.readline()
             started = time.monotonic()
-            said = [saved.readline()]
-            time.sleep(chance.uniform(0, 2) * (time.monotonic() - started))
+            saved_lines = [saved.readline()]
+            time.sleep(rng.uniform(0, 2) * (time.monotonic() - started))
             os.kill(pid, signal.SIGKILL)
             assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
-            said += saved.readlines()
+            saved_lines += saved.readlines()
         interrupted += any(path.glob(".partial-*"))
-        found = CheckpointStore(journals.folder_at(path)).all()
+        found = CheckpointStore(recorders.folder_at(path)).all()
         assert len(found) == len(list(path.glob("checkpoints/*")))
-        assert found[-1].step >= int(said[-1])
-        for each in found:
-            assert (each.find_damage(), each.manifest.state["at"]) == (None, each.step)
-            assert all((path / each.path / name).read_bytes() == b"".join(content(each.step, name)) for name in FILES)
+        assert found[-1].step >= int(saved_lines[-1])
+        for checkpoint in found:
+            assert (checkpoint.find_damage(), checkpoint.manifest.state["at"]) == (None, checkpoint.step)
+            assert all(
+                (path / checkpoint.path / name).read_bytes() == b"".join(content(checkpoint.step, name))
+                for name in FILES
+            )
     assert interrupted > 30, "most kills must land in the middle of a write"
 
 

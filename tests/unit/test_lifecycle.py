@@ -9,77 +9,81 @@ from rljob_api.status import Alert, CheckpointRef, CheckpointStatus, Progress, R
 from rljob_api.sync import DriverReport
 from rljob_operator.reconcile.observed import DriverContact
 from tests.support import jobs
-from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, look, pod, said
+from tests.support.decisions import CLUSTER, NOW, RESOLVED, RUNNING, attempt_pods, exited_with, pod, reconcile
 
 SUSPENDED, LONGER = jobs.spec(suspend=True), jobs.spec(steps=20)
 ALIVE = DriverContact("driver-1", DriverReport(running=True))
-STOPPED = said(
+STOPPED = exited_with(
     AttemptResult.STOPPED, progress=Progress(step=4, checkpoint=CheckpointStatus(latest=CheckpointRef(step=4, uri="")))
 )
 
 
 def running():
-    return look(RUNNING, attempt_pods(), [CLUSTER], contact=ALIVE).status
+    return reconcile(RUNNING, attempt_pods(), [CLUSTER], contact=ALIVE).status
 
 
 def finished(result, spec=None):
-    return look(running(), attempt_pods(driver=said(result, progress=Progress(step=10))), [CLUSTER], spec=spec)
+    return reconcile(
+        running(), attempt_pods(driver=exited_with(result, progress=Progress(step=10))), [CLUSTER], spec=spec
+    )
 
 
 def holds(status):
-    return [each.type for each in status.conditions if each.status == "True"]
+    return [condition.type for condition in status.conditions if condition.status == "True"]
 
 
 def test_suspending_saves_first_then_frees_everything_and_resumes_at_no_cost():
-    saving = look(running(), attempt_pods(), [CLUSTER], spec=SUSPENDED, contact=ALIVE)
+    saving = reconcile(running(), attempt_pods(), [CLUSTER], spec=SUSPENDED, contact=ALIVE)
     assert (saving.ask_to_stop, saving.status.reason, saving.delete, saving.stop) == (True, "Stopping", (), ())
 
-    freed = look(saving.status, attempt_pods(driver=STOPPED), [CLUSTER], spec=SUSPENDED)
+    freed = reconcile(saving.status, attempt_pods(driver=STOPPED), [CLUSTER], spec=SUSPENDED)
     assert (freed.status.phase, freed.delete, freed.create) == ("Suspended", (CLUSTER,), None)
     assert (holds(freed.status), freed.status.message[:16]) == (["Suspended"], "Step 4 is saved.")
     later = NOW + timedelta(days=1)
-    assert look(freed.status, spec=SUSPENDED, now=later).status == freed.status
+    assert reconcile(freed.status, spec=SUSPENDED, now=later).status == freed.status
 
-    resumed = look(freed.status, now=later)
+    resumed = reconcile(freed.status, now=later)
     assert (resumed.create, resumed.status.phase, holds(resumed.status)) == ("cluster", "Starting", [])
     assert (resumed.status.attempt.number, resumed.status.attempt.failures, resumed.status.start_time) == (2, 0, later)
 
 
 def test_a_job_that_has_trained_nothing_is_suspended_at_once():
-    assert (look(RLJobStatus(), spec=SUSPENDED).create, look(RLJobStatus(), spec=SUSPENDED).status.phase) == (
+    assert (reconcile(RLJobStatus(), spec=SUSPENDED).create, reconcile(RLJobStatus(), spec=SUSPENDED).status.phase) == (
         None,
         "Suspended",
     )
-    starting = look(running().updated(phase="Starting"), attempt_pods(), [CLUSTER], spec=SUSPENDED)
+    starting = reconcile(running().updated(phase="Starting"), attempt_pods(), [CLUSTER], spec=SUSPENDED)
     assert (starting.status.phase, starting.delete, starting.stop[0].role) == ("Suspended", (CLUSTER,), "driver")
 
 
 def test_a_driver_that_dies_while_it_saves_leaves_the_job_suspended():
-    status = look(running(), attempt_pods(driver=said(AttemptResult.CRASHED)), [CLUSTER], spec=SUSPENDED).status
+    status = reconcile(
+        running(), attempt_pods(driver=exited_with(AttemptResult.CRASHED)), [CLUSTER], spec=SUSPENDED
+    ).status
     assert (status.phase, status.restarts, status.attempt.number) == ("Suspended", 1, 2)
 
 
 def test_a_suspension_that_is_taken_back_too_late_costs_no_retry():
-    status = look(running(), attempt_pods(driver=STOPPED), [CLUSTER], spec=jobs.spec(backoffLimit=0)).status
+    status = reconcile(running(), attempt_pods(driver=STOPPED), [CLUSTER], spec=jobs.spec(backoffLimit=0)).status
     assert (status.phase, status.attempt.failures) == ("Restarting", 0)
 
 
 def test_an_edit_is_saved_for_checked_and_then_run():
-    assert look(running(), attempt_pods(), [CLUSTER], spec=LONGER, contact=ALIVE).ask_to_stop
-    halted = look(running(), attempt_pods(driver=STOPPED), [CLUSTER], spec=LONGER)
+    assert reconcile(running(), attempt_pods(), [CLUSTER], spec=LONGER, contact=ALIVE).ask_to_stop
+    halted = reconcile(running(), attempt_pods(driver=STOPPED), [CLUSTER], spec=LONGER)
     assert (halted.status.phase, halted.status.summary.step, halted.delete) == ("Preflight", "4/20", (CLUSTER,))
-    first = pod("preflight", **said(AttemptResult.DONE, resolved=RESOLVED))
-    checking = look(halted.status, [first], spec=LONGER)
+    first = pod("preflight", **exited_with(AttemptResult.DONE, resolved=RESOLVED))
+    checking = reconcile(halted.status, [first], spec=LONGER)
     assert checking.create == "preflight"
-    again = look(
-        checking.status, [first, pod("preflight", 2, **said(AttemptResult.DONE, resolved=RESOLVED))], spec=LONGER
+    again = reconcile(
+        checking.status, [first, pod("preflight", 2, **exited_with(AttemptResult.DONE, resolved=RESOLVED))], spec=LONGER
     )
     assert (again.create, again.status.attempt.number, again.status.restarts) == ("cluster", 2, 1)
 
 
 def test_an_edit_for_the_operator_alone_disturbs_nothing():
     spec = jobs.spec(backoffLimit=9, activeDeadlineSeconds=999, ttlSecondsAfterFinished=5)
-    decision = look(running(), attempt_pods(), [CLUSTER], spec=spec, contact=ALIVE, edited=True)
+    decision = reconcile(running(), attempt_pods(), [CLUSTER], spec=spec, contact=ALIVE, edited=True)
     assert (decision.status, decision.ask_to_stop) == (running(), False)
 
 
@@ -96,7 +100,7 @@ def test_an_edit_for_the_operator_alone_disturbs_nothing():
     ],
 )
 def test_a_finished_job_goes_on_only_for_an_edit_that_can_help(result, spec, edited, phase):
-    status = look(finished(result).status, spec=spec, edited=edited).status
+    status = reconcile(finished(result).status, spec=spec, edited=edited).status
     assert status.phase == phase
     assert bool(holds(status)) == bool(status.completion_time) == status.finished
 
@@ -104,16 +108,16 @@ def test_a_finished_job_goes_on_only_for_an_edit_that_can_help(result, spec, edi
 def test_the_deadline():
     spec = jobs.spec(activeDeadlineSeconds=100)
     early, late = (
-        look(running(), attempt_pods(), [CLUSTER], NOW + timedelta(seconds=seconds), spec, contact=ALIVE)
+        reconcile(running(), attempt_pods(), [CLUSTER], NOW + timedelta(seconds=seconds), spec, contact=ALIVE)
         for seconds in (95, 100)
     )
     assert (early.status.phase, early.wake_in) == ("Running", 5)
     assert (late.status.phase, late.status.reason, late.delete) == ("Failed", "DeadlineExceeded", (CLUSTER,))
     for deadline, phase in ((100, "Failed"), (500, "Preflight"), (None, "Preflight")):
-        assert look(late.status, spec=jobs.spec(activeDeadlineSeconds=deadline), edited=True).status.phase == phase
+        assert reconcile(late.status, spec=jobs.spec(activeDeadlineSeconds=deadline), edited=True).status.phase == phase
     paused = jobs.spec(activeDeadlineSeconds=100, suspend=True)
     assert (
-        look(look(RLJobStatus(), spec=paused).status, spec=paused, now=NOW + timedelta(days=1)).status.phase
+        reconcile(reconcile(RLJobStatus(), spec=paused).status, spec=paused, now=NOW + timedelta(days=1)).status.phase
         == "Suspended"
     )
 
@@ -123,17 +127,17 @@ def test_expiry(result):
     spec = jobs.spec(ttlSecondsAfterFinished=60)
     ended = finished(result, spec)
     assert (ended.delete_job, ended.wake_in) == (False, 60)
-    assert look(ended.status, spec=spec, now=NOW + timedelta(seconds=60)).delete_job
-    assert not look(running(), attempt_pods(), [CLUSTER], NOW + timedelta(days=1), spec).delete_job
+    assert reconcile(ended.status, spec=spec, now=NOW + timedelta(seconds=60)).delete_job
+    assert not reconcile(running(), attempt_pods(), [CLUSTER], NOW + timedelta(days=1), spec).delete_job
 
 
 def test_the_drivers_alerts_become_conditions_and_it_can_set_no_other():
     alerts = [Alert(type=kind, reason="Because", message="m") for kind in ("HighMismatch", "Complete")]
-    raised = look(
+    raised = reconcile(
         running(),
         attempt_pods(),
         [CLUSTER],
         contact=DriverContact("driver-1", DriverReport(running=True, alerts=alerts)),
     )
     assert holds(raised.status) == ["HighMismatch"]
-    assert holds(look(raised.status, attempt_pods(), [CLUSTER], contact=ALIVE).status) == []
+    assert holds(reconcile(raised.status, attempt_pods(), [CLUSTER], contact=ALIVE).status) == []

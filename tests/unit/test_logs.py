@@ -36,13 +36,13 @@ def written(kind):
     variables = os.environ | {"JUDGE_API_KEY": SECRET, "RLJOB_LOG_FORMAT": kind}
     done = subprocess.run([sys.executable, "-c", WRITER], env=variables, capture_output=True, text=True, check=True)
     assert not done.stderr
-    assert [each for each in ("realm", "hunter2", "abc123", "\x1b", "\\u001b") if each in done.stdout] == []
+    assert [text for text in ("realm", "hunter2", "abc123", "\x1b", "\\u001b") if text in done.stdout] == []
     return done.stdout.splitlines()
 
 
 def test_every_line_of_a_json_log_is_an_object():
     entries = [json.loads(line) for line in written("json")]
-    assert [each["message"] for each in entries[1:]] == ["(Engine) the key is [hidden] é", "loading 2", "It broke"]
+    assert [entry["message"] for entry in entries[1:]] == ["(Engine) the key is [hidden] é", "loading 2", "It broke"]
     assert (entries[0]["step"], entries[0]["level"], entries[3]["level"]) == (1, "info", "error")
     assert entries[3]["exception"].endswith("https://me:[hidden]@example.com/data?X-Amz-Signature=[hidden]&part=1")
 

@@ -47,10 +47,10 @@ def test_math(answer, reply, score):
 def test_math_agrees_with_gsm8ks_authors():
     rows = runs.lines(needs.shared("data/gsm8k/model_solutions_400.jsonl"))
     agreed = [
-        rewards.math(each["solution"], {"answer": row["ground_truth"]}) == each["is_correct"]
+        rewards.math(attempt["solution"], {"answer": row["ground_truth"]}) == attempt["is_correct"]
         for row in rows
-        for each in row.values()
-        if isinstance(each, dict)
+        for attempt in row.values()
+        if isinstance(attempt, dict)
     ]
     print(f"{sum(agreed)} of {len(agreed)}")
     assert len(agreed) == 1600

@@ -48,8 +48,8 @@ def test_training_seeds_never_repeat_nor_meet_the_held_out_ones():
 
 def group(environment, *successes):
     return [
-        Episode(environment, "t", [], "stop", 1, None if each is None else float(each), success=bool(each))
-        for each in successes
+        Episode(environment, "t", [], "stop", 1, None if success is None else float(success), success=bool(success))
+        for success in successes
     ]
 
 

@@ -47,7 +47,7 @@ def test_a_log_that_the_user_asked_for_is_left_alone(monkeypatch):
 )
 def test_a_low_limit_counts_where_infiniband_would_be_used(tmp_path, devices, variables, capable, expected):
     if capable and not nccl.may_lock_any_memory():
-        needs.lacking("this test needs IPC_LOCK")
+        needs.missing("this test needs IPC_LOCK")
     if devices:
         (tmp_path / "uverbs0").touch()
     script = (
@@ -55,8 +55,8 @@ def test_a_low_limit_counts_where_infiniband_would_be_used(tmp_path, devices, va
         f"nccl.RDMA_DEVICES = '{tmp_path}/uverbs*'; nccl.raise_lock_limit(); print(nccl.lock_limit_too_low())"
     )
     drop = ["setpriv", "--bounding-set=-ipc_lock"] if nccl.may_lock_any_memory() and not capable else []
-    said = subprocess.check_output([*drop, sys.executable, "-c", script], env=os.environ | variables, text=True)
-    assert said.strip() == expected
+    output = subprocess.check_output([*drop, sys.executable, "-c", script], env=os.environ | variables, text=True)
+    assert output.strip() == expected
 
 
 def test_a_low_limit_is_refused_only_between_nodes():

@@ -11,7 +11,7 @@ from rljob_api.errors import Refusal
 from rljob_api.status import Phase
 from rljob_cli import folder_lock, local
 from rljob_cli.jobs import download, runs
-from tests.support import jobs, journals
+from tests.support import jobs, recorders
 
 
 class Started(Exception):
@@ -39,19 +39,19 @@ def run(monkeypatch):
 
 
 def trained(path, attempt=1, steps=2, weights="model.safetensors", ends=True, **changes):
-    journal = journals.attempt(path, attempt, steps=steps, **changes)
-    while journal.step < steps:
-        journals.advance(journal, saving=True)
+    recorder = recorders.start_attempt(path, attempt, steps=steps, **changes)
+    while recorder.step < steps:
+        recorders.advance(recorder, saving=True)
     if ends:
-        if journal.is_training:
-            journal.export([PendingFile.of(weights, f"step {steps}".encode()), PendingFile.of("config.json", b"{}")])
-        journal.write_final_status(Phase.SUCCEEDED, "Completed", "")
+        if recorder.is_training:
+            recorder.export([PendingFile.of(weights, f"step {steps}".encode()), PendingFile.of("config.json", b"{}")])
+        recorder.write_final_status(Phase.SUCCEEDED, "Completed", "")
     return path
 
 
 def downloaded(path, checkpoint=None):
     download.copy_run(
-        runs.RunReader.from_folder(journals.folder_at(path)), copy := path.with_name("copy"), True, checkpoint
+        runs.RunReader.from_folder(recorders.folder_at(path)), copy := path.with_name("copy"), True, checkpoint
     )
     return copy
 
@@ -88,7 +88,7 @@ def test_results_without_their_checkpoint_are_refused_and_untouched(tmp_path, ru
     with pytest.raises(Refusal, match=r"would overwrite its results\. Choose another folder"):
         run(path, steps=5)
     with pytest.raises(Refusal, match="would overwrite"):
-        journals.folder_at(path).claim(9)
+        recorders.folder_at(path).claim(9)
     assert everything(path) == before
 
 
@@ -106,11 +106,11 @@ def test_a_run_and_its_download_go_on_from_the_latest_checkpoint(tmp_path, run, 
     for path in (downloaded(original, "latest"), original):
         with pytest.raises(Started):
             run(path, steps=5)
-        assert journals.attempt(path, 2, steps=5).step == 2
+        assert recorders.start_attempt(path, 2, steps=5).step == 2
 
 
 def test_an_unfinished_run_without_checkpoints_starts_again(tmp_path):
-    assert journals.attempt(without_checkpoints(trained(tmp_path, ends=False)), 2).step == 0
+    assert recorders.start_attempt(without_checkpoints(trained(tmp_path, ends=False)), 2).step == 0
 
 
 def test_a_users_own_files_outlast_a_run_and_its_extension(tmp_path):
@@ -118,7 +118,7 @@ def test_a_users_own_files_outlast_a_run_and_its_extension(tmp_path):
         tmp_path, ".partial", ".partial-notes", ".partial-probe", ".partial-data/a", ".lock", ".stop", "logs/a.log"
     )
     [leftover] = put(tmp_path, f".partial-{'0a' * 16}/weights")
-    (folder := journals.folder_at(tmp_path)).check_writable()
+    (folder := recorders.folder_at(tmp_path)).check_writable()
     assert folder.record() is None
     with folder_lock.hold(tmp_path):
         assert not folder_lock.consume_stop_request(tmp_path)
@@ -148,10 +148,10 @@ def test_a_folder_that_has_a_name_which_a_run_writes_is_refused_and_untouched(tm
 
 
 def test_an_attempt_that_ended_before_its_record_leaves_the_folder_usable(tmp_path):
-    (folder := journals.folder_at(tmp_path)).claim(1, "a-uid")
+    (folder := recorders.folder_at(tmp_path)).claim(1, "a-uid")
     folder.write_stall("stacks")
     put(tmp_path, "logs/attempt-1.log")
-    assert journals.attempt(tmp_path, 2).step == 0
+    assert recorders.start_attempt(tmp_path, 2).step == 0
 
 
 def test_a_driver_knows_its_log_in_a_folder_with_a_users_lock(tmp_path, run):
@@ -159,4 +159,4 @@ def test_a_driver_knows_its_log_in_a_folder_with_a_users_lock(tmp_path, run):
     with pytest.raises(Started):
         run(tmp_path)
     put(tmp_path, "logs/attempt-1.log")
-    assert journals.attempt(tmp_path, 1).step == 0
+    assert recorders.start_attempt(tmp_path, 1).step == 0

@@ -1,4 +1,4 @@
-"""The pool, the sync and the operator's keeper together, on loopback. Only Kubernetes and the helpers are made up."""
+"""The sandbox pool, its sync and the operator's sandbox manager, on loopback. Only Kubernetes and the helpers are fake."""
 
 import asyncio
 import contextlib
@@ -28,25 +28,27 @@ RUNNING = {
 }
 
 
-class World:
-    """It stands for the API server too. A pod runs as soon as it is made."""
+class FakeCluster:
+    """A fake API server with a real sandbox manager. A pod runs as soon as it is created."""
 
     def __init__(self):
-        self.pods, self.made, self.peak, self.refusal, self.fleet = {}, [], 0, None, None
+        self.pods, self.made, self.peak, self.refusal, self.manager = {}, [], 0, None, None
         self.forced = []
 
     async def start_operator(self, **limits):
         await self.stop_operator()
-        self.fleet = SandboxManager(
+        self.manager = SandboxManager(
             self, SandboxLimits.model_validate({"helper": {"image": "h"}, "perSecond": 1e6} | limits), "key"
         )
         for pod in self.pods.values():
-            self.fleet.update_pod(pod, gone=False)
-        await self.fleet.reconcile_job(JOB, jobs.spec(**jobs.agent(), sandboxes={"max": 2000}), DRIVER.uid, DRIVER, {})
+            self.manager.update_pod(pod, gone=False)
+        await self.manager.reconcile_job(
+            JOB, jobs.spec(**jobs.agent(), sandboxes={"max": 2000}), DRIVER.uid, DRIVER, {}
+        )
 
     async def stop_operator(self):
-        if self.fleet:
-            await self.fleet.forget((JOB.namespace, JOB.uid))
+        if self.manager:
+            await self.manager.forget((JOB.namespace, JOB.uid))
 
     async def list(self, kind, namespace):
         return []
@@ -59,23 +61,23 @@ class World:
             body["metadata"]["uid"] = name = body["metadata"]["name"]
             self.pods[name] = body | {"status": RUNNING}
             self.peak = max(self.peak, len(self.pods))
-            self.fleet.update_pod(self.pods[name], gone=False)
+            self.manager.update_pod(self.pods[name], gone=False)
 
     async def delete(self, kind, namespace, name, uid, grace=None):
         self.forced += [name] * (grace == 0)
         if name in self.pods:
-            self.fleet.update_pod(self.pods.pop(name), gone=True)
+            self.manager.update_pod(self.pods.pop(name), gone=True)
 
     async def has(self, **images):
         async with asyncio.timeout(60):
-            while Counter(each["spec"]["containers"][0]["image"] for each in self.pods.values()) != images:  # noqa: ASYNC110
+            while Counter(pod["spec"]["containers"][0]["image"] for pod in self.pods.values()) != images:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
 
 
 @pytest.fixture
 def within(monkeypatch):
-    async def isolated(self, box):
-        if (state := self._pods[box.name].state).ended:
+    async def isolated(self, sandbox):
+        if (state := self._pods[sandbox.name].state).ended:
             raise Fault(state.reason, state.message)
         return state.address
 
@@ -84,17 +86,17 @@ def within(monkeypatch):
     monkeypatch.setattr(kubernetes, "CANARY_PORTS", {})
     monkeypatch.setattr(kubernetes.KubernetesProvider, "_await_isolation", isolated)
 
-    def run(story, most, **limits):
+    def run(scenario, max_sandboxes, **limits):
         async def main():
             provider = kubernetes.KubernetesProvider(
                 "127.0.0.1", sync.derive_key("key", "sandboxes", JOB.uid, 1), False
             )
             await provider.open()
             async with contextlib.AsyncExitStack() as stack, asyncio.timeout(120):
-                stack.push_async_callback((pool := SandboxPool(provider, most)).close)
-                stack.push_async_callback((world := World()).stop_operator)
-                await world.start_operator(**limits)
-                await story(pool, world)
+                stack.push_async_callback((pool := SandboxPool(provider, max_sandboxes)).close)
+                stack.push_async_callback((cluster := FakeCluster()).stop_operator)
+                await cluster.start_operator(**limits)
+                await scenario(pool, cluster)
 
         asyncio.run(main())
 
@@ -102,68 +104,70 @@ def within(monkeypatch):
 
 
 def test_sandboxes_are_made_ahead_after_their_policies_and_give_way_to_an_episode_that_waits(within):
-    async def story(pool, world):
+    async def scenario(pool, cluster):
         pool.prefetch([(A, 2), (B, 5)])
-        await world.has(a=2, b=1)
-        assert world.made == ["NetworkPolicy"] * 2 + ["Pod"] * 3
+        await cluster.has(a=2, b=1)
+        assert cluster.made == ["NetworkPolicy"] * 2 + ["Pod"] * 3
         held = await asyncio.gather(*(pool.acquire(B) for _ in range(3)))
-        await world.has(b=3)
+        await cluster.has(b=3)
         pool.prefetch([])
         held[0].emptied = True
-        for box in held:
-            pool.release(box)
-        await world.has()
+        for sandbox in held:
+            pool.release(sandbox)
+        await cluster.has()
         # Any other may still run something, and so must keep its policies until it has ended.
-        assert [name.rpartition("-")[2] for name in world.forced] == [held[0].name]
+        assert [name.rpartition("-")[2] for name in cluster.forced] == [held[0].name]
 
-    within(story, 3)
+    within(scenario, 3)
 
 
 def test_the_charts_cap_holds_and_every_episode_gets_a_sandbox_of_its_own(within):
-    async def story(pool, world):
-        async def episode(shape):
-            box = await pool.acquire(shape)
+    async def scenario(pool, cluster):
+        async def episode(template):
+            sandbox = await pool.acquire(template)
             await asyncio.sleep(0.01)
-            pool.release(box)
-            return box.name
+            pool.release(sandbox)
+            return sandbox.name
 
         assert len(set(await asyncio.gather(*map(episode, [A, B] * 15)))) == 30
-        assert world.peak == 4
+        assert cluster.peak == 4
 
-    within(story, 64, total=4)
+    within(scenario, 64, total=4)
 
 
 def test_a_new_operator_keeps_every_sandbox_also_past_one_page_and_ends_them_with_their_attempt(within):
-    async def story(pool, world):
+    async def scenario(pool, cluster):
         pool.prefetch([(A, sandboxes.MAX_CHANGES + 10)])
-        await world.has(a=sandboxes.MAX_CHANGES + 10)
-        before = set(world.pods)
-        await world.start_operator()
+        await cluster.has(a=sandboxes.MAX_CHANGES + 10)
+        before = set(cluster.pods)
+        await cluster.start_operator()
         pool.release(await pool.acquire(B))
-        await world.has(a=len(before))
-        assert set(world.pods) == before
-        await world.fleet.reconcile_job(JOB, None, "the next driver", None, {})
-        assert not world.pods
+        await cluster.has(a=len(before))
+        assert set(cluster.pods) == before
+        await cluster.manager.reconcile_job(JOB, None, "the next driver", None, {})
+        assert not cluster.pods
 
-    within(story, 1000)
+    within(scenario, 1000)
 
 
 def test_a_full_quota_is_waited_out_and_a_refusal_reaches_the_episode(within):
-    async def story(pool, world):
-        world.refusal = ApiError("Pod", 403, "exceeded quota: pods")
+    async def scenario(pool, cluster):
+        cluster.refusal = ApiError("Pod", 403, "exceeded quota: pods")
         taking = asyncio.create_task(pool.acquire(A))
         while not (obstacle := pool.provider.obstacle()):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         assert obstacle.crowded and "exceeded quota" in obstacle.message and not taking.done()
-        world.refusal = None
+        cluster.refusal = None
         await taking
-        world.refusal = ApiError("Pod", 403, "violates PodSecurity")
+        cluster.refusal = ApiError("Pod", 403, "violates PodSecurity")
         with pytest.raises(Fault, match="violates PodSecurity"):
             await pool.acquire(B)
 
-    within(story, 4)
+    within(scenario, 4)
 
 
-@pytest.mark.parametrize(("others", "most"), [([], 90), ([10], 80), ([90], 45), ([0, 10, 90], 40), ([90] * 200, 1)])
-def test_jobs_share_the_cap_evenly_and_leave_what_they_do_not_need(others, most):
-    assert fair_share(90, others) == most
+@pytest.mark.parametrize(
+    ("others", "max_sandboxes"), [([], 90), ([10], 80), ([90], 45), ([0, 10, 90], 40), ([90] * 200, 1)]
+)
+def test_jobs_share_the_cap_evenly_and_leave_what_they_do_not_need(others, max_sandboxes):
+    assert fair_share(90, others) == max_sandboxes

@@ -11,30 +11,30 @@ from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.events import events_for_change
 from rljob_operator.reconcile.observed import ContainerExit
 from tests.support import jobs
-from tests.support.decisions import CLUSTER, NOW, PASSED, RUNNING, attempt_pods, look, said
+from tests.support.decisions import CLUSTER, NOW, PASSED, RUNNING, attempt_pods, exited_with, reconcile
 
 WAITING = replace(CLUSTER, queue="team", suspended=True)
 ADMITTED = replace(CLUSTER, queue="team", generation=2)
 IN_QUEUE = RUNNING.updated(attempt=RUNNING.attempt.updated(admission=QueueAdmission(time=NOW, generation=2)))
 LATER = NOW + timedelta(days=1)
-PODS = tuple(replace(each, created=NOW) for each in attempt_pods())
+PODS = tuple(replace(pod, created=NOW) for pod in attempt_pods())
 DRIVER = PODS[-1]
 
 
 def test_a_job_waits_with_kueues_reason_and_against_no_deadline():
     spec = jobs.spec(activeDeadlineSeconds=60)
-    made = look(PASSED, queue="team", spec=spec)
+    made = reconcile(PASSED, queue="team", spec=spec)
     assert (made.status.phase, made.create) == (Phase.QUEUED, "cluster")
-    assert [(each.reason, each.warning) for each in events_for_change(PASSED, made.status)][:1] == [
+    assert [(event.reason, event.warning) for event in events_for_change(PASSED, made.status)][:1] == [
         ("WaitingForQuota", False)
     ]
-    waits = look(made.status, [], [WAITING], LATER, spec, hints={"cluster": "2 more GPUs needed"}).status
+    waits = reconcile(made.status, [], [WAITING], LATER, spec, hints={"cluster": "2 more GPUs needed"}).status
     assert (waits.phase, waits.message) == (Phase.QUEUED, "In the queue team. 2 more GPUs needed")
     assert (
-        look(waits, [], [WAITING], LATER + timedelta(days=1), spec, hints={"cluster": "2 more GPUs needed"}).status
+        reconcile(waits, [], [WAITING], LATER + timedelta(days=1), spec, hints={"cluster": "2 more GPUs needed"}).status
         == waits
     )
-    starts = look(waits, [], [ADMITTED], LATER, spec).status
+    starts = reconcile(waits, [], [ADMITTED], LATER, spec).status
     assert (starts.phase, starts.reason, starts.start_time) == (Phase.STARTING, "WaitingForPods", LATER)
 
 
@@ -44,35 +44,35 @@ def test_a_job_waits_with_kueues_reason_and_against_no_deadline():
         pytest.param(PODS, replace(WAITING, generation=3), id="seen at once"),
         pytest.param([DRIVER], replace(ADMITTED, generation=4), id="seen after it was admitted again"),
         pytest.param(
-            [replace(DRIVER, **said(AttemptResult.CRASHED))], replace(WAITING, generation=3), id="after a crash"
+            [replace(DRIVER, **exited_with(AttemptResult.CRASHED))], replace(WAITING, generation=3), id="after a crash"
         ),
     ],
 )
 def test_a_preemption_is_free_and_keeps_the_cluster(pods, cluster):
-    decision = look(IN_QUEUE, pods, [cluster], spec=jobs.spec(backoffLimit=0))
+    decision = reconcile(IN_QUEUE, pods, [cluster], spec=jobs.spec(backoffLimit=0))
     status = decision.status
     assert (status.reason, status.attempt.number, status.attempt.failures) == ("Preempted", 2, 0)
     assert cluster not in decision.delete and decision.needs_live_read
 
 
 def test_the_next_attempt_joins_the_kept_clusters_new_pods_and_any_other_loss_deletes_it():
-    status = look(IN_QUEUE, PODS, [replace(WAITING, generation=3)]).status
-    old = [replace(each, deleted=True) for each in PODS]
-    assert look(status, old, [replace(WAITING, generation=3)], LATER).status.phase == Phase.QUEUED
-    new = [replace(each, uid=f"new-{each.role}", created=LATER) for each in PODS[:-1]]
+    status = reconcile(IN_QUEUE, PODS, [replace(WAITING, generation=3)]).status
+    old = [replace(pod, deleted=True) for pod in PODS]
+    assert reconcile(status, old, [replace(WAITING, generation=3)], LATER).status.phase == Phase.QUEUED
+    new = [replace(pod, uid=f"new-{pod.role}", created=LATER) for pod in PODS[:-1]]
     again = replace(ADMITTED, generation=4)
-    decision = look(status, old + new, [again], LATER)
+    decision = reconcile(status, old + new, [again], LATER)
     assert (decision.create, decision.head.uid, decision.delete) == ("driver", "new-head", ())
     broken = [replace(new[0], exit=ContainerExit(137, "OOMKilled")), *new[1:]]
-    lost = look(decision.status, old + broken, [again], LATER)
+    lost = reconcile(decision.status, old + broken, [again], LATER)
     assert (lost.status.reason, lost.delete, lost.status.attempt.kept_cluster) == ("OutOfMemory", (again,), None)
 
 
 def test_a_queued_jobs_lost_pod_is_blamed_only_after_a_live_read_and_a_final_verdict_stands():
-    decision = look(IN_QUEUE, attempt_pods(head={"deleted": True}), [ADMITTED])
+    decision = reconcile(IN_QUEUE, attempt_pods(head={"deleted": True}), [ADMITTED])
     assert (decision.status.reason, decision.needs_live_read) == ("PodDeleted", True)
-    failed = attempt_pods(driver=said(AttemptResult.FAILED, "Diverged"))
-    assert look(IN_QUEUE, failed, [replace(WAITING, generation=3)]).status.phase == Phase.FAILED
+    failed = attempt_pods(driver=exited_with(AttemptResult.FAILED, "Diverged"))
+    assert reconcile(IN_QUEUE, failed, [replace(WAITING, generation=3)]).status.phase == Phase.FAILED
 
 
 NO_NODE = {"scheduled": False, "running_since": None, "start_problem": Cause("Unschedulable", "No node.")}
@@ -97,9 +97,9 @@ PULLING = {"creating_since": NOW, "running_since": None}
 )
 def test_gpus_are_held_only_so_long_while_another_pod_waits(changes, obstacle, since, minutes, released):
     pods, spec = attempt_pods(driver=None, **changes), jobs.spec(backoffLimit=0)
-    waiting = look(PASSED, pods, [CLUSTER], NOW + timedelta(minutes=since), spec, obstacle=obstacle).status
+    waiting = reconcile(PASSED, pods, [CLUSTER], NOW + timedelta(minutes=since), spec, obstacle=obstacle).status
     now = NOW + timedelta(minutes=minutes)
-    decision = look(waiting, pods, [CLUSTER], now, spec, obstacle=obstacle)
+    decision = reconcile(waiting, pods, [CLUSTER], now, spec, obstacle=obstacle)
     assert (decision.status.reason == "GpusReleased", CLUSTER in decision.delete) == (released, released)
     assert not decision.status.finished
     assert decision.status.attempt.not_before == (now + timedelta(minutes=1) if released else None)
@@ -107,5 +107,5 @@ def test_gpus_are_held_only_so_long_while_another_pod_waits(changes, obstacle, s
 
 def test_sandboxes_that_kueue_does_not_count_are_refused_before_the_job_has_waited():
     uncounted = {"cluster": frozenset({"driver", "sandbox"})}
-    assert look(PASSED, [], [WAITING], uncounted=uncounted).status.reason == "QuotaNotCounted"
-    assert look(PASSED, [], [WAITING], uncounted={"cluster": frozenset({"driver"})}).status.phase == Phase.QUEUED
+    assert reconcile(PASSED, [], [WAITING], uncounted=uncounted).status.reason == "QuotaNotCounted"
+    assert reconcile(PASSED, [], [WAITING], uncounted={"cluster": frozenset({"driver"})}).status.phase == Phase.QUEUED

@@ -21,13 +21,13 @@ def test_it_reads_as_the_volume_does_also_after_a_file_was_left_half_read(tmp_pa
     (requests, asking), (answers, answering) = os.pipe(), os.pipe()
     with open(requests, "rb") as theirs, open(answering, "wb") as output, open(answers, "rb") as ours:
         (server := threading.Thread(target=serve, args=(volume, theirs, output), daemon=True)).start()
-        place = remote.RemoteBackend("there", lambda line: os.write(asking, line), ours.read)
-        assert (place.names(), place.sizes("a")) == (["a", "empty"], volume.sizes("a"))
-        next(place.read("a/large"))
-        assert [read_bytes(place, name) for name in ("a/é x", "empty")] == [b"small", b""]
+        backend = remote.RemoteBackend("there", lambda line: os.write(asking, line), ours.read)
+        assert (backend.names(), backend.sizes("a")) == (["a", "empty"], volume.sizes("a"))
+        next(backend.read("a/large"))
+        assert [read_bytes(backend, name) for name in ("a/é x", "empty")] == [b"small", b""]
         with pytest.raises(FileNotFoundError):
-            read_bytes(place, "absent")
-        assert read_bytes(place, "a/large") == large
+            read_bytes(backend, "absent")
+        assert read_bytes(backend, "a/large") == large
         os.close(asking)
         server.join()
 

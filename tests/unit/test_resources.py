@@ -15,7 +15,7 @@ from rljob_operator.names import JobRef
 from rljob_operator.resources import cluster, keys, origin, pods
 from rljob_operator.resources.launch import ChartDefaults, build_launch
 from tests.support import jobs
-from tests.support.blueprints import RESOLVED, UID, all_pods, blueprint, env, job, main
+from tests.support.build_contexts import RESOLVED, UID, all_pods, build_context, env, job, main_container
 
 
 def test_the_users_pod_settings_reach_every_pod_over_the_charts():
@@ -45,18 +45,18 @@ def test_the_users_pod_settings_reach_every_pod_over_the_charts():
             },
         },
     }
-    found = all_pods(blueprint(defaults, pod=settings, trainer={"pod": {"nodeSelector": {"pool": "b"}}}))
+    found = all_pods(build_context(defaults, pod=settings, trainer={"pod": {"nodeSelector": {"pool": "b"}}}))
     assert len(found) == 6
     for role, pod in found.items():
         spec = pod["spec"]
-        assert (main(pod)["image"], main(pod)["envFrom"], main(pod)["workingDir"]) == (
+        assert (main_container(pod)["image"], main_container(pod)["envFrom"], main_container(pod)["workingDir"]) == (
             "mine",
             settings["envFrom"],
             "/w",
         )
         assert {key: env(pod)[key] for key in "AB"} == {"A": settings["env"][0]["valueFrom"], "B": "chart"}
         assert settings["volumes"][0] in spec["volumes"]
-        assert settings["volumeMounts"][0] in main(pod)["volumeMounts"]
+        assert settings["volumeMounts"][0] in main_container(pod)["volumeMounts"]
         assert spec["nodeSelector"] == {"pool": "b" if role == "trainer" else "a"}
         assert spec["tolerations"] == [{"key": "t1"}, {"key": "t2"}]
         assert (spec["serviceAccountName"], spec["imagePullSecrets"]) == ("trainer", [{"name": "pull"}])
@@ -66,7 +66,7 @@ def test_the_users_pod_settings_reach_every_pod_over_the_charts():
 
 
 def test_every_pod_has_shared_memory_and_no_credentials_and_every_ray_node_has_the_token():
-    for role, pod in all_pods(blueprint()).items():
+    for role, pod in all_pods(build_context()).items():
         assert {"name": "rljob-shm", "emptyDir": {"medium": "Memory", "sizeLimit": "512Mi"}} in pod["spec"]["volumes"]
         assert pod["spec"]["automountServiceAccountToken"] is False
         assert env(pod)["RAY_USAGE_STATS_ENABLED"] == "0"
@@ -76,26 +76,28 @@ def test_every_pod_has_shared_memory_and_no_credentials_and_every_ray_node_has_t
 
 def test_gpus_and_resources():
     trainer = {"replicas": 2, "gpus": 8, "resources": {"limits": {"memory": "1Gi", "rdma/ib": 1}}}
-    plan = blueprint(trainer=trainer, inference={"gpus": 4, "tensorParallel": 2})
-    found = all_pods(plan)
-    assert main(found["trainer"])["resources"] == {
+    context = build_context(trainer=trainer, inference={"gpus": 4, "tensorParallel": 2})
+    found = all_pods(context)
+    assert main_container(found["trainer"])["resources"] == {
         "requests": {"cpu": "8", "nvidia.com/gpu": 8},
         "limits": {"memory": "1Gi", "rdma/ib": 1, "nvidia.com/gpu": 8},
     }
     assert {
-        role: main(pod)["resources"]["limits"].get("nvidia.com/gpu") for role, pod in found.items() if role != "trainer"
+        role: main_container(pod)["resources"]["limits"].get("nvidia.com/gpu")
+        for role, pod in found.items()
+        if role != "trainer"
     } == {
         "inference": 4,
         **dict.fromkeys(["preflight", "driver", "head", "rollout"]),
     }
-    group = cluster.ray_cluster(plan)["spec"]["workerGroupSpecs"][0]
+    group = cluster.ray_cluster(context)["spec"]["workerGroupSpecs"][0]
     assert (group["replicas"], group["rayStartParams"]["resources"]) == (2, "'{\"rljob_trainer\": 8}'")
 
 
 def test_the_preflights_estimate_sets_the_requests():
     needs = RESOLVED.needs | {"trainer": ResourceEstimate(memory_mib=5000, disk_mib=700)}
-    found = all_pods(blueprint(resolved=RESOLVED.updated(needs=needs)))
-    assert main(found["trainer"])["resources"]["requests"] == {
+    found = all_pods(build_context(resolved=RESOLVED.updated(needs=needs)))
+    assert main_container(found["trainer"])["resources"]["requests"] == {
         "cpu": "250m",
         "memory": "5000Mi",
         "ephemeral-storage": "700Mi",
@@ -103,8 +105,10 @@ def test_the_preflights_estimate_sets_the_requests():
 
 
 def test_later_pods_run_the_image_that_the_preflight_did():
-    found = all_pods(blueprint(resolved=RESOLVED.updated(image="ours@sha256:1"), rollout={"pod": {"image": "other"}}))
-    assert [main(found[role])["image"] for role in ("driver", "trainer", "rollout")] == [
+    found = all_pods(
+        build_context(resolved=RESOLVED.updated(image="ours@sha256:1"), rollout={"pod": {"image": "other"}})
+    )
+    assert [main_container(found[role])["image"] for role in ("driver", "trainer", "rollout")] == [
         "ours@sha256:1",
         "ours@sha256:1",
         "other",
@@ -117,7 +121,7 @@ def test_keys_differ_by_purpose_and_attempt():
             {
                 key
                 for number in (1, 2)
-                for key in keys.attempt_secret(blueprint(attempt=number), "k")["stringData"].values()
+                for key in keys.attempt_secret(build_context(attempt=number), "k")["stringData"].values()
             }
         )
         == 4
@@ -154,7 +158,7 @@ def test_where_the_run_is(own, charts, uri):
 
 
 def test_the_claims_size_and_retain_reach_no_pod_and_end_no_attempt():
-    edited = blueprint(storage={"size": "1Ti", "retain": False})
+    edited = build_context(storage={"size": "1Ti", "retain": False})
     assert "storage" not in edited.launch.spec
     assert jobs.spec(storage={"size": "1Ti", "retain": False}).edition == jobs.spec().edition
 
@@ -166,32 +170,34 @@ def test_large_files_need_storage():
 
 
 def test_a_code_config_map_is_mounted_where_the_driver_looks():
-    pod = all_pods(blueprint(code={"configMap": "mine"}))["driver"]
-    assert {"name": "rljob-code", "mountPath": "/rljob/code"} in main(pod)["volumeMounts"]
+    pod = all_pods(build_context(code={"configMap": "mine"}))["driver"]
+    assert {"name": "rljob-code", "mountPath": "/rljob/code"} in main_container(pod)["volumeMounts"]
     assert {"name": "rljob-code", "configMap": {"name": "mine", "optional": True}} in pod["spec"]["volumes"]
 
 
 def test_the_digest_of_another_image_is_not_used():
     slim = {"pod": {"template": {"spec": {"containers": [{"name": "main", "image": "slim"}]}}}}
-    found = all_pods(blueprint(resolved=RESOLVED.updated(image="slim@sha256:1"), driver=slim))
-    assert [main(found[role])["image"] for role in ("head", "trainer")] == ["slim@sha256:1", "ours"]
+    found = all_pods(build_context(resolved=RESOLVED.updated(image="slim@sha256:1"), driver=slim))
+    assert [main_container(found[role])["image"] for role in ("head", "trainer")] == ["slim@sha256:1", "ours"]
 
 
 @pytest.mark.parametrize(
     "template", [{"spec": "words"}, {"spec": {"containers": []}}, {"spec": {"containers": [1]}}, {"metadata": 1}]
 )
 def test_a_template_of_the_wrong_shape_does_not_break_the_builder(template):
-    assert len(all_pods(blueprint(resolved=RESOLVED.updated(image="ours@sha256:1"), pod={"template": template}))) == 6
+    assert (
+        len(all_pods(build_context(resolved=RESOLVED.updated(image="ours@sha256:1"), pod={"template": template}))) == 6
+    )
 
 
 def claims(pod):
-    return [each["persistentVolumeClaim"] for each in pod["spec"]["volumes"] if "persistentVolumeClaim" in each]
+    return [volume["persistentVolumeClaim"] for volume in pod["spec"]["volumes"] if "persistentVolumeClaim" in volume]
 
 
 def test_a_run_in_a_bucket_mounts_no_claim():
-    plan = blueprint({"storage": {"claimName": "usual"}}, storage={"uri": "s3://runs/team/"})
-    assert plan.launch.folder == plan.launch.uri == f"s3://runs/team/demo-{UID}"
-    assert [claims(pod) for pod in all_pods(plan).values()] == [[]] * 6
+    context = build_context({"storage": {"claimName": "usual"}}, storage={"uri": "s3://runs/team/"})
+    assert context.launch.folder == context.launch.uri == f"s3://runs/team/demo-{UID}"
+    assert [claims(pod) for pod in all_pods(context).values()] == [[]] * 6
 
 
 @pytest.mark.parametrize(
@@ -203,31 +209,39 @@ def test_a_run_in_a_bucket_mounts_no_claim():
     ],
 )
 def test_only_a_forks_first_preflight_mounts_the_other_claim(wanted, folder, mounted):
-    plan = blueprint(storage={"claimName": "ours"}, **{"from": wanted})
-    plan = replace(plan, launch=origin.with_source(plan.launch, blueprint(storage={"claimName": "theirs"}).launch))
+    context = build_context(storage={"claimName": "ours"}, **{"from": wanted})
+    context = replace(
+        context, launch=origin.with_source(context.launch, build_context(storage={"claimName": "theirs"}).launch)
+    )
     own, other = [{"claimName": "ours"}], [{"claimName": mounted, "readOnly": True}] * bool(mounted)
-    assert (plan.launch.source.folder, claims(pods.preflight_pod(plan))) == (folder, own + other)
-    assert claims(pods.driver_pod(plan, "head")) == claims(pods.preflight_pod(replace(plan, origin_copied=True))) == own
+    assert (context.launch.source.folder, claims(pods.preflight_pod(context))) == (folder, own + other)
+    assert (
+        claims(pods.driver_pod(context, "head"))
+        == claims(pods.preflight_pod(replace(context, origin_copied=True)))
+        == own
+    )
 
 
 @pytest.mark.parametrize(("wanted", "phrase"), [({"job": "gone"}, "gone is not in"), ({"path": "runs/a"}, "pvc://")])
 def test_an_origin_that_a_cluster_cannot_have_is_refused(wanted, phrase):
     with pytest.raises(Refusal, match=phrase):
-        origin.with_source(blueprint(**{"from": wanted}).launch, None)
+        origin.with_source(build_context(**{"from": wanted}).launch, None)
 
 
 def test_only_the_first_attempt_reads_the_launch_that_the_job_started_with():
-    first, later = (pods.preflight_pod(blueprint(attempt=number))["spec"]["volumes"] for number in (1, 2))
-    names = [each["configMap"]["name"] for each in first + later if "configMap" in each]
-    assert names == ["demo-0123abcd-launch", f"demo-0123abcd-launch-{blueprint().spec.edition}"]
+    first, later = (pods.preflight_pod(build_context(attempt=number))["spec"]["volumes"] for number in (1, 2))
+    names = [volume["configMap"]["name"] for volume in first + later if "configMap" in volume]
+    assert names == ["demo-0123abcd-launch", f"demo-0123abcd-launch-{build_context().spec.edition}"]
 
 
 @pytest.mark.parametrize("mounts", [False, True])
-def test_a_programs_workers_get_their_cpus_and_the_claim_only_if_asked(mounts):
+def test_an_entrypoints_workers_get_their_cpus_and_the_claim_only_if_asked(mounts):
     entrypoint, trainer = {"command": ["a"], "mountStorage": mounts}, {"resources": {"limits": {"cpu": "2500m"}}}
-    plan = blueprint(**jobs.NO_MODEL, entrypoint=entrypoint, trainer=trainer, storage={"claimName": "runs"})
-    [group] = cluster.ray_cluster(plan)["spec"]["workerGroupSpecs"]
-    claims = [each.get("persistentVolumeClaim", {}).get("claimName") for each in group["template"]["spec"]["volumes"]]
-    paths = [each["mountPath"] for each in main(group["template"])["volumeMounts"]]
+    context = build_context(**jobs.NO_MODEL, entrypoint=entrypoint, trainer=trainer, storage={"claimName": "runs"})
+    [group] = cluster.ray_cluster(context)["spec"]["workerGroupSpecs"]
+    claims = [
+        volume.get("persistentVolumeClaim", {}).get("claimName") for volume in group["template"]["spec"]["volumes"]
+    ]
+    paths = [mount["mountPath"] for mount in main_container(group["template"])["volumeMounts"]]
     assert ("runs" in claims, "/rljob/storage" in paths) == (mounts, mounts)
     assert group["rayStartParams"]["num-cpus"] == "3"

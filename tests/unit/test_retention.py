@@ -14,8 +14,8 @@ from rljob_operator.reconcile import contents, folders
 from rljob_operator.reconcile.observed import ContainerExit, DriverContact
 from rljob_operator.resources.merge import merge
 from rljob_operator.retention import RunRetention
-from tests.support import blueprints, jobs
-from tests.support.decisions import NOW, PASSED, RUNNING, pod, said
+from tests.support import build_contexts, jobs
+from tests.support.decisions import NOW, PASSED, RUNNING, exited_with, pod
 
 SAVED = CheckpointStatus(latest=CheckpointRef(step=3, uri=""))
 FAILED = RUNNING.updated(phase=Phase.FAILED, step=0)
@@ -44,23 +44,23 @@ class Kube:
 
 class Job:
     def __init__(self, kube=None, **changes):
-        self.kube, self.plan = kube or Kube(), blueprints.blueprint(**changes)
-        self.body = merge(blueprints.job(**changes), {"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}})
+        self.kube, self.context = kube or Kube(), build_contexts.build_context(**changes)
+        self.body = merge(build_contexts.job(**changes), {"metadata": {"creationTimestamp": "2026-01-01T00:00:00Z"}})
         self.retention = RunRetention(self.kube)
 
-    def provide(self, status=None, pods=()):
-        return asyncio.run(self.retention.provision_claim(self.plan, self.body, status or RLJobStatus(), pods))
+    def provision(self, status=None, pods=()):
+        return asyncio.run(self.retention.provision_claim(self.context, self.body, status or RLJobStatus(), pods))
 
     def record(self, status, pods=(), **options):
         """Whether the claim would go with the job."""
-        asyncio.run(self.retention.record(self.plan, self.body, status, pods, **options))
+        asyncio.run(self.retention.record(self.context, self.body, status, pods, **options))
         return bool(self.kube.live["metadata"]["ownerReferences"])
 
 
 @pytest.mark.parametrize("retain", [None, False])
 def test_a_claim_goes_with_its_job_until_a_driver_may_write(retain):
     job = Job(storage={} if retain is None else {"retain": retain})
-    assert (job.provide(), job.provide(), job.record(PASSED)) == (None, None, True)
+    assert (job.provision(), job.provision(), job.record(PASSED)) == (None, None, True)
     assert job.record(PASSED, starts_driver=True) == (retain is False)
     assert job.record(RUNNING.updated(checkpoint=SAVED)) == (retain is False)
     assert StoredRun.from_holder(job.kube.live).saved_step == 3
@@ -69,21 +69,25 @@ def test_a_claim_goes_with_its_job_until_a_driver_may_write(retain):
 @pytest.mark.parametrize(
     ("driver", "changes", "goes"),
     [
-        (said(AttemptResult.FAILED, progress=Progress()), {}, True),
-        (said(AttemptResult.FAILED, progress=Progress(step=3, checkpoint=SAVED)), {}, False),
+        (exited_with(AttemptResult.FAILED, progress=Progress()), {}, True),
+        (exited_with(AttemptResult.FAILED, progress=Progress(step=3, checkpoint=SAVED)), {}, False),
         pytest.param({}, {}, False, id="it was never heard of"),
-        (said(AttemptResult.FAILED, progress=Progress()), {"storage": {"folder": "a"}}, False),
-        (said(AttemptResult.FAILED, progress=Progress()), jobs.NO_MODEL | {"entrypoint": {"command": ["a"]}}, False),
+        (exited_with(AttemptResult.FAILED, progress=Progress()), {"storage": {"folder": "a"}}, False),
+        (
+            exited_with(AttemptResult.FAILED, progress=Progress()),
+            jobs.NO_MODEL | {"entrypoint": {"command": ["a"]}},
+            False,
+        ),
     ],
 )
 def test_a_failed_jobs_claim_goes_with_it_only_if_it_is_known_to_be_empty(driver, changes, goes):
     job = Job(**changes)
-    job.provide()
+    job.provision()
     job.record(PASSED, starts_driver=True)
     assert job.record(FAILED, [pod("driver", **driver)]) == goes
 
 
-EMPTY_HANDED = pod("driver", 1, **said(AttemptResult.CRASHED, progress=Progress()))
+EMPTY_HANDED = pod("driver", 1, **exited_with(AttemptResult.CRASHED, progress=Progress()))
 
 
 def hearing(progress=None, silent=0):
@@ -99,7 +103,7 @@ def hearing(progress=None, silent=0):
         pytest.param([pod("driver", 2)], hearing(), False, id="the first is gone, and the second has not looked"),
         ([EMPTY_HANDED, pod("driver", 2)], hearing(), True),
         pytest.param(
-            [pod("driver", 2, **said(AttemptResult.DONE, progress=Progress()))], None, False, id="an evaluation"
+            [pod("driver", 2, **exited_with(AttemptResult.DONE, progress=Progress()))], None, False, id="an evaluation"
         ),
         pytest.param([EMPTY_HANDED], None, True, id="between attempts"),
         pytest.param([EMPTY_HANDED, pod("driver", 2, running_since=None)], None, True, id="it has not started"),
@@ -114,16 +118,16 @@ def test_a_deleted_job_leaves_no_claim_only_by_its_drivers_word(drivers, contact
 
 def test_only_an_empty_claim_is_replaced_by_a_larger_one():
     job, larger = Job(), RLJobStatus(claim_size="400Gi")
-    job.provide()
-    assert job.provide(larger, [pod("preflight")]).reason == "WaitingForVolume"
+    job.provision()
+    assert job.provision(larger, [pod("preflight")]).reason == "WaitingForVolume"
     assert job.kube.deleted == ["Pod", "PersistentVolumeClaim"]
     job.record(PASSED, starts_driver=True)
-    assert (job.provide(larger), len(job.kube.deleted)) == (None, 2)
+    assert (job.provision(larger), len(job.kube.deleted)) == (None, 2)
 
 
 def test_a_run_whose_claim_was_deleted_is_not_started_afresh():
     job = Job()
-    assert (job.provide(RLJobStatus(checkpoint=SAVED)).reason, job.kube.live) == ("ClaimLost", None)
+    assert (job.provision(RLJobStatus(checkpoint=SAVED)).reason, job.kube.live) == ("ClaimLost", None)
 
 
 def test_the_record_of_a_run_on_a_claim_needs_and_holds_no_secret():
@@ -163,7 +167,7 @@ def test_one_job_at_a_time_has_a_fixed_folder(other, waits):
 
 def test_retain_holds_at_once_even_while_an_edit_waits_for_its_preflight():
     job = Job(storage={"retain": False})
-    job.provide()
+    job.provision()
     assert job.record(RUNNING)
     job.body["spec"]["storage"]["retain"] = True
     assert not job.record(RUNNING.updated(resolved=None))
@@ -171,7 +175,7 @@ def test_retain_holds_at_once_even_while_an_edit_waits_for_its_preflight():
 
 def test_a_job_that_is_made_again_expands_its_folders_claim():
     first = Job(storage={"folder": "a"})
-    first.provide()
+    first.provision()
     first.record(RUNNING)
-    Job(first.kube, storage={"folder": "a", "size": "1Ti"}).provide()
+    Job(first.kube, storage={"folder": "a", "size": "1Ti"}).provision()
     assert (first.kube.live["spec"]["resources"]["requests"]["storage"], first.kube.deleted) == ("1Ti", [])

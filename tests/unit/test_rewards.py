@@ -276,7 +276,7 @@ def waits(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("headers", "least"),
+    ("headers", "min_wait"),
     [
         ({"Retry-After": "20"}, 20),
         ({"Retry-After": "Wed, 21 Oct 2015 07:28:30 GMT", "Date": "Wed, 21 Oct 2015 07:28:00 GMT"}, 30),
@@ -285,9 +285,9 @@ def waits(monkeypatch):
         ({"Retry-After": "-5"}, 1),
     ],
 )
-def test_the_judge_is_left_alone_for_as_long_as_it_asks(judge, waits, headers, least):
+def test_the_judge_is_left_alone_for_as_long_as_it_asks(judge, waits, headers, min_wait):
     assert judge((429, headers), "Score: 10") == 1
-    assert len(waits) == 1 and least <= waits[0] <= 1.25 * least
+    assert len(waits) == 1 and min_wait <= waits[0] <= 1.25 * min_wait
 
 
 def test_a_judge_that_says_when_to_come_back_is_asked_until_the_deadline(judge, waits):

@@ -78,7 +78,7 @@ def write_rows(path, prompts):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tiny.make_roomy(tmp_path_factory.mktemp("model"))
+    folder = tiny.make_long_context(tmp_path_factory.mktemp("model"))
     (folder / "tasks.jsonl").write_text(tiny.tasks_text(4))
     return folder
 

@@ -22,7 +22,7 @@ OF_THE_JOB = {
 }
 
 
-def yard(sandbox=None, **chart):
+def pod_context(sandbox=None, **chart):
     limits = SandboxLimits.model_validate(CHART | {"helper": {"image": "helper"}} | chart)
     spec = jobs.spec(**jobs.agent(sandbox=sandbox), pod=OF_THE_JOB)
     return SandboxPodContext(
@@ -30,11 +30,11 @@ def yard(sandbox=None, **chart):
     )
 
 
-def built(place, **shape):
+def built(context, **template):
     return build_sandbox_pod(
-        place,
+        context,
         "0123456789",
-        SandboxRequest(shape=SandboxTemplate(**{"environment": "a", "image": "task"} | shape), digest="0" * 64),
+        SandboxRequest(shape=SandboxTemplate(**{"environment": "a", "image": "task"} | template), digest="0" * 64),
     )
 
 
@@ -44,7 +44,7 @@ def test_a_sandbox_gets_its_own_settings_and_of_the_jobs_only_the_pull_secrets()
         "pod": {"imagePullSecrets": [{"name": "theirs"}]},
         "resources": {"limits": {"cpu": 2}},
     }
-    made = built(yard(own), cpu="4", memory="100Mi")
+    made = built(pod_context(own), cpu="4", memory="100Mi")
     spec = made["spec"]
     assert (
         "HUSH" not in json.dumps(made)
@@ -59,7 +59,7 @@ def test_a_sandbox_gets_its_own_settings_and_of_the_jobs_only_the_pull_secrets()
 
 
 @pytest.mark.parametrize(
-    ("sandbox", "shape", "words", "allowing"),
+    ("sandbox", "template", "words", "allowing"),
     [
         ({"runAsUser": 0}, {}, "allowRoot", {"allowRoot": True}),
         ({"egress": {"verifier": "internet"}}, {}, "allowEgress", {"allowEgress": True}),
@@ -67,23 +67,23 @@ def test_a_sandbox_gets_its_own_settings_and_of_the_jobs_only_the_pull_secrets()
         ({"resources": {"requests": {"cpu": 17}}}, {}, "17 of cpu", {"maxResources": {"cpu": 17}}),
     ],
 )
-def test_the_installer_must_allow_root_egress_and_large_sandboxes(sandbox, shape, words, allowing):
+def test_the_installer_must_allow_root_egress_and_large_sandboxes(sandbox, template, words, allowing):
     with pytest.raises(Refusal, match=words):
-        built(yard(sandbox), **shape)
-    assert built(yard(sandbox, **allowing), **shape)["kind"] == "Pod"
+        built(pod_context(sandbox), **template)
+    assert built(pod_context(sandbox, **allowing), **template)["kind"] == "Pod"
 
 
 def test_a_driver_cannot_open_an_egress_that_the_manifest_has_not():
-    place = yard({"egress": {"setup": "allowed", "allow": [{"cidr": "10.1.2.3/32"}]}}, allowEgress=True)
+    context = pod_context({"egress": {"setup": "allowed", "allow": [{"cidr": "10.1.2.3/32"}]}}, allowEgress=True)
 
     def opening(egress):
-        labels = built(place, egress=egress)["metadata"]["labels"].items()
+        labels = built(context, egress=egress)["metadata"]["labels"].items()
         found = [
-            each["spec"]
-            for each in sandbox_policies(place)
-            if each["spec"]["podSelector"]["matchLabels"].items() <= labels
+            policy["spec"]
+            for policy in sandbox_policies(context)
+            if policy["spec"]["podSelector"]["matchLabels"].items() <= labels
         ]
-        return json.dumps([each["egress"] for each in found if each.get("egress")])
+        return json.dumps([policy["egress"] for policy in found if policy.get("egress")])
 
     assert (opening("none"), opening("internet"), "10.1.2.3" in opening("allowed")) == ("[]", "[]", True)
 
@@ -117,7 +117,7 @@ TAKEN = {"conditions": [{"type": "DisruptionTarget", "status": "True", "message"
     ],
 )  # fmt: skip
 def test_who_is_to_blame_for_a_sandboxs_end(status, gone, blame):
-    made = built(yard())
+    made = built(pod_context())
     made["metadata"]["uid"], made["spec"]["nodeName"] = "s1", "node"
     assert ObservedSandbox.of(made | {"status": status}, gone).state.ended == blame
 

@@ -8,13 +8,13 @@ from rljob_api.status import Progress, RLJobStatus, sanitize_text
 from tests.support import jobs
 
 
-@pytest.mark.parametrize(("changes", "phrase"), jobs.BROKEN)
+@pytest.mark.parametrize(("changes", "phrase"), jobs.INVALID)
 def test_a_broken_spec_is_refused(changes, phrase):
     with pytest.raises(Refusal, match=phrase):
         jobs.spec(**changes)
 
 
-@pytest.mark.parametrize("changes", jobs.SOUND)
+@pytest.mark.parametrize("changes", jobs.VALID)
 def test_a_sound_spec_is_kept_as_written(changes):
     written = {name: value for name, value in (jobs.SMALLEST | changes).items() if value is not None}
     assert jobs.spec(**changes).as_written() == written

@@ -32,19 +32,21 @@ def job(reward, step=8, phase=Phase.SUCCEEDED):
     )
 
 
-def look(spec, status, **found):
-    """Through JSON, as a new operator would find it."""
+def reconcile(spec, status, **found):
+    """Returns the sweep's next status. The old one goes through JSON first, as a restarted operator would read it."""
     stored = RLSweepStatus.model_validate(status.to_json())
-    return decide(spec, stored, {name.replace("_", "-"): each for name, each in found.items()}, "t", NOW)
+    return decide(
+        spec, stored, {name.replace("_", "-"): trial_status for name, trial_status in found.items()}, "t", NOW
+    )
 
 
 def search(spec, outcome):
     status, made = RLSweepStatus(), {}
     while not status.completion_time:
-        status = look(spec, status, **made)
-        assert sum(each.active for each in status.trials) <= spec.parallel
-        made |= {each.job: outcome(each.parameters) for each in status.trials if each.active}
-    assert look(spec, status, **made) == status
+        status = reconcile(spec, status, **made)
+        assert sum(trial.active for trial in status.trials) <= spec.parallel
+        made |= {trial.job: outcome(trial.parameters) for trial in status.trials if trial.active}
+    assert reconcile(spec, status, **made) == status
     return status
 
 
@@ -57,11 +59,11 @@ def test_the_search_closes_in_on_the_best_and_names_it():
         {"path": "seed", "min": 0, "max": 9, "integer": True},
     ]
     status = search(sweep([RATE, *others], trials=40, parallel=2), lambda values: job(-distance(values)))
-    distances = [distance(each.parameters) for each in status.trials]
+    distances = [distance(trial.parameters) for trial in status.trials]
     assert statistics.median(distances[20:]) < statistics.median(distances[:10]) / 2
     assert (status.phase, status.summary.trials, status.best.reward) == ("Succeeded", "40/40", -min(distances))
     assert (status.best.checkpoint.uri, distance(status.best.parameters)) == (f"at {-min(distances)}", min(distances))
-    assert {type(each.parameters["seed"]) for each in status.trials} == {int}
+    assert {type(trial.parameters["seed"]) for trial in status.trials} == {int}
 
 
 def test_a_trial_that_only_got_worse_counts_with_what_it_saved():
@@ -75,7 +77,7 @@ def test_no_values_are_tried_twice_while_others_are_left():
         sweep([{"path": "seed", "values": [1, 2, 3, 4, 5, 6]}], trials=7, parallel=2),
         lambda values: job(values["seed"]),
     )
-    assert (sorted(each.parameters["seed"] for each in status.trials[:6]), len(status.trials)) == (
+    assert (sorted(trial.parameters["seed"] for trial in status.trials[:6]), len(status.trials)) == (
         [1, 2, 3, 4, 5, 6],
         7,
     )
@@ -83,27 +85,27 @@ def test_no_values_are_tried_twice_while_others_are_left():
 
 def test_a_trial_whose_job_was_not_yet_made_keeps_its_values_and_a_deleted_one_is_not_repeated():
     spec = sweep(parallel=2)
-    first = look(spec, RLSweepStatus())
-    assert look(spec, first) == first and first.trials[0].parameters != first.trials[1].parameters
-    seen = look(spec, first, t_1=job(1, 2, Phase.RUNNING))
-    assert [(each.job, each.state) for each in look(spec, seen).trials] == [
+    first = reconcile(spec, RLSweepStatus())
+    assert reconcile(spec, first) == first and first.trials[0].parameters != first.trials[1].parameters
+    seen = reconcile(spec, first, t_1=job(1, 2, Phase.RUNNING))
+    assert [(trial.job, trial.state) for trial in reconcile(spec, seen).trials] == [
         ("t-1", "Failed"),
         ("t-2", "Running"),
         ("t-3", "Running"),
     ]
-    assert (seen.best.job, look(spec, seen).best) == ("t-1", None)
+    assert (seen.best.job, reconcile(spec, seen).best) == ("t-1", None)
 
 
 @pytest.mark.parametrize(("stop_early", "state"), [(True, "Stopping"), (False, "Running")])
 def test_a_trial_that_trails_the_median_is_stopped_and_keeps_its_place_until_it_has_saved(stop_early, state):
     spec = sweep(trials=6, parallel=5, stopEarly=stop_early)
     ahead = {f"t_{number}": job(number + 1, 2, Phase.RUNNING) for number in (1, 2, 3)}
-    status = look(spec, look(spec, RLSweepStatus()), **ahead)
-    status = look(
+    status = reconcile(spec, reconcile(spec, RLSweepStatus()), **ahead)
+    status = reconcile(
         spec, status, **(running := ahead | {"t_4": job(0, 2, Phase.RUNNING), "t_5": job(3, 2, Phase.RUNNING)})
     )
-    assert [each.state for each in status.trials] == ["Running"] * 3 + [state, "Running"]
-    status = look(spec, status, **running | {"t_4": job(0, 3, Phase.SUSPENDED)})
+    assert [trial.state for trial in status.trials] == ["Running"] * 3 + [state, "Running"]
+    status = reconcile(spec, status, **running | {"t_4": job(0, 3, Phase.SUSPENDED)})
     assert (status.trials[3].state, len(status.trials)) == (("Stopped", 6) if stop_early else ("Running", 5))
 
 
@@ -111,7 +113,7 @@ def test_a_template_that_never_works_ends_the_sweep_early_and_more_trials_extend
     broken = RLJobStatus(phase=Phase.FAILED, reason="InvalidEnvironment", message="No such module.")
     status = search(sweep(trials=100), lambda _: broken)
     assert (status.phase, len(status.trials), "No such module" in status.message) == ("Failed", 3, True)
-    extended = look(sweep(trials=5), search(sweep(), lambda _: job(1)))
+    extended = reconcile(sweep(trials=5), search(sweep(), lambda _: job(1)))
     assert (extended.phase, extended.conditions, extended.trials[-1].job) == ("Running", [], "t-5")
 
 

@@ -42,7 +42,7 @@ def test_hundreds_of_drivers_that_never_answer_hold_up_no_other(driver):
         ]
         link = DriverConnection("pod", url, "key", (news := asyncio.Event()).set)
         await asyncio.wait_for(news.wait(), sync.MAX_WAIT_SECONDS)
-        return link.contact.report, {each.contact.silent_seconds for each in slow}
+        return link.contact.report, {connection.contact.silent_seconds for connection in slow}
 
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as silent:
         assert asyncio.run(follow(silent)) == (sync.DriverReport(), {0})

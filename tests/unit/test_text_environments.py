@@ -1,4 +1,4 @@
-"""The built-in environments, played by scripts."""
+"""The built-in text environments, run with scripted actions."""
 
 import copy
 import json
@@ -16,11 +16,11 @@ from tests.support import needs
 TRAIN, EVAL = {"split": "train"}, {"split": "eval"}
 
 
-def solve(environment, most_moves):
+def solve(environment, max_moves):
     """The rewards along a shortest way to success, found by trying every move."""
     frontier, seen = [(environment, [])], set()
     for state, rewards in frontier:
-        for move in ("up", "down", "left", "right") if len(rewards) < most_moves else ():
+        for move in ("up", "down", "left", "right") if len(rewards) < max_moves else ():
             observation, gained, terminated, _, info = (after := copy.deepcopy(state)).step(move)
             if info["success"]:
                 assert terminated

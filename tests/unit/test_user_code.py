@@ -24,14 +24,14 @@ def score(tmp_path):
             "sums", "row 1", [{"role": "user", "content": "2+2?"}], {"prompt": "2+2?", "answer": "4"}, conversational
         )
         attempts = [
-            Completion([*task.messages, {"role": "assistant", "content": each}], "length", [7, 8])
-            for each in completions
+            Completion([*task.messages, {"role": "assistant", "content": reply}], "length", [7, 8])
+            for reply in completions
         ]
 
         async def all_of_them():
             with contextlib.closing(Scorer(dataset, CodeLocation(tmp_path), 60)) as scorer:
-                groups = [attempts] if together else [[each] for each in attempts]
-                return [each for group in groups for each in await scorer.score(task, group, {"global_step": 5})]
+                groups = [attempts] if together else [[attempt] for attempt in attempts]
+                return [scored for group in groups for scored in await scorer.score(task, group, {"global_step": 5})]
 
         return asyncio.run(all_of_them())
 
@@ -88,13 +88,13 @@ def test_on_error_gives_a_score_instead(score):
 def test_calls_in_flight_have_processes_and_random_numbers_of_their_own_and_none_is_left(score):
     before = psutil.Process().children(recursive=True)
     source = "import time, numpy.random\ndef f():\n    time.sleep(0.5)\n    return numpy.random.rand()"
-    assert len({each.reward for each in score(source, ["a"] * 8, together=True)}) == 8
+    assert len({scored.reward for scored in score(source, ["a"] * 8, together=True)}) == 8
     assert psutil.Process().children(recursive=True) == before
 
 
 def test_a_process_that_leaks_is_replaced(score):
     source = "import os\nheld = []\ndef f(completion):\n    held.append(b'x' * int(completion))\n    return os.getpid()"
-    first, second, third = (each.reward for each in score(source, ["1", "600000000", "1"]))
+    first, second, third = (scored.reward for scored in score(source, ["1", "600000000", "1"]))
     assert first == second != third
 
 
@@ -125,7 +125,7 @@ def test_config_gives_further_arguments_and_one_function_may_serve_twice(score):
 )
 def test_trls_signature_scores_a_group_in_one_call(score, source, conversational):
     assert [
-        each.reward for each in score(source, ["5", "4"], together=True, batch=True, conversational=conversational)
+        scored.reward for scored in score(source, ["5", "4"], together=True, batch=True, conversational=conversational)
     ] == [0, 1]
 
 
@@ -139,7 +139,7 @@ def test_trls_signature_scores_a_group_in_one_call(score, source, conversational
     ],
 )
 def test_a_wrong_signature_is_explained(score, source, settings, phrase):
-    assert all(phrase in each.error for each in score(source, ["a", "b"], together=True, **settings))
+    assert all(phrase in scored.error for scored in score(source, ["a", "b"], together=True, **settings))
 
 
 def test_what_an_import_opened_is_not_shared_and_a_slow_import_is_no_part_of_a_call(score):
@@ -153,7 +153,9 @@ def test_what_an_import_opened_is_not_shared_and_a_slow_import_is_no_part_of_a_c
             return file.tell()
     """
     offsets = [number % 7 for number in range(24)]
-    assert [each.reward for each in score(source, list(map(str, offsets)), together=True, timeout="600ms")] == offsets
+    assert [
+        scored.reward for scored in score(source, list(map(str, offsets)), together=True, timeout="600ms")
+    ] == offsets
 
 
 def test_an_async_hang_names_the_line_that_waits(score):

@@ -19,8 +19,8 @@ from rljob.gym.policy import ActorCritic, Policies
 from rljob.gym.policy_mapping import PolicySpaces
 from rljob_api.errors import Refusal
 from rljob_api.spec import NetworkSpec
-from tests.support import worlds
-from tests.support.control import Loop, world
+from tests.support import gym_envs
+from tests.support.gym_loop import GymLoop, gym_environment
 
 GAMMA, TRACE = 0.9, 0.5
 CARTPOLE = {"name": "pole", "gymnasium": {"id": "CartPole-v1"}}
@@ -46,22 +46,22 @@ def gae(*errors):
     ],
 )
 def test_only_termination_has_no_future_and_a_reset_is_no_transition(settings, reason, goes_on):
-    loop = Loop(world("Counter", **settings), transitions=5)
-    fragment, v = loop.play(), values(loop, 0, 1, 2, 3)
+    loop = GymLoop(gym_environment("Counter", **settings), transitions=5)
+    fragment, v = loop.collect(), values(loop, 0, 1, 2, 3)
     assert abs(v[3]) > 0.01
     first, second, third = (turn + 1 + GAMMA * v[turn + 1] - v[turn] for turn in range(3))
     expected = gae(first, second, third if goes_on else 3 - v[2]) + gae(first, second)
     assert fragments.advantages(fragment, 1, GAMMA, TRACE) == pytest.approx(expected, abs=1e-5)
-    assert [(each.reward, each.stop_reason, each.turns) for each in loop.episodes] == [(6, reason, 3)]
-    assert loop.play().rewards_N.tolist() == [3, 1, 2, 3, 1]
-    assert [each.reward for each in loop.episodes] == [6, 6]
+    assert [(episode.reward, episode.stop_reason, episode.turns) for episode in loop.episodes] == [(6, reason, 3)]
+    assert loop.collect().rewards_N.tolist() == [3, 1, 2, 3, 1]
+    assert [episode.reward for episode in loop.episodes] == [6, 6]
 
 
-@pytest.mark.parametrize(("fault", "phrase"), [("raise", "worlds.py:"), ("nan", "reward that is NaN")])
+@pytest.mark.parametrize(("fault", "phrase"), [("raise", "gym_envs.py:"), ("nan", "reward that is NaN")])
 def test_a_fault_is_neither_a_reward_nor_an_end(fault, phrase):
-    loop = Loop(world("Counter", config={"fault": fault}), transitions=8)
-    fragment, v = loop.play(), values(loop, 0, 1)
-    assert [(each.reward, phrase in each.error) for each in loop.episodes] == [(None, True)] * 4
+    loop = GymLoop(gym_environment("Counter", config={"fault": fault}), transitions=8)
+    fragment, v = loop.collect(), values(loop, 0, 1)
+    assert [(episode.reward, phrase in episode.error) for episode in loop.episodes] == [(None, True)] * 4
     assert fragments.advantages(fragment, 1, GAMMA, TRACE)[::2] == pytest.approx(
         [1 + GAMMA * v[1] - v[0]] * 4, abs=1e-5
     )
@@ -69,8 +69,8 @@ def test_a_fault_is_neither_a_reward_nor_an_end(fault, phrase):
 
 
 def test_agents_that_take_turns_come_and_go_each_get_their_own_rewards():
-    loop = Loop(world("Turns", "pettingzoo"), transitions=7)
-    fragment = loop.play()
+    loop = GymLoop(gym_environment("Turns", "pettingzoo"), transitions=7)
+    fragment = loop.collect()
     [episode] = loop.episodes
     assert (episode.parts, episode.reward) == ({"early": 3, "steady": 30, "late": 300}, 111)
     assert fragment.rewards_N.tolist() == [1, 10, 2, 20, 300, 1, 0]
@@ -89,16 +89,19 @@ def test_agents_that_take_turns_come_and_go_each_get_their_own_rewards():
 
 @pytest.mark.parametrize(("policies", "reward"), [("shared", 2), ("separate", 4)])
 def test_only_separate_policies_can_act_differently_on_the_same_observation(policies, reward):
-    loop = Loop(world("Pair", "pettingzoo", policies=policies, maxTurns=4), evaluation={"episodes": 1})
+    loop = GymLoop(gym_environment("Pair", "pettingzoo", policies=policies, maxTurns=4), evaluation={"episodes": 1})
     loop.train(4)
-    assert (loop.evaluate(), len(loop.roster.policies)) == (reward, reward // 2)
+    assert (loop.evaluate(), len(loop.policy_mapping.policies)) == (reward, reward // 2)
 
 
 def test_environments_share_a_step_by_their_weights():
-    short, long = world("Counter", config={"length": 1}), world("Counter", config={"length": 2}, concurrency=4)
-    loop = Loop(short, long | {"name": "long", "weight": 3}, long | {"name": "unseen", "weight": 0}, transitions=32)
-    assert len(loop.play().ends_N) == 32
-    assert sorted(each.environment for each in loop.episodes) == ["counter"] * 8 + ["long"] * 12
+    short, long = (
+        gym_environment("Counter", config={"length": 1}),
+        gym_environment("Counter", config={"length": 2}, concurrency=4),
+    )
+    loop = GymLoop(short, long | {"name": "long", "weight": 3}, long | {"name": "unseen", "weight": 0}, transitions=32)
+    assert len(loop.collect().ends_N) == 32
+    assert sorted(episode.environment for episode in loop.episodes) == ["counter"] * 8 + ["long"] * 12
 
 
 EXPORTED = """
@@ -110,14 +113,14 @@ torch.save(torch.export.load("policy.pt2").module()(batch), "actions.pt")
 
 
 def test_every_kind_of_space_is_learned_and_the_export_acts_alike_in_plain_torch(tmp_path):
-    loop = Loop(world("Mirror"), evaluation={"episodes": 64}, algorithm={"learningRate": 1e-3})
+    loop = GymLoop(gym_environment("Mirror"), evaluation={"episodes": 64}, algorithm={"learningRate": 1e-3})
     assert loop.evaluate() < 0.7
     loop.train(25)
-    assert loop.evaluate() > 0.95 and not [each.error for each in loop.episodes if each.error]
+    assert loop.evaluate() > 0.95 and not [episode.error for episode in loop.episodes if episode.error]
 
-    for name, content in export.files(loop.learner.policies, loop.roster, loop.spec.network).items():
+    for name, content in export.files(loop.learner.policies, loop.policy_mapping, loop.spec.network).items():
         (tmp_path / name).write_bytes(content)
-    envs = [worlds.Mirror() for _ in range(40)]
+    envs = [gym_envs.Mirror() for _ in range(40)]
     space = envs[0].observation_space
     rows = [
         spaces.observation_arrays(space, spaces.leaves(space), env.reset(seed=seed)[0]) for seed, env in enumerate(envs)
@@ -206,36 +209,36 @@ def test_an_image_of_any_size_gets_a_network_that_sees_its_last_pixel(shape):
     [images] = (policy := ActorCritic(role, NetworkSpec())).example()
     images.view(2, -1)[1, -1] = 255
     assert len(set(policy([images])[1].tolist())) == 2
-    assert any(isinstance(each, torch.nn.Conv2d) for each in policy.modules())
+    assert any(isinstance(module, torch.nn.Conv2d) for module in policy.modules())
 
 
 def test_the_update_is_the_same_in_chunks_and_small_passes(monkeypatch):
-    (whole := Loop(CARTPOLE, algorithm={"epochs": 2})).train()
+    (whole := GymLoop(CARTPOLE, algorithm={"epochs": 2})).train()
     monkeypatch.setattr(fragments, "CHUNK_BYTES", 100)
     monkeypatch.setattr(observations, "SMALL_BATCH_BYTES", 0)
     monkeypatch.setattr(observations, "PASS_BYTES", 16 * 50)
-    (pieces := Loop(CARTPOLE, algorithm={"epochs": 2})).train()
+    (pieces := GymLoop(CARTPOLE, algorithm={"epochs": 2})).train()
     torch.testing.assert_close(
         pieces.learner.policies["agent"].state_dict(), whole.learner.policies["agent"].state_dict()
     )
 
 
 def test_a_restored_learner_takes_the_same_step_and_a_lost_runners_rows_count_for_nothing():
-    network = {"class": "tests.support.worlds:Wide", "config": {"width": 16}}
-    first, second = (Loop(CARTPOLE, network=network) for _ in range(2))
+    network = {"class": "tests.support.gym_envs:Wide", "config": {"width": 16}}
+    first, second = (GymLoop(CARTPOLE, network=network) for _ in range(2))
     first.train(2)
     second.learner.restore(*first.learner.checkpoint())
-    first.play()
+    first.collect()
     second.learner._chunks = {key: list(value) for key, value in first.learner._chunks.items()} | {
         ("lost", "agent"): [[np.full((9, 4), 1e6)]]
     }
-    for each in (first, second):
-        each.learner.learn({"3": first.fragments}, 3)
+    for loop in (first, second):
+        loop.learner.learn({"3": first.fragments}, 3)
     assert second.learner.checkpoint() == first.learner.checkpoint()
 
 
 def test_an_evaluation_depends_only_on_the_weights_and_can_be_filmed():
-    loop = Loop(CARTPOLE, evaluation={"episodes": 3, "video": True})
+    loop = GymLoop(CARTPOLE, evaluation={"episodes": 3, "video": True})
     assert loop.evaluate() == loop.evaluate()
     assert Image.open(io.BytesIO(loop.videos["pole"])).n_frames > 5
 
@@ -263,7 +266,7 @@ NEW = OLD + "    def reset(self, *, seed, options):\n        return 0, {}\n"
 def test_the_preflight_says_what_to_change_in_an_environment(check, code, phrase):
     check.write("code/mine.py", code)
     with pytest.raises(Refusal) as refusal:
-        check.control({"name": "mine", "gymnasium": {"class": "mine:Env"}})
+        check.gym({"name": "mine", "gymnasium": {"class": "mine:Env"}})
     assert phrase in refusal.value.message
 
 
@@ -283,7 +286,7 @@ def test_the_preflight_says_what_to_change_in_an_environment(check, code, phrase
 )
 def test_the_preflight_refuses_a_job_that_cannot_work(check, environments, changes, phrase):
     with pytest.raises(Refusal) as refusal:
-        check.control(*environments, **changes)
+        check.gym(*environments, **changes)
     assert phrase in refusal.value.message
 
 
@@ -291,17 +294,19 @@ def test_the_preflight_refuses_a_job_that_cannot_work(check, environments, chang
 def test_a_step_is_that_of_plain_autograd_and_torchs_own_adam(task):
     algorithm = {"epochs": 6, "minibatches": 1, "learningRate": 0.02, "loss": {"entropy": 0.1}}
     algorithm |= {"normalizeRewards": False, "advantage": {"whiten": False}}
-    loop = Loop({"name": "a", "gymnasium": {"id": task}}, algorithm=algorithm, network={"normalizeObservations": False})
-    played, [(name, policy)] = loop.play(), loop.learner.policies.items()
+    loop = GymLoop(
+        {"name": "a", "gymnasium": {"id": task}}, algorithm=algorithm, network={"normalizeObservations": False}
+    )
+    fragment, [(name, policy)] = loop.collect(), loop.learner.policies.items()
     seen = torch.from_numpy(np.concatenate([chunk[0] for chunk in loop.learner._chunks["1", name]]))
-    draw = SampledAction(torch.from_numpy(played.choices_NK), torch.from_numpy(played.numbers_ND))
-    advantages = torch.from_numpy(fragments.advantages(played, 1, 0.99, 0.95)).float()
-    targets = advantages + torch.from_numpy(played.values_N)
+    draw = SampledAction(torch.from_numpy(fragment.choices_NK), torch.from_numpy(fragment.numbers_ND))
+    advantages = torch.from_numpy(fragments.advantages(fragment, 1, 0.99, 0.95)).float()
+    targets = advantages + torch.from_numpy(fragment.values_N)
     plain = copy.deepcopy(policy)
     optimizer = torch.optim.Adam(plain.parameters(), 0.02, eps=1e-5)
     for _ in range(6):
         outputs, values = plain([seen])
-        ratio = (plain.actions.log_probability(outputs, draw) - torch.from_numpy(played.log_mu_N)).exp()
+        ratio = (plain.actions.log_probability(outputs, draw) - torch.from_numpy(fragment.log_mu_N)).exp()
         gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
         (0.5 * (values - targets) ** 2 - gain - 0.1 * plain.actions.entropy(outputs)).mean().backward()
         assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
@@ -333,7 +338,7 @@ class Branching(torch.nn.Linear):
 def test_the_preflight_notices_an_untraceable_network_and_its_export_holds_no_secret(check, monkeypatch):
     check.write("code/branching.py", BRANCHING.encode())
     network = {"class": "branching:Branching", "config": {"password": "k3Yq8ZpT1vXw"}}
-    plan = check.control(CARTPOLE, network=network)
+    plan = check.gym(CARTPOLE, network=network)
     assert any("cannot trace branching:Branching" in notice for notice in check.notices)
     monkeypatch.syspath_prepend(check.folder / "code")
     files = export.files(Policies.of(plan.policy_mapping, plan.spec.network), plan.policy_mapping, plan.spec.network)

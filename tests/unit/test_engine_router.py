@@ -17,28 +17,28 @@ def engine(name, dead=()):
 
 
 def test_groups_go_to_the_least_busy_engine_and_move_whole_when_it_is_lost():
-    async def play():
+    async def scenario():
         dead = set()
-        pool = engine_router.EngineRouter([engine(name, dead) for name in "abc"])
-        with pool.lease(0, 8) as first, pool.lease(0, 2) as second, pool.lease(0, 4) as third:
-            assert [await each(None) for each in (first, second, third, first)] == list("abca")
+        router = engine_router.EngineRouter([engine(name, dead) for name in "abc"])
+        with router.lease(0, 8) as first, router.lease(0, 2) as second, router.lease(0, 4) as third:
+            assert [await generate(None) for generate in (first, second, third, first)] == list("abca")
             dead.add("a")
             assert await asyncio.gather(*(first(None) for _ in range(8))) == ["b"] * 8
-            with pool.lease(0, 1) as fourth:
+            with router.lease(0, 1) as fourth:
                 assert await fourth(None) == "c"
 
-    asyncio.run(play())
+    asyncio.run(scenario())
 
 
 def test_a_request_waits_for_a_replacement_when_no_engine_is_left(monkeypatch):
-    async def play():
-        pool = engine_router.EngineRouter([engine("old", {"old"})])
-        with pool.lease(0, 1) as generate:
+    async def scenario():
+        router = engine_router.EngineRouter([engine("old", {"old"})])
+        with router.lease(0, 1) as generate:
             reply = asyncio.create_task(generate(None))
             await asyncio.sleep(0.05)
             assert not reply.done()
-            pool.replace([engine("new")])
+            router.replace([engine("new")])
             assert await reply == "new"
 
     monkeypatch.setattr(engine_router, "RETRY_SECONDS", 0.01)
-    asyncio.run(play())
+    asyncio.run(scenario())

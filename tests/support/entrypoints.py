@@ -1,4 +1,4 @@
-"""Jobs with an entrypoint."""
+"""Manifests and code for jobs with an entrypoint."""
 
 import shutil
 import subprocess
@@ -9,7 +9,7 @@ import yaml
 from tests.support import jobs, needs
 
 SMALL = {"resources": {"requests": {"cpu": "100m", "memory": "512Mi"}}}
-# Counts its steps in a Ray actor, which also reports them.
+# An entrypoint that counts steps in a Ray actor, and reports and checkpoints the count from there.
 COUNTER = """
 import os, sys, time, ray
 from rljob import client
@@ -37,7 +37,12 @@ SLEEP = "import time\n\ndef step(count):\n    time.sleep(1)\n"
 
 
 def counter(folder, name="test", pace=SLEEP, **changes):
-    (code := folder / f"{name}-code").mkdir()
+    """Writes a job that runs COUNTER, and returns the manifest's path.
+
+    `pace` is the source of a module whose `step(count)` is called before each step.
+    """
+    code = folder / f"{name}-code"
+    code.mkdir()
     (code / "count.py").write_text(COUNTER)
     (code / "pace.py").write_text(pace)
     spec = {
@@ -48,13 +53,16 @@ def counter(folder, name="test", pace=SLEEP, **changes):
 
 
 def rllib(folder, **changes):
-    """The example, with wheels in its code's folder, since the tests reach no index."""
-    found = subprocess.run([needs.ROOT / "tests/rig/tools", "rllib"], capture_output=True, text=True)
-    if found.returncode:
-        needs.lacking(found.stderr.strip()[-500:])
+    """Writes the RLlib example, and returns the manifest's path.
+
+    Its requirements are wheels in its code folder, because the tests cannot reach a package index.
+    """
+    result = subprocess.run([needs.ROOT / "tests/rig/tools", "rllib"], capture_output=True, text=True)
+    if result.returncode:
+        needs.missing(result.stderr.strip()[-500:])
     spec = yaml.safe_load((needs.ROOT / "examples/rllib.yaml").read_text())["spec"]
     shutil.copytree(needs.ROOT / "examples/rllib", folder / "rllib")
-    wheels = [Path(shutil.copy(each, folder / "rllib")) for each in Path(found.stdout.strip()).glob("*.whl")]
-    spec["code"]["requirements"] = [each.name for each in wheels]
+    wheels = [Path(shutil.copy(wheel, folder / "rllib")) for wheel in Path(result.stdout.strip()).glob("*.whl")]
+    spec["code"]["requirements"] = [wheel.name for wheel in wheels]
     spec["pod"] = {"env": [{"name": "PIP_NO_INDEX", "value": "1"}]}
     return jobs.write(folder, spec | changes, "rllib")

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support import jobs, needs, runs, sweeps, tiny, worlds
+from tests.support import gym_envs, jobs, needs, runs, sweeps, tiny
 
 TRICKY_HERD = """
 import herd
@@ -34,35 +34,42 @@ def succeeded(*arguments, output):
     return runs.status(output)
 
 
-def plague(running, output, tricks):
-    """Kills one runner, freezes one and has one hang, and sees that the status tells of each."""
+def disrupt_runners(running, output, tricks):
+    """Kills one runner, freezes one and makes one hang, and checks that the status reports each."""
 
-    def trouble(kind):
+    def condition_message(kind):
         assert running.poll() is None, runs.logs(output)
         conditions = runs.status(output)["conditions"] if runs.steps_done(output) else []
-        return next((each["message"] for each in conditions if (each["type"], each["status"]) == (kind, "True")), "")
-
-    def runner():
-        def welcomed():
-            return (output / "logs/attempt-1.log").read_text().count("A new runner") == losses
-
-        runs.until(welcomed, "every seat to be taken")
         return next(
-            each
-            for each in psutil.Process(running.pid).children(recursive=True)
-            if each.name().startswith("ray::Runner")
+            (
+                condition["message"]
+                for condition in conditions
+                if (condition["type"], condition["status"]) == (kind, "True")
+            ),
+            "",
         )
 
-    runs.until(lambda: "no evaluation today" in trouble("EvaluationFailing"), "an evaluation")
-    for losses, (do, phrase) in enumerate(  # noqa: B007
+    def runner():
+        def all_replaced():
+            return (output / "logs/attempt-1.log").read_text().count("A new runner") == losses
+
+        runs.until(all_replaced, "every lost runner to be replaced")
+        return next(
+            process
+            for process in psutil.Process(running.pid).children(recursive=True)
+            if process.name().startswith("ray::Runner")
+        )
+
+    runs.until(lambda: "no evaluation today" in condition_message("EvaluationFailing"), "an evaluation")
+    for losses, (inject, phrase) in enumerate(  # noqa: B007
         [
-            (lambda each: each.kill(), "was killed"),
-            (lambda each: each.suspend(), "no progress for 5s, and did not answer"),
-            (lambda _: (tricks / "hang").touch(), "no progress for 5s, and was stuck at worlds.py:"),
+            (lambda process: process.kill(), "was killed"),
+            (lambda process: process.suspend(), "no progress for 5s, and did not answer"),
+            (lambda _: (tricks / "hang").touch(), "no progress for 5s, and was stuck at gym_envs.py:"),
         ]
     ):
-        do(runner())
-        runs.until(lambda phrase=phrase: phrase in trouble("RunnersReplaced"), phrase, 120)
+        inject(runner())
+        runs.until(lambda phrase=phrase: phrase in condition_message("RunnersReplaced"), phrase, 120)
     assert runs.status(output)["restarts"] == 0
 
 
@@ -70,8 +77,8 @@ def plague(running, output, tricks):
 def test_a_run_learns_though_runners_die_freeze_and_hang_and_every_evaluation_raises(tmp_path):
     (code := tmp_path / "code").mkdir()
     (tricks := tmp_path / "tricks").mkdir()
-    shutil.copy(worlds.__file__, code)
-    pair = {"class": "worlds:Pair", "config": {"tricks": str(tricks)}, "policies": "separate", "maxTurns": 4}
+    shutil.copy(gym_envs.__file__, code)
+    pair = {"class": "gym_envs:Pair", "config": {"tricks": str(tricks)}, "policies": "separate", "maxTurns": 4}
     spec = {
         "steps": 100_000,
         "environments": [{"name": "pair", "pettingzoo": pair}],
@@ -88,9 +95,9 @@ def test_a_run_learns_though_runners_die_freeze_and_hang_and_every_evaluation_ra
         try:
             runs.until(lambda: runs.steps_done(output) or running.poll() is not None, "the first step")
             (tricks / "slow").touch()  # A file that was there at the start would have to stay for the resume.
-            plague(running, output, tricks)
+            disrupt_runners(running, output, tricks)
         finally:
-            runs.kill_with_family(running.pid)
+            runs.kill_process_tree(running.pid)
 
     (tricks / "slow").unlink()
     before = runs.lines(output / "metrics.jsonl")
@@ -102,26 +109,26 @@ def test_a_run_learns_though_runners_die_freeze_and_hang_and_every_evaluation_ra
     assert metrics[0]["reward"] < 2.5 < 3.5 < min(metrics[-1]["rewards"].values())
     assert metrics[kept]["reward"] > metrics[kept - 1]["reward"] - 0.4, "it must go on from its weights"
     assert "blocking ray.get" not in (output / "logs/attempt-2.log").read_text()
-    assert "evaluation" not in status and {"left.pt2", "right.pt2"} < {each.name for each in output.glob("export/*")}
+    assert "evaluation" not in status and {"left.pt2", "right.pt2"} < {file.name for file in output.glob("export/*")}
 
 
 @pytest.mark.long
 def test_the_shared_herd_learns_under_the_same_faults(tmp_path):
-    shutil.copy(worlds.__file__, code := shutil.copytree(needs.shared("manifests/code"), tmp_path / "code"))
-    with (code / "worlds.py").open("a") as file:
+    shutil.copy(gym_envs.__file__, code := shutil.copytree(needs.shared("manifests/code"), tmp_path / "code"))
+    with (code / "gym_envs.py").open("a") as file:
         file.write(TRICKY_HERD)
     (tricks := tmp_path / "tricks").mkdir()
     (tricks / "slow").touch()
     changes = {
         "code.path": code,
         "timeouts.call": "5s",
-        "environments[0].pettingzoo.class": "worlds:Herd",
+        "environments[0].pettingzoo.class": "gym_envs:Herd",
         "environments[0].pettingzoo.config.tricks": tricks,
     }
     command = [*runs.RLJOB, "run", needs.shared("manifests/herd.yaml"), "--output", output := tmp_path / "run"]
     with subprocess.Popen(command + [f"--set=spec.{path}={value}" for path, value in changes.items()]) as running:
         try:
-            plague(running, output, tricks)
+            disrupt_runners(running, output, tricks)
         finally:
             (tricks / "slow").unlink()
     assert (running.returncode, runs.status(output)["step"]) == (0, 30) and runs.status(output)["reward"] > 36
@@ -131,7 +138,9 @@ def test_the_shared_herd_learns_under_the_same_faults(tmp_path):
 def test_a_sweep_names_the_best_of_its_trials(tmp_path):
     status = succeeded(sweeps.write(tmp_path, "own", 2) / "sweep.yaml", output=(output := tmp_path / "sweep"))
     rewards = [runs.status(trial)["evaluation"]["best"]["reward"] for trial in sorted(output.glob("pole-*"))]
-    assert [(each["state"], each["reward"]) for each in status["trials"]] == [("Succeeded", each) for each in rewards]
+    assert [(trial["state"], trial["reward"]) for trial in status["trials"]] == [
+        ("Succeeded", reward) for reward in rewards
+    ]
     assert (len(rewards), status["best"]["reward"]) == (2, max(rewards))
 
 
@@ -150,9 +159,9 @@ def test_the_best_of_a_sweep_gives_its_recorded_reward_after_its_code_is_gone(tm
 
     status = succeeded(source / "sweep.yaml", output=output)
     trials, best = status["trials"], status["best"]
-    assert [each["state"] for each in trials] == ["Succeeded"] * 4
-    assert [each["parameters"] for each in trials[:3]] == [each["parameters"] for each in stopped["trials"][:3]]
-    assert best["reward"] == max(each["reward"] for each in trials)
+    assert [trial["state"] for trial in trials] == ["Succeeded"] * 4
+    assert [trial["parameters"] for trial in trials[:3]] == [trial["parameters"] for trial in stopped["trials"][:3]]
+    assert best["reward"] == max(trial["reward"] for trial in trials)
     used = json.loads((output / best["job"] / "run.json").read_text())["spec"]
     assert [used["environments"][0]["gymnasium"]["config"]["length"], used["algorithm"]["learningRate"]] == list(
         best["parameters"].values()
@@ -161,7 +170,7 @@ def test_the_best_of_a_sweep_gives_its_recorded_reward_after_its_code_is_gone(tm
     shutil.rmtree(source / "code")
     origin = f"--set=spec.from={{path: {output}, checkpoint: best}}"
     evaluated = succeeded(source / "evaluate-best.yaml", origin, output=tmp_path / "best")
-    rewards = [each["reward"] for each in runs.lines(tmp_path / "best/episodes/eval-00000000.jsonl")]
+    rewards = [episode["reward"] for episode in runs.lines(tmp_path / "best/episodes/eval-00000000.jsonl")]
     assert (len(rewards), sum(rewards[:5]) / 5, evaluated["reward"]) == (10, best["reward"], sum(rewards) / 10)
     assert not (tmp_path / "best/checkpoints").exists()
     other = runs.rljob(
@@ -188,8 +197,8 @@ def test_a_language_models_checkpoint_gives_its_recorded_reward(tmp_path, tiny_m
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "least"), [("cartpole", 475), ("herd", 42), ("ellipses", 0)])
-def test_a_shared_manifest_runs_unchanged(tmp_path, name, least):
+@pytest.mark.parametrize(("name", "min_reward"), [("cartpole", 475), ("herd", 42), ("ellipses", 0)])
+def test_a_shared_manifest_runs_unchanged(tmp_path, name, min_reward):
     status = succeeded(needs.shared(f"manifests/{name}.yaml"), output=tmp_path / "run")
     print(status["evaluation"])
-    assert status["evaluation"]["last"]["reward"] > least
+    assert status["evaluation"]["last"]["reward"] > min_reward

@@ -70,8 +70,10 @@ def test_bad_edits_leave_a_job_running_and_its_run_outlives_its_ttl(namespace, t
     step = namespace.status("pole")["step"]
     namespace.patch("pole", activeDeadlineSeconds=1)
     until(lambda: not namespace.items("rljobs,pods"), "the job to fail and to expire", 200, pause=1)
-    (kept,) = namespace.runs()
-    assert (kept["name"], kept["jobExists"]) == ("pole", False) and "Deleted" in namespace.rljob("runs").stdout
+    (stored_run,) = namespace.runs()
+    assert (stored_run["name"], stored_run["jobExists"]) == ("pole", False) and "Deleted" in namespace.rljob(
+        "runs"
+    ).stdout
     status = json.loads(namespace.rljob("status", "pole", "-o", "json").stdout)["status"]
     assert saved_step(status) >= step
     assert f"Resuming after step {stopped}," in namespace.rljob("logs", "pole").stdout
@@ -79,11 +81,11 @@ def test_bad_edits_leave_a_job_running_and_its_run_outlives_its_ttl(namespace, t
     assert list(tmp_path.glob("copy/checkpoints/*/weights*"))
 
     again = jobs.write(tmp_path, POLE | {"suspend": True}, "pole")
-    assert kept["uri"] in namespace.submit(again).stderr
-    until(lambda: kept["id"] in namespace.condition("pole", "EarlierRun").get("message", ""), "a word of it", 30)
+    assert stored_run["uri"] in namespace.submit(again).stderr
+    until(lambda: stored_run["id"] in namespace.condition("pole", "EarlierRun").get("message", ""), "a word of it", 30)
     namespace.rljob("delete", "pole")
     last = saved_step(status) + 2
-    namespace.apply(jobs.manifest({"steps": last, "from": {"job": kept["id"], "resume": True}}, "pole"))
+    namespace.apply(jobs.manifest({"steps": last, "from": {"job": stored_run["id"], "resume": True}}, "pole"))
     namespace.wait("pole", lambda row: row["PHASE"] == "Succeeded", 300)
     assert f"Step {last - 2}/" not in (log := namespace.rljob("logs", "pole").stdout) and f"Step {last - 1}/" in log
 
@@ -101,7 +103,7 @@ def test_an_edit_that_fails_only_once_it_is_taken_is_taken_back(namespace):
     namespace.patch("pole", rollout={"pod": broken})
     namespace.wait("pole", lambda row: row["REASON"] == "EditRefused", 400)
     status = namespace.status("pole")
-    assert [each["reason"] for each in status["history"]] == ["Edited", "PodFailed"]
+    assert [ended["reason"] for ended in status["history"]] == ["Edited", "PodFailed"]
     assert status["step"] > saved_step(status) > 0
 
 
@@ -113,14 +115,16 @@ def test_a_job_that_is_deleted_as_it_starts_leaves_no_claim(namespace):
     until(lambda: not namespace.items("pvc", "pole"), "the claim to go", 60, pause=1)
 
 
-def test_a_drain_loses_no_finished_step_and_a_job_made_again_goes_on_in_its_folder(own_cluster, namespace, tmp_path):
-    own_cluster.enforce_policies()
+def test_a_drain_loses_no_finished_step_and_a_job_made_again_goes_on_in_its_folder(
+    onenode_cluster, namespace, tmp_path
+):
+    onenode_cluster.enforce_policies()
     namespace.apply(DENY_ALL)
     spec = POLE | {"storage": {"folder": "team/pole"}, "backoffLimit": 0}
     namespace.apply(jobs.manifest(spec, "pole"))
     before = running_past(namespace, "pole", 25)
     assert "checkpoint" not in before
-    own_cluster.drain("pole")
+    onenode_cluster.drain("pole")
     namespace.wait("pole", lambda row: row["PHASE"] == "Restarting", 60)
     drained = namespace.status("pole")
     assert drained["history"][-1]["reason"] == "Disrupted" and saved_step(drained) == drained["step"] >= before["step"]
@@ -142,7 +146,7 @@ def test_a_drain_loses_no_finished_step_and_a_job_made_again_goes_on_in_its_fold
 
 
 @pytest.fixture
-def released(own_cluster, restored):
+def released(onenode_cluster, restored):
     """Installs the last release's chart and CRDs, and has the operator and the jobs run its source."""
     source = needs.ROOT / "build" / "released"
     archive = subprocess.run(["git", "archive", RELEASED], cwd=needs.ROOT, capture_output=True)
@@ -151,13 +155,13 @@ def released(own_cluster, restored):
     source.mkdir(parents=True, exist_ok=True)
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
     path = ":".join(str(source / name) for name in ("crds", "operator", "workload", "sandbox"))
-    values = json.loads(json.dumps(own_cluster.values))
+    values = json.loads(json.dumps(onenode_cluster.values))
     for pod in (values["operator"], values["defaults"]["pod"]):
         pod["env"].append({"name": "PYTHONPATH", "value": path})
-    own_cluster.run("kubectl", "replace", "-f", source / "helm/rljob/crds")
+    onenode_cluster.run("kubectl", "replace", "-f", source / "helm/rljob/crds")
     command = ["helm", "upgrade", RELEASE, source / "helm/rljob", "-n", RELEASE, "--wait", "-f", "-"]
-    own_cluster.run(*command, text=json.dumps(values))
-    until(lambda: own_cluster.operator_log().count("leads"), "the last release to lead", 60)
+    onenode_cluster.run(*command, text=json.dumps(values))
+    until(lambda: onenode_cluster.operator_log().count("leads"), "the last release to lead", 60)
     yield
     shutil.rmtree(source)
 

@@ -1,4 +1,7 @@
-"""Small environments for Gymnasium and PettingZoo jobs. It imports nothing of the tests, so it can be a job's code."""
+"""Small environments for Gymnasium and PettingZoo jobs.
+
+This module imports nothing from the tests, so that it can be copied into a job's code.
+"""
 
 import os
 import time
@@ -8,32 +11,42 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-ONE = spaces.Box(-100, 100, (1,), np.float32)
+SCALAR_SPACE = spaces.Box(-100, 100, (1,), np.float32)
 
 
 class Counter(gym.Env):
-    """Shows the turn, and gives it as the reward. It writes over the array that it has returned."""
+    """An environment whose observation and reward are the turn number.
 
-    observation_space, action_space = ONE, spaces.Discrete(2)
+    It overwrites the array that it returned earlier. With `fault` set to "raise" or "nan", its second turn fails.
+    """
+
+    observation_space = SCALAR_SPACE
+    action_space = spaces.Discrete(2)
 
     def __init__(self, length=3, ending="terminated", fault=None):
-        self.length, self.ending, self.fault, self.seen = length, ending, fault, np.zeros(1, np.float32)
+        self.length = length
+        self.ending = ending
+        self.fault = fault
+        self.observation = np.zeros(1, np.float32)
 
     def reset(self, *, seed=None, options=None):
-        self.seen[0] = 0
-        return self.seen, {}
+        self.observation[0] = 0
+        return self.observation, {}
 
     def step(self, action):
-        self.seen += 1
-        turn = float(self.seen[0])
-        if turn == 2 and self.fault:
-            return {"raise": lambda: 1 / 0, "nan": lambda: (self.seen, np.nan, False, False, {})}[self.fault]()
-        over = turn == self.length
-        return self.seen, turn, over and self.ending == "terminated", over and self.ending == "truncated", {}
+        self.observation += 1
+        turn = float(self.observation[0])
+        if turn == 2 and self.fault == "raise":
+            raise ZeroDivisionError("division by zero")
+        if turn == 2 and self.fault == "nan":
+            return self.observation, np.nan, False, False, {}
+        terminated = turn == self.length and self.ending == "terminated"
+        truncated = turn == self.length and self.ending == "truncated"
+        return self.observation, turn, terminated, truncated, {}
 
 
 class Mirror(gym.Env):
-    """Every kind of space. Each part of the action earns a quarter by following a part of the observation."""
+    """An environment with every kind of space. Each of four action parts earns 0.25 if it matches an observed bit."""
 
     observation_space = spaces.Dict(
         image=spaces.Box(0, 255, (3, 12, 10), np.uint8),
@@ -55,29 +68,34 @@ class Mirror(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.bits = bits = self.np_random.integers(2, size=4)
+        bits = self.np_random.integers(2, size=4)
+        self.bits = bits
         rest = (
             5 + bits[1],
             np.array([bits[2], 0], np.int8),
             np.array([0, 2]),
             np.array(990 + 20 * bits[3], np.float32),
         )
-        self.seen = {"image": np.full((3, 12, 10), 255 * bits[0], np.uint8), "rest": rest}
-        return self.seen, {}
+        self.observation = {"image": np.full((3, 12, 10), 255 * bits[0], np.uint8), "rest": rest}
+        return self.observation, {}
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        given = (action["a"][0] == 1, action["a"][1][0, 1] == 14, action["bits"][1], action["push"][0] > 10.25)
-        return self.seen, float(np.mean(np.array(given, int) == self.bits)), True, False, {}
+        action_bits = (action["a"][0] == 1, action["a"][1][0, 1] == 14, action["bits"][1], action["push"][0] > 10.25)
+        return self.observation, float(np.mean(np.array(action_bits, int) == self.bits)), True, False, {}
 
 
 class Turns:
-    """As for RLlib. Two take turns, and each is paid a turn late. `late` joins once `early` has left."""
+    """A multi-agent environment with RLlib's interface.
+
+    Two agents take turns, and each gets its reward one turn late. The agent `late` joins after `early` has left.
+    """
 
     def __init__(self, config):
         assert config.worker_index == 0
         self.possible_agents = ["early", "steady"]
-        self.observation_space, self.action_space = ONE, spaces.Discrete(2)
+        self.observation_space = SCALAR_SPACE
+        self.action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         self.turn = 0
@@ -96,7 +114,11 @@ class Turns:
 
 
 class Pair:
-    """As for PettingZoo. Both see the same, and each is paid for another action. Files in `tricks` cause trouble once."""
+    """A PettingZoo environment whose two agents get the same observation, but are rewarded for different actions.
+
+    If `tricks` names a folder, every evaluation raises. A file `slow` in that folder slows each step, and a file `hang`
+    makes one step hang.
+    """
 
     possible_agents = ("left", "right")
 
@@ -104,7 +126,7 @@ class Pair:
         self.tricks = tricks
 
     def observation_space(self, agent):
-        return ONE
+        return SCALAR_SPACE
 
     def action_space(self, agent):
         return spaces.Discrete(2)
@@ -132,6 +154,8 @@ class Pair:
 
 
 class Wide(torch.nn.Module):
+    """A custom encoder network with dropout."""
+
     def __init__(self, observation_space, width):
         super().__init__()
         self.layers = torch.nn.Sequential(torch.nn.Linear(observation_space.shape[0], width), torch.nn.Dropout(0.5))

@@ -11,15 +11,17 @@ ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12).
 
 
 def groups(count, size, prompt, reply):
-    chance = np.random.default_rng(0)
-    prompts = [np.r_[7, 8, 9, chance.integers(1000, size=prompt - 3)] for _ in range(count)]
+    rng = np.random.default_rng(0)
+    prompts = [np.r_[7, 8, 9, rng.integers(1000, size=prompt - 3)] for _ in range(count)]
     return [
-        np.int32([*each, member, *chance.integers(1000, size=reply - 1)]) for member in range(size) for each in prompts
+        np.int32([*prompt_ids, member, *rng.integers(1000, size=reply - 1)])
+        for member in range(size)
+        for prompt_ids in prompts
     ]
 
 
 def computed(rows, passes):
-    return [[sum(PrefixTree.of([rows[each] for each in own]).added) for own in shares if own] for shares in passes]
+    return [[sum(PrefixTree.of([rows[index] for index in own]).added) for own in shares if own] for shares in passes]
 
 
 @given(ROWS.filter(len), st.booleans())
@@ -39,8 +41,8 @@ def test_every_row_is_in_one_pass_and_no_pass_outgrows_its_memory(rows, ranks, b
     assert sorted(row for shares in passes for own in shares for row in own) == list(range(len(rows)))
     assert all(len(shares) == ranks and any(shares) for shares in passes)
     for own in (own for shares in passes for own in shares if len(own) > 1):
-        added = sum(PrefixTree.of([rows[each] for each in own]).added)
-        assert added + SHARED_TOKEN_COST * (sum(len(rows[each]) for each in own) - added) <= max(budget, room)
+        added = sum(PrefixTree.of([rows[index] for index in own]).added)
+        assert added + SHARED_TOKEN_COST * (sum(len(rows[index]) for index in own) - added) <= max(budget, room)
 
 
 def test_a_groups_prompt_is_computed_once_however_its_rows_arrive():

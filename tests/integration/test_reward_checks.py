@@ -137,7 +137,8 @@ def test_score_scores_as_a_run_would(check, command, environment):
     file = check.folder / check.rows("replies.jsonl", replies)
     done = command("score", environments, "--replies", file, "--json", sampling={"stop": ["END"]})
     assert [
-        (each["reward"], each["rewards"]["length"], each["success"], each["error"]) for each in json.loads(done.stdout)
+        (result["reward"], result["rewards"]["length"], result["success"], result["error"])
+        for result in json.loads(done.stdout)
     ] == [
         (1, 4.3, True, None),
         (0, 2, False, None),
@@ -154,7 +155,7 @@ def test_score_shows_the_error_of_a_reward_that_check_refuses(command, environme
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
-        (["--reply", "1"], "several data sets"),
+        (["--reply", "1"], "several datasets"),
         (["--reply", "1", "--environment", "sums", "--task", 4], "those of sums are 0 to 3"),
         (["--environment", "sums"], "either --reply"),
         (["--replies", "absent.jsonl"], "absent.jsonl cannot be read"),

@@ -13,7 +13,7 @@ from rljob.rollout.staleness import StalenessWindow
 
 
 @dataclass(frozen=True)
-class Flight:
+class SimulatedGroup:
     number: int
     version: int
     ends: float
@@ -22,21 +22,21 @@ class Flight:
 class Run:
     def __init__(self, per_step, staleness, steps, duration):
         self.now, self.started, self._duration = 0, 0, duration
-        self.pipeline = StalenessWindow(
+        self.window = StalenessWindow(
             Mixture({"a": SeedTasks("a", "train", 999)}, {"a": 1}, 0), per_step, staleness, steps, self._start
         )
 
     def step(self, step):
-        self.pipeline.top_up(step - 1)
-        return self.pipeline.take(self._wait)
+        self.window.top_up(step - 1)
+        return self.window.take(self._wait)
 
-    def _start(self, ticket, done):
+    def _start(self, task_ref, done):
         self.started += 1
-        return Flight(ticket[1], done, self.now + self._duration(ticket[1]))
+        return SimulatedGroup(task_ref[1], done, self.now + self._duration(task_ref[1]))
 
-    def _wait(self, flights, count):
-        self.now = max(self.now, sorted(flight.ends for flight in flights)[count - 1])
-        return [flight for flight in flights if flight.ends <= self.now]
+    def _wait(self, groups, count):
+        self.now = max(self.now, sorted(group.ends for group in groups)[count - 1])
+        return [group for group in groups if group.ends <= self.now]
 
 
 SIZES = (st.integers(1, 4), st.integers(0, 3), st.integers(1, 9), st.lists(st.integers(1, 99), min_size=1))
@@ -49,8 +49,8 @@ def test_every_group_is_trained_once_and_within_the_bound(per_step, staleness, s
         trained += (batch := run.step(step))
         assert run.started == min(step + staleness, steps) * per_step
         assert len(batch) == per_step
-        assert all(step - 1 - flight.version <= staleness and flight.ends <= run.now for flight in batch)
-    assert sorted(flight.number for flight in trained) == list(range(steps * per_step))
+        assert all(step - 1 - group.version <= staleness and group.ends <= run.now for group in batch)
+    assert sorted(group.number for group in trained) == list(range(steps * per_step))
 
 
 @given(*SIZES, st.integers(0, 3))
@@ -62,10 +62,10 @@ def test_a_restart_loses_no_task_and_repeats_none_even_with_another_bound(per_st
     for step, bound in zip(range(1, steps + 1), itertools.cycle([staleness, later])):
         run = Run(per_step, bound, steps, duration)
         if state:
-            run.pipeline.restore(json.loads(json.dumps(state)))
+            run.window.restore(json.loads(json.dumps(state)))
         trained += run.step(step)
-        state = run.pipeline.state()
-    assert sorted(flight.number for flight in trained) == list(range(steps * per_step))
+        state = run.window.state()
+    assert sorted(group.number for group in trained) == list(range(steps * per_step))
 
 
 def test_a_slow_group_holds_up_no_step_until_the_bound():

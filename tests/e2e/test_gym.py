@@ -28,10 +28,10 @@ def test_a_sweep_outlives_its_operator_and_its_best_is_evaluated(namespace, tmp_
 
     status = until(lambda: "completionTime" in (found := sweep()) and found, "the sweep to end", 1200, pause=2)
     namespace.kubectl("wait", "--for=condition=Complete", "rlsweep/pole", "--timeout=1s")
-    assert [each["state"] for each in status["trials"]] == ["Succeeded"] * trials
-    assert [each["parameters"] for each in status["trials"][:2]] == [each["parameters"] for each in proposed]
+    assert [trial["state"] for trial in status["trials"]] == ["Succeeded"] * trials
+    assert [trial["parameters"] for trial in status["trials"][:2]] == [trial["parameters"] for trial in proposed]
     assert len(namespace.items("rljobs")) == trials + 1
-    assert [each["status"]["restarts"] for each in namespace.items("rljobs")] == [0] * (trials + 1)
+    assert [job["status"]["restarts"] for job in namespace.items("rljobs")] == [0] * (trials + 1)
     best = status["best"]
     assert namespace.status(best["job"])["checkpoint"]["best"] == best["checkpoint"]
     assert best["job"] in namespace.kubectl("get", "rlsweeps").stdout
@@ -48,9 +48,9 @@ def test_a_sweep_outlives_its_operator_and_its_best_is_evaluated(namespace, tmp_
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "least"), [("cartpole", 475), ("herd", 42), ("ellipses", 0)])
-def test_a_shared_manifest_runs_unchanged(namespace, name, least):
+@pytest.mark.parametrize(("name", "min_reward"), [("cartpole", 475), ("herd", 42), ("ellipses", 0)])
+def test_a_shared_manifest_runs_unchanged(namespace, name, min_reward):
     namespace.submit(needs.shared(f"manifests/{name}.yaml"))
     namespace.wait(name, lambda row: row["PHASE"] == "Succeeded")
     print(namespace.rljob("status", name).stdout)
-    assert namespace.status(name)["evaluation"]["last"]["reward"] > least
+    assert namespace.status(name)["evaluation"]["last"]["reward"] > min_reward
