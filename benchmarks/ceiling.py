@@ -7,7 +7,7 @@ from unittest import mock
 
 from benchmarks import comparison, local_driver
 from rljob.episodes import Reply
-from rljob.jobs.language import actors, job, placement
+from rljob.jobs.language import engine_actor, job, placement
 from tests.support import jobs, tiny
 
 GROUP_SIZE = 10
@@ -29,7 +29,7 @@ def milliseconds_per_episode(folder, in_flight):
     """Returns the wall time and the driver's CPU time per episode, in milliseconds. The first step is not timed."""
     clock_readings = []
 
-    class EngineActor(actors.EngineActor):
+    class EngineActor(engine_actor.EngineActor):
         async def start(self, kind, config):
             self._engine = InstantEngine()
 

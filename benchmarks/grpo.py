@@ -53,7 +53,7 @@ def compare(spec_for):
 
     def trl(seed):
         plan = plans[seed]
-        (splits,) = plan.supplies.values()
+        (splits,) = plan.splits.values()
         settings = {"spec": plan.record("peer").spec, "gpu": comparison.GPU, "model": str(plan.model.with_weights())}
         return comparison.run_peer(
             "with_trl", settings | {"goal": GOAL, "train": training_rows(plan), "heldOut": to_rows(splits.held_out)}
@@ -66,7 +66,7 @@ def training_rows(plan):
     """Returns the rows that the RLJob run trains on, in the same order."""
     from rljob.envs.mixture import Mixture
 
-    ((name, splits),) = plan.supplies.items()
+    ((name, splits),) = plan.splits.items()
     mixture = Mixture({name: splits.train}, {name: 1}, plan.spec.seed)
     return to_rows([mixture.task(mixture.draw()) for _ in range(plan.spec.steps * plan.spec.algorithm.groups_per_step)])
 

@@ -107,15 +107,17 @@ def train(spec, shuffle):
     class ShufflingJob(job.LanguageJob):
         def start(self, checkpoint):
             super().start(checkpoint)
-            hand_over = self._flights.hand_over
+            send_to_trainer = self._dispatcher.send_to_trainer
             rng = random.Random(0)
 
-            def shuffle_first(groups, wanted):
+            def shuffle_first(groups, should_train_on):
                 for group in groups:
-                    group.data = self._supervisor.runtime.put(shuffled(group.data.result(), rng))
-                hand_over(groups, wanted)
+                    group.trajectories_future = self._supervisor.runtime.put(
+                        shuffled(group.trajectories_future.result(), rng)
+                    )
+                send_to_trainer(groups, should_train_on)
 
-            self._flights.hand_over = shuffle_first
+            self._dispatcher.send_to_trainer = shuffle_first
 
     _, evaluations = local_driver.run_job(local_driver.run_preflight(spec), ShufflingJob if shuffle else None)
     return evaluations[0]["reward"], evaluations[-1]["reward"]

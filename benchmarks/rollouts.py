@@ -10,7 +10,7 @@ import tempfile
 from unittest import mock
 
 from benchmarks import comparison, grpo, local_driver
-from rljob.jobs.language import actors, placement
+from rljob.jobs.language import engine_actor, placement
 from tests.support import needs
 
 STEPS = 2
@@ -25,7 +25,7 @@ def record_request(path, request):
 def recording_requests(path):
     """Returns a patch that makes the engine actor append each request to the file."""
 
-    class EngineActor(actors.EngineActor):
+    class EngineActor(engine_actor.EngineActor):
         async def generate(self, request):
             record_request(path, request)
             return await super().generate(request)

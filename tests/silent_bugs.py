@@ -32,7 +32,7 @@ TRAINER = "tests/integration/test_trainer.py::test_"
 LEARNING = "tests/integration/test_learning.py::test_"
 ARCHITECTURES = "tests/integration/test_architectures.py::test_"
 EVALUATION = "tests/integration/test_evaluation.py::test_"
-CONTROL = "tests/integration/test_control.py::test_"
+GYM = "tests/integration/test_gym.py::test_"
 EDITS = "tests/unit/test_run_edits.py::test_"
 EXACT_TOKENS = EPISODES + "the_sampled_tokens_are_trained_and_no_others"
 SAME_GRADIENT = TRAINER + "gradient_is_the_same_however_the_step_is_split"
@@ -125,8 +125,8 @@ BUGS = [
     Bug(
         "weights never reach the engine after a resume",
         "jobs/language/job.py",
-        "self._pipeline.restore(state)",
-        "self._pipeline.restore(state); self._published = self._version",
+        "self._window.restore(state)",
+        "self._window.restore(state); self._engine_version = self._policy_version",
         "tests/integration/test_formats.py::test_a_stopped_run_goes_on_from_its_manifest_and_folder",
     ),
     Bug(
@@ -204,7 +204,7 @@ BUGS = [
         "rollout/staleness.py",
         "min(self._staleness + 1,",
         "min(self._staleness + 2,",
-        "tests/unit/test_pipeline.py",
+        "tests/unit/test_staleness.py",
     ),
     Bug(
         "extending a run raises its decayed schedule again",
@@ -239,7 +239,7 @@ BUGS = [
         "gym/fragments.py",
         "fragment.last_values_N]",
         "0]",
-        CONTROL + "only_termination_has_no_future_and_a_reset_is_no_transition",
+        GYM + "only_termination_has_no_future_and_a_reset_is_no_transition",
     ),
     Bug(
         "tests that are data are run as Python, and pass any reply",
@@ -262,7 +262,7 @@ BUGS = [
         "envs/dataset/scoring.py",
         "self.success_labels = dataset.success_labels",
         "self.success_labels = dataset.reward_labels[:1]",
-        "tests/integration/test_reward_proofs.py::test_a_format_reward_that_comes_first_makes_no_success",
+        "tests/integration/test_reward_checks.py::test_a_format_reward_that_comes_first_makes_no_success",
     ),
     Bug(
         "held-out episodes that raised are left out",
@@ -283,14 +283,14 @@ BUGS = [
         "gym/learner.py",
         "rows = (ends_N != ",
         "rows = (ends_N >= ",
-        CONTROL + "a_fault_is_neither_a_reward_nor_an_end",
+        GYM + "a_fault_is_neither_a_reward_nor_an_end",
     ),
     Bug(
         "an environment gets a continuous action outside its bounds",
         "gym/actions.py",
         ".clamp(self.low_D, self.high_D)",
         "",
-        CONTROL + "every_kind_of_space_is_learned_and_the_export_acts_alike_in_plain_torch",
+        GYM + "every_kind_of_space_is_learned_and_the_export_acts_alike_in_plain_torch",
     ),
 ]
 

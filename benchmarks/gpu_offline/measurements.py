@@ -63,7 +63,7 @@ def started_rank(folder):
     machine.use_interface_of(LOOPBACK)
     host = machine.describe(GPU)
     spec = jobs.spec(trainer={"gpus": int(GPU)}, inference={"gpus": int(GPU)})
-    job = plan.sized(spec, network.shape_of(folder, spec.model), LENGTH)
+    job = plan.make_memory_inputs(spec, network.shape_of(folder, spec.model), LENGTH)
     # At this learning rate no weight changes, so every step runs on the same model.
     config = dataclasses.replace(
         reference.config(folder, algorithm(advantage={"baseline": "none"}, learningRate=1e-30)),
@@ -98,13 +98,13 @@ def trainer(folder):
         seconds = statistics.median(timed(lambda: learn(rank)) for _ in range(ROUNDS))
 
         dtype = torch.bfloat16 if config.sharding.bf16 else torch.float32
-        estimate = job.rank(dtype.itemsize).device
+        estimate = job.rank_memory(dtype.itemsize).device
         yield {
             "tokensPerSecond": round(ROWS * LENGTH / seconds),
             "peakAllocatedGiB": gib(torch.cuda.max_memory_allocated()) if GPU else None,
             "peakReservedGiB": gib(torch.cuda.max_memory_reserved()) if GPU else None,
             "estimateGiB": gib(estimate),
-            "estimateWithBuffersGiB": gib(estimate + memory.ON_GPU),
+            "estimateWithBuffersGiB": gib(estimate + memory.GPU_OVERHEAD),
         }
 
     flops = ROWS * model_configs.row_flops(CONFIG, LENGTH) / seconds
@@ -150,7 +150,7 @@ def sending(folder):
         bf16 = config.sharding.bf16
         engine = TransformersEngine(EngineConfig(config.model, LENGTH, bf16, config.threads, gpus=int(GPU)))
         seconds = asyncio.run(send(rank, engine, rendezvous.address))
-        yield {"GiB": gib(job.shape.parameters * (2 if bf16 else 4)), "sendSeconds": seconds}
+        yield {"GiB": gib(job.model_shape.parameters * (2 if bf16 else 4)), "sendSeconds": seconds}
 
 
 def saving(folder):

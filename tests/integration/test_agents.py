@@ -43,7 +43,7 @@ def run_episodes(check):
                 async with agents.scripted_worker(
                     plan, lambda _, replies=script: next(replies), sandbox_broker
                 ) as group:
-                    run.rollouts += await group(plan.supplies[environment["name"]].all_tasks[0])
+                    run.rollouts += await group(plan.splits[environment["name"]].all_tasks[0])
 
         run.rollouts = []
         with agents.local_broker(plan, check.folder) as sandbox_broker:
@@ -268,7 +268,7 @@ def test_tasks_build_names_each_image_and_builds_again_only_what_changed(check, 
 
     def first_image():
         plan = check(agents.environment(), sandboxes={"localImages": {"*": "/"}})
-        return plan.supplies["shell"].all_tasks[0].definition.template.image
+        return plan.splits["shell"].all_tasks[0].definition.template.image
 
     with pytest.raises(Refusal, match=r"has only environment/Dockerfile. Build and name its image"):
         first_image()

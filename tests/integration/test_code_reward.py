@@ -25,7 +25,7 @@ def scores(check, long_context_model):
         plan = check(jobs.environment(path="rows.jsonl", rewards=[{"name": "code"}], sandbox=sandbox), **changes)
 
         async def episodes(sandbox_broker):
-            tasks, script = plan.supplies["sums"].all_tasks, iter(replies)
+            tasks, script = plan.splits["sums"].all_tasks, iter(replies)
             async with agents.scripted_worker(plan, lambda _: next(script), sandbox_broker) as group:
                 return await asyncio.gather(*(group(tasks[index]) for index in range(len(rows))))
 
@@ -82,7 +82,7 @@ def test_a_row_without_tests_is_left_out_and_counted(check):
     needs.bubblewrap()
     rows = [MBPP, {"prompt": "Nothing.", "test_list": []}]
     plan = check(jobs.environment(path=check.rows("rows.jsonl", rows), rewards=CODE), evaluation={"episodes": 0})
-    assert len(plan.supplies["sums"].train) == 1
+    assert len(plan.splits["sums"].train) == 1
     assert "1 of 2 rows have no usable tests" in check.notices[0]
 
 

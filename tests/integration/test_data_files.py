@@ -24,7 +24,7 @@ def sample(name, **dataset):
 def test_a_file_named_for_testing_is_not_trained_on(check, path):
     for start, name in enumerate(["trainset", "testset", "devSet"]):
         check.rows(f"test/set/{name}.jsonl", numbered(10 * start))
-    splits = check(jobs.environment(path=path)).supplies["sums"]
+    splits = check(jobs.environment(path=path)).splits["sums"]
     assert (prompts(splits.train), prompts(splits.held_out)) == (["0+0?", "1+0?", "2+0?"], ["20+0?", "21+0?", "22+0?"])
     assert {use: [name.rpartition("/")[2] for name in names] for use, names in splits.files.items()} == {
         "train": ["trainset.jsonl"],
@@ -38,7 +38,7 @@ def test_only_a_path_that_names_a_test_file_trains_on_it(check):
     with pytest.raises(Refusal, match=r"named as held-out data, such as set/test-0\.jsonl"):
         check(jobs.environment(path="set"))
     for path in ("set/test-0.jsonl", "set/test-*"):
-        assert len(check(jobs.environment(path=path)).supplies["sums"].train) == 2
+        assert len(check(jobs.environment(path=path)).splits["sums"].train) == 2
 
 
 def test_what_save_to_disk_writes(check):
@@ -46,7 +46,7 @@ def test_what_save_to_disk_writes(check):
 
     tables = {"train": Dataset.from_list(numbered(0)), "test": Dataset.from_list(numbered(10, 1))}
     DatasetDict(tables).save_to_disk(check.folder / "saved")
-    splits = check(jobs.environment(path="saved")).supplies["sums"]
+    splits = check(jobs.environment(path="saved")).splits["sums"]
     assert (len(splits.train), prompts(splits.held_out)) == (3, ["10+0?"])
 
 
@@ -54,7 +54,7 @@ def test_a_benchmark_is_evaluated_whole_unless_it_says_otherwise(check):
     whole = jobs.environment("whole", 0, path=check.rows("a.jsonl", numbered(100, 40)))
     part = whole | {"name": "part", "evaluation": {"episodes": 7, "samples": 4, "sampling": {"topP": 0.7}}}
     plan = check(jobs.environment(), whole, part, evaluation={"episodes": 2, "sampling": {"maxNewTokens": 5}})
-    assert [len(splits.held_out) for splits in plan.supplies.values()] == [2, 40, 7]
+    assert [len(splits.held_out) for splits in plan.splits.values()] == [2, 40, 7]
     samplings = [plan.evaluation_sampling(environment) for environment in plan.spec.environments[1:]]
     assert [(sampling.temperature, sampling.top_p, sampling.max_new_tokens) for sampling in samplings] == [
         (0, 1, 5),
@@ -68,14 +68,14 @@ def test_a_benchmark_takes_every_match_of_a_glob_and_no_training_file_of_a_folde
     plan = check(
         jobs.environment(), jobs.environment("glob", 0, path="set/*.jsonl"), jobs.environment("folder", 0, path="set")
     )
-    assert [len(plan.supplies[name].held_out) for name in ("glob", "folder")] == [9, 3]
+    assert [len(plan.splits[name].held_out) for name in ("glob", "folder")] == [9, 3]
     assert [scored.reward for scored in check.score(jobs.environment(path="set"), ("20", 0), ("10", 3))] == [1, 1]
 
 
 def test_a_benchmark_on_the_training_file_leaves_tasks_to_train_on(check):
     path = check.rows("a.jsonl", numbered(0, 20))
     plan = check(jobs.environment(path=path), jobs.environment("bench", 0, path=path), evaluation={"episodes": 3})
-    assert (len(plan.supplies["sums"].train), len(plan.supplies["bench"].held_out)) == (17, 3)
+    assert (len(plan.splits["sums"].train), len(plan.splits["bench"].held_out)) == (17, 3)
 
 
 def test_several_samples_at_temperature_0_are_refused_whichever_level_sets_it(check):
@@ -130,7 +130,7 @@ def test_a_point_that_may_mark_thousands_is_refused_until_the_config_says(check)
 
 def test_the_sample_files(check):
     def tasks(name, **dataset):
-        return check(sample(name, **dataset)).supplies["sums"]
+        return check(sample(name, **dataset)).splits["sums"]
 
     by_name = tasks("split-by-name")
     assert (prompts(by_name.train)[0], len(by_name.train), len(by_name.held_out)) == ("0 aaaa", 10, 10)
@@ -164,7 +164,7 @@ def test_the_sample_files_that_are_refused(check, name, phrase):
 
 def test_a_data_sets_stated_encoding_is_used(check):
     check.write("a.csv", "prompt,answer\nŁ5,1\n".encode("cp1250"))
-    assert prompts(check(jobs.environment(path="a.csv", encoding="cp1250")).supplies["sums"].all_tasks) == ["Ł5"]
+    assert prompts(check(jobs.environment(path="a.csv", encoding="cp1250")).splits["sums"].all_tasks) == ["Ł5"]
 
 
 def test_the_first_task_is_tried_even_if_it_is_not_trained_on(check):

@@ -86,7 +86,7 @@ def run_group(check):
             )
             try:
                 await worker.open()
-                task = plan.supplies[environment["name"]].train[0]
+                task = plan.splits[environment["name"]].train[0]
                 return await worker.run_group(
                     GroupRequest(task, len(members), Decoding(Distribution(), max_new_tokens), 0)
                 )

@@ -105,6 +105,6 @@ def test_a_run_of_the_first_rules_keeps_the_meaning_of_its_answers_and_of_its_me
     check.write("code/mine.py", "def zero(): return 0")
     rewards = [{"name": reward, "success": False}, {"function": "mine:zero"}]
     environment = jobs.environment(path=check.rows("a.jsonl", [{"prompt": "A) x B) y"} | row]), rewards=rewards)
-    spec = resuming.scored_under(jobs.spec(environments=[environment], evaluation={"metric": "pass@1"}), 1)
+    spec = resuming.spec_under_rules(jobs.spec(environments=[environment], evaluation={"metric": "pass@1"}), 1)
     [scored] = check.score(spec.environments[0].as_written(), reply)
     assert (scored.reward, scored.success) == (1, True)

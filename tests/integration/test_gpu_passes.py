@@ -92,7 +92,7 @@ def test_the_estimate_covers_the_peak_of_a_pass(tmp_path, monkeypatch, name, len
     monkeypatch.setitem(networks.CHUNK_LOGITS, "meta", networks.CHUNK_LOGITS["cuda"])
     (config := model_configs.config(name, num_hidden_layers=layers)).save_pretrained(tmp_path)
     spec = jobs.spec(trainer={"gpus": 1, "gradientCheckpointing": checkpointing})
-    estimate = plan.sized(spec, network.shape_of(tmp_path, spec.model), length).activations(2)
+    estimate = plan.make_memory_inputs(spec, network.shape_of(tmp_path, spec.model), length).activation_bytes(2)
 
     policy = networks.Policy(model_without_data(config), torch.device("meta"), Distribution(1.0), False)
     if checkpointing:
@@ -105,4 +105,4 @@ def test_the_estimate_covers_the_peak_of_a_pass(tmp_path, monkeypatch, name, len
 
     print(f"Peak {measured.peak / memory.GIB:.1f} GiB, estimated {estimate / memory.GIB:.1f}")
     # A job is refused by the estimate alone, and its pods are sized by that and the allowance for buffers.
-    assert estimate <= measured.peak <= estimate + memory.ON_GPU
+    assert estimate <= measured.peak <= estimate + memory.GPU_OVERHEAD

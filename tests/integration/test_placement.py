@@ -39,7 +39,7 @@ def placed(group_rank, home, specs):
                 for number in range(group.settings.replicas)
             }
             names = {node.node_id: name for name, node in nodes.items()}
-            actors = placement.place(spec, ActorSupervisor(RayRuntime(), mock.Mock()))
+            actors = placement.spawn_all(spec, ActorSupervisor(RayRuntime(), mock.Mock()))
             found.append(
                 [
                     [(names[actor.location.node], ",".join(actor.location.devices)) for actor in role]

@@ -43,7 +43,7 @@ def prompts(tasks):
     ],
 )
 def test_sample_data_sets_give_the_same_tasks(check, file):
-    tasks = check(jobs.environment(path=str(needs.shared(f"inputs/datasets/{file}")))).supplies["sums"].all_tasks
+    tasks = check(jobs.environment(path=str(needs.shared(f"inputs/datasets/{file}")))).splits["sums"].all_tasks
     assert prompts(tasks) == [
         "What is 6 × 7?",
         "Zoë has 1,200 beads and gives 200 away. How many are left?",
@@ -115,7 +115,7 @@ def test_public_data_sets_load_unconverted(check, file, count, roles, answer):
     environment = jobs.environment(
         path=str(needs.shared(f"data/{file}")), rewards=[{"name": "math" if answer else "exact"}]
     )
-    tasks = check(environment).supplies["sums"].all_tasks
+    tasks = check(environment).splits["sums"].all_tasks
     assert (len(tasks), [message["role"] for message in tasks[0].messages]) == (count, roles)
     assert answer in (None, final_answer(tasks[0].row["answer"]))
     assert {scored.reward for scored in check.scored()} == {1}
@@ -136,7 +136,7 @@ def test_named_columns_a_template_a_system_prompt_and_examples(check):
         check.samples["sums"].rendered
         == r"<|system|>S<|end|><|user|>P<|end|><|assistant|>R<|end|><|user|>{{ 7 * 7 }} x/y \boxed{answer}<|end|><|assistant|>"
     )
-    assert plan.supplies["sums"].all_tasks[0].row == {
+    assert plan.splits["sums"].all_tasks[0].row == {
         "q": "{{ 7 * 7 }}",
         "info": {"gold": "B"},
         "choices": ["x", "y"],
@@ -173,7 +173,7 @@ def test_held_out_prompts_enter_no_environments_training_even_as_copies(check):
         jobs.environment("b", path="b.jsonl", evalPath="test.jsonl", systemPrompt="S"),
         evaluation={"episodes": 8},
     )
-    a, b = plan.supplies.values()
+    a, b = plan.splits.values()
     assert (len(a.held_out), len(a.train), len(b.held_out), len(b.train)) == (8, 84, 8, 82)
     assert not {*prompts(a.train), *prompts(b.train)} & {*prompts(a.held_out), *prompts(b.all_tasks)[90:]}
     assert "b: 18 training tasks have the prompt of a held-out one, and are left out." in check.notices
@@ -182,7 +182,7 @@ def test_held_out_prompts_enter_no_environments_training_even_as_copies(check):
 def test_long_prompts_are_counted_and_left_out_and_never_cut(check, monkeypatch):
     monkeypatch.setattr("rljob.envs.dataset.loading.MEASURED_PROMPTS", 1)
     check.write("data.jsonl", lines(*({"prompt": "a" * size, "answer": 1} for size in (5, 21, 22, 500))))
-    splits = check(jobs.environment(path="data.jsonl"), model={"maxLength": 32}, evaluation={"episodes": 0}).supplies[
+    splits = check(jobs.environment(path="data.jsonl"), model={"maxLength": 32}, evaluation={"episodes": 0}).splits[
         "sums"
     ]
     assert (prompts(splits.train), splits.too_long) == (["a" * 5, "a" * 21], 2)
@@ -199,11 +199,11 @@ def test_globs_and_folders_here_and_in_a_store(check, store):
     }.items():
         check.write(f"set/{name}", sums(numbers))
         fsspec.filesystem("memory").pipe(f"/bucket/set/{name}", sums(numbers).encode())
-    folder = check(jobs.environment(path=f"{store}set", subset="main")).supplies["sums"]
+    folder = check(jobs.environment(path=f"{store}set", subset="main")).splits["sums"]
     assert (prompts(folder.train), prompts(folder.held_out)) == (["1+0?", "2+0?", "3+0?"], ["4+0?"])
-    globbed = check(
-        jobs.environment(path=f"{store}set/*/train*.jsonl", evalPath=f"{store}set/main/test.jsonl")
-    ).supplies["sums"]
+    globbed = check(jobs.environment(path=f"{store}set/*/train*.jsonl", evalPath=f"{store}set/main/test.jsonl")).splits[
+        "sums"
+    ]
     assert (len(globbed.train), len(globbed.held_out)) == (4, 1)
     assert globbed.train[0].id.endswith("set/extra/train.jsonl, row 1")
     with pytest.raises(Refusal, match=r"dataset\.path: there is nothing at .*absent"):
@@ -371,7 +371,7 @@ def test_held_out_rows_enter_no_training_under_another_template(check):
     trained, held_out = (
         {
             tasks[index].id
-            for splits in plan.supplies.values()
+            for splits in plan.splits.values()
             for tasks in [getattr(splits, part)]
             for index in range(len(tasks))
         }

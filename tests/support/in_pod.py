@@ -26,7 +26,7 @@ from tests.support import agents
 
 async def replies(plan, sandbox_broker):
     """Scores the `reply` column of each dataset row, and returns the rewards."""
-    tasks = plan.supplies["sums"].all_tasks
+    tasks = plan.splits["sums"].all_tasks
     script = iter([tasks[index].row["reply"] for index in range(len(tasks))])
     async with agents.scripted_worker(plan, lambda _: next(script), sandbox_broker) as run_group:
         groups = await asyncio.gather(*(run_group(tasks[index]) for index in range(len(tasks))))
@@ -39,7 +39,7 @@ async def speed(plan, sandbox_broker, count):
     Returns `rate`, the episodes per second; `wait`, the 90th percentile of the seconds to lease a sandbox at two thirds
     of that rate; and `trip`, the median seconds for one command.
     """
-    task = plan.supplies["shell"].all_tasks[0]
+    task = plan.splits["shell"].all_tasks[0]
     end_times = []
 
     async def episode():

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from rljob_api.reasons import Reason
+from rljob_api.status import DEGRADED, Phase
 from rljob_cli import yaml_text
 from tests.support import manual
 from tests.support.manual import ROOT, Page
@@ -109,3 +110,18 @@ def test_every_explained_reason_exists():
 def test_every_reason_is_used():
     used = set(re.findall(r"\bReason\.([A-Z_]+)", "\n".join(manual.source().values())))
     assert {reason.name for reason in Reason} == used
+
+
+def test_the_architecture_names_only_files_and_classes_that_exist():
+    source = manual.source()
+    spans = {text for text, _ in Page.read(ROOT / "docs/architecture.md").spans}
+    paths = {span for span in spans if re.fullmatch(r"[\w/]+(/|\.py)", span)}
+    assert len(paths) > 50
+    assert {path for path in paths if not any(f"/{path}" in f"/{file}" for file in source)} == set()
+    text = "\n".join(source.values())
+    names = {span for span in spans if re.fullmatch(r"([A-Z][a-z]+)+(\.\w+)?", span)}
+    values = {*Reason, *Phase, DEGRADED}
+    for name in names - values:
+        class_name, _, method = name.partition(".")
+        assert re.search(rf"^class {class_name}\b", text, re.MULTILINE), name
+        assert f"def {method}" in text, name

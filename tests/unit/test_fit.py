@@ -5,7 +5,7 @@ import re
 import pytest
 from transformers import Qwen2Config
 
-from rljob.jobs.language import memory, plan
+from rljob.jobs.language import fit_checks, memory, plan
 from rljob.models import network
 from rljob_api.errors import Refusal
 from tests.support import jobs, tiny
@@ -20,18 +20,18 @@ def job(tmp_path_factory):
 
     def make(lora=None, **changes):
         spec = jobs.spec(model={"name": "m", "lora": lora}, **changes)
-        return plan.sized(spec, network.shape_of(folder, spec.model), 4096)
+        return plan.make_memory_inputs(spec, network.shape_of(folder, spec.model), 4096)
 
     return make
 
 
 def require(job):
-    memory.require_in_pods(job, memory.needs(job, downloads=True))
+    fit_checks.require_fit_in_pods(job, memory.estimate_pods(job, downloads=True))
 
 
 def test_the_trainer_takes_18_bytes_a_parameter_and_zero_divides_them(job):
     def lasting(**trainer):
-        return job(trainer=trainer, inference={"gpus": 1}).rank(2).device / 7.616e9
+        return job(trainer=trainer, inference={"gpus": 1}).rank_memory(2).device / 7.616e9
 
     activations = lasting(gpus=1) - 18
     assert 0.1 < activations < 1
@@ -41,7 +41,9 @@ def test_the_trainer_takes_18_bytes_a_parameter_and_zero_divides_them(job):
 
 def test_offload_and_colocation_need_the_hosts_memory(job):
     def trainer(inference, **deepspeed):
-        return memory.needs(job(trainer={"gpus": 8, "deepspeed": deepspeed}, inference=inference), False)["trainer"]
+        return memory.estimate_pods(job(trainer={"gpus": 8, "deepspeed": deepspeed}, inference=inference), False)[
+            "trainer"
+        ]
 
     plain, offloaded, colocated = trainer({"gpus": 1}), trainer({"gpus": 1}, offload=True), trainer({})
     assert offloaded.memory_mib - plain.memory_mib == pytest.approx(20 * 7616e6 / 2**20, rel=0.01)
@@ -51,7 +53,7 @@ def test_offload_and_colocation_need_the_hosts_memory(job):
 
 def test_a_critic_and_a_reference_count_and_lora_needs_no_reference(job):
     def gib(lora=None, **algorithm):
-        return job(lora, trainer={"gpus": 1}, algorithm=algorithm).rank(2).device / GIB
+        return job(lora, trainer={"gpus": 1}, algorithm=algorithm).rank_memory(2).device / GIB
 
     assert gib(loss={"kl": 0.1}) - gib() == pytest.approx(14.2, abs=0.1)
     assert gib(name="ppo") - gib() == pytest.approx(9 * 14.2, abs=1)
@@ -88,12 +90,12 @@ def test_what_cannot_fit_a_gpu_is_refused_with_a_setting_that_does(job, changes,
 def test_a_gpu_of_unknown_size_is_judged_once_a_worker_has_it(job):
     require(one := job(trainer={"gpus": 1}, inference={"gpus": 1}))
     with pytest.raises(Refusal, match="2 GPUs for the trainer"):
-        memory.require_on_gpu(one, "trainer", 16 * GIB)
+        fit_checks.require_fit_on_gpu(one, "trainer", 16 * GIB)
     with pytest.raises(Refusal, match=r"offload: true and spec.trainer.deepspeed.zero: 3\.$"):
-        memory.require_on_gpu(one, "trainer", 40 * GIB)
+        fit_checks.require_fit_on_gpu(one, "trainer", 40 * GIB)
     with pytest.raises(Refusal, match="tensorParallel: 2"):
-        memory.require_on_gpu(one, "inference", 16 * GIB)
-    memory.require_on_gpu(job(inference={"gpus": 2, "tensorParallel": 2}), "inference", 16 * GIB)
+        fit_checks.require_fit_on_gpu(one, "inference", 16 * GIB)
+    fit_checks.require_fit_on_gpu(job(inference={"gpus": 2, "tensorParallel": 2}), "inference", 16 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_a_pods_limit_that_is_too_low_is_refused(job, limit, advice):
 
 def test_a_local_run_is_judged_by_its_machine(job):
     with pytest.raises(Refusal, match=r"this machine has 96.0 GiB.*spec.model.lora"):
-        memory.require_on_this_machine(job(), 96 * GIB, None)
+        fit_checks.require_fit_on_this_machine(job(), 96 * GIB, None)
     with pytest.raises(Refusal, match=r"room for 5.0 GiB"):
-        memory.require_on_this_machine(job({}), 96 * GIB, 5 * GIB)
-    memory.require_on_this_machine(job({}), 96 * GIB, 50 * GIB)
+        fit_checks.require_fit_on_this_machine(job({}), 96 * GIB, 5 * GIB)
+    fit_checks.require_fit_on_this_machine(job({}), 96 * GIB, 50 * GIB)

@@ -12,8 +12,10 @@ from rljob.episodes import Episode
 from rljob.jobs import loop
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import plan
-from rljob.jobs.language.actors import EngineActor, RolloutActor, TrainerActor
+from rljob.jobs.language.engine_actor import EngineActor
 from rljob.jobs.language.job import LanguageJob
+from rljob.jobs.language.rollout_actor import RolloutActor
+from rljob.jobs.language.trainer_actor import TrainerActor
 from rljob.runs.degraded import DegradedCondition
 from rljob.runs.stop_requests import StopRequests
 from rljob.runs.training_recorder import TrainingRecorder
@@ -33,13 +35,13 @@ class Trainer(FakeActor):
     updates = 0
     machine = machine.Machine("node", 1, 1, False)
 
-    def describe(self):
+    def describe_machine(self):
         return self.machine
 
     def rehearse(self):
         return []
 
-    def take(self, groups):
+    def fetch_groups(self, groups):
         self.groups = [group.result() for group in groups]
 
     def learn(self, step):
@@ -52,24 +54,24 @@ class Trainer(FakeActor):
     def export_parts(self):
         return [StatePart("policy", "model", 0, ())]
 
-    def spare_memory(self, neighbours):
+    def spare_memory(self, ranks_per_node):
         return 0
 
-    def hold(self, part, holder):
+    def gather_file(self, part, holder):
         return 1, []
 
-    def piece(self, name, start):
+    def read_chunk(self, name, offset):
         return bytes([self.updates])
 
-    def add_piece(self, start, piece):
-        [self.updates] = piece.result()
+    def receive_chunk(self, offset, chunk):
+        [self.updates] = chunk.result()
 
 
 class Engine(FakeActor):
     version = 0
     asleep = False
 
-    def describe(self):
+    def describe_machine(self):
         return Trainer.machine
 
     def receive_weights(self, version):
@@ -83,7 +85,7 @@ class Engine(FakeActor):
     def wake(self, only_weights):
         self.asleep = only_weights
 
-    def idle_share(self):
+    def pop_idle_fraction(self):
         return 0.5
 
 
@@ -98,7 +100,7 @@ class Worker(FakeActor):
     def start(self, config, engines):
         self.engines = engines
 
-    def use(self, engines):
+    def set_engines(self, engines):
         self.engines = engines
 
     def run_group(self, group):
@@ -184,7 +186,9 @@ def test_sampling_runs_ahead_as_far_as_the_staleness_bound(run, bound):
 
 def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
     (job := run(steps=1, inference={"colocate": True, "engine": "transformers"})).train()
-    calls = job.called("sleep", "wake", "offload", "onload", "rehearse", "run_group", "learn", "send_weights", "hold")
+    calls = job.called(
+        "sleep", "wake", "offload", "onload", "rehearse", "run_group", "learn", "send_weights", "gather_file"
+    )
     order = [call if call[0] in ("offload", "wake") else call[0] for call in calls]
     to_engine, to_trainer = [("offload", False), ("wake", False)], ["sleep", "onload"]
     assert [call for call, _ in itertools.groupby(order)] == [
@@ -192,7 +196,7 @@ def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
         *(*to_trainer, "learn"),
         *(("offload", True), ("wake", True), "send_weights"),
         *(*to_engine, "run_group"),
-        *(*to_trainer, "hold"),
+        *(*to_trainer, "gather_file"),
     ]
 
 
@@ -224,7 +228,7 @@ def test_a_stopped_run_resumes_with_its_weights_and_its_place_in_the_tasks(run, 
     [
         ("rollout 0", "run_group", lambda group: group.steps_done == 1),
         ("engine 0", "receive_weights", lambda version: version == 2),
-        ("engine 0", "idle_share", lambda: True),
+        ("engine 0", "pop_idle_fraction", lambda: True),
     ],
 )
 def test_a_lost_engine_or_worker_is_replaced_and_changes_nothing_that_is_trained(run, victim, method, when):
@@ -289,7 +293,7 @@ def test_a_lock_limit_too_low_for_infiniband_is_refused_before_the_model_loads(r
     job, nodes = run(trainer={"replicas": 2}), itertools.count()
 
     class OnItsOwnNode(Trainer):
-        def describe(self):
+        def describe_machine(self):
             return machine.Machine(str(next(nodes)), 1, 1, False, low_lock_limit=2**16)
 
     job.runtime.fakes[TrainerActor] = OnItsOwnNode

@@ -36,7 +36,7 @@ class Job(Run):
         start = fork.find_origin(written, workspace, self.folder)
         spec = LanguageKind().complete(written, start, base / "inherited")
         earlier = PreviousRun.from_folder(self.folder) or (start and PreviousRun(start.manifest, start))
-        kept = earlier and resuming.still_resolved(earlier, spec, set())
+        kept = earlier and resuming.carry_over_resolved(earlier, spec, set())
         self.plan = plan.read(spec, workspace, print, workspace.bundle(spec), kept, start, {})
         if earlier:
             preflight._check_resume(LanguageKind(), self.plan, earlier, self.folder, self.notices.append)
@@ -94,9 +94,7 @@ def job(tmp_path, model):
         spec["algorithm"] = {"groupSize": 2, "groupsPerStep": GROUPS} | (algorithm or {})
         return Job(tmp_path, model, folder, spec | changes)
 
-    make.is_relocated = lambda **changes: Job(
-        tmp_path, model, "moved", {"from": {"path": "run", "resume": True}} | changes
-    )
+    make.moved = lambda **changes: Job(tmp_path, model, "moved", {"from": {"path": "run", "resume": True}} | changes)
     return make
 
 
@@ -215,10 +213,10 @@ def test_from_resume_goes_on_as_the_run_itself_would(job, tmp_path):
     algorithm = {"maxStaleness": 1, "schedule": {"name": "linear"}, "loss": {"clipHigh": 0.5}}
     settings = {"seed": 5, "algorithm": algorithm, "sampling": {"temperature": 0.5}}
     (first := job(**settings)).train(stop_after=2)
-    moved = job.is_relocated(seed=0)
+    moved = job.moved(seed=0)
     shutil.rmtree(tmp_path / "run")
     moved.train(stop_after=3)
-    metrics = (moved := job.is_relocated()).train()
+    metrics = (moved := job.moved()).train()
     assert trained(metrics) == trained((alone := job("alone", **settings)).train())
     assert moved.runtime.actors["trainer 0"].actor.updates == 4
     assert moved.rates(4, 4) == alone.rates(4, 4)
@@ -229,7 +227,7 @@ def test_from_resume_goes_on_as_the_run_itself_would(job, tmp_path):
 def test_from_resume_records_what_was_mended_and_starts_only_changed_data_anew(job, tmp_path):
     job(environments=[data("sums"), data("more")]).train(stop_after=2)
     write_rows(tmp_path / "more.jsonl", [f"more {number}" for number in range(41)])
-    moved = job.is_relocated(environments=[data("sums", rewards=[{"name": "exact"}])], algorithm={"name": "gspo"})
+    moved = job.moved(environments=[data("sums", rewards=[{"name": "exact"}])], algorithm={"name": "gspo"})
     moved.train()
     fields = {change["field"] for change in moved.record["changes"] if change["step"] == 2}
     assert fields > {"spec.environments[sums].dataset.rewards[0].name", "spec.environments[more]: data"}
@@ -240,7 +238,7 @@ def test_from_resume_records_what_was_mended_and_starts_only_changed_data_anew(j
 
 def test_from_resume_with_another_template_holds_out_the_same_tasks(job):
     (first := job()).train(stop_after=2)
-    metrics = (moved := job.is_relocated(environments=[data("sums", promptTemplate="Say {{ prompt }}")])).train()
+    metrics = (moved := job.moved(environments=[data("sums", promptTemplate="Say {{ prompt }}")])).train()
     assert moved.evaluated(4) == first.evaluated(0)
     assert trained(metrics) == trained(job("alone").train())
 
@@ -251,7 +249,7 @@ def test_the_copy_of_an_origin_goes_without_the_credentials_that_it_stored(job, 
     (code / "credentials.json").write_text(json.dumps({"password": "hunter2-hunter2"}))
     with mock.patch.object(CodeBundle, "stored_code", property(lambda bundle: bundle.code)):
         job(code={"path": "code"}).train(stop_after=1)
-    (moved := job.is_relocated()).train()
+    (moved := job.moved()).train()
     with tarfile.open(moved.path / "origin/code.tar.gz") as copy:
         assert (copy.getnames(), moved.record["changes"]) == (["mine.py"], [])
 
@@ -264,7 +262,7 @@ def test_from_resume_refuses_what_cannot_work(job):
         ({"algorithm": {"name": "ppo"}}, "Only ppo has a critic"),
     ):
         with pytest.raises(Refusal, match=phrase):
-            job.is_relocated(**changes)
+            job.moved(**changes)
 
 
 def with_config(**config):
@@ -277,9 +275,9 @@ def test_a_secret_is_not_stored_and_may_be_replaced_by_a_variable(job, tmp_path)
     [manifest] = first.path.glob("checkpoints/*/manifest.json")
     manifest.write_text(manifest.read_text().replace("[hidden]", "hunter2-hunter2"))
     with pytest.raises(Refusal, match=r"environments\[sums\]\.dataset\.rewards\[0\]\.config\.password held a secret"):
-        job.is_relocated()
+        job.moved()
     variable = with_config(password={"fromEnv": "HOME"})
-    for later in (job.is_relocated(**variable), job(**variable)):
+    for later in (job.moved(**variable), job(**variable)):
         later.train()
         assert later.record["changes"] == []
     assert not any(b"hunter2" in file.read_bytes() for file in (tmp_path / "moved").rglob("*.json"))
@@ -308,7 +306,7 @@ def test_a_file_that_the_run_writes_is_not_compared_and_one_that_it_reads_is(job
 
 
 def held_out(job, name="sums"):
-    return {task.messages[-1]["content"] for task in job.plan.supplies[name].held_out}
+    return {task.messages[-1]["content"] for task in job.plan.splits[name].held_out}
 
 
 def test_a_fork_evaluates_none_of_the_tasks_that_its_origins_trained_on(job, tmp_path, capsys):
@@ -337,11 +335,11 @@ def test_from_resume_with_changed_data_holds_out_only_what_was_held_out(job, tmp
     rows = [f"sums {number}" for number in range(200)]
     write_rows(tmp_path / "sums.jsonl", [row for row in rows if row not in (removed, left)])
     with pytest.raises(Refusal, match="give the environment an evalPath"):
-        job.is_relocated()
+        job.moved()
     write_rows(tmp_path / "sums.jsonl", [row for row in rows if row != removed])
-    (moved := job.is_relocated()).train(stop_after=2)
-    assert held_out(moved) == held_out(job.is_relocated()) == {left}
-    assert len(moved.plan.supplies["sums"].train) == 198
+    (moved := job.moved()).train(stop_after=2)
+    assert held_out(moved) == held_out(job.moved()) == {left}
+    assert len(moved.plan.splits["sums"].train) == 198
 
 
 def test_a_key_in_a_module_may_be_rotated_but_its_code_is_compared(job, tmp_path):

@@ -37,7 +37,7 @@ def require_fit_in_pods(inputs: MemoryInputs, estimates: dict[str, ResourceEstim
         node_selector = inputs.spec.pod.node_selector | group.settings.pod.node_selector
         label = node_selector.get(GPU_MEMORY_LABEL, "")
         gpu_bytes = int(label) * MIB if label.isdecimal() else MAX_GPU_BYTES
-        roles = {group.role, "inference"} if inputs.spec.colocated else {group.role}
+        roles = [group.role, "inference"] if inputs.spec.colocated else [group.role]
         for role in roles:
             require_fit_on_gpu(inputs, role, gpu_bytes, size_is_known=bool(label))
 
