@@ -74,7 +74,7 @@ class StrictModel(ApiModel):
 
 # Marks a field whose default depends on the kind of job. The CRD omits such a default, because the API server would
 # otherwise store it as if the user had set it.
-NOT_STORED: Json = {"notStored": True}
+NO_CRD_DEFAULT: Json = {"notStored": True}
 
 
 @dataclass(frozen=True)

@@ -165,7 +165,7 @@ def _to_openapi_keywords(node: Json) -> Json:
 
 
 def _with_default(node: Json, keep: bool) -> Json:
-    """Keeps or drops a field's default. One that is marked `NOT_STORED` is moved into the description."""
+    """Keeps or drops a field's default. One that is marked `NO_CRD_DEFAULT` is moved into the description."""
     default = node.pop("default", None)
     not_stored = node.pop("notStored", False)
     if default is None or not keep:

@@ -106,4 +106,4 @@ def test_a_full_quota_and_a_spec_that_is_too_large(namespace):
     namespace.apply(jobs.manifest(jobs.SMALLEST))
     assert namespace.wait("test", lambda row: "exceeded quota" in row["MESSAGE"], 60)[-1]["REASON"] == "Forbidden"
     namespace.apply(jobs.manifest(jobs.SMALLEST | {"pod": {"env": [{"value": "x" * 2**20}]}}, "large"), "--server-side")
-    assert "may have 900" in namespace.wait("large", lambda row: row["PHASE"] == "Failed", 60)[-1]["MESSAGE"]
+    assert "the limit is 900 KiB" in namespace.wait("large", lambda row: row["PHASE"] == "Failed", 60)[-1]["MESSAGE"]

@@ -128,7 +128,7 @@ def test_epochs_and_minibatches_clip_against_the_policy_before_the_batch(ranks, 
             optimizer.step()
     moments = {name: optimizer.state[parameter]["exp_avg"] for name, parameter in model.named_parameters()}
     reference.assert_close(ranks(2).state("exp_avg"), moments, 1e-2)
-    assert (stats.updates, stats.metrics["learningRate"]) == ({"policy": 4}, 0.75e-3)
+    assert (stats.optimizer_steps, stats.metrics["learningRate"]) == ({"policy": 4}, 0.75e-3)
     assert 0 < stats.metrics["clipShare"] < 1
 
 
@@ -138,7 +138,7 @@ def test_ppo_values_each_state_and_goes_on_from_where_an_episode_was_cut_off(ran
     batch[1] = dataclasses.replace(batch[1], cut_off=Row.with_sampled_suffix([5, 6, 7, 0], 1))
     recipe = algorithm("ppo", advantage={"turnGamma": 0.5}, critic={"learningRate": 5e-3, "warmupSteps": 1})
     ranks(2).start(reference.config(tiny_model, recipe, lora, zero=zero, gradient_checkpointing=True))
-    assert ranks(2).call("learn", [batch], 1).updates == {"policy": 0, "critic": 1}
+    assert ranks(2).call("learn", [batch], 1).optimizer_steps == {"policy": 0, "critic": 1}
     policy, state, first = (
         with_weights(tiny_model, ranks(2).state(), lora),
         ranks(2).state(role="critic"),

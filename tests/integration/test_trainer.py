@@ -103,7 +103,7 @@ def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, first, secon
     old, new = ranks(first[0]), ranks(second[0])
     old.start(reference.config(tiny_model, zero=first[1], **common))
     old.learn(batches[0])
-    updates = old.call("learn", [batches[1]], 2).updates
+    updates = old.call("learn", [batches[1]], 2).optimizer_steps
     saved = old.dump()
     old.learn(batches[2])
     expected = {(role, kind): old.state(kind, role) for role in updates for kind in STATE_KINDS}
@@ -182,10 +182,10 @@ def test_a_step_with_nothing_to_learn_changes_no_weight_and_still_measures(ranks
     before = ranks(3).dump()
     stats = ranks(3).call("learn", [reference.episodes(tiny_model, [0, 0])], 2)
     assert ranks(3).dump() == before
-    assert (stats.updates, stats.metrics["rowsTrained"], stats.metrics["gradientNorm"]) == ({"policy": 1}, 0, 0)
+    assert (stats.optimizer_steps, stats.metrics["rowsTrained"], stats.metrics["gradientNorm"]) == ({"policy": 1}, 0, 0)
     assert stats.metrics["mismatch"] > 0
     assert ranks(3).learn([])["tokens"] == 0
-    assert ranks(3).call("learn", [reference.episodes(tiny_model, [1, -1])], 3).updates == {"policy": 2}
+    assert ranks(3).call("learn", [reference.episodes(tiny_model, [1, -1])], 3).optimizer_steps == {"policy": 2}
 
 
 def bad_gradient(log_probs):

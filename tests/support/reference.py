@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row, Trajectory
 from rljob.models.files import ModelFiles
-from rljob.training.messages import Sharding, TrainerConfig
+from rljob.training.messages import BackendSettings, TrainerConfig
 from tests.support.recipes import algorithm
 
 TEMPERATURE = 0.7
@@ -22,7 +22,9 @@ load = AutoModelForCausalLM.from_pretrained
 def config(folder, recipe=None, lora=None, **sharding):
     """Returns a `TrainerConfig` for the model in `folder`. By default, an episode's advantage is its reward."""
     recipe = recipe or algorithm(advantage={"baseline": "none"})
-    return TrainerConfig(ModelFiles(str(folder)), recipe, Distribution(TEMPERATURE), Sharding(**sharding), lora, 32, 10)
+    return TrainerConfig(
+        ModelFiles(str(folder)), recipe, Distribution(TEMPERATURE), BackendSettings(**sharding), lora, 32, 10
+    )
 
 
 def distributions(model, row, temperature=TEMPERATURE):

@@ -31,7 +31,7 @@ class ProbeActor(Actor):
         raise error
 
     async def hang(self):
-        await asyncio.wrap_future(self._host.executor(runs_user_code=True).submit(sleep_through_errors))
+        await asyncio.wrap_future(self._context.executor(runs_user_code=True).submit(sleep_through_errors))
 
 
 def sleep_through_errors():
@@ -54,7 +54,7 @@ def supervisor():
 @pytest.fixture
 def actor(supervisor):
     spawned = supervisor.spawn(ProbeActor, 0, Placement("trainer"))
-    supervisor.set_location(spawned, Location("node", "pod", memory_kills=2**62))
+    supervisor.set_location(spawned, Location("node", "pod", oom_kills_at_start=2**62))
     return spawned
 
 
@@ -98,7 +98,7 @@ def test_an_actors_error_becomes_a_failure_at_once_though_another_call_waits(sup
 )
 def test_nccls_warnings_are_quoted_when_it_fails_or_its_process_dies(supervisor, actor, tmp_path, error, quoted):
     (tmp_path / "7.log").write_text("pod:7:9 [0] ibvwrap.cc:1 NCCL WARN Call to ibv_create_cq failed\n")
-    location = Location("node", "pod", memory_kills=2**62)
+    location = Location("node", "pod", oom_kills_at_start=2**62)
     supervisor.set_location(actor, dataclasses.replace(location, nccl_logs=str(tmp_path)))
     if error is None:
         supervisor.runtime.kill(actor)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rljob_api.base import (
-    NOT_STORED,
+    NO_CRD_DEFAULT,
     Count,
     Duration,
     Json,
@@ -196,13 +196,13 @@ class AgentSpec(StrictModel):
 class SandboxesSpec(StrictModel):
     """Settings that apply to all of a job's sandboxes."""
 
-    max: Count = Field(64, json_schema_extra=NOT_STORED)
+    max: Count = Field(64, json_schema_extra=NO_CRD_DEFAULT)
     """The maximum number of sandboxes that the job has at a time, both in use and started in advance."""
-    check_solutions: Literal["first", "all", "none"] = Field("first", json_schema_extra=NOT_STORED)
+    check_solutions: Literal["first", "all", "none"] = Field("first", json_schema_extra=NO_CRD_DEFAULT)
     """Which tasks' reference solutions the preflight runs. With `none`, reference solutions are also not run when
     rewards collapse during training.
     """
-    allow_unisolated: bool = Field(False, json_schema_extra=NOT_STORED)
+    allow_unisolated: bool = Field(False, json_schema_extra=NO_CRD_DEFAULT)
     """Whether the job may run without network isolation: on a cluster that does not enforce NetworkPolicies, or locally
     with egress or without bubblewrap.
     """

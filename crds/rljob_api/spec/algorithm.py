@@ -4,7 +4,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field
 
-from rljob_api.base import NOT_STORED, Json, PythonObject, StrictModel, ValidationRule
+from rljob_api.base import NO_CRD_DEFAULT, Json, PythonObject, StrictModel, ValidationRule
 
 S = TypeVar("S", bound=StrictModel)
 
@@ -99,9 +99,9 @@ class LossSpec(StrictModel):
     """
     mask_truncated: bool | None = None
     """Whether episodes with a truncated reply are excluded from the loss. Their rewards still count in the baseline."""
-    kl: float = Field(0.0, ge=0, json_schema_extra=NOT_STORED)
+    kl: float = Field(0.0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The coefficient of the KL divergence from the initial model."""
-    entropy: float = Field(0.0, ge=0, json_schema_extra=NOT_STORED)
+    entropy: float = Field(0.0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The coefficient of the entropy bonus."""
     function: PythonObject | None = None
     """Your own function that computes each token's loss, as module:attribute. The `kl` and `entropy` terms are added to
@@ -133,18 +133,18 @@ class CriticSpec(StrictModel):
     """The clip range of the value loss: how far a predicted value can move within one step before its loss stops
     decreasing.
     """
-    warmup_steps: int = Field(0, ge=0, json_schema_extra=NOT_STORED)
+    warmup_steps: int = Field(0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The number of steps at the start of the run in which only the critic is trained."""
 
 
 class ScheduleSpec(StrictModel):
     """The learning rate schedule."""
 
-    name: Literal["constant", "linear", "cosine"] = Field("constant", json_schema_extra=NOT_STORED)
+    name: Literal["constant", "linear", "cosine"] = Field("constant", json_schema_extra=NO_CRD_DEFAULT)
     """The shape of the schedule after the warm-up. The learning rate stays constant, or decays to 0 by the end of the
     run.
     """
-    warmup_steps: int = Field(0, ge=0, json_schema_extra=NOT_STORED)
+    warmup_steps: int = Field(0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The number of steps over which the learning rate rises from 0."""
 
 
@@ -201,7 +201,7 @@ class AlgorithmSpec(StrictModel):
     """Settings of the learning algorithm."""
 
     name: Literal["grpo", "rloo", "gspo", "cispo", "stepReinforce", "reinforcePlusPlus", "ppo"] = Field(
-        "grpo", json_schema_extra=NOT_STORED
+        "grpo", json_schema_extra=NO_CRD_DEFAULT
     )
     """The algorithm, which is a preset for `advantage` and `loss`. Defaults to `grpo`, or `ppo` for Gymnasium and
     PettingZoo.
@@ -214,18 +214,18 @@ class AlgorithmSpec(StrictModel):
     """AdamW's weight decay, applied to every trained parameter. Defaults to 0."""
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     """The learning rate schedule."""
-    group_size: int = Field(8, ge=1, le=4096, json_schema_extra=NOT_STORED)
+    group_size: int = Field(8, ge=1, le=4096, json_schema_extra=NO_CRD_DEFAULT)
     """The number of episodes that are sampled for each task."""
-    groups_per_step: int = Field(16, ge=1, le=65536, json_schema_extra=NOT_STORED)
+    groups_per_step: int = Field(16, ge=1, le=65536, json_schema_extra=NO_CRD_DEFAULT)
     """The number of groups, and so of tasks, in one training step."""
-    max_refills: int = Field(0, ge=0, le=2**20, json_schema_extra=NOT_STORED)
+    max_refills: int = Field(0, ge=0, le=2**20, json_schema_extra=NO_CRD_DEFAULT)
     """The maximum number of extra groups that a step samples, to replace groups whose episodes all succeed or all fail.
     """
-    epochs: int = Field(1, ge=1, le=1000, json_schema_extra=NOT_STORED)
+    epochs: int = Field(1, ge=1, le=1000, json_schema_extra=NO_CRD_DEFAULT)
     """The number of training epochs over each step's episodes. Defaults to 1. For Gymnasium it defaults to 10, or 4
     with image observations.
     """
-    minibatches: int = Field(1, ge=1, le=65536, json_schema_extra=NOT_STORED)
+    minibatches: int = Field(1, ge=1, le=65536, json_schema_extra=NO_CRD_DEFAULT)
     """The number of optimizer steps in each epoch. Defaults to 1. For Gymnasium it defaults to one for every 128
     transitions, up to 32.
     """

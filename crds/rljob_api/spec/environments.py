@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 
 from rljob_api.base import (
-    NOT_STORED,
+    NO_CRD_DEFAULT,
     Duration,
     Json,
     NonEmptyStr,
@@ -124,7 +124,7 @@ class DatasetSpec(StrictModel):
     """The rewards that score each reply."""
     tools: list[PythonObject] = Field(default_factory=list, max_length=128)
     """Functions that the model can call, each as module:attribute. The first reply without a tool call is scored."""
-    max_turns: int = Field(8, ge=1, le=10_000, json_schema_extra=NOT_STORED)
+    max_turns: int = Field(8, ge=1, le=10_000, json_schema_extra=NO_CRD_DEFAULT)
     """With tools, the maximum number of replies in an episode."""
     sandbox: ImageSandboxSpec | None = None
     """The sandbox in which the `code` reward runs the tests."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
-from rljob_api.base import NOT_STORED, Count, Duration, StrictModel, ValidationRule
+from rljob_api.base import NO_CRD_DEFAULT, Count, Duration, StrictModel, ValidationRule
 from rljob_api.spec import kinds, traits
 from rljob_api.spec.agents import SandboxesSpec
 from rljob_api.spec.algorithm import TRAINING_RULES, AlgorithmSpec
@@ -50,7 +50,7 @@ class TimeoutsSpec(StrictModel):
     """The maximum time that sampling, training, evaluating or saving may go without progress."""
     call: Duration = "2m"
     """The time limit for one call into your code: an import, a reward, a tool, or an environment's reset or step."""
-    scheduling: Duration = Field("15m", json_schema_extra=NOT_STORED)
+    scheduling: Duration = Field("15m", json_schema_extra=NO_CRD_DEFAULT)
     """The maximum time that some pods may hold GPUs while others cannot start. After that, all pods are released and
     the job tries again.
     """

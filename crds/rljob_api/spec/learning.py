@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from rljob_api.base import DURATION, NOT_STORED, Count, Json, NonEmptyStr, StrictModel, ValidationRule
+from rljob_api.base import DURATION, NO_CRD_DEFAULT, Count, Json, NonEmptyStr, StrictModel, ValidationRule
 
 
 class LoraSpec(StrictModel):
@@ -48,7 +48,7 @@ class ModelSpec(StrictModel):
 class SamplingSpec(StrictModel):
     """Settings for sampling replies from the model."""
 
-    temperature: float = Field(1.0, ge=0, json_schema_extra=NOT_STORED)
+    temperature: float = Field(1.0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The sampling temperature. 0 always picks the most likely token. Defaults to 1, or to 0 in an evaluation with one
     sample per task.
     """
@@ -56,7 +56,7 @@ class SamplingSpec(StrictModel):
     """The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up to 1024."""
     top_k: Count | None = None
     """Restricts sampling to this number of most likely tokens. By default there is no restriction."""
-    top_p: float = Field(1.0, gt=0, le=1, json_schema_extra=NOT_STORED)
+    top_p: float = Field(1.0, gt=0, le=1, json_schema_extra=NO_CRD_DEFAULT)
     """Restricts sampling to the most likely tokens whose probabilities add up to this value."""
     stop: list[NonEmptyStr] = Field(default_factory=list, max_length=32)
     """Strings that end a reply. A stop string stays in the reply, but is not part of the answer."""
@@ -88,19 +88,19 @@ class EvaluationSpec(StrictModel):
 
     every: Count | None = None
     """The number of steps between evaluations. An evaluation always runs before the first step and after the last."""
-    episodes: int = Field(128, ge=0, le=1_000_000, json_schema_extra=NOT_STORED)
+    episodes: int = Field(128, ge=0, le=1_000_000, json_schema_extra=NO_CRD_DEFAULT)
     """The maximum number of held-out tasks in each environment. 0 disables evaluation. Defaults to 128, or 16 for
     Gymnasium.
     """
-    samples: int = Field(1, ge=1, le=4096, json_schema_extra=NOT_STORED)
+    samples: int = Field(1, ge=1, le=4096, json_schema_extra=NO_CRD_DEFAULT)
     """The number of episodes for each held-out task, from which pass@k is estimated."""
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     """Sampling settings for evaluation, which override `spec.sampling`."""
-    metric: NonEmptyStr = Field("reward", max_length=400, json_schema_extra=NOT_STORED)
+    metric: NonEmptyStr = Field("reward", max_length=400, json_schema_extra=NO_CRD_DEFAULT)
     """The metric that decides which evaluation is the best: `reward`, `pass@K` or a reward's label. Prefix it with
     ENVIRONMENT/ to use only that environment.
     """
-    video: bool = Field(False, json_schema_extra=NOT_STORED)
+    video: bool = Field(False, json_schema_extra=NO_CRD_DEFAULT)
     """For Gymnasium, whether each environment's first episode is saved as a GIF, under videos/ in the run folder."""
 
     rules = (_SAMPLES_DIFFER,)

@@ -53,13 +53,13 @@ class Location:
     pid: int = 0
     stack_file: str = ""
     """The file to which the actor's process writes stack dumps, for `stacks.dump_process`."""
-    memory_kills: int = 0
+    oom_kills_at_start: int = 0
     """The kernel's count of out-of-memory kills in the actor's container when the actor started."""
     nccl_logs: str | None = None
     """The folder of NCCL's log, for `rljob.nccl`."""
 
 
-class Host(Protocol):
+class ActorContext(Protocol):
     """The services that a runtime provides to one actor, from inside that actor."""
 
     @property
@@ -81,8 +81,8 @@ class Actor:
 
     role: ClassVar[str]
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, context: ActorContext) -> None:
+        self._context = context
 
     async def health_check(self) -> None:
         """Raises if the actor can no longer work."""

@@ -37,7 +37,7 @@ class LocalFuture(Future[T_co]):
         return asyncio.wrap_future(self.inner).__await__()
 
 
-class LocalHost:
+class LocalActorContext:
     """The `Host` of an actor in this process."""
 
     address = LOOPBACK
@@ -54,7 +54,7 @@ class LocalHost:
             node="local",
             host=machine.name(),
             devices=tuple(devices),
-            memory_kills=machine.oom_kill_count(),
+            oom_kills_at_start=machine.oom_kill_count(),
             nccl_logs=nccl_logs,
         )
 
@@ -84,8 +84,8 @@ class LocalHandle(Handle[A_co]):
 
     def __init__(self, actor_class: type[A_co], placement: Placement, main_thread: MainThread) -> None:
         self.id = f"{actor_class.__name__}-{next(_ids)}"
-        self.host = LocalHost(self.id, placement, main_thread)
-        self._actor: Actor | None = actor_class(self.host)
+        self.context = LocalActorContext(self.id, placement, main_thread)
+        self._actor: Actor | None = actor_class(self.context)
         self._lock = threading.Lock()
         self._unfinished: set[LocalFuture[Any]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -144,7 +144,7 @@ class LocalHandle(Handle[A_co]):
             return self._actor is not None
 
     def _run_loop(self, actor: Actor) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.closing(self.host):
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.closing(self.context):
             runner.run(self._shut_down_when_killed(actor))
 
     async def _shut_down_when_killed(self, actor: Actor) -> None:
@@ -192,7 +192,7 @@ class InProcessRuntime:
         return [future for inner, future in by_inner.items() if inner.done()]
 
     def stacks(self, actors: dict[str, Location]) -> dict[str, str]:
-        return {actor_id: stacks.dump_threads(self._actors[actor_id].host.threads()) for actor_id in actors}
+        return {actor_id: stacks.dump_threads(self._actors[actor_id].context.threads()) for actor_id in actors}
 
     def kill_stuck(self, actor: Handle[Actor], location: Location) -> str:
         dump = self.stacks({actor.id: location})[actor.id]

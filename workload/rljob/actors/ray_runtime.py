@@ -69,7 +69,7 @@ class RayHandle(Handle[A_co]):
         return [RayFuture(reference, self.id) for reference in references]
 
 
-class RayHost:
+class RayActorContext:
     """The `Host` of an actor in a Ray worker process."""
 
     @property
@@ -83,7 +83,7 @@ class RayHost:
             devices=tuple(devices),
             pid=os.getpid(),
             stack_file=stacks.install_dump_handler(),
-            memory_kills=machine.oom_kill_count(),
+            oom_kills_at_start=machine.oom_kill_count(),
             nccl_logs=nccl.capture_log() if devices else None,
         )
 
@@ -118,7 +118,7 @@ class RayRuntime:
         }
         if placement.node:
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(placement.node, soft=False)
-        return RayHandle(_remote(actor_class).options(**options).remote(RayHost()))
+        return RayHandle(_remote(actor_class).options(**options).remote(RayActorContext()))
 
     def kill(self, actor: Handle[Actor]) -> None:
         assert isinstance(actor, RayHandle)

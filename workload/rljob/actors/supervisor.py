@@ -159,7 +159,7 @@ class ActorSupervisor:
         If the kernel kills one process and not the whole container, that count is the only evidence.
         """
         kills = self.runtime.run_on_node(location, machine.oom_kill_count) or 0
-        return kills > location.memory_kills
+        return kills > location.oom_kills_at_start
 
     def _nccl_warnings(self, location: Location) -> str:
         """Returns the warnings in an actor's NCCL log as text to append to a message, or an empty string."""

@@ -15,7 +15,7 @@ TaskRef = tuple[str, int]
 class Mixture:
     """Draws from environments in proportion to their weights, and each environment's tasks once per epoch.
 
-    The order is deterministic. `drawn` and `drawn_before` are all the state that a checkpoint needs.
+    The order is deterministic. `drawn` and `drawn_at_weight_change` are all the state that a checkpoint needs.
     """
 
     def __init__(self, tasks: Mapping[str, TaskList], weights: Mapping[str, float], seed: int) -> None:
@@ -26,7 +26,7 @@ class Mixture:
         """A cache of each environment's most recently used epoch, and the order of its tasks in that epoch."""
         self.drawn = dict.fromkeys(self._weights, 0)
         """The number of draws from each environment."""
-        self.drawn_before: dict[str, int] = {}
+        self.drawn_at_weight_change: dict[str, int] = {}
         """The value of `drawn` when the weights last changed. Proportions are counted from there."""
 
     def has_weight(self, name: str) -> bool:
@@ -38,7 +38,7 @@ class Mixture:
 
         Call it after the weights have changed. Otherwise one environment would get every draw until it had caught up.
         """
-        self.drawn_before = dict(self.drawn)
+        self.drawn_at_weight_change = dict(self.drawn)
 
     def draw(self) -> TaskRef:
         """Draws from the environment that is furthest behind its share."""
@@ -65,7 +65,7 @@ class Mixture:
 
     def _weighted_count(self, name: str) -> float:
         """Returns the environment's draws per unit of weight, counted to the middle of its next draw."""
-        return (self.drawn[name] - self.drawn_before.get(name, 0) + 0.5) / self._weights[name]
+        return (self.drawn[name] - self.drawn_at_weight_change.get(name, 0) + 0.5) / self._weights[name]
 
     def _permutation(self, name: str, epoch: int) -> NDArray[np.int64]:
         if name not in self._permutations or self._permutations[name][0] != epoch:

@@ -63,7 +63,7 @@ class PpoLearner:
         """The chunks of observations received for the next step, by rollout id and policy."""
         self.passes = 0
         """The number of forward and backward passes so far, for the progress watchdog."""
-        self.rate_scale = 1.0
+        self.learning_rate_scale = 1.0
         """A factor on the learning rate schedule, for a run whose spec.steps was edited."""
 
     def receive(self, rollout_id: str, policy: str, chunk: list[Array]) -> None:
@@ -84,7 +84,7 @@ class PpoLearner:
         self._chunks = defaultdict(list)
         schedule = self._algorithm.schedule
         factor = schedules.rate_fraction(schedule.name, schedule.warmup_steps, step, self._spec.steps)
-        learning_rate = (self._algorithm.learning_rate or 0) * factor * self.rate_scale
+        learning_rate = (self._algorithm.learning_rate or 0) * factor * self.learning_rate_scale
         metrics: dict[str, list[float]] = defaultdict(list)
         for name in self.policies:
             fragments = {rollout_id: rollout[name] for rollout_id, rollout in rollouts.items() if name in rollout}

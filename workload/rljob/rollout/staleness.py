@@ -26,14 +26,14 @@ class StalenessWindow(Generic[Group]):
         self,
         mixture: Mixture,
         groups_per_step: int,
-        staleness: int,
+        max_staleness: int,
         total_steps: int,
         start_group: Callable[[TaskRef, int], Group],
     ) -> None:
         """`start_group` is called with a task and the number of steps done."""
         self._mixture = mixture
         self._groups_per_step = groups_per_step
-        self._staleness = staleness
+        self._max_staleness = max_staleness
         self._total_steps = total_steps
         self._start_group = start_group
         self._cohorts: deque[dict[TaskRef, Group]] = deque()
@@ -49,17 +49,17 @@ class StalenessWindow(Generic[Group]):
 
     def top_up(self, steps_done: int) -> None:
         """Starts as many groups as the staleness bound allows, as a new cohort."""
-        allowed = min(self._staleness + 1, self._total_steps - steps_done) * self._groups_per_step
+        allowed = min(self._max_staleness + 1, self._total_steps - steps_done) * self._groups_per_step
         in_flight = sum(map(len, self._cohorts))
         if count := allowed - in_flight:
-            self._cohorts.append(self.start(count, steps_done))
+            self._cohorts.append(self.start_untracked(count, steps_done))
 
     def upcoming(self, steps_done: int) -> list[TaskRef]:
         """Returns the tasks of the groups that will start once another step is done."""
-        count = self._groups_per_step if steps_done + self._staleness + 1 < self._total_steps else 0
+        count = self._groups_per_step if steps_done + self._max_staleness + 1 < self._total_steps else 0
         return [*self._to_restart, *self._mixture.upcoming(count)][:count]
 
-    def start(self, count: int, steps_done: int) -> dict[TaskRef, Group]:
+    def start_untracked(self, count: int, steps_done: int) -> dict[TaskRef, Group]:
         """Starts the next `count` groups and returns them, without adding them to the window."""
         refs = [self._to_restart.popleft() if self._to_restart else self._mixture.draw() for _ in range(count)]
         return {ref: self._start_group(ref, steps_done) for ref in refs}
@@ -80,12 +80,16 @@ class StalenessWindow(Generic[Group]):
     def state(self) -> Json:
         """Returns the state for a checkpoint. Groups that are in flight are run again after a restart."""
         untrained = [*(ref for cohort in self._cohorts for ref in cohort), *self._to_restart, *self._paused]
-        return {"drawn": dict(self._mixture.drawn), "drawnBefore": self._mixture.drawn_before, "inFlight": untrained}
+        return {
+            "drawn": dict(self._mixture.drawn),
+            "drawnBefore": self._mixture.drawn_at_weight_change,
+            "inFlight": untrained,
+        }
 
     def restore(self, state: Json) -> None:
         """Restores the window and its mixture from the result of `state`."""
         self._mixture.drawn.update(state["drawn"])
-        self._mixture.drawn_before = dict(state.get("drawnBefore", {}))
+        self._mixture.drawn_at_weight_change = dict(state.get("drawnBefore", {}))
         for environment, number in state["inFlight"]:
             queue = self._to_restart if self._mixture.has_weight(environment) else self._paused
             queue.append((environment, number))

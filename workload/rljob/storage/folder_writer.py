@@ -22,7 +22,7 @@ class FolderWriter:
         self._path = path
         self._pool = ThreadPoolExecutor(threads, "saving")
         # A checkpoint's path is always new. The export's folder may hold a user's own files, which must stay.
-        self._is_superseded = None if path.startswith(f"{CHECKPOINTS_FOLDER}/") else ownership.is_superseded
+        self._is_superseded = None if path.startswith(f"{CHECKPOINTS_FOLDER}/") else ownership.is_deleted_on_rewrite
         # The draft is created in the background too, because even that may have to wait for the storage.
         self._draft = self._pool.submit(folder.with_retries, folder.backend.create_draft, path, self._is_superseded)
         self._writes: dict[str, Future[Checksum]] = {}

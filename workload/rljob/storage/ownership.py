@@ -7,7 +7,7 @@ from rljob.storage.backend import PARTIAL_PREFIX
 
 # The files of an old export or origin that a new one may not have, such as a shard, and that must therefore be
 # deleted. Every other file that rljob writes there is overwritten under the same name.
-SUPERSEDED_NAMES = re.compile(
+DELETED_ON_REWRITE = re.compile(
     r"(adapter_)?model\.safetensors(\.index\.json)?|(model|weights|critic-weights)-\d{5}(-of-\d{5})?\.safetensors"
     r"|(adapter_config|generation_config|config|manifest)\.json|code\.tar\.gz"
 )
@@ -37,9 +37,9 @@ def logged_attempt(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def is_superseded(name: str) -> bool:
+def is_deleted_on_rewrite(name: str) -> bool:
     """Returns whether a file must be deleted when the export or origin that holds it is written again."""
-    return bool(SUPERSEDED_NAMES.fullmatch(name))
+    return bool(DELETED_ON_REWRITE.fullmatch(name))
 
 
 def is_rljob_upload(name: str) -> bool:

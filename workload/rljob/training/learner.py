@@ -63,7 +63,7 @@ class Learner:
         rate_factor = schedules.rate_fraction(
             algorithm.schedule.name, algorithm.schedule.warmup_steps, step, config.steps
         )
-        rate_factor *= config.rate_scale
+        rate_factor *= config.learning_rate_scale
         learning_rate = rate_factor * (algorithm.learning_rate or 0.0)
         groups = [group for group in groups if group]
         if groups and algorithm.advantage.keep_share:

@@ -17,7 +17,7 @@ STATE_KINDS: tuple[StateKind, ...] = ("weights", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class Sharding:
+class BackendSettings:
     """How a network is sharded across the ranks, and how its passes are computed."""
 
     zero: int = 2
@@ -40,13 +40,13 @@ class TrainerConfig:
     """spec.algorithm, with its defaults filled in."""
     distribution: Distribution
     """The distribution that the engines sample from."""
-    sharding: Sharding = field(default_factory=Sharding)
+    sharding: BackendSettings = field(default_factory=BackendSettings)
     lora: LoraSpec | None = None
     max_length: int = 128
     """The maximum number of tokens in a row."""
     steps: int = 1
     """The run's total number of steps, for the learning rate schedule."""
-    rate_scale: float = 1.0
+    learning_rate_scale: float = 1.0
     """A factor on the learning rate schedule, for a run whose spec.steps was edited."""
     seed: int = 0
     gpu: bool = False
@@ -60,7 +60,7 @@ class StepStats:
     """What the trainer reports after a step."""
 
     metrics: Json
-    updates: dict[NetworkRole, int]
+    optimizer_steps: dict[NetworkRole, int]
     """Each network's number of optimizer steps so far. A step with nothing to learn from takes none."""
 
 

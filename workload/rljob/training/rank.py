@@ -85,7 +85,7 @@ class TrainerRank:
     def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> StepStats:
         """Trains on one step's groups. Every rank is given all of them."""
         metrics = self._learner.learn(groups, step)
-        return StepStats(metrics, {role: trainer.updates for role, trainer in self.trainers.items()})
+        return StepStats(metrics, {role: trainer.optimizer_steps for role, trainer in self.trainers.items()})
 
     def offload(self, keep_weights: bool) -> None:
         """Moves the rank's tensors to host memory, to make room for a colocated engine.
@@ -125,7 +125,7 @@ class TrainerRank:
         for role, trainer in self.trainers.items():
             trainable = parameters.trainable(trainer.network.saved_module)
             buckets = parameters.buckets(self._backend, trainable, CHECKPOINT_PART_ELEMENTS)
-            kinds: tuple[StateKind, ...] = STATE_KINDS if trainer.updates else ("weights",)
+            kinds: tuple[StateKind, ...] = STATE_KINDS if trainer.optimizer_steps else ("weights",)
             for kind in kinds:
                 parts += [StatePart(role, kind, index, tuple(names)) for index, names in enumerate(buckets)]
         return parts
@@ -155,9 +155,9 @@ class TrainerRank:
         for name, tensor in safetensors.torch.load(file).items():
             self._backend.write_state(trainable[name], kind, tensor)
 
-    def weights_loaded(self, role: NetworkRole, updates: int) -> None:
+    def weights_loaded(self, role: NetworkRole, optimizer_steps: int) -> None:
         """Applies the loaded master weights to the network, and sets its number of optimizer steps so far."""
-        self.trainers[role].reset_optimizer(updates)
+        self.trainers[role].reset_optimizer(optimizer_steps)
 
     def close(self) -> None:
         """Lets the networks be garbage collected. The process group stays up."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rljob.episodes import Row
 from rljob.training.backends.base import TrainerBackend
-from rljob.training.messages import Sharding
+from rljob.training.messages import BackendSettings
 from rljob.training.micro_batches import micro_batches
 from rljob.training.networks import Network
 from rljob.training.prefix_tree import micro_batches_by_prefix
@@ -35,14 +35,19 @@ class Trainer:
     """
 
     def __init__(
-        self, backend: TrainerBackend, network: Network, sharding: Sharding, max_length: int, weight_decay: float = 0.0
+        self,
+        backend: TrainerBackend,
+        network: Network,
+        sharding: BackendSettings,
+        max_length: int,
+        weight_decay: float = 0.0,
     ) -> None:
         if sharding.gradient_checkpointing:
             network.recompute_activations()
         self.network = network
         self.sharded = backend.wrap(network, sharding, weight_decay)
         """The back end's wrapper of `network`, through which every pass and step must go."""
-        self.updates = 0
+        self.optimizer_steps = 0
         """The number of optimizer steps so far."""
         self._micro_batch_tokens = sharding.micro_batch_tokens
         self._max_length = max_length
@@ -69,7 +74,7 @@ class Trainer:
         _require_finite("loss", math.isfinite(sums["loss"]))
         self.sharded.step(learning_rate)
         _require_finite("gradient", self.sharded.last_step_applied())
-        self.updates += 1
+        self.optimizer_steps += 1
         return sum_metrics([sums, {"gradientNorm": self.sharded.last_gradient_norm(), "updates": 1}])
 
     def accumulate(self, rows: Sequence[Row], selected: Sequence[int], objective: Objective) -> MetricSums:
@@ -93,7 +98,7 @@ class Trainer:
         dist.all_gather_object(sums_by_rank, {name: float(value) for name, value in local_sums.items()})
         return sum_metrics(sums_by_rank)
 
-    def reset_optimizer(self, updates: int) -> None:
+    def reset_optimizer(self, optimizer_steps: int) -> None:
         """Allocates and zeroes Adam's moments, and sets the number of optimizer steps so far.
 
         It takes a step with a learning rate of 0, which also drops any gradient and copies the master weights into
@@ -101,8 +106,8 @@ class Trainer:
         """
         self.sharded.backward(0 * self.sharded.forward([PLACEHOLDER_ROW]).sum())
         self.sharded.step(learning_rate=0.0)
-        self.sharded.reset_moments(updates)
-        self.updates = updates
+        self.sharded.reset_moments(optimizer_steps)
+        self.optimizer_steps = optimizer_steps
 
     def _forward_passes(self, rows: Sequence[Row], selected: Sequence[int]) -> Iterator[tuple[Tensor, list[int]]]:
         """Yields the output and row indices of this rank's micro-batch in each pass. A placeholder has no indices."""

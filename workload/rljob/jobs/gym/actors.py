@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rljob import machine
-from rljob.actors.base import Actor, Future, Handle, Host, Location, P, R
+from rljob.actors.base import Actor, ActorContext, Future, Handle, Location, P, R
 from rljob.usercode.user_object import make_importable
 
 if TYPE_CHECKING:
@@ -34,9 +34,9 @@ class GymActor(Actor):
 
     runs_environments = True
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._executor = host.executor(runs_user_code=self.runs_environments)
+    def __init__(self, context: ActorContext) -> None:
+        super().__init__(context)
+        self._executor = context.executor(runs_user_code=self.runs_environments)
         self._scratch = tempfile.TemporaryDirectory(prefix="rljob-code-")
         self._pending: list[concurrent.Future[Any]] = []
         self._polls_while_queued = 0
@@ -57,7 +57,7 @@ class GymActor(Actor):
             torch.set_num_threads(1)
             self._build(spec, PolicyMapping.model_validate(mapping), code_folder)
 
-        location = self._host.claim_devices()
+        location = self._context.claim_devices()
         await self._run(set_up)
         return location
 
@@ -148,8 +148,8 @@ class LearnerActor(GymActor):
         """Returns the tensors of a checkpoint, by kind, and each parameter's number of optimizer steps."""
         return await self._run(self._learner.checkpoint)
 
-    async def restore(self, files: dict[str, bytes], updates: Json, rate_scale: float) -> None:
-        self._learner.rate_scale = rate_scale
+    async def restore(self, files: dict[str, bytes], updates: Json, learning_rate_scale: float) -> None:
+        self._learner.learning_rate_scale = learning_rate_scale
         await self._run(self._learner.restore, files, updates)
 
     async def export(self) -> dict[str, bytes]:

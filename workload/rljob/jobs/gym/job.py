@@ -55,7 +55,7 @@ class GymJob:
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         spec = self._spec
-        self._rate_scale = edits.learning_rate_scale(checkpoint, spec)
+        self._learning_rate_scale = edits.learning_rate_scale(checkpoint, spec)
         self._phases.enter_startup(Reason.WAITING_FOR_WORKERS)
         self._learner, learner_start = self._spawn(LearnerActor, "trainer", 0)
         runners = [self._spawn_runner(slot) for slot in range(spec.rollout.replicas if spec.steps else 0)]
@@ -141,7 +141,9 @@ class GymJob:
         files = [PendingFile.of(kind + TENSOR_FILE_SUFFIX, content) for kind, content in contents.items()]
         code = [PendingFile.of(CODE_ARCHIVE, self._plan.bundle.stored_code)] if self._plan.bundle.stored_code else []
         return Snapshot(
-            {"updates": updates, edits.RATE_SCALE_KEY: self._rate_scale}, files + code, max_pending_bytes=float("inf")
+            {"updates": updates, edits.RATE_SCALE_KEY: self._learning_rate_scale},
+            files + code,
+            max_pending_bytes=float("inf"),
         )
 
     def export(self) -> Iterator[PendingFile]:
@@ -201,4 +203,4 @@ class GymJob:
             name.removesuffix(TENSOR_FILE_SUFFIX): source.folder.content(f"{source.path}/{name}") for name in names
         }
         updates = source.manifest.state.get("updates", {})
-        self._supervisor.get(self._learner.call(LearnerActor.restore, files, updates, self._rate_scale))
+        self._supervisor.get(self._learner.call(LearnerActor.restore, files, updates, self._learning_rate_scale))

@@ -57,7 +57,7 @@ def inherit(
         written["code"] = _inherit_code(origin, scratch)
     if spec.from_ and spec.from_.resume:
         _require_resumable(spec, origin)
-        written |= inherited_settings.complete(spec, origin_spec)
+        written |= inherited_settings.resumed_settings(spec, origin_spec)
     _require_no_redacted_values(written)
     return written
 

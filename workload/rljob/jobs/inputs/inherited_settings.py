@@ -7,7 +7,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.spec.algorithm import ADVANTAGE_PRESETS, LOSS_PRESETS
 
 
-def complete(spec: RLJobSpec, origin_spec: Json) -> Json:
+def resumed_settings(spec: RLJobSpec, origin_spec: Json) -> Json:
     """Returns the job's seed, algorithm, sampling and evaluation: each field as written, or else as in the origin."""
     written = spec.as_written()
     if "model" in origin_spec:

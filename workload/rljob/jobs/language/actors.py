@@ -56,14 +56,14 @@ class LanguageActors:
         degraded: DegradedCondition,
         distribution: Distribution,
         broker: BrokerAddress | None,
-        rate_scale: float,
+        learning_rate_scale: float,
     ) -> None:
-        """Starts the actors. `distribution` and `rate_scale` become the fields of `TrainerConfig` with those names."""
+        """Starts the actors. `TrainerConfig` explains `distribution` and `learning_rate_scale`."""
         self._plan = plan
         self._spec = plan.spec
         self._supervisor = supervisor
         self._distribution = distribution
-        self._rate_scale = rate_scale
+        self._learning_rate_scale = learning_rate_scale
         self._engine_kind: EngineKind = "vllm" if plan.resolved.engine == "vllm" else "transformers"
 
         phases.enter_startup(Reason.WAITING_FOR_WORKERS)
@@ -195,7 +195,7 @@ class LanguageActors:
             lora=plan.lora,
             max_length=plan.resolved.max_length,
             steps=spec.steps,
-            rate_scale=self._rate_scale,
+            learning_rate_scale=self._learning_rate_scale,
             seed=spec.seed,
             gpu=spec.trainer.gpus > 0,
             threads=threads,

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from rljob import machine
-from rljob.actors.base import Actor, Host, Location, P
+from rljob.actors.base import Actor, ActorContext, Location, P
 from rljob.inference.idleness import IdleTracker
 from rljob_api.reasons import Reason
 
@@ -31,15 +31,15 @@ class EngineActor(Actor):
     role = "inference"
     _engine: Engine
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, context: ActorContext) -> None:
+        super().__init__(context)
         self._idle_tracker = IdleTracker()
         self._failure_cause: str | None = None
         """Set if a change of the engine's state has failed midway, which makes the engine unusable."""
 
     async def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
         """Restricts the process to its own GPUs, or to the trainer's `devices` if colocated. Call it first."""
-        self._location = self._host.claim_devices(devices)
+        self._location = self._context.claim_devices(devices)
         return self._location
 
     async def describe_machine(self) -> machine.Machine:

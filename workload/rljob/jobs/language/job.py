@@ -87,7 +87,7 @@ class LanguageJob:
     def start(self, checkpoint: Checkpoint | None) -> None:
         """Starts the actors, loads `checkpoint` or else the weights of spec.from, and gives the engines the policy."""
         self._set_up_tasks(checkpoint)
-        self._rate_scale = edits.learning_rate_scale(checkpoint, self._spec)
+        self._learning_rate_scale = edits.learning_rate_scale(checkpoint, self._spec)
         self._actors = LanguageActors(
             self._plan,
             self._phases,
@@ -95,7 +95,7 @@ class LanguageJob:
             self._degraded,
             distribution=self._training_decoding.distribution,
             broker=self._broker.address if self._broker else None,
-            rate_scale=self._rate_scale,
+            learning_rate_scale=self._learning_rate_scale,
         )
         self._colocation = Colocation(self._actors, self._supervisor, enabled=self._spec.colocated)
         self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
@@ -142,9 +142,9 @@ class LanguageJob:
         staleness = [
             self._policy_version - min(episode.versions) for group in groups for episode in group if episode.versions
         ]
-        if stats.updates["policy"] != self._optimizer_steps["policy"]:
+        if stats.optimizer_steps["policy"] != self._optimizer_steps["policy"]:
             self._policy_version += 1
-        self._optimizer_steps = stats.updates
+        self._optimizer_steps = stats.optimizer_steps
         is_informative = has_mixed_outcomes if self._algorithm.max_refills else has_signal
         return {
             **stats.metrics,
@@ -190,7 +190,7 @@ class LanguageJob:
         state = {
             "updates": self._optimizer_steps,
             "version": self._policy_version,
-            edits.RATE_SCALE_KEY: self._rate_scale,
+            edits.RATE_SCALE_KEY: self._learning_rate_scale,
             **self._task_state(),
         }
         self._colocation.switch_to("trainer")
@@ -224,7 +224,7 @@ class LanguageJob:
         self._window = StalenessWindow(
             self._mixture,
             groups_per_step=self._algorithm.groups_per_step,
-            staleness=self._algorithm.max_staleness or 0,
+            max_staleness=self._algorithm.max_staleness or 0,
             total_steps=self._spec.steps,
             start_group=self._start_training_group,
         )
@@ -248,7 +248,7 @@ class LanguageJob:
             if missing <= 0:
                 break
             count = min(missing, refills_left)
-            groups = [*groups, *self._window.start(count, steps_done).values()]
+            groups = [*groups, *self._window.start_untracked(count, steps_done).values()]
             refills_left -= count
         return groups
 

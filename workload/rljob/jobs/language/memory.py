@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from rljob.models.network import ModelShape
-from rljob.training.messages import Sharding
+from rljob.training.messages import BackendSettings
 from rljob_api.spec import LanguageSpec
 from rljob_api.status import ResourceEstimate
 from rljob_api.worker_groups import WorkerGroup, worker_groups
@@ -44,7 +44,7 @@ class MemoryInputs:
 
     spec: LanguageSpec
     model_shape: ModelShape
-    sharding: Sharding
+    sharding: BackendSettings
     max_length: int
     ranks: int
     """The number of trainer ranks."""

@@ -21,7 +21,7 @@ from rljob.models.chat import ChatTokenizer
 from rljob.runs import input_files
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.full_record import FullRecord, InputFiles
-from rljob.training.messages import Sharding
+from rljob.training.messages import BackendSettings
 from rljob.usercode.bundle import CodeBundle
 from rljob_api import redaction
 from rljob_api.base import Json
@@ -233,14 +233,14 @@ def make_memory_inputs(spec: LanguageSpec, model_shape: network.ModelShape, max_
     )
 
 
-def _resolve_sharding(spec: LanguageSpec, model_shape: network.ModelShape, max_length: int) -> Sharding:
+def _resolve_sharding(spec: LanguageSpec, model_shape: network.ModelShape, max_length: int) -> BackendSettings:
     trainer = spec.trainer
     has_gpus = trainer.gpus > 0
     micro_batch_tokens = trainer.micro_batch_tokens or (8192 if has_gpus else 1024)
     gradient_checkpointing = trainer.gradient_checkpointing
     if gradient_checkpointing is None:
         gradient_checkpointing = has_gpus or max(micro_batch_tokens, max_length) > 2048
-    return Sharding(
+    return BackendSettings(
         zero=trainer.deepspeed.zero or _default_zero_stage(spec, model_shape),
         offload=trainer.deepspeed.offload,
         config=redaction.resolve_config(trainer.deepspeed.config),

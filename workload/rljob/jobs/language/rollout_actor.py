@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rljob.actors.base import Actor, ActorDied, Handle, Host, Location
+from rljob.actors.base import Actor, ActorContext, ActorDied, Handle, Location
 from rljob.jobs.language.engine_actor import EngineActor
 from rljob_api.reasons import Reason
 
@@ -23,8 +23,8 @@ class RolloutActor(Actor):
 
     role = "rollout"
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
+    def __init__(self, context: ActorContext) -> None:
+        super().__init__(context)
         self._worker: RolloutWorker | None = None
         self._running_groups: set[asyncio.Task[Any]] = set()
         self._replies = 0
@@ -34,7 +34,7 @@ class RolloutActor(Actor):
         return self._replies
 
     async def locate(self) -> Location:
-        return self._host.locate()
+        return self._context.locate()
 
     async def start(self, config: RolloutConfig, engines: Sequence[Handle[EngineActor]]) -> None:
         """Creates the worker and opens its environments."""

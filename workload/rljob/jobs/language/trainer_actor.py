@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from rljob import machine, nccl
-from rljob.actors.base import Actor, ActorDied, Future, Host, Location, P, R
+from rljob.actors.base import Actor, ActorContext, ActorDied, Future, Location, P, R
 from rljob.storage.backend import CHUNK_BYTES, Checksum
 from rljob.storage.factory import open_backend
 
@@ -34,9 +34,9 @@ class TrainerActor(Actor):
     role = "trainer"
     _rank: TrainerRank
 
-    def __init__(self, host: Host) -> None:
-        super().__init__(host)
-        self._thread = host.executor()
+    def __init__(self, context: ActorContext) -> None:
+        super().__init__(context)
+        self._thread = context.executor()
         self._gathered_files: dict[str, bytes] = {}
         """The checkpoint or export files that are waiting to be written, by name."""
         self._received_file = bytearray()
@@ -47,7 +47,7 @@ class TrainerActor(Actor):
 
     async def claim_devices(self) -> Location:
         """Restricts the process to its GPU, and returns where it runs. This must be the first call."""
-        self._location = self._host.claim_devices()
+        self._location = self._context.claim_devices()
         return self._location
 
     async def describe_machine(self) -> machine.Machine:
@@ -59,7 +59,7 @@ class TrainerActor(Actor):
         """Starts the rendezvous through which process groups form, and returns its address. Only rank 0 hosts one."""
         from rljob.weights.rendezvous import Rendezvous
 
-        self._rendezvous = Rendezvous(self._host.address)
+        self._rendezvous = Rendezvous(self._context.address)
         return self._rendezvous.address
 
     async def start(self, config: TrainerConfig, member: GroupRank) -> None:
@@ -158,8 +158,8 @@ class TrainerActor(Actor):
         self._received_file = bytearray()
         await self._run(self._rank.load, role, kind, content)
 
-    async def weights_loaded(self, role: NetworkRole, updates: int) -> None:
-        await self._run(self._rank.weights_loaded, role, updates)
+    async def weights_loaded(self, role: NetworkRole, optimizer_steps: int) -> None:
+        await self._run(self._rank.weights_loaded, role, optimizer_steps)
 
     async def shut_down(self) -> None:
         """Interrupts any training after its current forward pass, and frees the networks and the process group."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rljob.training.backends.base import TrainerBackend
 from rljob.training.backends.deepspeed import config
-from rljob.training.messages import Sharding
+from rljob.training.messages import BackendSettings
 
 
 def load_backend() -> TrainerBackend:
@@ -14,6 +14,6 @@ def load_backend() -> TrainerBackend:
     return DeepSpeedBackend()
 
 
-def check_backend_config(sharding: Sharding, notice: Callable[[str], None]) -> None:
+def check_backend_config(sharding: BackendSettings, notice: Callable[[str], None]) -> None:
     """Validates the user's settings for the back end. Imports the back end only if there are any."""
     config.check(sharding, notice)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rljob.training.backends.deepspeed.config import build as build_config
 from rljob.training.backends.deepspeed.network import DeepSpeedNetwork
-from rljob.training.messages import Sharding, StateKind
+from rljob.training.messages import BackendSettings, StateKind
 from rljob.weights.rendezvous import TIMEOUT, GroupRank
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -55,10 +55,10 @@ class DeepSpeedBackend:
     def device(self) -> torch.device:
         return torch.device(deepspeed.get_accelerator().current_device_name())
 
-    def needs_weights(self, sharding: Sharding, rank: int) -> bool:
+    def needs_weights(self, sharding: BackendSettings, rank: int) -> bool:
         return sharding.zero != 3 or rank == 0
 
-    def wrap(self, network: nn.Module, sharding: Sharding, weight_decay: float) -> DeepSpeedNetwork:
+    def wrap(self, network: nn.Module, sharding: BackendSettings, weight_decay: float) -> DeepSpeedNetwork:
         trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
         if not trainable and sharding.zero < 3:
             # Stages 1 and 2 shard only gradients and optimizer state, and a frozen network has neither.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rljob.telemetry.flatten import leaves
-from rljob.training.messages import Sharding
+from rljob.training.messages import BackendSettings
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -33,7 +33,7 @@ UNSUPPORTED_KEYS = {
 }
 
 
-def build(sharding: Sharding, trainable: bool = True) -> Json:
+def build(sharding: BackendSettings, trainable: bool = True) -> Json:
     """Returns the configuration for `deepspeed.initialize`. `trainable` is False for a frozen network."""
     zero: Json = {"stage": sharding.zero, "reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
     if sharding.zero == 3:
@@ -57,7 +57,7 @@ def build(sharding: Sharding, trainable: bool = True) -> Json:
     return _deep_merge(defaults, sharding.config)
 
 
-def check(sharding: Sharding, notice: Callable[[str], None]) -> None:
+def check(sharding: BackendSettings, notice: Callable[[str], None]) -> None:
     """Refuses overrides that are reserved, unsupported or invalid, and gives a notice for each unknown key."""
     overrides = sharding.config
     if not overrides:
@@ -81,7 +81,7 @@ def check(sharding: Sharding, notice: Callable[[str], None]) -> None:
         raise Refusal(
             Reason.INVALID_SPEC, f"{FIELD}: DeepSpeed refuses it. {' '.join(str(error).split())[:400]}"
         ) from None
-    known_keys = {*build(Sharding()), *(value for value in vars(constants).values() if isinstance(value, str))}
+    known_keys = {*build(BackendSettings()), *(value for value in vars(constants).values() if isinstance(value, str))}
     for key in overrides.keys() - known_keys:
         if not any(name.startswith(key) for name in vars(parsed)):
             notice(f"{FIELD}: DeepSpeed may not know {key}, and it ignores what it does not know.")
