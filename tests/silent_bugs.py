@@ -202,8 +202,8 @@ BUGS = [
     Bug(
         "sampling runs further ahead than the bound",
         "rollout/staleness.py",
-        "min(self._staleness + 1,",
-        "min(self._staleness + 2,",
+        "min(self._max_staleness + 1,",
+        "min(self._max_staleness + 2,",
         "tests/unit/test_staleness.py",
     ),
     Bug(
