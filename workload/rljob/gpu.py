@@ -1,4 +1,7 @@
-"""All calls that need a real GPU. tests/gpu runs them, and other tests check that the libraries accept them."""
+"""Calls into CUDA, flash attention and NCCL, which need a real GPU.
+
+tests/gpu runs them. Tests without a GPU check only that the libraries accept their arguments.
+"""
 
 import ctypes
 import inspect
@@ -76,7 +79,7 @@ def release_cached_memory() -> None:
 
 
 class NcclBroadcaster:
-    """Broadcasts from rank 0 over vLLM's NCCL communicator, separately from the trainer's and engines' own groups."""
+    """Broadcasts from rank 0 over vLLM's NCCL communicator, in a process group apart from the trainer's."""
 
     # Destroying a group that has lost a member can hang, so all groups are kept alive here.
     _groups: ClassVar[list[object]] = []

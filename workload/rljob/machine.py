@@ -76,7 +76,8 @@ def require_lockable_memory(members: Sequence[Machine]) -> None:
 def thread_counts(machines: Sequence[Machine]) -> list[int]:
     """Returns a thread count for each of several processes that compute at once, by dividing each node's cores.
 
-    With more threads than cores, the threads spin and slow each other down.
+    A count is at most the process's CPU limit, and at most 32. With more threads than cores, the threads spin and
+    slow each other down.
     """
     per_node = Counter(machine.boot_id for machine in machines)
     return [max(1, min(machine.cpu_limit, machine.cores // per_node[machine.boot_id], 32)) for machine in machines]
@@ -95,7 +96,7 @@ def use_interface_of(address: str) -> None:
 
 
 def train_on_cpu() -> None:
-    """Sets the environment variables of a process without a GPU. Call it before importing torch or the back end."""
+    """Sets the environment variables of a process without a GPU. Call it before importing torch or DeepSpeed."""
     os.environ["DS_ACCELERATOR"] = "cpu"
     # Enables huge pages. On a CPU every large tensor is newly mapped, and takes twice as long to fill in small pages.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

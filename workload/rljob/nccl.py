@@ -17,10 +17,10 @@ MAX_WARNINGS = 3
 
 
 def capture_log() -> str | None:
-    """Sends NCCL's log of this process and its children to a new folder, unless the user has asked for that log.
+    """Sends NCCL's log of this process and its children to a new folder, unless the user has set NCCL_DEBUG.
 
-    Returns the folder, or None if the user has configured the log. Only the log shows whether NCCL found InfiniBand,
-    and why it failed. Call this before NCCL starts.
+    Returns the folder, or None if the user has set that variable. Only the log shows whether NCCL found InfiniBand,
+    and why NCCL failed. Call this before NCCL starts.
     """
     if "NCCL_DEBUG" not in os.environ:
         file = os.path.join(tempfile.mkdtemp(prefix="rljob-nccl-"), "%p.log")
@@ -56,7 +56,7 @@ def lock_limit_too_low() -> int | None:
 
 
 def may_lock_any_memory() -> bool:
-    """Returns whether the IPC_LOCK capability is in effect. Adding it to a container takes effect only for root."""
+    """Returns whether the IPC_LOCK capability is in effect. A container gets it only if it runs as root."""
     effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     return effective is not None and bool(int(effective[1], 16) & (1 << CAP_IPC_LOCK))
 

@@ -1,8 +1,8 @@
-"""Derives the seed of every random choice in a run from spec.seed, so that a checkpoint needs no random state."""
+"""Derives the seeds of RLJob's own random choices from spec.seed, so that a checkpoint needs no generator state."""
 
 import hashlib
 
-# Training resets environments with seeds from this one up. Evaluation uses seeds from 0 up, so those are held out.
+# Training resets environments with seeds of at least this value. Evaluation seeds start at 0, and so are held out.
 FIRST_TRAINING_SEED = 2**30
 
 

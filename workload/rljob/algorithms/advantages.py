@@ -13,8 +13,11 @@ EPSILON = 1e-6
 
 
 def centred(scores: Tensor, divide_by_std: bool = False, leave_one_out: bool = False) -> Tensor:
-    """Returns each score minus the mean of all scores or, with `leave_one_out`, minus the mean of the others."""
-    # The mean of equal floats may differ from them in the last bit, and Adam would scale that noise up to a full step.
+    """Returns each score minus the mean of all scores or, with `leave_one_out`, minus the mean of the others.
+
+    With `divide_by_std`, the results are divided by the standard deviation of all scores.
+    """
+    # The mean of equal floats may differ from them in the last bit, and Adam would amplify that to a full-size update.
     if (scores == scores[0]).all():
         return torch.zeros_like(scores)
     differences = scores - scores.mean()

@@ -58,7 +58,7 @@ def relative_to_baseline(
 ) -> list[Tensor]:
     """Returns each episode's total reward or, with `turn_gamma`, each turn's return, minus a baseline.
 
-    This is the estimator of GRPO, RLOO and step-level REINFORCE.
+    This is the estimator of GRPO, RLOO, and REINFORCE with a return for each turn.
     """
     if turn_gamma is None:
         scores = [episode.rewards_K.sum()[None] for episode in episodes]
@@ -97,7 +97,7 @@ def gae_with_critic(
 
 
 def whiten_and_clip(advantages_N: Tensor, whiten: bool, clip: float | None) -> Tensor:
-    """Applies the optional last steps to all of a step's advantages: whitening, then clipping to ±`clip`."""
+    """Whitens all of a step's advantages together if `whiten` is set, and then clips them to ±`clip` if that is set."""
     if whiten:
         advantages_N = advantages.centred(advantages_N, divide_by_std=True)
     return advantages_N if clip is None else advantages_N.clamp(-clip, clip)

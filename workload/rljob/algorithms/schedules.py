@@ -15,7 +15,7 @@ def rate_fraction(name: ScheduleName, warmup: int, step: int, steps: int) -> flo
 
 
 def rescale_factor(name: ScheduleName, warmup: int, step: int, old_steps: int, new_steps: int) -> float:
-    """Returns the factor that keeps the rate at `step` unchanged when a run's length is edited to `new_steps`."""
+    """Returns the factor that keeps the learning rate at `step` unchanged when spec.steps is edited to `new_steps`."""
     if old_steps == new_steps or not 0 < step <= min(old_steps, new_steps):
         return 1.0
     return rate_fraction(name, warmup, step, old_steps) / rate_fraction(name, warmup, step, new_steps)

@@ -37,7 +37,7 @@ class Adam:
         self.learning_rate = 0.0
 
     def set_state(self, name: str, moments: Mapping[str, Tensor], steps: int) -> None:
-        """Sets one parameter's moments, and its number of steps so far."""
+        """Sets one parameter's moments, and its number of optimizer steps so far."""
         parameter = self.parameters[name]
         self.state[name] = {kind: torch.empty_like(parameter).copy_(moments[kind]) for kind in MOMENTS}
         self.state[name]["step"] = torch.tensor(float(steps), device=parameter.device)

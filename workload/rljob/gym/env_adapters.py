@@ -96,7 +96,10 @@ class EnvAdapter:
         return space
 
     def reset(self, seed: int, split: str) -> dict[Agent, list[Array]]:
-        """Starts an episode, and returns its first observations. Only a user's own class is told the `split`."""
+        """Starts an episode, and returns its first observations.
+
+        `split` is "train" or "eval". Only an environment that the spec names by `class` receives it, in `options`.
+        """
         result = self._env.reset(seed=seed, options={"split": split} if self._is_user_class else None)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise Misuse(OLD_GYM_MESSAGE)
@@ -114,7 +117,7 @@ class EnvAdapter:
         if self._multi_agent:
             return self._multi_agent_outcome(*result[:4])
         observation, reward, terminated, truncated = result[:4]
-        # The usual step, in which a single agent continues, needs none of the multi-agent bookkeeping.
+        # The usual turn, in which a single agent continues, needs none of the multi-agent bookkeeping.
         if not (terminated or truncated) and self.turns + 1 < self._max_turns and math.isfinite(float(reward)):
             self.turns += 1
             observations = self._to_arrays({SINGLE_AGENT: observation})
@@ -136,7 +139,7 @@ class EnvAdapter:
         terminations: dict[Agent, Any],
         truncations: dict[Agent, Any],
     ) -> AgentStep:
-        """Works out from a step's results which agents are done, and whether the episode has ended."""
+        """Works out from a turn's results which agents are done, and whether the episode has ended."""
         rewards = {agent: float(reward) for agent, reward in raw_rewards.items()}
         if not all(map(math.isfinite, rewards.values())):
             raise Misuse("returned a reward that is NaN or infinite")
@@ -144,7 +147,7 @@ class EnvAdapter:
         self._live_agents.update(raw_observations)
         terminated = {agent for agent in self._live_agents if terminations.get(agent) or terminations.get(ALL_AGENTS)}
         truncated = {agent for agent in self._live_agents if truncations.get(agent) or truncations.get(ALL_AGENTS)}
-        # An agent that is truncated individually stays truncated, even if ALL_AGENTS terminates in the same step.
+        # An agent that is truncated individually stays truncated, even if ALL_AGENTS terminates in the same turn.
         terminated -= {agent for agent in truncated if not terminations.get(agent) and truncations.get(agent)}
         truncated -= terminated
         self._live_agents -= terminated | truncated

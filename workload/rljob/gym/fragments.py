@@ -1,9 +1,9 @@
-"""Fragments: the transitions that one runner collects for one policy in one step.
+"""Fragments: the rows that one runner collects for one policy in one training step.
 
 Observations are sent to the learner early, in chunks. Everything else follows at the end, as a `Fragment`.
 
-Suffixes: N row (transition), B row of one batch, K discrete part of an action, D continuous part, F feature, W output
-of the actor.
+Suffixes: N row (one action of one agent), B row of one batch, K discrete part of an action, D continuous part,
+F feature, W output of the actor.
 """
 
 import enum
@@ -27,13 +27,16 @@ class TransitionEnd(enum.IntEnum):
     """What follows a row in its agent's trajectory."""
 
     UNKNOWN = 0
-    """The outcome was a fault, or has not arrived. The row is not trained on, but gives the previous row a value."""
+    """The episode ended in a fault, or the agent has not yet observed its action's result.
+
+    The row is not trained on, but the critic's value of it completes the return of the agent's previous row.
+    """
     ROW = 1
     """The agent acted again, in the row that `Fragment.next_rows_N` names."""
     TERMINAL = 2
     """The agent terminated, so there is no future reward."""
     CUT = 3
-    """The episode was truncated or the step ended, so `Fragment.last_values_N` stands in for the future rewards."""
+    """The episode was truncated, or the training step ended. `Fragment.last_values_N` estimates the future rewards."""
 
 
 @dataclass(frozen=True)

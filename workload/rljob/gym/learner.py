@@ -1,8 +1,8 @@
 """The PPO learner (Schulman et al., 2017). Only the learner changes the weights and the running statistics.
 
 π is the policy now, and μ the policy that sampled the actions.
-Tensor suffixes: N row (transition) of the step, B row of one pass, K discrete part of an action, D continuous part,
-W output of the actor.
+Tensor suffixes: N row (one action of one agent) of the training step, B row of one pass, K discrete part of an action,
+D continuous part, W output of the actor.
 """
 
 import math
@@ -48,9 +48,9 @@ class PpoBatch(NamedTuple):
 
 
 class PpoLearner:
-    """Trains all of a job's policies, each on its own transitions.
+    """Trains all of a job's policies, each on its own rows.
 
-    A `rollout_id` identifies one runner's work in one step, and links its observations to its fragments.
+    A `rollout_id` identifies one runner's work in one training step, and links its observations to its fragments.
     """
 
     def __init__(self, spec: GymSpec, mapping: PolicyMapping, device: str = "cpu") -> None:
@@ -64,7 +64,7 @@ class PpoLearner:
         self.passes = 0
         """The number of forward and backward passes so far, for the progress watchdog."""
         self.learning_rate_scale = 1.0
-        """A factor on the learning rate schedule, for a run whose spec.steps was edited."""
+        """A factor on the scheduled learning rate that keeps the rate from jumping when spec.steps is edited."""
 
     def receive(self, rollout_id: str, policy: str, chunk: list[Array]) -> None:
         """Stores a chunk of observations. It is copied, because the original occupies Ray's small object store."""
@@ -111,7 +111,7 @@ class PpoLearner:
         return files, {key: int(state["step"]) for key, state in states.items()}
 
     def restore(self, files: dict[str, bytes], updates: Json) -> None:
-        """Loads what `checkpoint` returned. If `updates` is empty, only the weights are needed."""
+        """Loads what `checkpoint` returned. If `updates`, the optimizer step counts, is empty, loads only weights."""
         self.policies.load(files[WEIGHTS])
         moments = {kind: safetensors.torch.load(files[kind]) for kind in MOMENTS} if updates else {}
         for name, optimizer in self._optimizers.items():

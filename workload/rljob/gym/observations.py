@@ -1,6 +1,6 @@
-"""The learner's store of one step's observations.
+"""The learner's store of one training step's observations.
 
-Tensor suffixes: N row (transition) of the step, F feature.
+Tensor suffixes: N row (one action of one agent), F feature.
 """
 
 from collections.abc import Callable, Sequence

@@ -31,8 +31,8 @@ class ActorCritic(nn.Module):
         self.actions = ActionDistribution(self.action_space)
         self.returns = RunningMeanStd()
         """Running statistics of the discounted returns, for normalizing rewards."""
-        # The network always stays in evaluation mode. With dropout or batch statistics, the learner could not reproduce
-        # the probability that an action was sampled with.
+        # The network stays in evaluation mode even in the learner. With dropout or batch statistics, the learner could
+        # not reproduce the probability that an action was sampled with.
         self.eval()
         for layer in self.modules():
             if isinstance(layer, nn.RNNBase):  # cuDNN computes an RNN's gradients only in training mode.

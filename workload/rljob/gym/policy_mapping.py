@@ -33,7 +33,11 @@ class PolicyMapping(ApiModel):
         return any(spaces.is_image(leaf) for space in observation_spaces for leaf in spaces.leaves(space))
 
     def policy_of(self, environment: EnvironmentSpec, env: EnvAdapter, agent: Agent) -> str:
-        """Returns the name of an agent's policy. An agent that the preflight did not see joins one with its spaces."""
+        """Returns the name of an agent's policy.
+
+        An agent that the preflight did not see uses the first policy whose spaces equal its own. Raises `Misuse` if
+        there is none, or if the environment asks for separate policies.
+        """
         if name := self.agents[environment.name].get(str(agent)):
             return name
         agent_spaces = spaces_of(env, agent)

@@ -1,4 +1,4 @@
-"""The preflight's checks of a user's environment and network. They run in a subprocess that can be killed."""
+"""The preflight's checks of a user's environment and network. They run in a `UserCodePool`, which times them out."""
 
 import time
 

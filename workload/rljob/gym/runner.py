@@ -24,7 +24,8 @@ from rljob.gym.spaces import Array
 from rljob.seeds import FIRST_TRAINING_SEED
 from rljob_api.spec import EnvironmentSpec, GymSpec
 
-# Unless the spec sets the concurrency, there are enough instances for each to take about this many turns in a step.
+# Unless an environment sets `concurrency`, it gets enough instances for each to take about this many turns in a
+# training step, up to `MAX_INSTANCES`.
 TURNS_PER_INSTANCE = 256
 MAX_INSTANCES = 64
 
@@ -56,7 +57,7 @@ def _instance_count(environment: EnvironmentSpec, transitions: float) -> int:
 
 
 class GymRunner:
-    """Steps one rollout worker's environment instances in lockstep, and records each policy's transitions."""
+    """Steps one rollout worker's environment instances in lockstep, and records each policy's rows."""
 
     def __init__(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
         self._mapping = mapping
@@ -81,8 +82,8 @@ class GymRunner:
     ) -> tuple[list[Episode], dict[str, Fragment]]:
         """Takes `transitions` environment steps with those weights. Episodes continue from the previous call.
 
-        Observations are streamed to `send(policy_name, chunk)`. Returns the episodes that ended, and the rest of each
-        policy's transitions.
+        Observations are streamed to `send(policy_name, chunk)`. Returns the episodes that ended, and for each policy
+        a `Fragment` with the other columns of its rows.
         """
         self._policies.load(weights)
         self._reset_seeds = random.Random(seed)

@@ -25,7 +25,10 @@ def why_not_vllm(gpus: bool, head_width: int | None = None) -> str | None:
 
 
 def choose_engine(spec: LanguageSpec, head_width: int | None) -> Literal["vllm", "transformers"]:
-    """Returns vLLM if it can run and the spec allows it, or else transformers. Refuses a spec that needs vLLM then."""
+    """Returns vLLM, unless spec.inference.engine names transformers or vLLM cannot run.
+
+    Refuses the job if vLLM cannot run, but spec.inference names it or uses an option that only vLLM has.
+    """
     if spec.inference.engine == "transformers":
         return "transformers"
     obstacle = why_not_vllm(spec.engines_have_gpus, head_width)

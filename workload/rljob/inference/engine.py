@@ -69,16 +69,19 @@ class Engine(Protocol):
         """
 
     async def receive_weights(self, version: int) -> None:
-        """Receives the trainer's broadcast into the model in place, and drops all that the old weights computed.
+        """Receives the trainer's broadcast into the model in place, and drops the old weights' cached keys and values.
 
-        Requests in flight are not lost. Replies that begin afterwards report `version`.
+        Unfinished requests are not lost. Replies that begin afterwards carry `version` as their `Reply.version`.
         """
 
     async def sleep(self, abort: bool = False) -> None:
-        """Frees the engine's GPU memory. No request may be in flight, unless `abort` is set to abandon them."""
+        """Frees the engine's GPU memory. All requests must have finished, unless `abort` is set.
+
+        `abort` abandons the unfinished requests, and the engine must not be asked to sample again afterwards.
+        """
 
     async def wake(self, only_weights: bool) -> None:
         """Takes back the GPU memory that `sleep` freed. With `only_weights`, it can receive weights but not sample."""
 
     def close(self) -> None:
-        """Stops the engine's threads and processes. Requests in flight are lost."""
+        """Stops the engine's threads and processes. Unfinished requests are lost."""

@@ -2,6 +2,7 @@
 
 Which requests share a batch depends on timing, and CPU kernels choose their order of summation by their inputs' shapes.
 Without batch invariance a run would not be reproducible, and a resumed run would drift from an uninterrupted one.
+Only the transformers engine uses this module.
 """
 
 from collections.abc import Callable, Sequence

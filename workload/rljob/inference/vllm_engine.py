@@ -28,8 +28,8 @@ from rljob_api.reasons import Reason
 class VllmEngine:
     """Implements `Engine`. Construct it inside the event loop that will use it.
 
-    Full weights go directly to vLLM's workers (see `vllm_weights`). A LoRA adapter is received by this process instead,
-    and the engine cannot sample until it has received the first one.
+    Full weights go directly to vLLM's own workers, of which each GPU has one (see `vllm_weights`). A LoRA adapter is
+    received by this process instead, and the engine cannot sample until it has received the first one.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -43,7 +43,7 @@ class VllmEngine:
         arguments = AsyncEngineArgs(**vllm_arguments.build(config))
         try:
             with _without_main_module():
-                # Without a usage context, vLLM batches an eighth of what `LLM()` does on an H100.
+                # Without a usage context, vLLM's batch limit on an H100 is an eighth of what its `LLM` class gets.
                 self._llm: Any = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
         except RuntimeError:
             if cause := self._first_error.read():

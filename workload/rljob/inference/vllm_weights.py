@@ -1,4 +1,7 @@
-"""Connects vLLM's weight-transfer API to the trainer's weight broadcast. This module runs inside each vLLM worker."""
+"""Connects vLLM's weight-transfer API to the trainer's weight broadcast.
+
+This module runs inside each of vLLM's workers, which hold the model on one GPU each. They are not rollout workers.
+"""
 
 import dataclasses
 import logging

@@ -87,7 +87,7 @@ def fingerprint(paths: Sequence[Path], salt: str = "") -> str:
 
 
 def locate(model: ModelSpec, base: Path, revision: str | None = None) -> ModelFiles:
-    """Resolves spec.model to a folder or a hub commit, and checks that the weights are readable without fetching them.
+    """Resolves spec.model to a folder or a hub commit. Refuses unreadable weights, but does not download any.
 
     A relative path is resolved against `base`. `revision` overrides the spec's, to keep a resumed run on its commit.
     """

@@ -20,9 +20,10 @@ ADAPTER = "default"
 
 
 def with_targets(lora: LoraSpec, model: Any) -> LoraSpec:
-    """Returns the settings with `target_modules` validated, or filled in with all linear layers.
+    """Returns the settings with `target_modules` filled in, by default with all linear layers except the output head.
 
-    An explicit list ensures that the trainer, the engines and the export all adapt the same layers.
+    An explicit list ensures that the trainer, the engines and the export all adapt the same layers. Refuses a target
+    that the model does not have.
     """
     linear = sorted({name.rpartition(".")[2] for name in _linear_layers(model)})
     if unknown := [name for name in lora.target_modules if name not in linear]:

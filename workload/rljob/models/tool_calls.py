@@ -93,6 +93,9 @@ def parser_for(chat: ChatTokenizer, parser_name: str | None, tools: list[Json]) 
 
 
 def text_before_calls(reply: str) -> str:
-    """Returns the part of a reply that precedes its tool calls, including its reasoning."""
+    """Returns the part of a reply that precedes its tool calls, including its reasoning.
+
+    In a reply without <tool_call> tags, as in Llama 3's format, all text after the reasoning counts as calls.
+    """
     reasoning, closing_tag, rest = reply.rpartition("</think>")
     return reasoning + closing_tag + (rest.partition("<tool_call>")[0] if "<tool_call>" in rest else "")

@@ -1,4 +1,7 @@
-"""The built-in rewards. Each is an ordinary reward function, which a custom reward may call."""
+"""The built-in rewards. All except `code`, which needs a sandbox, are plain functions that a custom reward may call.
+
+In this package, a *row* is a dataset row, and its *reference* is the correct answer that it holds.
+"""
 
 from rljob.rewards.choices import choice
 from rljob.rewards.judging import judge

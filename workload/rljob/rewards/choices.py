@@ -11,7 +11,8 @@ from rljob.rewards.references import UnclearReference, accepted_answers
 
 # The values of `config.key`: the ways in which a reference can identify the correct option.
 KEY_KINDS = ("letter", "position", "positionFrom1", "text")
-# The key for resumed runs that began before ambiguous references were rejected. It takes the first kind that fits.
+# A further value of `config.key`, for resumed runs of releases that accepted ambiguous references. A reference is then
+# read as the first kind that identifies an option.
 FIRST_THAT_FITS = "firstThatFits"
 
 

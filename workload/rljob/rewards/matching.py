@@ -89,7 +89,11 @@ def regex(
 
 
 def text_answers(row: Mapping[str, Any], literal: bool) -> list[str]:
-    """Returns the answers that `exact` and `regex` accept. Text that represents a list or object also counts as is."""
+    """Returns the answers that `exact` and `regex` accept.
+
+    A reference that is the text of a list or an object gives both the answers inside it and that whole text. With
+    `literal`, it gives only the whole text.
+    """
     reference = row["answer"]
     if literal:
         return [final_answer(answer) for answer in (reference if isinstance(reference, list) else [reference])]

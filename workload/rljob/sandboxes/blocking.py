@@ -31,7 +31,8 @@ class _Session:
 class BlockingSandbox:
     """The sandbox that `rljob.client.sandbox` provides. Relative paths start at its working directory.
 
-    Every method raises `Fault` if the infrastructure lost the sandbox, and `Died` if code running in it killed it.
+    A method raises `Fault` if the infrastructure lost the sandbox, `Died` if code running in it killed it, and
+    `rljob_sandbox.wire.CallError` if the request cannot be carried out.
     """
 
     def __init__(self, sandbox: client.Sandbox, session: _Session) -> None:
@@ -46,7 +47,7 @@ class BlockingSandbox:
         Args:
             command: A list of arguments, or a command line for the image's shell.
             seconds: The timeout, after which the command and every process that it started are killed.
-            limit: The maximum number of bytes of output to return.
+            limit: The maximum number of bytes of output to return. Longer output loses its middle.
         """
         return self._session.loop.run(self._sandbox.run(command, seconds, limit))
 
@@ -61,7 +62,10 @@ class BlockingSandbox:
         return data
 
     def enter(self, phase: Literal["setup", "agent", "verifier"]) -> None:
-        """Switches to the egress settings of a phase. A sandbox starts with those of the `agent` phase."""
+        """Switches to the egress settings of a phase. A sandbox starts with those of the `agent` phase.
+
+        In a local run this does nothing: a sandbox there has the network either in every phase or in none.
+        """
         self._session.loop.run(self._sandbox.set_egress(getattr(self._session.egress, phase)))
 
     def _absolute(self, path: str) -> str:

@@ -28,7 +28,7 @@ from rljob_sandbox import wire
 NAME = "broker"
 # How long to wait for the provider to say why an unreachable sandbox has ended.
 END_STATE_TIMEOUT_SECONDS = 60
-# How long sandboxes must be held up before that is reported.
+# How long something must keep sandboxes from starting before `on_delay` reports it.
 REPORT_AFTER_SECONDS = 15
 
 
@@ -44,7 +44,7 @@ class SandboxBroker:
     """Serves a `SandboxPool` to workers. It has its own thread, so it responds even while the driver is busy.
 
     `progressed` is called whenever sandbox activity shows that the job is not stalled. `on_delay` is called with the
-    cause when sandboxes are held up, and with None when that is over.
+    cause when something keeps sandboxes from starting, and with None when that is over.
     """
 
     def __init__(
@@ -205,8 +205,8 @@ def start(
 ) -> SandboxBroker | None:
     """Starts a broker for the job, or returns None if the job uses no sandboxes.
 
-    `local_base` is the directory that a local run's relative paths are resolved against, or None on a cluster. Local
-    sandboxes can see neither that directory nor `run_folder`. `callbacks` are passed to `SandboxBroker`.
+    `local_base` is the directory that a local run's relative paths are resolved against, or None on a cluster.
+    bubblewrap hides that directory and `run_folder` from local sandboxes. `callbacks` are passed to `SandboxBroker`.
     """
     if not spec.has_sandboxes:
         return None

@@ -45,7 +45,10 @@ def bubblewrap_problem() -> str | None:
 
 
 class BubblewrapProvider:
-    """A `SandboxProvider` for a local run. If bubblewrap is unavailable, it runs the helper without any isolation.
+    """A `SandboxProvider` for a local run.
+
+    If bubblewrap is unavailable, it runs the helper as the user, with no isolation and no hidden folders.
+    `require_supported` refuses that unless spec.sandboxes.allowUnisolated is set, and always for agent tasks.
 
     Args:
         spec: The job's spec.

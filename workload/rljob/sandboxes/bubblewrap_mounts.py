@@ -36,7 +36,8 @@ def mount_arguments(root: Path, workdir: str | None, scratch: Path, private: Seq
         root: The folder with the unpacked image, or / to use the host's files.
         workdir: The working directory inside the sandbox. If an unpacked image has it, the sandbox gets a copy.
         scratch: The sandbox's temporary folder on the host, which receives that copy.
-        private: Folders of the host that the sandbox must not see.
+        private: Folders of the host to hide from the sandbox. The running Python installation stays visible, and so
+            does a folder that contains one of `ESSENTIAL_FOLDERS`.
     """
     is_host = root == Path("/")
     names = HOST_FOLDERS if is_host else sorted(set(os.listdir(root)) - set(RESERVED_FOLDERS))

@@ -23,7 +23,7 @@ class Canary(ApiModel):
     host: str
     """The driver's address."""
     lenient: bool
-    """Whether to accept a sandbox that can reach more than it should."""
+    """Whether to accept a sandbox that can reach more than it should, as with spec.sandboxes.allowUnisolated."""
 
     async def confirms_egress(self, helper: Peer, egress: EgressLevel) -> bool:
         """Returns whether the sandbox of `helper` reaches the canary port of `egress` and, unless lenient, no other."""

@@ -1,4 +1,4 @@
-"""Leases sandboxes from the driver's broker, and runs commands in them. Each sandbox serves a single episode."""
+"""Leases sandboxes from the driver's broker, and runs commands in them. No sandbox is leased twice."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,8 @@ class CommandResult:
     """The exit code."""
     output: str
     ended: str | None
-    """Why the command was killed, if it was: timeout, output, memory, processes or stopped."""
+    """Why the helper killed the command, if it did: "timeout", "stopped" on request, or the limit that the command
+    exceeded, which is "output", "memory" or "processes"."""
     answer: str | None = None
     """The line that the process replied with, for `Sandbox.send_line`."""
 
@@ -56,7 +57,7 @@ class CommandResult:
 class Sandbox:
     """A leased sandbox, controlled through a connection to the helper inside it.
 
-    Every method raises `Gone` or `Died` if the sandbox has ended, and `wire.Declined` if the helper cannot carry out
+    A method raises `Gone` or `Died` if the sandbox has ended, and `wire.CallError` if the helper cannot carry out
     the request.
     """
 
@@ -96,7 +97,7 @@ class Sandbox:
         return CommandResult(**await self.call("run", command=command, seconds=seconds, limit=limit, **options))
 
     async def shell(self, line: str, seconds: float, user: str | int | None = None) -> CommandResult:
-        """Runs a command line in a shell that persists between calls."""
+        """Runs a command line in a shell that persists between calls. A command that is killed ends that shell too."""
         return CommandResult(
             **await self.call("shell", line=line, seconds=seconds, limit=DEFAULT_OUTPUT_BYTES, user=user)
         )
@@ -124,7 +125,7 @@ class Sandbox:
         self._egress = egress
 
     async def call(self, method: str, **arguments: Any) -> Any:
-        """Calls a method of the helper. While it waits, it sends the broker heartbeats, which count as progress."""
+        """Calls a method of the helper. Meanwhile, heartbeats to the broker keep the job from counting as stalled."""
         call = asyncio.create_task(self._helper.call(method, **arguments))
         seconds_left = arguments.get("seconds", 0) + GRACE_SECONDS
         try:

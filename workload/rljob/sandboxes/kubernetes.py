@@ -34,8 +34,8 @@ from rljob_sandbox import PORT, wire
 OPERATOR_TIMEOUT_SECONDS = 45
 # How often a pod that is starting is checked for a failing image pull.
 POLL_SECONDS = 5
-# The delay before changes are sent. A change usually means that an episode is starting, and deleting the previous
-# sandbox and creating a spare one can wait until it has.
+# The delay before changes are sent to the operator. Most changes delete a used sandbox or create a spare one just as
+# an episode starts, and the delay lets the episode go first.
 BATCH_DELAY_SECONDS = 0.05
 # How long an image pull may keep failing, over the kubelet's retries. The registry may only be busy or briefly down.
 PULL_TIMEOUT_SECONDS = 180
@@ -147,7 +147,7 @@ class KubernetesProvider:
         self._queue_change(sandbox.name, None)
 
     def obstacle(self) -> SandboxState | None:
-        """Returns why pods are not starting, if that is known. A lack of nodes or quota goes before other reasons."""
+        """Returns why pods are not starting, if that is known. A lack of nodes or quota outranks other pod states."""
         if time.monotonic() - self._last_sync_at > OPERATOR_TIMEOUT_SECONDS:
             return NO_OPERATOR
         return max(self._blocked.values(), key=lambda state: state.crowded, default=None)

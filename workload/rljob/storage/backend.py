@@ -63,7 +63,7 @@ class StorageBackend(Protocol):
     location: str
     """The run folder's path or s3:// URI."""
     supports_rename: bool
-    """Whether a folder can be renamed into place atomically. If not, only its last file shows that it is complete."""
+    """Whether a folder can be renamed into place atomically. If not, the file written last marks it complete."""
 
     def names(self, folder: str = "") -> list[str]:
         """Returns the sorted names of the files and folders directly in `folder`."""
@@ -93,7 +93,10 @@ class StorageBackend(Protocol):
         """Moves a draft to `folder`. An old file stays unless it is superseded or the draft has a file of its name."""
 
     def remove_partial_writes(self, fence: Fence) -> None:
-        """Removes the unfinished writes that began before the call to `fence`, so that any still running fail."""
+        """Lists the unfinished writes, calls `fence`, and then removes them, so that an earlier attempt's writes fail.
+
+        In that order, an attempt that has itself been replaced cannot remove its successor's writes.
+        """
 
     def free_bytes(self) -> int | None:
         """Returns the free space in bytes, or None if it is unknown."""

@@ -1,4 +1,4 @@
-"""The storage backend for S3 and S3-compatible stores. The AWS environment variables give the endpoint and keys."""
+"""The storage backend for S3 and S3-compatible stores. botocore finds the endpoint and the credentials."""
 
 import contextlib
 import itertools
@@ -153,7 +153,8 @@ class BucketBackend:
         """Sends the request that makes an object visible, without overwriting what a later attempt has written.
 
         The request is conditional on the object's state just before the fence. So a later attempt's write either
-        precedes the fence, which then raises, or makes the condition fail.
+        precedes the fence, which then raises, or makes the condition fail. A store without conditional requests is
+        protected only by the fence.
         """
         try:
             condition = {"IfMatch": self._call("head_object", name)["ETag"]}
@@ -185,7 +186,7 @@ class BucketBackend:
             yield from self._client.get_paginator(method).paginate(Bucket=self._bucket, **arguments)
 
     def _refresh_credentials(self) -> None:
-        """Refreshes expired credentials. During a request, a failure to assume the role would look like an S3 error."""
+        """Refreshes expired credentials before a request, within which a failure would look like an S3 error."""
         if self._credentials:
             with self._translate_credential_errors():
                 self._credentials.get_frozen_credentials()

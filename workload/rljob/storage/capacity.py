@@ -21,9 +21,10 @@ FILE_SYSTEM_OVERHEAD = 1.1
 
 
 def check(folder: RunFolder, spec: RLJobSpec, resolved: Resolved, notice: Callable[[str], None]) -> None:
-    """Refuses a volume that cannot hold the export and two checkpoints, and warns if it cannot hold all that are kept.
+    """Refuses a volume that cannot hold the export and two checkpoints.
 
-    Two are the minimum, because a new checkpoint is written before an older one is deleted.
+    Two are the minimum, because a new checkpoint is written before an older one is deleted. Gives a notice if the
+    volume cannot hold all the checkpoints that spec.checkpoint.keep asks for.
     """
     if spec.mode != "train":
         return

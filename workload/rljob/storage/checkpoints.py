@@ -34,7 +34,10 @@ class Manifest(FullRecord):
 
     @property
     def merit(self) -> float | None:
-        """The evaluation score that ranks this checkpoint, or None if its step was not evaluated or lost episodes."""
+        """The evaluation score that ranks this checkpoint.
+
+        It is None if the step was not evaluated, or if infrastructure failures left some held-out episodes unscored.
+        """
         evaluation = self.progress.evaluation
         if evaluation and evaluation.last.step == self.progress.step and not evaluation.last.lost:
             return evaluation.last.merit
@@ -52,7 +55,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: RunFolder, path: str) -> "Checkpoint | None":
-        """Returns the checkpoint at `path`, or None if its manifest is missing or invalid."""
+        """Returns the checkpoint at `path`, or None if its manifest is missing or invalid. Refuses a newer format."""
         try:
             document = json.loads(folder.content(f"{path}/{MANIFEST_FILE}"))
             require_known_format(f"{folder.uri}/{path}", document)
@@ -66,7 +69,7 @@ class Checkpoint:
 
     @property
     def is_origin(self) -> bool:
-        """Whether this is the checkpoint of another run that spec.from names."""
+        """Whether this is the other run's checkpoint that spec.from names, or this run's copy of it in `origin/`."""
         return "from" in self.manifest.state
 
     @property
@@ -150,14 +153,17 @@ class CheckpointStore:
         return to_json_bytes(Manifest(**dict(record), progress=progress, state=state, files=dict(files)))
 
     def best(self) -> Checkpoint | None:
-        """Returns the checkpoint with the best evaluation, under the latest way of scoring that has any."""
+        """Returns the checkpoint with the best evaluation, or None if none has been evaluated.
+
+        Scores from before and after an edit of how the run is scored are not compared, and the later ones count.
+        """
         return _best_of(self.all())
 
     def prune(self, keep: int) -> None:
         """Removes old and unfinished checkpoints. It must not be called during a save.
 
-        It keeps the newest `keep`, the best under each way of scoring that the run has had, and any that holds files
-        which rljob did not write.
+        It keeps the newest `keep`, the best one, and any that holds files which rljob did not write. After an edit of
+        how the run is scored, the best checkpoint from before the edit is kept too.
         """
         checkpoints = self.all()
         best = _best_by_scoring(checkpoints)

@@ -24,7 +24,8 @@ def path_of(attempt: int) -> str:
 class DriverLogHandler(logging.Handler):
     """A logging handler that keeps the last `MAX_BYTES` of the log, and stores them periodically and when closed.
 
-    It writes on a background thread and ignores storage errors, so it never blocks the driver.
+    It writes on a background thread and ignores storage errors. Only `close` blocks, for `CLOSE_TIMEOUT_SECONDS` at
+    most.
     """
 
     def __init__(self, backend: StorageBackend, attempt: int) -> None:

@@ -36,7 +36,7 @@ RESERVED_NAMES = (
 
 
 class RunRecord(ApiModel):
-    """The content of run.json: the job that the folder holds a run of."""
+    """The content of run.json: the job's name and spec, and what the preflight resolved for it."""
 
     format_version: int = FORMAT_VERSION
     name: str
@@ -239,7 +239,11 @@ class RunFolder:
         return max(self.attempts(), default=0)
 
     def claim(self, attempt: int, job_uid: str | None = None) -> None:
-        """Takes the folder over for an attempt by creating its marker. Earlier attempts can then no longer write."""
+        """Takes the folder over for an attempt by creating its marker, the file attempts/N.
+
+        Earlier attempts can then no longer write. Raises a `Failure` if another driver has claimed this attempt or a
+        later one, and a `Refusal` as `require_checkpoint_of_results` does.
+        """
         self.require_checkpoint_of_results()
         self._job_uid = job_uid or ""
         # The random token lets a driver recognize its own marker if a response was lost and the request was retried.
@@ -330,7 +334,7 @@ class RunFolder:
                     yield raw_line
 
     def rewind(self, step: int) -> None:
-        """Drops the metrics, evaluations and episodes after `step`, and opens the two logs for `add_line`.
+        """Drops the metrics, evaluations and episodes after `step`, and opens the first two for `add_line`.
 
         A resumed run repeats those steps, and each step must be recorded only once.
         """
@@ -359,7 +363,7 @@ def to_json_bytes(record: ApiModel) -> bytes:
 
 
 def _parse_line(raw_line: bytes) -> Json | None:
-    """Returns a log's line as a dict, or None if it is corrupt, as an unsynced line may be after a power failure."""
+    """Parses a line of a .jsonl file. Returns None if it is corrupt, as it may be after a power failure."""
     with contextlib.suppress(ValueError):
         line = json.loads(raw_line)
         if isinstance(line, dict) and "step" in line:

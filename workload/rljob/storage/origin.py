@@ -1,6 +1,6 @@
 """Finds and copies a run's origin: the checkpoint of another run that spec.from names.
 
-The new run stores its own copy, because the original may be pruned or deleted.
+The new run stores its own copy in the folder `origin/`, because the original may be pruned or deleted.
 """
 
 import io
@@ -34,7 +34,9 @@ TASK_HISTORY = "taskHistory"
 
 
 def find(from_spec: FromSpec, source: OriginFolder) -> Checkpoint:
-    """Returns the checkpoint that spec.from selects in `source`: a run's folder, a sweep's, or a single checkpoint.
+    """Returns the checkpoint that spec.from selects in `source`, and refuses the job if there is no usable one.
+
+    `source` is a run's folder, a single checkpoint's, or a local sweep's, which stands for its best trial's.
 
     The returned manifest has no secrets, and its state records where it came from. Without from.resume it omits the
     optimizer's files, and all state except which tasks were trained on.
@@ -79,12 +81,12 @@ def find(from_spec: FromSpec, source: OriginFolder) -> Checkpoint:
 
 
 def open_copy(folder: RunFolder) -> Checkpoint | None:
-    """Returns the run's copy of its origin, or None if it has none."""
+    """Returns the checkpoint in the run's `origin/`, or None if there is none."""
     return Checkpoint.open(folder, COPY_FOLDER)
 
 
 def copy_origin(origin: Checkpoint, folder: RunFolder) -> None:
-    """Copies the origin into a run's folder and verifies its checksums, unless `origin` already is that copy.
+    """Copies the origin to a run's `origin/` and verifies its checksums. Does nothing if it is given that copy.
 
     With from.resume, the copy includes the origin's metrics and evaluations up to its step.
     """
@@ -140,7 +142,7 @@ def read_code_archive(origin: Checkpoint) -> bytes | None:
 
 
 def resume_from_copy(folder: RunFolder, on_progress: Callable[[], None]) -> Checkpoint:
-    """Verifies and returns the run's copy of its origin, and resets the run's metrics and evaluations to the origin's.
+    """Verifies and returns the checkpoint in `origin/`, and resets the run's metrics and evaluations to those there.
 
     A run with from.resume starts this way until it has saved a checkpoint of its own.
     """

@@ -5,8 +5,8 @@ import uuid
 
 from rljob.storage.backend import PARTIAL_PREFIX
 
-# The files of an old export or origin that a new one may not have, such as a shard, and that must therefore be
-# deleted. Every other file that rljob writes there is overwritten under the same name.
+# The files that are deleted when `export/` or `origin/` is written again, because rljob might not write them again and
+# a leftover, such as an extra shard, could be loaded by mistake. Any other file stays unless it is overwritten.
 DELETED_ON_REWRITE = re.compile(
     r"(adapter_)?model\.safetensors(\.index\.json)?|(model|weights|critic-weights)-\d{5}(-of-\d{5})?\.safetensors"
     r"|(adapter_config|generation_config|config|manifest)\.json|code\.tar\.gz"
@@ -38,7 +38,7 @@ def logged_attempt(name: str) -> int | None:
 
 
 def is_deleted_on_rewrite(name: str) -> bool:
-    """Returns whether a file must be deleted when the export or origin that holds it is written again."""
+    """Returns whether a file must be deleted when its folder, `export/` or `origin/`, is written again."""
     return bool(DELETED_ON_REWRITE.fullmatch(name))
 
 

@@ -1,4 +1,4 @@
-"""Retries failed storage operations in place.
+"""Retries failed storage operations within the current attempt.
 
 Restarting the job would not fix the storage, and would lose the steps since the last checkpoint.
 """

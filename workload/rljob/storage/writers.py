@@ -1,6 +1,7 @@
 """Writers for the small files that change at every step: the status, the metrics and the episodes.
 
 `SyncWriter` is used on a volume, and `BackgroundWriter` in a bucket. Both have the same methods.
+A *log* here is any file that grows by appending, such as metrics.jsonl or a TensorBoard event file.
 """
 
 import os

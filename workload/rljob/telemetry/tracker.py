@@ -53,7 +53,7 @@ class Tracker(Protocol):
     def log(self, step: TrackedStep) -> None: ...
 
     def close(self, phase: Phase) -> None:
-        """Ends the run in the tracker. `phase` is the phase in which the attempt ended."""
+        """Ends the run in the tracker. `phase` is the job's status.phase at the end of the attempt."""
 
 
 class TrackerError(Exception):

@@ -1,4 +1,4 @@
-"""Sends a run's metrics to its experiment trackers, without ever blocking or failing training."""
+"""Sends a run's metrics to its experiment trackers. A slow or failing tracker neither delays nor fails a step."""
 
 import contextlib
 import hashlib
@@ -107,7 +107,7 @@ class Trackers:
         return [Alert(type=TRACKER_DOWN, reason=Reason.FAILING, message=f"{errors} It catches up once it works.")]
 
     def close(self, phase: Phase, timeout: float) -> None:
-        """Waits up to `timeout` seconds for the trackers to log the remaining steps and the attempt's final phase."""
+        """Waits up to `timeout` seconds for the trackers to log the remaining steps and the final status.phase."""
         with self._changed:
             self._final_phase = phase
             deadline = time.monotonic() + timeout

@@ -51,7 +51,7 @@ class RowBounds:
 
 
 def supports_packing(model: Any, device: torch.device) -> bool:
-    """Returns whether the model's configuration allows this implementation. The rehearsal then verifies the results."""
+    """Returns whether the model and device allow this implementation. `rehearsal` then verifies its results."""
     config = model.config.get_text_config()
     has_unsupported_feature = (
         getattr(config, "attn_logit_softcapping", None)

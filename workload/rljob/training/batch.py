@@ -68,6 +68,7 @@ class Batch:
         """Shuffles the episodes, and splits them into at most `count` minibatches.
 
         The weights make the loss a mean over all tokens or, with `by_episode`, a mean of the episodes' own means.
+        With `mask_truncated`, episodes in which a reply reached its token limit are left out.
         """
         order = np.random.RandomState(seed % 2**32).permutation(len(self.episodes))
         if mask_truncated:

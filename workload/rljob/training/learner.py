@@ -89,7 +89,7 @@ class Learner:
         return metrics
 
     def _minibatches(self, batch: Batch, step: int, mask_truncated: bool) -> list[Minibatch]:
-        """Returns the minibatches of all the step's epochs, in order."""
+        """Returns the step's minibatches in order. Each of the spec.algorithm.epochs reshuffles the same episodes."""
         by_episode = self._algorithm.loss.average == "episode"
         minibatches: list[Minibatch] = []
         for epoch in range(self._algorithm.epochs):
@@ -120,7 +120,10 @@ class Learner:
         return Targets(advantages_N, log_pi_old_N, log_reference_N, values_N, returns_N)
 
     def _predict_values(self, batch: Batch) -> tuple[Tensor | None, list[float]]:
-        """Returns the critic's value before each token, and after each episode. The latter is 0 unless cut off."""
+        """Returns the critic's value before each token, or None without a critic, and its value after each episode.
+
+        The value after an episode is 0, unless the episode was cut off before its task had ended.
+        """
         if not self._critic:
             return None, [0.0] * len(batch.episodes)
         cut_off_rows = [episode.cut_off for episode in batch.episodes if episode.cut_off]

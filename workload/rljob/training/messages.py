@@ -24,9 +24,10 @@ class BackendSettings:
     """The ZeRO stage."""
     bf16: bool = False
     offload: bool = False
-    """Whether the optimizer's state always stays in host memory. This is unrelated to `CpuOffload`."""
+    """Whether to use ZeRO-Offload, which keeps the optimizer's state in host memory and updates it on the CPU
+    throughout the run. This is unrelated to `CpuOffload`, which frees the GPU while a colocated engine samples."""
     config: Json = field(default_factory=dict)
-    """The user's overrides of the back end's configuration."""
+    """The user's overrides of DeepSpeed's configuration, from spec.trainer.deepspeed.config."""
     micro_batch_tokens: int = 1024
     gradient_checkpointing: bool = False
 
@@ -47,7 +48,7 @@ class TrainerConfig:
     steps: int = 1
     """The run's total number of steps, for the learning rate schedule."""
     learning_rate_scale: float = 1.0
-    """A factor on the learning rate schedule, for a run whose spec.steps was edited."""
+    """A factor on the scheduled learning rate that keeps the rate from jumping when spec.steps is edited."""
     seed: int = 0
     gpu: bool = False
     threads: int = 1
@@ -61,12 +62,12 @@ class StepStats:
 
     metrics: Json
     optimizer_steps: dict[NetworkRole, int]
-    """Each network's number of optimizer steps so far. A step with nothing to learn from takes none."""
+    """Each network's number of optimizer steps so far. A step with nothing to learn from adds none."""
 
 
 @dataclass(frozen=True)
 class StatePart:
-    """Describes one safetensors file of a checkpoint or, if `kind` is "model", of the export."""
+    """A *part*: describes one safetensors file of a checkpoint or, if `kind` is "model", of the export."""
 
     role: NetworkRole
     kind: StateKind | Literal["model"]

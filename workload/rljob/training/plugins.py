@@ -1,6 +1,6 @@
 """Adapters for users' own advantage and loss functions.
 
-Unlike other user code, these run in the trainer's process, because a loss must be part of the autograd graph.
+Unlike rewards and tools, these run in the trainer's own process, because a loss must be part of the autograd graph.
 
 Tensor suffixes: K turn of an episode, N sampled token.
 """
@@ -88,9 +88,10 @@ class UsersLoss:
 
 
 def fail_run_on_error(function: Callable[..., Any], label: str, folder: str | None) -> Callable[..., Any]:
-    """Wraps user code so that its errors become final failures, since they would recur in every attempt.
+    """Wraps user code so that its errors fail the job without a restart, since they would recur in every attempt.
 
-    The message begins with `label`, and points to the line of the user's code in `folder` that raised.
+    The message begins with `label`, and points to the line of the user's code in `folder` that raised. Only torch's
+    OutOfMemoryError passes through unchanged.
     """
 
     def guarded(*arguments: Any) -> Any:

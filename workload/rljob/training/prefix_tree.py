@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from rljob.training.micro_batches import micro_batches
 
 TokenIds = NDArray[np.int32]
-# Each row holds its own copy of a shared token's key and value. That takes at most this fraction of a token's memory.
+# The memory that a shared token costs in each further row, as a fraction of an unshared token's. It is an upper bound
+# for the row's own copy of the token's attention key and value.
 SHARED_TOKEN_COST = 1 / 8
-# A row that shares a smaller fraction of its tokens with its neighbour is not worth keeping in the same micro-batch.
+# A row is kept in the previous row's micro-batch only if it shares at least this fraction of its tokens with that row.
 MIN_SHARED_FRACTION = 1 / 8
 
 

@@ -66,7 +66,7 @@ class TrainerRank:
         self._learner = Learner(config, code, self._policy, self.trainers.get("critic"), reference)
 
     def rehearse(self) -> list[str]:
-        """Enables the optimizations that suit the model, and checks that the largest pass fits in memory.
+        """Enables the optimizations that suit the model, and runs the largest pass, which raises if memory runs out.
 
         Returns a notice for the user about each optimization that stays off.
         """
@@ -100,7 +100,7 @@ class TrainerRank:
         self._cpu_offload.onload()
 
     def join_broadcast(self, sender: GroupRank) -> None:
-        """Makes rank 0 the sender of a new weight broadcast. It blocks there until the engines have joined."""
+        """Makes rank 0 the sender of a new weight broadcast. Rank 0 blocks until the engines have joined."""
         if self._rank == 0:
             self._broadcast = WeightBroadcast(sender)
 

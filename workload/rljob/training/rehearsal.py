@@ -1,7 +1,7 @@
-"""The rehearsal: checks that the trainer runs on made-up rows before the first rollout.
+"""The rehearsal: passes over made-up rows, which the trainer runs before any episode is sampled.
 
-They find out which optimizations give this model's own results, and whether the largest pass fits in memory. Meanwhile
-the job's status shows the reason `Rehearsing`.
+These passes show which optimizations leave the model's results unchanged, and whether the largest pass fits in memory.
+Meanwhile the job's status shows the reason `Rehearsing`.
 
 Tensor suffixes: T token of a row or packed sequence, N sampled token, H hidden size.
 """
@@ -69,7 +69,7 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
 
 def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
     """Takes an optimizer step at peak memory use, with a micro-batch of `tokens` or one full row. No weight changes."""
-    # This allocates the optimizer's state, which is in memory during every step except the first.
+    # This allocates the optimizer's state, which is in memory from the first optimizer step on.
     trainer.reset_optimizer(0)
     pass_tokens = max(tokens, max_length) if trainer.network.packs_rows else max_length
     full_rows, remainder = divmod(pass_tokens, max_length)
@@ -78,7 +78,7 @@ def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
         lengths.append(remainder)
     # Each row has its own seed, so that the rows share no prefix.
     rows = [_random_row(trainer, length, seed) for seed, length in enumerate(lengths)]
-    # The first pass allocates the gradients, which are in memory during every pass except a step's first.
+    # The first pass allocates the gradients, which a real optimizer step holds in all its later passes.
     for micro_batch in ([PLACEHOLDER_ROW], rows):
         trainer.sharded.backward(0 * trainer.sharded.forward(micro_batch).sum())
     trainer.sharded.step(learning_rate=0.0)

@@ -46,7 +46,7 @@ class Trainer:
             network.recompute_activations()
         self.network = network
         self.sharded = backend.wrap(network, sharding, weight_decay)
-        """The back end's wrapper of `network`, through which every pass and step must go."""
+        """The back end's wrapper of `network`, through which every pass and optimizer step must go."""
         self.optimizer_steps = 0
         """The number of optimizer steps so far."""
         self._micro_batch_tokens = sharding.micro_batch_tokens
@@ -69,7 +69,10 @@ class Trainer:
     def optimize(
         self, rows: Sequence[Row], selected: Sequence[int], objective: Objective, learning_rate: float
     ) -> MetricSums:
-        """Takes one optimizer step on the selected rows. Returns `accumulate`'s sums, `gradientNorm` and `updates`."""
+        """Takes one optimizer step on the selected rows. Fails the run if the loss or the gradient is not finite.
+
+        Returns the sums from `accumulate`, with `gradientNorm` and with `updates`, which counts this optimizer step.
+        """
         sums = self.accumulate(rows, selected, objective)
         _require_finite("loss", math.isfinite(sums["loss"]))
         self.sharded.step(learning_rate)
@@ -90,7 +93,7 @@ class Trainer:
                 loss = 0 * output.sum()
                 sums = {}
             if loss.requires_grad:
-                # The back end averages gradients over the ranks, but the step's loss is the sum over them.
+                # The back end averages gradients over the ranks, but the minibatch's loss is the sum over them.
                 self.sharded.backward(loss * dist.get_world_size())
             for name, value in (sums | {"loss": loss}).items():
                 local_sums[name] += value.detach().double()
@@ -101,8 +104,8 @@ class Trainer:
     def reset_optimizer(self, optimizer_steps: int) -> None:
         """Allocates and zeroes Adam's moments, and sets the number of optimizer steps so far.
 
-        It takes a step with a learning rate of 0, which also drops any gradient and copies the master weights into
-        the network.
+        To do so it steps the optimizer with a learning rate of 0, which also drops any gradient and copies the master
+        weights into the network.
         """
         self.sharded.backward(0 * self.sharded.forward([PLACEHOLDER_ROW]).sum())
         self.sharded.step(learning_rate=0.0)

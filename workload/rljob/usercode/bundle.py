@@ -1,4 +1,4 @@
-"""Packs a user's code, and the files that it reads, for the workers."""
+"""Packs a user's code, and the files that it reads, for the workers: here, all processes that run that code."""
 
 import hashlib
 import io
@@ -50,7 +50,8 @@ class CodeBundle:
     """A snapshot of a user's code, its requirements and the files that it reads. Each worker installs its own copy."""
 
     base: str
-    """The directory against which relative paths are resolved: inside `assets` if there are any, or on this machine."""
+    """The directory against which relative paths are resolved. It is a path within the archive `assets` if that is
+    set, and otherwise a path on the disk that the workers share."""
     code: bytes | None = None
     """An archive of the code folder."""
     digest: str | None = None

@@ -25,7 +25,7 @@ from rljob_api.base import Json
 
 # A process whose memory has grown by more than this since its first use is replaced.
 MAX_GROWTH_BYTES = 512 * 2**20
-# A process that uses more than this fraction of the machine's memory is killed in the middle of its call.
+# A process that uses more than this fraction of the container's or machine's memory is killed during its call.
 MAX_MEMORY_FRACTION = 0.5
 MEMORY_POLL_SECONDS = 0.2
 FORK_TIMEOUT_SECONDS = 60
@@ -79,7 +79,7 @@ class ForkedProcess:
         return response["value"]
 
     def is_running(self) -> bool:
-        """Returns whether an idle process is still running. It sends nothing, so a readable socket means EOF."""
+        """Returns whether an idle process is running. An idle process sends nothing, so a readable socket means EOF."""
         try:
             self.connection.recv(1, socket.MSG_PEEK)
         except OSError as error:
@@ -87,7 +87,10 @@ class ForkedProcess:
         return False
 
     def has_leaked(self) -> bool:
-        """Returns whether memory has grown too much since the first use, which may legitimately load a lot."""
+        """Returns whether memory has grown by over `MAX_GROWTH_BYTES` since the end of the process's first use.
+
+        The first use does not count, because it may load a model or a dataset.
+        """
         rss = self._rss_bytes()
         self._baseline_rss = self._baseline_rss or rss
         return rss > self._baseline_rss + MAX_GROWTH_BYTES

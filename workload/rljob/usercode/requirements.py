@@ -1,6 +1,7 @@
 """Resolves and installs `code.requirements` with pip.
 
-The packages go into a separate folder, so the trainer and the engines never see them.
+The packages go into a separate folder, which a process adds to `sys.path` only to run the user's code. The installed
+packages, on which the trainer and the engines depend, are left unchanged.
 """
 
 import atexit

@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-# Timeout of stores and collectives. The driver's own deadlines end a stall long before this one does.
+# The timeout of stores and collectives. It is long so that the driver's stall timeouts, in spec.timeouts, expire first.
 TIMEOUT = timedelta(days=1)
 
 
@@ -28,7 +28,7 @@ class GroupRank:
     """Whether to use NCCL, which needs a separate GPU for each member. Otherwise tensors go through host memory, over
     gloo."""
     generation: int = 0
-    """Distinguishes a group from its predecessors. A group is fixed, so it is recreated whenever a member changes."""
+    """Numbers the successive process groups. A group's members are fixed, so replacing one needs a new group."""
 
     def store(self, group: str) -> dist.Store:
         """Connects to the rendezvous, and returns a store whose keys are private to `group` in this generation."""

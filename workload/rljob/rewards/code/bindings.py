@@ -52,7 +52,7 @@ RESULT_WRAPPERS = (
 
 @dataclass(frozen=True)
 class Bindings:
-    """What the harness must provide for the names that a test script uses. The fields become keys of its JSON job."""
+    """What the harness must provide for the names that a test script uses. The fields become keys of its input."""
 
     entry: str | None
     """The function or class that the row names as its entry point. The reply's version replaces the prompt's stub."""

@@ -93,7 +93,7 @@ def _score_from_exit_code(exit_code: int, output: str) -> float:
 
 
 def build_job(reply: markers.MarkedReply, row: Json, column: str | None) -> Json:
-    """Returns the job for the harness: the reply's program and the row's tests, which `column` names if it is set."""
+    """Returns the harness's JSON input, its `job`: the reply's program and the row's tests, from `column` if set."""
     suite = parse_suite(row, column)
     if isinstance(suite, CaseSuite):
         program = extract_program(reply.text, [suite.function] if suite.function else [], truncated=reply.truncated)

@@ -1,6 +1,7 @@
 """What the trainer needs from a library that shards a network across ranks and optimizes it.
 
-A method marked as collective must be called by every rank, in the same order.
+A method marked as collective must be called by every rank, in the same order. In this package, a step is one optimizer
+step, and not a step of the training loop.
 """
 
 from collections.abc import Iterator, Sequence
@@ -42,7 +43,7 @@ class ShardedNetwork(Protocol):
     def state_tensors(self) -> Iterator[Tensor]:
         """Yields the tensors that this rank keeps between steps: weights, master weights, gradients and moments.
 
-        They are what CPU offload moves. Several of them may share one storage.
+        `CpuOffload` moves these to host memory. Several of them may share one storage.
         """
 
     def trainable_tensors(self) -> Iterator[Tensor]:
@@ -83,4 +84,4 @@ class TrainerBackend(Protocol):
         """Returns the whole of a trainable parameter's fp32 master weights, or of one of its moments. Collective."""
 
     def write_state(self, parameter: Tensor, kind: StateKind, value: Tensor) -> None:
-        """Restores a tensor from `read_state`, which may have been read with any sharding and ranks. Collective."""
+        """Restores a tensor that `read_state` returned, under any ZeRO stage and number of ranks. Collective."""

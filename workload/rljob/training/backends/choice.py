@@ -8,12 +8,12 @@ from rljob.training.messages import BackendSettings
 
 
 def load_backend() -> TrainerBackend:
-    """Imports and returns the back end. The import is slow, and fixes whether this process trains on a CPU or GPU."""
+    """Imports and returns the back end. The import is slow, and commits this process to either a CPU or a GPU."""
     from rljob.training.backends.deepspeed.backend import DeepSpeedBackend
 
     return DeepSpeedBackend()
 
 
 def check_backend_config(sharding: BackendSettings, notice: Callable[[str], None]) -> None:
-    """Validates the user's settings for the back end. Imports the back end only if there are any."""
+    """Refuses an invalid spec.trainer.deepspeed.config. Imports DeepSpeed only if that field is set."""
     config.check(sharding, notice)

@@ -12,5 +12,5 @@ PASSED = 77
 FAILED = 1
 # The tests could not be prepared, for example because the image lacks a library that they import.
 CANNOT_RUN = 78
-# The solution process got SIGKILL, which is how a node that is low on memory ends a process. Shells use the same code.
+# The solution process got SIGKILL, as when its node is low on memory. Shells use the same code.
 KILLED = 137

@@ -1,4 +1,4 @@
-"""Reads a JSON job from standard input, runs its tests, and exits with the verdict."""
+"""Reads `job`, the tests and the reply's code as JSON, from standard input, and exits with the tests' verdict."""
 
 import contextlib
 import functools

@@ -45,7 +45,7 @@ def main(*_: Any, **__: Any) -> int:
 
 
 def importorskip(name: str, **_: Any) -> Any:
-    """Imports a module. Unlike in pytest, a missing module raises ImportError instead of skipping the test."""
+    """Imports a module. Unlike in pytest, a missing one raises ImportError instead of skipping the test."""
     return importlib.import_module(name)
 
 
@@ -174,7 +174,7 @@ class fixture:
 
 
 class MonkeyPatch:
-    """The `monkeypatch` fixture. It registers the undoing of its changes on the test's exit stack."""
+    """The `monkeypatch` fixture. Its teardown restores no environment variable."""
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack = stack

@@ -42,7 +42,7 @@ def build(sharding: BackendSettings, trainable: bool = True) -> Json:
     if sharding.offload and trainable:
         zero["offload_optimizer"] = {"device": "cpu"}
     defaults = {
-        # Required but unused: the trainer makes its own micro-batches, and ends a step by calling step().
+        # Required but unused: the trainer makes its own micro-batches, and decides when to call step().
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": 1.0,

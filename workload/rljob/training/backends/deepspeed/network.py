@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from rljob.episodes import Row
 
-# For each of DeepSpeed's optimizer classes, the attributes that hold master weights, and gradients that outlast a step.
+# For each of DeepSpeed's optimizer classes, the attributes that hold its master weights, and the gradient buffers that
+# stay allocated between optimizer steps.
 OPTIMIZER_BUFFERS = {
     "BF16_Optimizer": ("fp32_groups_flat_partition", "fp32_groups_gradients_flat"),
     "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups",),
