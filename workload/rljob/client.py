@@ -1,7 +1,7 @@
 """The client through which a job's spec.entrypoint reports steps, saves checkpoints and leases sandboxes.
 
 It also works in the entrypoint's Ray tasks and actors. Outside a job, nothing is reported, saved or restored, so the
-same script still runs on its own. docs/entrypoints.md is the guide.
+same script still runs on its own, unless it calls `sandbox`. docs/entrypoints.md is the guide.
 """
 
 import atexit
@@ -45,7 +45,7 @@ def report(
         reward: The step's mean reward.
         step: The step's number. By default it is the one after the last reported step.
         save: Writes a checkpoint to the empty folder that it is given. If this step turns out to be the last and has
-            not been saved, `save` is called when the process exits.
+            not been saved, `save` is called when the process exits, unless an uncaught exception ends it.
         **metrics: More metrics to record. Those that are not finite are dropped.
 
     Raises:
@@ -94,7 +94,8 @@ def restore(load: Callable[[Path], object]) -> int:
 def stop_requested() -> bool:
     """Returns whether the job is being suspended, edited or evicted.
 
-    An entrypoint that calls this function is responsible for exiting once it returns True.
+    Once an entrypoint has called this function, `report` no longer exits on a request to stop. The entrypoint must
+    exit by itself when the result is True.
     """
     if not _in_a_job():
         return False
@@ -103,7 +104,7 @@ def stop_requested() -> bool:
 
 
 def folder() -> str:
-    """Returns a path or s3:// URI for the entrypoint's own files. It is the same in every attempt."""
+    """Returns a path or s3:// URI for the entrypoint's own files, the same in every attempt, or "." outside a job."""
     return os.environ.get(client_protocol.FOLDER_VARIABLE, ".")
 
 

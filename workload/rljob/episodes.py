@@ -1,4 +1,11 @@
-"""The record of an episode, and its conversion to the token rows that the trainer learns from."""
+"""The record of an episode, and its conversion to the token rows that the trainer learns from.
+
+Three types describe the same episode, for different readers:
+
+- `Episode` has its messages and reward, and no token ids. The driver stores it and computes metrics from it.
+- `Rollout` is an `Episode` plus the token ids of its turns. An environment returns it to the rollout worker.
+- `Trajectory` has the token rows and rewards. The rollout worker makes it from a `Rollout`, for the trainer.
+"""
 
 import statistics
 from array import array
@@ -39,7 +46,7 @@ class Reply:
     """Each token's log-probability under the distribution that was sampled from, after temperature and truncation."""
     stop_reason: Literal["stop", "length"]
     version: int
-    """The version of the engine's weights when sampling began: the number of steps that had changed them."""
+    """The version of the engine's weights when sampling began: the number of training steps that had changed them."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class Turn:
 
     @classmethod
     def create(cls, prompt: ModelInput, reply: Reply, previous: "Turn | None" = None) -> "Turn":
-        """Creates a turn. If `previous` is given, `prompt` must start with its tokens.
+        """Creates a turn. If `previous` is given, `prompt` must start with `previous.tokens`.
 
         The two turns share a buffer, unless another turn has already extended that of `previous`.
         """
@@ -88,7 +95,7 @@ class Episode:
     """The named components of the reward."""
     error: str | None = None
     lost: bool = False
-    """Whether the fault was caused by the infrastructure, and not by the user's code."""
+    """Whether the episode is a fault of the infrastructure, such as a lost sandbox, and not of the user's code."""
     success: bool | None = False
     """Whether the episode counts as a success for pass@k. None if the environment does not define success."""
     success_is_stated: bool = False
@@ -137,7 +144,11 @@ class Rollout:
     episode: Episode
     turns: Sequence[Turn]
     cut_off_state: ModelInput | None = None
-    """If the episode ran out of turns or context, the prompt that it would have continued from."""
+    """The prompt that the episode would have continued from, for a critic to value.
+
+    It is set only in a job with a critic, for an episode of a text environment that was truncated, or ran out of turns
+    or context.
+    """
 
 
 @dataclass(frozen=True)
@@ -178,7 +189,7 @@ class Trajectory:
     """The number of sampled tokens in each turn."""
     turn_rewards: tuple[float, ...]
     cut_off: Row | None = None
-    """If the episode was cut off, the state that it had reached, plus a dummy token at which the critic values it."""
+    """`Rollout.cut_off_state`, if there is one, followed by a dummy token at which the critic's value is read."""
     truncated: bool = False
     """Whether any reply reached its token limit."""
 
@@ -195,7 +206,10 @@ def has_signal(group: Sequence[Episode]) -> bool:
 
 
 def has_mixed_outcomes(group: Sequence[Episode]) -> bool:
-    """Whether some episodes succeed and some fail (DAPO's filter). If none states success, whether rewards differ."""
+    """Whether some scored episodes succeed and some fail, which is DAPO's filter.
+
+    If the environment has not reported success or failure for any of them, this is the same as `has_signal`.
+    """
     scored = [episode for episode in group if episode.reward is not None]
     if any(episode.success_is_stated for episode in scored):
         return len({episode.success for episode in scored}) > 1

@@ -31,7 +31,7 @@ class ResultLost(Exception):
 
 @dataclass(frozen=True)
 class Placement:
-    """The request for where an actor should run."""
+    """Where an actor should run, and how many GPUs it needs."""
 
     role: str
     """Selects the group of pods, through the Ray resource that `rljob_api.worker_groups.role_resource` names."""
@@ -67,13 +67,17 @@ class ActorContext(Protocol):
         """The IP address at which other actors reach this one."""
 
     def locate(self) -> Location:
-        """Returns the location of an actor that needs no GPU. Others call `claim_devices`."""
+        """Returns the actor's location. An actor that may use GPUs calls `claim_devices` instead."""
 
     def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
         """Restricts the actor to the GPUs of its placement, or to `devices`. Call it before importing torch."""
 
     def executor(self, runs_user_code: bool = False) -> Executor:
-        """Returns a new executor for blocking work, which runs one function at a time, in order."""
+        """Returns a new executor for blocking work, which runs one function at a time, in order.
+
+        Set `runs_user_code` if the functions call the user's code. An in-process run then calls them on the main
+        thread. On Ray it makes no difference.
+        """
 
 
 class Actor:
@@ -88,7 +92,10 @@ class Actor:
         """Raises if the actor can no longer work."""
 
     async def wait_for_failure(self) -> None:
-        """Waits forever, so that the call fails exactly when the actor dies."""
+        """Never returns. The call fails soon after the actor dies, once the runtime has noticed.
+
+        A subclass may also raise when the actor is alive but can no longer work.
+        """
         await asyncio.Event().wait()
 
     async def progress(self) -> int:
@@ -96,7 +103,7 @@ class Actor:
         return 0
 
     async def shut_down(self) -> None:
-        """Frees what exiting the process would free. It is called only if the process outlives the actor."""
+        """Frees the actor's resources in an in-process run. Ray never calls it, but ends the actor's process."""
 
 
 A = TypeVar("A", bound=Actor)
@@ -155,7 +162,7 @@ class Runtime(Protocol):
     """Starts and kills actors, and waits for their calls."""
 
     shares_process: bool
-    """Whether all actors share one interpreter, and so its libraries' global state."""
+    """Whether all actors run in one process, where they share the global state of libraries such as torch."""
 
     def spawn(self, actor_class: type[A], placement: Placement) -> Handle[A]: ...
 

@@ -38,7 +38,7 @@ class LocalFuture(Future[T_co]):
 
 
 class LocalActorContext:
-    """The `Host` of an actor in this process."""
+    """The `ActorContext` of an actor in this process."""
 
     address = LOOPBACK
 
@@ -138,7 +138,7 @@ class LocalHandle(Handle[A_co]):
         task.add_done_callback(self._tasks.discard)
 
     def _mark_finished(self, futures: list[LocalFuture[Any]]) -> bool:
-        """Stops tracking a call's futures. Returns False if `kill` has already set them to `ActorDied`."""
+        """Stops tracking a call's futures. Returns False if the actor was killed, which fails them with `ActorDied`."""
         with self._lock:
             self._unfinished.difference_update(futures)
             return self._actor is not None

@@ -29,7 +29,7 @@ class ActorPool(Generic[A]):
         supervisor: The supervisor that spawned them.
         on_degraded: Called with a slot's name and the failure when its actor fails, and with the name and None once
             the replacement is ready.
-        timeout: How long the pool may have no working actor, as a duration such as "10m".
+        timeout: How long the pool may have no working actor before `poll` raises, as a duration such as "10m".
     """
 
     def __init__(
@@ -43,7 +43,8 @@ class ActorPool(Generic[A]):
         self.spawn: Callable[[int], tuple[Handle[A], Future[Location]]] | None = None
         """Starts a replacement for a slot, and returns it with a call that finishes once it is ready.
 
-        While this is None, an actor's failure is raised instead.
+        While this is None, an actor's failure is raised instead, which ends the attempt. The pool's owner sets it
+        once the job has started. It stays None for colocated engines, which cannot be replaced.
         """
         self.replaced = 0
         """The number of replacements started so far."""
@@ -54,7 +55,7 @@ class ActorPool(Generic[A]):
         self._on_degraded = on_degraded
         self._timeout = timeout
         self._actors = list(actors)
-        # One call for each slot: the start of its replacement, or else a call that ends only when the actor fails.
+        # One call for each slot: the start of its replacement, or else its actor's `wait_for_failure`.
         self._watched_calls: list[Future[Location | None]] = [actor.call(Actor.wait_for_failure) for actor in actors]
         self._watchdogs = [ProgressWatchdog(actor, supervisor) for actor in actors]
         # The slots whose replacement is still starting, each with the failure that caused it.
@@ -68,7 +69,11 @@ class ActorPool(Generic[A]):
         return [actor for slot, actor in enumerate(self._actors) if slot not in self._starting]
 
     def poll(self, timeout: float = 0) -> None:
-        """Replaces failed actors and admits replacements that are ready. Raises if the pool was empty for too long."""
+        """Replaces the actors whose failure the runtime has reported, and admits replacements that are ready.
+
+        It waits up to `timeout` seconds for either to happen. It raises a `Failure` if `replace` does, or if the pool
+        has had no working actor for too long.
+        """
         for call in self._supervisor.ready(self._watched_calls, timeout):
             slot = self._watched_calls.index(call)
             try:
@@ -79,19 +84,22 @@ class ActorPool(Generic[A]):
                 assert location
                 self._admit(slot, location)
         if not self.members:
-            self._supervisor.progressed()  # The pool's timeout applies to this wait, instead of the phase's deadline.
+            self._supervisor.progressed()  # The pool's timeout limits this wait, instead of the driver's stall timeout.
             if time.monotonic() - self._empty_since > parse_duration(self._timeout):
                 cause = next(iter(self._starting.values()))
                 message = f"{cause.message} No {self._name} took its place within spec.timeouts.startup."
                 raise Failure(Reason.NOT_HEALED, message, final=False, pod=cause.pod)
 
     def report_progress(self) -> None:
-        """Postpones the phase's deadline if any member's progress counter has changed."""
+        """Restarts the driver's stall timeout (see `PhaseTimer`) if any member's progress counter has changed."""
         for watchdog in self._watchdogs:
             watchdog.report_progress()
 
     def health_check(self) -> None:
-        """Calls every member, and replaces those that fail. Unlike `poll`, it also finds one that has just died."""
+        """Calls every member, and replaces those that fail.
+
+        It waits for each answer. So unlike `poll`, it also finds a death that the runtime has not reported yet.
+        """
         checks = [(actor, actor.call(Actor.health_check)) for actor in self.members]
         for actor, check in checks:
             try:
@@ -103,7 +111,7 @@ class ActorPool(Generic[A]):
         """Kills a failed actor and starts its replacement, unless it has been replaced already.
 
         Raises:
-            Failure: `cause` is final, `spawn` is not set, or the slot has failed too often in this step.
+            Failure: `cause.final` is set, `spawn` is None, or the slot has failed too often in this training step.
         """
         if cause.final or self.spawn is None:
             raise cause

@@ -46,11 +46,12 @@ def start_local(spec: RLJobSpec, scratch: Path) -> None:
     resources: Counter[str] = Counter()
     for group in groups:
         resources.update({name: count * group.settings.replicas for name, count in group.resources.items()})
-    # A Ray head calls the clouds' metadata addresses unless this file is in its home. Workers need the real home.
+    # A Ray head queries the cloud providers' metadata servers unless this file is in $HOME. So the head gets `scratch`
+    # as its home, while Ray's worker processes keep the real one.
     home = str(Path.home())
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     os.environ["HOME"] = str(scratch)
-    # A package installed with --user is found through the home too.
+    # Python finds the packages of `pip install --user` through $HOME too, so point it at the real ones.
     os.environ.setdefault("PYTHONUSERBASE", os.path.join(home, ".local"))
     try:
         ray.init(
@@ -120,7 +121,7 @@ def cluster_address() -> str:
 
 
 def wait_for_workers(spec: RLJobSpec) -> None:
-    """Waits until all the job's workers have joined, because an entrypoint may count the GPUs only as it starts."""
+    """Waits until all the job's worker pods have joined Ray, since an entrypoint may count the GPUs once, at start."""
     import ray
 
     expected = {role_resource(group.role): group.settings.replicas for group in worker_groups(spec)}

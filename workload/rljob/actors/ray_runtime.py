@@ -70,7 +70,7 @@ class RayHandle(Handle[A_co]):
 
 
 class RayActorContext:
-    """The `Host` of an actor in a Ray worker process."""
+    """The `ActorContext` of an actor in a Ray worker process."""
 
     @property
     def address(self) -> str:

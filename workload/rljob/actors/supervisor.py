@@ -40,7 +40,7 @@ class ActorRecord:
 
     @property
     def pod(self) -> str | None:
-        """The name of the actor's pod, or of its host in a local run."""
+        """The name of the actor's pod, or of the machine in a local run."""
         return self.location.host if self.location else None
 
     def __str__(self) -> str:
@@ -50,7 +50,8 @@ class ActorRecord:
 class ActorSupervisor:
     """The driver's access to a runtime. It turns a failed call into a `Failure` that names the actor and its pod.
 
-    It calls `progressed` for every result that arrives, which postpones the deadline of the driver's current phase.
+    It calls `progressed` for every result that arrives. That restarts the driver's stall timeout, which is
+    spec.timeouts.step or spec.timeouts.startup. See `rljob.runs.phases.PhaseTimer`.
     """
 
     def __init__(self, runtime: Runtime, progressed: Callable[[], None]) -> None:
@@ -70,9 +71,9 @@ class ActorSupervisor:
         self._records[actor.id].location = location
 
     def serialize_start(self, start: Future[R]) -> Future[R]:
-        """Returns an actor's start call, after waiting for it to finish if actors share a process.
+        """Returns `start`, the call that starts an actor. In an in-process run it first waits for the call to finish.
 
-        Such actors must start one at a time, because importing libraries and building a model change global state,
+        Actors must start one at a time there, because importing libraries and building a model change global state,
         such as torch's default dtype and random number generator.
         """
         while self.runtime.shares_process and not self.ready([start]):
@@ -99,7 +100,7 @@ class ActorSupervisor:
         return self.wait([call])[0]
 
     def wait(self, calls: Sequence[Future[R]], while_waiting: Callable[[], None] = lambda: None) -> list[R]:
-        """Waits for all calls and returns their results. It calls `while_waiting` after each poll that finds none.
+        """Waits for all calls and returns their results. `while_waiting` runs after each second without a new result.
 
         It raises as soon as any call fails, since the others may be waiting for that one.
         """
@@ -119,7 +120,10 @@ class ActorSupervisor:
         return self.runtime.wait(calls, max(min(wanted, len(calls)), 1), timeout)
 
     def result(self, call: Future[R]) -> R:
-        """Returns the value of a finished call. Any error is raised as a `Failure` that names the actor."""
+        """Returns the value of a finished call, or raises its error as a `Failure`.
+
+        A `Failure` that the actor raised itself is passed on. Other errors are converted by `_to_failure`.
+        """
         try:
             value = call.result()
         except Exception as error:

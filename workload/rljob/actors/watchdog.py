@@ -11,7 +11,8 @@ from rljob_api.base import parse_duration
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
-# Added to every timeout, because the counter is read one poll after it was requested, and polls are a second apart.
+# Added to the timeout of `kill_if_stalled`, because a poll reads the counter that the previous one requested, about a
+# second earlier.
 GRACE_SECONDS = 3
 
 
@@ -37,7 +38,7 @@ class ProgressWatchdog:
         return self._count != previous_count
 
     def report_progress(self) -> None:
-        """Postpones the phase's deadline if the counter has changed."""
+        """Restarts the driver's stall timeout (see `PhaseTimer`) if the counter has changed."""
         if self.has_advanced():
             self._supervisor.progressed()
 
@@ -46,7 +47,7 @@ class ProgressWatchdog:
 
         Call it repeatedly while waiting for the actor. `timeout` is a duration such as "30s".
         """
-        # `timeout` applies to this wait instead of the phase's deadline, which would end the whole attempt.
+        # `timeout` limits this wait instead of the driver's stall timeout, which would end the whole attempt.
         self._supervisor.progressed()
         if self.has_advanced() or self._unchanged_since is None or debugger.is_paused():
             self._unchanged_since = time.monotonic()
@@ -59,7 +60,7 @@ class ProgressWatchdog:
 def wait_while_advancing(
     supervisor: ActorSupervisor, actors: Sequence[Handle[Actor]], calls: Sequence[Future[R]]
 ) -> list[R]:
-    """Waits for long calls. Each change in an actor's progress counter postpones the phase's deadline."""
+    """Waits for long calls. Each change in an actor's progress counter restarts the driver's stall timeout."""
     watchdogs = [ProgressWatchdog(actor, supervisor) for actor in actors]
 
     def poll() -> None:

@@ -47,7 +47,7 @@ def main(command: str) -> NoReturn:
 
 
 def _run_preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
-    """Checks the job and prepares its run folder. An edit of a running job is only checked."""
+    """Checks the job and prepares its run folder. For an edit of a running job, the folder is left untouched."""
     folder = RunFolder(launch.folder, launch.uri, RetryPolicy(PREFLIGHT_STORAGE_RETRY_SECONDS))
     checking_edit = TRYING_EDIT in os.environ
     if not checking_edit:

@@ -55,7 +55,7 @@ class AttemptHost(Protocol):
         """Updates fields of the report that the operator or the command line follows."""
 
     def prepare(self, folder: RunFolder, metrics: PrometheusMetrics) -> None:
-        """Sets the host up, once the attempt has claimed its folder and before it reads any input."""
+        """Does any set-up, such as of logging, after the attempt has claimed its folder and before it reads inputs."""
 
     def start_runtime(self, spec: RLJobSpec, phases: PhaseTimer) -> Runtime: ...
 
@@ -86,7 +86,7 @@ class Attempt:
             self._end(self._run_job())
         except Exception as error:
             self.fail(error)
-        finally:  # Reached only in the caller's process: a driver process has exited by now.
+        finally:  # Reached only in an in-process run, because a separate driver process has exited by now.
             if self._broker:
                 self._broker.close()
 
@@ -94,7 +94,10 @@ class Attempt:
         self._end(Outcome.from_error(error))
 
     def terminate(self) -> None:
-        """Handles SIGTERM. If steps have finished, the job gets the grace period to save the last one."""
+        """Handles SIGTERM by asking the job to save its last finished step, within the pod's grace period.
+
+        The attempt ends at once instead if it has not finished a step, or on a second SIGTERM.
+        """
         if self._terminated or not (self._job and self._job.recorder.running):
             self.fail(Failure(Reason.TERMINATED, "The driver was told to end.", final=False))
         self._terminated = True
@@ -124,7 +127,7 @@ class Attempt:
         return Outcome(result=AttemptResult.STOPPED, reason=Reason.STOPPED, message=message)
 
     def _start_job(self, metrics: PrometheusMetrics) -> RunningJob:
-        """Reads the job's inputs, checks that they are those of the preflight, and opens the run."""
+        """Reads the job's inputs and opens the run. Raises a `Refusal` if they have changed since the preflight."""
         expected = self._host.expected
         upload_timeout = parse_duration(self._spec.timeouts.startup)
         workspace = Workspace.from_launch(self._launch, self._folder, self._scratch / "files", upload_timeout)
@@ -162,7 +165,10 @@ class Attempt:
         return self._broker
 
     def _end_if_superseded(self) -> None:
-        """Ends a driver that wakes up after it was replaced: it could save nothing, and its Ray may never answer."""
+        """Ends this attempt at once if a later one has claimed the run folder, as when this driver was frozen.
+
+        It could then save nothing, and its Ray cluster may never answer.
+        """
         try:
             self._folder.with_retries(self._folder.require_current)
         except Failure as failure:
@@ -209,7 +215,7 @@ class Attempt:
 
 
 def stored_outcome(folder: RunFolder, spec: RLJobSpec) -> Outcome | None:
-    """Returns the outcome of a run that has already succeeded in `folder`.
+    """Returns the outcome of the run in `folder` if that has succeeded and done all that `spec` asks, or else None.
 
     A driver stores its result before it exits, because its pod may be gone before the operator has seen it end.
     """

@@ -108,9 +108,9 @@ def _free_memory() -> None:
 
 
 class InProcessAttemptHost:
-    """The `AttemptHost` of `rljob run --in-process`, which runs the driver and its actors on threads.
+    """The `AttemptHost` of `rljob run --in-process`. It runs the driver and its actors on threads.
 
-    Enter it on the main thread, and keep calling `sync` there until `outcome` returns one.
+    Enter it as a context manager on the main thread, and keep calling `sync` there while `outcome` returns None.
     """
 
     in_process = True

@@ -22,7 +22,10 @@ from rljob_api.spec_secrets import redacted_paths, without_secrets
 
 
 def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder: RunFolder | None = None) -> Plan:
-    """Checks all that can be known before a GPU is taken, and that the job can resume what `folder` has saved."""
+    """Runs the preflight's checks, which need no GPU, and returns the job's plan.
+
+    It raises a `Refusal` if the job cannot work, or cannot resume the run that `folder` has saved.
+    """
     previous = None
     if folder:
         folder.require_resumable(kind_of(written_spec).required_steps(written_spec))
@@ -48,7 +51,7 @@ def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder:
 
 
 def prepare(folder: RunFolder, plan: Plan, notice: Notice) -> None:
-    """Copies the origin checkpoint into the folder, and checks its free space. `check` itself writes nothing there."""
+    """Copies any checkpoint that spec.from names to `origin/` in the run folder. Refuses a volume that is too small."""
     if plan.origin:
         copy_origin(plan.origin, folder)
     capacity.check(folder, plan.spec, plan.resolved, notice)
@@ -78,7 +81,7 @@ def _check_resume(
 
 
 def _warn_about_secrets(spec: RLJobSpec, notice: Notice) -> None:
-    """Names each secret in the parts of the spec that a fork would inherit, because checkpoints omit secrets."""
+    """Gives a notice for each secret in the parts of the spec that a fork inherits, since checkpoints omit secrets."""
     written = spec.as_written()
     inheritable = {part: written.get(part) for part in ("model", "network", "environments", "algorithm")}
     for path in redacted_paths(without_secrets(inheritable)):

@@ -43,7 +43,10 @@ class SyncServer:
         self._changed = asyncio.Event()
 
     async def _handle_sync(self, http_request: web.Request) -> web.Response:
-        """Applies a poll's requests and returns the report, after waiting for a change if the caller is up to date."""
+        """Notes any request to save or to stop, and returns the report.
+
+        If the caller already has the current revision, it first waits up to `wait_seconds` for a change.
+        """
         body = await http_request.read()
         signature = http_request.headers.get(sync.SIGNATURE_HEADER)
         if not sync.signatures_match(signature, sync.sign_request(self._key, body)):

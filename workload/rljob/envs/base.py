@@ -32,7 +32,10 @@ class CheckContext:
     notice: Callable[[str], None]
     """Shows the user a warning that does not stop the job."""
     already_accepted: bool
-    """Whether the run has already trained with this environment unchanged, so that problems only warrant a notice."""
+    """Whether a resumed run's earlier preflight accepted this environment, and it is unchanged.
+
+    A loophole in its rewards then gives a notice instead of a refusal, because a run cannot edit its rewards.
+    """
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class Environment(ABC):
     async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:
         """Runs and scores one episode of `task` for each sampler.
 
-        Episodes that were lost with their sandbox, and run again, follow the group's own in the result.
+        The result starts with one rollout for each sampler. Any failed tries that lost their sandbox follow those.
         """
 
     async def close(self) -> None:  # noqa: B027 (optional)
@@ -134,7 +137,7 @@ class Environment(ABC):
         return ()
 
     def why_no_success(self) -> str | None:
-        """Explains why episodes have no success, and so no pass@k. None if they have one."""
+        """Returns why the environment does not define success, and so has no pass@k, or None if it does."""
         return None
 
     def without_success(self) -> EnvironmentSpec:
@@ -148,7 +151,11 @@ class Environment(ABC):
     # Stored runs. `rljob.envs.rules` explains the editions of the rules.
 
     def stored_settings(self) -> Json:
-        """Returns the settings for the run's record: with defaults, except those that a fork would be refused for."""
+        """Returns the settings for the run's record, with their defaults filled in.
+
+        A fork inherits them as if the user had written them. So a default is left out if writing it would be refused,
+        or would override the job's own settings.
+        """
         stored = self.settings.to_json()
         if self.settings.evaluation:
             stored["evaluation"]["sampling"] = self.settings.evaluation.sampling.as_written()
@@ -159,5 +166,5 @@ class Environment(ABC):
         return self.settings
 
     def changes_since_first_rules(self) -> list[str]:
-        """Describes how scoring differs even so from that under the first edition of the rules."""
+        """Describes the changes in scoring since the first edition that `settings_under_first_rules` cannot undo."""
         return []

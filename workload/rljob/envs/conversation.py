@@ -70,7 +70,10 @@ class Conversation:
         self._request_numbers = itertools.count()
 
     async def reply(self) -> str | None:
-        """Samples the next reply and appends it to `messages`. Returns its text, or None if the context is full."""
+        """Samples the next reply, appends it to `messages`, and returns its text.
+
+        Returns None if the context is full: either there was no room for a reply, or the one appended was cut short.
+        """
         decoding = self._sampler.decoding
         try:
             content, turn = await self.sample(self.messages, self._tools, decoding)

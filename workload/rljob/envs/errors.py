@@ -7,7 +7,8 @@ from rljob.usercode.base import UserCodeError
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 
-# Kinds of error in user code that no reply of the model could have caused or avoided.
+# Kinds of error in user code that the preflight blames on the code, and not on the reply that it passed in. If every
+# probe fails with one of these, the job is refused.
 UNAVOIDABLE_ERRORS = ("MissingColumn", "Misuse", "NameError", "ModuleNotFoundError", "ImportError", "Timeout", "Crash")
 
 

@@ -24,8 +24,8 @@ async def run_with_retries(
 ) -> list[Rollout]:
     """Runs one episode for each sampler, concurrently, and retries an episode whose sandbox is lost.
 
-    Returns each sampler's final rollout, followed by the lost ones, so that these are counted as faults too. An
-    episode that is also lost on its last try becomes an ordinary fault.
+    Returns each sampler's final rollout, followed by the tries that were lost, so that these are counted as faults
+    too. If the last try is lost as well, its stop reason becomes "fault", since `LOST_STOP_REASON` implies a retry.
     """
     lost: list[Rollout] = []
 

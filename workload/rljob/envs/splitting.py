@@ -14,7 +14,8 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec
 
-# If an environment has no separate held-out data, at most one task in this many is held out.
+# An environment that is trained on, and has no separate held-out data, holds out at most one in this many of its
+# distinct prompts. A smaller one still holds out one prompt, unless that is its only one.
 HELD_OUT_ONE_IN = 5
 # The number of prompts, from the start of the data, whose length is always counted exactly.
 MEASURED_PROMPTS = 10_000
@@ -40,9 +41,12 @@ class LoadContext:
     tool_tokens: int = 0
     """The number of tokens that the tools' schemas add to every prompt."""
     trains: bool = False
-    """Whether the tasks will be trained on, so that data that is all named as held-out must be refused."""
+    """Whether the tasks will be trained on. If so, a path whose files are all held-out data is refused."""
     shared_limit: int | None = None
-    """If the environment is only evaluated on data that another one trains on, the most tasks that it may hold out."""
+    """Replaces `held_out_limit` for a benchmark (weight 0) that reads the same path as a trained environment.
+
+    Holding out all of its tasks would leave none to train on. It is not used if there is separate held-out data.
+    """
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,10 @@ class TaskTable:
 def build_table(
     tasks: TaskList, lengths: Sequence[int], hashes: Sequence[int], digest: str, path: str, context: LoadContext
 ) -> TaskTable:
-    """Returns a table in which tasks that are too long are not usable. `hashes` is flat, with two entries per task."""
+    """Returns a table in which tasks that are too long are not usable. Raises a `Refusal` if all of them are.
+
+    `hashes` is flat, with two entries per task.
+    """
     usable = np.flatnonzero(np.asarray(lengths) <= context.max_prompt_tokens)
     limit = f"the {context.max_prompt_tokens} tokens that model.maxLength leaves beside sampling.maxNewTokens"
     if len(usable) == 0:
@@ -117,7 +124,10 @@ def split(
 def exclude_held_out_from_training(
     splits_by_name: dict[str, TaskSplits], notice: Callable[[str], None]
 ) -> dict[str, TaskSplits]:
-    """Returns each environment's splits without the training tasks that any of the environments holds out."""
+    """Returns each environment's splits without the training tasks that any of the environments holds out.
+
+    Raises a `Refusal` if that removes all of an environment's training tasks.
+    """
     excluded_hashes = np.concatenate([splits.excluded_hashes.ravel() for splits in splits_by_name.values()])
     result = dict(splits_by_name)
     for name, splits in splits_by_name.items():
@@ -151,7 +161,8 @@ def exclude_trained_from_held_out(
     hashes = splits.task_hashes if is_from_main_data else splits.excluded_hashes
     indices = _without_hashes(held_out.indices, hashes, trained_hashes)
     if len(indices) < len(held_out) and is_from_main_data and isinstance(usable, TaskSubset):
-        # A changed template or length limit selects other tasks, while those held out so far are still untrained.
+        # A changed prompt template or length limit selects other tasks to hold out, which may have been trained on.
+        # The tasks that were held out until then have not, so they can fill the gap.
         spare = _without_hashes(np.setdiff1d(usable.indices, held_out.indices), hashes, trained_hashes)
         indices = np.union1d(indices, spare[: len(held_out) - len(indices)])
     return replace(splits, held_out=TaskSubset(held_out.tasks, indices))

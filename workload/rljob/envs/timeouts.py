@@ -1,6 +1,6 @@
 """Timeouts for importing rewards, tools and environment classes in a child process."""
 
-# `timeouts.call` may be short, as it is meant for calls. Importing a large library may take longer.
+# The minimum timeout for importing the user's code. spec.timeouts.call may be too short to import a large library.
 MIN_IMPORT_SECONDS = 10.0
-# The timeout for RLJob's own rewards and environments, which does not depend on `timeouts.call`.
+# The timeout for importing a built-in reward. For a built-in text environment it is the minimum.
 BUILT_IN_IMPORT_SECONDS = 300.0

@@ -30,7 +30,7 @@ Notice = Callable[[str], None]
 
 
 class Plan(Protocol):
-    """A job whose inputs have been read and whose defaults have been resolved. Each kind adds what it runs with."""
+    """A job whose inputs have been read and whose defaults have been resolved. Each kind of job adds its own fields."""
 
     @property
     def spec(self) -> RLJobSpec: ...
@@ -46,7 +46,7 @@ class Plan(Protocol):
     def input_files(self) -> InputFiles: ...
 
     def record(self, name: str) -> FullRecord:
-        """Returns what run.json and the checkpoints store about the job, which is called `name`."""
+        """Returns what run.json and the checkpoints store about the job. `name` is the job's name."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class AttemptContext:
     """Updates fields of the report that the operator or the command line follows."""
     start_runtime: Callable[[RLJobSpec], Runtime]
     start_sandboxes: Callable[[RLJobSpec], SandboxBroker | None]
-    """Returns None for a job without sandboxes. The driver closes the broker."""
+    """Starts the sandbox broker, or returns None for a job without sandboxes. The driver closes the broker."""
     dump_stacks: Callable[[Callable[[], dict[str, str]]], StackDump]
     """Dumps the driver's own stack, together with those that the given function collects from actors."""
 
@@ -106,7 +106,7 @@ class RunningJob(Protocol):
         """Runs the job until it has finished or is asked to stop. Raises a `Failure` if it cannot continue."""
 
     def dump_stacks(self) -> StackDump:
-        """Shows where the job is stuck. Another thread calls it once a phase has timed out."""
+        """Returns where the job is stuck. The `PhaseTimer`'s thread calls it once the stall timeout has expired."""
 
 
 class Line(NamedTuple):
@@ -152,7 +152,7 @@ class JobKind(ABC, Generic[SpecT, PlanT]):
         """Runs the preflight: plans the job without Ray or a GPU, and raises a `Refusal` if it cannot work."""
 
     def check_resume(self, plan: PlanT, previous: PreviousRun, notice: Notice) -> None:
-        """Checks what only this kind needs in order to resume `previous`."""
+        """Adds this kind's own checks for resuming `previous`, which may give notices or raise a `Refusal`."""
 
     def check_this_machine(self, plan: PlanT) -> None:
         """Refuses a local run that this machine is too small for."""
@@ -179,7 +179,7 @@ class JobKind(ABC, Generic[SpecT, PlanT]):
 
     @abstractmethod
     def required_steps(self, spec: RLJobSpec) -> int | None:
-        """Returns the step that a stored run must not have passed, or None if the job decides that itself."""
+        """Returns the step at which a succeeded run has nothing left to do, or None if the job counts its own steps."""
 
     @abstractmethod
     def is_finished(self, spec: RLJobSpec, folder: RunFolder, status: RLJobStatus) -> bool:
@@ -187,7 +187,7 @@ class JobKind(ABC, Generic[SpecT, PlanT]):
 
     @abstractmethod
     def summarise(self, spec: RLJobSpec, outcome: Outcome, uri: str) -> list[Line]:
-        """Returns the last lines of a local run that has succeeded, and is stored at `uri`."""
+        """Returns the lines that `rljob run` prints last, for a run that has succeeded and is stored at `uri`."""
 
 
 AnyJobKind = JobKind[Any, Any]

@@ -20,13 +20,19 @@ from rljob_api.status import Alert
 
 @dataclass(frozen=True)
 class RequestPoller:
-    """Answers requests to save or to stop. A job polls it about once a second while it waits for episodes."""
+    """Reacts to evictions and requests to save. A job polls it about once a second while it waits for episodes."""
 
     requests: StopRequests
     save: Callable[[], None] = lambda: None
 
     def poll(self, can_save: bool = True, starved: bool = False) -> None:
-        """Raises `Evicted`, or saves if asked to. A job `starved` of sandboxes may wait long, so it saves too."""
+        """Raises `Evicted` if the job is being evicted. Otherwise saves a checkpoint if one was requested.
+
+        Args:
+            can_save: False while the job cannot save. A request then stays pending.
+            starved: Whether the job can get no new sandboxes, because the operator is unreachable. That may last long,
+                so it saves without a request.
+        """
         if self.requests.evicted:
             raise Evicted
         if can_save and (starved or self.requests.consume_save_request()):
@@ -40,10 +46,10 @@ class TrainingJob(Protocol):
         """Starts the actors, and restores them from `checkpoint`."""
 
     def collect(self, step: int, poller: RequestPoller) -> Groups:
-        """Runs a step's episodes and returns their records. The training data goes straight to the learner."""
+        """Runs a step's episodes and returns their records. The training data goes straight to the trainer."""
 
     def learn(self, step: int) -> Json:
-        """Trains on the data that `collect` gave the learner. Returns metrics."""
+        """Trains on the data that `collect` gave the trainer. Returns metrics."""
 
     def publish(self, step: int) -> None:
         """Sends the new weights to the actors that run episodes."""
@@ -52,13 +58,13 @@ class TrainingJob(Protocol):
         """Runs the held-out episodes."""
 
     def abandon(self) -> None:
-        """Gives up the episodes in flight, so that the last finished step can be saved."""
+        """Gives up any running episodes that would keep the last finished step from being saved."""
 
     def reset_usage(self) -> None:
-        """Starts a new period for `take_usage`."""
+        """Discards what has been measured for `take_usage` so far."""
 
     def take_usage(self) -> Json:
-        """Returns metrics of how the workers spent the current period, and starts a new one."""
+        """Returns metrics such as the engines' idle share since the last call, or since `reset_usage`."""
 
     def alerts(self) -> list[Alert]: ...
 
@@ -73,7 +79,10 @@ class TrainingJob(Protocol):
 
 
 def train(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requests: StopRequests) -> bool:
-    """Runs the job's remaining steps and exports the model. Returns whether the last step was reached."""
+    """Runs the job's remaining steps and, in mode train, exports the model.
+
+    Returns False if it stopped before that, on request or because of an eviction.
+    """
     job.start(recorder.checkpoint)
     try:
         _run_steps(job, recorder, phases, requests)

@@ -33,7 +33,7 @@ class EngineRouter:
     def lease(self, seed: int, size: int) -> Iterator[Generate]:
         """Yields the `generate` function for a group of `size` episodes.
 
-        The whole group stays on one engine, so that its prompt and all earlier turns are in that engine's cache.
+        The whole group stays on one engine unless that fails, so that its prompt and earlier turns are cached there.
         """
         assigned: Generate | None = None
 

@@ -1,4 +1,7 @@
-"""Schedules groups so that none exceeds the staleness bound when it is trained on, and none is dropped."""
+"""Schedules groups so that none is dropped, and none exceeds algorithm.maxStaleness when it is trained on.
+
+In this module a group is "in flight" from its start until a step takes it, even if its episodes have finished.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -15,11 +18,11 @@ class StalenessWindow(Generic[Group]):
     """Decides which groups may start, and which ones each step trains on.
 
     Once `steps_done` steps are trained and their weights published, the groups for the first
-    `steps_done + staleness + 1` steps may have started.
+    `steps_done + max_staleness + 1` steps may have started.
 
-    Groups that start together form a cohort and have the same deadline, so within a cohort those that finish first are
-    trained on first. A step only takes from the oldest cohort. Taking from a later one would leave more groups due at
-    the bound than one step can hold.
+    Groups that start together form a cohort. The last step that may train on them is the same for all of them, so
+    within a cohort those that finish first are trained on first. A step takes only from the oldest cohort. If it took
+    from a later one, the oldest would have more groups left than its remaining steps can train on.
     """
 
     def __init__(
@@ -60,7 +63,11 @@ class StalenessWindow(Generic[Group]):
         return [*self._to_restart, *self._mixture.upcoming(count)][:count]
 
     def start_untracked(self, count: int, steps_done: int) -> dict[TaskRef, Group]:
-        """Starts the next `count` groups and returns them, without adding them to the window."""
+        """Starts the next `count` groups and returns them, without adding them to a cohort.
+
+        The job calls it for DAPO's refills (algorithm.maxRefills), and waits for those itself: `take` will not return
+        them, and `state` does not list them as in flight.
+        """
         refs = [self._to_restart.popleft() if self._to_restart else self._mixture.draw() for _ in range(count)]
         return {ref: self._start_group(ref, steps_done) for ref in refs}
 
@@ -96,7 +103,10 @@ class StalenessWindow(Generic[Group]):
 
 
 def state_for_environments(state: Json, environments: Collection[str]) -> Json:
-    """Returns the part of a window's `state` that concerns `environments`. All others start from their first task."""
+    """Returns the part of a window's `state` that concerns `environments`.
+
+    In a window that is restored from the result, any environment not among those starts from its first task.
+    """
     counts = {
         key: {name: count for name, count in state.get(key, {}).items() if name in environments}
         for key in ("drawn", "drawnBefore")

@@ -65,7 +65,7 @@ class RolloutWorker:
             await environment.open(self._chat)
 
     async def run_group(self, group: GroupRequest) -> list[Rollout]:
-        """Runs and scores a group. Returns its rollouts, followed by any that were lost and run again."""
+        """Runs and scores a group. Returns `group.size` rollouts, followed by any failed tries that lost a sandbox."""
         trainer_state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
         with self.engines.lease(group.seed, group.size) as generate:
             samplers = [

@@ -55,7 +55,10 @@ class CheckpointManager:
         self.saved_step = 0
         """The step of the last save that was started, or else the step that the attempt started from."""
         self.saves_early = False
-        """Whether to also save after this attempt's 1st, 2nd, 4th, ... step, as it may soon be evicted again."""
+        """Whether to also save after this attempt's 1st, 2nd, 4th, ... step.
+
+        The operator asks for that if the previous attempt lost steps to an eviction, since another may follow soon.
+        """
 
     def start_from(self, step: int) -> None:
         """Sets the step at which this attempt resumes the run."""

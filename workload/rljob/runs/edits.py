@@ -34,14 +34,17 @@ _SCORE_NEUTRAL_FIELDS = (
 
 
 def resumed_record(checkpoint: Checkpoint, record: FullRecord) -> FullRecord:
-    """Returns `record` with the checkpoint's history of edits, followed by its own differences from the checkpoint."""
+    """Returns the record that a resumed run stores, given the job's current `record`.
+
+    Its list of edits is the checkpoint's, followed by the differences between the checkpoint and `record`.
+    """
     before = checkpoint.manifest
     differences = differences_between(before, record)
     changes = list(before.changes)
     for difference in differences:
         change = RecordedChange(step=checkpoint.step, field=difference.field, old=difference.old, new=difference.new)
         changes = _add_change(changes, change)
-    if checkpoint.is_origin:  # A run that continues another may have fixed its files, so it keeps its own fingerprints.
+    if checkpoint.is_origin:  # With from.resume the files may have been edited, so the job keeps its own fingerprints.
         files = record.input_files
     else:
         files = input_changes.merge_fingerprints(before.input_files, record.input_files)
@@ -58,7 +61,7 @@ def differences_between(before: FullRecord, now: FullRecord) -> list[Difference]
     ]
     for name, new_digest in now.data_digests.items():
         old_digest = before.data_digests.get(name, new_digest)
-        # A benchmark that is given a weight reads other files, without any of them having changed.
+        # Raising a benchmark's weight from 0 makes it read other files, so its digest changes although no file has.
         if old_digest != new_digest and (name in before.trained) == (name in now.trained):
             field = f"{spec_diff.environment_field(name)}: data"
             differences.append(Difference(("environments",), field, old_digest, new_digest, name))
@@ -77,7 +80,7 @@ def differences_between(before: FullRecord, now: FullRecord) -> list[Difference]
 
 
 def learning_rate_scale(checkpoint: Checkpoint | None, spec: RLJobSpec) -> float:
-    """Returns the factor on the learning rate schedule that keeps the rate continuous across edits of spec.steps.
+    """Returns the factor on the learning rate schedule that keeps the rate from jumping when spec.steps is edited.
 
     An edit of the schedule itself resets the factor to 1.
     """

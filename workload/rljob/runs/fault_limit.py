@@ -26,7 +26,7 @@ class FaultLimit:
     def check(self, final: bool) -> None:
         """Raises a `Failure` if over half of an environment's recent episodes are faults.
 
-        An environment with fewer than `MIN_EPISODES` is judged only in the run's `final` check.
+        An environment with fewer than `MIN_EPISODES` episodes is skipped, unless this is the run's `final` check.
         """
         for environment, recent in self._recent_errors.items():
             errors = Counter(error for error in recent if error)

@@ -1,4 +1,4 @@
-"""Raises alerts when a run's recent metrics show that it is running but not learning."""
+"""Finds signs in a run's recent metrics that it is not learning. They become alerts, which do not stop the run."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ from rljob_api.status import Alert
 RECENT_STEPS = 10
 TREND_STEPS = 100
 # How many standard errors the reward must rise by to clear a FlatReward alert. One would be too few, because noise
-# alone lifts a flat reward by that much at every sixth step.
+# alone lifts a flat reward by that much in about one check of six.
 MIN_RISE_TO_CLEAR = 4
 MAX_FAULT_SHARE = 0.1
 # Limits on the mismatch between the engines' and the trainer's probabilities, without and with stale episodes.

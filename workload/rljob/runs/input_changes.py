@@ -52,7 +52,8 @@ def require_none(inputs: Sequence[str] = (), files: Sequence[ChangedFile] = ()) 
 def changed_files(before: InputFiles, now: InputFiles) -> list[ChangedFile]:
     """Returns the files that differ.
 
-    A new file counts only if it is a Python module or a tokenizer file. Others are usually the run's own output.
+    A new file counts only if it is a Python module or wheel in spec.code, or a tokenizer file. Other new files are
+    usually the run's own output.
     """
     changes = []
     for part in before.digests.keys() & now.digests.keys():

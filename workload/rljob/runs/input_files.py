@@ -60,8 +60,8 @@ def fingerprint(
         base: The folder that the spec's relative paths start from.
         code: The folder of spec.code.
         model: The model's folder, or None if a commit on the hub pins its files.
-        paused: The environments of weight 0 that were trained on earlier. The files of other environments of weight 0,
-            which are benchmarks, may change, unless the job's mode is evaluate.
+        paused: The environments that have weight 0 but were trained on earlier. Their files are fingerprinted. Any
+            other environment of weight 0 is a benchmark, whose files are left out unless spec.mode is evaluate.
     """
     stored_spec = without_secrets(spec.to_json())
     files_by_part = {f"spec.{part}": _config_files(stored_spec.get(part), base) for part in ("algorithm", "network")}
@@ -98,7 +98,10 @@ def oversized_folders(files: InputFiles) -> list[str]:
 
 
 def exclude_written(files: InputFiles) -> InputFiles:
-    """Returns a copy in which the files that changed since they were fingerprinted are `written`, with no digest."""
+    """Returns a copy that treats the files which have changed since they were fingerprinted as the run's output.
+
+    Those lose their digest, and are listed in `written`. Python modules and wheels always remain inputs.
+    """
     written = [
         (part, name)
         for (part, name), file in files.paths.items()
@@ -149,7 +152,10 @@ def _digest_large_folder(folder: Path) -> str:
 
 
 def _model_digests(folder: Path, custom_template: bool) -> dict[str, str]:
-    """Returns the digests of a model's tokenizer and weights. With a `custom_template`, its own is not an input."""
+    """Returns the digests of a model's tokenizer files and weights.
+
+    `custom_template` means that spec.model.chatTemplate is set, so the model's own .jinja files are left out.
+    """
     files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     used_files = [
         file

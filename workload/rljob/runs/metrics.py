@@ -27,10 +27,10 @@ def summarise(groups: Groups, has_tokens: bool = True) -> Json:
 def summarise_evaluation(groups: Groups, has_tokens: bool, benchmarks: Collection[str] = ()) -> Json:
     """Returns the metrics of held-out episodes, overall and by environment.
 
-    An episode in which the user's code failed counts as a failure, and one that was lost to the infrastructure is left
-    out. The overall metrics exclude the environments named in `benchmarks`.
+    A fault counts as an unsuccessful episode with a reward of at most 0, unless the infrastructure caused it, in which
+    case it is left out of the means. The overall metrics exclude the environments named in `benchmarks`.
     """
-    # An episode with the stop reason LOST was run again, and its replacement is in the group too.
+    # An episode with LOST_STOP_REASON was run again, and its replacement is in the group too.
     groups = [[episode for episode in group if episode.stop_reason != LOST_STOP_REASON] for group in groups]
     all_episodes = [episode for group in groups for episode in group]
     by_environment = {
@@ -84,7 +84,7 @@ def _score_faults_as_failures(groups: Groups, all_episodes: Sequence[Episode]) -
     """Gives each fault in one environment's `groups` a reward of 0, or the lowest reward there if that is lower.
 
     That way a fault never raises the score. If nothing in the environment was scored, the lowest reward is taken from
-    `all_episodes`.
+    `all_episodes`. Faults that the infrastructure caused get no reward, and nor does any if all episodes are faults.
     """
     scored = [episode for group in groups for episode in group if episode.reward is not None]
     rewards = [episode.reward for episode in scored or all_episodes if episode.reward is not None]
@@ -105,7 +105,7 @@ def _score_faults_as_failures(groups: Groups, all_episodes: Sequence[Episode]) -
 
 
 def _compute_held_out_metrics(groups: Groups, has_tokens: bool) -> Json:
-    """Like `_compute_metrics`, but counts faults by their errors, because they have been given rewards by now."""
+    """Like `_compute_metrics`, but recognises a fault by its `error`, because faults may have rewards by now."""
     episodes = [episode for group in groups for episode in group]
     faults = [episode for episode in episodes if episode.error is not None]
     lost = sum(episode.lost for episode in faults)

@@ -1,4 +1,8 @@
-"""Tracks the phase that an attempt is in, such as Sampling or Saving, and detects a phase that has stalled."""
+"""Tracks what the driver is doing, and detects when that has stalled.
+
+A phase here is one activity of the driver, such as Sampling or Saving. It is not the job's status.phase, which stays
+Running throughout training.
+"""
 
 import contextlib
 import logging
@@ -17,10 +21,10 @@ POLL_SECONDS = 0.5
 
 
 class PhaseTimer:
-    """Times an attempt's phases, and calls `on_stall` once a phase has made no progress within its timeout.
+    """Times an attempt's phases, and calls `on_stall` once a phase has made no progress within the stall timeout.
 
-    A thread of its own checks the timeout, so it applies wherever the driver is stuck. `on_enter` receives the name of
-    each new phase.
+    That timeout is spec.timeouts.startup or spec.timeouts.step, depending on the phase. A separate thread checks it,
+    so it applies wherever the driver is stuck. `on_enter` receives the name of each new phase.
     """
 
     def __init__(self, spec: RLJobSpec, on_enter: Callable[[str], None], on_stall: Callable[[Failure], None]) -> None:
@@ -38,16 +42,16 @@ class PhaseTimer:
         threading.Thread(target=self._watch, name="deadlines", daemon=True).start()
 
     def enter_startup(self, name: str) -> None:
-        """Enters and logs a phase that is limited by spec.timeouts.startup."""
+        """Enters and logs a phase whose stall timeout is spec.timeouts.startup."""
         log.info("%s", name)
         self._enter(name, "startup")
 
     def enter(self, name: str) -> None:
-        """Enters a phase that is limited by spec.timeouts.step."""
+        """Enters a phase whose stall timeout is spec.timeouts.step."""
         self._enter(name, "step")
 
     def mark_progress(self) -> None:
-        """Restarts the current phase's timeout."""
+        """Restarts the stall timeout."""
         self._last_progress_time = time.monotonic()
 
     def close(self) -> None:

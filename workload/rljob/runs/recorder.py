@@ -34,7 +34,7 @@ class RunRecorder:
 
     Args:
         publish: Updates fields of the report that the operator or the command line follows.
-        on_progress: Postpones the current phase's timeout, during slow work such as verifying a checkpoint.
+        on_progress: Restarts the driver's stall timeout, during slow work such as verifying a checkpoint.
         observe: Receives each new line of metrics.
     """
 
@@ -65,7 +65,7 @@ class RunRecorder:
         """Whether this attempt has finished a step."""
 
     def open(self) -> None:
-        """Restores the run from its newest intact checkpoint, discards later records, and publishes its progress.
+        """Restores the progress from the newest intact checkpoint, and discards what was recorded after its step.
 
         Afterwards `checkpoint` is the checkpoint to resume from, or None if the run starts from the beginning.
         """
@@ -142,7 +142,7 @@ class RunRecorder:
         return Progress()
 
     def _tracking_id(self) -> str:
-        """Returns the run's ID in experiment trackers. A resumed run keeps its ID, and a fork gets a new one."""
+        """Returns the run's ID in experiment trackers. Later attempts keep it, and a fork never takes its origin's."""
         if self.checkpoint is None or self.checkpoint.is_origin:
             return tracking.derive_run_id(self._record, self._folder)
         return self.checkpoint.manifest.tracking_id or tracking.derive_run_id(self.checkpoint.manifest, self._folder)
@@ -150,7 +150,8 @@ class RunRecorder:
     def _record_edits(self, checkpoint: Checkpoint) -> None:
         """Adds the differences between the job and `checkpoint` to the run's record and progress.
 
-        Every attempt computes them again, until a new checkpoint has stored them.
+        Every attempt computes them again, until a new checkpoint has stored them. It raises a `Refusal` if an input
+        file has changed since the run's own checkpoint.
         """
         before = checkpoint.manifest
         if not checkpoint.is_origin:
@@ -164,7 +165,7 @@ class RunRecorder:
                 new = edits.format_value(change.new, MAX_LOGGED_VALUE_LENGTH)
                 log.info("After step %d, %s changes from %s to %s", change.step, change.field, old, new)
         evaluation = self.progress.evaluation
-        # An origin's best checkpoint is not in this folder, and scores from before a change of scoring do not count.
+        # Forget the best checkpoint if it is in the folder of spec.from's run, or was scored in another way.
         if evaluation and (checkpoint.is_origin or record.scores_since != before.scores_since):
             evaluation = evaluation.updated(best=None)
         self.progress = self.progress.updated(changes=edits.summarise_changes(record.changes), evaluation=evaluation)

@@ -35,7 +35,7 @@ class Difference:
 
 
 def between(old: Json, new: Json) -> list[Difference]:
-    """Returns the differences within `COMPARED_PARTS`. Secrets are never compared, and no difference contains one."""
+    """Returns the differences within `COMPARED_PARTS`, after `without_secrets` has been applied to both specs."""
     old = without_secrets(old)
     new = without_secrets(new)
     differences: list[Difference] = []

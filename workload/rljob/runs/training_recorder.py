@@ -43,11 +43,14 @@ class EpisodeTraits:
     has_tokens: bool = True
     """Whether metrics include token counts and pass@k."""
     may_outlast_run: bool = False
-    """Whether an episode may span all steps, so that the only ones to end are faults."""
+    """Whether an episode may still be running after the last step, as in a Gymnasium job.
+
+    The few episodes that do end may then be mostly faults, so `FaultLimit` makes no stricter check at the last step.
+    """
     evaluation_is_isolated: bool = False
-    """Whether evaluation has environment instances of its own, whose faults raise an alert and do not end training."""
+    """Whether evaluation has environment instances of its own. Their faults give an alert, and do not end training."""
     changes_since_first_rules: Sequence[str] = ()
-    """How the environments score differently than under the first edition of the scoring rules."""
+    """The ways in which the environments score differently than under edition 1 of `rljob.envs.rules`."""
 
 
 class TrainingRecorder(RunRecorder):
@@ -69,7 +72,10 @@ class TrainingRecorder(RunRecorder):
         self._evaluation_alerts: list[Alert] = []
         self._scoring_warning: str | None = None
         self.evaluation_pending = False
-        """Whether the last step still has to be evaluated. If an eviction interrupts that, the next attempt does it."""
+        """Whether the evaluation after the last finished step is still due. Checkpoints store this flag.
+
+        So if an eviction interrupts an evaluation, the next attempt runs it.
+        """
 
     def open(self) -> None:
         super().open()
@@ -199,7 +205,7 @@ class TrainingRecorder(RunRecorder):
         )
 
     def _store_episodes(self, split: str, step: int, groups: Groups) -> None:
-        """Writes the episodes of the "train" or "eval" split to the folder, and applies the limit on faults."""
+        """Writes the episodes of the "train" or "eval" split to the folder. Raises a `Failure` on too many faults."""
         lines = ({"group": number, **episode.to_json()} for number, group in enumerate(groups) for episode in group)
         self._folder.write_episodes(split, step, lines, prune=self.is_training)
         episodes = [episode for group in groups for episode in group]

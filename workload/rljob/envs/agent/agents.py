@@ -31,7 +31,7 @@ MAX_ARGUMENT_BYTES = 2**17 - 64
 
 @dataclass
 class AgentSession:
-    """The agent's side of one episode, over all steps of its task."""
+    """The agent's side of one episode, over all steps of its task. A step here is a `TaskStep`, not a training step."""
 
     agent: AgentSpec
     sampler: Sampler
@@ -141,7 +141,10 @@ class AgentSession:
 
 
 def extract_command(reply: str) -> str | None:
-    """Returns the first code block after any reasoning that is marked as shell or not marked, or None."""
+    """Returns the reply's first code block that is marked bash, sh or shell, or is not marked, or else None.
+
+    Blocks within the model's reasoning are ignored.
+    """
     # The pattern captures the fence, the language and the code. As in Markdown, a longer fence may hold shorter ones.
     blocks = re.findall(r"(`{3,})(\w*)[ \t]*\n(.*?)\n?[ \t]*\1[ \t]*$", strip_thinking(reply), re.DOTALL | re.MULTILINE)
     return next((code for _, language, code in blocks if language in ("bash", "sh", "shell", "")), None)

@@ -40,8 +40,13 @@ def all_definitions(splits: TaskSplits) -> Iterator[AgentTask]:
 async def check_agent(runner: AgentRunner, spec: LanguageSpec, context: CheckContext) -> str:
     """Checks the first task's image, set-up, agent command and tests in one trial. Returns the first rendered prompt.
 
-    The agent runs only until it calls the model. `sandboxes.checkSolutions` decides whether the first task's reference
-    solution runs in the same trial, or those of all tasks in further ones.
+    The job is refused if any of them does not work. The agent runs only until it calls the model. What else is checked
+    depends on spec.sandboxes.checkSolutions:
+
+    - `first`: The first task's reference solution, if it has one, runs in the same trial. A score of 0 or less refuses
+      the job, and any other below 1 gives a notice.
+    - `all`: `_check_all_tasks` runs further trials of every task.
+    - `none`: No solution runs.
     """
     check_solutions = (spec.sandboxes or SandboxesSpec()).check_solutions
     task = definition_of(context.splits.all_tasks[0])
@@ -80,7 +85,7 @@ async def check_agent(runner: AgentRunner, spec: LanguageSpec, context: CheckCon
 
 
 async def _check_all_tasks(runner: AgentRunner, spec: LanguageSpec, context: CheckContext) -> None:
-    """Raises a `Refusal` if any task's reference solution fails, or its tests pass without any work."""
+    """Raises a `Refusal` if any task cannot run, scores below 1 with its reference solution, or 1 without any work."""
     environment = context.location.name
     unchecked = all_definitions(context.splits)  # The concurrent workers share this iterator.
     task_count = 0

@@ -1,4 +1,4 @@
-"""The agent environment: tasks that an agent solves with commands in a sandbox, and that tests score there."""
+"""The agent environment: an agent solves each task with commands in a sandbox, and the task's tests score it."""
 
 from collections.abc import Sequence
 

@@ -42,7 +42,7 @@ def read_config(folder: Path) -> HarborConfig:
 
 
 def read(folder: Path, name: str, environment: str, agent: AgentSpec) -> AgentTask:
-    """Reads the task in `folder`, for the environment of that name. Raises `BadTask` if it cannot be run."""
+    """Reads the task in `folder`, or raises `BadTask`. `name` is the task's name, `environment` its environment's."""
     return _TaskReader(folder, read_config(folder), environment, agent).read(name)
 
 
@@ -155,14 +155,14 @@ class _TaskReader:
         )
 
     def _egress(self, allowed: EgressLevel, phase: HarborAgent) -> EgressLevel:
-        """Returns a phase's egress. A task may close the network, but never opens more than the job has `allowed`."""
+        """Returns the egress of the agent or the verifier: what the job has `allowed`, or none if the task says so."""
         environment = self.config.environment
         default_mode = "public" if environment.allow_internet else "no-network"
         mode = phase.network_mode or environment.network_mode or default_mode
         return allowed if mode == "public" else "none"
 
     def _checked_user(self, user: str | int | None) -> str | int | None:
-        """Returns `user`, after checking that the sandbox runs as root or already as that user's id."""
+        """Returns `user`. Raises `BadTask` if one is given and sandbox.runAsUser is neither 0 nor that user's id."""
         if user is None:
             return None
         permitted_ids = (0, int(user)) if str(user).isdigit() else (0,)
@@ -173,7 +173,7 @@ class _TaskReader:
     def _substitute_variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """Replaces each value of the form ${NAME} or ${NAME:-default} from the spec's `agent.env`.
 
-        Harbor takes these from its host's environment, but nothing from the job's pods may reach a sandbox.
+        Harbor takes them from its own process's environment. Here that would give a sandbox the secrets of the job.
         """
 
         def substitute(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Finds an agent environment's tasks, and reads each once to check that it can run."""
+"""Finds an agent environment's tasks and reads each once, which refuses the job if any of them is invalid."""
 
 import hashlib
 import os

@@ -20,7 +20,7 @@ from rljob_api import redaction
 from rljob_api.base import Json, parse_duration
 from rljob_api.spec import AgentSpec, LanguageSpec, SandboxesSpec
 
-# Verifiers are assumed to work for this long after any episode or reference solution has earned a reward.
+# An environment's verifiers are assumed to work for this long after an episode or reference solution scored above 0.
 VERIFIER_TRUSTED_SECONDS = 300
 
 
@@ -44,7 +44,11 @@ class AgentRunner:
         return await trial.run(self._sandboxes, task, self.agent.env, solver)
 
     async def run_group(self, task: Task, samplers: Sequence[Sampler]) -> list[Rollout]:
-        """Runs one episode for each sampler. If none earns a reward and the verifier is broken, all become faults."""
+        """Runs one episode for each sampler.
+
+        If none scores above 0, and `_find_verifier_problem` finds that the reference solution does not either, all of
+        them become faults.
+        """
         group = await run_with_retries(functools.partial(self._run_episode, task), samplers)
         rewards = [rollout.episode.reward for rollout in group if rollout.episode.reward is not None]
         if not rewards:
@@ -88,10 +92,13 @@ class AgentRunner:
         )
 
     async def _run_agent_trial(self, task: AgentTask, session: AgentSession) -> trial.TrialResult:
-        """Runs a trial with the agent, and scores a step as 0 if the agent is why it could not be scored.
+        """Runs a trial with the agent. If a step of the task cannot be scored, it gets 0 or the episode is a fault.
 
-        An agent must not escape a low score by breaking what the tests need. It is blamed if a trial without it gets at
-        least as far. It is never blamed if the step uses the network, because a download may fail by itself.
+        An agent must not escape a low score by breaking what the tests need. So the trial is repeated with the
+        reference solution, or with no work if there is none. If that scores the step, the agent is to blame and gets 0.
+
+        The episode is a fault without that repeat if the step's tests have egress, or if the set-up of a step after
+        the first has, because a download may fail by itself.
         """
         try:
             return await self.run_trial(task, session.run_step)
@@ -106,9 +113,10 @@ class AgentRunner:
             return unscored.result_if_solver_caused
 
     async def _find_verifier_problem(self, task: AgentTask) -> str | None:
-        """Runs the reference solution, unless verifiers have worked recently. Returns a message if it earns no reward.
+        """Runs the task's reference solution, and returns a message if it fails to run or scores 0 or less.
 
-        A verifier that downloads something gives 0 to every episode while that download fails.
+        This detects a verifier that gives 0 to every episode, for example while a download that it needs fails. Nothing
+        runs if the task has no solution, spec.sandboxes.checkSolutions is `none`, or a verifier has worked recently.
         """
         if not (self._checks_solutions and task.has_solution) or time.monotonic() < self._verifier_trusted_until:
             return None

@@ -63,7 +63,10 @@ class SetupAction:
 
 @dataclass(frozen=True)
 class TaskStep:
-    """One instruction for the agent, with its set-up and its tests. Most tasks have a single step."""
+    """One instruction for the agent, with its set-up and its tests. It is unrelated to a training step.
+
+    Only a Harbor task with [[steps]] in its task.toml can have more than one.
+    """
 
     prompt: str
     agent: PhaseSettings
@@ -84,7 +87,7 @@ class TaskStep:
 
 @dataclass(frozen=True)
 class AgentTask:
-    """Everything that a worker needs to run a task, which it can do without access to the task's folder."""
+    """Everything that a rollout worker needs to run a task, so that it needs no access to the task's folder."""
 
     name: str
     template: SandboxTemplate
@@ -93,7 +96,7 @@ class AgentTask:
     env: Mapping[str, str] = field(default_factory=dict)
     """Environment variables for every command in the task's sandboxes."""
     only_last_step_counts: bool = False
-    """Whether the reward is that of the last step, and not the mean over all steps."""
+    """Whether the reward is that of the task's final step (0 if that is not reached), and not the mean of all."""
     keep_processes: bool = False
     """Whether the processes that the agent started keep running while the tests run."""
 

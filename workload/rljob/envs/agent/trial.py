@@ -1,6 +1,6 @@
 """Runs a trial, which is Harbor's term for one run of a task in a fresh sandbox.
 
-For each step of the task, the set-up runs, then the solver works, and only then are the tests uploaded and run.
+For each `TaskStep`, the set-up runs, then the `Solver` works, and only then are the tests uploaded and run.
 """
 
 import asyncio
@@ -32,7 +32,10 @@ class TrialResult:
 
     @property
     def weights(self) -> list[float]:
-        """The weight of each step that was reached. The others count as 0, or else stopping early would pay."""
+        """The weight of each step that was reached.
+
+        Steps that were not reached keep their share of the weight and score 0, or else stopping early would pay.
+        """
         step_count = len(self.task.steps)
         reached = range(len(self.step_results))
         if self.task.only_last_step_counts:
@@ -139,7 +142,7 @@ async def _move_to_verifier_sandbox(
     leases: contextlib.AsyncExitStack,
     new_lease: contextlib.AbstractAsyncContextManager[Sandbox],
 ) -> Sandbox:
-    """Copies the solver's files to a new sandbox, and returns that.
+    """Copies `step.verifier_paths`, or else the working directory, to a new sandbox, and returns that sandbox.
 
     The old sandbox is released before the new one is requested, because a full pool would otherwise deadlock.
     """

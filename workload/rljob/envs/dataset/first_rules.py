@@ -1,4 +1,4 @@
-"""Keeps a stored run that started under the first edition of the rules scoring as it did."""
+"""Lets a run that started under edition 1 of `rljob.envs.rules` keep its scoring, as far as settings allow."""
 
 from rljob_api.base import Json
 from rljob_api.spec import DatasetSpec
@@ -12,7 +12,10 @@ REWARD_CONFIGS: dict[str, Json] = {
 
 
 def equivalent(dataset: DatasetSpec, metric: str) -> DatasetSpec:
-    """Returns `dataset` with the settings that such a run now needs, and that its owner is not allowed to edit in."""
+    """Returns `dataset` with the reward settings that reproduce edition 1. `metric` is spec.evaluation.metric.
+
+    They are added here because the user cannot edit the rewards of an existing run.
+    """
     rewards = [
         reward.updated(config=REWARD_CONFIGS.get(reward.name or "", {}) | reward.config) for reward in dataset.rewards
     ]

@@ -1,4 +1,7 @@
-"""Reads rows from JSON Lines, a JSON array, or concatenated JSON objects, holding only one row in memory at a time."""
+"""Reads rows from JSON Lines, a JSON array, or concatenated JSON objects.
+
+These are streamed. Only a file that is a single object, such as a table that pandas saved, is parsed all at once.
+"""
 
 import json
 import re
@@ -20,7 +23,7 @@ def read(text: IO[str], name: str, expected: Collection[str]) -> Iterator[Json]:
     """Yields the rows of the file `name`.
 
     If the file is a single object, the `expected` column names decide whether its keys are columns or row labels. If
-    there are none, its keys are not interpreted in either way.
+    `expected` is empty, the keys are taken as neither, so an object without a list of rows in it is the only row.
     """
     values = _JsonValueStream(text, name)
     for index, (line, value) in enumerate(values):

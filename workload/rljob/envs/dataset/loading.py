@@ -76,7 +76,7 @@ def _read_table(
     field: str,
     context: LoadContext,
 ) -> TaskTable:
-    """Turns every row of `files` into a task, and checks, measures and hashes it."""
+    """Turns every row of `files` into a task, and measures and hashes it. Raises a `Refusal` for an invalid row."""
     tasks = DiskTaskList(environment)
     digest = hashlib.sha256()
     lengths = array("i")

@@ -55,7 +55,7 @@ class RewardAdapter:
         )
 
     def check(self) -> reward_inspection.RewardInputs:
-        """Returns what the function reads. That the adapter exists already shows that the function can be imported."""
+        """Returns which inputs the function reads. It was already imported and validated to create this adapter."""
         return reward_inspection.infer_inputs(self._function, self._config)
 
     def score(self, **arguments: Any) -> tuple[list[float | None], LoggedMetrics]:

@@ -50,7 +50,8 @@ class RewardCheck:
     def report(self, notice: Callable[[str], None], already_accepted: bool) -> None:
         """Raises a `Failure` if the rewards are unfit to train on, and gives a notice for whatever is suspicious.
 
-        A run that has `already_accepted` these rewards cannot change them, so it only gets a notice about a loophole.
+        A loophole is a way for a wrong reply to succeed, or to avoid a low score. It refuses a new job. A run that has
+        `already_accepted` these rewards cannot change them, so it gets only a notice.
         """
         for index, function in enumerate(self.scorer.functions):
             if failure := self._failure_if_broken(index, function):
@@ -148,7 +149,7 @@ class RewardCheck:
             yield from self._describe_outcome(REFERENCE, success=False)
 
     def _describe_outcome(self, kind: str, *, success: bool) -> Iterator[str]:
-        """Yields a sentence on how many tasks this kind of reply had this outcome on, unless there are none."""
+        """Yields a sentence that counts the tasks on which this `kind` of reply had this `success`, if any did."""
         probes = self.of_kind(kind)
         matching = [probe for probe in probes if probe.scored.success is success and not probe.scored.error]
         if matching:

@@ -1,4 +1,4 @@
-"""Checks, while a dataset is read, that its prompts make sense and that its built-in rewards can score every row."""
+"""Refuses a dataset whose prompt column looks wrong, or that has an answer which its built-in rewards cannot read."""
 
 import inspect
 import re

@@ -1,4 +1,8 @@
-"""Runs a dataset's rewards and combines their scores. A reward that fails causes a fault, unless it has `onError`."""
+"""Runs a dataset's rewards and combines their scores.
+
+A reward that fails makes the episode a fault, unless it has an `onError` score. `onError` does not apply if the row
+lacks a column, or to the `code` reward.
+"""
 
 import asyncio
 import os
@@ -32,7 +36,7 @@ class RewardResult:
     """The result of one reward for one reply."""
 
     score: float | None = None
-    """None if the reward does not apply, or if it failed and has no `onError`."""
+    """None if the reward returned None because it does not apply, or if it failed and no `onError` applies."""
     error: UserCodeError | None = None
     lost: bool = False
     """Whether the error was caused by the infrastructure."""

@@ -87,7 +87,8 @@ def find(
 ) -> DataFiles:
     """Finds the files of `path`, which is a file, a folder or a glob, and sorts them into main and held-out ones.
 
-    A file that is named as test or validation data is among the main ones only if `path` itself is named so too.
+    A file that is named as test or validation data is among the main ones only if `path` itself is named so too. Under
+    edition 1 of the `rules`, so is every match of a glob, and a folder's held-out data if it has nothing else.
     """
     files, is_folder = _list_remote(path, field) if "://" in path else _list_local(path, field, resolve(path, field))
     all_files = list(files.values())

@@ -11,13 +11,17 @@ from rljob.sandboxes.errors import Died, Fault
 from rljob.usercode.base import UserCodeError
 from rljob_api.reasons import Reason
 
-# An intermittent error does not justify refusing a job, so the environment must fail on this many tasks.
+# The number of tasks to try. An intermittent error is no reason to refuse a job, so all of them must fail for that.
 CHECKED_TASKS = 4
 ARBITRARY_ACTION = "look"
 
 
 async def reset_and_step(instances: ProcessTextEnv | SandboxedTextEnv, context: CheckContext) -> str:
-    """Resets the environment and takes one step, on several tasks until one works. Returns a first observation."""
+    """Calls `reset` and `step` on several tasks until one works. Returns an observation from `reset`.
+
+    The job is refused if every `reset` fails, or if every task fails with one of `UNAVOIDABLE_ERRORS`. Other errors
+    of the user's code give a notice.
+    """
     observations: list[str] = []
 
     async def check_task(task: Task) -> None:

@@ -21,7 +21,10 @@ from rljob_api.spec.entrypoint import ENTRYPOINT_ENVIRONMENT
 
 
 def check(plan: EntrypointPlan, workspace: Workspace, notice: Notice, scratch: Path) -> None:
-    """Checks that the command exists, that its Python script parses, and that a sandbox starts if the job has any."""
+    """Refuses the job unless its command exists, its Python script parses, and any sandbox that it needs can start.
+
+    With `workspace.check_only`, a missing program or script gives only a notice, and no sandbox is started.
+    """
     code = plan.bundle.install(scratch)
     folder = working_folder(code, workspace)
     executable, *arguments = plan.entrypoint.command

@@ -48,7 +48,7 @@ class ClientApi:
         self.saw_stop_request = False
         """Whether client.stop_requested() returned True when it was last called."""
         self.final_result: AttemptResult | None = None
-        """Set once the entrypoint has been told to exit and has saved. Its exit code then makes no difference."""
+        """Set once the entrypoint has been told to exit, and any due save is stored. Its exit code is then ignored."""
         self.failure: Failure | None = None
         """A failure of the driver during a call, such as a storage error, which must end the attempt."""
 

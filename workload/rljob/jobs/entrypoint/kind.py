@@ -59,7 +59,7 @@ class EntrypointKind(JobKind[RLJobSpec, EntrypointPlan]):
         """Returns None, because the entrypoint counts its own steps."""
 
     def is_finished(self, spec: RLJobSpec, folder: RunFolder, status: RLJobStatus) -> bool:
-        """An entrypoint may end by itself before spec.steps, so only a change of that field makes it run again."""
+        """Whether spec.steps is unchanged. The step reached is ignored, since an entrypoint may choose to end early."""
         record = folder.record()
         return record is not None and record.spec["steps"] == spec.steps
 

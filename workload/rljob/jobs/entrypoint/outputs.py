@@ -21,14 +21,17 @@ MAX_NAMED_FILES = 5
 
 
 class OutputFiles:
-    """Finds the files that an entrypoint has added to its working folder or changed. Create it before that starts."""
+    """Finds the files that an entrypoint adds or changes in its working folder. Create it before the process starts."""
 
     def __init__(self, working_folder: Path) -> None:
         self._working_folder = working_folder
         self._initial_versions = dict(_file_versions(working_folder))
 
     def copy_to(self, run_folder: RunFolder, on_progress: Callable[[], None]) -> str:
-        """Copies new and changed files to the run folder, smallest first. Returns a sentence on any left out."""
+        """Copies new and changed files to the run folder, smallest first.
+
+        Returns a sentence that names the files which were left out, or an empty string if there are none.
+        """
         changed = {
             file: version
             for file, version in _file_versions(self._working_folder)

@@ -137,7 +137,11 @@ class EntrypointProcess:
         return variables
 
     def _wait_for_exit(self, api: ClientApi) -> int | None:
-        """Returns the exit code, or None if the driver has failed or the entrypoint was told to exit and has not."""
+        """Waits for the entrypoint, and returns its exit code.
+
+        It gives up and returns None if the driver has failed, or if the entrypoint is still running spec.timeouts.call
+        after it was told to exit.
+        """
         assert self._process
         while self._process.poll() is None and not (api.final_result or api.failure):
             time.sleep(0.1)
@@ -163,8 +167,8 @@ class EntrypointProcess:
 def _prepare_ray_job(code: Path | None, packages: Path | None, worker_variables: dict[str, str]) -> dict[str, str]:
     """Links the installed `packages` into the `code` folder, and returns the environment variables for a Ray job.
 
-    Ray's own job server sets the same ones. With them, a plain ray.init() connects to the cluster, and ships that
-    folder and `worker_variables` to the workers.
+    Ray's own job server sets the same variables. With them, a plain ray.init() connects to the cluster, and ships that
+    folder and `worker_variables` to Ray's worker processes.
     """
     if code and packages:
         shutil.copytree(packages, code, dirs_exist_ok=True, copy_function=_link_if_missing)

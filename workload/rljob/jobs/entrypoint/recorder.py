@@ -37,11 +37,15 @@ class EntrypointRecorder(RunRecorder):
 
     @property
     def seconds_to_save_at_exit(self) -> float:
-        """The time limit for a save at exit. A save that hangs is given up before the job counts as stalled."""
+        """The time limit for a save at exit. It is half of spec.timeouts.step, so it expires before the job stalls."""
         return parse_duration(self._spec.timeouts.step) / 2
 
     def record_report(self, report: ClientReport) -> None:
-        """Records a reported step. If it repeats an unsaved step, that one and those after it are discarded first."""
+        """Records a reported step. If that step was recorded before, the records from it onwards are discarded first.
+
+        Raises:
+            ClientApiError: The step is already in a checkpoint, or the entrypoint offers to save but has not restored.
+        """
         saved_step = self.checkpoints.saved_step if self.progress.checkpoint else 0
         if report.can_save and not self._has_restored:
             raise ClientApiError(

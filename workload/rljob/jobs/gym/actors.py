@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class GymActor(Actor):
-    """An actor that runs its calls in order on one worker thread, so that it can report progress during a call."""
+    """An actor that does its blocking work in order on one executor thread, so that it can answer `progress`."""
 
     runs_environments = True
 
@@ -64,7 +64,8 @@ class GymActor(Actor):
     async def progress(self) -> int:
         """Returns a counter that rises while the actor makes progress.
 
-        In an in-process run, actors share the thread that runs environments. Waiting for it does not count as a stall.
+        In an in-process run, all actors run their environments on the main thread. The counter also rises while this
+        actor waits for that thread, so that the wait does not count as a stall.
         """
         if self._pending and not any(future.running() for future in self._pending):
             self._polls_while_queued += 1
@@ -77,7 +78,7 @@ class GymActor(Actor):
         self._scratch.cleanup()
 
     def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
-        """Creates the object that this actor wraps. It runs on the worker thread."""
+        """Creates the object that this actor wraps. It runs on the executor thread."""
         raise NotImplementedError
 
     def _work_done(self) -> int:
@@ -85,7 +86,7 @@ class GymActor(Actor):
         raise NotImplementedError
 
     async def _run(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Calls `function` on the worker thread."""
+        """Calls `function` on the executor thread."""
         future = self._executor.submit(function, *args, **kwargs)
         self._pending.append(future)
         try:
@@ -97,7 +98,7 @@ class GymActor(Actor):
 class LearnerActor(GymActor):
     """Receives the runners' transitions and trains the policies on them.
 
-    A rollout ID identifies the transitions of one call of `RunnerActor.collect`.
+    A rollout here is the transitions of one call of `RunnerActor.collect`, which may span parts of many episodes.
     """
 
     role = "trainer"

@@ -95,7 +95,11 @@ class GymJob:
             self._collector.begin(step + 1, self._weights)
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
-        """Runs the held-out episodes. If that fails in a job with steps, it returns a fault for each environment."""
+        """Runs the held-out episodes.
+
+        If the evaluator fails, the result is one fault for each environment, so that training continues. A job that
+        only evaluates raises the failure instead.
+        """
         if not self._spec.evaluation_episodes:
             return []
         # A lost evaluator gets one retry, because it may have been lost long ago, while nothing was watching it.
@@ -124,7 +128,7 @@ class GymJob:
         """Does nothing, because the learner is idle while the runners collect, and so can be saved at any time."""
 
     def reset_usage(self) -> None:
-        """Does nothing, because a Gymnasium job reports no usage."""
+        """Does nothing, because a Gymnasium job does not measure how long its actors are idle."""
 
     def take_usage(self) -> Json:
         return {}
@@ -190,7 +194,7 @@ class GymJob:
         return self._supervisor.result(call)
 
     def _restore(self, source: Checkpoint, resuming: bool) -> None:
-        """Loads the run's own checkpoint or, if it is not `resuming`, its origin into the learner."""
+        """Loads a checkpoint into the learner: one that the run is `resuming`, or else the one in spec.from."""
         self._phases.enter_startup(Reason.RESTORING)
         # The recorder has already verified a checkpoint that the run resumes.
         damage = None if resuming else source.find_damage(self._phases.mark_progress)

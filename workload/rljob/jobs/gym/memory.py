@@ -18,7 +18,8 @@ PROCESS_BYTES = GIB
 TRANSITION_OVERHEAD_BYTES = 256
 # For each parameter: its weight, its gradient, Adam's moments, and copies for sending and saving.
 PARAMETER_BYTES = 40
-# A job that needs more memory than this must request it, to confirm that such a node exists.
+# A job that needs more memory than this is refused unless spec.trainer.resources asks for it, by which the user
+# confirms that the cluster has such a node.
 TYPICAL_NODE_BYTES = 64 * GIB
 
 
@@ -68,7 +69,10 @@ class BatchMemory:
         )
 
     def require_fits_in_pod(self, spec: GymSpec) -> None:
-        """Refuses a batch that exceeds the trainer's memory limit or, without one, its request and a typical node."""
+        """Refuses a batch that exceeds the trainer's memory limit.
+
+        Without a limit, the bound is the trainer's memory request or `TYPICAL_NODE_BYTES`, whichever is larger.
+        """
         limits = spec.trainer.resources.limits
         requests = spec.trainer.resources.requests
         if "memory" in limits:

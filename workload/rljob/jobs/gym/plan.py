@@ -131,9 +131,10 @@ class GymPlanner:
     async def _probe_environment(
         self, environment: EnvironmentSpec, index: int, notice: Notice
     ) -> dict[str, PolicySpaces]:
-        """Runs an environment for a few turns, and returns the spaces of each of its agents.
+        """Takes a few actions in an environment, and returns the spaces of each of its agents.
 
-        It retries after an error, because code that fails only occasionally is no reason to refuse a job.
+        It retries after an error, because code that fails only occasionally is no reason to refuse a job. It raises a
+        `Refusal` if every try fails, and at once for a timeout, a missing module or a misuse of the interface.
         """
         assert environment.gym
         for try_number in range(1, MAX_PROBE_TRIES + 1):

@@ -24,7 +24,8 @@ from rljob_api.spec_secrets import redacted_paths
 def find_origin(spec: RLJobSpec, workspace: Workspace, folder: RunFolder | None) -> Checkpoint | None:
     """Returns the checkpoint that spec.from names, or None if the job is not a fork.
 
-    Once the run's `folder` has a copy of it, the copy is used, whatever has happened to the original.
+    Once the run's `folder` has a copy in `origin/`, the copy is used, whatever has happened to the original. If
+    spec.from has been changed since, the job is refused, unless the run has no checkpoint of its own yet.
     """
     if not spec.from_:
         return None
@@ -44,7 +45,7 @@ def inherit(
 ) -> Json:
     """Returns the spec as written, with what it inherits from `origin`. Inherited code is unpacked into `scratch`.
 
-    `inherit_policy` returns the fields that define the policy, which depend on the kind of job.
+    `inherit_policy` returns the job's `model` or `network` field, whichever its kind has.
     """
     written = spec.as_written()
     if origin is None:

@@ -1,4 +1,7 @@
-"""Fills in the settings that a job with from.resume leaves out of its manifest, from its origin's stored spec."""
+"""Fills in the settings that a job with from.resume leaves out of its manifest.
+
+They come from the spec that is stored in its origin, the checkpoint that spec.from names.
+"""
 
 from pydantic.alias_generators import to_camel
 
@@ -24,7 +27,11 @@ def resumed_settings(spec: RLJobSpec, origin_spec: Json) -> Json:
 
 
 def _inherited_algorithm(spec: RLJobSpec, origin_spec: Json) -> Json:
-    """Returns the origin's algorithm without the values of its presets, so the job can choose another or a function."""
+    """Returns the origin's `algorithm`, without the advantage and loss settings that equal their defaults.
+
+    A stored spec has the defaults of its algorithm and loss filled in. If those were inherited, they would override
+    the defaults of another algorithm.name or loss.name that this job sets, or conflict with its own `function`.
+    """
     algorithm: Json = dict(origin_spec["algorithm"])
     advantage = algorithm["advantage"]
     loss = algorithm["loss"]
@@ -35,13 +42,16 @@ def _inherited_algorithm(spec: RLJobSpec, origin_spec: Json) -> Json:
         advantage, {to_camel(name): value for name, value in advantage_preset.items()}
     )
     algorithm["loss"] = _without_defaults(loss, {to_camel(name): value for name, value in loss_preset.items()})
-    if spec.colocated:
+    if spec.colocated:  # Colocated engines cannot sample while the trainer runs, so any staleness would be refused.
         algorithm.pop("maxStaleness", None)
     return algorithm
 
 
 def _inherited_evaluation(origin_spec: Json) -> Json:
-    """Returns the origin's evaluation without the settings that came from spec.sampling, so they keep following it."""
+    """Returns the origin's `evaluation`, without the sampling settings that equal their defaults.
+
+    Those default to spec.sampling, so they then follow this job's spec.sampling, and not the origin's.
+    """
     evaluation: Json = origin_spec["evaluation"]
     defaults = origin_spec["sampling"] | ({"temperature": 0.0} if evaluation["samples"] == 1 else {})
     return evaluation | {"sampling": _without_defaults(evaluation["sampling"], defaults)}

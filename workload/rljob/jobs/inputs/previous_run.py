@@ -21,7 +21,10 @@ class PreviousRun:
     """The run that a job resumes in its own folder, or continues through from.resume."""
 
     record: FullRecord
-    """The newest checkpoint's record, or else run.json. An attempt that saved nothing has not changed the run."""
+    """The newest checkpoint's record, or run.json if there is no checkpoint.
+
+    run.json may hold the edits of an attempt that saved nothing, and those are not yet part of the run.
+    """
     checkpoint: Checkpoint | None = None
 
     @classmethod
@@ -58,7 +61,7 @@ class PreviousRun:
         ]
 
     def warn_about_files(self, new_record: FullRecord, notice: Callable[[str], None]) -> None:
-        """Names the input files that a resume does not compare."""
+        """Gives a notice that names the input files in which a resume would not detect a change."""
         if self.is_origin:
             return
         if names := input_changes.uncompared_files(self.record.input_files, new_record.input_files):

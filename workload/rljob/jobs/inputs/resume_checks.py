@@ -1,4 +1,4 @@
-"""Checks that a run continues with the inputs that it started with, and only with edits that are allowed.
+"""Refuses to continue a run with other inputs than it started with, or after an edit that is not allowed.
 
 `rljob_api.spec.editable` lists the fields that may be edited.
 """

@@ -43,11 +43,11 @@ class Workspace:
     origin_folder: OriginFolder | None = None
     """The folder that spec.from refers to, if the operator has resolved it."""
     check_only: bool = False
-    """Whether the job is only checked here, and may be meant for a cluster."""
+    """Whether this is `rljob check` without --solutions. The job may then be meant for a cluster, not this machine."""
     in_process: bool = False
     """Whether the whole job runs in this process."""
     may_start_sandboxes: bool = True
-    """Whether the preflight may start sandboxes. While it checks an edit, they belong to the running attempt."""
+    """Whether the preflight may start sandboxes. False for an edit of a running job, whose attempt is using them."""
 
     @classmethod
     def from_launch(cls, launch: Launch, folder: RunFolder, scratch: Path, upload_timeout: float) -> Self:
@@ -84,8 +84,8 @@ class Workspace:
     def bundle(self, spec: RLJobSpec) -> CodeBundle:
         """Returns the job's code and files, packed for its workers.
 
-        It also checks that the environment variables which the spec refers to are set, and registers the spec's secrets
-        for redaction.
+        It also refuses the job if an environment variable that the spec refers to is not set, and registers the spec's
+        secrets for redaction.
         """
         written = spec.as_written()
         variables.require_set(written)

@@ -39,12 +39,12 @@ class LanguageActors:
 
     Attributes:
         ranks: The trainer's ranks, in rank order. Empty if the job has no trainer. A lost rank ends the attempt.
-        engines: The pool of inference engines.
+        engines: The pool of inference engines. A lost engine is replaced, unless it is colocated.
         serving_engines: The engines that the rollout workers may sample from. `WeightSync` updates this list, and
             adds a replacement only together with the current weights.
         workers: The pool of rollout workers.
         rendezvous: The address through which process groups form. It is set only if the job has a trainer.
-        bf16: Whether the trainer computes in bf16, which every rank's hardware must support.
+        bf16: Whether the trainer computes in bf16. It does if every rank's hardware supports that, and else in fp32.
         ranks_per_node: The largest number of ranks that share one node.
     """
 
@@ -142,7 +142,7 @@ class LanguageActors:
         return [engine.call(method, *args, **kwargs) for engine in self.serving_engines]
 
     def wait_for_ranks(self, calls: list[Future[R]]) -> R:
-        """Waits for a long call on all ranks, and returns rank 0's result. Each forward pass counts as progress."""
+        """Waits for a long call on all ranks, and returns rank 0's result. Forward passes restart the stall timeout."""
         return watchdog.wait_while_advancing(self._supervisor, self.ranks, calls)[0]
 
     def _describe_machines(self) -> tuple[list[Machine], list[Machine]]:
@@ -230,7 +230,7 @@ class LanguageActors:
         self._supervisor.wait(calls)
 
     def _rehearse(self) -> None:
-        """Has the trainer run its largest pass, so that it runs out of memory now if it ever would."""
+        """Has the trainer enable its optimizations and run its largest pass, so that a lack of memory shows now."""
         for notice in self.wait_for_ranks(self.call_ranks(TrainerActor.rehearse)):
             log.warning("%s", notice)
 

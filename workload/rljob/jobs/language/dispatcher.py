@@ -17,7 +17,7 @@ from rljob.rollout.worker import GroupRequest
 
 @dataclass(eq=False)
 class InflightGroup:
-    """A group that has been started and not yet released. It may be waiting for a worker, running, or finished."""
+    """A group between `RolloutDispatcher.start` and `release`. It may be waiting for a worker, running, or finished."""
 
     request: GroupRequest
     worker: Handle[RolloutActor] | None = None
@@ -53,7 +53,7 @@ class RolloutDispatcher:
         """The pool's members as of the last `_recover_from_lost_actors`."""
         self._round_robin = itertools.count()
         self.replayed_groups = 0
-        """The number of groups that had to be run again. The job resets it when it reports it."""
+        """The number of groups that had to be run again. The job resets the count each time that it reports it."""
         self.while_waiting: Callable[[], None] = lambda: None
         """A callback that `wait_for` calls before each poll of the workers."""
 

@@ -75,7 +75,7 @@ class EngineActor(Actor):
             raise EngineLost(Reason.WORKER_LOST, f"The engine on {pod} has failed: {cause}.", final=False, pod=pod)
 
     async def wait_for_failure(self) -> None:
-        """Runs until the engine fails or the actor dies."""
+        """Never returns. Raises `EngineLost` within about a second of a failure of the engine."""
         while True:
             await self.health_check()
             await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""Checks that a language-model job's evaluation settings can give a result."""
+"""Refuses a language-model job whose evaluation settings cannot give a meaningful result."""
 
 from collections.abc import Sequence
 

@@ -26,9 +26,9 @@ Suggestion = tuple[MemoryInputs, str]
 
 
 def require_fit_in_pods(inputs: MemoryInputs, estimates: dict[str, ResourceEstimate]) -> None:
-    """Compares the job's needs with the pods' resource limits and node selectors in the spec.
+    """Refuses a job that exceeds its pods' resource limits, or the GPU memory that their node selectors ask for.
 
-    A GPU's size is certain only once a worker has one, so the driver calls `require_fit_on_gpu` again at that point.
+    A GPU's size is certain only once an actor has claimed it, so the driver calls `require_fit_on_gpu` again then.
     """
     for group in worker_groups(inputs.spec):
         _require_fit_in_limits(inputs, group, estimates[group.role])
@@ -86,7 +86,7 @@ def require_fit_on_this_machine(inputs: MemoryInputs, memory_bytes: int, free_do
 
 
 def _require_fit_in_limits(inputs: MemoryInputs, group: WorkerGroup, estimate: ResourceEstimate) -> None:
-    """Refuses the job if the group's pods have a memory limit or a disk limit that is too low."""
+    """Refuses the job if the worker group's pods have a memory limit or a disk limit that is too low."""
     limits = group.settings.resources.limits
     field = f"spec.{group.role}.resources.limits"
     needed = inputs.pod_memory(group, lower_bound=True).host
@@ -104,7 +104,7 @@ def _require_fit_in_limits(inputs: MemoryInputs, group: WorkerGroup, estimate: R
 
 
 def _min_host_bytes(inputs: MemoryInputs) -> float:
-    """Returns a lower bound on the host memory of all the job's workers together."""
+    """Returns a lower bound on the host memory of the trainer, the engines and the rollout workers together."""
     groups = worker_groups(inputs.spec)
     return sum(inputs.pod_memory(group, lower_bound=True).host * group.settings.replicas for group in groups)
 
@@ -117,7 +117,7 @@ def _trainer_advice(inputs: MemoryInputs, gpu_bytes: int, dtype_bytes: int) -> s
 
 
 def _engine_advice(inputs: MemoryInputs, gpu_bytes: int, dtype_bytes: int) -> str:
-    """Suggests a higher memory utilization and, if that is not enough, the power of two of GPUs to split across."""
+    """Suggests a gpuMemoryUtilization of 0.85 and, if that is not enough, a larger tensorParallel (a power of two)."""
     total_bytes = inputs.engine_memory(dtype_bytes).device * inputs.tensor_parallel
     usable_per_gpu = max(0.85 * gpu_bytes - GPU_OVERHEAD, gpu_bytes / 2)
     tensor_parallel = 2 ** math.ceil(math.log2(total_bytes / usable_per_gpu))

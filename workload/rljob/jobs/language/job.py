@@ -76,13 +76,16 @@ class LanguageJob:
         self._prefetcher = SandboxPrefetcher(plan, broker)
         self._training_decoding = self._decoding_for(plan.spec.sampling)
         self._window_state_before_step: Json | None = None
-        """Set during `collect`, so that a checkpoint saved meanwhile does not count that step's tasks as trained."""
+        """During `collect`, the window's state from before that call, and otherwise None.
+
+        A checkpoint that is saved meanwhile stores this, so that it does not count the step's tasks as trained on.
+        """
         self._optimizer_steps: dict[NetworkRole, int] = {"policy": 0}
         self._policy_version = 0
         """The number of steps that have changed the policy."""
         # An engine starts with the base model's weights, so it lacks a LoRA adapter and the weights of spec.from.
         self._engine_version: int | None = None if plan.spec.model.lora or plan.origin else 0
-        """The policy version that the engines have, or None if they have none yet."""
+        """The policy version that the engines have, or None while they still need the policy's initial weights."""
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         """Starts the actors, loads `checkpoint` or else the weights of spec.from, and gives the engines the policy."""
@@ -236,9 +239,10 @@ class LanguageJob:
         return self._dispatcher.start(request)
 
     def _refill(self, groups: list[InflightGroup], steps_done: int, max_refills: int) -> list[InflightGroup]:
-        """Returns `groups` and up to `max_refills` more, which it starts until a full step has mixed outcomes.
+        """Starts more groups until algorithm.groupsPerStep of them have mixed outcomes, or `max_refills` have started.
 
-        This is DAPO's dynamic sampling. The last groups that it starts may still be running when it returns.
+        This is DAPO's dynamic sampling. It returns `groups` followed by the new ones, of which the last may still be
+        running.
         """
         refills_left = max_refills
         while refills_left:
@@ -282,7 +286,7 @@ class LanguageJob:
 
     def _retry_lost_episodes(self, requests: Sequence[GroupRequest], groups: list[Sequence[Episode]]) -> None:
         """Reruns each group that has lost episodes, and replaces only those episodes, in place in `groups`."""
-        # Any episodes beyond a group's size are lost ones that the worker has already run again.
+        # Any episodes beyond a group's size are failed tries, which the rollout worker has already repeated.
         members = [group[: request.size] for request, group in zip(requests, groups, strict=True)]
         incomplete = [index for index, episodes in enumerate(members) if any(episode.lost for episode in episodes)]
         reruns = self._run_groups([requests[index] for index in incomplete])
@@ -320,7 +324,10 @@ class LanguageJob:
         self._dispatcher.replayed_groups = self._window.pending_restarts
 
     def _load_origin_weights(self, origin: Checkpoint) -> None:
-        """Starts a fork from its origin's weights. The optimizer starts afresh, because the algorithm may differ."""
+        """Loads the weights of spec.from, for a fork without from.resume.
+
+        The optimizer starts afresh, because the algorithm may differ.
+        """
         self._phases.enter_startup(Reason.RESTORING)
         if damage := origin.find_damage(self._phases.mark_progress):
             raise Failure(

@@ -116,7 +116,10 @@ class LanguagePlan:
         return sampling.updated(max_new_tokens=sampling.max_new_tokens or self.resolved.max_new_tokens)
 
     def without_success_in(self, names: Sequence[str]) -> Self:
-        """Returns a copy in which the named environments' only reward does not decide success, so they lack pass@k."""
+        """Returns a copy in which the named environments report no success, and so no pass@k.
+
+        Each of them has a single reward, which the preflight has found to pay only for form or length.
+        """
         resolved = self.resolved.updated(without_success=list(names))
         return replace(self, spec=resuming.without_success_in(self.spec, list(names)), resolved=resolved)
 
@@ -137,8 +140,8 @@ def read(
         workspace: Where the spec's paths are resolved.
         notice: Shows the user a warning.
         bundle: The user's code.
-        earlier: What the preflight, or the run being resumed, has resolved. The plan keeps its model commit, its
-            edition of the rules, and its lists of environments that are paused or have no success.
+        earlier: What the preflight, or the run being resumed, has resolved. The plan keeps the same model commit,
+            edition of `rljob.envs.rules`, and lists `paused` and `without_success`. None in a new run's preflight.
         origin: The checkpoint that spec.from names.
         tools: Each environment's tool schemas, by name. If None, their length in tokens is taken from `earlier`.
     """

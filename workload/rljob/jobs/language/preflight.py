@@ -29,7 +29,7 @@ from rljob_api.spec import LanguageSpec
 
 
 async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
-    """Checks the model, the user's code and every environment. Returns the plan with its `checks` filled in."""
+    """Returns the plan with its `checks` filled in. Refuses a job whose model, code or environments cannot work."""
     workspace = inputs.workspace
     notice = inputs.notice
     if previous is None:
@@ -138,7 +138,11 @@ def _can_start_sandboxes(environment: Environment, context: CheckContext, worksp
 
 
 def _check_evaluation(plan: LanguagePlan, previous: PreviousRun | None) -> None:
-    """Checks the evaluation settings. A resumed run may predate these checks, so it is checked only if edited."""
+    """Refuses evaluation settings that cannot work.
+
+    A resumed run is checked only if `evaluation` or `environments` was edited, because the release that started it may
+    have accepted what is now refused.
+    """
     spec = plan.spec
     to_check = spec.environments
     if previous:

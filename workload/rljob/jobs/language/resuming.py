@@ -10,7 +10,7 @@ from rljob_api.status import Resolved
 
 
 def unchanged_environments(previous: PreviousRun, spec: LanguageSpec, code_digest: str | None) -> set[str]:
-    """Returns the names of the environments whose definition is unchanged, so that a preflight has accepted them."""
+    """Returns the names of the environments that are defined as in `previous`, whose preflight has accepted them."""
     resolved = previous.record.resolved
     if previous.is_origin and not is_same_code(resolved.code_digest, code_digest):
         return set()

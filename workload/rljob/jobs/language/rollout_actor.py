@@ -54,7 +54,11 @@ class RolloutActor(Actor):
         self._worker.engines.replace(self._generate_functions(engines))
 
     async def run_group(self, group: GroupRequest) -> tuple[list[Episode], list[Trajectory]]:
-        """Runs and scores a group. Returns the episodes for the driver, and the trajectories for the trainer."""
+        """Runs and scores a group, and converts the worker's `Rollout` of each episode for its two readers.
+
+        Returns each `Episode` (messages and reward) for the driver, and each `Trajectory` (token rows) for the trainer.
+        A fault has no trajectory, so the second list may be shorter.
+        """
         from rljob.episodes import to_trajectories
 
         assert self._worker

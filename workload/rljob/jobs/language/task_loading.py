@@ -67,7 +67,11 @@ class TaskLoader:
         return self.max_length - longest_reply
 
     def _held_out_limit(self, environment: Environment) -> int:
-        """Returns the maximum number of tasks to hold out. By default a finite benchmark (weight 0) has no limit."""
+        """Returns the maximum number of tasks to hold out: the environment's evaluation.episodes, or else the job's.
+
+        A benchmark (weight 0) with a finite number of tasks ignores the job's limit, unless that is 0 or the run is
+        under edition 1 of the rules.
+        """
         settings = environment.settings
         if settings.evaluation and settings.evaluation.episodes is not None:
             return settings.evaluation.episodes

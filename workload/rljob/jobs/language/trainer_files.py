@@ -1,4 +1,4 @@
-"""Moves the trainer's state to and from storage. Neither the driver nor Ray's object store ever holds a whole file."""
+"""Moves the trainer's state to and from storage. The driver and Ray's object store hold only a few chunks at a time."""
 
 import logging
 from collections import deque
@@ -53,10 +53,10 @@ class TrainerFiles:
         return self._supervisor.wait(self._actors.call_ranks(method))[0]
 
     def gather(self, parts: list[StatePart], fenced: bool = False) -> Iterator[Shard]:
-        """Yields each part as a file, which is gathered only when the iterator reaches it. Holders take turns.
+        """Yields each part as a file, gathered only when the iterator reaches it. The ranks take turns as holder.
 
-        Set `fenced` for files that a superseded attempt must not overwrite. They always pass through the driver,
-        because only its writes are fenced.
+        Set `fenced` for files that an attempt must not overwrite once a later attempt has claimed the run folder. They
+        always pass through the driver, because only its writes check for that.
         """
         ranks = self._actors.ranks
         holder_uploads = not fenced and self._ranks_can_upload

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class WeightSync:
     """Broadcasts weights from the first trainer rank, and decides which engines may serve requests.
 
-    The broadcast group has a fixed size, so it is formed again whenever an engine comes or goes.
+    The broadcast's process group has a fixed size, so it is formed again whenever an engine comes or goes.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "create
 
 
 class Gateway:
-    """Answers the requests that an agent sends to the model's port in its sandbox, for one step of a task.
+    """Answers the requests that an agent sends to the model's port in its sandbox, during one `TaskStep`.
 
     Sampling parameters in a request, such as the temperature, are ignored, because the trainer must know the
     distribution that each token was drawn from. A request can only lower the token limit and add stop strings.
