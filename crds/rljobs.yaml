@@ -75,8 +75,8 @@ spec:
                   `algorithm`.
                 properties:
                   command:
-                    description: The program and its arguments, run without a shell. It starts in the code folder, and ray.init()
-                      connects it to the job's Ray cluster.
+                    description: The program and its arguments, run without a shell in the driver's pod. It starts in the
+                      folder of `spec.code` if there is one, and ray.init() connects it to the job's Ray cluster.
                     items:
                       type: string
                     maxItems: 1024
@@ -92,7 +92,8 @@ spec:
                     properties:
                       resources:
                         description: The compute resources of each sandbox. The limits default to what the task asks for,
-                          or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                          or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm chart's `sandboxPolicy.maxResources`
+                          is refused.
                         properties:
                           requests:
                             description: The resources that each pod reserves, as in a container spec.
@@ -120,7 +121,8 @@ spec:
                             in self.limits)'
                           message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                       runAsUser:
-                        description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart must allow.
+                        description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster needs `sandboxPolicy.allowRoot`
+                          in the Helm chart.
                         maximum: 2147483647
                         minimum: 0
                         type: integer
@@ -134,8 +136,8 @@ spec:
                         description: Scheduling and image pull settings of the sandbox's pod.
                         properties:
                           imagePullSecrets:
-                            description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in `spec.pod`
-                              are added to these.
+                            description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in `spec.pod.imagePullSecrets`
+                              are used too.
                             items:
                               type: object
                               x-kubernetes-preserve-unknown-fields: true
@@ -153,12 +155,13 @@ spec:
                             type: array
                         type: object
                       egress:
-                        description: The sandbox's outbound network access. By default it has none. The Helm chart must allow
-                          any other setting.
+                        description: The sandbox's outbound network access. By default it has none. Any access needs `sandboxPolicy.allowEgress`
+                          in the Helm chart, or `spec.sandboxes.allowUnisolated` in a local run.
                         properties:
                           setup:
-                            description: Network access while the setup commands run. `none` blocks everything, `allowed`
-                              permits DNS and the destinations in `allow`, and `internet` also permits every public address.
+                            description: Network access while the setup commands run. `none` blocks everything. `allowed`
+                              permits DNS and the destinations in `allow`. `internet` also permits every address outside the
+                              Helm chart's `sandboxPolicy.barred`, which by default lists the private ranges.
                             enum: &id001
                             - none
                             - allowed
@@ -166,8 +169,8 @@ spec:
                             type: string
                             default: none
                           agent:
-                            description: Network access while the agent runs. The agent needs no network access to call the
-                              model.
+                            description: Network access while the agent runs, with the same levels as `setup`. A Harbor task
+                              can turn it off. The agent needs no network access to call the model.
                             enum: &id002
                             - none
                             - allowed
@@ -175,7 +178,8 @@ spec:
                             type: string
                             default: none
                           verifier:
-                            description: Network access while the tests run.
+                            description: Network access while the tests run, with the same levels as `setup`. A Harbor task
+                              can turn it off.
                             enum: &id003
                             - none
                             - allowed
@@ -183,8 +187,8 @@ spec:
                             type: string
                             default: none
                           allow:
-                            description: Additional destinations that the sandbox may connect to, such as a private package
-                              mirror.
+                            description: The destinations that the sandbox may connect to at the levels `allowed` and `internet`,
+                              such as a private package mirror.
                             items:
                               description: A network destination that a sandbox may connect to.
                               properties:
@@ -219,13 +223,14 @@ spec:
                 type: object
               from:
                 description: Starts the job from another run's checkpoint. The model, environments and code are inherited
-                  from the checkpoint unless this spec sets them.
+                  from the checkpoint unless this spec sets them. With `from.resume`, more is inherited.
                 properties:
                   job:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: The name of an RLJob in the same namespace.
+                    description: The name of an RLJob in the same namespace, or the name or ID of a stored run that `rljob
+                      runs` lists.
                   sweep:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
@@ -248,8 +253,9 @@ spec:
                     x-kubernetes-int-or-string: true
                   resume:
                     type: boolean
-                    description: Whether to also restore the checkpoint's optimizer state, step and position in the data.
-                      Defaults to false, which loads only the weights.
+                    description: 'Whether to continue that run: to restore its optimizer state, step and position in the data,
+                      and to inherit its `seed`, `algorithm`, `sampling` and `evaluation`. `spec.steps` then includes the
+                      steps already trained. Defaults to false, which loads only the weights and starts at step 0.'
                 type: object
                 x-kubernetes-validations:
                 - rule: '[has(self.job), has(self.sweep), has(self.path)].exists_one(given, given)'
@@ -266,8 +272,8 @@ spec:
                       pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
                       type: string
                     weight:
-                      description: The environment's share of the training tasks, relative to the other environments' weights.
-                        An environment with weight 0 is a benchmark, which is only evaluated.
+                      description: The environment's share of the training tasks, or for Gymnasium of the transitions, relative
+                        to the other environments' weights. An environment with weight 0 is a benchmark, which is only evaluated.
                       minimum: 0
                       type: number
                       default: 1.0
@@ -279,7 +285,7 @@ spec:
                           minimum: 0
                           type: integer
                           description: The maximum number of held-out tasks. Defaults to `spec.evaluation.episodes`, or to
-                            all tasks for a benchmark.
+                            all tasks for a dataset or agent environment with weight 0.
                         samples:
                           maximum: 4096
                           minimum: 1
@@ -297,7 +303,7 @@ spec:
                               maximum: 2147483647
                               minimum: 1
                               type: integer
-                              description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`,
+                              description: The maximum number of tokens in one reply. Defaults to half of `model.maxLength`,
                                 up to 1024.
                             topK:
                               maximum: 2147483647
@@ -337,8 +343,8 @@ spec:
                         evalPath:
                           minLength: 1
                           type: string
-                          description: The held-out tasks. Defaults to the folder's validation or test split, or else to a
-                            split of the training tasks.
+                          description: The held-out tasks. Defaults to the validation or test split in `path`. If there is
+                            none, up to a fifth of the training tasks are held out.
                         subset:
                           minLength: 1
                           type: string
@@ -364,8 +370,9 @@ spec:
                             type: string
                           maxItems: 64
                           type: array
-                          description: Columns to keep out of the prompt even though their names suggest that they belong
-                            in it, such as `system`, `tools` or `images`.
+                          description: Columns to leave out of the prompt even though their names suggest that they belong
+                            in it, such as `system`, `tools` or `images`. Otherwise such a column is added to the prompt,
+                            or the job is refused if it cannot be.
                         promptTemplate:
                           minLength: 1
                           type: string
@@ -423,8 +430,9 @@ spec:
                                   or `function`.
                               success:
                                 type: boolean
-                                description: Whether a score of at least 1 from this reward makes the episode a success, for
-                                  pass@k. By default, the reward that checks the answer decides.
+                                description: Whether this reward decides if an episode is a success, for pass@k. A success
+                                  needs a score of at least 1 from each reward that decides. By default, the one built-in
+                                  reward that checks the answer decides, or else the only reward.
                               weight:
                                 description: The weight of this reward. An episode's reward is the weighted sum of all rewards
                                   in the list.
@@ -442,7 +450,7 @@ spec:
                                 maxLength: 32
                                 pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                                 type: string
-                                description: The time limit for one call, after which its process is killed. Defaults to `timeouts.call`,
+                                description: The time limit for one call, after which its process is killed. Defaults to `spec.timeouts.call`,
                                   or 10s for the `code` reward.
                               onError:
                                 type: number
@@ -461,8 +469,8 @@ spec:
                           minItems: 1
                           type: array
                         tools:
-                          description: Functions that the model can call, each as module:attribute. The first reply without
-                            a tool call is scored.
+                          description: Functions that the model can call, each as module:attribute. The episode ends, and
+                            is scored, at the first reply without a tool call or after `maxTurns` replies.
                           items:
                             maxLength: 253
                             pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
@@ -479,7 +487,8 @@ spec:
                           properties:
                             resources:
                               description: The compute resources of each sandbox. The limits default to what the task asks
-                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm chart's `sandboxPolicy.maxResources`
+                                is refused.
                               properties:
                                 requests:
                                   description: The resources that each pod reserves, as in a container spec.
@@ -507,8 +516,8 @@ spec:
                                   && ''nvidia.com/gpu'' in self.limits)'
                                 message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                             runAsUser:
-                              description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart
-                                must allow.
+                              description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster needs
+                                `sandboxPolicy.allowRoot` in the Helm chart.
                               maximum: 2147483647
                               minimum: 0
                               type: integer
@@ -522,8 +531,8 @@ spec:
                               description: Scheduling and image pull settings of the sandbox's pod.
                               properties:
                                 imagePullSecrets:
-                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in
-                                    `spec.pod` are added to these.
+                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in `spec.pod.imagePullSecrets`
+                                    are used too.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
@@ -544,8 +553,9 @@ spec:
                               maxLength: 512
                               pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                               type: string
-                              description: The sandbox's container image, which must have python3. Defaults to the operator's
-                                image, or to this machine's files in a local run.
+                              description: The sandbox's container image, which must have python3. Defaults to the Helm chart's
+                                `sandboxPolicy.helper` image, which is normally the operator's and not the training image.
+                                In a local run it defaults to this machine's files.
                           type: object
                       required:
                       - path
@@ -593,17 +603,20 @@ spec:
                             the episode. If this is not set, such an episode is a fault.
                         concurrency:
                           description: The maximum number of episodes that one rollout worker runs at a time. Each episode
-                            has its own process and environment instance.
+                            has its own process and environment instance. With `sandbox`, `spec.sandboxes.max` is the limit
+                            instead.
                           maximum: 512
                           minimum: 1
                           type: integer
                           default: 64
                         sandbox:
-                          description: Runs your class in its own container image, with a fresh sandbox for every episode.
+                          description: Runs your class in a sandbox, which can have its own container image. Every episode
+                            gets a fresh one.
                           properties:
                             resources:
                               description: The compute resources of each sandbox. The limits default to what the task asks
-                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm chart's `sandboxPolicy.maxResources`
+                                is refused.
                               properties:
                                 requests:
                                   description: The resources that each pod reserves, as in a container spec.
@@ -631,8 +644,8 @@ spec:
                                   && ''nvidia.com/gpu'' in self.limits)'
                                 message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                             runAsUser:
-                              description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart
-                                must allow.
+                              description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster needs
+                                `sandboxPolicy.allowRoot` in the Helm chart.
                               maximum: 2147483647
                               minimum: 0
                               type: integer
@@ -646,8 +659,8 @@ spec:
                               description: Scheduling and image pull settings of the sandbox's pod.
                               properties:
                                 imagePullSecrets:
-                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in
-                                    `spec.pod` are added to these.
+                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in `spec.pod.imagePullSecrets`
+                                    are used too.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
@@ -668,8 +681,9 @@ spec:
                               maxLength: 512
                               pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                               type: string
-                              description: The sandbox's container image, which must have python3. Defaults to the operator's
-                                image, or to this machine's files in a local run.
+                              description: The sandbox's container image, which must have python3. Defaults to the Helm chart's
+                                `sandboxPolicy.helper` image, which is normally the operator's and not the training image.
+                                In a local run it defaults to this machine's files.
                           type: object
                       type: object
                       x-kubernetes-validations:
@@ -685,30 +699,33 @@ spec:
                           description: The tasks that the agent is to solve, and the tests that score its work.
                           properties:
                             path:
-                              description: 'The training tasks: the folder of one Harbor task, a folder of such tasks, or
-                                a dataset in ROLL''s SWE-bench format.'
+                              description: 'The training tasks: the folder of one Harbor task, or a folder of such tasks.
+                                If `tests` is set, it is instead a dataset in ROLL''s SWE-bench format.'
                               minLength: 1
                               type: string
                             evalPath:
                               minLength: 1
                               type: string
-                              description: The held-out tasks. Defaults to a split of the training tasks.
+                              description: The held-out tasks, in the same format as `path`. By default, up to a fifth of
+                                the tasks in `path` are held out.
                             tests:
                               minLength: 1
                               type: string
-                              description: For a SWE-bench dataset, a folder that has a subfolder of tests for each `task_name`.
+                              description: A folder that has a subfolder of tests for each dataset row's `task_name`. Setting
+                                it makes `path` a SWE-bench dataset instead of Harbor tasks.
                             image:
                               maxLength: 512
                               pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                               type: string
-                              description: The container image for tasks that do not specify one. Defaults to the operator's
-                                image, or to this machine's files in a local run.
+                              description: The container image for tasks that do not specify one. Defaults to the Helm chart's
+                                `sandboxPolicy.helper` image, which is normally the operator's and not the training image.
+                                In a local run it defaults to this machine's files.
                           required:
                           - path
                           type: object
                         command:
-                          description: The agent's command line, in which {prompt} or {promptFile} is replaced with the task.
-                            Defaults to the built-in shell agent.
+                          description: The agent's command line. {prompt} is replaced with the task's prompt, and {promptFile}
+                            with the path of a file that holds it. Defaults to the built-in shell agent.
                           items:
                             type: string
                           maxItems: 256
@@ -717,8 +734,9 @@ spec:
                           maxLength: 512
                           pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                           type: string
-                          description: A container image whose /agent folder is added to every sandbox, with /agent/bin on
-                            the PATH.
+                          description: A container image whose /agent folder is added to each of this environment's sandboxes,
+                            with /agent/bin on the PATH. It supplies the agent's program, and does not replace the task's
+                            image.
                         env:
                           description: Environment variables for every command in the sandbox.
                           type: object
@@ -746,7 +764,8 @@ spec:
                           maxItems: 32
                           type: array
                         maxTurns:
-                          description: The maximum number of calls to the model in each step of a task.
+                          description: The maximum number of calls to the model in an episode. In a Harbor task with several
+                            [[steps]], it applies to each of them.
                           maximum: 10000
                           minimum: 1
                           type: integer
@@ -755,8 +774,9 @@ spec:
                           maxLength: 32
                           pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                           type: string
-                          description: The time limit for the agent, not counting the time that it waits for the model. Defaults
-                            to the task's limit, or else 30m.
+                          description: The time limit for the agent, not counting the time that it waits for the model. In
+                            a Harbor task with several [[steps]], it applies to each of them. Defaults to the task's limit,
+                            or else 30m.
                         systemPrompt:
                           minLength: 1
                           type: string
@@ -768,15 +788,17 @@ spec:
                               maxLength: 32
                               pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                               type: string
-                              description: The time limit for the tests, after which they count as failed. Defaults to the
-                                task's limit, or else 10m.
+                              description: The time limit for the tests, after which they score 0. Defaults to the task's
+                                limit, or else 10m.
                             keepProcesses:
                               description: Whether processes that the agent started, such as a server, keep running during
                                 the tests.
                               type: boolean
                               default: false
                             separate:
-                              description: Whether the tests run in a fresh sandbox, which receives only the agent's files.
+                              description: Whether the tests run in a fresh sandbox. Of the agent's files, it receives only
+                                `paths` and the task's artifacts, or the working directory if there are neither. A Harbor
+                                task can also ask for a separate verifier itself.
                               type: boolean
                               default: false
                             paths:
@@ -798,7 +820,8 @@ spec:
                           properties:
                             resources:
                               description: The compute resources of each sandbox. The limits default to what the task asks
-                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                                for, or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm chart's `sandboxPolicy.maxResources`
+                                is refused.
                               properties:
                                 requests:
                                   description: The resources that each pod reserves, as in a container spec.
@@ -826,8 +849,8 @@ spec:
                                   && ''nvidia.com/gpu'' in self.limits)'
                                 message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
                             runAsUser:
-                              description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart
-                                must allow.
+                              description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster needs
+                                `sandboxPolicy.allowRoot` in the Helm chart.
                               maximum: 2147483647
                               minimum: 0
                               type: integer
@@ -841,8 +864,8 @@ spec:
                               description: Scheduling and image pull settings of the sandbox's pod.
                               properties:
                                 imagePullSecrets:
-                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in
-                                    `spec.pod` are added to these.
+                                  description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in `spec.pod.imagePullSecrets`
+                                    are used too.
                                   items:
                                     type: object
                                     x-kubernetes-preserve-unknown-fields: true
@@ -860,30 +883,32 @@ spec:
                                   type: array
                               type: object
                             egress:
-                              description: The sandbox's outbound network access. By default it has none. The Helm chart must
-                                allow any other setting.
+                              description: The sandbox's outbound network access. By default it has none. Any access needs
+                                `sandboxPolicy.allowEgress` in the Helm chart, or `spec.sandboxes.allowUnisolated` in a local
+                                run.
                               properties:
                                 setup:
-                                  description: Network access while the setup commands run. `none` blocks everything, `allowed`
-                                    permits DNS and the destinations in `allow`, and `internet` also permits every public
-                                    address.
+                                  description: Network access while the setup commands run. `none` blocks everything. `allowed`
+                                    permits DNS and the destinations in `allow`. `internet` also permits every address outside
+                                    the Helm chart's `sandboxPolicy.barred`, which by default lists the private ranges.
                                   enum: *id001
                                   type: string
                                   default: none
                                 agent:
-                                  description: Network access while the agent runs. The agent needs no network access to call
-                                    the model.
+                                  description: Network access while the agent runs, with the same levels as `setup`. A Harbor
+                                    task can turn it off. The agent needs no network access to call the model.
                                   enum: *id002
                                   type: string
                                   default: none
                                 verifier:
-                                  description: Network access while the tests run.
+                                  description: Network access while the tests run, with the same levels as `setup`. A Harbor
+                                    task can turn it off.
                                   enum: *id003
                                   type: string
                                   default: none
                                 allow:
-                                  description: Additional destinations that the sandbox may connect to, such as a private
-                                    package mirror.
+                                  description: The destinations that the sandbox may connect to at the levels `allowed` and
+                                    `internet`, such as a private package mirror.
                                   items:
                                     description: A network destination that a sandbox may connect to.
                                     properties:
@@ -1174,8 +1199,9 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The maximum number of tokens in a prompt and its reply together. Defaults to the model's
-                      context length, up to 8192.
+                    description: 'The maximum number of tokens in a conversation: the prompt, and all replies and observations.
+                      A dataset or agent task is left out if its prompt leaves no room for `sampling.maxNewTokens`. Defaults
+                      to the model''s context length, up to 8192.'
                   lora:
                     description: Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic gets
                       its own adapter.
@@ -1284,8 +1310,8 @@ spec:
                   learningRate:
                     exclusiveMinimum: true
                     type: number
-                    description: AdamW's learning rate. Defaults to 1e-6, or 1e-5 with LoRA. For Gymnasium it defaults to
-                      1e-3, or 3e-4 with image observations.
+                    description: The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 with LoRA.
+                      For Gymnasium it defaults to 1e-3, or 3e-4 with image observations.
                     minimum: 0
                   weightDecay:
                     minimum: 0
@@ -1303,7 +1329,8 @@ spec:
                         - cosine
                         type: string
                       warmupSteps:
-                        description: The number of steps over which the learning rate rises from 0. Defaults to 0.
+                        description: The number of training steps, not optimizer steps, over which the learning rate rises
+                          from 0. Defaults to 0.
                         minimum: 0
                         type: integer
                     type: object
@@ -1319,19 +1346,21 @@ spec:
                     type: integer
                   maxRefills:
                     description: The maximum number of extra groups that a step samples, to replace groups whose episodes
-                      all succeed or all fail. Defaults to 0.
+                      all succeed or all fail. If it is above 0, such groups are not trained on, as in DAPO's dynamic sampling.
+                      Defaults to 0.
                     maximum: 1048576
                     minimum: 0
                     type: integer
                   epochs:
-                    description: The number of training epochs over each step's episodes. Defaults to 1. For Gymnasium it
-                      defaults to 10, or 4 with image observations.
+                    description: The number of times that each step trains on its episodes. It is not the number of passes
+                      over the dataset. Defaults to 1. For Gymnasium it defaults to 10, or 4 with image observations.
                     maximum: 1000
                     minimum: 1
                     type: integer
                   minibatches:
-                    description: The number of optimizer steps in each epoch. Defaults to 1. For Gymnasium it defaults to
-                      one for every 128 transitions, up to 32.
+                    description: The number of parts into which a step's episodes are split, with one optimizer step for each
+                      part in each of `epochs`. Defaults to 1. For Gymnasium it defaults to one for every 128 transitions,
+                      up to 32.
                     maximum: 65536
                     minimum: 1
                     type: integer
@@ -1339,8 +1368,8 @@ spec:
                     maximum: 16777216
                     minimum: 2
                     type: integer
-                    description: For Gymnasium, the number of environment steps in one training step, summed over all workers.
-                      Defaults to 2048.
+                    description: For Gymnasium, the number of environment steps in one training step, summed over all rollout
+                      workers. Defaults to 2048.
                   normalizeRewards:
                     type: boolean
                     description: For Gymnasium, whether rewards are divided by the running standard deviation of the discounted
@@ -1349,8 +1378,8 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: The maximum number of steps by which sampling may run ahead of training. Defaults to 1 if
-                      the inference engines have their own GPUs, and otherwise to 0.
+                    description: The maximum number of steps by which sampling may run ahead of training. 0 makes training
+                      synchronous. Defaults to 1 if `inference.gpus` is set, and otherwise to 0.
                   advantage:
                     description: Settings for computing advantages from rewards.
                     properties:
@@ -1362,8 +1391,10 @@ spec:
                         - batch
                         - none
                         type: string
-                        description: The episodes whose mean reward is subtracted from each reward. Defaults to `group`, or
-                          `leaveOneOut` for rloo. Does not apply to ppo or reinforcePlusPlus.
+                        description: 'The episodes whose mean reward is subtracted from an episode''s reward: those of its
+                          `group`, the others of its group (`leaveOneOut`), the step''s episodes of its `environment`, all
+                          of the step''s episodes (`batch`), or `none`. Defaults to `group`, or `leaveOneOut` for rloo. Does
+                          not apply to ppo or reinforcePlusPlus.'
                       divideByStd:
                         type: boolean
                         description: Whether to divide by the standard deviation of the rewards that the baseline is computed
@@ -1373,7 +1404,7 @@ spec:
                         maximum: 1
                         type: number
                         description: For ppo and reinforcePlusPlus, the discount factor from one token to the next. Defaults
-                          to 1, or 0.99 for Gymnasium.
+                          to 1. For Gymnasium it discounts each environment step, and defaults to 0.99.
                         minimum: 0
                       turnGamma:
                         maximum: 1
@@ -1395,7 +1426,8 @@ spec:
                         minimum: 0
                         type: number
                         description: For ppo and reinforcePlusPlus, the coefficient of a KL penalty in the reward. Each token's
-                          reward is reduced by this value times the token's log-ratio to the initial model.
+                          reward is reduced by this value times the token's log-ratio to the reference model, which is the
+                          untrained `spec.model`. Defaults to 0.
                       whiten:
                         type: boolean
                         description: Whether to standardise the advantages over all tokens of the step. Defaults to true only
@@ -1409,14 +1441,15 @@ spec:
                         exclusiveMinimum: true
                         maximum: 1
                         type: number
-                        description: The fraction of the groups to train on. The groups whose rewards vary most are kept.
+                        description: The fraction of each step's groups to train on. The groups whose rewards vary most are
+                          kept. By default all groups are.
                         minimum: 0
                       function:
                         maxLength: 253
                         pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                         type: string
-                        description: Your own function that computes a group's advantages from its rewards, as module:attribute.
-                          It replaces the baseline.
+                        description: For grpo, gspo and cispo, your own function that computes a group's advantages from its
+                          rewards, as module:attribute. It replaces `baseline` and `divideByStd`.
                       config:
                         description: Additional keyword arguments for `function`.
                         type: object
@@ -1462,8 +1495,9 @@ spec:
                       maxImportance:
                         minimum: 1
                         type: number
-                        description: The upper bound on the importance weight, which corrects for the difference between the
-                          sampling policy and the trained policy. Defaults to 2.
+                        description: The upper bound on the importance weight. That weight is a token's probability in the
+                          trainer at the start of the step, divided by its probability in the engine that sampled it. Defaults
+                          to 2.
                       average:
                         enum:
                         - token
@@ -1473,10 +1507,11 @@ spec:
                           `token`, or `episode` for gspo.
                       maskTruncated:
                         type: boolean
-                        description: Whether episodes with a truncated reply are excluded from the loss. Their rewards still
-                          count in the baseline.
+                        description: Whether episodes in which a reply was cut off by a token limit are excluded from the
+                          loss. Their rewards still count in the baseline. Defaults to false.
                       kl:
-                        description: The coefficient of the KL divergence from the initial model. Defaults to 0.0.
+                        description: The coefficient of the KL divergence from the reference model. That is the untrained
+                          `spec.model`, even in a job that starts from a checkpoint. Defaults to 0.0.
                         minimum: 0
                         type: number
                       entropy:
@@ -1514,7 +1549,7 @@ spec:
                         exclusiveMinimum: true
                         type: number
                         description: 'The clip range of the value loss: how far a predicted value can move within one step
-                          before its loss stops decreasing.'
+                          before its loss stops decreasing. By default the loss is not clipped.'
                         minimum: 0
                       warmupSteps:
                         description: The number of steps at the start of the run in which only the critic is trained. Defaults
@@ -1572,7 +1607,7 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up to 1024.
+                    description: The maximum number of tokens in one reply. Defaults to half of `model.maxLength`, up to 1024.
                   topK:
                     maximum: 2147483647
                     minimum: 1
@@ -1600,11 +1635,12 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The number of steps between evaluations. An evaluation always runs before the first step
-                      and after the last.
+                    description: The number of steps between evaluations. Whether or not it is set, an evaluation runs before
+                      step 1 and after the last step.
                   episodes:
-                    description: The maximum number of held-out tasks in each environment. 0 disables evaluation. Defaults
-                      to 128, or 16 for Gymnasium.
+                    description: The maximum number of held-out tasks in each environment. Each task is run `samples` times.
+                      0 disables evaluation. Defaults to 128. For Gymnasium it is the number of episodes, and defaults to
+                      16.
                     maximum: 1000000
                     minimum: 0
                     type: integer
@@ -1615,7 +1651,8 @@ spec:
                     minimum: 1
                     type: integer
                   sampling:
-                    description: Sampling settings for evaluation, which override `spec.sampling`.
+                    description: Sampling settings for evaluation. Fields that are not set come from `spec.sampling`, except
+                      that the temperature is 0 if `samples` is 1.
                     properties:
                       temperature:
                         description: The sampling temperature. 0 always picks the most likely token. Defaults to 1, or to
@@ -1626,8 +1663,8 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up to
-                          1024.
+                        description: The maximum number of tokens in one reply. Defaults to half of `model.maxLength`, up
+                          to 1024.
                       topK:
                         maximum: 2147483647
                         minimum: 1
@@ -1649,14 +1686,15 @@ spec:
                         type: array
                     type: object
                   metric:
-                    description: 'The metric that decides which evaluation is the best: `reward`, `pass@K` or a reward''s
-                      label. Prefix it with ENVIRONMENT/ to use only that environment. Defaults to `reward`.'
+                    description: 'The metric that decides which evaluation is the best: `reward`, `pass@K`, a reward''s label,
+                      or the name of a PettingZoo agent. Prefix it with ENVIRONMENT/ to use only that environment. Defaults
+                      to `reward`.'
                     maxLength: 400
                     minLength: 1
                     type: string
                   video:
-                    description: For Gymnasium, whether each environment's first episode is saved as a GIF, under videos/
-                      in the run folder. Defaults to false.
+                    description: For Gymnasium, whether each evaluation saves each environment's first episode as a GIF, under
+                      videos/ in the run folder. Defaults to false.
                     type: boolean
                 type: object
                 x-kubernetes-validations:
@@ -1667,8 +1705,8 @@ spec:
                 description: Settings for how often checkpoints are saved, and how many are kept.
                 properties:
                   every:
-                    description: The interval between checkpoints, as a number of steps or a duration. The last step and the
-                      step with the best evaluation are always saved.
+                    description: The interval between checkpoints, as a number of steps or a duration. The last step is always
+                      saved, and so is each step whose evaluation is the best so far.
                     minimum: 1
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     anyOf:
@@ -1684,8 +1722,8 @@ spec:
                     default: 2
                 type: object
               storage:
-                description: The location of the run folder. Defaults to the storage set in the Helm chart, or else to a new
-                  PersistentVolumeClaim that outlives the job.
+                description: The location of the run folder. Defaults to the Helm chart's `defaults.storage`, or else to a
+                  new PersistentVolumeClaim that outlives the job. A local run uses --output instead.
                 properties:
                   claimName:
                     maxLength: 253
@@ -1702,8 +1740,9 @@ spec:
                   size:
                     minimum: 0
                     pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
-                    description: The size of the PersistentVolumeClaim that is created for the job. By default it is based
-                      on the preflight's estimate. Raising it expands the claim.
+                    description: The size of the PersistentVolumeClaim that is created for the job. Defaults to the Helm chart's
+                      `defaults.claimSize`, or more if the preflight estimates that the run needs it. Raising it expands the
+                      claim, if the StorageClass allows that.
                     anyOf:
                     - type: integer
                     - type: string
@@ -1723,7 +1762,8 @@ spec:
                     pattern: ^[A-Za-z0-9][-._A-Za-z0-9]*(/[A-Za-z0-9][-._A-Za-z0-9]*)*$
                     type: string
                     description: A fixed name for the run folder, so that a job that is deleted and created again resumes
-                      the same run. Defaults to NAME-UID.
+                      the same run. A job waits while another unfinished job has the same folder. Defaults to the job's name
+                      and UID, as NAME-UID.
                   ephemeral:
                     type: boolean
                     description: Whether to run without persistent storage. Checkpoints and the trained model are then lost
@@ -1765,7 +1805,8 @@ spec:
                 - rule: 'has(self.path) ? !has(self.configMap) : has(self.configMap) || has(self.requirements)'
                   message: code takes one of path and configMap, or only requirements
               trainer:
-                description: The trainer's pods. They run one DeepSpeed rank per GPU, or one per pod if they have no GPUs.
+                description: The trainer's pods. For a language model they run one DeepSpeed rank per GPU, or one per pod
+                  if they have no GPUs. A Gymnasium job has one pod, with at most one GPU.
                 properties:
                   resources:
                     description: The CPU, memory and other resources of each pod.
@@ -1848,10 +1889,12 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                          unless `template` sets automountServiceAccountToken.
                       template:
-                        description: A pod template for all other settings, which is merged in last. The job's container is
-                          named `main`.
+                        description: A pod template for all other settings, which is merged over the fields above. The job's
+                          container is named `main`. It cannot change a pod's name, namespace, owners or restartPolicy, or
+                          the operator's rljob.dev labels.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -1882,6 +1925,7 @@ spec:
                         default: false
                       config:
                         description: Additional settings in DeepSpeed's JSON configuration format, which are merged in last.
+                          Those that RLJob controls, such as the batch sizes, the optimizer and the precision, are refused.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -1894,7 +1938,8 @@ spec:
                   gradientCheckpointing:
                     type: boolean
                     description: Whether to recompute activations in the backward pass instead of storing them. Defaults to
-                      true on GPUs, and wherever a pass can exceed 2048 tokens.
+                      true on GPUs. On a CPU it defaults to true only if `microBatchTokens` or `model.maxLength` is above
+                      2048.
                 type: object
               inference:
                 description: The inference engines that sample replies. If only the trainer has GPUs, the engines share them,
@@ -1981,10 +2026,12 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                          unless `template` sets automountServiceAccountToken.
                       template:
-                        description: A pod template for all other settings, which is merged in last. The job's container is
-                          named `main`.
+                        description: A pod template for all other settings, which is merged over the fields above. The job's
+                          container is named `main`. It cannot change a pod's name, namespace, owners or restartPolicy, or
+                          the operator's rljob.dev labels.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -2024,7 +2071,8 @@ spec:
                       engines.
                     minimum: 0
                   engineArgs:
-                    description: Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs.
+                    description: Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs. Those
+                      that RLJob controls, such as max_model_len, are refused.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
@@ -2118,10 +2166,12 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                          unless `template` sets automountServiceAccountToken.
                       template:
-                        description: A pod template for all other settings, which is merged in last. The job's container is
-                          named `main`.
+                        description: A pod template for all other settings, which is merged over the fields above. The job's
+                          container is named `main`. It cannot change a pod's name, namespace, owners or restartPolicy, or
+                          the operator's rljob.dev labels.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
@@ -2137,21 +2187,28 @@ spec:
                 properties:
                   max:
                     description: The maximum number of sandboxes that the job has at a time, both in use and started in advance.
-                      Defaults to 64.
+                      On a cluster the job may get fewer, because all jobs share the Helm chart's `sandboxPolicy.total`. Defaults
+                      to 64.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   checkSolutions:
-                    description: Which tasks' reference solutions the preflight runs. With `none`, reference solutions are
-                      also not run when rewards collapse during training. Defaults to `first`.
+                    description: Which agent tasks the preflight checks with their reference solutions. `first` checks each
+                      environment's first task, and refuses the job if its solution earns no reward. `all` checks every task,
+                      and refuses the job if a solution scores below 1 or if tests pass on an untouched sandbox. With either,
+                      a solution may also be run during training when a whole group scores 0, to tell broken tests from a
+                      hard task. `none` turns off these checks. Defaults to `first`.
                     enum:
                     - first
                     - all
                     - none
                     type: string
                   allowUnisolated:
-                    description: 'Whether the job may run without network isolation: on a cluster that does not enforce NetworkPolicies,
-                      or locally with egress or without bubblewrap. Defaults to false.'
+                    description: Whether the job may run with weaker isolation instead of being refused. On a cluster that
+                      does not enforce NetworkPolicies, sandboxes then have an open network. In a local run, a sandbox with
+                      egress gets this machine's whole network. Without bubblewrap, the code reward and text environments
+                      run as your user, with no isolation at all. Agents always need bubblewrap in a local run. Defaults to
+                      false.
                     type: boolean
                   localImages:
                     description: For a local run, maps each image name, or `*` for any image, to a folder with the image's
@@ -2244,16 +2301,18 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         type: string
-                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                        description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                          unless `template` sets automountServiceAccountToken.
                       template:
-                        description: A pod template for all other settings, which is merged in last. The job's container is
-                          named `main`.
+                        description: A pod template for all other settings, which is merged over the fields above. The job's
+                          container is named `main`. It cannot change a pod's name, namespace, owners or restartPolicy, or
+                          the operator's rljob.dev labels.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
                 type: object
               pod:
-                description: Settings for every pod of the job, which are merged over the Helm chart's defaults.
+                description: Settings for every pod of the job except sandboxes, which are merged over the Helm chart's `defaults.pod`.
                 properties:
                   image:
                     minLength: 1
@@ -2305,10 +2364,12 @@ spec:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
-                    description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                    description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted, unless
+                      `template` sets automountServiceAccountToken.
                   template:
-                    description: A pod template for all other settings, which is merged in last. The job's container is named
-                      `main`.
+                    description: A pod template for all other settings, which is merged over the fields above. The job's container
+                      is named `main`. It cannot change a pod's name, namespace, owners or restartPolicy, or the operator's
+                      rljob.dev labels.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
@@ -2358,34 +2419,40 @@ spec:
                 description: Time limits after which an attempt, or a call into your code, counts as stalled.
                 properties:
                   startup:
-                    description: The time limit for each phase of startup, such as loading the model.
+                    description: The maximum time that a part of startup, such as loading the model, may go without progress.
+                      It also limits the wait for a lost engine or rollout worker to be replaced. The preflight gets twice
+                      this time in all.
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 30m
                   step:
-                    description: The maximum time that sampling, training, evaluating or saving may go without progress.
+                    description: The maximum time that sampling, training, evaluating or saving may go without progress before
+                      the attempt fails. It does not limit the duration of a step that is making progress.
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 30m
                   call:
                     description: 'The time limit for one call into your code: an import, a reward, a tool, or an environment''s
-                      reset or step.'
+                      reset or step. It also limits each shell command of the built-in agent. An import always gets at least
+                      10s.'
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                     default: 2m
                   scheduling:
-                    description: The maximum time that some pods may hold GPUs while others cannot start. After that, all
-                      pods are released and the job tries again. Defaults to `15m`.
+                    description: The maximum time that some of the job's pods may hold GPUs while others cannot start. After
+                      that, all pods are released and the job tries again, which does not count against `backoffLimit`. Defaults
+                      to `15m`.
                     maxLength: 32
                     pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                     type: string
                 type: object
               backoffLimit:
-                description: The number of times that a failed attempt is retried. Evictions and preemptions do not count
-                  against it.
+                description: The number of times that a failed attempt is retried. The count starts again whenever an attempt
+                  saves a new checkpoint. Evictions and preemptions do not count, unless a pod was evicted for using more
+                  than it requested. An error that a retry cannot fix, such as invalid data, fails the job at once.
                 maximum: 1000
                 minimum: 0
                 type: integer
@@ -2399,13 +2466,14 @@ spec:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: The number of seconds after which the job fails, counted from when it started or was last resumed.
+                description: The number of seconds after which the job fails, counted from when it started, was last resumed,
+                  or was last admitted by Kueue.
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
                 description: The number of seconds after which a job that has succeeded or failed is deleted. Its stored run
-                  is kept.
+                  is kept, unless `storage.retain` is false.
             type: object
             x-kubernetes-validations:
             - rule: '!has(self.entrypoint) || self.mode == ''train'''
@@ -2746,7 +2814,7 @@ spec:
                 description: The time at which the last step finished.
               reward:
                 type: number
-                description: The mean episode reward of the last step.
+                description: The mean episode reward of the last step, or the held-out reward in mode `evaluate`.
               trend:
                 description: A summary of the run's reward curve and speed so far.
                 properties:
@@ -2779,10 +2847,11 @@ spec:
                 description: The results of evaluations on held-out tasks.
                 properties:
                   first:
-                    description: The evaluation before training.
+                    description: The run's first evaluation, which is normally the one before training.
                     properties:
                       reward:
-                        description: The mean reward, counting each faulted episode as a failure.
+                        description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment
+                          if that is negative.
                         type: number
                       scored:
                         description: The number of episodes that received a reward.
@@ -2795,8 +2864,8 @@ spec:
                         minimum: 0
                         type: integer
                       lost:
-                        description: The number of episodes that are excluded because the infrastructure failed every time
-                          they were run.
+                        description: The number of episodes that are left out of the reward because the infrastructure, such
+                          as a sandbox or a judge, failed every time they were run.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -2817,13 +2886,14 @@ spec:
                       benchmarks:
                         maxProperties: 64
                         type: object
-                        description: The result of each environment with weight 0. These environments are excluded from the
-                          other fields.
+                        description: The result of each environment with weight 0. These environments do not count towards
+                          the overall reward and pass@k.
                         additionalProperties:
                           description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward, counting each faulted episode as a failure.
+                              description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its
+                                environment if that is negative.
                               type: number
                             scored:
                               description: The number of episodes that received a reward.
@@ -2836,8 +2906,8 @@ spec:
                               minimum: 0
                               type: integer
                             lost:
-                              description: The number of episodes that are excluded because the infrastructure failed every
-                                time they were run.
+                              description: The number of episodes that are left out of the reward because the infrastructure,
+                                such as a sandbox or a judge, failed every time they were run.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
@@ -2862,7 +2932,8 @@ spec:
                     description: The most recent evaluation.
                     properties:
                       reward:
-                        description: The mean reward, counting each faulted episode as a failure.
+                        description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment
+                          if that is negative.
                         type: number
                       scored:
                         description: The number of episodes that received a reward.
@@ -2875,8 +2946,8 @@ spec:
                         minimum: 0
                         type: integer
                       lost:
-                        description: The number of episodes that are excluded because the infrastructure failed every time
-                          they were run.
+                        description: The number of episodes that are left out of the reward because the infrastructure, such
+                          as a sandbox or a judge, failed every time they were run.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -2897,13 +2968,14 @@ spec:
                       benchmarks:
                         maxProperties: 64
                         type: object
-                        description: The result of each environment with weight 0. These environments are excluded from the
-                          other fields.
+                        description: The result of each environment with weight 0. These environments do not count towards
+                          the overall reward and pass@k.
                         additionalProperties:
                           description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward, counting each faulted episode as a failure.
+                              description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its
+                                environment if that is negative.
                               type: number
                             scored:
                               description: The number of episodes that received a reward.
@@ -2916,8 +2988,8 @@ spec:
                               minimum: 0
                               type: integer
                             lost:
-                              description: The number of episodes that are excluded because the infrastructure failed every
-                                time they were run.
+                              description: The number of episodes that are left out of the reward because the infrastructure,
+                                such as a sandbox or a judge, failed every time they were run.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
@@ -2932,11 +3004,12 @@ spec:
                     required: *id006
                     type: object
                   best:
-                    description: The earliest evaluation with the highest `evaluation.metric`. Only evaluations that lost
-                      no episodes, and that were scored in the same way as the most recent one, are considered.
+                    description: The earliest evaluation with the highest `evaluation.metric`. It ignores evaluations that
+                      have `lost` episodes, and those from before an edit that changed how the run is scored.
                     properties:
                       reward:
-                        description: The mean reward, counting each faulted episode as a failure.
+                        description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment
+                          if that is negative.
                         type: number
                       scored:
                         description: The number of episodes that received a reward.
@@ -2949,8 +3022,8 @@ spec:
                         minimum: 0
                         type: integer
                       lost:
-                        description: The number of episodes that are excluded because the infrastructure failed every time
-                          they were run.
+                        description: The number of episodes that are left out of the reward because the infrastructure, such
+                          as a sandbox or a judge, failed every time they were run.
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
@@ -2971,13 +3044,14 @@ spec:
                       benchmarks:
                         maxProperties: 64
                         type: object
-                        description: The result of each environment with weight 0. These environments are excluded from the
-                          other fields.
+                        description: The result of each environment with weight 0. These environments do not count towards
+                          the overall reward and pass@k.
                         additionalProperties:
                           description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward, counting each faulted episode as a failure.
+                              description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its
+                                environment if that is negative.
                               type: number
                             scored:
                               description: The number of episodes that received a reward.
@@ -2990,8 +3064,8 @@ spec:
                               minimum: 0
                               type: integer
                             lost:
-                              description: The number of episodes that are excluded because the infrastructure failed every
-                                time they were run.
+                              description: The number of episodes that are left out of the reward because the infrastructure,
+                                such as a sandbox or a judge, failed every time they were run.
                               maximum: 9007199254740992
                               minimum: 0
                               type: integer
@@ -3082,8 +3156,8 @@ spec:
                 description: The location of the trained model once the job has succeeded, as a path, pvc://CLAIM/PATH or
                   s3://BUCKET/PATH.
               phase:
-                description: The job's phase. `Running` means that steps are advancing. `Succeeded` means that the last step
-                  is trained and saved.
+                description: The job's phase. `Running` means that the current attempt has finished a step. `Succeeded` means
+                  that the job has done all its work and stored the results.
                 enum:
                 - Pending
                 - Preflight
@@ -3102,7 +3176,8 @@ spec:
                 type: string
                 description: A human-readable explanation of the cause, and of what to do about it.
               restarts:
-                description: The number of attempts after the first.
+                description: 'The number of times that a training attempt has ended for another to follow: after a failure,
+                  an eviction, a suspension or an edit. Retries of the preflight do not count.'
                 type: integer
               summary:
                 description: Preformatted values for the columns of `kubectl get`.
@@ -3119,14 +3194,15 @@ spec:
               startTime:
                 format: date-time
                 type: string
-                description: The time at which the job started, or was last resumed.
+                description: The time at which the job started, was last resumed, or was last admitted by Kueue. It is not
+                  set while the job is suspended or queued.
               completionTime:
                 format: date-time
                 type: string
                 description: The time at which the job succeeded or failed.
               resolved:
                 description: The defaults that the preflight resolved and the inputs that it found. Every attempt uses these
-                  values.
+                  values, until an edit runs the preflight again.
                 properties:
                   engine:
                     enum: &id009
@@ -3138,10 +3214,10 @@ spec:
                     description: For a language model, the ZeRO stage.
                     type: integer
                   maxLength:
-                    description: The maximum number of tokens in a prompt and its reply together.
+                    description: The value of `model.maxLength`.
                     type: integer
                   maxNewTokens:
-                    description: The maximum number of tokens in a reply.
+                    description: The value of `sampling.maxNewTokens`.
                     type: integer
                   parameters:
                     description: The number of parameters in the model.
@@ -3151,8 +3227,9 @@ spec:
                       critic.
                     type: integer
                   needs:
-                    description: The estimated resource use of one pod in each worker group. The job runs these groups, with
-                      these requests.
+                    description: 'The estimated resource use of one pod of each role: `trainer`, `inference` or `rollout`.
+                      The pods request this much memory and disk, unless the spec sets their resources or the Helm chart''s
+                      defaults are higher.'
                     type: object
                     additionalProperties:
                       description: The preflight's estimate of the resources that one pod uses.
@@ -3173,7 +3250,7 @@ spec:
                     type: string
                     description: The model's commit on the Hugging Face Hub.
                   modelDigest:
-                    description: A hash of the model's files, or of the network and its observation and action spaces.
+                    description: A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's architecture.
                     type: string
                   codeDigest:
                     type: string
@@ -3184,7 +3261,7 @@ spec:
                       type: string
                     type: array
                   dataDigests:
-                    description: A hash of each environment's tasks.
+                    description: A hash of each environment's tasks, or for Gymnasium of its observation and action spaces.
                     items:
                       type: string
                     type: array
@@ -3199,8 +3276,8 @@ spec:
                       type: string
                     type: array
                   paused:
-                    description: The environments that now have weight 0 but were trained on earlier. Only their held-out
-                      tasks are evaluated.
+                    description: The environments that now have weight 0 but were trained on earlier. Unlike a benchmark,
+                      such an environment is evaluated only on the tasks that were held out from its training.
                     items:
                       type: string
                     type: array
@@ -3226,9 +3303,11 @@ spec:
                     type: object
                   image:
                     type: string
-                    description: The digest of the image that the preflight ran in, if the registry provided one.
+                    description: The image that the preflight ran in, pinned by its digest, if the registry provided one.
+                      Later pods with the same image use this digest, even if the tag moves.
                   movablePorts:
-                    description: Whether the driver in that image can be configured to use other ports.
+                    description: Whether the driver in that image can listen on other ports than its default ones, as it should
+                      with hostNetwork.
                     type: boolean
                 required: &id011
                 - parameters
@@ -3241,13 +3320,13 @@ spec:
                 properties:
                   number:
                     description: The attempt's number, starting at 1. Training keeps the number of the attempt that passed
-                      the preflight.
+                      the preflight, unless an earlier job has already used that number in the same run folder.
                     type: integer
                   edition:
                     type: string
                     description: A hash of the spec that this attempt runs.
                   failures:
-                    description: The number of earlier attempts that count against `backoffLimit`.
+                    description: The number of failed attempts that currently count against `backoffLimit`.
                     type: integer
                   fromStep:
                     description: The step of the newest checkpoint when this attempt began.
@@ -3303,16 +3382,17 @@ spec:
                       podsUntil:
                         format: date-time
                         type: string
-                        description: The RayCluster's pods that were created up to this time were ended by the preemption.
+                        description: The creation time of the newest pod that the preemption ended. Ended pods up to this
+                          time do not fail the new attempt.
                     required:
                     - attempt
                     type: object
                   evictions:
-                    description: The number of consecutive earlier attempts that were evicted before they saved a checkpoint.
+                    description: The number of earlier attempts that were evicted since the last attempt that saved a checkpoint.
                     type: integer
                   savesEarly:
-                    description: Whether the previous attempt lost steps to an eviction, in which case this attempt saves
-                      early.
+                    description: Whether this attempt saves extra checkpoints, after 1, 2, 4, 8 and so on of its steps, because
+                      an earlier attempt was evicted with unsaved steps or before it had saved any.
                     type: boolean
                   waitingSince:
                     format: date-time
@@ -3320,7 +3400,8 @@ spec:
                     description: The time since which one of the attempt's pods has been unable to start.
                 type: object
               edit:
-                description: An edit to the spec that is being validated, or that was refused.
+                description: An edit to the spec that is being checked, that was refused, or that was applied and has not
+                  trained a step yet.
                 properties:
                   edition:
                     description: A hash of the edited spec.
@@ -3357,10 +3438,10 @@ spec:
                             description: For a language model, the ZeRO stage.
                             type: integer
                           maxLength:
-                            description: The maximum number of tokens in a prompt and its reply together.
+                            description: The value of `model.maxLength`.
                             type: integer
                           maxNewTokens:
-                            description: The maximum number of tokens in a reply.
+                            description: The value of `sampling.maxNewTokens`.
                             type: integer
                           parameters:
                             description: The number of parameters in the model.
@@ -3370,8 +3451,9 @@ spec:
                               and the critic.
                             type: integer
                           needs:
-                            description: The estimated resource use of one pod in each worker group. The job runs these groups,
-                              with these requests.
+                            description: 'The estimated resource use of one pod of each role: `trainer`, `inference` or `rollout`.
+                              The pods request this much memory and disk, unless the spec sets their resources or the Helm
+                              chart''s defaults are higher.'
                             type: object
                             additionalProperties:
                               description: The preflight's estimate of the resources that one pod uses.
@@ -3391,7 +3473,8 @@ spec:
                             type: string
                             description: The model's commit on the Hugging Face Hub.
                           modelDigest:
-                            description: A hash of the model's files, or of the network and its observation and action spaces.
+                            description: A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's
+                              architecture.
                             type: string
                           codeDigest:
                             type: string
@@ -3403,7 +3486,8 @@ spec:
                               type: string
                             type: array
                           dataDigests:
-                            description: A hash of each environment's tasks.
+                            description: A hash of each environment's tasks, or for Gymnasium of its observation and action
+                              spaces.
                             items:
                               type: string
                             type: array
@@ -3418,8 +3502,8 @@ spec:
                               type: string
                             type: array
                           paused:
-                            description: The environments that now have weight 0 but were trained on earlier. Only their held-out
-                              tasks are evaluated.
+                            description: The environments that now have weight 0 but were trained on earlier. Unlike a benchmark,
+                              such an environment is evaluated only on the tasks that were held out from its training.
                             items:
                               type: string
                             type: array
@@ -3445,9 +3529,11 @@ spec:
                             type: object
                           image:
                             type: string
-                            description: The digest of the image that the preflight ran in, if the registry provided one.
+                            description: The image that the preflight ran in, pinned by its digest, if the registry provided
+                              one. Later pods with the same image use this digest, even if the tag moves.
                           movablePorts:
-                            description: Whether the driver in that image can be configured to use other ports.
+                            description: Whether the driver in that image can listen on other ports than its default ones,
+                              as it should with hostNetwork.
                             type: boolean
                         required: *id011
                         type: object
@@ -3473,7 +3559,7 @@ spec:
                 type: string
                 description: The Lease of the operator that keeps this status up to date, as NAMESPACE/NAME.
               history:
-                description: The last five attempts that have ended, oldest first.
+                description: The last five attempts before the current one, oldest first.
                 items:
                   description: The record of an attempt that has ended.
                   properties:

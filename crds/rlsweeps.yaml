@@ -47,7 +47,8 @@ spec:
         - spec
         properties:
           spec:
-            description: The specification of a search for the settings that give the best held-out reward.
+            description: The specification of a search for the settings with the best `evaluation.metric`, by default the
+              reward.
             properties:
               trials:
                 description: The total number of trials. Raising it extends the sweep.
@@ -55,7 +56,8 @@ spec:
                 minimum: 1
                 type: integer
               parallel:
-                description: The maximum number of trials that run at a time.
+                description: The maximum number of trials that run at a time. In a local run, trials with GPUs run one at
+                  a time.
                 maximum: 500
                 minimum: 1
                 type: integer
@@ -67,8 +69,9 @@ spec:
                 type: integer
                 default: 0
               stopEarly:
-                description: Whether a trial is stopped if its result is below the other trials' median at a quarter, half
-                  or three quarters of its steps.
+                description: Whether a trial is stopped if its best evaluation is below the other trials' median at a quarter,
+                  half or three quarters of its steps. This needs `evaluation.every`, and at least three other trials that
+                  have reached the same point.
                 type: boolean
                 default: true
               parameters:
@@ -149,8 +152,8 @@ spec:
                           and `algorithm`.
                         properties:
                           command:
-                            description: The program and its arguments, run without a shell. It starts in the code folder,
-                              and ray.init() connects it to the job's Ray cluster.
+                            description: The program and its arguments, run without a shell in the driver's pod. It starts
+                              in the folder of `spec.code` if there is one, and ray.init() connects it to the job's Ray cluster.
                             items:
                               type: string
                             maxItems: 1024
@@ -166,7 +169,8 @@ spec:
                             properties:
                               resources:
                                 description: The compute resources of each sandbox. The limits default to what the task asks
-                                  for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                                  for, or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm chart's `sandboxPolicy.maxResources`
+                                  is refused.
                                 properties:
                                   requests:
                                     description: The resources that each pod reserves, as in a container spec.
@@ -195,8 +199,8 @@ spec:
                                   message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not
                                     used'
                               runAsUser:
-                                description: The user ID that runs commands in the sandbox. 0 is root, which the Helm chart
-                                  must allow.
+                                description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster
+                                  needs `sandboxPolicy.allowRoot` in the Helm chart.
                                 maximum: 2147483647
                                 minimum: 0
                                 type: integer
@@ -210,8 +214,8 @@ spec:
                                 description: Scheduling and image pull settings of the sandbox's pod.
                                 properties:
                                   imagePullSecrets:
-                                    description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in
-                                      `spec.pod` are added to these.
+                                    description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in `spec.pod.imagePullSecrets`
+                                      are used too.
                                     items:
                                       type: object
                                       x-kubernetes-preserve-unknown-fields: true
@@ -229,13 +233,14 @@ spec:
                                     type: array
                                 type: object
                               egress:
-                                description: The sandbox's outbound network access. By default it has none. The Helm chart
-                                  must allow any other setting.
+                                description: The sandbox's outbound network access. By default it has none. Any access needs
+                                  `sandboxPolicy.allowEgress` in the Helm chart, or `spec.sandboxes.allowUnisolated` in a
+                                  local run.
                                 properties:
                                   setup:
-                                    description: Network access while the setup commands run. `none` blocks everything, `allowed`
-                                      permits DNS and the destinations in `allow`, and `internet` also permits every public
-                                      address.
+                                    description: Network access while the setup commands run. `none` blocks everything. `allowed`
+                                      permits DNS and the destinations in `allow`. `internet` also permits every address outside
+                                      the Helm chart's `sandboxPolicy.barred`, which by default lists the private ranges.
                                     enum: &id001
                                     - none
                                     - allowed
@@ -243,8 +248,8 @@ spec:
                                     type: string
                                     default: none
                                   agent:
-                                    description: Network access while the agent runs. The agent needs no network access to
-                                      call the model.
+                                    description: Network access while the agent runs, with the same levels as `setup`. A Harbor
+                                      task can turn it off. The agent needs no network access to call the model.
                                     enum: &id002
                                     - none
                                     - allowed
@@ -252,7 +257,8 @@ spec:
                                     type: string
                                     default: none
                                   verifier:
-                                    description: Network access while the tests run.
+                                    description: Network access while the tests run, with the same levels as `setup`. A Harbor
+                                      task can turn it off.
                                     enum: &id003
                                     - none
                                     - allowed
@@ -260,8 +266,8 @@ spec:
                                     type: string
                                     default: none
                                   allow:
-                                    description: Additional destinations that the sandbox may connect to, such as a private
-                                      package mirror.
+                                    description: The destinations that the sandbox may connect to at the levels `allowed`
+                                      and `internet`, such as a private package mirror.
                                     items:
                                       description: A network destination that a sandbox may connect to.
                                       properties:
@@ -297,13 +303,14 @@ spec:
                         type: object
                       from:
                         description: Starts the job from another run's checkpoint. The model, environments and code are inherited
-                          from the checkpoint unless this spec sets them.
+                          from the checkpoint unless this spec sets them. With `from.resume`, more is inherited.
                         properties:
                           job:
                             maxLength: 253
                             pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                             type: string
-                            description: The name of an RLJob in the same namespace.
+                            description: The name of an RLJob in the same namespace, or the name or ID of a stored run that
+                              `rljob runs` lists.
                           sweep:
                             maxLength: 253
                             pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
@@ -326,8 +333,10 @@ spec:
                             x-kubernetes-int-or-string: true
                           resume:
                             type: boolean
-                            description: Whether to also restore the checkpoint's optimizer state, step and position in the
-                              data. Defaults to false, which loads only the weights.
+                            description: 'Whether to continue that run: to restore its optimizer state, step and position
+                              in the data, and to inherit its `seed`, `algorithm`, `sampling` and `evaluation`. `spec.steps`
+                              then includes the steps already trained. Defaults to false, which loads only the weights and
+                              starts at step 0.'
                         type: object
                         x-kubernetes-validations:
                         - rule: '[has(self.job), has(self.sweep), has(self.path)].exists_one(given, given)'
@@ -344,8 +353,9 @@ spec:
                               pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
                               type: string
                             weight:
-                              description: The environment's share of the training tasks, relative to the other environments'
-                                weights. An environment with weight 0 is a benchmark, which is only evaluated.
+                              description: The environment's share of the training tasks, or for Gymnasium of the transitions,
+                                relative to the other environments' weights. An environment with weight 0 is a benchmark,
+                                which is only evaluated.
                               minimum: 0
                               type: number
                               default: 1.0
@@ -357,7 +367,7 @@ spec:
                                   minimum: 0
                                   type: integer
                                   description: The maximum number of held-out tasks. Defaults to `spec.evaluation.episodes`,
-                                    or to all tasks for a benchmark.
+                                    or to all tasks for a dataset or agent environment with weight 0.
                                 samples:
                                   maximum: 4096
                                   minimum: 1
@@ -375,7 +385,7 @@ spec:
                                       maximum: 2147483647
                                       minimum: 1
                                       type: integer
-                                      description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`,
+                                      description: The maximum number of tokens in one reply. Defaults to half of `model.maxLength`,
                                         up to 1024.
                                     topK:
                                       maximum: 2147483647
@@ -416,8 +426,8 @@ spec:
                                 evalPath:
                                   minLength: 1
                                   type: string
-                                  description: The held-out tasks. Defaults to the folder's validation or test split, or else
-                                    to a split of the training tasks.
+                                  description: The held-out tasks. Defaults to the validation or test split in `path`. If
+                                    there is none, up to a fifth of the training tasks are held out.
                                 subset:
                                   minLength: 1
                                   type: string
@@ -444,8 +454,9 @@ spec:
                                     type: string
                                   maxItems: 64
                                   type: array
-                                  description: Columns to keep out of the prompt even though their names suggest that they
-                                    belong in it, such as `system`, `tools` or `images`.
+                                  description: Columns to leave out of the prompt even though their names suggest that they
+                                    belong in it, such as `system`, `tools` or `images`. Otherwise such a column is added
+                                    to the prompt, or the job is refused if it cannot be.
                                 promptTemplate:
                                   minLength: 1
                                   type: string
@@ -503,8 +514,9 @@ spec:
                                           `name` or `function`.
                                       success:
                                         type: boolean
-                                        description: Whether a score of at least 1 from this reward makes the episode a success,
-                                          for pass@k. By default, the reward that checks the answer decides.
+                                        description: Whether this reward decides if an episode is a success, for pass@k. A
+                                          success needs a score of at least 1 from each reward that decides. By default, the
+                                          one built-in reward that checks the answer decides, or else the only reward.
                                       weight:
                                         description: The weight of this reward. An episode's reward is the weighted sum of
                                           all rewards in the list.
@@ -524,7 +536,7 @@ spec:
                                         pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                                         type: string
                                         description: The time limit for one call, after which its process is killed. Defaults
-                                          to `timeouts.call`, or 10s for the `code` reward.
+                                          to `spec.timeouts.call`, or 10s for the `code` reward.
                                       onError:
                                         type: number
                                         description: The score to give if the function raises or times out. If this is not
@@ -542,8 +554,8 @@ spec:
                                   minItems: 1
                                   type: array
                                 tools:
-                                  description: Functions that the model can call, each as module:attribute. The first reply
-                                    without a tool call is scored.
+                                  description: Functions that the model can call, each as module:attribute. The episode ends,
+                                    and is scored, at the first reply without a tool call or after `maxTurns` replies.
                                   items:
                                     maxLength: 253
                                     pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
@@ -560,7 +572,8 @@ spec:
                                   properties:
                                     resources:
                                       description: The compute resources of each sandbox. The limits default to what the task
-                                        asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                                        asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm
+                                        chart's `sandboxPolicy.maxResources` is refused.
                                       properties:
                                         requests:
                                           description: The resources that each pod reserves, as in a container spec.
@@ -589,8 +602,8 @@ spec:
                                         message: 'request GPUs with the field gpus: GPUs in resources would be reserved but
                                           not used'
                                     runAsUser:
-                                      description: The user ID that runs commands in the sandbox. 0 is root, which the Helm
-                                        chart must allow.
+                                      description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster
+                                        needs `sandboxPolicy.allowRoot` in the Helm chart.
                                       maximum: 2147483647
                                       minimum: 0
                                       type: integer
@@ -604,8 +617,8 @@ spec:
                                       description: Scheduling and image pull settings of the sandbox's pod.
                                       properties:
                                         imagePullSecrets:
-                                          description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets
-                                            in `spec.pod` are added to these.
+                                          description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in
+                                            `spec.pod.imagePullSecrets` are used too.
                                           items:
                                             type: object
                                             x-kubernetes-preserve-unknown-fields: true
@@ -627,7 +640,8 @@ spec:
                                       pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                                       type: string
                                       description: The sandbox's container image, which must have python3. Defaults to the
-                                        operator's image, or to this machine's files in a local run.
+                                        Helm chart's `sandboxPolicy.helper` image, which is normally the operator's and not
+                                        the training image. In a local run it defaults to this machine's files.
                                   type: object
                               required:
                               - path
@@ -675,18 +689,20 @@ spec:
                                     ends the episode. If this is not set, such an episode is a fault.
                                 concurrency:
                                   description: The maximum number of episodes that one rollout worker runs at a time. Each
-                                    episode has its own process and environment instance.
+                                    episode has its own process and environment instance. With `sandbox`, `spec.sandboxes.max`
+                                    is the limit instead.
                                   maximum: 512
                                   minimum: 1
                                   type: integer
                                   default: 64
                                 sandbox:
-                                  description: Runs your class in its own container image, with a fresh sandbox for every
-                                    episode.
+                                  description: Runs your class in a sandbox, which can have its own container image. Every
+                                    episode gets a fresh one.
                                   properties:
                                     resources:
                                       description: The compute resources of each sandbox. The limits default to what the task
-                                        asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                                        asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm
+                                        chart's `sandboxPolicy.maxResources` is refused.
                                       properties:
                                         requests:
                                           description: The resources that each pod reserves, as in a container spec.
@@ -715,8 +731,8 @@ spec:
                                         message: 'request GPUs with the field gpus: GPUs in resources would be reserved but
                                           not used'
                                     runAsUser:
-                                      description: The user ID that runs commands in the sandbox. 0 is root, which the Helm
-                                        chart must allow.
+                                      description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster
+                                        needs `sandboxPolicy.allowRoot` in the Helm chart.
                                       maximum: 2147483647
                                       minimum: 0
                                       type: integer
@@ -730,8 +746,8 @@ spec:
                                       description: Scheduling and image pull settings of the sandbox's pod.
                                       properties:
                                         imagePullSecrets:
-                                          description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets
-                                            in `spec.pod` are added to these.
+                                          description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in
+                                            `spec.pod.imagePullSecrets` are used too.
                                           items:
                                             type: object
                                             x-kubernetes-preserve-unknown-fields: true
@@ -753,7 +769,8 @@ spec:
                                       pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                                       type: string
                                       description: The sandbox's container image, which must have python3. Defaults to the
-                                        operator's image, or to this machine's files in a local run.
+                                        Helm chart's `sandboxPolicy.helper` image, which is normally the operator's and not
+                                        the training image. In a local run it defaults to this machine's files.
                                   type: object
                               type: object
                               x-kubernetes-validations:
@@ -769,31 +786,33 @@ spec:
                                   description: The tasks that the agent is to solve, and the tests that score its work.
                                   properties:
                                     path:
-                                      description: 'The training tasks: the folder of one Harbor task, a folder of such tasks,
-                                        or a dataset in ROLL''s SWE-bench format.'
+                                      description: 'The training tasks: the folder of one Harbor task, or a folder of such
+                                        tasks. If `tests` is set, it is instead a dataset in ROLL''s SWE-bench format.'
                                       minLength: 1
                                       type: string
                                     evalPath:
                                       minLength: 1
                                       type: string
-                                      description: The held-out tasks. Defaults to a split of the training tasks.
+                                      description: The held-out tasks, in the same format as `path`. By default, up to a fifth
+                                        of the tasks in `path` are held out.
                                     tests:
                                       minLength: 1
                                       type: string
-                                      description: For a SWE-bench dataset, a folder that has a subfolder of tests for each
-                                        `task_name`.
+                                      description: A folder that has a subfolder of tests for each dataset row's `task_name`.
+                                        Setting it makes `path` a SWE-bench dataset instead of Harbor tasks.
                                     image:
                                       maxLength: 512
                                       pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                                       type: string
                                       description: The container image for tasks that do not specify one. Defaults to the
-                                        operator's image, or to this machine's files in a local run.
+                                        Helm chart's `sandboxPolicy.helper` image, which is normally the operator's and not
+                                        the training image. In a local run it defaults to this machine's files.
                                   required:
                                   - path
                                   type: object
                                 command:
-                                  description: The agent's command line, in which {prompt} or {promptFile} is replaced with
-                                    the task. Defaults to the built-in shell agent.
+                                  description: The agent's command line. {prompt} is replaced with the task's prompt, and
+                                    {promptFile} with the path of a file that holds it. Defaults to the built-in shell agent.
                                   items:
                                     type: string
                                   maxItems: 256
@@ -802,8 +821,9 @@ spec:
                                   maxLength: 512
                                   pattern: ^[A-Za-z0-9][-_.:/@A-Za-z0-9]*$
                                   type: string
-                                  description: A container image whose /agent folder is added to every sandbox, with /agent/bin
-                                    on the PATH.
+                                  description: A container image whose /agent folder is added to each of this environment's
+                                    sandboxes, with /agent/bin on the PATH. It supplies the agent's program, and does not
+                                    replace the task's image.
                                 env:
                                   description: Environment variables for every command in the sandbox.
                                   type: object
@@ -831,7 +851,8 @@ spec:
                                   maxItems: 32
                                   type: array
                                 maxTurns:
-                                  description: The maximum number of calls to the model in each step of a task.
+                                  description: The maximum number of calls to the model in an episode. In a Harbor task with
+                                    several [[steps]], it applies to each of them.
                                   maximum: 10000
                                   minimum: 1
                                   type: integer
@@ -841,7 +862,8 @@ spec:
                                   pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                                   type: string
                                   description: The time limit for the agent, not counting the time that it waits for the model.
-                                    Defaults to the task's limit, or else 30m.
+                                    In a Harbor task with several [[steps]], it applies to each of them. Defaults to the task's
+                                    limit, or else 30m.
                                 systemPrompt:
                                   minLength: 1
                                   type: string
@@ -853,16 +875,17 @@ spec:
                                       maxLength: 32
                                       pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                                       type: string
-                                      description: The time limit for the tests, after which they count as failed. Defaults
-                                        to the task's limit, or else 10m.
+                                      description: The time limit for the tests, after which they score 0. Defaults to the
+                                        task's limit, or else 10m.
                                     keepProcesses:
                                       description: Whether processes that the agent started, such as a server, keep running
                                         during the tests.
                                       type: boolean
                                       default: false
                                     separate:
-                                      description: Whether the tests run in a fresh sandbox, which receives only the agent's
-                                        files.
+                                      description: Whether the tests run in a fresh sandbox. Of the agent's files, it receives
+                                        only `paths` and the task's artifacts, or the working directory if there are neither.
+                                        A Harbor task can also ask for a separate verifier itself.
                                       type: boolean
                                       default: false
                                     paths:
@@ -884,7 +907,8 @@ spec:
                                   properties:
                                     resources:
                                       description: The compute resources of each sandbox. The limits default to what the task
-                                        asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk.
+                                        asks for, or else to 1 CPU, 2Gi of memory and 10Gi of disk. A limit above the Helm
+                                        chart's `sandboxPolicy.maxResources` is refused.
                                       properties:
                                         requests:
                                           description: The resources that each pod reserves, as in a container spec.
@@ -913,8 +937,8 @@ spec:
                                         message: 'request GPUs with the field gpus: GPUs in resources would be reserved but
                                           not used'
                                     runAsUser:
-                                      description: The user ID that runs commands in the sandbox. 0 is root, which the Helm
-                                        chart must allow.
+                                      description: The user ID that runs commands in the sandbox. 0 is root, which on a cluster
+                                        needs `sandboxPolicy.allowRoot` in the Helm chart.
                                       maximum: 2147483647
                                       minimum: 0
                                       type: integer
@@ -928,8 +952,8 @@ spec:
                                       description: Scheduling and image pull settings of the sandbox's pod.
                                       properties:
                                         imagePullSecrets:
-                                          description: Secrets for pulling the sandbox's images, as in a Pod spec. The secrets
-                                            in `spec.pod` are added to these.
+                                          description: Secrets for pulling the sandbox's images, as in a Pod spec. Those in
+                                            `spec.pod.imagePullSecrets` are used too.
                                           items:
                                             type: object
                                             x-kubernetes-preserve-unknown-fields: true
@@ -947,30 +971,33 @@ spec:
                                           type: array
                                       type: object
                                     egress:
-                                      description: The sandbox's outbound network access. By default it has none. The Helm
-                                        chart must allow any other setting.
+                                      description: The sandbox's outbound network access. By default it has none. Any access
+                                        needs `sandboxPolicy.allowEgress` in the Helm chart, or `spec.sandboxes.allowUnisolated`
+                                        in a local run.
                                       properties:
                                         setup:
-                                          description: Network access while the setup commands run. `none` blocks everything,
-                                            `allowed` permits DNS and the destinations in `allow`, and `internet` also permits
-                                            every public address.
+                                          description: Network access while the setup commands run. `none` blocks everything.
+                                            `allowed` permits DNS and the destinations in `allow`. `internet` also permits
+                                            every address outside the Helm chart's `sandboxPolicy.barred`, which by default
+                                            lists the private ranges.
                                           enum: *id001
                                           type: string
                                           default: none
                                         agent:
-                                          description: Network access while the agent runs. The agent needs no network access
-                                            to call the model.
+                                          description: Network access while the agent runs, with the same levels as `setup`.
+                                            A Harbor task can turn it off. The agent needs no network access to call the model.
                                           enum: *id002
                                           type: string
                                           default: none
                                         verifier:
-                                          description: Network access while the tests run.
+                                          description: Network access while the tests run, with the same levels as `setup`.
+                                            A Harbor task can turn it off.
                                           enum: *id003
                                           type: string
                                           default: none
                                         allow:
-                                          description: Additional destinations that the sandbox may connect to, such as a
-                                            private package mirror.
+                                          description: The destinations that the sandbox may connect to at the levels `allowed`
+                                            and `internet`, such as a private package mirror.
                                           items:
                                             description: A network destination that a sandbox may connect to.
                                             properties:
@@ -1114,8 +1141,9 @@ spec:
                             maximum: 2147483647
                             minimum: 1
                             type: integer
-                            description: The maximum number of tokens in a prompt and its reply together. Defaults to the
-                              model's context length, up to 8192.
+                            description: 'The maximum number of tokens in a conversation: the prompt, and all replies and
+                              observations. A dataset or agent task is left out if its prompt leaves no room for `sampling.maxNewTokens`.
+                              Defaults to the model''s context length, up to 8192.'
                           lora:
                             description: Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic
                               gets its own adapter.
@@ -1224,8 +1252,8 @@ spec:
                           learningRate:
                             exclusiveMinimum: true
                             type: number
-                            description: AdamW's learning rate. Defaults to 1e-6, or 1e-5 with LoRA. For Gymnasium it defaults
-                              to 1e-3, or 3e-4 with image observations.
+                            description: The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 with
+                              LoRA. For Gymnasium it defaults to 1e-3, or 3e-4 with image observations.
                             minimum: 0
                           weightDecay:
                             minimum: 0
@@ -1243,7 +1271,8 @@ spec:
                                 - cosine
                                 type: string
                               warmupSteps:
-                                description: The number of steps over which the learning rate rises from 0. Defaults to 0.
+                                description: The number of training steps, not optimizer steps, over which the learning rate
+                                  rises from 0. Defaults to 0.
                                 minimum: 0
                                 type: integer
                             type: object
@@ -1259,19 +1288,21 @@ spec:
                             type: integer
                           maxRefills:
                             description: The maximum number of extra groups that a step samples, to replace groups whose episodes
-                              all succeed or all fail. Defaults to 0.
+                              all succeed or all fail. If it is above 0, such groups are not trained on, as in DAPO's dynamic
+                              sampling. Defaults to 0.
                             maximum: 1048576
                             minimum: 0
                             type: integer
                           epochs:
-                            description: The number of training epochs over each step's episodes. Defaults to 1. For Gymnasium
-                              it defaults to 10, or 4 with image observations.
+                            description: The number of times that each step trains on its episodes. It is not the number of
+                              passes over the dataset. Defaults to 1. For Gymnasium it defaults to 10, or 4 with image observations.
                             maximum: 1000
                             minimum: 1
                             type: integer
                           minibatches:
-                            description: The number of optimizer steps in each epoch. Defaults to 1. For Gymnasium it defaults
-                              to one for every 128 transitions, up to 32.
+                            description: The number of parts into which a step's episodes are split, with one optimizer step
+                              for each part in each of `epochs`. Defaults to 1. For Gymnasium it defaults to one for every
+                              128 transitions, up to 32.
                             maximum: 65536
                             minimum: 1
                             type: integer
@@ -1280,7 +1311,7 @@ spec:
                             minimum: 2
                             type: integer
                             description: For Gymnasium, the number of environment steps in one training step, summed over
-                              all workers. Defaults to 2048.
+                              all rollout workers. Defaults to 2048.
                           normalizeRewards:
                             type: boolean
                             description: For Gymnasium, whether rewards are divided by the running standard deviation of the
@@ -1289,8 +1320,8 @@ spec:
                             maximum: 64
                             minimum: 0
                             type: integer
-                            description: The maximum number of steps by which sampling may run ahead of training. Defaults
-                              to 1 if the inference engines have their own GPUs, and otherwise to 0.
+                            description: The maximum number of steps by which sampling may run ahead of training. 0 makes
+                              training synchronous. Defaults to 1 if `inference.gpus` is set, and otherwise to 0.
                           advantage:
                             description: Settings for computing advantages from rewards.
                             properties:
@@ -1302,8 +1333,10 @@ spec:
                                 - batch
                                 - none
                                 type: string
-                                description: The episodes whose mean reward is subtracted from each reward. Defaults to `group`,
-                                  or `leaveOneOut` for rloo. Does not apply to ppo or reinforcePlusPlus.
+                                description: 'The episodes whose mean reward is subtracted from an episode''s reward: those
+                                  of its `group`, the others of its group (`leaveOneOut`), the step''s episodes of its `environment`,
+                                  all of the step''s episodes (`batch`), or `none`. Defaults to `group`, or `leaveOneOut`
+                                  for rloo. Does not apply to ppo or reinforcePlusPlus.'
                               divideByStd:
                                 type: boolean
                                 description: Whether to divide by the standard deviation of the rewards that the baseline
@@ -1313,7 +1346,7 @@ spec:
                                 maximum: 1
                                 type: number
                                 description: For ppo and reinforcePlusPlus, the discount factor from one token to the next.
-                                  Defaults to 1, or 0.99 for Gymnasium.
+                                  Defaults to 1. For Gymnasium it discounts each environment step, and defaults to 0.99.
                                 minimum: 0
                               turnGamma:
                                 maximum: 1
@@ -1335,8 +1368,8 @@ spec:
                                 minimum: 0
                                 type: number
                                 description: For ppo and reinforcePlusPlus, the coefficient of a KL penalty in the reward.
-                                  Each token's reward is reduced by this value times the token's log-ratio to the initial
-                                  model.
+                                  Each token's reward is reduced by this value times the token's log-ratio to the reference
+                                  model, which is the untrained `spec.model`. Defaults to 0.
                               whiten:
                                 type: boolean
                                 description: Whether to standardise the advantages over all tokens of the step. Defaults to
@@ -1350,15 +1383,15 @@ spec:
                                 exclusiveMinimum: true
                                 maximum: 1
                                 type: number
-                                description: The fraction of the groups to train on. The groups whose rewards vary most are
-                                  kept.
+                                description: The fraction of each step's groups to train on. The groups whose rewards vary
+                                  most are kept. By default all groups are.
                                 minimum: 0
                               function:
                                 maxLength: 253
                                 pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                                 type: string
-                                description: Your own function that computes a group's advantages from its rewards, as module:attribute.
-                                  It replaces the baseline.
+                                description: For grpo, gspo and cispo, your own function that computes a group's advantages
+                                  from its rewards, as module:attribute. It replaces `baseline` and `divideByStd`.
                               config:
                                 description: Additional keyword arguments for `function`.
                                 type: object
@@ -1405,8 +1438,9 @@ spec:
                               maxImportance:
                                 minimum: 1
                                 type: number
-                                description: The upper bound on the importance weight, which corrects for the difference between
-                                  the sampling policy and the trained policy. Defaults to 2.
+                                description: The upper bound on the importance weight. That weight is a token's probability
+                                  in the trainer at the start of the step, divided by its probability in the engine that sampled
+                                  it. Defaults to 2.
                               average:
                                 enum:
                                 - token
@@ -1416,10 +1450,11 @@ spec:
                                   to `token`, or `episode` for gspo.
                               maskTruncated:
                                 type: boolean
-                                description: Whether episodes with a truncated reply are excluded from the loss. Their rewards
-                                  still count in the baseline.
+                                description: Whether episodes in which a reply was cut off by a token limit are excluded from
+                                  the loss. Their rewards still count in the baseline. Defaults to false.
                               kl:
-                                description: The coefficient of the KL divergence from the initial model. Defaults to 0.0.
+                                description: The coefficient of the KL divergence from the reference model. That is the untrained
+                                  `spec.model`, even in a job that starts from a checkpoint. Defaults to 0.0.
                                 minimum: 0
                                 type: number
                               entropy:
@@ -1458,7 +1493,7 @@ spec:
                                 exclusiveMinimum: true
                                 type: number
                                 description: 'The clip range of the value loss: how far a predicted value can move within
-                                  one step before its loss stops decreasing.'
+                                  one step before its loss stops decreasing. By default the loss is not clipped.'
                                 minimum: 0
                               warmupSteps:
                                 description: The number of steps at the start of the run in which only the critic is trained.
@@ -1516,8 +1551,8 @@ spec:
                             maximum: 2147483647
                             minimum: 1
                             type: integer
-                            description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up
-                              to 1024.
+                            description: The maximum number of tokens in one reply. Defaults to half of `model.maxLength`,
+                              up to 1024.
                           topK:
                             maximum: 2147483647
                             minimum: 1
@@ -1546,11 +1581,12 @@ spec:
                             maximum: 2147483647
                             minimum: 1
                             type: integer
-                            description: The number of steps between evaluations. An evaluation always runs before the first
-                              step and after the last.
+                            description: The number of steps between evaluations. Whether or not it is set, an evaluation
+                              runs before step 1 and after the last step.
                           episodes:
-                            description: The maximum number of held-out tasks in each environment. 0 disables evaluation.
-                              Defaults to 128, or 16 for Gymnasium.
+                            description: The maximum number of held-out tasks in each environment. Each task is run `samples`
+                              times. 0 disables evaluation. Defaults to 128. For Gymnasium it is the number of episodes, and
+                              defaults to 16.
                             maximum: 1000000
                             minimum: 0
                             type: integer
@@ -1561,7 +1597,8 @@ spec:
                             minimum: 1
                             type: integer
                           sampling:
-                            description: Sampling settings for evaluation, which override `spec.sampling`.
+                            description: Sampling settings for evaluation. Fields that are not set come from `spec.sampling`,
+                              except that the temperature is 0 if `samples` is 1.
                             properties:
                               temperature:
                                 description: The sampling temperature. 0 always picks the most likely token. Defaults to 1,
@@ -1572,7 +1609,7 @@ spec:
                                 maximum: 2147483647
                                 minimum: 1
                                 type: integer
-                                description: The maximum number of tokens in a reply. Defaults to half of `model.maxLength`,
+                                description: The maximum number of tokens in one reply. Defaults to half of `model.maxLength`,
                                   up to 1024.
                               topK:
                                 maximum: 2147483647
@@ -1597,14 +1634,15 @@ spec:
                                 type: array
                             type: object
                           metric:
-                            description: 'The metric that decides which evaluation is the best: `reward`, `pass@K` or a reward''s
-                              label. Prefix it with ENVIRONMENT/ to use only that environment. Defaults to `reward`.'
+                            description: 'The metric that decides which evaluation is the best: `reward`, `pass@K`, a reward''s
+                              label, or the name of a PettingZoo agent. Prefix it with ENVIRONMENT/ to use only that environment.
+                              Defaults to `reward`.'
                             maxLength: 400
                             minLength: 1
                             type: string
                           video:
-                            description: For Gymnasium, whether each environment's first episode is saved as a GIF, under
-                              videos/ in the run folder. Defaults to false.
+                            description: For Gymnasium, whether each evaluation saves each environment's first episode as
+                              a GIF, under videos/ in the run folder. Defaults to false.
                             type: boolean
                         type: object
                         x-kubernetes-validations:
@@ -1616,7 +1654,7 @@ spec:
                         properties:
                           every:
                             description: The interval between checkpoints, as a number of steps or a duration. The last step
-                              and the step with the best evaluation are always saved.
+                              is always saved, and so is each step whose evaluation is the best so far.
                             minimum: 1
                             pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                             anyOf:
@@ -1632,8 +1670,8 @@ spec:
                             default: 2
                         type: object
                       storage:
-                        description: The location of the run folder. Defaults to the storage set in the Helm chart, or else
-                          to a new PersistentVolumeClaim that outlives the job.
+                        description: The location of the run folder. Defaults to the Helm chart's `defaults.storage`, or else
+                          to a new PersistentVolumeClaim that outlives the job. A local run uses --output instead.
                         properties:
                           claimName:
                             maxLength: 253
@@ -1650,8 +1688,9 @@ spec:
                           size:
                             minimum: 0
                             pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
-                            description: The size of the PersistentVolumeClaim that is created for the job. By default it
-                              is based on the preflight's estimate. Raising it expands the claim.
+                            description: The size of the PersistentVolumeClaim that is created for the job. Defaults to the
+                              Helm chart's `defaults.claimSize`, or more if the preflight estimates that the run needs it.
+                              Raising it expands the claim, if the StorageClass allows that.
                             anyOf:
                             - type: integer
                             - type: string
@@ -1671,7 +1710,8 @@ spec:
                             pattern: ^[A-Za-z0-9][-._A-Za-z0-9]*(/[A-Za-z0-9][-._A-Za-z0-9]*)*$
                             type: string
                             description: A fixed name for the run folder, so that a job that is deleted and created again
-                              resumes the same run. Defaults to NAME-UID.
+                              resumes the same run. A job waits while another unfinished job has the same folder. Defaults
+                              to the job's name and UID, as NAME-UID.
                           ephemeral:
                             type: boolean
                             description: Whether to run without persistent storage. Checkpoints and the trained model are
@@ -1713,8 +1753,8 @@ spec:
                         - rule: 'has(self.path) ? !has(self.configMap) : has(self.configMap) || has(self.requirements)'
                           message: code takes one of path and configMap, or only requirements
                       trainer:
-                        description: The trainer's pods. They run one DeepSpeed rank per GPU, or one per pod if they have
-                          no GPUs.
+                        description: The trainer's pods. For a language model they run one DeepSpeed rank per GPU, or one
+                          per pod if they have no GPUs. A Gymnasium job has one pod, with at most one GPU.
                         properties:
                           resources:
                             description: The CPU, memory and other resources of each pod.
@@ -1798,10 +1838,12 @@ spec:
                                 maxLength: 253
                                 pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                                 type: string
-                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                                  unless `template` sets automountServiceAccountToken.
                               template:
-                                description: A pod template for all other settings, which is merged in last. The job's container
-                                  is named `main`.
+                                description: A pod template for all other settings, which is merged over the fields above.
+                                  The job's container is named `main`. It cannot change a pod's name, namespace, owners or
+                                  restartPolicy, or the operator's rljob.dev labels.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                             type: object
@@ -1833,7 +1875,8 @@ spec:
                                 default: false
                               config:
                                 description: Additional settings in DeepSpeed's JSON configuration format, which are merged
-                                  in last.
+                                  in last. Those that RLJob controls, such as the batch sizes, the optimizer and the precision,
+                                  are refused.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                             type: object
@@ -1846,7 +1889,8 @@ spec:
                           gradientCheckpointing:
                             type: boolean
                             description: Whether to recompute activations in the backward pass instead of storing them. Defaults
-                              to true on GPUs, and wherever a pass can exceed 2048 tokens.
+                              to true on GPUs. On a CPU it defaults to true only if `microBatchTokens` or `model.maxLength`
+                              is above 2048.
                         type: object
                       inference:
                         description: The inference engines that sample replies. If only the trainer has GPUs, the engines
@@ -1934,10 +1978,12 @@ spec:
                                 maxLength: 253
                                 pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                                 type: string
-                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                                  unless `template` sets automountServiceAccountToken.
                               template:
-                                description: A pod template for all other settings, which is merged in last. The job's container
-                                  is named `main`.
+                                description: A pod template for all other settings, which is merged over the fields above.
+                                  The job's container is named `main`. It cannot change a pod's name, namespace, owners or
+                                  restartPolicy, or the operator's rljob.dev labels.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                             type: object
@@ -1978,6 +2024,7 @@ spec:
                             minimum: 0
                           engineArgs:
                             description: Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs.
+                              Those that RLJob controls, such as max_model_len, are refused.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                         type: object
@@ -2072,10 +2119,12 @@ spec:
                                 maxLength: 253
                                 pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                                 type: string
-                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                                  unless `template` sets automountServiceAccountToken.
                               template:
-                                description: A pod template for all other settings, which is merged in last. The job's container
-                                  is named `main`.
+                                description: A pod template for all other settings, which is merged over the fields above.
+                                  The job's container is named `main`. It cannot change a pod's name, namespace, owners or
+                                  restartPolicy, or the operator's rljob.dev labels.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                             type: object
@@ -2091,21 +2140,28 @@ spec:
                         properties:
                           max:
                             description: The maximum number of sandboxes that the job has at a time, both in use and started
-                              in advance. Defaults to 64.
+                              in advance. On a cluster the job may get fewer, because all jobs share the Helm chart's `sandboxPolicy.total`.
+                              Defaults to 64.
                             maximum: 2147483647
                             minimum: 1
                             type: integer
                           checkSolutions:
-                            description: Which tasks' reference solutions the preflight runs. With `none`, reference solutions
-                              are also not run when rewards collapse during training. Defaults to `first`.
+                            description: Which agent tasks the preflight checks with their reference solutions. `first` checks
+                              each environment's first task, and refuses the job if its solution earns no reward. `all` checks
+                              every task, and refuses the job if a solution scores below 1 or if tests pass on an untouched
+                              sandbox. With either, a solution may also be run during training when a whole group scores 0,
+                              to tell broken tests from a hard task. `none` turns off these checks. Defaults to `first`.
                             enum:
                             - first
                             - all
                             - none
                             type: string
                           allowUnisolated:
-                            description: 'Whether the job may run without network isolation: on a cluster that does not enforce
-                              NetworkPolicies, or locally with egress or without bubblewrap. Defaults to false.'
+                            description: Whether the job may run with weaker isolation instead of being refused. On a cluster
+                              that does not enforce NetworkPolicies, sandboxes then have an open network. In a local run,
+                              a sandbox with egress gets this machine's whole network. Without bubblewrap, the code reward
+                              and text environments run as your user, with no isolation at all. Agents always need bubblewrap
+                              in a local run. Defaults to false.
                             type: boolean
                           localImages:
                             description: For a local run, maps each image name, or `*` for any image, to a folder with the
@@ -2199,16 +2255,19 @@ spec:
                                 maxLength: 253
                                 pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                                 type: string
-                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                                description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                                  unless `template` sets automountServiceAccountToken.
                               template:
-                                description: A pod template for all other settings, which is merged in last. The job's container
-                                  is named `main`.
+                                description: A pod template for all other settings, which is merged over the fields above.
+                                  The job's container is named `main`. It cannot change a pod's name, namespace, owners or
+                                  restartPolicy, or the operator's rljob.dev labels.
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                             type: object
                         type: object
                       pod:
-                        description: Settings for every pod of the job, which are merged over the Helm chart's defaults.
+                        description: Settings for every pod of the job except sandboxes, which are merged over the Helm chart's
+                          `defaults.pod`.
                         properties:
                           image:
                             minLength: 1
@@ -2260,10 +2319,12 @@ spec:
                             maxLength: 253
                             pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                             type: string
-                            description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted.
+                            description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted,
+                              unless `template` sets automountServiceAccountToken.
                           template:
-                            description: A pod template for all other settings, which is merged in last. The job's container
-                              is named `main`.
+                            description: A pod template for all other settings, which is merged over the fields above. The
+                              job's container is named `main`. It cannot change a pod's name, namespace, owners or restartPolicy,
+                              or the operator's rljob.dev labels.
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                         type: object
@@ -2315,34 +2376,41 @@ spec:
                         description: Time limits after which an attempt, or a call into your code, counts as stalled.
                         properties:
                           startup:
-                            description: The time limit for each phase of startup, such as loading the model.
+                            description: The maximum time that a part of startup, such as loading the model, may go without
+                              progress. It also limits the wait for a lost engine or rollout worker to be replaced. The preflight
+                              gets twice this time in all.
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                             type: string
                             default: 30m
                           step:
-                            description: The maximum time that sampling, training, evaluating or saving may go without progress.
+                            description: The maximum time that sampling, training, evaluating or saving may go without progress
+                              before the attempt fails. It does not limit the duration of a step that is making progress.
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                             type: string
                             default: 30m
                           call:
                             description: 'The time limit for one call into your code: an import, a reward, a tool, or an environment''s
-                              reset or step.'
+                              reset or step. It also limits each shell command of the built-in agent. An import always gets
+                              at least 10s.'
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                             type: string
                             default: 2m
                           scheduling:
-                            description: The maximum time that some pods may hold GPUs while others cannot start. After that,
-                              all pods are released and the job tries again. Defaults to `15m`.
+                            description: The maximum time that some of the job's pods may hold GPUs while others cannot start.
+                              After that, all pods are released and the job tries again, which does not count against `backoffLimit`.
+                              Defaults to `15m`.
                             maxLength: 32
                             pattern: ^([0-9]+(\.[0-9]+)?(ms|s|m|h))+$
                             type: string
                         type: object
                       backoffLimit:
-                        description: The number of times that a failed attempt is retried. Evictions and preemptions do not
-                          count against it.
+                        description: The number of times that a failed attempt is retried. The count starts again whenever
+                          an attempt saves a new checkpoint. Evictions and preemptions do not count, unless a pod was evicted
+                          for using more than it requested. An error that a retry cannot fix, such as invalid data, fails
+                          the job at once.
                         maximum: 1000
                         minimum: 0
                         type: integer
@@ -2356,14 +2424,14 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: The number of seconds after which the job fails, counted from when it started or was
-                          last resumed.
+                        description: The number of seconds after which the job fails, counted from when it started, was last
+                          resumed, or was last admitted by Kueue.
                       ttlSecondsAfterFinished:
                         maximum: 2147483647
                         minimum: 0
                         type: integer
                         description: The number of seconds after which a job that has succeeded or failed is deleted. Its
-                          stored run is kept.
+                          stored run is kept, unless `storage.retain` is false.
                     type: object
                     x-kubernetes-validations:
                     - rule: '!has(self.entrypoint) || self.mode == ''train'''
@@ -2650,8 +2718,8 @@ spec:
                     description: The value of `evaluation.metric` at that checkpoint, if the metric is not the reward.
                   faulted:
                     type: integer
-                    description: The number of held-out episodes in that evaluation that count as failures because your code
-                      failed, if there are any. No episodes of that evaluation were lost.
+                    description: The number of episodes in that checkpoint's evaluation that count as failures because your
+                      code failed, if there are any.
                   checkpoint:
                     description: The trial's best checkpoint.
                     properties:
@@ -2692,8 +2760,8 @@ spec:
                       description: The value of `evaluation.metric` at that checkpoint, if the metric is not the reward.
                     faulted:
                       type: integer
-                      description: The number of held-out episodes in that evaluation that count as failures because your
-                        code failed, if there are any. No episodes of that evaluation were lost.
+                      description: The number of episodes in that checkpoint's evaluation that count as failures because your
+                        code failed, if there are any.
                     checkpoint:
                       description: The trial's best checkpoint.
                       properties:
@@ -2716,8 +2784,8 @@ spec:
                       - Succeeded
                       - Failed
                       type: string
-                      description: The trial's state. `Stopped` means that it was stopped early because it was behind the
-                        other trials.
+                      description: The trial's state. `Stopping` and `Stopped` mean that `stopEarly` suspends, or has suspended,
+                        the trial's job.
                     message:
                       type: string
                       description: The cause, if the trial failed.

@@ -27,7 +27,7 @@ def run(
     if in_process:
         return run_locally(job, base, folder, in_process=True)
     require_training_libraries()
-    # A local run kills all descendants of its process at the end. It gets a child process, to spare the caller's own.
+    # A local run ends by killing all descendants of its process. Running it in a child spares the caller's children.
     from rljob_cli import run_process
 
     return run_process.run(job, base, folder)

@@ -21,7 +21,10 @@ from rljob_cli import terminal
 
 
 def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
-    """Checks the job in the manifest `file`. With `solutions`, it also runs every agent task's reference solution."""
+    """Runs the preflight for the job in the manifest `file`, and raises `Refusal` if the job cannot work.
+
+    `solutions` sets `spec.sandboxes.checkSolutions` to `all`.
+    """
     notices: list[str] = []
 
     def notice(text: str) -> None:

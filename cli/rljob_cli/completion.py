@@ -16,7 +16,7 @@ OFFER_NO_FILES = ":4"
 
 
 def for_kubectl() -> None:
-    """The entry point of `kubectl_complete-rljob`, which gets the words typed so far and prints a candidate a line."""
+    """The entry point of `kubectl_complete-rljob`. It gets the words typed so far, and prints the candidates."""
     *words, incomplete = sys.argv[1:] or [""]
     candidates = _candidates(move_command_first(words), incomplete)
     matches = [candidate for candidate in candidates if candidate.startswith(incomplete)]

@@ -239,7 +239,10 @@ def delete(
     context: ContextOption = None,
     kubeconfig: KubeconfigOption = None,
 ) -> None:
-    """Deletes a job, or a sweep given as rlsweep/NAME. The stored run is kept unless you pass --with-data."""
+    """Deletes a job, or a sweep given as rlsweep/NAME. The stored run is kept unless you pass --with-data.
+
+    A job with storage.retain: false loses its run either way.
+    """
     with exit_on_error(job):
         from rljob_cli.cluster import KubeClient
         from rljob_cli.jobs import deletion

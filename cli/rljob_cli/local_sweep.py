@@ -25,7 +25,8 @@ from rljob_operator.sweeps.decide import decide, in_sweep_phase
 def run(sweep: RLSweep, base: Path, output: Path | None) -> RLSweepStatus:
     """Runs or resumes a sweep in the folder `output`, and returns its status once it has succeeded or is suspended.
 
-    Raises KeyboardInterrupt if a signal suspended it.
+    Raises a `Failure` if the sweep is refused or no trial has a checkpoint, and `KeyboardInterrupt` if a signal
+    suspended it.
     """
     path = (output or local.default_run_folder(sweep.metadata.name)).absolute()
     folder = RunFolder(path, str(path))

@@ -20,7 +20,8 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
     """Writes an archive of the spec's local files to `into`. Relative paths are resolved from `base`.
 
     If `credentials_into` is given, any credential files go there instead, as a second archive with the same layout.
-    Returns the path of the manifest's folder within the archive, or None if there is nothing to ship.
+    Returns the path of the manifest's folder within the archive, or None if there is nothing to ship. Raises `Refusal`
+    if the files are missing or too large, or if the model is a local folder.
     """
     model = spec.model.name if spec.model else None
     if model and paths.is_relative(model) and ((base / model).is_dir() or model.startswith((".", "~"))):

@@ -1,4 +1,4 @@
-"""`rljob submit`: creates or edits a job, and delivers its files. Running it again completes an interrupted one."""
+"""`rljob submit`: creates or edits a job, and delivers its files. If it is interrupted, it can be run again."""
 
 import base64
 import hashlib

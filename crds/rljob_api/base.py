@@ -72,8 +72,9 @@ class StrictModel(ApiModel):
         return self.model_dump(mode="json", exclude_unset=True)
 
 
-# Marks a field whose default depends on the kind of job. The CRD omits such a default, because the API server would
-# otherwise store it as if the user had set it.
+# Marks a field whose default the CRD omits, because the API server would store it as if the user had set it. That would
+# be wrong if the default depends on other fields, if an unset field is inherited or a set one is rejected in some jobs,
+# or if a job's image may be of a release that does not know the field.
 NO_CRD_DEFAULT: Json = {"notStored": True}
 
 

@@ -1,4 +1,4 @@
-"""The types of the conditions that the operator sets. Those that the driver reports are in `status.ALERT_TYPES`."""
+"""The condition types that the operator sets besides Complete, Failed, Suspended and `status.ALERT_TYPES`."""
 
 DURABLE = "Durable"
 EDIT_REFUSED = "EditRefused"

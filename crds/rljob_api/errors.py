@@ -14,7 +14,7 @@ MAX_PROBLEMS = 8
 
 
 class Failure(Exception):
-    """An error that stops a run. The message names the cause and the fix, and the reason is shown in the status."""
+    """An error that stops a run or a command. The message names the cause and the fix. A status shows the reason."""
 
     def __init__(self, reason: Reason, message: str, final: bool = True, pod: str | None = None) -> None:
         super().__init__(reason, message, final, pod)

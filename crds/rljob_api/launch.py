@@ -26,7 +26,7 @@ OUTCOME_FILE = "RLJOB_OUTCOME_FILE"
 TRYING_EDIT = "RLJOB_TRYING_EDIT"
 # Set for a preflight whose PersistentVolumeClaim is still empty, and so can be replaced by a larger one.
 CLAIM_MAY_GROW = "RLJOB_CLAIM_MAY_GROW"
-# Set for a driver if the previous attempt lost steps to an eviction.
+# Set for a driver that should save extra checkpoints after an eviction. See `AttemptStatus.saves_early`.
 SAVE_EARLY = "RLJOB_SAVE_EARLY"
 
 # Environment variables that turn off the telemetry of the libraries that a job uses.
@@ -124,7 +124,7 @@ class Launch(ApiModel):
     resource_defaults: dict[str, Json] = Field(default_factory=dict)
     """The chart's default resources for each role."""
     claim_defaults: Json | None = None
-    """If the operator creates the job's claim, the chart's leastSize, size, storageClassName and retain."""
+    """The chart's leastSize, size, storageClassName and retain if the operator creates the job's claim, else None."""
     folder: str
     """The run folder's path as the driver sees it."""
     uri: str

@@ -51,7 +51,10 @@ def task_folders(base: Path, path: str) -> list[Path]:
 
 
 def assets(spec: RLJobSpec, base: Path) -> Iterator[ReferencedPath]:
-    """Yields the paths that the user's code reads at run time: wheels, and any value in a `config` that is a path."""
+    """Yields the files that the user's code reads at run time.
+
+    They are the existing relative paths in `code.requirements`, in `network.config` and in the environments' configs.
+    """
     values: list[tuple[str, Any]] = [("spec.code.requirements", spec.code.requirements if spec.code else [])]
     values.append(("spec.network.config", spec.network.config if spec.network else {}))
     for index, environment in enumerate(spec.environments):

@@ -14,7 +14,7 @@ FIRST_HOST_PORT = 20_000
 BLOCK_SIZE = 10
 BLOCK_COUNT = 1000
 POD_ROLES = ("head", "driver", "trainer", "inference", "rollout")
-# See `Ports.prelude`, which replaces PORT.
+# The bash command of `Ports.prelude`, which substitutes the agent's port for PORT.
 _WRITE_AGENT_PORT = (
     "{ (for _ in {1..900}; do sleep 1; for file in /proc/[0-9]*/cmdline; do"
     " mapfile -d '' words <$file && [[ ${words[*]} =~ --node_id=([0-9a-f]+).*--session_dir=([[:graph:]]+) ]]"

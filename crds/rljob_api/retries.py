@@ -7,8 +7,8 @@ MAX_DELAY_SECONDS = 300
 def count_failures(before: int, from_step: int, saved_step: int, free: bool) -> int:
     """Returns the number of failures that count against `backoffLimit` after another attempt has ended.
 
-    `before` is the count so far. The attempt started at `from_step`, and the newest checkpoint is at `saved_step`. A
-    `free` ending, such as an eviction, is not counted.
+    `before` is the count so far. The attempt started at `from_step`, and the newest checkpoint is at `saved_step`.
+    `free` says that this ending does not count, as for an eviction.
 
     An attempt that saved progress resets the count, because a node that disappears looks like any other crash, and a
     long run sees many of those.

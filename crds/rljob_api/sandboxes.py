@@ -66,7 +66,7 @@ class SandboxState(ApiModel):
 
 
 class SandboxSyncRequest(PollRequest):
-    """The operator's request to the driver. One that does not wait only reports states, and receives no changes."""
+    """The operator's request to the driver. With `wait_seconds` 0 it only reports states, and gets no changes."""
 
     states: dict[str, SandboxState] = Field(default_factory=dict)
     room: int
@@ -80,7 +80,7 @@ class SandboxSyncResponse(ApiModel):
 
     revision: int
     changes: dict[SandboxName, SandboxRequest | None] = Field(default_factory=dict, max_length=MAX_CHANGES)
-    """The sandboxes to create, by name. None means that the sandbox is to be deleted."""
+    """The sandboxes to create, or whose egress has changed, by name. None means that the sandbox is to be deleted."""
     emptied: list[SandboxName] = Field(default_factory=list, max_length=MAX_CHANGES)
     """The deleted sandboxes in which no process is left. They need no NetworkPolicies, and do not count against the
     job's limit, while the kubelet removes them.

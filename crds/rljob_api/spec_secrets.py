@@ -16,7 +16,7 @@ _PROSE_NAME = re.compile(r"\b(prompt|template|rubric|instructions?|pattern|regex
 
 
 def without_secrets(spec: Json) -> Json:
-    """Returns a copy of the spec in which every secret is replaced by [hidden]."""
+    """Returns a copy of the spec with each recognised secret replaced by [hidden], except in `PROMPT_FIELDS`."""
     cleaned: Json = _SecretRemover().clean_field(spec)
     return cleaned
 
@@ -52,7 +52,7 @@ class _SecretRemover:
         self.secrets: set[str] = set()
 
     def clean_field(self, node: Any, name: str = "") -> Any:
-        """Cleans a field that the spec defines. Its name is no evidence: imagePullSecrets holds no secret."""
+        """Cleans a field that the spec defines, judging only by its value: imagePullSecrets holds no secret."""
         if name in FREE_FORM_FIELDS:
             return self._clean_setting(node, "")
         if isinstance(node, dict):

@@ -52,13 +52,17 @@ class HeldOutResult(ApiModel):
     """The result of evaluating on a set of held-out tasks."""
 
     reward: float = Field(allow_inf_nan=False)
-    """The mean reward, counting each faulted episode as a failure."""
+    """The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment if that is
+    negative.
+    """
     scored: BoundedCount
     """The number of episodes that received a reward."""
     faulted: BoundedCount
     """The number of episodes in which your code failed."""
     lost: BoundedCount = 0
-    """The number of episodes that are excluded because the infrastructure failed every time they were run."""
+    """The number of episodes that are left out of the reward because the infrastructure, such as a sandbox or a judge,
+    failed every time they were run.
+    """
     pass_at: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | None = Field(None, max_length=32)
     """pass@k for each k, if success is defined for the tasks."""
 
@@ -104,7 +108,9 @@ class EvaluationResult(HeldOutResult):
     metric: float | None = Field(None, allow_inf_nan=False)
     """The value of `evaluation.metric`, if the metric is not the reward."""
     benchmarks: dict[str, HeldOutResult] | None = Field(None, max_length=64)
-    """The result of each environment with weight 0. These environments are excluded from the other fields."""
+    """The result of each environment with weight 0. These environments do not count towards the overall reward and
+    pass@k.
+    """
 
     @property
     def merit(self) -> float:
@@ -116,12 +122,12 @@ class EvaluationStatus(ApiModel):
     """The first, latest and best evaluations of a run."""
 
     first: EvaluationResult
-    """The evaluation before training."""
+    """The run's first evaluation, which is normally the one before training."""
     last: EvaluationResult
     """The most recent evaluation."""
     best: EvaluationResult | None = None
-    """The earliest evaluation with the highest `evaluation.metric`. Only evaluations that lost no episodes, and that
-    were scored in the same way as the most recent one, are considered.
+    """The earliest evaluation with the highest `evaluation.metric`. It ignores evaluations that have `lost` episodes,
+    and those from before an edit that changed how the run is scored.
     """
 
     def with_result(self, score: EvaluationResult) -> Self:
@@ -194,7 +200,7 @@ class Progress(ApiModel):
     last_step_time: AwareDatetime | None = None
     """The time at which the last step finished."""
     reward: float | None = Field(None, allow_inf_nan=False)
-    """The mean episode reward of the last step."""
+    """The mean episode reward of the last step, or the held-out reward in mode `evaluate`."""
     trend: Trend | None = None
     """A summary of the run's reward curve and speed so far."""
     evaluation: EvaluationStatus | None = None
@@ -219,32 +225,34 @@ class ResourceEstimate(ApiModel):
 
 
 class Resolved(ApiModel):
-    """The defaults that the preflight resolved and the inputs that it found. Every attempt uses these values."""
+    """The defaults that the preflight resolved and the inputs that it found. They hold until the spec is edited."""
 
     engine: Literal["vllm", "transformers"] | None = None
     """For a language model, the inference engine."""
     zero: int = Field(0, exclude_if=operator.not_)
     """For a language model, the ZeRO stage."""
     max_length: int = Field(0, exclude_if=operator.not_)
-    """The maximum number of tokens in a prompt and its reply together."""
+    """The value of `model.maxLength`."""
     max_new_tokens: int = Field(0, exclude_if=operator.not_)
-    """The maximum number of tokens in a reply."""
+    """The value of `sampling.maxNewTokens`."""
     parameters: int
     """The number of parameters in the model."""
     trained_parameters: int
     """The number of parameters that the optimizer updates, including those of adapters and the critic."""
     needs: dict[str, ResourceEstimate] = Field(default_factory=dict)
-    """The estimated resource use of one pod in each worker group. The job runs these groups, with these requests."""
+    """The estimated resource use of one pod of each role: `trainer`, `inference` or `rollout`. The pods request this
+    much memory and disk, unless the spec sets their resources or the Helm chart's defaults are higher.
+    """
     revision: str | None = None
     """The model's commit on the Hugging Face Hub."""
     model_digest: str
-    """A hash of the model's files, or of the network and its observation and action spaces."""
+    """A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's architecture."""
     code_digest: str | None = None
     """A hash of your code."""
     requirements: list[str] = Field(default_factory=list)
     """The packages that `code.requirements` adds to those in the image, each pinned to one version."""
     data_digests: list[str]
-    """A hash of each environment's tasks."""
+    """A hash of each environment's tasks, or for Gymnasium of its observation and action spaces."""
     rules: int = Field(1, exclude_if=lambda rules: rules == 1)
     """The version of the data loading rules that the run started with. The run keeps this version, so that an upgrade
     does not change its tasks.
@@ -254,15 +262,20 @@ class Resolved(ApiModel):
     answer.
     """
     paused: list[str] = Field(default_factory=list, exclude_if=operator.not_)
-    """The environments that now have weight 0 but were trained on earlier. Only their held-out tasks are evaluated."""
+    """The environments that now have weight 0 but were trained on earlier. Unlike a benchmark, such an environment is
+    evaluated only on the tasks that were held out from its training.
+    """
     tool_tokens: list[int] = Field(default_factory=list)
     """The number of tokens that tool definitions add to each environment's prompts, if any environment has tools."""
     origin: CheckpointRef | None = None
     """The checkpoint that `spec.from` resolved to."""
     image: str | None = None
-    """The digest of the image that the preflight ran in, if the registry provided one."""
+    """The image that the preflight ran in, pinned by its digest, if the registry provided one. Later pods with the same
+    image use this digest, even if the tag moves.
+    """
     movable_ports: bool = Field(False, exclude_if=operator.not_)
-    """Whether the driver in that image can be configured to use other ports."""
+    """Whether the driver in that image can listen on other ports than its default ones, as it should with hostNetwork.
+    """
 
 
 # The types of the conditions that the driver reports as alerts. docs/status.md explains each.
@@ -339,7 +352,9 @@ class RetainedCluster(ApiModel):
     attempt: int
     """The number of the attempt that created the RayCluster."""
     pods_until: datetime | None = None
-    """The RayCluster's pods that were created up to this time were ended by the preemption."""
+    """The creation time of the newest pod that the preemption ended. Ended pods up to this time do not fail the new
+    attempt.
+    """
 
 
 class QueueAdmission(ApiModel):
@@ -352,14 +367,16 @@ class QueueAdmission(ApiModel):
 
 
 class AttemptStatus(ApiModel):
-    """The operator's state for the current attempt, either at the preflight or at training."""
+    """The operator's state for the current attempt, whether it is in the preflight or in training."""
 
     number: int = 1
-    """The attempt's number, starting at 1. Training keeps the number of the attempt that passed the preflight."""
+    """The attempt's number, starting at 1. Training keeps the number of the attempt that passed the preflight, unless
+    an earlier job has already used that number in the same run folder.
+    """
     edition: str | None = None
     """A hash of the spec that this attempt runs."""
     failures: int = 0
-    """The number of earlier attempts that count against `backoffLimit`."""
+    """The number of failed attempts that currently count against `backoffLimit`."""
     from_step: int = 0
     """The step of the newest checkpoint when this attempt began."""
     not_before: datetime | None = None
@@ -377,9 +394,11 @@ class AttemptStatus(ApiModel):
     kept_cluster: RetainedCluster | None = None
     """The RayCluster of a preempted attempt. It is reused, so that the job keeps its place in the queue."""
     evictions: int = Field(0, exclude_if=operator.not_)
-    """The number of consecutive earlier attempts that were evicted before they saved a checkpoint."""
+    """The number of earlier attempts that were evicted since the last attempt that saved a checkpoint."""
     saves_early: bool = Field(False, exclude_if=operator.not_)
-    """Whether the previous attempt lost steps to an eviction, in which case this attempt saves early."""
+    """Whether this attempt saves extra checkpoints, after 1, 2, 4, 8 and so on of its steps, because an earlier attempt
+    was evicted with unsaved steps or before it had saved any.
+    """
     waiting_since: datetime | None = None
     """The time since which one of the attempt's pods has been unable to start."""
 
@@ -390,7 +409,7 @@ class AttemptStatus(ApiModel):
 
 
 class EditFallback(ApiModel):
-    """The state that a job rolls back to if an edit passed its preflight but still cannot run."""
+    """The state that a job rolls back to if an edit has been applied but cannot run."""
 
     edition: str
     """A hash of the spec before the edit."""
@@ -445,33 +464,40 @@ class RLJobStatus(Progress):
     """The observed state of a job."""
 
     phase: Phase = Phase.PENDING
-    """The job's phase. `Running` means that steps are advancing. `Succeeded` means that the last step is trained and
-    saved.
+    """The job's phase. `Running` means that the current attempt has finished a step. `Succeeded` means that the job has
+    done all its work and stored the results.
     """
     reason: str | None = None
     """A one-word, machine-readable reason for the phase."""
     message: str | None = None
     """A human-readable explanation of the cause, and of what to do about it."""
     restarts: int = 0
-    """The number of attempts after the first."""
+    """The number of times that a training attempt has ended for another to follow: after a failure, an eviction, a
+    suspension or an edit. Retries of the preflight do not count.
+    """
     summary: JobSummary | None = None
     """Preformatted values for the columns of `kubectl get`."""
     start_time: datetime | None = None
-    """The time at which the job started, or was last resumed."""
+    """The time at which the job started, was last resumed, or was last admitted by Kueue. It is not set while the job
+    is suspended or queued.
+    """
     completion_time: datetime | None = None
     """The time at which the job succeeded or failed."""
     resolved: Resolved | None = None
-    """The defaults that the preflight resolved and the inputs that it found. Every attempt uses these values."""
+    """The defaults that the preflight resolved and the inputs that it found. Every attempt uses these values, until an
+    edit runs the preflight again.
+    """
     attempt: AttemptStatus | None = None
     """The operator's state for the current attempt."""
     edit: EditStatus | None = None
-    """An edit to the spec that is being validated, or that was refused."""
+    """An edit to the spec that is being checked, that was refused, or that was applied and has not trained a step yet.
+    """
     claim_size: str | None = None
     """The size that the preflight found necessary for the PersistentVolumeClaim that is created for the job."""
     lease: str | None = None
     """The Lease of the operator that keeps this status up to date, as NAMESPACE/NAME."""
     history: list[EndedAttempt] = Field(default_factory=list)
-    """The last five attempts that have ended, oldest first."""
+    """The last five attempts before the current one, oldest first."""
     usage: GpuUsage | None = None
     """The job's GPU usage, if it has held any GPUs."""
     conditions: list[Condition] = Field(
@@ -527,7 +553,8 @@ class RLJobStatus(Progress):
     def with_alerts(self, alerts: Sequence[Alert], at: datetime) -> Self:
         """Returns a copy whose conditions reflect the driver's current alerts.
 
-        A condition is added when its alert first appears, and becomes false when the alert clears.
+        A condition is added when its alert first appears, and becomes false when the alert clears. An alert whose type
+        is not in `ALERT_TYPES` is ignored.
         """
         status = self
         raised = {alert.type: alert for alert in alerts}

@@ -23,7 +23,7 @@ class StoredRun(ApiModel):
     uid: str
     """The UID of the last job that used the run folder."""
     launch: Launch
-    """The job's launch without its spec, which says where the run is stored."""
+    """A launch that says only where the run is stored. Its spec is empty."""
     created: datetime
     phase: Phase
     """The job's phase when the operator last observed it. `saved_step` and `exported` date from the same time."""

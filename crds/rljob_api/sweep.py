@@ -70,17 +70,18 @@ class TrialTemplateSpec(StrictModel):
 
 
 class RLSweepSpec(StrictModel):
-    """The specification of a search for the settings that give the best held-out reward."""
+    """The specification of a search for the settings with the best `evaluation.metric`, by default the reward."""
 
     trials: int = Field(ge=1, le=MAX_TRIALS)
     """The total number of trials. Raising it extends the sweep."""
     parallel: int = Field(1, ge=1, le=MAX_TRIALS)
-    """The maximum number of trials that run at a time."""
+    """The maximum number of trials that run at a time. In a local run, trials with GPUs run one at a time."""
     seed: int = Field(0, ge=0, le=2**31 - 1)
     """The random seed, which determines the values that are proposed."""
     stop_early: bool = True
-    """Whether a trial is stopped if its result is below the other trials' median at a quarter, half or three quarters
-    of its steps.
+    """Whether a trial is stopped if its best evaluation is below the other trials' median at a quarter, half or three
+    quarters of its steps. This needs `evaluation.every`, and at least three other trials that have reached the same
+    point.
     """
     parameters: list[SweepParameterSpec] = Field(
         min_length=1,
@@ -154,8 +155,8 @@ class TrialSummary(ApiModel):
     metric: float | None = None
     """The value of `evaluation.metric` at that checkpoint, if the metric is not the reward."""
     faulted: int | None = None
-    """The number of held-out episodes in that evaluation that count as failures because your code failed, if there are
-    any. No episodes of that evaluation were lost.
+    """The number of episodes in that checkpoint's evaluation that count as failures because your code failed, if there
+    are any.
     """
     checkpoint: CheckpointRef | None = None
     """The trial's best checkpoint."""
@@ -170,7 +171,7 @@ class TrialStatus(TrialSummary):
     """The status of one trial."""
 
     state: TrialState = TrialState.RUNNING
-    """The trial's state. `Stopped` means that it was stopped early because it was behind the other trials."""
+    """The trial's state. `Stopping` and `Stopped` mean that `stopEarly` suspends, or has suspended, the trial's job."""
     message: str | None = None
     """The cause, if the trial failed."""
     marks: list[float] = Field(default_factory=list)

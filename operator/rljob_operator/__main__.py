@@ -74,7 +74,8 @@ async def main(installation: Installation, pod_name: str) -> NoReturn:
         clusterwide=not installation.served_namespaces,
         namespaces=installation.served_namespaces,
     )
-    # One of kopf's tasks ends on SIGTERM. Once any task has ended this replica must stop acting, so none is awaited.
+    # One of kopf's tasks ends on SIGTERM. Once any task has ended, this replica must stop acting at once, so it does
+    # not wait for the others.
     ended, _ = await asyncio.wait([*leader_tasks, *watch_tasks], return_when=asyncio.FIRST_COMPLETED)
     lost_lease = lease_task.done()
     for task in leader_tasks:

@@ -60,7 +60,10 @@ class ChildCreator:
         return await self._create_in_order(context, [config_map, *policies, pod])
 
     async def add_driver_as_policy_owner(self, context: BuildContext, driver: ObservedPod) -> None:
-        """Makes the driver an owner of the job's NetworkPolicies, so that it can still save once the job is deleted."""
+        """Makes the driver pod an owner of the job's NetworkPolicies.
+
+        The policies then outlast a deleted job, so its driver can still reach the other pods for its last save.
+        """
         if self._policy_owner_uid == driver.uid:
             return
         job = context.job
@@ -74,7 +77,7 @@ class ChildCreator:
         self._policy_owner_uid = driver.uid
 
     async def dry_run_pods(self, context: BuildContext) -> None:
-        """Has the API server validate a pod of each role without creating it. Raises ApiError if one is rejected."""
+        """Has the API server validate the job's pods without creating them. Raises ApiError if one is rejected."""
         for pod in pods.dry_run_pods(context):
             try:
                 await self._kube.ensure(pod, dry_run=True)

@@ -1,6 +1,7 @@
 """The names and labels of a job's children.
 
-They include the job's UID, so a job that is deleted and created again shares nothing with its predecessor.
+They include the job's UID or its start, so they do not collide with those of a deleted job of the same name. The claim
+of a fixed `storage.folder` is the exception, and is named in `resources.launch`.
 """
 
 import re

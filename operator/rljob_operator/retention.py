@@ -82,7 +82,10 @@ class RunRetention:
         *,
         starts_driver: bool = False,
     ) -> None:
-        """Writes the run's record, and removes the job as the holder's owner, as soon as a driver may store anything.
+        """Writes the run's record, as soon as a driver may store anything.
+
+        It also removes the job as the holder's owner, so that the holder outlives the job. The job stays the owner if
+        it has ended with nothing stored, or if `storage.retain` is false for its own claim.
 
         Raises ApiError if the job's own claim could not be updated, and so might still be deleted with the job.
         """

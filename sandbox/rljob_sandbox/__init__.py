@@ -1,6 +1,7 @@
 """The helper process that runs inside every sandbox, where it executes commands and transfers files for a worker.
 
-The helper is copied into the task's image together with its own interpreter, so it uses only the standard library.
+In this package, the worker is the process that uses the sandbox: a rollout worker, the preflight or an entrypoint. The
+helper is copied into the task's image together with its own interpreter, so it uses only the standard library.
 """
 
 PROTOCOL_VERSION = 1

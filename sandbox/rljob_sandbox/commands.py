@@ -71,7 +71,8 @@ class CommandRunner:
     async def shell(self, line: str, seconds: float, limit: int, user: str | int | None = None) -> Json:
         """Runs a line in a persistent shell.
 
-        The shell keeps its working directory, variables and functions until it exits or a command times out.
+        The shell keeps its working directory, variables and functions until it exits. It is killed together with a
+        command that times out or exceeds a limit, and the next call then starts a new one.
         """
         marker = os.urandom(8).hex()
         # With `command`, a syntax error does not end a POSIX shell.
@@ -95,7 +96,7 @@ class CommandRunner:
         self._stop_requested = True
 
     async def keep(self) -> None:
-        """Protects the processes that are running now from `sweep` and from the enforcement of limits."""
+        """Protects the processes that are running now from being killed by `sweep` or for exceeding a limit."""
         self._processes.protected_pids = set(self._processes.descendants())
 
     async def sweep(self) -> None:

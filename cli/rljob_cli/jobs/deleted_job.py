@@ -32,7 +32,7 @@ class DeletedJob:
             location={"namespace": self._cluster.namespace},
             spec=record.spec if record else {},
             status=status,
-            caveat=f"Its job is gone. The run is kept in {self._run.launch.uri}.",
+            caveat=f"Its job was deleted. The run is kept in {self._run.launch.uri}.",
             settled=True,
         )
 
@@ -54,11 +54,11 @@ class DeletedJob:
             yield from runs.read_driver_log(folder, attempt, tail)
 
     def suspend(self) -> None:
-        raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._run.name} is gone, so there is nothing to stop.")
+        raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._run.name} was deleted, so there is nothing to stop.")
 
     def resume(self) -> None:
         advice = f"Apply a job with spec.from: {{job: {self._run.id}, resume: true}}"
-        raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._run.name} is gone, and only its run is kept. {advice}")
+        raise Refusal(Reason.WRONG_PHASE, f"rljob/{self._run.name} was deleted, and only its run is kept. {advice}")
 
     def _open_folder(self) -> contextlib.AbstractContextManager["RunFolder"]:
         from rljob_cli.jobs import reader_pod

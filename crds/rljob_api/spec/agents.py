@@ -33,18 +33,23 @@ class EgressDestinationSpec(StrictModel):
 
 
 class EgressSpec(StrictModel):
-    """The network access of a sandbox in each phase of an episode."""
+    """The network access of a sandbox in each part of an episode: the setup, the agent's work and the tests."""
 
     setup: EgressLevel = "none"
-    """Network access while the setup commands run. `none` blocks everything, `allowed` permits DNS and the destinations
-    in `allow`, and `internet` also permits every public address.
+    """Network access while the setup commands run. `none` blocks everything. `allowed` permits DNS and the destinations
+    in `allow`. `internet` also permits every address outside the Helm chart's `sandboxPolicy.barred`, which by default
+    lists the private ranges.
     """
     agent: EgressLevel = "none"
-    """Network access while the agent runs. The agent needs no network access to call the model."""
+    """Network access while the agent runs, with the same levels as `setup`. A Harbor task can turn it off. The agent
+    needs no network access to call the model.
+    """
     verifier: EgressLevel = "none"
-    """Network access while the tests run."""
+    """Network access while the tests run, with the same levels as `setup`. A Harbor task can turn it off."""
     allow: list[EgressDestinationSpec] = Field(default_factory=list, max_length=32)
-    """Additional destinations that the sandbox may connect to, such as a private package mirror."""
+    """The destinations that the sandbox may connect to at the levels `allowed` and `internet`, such as a private
+    package mirror.
+    """
 
     rules = (
         ValidationRule(
@@ -67,7 +72,7 @@ class SandboxPodSpec(StrictModel):
     """Scheduling and image pull settings of sandbox pods."""
 
     image_pull_secrets: list[Json] = Field(default_factory=list)
-    """Secrets for pulling the sandbox's images, as in a Pod spec. The secrets in `spec.pod` are added to these."""
+    """Secrets for pulling the sandbox's images, as in a Pod spec. Those in `spec.pod.imagePullSecrets` are used too."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """Labels that the sandbox's node must have, as in a Pod spec."""
     tolerations: list[Json] = Field(default_factory=list)
@@ -79,10 +84,12 @@ class SandboxSpec(StrictModel):
 
     resources: ResourcesSpec = Field(default_factory=ResourcesSpec)
     """The compute resources of each sandbox. The limits default to what the task asks for, or else to 1 CPU, 2Gi of
-    memory and 10Gi of disk.
+    memory and 10Gi of disk. A limit above the Helm chart's `sandboxPolicy.maxResources` is refused.
     """
     run_as_user: int = Field(1000, ge=0, le=2**31 - 1)
-    """The user ID that runs commands in the sandbox. 0 is root, which the Helm chart must allow."""
+    """The user ID that runs commands in the sandbox. 0 is root, which on a cluster needs `sandboxPolicy.allowRoot` in
+    the Helm chart.
+    """
     runtime_class_name: ObjectName | None = None
     """The RuntimeClass of the sandbox's pod, such as one for gVisor or Kata."""
     pod: SandboxPodSpec = Field(default_factory=SandboxPodSpec)
@@ -93,8 +100,9 @@ class ImageSandboxSpec(SandboxSpec):
     """The sandbox of the code reward or of a text environment, whose image is set in the spec."""
 
     image: ImageName | None = None
-    """The sandbox's container image, which must have python3. Defaults to the operator's image, or to this machine's
-    files in a local run.
+    """The sandbox's container image, which must have python3. Defaults to the Helm chart's `sandboxPolicy.helper`
+    image, which is normally the operator's and not the training image. In a local run it defaults to this machine's
+    files.
     """
 
 
@@ -102,23 +110,28 @@ class AgentSandboxSpec(SandboxSpec):
     """The sandbox of an agent or an entrypoint, which can be given network access."""
 
     egress: EgressSpec = Field(default_factory=EgressSpec)
-    """The sandbox's outbound network access. By default it has none. The Helm chart must allow any other setting."""
+    """The sandbox's outbound network access. By default it has none. Any access needs `sandboxPolicy.allowEgress` in
+    the Helm chart, or `spec.sandboxes.allowUnisolated` in a local run.
+    """
 
 
 class AgentTasksSpec(StrictModel):
     """The source of an agent environment's tasks."""
 
     path: NonEmptyStr
-    """The training tasks: the folder of one Harbor task, a folder of such tasks, or a dataset in ROLL's SWE-bench
-    format.
+    """The training tasks: the folder of one Harbor task, or a folder of such tasks. If `tests` is set, it is instead a
+    dataset in ROLL's SWE-bench format.
     """
     eval_path: NonEmptyStr | None = None
-    """The held-out tasks. Defaults to a split of the training tasks."""
+    """The held-out tasks, in the same format as `path`. By default, up to a fifth of the tasks in `path` are held out.
+    """
     tests: NonEmptyStr | None = None
-    """For a SWE-bench dataset, a folder that has a subfolder of tests for each `task_name`."""
+    """A folder that has a subfolder of tests for each dataset row's `task_name`. Setting it makes `path` a SWE-bench
+    dataset instead of Harbor tasks.
+    """
     image: ImageName | None = None
-    """The container image for tasks that do not specify one. Defaults to the operator's image, or to this machine's
-    files in a local run.
+    """The container image for tasks that do not specify one. Defaults to the Helm chart's `sandboxPolicy.helper` image,
+    which is normally the operator's and not the training image. In a local run it defaults to this machine's files.
     """
 
 
@@ -135,11 +148,13 @@ class VerifierSpec(StrictModel):
     """Settings of the verifier, which runs a task's tests after the agent has finished."""
 
     timeout: Duration | None = None
-    """The time limit for the tests, after which they count as failed. Defaults to the task's limit, or else 10m."""
+    """The time limit for the tests, after which they score 0. Defaults to the task's limit, or else 10m."""
     keep_processes: bool = False
     """Whether processes that the agent started, such as a server, keep running during the tests."""
     separate: bool = False
-    """Whether the tests run in a fresh sandbox, which receives only the agent's files."""
+    """Whether the tests run in a fresh sandbox. Of the agent's files, it receives only `paths` and the task's
+    artifacts, or the working directory if there are neither. A Harbor task can also ask for a separate verifier itself.
+    """
     paths: list[Annotated[str, StringPattern(r"^/.+$", "an absolute path", 1024)]] = Field(
         default_factory=list, max_length=32
     )
@@ -162,20 +177,24 @@ class AgentSpec(StrictModel):
     tasks: AgentTasksSpec
     """The tasks that the agent is to solve, and the tests that score its work."""
     command: list[str] = Field(default_factory=list, max_length=256)
-    """The agent's command line, in which {prompt} or {promptFile} is replaced with the task. Defaults to the built-in
-    shell agent.
+    """The agent's command line. {prompt} is replaced with the task's prompt, and {promptFile} with the path of a file
+    that holds it. Defaults to the built-in shell agent.
     """
     image: ImageName | None = None
-    """A container image whose /agent folder is added to every sandbox, with /agent/bin on the PATH."""
+    """A container image whose /agent folder is added to each of this environment's sandboxes, with /agent/bin on the
+    PATH. It supplies the agent's program, and does not replace the task's image.
+    """
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables for every command in the sandbox."""
     setup: list[SetupCommandSpec] = Field(default_factory=list, max_length=32)
     """Commands that run in the sandbox before the agent starts, in order."""
     max_turns: int = Field(50, ge=1, le=10_000)
-    """The maximum number of calls to the model in each step of a task."""
+    """The maximum number of calls to the model in an episode. In a Harbor task with several [[steps]], it applies to
+    each of them.
+    """
     timeout: Duration | None = None
-    """The time limit for the agent, not counting the time that it waits for the model. Defaults to the task's limit, or
-    else 30m.
+    """The time limit for the agent, not counting the time that it waits for the model. In a Harbor task with several
+    [[steps]], it applies to each of them. Defaults to the task's limit, or else 30m.
     """
     system_prompt: NonEmptyStr | None = None
     """A system message that replaces the built-in agent's default one."""
@@ -197,14 +216,20 @@ class SandboxesSpec(StrictModel):
     """Settings that apply to all of a job's sandboxes."""
 
     max: Count = Field(64, json_schema_extra=NO_CRD_DEFAULT)
-    """The maximum number of sandboxes that the job has at a time, both in use and started in advance."""
+    """The maximum number of sandboxes that the job has at a time, both in use and started in advance. On a cluster the
+    job may get fewer, because all jobs share the Helm chart's `sandboxPolicy.total`.
+    """
     check_solutions: Literal["first", "all", "none"] = Field("first", json_schema_extra=NO_CRD_DEFAULT)
-    """Which tasks' reference solutions the preflight runs. With `none`, reference solutions are also not run when
-    rewards collapse during training.
+    """Which agent tasks the preflight checks with their reference solutions. `first` checks each environment's first
+    task, and refuses the job if its solution earns no reward. `all` checks every task, and refuses the job if a
+    solution scores below 1 or if tests pass on an untouched sandbox. With either, a solution may also be run during
+    training when a whole group scores 0, to tell broken tests from a hard task. `none` turns off these checks.
     """
     allow_unisolated: bool = Field(False, json_schema_extra=NO_CRD_DEFAULT)
-    """Whether the job may run without network isolation: on a cluster that does not enforce NetworkPolicies, or locally
-    with egress or without bubblewrap.
+    """Whether the job may run with weaker isolation instead of being refused. On a cluster that does not enforce
+    NetworkPolicies, sandboxes then have an open network. In a local run, a sandbox with egress gets this machine's
+    whole network. Without bubblewrap, the code reward and text environments run as your user, with no isolation at all.
+    Agents always need bubblewrap in a local run.
     """
     local_images: dict[str, str] = Field(default_factory=dict)
     """For a local run, maps each image name, or `*` for any image, to a folder with the image's unpacked files, or to

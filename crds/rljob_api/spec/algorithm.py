@@ -20,15 +20,16 @@ class AdvantageSpec(StrictModel):
     """Settings for computing advantages from rewards. Fields that are not set come from the algorithm's preset."""
 
     baseline: Literal["group", "leaveOneOut", "environment", "batch", "none"] | None = None
-    """The episodes whose mean reward is subtracted from each reward. Defaults to `group`, or `leaveOneOut` for rloo.
-    Does not apply to ppo or reinforcePlusPlus.
+    """The episodes whose mean reward is subtracted from an episode's reward: those of its `group`, the others of its
+    group (`leaveOneOut`), the step's episodes of its `environment`, all of the step's episodes (`batch`), or `none`.
+    Defaults to `group`, or `leaveOneOut` for rloo. Does not apply to ppo or reinforcePlusPlus.
     """
     divide_by_std: bool | None = None
     """Whether to divide by the standard deviation of the rewards that the baseline is computed from. Defaults to false.
     """
     gamma: float | None = Field(None, gt=0, le=1)
-    """For ppo and reinforcePlusPlus, the discount factor from one token to the next. Defaults to 1, or 0.99 for
-    Gymnasium.
+    """For ppo and reinforcePlusPlus, the discount factor from one token to the next. Defaults to 1. For Gymnasium it
+    discounts each environment step, and defaults to 0.99.
     """
     turn_gamma: float | None = Field(None, ge=0, le=1)
     """For ppo and stepReinforce, the discount factor from one turn to the next. Defaults to 0.95."""
@@ -42,7 +43,7 @@ class AdvantageSpec(StrictModel):
     """
     kl: float | None = Field(None, ge=0)
     """For ppo and reinforcePlusPlus, the coefficient of a KL penalty in the reward. Each token's reward is reduced by
-    this value times the token's log-ratio to the initial model.
+    this value times the token's log-ratio to the reference model, which is the untrained `spec.model`. Defaults to 0.
     """
     whiten: bool | None = None
     """Whether to standardise the advantages over all tokens of the step. Defaults to true only for ppo and
@@ -51,10 +52,12 @@ class AdvantageSpec(StrictModel):
     clip: float | None = Field(None, gt=0)
     """The maximum absolute value of an advantage, applied after whitening."""
     keep_share: float | None = Field(None, gt=0, le=1)
-    """The fraction of the groups to train on. The groups whose rewards vary most are kept."""
+    """The fraction of each step's groups to train on. The groups whose rewards vary most are kept. By default all
+    groups are.
+    """
     function: PythonObject | None = None
-    """Your own function that computes a group's advantages from its rewards, as module:attribute. It replaces the
-    baseline.
+    """For grpo, gspo and cispo, your own function that computes a group's advantages from its rewards, as
+    module:attribute. It replaces `baseline` and `divideByStd`.
     """
     config: Json = Field(default_factory=dict)
     """Additional keyword arguments for `function`."""
@@ -90,17 +93,21 @@ class LossSpec(StrictModel):
     dual_clip: float | None = Field(None, gt=1)
     """For the `clip` loss, the upper bound on the probability ratio of tokens with a negative advantage."""
     max_importance: float | None = Field(None, ge=1)
-    """The upper bound on the importance weight, which corrects for the difference between the sampling policy and the
-    trained policy. Defaults to 2.
+    """The upper bound on the importance weight. That weight is a token's probability in the trainer at the start of the
+    step, divided by its probability in the engine that sampled it. Defaults to 2.
     """
     average: Literal["token", "episode"] | None = None
     """Whether each token or each episode has equal weight in an optimizer step. Defaults to `token`, or `episode` for
     gspo.
     """
     mask_truncated: bool | None = None
-    """Whether episodes with a truncated reply are excluded from the loss. Their rewards still count in the baseline."""
+    """Whether episodes in which a reply was cut off by a token limit are excluded from the loss. Their rewards still
+    count in the baseline. Defaults to false.
+    """
     kl: float = Field(0.0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
-    """The coefficient of the KL divergence from the initial model."""
+    """The coefficient of the KL divergence from the reference model. That is the untrained `spec.model`, even in a job
+    that starts from a checkpoint.
+    """
     entropy: float = Field(0.0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The coefficient of the entropy bonus."""
     function: PythonObject | None = None
@@ -131,7 +138,7 @@ class CriticSpec(StrictModel):
     """The critic's learning rate, which follows `algorithm.schedule`. Defaults to 1e-5, or 1e-4 with LoRA."""
     clip: float | None = Field(None, gt=0)
     """The clip range of the value loss: how far a predicted value can move within one step before its loss stops
-    decreasing.
+    decreasing. By default the loss is not clipped.
     """
     warmup_steps: int = Field(0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The number of steps at the start of the run in which only the critic is trained."""
@@ -145,7 +152,7 @@ class ScheduleSpec(StrictModel):
     run.
     """
     warmup_steps: int = Field(0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
-    """The number of steps over which the learning rate rises from 0."""
+    """The number of training steps, not optimizer steps, over which the learning rate rises from 0."""
 
 
 _GROUP_BASELINE: Json = {"baseline": "group", "divide_by_std": False, "whiten": False}
@@ -207,8 +214,8 @@ class AlgorithmSpec(StrictModel):
     PettingZoo.
     """
     learning_rate: float | None = Field(None, gt=0)
-    """AdamW's learning rate. Defaults to 1e-6, or 1e-5 with LoRA. For Gymnasium it defaults to 1e-3, or 3e-4 with image
-    observations.
+    """The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 with LoRA. For Gymnasium it
+    defaults to 1e-3, or 3e-4 with image observations.
     """
     weight_decay: float | None = Field(None, ge=0)
     """AdamW's weight decay, applied to every trained parameter. Defaults to 0."""
@@ -220,25 +227,27 @@ class AlgorithmSpec(StrictModel):
     """The number of groups, and so of tasks, in one training step."""
     max_refills: int = Field(0, ge=0, le=2**20, json_schema_extra=NO_CRD_DEFAULT)
     """The maximum number of extra groups that a step samples, to replace groups whose episodes all succeed or all fail.
+    If it is above 0, such groups are not trained on, as in DAPO's dynamic sampling.
     """
     epochs: int = Field(1, ge=1, le=1000, json_schema_extra=NO_CRD_DEFAULT)
-    """The number of training epochs over each step's episodes. Defaults to 1. For Gymnasium it defaults to 10, or 4
-    with image observations.
+    """The number of times that each step trains on its episodes. It is not the number of passes over the dataset.
+    Defaults to 1. For Gymnasium it defaults to 10, or 4 with image observations.
     """
     minibatches: int = Field(1, ge=1, le=65536, json_schema_extra=NO_CRD_DEFAULT)
-    """The number of optimizer steps in each epoch. Defaults to 1. For Gymnasium it defaults to one for every 128
-    transitions, up to 32.
+    """The number of parts into which a step's episodes are split, with one optimizer step for each part in each of
+    `epochs`. Defaults to 1. For Gymnasium it defaults to one for every 128 transitions, up to 32.
     """
     transitions_per_step: int | None = Field(None, ge=2, le=2**24)
-    """For Gymnasium, the number of environment steps in one training step, summed over all workers. Defaults to 2048.
+    """For Gymnasium, the number of environment steps in one training step, summed over all rollout workers. Defaults to
+    2048.
     """
     normalize_rewards: bool | None = None
     """For Gymnasium, whether rewards are divided by the running standard deviation of the discounted return. Defaults
     to true.
     """
     max_staleness: int | None = Field(None, ge=0, le=64)
-    """The maximum number of steps by which sampling may run ahead of training. Defaults to 1 if the inference engines
-    have their own GPUs, and otherwise to 0.
+    """The maximum number of steps by which sampling may run ahead of training. 0 makes training synchronous. Defaults
+    to 1 if `inference.gpus` is set, and otherwise to 0.
     """
     advantage: AdvantageSpec = Field(default_factory=AdvantageSpec)
     """Settings for computing advantages from rewards."""

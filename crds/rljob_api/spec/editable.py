@@ -1,6 +1,7 @@
 """The table of which fields can be edited in an existing run. The CRD's rules and the preflight both use it."""
 
-# These parts of the spec determine what is learned, so they are immutable. Every other part can be edited.
+# These parts of the spec determine what is learned, so they are immutable. Other parts can be edited, except that
+# `steps` can only be raised and `IMMUTABLE_STORAGE_FIELDS` are fixed.
 IMMUTABLE_PARTS = (
     "mode",
     "seed",

@@ -34,8 +34,8 @@ class EntrypointSpec(StrictModel):
     """A Ray program that the job runs instead of the built-in training loop."""
 
     command: list[str] = Field(min_length=1, max_length=1024)
-    """The program and its arguments, run without a shell. It starts in the code folder, and ray.init() connects it to
-    the job's Ray cluster.
+    """The program and its arguments, run without a shell in the driver's pod. It starts in the folder of `spec.code` if
+    there is one, and ray.init() connects it to the job's Ray cluster.
     """
     mount_storage: bool = False
     """Whether the worker pods also mount the job's PersistentVolumeClaim. If they run on several nodes, the claim must

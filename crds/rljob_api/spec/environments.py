@@ -36,8 +36,9 @@ class RewardSpec(StrictModel):
     label: MetricName | None = None
     """The name of this reward in metrics and stored episodes. Defaults to its `name` or `function`."""
     success: bool | None = None
-    """Whether a score of at least 1 from this reward makes the episode a success, for pass@k. By default, the reward
-    that checks the answer decides.
+    """Whether this reward decides if an episode is a success, for pass@k. A success needs a score of at least 1 from
+    each reward that decides. By default, the one built-in reward that checks the answer decides, or else the only
+    reward.
     """
     weight: float = 1.0
     """The weight of this reward. An episode's reward is the weighted sum of all rewards in the list."""
@@ -46,7 +47,7 @@ class RewardSpec(StrictModel):
     batch: bool = False
     """Whether the function has TRL's signature, and scores a whole group in one call."""
     timeout: Duration | None = None
-    """The time limit for one call, after which its process is killed. Defaults to `timeouts.call`, or 10s for the
+    """The time limit for one call, after which its process is killed. Defaults to `spec.timeouts.call`, or 10s for the
     `code` reward.
     """
     on_error: float | None = None
@@ -99,7 +100,8 @@ class DatasetSpec(StrictModel):
     path: NonEmptyStr
     """The training tasks: a file, a folder or a glob, either local or at a URL such as hf:// or s3://."""
     eval_path: NonEmptyStr | None = None
-    """The held-out tasks. Defaults to the folder's validation or test split, or else to a split of the training tasks.
+    """The held-out tasks. Defaults to the validation or test split in `path`. If there is none, up to a fifth of the
+    training tasks are held out.
     """
     subset: NonEmptyStr | None = None
     """The subset to read from a folder or Hub dataset that has several, or the sheet to read from a workbook."""
@@ -111,8 +113,8 @@ class DatasetSpec(StrictModel):
     answer_column: NonEmptyStr | None = None
     """The column that holds the reference answer. Common column names are recognised automatically."""
     ignore_columns: list[NonEmptyStr] | None = Field(None, max_length=64)
-    """Columns to keep out of the prompt even though their names suggest that they belong in it, such as `system`,
-    `tools` or `images`.
+    """Columns to leave out of the prompt even though their names suggest that they belong in it, such as `system`,
+    `tools` or `images`. Otherwise such a column is added to the prompt, or the job is refused if it cannot be.
     """
     prompt_template: NonEmptyStr | None = None
     """A Jinja template that builds the user's message from the dataset row's columns, as in {{ question }}."""
@@ -123,7 +125,9 @@ class DatasetSpec(StrictModel):
     rewards: list[RewardSpec] = Field(min_length=1, max_length=32)
     """The rewards that score each reply."""
     tools: list[PythonObject] = Field(default_factory=list, max_length=128)
-    """Functions that the model can call, each as module:attribute. The first reply without a tool call is scored."""
+    """Functions that the model can call, each as module:attribute. The episode ends, and is scored, at the first reply
+    without a tool call or after `maxTurns` replies.
+    """
     max_turns: int = Field(8, ge=1, le=10_000, json_schema_extra=NO_CRD_DEFAULT)
     """With tools, the maximum number of replies in an episode."""
     sandbox: ImageSandboxSpec | None = None
@@ -201,10 +205,10 @@ class TextEnvSpec(StrictModel):
     """
     concurrency: int = Field(64, ge=1, le=512)
     """The maximum number of episodes that one rollout worker runs at a time. Each episode has its own process and
-    environment instance.
+    environment instance. With `sandbox`, `spec.sandboxes.max` is the limit instead.
     """
     sandbox: ImageSandboxSpec | None = None
-    """Runs your class in its own container image, with a fresh sandbox for every episode."""
+    """Runs your class in a sandbox, which can have its own container image. Every episode gets a fresh one."""
 
     rules = (
         ValidationRule(
@@ -227,7 +231,9 @@ class DataPath(NamedTuple):
     """The field that holds it, within the environment's spec."""
     path: str
     layout: Literal["files", "folder", "taskFolders"]
-    """Whether it names data files, one folder that is read whole, or folders that each hold a task."""
+    """What the path names: data files (`files`), one folder that is read whole (`folder`), or folders that each hold a
+    task (`taskFolders`).
+    """
 
 
 class EnvironmentSpec(StrictModel):
@@ -236,8 +242,8 @@ class EnvironmentSpec(StrictModel):
     name: MetricName
     """The environment's name in metrics and stored episodes."""
     weight: float = Field(1.0, ge=0)
-    """The environment's share of the training tasks, relative to the other environments' weights. An environment with
-    weight 0 is a benchmark, which is only evaluated.
+    """The environment's share of the training tasks, or for Gymnasium of the transitions, relative to the other
+    environments' weights. An environment with weight 0 is a benchmark, which is only evaluated.
     """
     evaluation: EnvironmentEvaluationSpec | None = None
     """Evaluation settings for this environment, which override `spec.evaluation`."""
@@ -280,7 +286,7 @@ class EnvironmentSpec(StrictModel):
             return self.agent.sandbox
         return self.text.sandbox if self.text else None
 
-    # The operator, the command line and the sandboxes read the following, so that they need not know the kinds.
+    # With the following properties, the operator, the CLI and the sandboxes need no case for each kind of environment.
 
     @property
     def data_paths(self) -> list[DataPath]:
@@ -302,7 +308,7 @@ class EnvironmentSpec(StrictModel):
 
     @property
     def configs(self) -> dict[str, Any]:
-        """The settings that are passed to the user's code, by the suffix that names them after the environment."""
+        """The `config` values of this environment, each under a suffix of its field path for use in messages."""
         if self.dataset:
             return {".dataset.rewards": [reward.config for reward in self.dataset.rewards]}
         if self.text:
@@ -311,7 +317,7 @@ class EnvironmentSpec(StrictModel):
 
     @property
     def sandbox_egress(self) -> EgressSpec | None:
-        """The network access of this environment's sandboxes, or None if its kind never has any."""
+        """The network access of an agent environment's sandboxes, or None for other environments, which have none."""
         return self.agent.sandbox.egress if self.agent else None
 
     @property

@@ -45,14 +45,20 @@ class TimeoutsSpec(StrictModel):
     """Time limits after which an attempt, or a call into the user's code, counts as stalled."""
 
     startup: Duration = "30m"
-    """The time limit for each phase of startup, such as loading the model."""
+    """The maximum time that a part of startup, such as loading the model, may go without progress. It also limits the
+    wait for a lost engine or rollout worker to be replaced. The preflight gets twice this time in all.
+    """
     step: Duration = "30m"
-    """The maximum time that sampling, training, evaluating or saving may go without progress."""
+    """The maximum time that sampling, training, evaluating or saving may go without progress before the attempt fails.
+    It does not limit the duration of a step that is making progress.
+    """
     call: Duration = "2m"
-    """The time limit for one call into your code: an import, a reward, a tool, or an environment's reset or step."""
+    """The time limit for one call into your code: an import, a reward, a tool, or an environment's reset or step. It
+    also limits each shell command of the built-in agent. An import always gets at least 10s.
+    """
     scheduling: Duration = Field("15m", json_schema_extra=NO_CRD_DEFAULT)
-    """The maximum time that some pods may hold GPUs while others cannot start. After that, all pods are released and
-    the job tries again.
+    """The maximum time that some of the job's pods may hold GPUs while others cannot start. After that, all pods are
+    released and the job tries again, which does not count against `backoffLimit`.
     """
 
 
@@ -73,7 +79,7 @@ class RLJobSpec(StrictModel):
     """Your own Ray program, such as an RLlib or verl script. It replaces `model`, `environments` and `algorithm`."""
     from_: FromSpec | None = Field(None, alias="from")
     """Starts the job from another run's checkpoint. The model, environments and code are inherited from the checkpoint
-    unless this spec sets them.
+    unless this spec sets them. With `from.resume`, more is inherited.
     """
     environments: list[EnvironmentSpec] = Field(
         default_factory=list,
@@ -103,13 +109,15 @@ class RLJobSpec(StrictModel):
     checkpoint: CheckpointSpec = Field(default_factory=CheckpointSpec)
     """Settings for how often checkpoints are saved, and how many are kept."""
     storage: StorageSpec | None = None
-    """The location of the run folder. Defaults to the storage set in the Helm chart, or else to a new
-    PersistentVolumeClaim that outlives the job.
+    """The location of the run folder. Defaults to the Helm chart's `defaults.storage`, or else to a new
+    PersistentVolumeClaim that outlives the job. A local run uses --output instead.
     """
     code: CodeSpec | None = None
     """Your Python modules, which the job can import without a custom image."""
     trainer: TrainerSpec = Field(default_factory=TrainerSpec)
-    """The trainer's pods. They run one DeepSpeed rank per GPU, or one per pod if they have no GPUs."""
+    """The trainer's pods. For a language model they run one DeepSpeed rank per GPU, or one per pod if they have no
+    GPUs. A Gymnasium job has one pod, with at most one GPU.
+    """
     inference: InferenceSpec = Field(default_factory=InferenceSpec)
     """The inference engines that sample replies. If only the trainer has GPUs, the engines share them, alternating with
     the trainer.
@@ -121,21 +129,28 @@ class RLJobSpec(StrictModel):
     driver: RoleSpec = Field(default_factory=RoleSpec)
     """Settings for the preflight, driver and Ray head pods."""
     pod: PodSettings = Field(default_factory=PodSettings)
-    """Settings for every pod of the job, which are merged over the Helm chart's defaults."""
+    """Settings for every pod of the job except sandboxes, which are merged over the Helm chart's `defaults.pod`."""
     tracking: TrackingSpec | None = None
     """Experiment trackers that receive the run's metrics. A tracker that is down never stops training."""
     timeouts: TimeoutsSpec = Field(default_factory=TimeoutsSpec)
     """Time limits after which an attempt, or a call into your code, counts as stalled."""
     backoff_limit: int = Field(3, ge=0, le=1000)
-    """The number of times that a failed attempt is retried. Evictions and preemptions do not count against it."""
+    """The number of times that a failed attempt is retried. The count starts again whenever an attempt saves a new
+    checkpoint. Evictions and preemptions do not count, unless a pod was evicted for using more than it requested. An
+    error that a retry cannot fix, such as invalid data, fails the job at once.
+    """
     suspend: bool = False
     """If true, the job saves a checkpoint after its current step and releases all its pods. Setting it back to false
     resumes the run.
     """
     active_deadline_seconds: Count | None = None
-    """The number of seconds after which the job fails, counted from when it started or was last resumed."""
+    """The number of seconds after which the job fails, counted from when it started, was last resumed, or was last
+    admitted by Kueue.
+    """
     ttl_seconds_after_finished: int | None = Field(None, ge=0, le=2**31 - 1)
-    """The number of seconds after which a job that has succeeded or failed is deleted. Its stored run is kept."""
+    """The number of seconds after which a job that has succeeded or failed is deleted. Its stored run is kept, unless
+    `storage.retain` is false.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -293,7 +308,7 @@ class RLJobSpec(StrictModel):
 
     @property
     def inherits(self) -> bool:
-        """Whether fields that the manifest omits are still to be filled in from the checkpoint in `from`."""
+        """Whether the spec has `from`, and the fields that it inherits from that checkpoint are not filled in yet."""
         return self.from_ is not None
 
     @property
@@ -317,7 +332,7 @@ class RLJobSpec(StrictModel):
 
     @property
     def sandbox_environments(self) -> list[EnvironmentSpec]:
-        """The environments that could request a sandbox, or a placeholder for an entrypoint that could."""
+        """All environments, with or without sandboxes. An entrypoint with `sandbox` has a placeholder instead."""
         return [self.entrypoint.environment] if self.entrypoint and self.entrypoint.sandbox else self.environments
 
     @property
@@ -345,7 +360,7 @@ class RLJobSpec(StrictModel):
 
     @property
     def traits(self) -> JobTraits:
-        """What the operator and Ray must allow for in this kind of job."""
+        """The properties of this kind of job that the operator needs to know."""
         return traits.of_entrypoint(self.entrypoint) if self.entrypoint else JobTraits()
 
     @property

@@ -1,4 +1,4 @@
-"""Rules that keep the fields of language model jobs and of Gymnasium jobs apart. Each kind rejects the other's."""
+"""Rules that reject Gymnasium fields in a language model job, and language model fields in a Gymnasium job."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

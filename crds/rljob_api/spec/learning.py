@@ -28,8 +28,9 @@ class ModelSpec(StrictModel):
     revision: NonEmptyStr | None = None
     """A branch, tag or commit on the Hub. It is resolved when the run starts, and the run stays on that commit."""
     max_length: Count | None = None
-    """The maximum number of tokens in a prompt and its reply together. Defaults to the model's context length, up to
-    8192.
+    """The maximum number of tokens in a conversation: the prompt, and all replies and observations. A dataset or agent
+    task is left out if its prompt leaves no room for `sampling.maxNewTokens`. Defaults to the model's context length,
+    up to 8192.
     """
     lora: LoraSpec | None = None
     """Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic gets its own adapter."""
@@ -53,7 +54,7 @@ class SamplingSpec(StrictModel):
     sample per task.
     """
     max_new_tokens: Count | None = None
-    """The maximum number of tokens in a reply. Defaults to half of `model.maxLength`, up to 1024."""
+    """The maximum number of tokens in one reply. Defaults to half of `model.maxLength`, up to 1024."""
     top_k: Count | None = None
     """Restricts sampling to this number of most likely tokens. By default there is no restriction."""
     top_p: float = Field(1.0, gt=0, le=1, json_schema_extra=NO_CRD_DEFAULT)
@@ -74,7 +75,9 @@ class EnvironmentEvaluationSpec(StrictModel):
     """One environment's overrides of the evaluation settings."""
 
     episodes: int | None = Field(None, ge=0, le=1_000_000)
-    """The maximum number of held-out tasks. Defaults to `spec.evaluation.episodes`, or to all tasks for a benchmark."""
+    """The maximum number of held-out tasks. Defaults to `spec.evaluation.episodes`, or to all tasks for a dataset or
+    agent environment with weight 0.
+    """
     samples: int | None = Field(None, ge=1, le=4096)
     """The number of episodes for each held-out task. Defaults to `spec.evaluation.samples`."""
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
@@ -87,21 +90,27 @@ class EvaluationSpec(StrictModel):
     """Settings for evaluation on held-out tasks."""
 
     every: Count | None = None
-    """The number of steps between evaluations. An evaluation always runs before the first step and after the last."""
+    """The number of steps between evaluations. Whether or not it is set, an evaluation runs before step 1 and after the
+    last step.
+    """
     episodes: int = Field(128, ge=0, le=1_000_000, json_schema_extra=NO_CRD_DEFAULT)
-    """The maximum number of held-out tasks in each environment. 0 disables evaluation. Defaults to 128, or 16 for
-    Gymnasium.
+    """The maximum number of held-out tasks in each environment. Each task is run `samples` times. 0 disables
+    evaluation. Defaults to 128. For Gymnasium it is the number of episodes, and defaults to 16.
     """
     samples: int = Field(1, ge=1, le=4096, json_schema_extra=NO_CRD_DEFAULT)
     """The number of episodes for each held-out task, from which pass@k is estimated."""
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
-    """Sampling settings for evaluation, which override `spec.sampling`."""
+    """Sampling settings for evaluation. Fields that are not set come from `spec.sampling`, except that the temperature
+    is 0 if `samples` is 1.
+    """
     metric: NonEmptyStr = Field("reward", max_length=400, json_schema_extra=NO_CRD_DEFAULT)
-    """The metric that decides which evaluation is the best: `reward`, `pass@K` or a reward's label. Prefix it with
-    ENVIRONMENT/ to use only that environment.
+    """The metric that decides which evaluation is the best: `reward`, `pass@K`, a reward's label, or the name of a
+    PettingZoo agent. Prefix it with ENVIRONMENT/ to use only that environment.
     """
     video: bool = Field(False, json_schema_extra=NO_CRD_DEFAULT)
-    """For Gymnasium, whether each environment's first episode is saved as a GIF, under videos/ in the run folder."""
+    """For Gymnasium, whether each evaluation saves each environment's first episode as a GIF, under videos/ in the run
+    folder.
+    """
 
     rules = (_SAMPLES_DIFFER,)
 
@@ -120,8 +129,8 @@ class CheckpointSpec(StrictModel):
     every: Annotated[int | str, PlainValidator(_check_interval, json_schema_input_type=int | str)] = Field(
         "30m", json_schema_extra={"pattern": DURATION.pattern, "minimum": 1}
     )
-    """The interval between checkpoints, as a number of steps or a duration. The last step and the step with the best
-    evaluation are always saved.
+    """The interval between checkpoints, as a number of steps or a duration. The last step is always saved, and so is
+    each step whose evaluation is the best so far.
     """
     keep: Count = 2
     """The number of most recent checkpoints to keep, in addition to the best one."""

@@ -18,7 +18,7 @@ class FromSpec(StrictModel):
     """A reference to another run's checkpoint."""
 
     job: ObjectName | None = None
-    """The name of an RLJob in the same namespace."""
+    """The name of an RLJob in the same namespace, or the name or ID of a stored run that `rljob runs` lists."""
     sweep: ObjectName | None = None
     """The name of an RLSweep in the same namespace, whose best trial is used. The job waits for the sweep to end."""
     path: NonEmptyStr | None = Field(None, max_length=4096)
@@ -28,8 +28,9 @@ class FromSpec(StrictModel):
     )
     """The checkpoint to use: `best`, `latest` or a step number. Defaults to `latest`."""
     resume: bool | None = None
-    """Whether to also restore the checkpoint's optimizer state, step and position in the data. Defaults to false, which
-    loads only the weights.
+    """Whether to continue that run: to restore its optimizer state, step and position in the data, and to inherit its
+    `seed`, `algorithm`, `sampling` and `evaluation`. `spec.steps` then includes the steps already trained. Defaults to
+    false, which loads only the weights and starts at step 0.
     """
 
     rules = (

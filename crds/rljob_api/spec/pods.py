@@ -64,9 +64,13 @@ class PodSettings(StrictModel):
     tolerations: list[Json] = Field(default_factory=list)
     """The pod's tolerations, as in a Pod spec."""
     service_account_name: ObjectName | None = None
-    """The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted."""
+    """The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not mounted, unless `template` sets
+    automountServiceAccountToken.
+    """
     template: Json = Field(default_factory=dict)
-    """A pod template for all other settings, which is merged in last. The job's container is named `main`."""
+    """A pod template for all other settings, which is merged over the fields above. The job's container is named
+    `main`. It cannot change a pod's name, namespace, owners or restartPolicy, or the operator's rljob.dev labels.
+    """
 
 
 class RoleSpec(StrictModel):
@@ -102,7 +106,9 @@ class DeepSpeedSpec(StrictModel):
     offload: bool = False
     """Whether the optimizer keeps its state in host memory and runs its steps on the CPU."""
     config: Json = Field(default_factory=dict)
-    """Additional settings in DeepSpeed's JSON configuration format, which are merged in last."""
+    """Additional settings in DeepSpeed's JSON configuration format, which are merged in last. Those that RLJob
+    controls, such as the batch sizes, the optimizer and the precision, are refused.
+    """
 
 
 class TrainerSpec(GpuWorkersSpec):
@@ -115,8 +121,8 @@ class TrainerSpec(GpuWorkersSpec):
     own. Defaults to 8192, or 1024 on a CPU.
     """
     gradient_checkpointing: bool | None = None
-    """Whether to recompute activations in the backward pass instead of storing them. Defaults to true on GPUs, and
-    wherever a pass can exceed 2048 tokens.
+    """Whether to recompute activations in the backward pass instead of storing them. Defaults to true on GPUs. On a CPU
+    it defaults to true only if `microBatchTokens` or `model.maxLength` is above 2048.
     """
 
     @property
@@ -139,7 +145,9 @@ class InferenceSpec(GpuWorkersSpec):
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
     """The fraction of each GPU's memory that vLLM uses. Defaults to 0.85, or 0.75 for colocated engines."""
     engine_args: Json = Field(default_factory=dict)
-    """Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs."""
+    """Additional arguments for the vLLM engine, by their Python names, such as max_num_seqs. Those that RLJob controls,
+    such as max_model_len, are refused.
+    """
 
     rules = (
         ValidationRule(
@@ -187,8 +195,9 @@ class StorageSpec(StrictModel):
     environment variables.
     """
     size: Quantity | None = None
-    """The size of the PersistentVolumeClaim that is created for the job. By default it is based on the preflight's
-    estimate. Raising it expands the claim.
+    """The size of the PersistentVolumeClaim that is created for the job. Defaults to the Helm chart's
+    `defaults.claimSize`, or more if the preflight estimates that the run needs it. Raising it expands the claim, if the
+    StorageClass allows that.
     """
     storage_class_name: ObjectName | None = None
     """The StorageClass of the PersistentVolumeClaim that is created for the job. Defaults to the cluster's default
@@ -199,8 +208,8 @@ class StorageSpec(StrictModel):
     holds a run. Defaults to true.
     """
     folder: FolderName | None = None
-    """A fixed name for the run folder, so that a job that is deleted and created again resumes the same run. Defaults
-    to NAME-UID.
+    """A fixed name for the run folder, so that a job that is deleted and created again resumes the same run. A job
+    waits while another unfinished job has the same folder. Defaults to the job's name and UID, as NAME-UID.
     """
     ephemeral: bool | None = None
     """Whether to run without persistent storage. Checkpoints and the trained model are then lost with the driver's pod.

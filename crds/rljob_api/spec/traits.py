@@ -1,4 +1,4 @@
-"""What a kind of job needs of its cluster. The operator reads these, so that it need not know the kinds."""
+"""The properties in which kinds of job differ. The operator reads these, so that it has no case for each kind."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,11 @@ from rljob_api.spec.entrypoint import EntrypointSpec
 
 @dataclass(frozen=True)
 class JobTraits:
-    """The defaults are those of a job that runs the built-in training loop."""
+    """The properties of one kind of job. The defaults are those of a job that runs the built-in training loop."""
 
     has_fixed_roles: bool = True
-    """Whether only trainer pods are needed to save a checkpoint, and only rollout pods use sandboxes."""
+    """Whether each worker role has its usual task: a save needs only trainer pods, and only rollout pods use sandboxes.
+    """
     evaluates: bool = True
     """Whether the job can report a held-out reward."""
     may_end_early: bool = False

@@ -1,4 +1,4 @@
-"""Infers whether a job's storage holds a run. In doubt it is assumed to, so that no run is deleted by mistake."""
+"""Infers whether a job's storage holds a run. When unsure it assumes so, to avoid deleting a run by mistake."""
 
 from collections.abc import Sequence
 from datetime import datetime

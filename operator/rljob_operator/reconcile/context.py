@@ -30,9 +30,10 @@ class ReconcileContext:
         return replace(self, attempt=attempt, status=self.status.updated(attempt=attempt))
 
     def with_waiting_since(self, cause: Cause | None) -> "ReconcileContext":
-        """Returns a copy that records since when a pod has been unable to start for the reason of `cause`.
+        """Returns a copy whose `attempt.waiting_since` says since when `cause` has kept a pod from starting.
 
-        The time is cleared if there is no cause, or if the pod is only pulling its image.
+        The time restarts when the reason changes. It is cleared if there is no cause, or if the pod is merely slow to
+        start, as when it is pulling its image.
         """
         if cause is None or cause.reason == Reason.POD_NOT_STARTED:
             return self.with_attempt(waiting_since=None)

@@ -1,10 +1,11 @@
 """Applies edits of a job's spec without risking a healthy run.
 
-An edit is first checked by a preflight pod of its own, while the current attempt keeps running. If the check passes,
-the edit is applied, and the earlier spec is kept as the fallback. Once the edited spec has trained a step, the fallback
-is dropped. If the edited spec cannot run, the job rolls back to the fallback.
+An edit is first checked by a preflight pod of its own, while the current attempt keeps running. That check is skipped
+if the job is suspended or finished, or if the cluster has no room for the pod. The edit is then applied, and the
+earlier spec is kept as the fallback. Once the edited spec has trained a step, the fallback is dropped. If the edited
+spec cannot run, the job rolls back to the fallback.
 
-An edition is the fingerprint of one version of the spec.
+An edition is the hash of one version of the spec (see `RLJobSpec.edition`).
 """
 
 from dataclasses import dataclass, replace
@@ -24,7 +25,8 @@ from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.failures import diagnose_failure, to_ending
 from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, ObservedPod, ObservedState
 
-# Fragments of the scheduler's and the API server's messages about a check pod that only the running attempt blocks.
+# Fragments of the scheduler's and the API server's messages that say that there is no room for a check pod. The running
+# attempt may be what takes that room, so such a message is no reason to refuse the edit.
 NO_CAPACITY_PHRASES = (
     "pod affinity",
     "ReadWriteOncePod",

@@ -17,9 +17,10 @@ MIN_EVICTIONS_TO_WARN = 2
 def save_if_evicted(
     context: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster | None, ray_pods: list[ObservedPod]
 ) -> Decision | None:
-    """Asks the driver to save at once, while an essential pod is terminating but still runs.
+    """Asks the driver to save at once and exit, if an essential pod is terminating or Kueue is preempting the job.
 
-    A preStop hook keeps Ray's pods alive for the duration of the save (see `resources.grace`).
+    The essential pods are the driver, the Ray head and the trainer's. A preStop hook keeps Ray's pods alive for the
+    duration of the save (see `resources.grace`). Returns None if there is no eviction, or it is too late to save.
     """
     if context.status.phase != Phase.RUNNING or not (driver and driver.running_since and driver.address):
         return None

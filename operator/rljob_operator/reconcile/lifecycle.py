@@ -79,7 +79,7 @@ def resume(status: RLJobStatus, now: datetime) -> RLJobStatus:
 
 
 def should_reopen(spec: RLJobSpec, status: RLJobStatus) -> bool:
-    """Returns whether an edit gives a succeeded job more steps, or may fix what a failed job failed of."""
+    """Returns whether an edit gives a succeeded job more steps, or may fix the cause of a failed job's failure."""
     if status.phase == Phase.SUCCEEDED:
         # The edition must differ too, because an entrypoint may exit successfully before spec.steps.
         return spec.steps > status.step and not (status.attempt and status.attempt.edition == spec.edition)

@@ -341,7 +341,7 @@ def _only_sidecars_run(status: Json, main: Json) -> bool:
 def _image_digest(container: Json) -> str | None:
     """Returns the container's image by digest, if the digest is in the image's own repository.
 
-    An image that was loaded onto the node by hand has another, and cannot be pulled by digest.
+    An image that was loaded onto the node by hand reports another repository, and cannot be pulled by digest.
     """
     digest = container.get("imageID", "").removeprefix("docker-pullable://")
     repository, separator, _ = digest.partition("@sha256:")

@@ -16,7 +16,7 @@ RELEASE_BACKOFF_SECONDS = 60
 
 
 def wait_in_queue(context: ReconcileContext, queue: str | None, explanation: str = "") -> Decision:
-    """Puts the job in the phase Queued. As for a suspended Job, activeDeadlineSeconds counts from the admission."""
+    """Puts the job in the phase Queued. Clears its start time, so activeDeadlineSeconds counts from the admission."""
     summary = f"In the queue {queue}." if queue else "The RayCluster is suspended, as Kueue does until it admits one."
     status = context.status_in(Phase.QUEUED, Cause(Reason.WAITING_FOR_QUOTA, f"{summary} {explanation}".strip()))
     return Decision(status.updated(start_time=None))

@@ -135,9 +135,9 @@ def _claim_name_for_folder(folder: str) -> str:
 
 
 def with_spec(launch: Launch, spec: Json) -> Launch:
-    """Returns the launch with `spec` merged over its pod defaults. Raises Refusal if the spec is too large."""
+    """Returns the launch with `spec`, its `pod` merged over the chart's. Raises Refusal if the spec is too large."""
     check_spec_size(spec)
-    # These fields are left out. Only the operator uses them, and they may be set on a job whose image predates them.
+    # storage.size and storage.retain are left out. Only the operator uses them, and a job's image may predate them.
     storage = {name: value for name, value in spec.get("storage", {}).items() if name not in EDITABLE_CLAIM_FIELDS}
     launch_spec = {name: value for name, value in spec.items() if name != "storage"}
     launch_spec["pod"] = merge(launch.pod_defaults, spec.get("pod", {}))

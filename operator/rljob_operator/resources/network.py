@@ -1,6 +1,7 @@
 """Builds the NetworkPolicies of a job's own pods.
 
-They keep other pods out, and let the job work in a namespace that denies all traffic by default.
+They keep other pods out, except for the operator, for scrapes of metrics and for the sandboxes' isolation check. They
+also let the job's pods reach each other and DNS in a namespace that denies all traffic by default.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,8 +24,8 @@ def job_policies(
 ) -> Iterator[Json]:
     """Yields the job's ingress policy, and an egress policy for each role whose egress is already restricted.
 
-    `foreign_policies` are the namespace's policies that belong to no job. The operator never edits a policy's rules,
-    so each edition of the spec has its own policies.
+    A job with any pod on the host network gets no policy. `foreign_policies` are the namespace's policies that belong
+    to no job. The operator never edits a policy's rules, so each edition of the spec has its own policies.
     """
     job = context.job
     edition = context.spec.edition

@@ -1,4 +1,4 @@
-"""Builds the preflight, driver and reader pods. These are the pods that mount the job's storage and files."""
+"""Builds the preflight, driver and reader pods, which mount the job's storage. KubeRay creates the Ray pods."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -85,7 +85,7 @@ def driver_pod(context: BuildContext, head_address: str) -> Json:
 
 
 def dry_run_pods(context: BuildContext) -> Iterator[Json]:
-    """Yields one pod of each role for the API server to validate, under a name that no real pod has."""
+    """Yields a preflight pod and a pod of each Ray group for the API server to validate, under an unused name."""
     assert context.resolved
     # An edit may add a role for which the preflight has not estimated any needs yet.
     needs = dict.fromkeys(WORKER_ROLES, ResourceEstimate(memory_mib=DRIVER_SIZE.memory_mib)) | context.resolved.needs
@@ -99,8 +99,8 @@ def dry_run_pods(context: BuildContext) -> Iterator[Json]:
 def reader_pod(context: BuildContext, location: Launch) -> Json:
     """Builds the pod through which the CLI reads a run folder while there is no driver.
 
-    The pod is small and depends on none of the job's objects. So it can be stored in the run's record, and be started
-    after the job is deleted. `location` is a launch that says only where the run is.
+    The pod is small, and needs none of the objects that are deleted with the job. So it can be stored in the run's
+    record, and be started after the job is deleted. `location` is a launch that says only where the run is.
     """
     bare_context = replace(
         context, launch=context.launch.updated(files=None), spec=context.spec.updated(code=None), origin_copied=True

@@ -14,7 +14,10 @@ from rljob_operator.resources.sandboxes import EGRESS_LABEL, SANDBOX_ROLE, Sandb
 
 
 def sandbox_policies(context: SandboxPodContext) -> Iterator[Json]:
-    """Yields the namespace's deny-all policy, the job's ingress policy, and one policy for each kind of egress."""
+    """Yields a deny-all policy for the namespace's sandboxes, the job's ingress policy, and its egress policies.
+
+    There is one egress policy for each egress level that an environment uses.
+    """
     job = context.job
     # This policy has no owner, because a deleted job's sandboxes may outlast the job's own policies by some seconds.
     yield _sandbox_policy({"name": "rljob-sandboxes", "namespace": job.namespace}, {}, ingress=[], egress=[])

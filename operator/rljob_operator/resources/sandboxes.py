@@ -1,4 +1,4 @@
-"""Builds sandbox pods. A sandbox gets nothing of the job's: no service account token, no Secret and no volume."""
+"""Builds sandbox pods. A sandbox gets no service account token, and none of the job's variables or volumes."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -55,13 +55,13 @@ class SandboxPodContext:
         return f"{self.job.name_of(SANDBOX_ROLE, self.owner.attempt)}-{sandbox_name}"
 
     def find_environment(self, name: str) -> EnvironmentSpec | None:
-        """Returns the job's environment with this name, if it uses sandboxes."""
+        """Returns the job's environment with this name, or None if there is none."""
         return next((environment for environment in self.spec.sandbox_environments if environment.name == name), None)
 
     def egress_label(self, environment_name: str, kind: str) -> str:
-        """Returns the label value that selects the NetworkPolicy for one kind of egress of an environment.
+        """Returns the label value that selects the NetworkPolicy for one egress level, `kind`, of an environment.
 
-        The value includes a hash of the egress settings, because an edit may change those of a benchmark.
+        The value includes a hash of the egress settings, because those of an environment with weight 0 can be edited.
         """
         environment = self.find_environment(environment_name)
         if environment is None:

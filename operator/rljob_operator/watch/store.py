@@ -9,7 +9,7 @@ from rljob_api.worker_groups import REPLACEABLE_ROLES
 from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
 ObjectKey = tuple[str, str]
-"""A job's or sweep's namespace and UID. With the namespace, a pod's label cannot attach it to a job elsewhere."""
+"""A job's or sweep's namespace and UID. A pod that copies a job's UID label in another namespace gets another key."""
 
 MAX_DELETED_CHILDREN = 16
 
