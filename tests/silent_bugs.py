@@ -78,14 +78,14 @@ BUGS = [
         "training/batch.py",
         "return (losses_N * torch.from_numpy(weights_N).to(losses_N)).sum()",
         "return losses_N.mean() * len(rows) / len(weights)",
-        SAME_GRADIENT + "[1-sharding1-2]",
+        SAME_GRADIENT + "[1-backend_settings1-2]",
     ),
     Bug(
         "DeepSpeed divides by the ranks",
         "training/trainer.py",
         "loss * dist.get_world_size()",
         "loss",
-        SAME_GRADIENT + "[2-sharding3-2]",
+        SAME_GRADIENT + "[2-backend_settings3-2]",
     ),
     Bug(
         "packed rows attend to each other",
@@ -162,7 +162,7 @@ BUGS = [
         "models/network.py",
         'such as {missing[0]}."\n        )\n    return model.eval()',
         'such as {missing[0]}."\n        )\n    return model.train()',
-        SAME_GRADIENT + "[1-sharding0-2]",
+        SAME_GRADIENT + "[1-backend_settings0-2]",
     ),
     Bug(
         "running out of turns is taken for termination",

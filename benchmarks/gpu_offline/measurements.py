@@ -67,7 +67,7 @@ def started_rank(folder):
     # At this learning rate no weight changes, so every step runs on the same model.
     config = dataclasses.replace(
         reference.config(folder, algorithm(advantage={"baseline": "none"}, learningRate=1e-30)),
-        sharding=dataclasses.replace(job.sharding, bf16=host.native_bf16),
+        backend_settings=dataclasses.replace(job.backend_settings, bf16=host.native_bf16),
         max_length=LENGTH,
         gpu=GPU,
         threads=machine.thread_counts([host])[0],
@@ -97,7 +97,7 @@ def trainer(folder):
         learn(rank, rows=1)
         seconds = statistics.median(timed(lambda: learn(rank)) for _ in range(ROUNDS))
 
-        dtype = torch.bfloat16 if config.sharding.bf16 else torch.float32
+        dtype = torch.bfloat16 if config.backend_settings.bf16 else torch.float32
         estimate = job.rank_memory(dtype.itemsize).device
         yield {
             "tokensPerSecond": round(ROWS * LENGTH / seconds),
@@ -147,7 +147,7 @@ def sending(folder):
         return round(statistics.median(rounds), 4)
 
     with started_rank(folder) as (rank, config, job), contextlib.closing(Rendezvous(LOOPBACK)) as rendezvous:
-        bf16 = config.sharding.bf16
+        bf16 = config.backend_settings.bf16
         engine = TransformersEngine(EngineConfig(config.model, LENGTH, bf16, config.threads, gpus=int(GPU)))
         seconds = asyncio.run(send(rank, engine, rendezvous.address))
         yield {"GiB": gib(job.model_shape.parameters * (2 if bf16 else 4)), "sendSeconds": seconds}

@@ -31,20 +31,21 @@ def rank():
         yield started
 
 
-def on_gpu(*arguments, **sharding):
-    return dataclasses.replace(reference.config(*arguments, bf16=True, **sharding), gpu=GPU)
+def on_gpu(*arguments, **backend_settings):
+    return dataclasses.replace(reference.config(*arguments, bf16=True, **backend_settings), gpu=GPU)
 
 
 @pytest.mark.parametrize(
-    "sharding", [{"zero": 1}, {"zero": 2}, {"zero": 3}, {"zero": 2, "offload": True}, {"zero": 3, "offload": True}]
+    "backend_settings",
+    [{"zero": 1}, {"zero": 2}, {"zero": 3}, {"zero": 2, "offload": True}, {"zero": 3, "offload": True}],
 )
 @pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 5})])
-def test_packed_flash_attention_gives_the_models_own_gradient(rank, tmp_path, kind, changes, sharding):
+def test_packed_flash_attention_gives_the_models_own_gradient(rank, tmp_path, kind, changes, backend_settings):
     folder = tiny.make_random(tmp_path, kind, **changes)
     batch = reference.episodes(folder, [0.05, -0.02], noise=0) + reference.episodes_with_shared_prefixes(
         folder, [0.03, -0.04] * 4
     )
-    assert rank.start(on_gpu(folder, gradient_checkpointing=True, **sharding)) == []
+    assert rank.start(on_gpu(folder, gradient_checkpointing=True, **backend_settings)) == []
     assert rank.learn(batch)["mismatch"] < 0.01
     reference.assert_close(rank.gradient(), reference.expected_gradient(folder, batch)[0], 0.15)
 

@@ -121,7 +121,7 @@ def test_check_shows_what_each_part_gives_and_why_there_is_no_pass_at_k(command,
         **dict.fromkeys(("empty", "prose", "prompt", "otherAnswer"), (0.5, 0)),
     }
     lines = [" ".join(line.split()) for line in command("check", environments).stdout.splitlines()]
-    assert {"an empty reply 0.5 0 1", "The steps make 16.0 passes over the training tasks."} <= set(lines)
+    assert {"an empty reply 0.5 0 1", "The steps cover 16.0 epochs of the training tasks."} <= set(lines)
     assert any(line.startswith("There is no pass@k: none of its rewards") for line in lines)
 
 

@@ -20,7 +20,7 @@ LORA = LoraSpec.model_validate({"rank": 4, "targetModules": ["q_proj", "v_proj",
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("size", "sharding"),
+    ("size", "backend_settings"),
     [
         (1, {"micro_batch_tokens": 4096}),
         (1, {"micro_batch_tokens": 1}),
@@ -29,12 +29,12 @@ LORA = LoraSpec.model_validate({"rank": 4, "targetModules": ["q_proj", "v_proj",
         (2, {"micro_batch_tokens": 40, "offload": True}),
     ],
 )
-def test_gradient_is_the_same_however_the_step_is_split(ranks, tiny_model, zero, size, sharding):
+def test_gradient_is_the_same_however_the_step_is_split(ranks, tiny_model, zero, size, backend_settings):
     batch = reference.episodes(tiny_model, SMALL)
     expected, norm = reference.expected_gradient(tiny_model, batch)
     assert 0 < norm < 1, "clipping would hide a wrong scale"
 
-    assert ranks(size).start(reference.config(tiny_model, zero=zero, **sharding)) == []
+    assert ranks(size).start(reference.config(tiny_model, zero=zero, **backend_settings)) == []
     metrics = ranks(size).learn(batch)
 
     torch.testing.assert_close(ranks(size).gradient(), expected, rtol=1e-3, atol=1e-6)

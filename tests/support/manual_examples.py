@@ -122,7 +122,7 @@ def check_in_trainer(adapter_name, function, settings):
     """Calls an advantage or loss function through the trainer's adapter class of that name."""
     from rljob.training import plugins  # Imported late, because it imports torch.
 
-    getattr(plugins, adapter_name)(function, settings.config).trial()
+    getattr(plugins, adapter_name)(function, settings.config).probe()
 
 
 def check_encoder(user_class, settings):

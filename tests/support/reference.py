@@ -19,11 +19,11 @@ TEMPERATURE = 0.7
 load = AutoModelForCausalLM.from_pretrained
 
 
-def config(folder, recipe=None, lora=None, **sharding):
+def config(folder, recipe=None, lora=None, **backend_settings):
     """Returns a `TrainerConfig` for the model in `folder`. By default, an episode's advantage is its reward."""
     recipe = recipe or algorithm(advantage={"baseline": "none"})
     return TrainerConfig(
-        ModelFiles(str(folder)), recipe, Distribution(TEMPERATURE), BackendSettings(**sharding), lora, 32, 10
+        ModelFiles(str(folder)), recipe, Distribution(TEMPERATURE), BackendSettings(**backend_settings), lora, 32, 10
     )
 
 

@@ -60,7 +60,10 @@ def _delete_job(cluster: KubeClient, name: str, with_data: bool) -> list[tuple[S
     if owner and owner["metadata"]["uid"] == run.uid:  # `name` is the id of a run whose job still exists.
         return _delete_job(cluster, run.name, with_data)
     if not with_data:
-        raise Refusal(Reason.INVALID_OPTION, f"Its job is gone. Add --with-data to remove the run in {run.launch.uri}.")
+        raise Refusal(
+            Reason.INVALID_OPTION,
+            f"The job was already deleted. Add --with-data to remove the run in {run.launch.uri}.",
+        )
     _require_unshared(cluster, runs)
     return runs
 

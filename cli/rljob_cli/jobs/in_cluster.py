@@ -16,7 +16,7 @@ from rljob_api.reasons import Reason
 from rljob_api.status import MAX_HISTORY, Phase, RLJobStatus, now
 from rljob_cli import terminal
 from rljob_cli.cluster import Forbidden, KubeClient
-from rljob_cli.jobs import staleness
+from rljob_cli.jobs import outdated_status
 from rljob_cli.jobs.view import MAX_OUTAGE_SECONDS, JobOverview, JobView, PodState
 from rljob_operator.reconcile.observed import JOB_OWNED_ROLES, ObservedPod
 
@@ -65,7 +65,7 @@ class ClusterJob:
     def overview(self) -> JobOverview:
         job = self._current_job()
         status = _status_of(job)
-        caveat = staleness.warning(self._cluster, status)
+        caveat = outdated_status.warning(self._cluster, status)
         if not caveat and status.observed_generation != job["metadata"]["generation"]:
             caveat = "The operator has not yet seen the job's current spec. If this persists, run: rljob doctor"
         pods = []

@@ -331,13 +331,13 @@ class RLJobSpec(StrictModel):
         return names if len(names) < len(self.environments) else []
 
     @property
-    def sandbox_environments(self) -> list[EnvironmentSpec]:
+    def all_environments(self) -> list[EnvironmentSpec]:
         """All environments, with or without sandboxes. An entrypoint with `sandbox` has a placeholder instead."""
         return [self.entrypoint.environment] if self.entrypoint and self.entrypoint.sandbox else self.environments
 
     @property
     def has_sandboxes(self) -> bool:
-        return any(environment.sandbox for environment in self.sandbox_environments)
+        return any(environment.sandbox for environment in self.all_environments)
 
     @property
     def without_unused_parts(self) -> Self:

@@ -22,7 +22,7 @@ from rljob_operator.reconcile import lifecycle
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.failures import diagnose_failure, to_ending
+from rljob_operator.reconcile.failures import diagnose_failure, to_explanation
 from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, ObservedPod, ObservedState
 
 # Fragments of the scheduler's and the API server's messages that say that there is no room for a check pod. The running
@@ -205,7 +205,7 @@ def _refuse_edit(status: RLJobStatus, cause: Cause, now: datetime) -> RLJobStatu
     """Records the refusal. If the edit has already ended the earlier spec's attempt, rolls back to that spec."""
     assert status.edit and status.attempt
     attempt = status.attempt
-    refusal = to_ending(cause)
+    refusal = to_explanation(cause)
     fallback = _active_fallback(status)
     status = status.updated(edit=status.edit.updated(refusal=refusal, fallback=None))
     if fallback is None:

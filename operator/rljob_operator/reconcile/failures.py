@@ -94,7 +94,7 @@ def status_after_failure(
         failures=failures,
         from_step=saved_step,
         not_before=now + timedelta(seconds=delay),
-        previous=to_ending(failure),
+        previous=to_explanation(failure),
     )
     saved_new_step = saved_step > attempt.from_step
     if failure.reason in EVICTION_REASONS and status.resolved:
@@ -112,6 +112,6 @@ def status_after_failure(
     return status.updated(restarts=status.restarts + 1).in_phase(Phase.RESTARTING, failure.reason, failure.message, now)
 
 
-def to_ending(cause: Cause) -> Explanation:
+def to_explanation(cause: Cause) -> Explanation:
     """Returns the cause as the status stores it: bounded in length, and without control characters."""
     return Explanation(reason=sanitize_text(cause.reason, 63), message=sanitize_text(cause.message))

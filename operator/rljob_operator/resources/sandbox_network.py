@@ -25,7 +25,7 @@ def sandbox_policies(context: SandboxPodContext) -> Iterator[Json]:
     client_roles = ("rollout",) if context.spec.traits.has_fixed_roles else WORKER_ROLES
     from_clients = {"from": [job_pods_peer(job, *client_roles, *JOB_OWNED_ROLES)], "ports": [{"port": helper.PORT}]}
     yield _sandbox_policy(job.metadata("ingress"), job_labels, ingress=[from_clients])
-    for environment in context.spec.sandbox_environments:
+    for environment in context.spec.all_environments:
         egress = environment.sandbox_egress or EgressSpec()
         for kind in egress.open_levels:
             label = context.egress_label(environment.name, kind)

@@ -56,7 +56,7 @@ class SandboxPodContext:
 
     def find_environment(self, name: str) -> EnvironmentSpec | None:
         """Returns the job's environment with this name, or None if there is none."""
-        return next((environment for environment in self.spec.sandbox_environments if environment.name == name), None)
+        return next((environment for environment in self.spec.all_environments if environment.name == name), None)
 
     def egress_label(self, environment_name: str, kind: str) -> str:
         """Returns the label value that selects the NetworkPolicy for one egress level, `kind`, of an environment.
@@ -145,7 +145,7 @@ def placeholder_template(spec: RLJobSpec) -> Json:
 
     It requests no disk, because few queues list that resource.
     """
-    all_settings = [environment.sandbox for environment in spec.sandbox_environments if environment.sandbox]
+    all_settings = [environment.sandbox for environment in spec.all_environments if environment.sandbox]
     all_requests = [
         DEFAULT_REQUESTS | settings.resources.limits | settings.resources.requests for settings in all_settings
     ]

@@ -60,7 +60,7 @@ class BubblewrapProvider:
         self._settings = spec.sandboxes or SandboxesSpec()
         self._base = base
         self._private_folders = [base, run_folder] if run_folder else [base]
-        self._environments = {environment.name: environment for environment in spec.sandbox_environments}
+        self._environments = {environment.name: environment for environment in spec.all_environments}
         self.capacity = self._settings.max
         self.demand = 0
         self.on_change: Callable[[], None] = lambda: None

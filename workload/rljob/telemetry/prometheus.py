@@ -22,7 +22,7 @@ STEP_GAUGES = {
     "gradient_norm": ("gradientNorm", "The last step's gradient norm, before clipping."),
     "entropy": ("entropy", "The mean entropy over the last step's trained tokens."),
     "mismatch": ("mismatch", "How far the engines' probabilities were from the trainer's."),
-    "staleness": ("staleness", "The mean age of the weights that episodes were sampled with, in updates."),
+    "staleness": ("staleness", "The mean age of the weights that episodes were sampled with, in steps."),
     "no_signal_ratio": ("noSignalShare", "The share of the last step's groups whose rewards were all equal."),
 }
 

@@ -41,7 +41,7 @@ class TrainerConfig:
     """spec.algorithm, with its defaults filled in."""
     distribution: Distribution
     """The distribution that the engines sample from."""
-    sharding: BackendSettings = field(default_factory=BackendSettings)
+    backend_settings: BackendSettings = field(default_factory=BackendSettings)
     lora: LoraSpec | None = None
     max_length: int = 128
     """The maximum number of tokens in a row."""

@@ -52,7 +52,7 @@ class UsersAdvantage:
                 advantages[index] = episode.expand_to_tokens(scores_K)
         return [advantages[index] for index in range(len(episodes))]
 
-    def trial(self) -> None:
+    def probe(self) -> None:
         """Calls the function on a made-up group. The preflight calls this method by name."""
         rewards = torch.tensor([[0.0, 1], [0.5, 0], [0, 0]], dtype=torch.float64)
         lengths_K = torch.tensor([3, 2])
@@ -81,7 +81,7 @@ class UsersLoss:
             row_losses.append(loss_N)
         return torch.cat(row_losses), torch.zeros_like(tokens.log_mu_N, dtype=torch.bool)
 
-    def trial(self) -> None:
+    def probe(self) -> None:
         """Calls the function on made-up rows. The preflight calls this method by name."""
         log_p_N = torch.tensor([-0.5, -1.0, -2.0, -0.1, -3.0])
         self(LossInputs(log_p_N.clone().requires_grad_(), log_p_N, log_p_N, log_p_N + 1, -log_p_N, [3, 2]))

@@ -77,7 +77,7 @@ class TrainerRank:
             trainer.network.pack(policy.packs_rows, policy.shares_prefixes)
         if self._reference:
             self._reference.network.chunks_logits = policy.chunks_logits
-        tokens = min(config.sharding.micro_batch_tokens, config.algorithm.episodes * config.max_length)
+        tokens = min(config.backend_settings.micro_batch_tokens, config.algorithm.episodes * config.max_length)
         for trainer in self.trainers.values():
             rehearsal.take_largest_step(trainer, config.max_length, tokens)
         return notices
@@ -186,9 +186,9 @@ class TrainerRank:
 
     def _load_model(self) -> Any:
         config = self._config
-        if self._backend.needs_weights(config.sharding, self._rank):
-            return network.load(config.model, config.sharding.bf16)
-        return network.load_uninitialized(config.model, config.sharding.bf16)
+        if self._backend.needs_weights(config.backend_settings, self._rank):
+            return network.load(config.model, config.backend_settings.bf16)
+        return network.load_uninitialized(config.model, config.backend_settings.bf16)
 
     def _with_lora(self, model: Any) -> Any:
         """Attaches an adapter to the model if the job uses LoRA, and returns the model."""
@@ -203,4 +203,6 @@ class TrainerRank:
 
     def _make_trainer(self, module: Network) -> Trainer:
         config = self._config
-        return Trainer(self._backend, module, config.sharding, config.max_length, config.algorithm.weight_decay or 0.0)
+        return Trainer(
+            self._backend, module, config.backend_settings, config.max_length, config.algorithm.weight_decay or 0.0
+        )

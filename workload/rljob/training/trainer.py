@@ -38,18 +38,18 @@ class Trainer:
         self,
         backend: TrainerBackend,
         network: Network,
-        sharding: BackendSettings,
+        backend_settings: BackendSettings,
         max_length: int,
         weight_decay: float = 0.0,
     ) -> None:
-        if sharding.gradient_checkpointing:
+        if backend_settings.gradient_checkpointing:
             network.recompute_activations()
         self.network = network
-        self.sharded = backend.wrap(network, sharding, weight_decay)
+        self.sharded = backend.wrap(network, backend_settings, weight_decay)
         """The back end's wrapper of `network`, through which every pass and optimizer step must go."""
         self.optimizer_steps = 0
         """The number of optimizer steps so far."""
-        self._micro_batch_tokens = sharding.micro_batch_tokens
+        self._micro_batch_tokens = backend_settings.micro_batch_tokens
         self._max_length = max_length
 
     @torch.no_grad()

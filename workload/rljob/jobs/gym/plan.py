@@ -160,7 +160,10 @@ class GymPlanner:
         network = self._spec.network
         try:
             result: Json = await self._pool.call(
-                "network", max(self._timeout, IMPORT_SECONDS), cast=mapping.to_json(), settings=network.as_written()
+                "network",
+                max(self._timeout, IMPORT_SECONDS),
+                policy_mapping=mapping.to_json(),
+                settings=network.as_written(),
             )
         except UserCodeError as error:
             raise Refusal(
@@ -173,7 +176,10 @@ class GymPlanner:
         network = self._spec.network
         try:
             problem = await self._pool.call(
-                "tracing", max(self._timeout, IMPORT_SECONDS), cast=mapping.to_json(), settings=network.as_written()
+                "tracing",
+                max(self._timeout, IMPORT_SECONDS),
+                policy_mapping=mapping.to_json(),
+                settings=network.as_written(),
             )
         except UserCodeError as error:
             problem = f"it {error}"

@@ -191,7 +191,7 @@ class LanguageActors:
             model=plan.model,
             algorithm=spec.full_algorithm,
             distribution=self._distribution,
-            sharding=replace(plan.memory_inputs.sharding, bf16=self.bf16),
+            backend_settings=replace(plan.memory_inputs.backend_settings, bf16=self.bf16),
             lora=plan.lora,
             max_length=plan.resolved.max_length,
             steps=spec.steps,

@@ -136,7 +136,7 @@ def _local_advice(inputs: MemoryInputs, memory_bytes: int) -> str:
 
 def _gpu_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
     """Yields cumulative changes that save ever more of the trainer's GPU memory. None alters what is learned."""
-    micro_batch_tokens = min(inputs.sharding.micro_batch_tokens, 8192)
+    micro_batch_tokens = min(inputs.backend_settings.micro_batch_tokens, 8192)
     candidates = (
         ({"gradient_checkpointing": True}, "spec.trainer.gradientCheckpointing: true"),
         ({"micro_batch_tokens": micro_batch_tokens}, "spec.trainer.microBatchTokens: 8192"),
@@ -147,7 +147,7 @@ def _gpu_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
     )
     changes: list[str] = []
     for fields, text in candidates:
-        changed = inputs.with_sharding(**fields)
+        changed = inputs.with_backend_settings(**fields)
         if changed != inputs:
             inputs = changed
             changes.append(text)
@@ -159,7 +159,7 @@ def _gpu_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
 
 def _host_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
     """Yields cumulative changes that save host memory in a local run."""
-    checkpointed = inputs.with_sharding(gradient_checkpointing=True)
+    checkpointed = inputs.with_backend_settings(gradient_checkpointing=True)
     text = "spec.trainer.gradientCheckpointing: true"
     yield checkpointed, text
     adapter_parameters = TYPICAL_ADAPTER_FRACTION * inputs.model_shape.parameters

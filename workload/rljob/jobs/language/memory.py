@@ -44,7 +44,7 @@ class MemoryInputs:
 
     spec: LanguageSpec
     model_shape: ModelShape
-    sharding: BackendSettings
+    backend_settings: BackendSettings
     max_length: int
     ranks: int
     """The number of trainer ranks."""
@@ -73,20 +73,20 @@ class MemoryInputs:
         # These three count elements per token. Most of what a layer saves for the backward pass is in its norms (the
         # `width` term) and its gated feed-forward network (the `inner_width` term).
         saved_per_layer = 8 * shape.width + shape.attention_width + 4 * shape.inner_width + 2 * shape.routed_width
-        if self.sharding.gradient_checkpointing:
+        if self.backend_settings.gradient_checkpointing:
             # Only each layer's input is kept, plus the activations of the one layer that is being recomputed.
             saved = shape.layers * shape.width + saved_per_layer
         else:
             saved = shape.layers * saved_per_layer
         backward_temporaries = shape.width + max(2 * shape.inner_width, 3 * shape.routed_width)
         # A row is never split, so the longest one can exceed the size of a micro-batch.
-        tokens = max(self.max_length, self.sharding.micro_batch_tokens)
+        tokens = max(self.max_length, self.backend_settings.micro_batch_tokens)
         return dtype_bytes * (saved + backward_temporaries) * tokens
 
     def rank_memory(self, dtype_bytes: int) -> MemoryUse:
         """Returns the memory that one trainer rank needs, without overheads."""
         parameters = self.model_shape.parameters
-        zero = self.sharding.zero
+        zero = self.backend_settings.zero
         # Every ZeRO stage shards the optimizer's state. Stage 2 also shards the gradients, and stage 3 the weights too.
         weight_shards = self.ranks if zero == 3 else 1
         gradient_shards = self.ranks if zero > 1 else 1
@@ -100,7 +100,7 @@ class MemoryInputs:
         activations = self.activation_bytes(dtype_bytes)
         persistent = weights + gradients + optimizer
         offloaded = 0.0
-        if self.sharding.offload:
+        if self.backend_settings.offload:
             # The optimizer's state moves to the host. Only ZeRO-3 also keeps no gradients on the GPU.
             persistent -= optimizer + (gradients if zero == 3 else 0)
             # For each parameter the host holds that state (12 bytes), and copies of the gradient (4) and of the new
@@ -151,9 +151,9 @@ class MemoryInputs:
         host = group.gpus * host_per_gpu + self._loading_bytes(group, dtype_bytes)
         return MemoryUse(device + GPU_OVERHEAD, host)
 
-    def with_sharding(self, **changes: object) -> Self:
-        """Returns a copy in which the given fields of `sharding` are changed."""
-        return replace(self, sharding=replace(self.sharding, **changes))  # type: ignore[arg-type]
+    def with_backend_settings(self, **changes: object) -> Self:
+        """Returns a copy in which the given fields of `backend_settings` are changed."""
+        return replace(self, backend_settings=replace(self.backend_settings, **changes))  # type: ignore[arg-type]
 
     @property
     def _shares_gpus(self) -> bool:
@@ -164,7 +164,7 @@ class MemoryInputs:
         """Returns the host memory that a GPU pod's ranks take to load the model. Memory-mapped weights take none."""
         if group.role != "trainer" or not self.model_shape.copied:
             return 0
-        loading_ranks = 1 if self.sharding.zero == 3 else group.gpus
+        loading_ranks = 1 if self.backend_settings.zero == 3 else group.gpus
         return loading_ranks * dtype_bytes * self.model_shape.parameters
 
 

@@ -181,7 +181,7 @@ def read(
     downloads_to_pod = model.revision is not None and not has_cache_volume
     resolved = Resolved(
         engine=engine,
-        zero=memory_inputs.sharding.zero,
+        zero=memory_inputs.backend_settings.zero,
         max_length=max_length,
         max_new_tokens=max_new_tokens,
         parameters=model_shape.parameters,
@@ -228,7 +228,7 @@ def make_memory_inputs(spec: LanguageSpec, model_shape: network.ModelShape, max_
     return memory.MemoryInputs(
         spec=spec,
         model_shape=model_shape,
-        sharding=_resolve_sharding(spec, model_shape, max_length),
+        backend_settings=_resolve_backend_settings(spec, model_shape, max_length),
         max_length=max_length,
         ranks=spec.trainer.ranks,
         tensor_parallel=spec.inference.tensor_parallel,
@@ -236,7 +236,7 @@ def make_memory_inputs(spec: LanguageSpec, model_shape: network.ModelShape, max_
     )
 
 
-def _resolve_sharding(spec: LanguageSpec, model_shape: network.ModelShape, max_length: int) -> BackendSettings:
+def _resolve_backend_settings(spec: LanguageSpec, model_shape: network.ModelShape, max_length: int) -> BackendSettings:
     trainer = spec.trainer
     has_gpus = trainer.gpus > 0
     micro_batch_tokens = trainer.micro_batch_tokens or (8192 if has_gpus else 1024)

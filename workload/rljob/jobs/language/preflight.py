@@ -54,7 +54,7 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
 
         plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools)
         fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
-        check_backend_config(plan.memory_inputs.sharding, notice)
+        check_backend_config(plan.memory_inputs.backend_settings, notice)
         vllm_arguments.check(spec.inference.engine_args)
 
         checks = {}
@@ -100,7 +100,7 @@ async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, sea
         adapter = f"rljob.training.plugins:Users{name.title()}"
         pool = UserCodePool(settings.function, adapter, {"config": settings.config}, code, 1, timeout)
         try:
-            await pool.call("trial", timeout)
+            await pool.call("probe", timeout)
         except UserCodeError as error:
             hint = f" {search_path_hint}" if error.kind == "NoSuchModule" else ""
             message = f"spec.algorithm.{name}.function {settings.function} {error}{hint}."

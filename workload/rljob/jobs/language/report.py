@@ -108,7 +108,7 @@ def _task_lines(report: Json) -> Iterator[str]:
             yield f"  {FILE_USES[use]}: {_format_names(names)}"
     if epochs := report["passes"]:
         decimals = 1 if epochs >= 1 else 3
-        yield f"  The steps make {epochs:,.{decimals}f} passes over the training tasks."
+        yield f"  The steps cover {epochs:,.{decimals}f} epochs of the training tasks."
     if report.get("unseenColumns"):
         yield f"  Columns that the model does not see: {_format_names(report['unseenColumns'])}"
     yield "  Prompt tokens: median {p50}, 90% {p90}, 99% {p99}, longest {max}.".format(**report["promptTokens"])

@@ -65,10 +65,10 @@ class TrainerBackend(Protocol):
     def device(self) -> torch.device:
         """Returns the device on which this rank computes."""
 
-    def needs_weights(self, sharding: BackendSettings, rank: int) -> bool:
+    def needs_weights(self, backend_settings: BackendSettings, rank: int) -> bool:
         """Returns whether that rank must load a network's weights before `wrap`. If not, it gets them from rank 0."""
 
-    def wrap(self, network: nn.Module, sharding: BackendSettings, weight_decay: float) -> ShardedNetwork:
+    def wrap(self, network: nn.Module, backend_settings: BackendSettings, weight_decay: float) -> ShardedNetwork:
         """Moves the network to the device and shards it, in place. Collective."""
 
     def is_sharded(self, tensor: Tensor) -> bool:

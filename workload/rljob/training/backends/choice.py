@@ -14,6 +14,6 @@ def load_backend() -> TrainerBackend:
     return DeepSpeedBackend()
 
 
-def check_backend_config(sharding: BackendSettings, notice: Callable[[str], None]) -> None:
+def check_backend_config(backend_settings: BackendSettings, notice: Callable[[str], None]) -> None:
     """Refuses an invalid spec.trainer.deepspeed.config. Imports DeepSpeed only if that field is set."""
-    config.check(sharding, notice)
+    config.check(backend_settings, notice)

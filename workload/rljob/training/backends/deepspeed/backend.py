@@ -55,17 +55,17 @@ class DeepSpeedBackend:
     def device(self) -> torch.device:
         return torch.device(deepspeed.get_accelerator().current_device_name())
 
-    def needs_weights(self, sharding: BackendSettings, rank: int) -> bool:
-        return sharding.zero != 3 or rank == 0
+    def needs_weights(self, backend_settings: BackendSettings, rank: int) -> bool:
+        return backend_settings.zero != 3 or rank == 0
 
-    def wrap(self, network: nn.Module, sharding: BackendSettings, weight_decay: float) -> DeepSpeedNetwork:
+    def wrap(self, network: nn.Module, backend_settings: BackendSettings, weight_decay: float) -> DeepSpeedNetwork:
         trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        if not trainable and sharding.zero < 3:
+        if not trainable and backend_settings.zero < 3:
             # Stages 1 and 2 shard only gradients and optimizer state, and a frozen network has neither.
             return DeepSpeedNetwork(network.to(self.device()), engine=None, optimizer=None)
-        config = build_config(sharding, trainable=bool(trainable))
-        if sharding.zero == 3:
-            self._scatter(network, config, torch.bfloat16 if sharding.bf16 else torch.float32)
+        config = build_config(backend_settings, trainable=bool(trainable))
+        if backend_settings.zero == 3:
+            self._scatter(network, config, torch.bfloat16 if backend_settings.bf16 else torch.float32)
         optimizer = torch.optim.AdamW(trainable, lr=0.0, weight_decay=weight_decay, fused=True) if trainable else None
         # DeepSpeed's bf16 optimizer prints a dozen lines about memory. Warnings go through a logger, and still appear.
         with contextlib.redirect_stdout(io.StringIO()):

@@ -33,20 +33,20 @@ UNSUPPORTED_KEYS = {
 }
 
 
-def build(sharding: BackendSettings, trainable: bool = True) -> Json:
+def build(backend_settings: BackendSettings, trainable: bool = True) -> Json:
     """Returns the configuration for `deepspeed.initialize`. `trainable` is False for a frozen network."""
-    zero: Json = {"stage": sharding.zero, "reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
-    if sharding.zero == 3:
+    zero: Json = {"stage": backend_settings.zero, "reduce_bucket_size": 50_000_000, "allgather_bucket_size": 50_000_000}
+    if backend_settings.zero == 3:
         # An optimizer step holds an fp32 copy of this many gradient elements. DeepSpeed's default would take 4 GB.
         zero |= {"sub_group_size": 250_000_000}
-    if sharding.offload and trainable:
+    if backend_settings.offload and trainable:
         zero["offload_optimizer"] = {"device": "cpu"}
     defaults = {
         # Required but unused: the trainer makes its own micro-batches, and decides when to call step().
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": 1.0,
-        "bf16": {"enabled": sharding.bf16},
+        "bf16": {"enabled": backend_settings.bf16},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
@@ -54,12 +54,12 @@ def build(sharding: BackendSettings, trainable: bool = True) -> Json:
         "zero_force_ds_cpu_optimizer": False,
         "steps_per_print": 2**31,
     }
-    return _deep_merge(defaults, sharding.config)
+    return _deep_merge(defaults, backend_settings.config)
 
 
-def check(sharding: BackendSettings, notice: Callable[[str], None]) -> None:
+def check(backend_settings: BackendSettings, notice: Callable[[str], None]) -> None:
     """Refuses overrides that are reserved, unsupported or invalid, and gives a notice for each unknown key."""
-    overrides = sharding.config
+    overrides = backend_settings.config
     if not overrides:
         return
     nested_keys = [f"{key}.{inner}" for key, value in overrides.items() if isinstance(value, dict) for inner in value]
@@ -76,7 +76,7 @@ def check(sharding: BackendSettings, notice: Callable[[str], None]) -> None:
     from deepspeed.runtime import config, constants
 
     try:
-        parsed = config.DeepSpeedConfig(build(sharding))
+        parsed = config.DeepSpeedConfig(build(backend_settings))
     except Exception as error:  # DeepSpeed's validation raises many types, including AssertionError.
         raise Refusal(
             Reason.INVALID_SPEC, f"{FIELD}: DeepSpeed refuses it. {' '.join(str(error).split())[:400]}"
