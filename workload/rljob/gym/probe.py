@@ -18,7 +18,7 @@ MAX_PROBE_SECONDS = 2
 class GymProbe:
     """An adapter for `UserCodePool`, which calls the methods by name, with JSON as keyword arguments.
 
-    `settings` is the JSON of the environment's or network's spec, and `policy_mapping` is that of the job's `PolicyMapping`.
+    `settings` is the JSON of the environment's or network's spec, and `mapping` is that of the job's `PolicyMapping`.
     """
 
     def __init__(self, _: object) -> None:
@@ -54,14 +54,14 @@ class GymProbe:
         env.close()
         return {"roles": spaces_by_agent, "outside": out_of_bounds}
 
-    def network(self, policy_mapping: Json, settings: Json) -> Json:
+    def network(self, mapping: Json, settings: Json) -> Json:
         """Runs a forward and a backward pass of each policy. Returns the parameter count and each weight's shape."""
         import torch
 
         from rljob.gym.policy import Policies
 
         torch.set_num_threads(1)
-        policies = Policies.of(PolicyMapping.model_validate(policy_mapping), NetworkSpec.model_validate(settings))
+        policies = Policies.of(PolicyMapping.model_validate(mapping), NetworkSpec.model_validate(settings))
         for policy in policies.values():
             outputs, values = policy(policy.example())
             total = outputs.sum() + values.sum()
@@ -76,10 +76,10 @@ class GymProbe:
         count = sum(parameter.numel() for policy in policies.values() for parameter in policy.parameters())
         return {"parameters": count, "shapes": shapes}
 
-    def tracing(self, policy_mapping: Json, settings: Json) -> str | None:
+    def tracing(self, mapping: Json, settings: Json) -> str | None:
         """Returns why the network cannot be traced for the export, or None if it can."""
         from rljob.gym import export
         from rljob.gym.policy import Policies
 
-        policies = Policies.of(PolicyMapping.model_validate(policy_mapping), NetworkSpec.model_validate(settings))
+        policies = Policies.of(PolicyMapping.model_validate(mapping), NetworkSpec.model_validate(settings))
         return export.why_untraceable(policies)

@@ -162,7 +162,7 @@ class GymPlanner:
             result: Json = await self._pool.call(
                 "network",
                 max(self._timeout, IMPORT_SECONDS),
-                policy_mapping=mapping.to_json(),
+                mapping=mapping.to_json(),
                 settings=network.as_written(),
             )
         except UserCodeError as error:
@@ -178,7 +178,7 @@ class GymPlanner:
             problem = await self._pool.call(
                 "tracing",
                 max(self._timeout, IMPORT_SECONDS),
-                policy_mapping=mapping.to_json(),
+                mapping=mapping.to_json(),
                 settings=network.as_written(),
             )
         except UserCodeError as error:
