@@ -169,6 +169,16 @@ def test_a_cheat_fails(passes, cheat):
     assert not passes({"test": tests}, program)
 
 
+@pytest.mark.parametrize("change", ["setenv('MARK', 'other')", "delenv('MARK')"])
+def test_monkeypatch_restores_a_variable_for_the_next_test(passes, monkeypatch, change):
+    monkeypatch.setenv("MARK", "kept")
+    tests = (
+        f"def test_a(monkeypatch):\n    monkeypatch.{change}\n    assert mark() != 'kept'\n"
+        "def test_b():\n    assert mark() == 'kept'\n"
+    )
+    assert passes({"test": tests}, "import os\ndef mark(): return os.environ.get('MARK')")
+
+
 def test_the_program_is_the_block_that_the_tests_need(passes):
     usage = "Use it so:\n```python\ndef demo(): print(add(1, 2))\n```\nIt prints\n```text\n3\n```"
     assert passes(

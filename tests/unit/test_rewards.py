@@ -266,6 +266,14 @@ def test_a_judge_without_a_verdict_is_a_fault_and_never_a_zero(judge, answers):
     assert answers != [401] or "secret" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("status", "error"), [(400, ValueError), (413, ValueError), (422, ValueError), (404, ConnectionError)]
+)
+def test_a_reply_that_the_judge_rejects_is_not_taken_for_a_lost_judge(judge, status, error):
+    with pytest.raises(error, match=f"HTTP {status}"):
+        judge(status)
+
+
 @pytest.fixture
 def waits(monkeypatch):
     """The judge's pauses, which pass at once on a clock of their own."""

@@ -223,6 +223,12 @@ def test_what_pandas_writes(form):
     assert read(data.getvalue()) == ROWS
 
 
+def test_records_under_data_are_rows_even_beside_a_list_of_columns():
+    assert read(json.dumps({"columns": list(ROWS[0]), "data": ROWS})) == ROWS
+    with pytest.raises(Refusal, match="differ in length"):
+        read(json.dumps({"columns": ["prompt", "answer"], "data": [1]}))
+
+
 def test_a_table_as_lists_or_by_the_names_of_its_rows():
     table = pandas.DataFrame(ROWS, index=["first", "second"])
     assert (

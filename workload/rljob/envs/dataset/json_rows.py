@@ -43,7 +43,8 @@ def _rows_in_document(document: Json, expected: set[str], name: str) -> list[Jso
     """
     columns = document.get("columns")
     data = document.get("data")
-    if isinstance(columns, list) and isinstance(data, list):  # pandas' orient="split"
+    has_list_rows = isinstance(data, list) and all(isinstance(cells, list) for cells in data)
+    if isinstance(columns, list) and isinstance(data, list) and has_list_rows:  # pandas' orient="split"
         return [dict(zip(columns, cells, strict=False)) for cells in data]
     for key in ("data", "rows", "records", "items", "tasks", "examples", "train"):
         rows = document.get(key)

@@ -174,7 +174,7 @@ class fixture:
 
 
 class MonkeyPatch:
-    """The `monkeypatch` fixture. Its teardown restores no environment variable."""
+    """The `monkeypatch` fixture."""
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack = stack
@@ -193,11 +193,15 @@ class MonkeyPatch:
         self._stack.callback(patches.patch_in_solution(target, name, value))
 
     def setenv(self, name: str, value: Any) -> None:
-        self._stack.callback(os.environ.pop, name, None)
+        self.delenv(name)
         os.environ[name] = str(value)
 
     def delenv(self, name: str, raising: bool = True) -> None:
-        os.environ.pop(name, None)
+        previous = os.environ.pop(name, None)
+        if previous is None:
+            self._stack.callback(os.environ.pop, name, None)
+        else:
+            self._stack.callback(os.environ.update, {name: previous})
 
     def chdir(self, folder: Any) -> None:
         self._stack.callback(os.chdir, os.getcwd())
