@@ -132,6 +132,12 @@ def test_a_users_own_files_outlast_a_run_and_its_extension(tmp_path):
     assert not leftover.parent.exists()
 
 
+def test_an_export_without_a_traced_policy_keeps_none_from_an_earlier_export(tmp_path):
+    trained(tmp_path, weights="policy.pt2")
+    trained(tmp_path, 2, steps=3)
+    assert {path.name for path in tmp_path.glob("export/*")} == {"model.safetensors", "config.json"}
+
+
 @pytest.mark.parametrize(
     "name",
     [

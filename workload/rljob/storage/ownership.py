@@ -9,7 +9,7 @@ from rljob.storage.backend import PARTIAL_PREFIX
 # a leftover, such as an extra shard, could be loaded by mistake. Any other file stays unless it is overwritten.
 DELETED_ON_REWRITE = re.compile(
     r"(adapter_)?model\.safetensors(\.index\.json)?|(model|weights|critic-weights)-\d{5}(-of-\d{5})?\.safetensors"
-    r"|(adapter_config|generation_config|config|manifest)\.json|code\.tar\.gz"
+    r"|(adapter_config|generation_config|config|manifest)\.json|code\.tar\.gz|policy\.pt2"
 )
 # The paths at which a run writes files that may be large enough for a multipart upload.
 MULTIPART_PATHS = re.compile(r"(checkpoints|export|origin|episodes|videos|tensorboard)/.+|(metrics|evaluations)\.jsonl")
