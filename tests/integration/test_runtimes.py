@@ -67,7 +67,10 @@ def test_a_whole_language_run_is_the_same_either_way(manifest, tmp_path, changes
     rljob.run(manifest(8, **changes), here := tmp_path / "here", in_process=True)
     rljob.run(manifest(8, **changes), on_ray := tmp_path / "ray")
     assert runs.tensors(here) == runs.tensors(on_ray) and layout(here) == layout(on_ray)
-    assert json.loads((here / "run.json").read_text()) == json.loads((on_ray / "run.json").read_text())
+    record_here = json.loads((here / "run.json").read_text())
+    record_on_ray = json.loads((on_ray / "run.json").read_text())
+    assert record_here.pop("trackingId") != record_on_ray.pop("trackingId"), "each folder is its own run in a tracker"
+    assert record_here == record_on_ray
 
 
 def test_a_gymnasium_run_is_the_same_either_way_and_resumes_the_other_way(tmp_path):
