@@ -190,10 +190,20 @@ def test_print_and_breakpoint_work_in_a_gymnasium_environment(tmp_path):
     assert (process.returncode, "2220" in output, "replaced" in output) == (0, True, False), output
 
 
-def test_ctrl_c_saves_the_step_and_spares_a_rewards_subprocess(rewarded, tmp_path):
+@pytest.mark.parametrize(
+    "run_child",
+    [
+        "return subprocess.run(['sh', '-c', 'echo waiting; exec sleep 2']).returncode",
+        "child = multiprocessing.get_context('spawn').Process(target=wait); child.start(); child.join(); return child.exitcode",
+    ],
+    ids=["subprocess", "multiprocessing"],
+)
+def test_ctrl_c_saves_the_step_and_spares_a_rewards_subprocess(rewarded, tmp_path, run_child):
     source = (
-        "import os, subprocess\ncalls = []\ndef score():\n    calls.append(1)\n"
-        f"    return len(calls) != {IN_PREFLIGHT + 14} or not subprocess.run(['sh', '-c', 'echo waiting; exec sleep 2']).returncode\n"
+        "import multiprocessing, subprocess, time\ncalls = []\n"
+        "def wait(): print('waiting', flush=True); time.sleep(2)\n"
+        f"def run_child(): {run_child}\n"
+        f"def score():\n    calls.append(1)\n    return len(calls) != {IN_PREFLIGHT + 14} or run_child() == 0\n"
     )
     with started(rewarded(source, steps=1000), output := tmp_path / "run") as process:
         read_until(process, "waiting")

@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import dataclasses
-import signal
 import sys
 import tempfile
 import types
 import uuid
 from collections.abc import AsyncIterator, Iterator
-from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +41,6 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = AsyncEngineArgs(**vllm_arguments.build(config))
-        _start_resource_tracker()
         try:
             with _without_main_module():
                 # Without a usage context, vLLM's batch limit on an H100 is an eighth of what its `LLM` class gets.
@@ -152,17 +149,6 @@ class VllmEngine:
         await self._llm.pause_generation(mode="keep", clear_cache=True)
         yield
         await self._llm.resume_generation()
-
-
-def _start_resource_tracker() -> None:
-    """Starts multiprocessing's resource tracker, and keeps this thread's signal mask.
-
-    Otherwise vLLM's first spawn would start it, which in some versions of Python unblocks SIGINT. In an in-process job,
-    vLLM's core must inherit a blocked SIGINT, or Ctrl-C would end it before the step is saved.
-    """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    resource_tracker.ensure_running()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextlib.contextmanager

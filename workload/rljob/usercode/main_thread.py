@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, InvalidStateError, wait
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -63,11 +64,15 @@ class MainThread:
         self._wakeup.setblocking(False)
         self._previous_wakeup_fd = signal.set_wakeup_fd(self._wakeup.fileno())
         threading.Thread(target=self._relay_signals, args=[signal_reader], daemon=True).start()
+        # Up to Python 3.13.0, the first use of multiprocessing's spawn unblocks the listed signals on its thread. Its
+        # children, such as vLLM's core, would then get Ctrl-C.
+        self._previous_tracker_signals = _swap_tracker_signals((signal.SIGTERM,))
         MainThread.current = self
         return self
 
     def __exit__(self, *_: object) -> None:
         MainThread.current = None
+        _swap_tracker_signals(self._previous_tracker_signals)
         with self._lock:
             self._closed = True
             signal.signal(INTERRUPT_SIGNAL, self._previous_handler)
@@ -205,6 +210,14 @@ class MainThreadExecutor(Executor):
         np.random.set_state(self._numpy_state)
         self._python_state = python_state
         self._numpy_state = numpy_state
+
+
+def _swap_tracker_signals(signals: tuple[int, ...]) -> tuple[int, ...]:
+    """Sets the signals that multiprocessing blocks while it starts its resource tracker. Returns the previous ones."""
+    tracker_module: Any = resource_tracker
+    previous: tuple[int, ...] = tracker_module._IGNORED_SIGNALS
+    tracker_module._IGNORED_SIGNALS = signals
+    return previous
 
 
 def _fail_as_terminated(call: QueuedCall) -> None:
