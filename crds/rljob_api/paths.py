@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -51,15 +51,21 @@ def task_folders(base: Path, path: str) -> list[Path]:
 
 
 def assets(spec: RLJobSpec, base: Path) -> Iterator[ReferencedPath]:
-    """Yields the files that the user's code reads at run time.
-
-    They are the existing relative paths in `code.requirements`, in `network.config` and in the environments' configs.
-    """
-    values: list[tuple[str, Any]] = [("spec.code.requirements", spec.code.requirements if spec.code else [])]
-    values.append(("spec.network.config", spec.network.config if spec.network else {}))
+    """Yields the files that the user's code reads at run time: those that `code.requirements` or any `config` names."""
+    values = {
+        "spec.code.requirements": spec.code.requirements if spec.code else [],
+        "spec.network.config": spec.network.config if spec.network else {},
+        "spec.algorithm.advantage.config": spec.algorithm.advantage.config,
+        "spec.algorithm.loss.config": spec.algorithm.loss.config,
+    }
     for index, environment in enumerate(spec.environments):
-        values += [(f"spec.environments[{index}]{field}", config) for field, config in environment.configs.items()]
-    for field, value in values:
+        values |= {f"spec.environments[{index}]{field}": config for field, config in environment.configs.items()}
+    return named_files(values, base)
+
+
+def named_files(values_by_field: Mapping[str, Any], base: Path) -> Iterator[ReferencedPath]:
+    """Yields each string in these JSON values that is the relative path of an existing file or folder."""
+    for field, value in values_by_field.items():
         for text in _strings(value):
             # A bare word is a setting, even if a folder happens to have that name.
             looks_like_path = text.strip("./") and ("/" in text or "." in text)

@@ -125,3 +125,19 @@ def test_step_reinforce_learns_with_refills_and_a_loss_of_the_users(tmp_path, ti
         assert line["rowsTrained"] == 4 * with_signal
         assert line.keys() >= {"entropy", "clipShare", "gradientNorm", "staleness", "truncatedShare", "mismatch"}
     assert max(line["scored"] for line in metrics) == 4 * (16 + 6)
+
+
+@pytest.mark.long
+def test_a_users_loss_finds_its_file_from_the_manifests_folder_on_ray(tmp_path, tiny_model, tasks):
+    (tmp_path / "constant.txt").write_text("7")
+    (tmp_path / "mine.py").write_text("def loss(log_probs, file): return 0 * log_probs + float(open(file).read())\n")
+    spec = tiny.spec(
+        tiny_model,
+        tasks,
+        steps=1,
+        algorithm={"loss": {"function": "mine:loss", "config": {"file": "constant.txt"}}},
+        inference={"engine": "transformers"},
+        code={"path": "."},
+    )
+    metrics, _ = run(tmp_path, spec, on_ray=True)
+    assert metrics[0]["loss"] == pytest.approx(7)

@@ -92,3 +92,10 @@ def test_globs_and_paths_in_a_config_are_shipped_and_reach_a_worker(project, tmp
     home = bundle.install(tmp_path / "worker")
     assert home.base.is_relative_to(tmp_path / "worker")
     assert (home.base / "../data/other.jsonl").read_text() == "data/other.jsonl"
+
+
+@pytest.mark.parametrize("part", ["advantage", "loss"])
+def test_a_file_in_the_config_of_a_users_advantage_or_loss_is_shipped(project, tmp_path, part):
+    folder, data = pack(project, algorithm={part: {"function": "a:b", "config": {"table": "../data/other.jsonl"}}})
+    base = paths.unpack(io.BytesIO(data), folder, tmp_path / "driver")
+    assert (base / "../data/other.jsonl").read_text() == "data/other.jsonl"

@@ -1,5 +1,6 @@
 """One process of the trainer, with the operations that the driver calls on it."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -62,6 +63,8 @@ class TrainerRank:
 
         self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
         code = config.code.install(Path(self._code_folder.name)) if config.code else CodeLocation()
+        if code.base:
+            os.chdir(code.base)  # Relative paths in the `config` of the user's advantage or loss start there.
         reference = self._reference_log_probabilities if algorithm.needs_reference else None
         self._learner = Learner(config, code, self._policy, self.trainers.get("critic"), reference)
 

@@ -49,8 +49,7 @@ class TextEnvironment(Environment):
         if template is None:
             return ProcessTextEnv(self.text, self.code, timeout)
         assert self.sandboxes
-        only_this = self.spec.updated(environments=[self.settings], code=None)
-        assets = list(paths.assets(only_this, self.code.base or Path.cwd()))
+        assets = list(paths.named_files(self.settings.configs, self.code.base or Path.cwd()))
         return SandboxedTextEnv(self.text, self.sandboxes, template, self.code, assets, timeout)
 
     @property
