@@ -83,12 +83,12 @@ class KubeClient:
         """Returns the RLJob of that name, or None if it does not exist."""
         return self.get(self.path(PLURAL, name))
 
-    def edit(self, job: Json, path: str, value: object, dry_run: bool = False) -> Json:
-        """Sets the field at a JSON Pointer in an RLJob or RLSweep. Never edits a newer job of the same name."""
+    def edit(self, job: Json, values_by_pointer: Json, dry_run: bool = False) -> Json:
+        """Sets the fields at these JSON Pointers in an RLJob or RLSweep. Never edits a newer job of the same name."""
         require_same_uid = {"op": "test", "path": "/metadata/uid", "value": job["metadata"]["uid"]}
-        change = {"op": "add", "path": path, "value": value}
+        changes = [{"op": "add", "path": pointer, "value": value} for pointer, value in values_by_pointer.items()]
         job_path = self.path(f"{job['kind'].lower()}s", job["metadata"]["name"])
-        return self.patch(job_path, [require_same_uid, change], dry_run=dry_run)
+        return self.patch(job_path, [require_same_uid, *changes], dry_run=dry_run)
 
     def prepare_request(self, method: str, path: str, query: Query) -> tuple[str, Headers]:
         """Returns a request's URL and headers, including those for authentication and impersonation.

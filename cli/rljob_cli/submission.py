@@ -137,16 +137,37 @@ def _require_same_files(
 
 
 def _edit(job: RLJob | RLSweep, live: Json, cluster: KubeClient) -> None:
-    """Replaces the spec of the existing job `live`, unless that would change nothing."""
+    """Replaces the spec of the existing job `live`, and sets the manifest's labels and annotations on it."""
     label = f"{job.kind.lower()}/{job.metadata.name}"
     # As with kubectl apply, a job that was suspended stays so unless the manifest says otherwise.
     spec = {key: value for key, value in live["spec"].items() if key == "suspend"} | job.spec.as_written()
+    changes = _metadata_changes(job, live)
     # The dry run fills in the same defaults that the stored job has.
-    if cluster.edit(live, "/spec", spec, dry_run=True)["spec"] == live["spec"]:
-        terminal.echo(f"{label} unchanged")
-    else:
-        cluster.edit(live, "/spec", spec)
+    if cluster.edit(live, {"/spec": spec}, dry_run=True)["spec"] != live["spec"]:
+        changes["/spec"] = spec
+    if changes:
+        cluster.edit(live, changes)
         terminal.echo(f"{label} configured")
+    else:
+        terminal.echo(f"{label} unchanged")
+
+
+def _metadata_changes(job: RLJob | RLSweep, live: Json) -> Json:
+    """Returns the manifest's labels and annotations that `live` lacks or has with another value, by JSON Pointer.
+
+    Those that only `live` has are kept, because other tools may have set them.
+    """
+    changes: Json = {}
+    for part, wanted in (("labels", job.metadata.labels), ("annotations", job.metadata.annotations)):
+        existing = live["metadata"].get(part, {})
+        changed = {name: value for name, value in wanted.items() if existing.get(name) != value}
+        changed.pop(FILES_ANNOTATION, None)
+        if existing:
+            for name, value in changed.items():
+                changes[f"/metadata/{part}/{name.replace('/', '~1')}"] = value
+        elif changed:
+            changes[f"/metadata/{part}"] = changed
+    return changes
 
 
 def _store_archive(name: str, archive: bytes, job: Json, cluster: KubeClient) -> None:

@@ -39,6 +39,12 @@ def test_a_reward_that_cannot_be_imported_never_gets_a_cluster(namespace, tmp_pa
     namespace.kubectl("wait", "--for=condition=Failed", "rljob/test", "--timeout=1s")
 
     assert "configured" in namespace.submit(file, "--set=spec.backoffLimit=9").stdout
+    for labels in ("{team: a, example.com/cost: b}", "{example.com/cost: c}"):
+        relabel = ("--set=spec.backoffLimit=9", f"--set=metadata.labels={labels}")
+        assert "configured" in namespace.submit(file, *relabel).stdout
+        assert "unchanged" in namespace.submit(file, *relabel).stdout
+    [live] = namespace.items("rljobs")
+    assert live["metadata"]["labels"] == {"team": "a", "example.com/cost": "c"}
     refused = namespace.submit(file, "--set=spec.seed=9", check=False)
     assert (refused.returncode, "spec.seed cannot be edited" in refused.stderr) == (2, True)
     (tmp_path / "code/mine.py").write_text("def score():\n    return 1\n")

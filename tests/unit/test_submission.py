@@ -35,8 +35,8 @@ class FakeCluster:
         self.objects[path] = body | {"metadata": body["metadata"] | {"uid": "1", "generation": 1}}
         return self.objects[path]
 
-    def edit(self, job, path, value, dry_run=False):
-        return job | {"spec": value}
+    def edit(self, job, values_by_pointer, dry_run=False):
+        return job | {"spec": values_by_pointer["/spec"]}
 
     def patch(self, path, changes):
         self.objects[path]["data"] = changes[0]["value"]

@@ -140,12 +140,12 @@ class ClusterJob:
                 Reason.WRONG_PHASE, f"rljob/{self._name} has {status.phase.lower()}, so there is nothing to stop."
             )
         self._job_is_fresh = False
-        self._cluster.edit(self._job, "/spec/suspend", value=True)
+        self._cluster.edit(self._job, {"/spec/suspend": True})
 
     def resume(self) -> None:
         status = _status_of(self._job)
         if self._job["spec"].get("suspend"):
-            self._cluster.edit(self._job, "/spec/suspend", value=False)
+            self._cluster.edit(self._job, {"/spec/suspend": False})
         elif not status.finished:
             terminal.echo(f"rljob/{self._name} is not suspended.")
             return
