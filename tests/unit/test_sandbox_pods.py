@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -71,6 +72,18 @@ def test_the_installer_must_allow_root_egress_and_large_sandboxes(sandbox, templ
     with pytest.raises(Refusal, match=words):
         built(pod_context(sandbox), **template)
     assert built(pod_context(sandbox, **allowing), **template)["kind"] == "Pod"
+
+
+def test_only_the_roles_that_never_connect_to_sandboxes_may_be_on_the_hosts_network():
+    on_host = {"pod": {"template": {"spec": {"hostNetwork": True}}}}
+
+    def built_with(**changes):
+        return built(replace(pod_context(), spec=jobs.spec(**jobs.agent(), **changes)))
+
+    for changes, role in ((on_host, "driver"), ({"driver": on_host}, "driver"), ({"rollout": on_host}, "rollout")):
+        with pytest.raises(Refusal, match=f"The {role} pods have hostNetwork"):
+            built_with(**changes)
+    assert "hostNetwork" not in built_with(trainer=on_host, inference=on_host)["spec"]
 
 
 def test_a_driver_cannot_open_an_egress_that_the_manifest_has_not():

@@ -14,7 +14,7 @@ from rljob_api.worker_groups import DRIVER_SIZE, WORKER_ROLES, worker_groups
 from rljob_operator.names import EDITION_LABEL, JobRef
 from rljob_operator.reconcile.observed import JOB_OWNED_ROLES
 from rljob_operator.resources.sandboxes import SANDBOX_ROLE
-from rljob_operator.resources.template import BuildContext, build_pod_template
+from rljob_operator.resources.template import BuildContext, build_pod_template, uses_host_network
 
 NON_SANDBOX_ROLES = (*JOB_OWNED_ROLES, "head", *WORKER_ROLES)
 
@@ -31,7 +31,7 @@ def job_policies(
     edition = context.spec.edition
     settings_by_role = dict.fromkeys((*JOB_OWNED_ROLES, "head"), context.spec.driver)
     settings_by_role |= {group.role: group.settings for group in worker_groups(context.spec, context.resolved)}
-    if any(map(context.uses_host_network, settings_by_role.values())):
+    if any(uses_host_network(context.spec, settings) for settings in settings_by_role.values()):
         return  # Such a pod's packets come from its node's address, so no policy could tell them from other traffic.
     labels_by_role = {
         role: build_pod_template(context, role, settings, DRIVER_SIZE, {}, [])["metadata"]["labels"]

@@ -12,12 +12,18 @@ from rljob_api.launch import CONTAINER
 from rljob_api.quantities import parse_quantity
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxRequest, SandboxTemplate
-from rljob_api.spec import EnvironmentSpec, RLJobSpec, SandboxSpec
+from rljob_api.spec import EnvironmentSpec, RLJobSpec, RoleSpec, SandboxSpec
 from rljob_operator.names import JobRef
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.sandbox_limits import SandboxLimits
-from rljob_operator.resources.template import DEFAULT_USER_ID, DO_NOT_EVICT, NO_MESH, RESTRICTED_SECURITY_CONTEXT
+from rljob_operator.resources.template import (
+    DEFAULT_USER_ID,
+    DO_NOT_EVICT,
+    NO_MESH,
+    RESTRICTED_SECURITY_CONTEXT,
+    uses_host_network,
+)
 
 SANDBOX_ROLE = "sandbox"
 EGRESS_LABEL = f"{GROUP}/egress"
@@ -83,6 +89,7 @@ def build_sandbox_pod(context: SandboxPodContext, name: str, request: SandboxReq
         message = f"Environment {sandbox_template.environment} has sandboxes, so this job's own manifest must list it."
         raise Refusal(Reason.SANDBOX_REFUSED, message)
     _require_allowed(environment, settings, context.limits)
+    _require_clients_on_pod_network(context.spec)
     helper_container = context.limits.helper.to_json()
     helper_volumes = helper_container.pop("volumes")
     user_id = settings.run_as_user
@@ -197,6 +204,20 @@ def _require_allowed(environment: EnvironmentSpec, settings: SandboxSpec, limits
                 Reason.SANDBOX_REFUSED,
                 f"The sandboxes of environment {environment.name} ask {privilege}. "
                 f"Whoever installed the chart can allow that with sandboxPolicy.{chart_value}=true.",
+            )
+
+
+def _require_clients_on_pod_network(spec: RLJobSpec) -> None:
+    """Raises Refusal if a role that connects to sandboxes is on the host network, whose traffic they do not admit."""
+    clients: dict[str, RoleSpec] = {"driver": spec.driver}
+    if spec.traits.has_fixed_roles:
+        clients["rollout"] = spec.rollout
+    for role, settings in clients.items():
+        if uses_host_network(spec, settings):
+            raise Refusal(
+                Reason.SANDBOX_REFUSED,
+                f"The {role} pods have hostNetwork, so the sandboxes' NetworkPolicies would keep them out. "
+                "Set hostNetwork only in spec.trainer.pod.template and spec.inference.pod.template.",
             )
 
 

@@ -66,16 +66,10 @@ class BuildContext:
         """
         return self.spec.edition if self.attempt > 1 else None
 
-    def uses_host_network(self, settings: RoleSpec) -> bool:
-        match _user_pod_patch(self.spec, settings):
-            case {"spec": {"hostNetwork": True}}:
-                return True
-        return False
-
     def ports(self, role: str, settings: RoleSpec) -> Ports:
         """Returns the ports of a role's pods. On the host network they are moved, to avoid those of other pods."""
         movable = role != "driver" or (self.resolved and self.resolved.movable_ports)
-        return Ports.on_host(self.job.uid, role) if movable and self.uses_host_network(settings) else Ports()
+        return Ports.on_host(self.job.uid, role) if movable and uses_host_network(self.spec, settings) else Ports()
 
 
 def build_pod_template(
@@ -106,7 +100,7 @@ def build_pod_template(
             "terminationGracePeriodSeconds": grace.grace_period_seconds(role, context.spec),
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            "dnsPolicy": "ClusterFirstWithHostNet" if context.uses_host_network(settings) else None,
+            "dnsPolicy": "ClusterFirstWithHostNet" if uses_host_network(context.spec, settings) else None,
             "securityContext": {
                 "runAsNonRoot": True,
                 "runAsUser": DEFAULT_USER_ID,
@@ -146,6 +140,14 @@ def _resources(context: BuildContext, role: str, settings: RoleSpec, size: PodSi
     set_by_job = {*settings.resources.requests, *settings.resources.limits}
     defaults = context.launch.resource_defaults.get(role if role in WORKER_ROLES else "driver", {})
     return context.limits.fit(with_defaults(size.resources(settings.resources), set_by_job, defaults))
+
+
+def uses_host_network(spec: RLJobSpec, settings: RoleSpec) -> bool:
+    """Returns whether the pods of the role with these settings are on their node's network."""
+    match _user_pod_patch(spec, settings):
+        case {"spec": {"hostNetwork": True}}:
+            return True
+    return False
 
 
 def _user_pod_patch(spec: RLJobSpec, settings: RoleSpec) -> Json:
