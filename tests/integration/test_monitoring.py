@@ -1,6 +1,7 @@
 """Metrics, alerts and the chart's objects for them, as promtool judges them."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -57,6 +58,19 @@ def test_each_alert_fires_when_it_should_and_no_other_does(tmp_path, series, fir
     tests = [{"interval": "1m", "input_series": given, "promql_expr_test": checks}]
     (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": [str(FILES / "alerts.yaml")], "tests": tests}))
     promtool("test", "rules", tmp_path / "test.yaml")
+
+
+@pytest.mark.parametrize("page", ["environments.md", "agents.md"])
+def test_each_stop_reason_in_the_manual_has_its_own_counter(page):
+    table = re.search(r"^\|.*`stopReason`.*\n(\|.*\n)+", (needs.ROOT / "docs" / page).read_text(), re.MULTILINE)[0]
+    header, _, *rows = [line.split(" | ") for line in table.splitlines()]
+    [column] = [index for index, cell in enumerate(header) if "stopReason" in cell]
+    reasons = {reason for row in rows for reason in re.findall(r"`(\w+)`", row[column])}
+    (meters := PrometheusMetrics()).init_counters(["a"])
+    assert len(reasons) > 5
+    for reason in reasons:
+        labels = {"environment": "a", "stop_reason": reason}
+        assert meters.registry.get_sample_value("rljob_training_episodes_total", labels) == 0, reason
 
 
 def test_the_metrics_keep_to_the_naming_conventions_and_their_labels_are_bounded(tmp_path):

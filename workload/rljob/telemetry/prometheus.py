@@ -13,6 +13,8 @@ from rljob_api.base import Json
 log = logging.getLogger(__name__)
 PREFIX = "rljob_training"
 STOP_REASONS = ("stop", "length", "terminated", "truncated", "maxTurns", "context", "error", "fault")
+SANDBOX_STOP_REASONS = ("agentError", "timeout", "output", "processes", "memory", "sandboxDied", "sandboxLost")
+LABELLED_STOP_REASONS = STOP_REASONS + SANDBOX_STOP_REASONS
 # The key in metrics.jsonl for each value of the labels `part` and `role`.
 SECONDS_KEY_BY_PART = {"sample": "sampleSeconds", "learn": "learnSeconds", "send": "sendSeconds"}
 IDLE_KEY_BY_ROLE = {"trainer": "trainerIdleShare", "inference": "enginesIdleShare"}
@@ -68,7 +70,7 @@ class PrometheusMetrics:
         """Exports each environment's counters at 0. Prometheus misses a counter's first increase otherwise."""
         for name in environments:
             self._faults.labels(name)
-            for reason in STOP_REASONS:
+            for reason in LABELLED_STOP_REASONS:
                 self._episodes.labels(name, reason)
 
     def add(self, line: Json) -> None:
@@ -94,7 +96,7 @@ class PrometheusMetrics:
         for name, stats in line["environments"].items():
             self._faults.labels(name).inc(stats["faulted"])
             for reason, count in stats["stopReasons"].items():
-                self._episodes.labels(name, reason if reason in STOP_REASONS else "other").inc(count)
+                self._episodes.labels(name, reason if reason in LABELLED_STOP_REASONS else "other").inc(count)
         self._tokens.inc(line.get("tokens", 0))
         self._transitions.inc(line.get("transitions", 0))
         wall_seconds = line["wallSeconds"]
