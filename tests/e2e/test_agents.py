@@ -57,6 +57,17 @@ def test_a_sandbox_that_cannot_start_or_is_not_sealed_fails_the_preflight(harnes
 
 
 @pytest.mark.long
+def test_rollout_workers_on_the_hosts_network_are_refused_before_a_cluster_exists(harness):
+    agents.task(harness.folder / "tasks/a")
+    on_host = {"pod": {"template": {"spec": {"hostNetwork": True}}}}
+    harness.submit([agents.environment(tasks={"image": BARE_IMAGE})], rollout=on_host)
+    status = harness.wait_for_end()
+    assert (status["phase"], status["reason"]) == ("Failed", "SandboxRefused"), status
+    assert "The rollout pods have hostNetwork" in status["message"]
+    assert not harness.namespace.items("rayclusters")
+
+
+@pytest.mark.long
 def test_egress_is_set_apart_for_each_phase(harness):
     """Beside its address in the cluster, the node gets one that stands for the internet."""
     harness.cluster.run("ip", "address", "replace", f"{PUBLIC}/32", "dev", "cni0")
