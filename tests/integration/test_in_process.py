@@ -193,10 +193,14 @@ def test_print_and_breakpoint_work_in_a_gymnasium_environment(tmp_path):
 @pytest.mark.parametrize(
     "run_child",
     [
-        "return subprocess.run(['sh', '-c', 'echo waiting; exec sleep 2']).returncode",
-        "child = multiprocessing.get_context('spawn').Process(target=wait); child.start(); child.join(); return child.exitcode",
+        pytest.param("return subprocess.run(['sh', '-c', 'echo waiting; exec sleep 2']).returncode", id="subprocess"),
+        pytest.param(
+            "child = multiprocessing.get_context('spawn').Process(target=wait); "
+            "child.start(); child.join(); return child.exitcode",
+            id="multiprocessing",
+            marks=pytest.mark.long,
+        ),
     ],
-    ids=["subprocess", "multiprocessing"],
 )
 def test_ctrl_c_saves_the_step_and_spares_a_rewards_subprocess(rewarded, tmp_path, run_child):
     source = (
@@ -214,6 +218,21 @@ def test_ctrl_c_saves_the_step_and_spares_a_rewards_subprocess(rewarded, tmp_pat
     assert (process.returncode, status["phase"]) == (130, "Suspended"), printed
     assert status["checkpoint"]["latest"]["step"] == status["step"] >= 2
     assert {line["reward"] for line in runs.lines(output / "metrics.jsonl")} == {1}
+
+
+@pytest.mark.parametrize("start", ["main.executor().submit", "start_thread"])
+def test_the_first_child_that_multiprocessing_spawns_has_ctrl_c_blocked(start):
+    """It runs in a new interpreter, because multiprocessing starts its resource tracker only once."""
+    script = f"""
+import multiprocessing, signal
+from rljob.usercode.main_thread import MainThread, start_thread
+def blocked_in_child():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(signal.pthread_sigmask, (signal.SIG_BLOCK, ()))
+with MainThread() as main:
+    print(signal.SIGINT in main.serve_during({start}(blocked_in_child).result))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
 
 
 def test_a_second_ctrl_c_ends_a_reward_that_hangs_and_reaches_the_caller(rewarded, tmp_path):
