@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, start_http_server
 
+from rljob.episodes import LOST_STOP_REASON
 from rljob_api.base import Json
 
 log = logging.getLogger(__name__)
 PREFIX = "rljob_training"
 STOP_REASONS = ("stop", "length", "terminated", "truncated", "maxTurns", "context", "error", "fault")
-SANDBOX_STOP_REASONS = ("agentError", "timeout", "output", "processes", "memory", "sandboxDied", "sandboxLost")
+SANDBOX_STOP_REASONS = ("agentError", "timeout", "output", "processes", "memory", "sandboxDied", LOST_STOP_REASON)
 LABELLED_STOP_REASONS = STOP_REASONS + SANDBOX_STOP_REASONS
 # The key in metrics.jsonl for each value of the labels `part` and `role`.
 SECONDS_KEY_BY_PART = {"sample": "sampleSeconds", "learn": "learnSeconds", "send": "sendSeconds"}
