@@ -92,6 +92,21 @@ def test_credential_files_travel_in_a_secret_and_may_be_rotated(file, tmp_path, 
     }
 
 
+def test_a_changed_annotation_is_set_and_the_record_of_the_files_is_never_replaced(file, monkeypatch):
+    submit(file, cluster := FakeCluster())
+    patches = []
+
+    def edit(job, values_by_pointer, dry_run=False):
+        if not dry_run:
+            patches.append(values_by_pointer)
+        return job
+
+    monkeypatch.setattr(cluster, "edit", edit)
+    annotations = json.dumps({"example.com/owner": "a", FILES_ANNOTATION: "from another job"})
+    submission.submit(manifests.load(file, [f"metadata.annotations={annotations}"]), file, cluster)
+    assert patches == [{"/metadata/annotations/example.com~1owner": "a"}]
+
+
 def test_other_files_are_refused_with_a_way_to_keep_the_run(file):
     submit(file, cluster := FakeCluster())
     (file.parent / "code/a.py").write_text("second")
