@@ -51,7 +51,7 @@ def task_folders(base: Path, path: str) -> list[Path]:
 
 
 def assets(spec: RLJobSpec, base: Path) -> Iterator[ReferencedPath]:
-    """Yields the files that the user's code reads at run time: those that `code.requirements` or any `config` names."""
+    """Yields the files that the user's code reads at run time: those named in its requirements or its `config`."""
     values = {
         "spec.code.requirements": spec.code.requirements if spec.code else [],
         "spec.network.config": spec.network.config if spec.network else {},

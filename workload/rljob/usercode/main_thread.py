@@ -64,8 +64,8 @@ class MainThread:
         self._wakeup.setblocking(False)
         self._previous_wakeup_fd = signal.set_wakeup_fd(self._wakeup.fileno())
         threading.Thread(target=self._relay_signals, args=[signal_reader], daemon=True).start()
-        # Up to Python 3.13.0, the first use of multiprocessing's spawn unblocks the listed signals on its thread. Its
-        # children, such as vLLM's core, would then get Ctrl-C.
+        # In some versions of Python, such as 3.11, the first use of multiprocessing's spawn leaves SIGINT unblocked on
+        # its thread. That thread's children, such as vLLM's core, would then get Ctrl-C.
         self._previous_tracker_signals = _swap_tracker_signals((signal.SIGTERM,))
         MainThread.current = self
         return self
