@@ -8,6 +8,7 @@ import pytest
 
 from rljob.envs.agent.agents import extract_command
 from rljob.episodes import to_trajectories
+from rljob.models.thinking import strip_thinking
 from rljob_api.errors import Refusal
 from tests.support import agents, images, jobs, needs
 from tests.support.agents import bash, reward_if
@@ -153,10 +154,11 @@ def test_wrecking_the_tests_is_scored_unless_their_own_download_may_have_failed(
         ("```python\nx = 1\n```\nNow look:\n```bash\nls\n```\n```bash\npwd\n```", "ls"),
         ("Try ````sh\ncat <<E\n```\nE\n````", "cat <<E\n```\nE"),
         ("<think>```bash\nrm a\n```</think>Done.", None),
+        ("[THINK]```bash\nrm a\n```[/THINK]```bash\nls\n```", "ls"),
     ],
 )
 def test_only_a_block_for_the_shell_is_run(reply, line):
-    assert extract_command(reply) == line
+    assert extract_command(strip_thinking(reply)) == line
 
 
 def test_a_command_gets_the_prompt_as_text_and_is_stopped_at_its_last_turn(run_episodes, tmp_path):

@@ -10,6 +10,7 @@ from rljob.episodes import Reply, to_trajectories
 from rljob.inference.engine import Decoding
 from rljob.models.chat import ChatTokenizer
 from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
+from rljob.runs import metrics
 from rljob_api.errors import Refusal
 from tests.support import jobs, tiny
 
@@ -253,19 +254,21 @@ def test_tool_calls_run_and_train_as_one_row(run_group, template, call):
 def test_the_models_mistakes_are_shown_to_it_and_scored_but_a_tools_crash_is_a_fault(run_group):
     calls = [
         '{"name": "divide", "arguments": {"a": 1, "b": 0}}',
-        '{"name": "divide"}',
-        '{"name": "add"}',
+        '{"name": "divide", "arguments": {}}',
+        '{"name": "add", "arguments": {}}',
         "{oops",
         '{"name": "divide"}',
     ]
     model = {"chatTemplate": QWEN_LIKE}
     [episode] = run_group(with_tools(maxTurns=5), [f"<tool_call>{call}</tool_call>" for call in calls], model=model)
     assert (episode.stop_reason, episode.reward) == ("maxTurns", 0)
+    assert (episode.to_json()["toolCalls"], episode.to_json()["unparsedToolCalls"]) == (3, 2)
+    assert metrics.summarise([[episode, episode]])["unparsedToolCalls"] == 4
     for result, phrase in zip(
-        tool_results(episode), ["ZeroDivisionError", "a: Missing", "no tool add", "must be a JSON object"], strict=True
+        tool_results(episode), ["ZeroDivisionError", "a: Missing", "no tool add", "could not be parsed"], strict=True
     ):
         assert phrase in result
-    [episode] = run_group(with_tools(), ['<tool_call>{"name": "die"}'], model=model)
+    [episode] = run_group(with_tools(), ['<tool_call>{"name": "die", "arguments": {}}'], model=model)
     assert (episode.reward, episode.error[:26]) == (None, "tool die ended its process")
 
 

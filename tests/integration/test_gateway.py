@@ -14,15 +14,16 @@ from rljob.envs.agent.gateway.gateway import Gateway
 from rljob.envs.conversation import Conversation, Sampler
 from rljob.episodes import Reply, to_rows
 from rljob.inference.engine import Decoding
-from rljob.models import tool_calls
 from rljob.models.chat import ChatTokenizer
+from rljob.models.tool_calls.selection import choose_reader
 from rljob_api.spec import ModelSpec
 from rljob_sandbox.relay import ModelRelay
 
 # It writes a past tool call in its own way, as real templates do.
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|{{ 'user' if m.role == 'tool' else m.role }}|>"
-    "{{ m.content }}{% for call in m.tool_calls %}CALL {{ call.function | tojson }}{% endfor %}<|end|>{% endfor %}<|assistant|>"
+    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end|>{% endfor %}<|assistant|>"
 )
 TWO_CALLS = 'Look.\n<tool_call>{"name":"ls",  "arguments":{"path":"é"}}</tool_call><tool_call>{"name":"ls","arguments":{}}</tool_call>'
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
@@ -36,6 +37,8 @@ def chat(long_context_model):
 
 @pytest.fixture
 def converse(chat):
+    reader = choose_reader(chat, "hermes")
+
     def run(agent, *replies):
         script, requests = iter(replies), []
 
@@ -59,7 +62,7 @@ def converse(chat):
                 return await agent(*[await stack.enter_async_context(kind(**options)) for kind in kinds])
 
         sampler = Sampler(chat, generate, Decoding(Distribution(), 200), 600, 0)
-        gateway = Gateway(conversation := Conversation(sampler), sampler, 10, lambda _: tool_calls.hermes)
+        gateway = Gateway(conversation := Conversation(sampler), sampler, 10, lambda: reader)
         result = asyncio.run(main())
         run.conversation, run.requests, run.rows = conversation, requests, to_rows(conversation.turns)
         run.trained = [chat.tokenizer.decode(row.tokens_T[row.sampled_T].tolist()) for row in run.rows]

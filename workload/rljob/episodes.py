@@ -106,6 +106,10 @@ class Episode:
     turn_rewards: tuple[float, ...] = ()
     prefilled: tuple[int, ...] = ()
     """For each reply, the number of characters at its start that the chat template wrote, and not the model."""
+    tool_calls: int = 0
+    """The number of tool calls that were parsed."""
+    unparsed_tool_calls: int = 0
+    """The number of tool calls that the model began, and that the parser could not read."""
     outputs: dict[str, str] = field(default_factory=dict)
     """The tail of the output of an agent and of its verifier."""
     reference: str | None = None
@@ -130,6 +134,8 @@ class Episode:
             "versions": self.versions,
             **({"turnRewards": self.turn_rewards} if self.turn_rewards else {}),
             **({"prefilled": self.prefilled} if any(self.prefilled) else {}),
+            **({"toolCalls": self.tool_calls} if self.tool_calls else {}),
+            **({"unparsedToolCalls": self.unparsed_tool_calls} if self.unparsed_tool_calls else {}),
             "messages": self.messages,
             **({"outputs": self.outputs} if self.outputs else {}),
             **({"error": self.error} if self.error else {}),

@@ -1,10 +1,23 @@
 """Settings for the language model, and for sampling, evaluation and checkpoints."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from rljob_api.base import DURATION, NO_CRD_DEFAULT, Count, Json, NonEmptyStr, StrictModel, ValidationRule
+from rljob_api.base import (
+    DURATION,
+    NO_CRD_DEFAULT,
+    Count,
+    Json,
+    NonEmptyStr,
+    StrictModel,
+    StringPattern,
+    ValidationRule,
+)
+
+ToolParserName = Annotated[
+    str, StringPattern(r"^[A-Za-z_][A-Za-z0-9_.-]*(:[A-Za-z_][A-Za-z0-9_.]*)?$", "a name or module:attribute", 253)
+]
 
 
 class LoraSpec(StrictModel):
@@ -37,10 +50,10 @@ class ModelSpec(StrictModel):
     chat_template: NonEmptyStr | None = None
     """A Jinja chat template that replaces the tokenizer's."""
     chat_template_args: Json = Field(default_factory=dict)
-    """Variables for the chat template, such as enable_thinking."""
-    tool_parser: Literal["hermes", "llama3_json"] | None = None
-    """The format of the model's tool calls: `hermes` for Qwen, or `llama3_json` for Llama. By default it is detected
-    from the chat template.
+    """Variables for the chat template, such as enable_thinking. The template must read each of them."""
+    tool_parser: ToolParserName | None = None
+    """The parser for the model's tool calls: one of vLLM's, such as `hermes` or `qwen3_coder`, or your own, as
+    module:attribute. By default it is the one that reads calls as the chat template writes them.
     """
     trust_remote_code: bool = False
     """Whether to run Python code that is distributed with the model."""

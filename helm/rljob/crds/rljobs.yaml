@@ -1236,16 +1236,17 @@ spec:
                     type: string
                     description: A Jinja chat template that replaces the tokenizer's.
                   chatTemplateArgs:
-                    description: Variables for the chat template, such as enable_thinking.
+                    description: Variables for the chat template, such as enable_thinking. The template must read each of
+                      them.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   toolParser:
-                    enum:
-                    - hermes
-                    - llama3_json
+                    maxLength: 253
+                    pattern: ^[A-Za-z_][A-Za-z0-9_.-]*(:[A-Za-z_][A-Za-z0-9_.]*)?$
                     type: string
-                    description: 'The format of the model''s tool calls: `hermes` for Qwen, or `llama3_json` for Llama. By
-                      default it is detected from the chat template.'
+                    description: 'The parser for the model''s tool calls: one of vLLM''s, such as `hermes` or `qwen3_coder`,
+                      or your own, as module:attribute. By default it is the one that reads calls as the chat template writes
+                      them.'
                   trustRemoteCode:
                     description: Whether to run Python code that is distributed with the model.
                     type: boolean

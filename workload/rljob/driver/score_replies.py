@@ -157,4 +157,5 @@ class _ReplyScorer:
         stop_reason = "stop" if ends else reply.stop_reason
         end_token = self.chat.end_tokens[:1] if stop_reason == "stop" and not ends else ()
         tokens = [*self.chat.encode_continuation(text), *end_token]
-        return Completion([*task.messages, {"role": "assistant", "content": text}], stop_reason, tokens, stops)
+        messages = [*task.messages, {"role": "assistant", "content": text}]
+        return Completion(messages, stop_reason, tokens, stops, self.chat.split_reply)

@@ -45,9 +45,11 @@ class EnvironmentCheck:
     messages: Sequence[Json]
     """The messages that the first task starts with."""
     rendered: str
-    """The same messages as the model reads them."""
+    """The same messages as the chat template renders them."""
     rewards_decide_success: bool = True
     """False if the check found that the rewards pay only for form or length, and not for a right answer."""
+    tool_parser: str | None = None
+    """The name of the parser that reads the model's tool calls, if the environment is known to have tools."""
 
 
 class Environment(ABC):

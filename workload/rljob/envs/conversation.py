@@ -2,27 +2,22 @@
 
 import dataclasses
 import itertools
-import re
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rljob import seeds
+from rljob.envs.prompts import PromptBuilder
 from rljob.envs.tasks import Task
 from rljob.episodes import Episode, ModelInput, Reply, Rollout, Turn
 from rljob.inference.engine import Decoding, SampleRequest
 from rljob.models.chat import ChatTokenizer
+from rljob.models.tool_calls.reader import ParsedReply
 from rljob_api.base import Json
 
 # Sends one request to an inference engine.
 Generate = Callable[[SampleRequest], Awaitable[Reply]]
-# How many of the latest turns a prompt can continue. One episode may interleave several threads of conversation.
-MAX_RECENT_TURNS = 8
 PROMPT_TOO_LONG = "the first prompt is longer than model.maxLength"
-# Matches an opening tag, such as <think>, at the end of a prompt. A chat template may write one for the model, and
-# without it the reply would close a tag that it never opened.
-_PREFILLED_TAG = re.compile(r"<(think|thinking|reasoning|answer)>\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -45,27 +40,17 @@ class ContextOverflow(Exception):
         self.tokens = tokens
 
 
-class _RenderedTurn(NamedTuple):
-    """A turn, with the text of its prompt and reply."""
-
-    text: str
-    turn: Turn
-
-
 class Conversation:
-    """The messages and turns of one episode.
-
-    Tokenising a reply's text again may not give the tokens that were sampled. So when a prompt continues an earlier
-    turn, that turn's tokens are reused, and only the new text is tokenised.
-    """
+    """The messages and turns of one episode."""
 
     def __init__(self, sampler: Sampler, messages: Sequence[Json] = (), tools: Sequence[Json] = ()) -> None:
         self.messages = list(messages)
         self.turns: list[Turn] = []
         self._sampler = sampler
-        self._chat = sampler.chat
         self._tools = tools
-        self._recent_turns: deque[_RenderedTurn] = deque(maxlen=MAX_RECENT_TURNS)
+        self._prompts = PromptBuilder(sampler.chat, sampler.max_length)
+        self._parsed_calls = 0
+        self._unparsed_calls = 0
         self._prefilled_lengths: list[int] = []
         self._request_numbers = itertools.count()
 
@@ -88,44 +73,26 @@ class Conversation:
 
         Calls may run concurrently. The turn is recorded, but updating `self.messages` is left to the caller.
         """
-        prompt_text = self._chat.render(messages, tools)
-        prompt, previous = self._tokenise(prompt_text)
-        max_new_tokens = min(self._sampler.max_length - len(prompt), decoding.max_new_tokens)
+        prompt = self._prompts.build(messages, tools)
+        max_new_tokens = min(self._sampler.max_length - len(prompt.tokens), decoding.max_new_tokens)
         if max_new_tokens < 1:
-            raise ContextOverflow(len(prompt))
+            raise ContextOverflow(len(prompt.tokens))
         seed = seeds.derive(self._sampler.seed, next(self._request_numbers))
-        request = SampleRequest(prompt, dataclasses.replace(decoding, max_new_tokens=max_new_tokens), seed)
-        reply = await self._sampler.generate(request)
-        reply_text = self._chat.decode(reply.tokens)
-        tag = _PREFILLED_TAG.search(prompt_text[-100:])
-        prefilled = tag[0] if tag else ""
-        turn = Turn.create(prompt, reply, previous)
+        request = SampleRequest(prompt.tokens, dataclasses.replace(decoding, max_new_tokens=max_new_tokens), seed)
+        turn = Turn.create(prompt.tokens, await self._sampler.generate(request), prompt.previous)
         self.turns.append(turn)
-        self._prefilled_lengths.append(len(prefilled))
-        self._recent_turns.append(_RenderedTurn(prompt_text + reply_text, turn))
-        return prefilled + reply_text, turn
+        self._prefilled_lengths.append(len(prompt.prefilled))
+        return self._prompts.add_reply(prompt, turn), turn
 
-    def _tokenise(self, text: str) -> tuple[ModelInput, Turn | None]:
-        """Returns the tokens of a rendered prompt, and the recent turn that they continue.
+    def add_tool_calls(self, reply: str, parsed: ParsedReply) -> None:
+        """Records the calls in a sampled reply, for which tool results will follow."""
+        self._prompts.add_tool_calls(reply, parsed)
+        self._parsed_calls += len(parsed.calls)
+        self._unparsed_calls += parsed.unparsed
 
-        There is no such turn for a first prompt, or if earlier messages have been rewritten. If the text cannot fit in
-        the context, only enough of it is tokenised to show that.
-        """
-        limit = self._sampler.max_length
-        prefixes = [
-            recent for recent in reversed(self._recent_turns) if text.startswith(recent.text) and text != recent.text
-        ]
-        if not prefixes:
-            return ModelInput(tuple(self._chat.encode(self._chat.prefix_longer_than(text, limit)))), None
-        longest = max(prefixes, key=lambda recent: len(recent.text))
-        prefix_tokens = longest.turn.tokens
-        new_text = text[len(longest.text) :]
-        if prefix_tokens[-1] in self._chat.end_tokens:
-            # The sampled end token replaces the one that the template writes, which may be a different end token.
-            template_end = next((end for end in self._chat.end_texts if new_text.startswith(end)), "")
-            new_text = new_text.removeprefix(template_end)
-        new_tokens = self._chat.encode_continuation(self._chat.prefix_longer_than(new_text, limit))
-        return ModelInput((*prefix_tokens, *new_tokens)), longest.turn
+    def count_unparsed_calls(self, count: int) -> None:
+        """Records calls that did not parse, in a reply that is treated as plain text."""
+        self._unparsed_calls += count
 
     def to_rollout(self, task: Task, stop_reason: str, *, cut_off: bool = False, **outcome: Any) -> Rollout:
         """Returns the finished conversation as a rollout. `outcome` holds further fields of `Episode`.
@@ -141,6 +108,8 @@ class Conversation:
             turns=len(self.turns),
             versions=tuple(turn.reply.version for turn in self.turns),
             prefilled=tuple(self._prefilled_lengths),
+            tool_calls=self._parsed_calls,
+            unparsed_tool_calls=self._unparsed_calls,
             **outcome,
         )
         if not cut_off:
@@ -148,5 +117,5 @@ class Conversation:
         if self.messages[-1]["role"] == "assistant":
             state = ModelInput(tuple(self.turns[-1].tokens))
         else:
-            state, _ = self._tokenise(self._chat.render(self.messages, self._tools))
+            state = self._prompts.build(self.messages, self._tools).tokens
         return Rollout(episode, self.turns, state.truncated(self._sampler.max_length - 1))

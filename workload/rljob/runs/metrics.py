@@ -137,6 +137,9 @@ def _compute_metrics(groups: Groups, has_tokens: bool) -> Json:
         )
         for k in reported_k_values(min_group_size):
             metrics[f"pass@{k}"] = mean_of_present(pass_at_k(k, group) for group in groups)
+    if any(episode.tool_calls or episode.unparsed_tool_calls for episode in episodes):
+        metrics["toolCalls"] = sum(episode.tool_calls for episode in episodes)
+        metrics["unparsedToolCalls"] = sum(episode.unparsed_tool_calls for episode in episodes)
     logged_values = defaultdict(list)  # The metrics that the user's code has logged.
     for episode in episodes:
         for name, value in episode.logged:

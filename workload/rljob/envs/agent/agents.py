@@ -10,11 +10,9 @@ from rljob.envs.agent.gateway.gateway import Gateway
 from rljob.envs.agent.task import TaskStep
 from rljob.envs.agent.verifier import MAX_STORED_OUTPUT_CHARACTERS
 from rljob.envs.conversation import PROMPT_TOO_LONG, ContextOverflow, Conversation, Sampler
-from rljob.models import tool_calls
-from rljob.models.thinking import strip_thinking
+from rljob.models.tool_calls.reader import ToolCallReader
 from rljob.sandboxes.client import CommandResult, Sandbox
 from rljob.sandboxes.errors import Fault
-from rljob_api.base import Json
 from rljob_api.reasons import Reason
 from rljob_api.spec import AgentSpec
 from rljob_sandbox import LOGS_DIR, MODEL_PORT
@@ -37,7 +35,7 @@ class AgentSession:
     sampler: Sampler
     command_timeout: float
     """The time limit in seconds for each command of the built-in agent."""
-    get_tool_parser: Callable[[list[Json]], tool_calls.Parser]
+    get_call_reader: Callable[[], ToolCallReader]
     stop_reason: str = "stop"
     """Why the agent stopped in the latest step."""
     output: str = ""
@@ -78,7 +76,7 @@ class AgentSession:
                 return "context"
             messages.append({"role": "assistant", "content": reply})
             self.conversation.messages.append(messages[-1])
-            command = extract_command(reply)
+            command = extract_command(self.sampler.chat.split_reply(reply)[1])
             if command is None:
                 return turn.reply.stop_reason
             started_at = time.monotonic()
@@ -92,7 +90,7 @@ class AgentSession:
 
     async def _run_user_agent(self, sandbox: Sandbox, step: TaskStep) -> str:
         """Runs `agent.command` while a `Gateway` answers its calls to the model. Returns why it ended."""
-        gateway = Gateway(self.conversation, self.sampler, self.agent.max_turns, self.get_tool_parser)
+        gateway = Gateway(self.conversation, self.sampler, self.agent.max_turns, self.get_call_reader)
         sandbox.model = gateway.answer
         command = asyncio.create_task(self._run_command(sandbox, step))
         stop_requested = asyncio.create_task(gateway.stop_requested.wait())
@@ -140,13 +138,10 @@ class AgentSession:
             raise Fault(Reason.AGENT_FAILED, f"the agent cannot start: {error} in {where}{hint}") from None
 
 
-def extract_command(reply: str) -> str | None:
-    """Returns the reply's first code block that is marked bash, sh or shell, or is not marked, or else None.
-
-    Blocks within the model's reasoning are ignored.
-    """
+def extract_command(answer: str) -> str | None:
+    """Returns the answer's first code block that is marked bash, sh or shell, or is not marked, or else None."""
     # The pattern captures the fence, the language and the code. As in Markdown, a longer fence may hold shorter ones.
-    blocks = re.findall(r"(`{3,})(\w*)[ \t]*\n(.*?)\n?[ \t]*\1[ \t]*$", strip_thinking(reply), re.DOTALL | re.MULTILINE)
+    blocks = re.findall(r"(`{3,})(\w*)[ \t]*\n(.*?)\n?[ \t]*\1[ \t]*$", answer, re.DOTALL | re.MULTILINE)
     return next((code for _, language, code in blocks if language in ("bash", "sh", "shell", "")), None)
 
 

@@ -1,5 +1,6 @@
 """The agent environment: an agent solves each task with commands in a sandbox, and the task's tests score it."""
 
+import functools
 from collections.abc import Sequence
 
 from rljob.envs.agent import checks, loading
@@ -10,6 +11,7 @@ from rljob.envs.conversation import Sampler
 from rljob.envs.dataset import sources
 from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
+from rljob.envs.tool_parsing import load_reader
 from rljob.episodes import Rollout
 from rljob.models.chat import ChatTokenizer
 from rljob_api.base import Json
@@ -32,7 +34,11 @@ class AgentEnvironment(Environment):
 
     async def open(self, chat: ChatTokenizer) -> None:
         assert self.sandboxes
-        self._runner = AgentRunner(self.agent, self.spec, self.sandboxes, chat)
+        # An agent may never send tools, so a model without a format for them is refused only once it does.
+        self._call_reader = functools.cache(lambda: load_reader(chat, self.spec.model, self.code))
+        if self.agent.command and self.spec.model.tool_parser:
+            self._call_reader()
+        self._runner = AgentRunner(self.agent, self.spec, self.sandboxes, self._call_reader)
 
     async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:
         return await self._runner.run_group(task, samplers)
@@ -50,7 +56,8 @@ class AgentEnvironment(Environment):
     async def check(self, context: CheckContext) -> EnvironmentCheck:
         await self.open(context.chat)
         rendered = await checks.check_agent(self._runner, self.spec, context)
-        return EnvironmentCheck(context.splits.all_tasks[0].messages, rendered)
+        tool_parser = self._call_reader().parser_name if self._call_reader.cache_info().currsize else None
+        return EnvironmentCheck(context.splits.all_tasks[0].messages, rendered, tool_parser=tool_parser)
 
     def reward_names(self) -> None:
         """Returns None, because only a task's verifier knows the parts of its reward."""

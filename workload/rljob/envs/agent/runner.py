@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rljob.envs.agent import trial
@@ -12,12 +12,11 @@ from rljob.envs.conversation import Sampler
 from rljob.envs.retries import fault_rollout, run_with_retries
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
-from rljob.models import tool_calls
-from rljob.models.chat import ChatTokenizer
+from rljob.models.tool_calls.reader import ToolCallReader
 from rljob.sandboxes.client import SandboxClient
 from rljob.sandboxes.errors import Fault, Gone
 from rljob_api import redaction
-from rljob_api.base import Json, parse_duration
+from rljob_api.base import parse_duration
 from rljob_api.spec import AgentSpec, LanguageSpec, SandboxesSpec
 
 # An environment's verifiers are assumed to work for this long after an episode or reference solution scored above 0.
@@ -27,18 +26,22 @@ VERIFIER_TRUSTED_SECONDS = 300
 class AgentRunner:
     """Runs the trials of one agent environment, and decides whether a failure is the policy's or a fault."""
 
-    def __init__(self, agent: AgentSpec, spec: LanguageSpec, sandboxes: SandboxClient, chat: ChatTokenizer) -> None:
+    def __init__(
+        self,
+        agent: AgentSpec,
+        spec: LanguageSpec,
+        sandboxes: SandboxClient,
+        get_call_reader: Callable[[], ToolCallReader],
+    ) -> None:
         self.agent = agent
         self._sandboxes = sandboxes
-        self._chat = chat
-        self._tool_parser_name = spec.model.tool_parser
-        self._tool_parser: tool_calls.Parser | None = None
+        self._get_call_reader = get_call_reader
         self._command_timeout = parse_duration(spec.timeouts.call)
         self._checks_solutions = (spec.sandboxes or SandboxesSpec()).check_solutions != "none"
         self._verifier_trusted_until = 0.0
 
     def new_session(self, sampler: Sampler) -> AgentSession:
-        return AgentSession(self.agent, sampler, self._command_timeout, self._get_tool_parser)
+        return AgentSession(self.agent, sampler, self._command_timeout, self._get_call_reader)
 
     async def run_trial(self, task: AgentTask, solver: trial.Solver) -> trial.TrialResult:
         return await trial.run(self._sandboxes, task, self.agent.env, solver)
@@ -130,9 +133,3 @@ class AgentRunner:
             return f"the reference solution earns no reward either: {result.step_results[-1].output[-500:]}"
         self._verifier_trusted_until = time.monotonic() + VERIFIER_TRUSTED_SECONDS
         return None
-
-    def _get_tool_parser(self, tools: list[Json]) -> tool_calls.Parser:
-        """Returns the parser for the model's tool calls. It is created when an agent first sends tools."""
-        if self._tool_parser is None:
-            self._tool_parser = tool_calls.parser_for(self._chat, self._tool_parser_name, tools)
-        return self._tool_parser

@@ -14,9 +14,10 @@ from rljob.envs.dataset.tools import Toolbox
 from rljob.envs.errors import EnvironmentLocation
 from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
+from rljob.envs.tool_parsing import load_reader
 from rljob.episodes import Rollout
-from rljob.models import tool_calls
 from rljob.models.chat import ChatTokenizer
+from rljob.models.tool_calls.reader import ToolCallReader
 from rljob.usercode.base import UserCodeError
 from rljob_api.base import Json, parse_duration
 from rljob_api.reasons import Reason
@@ -38,7 +39,7 @@ class DatasetEnvironment(Environment):
     """An environment with `dataset` in its spec."""
 
     spec_field = "dataset"
-    _parse_tool_calls: tool_calls.Parser | None = None
+    _call_reader: ToolCallReader | None = None
 
     @property
     def dataset(self) -> DatasetSpec:
@@ -61,12 +62,11 @@ class DatasetEnvironment(Environment):
     async def open(self, chat: ChatTokenizer) -> None:
         await self.tools.open()
         if self.tools.schemas:
-            self._parse_tool_calls = tool_calls.parser_for(chat, self.spec.model.tool_parser, self.tools.schemas)
+            self._call_reader = load_reader(chat, self.spec.model, self.code)
 
     async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:
         conversations = [Conversation(sampler, task.messages, self.tools.schemas) for sampler in samplers]
-        stop_strings = samplers[0].decoding.stop
-        results = await asyncio.gather(*(self._complete(conversation, stop_strings) for conversation in conversations))
+        results = await asyncio.gather(*map(self._complete, conversations, samplers))
         completions = [result for result in results if isinstance(result, Completion)]
         scores = iter(await self.scorer.score(task, completions, trainer_state) if completions else ())
         about_task: Json = {"reference": self.scorer.reference(task), "row_id": task.row_id}
@@ -79,7 +79,7 @@ class DatasetEnvironment(Environment):
             rollouts.append(conversation.to_rollout(task, stop_reason, **vars(score), **about_task))
         return rollouts
 
-    async def _complete(self, conversation: Conversation, stop_strings: Sequence[str]) -> Completion | str:
+    async def _complete(self, conversation: Conversation, sampler: Sampler) -> Completion | str:
         """Samples replies and runs their tool calls until the episode ends. Returns the completion, or an error."""
         try:
             stop_reason = await self._converse(conversation)
@@ -88,18 +88,21 @@ class DatasetEnvironment(Environment):
         if not conversation.turns:
             return PROMPT_TOO_LONG
         tokens = [token for turn in conversation.turns for token in turn.reply.tokens]
-        return Completion(conversation.messages, stop_reason, tokens, stop_strings)
+        return Completion(conversation.messages, stop_reason, tokens, sampler.decoding.stop, sampler.chat.split_reply)
 
     async def _converse(self, conversation: Conversation) -> str:
         """Alternates between the model and the tools. Returns the episode's stop reason."""
         while (reply := await conversation.reply()) is not None:
-            calls = self._parse_tool_calls(reply) if self._parse_tool_calls else []
             stop_reason = conversation.turns[-1].reply.stop_reason
-            if not calls or stop_reason == "length":
+            if not self._call_reader or stop_reason == "length":
                 return stop_reason
+            parsed = self._call_reader.read(reply, self.tools.schemas)
+            if not parsed.calls and not parsed.unparsed:
+                return stop_reason
+            conversation.add_tool_calls(reply, parsed)
             if len(conversation.turns) == self.dataset.max_turns:
                 return "maxTurns"
-            conversation.messages += await self.tools.run(calls)
+            conversation.messages += await self.tools.run(parsed)
         return "context"
 
     async def close(self) -> None:
@@ -124,9 +127,13 @@ class DatasetEnvironment(Environment):
         rewards.report(context.notice, context.already_accepted)
         task = context.splits.all_tasks[0]
         self._warn_if_answer_cannot_fit(task, context)
-        rendered = context.chat.render(task.messages, self.tools.schemas)
+        _refuse_rendered_prompt(task, context)
         return DatasetCheck(
-            task.messages, rendered, rewards_decide_success=not rewards.pays_only_for_form, rewards=rewards
+            task.messages,
+            context.chat.render(task.messages, self.tools.schemas),
+            rewards_decide_success=not rewards.pays_only_for_form,
+            tool_parser=self._call_reader.parser_name if self._call_reader else None,
+            rewards=rewards,
         )
 
     def _warn_if_answer_cannot_fit(self, task: Task, context: CheckContext) -> None:
@@ -192,3 +199,20 @@ class DatasetEnvironment(Environment):
 
     def changes_since_first_rules(self) -> list[str]:
         return first_rules.changes(self.dataset)
+
+
+def _refuse_rendered_prompt(task: Task, context: CheckContext) -> None:
+    """Refuses data whose prompts already have the chat template's markup, which would then be applied twice."""
+    markup = context.chat.markup
+    ending = markup.generation_prompt.strip()
+    prompt = (task.messages[-1]["content"] or "").rstrip()
+    if not (any(token in ending for token in markup.turn_tokens) and prompt.endswith(ending)):
+        return
+    problem = (
+        f"the prompts are already rendered with a chat template: {task.id} ends with {ending!r}. Give the plain "
+        "question or its messages. To use the text as it is, set spec.model.chatTemplate to {{ messages[-1].content }}"
+    )
+    refusal = context.location.refusal(Reason.INVALID_PROMPT, problem)
+    if not context.already_accepted:
+        raise refusal
+    context.notice(refusal.message)

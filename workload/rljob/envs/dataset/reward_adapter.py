@@ -11,7 +11,17 @@ from rljob.usercode import config_check
 from rljob.usercode.user_object import Misuse, await_if_needed
 
 # The arguments that a function which scores one reply may declare.
-REWARD_ARGUMENTS = ("completion", "row", "messages", "stop_reason", "stop_string", "completion_ids", "log_metric")
+REWARD_ARGUMENTS = (
+    "completion",
+    "row",
+    "messages",
+    "stop_reason",
+    "stop_string",
+    "completion_ids",
+    "completion_answer",
+    "completion_thinking",
+    "log_metric",
+)
 MAX_LOGGED_METRICS = 1000
 
 

@@ -13,6 +13,8 @@ REPLY_ONLY_ARGUMENTS = {
     "completion",
     "completions",
     "completion_ids",
+    "completion_answer",
+    "completion_thinking",
     "stop_reason",
     "stop_string",
     "trainer_state",

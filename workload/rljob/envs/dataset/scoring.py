@@ -6,12 +6,13 @@ lacks a column, or to the `code` reward.
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from rljob.envs.dataset.reward_inspection import RewardInputs
 from rljob.envs.tasks import Task
 from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, MIN_IMPORT_SECONDS
+from rljob.models.thinking import split_thinking
 from rljob.rewards.answers import final_answer
 from rljob.rewards.code import programs
 from rljob.rewards.code import reward as code_reward
@@ -54,6 +55,18 @@ class Completion:
     tokens: Sequence[int] = ()
     """The sampled tokens of all turns."""
     stop_strings: Sequence[str] = ()
+    split_reply: Callable[[str], tuple[str, str]] = split_thinking
+    """Splits a reply of this model into its thinking and its answer."""
+
+    @property
+    def thinking(self) -> str:
+        """The thinking in the last reply."""
+        return self.split_reply(self.text)[0]
+
+    @property
+    def answer(self) -> str:
+        """The last reply without its thinking."""
+        return self.split_reply(self.text)[1]
 
     @property
     def stop_string(self) -> str:
@@ -136,6 +149,8 @@ class RewardFunction:
                 prompts=[prompt] * len(completions),
                 completions=replies,
                 completion_ids=[completion.tokens for completion in completions],
+                completion_answer=[completion.answer for completion in completions],
+                completion_thinking=[completion.thinking for completion in completions],
             )
         except UserCodeError as error:
             return [self._error_result(error)] * len(completions)
@@ -143,8 +158,12 @@ class RewardFunction:
         return [RewardResult(score, logged=logged if index == 0 else ()) for index, score in enumerate(scores)]
 
     async def _score_one(self, task: Task, completion: Completion) -> RewardResult:
+        # A pattern may describe the form of the whole reply. No other built-in reward reads the thinking.
+        reads_thinking = self.settings.function or self.settings.config.get("pattern")
         arguments = {
-            "completion": completion.text,
+            "completion": completion.text if reads_thinking else completion.answer,
+            "completion_answer": completion.answer,
+            "completion_thinking": completion.thinking,
             "completion_ids": completion.tokens,
             "messages": completion.messages,
             "stop_reason": completion.stop_reason,
@@ -185,7 +204,9 @@ class UnitTestReward:
 
     async def _score_one(self, task: Task, completion: Completion) -> RewardResult:
         try:
-            score = await self._reward.score(completion.text, task.row, completion.stop_reason, completion.stop_string)
+            score = await self._reward.score(
+                completion.answer, task.row, completion.stop_reason, completion.stop_string
+            )
         except UserCodeError as error:
             # Anything that the reply's program does gets a score, so applying onError here would only hide a fault.
             return RewardResult(error=error, lost=blames_infrastructure(error.kind))

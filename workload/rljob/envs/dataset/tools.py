@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from rljob.envs.dataset.scoring import MAX_IO_BOUND_PROCESSES
 from rljob.envs.timeouts import MIN_IMPORT_SECONDS
-from rljob.models.tool_calls import ToolCall
+from rljob.models.tool_calls.reader import ParsedReply, ToolCall
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
 from rljob_api.base import Json
 
 ADAPTER = "rljob.envs.dataset.tool_adapter:ToolAdapter"
+UNPARSED_CALL_ERROR = "Error: the tool call could not be parsed. Write it in the format that the instructions show."
 
 
 class Toolbox:
@@ -39,13 +40,12 @@ class Toolbox:
                 raise UserCodeError(f"tool {function} has the same name as another", "Misuse")
             self.schemas.append(schema)
 
-    async def run(self, calls: Sequence[ToolCall]) -> list[Json]:
+    async def run(self, reply: ParsedReply) -> list[Json]:
         """Returns a tool message for each call. The calls run in order, because one may depend on an earlier one."""
-        return [{"role": "tool", "name": call.name, "content": await self._run_call(call)} for call in calls]
+        results = [{"role": "tool", "name": call.name, "content": await self._run_call(call)} for call in reply.calls]
+        return results + [{"role": "tool", "name": "", "content": UNPARSED_CALL_ERROR}] * reply.unparsed
 
     async def _run_call(self, call: ToolCall) -> str:
-        if call.problem:
-            return f"Error: {call.problem}"
         if call.name not in self._pools_by_tool_name:
             return f"Error: there is no tool {call.name}. The tools are: {', '.join(self._pools_by_tool_name)}."
         try:

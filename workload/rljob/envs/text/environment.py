@@ -85,7 +85,8 @@ class TextEnvironment(Environment):
                     if reply is None:
                         stop_reason = "context"
                         break
-                    step = await instance.step(reply)
+                    # A user's class gets the whole reply, because it may reward the form of the thinking.
+                    step = await instance.step(sampler.chat.split_reply(reply)[1] if self.text.id else reply)
                     conversation.messages.append({"role": "user", "content": step.observation})
                     rewards.append(step.reward)
                     success = step.success

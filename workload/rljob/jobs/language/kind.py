@@ -67,7 +67,7 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
         return report.describe(plan)
 
     def first_prompts(self, plan: LanguagePlan) -> dict[str, str]:
-        return {name: check.rendered for name, check in plan.checks.items()}
+        return {name: plan.chat.as_model_reads(check.rendered) for name, check in plan.checks.items()}
 
     def start(self, plan: LanguagePlan, context: AttemptContext) -> RunningJob:
         from rljob.jobs.language.job import LanguageJob, RolloutJob

@@ -65,10 +65,11 @@ def _common_report(environment: Environment, plan: LanguagePlan) -> Json:
         "tooLong": splits.too_long,
         "passes": _epochs(environment.settings, plan) if is_finite else None,
         "promptTokens": dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True)),
+        **({"toolParser": check.tool_parser} if check.tool_parser else {}),
         "sample": {
             "prompt": last_prompt(check.messages),
             "answer": None if answer is None else final_answer(answer),
-            "rendered": check.rendered,
+            "rendered": plan.chat.as_model_reads(check.rendered),
             "reward": None,
             "rewards": {},
         },
@@ -93,6 +94,8 @@ def _common_lines(report: Json) -> Iterator[Line]:
         yield Line(f"  Tokens in the first prompt: {report['promptTokens']['max']}.")
     else:
         yield from map(Line, _task_lines(report))
+    if "toolParser" in report:
+        yield Line(f"  Tool calls are read by the parser {report['toolParser']}.")
     sample = report["sample"]
     yield Line("  The first task, as the model sees it:")
     yield Line("    " + _elide_middle(sample["rendered"].rstrip("\n")).replace("\n", "\n    "), "dim")

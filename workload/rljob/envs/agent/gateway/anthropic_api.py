@@ -8,9 +8,9 @@ from rljob.envs.agent.gateway.calls import (
     JSON_TYPE,
     ModelCall,
     ModelResponse,
-    assistant_message,
     content_text,
 )
+from rljob.models.template_markup import assistant_message
 from rljob_api.base import Json
 
 # The types of content block that are accepted, but are not part of a message's text.
@@ -84,7 +84,7 @@ def _convert_message(message: Json) -> Iterator[Json]:
     yield from ({"role": "tool", "content": content_text(result.get("content"))} for result in tool_results)
     if message["role"] == "assistant":
         calls = [(block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"]
-        yield assistant_message(text, calls)
+        yield assistant_message(text, calls=calls)
     elif text or not tool_results:
         yield {"role": str(message["role"]), "content": text}
 

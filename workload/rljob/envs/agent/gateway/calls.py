@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rljob.models.tool_calls import ToolCall
+from rljob.models.tool_calls.reader import ToolCall
 from rljob_api.base import Json
 
 JSON_TYPE = "application/json"
@@ -42,6 +42,8 @@ class ModelResponse:
     id: str
     text: str
     """The reply without its tool calls, up to any of the request's stop strings."""
+    thinking: str
+    """The reply's thinking, if the model's format keeps that apart from `text`."""
     calls: Sequence[ToolCall]
     hit_token_limit: bool
     stop_string: str | None
@@ -57,16 +59,6 @@ def content_text(content: Any) -> str:
     if other_type := next((part["type"] for part in content if part["type"] != "text"), None):
         raise BadModelCall(f"The model reads only text, and a message has a part of the type {other_type}.")
     return "\n".join(part["text"] for part in content)
-
-
-def assistant_message(text: str, calls: Sequence[tuple[str, Any]]) -> Json:
-    """Returns an assistant message for a chat template. `calls` holds the name and arguments of each tool call."""
-    message: Json = {"role": "assistant", "content": text}
-    if calls:
-        message["tool_calls"] = [
-            {"type": "function", "function": {"name": name, "arguments": arguments}} for name, arguments in calls
-        ]
-    return message
 
 
 def fingerprint(message: Json) -> str:

@@ -11,11 +11,11 @@ from rljob.envs.agent.gateway.calls import (
     BadModelCall,
     ModelCall,
     ModelResponse,
-    assistant_message,
     fingerprint,
 )
 from rljob.envs.conversation import ContextOverflow, Conversation, Sampler
-from rljob.models import tool_calls
+from rljob.models.template_markup import assistant_message
+from rljob.models.tool_calls.reader import ParsedReply, ToolCallReader
 from rljob.sandboxes.client import HttpResponse
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -36,14 +36,17 @@ class Gateway:
         conversation: Conversation,
         sampler: Sampler,
         max_turns: int,
-        get_tool_parser: Callable[[list[Json]], tool_calls.Parser],
+        get_call_reader: Callable[[], ToolCallReader],
     ) -> None:
         self._conversation = conversation
         self._sampler = sampler
         self._turns_left = max_turns
-        self._get_tool_parser = get_tool_parser
-        self._sampled_texts: dict[str, str] = {}
-        """The exact text of each reply, by the fingerprint of the message that the agent received for it."""
+        self._get_call_reader = get_call_reader
+        self._sampled_texts: dict[tuple[int | None, str], str] = {}
+        """The exact text of each reply, by the position and the fingerprint of the message that the agent received.
+
+        Replies that differ only in their thinking have one fingerprint. Position None has the latest of them.
+        """
         self._previous_messages: Sequence[Json] = ()
         """The messages of the latest request, followed by its reply."""
         self._pending: set[asyncio.Task[HttpResponse]] = set()
@@ -105,8 +108,8 @@ class Gateway:
             self.stop_reason = "maxTurns"
             self.stop_requested.set()
             raise BadModelCall("The episode has had all its turns.")
-        tool_parser = self._get_tool_parser(call.tools) if call.tools else None
-        messages = [self._restore_sampled_text(message) for message in call.messages]
+        call_reader = self._get_call_reader() if call.tools else None
+        messages = [self._restore_sampled_text(position, message) for position, message in enumerate(call.messages)]
         default = self._sampler.decoding
         max_new_tokens = min(call.max_tokens or default.max_new_tokens, default.max_new_tokens)
         self._turns_left -= 1
@@ -121,25 +124,44 @@ class Gateway:
         self._record_messages(messages, sampled_text)
         stop_string = min((stop for stop in call.stop if stop in sampled_text), key=sampled_text.find, default=None)
         text = sampled_text.partition(stop_string)[0] if stop_string else sampled_text
-        text, calls = _split_tool_calls(text, tool_parser)
-        returned_message = assistant_message(text, [(tool_call.name, tool_call.arguments) for tool_call in calls])
-        self._sampled_texts[fingerprint(returned_message)] = sampled_text
+        parsed = call_reader.read(text, call.tools) if call_reader else ParsedReply(text)
+        if parsed.unparsed:  # The agent gets the whole reply as text, and may tell the model what is wrong.
+            self._conversation.count_unparsed_calls(parsed.unparsed)
+            parsed = ParsedReply(text)
+        elif parsed.calls:
+            self._conversation.add_tool_calls(sampled_text, parsed)
+        thinking, text = self._split_thinking(parsed.preamble.rstrip() if parsed.calls else text)
+        calls = [(tool_call.name, tool_call.arguments) for tool_call in parsed.calls]
+        for position in (len(messages), None):
+            self._sampled_texts[position, fingerprint(assistant_message(text, calls=calls))] = sampled_text
         return ModelResponse(
             id=f"{self._sampler.seed % 2**32:08x}{len(self._conversation.turns):04d}",
             text=text,
-            calls=calls,
+            thinking=thinking,
+            calls=parsed.calls,
             hit_token_limit=turn.reply.stop_reason == "length",
             stop_string=stop_string,
             prompt_tokens=turn.prompt_length,
             reply_tokens=len(turn.reply.tokens),
         )
 
-    def _restore_sampled_text(self, message: Json) -> Json:
+    def _split_thinking(self, text: str) -> tuple[str, str]:
+        """Returns the thinking and the answer. Tags that only an agent's prompt asks for stay in the text."""
+        chat = self._sampler.chat
+        if not chat.thinks_natively:
+            return "", text
+        thinking, answer = chat.split_reply(text)
+        return thinking, answer.lstrip("\n") if thinking else answer
+
+    def _restore_sampled_text(self, position: int, message: Json) -> Json:
         """Replaces a reply that the agent has sent back unchanged with the exact text that was sampled.
 
         The chat template might write the reply's tool calls differently from how the model did.
         """
-        sampled_text = self._sampled_texts.get(fingerprint(message)) if message["role"] == "assistant" else None
+        if message["role"] != "assistant":
+            return message
+        key = fingerprint(message)
+        sampled_text = self._sampled_texts.get((position, key), self._sampled_texts.get((None, key)))
         return message if sampled_text is None else {"role": "assistant", "content": sampled_text}
 
     def _record_messages(self, messages: Sequence[Json], reply: str) -> None:
@@ -159,14 +181,6 @@ class Gateway:
         reply_message = {"role": "assistant", "content": reply}
         self._previous_messages = [*messages, reply_message]
         self._conversation.messages += [*new_messages, reply_message]
-
-
-def _split_tool_calls(text: str, parser: tool_calls.Parser | None) -> tuple[str, Sequence[tool_calls.ToolCall]]:
-    """Returns a reply's prose and its tool calls. If any call is malformed, the whole reply counts as prose."""
-    calls = parser(text) if parser else []
-    if not calls or any(call.problem for call in calls):
-        return text, []
-    return tool_calls.text_before_calls(text).rstrip(), calls
 
 
 def _parse_body(parse_request: Callable[[Json], ModelCall], data: bytes) -> tuple[Json, ModelCall]:

@@ -11,9 +11,9 @@ from rljob.envs.agent.gateway.calls import (
     BadModelCall,
     ModelCall,
     ModelResponse,
-    assistant_message,
     content_text,
 )
+from rljob.models.template_markup import assistant_message
 from rljob_api.base import Json
 
 
@@ -40,6 +40,8 @@ def format_response(request_body: Json, response: ModelResponse) -> tuple[str, s
         for index, call in enumerate(response.calls)
     ]
     message: Json = {"role": "assistant", "content": response.text or (None if calls else "")}
+    if response.thinking:
+        message["reasoning_content"] = response.thinking
     finish_reason = _finish_reason(response)
     header = {"id": f"chatcmpl-{response.id}", "created": int(time.time()), "model": request_body.get("model", "")}
     usage = {
@@ -88,7 +90,7 @@ def _convert_message(message: Json) -> Json:
     if role == "assistant":
         functions = (call["function"] for call in message.get("tool_calls") or ())
         calls = [(function["name"], _parse_arguments(function["arguments"])) for function in functions]
-        return assistant_message(text, calls)
+        return assistant_message(text, calls=calls)
     return {"role": "system" if role == "developer" else str(role), "content": text}
 
 

@@ -1,0 +1,150 @@
+"""Builds each prompt of an episode from its messages, and from the exact tokens of the turn that it continues."""
+
+import uuid
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rljob.episodes import ModelInput, Turn
+from rljob.models.chat import ChatTokenizer
+from rljob.models.template_markup import assistant_message, call_id
+from rljob.models.tool_calls.reader import ParsedReply
+from rljob_api.base import Json
+
+# How many of the latest turns a prompt can continue. One episode may interleave several threads of conversation.
+MAX_RECENT_TURNS = 8
+# The tool name under which a template shows the error for a call that did not parse.
+UNPARSED_CALL_NAME = "unknown"
+# An argument by which a call can be found in a rendered conversation.
+_CALL_MARKER = uuid.uuid4().hex
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The prompt for one reply."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Json]
+    rendered: str
+    """The messages as the chat template renders them. After tool results, `tokens` may differ from this."""
+    tokens: ModelInput
+    previous: Turn | None
+    """The turn whose tokens `tokens` starts with."""
+    prefilled: str
+    """The start of the reply, if the template has written one."""
+
+
+@dataclass(frozen=True)
+class _RecentTurn:
+    messages: Sequence[Json]
+    """The prompt's messages, followed by the reply."""
+    tools: Sequence[Json]
+    rendered: str
+    """The rendered prompt, followed by the reply."""
+    turn: Turn
+
+
+class PromptBuilder:
+    """Renders and tokenises the prompts of one episode.
+
+    Tokenising a reply's text again may not give the tokens that were sampled. So when a prompt continues an earlier
+    turn, that turn's tokens are reused, and only the new text is tokenised. Tool results always continue the turn that
+    made the calls. Other messages do if the template keeps that turn as it was, and does not drop its thinking, say.
+
+    In the messages that this class takes, a sampled reply is one text, with its thinking and its tool calls.
+    """
+
+    def __init__(self, chat: ChatTokenizer, max_length: int) -> None:
+        self._chat = chat
+        self._max_length = max_length
+        self._recent_turns: deque[_RecentTurn] = deque(maxlen=MAX_RECENT_TURNS)
+        self._sampled: dict[str, ParsedReply] = {}
+        """Each sampled reply's tool calls, by the reply's text."""
+
+    def build(self, messages: Sequence[Json], tools: Sequence[Json]) -> Prompt:
+        """Returns the prompt. If it cannot fit in the context, only enough of it is tokenised to show that."""
+        messages = list(messages)
+        for_template = list(self._template_messages(messages))
+        rendered = self._chat.render(for_template, tools)
+        previous, new_text = self._after_tool_calls(messages, for_template, tools) or self._after_prefix(rendered)
+        prefilled = self._chat.prefilled_text(new_text)
+        new_text = self._chat.prefix_longer_than(new_text, self._max_length)
+        if previous is None:
+            return Prompt(messages, tools, rendered, ModelInput(tuple(self._chat.encode(new_text))), None, prefilled)
+        if previous.tokens[-1] in self._chat.end_tokens:
+            # The sampled end token replaces the one that the template writes, which may be a different end token.
+            template_end = next((end for end in self._chat.end_texts if new_text.startswith(end)), "")
+            new_text = new_text.removeprefix(template_end)
+        tokens = ModelInput((*previous.tokens, *self._chat.encode_continuation(new_text)))
+        return Prompt(messages, tools, rendered, tokens, previous, prefilled)
+
+    def add_reply(self, prompt: Prompt, turn: Turn) -> str:
+        """Records a turn that later prompts may continue. Returns its reply's text, including any prefilled start."""
+        sampled_text = self._chat.decode(turn.reply.tokens)
+        reply = prompt.prefilled + sampled_text
+        messages = [*prompt.messages, {"role": "assistant", "content": reply}]
+        rendered = prompt.rendered + self._chat.as_rendered(sampled_text)
+        self._recent_turns.append(_RecentTurn(messages, prompt.tools, rendered, turn))
+        self._sampled.setdefault(reply, ParsedReply(reply))
+        return reply
+
+    def add_tool_calls(self, reply: str, parsed: ParsedReply) -> None:
+        """Records the calls in a reply, which many templates need in order to show their results."""
+        self._sampled[reply] = parsed
+
+    def _template_messages(self, messages: Sequence[Json]) -> Iterator[Json]:
+        """Yields the messages as a server would pass them to the template, with each tool result tied to its call."""
+        unanswered: deque[Json] = deque()
+        for message in messages:
+            if message["role"] == "assistant":
+                message = self._split_if_sampled(message)
+                unanswered = deque(message.get("tool_calls") or ())
+            elif message["role"] == "tool" and unanswered:
+                call = unanswered.popleft()
+                name = message.get("name") or call.get("function", call).get("name")
+                message = {"tool_call_id": call.get("id", call_id(0))} | message | {"name": name}
+            yield message
+
+    def _split_if_sampled(self, message: Json) -> Json:
+        """Moves a sampled reply's thinking and tool calls to fields of their own, if the template writes those."""
+        parsed = None if message.get("tool_calls") else self._sampled.get(message["content"])
+        if parsed is None:
+            return message
+        calls = [(call.name, call.arguments) for call in parsed.calls] + [(UNPARSED_CALL_NAME, {})] * parsed.unparsed
+        if calls and not self._chat.markup.call_end:
+            return message
+        if not self._chat.markup.thinking:
+            return assistant_message(parsed.preamble, calls=calls)
+        thinking, answer = self._chat.split_reply(parsed.preamble)
+        return assistant_message(answer.lstrip("\n") if thinking else answer, thinking, calls)
+
+    def _after_tool_calls(
+        self, messages: Sequence[Json], for_template: Sequence[Json], tools: Sequence[Json]
+    ) -> tuple[Turn, str] | None:
+        """Returns the recent turn whose calls the last messages answer, and the text from that turn's end token on."""
+        call_end = self._chat.markup.call_end
+        last_reply = max((index for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+        history = messages[: last_reply + 1]
+        calls = for_template[last_reply].get("tool_calls")
+        if not call_end or not calls or len(history) == len(messages):
+            return None
+        for recent in reversed(self._recent_turns):
+            if recent.messages == history and recent.tools == tools:
+                marked_calls = [(call["function"]["name"], {"text": _CALL_MARKER}) for call in calls]
+                marked = list(for_template)
+                marked[last_reply] = assistant_message("", calls=marked_calls)
+                after_calls = self._chat.render(marked, tools).rpartition(_CALL_MARKER)[2]
+                return recent.turn, call_end + after_calls.partition(call_end)[2]
+        return None
+
+    def _after_prefix(self, rendered: str) -> tuple[Turn | None, str]:
+        """Returns the longest recent turn that a rendered prompt starts with, if any, and the text after it."""
+        prefixes = [
+            recent
+            for recent in reversed(self._recent_turns)
+            if rendered.startswith(recent.rendered) and rendered != recent.rendered
+        ]
+        if not prefixes:
+            return None, rendered
+        longest = max(prefixes, key=lambda recent: len(recent.rendered))
+        return longest.turn, rendered[len(longest.rendered) :]
