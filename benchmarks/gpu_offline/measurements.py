@@ -21,6 +21,7 @@ from rljob.inference.engine import EngineConfig
 from rljob.inference.transformers_engine import TransformersEngine
 from rljob.jobs.language import memory, plan
 from rljob.models import network
+from rljob.models.shape import shape_of
 from rljob.storage.backend import PendingFile
 from rljob.storage.folder import RunFolder
 from rljob.storage.folder_writer import FolderWriter
@@ -63,7 +64,7 @@ def started_rank(folder):
     machine.use_interface_of(LOOPBACK)
     host = machine.describe(GPU)
     spec = jobs.spec(trainer={"gpus": int(GPU)}, inference={"gpus": int(GPU)})
-    job = plan.make_memory_inputs(spec, network.shape_of(folder, spec.model), LENGTH)
+    job = plan.make_memory_inputs(spec, shape_of(network.build_on_meta(folder, False)), LENGTH)
     # At this learning rate no weight changes, so every step runs on the same model.
     config = dataclasses.replace(
         reference.config(folder, algorithm(advantage={"baseline": "none"}, learningRate=1e-30)),

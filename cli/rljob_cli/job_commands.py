@@ -183,6 +183,34 @@ def download(
 
 
 @app.command()
+def export(
+    job: JobArgument,
+    output: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write. It must be new or empty.")],
+    checkpoint: Annotated[str, typer.Option(metavar="latest|best|STEP", help="The checkpoint to export.")] = "latest",
+    merge: Annotated[bool, typer.Option("--merge", help="Merges a LoRA adapter into the whole model.")] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A copy of the run's base model, if its folder is not here.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Allows the base model to run its own Python code.")
+    ] = False,
+    namespace: NamespaceOption = None,
+    context: ContextOption = None,
+    kubeconfig: KubeconfigOption = None,
+) -> None:
+    """Writes a loadable model from any kept checkpoint of a run that is finished, suspended or running."""
+    with exit_on_error(job):
+        from rljob_cli import api
+
+        api.require_training_libraries()
+        from rljob.jobs.base import ExportOptions
+        from rljob_cli.jobs import export
+
+        options = ExportOptions(merge, model, trust_remote_code)
+        export.export(find_job(job, kubeconfig, context, namespace), checkpoint, options, output)
+
+
+@app.command()
 def suspend(
     job: JobArgument,
     wait: Annotated[

@@ -23,13 +23,19 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
     Returns the path of the manifest's folder within the archive, or None if there is nothing to ship. Raises `Refusal`
     if the files are missing or too large, or if the model is a local folder.
     """
-    model = spec.model.name if spec.model else None
-    if model and paths.is_relative(model) and ((base / model).is_dir() or model.startswith((".", "~"))):
-        raise Refusal(
-            Reason.INVALID_SPEC,
-            f"spec.model.name: {model} is a folder on this machine, and models are not shipped. "
-            "Use a hub id, or an absolute path on a volume in spec.pod.volumes.",
-        )
+    lora = spec.model.lora if spec.model else None
+    models = {"spec.model.name": spec.model and spec.model.name, "spec.model.lora.adapter": lora and lora.adapter}
+    for field, name in models.items():
+        if (
+            isinstance(name, str)
+            and paths.is_relative(name)
+            and ((base / name).is_dir() or name.startswith((".", "~")))
+        ):
+            raise Refusal(
+                Reason.INVALID_SPEC,
+                f"{field}: {name} is a folder on this machine, and models are not shipped. "
+                "Use a hub id, or an absolute path on a volume in spec.pod.volumes.",
+            )
     assets = list(paths.assets(spec, base))
     sources = [*_code_and_data_files(spec, base), *assets]
     for source in sources:

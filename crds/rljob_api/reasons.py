@@ -141,6 +141,8 @@ class Reason(StrEnum):
     QUOTA_NOT_COUNTED = "QuotaNotCounted"
     TOO_MANY_FAULTS = "TooManyFaults"
     TRIALS_FAILED = "TrialsFailed"
+    MODEL_MISMATCH = "ModelMismatch"
+    EXPORT_INCOMPLETE = "ExportIncomplete"
     DIVERGED = "Diverged"
     DOES_NOT_FIT = "DoesNotFit"
     DEADLINE_EXCEEDED = "DeadlineExceeded"

@@ -224,6 +224,19 @@ class ResourceEstimate(ApiModel):
     """The disk space needed for the model's files, in MiB, unless they are on a volume."""
 
 
+class ResolvedLora(ApiModel):
+    """The layers that `model.lora` adapts."""
+
+    target_modules: list[str]
+    """The names of the linear layers."""
+    layers: int = 0
+    """The number of adapted layers."""
+    experts: bool = False
+    """Whether fused experts are adapted too, because the adapter or checkpoint that the job goes on from has them."""
+    merge: bool = False
+    """The value of `model.lora.merge`."""
+
+
 class Resolved(ApiModel):
     """The defaults that the preflight resolved and the inputs that it found. They hold until the spec is edited."""
 
@@ -243,6 +256,8 @@ class Resolved(ApiModel):
     """The estimated resource use of one pod of each role: `trainer`, `inference` or `rollout`. The pods request this
     much memory and disk, unless the spec sets their resources or the Helm chart's defaults are higher.
     """
+    lora: ResolvedLora | None = None
+    """With `model.lora`, the layers that are adapted."""
     revision: str | None = None
     """The model's commit on the Hugging Face Hub."""
     model_digest: str

@@ -20,6 +20,7 @@ from rljob.inference.transformers_engine import TransformersEngine
 from rljob.inference.vllm_engine import VllmEngine
 from rljob.models.chat import ChatTokenizer
 from rljob.models.files import ModelFiles
+from rljob.models.lora import Adapter
 from rljob.training.networks import Policy
 from rljob.weights.rendezvous import GroupRank, Rendezvous
 from rljob_api.errors import Failure
@@ -39,7 +40,7 @@ class Bench:
         self.model = AutoModelForCausalLM.from_pretrained(folder)
 
         async def start():
-            config = EngineConfig(ModelFiles(str(folder)), 512, lora=lora, arguments=arguments)
+            config = EngineConfig(ModelFiles(str(folder)), 512, lora=lora and Adapter(lora), arguments=arguments)
             return (VllmEngine if kind == "vllm" else TransformersEngine)(config)
 
         self.engine = runner.run(start())

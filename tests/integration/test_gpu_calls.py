@@ -16,6 +16,7 @@ from rljob import gpu, machine
 from rljob.inference import vllm_arguments
 from rljob.inference.engine import EngineConfig
 from rljob.models.files import ModelFiles
+from rljob.models.lora import Adapter
 from rljob_api.errors import Refusal
 from rljob_api.spec import LoraSpec
 from tests.support import model_configs, needs
@@ -59,7 +60,7 @@ def test_vllm_has_every_argument_that_is_given_or_kept_from_the_user(tiny_model,
     from vllm import AsyncEngineArgs
 
     config = EngineConfig(
-        ModelFiles(str(tiny_model)), 64, gpus=2, lora=lora, sleeps=True, arguments={"max_num_seqs": 7}
+        ModelFiles(str(tiny_model)), 64, gpus=2, lora=lora and Adapter(lora), sleeps=True, arguments={"max_num_seqs": 7}
     )
     made = AsyncEngineArgs(**vllm_arguments.build(config))
     assert (made.tensor_parallel_size, made.enable_sleep_mode, made.max_num_seqs) == (2, True, 7)

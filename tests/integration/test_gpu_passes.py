@@ -16,6 +16,7 @@ from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row
 from rljob.jobs.language import memory, plan
 from rljob.models import network
+from rljob.models.shape import shape_of
 from rljob.training import networks
 from tests.support import jobs, model_configs
 
@@ -92,7 +93,9 @@ def test_the_estimate_covers_the_peak_of_a_pass(tmp_path, monkeypatch, name, len
     monkeypatch.setitem(networks.CHUNK_LOGITS, "meta", networks.CHUNK_LOGITS["cuda"])
     (config := model_configs.config(name, num_hidden_layers=layers)).save_pretrained(tmp_path)
     spec = jobs.spec(trainer={"gpus": 1, "gradientCheckpointing": checkpointing})
-    estimate = plan.make_memory_inputs(spec, network.shape_of(tmp_path, spec.model), length).activation_bytes(2)
+    estimate = plan.make_memory_inputs(spec, shape_of(network.build_on_meta(tmp_path, False)), length).activation_bytes(
+        2
+    )
 
     policy = networks.Policy(model_without_data(config), torch.device("meta"), Distribution(1.0), False)
     if checkpointing:

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row, Trajectory
 from rljob.models.files import ModelFiles
+from rljob.models.lora import Adapter
 from rljob.training.messages import BackendSettings, TrainerConfig
 from tests.support.recipes import algorithm
 
@@ -22,8 +23,9 @@ load = AutoModelForCausalLM.from_pretrained
 def config(folder, recipe=None, lora=None, **backend_settings):
     """Returns a `TrainerConfig` for the model in `folder`. By default, an episode's advantage is its reward."""
     recipe = recipe or algorithm(advantage={"baseline": "none"})
+    adapter = Adapter(lora) if lora else None
     return TrainerConfig(
-        ModelFiles(str(folder)), recipe, Distribution(TEMPERATURE), BackendSettings(**backend_settings), lora, 32, 10
+        ModelFiles(str(folder)), recipe, Distribution(TEMPERATURE), BackendSettings(**backend_settings), adapter, 32, 10
     )
 
 

@@ -7,6 +7,8 @@ from transformers import Qwen2Config
 
 from rljob.jobs.language import fit_checks, memory, plan
 from rljob.models import network
+from rljob.models.lora import Adapter, attach, resolve_targets
+from rljob.models.shape import shape_of
 from rljob_api.errors import Refusal
 from tests.support import jobs, tiny
 
@@ -20,7 +22,10 @@ def job(tmp_path_factory):
 
     def make(lora=None, **changes):
         spec = jobs.spec(model={"name": "m", "lora": lora}, **changes)
-        return plan.make_memory_inputs(spec, network.shape_of(folder, spec.model), 4096)
+        model = network.build_on_meta(folder, False)
+        if settings := spec.model.lora:
+            attach(model, Adapter(settings.updated(target_modules=resolve_targets(model, [], False))))
+        return plan.make_memory_inputs(spec, shape_of(model), 4096)
 
     return make
 

@@ -39,7 +39,7 @@ def copy_run(run: RunReader, path: Path, with_episodes: bool, checkpoint_name: s
     has_entrypoint = "entrypoint" in run.record.spec
     if not checkpoint_name and has_entrypoint and CheckpointStore(run.folder).exist():
         checkpoint_name = "latest"
-    checkpoint = _find_checkpoint(run, checkpoint_name) if checkpoint_name else None
+    checkpoint = find_checkpoint(run, checkpoint_name) if checkpoint_name else None
     exported = status is not None and status.phase == Phase.SUCCEEDED and bool(status.export)
 
     # Mutable files are copied every time. The sizes are only for the progress bar, and are 0 where unknown.
@@ -72,7 +72,7 @@ def copy_run(run: RunReader, path: Path, with_episodes: bool, checkpoint_name: s
     try:
         target = _prepare_target(path, run, immutable_folders)
         missing_files = {name: size for name, size in immutable_files.items() if not (path / name).is_file()}
-        _transfer(source, target, mutable_files | missing_files | {STATUS_FILE: 0}, checksums)
+        transfer(source, target, mutable_files | missing_files | {STATUS_FILE: 0}, checksums)
     except OSError as error:
         raise Refusal(Reason.STORAGE_NOT_WRITABLE, f"{path} cannot be written: {error.strerror}.") from None
     terminal.echo(f"Copied {run.name} to {path}")
@@ -80,11 +80,12 @@ def copy_run(run: RunReader, path: Path, with_episodes: bool, checkpoint_name: s
         terminal.echo(f"The trained model is in {path / EXPORT_FOLDER}", "green")
     elif not (checkpoint or has_entrypoint) and run.record.spec["mode"] == "train":
         terminal.notice(
-            "There is no trained model until the job has succeeded. --checkpoint latest copies its weights."
+            "There is no trained model until the job has succeeded. rljob export makes one from a checkpoint."
         )
 
 
-def _find_checkpoint(run: RunReader, checkpoint_name: str) -> Checkpoint:
+def find_checkpoint(run: RunReader, checkpoint_name: str) -> Checkpoint:
+    """Returns the checkpoint named "latest", "best" or by its step."""
     store = CheckpointStore(run.folder)
     saved = store.all()
     by_name: dict[str, Checkpoint | None] = {str(checkpoint.step): checkpoint for checkpoint in saved}
@@ -147,7 +148,7 @@ def _remove_outdated_files(source: StorageBackend, target: VolumeBackend, folder
             target.remove(name)
 
 
-def _transfer(
+def transfer(
     source: StorageBackend, target: VolumeBackend, sizes: dict[str, int], checksums: dict[str, Checksum]
 ) -> None:
     """Copies the files in `sizes` in order, and verifies those in `checksums`.
@@ -175,7 +176,7 @@ def _transfer(
                 actual_checksum = target.write(name, read_with_progress(name))
             except FileNotFoundError:
                 if name.startswith((EXPORT_FOLDER, "checkpoints")):
-                    raise Failure(Reason.READ_FAILED, f"The job removed {name} meanwhile. Download it again.") from None
+                    raise Failure(Reason.READ_FAILED, f"The job removed {name} meanwhile. Try again.") from None
                 continue
             if name in checksums and checksums[name] != actual_checksum:
                 target.remove(name)

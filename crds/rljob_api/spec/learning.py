@@ -28,7 +28,13 @@ class LoraSpec(StrictModel):
     alpha: int = Field(32, ge=1)
     """The adapter's scaling parameter. Its output is multiplied by alpha / rank."""
     target_modules: list[NonEmptyStr] = Field(default_factory=list, max_length=64)
-    """The linear layers to adapt, such as q_proj. Defaults to all linear layers except the output head."""
+    """The linear layers to adapt, such as q_proj. Defaults to all linear layers of the language model except the output
+    head, or to those that `adapter` has.
+    """
+    adapter: NonEmptyStr | None = None
+    """A Hugging Face Hub ID or a folder with a LoRA adapter in peft's format, to train further instead of a new one. It
+    decides `rank` and `alpha`.
+    """
     merge: bool = False
     """Whether to export the whole model with the adapter merged into it, instead of the adapter alone."""
 
@@ -43,10 +49,12 @@ class ModelSpec(StrictModel):
     max_length: Count | None = None
     """The maximum number of tokens in a conversation: the prompt, and all replies and observations. A dataset or agent
     task is left out if its prompt leaves no room for `sampling.maxNewTokens`. Defaults to the model's context length,
-    up to 8192.
+    up to 8192, and up to the length at which a model with LongRoPE changes its table.
     """
     lora: LoraSpec | None = None
     """Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic gets its own adapter."""
+    config_overrides: Json | None = None
+    """Changes to the model's config.json, such as `rope_scaling`, for the trainer, the engines and the export."""
     chat_template: NonEmptyStr | None = None
     """A Jinja chat template that replaces the tokenizer's."""
     chat_template_args: Json = Field(default_factory=dict)

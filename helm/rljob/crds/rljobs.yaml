@@ -1201,7 +1201,8 @@ spec:
                     type: integer
                     description: 'The maximum number of tokens in a conversation: the prompt, and all replies and observations.
                       A dataset or agent task is left out if its prompt leaves no room for `sampling.maxNewTokens`. Defaults
-                      to the model''s context length, up to 8192.'
+                      to the model''s context length, up to 8192, and up to the length at which a model with LongRoPE changes
+                      its table.'
                   lora:
                     description: Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic gets
                       its own adapter.
@@ -1218,19 +1219,29 @@ spec:
                         type: integer
                         default: 32
                       targetModules:
-                        description: The linear layers to adapt, such as q_proj. Defaults to all linear layers except the
-                          output head.
+                        description: The linear layers to adapt, such as q_proj. Defaults to all linear layers of the language
+                          model except the output head, or to those that `adapter` has.
                         items:
                           minLength: 1
                           type: string
                         maxItems: 64
                         type: array
+                      adapter:
+                        minLength: 1
+                        type: string
+                        description: A Hugging Face Hub ID or a folder with a LoRA adapter in peft's format, to train further
+                          instead of a new one. It decides `rank` and `alpha`.
                       merge:
                         description: Whether to export the whole model with the adapter merged into it, instead of the adapter
                           alone.
                         type: boolean
                         default: false
                     type: object
+                  configOverrides:
+                    type: object
+                    description: Changes to the model's config.json, such as `rope_scaling`, for the trainer, the engines
+                      and the export.
+                    x-kubernetes-preserve-unknown-fields: true
                   chatTemplate:
                     minLength: 1
                     type: string
@@ -2727,6 +2738,12 @@ spec:
             - rule: '[self.?model.?lora.?targetModules] == [oldSelf.?model.?lora.?targetModules]'
               message: 'spec.model.lora.targetModules cannot be edited: revert the edit, or create a job with a new name.
                 With spec.from, it can start from this job''s checkpoint'
+            - rule: '[self.?model.?lora.?adapter] == [oldSelf.?model.?lora.?adapter]'
+              message: 'spec.model.lora.adapter cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
+            - rule: '[self.?model.?configOverrides] == [oldSelf.?model.?configOverrides]'
+              message: 'spec.model.configOverrides cannot be edited: revert the edit, or create a job with a new name. With
+                spec.from, it can start from this job''s checkpoint'
             - rule: '[self.?model.?chatTemplate] == [oldSelf.?model.?chatTemplate]'
               message: 'spec.model.chatTemplate cannot be edited: revert the edit, or create a job with a new name. With spec.from,
                 it can start from this job''s checkpoint'
@@ -3247,6 +3264,27 @@ spec:
                       required: &id010
                       - memoryMib
                       type: object
+                  lora:
+                    description: With `model.lora`, the layers that are adapted.
+                    properties:
+                      targetModules:
+                        description: The names of the linear layers.
+                        items:
+                          type: string
+                        type: array
+                      layers:
+                        description: The number of adapted layers.
+                        type: integer
+                      experts:
+                        description: Whether fused experts are adapted too, because the adapter or checkpoint that the job
+                          goes on from has them.
+                        type: boolean
+                      merge:
+                        description: The value of `model.lora.merge`.
+                        type: boolean
+                    required: &id011
+                    - targetModules
+                    type: object
                   revision:
                     type: string
                     description: The model's commit on the Hugging Face Hub.
@@ -3310,7 +3348,7 @@ spec:
                     description: Whether the driver in that image can listen on other ports than its default ones, as it should
                       with hostNetwork.
                     type: boolean
-                required: &id011
+                required: &id012
                 - parameters
                 - trainedParameters
                 - modelDigest
@@ -3470,6 +3508,26 @@ spec:
                                   type: integer
                               required: *id010
                               type: object
+                          lora:
+                            description: With `model.lora`, the layers that are adapted.
+                            properties:
+                              targetModules:
+                                description: The names of the linear layers.
+                                items:
+                                  type: string
+                                type: array
+                              layers:
+                                description: The number of adapted layers.
+                                type: integer
+                              experts:
+                                description: Whether fused experts are adapted too, because the adapter or checkpoint that
+                                  the job goes on from has them.
+                                type: boolean
+                              merge:
+                                description: The value of `model.lora.merge`.
+                                type: boolean
+                            required: *id011
+                            type: object
                           revision:
                             type: string
                             description: The model's commit on the Hugging Face Hub.
@@ -3536,7 +3594,7 @@ spec:
                             description: Whether the driver in that image can listen on other ports than its default ones,
                               as it should with hostNetwork.
                             type: boolean
-                        required: *id011
+                        required: *id012
                         type: object
                       export:
                         type: string

@@ -1143,7 +1143,8 @@ spec:
                             type: integer
                             description: 'The maximum number of tokens in a conversation: the prompt, and all replies and
                               observations. A dataset or agent task is left out if its prompt leaves no room for `sampling.maxNewTokens`.
-                              Defaults to the model''s context length, up to 8192.'
+                              Defaults to the model''s context length, up to 8192, and up to the length at which a model with
+                              LongRoPE changes its table.'
                           lora:
                             description: Trains a low-rank adapter (LoRA) and keeps the model's own weights frozen. A critic
                               gets its own adapter.
@@ -1160,19 +1161,29 @@ spec:
                                 type: integer
                                 default: 32
                               targetModules:
-                                description: The linear layers to adapt, such as q_proj. Defaults to all linear layers except
-                                  the output head.
+                                description: The linear layers to adapt, such as q_proj. Defaults to all linear layers of
+                                  the language model except the output head, or to those that `adapter` has.
                                 items:
                                   minLength: 1
                                   type: string
                                 maxItems: 64
                                 type: array
+                              adapter:
+                                minLength: 1
+                                type: string
+                                description: A Hugging Face Hub ID or a folder with a LoRA adapter in peft's format, to train
+                                  further instead of a new one. It decides `rank` and `alpha`.
                               merge:
                                 description: Whether to export the whole model with the adapter merged into it, instead of
                                   the adapter alone.
                                 type: boolean
                                 default: false
                             type: object
+                          configOverrides:
+                            type: object
+                            description: Changes to the model's config.json, such as `rope_scaling`, for the trainer, the
+                              engines and the export.
+                            x-kubernetes-preserve-unknown-fields: true
                           chatTemplate:
                             minLength: 1
                             type: string

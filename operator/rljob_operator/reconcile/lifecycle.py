@@ -79,16 +79,24 @@ def resume(status: RLJobStatus, now: datetime) -> RLJobStatus:
 
 
 def should_reopen(spec: RLJobSpec, status: RLJobStatus) -> bool:
-    """Returns whether an edit gives a succeeded job more steps, or may fix the cause of a failed job's failure."""
+    """Returns whether an edit gives a succeeded job more steps or another export, or may fix a job that failed."""
     if status.phase == Phase.SUCCEEDED:
         # The edition must differ too, because an entrypoint may exit successfully before spec.steps.
-        return spec.steps > status.step and not (status.attempt and status.attempt.edition == spec.edition)
+        has_more_to_do = spec.steps > status.step or _changes_export(spec, status)
+        return has_more_to_do and not (status.attempt and status.attempt.edition == spec.edition)
     if status.reason == Reason.DEADLINE_EXCEEDED and status.start_time and status.completion_time:
         active_seconds = (status.completion_time - status.start_time).total_seconds()
         return spec.active_deadline_seconds is None or spec.active_deadline_seconds > active_seconds
     if status.reason in (Reason.STORAGE_TOO_SMALL, Reason.STORAGE_FULL):
         return True  # The fix is a larger storage.size, which does not change the edition.
     return status.attempt is None or status.attempt.edition != spec.edition
+
+
+def _changes_export(spec: RLJobSpec, status: RLJobStatus) -> bool:
+    """Returns whether model.lora.merge differs from the value that the job's export was written with."""
+    lora = spec.model.lora if spec.model else None
+    exported = status.resolved.lora if status.resolved and status.export else None
+    return lora is not None and exported is not None and lora.merge != exported.merge
 
 
 def reopen(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> Decision:

@@ -1,6 +1,7 @@
-"""The preflight's checks of a user's environment and network. They run in a `UserCodePool`, which times them out."""
+"""Checks a user's environment and network, and exports that. This runs in a `UserCodePool`, which times it out."""
 
 import time
+from pathlib import Path
 
 from rljob.gym import policy_mapping, spaces
 from rljob.gym.env_adapters import EnvAdapter
@@ -83,3 +84,17 @@ class GymProbe:
 
         policies = Policies.of(PolicyMapping.model_validate(mapping), NetworkSpec.model_validate(settings))
         return export.why_untraceable(policies)
+
+    def export(self, mapping: Json, settings: Json, weights: str, folder: str) -> list[str]:
+        """Writes the export of the policies in the file `weights` into `folder`. Returns the files' names in order."""
+        from rljob.gym import export
+        from rljob.gym.policy import Policies
+
+        parsed_mapping = PolicyMapping.model_validate(mapping)
+        network = NetworkSpec.model_validate(settings)
+        policies = Policies.of(parsed_mapping, network)
+        policies.load(Path(weights).read_bytes())
+        files = export.files(policies, parsed_mapping, network)
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        return list(files)

@@ -6,10 +6,10 @@ from typing import Protocol
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import ModelInput, Reply
 from rljob.models.files import ModelFiles
+from rljob.models.lora import Adapter
 from rljob.weights.rendezvous import GroupRank
 from rljob_api.base import Json
 from rljob_api.errors import Failure
-from rljob_api.spec import LoraSpec
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class EngineConfig:
     gpus: int = 0
     """The number of GPUs, which is also the degree of tensor parallelism. 0 runs the engine on the CPU."""
     gpu_memory_utilization: float = 0.85
-    lora: LoraSpec | None = None
+    lora: Adapter | None = None
     sleeps: bool = False
     """Whether `Engine.sleep` will be called, because the engine is colocated with the trainer."""
     arguments: Json = field(default_factory=dict)

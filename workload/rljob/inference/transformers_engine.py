@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from transformers import AutoTokenizer
 
 from rljob import gpu
 from rljob.episodes import Reply
@@ -18,6 +17,7 @@ from rljob.inference.engine import Decoding, EngineConfig, EngineLost, SampleReq
 from rljob.inference.invariance import BatchInvariantMode, matmul_in_tiles
 from rljob.models import lora, network
 from rljob.models.head import logits
+from rljob.models.tokenizer import load_tokenizer
 from rljob.weights.broadcast import WeightBroadcast
 from rljob.weights.rendezvous import GroupRank
 from rljob_api.reasons import Reason
@@ -42,9 +42,7 @@ class TransformersEngine:
         head = self._model.get_output_embeddings()
         if type(head) is torch.nn.Linear:
             head.forward = partial(matmul_in_tiles, lambda hidden: logits(hidden, head.weight, head.bias))  # type: ignore[method-assign]
-        self._tokenizer: Any = AutoTokenizer.from_pretrained(
-            config.model.without_weights(), trust_remote_code=config.model.trust_remote_code
-        )
+        self._tokenizer = load_tokenizer(config.model.without_weights(), config.model.trust_remote_code)
         # One thread owns the model, so weights never change under a batch.
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(config.threads,))
         self._queue: list[QueuedRequest] = []

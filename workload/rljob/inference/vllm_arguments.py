@@ -7,6 +7,7 @@ import os
 import sys
 
 from rljob.inference.engine import EngineConfig
+from rljob.models import preparation
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -65,8 +66,10 @@ def build(config: EngineConfig) -> Json:
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
+    if "text_config" in preparation.read_config(config.model.without_weights()):
+        arguments["language_model_only"] = True  # Prompts are text, and the trainer sends no tower's weights.
     if config.lora:
-        rank = next(rank for rank in LORA_RANKS if rank >= config.lora.rank)
+        rank = next(rank for rank in LORA_RANKS if rank >= config.lora.settings.rank)
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
     else:
         arguments["worker_extension_cls"] = "rljob.inference.vllm_weights.WorkerExtension"

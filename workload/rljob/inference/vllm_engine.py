@@ -18,7 +18,8 @@ from rljob.episodes import Reply
 from rljob.inference import vllm_arguments
 from rljob.inference.engine import EngineConfig, SampleRequest
 from rljob.inference.vllm_errors import FirstErrorFile
-from rljob.models import lora
+from rljob.models import adapter_files, tokenizer
+from rljob.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rljob.weights.broadcast import WeightBroadcast
 from rljob.weights.rendezvous import GroupRank
 from rljob_api.errors import Failure
@@ -41,6 +42,12 @@ class VllmEngine:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = AsyncEngineArgs(**vllm_arguments.build(config))
+        # vLLM finds stop strings with a tokenizer of its own, which it loads as transformers does.
+        self._tokenizer_folder = tokenizer.corrected_copy(
+            config.model.without_weights(), config.model.trust_remote_code
+        )
+        if self._tokenizer_folder:
+            arguments.tokenizer = self._tokenizer_folder.name
         try:
             with _without_main_module():
                 # Without a usage context, vLLM's batch limit on an H100 is an eighth of what its `LLM` class gets.
@@ -61,7 +68,8 @@ class VllmEngine:
         if config.lora:
             # vLLM reads an adapter only from a folder. The id never changes, so requests in flight use each update.
             self._adapter_folder = tempfile.TemporaryDirectory(prefix="rljob-adapter-")
-            lora.write_config(Path(self._adapter_folder.name), config.lora, config.model.name, config.model.revision)
+            adapter_config = adapter_files.config_for(config.lora, config.model)
+            Path(self._adapter_folder.name, ADAPTER_CONFIG).write_bytes(adapter_config)
             self._adapter = LoRARequest("policy", 1, self._adapter_folder.name)
 
     def failure(self) -> str | None:
@@ -138,7 +146,7 @@ class VllmEngine:
     def _receive_adapter(self) -> None:
         """Receives the adapter, and writes it to the folder that vLLM loads it from."""
         tensors = {name: tensor.clone() for name, tensor in self._broadcast.receive()}
-        safetensors.torch.save_file(tensors, Path(self._adapter_folder.name, lora.WEIGHTS_FILE))
+        safetensors.torch.save_file(tensors, Path(self._adapter_folder.name, ADAPTER_WEIGHTS))
 
     @contextlib.asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:

@@ -1,7 +1,7 @@
 """The interface of every kind of job. The preflight, the driver and the command line use a job only through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -14,6 +14,7 @@ from rljob.runs.phases import PhaseTimer
 from rljob.runs.recorder import RunRecorder
 from rljob.runs.stop_requests import StopRequests
 from rljob.sandboxes.broker import SandboxBroker
+from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import FullRecord, InputFiles
@@ -124,6 +125,16 @@ class JobDescription:
     lines: Sequence[Line] = ()
 
 
+@dataclass(frozen=True)
+class ExportOptions:
+    """The options of `rljob export`."""
+
+    merge: bool = False
+    model: str | None = None
+    """Where the model that the run started from is now, if it has moved."""
+    trust_remote_code: bool = False
+
+
 SpecT = TypeVar("SpecT", bound=RLJobSpec)
 PlanT = TypeVar("PlanT", bound=Plan)
 
@@ -176,6 +187,13 @@ class JobKind(ABC, Generic[SpecT, PlanT]):
     @abstractmethod
     def start(self, plan: PlanT, context: AttemptContext) -> RunningJob:
         """Opens the run at its newest checkpoint, and returns the job ready to run."""
+
+    def export(self, checkpoint: Checkpoint, options: ExportOptions, notice: Notice) -> Iterable[PendingFile]:
+        """Returns the files of a loadable model with the weights of a checkpoint, which is on this machine.
+
+        Every kind that `can_be_forked` implements this.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def required_steps(self, spec: RLJobSpec) -> int | None:

@@ -12,8 +12,17 @@ def kind_of(spec: RLJobSpec, origin: Checkpoint | None = None) -> AnyJobKind:
     """Returns the job's kind. A fork is of the same kind as its `origin`, since its own spec may not tell."""
     if spec.entrypoint:
         return EntrypointKind()
-    is_gym = "model" not in origin.manifest.spec if origin else spec.is_gym
-    return GymKind() if is_gym else LanguageKind()
+    if origin:
+        return kind_of_stored(origin)
+    return GymKind() if spec.is_gym else LanguageKind()
+
+
+def kind_of_stored(checkpoint: Checkpoint) -> AnyJobKind:
+    """Returns the kind of the job that saved a checkpoint."""
+    spec = checkpoint.manifest.spec
+    if "entrypoint" in spec:
+        return EntrypointKind()
+    return LanguageKind() if "model" in spec else GymKind()
 
 
 def headline(plan: Plan) -> str:

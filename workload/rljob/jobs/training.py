@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Callable
 
 from rljob.actors.supervisor import ActorSupervisor
@@ -50,7 +51,14 @@ class TrainingKind(JobKind[SpecT, PlanT]):
             )
         else:
             text += f" The episodes are in {os.path.join(uri, 'episodes')}"
-        return [*lines, Line(text, "green")]
+        lines.append(Line(text, "green"))
+        progress = outcome.progress
+        best = progress.checkpoint.best if progress and progress.export and progress.checkpoint else None
+        if best and evaluation and evaluation.best and evaluation.best.merit > evaluation.last.merit:
+            command = f"rljob export {shlex.quote(uri)} --checkpoint best --output DIR"
+            text = f"The best checkpoint is not the last: step {best.step} scored {evaluation.best.describe()}."
+            lines.append(Line(f"{text} To export it: {command}", "yellow"))
+        return lines
 
 
 class TrainingRun:

@@ -39,6 +39,7 @@ class ChatTokenizer:
         added_tokens = self.tokenizer.added_tokens_decoder
         ids_by_text = {token.content: token_id for token_id, token in added_tokens.items()}
         declared_ends = _declared_end_tokens(folder, model, self.tokenizer.eos_token_id)
+        self.declared_end_tokens = declared_ends
         declared_texts = [self.tokenizer.decode([token]) for token in declared_ends]
         self.markup = markup.discover(self.apply_template, ids_by_text, declared_texts)
         template_ends = {ids_by_text[text] for text in self.markup.end_tokens}

@@ -8,14 +8,16 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from filelock import FileLock
 from huggingface_hub import errors
 
-from rljob.models import hub_cache
+from rljob.models import hub_cache, preparation, quantization
+from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import ModelSpec
@@ -24,6 +26,11 @@ WEIGHTS = hub_cache.WEIGHTS
 INDEX = hub_cache.INDEX
 # Patterns for everything but the weights: the configuration, the tokenizer and the model's own code.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+# The shape of each tensor in some files, by name.
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,47 @@ class ModelFiles:
     revision: str | None = None
     """The commit on the hub. None for a local folder."""
     trust_remote_code: bool = False
+    overrides: tuple[Json, ...] = ()
+    """Changes to the model's config, to be applied in order."""
 
     def without_weights(self) -> Path:
-        """Returns a folder that has at least the configuration and the tokenizer."""
+        """Returns a folder that has at least the configuration and the tokenizer, as `preparation` makes it."""
+        return preparation.linked_folder(self.published(), self.overrides)
+
+    def with_weights(self) -> Path:
+        """Returns such a folder that also has the weights, dequantised if need be."""
+        folder = self._published_with_weights()
+        if not preparation.quantization_method(folder):
+            return preparation.linked_folder(folder, self.overrides)
+        weights = quantization.dequantised_weights(folder, self.digest(), self.trust_remote_code)
+        return preparation.linked_folder(folder, self.overrides, weights)
+
+    def has_published_weights(self) -> bool:
+        """Returns whether the weights are on this machine."""
+        return _has_weights(self.published())
+
+    def shapes(self) -> Shapes:
+        """Returns the shapes of the tensors in `with_weights`, from the files' headers."""
+        return {name: tuple(file.get_slice(name).get_shape()) for name, file in self.open_weights().items()}
+
+    def open_weights(self) -> dict[str, Any]:
+        """Returns, for each tensor in `with_weights`, the open safetensors file that has it."""
+        from safetensors import safe_open
+
+        folder = self.with_weights()
+        opened: list[Any] = [safe_open(folder / name, "pt") for name in _weight_files(folder)]
+        return {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+    def adapter_folder(self) -> Path:
+        """Returns the folder with the files of an adapter that `locate_adapter` has found."""
+        if self.revision is None:
+            return Path(self.name)
+        with _translate_hub_errors(self.name, self.revision):
+            paths = [hub.hf_hub_download(self.name, name, revision=self.revision) for name in _ADAPTER_FILES]
+        return Path(paths[0]).parent
+
+    def published(self) -> Path:
+        """Returns the model's own folder, which has at least the configuration and the tokenizer."""
         if self.revision is None:
             return Path(self.name)
         # A pod's processes start together, and none may mistake another's partial download for a complete one.
@@ -46,9 +91,8 @@ class ModelFiles:
             cached = hub_cache.complete_snapshot(self.name, self.revision, self.trust_remote_code)
             return cached or self._download(SMALL_FILES)
 
-    def with_weights(self) -> Path:
-        """Returns a folder that has the configuration, the tokenizer and the weights."""
-        folder = self.without_weights()
+    def _published_with_weights(self) -> Path:
+        folder = self.published()
         if self.revision is None or _has_weights(folder):
             return folder
         with _translate_hub_errors(self.name, self.revision):
@@ -57,7 +101,7 @@ class ModelFiles:
 
     def free_download_bytes(self) -> int | None:
         """Returns the free bytes on the disk that the weights would be downloaded to, or None if they are present."""
-        folder = self.without_weights()
+        folder = self.published()
         return None if _has_weights(folder) else shutil.disk_usage(folder).free
 
     def digest(self) -> str:
@@ -91,6 +135,31 @@ def locate(model: ModelSpec, base: Path, revision: str | None = None) -> ModelFi
 
     A relative path is resolved against `base`. `revision` overrides the spec's, to keep a resumed run on its commit.
     """
+    overrides = (model.config_overrides,) if model.config_overrides else ()
+    return replace(_locate_published(model, base, revision), overrides=overrides)
+
+
+def locate_adapter(name: str, base: Path) -> ModelFiles:
+    """Resolves spec.model.lora.adapter to a folder or a hub commit."""
+    folder = base / os.path.expanduser(name)
+    if folder.is_dir():
+        if missing := [file for file in _ADAPTER_FILES if not os.access(folder / file, os.R_OK)]:
+            raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.lora.adapter: {folder} has no readable {missing[0]}.")
+        return ModelFiles(str(folder.resolve()))
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise Refusal(
+            Reason.MODEL_NOT_FOUND, f"spec.model.lora.adapter: there is no folder {os.path.normpath(folder)}."
+        )
+    try:
+        with _translate_hub_errors(name, "main"):
+            paths = [hub.hf_hub_download(name, file) for file in _ADAPTER_FILES]
+    except Refusal as refusal:
+        message = refusal.message.replace("spec.model.name", "spec.model.lora.adapter")
+        raise Refusal(refusal.reason, message.replace("config.json", ADAPTER_CONFIG), final=refusal.final) from None
+    return ModelFiles(name, Path(paths[0]).parent.name)
+
+
+def _locate_published(model: ModelSpec, base: Path, revision: str | None) -> ModelFiles:
     folder = base / os.path.expanduser(model.name)
     if folder.is_dir():
         if model.revision:
@@ -110,7 +179,12 @@ def locate(model: ModelSpec, base: Path, revision: str | None = None) -> ModelFi
 
 
 def _locate_on_hub(model: ModelSpec, requested: str) -> ModelFiles:
-    files = ModelFiles(model.name, hub_cache.commit_of(model.name, "config.json", requested), model.trust_remote_code)
+    try:
+        commit = hub_cache.commit_of(model.name, "config.json", requested)
+    except errors.RemoteEntryNotFoundError:
+        hub_cache.commit_of(model.name, ADAPTER_CONFIG, requested)  # Raises too, unless the repository is an adapter.
+        raise _only_an_adapter(model.name) from None
+    files = ModelFiles(model.name, commit, model.trust_remote_code)
     # Downloading by branch name makes the hub's client cache the branch's commit, so the next run needs no network.
     hub.hf_hub_download(model.name, "config.json", revision=requested)
     folder = files._download(SMALL_FILES)
@@ -123,6 +197,8 @@ def _translate_hub_errors(name: str, revision: str) -> Iterator[None]:
     """Converts errors of the hub's client into refusals and failures that name the cause and the fix."""
     try:
         yield
+    except Refusal:
+        raise
     except errors.HFValidationError as error:
         raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name is neither a folder nor a hub id: {error}") from None
     except errors.HfHubHTTPError as error:
@@ -166,6 +242,13 @@ def _unreachable(name: str, cause: object) -> Exception:
     )
 
 
+def _only_an_adapter(name: str) -> Refusal:
+    return Refusal(
+        Reason.INVALID_MODEL,
+        f"spec.model.name: {name} is a LoRA adapter. Name its base model there, and it in spec.model.lora.adapter.",
+    )
+
+
 def _has_weights(folder: Path) -> bool:
     return all((folder / name).exists() for name in _weight_files(folder))
 
@@ -179,6 +262,8 @@ def _weight_files(folder: Path) -> list[str]:
 def _check_folder(folder: Path) -> None:
     from safetensors import SafetensorError, safe_open
 
+    if (folder / ADAPTER_CONFIG).exists() and not _has_weights(folder):
+        raise _only_an_adapter(str(folder))
     for name in ("config.json", *_weight_files(folder)):
         path = folder / name
         if not os.access(path, os.R_OK):

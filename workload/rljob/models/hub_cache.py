@@ -20,6 +20,13 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
 SETTINGS = (TOKENIZER_CONFIG, TEMPLATE, GENERATION_CONFIG, "special_tokens_map.json", "added_tokens.json")
+# The settings with which a model prepares images or sound. Training on text does not use them, but the export has them.
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 REQUEST_TIMEOUT_SECONDS = 30
 
@@ -56,7 +63,7 @@ def commit_of(name: str, file: str, revision: str | None) -> str | None:
 
 def _needed_files(listing: Collection[str]) -> list[str]:
     """Returns the listed files that transformers itself would fetch, so that a cache it filled counts as complete."""
-    names = [*SETTINGS, "tokenizer.json"]
+    names = [*SETTINGS, *PROCESSOR_FILES, "tokenizer.json"]
     if WEIGHTS not in listing:
         names.append(INDEX)
     if "tokenizer.json" not in listing:

@@ -1,57 +1,108 @@
 """LoRA adapters. They are injected into the model in place, so none of peft's task-specific classes wraps the model."""
 
 import contextlib
-import json
-from collections.abc import Iterator
-from pathlib import Path
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from rljob.models import structure
+from rljob.models.files import ModelFiles
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import LoraSpec
 
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
 # peft's name for the only adapter.
 ADAPTER = "default"
+# The names of an adapted layer's own parameters.
+MATRICES = (f"lora_A.{ADAPTER}.weight", f"lora_B.{ADAPTER}.weight")
+# peft moves the tensors of a layer that it adapts into this submodule.
+_BASE_LAYER = ".base_layer"
 
 
-def with_targets(lora: LoraSpec, model: Any) -> LoraSpec:
-    """Returns the settings with `target_modules` filled in, by default with all linear layers except the output head.
+@dataclass(frozen=True)
+class Adapter:
+    """The adapter that a job trains."""
 
-    An explicit list ensures that the trainer, the engines and the export all adapt the same layers. Refuses a target
-    that the model does not have.
+    settings: LoraSpec
+    """spec.model.lora, with the rank, alpha and target modules resolved."""
+    experts: bool = False
+    """Whether fused experts are adapted too. They are only to go on from an adapter or a checkpoint that has them."""
+    initial: ModelFiles | None = None
+    """The files of spec.model.lora.adapter."""
+
+
+def resolve_targets(model: Any, requested: Sequence[str], experts: bool) -> list[str]:
+    """Returns the requested names of layers or, by default, all that can be adapted. Refuses any other name.
+
+    An explicit list ensures that the trainer, the engines and the export all adapt the same layers.
     """
-    linear = sorted({name.rpartition(".")[2] for name in _linear_layers(model)})
-    if unknown := [name for name in lora.target_modules if name not in linear]:
+    adaptable = sorted({_leaf(name) for name, layer in _linear_layers(model).items() if _can_adapt(model, name, layer)})
+    # peft finds the fused experts by the names of the layers that they replace.
+    if not experts and (unknown := [name for name in requested if name not in adaptable]):
         raise Refusal(
             Reason.INVALID_SPEC,
-            f"spec.model.lora.targetModules: the model has no {unknown[0]}. It has {', '.join(linear)}.",
+            f"spec.model.lora.targetModules: the model has no {unknown[0]} that can be adapted. "
+            f"It has {', '.join(adaptable)}.",
         )
-    return lora.updated(target_modules=lora.target_modules or linear)
+    return list(requested or adaptable)
 
 
-def parameter_count(lora: LoraSpec, model: Any) -> int:
-    """Returns the number of parameters that the adapter would add to the model."""
-    layers = [layer for name, layer in _linear_layers(model).items() if name.rpartition(".")[2] in lora.target_modules]
-    return sum(lora.rank * sum(layer.weight.shape) for layer in layers)
-
-
-def attach(model: Any, lora: LoraSpec) -> None:
-    """Injects a new adapter into the model, and freezes all other parameters."""
+def attach(model: Any, adapter: Adapter) -> None:
+    """Injects a new adapter into the model or backbone, and freezes all other parameters."""
     import peft
 
-    transposed = any(isinstance(layer, Conv1D) for layer in _linear_layers(model).values())
-    peft.inject_adapter_in_model(_peft_config(lora, fan_in_fan_out=transposed), model, ADAPTER)
+    layers = _linear_layers(model)
+    targets = adapter.settings.target_modules
+    # peft extends a short name, such as up_proj, to the fused experts that once had layers of that name.
+    names = list(targets) if adapter.experts else [name for name in layers if _leaf(name) in targets]
+    towers = structure.tower_prefixes(model)
+    config = peft.LoraConfig(
+        r=adapter.settings.rank,
+        lora_alpha=adapter.settings.alpha,
+        target_modules=names,
+        exclude_modules=f"({'|'.join(map(re.escape, towers))}).*" if towers and adapter.experts else None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
+    peft.inject_adapter_in_model(config, model, ADAPTER)
     model.eval()
 
 
 def adapted_layers(model: Any) -> dict[str, Any]:
     """Returns the layers that have an adapter, by name."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def adapts_experts(model: Any) -> bool:
+    """Returns whether the model's adapter includes fused experts."""
+    return any(hasattr(layer, "parameter_name") for layer in adapted_layers(model).values())
+
+
+def is_adapter_tensor(name: str) -> bool:
+    return ".lora_" in name
+
+
+def name_without_adapter(name: str) -> str:
+    """Returns the name that one of the model's own tensors had before an adapter was attached."""
+    return name.replace(_BASE_LAYER, "")
+
+
+def layers_by_weight(model: Any) -> dict[str, Any]:
+    """Returns each adapted layer by the name that the weight which it changes had before the adapter was attached."""
+    return {
+        f"{name_without_adapter(name)}.{getattr(layer, 'parameter_name', 'weight')}": layer
+        for name, layer in adapted_layers(model).items()
+    }
+
+
+def weight_change(layer: Any) -> Tensor:
+    """Returns what merging an adapted layer adds to its weight."""
+    change: Tensor = layer.get_delta_weight(ADAPTER)
+    return change
 
 
 @contextlib.contextmanager
@@ -70,25 +121,26 @@ def disabled(model: Any) -> Iterator[None]:
             layer.set_scale(ADAPTER, 1)
 
 
-def name_in_file(name: str) -> str:
-    """Returns the key that an adapter's parameter has in peft's weights file."""
-    return "base_model.model." + name.replace(f".{ADAPTER}.", ".")
-
-
-def write_config(folder: Path, lora: LoraSpec, base: str, revision: str | None) -> None:
-    """Writes peft's configuration file into the folder. `base` and `revision` identify the base model."""
-    config = _peft_config(
-        lora, task_type="CAUSAL_LM", base_model_name_or_path=base, revision=revision, inference_mode=True
-    )
-    (folder / CONFIG_FILE).write_text(json.dumps(config.to_dict(), indent=2, default=sorted))
-
-
-def _peft_config(lora: LoraSpec, **options: Any) -> Any:
-    import peft
-
-    return peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.target_modules), **options)
-
-
 def _linear_layers(model: Any) -> dict[str, Any]:
-    modules = model.base_model.named_modules()
-    return {name: module for name, module in modules if isinstance(module, torch.nn.Linear | Conv1D)}
+    """Returns the linear layers that text passes through, except the output head, by name."""
+    in_backbone = set(structure.backbone(model).modules())
+    towers = structure.tower_prefixes(model)
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and module in in_backbone and not name.startswith(towers)
+    }
+
+
+def _can_adapt(model: Any, name: str, layer: Any) -> bool:
+    """Returns False for a router, which returns more than its product, and for the output of a Mamba mixer.
+
+    Mamba's kernels read that weight directly, and so would skip its adapter.
+    """
+    parent = model.get_submodule(name.rpartition(".")[0])
+    is_mamba_output = _leaf(name) == "out_proj" and re.search("Mamba|Mixer", type(parent).__name__)
+    return not is_mamba_output and "Router" not in type(layer).__name__
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -1,5 +1,6 @@
 """Loads a model's tokenizer, and checks it against the model's tokenizer.json."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         cause = " ".join(str(error).split())[:300]
         raise Refusal(Reason.INVALID_MODEL, f"spec.model.name: its tokenizer is missing or damaged. {cause}") from None
     return tokenizer
+
+
+def corrected_copy(folder: Path, trust_remote_code: bool) -> tempfile.TemporaryDirectory[str] | None:
+    """Returns a folder from which transformers loads the right tokenizer, or None if it does so from `folder`."""
+    if matches_file(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), folder):
+        return None
+    copy = tempfile.TemporaryDirectory(prefix="rljob-tokenizer-")
+    load_tokenizer(folder, trust_remote_code).save_pretrained(copy.name)
+    return copy
 
 
 def matches_file(tokenizer: Any, folder: Path) -> bool:

@@ -22,6 +22,7 @@ from rljob_api.spec_secrets import without_secrets
 
 CODE_PART = "spec.code"
 MODEL_PART = "spec.model"
+ADAPTER_PART = "spec.model.lora.adapter"
 # A file up to this size is hashed whole. Of a larger one, only the size, both ends and evenly spaced blocks are hashed.
 MAX_WHOLE_FILE_BYTES = 64 * 2**20
 END_BYTES = 2**20
@@ -90,6 +91,17 @@ def fingerprint(
     if model:
         digests[MODEL_PART] = _model_digests(model, custom_template=bool(spec.model and spec.model.chat_template))
     return InputFiles(digests=digests, exempt=exempt, paths=path_by_key)
+
+
+def of_model(folder: Path) -> InputFiles:
+    """Returns the fingerprints of only a model's files."""
+    return InputFiles(digests={MODEL_PART: _model_digests(folder, custom_template=False)})
+
+
+def with_adapter(files: InputFiles, folder: Path) -> InputFiles:
+    """Returns the fingerprints with those of the adapter that the job starts from."""
+    digests = {path.name: digest for path in sorted(folder.glob("adapter_*")) if (digest := digest_path(path))}
+    return files.updated(digests=files.digests | {ADAPTER_PART: digests})
 
 
 def oversized_folders(files: InputFiles) -> list[str]:

@@ -17,6 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rljob import gpu
+from rljob.models import structure
 from rljob.training.prefix_tree import PrefixTree
 
 IMPLEMENTATION_NAME = "rljob_packed"
@@ -52,13 +53,12 @@ class RowBounds:
 
 def supports_packing(model: Any, device: torch.device) -> bool:
     """Returns whether the model and device allow this implementation. `rehearsal` then verifies its results."""
-    config = model.config.get_text_config()
     has_unsupported_feature = (
-        getattr(config, "attn_logit_softcapping", None)
-        or getattr(config, "attention_chunk_size", None)
+        structure.setting(model.config, "attn_logit_softcapping")
+        or structure.setting(model.config, "attention_chunk_size")
         or any(name.endswith(".sinks") for name, _ in model.named_parameters())
     )
-    fits_flash_attention = model.dtype == torch.bfloat16 and (getattr(config, "head_dim", None) or 0) <= 256
+    fits_flash_attention = model.dtype == torch.bfloat16 and (structure.setting(model.config, "head_dim") or 0) <= 256
     has_kernel = device.type == "cpu" or fits_flash_attention
     return model.is_backend_compatible() and not has_unsupported_feature and has_kernel
 

@@ -5,9 +5,10 @@ from typing import Literal
 
 from rljob.algorithms.distribution import Distribution
 from rljob.models.files import ModelFiles
+from rljob.models.lora import Adapter
 from rljob.usercode.bundle import CodeBundle
 from rljob_api.base import Json
-from rljob_api.spec import AlgorithmSpec, LoraSpec
+from rljob_api.spec import AlgorithmSpec
 
 # The networks that are trained.
 NetworkRole = Literal["policy", "critic"]
@@ -42,7 +43,7 @@ class TrainerConfig:
     distribution: Distribution
     """The distribution that the engines sample from."""
     backend_settings: BackendSettings = field(default_factory=BackendSettings)
-    lora: LoraSpec | None = None
+    lora: Adapter | None = None
     max_length: int = 128
     """The maximum number of tokens in a row."""
     steps: int = 1
@@ -66,6 +67,18 @@ class StepStats:
 
 
 @dataclass(frozen=True)
+class TrialMeasurement:
+    """The log-probabilities of some rows' sampled tokens, around a trial update of the policy."""
+
+    updated: list[float]
+    """With the update, computed as in training."""
+    reference: list[float]
+    """With the update, computed a row at a time by the model's own code."""
+    original: list[float]
+    """Without the update."""
+
+
+@dataclass(frozen=True)
 class StatePart:
     """A *part*: describes one safetensors file of a checkpoint or, if `kind` is "model", of the export."""
 
@@ -75,6 +88,8 @@ class StatePart:
     """The position among the files of this role and kind, from 0."""
     names: tuple[str, ...]
     """The names of the parameters in the file."""
+    copied: tuple[str, ...] = ()
+    """The names of further tensors, which are copied from the model's own files. Only rank 0 is sure to have those."""
 
     @property
     def file(self) -> str:

@@ -3,8 +3,9 @@
 Tensor suffixes: T token of a row or packed sequence, N sampled token, H hidden size, V vocabulary.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rljob.algorithms.distribution import Distribution, entropy
 from rljob.episodes import Row
+from rljob.models import linear_attention, structure
 from rljob.models.head import logits
 from rljob.training import attention
 from rljob.training.prefix_tree import PrefixTree
@@ -32,7 +34,9 @@ class Network(nn.Module):
         super().__init__()
         self.model = model
         self.device = device
-        self._original_attention = model.config.get_text_config()._attn_implementation
+        self.unpacked_attention: str = model.config.get_text_config()._attn_implementation
+        """transformers' name for the attention code that runs while rows are not packed. `pack` applies a change."""
+        self.has_linear_attention = linear_attention.is_used_by(model)
         self.packs_rows = False
         """Whether a pass may hold several rows, packed into one sequence."""
         self.shares_prefixes = False
@@ -47,8 +51,22 @@ class Network(nn.Module):
         """Turns the packing of rows on or off. `share` also turns on prefix sharing, which requires packing."""
         self.packs_rows = enabled
         self.shares_prefixes = enabled and share
-        implementation = attention.IMPLEMENTATION_NAME if enabled else self._original_attention
+        implementation = attention.IMPLEMENTATION_NAME if enabled else self.unpacked_attention
         self.model.config.get_text_config()._attn_implementation = implementation
+
+    @contextlib.contextmanager
+    def unoptimized(self, eager: bool) -> Iterator[None]:
+        """Runs the model's plain code on one row at a time. With `eager`, that includes its reference attention."""
+        packs_rows, shares_prefixes, unpacked_attention = self.packs_rows, self.shares_prefixes, self.unpacked_attention
+        if eager:
+            self.unpacked_attention = "eager"
+        self.pack(enabled=False)
+        try:
+            with linear_attention.without_kernels() if eager else contextlib.nullcontext():
+                yield
+        finally:
+            self.unpacked_attention = unpacked_attention
+            self.pack(packs_rows, shares_prefixes)
 
     def recompute_activations(self) -> None:
         """Turns on gradient checkpointing.
@@ -68,6 +86,8 @@ class Network(nn.Module):
         if self.packs_rows:
             inputs["position_ids"] = concatenate([tree.positions_T])[None]
             inputs["bounds"] = attention.RowBounds.of(tree, self.device)
+            if self.has_linear_attention:
+                inputs["cu_seq_lens_q"] = inputs["bounds"].query_starts
         positions_N = concatenate([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
         targets_N = concatenate([row.tokens_T[row.sampled_T] for row in rows])
         return inputs, positions_N, targets_N
@@ -93,11 +113,21 @@ class Policy(Network):
         model: nn.Module = self.model
         return model
 
+    @contextlib.contextmanager
+    def scoring_with(self, distribution: Distribution) -> Iterator[None]:
+        """Scores tokens under another distribution than the job's, within the context."""
+        original = self._distribution
+        self._distribution = distribution
+        try:
+            yield
+        finally:
+            self._distribution = original
+
     def forward(self, rows: Sequence[Row]) -> Tensor:
         inputs, positions_N, targets_N = self._inputs(rows)
         head = self.model.get_output_embeddings()
         if self.chunks_logits:
-            scores: Tensor = head(self.model.base_model(**inputs)[0][0, positions_N], targets_N, self._score)
+            scores: Tensor = head(structure.backbone(self.model)(**inputs)[0][0, positions_N], targets_N, self._score)
             return scores
         # The hook limits the head's input to the positions whose logits are needed.
         with head.register_forward_pre_hook(lambda _, head_inputs: head_inputs[0][:, positions_N]):

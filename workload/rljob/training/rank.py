@@ -2,30 +2,43 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rljob.episodes import Row, Trajectory
-from rljob.models import lora, network
-from rljob.training import parameters, rehearsal
+from rljob.models import adapter_files, linear_attention, lora, network, structure
+from rljob.models.file_layout import FileLayout
+from rljob.models.files import Shapes
+from rljob.storage.export import ExportContents
+from rljob.training import export_parts, parameters, rehearsal
 from rljob.training.backends.choice import load_backend
 from rljob.training.cpu_offload import CpuOffload
 from rljob.training.learner import Learner
-from rljob.training.messages import STATE_KINDS, NetworkRole, StateKind, StatePart, StepStats, TrainerConfig
+from rljob.training.messages import (
+    STATE_KINDS,
+    NetworkRole,
+    StateKind,
+    StatePart,
+    StepStats,
+    TrainerConfig,
+    TrialMeasurement,
+)
 from rljob.training.networks import Critic, Network, Policy
+from rljob.training.policy_weights import PolicyWeights
 from rljob.training.trainer import Trainer
+from rljob.training.trial_update import TrialUpdate
 from rljob.usercode.base import CodeLocation
 from rljob.weights.broadcast import WeightBroadcast
 from rljob.weights.rendezvous import GroupRank
 
 # The maximum number of tensor elements in one file, unless a single tensor is larger.
 CHECKPOINT_PART_ELEMENTS = 64 * 2**20
-EXPORT_PART_ELEMENTS = 4 * CHECKPOINT_PART_ELEMENTS
 
 
 class TrainerRank:
@@ -47,17 +60,23 @@ class TrainerRank:
         self._cpu_offload = CpuOffload(self._device)
 
         algorithm = config.algorithm
-        self._policy = self._make_policy_trainer(self._with_lora(self._load_model()))
+        linear_attention.enable_kernels(True)
+        self._policy = self._make_policy_trainer(self._load_policy_model())
+        layout = FileLayout(config.model, self._source_shapes())
+        self._weights = PolicyWeights(self._backend, self._policy.network.saved_module, layout)
         self.trainers: dict[NetworkRole, Trainer] = {"policy": self._policy}
         """The networks that are trained, which excludes the reference model."""
         if algorithm.critic:
             model = self._load_model()
-            critic = Critic(self._with_lora(model.base_model), self._device, model.get_output_embeddings().in_features)
+            backbone = structure.backbone(model)
+            if config.lora:
+                lora.attach(backbone, config.lora)
+            critic = Critic(backbone, self._device, model.get_output_embeddings().in_features)
             self.trainers["critic"] = self._make_trainer(critic)
-        # With LoRA the reference model is the policy with its adapter disabled, so no second copy is loaded.
+        # With a new adapter the reference model is the policy with its adapter disabled, so no second copy is loaded.
         self._reference: Trainer | None = None
-        if algorithm.needs_reference and not config.lora:
-            self._reference = self._make_policy_trainer(self._load_model().requires_grad_(False))
+        if algorithm.needs_reference and (not config.lora or config.lora.initial):
+            self._reference = self._make_policy_trainer(self._load_policy_model().requires_grad_(False))
         for trainer in self._all_trainers():
             trainer.network.register_forward_hook(lambda *_: on_pass())
 
@@ -77,6 +96,7 @@ class TrainerRank:
         policy = self._policy.network
         notices = list(rehearsal.enable_optimizations(self._policy, config.max_length))
         for trainer in self._all_trainers():
+            trainer.network.unpacked_attention = policy.unpacked_attention
             trainer.network.pack(policy.packs_rows, policy.shares_prefixes)
         if self._reference:
             self._reference.network.chunks_logits = policy.chunks_logits
@@ -84,6 +104,16 @@ class TrainerRank:
         for trainer in self.trainers.values():
             rehearsal.take_largest_step(trainer, config.max_length, tokens)
         return notices
+
+    def start_trial_update(self) -> None:
+        """Changes the policy's weights until `finish_trial_update`, so that the engines can be checked."""
+        self._trial_update = TrialUpdate(self._backend, self._policy, self._config.lora)
+
+    def finish_trial_update(self, rows: Sequence[Row]) -> TrialMeasurement:
+        """Scores the rows that the engines have sampled, and restores the policy's weights."""
+        measurement = self._trial_update.measure_and_undo(rows)
+        del self._trial_update
+        return measurement
 
     def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> StepStats:
         """Trains on one step's groups. Every rank is given all of them."""
@@ -112,8 +142,8 @@ class TrainerRank:
 
         `file_layout` sends them with the names and shapes that they have in the model's files, as vLLM expects.
         """
-        names = list(self._policy_tensors(adapter=bool(self._config.lora)))
-        weights = self._gather_policy_weights(names, file_layout)
+        names = self._weights.adapter_names() if self._config.lora else self._weights.model_names(with_tied=False)
+        weights = self._weights.gather_as_files(names) if file_layout else self._weights.gather(names)
         try:
             if self._broadcast:
                 self._broadcast.send(weights)
@@ -127,36 +157,53 @@ class TrainerRank:
         parts: list[StatePart] = []
         for role, trainer in self.trainers.items():
             trainable = parameters.trainable(trainer.network.saved_module)
-            buckets = parameters.buckets(self._backend, trainable, CHECKPOINT_PART_ELEMENTS)
+            sizes = {name: self._backend.full_numel(parameter) for name, parameter in trainable.items()}
+            buckets = parameters.buckets(sizes, CHECKPOINT_PART_ELEMENTS)
             kinds: tuple[StateKind, ...] = STATE_KINDS if trainer.optimizer_steps else ("weights",)
             for kind in kinds:
                 parts += [StatePart(role, kind, index, tuple(names)) for index, names in enumerate(buckets)]
         return parts
 
     def export_parts(self) -> list[StatePart]:
-        """Lists the weight files of the export. An adapter that is not merged is always a single file."""
-        adapter = self._config.lora is not None and not self._config.lora.merge
-        tensors = self._policy_tensors(adapter)
-        buckets = [list(tensors)] if adapter else parameters.buckets(self._backend, tensors, EXPORT_PART_ELEMENTS)
-        return [StatePart("policy", "model", index, tuple(names)) for index, names in enumerate(buckets)]
+        """Lists the weight files of the export."""
+        if self._exports_adapter:
+            return export_parts.of_adapter(self._weights.adapter_names())
+        return export_parts.of_whole_model(self._weights.layout)
+
+    def export_contents(self) -> ExportContents:
+        """Returns what the export must hold."""
+        config = self._config
+        layout = self._weights.layout
+        if not (config.lora and self._exports_adapter):
+            return ExportContents(layout.shapes, len(self.export_parts()), adapter_config=None)
+        shapes = adapter_files.expected_shapes(config.lora, config.model, layout)
+        return ExportContents(shapes, 1, adapter_files.config_for(config.lora, config.model, layout))
 
     def dump(self, part: StatePart, holder: int = 0) -> bytes:
         """Gathers a part. Returns it as a safetensors file on rank `holder`, and empty bytes on the other ranks."""
         if part.kind == "model":
-            weights = self._gather_policy_weights(part.names, file_layout=True)
+            weights = self._weights.gather_as_files(part.names)
             gathered = ((name, weight.clone(memory_format=torch.contiguous_format)) for name, weight in weights)
         else:
             trainable = parameters.trainable(self.trainers[part.role].network.saved_module)
             gathered = ((name, self._backend.read_state(trainable[name], part.kind)) for name in part.names)
         # Every rank runs the generator, since gathering is collective, but only the holder keeps the tensors.
         tensors = {name: tensor.cpu() for name, tensor in gathered if self._rank == holder}
+        if part.copied and self._rank == holder:
+            source = self._config.model.open_weights()
+            tensors |= {name: source[name].get_tensor(name) for name in part.copied}
         return safetensors.torch.save(tensors, {"format": "pt"}) if tensors else b""
 
     def load(self, role: NetworkRole, kind: StateKind, file: bytes) -> None:
         """Restores one file of a checkpoint. Load all weights, then call `weights_loaded`, then load the moments."""
-        trainable = parameters.trainable(self.trainers[role].network.saved_module)
+        module = self.trainers[role].network
+        trainable = parameters.trainable(module.saved_module)
+        # A checkpoint may hold the towers, which no gradient reaches.
+        prefix = "model." if module.saved_module is module else ""
+        towers = tuple(prefix + tower for tower in structure.tower_prefixes(module.model))
         for name, tensor in safetensors.torch.load(file).items():
-            self._backend.write_state(trainable[name], kind, tensor)
+            if not name.startswith(towers):
+                self._backend.write_state(trainable[name], kind, tensor)
 
     def weights_loaded(self, role: NetworkRole, optimizer_steps: int) -> None:
         """Applies the loaded master weights to the network, and sets its number of optimizer steps so far."""
@@ -167,13 +214,15 @@ class TrainerRank:
         for trainer in self._all_trainers():
             trainer.sharded.close()
 
-    def _policy_tensors(self, adapter: bool) -> dict[str, Tensor]:
-        """Returns the LoRA adapter's tensors if `adapter` is set, and otherwise all the policy's other tensors."""
-        tensors = parameters.persistent(self._policy.network.saved_module)
-        return {name: tensor for name, tensor in tensors.items() if (".lora_" in name) == adapter}
+    @property
+    def _exports_adapter(self) -> bool:
+        return self._config.lora is not None and not self._config.lora.settings.merge
 
-    def _gather_policy_weights(self, names: Sequence[str], file_layout: bool) -> Iterator[tuple[str, Tensor]]:
-        return parameters.gather_weights(self._backend, self._policy.network.saved_module, names, file_layout)
+    def _source_shapes(self) -> Shapes:
+        """Returns the shapes in the model's files, from rank 0, since other ranks may not have the weights."""
+        shapes = [self._config.model.shapes() if self._rank == 0 else {}]
+        dist.broadcast_object_list(shapes, 0)
+        return shapes[0]
 
     def _reference_log_probabilities(self, rows: Sequence[Row]) -> Tensor:
         if self._reference:
@@ -193,10 +242,12 @@ class TrainerRank:
             return network.load(config.model, config.backend_settings.bf16)
         return network.load_uninitialized(config.model, config.backend_settings.bf16)
 
-    def _with_lora(self, model: Any) -> Any:
-        """Attaches an adapter to the model if the job uses LoRA, and returns the model."""
+    def _load_policy_model(self) -> Any:
+        """Loads the model, with the adapter that the job starts from if it uses LoRA."""
+        model = self._load_model()
         if self._config.lora:
             lora.attach(model, self._config.lora)
+            adapter_files.load_initial(model, self._config.lora)
         return model
 
     def _make_policy_trainer(self, model: Any) -> Trainer:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rljob.episodes import Row
+from rljob.models import linear_attention
 from rljob.training import attention
 from rljob.training.networks import CHUNK_LOGITS, Policy
 from rljob.training.prefix_tree import PrefixTree
@@ -26,7 +27,7 @@ TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.15, 0.3)}
 
 
 def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
-    """Enables chunked logits, packing and prefix sharing, each only if it reproduces the model's plain results.
+    """Enables fast kernels, chunked logits, packing and prefix sharing, if they reproduce the model's plain results.
 
     Yields notices for the user about those that stay off.
     """
@@ -37,7 +38,19 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
 
     has_linear_head = policy.chunks_logits
     policy.chunks_logits = False
+    value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
+    with policy.unoptimized(eager=True):
+        reference_N, _ = _probe(trainer, [second])
     expected_N, expected_gradient_TH = _probe(trainer, [second])
+    kernels_are_correct = _true_on_all_ranks((expected_N - reference_N).abs().mean() < value_tolerance)
+    if not kernels_are_correct:
+        policy.unpacked_attention = "eager"
+        policy.pack(enabled=False)
+        linear_attention.enable_kernels(False)
+        expected_N, expected_gradient_TH = _probe(trainer, [second])
+        yield "The fast attention kernels change this model's results, so it uses its own slower code."
+    elif policy.has_linear_attention and policy.device.type == "cuda" and not linear_attention.has_fast_kernels():
+        yield "This model's linear attention is slow without its kernels: pip install fla-core"
     if has_linear_head:
         policy.chunks_logits = True
         chunked_N, _ = _probe(trainer, [second])
@@ -50,15 +63,15 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
         policy.pack(enabled=True, share=share)
         packed_N, gradient_TH = _probe(trainer, [first, second])
         path = torch.from_numpy(PrefixTree.of([first.input_T, second.input_T], share).paths[1]).to(policy.device)
-        value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
         matches = (packed_N - expected_N).abs().mean() < value_tolerance
         matches &= (gradient_TH[path] - expected_gradient_TH).norm() < gradient_tolerance * expected_gradient_TH.norm()
         # This check is exact, so rounding cannot hide a leak: tokens outside the row must get no gradient from it.
         leaks = gradient_TH.index_fill(0, path, 0).any()
         return _true_on_all_ranks(matches & ~leaks)
 
-    supported = attention.supports_packing(policy.model, policy.device)
-    can_share = supported and packing_is_correct(share=True)
+    supported = kernels_are_correct and attention.supports_packing(policy.model, policy.device)
+    # A recurrent state cannot branch at the end of a shared prefix.
+    can_share = supported and not policy.has_linear_attention and packing_is_correct(share=True)
     can_pack = can_share or (supported and packing_is_correct(share=False))
     policy.pack(enabled=can_pack, share=can_share)
     if not policy.packs_rows:

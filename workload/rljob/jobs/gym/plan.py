@@ -32,6 +32,7 @@ from rljob_api.status import CheckpointRef, Resolved
 
 MAX_PROBE_TRIES = 3
 IMPORT_SECONDS = 120
+PROBE = "rljob.gym.probe:GymProbe"
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,7 @@ class GymPlanner:
         self._workspace = workspace
         self._bundle = bundle
         self._timeout = parse_duration(spec.timeouts.call)
-        probe = "rljob.gym.probe:GymProbe"
-        self._pool = UserCodePool(probe, probe, {}, bundle.install(scratch), 1, IMPORT_SECONDS)
+        self._pool = UserCodePool(PROBE, PROBE, {}, bundle.install(scratch), 1, IMPORT_SECONDS)
 
     async def plan(
         self, notice: Notice, expected: Resolved | None, origin: Checkpoint | None, paused: Sequence[str]

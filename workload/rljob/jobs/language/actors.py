@@ -45,6 +45,7 @@ class LanguageActors:
         workers: The pool of rollout workers.
         rendezvous: The address through which process groups form. It is set only if the job has a trainer.
         bf16: Whether the trainer computes in bf16. It does if every rank's hardware supports that, and else in fp32.
+        any_bf16: Whether the trainer or any engine computes in bf16.
         ranks_per_node: The largest number of ranks that share one node.
     """
 
@@ -73,6 +74,7 @@ class LanguageActors:
         rank_machines, engine_machines = self._describe_machines()
         self._check_machines(rank_machines, engine_machines)
         self.bf16 = all(hardware.native_bf16 for hardware in rank_machines)
+        self.any_bf16 = self.bf16 or any(hardware.native_bf16 for hardware in engine_machines)
         self.ranks_per_node = max(Counter(hardware.boot_id for hardware in rank_machines).values(), default=0)
 
         phases.enter_startup(Reason.LOADING_MODEL)
@@ -178,7 +180,7 @@ class LanguageActors:
                 threads=threads,
                 gpus=spec.inference.tensor_parallel if spec.engines_have_gpus else 0,
                 gpu_memory_utilization=plan.memory_inputs.gpu_memory_utilization,
-                lora=plan.lora,
+                lora=plan.model_plan.adapter,
                 sleeps=spec.colocated,
                 arguments=spec.inference.engine_args,
             )
@@ -192,7 +194,7 @@ class LanguageActors:
             algorithm=spec.full_algorithm,
             distribution=self._distribution,
             backend_settings=replace(plan.memory_inputs.backend_settings, bf16=self.bf16),
-            lora=plan.lora,
+            lora=plan.model_plan.adapter,
             max_length=plan.resolved.max_length,
             steps=spec.steps,
             learning_rate_scale=self._learning_rate_scale,

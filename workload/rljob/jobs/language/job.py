@@ -14,8 +14,9 @@ from rljob.algorithms.distribution import Distribution
 from rljob.envs.mixture import Mixture, TaskRef
 from rljob.episodes import Episode, has_mixed_outcomes, has_signal
 from rljob.inference.engine import Decoding
-from rljob.jobs.language import origin_tasks, resumed_tasks
+from rljob.jobs.language import engine_check, origin_tasks, resumed_tasks
 from rljob.jobs.language.actors import LanguageActors
+from rljob.jobs.language.checkpoint_export import BF16_KEY, MODEL_KEY
 from rljob.jobs.language.colocation import Colocation
 from rljob.jobs.language.dispatcher import InflightGroup, RolloutDispatcher
 from rljob.jobs.language.plan import LanguagePlan
@@ -83,8 +84,7 @@ class LanguageJob:
         self._optimizer_steps: dict[NetworkRole, int] = {"policy": 0}
         self._policy_version = 0
         """The number of steps that have changed the policy."""
-        # An engine starts with the base model's weights, so it lacks a LoRA adapter and the weights of spec.from.
-        self._engine_version: int | None = None if plan.spec.model.lora or plan.origin else 0
+        self._engine_version: int | None = None
         """The policy version that the engines have, or None while they still need the policy's initial weights."""
 
     def start(self, checkpoint: Checkpoint | None) -> None:
@@ -104,6 +104,7 @@ class LanguageJob:
         self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
         if self._actors.ranks:
             self._weight_sync.connect()
+            engine_check.run(self._plan, self._actors, self._colocation, self._weight_sync, self._supervisor)
         self._dispatcher = RolloutDispatcher(self._actors, self._weight_sync, self._supervisor, self._prefetcher)
         self._files = TrainerFiles(self._actors, self._supervisor, self._folder)
         if checkpoint:
@@ -193,6 +194,8 @@ class LanguageJob:
         state = {
             "updates": self._optimizer_steps,
             "version": self._policy_version,
+            BF16_KEY: self._actors.bf16,
+            MODEL_KEY: self._plan.model.name,
             edits.RATE_SCALE_KEY: self._learning_rate_scale,
             **self._task_state(),
         }
@@ -209,7 +212,8 @@ class LanguageJob:
         self._colocation.switch_to("trainer")
         parts = self._files.list_parts(TrainerActor.export_parts)
         shards = self._files.gather(parts, fenced=True)
-        return export.files(shards, len(parts), plan.model, plan.chat, plan.lora, self._actors.bf16)
+        contents = self._supervisor.get(self._actors.ranks[0].call(TrainerActor.export_contents))
+        return export.files(shards, contents, plan.model, plan.chat, self._actors.bf16)
 
     def close(self) -> None:
         with contextlib.suppress(ActorLost):
@@ -264,7 +268,7 @@ class LanguageJob:
         return {"groupsReplayed": replayed, "groupsDropped": len(dropped)}
 
     def _send_weights_if_changed(self) -> None:
-        if self._engine_version != self._policy_version:
+        if self._actors.ranks and self._engine_version != self._policy_version:
             self._weight_sync.send(self._policy_version)
             self._engine_version = self._policy_version
 

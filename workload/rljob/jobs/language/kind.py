@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rljob import machine
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.jobs import training
-from rljob.jobs.base import AttemptContext, JobDescription, JobInputs, Notice, RunningJob
+from rljob.jobs.base import AttemptContext, ExportOptions, JobDescription, JobInputs, Notice, RunningJob
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.runs.training_recorder import EpisodeTraits
+from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
+from rljob.storage.folder import RunFolder
+from rljob.storage.layout import EXPORT_FOLDER
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec, RLJobSpec
-from rljob_api.status import Resolved
+from rljob_api.status import Resolved, RLJobStatus
 
 if TYPE_CHECKING:
     from rljob.jobs.language.plan import LanguagePlan
@@ -68,6 +72,19 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
 
     def first_prompts(self, plan: LanguagePlan) -> dict[str, str]:
         return {name: plan.chat.as_model_reads(check.rendered) for name, check in plan.checks.items()}
+
+    def is_finished(self, spec: RLJobSpec, folder: RunFolder, status: RLJobStatus) -> bool:
+        if not super().is_finished(spec, folder, status):
+            return False
+        if spec.mode != "train" or not (spec.model and spec.model.lora):
+            return True
+        is_merged = "config.json" in folder.names(EXPORT_FOLDER)
+        return is_merged == spec.model.lora.merge
+
+    def export(self, checkpoint: Checkpoint, options: ExportOptions, notice: Notice) -> Iterable[PendingFile]:
+        from rljob.jobs.language import checkpoint_export
+
+        return checkpoint_export.files_of(checkpoint, options)
 
     def start(self, plan: LanguagePlan, context: AttemptContext) -> RunningJob:
         from rljob.jobs.language.job import LanguageJob, RolloutJob

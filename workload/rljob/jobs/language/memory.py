@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from rljob.models.network import ModelShape
+from rljob.models.shape import ModelShape
 from rljob.training.messages import BackendSettings
 from rljob_api.spec import LanguageSpec
 from rljob_api.status import ResourceEstimate
@@ -91,8 +91,10 @@ class MemoryInputs:
         weight_shards = self.ranks if zero == 3 else 1
         gradient_shards = self.ranks if zero > 1 else 1
         model_copies = self.trained_networks
-        if self.spec.algorithm.needs_reference and not self.adapter_parameters:
-            model_copies += 1  # With LoRA, the policy without its adapter serves as the reference model.
+        lora = self.spec.model.lora
+        # With a new adapter, the policy without it serves as the reference model.
+        if self.spec.algorithm.needs_reference and (not self.adapter_parameters or (lora and lora.adapter)):
+            model_copies += 1
 
         weights = model_copies * dtype_bytes * parameters / weight_shards
         gradients = FP32_BYTES * self.trained_parameters / gradient_shards

@@ -14,10 +14,11 @@ from rljob.inference import choice
 from rljob.jobs.base import Notice
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import evaluation_checks, memory, origin_tasks, resuming
+from rljob.jobs.language import evaluation_checks, memory, model_plan, origin_tasks, resuming
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
-from rljob.models import files, network
+from rljob.models import files
 from rljob.models.chat import ChatTokenizer
+from rljob.models.shape import ModelShape
 from rljob.runs import input_files
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.full_record import FullRecord, InputFiles
@@ -25,13 +26,10 @@ from rljob.training.messages import BackendSettings
 from rljob.usercode.bundle import CodeBundle
 from rljob_api import redaction
 from rljob_api.base import Json
-from rljob_api.errors import Refusal
-from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import EnvironmentSpec, LanguageSpec, LoraSpec, SamplingSpec
 from rljob_api.status import CheckpointRef, Resolved
 
-DEFAULT_MAX_LENGTH = 8192
 DEFAULT_MAX_NEW_TOKENS = 1024
 # A model with more parameters than this is trained with ZeRO-3 by default, if it has several ranks.
 ZERO_3_MIN_PARAMETERS = 3_000_000_000
@@ -43,8 +41,7 @@ class LanguagePlan:
 
     spec: LanguageSpec
     resolved: Resolved
-    model: files.ModelFiles
-    chat: ChatTokenizer
+    model_plan: model_plan.ModelPlan
     bundle: CodeBundle
     splits: dict[str, TaskSplits]
     """Each environment's training and held-out tasks, by name. A resumed run adjusts them in `resumed_tasks`."""
@@ -68,9 +65,17 @@ class LanguagePlan:
         return registry.create_all(self.spec)
 
     @property
+    def model(self) -> files.ModelFiles:
+        return self.model_plan.files
+
+    @property
+    def chat(self) -> ChatTokenizer:
+        return self.model_plan.chat
+
+    @property
     def lora(self) -> LoraSpec | None:
         """The settings of spec.model.lora, with the target modules filled in."""
-        return self.memory_inputs.model_shape.lora
+        return self.model_plan.adapter.settings if self.model_plan.adapter else None
 
     @property
     def sends_over_nccl(self) -> bool:
@@ -145,15 +150,22 @@ def read(
         origin: The checkpoint that spec.from names.
         tools: Each environment's tool schemas, by name. If None, their length in tokens is taken from `earlier`.
     """
-    model = files.locate(spec.model, workspace.base, earlier.revision if earlier else None)
-    model_shape = network.shape_of(model.without_weights(), spec.model)
-    engine = choice.choose_engine(spec, model_shape.head_width)
+    stored_lora = earlier.lora if earlier else None
+    if origin and not stored_lora:
+        stored_lora = model_plan.stored_lora(origin.manifest)
+    planned_model = model_plan.read(spec.model, workspace.base, notice, earlier, stored_lora)
+    model = planned_model.files
+    model_shape = planned_model.shape
+    adapter = planned_model.adapter
+    engine = choice.choose_engine(spec, model_shape, adapts_experts=bool(adapter and adapter.experts))
     if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
-        notice(f"Sampling with transformers, which is slow on a GPU, because {choice.why_not_vllm(gpus=True)}")
+        obstacle = choice.why_not_vllm(True, model_shape, adapts_experts=bool(adapter and adapter.experts))
+        notice(f"Sampling with transformers, which is slow on a GPU, because {obstacle}")
     if origin:
-        fork.require_same_model(origin, model.digest(), model_shape.lora)
-    max_length, max_new_tokens = _resolve_lengths(spec, model_shape)
-    chat = ChatTokenizer(model.without_weights(), spec.model)
+        fork.require_same_model(origin, model.digest(), adapter.settings if adapter else None)
+    max_length = planned_model.max_length
+    max_new_tokens = spec.sampling.max_new_tokens or max(min(max_length // 2, DEFAULT_MAX_NEW_TOKENS), 1)
+    chat = planned_model.chat
     if not chat.has_template:
         notice(
             "The model has no chat template, so messages are joined as plain text. spec.model.chatTemplate sets one."
@@ -187,6 +199,7 @@ def read(
         parameters=model_shape.parameters,
         trained_parameters=memory_inputs.trained_parameters,
         needs=memory.estimate_pods(memory_inputs, downloads=downloads_to_pod),
+        lora=planned_model.resolved_lora,
         revision=model.revision,
         model_digest=model.digest(),
         code_digest=bundle.digest,
@@ -201,16 +214,17 @@ def read(
     # Which tasks are left out of training was decided when the run started, and the user was told then.
     splits = splitting.exclude_held_out_from_training(unfiltered_splits, (lambda text: None) if earlier else notice)
     # A commit on the Hub already pins the tokenizer, so only a local model's files need a fingerprint.
-    tokenizer_folder = None if model.revision else model.without_weights()
+    tokenizer_folder = None if model.revision else model.published()
     code_folder = workspace.code_folder(spec.code)
     fingerprints = input_files.fingerprint(spec, workspace.base, code_folder, tokenizer_folder, paused)
+    if adapter and adapter.initial:
+        fingerprints = input_files.with_adapter(fingerprints, adapter.initial.adapter_folder())
     if origin:
         fork.require_same_weights(origin, fingerprints)
     plan = LanguagePlan(
         spec=spec,
         resolved=resolved,
-        model=model,
-        chat=chat,
+        model_plan=planned_model,
         bundle=bundle,
         splits=splits,
         memory_inputs=memory_inputs,
@@ -223,7 +237,7 @@ def read(
     return plan.without_success_in(earlier.without_success) if earlier else plan
 
 
-def make_memory_inputs(spec: LanguageSpec, model_shape: network.ModelShape, max_length: int) -> memory.MemoryInputs:
+def make_memory_inputs(spec: LanguageSpec, model_shape: ModelShape, max_length: int) -> memory.MemoryInputs:
     """Resolves the trainer's defaults, and returns all that the memory estimate depends on."""
     return memory.MemoryInputs(
         spec=spec,
@@ -236,7 +250,7 @@ def make_memory_inputs(spec: LanguageSpec, model_shape: network.ModelShape, max_
     )
 
 
-def _resolve_backend_settings(spec: LanguageSpec, model_shape: network.ModelShape, max_length: int) -> BackendSettings:
+def _resolve_backend_settings(spec: LanguageSpec, model_shape: ModelShape, max_length: int) -> BackendSettings:
     trainer = spec.trainer
     has_gpus = trainer.gpus > 0
     micro_batch_tokens = trainer.micro_batch_tokens or (8192 if has_gpus else 1024)
@@ -252,24 +266,11 @@ def _resolve_backend_settings(spec: LanguageSpec, model_shape: network.ModelShap
     )
 
 
-def _default_zero_stage(spec: LanguageSpec, model_shape: network.ModelShape) -> int:
+def _default_zero_stage(spec: LanguageSpec, model_shape: ModelShape) -> int:
     if spec.trainer.ranks > 1:
         return 3 if model_shape.parameters > ZERO_3_MIN_PARAMETERS else 2
     # One rank has nothing to shard, and ZeRO-2 would still copy every pass's gradient through its buckets.
     return 2 if spec.trainer.deepspeed.offload else 1
-
-
-def _resolve_lengths(spec: LanguageSpec, model_shape: network.ModelShape) -> tuple[int, int]:
-    """Returns the maximum number of tokens in a whole episode, and the maximum in one reply."""
-    model_limit = model_shape.positions
-    max_length = spec.model.max_length or min(model_limit or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
-    if model_limit and max_length > model_limit:
-        raise Refusal(
-            Reason.INVALID_SPEC,
-            f"spec.model.maxLength is {max_length}, but the model reads only {model_limit} tokens.",
-        )
-    max_new_tokens = spec.sampling.max_new_tokens or max(min(max_length // 2, DEFAULT_MAX_NEW_TOKENS), 1)
-    return max_length, max_new_tokens
 
 
 def _as_if_unpaused(spec: LanguageSpec, paused: Sequence[str]) -> LanguageSpec:

@@ -19,7 +19,7 @@ FILE_USES = {"train": "Trained on", "heldOut": "Held out from", "ignored": "Igno
 
 
 def headline(plan: LanguagePlan) -> str:
-    """Returns two lines that summarise the job: its model and amount of work, and its trainer and engines."""
+    """Returns a line each about the job's model and amount of work, its trainer and engines, and any adapter."""
     spec = plan.spec
     resolved = plan.resolved
     if spec.ranks:
@@ -30,9 +30,14 @@ def headline(plan: LanguagePlan) -> str:
         ranks = ""
     step = f"{spec.algorithm.groups_per_step} tasks, {spec.algorithm.group_size} episodes each"
     work = f"{method}, {spec.steps} steps of {step}" if spec.steps else "one evaluation"
+    adapter = ""
+    if resolved.lora and plan.lora:
+        names = ", ".join(resolved.lora.target_modules) + (", and the fused experts" if resolved.lora.experts else "")
+        origin = f", from {plan.lora.adapter}" if plan.lora.adapter else ""
+        adapter = f"\nLoRA of rank {plan.lora.rank} on {resolved.lora.layers} layers ({names}){origin}."
     return (
         f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {work}\n"
-        f"{ranks}Engines: {spec.engines} ({resolved.engine})."
+        f"{ranks}Engines: {spec.engines} ({resolved.engine}).{adapter}"
     )
 
 

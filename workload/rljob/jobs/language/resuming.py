@@ -2,6 +2,7 @@
 
 from rljob.envs import registry
 from rljob.jobs.inputs.previous_run import PreviousRun
+from rljob.jobs.language import model_plan
 from rljob.runs import spec_diff
 from rljob.usercode.bundle import is_same_code
 from rljob_api.spec import LanguageSpec
@@ -29,6 +30,7 @@ def carry_over_resolved(previous: PreviousRun, spec: LanguageSpec, unchanged: se
     is_same_model = (model.get("name"), model.get("revision")) == (spec.model.name, spec.model.revision)
     return resolved.updated(
         revision=resolved.revision if is_same_model else None,
+        lora=model_plan.stored_lora(previous.record),
         without_success=[name for name in resolved.without_success if name in unchanged],
         paused=previous.paused_environments(spec),
     )

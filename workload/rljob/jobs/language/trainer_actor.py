@@ -16,8 +16,10 @@ from rljob.storage.backend import CHUNK_BYTES, Checksum
 from rljob.storage.factory import open_backend
 
 if TYPE_CHECKING:
-    from rljob.episodes import Trajectory
-    from rljob.training.messages import NetworkRole, StateKind, StatePart, StepStats, TrainerConfig
+    from rljob.episodes import Row, Trajectory
+    from rljob.models.files import Shapes
+    from rljob.storage.export import ExportContents
+    from rljob.training.messages import NetworkRole, StateKind, StatePart, StepStats, TrainerConfig, TrialMeasurement
     from rljob.training.rank import TrainerRank
     from rljob.weights.rendezvous import GroupRank
 
@@ -75,6 +77,12 @@ class TrainerActor(Actor):
     async def rehearse(self) -> list[str]:
         return await self._run(self._rank.rehearse)
 
+    async def start_trial_update(self) -> None:
+        await self._run(self._rank.start_trial_update)
+
+    async def finish_trial_update(self, rows: Sequence[Row]) -> TrialMeasurement:
+        return await self._run(self._rank.finish_trial_update, rows)
+
     async def nccl_transport(self) -> str | None:
         """Returns the network that NCCL chose, such as IB or Socket, or None if it has not logged one."""
         return nccl.transport(self._location.nccl_logs) if self._location.nccl_logs else None
@@ -109,6 +117,9 @@ class TrainerActor(Actor):
     async def export_parts(self) -> list[StatePart]:
         return await self._run(self._rank.export_parts)
 
+    async def export_contents(self) -> ExportContents:
+        return await self._run(self._rank.export_contents)
+
     async def spare_memory(self, ranks_per_node: int) -> float:
         """Returns the bytes of host memory that this rank can use for gathered files.
 
@@ -119,18 +130,18 @@ class TrainerActor(Actor):
             self._bytes_for_step = machine.bytes_below_peak()
         return max(0, machine.available_bytes() / ranks_per_node - self._bytes_for_step)
 
-    async def gather_file(self, part: StatePart, holder: int) -> tuple[int, list[str]]:
+    async def gather_file(self, part: StatePart, holder: int) -> tuple[int, Shapes]:
         """Gathers a part from all ranks into a file, which rank `holder` keeps in memory until `release_file`.
 
-        Returns the file's size and the names of its tensors on that rank, and `(0, [])` on the others.
+        Returns the file's size and the shapes of its tensors on that rank, and `(0, {})` on the others.
         """
         content = await self._run(self._rank.dump, part, holder)
         if not content:
-            return 0, []
-        from rljob.training.parameters import tensor_names
+            return 0, {}
+        from rljob.training.parameters import tensor_shapes
 
         self._gathered_files[part.file] = content
-        return len(content), tensor_names(content)
+        return len(content), tensor_shapes(content)
 
     async def read_chunk(self, name: str, offset: int) -> bytes:
         """Returns one chunk of a gathered file, for the driver to write."""

@@ -61,11 +61,11 @@ class TrainerFiles:
         ranks = self._actors.ranks
         holder_uploads = not fenced and self._ranks_can_upload
         for number, part in enumerate(parts):
-            holder = number % len(ranks)
+            holder = 0 if part.copied else number % len(ranks)
             results = self._supervisor.wait(self._actors.call_ranks(TrainerActor.gather_file, part, holder))
-            size, tensor_names = results[holder]
+            size, shapes = results[holder]
             write = partial(self._write, ranks[holder], part.file, size, holder_uploads)
-            yield PendingFile(part.file, size, write), tensor_names
+            yield PendingFile(part.file, size, write), shapes
 
     def load(self, checkpoint: Checkpoint, role: NetworkRole, kind: StateKind) -> None:
         """Streams the checkpoint's files for one network and one kind of state to all ranks, which load them."""

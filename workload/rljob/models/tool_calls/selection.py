@@ -104,7 +104,7 @@ def _reply_text(chat: ChatTokenizer, messages: Sequence[Json]) -> str:
     conversation = markup.try_render(chat.apply_template, [markup.ASK, *messages], [markup.TOOL])
     text = conversation.partition(markup.QUESTION)[2].partition(markup.RESULT)[0]
     # The prompt may end with markup that the template leaves out of past replies. A tag is never cut in two.
-    header = os.path.commonprefix([prompt, text])
+    header = os.path.commonprefix([prompt, text])  # noqa: RUF071 (these are not paths)
     if header != prompt:
         header = re.sub(r"[<\[][^<>\[\]]*\Z", "", header)
     reply = markup.token_pattern(chat.end_texts).split(text.removeprefix(header))[0]

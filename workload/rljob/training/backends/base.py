@@ -77,6 +77,9 @@ class TrainerBackend(Protocol):
     def full_numel(self, tensor: Tensor) -> int:
         """Returns the number of elements of the whole parameter or buffer, even if it is sharded."""
 
+    def local_tensors(self, parameter: Tensor) -> list[Tensor]:
+        """Returns the separate tensors in which this rank holds a parameter's values, whole or in part."""
+
     def gather(self, parameters: Sequence[Tensor]) -> AbstractContextManager[object]:
         """Returns a context within which the parameters can be read whole. Collective."""
 

@@ -78,6 +78,13 @@ class DeepSpeedBackend:
     def full_numel(self, tensor: Tensor) -> int:
         return int(getattr(tensor, "ds_numel", None) or tensor.numel())
 
+    def local_tensors(self, parameter: Tensor) -> list[Tensor]:
+        shard = getattr(parameter, "ds_tensor", None)
+        # With one rank, a gathered parameter is a view of its shard.
+        if shard is None or shard.data_ptr() == parameter.data_ptr():
+            return [parameter]
+        return [parameter, shard]
+
     def gather(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
         context: contextlib.AbstractContextManager[object] = deepspeed.zero.GatheredParameters(
             parameters, enabled=any(map(self.is_sharded, parameters))

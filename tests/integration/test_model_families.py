@@ -1,0 +1,100 @@
+"""Takes a tiny model of each family through the preflight, a step and the export, and loads that export."""
+
+import json
+import subprocess
+import sys
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from rljob.jobs.base import ExportOptions
+from rljob_cli.jobs.export import export
+from rljob_cli.jobs.in_folder import FolderJob
+from tests.support import families, needs, runs
+
+# These cover the ways in which families differ, and so run with every change. The others are long tests.
+QUICK = {("Qwen3.5-MoE", "whole"), ("Gemma 4", "lora"), ("GLM-4-MoE", "lora")}
+CASES = [
+    pytest.param(name, method, engine, marks=[] if (name, method) in QUICK and engine != "vllm" else pytest.mark.long)
+    for name, family in families.FAMILIES.items()
+    for method in ("whole", "lora")
+    for engine in family.engines(method)
+]
+TOKENS = torch.arange(10, 58)[None]
+SERVE = """
+import json, sys
+from rljob.inference.vllm_arguments import CPU_VARIABLES
+import os
+os.environ.update(CPU_VARIABLES, CUDA_VISIBLE_DEVICES="-1")
+from vllm import LLM, SamplingParams
+model = LLM(sys.argv[1], dtype="float32", max_model_len=64, enforce_eager=True, kv_cache_memory_bytes=2**27,
+            language_model_only=True)
+[output] = model.generate({"prompt_token_ids": json.loads(sys.argv[2])}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+print(json.dumps([next(iter(by_id.values())).logprob for by_id in output.prompt_logprobs[1:]]))
+"""
+
+
+def load(folder):
+    """Loads a folder as the class that its config names, and requires that it has exactly that class's weights."""
+    [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
+    model, report = getattr(transformers, architecture).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+@torch.no_grad()
+def log_probabilities(model):
+    logits = model(input_ids=TOKENS, use_cache=False).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, TOKENS[0, 1:, None])[:, 0]
+
+
+def tensors(folder, name="model.safetensors"):
+    return safetensors.torch.load_file(folder / name)
+
+
+def assert_whole(exported, source):
+    shapes = [{name: tensor.shape for name, tensor in tensors(folder).items()} for folder in (exported, source)]
+    assert shapes[0] == shapes[1]
+    assert {path.name for path in source.iterdir()} <= {path.name for path in exported.iterdir()}
+
+
+@pytest.mark.parametrize(("name", "method", "engine"), CASES)
+def test_a_family_trains_and_its_export_loads(tmp_path, name, method, engine):
+    if engine == "vllm":
+        needs.vllm()
+    source, run = families.FAMILIES[name].save(tmp_path / "source"), tmp_path / "run"
+    model = {"lora": {"rank": 8}} if method == "lora" else {}
+    status = runs.in_process(families.write_job(tmp_path, source, model, inference={"engine": engine}), run)
+    assert (status["phase"], status["resolved"]["engine"]) == ("Succeeded", engine)
+    # The second step samples from the weights of the first.
+    first, second = runs.lines(run / "metrics.jsonl")
+    assert first["gradientNorm"] > 0 and max(first["mismatch"], second["mismatch"]) < 0.02
+
+    export(FolderJob(str(run)), "latest", ExportOptions(), tmp_path / "again")
+    weights_file = "adapter_model.safetensors" if method == "lora" else "model.safetensors"
+    torch.testing.assert_close(tensors(tmp_path / "again", weights_file), tensors(run / "export", weights_file))
+    whole = run / "export"
+    if method == "lora":
+        export(FolderJob(str(run)), "latest", ExportOptions(merge=True), whole := tmp_path / "merged")
+    assert_whole(whole, source)
+    trained = log_probabilities(load(whole))
+    untrained = load(source)
+    untrained.config.update({"rope_parameters": load(whole).config.rope_parameters} if name == "Phi-3" else {})
+    change = (trained - log_probabilities(untrained)).abs().mean()
+    assert change > 0.1
+
+    if method == "lora":
+        adapted = peft.PeftModel.from_pretrained(untrained, run / "export")
+        saved = {key for key in peft.get_peft_model_state_dict(adapted) if "lora_" in key}
+        assert len(saved) == len(tensors(run / "export", weights_file)) == 2 * status["resolved"]["lora"]["layers"]
+        assert (log_probabilities(adapted) - trained).abs().mean() < change / 5
+    elif engine == "vllm":
+        command = [sys.executable, "-c", SERVE, whole, json.dumps(TOKENS[0].tolist())]
+        served = subprocess.run(command, capture_output=True, text=True)
+        assert served.returncode == 0, served.stderr[-3000:]
+        assert (torch.tensor(json.loads(served.stdout.splitlines()[-1])) - trained).abs().mean() < 0.01

@@ -1,0 +1,66 @@
+"""Dequantises a model that is published only in a quantised form, as gpt-oss is."""
+
+import inspect
+import shutil
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from filelock import FileLock
+
+from rljob.models.preparation import QUANTIZATION, quantization_method, read_config
+from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
+
+
+def dequantising_config(folder: Path) -> Any:
+    """Returns the `quantization_config` with which transformers dequantises the model, or refuses the model."""
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+    method = quantization_method(folder)
+    config_class: Any = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method or "")
+    if config_class is None or "dequantize" not in inspect.signature(config_class).parameters:
+        raise Refusal(
+            Reason.INVALID_MODEL,
+            f"spec.model.name is quantised with {method}, which transformers cannot undo. Name the original model.",
+        )
+    return config_class.from_dict(read_config(folder)[QUANTIZATION] | {"dequantize": True})
+
+
+def dequantised_weights(folder: Path, digest: str, trust_remote_code: bool) -> Path:
+    """Returns a folder with the model's weights in bf16. They are made once, and kept in the Hugging Face cache."""
+    cache = hub.cached_assets_path("rljob", "dequantised", digest)
+    weights = cache / "weights"
+    with FileLock(cache / "lock"):
+        if not weights.exists():
+            draft = cache / "draft"
+            shutil.rmtree(draft, ignore_errors=True)
+            _save_dequantised(folder, draft, trust_remote_code)
+            draft.rename(weights)
+    return weights
+
+
+def _save_dequantised(folder: Path, target: Path, trust_remote_code: bool) -> None:
+    import torch
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    # The published class has all of the model's towers.
+    architecture = (read_config(folder).get("architectures") or [""])[0]
+    model_class = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
+    model, report = model_class.from_pretrained(
+        folder,
+        dtype=torch.bfloat16,
+        quantization_config=dequantising_config(folder),
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise Refusal(
+            Reason.INVALID_MODEL,
+            f"spec.model.name: dequantising left {len(missing)} weights out, such as {missing[0]}.",
+        )
+    # Saving undoes the conversions that loading made, and must not undo this one.
+    model._weight_conversions = None
+    model.hf_quantizer = None
+    model.save_pretrained(target)

@@ -1,0 +1,70 @@
+"""Reads a model's dimensions, for estimating its memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rljob.models import lora, structure
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A model's dimensions. A width counts the elements for one token in one layer."""
+
+    parameters: int
+    layers: int
+    width: int
+    """The hidden size."""
+    inner_width: int
+    """The feed-forward network's intermediate size, summed over the experts that a token is routed to."""
+    cache_width: int
+    """The size of a token's key and value together."""
+    attention_width: int
+    """The size of the activations that attention saves for the backward pass."""
+    routed_width: int
+    """The size of the copies of a token that are sent to its experts. 0 for a dense model."""
+    copied: bool
+    """Whether loading copies the weights, to fuse experts or convert the dtype, instead of memory-mapping the files."""
+    adapter_parameters: int = 0
+    head_width: int | None = None
+    """The size of an attention head. None if the model has no attention heads, or uses latent attention."""
+    has_experts: bool = False
+    has_recurrent_layers: bool = False
+    """Whether the model has linear attention or Mamba layers."""
+
+
+def shape_of(model: Any) -> ModelShape:
+    """Returns the dimensions of a model on the meta device, and of its adapter if it has one."""
+
+    def dimension(name: str, default: int) -> int:
+        value = structure.setting(model.config, name)
+        return value if isinstance(value, int) and value > 0 else default
+
+    width = model.get_input_embeddings().embedding_dim
+    heads = dimension("num_attention_heads", 1)
+    head_width = dimension("head_dim", width // heads)
+    query_width = heads * head_width
+    key_width = dimension("num_key_value_heads", heads) * head_width
+    has_experts = any(name.endswith(".experts") for name, _ in structure.backbone(model).named_modules())
+    experts_per_token = dimension("num_experts_per_tok", dimension("top_k_experts", 1)) if has_experts else 0
+    intermediate_size = dimension("intermediate_size", 4 * width)
+    if has_experts:
+        intermediate_size = dimension("moe_intermediate_size", intermediate_size)
+    normalises_heads = any(name.endswith(".q_norm") for name, _ in model.named_modules())
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    adapter_parameters = sum(size for name, size in sizes.items() if lora.is_adapter_tensor(name))
+    return ModelShape(
+        parameters=sum(sizes.values()) - adapter_parameters,
+        layers=dimension("num_hidden_layers", 1),
+        width=width,
+        inner_width=max(experts_per_token, 1) * intermediate_size,
+        cache_width=2 * key_width,
+        attention_width=(5 if normalises_heads else 2) * (query_width + key_width),
+        routed_width=experts_per_token * width,
+        copied=has_experts or model.config.dtype not in (None, torch.bfloat16),
+        adapter_parameters=adapter_parameters,
+        head_width=head_width if dimension("num_attention_heads", 0) and not dimension("kv_lora_rank", 0) else None,
+        has_experts=has_experts,
+        has_recurrent_layers=any(name.endswith(".A_log") for name in sizes),
+    )

@@ -1,0 +1,32 @@
+"""Finds a transformers model's backbone, its layers' settings, and the towers for images or sound that text skips."""
+
+from typing import Any
+
+
+def backbone(model: Any) -> Any:
+    """Returns the model without its output head. Given a backbone, returns that."""
+    if model.base_model is not model:
+        return model.base_model
+    # Llama 4's `base_model_prefix` names the attribute of its multimodal class only.
+    return getattr(model, "model", model)
+
+
+def tower_prefixes(model: Any) -> tuple[str, ...]:
+    """Returns the prefixes of the names of all tensors and modules in the model's towers."""
+    trunk = backbone(model)
+    decoder = trunk.get_decoder()
+    if model.config.get_text_config() is model.config or decoder is trunk:
+        return ()
+    towers = [child for child in trunk.children() if decoder not in child.modules()]
+    prefixes = [f"{name}." for name, module in model.named_modules() if module in towers]
+    # Such as the embedding that some models put between the rows of an image.
+    own = {id(parameter) for parameter in trunk.parameters(recurse=False)}
+    return (*prefixes, *(name for name, parameter in model.named_parameters() if id(parameter) in own))
+
+
+def setting(config: Any, name: str) -> Any:
+    """Returns a setting of the model's text layers, or None. Where layers differ, returns the largest value."""
+    text_config = config.get_text_config()
+    if name not in (getattr(text_config, "per_layer_attributes", None) or ()):
+        return getattr(text_config, name, None)
+    return max(filter(None, (getattr(layer, name, None) for layer in text_config.per_layer_config)), default=None)
