@@ -6,9 +6,9 @@ import torch
 
 from rljob.algorithms.distribution import Distribution
 from rljob.training import attention, networks
-from tests.support import reference, tiny
+from tests.support import families, reference, tiny
 
-NOT_PACKED, NOT_CHUNKED = "cannot be packed", "holds the logits"
+NOT_PACKED, NOT_SHARED, NOT_CHUNKED = "cannot be packed", "cannot share their prompts", "holds the logits"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MODELS = {
     "llama": ({}, []),
@@ -19,6 +19,11 @@ MODELS = {
     "gemma3_text": ({"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}, []),
     # Its convolutions would carry one row's state into the next.
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, [NOT_PACKED]),
+    # Its linear attention starts afresh in each packed row.
+    "qwen3_5_text": (
+        families.QWEN3_5 | {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
+        [NOT_SHARED],
+    ),
     # It scales its logits after the head.
     "granite": ({"logits_scaling": 4.0}, [NOT_CHUNKED]),
 }

@@ -6,14 +6,13 @@ import sys
 
 import peft
 import pytest
-import safetensors.torch
 import torch
-import transformers
 
 from rljob.jobs.base import ExportOptions
 from rljob_cli.jobs.export import export
 from rljob_cli.jobs.in_folder import FolderJob
 from tests.support import families, needs, runs
+from tests.support.families import TOKENS, load, log_probabilities, tensors
 
 # These cover the ways in which families differ, and so run with every change. The others are long tests.
 QUICK = {("Qwen3.5-MoE", "whole"), ("Gemma 4", "lora"), ("GLM-4-MoE", "lora")}
@@ -23,38 +22,17 @@ CASES = [
     for method in ("whole", "lora")
     for engine in family.engines(method)
 ]
-TOKENS = torch.arange(10, 58)[None]
 SERVE = """
 import json, sys
 from rljob.inference.vllm_arguments import CPU_VARIABLES
 import os
 os.environ.update(CPU_VARIABLES, CUDA_VISIBLE_DEVICES="-1")
 from vllm import LLM, SamplingParams
-model = LLM(sys.argv[1], dtype="float32", max_model_len=64, enforce_eager=True, kv_cache_memory_bytes=2**27,
+model = LLM(sys.argv[1], dtype=sys.argv[3], max_model_len=64, enforce_eager=True, kv_cache_memory_bytes=2**27,
             language_model_only=True)
 [output] = model.generate({"prompt_token_ids": json.loads(sys.argv[2])}, SamplingParams(max_tokens=1, prompt_logprobs=0))
 print(json.dumps([next(iter(by_id.values())).logprob for by_id in output.prompt_logprobs[1:]]))
 """
-
-
-def load(folder):
-    """Loads a folder as the class that its config names, and requires that it has exactly that class's weights."""
-    [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
-    model, report = getattr(transformers, architecture).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
-
-
-@torch.no_grad()
-def log_probabilities(model):
-    logits = model(input_ids=TOKENS, use_cache=False).logits[0, :-1]
-    return logits.log_softmax(-1).gather(1, TOKENS[0, 1:, None])[:, 0]
-
-
-def tensors(folder, name="model.safetensors"):
-    return safetensors.torch.load_file(folder / name)
 
 
 def assert_whole(exported, source):
@@ -94,7 +72,9 @@ def test_a_family_trains_and_its_export_loads(tmp_path, name, method, engine):
         assert len(saved) == len(tensors(run / "export", weights_file)) == 2 * status["resolved"]["lora"]["layers"]
         assert (log_probabilities(adapted) - trained).abs().mean() < change / 5
     elif engine == "vllm":
-        command = [sys.executable, "-c", SERVE, whole, json.dumps(TOKENS[0].tolist())]
+        # vLLM has no fp32 kernels for linear attention.
+        dtype, tolerance = ("bfloat16", change / 5) if name.startswith("Qwen3.5") else ("float32", 0.01)
+        command = [sys.executable, "-c", SERVE, whole, json.dumps(TOKENS[0].tolist()), dtype]
         served = subprocess.run(command, capture_output=True, text=True)
         assert served.returncode == 0, served.stderr[-3000:]
-        assert (torch.tensor(json.loads(served.stdout.splitlines()[-1])) - trained).abs().mean() < 0.01
+        assert (torch.tensor(json.loads(served.stdout.splitlines()[-1])) - trained).abs().mean() < tolerance

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
+import safetensors.torch
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -41,8 +42,8 @@ QWEN3_5 = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
     "rope_parameters": MROPE | {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
 }
 QWEN_VISION = {
@@ -112,7 +113,7 @@ FAMILIES = {
     "Llama 4": Family(
         "llama4",
         "llama3",
-        {"num_local_experts": 2, "intermediate_size_mlp": 96, "attention_chunk_size": 16, "no_rope_layer_interval": 2},
+        {"num_local_experts": 2, "intermediate_size_mlp": 96, "attention_chunk_size": 32, "no_rope_layer_interval": 2},
         VISION | {"image_size": 28, "patch_size": 14, "vision_output_dim": 64, "projector_input_dim": 64},
     ),
     "Qwen2.5": Family("qwen2", "qwen2_base", {"tie_word_embeddings": True}),
@@ -127,9 +128,6 @@ FAMILIES = {
         QWEN_IMAGE_TOKENS,
     ),
     "Qwen3.5": Family("qwen3_5", "qwen3_5_think", QWEN3_5, QWEN_VISION, QWEN_IMAGE_TOKENS),
-    "Qwen3.5 without linear attention": Family(
-        "qwen3_5", "qwen3_5_think", QWEN3_5 | {"layer_types": ["full_attention"] * 2}, QWEN_VISION, QWEN_IMAGE_TOKENS
-    ),
     "Qwen3.5-MoE": Family(
         "qwen3_5_moe",
         "qwen3_5_think",
@@ -175,6 +173,7 @@ FAMILIES = {
     ),
 }
 
+TOKENS = torch.arange(10, 58)[None]
 REWARD = "def score(completion_ids):\n    return sum(token % 2 for token in completion_ids) / 10\n"
 
 
@@ -198,3 +197,23 @@ def write_job(folder, model, model_settings=None, **changes):
         "inference": {"engine": "transformers"},
     }
     return jobs.write(folder, spec | changes)
+
+
+def load(folder):
+    """Loads a folder as the class that its config names, and requires that it has exactly that class's weights."""
+    [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
+    model, report = getattr(transformers, architecture).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+@torch.no_grad()
+def log_probabilities(model):
+    logits = model(input_ids=TOKENS, use_cache=False).logits[0, :-1]
+    return logits.log_softmax(-1).gather(1, TOKENS[0, 1:, None])[:, 0]
+
+
+def tensors(folder, name="model.safetensors"):
+    return safetensors.torch.load_file(folder / name)

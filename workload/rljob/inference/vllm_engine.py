@@ -48,6 +48,9 @@ class VllmEngine:
         )
         if self._tokenizer_folder:
             arguments.tokenizer = self._tokenizer_folder.name
+        if not config.gpus and arguments.create_model_config().is_hybrid:
+            # The CPU's kernel for Mamba does not return the states that a prefix cache would store.
+            arguments.enable_prefix_caching = config.arguments.get("enable_prefix_caching", False)
         try:
             with _without_main_module():
                 # Without a usage context, vLLM's batch limit on an H100 is an eighth of what its `LLM` class gets.

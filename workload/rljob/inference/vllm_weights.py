@@ -34,6 +34,11 @@ class BroadcastReceiver(WeightTransferEngine):  # type: ignore[misc]
         )
 
     def start_weight_update(self) -> None:
+        if self.device.type == "cpu":
+            # vLLM repacks experts' weights for its CPU kernel only as it builds that kernel, and not in an update.
+            for layer in self.model.modules():
+                if getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
+                    layer.quant_method.moe_kernel = None
         initialize_layerwise_reload(self.model)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:

@@ -89,7 +89,7 @@ def _convolve(function: Kernel, inputs: Tensor, weight: Tensor, *args: Any, **op
     positions += gap * torch.bucketize(positions, starts[1:], right=True)
     spaced = inputs.new_zeros(*inputs.shape[:-1], inputs.shape[-1] + gap * (len(starts) - 2))
     output = plain(spaced.index_copy(-1, positions, inputs), weight, *args, **options)
-    return output.index_select(-1, positions)
+    return torch.index_select(output, -1, positions)
 
 
 def _modeling_modules(model: Any) -> list[Any]:

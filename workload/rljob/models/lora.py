@@ -87,8 +87,8 @@ def is_adapter_tensor(name: str) -> bool:
 
 
 def name_without_adapter(name: str) -> str:
-    """Returns the name that one of the model's own tensors had before an adapter was attached."""
-    return name.replace(_BASE_LAYER, "")
+    """Returns the name that a layer or a tensor had before an adapter was attached. The adapter's own keep theirs."""
+    return name if is_adapter_tensor(name) else name.replace(_BASE_LAYER, "")
 
 
 def layers_by_weight(model: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rljob.models import lora, structure
+from rljob.models import linear_attention, lora, structure
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,7 @@ class ModelShape:
     adapter_parameters: int = 0
     head_width: int | None = None
     """The size of an attention head. None if the model has no attention heads, or uses latent attention."""
-    has_experts: bool = False
-    has_recurrent_layers: bool = False
-    """Whether the model has linear attention or Mamba layers."""
+    has_linear_attention: bool = False
 
 
 def shape_of(model: Any) -> ModelShape:
@@ -65,6 +63,5 @@ def shape_of(model: Any) -> ModelShape:
         copied=has_experts or model.config.dtype not in (None, torch.bfloat16),
         adapter_parameters=adapter_parameters,
         head_width=head_width if dimension("num_attention_heads", 0) and not dimension("kv_lora_rank", 0) else None,
-        has_experts=has_experts,
-        has_recurrent_layers=any(name.endswith(".A_log") for name in sizes),
+        has_linear_attention=linear_attention.is_used_by(model),
     )

@@ -101,7 +101,7 @@ def variables(template: str) -> set[str]:
     return {node.name for node in syntax_tree.find_all(nodes.Name) if node.ctx == "load"}
 
 
-def assistant_message(content: str, thinking: str = "", calls: Sequence[tuple[str, Json]] = ()) -> Json:
+def assistant_message(content: str, thinking: str = "", calls: Sequence[tuple[str, object]] = ()) -> Json:
     """Returns an assistant message as chat templates take it. `calls` has the name and arguments of each tool call."""
     message: Json = {"role": "assistant", "content": content}
     if thinking:

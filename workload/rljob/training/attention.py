@@ -17,7 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from rljob import gpu
-from rljob.models import structure
+from rljob.models import linear_attention, structure
 from rljob.training.prefix_tree import PrefixTree
 
 IMPLEMENTATION_NAME = "rljob_packed"
@@ -60,7 +60,9 @@ def supports_packing(model: Any, device: torch.device) -> bool:
     )
     fits_flash_attention = model.dtype == torch.bfloat16 and (structure.setting(model.config, "head_dim") or 0) <= 256
     has_kernel = device.type == "cpu" or fits_flash_attention
-    return model.is_backend_compatible() and not has_unsupported_feature and has_kernel
+    # Models with linear attention take a custom implementation for their other layers, but do not say so.
+    takes_implementation = model.is_backend_compatible() or linear_attention.is_used_by(model)
+    return takes_implementation and not has_unsupported_feature and has_kernel
 
 
 def _packed_attention(

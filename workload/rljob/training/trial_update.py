@@ -34,7 +34,8 @@ class TrialUpdate:
     def __init__(self, backend: TrainerBackend, trainer: Trainer, adapter: lora.Adapter | None) -> None:
         self._backend = backend
         self._trainer = trainer
-        self._original: dict[Tensor, Tensor] = {}
+        self._original_matrices: dict[Tensor, Tensor] = {}
+        self._original_shards: dict[Tensor, Tensor] = {}
         if adapter:
             self._add_noise(adapter)
         else:
@@ -50,8 +51,10 @@ class TrialUpdate:
             for row in rows:
                 with policy.unoptimized(eager=len(row) <= MAX_EAGER_TOKENS):
                     reference.append(self._trainer.predict([row]))
-            for parameter, value in self._original.items():
+            for parameter, value in self._original_matrices.items():
                 self._backend.write_state(parameter, "weights", value)
+            for shard, value in self._original_shards.items():
+                shard.data.copy_(value)
             self._trainer.reset_optimizer(0)
             original_N = self._trainer.predict(rows)
         return TrialMeasurement(updated_N.tolist(), torch.cat(reference).tolist(), original_N.tolist())
@@ -64,7 +67,11 @@ class TrialUpdate:
         generator = torch.Generator().manual_seed(0)
         for parameter in parameters.trainable(self._trainer.network).values():
             factor = 1 + RELATIVE_CHANGE * (1 if torch.rand((), generator=generator) < 0.5 else -1)
-            for tensor in self._backend.local_tensors(parameter):
+            tensors = self._backend.local_tensors(parameter)
+            if self._backend.is_sharded(parameter) and parameter.dtype == torch.float32:
+                # Such a shard is its own master weight.
+                self._original_shards[tensors[0]] = tensors[0].detach().to("cpu", copy=True)
+            for tensor in tensors:
                 tensor.data.mul_(factor)
 
     def _add_noise(self, adapter: lora.Adapter) -> None:
@@ -76,7 +83,7 @@ class TrialUpdate:
         for name, parameter in parameters.trainable(self._trainer.network).items():
             if ".lora_B." in name:
                 value = self._backend.read_state(parameter, "weights").clone()
-                self._original[parameter] = value
+                self._original_matrices[parameter] = value
                 noise = torch.randn(value.shape, generator=generator).to(value.device)
                 self._backend.write_state(parameter, "weights", value + deviation * noise)
         self._trainer.reset_optimizer(0)

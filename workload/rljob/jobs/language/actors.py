@@ -74,12 +74,12 @@ class LanguageActors:
         rank_machines, engine_machines = self._describe_machines()
         self._check_machines(rank_machines, engine_machines)
         self.bf16 = all(hardware.native_bf16 for hardware in rank_machines)
-        self.any_bf16 = self.bf16 or any(hardware.native_bf16 for hardware in engine_machines)
         self.ranks_per_node = max(Counter(hardware.boot_id for hardware in rank_machines).values(), default=0)
 
         phases.enter_startup(Reason.LOADING_MODEL)
         self._worker_config = self._make_worker_config(broker)
         self._engine_configs = list(self._make_engine_configs(engine_machines))
+        self.any_bf16 = self.bf16 or any(config.bf16 for config in self._engine_configs)
         start_calls = [*self._start_workers(placed.workers), *self._start_engines()]
         if self._spec.colocated:
             # The trainer must wait: vLLM counts all GPU memory that is allocated during its start as its own.
@@ -172,11 +172,13 @@ class LanguageActors:
         spec = self._spec
         plan = self._plan
         log.info("Engines: %d (%s)", len(machines), plan.resolved.engine)
+        # vLLM has no fp32 kernels for linear attention.
+        needs_bf16 = self._engine_kind == "vllm" and plan.model_plan.shape.has_linear_attention
         for hardware, threads in zip(machines, machine.thread_counts(machines), strict=True):
             yield EngineConfig(
                 model=plan.model,
                 max_length=plan.resolved.max_length,
-                bf16=hardware.native_bf16,
+                bf16=hardware.native_bf16 or needs_bf16,
                 threads=threads,
                 gpus=spec.inference.tensor_parallel if spec.engines_have_gpus else 0,
                 gpu_memory_utilization=plan.memory_inputs.gpu_memory_utilization,

@@ -78,7 +78,7 @@ class TrainerBackend(Protocol):
         """Returns the number of elements of the whole parameter or buffer, even if it is sharded."""
 
     def local_tensors(self, parameter: Tensor) -> list[Tensor]:
-        """Returns the separate tensors in which this rank holds a parameter's values, whole or in part."""
+        """Returns the separate tensors in which this rank holds a parameter's values. Any shard comes first."""
 
     def gather(self, parameters: Sequence[Tensor]) -> AbstractContextManager[object]:
         """Returns a context within which the parameters can be read whole. Collective."""

@@ -80,10 +80,10 @@ class DeepSpeedBackend:
 
     def local_tensors(self, parameter: Tensor) -> list[Tensor]:
         shard = getattr(parameter, "ds_tensor", None)
-        # With one rank, a gathered parameter is a view of its shard.
-        if shard is None or shard.data_ptr() == parameter.data_ptr():
+        if shard is None:
             return [parameter]
-        return [parameter, shard]
+        # With one rank, a gathered parameter is a view of its shard.
+        return [shard] if shard.data_ptr() == parameter.data_ptr() else [shard, parameter]
 
     def gather(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
         context: contextlib.AbstractContextManager[object] = deepspeed.zero.GatheredParameters(
