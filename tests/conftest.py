@@ -1,5 +1,6 @@
 """Options, test ordering and fixtures that all tests share."""
 
+import dataclasses
 import os
 
 import pytest
@@ -151,3 +152,12 @@ def tasks(tmp_path):
 
     (tmp_path / "tasks.jsonl").write_text(tiny.tasks_text())
     return "tasks.jsonl"
+
+
+@pytest.fixture
+def in_fp32(monkeypatch):
+    """Makes in-process jobs compute in fp32 on any CPU, so that their results can be compared closely."""
+    from rljob import machine
+
+    describe = machine.describe
+    monkeypatch.setattr(machine, "describe", lambda has_gpu: dataclasses.replace(describe(has_gpu), native_bf16=False))

@@ -24,6 +24,8 @@ MODELS = {
         families.QWEN3_5 | {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
         [NOT_SHARED],
     ),
+    # Its layers do not pass on the arguments that packed attention needs.
+    "nemotron": ({}, [NOT_PACKED]),
     # It scales its logits after the head.
     "granite": ({"logits_scaling": 4.0}, [NOT_CHUNKED]),
 }

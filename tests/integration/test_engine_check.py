@@ -1,13 +1,11 @@
 """The checks at the start of an attempt: the trainer and the engine against the model's reference attention."""
 
 import asyncio
-import dataclasses
 import math
 
 import pytest
 import torch
 
-from rljob import machine
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import ModelInput, Row
 from rljob.inference.engine import Decoding, EngineConfig, SampleRequest
@@ -22,11 +20,7 @@ from rljob_api.spec import LoraSpec, ModelSpec
 from tests.support import families, reference, runs
 from tests.support.families import FAMILIES, load
 
-
-@pytest.fixture(autouse=True)
-def in_fp32(monkeypatch):
-    describe = machine.describe
-    monkeypatch.setattr(machine, "describe", lambda has_gpu: dataclasses.replace(describe(has_gpu), native_bf16=False))
+pytestmark = pytest.mark.usefixtures("in_fp32")
 
 
 def assert_fails(folder, family, cause, model=None):

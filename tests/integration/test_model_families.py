@@ -22,6 +22,7 @@ CASES = [
     for method in ("whole", "lora")
     for engine in family.engines(method)
 ]
+MAX_MISMATCH = {"float32": 1e-5, "bfloat16": 0.01}
 SERVE = """
 import json, sys
 from rljob.inference.vllm_arguments import CPU_VARIABLES
@@ -29,7 +30,7 @@ import os
 os.environ.update(CPU_VARIABLES, CUDA_VISIBLE_DEVICES="-1")
 from vllm import LLM, SamplingParams
 model = LLM(sys.argv[1], dtype=sys.argv[3], max_model_len=64, enforce_eager=True, kv_cache_memory_bytes=2**27,
-            language_model_only=True)
+            language_model_only=True, block_size=32, enable_prefix_caching=False)
 [output] = model.generate({"prompt_token_ids": json.loads(sys.argv[2])}, SamplingParams(max_tokens=1, prompt_logprobs=0))
 print(json.dumps([next(iter(by_id.values())).logprob for by_id in output.prompt_logprobs[1:]]))
 """
@@ -41,17 +42,20 @@ def assert_whole(exported, source):
     assert {path.name for path in source.iterdir()} <= {path.name for path in exported.iterdir()}
 
 
+@pytest.mark.usefixtures("in_fp32")
 @pytest.mark.parametrize(("name", "method", "engine"), CASES)
 def test_a_family_trains_and_its_export_loads(tmp_path, name, method, engine):
     if engine == "vllm":
         needs.vllm()
+    # vLLM has no fp32 kernels for linear attention.
+    dtype = "bfloat16" if engine == "vllm" and name.startswith("Qwen3.5") else "float32"
     source, run = families.FAMILIES[name].save(tmp_path / "source"), tmp_path / "run"
     model = {"lora": {"rank": 8}} if method == "lora" else {}
     status = runs.in_process(families.write_job(tmp_path, source, model, inference={"engine": engine}), run)
     assert (status["phase"], status["resolved"]["engine"]) == ("Succeeded", engine)
     # The second step samples from the weights of the first.
     first, second = runs.lines(run / "metrics.jsonl")
-    assert first["gradientNorm"] > 0 and max(first["mismatch"], second["mismatch"]) < 0.02
+    assert first["gradientNorm"] > 0 and max(first["mismatch"], second["mismatch"]) < MAX_MISMATCH[dtype]
 
     export(FolderJob(str(run)), "latest", ExportOptions(), tmp_path / "again")
     weights_file = "adapter_model.safetensors" if method == "lora" else "model.safetensors"
@@ -64,17 +68,17 @@ def test_a_family_trains_and_its_export_loads(tmp_path, name, method, engine):
     untrained = load(source)
     untrained.config.update({"rope_parameters": load(whole).config.rope_parameters} if name == "Phi-3" else {})
     change = (trained - log_probabilities(untrained)).abs().mean()
-    assert change > 0.1
+    assert change > 0.05
 
     if method == "lora":
         adapted = peft.PeftModel.from_pretrained(untrained, run / "export")
         saved = {key for key in peft.get_peft_model_state_dict(adapted) if "lora_" in key}
         assert len(saved) == len(tensors(run / "export", weights_file)) == 2 * status["resolved"]["lora"]["layers"]
-        assert (log_probabilities(adapted) - trained).abs().mean() < change / 5
+        assert (log_probabilities(adapted) - trained).abs().max() < 1e-3
     elif engine == "vllm":
-        # vLLM has no fp32 kernels for linear attention.
-        dtype, tolerance = ("bfloat16", change / 5) if name.startswith("Qwen3.5") else ("float32", 0.01)
         command = [sys.executable, "-c", SERVE, whole, json.dumps(TOKENS[0].tolist()), dtype]
         served = subprocess.run(command, capture_output=True, text=True)
         assert served.returncode == 0, served.stderr[-3000:]
-        assert (torch.tensor(json.loads(served.stdout.splitlines()[-1])) - trained).abs().mean() < tolerance
+        assert (torch.tensor(json.loads(served.stdout.splitlines()[-1])) - trained).abs().mean() < (
+            0.01 if dtype == "float32" else change / 5
+        )

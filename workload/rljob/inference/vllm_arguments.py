@@ -71,6 +71,8 @@ def build(config: EngineConfig) -> Json:
     if config.lora:
         rank = next(rank for rank in LORA_RANKS if rank >= config.lora.settings.rank)
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
+        # Otherwise vLLM prepares every layer for an adapter, and runs experts through its slower LoRA kernels.
+        arguments["lora_target_modules"] = list(config.lora.settings.target_modules) or None
     else:
         arguments["worker_extension_cls"] = "rljob.inference.vllm_weights.WorkerExtension"
         arguments["weight_transfer_config"] = {"backend": "rljob"}

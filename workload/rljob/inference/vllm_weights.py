@@ -5,6 +5,7 @@ This module runs inside each of vLLM's workers, which hold the model on one GPU 
 
 import dataclasses
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 
 from rljob.weights.broadcast import WeightBroadcast
 from rljob.weights.rendezvous import GroupRank
+
+Weights = Iterator[tuple[str, torch.Tensor]]
 
 
 class BroadcastReceiver(WeightTransferEngine):  # type: ignore[misc]
@@ -49,13 +52,26 @@ class BroadcastReceiver(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: Any) -> None:
         model: Any = self.model
-        model.load_weights((name, tensor.to(self.device)) for name, tensor in self._broadcast.receive())
+        weights: Weights = ((name, tensor.to(self.device)) for name, tensor in self._broadcast.receive())
+        model.load_weights(
+            _one_expert_at_a_time(weights) if self.model_config.hf_config.model_type == "gpt_oss" else weights
+        )
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
 
     def shutdown(self) -> None:
         """Does nothing: the broadcast's process group ends with the process."""
+
+
+def _one_expert_at_a_time(weights: Weights) -> Weights:
+    """Splits gpt-oss's stacked experts. In an update, vLLM drops the stack with only a warning."""
+    for name, tensor in weights:
+        layer, separator, suffix = name.partition(".experts.")
+        if separator:
+            yield from ((f"{layer}.experts.{index}.{suffix}", expert) for index, expert in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 class WorkerExtension:

@@ -133,13 +133,13 @@ def _linear_layers(model: Any) -> dict[str, Any]:
 
 
 def _can_adapt(model: Any, name: str, layer: Any) -> bool:
-    """Returns False for a router, which returns more than its product, and for the output of a Mamba mixer.
-
-    Mamba's kernels read that weight directly, and so would skip its adapter.
-    """
-    parent = model.get_submodule(name.rpartition(".")[0])
-    is_mamba_output = _leaf(name) == "out_proj" and re.search("Mamba|Mixer", type(parent).__name__)
-    return not is_mamba_output and "Router" not in type(layer).__name__
+    """Returns whether an adapter on the layer would be used, and would get a gradient."""
+    parent = type(model.get_submodule(name.rpartition(".")[0])).__name__
+    # A subclass, such as Llama 4's router, may compute more than a product. Falcon's does not.
+    is_plain = type(layer).forward in (torch.nn.Linear.forward, Conv1D.forward) or "Falcon" in type(layer).__name__
+    # Mamba's code reads these weights directly, and an indexer only chooses which tokens are attended to.
+    is_bypassed = _leaf(name) in ("out_proj", "dt_proj") and re.search("Mamba|Mixer", parent)
+    return is_plain and not is_bypassed and "Indexer" not in parent
 
 
 def _leaf(name: str) -> str:

@@ -53,15 +53,18 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
         yield "This model's linear attention is slow without its kernels: pip install fla-core"
     if has_linear_head:
         policy.chunks_logits = True
-        chunked_N, _ = _probe(trainer, [second])
-        policy.chunks_logits = _true_on_all_ranks((chunked_N - expected_N).abs().max() < 1e-3)
+        chunked = _try_probe(trainer, [second])
+        policy.chunks_logits = chunked is not None and _true_on_all_ranks((chunked[0] - expected_N).abs().max() < 1e-3)
     if not policy.chunks_logits:
         yield "This model's output head is not a plain linear layer, so a pass holds the logits of all sampled tokens."
 
     def packing_is_correct(share: bool) -> bool:
         """Returns whether the second row has the same results when it is packed after the first."""
         policy.pack(enabled=True, share=share)
-        packed_N, gradient_TH = _probe(trainer, [first, second])
+        packed = _try_probe(trainer, [first, second])
+        if packed is None:
+            return False
+        packed_N, gradient_TH = packed
         path = torch.from_numpy(PrefixTree.of([first.input_T, second.input_T], share).paths[1]).to(policy.device)
         matches = (packed_N - expected_N).abs().mean() < value_tolerance
         matches &= (gradient_TH[path] - expected_gradient_TH).norm() < gradient_tolerance * expected_gradient_TH.norm()
@@ -96,6 +99,17 @@ def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
         trainer.sharded.backward(0 * trainer.sharded.forward(micro_batch).sum())
     trainer.sharded.step(learning_rate=0.0)
     trainer.reset_optimizer(0)
+
+
+def _try_probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor] | None:
+    """Like `_probe`, but returns None if the model's code cannot run with an optimization, which all ranks find."""
+    try:
+        return _probe(trainer, rows)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError):
+        trainer.sharded.abandon_pass()
+        return None
 
 
 def _probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:

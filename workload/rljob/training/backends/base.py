@@ -25,6 +25,9 @@ class ShardedNetwork(Protocol):
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """Runs the network on this rank's rows. Collective."""
 
+    def abandon_pass(self) -> None:
+        """Cleans up after a forward pass that has raised on every rank. Collective."""
+
     def backward(self, loss: Tensor) -> None:
         """Accumulates the gradient of `loss`, averaged over the ranks but not over passes. Collective."""
 

@@ -33,6 +33,12 @@ class DeepSpeedNetwork:
         output: Tensor = self._module(rows) if self._engine is None else self._engine(rows)
         return output
 
+    def abandon_pass(self) -> None:
+        # ZeRO-3 still counts the modules of that pass as running, and keeps their parameters gathered.
+        if offload := getattr(getattr(self._engine, "optimizer", None), "parameter_offload", None):
+            offload.partition_all_parameters()
+            offload.get_param_coordinator().reset_step()
+
     def backward(self, loss: Tensor) -> None:
         # "gas" is the number of gradient accumulation steps.
         self._engine.backward(loss, scale_wrt_gas=False)
