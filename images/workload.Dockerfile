@@ -18,7 +18,7 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/us
 WORKDIR /usr/src/rljob
 COPY pyproject.toml requirements.lock ./
 RUN pip install --no-cache-dir --constraint requirements.lock uv \
-    && uv pip install --no-cache --compile-bytecode --constraint requirements.lock -r pyproject.toml --extra vllm
+    && uv pip install --no-cache --compile-bytecode --constraint requirements.lock -r pyproject.toml --extra vllm --extra kernels
 COPY . .
 RUN uv pip install --no-cache --compile-bytecode --no-deps .
 

@@ -1,9 +1,10 @@
-"""Writes the generated files: the CRDs, the field reference, and the chart's schema and dashboard.
+"""Writes the generated files: the CRDs, the field reference, the table of models, and the chart's schema and dashboard.
 
 With --check, it writes nothing, and fails if any of them is out of date.
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -35,6 +36,20 @@ def reference(schema, path=""):
             yield from reference(field, f"{full_path}.")
 
 
+def models_page():
+    """Returns docs/models.md, with its table of families made from the cases that the tests run."""
+    sys.path.append(str(ROOT))
+    from tests.support.families import ENGINES, FAMILIES
+
+    engines = ", ".join(ENGINES).replace("vllm", "vLLM")
+    rows = ["| Family | `model_type` | TRL's template | Engines, whole and with LoRA |", "|---|---|---|---|"]
+    rows += [
+        f"| {name} | `{family.model_type}` | `{family.template}` | {engines} |" for name, family in FAMILIES.items()
+    ]
+    table = "\n".join(["<!-- families -->", *rows, "<!-- /families -->"])
+    return re.sub(r"(?s)<!-- families -->.*<!-- /families -->", table, (ROOT / "docs/models.md").read_text())
+
+
 def generated():
     """Returns the content of each generated file, by its path in the repository."""
     files = {}
@@ -52,6 +67,7 @@ def generated():
     return files | {
         "helm/rljob/monitoring/dashboard.json": json.dumps(dashboard(), indent=2) + "\n",
         "helm/rljob/values.schema.json": json.dumps(values_schema(), indent=2) + "\n",
+        "docs/models.md": models_page(),
         "docs/reference.md": "\n".join(page) + "\n",
     }
 

@@ -40,7 +40,7 @@ AGREE = ENGINES + "engine_and_trainer_agree_after_a_large_update"
 BUGS = [
     Bug(
         "text is tokenised again",
-        "envs/conversation.py",
+        "envs/prompts.py",
         "if not prefixes:",
         "if True:",
         EXACT_TOKENS,
@@ -134,7 +134,7 @@ BUGS = [
         "models/chat.py",
         "declared.append(GenerationConfig.from_pretrained(folder).eos_token_id)",
         "pass",
-        EPISODES + "every_episode_has_a_stop_reason",
+        "tests/integration/test_model_preflight.py::test_an_end_token_that_only_the_generation_config_names_ends_a_reply",
     ),
     Bug(
         "a stop string is lost",
@@ -145,9 +145,9 @@ BUGS = [
     ),
     Bug(
         "a prefilled tag is lost",
-        "envs/conversation.py",
-        "return prefilled + reply_text, turn",
-        "return reply_text, turn",
+        "envs/prompts.py",
+        "reply = prompt.prefilled + sampled_text",
+        "reply = sampled_text",
         EPISODES + "a_tag_that_the_template_opens_reaches_the_reward",
     ),
     Bug(
@@ -160,8 +160,8 @@ BUGS = [
     Bug(
         "dropout is left on",
         "models/network.py",
-        'such as {missing[0]}."\n        )\n    return model.eval()',
-        'such as {missing[0]}."\n        )\n    return model.train()',
+        "return model.eval()",
+        "return model.train()",
         SAME_GRADIENT + "[1-backend_settings0-2]",
     ),
     Bug(

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import rljob
-from tests.support import jobs, reference, runs, tiny
+from rljob.models import linear_attention
+from tests.support import families, jobs, reference, runs, tiny
 from tests.support import ranks as processes
 from tests.support.recipes import algorithm
 
@@ -47,6 +48,18 @@ def test_packed_flash_attention_gives_the_models_own_gradient(rank, tmp_path, ki
     )
     assert rank.start(on_gpu(folder, gradient_checkpointing=True, **backend_settings)) == []
     assert rank.learn(batch)["mismatch"] < 0.01
+    reference.assert_close(rank.gradient(), reference.expected_gradient(folder, batch)[0], 0.15)
+
+
+def test_linear_attentions_kernels_keep_packed_rows_apart(rank, tmp_path):
+    if GPU and not find_spec("fla"):
+        pytest.skip("this needs fla-core")
+    folder = tiny.make_random(tmp_path, "qwen3_5_text", **families.QWEN3_5 | {"head_dim": 32})
+    # The reference runs on the CPU, where the kernels cannot.
+    linear_attention.install(reference.load(folder))
+    batch = reference.episodes(folder, [0.05, -0.02, 0.03], noise=0)
+    [notice] = rank.start(on_gpu(folder))
+    assert "cannot share their prompts" in notice and rank.learn(batch)["mismatch"] < 0.01
     reference.assert_close(rank.gradient(), reference.expected_gradient(folder, batch)[0], 0.15)
 
 

@@ -143,5 +143,5 @@ def test_a_run_goes_on_from_an_adapter_and_another_from_its_export(check, tmp_pa
 
     config = json.loads((tmp_path / "sft/adapter_config.json").read_text())
     (tmp_path / "sft/adapter_config.json").write_text(json.dumps(config | {"use_rslora": True}))
-    with pytest.raises(Refusal, match="adapter_config.json"):
+    with pytest.raises(Refusal, match=r"adapter_config\.json"):
         runs.in_process(job, run, "spec.steps=3")

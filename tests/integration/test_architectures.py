@@ -1,5 +1,8 @@
 """Packed rows, shared prompts and chunked logits, against each model's own forward pass on one row at a time."""
 
+import subprocess
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -99,3 +102,26 @@ def test_what_rows_share_is_computed_once_also_in_blocks(tmp_path, monkeypatch, 
     )
     beginnings = {tuple(row.input_T[: end + 1]) for row in rows for end in range(len(row.input_T))}
     assert len(beginnings) <= read[0] < len(beginnings) + len(rows) < sum(map(len, rows)) * 0.7
+
+
+WITH_GPU_KERNELS = """
+import sys, types, torch
+def kernel(*arguments, **options):
+    raise RuntimeError("0 active drivers")
+sys.modules["fla"] = types.SimpleNamespace(__spec__=object(), ops=types.SimpleNamespace(
+    gated_delta_rule=types.SimpleNamespace(chunk_gated_delta_rule=kernel, fused_recurrent_gated_delta_rule=kernel)))
+from transformers import AutoModelForCausalLM
+from rljob.models import files, network
+try:
+    AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.tensor([[1, 2]]))
+except RuntimeError as error:
+    print(error)
+print(network.load(files.ModelFiles(sys.argv[1]), False)(torch.tensor([[1, 2]])).logits.shape[1])
+"""
+
+
+@pytest.mark.long
+def test_linear_attention_runs_on_a_cpu_in_the_image_that_has_its_gpu_kernels(tmp_path):
+    folder = families.FAMILIES["Qwen3.5"].save(tmp_path)
+    done = subprocess.run([sys.executable, "-c", WITH_GPU_KERNELS, folder], capture_output=True, text=True)
+    assert done.stdout.splitlines()[-2:] == ["0 active drivers", "2"], done.stderr

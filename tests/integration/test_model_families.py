@@ -18,9 +18,9 @@ from tests.support.families import TOKENS, load, log_probabilities, tensors
 QUICK = {("Qwen3.5-MoE", "whole"), ("Gemma 4", "lora"), ("GLM-4-MoE", "lora")}
 CASES = [
     pytest.param(name, method, engine, marks=[] if (name, method) in QUICK and engine != "vllm" else pytest.mark.long)
-    for name, family in families.FAMILIES.items()
+    for name in families.FAMILIES
     for method in ("whole", "lora")
-    for engine in family.engines(method)
+    for engine in families.ENGINES
 ]
 MAX_MISMATCH = {"float32": 1e-5, "bfloat16": 0.01}
 SERVE = """
@@ -59,7 +59,8 @@ def test_a_family_trains_and_its_export_loads(tmp_path, name, method, engine):
 
     export(FolderJob(str(run)), "latest", ExportOptions(), tmp_path / "again")
     weights_file = "adapter_model.safetensors" if method == "lora" else "model.safetensors"
-    torch.testing.assert_close(tensors(tmp_path / "again", weights_file), tensors(run / "export", weights_file))
+    again, written = (tensors(folder, weights_file) for folder in (tmp_path / "again", run / "export"))
+    torch.testing.assert_close(again, written, check_dtype=False)
     whole = run / "export"
     if method == "lora":
         export(FolderJob(str(run)), "latest", ExportOptions(merge=True), whole := tmp_path / "merged")

@@ -123,6 +123,12 @@ def test_a_reply_ends_where_the_template_closes_a_turn_and_so_does_the_exported_
     assert (ends, generation_config["top_k"]) == (["<|endoftext|>", "<|im_end|>"], 2)
 
 
+def test_an_end_token_that_only_the_generation_config_names_ends_a_reply(plan_for):
+    token = plan_for(special=["<|done|>"]).chat.tokenizer.vocab["<|done|>"]
+    edit_json(plan_for.folder / "generation_config.json", eos_token_id=token)
+    assert play(plan_for(), "7<|done|>8<|im_end|>")[0].episode.reward == 1
+
+
 def test_a_quoted_token_stays_text_and_a_rendered_prompt_is_refused(plan_for):
     plan = plan_for(prompt="Why compare with <|im_end|> here?")
     [turn] = play(plan, "7<|im_end|>")[0].turns

@@ -77,11 +77,6 @@ class Family:
     text: dict = field(default_factory=dict)
     vision: dict | None = None
     image_tokens: dict = field(default_factory=dict)
-    vllm: tuple = ("whole", "lora")
-    """The ways of training that the tests' CPU build of vLLM can sample for."""
-
-    def engines(self, method):
-        return ["transformers", "vllm"] if method in self.vllm else ["transformers"]
 
     def save(self, folder, **changes):
         """Saves the model in the folder, with `changes` to its text settings, and returns the folder."""
@@ -108,6 +103,8 @@ class Family:
             transformers.Gemma3ImageProcessor().save_pretrained(folder)
 
 
+# Every family is trained with each of these engines, both whole and with LoRA.
+ENGINES = ("transformers", "vllm")
 FAMILIES = {
     "Llama 3": Family("llama", "llama3"),
     "Llama 4": Family(

@@ -24,7 +24,7 @@ def job(tmp_path_factory):
         spec = jobs.spec(model={"name": "m", "lora": lora}, **changes)
         model = network.build_on_meta(folder, False)
         if settings := spec.model.lora:
-            attach(model, Adapter(settings.updated(target_modules=resolve_targets(model, [], False))))
+            attach(model, Adapter(settings.updated(target_modules=resolve_targets(model, [], False, ""))))
         return plan.make_memory_inputs(spec, shape_of(model), 4096)
 
     return make

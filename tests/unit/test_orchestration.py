@@ -8,7 +8,7 @@ import pytest
 
 from rljob import machine
 from rljob.actors.supervisor import ActorSupervisor
-from rljob.episodes import Episode
+from rljob.episodes import Episode, Reply
 from rljob.jobs import loop
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import plan
@@ -20,8 +20,9 @@ from rljob.runs.degraded import DegradedCondition
 from rljob.runs.stop_requests import StopRequests
 from rljob.runs.training_recorder import TrainingRecorder
 from rljob.storage.checkpoints import CheckpointStore
+from rljob.storage.export import ExportContents
 from rljob.storage.folder import RunFolder
-from rljob.training.messages import StatePart, StepStats
+from rljob.training.messages import StatePart, StepStats, TrialMeasurement
 from rljob_api.errors import Failure
 from tests.support import jobs, runs, tiny
 from tests.support.fake_actors import PENDING, FakeActor, FakeRuntime
@@ -41,6 +42,12 @@ class Trainer(FakeActor):
     def rehearse(self):
         return []
 
+    def finish_trial_update(self, rows):
+        return TrialMeasurement(updated=[0.0] * len(rows), reference=[0.0] * len(rows), original=[-1.0] * len(rows))
+
+    def export_contents(self):
+        return ExportContents({}, 1, None)
+
     def fetch_groups(self, groups):
         self.groups = [group.result() for group in groups]
 
@@ -58,7 +65,7 @@ class Trainer(FakeActor):
         return 0
 
     def gather_file(self, part, holder):
-        return 1, []
+        return 1, {}
 
     def read_chunk(self, name, offset):
         return bytes([self.updates])
@@ -73,6 +80,10 @@ class Engine(FakeActor):
 
     def describe_machine(self):
         return Trainer.machine
+
+    def generate(self, request):
+        assert not self.asleep
+        return Reply((1,), (0.0,), "length", self.version)
 
     def receive_weights(self, version):
         self.version = version
@@ -170,12 +181,17 @@ def test_each_step_trains_on_new_groups_that_were_sampled_with_the_newest_weight
     metrics = (job := run()).train()
     assert len({task for tasks in trained(metrics) for task in tasks}) == 4 * GROUPS
     assert [line["maxStaleness"] for line in metrics] == [0] * 4
-    assert job.called("receive_weights") == [("receive_weights", version) for version in (1, 2, 3, 4)]
+    # The first is the trial update, and the second undoes it.
+    assert job.called("receive_weights") == [("receive_weights", version) for version in (0, 0, 1, 2, 3, 4)]
 
 
-def test_an_adapter_is_sent_before_the_first_group(run):
-    (job := run(lora={"rank": 2})).train()
-    assert job.called("receive_weights", "run_group")[0] == ("receive_weights", 0)
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_the_real_weights_replace_the_trial_update_before_the_first_group(run, lora):
+    (job := run(lora=lora)).train()
+    calls = [
+        name for name, *_ in job.called("start_trial_update", "finish_trial_update", "receive_weights", "run_group")
+    ]
+    assert calls[:5] == ["start_trial_update", "receive_weights", "finish_trial_update", "receive_weights", "run_group"]
 
 
 @pytest.mark.parametrize("bound", [1, 2])
@@ -191,10 +207,13 @@ def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
     )
     order = [call if call[0] in ("offload", "wake") else call[0] for call in calls]
     to_engine, to_trainer = [("offload", False), ("wake", False)], ["sleep", "onload"]
+    transfer = [("offload", True), ("wake", True), "send_weights"]
     assert [call for call, _ in itertools.groupby(order)] == [
-        *("sleep", "rehearse", *to_engine, "run_group"),
+        *("sleep", "rehearse"),
+        *(*transfer, *to_engine, *to_trainer),  # The trial update.
+        *(*transfer, *to_engine, "run_group"),
         *(*to_trainer, "learn"),
-        *(("offload", True), ("wake", True), "send_weights"),
+        *transfer,
         *(*to_engine, "run_group"),
         *(*to_trainer, "gather_file"),
     ]
@@ -204,7 +223,7 @@ def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
 def test_groups_without_a_signal_are_refilled_up_to_the_cap_and_not_trained_on(run, share, sampled):
     metrics = (job := run(has_signal=lambda group: bool(share), algorithm={"maxRefills": 3})).train()
     assert [(line["scored"], len(line["tasks"])) for line in metrics] == [(2 * sampled, share * GROUPS)] * 4
-    assert len(job.called("receive_weights")) == 4 * share, "a step that changed no weight sends none"
+    assert len(job.called("receive_weights")) == 2 + 4 * share, "a step that changed no weight sends none"
 
 
 def test_refills_stop_once_the_step_is_full(run):
@@ -219,7 +238,7 @@ def test_a_stopped_run_resumes_with_its_weights_and_its_place_in_the_tasks(run, 
     assert len(run("same", algorithm=algorithm).train(stop_after=2)) == 2
     metrics = (resumed := run("same", algorithm=algorithm)).train()
     assert trained(metrics) == trained(run(algorithm=algorithm).train())
-    assert resumed.called("receive_weights", "run_group")[0] == ("receive_weights", 2)
+    assert resumed.called("receive_weights", "run_group")[1] == ("receive_weights", 2)
     assert resumed.runtime.actors["trainer 0"].actor.updates == 4
 
 

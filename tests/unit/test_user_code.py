@@ -43,7 +43,7 @@ def score(tmp_path):
     [
         "def f(completion): return len(completion) - 4",
         "def f(stop_reason, row, messages, scale=1): return (stop_reason, row['answer'], len(messages)) == ('length', '4', 2)",
-        "def f(**all): return len(all) / 7",
+        "def f(**all): return len(all) / 9",
         "async def f(): return 1",
         "import asyncio\ndef f(): return asyncio.run(asyncio.sleep(0, 1))",
         "import numpy\ndef f():\n    print('noise')\n    return numpy.float32(1)",

@@ -23,6 +23,8 @@ CPU_VARIABLES = {
 GPU_VARIABLES = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 # The values that vLLM accepts for max_lora_rank.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Layers that vLLM calls through a second name.
+LAYER_ALIASES = {"shared_expert_gate": "expert_gate"}
 _SAMPLING_REASON = "the trainer must see the probabilities that tokens were sampled with"
 _WEIGHTS_REASON = "weights could no longer reach every copy of the model"
 # The arguments that a user may not set, each with the reason.
@@ -72,7 +74,8 @@ def build(config: EngineConfig) -> Json:
         rank = next(rank for rank in LORA_RANKS if rank >= config.lora.settings.rank)
         arguments |= {"enable_lora": True, "max_loras": 1, "max_lora_rank": rank}
         # Otherwise vLLM prepares every layer for an adapter, and runs experts through its slower LoRA kernels.
-        arguments["lora_target_modules"] = list(config.lora.settings.target_modules) or None
+        targets = config.lora.settings.target_modules
+        arguments["lora_target_modules"] = [*targets, *(LAYER_ALIASES[name] for name in LAYER_ALIASES.keys() & targets)]
     else:
         arguments["worker_extension_cls"] = "rljob.inference.vllm_weights.WorkerExtension"
         arguments["weight_transfer_config"] = {"backend": "rljob"}

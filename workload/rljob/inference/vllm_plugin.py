@@ -1,9 +1,11 @@
 """RLJob's vLLM plugin. vLLM loads it in each of its processes, even when another application started vLLM."""
 
+import copy
 import multiprocessing
 import os
 import sys
 import threading
+from typing import Any
 
 from rljob.inference import vllm_errors
 
@@ -16,6 +18,8 @@ def plug_in() -> None:
     if vllm_errors.ERROR_FILE_VARIABLE in os.environ:
         vllm_errors.record_first_error()
         hide_unbuildable_attention()
+        if multiprocessing.parent_process():
+            keep_cpu_experts_with_lora()
         if multiprocessing.current_process().name.startswith("EngineCore"):
             threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -35,3 +39,24 @@ def hide_unbuildable_attention() -> None:
     if current_platform.is_cuda() and not has_flashinfer():
         for module in FLASHINFER_ATTENTION:
             sys.modules[module] = None  # type: ignore[assignment]
+
+
+def keep_cpu_experts_with_lora() -> None:
+    """Stops vLLM from choosing Triton's GPU kernels for experts on a CPU, as it does whenever LoRA is enabled.
+
+    An adapter that RLJob sends to vLLM never includes the experts.
+    """
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+
+    select_backend = method.select_unquantized_moe_backend
+
+    def select_without_lora(moe_config: Any, **options: Any) -> Any:
+        moe_config = copy.copy(moe_config)
+        moe_config.is_lora_enabled = False
+        return select_backend(moe_config, **options)
+
+    method.select_unquantized_moe_backend = select_without_lora

@@ -36,7 +36,7 @@ class Adapter:
     """The files of spec.model.lora.adapter."""
 
 
-def resolve_targets(model: Any, requested: Sequence[str], experts: bool) -> list[str]:
+def resolve_targets(model: Any, requested: Sequence[str], experts: bool, field: str) -> list[str]:
     """Returns the requested names of layers or, by default, all that can be adapted. Refuses any other name.
 
     An explicit list ensures that the trainer, the engines and the export all adapt the same layers.
@@ -46,8 +46,7 @@ def resolve_targets(model: Any, requested: Sequence[str], experts: bool) -> list
     if not experts and (unknown := [name for name in requested if name not in adaptable]):
         raise Refusal(
             Reason.INVALID_SPEC,
-            f"spec.model.lora.targetModules: the model has no {unknown[0]} that can be adapted. "
-            f"It has {', '.join(adaptable)}.",
+            f"{field}: the model has no {unknown[0]} that can be adapted. It has {', '.join(adaptable)}.",
         )
     return list(requested or adaptable)
 
@@ -133,13 +132,15 @@ def _linear_layers(model: Any) -> dict[str, Any]:
 
 
 def _can_adapt(model: Any, name: str, layer: Any) -> bool:
-    """Returns whether an adapter on the layer would be used, and would get a gradient."""
+    """Returns whether an adapter on the layer would get a gradient, and would act alike in transformers and vLLM."""
     parent = type(model.get_submodule(name.rpartition(".")[0])).__name__
     # A subclass, such as Llama 4's router, may compute more than a product. Falcon's does not.
     is_plain = type(layer).forward in (torch.nn.Linear.forward, Conv1D.forward) or "Falcon" in type(layer).__name__
     # Mamba's code reads these weights directly, and an indexer only chooses which tokens are attended to.
     is_bypassed = _leaf(name) in ("out_proj", "dt_proj") and re.search("Mamba|Mixer", parent)
-    return is_plain and not is_bypassed and "Indexer" not in parent
+    # vLLM reorders the rows of these weights as it loads them, but not those of an adapter.
+    is_served_wrongly = "Llama4" in parent and _leaf(name) in ("q_proj", "k_proj")
+    return is_plain and not is_bypassed and not is_served_wrongly and "Indexer" not in parent
 
 
 def _leaf(name: str) -> str:

@@ -40,17 +40,19 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
     policy.chunks_logits = False
     value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
     with policy.unoptimized(eager=True):
-        reference_N, _ = _probe(trainer, [second])
-    expected_N, expected_gradient_TH = _probe(trainer, [second])
-    kernels_are_correct = _true_on_all_ranks((expected_N - reference_N).abs().mean() < value_tolerance)
+        reference = _probe(trainer, [second])
+    fast = _try_probe(trainer, [second])
+    kernels_are_correct = fast is not None and _true_on_all_ranks(
+        (fast[0] - reference[0]).abs().mean() < value_tolerance
+    )
+    expected_N, expected_gradient_TH = fast if fast and kernels_are_correct else reference
     if not kernels_are_correct:
         policy.unpacked_attention = "eager"
         policy.pack(enabled=False)
         linear_attention.enable_kernels(False)
-        expected_N, expected_gradient_TH = _probe(trainer, [second])
-        yield "The fast attention kernels change this model's results, so it uses its own slower code."
+        yield "The fast attention kernels fail on this model or change its results, so it uses its own slower code."
     elif policy.has_linear_attention and policy.device.type == "cuda" and not linear_attention.has_fast_kernels():
-        yield "This model's linear attention is slow without its kernels: pip install fla-core"
+        yield 'This model\'s linear attention is slow without its kernels: pip install ".[kernels]"'
     if has_linear_head:
         policy.chunks_logits = True
         chunked = _try_probe(trainer, [second])

@@ -120,7 +120,8 @@ def _attach_adapter(model: Any, written: LoraSpec, base: Path, stored: ResolvedL
         settings = settings.updated(target_modules=stored.target_modules)
         experts = stored.experts
     else:
-        settings = settings.updated(target_modules=lora.resolve_targets(model, settings.target_modules, experts))
+        field = "spec.model.lora.targetModules" if written.target_modules else adapter_files.FIELD
+        settings = settings.updated(target_modules=lora.resolve_targets(model, settings.target_modules, experts, field))
     adapter = lora.Adapter(settings, experts, initial)
     try:
         lora.attach(model, adapter)
