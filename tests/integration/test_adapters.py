@@ -33,9 +33,9 @@ def fine_tune(base, folder, **settings):
     return tuned.eval()
 
 
-def plan_with(check, base, **settings):
+def plan_with(check, base, mode="train", **settings):
     rows = check.rows("a.jsonl", [{"prompt": f"Question {number}", "answer": "7"} for number in range(9)])
-    return check(jobs.environment(path=rows), model={"name": str(base), "maxLength": 512, **settings})
+    return check(jobs.environment(path=rows), model={"name": str(base), "maxLength": 512, **settings}, mode=mode)
 
 
 def starting_policy(plan):
@@ -69,6 +69,8 @@ def test_an_adapter_is_never_silently_left_out(check, tmp_path):
     expected = log_probabilities(fine_tune(base, tmp_path / "sft"))
     with pytest.raises(Refusal, match=r"is a LoRA adapter. Name its base model there"):
         plan_with(check, tmp_path / "sft", lora={})
+    with pytest.raises(Refusal, match="which mode rollout lacks"):
+        plan_with(check, base, "rollout", lora={"adapter": "sft"})
     beside = shutil.copytree(base, tmp_path / "sft", dirs_exist_ok=True)
     for settings in ({}, {"lora": {}}):
         with pytest.raises(Refusal, match="holds a LoRA adapter beside the weights"):
@@ -82,6 +84,7 @@ def test_an_adapter_is_never_silently_left_out(check, tmp_path):
     [
         ({"use_dora": True}, {}, "more than LoRA's matrices.*magnitude"),
         ({"modules_to_save": ["lm_head"]}, {}, "more than LoRA's matrices.*lm_head"),
+        ({"init_lora_weights": "pissa"}, {}, "pissa, which also changes the base weights"),
         ({"rank_pattern": {"q_proj": 2}}, {}, "differ by layer"),
         ({}, {"rank": 8}, "has rank 4, and spec.model.lora.rank is 8"),
         ({}, {"targetModules": ["q_proj"]}, "adapts v_proj, which .* leaves out"),

@@ -8,7 +8,8 @@ import safetensors.torch
 import torch
 
 from rljob.algorithms.distribution import Distribution
-from rljob.training import attention, networks
+from rljob.episodes import Row
+from rljob.training import attention, blockwise_attention, networks
 from tests.support import families, reference, tiny
 
 NOT_PACKED, NOT_SHARED, NOT_CHUNKED = "cannot be packed", "cannot share their prompts", "holds the logits"
@@ -27,6 +28,9 @@ MODELS = {
         families.QWEN3_5 | {"head_dim": 32, "linear_key_head_dim": 8, "linear_value_head_dim": 8},
         [NOT_SHARED],
     ),
+    # These two need their own attention code.
+    "gemma2": ({"attn_logit_softcapping": 2.0, "final_logit_softcapping": None}, [NOT_PACKED]),
+    "gpt_oss": ({"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5}, [NOT_PACKED]),
     # Its layers do not pass on the arguments that packed attention needs.
     "nemotron": ({}, [NOT_PACKED]),
     # It scales its logits after the head.
@@ -125,3 +129,20 @@ def test_linear_attention_runs_on_a_cpu_in_the_image_that_has_its_gpu_kernels(tm
     folder = families.FAMILIES["Qwen3.5"].save(tmp_path)
     done = subprocess.run([sys.executable, "-c", WITH_GPU_KERNELS, folder], capture_output=True, text=True)
     assert done.stdout.splitlines()[-2:] == ["0 active drivers", "2"], done.stderr
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_oss"])
+def test_a_models_own_attention_code_runs_in_blocks_that_keep_no_scores(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(blockwise_attention, "QUERY_BLOCK_SIZE", 7)
+    folder, row = tiny.make_random(tmp_path, kind, **MODELS[kind][0]), Row.with_sampled_suffix(range(24), 20)
+    model = reference.load(folder)
+    expected, _ = reference.gradient(model, reference.log_pi(model, row).sum())
+    policy = networks.Policy(reference.load(folder), torch.device("cpu"), Distribution(reference.TEMPERATURE), False)
+    policy.unpacked_attention = blockwise_attention.IMPLEMENTATION_NAME
+    policy.pack(False)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved) or saved, lambda saved: saved):
+        log_pi = policy([row])[:, 0]
+    heads = model.config.num_attention_heads
+    assert not [tensor.shape for tensor in kept if tensor.shape[:2] == (1, heads) and tensor.shape[-1] > 16]
+    reference.assert_close(reference.gradient(policy.model, log_pi.sum())[0], expected)

@@ -35,6 +35,10 @@ TOOLS = [
 MARKUP = '<a href="x">\n  <think>no</think> & {"k": [1]}</a>'
 ASK = {"role": "user", "content": "What is in it?"}
 NEVER_WRITE_CALLS = {"lfm2", "lfm2_training", "lfm2_v3", "lfm2_v3_training"}
+ONE_OF_EACH_FORMAT = [
+    *("qwen3", "qwen3_5_think", "llama3_2", "gemma4_v7", "glm4moe", "gptoss", "mistral_large_4", "deepseekv4_1_flash"),
+    *("olmo3_instruct", "lfm2_2_5", "muse_spark", "inkling", "lfm2", "phi3"),
+]
 HERMES_CALL = '<tool_call>\n{"name": "read", "arguments": {"path": "a"}}\n</tool_call>'
 
 
@@ -133,9 +137,12 @@ def assert_one_exact_row(chat, model, conversation, calls):
     assert all(model.prompts[2].count(f"result {number}.") == 1 for number in range(1, len(calls) + 1))
 
 
-def test_the_templates_that_show_tools_play_three_turns_or_are_refused_with_the_cause(tmp_path):
+@pytest.mark.parametrize(
+    "names", [ONE_OF_EACH_FORMAT, pytest.param(templates.NAMES, marks=pytest.mark.long)], ids=["some", "all"]
+)
+def test_the_templates_that_show_tools_play_three_turns_or_are_refused_with_the_cause(tmp_path, names):
     played, refused = [], {}
-    for name in templates.NAMES:
+    for name in names:
         chat = templates.chat_for(tmp_path, templates.read(name))
         if "Reads." not in template_markup.try_render(chat.apply_template, [ASK], TOOLS):
             with pytest.raises(Refusal, match=r"does not show tools|fails on these messages"):
@@ -159,7 +166,8 @@ def test_the_templates_that_show_tools_play_three_turns_or_are_refused_with_the_
         played.append(name)
 
     print(f"{len(played)} of {len(played) + len(refused)} templates played")
-    assert refused.keys() == NEVER_WRITE_CALLS and all("never writes a call" in cause for cause in refused.values())
+    assert refused.keys() == NEVER_WRITE_CALLS & set(names)
+    assert all("never writes a call" in cause for cause in refused.values())
     assert len(played) >= 0.9 * (len(played) + len(refused))
 
 
@@ -270,6 +278,7 @@ def test_a_tokenizers_response_template_is_used_first(tmp_path):
         ("qwen2_5", f"Hm. <think>Or {HERMES_CALL}?</think>{HERMES_CALL}", 1, 0),
         ("qwen3", f"<think>Never closed {HERMES_CALL}", 0, 0),
         ("qwen3", HERMES_CALL.replace('"a"', '"<tool_call>"'), 1, 0),
+        ("qwen3", f"I will grep for the <think> tag. {HERMES_CALL}", 1, 0),
         ("qwen3", HERMES_CALL.replace("}}", "}"), 0, 1),
         ("qwen3_coder", HERMES_CALL, 0, 1),
         ("llama3_1", '{"name": "read", "parameters": {"path": ', 0, 1),
@@ -335,3 +344,36 @@ def test_text_that_spells_a_special_token_stays_text(tmp_path, role):
         special.remove(chat.tokenizer.vocab["<|image_pad|>"])
     found, expected = ([token for token in chat.encode(prompt(each)) if token in special] for each in (text, "Why?"))
     assert found == expected and text in chat.as_model_reads(prompt(text))
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "calls"),
+    [
+        ("llama3_1", '{"name": "read", "parameters": {"path": "a"}}; {"name": "read", "parameters": {"path": "b"}}', 2),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Wait.<|end|>"
+            '<|start|>assistant to=functions.read<|channel|>commentary json<|message|>{"path": "a"}',
+            1,
+        ),
+    ],
+)
+def test_a_reply_that_the_template_would_refuse_still_continues_its_row(tmp_path, name, reply, calls):
+    chat = templates.chat_for(tmp_path, templates.read(name))
+    for play in (play_dataset, play_agent):
+        model = ScriptedModel(chat, reply + chat.markup.call_end, message(content="7"))
+        conversation, _, received = play(chat, model)
+        assert (len(received), model.prompts[1].count("result "), len(to_rows(conversation.turns))) == (calls, calls, 1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "thinking", "content"),
+    [
+        ("<thought>list</thought><action>ls</action>", None, "<thought>list</thought><action>ls</action>"),
+        ('<think>\nHm.\n</think>\n\ngrep "</think>" src', "Hm.", 'grep "</think>" src'),
+    ],
+)
+def test_only_the_formats_own_thinking_is_split_from_an_agents_reply(tmp_path, reply, thinking, content):
+    chat = templates.chat_for(tmp_path, templates.read("qwen3_5_nothink"))
+    _, answer, _ = play_agent(chat, ScriptedModel(chat, reply + "<|im_end|>"))
+    assert (answer.get("reasoning_content"), answer["content"]) == (thinking, content)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoImageProcessor
+from transformers import AutoImageProcessor, AutoModelForCausalLM
 
 from rljob.jobs.base import ExportOptions
 from rljob.jobs.language.kind import LanguageKind
@@ -191,8 +191,9 @@ def quantise_as_mxfp4(weights):
 
 
 def quantise_as_fp8(weights):
+    weights["mtp.layers.0.up_proj.weight"] = torch.randn(64, 32).bfloat16()  # transformers does not load this one.
     stored = dict(weights)
-    for name in [name for name in weights if name.endswith("_proj.weight")]:
+    for name in [name for name in weights if name.endswith("_proj.weight") and "visual" not in name]:
         stored[name] = (weights[name] * 4).to(torch.float8_e4m3fn)
         stored[f"{name}_scale_inv"] = torch.full([size // 32 for size in weights[name].shape], 0.25)
         weights[name] = stored[name].bfloat16() / 4
@@ -204,7 +205,7 @@ def quantise_as_fp8(weights):
     [
         ("gpt-oss", quantise_as_mxfp4, "transformers"),
         pytest.param("Qwen3-MoE", quantise_as_fp8, "transformers", marks=pytest.mark.long),
-        pytest.param("Qwen3", quantise_as_fp8, "vllm", marks=pytest.mark.long),
+        pytest.param("Qwen3.5", quantise_as_fp8, "vllm", marks=pytest.mark.long),
     ],
 )
 def test_a_quantised_model_is_trained_and_exported_dequantised(tmp_path, monkeypatch, family, quantise, engine):
@@ -222,4 +223,4 @@ def test_a_quantised_model_is_trained_and_exported_dequantised(tmp_path, monkeyp
     runs.in_process(families.write_job(tmp_path, source, inference={"engine": engine}), run := tmp_path / "run")
     assert tensors(run / "export").keys() == expected.keys()
     assert "quantization_config" not in (run / "export/config.json").read_text()
-    assert log_probabilities(load(run / "export")).isfinite().all()
+    assert log_probabilities(AutoModelForCausalLM.from_pretrained(run / "export")).isfinite().all()

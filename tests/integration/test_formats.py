@@ -3,12 +3,16 @@
 import json
 import shutil
 
+import peft
 import pytest
 import safetensors.torch
 import torch
 
+from rljob.jobs.base import ExportOptions
 from rljob.jobs.language import resuming
-from tests.support import jobs, needs, runs
+from rljob_cli.jobs.export import export
+from rljob_cli.jobs.in_folder import FolderJob
+from tests.support import families, jobs, needs, runs
 
 
 @pytest.mark.parametrize(
@@ -108,3 +112,27 @@ def test_a_run_of_the_first_rules_keeps_the_meaning_of_its_answers_and_of_its_me
     spec = resuming.spec_under_rules(jobs.spec(environments=[environment], evaluation={"metric": "pass@1"}), 1)
     [scored] = check.score(spec.environments[0].as_written(), reply)
     assert (scored.reward, scored.success) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [("experts", "mlp.experts.lora_B"), pytest.param("towers", "language_model", marks=pytest.mark.long)],
+)
+def test_a_run_whose_adapter_reached_more_layers_than_it_reported_resumes_and_merges(tmp_path, monkeypatch, name, kept):
+    """One adapter is on fused experts too, and the other on a vision tower, which no gradient reached."""
+    shutil.copytree(needs.ROOT / "tests/formats/lora-1" / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    folder = tmp_path / "run"
+    [old] = folder.glob("checkpoints/*")
+    was = safetensors.torch.load((old / "exp_avg_sq-00001.safetensors").read_bytes())
+    export(FolderJob("run"), "latest", ExportOptions(merge=True), tmp_path / "merged")
+    # The stored export is the adapter that the same release wrote.
+    adapted = peft.PeftModel.from_pretrained(families.load(tmp_path / "model"), folder / "export")
+    merged = families.load(tmp_path / "merged")
+    torch.testing.assert_close(*map(families.log_probabilities, (merged, adapted)), atol=1e-3, rtol=0)
+
+    runs.in_process(tmp_path / "job.yaml", folder, "spec.steps=2")
+    now = safetensors.torch.load_file(max(folder.glob("checkpoints/*")) / "exp_avg_sq-00001.safetensors")
+    assert now.keys() == {key for key in was if "vision_tower" not in key}
+    assert all(torch.all(now[key] >= 0.998 * was[key]) for key in now)
+    assert any(kept in key and was[key].any() for key in now)

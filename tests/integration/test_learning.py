@@ -23,7 +23,7 @@ REWARDS = [0.5, -0.2, 0.0, 0.3, -0.4]
 def with_weights(folder, state, lora=None):
     model = reference.load(folder)
     if lora:
-        adapters.attach(model, lora)
+        adapters.attach(model, adapters.Adapter(lora))
     assert not model.load_state_dict(state, strict=False).unexpected_keys
     return model
 
@@ -211,8 +211,9 @@ def test_the_adapter_loads_in_peft_and_equals_the_merged_model(ranks, tiny_model
         ranks(2).learn(batch)
         [part] = ranks(2).call("export_parts")
         exports[merge] = ranks(2).call("dump", part)
-    (tmp_path / adapters.WEIGHTS_FILE).write_bytes(exports[False])
-    adapters.write_config(tmp_path, LORA, str(tiny_model), None)
+        if not merge:
+            (tmp_path / "adapter_config.json").write_bytes(ranks(2).call("export_contents").adapter_config)
+    (tmp_path / "adapter_model.safetensors").write_bytes(exports[False])
     merged = safetensors.torch.load(exports[True])
     assert merged.keys() == safetensors.torch.load_file(tiny_model / "model.safetensors").keys()
 

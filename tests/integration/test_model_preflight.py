@@ -2,20 +2,27 @@
 
 import asyncio
 import json
+import shutil
+import string
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import safetensors.torch
-from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Reply
 from rljob.inference.engine import Decoding
 from rljob.jobs.language import report
 from rljob.models import preparation, tokenizer
+from rljob.models.chat import ChatTokenizer
+from rljob.rewards import regex
 from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from rljob.storage import export
 from rljob_api.errors import Refusal
+from rljob_api.spec import ModelSpec
 from tests.support import jobs, templates
 from tests.support.families import FAMILIES
 
@@ -227,3 +234,30 @@ def test_a_quantisation_that_cannot_be_undone_is_refused_by_name(plan_for):
     edit_json(plan_for.folder / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
     with pytest.raises(Refusal, match="quantised with awq, which transformers cannot undo"):
         plan_for()
+
+
+@pytest.mark.parametrize(("pattern", "score"), [(r"Answer: (\d+)", 0), (r"<think>.*Answer: (\d+)", 1), ("Maybe", 1)])
+def test_a_pattern_captures_nothing_from_thinking_that_it_does_not_name(pattern, score):
+    assert regex("<think>Maybe Answer: 4. No.</think>I do not know.", {"answer": "4"}, pattern) == score
+
+
+def test_escaped_text_is_exact_with_a_tokenizer_that_puts_a_space_after_special_tokens(tmp_path):
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(["▁", *string.printable])}, []))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse()])
+    core.add_special_tokens(["<s>", "</s>", "<|im_start|>", "<|im_end|>"])
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=CHATML).save_pretrained(tmp_path)
+    AutoConfig.for_model("llama", eos_token_id=None).save_pretrained(tmp_path)
+    chat, text = ChatTokenizer(tmp_path, ModelSpec(name="m")), "Is <s>old</s> valid HTML?"
+    assert text in chat.as_model_reads(chat.render([{"role": "user", "content": text}]))
+
+
+@pytest.mark.long
+def test_a_mistral_model_with_its_own_tokenizer_file_uses_its_chat_template(tmp_path):
+    shutil.copy(
+        max((Path(find_spec("mistral_common").origin).parent / "data").glob("tekken*")), tmp_path / "tekken.json"
+    )
+    AutoConfig.for_model("mistral").save_pretrained(tmp_path)
+    chat = ChatTokenizer(tmp_path, ModelSpec(name="m", chatTemplate=templates.read("mistral_v3")))
+    tokens = chat.tokenizer.convert_ids_to_tokens(chat.encode(chat.render([{"role": "user", "content": "Hi"}])))
+    assert "[INST]" in tokens and tokens[-1] == "[/INST]"

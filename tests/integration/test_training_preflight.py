@@ -39,7 +39,10 @@ def by_turn(turn_rewards):
         ({"algorithm": {"loss": {"function": "own:averaged"}}}, "Do not average it"),
         ({"algorithm": {"loss": {"function": "own:detached"}}}, "without a gradient"),
         ({"algorithm": {"loss": {"function": "other:loss"}}}, "no module other in"),
-        ({"model": {"lora": {"targetModules": ["query"]}}}, "has no query. It has down_proj, gate_proj"),
+        (
+            {"model": {"lora": {"targetModules": ["query"]}}},
+            "has no query that can be adapted. It has down_proj, gate_proj",
+        ),
         (
             {"trainer": {"deepspeed": {"config": {"zero_optimization": {"stage": 1}}}}},
             "use spec.trainer.deepspeed.zero",

@@ -4,6 +4,7 @@ It processes one row at a time, without packing or sharding.
 """
 
 import dataclasses
+import functools
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from rljob.training.messages import BackendSettings, TrainerConfig
 from tests.support.recipes import algorithm
 
 TEMPERATURE = 0.7
-load = AutoModelForCausalLM.from_pretrained
+load = functools.partial(AutoModelForCausalLM.from_pretrained, attn_implementation="eager")
 
 
 def config(folder, recipe=None, lora=None, **backend_settings):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from rljob.episodes import ModelInput, Turn
 from rljob.models.chat import ChatTokenizer
-from rljob.models.template_markup import assistant_message, call_id
+from rljob.models.template_markup import ASK, TOOL, assistant_message, call_id, result_message
 from rljob.models.tool_calls.reader import ParsedReply
 from rljob_api.base import Json
+from rljob_api.errors import Refusal
 
 # How many of the latest turns a prompt can continue. One episode may interleave several threads of conversation.
 MAX_RECENT_TURNS = 8
@@ -58,8 +59,8 @@ class PromptBuilder:
         self._chat = chat
         self._max_length = max_length
         self._recent_turns: deque[_RecentTurn] = deque(maxlen=MAX_RECENT_TURNS)
-        self._sampled: dict[str, ParsedReply] = {}
-        """Each sampled reply's tool calls, by the reply's text."""
+        self._sampled: dict[str, Json] = {}
+        """The message that the template gets for each sampled reply, by the reply's text."""
 
     def build(self, messages: Sequence[Json], tools: Sequence[Json]) -> Prompt:
         """Returns the prompt. If it cannot fit in the context, only enough of it is tokenised to show that."""
@@ -85,38 +86,53 @@ class PromptBuilder:
         messages = [*prompt.messages, {"role": "assistant", "content": reply}]
         rendered = prompt.rendered + self._chat.as_rendered(sampled_text)
         self._recent_turns.append(_RecentTurn(messages, prompt.tools, rendered, turn))
-        self._sampled.setdefault(reply, ParsedReply(reply))
+        if reply not in self._sampled:
+            thinking, answer = self._split(reply)
+            self._sampled[reply] = assistant_message(answer, thinking)
         return reply
 
     def add_tool_calls(self, reply: str, parsed: ParsedReply) -> None:
         """Records the calls in a reply, which many templates need in order to show their results."""
-        self._sampled[reply] = parsed
+        calls = [(call.name, call.arguments) for call in parsed.calls] + [(UNPARSED_CALL_NAME, {})] * parsed.unparsed
+        if not self._chat.markup.call_end:
+            self._sampled[reply] = assistant_message(reply)
+            return
+        thinking, answer = self._split(parsed.preamble)
+        # A template may refuse what a model has written, such as a second call. The tokens stay exact all the same.
+        fullest_first = [
+            assistant_message(answer, thinking, calls),
+            assistant_message("", thinking, calls),
+            assistant_message(answer, thinking, calls[:1]),
+        ]
+        accepted = (message for message in fullest_first if self._is_accepted(message))
+        self._sampled[reply] = next(accepted, assistant_message("", calls=[(calls[0][0], {})]))
 
     def _template_messages(self, messages: Sequence[Json]) -> Iterator[Json]:
         """Yields the messages as a server would pass them to the template, with each tool result tied to its call."""
-        unanswered: deque[Json] = deque()
+        calls: Sequence[Json] = ()
+        answered = 0
         for message in messages:
             if message["role"] == "assistant":
-                message = self._split_if_sampled(message)
-                unanswered = deque(message.get("tool_calls") or ())
-            elif message["role"] == "tool" and unanswered:
-                call = unanswered.popleft()
+                message = message if message.get("tool_calls") else self._sampled.get(message["content"], message)
+                calls = message.get("tool_calls") or ()
+                answered = 0
+            elif message["role"] == "tool" and calls:
+                call = calls[min(answered, len(calls) - 1)]
+                answered += 1
                 name = message.get("name") or call.get("function", call).get("name")
                 message = {"tool_call_id": call.get("id", call_id(0))} | message | {"name": name}
             yield message
 
-    def _split_if_sampled(self, message: Json) -> Json:
-        """Moves a sampled reply's thinking and tool calls to fields of their own, if the template writes those."""
-        parsed = None if message.get("tool_calls") else self._sampled.get(message["content"])
-        if parsed is None:
-            return message
-        calls = [(call.name, call.arguments) for call in parsed.calls] + [(UNPARSED_CALL_NAME, {})] * parsed.unparsed
-        if calls and not self._chat.markup.call_end:
-            return message
-        if not self._chat.markup.thinking:
-            return assistant_message(parsed.preamble, calls=calls)
-        thinking, answer = self._chat.split_reply(parsed.preamble)
-        return assistant_message(answer.lstrip("\n") if thinking else answer, thinking, calls)
+    def _split(self, text: str) -> tuple[str, str]:
+        """Returns the thinking and the rest, if the template writes a message's thinking from a field of its own."""
+        return self._chat.split_own_thinking(text) if self._chat.markup.thinking else ("", text)
+
+    def _is_accepted(self, message: Json) -> bool:
+        try:
+            self._chat.render([ASK, message, result_message(0)], [TOOL])
+        except Refusal:
+            return False
+        return True
 
     def _after_tool_calls(
         self, messages: Sequence[Json], for_template: Sequence[Json], tools: Sequence[Json]

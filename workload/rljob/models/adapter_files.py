@@ -40,6 +40,8 @@ def settings_of(files: ModelFiles, written: LoraSpec) -> tuple[LoraSpec, bool]:
         raise _refusal(f"has ranks or alphas that differ by layer. {MERGE_ADVICE}")
     if config.get("alora_invocation_tokens") or config.get("layer_replication"):
         raise _refusal(f"is a variant of LoRA that changes how the model runs. {MERGE_ADVICE}")
+    if re.match("pissa|olora|corda|loftq|lora_ga", initialization := str(config.get("init_lora_weights"))):
+        raise _refusal(f"was initialised with {initialization}, which also changes the base weights. {MERGE_ADVICE}")
     changed = [name for name, tensor in tensors.items() if name.endswith("lora_B.weight") and tensor.any()]
     layers = {name.split(".")[-3] for name in changed or tensors} - {"experts", "base_layer"}
     if has_experts:

@@ -39,7 +39,6 @@ class ChatTokenizer:
         added_tokens = self.tokenizer.added_tokens_decoder
         ids_by_text = {token.content: token_id for token_id, token in added_tokens.items()}
         declared_ends = _declared_end_tokens(folder, model, self.tokenizer.eos_token_id)
-        self.declared_end_tokens = declared_ends
         declared_texts = [self.tokenizer.decode([token]) for token in declared_ends]
         self.markup = markup.discover(self.apply_template, ids_by_text, declared_texts)
         template_ends = {ids_by_text[text] for text in self.markup.end_tokens}
@@ -48,10 +47,8 @@ class ChatTokenizer:
         self.end_texts = [self.tokenizer.decode([token]) for token in self.end_tokens]
         own_marks = [self.markup.thinking] if self.markup.thinking else []
         self.thinking_marks = list(dict.fromkeys([*own_marks, *thinking.COMMON_MARKS]))
-        self.thinks_natively = bool(own_marks) or any(
-            marks.close in ids_by_text and not marks.answer for marks in thinking.COMMON_MARKS
-        )
-        """Whether thinking is part of the model's format, and not only something that a prompt may ask for."""
+        in_vocabulary = [marks for marks in thinking.COMMON_MARKS if marks.close in ids_by_text and not marks.answer]
+        self._own_marks = next(iter(own_marks + in_vocabulary), None)
 
         special = {token.content for token in added_tokens.values() if token.special}
         framing = {*self.end_texts, *(special & self.markup.turn_tokens)}
@@ -102,7 +99,7 @@ class ChatTokenizer:
         first, *others = text.split(BREAK)
         ids = self._encode_piece(first)
         for piece in others:
-            ids += self.encode_continuation(piece)
+            ids += self._encode_after_break(piece)
         return ids
 
     def prefix_longer_than(self, text: str, limit: int) -> str:
@@ -146,6 +143,24 @@ class ChatTokenizer:
         """Returns a reply's thinking and its answer, without the markup around either."""
         thought, answer = thinking.split_thinking(reply, self.thinking_marks)
         return thought, answer.removesuffix(self.markup.answer_suffix)
+
+    def split_own_thinking(self, reply: str) -> tuple[str, str]:
+        """Splits off only the thinking that the model's format begins a reply with. Any other tag stays in the text."""
+        marks = self._own_marks
+        if marks and marks.answer:
+            thought, answer = thinking.split_thinking(reply, [marks])
+        elif marks and reply.lstrip().startswith(marks.open):
+            thought, _, answer = reply.lstrip().removeprefix(marks.open).partition(marks.close)
+            thought, answer = thought.strip("\n"), answer.lstrip("\n")
+        else:
+            thought, answer = "", reply
+        return thought, answer.removesuffix(self.markup.answer_suffix)
+
+    def _encode_after_break(self, text: str) -> list[int]:
+        """Encodes text within a word. Some tokenizers put a space after any special token, so a newline leads it."""
+        lead = self._encode_piece("\n")
+        ids = self._encode_piece("\n" + text)
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self._encode_piece(text)
 
     def _encode_piece(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -16,7 +15,7 @@ import huggingface_hub as hub
 from filelock import FileLock
 from huggingface_hub import errors
 
-from rljob.models import hub_cache, preparation, quantization
+from rljob.models import hub_cache, preparation, quantization, weight_files
 from rljob_api.base import Json
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
@@ -67,11 +66,7 @@ class ModelFiles:
 
     def open_weights(self) -> dict[str, Any]:
         """Returns, for each tensor in `with_weights`, the open safetensors file that has it."""
-        from safetensors import safe_open
-
-        folder = self.with_weights()
-        opened: list[Any] = [safe_open(folder / name, "pt") for name in _weight_files(folder)]
-        return {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return weight_files.open_tensors(self.with_weights())
 
     def adapter_folder(self) -> Path:
         """Returns the folder with the files of an adapter that `locate_adapter` has found."""
@@ -97,7 +92,7 @@ class ModelFiles:
             return folder
         with _translate_hub_errors(self.name, self.revision):
             self._download(SMALL_FILES)  # The index of the weights may be among them.
-            return self._download(_weight_files(folder))
+            return self._download(weight_files.names(folder))
 
     def free_download_bytes(self) -> int | None:
         """Returns the free bytes on the disk that the weights would be downloaded to, or None if they are present."""
@@ -107,7 +102,7 @@ class ModelFiles:
     def digest(self) -> str:
         """Returns a fingerprint of the model: of its commit, or of a local folder's configuration and weights."""
         folder = Path(self.name)
-        local = [] if self.revision else [folder / name for name in ("config.json", *_weight_files(folder))]
+        local = [] if self.revision else [folder / name for name in ("config.json", *weight_files.names(folder))]
         return fingerprint(local, self.revision or "")
 
     def _download(self, patterns: list[str]) -> Path:
@@ -188,7 +183,9 @@ def _locate_on_hub(model: ModelSpec, requested: str) -> ModelFiles:
     # Downloading by branch name makes the hub's client cache the branch's commit, so the next run needs no network.
     hub.hf_hub_download(model.name, "config.json", revision=requested)
     folder = files._download(SMALL_FILES)
-    hub_cache.commit_of(model.name, _weight_files(folder)[0], files.revision)  # Raises if the weights are inaccessible.
+    hub_cache.commit_of(
+        model.name, weight_files.names(folder)[0], files.revision
+    )  # Raises if the weights are inaccessible.
     return files
 
 
@@ -250,13 +247,7 @@ def _only_an_adapter(name: str) -> Refusal:
 
 
 def _has_weights(folder: Path) -> bool:
-    return all((folder / name).exists() for name in _weight_files(folder))
-
-
-def _weight_files(folder: Path) -> list[str]:
-    if not (folder / INDEX).exists():
-        return [WEIGHTS]
-    return sorted(set(json.loads((folder / INDEX).read_text())["weight_map"].values()))
+    return all((folder / name).exists() for name in weight_files.names(folder))
 
 
 def _check_folder(folder: Path) -> None:
@@ -264,7 +255,7 @@ def _check_folder(folder: Path) -> None:
 
     if (folder / ADAPTER_CONFIG).exists() and not _has_weights(folder):
         raise _only_an_adapter(str(folder))
-    for name in ("config.json", *_weight_files(folder)):
+    for name in ("config.json", *weight_files.names(folder)):
         path = folder / name
         if not os.access(path, os.R_OK):
             raise Refusal(

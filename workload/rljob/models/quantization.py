@@ -1,6 +1,7 @@
 """Dequantises a model that is published only in a quantised form, as gpt-oss is."""
 
 import inspect
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import huggingface_hub as hub
 from filelock import FileLock
 
+from rljob.models import weight_files
 from rljob.models.preparation import QUANTIZATION, quantization_method, read_config
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -64,3 +66,26 @@ def _save_dequantised(folder: Path, target: Path, trust_remote_code: bool) -> No
     model._weight_conversions = None
     model.hf_quantizer = None
     model.save_pretrained(target)
+    _add_skipped_layers(folder, target)
+
+
+def _add_skipped_layers(source: Path, target: Path) -> None:
+    """Adds the layers that transformers does not load, such as those for speculative decoding, to a saved model."""
+
+    def layer_of(name: str) -> str:
+        return re.sub(r"(\.\d+)\..*", r"\1", name) if re.search(r"\.\d+\.", name) else name.rpartition(".")[0]
+
+    saved_layers = set(map(layer_of, weight_files.open_tensors(target)))
+    skipped = {
+        name: file for name, file in weight_files.open_tensors(source).items() if layer_of(name) not in saved_layers
+    }
+    if not skipped:
+        return
+    block_size = read_config(source)[QUANTIZATION].get("weight_block_size")
+    tensors = {name: file.get_tensor(name) for name, file in skipped.items()}
+    for name in [name for name in tensors if f"{name}_scale_inv" in tensors and block_size]:
+        scales = tensors.pop(f"{name}_scale_inv").float()
+        rows, columns = tensors[name].shape[-2:]
+        scales = scales.repeat_interleave(block_size[0], -2).repeat_interleave(block_size[1], -1)
+        tensors[name] = (tensors[name].float() * scales[..., :rows, :columns]).bfloat16()
+    weight_files.add_file(target, tensors)

@@ -65,7 +65,10 @@ def end_of_leading_thinking(reply: str, marks: Sequence[ThinkingMarks], call_ope
         position = mark.end()
         if closer := closers.get(mark[0]):
             closed_at = reply.find(closer, position)
-            position = len(reply) if closed_at < 0 else closed_at + len(closer)
+            if closed_at >= 0:
+                position = closed_at + len(closer)
+            elif not reply[: mark.start()].strip():  # Anywhere else, a mark that is never closed was only mentioned.
+                return len(reply)
     return position
 
 

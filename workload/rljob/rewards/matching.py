@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from rljob.models.thinking import strip_thinking
 from rljob.rewards import markers
 from rljob.rewards.answers import as_text, final_answer
 from rljob.rewards.references import accepted_answers
@@ -20,6 +21,8 @@ _WORD_END = r"(?![A-Za-z0-9\u00c0-\u052f+#]|_[A-Za-z0-9]|'t)"
 # These reject a match that is part of a longer number or a formula, such as "5" in "1.5", "-5", "5/8" or "5\pi".
 _NUMBER_START = r"(?<!\d[.,/:])(?<![-.^\u221a])(?<![a-z}^_]\{)"
 _NUMBER_END = r"(?![.,/:^]\d|\\[a-z]|[\u221a\u03c0])"
+
+_NAMES_THINKING = re.compile(r"[</\[|:](think|thought|reasoning|scratchpad|channel)", re.IGNORECASE)
 
 
 def exact(
@@ -50,28 +53,36 @@ def regex(
     *,
     literal: bool = False,
     answer_is_pattern: bool = False,
+    completion_answer: str | None = None,
     messages: Sequence[Mapping[str, Any]] = (),
     stop_reason: str = "stop",
     stop_string: str = "",
 ) -> float:
     """Returns 1 if the reply matches `pattern`. If that has a group, its last match must capture `row["answer"]`.
 
+    A pattern with a group reads the thinking only if it names the marks around it.
+
     Without a pattern, the reply must contain `row["answer"]` as a whole word or number. With `answer_is_pattern`, the
     reference itself is the regular expression to search for.
     """
     # Multiplying, unlike an `if`, raises for a mistyped config value such as the string "false".
     flags = re.DOTALL | re.IGNORECASE * ignore_case
+    answer_text = strip_thinking(completion) if completion_answer is None else completion_answer
     if pattern is None:
-        reply = markers.MarkedReply.from_completion(completion, stop_reason, stop_string, markers.last_prompt(messages))
+        reply = markers.MarkedReply.from_completion(
+            answer_text, stop_reason, stop_string, markers.last_prompt(messages)
+        )
         texts = _marked_candidates(reply.without_decoration()) or _whole_text(reply)
         if not texts:
             return 0.0
         if answer_is_pattern:
             return float(any(re.search(as_text(row["answer"]), text, flags) for text in texts))
-        return float(any(_contains(texts[0], answer, flags) for answer in text_answers(row, literal)))
+        return float(any(_contains(texts[0], reference, flags) for reference in text_answers(row, literal)))
 
-    # The pattern may include the stop string, for example a closing tag, so it is also tried with that left in.
     compiled = re.compile(pattern, flags)
+    if compiled.groups and not _NAMES_THINKING.search(pattern):
+        completion = answer_text
+    # The pattern may include the stop string, for example a closing tag, so it is also tried with that left in.
     matches = list(compiled.finditer(completion.removesuffix(stop_string))) or list(compiled.finditer(completion))
     if not compiled.groups:
         return float(bool(matches))

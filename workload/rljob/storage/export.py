@@ -105,10 +105,12 @@ def _tokenizer_files(chat: ChatTokenizer) -> dict[str, bytes]:
 
 
 def _with_end_tokens(generation_config: bytes | None, chat: ChatTokenizer) -> bytes | None:
-    """Adds the tokens that only the chat template names as ends, so that a served model stops as it did in training."""
-    if chat.end_tokens == chat.declared_end_tokens:
+    """Adds any end tokens that the file lacks, so that a served model stops where it did in training."""
+    settings = json.loads(generation_config or b"{}")
+    named = settings.get("eos_token_id")
+    if set(chat.end_tokens) <= set(named if isinstance(named, list) else [named]):
         return generation_config
-    return _json_bytes(json.loads(generation_config or b"{}") | {"eos_token_id": list(chat.end_tokens)})
+    return _json_bytes(settings | {"eos_token_id": list(chat.end_tokens)})
 
 
 def _json_bytes(value: object) -> bytes:

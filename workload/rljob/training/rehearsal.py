@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rljob.episodes import Row
 from rljob.models import linear_attention
-from rljob.training import attention
+from rljob.training import attention, blockwise_attention
 from rljob.training.networks import CHUNK_LOGITS, Policy
 from rljob.training.prefix_tree import PrefixTree
 from rljob.training.trainer import PLACEHOLDER_ROW, Trainer
@@ -41,6 +41,9 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
     value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
     with policy.unoptimized(eager=True):
         reference = _probe(trainer, [second])
+    if policy.unpacked_attention == "eager" and blockwise_attention.supports(policy.model):
+        policy.unpacked_attention = blockwise_attention.IMPLEMENTATION_NAME
+        policy.pack(enabled=False)
     fast = _try_probe(trainer, [second])
     kernels_are_correct = fast is not None and _true_on_all_ranks(
         (fast[0] - reference[0]).abs().mean() < value_tolerance
@@ -109,7 +112,7 @@ def _try_probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor] |
         return _probe(trainer, rows)
     except torch.OutOfMemoryError:
         raise
-    except (TypeError, RuntimeError):
+    except Exception:  # Models and Triton's compiler each have errors of their own.
         trainer.sharded.abandon_pass()
         return None
 

@@ -19,8 +19,8 @@ from rljob.training.networks import Policy
 from rljob.training.trainer import Trainer
 
 # How much the update changes each weight, relative to its size. Rounding changes log-probabilities far less.
-RELATIVE_CHANGE = 0.15
-# A model's own attention code holds every score in memory. Longer rows use transformers' default code instead, which
+RELATIVE_CHANGE = 0.08
+# A model's own attention code holds every score in memory. Longer rows use the trainer's unpacked attention, which
 # the rehearsal has compared with it.
 MAX_EAGER_TOKENS = 1024
 

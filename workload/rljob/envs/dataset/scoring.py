@@ -159,7 +159,7 @@ class RewardFunction:
 
     async def _score_one(self, task: Task, completion: Completion) -> RewardResult:
         # A pattern may describe the form of the whole reply. No other built-in reward reads the thinking.
-        reads_thinking = self.settings.function or self.settings.config.get("pattern")
+        reads_thinking = self.settings.function or self.settings.name == "regex"
         arguments = {
             "completion": completion.text if reads_thinking else completion.answer,
             "completion_answer": completion.answer,

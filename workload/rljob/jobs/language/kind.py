@@ -33,7 +33,14 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
 
     def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> LanguageSpec:
         completed = fork.inherit(spec, origin, scratch, _inherited_model)
-        return validate(LanguageSpec, completed, "spec").without_unused_parts
+        language_spec = validate(LanguageSpec, completed, "spec")
+        lora = language_spec.model.lora
+        if language_spec.mode == "rollout" and lora and lora.adapter:
+            raise Refusal(
+                Reason.INVALID_SPEC,
+                "spec.model.lora.adapter needs a trainer, which mode rollout lacks. Name a merged model instead.",
+            )
+        return language_spec.without_unused_parts
 
     def check(self, spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
         from rljob.jobs.language import preflight

@@ -130,7 +130,7 @@ class Gateway:
             parsed = ParsedReply(text)
         elif parsed.calls:
             self._conversation.add_tool_calls(sampled_text, parsed)
-        thinking, text = self._split_thinking(parsed.preamble.rstrip() if parsed.calls else text)
+        thinking, text = self._sampler.chat.split_own_thinking(parsed.preamble.rstrip() if parsed.calls else text)
         calls = [(tool_call.name, tool_call.arguments) for tool_call in parsed.calls]
         for position in (len(messages), None):
             self._sampled_texts[position, fingerprint(assistant_message(text, calls=calls))] = sampled_text
@@ -144,14 +144,6 @@ class Gateway:
             prompt_tokens=turn.prompt_length,
             reply_tokens=len(turn.reply.tokens),
         )
-
-    def _split_thinking(self, text: str) -> tuple[str, str]:
-        """Returns the thinking and the answer. Tags that only an agent's prompt asks for stay in the text."""
-        chat = self._sampler.chat
-        if not chat.thinks_natively:
-            return "", text
-        thinking, answer = chat.split_reply(text)
-        return thinking, answer.lstrip("\n") if thinking else answer
 
     def _restore_sampled_text(self, position: int, message: Json) -> Json:
         """Replaces a reply that the agent has sent back unchanged with the exact text that was sampled.
