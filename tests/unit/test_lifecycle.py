@@ -143,9 +143,9 @@ def test_the_drivers_alerts_become_conditions_and_it_can_set_no_other():
     assert holds(reconcile(raised.status, attempt_pods(), [CLUSTER], contact=ALIVE).status) == []
 
 
-@pytest.mark.parametrize(("merge", "phase"), [(False, "Succeeded"), (True, "Pending")])
+@pytest.mark.parametrize(("merge", "phase"), [(False, "Succeeded"), (True, "Preflight")])
 def test_a_succeeded_job_runs_again_only_if_an_edit_changes_its_export(merge, phase):
     resolved = RESOLVED.updated(lora=ResolvedLora(target_modules=["q_proj"]))
     status = finished(AttemptResult.DONE).status.updated(resolved=resolved, export="pvc://a/export")
     edited = jobs.spec(model={"name": "m", "lora": {"merge": merge}}, backoffLimit=9)
-    assert reconcile(status, spec=edited).status.phase == phase
+    assert reconcile(status, spec=edited, edited=True).status.phase == phase
