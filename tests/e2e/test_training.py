@@ -121,6 +121,9 @@ def test_a_job_that_loses_a_pod_ends_as_one_in_one_process_does(
     assert [line["step"] for line in metrics] == list(range(1, 25)) and metrics[0]["gradientNorm"] > 0
     assert max(line["mismatch"] for line in metrics) < 0.01
     assert ("Resuming after step" if restarts else "A new engine") in max(copy.glob("logs/attempt-*")).read_text()
+    if restarts:
+        namespace.rljob("export", "test", "--model", tiny_model, "--output", again := tmp_path / "again")
+        assert (again / "model.safetensors").read_bytes() == (copy / "export/model.safetensors").read_bytes()
     if isinstance(namespace.cluster, OneNodeCluster):  # Another machine's CPU may round otherwise.
         runs.in_process(jobs.write(tmp_path, tiny.spec(tiny_model, tasks, **changes)), here := tmp_path / "here")
         assert runs.tensors(copy) == runs.tensors(here)

@@ -138,7 +138,7 @@ def assert_one_exact_row(chat, model, conversation, calls):
 
 
 @pytest.mark.parametrize(
-    "names", [ONE_OF_EACH_FORMAT, pytest.param(templates.NAMES, marks=pytest.mark.long)], ids=["some", "all"]
+    "names", [ONE_OF_EACH_FORMAT, pytest.param(templates.names(), marks=pytest.mark.long)], ids=["some", "all"]
 )
 def test_the_templates_that_show_tools_play_three_turns_or_are_refused_with_the_cause(tmp_path, names):
     played, refused = [], {}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 import safetensors.torch
@@ -113,6 +114,21 @@ def test_any_kept_checkpoint_is_exported_merged_or_not(lora_run, tmp_path):
     change = 32 / 4 * stored[f"{layer}.lora_B.default.weight"] @ stored[f"{layer}.lora_A.default.weight"]
     assert (merged[f"{layer}.weight"] - base[f"{layer}.weight"] - change).norm() < 0.02 * change.norm()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "merged"]
+
+
+@pytest.mark.long
+def test_a_running_job_and_then_a_suspended_one_are_exported(lora_run, tmp_path):
+    run = tmp_path / "run"
+    command = [*runs.RLJOB, "run", lora_run[0], "--in-process", "--output", run, "--set", "spec.steps=10000"]
+    with subprocess.Popen([*command, "--set", "spec.checkpoint.keep=1000"], stdout=subprocess.DEVNULL) as running:
+        try:
+            runs.until(lambda: runs.steps_done(run) > 1, "two steps")
+            first = exported(run, tmp_path / "running", merge=True)
+            assert running.poll() is None and runs.rljob("suspend", run).returncode == 0
+        finally:
+            running.kill()
+    second = exported(run, tmp_path / "suspended", merge=True)
+    assert tensors(first).keys() == tensors(second).keys() == tensors(lora_run[0].parent / "model").keys()
 
 
 def test_bad_requests_are_refused_and_leave_nothing(lora_run, tmp_path):

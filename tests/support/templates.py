@@ -10,14 +10,20 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 from rljob.models.chat import ChatTokenizer
 from rljob_api.spec import ModelSpec
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 SPECIAL = re.compile(r"<[|｜][^<>\s'{}~]*[|｜]>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|</?assistant>")  # noqa: RUF001
 ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
 
 
+def trl_folder():
+    return Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+
+
+def names():
+    return sorted(path.stem for path in trl_folder().glob("*.jinja"))
+
+
 def read(name):
-    return (FOLDER / f"{name}.jinja").read_text()
+    return (trl_folder() / f"{name}.jinja").read_text()
 
 
 def make_tokenizer(template, eos="<eos>", special=()):

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from rljob.models import lora, network
 from rljob.models.file_layout import FileLayout
-from rljob.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles, Shapes
+from rljob.models.files import ADAPTER_CONFIG, ADAPTER_FIELD, ADAPTER_WEIGHTS, ModelFiles, Shapes
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import LoraSpec
 
-FIELD = "spec.model.lora.adapter"
 PREFIX = "base_model.model."
 MERGE_ADVICE = "Merge it into its base model with peft, and name the result in spec.model.name."
 _LORA_MATRIX = re.compile(r"(?P<layer>.+)\.lora_[AB]\.weight")
@@ -168,4 +167,4 @@ def _read(files: ModelFiles) -> tuple[Json, dict[str, Tensor]]:
 
 
 def _refusal(problem: str) -> Refusal:
-    return Refusal(Reason.INVALID_MODEL, f"{FIELD} {problem}")
+    return Refusal(Reason.INVALID_MODEL, f"{ADAPTER_FIELD} {problem}")

@@ -1,12 +1,10 @@
 """Finds a model's files in a folder, in the local cache or on the Hugging Face hub. A cached model needs no network."""
 
-import contextlib
-import errno
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +13,9 @@ import huggingface_hub as hub
 from filelock import FileLock
 from huggingface_hub import errors
 
-from rljob.models import hub_cache, preparation, quantization, weight_files
+from rljob.models import hub_cache, hub_errors, preparation, quantization, weight_files
 from rljob_api.base import Json
-from rljob_api.errors import Failure, Refusal
+from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import ModelSpec
 
@@ -25,6 +23,7 @@ WEIGHTS = hub_cache.WEIGHTS
 INDEX = hub_cache.INDEX
 # Patterns for everything but the weights: the configuration, the tokenizer and the model's own code.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+ADAPTER_FIELD = "spec.model.lora.adapter"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
@@ -72,7 +71,7 @@ class ModelFiles:
         """Returns the folder with the files of an adapter that `locate_adapter` has found."""
         if self.revision is None:
             return Path(self.name)
-        with _translate_hub_errors(self.name, self.revision):
+        with hub_errors.translated(self.name, self.revision, ADAPTER_FIELD):
             paths = [hub.hf_hub_download(self.name, name, revision=self.revision) for name in _ADAPTER_FILES]
         return Path(paths[0]).parent
 
@@ -82,7 +81,7 @@ class ModelFiles:
             return Path(self.name)
         # A pod's processes start together, and none may mistake another's partial download for a complete one.
         lock = FileLock(Path(tempfile.gettempdir(), f"rljob-{os.getuid()}-{self.revision}.lock"))
-        with lock, _translate_hub_errors(self.name, self.revision):
+        with lock, hub_errors.translated(self.name, self.revision):
             cached = hub_cache.complete_snapshot(self.name, self.revision, self.trust_remote_code)
             return cached or self._download(SMALL_FILES)
 
@@ -90,7 +89,7 @@ class ModelFiles:
         folder = self.published()
         if self.revision is None or _has_weights(folder):
             return folder
-        with _translate_hub_errors(self.name, self.revision):
+        with hub_errors.translated(self.name, self.revision):
             self._download(SMALL_FILES)  # The index of the weights may be among them.
             return self._download(weight_files.names(folder))
 
@@ -139,18 +138,12 @@ def locate_adapter(name: str, base: Path) -> ModelFiles:
     folder = base / os.path.expanduser(name)
     if folder.is_dir():
         if missing := [file for file in _ADAPTER_FILES if not os.access(folder / file, os.R_OK)]:
-            raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.lora.adapter: {folder} has no readable {missing[0]}.")
+            raise Refusal(Reason.MODEL_NOT_FOUND, f"{ADAPTER_FIELD}: {folder} has no readable {missing[0]}.")
         return ModelFiles(str(folder.resolve()))
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise Refusal(
-            Reason.MODEL_NOT_FOUND, f"spec.model.lora.adapter: there is no folder {os.path.normpath(folder)}."
-        )
-    try:
-        with _translate_hub_errors(name, "main"):
-            paths = [hub.hf_hub_download(name, file) for file in _ADAPTER_FILES]
-    except Refusal as refusal:
-        message = refusal.message.replace("spec.model.name", "spec.model.lora.adapter")
-        raise Refusal(refusal.reason, message.replace("config.json", ADAPTER_CONFIG), final=refusal.final) from None
+        raise Refusal(Reason.MODEL_NOT_FOUND, f"{ADAPTER_FIELD}: there is no folder {os.path.normpath(folder)}.")
+    with hub_errors.translated(name, "main", ADAPTER_FIELD):
+        paths = [hub.hf_hub_download(name, file) for file in _ADAPTER_FILES]
     return ModelFiles(name, Path(paths[0]).parent.name)
 
 
@@ -166,7 +159,7 @@ def _locate_published(model: ModelSpec, base: Path, revision: str | None) -> Mod
     if model.name.startswith(("/", ".", "~")) or model.name.count("/") > 1:
         raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name: there is no folder {os.path.normpath(folder)}.")
     requested = revision or model.revision or "main"
-    with _translate_hub_errors(model.name, requested):
+    with hub_errors.translated(model.name, requested):
         cached = hub_cache.complete_snapshot(model.name, requested, model.trust_remote_code)
         if cached and _has_weights(cached):
             return ModelFiles(model.name, cached.name, model.trust_remote_code)
@@ -183,60 +176,9 @@ def _locate_on_hub(model: ModelSpec, requested: str) -> ModelFiles:
     # Downloading by branch name makes the hub's client cache the branch's commit, so the next run needs no network.
     hub.hf_hub_download(model.name, "config.json", revision=requested)
     folder = files._download(SMALL_FILES)
-    hub_cache.commit_of(
-        model.name, weight_files.names(folder)[0], files.revision
-    )  # Raises if the weights are inaccessible.
+    # This raises if the weights are inaccessible.
+    hub_cache.commit_of(model.name, weight_files.names(folder)[0], files.revision)
     return files
-
-
-@contextlib.contextmanager
-def _translate_hub_errors(name: str, revision: str) -> Iterator[None]:
-    """Converts errors of the hub's client into refusals and failures that name the cause and the fix."""
-    try:
-        yield
-    except Refusal:
-        raise
-    except errors.HFValidationError as error:
-        raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name is neither a folder nor a hub id: {error}") from None
-    except errors.HfHubHTTPError as error:
-        raise _http_refusal(error, name, revision) from error
-    except errors.CachedRepoTreeNotFoundError as error:
-        raise _unreachable(name, "it did not list the model's files") from error
-    except errors.LocalEntryNotFoundError as error:
-        raise _unreachable(name, error.__cause__ or error) from error
-    except Exception as error:  # The hub's client raises its HTTP library's errors, and the library differs by version.
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            message = f"The cache at {hub.constants.HF_HUB_CACHE} has no room for {name}. Free some, or set HF_HOME."
-            raise Failure(Reason.STORAGE_FULL, message, final=False) from error
-        raise _unreachable(name, error) from error
-
-
-def _http_refusal(error: errors.HfHubHTTPError, name: str, revision: str) -> Exception:
-    token_fix = "set HF_TOKEN to a token that may read it (in a cluster, through spec.pod.env or envFrom)"
-    if isinstance(error, errors.GatedRepoError):
-        return Refusal(
-            Reason.MODEL_FORBIDDEN, f"spec.model.name: {name} is gated. Accept its terms on the hub, and {token_fix}."
-        )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.revision: {name} has no revision {revision}.")
-    if isinstance(error, errors.EntryNotFoundError):
-        return Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name: {name} lacks config.json or safetensors weights.")
-    if error.response.status_code in (401, 403, 404):
-        return Refusal(
-            Reason.MODEL_NOT_FOUND,
-            f"spec.model.name: {name} is not a folder, and the hub does not serve it "
-            f"(HTTP {error.response.status_code}). Check the name; if it is private, {token_fix}.",
-        )
-    return _unreachable(name, error)
-
-
-def _unreachable(name: str, cause: object) -> Exception:
-    return Refusal(
-        Reason.HUB_UNREACHABLE,
-        f"spec.model.name: {name} is not in the cache, or not all of it, and could not be fetched from the hub "
-        f"({cause}). Allow access to the hub, or name a folder that holds the model.",
-        final=False,
-    )
 
 
 def _only_an_adapter(name: str) -> Refusal:

@@ -31,14 +31,20 @@ def dequantising_config(folder: Path) -> Any:
 
 def dequantised_weights(folder: Path, digest: str, trust_remote_code: bool) -> Path:
     """Returns a folder with the model's weights in bf16. They are made once, and kept in the Hugging Face cache."""
-    cache = hub.cached_assets_path("rljob", "dequantised", digest)
-    weights = cache / "weights"
-    with FileLock(cache / "lock"):
-        if not weights.exists():
-            draft = cache / "draft"
-            shutil.rmtree(draft, ignore_errors=True)
-            _save_dequantised(folder, draft, trust_remote_code)
-            draft.rename(weights)
+    try:
+        cache = hub.cached_assets_path("rljob", "dequantised", digest)
+        weights = cache / "weights"
+        with FileLock(cache / "lock"):
+            if not weights.exists():
+                draft = cache / "draft"
+                shutil.rmtree(draft, ignore_errors=True)
+                _save_dequantised(folder, draft, trust_remote_code)
+                draft.rename(weights)
+    except OSError as error:
+        raise Refusal(
+            Reason.STORAGE_NOT_WRITABLE,
+            f"The dequantised model cannot be written ({error}). Set HF_ASSETS_CACHE to a folder with room for it.",
+        ) from None
     return weights
 
 

@@ -30,6 +30,8 @@ class ModelShape:
     head_width: int | None = None
     """The size of an attention head. None if the model has no attention heads, or uses latent attention."""
     has_linear_attention: bool = False
+    dequantised: bool = False
+    """Whether each machine first writes a dequantised copy, for which it loads the whole model."""
 
 
 def shape_of(model: Any) -> ModelShape:

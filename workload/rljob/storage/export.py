@@ -20,8 +20,11 @@ from rljob_api.reasons import Reason
 Shard = tuple[PendingFile, Shapes]
 # Files of the source that describe other weights than the export's, or the training that made them.
 NOT_COPIED = ("*.index.json", "trainer_state.json", "*_results.json", "*quant*_config.json")
-# These name tokens, and so can look like files with secrets.
-_MODEL_FILE = re.compile(r"(tokenizer|vocab|merges|tekken|special_tokens_map|added_tokens)\..*|.*config\.json|.*\.py")
+MAX_UNKNOWN_FILE_BYTES = 2**20
+# These may be large. They also name tokens, and so can look like files with secrets.
+_MODEL_FILE = re.compile(
+    r"(tokenizer|vocab|merges|tekken|special_tokens_map|added_tokens)\..*|.*config\.json|.*\.(py|model|tiktoken)"
+)
 
 
 @dataclass(frozen=True)
@@ -92,8 +95,15 @@ def _source_files(source: Path) -> dict[str, bytes]:
     """Returns the source's files other than its weights and config, such as its processor's settings and its code."""
     paths = {path for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*") for path in source.glob(pattern)}
     left_out = {path for pattern in (preparation.CONFIG_FILE, *NOT_COPIED) for path in source.glob(pattern)}
-    credentials = {path for path in paths if not _MODEL_FILE.fullmatch(path.name) and is_credential(path)}
-    return {path.name: path.read_bytes() for path in sorted(paths - left_out - credentials) if path.is_file()}
+    copied = (path for path in sorted(paths - left_out) if path.is_file() and _belongs_to_model(path))
+    return {path.name: path.read_bytes() for path in copied}
+
+
+def _belongs_to_model(path: Path) -> bool:
+    """Returns False for a credential or a dataset that merely lies in the model's folder."""
+    if _MODEL_FILE.fullmatch(path.name):
+        return True
+    return path.stat().st_size <= MAX_UNKNOWN_FILE_BYTES and not is_credential(path)
 
 
 def _tokenizer_files(chat: ChatTokenizer) -> dict[str, bytes]:

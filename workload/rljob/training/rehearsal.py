@@ -38,24 +38,11 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
 
     has_linear_head = policy.chunks_logits
     policy.chunks_logits = False
-    value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
-    with policy.unoptimized(eager=True):
-        reference = _probe(trainer, [second])
-    if policy.unpacked_attention == "eager" and blockwise_attention.supports(policy.model):
-        policy.unpacked_attention = blockwise_attention.IMPLEMENTATION_NAME
-        policy.pack(enabled=False)
-    fast = _try_probe(trainer, [second])
-    kernels_are_correct = fast is not None and _true_on_all_ranks(
-        (fast[0] - reference[0]).abs().mean() < value_tolerance
-    )
-    expected_N, expected_gradient_TH = fast if fast and kernels_are_correct else reference
+    kernels_are_correct, (expected_N, expected_gradient_TH) = _choose_kernels(trainer, policy, second)
     if not kernels_are_correct:
-        policy.unpacked_attention = "eager"
-        policy.pack(enabled=False)
-        linear_attention.enable_kernels(False)
         yield "The fast attention kernels fail on this model or change its results, so it uses its own slower code."
     elif policy.has_linear_attention and policy.device.type == "cuda" and not linear_attention.has_fast_kernels():
-        yield 'This model\'s linear attention is slow without its kernels: pip install ".[kernels]"'
+        yield "This model's linear attention is slow without its kernels: pip install fla-core"
     if has_linear_head:
         policy.chunks_logits = True
         chunked = _try_probe(trainer, [second])
@@ -71,6 +58,7 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
             return False
         packed_N, gradient_TH = packed
         path = torch.from_numpy(PrefixTree.of([first.input_T, second.input_T], share).paths[1]).to(policy.device)
+        value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
         matches = (packed_N - expected_N).abs().mean() < value_tolerance
         matches &= (gradient_TH[path] - expected_gradient_TH).norm() < gradient_tolerance * expected_gradient_TH.norm()
         # This check is exact, so rounding cannot hide a leak: tokens outside the row must get no gradient from it.
@@ -104,6 +92,30 @@ def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
         trainer.sharded.backward(0 * trainer.sharded.forward(micro_batch).sum())
     trainer.sharded.step(learning_rate=0.0)
     trainer.reset_optimizer(0)
+
+
+def _choose_kernels(trainer: Trainer, policy: Policy, row: Row) -> tuple[bool, tuple[Tensor, Tensor]]:
+    """Sets the fastest unpacked attention that matches the model's reference code.
+
+    Returns whether that is the first choice, and the result of `_probe` with it.
+    """
+    with policy.unoptimized(eager=True):
+        reference = _probe(trainer, [row])
+    default = policy.unpacked_attention
+    candidates = [] if default == "eager" else [default]
+    if blockwise_attention.supports(policy.model):
+        candidates.append(blockwise_attention.IMPLEMENTATION_NAME)
+    value_tolerance, _ = TOLERANCES[policy.model.dtype]
+    for position, candidate in enumerate(candidates):
+        policy.unpacked_attention = candidate
+        policy.pack(enabled=False)
+        result = _try_probe(trainer, [row])
+        if result and _true_on_all_ranks((result[0] - reference[0]).abs().mean() < value_tolerance):
+            return position == 0, result
+        linear_attention.enable_kernels(False)
+    policy.unpacked_attention = "eager"
+    policy.pack(enabled=False)
+    return not candidates, reference
 
 
 def _try_probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor] | None:

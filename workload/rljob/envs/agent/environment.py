@@ -15,6 +15,7 @@ from rljob.envs.tool_parsing import load_reader
 from rljob.episodes import Rollout
 from rljob.models.chat import ChatTokenizer
 from rljob_api.base import Json
+from rljob_api.errors import Refusal
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import AgentSpec
 
@@ -36,8 +37,12 @@ class AgentEnvironment(Environment):
         assert self.sandboxes
         # An agent may never send tools, so a model without a format for them is refused only once it does.
         self._call_reader = functools.cache(lambda: load_reader(chat, self.spec.model, self.code))
-        if self.agent.command and self.spec.model.tool_parser:
-            self._call_reader()
+        if self.agent.command:
+            try:
+                self._call_reader()  # This takes seconds, in which no episode could run.
+            except Refusal:
+                if self.spec.model.tool_parser:
+                    raise
         self._runner = AgentRunner(self.agent, self.spec, self.sandboxes, self._call_reader)
 
     async def run_group(self, task: Task, samplers: Sequence[Sampler], trainer_state: Json) -> list[Rollout]:

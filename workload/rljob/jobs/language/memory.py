@@ -163,16 +163,19 @@ class MemoryInputs:
         return self.spec.colocated and bool(self.spec.gpus)
 
     def _loading_bytes(self, group: WorkerGroup, dtype_bytes: int) -> int:
-        """Returns the host memory that a GPU pod's ranks take to load the model. Memory-mapped weights take none."""
-        if group.role != "trainer" or not self.model_shape.copied:
-            return 0
-        loading_ranks = 1 if self.backend_settings.zero == 3 else group.gpus
-        return loading_ranks * dtype_bytes * self.model_shape.parameters
+        """Returns the host memory that a GPU pod takes to load the model. Memory-mapped weights take none."""
+        copies = 1 if self.model_shape.dequantised else 0
+        if group.role == "trainer" and self.model_shape.copied:
+            copies = 1 if self.backend_settings.zero == 3 else group.gpus
+        return copies * dtype_bytes * self.model_shape.parameters
 
 
 def estimate_pods(inputs: MemoryInputs, downloads: bool) -> dict[str, ResourceEstimate]:
     """Returns the resources of one pod of each role. `downloads` says whether the model goes to the pod's own disk."""
-    disk_mib = math.ceil(DISK_BYTES_PER_PARAMETER * inputs.model_shape.parameters / MIB) if downloads else 0
+    shape = inputs.model_shape
+    # Quantised files are at most half the size of their dequantised copy.
+    copies = (1.5 if shape.dequantised else 1) if downloads else 0
+    disk_mib = math.ceil(copies * DISK_BYTES_PER_PARAMETER * shape.parameters / MIB)
     estimates = {}
     for group in worker_groups(inputs.spec):
         use = inputs.pod_memory(group, lower_bound=False)

@@ -87,7 +87,8 @@ def read(
         )
     if adapter and adapter.initial and not earlier:
         _warn_about_other_base(adapter.initial, settings, notice)
-    return ModelPlan(model_files, chat, shape_of(model), max_length, boundaries, adapter, resolved_lora)
+    shape = replace(shape_of(model), dequantised=method is not None)
+    return ModelPlan(model_files, chat, shape, max_length, boundaries, adapter, resolved_lora)
 
 
 def stored_lora(record: RunRecord) -> ResolvedLora | None:
@@ -120,7 +121,7 @@ def _attach_adapter(model: Any, written: LoraSpec, base: Path, stored: ResolvedL
         settings = settings.updated(target_modules=stored.target_modules)
         experts = stored.experts
     else:
-        field = "spec.model.lora.targetModules" if written.target_modules else adapter_files.FIELD
+        field = "spec.model.lora.targetModules" if written.target_modules else files.ADAPTER_FIELD
         settings = settings.updated(target_modules=lora.resolve_targets(model, settings.target_modules, experts, field))
     adapter = lora.Adapter(settings, experts, initial)
     try:
