@@ -8,7 +8,7 @@ from rljob_api.base import Json
 
 def context_length(config: Any) -> int | None:
     """Returns the maximum context length, if the model declares one. YaRN extends it beyond the declared one."""
-    declared = _length(config, "max_position_embeddings")
+    declared = structure.size(config, "max_position_embeddings")
     rope = _rope(config)
     if declared and rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(declared, int(rope["factor"] * rope.get("original_max_position_embeddings", declared)))
@@ -37,14 +37,13 @@ def one_rope_table(config: Any, max_length: int) -> Json:
 
 def boundaries(config: Any) -> list[int]:
     """Returns the lengths beyond which attention behaves differently: a window, a chunk or a RoPE table ends there."""
-    lengths = [_length(config, "sliding_window"), _length(config, "attention_chunk_size"), rope_switch(config)]
+    lengths = [
+        structure.size(config, "sliding_window"),
+        structure.size(config, "attention_chunk_size"),
+        rope_switch(config),
+    ]
     return sorted({length for length in lengths if length})
 
 
 def _rope(config: Any) -> Json:
     return dict(getattr(config.get_text_config(), "rope_parameters", None) or {})
-
-
-def _length(config: Any, name: str) -> int | None:
-    value = structure.setting(config, name)
-    return value if isinstance(value, int) and value > 0 else None

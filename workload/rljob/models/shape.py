@@ -38,8 +38,7 @@ def shape_of(model: Any) -> ModelShape:
     """Returns the dimensions of a model on the meta device, and of its adapter if it has one."""
 
     def dimension(name: str, default: int) -> int:
-        value = structure.setting(model.config, name)
-        return value if isinstance(value, int) and value > 0 else default
+        return structure.size(model.config, name) or default
 
     width = model.get_input_embeddings().embedding_dim
     heads = dimension("num_attention_heads", 1)

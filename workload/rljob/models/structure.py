@@ -30,3 +30,9 @@ def setting(config: Any, name: str) -> Any:
     if name not in (getattr(text_config, "per_layer_attributes", None) or ()):
         return getattr(text_config, name, None)
     return max(filter(None, (getattr(layer, name, None) for layer in text_config.per_layer_config)), default=None)
+
+
+def size(config: Any, name: str) -> int | None:
+    """Returns a `setting` that is a positive integer, or None for any other value."""
+    value = setting(config, name)
+    return value if isinstance(value, int) and value > 0 else None

@@ -26,12 +26,12 @@ COMMON_MARKS = (
 )
 
 
-def strip_thinking(reply: str, marks: Sequence[ThinkingMarks] = COMMON_MARKS) -> str:
+def strip_thinking(reply: str) -> str:
     """Returns the reply without its thinking, in which a model may try out answers that are not final.
 
     The result is the text after the last closing mark, up to any mark that is opened and never closed.
     """
-    return split_thinking(reply, marks)[1]
+    return split_thinking(reply)[1]
 
 
 def split_thinking(reply: str, marks: Sequence[ThinkingMarks] = COMMON_MARKS) -> tuple[str, str]:

@@ -1,9 +1,13 @@
-"""Divides an export's tensors into files."""
+"""Divides an export's tensors into files, and states what the export must hold."""
 
 import math
 from collections.abc import Sequence
 
+from rljob.models import adapter_files
 from rljob.models.file_layout import FileLayout
+from rljob.models.files import ModelFiles
+from rljob.models.lora import Adapter
+from rljob.storage.export import ExportContents
 from rljob.training import parameters
 from rljob.training.messages import StatePart
 
@@ -33,3 +37,11 @@ def of_whole_model(layout: FileLayout) -> list[StatePart]:
         copied = tuple(name for _, file_names in bucket for name in file_names)
         parts.append(StatePart("policy", "model", index, names, copied))
     return parts
+
+
+def contents(base: ModelFiles, layout: FileLayout, adapter: Adapter | None) -> ExportContents:
+    """Returns what an export must hold: the `adapter` by itself or, without one, the whole model."""
+    if adapter is None:
+        return ExportContents(layout.shapes, len(of_whole_model(layout)), adapter_config=None)
+    shapes = adapter_files.expected_shapes(adapter, base, layout)
+    return ExportContents(shapes, 1, adapter_files.config_for(adapter, base, layout))

@@ -172,12 +172,8 @@ class TrainerRank:
 
     def export_contents(self) -> ExportContents:
         """Returns what the export must hold."""
-        config = self._config
-        layout = self._weights.layout
-        if not (config.lora and self._exports_adapter):
-            return ExportContents(layout.shapes, len(self.export_parts()), adapter_config=None)
-        shapes = adapter_files.expected_shapes(config.lora, config.model, layout)
-        return ExportContents(shapes, 1, adapter_files.config_for(config.lora, config.model, layout))
+        adapter = self._config.lora if self._exports_adapter else None
+        return export_parts.contents(self._config.model, self._weights.layout, adapter)
 
     def dump(self, part: StatePart, holder: int = 0) -> bytes:
         """Gathers a part. Returns it as a safetensors file on rank `holder`, and empty bytes on the other ranks."""

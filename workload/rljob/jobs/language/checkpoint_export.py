@@ -39,13 +39,9 @@ def files_of(checkpoint: Checkpoint, options: ExportOptions) -> Iterator[Pending
     bf16 = manifest.state.get(BF16_KEY, manifest.spec["trainer"].get("gpus", 0) > 0)
     layout = FileLayout(planned.files, planned.files.shapes())
     weights = CheckpointWeights(checkpoint, planned, layout, torch.bfloat16 if bf16 else torch.float32)
-    if adapter and not options.merge:
-        parts = export_parts.of_adapter(weights.trained_names)
-        shapes = adapter_files.expected_shapes(adapter, planned.files, layout)
-        contents = export.ExportContents(shapes, 1, adapter_files.config_for(adapter, planned.files, layout))
-    else:
-        parts = export_parts.of_whole_model(layout)
-        contents = export.ExportContents(layout.shapes, len(parts), adapter_config=None)
+    unmerged = None if options.merge else adapter
+    parts = export_parts.of_adapter(weights.trained_names) if unmerged else export_parts.of_whole_model(layout)
+    contents = export_parts.contents(planned.files, layout, unmerged)
     return export.files(map(weights.shard, parts), contents, planned.files, planned.chat, bf16)
 
 

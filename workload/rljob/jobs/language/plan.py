@@ -157,9 +157,10 @@ def read(
     model = planned_model.files
     model_shape = planned_model.shape
     adapter = planned_model.adapter
-    engine = choice.choose_engine(spec, model_shape, adapts_experts=bool(adapter and adapter.experts))
+    adapts_experts = bool(adapter and adapter.experts)
+    engine = choice.choose_engine(spec, model_shape, adapts_experts)
     if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
-        obstacle = choice.why_not_vllm(True, model_shape, adapts_experts=bool(adapter and adapter.experts))
+        obstacle = choice.why_not_vllm(True, model_shape, adapts_experts)
         notice(f"Sampling with transformers, which is slow on a GPU, because {obstacle}")
     if origin:
         fork.require_same_model(origin, model.digest(), adapter.settings if adapter else None)
