@@ -143,9 +143,23 @@ def test_the_drivers_alerts_become_conditions_and_it_can_set_no_other():
     assert holds(reconcile(raised.status, attempt_pods(), [CLUSTER], contact=ALIVE).status) == []
 
 
-@pytest.mark.parametrize(("merge", "phase"), [(False, "Succeeded"), (True, "Preflight")])
-def test_a_succeeded_job_runs_again_only_if_an_edit_changes_its_export(merge, phase):
-    resolved = RESOLVED.updated(lora=ResolvedLora(target_modules=["q_proj"]))
-    status = finished(AttemptResult.DONE).status.updated(resolved=resolved, export="pvc://a/export")
-    edited = jobs.spec(model={"name": "m", "lora": {"merge": merge}}, backoffLimit=9)
-    assert reconcile(status, spec=edited, edited=True).status.phase == phase
+@pytest.mark.parametrize(
+    ("was_merged", "merge", "phase"),
+    [
+        (False, False, "Succeeded"),
+        (False, True, "Preflight"),
+        (True, True, "Succeeded"),
+        (True, False, "Preflight"),
+        (None, False, "Succeeded"),
+        (None, True, "Preflight"),
+    ],
+)
+def test_a_succeeded_job_runs_again_only_if_an_edit_changes_its_export(was_merged, merge, phase):
+    lora = None if was_merged is None else ResolvedLora(target_modules=["q_proj"], merge=was_merged)
+    status = finished(AttemptResult.DONE).status.updated(resolved=RESOLVED.updated(lora=lora), export="pvc://a/export")
+    spec = jobs.spec(model={"name": "m", "lora": {"merge": merge}}, backoffLimit=9)
+    assert reconcile(status, spec=spec).status.phase == "Succeeded"
+
+    edited = reconcile(status, spec=spec, edited=True).status
+    assert edited.phase == phase
+    assert [attempt.reason for attempt in edited.history] == (["Edited"] if phase == "Preflight" else [])

@@ -65,7 +65,7 @@ def _halt_cause(spec: RLJobSpec, status: RLJobStatus) -> Cause:
     """Returns the cause that status.history records for the attempt that `halt` ends."""
     if status.phase == Phase.FAILED:
         return Cause(Reason(status.reason or Reason.FAILED), status.message or "")
-    if status.phase == Phase.SUCCEEDED:
+    if status.phase == Phase.SUCCEEDED and spec.steps > status.step:
         return Cause(Reason.EXTENDED, f"The job had succeeded, and spec.steps was raised to {spec.steps}.")
     if spec.suspend:
         return Cause(Reason.SUSPENDED, "spec.suspend was set.")
@@ -94,9 +94,11 @@ def should_reopen(spec: RLJobSpec, status: RLJobStatus) -> bool:
 
 def _changes_export(spec: RLJobSpec, status: RLJobStatus) -> bool:
     """Returns whether model.lora.merge differs from the value that the job's export was written with."""
-    lora = spec.model.lora if spec.model else None
-    exported = status.resolved.lora if status.resolved and status.export else None
-    return lora is not None and exported is not None and lora.merge != exported.merge
+    if not (spec.model and spec.model.lora and status.resolved and status.export):
+        return False
+    # A stored status may lack resolved.lora. If its export is merged after all, the driver sees that and keeps it.
+    was_merged = status.resolved.lora is not None and status.resolved.lora.merge
+    return spec.model.lora.merge != was_merged
 
 
 def reopen(spec: RLJobSpec, status: RLJobStatus, now: datetime) -> Decision:

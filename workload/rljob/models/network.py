@@ -1,5 +1,6 @@
 """Builds a language model with transformers: with its weights, with uninitialized ones, or on the meta device."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def build_on_meta(folder: Path, trust_remote_code: bool) -> Any:
         with torch.device("meta"):
             return _from_config(folder, trust_remote_code)
     except Exception as error:  # A model's constructor may raise anything for a config that it does not expect.
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        cause = textwrap.shorten(str(error), 300) or type(error).__name__
         fix = " Set spec.model.trustRemoteCode if you trust that code." if "trust_remote_code" in str(error) else ""
         raise Refusal(
             Reason.INVALID_MODEL, f"spec.model.name does not load as a causal language model: {cause}{fix}"

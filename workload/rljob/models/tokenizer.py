@@ -1,6 +1,7 @@
 """Loads a model's tokenizer, and checks it against the model's tokenizer.json."""
 
 import tempfile
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         if not matches_file(tokenizer, folder):
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     except Exception as error:  # The tokenizers library raises a plain Exception for a damaged file.
-        cause = " ".join(str(error).split())[:300]
+        cause = textwrap.shorten(str(error), 300)
         raise Refusal(Reason.INVALID_MODEL, f"spec.model.name: its tokenizer is missing or damaged. {cause}") from None
     return tokenizer
 

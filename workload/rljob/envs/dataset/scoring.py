@@ -8,6 +8,7 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from rljob.envs.dataset.reward_inspection import RewardInputs
 from rljob.envs.tasks import Task
@@ -58,15 +59,19 @@ class Completion:
     split_reply: Callable[[str], tuple[str, str]] = split_thinking
     """Splits a reply of this model into its thinking and its answer."""
 
+    @cached_property
+    def _thinking_and_answer(self) -> tuple[str, str]:
+        return self.split_reply(self.text)
+
     @property
     def thinking(self) -> str:
         """The thinking in the last reply."""
-        return self.split_reply(self.text)[0]
+        return self._thinking_and_answer[0]
 
     @property
     def answer(self) -> str:
         """The last reply without its thinking."""
-        return self.split_reply(self.text)[1]
+        return self._thinking_and_answer[1]
 
     @property
     def stop_string(self) -> str:

@@ -1,5 +1,6 @@
 """Resolves spec.model without loading any weights: its files, tokenizer, length and adapter."""
 
+import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -127,7 +128,7 @@ def _attach_adapter(model: Any, written: LoraSpec, base: Path, stored: ResolvedL
     try:
         lora.attach(model, adapter)
     except ValueError as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = textwrap.shorten(str(error), 300)
         raise Refusal(Reason.INVALID_SPEC, f"spec.model.lora cannot be attached to this model: {cause}") from None
     adapter_files.load_initial(model, adapter)
     return replace(adapter, experts=lora.adapts_experts(model))

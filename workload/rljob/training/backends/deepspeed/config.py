@@ -1,5 +1,6 @@
 """Builds DeepSpeed's configuration from RLJob's defaults and the user's overrides, and validates the overrides."""
 
+import textwrap
 from collections.abc import Callable
 
 from rljob.telemetry.flatten import leaves
@@ -79,7 +80,7 @@ def check(backend_settings: BackendSettings, notice: Callable[[str], None]) -> N
         parsed = config.DeepSpeedConfig(build(backend_settings))
     except Exception as error:  # DeepSpeed's validation raises many types, including AssertionError.
         raise Refusal(
-            Reason.INVALID_SPEC, f"{FIELD}: DeepSpeed refuses it. {' '.join(str(error).split())[:400]}"
+            Reason.INVALID_SPEC, f"{FIELD}: DeepSpeed refuses it. {textwrap.shorten(str(error), 400)}"
         ) from None
     known_keys = {*build(BackendSettings()), *(value for value in vars(constants).values() if isinstance(value, str))}
     for key in overrides.keys() - known_keys:
