@@ -123,6 +123,8 @@ def test_exactly_the_reported_layers_are_adapted_and_each_gets_a_gradient(tmp_pa
     assert sum(bool(parameter.grad.any()) for parameter in trained.values()) == planned.resolved_lora.layers
 
 
+# The source is in bf16, so a merged export in fp32 must convert every parameter, an adapted layer's bias too.
+@pytest.mark.usefixtures("in_fp32")
 @pytest.mark.parametrize("family", [pytest.param("Qwen3.5", marks=pytest.mark.long), "Qwen2-MoE"])
 def test_a_run_goes_on_from_an_adapter_and_another_from_its_export(check, tmp_path, family):
     base = FAMILIES[family].save(tmp_path / "base")

@@ -60,6 +60,7 @@ def test_a_family_trains_and_its_export_loads(tmp_path, name, method, engine):
     export(FolderJob(str(run)), "latest", ExportOptions(), tmp_path / "again")
     weights_file = "adapter_model.safetensors" if method == "lora" else "model.safetensors"
     again, written = (tensors(folder, weights_file) for folder in (tmp_path / "again", run / "export"))
+    # `rljob export` copies a buffer in the source's precision, and the trainer writes it as transformers loaded it.
     torch.testing.assert_close(again, written, check_dtype=False)
     whole = run / "export"
     if method == "lora":

@@ -68,7 +68,8 @@ class CheckpointWeights:
         unknown = [name for name in self._trained if name not in layout.model_shapes and not name.startswith(towers)]
         if differing := (trainable.keys() - self._trained.keys()) | (set(unknown) - trainable.keys()):
             raise Failure(Reason.EXPORT_INCOMPLETE, f"The checkpoint and the model differ in {min(differing)}.")
-        self._parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        named_parameters = self._model.named_parameters(remove_duplicate=False)
+        self._parameters = {lora.name_without_adapter(name): parameter for name, parameter in named_parameters}
         self._first_names = {id(parameter): name for name, parameter in trainable.items()}
         self._adapted = lora.layers_by_weight(self._model)
 
