@@ -6,6 +6,7 @@ step, and not a step of the training loop.
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -14,6 +15,20 @@ from torch import Tensor, nn
 from rljob.episodes import Row
 from rljob.training.messages import BackendSettings, StateKind
 from rljob.weights.rendezvous import GroupRank
+
+
+@dataclass(frozen=True)
+class StatePiece:
+    """A *piece*: consecutive elements of one parameter's flattened master weights, or of one of its moments."""
+
+    name: str
+    """The parameter's name in transformers or peft, whatever the back end has made of it."""
+    shape: tuple[int, ...]
+    """The shape of the whole parameter."""
+    offset: int
+    """The position of the piece's first element in the flattened parameter."""
+    values: Tensor
+    """A one-dimensional fp32 view of the optimizer's memory. Writing to it changes the state."""
 
 
 class ShardedNetwork(Protocol):
@@ -42,6 +57,9 @@ class ShardedNetwork(Protocol):
 
     def reset_moments(self, step_count: int) -> None:
         """Zeroes Adam's moments, and sets the step count that its bias correction uses."""
+
+    def apply_master_weights(self) -> None:
+        """Copies the master weights into those that the network computes with, without a pass. Collective."""
 
     def state_tensors(self) -> Iterator[Tensor]:
         """Yields the tensors that this rank keeps between steps: weights, master weights, gradients and moments.
@@ -85,6 +103,14 @@ class TrainerBackend(Protocol):
 
     def gather(self, parameters: Sequence[Tensor]) -> AbstractContextManager[object]:
         """Returns a context within which the parameters can be read whole. Collective."""
+
+    def state_pieces(self, module: nn.Module, kind: StateKind) -> Iterator[StatePiece]:
+        """Yields this rank's pieces of one kind of state of the module's trainable parameters. Not collective.
+
+        A parameter may have any number of pieces on a rank. All ranks' pieces together cover each parameter, and two
+        pieces are either disjoint or replicas of the same range. Every kind has the same ranges in the same order. The
+        moments exist from the first optimizer step on.
+        """
 
     def read_state(self, parameter: Tensor, kind: StateKind) -> Tensor:
         """Returns the whole of a trainable parameter's fp32 master weights, or of one of its moments. Collective."""

@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import deepspeed
 import torch
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from deepspeed import utils
 from torch import Tensor, nn
 
+from rljob.training.backends.base import StatePiece
+from rljob.training.backends.deepspeed import state
 from rljob.training.backends.deepspeed.config import build as build_config
 from rljob.training.backends.deepspeed.network import DeepSpeedNetwork
 from rljob.training.messages import BackendSettings, StateKind
@@ -90,6 +92,11 @@ class DeepSpeedBackend:
             parameters, enabled=any(map(self.is_sharded, parameters))
         )
         return context
+
+    def state_pieces(self, module: nn.Module, kind: StateKind) -> Iterator[StatePiece]:
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad and (piece := state.local_piece(name, parameter, kind)):
+                yield piece
 
     def read_state(self, parameter: Tensor, kind: StateKind) -> Tensor:
         if kind == "weights":

@@ -62,6 +62,17 @@ class DeepSpeedNetwork:
             state["exp_avg"].zero_()
             state["exp_avg_sq"].zero_()
 
+    def apply_master_weights(self) -> None:
+        zero_optimizer = self._engine.optimizer
+        if self._engine.zero_optimization_stage() < 3:
+            zero_optimizer.update_lp_params()
+            return
+        # Small parameters stay gathered between steps. The prologue drops them, and the epilogue gathers them again.
+        zero_optimizer.checkpoint_event_prologue()
+        for sub_group in range(len(zero_optimizer.fp16_groups)):
+            zero_optimizer._reassign_or_swap_out_partitioned_parameters(sub_group)
+        zero_optimizer.checkpoint_event_epilogue()
+
     def state_tensors(self) -> Iterator[Tensor]:
         # These are listed by hand because DeepSpeed's own offload_states needs its compiled optimizer under ZeRO-3,
         # and leaves frozen weights on the device.
