@@ -70,8 +70,8 @@ BUGS = [
     Bug(
         "the trainer leaves out temperature and top-k",
         "training/networks.py",
-        "self._distribution.log_probabilities(",
-        "Distribution().log_probabilities(",
+        "Scorer(distribution, entropy_gradient)",
+        "Scorer(Distribution(), entropy_gradient)",
         ENGINES + "log_probabilities_are_the_trainers[transformers-distribution2]",
     ),
     Bug(

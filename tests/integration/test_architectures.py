@@ -9,7 +9,7 @@ import torch
 
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row
-from rljob.training import attention, blockwise_attention, networks
+from rljob.training import attention, blockwise_attention, chunked_head, networks
 from tests.support import families, reference, tiny
 
 NOT_PACKED, NOT_SHARED, NOT_CHUNKED = "cannot be packed", "cannot share their prompts", "holds the logits"
@@ -68,7 +68,7 @@ def test_no_more_than_a_chunk_of_logits_is_ever_kept(tiny_model, monkeypatch):
     model, rows = reference.load(tiny_model), [episode.rows[0] for episode in reference.episodes(tiny_model, [1] * 8)]
     expected, _ = reference.gradient(model, sum(reference.log_pi(model, row).sum() for row in rows))
     vocabulary, kept = model.config.vocab_size, []
-    monkeypatch.setitem(networks.CHUNK_LOGITS, "cpu", 5 * vocabulary)
+    monkeypatch.setitem(chunked_head.CHUNK_LOGITS, "cpu", 5 * vocabulary)
     policy = networks.Policy(
         reference.load(tiny_model), torch.device("cpu"), Distribution(reference.TEMPERATURE), False
     )

@@ -17,7 +17,7 @@ from rljob.episodes import Row
 from rljob.jobs.language import memory, plan
 from rljob.models import network
 from rljob.models.shape import shape_of
-from rljob.training import networks
+from rljob.training import chunked_head, networks
 from tests.support import jobs, model_configs
 
 
@@ -90,7 +90,7 @@ class PeakMemory(TorchDispatchMode):
     ],
 )
 def test_the_estimate_covers_the_peak_of_a_pass(tmp_path, monkeypatch, name, length, layers, checkpointing):
-    monkeypatch.setitem(networks.CHUNK_LOGITS, "meta", networks.CHUNK_LOGITS["cuda"])
+    monkeypatch.setitem(chunked_head.CHUNK_LOGITS, "meta", chunked_head.CHUNK_LOGITS["cuda"])
     (config := model_configs.config(name, num_hidden_layers=layers)).save_pretrained(tmp_path)
     spec = jobs.spec(trainer={"gpus": 1, "gradientCheckpointing": checkpointing})
     estimate = plan.make_memory_inputs(spec, shape_of(network.build_on_meta(tmp_path, False)), length).activation_bytes(

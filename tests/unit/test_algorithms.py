@@ -104,6 +104,18 @@ def test_the_sampling_distribution(distribution, keep, weights):
     assert found.tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=1e-6)
 
 
+@pytest.mark.parametrize("temperature", [0.6, 1.0])
+def test_top_p_keeps_the_tokens_that_a_full_sort_would(temperature):
+    """The rows' nuclei have from one token to most of the vocabulary."""
+    spreads = torch.tensor([20, 6, 3, 2, 1, 0.1])[:, None]
+    logits = spreads * torch.randn(6, 9000, generator=torch.Generator().manual_seed(0))
+    probabilities = (logits.double() / temperature).softmax(-1).sort(descending=True).values
+    expected = (probabilities.cumsum(-1) - probabilities < 0.9).sum(-1)
+    assert expected[0] < 10 and expected[-1] > 7000
+    kept = Distribution(temperature, top_p=0.9).log_probabilities(logits).isfinite().sum(-1)
+    assert kept.tolist() == expected.tolist()
+
+
 @given(st.lists(st.integers(2, 300), max_size=40), st.integers(1, 5), st.integers(1, 600))
 def test_every_row_is_in_one_micro_batch_and_all_ranks_take_equally_many(lengths, ranks, budget):
     passes = micro_batches(lengths, ranks, budget)

@@ -12,8 +12,12 @@ def logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns `hidden @ weight.T + bias` in fp32.
 
     A bf16 matrix product accumulates in fp32 and rounds only its result. So a second product that subtracts the rounded
-    result before it rounds recovers the rounding error.
+    result before it rounds recovers the rounding error. A GPU can return the fp32 sums directly, but has no gradient
+    for that.
     """
+    if hidden.is_cuda and hidden.dtype == torch.bfloat16 and not torch.is_grad_enabled():
+        sums = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:-1])
+        return sums if bias is None else sums.add_(bias)
     rounded = functional.linear(hidden, weight)
     result = rounded.float()
     if rounded.dtype != torch.float32:

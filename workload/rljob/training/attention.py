@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 
 from rljob import gpu
 from rljob.models import linear_attention, structure
+from rljob.training.kernels.attention import attend_with_cudnn, is_cudnn_faster
 from rljob.training.prefix_tree import PrefixTree
 
 IMPLEMENTATION_NAME = "rljob_packed"
@@ -37,18 +38,21 @@ class RowBounds:
     key_indices: Tensor | None
     """The indices that gather each row's keys from the packed sequence, row after row. None if no prefix is shared,
     since the keys are then already in that order."""
+    uses_cudnn: bool = False
+    """Whether layers without a sliding window use cuDNN's kernel, row by row."""
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)
     """A cache of masks by query length, key length and window, shared by all layers. Used only on a CPU."""
 
     @classmethod
-    def of(cls, tree: PrefixTree, device: torch.device) -> Self:
+    def of(cls, tree: PrefixTree, device: torch.device, may_use_cudnn: bool = False) -> Self:
         def starts(lengths: list[int]) -> Tensor:
             return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
         query_lens = tree.added
         key_lens = list(map(len, tree.paths))
         key_indices = None if key_lens == query_lens else torch.from_numpy(np.concatenate(tree.paths)).to(device)
-        return cls(query_lens, key_lens, starts(query_lens), starts(key_lens), key_indices)
+        uses_cudnn = may_use_cudnn and is_cudnn_faster(query_lens, key_lens)
+        return cls(query_lens, key_lens, starts(query_lens), starts(key_lens), key_indices, uses_cudnn)
 
 
 def supports_packing(model: Any, device: torch.device) -> bool:
@@ -79,6 +83,11 @@ def _packed_attention(
     if bounds.key_indices is not None:
         # Gathered in fp32, because a shared token's gradient is a sum over many rows.
         key, value = (tensor.float().index_select(0, bounds.key_indices).to(tensor.dtype) for tensor in (key, value))
+    if bounds.uses_cudnn and not window:
+        rows = zip(
+            query.split(bounds.query_lens), key.split(bounds.key_lens), value.split(bounds.key_lens), strict=True
+        )
+        return torch.cat([attend_with_cudnn(*row, scale) for row in rows])[None], None
     if not query.is_cpu:
         starts = (bounds.query_starts, bounds.key_starts)
         max_lens = (max(bounds.query_lens), max(bounds.key_lens))

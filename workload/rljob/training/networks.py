@@ -4,8 +4,9 @@ Tensor suffixes: T token of a row or packed sequence, N sampled token, H hidden 
 """
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rljob.algorithms.distribution import Distribution, entropy
+from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row
 from rljob.models import linear_attention, structure
-from rljob.models.head import logits
 from rljob.training import attention
+from rljob.training.chunked_head import ChunkedHead, Scorer
+from rljob.training.kernels import layers
+from rljob.training.kernels.attention import FlashAttention3, LongRowAttention
+from rljob.training.kernels.base import Kernel
+from rljob.training.kernels.head import FusedHead
 from rljob.training.prefix_tree import PrefixTree
-
-# The maximum number of logits in one chunk, by device type.
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
-# Reduces a chunk's logits, given the tokens that were sampled, to a few values for each token.
-ScoreFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 class Network(nn.Module):
@@ -41,6 +41,15 @@ class Network(nn.Module):
         """Whether a pass may hold several rows, packed into one sequence."""
         self.shares_prefixes = False
         """Whether prefixes that packed rows have in common are computed only once."""
+        self._long_row_attention = LongRowAttention(model.config)
+        self.candidate_kernels: list[Kernel] = [*layers.find(model)]
+        """The fused kernels that this network may be able to use."""
+        if FlashAttention3.is_available(device):
+            self.candidate_kernels.append(FlashAttention3(model.config))
+        elif LongRowAttention.is_available(device):
+            self.candidate_kernels.append(self._long_row_attention)
+        self.kernels: list[Kernel] = []
+        """The fused kernels in use."""
 
     @property
     def saved_module(self) -> nn.Module:
@@ -54,19 +63,30 @@ class Network(nn.Module):
         implementation = attention.IMPLEMENTATION_NAME if enabled else self.unpacked_attention
         self.model.config.get_text_config()._attn_implementation = implementation
 
+    def use_kernels(self, kernels: list[Kernel]) -> None:
+        """Turns on those of `candidate_kernels`, and turns off any others."""
+        for kernel in self.kernels:
+            kernel.enable(False)
+        for kernel in kernels:
+            kernel.enable(True)
+        self.kernels = kernels
+
     @contextlib.contextmanager
     def unoptimized(self, eager: bool) -> Iterator[None]:
         """Runs the model's plain code on one row at a time. With `eager`, that includes its reference attention."""
         packs_rows, shares_prefixes, unpacked_attention = self.packs_rows, self.shares_prefixes, self.unpacked_attention
         if eager:
             self.unpacked_attention = "eager"
+        kernels = self.kernels
         self.pack(enabled=False)
+        self.use_kernels([])
         try:
             with linear_attention.without_kernels() if eager else contextlib.nullcontext():
                 yield
         finally:
             self.unpacked_attention = unpacked_attention
             self.pack(packs_rows, shares_prefixes)
+            self.use_kernels(kernels)
 
     def recompute_activations(self) -> None:
         """Turns on gradient checkpointing.
@@ -85,7 +105,7 @@ class Network(nn.Module):
         inputs: dict[str, Any] = {"input_ids": concatenate([tree.tokens_T])[None], "use_cache": False}
         if self.packs_rows:
             inputs["position_ids"] = concatenate([tree.positions_T])[None]
-            inputs["bounds"] = attention.RowBounds.of(tree, self.device)
+            inputs["bounds"] = attention.RowBounds.of(tree, self.device, self._long_row_attention.enabled)
             if self.has_linear_attention:
                 inputs["cu_seq_lens_q"] = inputs["bounds"].query_starts
         positions_N = concatenate([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
@@ -101,12 +121,13 @@ class Policy(Network):
 
     def __init__(self, model: Any, device: torch.device, distribution: Distribution, entropy_gradient: bool) -> None:
         super().__init__(model, device)
-        self._distribution = distribution
-        self._entropy_gradient = entropy_gradient
+        self._scorer = Scorer(distribution, entropy_gradient)
         self.chunks_logits = type(model.get_output_embeddings()) is nn.Linear
         """Whether logits are computed in chunks. That bypasses anything that the model does around its output head."""
         if self.chunks_logits:
-            model.set_output_embeddings(ChunkedHead(model.get_output_embeddings()))
+            head = ChunkedHead(model.get_output_embeddings())
+            model.set_output_embeddings(head)
+            self.candidate_kernels.append(FusedHead(head, self._scorer))
 
     @property
     def saved_module(self) -> nn.Module:
@@ -116,58 +137,22 @@ class Policy(Network):
     @contextlib.contextmanager
     def scoring_with(self, distribution: Distribution) -> Iterator[None]:
         """Scores tokens under another distribution than the job's, within the context."""
-        original = self._distribution
-        self._distribution = distribution
+        original = self._scorer
+        self._scorer = dataclasses.replace(original, distribution=distribution)
         try:
             yield
         finally:
-            self._distribution = original
+            self._scorer = original
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         inputs, positions_N, targets_N = self._inputs(rows)
         head = self.model.get_output_embeddings()
         if self.chunks_logits:
-            scores: Tensor = head(structure.backbone(self.model)(**inputs)[0][0, positions_N], targets_N, self._score)
+            scores: Tensor = head(structure.backbone(self.model)(**inputs)[0][0, positions_N], targets_N, self._scorer)
             return scores
         # The hook limits the head's input to the positions whose logits are needed.
         with head.register_forward_pre_hook(lambda _, head_inputs: head_inputs[0][:, positions_N]):
-            return self._score(self.model(**inputs).logits[0], targets_N)
-
-    def _score(self, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
-        log_p_NV = self._distribution.log_probabilities(logits_NV, targets_N)
-        # The entropy comes last, because the backward pass recomputes a chunk only up to its last result with a
-        # gradient.
-        log_p_N = log_p_NV.gather(-1, targets_N[:, None])[:, 0]
-        entropy_N = entropy(log_p_NV if self._entropy_gradient else log_p_NV.detach())
-        return torch.stack([log_p_N, entropy_N], dim=1)
-
-
-class ChunkedHead(nn.Module):
-    """An output head that computes and reduces its logits a chunk at a time, to save memory.
-
-    All chunks are computed within one call, so ZeRO-3 gathers the weight once, however many chunks each rank has.
-    """
-
-    def __init__(self, head: nn.Linear) -> None:
-        super().__init__()
-        self.weight = head.weight
-        self.bias = head.bias
-        self._vocabulary_size = head.out_features
-
-    def forward(self, hidden_NH: Tensor, targets_N: Tensor | None = None, score: ScoreFunction | None = None) -> Tensor:
-        """Returns `score` of the logits and targets. Without those arguments, returns all logits like a plain head."""
-        if score is None or targets_N is None:
-            return logits(hidden_NH, self.weight, self.bias)
-
-        def score_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
-            return score(logits(hidden, self.weight, self.bias), targets)
-
-        chunk_tokens = max(1, CHUNK_LOGITS[hidden_NH.device.type] // self._vocabulary_size)
-        *earlier, last = zip(hidden_NH.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True)
-        scores = [checkpoint(score_chunk, *chunk, use_reentrant=False) for chunk in earlier]
-        # The backward pass starts with the last chunk, so keeping that chunk's logits costs no extra memory.
-        scores.append(score_chunk(*last))
-        return torch.cat(scores)
+            return self._scorer(self.model(**inputs).logits[0], targets_N)
 
 
 class Critic(Network):

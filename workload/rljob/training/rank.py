@@ -96,10 +96,8 @@ class TrainerRank:
         policy = self._policy.network
         notices = list(rehearsal.enable_optimizations(self._policy, config.max_length))
         for trainer in self._all_trainers():
-            trainer.network.unpacked_attention = policy.unpacked_attention
-            trainer.network.pack(policy.packs_rows, policy.shares_prefixes)
-        if self._reference:
-            self._reference.network.chunks_logits = policy.chunks_logits
+            if trainer is not self._policy:
+                rehearsal.copy_optimizations(policy, trainer.network)
         tokens = min(config.backend_settings.micro_batch_tokens, config.algorithm.episodes * config.max_length)
         for trainer in self.trainers.values():
             rehearsal.take_largest_step(trainer, config.max_length, tokens)

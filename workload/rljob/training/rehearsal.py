@@ -16,7 +16,9 @@ from torch import Tensor
 from rljob.episodes import Row
 from rljob.models import linear_attention
 from rljob.training import attention, blockwise_attention
-from rljob.training.networks import CHUNK_LOGITS, Policy
+from rljob.training.chunked_head import chunk_tokens
+from rljob.training.kernels.base import is_correct
+from rljob.training.networks import Network, Policy
 from rljob.training.prefix_tree import PrefixTree
 from rljob.training.trainer import PLACEHOLDER_ROW, Trainer
 
@@ -24,10 +26,13 @@ PROBE_TOKENS = 24
 # How far two kernels' results may differ through rounding: the mean absolute difference of the log-probabilities, and
 # the difference of the gradients relative to their norm.
 TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.15, 0.3)}
+FUSED_KERNEL_DEVICES = ("cuda",)
+# A row's log-probabilities, and a gradient at the embeddings. See `_probe`.
+ProbeResult = tuple[Tensor, Tensor]
 
 
 def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
-    """Enables fast kernels, chunked logits, packing and prefix sharing, if they reproduce the model's plain results.
+    """Enables fast attention, chunked logits, packing, prefix sharing and fused kernels, if the results stay the same.
 
     Yields notices for the user about those that stay off.
     """
@@ -38,7 +43,7 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
 
     has_linear_head = policy.chunks_logits
     policy.chunks_logits = False
-    kernels_are_correct, (expected_N, expected_gradient_TH) = _choose_kernels(trainer, policy, second)
+    kernels_are_correct, (expected_N, expected_gradient_TH) = _choose_attention(trainer, policy, second)
     if not kernels_are_correct:
         yield "The fast attention kernels fail on this model or change its results, so it uses its own slower code."
     elif policy.has_linear_attention and policy.device.type == "cuda" and not linear_attention.has_fast_kernels():
@@ -58,9 +63,7 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
             return False
         packed_N, gradient_TH = packed
         path = torch.from_numpy(PrefixTree.of([first.input_T, second.input_T], share).paths[1]).to(policy.device)
-        value_tolerance, gradient_tolerance = TOLERANCES[policy.model.dtype]
-        matches = (packed_N - expected_N).abs().mean() < value_tolerance
-        matches &= (gradient_TH[path] - expected_gradient_TH).norm() < gradient_tolerance * expected_gradient_TH.norm()
+        matches = _matches((packed_N, gradient_TH[path]), (expected_N, expected_gradient_TH), policy.model.dtype)
         # This check is exact, so rounding cannot hide a leak: tokens outside the row must get no gradient from it.
         leaks = gradient_TH.index_fill(0, path, 0).any()
         return _true_on_all_ranks(matches & ~leaks)
@@ -74,6 +77,18 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
         yield "This model's rows cannot be packed, so each takes a pass of its own."
     elif not policy.shares_prefixes:
         yield "This model's rows cannot share their prompts, so each computes its own."
+    if policy.device.type in FUSED_KERNEL_DEVICES:
+        yield from _enable_fused_kernels(trainer, second, (expected_N, expected_gradient_TH))
+
+
+def copy_optimizations(policy: Network, other: Network) -> None:
+    """Gives a critic or a reference model the optimizations that the policy has passed the checks for."""
+    other.unpacked_attention = policy.unpacked_attention
+    other.pack(policy.packs_rows, policy.shares_prefixes)
+    if isinstance(policy, Policy) and isinstance(other, Policy):
+        other.chunks_logits = policy.chunks_logits
+    if policy.kernels:
+        _use_correct_kernels(other)
 
 
 def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
@@ -94,7 +109,37 @@ def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
     trainer.reset_optimizer(0)
 
 
-def _choose_kernels(trainer: Trainer, policy: Policy, row: Row) -> tuple[bool, tuple[Tensor, Tensor]]:
+def _enable_fused_kernels(trainer: Trainer, row: Row, expected: ProbeResult) -> Iterator[str]:
+    """Enables each fused kernel that is correct by itself, provided that the model's results for `row` stay the same.
+
+    Yields notices about those that stay off.
+    """
+    network = trainer.network
+    _use_correct_kernels(network)
+    for name in dict.fromkeys(kernel.name for kernel in network.candidate_kernels if kernel not in network.kernels):
+        yield f"The fused kernel for {name} fails here or gives other results, so slower code is used."
+    fused = _try_probe(trainer, [row])
+    if fused is None or not _true_on_all_ranks(_matches(fused, expected, network.model.dtype)):
+        network.use_kernels([])
+        yield "The fused kernels fail on this model or change its results, so it uses its own slower code."
+
+
+def _use_correct_kernels(network: Network) -> None:
+    dtype = network.model.dtype
+    network.use_kernels([kernel for kernel in network.candidate_kernels if is_correct(kernel, network.device, dtype)])
+
+
+def _matches(actual: ProbeResult, expected: ProbeResult, dtype: torch.dtype) -> Tensor:
+    """Returns whether two probes' results differ by no more than rounding."""
+    log_pi_N, gradient_TH = actual
+    expected_N, expected_gradient_TH = expected
+    value_tolerance, gradient_tolerance = TOLERANCES[dtype]
+    matches: Tensor = (log_pi_N - expected_N).abs().mean() < value_tolerance
+    matches &= (gradient_TH - expected_gradient_TH).norm() < gradient_tolerance * expected_gradient_TH.norm()
+    return matches
+
+
+def _choose_attention(trainer: Trainer, policy: Policy, row: Row) -> tuple[bool, ProbeResult]:
     """Sets the fastest unpacked attention that matches the model's reference code.
 
     Returns whether that is the first choice, and the result of `_probe` with it.
@@ -118,7 +163,7 @@ def _choose_kernels(trainer: Trainer, policy: Policy, row: Row) -> tuple[bool, t
     return not candidates, reference
 
 
-def _try_probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor] | None:
+def _try_probe(trainer: Trainer, rows: Sequence[Row]) -> ProbeResult | None:
     """Like `_probe`, but returns None if the model's code cannot run with an optimization, which all ranks find."""
     try:
         return _probe(trainer, rows)
@@ -129,7 +174,7 @@ def _try_probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor] |
         return None
 
 
-def _probe(trainer: Trainer, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+def _probe(trainer: Trainer, rows: Sequence[Row]) -> ProbeResult:
     """Returns the last row's log-probabilities, and the gradient of their mean at the embeddings of all the rows."""
     gradients: list[Tensor] = []
 
@@ -149,7 +194,7 @@ def _random_row(trainer: Trainer, length: int, seed: int) -> Row:
     sampled = length - 1
     if getattr(network, "chunks_logits", True):  # A critic has no logits at all.
         # Beyond two chunks of logits, more sampled tokens take time and hardly any memory.
-        sampled = min(sampled, 2 * CHUNK_LOGITS[network.device.type] // vocabulary_size)
+        sampled = min(sampled, 2 * chunk_tokens(network.device, vocabulary_size))
     return Row.with_sampled_suffix(np.random.RandomState(seed).randint(vocabulary_size, size=length).tolist(), sampled)
 
 
