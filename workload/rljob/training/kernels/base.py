@@ -47,6 +47,7 @@ def relative_error(fused: Callable[..., Tensor], plain: Callable[..., Tensor], i
 def _output_and_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     output = function(*(leaf.clone() for leaf in leaves))  # Some kernels overwrite their inputs.
-    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    generator = torch.Generator(output.device).manual_seed(0)
+    direction = torch.randn(output.shape, generator=generator, device=output.device, dtype=output.dtype)
     gradients = torch.autograd.grad(output, leaves, direction)
     return [tensor.detach().float() for tensor in (output, *gradients)]

@@ -22,6 +22,8 @@ from rljob.models import structure
 from rljob.training.kernels.base import Kernel, relative_error
 
 CHECK_TOKENS = 37
+# Liger has another kernel for many narrow rows, such as a pass's attention heads, and this many elements reach it.
+NORM_CHECK_ELEMENTS = 2**23
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -82,8 +84,9 @@ class RmsNorm(ForwardReplacement):
 
     def error(self, device: torch.device, dtype: torch.dtype) -> float:
         """Returns the error of the variant that is closest to the module, and selects that variant."""
+        tokens = NORM_CHECK_ELEMENTS // self._width
         # A nonzero mean tells a layer norm apart, and the smallest rows show the epsilon.
-        hidden_TH = (torch.randn(CHECK_TOKENS, self._width) + 1) * torch.logspace(-3, 1, CHECK_TOKENS)[:, None]
+        hidden_TH = (torch.randn(tokens, self._width) + 1) * torch.logspace(-3, 1, tokens)[:, None]
         inputs = [tensor.to(device, dtype) for tensor in (hidden_TH[None], torch.randn(self._width))]
 
         def run(forward: Callable[..., Tensor], hidden: Tensor, weight: Tensor) -> Tensor:
