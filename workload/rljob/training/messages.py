@@ -31,6 +31,8 @@ class BackendSettings:
     """The user's overrides of DeepSpeed's configuration, from spec.trainer.deepspeed.config."""
     micro_batch_tokens: int = 1024
     gradient_checkpointing: bool = False
+    expert_parallel: int | None = None
+    """The number of ranks that each layer's experts are spread over, under ZeRO-3. None leaves the experts together."""
 
 
 @dataclass(frozen=True)

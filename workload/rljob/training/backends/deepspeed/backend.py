@@ -13,7 +13,7 @@ from deepspeed import utils
 from torch import Tensor, nn
 
 from rljob.training.backends.base import StatePiece
-from rljob.training.backends.deepspeed import state
+from rljob.training.backends.deepspeed import expert_parallel, state
 from rljob.training.backends.deepspeed.config import build as build_config
 from rljob.training.backends.deepspeed.network import DeepSpeedNetwork
 from rljob.training.messages import BackendSettings, StateKind
@@ -67,7 +67,9 @@ class DeepSpeedBackend:
             return DeepSpeedNetwork(network.to(self.device()), engine=None, optimizer=None)
         config = build_config(backend_settings, trainable=bool(trainable))
         if backend_settings.zero == 3:
-            self._scatter(network, config, torch.bfloat16 if backend_settings.bf16 else torch.float32)
+            self._scatter(network, config, backend_settings)
+            # Grouped matrix kernels need aligned weights, and shards lie end to end in this order, some of odd sizes.
+            trainable.sort(key=expert_parallel.is_spread, reverse=True)
         optimizer = torch.optim.AdamW(trainable, lr=0.0, weight_decay=weight_decay, fused=True) if trainable else None
         # DeepSpeed's bf16 optimizer prints a dozen lines about memory. Warnings go through a logger, and still appear.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -78,7 +80,8 @@ class DeepSpeedBackend:
         return hasattr(tensor, "ds_id")
 
     def full_numel(self, tensor: Tensor) -> int:
-        return int(getattr(tensor, "ds_numel", None) or tensor.numel())
+        _, expert_ranges = expert_parallel.position(tensor)
+        return expert_ranges * int(getattr(tensor, "ds_numel", None) or tensor.numel())
 
     def local_tensors(self, parameter: Tensor) -> list[Tensor]:
         shard = getattr(parameter, "ds_tensor", None)
@@ -87,11 +90,11 @@ class DeepSpeedBackend:
         # With one rank, a gathered parameter is a view of its shard.
         return [shard] if shard.data_ptr() == parameter.data_ptr() else [shard, parameter]
 
-    def gather(self, parameters: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
-        context: contextlib.AbstractContextManager[object] = deepspeed.zero.GatheredParameters(
-            parameters, enabled=any(map(self.is_sharded, parameters))
-        )
-        return context
+    @contextlib.contextmanager
+    def gather(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+        is_sharded = any(map(self.is_sharded, parameters))
+        with deepspeed.zero.GatheredParameters(parameters, enabled=is_sharded), expert_parallel.joined(parameters):
+            yield
 
     def state_pieces(self, module: nn.Module, kind: StateKind) -> Iterator[StatePiece]:
         for name, parameter in module.named_parameters():
@@ -103,14 +106,16 @@ class DeepSpeedBackend:
             value: Tensor = utils.safe_get_full_fp32_param(parameter)
         else:
             value = utils.safe_get_full_optimizer_state(parameter, kind)
-        return value.detach().contiguous()
+        return expert_parallel.join(parameter, value.detach().contiguous())
 
     def write_state(self, parameter: Tensor, kind: StateKind, value: Tensor) -> None:
         if self.is_sharded(parameter):
             # ZeRO-3's setters for a whole parameter fail unless its size is divisible by the number of ranks.
-            ranks = dist.get_world_size()
-            padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % ranks))
-            value = padded.view(ranks, -1)[dist.get_rank()]
+            expert_range, expert_ranges = expert_parallel.position(parameter)
+            value = value.reshape(expert_ranges, -1)[expert_range]
+            group = parameter.ds_process_group  # type: ignore[attr-defined]
+            padded = torch.nn.functional.pad(value, (0, -len(value) % group.size()))
+            value = padded.view(group.size(), -1)[group.rank()]
             set_weights = utils.safe_set_local_fp32_param
             set_moment = utils.safe_set_local_optimizer_state
         else:
@@ -121,13 +126,16 @@ class DeepSpeedBackend:
         else:
             set_moment(parameter, value, kind)
 
-    def _scatter(self, network: nn.Module, config: Json, dtype: torch.dtype) -> None:
+    def _scatter(self, network: nn.Module, config: Json, backend_settings: BackendSettings) -> None:
         """Distributes the parameters and buffers from rank 0, the only rank that has loaded them, for ZeRO-3.
 
         Parameters reach the device one at a time, and each rank keeps only its shard.
         """
+        dtype = torch.bfloat16 if backend_settings.bf16 else torch.float32
         for parameter in network.parameters():
             parameter.data = parameter.data.to(dtype)
+        if backend_settings.expert_parallel:
+            expert_parallel.distribute(network, backend_settings.expert_parallel, config, self.device())
         deepspeed.zero.Init(module=network, config_dict_or_path=config)
         buffers = [dict(network.named_buffers(remove_duplicate=False))]
         dist.broadcast_object_list(buffers, 0)

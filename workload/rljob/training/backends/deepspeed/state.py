@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from rljob.training.backends.base import StatePiece
+from rljob.training.backends.deepspeed import expert_parallel
 from rljob.training.messages import StateKind
 
 
@@ -12,8 +13,12 @@ def local_piece(name: str, parameter: Any, kind: StateKind) -> StatePiece | None
     """Returns the part of a trainable parameter's state that this rank holds, or None if it holds none of it."""
     state_key = None if kind == "weights" else kind
     if hasattr(parameter, "ds_id"):
-        shape = parameter.ds_shape
         offset, values = _zero3_shard(parameter, state_key)
+        shape = parameter.ds_shape
+        if expert_parallel.is_spread(parameter):
+            expert_range, expert_ranges = expert_parallel.position(parameter)
+            shape = (expert_ranges * shape[0], *shape[1:])
+            offset += expert_range * parameter.ds_numel
     elif parameter._hp_mapping is not None:
         # Stages 1 and 2 cut all parameters as one flat buffer, so a rank has all, some or none of each.
         shape = parameter.shape
