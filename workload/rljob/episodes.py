@@ -7,9 +7,10 @@ Three types describe the same episode, for different readers:
 - `Trajectory` has the token rows and rewards. The rollout worker makes it from a `Rollout`, for the trainer.
 """
 
+import functools
 import statistics
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -20,6 +21,9 @@ from rljob_api.base import Json
 
 # The stop reason of an episode whose sandbox was lost, and which is run again.
 LOST_STOP_REASON = "sandboxLost"
+# The routing of a mixture of experts. Its axes are the token T, the layer L, and the token's K experts in ascending
+# order. An entry takes one byte, or two with more than 256 experts. A layer without experts has zeros.
+Experts = NDArray[np.unsignedinteger]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Reply:
     stop_reason: Literal["stop", "length"]
     version: int
     """The version of the engine's weights when sampling began: the number of training steps that had changed them."""
+    experts_TLK: Experts | None = field(default=None, compare=False)
+    """The routing of the tokens that the model read, from `SampleRequest.known_experts` on: the prompt, and the reply
+    without its last token. None unless `Decoding.returns_experts` is set and the engine can report it.
+    """
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,8 @@ class Turn:
     """Token ids that start with the prompt and the reply. Consecutive turns share it, so memory grows linearly."""
     prompt_length: int
     reply: Reply
+    experts: tuple[Experts, ...] = field(default=(), compare=False)
+    """The routing of all tokens but the last, in pieces that consecutive turns share. Empty if it is unknown."""
 
     @classmethod
     def create(cls, prompt: ModelInput, reply: Reply, previous: "Turn | None" = None) -> "Turn":
@@ -67,7 +77,11 @@ class Turn:
         buffer = previous.buffer if previous and previous.length == len(previous.buffer) else array("i")
         buffer.extend(prompt.tokens[len(buffer) :])
         buffer.extend(reply.tokens)
-        return cls(buffer, len(prompt), reply)
+        if reply.experts_TLK is None:
+            return cls(buffer, len(prompt), reply)
+        is_whole = len(reply.experts_TLK) == len(buffer) - 1
+        earlier = previous.experts if previous and not is_whole else ()
+        return cls(buffer, len(prompt), reply, (*earlier, reply.experts_TLK))
 
     @property
     def length(self) -> int:
@@ -77,6 +91,18 @@ class Turn:
     def tokens(self) -> "array[int]":
         """The token ids of the prompt, followed by those of the reply."""
         return self.buffer[: self.length]
+
+    @property
+    def routed_length(self) -> int:
+        """The number of tokens whose routing is known."""
+        return sum(map(len, self.experts))
+
+    def experts_from(self, start: int) -> Iterator[Experts]:
+        """Yields the routing of the tokens from position `start` on, in pieces."""
+        for piece in self.experts:
+            if start < len(piece):
+                yield piece[max(start, 0) :]
+            start -= len(piece)
 
 
 @dataclass(frozen=True)
@@ -184,6 +210,8 @@ class Row:
     """True for the tokens that the policy sampled, and False for those of prompts and observations."""
     log_mu_N: NDArray[np.float32]
     """The log-probability of each sampled token under the behaviour policy mu, as the engine reported it."""
+    experts_TLK: Experts | None = None
+    """The engine's routing of `input_T`, for the trainer to replay."""
 
     def __len__(self) -> int:
         return len(self.tokens_T)
@@ -192,6 +220,20 @@ class Row:
     def input_T(self) -> NDArray[np.int32]:
         """The model's input: all tokens except the last, after which there is nothing to predict."""
         return self.tokens_T[:-1]
+
+    @functools.cached_property
+    def prefix_keys_T(self) -> NDArray[np.signedinteger]:
+        """A number for each token of `input_T`. Rows compute the same for as long as these are equal.
+
+        With routing, that is the token's id in the lower 32 bits, and a hash of its experts above them.
+        """
+        if self.experts_TLK is None:
+            return self.input_T
+        bytes_TB = np.ascontiguousarray(self.experts_TLK).reshape(len(self.input_T), -1).view(np.uint8)
+        words_TW = np.pad(bytes_TB, ((0, 0), (0, -bytes_TB.shape[1] % 4))).view(np.uint32)
+        factors_W = np.random.default_rng(0).integers(2**64, size=words_TW.shape[1], dtype=np.uint64)
+        hashes_T = (words_TW @ factors_W).view(np.int64) >> 32
+        return (hashes_T << 32) | self.input_T
 
     @classmethod
     def with_sampled_suffix(cls, tokens: Sequence[int], sampled: int) -> Self:
@@ -302,4 +344,16 @@ def _merge_turns(turns: Sequence[Turn]) -> Row:
     for turn in turns:
         sampled_T[turn.prompt_length : turn.length] = True
     log_mu_N = np.array([log_mu for turn in turns for log_mu in turn.reply.log_probabilities], np.float32)
-    return Row(tokens_T, sampled_T, log_mu_N)
+    return Row(tokens_T, sampled_T, log_mu_N, _merge_experts(turns))
+
+
+def _merge_experts(turns: Sequence[Turn]) -> Experts | None:
+    """Returns the routing of a row. Each token keeps that of the first turn that read it, which sampled with it."""
+    pieces: list[Experts] = []
+    start = 0
+    for turn in turns:
+        if not turn.experts:
+            return None
+        pieces += turn.experts_from(start)
+        start = turn.length - 1
+    return np.concatenate(pieces)

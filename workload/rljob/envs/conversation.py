@@ -86,7 +86,9 @@ class Conversation:
         """Does what `sample` does, for a prompt from `build_prompt`."""
         max_new_tokens = min(self._sampler.max_length - len(prompt.tokens), decoding.max_new_tokens)
         seed = seeds.derive(self._sampler.seed, next(self._request_numbers))
-        request = SampleRequest(prompt.tokens, dataclasses.replace(decoding, max_new_tokens=max_new_tokens), seed)
+        decoding = dataclasses.replace(decoding, max_new_tokens=max_new_tokens)
+        known_experts = prompt.previous.routed_length if prompt.previous else 0
+        request = SampleRequest(prompt.tokens, decoding, seed, known_experts)
         turn = Turn.create(prompt.tokens, await self._sampler.generate(request), prompt.previous)
         self.turns.append(turn)
         self._prefilled_lengths.append(len(prompt.prefilled))

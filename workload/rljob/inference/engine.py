@@ -28,6 +28,8 @@ class EngineConfig:
     """Whether `Engine.sleep` will be called, because the engine is colocated with the trainer."""
     arguments: Json = field(default_factory=dict)
     """The user's extra arguments for vLLM, from spec.inference.engineArgs."""
+    returns_experts: bool = False
+    """Whether the model is a mixture of experts whose routing requests may ask for."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Decoding:
     end_tokens: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
     """Strings that end the reply. The token that completes one is kept."""
+    returns_experts: bool = False
+    """Whether to fill in `Reply.experts_TLK`."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class SampleRequest:
     prompt: ModelInput
     decoding: Decoding
     seed: int
+    known_experts: int = 0
+    """The number of tokens at the prompt's start whose routing an earlier reply has brought, and this one omits."""
 
 
 class EngineLost(Failure):

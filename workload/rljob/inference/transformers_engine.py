@@ -15,8 +15,10 @@ from rljob import gpu
 from rljob.episodes import Reply
 from rljob.inference.engine import Decoding, EngineConfig, EngineLost, SampleRequest
 from rljob.inference.invariance import BatchInvariantMode, matmul_in_tiles
+from rljob.inference.routing_recorder import RoutingRecorder
 from rljob.models import lora, network
 from rljob.models.head import logits
+from rljob.models.routers import Routers
 from rljob.models.tokenizer import load_tokenizer
 from rljob.weights.broadcast import WeightBroadcast
 from rljob.weights.rendezvous import GroupRank
@@ -42,6 +44,7 @@ class TransformersEngine:
         head = self._model.get_output_embeddings()
         if type(head) is torch.nn.Linear:
             head.forward = partial(matmul_in_tiles, lambda hidden: logits(hidden, head.weight, head.bias))  # type: ignore[method-assign]
+        self._routers = Routers(self._model)
         self._tokenizer = load_tokenizer(config.model.without_weights(), config.model.trust_remote_code)
         # One thread owns the model, so weights never change under a batch.
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(config.threads,))
@@ -139,13 +142,15 @@ class TransformersEngine:
         log_probabilities: list[list[float]] = [[] for _ in requests]
         replies: dict[int, Reply] = {}
         active = list(range(len(requests)))
+        routing = RoutingRecorder(requests, self._routers.layers)
         cache = None
         while active:
             if self._closed:
                 raise EngineLost(Reason.WORKER_LOST, "The engine was closed.", final=False)
             positions_BT = (mask_BT.cumsum(-1) - 1).clamp(min=0)[:, -input_BT.shape[1] :]
             on_cpu = self._device.type == "cpu"
-            with BatchInvariantMode(mask_BT.sum(-1).tolist()) if on_cpu else contextlib.nullcontext():
+            invariance = BatchInvariantMode(mask_BT.sum(-1).tolist()) if on_cpu else contextlib.nullcontext()
+            with invariance, self._routers.recording() as choices:
                 output = self._model(
                     input_ids=input_BT,
                     attention_mask=mask_BT,
@@ -154,13 +159,15 @@ class TransformersEngine:
                     use_cache=True,
                     logits_to_keep=1,
                 )
+            routing.add_pass(choices, input_BT.shape, dict(zip(active, rows, strict=True)))
             log_p_BV = decoding.distribution.log_probabilities(output.logits[:, -1])
             for index, row in zip(active, rows, strict=True):
                 token = _sample_token(log_p_BV[row], decoding, generators[index])
                 tokens[index].append(token)
                 log_probabilities[index].append(log_p_BV[row, token].item())
                 if reason := self._stop_reason(tokens[index], requests[index].decoding):
-                    replies[index] = Reply(tuple(tokens[index]), tuple(log_probabilities[index]), reason, self._version)
+                    log_mu = tuple(log_probabilities[index])
+                    replies[index] = Reply(tuple(tokens[index]), log_mu, reason, self._version, routing.experts(index))
             kept = [row for index, row in zip(active, rows, strict=True) if index not in replies]
             active = [index for index in active if index not in replies]
             rows = list(range(len(active)))

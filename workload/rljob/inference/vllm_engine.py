@@ -3,27 +3,23 @@
 import asyncio
 import contextlib
 import dataclasses
-import sys
 import tempfile
-import types
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 
-from rljob import machine
 from rljob.episodes import Reply
-from rljob.inference import vllm_arguments
+from rljob.inference import vllm_arguments, vllm_start
 from rljob.inference.engine import EngineConfig, SampleRequest
 from rljob.inference.vllm_errors import FirstErrorFile
 from rljob.models import adapter_files, tokenizer
 from rljob.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rljob.weights.broadcast import WeightBroadcast
 from rljob.weights.rendezvous import GroupRank
-from rljob_api.errors import Failure
-from rljob_api.reasons import Reason
 
 
 class VllmEngine:
@@ -38,8 +34,6 @@ class VllmEngine:
         self._first_error = FirstErrorFile()
         from vllm import AsyncEngineArgs
         from vllm.lora.request import LoRARequest
-        from vllm.usage.usage_lib import UsageContext
-        from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = AsyncEngineArgs(**vllm_arguments.build(config))
         # vLLM finds stop strings with a tokenizer of its own, which it loads as transformers does.
@@ -51,19 +45,7 @@ class VllmEngine:
         if not config.gpus and arguments.create_model_config().is_hybrid:
             # The CPU's kernel for Mamba does not return the states that a prefix cache would store.
             arguments.enable_prefix_caching = config.arguments.get("enable_prefix_caching", False)
-        try:
-            with _without_main_module():
-                # Without a usage context, vLLM's batch limit on an H100 is an eighth of what its `LLM` class gets.
-                self._llm: Any = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
-        except RuntimeError:
-            if cause := self._first_error.read():
-                raise Failure(
-                    Reason.WORKER_ERROR,
-                    f"vLLM on {machine.name()} could not start: {cause}.",
-                    final=False,
-                    pod=machine.name(),
-                ) from None
-            raise
+        self._llm: Any = vllm_start.start(arguments, self._first_error, config.returns_experts)
         self._version = 0
         self._asleep: list[str] = []
         """vLLM's tags for the kinds of GPU memory that are currently freed."""
@@ -100,6 +82,7 @@ class VllmEngine:
             skip_special_tokens=False,
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=request.known_experts if decoding.returns_experts else len(request.prompt),
         )
         prompt = {"prompt_token_ids": list(request.prompt.tokens)}
         stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
@@ -108,7 +91,11 @@ class VllmEngine:
             raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
         tokens = tuple(output.token_ids)
         log_probabilities = tuple(by_id[token].logprob for token, by_id in zip(tokens, output.logprobs, strict=True))
-        return Reply(tokens, log_probabilities, output.finish_reason, version)
+        experts_TLK = None
+        if decoding.returns_experts and output.routed_experts is not None:
+            # In ascending order, rounding that only swaps two of a token's experts does not make two routings differ.
+            experts_TLK = await asyncio.to_thread(np.sort, output.routed_experts)
+        return Reply(tokens, log_probabilities, output.finish_reason, version, experts_TLK)
 
     async def join(self, member: GroupRank) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -160,14 +147,3 @@ class VllmEngine:
         await self._llm.pause_generation(mode="keep", clear_cache=True)
         yield
         await self._llm.resume_generation()
-
-
-@contextlib.contextmanager
-def _without_main_module() -> Iterator[None]:
-    """Hides `__main__` from the processes that vLLM spawns. They would import it, and might call `rljob.run` again."""
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main

@@ -28,6 +28,10 @@ class FirstErrorFile:
             return self._file.read_text("utf-8").rstrip(".") or None
         return None
 
+    def clear(self) -> None:
+        """Forgets the error, before vLLM is started again."""
+        self._file.unlink(missing_ok=True)
+
 
 def record_first_error() -> None:
     """Makes this process write its first fatal error to the file. Call it in each of vLLM's processes."""

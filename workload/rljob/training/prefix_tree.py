@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from rljob.training.micro_batches import micro_batches
 
-TokenIds = NDArray[np.int32]
+TokenIds = NDArray[np.signedinteger]
 # The memory that a shared token costs in each further row, as a fraction of an unshared token's. It is an upper bound
 # for the row's own copy of the token's attention key and value.
 SHARED_TOKEN_COST = 1 / 8
@@ -38,9 +38,12 @@ class PrefixTree:
     """Each token's position within its row."""
 
     @classmethod
-    def of(cls, rows: Sequence[TokenIds], share: bool = True) -> Self:
-        """Packs the rows in the given order. Without `share`, they are simply concatenated."""
-        prefix_lengths = _shared_prefix_lengths(rows) if share else [0] * len(rows)
+    def of(cls, rows: Sequence[TokenIds], share: bool = True, keys: Sequence[TokenIds] | None = None) -> Self:
+        """Packs the rows in the given order. Without `share`, they are simply concatenated.
+
+        With `keys`, such as `Row.prefix_keys_T`, rows share a prefix only as far as those are equal.
+        """
+        prefix_lengths = _shared_prefix_lengths(keys or rows) if share else [0] * len(rows)
         paths = []
         path = np.arange(0)
         size = 0
