@@ -2124,8 +2124,8 @@ spec:
                         maximum: 3
                         minimum: 1
                         type: integer
-                        description: The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 on several ranks
-                          for a model with over 3 billion parameters, and otherwise to 2.
+                        description: The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 with `expertParallel`
+                          or on several ranks for a model with over 3 billion parameters, and otherwise to 2.
                       offload:
                         description: Whether the optimizer keeps its state in host memory and runs its steps on the CPU.
                         type: boolean
@@ -2147,7 +2147,22 @@ spec:
                     description: Whether to recompute activations in the backward pass instead of storing them. Defaults to
                       true on GPUs. On a CPU it defaults to true only if `microBatchTokens` or `model.maxLength` is above
                       2048.
+                  expertParallel:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: The number of ranks that share the experts of a mixture of experts. Each holds an equal part
+                      of every layer's experts, and tokens are sent to them. It must divide both the number of experts and
+                      the number of ranks, and above 1 it needs ZeRO-3. Defaults to 1, with which every rank runs all experts.
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.expertParallel) || self.expertParallel < 1 || (self.replicas * (self.gpus > 0 ? self.gpus
+                    : 1)) % self.expertParallel == 0'
+                  message: expertParallel must divide the number of ranks, which is replicas times gpus, or replicas without
+                    GPUs
+                - rule: '!has(self.expertParallel) || self.expertParallel == 1 || !has(self.deepspeed) || !has(self.deepspeed.zero)
+                    || self.deepspeed.zero == 3'
+                  message: 'expertParallel needs ZeRO-3: remove deepspeed.zero, or set it to 3'
               inference:
                 description: The inference engines that sample replies. If only the trainer has GPUs, the engines share them,
                   alternating with the trainer.
@@ -2707,6 +2722,8 @@ spec:
               message: trainer.microBatchTokens applies only to a job without an entrypoint
             - rule: '!(has(self.trainer) && has(self.trainer.gradientCheckpointing)) || !has(self.entrypoint)'
               message: trainer.gradientCheckpointing applies only to a job without an entrypoint
+            - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !has(self.entrypoint)'
+              message: trainer.expertParallel applies only to a job without an entrypoint
             - rule: '!(has(self.inference) && has(self.inference.engine)) || !has(self.entrypoint)'
               message: inference.engine applies only to a job without an entrypoint
             - rule: '!(has(self.inference) && has(self.inference.colocate)) || !has(self.entrypoint)'
@@ -2753,6 +2770,9 @@ spec:
             - rule: '!(has(self.trainer) && has(self.trainer.gradientCheckpointing)) || !(has(self.environments) && self.environments.exists(e,
                 has(e.gymnasium) || has(e.pettingzoo)))'
               message: trainer.gradientCheckpointing applies only to a language model
+            - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !(has(self.environments) && self.environments.exists(e,
+                has(e.gymnasium) || has(e.pettingzoo)))'
+              message: trainer.expertParallel applies only to a language model
             - rule: '!(has(self.evaluation) && has(self.evaluation.samples)) || !(has(self.environments) && self.environments.exists(e,
                 has(e.gymnasium) || has(e.pettingzoo)))'
               message: evaluation.samples applies only to a language model

@@ -100,8 +100,8 @@ class DeepSpeedSpec(StrictModel):
     """Settings of the DeepSpeed training backend."""
 
     zero: int | None = Field(None, ge=1, le=3)
-    """The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 on several ranks for a model with over 3
-    billion parameters, and otherwise to 2.
+    """The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 with `expertParallel` or on several ranks
+    for a model with over 3 billion parameters, and otherwise to 2.
     """
     offload: bool = False
     """Whether the optimizer keeps its state in host memory and runs its steps on the CPU."""
@@ -124,11 +124,36 @@ class TrainerSpec(GpuWorkersSpec):
     """Whether to recompute activations in the backward pass instead of storing them. Defaults to true on GPUs. On a CPU
     it defaults to true only if `microBatchTokens` or `model.maxLength` is above 2048.
     """
+    expert_parallel: int | None = Field(None, ge=1, le=4096)
+    """The number of ranks that share the experts of a mixture of experts. Each holds an equal part of every layer's
+    experts, and tokens are sent to them. It must divide both the number of experts and the number of ranks, and above 1
+    it needs ZeRO-3. Defaults to 1, with which every rank runs all experts.
+    """
+
+    rules = (
+        ValidationRule(
+            "expertParallel must divide the number of ranks, which is replicas times gpus, or replicas without GPUs",
+            "!has(self.expertParallel) || self.expertParallel < 1"
+            " || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % self.expertParallel == 0",
+            lambda self: self.ranks % (self.expert_parallel or 1) == 0,
+        ),
+        ValidationRule(
+            "expertParallel needs ZeRO-3: remove deepspeed.zero, or set it to 3",
+            "!has(self.expertParallel) || self.expertParallel == 1"
+            " || !has(self.deepspeed) || !has(self.deepspeed.zero) || self.deepspeed.zero == 3",
+            lambda self: not self.spreads_experts or self.deepspeed.zero in (None, 3),
+        ),
+    )
 
     @property
     def ranks(self) -> int:
         """The number of trainer processes: one per GPU, or one per pod without GPUs."""
         return self.replicas * max(self.gpus, 1)
+
+    @property
+    def spreads_experts(self) -> bool:
+        """Whether the experts are spread over several ranks."""
+        return (self.expert_parallel or 1) > 1
 
 
 class InferenceSpec(GpuWorkersSpec):

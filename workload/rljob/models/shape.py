@@ -1,11 +1,12 @@
 """Reads a model's dimensions, for estimating its memory."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from rljob.models import linear_attention, lora, structure
+from rljob.models import expert_layers, linear_attention, lora, structure
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class ModelShape:
     has_linear_attention: bool = False
     dequantised: bool = False
     """Whether each machine first writes a dequantised copy, for which it loads the whole model."""
+    experts: int = 0
+    """The number of experts in a layer, or the greatest common divisor if layers differ. 0 if none can be spread."""
+    layer_expert_parameters: int = 0
+    """The number of parameters in all routed experts of the largest layer."""
+    adapts_experts: bool = False
+    """Whether the adapter includes the fused experts."""
 
 
 def shape_of(model: Any) -> ModelShape:
@@ -53,6 +60,8 @@ def shape_of(model: Any) -> ModelShape:
     normalises_heads = any(name.endswith(".q_norm") for name, _ in model.named_modules())
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
     adapter_parameters = sum(size for name, size in sizes.items() if lora.is_adapter_tensor(name))
+    stacked = expert_layers.find(model).values()
+    expert_parameters = [sum(stack.numel() for stack in expert_layers.stacks(layer)) for layer in stacked]
     return ModelShape(
         parameters=sum(sizes.values()) - adapter_parameters,
         layers=dimension("num_hidden_layers", 1),
@@ -65,4 +74,7 @@ def shape_of(model: Any) -> ModelShape:
         adapter_parameters=adapter_parameters,
         head_width=head_width if dimension("num_attention_heads", 0) and not dimension("kv_lora_rank", 0) else None,
         has_linear_attention=linear_attention.is_used_by(model),
+        experts=math.gcd(*(layer.num_experts for layer in stacked)),
+        layer_expert_parameters=max(expert_parameters, default=0),
+        adapts_experts=lora.adapts_experts(model),
     )

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from rljob.jobs.language import expert_checks
 from rljob.jobs.language.memory import BF16_BYTES, FP32_BYTES, GIB, GPU_OVERHEAD, MIB, MemoryInputs
 from rljob_api.errors import Refusal
 from rljob_api.quantities import parse_quantity
@@ -137,10 +138,12 @@ def _local_advice(inputs: MemoryInputs, memory_bytes: int) -> str:
 def _gpu_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
     """Yields cumulative changes that save ever more of the trainer's GPU memory. None alters what is learned."""
     micro_batch_tokens = min(inputs.backend_settings.micro_batch_tokens, 8192)
+    experts = _suggested_expert_parallel(inputs)
     candidates = (
         ({"gradient_checkpointing": True}, "spec.trainer.gradientCheckpointing: true"),
         ({"micro_batch_tokens": micro_batch_tokens}, "spec.trainer.microBatchTokens: 8192"),
         ({"zero": 3} if inputs.ranks > 1 else {}, "spec.trainer.deepspeed.zero: 3"),
+        ({"expert_parallel": experts} if experts else {}, f"spec.trainer.expertParallel: {experts}"),
         ({"offload": True}, "spec.trainer.deepspeed.offload: true"),
         # With a single rank, ZeRO-3 helps only together with offloading.
         ({"zero": 3}, "spec.trainer.deepspeed.zero: 3"),
@@ -155,6 +158,14 @@ def _gpu_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
     for doublings in range(1, 8):
         ranks = inputs.ranks * 2**doublings
         yield replace(inputs, ranks=ranks), " and ".join([*changes, f"{ranks} GPUs for the trainer"])
+
+
+def _suggested_expert_parallel(inputs: MemoryInputs) -> int | None:
+    """Returns the largest group that could share the experts, within a pod if possible. None if it is no larger."""
+    current = inputs.backend_settings.expert_parallel or 1
+    sizes = [size for size in expert_checks.group_sizes(inputs.model_shape, inputs.ranks) if size > current]
+    within_pod = [size for size in sizes if inputs.spec.trainer.gpus % size == 0]
+    return max(within_pod or sizes, default=None)
 
 
 def _host_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:

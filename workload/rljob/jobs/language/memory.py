@@ -83,6 +83,18 @@ class MemoryInputs:
         tokens = max(self.max_length, self.backend_settings.micro_batch_tokens)
         return dtype_bytes * (saved + backward_temporaries) * tokens
 
+    def gathered_expert_bytes(self, dtype_bytes: int) -> float:
+        """Returns the size of one layer's experts and of their gradient, which ZeRO-3 holds whole during a pass.
+
+        With expert parallelism, a rank holds only its own range of them.
+        """
+        if self.backend_settings.zero < 3 or self.ranks == 1:
+            return 0
+        group_size = self.backend_settings.expert_parallel or 1
+        weights = 1 if group_size < self.ranks else 0  # Otherwise the rank's shard is its whole range.
+        gradients = 0 if self.adapter_parameters else 1
+        return (weights + gradients) * dtype_bytes * self.model_shape.layer_expert_parameters / group_size
+
     def rank_memory(self, dtype_bytes: int) -> MemoryUse:
         """Returns the memory that one trainer rank needs, without overheads."""
         parameters = self.model_shape.parameters
@@ -108,7 +120,7 @@ class MemoryInputs:
             # For each parameter the host holds that state (12 bytes), and copies of the gradient (4) and of the new
             # weight (2). ZeRO-3 takes 2 bytes more.
             offloaded = (20 if zero == 3 else 18) * self.trained_parameters / self.ranks
-        while_training = persistent + activations
+        while_training = persistent + activations + self.gathered_expert_bytes(dtype_bytes)
         if not self._shares_gpus:
             return MemoryUse(device=while_training, host=offloaded)
 

@@ -14,7 +14,7 @@ from rljob.inference import choice
 from rljob.jobs.base import Notice
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import evaluation_checks, memory, model_plan, origin_tasks, resuming
+from rljob.jobs.language import evaluation_checks, expert_checks, memory, model_plan, origin_tasks, resuming
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
 from rljob.models import files
 from rljob.models.chat import ChatTokenizer
@@ -156,6 +156,7 @@ def read(
     planned_model = model_plan.read(spec.model, workspace.base, notice, earlier, stored_lora)
     model = planned_model.files
     model_shape = planned_model.shape
+    expert_checks.require_spreadable(spec.trainer, model_shape)
     adapter = planned_model.adapter
     adapts_experts = bool(adapter and adapter.experts)
     engine = choice.choose_engine(spec, model_shape, adapts_experts)
@@ -264,10 +265,13 @@ def _resolve_backend_settings(spec: LanguageSpec, model_shape: ModelShape, max_l
         config=redaction.resolve_config(trainer.deepspeed.config),
         micro_batch_tokens=micro_batch_tokens,
         gradient_checkpointing=gradient_checkpointing,
+        expert_parallel=trainer.expert_parallel if trainer.spreads_experts else None,
     )
 
 
 def _default_zero_stage(spec: LanguageSpec, model_shape: ModelShape) -> int:
+    if spec.trainer.spreads_experts:
+        return 3
     if spec.trainer.ranks > 1:
         return 3 if model_shape.parameters > ZERO_3_MIN_PARAMETERS else 2
     # One rank has nothing to shard, and ZeRO-2 would still copy every pass's gradient through its buckets.

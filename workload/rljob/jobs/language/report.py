@@ -24,7 +24,10 @@ def headline(plan: LanguagePlan) -> str:
     resolved = plan.resolved
     if spec.ranks:
         method = f"{spec.algorithm.name} with LoRA" if spec.model.lora else spec.algorithm.name
-        ranks = f"Trainer ranks: {spec.ranks} (ZeRO-{resolved.zero}). "
+        layout = [f"ZeRO-{resolved.zero}"]
+        if spec.trainer.spreads_experts:
+            layout.append(f"experts over {spec.trainer.expert_parallel}")
+        ranks = f"Trainer ranks: {spec.ranks} ({', '.join(layout)}). "
     else:
         method = "rollouts"
         ranks = ""

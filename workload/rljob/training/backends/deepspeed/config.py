@@ -32,6 +32,13 @@ UNSUPPORTED_KEYS = {
     "sequence_parallel_size": 1,
     "hybrid_engine.enabled": 0,
 }
+# The fields that take the place of some of those.
+REPLACEMENT_FIELDS = {"expert_parallel.enabled": "spec.trainer.expertParallel"}
+# ZeRO++'s settings that assume that all ranks shard every parameter, with the same greatest values.
+NOT_WITH_EXPERT_PARALLEL = {
+    "zero_optimization.zero_hpz_partition_size": 1,
+    "zero_optimization.zero_quantized_gradients": 0,
+}
 
 
 def build(backend_settings: BackendSettings, trainable: bool = True) -> Json:
@@ -68,11 +75,16 @@ def check(backend_settings: BackendSettings, notice: Callable[[str], None]) -> N
         if key in RESERVED_KEYS:
             raise Refusal(Reason.INVALID_SPEC, f"{FIELD}: remove {key}, as {RESERVED_KEYS[key]}.")
     for key, value in leaves(overrides, "."):
-        if key in UNSUPPORTED_KEYS and isinstance(value, int | float) and value > UNSUPPORTED_KEYS[key]:
+        if backend_settings.expert_parallel and _exceeds(value, NOT_WITH_EXPERT_PARALLEL.get(key)):
+            raise Refusal(
+                Reason.INVALID_SPEC, f"{FIELD}: remove {key}, as it does not work with spec.trainer.expertParallel."
+            )
+        if _exceeds(value, UNSUPPORTED_KEYS.get(key)):
+            replacement = REPLACEMENT_FIELDS.get(key, "spec.trainer.deepspeed.zero: 3 for a large model")
             raise Refusal(
                 Reason.INVALID_SPEC,
-                f"{FIELD}: remove {key.partition('.')[0]}, as the trainer shards a model only with ZeRO. "
-                "Use spec.trainer.deepspeed.zero: 3 for a large model.",
+                f"{FIELD}: remove {key.partition('.')[0]}, as the trainer partitions the model itself. "
+                f"Use {replacement}.",
             )
     from deepspeed.runtime import config, constants
 
@@ -86,6 +98,10 @@ def check(backend_settings: BackendSettings, notice: Callable[[str], None]) -> N
     for key in overrides.keys() - known_keys:
         if not any(name.startswith(key) for name in vars(parsed)):
             notice(f"{FIELD}: DeepSpeed may not know {key}, and it ignores what it does not know.")
+
+
+def _exceeds(value: object, greatest: int | None) -> bool:
+    return greatest is not None and isinstance(value, int | float) and value > greatest
 
 
 def _deep_merge(defaults: Json, overrides: Json) -> Json:
