@@ -68,6 +68,8 @@ JOB_UID_LABEL = f"{GROUP}/job-uid"
 ROLE_LABEL = f"{GROUP}/role"
 EDIT_LABEL = f"{GROUP}/edit"
 FILES_ANNOTATION = f"{GROUP}/files"
+# A new value of this annotation of a job clears its status.badNodes.
+FORGET_NODES_ANNOTATION = f"{GROUP}/forget-bad-nodes"
 FILES_ARCHIVE = "files.tar.gz"
 CREDENTIALS_ARCHIVE = "credentials.tar.gz"
 

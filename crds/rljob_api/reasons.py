@@ -18,6 +18,7 @@ class Reason(StrEnum):
     READING_INPUTS = "ReadingInputs"
     STARTING_RAY = "StartingRay"
     WAITING_FOR_WORKERS = "WaitingForWorkers"
+    TESTING_DEVICES = "TestingDevices"
     LOADING_MODEL = "LoadingModel"
     REHEARSING = "Rehearsing"
     CONNECTING_ENGINES = "ConnectingEngines"
@@ -77,6 +78,10 @@ class Reason(StrEnum):
     # The attempt has ended, and the job is retried.
     OUT_OF_MEMORY = "OutOfMemory"
     OUTGREW_NODE = "OutgrewNode"
+    BAD_NODE = "BadNode"
+    NODES_FORGOTTEN = "NodesForgotten"
+    DEVICE_TEST_FAILED = "DeviceTestFailed"
+    COLLECTIVES_FAILED = "CollectivesFailed"
     STALLED = "Stalled"
     HUB_UNREACHABLE = "HubUnreachable"
     DATA_UNREACHABLE = "DataUnreachable"

@@ -398,6 +398,22 @@ class EndedAttempt(Explanation):
     """The time at which the attempt was observed to have ended."""
 
 
+MAX_BAD_NODES = 16
+
+
+class BadNode(ApiModel):
+    """A node whose hardware has failed the job."""
+
+    name: str
+    """The node's name."""
+    message: str
+    """What failed there."""
+    attempt: int
+    """The number of the attempt that it failed."""
+    until: datetime
+    """The time until which the job's trainer and engine pods keep off the node."""
+
+
 class GpuUsage(ApiModel):
     """The GPU time that a job has used."""
 
@@ -565,6 +581,12 @@ class RLJobStatus(Progress):
     """The Lease of the operator that keeps this status up to date, as NAMESPACE/NAME."""
     history: list[EndedAttempt] = Field(default_factory=list)
     """The last five attempts before the current one, oldest first."""
+    bad_nodes: list[BadNode] = Field(default_factory=list, exclude_if=operator.not_)
+    """Up to 16 nodes that the job keeps off because their hardware has failed it, oldest first. Giving the job's
+    annotation rljob.dev/forget-bad-nodes a new value clears the list.
+    """
+    bad_nodes_forgotten: str | None = None
+    """The value of that annotation that last cleared `badNodes`."""
     usage: GpuUsage | None = None
     """The job's GPU usage, if it has held any GPUs."""
     conditions: list[Condition] = Field(

@@ -287,6 +287,7 @@ def _build_context(
         queues_driver=bool(observed and cluster and "driver" in observed.uncounted.get(cluster.uid, ())),
         claim_may_grow=is_auto_sized and is_unused and status.claim_size is None,
         saves_early=bool(attempt and attempt.saves_early),
+        bad_nodes=tuple(node.name for node in status.bad_nodes),
     )
 
 

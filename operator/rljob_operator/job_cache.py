@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from rljob_api.base import Json
 from rljob_api.errors import Failure
+from rljob_api.launch import FORGET_NODES_ANNOTATION
 from rljob_api.status import RLJobStatus
 from rljob_api.stored_runs import StoredRun
 from rljob_operator.blockers import Blockers
@@ -109,6 +110,7 @@ class JobCache:
             generation=self.generation,
             edited=self.generation != status.observed_generation,
             queue=queue_labels(job).get(QUEUE_LABEL),
+            forget_nodes=job["metadata"].get("annotations", {}).get(FORGET_NODES_ANNOTATION),
             hints=self.diagnostics.hints,
             uncounted=self.diagnostics.uncounted_groups,
             earlier_run_notice=self.earlier_run.resume_hint() if self.earlier_run else None,

@@ -17,6 +17,8 @@ JOB_LABEL = f"{GROUP}/job"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 EDITION_LABEL = f"{GROUP}/edition"
 SWEEP_LABEL = f"{GROUP}/sweep"
+# The nodes that a pod's affinity excludes because they have failed the job, separated by commas.
+AVOIDED_NODES_ANNOTATION = f"{GROUP}/avoided-nodes"
 KUEUE_PREFIX = "kueue.x-k8s.io/"
 QUEUE_LABEL = f"{KUEUE_PREFIX}queue-name"
 # If a child had one of these labels or annotations, a tool would treat it as its own, and prune it or queue it.

@@ -3920,6 +3920,35 @@ spec:
                   - time
                   type: object
                 type: array
+              badNodes:
+                description: Up to 16 nodes that the job keeps off because their hardware has failed it, oldest first. Giving
+                  the job's annotation rljob.dev/forget-bad-nodes a new value clears the list.
+                items:
+                  description: A node whose hardware has failed the job.
+                  properties:
+                    name:
+                      description: The node's name.
+                      type: string
+                    message:
+                      description: What failed there.
+                      type: string
+                    attempt:
+                      description: The number of the attempt that it failed.
+                      type: integer
+                    until:
+                      description: The time until which the job's trainer and engine pods keep off the node.
+                      format: date-time
+                      type: string
+                  required:
+                  - name
+                  - message
+                  - attempt
+                  - until
+                  type: object
+                type: array
+              badNodesForgotten:
+                type: string
+                description: The value of that annotation that last cleared `badNodes`.
               usage:
                 description: The job's GPU usage, if it has held any GPUs.
                 properties:

@@ -7,7 +7,7 @@ from rljob_api.conditions import DURABLE, EARLIER_RUN
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import DEGRADED, AttemptStatus, Phase, RLJobStatus, sanitize_text
-from rljob_operator.reconcile import edits, evictions, lifecycle, stages
+from rljob_operator.reconcile import bad_nodes, edits, evictions, lifecycle, stages
 from rljob_operator.reconcile.cleanup import with_cleanup
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
@@ -21,7 +21,7 @@ def decide(spec: RLJobSpec | None, status: RLJobStatus, observed: ObservedState,
 
     `spec` is None if the job's spec is invalid or could not be loaded. `observed` then says why.
     """
-    selection = edits.select_spec(spec, status, observed, now)
+    selection = edits.select_spec(spec, bad_nodes.without_forgotten(status, observed.forget_nodes, now), observed, now)
     if selection.status.attempt != status.attempt:
         # An edit was rolled back. `observed` does not describe the earlier spec, so reconcile again.
         decision = Decision(selection.status, wake_in=0)

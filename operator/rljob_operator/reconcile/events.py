@@ -19,6 +19,7 @@ NORMAL_REASONS = (
     Reason.WAITING_FOR_SWEEP,
     Reason.WAITING_FOR_QUOTA,
     Reason.GATED,
+    Reason.NODES_FORGOTTEN,
 )
 
 

@@ -13,7 +13,7 @@ from rljob_api.ports import Ports
 from rljob_api.quantities import GPU, parse_quantity
 from rljob_api.reasons import Reason
 from rljob_api.sync import DriverReport
-from rljob_operator.names import ATTEMPT_LABEL, QUEUE_LABEL
+from rljob_operator.names import ATTEMPT_LABEL, AVOIDED_NODES_ANNOTATION, QUEUE_LABEL
 from rljob_operator.reconcile.cause import Cause
 
 if TYPE_CHECKING:  # `rljob status` imports this module, and starts faster without the spec's models.
@@ -73,6 +73,9 @@ class ObservedPod:
     created: datetime | None = None
     scheduled_since: datetime | None = None
     sync_port: int = sync.PORT
+    node: str | None = None
+    avoided_nodes: tuple[str, ...] = ()
+    """The nodes of status.badNodes when the pod's RayCluster was created, if the pod keeps off them."""
 
     @property
     def outcome(self) -> Outcome | None:
@@ -99,6 +102,7 @@ class ObservedPod:
         started_at = main.get("state", {}).get("running", {}).get("startedAt")
         disruption = conditions.get("DisruptionTarget", {})
         scheduled_since = _true_since(conditions.get("PodScheduled", {}))
+        avoided_nodes = metadata.get("annotations", {}).get(AVOIDED_NODES_ANNOTATION)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -122,6 +126,8 @@ class ObservedPod:
             created=_parse_time(metadata.get("creationTimestamp")),
             scheduled_since=scheduled_since,
             sync_port=_ports(pod).sync,
+            node=pod["spec"].get("nodeName"),
+            avoided_nodes=tuple(avoided_nodes.split(",")) if avoided_nodes else (),
         )
 
 
@@ -227,6 +233,8 @@ class ObservedState:
     """Whether the spec has changed since the status was written."""
     queue: str | None = None
     """The Kueue LocalQueue that the job's label names."""
+    forget_nodes: str | None = None
+    """The value of the job's annotation that asks to clear status.badNodes."""
     hints: Mapping[str, str] = field(default_factory=dict)
     """Why a pod or RayCluster waits, by its UID, in cases where only its Events or Kueue's Workload say so."""
 

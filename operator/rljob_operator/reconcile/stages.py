@@ -8,7 +8,7 @@ from rljob_api.outcome import AttemptResult
 from rljob_api.reasons import Reason
 from rljob_api.status import Alert, AttemptStatus, Phase, RLJobStatus
 from rljob_api.worker_groups import REPLACEABLE_ROLES, worker_groups
-from rljob_operator.reconcile import evictions, queueing
+from rljob_operator.reconcile import bad_nodes, evictions, queueing
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
@@ -84,7 +84,9 @@ def _decide_admitted(
     context: ReconcileContext, driver: ObservedPod | None, cluster: ObservedCluster, ray_pods: list[ObservedPod]
 ) -> Decision:
     """Decides for an attempt whose RayCluster exists and is allowed to have pods."""
-    problem = context.why_not_started(*ray_pods, driver)
+    if driver is None and (decision := bad_nodes.restart_if_forgotten(context, ray_pods)):
+        return decision
+    problem = bad_nodes.explain_wait(context.why_not_started(*ray_pods, driver), ray_pods)
     if problem is None and cluster.failure:
         problem = Cause(Reason.PODS_REFUSED, cluster.failure)
     if driver and driver.running_since:
@@ -104,7 +106,7 @@ def _fail_if_ended(
 ) -> Decision | None:
     """Fails the attempt if its driver, its RayCluster or an essential pod has ended or disappeared."""
     if failure := diagnose_failure(driver, _essential_pods(context, driver, ray_pods)):
-        return context.fail_attempt(failure)
+        return bad_nodes.fail_attempt(context, failure, driver, ray_pods)
     attempt = context.attempt
     if cluster:
         cluster_lost = cluster.deleted or attempt.cluster_uid not in (None, cluster.uid)

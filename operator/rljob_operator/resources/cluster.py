@@ -9,7 +9,7 @@ from rljob_api.launch import POD_IP, STORAGE_MOUNT
 from rljob_api.ports import Ports
 from rljob_api.spec import SandboxesSpec
 from rljob_api.worker_groups import DRIVER_SIZE, PodSize, WorkerGroup, driver_size, worker_groups, worker_size
-from rljob_operator.resources import grace, keys, sandboxes
+from rljob_operator.resources import affinity, grace, keys, sandboxes
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.template import MIB, BuildContext, build_pod_template, container_ports
 
@@ -67,6 +67,8 @@ def _worker_group_spec(context: BuildContext, group: WorkerGroup) -> Json:
     pod = build_pod_template(context, group.role, group.settings, size, container, volumes)
     if grace.is_needed_to_save(group.role, context.spec):
         grace.add_worker_prestop_hook(pod)
+    if group.role != "rollout":  # The other pods use no GPU, and a claim may tie the driver to a node.
+        pod = affinity.avoiding_nodes(pod, context.bad_nodes)
     return {
         "groupName": group.role,
         **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), group.settings.replicas),

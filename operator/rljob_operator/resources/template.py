@@ -57,6 +57,8 @@ class BuildContext:
     """Whether the job's claim is still empty, and may be replaced by one of the size that the preflight asks for."""
     saves_early: bool = False
     """Whether the driver should save its first checkpoint early, because an eviction has cost steps."""
+    bad_nodes: tuple[str, ...] = ()
+    """The nodes that trainer and engine pods must keep off."""
 
     @property
     def edition(self) -> str | None:
