@@ -19,6 +19,13 @@ MOUNTED_DRIVER = "/usr/local/nvidia/lib64"
 
 def why_unusable() -> str:
     """Returns a message that explains why torch cannot use this process's GPU, and how to fix that."""
+    if problem := setup_problem():
+        return problem
+    return f"The driver's cuInit returned {ctypes.CDLL(DRIVER_LIBRARY).cuInit(0)}. Check the node with nvidia-smi."
+
+
+def setup_problem() -> str | None:
+    """Returns why torch could not use even a sound GPU here, and how to fix that, or None if it could."""
     try:
         driver = ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
@@ -35,7 +42,7 @@ def why_unusable() -> str:
     supported = version.value // 1000
     if supported < int(torch.version.cuda.partition(".")[0]):
         return f"The node's NVIDIA driver supports CUDA {supported}, and needs an upgrade to CUDA {torch.version.cuda}."
-    return f"The driver's cuInit returned {driver.cuInit(0)}. Check the node with nvidia-smi."
+    return None
 
 
 def properties() -> tuple[bool, int]:

@@ -53,9 +53,13 @@ def describe(has_gpu: bool) -> Machine:
         # Without these instructions, bf16 is ten times slower than fp32.
         native_bf16 = "avx512_bf16" in _read("/proc/cpuinfo")
         gpu_bytes = 0
-    boot_id = _read("/proc/sys/kernel/random/boot_id")
     low_lock_limit = nccl.lock_limit_too_low() if has_gpu else None
-    return Machine(boot_id, cores, _cpu_limit() or cores, native_bf16, gpu_bytes, low_lock_limit)
+    return Machine(boot_id(), cores, _cpu_limit() or cores, native_bf16, gpu_bytes, low_lock_limit)
+
+
+def boot_id() -> str:
+    """Returns an ID of the node, which is the same in all of its pods."""
+    return _read("/proc/sys/kernel/random/boot_id")
 
 
 def require_lockable_memory(members: Sequence[Machine]) -> None:

@@ -111,9 +111,10 @@ class ActorPool(Generic[A]):
         """Kills a failed actor and starts its replacement, unless it has been replaced already.
 
         Raises:
-            Failure: `cause.final` is set, `spawn` is None, or the slot has failed too often in this training step.
+            Failure: `cause.final` is set, `spawn` is None, the slot has failed too often in this training step, or its
+                GPU is broken, which a replacement would get again.
         """
-        if cause.final or self.spawn is None:
+        if cause.final or cause.reason == Reason.BAD_NODE or self.spawn is None:
             raise cause
         if actor not in self._actors:
             return

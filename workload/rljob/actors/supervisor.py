@@ -19,6 +19,7 @@ from rljob.actors.base import (
     ResultLost,
     Runtime,
 )
+from rljob.hardware import gpu_errors
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 from rljob_api.worker_groups import memory_advice
@@ -69,6 +70,9 @@ class ActorSupervisor:
 
     def set_location(self, actor: Handle[Actor], location: Location) -> None:
         self._records[actor.id].location = location
+
+    def record(self, actor: Handle[Actor]) -> ActorRecord:
+        return self._records[actor.id]
 
     def serialize_start(self, start: Future[R]) -> Future[R]:
         """Returns `start`, the call that starts an actor. In an in-process run it first waits for the call to finish.
@@ -122,7 +126,8 @@ class ActorSupervisor:
     def result(self, call: Future[R]) -> R:
         """Returns the value of a finished call, or raises its error as a `Failure`.
 
-        A `Failure` that the actor raised itself is passed on. Other errors are converted by `_to_failure`.
+        A `Failure` that the actor raised itself is passed on. Other errors are converted by `_to_failure`. Either
+        gets the reason `BadNode` if the actor's GPU turns out to be broken.
         """
         try:
             value = call.result()
@@ -131,6 +136,8 @@ class ActorSupervisor:
             failure = error if isinstance(error, Failure) else self._to_failure(error, record)
             if record and record.location and (isinstance(error, ActorDied) or "nccl" in str(error).lower()):
                 failure.message += self._nccl_warnings(record.location)
+            if record and (broken := self._as_broken_gpu(error, failure, record)):
+                raise broken from error
             if failure is error:
                 raise
             raise failure from error
@@ -156,6 +163,18 @@ class ActorSupervisor:
         return Failure(
             Reason.WORKER_ERROR, f"{actor} raised {type(error).__name__}: {first_line}", final=False, pod=pod
         )
+
+    def _as_broken_gpu(self, error: Exception, failure: Failure, record: ActorRecord) -> Failure | None:
+        """Returns a failure that blames the actor's node, if its error or NVIDIA's driver says that a GPU is broken."""
+        if not (record.location and record.location.devices):
+            return None
+        text = f"{failure.message} {error}"
+        if gpu_errors.is_hardware_error(text):
+            return Failure(Reason.BAD_NODE, f"A GPU has failed. {failure.message}", final=False, pod=record.pod)
+        is_suspect = failure.reason == Reason.WORKER_LOST or gpu_errors.may_be_hardware_error(text)
+        if is_suspect and (problem := self.runtime.run_on_node(record.location, gpu_errors.ask_driver)):
+            return Failure(Reason.BAD_NODE, f"{problem}. {failure.message}", final=False, pod=record.pod)
+        return None
 
     def _was_killed_for_memory(self, location: Location) -> bool:
         """Returns whether the container's count of out-of-memory kills has risen since the actor started.

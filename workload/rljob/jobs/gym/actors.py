@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from rljob import machine
 from rljob.actors.base import Actor, ActorContext, Future, Handle, Location, P, R
+from rljob.actors.device_actor import DeviceActor
 from rljob.usercode.user_object import make_importable
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class GymActor(Actor):
             self._pending.remove(future)
 
 
-class LearnerActor(GymActor):
+class LearnerActor(GymActor, DeviceActor):
     """Receives the runners' transitions and trains the policies on them.
 
     A rollout here is the transitions of one call of `RunnerActor.collect`, which may span parts of many episodes.
@@ -103,6 +104,10 @@ class LearnerActor(GymActor):
 
     role = "trainer"
     runs_environments = False
+
+    async def claim_devices(self) -> Location:
+        """Restricts the process to its GPU, and returns where it runs. This must be the first call."""
+        return self._context.claim_devices()
 
     def _build(self, spec: GymSpec, mapping: PolicyMapping, code_folder: str | None) -> None:
         import torch

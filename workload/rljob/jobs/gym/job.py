@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from rljob.actors.base import Future, Handle, Location, Placement, R
+from rljob.actors.hardware_check import DeviceUser, HardwareCheck
 from rljob.actors.pool import ActorPool
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.actors.watchdog import ProgressWatchdog, wait_while_advancing
 from rljob.episodes import Episode
+from rljob.hardware.messages import DeviceNeeds
 from rljob.jobs.gym.actors import EvaluatorActor, GymActor, LearnerActor, RunnerActor
 from rljob.jobs.gym.collector import TransitionCollector
 from rljob.jobs.gym.plan import GymPlan
@@ -57,9 +59,11 @@ class GymJob:
         spec = self._spec
         self._learning_rate_scale = edits.learning_rate_scale(checkpoint, spec)
         self._phases.enter_startup(Reason.WAITING_FOR_WORKERS)
-        self._learner, learner_start = self._spawn(LearnerActor, "trainer", 0)
+        self._learner = self._supervisor.spawn(LearnerActor, 0, Placement("trainer", spec.trainer.gpus))
         runners = [self._spawn_runner(slot) for slot in range(spec.rollout.replicas if spec.steps else 0)]
         self._evaluator = self._spawn_evaluator() if spec.evaluation_episodes else None
+        self._test_learners_device()
+        learner_start = self._start(self._learner)
         starting: list[tuple[Handle[GymActor], Future[Location]]] = [(self._learner, learner_start), *runners]
         locations = self._supervisor.wait([start for _, start in starting])
         for (actor, _), location in zip(starting, locations, strict=True):
@@ -162,12 +166,22 @@ class GymJob:
         for call in closing:
             self._supervisor.ready([call], max(deadline - time.monotonic(), 0))
 
+    def _test_learners_device(self) -> None:
+        location = self._supervisor.get(self._learner.call(LearnerActor.claim_devices))
+        self._supervisor.set_location(self._learner, location)
+        self._phases.enter_startup(Reason.TESTING_DEVICES)
+        user = DeviceUser(self._learner, DeviceNeeds(gpus=self._spec.trainer.gpus))
+        HardwareCheck(self._supervisor, self._spec.timeouts.startup).test_devices([user])
+        self._phases.enter_startup(Reason.WAITING_FOR_WORKERS)
+
     def _spawn(self, actor_class: type[ActorT], role: str, number: int) -> tuple[Handle[ActorT], Future[Location]]:
-        """Starts an actor. Returns it, and a call that completes once it is ready."""
-        gpus = self._spec.trainer.gpus if actor_class is LearnerActor else 0
-        actor = self._supervisor.spawn(actor_class, number, Placement(role, gpus))
+        """Starts an actor that has no GPU. Returns it, and a call that completes once it is ready."""
+        actor = self._supervisor.spawn(actor_class, number, Placement(role))
+        return actor, self._start(actor)
+
+    def _start(self, actor: Handle[GymActor]) -> Future[Location]:
         start = actor.call(GymActor.start, self._spec, self._plan.policy_mapping.to_json(), self._plan.bundle)
-        return actor, self._supervisor.serialize_start(start)
+        return self._supervisor.serialize_start(start)
 
     def _spawn_runner(self, slot: int) -> tuple[Handle[RunnerActor], Future[Location]]:
         return self._spawn(RunnerActor, "rollout", slot)
