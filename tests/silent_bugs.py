@@ -105,8 +105,8 @@ BUGS = [
     Bug(
         "tied embeddings never reach the engine",
         "inference/transformers_engine.py",
-        "weights[name].copy_(tensor)",
-        "'embed' in name or weights[name].copy_(tensor)",
+        "receive(targets=weights)",
+        "receive(targets={name: weights[name] for name in weights if 'embed' not in name})",
         AGREE + "[transformers]",
     ),
     Bug(

@@ -134,7 +134,7 @@ def sending(folder):
 
     async def send(rank, engine, address):
         await asyncio.gather(
-            engine.join(GroupRank(address, 1, 2)), asyncio.to_thread(rank.join_broadcast, GroupRank(address, 0, 2))
+            engine.join(GroupRank(address, 1, 2)), asyncio.to_thread(rank.connect_engines, GroupRank(address, 0, 2))
         )
         rounds = []
         for version in range(ROUNDS):

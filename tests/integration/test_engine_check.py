@@ -39,9 +39,11 @@ def assert_fails(folder, family, cause, model=None):
 )
 def test_an_engine_that_skips_weights_fails_the_job(tmp_path, monkeypatch, model, skipped, cause):
     receive = WeightBroadcast.receive
-    monkeypatch.setattr(
-        WeightBroadcast, "receive", lambda self: (pair for pair in receive(self) if skipped not in pair[0])
-    )
+
+    def receive_some(self, targets):
+        return receive(self, {name: tensor.clone() if skipped in name else tensor for name, tensor in targets.items()})
+
+    monkeypatch.setattr(WeightBroadcast, "receive", receive_some)
     assert_fails(tmp_path, "Llama 3", cause, model)
 
 

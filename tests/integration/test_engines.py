@@ -28,6 +28,7 @@ from rljob_api.spec import LoraSpec, ModelSpec
 from tests.support import needs, reference
 from tests.support.ranks import LOOPBACK, call
 from tests.support.recipes import algorithm
+from tests.support.turns import unmap_weights
 
 LARGE_GAP = 0.5
 
@@ -67,13 +68,15 @@ class Bench:
             log_pi = torch.cat([policy([row])[:, 0] for row in rows])
         return np.abs(log_pi.numpy() - np.concatenate([row.log_mu_N for row in rows])).max()
 
-    def connect(self, ranks):
+    def connect(self, ranks, colocated=False):
         self.ranks, self._rendezvous = ranks, Rendezvous(LOOPBACK)
         recipe = algorithm(advantage={"baseline": "none"}, learningRate=0.02)
         ranks.start(reference.config(self.folder, recipe, self.lora and self.lora.updated(merge=True), zero=3))
-        opening = ranks.submit(call, "join_broadcast", GroupRank(self._rendezvous.address, 0, 2))
-        self.runner.run(self.engine.join(GroupRank(self._rendezvous.address, 1, 2)))
-        assert [future.result() for future in opening] == [None, None]
+        receiver = GroupRank(self._rendezvous.address, 1, 2, colocated=colocated)
+        sender = receiver if colocated else GroupRank(self._rendezvous.address, 0, 2)
+        opening = ranks.pools[0].submit(call, None, "connect_engines", sender)
+        self.runner.run(self.engine.join(receiver))
+        assert opening.result() == ("through shared host memory" if colocated else "over gloo")
         self.runner.run(self.publish())
 
     def unlearn(self, turns, distribution):
@@ -109,7 +112,8 @@ def started(kind, folder, lora=None, **arguments):
 
 @pytest.fixture(scope="module", params=["transformers", "vllm"])
 def bench(request, tiny_model):
-    with started(request.param, tiny_model) as bench:
+    arguments = {"worker_cls": "tests.support.sleeping_worker.SleepingWorker"} if request.param == "vllm" else {}
+    with started(request.param, tiny_model, **arguments) as bench:
         yield bench
 
 
@@ -184,11 +188,11 @@ def test_with_transformers_a_reply_does_not_depend_on_its_batch(tiny_model, bf16
         assert asyncio.run(replies(rng.sample(requests, size))).items() <= together.items()
 
 
-def follows_the_trainer(bench, ranks):
+def follows_the_trainer(bench, ranks, colocated=False):
     """The prompt fills whole blocks of the prefix cache, and the model's embeddings are tied."""
     # Hot enough that a model which one update has made certain still has something to unlearn.
     distribution, prompts = Distribution(2.0), [bench.prompt("1234567890" * 10 + " aaaa")] * 4
-    bench.connect(ranks)
+    bench.connect(ranks, colocated)
 
     async def while_it_samples():
         long = asyncio.create_task(bench.engine.generate(SampleRequest(prompts[0], Decoding(distribution, 400), 0)))
@@ -217,6 +221,22 @@ def follows_the_trainer(bench, ranks):
 
 def test_engine_and_trainer_agree_after_a_large_update(bench, ranks):
     follows_the_trainer(bench, ranks(2))
+
+
+def test_a_colocated_engine_drops_its_weights_as_it_sleeps_and_gets_them_back(bench, ranks):
+    bench.model = AutoModelForCausalLM.from_pretrained(bench.folder)
+    bench.connect(ranks(2), colocated=True)
+    if bench.kind == "transformers":
+        unmap_weights(bench.engine)
+    distribution, prompts = Distribution(), [bench.prompt("100 aaaa")] * 2
+    for is_sent_again in (False, True):
+        bench.runner.run(bench.engine.sleep())
+        bench.runner.run(bench.engine.wake(only_weights=True))
+        if is_sent_again:
+            bench.runner.run(bench.publish())
+        bench.runner.run(bench.engine.wake(only_weights=False))
+        gap = bench.largest_gap(bench.sample(prompts, Decoding(distribution, 4)), distribution)
+        assert (gap < 2e-3) == is_sent_again
 
 
 @pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.long)])

@@ -127,6 +127,19 @@ def storages():
     return {storage.data_ptr(): storage for storage in found if storage.resizable()}
 
 
+def trained_parameters(group_rank):
+    networks = [trainer.network for trainer in processes.process_state["rank"].trainers.values()]
+    trained = [parameter for network in networks for parameter in network.parameters() if parameter.requires_grad]
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in trained)
+
+
+def bytes_left_gathered(group_rank):
+    """ZeRO-3 keeps small parameters whole between steps."""
+    networks = [trainer.network for trainer in processes.process_state["rank"]._all_trainers()]
+    parameters = [parameter for network in networks for parameter in network.parameters()]
+    return sum(parameter.nbytes for parameter in parameters if hasattr(parameter, "ds_id"))
+
+
 def note_tensors(group_rank):
     processes.process_state["earlier"] = storages()
 
@@ -172,7 +185,16 @@ def test_an_offloaded_trainer_gives_up_its_memory_and_goes_on_as_before(ranks, t
     # What is sent is an adapter of 3,600 parameters, or the model's 99,000, in bf16.
     assert 0 < sending - offloaded <= 2 * (4_000 if lora else 100_000)
     ranks(2).call("onload")
+    assert ranks(2).call("offload", False) == 0, "nothing has changed"
+    ranks(2).call("onload")
     ranks(2).learn(batches[1])
+    # Each of two ranks has half of the master weights and moments, and below ZeRO-3 all the bf16 weights. Neither the
+    # gradients nor the frozen weights are copied.
+    needed_bytes = (8 if zero < 3 else 7) * ranks(2).run(trained_parameters)
+    gathered_bytes = ranks(2).run(bytes_left_gathered)
+    later_bytes = ranks(2).call("offload", False)
+    assert needed_bytes <= later_bytes <= 1.01 * needed_bytes + gathered_bytes
+    ranks(2).call("onload")
     assert ranks(2).dump() == expected
 
 

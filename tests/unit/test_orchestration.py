@@ -7,12 +7,14 @@ from unittest import mock
 import pytest
 
 from rljob import machine
+from rljob.actors.base import Location
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.episodes import Episode, Reply
 from rljob.jobs import loop
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import plan
 from rljob.jobs.language.engine_actor import EngineActor
+from rljob.jobs.language.gpu_sharing import GpuMemory
 from rljob.jobs.language.job import LanguageJob
 from rljob.jobs.language.rollout_actor import RolloutActor
 from rljob.jobs.language.trainer_actor import TrainerActor
@@ -28,13 +30,19 @@ from tests.support import jobs, runs, tiny
 from tests.support.fake_actors import PENDING, FakeActor, FakeRuntime
 
 GROUPS = 4
+GIB = 2**30
+SHARED_GPU = {"trainer": {"gpus": 1}, "inference": {"engine": "transformers"}}
 
 
 class Trainer(FakeActor):
     """Its weights are its number of updates."""
 
     updates = 0
+    peak_gib = 40
     machine = machine.Machine("node", 1, 1, False)
+
+    def gpu_memory(self):
+        return GpuMemory(total=80 * GIB, used=2 * GIB, reserved=GIB, peak_reserved=self.peak_gib * GIB)
 
     def describe_machine(self):
         return self.machine
@@ -82,7 +90,7 @@ class Engine(FakeActor):
         return Trainer.machine
 
     def generate(self, request):
-        assert not self.asleep
+        assert not self.asleep and self.version is not None
         return Reply((1,), (0.0,), "length", self.version)
 
     def receive_weights(self, version):
@@ -90,6 +98,7 @@ class Engine(FakeActor):
 
     def sleep(self):
         self.asleep = True
+        self.version = None
 
     abort_and_sleep = sleep
 
@@ -117,7 +126,7 @@ class Worker(FakeActor):
     def run_group(self, group):
         if not (engine := next((engine.actor for engine in self.engines if engine.alive), None)):
             return PENDING
-        assert not engine.asleep
+        assert not engine.asleep and engine.version is not None
         rewards = (0.0, float(self.has_signal(group)))
         episodes = [Episode("sums", group.task.id, [], "stop", 1, each, versions=(engine.version,)) for each in rewards]
         return episodes, group.task.id
@@ -201,7 +210,7 @@ def test_sampling_runs_ahead_as_far_as_the_staleness_bound(run, bound):
 
 
 def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
-    (job := run(steps=1, inference={"colocate": True, "engine": "transformers"})).train()
+    (job := run(steps=1, **SHARED_GPU)).train()
     calls = job.called(
         "sleep", "wake", "offload", "onload", "rehearse", "run_group", "learn", "send_weights", "gather_file"
     )
@@ -217,6 +226,66 @@ def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
         *(*to_engine, "run_group"),
         *(*to_trainer, "gather_file"),
     ]
+
+
+def test_a_save_between_two_steps_costs_no_extra_turn(run):
+    (job := run(steps=3, checkpoint={"every": 1}, **SHARED_GPU)).train()
+    calls = [call for call, *_ in job.called("learn", "send_weights", "onload", "checkpoint_parts")]
+    first_step = calls.index("learn")
+    assert calls[first_step : first_step + 9] == ["learn", "checkpoint_parts", "send_weights", "onload"] * 2 + ["learn"]
+
+
+def test_an_engine_that_has_slept_gets_the_weights_again_even_if_they_have_not_changed(run):
+    job = run(steps=2, has_signal=lambda group: False, algorithm={"maxRefills": 1}, **SHARED_GPU)
+    job.train()
+    # The trial update, the first evaluation with the first step, the second step, and the last evaluation.
+    assert job.called("receive_weights") == [("receive_weights", 0)] * 4
+
+
+@pytest.mark.parametrize(("peaks", "takes_turns"), [((4, 4), False), ((4, 40), True)])
+def test_nothing_is_moved_if_both_sides_fit_on_every_gpu(run, peaks, takes_turns):
+    job = run(steps=2, **SHARED_GPU | {"trainer": {"gpus": 2}})
+    trainers = [type("Trainer", (Trainer,), {"peak_gib": peak})() for peak in peaks]
+    job.runtime.fakes[TrainerActor] = trainers.pop
+    job.train()
+    moves = [call for call, *_ in job.called("sleep", "wake", "offload", "onload")]
+    # The engines sleep during the rehearsal in any case.
+    assert (moves != ["sleep", "sleep", "wake", "wake"]) == takes_turns
+
+
+def test_nothing_is_moved_on_a_cpu(run):
+    (job := run(inference={"colocate": True, "engine": "transformers"})).train()
+    assert job.called("sleep", "wake", "offload", "onload") == []
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_each_receiver_is_connected_to_the_rank_on_its_own_node_and_gpu(run, lora):
+    job = run(steps=1, lora=lora, trainer={"replicas": 2, "gpus": 4}, inference={"tensorParallel": 2})
+    gpus = [(node, device) for device in "3102" for node in "ba"]
+
+    class PlacedTrainer(Trainer):
+        def claim_devices(self):
+            self.node, self.device = gpus.pop()
+            return Location(self.node, self.node, (self.device,))
+
+    class PlacedEngine(Engine):
+        def claim_devices(self, devices):
+            self.devices = devices
+            return self.locate()
+
+    job.runtime.fakes |= {TrainerActor: PlacedTrainer, EngineActor: PlacedEngine}
+    with mock.patch.object(job.runtime, "spawn", wraps=job.runtime.spawn) as spawn:
+        job.train()
+    placements = dict(zip(job.runtime.actors, (call.args[1] for call in spawn.call_args_list), strict=True))
+    senders, receivers = {}, {}
+    for name, method, arguments in job.runtime.calls:
+        actor = job.runtime.actors[name].actor
+        if method == "connect_engines":
+            senders[arguments[0].rank] = (actor.node, actor.device)
+        elif method == "join":
+            for worker, device in enumerate(actor.devices[:1] if lora else actor.devices):
+                receivers[arguments[0].rank + worker] = (placements[name].node, device)
+    assert senders == receivers and len(senders) == (4 if lora else 8)
 
 
 @pytest.mark.parametrize(("share", "sampled"), [(1, GROUPS), (0, GROUPS + 3)])
@@ -339,15 +408,19 @@ def saved_steps(job):
     return [each.step for each in CheckpointStore(RunFolder(job.path, "here")).all()]
 
 
-@pytest.mark.parametrize("colocate", [False, True])
+@pytest.mark.parametrize(
+    "layout",
+    [{}, {"inference": {"engine": "transformers", "colocate": True}}, SHARED_GPU],
+    ids=["apart", "both", "turns"],
+)
 @pytest.mark.parametrize(
     ("method", "call", "saved"),
     [("run_group", 2 + 2 * (GROUPS + 1) + 1, 2), ("run_group", 2 + 3 * (GROUPS + 1), 2), ("learn", 3, 3)],
     ids=["while sampling", "while refilling", "while learning"],
 )
-def test_an_eviction_loses_at_most_the_step_under_way(run, colocate, method, call, saved):
+def test_an_eviction_loses_at_most_the_step_under_way(run, layout, method, call, saved):
     settings = {
-        "inference": {"engine": "transformers", "colocate": colocate},
+        **layout,
         "algorithm": {"maxRefills": 1},
         "has_signal": lambda group: False,
     }

@@ -25,7 +25,7 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.85
     lora: Adapter | None = None
     sleeps: bool = False
-    """Whether `Engine.sleep` will be called, because the engine is colocated with the trainer."""
+    """Whether `Engine.sleep` may be called, because the engine is colocated with the trainer."""
     arguments: Json = field(default_factory=dict)
     """The user's extra arguments for vLLM, from spec.inference.engineArgs."""
     returns_experts: bool = False
@@ -69,13 +69,13 @@ class Engine(Protocol):
     async def generate(self, request: SampleRequest) -> Reply: ...
 
     async def join(self, member: GroupRank) -> None:
-        """Joins the process group of a new weight broadcast.
+        """Connects to the trainer, for a new weight broadcast or for a handover.
 
         Without LoRA, the engine takes one rank for each of its GPUs, starting at `member.rank`.
         """
 
     async def receive_weights(self, version: int) -> None:
-        """Receives the trainer's broadcast into the model in place, and drops the old weights' cached keys and values.
+        """Receives the trainer's weights into the model in place, and drops the old weights' cached keys and values.
 
         Unfinished requests are not lost. Replies that begin afterwards carry `version` as their `Reply.version`.
         """
@@ -83,6 +83,7 @@ class Engine(Protocol):
     async def sleep(self, abort: bool = False) -> None:
         """Frees the engine's GPU memory. All requests must have finished, unless `abort` is set.
 
+        The weights that it has received may be dropped, so it must receive weights again before it samples.
         `abort` abandons the unfinished requests, and the engine must not be asked to sample again afterwards.
         """
 

@@ -20,7 +20,8 @@ from rljob.models import lora, network
 from rljob.models.head import logits
 from rljob.models.routers import Routers
 from rljob.models.tokenizer import load_tokenizer
-from rljob.weights.broadcast import WeightBroadcast
+from rljob.weights import receivers
+from rljob.weights.cpu_offload import CpuOffload
 from rljob.weights.rendezvous import GroupRank
 from rljob_api.reasons import Reason
 
@@ -52,6 +53,11 @@ class TransformersEngine:
         self._server: asyncio.Task[None] | None = None
         self._version = 0
         self._closed = False
+        self._shares_gpu = config.sleeps
+        self._receiver: receivers.WeightReceiver | None = None
+        self._received_names: set[str] = set()
+        """The names of the weights in the last transfer."""
+        self._cpu_offload = CpuOffload(self._device)
 
     def failure(self) -> str | None:
         """Returns None: the engine has no other process that could fail separately from this one."""
@@ -65,7 +71,9 @@ class TransformersEngine:
         return await reply
 
     async def join(self, member: GroupRank) -> None:
-        self._broadcast = await asyncio.to_thread(WeightBroadcast, member)
+        if self._receiver:
+            self._receiver.close()
+        self._receiver = await asyncio.to_thread(receivers.join, member, self._device)
 
     async def receive_weights(self, version: int) -> None:
         await asyncio.wrap_future(self._thread.submit(self._receive, version))
@@ -73,20 +81,30 @@ class TransformersEngine:
     async def sleep(self, abort: bool = False) -> None:
         if abort:
             self._closed = True
-        await asyncio.wrap_future(self._thread.submit(self._model.to, "cpu"))
-        gpu.release_cached_memory()
+        await asyncio.wrap_future(self._thread.submit(self._offload))
 
     async def wake(self, only_weights: bool) -> None:
-        await asyncio.wrap_future(self._thread.submit(self._model.to, self._device))
+        await asyncio.wrap_future(self._thread.submit(self._cpu_offload.onload))
 
     def close(self) -> None:
         self._closed = True
         self._thread.shutdown(wait=False, cancel_futures=True)
+        if self._receiver:
+            self._receiver.close()
+
+    def _offload(self) -> None:
+        """Drops the weights that the trainer sends, and moves the others, which never change, to the host."""
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        self._cpu_offload.discard(parameters[name] for name in self._received_names & parameters.keys())
+        self._cpu_offload.offload(parameters.values(), revision=0)
+        gpu.release_cached_memory()
 
     def _receive(self, version: int) -> None:
+        assert self._receiver
         weights = self._model.state_dict()
-        for name, tensor in self._broadcast.receive():
-            weights[name].copy_(tensor)
+        self._received_names = {name for name, _ in self._receiver.receive(targets=weights)}
+        if unknown := self._received_names - weights.keys():
+            raise KeyError(f"The engine's model has no weight {min(unknown)}")
         self._version = version
 
     async def _serve(self) -> None:
@@ -99,6 +117,8 @@ class TransformersEngine:
             batch = self._take_batch()
             work = asyncio.wrap_future(self._thread.submit(self._sample, [request for request, _ in batch]))
             await asyncio.wait([work])
+            if self._shares_gpu:  # torch's cache would grow into the memory that the trainer needs.
+                gpu.release_cached_memory()
             for index, (_, reply) in enumerate(batch):
                 if reply.cancelled():
                     continue

@@ -92,6 +92,11 @@ def build(config: EngineConfig) -> Json:
     return arguments | config.arguments
 
 
+def can_drop_weights(has_lora: bool, engine_args: Json) -> bool:
+    """Returns whether vLLM can sleep at level 2. The trainer never sends an adapter's base model, or a draft model."""
+    return not has_lora and not any(name.startswith(("speculative_", "spec_")) for name in engine_args)
+
+
 def check(engine_args: Json) -> None:
     """Refuses any of spec.inference.engineArgs that RLJob reserves, or that vLLM does not have."""
     if not engine_args:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
+import torch
 
 from rljob.episodes import Reply
 from rljob.inference import vllm_arguments, vllm_start
@@ -18,7 +19,7 @@ from rljob.inference.engine import EngineConfig, SampleRequest
 from rljob.inference.vllm_errors import FirstErrorFile
 from rljob.models import adapter_files, tokenizer
 from rljob.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from rljob.weights.broadcast import WeightBroadcast
+from rljob.weights import receivers
 from rljob.weights.rendezvous import GroupRank
 
 
@@ -49,6 +50,7 @@ class VllmEngine:
         self._version = 0
         self._asleep: list[str] = []
         """vLLM's tags for the kinds of GPU memory that are currently freed."""
+        self._sleeps_deeply = vllm_arguments.can_drop_weights(bool(config.lora), config.arguments)
         self._adapter: Any = None
         if config.lora:
             # vLLM reads an adapter only from a folder. The id never changes, so requests in flight use each update.
@@ -101,7 +103,7 @@ class VllmEngine:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 
         if self._adapter:
-            self._broadcast = await asyncio.to_thread(WeightBroadcast, member)
+            self._receiver = await asyncio.to_thread(receivers.join, member, torch.device("cpu"))
         else:
             await self._llm.init_weight_transfer_engine(WeightTransferInitRequest(dataclasses.asdict(member)))
 
@@ -121,13 +123,17 @@ class VllmEngine:
             self._version = version
 
     async def sleep(self, abort: bool = False) -> None:
-        await self._llm.sleep(level=1, mode="abort" if abort else "wait")
+        if self._sleeps_deeply:
+            await self._llm.collective_rpc("save_unsent_tensors")
+        await self._llm.sleep(level=2 if self._sleeps_deeply else 1, mode="abort" if abort else "wait")
         self._asleep = ["weights", "kv_cache"]
 
     async def wake(self, only_weights: bool) -> None:
         waking = [tag for tag in self._asleep if tag == "weights" or not only_weights]
         if waking:
             await self._llm.wake_up(waking)
+        if "weights" in waking and self._sleeps_deeply:
+            await self._llm.collective_rpc("restore_unsent_tensors")
         self._asleep = [tag for tag in self._asleep if tag not in waking]
 
     def close(self) -> None:
@@ -135,7 +141,7 @@ class VllmEngine:
 
     def _receive_adapter(self) -> None:
         """Receives the adapter, and writes it to the folder that vLLM loads it from."""
-        tensors = {name: tensor.clone() for name, tensor in self._broadcast.receive()}
+        tensors = dict(self._receiver.receive(targets={}))
         safetensors.torch.save_file(tensors, Path(self._adapter_folder.name, ADAPTER_WEIGHTS))
 
     @contextlib.asynccontextmanager

@@ -1,11 +1,10 @@
-"""Connects vLLM's weight-transfer API to the trainer's weight broadcast.
+"""Connects vLLM's weight-transfer API to the trainer's broadcast or handover.
 
 This module runs inside each of vLLM's workers, which hold the model on one GPU each. They are not rollout workers.
 """
 
 import dataclasses
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,21 +12,26 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from rljob.weights.broadcast import WeightBroadcast
+from rljob.inference.vllm_sleep import UnsentTensors
+from rljob.weights import receivers
+from rljob.weights.buckets import Weights
 from rljob.weights.rendezvous import GroupRank
 
-Weights = Iterator[tuple[str, torch.Tensor]]
 
-
-class BroadcastReceiver(WeightTransferEngine):  # type: ignore[misc]
-    """Receives the broadcast in one worker, and loads the weights into that worker's part of the model."""
+class WorkerReceiver(WeightTransferEngine):  # type: ignore[misc]
+    """Receives the weights in one worker, and loads them into that worker's part of the model."""
 
     init_info_cls = GroupRank
     update_info_cls = dict
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM calls this as soon as it has loaded the model."""
+        super().__init__(*args, **kwargs)
+        self.unsent = UnsentTensors(self.model, self.device)
+
     def init_transfer_engine(self, init_info: GroupRank) -> None:
         member = dataclasses.replace(init_info, rank=init_info.rank + self.parallel_config.rank)
-        self._broadcast = WeightBroadcast(member)
+        self._receiver = receivers.join(member, self.device)
         # At every update, vLLM warns about the layers that have no weights of their own to receive.
         silenced = ["RotaryEmbedding: "]
         if getattr(self.model_config.hf_text_config, "tie_word_embeddings", False):
@@ -52,16 +56,18 @@ class BroadcastReceiver(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: Any) -> None:
         model: Any = self.model
-        weights: Weights = ((name, tensor.to(self.device)) for name, tensor in self._broadcast.receive())
-        model.load_weights(
+        # Each tensor needs memory of its own, since vLLM keeps a layer's weights until it has received all of them.
+        weights = self._receiver.receive(targets={})
+        loaded_names = model.load_weights(
             _one_expert_at_a_time(weights) if self.model_config.hf_config.model_type == "gpt_oss" else weights
         )
+        self.unsent.note_update(loaded_names)
 
     def finish_weight_update(self) -> None:
         finalize_layerwise_reload(self.model, self.model_config)
 
     def shutdown(self) -> None:
-        """Does nothing: the broadcast's process group ends with the process."""
+        """Does nothing: the connection to the trainer ends with the process."""
 
 
 def _one_expert_at_a_time(weights: Weights) -> Weights:
@@ -75,7 +81,15 @@ def _one_expert_at_a_time(weights: Weights) -> Weights:
 
 
 class WorkerExtension:
-    """An empty class. Passing it as vLLM's `worker_extension_cls` makes each worker import this module."""
+    """Methods that vLLM adds to its workers. As `worker_extension_cls`, it also makes them import this module."""
+
+    weight_transfer_engine: WorkerReceiver
+
+    def save_unsent_tensors(self) -> None:
+        self.weight_transfer_engine.unsent.save()
+
+    def restore_unsent_tensors(self) -> None:
+        self.weight_transfer_engine.unsent.restore()
 
 
-WeightTransferEngineFactory.register_engine("rljob", BroadcastReceiver)
+WeightTransferEngineFactory.register_engine("rljob", WorkerReceiver)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rljob import gpu
 from rljob.episodes import Row, Trajectory
 from rljob.models import adapter_files, linear_attention, lora, network, structure
 from rljob.models.file_layout import FileLayout
@@ -18,7 +19,6 @@ from rljob.models.files import Shapes
 from rljob.storage.export import ExportContents
 from rljob.training import export_parts, parameters, rehearsal
 from rljob.training.backends.choice import load_backend
-from rljob.training.cpu_offload import CpuOffload
 from rljob.training.learner import Learner
 from rljob.training.messages import (
     STATE_KINDS,
@@ -35,6 +35,8 @@ from rljob.training.trainer import Trainer
 from rljob.training.trial_update import TrialUpdate
 from rljob.usercode.base import CodeLocation
 from rljob.weights.broadcast import WeightBroadcast
+from rljob.weights.cpu_offload import CpuOffload
+from rljob.weights.handover import HandoverSender
 from rljob.weights.rendezvous import GroupRank
 
 # The maximum number of tensor elements in one file, unless a single tensor is larger.
@@ -56,7 +58,7 @@ class TrainerRank:
         self._config = config
         self._rank = member.rank
         self._device = self._backend.device()
-        self._broadcast: WeightBroadcast | None = None
+        self._sender: WeightBroadcast | HandoverSender | None = None
         self._cpu_offload = CpuOffload(self._device)
 
         algorithm = config.algorithm
@@ -118,35 +120,47 @@ class TrainerRank:
         metrics = self._learner.learn(groups, step)
         return StepStats(metrics, {role: trainer.optimizer_steps for role, trainer in self.trainers.items()})
 
-    def offload(self, keep_weights: bool) -> None:
-        """Moves the rank's tensors to host memory, to make room for a colocated engine.
+    def offload(self, keep_weights: bool) -> int:
+        """Frees the device for a colocated engine, and returns how many bytes it had to copy to the host for that.
 
         With `keep_weights`, the policy's trainable weights stay on the device, so that they can still be sent.
         """
-        tensors = [tensor for trainer in self._all_trainers() for tensor in trainer.sharded.state_tensors()]
-        self._cpu_offload.offload(tensors, keep=self._policy.sharded.trainable_tensors() if keep_weights else ())
+        keep = list(self._policy.sharded.trainable_tensors()) if keep_weights else []
+        copied_bytes = 0
+        for trainer in self._all_trainers():
+            sharded = trainer.sharded
+            copied_bytes += self._cpu_offload.offload(sharded.state_tensors(), sharded.revision, keep)
+            copied_bytes += self._cpu_offload.offload(sharded.frozen_tensors(), revision=0, keep=keep)
+            self._cpu_offload.discard(sharded.gradient_tensors())
+        gpu.release_cached_memory()
+        return copied_bytes
 
     def onload(self) -> None:
         """Moves the offloaded tensors back to the device."""
         self._cpu_offload.onload()
 
-    def join_broadcast(self, sender: GroupRank) -> None:
-        """Makes rank 0 the sender of a new weight broadcast. Rank 0 blocks until the engines have joined."""
-        if self._rank == 0:
-            self._broadcast = WeightBroadcast(sender)
+    def connect_engines(self, member: GroupRank) -> str:
+        """Makes this rank a sender of weights, and says how they will travel. It blocks until its engines have joined.
+
+        It is not collective. Call it on rank 0 for a broadcast, and on each rank that has a receiver for a handover.
+        """
+        if self._sender:
+            self._sender.close()
+        self._sender = (HandoverSender if member.colocated else WeightBroadcast)(member, self._device)
+        return self._sender.transport
 
     def send_weights(self, file_layout: bool) -> None:
-        """Broadcasts the policy's weights to the engines or, with LoRA, only the adapter's.
+        """Sends the policy's weights to the engines or, with LoRA, only the adapter's.
 
         `file_layout` sends them with the names and shapes that they have in the model's files, as vLLM expects.
         """
         names = self._weights.adapter_names() if self._config.lora else self._weights.model_names(with_tied=False)
         weights = self._weights.gather_as_files(names) if file_layout else self._weights.gather(names)
         try:
-            if self._broadcast:
-                self._broadcast.send(weights)
+            if self._sender:
+                self._sender.send(weights)
         finally:
-            # Gathering is collective, so every rank must exhaust the generator, even if the broadcast has failed.
+            # Gathering is collective, so every rank must exhaust the generator, even if the transfer has failed.
             for _ in weights:
                 pass
 
@@ -205,6 +219,8 @@ class TrainerRank:
 
     def close(self) -> None:
         """Lets the networks be garbage collected. The process group stays up."""
+        if self._sender:
+            self._sender.close()
         for trainer in self._all_trainers():
             trainer.sharded.close()
 

@@ -1,1 +1,1 @@
-"""Sends weights from the trainer to the inference engines: the broadcast, and the rendezvous that sets it up."""
+"""Moves weights: from the trainer to the inference engines, and between a shared GPU and the host."""

@@ -29,6 +29,9 @@ class GroupRank:
     gloo."""
     generation: int = 0
     """Numbers the successive process groups. A group's members are fixed, so replacing one needs a new group."""
+    colocated: bool = False
+    """Whether each receiver gets the weights from the trainer rank on its own device, in place of a broadcast. Both
+    ends of such a handover have the receiver's `rank`."""
 
     def store(self, group: str) -> dist.Store:
         """Connects to the rendezvous, and returns a store whose keys are private to `group` in this generation."""

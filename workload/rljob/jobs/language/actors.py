@@ -44,6 +44,7 @@ class LanguageActors:
             adds a replacement only together with the current weights.
         workers: The pool of rollout workers.
         rendezvous: The address through which process groups form. It is set only if the job has a trainer.
+        gpus_with_engines: Each rank's GPU as it was with only its engine started. It is set only if they share GPUs.
         bf16: Whether the trainer computes in bf16. It does if every rank's hardware supports that, and else in fp32.
         any_bf16: Whether the trainer or any engine computes in bf16.
         ranks_per_node: The largest number of ranks that share one node.
@@ -84,6 +85,8 @@ class LanguageActors:
         if self._spec.colocated:
             # The trainer must wait: vLLM counts all GPU memory that is allocated during its start as its own.
             supervisor.wait(start_calls)
+        if self._spec.colocated and self._spec.trainer.gpus:
+            self.gpus_with_engines = supervisor.wait(self.call_ranks(TrainerActor.gpu_memory))
             supervisor.wait(self.call_engines(EngineActor.sleep))
         if self.ranks:
             self._start_trainer(rank_machines)

@@ -92,7 +92,7 @@ class EngineActor(Actor):
         """Returns the fraction of the time since the last call in which the engine had no request."""
         return self._idle_tracker.pop_idle_fraction()
 
-    async def join_broadcast(self, member: GroupRank) -> None:
+    async def join(self, member: GroupRank) -> None:
         await self._change_state(self._engine.join, member)
 
     async def receive_weights(self, version: int) -> None:

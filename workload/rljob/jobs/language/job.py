@@ -107,7 +107,7 @@ class LanguageJob:
             broker=self._broker.address if self._broker else None,
             learning_rate_scale=self._learning_rate_scale,
         )
-        self._colocation = Colocation(self._actors, self._supervisor, enabled=self._spec.colocated)
+        self._colocation = Colocation(self._plan, self._actors, self._supervisor)
         self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
         if self._actors.ranks:
             self._weight_sync.connect()
@@ -120,7 +120,7 @@ class LanguageJob:
             self._restore(checkpoint)
         elif self._plan.origin:
             self._load_origin_weights(self._plan.origin)
-        self._send_weights_if_changed()
+        self._send_weights_if_needed()
         self._actors.enable_replacement()
 
     def collect(self, step: int, poller: RequestPoller) -> Groups:
@@ -128,8 +128,8 @@ class LanguageJob:
 
         def poll_requests() -> None:
             starved = self._broker is not None and self._broker.is_operator_unreachable
-            # A colocated trainer is offloaded while episodes run, and cannot save until it has the GPUs back.
-            poller.poll(can_save=not self._spec.colocated, starved=starved)
+            # A trainer that takes turns is offloaded while episodes run, and cannot save until it has the GPUs back.
+            poller.poll(can_save=not self._colocation.takes_turns, starved=starved)
 
         self._current_step = step
         steps_done = step - 1
@@ -143,7 +143,7 @@ class LanguageJob:
             )
         self._window_state_before_step = self._window.state()
         self._dispatcher.while_waiting = poll_requests
-        self._colocation.switch_to("engines")
+        self._give_gpus_to_engines(Reason.SAMPLING)
         self._window.top_up(steps_done)
         self._prefetcher.set_upcoming(map(self._mixture.task, self._window.upcoming(steps_done)))
         groups = self._window.take(self._dispatcher.wait_for)
@@ -177,10 +177,14 @@ class LanguageJob:
         }
 
     def publish(self, step: int) -> None:
-        """Sends the new weights to the engines. If staleness is allowed, it also starts more groups at once."""
+        """Sends the new weights to the engines. If staleness is allowed, it also starts more groups at once.
+
+        Engines that take turns get the weights only when they next sample, since a save may need the GPUs before that.
+        """
         self._actors.engines.step_done()
         self._actors.workers.step_done()
-        self._send_weights_if_changed()
+        if not self._colocation.takes_turns:
+            self._send_weights_if_needed()
         self._mixture.set_aside = self._suspects.set_aside(step)
         if self._algorithm.max_staleness and not self._mixture.exhausted():
             self._window.top_up(step)
@@ -189,7 +193,7 @@ class LanguageJob:
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
         """Runs one group for each held-out task. An episode that the infrastructure lost is retried once."""
         self._dispatcher.while_waiting = partial(poller.poll, can_save=False)
-        self._colocation.switch_to("engines")
+        self._give_gpus_to_engines(Reason.EVALUATING)
         self._current_step = step
         requests = list(self._evaluation_requests(step))
         self._held_out_names.update((request.task.environment, request.task.id) for request in requests)
@@ -293,8 +297,19 @@ class LanguageJob:
         dropped = [group for group in groups if all(episode.reward is None for episode in group)]
         return {"groupsReplayed": replayed, "groupsDropped": len(dropped)}
 
-    def _send_weights_if_changed(self) -> None:
-        if self._actors.ranks and self._engine_version != self._policy_version:
+    def _give_gpus_to_engines(self, phase: Reason) -> None:
+        """Makes colocated engines ready to sample, and then continues with `phase`."""
+        if not self._colocation.takes_turns:
+            self._colocation.switch_to("engines")
+            return
+        self._phases.enter(Reason.SENDING_WEIGHTS)
+        self._send_weights_if_needed()
+        self._colocation.switch_to("engines")
+        self._phases.enter(phase)
+
+    def _send_weights_if_needed(self) -> None:
+        is_outdated = self._engine_version != self._policy_version
+        if self._actors.ranks and (is_outdated or self._colocation.engines_lack_weights):
             self._weight_sync.send(self._policy_version)
             self._engine_version = self._policy_version
 

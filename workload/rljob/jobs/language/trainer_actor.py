@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from rljob import machine, nccl
 from rljob.actors.base import Actor, ActorContext, ActorDied, Future, Location, P, R
+from rljob.jobs.language import gpu_sharing
 from rljob.storage.backend import CHUNK_BYTES, Checksum
 from rljob.storage.factory import open_backend
 
@@ -99,14 +100,24 @@ class TrainerActor(Actor):
         """Trains on the groups from the last `fetch_groups`."""
         return await self._run(self._rank.learn, self._groups, step)
 
+    async def gpu_memory(self) -> gpu_sharing.GpuMemory:
+        """Measures the memory of this rank's GPU. It may be called before `start`."""
+        return await self._run(gpu_sharing.measure)
+
+    async def release_cached_memory(self) -> None:
+        """Frees the GPU memory that torch has cached, for the engine to use."""
+        from rljob import gpu
+
+        await self._run(gpu.release_cached_memory)
+
     async def offload(self, keep_weights: bool) -> None:
         await self._run(self._rank.offload, keep_weights)
 
     async def onload(self) -> None:
         await self._run(self._rank.onload)
 
-    async def join_broadcast(self, sender: GroupRank) -> None:
-        await self._run(self._rank.join_broadcast, sender)
+    async def connect_engines(self, member: GroupRank) -> str:
+        return await self._run(self._rank.connect_engines, member)
 
     async def send_weights(self, file_layout: bool) -> None:
         await self._run(self._rank.send_weights, file_layout)

@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 
 
 class WeightSync:
-    """Broadcasts weights from the first trainer rank, and decides which engines may serve requests.
+    """Has the trainer send its weights, and decides which engines may serve requests.
 
+    A colocated engine gets them from the ranks on its own devices. Other engines get a broadcast from the first rank.
     The broadcast's process group has a fixed size, so it is formed again whenever an engine comes or goes.
     """
 
@@ -37,19 +38,30 @@ class WeightSync:
         """The policy version of the last `send`."""
 
     def connect(self) -> None:
-        """Forms the broadcast group of the first rank and the serving engines."""
+        """Connects the serving engines to the trainer."""
         actors = self._actors
         spec = self._plan.spec
         # An engine receives a LoRA adapter once, and writes it to disk. It receives full weights on each of its GPUs.
         ranks_per_engine = 1 if spec.model.lora else spec.inference.tensor_parallel
         size = 1 + len(actors.serving_engines) * ranks_per_engine
-        sender = GroupRank(actors.rendezvous, 0, size, self._plan.sends_over_nccl, self._generation)
-        log.info("Weights go to the engines over %s", "NCCL" if self._plan.sends_over_nccl else "gloo")
+        sender = GroupRank(actors.rendezvous, 0, size, self._plan.sends_over_nccl, self._generation, spec.colocated)
         engine_calls = [
-            engine.call(EngineActor.join_broadcast, replace(sender, rank=1 + index * ranks_per_engine))
+            engine.call(EngineActor.join, replace(sender, rank=1 + index * ranks_per_engine))
             for index, engine in enumerate(actors.serving_engines)
         ]
-        self._supervisor.wait([*engine_calls, *actors.call_ranks(TrainerActor.join_broadcast, sender)])
+        if spec.colocated:
+            # The ranks are in the order of the engines' GPUs. Of an engine's ranks, only the first sends an adapter.
+            senders = actors.ranks[:: spec.inference.tensor_parallel // ranks_per_engine]
+            members = [replace(sender, rank=number) for number in range(1, size)]
+        else:
+            senders = actors.ranks[:1]
+            members = [sender]
+        rank_calls = [
+            rank.call(TrainerActor.connect_engines, member) for rank, member in zip(senders, members, strict=True)
+        ]
+        calls: list[Future[str | None]] = [*engine_calls, *rank_calls]
+        for transport in dict.fromkeys(filter(None, self._supervisor.wait(calls))):
+            log.info("Weights go to the engines %s", transport)
 
     def send(self, version: int) -> None:
         """Sends the weights to the live engines. An engine that starts later gets them from `admit_new_engines`."""

@@ -37,6 +37,9 @@ class ShardedNetwork(Protocol):
     A frozen network has no optimizer, and so cannot take a backward pass or a step.
     """
 
+    revision: int
+    """Rises whenever a method changes `state_tensors`. Whoever writes to them must call such a method too."""
+
     def forward(self, rows: Sequence[Row]) -> Tensor:
         """Runs the network on this rank's rows. Collective."""
 
@@ -62,10 +65,16 @@ class ShardedNetwork(Protocol):
         """Copies the master weights into those that the network computes with, without a pass. Collective."""
 
     def state_tensors(self) -> Iterator[Tensor]:
-        """Yields the tensors that this rank keeps between steps: weights, master weights, gradients and moments.
+        """Yields the tensors that training changes on this rank: trainable weights, master weights and moments.
 
         `CpuOffload` moves these to host memory. Several of them may share one storage.
         """
+
+    def frozen_tensors(self) -> Iterator[Tensor]:
+        """Yields the tensors of this rank's weights that never change."""
+
+    def gradient_tensors(self) -> Iterator[Tensor]:
+        """Yields the gradient buffers that stay allocated between steps, when zeros can replace their contents."""
 
     def trainable_tensors(self) -> Iterator[Tensor]:
         """Yields those of `state_tensors` that are needed to gather the trainable weights."""

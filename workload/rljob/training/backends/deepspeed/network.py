@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from rljob.episodes import Row
 
-# For each of DeepSpeed's optimizer classes, the attributes that hold its master weights, and the gradient buffers that
-# stay allocated between optimizer steps.
-OPTIMIZER_BUFFERS = {
-    "BF16_Optimizer": ("fp32_groups_flat_partition", "fp32_groups_gradients_flat"),
-    "DeepSpeedZeroOptimizer": ("single_partition_of_fp32_groups",),
-    "DeepSpeedZeroOptimizer_Stage3": ("fp32_partitioned_groups_flat", "grad_partitions_flat_buffers"),
+# For each of DeepSpeed's optimizer classes, the attribute that holds its master weights.
+MASTER_WEIGHTS = {
+    "BF16_Optimizer": "fp32_groups_flat_partition",
+    "DeepSpeedZeroOptimizer": "single_partition_of_fp32_groups",
+    "DeepSpeedZeroOptimizer_Stage3": "fp32_partitioned_groups_flat",
 }
 
 
@@ -28,6 +27,7 @@ class DeepSpeedNetwork:
         self._module = module
         self._engine = engine
         self._optimizer = optimizer
+        self.revision = 0
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
         output: Tensor = self._module(rows) if self._engine is None else self._engine(rows)
@@ -48,6 +48,7 @@ class DeepSpeedNetwork:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._engine.step()
+        self.revision += 1
 
     def last_step_applied(self) -> bool:
         return bool(self._engine.was_step_applied())
@@ -61,8 +62,10 @@ class DeepSpeedNetwork:
             state["step"].fill_(step_count)
             state["exp_avg"].zero_()
             state["exp_avg_sq"].zero_()
+        self.revision += 1
 
     def apply_master_weights(self) -> None:
+        self.revision += 1
         zero_optimizer = self._engine.optimizer
         if self._engine.zero_optimization_stage() < 3:
             zero_optimizer.update_lp_params()
@@ -76,16 +79,29 @@ class DeepSpeedNetwork:
     def state_tensors(self) -> Iterator[Tensor]:
         # These are listed by hand because DeepSpeed's own offload_states needs its compiled optimizer under ZeRO-3,
         # and leaves frozen weights on the device.
-        yield from _with_shards(self._module.parameters())
+        yield from self.trainable_tensors()
         if self._optimizer is None:
             return
         zero_optimizer = self._engine.optimizer
-        for attribute in OPTIMIZER_BUFFERS[type(zero_optimizer).__name__]:
-            buffers = getattr(zero_optimizer, attribute)
-            yield from buffers.values() if isinstance(buffers, dict) else buffers
+        yield from getattr(zero_optimizer, MASTER_WEIGHTS[type(zero_optimizer).__name__])
         for state in self._optimizer.state.values():
             yield state["exp_avg"]
             yield state["exp_avg_sq"]
+
+    def frozen_tensors(self) -> Iterator[Tensor]:
+        return _with_shards(parameter for parameter in self._module.parameters() if not parameter.requires_grad)
+
+    def gradient_tensors(self) -> Iterator[Tensor]:
+        if self._optimizer is None:
+            return
+        yield from (parameter.grad for parameter in self._module.parameters() if parameter.grad is not None)
+        zero_optimizer = self._engine.optimizer
+        if self._engine.zero_optimization_stage() == 3:
+            yield from zero_optimizer.grad_partitions_flat_buffers.values()
+            yield from (bucket.buffer for bucket in zero_optimizer.ipg_buckets.values() if bucket.buffer is not None)
+        else:
+            # Only the bf16 optimizer of stage 1 keeps any.
+            yield from getattr(zero_optimizer, "fp32_groups_gradients_flat", ())
 
     def trainable_tensors(self) -> Iterator[Tensor]:
         return _with_shards(parameter for parameter in self._module.parameters() if parameter.requires_grad)
