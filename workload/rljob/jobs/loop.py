@@ -11,7 +11,7 @@ from rljob.runs.phases import PhaseTimer
 from rljob.runs.stop_requests import Evicted, StopRequests
 from rljob.runs.training_recorder import TrainingRecorder
 from rljob.storage.backend import PendingFile
-from rljob.storage.checkpoints import Checkpoint
+from rljob.storage.checkpoints import Checkpoint, DamagedCheckpoint
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
@@ -43,7 +43,10 @@ class TrainingJob(Protocol):
     """The operations that the loop needs of a job."""
 
     def start(self, checkpoint: Checkpoint | None) -> None:
-        """Starts the actors, and restores them from `checkpoint`."""
+        """Starts the actors, and restores them from `checkpoint`.
+
+        If it raises `DamagedCheckpoint`, it may be called once more, with an older checkpoint.
+        """
 
     def collect(self, step: int, poller: RequestPoller) -> Groups:
         """Runs a step's episodes and returns their records. The training data goes straight to the trainer."""
@@ -83,7 +86,7 @@ def train(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requ
 
     Returns False if it stopped before that, on request or because of an eviction.
     """
-    job.start(recorder.checkpoint)
+    _start(job, recorder)
     try:
         _run_steps(job, recorder, phases, requests)
     except Evicted:
@@ -105,6 +108,17 @@ def train(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requ
         recorder.export(job.export())
     job.close()
     return finished
+
+
+def _start(job: TrainingJob, recorder: TrainingRecorder) -> None:
+    """Starts the job from the run's newest checkpoint, or from an older one if loading shows that to be damaged."""
+    try:
+        job.start(recorder.checkpoint)
+    except DamagedCheckpoint as error:
+        if recorder.checkpoint is None or recorder.checkpoint.is_origin:
+            raise
+        recorder.fall_back(error.damage)
+        job.start(recorder.checkpoint)
 
 
 def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requests: StopRequests) -> None:

@@ -25,6 +25,7 @@ from rljob_api.status import FELL_BACK, SCORING_CHANGED, Alert, Phase, Progress,
 
 log = logging.getLogger(__name__)
 MAX_LOGGED_VALUE_LENGTH = 200
+TRACKER_RESTART_SECONDS = 30
 
 
 class RunRecorder:
@@ -52,7 +53,9 @@ class RunRecorder:
         self._publish = publish
         self._on_progress = on_progress
         self._observe = observe
-        self._record = FullRecord(**dict(record))
+        self._job_record = FullRecord(**dict(record))
+        self._record = self._job_record
+        """The job's record, with the history of the checkpoint that it resumes."""
         self._lock = threading.Lock()
         self._step_start_time = time.monotonic()
         self._step_alerts: list[Alert] = []  # These are recomputed after every step.
@@ -69,18 +72,22 @@ class RunRecorder:
 
         Afterwards `checkpoint` is the checkpoint to resume from, or None if the run starts from the beginning.
         """
+        self._resume(*self.checkpoints.store.newest_intact(self._on_progress))
         folder = self._folder
-        resolved = self._record.resolved
-        self._restore_progress()
-        tracking_id = self._tracking_id()
-        if self.checkpoint:
-            self._record_edits(self.checkpoint)
-        self._record = self._record.updated(tracking_id=tracking_id)
-        folder.write_record(self._record)
-        last_kept_step = self.step if self.checkpoint or self.step else -1
-        self._rewind_to(last_kept_step)
-        self.trackers = tracking.Trackers(self._spec.tracking, self._record, tracking_id, folder, last_kept_step)
-        self._status = _initial_status(folder.status(), folder.attempts(), self._spec.gpus).updated(resolved=resolved)
+        status = _initial_status(folder.status(), folder.attempts(), self._spec.gpus)
+        self._status = status.updated(resolved=self._job_record.resolved)
+        self._report_checkpoints()
+
+    def fall_back(self, damage: str) -> None:
+        """Goes back to the newest intact checkpoint, after loading `checkpoint` has found that damage in it.
+
+        Raises:
+            Failure: No checkpoint is intact. Nothing has been discarded then.
+        """
+        assert self.checkpoint
+        older = self.checkpoints.store.newest_intact(self._on_progress, {self.checkpoint.path: damage})
+        self.trackers.close(Phase.RESTARTING, TRACKER_RESTART_SECONDS)
+        self._resume(*older)
         self._report_checkpoints()
 
     @property
@@ -125,8 +132,22 @@ class RunRecorder:
         self._folder.write_status(self._status.with_gpus(0, now()).in_phase(*self._final_state, now()))
         self._folder.flush()
 
-    def _restore_progress(self) -> None:
-        self.checkpoint, damage = self.checkpoints.store.newest_intact(self._on_progress)
+    def _resume(self, checkpoint: Checkpoint | None, damage: str | None) -> None:
+        """Sets the progress, the record, the folder and the trackers to a checkpoint. `damage` is a newer one's."""
+        self._record = self._job_record
+        self._attempt_alerts = []
+        self._restore_progress(checkpoint, damage)
+        tracking_id = self._tracking_id()
+        if self.checkpoint:
+            self._record_edits(self.checkpoint)
+        self._record = self._record.updated(tracking_id=tracking_id)
+        self._folder.write_record(self._record)
+        last_kept_step = self.step if self.checkpoint or self.step else -1
+        self._rewind_to(last_kept_step)
+        self.trackers = tracking.Trackers(self._spec.tracking, self._record, tracking_id, self._folder, last_kept_step)
+
+    def _restore_progress(self, checkpoint: Checkpoint | None, damage: str | None) -> None:
+        self.checkpoint = checkpoint
         if self.checkpoint is None and self._spec.from_ and self._spec.from_.resume:
             self.checkpoint = origin.resume_from_copy(self._folder, self._on_progress)
         self.progress = self.checkpoint.manifest.progress if self.checkpoint else self._progress_without_checkpoint()

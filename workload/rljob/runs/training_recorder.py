@@ -83,6 +83,15 @@ class TrainingRecorder(RunRecorder):
         super().open()
         self.suspects.open(self.checkpoint, self._record)
         self._report_suspects()
+        self._restore_own_state()
+
+    def fall_back(self, damage: str) -> None:
+        super().fall_back(damage)
+        self._report_suspects()
+        self._restore_own_state()
+
+    def _restore_own_state(self) -> None:
+        """Restores what this recorder has added to the checkpoint's state."""
         if self.checkpoint:
             state = self.checkpoint.manifest.state
             self.evaluation_pending = bool(state.get(EVALUATION_PENDING_KEY))

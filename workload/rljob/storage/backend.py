@@ -74,6 +74,9 @@ class StorageBackend(Protocol):
     def read(self, name: str) -> Iterator[bytes]:
         """Yields a file's chunks. For a missing file, requesting the first chunk raises FileNotFoundError."""
 
+    def read_range(self, name: str, start: int, size: int) -> bytearray:
+        """Returns `size` bytes of a file from position `start`, or fewer if the file ends before that."""
+
     def write(self, name: str, chunks: Iterable[Bytes]) -> Checksum:
         """Writes a file atomically: it is either complete or absent, even after a power failure."""
 

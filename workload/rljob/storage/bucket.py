@@ -82,6 +82,10 @@ class BucketBackend:
         else:
             yield from _map_concurrently(get_chunk, range(0, head["ContentLength"], CHUNK_BYTES))
 
+    def read_range(self, name: str, start: int, size: int) -> bytearray:
+        with self._translate_errors():
+            return bytearray(self._call("get_object", name, Range=f"bytes={start}-{start + size - 1}")["Body"].read())
+
     def write(self, name: str, chunks: Iterable[Bytes]) -> Checksum:
         hasher = Hasher()
         parts = _split_into_parts(hasher.pass_through(chunks))

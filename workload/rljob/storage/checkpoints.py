@@ -6,7 +6,8 @@ A checkpoint is a folder of safetensors files with a manifest. docs/storage.md d
 import contextlib
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rljob.storage import ownership
@@ -14,7 +15,7 @@ from rljob.storage.backend import Checksum
 from rljob.storage.folder import RunFolder, RunRecord, require_known_format, to_json_bytes
 from rljob.storage.full_record import FullRecord
 from rljob.storage.layout import CHECKPOINTS_FOLDER, DAMAGED_FOLDER, MANIFEST_FILE
-from rljob_api.base import Json
+from rljob_api.base import ApiModel, Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 from rljob_api.status import CheckpointRef, CheckpointStatus, Progress
@@ -22,6 +23,22 @@ from rljob_api.status import CheckpointRef, CheckpointStatus, Progress
 log = logging.getLogger(__name__)
 # In a bucket a damaged checkpoint's folder cannot be moved, so its manifest gets this name instead.
 DAMAGED_MANIFEST_FILE = "manifest.damaged.json"
+# In format 2 a file may hold ranges of tensors. A checkpoint that has no `Manifest.crc32` is still written as format 1.
+RANGES_FORMAT_VERSION = 2
+VERIFIER_THREADS = 4
+
+
+class Crc32s(ApiModel):
+    """The CRC-32s of the two parts of a safetensors file. Unlike a SHA-256, they can be verified range by range."""
+
+    header: int
+    values: int
+
+
+class TensorFileChecksum(Checksum):
+    """What is known of a file of the trainer's state once it has been written."""
+
+    crc32: Crc32s
 
 
 class Manifest(FullRecord):
@@ -31,6 +48,12 @@ class Manifest(FullRecord):
     state: Json
     """What the kind of job needs besides its tensors in order to resume, such as its position in the dataset."""
     files: dict[str, Checksum]
+    crc32: dict[str, Crc32s] | None = None
+    """From format 2 on, for each file of the trainer's state."""
+
+    def crc32_of(self, file: str) -> Crc32s | None:
+        """Returns the CRCs of a file that is verified while it is loaded, or None for any other."""
+        return (self.crc32 or {}).get(file)
 
     @property
     def merit(self) -> float | None:
@@ -46,7 +69,7 @@ class Manifest(FullRecord):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A stored checkpoint whose manifest has been read. Its other files are verified only by `find_damage`."""
+    """A stored checkpoint whose manifest has been read. Opening it verifies none of its other files."""
 
     folder: RunFolder
     path: str
@@ -58,7 +81,7 @@ class Checkpoint:
         """Returns the checkpoint at `path`, or None if its manifest is missing or invalid. Refuses a newer format."""
         try:
             document = json.loads(folder.content(f"{path}/{MANIFEST_FILE}"))
-            require_known_format(f"{folder.uri}/{path}", document)
+            require_known_format(f"{folder.uri}/{path}", document, RANGES_FORMAT_VERSION)
             return cls(folder, path, Manifest.model_validate(document))
         except (FileNotFoundError, ValueError, AttributeError, TypeError):
             return None
@@ -80,19 +103,49 @@ class Checkpoint:
     def read(self, name: str) -> Iterator[bytes]:
         return self.folder.backend.read(f"{self.path}/{name}")
 
+    def read_range(self, name: str, start: int, size: int) -> bytearray:
+        return self.folder.with_retries(self.folder.backend.read_range, f"{self.path}/{name}", start, size)
+
     def find_damage(self, on_progress: Callable[[], None] = lambda: None) -> str | None:
         """Verifies each file's checksum. Returns a description of the first problem, or None if there is none."""
+        return self._verify(self.manifest.files, on_progress)
 
+    def find_damage_before_load(self, on_progress: Callable[[], None] = lambda: None) -> str | None:
+        """Like `find_damage`, but checks only the size of the files that are verified while they are loaded."""
+        sizes = self.folder.with_retries(self.folder.backend.sizes, self.path)
+        other_names = []
+        for name, checksum in self.manifest.files.items():
+            if not self.manifest.crc32_of(name):
+                other_names.append(name)
+            elif "/" in name or sizes.get(name) != checksum.bytes:
+                return _describe_damage(name)
+        return self._verify(other_names, on_progress)
+
+    def _verify(self, names: Iterable[str], on_progress: Callable[[], None]) -> str | None:
         def checksum(name: str) -> Checksum | None:
             with contextlib.suppress(FileNotFoundError):
                 return Checksum.of(self.read(name))
             return None
 
-        for name, expected in self.manifest.files.items():
-            if "/" in name or self.folder.with_retries(checksum, name) != expected:
-                return f"{name} is missing or does not match its checksum"
+        def find_damage_in(name: str) -> str | None:
+            is_intact = "/" not in name and self.folder.with_retries(checksum, name) == self.manifest.files[name]
             on_progress()
-        return None
+            return None if is_intact else _describe_damage(name)
+
+        with ThreadPoolExecutor(VERIFIER_THREADS) as pool:
+            damage = next(filter(None, pool.map(find_damage_in, names)), None)
+            pool.shutdown(cancel_futures=True)
+        return damage
+
+
+class DamagedCheckpoint(Failure):
+    """A checkpoint has turned out to be damaged while it was loaded."""
+
+    def __init__(self, checkpoint: Checkpoint, file: str) -> None:
+        self.damage = _describe_damage(file)
+        super().__init__(
+            Reason.CHECKPOINT_DAMAGED, f"In {checkpoint.saved.uri}, {self.damage}. Remove it, and start the job again."
+        )
 
 
 class CheckpointStore:
@@ -113,8 +166,13 @@ class CheckpointStore:
         """Returns whether the run has any checkpoint, including a damaged one."""
         return bool(self._finished_paths())
 
-    def newest_intact(self, on_progress: Callable[[], None] = lambda: None) -> tuple[Checkpoint | None, str | None]:
+    def newest_intact(
+        self, on_progress: Callable[[], None] = lambda: None, known_damage: Mapping[str, str] | None = None
+    ) -> tuple[Checkpoint | None, str | None]:
         """Returns the newest checkpoint that passes verification, and the damage of the newest one that was skipped.
+
+        The newest of all is checked only by `find_damage_before_load`. If loading it then finds damage, call this again
+        with that in `known_damage`, by path. An older one is verified whole here, before anything is given up for it.
 
         Unfinished checkpoints are removed. Newer, damaged ones are set aside, but only if an intact one is found.
 
@@ -126,7 +184,14 @@ class CheckpointStore:
         damage_by_path: dict[str, str] = {}
         for path in reversed(self._finished_paths()):
             checkpoint = Checkpoint.open(self._folder, path)
-            damage = checkpoint.find_damage(on_progress) if checkpoint else f"{MANIFEST_FILE} cannot be read"
+            if checkpoint is None:
+                damage: str | None = f"{MANIFEST_FILE} cannot be read"
+            elif known_damage and path in known_damage:
+                damage = known_damage[path]
+            elif known_damage or damage_by_path:
+                damage = checkpoint.find_damage(on_progress)
+            else:
+                damage = checkpoint.find_damage_before_load(on_progress)
             if damage:
                 damage_by_path[path] = f"in {path}, {damage}"
                 continue
@@ -150,7 +215,11 @@ class CheckpointStore:
     def manifest(record: RunRecord, progress: Progress, state: Json, files: Mapping[str, Checksum]) -> bytes:
         """Returns the content of a new checkpoint's manifest.json."""
         progress = progress.updated(checkpoint=None, export=None)
-        return to_json_bytes(Manifest(**dict(record), progress=progress, state=state, files=dict(files)))
+        manifest = Manifest(**dict(record), progress=progress, state=state, files=dict(files))
+        crcs = {name: checksum.crc32 for name, checksum in files.items() if isinstance(checksum, TensorFileChecksum)}
+        if crcs:
+            manifest = manifest.updated(format_version=RANGES_FORMAT_VERSION, crc32=crcs)
+        return to_json_bytes(manifest)
 
     def best(self) -> Checkpoint | None:
         """Returns the checkpoint with the best evaluation, or None if none has been evaluated.
@@ -228,6 +297,10 @@ class CheckpointStore:
             with contextlib.suppress(FileNotFoundError):
                 self._backend.write(f"{path}/{DAMAGED_MANIFEST_FILE}", self._backend.read(f"{path}/{MANIFEST_FILE}"))
             self._backend.remove(f"{path}/{MANIFEST_FILE}")
+
+
+def _describe_damage(file: str) -> str:
+    return f"{file} is missing or does not match its checksum"
 
 
 def _is_finished(files: set[str]) -> bool:

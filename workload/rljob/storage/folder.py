@@ -47,10 +47,10 @@ class RunRecord(ApiModel):
     resolved: Resolved
 
 
-def require_known_format(path: str, document: Json) -> None:
+def require_known_format(path: str, document: Json, newest: int = FORMAT_VERSION) -> None:
     """Refuses a stored document that a newer release wrote in a newer format."""
     version = document.get("formatVersion", 0)
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise Refusal(Reason.NEWER_FORMAT, f"{path} has format {version}, which needs a newer release of rljob.")
 
 

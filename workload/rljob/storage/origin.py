@@ -142,7 +142,7 @@ def read_code_archive(origin: Checkpoint) -> bytes | None:
 
 
 def resume_from_copy(folder: RunFolder, on_progress: Callable[[], None]) -> Checkpoint:
-    """Verifies and returns the checkpoint in `origin/`, and resets the run's metrics and evaluations to those there.
+    """Checks and returns the checkpoint in `origin/`, and resets the run's metrics and evaluations to those there.
 
     A run with from.resume starts this way until it has saved a checkpoint of its own.
     """
@@ -151,7 +151,7 @@ def resume_from_copy(folder: RunFolder, on_progress: Callable[[], None]) -> Chec
         raise Failure(
             Reason.ORIGIN_NOT_FOUND, f"{folder.uri}/{COPY_FOLDER}, the copy of spec.from, is gone. Start the job again."
         )
-    if damage := origin.find_damage(on_progress):
+    if damage := origin.find_damage_before_load(on_progress):
         raise Failure(
             Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
         )

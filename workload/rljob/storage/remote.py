@@ -7,6 +7,7 @@ length and that many bytes: any number of DATA frames, and then one END, NOT_FOU
 """
 
 import errno
+import io
 import json
 import struct
 from collections.abc import Callable, Iterator
@@ -53,6 +54,9 @@ class RemoteBackend:
         # With `yield from`, closing this generator would close the response, which the next request has to drain.
         for chunk in self._request("read", name):  # noqa: UP028
             yield chunk
+
+    def read_range(self, name: str, start: int, size: int) -> bytearray:
+        raise io.UnsupportedOperation(f"The pod that reads {self.location} sends only whole files.")
 
     def _raise_read_only(self, *_: Any, **__: Any) -> NoReturn:
         raise PermissionError(errno.EROFS, "Read-only", self.location)

@@ -43,6 +43,17 @@ class VolumeBackend:
                 while chunk := file.read(chunk_size):
                     yield chunk
 
+    def read_range(self, name: str, start: int, size: int) -> bytearray:
+        content = bytearray(size)
+        # An unbuffered file reads nothing ahead, but may return less than was asked for.
+        with translate_errors(), (self._root / name).open("rb", buffering=0) as file:
+            file.seek(start)
+            filled = 0
+            while count := file.readinto(memoryview(content)[filled:]):
+                filled += count
+        del content[filled:]
+        return content
+
     def write(self, name: str, chunks: Iterable[Bytes]) -> Checksum:
         hasher = Hasher()
         partial = self._new_partial_path()
