@@ -22,15 +22,21 @@ LAYERS = 10
 TIMEOUT_SECONDS = 900
 
 
+def archive():
+    """Returns a gzipped tar file with the release's packages, and its tests/support."""
+    command = ["git", "archive", "--format=tar.gz", COMMIT, *PACKAGES, "tests/support"]
+    result = subprocess.run(command, cwd=CHECKOUT, capture_output=True)
+    if result.returncode:
+        sys.exit(f"This benchmark needs a clone whose history has commit {COMMIT}. {result.stderr.decode()}")
+    return result.stdout
+
+
 @contextlib.contextmanager
-def unpacked():
-    """Yields a temporary folder with the release's packages, and its tests/support."""
-    command = ["git", "archive", COMMIT, *PACKAGES, "tests"]
-    archive = subprocess.run(command, cwd=CHECKOUT, capture_output=True)
-    if archive.returncode:
-        sys.exit(f"This benchmark needs a clone whose history has commit {COMMIT}. {archive.stderr.decode()}")
+def unpacked(stored_archive=None):
+    """Yields a temporary folder with the contents of `archive`. A copy without history needs it as a stored file."""
+    contents = stored_archive.read_bytes() if stored_archive else archive()
     with tempfile.TemporaryDirectory(prefix="rljob-release-") as folder:
-        subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
+        subprocess.run(["tar", "--extract", "--gzip", "--directory", folder], input=contents, check=True)
         # Python prefers a regular package, as the checkout's tests are, to a namespace package that comes before it.
         Path(folder, "tests/__init__.py").touch()
         yield Path(folder)
@@ -100,6 +106,8 @@ def _set_up_process(tree, device):
     sys.path[:0] = import_path(tree)
     os.environ["DS_ACCELERATOR"] = "cpu" if device is None else "cuda"
     os.environ["CUDA_VISIBLE_DEVICES"] = "" if device is None else str(device)
+    if device is not None:
+        os.environ.pop("THP_MEM_ALLOC_ENABLE", None)  # An actor enables huge pages only on a CPU.
     from rljob import machine
 
     assert Path(machine.__file__).is_relative_to(tree), "RLJob was imported before the tree was chosen"
@@ -108,3 +116,7 @@ def _set_up_process(tree, device):
 
 def _call(module, function, *arguments):
     return getattr(importlib.import_module(module), function)(*arguments)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(archive())

@@ -28,7 +28,8 @@ def start_engine(number, model, gpu):
 
 
 def connect_rank(number, address, ranks):
-    print(process.rank.connect_engines(GroupRank(address, 1 + number, 1 + ranks, colocated=True)))
+    transport = process.rank.connect_engines(GroupRank(address, 1 + number, 1 + ranks, colocated=True))
+    assert transport in ("by CUDA IPC", "through shared host memory"), transport
 
 
 def connect_engine(number, address, ranks):

@@ -29,7 +29,7 @@ TOTAL_SECONDS = 465 * DEADLINE_FACTOR
 RESERVED_SECONDS = 45 * DEADLINE_FACTOR
 # Checks only pass or fail, so they can share the GPU. Measurements run one at a time.
 CHECKS = ("checks:trainer_tests", "checks:memory_tests", "checks:job_tests", "checks:learning", "checks:gsm8k")
-MEASUREMENTS = ("measurements:trainer", "measurements:offloading", "measurements:sending", "measurements:saving")
+MEASUREMENTS = ("measurements:trainer", "measurements:turns", "measurements:saving")
 
 
 def install(wheels, site):

@@ -3,22 +3,23 @@
 A rehearsal uses 2 of its 28 layers, a smaller vocabulary, and rows of 512 tokens instead of 16,384.
 """
 
-import asyncio
 import contextlib
 import dataclasses
+import os
 import statistics
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks import released
 from benchmarks.gpu_offline.part import GPU
+from benchmarks.turns import measure as measure_turns
 from rljob import machine
 from rljob.actors.in_process import LOOPBACK
 from rljob.episodes import Row, Trajectory
-from rljob.inference.engine import EngineConfig
-from rljob.inference.transformers_engine import TransformersEngine
 from rljob.jobs.language import memory, plan
 from rljob.models import network
 from rljob.models.shape import shape_of
@@ -55,12 +56,16 @@ def gib(size):
     return round(size / 2**30, 3)
 
 
-@contextlib.contextmanager
-def started_rank(folder):
-    """Starts a rank and rehearses it. Yields the rank, its config, and the preflight's size estimates for the job."""
+def save_model(folder):
     with torch.device(DEVICE):
         AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def started_rank(folder):
+    """Starts a rank and rehearses it. Yields the rank, its config, and the preflight's size estimates for the job."""
+    save_model(folder)
     machine.use_interface_of(LOOPBACK)
     host = machine.describe(GPU)
     spec = jobs.spec(trainer={"gpus": int(GPU)}, inference={"gpus": int(GPU)})
@@ -117,41 +122,22 @@ def trainer(folder):
     yield {"shareOfPeak": share_of_peak, "shareOfMatrixProduct": round(flops / product_flops, 3)}
 
 
-def offloading(folder):
-    """Measures offloading the trainer from the GPU, as for a colocated engine, and loading it back."""
-    with started_rank(folder) as (rank, *_):
-        learn(rank, rows=1)
-        storages = [tensor.untyped_storage() for tensor in rank.trainers["policy"].sharded.state_tensors()]
-        size = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-        rounds = [(timed(lambda: rank.offload(keep_weights=False)), timed(rank.onload)) for _ in range(ROUNDS)]
-        offload, onload = map(statistics.median, zip(*rounds, strict=True))
-        yield {"GiB": gib(size), "offloadSeconds": offload, "onloadSeconds": onload}
-        learn(rank, rows=1)
+def turns(folder):
+    """Measures offloading the trainer and coming back, and sending weights to an engine in another process.
 
+    The last release then does the same. See `benchmarks.turns`.
+    """
 
-def sending(folder):
-    """Measures sending weights to the transformers engine on the same GPU, through host memory and gloo."""
+    def median_seconds(side, tree):
+        seconds = measure_turns(side, tree, folder, ("offloading", "sending"), ranks=1, gpu=GPU)
+        return {case: round(statistics.median(rounds), 4) for case, rounds in seconds.items()}
 
-    async def send(rank, engine, address):
-        await asyncio.gather(
-            engine.join(GroupRank(address, 1, 2)), asyncio.to_thread(rank.connect_engines, GroupRank(address, 0, 2))
-        )
-        rounds = []
-        for version in range(ROUNDS):
-            started = time.perf_counter()
-            await asyncio.gather(
-                engine.receive_weights(version), asyncio.to_thread(rank.send_weights, file_layout=False)
-            )
-            if GPU:
-                torch.cuda.synchronize()
-            rounds.append(time.perf_counter() - started)
-        return round(statistics.median(rounds), 4)
-
-    with started_rank(folder) as (rank, config, job), contextlib.closing(Rendezvous(LOOPBACK)) as rendezvous:
-        bf16 = config.backend_settings.bf16
-        engine = TransformersEngine(EngineConfig(config.model, LENGTH, bf16, config.threads, gpus=int(GPU)))
-        seconds = asyncio.run(send(rank, engine, rendezvous.address))
-        yield {"GiB": gib(job.model_shape.parameters * (2 if bf16 else 4)), "sendSeconds": seconds}
+    save_model(folder)
+    ours = median_seconds("checkout", released.CHECKOUT)
+    yield {f"{case}Seconds": seconds for case, seconds in ours.items()}
+    with released.unpacked(Path(os.environ["RLJOB_GPU_WHEELS"], "release.tar.gz")) as release:
+        for case, seconds in median_seconds("release", release).items():
+            yield {f"{case}SecondsOfRelease": seconds, f"{case}Speedup": round(seconds / ours[case], 1)}
 
 
 def saving(folder):
