@@ -22,6 +22,7 @@ BENCHMARKS = (
     "seeds",
     "data_memory",
     "trainer_memory",
+    "expert_parallel",
     "long_run",
     "report",
     "gym",

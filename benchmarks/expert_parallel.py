@@ -1,4 +1,4 @@
-"""Compares a step of two ZeRO-3 ranks with and without expert parallelism: its time, and the rise in a rank's memory.
+"""Compares the time and the memory of two ZeRO-3 ranks' passes, with and without expert parallelism.
 
 The model is a Qwen3-MoE with 4 layers of 64 experts, of which a token uses 8. Each rank gets one row to a pass.
 """
@@ -6,19 +6,18 @@ The model is a Qwen3-MoE with 4 layers of 64 experts, of which a token uses 8. E
 import contextlib
 import dataclasses
 import os
-import statistics
 import tempfile
 import time
 
 import numpy as np
 
+from benchmarks import comparison
 from benchmarks.trainer_memory import memory_rise
 from rljob.episodes import Row
 from tests.support import ranks, reference, tiny
 
 RANKS = 2
 PASSES = 2
-REPEATS = 3
 ROW_TOKENS = 512
 MODEL_SIZES = {
     "hidden_size": 512,
@@ -34,6 +33,16 @@ MODEL_SIZES = {
 NOTHING_GATHERED = {"zero_optimization": {"stage3_max_reuse_distance": 0, "stage3_prefetch_bucket_size": 0}}
 
 
+def start(group_rank, config):
+    """Starts a rank without the rehearsal, which takes longer than the measurement, and allocates its optimizer."""
+    from rljob.training.rank import TrainerRank
+
+    if "rank" in ranks.process_state:
+        ranks.process_state.pop("rank").close()
+    ranks.process_state["rank"] = TrainerRank(config, group_rank)
+    ranks.process_state["rank"].trainers["policy"].reset_optimizer(0)
+
+
 def passes(group_rank):
     """Returns the seconds of a step's forward and backward passes, and the rise in memory during them, in MiB."""
     trainer = ranks.process_state["rank"].trainers["policy"]
@@ -41,20 +50,16 @@ def passes(group_rank):
     rows = [Row.with_sampled_suffix(row_tokens, ROW_TOKENS - 1) for row_tokens in tokens]
     started = time.monotonic()
     mib = memory_rise(lambda: trainer.accumulate(rows, range(len(rows)), lambda output, _: (output[:, 0].mean(), {})))
-    seconds = time.monotonic() - started
-    trainer.sharded.step(learning_rate=0.0)
-    return seconds, mib
+    return time.monotonic() - started, mib
 
 
 def measure(group, folder, expert_parallel):
-    """Returns the median seconds and MiB of the rank that needs the most."""
+    """Starts the ranks, and returns the seconds and MiB of the rank that needs the most."""
     settings = {"micro_batch_tokens": ROW_TOKENS, "gradient_checkpointing": True, "config": NOTHING_GATHERED}
     config = reference.config(folder, zero=3, expert_parallel=expert_parallel, **settings)
-    group.start(dataclasses.replace(config, max_length=ROW_TOKENS))
-    repeats = [np.max([future.result() for future in group.submit(passes)], axis=0) for _ in range(REPEATS)]
-    seconds, mib = map(statistics.median, zip(*repeats, strict=True))
-    print(f"expertParallel {expert_parallel or 1}: {seconds:.2f} s, {mib:.0f} MiB")
-    return seconds, mib
+    group.run(start, dataclasses.replace(config, max_length=ROW_TOKENS))
+    seconds, mib = zip(*(future.result() for future in group.submit(passes)), strict=True)
+    return max(seconds), max(mib)
 
 
 def run():
@@ -62,7 +67,16 @@ def run():
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(ranks.Ranks(RANKS)) as group:
         tiny.make_random(folder, "qwen3_moe", **MODEL_SIZES)
-        plain_seconds, plain_mib = measure(group, folder, None)
-        seconds, mib = measure(group, folder, RANKS)
-    yield {"name": "expert parallelism: ZeRO-3's time alone, over ours", "ratio": plain_seconds / seconds, "target": 1}
-    yield {"name": "expert parallelism: ZeRO-3's memory alone, over ours", "ratio": plain_mib / mib, "target": 1}
+
+        def zero_alone(seed):
+            return measure(group, folder, None)
+
+        def expert_parallel(seed):
+            return measure(group, folder, RANKS)
+
+        plain, spread = comparison.alternate(zero_alone, expert_parallel)
+    for index, quantity in enumerate(("seconds", "MiB")):
+        name = f"expert parallelism: {quantity} with ZeRO-3 alone, over ours"
+        yield comparison.median_ratio(
+            name, [result[index] for result in plain], [result[index] for result in spread], 1
+        )

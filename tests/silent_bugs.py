@@ -314,6 +314,13 @@ BUGS = [
         "pass",
         CHEATS + "[git]",
     ),
+    Bug(
+        "the experts' gradient is averaged over only the ranks that hold the same ones",
+        "training/backends/deepspeed/expert_parallel.py",
+        'EXPERT_PLACEMENT = "autoep_expert"',
+        'EXPERT_PLACEMENT = "expert"',
+        "tests/integration/test_expert_parallel.py::test_the_gradient_and_the_update_are_one_ranks",
+    ),
 ]
 
 
