@@ -1,5 +1,6 @@
 """The driver's loop, dispatcher and healing for a language job, on fake actors."""
 
+import asyncio
 import functools
 import itertools
 from unittest import mock
@@ -10,6 +11,8 @@ from rljob import machine
 from rljob.actors.base import Location
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.episodes import Episode, Reply
+from rljob.hardware.messages import DeviceFault
+from rljob.inference.engine import EngineLost
 from rljob.jobs import loop
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import plan
@@ -26,6 +29,7 @@ from rljob.storage.export import ExportContents
 from rljob.storage.folder import RunFolder
 from rljob.training.messages import StatePart, StepStats, TrialMeasurement
 from rljob_api.errors import Failure
+from rljob_api.launch import POD_NAME
 from tests.support import jobs, runs, tiny
 from tests.support.fake_actors import PENDING, FakeActor, FakeRuntime
 
@@ -46,6 +50,9 @@ class Trainer(FakeActor):
 
     def describe_machine(self):
         return self.machine
+
+    def test_collectives(self, member, gpu):
+        return True
 
     def rehearse(self):
         return []
@@ -388,6 +395,35 @@ def test_a_lock_limit_too_low_for_infiniband_is_refused_before_the_model_loads(r
     with pytest.raises(Failure, match="may lock only 64 KiB"):
         job.train()
     assert job.called("start") == []
+
+
+@pytest.mark.parametrize("actor", [TrainerActor, EngineActor])
+def test_a_bad_device_ends_the_attempt_before_any_model_loads(run, monkeypatch, actor):
+    monkeypatch.setenv(POD_NAME, "driver")
+    job = run()
+    fake = job.runtime.fakes[actor]()
+    fake.prepare_device_test = lambda *_: "its own node"
+    fake.test_devices = lambda: DeviceFault(kind="wrongResult", message="It miscounts.")
+    job.runtime.fakes[actor] = lambda: fake
+    with pytest.raises(Failure, match="It miscounts") as caught:
+        job.train()
+    assert (caught.value.reason, caught.value.pod, job.called("start")) == ("BadNode", "host", [])
+
+
+def test_colocated_engines_and_ranks_load_no_model_if_the_collectives_fail(run, monkeypatch):
+    monkeypatch.setattr(Trainer, "test_collectives", lambda *_: False)
+    job = run(**SHARED_GPU | {"trainer": {"gpus": 2}})
+    with pytest.raises(Failure, match="collectives gave wrong results"):
+        job.train()
+    assert [actor for actor, method, _ in job.runtime.calls if method == "start"] == ["rollout 0"]
+
+
+def test_an_engine_whose_gpu_fails_in_a_request_reports_itself_lost():
+    engine = EngineActor(mock.Mock())
+    error = RuntimeError("CUDA error: uncorrectable ECC error encountered\nSearch for it.")
+    engine._engine = mock.Mock(generate=mock.AsyncMock(side_effect=error), failure=lambda: None)
+    with pytest.raises(EngineLost, match="uncorrectable ECC error"):
+        asyncio.run(engine.generate(mock.Mock()))
 
 
 def evict_at(job, method, call):

@@ -20,6 +20,11 @@ def may_be_hardware_error(message: str) -> bool:
     return is_ambiguous or is_hardware_error(text)
 
 
+def is_broken_gpu(message: str) -> bool:
+    """Returns whether an error of this process comes from a broken GPU, by its text or else by NVIDIA's driver."""
+    return is_hardware_error(message) or (may_be_hardware_error(message) and ask_driver() is not None)
+
+
 def ask_driver() -> str | None:
     """Returns what NVIDIA's driver finds wrong with a GPU of this container, or None if nothing or if it cannot tell.
 

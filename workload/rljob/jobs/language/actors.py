@@ -12,11 +12,12 @@ from typing import Any, Concatenate
 from rljob import machine
 from rljob.actors import watchdog
 from rljob.actors.base import Future, Handle, Location, P, R
+from rljob.actors.hardware_check import HardwareCheck
 from rljob.actors.pool import ActorPool
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.algorithms.distribution import Distribution
 from rljob.inference.engine import EngineConfig
-from rljob.jobs.language import fit_checks, placement, resuming
+from rljob.jobs.language import device_users, fit_checks, placement, resuming
 from rljob.jobs.language.engine_actor import EngineActor, EngineKind
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.jobs.language.rollout_actor import RolloutActor
@@ -72,6 +73,10 @@ class LanguageActors:
         placed = placement.spawn_all(self._spec, supervisor)
         self.ranks = [rank.actor for rank in placed.ranks]
         self.serving_engines = [engine.actor for engine in placed.engines]
+
+        phases.enter_startup(Reason.TESTING_DEVICES)
+        hardware_check = HardwareCheck(supervisor, self._spec.timeouts.startup)
+        hardware_check.test_devices(device_users.of(plan, self.ranks, self.serving_engines))
         rank_machines, engine_machines = self._describe_machines()
         self._check_machines(rank_machines, engine_machines)
         self.bf16 = all(hardware.native_bf16 for hardware in rank_machines)
@@ -81,8 +86,13 @@ class LanguageActors:
         self._worker_config = self._make_worker_config(broker)
         self._engine_configs = list(self._make_engine_configs(engine_machines))
         self.any_bf16 = self.bf16 or any(config.bf16 for config in self._engine_configs)
-        start_calls = [*self._start_workers(placed.workers), *self._start_engines()]
+        start_calls = self._start_workers(placed.workers)
+        if not self._spec.colocated:
+            start_calls += self._start_engines()
+        if self.ranks:
+            self._connect_ranks(hardware_check)
         if self._spec.colocated:
+            start_calls += self._start_engines()
             # The trainer must wait: vLLM counts all GPU memory that is allocated during its start as its own.
             supervisor.wait(start_calls)
         if self._spec.colocated and self._spec.trainer.gpus:
@@ -223,9 +233,22 @@ class LanguageActors:
             for engine, config in zip(self.serving_engines, self._engine_configs, strict=True)
         ]
 
-    def _start_trainer(self, machines: list[Machine]) -> None:
-        """Forms the trainer's process group, and waits until every rank has loaded the model."""
+    def _connect_ranks(self, hardware_check: HardwareCheck) -> None:
+        """Opens the rendezvous. If there are several ranks, forms their process group and tests its collectives."""
         self.rendezvous = self._supervisor.get(self.ranks[0].call(TrainerActor.open_rendezvous))
+        world_size = len(self.ranks)
+        if world_size == 1:
+            return
+        self._supervisor.wait(self.call_ranks(TrainerActor.import_backend))
+        has_gpus = self._spec.trainer.gpus > 0
+        calls = [
+            rank.call(TrainerActor.test_collectives, GroupRank(self.rendezvous, number, world_size), has_gpus)
+            for number, rank in enumerate(self.ranks)
+        ]
+        hardware_check.wait_for_collectives(self.ranks, calls, nccl=has_gpus)
+
+    def _start_trainer(self, machines: list[Machine]) -> None:
+        """Waits until every rank has loaded the model."""
         world_size = len(machines)
         log.info(
             "Trainer: %d ranks, ZeRO-%d, %s", world_size, self._plan.resolved.zero, "bf16" if self.bf16 else "fp32"

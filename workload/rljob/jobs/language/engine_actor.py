@@ -10,7 +10,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from rljob import machine
-from rljob.actors.base import Actor, ActorContext, Location, P
+from rljob.actors.base import ActorContext, Location, P
+from rljob.actors.device_actor import DeviceActor
+from rljob.hardware import gpu_errors
 from rljob.inference.idleness import IdleTracker
 from rljob_api.reasons import Reason
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 EngineKind = Literal["vllm", "transformers"]
 
 
-class EngineActor(Actor):
+class EngineActor(DeviceActor):
     """Exposes an `Engine`: rollout workers call `generate`, and the driver calls everything else.
 
     Methods without a docstring forward to the engine, and are documented on `Engine`.
@@ -35,7 +37,7 @@ class EngineActor(Actor):
         super().__init__(context)
         self._idle_tracker = IdleTracker()
         self._failure_cause: str | None = None
-        """Set if a change of the engine's state has failed midway, which makes the engine unusable."""
+        """Set if a change of the engine's state has failed midway, or its GPU has, which makes the engine unusable."""
 
     async def claim_devices(self, devices: Sequence[str] | None = None) -> Location:
         """Restricts the process to its own GPUs, or to the trainer's `devices` if colocated. Call it first."""
@@ -85,6 +87,10 @@ class EngineActor(Actor):
         try:
             with self._idle_tracker.busy():
                 return await self._engine.generate(request)
+        except RuntimeError as error:
+            if gpu_errors.is_broken_gpu(str(error)):  # Otherwise this would count as the rollout worker's error.
+                self._failure_cause = str(error).strip().partition("\n")[0]
+            raise
         finally:
             await self.health_check()
 

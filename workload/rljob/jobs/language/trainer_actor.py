@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from rljob import machine, nccl
-from rljob.actors.base import Actor, ActorContext, ActorDied, Future, Location, P, R
+from rljob.actors.base import ActorContext, ActorDied, Future, Location, P, R
+from rljob.actors.device_actor import DeviceActor
 from rljob.jobs.language import gpu_sharing
 from rljob.storage.backend import CHUNK_BYTES, Checksum
 from rljob.storage.factory import open_backend
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 _cached_backend = functools.cache(open_backend)
 
 
-class TrainerActor(Actor):
+class TrainerActor(DeviceActor):
     """Exposes a `TrainerRank` to the driver. Methods without a docstring forward to the rank's method of that name.
 
     All collective operations run on one thread, in order. The event loop stays free, so files that the rank has
@@ -65,8 +66,23 @@ class TrainerActor(Actor):
         self._rendezvous = Rendezvous(self._context.address)
         return self._rendezvous.address
 
+    async def import_backend(self) -> None:
+        """Imports the training backend, which may take longer than `test_collectives` is allowed to."""
+        from rljob.training.backends.choice import load_backend
+
+        await self._run(load_backend)
+
+    async def test_collectives(self, member: GroupRank, gpu: bool) -> bool:
+        """Joins the other ranks in the process group that they will train in, and returns whether it works."""
+        from rljob.hardware import collective_probe
+        from rljob.training.backends.choice import load_backend
+
+        backend = load_backend()
+        await self._run(backend.start_process_group, member, gpu)
+        return await self._run(collective_probe.gives_right_results, backend.device())
+
     async def start(self, config: TrainerConfig, member: GroupRank) -> None:
-        """Joins the other ranks and loads the model."""
+        """Joins the other ranks, unless `test_collectives` has, and loads the model."""
 
         def create_rank() -> None:
             from rljob.training.rank import TrainerRank
