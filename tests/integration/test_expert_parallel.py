@@ -1,6 +1,5 @@
 """spec.trainer.expertParallel on real ranks, against one process that runs the model's own code."""
 
-
 import pytest
 import safetensors.torch
 import torch

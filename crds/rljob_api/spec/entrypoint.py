@@ -24,6 +24,7 @@ BUILTIN_TRAINER_FIELDS = (
     "trainer.deepspeed",
     "trainer.microBatchTokens",
     "trainer.gradientCheckpointing",
+    "trainer.sequenceParallel",
     "trainer.expertParallel",
     "inference.engine",
     "inference.colocate",

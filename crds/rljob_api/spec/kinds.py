@@ -12,6 +12,7 @@ LANGUAGE_ONLY_FIELDS = (
     "trainer.deepspeed",
     "trainer.microBatchTokens",
     "trainer.gradientCheckpointing",
+    "trainer.sequenceParallel",
     "trainer.expertParallel",
     "evaluation.samples",
     "evaluation.sampling",

@@ -117,12 +117,16 @@ class TrainerSpec(GpuWorkersSpec):
     deepspeed: DeepSpeedSpec = Field(default_factory=DeepSpeedSpec)
     """DeepSpeed settings, which decide how the model is sharded across the ranks."""
     micro_batch_tokens: int | None = Field(None, ge=1, le=2**24)
-    """The maximum number of tokens that are packed into one forward and backward pass. A longer row gets a pass of its
-    own. Defaults to 8192, or 1024 on a CPU.
+    """The maximum number of tokens that are packed into one rank's forward and backward pass. A longer row gets a pass
+    of its own. Defaults to 8192, or 1024 on a CPU.
     """
     gradient_checkpointing: bool | None = None
     """Whether to recompute activations in the backward pass instead of storing them. Defaults to true on GPUs. On a CPU
     it defaults to true only if `microBatchTokens` or `model.maxLength` is above 2048.
+    """
+    sequence_parallel: int | None = Field(None, ge=1, le=4096)
+    """The number of ranks that share each row, and so divide its activations between them. It must divide both the
+    number of ranks and the model's number of attention heads. Defaults to 1, with which a row stays on one rank.
     """
     expert_parallel: int | None = Field(None, ge=1, le=4096)
     """The number of ranks that share the experts of a mixture of experts. Each holds an equal part of every layer's
@@ -131,6 +135,12 @@ class TrainerSpec(GpuWorkersSpec):
     """
 
     rules = (
+        ValidationRule(
+            "sequenceParallel must divide the number of ranks, which is replicas times gpus, or replicas without GPUs",
+            "!has(self.sequenceParallel) || self.sequenceParallel < 1"
+            " || (self.replicas * (self.gpus > 0 ? self.gpus : 1)) % self.sequenceParallel == 0",
+            lambda self: self.ranks % (self.sequence_parallel or 1) == 0,
+        ),
         ValidationRule(
             "expertParallel must divide the number of ranks, which is replicas times gpus, or replicas without GPUs",
             "!has(self.expertParallel) || self.expertParallel < 1"

@@ -2055,13 +2055,20 @@ spec:
                             maximum: 16777216
                             minimum: 1
                             type: integer
-                            description: The maximum number of tokens that are packed into one forward and backward pass.
-                              A longer row gets a pass of its own. Defaults to 8192, or 1024 on a CPU.
+                            description: The maximum number of tokens that are packed into one rank's forward and backward
+                              pass. A longer row gets a pass of its own. Defaults to 8192, or 1024 on a CPU.
                           gradientCheckpointing:
                             type: boolean
                             description: Whether to recompute activations in the backward pass instead of storing them. Defaults
                               to true on GPUs. On a CPU it defaults to true only if `microBatchTokens` or `model.maxLength`
                               is above 2048.
+                          sequenceParallel:
+                            maximum: 4096
+                            minimum: 1
+                            type: integer
+                            description: The number of ranks that share each row, and so divide its activations between them.
+                              It must divide both the number of ranks and the model's number of attention heads. Defaults
+                              to 1, with which a row stays on one rank.
                           expertParallel:
                             maximum: 4096
                             minimum: 1
@@ -2072,6 +2079,10 @@ spec:
                               rank runs all experts.
                         type: object
                         x-kubernetes-validations:
+                        - rule: '!has(self.sequenceParallel) || self.sequenceParallel < 1 || (self.replicas * (self.gpus >
+                            0 ? self.gpus : 1)) % self.sequenceParallel == 0'
+                          message: sequenceParallel must divide the number of ranks, which is replicas times gpus, or replicas
+                            without GPUs
                         - rule: '!has(self.expertParallel) || self.expertParallel < 1 || (self.replicas * (self.gpus > 0 ?
                             self.gpus : 1)) % self.expertParallel == 0'
                           message: expertParallel must divide the number of ranks, which is replicas times gpus, or replicas
@@ -2646,6 +2657,8 @@ spec:
                       message: trainer.microBatchTokens applies only to a job without an entrypoint
                     - rule: '!(has(self.trainer) && has(self.trainer.gradientCheckpointing)) || !has(self.entrypoint)'
                       message: trainer.gradientCheckpointing applies only to a job without an entrypoint
+                    - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !has(self.entrypoint)'
+                      message: trainer.sequenceParallel applies only to a job without an entrypoint
                     - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !has(self.entrypoint)'
                       message: trainer.expertParallel applies only to a job without an entrypoint
                     - rule: '!(has(self.inference) && has(self.inference.engine)) || !has(self.entrypoint)'
@@ -2698,6 +2711,9 @@ spec:
                     - rule: '!(has(self.trainer) && has(self.trainer.gradientCheckpointing)) || !(has(self.environments) &&
                         self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
                       message: trainer.gradientCheckpointing applies only to a language model
+                    - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !(has(self.environments) && self.environments.exists(e,
+                        has(e.gymnasium) || has(e.pettingzoo)))'
+                      message: trainer.sequenceParallel applies only to a language model
                     - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !(has(self.environments) && self.environments.exists(e,
                         has(e.gymnasium) || has(e.pettingzoo)))'
                       message: trainer.expertParallel applies only to a language model

@@ -39,6 +39,10 @@ class ModelShape:
     """The number of parameters in all routed experts of the largest layer."""
     adapts_experts: bool = False
     """Whether the adapter includes the fused experts."""
+    heads: int = 1
+    key_heads: int = 1
+    split_obstacle: str | None = None
+    """Why a row cannot be split between ranks, as far as the model's structure shows."""
 
 
 def shape_of(model: Any) -> ModelShape:
@@ -51,7 +55,8 @@ def shape_of(model: Any) -> ModelShape:
     heads = dimension("num_attention_heads", 1)
     head_width = dimension("head_dim", width // heads)
     query_width = heads * head_width
-    key_width = dimension("num_key_value_heads", heads) * head_width
+    key_heads = dimension("num_key_value_heads", heads)
+    key_width = key_heads * head_width
     has_experts = any(name.endswith(".experts") for name, _ in structure.backbone(model).named_modules())
     experts_per_token = dimension("num_experts_per_tok", dimension("top_k_experts", 1)) if has_experts else 0
     intermediate_size = dimension("intermediate_size", 4 * width)
@@ -77,4 +82,17 @@ def shape_of(model: Any) -> ModelShape:
         experts=math.gcd(*(layer.num_experts for layer in stacked)),
         layer_expert_parameters=max(expert_parameters, default=0),
         adapts_experts=lora.adapts_experts(model),
+        heads=heads,
+        key_heads=key_heads,
+        split_obstacle=_split_obstacle(model),
     )
+
+
+def _split_obstacle(model: Any) -> str | None:
+    if any(isinstance(module, torch.nn.Conv1d) for module in structure.backbone(model).get_decoder().modules()):
+        return "it has recurrent or convolutional layers"
+    if structure.size(model.config, "kv_lora_rank"):
+        return "it uses latent attention"
+    if structure.needs_own_attention(model):
+        return "it needs its own attention code"
+    return None

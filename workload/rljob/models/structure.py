@@ -32,6 +32,12 @@ def setting(config: Any, name: str) -> Any:
     return max(filter(None, (getattr(layer, name, None) for layer in text_config.per_layer_config)), default=None)
 
 
+def needs_own_attention(model: Any) -> bool:
+    """Returns whether the model's attention has capped scores, chunks or sinks, which packed attention lacks."""
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    return has_sinks or any(setting(model.config, name) for name in ("attn_logit_softcapping", "attention_chunk_size"))
+
+
 def size(config: Any, name: str) -> int | None:
     """Returns a `setting` that is a positive integer, or None for any other value."""
     value = setting(config, name)

@@ -20,6 +20,7 @@ from rljob import gpu
 from rljob.models import linear_attention, structure
 from rljob.training.kernels.attention import attend_with_cudnn, is_cudnn_faster
 from rljob.training.prefix_tree import PrefixTree
+from rljob.training.sequence_parallel import SequenceGroup
 
 IMPLEMENTATION_NAME = "rljob_packed"
 # On a CPU, a row that needs an explicit mask is computed this many queries at a time.
@@ -57,28 +58,39 @@ class RowBounds:
 
 def supports_packing(model: Any, device: torch.device) -> bool:
     """Returns whether the model and device allow this implementation. `rehearsal` then verifies its results."""
-    has_unsupported_feature = (
-        structure.setting(model.config, "attn_logit_softcapping")
-        or structure.setting(model.config, "attention_chunk_size")
-        or any(name.endswith(".sinks") for name, _ in model.named_parameters())
-    )
     fits_flash_attention = model.dtype == torch.bfloat16 and (structure.setting(model.config, "head_dim") or 0) <= 256
     has_kernel = device.type == "cpu" or fits_flash_attention
     # Models with linear attention take a custom implementation for their other layers, but do not say so.
     takes_implementation = model.is_backend_compatible() or linear_attention.is_used_by(model)
-    return takes_implementation and not has_unsupported_feature and has_kernel
+    return takes_implementation and not structure.needs_own_attention(model) and has_kernel
 
 
 def _packed_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, bounds: RowBounds, **kwargs: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    bounds: RowBounds,
+    sequence_group: SequenceGroup | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Computes attention for one layer, as transformers' `AttentionInterface` requires.
 
     The inputs' axes are (batch, head, token, head size), and the output's are (batch, token, head, head size).
-    The batch size is 1.
+    The batch size is 1. With a `sequence_group`, they hold only this rank's slice of the tokens.
     """
-    window = _sliding_window(module)
-    scale = kwargs.get("scaling")
+    attend = functools.partial(_attend, bounds=bounds, window=_sliding_window(module), scale=kwargs.get("scaling"))
+    if sequence_group:
+        return sequence_group.attend(attend, sum(bounds.query_lens), query, key, value), None
+    return attend(query, key, value), None
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, bounds: RowBounds, window: int | None, scale: float | None
+) -> Tensor:
+    """Returns attention over the whole packed sequence, with the same axes as `_packed_attention`."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     if bounds.key_indices is not None:
         # Gathered in fp32, because a shared token's gradient is a sum over many rows.
@@ -87,11 +99,11 @@ def _packed_attention(
         rows = zip(
             query.split(bounds.query_lens), key.split(bounds.key_lens), value.split(bounds.key_lens), strict=True
         )
-        return torch.cat([attend_with_cudnn(*row, scale) for row in rows])[None], None
+        return torch.cat([attend_with_cudnn(*row, scale) for row in rows])[None]
     if not query.is_cpu:
         starts = (bounds.query_starts, bounds.key_starts)
         max_lens = (max(bounds.query_lens), max(bounds.key_lens))
-        return gpu.packed_attention(query, key, value, starts, max_lens, window, scale)[None], None
+        return gpu.packed_attention(query, key, value, starts, max_lens, window, scale)[None]
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     splits = (query.split(bounds.query_lens, 2), key.split(bounds.key_lens, 2), value.split(bounds.key_lens, 2))
     blocks = [
@@ -99,7 +111,7 @@ def _packed_attention(
         for row_query, row_key, row_value in zip(*splits, strict=True)
         for block in _attend_on_cpu(row_query, row_key, row_value, bounds, window, scale)
     ]
-    return torch.cat(blocks, 1), None
+    return torch.cat(blocks, 1)
 
 
 def _attend_on_cpu(

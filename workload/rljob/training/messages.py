@@ -31,6 +31,8 @@ class BackendSettings:
     """The user's overrides of DeepSpeed's configuration, from spec.trainer.deepspeed.config."""
     micro_batch_tokens: int = 1024
     gradient_checkpointing: bool = False
+    sequence_parallel: int = 1
+    """The number of ranks that share each micro-batch. `micro_batch_tokens` is the budget of each of them."""
     expert_parallel: int | None = None
     """The number of ranks that each layer's experts are spread over, under ZeRO-3. None leaves the experts together."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -25,6 +26,7 @@ from rljob.training.kernels.attention import FlashAttention3, LongRowAttention
 from rljob.training.kernels.base import Kernel
 from rljob.training.kernels.head import FusedHead
 from rljob.training.prefix_tree import PrefixTree
+from rljob.training.sequence_parallel import SequenceGroup
 
 
 class Network(nn.Module):
@@ -41,6 +43,8 @@ class Network(nn.Module):
         """Whether a pass may hold several rows, packed into one sequence."""
         self.shares_prefixes = False
         """Whether prefixes that packed rows have in common are computed only once."""
+        self.sequence_group: SequenceGroup | None = None
+        """The ranks that must all be given the same rows. They share the work if rows are packed."""
         self._long_row_attention = LongRowAttention(model.config)
         self.candidate_kernels: list[Kernel] = [*layers.find(model)]
         """The fused kernels that this network may be able to use."""
@@ -55,6 +59,11 @@ class Network(nn.Module):
     def saved_module(self) -> nn.Module:
         """The module whose parameter names are the keys in a checkpoint."""
         return self
+
+    @property
+    def splitting_group(self) -> SequenceGroup | None:
+        """The ranks that each compute one slice of a pass, or None if this rank computes all of it."""
+        return self.sequence_group if self.packs_rows else None
 
     def pack(self, enabled: bool, share: bool = False) -> None:
         """Turns the packing of rows on or off. `share` also turns on prefix sharing, which requires packing."""
@@ -97,19 +106,43 @@ class Network(nn.Module):
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
 
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        inputs, positions_N, targets_N = self._inputs(rows)
+
+        def evaluate(positions: Tensor, targets: Tensor) -> Tensor:
+            return self._evaluate(inputs, positions.to(self.device), targets.to(self.device))
+
+        if self.splitting_group:
+            return self.splitting_group.evaluate(evaluate, inputs["input_ids"].shape[1], positions_N, targets_N)
+        return evaluate(positions_N, targets_N)
+
+    def _evaluate(self, inputs: dict[str, Any], positions_N: Tensor, targets_N: Tensor) -> Tensor:
+        """Runs the model, and returns the output for those positions of its input."""
+        raise NotImplementedError
+
+    def _own_slice(self, values_T: NDArray[Any], fill: int = 0) -> Tensor:
+        """Returns the part of the packed sequence's values that this rank computes, on the CPU."""
+        whole_T = torch.from_numpy(values_T)
+        return self.splitting_group.slice(whole_T, fill) if self.splitting_group else whole_T
+
     def _inputs(self, rows: Sequence[Row]) -> tuple[dict[str, Any], Tensor, Tensor]:
-        """Returns the model's keyword arguments, the positions that predict a sampled token, and those tokens."""
+        """Returns the model's keyword arguments, the positions that predict a sampled token, and those tokens.
+
+        The latter two are for the whole packed sequence, and on the CPU.
+        """
         assert self.packs_rows or len(rows) == 1
-        concatenate = functools.partial(_concatenate, device=self.device)
         tree = PrefixTree.of([row.input_T for row in rows], self.shares_prefixes)
-        inputs: dict[str, Any] = {"input_ids": concatenate([tree.tokens_T])[None], "use_cache": False}
+        tokens_T = self._own_slice(tree.tokens_T).to(self.device, torch.long)
+        inputs: dict[str, Any] = {"input_ids": tokens_T[None], "use_cache": False}
+        if self.splitting_group:
+            inputs["sequence_group"] = self.splitting_group
         if self.packs_rows:
-            inputs["position_ids"] = concatenate([tree.positions_T])[None]
+            inputs["position_ids"] = self._own_slice(tree.positions_T).to(self.device)[None]
             inputs["bounds"] = attention.RowBounds.of(tree, self.device, self._long_row_attention.enabled)
             if self.has_linear_attention:
                 inputs["cu_seq_lens_q"] = inputs["bounds"].query_starts
-        positions_N = concatenate([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
-        targets_N = concatenate([row.tokens_T[row.sampled_T] for row in rows])
+        positions_N = _concatenate([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
+        targets_N = _concatenate([row.tokens_T[row.sampled_T] for row in rows])
         return inputs, positions_N, targets_N
 
 
@@ -144,8 +177,7 @@ class Policy(Network):
         finally:
             self._scorer = original
 
-    def forward(self, rows: Sequence[Row]) -> Tensor:
-        inputs, positions_N, targets_N = self._inputs(rows)
+    def _evaluate(self, inputs: dict[str, Any], positions_N: Tensor, targets_N: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
         if self.chunks_logits:
             scores: Tensor = head(structure.backbone(self.model)(**inputs)[0][0, positions_N], targets_N, self._scorer)
@@ -164,11 +196,10 @@ class Critic(Network):
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, rows: Sequence[Row]) -> Tensor:
-        inputs, positions_N, _ = self._inputs(rows)
+    def _evaluate(self, inputs: dict[str, Any], positions_N: Tensor, targets_N: Tensor) -> Tensor:
         values: Tensor = self.head(self.model(**inputs)[0][0, positions_N])
         return values.float()
 
 
-def _concatenate(arrays: Sequence[Any], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(arrays)).to(device, torch.long)
+def _concatenate(arrays: Sequence[Any]) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays)).long()

@@ -97,10 +97,15 @@ class TrainerRank:
         config = self._config
         policy = self._policy.network
         notices = list(rehearsal.enable_optimizations(self._policy, config.max_length))
+        group_size = config.backend_settings.sequence_parallel
+        if group_size > 1:
+            group = self._backend.form_sequence_groups(group_size)
+            rehearsal.enable_sequence_parallelism(self._policy, group, config.max_length)
         for trainer in self._all_trainers():
             if trainer is not self._policy:
                 rehearsal.copy_optimizations(policy, trainer.network)
-        tokens = min(config.backend_settings.micro_batch_tokens, config.algorithm.episodes * config.max_length)
+        budget = group_size * config.backend_settings.micro_batch_tokens
+        tokens = min(budget, config.algorithm.episodes * config.max_length)
         for trainer in self.trainers.values():
             rehearsal.take_largest_step(trainer, config.max_length, tokens)
         return notices

@@ -20,7 +20,10 @@ from rljob.training.chunked_head import chunk_tokens
 from rljob.training.kernels.base import is_correct
 from rljob.training.networks import Network, Policy
 from rljob.training.prefix_tree import PrefixTree
+from rljob.training.sequence_parallel import SequenceGroup
 from rljob.training.trainer import PLACEHOLDER_ROW, Trainer
+from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 
 PROBE_TOKENS = 24
 # How far two kernels' results may differ through rounding: the mean absolute difference of the log-probabilities, and
@@ -38,8 +41,7 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
     """
     policy = trainer.network
     assert isinstance(policy, Policy)
-    first, second = (_random_row(trainer, min(PROBE_TOKENS, max_length), seed) for seed in (1, 2))
-    first.tokens_T[: len(first) // 2] = second.tokens_T[: len(first) // 2]
+    first, second = _probe_rows(trainer, max_length)
 
     has_linear_head = policy.chunks_logits
     policy.chunks_logits = False
@@ -81,10 +83,31 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
         yield from _enable_fused_kernels(trainer, second, (expected_N, expected_gradient_TH))
 
 
+def enable_sequence_parallelism(trainer: Trainer, group: SequenceGroup, max_length: int) -> None:
+    """Has the group share the policy's passes. Refuses the job unless they give the same results as one rank does."""
+    policy = trainer.network
+    rows = _probe_rows(trainer, max_length)
+    obstacle = "they cannot be packed"
+    if policy.packs_rows:
+        expected = _probe(trainer, rows)
+        policy.sequence_group = group
+        if split := _try_probe(trainer, rows):
+            log_pi_N, gradient_TH = split
+            joined = (log_pi_N, group.join(gradient_TH)[: len(expected[1])])
+            if _true_on_all_ranks(_matches(joined, expected, policy.model.dtype)):
+                return
+        obstacle = "that changes its results"
+    raise Refusal(
+        Reason.INVALID_SPEC,
+        f"spec.trainer.sequenceParallel: this model's rows cannot be split, as {obstacle}. Remove it.",
+    )
+
+
 def copy_optimizations(policy: Network, other: Network) -> None:
     """Gives a critic or a reference model the optimizations that the policy has passed the checks for."""
     other.unpacked_attention = policy.unpacked_attention
     other.pack(policy.packs_rows, policy.shares_prefixes)
+    other.sequence_group = policy.sequence_group
     if isinstance(policy, Policy) and isinstance(other, Policy):
         other.chunks_logits = policy.chunks_logits
     if policy.kernels:
@@ -185,6 +208,13 @@ def _probe(trainer: Trainer, rows: Sequence[Row]) -> ProbeResult:
         log_pi_N = trainer.sharded.forward(rows)[-len(rows[-1].log_mu_N) :, 0]
     trainer.sharded.backward(log_pi_N.mean())
     return log_pi_N.detach(), gradients[0][0].float()
+
+
+def _probe_rows(trainer: Trainer, max_length: int) -> tuple[Row, Row]:
+    """Returns two short rows of random tokens, which share their first half."""
+    first, second = (_random_row(trainer, min(PROBE_TOKENS, max_length), seed) for seed in (1, 2))
+    first.tokens_T[: len(first) // 2] = second.tokens_T[: len(first) // 2]
+    return first, second
 
 
 def _random_row(trainer: Trainer, length: int, seed: int) -> Row:

@@ -59,7 +59,7 @@ class Trainer:
         predictions_N = torch.zeros(sum(row_lengths), device=self.network.device)
         row_views = predictions_N.split(row_lengths)
         for output, indices in self._forward_passes(rows, range(len(rows))):
-            if indices:
+            if indices and self._reports_results:
                 row_outputs = output[:, 0].split([row_lengths[index] for index in indices])
                 for index, row_output in zip(indices, row_outputs, strict=True):
                     row_views[index].copy_(row_output)
@@ -95,8 +95,9 @@ class Trainer:
             if loss.requires_grad:
                 # The back end averages gradients over the ranks, but the minibatch's loss is the sum over them.
                 self.sharded.backward(loss * dist.get_world_size())
-            for name, value in (sums | {"loss": loss}).items():
-                local_sums[name] += value.detach().double()
+            if self._reports_results:
+                for name, value in (sums | {"loss": loss}).items():
+                    local_sums[name] += value.detach().double()
         sums_by_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(sums_by_rank, {name: float(value) for name, value in local_sums.items()})
         return sum_metrics(sums_by_rank)
@@ -112,18 +113,24 @@ class Trainer:
         self.sharded.reset_moments(optimizer_steps)
         self.optimizer_steps = optimizer_steps
 
+    @property
+    def _reports_results(self) -> bool:
+        """Whether this rank's results count. Ranks that share a micro-batch all have the same ones."""
+        return not self.network.sequence_group or self.network.sequence_group.rank == 0
+
     def _forward_passes(self, rows: Sequence[Row], selected: Sequence[int]) -> Iterator[tuple[Tensor, list[int]]]:
         """Yields the output and row indices of this rank's micro-batch in each pass. A placeholder has no indices."""
         inputs = [rows[index].input_T for index in selected]
-        ranks = dist.get_world_size()
+        group_size = self.network.sequence_group.size if self.network.sequence_group else 1
+        groups = dist.get_world_size() // group_size
+        # A budget of one token gives each row a micro-batch of its own.
+        budget = self._micro_batch_tokens * group_size if self.network.packs_rows else 1
         if self.network.shares_prefixes:
-            passes = micro_batches_by_prefix(inputs, ranks, self._micro_batch_tokens, self._max_length)
+            passes = micro_batches_by_prefix(inputs, groups, budget, self._max_length)
         else:
-            # A budget of one token gives each row a micro-batch of its own.
-            budget = self._micro_batch_tokens if self.network.packs_rows else 1
-            passes = micro_batches(list(map(len, inputs)), ranks, budget)
-        for by_rank in passes:
-            indices = [selected[position] for position in by_rank[dist.get_rank()]]
+            passes = micro_batches(list(map(len, inputs)), groups, budget)
+        for by_group in passes:
+            indices = [selected[position] for position in by_group[dist.get_rank() // group_size]]
             yield self.sharded.forward([rows[index] for index in indices] or [PLACEHOLDER_ROW]), indices
 
 

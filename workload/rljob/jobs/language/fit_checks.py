@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rljob.jobs.language import expert_checks
+from rljob.jobs.language import expert_checks, sequence_checks
 from rljob.jobs.language.memory import BF16_BYTES, FP32_BYTES, GIB, GPU_OVERHEAD, MIB, MemoryInputs
 from rljob_api.errors import Refusal
 from rljob_api.quantities import parse_quantity
@@ -139,25 +139,43 @@ def _gpu_saving_suggestions(inputs: MemoryInputs) -> Iterator[Suggestion]:
     """Yields cumulative changes that save ever more of the trainer's GPU memory. None alters what is learned."""
     micro_batch_tokens = min(inputs.backend_settings.micro_batch_tokens, 8192)
     experts = _suggested_expert_parallel(inputs)
-    candidates = (
-        ({"gradient_checkpointing": True}, "spec.trainer.gradientCheckpointing: true"),
-        ({"micro_batch_tokens": micro_batch_tokens}, "spec.trainer.microBatchTokens: 8192"),
-        ({"zero": 3} if inputs.ranks > 1 else {}, "spec.trainer.deepspeed.zero: 3"),
-        ({"expert_parallel": experts} if experts else {}, f"spec.trainer.expertParallel: {experts}"),
-        ({"offload": True}, "spec.trainer.deepspeed.offload: true"),
-        # With a single rank, ZeRO-3 helps only together with offloading.
-        ({"zero": 3}, "spec.trainer.deepspeed.zero: 3"),
-    )
-    changes: list[str] = []
-    for fields, text in candidates:
-        changed = inputs.with_backend_settings(**fields)
+    candidates = [
+        ("gradient_checkpointing", True, "spec.trainer.gradientCheckpointing: true"),
+        ("micro_batch_tokens", micro_batch_tokens, "spec.trainer.microBatchTokens: 8192"),
+    ]
+    if inputs.ranks > 1:
+        candidates.append(("zero", 3, "spec.trainer.deepspeed.zero: 3"))
+    if experts:
+        candidates.append(("expert_parallel", experts, f"spec.trainer.expertParallel: {experts}"))
+    for size in _suggested_sequence_parallel(inputs, micro_batch_tokens):
+        candidates.append(("sequence_parallel", size, f"spec.trainer.sequenceParallel: {size}"))
+    candidates.append(("offload", True, "spec.trainer.deepspeed.offload: true"))
+    # With a single rank, ZeRO-3 helps only together with offloading.
+    candidates.append(("zero", 3, "spec.trainer.deepspeed.zero: 3"))
+
+    changes: dict[str, str] = {}
+    for field, value, text in candidates:
+        changed = inputs.with_backend_settings(**{field: value})
         if changed != inputs:
             inputs = changed
-            changes.append(text)
-            yield inputs, " and ".join(changes)
+            changes[field] = text
+            yield inputs, " and ".join(changes.values())
     for doublings in range(1, 8):
-        ranks = inputs.ranks * 2**doublings
-        yield replace(inputs, ranks=ranks), " and ".join([*changes, f"{ranks} GPUs for the trainer"])
+        larger = replace(inputs, ranks=inputs.ranks * 2**doublings)
+        more_gpus = f"{larger.ranks} GPUs for the trainer"
+        yield larger, " and ".join([*changes.values(), more_gpus])
+        for size in _suggested_sequence_parallel(larger, micro_batch_tokens):
+            split = changes | {"sequence_parallel": f"spec.trainer.sequenceParallel: {size}"}
+            yield larger.with_backend_settings(sequence_parallel=size), " and ".join([*split.values(), more_gpus])
+
+
+def _suggested_sequence_parallel(inputs: MemoryInputs, micro_batch_tokens: int) -> Iterator[int]:
+    """Yields ever larger groups that could share a row, until a rank's slice of it is no longer than a micro-batch."""
+    previous = inputs.backend_settings.sequence_parallel
+    for size in sequence_checks.group_sizes(inputs.model_shape, inputs.ranks):
+        if size > previous and inputs.max_length / previous > micro_batch_tokens:
+            previous = size
+            yield size
 
 
 def _suggested_expert_parallel(inputs: MemoryInputs) -> int | None:

@@ -79,8 +79,11 @@ class MemoryInputs:
         else:
             saved = shape.layers * saved_per_layer
         backward_temporaries = shape.width + max(2 * shape.inner_width, 3 * shape.routed_width)
-        # A row is never split, so the longest one can exceed the size of a micro-batch.
-        tokens = max(self.max_length, self.backend_settings.micro_batch_tokens)
+        group_size = self.backend_settings.sequence_parallel
+        if group_size > 1:
+            saved += self._exchanged_width * (1 if self.backend_settings.gradient_checkpointing else shape.layers)
+        # A rank's slice of the longest row can exceed the size of a micro-batch.
+        tokens = max(self.max_length / group_size, self.backend_settings.micro_batch_tokens)
         return dtype_bytes * (saved + backward_temporaries) * tokens
 
     def gathered_expert_bytes(self, dtype_bytes: int) -> float:
@@ -168,6 +171,16 @@ class MemoryInputs:
     def with_backend_settings(self, **changes: object) -> Self:
         """Returns a copy in which the given fields of `backend_settings` are changed."""
         return replace(self, backend_settings=replace(self.backend_settings, **changes))  # type: ignore[arg-type]
+
+    @property
+    def _exchanged_width(self) -> float:
+        """The elements per token that a layer also saves with sequence parallelism.
+
+        Those are a second copy of the attention's output, and of each key-value head that several ranks need.
+        """
+        shape = self.model_shape
+        key_copies = max(self.backend_settings.sequence_parallel // shape.key_heads, 1)
+        return shape.heads * (shape.head_width or 0) + (key_copies - 1) * shape.cache_width
 
     @property
     def _shares_gpus(self) -> bool:

@@ -14,7 +14,15 @@ from rljob.inference import choice
 from rljob.jobs.base import Notice
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import evaluation_checks, expert_checks, memory, model_plan, origin_tasks, resuming
+from rljob.jobs.language import (
+    evaluation_checks,
+    expert_checks,
+    memory,
+    model_plan,
+    origin_tasks,
+    resuming,
+    sequence_checks,
+)
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
 from rljob.models import files
 from rljob.models.chat import ChatTokenizer
@@ -157,6 +165,7 @@ def read(
     model = planned_model.files
     model_shape = planned_model.shape
     expert_checks.require_spreadable(spec.trainer, model_shape)
+    sequence_checks.require_splittable(spec.trainer, model_shape)
     adapter = planned_model.adapter
     adapts_experts = bool(adapter and adapter.experts)
     engine = choice.choose_engine(spec, model_shape, adapts_experts)
@@ -265,6 +274,7 @@ def _resolve_backend_settings(spec: LanguageSpec, model_shape: ModelShape, max_l
         config=redaction.resolve_config(trainer.deepspeed.config),
         micro_batch_tokens=micro_batch_tokens,
         gradient_checkpointing=gradient_checkpointing,
+        sequence_parallel=trainer.sequence_parallel or 1,
         expert_parallel=trainer.expert_parallel if trainer.spreads_experts else None,
     )
 

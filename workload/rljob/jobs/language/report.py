@@ -25,6 +25,8 @@ def headline(plan: LanguagePlan) -> str:
     if spec.ranks:
         method = f"{spec.algorithm.name} with LoRA" if spec.model.lora else spec.algorithm.name
         layout = [f"ZeRO-{resolved.zero}"]
+        if (spec.trainer.sequence_parallel or 1) > 1:
+            layout.append(f"rows over {spec.trainer.sequence_parallel}")
         if spec.trainer.spreads_experts:
             layout.append(f"experts over {spec.trainer.expert_parallel}")
         ranks = f"Trainer ranks: {spec.ranks} ({', '.join(layout)}). "

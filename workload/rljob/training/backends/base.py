@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rljob.episodes import Row
 from rljob.training.messages import BackendSettings, StateKind
+from rljob.training.sequence_parallel import SequenceGroup
 from rljob.weights.rendezvous import GroupRank
 
 
@@ -91,6 +92,9 @@ class TrainerBackend(Protocol):
 
     def end_process_group(self) -> None:
         """Undoes `start_process_group`, so that this process can run another job."""
+
+    def form_sequence_groups(self, size: int) -> SequenceGroup:
+        """Divides the ranks into groups of `size` consecutive ones, and returns this rank's. Collective."""
 
     def device(self) -> torch.device:
         """Returns the device on which this rank computes."""

@@ -13,10 +13,11 @@ from deepspeed import utils
 from torch import Tensor, nn
 
 from rljob.training.backends.base import StatePiece
-from rljob.training.backends.deepspeed import expert_parallel, state
+from rljob.training.backends.deepspeed import expert_parallel, state, ulysses
 from rljob.training.backends.deepspeed.config import build as build_config
 from rljob.training.backends.deepspeed.network import DeepSpeedNetwork
 from rljob.training.messages import BackendSettings, StateKind
+from rljob.training.sequence_parallel import SequenceGroup
 from rljob.weights.rendezvous import TIMEOUT, GroupRank
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -53,6 +54,9 @@ class DeepSpeedBackend:
         if dist.is_initialized():
             deepspeed.comm.destroy_process_group()
             deepspeed.comm.comm.cdb = None  # DeepSpeed's cached communication backend.
+
+    def form_sequence_groups(self, size: int) -> SequenceGroup:
+        return ulysses.form_groups(size)
 
     def device(self) -> torch.device:
         return torch.device(deepspeed.get_accelerator().current_device_name())

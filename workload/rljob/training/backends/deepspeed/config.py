@@ -33,7 +33,10 @@ UNSUPPORTED_KEYS = {
     "hybrid_engine.enabled": 0,
 }
 # The fields that take the place of some of those.
-REPLACEMENT_FIELDS = {"expert_parallel.enabled": "spec.trainer.expertParallel"}
+REPLACEMENT_FIELDS = {
+    "expert_parallel.enabled": "spec.trainer.expertParallel",
+    "sequence_parallel_size": "spec.trainer.sequenceParallel",
+}
 # ZeRO++'s settings that assume that all ranks shard every parameter, with the same greatest values.
 NOT_WITH_EXPERT_PARALLEL = {
     "zero_optimization.zero_hpz_partition_size": 1,
