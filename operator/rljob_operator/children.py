@@ -50,10 +50,8 @@ class ChildCreator:
         self, context: BuildContext, generation: int, driver: ObservedPod | None
     ) -> Cause | None:
         """Creates the preflight pod that checks an edit, on the driver's node if only one node can mount the claim."""
-        claim = None
-        if context.launch.claim:
-            claim = await self._kube.get("PersistentVolumeClaim", context.job.namespace, context.launch.claim)
-        colocate_with = driver if claim and "ReadWriteMany" not in claim["spec"]["accessModes"] else None
+        claim = await self._get_claim(context)
+        colocate_with = driver if claim and not _is_shared(claim) else None
         config_map = launch.config_map(context.job, context.launch, context.spec.edition)
         policies = await self._build_policies(context)
         pod = pods.edit_check_pod(context, generation, colocate_with)
@@ -123,11 +121,18 @@ class ChildCreator:
             reuses_cluster = context.cluster is not None and context.cluster.attempt != context.attempt
             return [*config_maps, secret, driver] if reuses_cluster else [driver]
         if decision.create == "cluster":
+            claim = await self._get_claim(context)
+            context = replace(context, claim_is_shared=claim is not None and _is_shared(claim))
             queued_context = await self._with_effective_queue(context)
             ray_cluster = cluster.ray_cluster(queued_context, self._installation.sandbox_limits.total)
             return [*config_maps, secret, *await self._build_policies(context), ray_cluster]
         for_sandboxes = [secret, *await self._build_policies(context)] if context.spec.has_sandboxes else []
         return [*config_maps, *for_sandboxes, pods.preflight_pod(context)]
+
+    async def _get_claim(self, context: BuildContext) -> Json | None:
+        """Returns the claim that holds the run, or None if the run has none or it does not exist."""
+        name = context.launch.claim
+        return await self._kube.get("PersistentVolumeClaim", context.job.namespace, name) if name else None
 
     async def _build_driver(self, context: BuildContext, head_address: str) -> Json:
         """Returns the driver pod. Raises Refusal if it must be queued by itself and Kueue does not manage pods."""
@@ -178,3 +183,7 @@ class ChildCreator:
             return []
         foreign_policies = await self._lookups.foreign_policies(context.job.namespace)
         return list(network.job_policies(context, installation.namespace, foreign_policies, installation.nameservers))
+
+
+def _is_shared(claim: Json) -> bool:
+    return "ReadWriteMany" in claim["spec"]["accessModes"]

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from rljob_api.launch import STORAGE_MOUNT
 from rljob_operator.children import ChildCreator
 from rljob_operator.installation import Installation
 from rljob_operator.list_cache import ListCache
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.resources.launch import ChartDefaults
 from rljob_operator.resources.sandbox_limits import SandboxLimits
-from tests.support.build_contexts import build_context, env
+from tests.support.build_contexts import build_context, env, main_container
 from tests.support.decisions import CLUSTER, RUNNING, pod
 
 LIMITS = SandboxLimits(helper={"image": "helper"})
@@ -35,8 +36,8 @@ class Kube:
     async def list(self, kind, *_, **__):
         return [body for (own_kind, _), body in self.objects.items() if own_kind == kind]
 
-    async def get(self, *_):
-        return None
+    async def get(self, kind, namespace, name):
+        return self.objects.get((kind, name))
 
     async def delete(self, kind, namespace, name, uid):
         self.objects.pop((kind, name), None)
@@ -66,3 +67,37 @@ def test_each_attempts_driver_finds_its_settings_and_keys(cluster_is_kept):
         )
         driver = kube.objects["Pod", context.job.name_of("driver", attempt)]
         assert needs_of(driver) <= kube.objects.keys()
+
+
+DATA_ON_THE_CLAIM = {
+    "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "runs"}}],
+    "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+}
+
+
+@pytest.mark.parametrize(
+    ("mode", "engine", "trainer_pod", "mounting"),
+    [
+        ("ReadWriteMany", "vllm", {}, {"trainer"}),
+        ("ReadWriteMany", "vllm", DATA_ON_THE_CLAIM, {"trainer"}),
+        ("ReadWriteMany", None, {}, set()),
+        ("ReadWriteOnce", "vllm", {}, set()),
+    ],
+)
+def test_a_language_models_trainer_mounts_a_claim_that_pods_can_share(mode, engine, trainer_pod, mounting):
+    kube = Kube()
+    kube.objects["PersistentVolumeClaim", "runs"] = {"metadata": {}, "spec": {"accessModes": [mode]}}
+    installation = Installation("rljob", "system", (), ChartDefaults(), LIMITS, network_policies=False)
+    context = build_context(storage={"claimName": "runs"}, trainer={"pod": trainer_pod})
+    context = replace(context, resolved=context.resolved.updated(engine=engine))
+    children = ChildCreator(kube, ListCache(kube), installation, "key", is_new=True)
+    asyncio.run(children.create_child(context, Decision(RUNNING, create="cluster")))
+
+    [cluster] = [body for (kind, _), body in kube.objects.items() if kind == "RayCluster"]
+    pods = {group["groupName"]: group["template"] for group in cluster["spec"]["workerGroupSpecs"]}
+    assert {"trainer", "rollout"} <= pods.keys()
+    for role, template in pods.items():
+        volumes = [volume["name"] for volume in template["spec"]["volumes"] if "persistentVolumeClaim" in volume]
+        mounts = main_container(template)["volumeMounts"]
+        assert volumes == [mount["name"] for mount in mounts if mount["mountPath"] == STORAGE_MOUNT]
+        assert len(volumes) == (role in mounting)

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 
 from rljob_api.base import Json
-from rljob_api.launch import POD_IP, STORAGE_MOUNT
+from rljob_api.launch import CONTAINER, POD_IP, STORAGE_MOUNT
 from rljob_api.ports import Ports
 from rljob_api.spec import SandboxesSpec
 from rljob_api.worker_groups import DRIVER_SIZE, PodSize, WorkerGroup, driver_size, worker_groups, worker_size
@@ -59,12 +59,10 @@ def _worker_group_spec(context: BuildContext, group: WorkerGroup) -> Json:
     if context.queue_labels:  # Kueue never admits a workload that requests a resource its queue does not list.
         size = replace(size, disk_mib=0)
     container = _ray_container(context, ports)
-    volumes = []
-    if context.spec.traits.workers_mount_storage and context.launch.claim:
-        volumes = [{"name": "rljob-storage", "persistentVolumeClaim": {"claimName": context.launch.claim}}]
-        container["volumeMounts"] = [{"name": "rljob-storage", "mountPath": STORAGE_MOUNT}]
     ray_resources = {"num-cpus": str(group.cpus), "resources": shlex.quote(json.dumps(group.resources))}
-    pod = build_pod_template(context, group.role, group.settings, size, container, volumes)
+    pod = build_pod_template(context, group.role, group.settings, size, container, [])
+    if _mounts_storage(context, group.role):
+        pod = _with_storage(pod, context.launch.claim)
     if grace.is_needed_to_save(group.role, context.spec):
         grace.add_worker_prestop_hook(pod)
     if group.role != "rollout":  # The other pods use no GPU, and a claim may tie the driver to a node.
@@ -75,6 +73,28 @@ def _worker_group_spec(context: BuildContext, group: WorkerGroup) -> Json:
         "rayStartParams": _start_parameters(ports, size) | ray_resources,
         "template": pod,
     }
+
+
+def _mounts_storage(context: BuildContext, role: str) -> bool:
+    """Returns whether the worker pods of a role mount the job's claim.
+
+    An entrypoint's do on request. A language model's trainer does if it can, to write and read its own checkpoints.
+    """
+    assert context.resolved
+    if context.spec.traits.workers_mount_storage:
+        return context.launch.claim is not None
+    return role == "trainer" and context.claim_is_shared and context.resolved.engine is not None
+
+
+def _with_storage(pod: Json, claim: str | None) -> Json:
+    """Mounts the claim as in the driver. It reuses a user's volume of that claim, since a pod cannot have two."""
+    existing = (
+        volume for volume in pod["spec"]["volumes"] if volume.get("persistentVolumeClaim", {}).get("claimName") == claim
+    )
+    volume = next(existing, {"name": "rljob-storage", "persistentVolumeClaim": {"claimName": claim}})
+    container = {"name": CONTAINER, "volumeMounts": [{"name": volume["name"], "mountPath": STORAGE_MOUNT}]}
+    merged: Json = merge(pod, {"spec": {"volumes": [volume], "containers": [container]}})
+    return merged
 
 
 def _placeholder_groups(context: BuildContext, max_sandboxes: int) -> list[Json]:

@@ -55,6 +55,8 @@ class BuildContext:
     """Whether the driver pod must be queued by itself, because Kueue has not counted it with the cluster."""
     claim_may_grow: bool = False
     """Whether the job's claim is still empty, and may be replaced by one of the size that the preflight asks for."""
+    claim_is_shared: bool = False
+    """Whether pods on several nodes can mount the job's claim. It is set only where the RayCluster is built."""
     saves_early: bool = False
     """Whether the driver should save its first checkpoint early, because an eviction has cost steps."""
     bad_nodes: tuple[str, ...] = ()
