@@ -7,7 +7,7 @@ import pytest
 from rljob.jobs import loop
 from rljob.jobs.language.job import LanguageJob
 from rljob_api.errors import Failure
-from tests.support import jobs, needs, runs, tiny
+from tests.support import jobs, needs, runs, tiny, turns
 
 
 @pytest.mark.long
@@ -21,6 +21,7 @@ def test_the_last_finished_step_is_saved_and_the_run_goes_on_from_it(
     changes = {"steps": 5, "evaluation": {"episodes": 0}, "inference": {"engine": engine, "colocate": colocate}}
     file = jobs.write(tmp_path, tiny.spec(tiny_model, tasks, **changes))
     collect = LanguageJob.collect
+    turns.force(monkeypatch)
 
     class Evicting(loop.RequestPoller):
         def poll(self, **options):

@@ -74,7 +74,7 @@ class CpuOffload:
             if host_copy := self._host_copies.get(storage):
                 storage.copy_(host_copy.buffer, non_blocking=True)
             else:
-                storage.fill_(0)
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
         self._synchronize()
 
     def _movable_storages(self, tensors: Iterable[Tensor], keep: Iterable[Tensor]) -> list[UntypedStorage]:
