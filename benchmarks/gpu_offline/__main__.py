@@ -28,8 +28,18 @@ TOTAL_SECONDS = 465 * DEADLINE_FACTOR
 # The time that is reserved for each remaining part, in case an earlier one hangs.
 RESERVED_SECONDS = 45 * DEADLINE_FACTOR
 # Checks only pass or fail, so they can share the GPU. Measurements run one at a time.
-CHECKS = ("checks:trainer_tests", "checks:memory_tests", "checks:job_tests", "checks:learning", "checks:gsm8k")
-MEASUREMENTS = ("measurements:trainer", "measurements:turns", "measurements:saving")
+CHECKS = (
+    "checks:trainer_tests",
+    "checks:memory_tests",
+    "checks:job_tests",
+    "checks:kernel_tests",
+    "checks:turn_tests",
+    "checks:other_tests",
+    "checks:learning",
+    "checks:gsm8k",
+)
+# The hardware tests fill the GPU's memory, so they too need it for themselves.
+MEASUREMENTS = ("measurements:trainer", "checks:hardware_tests", "measurements:turns", "measurements:saving")
 
 
 def install(wheels, site):
@@ -95,7 +105,7 @@ def main(wheels, report_file):
         report["parts"][name] = entry
         report["seconds"] = round(time.monotonic() - started)
         report_file.write_text(json.dumps(report, indent=2) + "\n")
-        shown = {key: value for key, value in entry.items() if key != "log"}
+        shown = {key: value for key, value in entry.items() if key not in ("log", "testErrors")}
         print(f"{name}: {json.dumps(shown)}\n{entry.get('log', '')[-1200:]}".rstrip(), flush=True)
 
     def deadline(parts_after):

@@ -13,38 +13,65 @@ from tests.support import jobs, runs, tiny
 
 LAYOUT = {"trainer": {"gpus": int(GPU)}, "inference": {"engine": "transformers", "colocate": True}}
 MAX_MISMATCH = 0.01
+MAX_ERROR_CHARACTERS = 4000
+# The files of GPU tests that have parts of their own.
+TEST_FILES = {
+    "jobs": "tests/gpu/test_on_gpus.py",
+    "kernels": "tests/gpu/test_kernels.py",
+    "turns": "tests/gpu/test_turns.py",
+    "hardware": "tests/gpu/test_hardware.py",
+}
 
 
 def _run_tests(folder, *selection):
     """Runs the selected tests, yields their outcomes, and then fails if pytest did."""
     command = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider"]
     result = subprocess.run([*command, f"--basetemp={folder}/tests", f"--junitxml={folder}/tests.xml", *selection])
+    errors = {}
     outcomes = {"failed": [], "skipped": [], "passed": []}
     for case in ElementTree.parse(folder / "tests.xml").iter("testcase"):
         tags = {child.tag for child in case}
         if tags & {"failure", "error"}:
             outcome = "failed"
+            errors[case.get("name")] = "".join(child.text or "" for child in case)[-MAX_ERROR_CHARACTERS:]
         elif "skipped" in tags:
             outcome = "skipped"
         else:
             outcome = "passed"
         outcomes[outcome].append(case.get("name"))
     yield {"tests": {outcome: len(names) for outcome, names in outcomes.items()}, "failedTests": outcomes["failed"]}
+    if errors:
+        yield {"testErrors": errors}
     assert result.returncode == 0, "pytest failed"
 
 
 def trainer_tests(folder):
-    return _run_tests(folder, "tests/gpu", "-k", "flash_attention")
+    return _run_tests(folder, TEST_FILES["jobs"], "-k", "flash_attention")
 
 
 def memory_tests(folder):
-    return _run_tests(
-        folder, "tests/gpu", "tests/integration/test_gpu_passes.py", "-k", "offloaded_trainer or test_gpu_passes"
-    )
+    files = (TEST_FILES["jobs"], "tests/integration/test_gpu_passes.py")
+    return _run_tests(folder, *files, "-k", "offloaded_trainer or test_gpu_passes")
 
 
 def job_tests(folder):
-    return _run_tests(folder, "tests/gpu", "-k", "not flash_attention and not offloaded_trainer")
+    return _run_tests(folder, TEST_FILES["jobs"], "-k", "not flash_attention and not offloaded_trainer")
+
+
+def kernel_tests(folder):
+    return _run_tests(folder, TEST_FILES["kernels"])
+
+
+def turn_tests(folder):
+    return _run_tests(folder, TEST_FILES["turns"])
+
+
+def hardware_tests(folder):
+    return _run_tests(folder, TEST_FILES["hardware"])
+
+
+def other_tests(folder):
+    return _run_tests(folder, "tests/gpu", *(f"--ignore={file}" for file in TEST_FILES.values()))
 
 
 def _train(folder, spec):

@@ -6,7 +6,7 @@ import torch
 
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row
-from rljob.training.chunked_head import Scorer, score_chunks
+from rljob.training.chunked_head import TokenScorer, score_chunks
 from rljob.training.kernels import attention
 from rljob.training.kernels.base import relative_error
 from rljob.training.kernels.head import fused_score_chunks
@@ -53,7 +53,7 @@ def test_the_fused_head_at_a_real_vocabulary(distribution, tokens):
     targets = torch.randint(151936, (tokens,), device="cuda")
 
     def with_scorer(function):
-        return lambda hidden, weight: function(hidden, weight, None, targets, Scorer(distribution, True))
+        return lambda hidden, weight: function(hidden, weight, None, targets, TokenScorer(distribution, True))
 
     fused, plain = with_scorer(fused_score_chunks), with_scorer(score_chunks)
     torch.testing.assert_close(fused(*inputs), plain(*inputs), atol=1e-3, rtol=0)

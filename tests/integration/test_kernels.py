@@ -11,7 +11,7 @@ import torch
 
 from rljob.algorithms.distribution import Distribution
 from rljob.training import chunked_head
-from rljob.training.chunked_head import Scorer, score_chunks
+from rljob.training.chunked_head import TokenScorer, score_chunks
 from rljob.training.kernels import attention, head
 from rljob.training.kernels.base import is_correct, relative_error
 from tests.support import model_configs, reference, tiny
@@ -132,23 +132,23 @@ def head_error(scorer, tokens, vocabulary=300):
 def test_the_fused_heads_formulas_are_those_of_autograd(monkeypatch, distribution, entropy_gradient):
     monkeypatch.setitem(chunked_head.CHUNK_LOGITS, "cpu", 7 * 300)
     monkeypatch.setattr(head, "_compile", lambda function: function)
-    assert head_error(Scorer(distribution, entropy_gradient), tokens=22) < 1e-5
+    assert head_error(TokenScorer(distribution, entropy_gradient), tokens=22) < 1e-5
 
 
 @pytest.mark.long
 def test_the_head_is_compiled_once_for_all_sizes_and_distributions(monkeypatch):
     monkeypatch.setitem(chunked_head.CHUNK_LOGITS, "cpu", 7 * 300)
-    assert head_error(Scorer(Distribution(), False), tokens=7) < 1e-5
+    assert head_error(TokenScorer(Distribution(), False), tokens=7) < 1e-5
     with torch.compiler.set_stance("fail_on_recompile"):
         for tokens in (1, 2, 15, 24):
-            assert head_error(Scorer(Distribution(0.7, top_p=0.9), True), tokens) < 1e-5
+            assert head_error(TokenScorer(Distribution(0.7, top_p=0.9), True), tokens) < 1e-5
 
 
 def test_the_backward_pass_does_not_search_for_the_nucleus_again(monkeypatch):
     monkeypatch.setitem(chunked_head.CHUNK_LOGITS, "cpu", 7 * 300)
     monkeypatch.setattr(head, "_compile", lambda function: function)
     with mock.patch.object(Distribution, "cutoffs", autospec=True, side_effect=Distribution.cutoffs) as cutoffs:
-        head_error(Scorer(Distribution(top_p=0.9), True), tokens=21)
+        head_error(TokenScorer(Distribution(top_p=0.9), True), tokens=21)
     assert cutoffs.call_count == 2 * 3  # The two implementations, and the chunks of each.
 
 

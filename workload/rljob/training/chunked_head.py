@@ -17,7 +17,7 @@ CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
 
 
 @dataclass(frozen=True)
-class Scorer:
+class TokenScorer:
     """Reduces logits to two columns: each sampled token's log-probability, and the entropy of its distribution."""
 
     distribution: Distribution
@@ -47,7 +47,7 @@ class ChunkedHead(nn.Module):
         self.score_chunks = score_chunks
         """The implementation, which a fused kernel may replace."""
 
-    def forward(self, hidden_NH: Tensor, targets_N: Tensor | None = None, scorer: Scorer | None = None) -> Tensor:
+    def forward(self, hidden_NH: Tensor, targets_N: Tensor | None = None, scorer: TokenScorer | None = None) -> Tensor:
         """Returns the scorer's results. Given only hidden states, returns all logits like a plain head."""
         if scorer is None or targets_N is None:
             return logits(hidden_NH, self.weight, self.bias)
@@ -60,7 +60,7 @@ def chunk_tokens(device: torch.device, vocabulary_size: int) -> int:
 
 
 def score_chunks(
-    hidden_NH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, targets_N: Tensor, scorer: Scorer
+    hidden_NH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, targets_N: Tensor, scorer: TokenScorer
 ) -> Tensor:
     """Scores the targets a chunk at a time, in plain torch. The backward pass recomputes the logits."""
     size = chunk_tokens(hidden_NH.device, len(weight_VH))

@@ -20,7 +20,7 @@ from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row
 from rljob.models import linear_attention, structure
 from rljob.training import attention
-from rljob.training.chunked_head import ChunkedHead, Scorer
+from rljob.training.chunked_head import ChunkedHead, TokenScorer
 from rljob.training.kernels import layers
 from rljob.training.kernels.attention import FlashAttention3, LongRowAttention
 from rljob.training.kernels.base import Kernel
@@ -154,7 +154,7 @@ class Policy(Network):
 
     def __init__(self, model: Any, device: torch.device, distribution: Distribution, entropy_gradient: bool) -> None:
         super().__init__(model, device)
-        self._scorer = Scorer(distribution, entropy_gradient)
+        self._scorer = TokenScorer(distribution, entropy_gradient)
         self.chunks_logits = type(model.get_output_embeddings()) is nn.Linear
         """Whether logits are computed in chunks. That bypasses anything that the model does around its output head."""
         if self.chunks_logits:

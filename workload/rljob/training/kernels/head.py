@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rljob.algorithms.distribution import entropy
 from rljob.models.head import logits
-from rljob.training.chunked_head import ChunkedHead, Scorer, chunk_tokens, score_chunks
+from rljob.training.chunked_head import ChunkedHead, TokenScorer, chunk_tokens, score_chunks
 from rljob.training.kernels.base import relative_error
 
 # The compiler would otherwise start a pool of processes beside each rank.
@@ -24,7 +24,7 @@ class FusedHead:
 
     name = "the output head"
 
-    def __init__(self, head: ChunkedHead, scorer: Scorer) -> None:
+    def __init__(self, head: ChunkedHead, scorer: TokenScorer) -> None:
         self._head = head
         self._scorer = scorer
 
@@ -48,7 +48,7 @@ class FusedHead:
 
 
 def fused_score_chunks(
-    hidden_NH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, targets_N: Tensor, scorer: Scorer
+    hidden_NH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, targets_N: Tensor, scorer: TokenScorer
 ) -> Tensor:
     """Computes the same as `score_chunks`."""
     scores_NC: Tensor = _FusedScores.apply(hidden_NH, weight_VH, bias_V, targets_N, scorer)
@@ -60,7 +60,12 @@ class _FusedScores(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden_NH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, targets_N: Tensor, scorer: Scorer
+        context: Any,
+        hidden_NH: Tensor,
+        weight_VH: Tensor,
+        bias_V: Tensor | None,
+        targets_N: Tensor,
+        scorer: TokenScorer,
     ) -> Tensor:
         distribution = scorer.distribution
         size = chunk_tokens(hidden_NH.device, len(weight_VH))
