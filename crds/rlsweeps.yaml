@@ -1898,6 +1898,44 @@ spec:
                           message: storage.ephemeral stores nothing, so it takes no other field
                         - rule: '!has(self.folder) || !has(self.retain) || self.retain'
                           message: 'storage.folder lets a later job resume the run, which retain: false would delete'
+                      modelCache:
+                        description: The volume into which a model from the Hugging Face Hub is downloaded once, before any
+                          GPU is taken. Defaults to the Helm chart's `defaults.modelCache`, or else to `storage.claimName`
+                          if that is ReadWriteMany. Without one, each pod downloads the model. A local run uses the Hugging
+                          Face cache instead.
+                        properties:
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            type: string
+                            description: The name of an existing ReadWriteMany PersistentVolumeClaim. The models go into its
+                              folder rljob-models.
+                          storageClassName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            type: string
+                            description: A StorageClass that can provision ReadWriteMany volumes. The operator creates one
+                              PersistentVolumeClaim of it in each namespace, which the jobs there share, and never deletes
+                              it.
+                          size:
+                            minimum: 0
+                            pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                            description: The size with which that PersistentVolumeClaim is first created. Defaults to 500Gi.
+                            anyOf:
+                            - type: integer
+                            - type: string
+                            x-kubernetes-int-or-string: true
+                          disabled:
+                            type: boolean
+                            description: Whether to use no cache, so that each pod downloads the model in each attempt. Defaults
+                              to false.
+                        type: object
+                        x-kubernetes-validations:
+                        - rule: '[has(self.claimName), has(self.storageClassName), has(self.disabled) && self.disabled].filter(given,
+                            given).size() <= 1'
+                          message: 'modelCache takes only one of claimName, storageClassName and disabled: true'
+                        - rule: '!has(self.size) || has(self.storageClassName)'
+                          message: 'modelCache.size applies only to a claim that is created: set storageClassName too'
                       code:
                         description: Your Python modules, which the job can import without a custom image.
                         properties:
@@ -2641,6 +2679,8 @@ spec:
                       message: from applies only to a job without an entrypoint
                     - rule: '!(has(self.model)) || !has(self.entrypoint)'
                       message: model applies only to a job without an entrypoint
+                    - rule: '!(has(self.modelCache)) || !has(self.entrypoint)'
+                      message: modelCache applies only to a job without an entrypoint
                     - rule: '!(has(self.network)) || !has(self.entrypoint)'
                       message: network applies only to a job without an entrypoint
                     - rule: '!(has(self.environments)) || !has(self.entrypoint)'
@@ -2696,6 +2736,9 @@ spec:
                     - rule: '!(has(self.model)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))'
                       message: model applies only to a language model
+                    - rule: '!(has(self.modelCache)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
+                        || has(e.pettingzoo)))'
+                      message: modelCache applies only to a language model
                     - rule: '!(has(self.sampling)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))'
                       message: sampling applies only to a language model

@@ -119,7 +119,7 @@ def _prepare_folder(plan: Plan, folder: RunFolder) -> None:
 def _cluster_only_fields(spec: RLJobSpec) -> list[str]:
     """Returns the fields that the manifest sets and a local run ignores."""
     written = spec.as_written()
-    names = ("storage", "pod", "driver", "suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
+    names = ("storage", "modelCache", "pod", "driver", "suspend", "activeDeadlineSeconds", "ttlSecondsAfterFinished")
     fields = [f"spec.{name}" for name in names if name in written]
     role_fields = kind_of(spec).unused_locally
     for role in ("trainer", "inference", "rollout"):

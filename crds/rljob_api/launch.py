@@ -28,6 +28,10 @@ TRYING_EDIT = "RLJOB_TRYING_EDIT"
 CLAIM_MAY_GROW = "RLJOB_CLAIM_MAY_GROW"
 # Set for a driver that should save extra checkpoints after an eviction. See `AttemptStatus.saves_early`.
 SAVE_EARLY = "RLJOB_SAVE_EARLY"
+# The folder of the model cache, in a pod that mounts one.
+MODEL_CACHE = "RLJOB_MODEL_CACHE"
+# Set to a `ModelCacheOffer` for a preflight, which decides whether the job uses that cache.
+MODEL_CACHE_OFFER = "RLJOB_MODEL_CACHE_OFFER"
 
 # Environment variables that turn off the telemetry of the libraries that a job uses.
 NO_USAGE_REPORTS = {
@@ -63,6 +67,8 @@ CODE_MOUNT = "/rljob/code"
 FILES_MOUNT = "/rljob/files"
 CREDENTIALS_MOUNT = "/rljob/credentials"
 TERMINATION_LOG = "/dev/termination-log"
+# The model cache's folder on its claim.
+MODEL_CACHE_FOLDER = "rljob-models"
 
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 ROLE_LABEL = f"{GROUP}/role"
@@ -114,6 +120,16 @@ class OriginFolder(ApiModel):
     """The PersistentVolumeClaim that the preflight must mount to read the folder, in addition to the job's own."""
 
 
+class ModelCacheOffer(ApiModel):
+    """A ReadWriteMany claim on which a job may cache its model."""
+
+    claim: str
+    source: Literal["job", "chart", "storage"]
+    """What names the claim: spec.modelCache, the chart's default for that, or the job's storage."""
+    holds_run: bool = False
+    """Whether the run is stored on the same claim."""
+
+
 class Launch(ApiModel):
     """A job's spec and storage location, together with the Helm chart's defaults at the time when the job started."""
 
@@ -125,6 +141,8 @@ class Launch(ApiModel):
     pod_defaults: Json = Field(default_factory=dict)
     resource_defaults: dict[str, Json] = Field(default_factory=dict)
     """The chart's default resources for each role."""
+    model_cache_defaults: Json = Field(default_factory=dict)
+    """The chart's default for spec.modelCache."""
     claim_defaults: Json | None = None
     """The chart's leastSize, size, storageClassName and retain if the operator creates the job's claim, else None."""
     folder: str

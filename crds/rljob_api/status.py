@@ -287,6 +287,25 @@ class ResolvedLora(ApiModel):
     """The value of `model.lora.merge`."""
 
 
+class ResolvedModelCache(ApiModel):
+    """The cache that a job's pods read its model from."""
+
+    claim: str
+    """The PersistentVolumeClaim that holds the cache."""
+    model: str | None = None
+    """The model's id on the Hugging Face Hub, unless it is a folder."""
+    adapter: str | None = None
+    """The id of `model.lora.adapter`, if that is on the Hub."""
+    adapter_revision: str | None = None
+    """That adapter's commit."""
+    size_bytes: BoundedCount
+    """The size of the job's files in the cache, with any dequantised copy."""
+    memory_mib: BoundedCount = 0
+    """The additional memory that the download pod requests in order to dequantise the model, in MiB."""
+    filled: bool = False
+    """Whether the files are in the cache. Until they are, the job takes no GPUs."""
+
+
 class Resolved(ApiModel):
     """The defaults that the preflight resolved and the inputs that it found. They hold until the spec is edited."""
 
@@ -310,6 +329,10 @@ class Resolved(ApiModel):
     """With `model.lora`, the layers that are adapted."""
     revision: str | None = None
     """The model's commit on the Hugging Face Hub."""
+    model_cache: ResolvedModelCache | None = None
+    """The model cache, if the job uses one."""
+    model_cache_skipped: str | None = None
+    """Why the job does not use the cache that it would by default, if that is for lack of room."""
     model_digest: str
     """A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's architecture."""
     code_digest: str | None = None
@@ -391,7 +414,7 @@ class EndedAttempt(Explanation):
     attempt: int
     """The attempt's number."""
     stage: Literal["preflight", "training"] = "training"
-    """The stage that the attempt reached."""
+    """The stage that the attempt reached. The download into a model cache counts as part of the preflight."""
     step: int
     """The last step that the attempt finished."""
     time: datetime
@@ -601,6 +624,11 @@ class RLJobStatus(Progress):
     def finished(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
 
+    @property
+    def may_train(self) -> bool:
+        """Whether the preflight has passed, and the model is in the cache if the job has one."""
+        return self.resolved is not None and (self.resolved.model_cache is None or self.resolved.model_cache.filled)
+
     def with_progress(self, progress: Progress, steps: int | None) -> Self:
         """Returns a copy with the driver's progress. `steps` is the run's total, if it is known."""
         step = str(progress.step) if steps is None else f"{progress.step}/{steps}"
@@ -624,7 +652,7 @@ class RLJobStatus(Progress):
             reason=sanitize_text(reason, MAX_REASON),
             message=sanitize_text(message, 300),
         )
-        if not self.resolved:
+        if not self.may_train:
             ended = ended.updated(stage="preflight")
         return self.updated(history=[*self.history, ended][-MAX_HISTORY:])
 

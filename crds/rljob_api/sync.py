@@ -46,6 +46,8 @@ class DriverReport(ApiModel):
     revision: int = 0
     activity: str = "Starting"
     """What the driver is doing, as a reason such as LoadingModel."""
+    detail: str | None = None
+    """A sentence on how far the activity has come."""
     running: bool = False
     """Whether this attempt has finished a step."""
     progress: Progress | None = None

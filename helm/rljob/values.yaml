@@ -42,6 +42,9 @@ defaults:
   storage: {}
   # The minimum size of a job's own PVC, which is sized from the preflight's estimate and outlives the job.
   claimSize: 20Gi
+  # Same fields as an RLJob's spec.modelCache: a ReadWriteMany volume into which each model is downloaded once.
+  # Either claimName, which must exist in each job's namespace, or storageClassName and size.
+  modelCache: {}
   # Same fields as each role's `resources` in a job. These never lower the preflight's estimate of memory or disk.
   resources:
     driver: {}

@@ -1,4 +1,4 @@
-"""Creates a job's preflight pods, RayClusters and driver pods, each after the objects that it depends on."""
+"""Creates a job's preflight, download and driver pods and its RayClusters, each after the objects that it needs."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from rljob_operator.names import KUEUE_PREFIX, QUEUE_LABEL
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.decision import Decision
 from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
-from rljob_operator.resources import cluster, keys, launch, network, pods
+from rljob_operator.resources import cluster, keys, launch, model_cache, network, pods
 from rljob_operator.resources.template import BuildContext
 
 
@@ -41,8 +41,13 @@ class ChildCreator:
     async def create_child(self, context: BuildContext, decision: Decision) -> Cause | None:
         """Creates the child that the decision asks for.
 
-        Returns a cause if an object that is not this job's has the child's name. Raises ApiError or Refusal.
+        Returns a cause if an object that is not this job's has the child's name, or if the claim of its model cache
+        cannot be used. Raises ApiError or Refusal.
         """
+        if decision.create == "preflight" or context.model_cache_claim:
+            context, problem = await self._with_model_cache(context)
+            if problem:
+                return problem
         await self._delete_obsolete_objects(context, decision)
         return await self._create_in_order(context, await self._build_objects(context, decision))
 
@@ -50,6 +55,9 @@ class ChildCreator:
         self, context: BuildContext, generation: int, driver: ObservedPod | None
     ) -> Cause | None:
         """Creates the preflight pod that checks an edit, on the driver's node if only one node can mount the claim."""
+        context, problem = await self._with_model_cache(context)
+        if problem:
+            return problem
         claim = await self._get_claim(context)
         colocate_with = driver if claim and not _is_shared(claim) else None
         config_map = launch.config_map(context.job, context.launch, context.spec.edition)
@@ -82,6 +90,23 @@ class ChildCreator:
             except ApiError as error:
                 if "exceeded quota" not in error.message:  # Ending the running attempt will free quota.
                     raise
+
+    async def _with_model_cache(self, context: BuildContext) -> tuple[BuildContext, Cause | None]:
+        """Returns the context with the model cache that a preflight is offered, or else why the job must wait for it.
+
+        The cache's claim is created if the settings name a StorageClass.
+        """
+        if (offer := model_cache.candidate(context.spec, context.launch)) is None:
+            return context, None
+        namespace = context.job.namespace
+        live = await self._kube.get("PersistentVolumeClaim", namespace, offer.claim)
+        settings = model_cache.settings_of(context.spec, context.launch)
+        if live is None and settings.storage_class_name:
+            live = model_cache.new_claim(offer, settings, namespace)
+            await self._kube.ensure(live)
+        if problem := model_cache.claim_problem(offer, live):
+            return context, None if offer.source == "storage" else problem
+        return replace(context, model_cache_offer=offer), None
 
     async def _create_in_order(self, context: BuildContext, objects: list[Json]) -> Cause | None:
         """Creates the missing objects. The last is the child. Returns a cause if a foreign object has its name."""
@@ -126,6 +151,8 @@ class ChildCreator:
             queued_context = await self._with_effective_queue(context)
             ray_cluster = cluster.ray_cluster(queued_context, self._installation.sandbox_limits.total)
             return [*config_maps, secret, *await self._build_policies(context), ray_cluster]
+        if decision.create == "download":
+            return [*config_maps, secret, *await self._build_policies(context), pods.download_pod(context)]
         for_sandboxes = [secret, *await self._build_policies(context)] if context.spec.has_sandboxes else []
         return [*config_maps, *for_sandboxes, pods.preflight_pod(context)]
 

@@ -1,20 +1,19 @@
 """The operator's part when a node's hardware fails a job: it names the node, and keeps later attempts off it."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
 from rljob_api.outcome import AttemptResult
 from rljob_api.status import MAX_BAD_NODES, AttemptStatus, BadNode, Phase, RLJobStatus
-from rljob_operator.names import JobRef
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.events import events_for_change
 from rljob_operator.reconcile.observed import ObservedPod
-from rljob_operator.resources import cluster, launch
 from rljob_operator.resources.affinity import REQUIRED
-from rljob_operator.resources.template import BuildContext
 from tests.support import jobs
-from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, exited_with, pod, reconcile
+from tests.support.build_contexts import all_pods, build_context
+from tests.support.decisions import CLUSTER, NOW, PASSED, RUNNING, attempt_pods, exited_with, pod, reconcile
 
 TOMORROW = NOW + timedelta(days=1)
 NO_NODE = Cause("Unschedulable", "No node can take the trainer pod: 0/1 nodes are available.")
@@ -105,12 +104,7 @@ def test_the_list_outlasts_a_suspension():
 
 def templates(affinity, bad_nodes=("a", "b")):
     """Returns each role's pod template, for a job whose pods have this affinity."""
-    spec = jobs.spec(pod={"template": {"spec": {"affinity": affinity}}})
-    job = {"metadata": {"namespace": "team", "name": "job", "uid": "0" * 36}, "spec": spec.as_written()}
-    job_launch = launch.build_launch(job, launch.ChartDefaults())
-    ray = cluster.ray_cluster(BuildContext(JobRef.of(job), spec, job_launch, 2, RESOLVED, bad_nodes=bad_nodes))["spec"]
-    workers = {group["groupName"]: group["template"] for group in ray["workerGroupSpecs"]}
-    return workers | {"head": ray["headGroupSpec"]["template"]}
+    return all_pods(replace(build_context(pod={"template": {"spec": {"affinity": affinity}}}), bad_nodes=bad_nodes))
 
 
 NOT_A, NOT_B, NOT_C = ({"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in "abc")
@@ -135,7 +129,7 @@ def test_the_nodes_are_excluded_within_the_users_own_affinity(own_terms, terms):
     own = {"nodeAffinity": preferred | required, "podAntiAffinity": {}}
     avoiding = own | {"nodeAffinity": preferred | {REQUIRED: {"nodeSelectorTerms": terms}}}
     affinities = {role: template["spec"]["affinity"] for role, template in templates(own).items()}
-    assert affinities == {"trainer": avoiding, "inference": avoiding, "rollout": own, "head": own}
+    assert affinities == dict.fromkeys(affinities, own) | {"trainer": avoiding, "inference": avoiding}
 
 
 @pytest.mark.parametrize("bad_nodes", [(), ("a", "b")])

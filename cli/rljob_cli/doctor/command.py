@@ -23,6 +23,7 @@ CHECKS = {
     "Network": installation.check_network_policies,
     "Manifest": job_requirements.check_manifest,
     "Storage": job_requirements.check_storage,
+    "Model cache": job_requirements.check_model_cache,
     "Pods": job_requirements.check_pods,
     "GPUs": job_requirements.check_gpus,
     "Quota": job_requirements.check_quotas,

@@ -6,20 +6,26 @@ from dataclasses import replace
 from rljob_api import API_VERSION, KIND, PLURAL
 from rljob_api.base import Json
 from rljob_api.errors import Failure, validate
-from rljob_api.launch import ROLE_LABEL
+from rljob_api.launch import ROLE_LABEL, Launch
 from rljob_api.quantities import GPU, parse_quantity
 from rljob_api.spec import RLJobSpec
 from rljob_api.worker_groups import DRIVER_SIZE, worker_groups
 from rljob_cli.cluster import Forbidden
 from rljob_cli.doctor.context import DoctorContext, Finding, Severity
 from rljob_operator.names import JobRef
-from rljob_operator.resources import launch
+from rljob_operator.resources import launch, model_cache
 from rljob_operator.resources.template import BuildContext, build_pod_template
 
 STORAGE_CLASSES_PATH = "/apis/storage.k8s.io/v1/storageclasses"
 PLACEHOLDER_UID = "00000000-0000-0000-0000-000000000000"
 DEFAULT_POD_COUNT = 5
 """The number of pods that the quota check assumes without a manifest."""
+DEFAULT_SPEC = {
+    "steps": 1,
+    "model": {"name": "org/model"},
+    "environments": [{"name": "tasks", "dataset": {"path": "tasks.jsonl", "rewards": [{"name": "math"}]}}],
+}
+"""The job that the check of the model cache assumes without a manifest."""
 
 
 def check_manifest(context: DoctorContext) -> Iterator[Finding]:
@@ -47,6 +53,30 @@ def check_storage(context: DoctorContext) -> Iterator[Finding]:
         yield Severity.OK, f"A job gets a claim of the StorageClass {name}, which {lifetime}."
     else:
         yield Severity.PROBLEM, launch.NO_STORAGE_MESSAGE
+
+
+def check_model_cache(context: DoctorContext) -> Iterator[Finding]:
+    """Reports where a model from the hub would be downloaded to, and checks that pods can share that volume."""
+    job_launch = _planned_launch(context)
+    spec = validate(RLJobSpec, job_launch.spec, "spec")
+    settings = model_cache.settings_of(spec, job_launch)
+    offer = model_cache.candidate(spec, job_launch)
+    if offer is None and not spec.may_use_the_hub:
+        return
+    live = context.cluster.get(context.cluster.path("persistentvolumeclaims", offer.claim)) if offer else None
+    problem = model_cache.claim_problem(offer, live) if offer else None
+    if offer and not problem:
+        yield Severity.OK, f"Models are downloaded once, into the claim {offer.claim}."
+    elif live is None and (name := settings.storage_class_name):
+        if any(body["metadata"]["name"] == name for body in context.cluster.items(STORAGE_CLASSES_PATH)):
+            yield Severity.UNKNOWN, f"The first job creates a claim of the StorageClass {name}, as ReadWriteMany."
+        else:
+            yield Severity.PROBLEM, f"The model cache's StorageClass {name} does not exist."
+    elif offer and problem and offer.source != "storage":
+        yield Severity.PROBLEM, problem.message
+    else:
+        severity = Severity.WARNING if spec.gpus and not settings.disabled else Severity.OK
+        yield severity, "There is none, so each pod downloads a model from the hub in each attempt. See modelCache."
 
 
 def check_pods(context: DoctorContext) -> Iterator[Finding]:
@@ -104,17 +134,26 @@ def check_quotas(context: DoctorContext) -> Iterator[Finding]:
     yield from findings or [(Severity.OK, "No quota is short of pods or GPUs.")]
 
 
+def _planned_job(context: DoctorContext) -> Json:
+    """Returns the job as the operator would see it."""
+    metadata = {"namespace": context.cluster.namespace, "name": "job", "uid": PLACEHOLDER_UID}
+    if context.job is None:
+        return {"metadata": metadata, "spec": DEFAULT_SPEC}
+    return {"metadata": metadata | {"name": context.job.metadata.name}, "spec": context.job.spec.as_written()}
+
+
+def _planned_launch(context: DoctorContext) -> Launch:
+    return launch.build_launch(_planned_job(context), context.defaults or launch.ChartDefaults())
+
+
 def _planned_pods(context: DoctorContext) -> list[tuple[Json, int]]:
     """Returns the template and the count of each kind of pod that the job would have.
 
     Resources that the preflight would estimate are left at their minimum.
     """
-    assert context.job
-    metadata = {"namespace": context.cluster.namespace, "name": context.job.metadata.name, "uid": PLACEHOLDER_UID}
-    job = {"metadata": metadata, "spec": context.job.spec.as_written()}
-    settings = launch.build_launch(job, context.defaults or launch.ChartDefaults())
+    settings = _planned_launch(context)
     spec = validate(RLJobSpec, settings.spec, "spec")
-    build_context = BuildContext(JobRef.of(job), spec, settings, 1)
+    build_context = BuildContext(JobRef.of(_planned_job(context)), spec, settings, 1)
     roles = [("driver", spec.driver, DRIVER_SIZE, 2)]  # The driver and the Ray head.
     roles += [
         (group.role, group.settings, replace(DRIVER_SIZE, gpus=group.gpus), group.settings.replicas)

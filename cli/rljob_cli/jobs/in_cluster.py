@@ -127,7 +127,7 @@ class ClusterJob:
                 if not is_ended_driver:
                     raise
         if role != "driver":
-            raise Refusal(Reason.NO_LOG, f"No preflight pod of attempt {attempt} is left.")
+            raise Refusal(Reason.NO_LOG, f"No {role} pod of attempt {attempt} is left.")
         from rljob_cli.jobs import reader_pod, runs
 
         with reader_pod.open_job_folder(self._cluster, self._job, self._list_pods()) as folder:
@@ -206,7 +206,7 @@ class ClusterJob:
         return self._cluster.items(self._cluster.path("pods"), f"{JOB_UID_LABEL}={self._uid}")
 
     def _pods_with_logs(self) -> list[ObservedPod]:
-        """Returns the job's preflight and driver pods that have started."""
+        """Returns the job's preflight, download and driver pods that have started."""
         pods = (ObservedPod.of(body) for body in self._list_pods())
         return [pod for pod in pods if pod.role in JOB_OWNED_ROLES and (pod.running_since or pod.exit)]
 

@@ -63,9 +63,9 @@ def _matching_logs(job: JobView, options: LogOptions) -> list[tuple[int, str]]:
     ]
 
 
-def _chronological_key(attempt: int, role: str) -> tuple[int, bool]:
-    """Orders logs by attempt, with an attempt's preflight before its driver."""
-    return attempt, role == "driver"
+def _chronological_key(attempt: int, role: str) -> tuple[int, bool, bool]:
+    """Orders logs by attempt, with an attempt's preflight before its download, and that before its driver."""
+    return attempt, role == "driver", role == "download"
 
 
 def _print_log(job: JobView, attempt: int, role: str, follow: bool, tail: int | None) -> None:

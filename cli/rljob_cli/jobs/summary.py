@@ -16,7 +16,7 @@ from rljob_cli import terminal
 from rljob_cli.jobs.view import JobOverview, PodState
 
 PHASE_COLOURS = {Phase.RUNNING: "green", Phase.SUCCEEDED: "green", Phase.FAILED: "red"}
-ROLE_ORDER = ("preflight", "head", "driver", "trainer", "inference", "rollout", "sandbox")
+ROLE_ORDER = ("preflight", "download", "head", "driver", "trainer", "inference", "rollout", "sandbox")
 BAR_WIDTH = 24
 TableRow = tuple[str, Text]
 """A label, which is empty if the row continues the previous one, and a value."""

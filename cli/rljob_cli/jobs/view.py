@@ -76,7 +76,7 @@ class JobView(Protocol):
         """Opens the job's run folder for reading. In a cluster, this may start a pod, which lasts for the context."""
 
     def available_logs(self) -> list[tuple[int, str]]:
-        """Returns the attempt and the role ("preflight" or "driver") of each known log, oldest first."""
+        """Returns the attempt and the role (preflight, download or driver) of each known log, oldest first."""
 
     def read_log(self, attempt: int, role: str, follow: bool, tail: int | None) -> Iterator[bytes]:
         """Yields a log's lines without their newlines. `follow` and `tail` are as in `kubectl logs`."""

@@ -10,6 +10,7 @@ from rljob_api.spec.environments import CodeSpec, DatasetSpec, EnvironmentSpec, 
 from rljob_api.spec.gym import GymnasiumEnvSpec, NetworkSpec, PettingZooEnvSpec
 from rljob_api.spec.job import GymSpec, LanguageSpec, RLJobSpec
 from rljob_api.spec.learning import CheckpointSpec, EvaluationSpec, LoraSpec, ModelSpec, SamplingSpec
+from rljob_api.spec.model_cache import ModelCacheSpec
 from rljob_api.spec.origin import FromSpec
 from rljob_api.spec.pods import (
     InferenceSpec,
@@ -38,6 +39,7 @@ __all__ = [
     "InferenceSpec",
     "LanguageSpec",
     "LoraSpec",
+    "ModelCacheSpec",
     "ModelSpec",
     "NetworkSpec",
     "PettingZooEnvSpec",

@@ -16,6 +16,7 @@ ENTRYPOINT_ENVIRONMENT = "entrypoint"
 BUILTIN_TRAINER_FIELDS = (
     "from",
     "model",
+    "modelCache",
     "network",
     "environments",
     "algorithm",

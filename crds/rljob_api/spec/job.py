@@ -16,6 +16,7 @@ from rljob_api.spec.entrypoint import rules as entrypoint_rules
 from rljob_api.spec.environments import CodeSpec, EnvironmentSpec
 from rljob_api.spec.gym import NetworkSpec
 from rljob_api.spec.learning import CheckpointSpec, EvaluationSpec, ModelSpec, SamplingSpec
+from rljob_api.spec.model_cache import ModelCacheSpec
 from rljob_api.spec.origin import FromSpec
 from rljob_api.spec.pods import InferenceSpec, PodSettings, RoleSpec, StorageSpec, TrainerSpec, WorkersSpec
 from rljob_api.spec.sandboxes import SandboxesSpec
@@ -111,6 +112,11 @@ class RLJobSpec(StrictModel):
     storage: StorageSpec | None = None
     """The location of the run folder. Defaults to the Helm chart's `defaults.storage`, or else to a new
     PersistentVolumeClaim that outlives the job. A local run uses --output instead.
+    """
+    model_cache: ModelCacheSpec | None = None
+    """The volume into which a model from the Hugging Face Hub is downloaded once, before any GPU is taken. Defaults to
+    the Helm chart's `defaults.modelCache`, or else to `storage.claimName` if that is ReadWriteMany. Without one, each
+    pod downloads the model. A local run uses the Hugging Face cache instead.
     """
     code: CodeSpec | None = None
     """Your Python modules, which the job can import without a custom image."""
@@ -321,6 +327,14 @@ class RLJobSpec(StrictModel):
     def is_language(self) -> bool:
         """Whether the job has an environment for a language model."""
         return any(not environment.gym for environment in self.environments)
+
+    @property
+    def may_use_the_hub(self) -> bool:
+        """Whether the job's model or adapter may be on the Hugging Face Hub. Only the preflight knows for certain."""
+        if self.model is None:
+            return self.inherits and not self.is_gym
+        names = (self.model.name, self.model.lora.adapter if self.model.lora else None)
+        return any(name and not name.startswith(("/", ".", "~")) and name.count("/") <= 1 for name in names)
 
     @property
     def benchmarks(self) -> list[str]:

@@ -7,6 +7,7 @@ from rljob_api.base import ValidationRule
 
 LANGUAGE_ONLY_FIELDS = (
     "model",
+    "modelCache",
     "sampling",
     "inference",
     "trainer.deepspeed",

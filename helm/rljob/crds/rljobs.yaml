@@ -1986,6 +1986,42 @@ spec:
                   message: storage.ephemeral stores nothing, so it takes no other field
                 - rule: '!has(self.folder) || !has(self.retain) || self.retain'
                   message: 'storage.folder lets a later job resume the run, which retain: false would delete'
+              modelCache:
+                description: The volume into which a model from the Hugging Face Hub is downloaded once, before any GPU is
+                  taken. Defaults to the Helm chart's `defaults.modelCache`, or else to `storage.claimName` if that is ReadWriteMany.
+                  Without one, each pod downloads the model. A local run uses the Hugging Face cache instead.
+                properties:
+                  claimName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: The name of an existing ReadWriteMany PersistentVolumeClaim. The models go into its folder
+                      rljob-models.
+                  storageClassName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: A StorageClass that can provision ReadWriteMany volumes. The operator creates one PersistentVolumeClaim
+                      of it in each namespace, which the jobs there share, and never deletes it.
+                  size:
+                    minimum: 0
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                    description: The size with which that PersistentVolumeClaim is first created. Defaults to 500Gi.
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    x-kubernetes-int-or-string: true
+                  disabled:
+                    type: boolean
+                    description: Whether to use no cache, so that each pod downloads the model in each attempt. Defaults to
+                      false.
+                type: object
+                x-kubernetes-validations:
+                - rule: '[has(self.claimName), has(self.storageClassName), has(self.disabled) && self.disabled].filter(given,
+                    given).size() <= 1'
+                  message: 'modelCache takes only one of claimName, storageClassName and disabled: true'
+                - rule: '!has(self.size) || has(self.storageClassName)'
+                  message: 'modelCache.size applies only to a claim that is created: set storageClassName too'
               code:
                 description: Your Python modules, which the job can import without a custom image.
                 properties:
@@ -2717,6 +2753,8 @@ spec:
               message: from applies only to a job without an entrypoint
             - rule: '!(has(self.model)) || !has(self.entrypoint)'
               message: model applies only to a job without an entrypoint
+            - rule: '!(has(self.modelCache)) || !has(self.entrypoint)'
+              message: modelCache applies only to a job without an entrypoint
             - rule: '!(has(self.network)) || !has(self.entrypoint)'
               message: network applies only to a job without an entrypoint
             - rule: '!(has(self.environments)) || !has(self.entrypoint)'
@@ -2768,6 +2806,9 @@ spec:
               message: there are more minibatches than episodes in a step
             - rule: '!(has(self.model)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
               message: model applies only to a language model
+            - rule: '!(has(self.modelCache)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium) ||
+                has(e.pettingzoo)))'
+              message: modelCache applies only to a language model
             - rule: '!(has(self.sampling)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium) ||
                 has(e.pettingzoo)))'
               message: sampling applies only to a language model
@@ -3572,6 +3613,42 @@ spec:
                   revision:
                     type: string
                     description: The model's commit on the Hugging Face Hub.
+                  modelCache:
+                    description: The model cache, if the job uses one.
+                    properties:
+                      claim:
+                        description: The PersistentVolumeClaim that holds the cache.
+                        type: string
+                      model:
+                        type: string
+                        description: The model's id on the Hugging Face Hub, unless it is a folder.
+                      adapter:
+                        type: string
+                        description: The id of `model.lora.adapter`, if that is on the Hub.
+                      adapterRevision:
+                        type: string
+                        description: That adapter's commit.
+                      sizeBytes:
+                        description: The size of the job's files in the cache, with any dequantised copy.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      memoryMib:
+                        description: The additional memory that the download pod requests in order to dequantise the model,
+                          in MiB.
+                        maximum: 9007199254740992
+                        minimum: 0
+                        type: integer
+                      filled:
+                        description: Whether the files are in the cache. Until they are, the job takes no GPUs.
+                        type: boolean
+                    required: &id012
+                    - claim
+                    - sizeBytes
+                    type: object
+                  modelCacheSkipped:
+                    type: string
+                    description: Why the job does not use the cache that it would by default, if that is for lack of room.
                   modelDigest:
                     description: A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's architecture.
                     type: string
@@ -3632,7 +3709,7 @@ spec:
                     description: Whether the driver in that image can listen on other ports than its default ones, as it should
                       with hostNetwork.
                     type: boolean
-                required: &id012
+                required: &id013
                 - parameters
                 - trainedParameters
                 - modelDigest
@@ -3815,6 +3892,41 @@ spec:
                           revision:
                             type: string
                             description: The model's commit on the Hugging Face Hub.
+                          modelCache:
+                            description: The model cache, if the job uses one.
+                            properties:
+                              claim:
+                                description: The PersistentVolumeClaim that holds the cache.
+                                type: string
+                              model:
+                                type: string
+                                description: The model's id on the Hugging Face Hub, unless it is a folder.
+                              adapter:
+                                type: string
+                                description: The id of `model.lora.adapter`, if that is on the Hub.
+                              adapterRevision:
+                                type: string
+                                description: That adapter's commit.
+                              sizeBytes:
+                                description: The size of the job's files in the cache, with any dequantised copy.
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              memoryMib:
+                                description: The additional memory that the download pod requests in order to dequantise the
+                                  model, in MiB.
+                                maximum: 9007199254740992
+                                minimum: 0
+                                type: integer
+                              filled:
+                                description: Whether the files are in the cache. Until they are, the job takes no GPUs.
+                                type: boolean
+                            required: *id012
+                            type: object
+                          modelCacheSkipped:
+                            type: string
+                            description: Why the job does not use the cache that it would by default, if that is for lack
+                              of room.
                           modelDigest:
                             description: A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's
                               architecture.
@@ -3878,7 +3990,7 @@ spec:
                             description: Whether the driver in that image can listen on other ports than its default ones,
                               as it should with hostNetwork.
                             type: boolean
-                        required: *id012
+                        required: *id013
                         type: object
                       export:
                         type: string
@@ -3916,7 +4028,8 @@ spec:
                       description: The attempt's number.
                       type: integer
                     stage:
-                      description: The stage that the attempt reached.
+                      description: The stage that the attempt reached. The download into a model cache counts as part of the
+                        preflight.
                       enum:
                       - preflight
                       - training

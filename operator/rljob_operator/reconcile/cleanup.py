@@ -13,7 +13,7 @@ from rljob_operator.reconcile.observed import (
     ObservedState,
 )
 
-# This many of the newest preflight pods, and as many driver pods, are kept for their logs.
+# This many of the newest preflight pods, and as many download and driver pods, are kept for their logs.
 KEPT_PODS = 3
 
 
@@ -29,7 +29,7 @@ def with_cleanup(decision: Decision, observed: ObservedState) -> Decision:
     delete: list[ObservedPod | ObservedCluster] = [*old_clusters, *_obsolete_check_pods(status, observed)]
     stop: list[ObservedPod] = []
     delete_quickly = _ray_pods_without_driver(old_clusters, observed)
-    current_role = "driver" if status.resolved else "preflight"
+    current_role = _current_role(status)
     for role in JOB_OWNED_ROLES:
         pods = [pod for pod in observed.pods if pod.role == role and not pod.deleted]
         for age, pod in enumerate(sorted(pods, key=lambda pod: -pod.attempt)):
@@ -42,6 +42,13 @@ def with_cleanup(decision: Decision, observed: ObservedState) -> Decision:
             elif (pod.lingers or not pod.exit) and not pod.stopping:
                 stop.append(pod)
     return replace(decision, stop=tuple(stop), delete_quickly=tuple(delete_quickly), delete=tuple(delete))
+
+
+def _current_role(status: RLJobStatus) -> str:
+    """Returns the role of the pod that does the work of the job's current stage."""
+    if status.resolved is None:
+        return "preflight"
+    return "driver" if status.may_train else "download"
 
 
 def _is_obsolete(child: ObservedPod | ObservedCluster, current_attempt: int, status: RLJobStatus) -> bool:

@@ -7,7 +7,7 @@ from rljob_api.conditions import DURABLE, EARLIER_RUN
 from rljob_api.reasons import Reason
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import DEGRADED, AttemptStatus, Phase, RLJobStatus, sanitize_text
-from rljob_operator.reconcile import bad_nodes, edits, evictions, lifecycle, stages
+from rljob_operator.reconcile import bad_nodes, download, edits, evictions, lifecycle, stages
 from rljob_operator.reconcile.cleanup import with_cleanup
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
@@ -40,6 +40,7 @@ def decide(spec: RLJobSpec | None, status: RLJobStatus, observed: ObservedState,
             decision = lifecycle.with_ttl(selection.spec, decision, now)
     new_status = edits.with_edit_state(decision.status, selection.edit_progress, now)
     new_status = evictions.with_eviction_condition(new_status, now)
+    new_status = download.with_cache_condition(new_status, now)
     new_status = _with_degraded_cleared(new_status, now)
     new_status = _with_gpu_usage(new_status, status, observed, now)
     check_edit = selection.needs_edit_check and not new_status.finished
@@ -79,8 +80,7 @@ def _decide_unfinished(spec: RLJobSpec | None, status: RLJobStatus, observed: Ob
         return lifecycle.halt(spec, status, now)
     if attempt.not_before and now < attempt.not_before:
         return Decision(status, wake_in=(attempt.not_before - now).total_seconds())
-    decide_stage = stages.decide_training if status.resolved else stages.decide_preflight
-    decision = decide_stage(ReconcileContext(spec, status, attempt, observed, now))
+    decision = stages.decide_stage(ReconcileContext(spec, status, attempt, observed, now))
     if not halting or decision.status.finished:
         return decision
     if decision.status.phase == Phase.RUNNING:

@@ -15,12 +15,12 @@ class Decision:
     """
 
     status: RLJobStatus
-    create: Literal["preflight", "cluster", "driver"] | None = None
+    create: Literal["preflight", "download", "cluster", "driver"] | None = None
     """The child object to create."""
     head: ObservedPod | None = None
     """The Ray head pod that a new driver connects to."""
     sync_with: ObservedPod | None = None
-    """The driver pod to poll for progress."""
+    """The driver or download pod to poll for progress."""
     ask_to_stop: bool = False
     """Whether to ask that driver to finish its step, save a checkpoint and exit."""
     evict: bool = False

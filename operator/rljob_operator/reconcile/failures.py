@@ -13,6 +13,7 @@ from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.observed import EDIT_CHECK_ROLE, ObservedPod
 
 EVICTION_REASONS = (Reason.DISRUPTED, Reason.PREEMPTED)
+UNREACHABLE_AFTER_SECONDS = 90
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ def diagnose_failure(main_pod: ObservedPod | None, ray_pods: Sequence[ObservedPo
         if not (outcome and pod is main_pod):
             return _pod_failure(pod)
     return AttemptFailure(Reason(outcome.reason), outcome.message) if outcome else None
+
+
+def unreachable(pod: ObservedPod) -> AttemptFailure:
+    """Returns the failure for a driver or download pod that does not answer the operator."""
+    message = f"The operator cannot reach {pod.name} on its sync port. Check that no NetworkPolicy blocks it."
+    return AttemptFailure(Reason.DRIVER_UNREACHABLE, message)
 
 
 def _disruption_failure(pod: ObservedPod, disruption: str) -> AttemptFailure:
@@ -97,7 +104,7 @@ def status_after_failure(
         previous=to_explanation(failure),
     )
     saved_new_step = saved_step > attempt.from_step
-    if failure.reason in EVICTION_REASONS and status.resolved:
+    if failure.reason in EVICTION_REASONS and status.may_train:
         lost_steps = status.step > saved_step
         next_attempt = next_attempt.updated(
             evictions=0 if saved_new_step else attempt.evictions + 1, saves_early=lost_steps or not saved_new_step
@@ -107,7 +114,7 @@ def status_after_failure(
     status = status.with_ended_attempt(attempt.number, failure.reason, failure.message, now).updated(
         attempt=next_attempt
     )
-    if status.resolved is None:
+    if not status.may_train:
         return status.in_phase(Phase.PREFLIGHT, failure.reason, failure.message, now)
     return status.updated(restarts=status.restarts + 1).in_phase(Phase.RESTARTING, failure.reason, failure.message, now)
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # `rljob status` imports this module, and starts faster witho
 IMAGE_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 CONTAINER_START_ERRORS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 # The roles of the pods that the operator creates for an attempt. KubeRay creates the head and worker pods.
-JOB_OWNED_ROLES = ("preflight", "driver")
+JOB_OWNED_ROLES = ("preflight", "download", "driver")
 # The role of a preflight pod that checks an edited spec. Such a pod's `attempt` holds the job's generation.
 EDIT_CHECK_ROLE = "edit"
 

@@ -1,4 +1,4 @@
-"""Decisions for the two stages of an attempt: the preflight, and training."""
+"""Decisions for the stages of an attempt: the preflight, any download of the model, and training."""
 
 import math
 from dataclasses import replace
@@ -8,19 +8,25 @@ from rljob_api.outcome import AttemptResult
 from rljob_api.reasons import Reason
 from rljob_api.status import Alert, AttemptStatus, Phase, RLJobStatus
 from rljob_api.worker_groups import REPLACEABLE_ROLES, worker_groups
-from rljob_operator.reconcile import bad_nodes, evictions, queueing
+from rljob_operator.reconcile import bad_nodes, download, evictions, queueing
 from rljob_operator.reconcile.cause import Cause
 from rljob_operator.reconcile.context import ReconcileContext
 from rljob_operator.reconcile.decision import Decision
-from rljob_operator.reconcile.failures import AttemptFailure, diagnose_failure
+from rljob_operator.reconcile.failures import UNREACHABLE_AFTER_SECONDS, AttemptFailure, diagnose_failure, unreachable
 from rljob_operator.reconcile.observed import ObservedCluster, ObservedPod
 
-UNREACHABLE_AFTER_SECONDS = 90
 NO_PODS_AFTER_SECONDS = 60
 
 
+def decide_stage(context: ReconcileContext) -> Decision:
+    """Decides for the stage that the job has reached."""
+    if context.status.resolved is None:
+        return decide_preflight(context)
+    return decide_training(context) if context.status.may_train else download.decide_download(context)
+
+
 def decide_preflight(context: ReconcileContext) -> Decision:
-    """Creates the preflight pod, waits for its outcome, and moves on to training once it has passed."""
+    """Creates the preflight pod, waits for its outcome, and moves on once it has passed."""
     if (pod := context.attempt_pod("preflight")) is None:
         if context.attempt.pod_uid:
             deleted = AttemptFailure(Reason.POD_DELETED, "The preflight pod was deleted.")
@@ -34,7 +40,7 @@ def decide_preflight(context: ReconcileContext) -> Decision:
         number = max(context.attempt.number, (outcome.last_attempt or 0) + 1)
         attempt = AttemptStatus(number=number, edition=context.attempt.edition, from_step=context.attempt.from_step)
         passed = context.status.updated(resolved=outcome.resolved.updated(image=pod.image_digest), attempt=attempt)
-        return decide_training(replace(context, status=passed, attempt=attempt))
+        return decide_stage(replace(context, status=passed, attempt=attempt))
     if outcome and outcome.storage_bytes:
         size = f"{math.ceil(outcome.storage_bytes / 2**30)}Gi"
         context = replace(context, status=context.status.updated(claim_size=size))
@@ -106,7 +112,7 @@ def _fail_if_ended(
 ) -> Decision | None:
     """Fails the attempt if its driver, its RayCluster or an essential pod has ended or disappeared."""
     if failure := diagnose_failure(driver, _essential_pods(context, driver, ray_pods)):
-        return bad_nodes.fail_attempt(context, failure, driver, ray_pods)
+        return download.download_again_if_lost(bad_nodes.fail_attempt(context, failure, driver, ray_pods), failure)
     attempt = context.attempt
     if cluster:
         cluster_lost = cluster.deleted or attempt.cluster_uid not in (None, cluster.uid)
@@ -177,16 +183,12 @@ def _decide_with_driver(
     degraded = _degraded_cause(report.trouble, ray_pods) if report and report.trouble else None
     timeouts = context.spec.timeouts
     silence_timeout = timeouts.step if context.status.phase == Phase.RUNNING else timeouts.startup
-    unreachable = AttemptFailure(
-        Reason.DRIVER_UNREACHABLE,
-        f"The operator cannot reach {driver.name} on its sync port. Check that no NetworkPolicy blocks it.",
-    )
     if problem and context.seconds_since(driver.creating_since) > parse_duration(timeouts.startup):
         return context.fail_attempt(AttemptFailure(problem.reason, problem.message))
     if silent_seconds > max(parse_duration(silence_timeout), UNREACHABLE_AFTER_SECONDS):
-        return context.fail_attempt(unreachable)
+        return context.fail_attempt(unreachable(driver))
     if silent_seconds > UNREACHABLE_AFTER_SECONDS:
-        status = context.status_in(context.status.phase, unreachable)
+        status = context.status_in(context.status.phase, unreachable(driver))
     elif report and report.running:
         # While the driver waits for a replacement pod, why that pod cannot start is the more useful cause.
         status = context.status_in(Phase.RUNNING, (problem or degraded) if degraded else None)

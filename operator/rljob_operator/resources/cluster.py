@@ -5,11 +5,11 @@ import shlex
 from dataclasses import replace
 
 from rljob_api.base import Json
-from rljob_api.launch import CONTAINER, POD_IP, STORAGE_MOUNT
+from rljob_api.launch import POD_IP, STORAGE_MOUNT
 from rljob_api.ports import Ports
 from rljob_api.spec import SandboxesSpec
 from rljob_api.worker_groups import DRIVER_SIZE, PodSize, WorkerGroup, driver_size, worker_groups, worker_size
-from rljob_operator.resources import affinity, grace, keys, sandboxes
+from rljob_operator.resources import affinity, grace, keys, model_cache, sandboxes, volumes
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.template import MIB, BuildContext, build_pod_template, container_ports
 
@@ -61,10 +61,12 @@ def _worker_group_spec(context: BuildContext, group: WorkerGroup) -> Json:
     container = _ray_container(context, ports)
     ray_resources = {"num-cpus": str(group.cpus), "resources": shlex.quote(json.dumps(group.resources))}
     pod = build_pod_template(context, group.role, group.settings, size, container, [])
-    if _mounts_storage(context, group.role):
-        pod = _with_storage(pod, context.launch.claim)
+    if context.launch.claim and _mounts_storage(context, group.role):
+        pod = volumes.with_claim(pod, context.launch.claim, "rljob-storage", {"mountPath": STORAGE_MOUNT})
     if grace.is_needed_to_save(group.role, context.spec):
         grace.add_worker_prestop_hook(pod)
+    if context.model_cache_claim:
+        pod = model_cache.for_reading(pod, context.model_cache_claim)
     if group.role != "rollout":  # The other pods use no GPU, and a claim may tie the driver to a node.
         pod = affinity.avoiding_nodes(pod, context.bad_nodes)
     return {
@@ -82,19 +84,8 @@ def _mounts_storage(context: BuildContext, role: str) -> bool:
     """
     assert context.resolved
     if context.spec.traits.workers_mount_storage:
-        return context.launch.claim is not None
+        return True
     return role == "trainer" and context.claim_is_shared and context.resolved.engine is not None
-
-
-def _with_storage(pod: Json, claim: str | None) -> Json:
-    """Mounts the claim as in the driver. It reuses a user's volume of that claim, since a pod cannot have two."""
-    existing = (
-        volume for volume in pod["spec"]["volumes"] if volume.get("persistentVolumeClaim", {}).get("claimName") == claim
-    )
-    volume = next(existing, {"name": "rljob-storage", "persistentVolumeClaim": {"claimName": claim}})
-    container = {"name": CONTAINER, "volumeMounts": [{"name": volume["name"], "mountPath": STORAGE_MOUNT}]}
-    merged: Json = merge(pod, {"spec": {"volumes": [volume], "containers": [container]}})
-    return merged
 
 
 def _placeholder_groups(context: BuildContext, max_sandboxes: int) -> list[Json]:

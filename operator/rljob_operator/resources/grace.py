@@ -32,7 +32,7 @@ _AWAIT_HANDLER = (
 
 def is_needed_to_save(role: str, spec: RLJobSpec) -> bool:
     """Returns whether saving a checkpoint needs the pods of this role. An entrypoint may need any of its workers."""
-    return role != "preflight" and (role not in REPLACEABLE_ROLES or not spec.traits.has_fixed_roles)
+    return role not in ("preflight", "download") and (role not in REPLACEABLE_ROLES or not spec.traits.has_fixed_roles)
 
 
 def grace_period_seconds(role: str, spec: RLJobSpec) -> int:

@@ -10,7 +10,7 @@ from rljob_api.base import Json, StrictModel, ValidationRule
 from rljob_api.errors import Refusal, validate
 from rljob_api.launch import FILES_ANNOTATION, STORAGE_MOUNT, Launch, ShippedFiles, check_spec_size
 from rljob_api.reasons import Reason
-from rljob_api.spec import PodSettings, ResourcesSpec, StorageSpec
+from rljob_api.spec import ModelCacheSpec, PodSettings, ResourcesSpec, StorageSpec
 from rljob_api.spec.editable import EDITABLE_CLAIM_FIELDS
 from rljob_operator.names import JobRef
 from rljob_operator.resources.merge import merge
@@ -44,6 +44,7 @@ class ChartDefaults(StrictModel):
     resources: RoleResources = Field(default_factory=RoleResources)
     storage: StorageSpec | None = None
     claim_size: str = MIN_CLAIM_SIZE
+    model_cache: ModelCacheSpec = Field(default_factory=ModelCacheSpec)
 
     rules = (
         ValidationRule(
@@ -103,6 +104,7 @@ def build_launch(job: Json, defaults: ChartDefaults) -> Launch:
         spec={},
         pod_defaults=defaults.pod.as_written(),
         resource_defaults=defaults.resources.as_written(),
+        model_cache_defaults=defaults.model_cache.as_written(),
         claim_defaults=claim_defaults,
         folder=folder,
         uri=f"pvc://{claim}/{folder_name}" if claim else folder,

@@ -30,6 +30,8 @@ def job_policies(
     job = context.job
     edition = context.spec.edition
     settings_by_role = dict.fromkeys((*JOB_OWNED_ROLES, "head"), context.spec.driver)
+    if not context.model_cache_claim:
+        del settings_by_role["download"]
     settings_by_role |= {group.role: group.settings for group in worker_groups(context.spec, context.resolved)}
     if any(uses_host_network(context.spec, settings) for settings in settings_by_role.values()):
         return  # Such a pod's packets come from its node's address, so no policy could tell them from other traffic.

@@ -1,4 +1,4 @@
-"""Builds the preflight, driver and reader pods, which mount the job's storage. KubeRay creates the Ray pods."""
+"""Builds the preflight, download, driver and reader pods. KubeRay creates the Ray pods."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,10 +8,10 @@ from rljob_api import launch as names
 from rljob_api.base import Json
 from rljob_api.launch import Launch
 from rljob_api.status import ResourceEstimate
-from rljob_api.worker_groups import DRIVER_SIZE, WORKER_ROLES, driver_size
+from rljob_api.worker_groups import DRIVER_SIZE, WORKER_ROLES, PodSize, driver_size
 from rljob_operator.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
 from rljob_operator.reconcile.observed import ObservedPod
-from rljob_operator.resources import cluster, keys
+from rljob_operator.resources import cluster, keys, model_cache
 from rljob_operator.resources.launch import LAUNCH_KEY, config_map_name
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.template import BuildContext, build_pod_template, container_ports, env_vars
@@ -27,6 +27,23 @@ def preflight_pod(context: BuildContext) -> Json:
     """Builds the pod that validates the job before it takes any GPU."""
     env = env_vars({names.CLAIM_MAY_GROW: "1"}) if context.claim_may_grow else []
     return _base_pod(context, "preflight", "preflight", {"env": env})
+
+
+def download_pod(context: BuildContext) -> Json:
+    """Builds the pod that fills the model cache. It does not mount the job's storage or files."""
+    assert context.resolved and context.resolved.model_cache
+    cache = context.resolved.model_cache
+    ports = context.ports("driver", context.spec.driver)
+    env = {names.RESOLVED: context.resolved.model_dump_json(exclude_none=True), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if ports.is_relocated:
+        env[names.FIRST_PORT] = str(ports.agent)
+    container = {
+        "env": [*env_vars(env), keys.secret_env_var(context, names.SYNC_KEY, "sync")],
+        "ports": container_ports(sync=ports.sync),
+    }
+    bare_context = replace(context, launch=context.launch.updated(claim=None, files=None))
+    size = replace(DRIVER_SIZE, memory_mib=DRIVER_SIZE.memory_mib + cache.memory_mib)
+    return model_cache.for_writing(_base_pod(bare_context, "download", "download", container, size), cache.claim)
 
 
 def edit_check_pod(context: BuildContext, generation: int, colocate_with: ObservedPod | None) -> Json:
@@ -70,7 +87,9 @@ def driver_pod(context: BuildContext, head_address: str) -> Json:
         "ports": declared_ports,
     }
     patch = {"metadata": {"annotations": {NAME_ANNOTATION: context.job.name}}}
-    pod: Json = merge(_base_pod(context, "driver", "train", container), patch)
+    pod: Json = merge(_base_pod(context, "driver", "train", container, driver_size(context.spec)), patch)
+    if context.model_cache_claim:
+        pod = model_cache.for_reading(pod, context.model_cache_claim)
     ray = context.cluster
     if ray and ray.queue and context.queues_driver:
         pod["metadata"]["labels"] |= {**context.queue_labels, QUEUE_LABEL: ray.queue}
@@ -128,7 +147,9 @@ def reader_pod(context: BuildContext, location: Launch) -> Json:
     return pod
 
 
-def _base_pod(context: BuildContext, role: str, command: str, container_patch: Json) -> Json:
+def _base_pod(
+    context: BuildContext, role: str, command: str, container_patch: Json, size: PodSize = DRIVER_SIZE
+) -> Json:
     """Builds a pod that runs `python -m rljob.driver COMMAND`, with the job's launch, storage and files mounted."""
     launch = context.launch
     code = context.spec.code
@@ -152,14 +173,16 @@ def _base_pod(context: BuildContext, role: str, command: str, container_patch: J
         "env": env_vars({names.LAUNCH_FILE: f"{LAUNCH_MOUNT}/{LAUNCH_KEY}", "PYTHONUNBUFFERED": "1"}),
         "volumeMounts": [{"name": _volume_name(path), "mountPath": path} for path in sources_by_path],
     }
-    if context.spec.has_sandboxes and role != "reader":
+    if context.spec.has_sandboxes and role in ("preflight", "driver"):
         container["env"].append(keys.secret_env_var(context, names.SANDBOX_KEY, "sandboxes"))
+    offer = context.model_cache_offer if role == "preflight" else None
+    if offer:
+        container["env"] += env_vars({names.MODEL_CACHE_OFFER: offer.model_dump_json()})
     volumes = [{"name": _volume_name(path), **source} for path, source in sources_by_path.items()]
-    size = driver_size(context.spec) if role == "driver" else DRIVER_SIZE
     pod = build_pod_template(context, role, context.spec.driver, size, merge(container, container_patch), volumes)
     metadata = context.job.metadata(role, context.attempt)
     merged: Json = merge(pod, {"apiVersion": "v1", "kind": "Pod", "metadata": metadata})
-    return merged
+    return model_cache.for_preflight(merged, offer.claim) if offer else merged
 
 
 def _volume_name(mount_path: str) -> str:

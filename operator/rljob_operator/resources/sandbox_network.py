@@ -8,9 +8,11 @@ from rljob_api.launch import JOB_UID_LABEL, ROLE_LABEL
 from rljob_api.sandboxes import CANARY_PORTS
 from rljob_api.spec.sandboxes import EgressLevel, EgressSpec
 from rljob_api.worker_groups import WORKER_ROLES
-from rljob_operator.reconcile.observed import JOB_OWNED_ROLES
 from rljob_operator.resources.network import dns_rule, job_pods_peer, network_policy
 from rljob_operator.resources.sandboxes import EGRESS_LABEL, SANDBOX_ROLE, SandboxPodContext
+
+# The roles of the pods that hold a pool of sandboxes.
+POOL_ROLES = ("preflight", "driver")
 
 
 def sandbox_policies(context: SandboxPodContext) -> Iterator[Json]:
@@ -23,7 +25,7 @@ def sandbox_policies(context: SandboxPodContext) -> Iterator[Json]:
     yield _sandbox_policy({"name": "rljob-sandboxes", "namespace": job.namespace}, {}, ingress=[], egress=[])
     job_labels = {JOB_UID_LABEL: job.uid}
     client_roles = ("rollout",) if context.spec.traits.has_fixed_roles else WORKER_ROLES
-    from_clients = {"from": [job_pods_peer(job, *client_roles, *JOB_OWNED_ROLES)], "ports": [{"port": helper.PORT}]}
+    from_clients = {"from": [job_pods_peer(job, *client_roles, *POOL_ROLES)], "ports": [{"port": helper.PORT}]}
     yield _sandbox_policy(job.metadata("ingress"), job_labels, ingress=[from_clients])
     for environment in context.spec.all_environments:
         egress = environment.sandbox_egress or EgressSpec()
@@ -36,7 +38,7 @@ def sandbox_policies(context: SandboxPodContext) -> Iterator[Json]:
 def _egress_rules(context: SandboxPodContext, egress: EgressSpec, kind: EgressLevel) -> Iterator[Json]:
     yield dns_rule(context.nameservers)
     # A connection to this port of the driver shows that the policy has taken effect.
-    yield {"to": [job_pods_peer(context.job, *JOB_OWNED_ROLES)], "ports": [{"port": CANARY_PORTS[kind]}]}
+    yield {"to": [job_pods_peer(context.job, *POOL_ROLES)], "ports": [{"port": CANARY_PORTS[kind]}]}
     for destination in egress.allow:
         yield {"to": [{"ipBlock": {"cidr": destination.cidr}}], "ports": [{"port": port} for port in destination.ports]}
     if kind == "internet":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rljob_api import launch as names
 from rljob_api.base import Json
-from rljob_api.launch import Launch
+from rljob_api.launch import Launch, ModelCacheOffer
 from rljob_api.ports import Ports
 from rljob_api.spec import RLJobSpec, RoleSpec
 from rljob_api.status import Resolved
@@ -59,6 +59,8 @@ class BuildContext:
     """Whether pods on several nodes can mount the job's claim. It is set only where the RayCluster is built."""
     saves_early: bool = False
     """Whether the driver should save its first checkpoint early, because an eviction has cost steps."""
+    model_cache_offer: ModelCacheOffer | None = None
+    """The model cache that a preflight is offered."""
     bad_nodes: tuple[str, ...] = ()
     """The nodes that trainer and engine pods must keep off."""
 
@@ -69,6 +71,11 @@ class BuildContext:
         Any edit ends the first attempt, so that attempt always mounts the first launch.
         """
         return self.spec.edition if self.attempt > 1 else None
+
+    @property
+    def model_cache_claim(self) -> str | None:
+        """The claim of the model cache that the preflight has settled on."""
+        return self.resolved.model_cache.claim if self.resolved and self.resolved.model_cache else None
 
     def ports(self, role: str, settings: RoleSpec) -> Ports:
         """Returns the ports of a role's pods. On the host network they are moved, to avoid those of other pods."""

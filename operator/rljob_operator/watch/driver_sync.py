@@ -111,7 +111,7 @@ def _status_fields(report: sync.DriverReport | None) -> object:
     """Returns the parts of a report that affect the job's status. The activity matters only until the job runs."""
     if report is None:
         return None
-    return report.progress, report.alerts, report.trouble, report.running or report.activity
+    return report.progress, report.alerts, report.trouble, report.running or (report.activity, report.detail)
 
 
 def sync_url(address: str, port: int) -> httpx.URL:

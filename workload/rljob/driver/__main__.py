@@ -1,4 +1,4 @@
-"""The main module of a preflight or driver process: python -m rljob.driver preflight|train."""
+"""The main module of a preflight, download or driver process: python -m rljob.driver preflight|download|train."""
 
 import logging
 import os
@@ -39,6 +39,10 @@ def main(command: str) -> NoReturn:
         spec = validate(RLJobSpec, launch.spec, "spec")
         if command == "preflight":
             _exit_with(_run_preflight(launch, spec, scratch))
+        if command == "download":
+            from rljob.driver import download
+
+            _exit_with(download.run(spec, _exit_with))
         from rljob.driver.on_ray import RayAttemptHost
 
         RayAttemptHost(launch, spec, scratch, _exit_with).run()

@@ -1,4 +1,4 @@
-"""Finds a model's files in a folder, in the local cache or on the Hugging Face hub. A cached model needs no network."""
+"""Finds a model's files in a folder, in a cache or on the Hugging Face hub. A cached model needs no network."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ import huggingface_hub as hub
 from filelock import FileLock
 from huggingface_hub import errors
 
-from rljob.models import hub_cache, hub_errors, preparation, quantization, weight_files
+from rljob.models import hub_cache, hub_errors, model_cache, preparation, quantization, weight_files
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -52,7 +52,10 @@ class ModelFiles:
         folder = self._published_with_weights()
         if not preparation.quantization_method(folder):
             return preparation.linked_folder(folder, self.overrides)
-        weights = quantization.dequantised_weights(folder, self.digest(), self.trust_remote_code)
+        if self.revision and (entry := model_cache.find(self.name, self.revision)):
+            weights = entry.dequantised
+        else:
+            weights = quantization.dequantised_weights(folder, self.digest(), self.trust_remote_code)
         return preparation.linked_folder(folder, self.overrides, weights)
 
     def has_published_weights(self) -> bool:
@@ -71,6 +74,8 @@ class ModelFiles:
         """Returns the folder with the files of an adapter that `locate_adapter` has found."""
         if self.revision is None:
             return Path(self.name)
+        if entry := model_cache.find(self.name, self.revision, "adapter"):
+            return entry.files
         with hub_errors.translated(self.name, self.revision, ADAPTER_FIELD):
             paths = [hub.hf_hub_download(self.name, name, revision=self.revision) for name in _ADAPTER_FILES]
         return Path(paths[0]).parent
@@ -79,6 +84,8 @@ class ModelFiles:
         """Returns the model's own folder, which has at least the configuration and the tokenizer."""
         if self.revision is None:
             return Path(self.name)
+        if entry := model_cache.find(self.name, self.revision):
+            return entry.files
         # A pod's processes start together, and none may mistake another's partial download for a complete one.
         lock = FileLock(Path(tempfile.gettempdir(), f"rljob-{os.getuid()}-{self.revision}.lock"))
         with lock, hub_errors.translated(self.name, self.revision):
@@ -133,8 +140,10 @@ def locate(model: ModelSpec, base: Path, revision: str | None = None) -> ModelFi
     return replace(_locate_published(model, base, revision), overrides=overrides)
 
 
-def locate_adapter(name: str, base: Path) -> ModelFiles:
-    """Resolves spec.model.lora.adapter to a folder or a hub commit."""
+def locate_adapter(name: str, base: Path, revision: str | None = None) -> ModelFiles:
+    """Resolves spec.model.lora.adapter to a folder or a hub commit. `revision` is that commit, if it is known."""
+    if revision:
+        return ModelFiles(name, revision)
     folder = base / os.path.expanduser(name)
     if folder.is_dir():
         if missing := [file for file in _ADAPTER_FILES if not os.access(folder / file, os.R_OK)]:
@@ -159,6 +168,8 @@ def _locate_published(model: ModelSpec, base: Path, revision: str | None) -> Mod
     if model.name.startswith(("/", ".", "~")) or model.name.count("/") > 1:
         raise Refusal(Reason.MODEL_NOT_FOUND, f"spec.model.name: there is no folder {os.path.normpath(folder)}.")
     requested = revision or model.revision or "main"
+    if model_cache.find(model.name, requested):
+        return ModelFiles(model.name, requested, model.trust_remote_code)
     with hub_errors.translated(model.name, requested):
         cached = hub_cache.complete_snapshot(model.name, requested, model.trust_remote_code)
         if cached and _has_weights(cached):

@@ -16,7 +16,7 @@ def translated(name: str, revision: str, field: str = "spec.model.name") -> Iter
     """Converts the errors that are raised within the context. `field` is the one in which the user wrote `name`."""
     try:
         yield
-    except Refusal:
+    except Failure:
         raise
     except errors.HFValidationError as error:
         raise Refusal(Reason.MODEL_NOT_FOUND, f"{field} is neither a folder nor a hub id: {error}") from None

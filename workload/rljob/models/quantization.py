@@ -38,7 +38,7 @@ def dequantised_weights(folder: Path, digest: str, trust_remote_code: bool) -> P
             if not weights.exists():
                 draft = cache / "draft"
                 shutil.rmtree(draft, ignore_errors=True)
-                _save_dequantised(folder, draft, trust_remote_code)
+                save_dequantised(folder, draft, trust_remote_code)
                 draft.rename(weights)
     except OSError as error:
         raise Refusal(
@@ -48,7 +48,8 @@ def dequantised_weights(folder: Path, digest: str, trust_remote_code: bool) -> P
     return weights
 
 
-def _save_dequantised(folder: Path, target: Path, trust_remote_code: bool) -> None:
+def save_dequantised(folder: Path, target: Path, trust_remote_code: bool) -> None:
+    """Writes the model in `folder` to `target` in bf16. It takes 2 bytes of memory for each parameter."""
     import torch
     import transformers
 

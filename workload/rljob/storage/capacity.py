@@ -43,7 +43,17 @@ def check(folder: RunFolder, spec: RLJobSpec, resolved: Resolved, notice: Callab
 
 
 def required_claim_bytes(folder: RunFolder, spec: RLJobSpec, resolved: Resolved) -> int | None:
-    """Returns the size of a PersistentVolumeClaim that fits the whole run, or None if the current volume does.
+    """Returns the size of a PersistentVolumeClaim that fits the whole run, or None if the current volume does."""
+    needed = run_bytes(spec, resolved)
+    available = _available_bytes(folder)
+    if available is None or available >= needed:
+        return None
+    used = sum(folder.backend.sizes("").values())
+    return round(FILE_SYSTEM_OVERHEAD * (needed + used))
+
+
+def run_bytes(spec: RLJobSpec, resolved: Resolved) -> int:
+    """Returns the most storage that a run takes.
 
     The size covers the kept checkpoints, the best one, one being written, the copy of spec.from's checkpoint, the
     export and the episode files.
@@ -56,12 +66,7 @@ def required_claim_bytes(folder: RunFolder, spec: RLJobSpec, resolved: Resolved)
     if spec.from_ is not None:
         checkpoint_count += 1
     checkpoint_bytes = CHECKPOINT_BYTES_PER_PARAMETER * resolved.trained_parameters
-    needed = checkpoint_bytes * checkpoint_count + export_bytes + episode_files.MAX_TOTAL_BYTES
-    available = _available_bytes(folder)
-    if available is None or available >= needed:
-        return None
-    used = sum(folder.backend.sizes("").values())
-    return round(FILE_SYSTEM_OVERHEAD * (needed + used))
+    return checkpoint_bytes * checkpoint_count + export_bytes + episode_files.MAX_TOTAL_BYTES
 
 
 def _exported_parameters(spec: RLJobSpec, resolved: Resolved) -> int:

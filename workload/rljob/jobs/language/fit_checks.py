@@ -100,7 +100,7 @@ def _require_fit_in_limits(inputs: MemoryInputs, group: WorkerGroup, estimate: R
     if "ephemeral-storage" in limits and disk_bytes > parse_quantity(limits["ephemeral-storage"]):
         raise _refusal(
             f"The model's files take {_format_bytes(disk_bytes)}, and {field}.ephemeral-storage is "
-            f"{limits['ephemeral-storage']}. Raise it, or set HF_HOME to a volume."
+            f"{limits['ephemeral-storage']}. Raise it, or set spec.modelCache, or set HF_HOME to a volume."
         )
 
 

@@ -77,7 +77,8 @@ def read(
                 "long factors at every length, as vLLM does. The config of a whole or merged export says so."
             )
     boundaries = positions.boundaries(model.config)
-    adapter = _attach_adapter(model, settings.lora, base, stored_lora) if settings.lora else None
+    adapter_revision = earlier.model_cache.adapter_revision if earlier and earlier.model_cache else None
+    adapter = _attach_adapter(model, settings.lora, base, stored_lora, adapter_revision) if settings.lora else None
     resolved_lora = None
     if adapter:
         resolved_lora = ResolvedLora(
@@ -114,9 +115,11 @@ def _resolve_max_length(settings: ModelSpec, config: Any, earlier: Resolved | No
     return min(longest_default, positions.rope_switch(config) or longest_default)
 
 
-def _attach_adapter(model: Any, written: LoraSpec, base: Path, stored: ResolvedLora | None) -> lora.Adapter:
+def _attach_adapter(
+    model: Any, written: LoraSpec, base: Path, stored: ResolvedLora | None, revision: str | None
+) -> lora.Adapter:
     """Resolves spec.model.lora, and attaches the adapter to the model as the trainer will."""
-    initial = files.locate_adapter(written.adapter, base) if written.adapter else None
+    initial = files.locate_adapter(written.adapter, base, revision) if written.adapter else None
     settings, experts = adapter_files.settings_of(initial, written) if initial else (written, False)
     if stored and written.target_modules in ([], stored.target_modules):
         settings = settings.updated(target_modules=stored.target_modules)

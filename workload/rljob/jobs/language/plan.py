@@ -24,7 +24,7 @@ from rljob.jobs.language import (
     sequence_checks,
 )
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
-from rljob.models import files
+from rljob.models import files, model_cache
 from rljob.models.chat import ChatTokenizer
 from rljob.models.shape import ModelShape
 from rljob.runs import input_files
@@ -200,7 +200,7 @@ def read(
     )
 
     memory_inputs = make_memory_inputs(spec, model_shape, max_length)
-    has_cache_volume = "HF_HOME" in os.environ or "HF_HUB_CACHE" in os.environ
+    has_cache_volume = "HF_HOME" in os.environ or "HF_HUB_CACHE" in os.environ or model_cache.is_in_use()
     downloads_to_pod = model.revision is not None and not has_cache_volume
     resolved = Resolved(
         engine=engine,

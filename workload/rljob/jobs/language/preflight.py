@@ -13,7 +13,7 @@ from rljob.inference import vllm_arguments
 from rljob.jobs.base import JobInputs
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import evaluation_checks, fit_checks, resuming
+from rljob.jobs.language import cache_plan, evaluation_checks, fit_checks, resuming
 from rljob.jobs.language.plan import LanguagePlan, read
 from rljob.runs import spec_diff
 from rljob.sandboxes import broker
@@ -53,6 +53,7 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
         await _check_algorithm_functions(spec, code, search_path_hint)
 
         plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools)
+        plan = cache_plan.with_model_cache(plan, notice)
         fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
         check_backend_config(plan.memory_inputs.backend_settings, notice)
         vllm_arguments.check(spec.inference.engine_args)

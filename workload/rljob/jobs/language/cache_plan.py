@@ -1,0 +1,93 @@
+"""Decides in a cluster's preflight whether the job uses the model cache that the operator has offered it."""
+
+import math
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from rljob.jobs.base import Notice
+from rljob.jobs.language.memory import BF16_BYTES, DISK_BYTES_PER_PARAMETER, GIB, MIB
+from rljob.jobs.language.plan import LanguagePlan
+from rljob.models import files, weight_files
+from rljob.models.hub_listing import HubListing
+from rljob.models.model_cache import CacheEntry, size_of
+from rljob.storage import capacity
+from rljob_api.errors import Failure, Refusal
+from rljob_api.launch import MODEL_CACHE, MODEL_CACHE_FOLDER, MODEL_CACHE_OFFER, ModelCacheOffer
+from rljob_api.reasons import Reason
+from rljob_api.status import ResolvedModelCache
+
+
+def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
+    """Returns the plan with `resolved.model_cache` set if the job uses the cache. Its pods then need no disk.
+
+    A cache that the job has not named itself is passed over if it has no room, or if the job has a Hugging Face cache.
+    """
+    if MODEL_CACHE_OFFER not in os.environ:
+        return plan
+    offer = ModelCacheOffer.model_validate_json(os.environ[MODEL_CACHE_OFFER])
+    is_named = offer.source == "job"
+    model, adapter = _entries(plan)
+    entries = [entry for entry in (model, adapter) if entry]
+    if is_named and not entries:
+        message = "spec.modelCache applies only to a model or an adapter from the hub, and spec.model.name is a folder."
+        raise Refusal(Reason.INVALID_SPEC, message)
+    if not entries or (not is_named and {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys()):
+        return plan
+    sizes = {entry: _size(entry, plan) for entry in entries}
+    missing = [entry for entry in entries if not entry.is_complete()]
+    missing_bytes = sum(sizes[entry] - size_of(entry.folder) for entry in missing)
+    if missing and (shortage := _shortage(offer, missing_bytes, plan)):
+        if is_named:
+            raise Failure(Reason.MODEL_CACHE_FULL, shortage, final=False)
+        message = f"Each pod downloads the model itself. {shortage}"
+        notice(message)
+        return replace(plan, resolved=plan.resolved.updated(model_cache_skipped=message))
+    shape = plan.model_plan.shape
+    cache = ResolvedModelCache(
+        claim=offer.claim,
+        model=model.name if model else None,
+        adapter=adapter.name if adapter else None,
+        adapter_revision=adapter.revision if adapter else None,
+        size_bytes=sum(sizes.values()),
+        memory_mib=math.ceil(DISK_BYTES_PER_PARAMETER * shape.parameters / MIB) if model and shape.dequantised else 0,
+        filled=not missing,
+    )
+    needs = {role: estimate.updated(disk_mib=0) for role, estimate in plan.resolved.needs.items()}
+    return replace(plan, resolved=plan.resolved.updated(model_cache=cache, needs=needs))
+
+
+def _entries(plan: LanguagePlan) -> tuple[CacheEntry | None, CacheEntry | None]:
+    """Returns the cache entries of the model and of the adapter that it starts with, each if it is from the hub."""
+    model = plan.model
+    adapter = plan.model_plan.adapter.initial if plan.model_plan.adapter else None
+    return (
+        CacheEntry(model.name, model.revision) if model.revision else None,
+        CacheEntry(adapter.name, adapter.revision, "adapter") if adapter and adapter.revision else None,
+    )
+
+
+def _size(entry: CacheEntry, plan: LanguagePlan) -> int:
+    """Returns the bytes that the entry takes once it is complete."""
+    if entry.is_complete():
+        return size_of(entry.folder)
+    is_model = entry.kind == "model"
+    listing = HubListing(entry)
+    weights = listing.named(weight_files.names(plan.model.published()) if is_model else [files.ADAPTER_WEIGHTS])
+    shape = plan.model_plan.shape
+    dequantised_bytes = BF16_BYTES * shape.parameters if is_model and shape.dequantised else 0
+    return sum(file.size for file in (*listing.small_files(), *weights)) + dequantised_bytes
+
+
+def _shortage(offer: ModelCacheOffer, missing_bytes: int, plan: LanguagePlan) -> str | None:
+    """Returns a message if the claim lacks room for the download, and for the run too if that is stored there."""
+    run_bytes = capacity.run_bytes(plan.spec, plan.resolved) if offer.holds_run else 0
+    free = shutil.disk_usage(Path(os.environ[MODEL_CACHE]).parent).free
+    if missing_bytes + run_bytes <= free:
+        return None
+    for_run = f" beside {run_bytes / GIB:.1f} GiB for the run" if run_bytes else ""
+    return (
+        f"The claim {offer.claim} has {free / GIB:.1f} GiB free, and the model needs {missing_bytes / GIB:.1f} GiB"
+        f"{for_run}. Expand the claim, or delete models from its folder {MODEL_CACHE_FOLDER}."
+    )
