@@ -170,9 +170,9 @@ class OneNodeCluster(Cluster):
             objects.append(_volume(folder.name, folder, storageClassName="folders"))
         self.apply(*objects)
 
-    def share(self, namespace, claim, path):
+    def share(self, namespace, claim, path, mode="ReadWriteOnce"):
         """Makes a folder of this machine available in a namespace as a PersistentVolumeClaim."""
-        self.apply(*_host_folder_claim(namespace, claim, path))
+        self.apply(*_host_folder_claim(namespace, claim, path, mode))
 
     def claim_of_size(self, namespace, size):
         """Creates a claim on a tmpfs, which reports `size` but uses memory only for its files. Returns its name."""
@@ -260,21 +260,21 @@ def claim_mounts(claims):
     }
 
 
-def _host_folder_claim(namespace, claim, path):
+def _host_folder_claim(namespace, claim, path, mode="ReadWriteOnce"):
     """Returns a PersistentVolume for a host folder, and a claim bound to it.
 
     The restricted Pod Security level forbids hostPath in a pod, but allows a claim on a hostPath volume.
     """
     volume = f"{namespace}-{claim}"
     spec = {
-        "accessModes": ["ReadWriteOnce"],
+        "accessModes": [mode],
         "resources": {"requests": {"storage": "1Gi"}},
         "storageClassName": "",
         "volumeName": volume,
     }
     metadata = {"name": claim, "namespace": namespace}
     return [
-        _volume(volume, path, claimRef=metadata),
+        _volume(volume, path, claimRef=metadata, accessModes=[mode]),
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec},
     ]
 
