@@ -26,6 +26,7 @@ from rljob.training.kernels.attention import FlashAttention3, LongRowAttention
 from rljob.training.kernels.base import Kernel
 from rljob.training.kernels.head import FusedHead
 from rljob.training.prefix_tree import PrefixTree
+from rljob.training.routing_replay import OWN_CHOICE, RoutingReplay, pack_experts
 from rljob.training.sequence_parallel import SequenceGroup
 
 
@@ -54,6 +55,8 @@ class Network(nn.Module):
             self.candidate_kernels.append(self._long_row_attention)
         self.kernels: list[Kernel] = []
         """The fused kernels in use."""
+        self.routing_replay: RoutingReplay | None = None
+        """If set, tokens go to the experts in `Row.experts_TLK`."""
 
     @property
     def saved_module(self) -> nn.Module:
@@ -131,7 +134,10 @@ class Network(nn.Module):
         The latter two are for the whole packed sequence, and on the CPU.
         """
         assert self.packs_rows or len(rows) == 1
-        tree = PrefixTree.of([row.input_T for row in rows], self.shares_prefixes)
+        tree = PrefixTree.of([row.input_T for row in rows], self.shares_prefixes, [row.prefix_keys_T for row in rows])
+        if self.routing_replay:
+            experts_TLK = pack_experts(rows, tree)
+            self.routing_replay.start_pass(None if experts_TLK is None else self._own_slice(experts_TLK, OWN_CHOICE))
         tokens_T = self._own_slice(tree.tokens_T).to(self.device, torch.long)
         inputs: dict[str, Any] = {"input_ids": tokens_T[None], "use_cache": False}
         if self.splitting_group:

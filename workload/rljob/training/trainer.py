@@ -120,7 +120,7 @@ class Trainer:
 
     def _forward_passes(self, rows: Sequence[Row], selected: Sequence[int]) -> Iterator[tuple[Tensor, list[int]]]:
         """Yields the output and row indices of this rank's micro-batch in each pass. A placeholder has no indices."""
-        inputs = [rows[index].input_T for index in selected]
+        inputs = [rows[index].prefix_keys_T for index in selected]
         group_size = self.network.sequence_group.size if self.network.sequence_group else 1
         groups = dist.get_world_size() // group_size
         # A budget of one token gives each row a micro-batch of its own.
