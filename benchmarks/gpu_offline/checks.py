@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -67,7 +68,17 @@ def turn_tests(folder):
 
 
 def hardware_tests(folder):
-    return _run_tests(folder, TEST_FILES["hardware"])
+    """Times the test that each attempt makes of a device, in this new process, and then runs the tests of that test."""
+    from rljob.hardware import device_probe
+    from rljob.hardware.messages import DeviceNeeds
+
+    # Only the first time includes starting CUDA and cuBLAS, which a job would otherwise do later.
+    for name in ("firstSeconds", "againSeconds"):
+        started = time.perf_counter()
+        fault = device_probe.find_fault(DeviceNeeds(gpus=int(GPU)))
+        yield {name: round(time.perf_counter() - started, 3)}
+        assert fault is None, fault
+    yield from _run_tests(folder, TEST_FILES["hardware"])
 
 
 def other_tests(folder):

@@ -77,6 +77,7 @@ def _rows(job: JobOverview) -> Iterator[TableRow]:
     yield from _reward_rows(status)
     yield from _labelled("Attention", _warning_lines(status), "yellow")
     yield from _labelled("Suspect", _suspect_lines(status), "yellow")
+    yield from _labelled("Bad nodes", (f"{node.name}: {node.message}" for node in status.bad_nodes), "yellow")
     yield from _labelled("Use", _usage_lines(status))
     yield from _labelled("Pods", _pod_lines(job.pods, status.attempt.number if status.attempt else 0))
     yield from _labelled("Attempts", _attempt_lines(status))

@@ -14,7 +14,7 @@ def with_claim(pod: Json, claim: str, volume_name: str, mount: Json) -> Json:
     existing = (
         volume for volume in pod["spec"]["volumes"] if volume.get("persistentVolumeClaim", {}).get("claimName") == claim
     )
-    volume = next(existing, {"name": volume_name, "persistentVolumeClaim": {"claimName": claim}})
+    volume: Json = next(existing, {"name": volume_name, "persistentVolumeClaim": {"claimName": claim}})
     if volume["persistentVolumeClaim"].get("readOnly") and not mount.get("readOnly"):
         pod = _with_read_only_mounts(pod, volume["name"])
         volume = volume | {"persistentVolumeClaim": {"claimName": claim}}
