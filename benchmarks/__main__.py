@@ -23,6 +23,7 @@ BENCHMARKS = (
     "data_memory",
     "trainer_memory",
     "expert_parallel",
+    "checkpoints",
     "long_run",
     "report",
     "gym",

@@ -210,7 +210,7 @@ BUGS = [
     Bug(
         "extending a run raises its decayed schedule again",
         "training/learner.py",
-        "rate_factor *= config.learning_rate_scale",
+        "rate_factor *= self.learning_rate_scale",
         "rate_factor *= 1",
         "tests/integration/test_editing.py::test_a_moved_run_is_exact_and_an_extended_one_keeps_its_rate",
     ),

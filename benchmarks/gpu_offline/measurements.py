@@ -5,7 +5,9 @@ A rehearsal uses 2 of its 28 layers, a smaller vocabulary, and rows of 512 token
 
 import contextlib
 import dataclasses
+import functools
 import os
+import shutil
 import statistics
 import time
 from pathlib import Path
@@ -23,13 +25,11 @@ from rljob.episodes import Row, Trajectory
 from rljob.jobs.language import memory, plan
 from rljob.models import network
 from rljob.models.shape import shape_of
-from rljob.storage.backend import PendingFile
-from rljob.storage.folder import RunFolder
-from rljob.storage.folder_writer import FolderWriter
 from rljob.training.backends.choice import load_backend
+from rljob.training.checkpoints import loading
 from rljob.training.rank import TrainerRank
 from rljob.weights.rendezvous import GroupRank, Rendezvous
-from tests.support import jobs, model_configs, reference, tiny
+from tests.support import checkpoints, jobs, model_configs, reference, tiny
 from tests.support.recipes import algorithm
 
 CONFIG = model_configs.config("Qwen3-0.6B", **({} if GPU else {"num_hidden_layers": 2, "vocab_size": 8192}))
@@ -141,21 +141,25 @@ def turns(folder):
 
 
 def saving(folder):
-    """Measures saving a checkpoint to the local disk.
+    """Measures saving checkpoints to the local disk, and resuming from the last.
 
-    Training pauses while the files are serialized, and continues while they are written.
+    Training pauses while the state is copied to host memory, which is fresh in the first save and reused later.
     """
     with started_rank(folder) as (rank, *_):
         learn(rank, rows=1)
-        run = RunFolder(folder / "run", "run")
-        run.claim(1)
-        checkpoint = FolderWriter(run, "checkpoints/step-1")
-        files = (PendingFile.of(part.file, rank.dump(part)) for part in rank.checkpoint_parts())
-        pause_seconds = timed(lambda: checkpoint.submit(files, max_pending_bytes=float("inf")))
-        remaining_seconds = timed(checkpoint.finish)
-        size = sum(file.stat().st_size for file in folder.glob("run/checkpoints/*/*"))
-        yield {
-            "GiB": gib(size),
-            "pauseSeconds": pause_seconds,
-            "saveSeconds": round(pause_seconds + remaining_seconds, 4),
-        }
+        optimizer_steps = {"policy": 1}
+        driver = checkpoints.Driver(lambda _, method, *arguments: method(rank.state, *arguments), 1, folder / "run")
+        for step, prefix in enumerate(("first", "later"), 1):
+            shutil.rmtree(folder / "run/checkpoints", ignore_errors=True)
+            pause_seconds = timed(functools.partial(driver.start_save, optimizer_steps, step))
+            save_seconds = round(pause_seconds + timed(driver.finish_save), 4)
+            yield {f"{prefix}PauseSeconds": pause_seconds, f"{prefix}SaveSeconds": save_seconds}
+        [checkpoint] = driver.manager.store.all()
+
+        def resume():
+            rank.start_restore(optimizer_steps, 1.0)
+            loading.load(driver.ranks, checkpoint, optimizer_steps)
+            rank.finish_restore()
+
+        size = sum(checksum.bytes for checksum in checkpoint.manifest.files.values())
+        yield {"GiB": gib(size), "resumeSeconds": timed(resume)}

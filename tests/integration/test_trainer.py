@@ -98,21 +98,18 @@ def test_the_users_deepspeed_settings_take_effect(ranks, tiny_model):
         ((1, 2), (2, 3), {"recipe": algorithm("ppo", loss={"kl": 0.1}), "lora": LORA}),
     ],
 )
-def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, first, second, common):
+def test_state_resumes_on_other_ranks_and_stages(ranks, tiny_model, tmp_path, first, second, common):
     batches = [reference.episodes(tiny_model, [0.5, -0.5, 0.2, -0.1], seed) for seed in range(3)]
     old, new = ranks(first[0]), ranks(second[0])
     old.start(reference.config(tiny_model, zero=first[1], **common))
     old.learn(batches[0])
     updates = old.call("learn", [batches[1]], 2).optimizer_steps
-    saved = old.dump()
+    saved = old.save(tmp_path)
     old.learn(batches[2])
     expected = {(role, kind): old.state(kind, role) for role in updates for kind in STATE_KINDS}
 
     new.start(reference.config(tiny_model, zero=second[1], **common))
-    for part, file in saved.items():
-        new.call("load", part.role, part.kind, file)
-        if part.kind == "weights":
-            new.call("weights_loaded", part.role, updates[part.role])
+    new.restore(saved)
     new.learn(batches[2])
 
     for (role, kind), tensors in expected.items():

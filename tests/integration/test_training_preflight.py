@@ -49,6 +49,10 @@ def by_turn(turn_rewards):
         ),
         ({"trainer": {"deepspeed": {"config": {"zero_optimization": {"overlap_com": True}}}}}, "overlap_com"),
         ({"trainer": {"deepspeed": {"config": {"tensor_parallel": {"autotp_size": 2}}}}}, "remove tensor_parallel"),
+        (
+            {"trainer": {"deepspeed": {"config": {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}}}},
+            "checkpoints need the optimizer's state in memory",
+        ),
         ({"trainer": {"deepspeed": {"config": {"expert_parallel": {"enabled": True}}}}}, "remove expert_parallel"),
         ({"trainer": {"deepspeed": {"config": {"sequence_parallel_size": 2}}}}, "remove sequence_parallel_size"),
         ({"trainer": {"deepspeed": {"config": {"hybrid_engine": {"enabled": True}}}}}, "remove hybrid_engine"),

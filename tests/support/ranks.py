@@ -5,9 +5,10 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
-import safetensors.torch
+import torch
 
 from rljob import machine
+from rljob.training.messages import STATE_KINDS
 from rljob.weights.rendezvous import GroupRank, Rendezvous
 
 LOOPBACK = "127.0.0.1"
@@ -47,16 +48,33 @@ class Ranks:
         return self.call("learn", [episodes], step).metrics
 
     def dump(self):
-        """Returns the serialized contents of each checkpoint part."""
-        return {part: self.call("dump", part) for part in self.call("checkpoint_parts")}
+        """Returns the bytes of every tensor that a checkpoint would hold."""
+        return {
+            (role, kind, name): tensor.numpy().tobytes()
+            for role, optimizer_steps in self.run(optimizer_steps_by_role).items()
+            for kind in (STATE_KINDS if optimizer_steps else ["weights"])
+            for name, tensor in self.state(kind, role).items()
+        }
 
     def state(self, kind="weights", role="policy"):
         """Returns one kind of state of one network, such as its weights or an Adam moment, by parameter name."""
-        parts = [part for part in self.call("checkpoint_parts") if (part.role, part.kind) == (role, kind)]
         tensors = {}
-        for part in parts:
-            tensors |= safetensors.torch.load(self.call("dump", part))
+        for future in self.submit(_copy_pieces, kind, role):
+            for name, shape, offset, values in future.result(timeout=600):
+                whole = tensors.setdefault(name, torch.full(shape, torch.nan))
+                whole.view(-1)[offset : offset + len(values)] = torch.from_numpy(values)
         return tensors
+
+    def save(self, folder):
+        """Saves a checkpoint to the run folder at `folder`, and returns it."""
+        from tests.support import checkpoints
+
+        return checkpoints.save(self, folder)
+
+    def restore(self, checkpoint):
+        from tests.support import checkpoints
+
+        checkpoints.restore(self, checkpoint)
 
     def gradient(self, role="policy"):
         """Returns the first step's gradient, which is ten times Adam's first moment after that step."""
@@ -91,6 +109,17 @@ def _start_rank(group_rank, config):
         gc.freeze()  # DeepSpeed collects garbage at each start, and would scan all imported libraries every time.
     process_state["rank"] = TrainerRank(config, group_rank)
     return process_state["rank"].rehearse()
+
+
+def _copy_pieces(group_rank, kind, role):
+    from rljob.training.backends.choice import load_backend
+
+    pieces = load_backend().state_pieces(process_state["rank"].trainers[role].network.saved_module, kind)
+    return [(piece.name, piece.shape, piece.offset, piece.values.cpu().numpy()) for piece in pieces]
+
+
+def optimizer_steps_by_role(group_rank):
+    return {role: trainer.optimizer_steps for role, trainer in process_state["rank"].trainers.items()}
 
 
 def call(group_rank, method, *arguments):

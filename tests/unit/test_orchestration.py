@@ -6,6 +6,7 @@ import itertools
 from unittest import mock
 
 import pytest
+import torch
 
 from rljob import machine
 from rljob.actors.base import Location
@@ -27,7 +28,9 @@ from rljob.runs.training_recorder import TrainingRecorder
 from rljob.storage.checkpoints import CheckpointStore
 from rljob.storage.export import ExportContents
 from rljob.storage.folder import RunFolder
-from rljob.training.messages import StatePart, StepStats, TrialMeasurement
+from rljob.training.backends.base import StatePiece
+from rljob.training.checkpoints.rank_state import NetworkState, RankState
+from rljob.training.messages import STATE_KINDS, ExportPart, StepStats, TrialMeasurement
 from rljob_api.errors import Failure
 from rljob_api.launch import POD_NAME
 from tests.support import jobs, runs, tiny
@@ -41,12 +44,19 @@ SHARED_GPU = {"trainer": {"gpus": 1}, "inference": {"engine": "transformers"}}
 class Trainer(FakeActor):
     """Its weights are its number of updates."""
 
-    updates = 0
     peak_gib = 40
     machine = machine.Machine("node", 1, 1, False)
 
     def gpu_memory(self):
         return GpuMemory(total=80 * GIB, used=2 * GIB, reserved=GIB, peak_reserved=self.peak_gib * GIB)
+
+    def __init__(self):
+        self.tensors = {kind: torch.zeros(1) for kind in STATE_KINDS}
+        self.state = RankState({"policy": NetworkState(lambda kind: [StatePiece("w", (1,), 0, self.tensors[kind])])})
+
+    @property
+    def updates(self):
+        return int(self.tensors["weights"])
 
     def describe_machine(self):
         return self.machine
@@ -67,17 +77,11 @@ class Trainer(FakeActor):
         self.groups = [group.result() for group in groups]
 
     def learn(self, step):
-        self.updates += bool(self.groups)
+        self.tensors["weights"] += bool(self.groups)
         return StepStats({"tasks": self.groups, "mismatch": 0, "entropy": 1}, {"policy": self.updates})
 
-    def checkpoint_parts(self):
-        return [StatePart("policy", "weights", 0, ())]
-
     def export_parts(self):
-        return [StatePart("policy", "model", 0, ())]
-
-    def spare_memory(self, ranks_per_node):
-        return 0
+        return [ExportPart(0, ())]
 
     def gather_file(self, part, holder):
         return 1, {}
@@ -85,8 +89,10 @@ class Trainer(FakeActor):
     def read_chunk(self, name, offset):
         return bytes([self.updates])
 
-    def receive_chunk(self, offset, chunk):
-        [self.updates] = chunk.result()
+    def call_state(self, method, args, kwargs):
+        if method is RankState.spare_bytes:
+            return 0  # So no file is written in the background, where its calls would race with the loop's.
+        return method(self.state, *args, **kwargs)
 
 
 class Engine(FakeActor):
@@ -173,7 +179,11 @@ class Run:
         return runs.lines(self.path / "metrics.jsonl")
 
     def called(self, *methods):
-        return [(method, *args) for _, method, args in self.runtime.calls if method in methods]
+        calls = (
+            (args[0].__name__, *args[1]) if method == "call_state" else (method, *args)
+            for _, method, args in self.runtime.calls
+        )
+        return [call for call in calls if call[0] in methods]
 
 
 @pytest.fixture(scope="module")
@@ -219,7 +229,7 @@ def test_sampling_runs_ahead_as_far_as_the_staleness_bound(run, bound):
 def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
     (job := run(steps=1, **SHARED_GPU)).train()
     calls = job.called(
-        "sleep", "wake", "offload", "onload", "rehearse", "run_group", "learn", "send_weights", "gather_file"
+        "sleep", "wake", "offload", "onload", "rehearse", "run_group", "learn", "send_weights", "stage", "gather_file"
     )
     order = [call if call[0] in ("offload", "wake") else call[0] for call in calls]
     to_engine, to_trainer = [("offload", False), ("wake", False)], ["sleep", "onload"]
@@ -231,15 +241,16 @@ def test_a_colocated_engine_and_the_trainer_never_hold_the_gpu_together(run):
         *(*to_trainer, "learn"),
         *transfer,
         *(*to_engine, "run_group"),
-        *(*to_trainer, "gather_file"),
+        *(*to_trainer, "stage", "gather_file"),
     ]
 
 
 def test_a_save_between_two_steps_costs_no_extra_turn(run):
     (job := run(steps=3, checkpoint={"every": 1}, **SHARED_GPU)).train()
-    calls = [call for call, *_ in job.called("learn", "send_weights", "onload", "checkpoint_parts")]
+    names = (call for call, *_ in job.called("learn", "send_weights", "onload", "stage"))
+    calls = [name for name, _ in itertools.groupby(names)]
     first_step = calls.index("learn")
-    assert calls[first_step : first_step + 9] == ["learn", "checkpoint_parts", "send_weights", "onload"] * 2 + ["learn"]
+    assert calls[first_step : first_step + 9] == ["learn", "stage", "send_weights", "onload"] * 2 + ["learn"]
 
 
 def test_an_engine_that_has_slept_gets_the_weights_again_even_if_they_have_not_changed(run):
@@ -316,6 +327,42 @@ def test_a_stopped_run_resumes_with_its_weights_and_its_place_in_the_tasks(run, 
     assert trained(metrics) == trained(run(algorithm=algorithm).train())
     assert resumed.called("receive_weights", "run_group")[1] == ("receive_weights", 2)
     assert resumed.runtime.actors["trainer 0"].actor.updates == 4
+
+
+def flip_last_bit(file):
+    content = file.read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+@pytest.mark.parametrize("layout", [{}, SHARED_GPU], ids=["apart", "shared"])
+def test_damage_that_shows_only_in_the_load_sends_the_same_attempt_back_to_an_older_checkpoint(run, layout):
+    settings = {"checkpoint": {"every": 1, "keep": 3}, **layout}
+    (stopped := run("same", **settings)).train(stop_after=3)
+    *_, older, newest = sorted(stopped.path.glob("checkpoints/*"))
+    flip_last_bit(newest / "exp_avg_sq-00001.safetensors")
+    flip_last_bit(older / "weights-00001.safetensors")
+
+    metrics = (resumed := run("same", **settings)).train()
+    assert trained(metrics) == trained(run(**settings).train())
+    assert resumed.called("learn") == [("learn", step) for step in (2, 3, 4)]
+    assert (len(resumed.called("rehearse")), len(resumed.called("finish_restore"))) == (1, 1)
+    assert resumed.runtime.actors["trainer 0"].actor.updates == 4
+    assert sorted(path.name for path in stopped.path.glob("damaged/*")) == [older.name, newest.name]
+    status = runs.status(stopped.path)
+    [condition] = [condition for condition in status["conditions"] if condition["type"] == "FellBack"]
+    assert "back to step 1" in condition["message"] and "exp_avg_sq-00001" in condition["message"]
+    assert len(status["history"]) == 1
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_fails_and_discards_nothing(run):
+    (stopped := run("same", checkpoint={"every": 1})).train(stop_after=2)
+    for file in stopped.path.glob("checkpoints/*/weights-*"):
+        flip_last_bit(file)
+    resumed = run("same", checkpoint={"every": 1})
+    with pytest.raises(Failure, match="No checkpoint in here is intact"):
+        resumed.train()
+    assert not resumed.called("finish_restore", "learn")
+    assert saved_steps(stopped) == [1, 2] and runs.steps_done(stopped.path) == 2
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,9 @@ class Job(Run):
         return {line["task"] for line in runs.lines(self.path / f"episodes/eval-{step:08d}.jsonl")}
 
     def rates(self, first, last):
-        [(_, config, _)] = [call for call in self.called("start") if hasattr(call[1], "learning_rate_scale")]
-        schedule, rate = config.algorithm.schedule, config.algorithm.learning_rate * config.learning_rate_scale
+        [(_, config, _)] = [call for call in self.called("start") if hasattr(call[1], "algorithm")]
+        scale = next((scale for _, _, scale in self.called("start_restore")), 1.0)
+        schedule, rate = config.algorithm.schedule, config.algorithm.learning_rate * scale
         steps = range(first, last + 1)
         return [
             rate * schedules.rate_fraction(schedule.name, schedule.warmup_steps, step, config.steps) for step in steps

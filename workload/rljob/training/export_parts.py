@@ -9,18 +9,18 @@ from rljob.models.files import ModelFiles
 from rljob.models.lora import Adapter
 from rljob.storage.export import ExportContents
 from rljob.training import parameters
-from rljob.training.messages import StatePart
+from rljob.training.messages import ExportPart
 
 # The maximum number of tensor elements in one file, unless a single tensor is larger.
 EXPORT_PART_ELEMENTS = 256 * 2**20
 
 
-def of_adapter(names: Sequence[str]) -> list[StatePart]:
+def of_adapter(names: Sequence[str]) -> list[ExportPart]:
     """Returns the part of an adapter that is not merged, which is always a single file."""
-    return [StatePart("policy", "model", 0, tuple(names))]
+    return [ExportPart(0, tuple(names))]
 
 
-def of_whole_model(layout: FileLayout) -> list[StatePart]:
+def of_whole_model(layout: FileLayout) -> list[ExportPart]:
     """Returns the parts that together have every tensor of the model's own files."""
 
     def elements(file_names: Sequence[str]) -> int:
@@ -35,7 +35,7 @@ def of_whole_model(layout: FileLayout) -> list[StatePart]:
     for index, bucket in enumerate(parameters.buckets(sizes, EXPORT_PART_ELEMENTS)):
         names = tuple(name for model_names, _ in bucket for name in model_names)
         copied = tuple(name for _, file_names in bucket for name in file_names)
-        parts.append(StatePart("policy", "model", index, names, copied))
+        parts.append(ExportPart(index, names, copied))
     return parts
 
 

@@ -55,6 +55,8 @@ class Learner:
         self._reference = reference
         self._estimator = recipe.build_estimator(config.algorithm, code)
         self._policy_loss = recipe.build_policy_loss(config.algorithm, code)
+        self.learning_rate_scale = 1.0
+        """A factor on the scheduled learning rate that keeps the rate from jumping when spec.steps is edited."""
 
     def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> Json:
         """Trains on one step's groups, and returns the step's metrics."""
@@ -63,7 +65,7 @@ class Learner:
         rate_factor = schedules.rate_fraction(
             algorithm.schedule.name, algorithm.schedule.warmup_steps, step, config.steps
         )
-        rate_factor *= config.learning_rate_scale
+        rate_factor *= self.learning_rate_scale
         learning_rate = rate_factor * (algorithm.learning_rate or 0.0)
         groups = [group for group in groups if group]
         if groups and algorithm.advantage.keep_share:

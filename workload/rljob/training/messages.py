@@ -52,8 +52,6 @@ class TrainerConfig:
     """The maximum number of tokens in a row."""
     steps: int = 1
     """The run's total number of steps, for the learning rate schedule."""
-    learning_rate_scale: float = 1.0
-    """A factor on the scheduled learning rate that keeps the rate from jumping when spec.steps is edited."""
     seed: int = 0
     gpu: bool = False
     threads: int = 1
@@ -83,13 +81,11 @@ class TrialMeasurement:
 
 
 @dataclass(frozen=True)
-class StatePart:
-    """A *part*: describes one safetensors file of a checkpoint or, if `kind` is "model", of the export."""
+class ExportPart:
+    """A *part*: describes one safetensors file of the export."""
 
-    role: NetworkRole
-    kind: StateKind | Literal["model"]
     index: int
-    """The position among the files of this role and kind, from 0."""
+    """The position among the export's files, from 0."""
     names: tuple[str, ...]
     """The names of the parameters in the file."""
     copied: tuple[str, ...] = ()
@@ -98,9 +94,9 @@ class StatePart:
     @property
     def file(self) -> str:
         """The file's name."""
-        return f"{file_prefix(self.role, self.kind)}{self.index + 1:05d}.safetensors"
+        return f"model-{self.index + 1:05d}.safetensors"
 
 
-def file_prefix(role: NetworkRole, kind: str) -> str:
-    """Returns the common prefix of the names of all files with that role and kind."""
+def file_prefix(role: NetworkRole, kind: StateKind) -> str:
+    """Returns the common prefix of the names of a checkpoint's files with that role and kind."""
     return f"{kind}-" if role == "policy" else f"{role}-{kind}-"

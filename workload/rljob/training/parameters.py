@@ -1,4 +1,4 @@
-"""Lists and groups a model's tensors by name, for checkpoints and the export."""
+"""Lists and groups a model's tensors by name, for the trainer and its files."""
 
 import json
 from collections.abc import Mapping

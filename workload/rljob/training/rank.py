@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,13 @@ from rljob.models import adapter_files, linear_attention, lora, network, structu
 from rljob.models.file_layout import FileLayout
 from rljob.models.files import Shapes
 from rljob.storage.export import ExportContents
-from rljob.training import export_parts, parameters, rehearsal
+from rljob.training import export_parts, rehearsal
 from rljob.training.backends.choice import load_backend
+from rljob.training.checkpoints.rank_state import NetworkState, RankState
 from rljob.training.learner import Learner
 from rljob.training.messages import (
-    STATE_KINDS,
+    ExportPart,
     NetworkRole,
-    StateKind,
-    StatePart,
     StepStats,
     TrainerConfig,
     TrialMeasurement,
@@ -38,9 +38,6 @@ from rljob.weights.broadcast import WeightBroadcast
 from rljob.weights.cpu_offload import CpuOffload
 from rljob.weights.handover import HandoverSender
 from rljob.weights.rendezvous import GroupRank
-
-# The maximum number of tensor elements in one file, unless a single tensor is larger.
-CHECKPOINT_PART_ELEMENTS = 64 * 2**20
 
 
 class TrainerRank:
@@ -81,6 +78,8 @@ class TrainerRank:
             self._reference = self._make_policy_trainer(self._load_policy_model().requires_grad_(False))
         for trainer in self._all_trainers():
             trainer.network.register_forward_hook(lambda *_: on_pass())
+        self.state = RankState({role: self._state_of(trainer.network) for role, trainer in self.trainers.items()})
+        """This rank's part of what a checkpoint holds. It exists in full once the rank has rehearsed."""
 
         self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
         code = config.code.install(Path(self._code_folder.name)) if config.code else CodeLocation()
@@ -169,19 +168,7 @@ class TrainerRank:
             for _ in weights:
                 pass
 
-    def checkpoint_parts(self) -> list[StatePart]:
-        """Lists the files of a checkpoint. A network that has taken no optimizer step has no moments to save."""
-        parts: list[StatePart] = []
-        for role, trainer in self.trainers.items():
-            trainable = parameters.trainable(trainer.network.saved_module)
-            sizes = {name: self._backend.full_numel(parameter) for name, parameter in trainable.items()}
-            buckets = parameters.buckets(sizes, CHECKPOINT_PART_ELEMENTS)
-            kinds: tuple[StateKind, ...] = STATE_KINDS if trainer.optimizer_steps else ("weights",)
-            for kind in kinds:
-                parts += [StatePart(role, kind, index, tuple(names)) for index, names in enumerate(buckets)]
-        return parts
-
-    def export_parts(self) -> list[StatePart]:
+    def export_parts(self) -> list[ExportPart]:
         """Lists the weight files of the export."""
         if self._exports_adapter:
             return export_parts.of_adapter(self._weights.adapter_names())
@@ -192,14 +179,10 @@ class TrainerRank:
         adapter = self._config.lora if self._exports_adapter else None
         return export_parts.contents(self._config.model, self._weights.layout, adapter)
 
-    def dump(self, part: StatePart, holder: int = 0) -> bytes:
+    def dump(self, part: ExportPart, holder: int = 0) -> bytes:
         """Gathers a part. Returns it as a safetensors file on rank `holder`, and empty bytes on the other ranks."""
-        if part.kind == "model":
-            weights = self._weights.gather_as_files(part.names)
-            gathered = ((name, weight.clone(memory_format=torch.contiguous_format)) for name, weight in weights)
-        else:
-            trainable = parameters.trainable(self.trainers[part.role].network.saved_module)
-            gathered = ((name, self._backend.read_state(trainable[name], part.kind)) for name in part.names)
+        weights = self._weights.gather_as_files(part.names)
+        gathered = ((name, weight.clone(memory_format=torch.contiguous_format)) for name, weight in weights)
         # Every rank runs the generator, since gathering is collective, but only the holder keeps the tensors.
         tensors = {name: tensor.cpu() for name, tensor in gathered if self._rank == holder}
         if part.copied and self._rank == holder:
@@ -207,20 +190,17 @@ class TrainerRank:
             tensors |= {name: source[name].get_tensor(name) for name in part.copied}
         return safetensors.torch.save(tensors, {"format": "pt"}) if tensors else b""
 
-    def load(self, role: NetworkRole, kind: StateKind, file: bytes) -> None:
-        """Restores one file of a checkpoint. Load all weights, then call `weights_loaded`, then load the moments."""
-        module = self.trainers[role].network
-        trainable = parameters.trainable(module.saved_module)
-        # A checkpoint may hold the towers, which no gradient reaches.
-        prefix = "model." if module.saved_module is module else ""
-        towers = tuple(prefix + tower for tower in structure.tower_prefixes(module.model))
-        for name, tensor in safetensors.torch.load(file).items():
-            if not name.startswith(towers):
-                self._backend.write_state(trainable[name], kind, tensor)
+    def start_restore(self, optimizer_steps: dict[NetworkRole, int], learning_rate_scale: float) -> None:
+        """Zeroes the moments, and sets each network's number of optimizer steps. `state` can then be loaded."""
+        self._learner.learning_rate_scale = learning_rate_scale
+        for role, trainer in self.trainers.items():
+            trainer.optimizer_steps = optimizer_steps.get(role, 0)
+            trainer.sharded.reset_moments(trainer.optimizer_steps)
 
-    def weights_loaded(self, role: NetworkRole, optimizer_steps: int) -> None:
-        """Applies the loaded master weights to the network, and sets its number of optimizer steps so far."""
-        self.trainers[role].reset_optimizer(optimizer_steps)
+    def finish_restore(self) -> None:
+        """Makes the networks compute with the master weights that have been loaded."""
+        for trainer in self.trainers.values():
+            trainer.sharded.apply_master_weights()
 
     def close(self) -> None:
         """Lets the networks be garbage collected. The process group stays up."""
@@ -232,6 +212,11 @@ class TrainerRank:
     @property
     def _exports_adapter(self) -> bool:
         return self._config.lora is not None and not self._config.lora.settings.merge
+
+    def _state_of(self, module: Network) -> NetworkState:
+        prefix = "model." if module.saved_module is module else ""
+        towers = tuple(prefix + tower for tower in structure.tower_prefixes(module.model))
+        return NetworkState(partial(self._backend.state_pieces, module.saved_module), untrained_prefixes=towers)
 
     def _source_shapes(self) -> Shapes:
         """Returns the shapes in the model's files, from rank 0, since other ranks may not have the weights."""

@@ -59,14 +59,12 @@ class LanguageActors:
         degraded: DegradedCondition,
         distribution: Distribution,
         broker: BrokerAddress | None,
-        learning_rate_scale: float,
     ) -> None:
-        """Starts the actors. `TrainerConfig` explains `distribution` and `learning_rate_scale`."""
+        """Starts the actors. `TrainerConfig` explains `distribution`."""
         self._plan = plan
         self._spec = plan.spec
         self._supervisor = supervisor
         self._distribution = distribution
-        self._learning_rate_scale = learning_rate_scale
         self._engine_kind: EngineKind = "vllm" if plan.resolved.engine == "vllm" else "transformers"
 
         phases.enter_startup(Reason.WAITING_FOR_WORKERS)
@@ -212,7 +210,6 @@ class LanguageActors:
             lora=plan.model_plan.adapter,
             max_length=plan.resolved.max_length,
             steps=spec.steps,
-            learning_rate_scale=self._learning_rate_scale,
             seed=spec.seed,
             gpu=spec.trainer.gpus > 0,
             threads=threads,

@@ -3,11 +3,9 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from rljob.jobs.base import ExportOptions
@@ -18,8 +16,9 @@ from rljob.runs import input_changes, input_files
 from rljob.storage import export
 from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
+from rljob.storage.tensor_files import StoredTensors
 from rljob.training import export_parts, parameters
-from rljob.training.messages import StatePart, file_prefix
+from rljob.training.messages import ExportPart, file_prefix
 from rljob_api.errors import Failure, Refusal, validate
 from rljob_api.reasons import Reason
 from rljob_api.spec import ModelSpec
@@ -57,10 +56,8 @@ class CheckpointWeights:
         self._model = network.build_on_meta(planned.files.without_weights(), planned.files.trust_remote_code)
         if planned.adapter:
             lora.attach(self._model, planned.adapter)
-        folder = Path(checkpoint.folder.backend.location, checkpoint.path)
-        names = [name for name in checkpoint.manifest.files if name.startswith(file_prefix("policy", "weights"))]
-        opened: list[Any] = [safe_open(folder / name, "pt") for name in names]
-        self._trained = {name: file for file in opened for name in file.keys()}  # noqa: SIM118 (not a dict)
+        self._stored = StoredTensors(checkpoint, file_prefix("policy", "weights"))
+        self._trained = self._stored.ranges
         trainable = parameters.trainable(self._model)
         self.trained_names = list(trainable)
         towers = structure.tower_prefixes(self._model)
@@ -73,7 +70,7 @@ class CheckpointWeights:
         self._first_names = {id(parameter): name for name, parameter in trainable.items()}
         self._adapted = lora.layers_by_weight(self._model)
 
-    def shard(self, part: StatePart) -> export.Shard:
+    def shard(self, part: ExportPart) -> export.Shard:
         tensors = dict(self._in_files(part.names)) | {name: self._copied(name) for name in part.copied}
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
         content = safetensors.torch.save(copies, {"format": "pt"})
@@ -117,8 +114,8 @@ class CheckpointWeights:
             return lora.weight_change(layer).to(self._dtype)
 
     def _read(self, name: str) -> Tensor:
-        tensor: Tensor = self._trained[name].get_tensor(name)
-        return tensor.to(self._dtype)
+        values = torch.frombuffer(self._stored.read(name), dtype=torch.float32)
+        return values.view(self._stored.shape(name)).to(self._dtype)
 
     def _copied(self, name: str) -> Tensor:
         tensor: Tensor = self._source[name].get_tensor(name)

@@ -23,7 +23,8 @@ from rljob.jobs.language.plan import LanguagePlan
 from rljob.jobs.language.rollout_actor import RolloutActor
 from rljob.jobs.language.sandbox_prefetch import SandboxPrefetcher
 from rljob.jobs.language.trainer_actor import TrainerActor
-from rljob.jobs.language.trainer_files import TrainerFiles
+from rljob.jobs.language.trainer_checkpoints import TrainerCheckpoints
+from rljob.jobs.language.trainer_export import TrainerExport
 from rljob.jobs.language.weight_sync import WeightSync
 from rljob.jobs.loop import RequestPoller
 from rljob.rollout.staleness import StalenessWindow, state_for_environments
@@ -77,6 +78,7 @@ class LanguageJob:
         self._degraded = degraded
         self._folder = folder
         self._suspects = suspects
+        self._has_actors = False
         self._current_step = 0
         """The step that is being sampled or evaluated."""
         self._held_out_names: set[tuple[str, str]] = set()
@@ -98,24 +100,9 @@ class LanguageJob:
         """Starts the actors, loads `checkpoint` or else the weights of spec.from, and gives the engines the policy."""
         self._set_up_tasks(checkpoint)
         self._learning_rate_scale = edits.learning_rate_scale(checkpoint, self._spec)
-        self._actors = LanguageActors(
-            self._plan,
-            self._phases,
-            self._supervisor,
-            self._degraded,
-            distribution=self._training_decoding.distribution,
-            broker=self._broker.address if self._broker else None,
-            learning_rate_scale=self._learning_rate_scale,
-        )
-        self._colocation = Colocation(self._plan, self._actors, self._supervisor)
-        self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
-        if self._actors.ranks:
-            self._weight_sync.connect()
-            engine_check.run(self._plan, self._actors, self._colocation, self._weight_sync, self._supervisor)
-        self._dispatcher = RolloutDispatcher(
-            self._actors, self._weight_sync, self._supervisor, self._prefetcher, self._record_finding
-        )
-        self._files = TrainerFiles(self._actors, self._supervisor, self._folder)
+        if not self._has_actors:
+            self._start_actors()
+            self._has_actors = True
         if checkpoint:
             self._restore(checkpoint)
         elif self._plan.origin:
@@ -225,24 +212,41 @@ class LanguageJob:
             **self._task_state(),
         }
         self._colocation.switch_to("trainer")
-        parts = self._files.list_parts(TrainerActor.checkpoint_parts)
-        tensor_files = (file for file, _ in self._files.gather(parts))
+        save = self._checkpoints.plan_save(self._optimizer_steps)
         code = self._plan.bundle.stored_code
         code_files = [PendingFile.of(CODE_ARCHIVE, code)] if code else []
-        files = itertools.chain(tensor_files, code_files)
-        return Snapshot(state, files, self._files.max_pending_bytes(), self._files.writer_threads)
+        files = itertools.chain(save.files(), code_files)
+        return Snapshot(state, files, save.max_pending_bytes(self._actors.ranks_per_node), save.writer_threads)
 
     def export(self) -> Iterator[PendingFile]:
         plan = self._plan
         self._colocation.switch_to("trainer")
-        parts = self._files.list_parts(TrainerActor.export_parts)
-        shards = self._files.gather(parts, fenced=True)
+        shards = TrainerExport(self._actors, self._supervisor).shards()
         contents = self._supervisor.get(self._actors.ranks[0].call(TrainerActor.export_contents))
         return export.files(shards, contents, plan.model, plan.chat, self._actors.bf16)
 
     def close(self) -> None:
         with contextlib.suppress(ActorLost):
             self._supervisor.wait([worker.call(RolloutActor.close) for worker in self._actors.workers.members])
+
+    def _start_actors(self) -> None:
+        self._actors = LanguageActors(
+            self._plan,
+            self._phases,
+            self._supervisor,
+            self._degraded,
+            distribution=self._training_decoding.distribution,
+            broker=self._broker.address if self._broker else None,
+        )
+        self._colocation = Colocation(self._plan, self._actors, self._supervisor)
+        self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
+        if self._actors.ranks:
+            self._weight_sync.connect()
+            engine_check.run(self._plan, self._actors, self._colocation, self._weight_sync, self._supervisor)
+        self._dispatcher = RolloutDispatcher(
+            self._actors, self._weight_sync, self._supervisor, self._prefetcher, self._record_finding
+        )
+        self._checkpoints = TrainerCheckpoints(self._actors, self._supervisor, self._folder)
 
     def _set_up_tasks(self, checkpoint: Checkpoint | None) -> None:
         """Creates the mixture and the staleness window, over the checkpoint's training tasks if there is one."""
@@ -353,10 +357,7 @@ class LanguageJob:
         self._optimizer_steps = state["updates"]
         self._policy_version = state["version"]
         self._restore_task_position(checkpoint)
-        for role, optimizer_steps in self._optimizer_steps.items():
-            self._load_weights(checkpoint, role, optimizer_steps)
-            self._files.load(checkpoint, role, "exp_avg")
-            self._files.load(checkpoint, role, "exp_avg_sq")
+        self._load(checkpoint, self._optimizer_steps)
 
     def _restore_task_position(self, checkpoint: Checkpoint) -> None:
         """Continues each environment where the checkpoint left it, or from its first task if its data has changed."""
@@ -374,18 +375,16 @@ class LanguageJob:
         The optimizer starts afresh, because the algorithm may differ.
         """
         self._phases.enter_startup(Reason.RESTORING)
-        if damage := origin.find_damage(self._phases.mark_progress):
+        if damage := origin.find_damage_before_load(self._phases.mark_progress):
             raise Failure(
                 Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
             )
         log.info("Starting from %s", origin.manifest.state["uri"])
-        self._load_weights(origin, "policy", optimizer_steps=0)
-        if self._algorithm.critic:
-            self._load_weights(origin, "critic", optimizer_steps=0)
+        self._load(origin, {"policy": 0, "critic": 0} if self._algorithm.critic else {"policy": 0})
 
-    def _load_weights(self, checkpoint: Checkpoint, role: NetworkRole, optimizer_steps: int) -> None:
-        self._files.load(checkpoint, role, "weights")
-        self._supervisor.wait(self._actors.call_ranks(TrainerActor.weights_loaded, role, optimizer_steps))
+    def _load(self, checkpoint: Checkpoint, optimizer_steps: dict[NetworkRole, int]) -> None:
+        self._colocation.switch_to("trainer")
+        self._checkpoints.restore(checkpoint, optimizer_steps, self._learning_rate_scale)
 
     def _decoding_for(self, sampling: SamplingSpec) -> Decoding:
         return Decoding(

@@ -6,33 +6,29 @@ It imports torch only after it has claimed its GPU, so that it never sees anothe
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rljob import machine, nccl
 from rljob.actors.base import ActorContext, ActorDied, Future, Location, P, R
 from rljob.actors.device_actor import DeviceActor
 from rljob.jobs.language import gpu_sharing
-from rljob.storage.backend import CHUNK_BYTES, Checksum
-from rljob.storage.factory import open_backend
+from rljob.storage.backend import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from rljob.episodes import Row, Trajectory
     from rljob.models.files import Shapes
     from rljob.storage.export import ExportContents
-    from rljob.training.messages import NetworkRole, StateKind, StatePart, StepStats, TrainerConfig, TrialMeasurement
+    from rljob.training.messages import ExportPart, NetworkRole, StepStats, TrainerConfig, TrialMeasurement
     from rljob.training.rank import TrainerRank
     from rljob.weights.rendezvous import GroupRank
-
-_cached_backend = functools.cache(open_backend)
 
 
 class TrainerActor(DeviceActor):
     """Exposes a `TrainerRank` to the driver. Methods without a docstring forward to the rank's method of that name.
 
-    All collective operations run on one thread, in order. The event loop stays free, so files that the rank has
-    gathered can go to storage while it trains.
+    All collective operations run on one thread, in order. The event loop stays free, so a checkpoint's files
+    can go to storage while the rank trains.
     """
 
     role = "trainer"
@@ -42,10 +38,7 @@ class TrainerActor(DeviceActor):
         super().__init__(context)
         self._thread = context.executor()
         self._gathered_files: dict[str, bytes] = {}
-        """The checkpoint or export files that are waiting to be written, by name."""
-        self._received_file = bytearray()
-        """The chunks received so far of the checkpoint file that is being restored."""
-        self._bytes_for_step: int | None = None
+        """The export's files that are waiting to be written, by name."""
         self._forward_passes = 0
         self._shutting_down = False
 
@@ -138,26 +131,13 @@ class TrainerActor(DeviceActor):
     async def send_weights(self, file_layout: bool) -> None:
         await self._run(self._rank.send_weights, file_layout)
 
-    async def checkpoint_parts(self) -> list[StatePart]:
-        return await self._run(self._rank.checkpoint_parts)
-
-    async def export_parts(self) -> list[StatePart]:
+    async def export_parts(self) -> list[ExportPart]:
         return await self._run(self._rank.export_parts)
 
     async def export_contents(self) -> ExportContents:
         return await self._run(self._rank.export_contents)
 
-    async def spare_memory(self, ranks_per_node: int) -> float:
-        """Returns the bytes of host memory that this rank can use for gathered files.
-
-        That is its share of the free memory, minus what a training step needs. The latter is measured from the
-        process's peak memory, and only once, because later peaks would include the gathered files.
-        """
-        if self._bytes_for_step is None:
-            self._bytes_for_step = machine.bytes_below_peak()
-        return max(0, machine.available_bytes() / ranks_per_node - self._bytes_for_step)
-
-    async def gather_file(self, part: StatePart, holder: int) -> tuple[int, Shapes]:
+    async def gather_file(self, part: ExportPart, holder: int) -> tuple[int, Shapes]:
         """Gathers a part from all ranks into a file, which rank `holder` keeps in memory until `release_file`.
 
         Returns the file's size and the shapes of its tensors on that rank, and `(0, {})` on the others.
@@ -174,30 +154,19 @@ class TrainerActor(DeviceActor):
         """Returns one chunk of a gathered file, for the driver to write."""
         return self._gathered_files[name][offset : offset + CHUNK_BYTES]
 
-    async def upload_file(self, name: str | None, location: str, path: str) -> Checksum:
-        """Writes a gathered file to `path` in the storage at `location`.
-
-        If `name` is None it writes an empty file, to probe whether this rank has access.
-        """
-        content = memoryview(self._gathered_files[name] if name else b"")
-        return await asyncio.to_thread(lambda: _cached_backend(location).write(path, [content]))
-
     async def release_file(self, name: str) -> None:
         """Frees a gathered file that has been written."""
         del self._gathered_files[name]
 
-    async def receive_chunk(self, offset: int, chunk: Future[bytes]) -> None:
-        """Stores a chunk of a checkpoint file and drops all after it, so that a retry can start again at offset 0."""
-        self._received_file[offset:] = await chunk
+    async def call_state(self, method: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Calls a method of the rank's `RankState`, beside any training. See `RankCaller`."""
+        return await asyncio.to_thread(method, self._rank.state, *args, **kwargs)
 
-    async def load_received_file(self, role: NetworkRole, kind: StateKind) -> None:
-        """Loads the file that `receive_chunk` has assembled into a network's weights or optimizer state."""
-        content = bytes(self._received_file)
-        self._received_file = bytearray()
-        await self._run(self._rank.load, role, kind, content)
+    async def start_restore(self, optimizer_steps: dict[NetworkRole, int], learning_rate_scale: float) -> None:
+        await self._run(self._rank.start_restore, optimizer_steps, learning_rate_scale)
 
-    async def weights_loaded(self, role: NetworkRole, optimizer_steps: int) -> None:
-        await self._run(self._rank.weights_loaded, role, optimizer_steps)
+    async def finish_restore(self) -> None:
+        await self._run(self._rank.finish_restore)
 
     async def shut_down(self) -> None:
         """Interrupts any training after its current forward pass, and frees the networks and the process group."""

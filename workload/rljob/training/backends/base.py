@@ -108,9 +108,6 @@ class TrainerBackend(Protocol):
     def is_sharded(self, tensor: Tensor) -> bool:
         """Returns whether this rank holds only a shard of that parameter or buffer."""
 
-    def full_numel(self, tensor: Tensor) -> int:
-        """Returns the number of elements of the whole parameter or buffer, even if it is sharded."""
-
     def local_tensors(self, parameter: Tensor) -> list[Tensor]:
         """Returns the separate tensors in which this rank holds a parameter's values. Any shard comes first."""
 

@@ -83,10 +83,6 @@ class DeepSpeedBackend:
     def is_sharded(self, tensor: Tensor) -> bool:
         return hasattr(tensor, "ds_id")
 
-    def full_numel(self, tensor: Tensor) -> int:
-        _, expert_ranges = expert_parallel.position(tensor)
-        return expert_ranges * int(getattr(tensor, "ds_numel", None) or tensor.numel())
-
     def local_tensors(self, parameter: Tensor) -> list[Tensor]:
         shard = getattr(parameter, "ds_tensor", None)
         if shard is None:

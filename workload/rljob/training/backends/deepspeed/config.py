@@ -78,6 +78,12 @@ def check(backend_settings: BackendSettings, notice: Callable[[str], None]) -> N
         if key in RESERVED_KEYS:
             raise Refusal(Reason.INVALID_SPEC, f"{FIELD}: remove {key}, as {RESERVED_KEYS[key]}.")
     for key, value in leaves(overrides, "."):
+        if (key, value) == ("zero_optimization.offload_optimizer.device", "nvme"):
+            raise Refusal(
+                Reason.INVALID_SPEC,
+                f"{FIELD}: remove {key}, as checkpoints need the optimizer's state in memory. "
+                "Use spec.trainer.deepspeed.offload to keep it in the host's.",
+            )
         if backend_settings.expert_parallel and _exceeds(value, NOT_WITH_EXPERT_PARALLEL.get(key)):
             raise Refusal(
                 Reason.INVALID_SPEC, f"{FIELD}: remove {key}, as it does not work with spec.trainer.expertParallel."
