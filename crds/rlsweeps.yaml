@@ -2100,6 +2100,11 @@ spec:
                             description: Whether to recompute activations in the backward pass instead of storing them. Defaults
                               to true on GPUs. On a CPU it defaults to true only if `microBatchTokens` or `model.maxLength`
                               is above 2048.
+                          routingReplay:
+                            type: boolean
+                            description: For a mixture of experts, whether the trainer sends each token to the experts that
+                              the engine sent it to. By default it does if the model and the engines allow it. With true,
+                              the job fails if they do not.
                           sequenceParallel:
                             maximum: 4096
                             minimum: 1
@@ -2697,6 +2702,8 @@ spec:
                       message: trainer.microBatchTokens applies only to a job without an entrypoint
                     - rule: '!(has(self.trainer) && has(self.trainer.gradientCheckpointing)) || !has(self.entrypoint)'
                       message: trainer.gradientCheckpointing applies only to a job without an entrypoint
+                    - rule: '!(has(self.trainer) && has(self.trainer.routingReplay)) || !has(self.entrypoint)'
+                      message: trainer.routingReplay applies only to a job without an entrypoint
                     - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !has(self.entrypoint)'
                       message: trainer.sequenceParallel applies only to a job without an entrypoint
                     - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !has(self.entrypoint)'
@@ -2754,6 +2761,9 @@ spec:
                     - rule: '!(has(self.trainer) && has(self.trainer.gradientCheckpointing)) || !(has(self.environments) &&
                         self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
                       message: trainer.gradientCheckpointing applies only to a language model
+                    - rule: '!(has(self.trainer) && has(self.trainer.routingReplay)) || !(has(self.environments) && self.environments.exists(e,
+                        has(e.gymnasium) || has(e.pettingzoo)))'
+                      message: trainer.routingReplay applies only to a language model
                     - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !(has(self.environments) && self.environments.exists(e,
                         has(e.gymnasium) || has(e.pettingzoo)))'
                       message: trainer.sequenceParallel applies only to a language model

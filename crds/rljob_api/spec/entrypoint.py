@@ -25,6 +25,7 @@ BUILTIN_TRAINER_FIELDS = (
     "trainer.deepspeed",
     "trainer.microBatchTokens",
     "trainer.gradientCheckpointing",
+    "trainer.routingReplay",
     "trainer.sequenceParallel",
     "trainer.expertParallel",
     "inference.engine",

@@ -13,6 +13,7 @@ LANGUAGE_ONLY_FIELDS = (
     "trainer.deepspeed",
     "trainer.microBatchTokens",
     "trainer.gradientCheckpointing",
+    "trainer.routingReplay",
     "trainer.sequenceParallel",
     "trainer.expertParallel",
     "evaluation.samples",

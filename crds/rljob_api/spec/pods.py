@@ -124,6 +124,10 @@ class TrainerSpec(GpuWorkersSpec):
     """Whether to recompute activations in the backward pass instead of storing them. Defaults to true on GPUs. On a CPU
     it defaults to true only if `microBatchTokens` or `model.maxLength` is above 2048.
     """
+    routing_replay: bool | None = None
+    """For a mixture of experts, whether the trainer sends each token to the experts that the engine sent it to. By
+    default it does if the model and the engines allow it. With true, the job fails if they do not.
+    """
     sequence_parallel: int | None = Field(None, ge=1, le=4096)
     """The number of ranks that share each row, and so divide its activations between them. It must divide both the
     number of ranks and the model's number of attention heads. Defaults to 1, with which a row stays on one rank.

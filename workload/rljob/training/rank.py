@@ -1,5 +1,6 @@
 """One process of the trainer, with the operations that the driver calls on it."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from rljob.models import adapter_files, linear_attention, lora, network, structu
 from rljob.models.file_layout import FileLayout
 from rljob.models.files import Shapes
 from rljob.storage.export import ExportContents
-from rljob.training import export_parts, rehearsal
+from rljob.training import export_parts, rehearsal, routing_check
 from rljob.training.backends.choice import load_backend
 from rljob.training.checkpoints.rank_state import NetworkState, RankState
 from rljob.training.learner import Learner
@@ -113,6 +114,10 @@ class TrainerRank:
         """Changes the policy's weights until `finish_trial_update`, so that the engines can be checked."""
         self._trial_update = TrialUpdate(self._backend, self._policy, self._config.lora)
 
+    def start_routing_replay(self, rows: Sequence[Row]) -> str | None:
+        """Turns routing replay on, or returns why not. The engines must have sampled `rows` with these weights."""
+        return routing_check.enable_replay(self._policy, rows)
+
     def finish_trial_update(self, rows: Sequence[Row]) -> TrialMeasurement:
         """Scores the rows that the engines have sampled, and restores the policy's weights."""
         measurement = self._trial_update.measure_and_undo(rows)
@@ -121,7 +126,12 @@ class TrainerRank:
 
     def learn(self, groups: Sequence[Sequence[Trajectory]], step: int) -> StepStats:
         """Trains on one step's groups. Every rank is given all of them."""
+        replay = self._policy.network.routing_replay
+        if replay:
+            replay.reset_mismatch()
         metrics = self._learner.learn(groups, step)
+        if replay:
+            metrics["routingMismatch"] = replay.mismatch()
         return StepStats(metrics, {role: trainer.optimizer_steps for role, trainer in self.trainers.items()})
 
     def offload(self, keep_weights: bool) -> int:
@@ -225,6 +235,8 @@ class TrainerRank:
         return shapes[0]
 
     def _reference_log_probabilities(self, rows: Sequence[Row]) -> Tensor:
+        # The reference model is a fixed function, which must not depend on the routing of the engines' policy.
+        rows = [dataclasses.replace(row, experts_TLK=None) for row in rows]
         if self._reference:
             return self._reference.predict(rows)
         with lora.disabled(self._policy.network):

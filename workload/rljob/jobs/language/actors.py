@@ -196,6 +196,7 @@ class LanguageActors:
                 lora=plan.model_plan.adapter,
                 sleeps=spec.colocated,
                 arguments=spec.inference.engine_args,
+                returns_experts=plan.wants_routing_replay,
             )
 
     def _make_trainer_config(self, threads: int) -> TrainerConfig:

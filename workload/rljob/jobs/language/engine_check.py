@@ -63,8 +63,11 @@ def run(
     colocation: Colocation,
     weight_sync: WeightSync,
     supervisor: ActorSupervisor,
-) -> None:
-    """Fails the job if an engine or the trainer is wrong. Afterwards the engines need the policy's weights again."""
+) -> bool:
+    """Fails the job if an engine or the trainer is wrong. Afterwards the engines need the policy's weights again.
+
+    Returns whether the trainer replays the engines' routing.
+    """
     requests = _requests(plan)
     actors.wait_for_ranks(actors.call_ranks(TrainerActor.start_trial_update))
     weight_sync.send(0)
@@ -76,6 +79,7 @@ def run(
     turns = [Turn.create(request.prompt, reply) for (_, request), reply in zip(asked, replies, strict=True)]
     rows = [row for turn in turns for row in to_rows([turn])]
     colocation.switch_to("trainer")
+    replays_routing = plan.wants_routing_replay and _start_routing_replay(plan, actors, rows)
     measurement = actors.wait_for_ranks(actors.call_ranks(TrainerActor.finish_trial_update, rows))
 
     all_gaps = _gaps(rows, measurement)
@@ -90,6 +94,22 @@ def run(
     for gaps in all_gaps:
         if problem := find_problem(gaps, plan.resolved.engine == "vllm", actors.any_bf16, is_approximate):
             raise Failure(Reason.MODEL_MISMATCH, problem)
+    return replays_routing
+
+
+def _start_routing_replay(plan: LanguagePlan, actors: LanguageActors, rows: Sequence[Row]) -> bool:
+    """Has the trainer replay the engines' routing, and returns whether it can. Fails if spec.trainer requires it."""
+    obstacle = actors.wait_for_ranks(actors.call_ranks(TrainerActor.start_routing_replay, rows))
+    if not obstacle:
+        log.info("The trainer replays the engines' routing.")
+        return True
+    message = f"The trainer cannot replay the engines' routing: {obstacle}."
+    if plan.resolved.engine == "vllm" and not plan.spec.engines_have_gpus:
+        message += " On a CPU, only spec.inference.engine: transformers reports it."
+    if plan.spec.trainer.routing_replay:
+        raise Failure(Reason.MODEL_MISMATCH, f"{message} Remove spec.trainer.routingReplay to train without it.")
+    log.warning("%s It chooses its own experts.", message)
+    return False
 
 
 def find_problem(gaps: Gaps, is_vllm: bool, bf16: bool, is_approximate: bool) -> str | None:
@@ -128,7 +148,7 @@ def _requests(plan: LanguagePlan) -> list[SampleRequest]:
             lengths.append(min(2 * boundary, boundary + MAX_TOKENS_PAST_BOUNDARY, room))
     # A repeated text would be so predictable that no mistake would show.
     tokens += random.Random(0).choices(tokens[1:], k=max(lengths))
-    decoding = Decoding(Distribution(), reply_tokens)
+    decoding = Decoding(Distribution(), reply_tokens, returns_experts=plan.wants_routing_replay)
     return [SampleRequest(ModelInput(tuple(tokens[:length])), decoding, seed=0) for length in dict.fromkeys(lengths)]
 
 

@@ -6,6 +6,7 @@ import json
 import logging
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from rljob import seeds
@@ -242,7 +243,10 @@ class LanguageJob:
         self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
         if self._actors.ranks:
             self._weight_sync.connect()
-            engine_check.run(self._plan, self._actors, self._colocation, self._weight_sync, self._supervisor)
+            replays_routing = engine_check.run(
+                self._plan, self._actors, self._colocation, self._weight_sync, self._supervisor
+            )
+            self._training_decoding = replace(self._training_decoding, returns_experts=replays_routing)
         self._dispatcher = RolloutDispatcher(
             self._actors, self._weight_sync, self._supervisor, self._prefetcher, self._record_finding
         )

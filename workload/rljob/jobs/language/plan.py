@@ -34,6 +34,8 @@ from rljob.training.messages import BackendSettings
 from rljob.usercode.bundle import CodeBundle
 from rljob_api import redaction
 from rljob_api.base import Json
+from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import EnvironmentSpec, LanguageSpec, LoraSpec, SamplingSpec
 from rljob_api.status import CheckpointRef, Resolved
@@ -94,6 +96,12 @@ class LanguagePlan:
         """
         have_separate_gpus = self.spec.trainer.gpus > 0 and self.spec.inference.gpus > 0
         return have_separate_gpus and self.resolved.engine == "vllm" and not self.spec.model.lora
+
+    @property
+    def wants_routing_replay(self) -> bool:
+        """Whether to try replaying the engines' routing in the trainer. The engine check decides if that works."""
+        has_experts = self.model_plan.shape.routed_width > 0
+        return has_experts and self.spec.ranks > 0 and self.spec.trainer.routing_replay is not False
 
     def record(self, name: str) -> FullRecord:
         """Returns what run.json and the checkpoints store about the job, including its spec with all defaults."""
@@ -167,6 +175,10 @@ def read(
     expert_checks.require_spreadable(spec.trainer, model_shape)
     sequence_checks.require_splittable(spec.trainer, model_shape)
     adapter = planned_model.adapter
+    if spec.trainer.routing_replay is not None and not model_shape.routed_width:
+        raise Refusal(
+            Reason.INVALID_SPEC, "spec.trainer.routingReplay: this model is not a mixture of experts. Remove the field."
+        )
     adapts_experts = bool(adapter and adapter.experts)
     engine = choice.choose_engine(spec, model_shape, adapts_experts)
     if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:

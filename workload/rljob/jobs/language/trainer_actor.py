@@ -90,6 +90,9 @@ class TrainerActor(DeviceActor):
     async def start_trial_update(self) -> None:
         await self._run(self._rank.start_trial_update)
 
+    async def start_routing_replay(self, rows: Sequence[Row]) -> str | None:
+        return await self._run(self._rank.start_routing_replay, rows)
+
     async def finish_trial_update(self, rows: Sequence[Row]) -> TrialMeasurement:
         return await self._run(self._rank.finish_trial_update, rows)
 
