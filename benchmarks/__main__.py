@@ -15,6 +15,7 @@ GPU_BENCHMARKS = ("grpo", "trainer", "rollouts", "turns")
 BENCHMARKS = (
     *GPU_BENCHMARKS,
     "asynchrony",
+    "kv_cache",
     "cartpole",
     "start",
     "ceiling",

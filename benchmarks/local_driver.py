@@ -67,7 +67,9 @@ def run_job(plan, job_class=None, should_stop=lambda evaluation: False):
             stack.callback(sandbox_broker.close)
         stack.callback(ray.shutdown)
         supervisor = ActorSupervisor(RayRuntime(), phases.mark_progress)
-        training_job = job_class(plan, sandbox_broker, phases, supervisor, DegradedCondition(dict), folder)
+        training_job = job_class(
+            plan, sandbox_broker, phases, supervisor, DegradedCondition(dict), folder, recorder.suspects
+        )
         loop.train(training_job, recorder, phases, requests)
         folder.flush()
         files = (Path(path, name) for name in ("metrics.jsonl", "evaluations.jsonl"))

@@ -47,6 +47,9 @@ CURVES = [
     ("Mismatch", "none", gauge("training_mismatch"), "engines to trainer"),
     ("Entropy", "none", gauge("training_entropy"), "entropy"),
     ("Gradient norm", "none", gauge("training_gradient_norm"), "norm"),
+    ("KV cache used", "percentunit", gauge("training_cache_used_ratio"), "share"),
+    ("Prompt tokens found in the cache", "percentunit", gauge("training_prefix_hit_ratio"), "share"),
+    ("Preemptions per second", "short", rate("preemptions_total"), "requests"),
     ("All jobs", "none", "max by (phase) (rljob_operator_jobs) > 0", "{{phase}}"),
     ("Operator errors per second", "none", "sum(rate(rljob_operator_reconcile_errors_total[$window]))", "errors"),
     (

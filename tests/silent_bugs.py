@@ -38,6 +38,9 @@ CHEATS = "tests/integration/test_cheats.py::test_cheats_score_0_and_honest_work_
 EXACT_TOKENS = EPISODES + "the_sampled_tokens_are_trained_and_no_others"
 SAME_GRADIENT = TRAINER + "gradient_is_the_same_however_the_step_is_split"
 AGREE = ENGINES + "engine_and_trainer_agree_after_a_large_update"
+ENGINES_EXPERTS = (
+    "tests/integration/test_routing_replay.py::test_the_trainer_picks_the_engines_experts_after_its_router_is_perturbed"
+)
 BUGS = [
     Bug(
         "text is tokenised again",
@@ -136,6 +139,20 @@ BUGS = [
         "declared.append(GenerationConfig.from_pretrained(folder).eos_token_id)",
         "pass",
         "tests/integration/test_model_preflight.py::test_an_end_token_that_only_the_generation_config_names_ends_a_reply",
+    ),
+    Bug(
+        "the engine's routing is not replayed",
+        "training/routing_replay.py",
+        "return torch.where(is_known_TK, engine_TK, own_TK)",
+        "return own_TK",
+        ENGINES_EXPERTS,
+    ),
+    Bug(
+        "rows share a prefix though their routing differs",
+        "training/prefix_tree.py",
+        "_shared_prefix_lengths(keys or rows)",
+        "_shared_prefix_lengths(rows)",
+        ENGINES_EXPERTS,
     ),
     Bug(
         "a stop string is lost",

@@ -39,6 +39,7 @@ def check(job: RLJob, file: Path, as_json: bool, solutions: bool) -> None:
     if as_json:
         record = plan.record(job.metadata.name).to_json()
         report = {**record, "environments": description.environments, "resources": resources, "notices": notices}
+        report |= description.details or {}
         print(json.dumps(report, indent=2))
         return
     terminal.echo(headline(plan), "bold")

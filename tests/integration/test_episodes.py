@@ -9,6 +9,7 @@ from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Reply, to_trajectories
 from rljob.inference.engine import Decoding
 from rljob.models.chat import ChatTokenizer
+from rljob.rollout.engine_router import EngineClient
 from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from rljob.runs import metrics
 from rljob_api.errors import Refusal
@@ -83,7 +84,7 @@ def run_group(check):
 
         async def group():
             worker = RolloutWorker(
-                RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle), [generate]
+                RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle), [EngineClient(generate)]
             )
             try:
                 await worker.open()

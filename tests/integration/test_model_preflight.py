@@ -19,6 +19,7 @@ from rljob.jobs.language import report
 from rljob.models import preparation, tokenizer
 from rljob.models.chat import ChatTokenizer
 from rljob.rewards import regex
+from rljob.rollout.engine_router import EngineClient
 from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from rljob.storage import export
 from rljob_api.errors import Refusal
@@ -66,7 +67,7 @@ def play(plan, *scripts):
             end = next(index for index, token in enumerate(tokens) if token in request.decoding.end_tokens)
             return Reply(tuple(tokens[: end + 1]), (0.0,) * (end + 1), "stop", 0)
 
-        worker = RolloutWorker(RolloutConfig(plan.spec, plan.model, 2048, plan.bundle), [generate])
+        worker = RolloutWorker(RolloutConfig(plan.spec, plan.model, 2048, plan.bundle), [EngineClient(generate)])
         await worker.open()
         try:
             decoding = Decoding(Distribution(), 300, plan.chat.end_tokens, tuple(plan.spec.sampling.stop))

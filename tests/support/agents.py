@@ -7,6 +7,7 @@ import json
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Reply
 from rljob.inference.engine import Decoding
+from rljob.rollout.engine_router import EngineClient
 from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from rljob.sandboxes import broker
 from tests.support import needs, tiny
@@ -87,7 +88,7 @@ async def scripted_worker(plan, reply_to, sandbox_broker):
         return Reply(tuple(tokens), (-1.0,) * len(tokens), reason, 0)
 
     config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, sandbox_broker.address)
-    worker = RolloutWorker(config, [generate])
+    worker = RolloutWorker(config, [EngineClient(generate)])
     try:
         await worker.open()
         yield lambda task, size=1: worker.run_group(GroupRequest(task, size, Decoding(Distribution(), 4096), 0))

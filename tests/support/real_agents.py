@@ -10,6 +10,7 @@ import yaml
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Reply, to_trajectories
 from rljob.inference.engine import Decoding
+from rljob.rollout.engine_router import EngineClient
 from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 from tests.support import agents, needs, templates, tiny
 
@@ -69,7 +70,7 @@ class ScriptedEpisode:
     async def _run(self, sandbox_broker):
         plan = self._plan
         config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, sandbox_broker.address)
-        worker = RolloutWorker(config, [self._generate])
+        worker = RolloutWorker(config, [EngineClient(self._generate)])
         try:
             await worker.open()
             task = plan.splits["terminal"].all_tasks[0]

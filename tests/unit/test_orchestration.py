@@ -18,6 +18,7 @@ from rljob.jobs import loop
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import plan
 from rljob.jobs.language.engine_actor import EngineActor
+from rljob.jobs.language.engine_usage import EngineUsage
 from rljob.jobs.language.gpu_sharing import GpuMemory
 from rljob.jobs.language.job import LanguageJob
 from rljob.jobs.language.rollout_actor import RolloutActor
@@ -118,8 +119,8 @@ class Engine(FakeActor):
     def wake(self, only_weights):
         self.asleep = only_weights
 
-    def pop_idle_fraction(self):
-        return 0.5
+    def pop_usage(self):
+        return EngineUsage(idle_fraction=0.5)
 
 
 class Worker(FakeActor):
@@ -370,7 +371,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_fails_and_discards_nothing(run)
     [
         ("rollout 0", "run_group", lambda group: group.steps_done == 1),
         ("engine 0", "receive_weights", lambda version: version == 2),
-        ("engine 0", "pop_idle_fraction", lambda: True),
+        ("engine 0", "pop_usage", lambda: True),
     ],
 )
 def test_a_lost_engine_or_worker_is_replaced_and_changes_nothing_that_is_trained(run, victim, method, when):
@@ -380,6 +381,14 @@ def test_a_lost_engine_or_worker_is_replaced_and_changes_nothing_that_is_trained
     assert trained(metrics) == trained(run().train())
     assert [line["maxStaleness"] for line in metrics] == [0] * 4, "a new engine gets the weights before any request"
     assert sum(line["groupsReplayed"] for line in metrics) == (GROUPS if method == "run_group" else 0)
+
+
+def test_the_engines_take_back_a_lost_workers_room(run):
+    (job := run()).runtime.kill_at("rollout 0", "run_group", lambda group: group.steps_done == 1)
+    job.train()
+    assert job.called("forget_worker") == [("forget_worker", "rollout 0")]
+    starts = job.called("start", "start_as_replacement")
+    assert [config.worker_id for _, config, *_ in starts if hasattr(config, "worker_id")] == ["rollout 0", "rollout 1"]
 
 
 def test_a_worker_that_keeps_dying_ends_the_attempt(run):

@@ -82,6 +82,11 @@ class Environment(ABC):
         """Whether `settings` describe an environment of this kind."""
         return getattr(settings, cls.spec_field) is not None
 
+    @property
+    def has_single_replies(self) -> bool:
+        """Whether every episode is one reply to its task's prompt."""
+        return False
+
     # Tasks and episodes
 
     @abstractmethod

@@ -1,8 +1,9 @@
 """An episode's chat messages, kept consistent with the exact tokens that the model read and sampled."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,28 @@ Generate = Callable[[SampleRequest], Awaitable[Reply]]
 PROMPT_TOO_LONG = "the first prompt is longer than model.maxLength"
 
 
+class Room:
+    """An episode's room in an engine's KV cache. This base class is for engines that always have room."""
+
+    async def acquire(self) -> None:
+        """Waits until the engine has room."""
+
+    def release(self) -> None:
+        """Gives the room back, if it is held."""
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Keeps room between an episode's turns. Enter it before any time limit starts, and before taking a sandbox.
+
+        Outside this context, each request waits for room by itself.
+        """
+        try:
+            await self.acquire()
+            yield
+        finally:
+            self.release()
+
+
 @dataclass(frozen=True)
 class Sampler:
     """Everything that one episode needs to sample replies from the policy."""
@@ -31,6 +54,7 @@ class Sampler:
     """The context length in tokens, for prompt and reply together."""
     seed: int
     """The episode's seed, from which that of each request is derived."""
+    room: Room = dataclasses.field(default_factory=Room)
 
 
 class ContextOverflow(Exception):

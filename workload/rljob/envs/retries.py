@@ -22,20 +22,24 @@ def fault_rollout(conversation: Conversation, task: Task, error: Exception) -> R
 async def run_with_retries(
     run_episode: Callable[[Sampler], Awaitable[Rollout]], samplers: Sequence[Sampler]
 ) -> list[Rollout]:
-    """Runs one episode for each sampler, concurrently, and retries an episode whose sandbox is lost.
+    """Runs one episode for each sampler, as soon as its engine has room, and retries one whose sandbox is lost.
 
     Returns each sampler's final rollout, followed by the tries that were lost, so that these are counted as faults
     too. If the last try is lost as well, its stop reason becomes "fault", since `LOST_STOP_REASON` implies a retry.
     """
     lost: list[Rollout] = []
 
+    async def run_try(sampler: Sampler) -> Rollout:
+        async with sampler.room.held():
+            return await run_episode(sampler)
+
     async def run_one(sampler: Sampler) -> Rollout:
         for _ in range(MAX_SANDBOX_TRIES - 1):
-            rollout = await run_episode(sampler)
+            rollout = await run_try(sampler)
             if rollout.episode.stop_reason != LOST_STOP_REASON:
                 return rollout
             lost.append(rollout)
-        rollout = await run_episode(sampler)
+        rollout = await run_try(sampler)
         if rollout.episode.stop_reason == LOST_STOP_REASON:
             return replace(rollout, episode=replace(rollout.episode, stop_reason="fault"))
         return rollout

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import ModelInput, Reply
+from rljob.inference.kv_cache import KvCache
 from rljob.models.files import ModelFiles
 from rljob.models.lora import Adapter
 from rljob.weights.rendezvous import GroupRank
@@ -46,6 +47,19 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class EpisodeRef:
+    """Identifies an episode to an engine, which admits it by the room in its cache."""
+
+    worker: str
+    group: int
+    number: int
+    """Like `group`, this is unique within the rollout worker."""
+    environment: str
+    holds_room: bool
+    """Whether the episode keeps its room between turns. If not, this stands for a single request."""
+
+
+@dataclass(frozen=True)
 class SampleRequest:
     """A request for one reply."""
 
@@ -54,6 +68,8 @@ class SampleRequest:
     seed: int
     known_experts: int = 0
     """The number of tokens at the prompt's start whose routing an earlier reply has brought, and this one omits."""
+    episode: EpisodeRef | None = None
+    """A request without one does not wait for room."""
 
 
 class EngineLost(Failure):
@@ -67,6 +83,9 @@ class Engine(Protocol):
         """Returns why the engine can no longer serve requests, or None if it is healthy."""
 
     async def generate(self, request: SampleRequest) -> Reply: ...
+
+    async def describe_cache(self) -> KvCache | None:
+        """Returns the engine's KV cache, or None if it allocates one for each batch."""
 
     async def join(self, member: GroupRank) -> None:
         """Connects to the trainer, for a new weight broadcast or for a handover.

@@ -70,6 +70,9 @@ class TransformersEngine:
             self._server = asyncio.create_task(self._serve())
         return await reply
 
+    async def describe_cache(self) -> None:
+        return None
+
     async def join(self, member: GroupRank) -> None:
         if self._receiver:
             self._receiver.close()

@@ -21,6 +21,7 @@ CPU_VARIABLES = {
 }
 # FlashInfer compiles these kernels as they are first called, with an nvcc that the image does not have.
 GPU_VARIABLES = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+CPU_CACHE_BYTES = 2**30
 # The values that vLLM accepts for max_lora_rank.
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Layers that vLLM calls through a second name.
@@ -88,7 +89,7 @@ def build(config: EngineConfig) -> Json:
         }
     else:
         # The prefix cache holds whole blocks, and the CPU's default of 128 tokens is longer than many prompts.
-        arguments |= {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": 2**30}
+        arguments |= {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
     return arguments | config.arguments
 
 

@@ -14,8 +14,9 @@ import safetensors.torch
 import torch
 
 from rljob.episodes import Reply
-from rljob.inference import vllm_arguments, vllm_start
+from rljob.inference import vllm_arguments, vllm_cache, vllm_start
 from rljob.inference.engine import EngineConfig, SampleRequest
+from rljob.inference.kv_cache import KvCache
 from rljob.inference.vllm_errors import FirstErrorFile
 from rljob.models import adapter_files, tokenizer
 from rljob.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -46,7 +47,9 @@ class VllmEngine:
         if not config.gpus and arguments.create_model_config().is_hybrid:
             # The CPU's kernel for Mamba does not return the states that a prefix cache would store.
             arguments.enable_prefix_caching = config.arguments.get("enable_prefix_caching", False)
-        self._llm: Any = vllm_start.start(arguments, self._first_error, config.returns_experts)
+        self._cache_meter = vllm_cache.VllmCacheMeter()
+        stat_logger = self._cache_meter.stat_logger()
+        self._llm: Any = vllm_start.start(arguments, stat_logger, self._first_error, config.returns_experts)
         self._version = 0
         self._asleep: list[str] = []
         """vLLM's tags for the kinds of GPU memory that are currently freed."""
@@ -88,9 +91,11 @@ class VllmEngine:
         )
         prompt = {"prompt_token_ids": list(request.prompt.tokens)}
         stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
-        output = [result async for result in stream][-1].outputs[0]
+        result = [result async for result in stream][-1]
+        output = result.outputs[0]
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
+        self._cache_meter.record_request(result)
         tokens = tuple(output.token_ids)
         log_probabilities = tuple(by_id[token].logprob for token, by_id in zip(tokens, output.logprobs, strict=True))
         experts_TLK = None
@@ -98,6 +103,9 @@ class VllmEngine:
             # In ascending order, rounding that only swaps two of a token's experts does not make two routings differ.
             experts_TLK = await asyncio.to_thread(np.sort, output.routed_experts)
         return Reply(tokens, log_probabilities, output.finish_reason, version, experts_TLK)
+
+    async def describe_cache(self) -> KvCache | None:
+        return await vllm_cache.describe(self._llm, self._cache_meter)
 
     async def join(self, member: GroupRank) -> None:
         from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
@@ -151,5 +159,6 @@ class VllmEngine:
             yield
             return
         await self._llm.pause_generation(mode="keep", clear_cache=True)
+        self._cache_meter.record_clearing()
         yield
         await self._llm.resume_generation()

@@ -18,29 +18,31 @@ log = logging.getLogger(__name__)
 ROUTING_ERROR_MARKS = ("auxoutput", "routed-experts")
 
 
-def start(arguments: Any, first_error: FirstErrorFile, returns_experts: bool) -> Any:
+def start(arguments: Any, stat_logger: type, first_error: FirstErrorFile, returns_experts: bool) -> Any:
     """Starts vLLM with these `AsyncEngineArgs`. With `returns_experts` it reports routing, unless it says it cannot."""
     if returns_experts:
         with_experts = copy.deepcopy(arguments)
         with_experts.aux_output_config.enable_return_routed_experts = True
         try:
-            return _start(with_experts, first_error)
+            return _start(with_experts, stat_logger, first_error)
         except (ValueError, Failure) as error:
             if not any(mark in str(error).lower() for mark in ROUTING_ERROR_MARKS):
                 raise
             log.warning("vLLM cannot report routing: %s", " ".join(str(error).split())[:300])
             first_error.clear()
-    return _start(arguments, first_error)
+    return _start(arguments, stat_logger, first_error)
 
 
-def _start(arguments: Any, first_error: FirstErrorFile) -> Any:
+def _start(arguments: Any, stat_logger: type, first_error: FirstErrorFile) -> Any:
     from vllm.usage.usage_lib import UsageContext
     from vllm.v1.engine.async_llm import AsyncLLM
 
     try:
         with _without_main_module():
             # Without a usage context, vLLM's batch limit on an H100 is an eighth of what its `LLM` class gets.
-            return AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.LLM_CLASS)
+            return AsyncLLM.from_engine_args(
+                arguments, usage_context=UsageContext.LLM_CLASS, stat_loggers=[stat_logger]
+            )
     except RuntimeError:
         if cause := first_error.read():
             raise Failure(

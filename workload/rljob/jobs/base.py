@@ -119,10 +119,12 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class JobDescription:
-    """What `rljob check` shows of a job's environments."""
+    """What `rljob check` shows of a job, beyond its headline and its resources."""
 
     environments: Sequence[Json] = ()
     lines: Sequence[Line] = ()
+    details: Json | None = None
+    """Further fields for `rljob check --json`."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rljob.models import expert_layers, linear_attention, lora, structure
+from rljob.models.cache_shape import CacheShape, cache_shape_of
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,7 @@ class ModelShape:
     """The hidden size."""
     inner_width: int
     """The feed-forward network's intermediate size, summed over the experts that a token is routed to."""
-    cache_width: int
-    """The size of a token's key and value together."""
+    cache: CacheShape
     attention_width: int
     """The size of the activations that attention saves for the backward pass."""
     routed_width: int
@@ -72,7 +72,7 @@ def shape_of(model: Any) -> ModelShape:
         layers=dimension("num_hidden_layers", 1),
         width=width,
         inner_width=max(experts_per_token, 1) * intermediate_size,
-        cache_width=2 * key_width,
+        cache=cache_shape_of(model.config, key_heads, head_width),
         attention_width=(5 if normalises_heads else 2) * (query_width + key_width),
         routed_width=experts_per_token * width,
         copied=has_experts or model.config.dtype not in (None, torch.bfloat16),

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rljob import seeds
 from rljob.envs import registry
-from rljob.envs.conversation import Generate, Sampler
+from rljob.envs.conversation import Sampler
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob.inference.engine import Decoding
 from rljob.models.chat import ChatTokenizer
 from rljob.models.files import ModelFiles
-from rljob.rollout.engine_router import EngineRouter
+from rljob.rollout.engine_router import EngineClient, EngineRouter
 from rljob.sandboxes.broker import BrokerAddress
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.bundle import CodeBundle
@@ -33,6 +33,8 @@ class RolloutConfig:
     """The user's code."""
     broker: BrokerAddress | None = None
     """Where to lease sandboxes, if the job uses any."""
+    worker_id: str = ""
+    """The worker's actor ID, under which its episodes hold room in the engines' caches."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,10 @@ class GroupRequest:
 class RolloutWorker:
     """Holds an instance of each of the job's environments, and runs groups in them concurrently."""
 
-    def __init__(self, config: RolloutConfig, engines: Sequence[Generate]) -> None:
+    def __init__(self, config: RolloutConfig, engines: Sequence[EngineClient]) -> None:
         redaction.register_secrets(config.spec.as_written())
         self._config = config
-        self.engines = EngineRouter(engines)
+        self.engines = EngineRouter(engines, config.worker_id)
         self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
         code = config.bundle.install(Path(self._code_folder.name))
         self._chat = ChatTokenizer(config.model.without_weights(), config.spec.model)
@@ -67,10 +69,13 @@ class RolloutWorker:
     async def run_group(self, group: GroupRequest) -> list[Rollout]:
         """Runs and scores a group. Returns `group.size` rollouts, followed by any failed tries that lost a sandbox."""
         trainer_state = {"global_step": group.steps_done, "max_steps": self._config.spec.steps}
-        with self.engines.lease(group.seed, group.size) as generate:
+        max_length = self._config.max_length
+        with self.engines.lease(group.seed, group.size, group.task.environment) as clients:
             samplers = [
-                Sampler(self._chat, generate, group.decoding, self._config.max_length, seeds.derive(group.seed, member))
-                for member in range(group.size)
+                Sampler(
+                    self._chat, client.generate, group.decoding, max_length, seeds.derive(group.seed, member), client
+                )
+                for member, client in enumerate(clients)
             ]
             environment = self._environments[group.task.environment]
             rollouts = await environment.run_group(group.task, samplers, trainer_state)

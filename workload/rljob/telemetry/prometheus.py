@@ -27,6 +27,13 @@ STEP_GAUGES = {
     "mismatch": ("mismatch", "How far the engines' probabilities were from the trainer's."),
     "staleness": ("staleness", "The mean age of the weights that episodes were sampled with, in steps."),
     "no_signal_ratio": ("noSignalShare", "The share of the last step's groups whose rewards were all equal."),
+    "routing_mismatch_ratio": (
+        "routingMismatch",
+        "The share of replayed experts that the trainer would not have chosen.",
+    ),
+    "cache_used_ratio": ("cacheUsedShare", "The mean share of the engines' KV cache that running requests held."),
+    "prefix_hit_ratio": ("prefixHitShare", "The share of prompt tokens that the engines found in their cache."),
+    "room_wait_seconds": ("roomWaitSeconds", "The mean time that an episode waited for room in an engine's cache."),
 }
 
 
@@ -48,6 +55,7 @@ class PrometheusMetrics:
         )
         self._tokens = Counter("tokens", "Tokens sampled for training.", **common)
         self._transitions = Counter("transitions", "Steps of Gymnasium and PettingZoo environments.", **common)
+        self._preemptions = Counter("preemptions", "Requests that a full KV cache made an engine set aside.", **common)
         self._part_seconds = Counter("part_seconds", "Time in each part of a step.", ["part"], **common)
         self._idle_seconds = Counter("idle_seconds", "Step time that a role spent waiting.", ["role"], **common)
         self._step_duration = Histogram(
@@ -100,6 +108,7 @@ class PrometheusMetrics:
                 self._episodes.labels(name, reason if reason in LABELLED_STOP_REASONS else "other").inc(count)
         self._tokens.inc(line.get("tokens", 0))
         self._transitions.inc(line.get("transitions", 0))
+        self._preemptions.inc(line.get("preemptions", 0))
         wall_seconds = line["wallSeconds"]
         self._step_duration.observe(wall_seconds)
         for part, key in SECONDS_KEY_BY_PART.items():

@@ -9,14 +9,14 @@ from rljob.envs.agent import trial
 from rljob.envs.agent.agents import AgentSession
 from rljob.envs.agent.audit import Auditor
 from rljob.envs.agent.references import ReferenceRuns
-from rljob.envs.agent.task import AgentTask, definition_of
+from rljob.envs.agent.task import AgentTask, TaskStep, definition_of
 from rljob.envs.agent.trial_result import TrialResult, UnscoredTrial
 from rljob.envs.conversation import Sampler
 from rljob.envs.retries import fault_rollout, run_with_retries
 from rljob.envs.tasks import Task
 from rljob.episodes import RewardFinding, Rollout
 from rljob.models.tool_calls.reader import ToolCallReader
-from rljob.sandboxes.client import SandboxClient
+from rljob.sandboxes.client import Sandbox, SandboxClient
 from rljob.sandboxes.errors import Fault, Gone
 from rljob_api import redaction
 from rljob_api.base import parse_duration
@@ -117,8 +117,14 @@ class AgentRunner:
 
     async def _run_agent_trial(self, task: AgentTask, session: AgentSession) -> TrialResult:
         """Runs a trial with the agent. One in which it has forged a reward gets the lowest."""
+
+        async def solve(sandbox: Sandbox, step: TaskStep) -> None:
+            await session.run_step(sandbox, step)
+            if step is task.steps[-1]:
+                session.sampler.room.release()  # Another episode can sample while the tests run.
+
         try:
-            result = await self.run_trial(task, session.run_step)
+            result = await self.run_trial(task, solve)
         except UnscoredTrial as unscored:
             result = unscored.result_if_solver_caused
         if forgeries := await self._references.find_forgeries(result):

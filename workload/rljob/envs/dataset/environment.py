@@ -1,6 +1,7 @@
 """The dataset environment: prompts from files, optional tools, and reward functions that score the reply."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,6 +47,10 @@ class DatasetEnvironment(Environment):
         assert self.settings.dataset
         return self.settings.dataset
 
+    @property
+    def has_single_replies(self) -> bool:
+        return not self.dataset.tools
+
     @cached_property
     def scorer(self) -> Scorer:
         template = self.sandbox()
@@ -82,7 +87,8 @@ class DatasetEnvironment(Environment):
     async def _complete(self, conversation: Conversation, sampler: Sampler) -> Completion | str:
         """Samples replies and runs their tool calls until the episode ends. Returns the completion, or an error."""
         try:
-            stop_reason = await self._converse(conversation)
+            async with contextlib.nullcontext() if self.has_single_replies else sampler.room.held():
+                stop_reason = await self._converse(conversation)
         except UserCodeError as error:
             return str(error)
         if not conversation.turns:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
@@ -17,8 +16,9 @@ from rljob.actors.pool import ActorPool
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.algorithms.distribution import Distribution
 from rljob.inference.engine import EngineConfig
-from rljob.jobs.language import device_users, fit_checks, placement, resuming
+from rljob.jobs.language import cache_room, device_users, fit_checks, placement, resuming
 from rljob.jobs.language.engine_actor import EngineActor, EngineKind
+from rljob.jobs.language.engine_usage import EngineUsage
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.jobs.language.rollout_actor import RolloutActor
 from rljob.jobs.language.trainer_actor import TrainerActor
@@ -32,7 +32,7 @@ from rljob.weights.rendezvous import GroupRank
 from rljob_api.reasons import Reason
 
 log = logging.getLogger(__name__)
-IDLE_FRACTION_TIMEOUT_SECONDS = 1
+USAGE_TIMEOUT_SECONDS = 1
 
 
 class LanguageActors:
@@ -104,6 +104,7 @@ class LanguageActors:
 
         phases.enter_startup(Reason.CONNECTING_ENGINES)
         supervisor.wait(start_calls)
+        self._log_cache_room(engine_machines[0])
         timeout = self._spec.timeouts.startup
         self.engines = ActorPool("engine", self.serving_engines, supervisor, degraded.set_failure, timeout)
         self.workers = ActorPool("rollout worker", placed.workers, supervisor, degraded.set_failure, timeout)
@@ -120,27 +121,26 @@ class LanguageActors:
         self.workers.spawn = self._spawn_replacement_worker
 
     def update_workers(self) -> None:
-        """Replaces lost rollout workers, and tells all workers of any change in the serving engines."""
+        """Replaces lost rollout workers, whose room the engines take back, and tells all workers of new engines."""
         self.workers.poll()
         current = (self.serving_engines, self.workers.members)
         if current != self._last_announced:
+            for lost in set(self._last_announced[1]) - set(self.workers.members):
+                self.call_engines(EngineActor.forget_worker, lost.id)
             self._last_announced = current
             for worker in self.workers.members:
                 worker.call(RolloutActor.set_engines, self.serving_engines)
 
-    def pop_engine_idle_fraction(self) -> float | None:
-        """Returns the mean fraction of the time since the last call in which the engines had no request.
-
-        An engine that is lost or slow to answer is left out. Returns None if no engine answers.
-        """
-        deadline = time.monotonic() + IDLE_FRACTION_TIMEOUT_SECONDS
-        calls = [engine.call(EngineActor.pop_idle_fraction) for engine in self.engines.members]
-        fractions = []
+    def pop_engine_usage(self) -> list[EngineUsage]:
+        """Returns each engine's measurements since the last call. One that is lost or slow to answer is left out."""
+        deadline = time.monotonic() + USAGE_TIMEOUT_SECONDS
+        calls = [engine.call(EngineActor.pop_usage) for engine in self.engines.members]
+        usages = []
         for call in calls:
             with contextlib.suppress(ActorLost):
                 if self._supervisor.ready([call], timeout=max(deadline - time.monotonic(), 0)):
-                    fractions.append(self._supervisor.result(call))
-        return round(statistics.fmean(fractions), 3) if fractions else None
+                    usages.append(self._supervisor.result(call))
+        return usages
 
     def call_ranks(
         self, method: Callable[Concatenate[TrainerActor, P], Coroutine[Any, Any, R]], *args: P.args, **kwargs: P.kwargs
@@ -219,10 +219,13 @@ class LanguageActors:
 
     def _start_workers(self, workers: list[Handle[RolloutActor]]) -> list[Future[None]]:
         """Begins to start the rollout workers, and returns the calls to wait for."""
-        return [
-            self._supervisor.serialize_start(worker.call(RolloutActor.start, self._worker_config, self.serving_engines))
-            for worker in workers
-        ]
+        calls = []
+        for worker in workers:
+            config = replace(self._worker_config, worker_id=worker.id)
+            calls.append(
+                self._supervisor.serialize_start(worker.call(RolloutActor.start, config, self.serving_engines))
+            )
+        return calls
 
     def _start_engines(self) -> list[Future[None]]:
         """Begins to start the engines, and returns the calls to wait for."""
@@ -262,6 +265,18 @@ class LanguageActors:
         for notice in self.wait_for_ranks(self.call_ranks(TrainerActor.rehearse)):
             log.warning("%s", notice)
 
+    def _log_cache_room(self, hardware: Machine) -> None:
+        """Logs how many episodes fit in the cache that the first engine has allocated, with a warning if few do."""
+        tokens = cache_room.longest_episode(self._plan)
+        episodes = self._supervisor.get(self.serving_engines[0].call(EngineActor.episodes_that_fit, tokens))
+        if not episodes:
+            return
+        room = cache_room.CacheRoom(episodes, tokens, hardware.gpu_bytes or None)
+        if warning := cache_room.warning(self._plan, room):
+            log.warning("%s", warning)
+        else:
+            log.info("%s", room)
+
     def _log_nccl_transport(self, rank_machines: list[Machine]) -> None:
         """Logs the network that NCCL chose for the trainer, with a warning if that is TCP between several nodes."""
         nodes = len({hardware.boot_id for hardware in rank_machines})
@@ -282,5 +297,5 @@ class LanguageActors:
 
     def _spawn_replacement_worker(self, slot: int) -> tuple[Handle[RolloutActor], Future[Location]]:
         worker = placement.spawn_worker(self._supervisor, slot)
-        start = worker.call(RolloutActor.start_as_replacement, self._worker_config)
+        start = worker.call(RolloutActor.start_as_replacement, replace(self._worker_config, worker_id=worker.id))
         return worker, self._supervisor.serialize_start(start)

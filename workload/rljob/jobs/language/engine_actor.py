@@ -14,18 +14,21 @@ from rljob.actors.base import ActorContext, Location, P
 from rljob.actors.device_actor import DeviceActor
 from rljob.hardware import gpu_errors
 from rljob.inference.idleness import IdleTracker
+from rljob.jobs.language.engine_usage import EngineUsage
 from rljob_api.reasons import Reason
 
 if TYPE_CHECKING:
     from rljob.episodes import Reply
-    from rljob.inference.engine import Engine, EngineConfig, SampleRequest
+    from rljob.inference.admission import Admission
+    from rljob.inference.engine import Engine, EngineConfig, EpisodeRef, SampleRequest
+    from rljob.inference.kv_cache import KvCache
     from rljob.weights.rendezvous import GroupRank
 
 EngineKind = Literal["vllm", "transformers"]
 
 
 class EngineActor(DeviceActor):
-    """Exposes an `Engine`: rollout workers call `generate`, and the driver calls everything else.
+    """Exposes an `Engine`: rollout workers call `admit`, `generate` and `release`, and the driver everything else.
 
     Methods without a docstring forward to the engine, and are documented on `Engine`.
     """
@@ -36,6 +39,8 @@ class EngineActor(DeviceActor):
     def __init__(self, context: ActorContext) -> None:
         super().__init__(context)
         self._idle_tracker = IdleTracker()
+        self._cache: KvCache | None = None
+        self._admission: Admission | None = None
         self._failure_cause: str | None = None
         """Set if a change of the engine's state has failed midway, or its GPU has, which makes the engine unusable."""
 
@@ -58,6 +63,11 @@ class EngineActor(DeviceActor):
             from rljob.inference.transformers_engine import TransformersEngine
 
             self._engine = TransformersEngine(config)
+        self._cache = await self._engine.describe_cache()
+        if self._cache and self._cache.keeps_prefixes:
+            from rljob.inference.admission import Admission
+
+            self._admission = Admission(self._cache, config.max_length)
 
     async def start_as_replacement(self, kind: EngineKind, config: EngineConfig) -> Location:
         """Claims the GPUs and starts the engine in a single call, which an `ActorPool` can wait for."""
@@ -86,6 +96,8 @@ class EngineActor(DeviceActor):
         """Samples one reply. If the engine has failed, raises `EngineLost` in place of any reply or other error."""
         try:
             with self._idle_tracker.busy():
+                if self._admission:
+                    return await self._admission.generate(request, self._engine.generate)
                 return await self._engine.generate(request)
         except RuntimeError as error:
             if gpu_errors.is_broken_gpu(str(error)):  # Otherwise this would count as the rollout worker's error.
@@ -94,9 +106,28 @@ class EngineActor(DeviceActor):
         finally:
             await self.health_check()
 
-    async def pop_idle_fraction(self) -> float:
-        """Returns the fraction of the time since the last call in which the engine had no request."""
-        return self._idle_tracker.pop_idle_fraction()
+    async def admit(self, episode: EpisodeRef) -> None:
+        """Waits until the cache has room for an episode. See `Admission` for this and the next two methods."""
+        if self._admission:
+            await self._admission.admit(episode)
+
+    async def release(self, episode: EpisodeRef) -> None:
+        if self._admission:
+            self._admission.release(episode)
+
+    async def forget_worker(self, worker: str) -> None:
+        if self._admission:
+            self._admission.forget_worker(worker)
+
+    async def episodes_that_fit(self, tokens: int) -> float | None:
+        """Returns how many episodes of that length the cache has room for, or None if it has no fixed size."""
+        return self._cache.capacity.sequences(tokens) if self._cache else None
+
+    async def pop_usage(self) -> EngineUsage:
+        """Returns the measurements since the last call."""
+        return EngineUsage(
+            self._idle_tracker.pop_idle_fraction(), self._cache.meter.pop_usage() if self._cache else None
+        )
 
     async def join(self, member: GroupRank) -> None:
         await self._change_state(self._engine.join, member)

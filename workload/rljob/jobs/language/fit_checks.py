@@ -12,6 +12,8 @@ from rljob.jobs.language.memory import BF16_BYTES, FP32_BYTES, GIB, GPU_OVERHEAD
 from rljob_api.errors import Refusal
 from rljob_api.quantities import parse_quantity
 from rljob_api.reasons import Reason
+from rljob_api.spec import LanguageSpec
+from rljob_api.spec.pods import PodSettings
 from rljob_api.status import ResourceEstimate
 from rljob_api.worker_groups import WorkerGroup, worker_groups
 
@@ -35,12 +37,16 @@ def require_fit_in_pods(inputs: MemoryInputs, estimates: dict[str, ResourceEstim
         _require_fit_in_limits(inputs, group, estimates[group.role])
         if not group.gpus:
             continue
-        node_selector = inputs.spec.pod.node_selector | group.settings.pod.node_selector
-        label = node_selector.get(GPU_MEMORY_LABEL, "")
-        gpu_bytes = int(label) * MIB if label.isdecimal() else MAX_GPU_BYTES
+        gpu_bytes = selected_gpu_bytes(inputs.spec, group.settings.pod)
         roles = [group.role, "inference"] if inputs.spec.colocated else [group.role]
         for role in roles:
-            require_fit_on_gpu(inputs, role, gpu_bytes, size_is_known=bool(label))
+            require_fit_on_gpu(inputs, role, gpu_bytes or MAX_GPU_BYTES, size_is_known=bool(gpu_bytes))
+
+
+def selected_gpu_bytes(spec: LanguageSpec, pod: PodSettings) -> int | None:
+    """Returns the memory of each GPU of the pods with these settings, if a node selector gives it."""
+    label = (spec.pod.node_selector | pod.node_selector).get(GPU_MEMORY_LABEL, "")
+    return int(label) * MIB if label.isdecimal() else None
 
 
 def require_fit_on_gpu(

@@ -15,7 +15,7 @@ from rljob.algorithms.distribution import Distribution
 from rljob.envs.mixture import Mixture, TaskRef
 from rljob.episodes import Episode, RewardFinding, has_mixed_outcomes, has_signal
 from rljob.inference.engine import Decoding
-from rljob.jobs.language import engine_check, origin_tasks, resumed_tasks
+from rljob.jobs.language import engine_check, engine_usage, origin_tasks, resumed_tasks
 from rljob.jobs.language.actors import LanguageActors
 from rljob.jobs.language.checkpoint_export import BF16_KEY, MODEL_KEY
 from rljob.jobs.language.colocation import Colocation
@@ -193,11 +193,10 @@ class LanguageJob:
         self._colocation.abort_episodes()
 
     def reset_usage(self) -> None:
-        self._actors.pop_engine_idle_fraction()
+        self._actors.pop_engine_usage()
 
     def take_usage(self) -> Json:
-        idle_fraction = self._actors.pop_engine_idle_fraction()
-        return {} if idle_fraction is None else {"enginesIdleShare": idle_fraction}
+        return engine_usage.metrics(self._actors.pop_engine_usage())
 
     def alerts(self) -> list[Alert]:
         return []

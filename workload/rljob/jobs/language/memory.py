@@ -137,7 +137,7 @@ class MemoryInputs:
         """Returns the memory that an engine needs for each of its devices, with a KV cache for only one episode."""
         shape = self.model_shape
         weights = dtype_bytes * shape.parameters / self.tensor_parallel
-        kv_cache = dtype_bytes * shape.layers * shape.cache_width * self.max_length / self.tensor_parallel
+        kv_cache = dtype_bytes * shape.cache.elements(self.max_length, self.tensor_parallel)
         # While a colocated engine sleeps, its weights are on the host.
         return MemoryUse(device=weights + kv_cache, host=weights if self._shares_gpus else 0)
 
@@ -180,7 +180,7 @@ class MemoryInputs:
         """
         shape = self.model_shape
         key_copies = max(self.backend_settings.sequence_parallel // shape.key_heads, 1)
-        return shape.heads * (shape.head_width or 0) + (key_copies - 1) * shape.cache_width
+        return shape.heads * (shape.head_width or 0) + (key_copies - 1) * shape.cache.heads * shape.cache.head_width
 
     @property
     def _shares_gpus(self) -> bool:

@@ -13,7 +13,7 @@ from rljob.inference import vllm_arguments
 from rljob.jobs.base import JobInputs
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import cache_plan, evaluation_checks, fit_checks, resuming
+from rljob.jobs.language import cache_plan, cache_room, evaluation_checks, fit_checks, resuming
 from rljob.jobs.language.plan import LanguagePlan, read
 from rljob.runs import spec_diff
 from rljob.sandboxes import broker
@@ -57,6 +57,8 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
         fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
         check_backend_config(plan.memory_inputs.backend_settings, notice)
         vllm_arguments.check(spec.inference.engine_args)
+        if (room := cache_room.estimate(plan)) and (warning := cache_room.warning(plan, room)):
+            notice(warning)
 
         checks = {}
         for name, environment in environments.items():

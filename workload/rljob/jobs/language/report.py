@@ -6,6 +6,7 @@ import numpy as np
 
 from rljob.envs.base import Environment
 from rljob.jobs.base import JobDescription, Line
+from rljob.jobs.language import cache_room
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.rewards.answers import final_answer
 from rljob.rewards.markers import last_prompt
@@ -47,15 +48,16 @@ def headline(plan: LanguagePlan) -> str:
 
 
 def describe(plan: LanguagePlan) -> JobDescription:
-    """Returns what `rljob check` shows of each environment, as JSON and as text. The plan must have its `checks`."""
+    """Returns what `rljob check` shows of the engines' cache and each environment. The plan must have its `checks`."""
     reports = []
-    lines: list[Line] = []
+    room = cache_room.estimate(plan)
+    lines = [Line(str(room))] if room else []
     for name, environment in plan.environments.items():
         report = environment.report(plan.checks[name], plan.splits[name], _common_report(environment, plan))
         reports.append(report)
         lines += _common_lines(report)
         lines += [Line(f"  {text}") for text in environment.report_lines(report)]
-    return JobDescription(reports, lines)
+    return JobDescription(reports, lines, {"engineCache": room.to_json()} if room else {})
 
 
 def _common_report(environment: Environment, plan: LanguagePlan) -> Json:

@@ -7,14 +7,14 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rljob.actors.base import Actor, ActorContext, ActorDied, Handle, Location
+from rljob.actors.base import Actor, ActorContext, ActorDied, Future, Handle, Location, R
 from rljob.jobs.language.engine_actor import EngineActor
 from rljob_api.reasons import Reason
 
 if TYPE_CHECKING:
-    from rljob.envs.conversation import Generate
     from rljob.episodes import Episode, Reply, Trajectory
-    from rljob.inference.engine import SampleRequest
+    from rljob.inference.engine import EpisodeRef, SampleRequest
+    from rljob.rollout.engine_router import EngineClient
     from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 
 
@@ -40,7 +40,7 @@ class RolloutActor(Actor):
         """Creates the worker and opens its environments."""
         from rljob.rollout.worker import RolloutWorker
 
-        self._worker = RolloutWorker(config, self._generate_functions(engines))
+        self._worker = RolloutWorker(config, self._clients(engines))
         await self._worker.open()
 
     async def start_as_replacement(self, config: RolloutConfig) -> Location:
@@ -51,7 +51,7 @@ class RolloutActor(Actor):
     async def set_engines(self, engines: Sequence[Handle[EngineActor]]) -> None:
         """Replaces the engines that the worker samples from."""
         assert self._worker
-        self._worker.engines.replace(self._generate_functions(engines))
+        self._worker.engines.replace(self._clients(engines))
 
     async def run_group(self, group: GroupRequest) -> tuple[list[Episode], list[Trajectory]]:
         """Runs and scores a group, and converts the worker's `Rollout` of each episode for its two readers.
@@ -81,16 +81,32 @@ class RolloutActor(Actor):
     async def shut_down(self) -> None:
         await self.close()
 
-    def _generate_functions(self, engines: Sequence[Handle[EngineActor]]) -> list[Generate]:
-        return [functools.partial(self._generate, engine) for engine in engines]
+    def _clients(self, engines: Sequence[Handle[EngineActor]]) -> list[EngineClient]:
+        from rljob.rollout.engine_router import EngineClient
+
+        return [
+            EngineClient(
+                generate=functools.partial(self._generate, engine),
+                admit=functools.partial(self._admit, engine),
+                release=functools.partial(engine.call, EngineActor.release),
+            )
+            for engine in engines
+        ]
 
     async def _generate(self, engine: Handle[EngineActor], request: SampleRequest) -> Reply:
-        """Samples a reply. A dead engine raises `EngineLost`, so that the worker retries on another one."""
-        from rljob.inference.engine import EngineLost
-
-        try:
-            reply = await engine.call(EngineActor.generate, request)
-        except ActorDied as error:
-            raise EngineLost(Reason.WORKER_LOST, "An engine is gone.", final=False) from error
+        reply = await _engine_result(engine.call(EngineActor.generate, request))
         self._replies += 1
         return reply
+
+    async def _admit(self, engine: Handle[EngineActor], episode: EpisodeRef) -> None:
+        await _engine_result(engine.call(EngineActor.admit, episode))
+
+
+async def _engine_result(call: Future[R]) -> R:
+    """Awaits a call to an engine. A dead engine raises `EngineLost`, so that the worker retries on another one."""
+    from rljob.inference.engine import EngineLost
+
+    try:
+        return await call
+    except ActorDied as error:
+        raise EngineLost(Reason.WORKER_LOST, "An engine is gone.", final=False) from error
