@@ -22,7 +22,7 @@ def pieces_and_whole_tensors(group_rank, kind):
     return [(piece.name, piece.shape, piece.offset, piece.values.numpy()) for piece in pieces], whole
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offload", [pytest.param(False, marks=pytest.mark.long), True])
 @pytest.mark.parametrize(("zero", "bf16"), [(1, True), (2, False), (3, True)])
 def test_the_ranks_pieces_are_views_that_cover_each_tensor_once(ranks, tiny_model, zero, bf16, offload):
     ranks(3).start(reference.config(tiny_model, zero=zero, bf16=bf16, offload=offload))
