@@ -13,7 +13,7 @@ from rljob.training.messages import NetworkRole, StateKind
 T = TypeVar("T")
 
 
-class Span(NamedTuple):
+class PieceSpan(NamedTuple):
     """Consecutive elements of one of a rank's pieces of state."""
 
     piece: int
@@ -35,20 +35,20 @@ class Transfer:
     kind: StateKind
     file: str
     position: int
-    spans: tuple[Span, ...]
+    spans: tuple[PieceSpan, ...]
 
     @property
     def size(self) -> int:
         return sum(span.size for span in self.spans)
 
 
-def split_into_files(pieces_by_rank: Sequence[Sequence[TensorRange]], max_elements: int) -> list[list[list[Span]]]:
+def split_into_files(pieces_by_rank: Sequence[Sequence[TensorRange]], max_elements: int) -> list[list[list[PieceSpan]]]:
     """Returns the spans in each file of each rank. Of the ranks that hold the same piece, the first writes it."""
     assigned: set[TensorRange] = set()
     files_by_rank = []
     for pieces in pieces_by_rank:
         spans = [
-            Span(index, start, min(max_elements, piece.elements - start))
+            PieceSpan(index, start, min(max_elements, piece.elements - start))
             for index, piece in enumerate(pieces)
             if piece not in assigned
             for start in range(0, piece.elements, max_elements)
@@ -58,7 +58,7 @@ def split_into_files(pieces_by_rank: Sequence[Sequence[TensorRange]], max_elemen
     return files_by_rank
 
 
-def range_of(span: Span, pieces: Sequence[TensorRange]) -> TensorRange:
+def range_of(span: PieceSpan, pieces: Sequence[TensorRange]) -> TensorRange:
     """Returns which elements of which tensor a span of a rank's `pieces` is."""
     piece = pieces[span.piece]
     start = piece.start + span.start
@@ -73,12 +73,12 @@ def reads_of_rank(
     max_elements: int,
 ) -> Iterator[Transfer]:
     """Yields the reads that fill a rank's pieces and fetch nothing else. Neighbours in a file share a read."""
-    spans_by_file: dict[str, dict[int, Span]] = defaultdict(dict)
+    spans_by_file: dict[str, dict[int, PieceSpan]] = defaultdict(dict)
     for index, piece in enumerate(pieces):
         for part, file, position in stored[piece.name]:
             stop = min(piece.stop, part.stop)
             for start in range(max(piece.start, part.start), stop, max_elements):
-                span = Span(index, start - piece.start, min(max_elements, stop - start))
+                span = PieceSpan(index, start - piece.start, min(max_elements, stop - start))
                 spans_by_file[file][position + (start - part.start) * ELEMENT_BYTES] = span
     for file, spans in spans_by_file.items():
         for positions in _adjacent_runs(spans):
@@ -94,7 +94,7 @@ def interleave(items_by_rank: Sequence[Sequence[T]]) -> Iterator[list[tuple[int,
         yield [(rank, item) for rank, item in enumerate(items) if item is not None]
 
 
-def _adjacent_runs(spans: Mapping[int, Span]) -> list[list[int]]:
+def _adjacent_runs(spans: Mapping[int, PieceSpan]) -> list[list[int]]:
     """Groups the spans' positions in a file into runs, in which each span begins where the one before it ends."""
     runs: list[list[int]] = []
     end = None
