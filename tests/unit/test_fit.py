@@ -53,7 +53,17 @@ def test_offload_and_colocation_need_the_hosts_memory(job):
     plain, offloaded, colocated = trainer({"gpus": 1}), trainer({"gpus": 1}, offload=True), trainer({})
     assert offloaded.memory_mib - plain.memory_mib == pytest.approx(20 * 7616e6 / 2**20, rel=0.01)
     assert plain.gpu_mib - offloaded.gpu_mib == pytest.approx(16 / 8 * 7616e6 / 2**20, rel=0.01)
-    assert colocated.memory_mib - plain.memory_mib > (18 + 8 * 2) * 7616e6 / 2**20
+    # The trainer's weights and optimizer state without its gradients, and eight engines with their overheads.
+    expected_bytes = (14 + 8 * 2) * 7616e6 + 8 * memory.HOST_OVERHEAD_PER_GPU
+    assert colocated.memory_mib - plain.memory_mib == pytest.approx(expected_bytes / 2**20, rel=0.01)
+
+
+def test_vllms_pinned_copy_of_an_adapters_base_may_be_rounded_up_to_twice_its_size(job):
+    def mib(engine):
+        inputs = job({"rank": 8}, trainer={"gpus": 1}, inference={"engine": engine})
+        return memory.estimate_pods(inputs, False)["trainer"].memory_mib
+
+    assert mib("vllm") - mib("transformers") == pytest.approx(2 * 7616e6 / 2**20, rel=0.01)
 
 
 def test_a_critic_and_a_reference_count_and_lora_needs_no_reference(job):

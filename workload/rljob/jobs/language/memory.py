@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+from rljob.inference import vllm_arguments
 from rljob.models.shape import ModelShape
 from rljob.training.messages import BackendSettings
 from rljob_api.spec import LanguageSpec
@@ -130,15 +131,16 @@ class MemoryInputs:
         # During a weight transfer, the GPU holds both the weights being sent and the engine's share of the model.
         sent_weights = dtype_bytes * (self.adapter_parameters or parameters) / weight_shards
         while_sending = sent_weights + dtype_bytes * parameters / self.tensor_parallel
-        # While the engine samples, the rank's persistent tensors are on the host.
-        return MemoryUse(device=max(while_training, while_sending), host=offloaded + persistent)
+        # The rank keeps host buffers for what it offloads while the engine samples. It drops its gradients instead.
+        buffers = weights if self.backend_settings.offload else weights + optimizer
+        return MemoryUse(device=max(while_training, while_sending), host=offloaded + buffers)
 
     def engine_memory(self, dtype_bytes: int) -> MemoryUse:
         """Returns the memory that an engine needs for each of its devices, with a KV cache for only one episode."""
         shape = self.model_shape
         weights = dtype_bytes * shape.parameters / self.tensor_parallel
         kv_cache = dtype_bytes * shape.cache.elements(self.max_length, self.tensor_parallel)
-        # While a colocated engine sleeps, its weights are on the host.
+        # A colocated engine's weights are on the host during its first sleep, and in any sleep that cannot drop them.
         return MemoryUse(device=weights + kv_cache, host=weights if self._shares_gpus else 0)
 
     def pod_memory(self, group: WorkerGroup, lower_bound: bool) -> MemoryUse:
@@ -165,6 +167,8 @@ class MemoryInputs:
         if lower_bound:
             return MemoryUse(device, host=group.gpus * sum(use.host for use in uses))
         host_per_gpu = sum(use.host + HOST_OVERHEAD_PER_GPU for use in uses)
+        if "inference" in roles and self._engine_pins_with_torch:
+            host_per_gpu += use_by_role["inference"].host  # torch rounds each buffer up to a power of two.
         host = group.gpus * host_per_gpu + self._loading_bytes(group, dtype_bytes)
         return MemoryUse(device + GPU_OVERHEAD, host)
 
@@ -186,6 +190,13 @@ class MemoryInputs:
     def _shares_gpus(self) -> bool:
         """Whether the trainer and the engines take turns on the same GPUs."""
         return self.spec.colocated and bool(self.spec.gpus)
+
+    @property
+    def _engine_pins_with_torch(self) -> bool:
+        """Whether a sleeping engine has its weights in torch's pinned memory, as vLLM has at sleep level 1."""
+        inference = self.spec.inference
+        drops_weights = vllm_arguments.can_drop_weights(bool(self.spec.model.lora), inference.engine_args)
+        return inference.engine != "transformers" and not drops_weights
 
     def _loading_bytes(self, group: WorkerGroup, dtype_bytes: int) -> int:
         """Returns the host memory that a GPU pod takes to load the model. Memory-mapped weights take none."""
