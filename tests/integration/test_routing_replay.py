@@ -272,6 +272,7 @@ def test_vllms_gpu_runner_reports_routing_through_caching_preemption_pauses_and_
         """Four replies that grow into a second block do not fit in five blocks."""
         decoding = dataclasses.replace(routing.DECODING, max_new_tokens=12)
         turns = await asyncio.gather(*(sample_long(seed, decoding) for seed in range(4)))
+        assert (await engine.describe_cache()).meter.usage.preemptions > 0
         interrupted = asyncio.create_task(sample_long(9, dataclasses.replace(decoding, max_new_tokens=40)))
         await sample_long(10, routing.DECODING)
         async with engine._paused():

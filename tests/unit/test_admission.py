@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 
 import pytest
 
@@ -66,6 +67,7 @@ def admitted(calls):
 @pytest.fixture(autouse=True)
 def continuous_forecasts(monkeypatch):
     monkeypatch.setattr(admission, "FORECAST_SECONDS", 0)
+    monkeypatch.setattr(admission, "MAX_FORECAST_SHARE", math.inf)
 
 
 def test_unknown_episodes_get_room_for_the_worst_case_in_order_whatever_their_worker():
@@ -130,6 +132,26 @@ def test_episodes_that_outgrow_the_forecast_keep_sampling_and_hold_new_ones_back
         for ref in admitted(await engine.offer(8)):
             await engine.grow(ref, 16, 1000)
         assert not admitted(await engine.offer(1))
+
+    asyncio.run(scenario())
+
+
+def test_a_reply_counts_while_it_is_being_sampled():
+    async def scenario():
+        async def never_ends(request):
+            await asyncio.Event().wait()
+
+        engine = Engine(1)
+        await engine.learn(200, prompt=16, growth=16)
+        requests = [
+            SampleRequest(ModelInput((1,)), Decoding(Distribution(), 2000), 0, episode=ref)
+            for ref in await engine.offer(8)
+        ]
+        replies = [asyncio.create_task(engine.admission.generate(request, never_ends)) for request in requests]
+        assert admitted(await engine.offer(1))
+        for _ in range(1000):
+            engine.meter.record_pass(0.5)
+        assert not admitted(await engine.offer(1)) and not any(reply.done() for reply in replies)
 
     asyncio.run(scenario())
 

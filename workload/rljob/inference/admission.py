@@ -20,8 +20,9 @@ from rljob.inference.engine import EpisodeRef, SampleRequest
 from rljob.inference.forecast import EpisodeSize, ForecastEpisode, GrowthHistory, peak_blocks
 from rljob.inference.kv_cache import KvCache
 
-# The interval between forecasts, while episodes are waiting.
+# The interval between forecasts while episodes wait, unless that would take more than a share of the engine's time.
 FORECAST_SECONDS = 0.05
+MAX_FORECAST_SHARE = 0.1
 # The number of waiting episodes that one forecast considers.
 FORECAST_CANDIDATES = 256
 
@@ -46,6 +47,8 @@ class _Episode:
     """The longest context so far, without a reply that is being sampled."""
     replying_since: int | None = None
     """`CacheMeter.total_passes` at the start of the reply that is being sampled."""
+    max_new_tokens: int = 0
+    """The limit of that reply."""
     created_at: float = field(default_factory=time.monotonic)
     done_waiting: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -61,7 +64,7 @@ class _Episode:
         """Returns the size now, or None before the first prompt."""
         if self.prompt is None:
             return None
-        sampled = 0 if self.replying_since is None else total_passes - self.replying_since
+        sampled = 0 if self.replying_since is None else min(total_passes - self.replying_since, self.max_new_tokens)
         return EpisodeSize(self.prompt, self.shared, min(self.length + sampled, self.limit) - self.prompt, self.limit)
 
 
@@ -130,6 +133,7 @@ class Admission:
     ) -> Reply:
         episode.read(request.prompt)
         episode.replying_since = self._meter.total_passes
+        episode.max_new_tokens = request.decoding.max_new_tokens
         try:
             reply = await sample(request)
         finally:
@@ -166,11 +170,13 @@ class Admission:
     async def _admit_while_any_waits(self) -> None:
         try:
             while self._waiting:
+                started = time.thread_time()
                 candidates = list(itertools.islice(self._waiting, FORECAST_CANDIDATES))
                 count = self._count_fitting([self._waiting[ref] for ref in candidates])
                 for ref in candidates[:count]:
                     self._give_room(ref, self._waiting.pop(ref))
-                await asyncio.sleep(0 if count == FORECAST_CANDIDATES else FORECAST_SECONDS)
+                interval = max(FORECAST_SECONDS, (time.thread_time() - started) / MAX_FORECAST_SHARE)
+                await asyncio.sleep(0 if count == FORECAST_CANDIDATES else interval)
         finally:  # After an error here, which asyncio logs, nothing else would end the episodes' wait.
             for ref in list(self._waiting):
                 self._give_room(ref, self._waiting.pop(ref))

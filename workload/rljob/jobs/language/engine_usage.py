@@ -25,13 +25,12 @@ def metrics(usages: Sequence[EngineUsage]) -> Json:
     if not caches:
         return values
     values["preemptions"] = sum(cache.preemptions for cache in caches)
-    means = {
+    means: dict[str, list[tuple[float, int]]] = {
         "cacheUsedShare": [(cache.used_share, cache.passes) for cache in caches],
         "prefixHitShare": [(cache.cached_tokens, cache.prompt_tokens) for cache in caches],
         "roomWaitSeconds": [(cache.wait_seconds, cache.admitted) for cache in caches],
     }
     for name, pairs in means.items():
-        total, count = map(sum, zip(*pairs, strict=True))
-        if count:
-            values[name] = round(total / count, 3)
+        if count := sum(count for _, count in pairs):
+            values[name] = round(sum(total for total, _ in pairs) / count, 3)
     return values

@@ -88,7 +88,7 @@ class RolloutActor(Actor):
             EngineClient(
                 generate=functools.partial(self._generate, engine),
                 admit=functools.partial(self._admit, engine),
-                release=functools.partial(engine.call, EngineActor.release),
+                release=functools.partial(self._release, engine),
             )
             for engine in engines
         ]
@@ -100,6 +100,9 @@ class RolloutActor(Actor):
 
     async def _admit(self, engine: Handle[EngineActor], episode: EpisodeRef) -> None:
         await _engine_result(engine.call(EngineActor.admit, episode))
+
+    def _release(self, engine: Handle[EngineActor], episode: EpisodeRef) -> None:
+        engine.call(EngineActor.release, episode)
 
 
 async def _engine_result(call: Future[R]) -> R:
