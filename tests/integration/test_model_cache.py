@@ -19,6 +19,7 @@ from rljob.jobs.language import cache_plan, model_plan
 from rljob.models import cache_filling, files, hub_cache, weight_files
 from rljob.models.cache_filling import CacheFiller
 from rljob.models.model_cache import CacheEntry
+from rljob_api import launch
 from rljob_api.errors import Failure
 from rljob_api.launch import MODEL_CACHE, MODEL_CACHE_OFFER, ModelCacheOffer
 from tests.integration.test_adapters import fine_tune
@@ -173,6 +174,25 @@ def test_a_killed_download_is_continued_from_its_finished_files(hub, monkeypatch
     CacheFiller(ENTRY).fill()
     assert ENTRY.is_complete() and sorted(os.listdir(ENTRY.folder)) == ["files", "manifest.json"]
     assert [hub.downloads()[name] for name in hub.shards] == [2] + [1] * len(others)
+
+
+@pytest.mark.long
+def test_a_download_pod_that_writes_nothing_ends_as_stalled(hub, check, tmp_path):
+    resolved = preflight(check).resolved
+    hub.switch(f"hold-{hub.shards[0]}")
+    spec = jobs.SMALLEST | {"timeouts": {"startup": "2s"}}
+    (tmp_path / "launch.json").write_text(launch.Launch(name="job", spec=spec, folder="", uri="").model_dump_json())
+    variables = {
+        launch.LAUNCH_FILE: str(tmp_path / "launch.json"),
+        launch.OUTCOME_FILE: str(tmp_path / "outcome.json"),
+        launch.RESOLVED: resolved.model_dump_json(),
+        launch.POD_IP: "127.0.0.23",
+        launch.SYNC_KEY: "key",
+    }
+    subprocess.run([sys.executable, "-m", "rljob.driver", "download"], env=os.environ | variables, timeout=120)
+    outcome = json.loads((tmp_path / "outcome.json").read_text())
+    assert (outcome["result"], outcome["reason"]) == ("Crashed", "Stalled")
+    assert outcome["message"].startswith("DownloadingModel made no progress for 2s")
 
 
 def test_a_damaged_download_never_enters_the_cache(hub):
