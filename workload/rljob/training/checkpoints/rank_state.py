@@ -51,7 +51,7 @@ class RankState:
         self._first_spare_bytes: float | None = None
 
     def ranges(self) -> dict[NetworkRole, list[TensorRange]]:
-        """Returns the ranges of each network's tensors that this rank holds. A `PieceSpan` refers to them by position."""
+        """Returns the ranges of each network's tensors that this rank holds, in the order of its pieces."""
         return {
             role: [
                 TensorRange(piece.name, piece.shape, piece.offset, piece.offset + len(piece.values))
