@@ -133,6 +133,12 @@ def test_log_probabilities_are_the_trainers(bench, distribution):
     assert bench.largest_gap(turns, distribution) < 2e-3
 
 
+def test_prompts_that_take_several_passes_are_read(bench):
+    """Together they are longer than the 4,096 tokens that vLLM reads at once on a CPU."""
+    turns = bench.sample([bench.prompt(f"{number} " + "7" * 490) for number in range(10)], Decoding(Distribution(), 2))
+    assert bench.largest_gap(turns, Distribution()) < 2e-3
+
+
 def test_a_groups_members_differ_and_a_seed_repeats(bench):
     prompts, decoding = [bench.prompt("100 aaaa")] * 32, Decoding(Distribution(), 1)
     first, again = bench.sample(prompts, decoding), bench.sample(prompts, decoding)

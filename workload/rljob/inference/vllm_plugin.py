@@ -20,6 +20,7 @@ def plug_in() -> None:
         hide_unbuildable_attention()
         if multiprocessing.parent_process():
             keep_cpu_experts_with_lora()
+            allow_seeds_in_cpu_chunked_prefill()
         if multiprocessing.current_process().name.startswith("EngineCore"):
             threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -60,3 +61,28 @@ def keep_cpu_experts_with_lora() -> None:
         return select_backend(moe_config, **options)
 
     method.select_unquantized_moe_backend = select_without_lora
+
+
+def allow_seeds_in_cpu_chunked_prefill() -> None:
+    """Stops vLLM's CPU runner from rewinding a request's generator, which only a GPU's generator can do.
+
+    It does so for a request with a seed whose prompt takes several passes, and its core then exits with an error.
+    """
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return
+    # The worker's module patches torch, and must do so before the runner's is imported.
+    from vllm.v1.worker.cpu_worker import CPUModelRunner
+
+    keep_books = CPUModelRunner._bookkeeping_sync
+
+    def keep_books_without_generators(runner: Any, *args: Any, **kwargs: Any) -> Any:
+        generators = runner.input_batch.generators
+        runner.input_batch.generators = {}
+        try:
+            return keep_books(runner, *args, **kwargs)
+        finally:
+            runner.input_batch.generators = generators
+
+    CPUModelRunner._bookkeeping_sync = keep_books_without_generators
