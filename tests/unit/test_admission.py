@@ -156,6 +156,20 @@ def test_a_reply_counts_while_it_is_being_sampled():
     asyncio.run(scenario())
 
 
+def test_nothing_is_admitted_on_a_forecast_while_the_engine_has_a_queue():
+    async def scenario():
+        engine = Engine(1)
+        await engine.learn(200, prompt=16, growth=16)
+        engine.meter.queued_requests = 1
+        calls = await engine.offer(3)
+        assert len(admitted(calls)) == 1
+        engine.meter.queued_requests = 0
+        await settle()
+        assert len(admitted(calls)) == 3
+
+    asyncio.run(scenario())
+
+
 def test_a_lost_workers_room_is_taken_back():
     async def scenario():
         engine = Engine(2)

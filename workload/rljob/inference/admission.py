@@ -183,6 +183,8 @@ class Admission:
 
     def _count_fitting(self, candidates: list[_Episode]) -> int:
         """Returns how many of the first candidates fit beside the admitted episodes."""
+        if self._admitted and self._meter.queued_requests:
+            return 0  # The engine is full already, and its queued replies are further from their end than they seem.
         size_before_start = functools.cache(lambda history: history.size_before_start(self._max_length))
         episodes = [
             ForecastEpisode(

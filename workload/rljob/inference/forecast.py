@@ -20,9 +20,11 @@ HISTORY_EPISODES = 1024
 # Every history also counts this fraction of an episode that grows to its limit. An empty history therefore forecasts
 # the worst case, and a few short episodes do not rule it out.
 WORST_CASE_WEIGHT = 0.25
-# Each horizon is this many times the one before. Lengths are rounded up to the next, which leaves some slack.
+# Each horizon is this many times the one before. Lengths are rounded up to the next.
 HORIZON_RATIO = 1.15
 FIRST_HORIZON = 8
+# A forecast is raised by this factor, because episodes do not grow at quite the same rate.
+MARGIN = 1.1
 Floats = NDArray[np.float64]
 
 
@@ -78,7 +80,7 @@ class ForecastEpisode(NamedTuple):
 def peak_blocks(episodes: Sequence[ForecastEpisode], capacity: CacheCapacity) -> Floats:
     """Returns, for each episode, the blocks that it and those before it will take at their peak.
 
-    At each horizon that is the expected number plus one standard deviation, but no more than the worst case.
+    At each horizon that is the expected number with a margin, plus one standard deviation, up to the worst case.
     """
     prompt_E, shared_E, growth_E, limit_E = np.array([episode.size for episode in episodes], np.float64).T
     count = int(np.log(max(limit_E.max() / FIRST_HORIZON, 1)) / np.log(HORIZON_RATIO)) + 2
@@ -101,6 +103,6 @@ def peak_blocks(episodes: Sequence[ForecastEpisode], capacity: CacheCapacity) ->
     mean_EH = alive_EH * own_blocks_EH + np.minimum(members_alive_EH, 1) * shared_blocks_E1
     variance_EH = alive_EH * (1 - alive_EH) * own_blocks_EH**2
     worst_EH = (alive_EH > 0) * own_blocks_EH + (members_alive_EH > 0) * shared_blocks_E1
-    likely_EH = mean_EH.cumsum(0) + np.sqrt(variance_EH.cumsum(0))
+    likely_EH = MARGIN * mean_EH.cumsum(0) + np.sqrt(variance_EH.cumsum(0))
     peak_E: Floats = np.minimum(likely_EH, worst_EH.cumsum(0)).max(1)
     return peak_E

@@ -68,6 +68,8 @@ class CacheMeter:
         self.usage = CacheUsage()
         self.total_passes = 0
         """The number of passes since the engine started. Each adds a token to every running reply."""
+        self.queued_requests = 0
+        """The number of requests that the latest pass had no room or time for."""
 
     def record_pass(self, used_share: float) -> None:
         self.total_passes += 1

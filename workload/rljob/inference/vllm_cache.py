@@ -31,7 +31,10 @@ class VllmCacheMeter(CacheMeter):
                 pass
 
             def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
-                if scheduler_stats and iteration_stats and iteration_stats.num_generation_tokens:
+                if not scheduler_stats:
+                    return
+                meter.queued_requests = scheduler_stats.num_waiting_reqs
+                if iteration_stats and iteration_stats.num_generation_tokens:
                     meter.record_pass(scheduler_stats.kv_cache_usage)
 
             def log_engine_initialized(self) -> None:
