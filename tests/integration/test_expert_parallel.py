@@ -4,9 +4,13 @@ import pytest
 import safetensors.torch
 import torch
 
+from rljob.inference.engine import EngineConfig
+from rljob.inference.transformers_engine import TransformersEngine
+from rljob.models.files import ModelFiles
+from rljob.training.messages import STATE_KINDS
 from rljob_api.errors import Refusal
 from rljob_api.spec import LoraSpec
-from tests.support import families, reference, tiny
+from tests.support import families, reference, routing, tiny
 from tests.support import ranks as processes
 from tests.support.recipes import algorithm
 
@@ -27,6 +31,7 @@ MODEL_TYPES = {
 }
 # By default, ZeRO-3 would keep the parameters of so small a model gathered.
 NOTHING_GATHERED = {"zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}}
+SPLIT_ROWS = {"sequence_parallel": 2, "micro_batch_tokens": 16, "gradient_checkpointing": True}
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +63,10 @@ def local_stacks(group_rank):
         pytest.param(4, 4, {"micro_batch_tokens": 1}, marks=long),
         pytest.param(4, 2, {"micro_batch_tokens": 1, "config": {}}, marks=long),
         pytest.param(4, 2, {"micro_batch_tokens": 40, "offload": True}, marks=long),
+        (2, 2, SPLIT_ROWS),
+        pytest.param(4, 2, SPLIT_ROWS, marks=long),
+        pytest.param(4, 4, SPLIT_ROWS, marks=long),
+        pytest.param(4, 2, SPLIT_ROWS | {"sequence_parallel": 4}, marks=long),
     ],
 )
 def test_the_gradient_and_the_update_are_one_ranks(ranks, moe, size, group_size, backend_settings):
@@ -138,7 +147,8 @@ def test_a_critic_a_reference_model_and_lora_learn_as_without_it(ranks, tmp_path
 
 def weights_for_engines(group_rank):
     weights = processes.process_state["rank"]._weights
-    return dict(weights.gather(weights.model_names(with_tied=False)))
+    # Below ZeRO-3 these are the live weights, whose memory the test's process would go on sharing.
+    return {name: weight.clone() for name, weight in weights.gather(weights.model_names(with_tied=False))}
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(4, marks=long)])
@@ -161,6 +171,74 @@ def test_engines_and_exports_get_whole_experts_by_their_usual_names(ranks, moe, 
     targets = row.tokens_T[row.sampled_T].tolist()
     expected = reference.distributions(model, row, temperature=1)[range(len(targets)), targets]
     assert measured.updated == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "common"),
+    [
+        ((2, 2, {}), (1, None, {"zero": 1}), {}),
+        pytest.param((1, None, {"zero": 2}), (2, 2, {"config": {}}), {}, marks=long),
+        pytest.param((4, 2, SPLIT_ROWS), (4, 4, {}), {}, marks=long),
+        pytest.param((4, 4, SPLIT_ROWS), (2, None, {}), {}, marks=long),
+        pytest.param((2, None, {}), (4, 2, SPLIT_ROWS), {"recipe": algorithm("ppo")}, marks=long),
+        pytest.param((4, 2, {}), (4, 2, {}), {"bf16": True}, marks=long),
+        pytest.param((2, 2, {}), (4, 2, {}), {"offload": True}, marks=long),
+    ],
+)
+def test_a_run_resumes_with_another_layout(ranks, moe, tmp_path, first, second, common):
+    """A layout is the number of ranks, the number that share the experts, and further settings."""
+
+    def start(size, group_size, backend_settings):
+        ranks(size).start(spread(moe, group_size, **backend_settings, **common))
+        return ranks(size)
+
+    batches = [reference.episodes(moe, [0.5, -0.5, 0.2, -0.1], seed) for seed in range(2)]
+    old = start(*first)
+    roles = old.call("learn", [batches[0]], 1).optimizer_steps
+    checkpoint = old.save(tmp_path)
+    weights = old.run(weights_for_engines)
+    old.learn(batches[1], 2)
+    expected = {(role, kind): old.state(kind, role) for role in roles for kind in STATE_KINDS}
+
+    new = start(*second)
+    new.restore(checkpoint)
+    torch.testing.assert_close(new.run(weights_for_engines), weights, rtol=0, atol=0)
+    new.learn(batches[1], 2)
+    for (role, kind), tensors in expected.items():
+        torch.testing.assert_close(new.state(kind, role), tensors, rtol=1e-3, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "backend_settings"),
+    [(2, {"micro_batch_tokens": 32, "gradient_checkpointing": True}), pytest.param(4, SPLIT_ROWS, marks=long)],
+)
+def test_replayed_routing_decides_which_rank_gets_a_token(ranks, tmp_path, size, backend_settings):
+    folder = routing.make_model(tmp_path)
+    batch = routing.episodes(TransformersEngine(EngineConfig(ModelFiles(str(folder)), 64)), REWARDS)
+    ranks(size).start(spread(folder, 2, **backend_settings))
+    assert ranks(size).call("start_routing_replay", routing.rows_of(batch)) is None
+    model = routing.perturb_the_trainers_routers(ranks(size), folder)
+
+    assert ranks(size).learn(batch)["routingMismatch"] > 0.2
+    reference.assert_close(ranks(size).gradient(), routing.expected_gradient(model, batch))
+
+
+@long
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_colocated_trainer_sends_its_weights_while_offloaded_and_goes_on_as_before(ranks, moe, size):
+    results = []
+    for offloads in (False, True):
+        ranks(size).start(spread(moe, 2, bf16=True))
+        ranks(size).learn(reference.episodes(moe, REWARDS))
+        if offloads:
+            ranks(size).call("offload", True)
+        weights = ranks(size).run(weights_for_engines)
+        if offloads:
+            ranks(size).call("offload", False)
+            ranks(size).call("onload")
+        ranks(size).learn(reference.episodes(moe, REWARDS, seed=1), 2)
+        results.append((weights, ranks(size).state("exp_avg")))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def mix_up_experts(group_rank, swapped):
