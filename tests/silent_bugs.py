@@ -73,8 +73,8 @@ BUGS = [
     Bug(
         "the trainer leaves out temperature and top-k",
         "training/networks.py",
-        "Scorer(distribution, entropy_gradient)",
-        "Scorer(Distribution(), entropy_gradient)",
+        "TokenScorer(distribution, entropy_gradient)",
+        "TokenScorer(Distribution(), entropy_gradient)",
         ENGINES + "log_probabilities_are_the_trainers[transformers-distribution2]",
     ),
     Bug(
@@ -90,6 +90,21 @@ BUGS = [
         "loss * dist.get_world_size()",
         "loss",
         SAME_GRADIENT + "[2-backend_settings3-2]",
+    ),
+    Bug(
+        "ranks that share a row each report its results",
+        "training/trainer.py",
+        "return not self.network.sequence_group or self.network.sequence_group.rank == 0",
+        "return True",
+        "tests/integration/test_sequence_parallel.py::"
+        "test_a_critic_a_reference_and_several_updates_give_one_ranks_results[None]",
+    ),
+    Bug(
+        "a fused kernel is used although it gives other results",
+        "training/kernels/base.py",
+        "return error < TOLERANCES[dtype]",
+        "return True",
+        "tests/integration/test_kernels.py::test_a_kernel_that_differs_from_the_plain_code_is_not_correct",
     ),
     Bug(
         "packed rows attend to each other",

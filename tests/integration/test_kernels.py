@@ -173,6 +173,17 @@ def test_the_padding_for_cudnn_leaves_attention_unchanged(monkeypatch):
     assert is_correct(kernel, CPU, torch.float32)
 
 
+def test_a_kernel_that_differs_from_the_plain_code_is_not_correct(monkeypatch):
+    """The planted kernel leaves the padding before the queries out, so that they see too few keys."""
+    monkeypatch.setattr(attention.attention, "sdpa_kernel", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(
+        attention, "pad", lambda tensor, sizes: torch.nn.functional.pad(tensor, (0, 0, 0, 0, 0, sum(sizes)))
+    )
+    kernel = attention.LongRowAttention(model_configs.config("Qwen3-0.6B", head_dim=8))
+    assert kernel.error(CPU, torch.float32) > 0.1
+    assert not is_correct(kernel, CPU, torch.float32)
+
+
 def test_a_broken_flash_attention_3_is_not_left_active(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", types.ModuleType("flash_attn_interface"))
     kernel = attention.FlashAttention3(model_configs.config("Qwen3-0.6B", head_dim=8))

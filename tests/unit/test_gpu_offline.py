@@ -1,7 +1,13 @@
-"""The report of `make gpu-offline`, with stand-ins for its parts."""
+"""`make gpu-offline`: its report, with stand-ins for its parts, and the packages that it needs."""
 
 import json
+import re
+import subprocess
 import sys
+from importlib import metadata
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from benchmarks.gpu_offline import __main__ as gpu_offline
 
@@ -36,3 +42,35 @@ def test_a_part_that_crashes_or_hangs_hides_no_other(tmp_path, monkeypatch):
     assert (crashes["passed"], crashes["early"], "last words" in crashes["log"]) == (False, 1, True)
     assert (hangs["passed"], hangs["error"]) == (False, "It ran out of time.")
     assert (works["passed"], works["figure"], report["versions"]["python"]) == (True, 2, sys.version.split()[0])
+
+
+LIST_IMPORTS = """
+import builtins, json, sys
+imported = set()
+plain_import = builtins.__import__
+def recording_import(name, variables=None, *arguments, **options):
+    if (variables or {}).get("__name__", "").startswith(("rljob", "benchmarks", "tests")):
+        imported.add(name.partition(".")[0])
+    return plain_import(name, variables, *arguments, **options)
+builtins.__import__ = recording_import
+import benchmarks.gpu_offline.checks, benchmarks.gpu_offline.measurements, rljob.driver.in_process
+print(json.dumps(sorted(imported)))
+"""
+
+
+def packages_listed_in(script):
+    [listing] = re.findall(r"=\(\n(.*?)\n\)", (gpu_offline.ROOT / script).read_text(), re.DOTALL)
+    return {canonicalize_name(word.partition("==")[0]) for word in re.sub("#.*", "", listing).split()}
+
+
+def test_the_gpu_machine_has_or_is_brought_every_package_that_a_job_imports():
+    present = packages_listed_in("tests/rig/gpu-rehearsal")
+    requirements = [Requirement(text) for name in present for text in metadata.requires(name) or ()]
+    present |= {canonicalize_name(requirement.name) for requirement in requirements if not requirement.marker}
+    present |= packages_listed_in("scripts/gpu-wheels") | {"rljob", "deepspeed"}
+
+    output = subprocess.check_output([sys.executable, "-c", LIST_IMPORTS], cwd=gpu_offline.ROOT, text=True)
+    distributions = metadata.packages_distributions()
+    modules = set(json.loads(output.splitlines()[-1])) & distributions.keys() - {"tests", "benchmarks"}
+    assert "torch" in modules
+    assert {module for module in modules if present.isdisjoint(map(canonicalize_name, distributions[module]))} == set()

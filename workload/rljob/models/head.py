@@ -16,7 +16,7 @@ def logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for that.
     """
     if hidden.is_cuda and hidden.dtype == torch.bfloat16 and not torch.is_grad_enabled():
-        sums = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:-1])
+        sums = torch.mm(hidden.flatten(0, -2), weight.T, out_dtype=torch.float32).view(*hidden.shape[:-1], len(weight))
         return sums if bias is None else sums.add_(bias)
     rounded = functional.linear(hidden, weight)
     result = rounded.float()

@@ -177,7 +177,7 @@ class MemoryInputs:
         return replace(self, backend_settings=replace(self.backend_settings, **changes))  # type: ignore[arg-type]
 
     @property
-    def _exchanged_width(self) -> float:
+    def _exchanged_width(self) -> int:
         """The elements per token that a layer also saves with sequence parallelism.
 
         Those are a second copy of the attention's output, and of each key-value head that several ranks need.

@@ -89,16 +89,17 @@ def is_cudnn_faster(query_lens: Sequence[int], key_lens: Sequence[int]) -> bool:
 
 def attend_with_cudnn(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
     """Returns one row's causal attention. The queries belong to the row's last tokens."""
-    prefix_len = len(key) - len(query)
-    padding = _padded_length(len(key)) - len(key)
+    key_len = len(key)
+    prefix_len = key_len - len(query)
+    padding = _padded_length(key_len) - key_len
     # The kernel aligns the first query with the first key, and no real query sees the keys that pad the end.
-    padded = [
+    query, key, value = (
         pad(tensor, (0, 0, 0, 0, before, padding)).contiguous().transpose(0, 1)[None]
         for tensor, before in ((query, prefix_len), (key, 0), (value, 0))
-    ]
+    )
     with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION):
-        output = scaled_dot_product_attention(*padded, is_causal=True, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)[prefix_len : len(key)]
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    return output[0].transpose(0, 1)[prefix_len:key_len]
 
 
 def _padded_length(length: int) -> int:

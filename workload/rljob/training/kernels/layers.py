@@ -32,12 +32,13 @@ def find(model: Any) -> Iterator[Kernel]:
     """Yields a kernel for each set of like modules that one may replace. The model must not be sharded yet."""
     towers = structure.tower_prefixes(model)
     modules = [module for name, module in model.named_modules() if not f"{name}.".startswith(towers)]
-    for kind in (RmsNorm, Rotary, SwiGlu):
+    kinds: tuple[type[RmsNorm | Rotary | SwiGlu], ...] = (RmsNorm, Rotary, SwiGlu)
+    for kind in kinds:
         groups: dict[Hashable, list[Any]] = defaultdict(list)
         for module in modules:
             if settings := kind.settings_of(module):
                 groups[type(module), settings].append(module)
-        yield from map(kind, groups.values())
+        yield from (kind(group) for group in groups.values())
 
 
 class ForwardReplacement:
