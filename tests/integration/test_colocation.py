@@ -1,4 +1,4 @@
-"""Whole colocated jobs that take turns, as they do on a GPU that is too small for both sides."""
+"""Whole colocated jobs. Most are made to take turns, as they do on a GPU that is too small for both sides."""
 
 import pytest
 
@@ -57,3 +57,18 @@ def test_vllm_has_the_policy_after_every_sleep(tiny_model, tasks, tmp_path, monk
     metrics = train(tmp_path / "turns", spec, 12)
     assert {line["gradientNorm"] > 0 for line in metrics} == {False, True}
     assert all(line["mismatch"] < 0.01 for line in metrics)
+
+
+@pytest.mark.long
+def test_on_ray_each_sharded_rank_hands_the_whole_model_to_its_own_engine(tiny_model, tasks, tmp_path):
+    layout = {
+        "trainer": {"replicas": 2, "deepspeed": {"zero": 3}},
+        "inference": {"engine": "transformers", "colocate": True},
+    }
+    spec = tiny.spec(tiny_model, tasks, steps=3, evaluation={"episodes": 0}, **layout)
+    done = runs.rljob("run", jobs.write(tmp_path, spec), "--output", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    metrics = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert [(line["gradientNorm"] > 0, line["mismatch"] < 0.01) for line in metrics] == [(True, True)] * 3
+    logs = runs.logs(tmp_path / "run")
+    assert "Engines: 2" in logs and "through shared host memory" in logs
