@@ -23,9 +23,14 @@ class TrainerCheckpoints:
         self._actors = actors
         self._supervisor = supervisor
         self._ranks = CheckpointRanks(self._call, len(actors.ranks), folder)
+        self._saves: dict[frozenset[NetworkRole], Save] = {}
 
     def plan_save(self, optimizer_steps: Mapping[NetworkRole, int]) -> Save:
-        return Save(self._ranks, optimizer_steps)
+        """Returns the plan of a save. It is reused, because making it takes seconds with hundreds of ranks."""
+        roles_with_moments = frozenset(role for role, steps in optimizer_steps.items() if steps)
+        if roles_with_moments not in self._saves:
+            self._saves[roles_with_moments] = Save(self._ranks, optimizer_steps)
+        return self._saves[roles_with_moments]
 
     def restore(
         self, checkpoint: Checkpoint, optimizer_steps: dict[NetworkRole, int], learning_rate_scale: float

@@ -1,5 +1,6 @@
 """Plans which rank writes and reads which bytes of a checkpoint. These functions are pure."""
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -75,7 +76,7 @@ def reads_of_rank(
     """Yields the reads that fill a rank's pieces and fetch nothing else. Neighbours in a file share a read."""
     spans_by_file: dict[str, dict[int, PieceSpan]] = defaultdict(dict)
     for index, piece in enumerate(pieces):
-        for part, file, position in stored[piece.name]:
+        for part, file, position in _overlapping(stored[piece.name], piece):
             stop = min(piece.stop, part.stop)
             for start in range(max(piece.start, part.start), stop, max_elements):
                 span = PieceSpan(index, start - piece.start, min(max_elements, stop - start))
@@ -92,6 +93,13 @@ def interleave(items_by_rank: Sequence[Sequence[T]]) -> Iterator[list[tuple[int,
     """Yields *rounds*: the first item of each rank with that rank's number, then the second of each, and so on."""
     for items in itertools.zip_longest(*items_by_rank):
         yield [(rank, item) for rank, item in enumerate(items) if item is not None]
+
+
+def _overlapping(stored: Sequence[StoredRange], piece: TensorRange) -> Sequence[StoredRange]:
+    """Returns those of a tensor's stored ranges, which are in order, that have elements of the piece."""
+    first = bisect.bisect_right(stored, piece.start, key=lambda found: found.range.stop)
+    end = bisect.bisect_left(stored, piece.stop, key=lambda found: found.range.start)
+    return stored[first:end]
 
 
 def _adjacent_runs(spans: Mapping[int, PieceSpan]) -> list[list[int]]:

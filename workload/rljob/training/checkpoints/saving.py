@@ -32,7 +32,10 @@ class _File:
 
 
 class Save:
-    """One save of the trainer's state. A network that has taken no optimizer step has no moments to save."""
+    """The files of a save, which `files` can produce any number of times, one save after the other.
+
+    A network that has taken no optimizer step has no moments to save.
+    """
 
     def __init__(self, ranks: CheckpointRanks, optimizer_steps: Mapping[NetworkRole, int]) -> None:
         self._ranks = ranks
