@@ -1,6 +1,8 @@
 """The export's completeness, `rljob export`, and models that are published quantised."""
 
+import collections
 import json
+import re
 import shutil
 import subprocess
 
@@ -189,6 +191,21 @@ def test_a_released_run_is_exported(tmp_path, monkeypatch, stored):
             tensors(output), tensors(max(run.glob("checkpoints/*")), "weights-00001.safetensors")
         )
         assert torch.export.load(output / "policy.pt2").module()(torch.zeros(3, 4)).shape == (3,)
+
+
+def test_a_checkpoint_of_two_ranks_is_exported_as_the_manual_says_to_read_it(tmp_path, monkeypatch):
+    shutil.copytree(needs.ROOT / "tests/formats/2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    ranges = collections.defaultdict(dict)
+    for file in tmp_path.glob("run/checkpoints/*/weights-*"):
+        for key, values in tensors(file.parent, file.name).items():
+            name, start = re.fullmatch(r"(.+)\[(\d+):\d+\]", key).groups()
+            ranges[name][int(start)] = values
+    found = tensors(exported(tmp_path / "run", tmp_path / "out"))
+    assert found.keys() == ranges.keys() == tensors(tmp_path / "model").keys()
+    for name, tensor in found.items():
+        expected = torch.cat([values for _, values in sorted(ranges[name].items())])
+        assert torch.equal(tensor.flatten(), expected.to(tensor.dtype))
 
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -13,7 +13,7 @@ from rljob.jobs.language import resuming
 from rljob_api.errors import Refusal
 from rljob_cli.jobs.export import export
 from rljob_cli.jobs.in_folder import FolderJob
-from tests.support import families, jobs, needs, runs
+from tests.support import checkpoints, families, jobs, needs, runs
 
 
 @pytest.mark.parametrize(
@@ -42,9 +42,9 @@ def test_a_stopped_run_goes_on_from_its_manifest_and_folder(stored_run, tmp_path
     assert after["updates"] == {role: count + 2 for role, count in state["updates"].items()}
     assert state["inFlight"] and (after["inFlight"], after["drawn"]) == ([], state["drawn"])
     # Adam's second moment forgets a thousandth a step, so it can be this large only if it was restored.
-    for name in ("exp_avg_sq-00001.safetensors", "critic-exp_avg_sq-00001.safetensors"):
-        was, now = (safetensors.torch.load_file(checkpoint / name) for checkpoint in (old, new))
-        assert was.keys() == now.keys()
+    for role in ("policy", "critic"):
+        was, now = (checkpoints.tensors(checkpoint, "exp_avg_sq", role) for checkpoint in (old, new))
+        assert was and was.keys() == now.keys()
         assert all(torch.all(now[key] >= 0.997 * was[key]) for key in was)
 
 

@@ -108,7 +108,7 @@ def test_several_runs_are_told_apart_with_the_settings_in_which_they_differ(show
 )
 def test_a_run_of_every_format_is_shown(show, stored_run):
     page = show(stored_run)
-    names = {"1": "run", "agent-1": "kept", "rules-1": "rules-1"}
+    names = {"1": "run", "2": "format-2", "agent-1": "kept", "rules-1": "rules-1"}
     expect(page.locator("h1")).to_have_text(names[stored_run.parent.name])
     expect(page.locator(".detail mark.trained").first).to_be_attached()
 

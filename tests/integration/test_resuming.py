@@ -7,13 +7,14 @@ import threading
 
 import psutil
 import pytest
+import torch
 
 from rljob.driver import preflight
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.storage.folder import RunFolder
 from rljob_api.errors import Refusal
 from rljob_cli import folder_lock
-from tests.support import jobs, needs, runs, tiny, trackers
+from tests.support import checkpoints, jobs, needs, runs, tiny, trackers
 
 # Its pauses differ from run to run, and so do the engine's batches. In the test's own process they add up.
 FITFUL = """
@@ -89,6 +90,22 @@ def test_a_run_that_is_healed_killed_and_resumed_ends_with_the_same_weights(job,
     assert runs.tensors(output) == runs.tensors(left_alone)
 
 
+def make_values_nan(file):
+    """Damages the end of a safetensors file in a way that neither its size nor its header shows."""
+    file.write_bytes(file.read_bytes()[:-64] + b"\xff" * 64)
+
+
+@pytest.mark.long
+def test_a_run_that_finds_damage_as_it_loads_goes_back_and_ends_with_the_same_weights(job, left_alone, tmp_path):
+    output = shutil.copytree(left_alone, tmp_path / "run", ignore=shutil.ignore_patterns("export", "status.json"))
+    make_values_nan(max(output.glob("checkpoints/*")) / "exp_avg_sq-00001.safetensors")
+    status = runs.in_process(job, output)
+    assert status["phase"] == "Succeeded" and "FellBack" in [condition["type"] for condition in status["conditions"]]
+    metrics = runs.lines(output / "metrics.jsonl")
+    assert trackers.read_tensorboard(output, "train/tokens") == [(line["step"], line["tokens"]) for line in metrics]
+    assert runs.tensors(output) == runs.tensors(left_alone)
+
+
 def fork_of(path, **changes):
     return {"steps": 2, "from": {"path": str(path)}, "inference": {"engine": "transformers"}} | changes
 
@@ -160,6 +177,7 @@ def test_a_fork_that_cannot_work_is_refused(job, left_alone, tmp_path):
 def test_a_checkpoint_of_every_format_can_be_forked(stored_run, tmp_path):
     plan = preflight.check(jobs.written(fork_of("run")), Workspace(stored_run, local=True), print)
     preflight.prepare(RunFolder(tmp_path, "here"), plan, print)
-    assert (tmp_path / "origin/weights-00001.safetensors").read_bytes() == next(
-        stored_run.glob("run/checkpoints/*/weights-*")
-    ).read_bytes()
+    [checkpoint] = stored_run.glob("run/checkpoints/*")
+    copied = checkpoints.tensors(tmp_path / "origin")
+    assert copied
+    torch.testing.assert_close(copied, checkpoints.tensors(checkpoint), rtol=0, atol=0)
