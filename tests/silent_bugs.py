@@ -116,7 +116,7 @@ BUGS = [
     Bug(
         "packed rows share a hybrid model's state",
         "training/rehearsal.py",
-        "return _true_on_all_ranks(matches & ~leaks)",
+        "return true_on_all_ranks(matches & ~leaks)",
         "return True",
         ARCHITECTURES + "a_step_on_two_ranks_has_the_models_own_gradient[lfm2-3]",
     ),

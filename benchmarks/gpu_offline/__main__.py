@@ -92,6 +92,18 @@ def run_part(part, variables, scratch, deadline):
     return name, entry
 
 
+@contextlib.contextmanager
+def shared_gpu():
+    """Has another process hold some GPU memory. Otherwise a job's device test would take nearly all that is free."""
+    if REHEARSAL:
+        yield
+        return
+    hold = "import torch; held = torch.empty(3 * 2**30, dtype=torch.uint8, device='cuda'); print(); open(0).read()"
+    with subprocess.Popen([sys.executable, "-u", "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        yield
+
+
 def main(wheels, report_file):
     """Runs all parts, and returns whether any failed."""
     started = time.monotonic()
@@ -114,8 +126,9 @@ def main(wheels, report_file):
     with tempfile.TemporaryDirectory(prefix="rljob-gpu-") as path, ThreadPoolExecutor(1 if REHEARSAL else None) as pool:
         variables = install(wheels, Path(path, "site"))
         checks_deadline = deadline(len(MEASUREMENTS) + 1)
-        for name, entry in pool.map(lambda part: run_part(part, variables, Path(path), checks_deadline), CHECKS):
-            record(name, entry)
+        with shared_gpu():
+            for name, entry in pool.map(lambda part: run_part(part, variables, Path(path), checks_deadline), CHECKS):
+                record(name, entry)
         for number, part in enumerate(MEASUREMENTS, 1):
             record(*run_part(part, variables, Path(path), deadline(len(MEASUREMENTS) - number)))
 

@@ -37,6 +37,8 @@ LENGTH = 16384 if GPU else 512
 ROWS = 4 if GPU else 2
 DEVICE = "cuda" if GPU else "cpu"
 ROUNDS = 3
+# The target on the GPUs in PEAK_FLOPS: twice what prime-rl has published for this model and length on an H100.
+TARGET_TOKENS_PER_SECOND = 23_800
 # Peak FLOP/s for dense bf16, from NVIDIA's data sheets.
 PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 
@@ -98,6 +100,7 @@ def trainer(folder):
         yield {"device": torch.cuda.get_device_name() if GPU else "cpu", "rowTokens": LENGTH}
         policy = rank.trainers["policy"].network
         yield {"packsRows": policy.packs_rows, "chunksLogits": policy.chunks_logits}
+        yield {"kernels": sorted({kernel.name for kernel in policy.kernels})}
         if GPU:
             torch.cuda.reset_peak_memory_stats()
         learn(rank, rows=1)
@@ -112,6 +115,9 @@ def trainer(folder):
             "estimateGiB": gib(estimate),
             "estimateWithBuffersGiB": gib(estimate + memory.GPU_OVERHEAD),
         }
+        policy.use_kernels([])
+        learn(rank, rows=1)
+        yield {"tokensPerSecondWithoutKernels": round(ROWS * LENGTH / timed(lambda: learn(rank)))}
 
     flops = ROWS * model_configs.row_flops(CONFIG, LENGTH) / seconds
     size = 8192 if GPU else 1024
@@ -120,6 +126,9 @@ def trainer(folder):
     peak = PEAK_FLOPS.get(torch.cuda.get_device_name()) if GPU else None
     share_of_peak = round(flops / peak, 3) if peak else None
     yield {"shareOfPeak": share_of_peak, "shareOfMatrixProduct": round(flops / product_flops, 3)}
+    if peak:
+        yield {"targetTokensPerSecond": TARGET_TOKENS_PER_SECOND}
+        assert ROWS * LENGTH / seconds >= TARGET_TOKENS_PER_SECOND, "the target was missed"
 
 
 def turns(folder):

@@ -114,6 +114,22 @@ def test_a_wrong_kernel_stays_off_with_a_notice(rank, tmp_path, only_in_the_mode
     assert phrase in notice and len(kernels) == kernels_left
 
 
+def use_a_kernel_that_fails_on_the_last_rank(group_rank):
+    from rljob.training import rehearsal
+
+    kernels = [mock.Mock(**{"error.return_value": error}) for error in (0.0, float(group_rank.rank))]
+    kernels[0].name, kernels[1].name = "sound", "unsound"
+    network = processes.process_state["rank"].trainers["policy"].network
+    network.candidate_kernels = kernels
+    rehearsal._use_correct_kernels(network)
+    return kernels_in_use(group_rank)
+
+
+def test_a_kernel_that_fails_on_one_rank_is_off_on_all(ranks, tiny_model):
+    ranks(2).start(reference.config(tiny_model))
+    assert ranks(2).run(use_a_kernel_that_fails_on_the_last_rank) == {"sound"}
+
+
 def head_error(scorer, tokens, vocabulary=300):
     torch.manual_seed(0)
     targets = torch.randint(vocabulary, (tokens,))
@@ -157,6 +173,7 @@ def test_the_backward_pass_does_not_search_for_the_nucleus_again(monkeypatch):
     [
         ([16383], [16383], True),
         ([30000, 29000], [30000, 30500], True),
+        ([7168, *[64] * 16], [7168, *[64] * 16], False),
         ([800] * 10, [800] * 10, False),
         ([9000, 200, 200], [9000, 9100, 9100], False),
         ([4096, *[20] * 200], [4096, *[20] * 200], False),

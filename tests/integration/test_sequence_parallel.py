@@ -1,9 +1,11 @@
 """spec.trainer.sequenceParallel on real ranks, against the model's own pass over one row at a time."""
 
+import dataclasses
 import re
 
 import pytest
 
+from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row, Trajectory
 from rljob.jobs.language import report
 from rljob_api.errors import Refusal, validate
@@ -129,3 +131,10 @@ def test_a_job_resumes_with_another_layout(tmp_path):
     resumed, unsplit = (runs.lines(tmp_path / folder / "metrics.jsonl") for folder in ("run", "unsplit"))
     assert [line["gradientNorm"] for line in resumed] == pytest.approx([line["gradientNorm"] for line in unsplit], 1e-3)
     assert len(resumed) == 3 and all(line["gradientNorm"] > 0 for line in resumed)
+
+
+def test_rounding_at_a_low_temperature_or_in_routers_does_not_get_a_model_refused(ranks, tmp_path):
+    sizes = {"num_hidden_layers": 8, "num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    folder = tiny.make_random(tmp_path, "qwen3_moe", **sizes, norm_topk_prob=True, initializer_range=0.1)
+    config = reference.config(folder, bf16=True, sequence_parallel=2)
+    assert ranks(2).start(dataclasses.replace(config, distribution=Distribution(0.02))) == []

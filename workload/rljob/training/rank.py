@@ -19,7 +19,7 @@ from rljob.models import adapter_files, linear_attention, lora, network, structu
 from rljob.models.file_layout import FileLayout
 from rljob.models.files import Shapes
 from rljob.storage.export import ExportContents
-from rljob.training import export_parts, rehearsal, routing_check
+from rljob.training import export_parts, probes, rehearsal, routing_check
 from rljob.training.backends.choice import load_backend
 from rljob.training.checkpoints.rank_state import NetworkState, RankState
 from rljob.training.learner import Learner
@@ -96,11 +96,12 @@ class TrainerRank:
         """
         config = self._config
         policy = self._policy.network
-        notices = list(rehearsal.enable_optimizations(self._policy, config.max_length))
         group_size = config.backend_settings.sequence_parallel
-        if group_size > 1:
-            group = self._backend.form_sequence_groups(group_size)
-            rehearsal.enable_sequence_parallelism(self._policy, group, config.max_length)
+        with probes.steady(self._policy):
+            notices = list(rehearsal.enable_optimizations(self._policy, config.max_length))
+            if group_size > 1:
+                group = self._backend.form_sequence_groups(group_size)
+                rehearsal.enable_sequence_parallelism(self._policy, group, config.max_length)
         for trainer in self._all_trainers():
             if trainer is not self._policy:
                 rehearsal.copy_optimizations(policy, trainer.network)

@@ -11,7 +11,7 @@ from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Experts, Row
 from rljob.models.routers import Choice, Routers
 from rljob.training.networks import Policy
-from rljob.training.rehearsal import TOLERANCES
+from rljob.training.probes import TOLERANCES
 from rljob.training.routing_replay import RoutingReplay
 from rljob.training.trainer import Trainer
 

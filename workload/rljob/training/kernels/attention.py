@@ -24,6 +24,8 @@ CUDNN_LENGTH_STEP = 1024
 CUDNN_RELATIVE_COST = 0.7
 # Below this many tokens in a row, attention is too small a part of a pass to gain from cuDNN.
 CUDNN_MIN_TOKENS = 4096
+# The padded rows take memory that the rehearsal's pass does not, so they may have only this many times the tokens.
+CUDNN_MAX_GROWTH = 1.15
 
 
 class FlashAttention3:
@@ -84,7 +86,8 @@ def is_cudnn_faster(query_lens: Sequence[int], key_lens: Sequence[int]) -> bool:
     """Returns whether cuDNN suits these rows. Unlike flash attention, it also computes padding and shared prefixes."""
     flash_cost = sum(keys**2 - (keys - queries) ** 2 for queries, keys in zip(query_lens, key_lens, strict=True))
     cudnn_cost = CUDNN_RELATIVE_COST * sum(_padded_length(keys) ** 2 for keys in key_lens)
-    return max(key_lens) >= CUDNN_MIN_TOKENS and cudnn_cost < flash_cost
+    fits = sum(map(_padded_length, key_lens)) <= CUDNN_MAX_GROWTH * sum(query_lens)
+    return max(key_lens) >= CUDNN_MIN_TOKENS and cudnn_cost < flash_cost and fits
 
 
 def attend_with_cudnn(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:

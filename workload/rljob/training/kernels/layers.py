@@ -182,7 +182,9 @@ class SwiGlu(ForwardReplacement):
 
         def run(forward: Callable[..., Tensor], hidden: Tensor, *weights: Tensor) -> Tensor:
             layers = [functools.partial(functional.linear, weight=weight) for weight in weights]
-            return forward(self._stand_in(**dict(zip(PROJECTIONS, layers, strict=True))), hidden)
+            # Calling the module's own activation would run ZeRO-3's hooks.
+            activation = self._modules[0].act_fn.forward
+            return forward(self._stand_in(act_fn=activation, **dict(zip(PROJECTIONS, layers, strict=True))), hidden)
 
         fused, plain = (functools.partial(run, forward) for forward in (self._forward, self._class.forward))
         return relative_error(fused, plain, inputs)
