@@ -22,6 +22,7 @@ CASES = [
     for method in ("whole", "lora")
     for engine in families.ENGINES
 ]
+MIXTURES_OF_EXPERTS = {"Llama 4", "Qwen2-MoE", "Qwen3-MoE", "Qwen3.5-MoE", "gpt-oss", "GLM-4-MoE"}
 MAX_MISMATCH = {"float32": 1e-5, "bfloat16": 0.01}
 SERVE = """
 import json, sys
@@ -56,6 +57,8 @@ def test_a_family_trains_and_its_export_loads(tmp_path, name, method, engine):
     # The second step samples from the weights of the first.
     first, second = runs.lines(run / "metrics.jsonl")
     assert first["gradientNorm"] > 0 and max(first["mismatch"], second["mismatch"]) < MAX_MISMATCH[dtype]
+    # On a CPU, vLLM reports no routing.
+    assert ("routingMismatch" in first) == (name in MIXTURES_OF_EXPERTS and engine == "transformers")
 
     export(FolderJob(str(run)), "latest", ExportOptions(), tmp_path / "again")
     weights_file = "adapter_model.safetensors" if method == "lora" else "model.safetensors"

@@ -251,9 +251,8 @@ def test_vllms_cpu_runner_samples_without_routing(runner, folder):
     assert (len(episode.rows[0].log_mu_N), episode.rows[0].experts_TLK) == (8, None)
 
 
-@pytest.mark.long
-def test_vllms_gpu_runner_reports_routing_through_caching_preemption_pauses_and_sleep(runner, folder, ranks):
-    """Triton's interpreter lets the runner that vLLM uses on GPUs run on a CPU."""
+def start_gpu_runner(runner, folder, **arguments):
+    """Starts vLLM with the model runner that it uses on GPUs, which Triton's interpreter lets run on a CPU."""
     os.environ.update(TRITON_INTERPRET="1", VLLM_USE_V2_MODEL_RUNNER="1")
     prepare_process = vllm_arguments.prepare_process
 
@@ -262,7 +261,24 @@ def test_vllms_gpu_runner_reports_routing_through_caching_preemption_pauses_and_
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     with mock.patch.object(vllm_arguments, "prepare_process", keep_triton):
-        engine = runner.run(start_vllm(folder, num_gpu_blocks_override=6, max_num_seqs=4))
+        return runner.run(start_vllm(folder, max_num_seqs=4, **arguments))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gpt-oss", "GLM-4-MoE"])
+def test_vllms_gpu_runner_reports_routing_with_sliding_windows_and_dense_layers(runner, tmp_path, family):
+    folder = families.FAMILIES[family].save(tmp_path)
+    engine = start_gpu_runner(runner, folder, num_gpu_blocks_override=64)
+    try:
+        batch = routing.episodes(engine, REWARDS[:2], runner.run, prompt_tokens=70)
+    finally:
+        engine.close()
+    assert_is_the_models_own(routing.rows_of(batch), reference.load(folder, dtype=torch.float32))
+
+
+@pytest.mark.long
+def test_vllms_gpu_runner_reports_routing_through_caching_preemption_pauses_and_sleep(runner, folder, ranks):
+    engine = start_gpu_runner(runner, folder, num_gpu_blocks_override=6)
 
     async def sample_long(seed, decoding):
         prompt = ModelInput(tuple(range(seed, seed + 28)))
