@@ -225,6 +225,23 @@ def test_a_save_holds_the_state_of_its_step_while_training_goes_on(tmp_path):
     trainer.assert_is_trained()
 
 
+def test_buffers_are_kept_for_the_next_save_unless_memory_has_become_short(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "bytes_below_peak", lambda: 0)
+    monkeypatch.setattr(machine, "available_bytes", lambda: 2**30)
+    trainer = Trainer(even_layout(1), tmp_path, trained=True)
+    trainer.save()
+    [state] = trainer.states
+    pool = state._buffers
+    kept = pool.idle_bytes
+    assert kept > 0 and state.staging_budget(1) == (2**30 + kept) / 2 and pool.idle_bytes == kept
+    buffer = pool.take(4)
+    assert pool.idle_bytes == kept - len(buffer)
+    pool.give_back(buffer)
+
+    monkeypatch.setattr(machine, "available_bytes", lambda: 0)
+    assert state.staging_budget(1) == kept / 2 >= pool.idle_bytes
+
+
 def test_without_spare_memory_the_ranks_stage_only_a_few_files_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_bytes", lambda: 0)
     trainer = Trainer(even_layout(2), tmp_path, trained=True)

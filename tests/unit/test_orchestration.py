@@ -91,7 +91,7 @@ class Trainer(FakeActor):
         return bytes([self.updates])
 
     def call_state(self, method, args, kwargs):
-        if method is RankState.spare_bytes:
+        if method is RankState.staging_budget:
             return 0  # So no file is written in the background, where its calls would race with the loop's.
         return method(self.state, *args, **kwargs)
 

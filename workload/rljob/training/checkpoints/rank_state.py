@@ -47,8 +47,7 @@ class RankState:
         self._staged: dict[str, tuple[mmap.mmap, int]] = {}
         """The buffer and the size of the values of each file that is waiting to be written."""
         self._open_backend = functools.cache(open_backend)
-        self._bytes_for_step = 0
-        self._first_spare_bytes: float | None = None
+        self._bytes_for_step: int | None = None
 
     def ranges(self) -> dict[NetworkRole, list[TensorRange]]:
         """Returns the ranges of each network's tensors that this rank holds, in the order of its pieces."""
@@ -74,23 +73,23 @@ class RankState:
             return str(error)
         return None
 
-    def spare_bytes(self, ranks_per_node: int) -> float:
-        """Returns the host memory that this rank can use for staged files.
+    def staging_budget(self, ranks_per_node: int) -> float:
+        """Returns the host memory that this rank may use for staged files, and frees any kept buffers beyond that.
 
-        That is its share of the free memory, minus what a training step needs. The latter is measured from the
-        process's peak memory, and only once, because later peaks would include the staged files.
+        It is half of what a training step leaves of the rank's share of the free memory. The other half is a margin
+        for longer episodes than any so far. What a step needs is measured from the process's peak memory, and only
+        once, because later peaks would include the staged files.
         """
-        if self._first_spare_bytes is None:
+        if self._bytes_for_step is None:
             self._bytes_for_step = machine.bytes_below_peak()
-        spare_bytes = machine.available_bytes() / ranks_per_node - self._bytes_for_step
-        if self._first_spare_bytes is None:
-            self._first_spare_bytes = spare_bytes
-        # A container's accounts count the idle buffers as used, and the machine's do not.
-        return max(0, min(spare_bytes + self._buffers.idle_bytes, self._first_spare_bytes))
+        free_bytes = machine.available_bytes() / ranks_per_node + self._buffers.idle_bytes
+        budget = max(0, free_bytes - self._bytes_for_step) / 2
+        self._buffers.shrink_to(budget)
+        return budget
 
     def stage(self, transfer: Transfer) -> None:
         """Copies the values of a file into host memory, where they stay until `release`."""
-        buffer = self._buffers.take()
+        buffer = self._buffers.take(transfer.size)
         for state, stored in _paired_views(self._pieces(transfer.role, transfer.kind), transfer, buffer):
             stored.copy_(state)
         self._staged[transfer.file] = (buffer, transfer.size)

@@ -11,14 +11,13 @@ from rljob.storage import tensor_files
 from rljob.storage.backend import CHUNK_BYTES, PendingFile, StorageBackend
 from rljob.storage.checkpoints import Crc32s, TensorFileChecksum
 from rljob.training.checkpoints import plans
-from rljob.training.checkpoints.buffers import BUFFER_BYTES
 from rljob.training.checkpoints.rank_state import RankState
 from rljob.training.checkpoints.ranks import CheckpointRanks
 from rljob.training.messages import STATE_KINDS, NetworkRole, StateKind, file_prefix
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
-MAX_FILE_ELEMENTS = BUFFER_BYTES // tensor_files.ELEMENT_BYTES
+MAX_FILE_ELEMENTS = 256 * 2**20 // tensor_files.ELEMENT_BYTES
 
 
 @dataclass(frozen=True)
@@ -49,13 +48,12 @@ class Save:
     def max_pending_bytes(self, ranks_per_node: int) -> float:
         """Returns how many bytes of staged but unwritten files the ranks may hold in total.
 
-        That is half of their spare memory. The other half is a margin for longer episodes than any so far. However
-        little is spare, the ranks can each write one file at the same time.
+        However little memory is spare, the ranks can each write one file at the same time.
         """
         ranks = self._ranks
-        spare_bytes = ranks.on_all(lambda rank: ranks.call(rank, RankState.spare_bytes, ranks_per_node))
+        budgets = ranks.on_all(lambda rank: ranks.call(rank, RankState.staging_budget, ranks_per_node))
         largest_file = max(file.size for files in self._files_by_rank for file in files)
-        return max(min(spare_bytes) * ranks.count / 2, largest_file * (ranks.count - 1))
+        return max(min(budgets) * ranks.count, largest_file * (ranks.count - 1))
 
     def files(self) -> Iterator[PendingFile]:
         """Yields the files. The ranks stage one each at the same time, and only when the iterator reaches them."""
@@ -91,7 +89,11 @@ class Save:
         call = self._ranks.call
         name = file.values.file
         if self._is_direct:
-            checksum = call(rank, RankState.write, name, file.header, backend.location, path)
+            try:
+                checksum = call(rank, RankState.write, name, file.header, backend.location, path)
+            except (Failure, OSError):
+                self._ranks.folder.require_current()  # A later attempt removes unfinished writes, which then fail.
+                raise
         else:
             chunks = (call(rank, RankState.chunk, name, start) for start in range(0, file.values.size, CHUNK_BYTES))
             checksum = backend.write(path, itertools.chain([file.header], chunks))
