@@ -2202,6 +2202,12 @@ spec:
                     description: The number of ranks that share the experts of a mixture of experts. Each holds an equal part
                       of every layer's experts, and tokens are sent to them. It must divide both the number of experts and
                       the number of ranks, and above 1 it needs ZeRO-3. Defaults to 1, with which every rank runs all experts.
+                  mountStorage:
+                    type: boolean
+                    description: Whether the trainer's pods mount the run's PersistentVolumeClaim if it is ReadWriteMany,
+                      so that the ranks write and read checkpoints themselves. By default they do, until an attempt has released
+                      its GPUs because a trainer pod could not start. Set it to false if the trainer's nodes cannot mount
+                      the claim.
                 type: object
                 x-kubernetes-validations:
                 - rule: '!has(self.sequenceParallel) || self.sequenceParallel < 1 || (self.replicas * (self.gpus > 0 ? self.gpus
@@ -2780,6 +2786,8 @@ spec:
               message: trainer.routingReplay applies only to a job without an entrypoint
             - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !has(self.entrypoint)'
               message: trainer.sequenceParallel applies only to a job without an entrypoint
+            - rule: '!(has(self.trainer) && has(self.trainer.mountStorage)) || !has(self.entrypoint)'
+              message: trainer.mountStorage applies only to a job without an entrypoint
             - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !has(self.entrypoint)'
               message: trainer.expertParallel applies only to a job without an entrypoint
             - rule: '!(has(self.inference) && has(self.inference.engine)) || !has(self.entrypoint)'
@@ -2837,6 +2845,9 @@ spec:
             - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !(has(self.environments) && self.environments.exists(e,
                 has(e.gymnasium) || has(e.pettingzoo)))'
               message: trainer.sequenceParallel applies only to a language model
+            - rule: '!(has(self.trainer) && has(self.trainer.mountStorage)) || !(has(self.environments) && self.environments.exists(e,
+                has(e.gymnasium) || has(e.pettingzoo)))'
+              message: trainer.mountStorage applies only to a language model
             - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !(has(self.environments) && self.environments.exists(e,
                 has(e.gymnasium) || has(e.pettingzoo)))'
               message: trainer.expertParallel applies only to a language model
@@ -3719,6 +3730,11 @@ spec:
                     description: Whether the driver in that image can listen on other ports than its default ones, as it should
                       with hostNetwork.
                     type: boolean
+                  ranksUseStorage:
+                    description: Whether the trainer's pods should mount a ReadWriteMany claim, because the ranks in that
+                      image can write and read checkpoints there. The operator clears it if a trainer pod cannot start. See
+                      `spec.trainer.mountStorage`.
+                    type: boolean
                 required: &id013
                 - parameters
                 - trainedParameters
@@ -3999,6 +4015,11 @@ spec:
                           movablePorts:
                             description: Whether the driver in that image can listen on other ports than its default ones,
                               as it should with hostNetwork.
+                            type: boolean
+                          ranksUseStorage:
+                            description: Whether the trainer's pods should mount a ReadWriteMany claim, because the ranks
+                              in that image can write and read checkpoints there. The operator clears it if a trainer pod
+                              cannot start. See `spec.trainer.mountStorage`.
                             type: boolean
                         required: *id013
                         type: object

@@ -364,6 +364,10 @@ class Resolved(ApiModel):
     movable_ports: bool = Field(False, exclude_if=operator.not_)
     """Whether the driver in that image can listen on other ports than its default ones, as it should with hostNetwork.
     """
+    ranks_use_storage: bool = Field(False, exclude_if=operator.not_)
+    """Whether the trainer's pods should mount a ReadWriteMany claim, because the ranks in that image can write and read
+    checkpoints there. The operator clears it if a trainer pod cannot start. See `spec.trainer.mountStorage`.
+    """
 
 
 # The types of the conditions that the driver reports as alerts. docs/status.md explains each.

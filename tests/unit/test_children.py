@@ -76,20 +76,21 @@ DATA_ON_THE_CLAIM = {
 
 
 @pytest.mark.parametrize(
-    ("mode", "engine", "trainer_pod", "mounting"),
+    ("mode", "ranks_use_storage", "trainer", "mounting"),
     [
-        ("ReadWriteMany", "vllm", {}, {"trainer"}),
-        ("ReadWriteMany", "vllm", DATA_ON_THE_CLAIM, {"trainer"}),
-        ("ReadWriteMany", None, {}, set()),
-        ("ReadWriteOnce", "vllm", {}, set()),
+        ("ReadWriteMany", True, {}, {"trainer"}),
+        ("ReadWriteMany", True, {"pod": DATA_ON_THE_CLAIM}, {"trainer"}),
+        ("ReadWriteMany", True, {"mountStorage": False}, set()),
+        ("ReadWriteMany", False, {}, set()),
+        ("ReadWriteOnce", True, {"mountStorage": True}, set()),
     ],
 )
-def test_a_language_models_trainer_mounts_a_claim_that_pods_can_share(mode, engine, trainer_pod, mounting):
+def test_a_trainer_mounts_a_claim_that_pods_can_share(mode, ranks_use_storage, trainer, mounting):
     kube = Kube()
     kube.objects["PersistentVolumeClaim", "runs"] = {"metadata": {}, "spec": {"accessModes": [mode]}}
     installation = Installation("rljob", "system", (), ChartDefaults(), LIMITS, network_policies=False)
-    context = build_context(storage={"claimName": "runs"}, trainer={"pod": trainer_pod})
-    context = replace(context, resolved=context.resolved.updated(engine=engine))
+    context = build_context(storage={"claimName": "runs"}, trainer=trainer)
+    context = replace(context, resolved=context.resolved.updated(ranks_use_storage=ranks_use_storage))
     children = ChildCreator(kube, ListCache(kube), installation, "key", is_new=True)
     asyncio.run(children.create_child(context, Decision(RUNNING, create="cluster")))
 

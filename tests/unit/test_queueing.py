@@ -105,6 +105,26 @@ def test_gpus_are_held_only_so_long_while_another_pod_waits(changes, obstacle, s
     assert decision.status.attempt.not_before == (now + timedelta(minutes=1) if released else None)
 
 
+@pytest.mark.parametrize(
+    ("stuck", "hint", "trainer", "keeps_mount"),
+    [
+        ("trainer", "Unable to attach or mount volumes", {}, False),
+        ("trainer", "Unable to attach or mount volumes", {"mountStorage": True}, True),
+        ("inference", "Unable to attach or mount volumes", {}, True),
+        pytest.param("trainer", None, {}, True, id="a slow pull"),
+    ],
+)
+def test_after_a_trainer_pod_could_not_start_the_next_attempt_does_without_the_claim(stuck, hint, trainer, keeps_mount):
+    pods = attempt_pods(driver=None, **{"trainer": HOLDING, stuck: HOLDING | PULLING})
+    spec = jobs.spec(trainer=trainer)
+    hints = {f"{stuck}-1": hint} if hint else {}
+    passed = PASSED.updated(resolved=PASSED.resolved.updated(ranks_use_storage=True))
+    waiting = reconcile(passed, pods, [CLUSTER], NOW, spec, hints=hints).status
+    assert waiting.resolved.ranks_use_storage
+    released = reconcile(waiting, pods, [CLUSTER], NOW + timedelta(minutes=46), spec, hints=hints).status
+    assert (released.reason, released.resolved.ranks_use_storage) == ("GpusReleased", keeps_mount)
+
+
 def test_sandboxes_that_kueue_does_not_count_are_refused_before_the_job_has_waited():
     uncounted = {"cluster": frozenset({"driver", "sandbox"})}
     assert reconcile(PASSED, [], [WAITING], uncounted=uncounted).status.reason == "QuotaNotCounted"

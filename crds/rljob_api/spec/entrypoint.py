@@ -27,6 +27,7 @@ BUILTIN_TRAINER_FIELDS = (
     "trainer.gradientCheckpointing",
     "trainer.routingReplay",
     "trainer.sequenceParallel",
+    "trainer.mountStorage",
     "trainer.expertParallel",
     "inference.engine",
     "inference.colocate",

@@ -15,6 +15,7 @@ LANGUAGE_ONLY_FIELDS = (
     "trainer.gradientCheckpointing",
     "trainer.routingReplay",
     "trainer.sequenceParallel",
+    "trainer.mountStorage",
     "trainer.expertParallel",
     "evaluation.samples",
     "evaluation.sampling",

@@ -137,6 +137,11 @@ class TrainerSpec(GpuWorkersSpec):
     experts, and tokens are sent to them. It must divide both the number of experts and the number of ranks, and above 1
     it needs ZeRO-3. Defaults to 1, with which every rank runs all experts.
     """
+    mount_storage: bool | None = None
+    """Whether the trainer's pods mount the run's PersistentVolumeClaim if it is ReadWriteMany, so that the ranks write
+    and read checkpoints themselves. By default they do, until an attempt has released its GPUs because a trainer pod
+    could not start. Set it to false if the trainer's nodes cannot mount the claim.
+    """
 
     rules = (
         ValidationRule(

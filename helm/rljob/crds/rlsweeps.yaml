@@ -2120,6 +2120,12 @@ spec:
                               equal part of every layer's experts, and tokens are sent to them. It must divide both the number
                               of experts and the number of ranks, and above 1 it needs ZeRO-3. Defaults to 1, with which every
                               rank runs all experts.
+                          mountStorage:
+                            type: boolean
+                            description: Whether the trainer's pods mount the run's PersistentVolumeClaim if it is ReadWriteMany,
+                              so that the ranks write and read checkpoints themselves. By default they do, until an attempt
+                              has released its GPUs because a trainer pod could not start. Set it to false if the trainer's
+                              nodes cannot mount the claim.
                         type: object
                         x-kubernetes-validations:
                         - rule: '!has(self.sequenceParallel) || self.sequenceParallel < 1 || (self.replicas * (self.gpus >
@@ -2706,6 +2712,8 @@ spec:
                       message: trainer.routingReplay applies only to a job without an entrypoint
                     - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !has(self.entrypoint)'
                       message: trainer.sequenceParallel applies only to a job without an entrypoint
+                    - rule: '!(has(self.trainer) && has(self.trainer.mountStorage)) || !has(self.entrypoint)'
+                      message: trainer.mountStorage applies only to a job without an entrypoint
                     - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !has(self.entrypoint)'
                       message: trainer.expertParallel applies only to a job without an entrypoint
                     - rule: '!(has(self.inference) && has(self.inference.engine)) || !has(self.entrypoint)'
@@ -2767,6 +2775,9 @@ spec:
                     - rule: '!(has(self.trainer) && has(self.trainer.sequenceParallel)) || !(has(self.environments) && self.environments.exists(e,
                         has(e.gymnasium) || has(e.pettingzoo)))'
                       message: trainer.sequenceParallel applies only to a language model
+                    - rule: '!(has(self.trainer) && has(self.trainer.mountStorage)) || !(has(self.environments) && self.environments.exists(e,
+                        has(e.gymnasium) || has(e.pettingzoo)))'
+                      message: trainer.mountStorage applies only to a language model
                     - rule: '!(has(self.trainer) && has(self.trainer.expertParallel)) || !(has(self.environments) && self.environments.exists(e,
                         has(e.gymnasium) || has(e.pettingzoo)))'
                       message: trainer.expertParallel applies only to a language model

@@ -91,4 +91,18 @@ def release_gpus_if_stuck(
         return None
     message = f"GPUs were held for over {limit}. {wait_cause.message if wait_cause else ''}".strip()
     failure = AttemptFailure(Reason.GPUS_RELEASED, message, exempt=True, min_delay_seconds=RELEASE_BACKOFF_SECONDS)
-    return context.fail_attempt(failure)
+    return _without_storage_mount_if_suspect(context, ray_pods).fail_attempt(failure)
+
+
+def _without_storage_mount_if_suspect(context: ReconcileContext, ray_pods: list[ObservedPod]) -> ReconcileContext:
+    """Keeps later trainer pods from mounting the run's claim, if that may be why one is stuck and nobody asked for it.
+
+    The job works without that mount, as its checkpoints then pass through the driver.
+    """
+    resolved = context.status.resolved
+    is_stuck = any(
+        pod.role == "trainer" and pod.creating_since and pod.uid in context.observed.hints for pod in ray_pods
+    )
+    if not (resolved and is_stuck) or context.spec.trainer.mount_storage:
+        return context
+    return replace(context, status=context.status.updated(resolved=resolved.updated(ranks_use_storage=False)))

@@ -85,7 +85,8 @@ def _mounts_storage(context: BuildContext, role: str) -> bool:
     assert context.resolved
     if context.spec.traits.workers_mount_storage:
         return True
-    return role == "trainer" and context.claim_is_shared and context.resolved.engine is not None
+    is_wanted = context.resolved.ranks_use_storage and context.spec.trainer.mount_storage is not False
+    return role == "trainer" and context.claim_is_shared and is_wanted
 
 
 def _placeholder_groups(context: BuildContext, max_sandboxes: int) -> list[Json]:
