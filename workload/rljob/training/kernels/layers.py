@@ -34,7 +34,7 @@ def find(model: Any) -> Iterator[Kernel]:
     modules = [module for name, module in model.named_modules() if not f"{name}.".startswith(towers)]
     kinds: tuple[type[RmsNorm | Rotary | SwiGlu], ...] = (RmsNorm, Rotary, SwiGlu)
     for kind in kinds:
-        groups: dict[Hashable, list[Any]] = defaultdict(list)
+        groups: dict[tuple[type, Hashable], list[Any]] = defaultdict(list)
         for module in modules:
             if settings := kind.settings_of(module):
                 groups[type(module), settings].append(module)
