@@ -181,8 +181,9 @@ def test_an_engine_is_not_replaced_on_its_broken_gpu(monkeypatch):
     pool = ActorPool("engine", actors, supervisor, mock.Mock(), "30m")
     pool.spawn = mock.Mock()
     supervisor.runtime.kill(actors[0])
-    with pytest.raises(Failure, match="GPU 0 does not answer"):
+    for _ in range(2):
         pool.poll()
+    assert "GPU 0 does not answer" in pool.bad_node.message and pool.members == []
     pool.spawn.assert_not_called()
 
 

@@ -50,6 +50,8 @@ class ActorPool(Generic[A]):
         """The number of replacements started so far."""
         self.last_failure: Failure | None = None
         """The failure that caused the latest replacement."""
+        self.bad_node: Failure | None = None
+        """The failure of an actor whose GPU is broken. Its slot stays empty, and the owner must end the attempt."""
         self._name = name
         self._supervisor = supervisor
         self._on_degraded = on_degraded
@@ -72,8 +74,10 @@ class ActorPool(Generic[A]):
         """Replaces the actors whose failure the runtime has reported, and admits replacements that are ready.
 
         It waits up to `timeout` seconds for either to happen. It raises a `Failure` if `replace` does, or if the pool
-        has had no working actor for too long.
+        has had no working actor for too long. Once `bad_node` is set, it does nothing.
         """
+        if self.bad_node:
+            return
         for call in self._supervisor.ready(self._watched_calls, timeout):
             slot = self._watched_calls.index(call)
             try:
@@ -83,7 +87,7 @@ class ActorPool(Generic[A]):
             else:
                 assert location
                 self._admit(slot, location)
-        if not self.members:
+        if not (self.members or self.bad_node):
             self._supervisor.progressed()  # The pool's timeout limits this wait, instead of the driver's stall timeout.
             if time.monotonic() - self._empty_since > parse_duration(self._timeout):
                 cause = next(iter(self._starting.values()))
@@ -111,14 +115,16 @@ class ActorPool(Generic[A]):
         """Kills a failed actor and starts its replacement, unless it has been replaced already.
 
         Raises:
-            Failure: `cause.final` is set, `spawn` is None, the slot has failed too often in this training step, or its
-                GPU is broken, which a replacement would get again.
+            Failure: `cause.final` is set, `spawn` is None, or the slot has failed too often in this training step.
         """
-        if cause.final or cause.reason == Reason.BAD_NODE or self.spawn is None:
+        if cause.final or self.spawn is None:
             raise cause
         if actor not in self._actors:
             return
         slot = self._actors.index(actor)
+        if cause.reason == Reason.BAD_NODE:  # A replacement would get the same GPU.
+            self._retire(slot, cause)
+            return
         self._failures_this_step[slot] += 1
         if self._failures_this_step[slot] > MAX_REPLACEMENTS_PER_STEP:
             message = f"{cause.message} It had been replaced {MAX_REPLACEMENTS_PER_STEP} times in one step."
@@ -137,6 +143,13 @@ class ActorPool(Generic[A]):
     def step_done(self) -> None:
         """Resets each slot's count of failures, which is limited per training step."""
         self._failures_this_step.clear()
+
+    def _retire(self, slot: int, cause: Failure) -> None:
+        """Kills a slot's actor, and leaves the slot empty."""
+        log.warning("%s The job saves, and then starts again.", cause.message)
+        self._supervisor.runtime.kill(self._actors[slot])
+        self._starting[slot] = cause
+        self.bad_node = self.bad_node or cause
 
     def _admit(self, slot: int, location: Location) -> None:
         """Makes a replacement that has finished starting a member of the pool."""

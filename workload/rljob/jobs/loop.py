@@ -91,10 +91,14 @@ def train(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer, requ
         _run_steps(job, recorder, phases, requests)
     except Evicted:
         phases.enter(Reason.SAVING)
-        if recorder.has_unsaved_steps:
-            job.abandon()
-            recorder.save(job.snapshot)
-        recorder.checkpoints.wait_for_save()
+        try:
+            if recorder.has_unsaved_steps:
+                job.abandon()
+                recorder.save(job.snapshot)
+            recorder.checkpoints.wait_for_save()
+        finally:
+            if requests.failure:  # It names a node to keep off, which matters more than an error of the save.
+                raise requests.failure
         return False
     except Failure:
         phases.enter(Reason.SAVING)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rljob_api.errors import Failure
+
 
 class Evicted(Exception):
     """Interrupts a wait for episodes, so that the last finished step can be saved within the pod's grace period."""
@@ -17,6 +19,13 @@ class StopRequests:
     """Save the last finished step now, and exit."""
     save: bool = False
     """Save as soon as possible, and continue."""
+    failure: Failure | None = None
+    """What the attempt ends with after that save, if a failure has set `evicted`."""
+
+    def save_and_fail(self, failure: Failure) -> None:
+        """Ends the attempt as an eviction does, for a failure that leaves the trainer able to save."""
+        self.failure = failure
+        self.evicted = True
 
     def should_exit(self) -> bool:
         return self.stop or self.evicted

@@ -117,7 +117,7 @@ class LanguageJob:
         def poll_requests() -> None:
             starved = self._broker is not None and self._broker.is_operator_unreachable
             # A trainer that takes turns is offloaded while episodes run, and cannot save until it has the GPUs back.
-            poller.poll(can_save=not self._colocation.takes_turns, starved=starved)
+            self._poll(poller, can_save=not self._colocation.takes_turns, starved=starved)
 
         self._current_step = step
         steps_done = step - 1
@@ -180,7 +180,7 @@ class LanguageJob:
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
         """Runs one group for each held-out task. An episode that the infrastructure lost is retried once."""
-        self._dispatcher.while_waiting = partial(poller.poll, can_save=False)
+        self._dispatcher.while_waiting = partial(self._poll, poller, can_save=False)
         self._give_gpus_to_engines(Reason.EVALUATING)
         self._current_step = step
         requests = list(self._evaluation_requests(step))
@@ -303,6 +303,12 @@ class LanguageJob:
         self._dispatcher.replayed_groups = 0
         dropped = [group for group in groups if all(episode.reward is None for episode in group)]
         return {"groupsReplayed": replayed, "groupsDropped": len(dropped)}
+
+    def _poll(self, poller: RequestPoller, can_save: bool, starved: bool = False) -> None:
+        """Polls for requests. An engine's broken GPU counts as an eviction, since the trainer can still save."""
+        if failure := self._actors.engines.bad_node:
+            poller.requests.save_and_fail(failure)
+        poller.poll(can_save=can_save, starved=starved)
 
     def _give_gpus_to_engines(self, phase: Reason) -> None:
         """Makes colocated engines ready to sample, and then continues with `phase`."""
