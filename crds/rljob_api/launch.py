@@ -32,6 +32,8 @@ SAVE_EARLY = "RLJOB_SAVE_EARLY"
 MODEL_CACHE = "RLJOB_MODEL_CACHE"
 # Set to a `ModelCacheOffer` for a preflight, which decides whether the job uses that cache.
 MODEL_CACHE_OFFER = "RLJOB_MODEL_CACHE_OFFER"
+# With either of these, a job has a Hugging Face cache of its own.
+HUB_CACHE_VARIABLES = frozenset({"HF_HOME", "HF_HUB_CACHE"})
 
 # Environment variables that turn off the telemetry of the libraries that a job uses.
 NO_USAGE_REPORTS = {

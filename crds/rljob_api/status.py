@@ -302,6 +302,10 @@ class ResolvedModelCache(ApiModel):
     """The size of the job's files in the cache, with any dequantised copy."""
     memory_mib: BoundedCount = 0
     """The additional memory that the download pod requests in order to dequantise the model, in MiB."""
+    fallback_disk_mib: dict[str, BoundedCount] | None = None
+    """The disk that each role would need without the cache, in MiB. It is set if the job has not named the cache, and
+    so goes on without it if the download fails.
+    """
     filled: bool = False
     """Whether the files are in the cache. Until they are, the job takes no GPUs."""
 
@@ -332,7 +336,7 @@ class Resolved(ApiModel):
     model_cache: ResolvedModelCache | None = None
     """The model cache, if the job uses one."""
     model_cache_skipped: str | None = None
-    """Why the job does not use the cache that it would by default, if that is for lack of room."""
+    """Why the job does not use the cache that it would by default, if that is full or could not be filled."""
     model_digest: str
     """A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's architecture."""
     code_digest: str | None = None

@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -22,6 +24,7 @@ from rljob.models.model_cache import CacheEntry
 from rljob_api import launch
 from rljob_api.errors import Failure
 from rljob_api.launch import MODEL_CACHE, MODEL_CACHE_OFFER, ModelCacheOffer
+from rljob_api.spec import ModelSpec
 from tests.integration.test_adapters import fine_tune
 from tests.integration.test_export import quantise_as_mxfp4
 from tests.support import jobs
@@ -235,6 +238,7 @@ def test_a_volume_that_fails_in_the_download_is_named(hub, check, monkeypatch, c
         ("job", 2**24, True, "used"),
         ("chart", 2**24, False, "used"),
         ("storage", 2**40, False, "used"),
+        ("job", 0, False, "used"),
         ("chart", 2**24, True, "unused"),
         ("chart", 100, False, "skipped"),
         ("storage", 2**24, False, "skipped"),
@@ -243,7 +247,7 @@ def test_a_volume_that_fails_in_the_download_is_named(hub, check, monkeypatch, c
 )
 def test_a_cache_that_the_job_has_not_named_gives_way(hub, check, monkeypatch, source, free, hf_home, expected):
     offer(monkeypatch, source)
-    monkeypatch.setattr(cache_plan, "shutil", SimpleNamespace(disk_usage=lambda path: SimpleNamespace(free=free)))
+    monkeypatch.setattr(cache_plan, "shutil", SimpleNamespace(disk_usage=lambda path: (free, 0, free)))
     if hf_home:
         monkeypatch.setenv("HF_HOME", "/volume")
     if expected == "ModelCacheFull":
@@ -256,6 +260,20 @@ def test_a_cache_that_the_job_has_not_named_gives_way(hub, check, monkeypatch, s
         expected == "skipped",
     )
     assert bool(resolved.needs["trainer"].disk_mib) == (expected == "skipped")
+
+
+def test_an_offline_job_with_the_model_in_its_image_does_without_the_cache(hub, check, monkeypatch):
+    offer(monkeypatch, "storage")
+    files.locate(ModelSpec(name=NAME), Path("/")).with_weights()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    resolved = preflight(check).resolved
+    assert (resolved.model_cache, resolved.model_cache_skipped) == (None, None)
+
+
+def test_a_volume_without_file_modes_can_be_filled(hub, monkeypatch):
+    monkeypatch.setattr(os, "chmod", mock.Mock(side_effect=PermissionError(errno.EPERM, "Operation not permitted")))
+    CacheFiller(ENTRY).fill()
+    assert ENTRY.is_complete()
 
 
 def test_a_cache_that_is_named_for_a_folder_is_refused(hub, check, tiny_model, monkeypatch):

@@ -20,7 +20,7 @@ from rljob_operator.resources import cluster, model_cache, pods
 from rljob_operator.resources.launch import ChartDefaults
 from tests.support import jobs
 from tests.support.build_contexts import build_context, env
-from tests.support.decisions import CLUSTER, PASSED, RESOLVED, RUNNING, attempt_pods, exited_with, pod, reconcile
+from tests.support.decisions import CLUSTER, NOW, PASSED, RESOLVED, RUNNING, attempt_pods, exited_with, pod, reconcile
 from tests.unit.test_children import LIMITS, Kube
 
 CACHE = ResolvedModelCache(claim="models", model="org/model", size_bytes=2**36, memory_mib=4096)
@@ -72,6 +72,26 @@ def test_a_failed_download_is_retried_without_counting_as_a_restart(changes, sil
     assert reconcile(status, now=status.attempt.not_before).create == "download"
 
 
+@pytest.mark.parametrize(
+    ("result", "reason", "failures", "goes_without"),
+    [
+        (AttemptResult.REFUSED, "StorageNotWritable", 0, True),
+        (AttemptResult.CRASHED, "ModelCacheFull", 0, True),
+        (AttemptResult.CRASHED, "HubUnreachable", 0, False),
+        (AttemptResult.CRASHED, "HubUnreachable", 3, True),
+    ],
+)
+def test_a_cache_that_the_job_has_not_named_never_fails_it(result, reason, failures, goes_without):
+    resolved = RESOLVED.updated(model_cache=CACHE.updated(fallback_disk_mib={"trainer": 70_000}))
+    before = DOWNLOADING.updated(resolved=resolved, attempt=AttemptStatus(failures=failures))
+    failed = pod("download", **exited_with(result, reason))
+    status = reconcile(before, [failed]).status
+    decision = reconcile(status, [failed], now=status.attempt.not_before or NOW)
+    assert decision.create == ("cluster" if goes_without else "download")
+    assert status.resolved.needs["trainer"].disk_mib == (70_000 if goes_without else 0)
+    assert any(condition.type == "ModelNotCached" for condition in status.conditions) == goes_without
+
+
 def test_a_suspension_stops_the_download():
     running = pod("download")
     decision = reconcile(DOWNLOADING, [running], spec=jobs.spec(suspend=True))
@@ -96,6 +116,7 @@ def test_a_job_that_does_without_the_cache_has_a_condition():
 
 
 OWN = {"modelCache": {"claimName": "own"}}
+HF_HOME = {"pod": {"env": [{"name": "HF_HOME", "value": "/volume"}]}}
 CHART = {"claimName": "shared"}
 
 
@@ -117,6 +138,8 @@ CHART = {"claimName": "shared"}
         ({"model": {"name": "/models/own"}}, CHART, None),
         ({"model": {"name": "/models/own", "lora": {"adapter": "org/adapter"}}}, CHART, ("shared", "chart")),
         ({"model": None, "from": {"job": "earlier"}}, CHART, ("shared", "chart")),
+        ({"trainer": HF_HOME}, CHART, None),
+        (OWN | {"trainer": HF_HOME}, CHART, ("own", "job")),
         (jobs.CARTPOLE, CHART, None),
         (jobs.ENTRYPOINT, CHART, None),
     ],

@@ -3660,6 +3660,14 @@ spec:
                         maximum: 9007199254740992
                         minimum: 0
                         type: integer
+                      fallbackDiskMib:
+                        type: object
+                        description: The disk that each role would need without the cache, in MiB. It is set if the job has
+                          not named the cache, and so goes on without it if the download fails.
+                        additionalProperties:
+                          maximum: 9007199254740992
+                          minimum: 0
+                          type: integer
                       filled:
                         description: Whether the files are in the cache. Until they are, the job takes no GPUs.
                         type: boolean
@@ -3669,7 +3677,8 @@ spec:
                     type: object
                   modelCacheSkipped:
                     type: string
-                    description: Why the job does not use the cache that it would by default, if that is for lack of room.
+                    description: Why the job does not use the cache that it would by default, if that is full or could not
+                      be filled.
                   modelDigest:
                     description: A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's architecture.
                     type: string
@@ -3944,6 +3953,14 @@ spec:
                                 maximum: 9007199254740992
                                 minimum: 0
                                 type: integer
+                              fallbackDiskMib:
+                                type: object
+                                description: The disk that each role would need without the cache, in MiB. It is set if the
+                                  job has not named the cache, and so goes on without it if the download fails.
+                                additionalProperties:
+                                  maximum: 9007199254740992
+                                  minimum: 0
+                                  type: integer
                               filled:
                                 description: Whether the files are in the cache. Until they are, the job takes no GPUs.
                                 type: boolean
@@ -3951,8 +3968,8 @@ spec:
                             type: object
                           modelCacheSkipped:
                             type: string
-                            description: Why the job does not use the cache that it would by default, if that is for lack
-                              of room.
+                            description: Why the job does not use the cache that it would by default, if that is full or could
+                              not be filled.
                           modelDigest:
                             description: A hash of the model's files or Hub commit. For Gymnasium, it is a hash of the network's
                               architecture.

@@ -32,12 +32,18 @@ def candidate(spec: RLJobSpec, launch: Launch) -> ModelCacheOffer | None:
     """Returns the claim that the job's model would be cached on, provided that it is ReadWriteMany."""
     settings = settings_of(spec, launch)
     is_named = spec.model_cache is not None and spec.model_cache.names_a_volume
-    if settings.disabled or not (is_named or spec.may_use_the_hub):
+    if settings.disabled or not (is_named or (spec.may_use_the_hub and not _sets_hub_cache(spec))):
         return None
     if not settings.names_a_volume:
         return ModelCacheOffer(claim=launch.claim, source="storage", holds_run=True) if launch.claim else None
     claim = settings.claim_name or f"rljob-models-{settings.storage_class_name}"[:253].rstrip("-.")
     return ModelCacheOffer(claim=claim, source="job" if is_named else "chart", holds_run=claim == launch.claim)
+
+
+def _sets_hub_cache(spec: RLJobSpec) -> bool:
+    """Returns whether any pod's `env` names a Hugging Face cache. The preflight also finds one from `envFrom`."""
+    pods = (spec.pod, *(role.pod for role in (spec.driver, spec.trainer, spec.inference, spec.rollout)))
+    return any(variable.get("name") in names.HUB_CACHE_VARIABLES for pod in pods for variable in pod.env)
 
 
 def new_claim(offer: ModelCacheOffer, settings: ModelCacheSpec, namespace: str) -> Json:

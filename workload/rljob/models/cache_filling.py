@@ -3,6 +3,7 @@
 A file enters `files/` only once it is whole and checked, so a download that is killed goes on from the next file.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -70,7 +71,7 @@ class CacheFiller:
 
     def _write(self, draft: Path) -> None:
         entry = self._entry
-        draft.chmod(0o775)  # A job that runs as another user may have to remove it.
+        _set_mode(draft, 0o775)  # A job that runs as another user may have to remove it.
         listing = HubListing(entry)
         self._download_all(listing.small_files(), draft, listing.field)
         weights = weight_files.names(entry.files) if entry.kind == "model" else [files.ADAPTER_WEIGHTS]
@@ -121,8 +122,13 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _set_mode(path: Path, mode: int) -> None:
+    with contextlib.suppress(OSError):  # Some file systems, such as SMB, take all modes from their mount options.
+        path.chmod(mode)
+
+
 def _make_durable(path: Path) -> None:
     """Flushes a file to the volume, and lets every user read it."""
-    path.chmod(0o664)
+    _set_mode(path, 0o664)
     with path.open("rb") as file:
         os.fsync(file.fileno())

@@ -14,7 +14,7 @@ from rljob.models.hub_listing import HubListing
 from rljob.models.model_cache import CacheEntry, size_of
 from rljob.storage import capacity
 from rljob_api.errors import Failure, Refusal
-from rljob_api.launch import MODEL_CACHE, MODEL_CACHE_FOLDER, MODEL_CACHE_OFFER, ModelCacheOffer
+from rljob_api.launch import HUB_CACHE_VARIABLES, MODEL_CACHE, MODEL_CACHE_FOLDER, MODEL_CACHE_OFFER, ModelCacheOffer
 from rljob_api.reasons import Reason
 from rljob_api.status import ResolvedModelCache
 
@@ -22,7 +22,7 @@ from rljob_api.status import ResolvedModelCache
 def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
     """Returns the plan with `resolved.model_cache` set if the job uses the cache. Its pods then need no disk.
 
-    A cache that the job has not named itself is passed over if it has no room, or if the job has a Hugging Face cache.
+    A cache that the job has not named itself is passed over if it cannot be filled, or if the job has its own.
     """
     if MODEL_CACHE_OFFER not in os.environ:
         return plan
@@ -33,18 +33,21 @@ def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
     if is_named and not entries:
         message = "spec.modelCache applies only to a model or an adapter from the hub, and spec.model.name is a folder."
         raise Refusal(Reason.INVALID_SPEC, message)
-    if not entries or (not is_named and {"HF_HOME", "HF_HUB_CACHE"} & os.environ.keys()):
+    if not entries or (not is_named and _has_own_cache(plan, model)):
         return plan
-    sizes = {entry: _size(entry, plan) for entry in entries}
     missing = [entry for entry in entries if not entry.is_complete()]
-    missing_bytes = sum(sizes[entry] - size_of(entry.folder) for entry in missing)
-    if missing and (shortage := _shortage(offer, missing_bytes, plan)):
+    try:
+        sizes = {entry: _size(entry, plan) for entry in entries}
+        if missing:
+            _require_room(offer, sum(sizes[entry] - size_of(entry.folder) for entry in missing), plan)
+    except Failure as failure:
         if is_named:
-            raise Failure(Reason.MODEL_CACHE_FULL, shortage, final=False)
-        message = f"Each pod downloads the model itself. {shortage}"
+            raise
+        message = f"Each pod downloads the model itself. {failure.message}"
         notice(message)
         return replace(plan, resolved=plan.resolved.updated(model_cache_skipped=message))
     shape = plan.model_plan.shape
+    disk_mib = {role: estimate.disk_mib for role, estimate in plan.resolved.needs.items()}
     cache = ResolvedModelCache(
         claim=offer.claim,
         model=model.name if model else None,
@@ -52,6 +55,7 @@ def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
         adapter_revision=adapter.revision if adapter else None,
         size_bytes=sum(sizes.values()),
         memory_mib=math.ceil(DISK_BYTES_PER_PARAMETER * shape.parameters / MIB) if model and shape.dequantised else 0,
+        fallback_disk_mib=None if is_named else disk_mib,
         filled=not missing,
     )
     needs = {role: estimate.updated(disk_mib=0) for role, estimate in plan.resolved.needs.items()}
@@ -68,6 +72,12 @@ def _entries(plan: LanguagePlan) -> tuple[CacheEntry | None, CacheEntry | None]:
     )
 
 
+def _has_own_cache(plan: LanguagePlan, model: CacheEntry | None) -> bool:
+    """Returns whether the job names a Hugging Face cache, or has the weights in the default one, as from its image."""
+    has_weights = model is not None and not model.is_complete() and plan.model.has_published_weights()
+    return has_weights or not HUB_CACHE_VARIABLES.isdisjoint(os.environ)
+
+
 def _size(entry: CacheEntry, plan: LanguagePlan) -> int:
     """Returns the bytes that the entry takes once it is complete."""
     if entry.is_complete():
@@ -80,14 +90,15 @@ def _size(entry: CacheEntry, plan: LanguagePlan) -> int:
     return sum(file.size for file in (*listing.small_files(), *weights)) + dequantised_bytes
 
 
-def _shortage(offer: ModelCacheOffer, missing_bytes: int, plan: LanguagePlan) -> str | None:
-    """Returns a message if the claim lacks room for the download, and for the run too if that is stored there."""
+def _require_room(offer: ModelCacheOffer, missing_bytes: int, plan: LanguagePlan) -> None:
+    """Raises a `Failure` if the claim lacks room for the download, and for the run too if that is stored there."""
     run_bytes = capacity.run_bytes(plan.spec, plan.resolved) if offer.holds_run else 0
-    free = shutil.disk_usage(Path(os.environ[MODEL_CACHE]).parent).free
-    if missing_bytes + run_bytes <= free:
-        return None
+    total, _, free = shutil.disk_usage(Path(os.environ[MODEL_CACHE]).parent)
+    if not total or missing_bytes + run_bytes <= free:  # Some network file systems report a size of 0.
+        return
     for_run = f" beside {run_bytes / GIB:.1f} GiB for the run" if run_bytes else ""
-    return (
+    message = (
         f"The claim {offer.claim} has {free / GIB:.1f} GiB free, and the model needs {missing_bytes / GIB:.1f} GiB"
         f"{for_run}. Expand the claim, or delete models from its folder {MODEL_CACHE_FOLDER}."
     )
+    raise Failure(Reason.MODEL_CACHE_FULL, message, final=False)
