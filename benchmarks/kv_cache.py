@@ -27,6 +27,8 @@ SHORT = {
     "short episodes": crowding.Workload(16, 8, prompt=32, reply=8, observation=4, min_turns=2, max_turns=3),
     "single replies": crowding.Workload(16, 8, prompt=32, reply=24),
 }
+# A single step of short episodes is too brief to time.
+SHORT_STEPS = 4
 
 
 async def start_engine(folder):
@@ -36,25 +38,27 @@ async def start_engine(folder):
     return engine, await engine.describe_cache()
 
 
-def compare(runner, engine, cache, workload):
-    """Returns each round's figures without admission, and those with it."""
+def compare(runner, engine, cache, workload, steps=1):
+    """Returns each round's figures without admission, and those with it. A round has `steps` steps."""
 
-    def measure(admission, seed):
+    def measure(admission, seed, steps=steps):
         runner.run(engine.sleep())  # This empties the cache, so that neither side finds the other's prompts.
         runner.run(engine.wake(only_weights=False))
         cache.meter.pop_usage()
         started = time.monotonic()
-        runner.run(crowding.run_step(crowding.client(engine.generate, admission), workload, seed))
+        for step in range(steps):
+            runner.run(crowding.run_step(crowding.client(engine.generate, admission), workload, steps * seed + step))
         usage = cache.meter.pop_usage()
         return {
             "seconds": round(time.monotonic() - started, 2),
             "computed": usage.prompt_tokens - usage.cached_tokens,
             "preemptions": usage.preemptions,
+            "waited": round(usage.wait_seconds / max(usage.admitted, 1), 3),
         }
 
     sides = []
     for name, admission in (("without admission", None), ("with admission", Admission(cache, MAX_LENGTH))):
-        print(f"  first step, {name}: {measure(admission, seed=-1)}", flush=True)
+        print(f"  first step, {name}: {measure(admission, seed=-1, steps=1)}", flush=True)
         side = functools.partial(measure, admission)
         side.__name__ = name
         sides.append(side)
@@ -78,7 +82,7 @@ def run():
             yield ratio("long episodes' computed prompt tokens without admission, over with it", sides, "computed", 2)
             yield ratio("long episodes' seconds without admission, over with it", sides, "seconds", 1)
             for name, workload in SHORT.items():
-                sides = compare(runner, engine, cache, workload)
+                sides = compare(runner, engine, cache, workload, SHORT_STEPS)
                 yield ratio(f"seconds for {name} without admission, over with it", sides, "seconds", 0.9)
         finally:
             engine.close()

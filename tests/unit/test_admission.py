@@ -107,7 +107,8 @@ def test_a_groups_prompt_counts_once():
         await engine.learn(200, prompt=2048, growth=128, group=group)
         return len(admitted(await engine.offer(64, group=group)))
 
-    assert (asyncio.run(count(None)), asyncio.run(count(group=-1))) == (7, 64)
+    # Alone, an episode takes 136 of the 1,024 blocks, and a tenth more as a margin.
+    assert (asyncio.run(count(None)), asyncio.run(count(group=-1))) == (6, 64)
 
 
 def test_an_episode_that_ends_early_does_not_make_the_others_seem_short():

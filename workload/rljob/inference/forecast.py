@@ -80,7 +80,8 @@ class ForecastEpisode(NamedTuple):
 def peak_blocks(episodes: Sequence[ForecastEpisode], capacity: CacheCapacity) -> Floats:
     """Returns, for each episode, the blocks that it and those before it will take at their peak.
 
-    At each horizon that is the expected number with a margin, plus one standard deviation, up to the worst case.
+    At each horizon that is the expected number with a margin, plus one standard deviation. It never exceeds what they
+    would take if all reached their limits at once.
     """
     prompt_E, shared_E, growth_E, limit_E = np.array([episode.size for episode in episodes], np.float64).T
     count = int(np.log(max(limit_E.max() / FIRST_HORIZON, 1)) / np.log(HORIZON_RATIO)) + 2
@@ -102,7 +103,8 @@ def peak_blocks(episodes: Sequence[ForecastEpisode], capacity: CacheCapacity) ->
     np.add.at(members_alive_EH, first_E, alive_EH)
     mean_EH = alive_EH * own_blocks_EH + np.minimum(members_alive_EH, 1) * shared_blocks_E1
     variance_EH = alive_EH * (1 - alive_EH) * own_blocks_EH**2
-    worst_EH = (alive_EH > 0) * own_blocks_EH + (members_alive_EH > 0) * shared_blocks_E1
+    is_first_E = np.equal(first_E, np.arange(len(episodes)))
+    worst_E = capacity.blocks_for(limit_E) - ~is_first_E * shared_blocks_E1[:, 0]
     likely_EH = MARGIN * mean_EH.cumsum(0) + np.sqrt(variance_EH.cumsum(0))
-    peak_E: Floats = np.minimum(likely_EH, worst_EH.cumsum(0)).max(1)
+    peak_E: Floats = np.minimum(likely_EH.max(1), worst_E.cumsum())
     return peak_E
