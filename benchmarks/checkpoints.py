@@ -1,8 +1,8 @@
 """Compares the pause of a save with the last release's, and counts the bytes that a resume moves.
 
 Two bf16 ranks train a random model of 313 million parameters. Our pause includes the slowdown from the writes that
-start during it, while the release's ranks write nothing. The kernel counts the bytes. The cases are `zero2`, which is
-the default, and `zero3`.
+start during it, while the release's ranks write nothing. The kernel counts the bytes. The cases are `zero2` and
+`zero3`.
 """
 
 import contextlib
@@ -90,5 +90,5 @@ def measure(folder, zero):
 def run(*cases):
     with tempfile.TemporaryDirectory() as folder:
         released.make_model(Path(folder, "model"))
-        for case in cases or ["zero2"]:
+        for case in cases or ZERO_STAGES:
             yield from measure(Path(folder), ZERO_STAGES[case])
