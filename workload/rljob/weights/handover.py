@@ -1,7 +1,7 @@
 """Hands weights from a trainer rank to the colocated engine on its own device, through memory that both can reach.
 
-On a GPU that memory is shared by CUDA IPC, so the weights never leave the device. Otherwise it is a memory file of the
-host. Such a file has no name: it takes no room in /dev/shm, and it is freed however the two processes end. A local
+On a GPU that memory is shared by CUDA IPC, so the weights never leave the device. Otherwise it is a mapped temporary
+file. That file has no name: it takes no room in /dev/shm, and it is freed however the two processes end. A local
 socket carries the list of what each bucket holds, and tells either end when the other is gone.
 """
 
@@ -10,6 +10,7 @@ import json
 import mmap
 import os
 import secrets
+import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from multiprocessing import connection, reduction
@@ -101,11 +102,12 @@ class HandoverSender:
         return None
 
     def _share_host_memory(self, receiver_pid: int) -> Tensor:
-        descriptor = os.memfd_create("rljob-weights")
-        os.ftruncate(descriptor, BUFFERS * HOST_BUCKET_BYTES)
-        self._connection.send(("host", None))
-        reduction.send_handle(self._connection, descriptor, receiver_pid)
-        return _map_and_close(descriptor)
+        with tempfile.TemporaryFile() as file:  # conda's builds of Python have no `os.memfd_create`.
+            file.write(bytes(BUFFERS * HOST_BUCKET_BYTES))
+            file.flush()
+            self._connection.send(("host", None))
+            reduction.send_handle(self._connection, file.fileno(), receiver_pid)
+            return _map_and_close(os.dup(file.fileno()))
 
 
 class HandoverReceiver:
