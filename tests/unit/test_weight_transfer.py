@@ -126,7 +126,8 @@ def test_an_engine_on_another_gpu_gets_the_weights_through_the_host(pool, tmp_pa
 
 
 SENDER = """
-import sys, torch
+import os, sys, torch
+vars(os).pop("memfd_create", None)  # As in conda's builds of Python.
 from rljob.weights.handover import HandoverSender
 from rljob.weights.rendezvous import GroupRank
 sender = HandoverSender(GroupRank(sys.argv[1], 1, 2, colocated=True), torch.device("cpu"))
@@ -145,7 +146,7 @@ def test_a_handover_between_processes_uses_no_dev_shm_and_notices_a_kill(tmp_pat
                 shared = [line.split(maxsplit=5)[5] for line in maps if line.split()[1] == "rw-s"]
         finally:
             sender.kill()
-    assert "/memfd:rljob-weights (deleted)\n" in shared
+    assert shared and not [path for path in shared if path.startswith("/dev/shm")]
     assert not [path for path in shared if os.path.exists(path.strip())]
     with pytest.raises(BroadcastFailed):
         list(receiver.receive({}))
