@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import pickle
 from unittest import mock
 
 import numpy as np
@@ -111,6 +112,22 @@ def test_a_conversation_receives_each_tokens_routing_once(folder):
     [row] = to_rows(conversation.turns)
     assert_is_the_models_own([row], reference.load(folder))
     assert sum(len(turn.reply.experts_TLK) for turn in conversation.turns) == len(row.input_T)
+
+
+def test_the_rows_of_a_rewritten_history_share_the_routing_of_their_common_start(folder):
+    async def converse():
+        for number in range(4):
+            messages = [{"role": "system", "content": "a" * 200}, {"role": "user", "content": f"{number} bbbb"}]
+            await conversation.sample(messages, (), routing.DECODING)
+
+    engine = TransformersEngine(EngineConfig(ModelFiles(str(folder)), 256))
+    chat = ChatTokenizer(folder, ModelSpec(name="tiny"))
+    conversation = Conversation(Sampler(chat, engine.generate, routing.DECODING, 256, 0))
+    asyncio.run(converse())
+    rows = pickle.loads(pickle.dumps(to_rows(conversation.turns)))
+    assert_is_the_models_own(rows, reference.load(folder))
+    assert [len(turn.reply.experts_TLK) < 20 for turn in conversation.turns] == [False, True, True, True]
+    assert len(rows) == 4 and rows[1].experts[0] is rows[3].experts[0]
 
 
 def test_a_token_keeps_the_routing_that_its_turn_sampled_with():

@@ -68,7 +68,8 @@ def rows_of(batch):
 
 
 def with_experts(episode, experts_TLK):
-    return dataclasses.replace(episode, rows=(dataclasses.replace(episode.rows[0], experts_TLK=experts_TLK),))
+    experts = () if experts_TLK is None else (experts_TLK,)
+    return dataclasses.replace(episode, rows=(dataclasses.replace(episode.rows[0], experts=experts),))
 
 
 def perturb_routers(model):

@@ -1,10 +1,13 @@
 """How a rollout worker spreads its requests, and what it does when an engine is lost."""
 
 import asyncio
+from types import SimpleNamespace
 
+from rljob.actors.base import ActorDied
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import ModelInput
 from rljob.inference.engine import Decoding, EngineLost, SampleRequest
+from rljob.jobs.language import rollout_actor
 from rljob.rollout import engine_router
 
 REQUEST = SampleRequest(ModelInput((1,)), Decoding(Distribution(), 1), 0)
@@ -71,3 +74,22 @@ def test_an_episode_that_moves_does_not_wait_again_and_gives_its_room_back_to_bo
     assert sorted(call[:2] for call in held) == [("a", "admit"), ("a", "release"), ("b", "generate"), ("b", "release")]
     [ref] = {call[2] for call in held}
     assert ref.holds_room and not afterwards.holds_room
+
+
+def test_a_release_that_a_broken_connection_loses_is_sent_again(monkeypatch):
+    async def scenario():
+        async def call(method, episode):
+            attempts.append(episode)
+            if len(attempts) < 3:
+                raise ActorDied
+            received.set()
+
+        received = asyncio.Event()
+        [client] = rollout_actor.RolloutActor(None)._clients([SimpleNamespace(id="engine", call=call)])
+        client.release("episode")
+        await asyncio.wait_for(received.wait(), 10)
+
+    attempts = []
+    monkeypatch.setattr(rollout_actor, "RELEASE_RETRY_SECONDS", 0)
+    asyncio.run(scenario())
+    assert attempts == ["episode"] * 3

@@ -39,6 +39,11 @@ class ModelInput:
     def truncated(self, length: int) -> "ModelInput":
         return ModelInput(self.tokens[:length])
 
+    def common_prefix_length(self, tokens: Sequence[int]) -> int:
+        length = min(len(self), len(tokens))
+        differing = np.flatnonzero(np.not_equal(self.tokens[:length], tokens[:length]))
+        return int(differing[0]) if len(differing) else length
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -69,18 +74,21 @@ class Turn:
     """The routing of all tokens but the last, in pieces that consecutive turns share. Empty if it is unknown."""
 
     @classmethod
-    def create(cls, prompt: ModelInput, reply: Reply, previous: "Turn | None" = None) -> "Turn":
+    def create(
+        cls, prompt: ModelInput, reply: Reply, previous: "Turn | None" = None, routed_by: "Turn | None" = None
+    ) -> "Turn":
         """Creates a turn. If `previous` is given, `prompt` must start with `previous.tokens`.
 
         The two turns share a buffer, unless another turn has already extended that of `previous`.
+        The routing that `reply` omits is that of `routed_by`, or else of `previous`.
         """
         buffer = previous.buffer if previous and previous.length == len(previous.buffer) else array("i")
         buffer.extend(prompt.tokens[len(buffer) :])
         buffer.extend(reply.tokens)
         if reply.experts_TLK is None:
             return cls(buffer, len(prompt), reply)
-        is_whole = len(reply.experts_TLK) == len(buffer) - 1
-        earlier = previous.experts if previous and not is_whole else ()
+        source = routed_by or previous
+        earlier = source.experts_between(0, len(buffer) - 1 - len(reply.experts_TLK)) if source else ()
         return cls(buffer, len(prompt), reply, (*earlier, reply.experts_TLK))
 
     @property
@@ -97,12 +105,15 @@ class Turn:
         """The number of tokens whose routing is known."""
         return sum(map(len, self.experts))
 
-    def experts_from(self, start: int) -> Iterator[Experts]:
-        """Yields the routing of the tokens from position `start` on, in pieces."""
+    def experts_between(self, start: int, end: int) -> Iterator[Experts]:
+        """Yields the routing of those positions. A whole piece stays the same object, which is pickled only once."""
         for piece in self.experts:
-            if start < len(piece):
-                yield piece[max(start, 0) :]
+            if start <= 0 and end >= len(piece):
+                yield piece
+            elif start < len(piece) and end > 0:
+                yield piece[max(start, 0) : end]
             start -= len(piece)
+            end -= len(piece)
 
 
 @dataclass(frozen=True)
@@ -210,8 +221,8 @@ class Row:
     """True for the tokens that the policy sampled, and False for those of prompts and observations."""
     log_mu_N: NDArray[np.float32]
     """The log-probability of each sampled token under the behaviour policy mu, as the engine reported it."""
-    experts_TLK: Experts | None = None
-    """The engine's routing of `input_T`, for the trainer to replay."""
+    experts: tuple[Experts, ...] = ()
+    """The engine's routing of `input_T` for the trainer to replay, in pieces that an episode's rows share."""
 
     def __len__(self) -> int:
         return len(self.tokens_T)
@@ -221,13 +232,18 @@ class Row:
         """The model's input: all tokens except the last, after which there is nothing to predict."""
         return self.tokens_T[:-1]
 
+    @property
+    def experts_TLK(self) -> Experts | None:
+        """A copy of `experts` in one array, or None if the row has no routing."""
+        return np.concatenate(self.experts) if self.experts else None
+
     @functools.cached_property
     def prefix_keys_T(self) -> NDArray[np.signedinteger]:
         """A number for each token of `input_T`. Rows compute the same for as long as these are equal.
 
         With routing, that is the token's id in the lower 32 bits, and a hash of its experts above them.
         """
-        if self.experts_TLK is None:
+        if not self.experts:
             return self.input_T
         bytes_TB = np.ascontiguousarray(self.experts_TLK).reshape(len(self.input_T), -1).view(np.uint8)
         words_TW = np.pad(bytes_TB, ((0, 0), (0, -bytes_TB.shape[1] % 4))).view(np.uint32)
@@ -347,13 +363,13 @@ def _merge_turns(turns: Sequence[Turn]) -> Row:
     return Row(tokens_T, sampled_T, log_mu_N, _merge_experts(turns))
 
 
-def _merge_experts(turns: Sequence[Turn]) -> Experts | None:
+def _merge_experts(turns: Sequence[Turn]) -> tuple[Experts, ...]:
     """Returns the routing of a row. Each token keeps that of the first turn that read it, which sampled with it."""
     pieces: list[Experts] = []
     start = 0
     for turn in turns:
         if not turn.experts:
-            return None
-        pieces += turn.experts_from(start)
+            return ()
+        pieces += turn.experts_between(start, turn.length - 1)
         start = turn.length - 1
-    return np.concatenate(pieces)
+    return tuple(pieces)

@@ -111,9 +111,13 @@ class Conversation:
         max_new_tokens = min(self._sampler.max_length - len(prompt.tokens), decoding.max_new_tokens)
         seed = seeds.derive(self._sampler.seed, next(self._request_numbers))
         decoding = dataclasses.replace(decoding, max_new_tokens=max_new_tokens)
-        known_experts = prompt.previous.routed_length if prompt.previous else 0
+        # A prompt that rewrites the history still starts as the last turn did.
+        routed_by = prompt.previous or (self.turns[-1] if self.turns else None)
+        known_experts = 0
+        if routed_by and routed_by.experts:
+            known_experts = min(prompt.tokens.common_prefix_length(routed_by.tokens), routed_by.routed_length)
         request = SampleRequest(prompt.tokens, decoding, seed, known_experts)
-        turn = Turn.create(prompt.tokens, await self._sampler.generate(request), prompt.previous)
+        turn = Turn.create(prompt.tokens, await self._sampler.generate(request), prompt.previous, routed_by)
         self.turns.append(turn)
         self._prefilled_lengths.append(len(prompt.prefilled))
         return self._prompts.add_reply(prompt, turn), turn

@@ -58,7 +58,7 @@ class _Episode:
         if self.prompt is None:
             self.group.prompt = self.group.prompt or prompt
             self.prompt = len(prompt)
-            self.shared = _common_prefix_length(prompt, self.group.prompt)
+            self.shared = prompt.common_prefix_length(self.group.prompt.tokens)
 
     def size(self, total_passes: int) -> EpisodeSize | None:
         """Returns the size now, or None before the first prompt."""
@@ -197,10 +197,3 @@ class Admission:
         peaks = peak_blocks(episodes, self._capacity)[len(self._admitted) :]
         fitting = int(np.searchsorted(peaks, self._capacity.blocks, side="right"))
         return fitting if self._admitted else max(fitting, 1)
-
-
-def _common_prefix_length(first: ModelInput, second: ModelInput) -> int:
-    length = min(len(first), len(second))
-    if first.tokens[:length] == second.tokens[:length]:
-        return length
-    return int(np.argmax(np.not_equal(first.tokens[:length], second.tokens[:length])))

@@ -22,7 +22,7 @@ async def _admit_at_once(episode: EpisodeRef) -> None:
 
 @dataclass(frozen=True, eq=False)
 class EngineClient:
-    """A rollout worker's calls to one engine. `inference.admission` explains the last two."""
+    """A rollout worker's calls to one engine. `admit` and `release` are those of its `Admission`."""
 
     generate: Generate
     admit: Callable[[EpisodeRef], Awaitable[None]] = _admit_at_once

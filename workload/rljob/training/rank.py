@@ -237,7 +237,7 @@ class TrainerRank:
 
     def _reference_log_probabilities(self, rows: Sequence[Row]) -> Tensor:
         # The reference model is a fixed function, which must not depend on the routing of the engines' policy.
-        rows = [dataclasses.replace(row, experts_TLK=None) for row in rows]
+        rows = [dataclasses.replace(row, experts=()) for row in rows]
         if self._reference:
             return self._reference.predict(rows)
         with lora.disabled(self._policy.network):

@@ -21,13 +21,13 @@ OWN_CHOICE = -1
 
 def pack_experts(rows: Sequence[Row], tree: PrefixTree) -> NDArray[np.int16] | None:
     """Returns the experts of each token of the packed sequence, with the axes T, L, K. None if no row has any."""
-    known = next((row.experts_TLK for row in rows if row.experts_TLK is not None), None)
+    known = next((row.experts[0] for row in rows if row.experts), None)
     if known is None:
         return None
     experts_TLK = np.full((len(tree.tokens_T), *known.shape[1:]), OWN_CHOICE, np.int16)
     for row, path, added in zip(rows, tree.paths, tree.added, strict=True):
-        if row.experts_TLK is not None:
-            experts_TLK[path[-added:]] = row.experts_TLK[-added:]
+        if row.experts:
+            experts_TLK[path[-added:]] = np.concatenate(row.experts)[-added:]
     return experts_TLK
 
 

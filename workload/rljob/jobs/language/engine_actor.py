@@ -107,7 +107,7 @@ class EngineActor(DeviceActor):
             await self.health_check()
 
     async def admit(self, episode: EpisodeRef) -> None:
-        """Waits until the cache has room for an episode. See `Admission` for this and the next two methods."""
+        """Waits for room in the cache. `admit`, `release` and `forget_worker` forward to `Admission`."""
         if self._admission:
             await self._admission.admit(episode)
 

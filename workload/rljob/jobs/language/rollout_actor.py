@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rljob.rollout.engine_router import EngineClient
     from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 
+RELEASE_RETRY_SECONDS = 1
+
 
 class RolloutActor(Actor):
     """Exposes a `RolloutWorker` to the driver, and sends the worker's sampling requests to the engines' actors."""
@@ -28,6 +30,8 @@ class RolloutActor(Actor):
         self._worker: RolloutWorker | None = None
         self._running_groups: set[asyncio.Task[Any]] = set()
         self._replies = 0
+        self._engine_ids: set[str] = set()
+        self._releases: set[asyncio.Task[None]] = set()
 
     async def progress(self) -> int:
         """Returns the number of replies received from the engines so far."""
@@ -73,6 +77,7 @@ class RolloutActor(Actor):
         for task in self._running_groups:
             task.cancel()
         await asyncio.gather(*self._running_groups, return_exceptions=True)
+        self._engine_ids = set()
         worker = self._worker
         self._worker = None
         if worker:
@@ -84,6 +89,7 @@ class RolloutActor(Actor):
     def _clients(self, engines: Sequence[Handle[EngineActor]]) -> list[EngineClient]:
         from rljob.rollout.engine_router import EngineClient
 
+        self._engine_ids = {engine.id for engine in engines}
         return [
             EngineClient(
                 generate=functools.partial(self._generate, engine),
@@ -102,7 +108,18 @@ class RolloutActor(Actor):
         await _engine_result(engine.call(EngineActor.admit, episode))
 
     def _release(self, engine: Handle[EngineActor], episode: EpisodeRef) -> None:
-        engine.call(EngineActor.release, episode)
+        task = asyncio.create_task(self._release_until_received(engine, episode))
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
+
+    async def _release_until_received(self, engine: Handle[EngineActor], episode: EpisodeRef) -> None:
+        """Repeats a release while its engine serves. One that a broken connection lost would keep its room for ever."""
+        while engine.id in self._engine_ids:
+            try:
+                await engine.call(EngineActor.release, episode)
+                return
+            except ActorDied:
+                await asyncio.sleep(RELEASE_RETRY_SECONDS)
 
 
 async def _engine_result(call: Future[R]) -> R:
