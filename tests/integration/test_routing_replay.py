@@ -18,12 +18,15 @@ from rljob.inference import vllm_arguments
 from rljob.inference.engine import EngineConfig, SampleRequest
 from rljob.inference.transformers_engine import TransformersEngine
 from rljob.inference.vllm_engine import VllmEngine
+from rljob.jobs.language import fit_checks, memory, plan
+from rljob.models import network
 from rljob.models.chat import ChatTokenizer
 from rljob.models.files import ModelFiles
 from rljob.models.routers import Routers
+from rljob.models.shape import shape_of
 from rljob_api.errors import Failure, Refusal
 from rljob_api.spec import LoraSpec, ModelSpec
-from tests.support import families, jobs, needs, reference, routing, runs, tiny
+from tests.support import families, jobs, model_configs, needs, reference, routing, runs, tiny
 from tests.support.ranks import LOOPBACK
 from tests.support.recipes import algorithm
 
@@ -138,6 +141,27 @@ def test_a_token_keeps_the_routing_that_its_turn_sampled_with():
 
     [row] = to_rows([turn((1, 2), expert=5), turn((1, 2, 9, 3), expert=6)])
     assert row.experts_TLK.flatten().tolist() == [5, 5, 6, 6]
+
+
+def test_pods_request_memory_for_a_steps_routing(tmp_path):
+    model_configs.config("Qwen3-30B-A3B").save_pretrained(tmp_path)
+    shape = shape_of(network.build_on_meta(tmp_path, False))
+
+    def inputs(**trainer):
+        spec = jobs.spec(
+            algorithm={"groupSize": 8, "groupsPerStep": 32, "maxStaleness": 1},
+            trainer={"gpus": 8} | trainer,
+            inference={"gpus": 8},
+            rollout={"replicas": 3, "resources": {"limits": {"memory": "2Gi"}}},
+        )
+        return plan.make_memory_inputs(spec, shape, 32_768)
+
+    replaying, plain = (memory.estimate_pods(job, False) for job in (inputs(), inputs(routingReplay=False)))
+    added = {role: replaying[role].memory_mib - plain[role].memory_mib for role in plain}
+    assert added == {"trainer": 3072, "inference": 0, "rollout": 2048}
+    [warning] = fit_checks.routing_warnings(inputs())
+    assert "a rollout pod holds up to 2.0 GiB" in warning and "Set it to 3Gi" in warning
+    assert not list(fit_checks.routing_warnings(inputs(routingReplay=False)))
 
 
 def test_the_field_is_refused_for_a_dense_model(check):

@@ -43,6 +43,20 @@ def require_fit_in_pods(inputs: MemoryInputs, estimates: dict[str, ResourceEstim
             require_fit_on_gpu(inputs, role, gpu_bytes or MAX_GPU_BYTES, size_is_known=bool(gpu_bytes))
 
 
+def routing_warnings(inputs: MemoryInputs) -> Iterator[str]:
+    """Yields a warning for each kind of pod whose memory limit leaves too little room for replayed routing."""
+    for group in worker_groups(inputs.spec):
+        limit = group.settings.resources.limits.get("memory")
+        routing = inputs.routing_bytes(group)
+        needed = inputs.pod_memory(group, lower_bound=False).host
+        if limit and routing and needed > parse_quantity(limit):
+            yield (
+                f"With long episodes, a {group.role} pod holds up to {_format_bytes(routing)} of routing for replay, "
+                f"and spec.{group.role}.resources.limits.memory is {limit}. Set it to {math.ceil(needed / GIB)}Gi, "
+                "or set spec.trainer.routingReplay to false."
+            )
+
+
 def selected_gpu_bytes(spec: LanguageSpec, pod: PodSettings) -> int | None:
     """Returns the memory of each GPU of the pods with these settings, if a node selector gives it."""
     label = (spec.pod.node_selector | pod.node_selector).get(GPU_MEMORY_LABEL, "")

@@ -159,9 +159,10 @@ class MemoryInputs:
             "rollout": MemoryUse(),
         }
         uses = [use_by_role[role] for role in roles]
+        routing = 0 if lower_bound else self.routing_bytes(group)
         if not group.gpus:
             overhead = 0 if lower_bound else sum(CPU_OVERHEAD[role] for role in roles)
-            return MemoryUse(device=0, host=sum(use.device + use.host for use in uses) + overhead)
+            return MemoryUse(device=0, host=sum(use.device + use.host for use in uses) + overhead + routing)
 
         device = max(use.device for use in uses)  # Colocated roles take turns on the GPU.
         if lower_bound:
@@ -169,8 +170,21 @@ class MemoryInputs:
         host_per_gpu = sum(use.host + HOST_OVERHEAD_PER_GPU for use in uses)
         if "inference" in roles and self._engine_pins_with_torch:
             host_per_gpu += use_by_role["inference"].host  # torch rounds each buffer up to a power of two.
-        host = group.gpus * host_per_gpu + self._loading_bytes(group, dtype_bytes)
+        host = group.gpus * host_per_gpu + self._loading_bytes(group, dtype_bytes) + routing
         return MemoryUse(device + GPU_OVERHEAD, host)
+
+    def routing_bytes(self, group: WorkerGroup) -> float:
+        """Returns the routing that one pod holds for replay, if every episode is a row of the maximum length."""
+        spec = self.spec
+        shape = self.model_shape
+        if group.role == "inference" or not spec.ranks or spec.trainer.routing_replay is False:
+            return 0
+        token_bytes = shape.layers * (shape.routed_width // shape.width) * (2 if shape.experts > 256 else 1)
+        step_bytes = spec.full_algorithm.episodes * self.max_length * token_bytes
+        if group.role == "trainer":
+            return step_bytes  # A pod's ranks share one copy, in Ray's object store.
+        steps_in_flight = (spec.full_algorithm.max_staleness or 0) + 1
+        return steps_in_flight * step_bytes / group.settings.replicas
 
     def with_backend_settings(self, **changes: object) -> Self:
         """Returns a copy in which the given fields of `backend_settings` are changed."""

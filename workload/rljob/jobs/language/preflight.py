@@ -55,6 +55,8 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
         plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools)
         plan = cache_plan.with_model_cache(plan, notice)
         fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
+        for routing_warning in fit_checks.routing_warnings(plan.memory_inputs):
+            notice(routing_warning)
         check_backend_config(plan.memory_inputs.backend_settings, notice)
         vllm_arguments.check(spec.inference.engine_args)
         if (room := cache_room.estimate(plan)) and (warning := cache_room.warning(plan, room)):
