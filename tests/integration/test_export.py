@@ -66,7 +66,7 @@ def test_a_run_whose_export_would_lack_a_tensor_fails_and_leaves_nothing_loadabl
         export_parts,
         "of_whole_model",
         lambda layout, whole=export_parts.of_whole_model: [
-            type(part)(part.role, part.kind, part.index, part.names) for part in whole(layout)
+            type(part)(part.index, part.names) for part in whole(layout)
         ],
     )
     job = families.write_job(tmp_path, FAMILIES["Gemma 3"].save(tmp_path / "source"), steps=1)
