@@ -120,17 +120,36 @@ def test_what_cannot_be_split_is_refused_with_the_cause(preflight, family, repli
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("in_fp32")
-def test_a_job_resumes_with_another_layout(tmp_path):
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_a_checkpoint_resumes_with_another_layout(ranks, tmp_path, kind):
+    folder = tiny.make_random(tmp_path / "model", kind, **MODELS[kind])
+    batch = mixed_batch(folder)
+    ranks(1).start(reference.config(folder))
+    for step in (1, 2):
+        ranks(1).learn(batch, step)
+
+    ranks(4).start(reference.config(folder, zero=3, sequence_parallel=4))
+    ranks(4).learn(batch)
+    checkpoint = ranks(4).save(tmp_path / "run")
+    for layout in ({"zero": 2}, {"zero": 3, "sequence_parallel": 2}):
+        ranks(2).start(reference.config(folder, **layout))
+        ranks(2).restore(checkpoint)
+        ranks(2).learn(batch, 2)
+        for state in ("weights", "exp_avg", "exp_avg_sq"):
+            reference.assert_close(ranks(2).state(state), ranks(1).state(state))
+
+
+@pytest.mark.long
+def test_a_job_on_ray_trains_and_is_extended_on_one_rank(tmp_path):
     source = families.FAMILIES["Qwen3"].save(tmp_path / "source")
     split = {"replicas": 2, "sequenceParallel": 2, "deepspeed": {"zero": 3}}
     result = runs.rljob("run", families.write_job(tmp_path, source, trainer=split), "--output", tmp_path / "run")
     assert result.returncode == 0, result.stdout + result.stderr
-    for folder in ("run", "unsplit"):
-        runs.in_process(families.write_job(tmp_path, source, steps=3), tmp_path / folder)
-    resumed, unsplit = (runs.lines(tmp_path / folder / "metrics.jsonl") for folder in ("run", "unsplit"))
-    assert [line["gradientNorm"] for line in resumed] == pytest.approx([line["gradientNorm"] for line in unsplit], 1e-3)
-    assert len(resumed) == 3 and all(line["gradientNorm"] > 0 for line in resumed)
+    status = runs.in_process(families.write_job(tmp_path, source, steps=3), tmp_path / "run")
+    assert (status["phase"], status["resolved"]["zero"]) == ("Succeeded", 1)
+    metrics = runs.lines(tmp_path / "run/metrics.jsonl")
+    assert [line["step"] for line in metrics] == [1, 2, 3]
+    assert all(line["gradientNorm"] > 0 and line["mismatch"] < 0.01 for line in metrics)
 
 
 def test_rounding_at_a_low_temperature_or_in_routers_does_not_get_a_model_refused(ranks, tmp_path):
