@@ -20,8 +20,9 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
+from benchmarks.released import PACKAGES
+
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("cli", "crds", "operator", "sandbox", "workload")
 REHEARSAL = not (glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/nvidiactl"))
 DEADLINE_FACTOR = 4 if REHEARSAL else 1
 TOTAL_SECONDS = 465 * DEADLINE_FACTOR
