@@ -144,8 +144,8 @@ BUGS = [
     Bug(
         "weights never reach the engine after a resume",
         "jobs/language/job.py",
-        "self._window.restore(state)",
-        "self._window.restore(state); self._engine_version = self._policy_version",
+        "self._tasks.restore_position(checkpoint)",
+        "self._tasks.restore_position(checkpoint); self._engine_version = self._policy_version",
         "tests/integration/test_formats.py::test_a_stopped_run_goes_on_from_its_manifest_and_folder",
     ),
     Bug(
@@ -255,8 +255,8 @@ BUGS = [
     ),
     Bug(
         "after a change of weights one environment is drawn alone until it has caught up",
-        "jobs/language/job.py",
-        "self._mixture.restart_shares()",
+        "jobs/language/task_schedule.py",
+        "self.mixture.restart_shares()",
         "pass",
         EDITS + "shares_follow_new_weights_at_once_and_resume_exactly",
     ),

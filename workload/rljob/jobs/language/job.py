@@ -5,17 +5,15 @@ import itertools
 import json
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from rljob import seeds
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
-from rljob.algorithms.distribution import Distribution
-from rljob.envs.mixture import Mixture, TaskRef
-from rljob.episodes import Episode, RewardFinding, has_mixed_outcomes, has_signal
-from rljob.inference.engine import Decoding
-from rljob.jobs.language import engine_check, engine_usage, origin_tasks, resumed_tasks
+from rljob.envs.mixture import TaskRef
+from rljob.episodes import RewardFinding, has_mixed_outcomes, has_signal
+from rljob.jobs.language import engine_check, engine_usage, evaluation
 from rljob.jobs.language.actors import LanguageActors
 from rljob.jobs.language.checkpoint_export import BF16_KEY, MODEL_KEY
 from rljob.jobs.language.colocation import Colocation
@@ -23,12 +21,12 @@ from rljob.jobs.language.dispatcher import InflightGroup, RolloutDispatcher
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.jobs.language.rollout_actor import RolloutActor
 from rljob.jobs.language.sandbox_prefetch import SandboxPrefetcher
+from rljob.jobs.language.task_schedule import TaskSchedule
 from rljob.jobs.language.trainer_actor import TrainerActor
 from rljob.jobs.language.trainer_checkpoints import TrainerCheckpoints
 from rljob.jobs.language.trainer_export import TrainerExport
 from rljob.jobs.language.weight_sync import WeightSync
 from rljob.jobs.loop import RequestPoller
-from rljob.rollout.staleness import StalenessWindow, state_for_environments
 from rljob.rollout.worker import GroupRequest
 from rljob.runs import edits
 from rljob.runs.checkpoint_manager import Snapshot
@@ -46,7 +44,6 @@ from rljob.training.messages import NetworkRole
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
-from rljob_api.spec import SamplingSpec
 from rljob_api.status import Alert
 
 log = logging.getLogger(__name__)
@@ -55,7 +52,7 @@ log = logging.getLogger(__name__)
 class LanguageJob:
     """The `TrainingJob` of a `LanguagePlan`. It runs in the driver, and coordinates the job's actors.
 
-    A `Mixture` draws the tasks, and a `StalenessWindow` decides when their groups start and which step trains on them.
+    The `TaskSchedule` draws the tasks, and decides when their groups start and which step trains on them.
     The `RolloutDispatcher` runs the groups on the rollout workers, from which the trainer fetches the trajectories.
     `WeightSync` then sends the updated weights to the engines.
     """
@@ -85,12 +82,7 @@ class LanguageJob:
         self._held_out_names: set[tuple[str, str]] = set()
         """The environment and id of each task that was last started for an evaluation. A finding names no split."""
         self._prefetcher = SandboxPrefetcher(plan, broker)
-        self._training_decoding = self._decoding_for(plan.spec.sampling)
-        self._window_state_before_step: Json | None = None
-        """During `collect`, the window's state from before that call, and otherwise None.
-
-        A checkpoint that is saved meanwhile stores this, so that it does not count the step's tasks as trained on.
-        """
+        self._training_decoding = plan.decoding_for(plan.spec.sampling)
         self._optimizer_steps: dict[NetworkRole, int] = {"policy": 0}
         self._policy_version = 0
         """The number of steps that have changed the policy."""
@@ -99,7 +91,7 @@ class LanguageJob:
 
     def start(self, checkpoint: Checkpoint | None) -> None:
         """Starts the actors, loads `checkpoint` or else the weights of spec.from, and gives the engines the policy."""
-        self._set_up_tasks(checkpoint)
+        self._tasks = TaskSchedule(self._plan, checkpoint, self._start_training_group)
         self._learning_rate_scale = edits.learning_rate_scale(checkpoint, self._spec)
         if not self._has_actors:
             self._start_actors()
@@ -121,26 +113,26 @@ class LanguageJob:
 
         self._current_step = step
         steps_done = step - 1
-        self._mixture.set_aside = self._suspects.set_aside(steps_done)
-        if environment := self._mixture.exhausted():
+        self._tasks.mixture.set_aside = self._suspects.set_aside(steps_done)
+        if environment := self._tasks.mixture.exhausted():
             poller.save()
             raise Failure(
                 Reason.ALL_TASKS_SUSPECT,
                 f"The audit has set aside every training task of {environment}. Read the episodes with: rljob episodes "
                 "JOB --suspect. Then mend the tasks and continue with from.resume, or give the environment weight 0.",
             )
-        self._window_state_before_step = self._window.state()
+        self._tasks.begin_step()
         self._dispatcher.while_waiting = poll_requests
         self._give_gpus_to_engines(Reason.SAMPLING)
-        self._window.top_up(steps_done)
-        self._prefetcher.set_upcoming(map(self._mixture.task, self._window.upcoming(steps_done)))
-        groups = self._window.take(self._dispatcher.wait_for)
+        self._tasks.window.top_up(steps_done)
+        self._prefetcher.set_upcoming(map(self._tasks.mixture.task, self._tasks.window.upcoming(steps_done)))
+        groups = self._tasks.window.take(self._dispatcher.wait_for)
         if self._algorithm.max_refills:
             groups = self._refill(groups, steps_done, self._algorithm.max_refills)
             self._dispatcher.send_to_trainer(groups, should_train_on=has_mixed_outcomes)
         else:
             self._dispatcher.send_to_trainer(groups, should_train_on=lambda episodes: True)
-        self._window_state_before_step = None
+        self._tasks.end_step()
         self._collected_groups = self._dispatcher.release(groups)
         return self._collected_groups
 
@@ -173,9 +165,9 @@ class LanguageJob:
         self._actors.workers.step_done()
         if not self._colocation.takes_turns:
             self._send_weights_if_needed()
-        self._mixture.set_aside = self._suspects.set_aside(step)
-        if self._algorithm.max_staleness and not self._mixture.exhausted():
-            self._window.top_up(step)
+        self._tasks.mixture.set_aside = self._suspects.set_aside(step)
+        if self._algorithm.max_staleness and not self._tasks.mixture.exhausted():
+            self._tasks.window.top_up(step)
             self._prefetcher.set_upcoming(())  # The groups that were upcoming have now started.
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
@@ -183,11 +175,9 @@ class LanguageJob:
         self._dispatcher.while_waiting = partial(self._poll, poller, can_save=False)
         self._give_gpus_to_engines(Reason.EVALUATING)
         self._current_step = step
-        requests = list(self._evaluation_requests(step))
+        requests = list(evaluation.requests(self._plan, self._tasks.splits, step))
         self._held_out_names.update((request.task.environment, request.task.id) for request in requests)
-        groups = self._run_groups(requests)
-        self._retry_lost_episodes(requests, groups)
-        return groups
+        return evaluation.run(self._dispatcher, requests)
 
     def abandon(self) -> None:
         self._colocation.abort_episodes()
@@ -209,7 +199,7 @@ class LanguageJob:
             BF16_KEY: self._actors.bf16,
             MODEL_KEY: self._plan.model.name,
             edits.RATE_SCALE_KEY: self._learning_rate_scale,
-            **self._task_state(),
+            **self._tasks.state(),
         }
         self._colocation.switch_to("trainer")
         save = self._checkpoints.plan_save(self._optimizer_steps)
@@ -251,26 +241,9 @@ class LanguageJob:
         )
         self._checkpoints = TrainerCheckpoints(self._actors, self._supervisor, self._folder)
 
-    def _set_up_tasks(self, checkpoint: Checkpoint | None) -> None:
-        """Creates the mixture and the staleness window, over the checkpoint's training tasks if there is one."""
-        plan = self._plan
-        self._splits = resumed_tasks.restore_splits(plan, checkpoint, log.warning) if checkpoint else plan.splits
-        self._environment_weights = {
-            environment.name: environment.weight for environment in self._spec.environments if environment.weight
-        }
-        training_tasks = {name: splits.train for name, splits in self._splits.items()}
-        self._mixture = Mixture(training_tasks, self._environment_weights, self._spec.seed)
-        self._window = StalenessWindow(
-            self._mixture,
-            groups_per_step=self._algorithm.groups_per_step,
-            max_staleness=self._algorithm.max_staleness or 0,
-            total_steps=self._spec.steps,
-            start_group=self._start_training_group,
-        )
-
     def _start_training_group(self, task_ref: TaskRef, steps_done: int) -> InflightGroup:
         seed = seeds.derive(self._spec.seed, "train", *task_ref)
-        task = self._mixture.task(task_ref)
+        task = self._tasks.mixture.task(task_ref)
         self._held_out_names.discard((task.environment, task.id))
         request = GroupRequest(task, self._algorithm.group_size, self._training_decoding, seed, steps_done)
         return self._dispatcher.start(request)
@@ -293,7 +266,7 @@ class LanguageJob:
             if missing <= 0:
                 break
             count = min(missing, refills_left)
-            groups = [*groups, *self._window.start_untracked(count, steps_done).values()]
+            groups = [*groups, *self._tasks.window.start_untracked(count, steps_done).values()]
             refills_left -= count
         return groups
 
@@ -326,39 +299,6 @@ class LanguageJob:
             self._weight_sync.send(self._policy_version)
             self._engine_version = self._policy_version
 
-    def _evaluation_requests(self, step: int) -> Iterator[GroupRequest]:
-        """Yields a request for each held-out task. A task has the same seed in every evaluation."""
-        for environment in self._spec.environments:
-            tasks = self._splits[environment.name].held_out
-            decoding = self._decoding_for(self._plan.evaluation_sampling(environment))
-            samples = self._spec.evaluation_samples(environment)
-            for index in range(len(tasks)):
-                seed = seeds.derive(self._spec.seed, environment.name, index)
-                yield GroupRequest(tasks[index], samples, decoding, seed, step)
-
-    def _run_groups(self, requests: Sequence[GroupRequest]) -> list[Sequence[Episode]]:
-        """Runs groups that are not trained on, and returns the episodes of each."""
-        groups = [self._dispatcher.start(request) for request in requests]
-        finished = self._dispatcher.wait_for(groups, len(groups))
-        return self._dispatcher.release(finished)
-
-    def _retry_lost_episodes(self, requests: Sequence[GroupRequest], groups: list[Sequence[Episode]]) -> None:
-        """Reruns each group that has lost episodes, and replaces only those episodes, in place in `groups`."""
-        # Any episodes beyond a group's size are failed tries, which the rollout worker has already repeated.
-        members = [group[: request.size] for request, group in zip(requests, groups, strict=True)]
-        incomplete = [index for index, episodes in enumerate(members) if any(episode.lost for episode in episodes)]
-        reruns = self._run_groups([requests[index] for index in incomplete])
-        for index, rerun in zip(incomplete, reruns, strict=True):
-            pairs = zip(members[index], rerun, strict=False)
-            groups[index] = [retry if original.lost else original for original, retry in pairs]
-
-    def _task_state(self) -> Json:
-        """Returns a checkpoint's state about tasks: which there are, and how far the last finished step got in them."""
-        training_tasks = resumed_tasks.checkpoint_state(self._splits)
-        task_history = origin_tasks.checkpoint_state(self._splits, self._plan.origin_task_hashes)
-        window_state = self._window_state_before_step or self._window.state()
-        return window_state | training_tasks | task_history
-
     def _restore(self, checkpoint: Checkpoint) -> None:
         """Restores the position in the tasks, and each network's weights and optimizer state."""
         self._phases.enter_startup(Reason.RESTORING)
@@ -369,14 +309,8 @@ class LanguageJob:
         self._load(checkpoint, self._optimizer_steps)
 
     def _restore_task_position(self, checkpoint: Checkpoint) -> None:
-        """Continues each environment where the checkpoint left it, or from its first task if its data has changed."""
-        manifest = checkpoint.manifest
-        same_data = resumed_tasks.environments_with_same_data(self._plan, manifest)
-        state = state_for_environments(manifest.state, same_data)
-        self._window.restore(state)
-        if manifest.weights != self._environment_weights or same_data != manifest.trained:
-            self._mixture.restart_shares()
-        self._dispatcher.replayed_groups = self._window.pending_restarts
+        self._tasks.restore_position(checkpoint)
+        self._dispatcher.replayed_groups = self._tasks.window.pending_restarts
 
     def _load_origin_weights(self, origin: Checkpoint) -> None:
         """Loads the weights of spec.from, for a fork without from.resume.
@@ -395,14 +329,6 @@ class LanguageJob:
         self._colocation.switch_to("trainer")
         self._checkpoints.restore(checkpoint, optimizer_steps, self._learning_rate_scale)
 
-    def _decoding_for(self, sampling: SamplingSpec) -> Decoding:
-        return Decoding(
-            Distribution(sampling.temperature, sampling.top_k, sampling.top_p),
-            sampling.max_new_tokens or self._plan.resolved.max_new_tokens,
-            self._plan.chat.end_tokens,
-            tuple(sampling.stop),
-        )
-
 
 class RolloutJob(LanguageJob):
     """A job with `mode: rollout`, which only samples. It has no trainer, so it saves only its position in the tasks."""
@@ -412,7 +338,7 @@ class RolloutJob(LanguageJob):
         return self._take_group_counts(self._collected_groups)
 
     def snapshot(self) -> Snapshot:
-        state = self._task_state()
+        state = self._tasks.state()
         return Snapshot(state, [PendingFile.of("place.json", json.dumps(state).encode())])
 
     def _restore(self, checkpoint: Checkpoint) -> None:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
+from rljob.algorithms.distribution import Distribution
 from rljob.envs import registry, splitting
 from rljob.envs.base import Environment, EnvironmentCheck
 from rljob.envs.rules import CURRENT_RULES
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.inference import choice
+from rljob.inference.engine import Decoding
 from rljob.jobs.base import Notice
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
@@ -135,6 +137,15 @@ class LanguagePlan:
         """Returns the evaluation's sampling settings, of the job or of one environment, with maxNewTokens filled in."""
         sampling = self.spec.evaluation_sampling(environment)
         return sampling.updated(max_new_tokens=sampling.max_new_tokens or self.resolved.max_new_tokens)
+
+    def decoding_for(self, sampling: SamplingSpec) -> Decoding:
+        """Returns the settings with which an engine samples a reply of this job."""
+        return Decoding(
+            Distribution(sampling.temperature, sampling.top_k, sampling.top_p),
+            sampling.max_new_tokens or self.resolved.max_new_tokens,
+            self.chat.end_tokens,
+            tuple(sampling.stop),
+        )
 
     def without_success_in(self, names: Sequence[str]) -> Self:
         """Returns a copy in which the named environments report no success, and so no pass@k.
