@@ -206,3 +206,20 @@ def test_a_broken_flash_attention_3_is_not_left_active(monkeypatch):
     kernel = attention.FlashAttention3(model_configs.config("Qwen3-0.6B", head_dim=8))
     assert not is_correct(kernel, CPU, torch.float32)
     assert torch.nn.attention.current_flash_attention_impl() is None
+
+
+@pytest.mark.parametrize(
+    ("generation", "has_flash_attention_3", "expected"),
+    [
+        (None, True, []),
+        (8, True, []),
+        (9, False, [attention.LongRowAttention]),
+        (9, True, [attention.FlashAttention3]),
+        (10, True, [attention.LongRowAttention]),
+        (12, False, []),
+    ],
+)
+def test_each_gpu_is_offered_its_fastest_attention(monkeypatch, generation, has_flash_attention_3, expected):
+    monkeypatch.setattr(attention, "_generation", lambda _: generation)
+    monkeypatch.setattr(attention, "find_spec", lambda _: has_flash_attention_3)
+    assert [type(kernel) for kernel in attention.find(model_configs.config("Qwen3-0.6B"), CPU)] == expected

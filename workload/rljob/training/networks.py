@@ -21,8 +21,8 @@ from rljob.episodes import Row
 from rljob.models import linear_attention, structure
 from rljob.training import attention
 from rljob.training.chunked_head import ChunkedHead, TokenScorer
+from rljob.training.kernels import attention as attention_kernels
 from rljob.training.kernels import layers
-from rljob.training.kernels.attention import FlashAttention3, LongRowAttention
 from rljob.training.kernels.base import Kernel
 from rljob.training.kernels.head import FusedHead
 from rljob.training.prefix_tree import PrefixTree
@@ -46,13 +46,8 @@ class Network(nn.Module):
         """Whether prefixes that packed rows have in common are computed only once."""
         self.sequence_group: SequenceGroup | None = None
         """The ranks that must all be given the same rows. They share the work if rows are packed."""
-        self._long_row_attention = LongRowAttention(model.config)
-        self.candidate_kernels: list[Kernel] = [*layers.find(model)]
+        self.candidate_kernels: list[Kernel] = [*layers.find(model), *attention_kernels.find(model.config, device)]
         """The fused kernels that this network may be able to use."""
-        if FlashAttention3.is_available(device):
-            self.candidate_kernels.append(FlashAttention3(model.config))
-        elif LongRowAttention.is_available(device):
-            self.candidate_kernels.append(self._long_row_attention)
         self.kernels: list[Kernel] = []
         """The fused kernels in use."""
         self.routing_replay: RoutingReplay | None = None
@@ -64,8 +59,8 @@ class Network(nn.Module):
         return self
 
     @property
-    def splitting_group(self) -> SequenceGroup | None:
-        """The ranks that each compute one slice of a pass, or None if this rank computes all of it."""
+    def active_sequence_group(self) -> SequenceGroup | None:
+        """`sequence_group` while its ranks each compute one slice of a pass, or None if this rank computes it all."""
         return self.sequence_group if self.packs_rows else None
 
     def pack(self, enabled: bool, share: bool = False) -> None:
@@ -115,8 +110,8 @@ class Network(nn.Module):
         def evaluate(positions: Tensor, targets: Tensor) -> Tensor:
             return self._evaluate(inputs, positions.to(self.device), targets.to(self.device))
 
-        if self.splitting_group:
-            return self.splitting_group.evaluate(evaluate, inputs["input_ids"].shape[1], positions_N, targets_N)
+        if self.active_sequence_group:
+            return self.active_sequence_group.evaluate(evaluate, inputs["input_ids"].shape[1], positions_N, targets_N)
         return evaluate(positions_N, targets_N)
 
     def _evaluate(self, inputs: dict[str, Any], positions_N: Tensor, targets_N: Tensor) -> Tensor:
@@ -126,7 +121,7 @@ class Network(nn.Module):
     def _own_slice(self, values_T: NDArray[Any], fill: int = 0) -> Tensor:
         """Returns the part of the packed sequence's values that this rank computes, on the CPU."""
         whole_T = torch.from_numpy(values_T)
-        return self.splitting_group.slice(whole_T, fill) if self.splitting_group else whole_T
+        return self.active_sequence_group.slice(whole_T, fill) if self.active_sequence_group else whole_T
 
     def _inputs(self, rows: Sequence[Row]) -> tuple[dict[str, Any], Tensor, Tensor]:
         """Returns the model's keyword arguments, the positions that predict a sampled token, and those tokens.
@@ -140,11 +135,12 @@ class Network(nn.Module):
             self.routing_replay.start_pass(None if experts_TLK is None else self._own_slice(experts_TLK, OWN_CHOICE))
         tokens_T = self._own_slice(tree.tokens_T).to(self.device, torch.long)
         inputs: dict[str, Any] = {"input_ids": tokens_T[None], "use_cache": False}
-        if self.splitting_group:
-            inputs["sequence_group"] = self.splitting_group
+        if self.active_sequence_group:
+            inputs["sequence_group"] = self.active_sequence_group
         if self.packs_rows:
             inputs["position_ids"] = self._own_slice(tree.positions_T).to(self.device)[None]
-            inputs["bounds"] = attention.RowBounds.of(tree, self.device, self._long_row_attention.enabled)
+            may_use_cudnn = any(isinstance(kernel, attention_kernels.LongRowAttention) for kernel in self.kernels)
+            inputs["bounds"] = attention.RowBounds.of(tree, self.device, may_use_cudnn)
             if self.has_linear_attention:
                 inputs["cu_seq_lens_q"] = inputs["bounds"].query_starts
         positions_N = _concatenate([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])

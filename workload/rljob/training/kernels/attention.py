@@ -16,8 +16,11 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from rljob import gpu
 from rljob.models import structure
-from rljob.training.kernels.base import relative_error
+from rljob.training.kernels.base import Kernel, relative_error
 
+# Major compute capabilities.
+HOPPER = 9
+DATA_CENTRE_BLACKWELL = 10
 # cuDNN builds a plan for each length that it sees, so rows are padded to a multiple of this many tokens.
 CUDNN_LENGTH_STEP = 1024
 # cuDNN's time for one pair of a query and a key as a fraction of FlashAttention-2's, with a margin.
@@ -35,10 +38,6 @@ class FlashAttention3:
 
     def __init__(self, model_config: Any) -> None:
         self._model_config = model_config
-
-    @staticmethod
-    def is_available(device: torch.device) -> bool:
-        return _generation(device) == 9 and find_spec("flash_attn_interface") is not None
 
     def error(self, device: torch.device, dtype: torch.dtype) -> float:
         with self._active():
@@ -68,18 +67,22 @@ class LongRowAttention:
 
     def __init__(self, model_config: Any) -> None:
         self._model_config = model_config
-        self.enabled = False
-
-    @staticmethod
-    def is_available(device: torch.device) -> bool:
-        """Returns whether the GPU is a Hopper or a data-centre Blackwell. On others, cuDNN is no faster."""
-        return _generation(device) in (9, 10)
 
     def error(self, device: torch.device, dtype: torch.dtype) -> float:
         return _error(attend_with_cudnn, self._model_config, device, dtype)
 
     def enable(self, enabled: bool) -> None:
-        self.enabled = enabled
+        """Does nothing: a network looks for this kernel among those in use when it packs a pass."""
+
+
+def find(model_config: Any, device: torch.device) -> list[Kernel]:
+    """Returns the fastest attention kernel that the device has, or none if that is torch's FlashAttention-2."""
+    generation = _generation(device)
+    if generation == HOPPER and find_spec("flash_attn_interface"):
+        return [FlashAttention3(model_config)]
+    if generation in (HOPPER, DATA_CENTRE_BLACKWELL):
+        return [LongRowAttention(model_config)]
+    return []
 
 
 def is_cudnn_faster(query_lens: Sequence[int], key_lens: Sequence[int]) -> bool:
