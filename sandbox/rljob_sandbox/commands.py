@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import re
 import shlex
@@ -21,6 +22,7 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_OUTPUT_BYTES = 64 * 2**20
 """A command that prints more than this is killed."""
 POLL_SECONDS = 0.05
+MFD_CLOEXEC = 1
 Json = dict[str, Any]
 
 
@@ -66,7 +68,7 @@ class CommandRunner:
         The two callbacks are for callers inside the helper. `before_exec` runs in the child.
         """
         existing_pids = set(self._processes.descendants())
-        with open(os.memfd_create("input"), "w+b") as stdin:
+        with _memory_file() as stdin:
             stdin.write(data)
             stdin.seek(0)
             arguments = [self._shell_path(), "-c", command] if isinstance(command, str) else command
@@ -229,3 +231,11 @@ class _Coprocess:
             return
         if match := re.search(self._pattern, self._stderr.text()):
             self._response.set_result(match[1])
+
+
+def _memory_file() -> IO[bytes]:
+    """Opens a file that needs no writable folder. conda's builds of Python have no `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"input", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "w+b")
