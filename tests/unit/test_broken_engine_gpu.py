@@ -6,7 +6,7 @@ from rljob.actors.base import Location
 from rljob.hardware import gpu_errors
 from rljob_api.errors import Failure
 from tests.support import tiny
-from tests.unit.test_orchestration import Engine, Run, saved_steps, trained
+from tests.support.orchestration import Engine, Run, saved_steps, trained
 
 
 @pytest.mark.parametrize("engines", [1, 2])

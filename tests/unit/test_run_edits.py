@@ -22,7 +22,7 @@ from rljob.storage.folder import RunFolder
 from rljob.usercode.bundle import CodeBundle
 from rljob_api.errors import Refusal
 from tests.support import jobs, runs, tiny
-from tests.unit.test_orchestration import GROUPS, Run, trained
+from tests.support.orchestration import GROUPS, Run, trained
 
 
 class Job(Run):

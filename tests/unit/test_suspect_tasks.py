@@ -26,7 +26,7 @@ from rljob_cli.jobs.runs import RunReader
 from rljob_operator.reconcile.events import events_for_change
 from tests.support import jobs, recorders, runs, tiny
 from tests.support.decisions import CLUSTER, RUNNING, attempt_pods, exited_with, reconcile
-from tests.unit.test_orchestration import Run, Worker, trained
+from tests.support.orchestration import Run, Worker, trained
 
 STEPS = 8
 
