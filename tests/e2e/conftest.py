@@ -1,12 +1,15 @@
 """Fixtures for the tests that run on a Kubernetes cluster."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import tiny
-from tests.support.cluster import ExternalCluster, OneNodeCluster, claim_mounts
+from tests.support import needs, tiny
+from tests.support.cluster import NODE_ADDRESS, ExternalCluster, OneNodeCluster, claim_mounts
+from tests.support.hub import FolderHub
 from tests.support.sandbox_harness import SandboxHarness
 
 
@@ -61,6 +64,18 @@ def onenode_cluster(cluster):
 @pytest.fixture
 def harness(namespace, tmp_path, shell_model):
     return SandboxHarness(namespace, tmp_path, shell_model)
+
+
+@pytest.fixture
+def hub(onenode_cluster, tmp_path, tiny_model):
+    """A hub on the node, with the tiny model as the gated team/tiny."""
+    server = FolderHub(tmp_path / "hub")
+    server.publish("team/tiny", tiny_model)
+    server.switch("gated")
+    command = [*onenode_cluster.prefix, sys.executable, "-m", "tests.support.hub", server.folder, NODE_ADDRESS]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=needs.ROOT) as process:
+        server.url = process.stdout.readline().strip()
+        yield server
 
 
 @pytest.fixture

@@ -1,53 +1,14 @@
 """The model cache on the cluster, with a hub that counts its downloads."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.support import jobs, needs, tiny
-from tests.support.cluster import NODE_ADDRESS
-from tests.support.hub import TOKEN, FolderHub
+from tests.support import jobs
+from tests.support.cached_models import WEIGHTS, hub_spec, share
 from tests.support.runs import until
 
 pytestmark = pytest.mark.long
-WEIGHTS = "model.safetensors"
-
-
-@pytest.fixture
-def hub(onenode_cluster, tmp_path, tiny_model):
-    """A hub on the node, with the tiny model as the gated team/tiny."""
-    server = FolderHub(tmp_path / "hub")
-    server.publish("team/tiny", tiny_model)
-    server.switch("gated")
-    command = [*onenode_cluster.prefix, sys.executable, "-m", "tests.support.hub", server.folder, NODE_ADDRESS]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=needs.ROOT) as process:
-        server.url = process.stdout.readline().strip()
-        yield server
-
-
-def hub_spec(tiny_spec, hub, **changes):
-    """Returns a job on the hub's model. Only its preflight, download and driver pods have the token."""
-    driver_pod = tiny_spec["driver"]["pod"] | {"env": [{"name": "HF_TOKEN", "value": TOKEN}]}
-    return tiny.spec(
-        "team/tiny",
-        "/tasks/tasks.jsonl",
-        steps=1,
-        evaluation={"episodes": 2},
-        inference={"engine": "transformers"},
-        pod={"env": [{"name": "HF_ENDPOINT", "value": hub.url}]},
-        driver={"pod": driver_pod},
-        **changes,
-    )
-
-
-def share(cluster, namespace, claim, size):
-    """Creates a ReadWriteMany claim on a tmpfs of that size."""
-    folder = cluster.folder / f"{namespace.name}-{claim}"
-    folder.mkdir()
-    cluster.run("mount", "-t", "tmpfs", "-o", f"size={size},mode=777", "tmpfs", folder)
-    cluster.share(namespace.name, claim, folder, "ReadWriteMany")
 
 
 def test_a_job_on_shared_storage_downloads_its_model_once_before_it_has_a_cluster(

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from tests.support import entrypoints
+from tests.support import entrypoints, jobs
+from tests.support.bad_devices import break_device
+from tests.support.cached_models import WEIGHTS, hub_spec, share
 from tests.support.runs import until
 
 pytestmark = pytest.mark.long
@@ -144,3 +146,24 @@ def test_where_kueue_counts_no_placeholder_the_driver_queues_itself_and_sandboxe
     namespace.cluster.enforce_policies()
     submit("boxed", pace=STEP_IN_SANDBOX, entrypoint={"sandbox": {}}, sandboxes={"max": 3})
     assert namespace.wait("boxed", lambda row: row["PHASE"] == "Failed", 120)[-1]["REASON"] == "QuotaNotCounted"
+
+
+def test_a_model_is_downloaded_before_the_wait_for_quota_and_a_bad_node_is_avoided_after_it(
+    onenode_cluster, namespace, make_queue, tiny_spec, hub
+):
+    make_queue("default", "150m")  # One pod fits at a time, and the cluster does not.
+    share(onenode_cluster, namespace, "runs", "1T")
+    pod, repair = break_device(onenode_cluster, namespace)
+    spec = hub_spec(tiny_spec, hub, storage={"claimName": "runs"}, trainer={"pod": pod}, backoffLimit=0)
+    namespace.apply(jobs.manifest(spec, "tiny"))
+    until(lambda: namespace.items("rayclusters"), "its cluster", 600, pause=1)
+    namespace.wait("tiny", lambda row: row["REASON"] == "WaitingForQuota")
+    assert hub.downloads()[WEIGHTS] == 1 and not namespace.items("pods", role="trainer")
+
+    make_queue("default", "2")
+    namespace.wait("tiny", lambda row: row["REASON"] == "Unschedulable" and "keeps off onenode" in row["MESSAGE"])
+    repair()
+    namespace.kubectl("annotate", "rljob", "tiny", "rljob.dev/forget-bad-nodes=1")
+    namespace.wait("tiny", lambda row: row["PHASE"] == "Succeeded")
+    assert [ended["reason"] for ended in namespace.status("tiny")["history"]] == ["BadNode", "NodesForgotten"]
+    assert hub.downloads()[WEIGHTS] == 1
