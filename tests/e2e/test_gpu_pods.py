@@ -4,27 +4,22 @@ import re
 
 import pytest
 import yaml
-from transformers import Qwen2Config
 
 from rljob_api.quantities import parse_quantity
-from tests.support import jobs, needs, tiny
+from tests.support import hollow_model, jobs, needs
 from tests.support.runs import until
 
 
 @pytest.mark.long
-def test_the_gpu_manifest_yields_the_right_pods(namespace, tiny_model, tmp_path):
+def test_the_gpu_manifest_yields_the_right_pods(onenode_cluster, namespace, tiny_model):
     manifest = yaml.safe_load(needs.shared("manifests/gsm8k-gpu.yaml").read_text())
     spec = manifest["spec"]
     namespace.apply(manifest, "--dry-run=server")
 
-    # The cluster has no network. The preflight reads no weights, so the tiny ones stand beside the real configuration.
-    Qwen2Config(**tiny.SEVEN_BILLION).save_pretrained(tmp_path)
-    files = [tmp_path / "config.json", *(file for file in tiny_model.iterdir() if file.name != "config.json")]
-    namespace.kubectl("create", "configmap", "large", *(f"--from-file={file}" for file in files))
     namespace.kubectl("create", "secret", "generic", "s3-and-hub-tokens")
-    spec["model"]["name"], spec["environments"] = "/large", [jobs.environment()]
-    spec["pod"]["volumes"] = [{"name": "large", "configMap": {"name": "large"}}]
-    spec["pod"]["volumeMounts"] = [{"name": "large", "mountPath": "/large"}]
+    spec["model"]["name"] = hollow_model.PATH
+    spec["environments"] = [jobs.environment()]
+    spec["pod"] |= hollow_model.share(onenode_cluster, namespace, tiny_model)
     spec["storage"] = {"claimName": namespace.cluster.claim_of_size(namespace.name, "1T")}
     namespace.apply(manifest)
     row = namespace.wait("gsm8k-7b", lambda row: "nvidia.com/gpu" in row["MESSAGE"], seconds=300)[-1]

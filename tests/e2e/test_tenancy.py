@@ -1,12 +1,11 @@
 """Jobs in namespaces and clusters that are set up as shared ones are."""
 
-import json
 import os
 
 import pytest
 import yaml
 
-from tests.support import jobs, needs
+from tests.support import hollow_model, jobs, needs
 from tests.support.runs import until
 
 DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
@@ -95,11 +94,9 @@ def test_sidecars_end_with_their_pods_and_do_not_cut_the_outcome_short(onenode_c
 
 @pytest.mark.long
 def test_a_large_models_claim_follows_the_estimate(onenode_cluster, namespace, tiny_spec, tiny_model, tmp_path):
-    """Its configuration is a 7B model's. Its files are uploaded, and must reach the larger claim too."""
-    config = json.loads((tiny_model / "config.json").read_text())
-    config |= {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
-    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "layer_types": None}
-    namespace.kubectl("patch", "configmap", "tiny", "-p", json.dumps({"data": {"config.json": json.dumps(config)}}))
+    """Its code is uploaded, and must reach the larger claim too."""
+    tiny_spec["model"]["name"] = hollow_model.PATH
+    tiny_spec["pod"] = hollow_model.share(onenode_cluster, namespace, tiny_model)
     onenode_cluster.offer_volume(f"{namespace.name}-small", "20Gi", "20g")
     onenode_cluster.offer_volume(f"{namespace.name}-large", "1Ti", "1t")
     (tmp_path / "code").mkdir()
