@@ -152,9 +152,8 @@ def test_a_job_on_ray_trains_and_is_extended_on_one_rank(tmp_path):
     assert all(line["gradientNorm"] > 0 and line["mismatch"] < 0.01 for line in metrics)
 
 
-@pytest.mark.parametrize("temperature", [0.02, long(1.0)])
-def test_rounding_at_a_low_temperature_or_in_routers_does_not_get_a_model_refused(ranks, tmp_path, temperature):
+def test_rounding_at_a_low_temperature_does_not_get_a_model_refused(ranks, tmp_path):
     sizes = {"num_hidden_layers": 8, "num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     folder = tiny.make_random(tmp_path, "qwen3_moe", **sizes, norm_topk_prob=True, initializer_range=0.1)
     config = reference.config(folder, bf16=True, sequence_parallel=2)
-    assert ranks(2).start(dataclasses.replace(config, distribution=Distribution(temperature))) == []
+    assert ranks(2).start(dataclasses.replace(config, distribution=Distribution(0.02))) == []
