@@ -23,6 +23,8 @@ from rljob.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rljob.weights import receivers
 from rljob.weights.rendezvous import GroupRank
 
+KILL_SECONDS = 10
+
 
 class VllmEngine:
     """Implements `Engine`. Construct it inside the event loop that will use it.
@@ -145,7 +147,10 @@ class VllmEngine:
         self._asleep = [tag for tag in self._asleep if tag not in waking]
 
     def close(self) -> None:
+        cores = self._llm.engine_core.resources.engine_manager.processes
         self._llm.shutdown()
+        for core in cores:  # vLLM kills a core that is slow to exit, and does not wait for it to free its memory.
+            core.join(KILL_SECONDS)
 
     def _receive_adapter(self) -> None:
         """Receives the adapter, and writes it to the folder that vLLM loads it from."""
