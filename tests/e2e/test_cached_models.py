@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import jobs
-from tests.support.cached_models import WEIGHTS, hub_spec, share
+from tests.support.cached_models import WEIGHTS, hub_spec
 from tests.support.runs import until
 
 pytestmark = pytest.mark.long
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.long
 def test_a_job_on_shared_storage_downloads_its_model_once_before_it_has_a_cluster(
     onenode_cluster, namespace, tiny_spec, hub
 ):
-    share(onenode_cluster, namespace, "runs", "1T")
+    onenode_cluster.claim_of_size(namespace.name, "1T", "runs", "ReadWriteMany")
     hub.switch(f"hold-{WEIGHTS}")
     namespace.apply(jobs.manifest(hub_spec(tiny_spec, hub, storage={"claimName": "runs"}), "tiny"))
     row = namespace.wait("tiny", lambda row: "Downloading team/tiny into the claim runs" in row["MESSAGE"])[-1]
@@ -51,7 +51,7 @@ def test_jobs_wait_for_a_claim_that_they_can_share_and_then_download_once(
         namespace.apply(jobs.manifest(spec, name))
     namespace.wait("first", lambda row: row["REASON"] == "ModelCacheUnusable" and "does not exist" in row["MESSAGE"])
     assert not namespace.items("pods")
-    share(onenode_cluster, namespace, "models", "1G")
+    onenode_cluster.claim_of_size(namespace.name, "1G", "models", "ReadWriteMany")
     assert doctor("models").startswith("ok")
     assert doctor("host-0").startswith("problem: The claim host-0, which spec.modelCache names, is ReadWriteOnce")
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import entrypoints, jobs
 from tests.support.bad_devices import break_device
-from tests.support.cached_models import WEIGHTS, hub_spec, share
+from tests.support.cached_models import WEIGHTS, hub_spec
 from tests.support.runs import until
 
 pytestmark = pytest.mark.long
@@ -152,7 +152,7 @@ def test_a_model_is_downloaded_before_the_wait_for_quota_and_a_bad_node_is_avoid
     onenode_cluster, namespace, make_queue, tiny_spec, hub
 ):
     make_queue("default", "150m")  # One pod fits at a time, and the cluster does not.
-    share(onenode_cluster, namespace, "runs", "1T")
+    onenode_cluster.claim_of_size(namespace.name, "1T", "runs", "ReadWriteMany")
     pod, repair = break_device(onenode_cluster, namespace)
     spec = hub_spec(tiny_spec, hub, storage={"claimName": "runs"}, trainer={"pod": pod}, backoffLimit=0)
     namespace.apply(jobs.manifest(spec, "tiny"))

@@ -19,11 +19,3 @@ def hub_spec(tiny_spec, hub, **changes):
         driver={"pod": driver_pod},
         **changes,
     )
-
-
-def share(cluster, namespace, claim, size):
-    """Creates a ReadWriteMany claim on a tmpfs of that size."""
-    folder = cluster.folder / f"{namespace.name}-{claim}"
-    folder.mkdir()
-    cluster.run("mount", "-t", "tmpfs", "-o", f"size={size},mode=777", "tmpfs", folder)
-    cluster.share(namespace.name, claim, folder, "ReadWriteMany")

@@ -174,13 +174,13 @@ class OneNodeCluster(Cluster):
         """Makes a folder of this machine available in a namespace as a PersistentVolumeClaim."""
         self.apply(*_host_folder_claim(namespace, claim, path, mode))
 
-    def claim_of_size(self, namespace, size):
+    def claim_of_size(self, namespace, size, claim="sized", mode="ReadWriteOnce"):
         """Creates a claim on a tmpfs, which reports `size` but uses memory only for its files. Returns its name."""
-        folder = self.folder / f"{namespace}-sized"
+        folder = self.folder / f"{namespace}-{claim}"
         folder.mkdir()
         self.run("mount", "-t", "tmpfs", "-o", f"size={size},mode=777", "tmpfs", folder)
-        self.share(namespace, "sized", folder)
-        return "sized"
+        self.share(namespace, claim, folder, mode)
+        return claim
 
     def offer_volume(self, name, capacity, tmpfs_size):
         """Adds a tmpfs volume to the default StorageClass. `capacity` is its declared size."""

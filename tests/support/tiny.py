@@ -134,3 +134,10 @@ def make_long_context(folder):
     """Saves an untrained model with a tokenizer and a context of 8,192 tokens."""
     make_tokenizer().save_pretrained(folder)
     return make_random(folder, "llama", max_position_embeddings=8192, eos_token_id=make_tokenizer().vocab["<|end|>"])
+
+
+def make_with_tasks(folder, count):
+    """Saves the model of `make_long_context`, with so many tasks beside it in tasks.jsonl."""
+    make_long_context(folder)
+    (folder / "tasks.jsonl").write_text(tasks_text(count))
+    return folder

@@ -7,9 +7,7 @@ from tests.support import tiny
 
 @pytest.fixture(scope="session")
 def model_with_tasks(tmp_path_factory):
-    folder = tiny.make_long_context(tmp_path_factory.mktemp("model"))
-    (folder / "tasks.jsonl").write_text(tiny.tasks_text(64))
-    return folder
+    return tiny.make_with_tasks(tmp_path_factory.mktemp("model"), 64)
 
 
 @pytest.fixture

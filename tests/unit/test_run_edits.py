@@ -79,9 +79,7 @@ def write_rows(path, prompts):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tiny.make_long_context(tmp_path_factory.mktemp("model"))
-    (folder / "tasks.jsonl").write_text(tiny.tasks_text(4))
-    return folder
+    return tiny.make_with_tasks(tmp_path_factory.mktemp("model"), 4)
 
 
 @pytest.fixture

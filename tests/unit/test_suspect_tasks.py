@@ -52,9 +52,7 @@ class AuditingWorker(Worker):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tiny.make_long_context(tmp_path_factory.mktemp("model"))
-    (folder / "tasks.jsonl").write_text(tiny.tasks_text(8))
-    return folder
+    return tiny.make_with_tasks(tmp_path_factory.mktemp("model"), 8)
 
 
 @pytest.fixture
