@@ -1,0 +1,225 @@
+"""Images, and how they stand in chat messages.
+
+A message without images has a string as its `content`. A message with images has a list of parts, as chat templates
+expect: `{"type": "text", "text": "..."}` and `{"type": "image", "image": Image}`.
+
+Processes that run users' code import this module, so it imports Pillow only when it reads or writes a picture.
+"""
+
+import base64
+import binascii
+import contextlib
+import hashlib
+import io
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MAX_BYTES = 20 * 2**20
+MAX_PIXELS = 40_000_000
+# Qwen's processors refuse a longer strip, and others shrink its short side to nothing.
+MAX_ASPECT_RATIO = 200
+MAX_IMAGES_PER_PROMPT = 256
+# Pillow reads many more formats, some by starting other programs. It is asked for these alone.
+MEDIA_TYPES = {
+    "PNG": "image/png",
+    "JPEG": "image/jpeg",
+    "WEBP": "image/webp",
+    "GIF": "image/gif",
+    "BMP": "image/bmp",
+    "TIFF": "image/tiff",
+}
+# What stands for an image in plain text, as in verl's prompts.
+PLACEHOLDER = "<image>"
+
+Part = dict[str, Any]
+Content = str | list[Part]
+
+
+class BadImage(ValueError):
+    """Raised for an image that cannot be used. The message continues a sentence whose subject is the image."""
+
+
+@dataclass(frozen=True, repr=False)
+class Image:
+    """An encoded picture that is known to decode, and to be within the limits. Equality is by digest."""
+
+    digest: str
+    """The SHA-256 of `data`, in hexadecimal."""
+    data: bytes = field(compare=False)
+    media_type: str = field(compare=False)
+    width: int = field(compare=False)
+    """The width in pixels of what `to_pil` returns, and so after any rotation that the file asks for."""
+    height: int = field(compare=False)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Reads the bytes of an image file. Raises `BadImage`."""
+        check_byte_count(len(data))
+        with _opened(data) as picture:
+            # Pillow calls a JPEG with several frames, as cameras write them, an MPO.
+            media_type = MEDIA_TYPES.get(picture.format or "", "image/jpeg")
+            width, height = _upright(picture).size
+        return cls(hashlib.sha256(data).hexdigest(), data, media_type, width, height)
+
+    @classmethod
+    def from_pil(cls, picture: "PIL.Image.Image") -> Self:
+        """Encodes a picture without loss. Raises `BadImage`."""
+        _check_size(*picture.size)
+        file = io.BytesIO()
+        _to_rgb(_upright(picture)).save(file, "PNG", compress_level=3, exif=b"", icc_profile=None)
+        return cls.from_bytes(file.getvalue())
+
+    @classmethod
+    def from_data_url(cls, url: str) -> Self:
+        """Reads a `data:image/png;base64,...` URL. Raises `BadImage`."""
+        return cls.from_bytes(decode_data_url(url))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    def to_pil(self) -> "PIL.Image.Image":
+        """Returns the picture that the model sees: upright, in 8-bit RGB, and on white where it is transparent."""
+        with _opened(self.data) as picture:
+            return _to_rgb(_upright(picture))
+
+    def to_data_url(self) -> str:
+        return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
+
+    def __repr__(self) -> str:
+        """Returns a short text that differs between images, so that messages can be hashed or logged as text."""
+        return f"<image {self.width}x{self.height} {self.digest}>"
+
+
+def decode_data_url(url: str) -> bytes:
+    """Returns the bytes in a data URL. Raises `BadImage`."""
+    header, comma, encoded = url.partition(",")
+    if not comma or not header.lower().startswith("data:") or not header.lower().endswith(";base64"):
+        raise BadImage("is not a URL of the form data:image/png;base64,...")
+    return decode_base64(encoded)
+
+
+def decode_base64(encoded: str) -> bytes:
+    """Returns the bytes of an image file that is written in base64. Raises `BadImage`."""
+    encoded = "".join(encoded.split()).rstrip("=")
+    check_byte_count(len(encoded) * 3 // 4)
+    try:
+        return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+    except (binascii.Error, ValueError):
+        raise BadImage("is not valid base64") from None
+
+
+def check_byte_count(count: int) -> None:
+    """Raises `BadImage` if an image file of that size is too large."""
+    if count > MAX_BYTES:
+        raise BadImage(f"has {count / 2**20:,.1f} MiB, and the limit is {MAX_BYTES // 2**20} MiB. Scale it down")
+
+
+def check_header(data: bytes) -> None:
+    """Raises `BadImage` for what an image file's header shows. This takes far less time than decoding it."""
+    check_byte_count(len(data))
+    with _opened(data):
+        pass
+
+
+def _check_size(width: int, height: int) -> None:
+    if not width or not height:
+        raise BadImage("has no pixels")
+    if width * height > MAX_PIXELS:
+        raise BadImage(f"has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all. Scale it down")
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise BadImage(
+            f"has {width:,} x {height:,} pixels, and one side may be at most {MAX_ASPECT_RATIO} times the other"
+        )
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator["PIL.Image.Image"]:
+    """Opens an image file and checks its size. Any failure to decode it, in the caller too, becomes `BadImage`."""
+    import PIL.Image
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
+            picture = PIL.Image.open(io.BytesIO(data), formats=list(MEDIA_TYPES))
+        with picture:
+            _check_size(*picture.size)
+            yield picture
+    except BadImage:
+        raise
+    except PIL.UnidentifiedImageError:
+        raise BadImage("is not a PNG, JPEG, WebP, GIF, BMP or TIFF file") from None
+    except PIL.Image.DecompressionBombError:
+        raise BadImage(f"has more pixels than the limit of {MAX_PIXELS:,}. Scale it down") from None
+    except Exception as error:  # Pillow's decoders raise errors of many types for a damaged file.
+        raise BadImage(f"is damaged: {error}") from None
+
+
+def _upright(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Returns a decoded copy of a picture, turned as its EXIF orientation asks."""
+    import PIL.ImageOps
+
+    return PIL.ImageOps.exif_transpose(picture)
+
+
+def _to_rgb(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Converts a picture to RGB. Pillow alone would drop transparency, and clip 16-bit values to white."""
+    import numpy as np
+    import PIL.Image
+
+    if picture.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(picture, np.float64))
+        # Only 16-bit modes state their range. For the others, it is the usual one that holds every value.
+        ranges = [1, 255, 65535] if picture.mode == "F" else [255, 65535]
+        white = next((limit for limit in ranges if values.max() <= limit), values.max())
+        white = 65535 if picture.mode.startswith("I;16") else white
+        picture = PIL.Image.fromarray(np.rint(values.clip(0) * 255 / white).astype(np.uint8))
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    background = PIL.Image.new("RGBA", picture.size, "white")
+    return PIL.Image.alpha_composite(background, picture.convert("RGBA")).convert("RGB")
+
+
+# Images in messages
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def image_part(image: Image) -> Part:
+    return {"type": "image", "image": image}
+
+
+def join_content(pieces: Iterable[str | Image | Content]) -> Content:
+    """Returns the content that has these pieces in order. It is a string unless there is an image among them."""
+    parts: list[Part] = []
+    for piece in pieces:
+        for part in [image_part(piece)] if isinstance(piece, Image) else parts_of(piece):
+            if part["type"] == "text" and parts and parts[-1]["type"] == "text":
+                parts[-1] = text_part(parts[-1]["text"] + part["text"])
+            else:
+                parts.append(part)
+    return parts if any(part["type"] == "image" for part in parts) else text_of(parts)
+
+
+def parts_of(content: Content | None) -> list[Part]:
+    """Returns a message's content as a list of parts, even if it is a string."""
+    if isinstance(content, list):
+        return content
+    return [text_part(content)] if content else []
+
+
+def text_of(content: Content | None, placeholder: str = "") -> str:
+    """Returns the text of a message's content, with `placeholder` in the place of each image."""
+    return "".join(part["text"] if part["type"] == "text" else placeholder for part in parts_of(content))
+
+
+def images_of(messages: Iterable[Mapping[str, Any]]) -> list[Image]:
+    """Returns the images in messages, in order. An image that is shown twice is listed twice."""
+    parts = (part for message in messages for part in parts_of(message.get("content")))
+    return [part["image"] for part in parts if part["type"] == "image"]
