@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rljob.envs.dataset.reward_inspection import RewardInputs
+from rljob.envs.success import is_full_score
 from rljob.envs.tasks import Task
 from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, MIN_IMPORT_SECONDS
 from rljob.models.thinking import split_thinking
@@ -271,7 +272,7 @@ class Scorer:
                 parts[function.label] = result.score
                 total += function.settings.weight * result.score
                 if function.label in self.success_labels:
-                    passed.append(result.score >= 1 and not result.error)
+                    passed.append(is_full_score(result.score) and not result.error)
         if not parts:
             return self.fault("every reward returned None, so none applies")
         logged = [metric for result in results for metric in result.logged]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rljob.envs.conversation import PROMPT_TOO_LONG, Conversation
+from rljob.envs.success import is_full_score
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob_api.spec import LanguageSpec
@@ -31,6 +32,6 @@ def scored_rollout(
         cut_off=spec.full_algorithm.critic is not None and stop_reason in CUT_SHORT,
         reward=sum(turn_rewards),
         turn_rewards=turn_rewards,
-        success=sum(turn_rewards) >= 1 if success is None else success,
+        success=is_full_score(sum(turn_rewards)) if success is None else success,
         success_is_stated=success_is_stated,
     )
