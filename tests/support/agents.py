@@ -74,7 +74,7 @@ def humaneval():
 
 
 @contextlib.asynccontextmanager
-async def scripted_worker(plan, reply_to, sandbox_broker):
+async def scripted_worker(plan, reply_to, sandbox_broker=None):
     """Starts a real rollout worker with a scripted engine, and yields a function that runs one group of a task.
 
     `reply_to` takes a sample request, and returns the reply as text or as token ids.
@@ -87,7 +87,8 @@ async def scripted_worker(plan, reply_to, sandbox_broker):
         reason = "stop" if tokens[-1] in plan.chat.end_tokens else "length"
         return Reply(tuple(tokens), (-1.0,) * len(tokens), reason, 0)
 
-    config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, sandbox_broker.address)
+    address = sandbox_broker.address if sandbox_broker else None
+    config = RolloutConfig(plan.spec, plan.model, plan.resolved.max_length, plan.bundle, address)
     worker = RolloutWorker(config, [EngineClient(generate)])
     try:
         await worker.open()
