@@ -18,7 +18,8 @@ from tests.support import jobs, tiny
 COUNTER = """
 import os
 class Env:
-    def __init__(self, goal=3, ending=(True, False), log=None, noise=0):
+    def __init__(self, goal=3, ending=(True, False), log=None, noise=0, scale=1):
+        self.scale = scale
         self.goal, self.ending, self.log, self.noise = goal, ending, log, noise
     async def reset(self, *, seed, options):
         self.count = 0
@@ -27,7 +28,7 @@ class Env:
         if action == "crash":
             os._exit(1)
         self.count += 1
-        return f"#{self.count}" + "z" * self.noise, len(action), *(self.ending if self.count == self.goal else (False, False)), {}
+        return f"#{self.count}" + "z" * self.noise, len(action) * self.scale, *(self.ending if self.count == self.goal else (False, False)), {}
     def close(self):
         if self.log:
             open(self.log, "w").write("closed")
@@ -299,6 +300,13 @@ def test_on_error_scores_a_step_that_the_model_broke(run_group):
     environment["text"]["onError"] = -5
     [episode] = run_group(environment, ["ab", "crash"])
     assert (episode.stop_reason, episode.turn_rewards, episode.reward, len(run_group.rows)) == ("error", (2, -5), -3, 1)
+
+
+@pytest.mark.parametrize(("turns", "success"), [(6, True), (5, False)])
+def test_rewards_that_add_up_to_1_apart_from_rounding_are_a_success(run_group, turns, success):
+    [episode] = run_group(counter(goal=turns, scale=1 / 6), ["a"] * turns)
+    assert episode.reward == pytest.approx(turns / 6)
+    assert episode.success == success
 
 
 def test_an_episodes_turns_share_their_tokens(run_group):
