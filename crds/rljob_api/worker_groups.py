@@ -60,7 +60,8 @@ class WorkerGroup:
 def worker_groups(spec: RLJobSpec, resolved: Resolved | None = None) -> list[WorkerGroup]:
     """Returns a job's worker groups.
 
-    If the job inherits its environments, only the preflight's `resolved` tells whether it is a Gymnasium job.
+    If the job inherits its environments, only the preflight's `resolved` tells whether it is a Gymnasium job, or a
+    supervised job without engines.
     """
     if spec.entrypoint:
         configured = [role for role in WORKER_ROLES if role in spec.model_fields_set]
@@ -70,6 +71,8 @@ def worker_groups(spec: RLJobSpec, resolved: Resolved | None = None) -> list[Wor
     inference = spec.inference
     ranks = {role_resource("trainer"): trainer.ranks // trainer.replicas}
     rollout = WorkerGroup("rollout", spec.rollout, 0, {role_resource("rollout"): 1})
+    if not spec.has_engines or (resolved and resolved.zero and not resolved.engine):
+        return [WorkerGroup("trainer", trainer, trainer.gpus, ranks), rollout]
     if spec.is_gym or (resolved and not resolved.engine):
         runners = replace(rollout, resources=rollout.resources | {role_resource("evaluation"): 1})
         return [WorkerGroup("trainer", trainer, trainer.gpus, ranks), runners]

@@ -13,6 +13,8 @@ SMALLEST = {"steps": 10, "model": {"name": "org/model"}, "environments": [{"name
 NO_MODEL = {"model": None, "environments": None}
 ENTRYPOINT = NO_MODEL | {"entrypoint": {"command": ["python", "train.py"]}}
 CARTPOLE = {"model": None, "environments": [{"name": "pole", "gymnasium": {"id": "CartPole-v1"}}]}
+DEMONSTRATIONS = {"name": "chats", "dataset": {"path": "chats.jsonl"}}
+SFT = {"algorithm": {"name": "sft"}, "environments": [DEMONSTRATIONS]}
 
 
 def spec(**changes):
@@ -60,6 +62,18 @@ INVALID = [
     (ENTRYPOINT | {"sandboxes": {"max": 4}}, "entrypoint with a sandbox"),
     (NO_MODEL | {"entrypoint": {"command": []}}, "command"),
     ({"steps": 0}, "steps"),
+    ({"environments": [DEMONSTRATIONS]}, "a dataset needs rewards"),
+    ({"environments": [DEMONSTRATIONS], "from": {"job": "a"}}, "a dataset needs rewards"),
+    ({"environments": [environment(completionColumn="a")]}, "apply only to algorithm.name sft"),
+    ({"environments": [{"name": "a", "episodes": {"job": "a"}}]}, "apply only to algorithm.name sft"),
+    (SFT | {"environments": [{"name": "a", "episodes": {}}]}, "exactly one of job and path"),
+    (SFT | {"environments": [{"name": "a", "text": {"id": "sokoban"}}]}, "has no replies for sft"),
+    (SFT | {"mode": "rollout"}, "remove algorithm.name"),
+    (SFT | {"algorithm": {"name": "sft", "epochs": 3}}, "raise steps to pass over the data again"),
+    (SFT | {"algorithm": {"name": "sft", "groupSize": 4}}, "groupSize applies only to algorithms other than sft"),
+    (SFT | {"algorithm": {"name": "sft", "loss": {"kl": 0.1}}}, "kl applies only to algorithms other than sft"),
+    (SFT | {"inference": {"gpus": 1}}, "inference applies only to a job that samples"),
+    (SFT | {"evaluation": {"samples": 2}}, "samples applies only to a job that samples"),
     ({"algorithm": {"weightDecay": -1}}, "weightDecay"),
     (CARTPOLE | {"algorithm": {"weightDecay": 0.1}}, "weightDecay applies only to a language model"),
     (CARTPOLE | {"algorithm": {"loss": {"maskTruncated": True}}}, "maskTruncated applies only to a language model"),
@@ -199,6 +213,11 @@ INVALID = [
 ]
 # Changes to SMALLEST that both the CLI and the API server must accept.
 VALID = [
+    SFT | {"trainer": {"gpus": 8}, "algorithm": {"name": "sft", "groupsPerStep": 1, "loss": {"average": "episode"}}},
+    SFT | {"environments": [environment(completionColumn="a")], "inference": {"gpus": 1}, "sampling": {"topK": 9}},
+    SFT | {"environments": [{"name": "a", "episodes": {"job": "a", "minReward": 0.5, "maxPerTask": 2}}]},
+    SFT | {"environments": [DEMONSTRATIONS, {"name": "a", "weight": 0, "text": {"id": "sokoban"}}]},
+    {"from": {"job": "a", "resume": True}, "environments": [DEMONSTRATIONS]},
     {
         "environments": [
             environment(rewards=[{"name": "math", "label": "right", "success": True}], encoding="cp1250"),

@@ -7,6 +7,7 @@ from rljob_api.spec.agents import AgentSpec
 from rljob_api.spec.algorithm import AlgorithmSpec
 from rljob_api.spec.entrypoint import EntrypointSpec
 from rljob_api.spec.environments import CodeSpec, DatasetSpec, EnvironmentSpec, ExampleSpec, RewardSpec, TextEnvSpec
+from rljob_api.spec.episodes import StoredEpisodesSpec
 from rljob_api.spec.gym import GymnasiumEnvSpec, NetworkSpec, PettingZooEnvSpec
 from rljob_api.spec.job import GymSpec, LanguageSpec, RLJobSpec
 from rljob_api.spec.learning import CheckpointSpec, EvaluationSpec, LoraSpec, ModelSpec, SamplingSpec
@@ -52,6 +53,7 @@ __all__ = [
     "SandboxSpec",
     "SandboxesSpec",
     "StorageSpec",
+    "StoredEpisodesSpec",
     "TextEnvSpec",
     "TrainerSpec",
     "WorkersSpec",

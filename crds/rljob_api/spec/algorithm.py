@@ -165,6 +165,7 @@ ADVANTAGE_PRESETS: dict[str, Json] = {
     "stepReinforce": _GROUP_BASELINE | {"turn_gamma": 0.95},
     "reinforcePlusPlus": {"gamma": 1.0, "kl": 0.0, "whiten": True},
     "ppo": {"gamma": 1.0, "turn_gamma": 0.95, "gae_lambda": 1.0, "bi_level": False, "kl": 0.0, "whiten": True},
+    "sft": {},
 }
 # Each loss's defaults for `loss`.
 LOSS_PRESETS: dict[str, Json] = {
@@ -207,15 +208,15 @@ def _only_for_algorithms(field: str, names: list[str]) -> ValidationRule:
 class AlgorithmSpec(StrictModel):
     """Settings of the learning algorithm."""
 
-    name: Literal["grpo", "rloo", "gspo", "cispo", "stepReinforce", "reinforcePlusPlus", "ppo"] = Field(
+    name: Literal["grpo", "rloo", "gspo", "cispo", "stepReinforce", "reinforcePlusPlus", "ppo", "sft"] = Field(
         "grpo", json_schema_extra=NO_CRD_DEFAULT
     )
-    """The algorithm, which is a preset for `advantage` and `loss`. Defaults to `grpo`, or `ppo` for Gymnasium and
-    PettingZoo.
+    """The algorithm, which is a preset for `advantage` and `loss`. `sft` is supervised fine-tuning, which trains on the
+    data's own replies. Defaults to `grpo`, or `ppo` for Gymnasium and PettingZoo.
     """
     learning_rate: float | None = Field(None, gt=0)
-    """The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 with LoRA. For Gymnasium it
-    defaults to 1e-3, or 3e-4 with image observations.
+    """The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 for sft, and to ten times
+    that with LoRA. For Gymnasium it defaults to 1e-3, or 3e-4 with image observations.
     """
     weight_decay: float | None = Field(None, ge=0)
     """AdamW's weight decay, applied to every trained parameter. Defaults to 0."""
@@ -224,7 +225,7 @@ class AlgorithmSpec(StrictModel):
     group_size: int = Field(8, ge=1, le=4096, json_schema_extra=NO_CRD_DEFAULT)
     """The number of episodes that are sampled for each task."""
     groups_per_step: int = Field(16, ge=1, le=65536, json_schema_extra=NO_CRD_DEFAULT)
-    """The number of groups, and so of tasks, in one training step."""
+    """The number of groups, and so of tasks, in one training step. For sft, the number of rows of the data."""
     max_refills: int = Field(0, ge=0, le=2**20, json_schema_extra=NO_CRD_DEFAULT)
     """The maximum number of extra groups that a step samples, to replace groups whose episodes all succeed or all fail.
     If it is above 0, such groups are not trained on, as in DAPO's dynamic sampling.
@@ -301,7 +302,7 @@ class AlgorithmSpec(StrictModel):
     @property
     def full_loss(self) -> LossSpec:
         """The loss settings, with the loss's preset filled in."""
-        if self.loss.function:
+        if self.loss.function or self.name == "sft":
             return _fill_defaults(self.loss, average="token")
         name = self.loss.name or (self.name if self.name in LOSS_PRESETS else "clip")
         return _fill_defaults(self.loss, name=name, max_importance=2.0, **LOSS_PRESETS[name])
@@ -313,6 +314,8 @@ class AlgorithmSpec(StrictModel):
 
     def with_defaults(self, lora: bool, engines_have_own_gpus: bool) -> Self:
         """Returns a copy with the defaults for a language model. Only the fields that apply are filled in."""
+        if self.name == "sft":
+            return _fill_defaults(self, learning_rate=1e-4 if lora else 1e-5).updated(group_size=1, loss=self.full_loss)
         critic = None
         if self.name == "ppo":
             critic = _fill_defaults(self.critic or CriticSpec(), learning_rate=1e-4 if lora else 1e-5)

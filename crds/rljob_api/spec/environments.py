@@ -1,5 +1,6 @@
 """Settings for environments, which supply tasks and score replies, and for the user's code."""
 
+import operator
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from rljob_api.base import (
     ValidationRule,
 )
 from rljob_api.spec.agents import AgentSpec
+from rljob_api.spec.episodes import StoredEpisodesSpec
 from rljob_api.spec.gym import GymnasiumEnvSpec, PettingZooEnvSpec
 from rljob_api.spec.learning import EnvironmentEvaluationSpec
 from rljob_api.spec.openenv import OpenEnvSpec
@@ -114,6 +116,10 @@ class DatasetSpec(StrictModel):
     """
     answer_column: NonEmptyStr | None = None
     """The column that holds the reference answer. Common column names are recognised automatically."""
+    completion_column: NonEmptyStr | None = None
+    """For sft, the column that holds the reply to train on, as text or as chat messages. Common column names are
+    recognised automatically. A conversation that ends with its reply needs none.
+    """
     ignore_columns: list[NonEmptyStr] | None = Field(None, max_length=64)
     """Columns to leave out of the prompt even though their names suggest that they belong in it, such as `system`,
     `tools` or `images`. Otherwise such a column is added to the prompt, or the job is refused if it cannot be.
@@ -124,8 +130,10 @@ class DatasetSpec(StrictModel):
     """A system message for every task that does not have its own."""
     examples: list[ExampleSpec] = Field(default_factory=list, max_length=64)
     """Few-shot examples, which are shown before every prompt."""
-    rewards: list[RewardSpec] = Field(min_length=1, max_length=32)
-    """The rewards that score each reply."""
+    rewards: list[RewardSpec] = Field(default_factory=list, min_length=1, max_length=32, exclude_if=operator.not_)
+    """The rewards that score each reply. They are required, except for sft and distill. For sft they score only the
+    replies that are sampled to evaluate, for which the job then starts an inference engine.
+    """
     tools: list[PythonObject] = Field(default_factory=list, max_length=128)
     """Functions that the model can call, each as module:attribute. The episode ends, and is scored, at the first reply
     without a tool call or after `maxTurns` replies.
@@ -138,7 +146,7 @@ class DatasetSpec(StrictModel):
     rules = (
         ValidationRule(
             "sandbox applies only to a dataset with the code reward",
-            "!has(self.sandbox) || self.rewards.exists(r, has(r.name) && r.name == 'code')",
+            "!has(self.sandbox) || has(self.rewards) && self.rewards.exists(r, has(r.name) && r.name == 'code')",
             lambda self: self.sandbox is None or self.runs_code,
         ),
         ValidationRule(
@@ -184,8 +192,7 @@ class DatasetSpec(StrictModel):
     @property
     def success_is_assumed(self) -> bool:
         """Whether a reward decides success merely because it is the only reward."""
-        first = self.rewards[0]
-        return len(self.rewards) == 1 and first.success is None and not first.checks_answer
+        return len(self.rewards) == 1 and self.rewards[0].success is None and not self.rewards[0].checks_answer
 
 
 class TextEnvSpec(StrictModel):
@@ -266,6 +273,8 @@ class EnvironmentSpec(StrictModel):
     """A multi-turn environment that takes the model's replies as actions, and computes its own rewards."""
     agent: AgentSpec | None = None
     """An environment whose tasks are solved by running commands in a sandbox, and are scored by tests in a sandbox."""
+    episodes: StoredEpisodesSpec | None = None
+    """For sft, the successful episodes of another run as conversations to train on, which is rejection sampling."""
     gymnasium: GymnasiumEnvSpec | None = None
     """An environment with the Gymnasium interface. It trains a policy network instead of a language model."""
     pettingzoo: PettingZooEnvSpec | None = None
@@ -273,10 +282,12 @@ class EnvironmentSpec(StrictModel):
 
     rules = (
         ValidationRule(
-            "an environment takes exactly one of dataset, text, agent, gymnasium and pettingzoo",
-            "[has(self.dataset), has(self.text), has(self.agent), has(self.gymnasium), has(self.pettingzoo)]"
-            ".exists_one(given, given)",
-            lambda self: [self.dataset, self.text, self.agent, self.gymnasium, self.pettingzoo].count(None) == 4,
+            "an environment takes exactly one of dataset, text, agent, episodes, gymnasium and pettingzoo",
+            "[has(self.dataset), has(self.text), has(self.agent), has(self.episodes), has(self.gymnasium),"
+            " has(self.pettingzoo)].exists_one(given, given)",
+            lambda self: (
+                [self.dataset, self.text, self.agent, self.episodes, self.gymnasium, self.pettingzoo].count(None) == 5
+            ),
         ),
         ValidationRule(
             "an environment's evaluation applies only to a language model",
@@ -289,6 +300,11 @@ class EnvironmentSpec(StrictModel):
     def gym(self) -> GymnasiumEnvSpec | None:
         """The Gymnasium or PettingZoo settings, or None if this environment is for a language model."""
         return self.gymnasium or self.pettingzoo
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether the environment can score a reply."""
+        return bool(self.dataset.rewards) if self.dataset else self.episodes is None
 
     @property
     def sandbox(self) -> SandboxSpec | None:

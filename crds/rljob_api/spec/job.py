@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
 from rljob_api.base import NO_CRD_DEFAULT, Count, Duration, StrictModel, ValidationRule
-from rljob_api.spec import kinds, traits
+from rljob_api.spec import kinds, supervised, traits
 from rljob_api.spec.algorithm import TRAINING_RULES, AlgorithmSpec
 from rljob_api.spec.editable import EDITABLE_CLAIM_FIELDS
 from rljob_api.spec.entrypoint import EntrypointSpec
@@ -195,6 +195,7 @@ class RLJobSpec(StrictModel):
             lambda self: bool(self.from_ or self.entrypoint or self.environments),
         ),
         *kinds.rules(),
+        *supervised.rules(),
         ValidationRule(
             "model is required, unless it comes from the checkpoint in spec.from",
             f"has(self.from) || has(self.model) || !{kinds.CEL_IS_LANGUAGE}",
@@ -249,16 +250,17 @@ class RLJobSpec(StrictModel):
             lambda self: len({environment.name for environment in self.environments}) == len(self.environments),
         ),
         ValidationRule(
-            "model.toolParser applies only to a dataset with tools, to an agent with a command, or to openenv",
+            "model.toolParser applies only to a dataset with tools, an agent with a command, openenv, or episodes",
             "has(self.from) || !has(self.model) || !has(self.model.toolParser) || !has(self.environments)"
             " || self.environments.exists(e, has(e.dataset) && has(e.dataset.tools)"
-            " || has(e.agent) && has(e.agent.command) || has(e.text) && has(e.text.openenv))",
+            " || has(e.agent) && has(e.agent.command) || has(e.text) && has(e.text.openenv) || has(e.episodes))",
             lambda self: (
                 self.inherits
                 or not (self.model and self.model.tool_parser)
                 or any(environment.dataset and environment.dataset.tools for environment in self.environments)
                 or any(environment.agent and environment.agent.command for environment in self.environments)
                 or any(environment.text and environment.text.openenv for environment in self.environments)
+                or any(environment.episodes for environment in self.environments)
             ),
         ),
         ValidationRule(
@@ -266,7 +268,8 @@ class RLJobSpec(StrictModel):
             "has(self.from) || !has(self.sandboxes) || has(self.entrypoint) && has(self.entrypoint.sandbox)"
             " || has(self.environments) && self.environments.exists(e,"
             " has(e.agent) || has(e.text) && (has(e.text.sandbox) || has(e.text.openenv))"
-            " || has(e.dataset) && e.dataset.rewards.exists(r, has(r.name) && r.name == 'code'))",
+            " || has(e.dataset) && has(e.dataset.rewards)"
+            " && e.dataset.rewards.exists(r, has(r.name) && r.name == 'code'))",
             lambda self: self.inherits or self.sandboxes is None or self.has_sandboxes,
         ),
         ValidationRule(
@@ -289,7 +292,7 @@ class RLJobSpec(StrictModel):
         ValidationRule(
             "with inference.colocate false the engines need GPUs of their own: set inference.gpus",
             f"{_CEL_COLOCATED} || {_CEL_TRAINER_GPUS} == 0 || self.inference.gpus > 0",
-            lambda self: self.colocated or self.trainer.gpus == 0 or self.inference.gpus > 0,
+            lambda self: self.inference.colocate is not False or self.trainer.gpus == 0 or self.inference.gpus > 0,
         ),
         ValidationRule(
             "colocated engines take turns with the trainer, so they cannot run ahead of it: "
@@ -327,6 +330,18 @@ class RLJobSpec(StrictModel):
     def is_language(self) -> bool:
         """Whether the job has an environment for a language model."""
         return any(not environment.gym for environment in self.environments)
+
+    @property
+    def is_supervised(self) -> bool:
+        """Whether the job trains on its data's own replies."""
+        return self.algorithm.name == "sft"
+
+    @property
+    def has_engines(self) -> bool:
+        """Whether the job may sample replies. A supervised job does so only to evaluate with rewards."""
+        if self.inherits or not self.is_supervised:
+            return True
+        return any(environment.has_rewards for environment in self.environments)
 
     @property
     def may_use_the_hub(self) -> bool:
@@ -405,6 +420,8 @@ class RLJobSpec(StrictModel):
     @property
     def colocated(self) -> bool:
         """Whether the inference engines run in the trainer's pods, alternating with the trainer."""
+        if not self.has_engines:
+            return False
         if self.inference.colocate is not None:
             return self.inference.colocate
         return self.trainer.gpus > 0 and self.inference.gpus == 0
@@ -412,7 +429,7 @@ class RLJobSpec(StrictModel):
     @property
     def engines_have_gpus(self) -> bool:
         """Whether the inference engines run on GPUs, either their own or the trainer's."""
-        return self.gpus > 0
+        return self.has_engines and self.gpus > 0
 
     @property
     def gpus(self) -> int:
@@ -425,6 +442,8 @@ class RLJobSpec(StrictModel):
     @property
     def engines(self) -> int:
         """The total number of inference engines."""
+        if not self.has_engines:
+            return 0
         if self.colocated:
             return self.trainer.ranks // self.inference.tensor_parallel
         return self.inference.replicas * max(self.inference.gpus // self.inference.tensor_parallel, 1)

@@ -47,7 +47,8 @@ GYM_ONLY_FIELDS = ("network", "algorithm.transitionsPerStep", "algorithm.normali
 # The CEL counterparts of `RLJobSpec.is_gym` and `RLJobSpec.is_language`.
 CEL_IS_GYM = "(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))"
 CEL_IS_LANGUAGE = (
-    "(has(self.environments) && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent)))"
+    "(has(self.environments) && self.environments.exists(e,"
+    " has(e.dataset) || has(e.text) || has(e.agent) || has(e.episodes)))"
 )
 
 

@@ -126,7 +126,8 @@ class EvaluationSpec(StrictModel):
     """
     metric: NonEmptyStr = Field("reward", max_length=400, json_schema_extra=NO_CRD_DEFAULT)
     """The metric that decides which evaluation is the best: `reward`, `pass@K`, a reward's label, or the name of a
-    PettingZoo agent. Prefix it with ENVIRONMENT/ to use only that environment.
+    PettingZoo agent. Prefix it with ENVIRONMENT/ to use only that environment. Defaults to `reward`, or for sft to
+    `loss`, of which the lowest is the best.
     """
     video: bool = Field(False, json_schema_extra=NO_CRD_DEFAULT)
     """For Gymnasium, whether each evaluation saves each environment's first episode as a GIF, under videos/ in the run

@@ -448,6 +448,12 @@ spec:
                                   type: string
                                   description: The column that holds the reference answer. Common column names are recognised
                                     automatically.
+                                completionColumn:
+                                  minLength: 1
+                                  type: string
+                                  description: For sft, the column that holds the reply to train on, as text or as chat messages.
+                                    Common column names are recognised automatically. A conversation that ends with its reply
+                                    needs none.
                                 ignoreColumns:
                                   items:
                                     minLength: 1
@@ -486,7 +492,9 @@ spec:
                                   maxItems: 64
                                   type: array
                                 rewards:
-                                  description: The rewards that score each reply.
+                                  description: The rewards that score each reply. They are required, except for sft and distill.
+                                    For sft they score only the replies that are sampled to evaluate, for which the job then
+                                    starts an inference engine.
                                   items:
                                     description: One part of a dataset environment's reward.
                                     properties:
@@ -645,10 +653,10 @@ spec:
                                   type: object
                               required:
                               - path
-                              - rewards
                               type: object
                               x-kubernetes-validations:
-                              - rule: '!has(self.sandbox) || self.rewards.exists(r, has(r.name) && r.name == ''code'')'
+                              - rule: '!has(self.sandbox) || has(self.rewards) && self.rewards.exists(r, has(r.name) && r.name
+                                  == ''code'')'
                                 message: sandbox applies only to a dataset with the code reward
                               - rule: '!has(self.maxTurns) || (has(self.tools) && size(self.tools) > 0)'
                                 message: maxTurns applies only to a dataset with tools
@@ -1192,6 +1200,41 @@ spec:
                               x-kubernetes-validations:
                               - rule: '!has(self.systemPrompt) || !has(self.command) || size(self.command) == 0'
                                 message: 'systemPrompt applies only to the built-in agent: remove either systemPrompt or command'
+                            episodes:
+                              description: For sft, the successful episodes of another run as conversations to train on, which
+                                is rejection sampling.
+                              properties:
+                                job:
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                  type: string
+                                  description: The name of an RLJob in the same namespace, or the name or ID of a stored run
+                                    that `rljob runs` lists. The job waits until that one has ended or is suspended.
+                                path:
+                                  maxLength: 4096
+                                  minLength: 1
+                                  type: string
+                                  description: A run folder, as a path, pvc://CLAIM/PATH or s3://BUCKET/PATH.
+                                environment:
+                                  maxLength: 63
+                                  minLength: 1
+                                  type: string
+                                  description: The environment of that run whose episodes are used. By default those of all
+                                    its environments are.
+                                minReward:
+                                  type: number
+                                  description: The lowest reward of an episode that is used. If this is set, it decides instead
+                                    of the episode's success.
+                                maxPerTask:
+                                  maximum: 2147483647
+                                  minimum: 1
+                                  type: integer
+                                  description: The maximum number of episodes of one task. Those with the highest rewards
+                                    are used. By default there is no limit, so that easy tasks get more weight.
+                              type: object
+                              x-kubernetes-validations:
+                              - rule: has(self.job) != has(self.path)
+                                message: episodes takes exactly one of job and path
                             gymnasium:
                               description: An environment with the Gymnasium interface. It trains a policy network instead
                                 of a language model.
@@ -1273,9 +1316,9 @@ spec:
                           - name
                           type: object
                           x-kubernetes-validations:
-                          - rule: '[has(self.dataset), has(self.text), has(self.agent), has(self.gymnasium), has(self.pettingzoo)].exists_one(given,
-                              given)'
-                            message: an environment takes exactly one of dataset, text, agent, gymnasium and pettingzoo
+                          - rule: '[has(self.dataset), has(self.text), has(self.agent), has(self.episodes), has(self.gymnasium),
+                              has(self.pettingzoo)].exists_one(given, given)'
+                            message: an environment takes exactly one of dataset, text, agent, episodes, gymnasium and pettingzoo
                           - rule: '!has(self.evaluation) || !(has(self.gymnasium) || has(self.pettingzoo))'
                             message: an environment's evaluation applies only to a language model
                         maxItems: 64
@@ -1409,8 +1452,9 @@ spec:
                         description: The learning algorithm and its hyperparameters.
                         properties:
                           name:
-                            description: The algorithm, which is a preset for `advantage` and `loss`. Defaults to `grpo`,
-                              or `ppo` for Gymnasium and PettingZoo.
+                            description: The algorithm, which is a preset for `advantage` and `loss`. `sft` is supervised
+                              fine-tuning, which trains on the data's own replies. Defaults to `grpo`, or `ppo` for Gymnasium
+                              and PettingZoo.
                             enum:
                             - grpo
                             - rloo
@@ -1419,12 +1463,14 @@ spec:
                             - stepReinforce
                             - reinforcePlusPlus
                             - ppo
+                            - sft
                             type: string
                           learningRate:
                             exclusiveMinimum: true
                             type: number
-                            description: The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 with
-                              LoRA. For Gymnasium it defaults to 1e-3, or 3e-4 with image observations.
+                            description: The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 for
+                              sft, and to ten times that with LoRA. For Gymnasium it defaults to 1e-3, or 3e-4 with image
+                              observations.
                             minimum: 0
                           weightDecay:
                             minimum: 0
@@ -1453,7 +1499,8 @@ spec:
                             minimum: 1
                             type: integer
                           groupsPerStep:
-                            description: The number of groups, and so of tasks, in one training step. Defaults to 16.
+                            description: The number of groups, and so of tasks, in one training step. For sft, the number
+                              of rows of the data. Defaults to 16.
                             maximum: 65536
                             minimum: 1
                             type: integer
@@ -1807,7 +1854,7 @@ spec:
                           metric:
                             description: 'The metric that decides which evaluation is the best: `reward`, `pass@K`, a reward''s
                               label, or the name of a PettingZoo agent. Prefix it with ENVIRONMENT/ to use only that environment.
-                              Defaults to `reward`.'
+                              Defaults to `reward`, or for sft to `loss`, of which the lowest is the best.'
                             maxLength: 400
                             minLength: 1
                             type: string
@@ -2733,7 +2780,8 @@ spec:
                         0)
                       message: environments are required, unless they come from the checkpoint in spec.from
                     - rule: '!((has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))
-                        && (has(self.environments) && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent))))'
+                        && (has(self.environments) && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent)
+                        || has(e.episodes))))'
                       message: gymnasium and pettingzoo environments cannot be mixed with those of a language model
                     - rule: '!(has(self.algorithm) && has(self.algorithm.name)) || self.algorithm.name == ''ppo'' || !(has(self.environments)
                         && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
@@ -2744,9 +2792,9 @@ spec:
                       message: 'gymnasium and pettingzoo environments have one learner: trainer takes one replica, and at
                         most one GPU'
                     - rule: '!(has(self.algorithm) && has(self.algorithm.minibatches)) || !(has(self.environments) && self.environments.exists(e,
-                        has(e.dataset) || has(e.text) || has(e.agent))) || self.algorithm.minibatches <= (has(self.algorithm.groupSize)
-                        ? self.algorithm.groupSize : 8) * (has(self.algorithm.groupsPerStep) ? self.algorithm.groupsPerStep
-                        : 16)'
+                        has(e.dataset) || has(e.text) || has(e.agent) || has(e.episodes))) || self.algorithm.minibatches <=
+                        (has(self.algorithm.groupSize) ? self.algorithm.groupSize : 8) * (has(self.algorithm.groupsPerStep)
+                        ? self.algorithm.groupsPerStep : 16)'
                       message: there are more minibatches than episodes in a step
                     - rule: '!(has(self.model)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))'
@@ -2854,19 +2902,97 @@ spec:
                         && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
                       message: algorithm.loss.config applies only to a language model
                     - rule: '!(has(self.network)) || !(has(self.environments) && self.environments.exists(e, has(e.dataset)
-                        || has(e.text) || has(e.agent)))'
+                        || has(e.text) || has(e.agent) || has(e.episodes)))'
                       message: network applies only to gymnasium and pettingzoo environments
                     - rule: '!(has(self.algorithm) && has(self.algorithm.transitionsPerStep)) || !(has(self.environments)
-                        && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent)))'
+                        && self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent) || has(e.episodes)))'
                       message: algorithm.transitionsPerStep applies only to gymnasium and pettingzoo environments
                     - rule: '!(has(self.algorithm) && has(self.algorithm.normalizeRewards)) || !(has(self.environments) &&
-                        self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent)))'
+                        self.environments.exists(e, has(e.dataset) || has(e.text) || has(e.agent) || has(e.episodes)))'
                       message: algorithm.normalizeRewards applies only to gymnasium and pettingzoo environments
                     - rule: '!(has(self.evaluation) && has(self.evaluation.video)) || !(has(self.environments) && self.environments.exists(e,
-                        has(e.dataset) || has(e.text) || has(e.agent)))'
+                        has(e.dataset) || has(e.text) || has(e.agent) || has(e.episodes)))'
                       message: evaluation.video applies only to gymnasium and pettingzoo environments
+                    - rule: '!has(self.environments) || (has(self.from) && has(self.from.resume) && self.from.resume) || (has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name in [''sft'', ''distill'']) || self.environments.all(e,
+                        !has(e.dataset) || has(e.dataset.rewards))'
+                      message: a dataset needs rewards, unless algorithm.name is sft or distill
+                    - rule: '!has(self.environments) || (has(self.from) && has(self.from.resume) && self.from.resume) || (has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'') || !self.environments.exists(e, has(e.episodes)
+                        || has(e.dataset) && has(e.dataset.completionColumn))'
+                      message: an environment's episodes and dataset.completionColumn apply only to algorithm.name sft
+                    - rule: '!has(self.environments) || !(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                        == ''sft'') || !self.environments.exists(e, (has(e.text) || has(e.agent)) && e.weight > 0.0)'
+                      message: 'a text or agent environment has no replies for sft to train on: give it weight 0 to only evaluate,
+                        or train on the episodes of a run of it'
+                    - rule: self.mode != 'rollout' || !(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                        == 'sft')
+                      message: 'mode rollout samples episodes, which sft does not: remove algorithm.name'
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name == ''sft'') || !has(self.algorithm.epochs)'
+                      message: 'algorithm.epochs does not apply to sft: raise steps to pass over the data again'
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.groupSize)) || !(has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'')'
+                      message: algorithm.groupSize applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.maxRefills)) || !(has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'')'
+                      message: algorithm.maxRefills applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.maxStaleness)) || !(has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'')'
+                      message: algorithm.maxStaleness applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.minibatches)) || !(has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'')'
+                      message: algorithm.minibatches applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.advantage)) || !(has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'')'
+                      message: algorithm.advantage applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.name)) || !(has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.name applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.clipLow)) || !(has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.clipLow applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.clipHigh)) || !(has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.clipHigh applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.dualClip)) || !(has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.dualClip applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.maxImportance))
+                        || !(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.maxImportance applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.maskTruncated))
+                        || !(has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.maskTruncated applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.kl)) || !(has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.kl applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.entropy)) || !(has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.entropy applies only to algorithms other than sft
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.loss) && has(self.algorithm.loss.function)) || !(has(self.algorithm)
+                        && has(self.algorithm.name) && self.algorithm.name == ''sft'')'
+                      message: algorithm.loss.function applies only to algorithms other than sft
+                    - rule: '!(has(self.trainer) && has(self.trainer.routingReplay)) || !(has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'')'
+                      message: trainer.routingReplay applies only to algorithms other than sft
+                    - rule: '!(has(self.inference)) || !((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                        == ''sft'') && !has(self.from) && has(self.environments) && !self.environments.exists(e, has(e.text)
+                        || has(e.agent) || has(e.dataset) && has(e.dataset.rewards)))'
+                      message: inference applies only to a job that samples, as sft does for rewards
+                    - rule: '!(has(self.sampling)) || !((has(self.algorithm) && has(self.algorithm.name) && self.algorithm.name
+                        == ''sft'') && !has(self.from) && has(self.environments) && !self.environments.exists(e, has(e.text)
+                        || has(e.agent) || has(e.dataset) && has(e.dataset.rewards)))'
+                      message: sampling applies only to a job that samples, as sft does for rewards
+                    - rule: '!(has(self.evaluation) && has(self.evaluation.samples)) || !((has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'') && !has(self.from) && has(self.environments) && !self.environments.exists(e,
+                        has(e.text) || has(e.agent) || has(e.dataset) && has(e.dataset.rewards)))'
+                      message: evaluation.samples applies only to a job that samples, as sft does for rewards
+                    - rule: '!(has(self.evaluation) && has(self.evaluation.sampling)) || !((has(self.algorithm) && has(self.algorithm.name)
+                        && self.algorithm.name == ''sft'') && !has(self.from) && has(self.environments) && !self.environments.exists(e,
+                        has(e.text) || has(e.agent) || has(e.dataset) && has(e.dataset.rewards)))'
+                      message: evaluation.sampling applies only to a job that samples, as sft does for rewards
                     - rule: has(self.from) || has(self.model) || !(has(self.environments) && self.environments.exists(e, has(e.dataset)
-                        || has(e.text) || has(e.agent)))
+                        || has(e.text) || has(e.agent) || has(e.episodes)))
                       message: model is required, unless it comes from the checkpoint in spec.from
                     - rule: self.mode != 'rollout' || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))
@@ -2907,12 +3033,13 @@ spec:
                       message: each environment needs a different name
                     - rule: has(self.from) || !has(self.model) || !has(self.model.toolParser) || !has(self.environments) ||
                         self.environments.exists(e, has(e.dataset) && has(e.dataset.tools) || has(e.agent) && has(e.agent.command)
-                        || has(e.text) && has(e.text.openenv))
-                      message: model.toolParser applies only to a dataset with tools, to an agent with a command, or to openenv
+                        || has(e.text) && has(e.text.openenv) || has(e.episodes))
+                      message: model.toolParser applies only to a dataset with tools, an agent with a command, openenv, or
+                        episodes
                     - rule: has(self.from) || !has(self.sandboxes) || has(self.entrypoint) && has(self.entrypoint.sandbox)
                         || has(self.environments) && self.environments.exists(e, has(e.agent) || has(e.text) && (has(e.text.sandbox)
-                        || has(e.text.openenv)) || has(e.dataset) && e.dataset.rewards.exists(r, has(r.name) && r.name ==
-                        'code'))
+                        || has(e.text.openenv)) || has(e.dataset) && has(e.dataset.rewards) && e.dataset.rewards.exists(r,
+                        has(r.name) && r.name == 'code'))
                       message: sandboxes applies only to an agent, a text environment or entrypoint with a sandbox, or the
                         code reward
                     - rule: '!has(self.inference) || !has(self.inference.gpuMemoryUtilization) || self.inference.gpus > 0
