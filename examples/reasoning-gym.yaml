@@ -15,17 +15,20 @@ spec:
         class: reasoning:ReasoningGym
         config: {task: chain_sum, min_terms: 4, max_terms: 8}
         systemPrompt: &format Reason step by step. Then put only your final answer between <answer> and </answer>.
+        onError: 0 # Some scorers raise on an answer that they cannot parse.
     - name: legs
       text:
         class: reasoning:ReasoningGym
         config: {task: leg_counting}
         systemPrompt: *format
+        onError: 0
     - name: divisors
       weight: 0
       text:
         class: reasoning:ReasoningGym
         config: {task: gcd}
         systemPrompt: *format
+        onError: 0
   code:
     path: code
     requirements: [reasoning-gym==0.1.25]
