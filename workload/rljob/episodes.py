@@ -17,6 +17,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob.images import Image
 from rljob_api.base import Json
 
 # The stop reason of an episode whose sandbox was lost, and which is run again.
@@ -27,21 +28,39 @@ Experts = NDArray[np.unsignedinteger]
 
 
 @dataclass(frozen=True)
+class PlacedImage:
+    """An image in a token sequence. It fills the model's image tokens from `start` to before `end`.
+
+    Markup may stand between those. An image token anywhere else, which the policy can sample, is an ordinary token.
+    """
+
+    image: Image
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
 class ModelInput:
     """Everything that a model reads before it replies. Equal inputs may share a forward pass or a cache entry."""
 
     tokens: tuple[int, ...]
+    images: tuple[PlacedImage, ...] = ()
+    """The images, in order. Token ids alone do not identify an input: they are the same for any image of a size."""
 
     def __len__(self) -> int:
         """Returns the number of positions that the input takes up in the model's context."""
         return len(self.tokens)
 
     def truncated(self, length: int) -> "ModelInput":
-        return ModelInput(self.tokens[:length])
+        """Returns the first `length` tokens, or fewer if that would cut through an image."""
+        length = min([length, *(placed.start for placed in self.images if placed.end > length)])
+        return ModelInput(self.tokens[:length], tuple(placed for placed in self.images if placed.end <= length))
 
-    def common_prefix_length(self, tokens: Sequence[int]) -> int:
-        length = min(len(self), len(tokens))
-        differing = np.flatnonzero(np.not_equal(self.tokens[:length], tokens[:length]))
+    def common_prefix_length(self, other: "ModelInput") -> int:
+        """Returns the number of positions before the first token or image that differs."""
+        unshared_images = set(self.images) ^ set(other.images)
+        length = min(len(self), len(other), *(placed.start for placed in unshared_images))
+        differing = np.flatnonzero(np.not_equal(self.tokens[:length], other.tokens[:length]))
         return int(differing[0]) if len(differing) else length
 
 
@@ -72,6 +91,8 @@ class Turn:
     reply: Reply
     experts: tuple[Experts, ...] = field(default=(), compare=False)
     """The routing of all tokens but the last, in pieces that consecutive turns share. Empty if it is unknown."""
+    images: tuple[PlacedImage, ...] = ()
+    """The images in the prompt."""
 
     @classmethod
     def create(
@@ -86,10 +107,10 @@ class Turn:
         buffer.extend(prompt.tokens[len(buffer) :])
         buffer.extend(reply.tokens)
         if reply.experts_TLK is None:
-            return cls(buffer, len(prompt), reply)
+            return cls(buffer, len(prompt), reply, images=prompt.images)
         source = routed_by or previous
         earlier = source.experts_between(0, len(buffer) - 1 - len(reply.experts_TLK)) if source else ()
-        return cls(buffer, len(prompt), reply, (*earlier, reply.experts_TLK))
+        return cls(buffer, len(prompt), reply, (*earlier, reply.experts_TLK), prompt.images)
 
     @property
     def length(self) -> int:
@@ -99,6 +120,11 @@ class Turn:
     def tokens(self) -> "array[int]":
         """The token ids of the prompt, followed by those of the reply."""
         return self.buffer[: self.length]
+
+    @property
+    def as_input(self) -> ModelInput:
+        """The prompt, followed by the reply."""
+        return ModelInput(tuple(self.tokens), self.images)
 
     @property
     def routed_length(self) -> int:
@@ -223,6 +249,7 @@ class Row:
     """The log-probability of each sampled token under the behaviour policy mu, as the engine reported it."""
     experts: tuple[Experts, ...] = ()
     """The engine's routing of `input_T` for the trainer to replay, in pieces that an episode's rows share."""
+    images: tuple[PlacedImage, ...] = ()
 
     def __len__(self) -> int:
         return len(self.tokens_T)
@@ -241,10 +268,17 @@ class Row:
     def prefix_keys_T(self) -> NDArray[np.signedinteger]:
         """A number for each token of `input_T`. Rows compute the same for as long as these are equal.
 
-        With routing, that is the token's id in the lower 32 bits, and a hash of its experts above them.
+        That is the token's id in the lower 32 bits, and a hash of any experts above them. Within an image, all bits
+        are mixed with its digest.
         """
-        if not self.experts:
-            return self.input_T
+        keys_T = self._routed_keys_T() if self.experts else self.input_T
+        if self.images:
+            keys_T = keys_T.astype(np.int64)
+        for placed in self.images:
+            keys_T[placed.start : placed.end] ^= int(placed.image.digest[:16], 16) >> 1
+        return keys_T
+
+    def _routed_keys_T(self) -> NDArray[np.signedinteger]:
         bytes_TB = np.ascontiguousarray(self.experts_TLK).reshape(len(self.input_T), -1).view(np.uint8)
         words_TW = np.pad(bytes_TB, ((0, 0), (0, -bytes_TB.shape[1] % 4))).view(np.uint32)
         factors_W = np.random.default_rng(0).integers(2**64, size=words_TW.shape[1], dtype=np.uint64)
@@ -252,13 +286,13 @@ class Row:
         return (hashes_T << 32) | self.input_T
 
     @classmethod
-    def with_sampled_suffix(cls, tokens: Sequence[int], sampled: int) -> Self:
+    def with_sampled_suffix(cls, tokens: Sequence[int], sampled: int, images: tuple[PlacedImage, ...] = ()) -> Self:
         """Creates a row whose last `sampled` tokens count as sampled, with log-probabilities of zero.
 
         This is for rows that no engine produced, such as those for measurements and for a critic's bootstrap value.
         """
         sampled_T = np.arange(len(tokens)) >= len(tokens) - sampled
-        return cls(np.array(tokens, np.int32), sampled_T, np.zeros(sampled, np.float32))
+        return cls(np.array(tokens, np.int32), sampled_T, np.zeros(sampled, np.float32), images=images)
 
 
 @dataclass(frozen=True)
@@ -308,12 +342,13 @@ def _to_trajectory(rollout: Rollout, reward: float) -> Trajectory:
     rewards = rollout.episode.turn_rewards or (*[0.0] * (len(turns) - 1), reward)
     chains = _chain_turns(turns, rewards)
     order = [index for chain in chains for index in chain]
+    state = rollout.cut_off_state
     return Trajectory(
         environment=rollout.episode.environment,
         rows=tuple(_merge_turns([turns[index] for index in chain]) for chain in chains),
         turn_lengths=tuple(len(turns[index].reply.tokens) for index in order),
         turn_rewards=tuple(rewards[index] for index in order),
-        cut_off=Row.with_sampled_suffix([*rollout.cut_off_state.tokens, 0], 1) if rollout.cut_off_state else None,
+        cut_off=Row.with_sampled_suffix([*state.tokens, 0], 1, state.images) if state else None,
         truncated=any(turn.reply.stop_reason == "length" for turn in turns),
     )
 
@@ -350,6 +385,7 @@ def _extends(turn: Turn, earlier: Turn) -> bool:
         turn.prompt_length >= earlier.length
         and turn.buffer[reply] == earlier.buffer[reply]  # This rules out most turns without copying their prompts.
         and turn.buffer[: earlier.length] == earlier.tokens
+        and tuple(placed for placed in turn.images if placed.start < earlier.length) == earlier.images
     )
 
 
@@ -360,7 +396,7 @@ def _merge_turns(turns: Sequence[Turn]) -> Row:
     for turn in turns:
         sampled_T[turn.prompt_length : turn.length] = True
     log_mu_N = np.array([log_mu for turn in turns for log_mu in turn.reply.log_probabilities], np.float32)
-    return Row(tokens_T, sampled_T, log_mu_N, _merge_experts(turns))
+    return Row(tokens_T, sampled_T, log_mu_N, _merge_experts(turns), turns[-1].images)
 
 
 def _merge_experts(turns: Sequence[Turn]) -> tuple[Experts, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 from rljob import seeds
 from rljob.envs.prompts import Prompt, PromptBuilder
 from rljob.envs.tasks import Task
-from rljob.episodes import Episode, ModelInput, Reply, Rollout, Turn
+from rljob.episodes import Episode, Reply, Rollout, Turn
 from rljob.inference.engine import Decoding, SampleRequest
 from rljob.models.chat import ChatTokenizer
 from rljob.models.tool_calls.reader import ParsedReply
@@ -115,7 +115,7 @@ class Conversation:
         routed_by = prompt.previous or (self.turns[-1] if self.turns else None)
         known_experts = 0
         if routed_by and routed_by.experts:
-            known_experts = min(prompt.tokens.common_prefix_length(routed_by.tokens), routed_by.routed_length)
+            known_experts = min(prompt.tokens.common_prefix_length(routed_by.as_input), routed_by.routed_length)
         request = SampleRequest(prompt.tokens, decoding, seed, known_experts)
         turn = Turn.create(prompt.tokens, await self._sampler.generate(request), prompt.previous, routed_by)
         self.turns.append(turn)
@@ -159,7 +159,7 @@ class Conversation:
         if not cut_off:
             return Rollout(episode, self.turns)
         if self.messages[-1]["role"] == "assistant":
-            state = ModelInput(tuple(self.turns[-1].tokens))
+            state = self.turns[-1].as_input
         else:
             state = self._prompts.build(self.messages, self._tools).tokens
         return Rollout(episode, self.turns, state.truncated(self._sampler.max_length - 1))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rljob.episodes import ModelInput, Turn
+from rljob.images import images_of
 from rljob.models.chat import ChatTokenizer
 from rljob.models.template_markup import ASK, TOOL, assistant_message, call_id, result_message
 from rljob.models.tool_calls.reader import ParsedReply
@@ -64,13 +65,11 @@ class PromptBuilder:
         previous, new_text = self._after_tool_calls(messages, for_template, tools) or self._after_prefix(rendered)
         prefilled = self._chat.prefilled_text(new_text)
         new_text = self._chat.prefix_longer_than(new_text, self._max_length)
-        if previous is None:
-            return Prompt(messages, tools, rendered, ModelInput(tuple(self._chat.encode(new_text))), None, prefilled)
-        if previous.tokens[-1] in self._chat.end_tokens:
+        if previous and previous.tokens[-1] in self._chat.end_tokens:
             # The sampled end token replaces the one that the template writes, which may be a different end token.
             template_end = next((end for end in self._chat.end_texts if new_text.startswith(end)), "")
             new_text = new_text.removeprefix(template_end)
-        tokens = ModelInput((*previous.tokens, *self._chat.encode_continuation(new_text)))
+        tokens = self._chat.to_input(new_text, images_of(messages), previous.as_input if previous else None)
         return Prompt(messages, tools, rendered, tokens, previous, prefilled)
 
     def add_reply(self, prompt: Prompt, turn: Turn) -> str:
@@ -79,7 +78,7 @@ class PromptBuilder:
         reply = prompt.prefilled + sampled_text
         messages = [*prompt.messages, {"role": "assistant", "content": reply}]
         self._turns_by_messages[_digest(messages, prompt.tools)] = turn
-        rendered = (prompt.rendered + self._chat.as_rendered(sampled_text)).encode()
+        rendered = (prompt.rendered + self._chat.as_rendered(sampled_text, bool(turn.images))).encode()
         self._turns_by_text[len(rendered), hashlib.sha256(rendered).digest()] = turn
         if reply not in self._sampled:
             thinking, answer = self._split(reply)

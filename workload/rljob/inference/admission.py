@@ -58,7 +58,7 @@ class _Episode:
         if self.prompt is None:
             self.group.prompt = self.group.prompt or prompt
             self.prompt = len(prompt)
-            self.shared = prompt.common_prefix_length(self.group.prompt.tokens)
+            self.shared = prompt.common_prefix_length(self.group.prompt)
 
     def size(self, total_passes: int) -> EpisodeSize | None:
         """Returns the size now, or None before the first prompt."""

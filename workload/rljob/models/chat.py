@@ -1,5 +1,6 @@
 """Converts chat messages into a model's token ids, and sampled ids back into text."""
 
+import functools
 import json
 import re
 from collections.abc import Sequence
@@ -8,9 +9,13 @@ from typing import Any
 
 from transformers import AutoConfig, GenerationConfig
 
+from rljob.episodes import ModelInput
+from rljob.images import Image, images_of
+from rljob.models import image_prompts, thinking
 from rljob.models import template_markup as markup
-from rljob.models import thinking
 from rljob.models.escaping import BREAK, TokenEscaper
+from rljob.models.image_processor import ImageProcessor, has_vision
+from rljob.models.image_prompts import MARK_START, ImagePrompts
 from rljob.models.tokenizer import load_tokenizer
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -30,15 +35,29 @@ TOKENS_PER_CUT = 64
 class ChatTokenizer:
     """A model's tokenizer, together with its chat template and the tokens that end a reply."""
 
-    def __init__(self, folder: Path, model: ModelSpec) -> None:
+    def __init__(self, folder: Path, model: ModelSpec, has_tower: bool = True) -> None:
+        """`has_tower` is False in a running job that has not loaded the model's vision tower, and so takes no image."""
+        self._folder = folder
+        self._model = model
+        self._has_tower = has_tower
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+        self.sees_images = has_vision(config)
+        """Whether the model can read images at all."""
+        self.has_rendered_images = False
+        """Whether any prompt so far had an image. The preflight learns from this that the job needs the tower."""
         self.tokenizer: Any = load_tokenizer(folder, model.trust_remote_code)
         template = model.chat_template or self.tokenizer.chat_template or _processor_template(folder)
         self.has_template = bool(template)
         self.tokenizer.chat_template = template or PLAIN_TEMPLATE
+        self.image_template = model.chat_template or _processor_template(folder) or self.tokenizer.chat_template
+        """The template for prompts with images. If the processor has its own, the tokenizer's may be for text only."""
         self.template_args = model.chat_template_args
+        self._takes_only_parts = False
+        if self.sees_images:
+            self._takes_only_parts = markup.QUESTION not in markup.try_render(self.apply_template, [markup.ASK])
         added_tokens = self.tokenizer.added_tokens_decoder
         ids_by_text = {token.content: token_id for token_id, token in added_tokens.items()}
-        declared_ends = _declared_end_tokens(folder, model, self.tokenizer.eos_token_id)
+        declared_ends = _declared_end_tokens(folder, config, self.tokenizer.eos_token_id)
         declared_texts = [self.tokenizer.decode([token]) for token in declared_ends]
         self.markup = markup.discover(self.apply_template, ids_by_text, declared_texts)
         template_ends = {ids_by_text[text] for text in self.markup.end_tokens}
@@ -56,46 +75,87 @@ class ChatTokenizer:
         marks = {text for pair in self.thinking_marks if not pair.answer for text in (pair.open, pair.close)}
         # If the template has no special tokens of its own, the messages are meant to supply them.
         frames_turns = bool(self.markup.turn_tokens)
-        self._escape_all = TokenEscaper((special | framing) - marks if frames_turns else ()).escape
-        self._escape_framing = TokenEscaper(framing - marks if frames_turns else ()).escape
+        self._escape_all = TokenEscaper({MARK_START, *((special | framing) - marks if frames_turns else ())}).escape
+        self._escape_framing = TokenEscaper({MARK_START, *(framing - marks if frames_turns else ())}).escape
+
+    @functools.cached_property
+    def image_prompts(self) -> ImagePrompts:
+        """The model's processor, which is loaded at the first image. Refuses a model or a job that cannot read one."""
+        if not self.sees_images:
+            raise Refusal(Reason.INVALID_PROMPT, f"A prompt has an image, and {self._model.name} reads only text.")
+        if not self._has_tower:
+            raise Refusal(
+                Reason.INVALID_PROMPT,
+                "A prompt has an image, and the job has not loaded the model's vision tower, because its preflight "
+                "saw none. Set spec.model.readsImages to true. The run then goes on from its last checkpoint.",
+            )
+        return ImagePrompts(ImageProcessor(self._folder, self._model.trust_remote_code))
 
     def render(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> str:
         """Applies the chat template, and returns the prompt for the model's next reply, as `encode` takes it.
 
         Text that spells a special token is escaped. System and assistant messages may use those that frame no turn.
+        An image becomes a mark, which `image_prompts` describes.
         """
         escaped = [
             self._escape_framing(message) if message["role"] in ("system", "assistant") else self._escape_all(message)
             for message in messages
         ]
-        return self.apply_template(escaped, self._escape_all(tools), True)
+        tools = self._escape_all(tools)
+        if not images_of(messages):
+            return self.apply_template(escaped, tools, True)
+        tools = self.image_prompts.escape(tools)
+        self.has_rendered_images = True
+        return self.image_prompts.render(escaped, lambda shown: self.apply_template(shown, tools, True))
+
+    def prompt_length(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> int:
+        """Returns the number of tokens in the prompt for the model's next reply. See `count_tokens`."""
+        return self.count_tokens(self.render(messages, tools))
+
+    def count_tokens(self, rendered: str) -> int:
+        """Returns the length of `encode(rendered)` without processing an image. Each can make it a token or two off."""
+        text, sizes = image_prompts.split_marks(rendered)
+        return len(self.encode(text)) + sum(self.image_prompts.processor.count_tokens(size) for size in sizes)
+
+    def to_input(self, rendered: str, images: Sequence[Image], after: ModelInput | None = None) -> ModelInput:
+        """Tokenises a rendered prompt, or the part of one that continues `after`. `images` must include its own."""
+        start = after or ModelInput(())
+        ids = self.encode_continuation(rendered) if after else self.encode(rendered)
+        placed = self.image_prompts.place(rendered, ids, images, len(start)) if images else ()
+        return ModelInput((*start.tokens, *ids), start.images + placed)
 
     def apply_template(self, messages: Sequence[Json], tools: Sequence[Json], generation_prompt: bool) -> str:
         """Applies the chat template without escaping anything."""
+        options = {"chat_template": self.image_template} if isinstance(self.image_template, str) else {}
+        options = (options if images_of(messages) else {}) | self.template_args
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(messages),
+                list(map(image_prompts.with_parts, messages) if self._takes_only_parts else messages),
                 list(tools) or None,
                 tokenize=False,
                 add_generation_prompt=generation_prompt,
-                **self.template_args,
+                **options,
             )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise Refusal(Reason.INVALID_PROMPT, f"The chat template fails on these messages: {error}") from error
         return text
 
-    def as_rendered(self, reply: str) -> str:
+    def as_rendered(self, reply: str, beside_images: bool = False) -> str:
         """Returns a reply's text as `render` has it, if the template keeps the reply as it is."""
-        text: str = self._escape_framing(reply)
+        text: str = self._escape_framing(self.image_prompts.escape(reply) if beside_images else reply)
         return text
 
     def as_model_reads(self, rendered: str) -> str:
         """Returns a rendered prompt decoded from its ids, which shows anything that the tokenizer changes or loses."""
+        if MARK_START in rendered:
+            rendered = image_prompts.describe_marks(rendered, self.image_prompts.processor.count_tokens)
         text: str = self.tokenizer.decode(self.encode(rendered), clean_up_tokenization_spaces=False)
         return text
 
     def encode(self, text: str) -> list[int]:
         """Returns the ids of a text. It adds no start token, because the template writes that."""
+        if self.sees_images and MARK_START in text:
+            text = self.image_prompts.expand(text)
         first, *others = text.split(BREAK)
         ids = self._encode_piece(first)
         for piece in others:
@@ -173,9 +233,8 @@ def _processor_template(folder: Path) -> str | None:
     return template
 
 
-def _declared_end_tokens(folder: Path, model: ModelSpec, tokenizer_eos: int | None) -> tuple[int, ...]:
+def _declared_end_tokens(folder: Path, config: Any, tokenizer_eos: int | None) -> tuple[int, ...]:
     """Returns all end-of-sequence ids. Chat models often have two, and each of their files may name only one."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     declared = [tokenizer_eos, *(getattr(part, "eos_token_id", None) for part in (config, config.get_text_config()))]
     if (folder / "generation_config.json").exists():
         declared.append(GenerationConfig.from_pretrained(folder).eos_token_id)
