@@ -308,6 +308,8 @@ class Trajectory:
     """`Rollout.cut_off_state`, if there is one, followed by a dummy token at which the critic's value is read."""
     truncated: bool = False
     """Whether any reply reached its token limit."""
+    log_teacher_N: NDArray[np.float32] | None = None
+    """The teacher's log-probability of each sampled token of `rows`, if the teacher has engines of its own."""
 
 
 def mean_of_present(values: Iterable[float | None]) -> float | None:

@@ -46,11 +46,16 @@ class AdvantageSpec(StrictModel):
     this value times the token's log-ratio to the reference model, which is the untrained `spec.model`. Defaults to 0.
     """
     whiten: bool | None = None
-    """Whether to standardise the advantages over all tokens of the step. Defaults to true only for ppo and
+    """Whether to standardise the rewards' advantages over all tokens of the step. Defaults to true only for ppo and
     reinforcePlusPlus.
     """
+    teacher_weight: float | None = Field(None, gt=0)
+    """The weight of `spec.teacher`. Each token's advantage is raised by this value times the log-ratio of the teacher's
+    probability to the policy's, after whitening. Defaults to 1 for distill. With another algorithm, set it to add the
+    teacher to the rewards.
+    """
     clip: float | None = Field(None, gt=0)
-    """The maximum absolute value of an advantage, applied after whitening."""
+    """The maximum absolute value of an advantage, applied after whitening, and again after the teacher's term."""
     keep_share: float | None = Field(None, gt=0, le=1)
     """The fraction of each step's groups to train on. The groups whose rewards vary most are kept. By default all
     groups are.
@@ -166,6 +171,7 @@ ADVANTAGE_PRESETS: dict[str, Json] = {
     "reinforcePlusPlus": {"gamma": 1.0, "kl": 0.0, "whiten": True},
     "ppo": {"gamma": 1.0, "turn_gamma": 0.95, "gae_lambda": 1.0, "bi_level": False, "kl": 0.0, "whiten": True},
     "sft": {},
+    "distill": {"teacher_weight": 1.0},
 }
 # Each loss's defaults for `loss`.
 LOSS_PRESETS: dict[str, Json] = {
@@ -181,7 +187,7 @@ TRAINING_RULES = (
     ValidationRule(
         "with a groupSize of 1 every advantage would be zero, as a reply is compared with its group: "
         "use 2 or more, or another advantage.baseline",
-        f"!has(self.groupSize) || self.groupSize > 1 || {_CEL_NAME} in ['ppo', 'reinforcePlusPlus']"
+        f"!has(self.groupSize) || self.groupSize > 1 || {_CEL_NAME} in ['ppo', 'reinforcePlusPlus', 'distill']"
         f" || (has(self.advantage) && has(self.advantage.function))"
         f" || !({_CEL_BASELINE} in ['group', 'leaveOneOut'])",
         lambda self: self.group_size > 1 or self.full_advantage.baseline not in ("group", "leaveOneOut"),
@@ -189,8 +195,8 @@ TRAINING_RULES = (
     ValidationRule(
         "with one episode per step every advantage would be zero, as there is no other episode to compare it with",
         "!has(self.groupSize) || !has(self.groupsPerStep) || self.groupSize * self.groupsPerStep > 1"
-        f" || {_CEL_NAME} == 'ppo' || {_CEL_BASELINE} == 'none'",
-        lambda self: self.episodes > 1 or self.name == "ppo" or self.advantage.baseline == "none",
+        f" || {_CEL_NAME} in ['ppo', 'distill'] || {_CEL_BASELINE} == 'none'",
+        lambda self: self.episodes > 1 or self.name in ("ppo", "distill") or self.advantage.baseline == "none",
     ),
 )
 
@@ -208,11 +214,12 @@ def _only_for_algorithms(field: str, names: list[str]) -> ValidationRule:
 class AlgorithmSpec(StrictModel):
     """Settings of the learning algorithm."""
 
-    name: Literal["grpo", "rloo", "gspo", "cispo", "stepReinforce", "reinforcePlusPlus", "ppo", "sft"] = Field(
-        "grpo", json_schema_extra=NO_CRD_DEFAULT
+    name: Literal["grpo", "rloo", "gspo", "cispo", "stepReinforce", "reinforcePlusPlus", "ppo", "sft", "distill"] = (
+        Field("grpo", json_schema_extra=NO_CRD_DEFAULT)
     )
     """The algorithm, which is a preset for `advantage` and `loss`. `sft` is supervised fine-tuning, which trains on the
-    data's own replies. Defaults to `grpo`, or `ppo` for Gymnasium and PettingZoo.
+    data's own replies. `distill` learns from `spec.teacher`, and not from rewards. Defaults to `grpo`, or `ppo` for
+    Gymnasium and PettingZoo.
     """
     learning_rate: float | None = Field(None, gt=0)
     """The learning rate of the optimizer, which is AdamW. Defaults to 1e-6, or 1e-5 for sft, and to ten times
@@ -281,6 +288,15 @@ class AlgorithmSpec(StrictModel):
             f" || !((has(self.loss.name) ? self.loss.name : {_CEL_NAME}) in ['gspo', 'cispo'])",
             lambda self: self.loss.dual_clip is None or self.full_loss.name == "clip",
         ),
+        ValidationRule(
+            "distill does not learn from rewards, so maxRefills, advantage.keepShare and advantage.whiten do not apply",
+            f"{_CEL_NAME} != 'distill' || !(has(self.maxRefills) && self.maxRefills > 0"
+            " || has(self.advantage) && (has(self.advantage.keepShare) || has(self.advantage.whiten)))",
+            lambda self: (
+                self.name != "distill"
+                or not (self.max_refills or self.advantage.keep_share or self.advantage.whiten is not None)
+            ),
+        ),
         _only_for_algorithms("function", ["grpo", "gspo", "cispo"]),
         *(
             _only_for_algorithms(field, [name for name, preset in ADVANTAGE_PRESETS.items() if field in preset])
@@ -306,6 +322,11 @@ class AlgorithmSpec(StrictModel):
             return _fill_defaults(self.loss, average="token")
         name = self.loss.name or (self.name if self.name in LOSS_PRESETS else "clip")
         return _fill_defaults(self.loss, name=name, max_importance=2.0, **LOSS_PRESETS[name])
+
+    @property
+    def teacher_weight(self) -> float:
+        """The weight of the teacher's term in the advantages, or 0 if they have none."""
+        return self.full_advantage.teacher_weight or 0.0
 
     @property
     def needs_reference(self) -> bool:

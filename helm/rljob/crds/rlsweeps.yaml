@@ -1453,8 +1453,8 @@ spec:
                         properties:
                           name:
                             description: The algorithm, which is a preset for `advantage` and `loss`. `sft` is supervised
-                              fine-tuning, which trains on the data's own replies. Defaults to `grpo`, or `ppo` for Gymnasium
-                              and PettingZoo.
+                              fine-tuning, which trains on the data's own replies. `distill` learns from `spec.teacher`, and
+                              not from rewards. Defaults to `grpo`, or `ppo` for Gymnasium and PettingZoo.
                             enum:
                             - grpo
                             - rloo
@@ -1464,6 +1464,7 @@ spec:
                             - reinforcePlusPlus
                             - ppo
                             - sft
+                            - distill
                             type: string
                           learningRate:
                             exclusiveMinimum: true
@@ -1590,12 +1591,20 @@ spec:
                                   model, which is the untrained `spec.model`. Defaults to 0.
                               whiten:
                                 type: boolean
-                                description: Whether to standardise the advantages over all tokens of the step. Defaults to
-                                  true only for ppo and reinforcePlusPlus.
+                                description: Whether to standardise the rewards' advantages over all tokens of the step. Defaults
+                                  to true only for ppo and reinforcePlusPlus.
+                              teacherWeight:
+                                exclusiveMinimum: true
+                                type: number
+                                description: The weight of `spec.teacher`. Each token's advantage is raised by this value
+                                  times the log-ratio of the teacher's probability to the policy's, after whitening. Defaults
+                                  to 1 for distill. With another algorithm, set it to add the teacher to the rewards.
+                                minimum: 0
                               clip:
                                 exclusiveMinimum: true
                                 type: number
-                                description: The maximum absolute value of an advantage, applied after whitening.
+                                description: The maximum absolute value of an advantage, applied after whitening, and again
+                                  after the teacher's term.
                                 minimum: 0
                               keepShare:
                                 exclusiveMinimum: true
@@ -1732,6 +1741,10 @@ spec:
                         - rule: '!has(self.loss) || !has(self.loss.dualClip) || !((has(self.loss.name) ? self.loss.name :
                             (has(self.name) ? self.name : ''grpo'')) in [''gspo'', ''cispo''])'
                           message: loss.dualClip applies only to the clip loss
+                        - rule: '(has(self.name) ? self.name : ''grpo'') != ''distill'' || !(has(self.maxRefills) && self.maxRefills
+                            > 0 || has(self.advantage) && (has(self.advantage.keepShare) || has(self.advantage.whiten)))'
+                          message: distill does not learn from rewards, so maxRefills, advantage.keepShare and advantage.whiten
+                            do not apply
                         - rule: '!has(self.advantage) || !has(self.advantage.function) || (has(self.name) ? self.name : ''grpo'')
                             in [''grpo'', ''gspo'', ''cispo'']'
                           message: advantage.function applies only to grpo, gspo, cispo
@@ -3001,15 +3014,15 @@ spec:
                       message: 'mode rollout has no trainer to read a checkpoint: remove from, and use that run''s export
                         as the model'
                     - rule: 'self.mode != ''train'' || !has(self.algorithm) || !has(self.algorithm.groupSize) || self.algorithm.groupSize
-                        > 1 || (has(self.algorithm.name) ? self.algorithm.name : ''grpo'') in [''ppo'', ''reinforcePlusPlus'']
-                        || (has(self.algorithm.advantage) && has(self.algorithm.advantage.function)) || !((has(self.algorithm.advantage)
+                        > 1 || (has(self.algorithm.name) ? self.algorithm.name : ''grpo'') in [''ppo'', ''reinforcePlusPlus'',
+                        ''distill''] || (has(self.algorithm.advantage) && has(self.algorithm.advantage.function)) || !((has(self.algorithm.advantage)
                         && has(self.algorithm.advantage.baseline) ? self.algorithm.advantage.baseline : ''group'') in [''group'',
                         ''leaveOneOut''])'
                       message: 'algorithm: with a groupSize of 1 every advantage would be zero, as a reply is compared with
                         its group: use 2 or more, or another advantage.baseline'
                     - rule: 'self.mode != ''train'' || !has(self.algorithm) || !has(self.algorithm.groupSize) || !has(self.algorithm.groupsPerStep)
                         || self.algorithm.groupSize * self.algorithm.groupsPerStep > 1 || (has(self.algorithm.name) ? self.algorithm.name
-                        : ''grpo'') == ''ppo'' || (has(self.algorithm.advantage) && has(self.algorithm.advantage.baseline)
+                        : ''grpo'') in [''ppo'', ''distill''] || (has(self.algorithm.advantage) && has(self.algorithm.advantage.baseline)
                         ? self.algorithm.advantage.baseline : ''group'') == ''none'''
                       message: 'algorithm: with one episode per step every advantage would be zero, as there is no other episode
                         to compare it with'

@@ -25,6 +25,12 @@ class LossInputs:
     entropy_N: Tensor
     row_lengths: list[int]
     """The number of sampled tokens in each row."""
+    tokens_N: Tensor | None = None
+    """The sampled token ids."""
+    log_teacher_N: Tensor | None = None
+    """The teacher's log-probabilities at temperature 1, if the job has a teacher."""
+    log_reference_N: Tensor | None = None
+    """The reference model's log-probabilities, if the job has loaded it."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,10 @@ class Batch:
         """The number of sampled tokens in each row."""
         self.log_mu_N = torch.from_numpy(np.concatenate([row.log_mu_N for row in self.rows])).to(device)
         """The log-probabilities that the engine reported when it sampled."""
+        self.tokens_N = torch.from_numpy(np.concatenate([row.tokens_T[row.sampled_T] for row in self.rows])).to(
+            device, torch.long
+        )
+        """The sampled token ids."""
         self._episode_groups = [number for number, group in enumerate(groups) for _ in group]
         self._episode_lengths = [sum(episode.turn_lengths) for episode in self.episodes]
         self._first_rows = [0, *itertools.accumulate(len(episode.rows) for episode in self.episodes)]
@@ -58,6 +62,14 @@ class Batch:
             )
             for index, episode in enumerate(self.episodes)
         ]
+
+    def log_teacher_N(self) -> Tensor | None:
+        """Returns the log-probabilities that the teacher's engines have given the episodes, or None if it has none."""
+        scores = [episode.log_teacher_N for episode in self.episodes if episode.log_teacher_N is not None]
+        if not scores:
+            return None
+        assert len(scores) == len(self.episodes)
+        return torch.from_numpy(np.concatenate(scores)).to(self.log_mu_N.device)
 
     def untruncated_N(self) -> Tensor:
         """Returns a mask of the tokens that belong to episodes in which no reply was truncated."""

@@ -13,11 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rljob import seeds
-from rljob.algorithms import advantages, estimators, losses, schedules
+from rljob.algorithms import advantages, distillation, estimators, losses, schedules
+from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row, Trajectory
 from rljob.training import recipe
 from rljob.training.batch import Batch, Minibatch
 from rljob.training.messages import TrainerConfig
+from rljob.training.networks import Policy
 from rljob.training.trainer import MetricSums, Trainer, sum_metrics
 from rljob.usercode.base import CodeLocation
 from rljob_api.base import Json
@@ -28,16 +30,21 @@ class Targets:
     """The per-token quantities that stay fixed for a whole step. Those that the algorithm does not need are None."""
 
     advantages_N: Tensor
+    """The advantages from the rewards, without the teacher's term."""
     log_pi_old_N: Tensor | None
     log_reference_N: Tensor | None
     values_N: Tensor | None
     returns_N: Tensor | None
+    log_teacher_N: Tensor | None
+    log_untempered_N: Tensor | None
+    """π_old at temperature 1 without top-k and top-p, to compare with the teacher. None if π_old is that already."""
 
 
 class Learner:
     """Applies spec.algorithm to the networks. Every rank runs the same code on the same episodes.
 
-    `reference` returns the reference model's log-probabilities for some rows, and is None if no KL term needs them.
+    `reference` returns the reference model's log-probabilities for some rows, and is None if nothing needs them.
+    `teacher` does the same for a teacher that the ranks hold.
     """
 
     def __init__(
@@ -47,12 +54,14 @@ class Learner:
         policy: Trainer,
         critic: Trainer | None,
         reference: Callable[[Sequence[Row]], Tensor] | None,
+        teacher: Callable[[Sequence[Row]], Tensor] | None,
     ) -> None:
         self._config = config
         self._algorithm = config.algorithm
         self._policy = policy
         self._critic = critic
         self._reference = reference
+        self._teacher = teacher
         self._estimator = recipe.build_estimator(config.algorithm, code)
         self._policy_loss = recipe.build_policy_loss(config.algorithm, code)
         self.learning_rate_scale = 1.0
@@ -105,6 +114,9 @@ class Learner:
         several_updates = algorithm.epochs * algorithm.minibatches > 1
         log_pi_old_N = self._policy.predict(batch.rows) if several_updates or algorithm.advantage.kl else None
         log_reference_N = self._reference(batch.rows) if self._reference else None
+        log_teacher_N = self._teacher(batch.rows) if self._teacher else batch.log_teacher_N()
+        assert log_teacher_N is not None or not algorithm.teacher_weight
+        log_untempered_N = None if log_teacher_N is None else self._predict_untempered(batch)
         penalties_N = None
         if algorithm.advantage.kl and log_pi_old_N is not None and log_reference_N is not None:
             penalties_N = algorithm.advantage.kl * (log_pi_old_N - log_reference_N)
@@ -119,7 +131,21 @@ class Learner:
             whiten = bool(algorithm.advantage.whiten)
             advantages_N[mask_N] = estimators.whiten_and_clip(raw_N[mask_N], whiten, algorithm.advantage.clip).float()
         returns_N = None if values_N is None else raw_N.float() + values_N
-        return Targets(advantages_N, log_pi_old_N, log_reference_N, values_N, returns_N)
+        return Targets(
+            advantages_N, log_pi_old_N, log_reference_N, values_N, returns_N, log_teacher_N, log_untempered_N
+        )
+
+    def _predict_untempered(self, batch: Batch) -> Tensor | None:
+        """Returns `Targets.log_untempered_N`.
+
+        A tempered or truncated policy would differ even from a teacher with the same weights, and drift away from it.
+        """
+        if self._config.distribution == Distribution():
+            return None
+        policy = self._policy.network
+        assert isinstance(policy, Policy)
+        with policy.scoring_with(Distribution()):
+            return self._policy.predict(batch.rows)
 
     def _predict_values(self, batch: Batch) -> tuple[Tensor | None, list[float]]:
         """Returns the critic's value before each token, or None without a critic, and its value after each episode.
@@ -141,7 +167,7 @@ class Learner:
         critic = self._algorithm.critic
         if critic and step <= critic.warmup_steps:
             return set()
-        if loss.kl or loss.entropy or loss.function:
+        if loss.kl or loss.entropy or loss.function or self._algorithm.teacher_weight:
             return set(range(len(batch.rows)))
         return batch.nonzero_rows(targets.advantages_N)
 
@@ -173,18 +199,37 @@ class Learner:
         log_pi_old_N = log_pi_N.detach() if targets.log_pi_old_N is None else targets.log_pi_old_N[indices]
         log_mu_N = batch.log_mu_N[indices]
         lengths = [batch.row_lengths[row] for row in rows]
-        loss_N, clipped_N = self._policy_loss(
-            losses.LossInputs(log_pi_N, log_pi_old_N, log_mu_N, targets.advantages_N[indices], entropy_N, lengths)
-        )
+        log_reference_N = None if targets.log_reference_N is None else targets.log_reference_N[indices]
+        log_teacher_N = None if targets.log_teacher_N is None else targets.log_teacher_N[indices]
         per_token = {
             "tokenCount": torch.ones_like(entropy_N),
             "entropy": entropy_N,
-            "clipShare": clipped_N,
-            "mismatch": losses.approx_kl(batch.log_mu_N[indices], log_pi_old_N),
+            "mismatch": losses.approx_kl(log_mu_N, log_pi_old_N),
         }
+        advantages_N = targets.advantages_N[indices]
+        if log_teacher_N is not None:
+            # The term is added only here, since with one optimizer step π_old is not known before this pass.
+            log_pupil_N = log_pi_old_N if targets.log_untempered_N is None else targets.log_untempered_N[indices]
+            per_token["teacherKl"] = log_pupil_N - log_teacher_N
+            advantages_N = distillation.add_teacher(
+                advantages_N, per_token["teacherKl"], self._algorithm.teacher_weight, self._algorithm.advantage.clip
+            )
+        loss_N, per_token["clipShare"] = self._policy_loss(
+            losses.LossInputs(
+                log_pi_N=log_pi_N,
+                log_pi_old_N=log_pi_old_N,
+                log_mu_N=log_mu_N,
+                advantages_N=advantages_N,
+                entropy_N=entropy_N,
+                row_lengths=lengths,
+                tokens_N=batch.tokens_N[indices],
+                log_teacher_N=log_teacher_N,
+                log_reference_N=log_reference_N,
+            )
+        )
         loss_N = loss_N - settings.entropy * entropy_N
-        if targets.log_reference_N is not None:
-            per_token["kl"] = losses.approx_kl(log_pi_N, targets.log_reference_N[indices])
+        if log_reference_N is not None:
+            per_token["kl"] = losses.approx_kl(log_pi_N, log_reference_N)
             loss_N = loss_N + settings.kl * per_token["kl"]
         loss = batch.weighted_sum(loss_N, rows, minibatch)
         return loss, {name: values_N.sum() for name, values_N in per_token.items()}
@@ -218,8 +263,7 @@ class Learner:
 def _policy_metrics(sums: MetricSums, tokens: int, rows: int, learning_rate: float) -> Json:
     """Turns the step's sums into means, over optimizer steps or over tokens."""
     per_token = ["mismatch", "entropy", "clipShare"]
-    if "kl" in sums:
-        per_token.append("kl")
+    per_token += [name for name in ("kl", "teacherKl") if name in sums]
     return {
         **{name: sums[name] / max(sums["updates"], 1) for name in ("loss", "gradientNorm")},
         **{name: sums[name] / max(sums["tokenCount"], 1) for name in per_token},

@@ -57,6 +57,15 @@ class TrainerConfig:
     threads: int = 1
     code: CodeBundle | None = None
     """The user's code, which may hold an advantage or loss function."""
+    loss_reads_reference: bool = False
+    """Whether the user's loss function asks for the reference model's log-probabilities."""
+    teacher: ModelFiles | None = None
+    """The teacher, if the ranks hold it. One with engines of its own has already scored each `Trajectory`."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether training needs the reference model's log-probabilities."""
+        return self.algorithm.needs_reference or self.loss_reads_reference
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ from rljob_api.reasons import Reason
 # The keyword arguments that a user's function may declare.
 ADVANTAGE_ARGUMENTS = ("rewards", "turn_rewards", "lengths", "environment")
 LOSS_ARGUMENTS = ("log_probs", "old_log_probs", "sampled_log_probs", "advantages", "entropy")
+# A loss gets these only if it names them, and not through **kwargs, since it may take a second model to compute them.
+NAMED_LOSS_ARGUMENTS = ("token_ids", "teacher_log_probs", "reference_log_probs")
 
 
 class UsersAdvantage:
@@ -63,13 +65,24 @@ class UsersLoss:
     """A `PolicyLoss` that calls the user's function once for each row, so that it can work on whole sequences."""
 
     def __init__(self, function: Callable[..., Any], config: Json) -> None:
-        self._function = _with_declared_arguments(function, LOSS_ARGUMENTS, config)
+        self._named = _named_parameters(function, NAMED_LOSS_ARGUMENTS, config)
+        self._function = _with_declared_arguments(function, LOSS_ARGUMENTS, config, NAMED_LOSS_ARGUMENTS)
 
     def __call__(self, tokens: LossInputs) -> tuple[Tensor, Tensor]:
-        columns = (tokens.log_pi_N, tokens.log_pi_old_N, tokens.log_mu_N, tokens.advantages_N, tokens.entropy_N)
+        columns = {
+            "log_probs": tokens.log_pi_N,
+            "old_log_probs": tokens.log_pi_old_N,
+            "sampled_log_probs": tokens.log_mu_N,
+            "advantages": tokens.advantages_N,
+            "entropy": tokens.entropy_N,
+            "token_ids": tokens.tokens_N,
+            "teacher_log_probs": tokens.log_teacher_N,
+            "reference_log_probs": tokens.log_reference_N,
+        }
+        by_row = {name: column.split(tokens.row_lengths) for name, column in columns.items() if column is not None}
         row_losses = []
-        for row in zip(*(column.split(tokens.row_lengths) for column in columns), strict=True):
-            arguments = dict(zip(LOSS_ARGUMENTS, row, strict=True))
+        for row in zip(*by_row.values(), strict=True):
+            arguments = dict(zip(by_row, row, strict=True))
             log_pi_N = arguments["log_probs"]
             loss_N = self._function(**arguments)
             if not isinstance(loss_N, Tensor) or loss_N.shape != log_pi_N.shape:
@@ -81,10 +94,26 @@ class UsersLoss:
             row_losses.append(loss_N)
         return torch.cat(row_losses), torch.zeros_like(tokens.log_mu_N, dtype=torch.bool)
 
-    def probe(self) -> None:
-        """Calls the function on made-up rows. The preflight calls this method by name."""
+    def probe(self) -> list[str]:
+        """Calls the function on made-up rows, and returns the `NAMED_LOSS_ARGUMENTS` that it takes.
+
+        The preflight calls this method by name.
+        """
         log_p_N = torch.tensor([-0.5, -1.0, -2.0, -0.1, -3.0])
-        self(LossInputs(log_p_N.clone().requires_grad_(), log_p_N, log_p_N, log_p_N + 1, -log_p_N, [3, 2]))
+        self(
+            LossInputs(
+                log_pi_N=log_p_N.clone().requires_grad_(),
+                log_pi_old_N=log_p_N,
+                log_mu_N=log_p_N,
+                advantages_N=log_p_N + 1,
+                entropy_N=-log_p_N,
+                row_lengths=[3, 2],
+                tokens_N=torch.arange(len(log_p_N)),
+                log_teacher_N=log_p_N / 2,
+                log_reference_N=2 * log_p_N,
+            )
+        )
+        return self._named
 
 
 def fail_run_on_error(function: Callable[..., Any], label: str, folder: str | None) -> Callable[..., Any]:
@@ -111,16 +140,26 @@ def fail_run_on_error(function: Callable[..., Any], label: str, folder: str | No
     return guarded
 
 
-def _with_declared_arguments(function: Callable[..., Any], offered: Sequence[str], config: Json) -> Callable[..., Any]:
+def _with_declared_arguments(
+    function: Callable[..., Any], offered: Sequence[str], config: Json, by_name: Sequence[str] = ()
+) -> Callable[..., Any]:
     """Returns a wrapper that takes all `offered` keywords, and passes on those that `function` declares, plus `config`.
 
-    Raises `Misuse` if the function cannot be called that way.
+    Those in `by_name` are never passed to `**kwargs`. Raises `Misuse` if the function cannot be called that way.
     """
     signature = inspect.signature(function)
     takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     declared = [name for name in offered if takes_all or name in signature.parameters]
+    declared += _named_parameters(function, by_name, config)
     try:
         signature.bind(**dict.fromkeys(declared), **config)
     except TypeError as error:
-        raise Misuse(f"cannot be called: {error}. It may take {', '.join(offered)}, and what is in config") from None
+        choices = ", ".join([*offered, *by_name])
+        raise Misuse(f"cannot be called: {error}. It may take {choices}, and what is in config") from None
     return lambda **arguments: function(**{name: arguments[name] for name in declared}, **config)
+
+
+def _named_parameters(function: Callable[..., Any], names: Sequence[str], config: Json) -> list[str]:
+    """Returns those of `names` that are parameters of the function, and that `config` gives no value."""
+    parameters = inspect.signature(function).parameters
+    return [name for name in names if name in parameters and name not in config]

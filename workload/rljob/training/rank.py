@@ -32,6 +32,7 @@ from rljob.training.messages import (
 )
 from rljob.training.networks import Critic, Network, Policy
 from rljob.training.policy_weights import PolicyWeights
+from rljob.training.teacher import Teacher
 from rljob.training.trainer import Trainer
 from rljob.training.trial_update import TrialUpdate
 from rljob.usercode.base import CodeLocation
@@ -42,7 +43,7 @@ from rljob.weights.rendezvous import GroupRank
 
 
 class TrainerRank:
-    """One trainer rank. It holds its shards of the policy and, if needed, of a critic and a reference model.
+    """One trainer rank. It holds its shards of the policy and, if needed, of a critic, a reference model and a teacher.
 
     The constructor and the methods are collective: every rank must make the same calls in the same order.
     """
@@ -65,7 +66,7 @@ class TrainerRank:
         layout = FileLayout(config.model, self._source_shapes())
         self._weights = PolicyWeights(self._backend, self._policy.network.saved_module, layout)
         self.trainers: dict[NetworkRole, Trainer] = {"policy": self._policy}
-        """The networks that are trained, which excludes the reference model."""
+        """The networks that are trained, which excludes the reference model and the teacher."""
         if algorithm.critic:
             model = self._load_model()
             backbone = structure.backbone(model)
@@ -75,8 +76,9 @@ class TrainerRank:
             self.trainers["critic"] = self._make_trainer(critic)
         # With a new adapter the reference model is the policy with its adapter disabled, so no second copy is loaded.
         self._reference: Trainer | None = None
-        if algorithm.needs_reference and (not config.lora or config.lora.initial):
+        if config.needs_reference and (not config.lora or config.lora.initial):
             self._reference = self._make_policy_trainer(self._load_policy_model().requires_grad_(False))
+        self._teacher = Teacher(config.teacher, config, self._backend, self._rank) if config.teacher else None
         for trainer in self._all_trainers():
             trainer.network.register_forward_hook(lambda *_: on_pass())
         self.state = RankState({role: self._state_of(trainer.network) for role, trainer in self.trainers.items()})
@@ -86,8 +88,9 @@ class TrainerRank:
         code = config.code.install(Path(self._code_folder.name)) if config.code else CodeLocation()
         if code.base:
             os.chdir(code.base)  # Relative paths in the `config` of the user's advantage or loss start there.
-        reference = self._reference_log_probabilities if algorithm.needs_reference else None
-        self._learner = Learner(config, code, self._policy, self.trainers.get("critic"), reference)
+        reference = self._reference_log_probabilities if config.needs_reference else None
+        teacher = self._teacher.log_probabilities if self._teacher else None
+        self._learner = Learner(config, code, self._policy, self.trainers.get("critic"), reference, teacher)
 
     def rehearse(self) -> list[str]:
         """Enables the optimizations that suit the model, and runs the largest pass, which raises if memory runs out.
@@ -102,13 +105,15 @@ class TrainerRank:
             if group_size > 1:
                 group = self._backend.form_sequence_groups(group_size)
                 rehearsal.enable_sequence_parallelism(self._policy, group, config.max_length)
-        for trainer in self._all_trainers():
-            if trainer is not self._policy:
+        for trainer in (self.trainers.get("critic"), self._reference):
+            if trainer:
                 rehearsal.copy_optimizations(policy, trainer.network)
         budget = group_size * config.backend_settings.micro_batch_tokens
         tokens = min(budget, config.algorithm.episodes * config.max_length)
         for trainer in self.trainers.values():
             rehearsal.take_largest_step(trainer, config.max_length, tokens)
+        if self._teacher:
+            notices += self._teacher.rehearse()
         return notices
 
     def start_trial_update(self) -> None:
@@ -247,6 +252,8 @@ class TrainerRank:
         trainers = list(self.trainers.values())
         if self._reference:
             trainers.append(self._reference)
+        if self._teacher:
+            trainers.append(self._teacher.trainer)
         return trainers
 
     def _load_model(self) -> Any:

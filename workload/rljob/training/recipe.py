@@ -5,7 +5,7 @@ import site
 from collections.abc import Callable
 from typing import Any
 
-from rljob.algorithms import estimators, losses
+from rljob.algorithms import distillation, estimators, losses
 from rljob.training import plugins
 from rljob.usercode import imports
 from rljob.usercode.base import CodeLocation
@@ -21,6 +21,8 @@ def build_estimator(algorithm: AlgorithmSpec, code: CodeLocation) -> estimators.
     settings: Any = algorithm.advantage  # Typed as Any because its optional fields have been filled in.
     if settings.function:
         return _load_plugin(plugins.UsersAdvantage, settings, "spec.algorithm.advantage.function", code)
+    if algorithm.name == "distill":
+        return distillation.without_rewards
     if algorithm.critic:
         return functools.partial(
             estimators.gae_with_critic,

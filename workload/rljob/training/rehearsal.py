@@ -119,18 +119,23 @@ def take_largest_step(trainer: Trainer, max_length: int, tokens: int) -> None:
     """Takes an optimizer step at peak memory use, with a micro-batch of `tokens` or one full row. No weight changes."""
     # This allocates the optimizer's state, which is in memory from the first optimizer step on.
     trainer.reset_optimizer(0)
+    rows = largest_micro_batch(trainer, max_length, tokens)
+    # The first pass allocates the gradients, which a real optimizer step holds in all its later passes.
+    for micro_batch in ([PLACEHOLDER_ROW], rows):
+        trainer.sharded.backward(0 * trainer.sharded.forward(micro_batch).sum())
+    trainer.sharded.step(learning_rate=0.0)
+    trainer.reset_optimizer(0)
+
+
+def largest_micro_batch(trainer: Trainer, max_length: int, tokens: int) -> list[Row]:
+    """Returns random rows that fill a micro-batch of `tokens`, or one full row."""
     pass_tokens = max(tokens, max_length) if trainer.network.packs_rows else max_length
     full_rows, remainder = divmod(pass_tokens, max_length)
     lengths = [max_length] * full_rows
     if remainder > 1:
         lengths.append(remainder)
     # Each row has its own seed, so that the rows share no prefix.
-    rows = [random_row(trainer, length, seed) for seed, length in enumerate(lengths)]
-    # The first pass allocates the gradients, which a real optimizer step holds in all its later passes.
-    for micro_batch in ([PLACEHOLDER_ROW], rows):
-        trainer.sharded.backward(0 * trainer.sharded.forward(micro_batch).sum())
-    trainer.sharded.step(learning_rate=0.0)
-    trainer.reset_optimizer(0)
+    return [random_row(trainer, length, seed) for seed, length in enumerate(lengths)]
 
 
 def _enable_fused_kernels(trainer: Trainer, row: Row, expected: ProbeResult) -> Iterator[str]:

@@ -35,7 +35,7 @@ class StatePiece:
 class ShardedNetwork(Protocol):
     """A network that is sharded across the ranks, with its AdamW optimizer.
 
-    A frozen network has no optimizer, and so cannot take a backward pass or a step.
+    A frozen network has no optimizer, and so cannot take a step. Its backward pass only reaches its inputs.
     """
 
     revision: int

@@ -30,16 +30,24 @@ class DeepSpeedNetwork:
         self.revision = 0
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
-        output: Tensor = self._module(rows) if self._engine is None else self._engine(rows)
+        # ZeRO-3's hooks are on the module. The engine would only add one that forbids a frozen network's backward pass.
+        output: Tensor = self._module(rows) if self._optimizer is None else self._engine(rows)
         return output
 
     def abandon_pass(self) -> None:
         # ZeRO-3 still counts the modules of that pass as running, and keeps their parameters gathered.
-        if offload := getattr(getattr(self._engine, "optimizer", None), "parameter_offload", None):
+        zero_optimizer = getattr(self._engine, "optimizer", None)
+        # For a frozen network, DeepSpeed puts the object that gathers parameters in the optimizer's place.
+        offload = getattr(zero_optimizer, "parameter_offload", None) if self._optimizer else zero_optimizer
+        if offload:
             offload.partition_all_parameters()
             offload.get_param_coordinator().reset_step()
 
     def backward(self, loss: Tensor) -> None:
+        if self._optimizer is None:
+            loss.backward()  # type: ignore[no-untyped-call]
+            self.abandon_pass()  # No optimizer releases the parameters that the pass has gathered.
+            return
         # "gas" is the number of gradient accumulation steps.
         self._engine.backward(loss, scale_wrt_gas=False)
 
