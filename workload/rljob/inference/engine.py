@@ -72,6 +72,15 @@ class SampleRequest:
     """A request without one does not wait for room."""
 
 
+@dataclass(frozen=True)
+class ScoreRequest:
+    """A request for the log-probabilities of some tokens of a sequence, at temperature 1."""
+
+    sequence: ModelInput
+    positions: tuple[int, ...]
+    """The positions of those tokens, in order. None of them is 0, and the last is the sequence's last."""
+
+
 class EngineLost(Failure):
     """An engine has failed or was closed. The request did not cause that, and can be retried on another engine."""
 
@@ -83,6 +92,9 @@ class Engine(Protocol):
         """Returns why the engine can no longer serve requests, or None if it is healthy."""
 
     async def generate(self, request: SampleRequest) -> Reply: ...
+
+    async def score(self, request: ScoreRequest) -> list[float]:
+        """Returns the log-probability of each requested token, given all that precede it."""
 
     async def describe_cache(self) -> KvCache | None:
         """Returns the engine's KV cache, or None if it allocates one for each batch."""

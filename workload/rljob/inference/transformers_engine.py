@@ -1,6 +1,6 @@
 """An inference engine built on transformers, which runs wherever torch does.
 
-Tensor suffixes: B sequence in the batch, T token, V vocabulary.
+Tensor suffixes: B sequence in the batch, T token, N scored token, V vocabulary.
 """
 
 import asyncio
@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from torch.nn.functional import cross_entropy
 
 from rljob import gpu
 from rljob.episodes import Reply
-from rljob.inference.engine import Decoding, EngineConfig, EngineLost, SampleRequest
+from rljob.inference.engine import Decoding, EngineConfig, EngineLost, SampleRequest, ScoreRequest
 from rljob.inference.invariance import BatchInvariantMode, matmul_in_tiles
 from rljob.inference.routing_recorder import RoutingRecorder
 from rljob.models import lora, network
@@ -29,6 +30,8 @@ MAX_BATCH_REQUESTS = 64
 MAX_BATCH_TOKENS = 32_768
 # A batch starts once no new request has arrived for this long.
 BATCH_WAIT_SECONDS = 0.02
+# Scoring normalises the logits of this many tokens at a time, so that it needs no second copy of them all.
+SCORED_CHUNK_TOKENS = 512
 
 QueuedRequest = tuple[SampleRequest, "asyncio.Future[Reply]"]
 
@@ -69,6 +72,11 @@ class TransformersEngine:
         if self._server is None or self._server.done():
             self._server = asyncio.create_task(self._serve())
         return await reply
+
+    async def score(self, request: ScoreRequest) -> list[float]:
+        if self._closed:
+            raise EngineLost(Reason.WORKER_LOST, "The engine was closed.", final=False)
+        return await asyncio.wrap_future(self._thread.submit(self._score, request))
 
     async def describe_cache(self) -> None:
         return None
@@ -200,6 +208,20 @@ class TransformersEngine:
             mask_BT = torch.nn.functional.pad(mask_BT[kept], (0, 1), value=1)
             input_BT = self._tensor([tokens[index][-1:] for index in active])
         return [replies[index] for index in range(len(requests))]
+
+    @torch.no_grad()
+    def _score(self, request: ScoreRequest) -> list[float]:
+        """Scores one sequence in a pass of its own. A whole sequence keeps the device busy without a batch."""
+        tokens_T = self._tensor(list(request.sequence.tokens))
+        positions_N = self._tensor(list(request.positions))
+        logits_NV = self._model(input_ids=tokens_T[None, :-1], use_cache=False, logits_to_keep=positions_N - 1).logits[
+            0
+        ]
+        chunks = zip(
+            logits_NV.split(SCORED_CHUNK_TOKENS), tokens_T[positions_N].split(SCORED_CHUNK_TOKENS), strict=True
+        )
+        losses = [cross_entropy(chunk_NV.float(), targets_N, reduction="none") for chunk_NV, targets_N in chunks]
+        return torch.cat(losses).neg().tolist()
 
     def _stop_reason(self, tokens: list[int], decoding: Decoding) -> Literal["stop", "length"] | None:
         """Returns why a reply ends with its latest token, or None if it continues."""

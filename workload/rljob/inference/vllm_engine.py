@@ -15,7 +15,7 @@ import torch
 
 from rljob.episodes import Reply
 from rljob.inference import vllm_arguments, vllm_cache, vllm_start
-from rljob.inference.engine import EngineConfig, SampleRequest
+from rljob.inference.engine import EngineConfig, SampleRequest, ScoreRequest
 from rljob.inference.kv_cache import KvCache
 from rljob.inference.vllm_errors import FirstErrorFile
 from rljob.models import adapter_files, tokenizer
@@ -105,6 +105,25 @@ class VllmEngine:
             # In ascending order, rounding that only swaps two of a token's experts does not make two routings differ.
             experts_TLK = await asyncio.to_thread(np.sort, output.routed_experts)
         return Reply(tokens, log_probabilities, output.finish_reason, version, experts_TLK)
+
+    async def score(self, request: ScoreRequest) -> list[float]:
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        # vLLM must have room to sample a token. So the last is left out of the prompt, and scored as a candidate.
+        tokens = request.sequence.tokens
+        parameters = SamplingParams(
+            max_tokens=1,
+            prompt_logprobs=0,
+            logprob_token_ids=[tokens[-1]],
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"prompt_token_ids": list(tokens[:-1])}
+        stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
+        result = [result async for result in stream][-1]
+        by_position = [*result.prompt_logprobs, *result.outputs[0].logprobs]
+        return [by_position[position][tokens[position]].logprob for position in request.positions]
 
     async def describe_cache(self) -> KvCache | None:
         return await vllm_cache.describe(self._llm, self._cache_meter)

@@ -6,7 +6,8 @@ It imports torch and vLLM only after it has claimed its GPUs, so that it never s
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from rljob import machine
@@ -20,7 +21,7 @@ from rljob_api.reasons import Reason
 if TYPE_CHECKING:
     from rljob.episodes import Reply
     from rljob.inference.admission import Admission
-    from rljob.inference.engine import Engine, EngineConfig, EpisodeRef, SampleRequest
+    from rljob.inference.engine import Engine, EngineConfig, EpisodeRef, SampleRequest, ScoreRequest
     from rljob.inference.kv_cache import KvCache
     from rljob.weights.rendezvous import GroupRank
 
@@ -28,7 +29,7 @@ EngineKind = Literal["vllm", "transformers"]
 
 
 class EngineActor(DeviceActor):
-    """Exposes an `Engine`: rollout workers call `admit`, `generate` and `release`, and the driver everything else.
+    """Exposes an `Engine`: rollout workers call `admit`, `generate`, `score` and `release`, and the driver the rest.
 
     Methods without a docstring forward to the engine, and are documented on `Engine`.
     """
@@ -93,12 +94,22 @@ class EngineActor(DeviceActor):
             await asyncio.sleep(1)
 
     async def generate(self, request: SampleRequest) -> Reply:
-        """Samples one reply. If the engine has failed, raises `EngineLost` in place of any reply or other error."""
+        """Samples one reply."""
+        async with self._serving():
+            if self._admission:
+                return await self._admission.generate(request, self._engine.generate)
+            return await self._engine.generate(request)
+
+    async def score(self, request: ScoreRequest) -> list[float]:
+        async with self._serving():
+            return await self._engine.score(request)
+
+    @contextlib.asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        """Surrounds a request. If the engine has failed, raises `EngineLost` in place of any result or other error."""
         try:
             with self._idle_tracker.busy():
-                if self._admission:
-                    return await self._admission.generate(request, self._engine.generate)
-                return await self._engine.generate(request)
+                yield
         except RuntimeError as error:
             if gpu_errors.is_broken_gpu(str(error)):  # Otherwise this would count as the rollout worker's error.
                 self._failure_cause = str(error).strip().partition("\n")[0]
