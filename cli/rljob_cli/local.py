@@ -80,7 +80,7 @@ def check_job(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool
     if folder:
         folder.require_resumable(spec.steps)
     if spec.gpus:
-        _require_gpus(spec.gpus)
+        _require_gpus(spec)
     if ignored_fields := _cluster_only_fields(spec):
         terminal.notice(f"A local run does not use {', '.join(ignored_fields)}.")
     if in_process and "backoffLimit" in spec.as_written():
@@ -98,14 +98,16 @@ def check_job(job: RLJob, base: Path, folder: RunFolder | None, in_process: bool
     return plan
 
 
-def _require_gpus(requested: int) -> None:
+def _require_gpus(spec: RLJobSpec) -> None:
     import torch
 
     available = torch.cuda.device_count()
-    if requested > available:
+    if spec.gpus > available:
+        hosted = [model.hosting_field for model in spec.frozen_models if model.hosting and model.hosting.gpus]
+        askers = " and ".join(["spec.trainer", "spec.inference", *hosted])
         raise Refusal(
             Reason.NOT_ENOUGH_GPUS,
-            f"spec.trainer and spec.inference ask for {requested} GPUs in all, and torch sees {available} here. "
+            f"{askers} ask for {spec.gpus} GPUs in all, and torch sees {available} here. "
             "Lower their gpus with --set, or use rljob submit.",
         )
 
@@ -124,6 +126,9 @@ def _cluster_only_fields(spec: RLJobSpec) -> list[str]:
     role_fields = kind_of(spec).unused_locally
     for role in ("trainer", "inference", "rollout"):
         fields += [f"spec.{role}.{name}" for name in role_fields if name in written.get(role, {})]
+    for model in spec.frozen_models:
+        if model.hosting:
+            fields += [f"{model.hosting_field}.{name}" for name in role_fields if name in model.hosting.as_written()]
     return fields
 
 

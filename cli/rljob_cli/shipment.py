@@ -21,10 +21,11 @@ def pack(spec: RLJobSpec, base: Path, into: IO[bytes], credentials_into: IO[byte
 
     If `credentials_into` is given, any credential files go there instead, as a second archive with the same layout.
     Returns the path of the manifest's folder within the archive, or None if there is nothing to ship. Raises `Refusal`
-    if the files are missing or too large, or if the model is a local folder.
+    if the files are missing or too large, or if a model is a local folder.
     """
     lora = spec.model.lora if spec.model else None
     models = {"spec.model.name": spec.model and spec.model.name, "spec.model.lora.adapter": lora and lora.adapter}
+    models |= {f"{model.field}.name": model.settings.name for model in spec.frozen_models}
     for field, name in models.items():
         if (
             isinstance(name, str)

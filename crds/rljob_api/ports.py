@@ -13,7 +13,9 @@ from rljob_api.launch import FIRST_PORT
 FIRST_HOST_PORT = 20_000
 BLOCK_SIZE = 10
 BLOCK_COUNT = 1000
-POD_ROLES = ("head", "driver", "trainer", "inference", "rollout")
+POD_ROLES = ("head", "driver", "trainer", "inference", "rollout", "reward", "teacher")
+# Fixed, since a driver must find the ports of a head that an earlier operator has started.
+BLOCKS_BETWEEN_JOBS = 5
 # The bash command of `Ports.prelude`, which substitutes the agent's port for PORT.
 _WRITE_AGENT_PORT = (
     "{ (for _ in {1..900}; do sleep 1; for file in /proc/[0-9]*/cmdline; do"
@@ -55,7 +57,7 @@ class Ports:
     @classmethod
     def on_host(cls, job_uid: str, role: str) -> Self:
         """Returns the ports of a role's pods on the host network, from a block that a hash of the job's UID selects."""
-        block = zlib.crc32(job_uid.encode()) * len(POD_ROLES) + POD_ROLES.index(role)
+        block = zlib.crc32(job_uid.encode()) * BLOCKS_BETWEEN_JOBS + POD_ROLES.index(role)
         return cls.starting_at(FIRST_HOST_PORT + BLOCK_SIZE * (block % BLOCK_COUNT))
 
     @property

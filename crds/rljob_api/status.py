@@ -310,6 +310,21 @@ class ResolvedModelCache(ApiModel):
     """Whether the files are in the cache. Until they are, the job takes no GPUs."""
 
 
+class ResolvedFrozenModel(ApiModel):
+    """The files of a reward model or a teacher."""
+
+    name: str
+    """The model's name, as the spec gives it."""
+    requested_revision: str | None = None
+    """The `revision` that the spec gives."""
+    revision: str | None = None
+    """The model's commit on the Hugging Face Hub."""
+    digest: str
+    """A hash of the model's files or Hub commit."""
+    trust_remote_code: bool = Field(False, exclude_if=operator.not_)
+    """The value of the model's `trustRemoteCode`."""
+
+
 class Resolved(ApiModel):
     """The defaults that the preflight resolved and the inputs that it found. They hold until the spec is edited."""
 
@@ -326,13 +341,16 @@ class Resolved(ApiModel):
     trained_parameters: int
     """The number of parameters that the optimizer updates, including those of adapters and the critic."""
     needs: dict[str, ResourceEstimate] = Field(default_factory=dict)
-    """The estimated resource use of one pod of each role: `trainer`, `inference` or `rollout`. The pods request this
-    much memory and disk, unless the spec sets their resources or the Helm chart's defaults are higher.
+    """The estimated resource use of one pod of each worker group: `trainer`, `inference`, `rollout`, or a key of
+    `frozenModels`. The pods request this much memory and disk, unless the spec sets their resources or the Helm chart's
+    defaults are higher.
     """
     lora: ResolvedLora | None = None
     """With `model.lora`, the layers that are adapted."""
     revision: str | None = None
     """The model's commit on the Hugging Face Hub."""
+    frozen_models: dict[str, ResolvedFrozenModel] = Field(default_factory=dict, exclude_if=operator.not_)
+    """The job's other models: each reward model as `reward-ID`, and the teacher as `teacher`."""
     model_cache: ResolvedModelCache | None = None
     """The model cache, if the job uses one."""
     model_cache_skipped: str | None = None

@@ -11,9 +11,13 @@ from rljob_api.quantities import GPU, parse_quantity
 from rljob_api.spec import ResourcesSpec, RLJobSpec, RoleSpec, WorkersSpec
 from rljob_api.status import Resolved
 
+# The roles that any kind of job may have, each with a field of that name in the spec.
+COMMON_ROLES = ("trainer", "inference", "rollout")
+# The roles of the pods that host frozen models.
+HOSTING_ROLES = ("reward", "teacher")
+WORKER_ROLES = (*COMMON_ROLES, *HOSTING_ROLES)
 # The driver replaces lost actors of these roles within the attempt. Losing any other pod ends the attempt.
-REPLACEABLE_ROLES = ("inference", "rollout")
-WORKER_ROLES = ("trainer", *REPLACEABLE_ROLES)
+REPLACEABLE_ROLES = ("inference", "rollout", *HOSTING_ROLES)
 # The size of Ray's object store in each pod of a job without an entrypoint.
 OBJECT_STORE_MIB = 256
 # The default memory request of the pods of a job with an entrypoint.
@@ -24,6 +28,8 @@ OBJECT_STORE_FRACTION = 0.3
 
 def memory_advice(role: str) -> str:
     """Returns advice for a role that ran out of memory. It names only fields that can be edited in an existing job."""
+    if role in HOSTING_ROLES:
+        return f"Raise the resources in {'spec.teacher' if role == 'teacher' else 'its entry of spec.rewardModels'}."
     alternatives = {
         "trainer": ", or for a language model lower spec.trainer.microBatchTokens",
         "inference": ", or lower vLLM's max_num_seqs in spec.inference.engineArgs",
@@ -43,7 +49,7 @@ def role_resource(role: str) -> str:
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """The identical Ray worker pods of one role."""
+    """The identical Ray worker pods of one role, or of one hosted model."""
 
     role: str
     settings: WorkersSpec
@@ -55,16 +61,33 @@ class WorkerGroup:
     """The number of logical CPUs that each pod advertises to Ray. The built-in actors request none."""
     store_mib: int = OBJECT_STORE_MIB
     """The size of each pod's Ray object store, in MiB."""
+    model: str | None = None
+    """The key of the frozen model that the pods host."""
+
+    @property
+    def name(self) -> str:
+        """The group's name in the RayCluster, and its key in `Resolved.needs`."""
+        return self.model or self.role
 
 
 def worker_groups(spec: RLJobSpec, resolved: Resolved | None = None) -> list[WorkerGroup]:
-    """Returns a job's worker groups.
+    """Returns a job's worker groups: its `common_groups`, and one for each model that it hosts."""
+    groups = common_groups(spec, resolved)
+    for model in spec.frozen_models:
+        if hosting := model.hosting:
+            copies = {role_resource(model.key): hosting.copies_per_pod}
+            groups.append(WorkerGroup(model.role, hosting, hosting.gpus, copies, model=model.key))
+    return groups
+
+
+def common_groups(spec: RLJobSpec, resolved: Resolved | None = None) -> list[WorkerGroup]:
+    """Returns the worker groups of a job's trainer, engines and rollout workers.
 
     If the job inherits its environments, only the preflight's `resolved` tells whether it is a Gymnasium job, or a
     supervised job without engines.
     """
     if spec.entrypoint:
-        configured = [role for role in WORKER_ROLES if role in spec.model_fields_set]
+        configured = [role for role in COMMON_ROLES if role in spec.model_fields_set]
         return [_entrypoint_group(role, getattr(spec, role)) for role in configured or ["trainer"]]
     spec = spec.without_unused_parts
     trainer = spec.trainer
@@ -136,6 +159,6 @@ def driver_size(spec: RLJobSpec) -> PodSize:
 
 def worker_size(group: WorkerGroup, resolved: Resolved) -> PodSize:
     """Returns the default size of a worker group's pods, from the preflight's estimate."""
-    estimate = resolved.needs[group.role]
+    estimate = resolved.needs[group.name]
     cpu = group.cpus or group.gpus or "250m"
     return PodSize(str(cpu), estimate.memory_mib, group.gpus, estimate.disk_mib, group.store_mib)

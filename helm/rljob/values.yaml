@@ -51,6 +51,8 @@ defaults:
     trainer: {}
     inference: {}
     rollout: {}
+    reward: {}
+    teacher: {}
 
 sandboxPolicy:
   # The maximum number of sandbox pods across all jobs, and of pods created per second. Jobs share both evenly.

@@ -12,11 +12,12 @@ from rich.text import Text
 from rljob_api.conditions import DURABLE, NOTICES
 from rljob_api.reasons import Reason
 from rljob_api.status import ALERT_TYPES, Phase, RLJobStatus, now, sanitize_text
+from rljob_api.worker_groups import WORKER_ROLES
 from rljob_cli import terminal
 from rljob_cli.jobs.view import JobOverview, PodState
 
 PHASE_COLOURS = {Phase.RUNNING: "green", Phase.SUCCEEDED: "green", Phase.FAILED: "red"}
-ROLE_ORDER = ("preflight", "download", "head", "driver", "trainer", "inference", "rollout", "sandbox")
+ROLE_ORDER = ("preflight", "download", "head", "driver", *WORKER_ROLES, "sandbox")
 BAR_WIDTH = 24
 TableRow = tuple[str, Text]
 """A label, which is empty if the row continues the previous one, and a value."""

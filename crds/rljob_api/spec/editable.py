@@ -7,6 +7,7 @@ IMMUTABLE_PARTS = (
     "seed",
     "from",
     "model",
+    "rewardModels",
     "network",
     "environments",
     "algorithm",
@@ -15,6 +16,17 @@ IMMUTABLE_PARTS = (
     "entrypoint",
 )
 
+# The settings of the pods that host a frozen model.
+HOSTING_FIELDS = (
+    "replicas",
+    "gpus",
+    "resources",
+    "pod",
+    "engine",
+    "tensorParallel",
+    "gpuMemoryUtilization",
+    "engineArgs",
+)
 # Fields within the immutable parts that can be edited anyway. `[]` stands for every element of a list.
 TUNABLE_FIELDS = (
     "algorithm.learningRate",
@@ -22,6 +34,7 @@ TUNABLE_FIELDS = (
     "algorithm.schedule",
     "algorithm.maxStaleness",
     "model.lora.merge",
+    *(f"rewardModels[].{name}" for name in HOSTING_FIELDS),
     "environments[].weight",
     "environments[].evaluation",
     "environments[].dataset.rewards[].timeout",
@@ -39,6 +52,7 @@ TUNABLE_FIELDS = (
 # Fields that give the location of files. They can be edited, because the preflight compares the files by content.
 LOCATION_FIELDS = (
     "model.name",
+    "rewardModels[].name",
     "code.path",
     "environments[].dataset.path",
     "environments[].dataset.evalPath",

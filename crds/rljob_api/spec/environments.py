@@ -19,6 +19,7 @@ from rljob_api.base import (
 )
 from rljob_api.spec.agents import AgentSpec
 from rljob_api.spec.episodes import StoredEpisodesSpec
+from rljob_api.spec.frozen import RewardModelId
 from rljob_api.spec.gym import GymnasiumEnvSpec, PettingZooEnvSpec
 from rljob_api.spec.learning import EnvironmentEvaluationSpec
 from rljob_api.spec.openenv import OpenEnvSpec
@@ -33,10 +34,14 @@ Requirement = Annotated[
 class RewardSpec(StrictModel):
     """One part of a dataset environment's reward."""
 
-    name: Literal["math", "exact", "regex", "choice", "judge", "code"] | None = None
+    name: Literal["math", "exact", "regex", "choice", "judge", "code", "classifier"] | None = None
     """The name of a built-in reward. `code` runs the dataset row's unit tests in a sandbox."""
     function: PythonObject | None = None
     """Your own reward function, as module:attribute."""
+    model: RewardModelId | None = None
+    """The `id` of an entry of `spec.rewardModels`. `classifier` needs one, and `judge` takes one in place of a URL. A
+    function that names a classifier gets its score as the argument `model_score`.
+    """
     label: MetricName | None = None
     """The name of this reward in metrics and stored episodes. Defaults to its `name` or `function`."""
     success: bool | None = None
@@ -73,6 +78,21 @@ class RewardSpec(StrictModel):
             "!self.batch || has(self.function)",
             lambda self: not self.batch or self.function is not None,
         ),
+        ValidationRule(
+            "the classifier reward needs model, the id of an entry of spec.rewardModels",
+            "has(self.model) || !has(self.name) || self.name != 'classifier'",
+            lambda self: self.model is not None or self.name != "classifier",
+        ),
+        ValidationRule(
+            "model applies only to classifier, judge, or a function of your own",
+            "!has(self.model) || !has(self.name) || self.name in ['classifier', 'judge']",
+            lambda self: self.model is None or self.name in (None, "classifier", "judge"),
+        ),
+        ValidationRule(
+            "timeout does not apply to a hosted model, whose calls wait their turn: spec.timeouts.step limits a hang",
+            "!has(self.timeout) || !has(self.model) || !has(self.name)",
+            lambda self: not (self.timeout and self.model and self.name),
+        ),
     )
 
     @property
@@ -81,7 +101,7 @@ class RewardSpec(StrictModel):
         if self.name == "regex" and "pattern" in self.config:
             # A pattern with a capturing group extracts an answer to compare. Any other pattern only has to match.
             return bool(re.search(r"(?<!\\)\((?!\?)|\(\?P<", str(self.config["pattern"])))
-        return self.name not in (None, "judge", "code")
+        return self.name not in (None, "judge", "code", "classifier")
 
     @property
     def checks_answer(self) -> bool:
@@ -178,7 +198,8 @@ class DatasetSpec(StrictModel):
     def success_labels(self) -> list[str]:
         """The labels of the rewards that decide whether an episode is a success.
 
-        These are the rewards with `success: true`, or else the one reward that checks the answer, or else the only one.
+        These are the rewards with `success: true`, or else the one reward that checks the answer, or else the only one,
+        unless that is a classifier, whose scores have no fixed scale.
         """
         parts = dict(zip(self.reward_labels, self.rewards, strict=True))
         if marked := [label for label, reward in parts.items() if reward.success]:
@@ -187,12 +208,15 @@ class DatasetSpec(StrictModel):
         checkers = [label for label in unmarked if parts[label].checks_answer]
         if len(checkers) == 1:
             return checkers
-        return unmarked if len(parts) == 1 else []
+        return unmarked if self.success_is_assumed else []
 
     @property
     def success_is_assumed(self) -> bool:
         """Whether a reward decides success merely because it is the only reward."""
-        return len(self.rewards) == 1 and self.rewards[0].success is None and not self.rewards[0].checks_answer
+        if len(self.rewards) != 1:
+            return False
+        [only] = self.rewards
+        return only.success is None and not only.checks_answer and only.name != "classifier"
 
 
 class TextEnvSpec(StrictModel):

@@ -8,12 +8,13 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
 from rljob_api.base import NO_CRD_DEFAULT, Count, Duration, StrictModel, ValidationRule
-from rljob_api.spec import kinds, supervised, traits
+from rljob_api.spec import frozen, kinds, supervised, traits
 from rljob_api.spec.algorithm import TRAINING_RULES, AlgorithmSpec
 from rljob_api.spec.editable import EDITABLE_CLAIM_FIELDS
 from rljob_api.spec.entrypoint import EntrypointSpec
 from rljob_api.spec.entrypoint import rules as entrypoint_rules
 from rljob_api.spec.environments import CodeSpec, EnvironmentSpec
+from rljob_api.spec.frozen import FrozenModel, RewardModelSpec
 from rljob_api.spec.gym import NetworkSpec
 from rljob_api.spec.learning import CheckpointSpec, EvaluationSpec, ModelSpec, SamplingSpec
 from rljob_api.spec.model_cache import ModelCacheSpec
@@ -95,6 +96,8 @@ class RLJobSpec(StrictModel):
     """The language model to train. Required for dataset, text and agent environments, unless it is inherited through
     `from`.
     """
+    reward_models: list[RewardModelSpec] | None = Field(None, min_length=1, max_length=4)
+    """Sequence classifiers and judges that the job hosts, each in pods of its own. Rewards refer to them by `id`."""
     network: NetworkSpec | None = None
     """For Gymnasium and PettingZoo, the policy network, which replaces `model`. By default it is derived from the
     observation and action spaces.
@@ -196,6 +199,7 @@ class RLJobSpec(StrictModel):
         ),
         *kinds.rules(),
         *supervised.rules(),
+        *frozen.rules(),
         ValidationRule(
             "model is required, unless it comes from the checkpoint in spec.from",
             f"has(self.from) || has(self.model) || !{kinds.CEL_IS_LANGUAGE}",
@@ -344,11 +348,22 @@ class RLJobSpec(StrictModel):
         return any(environment.has_rewards for environment in self.environments)
 
     @property
+    def frozen_models(self) -> list[FrozenModel]:
+        """The models that the job reads besides its own, and never trains."""
+        models = []
+        for index, model in enumerate(self.reward_models or ()):
+            field = f"spec.rewardModels[{index}]"
+            key = frozen.reward_model_key(model.id)
+            models.append(FrozenModel(key, "reward", field, model, model, field, model.max_length))
+        return models
+
+    @property
     def may_use_the_hub(self) -> bool:
-        """Whether the job's model or adapter may be on the Hugging Face Hub. Only the preflight knows for certain."""
+        """Whether a model or adapter of the job may be on the Hugging Face Hub. Only the preflight knows that."""
         if self.model is None:
             return self.inherits and not self.is_gym
-        names = (self.model.name, self.model.lora.adapter if self.model.lora else None)
+        names = [self.model.name, self.model.lora.adapter if self.model.lora else None]
+        names += [model.settings.name for model in self.frozen_models]
         return any(name and not name.startswith(("/", ".", "~")) and name.count("/") <= 1 for name in names)
 
     @property
@@ -429,11 +444,17 @@ class RLJobSpec(StrictModel):
     @property
     def engines_have_gpus(self) -> bool:
         """Whether the inference engines run on GPUs, either their own or the trainer's."""
-        return self.has_engines and self.gpus > 0
+        return self.has_engines and self.policy_gpus > 0
 
     @property
     def gpus(self) -> int:
         """The total number of GPUs that the job uses."""
+        hosted = (model.hosting for model in self.frozen_models if model.hosting)
+        return self.policy_gpus + sum(hosting.replicas * hosting.gpus for hosting in hosted)
+
+    @property
+    def policy_gpus(self) -> int:
+        """The number of GPUs of the trainer and the inference engines."""
         return sum(
             workers.replicas * workers.gpus
             for workers in (self.without_unused_parts.trainer, self.without_unused_parts.inference)

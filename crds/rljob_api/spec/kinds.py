@@ -8,6 +8,7 @@ from rljob_api.base import ValidationRule
 LANGUAGE_ONLY_FIELDS = (
     "model",
     "modelCache",
+    "rewardModels",
     "sampling",
     "inference",
     "trainer.deepspeed",

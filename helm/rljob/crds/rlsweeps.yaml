@@ -506,6 +506,7 @@ spec:
                                         - choice
                                         - judge
                                         - code
+                                        - classifier
                                         type: string
                                         description: The name of a built-in reward. `code` runs the dataset row's unit tests
                                           in a sandbox.
@@ -514,6 +515,13 @@ spec:
                                         pattern: ^[A-Za-z_][A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                                         type: string
                                         description: Your own reward function, as module:attribute.
+                                      model:
+                                        maxLength: 24
+                                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                        type: string
+                                        description: The `id` of an entry of `spec.rewardModels`. `classifier` needs one,
+                                          and `judge` takes one in place of a URL. A function that names a classifier gets
+                                          its score as the argument `model_score`.
                                       label:
                                         maxLength: 63
                                         pattern: ^[A-Za-z0-9][-_.A-Za-z0-9]*$
@@ -558,6 +566,13 @@ spec:
                                         lost sandbox is a fault'
                                     - rule: '!self.batch || has(self.function)'
                                       message: batch applies only to a function of your own
+                                    - rule: has(self.model) || !has(self.name) || self.name != 'classifier'
+                                      message: the classifier reward needs model, the id of an entry of spec.rewardModels
+                                    - rule: '!has(self.model) || !has(self.name) || self.name in [''classifier'', ''judge'']'
+                                      message: model applies only to classifier, judge, or a function of your own
+                                    - rule: '!has(self.timeout) || !has(self.model) || !has(self.name)'
+                                      message: 'timeout does not apply to a hosted model, whose calls wait their turn: spec.timeouts.step
+                                        limits a hang'
                                   maxItems: 32
                                   minItems: 1
                                   type: array
@@ -1409,6 +1424,178 @@ spec:
                         required:
                         - name
                         type: object
+                      rewardModels:
+                        items:
+                          description: A sequence classifier or a judge that the job hosts in pods of its own.
+                          properties:
+                            name:
+                              description: A Hugging Face Hub ID or a folder. The model must have safetensors weights.
+                              minLength: 1
+                              type: string
+                            revision:
+                              minLength: 1
+                              type: string
+                              description: A branch, tag or commit on the Hub. It is resolved when the run starts, and the
+                                run stays on that commit.
+                            trustRemoteCode:
+                              description: Whether to run Python code that is distributed with the model.
+                              type: boolean
+                              default: false
+                            resources:
+                              description: The CPU, memory and other resources of each pod.
+                              properties:
+                                requests:
+                                  description: The resources that each pod reserves, as in a container spec.
+                                  type: object
+                                  additionalProperties:
+                                    minimum: 0
+                                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                                    anyOf:
+                                    - type: integer
+                                    - type: string
+                                    x-kubernetes-int-or-string: true
+                                limits:
+                                  description: The maximum resources that each pod may use, as in a container spec.
+                                  type: object
+                                  additionalProperties:
+                                    minimum: 0
+                                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                                    anyOf:
+                                    - type: integer
+                                    - type: string
+                                    x-kubernetes-int-or-string: true
+                              type: object
+                              x-kubernetes-validations:
+                              - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits)
+                                  && ''nvidia.com/gpu'' in self.limits)'
+                                message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not used'
+                            pod:
+                              description: Settings for these pods, which are merged over `spec.pod`.
+                              properties:
+                                image:
+                                  minLength: 1
+                                  type: string
+                                  description: The container image, which must have rljob installed. Defaults to the image
+                                    set in the Helm chart.
+                                imagePullSecrets:
+                                  description: Secrets for pulling the image, as in a Pod spec.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                env:
+                                  description: Environment variables, as in a container spec.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                envFrom:
+                                  description: ConfigMaps and Secrets to read environment variables from, as in a container
+                                    spec.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                volumes:
+                                  description: Additional volumes, as in a Pod spec.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                volumeMounts:
+                                  description: Additional volume mounts, as in a container spec.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                nodeSelector:
+                                  description: Labels that the pod's node must have, as in a Pod spec.
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                                tolerations:
+                                  description: The pod's tolerations, as in a Pod spec.
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                serviceAccountName:
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                  type: string
+                                  description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not
+                                    mounted, unless `template` sets automountServiceAccountToken.
+                                template:
+                                  description: A pod template for all other settings, which is merged over the fields above.
+                                    The job's container is named `main`. It cannot change a pod's name, namespace, owners
+                                    or restartPolicy, or the operator's rljob.dev labels.
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                            replicas:
+                              description: The number of pods. A local run starts the processes that these pods would run.
+                              maximum: 4096
+                              minimum: 1
+                              type: integer
+                              default: 1
+                            gpus:
+                              description: The number of GPUs in each pod.
+                              maximum: 128
+                              minimum: 0
+                              type: integer
+                              default: 0
+                            engine:
+                              enum:
+                              - vllm
+                              - transformers
+                              type: string
+                              description: The inference engine. Defaults to `vllm` where vLLM can run, and otherwise to `transformers`.
+                                A classifier always runs in transformers.
+                            tensorParallel:
+                              description: The number of GPUs that each copy of the model is sharded across. Above 1 it needs
+                                vLLM.
+                              maximum: 128
+                              minimum: 1
+                              type: integer
+                              default: 1
+                            gpuMemoryUtilization:
+                              exclusiveMinimum: true
+                              maximum: 1
+                              type: number
+                              description: The fraction of each GPU's memory that vLLM uses. Defaults to 0.85.
+                              minimum: 0
+                            engineArgs:
+                              type: object
+                              description: Additional arguments for the vLLM engine, as in `spec.inference.engineArgs`.
+                              x-kubernetes-preserve-unknown-fields: true
+                            id:
+                              description: The name by which a reward's `model` refers to this model.
+                              maxLength: 24
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            maxLength:
+                              maximum: 2147483647
+                              minimum: 1
+                              type: integer
+                              description: The maximum number of tokens that the model reads at once, including a judge's
+                                verdict. Defaults to the model's context length, up to 2048 more than twice `spec.model.maxLength`.
+                          required:
+                          - name
+                          - id
+                          type: object
+                          x-kubernetes-validations:
+                          - rule: self.tensorParallel <= 1 || (self.gpus > 0 && self.gpus % self.tensorParallel == 0)
+                            message: tensorParallel must divide gpus, as an engine's GPUs are all in one pod
+                          - rule: '!has(self.gpuMemoryUtilization) || self.gpus > 0'
+                            message: gpuMemoryUtilization applies only with gpus
+                          - rule: '!has(self.engine) || self.engine == ''vllm'' || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization)
+                              && !has(self.engineArgs))'
+                            message: tensorParallel, gpuMemoryUtilization and engineArgs apply only to the vllm engine
+                        maxItems: 4
+                        minItems: 1
+                        type: array
+                        description: Sequence classifiers and judges that the job hosts, each in pods of its own. Rewards
+                          refer to them by `id`.
                       network:
                         description: For Gymnasium and PettingZoo, the policy network, which replaces `model`. By default
                           it is derived from the observation and action spaces.
@@ -2752,6 +2939,8 @@ spec:
                       message: model applies only to a job without an entrypoint
                     - rule: '!(has(self.modelCache)) || !has(self.entrypoint)'
                       message: modelCache applies only to a job without an entrypoint
+                    - rule: '!(has(self.rewardModels)) || !has(self.entrypoint)'
+                      message: rewardModels applies only to a job without an entrypoint
                     - rule: '!(has(self.network)) || !has(self.entrypoint)'
                       message: network applies only to a job without an entrypoint
                     - rule: '!(has(self.environments)) || !has(self.entrypoint)'
@@ -2815,6 +3004,9 @@ spec:
                     - rule: '!(has(self.modelCache)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))'
                       message: modelCache applies only to a language model
+                    - rule: '!(has(self.rewardModels)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
+                        || has(e.pettingzoo)))'
+                      message: rewardModels applies only to a language model
                     - rule: '!(has(self.sampling)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))'
                       message: sampling applies only to a language model
@@ -3004,6 +3196,18 @@ spec:
                         && self.algorithm.name == ''sft'') && !has(self.from) && has(self.environments) && !self.environments.exists(e,
                         has(e.text) || has(e.agent) || has(e.dataset) && has(e.dataset.rewards)))'
                       message: evaluation.sampling applies only to a job that samples, as sft does for rewards
+                    - rule: '!has(self.rewardModels) || self.rewardModels.all(a, self.rewardModels.exists_one(b, a.id == b.id))'
+                      message: each entry of rewardModels needs a different id
+                    - rule: '!has(self.environments) || self.environments.all(e, !has(e.dataset) || !has(e.dataset.rewards)
+                        || e.dataset.rewards.all(r, !has(r.model) || has(self.rewardModels) && self.rewardModels.exists(m,
+                        m.id == r.model)))'
+                      message: a reward's model must be the id of an entry of rewardModels, which is never inherited through
+                        from
+                    - rule: has(self.from) || !has(self.rewardModels) || has(self.environments) && self.rewardModels.all(m,
+                        self.environments.exists(e, has(e.dataset) && has(e.dataset.rewards) && e.dataset.rewards.exists(r,
+                        has(r.model) && r.model == m.id)))
+                      message: 'an entry of rewardModels would hold pods for nothing: give its id as a reward''s model, or
+                        remove it'
                     - rule: has(self.from) || has(self.model) || !(has(self.environments) && self.environments.exists(e, has(e.dataset)
                         || has(e.text) || has(e.agent) || has(e.episodes)))
                       message: model is required, unless it comes from the checkpoint in spec.from

@@ -70,7 +70,7 @@ def _worker_group_spec(context: BuildContext, group: WorkerGroup) -> Json:
     if group.role != "rollout":  # The other pods use no GPU, and a claim may tie the driver to a node.
         pod = affinity.avoiding_nodes(pod, context.bad_nodes)
     return {
-        "groupName": group.role,
+        "groupName": group.name,
         **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), group.settings.replicas),
         "rayStartParams": _start_parameters(ports, size) | ray_resources,
         "template": pod,

@@ -35,6 +35,8 @@ class RoleResources(StrictModel):
     trainer: ResourcesSpec | None = None
     inference: ResourcesSpec | None = None
     rollout: ResourcesSpec | None = None
+    reward: ResourcesSpec | None = None
+    teacher: ResourcesSpec | None = None
 
 
 class ChartDefaults(StrictModel):

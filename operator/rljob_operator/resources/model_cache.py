@@ -42,7 +42,8 @@ def candidate(spec: RLJobSpec, launch: Launch) -> ModelCacheOffer | None:
 
 def _sets_hub_cache(spec: RLJobSpec) -> bool:
     """Returns whether any pod's `env` names a Hugging Face cache. The preflight also finds one from `envFrom`."""
-    pods = (spec.pod, *(role.pod for role in (spec.driver, spec.trainer, spec.inference, spec.rollout)))
+    hosted = (model.hosting for model in spec.frozen_models if model.hosting)
+    pods = (spec.pod, *(role.pod for role in (spec.driver, spec.trainer, spec.inference, spec.rollout, *hosted)))
     return any(variable.get("name") in names.HUB_CACHE_VARIABLES for pod in pods for variable in pod.env)
 
 

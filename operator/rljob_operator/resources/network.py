@@ -32,21 +32,21 @@ def job_policies(
     settings_by_role = dict.fromkeys((*JOB_OWNED_ROLES, "head"), context.spec.driver)
     if not context.model_cache_claim:
         del settings_by_role["download"]
-    settings_by_role |= {group.role: group.settings for group in worker_groups(context.spec, context.resolved)}
-    if any(uses_host_network(context.spec, settings) for settings in settings_by_role.values()):
+    roles = list(settings_by_role.items())
+    roles += [(group.role, group.settings) for group in worker_groups(context.spec, context.resolved)]
+    if any(uses_host_network(context.spec, settings) for _, settings in roles):
         return  # Such a pod's packets come from its node's address, so no policy could tell them from other traffic.
-    labels_by_role = {
-        role: build_pod_template(context, role, settings, DRIVER_SIZE, {}, [])["metadata"]["labels"]
-        for role, settings in settings_by_role.items()
-    }
+    pod_labels = [
+        (role, build_pod_template(context, role, settings, DRIVER_SIZE, {}, [])["metadata"]["labels"])
+        for role, settings in roles
+    ]
 
     def restricted_roles(policy_type: str) -> list[str]:
         """Returns the roles whose pods a foreign policy of this type selects."""
         specs = [policy["spec"] for policy in foreign_policies]
         selectors = [spec.get("podSelector", {}) for spec in specs if policy_type in spec["policyTypes"]]
-        return [
-            role for role, labels in labels_by_role.items() if any(_selects(selector, labels) for selector in selectors)
-        ]
+        selected = (role for role, labels in pod_labels if any(_selects(selector, labels) for selector in selectors))
+        return list(dict.fromkeys(selected))
 
     operator = _namespace_peer(operator_namespace)
     operator["podSelector"] = {"matchLabels": {"app.kubernetes.io/name": "rljob-operator"}}

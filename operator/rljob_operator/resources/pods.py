@@ -8,7 +8,7 @@ from rljob_api import launch as names
 from rljob_api.base import Json
 from rljob_api.launch import Launch
 from rljob_api.status import ResourceEstimate
-from rljob_api.worker_groups import DRIVER_SIZE, WORKER_ROLES, PodSize, driver_size
+from rljob_api.worker_groups import DRIVER_SIZE, PodSize, driver_size, worker_groups
 from rljob_operator.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
 from rljob_operator.reconcile.observed import ObservedPod
 from rljob_operator.resources import cluster, keys, model_cache
@@ -107,7 +107,8 @@ def dry_run_pods(context: BuildContext) -> Iterator[Json]:
     """Yields a preflight pod and a pod of each Ray group for the API server to validate, under an unused name."""
     assert context.resolved
     # An edit may add a role for which the preflight has not estimated any needs yet.
-    needs = dict.fromkeys(WORKER_ROLES, ResourceEstimate(memory_mib=DRIVER_SIZE.memory_mib)) | context.resolved.needs
+    group_names = [group.name for group in worker_groups(context.spec, context.resolved)]
+    needs = dict.fromkeys(group_names, ResourceEstimate(memory_mib=DRIVER_SIZE.memory_mib)) | context.resolved.needs
     ray = cluster.ray_cluster(replace(context, queue_labels={}, resolved=context.resolved.updated(needs=needs)))["spec"]
     groups = (ray["headGroupSpec"], *ray["workerGroupSpecs"])
     for pod in (preflight_pod(context), *(group["template"] for group in groups)):

@@ -62,10 +62,14 @@ class ActorSupervisor:
 
     def spawn(self, actor_class: type[A], number: int, placement: Placement) -> Handle[A]:
         """Starts an actor with a name such as "Engine 0", and forgets any earlier actor of that name."""
-        actor = self.runtime.spawn(actor_class, placement)
         name = f"{actor_class.__name__.removesuffix('Actor')} {number}"
-        self._records = {actor_id: record for actor_id, record in self._records.items() if record.name != name}
-        self._records[actor.id] = ActorRecord(name, actor_class.role)
+        return self.spawn_as(ActorRecord(name, actor_class.role), actor_class, placement)
+
+    def spawn_as(self, record: ActorRecord, actor_class: type[A], placement: Placement) -> Handle[A]:
+        """Starts an actor with the name and role in `record`, and forgets any earlier actor of that name."""
+        actor = self.runtime.spawn(actor_class, placement)
+        self._records = {actor_id: other for actor_id, other in self._records.items() if other.name != record.name}
+        self._records[actor.id] = record
         return actor
 
     def set_location(self, actor: Handle[Actor], location: Location) -> None:

@@ -54,7 +54,7 @@ def run(spec: RLJobSpec, exit_with: Callable[[Outcome], NoReturn]) -> Outcome:
 def fill(
     resolved: Resolved, trust_remote_code: bool, report: Callable[[str], None], progressed: Callable[[], None]
 ) -> None:
-    """Puts the job's model and adapter into the cache. Another thread calls `report` and `progressed` meanwhile."""
+    """Puts the job's models and adapter into the cache. Another thread calls `report` and `progressed` meanwhile."""
     cache = resolved.model_cache
     assert cache
     fillers = []
@@ -62,6 +62,10 @@ def fill(
         fillers.append(CacheFiller(CacheEntry(cache.model, resolved.revision), trust_remote_code))
     if cache.adapter and cache.adapter_revision:
         fillers.append(CacheFiller(CacheEntry(cache.adapter, cache.adapter_revision, "adapter")))
+    frozen = {(model.name, model.revision): model for model in resolved.frozen_models.values()}
+    for (name, revision), model in frozen.items():
+        if revision and (name, revision) != (cache.model, resolved.revision):
+            fillers.append(CacheFiller(CacheEntry(name, revision), model.trust_remote_code))
     current = fillers[0]
     finished = threading.Event()
 

@@ -63,6 +63,10 @@ def _why_unsupported(spec: RLJobSpec) -> str | None:
     ):
         if count > 1:
             return f"spec.{field} is {count}, and a job in one process has one {unit}. Use --set spec.{field}=1"
+    for model in spec.frozen_models:
+        if model.hosting and model.hosting.gpus:
+            field = f"{model.hosting_field}.gpus"
+            return f"{field} asks for GPUs of its own, and a job in one process has only one. Use --set {field}=0"
     if spec.gpus > 1:
         return (
             "spec.trainer.gpus and spec.inference.gpus ask for a GPU each, and a job in one process has one. "

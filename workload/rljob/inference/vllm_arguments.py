@@ -98,18 +98,21 @@ def can_drop_weights(has_lora: bool, engine_args: Json) -> bool:
     return not has_lora and not any(name.startswith(("speculative_", "spec_")) for name in engine_args)
 
 
-def check(engine_args: Json) -> None:
-    """Refuses any of spec.inference.engineArgs that RLJob reserves, or that vLLM does not have."""
+def check(engine_args: Json, field: str = "spec.inference") -> None:
+    """Refuses any of the engineArgs in `field` that RLJob reserves, or that vLLM does not have."""
     if not engine_args:
         return
     if reserved := sorted(engine_args.keys() & RESERVED_ARGUMENTS):
         name = reserved[0]
-        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: remove {name}, as {RESERVED_ARGUMENTS[name]}.")
+        reason = RESERVED_ARGUMENTS[name]
+        if field != "spec.inference":
+            reason = "RLJob sets it"
+        raise Refusal(Reason.INVALID_SPEC, f"{field}.engineArgs: remove {name}, as {reason}.")
     with contextlib.redirect_stdout(sys.stderr):  # vLLM's import prints, which would corrupt `rljob check --json`.
         from vllm import AsyncEngineArgs
 
-    accepted = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    accepted = [argument.name for argument in dataclasses.fields(AsyncEngineArgs)]
     if unknown := sorted(engine_args.keys() - set(accepted)):
         matches = difflib.get_close_matches(unknown[0], accepted, n=1)
         hint = f" Did you mean {matches[0]}?" if matches else ""
-        raise Refusal(Reason.INVALID_SPEC, f"spec.inference.engineArgs: vLLM has no argument {unknown[0]}.{hint}")
+        raise Refusal(Reason.INVALID_SPEC, f"{field}.engineArgs: vLLM has no argument {unknown[0]}.{hint}")

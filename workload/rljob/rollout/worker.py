@@ -1,8 +1,8 @@
 """The rollout worker, which runs groups of episodes against the inference engines."""
 
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rljob import seeds
@@ -11,8 +11,10 @@ from rljob.envs.conversation import Sampler
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob.inference.engine import Decoding
+from rljob.inference.replicas import HostedModel
 from rljob.models.chat import ChatTokenizer
 from rljob.models.files import ModelFiles
+from rljob.models.frozen import FrozenPlan
 from rljob.rollout.engine_router import EngineClient, EngineRouter
 from rljob.sandboxes.broker import BrokerAddress
 from rljob.sandboxes.client import SandboxClient
@@ -35,6 +37,8 @@ class RolloutConfig:
     """Where to lease sandboxes, if the job uses any."""
     worker_id: str = ""
     """The worker's actor ID, under which its episodes hold room in the engines' caches."""
+    hosted: Mapping[str, FrozenPlan] = field(default_factory=dict)
+    """The frozen models that the job hosts, by their keys."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class RolloutWorker:
         redaction.register_secrets(config.spec.as_written())
         self._config = config
         self.engines = EngineRouter(engines, config.worker_id)
+        self.hosted = {key: HostedModel(plan) for key, plan in config.hosted.items()}
         self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
         code = config.bundle.install(Path(self._code_folder.name))
         self._chat = ChatTokenizer(config.model.without_weights(), config.spec.model)

@@ -17,7 +17,7 @@ from rljob_api import archive, field_paths
 from rljob_api.spec import EntrypointSpec, RLJobSpec
 from rljob_api.spec.entrypoint import BUILTIN_TRAINER_FIELDS
 from rljob_api.status import Resolved, ResourceEstimate
-from rljob_api.worker_groups import ENTRYPOINT_MEMORY_MIB, WORKER_ROLES, worker_groups
+from rljob_api.worker_groups import COMMON_ROLES, ENTRYPOINT_MEMORY_MIB, worker_groups
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class EntrypointPlan:
     def record(self, name: str) -> FullRecord:
         """Returns the run's record, whose spec omits pod templates and the fields that an entrypoint does not use."""
         spec = self.spec.to_json()
-        unused_roles = set(WORKER_ROLES) - self.resolved.needs.keys()
-        pod_fields = ["pod", *(f"{role}.pod" for role in ("driver", *WORKER_ROLES))]
+        unused_roles = set(COMMON_ROLES) - self.resolved.needs.keys()
+        pod_fields = ["pod", *(f"{role}.pod" for role in ("driver", *COMMON_ROLES))]
         for path in (*BUILTIN_TRAINER_FIELDS, *pod_fields, *unused_roles):
             field_paths.set_field(spec, path, None)
         return FullRecord.of(name, spec, self.resolved, self.input_files)

@@ -95,4 +95,7 @@ def _describe_changed_inputs(
         descriptions.append("the code")
     if before.model_digest != now.model_digest:
         descriptions.append("the model")
+    for key, model in now.frozen_models.items():
+        if key in before.frozen_models and before.frozen_models[key].digest != model.digest:
+            descriptions.append(f"the frozen model {model.name}")
     return descriptions

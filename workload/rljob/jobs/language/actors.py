@@ -19,6 +19,7 @@ from rljob.inference.engine import EngineConfig
 from rljob.jobs.language import cache_room, device_users, fit_checks, placement, resuming
 from rljob.jobs.language.engine_actor import EngineActor, EngineKind
 from rljob.jobs.language.engine_usage import EngineUsage
+from rljob.jobs.language.hosted_models import HostedModels
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.jobs.language.rollout_actor import RolloutActor
 from rljob.jobs.language.trainer_actor import TrainerActor
@@ -44,6 +45,7 @@ class LanguageActors:
         serving_engines: The engines that the rollout workers may sample from. `WeightSync` updates this list, and
             adds a replacement only together with the current weights.
         workers: The pool of rollout workers.
+        hosted: The actors of the reward models, and of a teacher with engines of its own.
         rendezvous: The address through which process groups form. It is set only if the job has a trainer.
         gpus_with_engines: Each rank's GPU as it was with only its engine started. It is set only if they share GPUs.
         bf16: Whether the trainer computes in bf16. It does if every rank's hardware supports that, and else in fp32.
@@ -71,10 +73,13 @@ class LanguageActors:
         placed = placement.spawn_all(self._spec, supervisor)
         self.ranks = [rank.actor for rank in placed.ranks]
         self.serving_engines = [engine.actor for engine in placed.engines]
+        self.hosted = HostedModels(list(plan.frozen.values()), supervisor)
 
         phases.enter_startup(Reason.TESTING_DEVICES)
         hardware_check = HardwareCheck(supervisor, self._spec.timeouts.startup)
-        hardware_check.test_devices(device_users.of(plan, self.ranks, self.serving_engines))
+        hardware_check.test_devices(
+            device_users.of(plan, self.ranks, self.serving_engines) + self.hosted.device_users()
+        )
         rank_machines, engine_machines = self._describe_machines()
         self._check_machines(rank_machines, engine_machines)
         self.bf16 = all(hardware.native_bf16 for hardware in rank_machines)
@@ -84,6 +89,7 @@ class LanguageActors:
         self._worker_config = self._make_worker_config(broker)
         self._engine_configs = list(self._make_engine_configs(engine_machines))
         self.any_bf16 = self.bf16 or any(config.bf16 for config in self._engine_configs)
+        hosted_calls = self.hosted.start()
         start_calls = self._start_workers(placed.workers)
         if not self._spec.colocated:
             start_calls += self._start_engines()
@@ -104,12 +110,15 @@ class LanguageActors:
 
         phases.enter_startup(Reason.CONNECTING_ENGINES)
         supervisor.wait(start_calls)
+        supervisor.wait(hosted_calls)
         self._log_cache_room(engine_machines[0])
         timeout = self._spec.timeouts.startup
         self.engines = ActorPool("engine", self.serving_engines, supervisor, degraded.set_failure, timeout)
         self.workers = ActorPool("rollout worker", placed.workers, supervisor, degraded.set_failure, timeout)
         self._last_announced = (self.serving_engines, placed.workers)
         """The engines that the workers were last given, and the workers that were given them."""
+        self.hosted.supervise(degraded, timeout)
+        self._announce_hosted_models()
 
     def enable_replacement(self) -> None:
         """Lets the pools replace lost engines and rollout workers from now on.
@@ -119,10 +128,17 @@ class LanguageActors:
         """
         self.engines.spawn = None if self._spec.colocated else self._spawn_replacement_engine
         self.workers.spawn = self._spawn_replacement_worker
+        self.hosted.enable_replacement()
 
     def update_workers(self) -> None:
-        """Replaces lost rollout workers, whose room the engines take back, and tells all workers of new engines."""
+        """Replaces lost rollout workers and hosted models, and tells all workers of new engines and hosted models.
+
+        The engines take back the room of a lost worker's episodes.
+        """
         self.workers.poll()
+        self.hosted.poll()
+        if (self.hosted.members, self.workers.members) != self._last_announced_hosted:
+            self._announce_hosted_models()
         current = (self.serving_engines, self.workers.members)
         if current != self._last_announced:
             for lost in set(self._last_announced[1]) - set(self.workers.members):
@@ -158,6 +174,14 @@ class LanguageActors:
         """Waits for a long call on all ranks, and returns rank 0's result. Forward passes restart the stall timeout."""
         return watchdog.wait_while_advancing(self._supervisor, self.ranks, calls)[0]
 
+    def _announce_hosted_models(self) -> None:
+        """Tells every rollout worker which copies of the hosted models are ready."""
+        members = self.hosted.members
+        self._last_announced_hosted = (members, self.workers.members)
+        if members:
+            for worker in self.workers.members:
+                worker.call(RolloutActor.set_hosted_models, members)
+
     def _describe_machines(self) -> tuple[list[Machine], list[Machine]]:
         """Returns the hardware of each rank, and that of each engine."""
         calls = [*self.call_ranks(TrainerActor.describe_machine), *self.call_engines(EngineActor.describe_machine)]
@@ -177,7 +201,8 @@ class LanguageActors:
     def _make_worker_config(self, broker: BrokerAddress | None) -> RolloutConfig:
         plan = self._plan
         spec = resuming.spec_under_rules(plan.spec, plan.resolved.rules)
-        return RolloutConfig(spec, plan.model, plan.resolved.max_length, plan.bundle, broker)
+        hosted = {key: model for key, model in plan.frozen.items() if model.source.hosting}
+        return RolloutConfig(spec, plan.model, plan.resolved.max_length, plan.bundle, broker, hosted=hosted)
 
     def _make_engine_configs(self, machines: list[Machine]) -> Iterator[EngineConfig]:
         spec = self._spec

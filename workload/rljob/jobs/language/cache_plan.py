@@ -12,11 +12,14 @@ from rljob.jobs.language.plan import LanguagePlan
 from rljob.models import files, weight_files
 from rljob.models.hub_listing import HubListing
 from rljob.models.model_cache import CacheEntry, size_of
+from rljob.models.shape import ModelShape
 from rljob.storage import capacity
 from rljob_api.errors import Failure, Refusal
 from rljob_api.launch import HUB_CACHE_VARIABLES, MODEL_CACHE, MODEL_CACHE_FOLDER, MODEL_CACHE_OFFER, ModelCacheOffer
 from rljob_api.reasons import Reason
 from rljob_api.status import ResolvedModelCache
+
+ModelAndShape = tuple[files.ModelFiles, ModelShape]
 
 
 def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
@@ -29,15 +32,16 @@ def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
     offer = ModelCacheOffer.model_validate_json(os.environ[MODEL_CACHE_OFFER])
     is_named = offer.source == "job"
     model, adapter = _entries(plan)
-    entries = [entry for entry in (model, adapter) if entry]
+    models = _hub_models(plan)
+    entries = [*models, *([adapter] if adapter else [])]
     if is_named and not entries:
         message = "spec.modelCache applies only to a model or an adapter from the hub, and spec.model.name is a folder."
         raise Refusal(Reason.INVALID_SPEC, message)
-    if not entries or (not is_named and _has_own_cache(plan, model)):
+    if not entries or (not is_named and _has_own_cache(models)):
         return plan
     missing = [entry for entry in entries if not entry.is_complete()]
     try:
-        sizes = {entry: _size(entry, plan) for entry in entries}
+        sizes = {entry: _size(entry, models.get(entry)) for entry in entries}
         if missing:
             _require_room(offer, sum(sizes[entry] - size_of(entry.folder) for entry in missing), plan)
     except Failure as failure:
@@ -46,7 +50,7 @@ def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
         message = f"Each pod downloads the model itself. {failure.message}"
         notice(message)
         return replace(plan, resolved=plan.resolved.updated(model_cache_skipped=message))
-    shape = plan.model_plan.shape
+    dequantised_parameters = max((shape.parameters for _, shape in models.values() if shape.dequantised), default=0)
     disk_mib = {role: estimate.disk_mib for role, estimate in plan.resolved.needs.items()}
     cache = ResolvedModelCache(
         claim=offer.claim,
@@ -54,7 +58,7 @@ def with_model_cache(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
         adapter=adapter.name if adapter else None,
         adapter_revision=adapter.revision if adapter else None,
         size_bytes=sum(sizes.values()),
-        memory_mib=math.ceil(DISK_BYTES_PER_PARAMETER * shape.parameters / MIB) if model and shape.dequantised else 0,
+        memory_mib=math.ceil(DISK_BYTES_PER_PARAMETER * dequantised_parameters / MIB),
         fallback_disk_mib=None if is_named else disk_mib,
         filled=not missing,
     )
@@ -72,21 +76,27 @@ def _entries(plan: LanguagePlan) -> tuple[CacheEntry | None, CacheEntry | None]:
     )
 
 
-def _has_own_cache(plan: LanguagePlan, model: CacheEntry | None) -> bool:
+def _hub_models(plan: LanguagePlan) -> dict[CacheEntry, ModelAndShape]:
+    """Returns those of the job's own and frozen models that are from the hub, by their cache entries."""
+    models = [(plan.model, plan.model_plan.shape), *((model.files, model.shape) for model in plan.frozen.values())]
+    return {CacheEntry(model.name, model.revision): (model, shape) for model, shape in models if model.revision}
+
+
+def _has_own_cache(models: dict[CacheEntry, ModelAndShape]) -> bool:
     """Returns whether the job names a Hugging Face cache, or has the weights in the default one, as from its image."""
-    has_weights = model is not None and not model.is_complete() and plan.model.has_published_weights()
+    missing = [model for entry, (model, _) in models.items() if not entry.is_complete()]
+    has_weights = bool(missing) and all(model.has_published_weights() for model in missing)
     return has_weights or not HUB_CACHE_VARIABLES.isdisjoint(os.environ)
 
 
-def _size(entry: CacheEntry, plan: LanguagePlan) -> int:
-    """Returns the bytes that the entry takes once it is complete."""
+def _size(entry: CacheEntry, model: ModelAndShape | None) -> int:
+    """Returns the bytes that the entry takes once it is complete. `model` is None for an adapter."""
     if entry.is_complete():
         return size_of(entry.folder)
-    is_model = entry.kind == "model"
     listing = HubListing(entry)
-    weights = listing.named(weight_files.names(plan.model.published()) if is_model else [files.ADAPTER_WEIGHTS])
-    shape = plan.model_plan.shape
-    dequantised_bytes = BF16_BYTES * shape.parameters if is_model and shape.dequantised else 0
+    weights = listing.named(weight_files.names(model[0].published()) if model else [files.ADAPTER_WEIGHTS])
+    shape = model[1] if model else None
+    dequantised_bytes = BF16_BYTES * shape.parameters if shape and shape.dequantised else 0
     return sum(file.size for file in (*listing.small_files(), *weights)) + dequantised_bytes
 
 

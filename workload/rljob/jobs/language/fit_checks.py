@@ -15,7 +15,7 @@ from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
 from rljob_api.spec.pods import PodSettings
 from rljob_api.status import ResourceEstimate
-from rljob_api.worker_groups import WorkerGroup, worker_groups
+from rljob_api.worker_groups import WorkerGroup, common_groups
 
 # The memory of the largest GPU there is, which is assumed until a job's GPUs are known.
 MAX_GPU_BYTES = 288 * GIB
@@ -33,7 +33,7 @@ def require_fit_in_pods(inputs: MemoryInputs, estimates: dict[str, ResourceEstim
 
     A GPU's size is certain only once an actor has claimed it, so the driver calls `require_fit_on_gpu` again then.
     """
-    for group in worker_groups(inputs.spec):
+    for group in common_groups(inputs.spec):
         _require_fit_in_limits(inputs, group, estimates[group.role])
         if not group.gpus:
             continue
@@ -45,7 +45,7 @@ def require_fit_in_pods(inputs: MemoryInputs, estimates: dict[str, ResourceEstim
 
 def routing_warnings(inputs: MemoryInputs) -> Iterator[str]:
     """Yields a warning for each kind of pod whose memory limit leaves too little room for replayed routing."""
-    for group in worker_groups(inputs.spec):
+    for group in common_groups(inputs.spec):
         limit = group.settings.resources.limits.get("memory")
         routing = inputs.routing_bytes(group)
         needed = inputs.pod_memory(group, lower_bound=False).host
@@ -87,16 +87,18 @@ def require_fit_on_gpu(
             )
 
 
-def require_fit_on_this_machine(inputs: MemoryInputs, memory_bytes: int, free_download_bytes: int | None) -> None:
+def require_fit_on_this_machine(
+    inputs: MemoryInputs, memory_bytes: int, free_download_bytes: int | None, hosted_bytes: float = 0
+) -> None:
     """Refuses a local run that exceeds the machine's memory, or whose model cannot be downloaded for lack of disk.
 
-    `free_download_bytes` is None if the model needs no download.
+    `free_download_bytes` is None if the model needs no download. `hosted_bytes` is the memory of any hosted models.
     """
-    needed = _min_host_bytes(inputs)
+    needed = _min_host_bytes(inputs) + hosted_bytes
     if needed > memory_bytes:
         raise _refusal(
             f"The job needs at least {_format_bytes(needed)} of memory, and this machine has "
-            f"{_format_bytes(memory_bytes)}. {_local_advice(inputs, memory_bytes)}"
+            f"{_format_bytes(memory_bytes)}. {_local_advice(inputs, int(memory_bytes - hosted_bytes))}"
         )
     model_bytes = BF16_BYTES * inputs.model_shape.parameters
     if free_download_bytes is not None and free_download_bytes < model_bytes:
@@ -126,7 +128,7 @@ def _require_fit_in_limits(inputs: MemoryInputs, group: WorkerGroup, estimate: R
 
 def _min_host_bytes(inputs: MemoryInputs) -> float:
     """Returns a lower bound on the host memory of the trainer, the engines and the rollout workers together."""
-    groups = worker_groups(inputs.spec)
+    groups = common_groups(inputs.spec)
     return sum(inputs.pod_memory(group, lower_bound=True).host * group.settings.replicas for group in groups)
 
 

@@ -163,6 +163,7 @@ class LanguageJob:
         """
         self._actors.engines.step_done()
         self._actors.workers.step_done()
+        self._actors.hosted.step_done()
         if not self._colocation.takes_turns:
             self._send_weights_if_needed()
         self._tasks.mixture.set_aside = self._suspects.set_aside(step)
@@ -279,7 +280,7 @@ class LanguageJob:
 
     def _poll(self, poller: RequestPoller, can_save: bool, starved: bool = False) -> None:
         """Polls for requests. An engine's broken GPU counts as an eviction, since the trainer can still save."""
-        if failure := self._actors.engines.bad_node:
+        if failure := self._actors.engines.bad_node or self._actors.hosted.bad_node:
             poller.requests.save_and_fail(failure)
         poller.poll(can_save=can_save, starved=starved)
 

@@ -56,10 +56,11 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
         super().check_resume(plan, previous, notice)
 
     def check_this_machine(self, plan: LanguagePlan) -> None:
-        from rljob.jobs.language import fit_checks
+        from rljob.jobs.language import fit_checks, frozen_memory
 
+        hosted_bytes = frozen_memory.min_host_bytes(plan.frozen.values())
         fit_checks.require_fit_on_this_machine(
-            plan.memory_inputs, machine.memory_bytes(), plan.model.free_download_bytes()
+            plan.memory_inputs, machine.memory_bytes(), plan.model.free_download_bytes(), hosted_bytes
         )
 
     def plan(self, spec: LanguageSpec, inputs: JobInputs, expected: Resolved) -> LanguagePlan:

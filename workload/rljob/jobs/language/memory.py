@@ -12,7 +12,7 @@ from rljob.models.shape import ModelShape
 from rljob.training.messages import BackendSettings
 from rljob_api.spec import LanguageSpec
 from rljob_api.status import ResourceEstimate
-from rljob_api.worker_groups import WorkerGroup, worker_groups
+from rljob_api.worker_groups import WorkerGroup, common_groups
 
 MIB = 2**20
 GIB = 2**30
@@ -203,7 +203,7 @@ class MemoryInputs:
     @property
     def _shares_gpus(self) -> bool:
         """Whether the trainer and the engines take turns on the same GPUs."""
-        return self.spec.colocated and bool(self.spec.gpus)
+        return self.spec.colocated and self.spec.engines_have_gpus
 
     @property
     def _engine_pins_with_torch(self) -> bool:
@@ -227,7 +227,7 @@ def estimate_pods(inputs: MemoryInputs, downloads: bool) -> dict[str, ResourceEs
     copies = (1.5 if shape.dequantised else 1) if downloads else 0
     disk_mib = math.ceil(copies * DISK_BYTES_PER_PARAMETER * shape.parameters / MIB)
     estimates = {}
-    for group in worker_groups(inputs.spec):
+    for group in common_groups(inputs.spec):
         use = inputs.pod_memory(group, lower_bound=False)
         estimates[group.role] = ResourceEstimate(
             gpu_mib=math.ceil(use.device / MIB),

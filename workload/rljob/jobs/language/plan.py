@@ -19,6 +19,8 @@ from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import (
     evaluation_checks,
     expert_checks,
+    frozen_memory,
+    frozen_plan,
     memory,
     model_plan,
     origin_tasks,
@@ -28,6 +30,7 @@ from rljob.jobs.language import (
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
 from rljob.models import files, model_cache
 from rljob.models.chat import ChatTokenizer
+from rljob.models.frozen import FrozenPlan
 from rljob.models.shape import ModelShape
 from rljob.runs import input_files
 from rljob.storage.checkpoints import Checkpoint
@@ -70,6 +73,8 @@ class LanguagePlan:
     """The hashes of the tasks that the origin was trained on."""
     checks: Mapping[str, EnvironmentCheck] = field(default_factory=dict)
     """The result of each environment's check. Only the preflight fills this in."""
+    frozen: Mapping[str, FrozenPlan] = field(default_factory=dict)
+    """The job's reward models and teacher, by their keys."""
 
     @cached_property
     def environments(self) -> dict[str, Environment]:
@@ -112,6 +117,8 @@ class LanguagePlan:
         # Pod settings and addresses may contain secrets, and do not affect what is learned.
         for section in (spec, spec["driver"], spec["trainer"], spec["inference"], spec["rollout"]):
             del section["pod"]
+        for reward_model in spec.get("rewardModels", ()):
+            del reward_model["pod"]
         spec["environments"] = [environment.stored_settings() for environment in self.environments.values()]
         del spec["evaluation"]["video"]
         # The stored spec must stay valid, and these fields are refused where they do not apply, even if empty.
@@ -198,6 +205,7 @@ def read(
     if origin:
         fork.require_same_model(origin, model.digest(), adapter.settings if adapter else None)
     max_length = planned_model.max_length
+    frozen = frozen_plan.read_all(spec, workspace.base, max_length, earlier)
     max_new_tokens = spec.sampling.max_new_tokens or max(min(max_length // 2, DEFAULT_MAX_NEW_TOKENS), 1)
     chat = planned_model.chat
     if not chat.has_template:
@@ -225,6 +233,7 @@ def read(
     memory_inputs = make_memory_inputs(spec, model_shape, max_length)
     has_cache_volume = "HF_HOME" in os.environ or "HF_HUB_CACHE" in os.environ or model_cache.is_in_use()
     downloads_to_pod = model.revision is not None and not has_cache_volume
+    needs = memory.estimate_pods(memory_inputs, downloads=downloads_to_pod)
     resolved = Resolved(
         engine=engine,
         zero=memory_inputs.backend_settings.zero,
@@ -232,9 +241,10 @@ def read(
         max_new_tokens=max_new_tokens,
         parameters=model_shape.parameters,
         trained_parameters=memory_inputs.trained_parameters,
-        needs=memory.estimate_pods(memory_inputs, downloads=downloads_to_pod),
+        needs=frozen_memory.with_frozen_models(needs, frozen.values(), has_cache_volume),
         lora=planned_model.resolved_lora,
         revision=model.revision,
+        frozen_models={key: frozen_plan.resolved(model) for key, model in frozen.items()},
         model_digest=model.digest(),
         code_digest=bundle.digest,
         requirements=list(bundle.pins),
@@ -267,6 +277,7 @@ def read(
         unfiltered_splits=unfiltered_splits,
         task_loader=task_loader,
         origin_task_hashes=origin_task_hashes,
+        frozen=frozen,
     )
     return plan.without_success_in(earlier.without_success) if earlier else plan
 

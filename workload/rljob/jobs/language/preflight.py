@@ -13,7 +13,7 @@ from rljob.inference import vllm_arguments
 from rljob.jobs.base import JobInputs
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import cache_plan, cache_room, evaluation_checks, fit_checks, resuming
+from rljob.jobs.language import cache_plan, cache_room, evaluation_checks, fit_checks, frozen_memory, resuming
 from rljob.jobs.language.plan import LanguagePlan, read
 from rljob.runs import spec_diff
 from rljob.sandboxes import broker
@@ -55,6 +55,7 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
         plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools)
         plan = cache_plan.with_model_cache(plan, notice)
         fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
+        frozen_memory.require_fit_in_pods(spec, plan.frozen.values(), plan.resolved.needs)
         for routing_warning in fit_checks.routing_warnings(plan.memory_inputs):
             notice(routing_warning)
         check_backend_config(plan.memory_inputs.backend_settings, notice)

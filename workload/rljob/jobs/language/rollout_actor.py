@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rljob.actors.base import Actor, ActorContext, ActorDied, Future, Handle, Location, R
+from rljob.jobs.language.classifier_actor import ClassifierActor
 from rljob.jobs.language.engine_actor import EngineActor
 from rljob_api.reasons import Reason
 
 if TYPE_CHECKING:
     from rljob.episodes import Episode, Reply, Trajectory
+    from rljob.inference.classifier_engine import ClassifierInput, Logits
     from rljob.inference.engine import EpisodeRef, SampleRequest
     from rljob.rollout.engine_router import EngineClient
     from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
@@ -34,7 +36,7 @@ class RolloutActor(Actor):
         self._releases: set[asyncio.Task[None]] = set()
 
     async def progress(self) -> int:
-        """Returns the number of replies received from the engines so far."""
+        """Returns the number of replies received from the engines and hosted models so far."""
         return self._replies
 
     async def locate(self) -> Location:
@@ -56,6 +58,18 @@ class RolloutActor(Actor):
         """Replaces the engines that the worker samples from."""
         assert self._worker
         self._worker.engines.replace(self._clients(engines))
+
+    async def set_hosted_models(self, actors_by_key: Mapping[str, Sequence[Handle[Any]]]) -> None:
+        """Replaces the copies of each hosted model that the worker calls."""
+        from rljob.inference.replicas import Replica
+
+        assert self._worker
+        for key, actors in actors_by_key.items():
+            replicas = [
+                Replica(functools.partial(self._generate, actor), functools.partial(self._classify, actor))
+                for actor in actors
+            ]
+            self._worker.hosted[key].replace(replicas)
 
     async def run_group(self, group: GroupRequest) -> tuple[list[Episode], list[Trajectory]]:
         """Runs and scores a group, and converts the worker's `Rollout` of each episode for its two readers.
@@ -103,6 +117,11 @@ class RolloutActor(Actor):
         reply = await _engine_result(engine.call(EngineActor.generate, request))
         self._replies += 1
         return reply
+
+    async def _classify(self, actor: Handle[ClassifierActor], inputs: Sequence[ClassifierInput]) -> list[Logits]:
+        logits = await _engine_result(actor.call(ClassifierActor.classify, inputs))
+        self._replies += 1
+        return logits
 
     async def _admit(self, engine: Handle[EngineActor], episode: EpisodeRef) -> None:
         await _engine_result(engine.call(EngineActor.admit, episode))
