@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from rljob import machine
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import ModelInput, Trajectory, Turn, to_rows
-from rljob.inference.engine import Decoding, EngineConfig, SampleRequest
+from rljob.inference.engine import Decoding, EngineConfig, SampleRequest, ScoreRequest
 from rljob.inference.transformers_engine import TransformersEngine
 from rljob.inference.vllm_engine import VllmEngine
 from rljob.models.chat import ChatTokenizer
@@ -137,6 +137,21 @@ def test_prompts_that_take_several_passes_are_read(bench):
     """Together they are longer than the 4,096 tokens that vLLM reads at once on a CPU."""
     turns = bench.sample([bench.prompt(f"{number} " + "7" * 490) for number in range(10)], Decoding(Distribution(), 2))
     assert bench.largest_gap(turns, Distribution()) < 2e-3
+
+
+def test_scores_are_the_models_own_log_probabilities(bench):
+    """The sequences repeat, which a prefix cache would skip. They are as short and as long as an engine allows."""
+    rng = np.random.default_rng(0)
+    sequences = [tuple(rng.integers(0, 250, length).tolist()) for length in (2, 70, *[512] * 5)] * 2
+    requests = [ScoreRequest(ModelInput(tokens), tuple(range(len(tokens) - 1, 0, -3))[::-1]) for tokens in sequences]
+
+    async def together():
+        return await asyncio.gather(*map(bench.engine.score, requests))
+
+    for request, scores in zip(requests, bench.runner.run(together()), strict=True):
+        tokens = torch.tensor(request.sequence.tokens)
+        log_p = bench.model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])
+        assert scores == pytest.approx([log_p[position - 1].item() for position in request.positions], abs=2e-3)
 
 
 def test_a_groups_members_differ_and_a_seed_repeats(bench):
