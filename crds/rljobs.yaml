@@ -27,6 +27,9 @@ spec:
     - name: Reward
       type: string
       jsonPath: .status.summary.reward
+    - name: Eval-Loss
+      type: string
+      jsonPath: .status.summary.heldOutLoss
     - name: Restarts
       type: integer
       jsonPath: .status.restarts
@@ -3477,11 +3480,20 @@ spec:
               reward:
                 type: number
                 description: The mean episode reward of the last step, or the held-out reward in mode `evaluate`.
+              loss:
+                type: number
+                description: The training loss of the last step, in a job that does not train on rewards.
               trend:
                 description: A summary of the run's reward curve and speed so far.
                 properties:
                   rewards:
                     description: The training reward curve, as the mean rewards of up to 40 equal ranges of steps.
+                    items:
+                      type: number
+                    maxItems: 40
+                    type: array
+                  losses:
+                    description: The same for the training loss, in a job that does not train on rewards.
                     items:
                       type: number
                     maxItems: 40
@@ -3512,9 +3524,12 @@ spec:
                     description: The run's first evaluation, which is normally the one before training.
                     properties:
                       reward:
-                        description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment
-                          if that is negative.
                         type: number
+                        description: The mean reward, unless the tasks have no rewards. Each faulted episode counts as 0,
+                          or as the lowest reward in its environment if that is negative.
+                      loss:
+                        type: number
+                        description: For sft, the mean cross-entropy of the tokens in the tasks' own replies.
                       scored:
                         description: The number of episodes that received a reward.
                         maximum: 9007199254740992
@@ -3544,7 +3559,8 @@ spec:
                         type: integer
                       metric:
                         type: number
-                        description: The value of `evaluation.metric`, if the metric is not the reward.
+                        description: The value of `evaluation.metric`, if the metric is not the reward. A loss is negated,
+                          so that higher is better.
                       benchmarks:
                         maxProperties: 64
                         type: object
@@ -3554,9 +3570,12 @@ spec:
                           description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its
-                                environment if that is negative.
                               type: number
+                              description: The mean reward, unless the tasks have no rewards. Each faulted episode counts
+                                as 0, or as the lowest reward in its environment if that is negative.
+                            loss:
+                              type: number
+                              description: For sft, the mean cross-entropy of the tokens in the tasks' own replies.
                             scored:
                               description: The number of episodes that received a reward.
                               maximum: 9007199254740992
@@ -3580,12 +3599,10 @@ spec:
                               additionalProperties:
                                 type: number
                           required: &id005
-                          - reward
                           - scored
                           - faulted
                           type: object
                     required: &id006
-                    - reward
                     - scored
                     - faulted
                     - step
@@ -3594,9 +3611,12 @@ spec:
                     description: The most recent evaluation.
                     properties:
                       reward:
-                        description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment
-                          if that is negative.
                         type: number
+                        description: The mean reward, unless the tasks have no rewards. Each faulted episode counts as 0,
+                          or as the lowest reward in its environment if that is negative.
+                      loss:
+                        type: number
+                        description: For sft, the mean cross-entropy of the tokens in the tasks' own replies.
                       scored:
                         description: The number of episodes that received a reward.
                         maximum: 9007199254740992
@@ -3626,7 +3646,8 @@ spec:
                         type: integer
                       metric:
                         type: number
-                        description: The value of `evaluation.metric`, if the metric is not the reward.
+                        description: The value of `evaluation.metric`, if the metric is not the reward. A loss is negated,
+                          so that higher is better.
                       benchmarks:
                         maxProperties: 64
                         type: object
@@ -3636,9 +3657,12 @@ spec:
                           description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its
-                                environment if that is negative.
                               type: number
+                              description: The mean reward, unless the tasks have no rewards. Each faulted episode counts
+                                as 0, or as the lowest reward in its environment if that is negative.
+                            loss:
+                              type: number
+                              description: For sft, the mean cross-entropy of the tokens in the tasks' own replies.
                             scored:
                               description: The number of episodes that received a reward.
                               maximum: 9007199254740992
@@ -3670,9 +3694,12 @@ spec:
                       have `lost` episodes, and those from before an edit that changed how the run is scored.
                     properties:
                       reward:
-                        description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment
-                          if that is negative.
                         type: number
+                        description: The mean reward, unless the tasks have no rewards. Each faulted episode counts as 0,
+                          or as the lowest reward in its environment if that is negative.
+                      loss:
+                        type: number
+                        description: For sft, the mean cross-entropy of the tokens in the tasks' own replies.
                       scored:
                         description: The number of episodes that received a reward.
                         maximum: 9007199254740992
@@ -3702,7 +3729,8 @@ spec:
                         type: integer
                       metric:
                         type: number
-                        description: The value of `evaluation.metric`, if the metric is not the reward.
+                        description: The value of `evaluation.metric`, if the metric is not the reward. A loss is negated,
+                          so that higher is better.
                       benchmarks:
                         maxProperties: 64
                         type: object
@@ -3712,9 +3740,12 @@ spec:
                           description: The result of evaluating on a set of held-out tasks.
                           properties:
                             reward:
-                              description: The mean reward. Each faulted episode counts as 0, or as the lowest reward in its
-                                environment if that is negative.
                               type: number
+                              description: The mean reward, unless the tasks have no rewards. Each faulted episode counts
+                                as 0, or as the lowest reward in its environment if that is negative.
+                            loss:
+                              type: number
+                              description: For sft, the mean cross-entropy of the tokens in the tasks' own replies.
                             scored:
                               description: The number of episodes that received a reward.
                               maximum: 9007199254740992
@@ -3903,6 +3934,9 @@ spec:
                   reward:
                     type: string
                     description: The last step's reward, rounded.
+                  heldOutLoss:
+                    type: string
+                    description: For sft, the loss in the latest evaluation, rounded.
                 required:
                 - step
                 type: object
@@ -3924,7 +3958,7 @@ spec:
                     - vllm
                     - transformers
                     type: string
-                    description: For a language model, the inference engine.
+                    description: For a language model, the inference engine. An sft job without rewards has none.
                   zero:
                     description: For a language model, the ZeRO stage.
                     type: integer
@@ -4244,7 +4278,7 @@ spec:
                           engine:
                             enum: *id009
                             type: string
-                            description: For a language model, the inference engine.
+                            description: For a language model, the inference engine. An sft job without rewards has none.
                           zero:
                             description: For a language model, the ZeRO stage.
                             type: integer

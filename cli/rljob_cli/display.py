@@ -76,12 +76,13 @@ class ProgressDisplay:
         if progress.evaluation and self._total_steps and not self._shown_first_evaluation:
             self._shown_first_evaluation = True
             first = progress.evaluation.first
-            terminal.echo(f"Held-out reward before training: {first.describe_all()}")
+            text = first.describe_measure() if first.reward is None else first.describe_all()
+            terminal.echo(f"Held-out {first.measure} before training: {text}")
             for name, benchmark in (first.benchmarks or {}).items():
                 terminal.echo(f"  {name}: {benchmark.describe_all()}")
         if progress.step > self._shown_step:
             for step_metrics in self._read_metrics(after_step=self._shown_step, last_step=progress.step):
-                terminal.echo(self._format_step(step_metrics))
+                terminal.echo(self._format_step(step_metrics, shows_loss=progress.loss is not None))
             self._shown_step = progress.step
             self._bar.update(self._bar_task, completed=progress.step)
 
@@ -105,16 +106,17 @@ class ProgressDisplay:
                     new_metrics.append(step_metrics)
         return new_metrics
 
-    def _format_step(self, step_metrics: Json) -> str:
+    def _format_step(self, step_metrics: Json, shows_loss: bool) -> str:
         step = str(step_metrics["step"]).rjust(len(str(self._total_steps)))
         if self._total_steps:
             step += f"/{self._total_steps}"
-        text = f"step {step}  reward {terminal.format_reward(step_metrics['reward'])}  {step_metrics['seconds']:5.1f}s"
+        figure = terminal.format_step_figure(step_metrics["reward"], step_metrics["loss"] if shows_loss else None)
+        text = f"step {step}  {figure}  {step_metrics['seconds']:5.1f}s"
         if step_metrics.get("faulted"):
             text += f"  faults {step_metrics['faulted']}"
         if evaluation := step_metrics.get("evaluation"):
             benchmarks = {name: evaluation["environments"].get(name) for name in self._benchmarks}
             for name, summary in {"held-out": evaluation, **benchmarks}.items():
-                if summary and summary["reward"] is not None:
+                if summary and HeldOutResult.is_in(summary):
                     text += f"  {name} {HeldOutResult.from_summary(summary).describe_all()}"
         return text

@@ -140,12 +140,17 @@ class LocalSweepRunner:
         for trial in new.trials:
             if trial.state != old_states.get(trial.job) and trial.state != TrialState.STOPPING:
                 parameters = _format_parameters(trial.parameters)
-                reward = f"  held-out {_format_held_out(trial)}" if trial.reward is not None else ""
+                reward = f"  held-out {_format_held_out(trial)}" if trial.merit is not None else ""
                 terminal.echo(f"{trial.job}  {trial.state:9}  {parameters}{reward}  {trial.message or ''}".rstrip())
 
 
 def _format_held_out(candidate: TrialSummary) -> str:
-    return f"{candidate.reward:.3f}" + (f" ({candidate.faulted} faulted)" if candidate.faulted else "")
+    parts = []
+    if candidate.reward is not None:
+        parts.append(f"{candidate.reward:.3f}" + (f" ({candidate.faulted} faulted)" if candidate.faulted else ""))
+    if candidate.loss is not None:
+        parts.append(f"loss {candidate.loss:.3f}")
+    return ", ".join(parts)
 
 
 def _format_parameters(parameters: dict[str, object]) -> str:

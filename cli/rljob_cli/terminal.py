@@ -27,3 +27,8 @@ def error(title: str, text: str) -> None:
 
 def format_reward(value: float | None) -> str:
     return " none" if value is None else f"{value:.3f}"
+
+
+def format_step_figure(reward: float | None, loss: float | None) -> str:
+    """Formats a step's reward with its name, or else the loss that a job without rewards reports."""
+    return f"loss {loss:.3f}" if reward is None and loss is not None else f"reward {format_reward(reward)}"

@@ -11,6 +11,7 @@ from rljob_api.sweep import RLSweepSpec, RLSweepStatus
 # The columns of `kubectl get`, each as its name, type and JSON path.
 _PHASE_COLUMN = ("Phase", "string", ".status.phase")
 _REWARD_COLUMN = ("Reward", "string", ".status.summary.reward")
+_LOSS_COLUMN = ("Eval-Loss", "string", ".status.summary.heldOutLoss")
 _TRAILING_COLUMNS = [
     ("Age", "date", ".metadata.creationTimestamp"),
     ("Reason", "string", ".status.reason"),
@@ -20,6 +21,7 @@ JOB_COLUMNS = [
     _PHASE_COLUMN,
     ("Step", "string", ".status.summary.step"),
     _REWARD_COLUMN,
+    _LOSS_COLUMN,
     ("Restarts", "integer", ".status.restarts"),
     *_TRAILING_COLUMNS,
 ]
@@ -28,6 +30,7 @@ SWEEP_COLUMNS = [
     ("Trials", "string", ".status.summary.trials"),
     ("Best", "string", ".status.best.job"),
     _REWARD_COLUMN,
+    _LOSS_COLUMN,
     *_TRAILING_COLUMNS,
 ]
 SWEEP_TRANSITION_RULES = [

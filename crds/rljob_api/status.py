@@ -51,10 +51,12 @@ class Phase(StrEnum):
 class HeldOutResult(ApiModel):
     """The result of evaluating on a set of held-out tasks."""
 
-    reward: float = Field(allow_inf_nan=False)
-    """The mean reward. Each faulted episode counts as 0, or as the lowest reward in its environment if that is
-    negative.
+    reward: float | None = Field(None, allow_inf_nan=False)
+    """The mean reward, unless the tasks have no rewards. Each faulted episode counts as 0, or as the lowest reward in
+    its environment if that is negative.
     """
+    loss: float | None = Field(None, allow_inf_nan=False)
+    """For sft, the mean cross-entropy of the tokens in the tasks' own replies."""
     scored: BoundedCount
     """The number of episodes that received a reward."""
     faulted: BoundedCount
@@ -65,6 +67,11 @@ class HeldOutResult(ApiModel):
     """
     pass_at: dict[str, Annotated[float, Field(allow_inf_nan=False)]] | None = Field(None, max_length=32)
     """pass@k for each k, if success is defined for the tasks."""
+
+    @staticmethod
+    def is_in(summary: Json) -> bool:
+        """Whether a line of evaluations.jsonl, or one environment's part of such a line, has a reward or a loss."""
+        return summary.get("reward") is not None or "loss" in summary
 
     @classmethod
     def from_summary(cls, summary: Json) -> "HeldOutResult":
@@ -81,11 +88,23 @@ class HeldOutResult(ApiModel):
         """The number of episodes that the mean reward is computed over."""
         return self.scored + self.faulted
 
+    @property
+    def measure(self) -> str:
+        """What `describe_measure` starts with: the reward if there is one, and else the loss."""
+        return "loss" if self.reward is None else "reward"
+
+    def describe_measure(self) -> str:
+        """Formats `measure`. A reward is followed by any numbers of faulted and lost episodes, and by any loss."""
+        if self.reward is None:
+            return f"{self.loss or 0:.3f}"
+        text = f"{self.reward:.3f}"
+        if self.faulted or self.lost:
+            text += f" ({self.faulted} faulted and {self.lost} lost of {self.counted_episodes + self.lost})"
+        return text if self.loss is None else f"{text} (loss {self.loss:.3f})"
+
     def describe(self) -> str:
-        """Formats the reward, followed by the numbers of faulted and lost episodes if there are any."""
-        if not (self.faulted or self.lost):
-            return f"{self.reward:.3f}"
-        return f"{self.reward:.3f} ({self.faulted} faulted and {self.lost} lost of {self.counted_episodes + self.lost})"
+        """Formats the result for a place where a bare number means a reward."""
+        return f"loss {self.describe_measure()}" if self.reward is None else self.describe_measure()
 
     def describe_pass_at_k(self) -> str:
         """Formats pass@k for the smallest and the largest k. The text is empty if success is not defined."""
@@ -106,7 +125,8 @@ class EvaluationResult(HeldOutResult):
     step: BoundedCount
     """The step after which the evaluation ran. 0 means before training."""
     metric: float | None = Field(None, allow_inf_nan=False)
-    """The value of `evaluation.metric`, if the metric is not the reward."""
+    """The value of `evaluation.metric`, if the metric is not the reward. A loss is negated, so that higher is better.
+    """
     benchmarks: dict[str, HeldOutResult] | None = Field(None, max_length=64)
     """The result of each environment with weight 0. These environments do not count towards the overall reward and
     pass@k.
@@ -115,7 +135,7 @@ class EvaluationResult(HeldOutResult):
     @property
     def merit(self) -> float:
         """The value by which evaluations are ranked: `evaluation.metric` if it is set, and otherwise the reward."""
-        return self.reward if self.metric is None else self.metric
+        return (self.reward or 0.0) if self.metric is None else self.metric
 
 
 class EvaluationStatus(ApiModel):
@@ -166,6 +186,10 @@ class Trend(ApiModel):
         default_factory=list, max_length=MAX_CURVE_POINTS
     )
     """The training reward curve, as the mean rewards of up to 40 equal ranges of steps."""
+    losses: list[Annotated[float, Field(allow_inf_nan=False)]] = Field(
+        default_factory=list, max_length=MAX_CURVE_POINTS, exclude_if=operator.not_
+    )
+    """The same for the training loss, in a job that does not train on rewards."""
     seconds_per_step: float = Field(ge=0, allow_inf_nan=False)
     """The mean duration of recent steps in seconds, including evaluations and saves."""
     trainer_idle: Ratio | None = None
@@ -249,6 +273,8 @@ class Progress(ApiModel):
     """The time at which the last step finished."""
     reward: float | None = Field(None, allow_inf_nan=False)
     """The mean episode reward of the last step, or the held-out reward in mode `evaluate`."""
+    loss: float | None = Field(None, allow_inf_nan=False)
+    """The training loss of the last step, in a job that does not train on rewards."""
     trend: Trend | None = None
     """A summary of the run's reward curve and speed so far."""
     evaluation: EvaluationStatus | None = None
@@ -329,7 +355,7 @@ class Resolved(ApiModel):
     """The defaults that the preflight resolved and the inputs that it found. They hold until the spec is edited."""
 
     engine: Literal["vllm", "transformers"] | None = None
-    """For a language model, the inference engine."""
+    """For a language model, the inference engine. An sft job without rewards has none."""
     zero: int = Field(0, exclude_if=operator.not_)
     """For a language model, the ZeRO stage."""
     max_length: int = Field(0, exclude_if=operator.not_)
@@ -573,6 +599,8 @@ class JobSummary(ApiModel):
     """The last finished step, out of the total."""
     reward: str | None = None
     """The last step's reward, rounded."""
+    held_out_loss: str | None = None
+    """For sft, the loss in the latest evaluation, rounded."""
 
 
 class Condition(ApiModel):
@@ -659,8 +687,10 @@ class RLJobStatus(Progress):
         """Returns a copy with the driver's progress. `steps` is the run's total, if it is known."""
         step = str(progress.step) if steps is None else f"{progress.step}/{steps}"
         reward = None if progress.reward is None else f"{progress.reward:.3f}"
+        loss = progress.evaluation.last.loss if progress.evaluation else None
+        summary = JobSummary(step=step, reward=reward, held_out_loss=None if loss is None else f"{loss:.3f}")
         fields = {name: getattr(progress, name) for name in Progress.model_fields}
-        return self.updated(**fields, summary=JobSummary(step=step, reward=reward))
+        return self.updated(**fields, summary=summary)
 
     def with_gpus(self, held: int, at: datetime) -> Self:
         """Returns a copy with GPU-hours counted up to `at`, from which time the job holds `held` GPUs."""

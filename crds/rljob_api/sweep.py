@@ -70,7 +70,7 @@ class TrialTemplateSpec(StrictModel):
 
 
 class RLSweepSpec(StrictModel):
-    """The specification of a search for the settings with the best `evaluation.metric`, by default the reward."""
+    """The specification of a search for the settings with the best `evaluation.metric`, such as the reward."""
 
     trials: int = Field(ge=1, le=MAX_TRIALS)
     """The total number of trials. Raising it extends the sweep."""
@@ -152,8 +152,10 @@ class TrialSummary(ApiModel):
     """The trial's parameter values, by field path."""
     reward: float | None = None
     """The held-out reward of the trial's best checkpoint."""
+    loss: float | None = None
+    """For sft, the held-out loss of that checkpoint."""
     metric: float | None = None
-    """The value of `evaluation.metric` at that checkpoint, if the metric is not the reward."""
+    """The value of `evaluation.metric` at that checkpoint, if the metric is not the reward. A loss is negated."""
     faulted: int | None = None
     """The number of episodes in that checkpoint's evaluation that count as failures because your code failed, if there
     are any.
@@ -191,6 +193,8 @@ class SweepSummary(ApiModel):
     """The number of trials that have ended, out of the total."""
     reward: str | None = None
     """The best trial's reward, rounded."""
+    held_out_loss: str | None = None
+    """For sft, the best trial's loss, rounded."""
 
 
 class RLSweepStatus(ApiModel):

@@ -312,6 +312,17 @@ class Trajectory:
     """The teacher's log-probability of each sampled token of `rows`, if the teacher has engines of its own."""
 
 
+@dataclass(frozen=True)
+class LossSum:
+    """The cross-entropy of some tokens, summed, and their number."""
+
+    total: float = 0.0
+    tokens: int = 0
+
+    def __add__(self, other: "LossSum") -> "LossSum":
+        return LossSum(self.total + other.total, self.tokens + other.tokens)
+
+
 def mean_of_present(values: Iterable[float | None]) -> float | None:
     """Returns the mean of the values that are not None, such as the rewards of episodes that are not faults."""
     present = [value for value in values if value is not None]

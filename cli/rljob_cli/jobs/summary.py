@@ -119,10 +119,9 @@ def _step_rows(job: JobOverview) -> Iterator[TableRow]:
 
 def _reward_rows(status: RLJobStatus) -> Iterator[TableRow]:
     if status.trend and status.trend.rewards:
-        rewards = status.trend.rewards
-        curve = sparkline(rewards, "▁▂▃▄▅▆▇█" if _supports_unicode() else "_.-~=*#")
-        scale = f"  {min(rewards):.3g} to {max(rewards):.3g}"
-        yield "Reward", Text.assemble(f"{terminal.format_reward(status.reward)}  ", (curve, "cyan"), (scale, "dim"))
+        yield "Reward", _curve_text(status.reward, status.trend.rewards)
+    if status.trend and status.trend.losses:
+        yield "Loss", _curve_text(status.loss, status.trend.losses)
     if evaluation := status.evaluation:
         parts = [f"{evaluation.last.describe()} at step {evaluation.last.step}"]
         if evaluation.best and evaluation.best != evaluation.last:
@@ -134,6 +133,12 @@ def _reward_rows(status: RLJobStatus) -> Iterator[TableRow]:
             yield "", Text(sanitize_text(pass_at_k))
         benchmarks = (evaluation.last.benchmarks or {}).items()
         yield from _labelled("Benchmarks", (f"{name} {benchmark.describe_all()}" for name, benchmark in benchmarks))
+
+
+def _curve_text(latest: float | None, values: Sequence[float]) -> Text:
+    curve = sparkline(values, "▁▂▃▄▅▆▇█" if _supports_unicode() else "_.-~=*#")
+    scale = f"  {min(values):.3g} to {max(values):.3g}"
+    return Text.assemble(f"{terminal.format_reward(latest)}  ", (curve, "cyan"), (scale, "dim"))
 
 
 def _warning_lines(status: RLJobStatus) -> Iterator[str]:

@@ -74,7 +74,7 @@ def _format_line(overview: JobOverview) -> str:
     status = overview.status
     parts = [f"{status.phase:10} step {status.step}/{overview.spec.get('steps') or '?'}"]
     if status.step:
-        parts.append(f"reward {terminal.format_reward(status.reward)}")
+        parts.append(terminal.format_step_figure(status.reward, status.loss))
     if status.evaluation:
         parts.append(f"held-out {status.evaluation.last.describe_all()}")
     parts += [text for text in (status.reason, status.message, overview.caveat) if text]

@@ -61,7 +61,8 @@ def _expand_sweeps(
 
         cluster = KubeClient(kubeconfig, context, namespace)
         if sweep := cluster.get(cluster.path(SWEEP_PLURAL, name)):
-            job_names = [trial["job"] for trial in sweep.get("status", {}).get("trials", []) if "reward" in trial]
+            trials = sweep.get("status", {}).get("trials", [])
+            job_names = [trial["job"] for trial in trials if "reward" in trial or "loss" in trial]
         else:
             from rljob_cli.jobs import stored_runs
 

@@ -30,6 +30,9 @@ spec:
     - name: Reward
       type: string
       jsonPath: .status.summary.reward
+    - name: Eval-Loss
+      type: string
+      jsonPath: .status.summary.heldOutLoss
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -47,8 +50,7 @@ spec:
         - spec
         properties:
           spec:
-            description: The specification of a search for the settings with the best `evaluation.metric`, by default the
-              reward.
+            description: The specification of a search for the settings with the best `evaluation.metric`, such as the reward.
             properties:
               trials:
                 description: The total number of trials. Raising it extends the sweep.
@@ -3332,9 +3334,13 @@ spec:
                   reward:
                     type: number
                     description: The held-out reward of the trial's best checkpoint.
+                  loss:
+                    type: number
+                    description: For sft, the held-out loss of that checkpoint.
                   metric:
                     type: number
-                    description: The value of `evaluation.metric` at that checkpoint, if the metric is not the reward.
+                    description: The value of `evaluation.metric` at that checkpoint, if the metric is not the reward. A loss
+                      is negated.
                   faulted:
                     type: integer
                     description: The number of episodes in that checkpoint's evaluation that count as failures because your
@@ -3374,9 +3380,13 @@ spec:
                     reward:
                       type: number
                       description: The held-out reward of the trial's best checkpoint.
+                    loss:
+                      type: number
+                      description: For sft, the held-out loss of that checkpoint.
                     metric:
                       type: number
-                      description: The value of `evaluation.metric` at that checkpoint, if the metric is not the reward.
+                      description: The value of `evaluation.metric` at that checkpoint, if the metric is not the reward. A
+                        loss is negated.
                     faulted:
                       type: integer
                       description: The number of episodes in that checkpoint's evaluation that count as failures because your
@@ -3430,6 +3440,9 @@ spec:
                   reward:
                     type: string
                     description: The best trial's reward, rounded.
+                  heldOutLoss:
+                    type: string
+                    description: For sft, the best trial's loss, rounded.
                 required:
                 - trials
                 type: object

@@ -68,7 +68,8 @@ def _reason_events(old: RLJobStatus, new: RLJobStatus) -> Iterator[JobEvent]:
 
 def _phase_message(new: RLJobStatus) -> str | None:
     """Returns the message of the Event for entering the status's phase, or nothing if there is no such Event."""
-    held_out = f" Held-out reward is {new.evaluation.last.describe()}." if new.evaluation else ""
+    result = new.evaluation.last if new.evaluation else None
+    held_out = f" Held-out {result.measure} is {result.describe_measure()}." if result else ""
     return {
         Phase.PREFLIGHT: "Checking the model, data, code and storage.",
         Phase.QUEUED: None,  # The reason WaitingForQuota has an Event of its own.

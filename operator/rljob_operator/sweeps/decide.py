@@ -32,7 +32,9 @@ def decide(
 
     best = _best_candidate(trials)
     ended = len(trials) - _count_active(trials)
-    summary = SweepSummary(trials=f"{ended}/{spec.trials}", reward=f"{best.reward:.3f}" if best else None)
+    summary = SweepSummary(trials=f"{ended}/{spec.trials}")
+    if best:
+        summary = summary.updated(reward=_rounded(best.reward), held_out_loss=_rounded(best.loss))
     status = status.updated(trials=trials, best=best, summary=summary)
     failed = [trial for trial in trials if trial.state == TrialState.FAILED]
     message = f"{len(failed)} of the trials failed, such as {failed[0].job}: {failed[0].message}" if failed else None
@@ -67,6 +69,10 @@ def in_sweep_phase(
     )
 
 
+def _rounded(value: float | None) -> str | None:
+    return None if value is None else f"{value:.3f}"
+
+
 def _count_active(trials: Sequence[TrialStatus]) -> int:
     return sum(trial.active for trial in trials)
 
@@ -96,7 +102,11 @@ def _update_trial(spec: RLSweepSpec, trial: TrialStatus, job: RLJobStatus | None
         for checkpoint in (job.checkpoint.best, job.checkpoint.latest):
             if checkpoint and (score := scores_by_step.get(checkpoint.step)):
                 trial = trial.updated(
-                    reward=score.reward, metric=score.metric, faulted=score.faulted or None, checkpoint=checkpoint
+                    reward=score.reward,
+                    loss=score.loss,
+                    metric=score.metric,
+                    faulted=score.faulted or None,
+                    checkpoint=checkpoint,
                 )
                 break
     steps = trial.parameters.get("steps", spec.template.spec.steps)

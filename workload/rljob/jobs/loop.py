@@ -1,10 +1,11 @@
 """The training loop, which language-model jobs and Gymnasium jobs both run."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from rljob.episodes import LossSum
 from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.metrics import Groups
 from rljob.runs.phases import PhaseTimer
@@ -56,6 +57,9 @@ class TrainingJob(Protocol):
 
     def publish(self, step: int) -> None:
         """Sends the new weights to the actors that run episodes."""
+
+    def measure_losses(self, poller: RequestPoller) -> Mapping[str, LossSum]:
+        """Returns the loss on the held-out tasks' own replies, for each environment that has such replies."""
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
         """Runs the held-out episodes."""
@@ -129,7 +133,7 @@ def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer,
     poller = RequestPoller(requests, lambda: recorder.save_if_needed(job.snapshot))
     if recorder.step == 0 or recorder.evaluation_pending:
         phases.enter(Reason.EVALUATING)
-        recorder.record_evaluation(recorder.step, job.evaluate(recorder.step, poller))
+        _evaluate(job, recorder, recorder.step, poller)
         job.reset_usage()
         if recorder.step:
             recorder.save(job.snapshot)
@@ -151,7 +155,7 @@ def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer,
         if recorder.evaluation_pending and not requests.evicted:
             phases.enter(Reason.EVALUATING)
             with contextlib.suppress(Evicted):  # The step still counts, and the next attempt evaluates it.
-                metrics |= recorder.record_evaluation(step, job.evaluate(step, poller))
+                metrics |= _evaluate(job, recorder, step, poller)
         recorder.record_step(step, groups, metrics | job.take_usage(), timings, job.alerts())
         poller.poll(can_save=False)
         stopping = requests.stop
@@ -160,3 +164,9 @@ def _run_steps(job: TrainingJob, recorder: TrainingRecorder, phases: PhaseTimer,
             recorder.save(job.snapshot)
         if stopping:
             return
+
+
+def _evaluate(job: TrainingJob, recorder: TrainingRecorder, step: int, poller: RequestPoller) -> Json:
+    """Runs and records the evaluation after `step`. Returns metrics to add to that step's line."""
+    losses = job.measure_losses(poller)
+    return recorder.record_evaluation(step, job.evaluate(step, poller), losses)

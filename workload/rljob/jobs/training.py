@@ -43,8 +43,11 @@ class TrainingKind(JobKind[SpecT, PlanT]):
         text = "Succeeded."
         if outcome.progress and outcome.progress.export:
             if evaluation:
-                text += f" Held-out reward went from {evaluation.first.describe()} to {evaluation.last.describe()}."
+                first, last = evaluation.first, evaluation.last
+                text += f" Held-out {last.measure} went from {first.describe_measure()} to {last.describe_measure()}."
             text += f"\nThe trained model is in {os.path.join(uri, 'export')}"
+        elif evaluation and evaluation.last.reward is None:
+            text += f" Held-out loss is {evaluation.last.describe_measure()}."
         elif evaluation:
             text += (
                 f" Held-out reward is {evaluation.last.describe()}, over {evaluation.last.counted_episodes} episodes."

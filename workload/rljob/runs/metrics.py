@@ -49,11 +49,12 @@ def summarise_evaluation(groups: Groups, has_tokens: bool, benchmarks: Collectio
 def get_metric(summary: Json, metric: str) -> float | None:
     """Returns a metric's value in a summary, or None if it has none.
 
-    `metric` is "reward", "pass@K" or the name of one reward, optionally after "ENVIRONMENT/".
+    `metric` is "reward", "loss", "pass@K" or the name of one reward, optionally after "ENVIRONMENT/".
     """
     environment, _, name = metric.rpartition("/")
     metrics = summary["environments"].get(environment, {}) if environment else summary
-    value: float | None = metrics.get(name) if name == "reward" or "@" in name else metrics.get("rewards", {}).get(name)
+    is_own_key = name == "reward" or "@" in name or (name == "loss" and name in metrics)
+    value: float | None = metrics.get(name) if is_own_key else metrics.get("rewards", {}).get(name)
     return value
 
 

@@ -64,6 +64,8 @@ class RunRecorder:
         self.checkpoints = CheckpointManager(spec, folder, lambda: self._record, self._report_checkpoints)
         self.total_steps = spec.steps
         self.is_training = spec.mode == "train"
+        self.reports_loss = False
+        """Whether the status shows each step's loss, because the job does not train on rewards."""
         self.running = False
         """Whether this attempt has finished a step."""
 
@@ -202,7 +204,7 @@ class RunRecorder:
     def _rewind_to(self, step: int) -> None:
         """Discards what was recorded after `step`, and rebuilds the recent metrics and the trend from the rest."""
         self._recent_metrics: deque[Json] = deque(maxlen=health.TREND_STEPS)
-        self._trend_tracker = TrendTracker()
+        self._trend_tracker = TrendTracker(self.reports_loss)
         self._folder.rewind(step)
         for line in self._folder.lines(METRICS_FILE, up_to=step):
             self._recent_metrics.append(line)
@@ -238,7 +240,10 @@ class RunRecorder:
         self.running = True
         self._step_alerts = alerts
         trend = self._trend_tracker.trend()
-        self._update_status(step=line["step"], last_step_time=finish_time, reward=line["reward"], trend=trend)
+        loss = line["loss"] if self.reports_loss else None
+        self._update_status(
+            step=line["step"], last_step_time=finish_time, reward=line["reward"], loss=loss, trend=trend
+        )
 
     def _report_checkpoints(self) -> None:
         self._update_status(checkpoint=self.checkpoints.store.summary())

@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rljob.runs import health
+from rljob.episodes import LossSum
+from rljob.runs import health, held_out_losses
 from rljob.runs.checkpoint_manager import Snapshot
 from rljob.runs.fault_limit import FaultLimit
 from rljob.runs.metrics import Groups, get_metric, summarise, summarise_evaluation
@@ -50,6 +51,8 @@ class EpisodeTraits:
     """
     evaluation_is_isolated: bool = False
     """Whether evaluation has environment instances of its own. Their faults give an alert, and do not end training."""
+    reports_loss: bool = False
+    """Whether the status shows each step's loss, because the job does not train on rewards."""
     changes_since_first_rules: Sequence[str] = ()
     """The ways in which the environments score differently than under edition 1 of `rljob.envs.rules`."""
 
@@ -69,6 +72,7 @@ class TrainingRecorder(RunRecorder):
     ) -> None:
         super().__init__(spec, record, folder, publish, on_progress, observe)
         self._traits = traits or EpisodeTraits()
+        self.reports_loss = self._traits.reports_loss
         self._fault_limit = FaultLimit()
         self._evaluation_alerts: list[Alert] = []
         self._scoring_warning: str | None = None
@@ -118,7 +122,8 @@ class TrainingRecorder(RunRecorder):
             Failure: Too many recent episodes were faults, or a background save has failed.
         """
         self.checkpoints.raise_if_save_failed()
-        self._store_episodes("train", step, groups)
+        if not self._spec.is_supervised:
+            self._store_episodes("train", step, groups)
 
     def record_step(
         self, step: int, groups: Groups, metrics: Json, timings: dict[str, float], job_alerts: Sequence[Alert] = ()
@@ -136,9 +141,10 @@ class TrainingRecorder(RunRecorder):
         trainer_seconds = line["learnSeconds"] + line["sendSeconds"]
         line["wallSeconds"] = wall_seconds
         line["trainerIdleShare"] = round(max(1 - trainer_seconds / wall_seconds, 0), 3)
-        reward = "none" if line["reward"] is None else f"{line['reward']:.3f}"
-        text = f"Step {step}/{self.total_steps}: reward {reward}, {line['faulted']} faults, {line['seconds']:.1f}s"
-        log.info("%s", text, extra={"fields": {key: line[key] for key in ("step", "reward", "faulted", "seconds")}})
+        measure = "loss" if self.reports_loss else "reward"
+        value = "none" if line[measure] is None else f"{line[measure]:.3f}"
+        text = f"Step {step}/{self.total_steps}: {measure} {value}, {line['faulted']} faults, {line['seconds']:.1f}s"
+        log.info("%s", text, extra={"fields": {key: line[key] for key in ("step", measure, "faulted", "seconds")}})
 
         def find_alerts() -> list[Alert]:
             health_alerts = health.find_alerts(list(self._recent_metrics), self._step_alerts)
@@ -152,24 +158,29 @@ class TrainingRecorder(RunRecorder):
         interval = self._spec.evaluation.every or self.total_steps
         return step == self.total_steps or step % interval == 0
 
-    def record_evaluation(self, step: int, groups: Groups) -> Json:
-        """Records the held-out episodes of the evaluation after `step`. Returns metrics to add to that step's line."""
+    def record_evaluation(self, step: int, groups: Groups, losses: Mapping[str, LossSum] | None = None) -> Json:
+        """Records the evaluation after `step`: its episodes, and any environment's loss on its held-out replies.
+
+        Returns metrics to add to that step's line.
+        """
         self.evaluation_pending = False
         if not self.total_steps:
             self._exclude_written_files()
-        if not groups:
+        if not (groups or losses):
             return {}
-        self._store_episodes("eval", step, groups)
+        if groups:
+            self._store_episodes("eval", step, groups)
         summary = summarise_evaluation(groups, has_tokens=self._traits.has_tokens, benchmarks=self._spec.benchmarks)
+        if losses:
+            summary = held_out_losses.add_to_summary(summary, losses, self._spec.benchmarks)
         self._folder.add_line(EVALUATIONS_FILE, {"step": step, **summary})
         if step == 0:  # Step 0 has no line of metrics that would carry the evaluation to the trackers.
             line = {"step": 0, "evaluation": summary}
             self.trackers.add(line)
             self._observe(line)
         if result := self._evaluation_result(step, summary):
-            log.info(
-                "Held-out reward after step %d: %s, over %d episodes", step, result.describe(), result.counted_episodes
-            )
+            episodes = "" if result.reward is None else f", over {result.counted_episodes} episodes"
+            log.info("Held-out %s after step %d: %s%s", result.measure, step, result.describe_measure(), episodes)
             evaluation = self.progress.evaluation or EvaluationStatus(first=result, last=result)
             if self.total_steps:
                 self._update_status(evaluation=evaluation.with_result(result))
@@ -206,15 +217,17 @@ class TrainingRecorder(RunRecorder):
         metric = get_metric(summary, metric_name)
         if metric is None:
             return None
+        if self._spec.is_supervised and metric_name.rpartition("/")[2] == "loss":
+            metric = -metric
         environments = summary["environments"]
         benchmarks = {
             name: environments[name]
             for name in self._spec.benchmarks
-            if environments.get(name, {}).get("reward") is not None
+            if HeldOutResult.is_in(environments.get(name, {}))
         }
         # The metric may name a benchmark, as in aime/pass@1, and the top of the summary leaves benchmarks out.
         named_benchmark = benchmarks.get(metric_name.rpartition("/")[0], {})
-        overall = HeldOutResult.from_summary(summary if summary["reward"] is not None else named_benchmark)
+        overall = HeldOutResult.from_summary(summary if HeldOutResult.is_in(summary) else named_benchmark)
         lost = summary["lost"] + named_benchmark.get("lost", 0)
         return EvaluationResult(
             **dict(overall.updated(lost=lost)),

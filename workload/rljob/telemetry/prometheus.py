@@ -45,6 +45,7 @@ class PrometheusMetrics:
         self.registry = CollectorRegistry()
         common: Json = {"namespace": PREFIX, "registry": self.registry}
         self._reward = Gauge("reward", "The latest mean reward.", ["environment", "split"], **common)
+        self._held_out_loss = Gauge("held_out_loss", "The latest held-out loss of sft.", ["environment"], **common)
         self._episodes = Counter("episodes", "Training episodes run.", ["environment", "stop_reason"], **common)
         self._faults = Counter("episode_faults", "Training episodes that got no reward.", ["environment"], **common)
         self._unscored = Gauge(
@@ -90,6 +91,8 @@ class PrometheusMetrics:
                 if stats["reward"] is not None:
                     self._reward.labels(name, split).set(stats["reward"])
         for name, stats in evaluation.get("environments", {}).items():
+            if "loss" in stats:
+                self._held_out_loss.labels(name).set(stats["loss"])
             for cause in ("faulted", "lost"):
                 self._unscored.labels(name, cause).set(stats.get(cause, 0))
         if line["step"]:

@@ -9,7 +9,7 @@ from rljob.actors.hardware_check import DeviceUser, HardwareCheck
 from rljob.actors.pool import ActorPool
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.actors.watchdog import ProgressWatchdog, wait_while_advancing
-from rljob.episodes import Episode
+from rljob.episodes import Episode, LossSum
 from rljob.hardware.messages import DeviceNeeds
 from rljob.jobs.gym.actors import EvaluatorActor, GymActor, LearnerActor, RunnerActor
 from rljob.jobs.gym.collector import TransitionCollector
@@ -97,6 +97,9 @@ class GymJob:
         self._weights = self._learner.call(LearnerActor.weights)
         if step < self._spec.steps:
             self._collector.begin(step + 1, self._weights)
+
+    def measure_losses(self, poller: RequestPoller) -> dict[str, LossSum]:
+        return {}
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
         """Runs the held-out episodes.

@@ -12,7 +12,7 @@ from functools import partial
 from rljob import seeds
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.envs.mixture import TaskRef
-from rljob.episodes import RewardFinding, has_mixed_outcomes, has_signal
+from rljob.episodes import LossSum, RewardFinding, has_mixed_outcomes, has_signal
 from rljob.jobs.language import engine_check, engine_usage, evaluation
 from rljob.jobs.language.actors import LanguageActors
 from rljob.jobs.language.checkpoint_export import BF16_KEY, MODEL_KEY
@@ -170,6 +170,9 @@ class LanguageJob:
         if self._algorithm.max_staleness and not self._tasks.mixture.exhausted():
             self._tasks.window.top_up(step)
             self._prefetcher.set_upcoming(())  # The groups that were upcoming have now started.
+
+    def measure_losses(self, poller: RequestPoller) -> dict[str, LossSum]:
+        return {}
 
     def evaluate(self, step: int, poller: RequestPoller) -> Groups:
         """Runs one group for each held-out task. An episode that the infrastructure lost is retried once."""
