@@ -49,6 +49,16 @@ def judge(
     retry_deadline = time.monotonic() + timeout * (1 - RESPONSE_TIME_FRACTION)
     if api_key_env and api_key_env not in os.environ:
         raise ValueError(f"the variable {api_key_env}, which apiKeyEnv names, is not set")
+    conversation = grading_messages(completion.removesuffix(stop_string), row, messages, rubric)
+    body = {"model": model, "messages": conversation, "temperature": 0, **(request or {})}
+    headers = {"Authorization": f"Bearer {os.environ[api_key_env]}"} if api_key_env else {}
+    return read_score(_request_verdict(_chat_completions_url(url), body, headers, retry_deadline))
+
+
+def grading_messages(
+    reply: str, row: Mapping[str, Any], messages: Sequence[Mapping[str, Any]], rubric: str
+) -> list[dict[str, Any]]:
+    """Returns the system message and the user message that ask a judge to grade `reply`."""
     sections = {"task": next(message["content"] for message in reversed(messages) if message["role"] == "user")}
     if row.get("answer") is not None:
         sections["reference"] = final_answer(row["answer"])
@@ -56,16 +66,17 @@ def judge(
     sections["reply"] = re.sub(
         r"<(/?(?:reply|task|reference))",
         r"&lt;\1",
-        strip_thinking(completion.removesuffix(stop_string)),
+        strip_thinking(reply),
         flags=re.IGNORECASE,
     )
-    conversation = [
+    return [
         {"role": "system", "content": SYSTEM_PROMPT.format(rubric=rubric)},
         {"role": "user", "content": "\n\n".join(f"<{tag}>\n{text}\n</{tag}>" for tag, text in sections.items())},
     ]
-    body = {"model": model, "messages": conversation, "temperature": 0, **(request or {})}
-    headers = {"Authorization": f"Bearer {os.environ[api_key_env]}"} if api_key_env else {}
-    verdict = _request_verdict(_chat_completions_url(url), body, headers, retry_deadline)
+
+
+def read_score(verdict: str) -> float:
+    """Returns the score from 0 to 1 that a judge's verdict ends with. Raises ValueError if there is none."""
     # A score counts only at the very end. Earlier on, the judge may be quoting a score that the reply gave itself.
     score = re.search(r"score\W{0,5}?(?<!-)(\d+(?:\.\d+)?)(?:\s*/\s*10)?[\s.*]*\Z", verdict, re.IGNORECASE)
     if not score or float(score[1]) > 10:
