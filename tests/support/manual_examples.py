@@ -8,6 +8,7 @@ import re
 from rljob.envs.dataset.reward_adapter import RewardAdapter
 from rljob.envs.dataset.tool_adapter import ToolAdapter
 from rljob.envs.text.adapter import TextAdapter
+from rljob.usercode import content
 from rljob_api.errors import Refusal, validate
 from rljob_api.manifest import RLJob
 from rljob_api.spec import RLJobSpec
@@ -91,10 +92,11 @@ def check_reward(function, settings):
     adapter = RewardAdapter(function, settings.config, settings.batch)
     if settings.batch:
         state = {"global_step": 1, "max_steps": 2}
-        adapter.score_batch(ROW, state, prompts=[ROW["question"]], completions=[REPLY], completion_ids=[[1]])
+        packed = content.pack({"row": ROW, "prompts": [ROW["question"]], "completions": [REPLY]})
+        adapter.score_batch(packed, state, completion_ids=[[1]])
     else:
         messages = [{"role": "user", "content": ROW["question"]}, {"role": "assistant", "content": REPLY}]
-        adapter.score(completion=REPLY, row=ROW, messages=messages, stop_reason="stop")
+        adapter.score(content.pack({"row": ROW, "messages": messages}), completion=REPLY, stop_reason="stop")
 
 
 def check_tool(function, _):
@@ -104,7 +106,7 @@ def check_tool(function, _):
     for name, schema in adapter.describe()["function"]["parameters"]["properties"].items():
         texts = [*schema.get("enum", []), *re.findall(r'"(.+?)"', schema.get("description", "")), "1"]
         arguments[name] = texts[0] if schema["type"] == "string" else 1
-    result = adapter.run(arguments)
+    result = content.unpack(adapter.run(arguments))
     if result.startswith("Error: "):
         raise ValueError(result)
 

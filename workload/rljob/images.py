@@ -11,8 +11,8 @@ import binascii
 import contextlib
 import hashlib
 import io
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
@@ -35,6 +35,10 @@ MEDIA_TYPES = {
 }
 # What stands for an image in plain text, as in verl's prompts.
 PLACEHOLDER = "<image>"
+# Matches the first bytes of a file in each of those formats.
+_FILE_START = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a|BM....\0\0\0\0|II\*\0|MM\0\*")
+# Matches the same in base64, for the formats that are sent that way.
+_BASE64_START = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD[dl]h|UklGR.{6}XRUJQ)[A-Za-z0-9+/\s]{32}")
 
 Part = dict[str, Any]
 Content = str | list[Part]
@@ -55,6 +59,8 @@ class Image:
     width: int = field(compare=False)
     """The width in pixels of what `to_pil` returns, and so after any rotation that the file asks for."""
     height: int = field(compare=False)
+    path: str | None = field(default=None, compare=False)
+    """The local file that `data` was read from, if any."""
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
@@ -120,11 +126,16 @@ def check_byte_count(count: int) -> None:
         raise BadImage(f"has {count / 2**20:,.1f} MiB, and the limit is {MAX_BYTES // 2**20} MiB. Scale it down")
 
 
-def check_header(data: bytes) -> None:
-    """Raises `BadImage` for what an image file's header shows. This takes far less time than decoding it."""
-    check_byte_count(len(data))
-    with _opened(data):
-        pass
+def looks_like_image(value: object) -> bool:
+    """Whether a value starts as an image file does: as bytes, in base64, or as a data URL."""
+    if isinstance(value, bytes):
+        return _FILE_START.match(value) is not None
+    return isinstance(value, str) and (value.startswith("data:image/") or _BASE64_START.match(value) is not None)
+
+
+def decode_text(text: str) -> bytes:
+    """Returns the bytes of an image file that is written as a data URL, or in plain base64. Raises `BadImage`."""
+    return decode_data_url(text) if text[:5].lower() == "data:" else decode_base64(text)
 
 
 def _check_size(width: int, height: int) -> None:
@@ -144,16 +155,14 @@ def _opened(data: bytes) -> Iterator["PIL.Image.Image"]:
     import PIL.Image
 
     try:
-        with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
-            picture = PIL.Image.open(io.BytesIO(data), formats=list(MEDIA_TYPES))
-        with picture:
+        with PIL.Image.open(io.BytesIO(data), formats=list(MEDIA_TYPES)) as picture:
             _check_size(*picture.size)
             yield picture
     except BadImage:
         raise
     except PIL.UnidentifiedImageError:
         raise BadImage("is not a PNG, JPEG, WebP, GIF, BMP or TIFF file") from None
-    except PIL.Image.DecompressionBombError:
+    except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise BadImage(f"has more pixels than the limit of {MAX_PIXELS:,}. Scale it down") from None
     except Exception as error:  # Pillow's decoders raise errors of many types for a damaged file.
         raise BadImage(f"is damaged: {error}") from None
@@ -168,20 +177,23 @@ def _upright(picture: "PIL.Image.Image") -> "PIL.Image.Image":
 
 def _to_rgb(picture: "PIL.Image.Image") -> "PIL.Image.Image":
     """Converts a picture to RGB. Pillow alone would drop transparency, and clip 16-bit values to white."""
-    import numpy as np
     import PIL.Image
 
     if picture.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(picture, np.float64))
-        # Only 16-bit modes state their range. For the others, it is the usual one that holds every value.
-        ranges = [1, 255, 65535] if picture.mode == "F" else [255, 65535]
-        white = next((limit for limit in ranges if values.max() <= limit), values.max())
-        white = 65535 if picture.mode.startswith("I;16") else white
-        picture = PIL.Image.fromarray(np.rint(values.clip(0) * 255 / white).astype(np.uint8))
+        picture = _to_eight_bits(picture)
     if not picture.has_transparency_data:
         return picture.convert("RGB")
     background = PIL.Image.new("RGBA", picture.size, "white")
     return PIL.Image.alpha_composite(background, picture.convert("RGBA")).convert("RGB")
+
+
+def _to_eight_bits(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Scales a grey picture of wider values. If its mode implies no range, the first usual one that fits is taken."""
+    values = picture.convert("F")
+    brightest: Any = values.getextrema()[1]
+    ranges = {"F": [1, 255, 65535], "I": [255, 65535]}.get(picture.mode, [65535])
+    white = next((limit for limit in ranges if brightest <= limit), brightest)
+    return values.point(lambda value: value * (255 / white) + 0.5).convert("L")
 
 
 # Images in messages
@@ -223,3 +235,31 @@ def images_of(messages: Iterable[Mapping[str, Any]]) -> list[Image]:
     """Returns the images in messages, in order. An image that is shown twice is listed twice."""
     parts = (part for message in messages for part in parts_of(message.get("content")))
     return [part["image"] for part in parts if part["type"] == "image"]
+
+
+def insert_images(text: str, images: Iterable[Image]) -> Content:
+    """Returns the content for a text in which each of `images` may be written as its `repr`.
+
+    Code that builds prompts from templates can so work on text alone.
+    """
+    by_repr = {repr(image): image for image in images}
+    if not by_repr:
+        return text
+    pieces = re.split(f"({'|'.join(by_repr)})", text)
+    return join_content(by_repr.get(piece, piece) for piece in pieces)
+
+
+def without_images(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the messages with `PLACEHOLDER` in the place of each image, so that every content is a string."""
+    return [{**message, "content": text_of(message.get("content"), PLACEHOLDER)} for message in messages]
+
+
+def map_images(value: Any, convert: Callable[[Image], Any]) -> Any:
+    """Returns a copy of nested dicts and lists in which each `Image` is converted."""
+    if isinstance(value, Image):
+        return convert(value)
+    if isinstance(value, dict):
+        return {key: map_images(child, convert) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_images(child, convert) for child in value]
+    return value

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich import progress as rich_progress
 
-from rljob.storage import driver_log, episode_files
+from rljob.storage import driver_log, episode_files, episode_images
 from rljob.storage.backend import Checksum, StorageBackend
 from rljob.storage.checkpoints import Checkpoint, CheckpointStore
 from rljob.storage.layout import (
@@ -145,6 +145,8 @@ def _remove_outdated_files(source: StorageBackend, target: VolumeBackend, folder
     source_files = _list_files(source, folder)
     newest_step = max((episode_files.step_of(Path(name).name) or 0 for name in source_files), default=0)
     for name in _list_files(target, folder):
+        if episode_images.is_image_path(name):  # An image is named after its content.
+            continue
         if name in source_files or (episode_files.step_of(Path(name).name) or 0) > newest_step:
             target.remove(name)
 

@@ -166,6 +166,13 @@ def _render_block(label: str, text: str, style: str) -> Text:
 def _message_text(message: Json) -> str:
     """Returns a chat message's content, followed by its tool calls as JSON."""
     content = message.get("content") or ""
-    parts = [content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)]
+    parts = [content] if isinstance(content, str) else [_part_text(part) for part in content]
     parts += [json.dumps(call, ensure_ascii=False) for call in message.get("tool_calls", [])]
     return "\n".join(part for part in parts if part)
+
+
+def _part_text(part: Json) -> str:
+    """Returns a content part's text, or the size of its image and its path in the run folder."""
+    if part.get("type") == "image":
+        return f"[image, {part.get('width')} x {part.get('height')}: {part.get('file')}]"
+    return str(part.get("text", "")).strip("\n")

@@ -24,12 +24,27 @@ async function loadPack(packNumber) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-// Returns a chat message's content, followed by its other fields, such as tool calls, as JSON.
-function messageText(message) {
+// Returns a chat message's texts and image parts in order, followed by its other fields, such as tool calls, as JSON.
+function messagePieces(message) {
   const { role, content, ...otherFields } = message;
-  const parts = [content ?? ""];
-  if (Object.keys(otherFields).length) parts.push(otherFields);
-  return parts.map((part) => (typeof part === "string" ? part : JSON.stringify(part))).join("\n");
+  const pieces = [content ?? ""].flat().map((part) => (part.type === "image" ? part : String(part.text ?? part)));
+  if (Object.keys(otherFields).length) pieces.push(`\n${JSON.stringify(otherFields)}`);
+  return pieces;
+}
+
+const describeImage = (part) => `[image, ${part.width} x ${part.height}: ${part.file}]`;
+const messageText = (message) =>
+  messagePieces(message).map((piece) => (typeof piece === "string" ? piece : describeImage(piece))).join("");
+
+// The data URLs that images.py has embedded, by the image's path in its run folder. page.js fills this in.
+const imageUrls = new Map();
+
+// Renders a message's text or image. An image that is not embedded is only named.
+function pieceView(piece) {
+  if (typeof piece === "string") return escapeInvisible(piece);
+  const description = escapeInvisible(describeImage(piece));
+  const url = imageUrls.get(piece.file);
+  return url ? html("img", { src: url, alt: description, title: description }) : html("small", {}, description);
 }
 
 // Returns the indexes of the messages that the model sampled. They are the last of the assistant's messages,
@@ -61,7 +76,7 @@ function messageView(episode, index, replies) {
   const sampled = html("mark", { class: isTrained ? "trained" : "untrained" }, escapeInvisible(text.slice(prefilled.length)));
   return html("div", { class: "message" },
     html("small", {}, message.role, turnReward == null ? null : ` · reward ${formatNumber(turnReward)}`),
-    html("pre", {}, turn < 0 ? escapeInvisible(text) : [escapeInvisible(prefilled), sampled]));
+    html("pre", {}, turn < 0 ? messagePieces(message).map(pieceView) : [escapeInvisible(prefilled), sampled]));
 }
 
 // Returns the CSS class that shows how an episode's reward compares with the mean of its group.

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rljob.storage import episode_files
+from rljob.storage import episode_files, episode_images
 from rljob.storage.layout import SUSPECTS_FOLDER
 from rljob_api import redaction
 from rljob_api.base import Json
@@ -38,15 +38,17 @@ class EpisodeIndex:
     """The most common errors, each with its environment and count."""
     episode_count: int = 0
     omitted_file_count: int = 0
+    image_paths: list[str] = field(default_factory=list)
+    """The images that the episodes show, with those of the most telling steps first."""
 
 
 def pack_episodes(run: RunReader, max_bytes: int, packs: list[str]) -> EpisodeIndex:
     """Reads at most `max_bytes` of a run's episode files, appends their groups to `packs`, and returns the index."""
     sizes = run.folder.backend.sizes(episode_files.FOLDER)
     sizes = {name: size for name, size in sizes.items() if episode_files.step_of(name) is not None}
-    file_names = sorted(
-        _select_files(sizes, max_bytes), key=lambda name: (episode_files.step_of(name), name.startswith("eval"))
-    )
+    # The files are in the order of their priority here, and are read in the order of their steps.
+    image_paths: dict[str, list[str]] = {name: [] for name in _select_files(sizes, max_bytes)}
+    file_names = sorted(image_paths, key=lambda name: (episode_files.step_of(name), name.startswith("eval")))
     index = EpisodeIndex(omitted_file_count=len(sizes) - len(file_names))
     error_counts: Counter[tuple[str, str]] = Counter()
     pending_groups: list[str] = []
@@ -55,6 +57,9 @@ def pack_episodes(run: RunReader, max_bytes: int, packs: list[str]) -> EpisodeIn
         for group in _read_groups(run, name):
             index.groups.append(_summarize_group(group) | {"pack": len(packs), "place": len(pending_groups)})
             index.episode_count += len(group)
+            image_paths[name] += episode_images.paths_in(
+                message for episode in group for message in episode["messages"]
+            )
             error_counts.update((episode["environment"], episode["error"]) for episode in group if episode.get("error"))
             group_json = json.dumps(group, separators=(",", ":"))
             pending_groups.append(group_json)
@@ -65,6 +70,7 @@ def pack_episodes(run: RunReader, max_bytes: int, packs: list[str]) -> EpisodeIn
                 pending_bytes = 0
     if pending_groups:
         packs.append(_encode_pack(pending_groups))
+    index.image_paths = [path for paths in image_paths.values() for path in paths]
     index.errors = [
         {"environment": environment, "error": error, "count": count}
         for (environment, error), count in error_counts.most_common(MAX_ERRORS)

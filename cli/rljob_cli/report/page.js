@@ -2,6 +2,7 @@
 // `run.trained` and `run.heldOut` map a metric's path to its curve from training and from evaluation.
 
 const runs = JSON.parse(document.getElementById("runs").textContent);
+for (const [path, url] of runs.flatMap((run) => Object.entries(run.images))) imageUrls.set(path, url);
 const hasSeveralRuns = runs.length > 1;
 const LARGE_LAYOUT = { ...DEFAULT_LAYOUT, width: 580, height: 250 };
 const FULL_WIDTH_LAYOUT = { ...DEFAULT_LAYOUT, width: 1180, height: 300 };

@@ -17,7 +17,7 @@ from rljob_api.reasons import Reason
 from rljob_api.spec_secrets import without_secrets
 from rljob_cli import terminal
 from rljob_cli.jobs import runs
-from rljob_cli.report import curves, episodes
+from rljob_cli.report import curves, episodes, images
 
 MAX_EPISODE_BYTES = 256 * 2**20
 """The total size of the episode files that one report reads. The runs get equal shares."""
@@ -82,6 +82,7 @@ def _collect_run_data(run: runs.RunReader, max_episode_bytes: int, packs: list[s
         "findings": episodes.pack_findings(run, max_episode_bytes // 4, packs),
         "episodes": index.episode_count,
         "filesLeftOut": index.omitted_file_count,
+        "images": images.embed(run, index.image_paths, 2 * max_episode_bytes, max_episode_bytes // 4),
     }
 
 
@@ -98,7 +99,8 @@ def _render_html(run_data: list[Json], packs: list[str]) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             # Even if a run's text were ever parsed as markup, this policy would keep it from running or fetching.
             f"""<meta http-equiv="Content-Security-Policy"
-                content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">""",
+                content="default-src 'none'; img-src data:; style-src 'unsafe-inline';
+                script-src 'sha256-{digest}'">""",
             f"<style>{read_asset('page.css')}</style>",
             "<main><noscript>This page needs JavaScript.</noscript></main>",
             f'<script type="application/json" id="runs">{data}</script>',

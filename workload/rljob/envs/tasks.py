@@ -1,6 +1,5 @@
 """Tasks, lists of tasks, and an environment's training and held-out splits."""
 
-import json
 import os
 import tempfile
 from array import array
@@ -11,6 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob.envs.image_spool import ImageSpool
 from rljob.seeds import FIRST_TRAINING_SEED
 from rljob_api.base import Json
 
@@ -60,9 +60,11 @@ class DiskTaskList:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the run)
         self._offsets = array("q", [0])
         """The position in the file at which each task starts, followed by the end of the last one."""
+        self._images = ImageSpool()
 
     def append(self, task: Task) -> None:
-        size = self._file.write(json.dumps([task.id, task.messages, task.row, task.conversational]).encode())
+        fields = [task.id, task.messages, task.row, task.conversational]
+        size = self._file.write(self._images.dumps(fields))
         self._offsets.append(self._offsets[-1] + size)
 
     def __len__(self) -> int:
@@ -71,7 +73,7 @@ class DiskTaskList:
     def __getitem__(self, index: int) -> Task:
         self._file.flush()
         start, end = self._offsets[index], self._offsets[index + 1]
-        return Task(self._environment, *json.loads(os.pread(self._file.fileno(), end - start, start)))
+        return Task(self._environment, *self._images.loads(os.pread(self._file.fileno(), end - start, start)))
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class ChatTokenizer:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
         self.sees_images = has_vision(config)
         """Whether the model can read images at all."""
+        self.takes_images = self.sees_images and has_tower
+        """Whether this job can show the model an image."""
         self.has_rendered_images = False
         """Whether any prompt so far had an image. The preflight learns from this that the job needs the tower."""
         self.tokenizer: Any = load_tokenizer(folder, model.trust_remote_code)

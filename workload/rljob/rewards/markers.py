@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from rljob.images import text_of
 from rljob.models.thinking import strip_thinking
 from rljob.rewards import cells
 
@@ -181,8 +182,8 @@ class MarkedReply:
 
 
 def last_prompt(messages: Sequence[Mapping[str, Any]]) -> str:
-    """Returns the content of the last user message, or "" if there is none."""
-    return next((str(message["content"]) for message in reversed(messages) if message["role"] == "user"), "")
+    """Returns the text of the last user message, or "" if there is none."""
+    return next((text_of(message["content"]) for message in reversed(messages) if message["role"] == "user"), "")
 
 
 def first_sentence(text: str) -> str:

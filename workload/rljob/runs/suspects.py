@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from rljob.episodes import RewardFinding
 from rljob.runs import edits
+from rljob.storage import episode_images
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
 from rljob.storage.full_record import FullRecord
@@ -84,7 +85,9 @@ class SuspectLedger:
         earlier = self._findings.get((split, episode.environment, episode.task), [])
         if len(earlier) >= MAX_FINDINGS_PER_TASK:
             return
-        stored_episode = redaction.redact_known_secrets({"step": step, "split": split, "group": 0, **episode.to_json()})
+        # The images are stored, and pruned, with the step's episodes.
+        record = episode_images.to_stored({"step": step, "split": split, "group": 0, **episode.to_json()}, files={})
+        stored_episode = redaction.redact_known_secrets(record)
         content = f"{json.dumps(stored_episode)}\n".encode()
         path = f"{SUSPECTS_FOLDER}/{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
         if any((other.episode, other.cause) == (path, finding.cause) for other in earlier):

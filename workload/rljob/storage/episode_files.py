@@ -1,7 +1,9 @@
-"""Names a run's episode files, and limits their total size."""
+"""Names a run's episode files, and limits their total size, together with that of their images."""
 
 import re
 from collections.abc import Iterator
+
+from rljob.storage.episode_images import ImageLedger
 
 FOLDER = "episodes"
 MAX_TOTAL_BYTES = 8 * 2**30
@@ -32,23 +34,30 @@ def retention_priority(step: int) -> tuple[int, int]:
 class EpisodeFileBudget:
     """Tracks the sizes of a run's episode files, and chooses which to delete when they exceed `MAX_TOTAL_BYTES`."""
 
-    def __init__(self, sizes: dict[str, int]) -> None:
+    def __init__(self, sizes: dict[str, int], images: ImageLedger | None = None) -> None:
+        self.images = images or ImageLedger({}, (), lambda paths: ())
         self._sizes = sizes
         self._total = sum(sizes.values())
 
-    def add(self, name: str, size: int) -> Iterator[str]:
-        """Records a new file, and yields the names of the files to delete. Those of step 0 are always kept."""
+    def add(self, name: str, size: int) -> Iterator[list[str]]:
+        """Records a new file, and yields batches of paths to delete, in order. Step 0's files are always kept."""
         self._total += size - self._sizes.get(name, 0)
         self._sizes[name] = size
-        if self._total <= MAX_TOTAL_BYTES:
+        if self._fits:
             return
+        yield self.images.drop_unused()
         last_deletable_step = (step_of(name) or 0) - RECENT_STEPS
         steps = {file: step_of(file) or 0 for file in self._sizes}
         candidates = [
             (retention_priority(step), file) for file, step in steps.items() if 0 < step <= last_deletable_step
         ]
         for _, file in sorted(candidates):
-            if self._total <= MAX_TOTAL_BYTES:
+            if self._fits:
                 return
             self._total -= self._sizes.pop(file)
-            yield file
+            yield [f"{FOLDER}/{file}"]
+            yield self.images.release(file)
+
+    @property
+    def _fits(self) -> bool:
+        return self._total + self.images.total_bytes <= MAX_TOTAL_BYTES

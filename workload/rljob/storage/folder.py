@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from rljob.storage import driver_log, episode_files, layout, ownership, writers
+from rljob.storage import driver_log, episode_files, episode_images, layout, ownership, writers
 from rljob.storage.backend import StorageBackend, StorageError, read_bytes, split_lines
 from rljob.storage.factory import open_backend
 from rljob.storage.retry import RetryPolicy
@@ -311,13 +311,16 @@ class RunFolder:
         self.writer.append(name, f"{json.dumps(line)}\n".encode())
 
     def write_episodes(self, split: str, step: int, records: Iterable[Json], prune: bool = True) -> None:
-        """Writes a step's episode file. With `prune`, it deletes older ones if all together exceed the size limit."""
-        content = "".join(json.dumps({"step": step, "split": split, **record}) + "\n" for record in records).encode()
+        """Writes a step's episode file and its images. With `prune`, it deletes older ones to keep the size limit."""
+        image_files: dict[str, bytes] = {}
+        stored = (episode_images.to_stored(record, image_files) for record in records)
+        content = "".join(json.dumps({"step": step, "split": split, **record}) + "\n" for record in stored).encode()
         name = episode_files.name_of(split, step)
+        self.writer.put_all(self._episode_budget.images.add(name, image_files))
         self.writer.put(f"{episode_files.FOLDER}/{name}", content)
         if prune:
-            for old_name in self._episode_budget.add(name, len(content)):
-                self.writer.remove(f"{episode_files.FOLDER}/{old_name}")
+            for paths in self._episode_budget.add(name, len(content)):
+                self.writer.remove_all(paths)
 
     def flush(self) -> None:
         """Blocks until every earlier write has reached the storage."""
@@ -342,8 +345,9 @@ class RunFolder:
         """
         for name in (layout.EVALUATIONS_FILE, layout.METRICS_FILE):
             self.writer.start_log(name, partial(self._raw_lines_up_to, name, step))
+        sizes = self.with_retries(self.backend.sizes, episode_files.FOLDER)
         kept_sizes: dict[str, int] = {}
-        for name, size in self.with_retries(self.backend.sizes, episode_files.FOLDER).items():
+        for name, size in sizes.items():
             file_step = episode_files.step_of(name)
             if file_step is None:
                 continue
@@ -351,7 +355,17 @@ class RunFolder:
                 self.writer.remove(f"{episode_files.FOLDER}/{name}")
             else:
                 kept_sizes[name] = size
-        self._episode_budget = episode_files.EpisodeFileBudget(kept_sizes)
+        self._episode_budget = episode_files.EpisodeFileBudget(kept_sizes, self._rewind_images(sizes, kept_sizes))
+
+    def _rewind_images(self, sizes: dict[str, int], kept_files: Iterable[str]) -> episode_images.ImageLedger:
+        """Removes the image lists of all but `kept_files`. The images stay, as the repeated steps may show them too."""
+        sizes_by_path = {f"{episode_files.FOLDER}/{name}": size for name, size in sizes.items()}
+        listed = [name for name in kept_files if episode_images.list_path(name) in sizes_by_path]
+        kept_lists = set(map(episode_images.list_path, listed))
+        self.writer.remove_all(set(filter(episode_images.is_list_path, sizes_by_path)) - kept_lists)
+        image_sizes = {path: size for path, size in sizes_by_path.items() if episode_images.is_image_path(path)}
+        read_lists = partial(writers.for_each_file, partial(read_bytes, self.backend), retry_policy=self.with_retries)
+        return episode_images.ImageLedger(image_sizes, listed, read_lists)
 
 
 def marker_path(attempt: int) -> str:

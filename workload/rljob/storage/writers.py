@@ -9,9 +9,10 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import IO
+from typing import IO, TypeVar
 
 from rljob.storage import volume
 from rljob.storage.backend import CHUNK_BYTES, Fence, StorageBackend
@@ -22,6 +23,14 @@ MAX_PENDING_BYTES = 128 * 2**20
 MIN_UPLOAD_INTERVAL_SECONDS = 2.0
 # A log is uploaded whole each time, so the interval grows with the logs' size to stay under this average rate.
 MAX_LOG_BYTES_PER_SECOND = 2**19
+CONCURRENT_FILES = 16
+T = TypeVar("T")
+
+
+def for_each_file(operation: Callable[[str], T], names: Iterable[str], retry_policy: RetryPolicy) -> list[T]:
+    """Runs an operation on many small files at once, as each mostly waits for the storage. Returns its results."""
+    with ThreadPoolExecutor(CONCURRENT_FILES, "files") as pool:
+        return list(pool.map(partial(retry_policy, operation), names))
 
 
 class SyncWriter:
@@ -41,6 +50,15 @@ class SyncWriter:
     def remove(self, name: str) -> None:
         self._with_retries(self._fence)
         self._with_retries(self._backend.remove, name)
+
+    def put_all(self, files: Mapping[str, bytes]) -> None:
+        """Creates or replaces many files, in any order."""
+        for_each_file(lambda name: self._backend.write(name, [files[name]]), files, self._with_retries)
+
+    def remove_all(self, names: Collection[str]) -> None:
+        if names:
+            self._with_retries(self._fence)
+            for_each_file(self._backend.remove, names, self._with_retries)
 
     def start_log(self, name: str, initial_lines: Callable[[], Iterable[bytes]]) -> None:
         """Replaces a log with a new file that holds `initial_lines()`, and keeps it open for `append`.
@@ -82,9 +100,11 @@ class BackgroundWriter:
         self._backend = backend
         self._with_retries = retry_policy
         self._fence = fence
+        # `flush` retries a whole batch of files.
+        self._direct = SyncWriter(backend, RetryPolicy(), fence)
         self._logs: dict[str, IO[bytes]] = {}
-        self._pending: dict[str, Callable[[], object]] = {}
-        """The latest queued operation on each file."""
+        self._pending: dict[object, Callable[[], object]] = {}
+        """The latest queued operation on each file, by its name, and those on batches of files."""
         self._pending_bytes = 0
         self._error: Exception | None = None
         self._queue_lock = threading.Lock()
@@ -101,6 +121,16 @@ class BackgroundWriter:
             self._backend.remove(name)
 
         self._enqueue(name, fenced_remove)
+
+    def put_all(self, files: Mapping[str, bytes]) -> None:
+        """Queues the creation or replacement of many files, in any order."""
+        if files:
+            operation = partial(self._direct.put_all, files)
+            self._enqueue(object(), operation, sum(map(len, files.values())))
+
+    def remove_all(self, names: Collection[str]) -> None:
+        if names:
+            self._enqueue(object(), partial(self._direct.remove_all, names))
 
     def start_log(self, name: str, initial_lines: Callable[[], Iterable[bytes]]) -> None:
         """Starts a log's local file with `initial_lines()`, and queues its upload."""
@@ -138,7 +168,7 @@ class BackgroundWriter:
                 self._error = error
         self._raise_if_failed()
 
-    def _enqueue(self, name: str, operation: Callable[[], object], size: int = 0) -> None:
+    def _enqueue(self, name: object, operation: Callable[[], object], size: int = 0) -> None:
         self._raise_if_failed()
         with self._queue_lock:
             # Files are uploaded in the order of their last change, so the stored status is never ahead of the logs.

@@ -18,6 +18,8 @@ class ReadOptions:
     sheet: str | None = None
     """The sheet of a workbook, or None to choose it automatically."""
     rules: int = CURRENT_RULES
+    keeps_bytes: bool = False
+    """Whether binary values stay bytes, in a `BinaryRow`, so that images can be read. Otherwise they become text."""
 
 
 def row_too_large(location: str) -> Refusal:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rljob.envs.dataset import reward_inspection
-from rljob.usercode import config_check
+from rljob.usercode import config_check, content
 from rljob.usercode.user_object import Misuse, await_if_needed
 
 # The arguments that a function which scores one reply may declare.
@@ -68,16 +68,23 @@ class RewardAdapter:
         """Returns which inputs the function reads. It was already imported and validated to create this adapter."""
         return reward_inspection.infer_inputs(self._function, self._config)
 
-    def score(self, **arguments: Any) -> tuple[list[float | None], LoggedMetrics]:
-        """Scores one reply. Returns a list of that one score, and the logged metrics."""
+    def score(self, packed: dict[str, Any], **arguments: Any) -> tuple[list[float | None], LoggedMetrics]:
+        """Scores one reply. Returns a list of that one score, and the logged metrics.
+
+        `packed` has the arguments that may hold images, which are decoded only if the function takes them.
+        """
         metrics = LoggedMetrics()
-        score = self._call(arguments | {"row": DatasetRow(arguments["row"]), "log_metric": metrics.add})
+        arguments |= content.unpack(packed | {"value": self._accepted(packed["value"])}, as_pil=True)
+        score = self._call(arguments | {"row": DatasetRow(arguments.get("row", {})), "log_metric": metrics.add})
         return [as_score(score, may_be_none=True)], metrics
 
     def score_batch(
-        self, row: dict[str, Any], state: dict[str, int], **lists: list[Any]
+        self, packed: dict[str, Any], state: dict[str, int], **lists: list[Any]
     ) -> tuple[list[float | None], LoggedMetrics]:
         """Scores a group as TRL's GRPOTrainer does, passing lists of the prompts, the completions and each column."""
+        unpacked = content.unpack(packed, as_pil=True)
+        row = unpacked.pop("row")
+        lists |= unpacked
         count = len(lists["completions"])
         metrics = LoggedMetrics()
         columns = {name: [value] * count for name, value in row.items() if name not in ("prompt", "completion")}
@@ -99,10 +106,10 @@ class RewardAdapter:
         return [as_score(score, may_be_none=True) for score in scores], metrics
 
     def _call(self, available: dict[str, Any]) -> Any:
-        accepted = {
-            name: value for name, value in available.items() if self._takes_any_keyword or name in self._parameters
-        }
-        return await_if_needed(self._function(**accepted | self._config))
+        return await_if_needed(self._function(**self._accepted(available) | self._config))
+
+    def _accepted(self, available: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in available.items() if self._takes_any_keyword or name in self._parameters}
 
 
 def as_score(value: Any, may_be_none: bool = False) -> float | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from rljob import images
 from rljob.envs.dataset.reward_inspection import RewardInputs
 from rljob.envs.success import is_full_score
 from rljob.envs.tasks import Task
@@ -20,6 +21,7 @@ from rljob.rewards.code import programs
 from rljob.rewards.code import reward as code_reward
 from rljob.sandboxes.client import SandboxClient
 from rljob.sandboxes.errors import blames_infrastructure
+from rljob.usercode import content
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
 from rljob_api import redaction
@@ -141,7 +143,7 @@ class RewardFunction:
         self, task: Task, completions: Sequence[Completion], trainer_state: Json
     ) -> list[RewardResult]:
         # As in TRL, the function gets messages if the dataset holds messages, and text if it holds text.
-        prompt = task.messages if task.conversational else task.messages[-1]["content"]
+        prompt = task.messages if task.conversational else images.text_of(task.messages[-1]["content"])
         replies = [
             completion.messages[len(task.messages) :] if task.conversational else completion.text
             for completion in completions
@@ -150,10 +152,8 @@ class RewardFunction:
             scores, logged = await self._pool.call(
                 "score_batch",
                 self._timeout,
-                row=task.row,
+                packed=content.pack({"row": task.row, "prompts": [prompt] * len(completions), "completions": replies}),
                 state=trainer_state,
-                prompts=[prompt] * len(completions),
-                completions=replies,
                 completion_ids=[completion.tokens for completion in completions],
                 completion_answer=[completion.answer for completion in completions],
                 completion_thinking=[completion.thinking for completion in completions],
@@ -171,15 +171,22 @@ class RewardFunction:
             "completion_answer": completion.answer,
             "completion_thinking": completion.thinking,
             "completion_ids": completion.tokens,
-            "messages": completion.messages,
             "stop_reason": completion.stop_reason,
             "stop_string": completion.stop_string,
         }
+        packed = content.pack(self._row_and_messages(task, completion))
         try:
-            [score], logged = await self._pool.call("score", self._timeout, row=task.row, **arguments)
+            [score], logged = await self._pool.call("score", self._timeout, packed=packed, **arguments)
         except UserCodeError as error:
             return self._error_result(error)
         return RewardResult(score, logged=logged)
+
+    def _row_and_messages(self, task: Task, completion: Completion) -> Json:
+        """Returns the arguments that may hold images. A built-in reward gets only their text."""
+        if self.settings.function:
+            return {"row": task.row, "messages": completion.messages}
+        row = images.map_images(task.row, lambda image: images.PLACEHOLDER)
+        return {"row": row, "messages": images.without_images(completion.messages)}
 
     def _error_result(self, error: UserCodeError) -> RewardResult:
         """Returns the result of a call that failed. `onError` is its score, unless the row lacks a column."""

@@ -39,7 +39,7 @@ class DataFile:
             yield from builtin.DATASETS[self.location.removeprefix(builtin.SCHEME)]()
             return
         with contextlib.ExitStack() as stack:
-            with _refusing_io_errors(self.name, self.field, remote=self.filesystem is not None):
+            with refusing_io_errors(self.name, self.field, remote=self.filesystem is not None):
                 file = self._open(stack)
             yield from tables.read(file, self.name, expected, notice, options)
 
@@ -144,7 +144,7 @@ def _list_local(path: str, field: str, resolved: Path) -> _Listing:
     expanded = os.path.expanduser(path)
     # The directory that `path` was resolved against. It has no parts if `path` is absolute.
     base = Path(*resolved.parts[: len(resolved.parts) - len(Path(expanded).parts)])
-    with _refusing_io_errors(os.path.normpath(resolved), field, remote=False):
+    with refusing_io_errors(os.path.normpath(resolved), field, remote=False):
         matches = paths.expand(base, expanded)
         is_folder = resolved.is_dir()
         if not matches and not is_folder:
@@ -173,7 +173,7 @@ def _list_remote(path: str, field: str) -> _Listing:
         raise Refusal(Reason.DATA_NOT_FOUND, f"{field}: {redact_url(path)} cannot be opened: {error}") from None
     if path.startswith(("http://", "https://")):
         return _Listing({path: DataFile(redact_url(path), field, root, filesystem)}, is_folder=False)
-    with _refusing_io_errors(redact_url(path), field, remote=True):
+    with refusing_io_errors(redact_url(path), field, remote=True):
         is_glob = any(wildcard in root for wildcard in "*?[")
         is_folder = not is_glob and filesystem.info(root)["type"] == "directory"
         # Types come from the listing. Asked about a single file, fsspec reports a failed request as an absent file.
@@ -190,7 +190,7 @@ def _list_remote(path: str, field: str) -> _Listing:
 
 
 @contextlib.contextmanager
-def _refusing_io_errors(name: str, field: str, *, remote: bool) -> Iterator[None]:
+def refusing_io_errors(name: str, field: str, *, remote: bool) -> Iterator[None]:
     """Converts the errors of listing or opening `name` to a `Refusal`."""
     try:
         yield

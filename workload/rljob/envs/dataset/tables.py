@@ -41,6 +41,12 @@ ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
 # A zip archive that contains one of these is an Excel or OpenDocument workbook.
 WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 BATCH_ROWS = 1024
+# A batch of large rows, such as those with images, has fewer of them, so that it is of about this size.
+BATCH_BYTES = 8 * 2**20
+
+
+class BinaryRow(dict[str, Any]):
+    """A row that may hold bytes, at any depth."""
 
 
 def read(
@@ -135,8 +141,10 @@ class _FileReader:
                         if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
                             raise row_too_large(f"{self.name}, row {rows_read + index + 1}")
                 rows_read += len(batch)
-                # A round trip through JSON turns dates, decimals and bytes into text, as in every other format.
-                yield from json.loads(json.dumps(batch.to_pylist(), default=_as_text))
+                if self.options.keeps_bytes and any("binary" in str(kind) for kind in batch.schema.types):
+                    yield from (BinaryRow(_map_leaves(row, _as_json_or_bytes)) for row in batch.to_pylist())
+                else:  # A round trip through JSON turns dates, decimals and bytes into text, as in every other format.
+                    yield from json.loads(json.dumps(batch.to_pylist(), default=_as_text))
         except pyarrow.ArrowException as error:
             raise Refusal(Reason.INVALID_DATA, f"{self.name}: the file is damaged or cut short ({error}).") from None
 
@@ -147,7 +155,10 @@ def _arrow_batches(file: IO[bytes], head: bytes) -> Iterator[Any]:
     import pyarrow.parquet
 
     if head.startswith(PARQUET_MAGIC):
-        yield from pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(BATCH_ROWS)
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        sizes = (_batch_rows(group.num_rows, group.total_byte_size) for group in groups)
+        yield from table.iter_batches(min(sizes, default=BATCH_ROWS))
         return
     if head.startswith(ARROW_FILE_MAGIC):
         reader = pyarrow.ipc.open_file(file)
@@ -155,7 +166,31 @@ def _arrow_batches(file: IO[bytes], head: bytes) -> Iterator[Any]:
     else:
         batches = pyarrow.ipc.open_stream(file)
     for batch in batches:
-        yield from (batch.slice(offset, BATCH_ROWS) for offset in range(0, len(batch), BATCH_ROWS))
+        size = _batch_rows(len(batch), batch.nbytes)
+        yield from (batch.slice(offset, size) for offset in range(0, len(batch), size))
+
+
+def _batch_rows(row_count: int, byte_count: int) -> int:
+    """Returns how many rows of the same average size to read at a time."""
+    return min(BATCH_ROWS, 1 + BATCH_BYTES * row_count // max(byte_count, 1)) if row_count else BATCH_ROWS
+
+
+def bytes_as_text(row: Json) -> Json:
+    """Returns a row whose remaining bytes are text, as they are without `ReadOptions.keeps_bytes`."""
+    converted: Json = _map_leaves(row, lambda value: _as_text(value) if isinstance(value, bytes) else value)
+    return converted
+
+
+def _map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_leaves(child, convert) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_leaves(child, convert) for child in value]
+    return convert(value)
+
+
+def _as_json_or_bytes(value: Any) -> Any:
+    return value if isinstance(value, bytes | str | int | float | None) else str(value)
 
 
 def _as_text(value: Any) -> str:

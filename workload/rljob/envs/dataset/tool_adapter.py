@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from rljob.images import BadImage, Content
+from rljob.usercode import content
 from rljob.usercode.user_object import Misuse, await_if_needed
 from rljob.usercode.wire import sanitize_text
 
@@ -39,8 +41,8 @@ class ToolAdapter:
         function = {"name": self._function.__name__, "description": summary.strip(), "parameters": parameters}
         return {"type": "function", "function": function}
 
-    def run(self, arguments: dict[str, Any]) -> str:
-        """Calls the function, and returns the text for the model.
+    def run(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Calls the function, and returns the content for the model, packed.
 
         An exception is returned as text too, because most are caused by the arguments that the model chose.
         """
@@ -53,4 +55,19 @@ class ToolAdapter:
             raise
         except Exception as error:
             result = f"Error: {type(error).__name__}: {error}"
-        return sanitize_text(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))
+        return content.pack(_to_content(result))
+
+
+def _to_content(result: Any) -> Content:
+    """Returns a tool's pictures with the text between them. Any other result becomes text, or JSON."""
+    if not content.has_picture(result):
+        return _to_text(result)
+    items = result if isinstance(result, list | tuple) else [result]
+    try:
+        return content.to_content([item if content.is_piece(item) else _to_text(item) for item in items])
+    except BadImage as error:  # The model's arguments may be the cause, as with an empty crop.
+        return f"Error: the tool's image {error}."
+
+
+def _to_text(result: Any) -> str:
+    return sanitize_text(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from rljob.envs.dataset.scoring import MAX_IO_BOUND_PROCESSES
 from rljob.envs.timeouts import MIN_IMPORT_SECONDS
 from rljob.envs.tool_parsing import UNPARSED_CALL_ERROR
+from rljob.images import Content
 from rljob.models.tool_calls.reader import ParsedReply, ToolCall
+from rljob.usercode import content
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
 from rljob_api.base import Json
@@ -45,13 +47,15 @@ class Toolbox:
         results = [{"role": "tool", "name": call.name, "content": await self._run_call(call)} for call in reply.calls]
         return results + [{"role": "tool", "name": "", "content": UNPARSED_CALL_ERROR}] * reply.unparsed
 
-    async def _run_call(self, call: ToolCall) -> str:
+    async def _run_call(self, call: ToolCall) -> Content:
         if call.name not in self._pools_by_tool_name:
             return f"Error: there is no tool {call.name}. The tools are: {', '.join(self._pools_by_tool_name)}."
         try:
-            return str(await self._pools_by_tool_name[call.name].call("run", self._timeout, arguments=call.arguments))
+            packed = await self._pools_by_tool_name[call.name].call("run", self._timeout, arguments=call.arguments)
         except UserCodeError as error:
             raise UserCodeError(f"tool {call.name} {error}", error.kind) from None
+        result: Content = content.unpack(packed)
+        return result
 
     def close(self) -> None:
         for pool in self._pools_by_function.values():

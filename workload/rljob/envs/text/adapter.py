@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rljob.envs.dataset.reward_adapter import as_score
-from rljob.usercode import config_check
+from rljob.images import BadImage, Content
+from rljob.usercode import config_check, content
 from rljob.usercode.user_object import Misuse, await_if_needed
-from rljob.usercode.wire import sanitize_text
 
 
 class TextAdapter:
@@ -31,22 +31,23 @@ class TextAdapter:
         if self._instance is None:
             self._instance = self._factory(**self._config)
 
-    def reset(self, seed: int, split: str) -> str:
+    def reset(self, seed: int, split: str) -> dict[str, Any]:
         try:
             inspect.signature(self._instance.reset).bind(seed=seed, options={})
         except TypeError:
             raise Misuse("must be declared as reset(self, *, seed, options)") from None
-        return parse_reset_result(await_if_needed(self._instance.reset(seed=seed, options={"split": split})))
+        result = await_if_needed(self._instance.reset(seed=seed, options={"split": split}))
+        return content.pack(parse_reset_result(result))
 
     def step(self, action: str) -> dict[str, Any]:
-        return parse_step_result(await_if_needed(self._instance.step(action)))
+        return content.pack(parse_step_result(await_if_needed(self._instance.step(action))))
 
     def close(self) -> None:
         if hasattr(self._instance, "close"):
             await_if_needed(self._instance.close())
 
 
-def parse_reset_result(result: Any) -> str:
+def parse_reset_result(result: Any) -> Content:
     """Returns the observation from the result of `reset`. Raises `Misuse` if the result has the wrong form."""
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise Misuse(f"must return (observation, info), not {result!r:.80}")
@@ -70,8 +71,20 @@ def parse_step_result(result: Any) -> dict[str, Any]:
     }
 
 
-def _check_observation(value: Any) -> str:
-    """Returns the observation, shortened if it is very long. Raises `Misuse` if it is not a string."""
-    if not isinstance(value, str):
-        raise Misuse(f"returned {value!r:.80} as an observation, not a string")
-    return sanitize_text(value)
+def _check_observation(value: Any) -> Content:
+    """Returns an observation as a message's content, with very long text shortened. Raises `Misuse`."""
+    try:
+        if isinstance(value, str) or content.has_picture(value) or _is_text_parts(value):
+            return content.to_content(value)
+    except BadImage as error:
+        raise Misuse(f"returned an image that {error}") from None
+    except content.NotContent:
+        pass
+    raise Misuse(
+        f"returned {value!r:.80} as an observation, not a string, a picture, or a list of strings and pictures. A "
+        "picture is a PIL image, an array of uint8 in the shape (height, width, 3), or the bytes of an image file"
+    )
+
+
+def _is_text_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(content.is_piece, value))

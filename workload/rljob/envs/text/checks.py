@@ -8,6 +8,7 @@ from rljob.envs.errors import UNAVOIDABLE_ERRORS
 from rljob.envs.tasks import Task
 from rljob.envs.text.client import ProcessTextEnv
 from rljob.envs.text.sandboxed import SandboxedTextEnv
+from rljob.images import Content
 from rljob.sandboxes.errors import Died, Fault
 from rljob.usercode.base import UserCodeError
 from rljob_api.base import Json
@@ -19,18 +20,20 @@ CHECKED_TASKS = 4
 ARBITRARY_ACTION = "look"
 
 
-async def reset_and_step(instances: ProcessTextEnv | SandboxedTextEnv, context: CheckContext) -> str:
+async def reset_and_step(instances: ProcessTextEnv | SandboxedTextEnv, context: CheckContext) -> Content:
     """Calls `reset` and `step` on several tasks until one works. Returns an observation from `reset`.
 
     The job is refused if every `reset` fails, or if every task fails with one of `UNAVOIDABLE_ERRORS`. Other errors
     of the user's code give a notice.
     """
-    observations: list[str] = []
+    observations: list[Content] = []
 
     async def check_task(task: Task) -> None:
         async with instances.instance() as instance:
             observations.append(await instance.reset(**task.row))
-            await instance.step(ARBITRARY_ACTION)
+            step = await instance.step(ARBITRARY_ACTION)
+            if not isinstance(step.observation, str):  # This finds out whether the model can be shown pictures.
+                context.chat.render([{"role": "user", "content": step.observation}])
 
     errors: list[UserCodeError] = []
     running = [asyncio.create_task(check_task(context.splits.all_tasks[index])) for index in range(CHECKED_TASKS)]

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rljob.envs.timeouts import BUILT_IN_IMPORT_SECONDS, MIN_IMPORT_SECONDS
+from rljob.images import Content
+from rljob.usercode import content
 from rljob.usercode.base import CodeLocation, UserCodeError, UserCodeProcess
 from rljob.usercode.pool import UserCodePool
 from rljob_api.spec import TextEnvSpec
@@ -23,7 +25,7 @@ CLOSE_SECONDS = 10.0
 class TextStep:
     """The validated result of a text environment's `step`."""
 
-    observation: str
+    observation: Content
     reward: float
     terminated: bool
     truncated: bool
@@ -38,13 +40,14 @@ class TextInstance:
         self._process = process
         self._timeout = timeout
 
-    async def reset(self, seed: int, split: str) -> str:
+    async def reset(self, seed: int, split: str) -> Content:
         """Starts an episode and returns its first observation. The instance is created on the first call."""
         await self._call("create", "__init__")
-        return str(await self._call("reset", "reset", seed=seed, split=split))
+        observation: Content = content.unpack(await self._call("reset", "reset", seed=seed, split=split))
+        return observation
 
     async def step(self, action: str) -> TextStep:
-        return TextStep(**await self._call("step", "step", action=action))
+        return TextStep(**content.unpack(await self._call("step", "step", action=action)))
 
     async def _call(self, adapter_method: str, user_method: str, **arguments: Any) -> Any:
         try:

@@ -8,15 +8,19 @@ error. Everything that the user's code prints goes to standard output.
 from __future__ import annotations
 
 import asyncio
+import base64
 import contextlib
 import functools
 import importlib.util
 import inspect
+import io
 import json
 import os
 import re
+import struct
 import sys
 import traceback
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,6 +71,46 @@ def parameter_name(key: str, parameters: Any) -> str:
     return snake_case if key not in parameters and snake_case in parameters else key
 
 
+def with_data_urls(observation: Any) -> Any:
+    """Returns an observation in which each picture is a content part with a data URL. The worker validates it."""
+    if isinstance(observation, (list, tuple)):
+        return [with_data_urls(item) for item in observation]
+    if isinstance(observation, dict) and observation.get("type") == "image":
+        picture = observation.get("image")
+        return observation if picture is None or isinstance(picture, str) else with_data_urls(picture)
+    data = image_file(observation)
+    if data is None:
+        return observation
+    return {"type": "image", "image": "data:image/*;base64," + base64.b64encode(data).decode()}
+
+
+def image_file(picture: Any) -> bytes | None:
+    """Returns the bytes of an image file for a PIL image, an array of pixels or such bytes, and otherwise None."""
+    if isinstance(picture, bytes):
+        return picture
+    if hasattr(picture, "getexif"):
+        file = io.BytesIO()
+        is_png_mode = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
+        picture.save(file, "PNG" if is_png_mode else "TIFF", exif=picture.getexif())
+        return file.getvalue()
+    shape = getattr(picture, "shape", ())
+    is_pixels = str(getattr(picture, "dtype", "")) == "uint8" and len(shape) == 3 and shape[2] in (1, 3, 4)
+    return pixels_to_png(picture) if is_pixels else None
+
+
+def pixels_to_png(pixels: Any) -> bytes:
+    """Encodes an array of pixels. The sandbox's image need not have Pillow."""
+    height, width, channels = pixels.shape
+    colour_type = {1: 0, 3: 2, 4: 6}[channels]
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, colour_type, 0, 0, 0)
+    content = b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels), 3)
+    chunks = (
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in (header, content, b"IEND")
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+
 def json_fallback(value: Any) -> Any:
     """Converts arrays and tensors to lists, and any other value that JSON cannot hold to None."""
     return value.tolist() if hasattr(value, "tolist") else None
@@ -97,6 +141,8 @@ def main() -> None:
             value = getattr(adapter, method)(**arguments)
             if inspect.iscoroutine(value):
                 value = loop.run_until_complete(value)
+            if isinstance(value, (list, tuple)) and value:
+                value = [with_data_urls(value[0]), *value[1:]]
             response = json.dumps({"value": value}, default=json_fallback, skipkeys=True)
         except Exception as error:
             response = json.dumps(describe_error(error))

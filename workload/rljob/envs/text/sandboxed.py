@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from rljob.envs.text import adapter
 from rljob.envs.text.client import TextStep
 from rljob.envs.timeouts import MIN_IMPORT_SECONDS
+from rljob.images import Content
 from rljob.sandboxes import guest_scripts
 from rljob.sandboxes.client import Sandbox, SandboxClient
 from rljob.usercode.base import CodeLocation, UserCodeError
@@ -35,7 +36,7 @@ class SandboxedInstance:
         """Imports the class and creates the instance. `arguments` are those of `GuestAdapter.create`."""
         await self._call("create", lambda _: None, max(self._timeout, MIN_IMPORT_SECONDS), arguments)
 
-    async def reset(self, seed: int, split: str) -> str:
+    async def reset(self, seed: int, split: str) -> Content:
         return await self._call("reset", adapter.parse_reset_result, self._timeout, {"seed": seed, "split": split})
 
     async def step(self, action: str) -> TextStep:

@@ -4,11 +4,15 @@ import itertools
 import random
 from typing import Any, NamedTuple
 
-from rljob.envs.text import grids
-from rljob.envs.text.grids import Cell
+from rljob.envs.text import grid_pictures, grids
+from rljob.envs.text.grids import Cell, Observation
 
 INSTRUCTIONS = (
     "You are P. Push every box X onto a target O. Walls are #, a box on a target is *, and you on one are +. "
+    "You cannot pull a box, or push two."
+)
+PICTURE_INSTRUCTIONS = (
+    "You are the blue disc. Push every brown box onto a green square. Walls are dark grey. "
     "You cannot pull a box, or push two."
 )
 STEP_REWARD = -0.1
@@ -32,29 +36,33 @@ class Sokoban:
     """Sokoban in a random room.
 
     Each move costs 0.1. Pushing a box onto a target earns 1, pushing it off costs 1, and solving the level earns 10.
-    `size` includes the outer wall. Every level can be solved in at most `moves` moves.
+    `size` includes the outer wall. Every level can be solved in at most `moves` moves. With `pictures`, the room is
+    shown as a picture instead of as text.
     """
 
-    def __init__(self, size: int = 6, boxes: int = 1, moves: int = 8) -> None:
+    def __init__(self, size: int = 6, boxes: int = 1, moves: int = 8, pictures: bool = False) -> None:
+        grids.require_bool("pictures", pictures)
         grids.require_int("size", size, 5, 16)
         grids.require_int("boxes", boxes, 1, size - 3)
         grids.require_int("moves", moves, 2 * boxes, 200)
         self._size = size
         self._box_count = boxes
         self._moves = moves
+        self._pictures = pictures
 
-    def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[Observation, dict[str, Any]]:
         level = grids.sample_level(options["split"], random.Random(seed), self._generate_level)
         self._floor = set(level.floor)
         self._targets = set(level.targets)
         self._boxes = set(level.boxes)
         self._player = level.player
-        return f"{INSTRUCTIONS} {grids.HOW_TO_MOVE}\n{self._render()}", {}
+        instructions = PICTURE_INSTRUCTIONS if self._pictures else INSTRUCTIONS
+        return self._observe(f"{instructions} {grids.HOW_TO_MOVE}"), {}
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         move = grids.parse_move(action)
         if move is None:
-            return f"{grids.NO_MOVE}\n{self._render()}", STEP_REWARD, False, False, {"success": False}
+            return self._observe(grids.NO_MOVE), STEP_REWARD, False, False, {"success": False}
         placed_before = len(self._boxes & self._targets)
         ahead = grids.shift(self._player, move)
         beyond = grids.shift(self._player, move, 2)
@@ -67,7 +75,7 @@ class Sokoban:
         solved = self._boxes == self._targets
         if solved:
             reward += SOLVED_REWARD
-        return self._render(), reward, solved, False, {"success": solved}
+        return self._observe(), reward, solved, False, {"success": solved}
 
     def _generate_level(self, rng: random.Random) -> Level | None:
         """Returns a solvable level, or None if the random choices led to none.
@@ -92,7 +100,7 @@ class Sokoban:
             player = grids.shift(player, move)
         return None if boxes & set(targets) else Level(floor, sorted(targets), sorted(boxes), player)
 
-    def _render(self) -> str:
+    def _observe(self, heading: str = "") -> Observation:
         def symbol(cell: Cell) -> str:
             if cell not in self._floor:
                 return "#"
@@ -103,4 +111,4 @@ class Sokoban:
                 return "*" if is_target else "X"
             return "O" if is_target else "_"
 
-        return grids.render(self._size, symbol)
+        return grids.observe(heading, self._size, symbol, grid_pictures.SOKOBAN if self._pictures else None)

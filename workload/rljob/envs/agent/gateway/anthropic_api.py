@@ -67,14 +67,15 @@ def _convert_message(message: Json) -> Iterator[AgentMessage]:
     """Yields the messages for one of the API's. Each tool result becomes a message of its own."""
     content = message["content"]
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    text = content_text([block for block in blocks if block["type"] not in NON_TEXT_BLOCKS])
+    own_blocks = [block for block in blocks if block["type"] not in NON_TEXT_BLOCKS]
+    text = content_text(own_blocks)
     results = [block for block in blocks if block["type"] == "tool_result"]
     yield from (AgentMessage.from_result(result.get("tool_use_id"), result.get("content")) for result in results)
     if message["role"] == "assistant":
         calls = [(block.get("id"), block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"]
         yield AgentMessage.from_reply(text, calls)
     elif text or not results:
-        yield AgentMessage.from_text(message["role"], text)
+        yield AgentMessage.from_text(message["role"], own_blocks)
 
 
 def _empty_message(header: ResponseHeader) -> Json:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rljob.images import Content, Image, join_content
 from rljob.models.template_markup import assistant_message
 from rljob.models.tool_calls.reader import ToolCall
 from rljob_api.base import Json
@@ -13,7 +14,7 @@ from rljob_api.base import Json
 JSON_TYPE = "application/json"
 EVENT_STREAM_TYPE = "text/event-stream"
 TEXT_PART_TYPES = ("text", "input_text", "output_text")
-# What the model reads in place of an image or another part that is not text.
+# What a model that reads only text gets in place of an image, or of another part that is not text.
 OMITTED_PART = "[An attachment is left out here, because the model reads only text.]"
 
 
@@ -22,17 +23,27 @@ class BadModelCall(Exception):
 
 
 @dataclass(frozen=True)
+class Attachment:
+    """A part of a message that is not text."""
+
+    encoded: str | None
+    """An image as a data URL or in base64. None for anything else, such as a link or a document."""
+
+
+@dataclass(frozen=True)
 class AgentMessage:
     """A message of a request."""
 
     message: Json
-    """The message as chat templates take it: the content is a string, and a tool call's arguments are an object."""
+    """The message as chat templates take it, in which a tool call's arguments are an object."""
     call_ids: tuple[str, ...] = ()
     """The ids of the tool calls that the message makes, or of the one that it answers."""
+    pieces: tuple[str | Attachment, ...] = ()
+    """The content, if it has attachments. `AttachmentReader` then completes `message`."""
 
     @classmethod
     def from_text(cls, role: Any, content: Any) -> "AgentMessage":
-        return cls({"role": "system" if role == "developer" else str(role), "content": content_text(content)})
+        return cls._from_content("system" if role == "developer" else str(role), content)
 
     @classmethod
     def from_reply(cls, text: str, calls: Sequence[tuple[Any, str, Any]]) -> "AgentMessage":
@@ -42,7 +53,13 @@ class AgentMessage:
 
     @classmethod
     def from_result(cls, call_id: Any, content: Any) -> "AgentMessage":
-        return cls({"role": "tool", "content": content_text(content)}, (str(call_id),))
+        return cls._from_content("tool", content, (str(call_id),))
+
+    @classmethod
+    def _from_content(cls, role: str, content: Any, call_ids: tuple[str, ...] = ()) -> "AgentMessage":
+        pieces = () if content is None or isinstance(content, str) else tuple(map(_to_piece, content))
+        has_attachments = any(isinstance(piece, Attachment) for piece in pieces)
+        return cls({"role": role, "content": content_text(content)}, call_ids, pieces if has_attachments else ())
 
 
 @dataclass(frozen=True)
@@ -135,7 +152,17 @@ def content_text(content: Any) -> str:
     """Returns a message's content, which is a string, None or a list of parts, as one string."""
     if content is None or isinstance(content, str):
         return content or ""
-    return "\n".join(map(_part_text, content))
+    return "\n".join(OMITTED_PART if isinstance(piece, Attachment) else piece for piece in map(_to_piece, content))
+
+
+def join_lines(pieces: Iterable[str | Image]) -> Content:
+    """Returns the content that has these pieces, with a line break between any two texts."""
+    joined: list[str | Image] = []
+    for piece in pieces:
+        if joined and isinstance(joined[-1], str) and isinstance(piece, str):
+            joined.append("\n")
+        joined.append(piece)
+    return join_content(joined)
 
 
 def parse_arguments(arguments: Any) -> Any:
@@ -156,10 +183,24 @@ def named_events(events: Iterable[Json]) -> str:
     return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
 
 
-def _part_text(part: Json) -> str:
+def _to_piece(part: Json) -> str | Attachment:
     if part["type"] in TEXT_PART_TYPES:
         text: str = part["text"]
         return text
     if part["type"] == "tool_reference":  # The result of a search among an Anthropic client's tools.
         return f"The tool {part['tool_name']} is available."
-    return OMITTED_PART
+    return Attachment(_encoded_image(part))
+
+
+def _encoded_image(part: Json) -> str | None:
+    """Returns the image that a content part of any of the APIs contains, if it does."""
+    if part["type"] in ("image_url", "input_image"):  # OpenAI's chat API, and its Responses API.
+        url = part.get("image_url")
+        url = url.get("url") if isinstance(url, dict) else url
+    elif part["type"] == "image" and isinstance(source := part.get("source"), dict):  # Anthropic's.
+        if source.get("type") == "base64" and isinstance(data := source.get("data"), str):
+            return data
+        url = source.get("url")
+    else:
+        return None
+    return url if isinstance(url, str) and url[:5].lower() == "data:" else None

@@ -79,7 +79,7 @@ class ReplyIndex:
             else:
                 history.append(given.message)
         history += _in_order_of_calls(results, call_ids)
-        return [self._messages.setdefault(json.dumps(message), message) for message in history]
+        return [self._messages.setdefault(json.dumps(message, default=repr), message) for message in history]
 
     def _stored_history(self, response_id: str) -> list[Json]:
         exchange = self._by_id.get(response_id)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from rljob.envs.agent.gateway.history import Exchange
+from rljob.images import text_of
 from rljob_api.spec.gateway import GatewaySpec
 
 # A shorter line may turn up in another call by chance.
@@ -67,4 +68,4 @@ def _lines(value: Any) -> Iterator[str]:
 
 
 def _mentions(exchange: Exchange, text: str) -> bool:
-    return text in exchange.instructions or any(text in message["content"] for message in exchange.history)
+    return text in exchange.instructions or any(text in text_of(message["content"]) for message in exchange.history)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rljob.images import join_content
 from rljob.models import template_markup as markup
 from rljob.models.chat import ChatTokenizer
 from rljob_api.base import Json
@@ -20,7 +21,7 @@ def fit_to_template(messages: Sequence[Json], chat: ChatTokenizer) -> list[Json]
         if message["role"] != "system":
             fitted.append(message)
         elif previous["role"] in ("system", "user"):
-            fitted[-1] = previous | {"content": f"{previous['content']}\n\n{message['content']}"}
+            fitted[-1] = previous | {"content": join_content([previous["content"], "\n\n", message["content"]])}
         else:
             fitted.append(message | {"role": "user"})
     return fitted

@@ -7,14 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from rljob.envs.agent.gateway import selection, system_messages
-from rljob.envs.agent.gateway.calls import (
-    OMITTED_PART,
-    AgentMessage,
-    BadModelCall,
-    ModelCall,
-    ModelResponse,
-    ResponseHeader,
-)
+from rljob.envs.agent.gateway.attachments import AttachmentReader
+from rljob.envs.agent.gateway.calls import AgentMessage, ModelCall, ModelResponse, ResponseHeader
 from rljob.envs.agent.gateway.history import Exchange, ReplyIndex
 from rljob.envs.conversation import Conversation, Sampler
 from rljob.envs.prompts import Prompt
@@ -48,21 +42,21 @@ class Transcript:
         self._sampler = sampler
         self._get_call_reader = get_call_reader
         self._replies = ReplyIndex()
+        self._attachments = AttachmentReader(sampler.chat)
         self._recorded_prefixes: set[int] = set()
         """The hashes of the lists of messages whose last message is in the episode's record."""
         self._step_replies: dict[Exchange, Json] = {}
         """The exchanges of the current step, each with its reply in the episode's record."""
 
     def count_tokens(self, call: ModelCall) -> int:
+        call = self._attachments.resolve(call, only_counts=True)
         messages = self._prompt_messages(call, [given.message for given in call.messages])
-        return len(self._sampler.chat.encode(self._sampler.chat.render(messages, call.tools)))
+        return self._sampler.chat.prompt_length(messages, call.tools)
 
     def prepare(self, call: ModelCall) -> PreparedCall:
         """Builds the call's prompt. Raises `BadModelCall`, `ContextOverflow` or `Refusal` if it cannot be answered."""
+        call = self._attachments.resolve(call)
         history = self._replies.restore(call)
-        is_task = all(message["role"] in ("system", "user") for message in history)
-        if is_task and any(OMITTED_PART in message["content"] for message in history):
-            raise BadModelCall("The model reads only text, and the task comes with an image or another attachment.")
         call_reader = self._get_call_reader() if call.tools else None
         prompt = self._conversation.build_prompt(self._prompt_messages(call, history), call.tools)
         return PreparedCall(call, history, prompt, call_reader)
@@ -130,7 +124,7 @@ class Transcript:
         """
         prefix = 0
         for message in messages:
-            prefix = hash((prefix, json.dumps(message)))
+            prefix = hash((prefix, json.dumps(message, default=repr)))
             if prefix not in self._recorded_prefixes:
                 self._recorded_prefixes.add(prefix)
                 is_supplied = message["role"] == "assistant"

@@ -165,7 +165,8 @@ class OpenEnvEnvironment(Environment):
     async def check(self, context: CheckContext) -> EnvironmentCheck:
         async def try_task(task: Task) -> preflight.ServerTrial:
             async with self._connect() as client:
-                opening = await episode.start(client, self.text, self._template, self._reset_arguments(task))
+                images = observations.ObservedImages(context.chat.takes_images)
+                opening = await episode.start(client, self.text, self._template, self._reset_arguments(task), images)
                 return await preflight.try_action(client, opening, self._template)
 
         await self.open(context.chat)

@@ -9,6 +9,7 @@ from rljob.envs.conversation import Conversation, Sampler
 from rljob.envs.text.openenv import actions, observations
 from rljob.envs.text.openenv.actions import ActionFormat, ToolActions
 from rljob.envs.text.openenv.client import Observation, OpenEnvClient, RequestRejected, ServerEnded
+from rljob.envs.text.openenv.observations import ObservedImages
 from rljob.envs.tool_parsing import UNPARSED_CALL_ERROR
 from rljob.models.tool_calls.reader import ToolCall, ToolCallReader
 from rljob.sandboxes.errors import Died
@@ -44,11 +45,13 @@ class TurnResult:
     """Whether an action could not be read, was rejected, or brought the server down."""
 
 
-async def start(client: OpenEnvClient, text: TextEnvSpec, template: jinja2.Template | None, arguments: Json) -> Opening:
+async def start(
+    client: OpenEnvClient, text: TextEnvSpec, template: jinja2.Template | None, arguments: Json, images: ObservedImages
+) -> Opening:
     """Resets the server with `arguments`, and returns the episode's first messages."""
     assert text.openenv
     try:
-        observation = await client.reset(arguments)
+        observation = images.take_from(await client.reset(arguments))
     except RequestRejected as error:
         raise UserCodeError(f"reset failed: {error}", error.kind) from None
     if observation.done:
@@ -62,7 +65,7 @@ async def start(client: OpenEnvClient, text: TextEnvSpec, template: jinja2.Templ
         instructions += f"\nWrite it so that this regular expression finds it: {pattern}"
     messages = [
         {"role": "system", "content": text.system_prompt or sanitize_text(instructions)},
-        {"role": "user", "content": first_text or EMPTY_FIRST_OBSERVATION},
+        {"role": "user", "content": images.put_into(first_text) or EMPTY_FIRST_OBSERVATION},
     ]
     return Opening(messages, action_format)
 
@@ -85,11 +88,12 @@ class OpenEnvEpisode:
         self._template = template
         self._call_reader = call_reader
         self._sampler = sampler
+        self._images = ObservedImages(sampler.chat.takes_images)
         self._is_done = False
 
     async def play(self, client: OpenEnvClient, reset_arguments: Json) -> str:
         """Plays until the episode ends, and returns its stop reason."""
-        opening = await start(client, self._text, self._template, reset_arguments)
+        opening = await start(client, self._text, self._template, reset_arguments, self._images)
         self.conversation = Conversation(self._sampler, opening.messages, opening.tools)
         while len(self.turns) < self._text.max_turns:
             reply = await self.conversation.reply()
@@ -148,11 +152,12 @@ class OpenEnvEpisode:
         return observations.render_tool_result(observation)
 
     async def _step(self, client: OpenEnvClient, action: Json) -> Observation:
-        observation = await client.step(action)
+        observation = self._images.take_from(await client.step(action))
         if observation.reward is not None:
             self.turns[-1].rewards.append(observation.reward)
         self._is_done = observation.done
         return observation
 
     def _show(self, role: str, text: str, **fields: str) -> None:
-        self.conversation.messages.append({"role": role, **fields, "content": sanitize_text(text) or EMPTY_OBSERVATION})
+        content = self._images.put_into(sanitize_text(text)) or EMPTY_OBSERVATION
+        self.conversation.messages.append({"role": role, **fields, "content": content})

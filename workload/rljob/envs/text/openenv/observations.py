@@ -1,17 +1,52 @@
-"""Turns a server's observations into the text that the model reads."""
+"""Turns a server's observations into the text and the images that the model reads."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import jinja2
 from jinja2.sandbox import SandboxedEnvironment
 
+from rljob import images
 from rljob.envs.text.openenv.client import Observation
+from rljob.images import BadImage, Content, Image
 from rljob.usercode.base import UserCodeError
 from rljob.usercode.wire import sanitize_text
 from rljob_api.base import Json
 
 EMPTY_VALUES: tuple[Any, ...] = (None, "", [], {})
+
+
+class ObservedImages:
+    """The images that a server sends in one episode, as data URLs or in base64. It keeps none unless `is_shown`."""
+
+    def __init__(self, is_shown: bool) -> None:
+        self._is_shown = is_shown
+        self._images: set[Image] = set()
+
+    def take_from(self, observation: Observation) -> Observation:
+        """Returns the observation with a short mark in the place of each image, so that it can be rendered as text."""
+        return replace(observation, fields=self._with_marks(observation.fields)) if self._is_shown else observation
+
+    def put_into(self, text: str) -> Content:
+        """Returns the content for a rendered observation, with the images in the place of their marks."""
+        return images.insert_images(text, self._images)
+
+    def _with_marks(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._with_marks(item) for item in value]
+        if isinstance(value, dict):
+            marked = {key: self._with_marks(item) for key, item in value.items()}
+            is_mcp_image = value.get("type") == "image" and images.looks_like_image(value.get("data"))
+            return {"type": "text", "text": marked["data"]} if is_mcp_image else marked
+        if not images.looks_like_image(value):
+            return value
+        try:
+            image = Image.from_bytes(images.decode_text(value))
+        except BadImage as error:  # The policy's action may be the cause.
+            return f"[An image is left out here, because it {error}.]"
+        self._images.add(image)
+        return repr(image)
 
 
 def compile_template(source: str) -> jinja2.Template:
