@@ -1,6 +1,7 @@
 """The inputs that a preflight or driver is started with: its `Launch`, environment variables, mounts and labels."""
 
 import json
+import operator
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -65,6 +66,8 @@ RAY_SETTINGS = {
 CONTAINER = "main"
 STORAGE_MOUNT = "/rljob/storage"
 ORIGIN_MOUNT = "/rljob/origin"
+# Other runs' claims, whose episodes a job trains on, are mounted in numbered folders below this.
+EPISODES_MOUNT = "/rljob/episodes"
 CODE_MOUNT = "/rljob/code"
 FILES_MOUNT = "/rljob/files"
 CREDENTIALS_MOUNT = "/rljob/credentials"
@@ -112,7 +115,7 @@ class ShippedFiles(ApiModel):
 
 
 class OriginFolder(ApiModel):
-    """The folder that `spec.from` resolves to."""
+    """Another run's folder, which `spec.from` or an environment's `episodes` resolves to."""
 
     folder: str
     """The folder's path as the preflight sees it."""
@@ -158,6 +161,8 @@ class Launch(ApiModel):
     """The PersistentVolumeClaim that holds the run folder."""
     source: OriginFolder | None = None
     """The folder that `spec.from` resolves to."""
+    episode_sources: dict[str, OriginFolder] = Field(default_factory=dict, exclude_if=operator.not_)
+    """The folder that `episodes` resolves to, for each environment that has it."""
 
     @property
     def durable(self) -> bool:

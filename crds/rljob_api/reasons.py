@@ -65,6 +65,7 @@ class Reason(StrEnum):
     EDIT_WAITING = "EditWaiting"
     NAME_TAKEN = "NameTaken"
     WAITING_FOR_SWEEP = "WaitingForSweep"
+    WAITING_FOR_EPISODES = "WaitingForEpisodes"
     API_ERROR = "ApiError"
     FORBIDDEN = "Forbidden"
     PODS_REFUSED = "PodsRefused"

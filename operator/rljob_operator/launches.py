@@ -16,7 +16,7 @@ from rljob_api.stored_runs import StoredRun
 from rljob_operator.kube import KubeApi
 from rljob_operator.list_cache import ListCache
 from rljob_operator.names import JobRef
-from rljob_operator.resources import launch, origin
+from rljob_operator.resources import launch, origin, stored_episodes
 
 # The JSON names of the spec's fields that only the operator acts on.
 OPERATOR_ONLY_KEYS = {RLJobSpec.model_fields[name].alias for name in OPERATOR_ONLY_FIELDS}
@@ -79,7 +79,7 @@ class LaunchLoader:
         return runs[0] if runs and not continues_a_run else None
 
     async def _build_new(self, job: Json) -> Launch:
-        """Builds a job's first launch, and resolves its spec.from."""
+        """Builds a job's first launch, and resolves the other runs that it names."""
         ref = JobRef.of(job)
         job_launch = launch.build_launch(job, self._defaults)
         if launch.needs_default_class(job_launch, job):
@@ -92,7 +92,13 @@ class LaunchLoader:
             sweep = await self._kube.get("RLSweep", ref.namespace, spec_from["sweep"])
             parent_name = origin.best_trial_job(spec_from["sweep"], sweep)
         parent = await self._find_parent(ref, parent_name) if parent_name else None
-        return origin.with_source(job_launch, parent)
+        job_launch = origin.with_source(job_launch, parent)
+        samplers = {}
+        for name in stored_episodes.named_jobs(job["spec"]):
+            if name != ref.name and (live := await self._kube.get("RLJob", ref.namespace, name)):
+                stored_episodes.require_settled(live)
+            samplers[name] = await self._find_parent(ref, name)
+        return stored_episodes.with_sources(job_launch, samplers)
 
     async def _find_parent(self, ref: JobRef, name: str) -> Launch | None:
         """Returns the launch of the job called `name`, or else of the newest stored run with that name or ID."""

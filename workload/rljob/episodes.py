@@ -173,6 +173,12 @@ class Episode:
     """The number of tool calls that were parsed."""
     unparsed_tool_calls: int = 0
     """The number of tool calls that the model began, and that the parser could not read."""
+    tools: Sequence[Json] = ()
+    """The schemas of the tools that the model was shown."""
+    truncated: bool = False
+    """Whether any reply reached its token limit."""
+    branched: bool = False
+    """Whether `messages` hold several conversations, as they do if an agent has subagents or rewrites its history."""
     outputs: dict[str, str] = field(default_factory=dict)
     """The tail of the output of an agent and of its verifier."""
     reference: str | None = None
@@ -203,6 +209,9 @@ class Episode:
             **({"prefilled": self.prefilled} if any(self.prefilled) else {}),
             **({"toolCalls": self.tool_calls} if self.tool_calls else {}),
             **({"unparsedToolCalls": self.unparsed_tool_calls} if self.unparsed_tool_calls else {}),
+            **({"truncated": True} if self.truncated else {}),
+            **({"branched": True} if self.branched else {}),
+            **({"tools": self.tools} if self.tools else {}),
             "messages": self.messages,
             **({"outputs": self.outputs} if self.outputs else {}),
             **({"error": self.error} if self.error else {}),

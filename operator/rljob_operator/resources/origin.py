@@ -36,20 +36,29 @@ def with_source(launch: Launch, parent: Launch | None) -> Launch:
         )
     if name := spec_from.get("job") or spec_from.get("sweep"):
         subject = f"spec.from.job: {name}" if "job" in spec_from else f"spec.from.sweep: the best trial of {name}"
-        if not (parent and parent.durable):
-            cause = "has no storage" if parent else "is not in this namespace, has not started, or has left no run"
-            raise Refusal(Reason.ORIGIN_NOT_FOUND, f"{subject} {cause}. See: rljob runs")
-        uri = parent.uri
+        uri = uri_of(parent, subject, Reason.ORIGIN_NOT_FOUND)
     else:
         uri = spec_from["path"]
+    return launch.updated(source=locate(uri, launch, ORIGIN_MOUNT, "spec.from.path", Reason.ORIGIN_NOT_FOUND))
+
+
+def uri_of(parent: Launch | None, subject: str, reason: Reason) -> str:
+    """Returns where another job's run is stored. Raises Refusal, whose message starts with `subject`, if nowhere."""
+    if not (parent and parent.durable):
+        cause = "has no storage" if parent else "is not in this namespace, has not started, or has left no run"
+        raise Refusal(reason, f"{subject} {cause}. See: rljob runs")
+    return parent.uri
+
+
+def locate(uri: str, launch: Launch, mount: str, field: str, reason: Reason) -> OriginFolder:
+    """Returns a run's folder as the preflight sees it, if another claim is mounted at `mount`. Raises Refusal."""
     if uri.startswith("pvc://"):
         claim, _, path = uri.removeprefix("pvc://").partition("/")
         if claim == launch.claim:  # The job's own claim is mounted already.
-            return launch.updated(source=OriginFolder(folder=f"{STORAGE_MOUNT}/{path}", uri=uri, claim=None))
-        return launch.updated(source=OriginFolder(folder=f"{ORIGIN_MOUNT}/{path}", uri=uri, claim=claim))
+            return OriginFolder(folder=f"{STORAGE_MOUNT}/{path}", uri=uri, claim=None)
+        return OriginFolder(folder=f"{mount}/{path}", uri=uri, claim=claim)
     if not uri.startswith(("/", "s3://")):
         raise Refusal(
-            Reason.ORIGIN_NOT_FOUND,
-            "spec.from.path: in a cluster, give pvc://CLAIM/PATH, s3://BUCKET/PATH, or an absolute path on a volume.",
+            reason, f"{field}: in a cluster, give pvc://CLAIM/PATH, s3://BUCKET/PATH, or an absolute path on a volume."
         )
-    return launch.updated(source=OriginFolder(folder=uri, uri=uri))
+    return OriginFolder(folder=uri, uri=uri)

@@ -11,7 +11,7 @@ from rljob_api.status import ResourceEstimate
 from rljob_api.worker_groups import DRIVER_SIZE, PodSize, driver_size, worker_groups
 from rljob_operator.names import ATTEMPT_LABEL, QUEUE_LABEL, TRACKING_LABEL
 from rljob_operator.reconcile.observed import ObservedPod
-from rljob_operator.resources import cluster, keys, model_cache
+from rljob_operator.resources import cluster, keys, model_cache, stored_episodes
 from rljob_operator.resources.launch import LAUNCH_KEY, config_map_name
 from rljob_operator.resources.merge import merge
 from rljob_operator.resources.template import BuildContext, build_pod_template, container_ports, env_vars
@@ -163,9 +163,9 @@ def _base_pod(
         sources_by_path[names.FILES_MOUNT] = {"configMap": {"name": launch.files.config_map}}
     if launch.files and launch.files.secret:
         sources_by_path[names.CREDENTIALS_MOUNT] = {"secret": {"secretName": launch.files.secret}}
-    if role == "preflight" and launch.source and launch.source.claim and not context.origin_copied:
-        origin_claim = {"claimName": launch.source.claim, "readOnly": True}
-        sources_by_path[names.ORIGIN_MOUNT] = {"persistentVolumeClaim": origin_claim}
+    if role == "preflight" and not context.origin_copied:
+        for path, claim in stored_episodes.claims_to_mount(launch).items():
+            sources_by_path[path] = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
     if code and code.config_map:
         # The volume is optional so that the preflight can start, and report that the ConfigMap is missing.
         sources_by_path[names.CODE_MOUNT] = {"configMap": {"name": code.config_map, "optional": True}}

@@ -133,6 +133,7 @@ class Attempt:
         workspace = Workspace.from_launch(self._launch, self._folder, self._scratch / "files", upload_timeout)
         workspace = replace(workspace, in_process=self._host.in_process)
         origin = fork.find_origin(self._spec, workspace, self._folder)
+        workspace = workspace.with_run_folders(self._folder, origin)
         kind = kind_of(self._spec, origin)
         spec = kind.complete(self._spec, origin, self._scratch / "inherited")
         bundle = replace(workspace.bundle(spec), pins=tuple(expected.requirements))

@@ -31,6 +31,7 @@ def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder:
         folder.require_resumable(kind_of(written_spec).required_steps(written_spec))
         previous = PreviousRun.from_folder(folder)
     origin = fork.find_origin(written_spec, workspace, folder)
+    workspace = workspace.with_run_folders(folder, origin)
     if previous is None and origin and written_spec.from_ and written_spec.from_.resume:
         previous = PreviousRun(origin.manifest, origin)
     kind = kind_of(written_spec, origin)
@@ -51,9 +52,10 @@ def check(written_spec: RLJobSpec, workspace: Workspace, notice: Notice, folder:
 
 
 def prepare(folder: RunFolder, plan: Plan, notice: Notice) -> None:
-    """Copies any checkpoint that spec.from names to `origin/` in the run folder. Refuses a volume that is too small."""
+    """Copies into the run folder what the job needs of other runs. Refuses a volume that is too small."""
     if plan.origin:
         copy_origin(plan.origin, folder)
+    kind_of(plan.spec).copy_inputs(plan, folder)
     capacity.check(folder, plan.spec, plan.resolved, notice)
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rljob import seeds
 from rljob.envs.prompts import Prompt, PromptBuilder
@@ -64,6 +64,14 @@ class ContextOverflow(Exception):
         self.tokens = tokens
 
 
+class _PromptFacts(NamedTuple):
+    """What an episode's record needs of one turn's prompt."""
+
+    prefilled_characters: int
+    message_count: int
+    tools: Sequence[Json]
+
+
 class Conversation:
     """The messages and turns of one episode."""
 
@@ -75,7 +83,7 @@ class Conversation:
         self._prompts = PromptBuilder(sampler.chat, sampler.max_length)
         self._parsed_calls = 0
         self._unparsed_calls = 0
-        self._prefilled_lengths: list[int] = []
+        self._turn_prompts: list[_PromptFacts] = []
         self._request_numbers = itertools.count()
 
     async def reply(self) -> str | None:
@@ -119,14 +127,14 @@ class Conversation:
         request = SampleRequest(prompt.tokens, decoding, seed, known_experts)
         turn = Turn.create(prompt.tokens, await self._sampler.generate(request), prompt.previous, routed_by)
         self.turns.append(turn)
-        self._prefilled_lengths.append(len(prompt.prefilled))
+        self._turn_prompts.append(_PromptFacts(len(prompt.prefilled), len(prompt.messages), prompt.tools))
         return self._prompts.add_reply(prompt, turn), turn
 
     def discard(self, turn: Turn) -> None:
         """Leaves a turn out of the episode, so that it is not trained on."""
         index = next(index for index, recorded in enumerate(self.turns) if recorded is turn)
         del self.turns[index]
-        del self._prefilled_lengths[index]
+        del self._turn_prompts[index]
 
     def add_tool_calls(self, reply: str, parsed: ParsedReply) -> None:
         """Records the calls in a sampled reply, for which tool results will follow."""
@@ -143,6 +151,8 @@ class Conversation:
 
         `cut_off` means that the task had not ended. The state that was reached is then recorded for a critic to value.
         """
+        last_prompt = self._turn_prompts[-1] if self.turns else None
+        replies = [index for index, message in enumerate(self.messages) if message["role"] == "assistant"]
         episode = Episode(
             environment=task.environment,
             task=task.id,
@@ -151,7 +161,10 @@ class Conversation:
             tokens=sum(len(turn.reply.tokens) for turn in self.turns),
             turns=len(self.turns),
             versions=tuple(turn.reply.version for turn in self.turns),
-            prefilled=tuple(self._prefilled_lengths),
+            prefilled=tuple(prompt.prefilled_characters for prompt in self._turn_prompts),
+            tools=last_prompt.tools if last_prompt else (),
+            truncated=any(turn.reply.stop_reason == "length" for turn in self.turns),
+            branched=bool(last_prompt and replies and replies[-1] != last_prompt.message_count),
             tool_calls=self._parsed_calls,
             unparsed_tool_calls=self._unparsed_calls,
             **outcome,

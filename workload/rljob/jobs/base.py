@@ -170,6 +170,9 @@ class JobKind(ABC, Generic[SpecT, PlanT]):
     def check_this_machine(self, plan: PlanT) -> None:
         """Refuses a local run that this machine is too small for."""
 
+    def copy_inputs(self, plan: PlanT, folder: RunFolder) -> None:
+        """Copies into the run's folder what its attempts need of other runs, besides the checkpoint in spec.from."""
+
     @abstractmethod
     def plan(self, spec: SpecT, inputs: JobInputs, expected: Resolved) -> PlanT:
         """Plans the job again for an attempt, keeping to what the preflight has resolved."""

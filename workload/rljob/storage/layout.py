@@ -15,6 +15,10 @@ ATTEMPTS_FOLDER = "attempts"
 CHECKPOINTS_FOLDER = "checkpoints"
 DAMAGED_FOLDER = "damaged"
 EXPORT_FOLDER = "export"
+# Holds the conversations that an sft job has copied from another run's episodes.
+IMITATED_FOLDER = "imitated"
+# Holds a copy of the sft checkpoint that is the KL reference, unless that is the run's origin.
+REFERENCE_FOLDER = "reference"
 SUSPECTS_FOLDER = "suspects"
 VIDEOS_FOLDER = "videos"
 # Holds the files that an entrypoint writes itself.
@@ -23,3 +27,5 @@ ENTRYPOINT_FOLDER = "program"
 # Files inside a checkpoint's folder.
 MANIFEST_FILE = "manifest.json"
 CODE_ARCHIVE = "code.tar.gz"
+# Only of an sft run: the hashes of its training prompts, as little-endian 64-bit integers.
+TRAINED_PROMPTS_FILE = "trained-prompts.bin"

@@ -31,6 +31,8 @@ LOG_FILES = (METRICS_FILE, EVALUATIONS_FILE)
 # The keys of a checkpoint's state that record which tasks its weights were trained on.
 TRAINING_TASKS = "trainingTasks"
 TASK_HISTORY = "taskHistory"
+# The key of a checkpoint's state that is set if its run descends from an sft run.
+WARM_STARTED = "warmStarted"
 
 
 def find(from_spec: FromSpec, source: OriginFolder) -> Checkpoint:
@@ -39,7 +41,7 @@ def find(from_spec: FromSpec, source: OriginFolder) -> Checkpoint:
     `source` is a run's folder, a single checkpoint's, or a local sweep's, which stands for its best trial's.
 
     The returned manifest has no secrets, and its state records where it came from. Without from.resume it omits the
-    optimizer's files, and all state except which tasks were trained on.
+    optimizer's files, and all state except what its weights were trained on.
     """
     match = re.search(rf"/({CHECKPOINTS_FOLDER}/step-[^/]+)/*$", source.folder)
     checkpoint_path = match[1] if match else None
@@ -74,10 +76,15 @@ def find(from_spec: FromSpec, source: OriginFolder) -> Checkpoint:
     manifest = checkpoint.manifest.updated(spec=without_secrets(checkpoint.manifest.spec))
     if not from_spec.resume:
         files = {name: checksum for name, checksum in manifest.files.items() if "exp_avg" not in name}
-        task_state = {key: value for key, value in manifest.state.items() if key in (TRAINING_TASKS, TASK_HISTORY)}
-        manifest = manifest.updated(files=files, state=task_state)
+        kept_keys = manifest.state.keys() & {TRAINING_TASKS, TASK_HISTORY, WARM_STARTED}
+        manifest = manifest.updated(files=files, state={key: manifest.state[key] for key in sorted(kept_keys)})
     state = manifest.state | {"from": from_spec.to_json(), "uri": checkpoint.saved.uri}
     return Checkpoint(folder, checkpoint.path, manifest.updated(state=state))
+
+
+def is_supervised(checkpoint: Checkpoint) -> bool:
+    """Whether a checkpoint is of an sft run."""
+    return bool(checkpoint.manifest.spec.get("algorithm", {}).get("name") == "sft")
 
 
 def open_copy(folder: RunFolder) -> Checkpoint | None:
@@ -85,8 +92,8 @@ def open_copy(folder: RunFolder) -> Checkpoint | None:
     return Checkpoint.open(folder, COPY_FOLDER)
 
 
-def copy_origin(origin: Checkpoint, folder: RunFolder) -> None:
-    """Copies the origin to a run's `origin/` and verifies its checksums. Does nothing if it is given that copy.
+def copy_origin(origin: Checkpoint, folder: RunFolder, subfolder: str = COPY_FOLDER) -> None:
+    """Copies the origin to a run's `subfolder` and verifies its checksums. Does nothing if it is given that copy.
 
     With from.resume, the copy includes the origin's metrics and evaluations up to its step.
     """
@@ -104,13 +111,13 @@ def copy_origin(origin: Checkpoint, folder: RunFolder) -> None:
 
     if origin.folder is folder:
         return
-    if folder.backend.supports_rename and COPY_FOLDER in folder.names() and not open_copy(folder):
+    if folder.backend.supports_rename and subfolder in folder.names() and not Checkpoint.open(folder, subfolder):
         raise Refusal(
             Reason.NOT_A_RUN_FOLDER,
-            f"{folder.uri} has something else that is called {COPY_FOLDER}. Choose another folder.",
+            f"{folder.uri} has something else that is called {subfolder}. Choose another folder.",
         )
     code = read_code_archive(origin)
-    writer = FolderWriter(folder, COPY_FOLDER)
+    writer = FolderWriter(folder, subfolder)
     checksums = {name: checksum for name, checksum in origin.manifest.files.items() if name != CODE_ARCHIVE}
     writer.submit(PendingFile(name, checksum.bytes, partial(copy_file, name)) for name, checksum in checksums.items())
     if code is not None:

@@ -12,7 +12,9 @@ DELETED_ON_REWRITE = re.compile(
     r"|(adapter_config|generation_config|config|manifest)\.json|code\.tar\.gz|policy\.pt2"
 )
 # The paths at which a run writes files that may be large enough for a multipart upload.
-MULTIPART_PATHS = re.compile(r"(checkpoints|export|origin|episodes|videos|tensorboard)/.+|(metrics|evaluations)\.jsonl")
+MULTIPART_PATHS = re.compile(
+    r"(checkpoints|export|origin|reference|imitated|episodes|videos|tensorboard)/.+|(metrics|evaluations)\.jsonl"
+)
 
 
 def partial_name() -> str:

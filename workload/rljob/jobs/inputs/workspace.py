@@ -4,11 +4,13 @@ import logging
 import os
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from rljob.storage.backend import Hasher
+from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
 from rljob.usercode.base import CodeLocation
 from rljob.usercode.bundle import CodeBundle
@@ -25,7 +27,7 @@ from rljob_api.launch import (
     ShippedFiles,
 )
 from rljob_api.reasons import Reason
-from rljob_api.spec import CodeSpec, RLJobSpec
+from rljob_api.spec import CodeSpec, EnvironmentSpec, RLJobSpec
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,10 @@ class Workspace:
     """False for a job that was created in a cluster without `rljob submit`, so that no files were shipped."""
     origin_folder: OriginFolder | None = None
     """The folder that spec.from refers to, if the operator has resolved it."""
+    episode_folders: Mapping[str, OriginFolder] = field(default_factory=dict)
+    """The folder that each environment's `episodes` refers to, if the operator has resolved it."""
+    run_folders: Sequence[RunFolder] = ()
+    """The folders that may hold a copy of the episodes that the job trains on: its own, and its origin's."""
     check_only: bool = False
     """Whether this is `rljob check` without --solutions. The job may then be meant for a cluster, not this machine."""
     in_process: bool = False
@@ -54,8 +60,9 @@ class Workspace:
         """Returns the workspace of a launched job. In a pod, it waits for the shipped files and unpacks them."""
         if launch.base:
             return cls(Path(launch.base), local=True)
+        in_pod = cls(Path.cwd(), local=False, origin_folder=launch.source, episode_folders=launch.episode_sources)
         if launch.files is None:
-            return cls(Path.cwd(), local=False, has_files=False, origin_folder=launch.source)
+            return replace(in_pod, has_files=False)
         files = launch.files
         archive_folder = RunFolder(FILES_MOUNT, FILES_MOUNT) if files.config_map else folder
         archive_name = FILES_ARCHIVE if files.config_map else files.archive
@@ -65,7 +72,28 @@ class Workspace:
             _wait_for_upload(RunFolder(CREDENTIALS_MOUNT, CREDENTIALS_MOUNT), CREDENTIALS_ARCHIVE, upload_timeout)
             with Path(CREDENTIALS_MOUNT, CREDENTIALS_ARCHIVE).open("rb") as credentials:
                 archive.unpack(credentials, scratch)
-        return cls(base, local=False, origin_folder=launch.source)
+        return replace(in_pod, base=base)
+
+    def with_run_folders(self, own: RunFolder | None, origin: Checkpoint | None) -> Self:
+        """Returns a copy that looks for copied episodes in the run's own folder, and then in that of its origin."""
+        return replace(self, run_folders=[folder for folder in (own, origin.folder if origin else None) if folder])
+
+    def locate_episodes(self, environment: EnvironmentSpec, field: str) -> RunFolder:
+        """Returns the folder of the run that an environment's `episodes` names. Refuses one that is out of reach."""
+        if source := self.episode_folders.get(environment.name):
+            return RunFolder(source.folder, source.uri)
+        if not self.local:
+            raise Refusal(
+                Reason.DATA_NOT_FOUND, f"{field}: another run's episodes can be named only when a job is created."
+            )
+        path = environment.episodes.path if environment.episodes else None
+        if path is None or path.startswith("pvc://"):
+            raise Refusal(
+                Reason.DATA_NOT_FOUND,
+                f"{field} exists only in a cluster. Name a folder: --set '{field}={{path: FOLDER}}'",
+            )
+        folder = path if path.startswith("s3://") else os.path.normpath(self.base / os.path.expanduser(path))
+        return RunFolder(folder, folder)
 
     def resolve(self, path: str, field: str) -> Path:
         """Returns the local path for the `path` in a spec's `field`. Refuses a relative one that was not shipped."""
