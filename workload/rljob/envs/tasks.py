@@ -31,6 +31,8 @@ class Task:
     """The task's data: every column of its row in a file, or the `seed` and `split` of a generated task."""
     conversational: bool = False
     """Whether the source holds the prompt as a list of messages, and not as text."""
+    demonstration: Json | None = None
+    """For sft, the rest of the conversation that `messages` start. See `rljob.envs.supervised.demonstrations`."""
 
     @property
     def row_id(self) -> str | int | None:
@@ -63,7 +65,7 @@ class DiskTaskList:
         self._images = ImageSpool()
 
     def append(self, task: Task) -> None:
-        fields = [task.id, task.messages, task.row, task.conversational]
+        fields = [task.id, task.messages, task.row, task.conversational, task.demonstration]
         size = self._file.write(self._images.dumps(fields))
         self._offsets.append(self._offsets[-1] + size)
 

@@ -69,7 +69,8 @@ class ChatTokenizer:
         own_marks = [self.markup.thinking] if self.markup.thinking else []
         self.thinking_marks = list(dict.fromkeys([*own_marks, *thinking.COMMON_MARKS]))
         in_vocabulary = [marks for marks in thinking.COMMON_MARKS if marks.close in ids_by_text and not marks.answer]
-        self._own_marks = next(iter(own_marks + in_vocabulary), None)
+        self.own_marks = next(iter(own_marks + in_vocabulary), None)
+        """The marks that the model thinks in, if its template or its vocabulary has any."""
 
         special = {token.content for token in added_tokens.values() if token.special}
         framing = {*self.end_texts, *(special & self.markup.turn_tokens)}
@@ -93,11 +94,11 @@ class ChatTokenizer:
             )
         return ImagePrompts(ImageProcessor(self._folder, self._model.trust_remote_code))
 
-    def render(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> str:
+    def render(self, messages: Sequence[Json], tools: Sequence[Json] = (), generation_prompt: bool = True) -> str:
         """Applies the chat template, and returns the prompt for the model's next reply, as `encode` takes it.
 
         Text that spells a special token is escaped. System and assistant messages may use those that frame no turn.
-        An image becomes a mark, which `image_prompts` describes.
+        An image becomes a mark, which `image_prompts` describes. Without `generation_prompt`, no reply is begun.
         """
         escaped = [
             self._escape_framing(message) if message["role"] in ("system", "assistant") else self._escape_all(message)
@@ -105,10 +106,10 @@ class ChatTokenizer:
         ]
         tools = self._escape_all(tools)
         if not images_of(messages):
-            return self.apply_template(escaped, tools, True)
+            return self.apply_template(escaped, tools, generation_prompt)
         tools = self.image_prompts.escape(tools)
         self.has_rendered_images = True
-        return self.image_prompts.render(escaped, lambda shown: self.apply_template(shown, tools, True))
+        return self.image_prompts.render(escaped, lambda shown: self.apply_template(shown, tools, generation_prompt))
 
     def prompt_length(self, messages: Sequence[Json], tools: Sequence[Json] = ()) -> int:
         """Returns the number of tokens in the prompt for the model's next reply. See `count_tokens`."""
@@ -208,7 +209,7 @@ class ChatTokenizer:
 
     def split_own_thinking(self, reply: str) -> tuple[str, str]:
         """Splits off only the thinking that the model's format begins a reply with. Any other tag stays in the text."""
-        marks = self._own_marks
+        marks = self.own_marks
         if marks and marks.answer:
             thought, answer = thinking.split_thinking(reply, [marks])
         elif marks and reply.lstrip().startswith(marks.open):
