@@ -456,6 +456,11 @@ spec:
                                   description: For sft, the column that holds the reply to train on, as text or as chat messages.
                                     Common column names are recognised automatically. A conversation that ends with its reply
                                     needs none.
+                                imageColumn:
+                                  minLength: 1
+                                  type: string
+                                  description: The column that holds each row's image or list of images, as bytes, data URLs
+                                    or paths. Common column names, such as `image` and `images`, are recognised automatically.
                                 ignoreColumns:
                                   items:
                                     minLength: 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from rljob.envs.dataset import named_images
 from rljob_api import archive, paths
 from rljob_api.credentials import is_credential
 from rljob_api.errors import Refusal
@@ -86,7 +87,11 @@ def _code_and_data_files(spec: RLJobSpec, base: Path) -> Iterator[paths.Referenc
         for data in environment.data_paths:
             field = f"spec.environments[{index}].{data.field}"
             if _is_shipped(field, data.path):
-                yield paths.ReferencedPath(field, data.path, _files_of(data, base))
+                files = _files_of(data, base)
+                yield paths.ReferencedPath(field, data.path, files)
+                if data.dataset:
+                    for image in named_images.find(data.dataset, files):
+                        yield paths.ReferencedPath(field, os.path.relpath(image, base), [image])
 
 
 def _files_of(data: DataPath, base: Path) -> list[Path]:

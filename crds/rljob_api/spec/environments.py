@@ -140,6 +140,10 @@ class DatasetSpec(StrictModel):
     """For sft, the column that holds the reply to train on, as text or as chat messages. Common column names are
     recognised automatically. A conversation that ends with its reply needs none.
     """
+    image_column: NonEmptyStr | None = None
+    """The column that holds each row's image or list of images, as bytes, data URLs or paths. Common column names, such
+    as `image` and `images`, are recognised automatically.
+    """
     ignore_columns: list[NonEmptyStr] | None = Field(None, max_length=64)
     """Columns to leave out of the prompt even though their names suggest that they belong in it, such as `system`,
     `tools` or `images`. Otherwise such a column is added to the prompt, or the job is refused if it cannot be.
@@ -278,6 +282,8 @@ class DataPath(NamedTuple):
     """What the path names: data files (`files`), one folder that is read whole (`folder`), or folders that each hold a
     task (`taskFolders`).
     """
+    dataset: DatasetSpec | None = None
+    """The settings to read the files with, if they are a dataset's, whose rows may name images."""
 
 
 class EnvironmentSpec(StrictModel):
@@ -349,8 +355,8 @@ class EnvironmentSpec(StrictModel):
         candidates = []
         if self.dataset:
             candidates = [
-                DataPath("dataset.path", self.dataset.path, "files"),
-                DataPath("dataset.evalPath", self.dataset.eval_path or "", "files"),
+                DataPath("dataset.path", self.dataset.path, "files", self.dataset),
+                DataPath("dataset.evalPath", self.dataset.eval_path or "", "files", self.dataset),
             ]
         elif self.agent:
             tasks = self.agent.tasks

@@ -373,6 +373,11 @@ spec:
                           description: For sft, the column that holds the reply to train on, as text or as chat messages.
                             Common column names are recognised automatically. A conversation that ends with its reply needs
                             none.
+                        imageColumn:
+                          minLength: 1
+                          type: string
+                          description: The column that holds each row's image or list of images, as bytes, data URLs or paths.
+                            Common column names, such as `image` and `images`, are recognised automatically.
                         ignoreColumns:
                           items:
                             minLength: 1
@@ -1263,6 +1268,9 @@ spec:
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?completionColumn] == [oldSelf.?dataset.?completionColumn]
                     message: 'spec.environments[].dataset.completionColumn cannot be edited: revert the edit, or create a
                       job with a new name. With spec.from, it can start from this job''s checkpoint'
+                  - rule: oldSelf.weight == 0.0 || [self.?dataset.?imageColumn] == [oldSelf.?dataset.?imageColumn]
+                    message: 'spec.environments[].dataset.imageColumn cannot be edited: revert the edit, or create a job with
+                      a new name. With spec.from, it can start from this job''s checkpoint'
                   - rule: oldSelf.weight == 0.0 || [self.?dataset.?ignoreColumns] == [oldSelf.?dataset.?ignoreColumns]
                     message: 'spec.environments[].dataset.ignoreColumns cannot be edited: revert the edit, or create a job
                       with a new name. With spec.from, it can start from this job''s checkpoint'

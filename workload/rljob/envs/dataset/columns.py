@@ -67,8 +67,8 @@ CONTEXT_COLUMNS = (
     "input",
     "instruction",
 )
-# Matches the normalised name of a column of images, video or audio, such as images, image1, decodedimage or videourl.
-_MEDIA_COLUMN = re.compile(r"(decoded)?(image|img|picture|video|audio)s?(\d+|(url|path|file|name|byte|data)s?|base64)?")
+# Matches the normalised name of a column of video or audio, such as videos, audio1 or videourl.
+_MEDIA_COLUMN = re.compile(r"(decoded)?(video|audio)s?(\d+|(url|path|file|name|byte|data)s?|base64)?")
 _KIND_BY_NAME = {
     normalise_name(name): kind
     for kind, names in (
@@ -83,7 +83,7 @@ _KIND_BY_NAME = {
 # What the user is told when a column of this kind would not reach the model.
 _HINT_BY_KIND = {
     "system": "It is not text, or the prompt has another system message",
-    "media": "Only text is supported",
+    "media": "Video and audio are not supported",
     "tools": "Tools come from dataset.tools, as functions",
     "context": "Show it with promptTemplate",
     "options": "Show it with promptTemplate",
@@ -131,7 +131,7 @@ class ColumnMapping:
         usual_answers = ANSWER_COLUMNS if rules > 1 else FIRST_RULES_ANSWER_COLUMNS
         answer_column = choose("answer", dataset.answer_column, usual_answers, required=dataset.needs_answers)
         template = _compile_template(dataset.prompt_template, field)
-        used_in_prompt = frozenset([*_names_in_template(dataset.prompt_template or ""), _top_level(prompt_column)])
+        used_in_prompt = frozenset([*names_in_template(dataset.prompt_template or ""), _top_level(prompt_column)])
         return cls(dataset, prompt_column, answer_column, template, used_in_prompt, field, rules)
 
     def is_conversational(self, row: Json) -> bool:
@@ -254,7 +254,7 @@ def _top_level(path: str | None) -> str:
     return (path or "").partition(".")[0]
 
 
-def _names_in_template(template: str) -> list[str]:
+def names_in_template(template: str) -> list[str]:
     """Returns every word inside the template's {{ ... }} and {% ... %} tags."""
     tags = re.findall(r"(?s)\{[{%].*?[%}]\}", template)
     return re.findall(r"\w+", " ".join(tags))

@@ -17,6 +17,7 @@ from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.envs.tool_parsing import load_reader
 from rljob.episodes import Rollout
+from rljob.images import text_of
 from rljob.models.chat import ChatTokenizer
 from rljob.models.tool_calls.reader import ToolCallReader
 from rljob.usercode.base import UserCodeError
@@ -211,7 +212,7 @@ def _refuse_rendered_prompt(task: Task, context: CheckContext) -> None:
     """Refuses data whose prompts already have the chat template's markup, which would then be applied twice."""
     markup = context.chat.markup
     ending = markup.generation_prompt.strip()
-    prompt = (task.messages[-1]["content"] or "").rstrip()
+    prompt = text_of(task.messages[-1]["content"]).rstrip()
     if not (any(token in ending for token in markup.turn_tokens) and prompt.endswith(ending)):
         return
     problem = (

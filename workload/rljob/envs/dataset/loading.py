@@ -1,9 +1,8 @@
 """Reads a dataset's files into training and held-out tasks."""
 
 import hashlib
-import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +13,11 @@ from rljob.envs.dataset import sources
 from rljob.envs.dataset.columns import ColumnMapping, expected_columns
 from rljob.envs.dataset.read_options import ReadOptions
 from rljob.envs.dataset.row_checks import RowChecks
+from rljob.envs.dataset.row_images import ImageRow, ImageRowReader
 from rljob.envs.dataset.row_values import BadRow
 from rljob.envs.splitting import MEASURED_PROMPTS, LoadContext, TaskTable
 from rljob.envs.tasks import DiskTaskList, Task, TaskSplits
+from rljob.images import images_of, text_of
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import DatasetSpec, EnvironmentSpec
@@ -86,11 +87,13 @@ def _read_table(
     unseen_columns: list[str] = []
     for file in files:
         columns = None
-        for number, row in enumerate(file.rows(expected_columns(dataset), context.notice, options), 1):
+        for number, image_row in enumerate(_read_rows(file, dataset, options, field, context), 1):
+            row = image_row.row
             task_id = f"{file.name}, row {number}"
             try:
                 columns = columns or ColumnMapping.detect(dataset, row, field, context.rules)
-                messages = columns.messages(row)
+                text_messages = columns.messages(image_row.for_template)
+                messages = image_row.place(text_messages, len(dataset.examples))
                 task = Task(environment, task_id, messages, columns.with_answer(row), columns.is_conversational(row))
                 lengths.append(prompt_length(task, context, exact=len(tasks) < MEASURED_PROMPTS))
                 if checks and not checks.check_row(task, row, columns):
@@ -98,10 +101,12 @@ def _read_table(
             except BadRow as error:
                 raise Refusal(Reason.INVALID_DATA, f"{task_id} {error}.") from None
             if not tasks:
-                unseen_columns = columns.unseen_columns(row, task.messages)
+                unseen_columns = [
+                    name for name in columns.unseen_columns(row, text_messages) if name not in image_row.columns
+                ]
             tasks.append(task)
             hashes.append(_prompt_hash(task, dataset))
-            row_json = json.dumps(row, sort_keys=True)
+            row_json = image_row.to_text()
             hashes.append(seeds.derive(row_json))
             digest.update(row_json.encode())
     description = files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
@@ -114,11 +119,23 @@ def _read_table(
     return replace(table, usable=usable, unseen_columns=unseen_columns)
 
 
+def _read_rows(
+    file: sources.DataFile, dataset: DatasetSpec, options: ReadOptions, field: str, context: LoadContext
+) -> Iterator[ImageRow]:
+    """Returns a file's rows with their images, which edition 1 of the rules left out."""
+    reads_images = context.rules > 1
+    rows = file.rows(expected_columns(dataset), context.notice, replace(options, keeps_bytes=reads_images))
+    if not reads_images:
+        return map(ImageRow, rows)
+    return ImageRowReader(dataset, field, file, context.chat.sees_images, context.notice).read(rows)
+
+
 def _prompt_hash(task: Task, dataset: DatasetSpec) -> int:
-    """Hashes a task's prompt, ignoring system messages, few-shot examples and differences in whitespace."""
+    """Hashes a task's prompt and images, ignoring system messages, few-shot examples and differences in whitespace."""
     without_system = [message for message in task.messages if message["role"] != "system"]
     without_examples = without_system[2 * len(dataset.examples) :]
-    return seeds.derive(*(" ".join(message["content"].split()) for message in without_examples))
+    texts = (" ".join(text_of(message["content"]).split()) for message in without_examples)
+    return seeds.derive(*texts, *(image.digest for image in images_of(without_examples)))
 
 
 def prompt_length(task: Task, context: LoadContext, *, exact: bool) -> int:
@@ -130,6 +147,8 @@ def prompt_length(task: Task, context: LoadContext, *, exact: bool) -> int:
     try:
         text = context.chat.render(task.messages)
         byte_count = len(text.encode())
+        if images_of(task.messages):
+            return context.chat.count_tokens(text) + context.tool_tokens
     except Refusal as error:
         raise BadRow(f"cannot be shown to the model. {error}") from None
     except UnicodeEncodeError as error:
