@@ -1428,9 +1428,28 @@ spec:
                             description: Whether to run Python code that is distributed with the model.
                             type: boolean
                             default: false
+                          readsImages:
+                            type: boolean
+                            description: Whether to load the model's vision tower, so that prompts can have images. By default
+                              it is loaded if the preflight sees an image, in the data or in a first observation. Set it if
+                              only a tool, an agent or a later observation brings one.
+                          trainTower:
+                            type: boolean
+                            description: Whether to train the vision tower and its projector too. By default they are frozen.
+                          processorOverrides:
+                            type: object
+                            description: Changes to the settings of the model's image processor, such as `size`, which bounds
+                              the tokens of an image. They apply to the trainer, the engines and the export.
+                            x-kubernetes-preserve-unknown-fields: true
                         required:
                         - name
                         type: object
+                        x-kubernetes-validations:
+                        - rule: '!has(self.lora) || !has(self.trainTower) || !self.trainTower'
+                          message: 'LoRA does not adapt the vision tower: remove trainTower, or lora'
+                        - rule: '!has(self.readsImages) || self.readsImages || (!has(self.processorOverrides) && (!has(self.trainTower)
+                            || !self.trainTower))'
+                          message: 'trainTower and processorOverrides need images: remove them, or readsImages'
                       rewardModels:
                         items:
                           description: A sequence classifier or a judge that the job hosts in pods of its own.

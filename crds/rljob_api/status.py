@@ -373,6 +373,8 @@ class Resolved(ApiModel):
     """
     lora: ResolvedLora | None = None
     """With `model.lora`, the layers that are adapted."""
+    reads_images: bool = Field(False, exclude_if=operator.not_)
+    """Whether the job loads the model's vision tower, and so takes images."""
     revision: str | None = None
     """The model's commit on the Hugging Face Hub."""
     frozen_models: dict[str, ResolvedFrozenModel] = Field(default_factory=dict, exclude_if=operator.not_)

@@ -8,6 +8,9 @@ from tokenizers import AddedToken
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from rljob.images import Image, image_part, images_of, parts_of, text_part
+from rljob.models.chat import ChatTokenizer
+from rljob.models.files import ModelFiles
+from rljob_api.spec import ModelSpec
 from tests.support import families, templates
 
 QWEN_PIXELS = {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}
@@ -147,8 +150,19 @@ def plain_log_probabilities(model, inputs, reply):
     """Returns the log-probability of each of the reply's tokens after `plain_inputs`, with a gradient."""
     reply = torch.tensor([list(reply)])
     inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
+    inputs |= {name: value.to(model.dtype) for name, value in inputs.items() if value.is_floating_point()}
     inputs["input_ids"] = torch.cat([inputs["input_ids"], reply], 1)
     for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
         inputs[name] = torch.cat([inputs[name], 0 * reply], 1)
     logits = model(**inputs, use_cache=False).logits[0, -reply.shape[1] - 1 : -1]
     return logits.float().log_softmax(-1).gather(1, reply.T)[:, 0]
+
+
+def files(folder, tower="frozen"):
+    return ModelFiles(str(folder), tower=tower)
+
+
+def prompt_of(folder, messages):
+    """Returns the `ModelInput` for a reply to the messages."""
+    chat = ChatTokenizer(folder, ModelSpec(name="tiny"))
+    return chat.to_input(chat.render(messages), images_of(messages))

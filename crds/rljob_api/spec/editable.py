@@ -34,6 +34,7 @@ TUNABLE_FIELDS = (
     "algorithm.schedule",
     "algorithm.maxStaleness",
     "model.lora.merge",
+    "model.readsImages",
     *(f"rewardModels[].{name}" for name in HOSTING_FIELDS),
     "environments[].weight",
     "environments[].evaluation",

@@ -65,6 +65,41 @@ class ModelSpec(StrictModel):
     """
     trust_remote_code: bool = False
     """Whether to run Python code that is distributed with the model."""
+    reads_images: bool | None = None
+    """Whether to load the model's vision tower, so that prompts can have images. By default it is loaded if the
+    preflight sees an image, in the data or in a first observation. Set it if only a tool, an agent or a later
+    observation brings one.
+    """
+    train_tower: bool | None = None
+    """Whether to train the vision tower and its projector too. By default they are frozen."""
+    processor_overrides: Json | None = None
+    """Changes to the settings of the model's image processor, such as `size`, which bounds the tokens of an image. They
+    apply to the trainer, the engines and the export.
+    """
+
+    rules = (
+        ValidationRule(
+            "LoRA does not adapt the vision tower: remove trainTower, or lora",
+            "!has(self.lora) || !has(self.trainTower) || !self.trainTower",
+            lambda self: not (self.lora and self.train_tower),
+        ),
+        ValidationRule(
+            "trainTower and processorOverrides need images: remove them, or readsImages",
+            "!has(self.readsImages) || self.readsImages"
+            " || (!has(self.processorOverrides) && (!has(self.trainTower) || !self.trainTower))",
+            lambda self: self.reads_images is not False or (self.processor_overrides is None and not self.train_tower),
+        ),
+    )
+
+    @property
+    def image_fields(self) -> list[str]:
+        """The names of the fields that are set, and that ask for the vision tower."""
+        values = {
+            "readsImages": self.reads_images,
+            "trainTower": self.train_tower,
+            "processorOverrides": self.processor_overrides,
+        }
+        return [name for name, value in values.items() if value]
 
 
 class SamplingSpec(StrictModel):

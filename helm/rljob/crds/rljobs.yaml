@@ -1533,9 +1533,28 @@ spec:
                     description: Whether to run Python code that is distributed with the model.
                     type: boolean
                     default: false
+                  readsImages:
+                    type: boolean
+                    description: Whether to load the model's vision tower, so that prompts can have images. By default it
+                      is loaded if the preflight sees an image, in the data or in a first observation. Set it if only a tool,
+                      an agent or a later observation brings one.
+                  trainTower:
+                    type: boolean
+                    description: Whether to train the vision tower and its projector too. By default they are frozen.
+                  processorOverrides:
+                    type: object
+                    description: Changes to the settings of the model's image processor, such as `size`, which bounds the
+                      tokens of an image. They apply to the trainer, the engines and the export.
+                    x-kubernetes-preserve-unknown-fields: true
                 required:
                 - name
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.lora) || !has(self.trainTower) || !self.trainTower'
+                  message: 'LoRA does not adapt the vision tower: remove trainTower, or lora'
+                - rule: '!has(self.readsImages) || self.readsImages || (!has(self.processorOverrides) && (!has(self.trainTower)
+                    || !self.trainTower))'
+                  message: 'trainTower and processorOverrides need images: remove them, or readsImages'
               rewardModels:
                 items:
                   description: A sequence classifier or a judge that the job hosts in pods of its own.
@@ -3404,6 +3423,12 @@ spec:
             - rule: '[self.?model.?trustRemoteCode.orValue(false)] == [oldSelf.?model.?trustRemoteCode.orValue(false)]'
               message: 'spec.model.trustRemoteCode cannot be edited: revert the edit, or create a job with a new name. With
                 spec.from, it can start from this job''s checkpoint'
+            - rule: '[self.?model.?trainTower] == [oldSelf.?model.?trainTower]'
+              message: 'spec.model.trainTower cannot be edited: revert the edit, or create a job with a new name. With spec.from,
+                it can start from this job''s checkpoint'
+            - rule: '[self.?model.?processorOverrides] == [oldSelf.?model.?processorOverrides]'
+              message: 'spec.model.processorOverrides cannot be edited: revert the edit, or create a job with a new name.
+                With spec.from, it can start from this job''s checkpoint'
             - rule: ([self.?rewardModels.hasValue()] == [oldSelf.?rewardModels.hasValue()] && (!self.?rewardModels.hasValue()
                 || ([self.rewardModels.map(item, item.?revision)] == [oldSelf.rewardModels.map(item, item.?revision)] && [self.rewardModels.map(item,
                 item.?trustRemoteCode)] == [oldSelf.rewardModels.map(item, item.?trustRemoteCode)] && [self.rewardModels.map(item,
@@ -4024,6 +4049,9 @@ spec:
                     required: &id011
                     - targetModules
                     type: object
+                  readsImages:
+                    description: Whether the job loads the model's vision tower, and so takes images.
+                    type: boolean
                   revision:
                     type: string
                     description: The model's commit on the Hugging Face Hub.
@@ -4342,6 +4370,9 @@ spec:
                                 type: boolean
                             required: *id011
                             type: object
+                          readsImages:
+                            description: Whether the job loads the model's vision tower, and so takes images.
+                            type: boolean
                           revision:
                             type: string
                             description: The model's commit on the Hugging Face Hub.

@@ -22,6 +22,8 @@ def why_not_vllm(gpus: bool, shape: ModelShape | None = None, adapts_experts: bo
         return "the installed vLLM has no CPU kernels, and the job asks for no GPU: set inference.gpus"
     if adapts_experts:
         return "it cannot load this adapter's fused experts: merge the adapter into the model first"
+    if not gpus and shape and shape.tower and shape.tower.is_bidirectional:
+        return "its CPU kernels cannot attend both ways within an image, as this model does: set inference.gpus"
     head_width = shape.head_width if shape else None
     if not gpus and head_width and head_width not in CPU_HEAD_SIZES:
         return f"its CPU kernels cannot run this model's attention heads of size {head_width}: set inference.gpus"

@@ -14,11 +14,14 @@ from torch.nn.functional import cross_entropy
 
 from rljob import gpu
 from rljob.episodes import Reply
+from rljob.inference import image_batches
 from rljob.inference.engine import Decoding, EngineConfig, EngineLost, SampleRequest, ScoreRequest
 from rljob.inference.invariance import BatchInvariantMode, matmul_in_tiles
 from rljob.inference.routing_recorder import RoutingRecorder
 from rljob.models import lora, network
 from rljob.models.head import logits
+from rljob.models.image_processor import ImageProcessor
+from rljob.models.image_reader import ImageReader
 from rljob.models.routers import Routers
 from rljob.models.tokenizer import load_tokenizer
 from rljob.weights import receivers
@@ -49,6 +52,11 @@ class TransformersEngine:
         if type(head) is torch.nn.Linear:
             head.forward = partial(matmul_in_tiles, lambda hidden: logits(hidden, head.weight, head.bias))  # type: ignore[method-assign]
         self._routers = Routers(self._model)
+        self._images: ImageReader | None = None
+        if config.model.reads_images:
+            processor = ImageProcessor(config.model.without_weights(), config.model.trust_remote_code)
+            self._images = ImageReader(self._model, processor)
+        self._tower_changes = config.model.tower == "trained"
         self._tokenizer = load_tokenizer(config.model.without_weights(), config.model.trust_remote_code)
         # One thread owns the model, so weights never change under a batch.
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(config.threads,))
@@ -116,6 +124,8 @@ class TransformersEngine:
         self._received_names = {name for name, _ in self._receiver.receive(targets=weights)}
         if unknown := self._received_names - weights.keys():
             raise KeyError(f"The engine's model has no weight {min(unknown)}")
+        if self._images and self._tower_changes:
+            self._images.forget()
         self._version = version
 
     async def _serve(self) -> None:
@@ -165,6 +175,10 @@ class TransformersEngine:
         width = max(map(len, prompts)) + 1  # Without any padding, transformers would take another code path.
         input_BT = self._tensor([[0] * (width - len(prompt)) + list(prompt.tokens) for prompt in prompts])
         mask_BT = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        inputs = {"input_ids": input_BT, "position_ids": (mask_BT.cumsum(-1) - 1).clamp(min=0)}
+        if any(prompt.images for prompt in prompts):
+            assert self._images
+            inputs |= image_batches.prompt_arguments(self._images, prompts, input_BT)
         # For each active request, the index of its sequence in the batch.
         rows = [prompts.index(request.prompt) for request in requests]
 
@@ -178,17 +192,11 @@ class TransformersEngine:
         while active:
             if self._closed:
                 raise EngineLost(Reason.WORKER_LOST, "The engine was closed.", final=False)
-            positions_BT = (mask_BT.cumsum(-1) - 1).clamp(min=0)[:, -input_BT.shape[1] :]
             on_cpu = self._device.type == "cpu"
             invariance = BatchInvariantMode(mask_BT.sum(-1).tolist()) if on_cpu else contextlib.nullcontext()
             with invariance, self._routers.recording() as choices:
                 output = self._model(
-                    input_ids=input_BT,
-                    attention_mask=mask_BT,
-                    position_ids=positions_BT,
-                    past_key_values=cache,
-                    use_cache=True,
-                    logits_to_keep=1,
+                    **inputs, attention_mask=mask_BT, past_key_values=cache, use_cache=True, logits_to_keep=1
                 )
             routing.add_pass(choices, input_BT.shape, dict(zip(active, rows, strict=True)))
             log_p_BV = decoding.distribution.log_probabilities(output.logits[:, -1])
@@ -207,6 +215,7 @@ class TransformersEngine:
                 cache.reorder_cache(self._tensor(kept))
             mask_BT = torch.nn.functional.pad(mask_BT[kept], (0, 1), value=1)
             input_BT = self._tensor([tokens[index][-1:] for index in active])
+            inputs = {"input_ids": input_BT, "position_ids": image_batches.next_positions(inputs["position_ids"])[kept]}
         return [replies[index] for index in range(len(requests))]
 
     @torch.no_grad()

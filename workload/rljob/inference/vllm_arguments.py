@@ -7,7 +7,7 @@ import os
 import sys
 
 from rljob.inference.engine import EngineConfig
-from rljob.models import preparation
+from rljob.models import image_reader, preparation
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -69,7 +69,12 @@ def build(config: EngineConfig) -> Json:
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
-    if "text_config" in preparation.read_config(config.model.without_weights()):
+    if config.model.reads_images:
+        # Every image takes at least one token, so the context is the only limit.
+        arguments["limit_mm_per_prompt"] = {"image": config.max_length, "video": 0, "audio": 0}
+        arguments["mm_processor_cache_gb"] = image_reader.CACHE_BYTES / 2**30
+        arguments["skip_mm_profiling"] = not config.gpus  # On a CPU, the size of the KV cache is fixed.
+    elif "text_config" in preparation.read_config(config.model.without_weights()):
         arguments["language_model_only"] = True  # Prompts are text, and the trainer sends no tower's weights.
     if config.lora:
         rank = next(rank for rank in LORA_RANKS if rank >= config.lora.settings.rank)

@@ -13,17 +13,20 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from rljob.episodes import Reply
+from rljob.episodes import ModelInput, Reply
 from rljob.inference import vllm_arguments, vllm_cache, vllm_start
 from rljob.inference.engine import EngineConfig, SampleRequest, ScoreRequest
 from rljob.inference.kv_cache import KvCache
 from rljob.inference.vllm_errors import FirstErrorFile
+from rljob.inference.vllm_images import VllmImages
 from rljob.models import adapter_files, tokenizer
 from rljob.models.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rljob.weights import receivers
 from rljob.weights.rendezvous import GroupRank
 
 KILL_SECONDS = 10
+# A request fails if a weight update clears vLLM's cache of images while it is being submitted.
+TRIES_WITH_IMAGES = 3
 
 
 class VllmEngine:
@@ -52,6 +55,7 @@ class VllmEngine:
         self._cache_meter = vllm_cache.VllmCacheMeter()
         stat_logger = self._cache_meter.stat_logger()
         self._llm: Any = vllm_start.start(arguments, stat_logger, self._first_error, config.returns_experts)
+        self._images = VllmImages(self._llm.renderer, config.model) if config.model.reads_images else None
         self._version = 0
         self._asleep: list[str] = []
         """vLLM's tags for the kinds of GPU memory that are currently freed."""
@@ -91,10 +95,11 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
             routed_experts_prompt_start=request.known_experts if decoding.returns_experts else len(request.prompt),
         )
-        prompt = {"prompt_token_ids": list(request.prompt.tokens)}
-        stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
-        result = [result async for result in stream][-1]
-        output = result.outputs[0]
+        for _ in range(TRIES_WITH_IMAGES if request.prompt.images else 1):
+            result = await self._run(request.prompt, parameters)
+            output = result.outputs[0]
+            if output.finish_reason != "error":
+                break
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
         self._cache_meter.record_request(result)
@@ -150,6 +155,8 @@ class VllmEngine:
                 await self._llm.update_weights(WeightTransferUpdateRequest({}))
                 await self._llm.finish_weight_update()
             self._version = version
+            if self._images:
+                self._images.forget()
 
     async def sleep(self, abort: bool = False) -> None:
         if self._sleeps_deeply:
@@ -170,6 +177,15 @@ class VllmEngine:
         self._llm.shutdown()
         for core in cores:  # vLLM kills a core that is slow to exit, and does not wait for it to free its memory.
             core.join(KILL_SECONDS)
+
+    async def _run(self, prompt: ModelInput, parameters: Any) -> Any:
+        """Returns vLLM's final output for one request."""
+        engine_input = {"prompt_token_ids": list(prompt.tokens)}
+        if prompt.images:
+            assert self._images
+            engine_input = await self._images.engine_input(prompt)
+        stream = self._llm.generate(engine_input, parameters, uuid.uuid4().hex, lora_request=self._adapter)
+        return [result async for result in stream][-1]
 
     def _receive_adapter(self) -> None:
         """Receives the adapter, and writes it to the folder that vLLM loads it from."""

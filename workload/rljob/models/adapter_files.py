@@ -93,7 +93,7 @@ def name_in_file(name: str, layout: FileLayout) -> str:
 
 def expected_shapes(adapter: lora.Adapter, base: ModelFiles, layout: FileLayout) -> Shapes:
     """Returns the tensors that the adapter's weights file must have, by attaching it on the meta device."""
-    model = network.build_on_meta(base.without_weights(), base.trust_remote_code)
+    model = network.build_on_meta(base.without_weights(), base.trust_remote_code, base.tower)
     lora.attach(model, adapter)
     parameters = ((name, tensor) for name, tensor in model.named_parameters() if lora.is_adapter_tensor(name))
     return {name_in_file(name, layout): tuple(tensor.shape) for name, tensor in parameters}

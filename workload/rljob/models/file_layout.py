@@ -45,15 +45,15 @@ class FileLayout:
 
     def __init__(self, files: ModelFiles, shapes: Shapes) -> None:
         folder = files.without_weights()
-        model = network.build_on_meta(folder, files.trust_remote_code)
+        model = network.build_on_meta(folder, files.trust_remote_code, files.tower)
         self._model = model
         self.shapes = shapes
         self._is_text_part = model.config.model_type != preparation.read_config(folder).get("model_type")
-        towers = structure.tower_prefixes(model)
+        towers = structure.frozen_tower_prefixes(model)
         tensors = model.state_dict(keep_vars=True)
         self.model_shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         self.groups = [group for group in self._find_groups() if not group.model_names[0].startswith(towers)]
-        """The groups of the tensors that text passes through, in the model's order."""
+        """The groups of the tensors outside any frozen tower, in the model's order."""
         self._groups_by_name = {name: group for group in self.groups for name in group.model_names}
         grouped = {name for group in self.groups for name in group.file_names}
         self.other_names = [name for name in shapes if name not in grouped]

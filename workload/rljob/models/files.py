@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import huggingface_hub as hub
 from filelock import FileLock
@@ -29,6 +29,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 # The shape of each tensor in some files, by name.
 Shapes = dict[str, tuple[int, ...]]
+# What a job does with a model's vision tower. One that is unused may not be loaded at all.
+TowerUse = Literal["unused", "frozen", "trained"]
 
 
 @dataclass(frozen=True)
@@ -42,21 +44,28 @@ class ModelFiles:
     trust_remote_code: bool = False
     overrides: tuple[Json, ...] = ()
     """Changes to the model's config, to be applied in order."""
+    processor_overrides: Json | None = None
+    """Changes to the settings of its image processor."""
+    tower: TowerUse = "unused"
+
+    @property
+    def reads_images(self) -> bool:
+        return self.tower != "unused"
 
     def without_weights(self) -> Path:
         """Returns a folder that has at least the configuration and the tokenizer, as `preparation` makes it."""
-        return preparation.linked_folder(self.published(), self.overrides)
+        return self._prepared(self.published())
 
     def with_weights(self) -> Path:
         """Returns such a folder that also has the weights, dequantised if need be."""
         folder = self._published_with_weights()
         if not preparation.quantization_method(folder):
-            return preparation.linked_folder(folder, self.overrides)
+            return self._prepared(folder)
         if self.revision and (entry := model_cache.find(self.name, self.revision)):
             weights = entry.dequantised
         else:
             weights = quantization.dequantised_weights(folder, self.digest(), self.trust_remote_code)
-        return preparation.linked_folder(folder, self.overrides, weights)
+        return self._prepared(folder, weights)
 
     def has_published_weights(self) -> bool:
         """Returns whether the weights are on this machine."""
@@ -91,6 +100,9 @@ class ModelFiles:
         with lock, hub_errors.translated(self.name, self.revision):
             cached = hub_cache.complete_snapshot(self.name, self.revision, self.trust_remote_code)
             return cached or self._download(SMALL_FILES)
+
+    def _prepared(self, folder: Path, weights: Path | None = None) -> Path:
+        return preparation.linked_folder(folder, self.overrides, weights, self.processor_overrides)
 
     def _published_with_weights(self) -> Path:
         folder = self.published()
@@ -137,7 +149,8 @@ def locate(model: ModelSpec, base: Path, revision: str | None = None) -> ModelFi
     A relative path is resolved against `base`. `revision` overrides the spec's, to keep a resumed run on its commit.
     """
     overrides = (model.config_overrides,) if model.config_overrides else ()
-    return replace(_locate_published(model, base, revision), overrides=overrides)
+    published = _locate_published(model, base, revision)
+    return replace(published, overrides=overrides, processor_overrides=model.processor_overrides)
 
 
 def locate_adapter(name: str, base: Path, revision: str | None = None) -> ModelFiles:

@@ -32,8 +32,8 @@ class ImageLayout:
 
     text: str
     """What replaces the chat template's placeholder: the image tokens, and any markup around and between them."""
-    length: int
-    """The number of tokens in `text`."""
+    ids: tuple[int, ...]
+    """The tokens of `text`."""
     image_tokens: int
     """How many of those are the image token, whose embedding the tower replaces."""
     grids: dict[str, Tensor]
@@ -79,9 +79,9 @@ class ImageProcessor:
         return self._layouts.get(size) or self._keep_layout(size, self.process([PIL.Image.new("RGB", size)]))
 
     def count_tokens(self, size: Size) -> int:
-        """Returns `layout(size).length`, from the processor's own formula if that is right, which takes no time."""
+        """Returns the length of `layout(size)`, from the processor's own formula if that is right, as it is quick."""
         if size in self._layouts or self._markup_tokens is None:
-            return self.layout(size).length
+            return len(self.layout(size).ids)
         return self._count_by_formula(size) + self._markup_tokens
 
     def largest_size(self, max_tokens: int) -> Size | None:
@@ -95,7 +95,7 @@ class ImageProcessor:
         """The number of tokens that the processor's formula leaves out, or None if that is not constant."""
         sizes = (SAMPLE_SIZE, (300, 700), (1100, 800))
         try:
-            differences = {self.layout(size).length - self._count_by_formula(size) for size in sizes}
+            differences = {len(self.layout(size).ids) - self._count_by_formula(size) for size in sizes}
         except Exception:  # The formula is not a public method, and a processor may lack it or fail in it.
             return None
         return differences.pop() if len(differences) == 1 else None
@@ -110,7 +110,7 @@ class ImageProcessor:
         grids = {name: value for name, value in outputs.items() if "grid" in name}
         if len(self._layouts) >= _CACHED_LAYOUTS:
             self._layouts.clear()
-        layout = self._layouts[size] = ImageLayout(text, len(ids), ids.count(self.token_id), grids)
+        layout = self._layouts[size] = ImageLayout(text, tuple(ids), ids.count(self.token_id), grids)
         return layout
 
 

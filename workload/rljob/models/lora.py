@@ -122,7 +122,7 @@ def disabled(model: Any) -> Iterator[None]:
 
 def _linear_layers(model: Any) -> dict[str, Any]:
     """Returns the linear layers that text passes through, except the output head, by name."""
-    in_backbone = set(structure.backbone(model).modules())
+    in_backbone = set(structure.backbone(model).modules()) - {model.get_output_embeddings()}
     towers = structure.tower_prefixes(model)
     return {
         name: module

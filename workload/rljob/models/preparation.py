@@ -1,4 +1,4 @@
-"""Prepares a model's folder: with changes to its config, without a stray adapter, and with dequantised weights.
+"""Prepares a model's folder: with changes to its settings, without a stray adapter, and with dequantised weights.
 
 The trainer, the engines and the export all read the prepared folder, so they cannot disagree on what the model is.
 """
@@ -14,6 +14,9 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 
 CONFIG_FILE = "config.json"
+# The image processor's settings are a section of the first file or, if it has none, the whole of the second.
+PROCESSOR_FILE = "processor_config.json"
+IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 QUANTIZATION = "quantization_config"
 ADAPTER_PREFIX = "adapter_"
 # The two keys under which a config may have its RoPE settings, the newer one first.
@@ -57,7 +60,9 @@ def prepared_config(folder: Path, overrides: Sequence[Json]) -> Json:
     return config
 
 
-def linked_folder(folder: Path, overrides: Sequence[Json], weights: Path | None = None) -> Path:
+def linked_folder(
+    folder: Path, overrides: Sequence[Json], weights: Path | None = None, processor_overrides: Json | None = None
+) -> Path:
     """Returns a folder with the prepared config, and links to the other files. That is `folder`, if it needs no change.
 
     An adapter's files are left out, because transformers would load them in place of the model. `weights` is a folder
@@ -68,9 +73,12 @@ def linked_folder(folder: Path, overrides: Sequence[Json], weights: Path | None 
     linked = [path for path in paths if not path.name.startswith(ADAPTER_PREFIX)]
     if weights:
         linked = [path for path in linked if ".safetensors" not in path.name] + sorted(weights.glob("*.safetensors*"))
-    if config == read_config(folder) and linked == paths:
+    if config == read_config(folder) and linked == paths and not processor_overrides:
         return folder
-    return Path(_temporary_links(tuple(linked), json.dumps(config, indent=2)).name)
+    rewritten = {CONFIG_FILE: config} | (
+        _processor_settings(folder, processor_overrides) if processor_overrides else {}
+    )
+    return Path(_temporary_links(tuple(linked), json.dumps(rewritten)).name)
 
 
 def quantization_method(folder: Path) -> str | None:
@@ -80,14 +88,33 @@ def quantization_method(folder: Path) -> str | None:
 
 
 @functools.cache
-def _temporary_links(paths: tuple[Path, ...], config: str) -> tempfile.TemporaryDirectory[str]:
-    """Returns a folder of links with a config of its own. The cache keeps it for as long as the process runs."""
+def _temporary_links(paths: tuple[Path, ...], rewritten: str) -> tempfile.TemporaryDirectory[str]:
+    """Returns a folder of links, and of the JSON files in `rewritten`. The cache keeps it while the process runs."""
+    contents = json.loads(rewritten)
     links = tempfile.TemporaryDirectory(prefix="rljob-model-")
     for path in paths:
-        if path.name != CONFIG_FILE:
+        if path.name not in contents:
             Path(links.name, path.name).symlink_to(path)
-    Path(links.name, CONFIG_FILE).write_text(config)
+    for name, content in contents.items():
+        Path(links.name, name).write_text(json.dumps(content, indent=2))
     return links
+
+
+def _processor_settings(folder: Path, overrides: Json) -> dict[str, Json]:
+    """Returns the content of each file with the image processor's settings, by name, with the overrides merged in."""
+
+    def merged(settings: Json) -> Json:
+        if "size" in overrides:  # Older files of Qwen's also have the size under these names, which would win.
+            settings = {key: value for key, value in settings.items() if key not in ("min_pixels", "max_pixels")}
+        return with_overrides(settings, overrides)
+
+    names = [name for name in (PROCESSOR_FILE, IMAGE_PROCESSOR_FILE) if (folder / name).exists()]
+    files = {name: json.loads((folder / name).read_bytes()) for name in names}
+    if IMAGE_PROCESSOR_FILE in files:
+        files[IMAGE_PROCESSOR_FILE] = merged(files[IMAGE_PROCESSOR_FILE])
+    if "image_processor" in files.get(PROCESSOR_FILE, ()):
+        files[PROCESSOR_FILE]["image_processor"] = merged(files[PROCESSOR_FILE]["image_processor"])
+    return files
 
 
 def _rope_settings(settings: Json) -> Json:

@@ -8,6 +8,7 @@ import torch
 
 from rljob.models import expert_layers, linear_attention, lora, structure
 from rljob.models.cache_shape import CacheShape, cache_shape_of
+from rljob.models.tower_shape import TowerShape
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class ModelShape:
     key_heads: int = 1
     split_obstacle: str | None = None
     """Why a row cannot be split between ranks, as far as the model's structure shows."""
+    tower: TowerShape | None = None
+    """The vision tower, if the job reads images. `parameters` includes its own."""
 
 
 def shape_of(model: Any) -> ModelShape:

@@ -1,6 +1,9 @@
 """Finds a transformers model's backbone, its layers' settings, and the towers for images or sound that text skips."""
 
+from collections.abc import Callable
 from typing import Any
+
+import transformers
 
 
 def backbone(model: Any) -> Any:
@@ -22,6 +25,35 @@ def tower_prefixes(model: Any) -> tuple[str, ...]:
     # Such as the embedding that some models put between the rows of an image.
     own = {id(parameter) for parameter in trunk.parameters(recurse=False)}
     return (*prefixes, *(name for name, parameter in model.named_parameters() if id(parameter) in own))
+
+
+def image_tower_prefixes(model: Any) -> tuple[str, ...]:
+    """Returns those of `tower_prefixes` that images pass through: the vision tower and its projector."""
+    return tuple(prefix for prefix in tower_prefixes(model) if "audio" not in prefix)
+
+
+def frozen_tower_prefixes(model: Any) -> tuple[str, ...]:
+    """Returns those of `tower_prefixes` under which no parameter is trained."""
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    return tuple(prefix for prefix in tower_prefixes(model) if not any(name.startswith(prefix) for name in trained))
+
+
+def has_separate_backbone(model: Any) -> bool:
+    """Returns whether `backbone` leaves out the output head. Llama 4's class for images has no such part."""
+    return model.get_output_embeddings() not in set(backbone(model).modules())
+
+
+def text_naming(model: Any) -> Callable[[str], str]:
+    """Returns a function from a tensor's name in the model to its name in the class that a job on text loads.
+
+    Qwen3.5 and Llama 4 have a class without the tower, whose names lack one word. Checkpoints use those names.
+    """
+    trunk = backbone(model)
+    text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    if not tower_prefixes(model) or text_class is None or type(model.config) is text_class.config_class:
+        return lambda name: name
+    holder = next(name for name, child in trunk.named_children() if trunk.get_decoder() in child.modules())
+    return lambda name: name.replace(f"{holder}.", "", 1)
 
 
 def setting(config: Any, name: str) -> Any:

@@ -63,7 +63,7 @@ class RolloutWorker:
         self.hosted = {key: HostedModel(plan) for key, plan in config.hosted.items()}
         self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
         code = config.bundle.install(Path(self._code_folder.name))
-        self._chat = ChatTokenizer(config.model.without_weights(), config.spec.model)
+        self._chat = ChatTokenizer(config.model.without_weights(), config.spec.model, config.model.reads_images)
         self._sandboxes = SandboxClient(config.broker) if config.broker else None
         self._environments = registry.create_all(config.spec, code, self._sandboxes)
 

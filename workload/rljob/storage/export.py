@@ -50,7 +50,7 @@ def files(
     source = base.without_weights()
     side_files = _source_files(source) | _tokenizer_files(chat)
     if PROCESSOR_TEMPLATE_FILE in side_files:
-        side_files[PROCESSOR_TEMPLATE_FILE] = _json_bytes({"chat_template": chat.tokenizer.chat_template})
+        side_files[PROCESSOR_TEMPLATE_FILE] = _json_bytes({"chat_template": chat.image_template})
     generation_config = side_files.pop(GENERATION_CONFIG, None)
     yield from (PendingFile.of(name, content) for name, content in side_files.items())
     if contents.adapter_config:

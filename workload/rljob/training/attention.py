@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 
 from rljob import gpu
 from rljob.models import linear_attention, structure
+from rljob.training.image_attention import ImageBlocks
 from rljob.training.kernels.attention import attend_with_cudnn, is_cudnn_faster
 from rljob.training.prefix_tree import PrefixTree
 from rljob.training.sequence_parallel import SequenceGroup
@@ -74,6 +75,7 @@ def _packed_attention(
     *,
     bounds: RowBounds,
     sequence_group: SequenceGroup | None = None,
+    image_blocks: ImageBlocks | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Computes attention for one layer, as transformers' `AttentionInterface` requires.
@@ -81,7 +83,15 @@ def _packed_attention(
     The inputs' axes are (batch, head, token, head size), and the output's are (batch, token, head, head size).
     The batch size is 1. With a `sequence_group`, they hold only this rank's slice of the tokens.
     """
-    attend = functools.partial(_attend, bounds=bounds, window=_sliding_window(module), scale=kwargs.get("scaling"))
+    window = _sliding_window(module)
+    scale = kwargs.get("scaling")
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = _attend(query, key, value, bounds, window, scale)
+        if image_blocks and module.layer_idx in image_blocks.layers:
+            return image_blocks.correct(output, query, key, value, window, scale)
+        return output
+
     if sequence_group:
         return sequence_group.attend(attend, sum(bounds.query_lens), query, key, value), None
     return attend(query, key, value), None

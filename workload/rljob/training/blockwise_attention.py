@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from rljob.models import structure
+from rljob.training.image_attention import ImageBlocks
 
 IMPLEMENTATION_NAME = "rljob_blockwise"
 QUERY_BLOCK_SIZE = 256
@@ -29,14 +30,21 @@ def supports(model: Any) -> bool:
 
 
 def _blockwise_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    image_blocks: ImageBlocks | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Computes causal attention for one layer. The inputs' axes are (batch, head, token, head size)."""
     attend = functools.partial(getattr(sys.modules[type(module).__module__], _OWN_CODE), module, **kwargs)
     blocks = []
     for start in range(0, query.shape[2], QUERY_BLOCK_SIZE):
         end = start + QUERY_BLOCK_SIZE
-        inputs = (query[:, :, start:end], key[:, :, :end], value[:, :, :end], attention_mask[:, :, start:end, :end])
+        seen = image_blocks.last_key(end - 1) + 1 if image_blocks else end
+        inputs = (query[:, :, start:end], key[:, :, :seen], value[:, :, :seen], attention_mask[:, :, start:end, :seen])
         blocks.append(checkpoint(lambda *tensors: attend(*tensors)[0], *inputs, use_reentrant=False))
     return torch.cat(blocks, dim=1), None
 

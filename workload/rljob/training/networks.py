@@ -21,6 +21,7 @@ from rljob.episodes import Row
 from rljob.models import linear_attention, structure
 from rljob.training import attention
 from rljob.training.chunked_head import ChunkedHead, TokenScorer
+from rljob.training.image_inputs import ImageInputs
 from rljob.training.kernels import attention as attention_kernels
 from rljob.training.kernels import layers
 from rljob.training.kernels.base import Kernel
@@ -52,6 +53,8 @@ class Network(nn.Module):
         """The fused kernels in use."""
         self.routing_replay: RoutingReplay | None = None
         """If set, tokens go to the experts in `Row.experts_TLK`."""
+        self.images: ImageInputs | None = None
+        """Set if the model has been loaded with its vision tower, and can take rows with images."""
 
     @property
     def saved_module(self) -> nn.Module:
@@ -129,6 +132,7 @@ class Network(nn.Module):
         The latter two are for the whole packed sequence, and on the CPU.
         """
         assert self.packs_rows or len(rows) == 1
+        assert self.images or not any(row.images for row in rows)
         tree = PrefixTree.of([row.input_T for row in rows], self.shares_prefixes, [row.prefix_keys_T for row in rows])
         if self.routing_replay:
             experts_TLK = pack_experts(rows, tree)
@@ -143,6 +147,8 @@ class Network(nn.Module):
             inputs["bounds"] = attention.RowBounds.of(tree, self.device, may_use_cudnn)
             if self.has_linear_attention:
                 inputs["cu_seq_lens_q"] = inputs["bounds"].query_starts
+        if self.images:
+            inputs |= self.images.arguments(rows, tree, self.packs_rows, self._own_slice)
         positions_N = _concatenate([path[row.sampled_T[1:]] for row, path in zip(rows, tree.paths, strict=True)])
         targets_N = _concatenate([row.tokens_T[row.sampled_T] for row in rows])
         return inputs, positions_N, targets_N
@@ -157,7 +163,7 @@ class Policy(Network):
     def __init__(self, model: Any, device: torch.device, distribution: Distribution, entropy_gradient: bool) -> None:
         super().__init__(model, device)
         self._scorer = TokenScorer(distribution, entropy_gradient)
-        self.chunks_logits = type(model.get_output_embeddings()) is nn.Linear
+        self.chunks_logits = type(model.get_output_embeddings()) is nn.Linear and structure.has_separate_backbone(model)
         """Whether logits are computed in chunks. That bypasses anything that the model does around its output head."""
         if self.chunks_logits:
             head = ChunkedHead(model.get_output_embeddings())

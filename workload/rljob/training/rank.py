@@ -3,8 +3,7 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,15 @@ from rljob.models.file_layout import FileLayout
 from rljob.models.files import Shapes
 from rljob.storage.export import ExportContents
 from rljob.training import export_parts, probes, rehearsal, routing_check
+from rljob.training.backends.base import StatePiece
 from rljob.training.backends.choice import load_backend
 from rljob.training.checkpoints.rank_state import NetworkState, RankState
+from rljob.training.image_inputs import ImageInputs
 from rljob.training.learner import Learner
 from rljob.training.messages import (
     ExportPart,
     NetworkRole,
+    StateKind,
     StepStats,
     TrainerConfig,
     TrialMeasurement,
@@ -232,7 +234,13 @@ class TrainerRank:
     def _state_of(self, module: Network) -> NetworkState:
         prefix = "model." if module.saved_module is module else ""
         towers = tuple(prefix + tower for tower in structure.tower_prefixes(module.model))
-        return NetworkState(partial(self._backend.state_pieces, module.saved_module), untrained_prefixes=towers)
+        text_name = structure.text_naming(module.model)
+
+        def pieces(kind: StateKind) -> Iterator[StatePiece]:
+            for piece in self._backend.state_pieces(module.saved_module, kind):
+                yield dataclasses.replace(piece, name=text_name(piece.name))
+
+        return NetworkState(pieces, tower_prefixes=towers)
 
     def _source_shapes(self) -> Shapes:
         """Returns the shapes in the model's files, from rank 0, since other ranks may not have the weights."""
@@ -277,6 +285,8 @@ class TrainerRank:
 
     def _make_trainer(self, module: Network) -> Trainer:
         config = self._config
+        if config.model.reads_images:
+            module.images = ImageInputs(module.model, config.model, self._device, config.backend_settings.zero == 3)
         return Trainer(
             self._backend, module, config.backend_settings, config.max_length, config.algorithm.weight_decay or 0.0
         )

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from rljob.episodes import Row
 from rljob.models import linear_attention
-from rljob.training import attention, blockwise_attention
+from rljob.training import attention, blockwise_attention, image_probes
 from rljob.training.kernels.base import is_correct
 from rljob.training.networks import Network, Policy
 from rljob.training.prefix_tree import PrefixTree
@@ -82,12 +82,13 @@ def enable_optimizations(trainer: Trainer, max_length: int) -> Iterator[str]:
         yield "This model's rows cannot share their prompts, so each computes its own."
     if policy.device.type in FUSED_KERNEL_DEVICES:
         yield from _enable_fused_kernels(trainer, second, (expected_N, expected_gradient_TH))
+    yield from image_probes.verify(trainer)
 
 
 def enable_sequence_parallelism(trainer: Trainer, group: SequenceGroup, max_length: int) -> None:
     """Has the group share the policy's passes. Refuses the job unless they give the same results as one rank does."""
     policy = trainer.network
-    rows = probe_rows(trainer, max_length)
+    rows = image_probes.probe_rows(policy) if policy.images else probe_rows(trainer, max_length)
     obstacle = "they cannot be packed"
     if policy.packs_rows:
         expected = probe(trainer, rows)
@@ -109,6 +110,8 @@ def copy_optimizations(policy: Network, other: Network) -> None:
     other.unpacked_attention = policy.unpacked_attention
     other.pack(policy.packs_rows, policy.shares_prefixes)
     other.sequence_group = policy.sequence_group
+    if policy.images and other.images:
+        other.images.bidirectional_layers = policy.images.bidirectional_layers
     if isinstance(policy, Policy) and isinstance(other, Policy):
         other.chunks_logits = policy.chunks_logits
     if true_on_all_ranks(torch.tensor(bool(policy.kernels), device=policy.device)):
@@ -135,7 +138,8 @@ def largest_micro_batch(trainer: Trainer, max_length: int, tokens: int) -> list[
     if remainder > 1:
         lengths.append(remainder)
     # Each row has its own seed, so that the rows share no prefix.
-    return [random_row(trainer, length, seed) for seed, length in enumerate(lengths)]
+    rows = [random_row(trainer, length, seed) for seed, length in enumerate(lengths)]
+    return image_probes.with_largest_images(trainer.network, rows)
 
 
 def _enable_fused_kernels(trainer: Trainer, row: Row, expected: ProbeResult) -> Iterator[str]:

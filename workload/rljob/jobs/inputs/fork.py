@@ -17,7 +17,7 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.launch import OriginFolder
 from rljob_api.reasons import Reason
-from rljob_api.spec import FromSpec, LoraSpec, RLJobSpec
+from rljob_api.spec import FromSpec, LoraSpec, ModelSpec, RLJobSpec
 from rljob_api.spec_secrets import redacted_paths
 
 
@@ -76,6 +76,17 @@ def require_same_model(origin: Checkpoint, digest: str, lora: LoraSpec | None) -
         setting = f"model.lora: {origin_lora}" if origin_lora else "no model.lora"
         raise Refusal(
             Reason.INVALID_SPEC, f"spec.from was trained with {setting}, and its weights fit only that. {advice}"
+        )
+
+
+def require_same_tower(origin: Checkpoint, model: ModelSpec) -> None:
+    """Refuses a fork that differs from its origin in whether the vision tower is trained."""
+    was_trained = bool(origin.manifest.spec["model"].get("trainTower"))
+    if was_trained != bool(model.train_tower):
+        raise Refusal(
+            Reason.INVALID_SPEC,
+            f"spec.from was trained {'with' if was_trained else 'without'} model.trainTower, and its checkpoint fits "
+            "only that. Leave spec.model out, or remove spec.from and name that run's export as the model.",
         )
 
 

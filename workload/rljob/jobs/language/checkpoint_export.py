@@ -53,11 +53,16 @@ class CheckpointWeights:
         self._layout = layout
         self._dtype = dtype
         self._source = planned.files.open_weights()
-        self._model = network.build_on_meta(planned.files.without_weights(), planned.files.trust_remote_code)
+        self._model = network.build_on_meta(
+            planned.files.without_weights(), planned.files.trust_remote_code, planned.files.tower
+        )
         if planned.adapter:
             lora.attach(self._model, planned.adapter)
         self._stored = StoredTensors(checkpoint, file_prefix("policy", "weights"))
-        self._trained = self._stored.ranges
+        text_name = structure.text_naming(self._model)
+        own_names = {text_name(name): name for name in layout.model_shapes}
+        self._trained = {own_names.get(name, name): name for name in self._stored.ranges}
+        """The checkpoint's name of each of its tensors, by the model's."""
         trainable = parameters.trainable(self._model)
         self.trained_names = list(trainable)
         towers = structure.tower_prefixes(self._model)
@@ -114,8 +119,8 @@ class CheckpointWeights:
             return lora.weight_change(layer).to(self._dtype)
 
     def _read(self, name: str) -> Tensor:
-        values = torch.frombuffer(self._stored.read(name), dtype=torch.float32)
-        return values.view(self._stored.shape(name)).to(self._dtype)
+        values = torch.frombuffer(self._stored.read(self._trained[name]), dtype=torch.float32)
+        return values.view(self._stored.shape(self._trained[name])).to(self._dtype)
 
     def _copied(self, name: str) -> Tensor:
         tensor: Tensor = self._source[name].get_tensor(name)
@@ -144,7 +149,8 @@ def _read_model(checkpoint: Checkpoint, options: ExportOptions) -> model_plan.Mo
     # A copy of a Hub model has no commit to compare. Its tensors' names and shapes are checked all the same.
     if not manifest.resolved.revision and _has_changed(planned.files, checkpoint):
         raise Refusal(Reason.INPUT_CHANGED, f"{name} is not the model that the run started from. Name it with --model.")
-    return planned
+    # A frozen tower is copied from the model's files, as in a job on text.
+    return model_plan.with_tower(planned, settings) if settings.train_tower else planned
 
 
 def _has_changed(model: files.ModelFiles, checkpoint: Checkpoint) -> bool:

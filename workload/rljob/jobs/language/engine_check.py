@@ -1,20 +1,23 @@
 """Proves at the start of an attempt that the engines take the trainer's weights, and compute what the trainer does.
 
 The trainer makes up an update and sends it. Each engine then samples a short reply to a short prompt, and to one past
-each length at which the model's attention changes. The trainer and the model's reference attention score those tokens.
+each length at which the model's attention changes, and to one with an image if the job reads any. The trainer and the
+model's reference attention score those tokens.
 """
 
 import logging
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rljob.actors.supervisor import ActorSupervisor
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import ModelInput, Row, Turn, to_rows
+from rljob.images import images_of
 from rljob.inference.engine import Decoding, SampleRequest
+from rljob.jobs.language import image_checks
 from rljob.jobs.language.actors import LanguageActors
 from rljob.jobs.language.colocation import Colocation
 from rljob.jobs.language.engine_actor import EngineActor
@@ -55,6 +58,7 @@ class Gaps:
     """Between the engine and the policy without the update."""
     update: float
     """Between the policy with the update and without it."""
+    has_image: bool = False
 
 
 def run(
@@ -72,7 +76,7 @@ def run(
     actors.wait_for_ranks(actors.call_ranks(TrainerActor.start_trial_update))
     weight_sync.send(0)
     colocation.switch_to("engines")
-    # Every engine gets the short prompt. They all run the same code, so one is enough for the long ones.
+    # Every engine gets the short prompt. They all run the same code, so one is enough for the others.
     asked = [(engine, requests[0]) for engine in actors.serving_engines]
     asked += [(engine, request) for engine in actors.serving_engines[:1] for request in requests[1:]]
     replies = supervisor.wait([engine.call(EngineActor.generate, request) for engine, request in asked])
@@ -117,9 +121,10 @@ def find_problem(gaps: Gaps, is_vllm: bool, bf16: bool, is_approximate: bool) ->
     # Rounding errors grow with the update, which makes the model less sure of itself.
     tolerance = max(BF16_TOLERANCE, gaps.update / 3) if bf16 else FP32_TOLERANCE
     engine_fix = " Set spec.inference.engine to transformers." if is_vllm else ""
+    row = f"a row of {gaps.length} tokens{' with an image' if gaps.has_image else ''}"
     if not gaps.trainer <= tolerance:
         return (
-            f"In a row of {gaps.length} tokens, the trainer's log-probabilities are {gaps.trainer:.3f} from those of "
+            f"In {row}, the trainer's log-probabilities are {gaps.trainer:.3f} from those of "
             "the model's reference attention. Lower spec.model.maxLength below that, or use another model."
         )
     if gaps.update > FP32_TOLERANCE / 10 and gaps.engine_to_original < gaps.engine / 2:
@@ -129,7 +134,7 @@ def find_problem(gaps: Gaps, is_vllm: bool, bf16: bool, is_approximate: bool) ->
         )
     if not gaps.engine <= tolerance and not is_approximate:
         return (
-            f"After an update, in a row of {gaps.length} tokens, an engine's log-probabilities are {gaps.engine:.3f} "
+            f"After an update, in {row}, an engine's log-probabilities are {gaps.engine:.3f} "
             f"from the model's own, and rounding explains only {tolerance:.2f}. It computes this model differently, "
             f"or takes only some of the weights.{engine_fix}"
         )
@@ -137,7 +142,7 @@ def find_problem(gaps: Gaps, is_vllm: bool, bf16: bool, is_approximate: bool) ->
 
 
 def _requests(plan: LanguagePlan) -> list[SampleRequest]:
-    """Returns a request with a short prompt, followed by one for each boundary that a row can cross."""
+    """Returns a request with a short prompt, then one for each boundary that a row can cross, and for an image."""
     max_length = plan.resolved.max_length
     reply_tokens = min(REPLY_TOKENS, max_length // 2)
     room = max_length - reply_tokens
@@ -149,7 +154,13 @@ def _requests(plan: LanguagePlan) -> list[SampleRequest]:
     # A repeated text would be so predictable that no mistake would show.
     tokens += random.Random(0).choices(tokens[1:], k=max(lengths))
     decoding = Decoding(Distribution(), reply_tokens, returns_experts=plan.wants_routing_replay)
-    return [SampleRequest(ModelInput(tuple(tokens[:length])), decoding, seed=0) for length in dict.fromkeys(lengths)]
+    requests = [SampleRequest(ModelInput(tuple(tokens[:length])), decoding, 0) for length in dict.fromkeys(lengths)]
+    if plan.model.reads_images:
+        messages = image_checks.sample_messages()
+        prompt = plan.chat.to_input(plan.chat.render(messages), images_of(messages))
+        fitting = replace(decoding, max_new_tokens=min(reply_tokens, max_length - len(prompt)))
+        requests.append(SampleRequest(prompt, fitting, seed=0))
+    return requests
 
 
 def _gaps(rows: Sequence[Row], measurement: TrialMeasurement) -> list[Gaps]:
@@ -169,6 +180,7 @@ def _gaps(rows: Sequence[Row], measurement: TrialMeasurement) -> list[Gaps]:
                 trainer=distance(measurement.updated[tokens], measurement.reference[tokens]),
                 engine_to_original=distance(sampled, measurement.original[tokens]),
                 update=distance(measurement.updated[tokens], measurement.original[tokens]),
+                has_image=bool(row.images),
             )
         )
     return all_gaps

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from rljob.inference import vllm_arguments
+from rljob.models import image_reader
 from rljob.models.shape import ModelShape
 from rljob.training.messages import BackendSettings
 from rljob_api.spec import LanguageSpec
@@ -61,7 +62,9 @@ class MemoryInputs:
 
     @property
     def trained_parameters(self) -> int:
-        return self.trained_networks * int(self.adapter_parameters or self.model_shape.parameters)
+        tower = self.model_shape.tower
+        frozen = tower.parameters if tower and not tower.is_trained else 0
+        return self.trained_networks * int(self.adapter_parameters or self.model_shape.parameters - frozen)
 
     @property
     def gpu_memory_utilization(self) -> float:
@@ -85,7 +88,10 @@ class MemoryInputs:
             saved += self._exchanged_width * (1 if self.backend_settings.gradient_checkpointing else shape.layers)
         # A rank's slice of the longest row can exceed the size of a micro-batch.
         tokens = max(self.max_length / group_size, self.backend_settings.micro_batch_tokens)
-        return dtype_bytes * (saved + backward_temporaries) * tokens
+        elements = (saved + backward_temporaries) * tokens
+        if shape.tower and shape.tower.is_trained:
+            elements += shape.tower.kept_elements(tokens, self.backend_settings.gradient_checkpointing)
+        return dtype_bytes * elements + self._encoding_bytes(dtype_bytes)
 
     def gathered_expert_bytes(self, dtype_bytes: int) -> float:
         """Returns the size of one layer's experts and of their gradient, which ZeRO-3 holds whole during a pass.
@@ -141,7 +147,9 @@ class MemoryInputs:
         weights = dtype_bytes * shape.parameters / self.tensor_parallel
         kv_cache = dtype_bytes * shape.cache.elements(self.max_length, self.tensor_parallel)
         # A colocated engine's weights are on the host during its first sleep, and in any sleep that cannot drop them.
-        return MemoryUse(device=weights + kv_cache, host=weights if self._shares_gpus else 0)
+        return MemoryUse(
+            device=weights + kv_cache + self._encoding_bytes(dtype_bytes), host=weights if self._shares_gpus else 0
+        )
 
     def pod_memory(self, group: WorkerGroup, lower_bound: bool) -> MemoryUse:
         """Returns the memory of one pod of a worker group: `device` for each of its GPUs, and `host` in total.
@@ -159,10 +167,10 @@ class MemoryInputs:
             "rollout": MemoryUse(),
         }
         uses = [use_by_role[role] for role in roles]
-        routing = 0 if lower_bound else self.routing_bytes(group)
+        buffers = 0 if lower_bound else self.routing_bytes(group) + self._image_cache_bytes(group)
         if not group.gpus:
             overhead = 0 if lower_bound else sum(CPU_OVERHEAD[role] for role in roles)
-            return MemoryUse(device=0, host=sum(use.device + use.host for use in uses) + overhead + routing)
+            return MemoryUse(device=0, host=sum(use.device + use.host for use in uses) + overhead + buffers)
 
         device = max(use.device for use in uses)  # Colocated roles take turns on the GPU.
         if lower_bound:
@@ -170,7 +178,7 @@ class MemoryInputs:
         host_per_gpu = sum(use.host + HOST_OVERHEAD_PER_GPU for use in uses)
         if "inference" in roles and self._engine_pins_with_torch:
             host_per_gpu += use_by_role["inference"].host  # torch rounds each buffer up to a power of two.
-        host = group.gpus * host_per_gpu + self._loading_bytes(group, dtype_bytes) + routing
+        host = group.gpus * host_per_gpu + self._loading_bytes(group, dtype_bytes) + buffers
         return MemoryUse(device + GPU_OVERHEAD, host)
 
     def routing_bytes(self, group: WorkerGroup) -> float:
@@ -211,6 +219,20 @@ class MemoryInputs:
         inference = self.spec.inference
         drops_weights = vllm_arguments.can_drop_weights(bool(self.spec.model.lora), inference.engine_args)
         return inference.engine != "transformers" and not drops_weights
+
+    def _encoding_bytes(self, dtype_bytes: int) -> float:
+        """Returns the size of the vision tower's activations while it encodes the largest image."""
+        return dtype_bytes * self.model_shape.tower.encoding_elements if self.model_shape.tower else 0
+
+    def _image_cache_bytes(self, group: WorkerGroup) -> int:
+        """Returns the host memory in which one pod's networks and engines keep recent images."""
+        if not self.model_shape.tower or group.role == "rollout":
+            return 0
+        # vLLM has its cache in two processes. A rank has one for each network.
+        caches = 2 if group.role == "inference" or self.spec.colocated else 0
+        if group.role == "trainer":
+            caches += self.trained_networks + self.spec.algorithm.needs_reference
+        return max(group.gpus, 1) * caches * image_reader.CACHE_BYTES
 
     def _loading_bytes(self, group: WorkerGroup, dtype_bytes: int) -> int:
         """Returns the host memory that a GPU pod takes to load the model. Memory-mapped weights take none."""

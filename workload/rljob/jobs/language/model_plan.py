@@ -8,11 +8,12 @@ from typing import Any
 from transformers import AutoConfig
 
 from rljob.jobs.base import Notice
-from rljob.jobs.language import model_checks
+from rljob.jobs.language import image_checks, model_checks
 from rljob.models import adapter_files, files, lora, network, positions, preparation, quantization
 from rljob.models.chat import ChatTokenizer
 from rljob.models.file_layout import FileLayout
 from rljob.models.shape import ModelShape, shape_of
+from rljob.models.tower_shape import tower_shape_of
 from rljob.storage.folder import RunRecord
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -59,7 +60,8 @@ def read(
         model_checks.require_known_overrides(model_files, settings, config)
     if model_files.has_published_weights() and not method:
         FileLayout(model_files, model_files.shapes())
-    chat = ChatTokenizer(model_files.without_weights(), settings)
+    chat = ChatTokenizer(model_files.without_weights(), settings, has_tower=settings.reads_images is not False)
+    image_checks.require_vision(settings, chat)
     model_checks.require_tokens_in_embeddings(chat, model.get_input_embeddings().num_embeddings)
     # A run that has started cannot edit its model, so these do not stop it.
     for problem in (model_checks.unread_template_argument(chat), model_checks.discarded_adapter(model_files, settings)):
@@ -91,6 +93,18 @@ def read(
         _warn_about_other_base(adapter.initial, settings, notice)
     shape = replace(shape_of(model), dequantised=method is not None)
     return ModelPlan(model_files, chat, shape, max_length, boundaries, adapter, resolved_lora)
+
+
+def with_tower(plan: ModelPlan, settings: ModelSpec) -> ModelPlan:
+    """Returns the plan for a job that reads images, or refuses the model for that."""
+    model_files = replace(plan.files, tower="trained" if settings.train_tower else "frozen")
+    model = network.build_on_meta(model_files.without_weights(), settings.trust_remote_code, model_files.tower)
+    image_checks.require_readable(model, settings, plan.chat, plan.max_length)
+    if model_files.has_published_weights() and not plan.shape.dequantised:
+        FileLayout(model_files, model_files.shapes())
+    tower = tower_shape_of(model, plan.chat.image_prompts.processor, plan.max_length)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return replace(plan, files=model_files, shape=replace(plan.shape, parameters=parameters, tower=tower))
 
 
 def stored_lora(record: RunRecord) -> ResolvedLora | None:

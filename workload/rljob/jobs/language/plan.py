@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 from rljob.algorithms.distribution import Distribution
 from rljob.envs import registry, splitting
@@ -21,6 +21,7 @@ from rljob.jobs.language import (
     expert_checks,
     frozen_memory,
     frozen_plan,
+    image_checks,
     memory,
     model_plan,
     origin_tasks,
@@ -171,6 +172,7 @@ def read(
     earlier: Resolved | None,
     origin: Checkpoint | None,
     tools: Mapping[str, Sequence[Json]] | None = None,
+    reads_images: bool = False,
 ) -> LanguagePlan:
     """Reads the model's configuration, the tokenizer and the tasks, and returns the plan. It loads no weights.
 
@@ -183,6 +185,7 @@ def read(
             edition of `rljob.envs.rules`, and lists `paused` and `without_success`. None in a new run's preflight.
         origin: The checkpoint that spec.from names.
         tools: Each environment's tool schemas, by name. If None, their length in tokens is taken from `earlier`.
+        reads_images: Whether an environment is known to give images, even if its tasks have none.
     """
     stored_lora = earlier.lora if earlier else None
     if origin and not stored_lora:
@@ -197,15 +200,10 @@ def read(
         raise Refusal(
             Reason.INVALID_SPEC, "spec.trainer.routingReplay: this model is not a mixture of experts. Remove the field."
         )
-    adapts_experts = bool(adapter and adapter.experts)
-    engine = choice.choose_engine(spec, model_shape, adapts_experts)
-    if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
-        obstacle = choice.why_not_vllm(True, model_shape, adapts_experts)
-        notice(f"Sampling with transformers, which is slow on a GPU, because {obstacle}")
     if origin:
         fork.require_same_model(origin, model.digest(), adapter.settings if adapter else None)
+        fork.require_same_tower(origin, spec.model)
     max_length = planned_model.max_length
-    frozen = frozen_plan.read_all(spec, workspace.base, max_length, earlier)
     max_new_tokens = spec.sampling.max_new_tokens or max(min(max_length // 2, DEFAULT_MAX_NEW_TOKENS), 1)
     chat = planned_model.chat
     if not chat.has_template:
@@ -230,6 +228,13 @@ def read(
         origin, loaded_splits, only_evaluates=spec.mode == "evaluate", notice=notice
     )
 
+    had_tower = earlier is not None and earlier.reads_images and spec.model.reads_images is None
+    if reads_images or had_tower or spec.model.image_fields or chat.has_rendered_images:
+        planned_model = model_plan.with_tower(planned_model, spec.model)
+        model_shape = planned_model.shape
+        image_checks.require_supported(spec, model_shape)
+    engine = _choose_engine(spec, planned_model, notice)
+    frozen = frozen_plan.read_all(spec, workspace.base, max_length, earlier)
     memory_inputs = make_memory_inputs(spec, model_shape, max_length)
     has_cache_volume = "HF_HOME" in os.environ or "HF_HUB_CACHE" in os.environ or model_cache.is_in_use()
     downloads_to_pod = model.revision is not None and not has_cache_volume
@@ -243,6 +248,7 @@ def read(
         trained_parameters=memory_inputs.trained_parameters,
         needs=frozen_memory.with_frozen_models(needs, frozen.values(), has_cache_volume),
         lora=planned_model.resolved_lora,
+        reads_images=planned_model.files.reads_images,
         revision=model.revision,
         frozen_models={key: frozen_plan.resolved(model) for key, model in frozen.items()},
         model_digest=model.digest(),
@@ -293,6 +299,15 @@ def make_memory_inputs(spec: LanguageSpec, model_shape: ModelShape, max_length: 
         tensor_parallel=spec.inference.tensor_parallel,
         adapter_parameters=model_shape.adapter_parameters,
     )
+
+
+def _choose_engine(spec: LanguageSpec, model: model_plan.ModelPlan, notice: Notice) -> Literal["vllm", "transformers"]:
+    adapts_experts = bool(model.adapter and model.adapter.experts)
+    engine = choice.choose_engine(spec, model.shape, adapts_experts)
+    if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
+        obstacle = choice.why_not_vllm(True, model.shape, adapts_experts)
+        notice(f"Sampling with transformers, which is slow on a GPU, because {obstacle}")
+    return engine
 
 
 def _resolve_backend_settings(spec: LanguageSpec, model_shape: ModelShape, max_length: int) -> BackendSettings:

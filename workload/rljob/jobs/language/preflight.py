@@ -10,7 +10,7 @@ from rljob.envs.errors import EnvironmentLocation
 from rljob.envs.rules import CURRENT_RULES
 from rljob.envs.timeouts import MIN_IMPORT_SECONDS
 from rljob.inference import vllm_arguments
-from rljob.jobs.base import JobInputs
+from rljob.jobs.base import JobInputs, Notice
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language import cache_plan, cache_room, evaluation_checks, fit_checks, frozen_memory, resuming
@@ -53,9 +53,7 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
         await _check_algorithm_functions(spec, code, search_path_hint)
 
         plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools)
-        plan = cache_plan.with_model_cache(plan, notice)
-        fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
-        frozen_memory.require_fit_in_pods(spec, plan.frozen.values(), plan.resolved.needs)
+        plan = _check_resources(plan, notice)
         for routing_warning in fit_checks.routing_warnings(plan.memory_inputs):
             notice(routing_warning)
         check_backend_config(plan.memory_inputs.backend_settings, notice)
@@ -75,11 +73,27 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
                 already_accepted=name in unchanged,
             )
             checks[name] = await _check_environment(environment, context, workspace)
+        if plan.chat.has_rendered_images and not plan.model.reads_images:
+            # Only an environment's first observation has shown this. The user has had all notices already.
+            plan = read(spec, workspace, _no_notice, inputs.bundle, earlier, inputs.origin, tools, reads_images=True)
+            plan = _check_resources(plan, _no_notice)
         # An unchanged environment keeps the result of the preflight that accepted it.
         without_success = [name for name in checks if not checks[name].rewards_decide_success and name not in unchanged]
         plan = plan.without_success_in([*plan.resolved.without_success, *without_success])
         _check_evaluation(plan, previous)
         return replace(plan, checks=checks)
+
+
+def _check_resources(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
+    """Returns the plan with its model cache. Refuses a job that does not fit in its pods."""
+    plan = cache_plan.with_model_cache(plan, notice)
+    fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
+    frozen_memory.require_fit_in_pods(plan.spec, plan.frozen.values(), plan.resolved.needs)
+    return plan
+
+
+def _no_notice(text: str) -> None:
+    pass
 
 
 def _start_sandboxes(spec: LanguageSpec, inputs: JobInputs, stack: contextlib.AsyncExitStack) -> SandboxClient | None:

@@ -15,12 +15,13 @@ from rljob_api.spec import EnvironmentSpec
 
 MAX_PROMPT_CHARACTERS = 3000
 MAX_LISTED_NAMES = 8
+EXAMPLE_IMAGE_SIZES = ((256, 256), (1920, 1080))
 # The label of each key of `TaskSplits.files`.
 FILE_USES = {"train": "Trained on", "heldOut": "Held out from", "ignored": "Ignored"}
 
 
 def headline(plan: LanguagePlan) -> str:
-    """Returns a line each about the job's model and amount of work, its trainer and engines, and any adapter."""
+    """Returns a line each about the job's model and work, its trainer and engines, and any adapter or tower."""
     spec = plan.spec
     resolved = plan.resolved
     if spec.ranks:
@@ -43,7 +44,18 @@ def headline(plan: LanguagePlan) -> str:
         adapter = f"\nLoRA of rank {plan.lora.rank} on {resolved.lora.layers} layers ({names}){origin}."
     return (
         f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {work}\n"
-        f"{ranks}Engines: {spec.engines} ({resolved.engine}).{adapter}"
+        f"{ranks}Engines: {spec.engines} ({resolved.engine}).{adapter}{_tower_line(plan)}"
+    )
+
+
+def _tower_line(plan: LanguagePlan) -> str:
+    tower = plan.model_plan.shape.tower
+    if tower is None:
+        return ""
+    count_tokens = plan.chat.image_prompts.processor.count_tokens
+    tokens = ", ".join(f"{count_tokens(size):,} at {size[0]}x{size[1]}" for size in EXAMPLE_IMAGE_SIZES)
+    return (
+        f"\nVision tower: {tower.parameters / 1e6:,.1f}M parameters, {plan.model.tower}. An image's tokens: {tokens}."
     )
 
 

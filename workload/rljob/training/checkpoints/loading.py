@@ -65,10 +65,8 @@ def _require_same_tensors(
 ) -> None:
     """Fails unless the checkpoint has the whole of every trained tensor, and no other tensor that matters."""
     trained = {piece.name: piece.shape for pieces in ranks.pieces[role] for piece in pieces}
-    untrained_prefixes = ranks.call(0, RankState.untrained_prefixes, role)
-    found = {
-        name: stored.shape(name) for name in stored.ranges if name in trained or not name.startswith(untrained_prefixes)
-    }
+    towers = ranks.call(0, RankState.tower_prefixes, role)
+    found = {name: stored.shape(name) for name in stored.ranges if name in trained or not name.startswith(towers)}
     differing = [name for name, _ in trained.items() ^ found.items()]
     incomplete = tensor_files.find_gap(part.range for parts in stored.ranges.values() for part in parts)
     if name := incomplete or min(differing, default=None):

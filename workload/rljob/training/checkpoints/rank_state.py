@@ -31,8 +31,8 @@ class NetworkState:
 
     pieces: Callable[[StateKind], Iterable[StatePiece]]
     """Returns this rank's pieces. See `TrainerBackend.state_pieces`."""
-    untrained_prefixes: tuple[str, ...] = ()
-    """The prefixes of tensors that are not trained, but that a checkpoint in format 1 may hold."""
+    tower_prefixes: tuple[str, ...] = ()
+    """The prefixes of the towers' tensors. A checkpoint in format 1 may hold those although they are not trained."""
 
 
 class RankState:
@@ -59,8 +59,8 @@ class RankState:
             for role, network in self._networks.items()
         }
 
-    def untrained_prefixes(self, role: NetworkRole) -> tuple[str, ...]:
-        return self._networks[role].untrained_prefixes
+    def tower_prefixes(self, role: NetworkRole) -> tuple[str, ...]:
+        return self._networks[role].tower_prefixes
 
     def probe(self, location: str, source: str, target: str) -> str | None:
         """Tries to copy the driver's file `source` to `target`. Returns the problem, or None if there is none."""
