@@ -89,8 +89,8 @@ def _code_and_data_files(spec: RLJobSpec, base: Path) -> Iterator[paths.Referenc
             if _is_shipped(field, data.path):
                 files = _files_of(data, base)
                 yield paths.ReferencedPath(field, data.path, files)
-                if data.dataset:
-                    for image in named_images.find(data.dataset, files):
+                if data.row_format:
+                    for image in named_images.find(data.row_format, files):
                         yield paths.ReferencedPath(field, os.path.relpath(image, base), [image])
 
 

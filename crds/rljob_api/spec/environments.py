@@ -282,8 +282,8 @@ class DataPath(NamedTuple):
     """What the path names: data files (`files`), one folder that is read whole (`folder`), or folders that each hold a
     task (`taskFolders`).
     """
-    dataset: DatasetSpec | None = None
-    """The settings to read the files with, if they are a dataset's, whose rows may name images."""
+    row_format: DatasetSpec | None = None
+    """How to read the files' rows, if those may name images, which then belong to the path too."""
 
 
 class EnvironmentSpec(StrictModel):
