@@ -203,7 +203,7 @@ class DatasetSpec(StrictModel):
         """The labels of the rewards that decide whether an episode is a success.
 
         These are the rewards with `success: true`, or else the one reward that checks the answer, or else the only one,
-        unless that is a classifier, whose scores have no fixed scale.
+        unless that uses a classifier, whose scores have no fixed scale.
         """
         parts = dict(zip(self.reward_labels, self.rewards, strict=True))
         if marked := [label for label, reward in parts.items() if reward.success]:
@@ -220,7 +220,8 @@ class DatasetSpec(StrictModel):
         if len(self.rewards) != 1:
             return False
         [only] = self.rewards
-        return only.success is None and not only.checks_answer and only.name != "classifier"
+        uses_classifier = only.model is not None and only.name != "judge"
+        return only.success is None and not only.checks_answer and not uses_classifier
 
 
 class TextEnvSpec(StrictModel):

@@ -17,15 +17,18 @@ from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
+from rljob.jobs.language import frozen_plan, local_hosting, model_plan
 from rljob.jobs.registry import kind_of
 from rljob.models import files
 from rljob.models.chat import ChatTokenizer
+from rljob.models.frozen import FrozenPlan
 from rljob.sandboxes import broker
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.base import CodeLocation
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec, LanguageSpec, RLJobSpec
+from rljob_api.spec.frozen import reward_model_key
 
 MAX_CONCURRENT_TASKS = 64
 
@@ -80,8 +83,20 @@ def score(
                 raise Refusal(Reason.INVALID_OPTION, message)
         code = workspace.bundle(spec).resolve(Path(scratch)).install(Path(scratch))
         location = EnvironmentLocation(settings.name, field, workspace.describe_search_path(spec.code))
-        reply_scorer = _ReplyScorer(spec.updated(environments=[settings]), splits, chat, location)
+        reward_models = _read_reward_models(spec, settings, workspace.base)
+        reply_scorer = _ReplyScorer(spec.updated(environments=[settings]), splits, chat, location, reward_models)
         return asyncio.run(reply_scorer.score(replies, code, workspace.base))
+
+
+def _read_reward_models(spec: LanguageSpec, settings: EnvironmentSpec, base: Path) -> dict[str, FrozenPlan]:
+    """Returns the plans of the models that the dataset's rewards name, by their keys."""
+    assert settings.dataset
+    keys = {reward_model_key(reward.model) for reward in settings.dataset.rewards if reward.model}
+    if not keys:
+        return {}
+    policy_length = model_plan.read(spec.model, base, lambda _: None, None, None).max_length
+    plans = frozen_plan.read_all(spec, base, policy_length, None)
+    return {key: plans[key] for key in keys}
 
 
 def _select_dataset(spec: RLJobSpec, name: str | None) -> EnvironmentSpec:
@@ -105,6 +120,7 @@ class _ReplyScorer:
     splits: TaskSplits
     chat: ChatTokenizer
     location: EnvironmentLocation
+    reward_models: dict[str, FrozenPlan]
 
     async def score(self, replies: Sequence[GivenReply], code: CodeLocation, base: Path) -> list[ReplyScore]:
         async with contextlib.AsyncExitStack() as stack:
@@ -115,6 +131,8 @@ class _ReplyScorer:
             environment = DatasetEnvironment(self.spec.environments[0], self.spec, code, sandboxes)
             stack.push_async_callback(environment.close)
             await environment.import_code(self.location)
+            models = local_hosting.hosting(self.reward_models.values(), loaded=self.reward_models, use_gpu=True)
+            environment.connect(stack.enter_context(models), self.location)
             results = await self._score_by_task(environment.scorer, replies)
             if await self._pays_only_for_form(environment.scorer):  # A run would then report no success either.
                 return [replace(result, scored=replace(result.scored, success=None)) for result in results]

@@ -1,7 +1,7 @@
 """The interface of every kind of environment for a language model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,6 +10,7 @@ from rljob.envs.errors import EnvironmentLocation
 from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.episodes import Rollout
+from rljob.inference.replicas import HostedModel
 from rljob.models.chat import ChatTokenizer
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.base import CodeLocation
@@ -92,6 +93,9 @@ class Environment(ABC):
     @abstractmethod
     def tasks(self, context: LoadContext, field: str) -> TaskSplits:
         """Reads the training and held-out tasks. `field` is the environment's path in the spec, for messages."""
+
+    def connect(self, models: Mapping[str, HostedModel], location: EnvironmentLocation) -> None:  # noqa: B027 (optional)
+        """Gives the environment the job's hosted models, by their keys. Refuses one that does not suit its use."""
 
     async def open(self, chat: ChatTokenizer) -> None:  # noqa: B027 (optional)
         """Prepares a rollout worker for `run_group`."""

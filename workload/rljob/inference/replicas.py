@@ -28,16 +28,14 @@ class Replica:
 class HostedModel:
     """A client of a hosted model. A request whose replica is lost goes to another, or waits for the replacement."""
 
-    def __init__(self, plan: FrozenPlan, replicas: Sequence[Replica] = ()) -> None:
+    def __init__(self, plan: FrozenPlan, replicas: Sequence[Replica] = (), is_loaded: bool = True) -> None:
         self.plan = plan
+        self.is_loaded = is_loaded
+        """False where the model will never have a replica, as in a preflight, and so must not be called."""
         self._replicas = replicas
         self._loads: Counter[Replica] = Counter()
         self._failing: set[Replica] = set()
         self._replaced = asyncio.Event()
-
-    @property
-    def has_replicas(self) -> bool:
-        return bool(self._replicas)
 
     def replace(self, replicas: Sequence[Replica]) -> None:
         """Replaces the list of replicas, and wakes the requests that wait for one."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from rljob import seeds
 from rljob.envs import registry
 from rljob.envs.conversation import Sampler
+from rljob.envs.errors import EnvironmentLocation
 from rljob.envs.tasks import Task
 from rljob.episodes import Rollout
 from rljob.inference.engine import Decoding
@@ -68,7 +69,8 @@ class RolloutWorker:
         self._environments = registry.create_all(config.spec, code, self._sandboxes)
 
     async def open(self) -> None:
-        for environment in self._environments.values():
+        for name, environment in self._environments.items():
+            environment.connect(self.hosted, EnvironmentLocation(name, f"spec.environments[{name}]", ""))
             await environment.open(self._chat)
 
     async def run_group(self, group: GroupRequest) -> list[Rollout]:

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from rljob.envs.base import CheckContext, Environment, EnvironmentCheck
 from rljob.envs.conversation import PROMPT_TOO_LONG, Conversation, Sampler
-from rljob.envs.dataset import first_rules, loading, reward_checks, reward_report, sources
+from rljob.envs.dataset import first_rules, hosted_rewards, loading, reward_checks, reward_report, sources
 from rljob.envs.dataset.reward_checks import RewardCheck
 from rljob.envs.dataset.scoring import Completion, Scorer
 from rljob.envs.dataset.tools import Toolbox
@@ -18,12 +18,14 @@ from rljob.envs.tasks import Task, TaskSplits
 from rljob.envs.tool_parsing import load_reader
 from rljob.episodes import Rollout
 from rljob.images import text_of
+from rljob.inference.replicas import HostedModel
 from rljob.models.chat import ChatTokenizer
 from rljob.models.tool_calls.reader import ToolCallReader
 from rljob.usercode.base import UserCodeError
 from rljob_api.base import Json, parse_duration
 from rljob_api.reasons import Reason
 from rljob_api.spec import DatasetSpec, EnvironmentSpec
+from rljob_api.spec.frozen import reward_model_key
 
 # A longer reference is assumed to be a worked solution, which a reply need not repeat.
 MAX_SHORT_ANSWER_CHARACTERS = 20
@@ -56,7 +58,17 @@ class DatasetEnvironment(Environment):
     def scorer(self) -> Scorer:
         template = self.sandbox()
         sandboxes = (self.sandboxes, template) if self.sandboxes and template else None
-        return Scorer(self.dataset, self.code, parse_duration(self.spec.timeouts.call), sandboxes)
+        return Scorer(self.dataset, self.code, parse_duration(self.spec.timeouts.call), sandboxes, self._hosted_rewards)
+
+    @cached_property
+    def _hosted_rewards(self) -> dict[str, hosted_rewards.HostedReward]:
+        """The rewards that name a model, by their labels."""
+        timeout = parse_duration(self.spec.timeouts.call)
+        return {
+            label: hosted_rewards.create(reward, label, self.code, timeout)
+            for reward, label in zip(self.dataset.rewards, self.dataset.reward_labels, strict=True)
+            if reward.model
+        }
 
     @cached_property
     def tools(self) -> Toolbox:
@@ -64,6 +76,14 @@ class DatasetEnvironment(Environment):
 
     def tasks(self, context: LoadContext, field: str) -> TaskSplits:
         return loading.load(self.settings, self.dataset, f"{field}.dataset", context)
+
+    def connect(self, models: Mapping[str, HostedModel], location: EnvironmentLocation) -> None:
+        for label, reward in self._hosted_rewards.items():
+            assert reward.settings.model
+            try:
+                reward.connect(models[reward_model_key(reward.settings.model)])
+            except UserCodeError as error:
+                raise location.refusal(Reason.INVALID_REWARD, f"reward {label} ", error) from None
 
     async def open(self, chat: ChatTokenizer) -> None:
         await self.tools.open()
@@ -134,6 +154,7 @@ class DatasetEnvironment(Environment):
         rewards.report(context.notice, context.already_accepted)
         task = context.splits.all_tasks[0]
         self._warn_if_answer_cannot_fit(task, context)
+        self._warn_if_too_long_for_models(rewards, context)
         _refuse_rendered_prompt(task, context)
         return DatasetCheck(
             task.messages,
@@ -142,6 +163,13 @@ class DatasetEnvironment(Environment):
             tool_parser=self._call_reader.parser_name if self._call_reader else None,
             rewards=rewards,
         )
+
+    def _warn_if_too_long_for_models(self, rewards: RewardCheck, context: CheckContext) -> None:
+        tasks = {probe.task.id: probe.task for probe in rewards.probes}.values()
+        for label, reward in self._hosted_rewards.items():
+            warnings = (reward.length_warning(task, context.max_new_tokens) for task in tasks)
+            if warning := next(filter(None, warnings), None):
+                context.notice(context.location.refusal(Reason.INVALID_REWARD, f"reward {label} {warning}").message)
 
     def _warn_if_answer_cannot_fit(self, task: Task, context: CheckContext) -> None:
         reference = self.scorer.reference(task) or ""
@@ -164,10 +192,14 @@ class DatasetEnvironment(Environment):
         if isinstance(check, DatasetCheck):  # The check is skipped where its sandboxes cannot run.
             report["sample"] = common["sample"] | reward_report.reference_scores(check.rewards, splits.all_tasks[0])
             report["replies"] = reward_report.mean_scores(check.rewards)
+            if untried := check.rewards.skipped_labels:
+                report["untried"] = untried
         return report
 
     def report_lines(self, report: Json) -> list[str]:
         lines = reward_report.table(report["replies"]) if report["replies"] else []
+        for label in report.get("untried", ()):
+            lines.append(f"The reward {label} was not tried, as that would load its model. rljob score does.")
         if report["success"]:
             return [*lines, f"Success, and so pass@k, is decided by {' and '.join(report['success'])}."]
         return [*lines, f"There is no pass@k: {report['whyNoSuccess']}"]

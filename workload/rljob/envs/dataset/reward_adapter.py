@@ -21,6 +21,7 @@ REWARD_ARGUMENTS = (
     "completion_answer",
     "completion_thinking",
     "log_metric",
+    "model_score",
 )
 MAX_LOGGED_METRICS = 1000
 

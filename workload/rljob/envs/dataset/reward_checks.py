@@ -15,7 +15,7 @@ from rljob.envs.dataset.reward_probes import (
     WRONG_KINDS,
     RewardProbe,
 )
-from rljob.envs.dataset.scoring import RewardFunction, Scorer, UnitTestReward
+from rljob.envs.dataset.scoring import Reward, Scorer, UnitTestReward
 from rljob.envs.errors import UNAVOIDABLE_ERRORS, EnvironmentLocation
 from rljob.envs.tasks import TaskSplits
 from rljob.models.chat import ChatTokenizer
@@ -35,6 +35,16 @@ class RewardCheck:
     def of_kind(self, kind: str) -> list[RewardProbe]:
         """Returns the probes with one kind of reply, such as `EMPTY`."""
         return [probe for probe in self.probes if probe.kind == kind]
+
+    @property
+    def skipped_labels(self) -> list[str]:
+        """The labels of the rewards that gave no scores, because their models are not loaded."""
+        functions = enumerate(self.scorer.functions)
+        return [
+            function.label
+            for index, function in functions
+            if any(probe.results[index].skipped for probe in self.probes)
+        ]
 
     @property
     def pays_only_for_form(self) -> bool:
@@ -73,7 +83,7 @@ class RewardCheck:
         probes = self.of_kind(kind)
         return bool(probes) and all(probe.scored.success for probe in probes)
 
-    def _failure_if_broken(self, index: int, function: RewardFunction | UnitTestReward) -> Failure | None:
+    def _failure_if_broken(self, index: int, function: Reward) -> Failure | None:
         """Returns a failure if the reward at `index` failed on every probe, for a cause that is not in the replies."""
         errors = [probe.results[index].error for probe in self.probes]
         first_error = errors[0]
@@ -136,7 +146,7 @@ class RewardCheck:
             if probe.scored.error and (probe.task.id not in scorable or probe.kind not in WRONG_KINDS):
                 yield f"on {probe.task.id}, {probe.scored.error.rstrip('.')}"
                 break
-        if scorable and all(map(self._has_constant_nonzero_reward, scorable)):
+        if scorable and not self.skipped_labels and all(map(self._has_constant_nonzero_reward, scorable)):
             yield "the reference and every wrong reply get the same reward"
         if self.pays_only_for_form:
             return

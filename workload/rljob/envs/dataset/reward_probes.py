@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from rljob.envs.dataset.scoring import CombinedScore, Completion, RewardFunction, RewardResult, Scorer, UnitTestReward
+from rljob.envs.dataset.scoring import CombinedScore, Completion, Reward, RewardResult, Scorer
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.models.chat import ChatTokenizer
 from rljob.rewards import choices
@@ -107,9 +107,7 @@ async def _probe_task(scorer: Scorer, task: Task, sample: list[Task], chat: Chat
     return probes
 
 
-async def _score_with_retries(
-    function: RewardFunction | UnitTestReward, task: Task, completion: Completion
-) -> RewardResult:
+async def _score_with_retries(function: Reward, task: Task, completion: Completion) -> RewardResult:
     """Calls one reward, and retries after an error that would be a fault of the user's code."""
     # A batch function may need more than one reply in its group.
     group = [completion] * (2 if function.settings.batch else 1)

@@ -6,9 +6,10 @@ lacks a column, or to the `code` reward.
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 from rljob import images
 from rljob.envs.dataset.reward_inspection import RewardInputs
@@ -47,6 +48,8 @@ class RewardResult:
     """Whether the error was caused by the infrastructure."""
     logged: Sequence[tuple[str, float]] = ()
     """The metrics that the reward passed to `log_metric`."""
+    skipped: bool = False
+    """Whether there is no score because the reward's model is not loaded, which happens only in the preflight."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Completion:
     stop_strings: Sequence[str] = ()
     split_reply: Callable[[str], tuple[str, str]] = split_thinking
     """Splits a reply of this model into its thinking and its answer."""
+    model_score: float | None = None
+    """A classifier's score of the episode, for a function that names one."""
 
     @cached_property
     def _thinking_and_answer(self) -> tuple[str, str]:
@@ -100,6 +105,20 @@ class CombinedScore:
     success_is_stated: bool = False
     lost: bool = False
     logged: Sequence[tuple[str, float]] = ()
+
+
+class Reward(Protocol):
+    """One entry of a dataset's rewards. `RewardFunction` documents the members."""
+
+    settings: RewardSpec
+    label: str
+    inputs: RewardInputs
+
+    async def check(self) -> None: ...
+
+    async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[RewardResult]: ...
+
+    def close(self) -> None: ...
 
 
 class RewardFunction:
@@ -148,6 +167,9 @@ class RewardFunction:
             completion.messages[len(task.messages) :] if task.conversational else completion.text
             for completion in completions
         ]
+        of_model = (
+            {"model_score": [completion.model_score for completion in completions]} if self.settings.model else {}
+        )
         try:
             scores, logged = await self._pool.call(
                 "score_batch",
@@ -157,6 +179,7 @@ class RewardFunction:
                 completion_ids=[completion.tokens for completion in completions],
                 completion_answer=[completion.answer for completion in completions],
                 completion_thinking=[completion.thinking for completion in completions],
+                **of_model,
             )
         except UserCodeError as error:
             return [self._error_result(error)] * len(completions)
@@ -166,7 +189,7 @@ class RewardFunction:
     async def _score_one(self, task: Task, completion: Completion) -> RewardResult:
         # A pattern may describe the form of the whole reply. No other built-in reward reads the thinking.
         reads_thinking = self.settings.function or self.settings.name == "regex"
-        arguments = {
+        arguments: Json = {
             "completion": completion.text if reads_thinking else completion.answer,
             "completion_answer": completion.answer,
             "completion_thinking": completion.thinking,
@@ -174,6 +197,8 @@ class RewardFunction:
             "stop_reason": completion.stop_reason,
             "stop_string": completion.stop_string,
         }
+        if self.settings.model:
+            arguments["model_score"] = completion.model_score
         packed = content.pack(self._row_and_messages(task, completion))
         try:
             [score], logged = await self._pool.call("score", self._timeout, packed=packed, **arguments)
@@ -199,7 +224,7 @@ class RewardFunction:
 
 
 class UnitTestReward:
-    """The built-in `code` reward, which tests the reply's program in a sandbox. It has `RewardFunction`'s interface."""
+    """The built-in `code` reward, which tests the reply's program in a sandbox."""
 
     inputs: RewardInputs = "answer"
 
@@ -230,7 +255,10 @@ class UnitTestReward:
 
 
 class Scorer:
-    """Scores replies with all the rewards of a dataset. Only the `code` reward needs `sandboxes`."""
+    """Scores replies with all the rewards of a dataset.
+
+    Only the `code` reward needs `sandboxes`. `hosted` has the rewards that name a model, by their labels.
+    """
 
     def __init__(
         self,
@@ -238,13 +266,16 @@ class Scorer:
         code: CodeLocation,
         timeout: float,
         sandboxes: tuple[SandboxClient, SandboxTemplate] | None = None,
+        hosted: Mapping[str, Reward] | None = None,
     ) -> None:
-        self.functions = [
-            UnitTestReward(reward, label, *sandboxes)
-            if sandboxes and reward.name == "code"
-            else RewardFunction(reward, label, code, timeout)
-            for reward, label in zip(dataset.rewards, dataset.reward_labels, strict=True)
-        ]
+        self.functions: list[Reward] = []
+        for reward, label in zip(dataset.rewards, dataset.reward_labels, strict=True):
+            if hosted and reward.model:
+                self.functions.append(hosted[label])
+            elif sandboxes and reward.name == "code":
+                self.functions.append(UnitTestReward(reward, label, *sandboxes))
+            else:
+                self.functions.append(RewardFunction(reward, label, code, timeout))
         self.dataset = dataset
         self.success_labels = dataset.success_labels
 
@@ -280,7 +311,7 @@ class Scorer:
                 total += function.settings.weight * result.score
                 if function.label in self.success_labels:
                     passed.append(is_full_score(result.score) and not result.error)
-        if not parts:
+        if not parts and not any(result.skipped for result in results):
             return self.fault("every reward returned None, so none applies")
         logged = [metric for result in results for metric in result.logged]
         if not self.success_labels:

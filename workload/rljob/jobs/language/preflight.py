@@ -13,7 +13,15 @@ from rljob.inference import vllm_arguments
 from rljob.jobs.base import JobInputs, Notice
 from rljob.jobs.inputs.previous_run import PreviousRun
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import cache_plan, cache_room, evaluation_checks, fit_checks, frozen_memory, resuming
+from rljob.jobs.language import (
+    cache_plan,
+    cache_room,
+    evaluation_checks,
+    fit_checks,
+    frozen_memory,
+    local_hosting,
+    resuming,
+)
 from rljob.jobs.language.plan import LanguagePlan, read
 from rljob.runs import spec_diff
 from rljob.sandboxes import broker
@@ -61,8 +69,11 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
         if (room := cache_room.estimate(plan)) and (warning := cache_room.warning(plan, room)):
             notice(warning)
 
+        probed = local_hosting.small_enough_to_probe(plan.frozen.values())
+        models = stack.enter_context(local_hosting.hosting(plan.frozen.values(), loaded=probed))
         checks = {}
         for name, environment in environments.items():
+            environment.connect(models, locations[name])
             context = CheckContext(
                 splits=plan.splits[name],
                 chat=plan.chat,
