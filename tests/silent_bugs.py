@@ -50,6 +50,20 @@ BUGS = [
         EXACT_TOKENS,
     ),
     Bug(
+        "rows that differ only in their image count as one prompt",
+        "envs/dataset/loading.py",
+        "image.digest for image in images_of(without_examples)",
+        "",
+        "tests/integration/test_image_data.py::test_rows_that_differ_only_in_their_image_are_different_tasks",
+    ),
+    Bug(
+        "a row's images fill its placeholders in the wrong order",
+        "envs/dataset/row_images.py",
+        "iter(unplaced)",
+        "reversed(unplaced)",
+        "tests/integration/test_image_data.py::test_each_form_puts_its_images_where_they_belong",
+    ),
+    Bug(
         "turns merge though the template rewrote one",
         "episodes.py",
         " if _extends(turn, turns[chain[-1]])]",

@@ -3,10 +3,15 @@
 import json
 import shutil
 
+import PIL.Image
 import pytest
 from playwright.sync_api import expect
 
+from rljob import images
+from rljob.episodes import Episode
+from rljob.storage import episode_images
 from rljob_cli.jobs.runs import RunReader, open_folder
+from rljob_cli.report import images as report_images
 from rljob_cli.report import page as report
 from tests.support import browser, folders, needs, recorders, runs
 from tests.support.s3 import BUCKET
@@ -60,6 +65,43 @@ def test_a_group_stands_side_by_side_and_what_the_model_wrote_stays_text(show, t
     expect(page.locator("article").first).to_contain_text("assistant · reward 0.75")
     expect(page.locator("#faults td pre")).to_have_text(f"env.py:3 raised {MARKUP}")
     assert page.locator("img").count() == 0
+
+
+WIDE, TALL, LOST = (images.Image.from_pil(PIL.Image.new("RGB", size)) for size in ((1536, 100), (20, 30), (5, 5)))
+
+
+def run_with_images(path):
+    """Writes a run whose last step has a group of two episodes, which share their first picture only."""
+
+    def episode(later):
+        contents = [images.join_content(["Before", WIDE, "after"]), "left", images.join_content([later])]
+        messages = [{"role": ("user", "assistant")[index % 2], "content": contents[index]} for index in range(3)]
+        return Episode("maze", "pictures", messages, "terminated", 1, 1.0)
+
+    return folders.write(path, 1, groups=0, special=[[episode(TALL), episode(LOST)]])
+
+
+def test_images_show_where_the_model_saw_them_and_a_missing_one_is_named(show, tmp_path):
+    folder = run_with_images(tmp_path / "run")
+    (folder / episode_images.path_of(LOST)).unlink()
+    page = show(folder)
+    expect(page.locator(".prompt pre")).to_have_text("Beforeafter")
+    expect(page.locator(".prompt img")).to_have_js_property("naturalWidth", report_images.MAX_SIDE_PIXELS)
+    expect(page.locator("article img")).to_have_js_property("naturalHeight", 30)
+    expect(page.locator("article").last).to_contain_text(f"[image, 5 x 5: {episode_images.path_of(LOST)}]")
+
+
+def test_images_are_named_by_episodes_copied_by_download_and_bounded_in_the_report(tmp_path):
+    folder = run_with_images(tmp_path / "run")
+    paths = [episode_images.path_of(image) for image in (WIDE, TALL, LOST)]
+    assert f"[image, 20 x 30: {paths[1]}]" in runs.rljob("episodes", folder).stdout.replace("\n", "")
+    runs.rljob("download", folder, "--episodes", "--output", tmp_path / "copy")
+    assert (tmp_path / "copy" / paths[1]).read_bytes() == TALL.data
+    run = RunReader.from_folder(open_folder(str(folder)))
+    urls = report_images.embed(run, paths, 2**20, 2**20)
+    assert list(urls) == paths
+    assert list(report_images.embed(run, paths, 2**20, len(urls[paths[0]]))) == paths[:1]
+    assert list(report_images.embed(run, paths, len(WIDE.data) + len(TALL.data), 2**20)) == paths[:2]
 
 
 def test_the_filters_find_what_the_files_hold(show, tmp_path):

@@ -27,7 +27,7 @@ def open_page(browser, file, **options):
     """
 
     def record_request(request):
-        if request.url != file.as_uri():
+        if request.url != file.as_uri() and not request.url.startswith("data:image/"):
             problems.append(request.url)
 
     page = browser.new_page(viewport={"width": 1280, "height": 900}, **options)

@@ -30,7 +30,7 @@ T = TypeVar("T")
 def for_each_file(operation: Callable[[str], T], names: Iterable[str], retry_policy: RetryPolicy) -> list[T]:
     """Runs an operation on many small files at once, as each mostly waits for the storage. Returns its results."""
     with ThreadPoolExecutor(CONCURRENT_FILES, "files") as pool:
-        return list(pool.map(partial(retry_policy, operation), names))
+        return list(pool.map(lambda name: retry_policy(operation, name), names))
 
 
 class SyncWriter:

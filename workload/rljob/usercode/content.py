@@ -76,7 +76,7 @@ def _is_picture(value: Any) -> bool:
 
 
 def _is_pixel_array(value: Any) -> bool:
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", ())
     return str(getattr(value, "dtype", "")) == "uint8" and len(shape) == 3 and shape[2] in (1, 3, 4)
 
 

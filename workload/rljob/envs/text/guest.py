@@ -93,7 +93,7 @@ def image_file(picture: Any) -> bytes | None:
         is_png_mode = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
         picture.save(file, "PNG" if is_png_mode else "TIFF", exif=picture.getexif())
         return file.getvalue()
-    shape = getattr(picture, "shape", ())
+    shape: Any = getattr(picture, "shape", ())
     is_pixels = str(getattr(picture, "dtype", "")) == "uint8" and len(shape) == 3 and shape[2] in (1, 3, 4)
     return pixels_to_png(picture) if is_pixels else None
 

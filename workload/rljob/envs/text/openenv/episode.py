@@ -63,7 +63,7 @@ async def start(
     instructions = action_format.instructions
     if pattern := text.openenv.action_pattern:
         instructions += f"\nWrite it so that this regular expression finds it: {pattern}"
-    messages = [
+    messages: list[Json] = [
         {"role": "system", "content": text.system_prompt or sanitize_text(instructions)},
         {"role": "user", "content": images.put_into(first_text) or EMPTY_FIRST_OBSERVATION},
     ]
