@@ -223,9 +223,12 @@ class TransformersEngine:
         """Scores one sequence in a pass of its own. A whole sequence keeps the device busy without a batch."""
         tokens_T = self._tensor(list(request.sequence.tokens))
         positions_N = self._tensor(list(request.positions))
-        logits_NV = self._model(input_ids=tokens_T[None, :-1], use_cache=False, logits_to_keep=positions_N - 1).logits[
-            0
-        ]
+        inputs = {"input_ids": tokens_T[None, :-1]}
+        if request.sequence.images:
+            assert self._images
+            prompt = request.sequence.truncated(len(tokens_T) - 1)
+            inputs |= image_batches.prompt_arguments(self._images, [prompt], inputs["input_ids"])
+        logits_NV = self._model(**inputs, use_cache=False, logits_to_keep=positions_N - 1).logits[0]
         chunks = zip(
             logits_NV.split(SCORED_CHUNK_TOKENS), tokens_T[positions_N].split(SCORED_CHUNK_TOKENS), strict=True
         )

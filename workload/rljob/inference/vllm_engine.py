@@ -95,13 +95,8 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
             routed_experts_prompt_start=request.known_experts if decoding.returns_experts else len(request.prompt),
         )
-        for _ in range(TRIES_WITH_IMAGES if request.prompt.images else 1):
-            result = await self._run(request.prompt, parameters)
-            output = result.outputs[0]
-            if output.finish_reason != "error":
-                break
-        if output.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
+        result = await self._complete(request.prompt, parameters)
+        output = result.outputs[0]
         self._cache_meter.record_request(result)
         tokens = tuple(output.token_ids)
         log_probabilities = tuple(by_id[token].logprob for token, by_id in zip(tokens, output.logprobs, strict=True))
@@ -124,9 +119,7 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt = {"prompt_token_ids": list(tokens[:-1])}
-        stream = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
-        result = [result async for result in stream][-1]
+        result = await self._complete(request.sequence.truncated(len(tokens) - 1), parameters)
         by_position = [*result.prompt_logprobs, *result.outputs[0].logprobs]
         return [by_position[position][tokens[position]].logprob for position in request.positions]
 
@@ -177,6 +170,17 @@ class VllmEngine:
         self._llm.shutdown()
         for core in cores:  # vLLM kills a core that is slow to exit, and does not wait for it to free its memory.
             core.join(KILL_SECONDS)
+
+    async def _complete(self, prompt: ModelInput, parameters: Any) -> Any:
+        """Returns the output of a request that has ended normally, or raises."""
+        for _ in range(TRIES_WITH_IMAGES if prompt.images else 1):
+            result = await self._run(prompt, parameters)
+            reason = result.outputs[0].finish_reason
+            if reason != "error":
+                break
+        if reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with the reason {reason}")
+        return result
 
     async def _run(self, prompt: ModelInput, parameters: Any) -> Any:
         """Returns vLLM's final output for one request."""

@@ -17,6 +17,7 @@ from rljob.models import network
 from rljob.models.files import ModelFiles
 from rljob.training import probes, rehearsal
 from rljob.training.backends.base import TrainerBackend
+from rljob.training.image_inputs import ImageInputs
 from rljob.training.messages import TrainerConfig
 from rljob.training.networks import Policy
 from rljob.training.trainer import Trainer
@@ -39,6 +40,8 @@ class Teacher:
         self._vocabulary_size: int = model.get_input_embeddings().num_embeddings
         # A truncated distribution would give minus infinity to any token that the teacher finds unlikely.
         module = Policy(model, backend.device(), Distribution(), entropy_gradient=False)
+        if files.reads_images:
+            module.images = ImageInputs(model, files, backend.device(), is_sharded=settings.zero == 3)
         self.trainer = Trainer(backend, module, settings, config.max_length)
 
     def rehearse(self) -> list[str]:
