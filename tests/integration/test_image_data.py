@@ -14,6 +14,7 @@ import pytest
 
 from rljob import images
 from rljob.envs import registry
+from rljob.envs.dataset import named_images
 from rljob.envs.splitting import LoadContext
 from rljob.models.chat import ChatTokenizer
 from rljob_api import paths
@@ -251,6 +252,13 @@ def test_the_images_that_rows_name_are_shipped_and_no_other_file(load, check):
     base = paths.unpack(archive, folder, root := check.folder / "cluster")
     shipped = {str(file.relative_to(root)) for file in root.rglob("*") if file.is_file()}
     assert shipped == {"job/rows.jsonl", "job/b.png", "data/pictures/a.png"} and (base / names[0]).is_file()
+
+
+def test_a_folder_is_searched_only_for_images_outside_it(load, check):
+    check.write("data/rows.csv", "question,shot\nWhat?,pictures/a.png\nWho?,../outside.png\n")
+    outside = check.write("outside.png", A.data)
+    [environment] = jobs.spec(environments=[jobs.environment(path="data", imageColumn="shot")]).environments
+    assert named_images.find(environment.dataset, paths.expand(check.folder, "data")) == [outside]
 
 
 def test_shipping_needs_no_training_library():

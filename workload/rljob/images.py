@@ -69,7 +69,7 @@ class Image:
         with _opened(data) as picture:
             # Pillow calls a JPEG with several frames, as cameras write them, an MPO.
             media_type = MEDIA_TYPES.get(picture.format or "", "image/jpeg")
-            width, height = _upright(picture).size
+            width, height = _checked_jpeg_size(picture) if media_type == "image/jpeg" else _upright(picture).size
         return cls(hashlib.sha256(data).hexdigest(), data, media_type, width, height)
 
     @classmethod
@@ -173,6 +173,17 @@ def _upright(picture: "PIL.Image.Image") -> "PIL.Image.Image":
     import PIL.ImageOps
 
     return PIL.ImageOps.exif_transpose(picture)
+
+
+def _checked_jpeg_size(picture: "PIL.Image.Image") -> tuple[int, int]:
+    """Returns a JPEG's upright size. It is decoded at an eighth of that, which is faster and finds the same damage."""
+    import PIL.ExifTags
+
+    width, height = picture.size
+    picture.draft(None, (1, 1))
+    _upright(picture)
+    is_sideways = picture.getexif().get(PIL.ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (height, width) if is_sideways else (width, height)
 
 
 def _to_rgb(picture: "PIL.Image.Image") -> "PIL.Image.Image":

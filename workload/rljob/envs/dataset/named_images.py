@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rljob import images
-from rljob.envs.dataset import image_cells, tables
+from rljob.envs.dataset import image_cells, splits, tables
 from rljob.envs.dataset.read_options import ReadOptions
 from rljob_api import paths
 from rljob_api.base import Json
@@ -14,23 +14,30 @@ from rljob_api.errors import Refusal
 from rljob_api.spec import DatasetSpec
 
 MAX_PATH_CHARACTERS = 4096
+WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods")
 
 
-def find(dataset: DatasetSpec, data_files: Iterable[Path]) -> list[Path]:
-    """Returns the existing images that the rows name by a relative path.
+def find(dataset: DatasetSpec, files: Sequence[Path]) -> list[Path]:
+    """Returns the existing images that rows name by a relative path, apart from those among `files` themselves.
 
     It is for the preflight to say what is wrong with a file. Data may come from anyone, so a named file that is no
     image is left out.
     """
     named: dict[str, None] = {}
-    for data_file in data_files:
+    is_single = len(files) == 1
+    expected = [name for name in ("image", "images", dataset.image_column, dataset.prompt_column) if name]
+    for data_file in files:
+        if not (is_single or splits.has_data_extension(data_file.name)):
+            continue
+        sheet = dataset.subset if data_file.suffix.lower() in WORKBOOK_SUFFIXES and is_single else None
         # The command line alone has no reader for Parquet, Arrow and Excel.
         with contextlib.suppress(Refusal, OSError, ImportError), data_file.open("rb") as file:
-            options = ReadOptions(dataset.encoding, keeps_bytes=True)
-            for row in tables.read(file, data_file.name, ["image", "images"], lambda _: None, options):
+            options = ReadOptions(dataset.encoding, sheet, keeps_bytes=True)
+            for row in tables.read(file, data_file.name, expected, lambda _: None, options):
                 for reference in _relative_paths(row, dataset):
                     named[os.path.abspath(data_file.parent / reference)] = None
-    return [Path(path) for path in named if _is_image_file(path)]
+    included = set(map(os.path.abspath, files))
+    return [Path(path) for path in named if path not in included and _is_image_file(path)]
 
 
 def _relative_paths(row: Json, dataset: DatasetSpec) -> Iterator[str]:

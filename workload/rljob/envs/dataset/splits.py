@@ -45,7 +45,7 @@ def select_files(
     """
     by_subset: dict[str, list[str]] = {}
     for name in sorted(names):
-        if re.search(_DATA_EXTENSION[rules], name, re.IGNORECASE) and not _NOT_DATA.search(name):
+        if has_data_extension(name, rules) and not _NOT_DATA.search(name):
             folders = (part for part in name.split("/")[:-1] if part != "data" and not splits_named_in(part, rules))
             by_subset.setdefault(next(folders, "default"), []).append(name)
     if not by_subset:
@@ -60,6 +60,10 @@ def select_files(
             Reason.DATA_NOT_FOUND, f"{field}: {path} {problem}. Set subset to one of: {', '.join(by_subset)}."
         )
     return group_by_split(by_subset[subset or "default"], path, field, rules)
+
+
+def has_data_extension(name: str, rules: int = CURRENT_RULES) -> bool:
+    return re.search(_DATA_EXTENSION[rules], name, re.IGNORECASE) is not None
 
 
 def group_by_split(names: Sequence[str], path: str, field: str, rules: int = CURRENT_RULES) -> dict[str, list[str]]:
