@@ -45,12 +45,17 @@ class EpisodeFilter:
         return (
             self.environment in (None, episode["environment"])
             and self.stop_reason in (None, episode["stopReason"])
-            and (episode["reward"] is None or not self.only_faults)
+            and (is_fault(episode) or not self.only_faults)
             and (reward is not None or not self.part)
             and (self.min_reward is None or (reward is not None and reward >= self.min_reward))
             and (self.max_reward is None or (reward is not None and reward <= self.max_reward))
             and (self.contains is None or any(self.contains.casefold() in text for text in texts))
         )
+
+
+def is_fault(episode: Json) -> bool:
+    """Returns whether a stored episode is a fault. One of an environment without rewards has no reward either."""
+    return episode["reward"] is None and not episode.get("withoutReward")
 
 
 def parse_step_range(text: str | None) -> range:
@@ -147,7 +152,7 @@ def _episode_title(episode: Json) -> str:
         origin += f" (id {episode['rowId']})"
     parts = ", ".join(f"{name} {value:.3g}" for name, value in episode["rewards"].items() if value is not None)
     if episode["reward"] is None:
-        score = "fault"
+        score = "fault" if is_fault(episode) else "no reward"
     elif parts:
         score = f"reward {episode['reward']:.3g} ({parts})"
     else:

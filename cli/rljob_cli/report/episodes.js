@@ -65,13 +65,18 @@ function sharedPromptLength(episodes) {
   return length;
 }
 
+// An episode of an environment without rewards has no reward either.
+function isFault(episode) {
+  return episode.reward == null && !episode.withoutReward;
+}
+
 // Renders one message. If its index is in `replies`, the part that the model sampled is highlighted.
 function messageView(episode, index, replies) {
   const message = episode.messages[index];
   const text = messageText(message);
   const turn = replies.indexOf(index);
   const prefilled = [...text].slice(0, episode.prefilled?.[turn] ?? 0).join("");
-  const isTrained = episode.split === "train" && episode.reward != null;
+  const isTrained = episode.split === "train" && !isFault(episode);
   const turnReward = episode.turnRewards?.[turn];
   const sampled = html("mark", { class: isTrained ? "trained" : "untrained" }, escapeInvisible(text.slice(prefilled.length)));
   return html("div", { class: "message" },
@@ -80,8 +85,9 @@ function messageView(episode, index, replies) {
 }
 
 // Returns the CSS class that shows how an episode's reward compares with the mean of its group.
-function rewardClass(reward, meanReward) {
-  if (reward == null) return "fault";
+function rewardClass(episode, meanReward) {
+  const reward = episode.reward;
+  if (reward == null) return isFault(episode) ? "fault" : "";
   if (reward > meanReward + 1e-9) return "above";
   if (reward < meanReward - 1e-9) return "below";
   return "";
@@ -92,9 +98,9 @@ function episodeView(episode, promptLength, meanReward) {
   const rewardParts = Object.entries(episode.rewards).map(([name, value]) => `${name} ${formatNumber(value)}`);
   const replies = replyIndexes(episode);
   const length = episode.messages.length ? `${formatCount(episode.tokens)} tokens` : `${formatCount(episode.turns)} turns`;
-  return html("article", { class: rewardClass(episode.reward, meanReward) },
+  return html("article", { class: rewardClass(episode, meanReward) },
     html("header", {},
-      html("b", {}, episode.reward == null ? "fault" : formatNumber(episode.reward)),
+      html("b", {}, isFault(episode) ? "fault" : episode.withoutReward ? "no reward" : formatNumber(episode.reward)),
       html("small", {}, `${episode.stopReason} · ${length}`)),
     rewardParts.length > 0 && html("small", {}, rewardParts.join(" · ")),
     episode.suspect != null && html("pre", { class: "error" }, escapeInvisible(episode.suspect)),

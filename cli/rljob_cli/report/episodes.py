@@ -17,6 +17,7 @@ from rljob.storage.layout import SUSPECTS_FOLDER
 from rljob_api import redaction
 from rljob_api.base import Json
 from rljob_cli.jobs import suspects
+from rljob_cli.jobs.episodes import is_fault
 from rljob_cli.jobs.runs import RunReader
 
 PACK_BYTES = 2**19
@@ -131,7 +132,7 @@ def _summarize_group(group: list[Json]) -> Json:
     return {name: group[0][name] for name in ("step", "split", "environment", "task")} | {
         "reward": round(statistics.fmean(rewards), 4) if rewards else None,
         "varied": len(set(rewards)) > 1,
-        "faults": len(group) - len(rewards),
+        "faults": sum(map(is_fault, group)),
         "ends": sorted({episode["stopReason"] for episode in group}),
     }
 

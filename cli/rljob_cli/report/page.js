@@ -17,6 +17,7 @@ const METRIC_TITLES = {
   loss: "Loss",
   gradientNorm: "Gradient norm",
   kl: "KL from the reference",
+  teacherKl: "KL from the teacher",
   clipShare: "Share clipped",
   mismatch: "Mismatch of engine and trainer",
   routingMismatch: "Share of experts that the trainer would not have chosen",
@@ -224,12 +225,21 @@ function settingsTables() {
   ];
 }
 
+// Returns the section with the curve that a run is judged by.
+function leadingSection() {
+  const isTrainedOn = (path) => runs.some((run) => run.trained[path]?.length);
+  const hasRewards = isTrainedOn("reward") || runs.some((run) => run.heldOut.reward?.length);
+  if (hasRewards || !isTrainedOn("teacherKl")) return section("Reward", rewardCharts());
+  const divergence = chart(METRIC_TITLES.teacherKl, metricLines("teacherKl"), FULL_WIDTH_LAYOUT);
+  return section("Distillation", html("div", { class: "charts large" }, divergence));
+}
+
 const auditedRuns = runs.filter((run) => run.findings.count > 0);
 document.title = hasSeveralRuns ? `${runs.length} runs` : runs[0].name;
 document.querySelector("main").replaceChildren(
   html("h1", {}, document.title),
   ...overview(),
-  section("Reward", rewardCharts()),
+  leadingSection(),
   ...(auditedRuns.length ? [section("Suspect tasks", auditedRuns.map(auditFindings))] : []),
   section("Episodes", episodeBrowser(runs)),
   section("Training", trainingCharts()),

@@ -100,9 +100,15 @@ def _read_reward_models(spec: LanguageSpec, settings: EnvironmentSpec, base: Pat
 
 
 def _select_dataset(spec: RLJobSpec, name: str | None) -> EnvironmentSpec:
-    datasets = {settings.name: settings for settings in spec.environments if DatasetEnvironment.handles(settings)}
+    datasets = {
+        settings.name: settings
+        for settings in spec.environments
+        if DatasetEnvironment.handles(settings) and settings.has_rewards
+    }
     if not datasets:
-        raise Refusal(Reason.INVALID_SPEC, "Only a job with a dataset has rewards that score a reply.")
+        raise Refusal(
+            Reason.INVALID_SPEC, "Only a job with a dataset has rewards that score a reply, and this job has none."
+        )
     if name is None and len(datasets) == 1:
         return next(iter(datasets.values()))
     if name not in datasets:
