@@ -21,6 +21,7 @@ BENCHMARKS = (
     "ceiling",
     "learning",
     "seeds",
+    "reward_model",
     "data_memory",
     "trainer_memory",
     "expert_parallel",

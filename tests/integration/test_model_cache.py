@@ -17,7 +17,7 @@ import torch
 from huggingface_hub import constants, file_download, hf_api
 
 from rljob.driver import download
-from rljob.jobs.language import cache_plan, model_plan
+from rljob.jobs.language import cache_plan, frozen_plan, local_hosting, model_plan
 from rljob.models import cache_filling, files, hub_cache, weight_files
 from rljob.models.cache_filling import CacheFiller
 from rljob.models.model_cache import CacheEntry
@@ -27,7 +27,7 @@ from rljob_api.launch import MODEL_CACHE, MODEL_CACHE_OFFER, ModelCacheOffer
 from rljob_api.spec import ModelSpec
 from tests.integration.test_adapters import fine_tune
 from tests.integration.test_export import quantise_as_mxfp4
-from tests.support import jobs
+from tests.support import jobs, reward_models
 from tests.support.families import FAMILIES, load
 from tests.support.hub import COMMIT, TOKEN, FolderHub
 from tests.support.runs import until
@@ -94,6 +94,22 @@ def as_a_worker(plan, hub, monkeypatch, tmp_path):
     assert hub.requests() == requests and not (tmp_path / "own-disk").exists()
     assert {path: path.stat().st_mtime_ns for path in (tmp_path / "claim").rglob("*")} == written
     return weights
+
+
+def test_a_reward_model_is_cached_and_pinned_beside_a_model_that_is_a_folder(hub, check, tasks, monkeypatch, tmp_path):
+    hub.publish("team/reward", reward_models.make_classifier(tmp_path / "reward"))
+    monkeypatch.setattr(local_hosting, "MAX_PROBED_PARAMETERS", 0)
+    environment = jobs.environment(path=tasks, rewards=[{"name": "classifier", "model": "rm"}])
+    plan = check(environment, rewardModels=[{"id": "rm", "name": "team/reward", "revision": "branch"}])
+    assert plan.resolved.frozen_models["reward-rm"].revision == COMMIT
+    assert not plan.resolved.model_cache.filled and not hub.downloads()["model.safetensors"]
+    fill(plan.resolved)
+
+    monkeypatch.delenv(MODEL_CACHE_OFFER)
+    requests = hub.requests()
+    [as_worker] = frozen_plan.read_all(plan.spec, tmp_path, 64, plan.resolved).values()
+    assert as_worker.files.with_weights() == CacheEntry("team/reward", COMMIT).files
+    assert hub.requests() == requests
 
 
 def test_a_gated_model_and_its_adapter_are_downloaded_once_and_then_need_no_hub(

@@ -327,7 +327,7 @@ def test_a_job_loads_a_model_once_and_batches_its_episodes_and_resumes_only_with
     algorithm = {"groupSize": 2, "groupsPerStep": 16}
     spec = job_with(tiny_model, model, tasks, mode="rollout", steps=2, environments=environments, algorithm=algorithm)
     manifest = jobs.write(tmp_path, spec)
-    assert runs.in_process(manifest, tmp_path / "run").phase == "Succeeded"
+    assert runs.in_process(manifest, tmp_path / "run")["phase"] == "Succeeded"
     _, in_job = passes  # The first loading is the preflight's.
     assert max(in_job) > 2 * algorithm["groupSize"]
     episodes = [episode for path in tmp_path.glob("run/episodes/train-*") for episode in runs.lines(path)]

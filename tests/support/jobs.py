@@ -54,6 +54,12 @@ def agent(**settings):
     return {"environments": [{"name": "a", "agent": {"tasks": {"path": "a"}} | settings}]}
 
 
+def hosting(reward=None, **settings):
+    """Returns the changes that give a spec one reward model with these settings, and a reward that names it."""
+    rewards = [{"name": "classifier", "model": "rm"} | (reward or {})]
+    return {"environments": [environment(rewards=rewards)], "rewardModels": [{"id": "rm", "name": "m"} | settings]}
+
+
 # Changes to SMALLEST that break one rule each, with a phrase of the refusal. The API server must also refuse them.
 INVALID = [
     (ENTRYPOINT | {"model": {"name": "m"}}, "model applies only to a job without an entrypoint"),
@@ -62,6 +68,15 @@ INVALID = [
     (ENTRYPOINT | {"sandboxes": {"max": 4}}, "entrypoint with a sandbox"),
     (NO_MODEL | {"entrypoint": {"command": []}}, "command"),
     ({"steps": 0}, "steps"),
+    (hosting({"model": "other"}), "must be the id of an entry of rewardModels"),
+    (hosting({"name": "math", "model": None}), "would hold pods for nothing"),
+    (hosting({"name": "math"}), "model applies only to classifier, judge, or a function"),
+    (hosting({"timeout": "5s"}), "timeout does not apply to a hosted model"),
+    (hosting(gpus=3, tensorParallel=2), "tensorParallel must divide gpus"),
+    (hosting(gpuMemoryUtilization=0.5), "gpuMemoryUtilization applies only with gpus"),
+    (hosting(engine="transformers", engineArgs={"a": 1}), "apply only to the vllm engine"),
+    (hosting() | {"rewardModels": [{"id": "rm", "name": "a"}, {"id": "rm", "name": "b"}]}, "needs a different id"),
+    ({"environments": [environment(rewards=[{"name": "classifier"}])]}, "the classifier reward needs model"),
     ({"environments": [DEMONSTRATIONS]}, "a dataset needs rewards"),
     ({"environments": [DEMONSTRATIONS], "from": {"job": "a"}}, "a dataset needs rewards"),
     ({"environments": [environment(completionColumn="a")]}, "apply only to algorithm.name sft"),

@@ -89,14 +89,18 @@ def invalid_yaml(page):
 
 def check_reward(function, settings):
     """Calls a reward function on a sample reply."""
-    adapter = RewardAdapter(function, settings.config, settings.batch)
+    config = {key: value for key, value in settings.config.items() if not (settings.model and key == "classifier")}
+    adapter = RewardAdapter(function, config, settings.batch)
+    of_model = {"model_score": 0.5} if settings.model else {}
     if settings.batch:
         state = {"global_step": 1, "max_steps": 2}
         packed = content.pack({"row": ROW, "prompts": [ROW["question"]], "completions": [REPLY]})
         adapter.score_batch(packed, state, completion_ids=[[1]])
     else:
         messages = [{"role": "user", "content": ROW["question"]}, {"role": "assistant", "content": REPLY}]
-        adapter.score(content.pack({"row": ROW, "messages": messages}), completion=REPLY, stop_reason="stop")
+        adapter.score(
+            content.pack({"row": ROW, "messages": messages}), completion=REPLY, stop_reason="stop", **of_model
+        )
 
 
 def check_tool(function, _):

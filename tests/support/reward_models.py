@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
+    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     PreTrainedTokenizerFast,
@@ -61,24 +62,22 @@ def make_classifier(folder, model_type="llama", labels=("LABEL_0",), template=TE
 
 def make_trained_classifier(folder):
     """Saves a classifier that scores the right answer to one of `tiny.tasks` near 1, and any other reply near 0."""
-    make_classifier(folder, initializer_range=0.02)
+    make_classifier(folder, initializer_range=0.05)
     model = AutoModelForSequenceClassification.from_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, pad_token="<pad>", padding_side="right")
-    rng = random.Random(0)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    torch.set_num_threads(1)
-    for _ in range(300):
-        words = rng.choices(list(tiny.ANSWERS), k=32)
-        replies = ["".join(rng.choices("1234" * 4 + "abcd", k=rng.choice([0, 1, 1, 1, 1, 1, 1, 2, 3]))) for _ in words]
-        conversations = [
-            conversation(f"{rng.randrange(400)} {word}", reply) for word, reply in zip(words, replies, strict=True)
-        ]
-        targets = [float(tiny.ANSWERS[word] == reply) for word, reply in zip(words, replies, strict=True)]
+
+    def loss_of_batch(rng):
+        conversations = []
+        targets = []
+        for word, answer in rng.choices(list(tiny.ANSWERS.items()), k=32):
+            other = "".join(rng.choices("1234abcd", k=rng.randrange(4)))
+            reply = rng.choice([answer, *"1234", other])
+            conversations.append(conversation(f"{rng.randrange(400)} {word}", reply))
+            targets.append(float(reply == answer))
         inputs = tokenizer.apply_chat_template(conversations, padding=True, return_tensors="pt")
-        torch.nn.functional.mse_loss(model(**inputs).logits[:, 0], torch.tensor(targets)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
+        return torch.nn.functional.mse_loss(model(**inputs).logits[:, 0], torch.tensor(targets))
+
+    _train(model, loss_of_batch, steps=500).save_pretrained(folder)
     return folder
 
 
@@ -93,9 +92,29 @@ def make_judge(folder):
         verdict = f"Score: {9 if reply == '1' else 2}"
         return f"<|system|>{system['content']}<|end|><|user|>{user['content']}<|end|><|assistant|>{verdict}<|end|>"
 
+    def loss_of_batch(rng):
+        inputs = tokenizer([example(rng) for _ in range(16)], padding=True, return_tensors="pt")
+        is_verdict = (inputs.input_ids == tokenizer.vocab["<|assistant|>"]).cumsum(-1) * inputs.attention_mask
+        return model(**inputs, labels=inputs.input_ids.masked_fill(is_verdict == 0, -100)).loss
+
+    tokenizer = tiny.make_tokenizer([example(random.Random(seed)) for seed in range(20)], merges=200)
+    model = AutoModelForCausalLM.from_pretrained(tiny.make_model(folder, tokenizer, steps=0))
+    _train(model, loss_of_batch, steps=300).save_pretrained(folder)
+    return folder
+
+
+def _train(model, loss_of_batch, steps):
     rng = random.Random(0)
-    tokenizer = tiny.make_tokenizer([example(rng) for _ in range(20)], merges=200)
-    return tiny.make_model(folder, tokenizer, example, steps=150)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other take ten times as long.
+    for _ in range(steps):
+        loss_of_batch(rng).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return model
 
 
 def conversation(prompt, reply):

@@ -307,11 +307,19 @@ def test_a_new_checkpoint_resets_the_failure_count(saved, phase):
     assert reconcile(status, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status.phase == phase
 
 
-@pytest.mark.parametrize("role", ["inference", "rollout"])
-def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
+@pytest.mark.parametrize(
+    ("role", "advice"),
+    [
+        ("inference", "spec.inference.resources, or lower"),
+        ("rollout", "spec.rollout.resources, or lower"),
+        ("reward", "its entry of spec.rewardModels"),
+        ("teacher", "spec.teacher"),
+    ],
+)
+def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role, advice):
     def next_status(status, alert=None, *extra_pods):
         report = DriverReport(running=status.phase == "Running", trouble=alert)
-        pods = (*attempt_pods(**{role: {"deleted": True, "disruption": "drained"}}), *extra_pods)
+        pods = (*attempt_pods(**{role: None}), pod(role, deleted=True, disruption="drained"), *extra_pods)
         return reconcile(status, pods, [CLUSTER], contact=DriverContact("driver-1", report)).status
 
     def summarize(status):
@@ -325,9 +333,7 @@ def test_a_lost_engine_or_worker_ends_only_an_attempt_that_is_starting(role):
     assert summarize(next_status(degraded, worker_lost, stuck)) == ("Running", "Unschedulable", ["True"])
     killed = pod(role, name="hungry", uid="old", exit=ContainerExit(137, "OOMKilled"))
     assert summarize(next_status(degraded, worker_lost, killed))[1] == "WorkerLost"
-    assert (
-        f"spec.{role}.resources, or lower" in next_status(degraded, worker_lost.updated(pod="hungry"), killed).message
-    )
+    assert advice in next_status(degraded, worker_lost.updated(pod="hungry"), killed).message
     assert summarize(reconcile(degraded, attempt_pods(driver=WORKER_LOST), [CLUSTER]).status) == (
         "Restarting",
         "WorkerLost",
