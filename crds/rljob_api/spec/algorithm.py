@@ -43,7 +43,7 @@ class AdvantageSpec(StrictModel):
     """
     kl: float | None = Field(None, ge=0)
     """For ppo and reinforcePlusPlus, the coefficient of a KL penalty in the reward. Each token's reward is reduced by
-    this value times the token's log-ratio to the reference model, which is the untrained `spec.model`. Defaults to 0.
+    this value times the token's log-ratio to the reference model, as in `loss.kl`. Defaults to 0.
     """
     whiten: bool | None = None
     """Whether to standardise the rewards' advantages over all tokens of the step. Defaults to true only for ppo and
@@ -111,7 +111,7 @@ class LossSpec(StrictModel):
     """
     kl: float = Field(0.0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The coefficient of the KL divergence from the reference model. That is the untrained `spec.model`, even in a job
-    that starts from a checkpoint.
+    that starts from a checkpoint. If the job descends from an sft run through `from`, it is that run's checkpoint.
     """
     entropy: float = Field(0.0, ge=0, json_schema_extra=NO_CRD_DEFAULT)
     """The coefficient of the entropy bonus."""

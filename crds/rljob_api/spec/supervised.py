@@ -1,9 +1,11 @@
 """Rules for `algorithm.name: sft`, which trains on the data's own replies, and samples only to evaluate."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
-from rljob_api.base import ValidationRule
+from rljob_api.base import Json, ValidationRule
 from rljob_api.spec import kinds
 
 # The fields that only an algorithm which trains on sampled replies has.
@@ -96,3 +98,10 @@ def rules() -> Iterator[ValidationRule]:
         yield kinds.forbid_field(
             path, _CEL_LACKS_ENGINES, lambda spec: not spec.has_engines, "a job that samples, as sft does for rewards"
         )
+
+
+def remove_reinforcement_fields(stored_spec: Json) -> None:
+    """Removes from a supervised job's spec, with its defaults filled in, the fields that it could not have written."""
+    for path in (*REINFORCEMENT_FIELDS, "algorithm.epochs"):
+        *parents, name = path.split(".")
+        functools.reduce(operator.getitem, parents, stored_spec).pop(name, None)

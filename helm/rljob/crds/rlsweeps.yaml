@@ -1801,7 +1801,7 @@ spec:
                                 type: number
                                 description: For ppo and reinforcePlusPlus, the coefficient of a KL penalty in the reward.
                                   Each token's reward is reduced by this value times the token's log-ratio to the reference
-                                  model, which is the untrained `spec.model`. Defaults to 0.
+                                  model, as in `loss.kl`. Defaults to 0.
                               whiten:
                                 type: boolean
                                 description: Whether to standardise the rewards' advantages over all tokens of the step. Defaults
@@ -1894,7 +1894,8 @@ spec:
                                   the loss. Their rewards still count in the baseline. Defaults to false.
                               kl:
                                 description: The coefficient of the KL divergence from the reference model. That is the untrained
-                                  `spec.model`, even in a job that starts from a checkpoint. Defaults to 0.0.
+                                  `spec.model`, even in a job that starts from a checkpoint. If the job descends from an sft
+                                  run through `from`, it is that run's checkpoint. Defaults to 0.0.
                                 minimum: 0
                                 type: number
                               entropy:

@@ -72,7 +72,7 @@ def _run_preflight(launch: Launch, spec: RLJobSpec, scratch: Path) -> Outcome:
     preflight.prepare(folder, plan, log.warning)
     for name, prompt in kind_of(plan.spec).first_prompts(plan).items():
         log.info("The first task of %s, as the model sees it:\n%s", name, prompt)
-    resolved = plan.resolved.updated(movable_ports=True, ranks_use_storage=plan.resolved.engine is not None)
+    resolved = plan.resolved.updated(movable_ports=True, ranks_use_storage=plan.resolved.zero > 0)
     return Outcome(
         result=AttemptResult.DONE, reason=Reason.PREFLIGHT_PASSED, resolved=resolved, last_attempt=folder.last_attempt()
     )

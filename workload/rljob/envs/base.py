@@ -13,6 +13,7 @@ from rljob.episodes import Rollout
 from rljob.inference.replicas import HostedModel
 from rljob.models.chat import ChatTokenizer
 from rljob.sandboxes.client import SandboxClient
+from rljob.storage.folder import RunFolder
 from rljob.usercode.base import CodeLocation
 from rljob_api.base import Json
 from rljob_api.sandboxes import SandboxTemplate
@@ -51,6 +52,8 @@ class EnvironmentCheck:
     """False if the check found that the rewards pay only for form or length, and not for a right answer."""
     tool_parser: str | None = None
     """The name of the parser that reads the model's tool calls, if the environment is known to have tools."""
+    trained_rows: Sequence[Sequence[Json]] | None = None
+    """For sft, which tokens of the first task are trained. See `rljob.envs.supervised.preview`."""
 
 
 class Environment(ABC):
@@ -88,6 +91,11 @@ class Environment(ABC):
         """Whether every episode is one reply to its task's prompt."""
         return False
 
+    @property
+    def tool_schemas(self) -> Sequence[Json]:
+        """The tools that every prompt shows. They are known once the environment is open."""
+        return ()
+
     # Tasks and episodes
 
     @abstractmethod
@@ -96,6 +104,9 @@ class Environment(ABC):
 
     def connect(self, models: Mapping[str, HostedModel], location: EnvironmentLocation) -> None:  # noqa: B027 (optional)
         """Gives the environment the job's hosted models, by their keys. Refuses one that does not suit its use."""
+
+    def copy_inputs(self, splits: TaskSplits, folder: RunFolder) -> None:  # noqa: B027 (optional)
+        """Stores in the run's folder whatever `tasks` has read that an attempt may not be able to read again."""
 
     async def open(self, chat: ChatTokenizer) -> None:  # noqa: B027 (optional)
         """Prepares a rollout worker for `run_group`."""

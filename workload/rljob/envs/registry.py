@@ -3,6 +3,8 @@
 from rljob.envs.agent.environment import AgentEnvironment
 from rljob.envs.base import Environment
 from rljob.envs.dataset.environment import DatasetEnvironment
+from rljob.envs.supervised.dataset import SupervisedDatasetEnvironment
+from rljob.envs.supervised.stored_episodes import StoredEpisodesEnvironment
 from rljob.envs.text.environment import TextEnvironment
 from rljob.envs.text.openenv.environment import ListedOpenEnvEnvironment, OpenEnvEnvironment
 from rljob.sandboxes.client import SandboxClient
@@ -15,6 +17,7 @@ KINDS: list[type[Environment]] = [
     ListedOpenEnvEnvironment,
     TextEnvironment,
     AgentEnvironment,
+    StoredEpisodesEnvironment,
 ]
 
 
@@ -25,6 +28,8 @@ def create(
     sandboxes: SandboxClient | None = None,
 ) -> Environment:
     """Returns an environment of the first kind that handles `settings`."""
+    if spec.is_supervised and SupervisedDatasetEnvironment.has_replies(settings):
+        return SupervisedDatasetEnvironment(settings, spec, code, sandboxes)
     kind = next(kind for kind in KINDS if kind.handles(settings))
     return kind(settings, spec, code, sandboxes)
 

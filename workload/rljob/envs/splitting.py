@@ -1,6 +1,7 @@
 """Splits an environment's tasks into training and held-out ones, and leaves out those that are too long."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from rljob.envs.tasks import TaskList, TaskSplits, TaskSubset
 from rljob.models.chat import ChatTokenizer
+from rljob.storage.folder import RunFolder
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import EnvironmentSpec
@@ -47,6 +49,12 @@ class LoadContext:
 
     Holding out all of its tasks would leave none to train on. It is not used if there is separate held-out data.
     """
+    max_length: int = sys.maxsize
+    """The length of the longest conversation that sft can train on, with its replies."""
+    locate_episodes: Callable[[EnvironmentSpec, str], RunFolder] | None = None
+    """Takes an environment and the name of its field `episodes`, and returns the folder of the run that this names."""
+    run_folders: Sequence[RunFolder] = ()
+    """The folders that may hold a copy of those episodes."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from rljob import seeds
 from rljob.envs import registry
 from rljob.envs.conversation import Sampler
 from rljob.envs.errors import EnvironmentLocation
+from rljob.envs.supervised.demonstrations import Demonstration, TooLong, to_trajectory
 from rljob.envs.tasks import Task
-from rljob.episodes import Rollout
+from rljob.episodes import Rollout, Trajectory
 from rljob.inference.engine import Decoding
 from rljob.inference.replicas import HostedModel
 from rljob.models.chat import ChatTokenizer
@@ -21,6 +22,8 @@ from rljob.sandboxes.broker import BrokerAddress
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.bundle import CodeBundle
 from rljob_api import redaction
+from rljob_api.errors import Refusal
+from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
 
 
@@ -92,6 +95,19 @@ class RolloutWorker:
             replace(rollout, episode=replace(rollout.episode, messages=messages))
             for rollout, messages in zip(rollouts, redacted, strict=True)
         ]
+
+    def tokenise(self, tasks: Sequence[Task]) -> list[Trajectory]:
+        """Converts the demonstrations of a supervised job's tasks for the trainer."""
+        trajectories = []
+        for task in tasks:
+            demonstration = Demonstration.of(task).with_default_tools(self._environments[task.environment].tool_schemas)
+            try:
+                rows = demonstration.rows(self._chat, self._config.max_length)
+            except TooLong:  # The preflight has only estimated what the tools of dataset.tools add.
+                message = f"{task.id} is longer than spec.model.maxLength with its tools. Remove it, or raise that."
+                raise Refusal(Reason.PROMPTS_TOO_LONG, message) from None
+            trajectories.append(to_trajectory(task.environment, rows))
+        return trajectories
 
     async def close(self) -> None:
         for environment in self._environments.values():

@@ -59,6 +59,8 @@ class TrainerConfig:
     """The user's code, which may hold an advantage or loss function."""
     loss_reads_reference: bool = False
     """Whether the user's loss function asks for the reference model's log-probabilities."""
+    warm_reference: bool = False
+    """Whether the reference model gets its weights from `TrainerRank.copy_policy_to_reference`."""
     teacher: ModelFiles | None = None
     """The teacher, if the ranks hold it. One with engines of its own has already scored each `Trajectory`."""
 

@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rljob import gpu
-from rljob.episodes import Row, Trajectory
+from rljob.episodes import LossSum, Row, Trajectory
 from rljob.models import adapter_files, linear_attention, lora, network, structure
 from rljob.models.file_layout import FileLayout
 from rljob.models.files import Shapes
 from rljob.storage.export import ExportContents
-from rljob.training import export_parts, probes, rehearsal, routing_check
+from rljob.training import export_parts, parameters, probes, rehearsal, routing_check
 from rljob.training.backends.base import StatePiece
 from rljob.training.backends.choice import load_backend
 from rljob.training.checkpoints.rank_state import NetworkState, RankState
@@ -34,6 +34,7 @@ from rljob.training.messages import (
 )
 from rljob.training.networks import Critic, Network, Policy
 from rljob.training.policy_weights import PolicyWeights
+from rljob.training.supervised import SupervisedLearner, measure_loss
 from rljob.training.teacher import Teacher
 from rljob.training.trainer import Trainer
 from rljob.training.trial_update import TrialUpdate
@@ -78,7 +79,7 @@ class TrainerRank:
             self.trainers["critic"] = self._make_trainer(critic)
         # With a new adapter the reference model is the policy with its adapter disabled, so no second copy is loaded.
         self._reference: Trainer | None = None
-        if config.needs_reference and (not config.lora or config.lora.initial):
+        if config.needs_reference and (not config.lora or config.lora.initial or config.warm_reference):
             self._reference = self._make_policy_trainer(self._load_policy_model().requires_grad_(False))
         self._teacher = Teacher(config.teacher, config, self._backend, self._rank) if config.teacher else None
         for trainer in self._all_trainers():
@@ -92,7 +93,11 @@ class TrainerRank:
             os.chdir(code.base)  # Relative paths in the `config` of the user's advantage or loss start there.
         reference = self._reference_log_probabilities if config.needs_reference else None
         teacher = self._teacher.log_probabilities if self._teacher else None
-        self._learner = Learner(config, code, self._policy, self.trainers.get("critic"), reference, teacher)
+        self._learner: Learner | SupervisedLearner
+        if algorithm.name == "sft":
+            self._learner = SupervisedLearner(config, self._policy)
+        else:
+            self._learner = Learner(config, code, self._policy, self.trainers.get("critic"), reference, teacher)
 
     def rehearse(self) -> list[str]:
         """Enables the optimizations that suit the model, and runs the largest pass, which raises if memory runs out.
@@ -141,6 +146,19 @@ class TrainerRank:
         if replay:
             metrics["routingMismatch"] = replay.mismatch()
         return StepStats(metrics, {role: trainer.optimizer_steps for role, trainer in self.trainers.items()})
+
+    def measure_loss(self, groups: Sequence[Sequence[Trajectory]]) -> LossSum:
+        """Returns the policy's summed cross-entropy on the replies in a supervised job's rows."""
+        return measure_loss(self._policy, groups)
+
+    def copy_policy_to_reference(self) -> None:
+        """Makes the policy as it is now the reference model. The two are sharded alike, so no rank needs another's."""
+        assert self._reference
+        self._reference.sharded.abandon_pass()  # It must keep no gathered copy of its old weights.
+        targets = dict(self._reference.network.named_parameters())
+        for name, parameter in parameters.trainable(self._policy.network).items():
+            source = self._backend.local_tensors(parameter)[0]
+            self._backend.local_tensors(targets[name])[0].data.copy_(source)
 
     def offload(self, keep_weights: bool) -> int:
         """Frees the device for a colocated engine, and returns how many bytes it had to copy to the host for that.

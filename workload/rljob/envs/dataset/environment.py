@@ -54,6 +54,10 @@ class DatasetEnvironment(Environment):
     def has_single_replies(self) -> bool:
         return not self.dataset.tools
 
+    @property
+    def tool_schemas(self) -> Sequence[Json]:
+        return self.tools.schemas
+
     @cached_property
     def scorer(self) -> Scorer:
         template = self.sandbox()
@@ -148,14 +152,14 @@ class DatasetEnvironment(Environment):
             raise location.refusal(Reason.INVALID_TOOL, "", error) from None
         return self.tools.schemas
 
-    async def check(self, context: CheckContext) -> DatasetCheck:
+    async def check(self, context: CheckContext) -> EnvironmentCheck:
         await self.open(context.chat)
         rewards = await reward_checks.check_rewards(self.scorer, context.splits, context.chat, context.location)
         rewards.report(context.notice, context.already_accepted)
         task = context.splits.all_tasks[0]
         self._warn_if_answer_cannot_fit(task, context)
         self._warn_if_too_long_for_models(rewards, context)
-        _refuse_rendered_prompt(task, context)
+        refuse_rendered_prompt(task, context)
         return DatasetCheck(
             task.messages,
             context.chat.render(task.messages, self.tools.schemas),
@@ -240,7 +244,7 @@ class DatasetEnvironment(Environment):
         return first_rules.changes(self.dataset)
 
 
-def _refuse_rendered_prompt(task: Task, context: CheckContext) -> None:
+def refuse_rendered_prompt(task: Task, context: CheckContext) -> None:
     """Refuses data whose prompts already have the chat template's markup, which would then be applied twice."""
     markup = context.chat.markup
     ending = markup.generation_prompt.strip()

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,17 +18,28 @@ from rljob.envs.dataset.row_values import BadRow
 from rljob.envs.splitting import MEASURED_PROMPTS, LoadContext, TaskTable
 from rljob.envs.tasks import DiskTaskList, Task, TaskSplits
 from rljob.images import images_of, text_of
+from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import DatasetSpec, EnvironmentSpec
 
+# Turns rows into tasks, given the environment's name, its dataset, the files and their options, and the spec's field.
+TableReader = Callable[[str, DatasetSpec, Sequence[sources.DataFile], ReadOptions, str, LoadContext], TaskTable]
 
-def load(environment: EnvironmentSpec, dataset: DatasetSpec, field: str, context: LoadContext) -> TaskSplits:
+
+def load(
+    environment: EnvironmentSpec,
+    dataset: DatasetSpec,
+    field: str,
+    context: LoadContext,
+    read_table: TableReader | None = None,
+) -> TaskSplits:
     """Reads and splits a dataset. `field` is the dataset's path in the spec, for messages.
 
     Held-out tasks come from `evalPath`, or else from the validation or test files under `path`. If there are no such
-    separate files, they are taken from the main ones.
+    separate files, they are taken from the main ones. By default a task is a row's prompt.
     """
+    read_table = read_table or _read_table
     files = sources.find(dataset.path, dataset.subset, f"{field}.path", context.resolve, context.rules)
     if context.trains:
         files.require_trainable(dataset.path, f"{field}.path")
@@ -53,10 +64,10 @@ def load(environment: EnvironmentSpec, dataset: DatasetSpec, field: str, context
     elif is_benchmark and not files.is_folder:
         main_files = files.all_files
 
-    main = _read_table(environment.name, dataset, main_files, main_options, field, context)
+    main = read_table(environment.name, dataset, main_files, main_options, field, context)
     separate = None
     if separate_files:
-        separate = _read_table(environment.name, dataset, separate_files, separate_options, field, context)
+        separate = read_table(environment.name, dataset, separate_files, separate_options, field, context)
 
     train_files = () if is_benchmark else main_files
     held_out_files = separate_files or main_files
@@ -105,7 +116,7 @@ def _read_table(
                     name for name in columns.unseen_columns(row, text_messages) if name not in image_row.columns
                 ]
             tasks.append(task)
-            hashes.append(_prompt_hash(task, dataset))
+            hashes.append(prompt_hash(task.messages, len(dataset.examples)))
             row_json = image_row.to_text()
             hashes.append(seeds.derive(row_json))
             digest.update(row_json.encode())
@@ -130,10 +141,10 @@ def _read_rows(
     return ImageRowReader(dataset, field, file, context.chat.sees_images, context.notice).read(rows)
 
 
-def _prompt_hash(task: Task, dataset: DatasetSpec) -> int:
-    """Hashes a task's prompt and images, ignoring system messages, few-shot examples and differences in whitespace."""
-    without_system = [message for message in task.messages if message["role"] != "system"]
-    without_examples = without_system[2 * len(dataset.examples) :]
+def prompt_hash(messages: Sequence[Json], examples: int) -> int:
+    """Hashes a prompt and its images, ignoring system messages, few-shot `examples` and differences in whitespace."""
+    without_system = [message for message in messages if message["role"] != "system"]
+    without_examples = without_system[2 * examples :]
     texts = (" ".join(text_of(message["content"]).split()) for message in without_examples)
     return seeds.derive(*texts, *(image.digest for image in images_of(without_examples)))
 

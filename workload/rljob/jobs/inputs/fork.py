@@ -1,5 +1,6 @@
 """Finds a fork's origin, which is the checkpoint that spec.from names, and inherits settings and code from it."""
 
+import copy
 import io
 import os
 from collections.abc import Callable
@@ -51,14 +52,14 @@ def inherit(
     if origin is None:
         return written
     origin_spec = origin.manifest.spec
-    environments = (*origin_spec["environments"], *written.get("environments", []))
+    environments = (*_inherited_environments(spec, origin), *written.get("environments", []))
     written["environments"] = list({environment["name"]: environment for environment in environments}.values())
     written |= inherit_policy(written, origin)
     if "code" not in written and "code" in origin_spec:
         written["code"] = _inherit_code(origin, scratch)
     if spec.from_ and spec.from_.resume:
         _require_resumable(spec, origin)
-        written |= inherited_settings.resumed_settings(spec, origin_spec)
+        written |= inherited_settings.resumed_settings(spec, origin_spec, written["environments"])
     _require_no_redacted_values(written)
     return written
 
@@ -101,6 +102,26 @@ def require_same_weights(origin: Checkpoint, files: InputFiles) -> None:
         )
 
 
+def _inherited_environments(spec: RLJobSpec, origin: Checkpoint) -> list[Json]:
+    """Returns the origin's environments, unless only one of the two jobs is supervised.
+
+    Their data is then seldom meant for both, so it is inherited only by a job that has none and can use it.
+    """
+    environments: list[Json] = origin.manifest.spec["environments"]
+    was_supervised = origin_storage.is_supervised(origin)
+    if was_supervised == spec.is_supervised or (spec.from_ and spec.from_.resume):
+        return environments
+    if spec.environments:
+        return []
+    usable = [] if spec.is_supervised else copy.deepcopy(list(filter(inherited_settings.has_rewards, environments)))
+    if not any(environment["weight"] or spec.mode == "evaluate" for environment in usable):
+        lacking = "replies to train on" if spec.is_supervised else "rewards to train or evaluate with"
+        raise Refusal(Reason.INVALID_SPEC, f"The environments of spec.from have no {lacking}. Give spec.environments.")
+    for environment in usable:
+        environment.get("dataset", {}).pop("completionColumn", None)
+    return usable
+
+
 def _require_resumable(spec: RLJobSpec, origin: Checkpoint) -> None:
     """Refuses a job with from.resume that cannot continue its origin's training."""
     if spec.mode != "train":
@@ -115,6 +136,12 @@ def _require_resumable(spec: RLJobSpec, origin: Checkpoint) -> None:
         )
     origin_algorithm = origin.manifest.spec["algorithm"]["name"]
     algorithm = spec.as_written().get("algorithm", {}).get("name", origin_algorithm)
+    if (algorithm == "sft") != (origin_algorithm == "sft"):
+        raise Refusal(
+            Reason.INVALID_SPEC,
+            f"spec.algorithm.name is {algorithm}, and spec.from was trained with {origin_algorithm}, whose steps and "
+            "optimizer state do not carry over. Remove from.resume to start from its weights.",
+        )
     if (algorithm == "ppo") != (origin_algorithm == "ppo"):
         raise Refusal(
             Reason.INVALID_SPEC,

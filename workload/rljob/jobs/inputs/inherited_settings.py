@@ -3,6 +3,8 @@
 They come from the spec that is stored in its origin, the checkpoint that spec.from names.
 """
 
+from collections.abc import Sequence
+
 from pydantic.alias_generators import to_camel
 
 from rljob_api.base import Json
@@ -10,10 +12,15 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.spec.algorithm import ADVANTAGE_PRESETS, LOSS_PRESETS
 
 
-def resumed_settings(spec: RLJobSpec, origin_spec: Json) -> Json:
-    """Returns the job's seed, algorithm, sampling and evaluation: each field as written, or else as in the origin."""
+def resumed_settings(spec: RLJobSpec, origin_spec: Json, environments: Sequence[Json]) -> Json:
+    """Returns the job's seed, algorithm, sampling and evaluation: each field as written, or else as in the origin.
+
+    `environments` are the job's, including those that it inherits.
+    """
     written = spec.as_written()
-    if "model" in origin_spec:
+    if origin_spec["algorithm"]["name"] == "sft":
+        inherited = _inherited_by_sft(origin_spec, samples=any(map(has_rewards, environments)))
+    elif "model" in origin_spec:
         inherited = {
             "algorithm": _inherited_algorithm(spec, origin_spec),
             "evaluation": _inherited_evaluation(origin_spec),
@@ -24,6 +31,20 @@ def resumed_settings(spec: RLJobSpec, origin_spec: Json) -> Json:
     # The API server stores the default seed of 0 as if it had been written, so 0 counts as unset.
     completed: Json = {"seed": spec.seed or origin_spec["seed"]}
     return completed | {part: _merge(settings, written.get(part, {})) for part, settings in inherited.items()}
+
+
+def has_rewards(environment: Json) -> bool:
+    """Whether an environment's stored or written settings let it score a reply."""
+    return "rewards" in environment["dataset"] if "dataset" in environment else "episodes" not in environment
+
+
+def _inherited_by_sft(origin_spec: Json, samples: bool) -> Json:
+    """Returns what an sft job inherits. The settings for sampling would be refused unless it `samples`."""
+    inherited = {"algorithm": origin_spec["algorithm"], "evaluation": _inherited_evaluation(origin_spec)}
+    if samples:
+        return inherited | {"sampling": origin_spec["sampling"]}
+    del inherited["evaluation"]["samples"], inherited["evaluation"]["sampling"]
+    return inherited
 
 
 def _inherited_algorithm(spec: RLJobSpec, origin_spec: Json) -> Json:

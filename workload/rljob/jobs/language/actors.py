@@ -111,7 +111,8 @@ class LanguageActors:
         phases.enter_startup(Reason.CONNECTING_ENGINES)
         supervisor.wait(start_calls)
         supervisor.wait(hosted_calls)
-        self._log_cache_room(engine_machines[0])
+        if engine_machines:
+            self._log_cache_room(engine_machines[0])
         timeout = self._spec.timeouts.startup
         self.engines = ActorPool("engine", self.serving_engines, supervisor, degraded.set_failure, timeout)
         self.workers = ActorPool("rollout worker", placed.workers, supervisor, degraded.set_failure, timeout)
@@ -207,7 +208,8 @@ class LanguageActors:
     def _make_engine_configs(self, machines: list[Machine]) -> Iterator[EngineConfig]:
         spec = self._spec
         plan = self._plan
-        log.info("Engines: %d (%s)", len(machines), plan.resolved.engine)
+        if machines:
+            log.info("Engines: %d (%s)", len(machines), plan.resolved.engine)
         # vLLM has no fp32 kernels for linear attention.
         needs_bf16 = self._engine_kind == "vllm" and plan.model_plan.shape.has_linear_attention
         for hardware, threads in zip(machines, machine.thread_counts(machines), strict=True):
@@ -240,6 +242,7 @@ class LanguageActors:
             gpu=spec.trainer.gpus > 0,
             threads=threads,
             code=plan.bundle if runs_user_code else None,
+            warm_reference=plan.reference is not None,
         )
 
     def _start_workers(self, workers: list[Handle[RolloutActor]]) -> list[Future[None]]:

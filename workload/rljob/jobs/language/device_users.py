@@ -26,7 +26,7 @@ def of(
 
     rank_gpus = min(spec.trainer.gpus, 1)
     users = [DeviceUser(rank, needs("trainer", rank_gpus, engine_fraction if spec.colocated else 0)) for rank in ranks]
-    if spec.colocated:
+    if spec.colocated or not engines:
         return users
     gpus = min(spec.inference.gpus, spec.inference.tensor_parallel)
     engine_needs = needs("inference", gpus, engine_fraction)

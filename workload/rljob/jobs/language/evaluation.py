@@ -14,7 +14,7 @@ def requests(plan: LanguagePlan, splits: Mapping[str, TaskSplits], step: int) ->
     """Yields a request for each held-out task. A task has the same seed in every evaluation."""
     spec = plan.spec
     for environment in spec.environments:
-        tasks = splits[environment.name].held_out
+        tasks = splits[environment.name].held_out if environment.has_rewards else ()
         decoding = plan.decoding_for(plan.evaluation_sampling(environment))
         samples = spec.evaluation_samples(environment)
         for index in range(len(tasks)):

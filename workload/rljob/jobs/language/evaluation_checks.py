@@ -25,6 +25,11 @@ def check_metric(spec: LanguageSpec) -> None:
                 raise Refusal(Reason.INVALID_SPEC, f"spec.evaluation.metric: {problem}")
     samples = min(spec.evaluation_samples(environment.settings) for environment in environments)
     reported = ["reward", *(f"pass@{k}" for k in metrics.reported_k_values(samples))]
+    if spec.is_supervised:
+        settings = [environment.settings for environment in environments]
+        reported = reported if any(one.has_rewards for one in settings) else []
+        if not environment_name or settings[0].weight or not settings[0].has_rewards:
+            reported.append("loss")
     for environment in environments:
         reward_names = environment.reward_names()
         if reward_names is None:  # The names are not known in advance, so any metric may turn out to exist.

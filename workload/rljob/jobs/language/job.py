@@ -13,7 +13,7 @@ from rljob import seeds
 from rljob.actors.supervisor import ActorLost, ActorSupervisor
 from rljob.envs.mixture import TaskRef
 from rljob.episodes import LossSum, RewardFinding, has_mixed_outcomes, has_signal
-from rljob.jobs.language import engine_check, engine_usage, evaluation
+from rljob.jobs.language import engine_check, engine_usage, evaluation, warm_start
 from rljob.jobs.language.actors import LanguageActors
 from rljob.jobs.language.checkpoint_export import BF16_KEY, MODEL_KEY
 from rljob.jobs.language.colocation import Colocation
@@ -40,10 +40,12 @@ from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
 from rljob.storage.layout import CODE_ARCHIVE
+from rljob.storage.origin import WARM_STARTED
 from rljob.training.messages import NetworkRole
 from rljob_api.base import Json
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
+from rljob_api.spec import SamplingSpec
 from rljob_api.status import Alert
 
 log = logging.getLogger(__name__)
@@ -82,7 +84,7 @@ class LanguageJob:
         self._held_out_names: set[tuple[str, str]] = set()
         """The environment and id of each task that was last started for an evaluation. A finding names no split."""
         self._prefetcher = SandboxPrefetcher(plan, broker)
-        self._training_decoding = plan.decoding_for(plan.spec.sampling)
+        self._training_decoding = plan.decoding_for(SamplingSpec() if plan.spec.is_supervised else plan.spec.sampling)
         self._optimizer_steps: dict[NetworkRole, int] = {"policy": 0}
         self._policy_version = 0
         """The number of steps that have changed the policy."""
@@ -96,6 +98,8 @@ class LanguageJob:
         if not self._has_actors:
             self._start_actors()
             self._has_actors = True
+        if self._plan.reference:
+            self._load_reference(self._plan.reference)
         if checkpoint:
             self._restore(checkpoint)
         elif self._plan.origin:
@@ -204,12 +208,13 @@ class LanguageJob:
             MODEL_KEY: self._plan.model.name,
             edits.RATE_SCALE_KEY: self._learning_rate_scale,
             **self._tasks.state(),
+            **({WARM_STARTED: True} if warm_start.descends_from_sft(self._plan.origin) else {}),
         }
         self._colocation.switch_to("trainer")
         save = self._checkpoints.plan_save(self._optimizer_steps)
         code = self._plan.bundle.stored_code
         code_files = [PendingFile.of(CODE_ARCHIVE, code)] if code else []
-        files = itertools.chain(save.files(), code_files)
+        files = itertools.chain(save.files(), code_files, self._tasks.files())
         return Snapshot(state, files, save.max_pending_bytes(self._actors.ranks_per_node), save.writer_threads)
 
     def export(self) -> Iterator[PendingFile]:
@@ -234,7 +239,7 @@ class LanguageJob:
         )
         self._colocation = Colocation(self._plan, self._actors, self._supervisor)
         self._weight_sync = WeightSync(self._plan, self._actors, self._colocation, self._supervisor)
-        if self._actors.ranks:
+        if self._actors.ranks and self._spec.has_engines:
             self._weight_sync.connect()
             replays_routing = engine_check.run(
                 self._plan, self._actors, self._colocation, self._weight_sync, self._supervisor
@@ -321,13 +326,24 @@ class LanguageJob:
 
         The optimizer starts afresh, because the algorithm may differ.
         """
-        self._phases.enter_startup(Reason.RESTORING)
-        if damage := origin.find_damage_before_load(self._phases.mark_progress):
-            raise Failure(
-                Reason.CHECKPOINT_DAMAGED, f"In {origin.saved.uri}, {damage}. Remove it, and start the job again."
-            )
+        self._require_intact(origin)
         log.info("Starting from %s", origin.manifest.state["uri"])
         self._load(origin, {"policy": 0, "critic": 0} if self._algorithm.critic else {"policy": 0})
+
+    def _load_reference(self, reference: Checkpoint) -> None:
+        """Gives the reference model an sft checkpoint's weights, by way of the policy, which must be loaded next."""
+        self._require_intact(reference)
+        log.info("The reference model is %s", reference.manifest.state["uri"])
+        self._load(reference, {"policy": 0})
+        self._supervisor.wait(self._actors.call_ranks(TrainerActor.copy_policy_to_reference))
+
+    def _require_intact(self, copy: Checkpoint) -> None:
+        """Fails the job if its copy of another run's checkpoint is damaged."""
+        self._phases.enter_startup(Reason.RESTORING)
+        if damage := copy.find_damage_before_load(self._phases.mark_progress):
+            raise Failure(
+                Reason.CHECKPOINT_DAMAGED, f"In {copy.saved.uri}, {damage}. Remove it, and start the job again."
+            )
 
     def _load(self, checkpoint: Checkpoint, optimizer_steps: dict[NetworkRole, int]) -> None:
         self._colocation.switch_to("trainer")

@@ -17,7 +17,8 @@ from rljob.runs.training_recorder import EpisodeTraits
 from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
 from rljob.storage.folder import RunFolder
-from rljob.storage.layout import EXPORT_FOLDER
+from rljob.storage.layout import EXPORT_FOLDER, REFERENCE_FOLDER
+from rljob.storage.origin import copy_origin
 from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.reasons import Reason
@@ -40,6 +41,8 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
                 Reason.INVALID_SPEC,
                 "spec.model.lora.adapter needs a trainer, which mode rollout lacks. Name a merged model instead.",
             )
+        if language_spec.is_supervised and "metric" not in language_spec.evaluation.model_fields_set:
+            return language_spec.updated(evaluation=language_spec.evaluation.updated(metric="loss"))
         return language_spec.without_unused_parts
 
     def check(self, spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | None) -> LanguagePlan:
@@ -62,6 +65,12 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
         fit_checks.require_fit_on_this_machine(
             plan.memory_inputs, machine.memory_bytes(), plan.model.free_download_bytes(), hosted_bytes
         )
+
+    def copy_inputs(self, plan: LanguagePlan, folder: RunFolder) -> None:
+        for name, environment in plan.environments.items():
+            environment.copy_inputs(plan.splits[name], folder)
+        if plan.reference and plan.reference is not plan.origin:
+            copy_origin(plan.reference, folder, REFERENCE_FOLDER)
 
     def plan(self, spec: LanguageSpec, inputs: JobInputs, expected: Resolved) -> LanguagePlan:
         from rljob.jobs.language import plan
@@ -96,9 +105,12 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
 
     def start(self, plan: LanguagePlan, context: AttemptContext) -> RunningJob:
         from rljob.jobs.language.job import LanguageJob, RolloutJob
+        from rljob.jobs.language.supervised_job import SupervisedJob
 
         broker = context.start_sandboxes(plan.spec)
-        job_class = RolloutJob if plan.spec.mode == "rollout" else LanguageJob
+        job_class = SupervisedJob if plan.spec.is_supervised else LanguageJob
+        if plan.spec.mode == "rollout":
+            job_class = RolloutJob
 
         def create_job(supervisor: ActorSupervisor) -> LanguageJob:
             return job_class(
@@ -107,7 +119,8 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
 
         environments = plan.environments.values()
         changes = [change for environment in environments for change in environment.changes_since_first_rules()]
-        recorder = training.open_recorder(plan, plan.bundle, EpisodeTraits(changes_since_first_rules=changes), context)
+        traits = EpisodeTraits(reports_loss=plan.spec.is_supervised, changes_since_first_rules=changes)
+        recorder = training.open_recorder(plan, plan.bundle, traits, context)
         return training.TrainingRun(plan.spec, recorder, context, create_job)
 
 

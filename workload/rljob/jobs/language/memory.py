@@ -54,6 +54,8 @@ class MemoryInputs:
     """The number of devices that each engine is split across."""
     adapter_parameters: float
     """The number of parameters in one LoRA adapter, or 0 without LoRA."""
+    warm_reference: bool = False
+    """Whether the reference model is an sft checkpoint, and so a copy of its own even with a new adapter."""
 
     @property
     def trained_networks(self) -> int:
@@ -115,7 +117,9 @@ class MemoryInputs:
         model_copies = self.trained_networks
         lora = self.spec.model.lora
         # With a new adapter, the policy without it serves as the reference model.
-        if self.spec.algorithm.needs_reference and (not self.adapter_parameters or (lora and lora.adapter)):
+        if self.spec.algorithm.needs_reference and (
+            not self.adapter_parameters or (lora and lora.adapter) or self.warm_reference
+        ):
             model_copies += 1
 
         weights = model_copies * dtype_bytes * parameters / weight_shards
@@ -185,7 +189,7 @@ class MemoryInputs:
         """Returns the routing that one pod holds for replay, if every episode is a row of the maximum length."""
         spec = self.spec
         shape = self.model_shape
-        if group.role == "inference" or not spec.ranks or spec.trainer.routing_replay is False:
+        if group.role == "inference" or not spec.ranks or spec.trainer.routing_replay is False or spec.is_supervised:
             return 0
         token_bytes = shape.layers * (shape.routed_width // shape.width) * (2 if shape.experts > 256 else 1)
         step_bytes = spec.full_algorithm.episodes * self.max_length * token_bytes

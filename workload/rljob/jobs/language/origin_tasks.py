@@ -3,6 +3,7 @@
 A checkpoint lists its training tasks as indices into each environment's main data, which identify them only while
 that data is unchanged. It also lists hashes of its held-out tasks, so that those are still known to be untrained if
 the data has changed. Environments whose tasks are only seeds are skipped, as their held-out seeds are never trained on.
+An sft checkpoint has the hashes of its training prompts instead, which `warm_start` reads.
 """
 
 import base64
@@ -16,9 +17,9 @@ from numpy.typing import NDArray
 from rljob.envs import splitting
 from rljob.envs.tasks import TaskSplits, TaskSubset
 from rljob.jobs.base import Notice
-from rljob.jobs.language import index_sets
+from rljob.jobs.language import index_sets, warm_start
 from rljob.storage.checkpoints import Checkpoint
-from rljob.storage.origin import TASK_HISTORY, TRAINING_TASKS
+from rljob.storage.origin import TASK_HISTORY, TRAINING_TASKS, is_supervised
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -50,6 +51,16 @@ def checkpoint_state(splits_by_name: Mapping[str, TaskSplits], origin_hashes: Ha
         if len(inherited):
             history[name]["inherited"] = index_sets.encode(inherited)
     return {TASK_HISTORY: history}
+
+
+def trained_prompt_hashes(splits_by_name: Mapping[str, TaskSplits], origin_hashes: Hashes) -> Hashes:
+    """Returns the distinct hashes of the training tasks' prompts, together with `origin_hashes`."""
+    hashes = [
+        splits.task_hashes[splits.train.indices, 0]
+        for splits in splits_by_name.values()
+        if isinstance(splits.train, TaskSubset)
+    ]
+    return np.unique(np.concatenate([origin_hashes, *hashes]))
 
 
 def exclude_from_held_out(
@@ -100,6 +111,8 @@ def _origin_training_hashes(
     origin: Checkpoint, splits_by_name: Mapping[str, TaskSplits], resumes: bool, notice: Notice
 ) -> tuple[Hashes, list[str]]:
     """Returns the hashes of all tasks that the origin may have trained on, and the environments whose data changed."""
+    if is_supervised(origin):
+        return warm_start.trained_prompts(origin), []
     manifest = origin.manifest
     training_bitmaps = manifest.state[TRAINING_TASKS]
     history = manifest.state.get(TASK_HISTORY, {})

@@ -27,6 +27,7 @@ from rljob.jobs.language import (
     origin_tasks,
     resuming,
     sequence_checks,
+    warm_start,
 )
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
 from rljob.models import files, model_cache
@@ -43,7 +44,7 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
-from rljob_api.spec import EnvironmentSpec, LanguageSpec, LoraSpec, SamplingSpec
+from rljob_api.spec import EnvironmentSpec, LanguageSpec, LoraSpec, SamplingSpec, supervised
 from rljob_api.status import CheckpointRef, Resolved
 
 DEFAULT_MAX_NEW_TOKENS = 1024
@@ -76,6 +77,8 @@ class LanguagePlan:
     """The result of each environment's check. Only the preflight fills this in."""
     frozen: Mapping[str, FrozenPlan] = field(default_factory=dict)
     """The job's reward models and teacher, by their keys."""
+    reference: Checkpoint | None = None
+    """The sft checkpoint that is the reference model, if the job needs a reference and descends from an sft run."""
 
     @cached_property
     def environments(self) -> dict[str, Environment]:
@@ -109,7 +112,8 @@ class LanguagePlan:
     def wants_routing_replay(self) -> bool:
         """Whether to try replaying the engines' routing in the trainer. The engine check decides if that works."""
         has_experts = self.model_plan.shape.routed_width > 0
-        return has_experts and self.spec.ranks > 0 and self.spec.trainer.routing_replay is not False
+        trains_on_samples = self.spec.ranks > 0 and not self.spec.is_supervised
+        return has_experts and trains_on_samples and self.spec.trainer.routing_replay is not False
 
     def record(self, name: str) -> FullRecord:
         """Returns what run.json and the checkpoints store about the job, including its spec with all defaults."""
@@ -135,6 +139,8 @@ class LanguagePlan:
         spec["evaluation"]["sampling"] = self.evaluation_sampling().to_json()
         spec["inference"]["engine"] = self.resolved.engine
         spec["trainer"]["deepspeed"]["zero"] = self.resolved.zero
+        if self.spec.is_supervised:
+            supervised.remove_reinforcement_fields(spec)
         return FullRecord.of(name, spec, self.resolved, self.input_files)
 
     def sandbox_template(self, task: Task) -> SandboxTemplate | None:
@@ -233,9 +239,10 @@ def read(
         planned_model = model_plan.with_tower(planned_model, spec.model)
         model_shape = planned_model.shape
         image_checks.require_supported(spec, model_shape)
-    engine = _choose_engine(spec, planned_model, notice)
+    engine = _choose_engine(spec, planned_model, notice) if spec.has_engines else None
     frozen = frozen_plan.read_all(spec, workspace.base, max_length, earlier)
-    memory_inputs = make_memory_inputs(spec, model_shape, max_length)
+    reference = warm_start.find_reference(origin) if spec.mode == "train" and spec.algorithm.needs_reference else None
+    memory_inputs = replace(make_memory_inputs(spec, model_shape, max_length), warm_reference=reference is not None)
     has_cache_volume = "HF_HOME" in os.environ or "HF_HUB_CACHE" in os.environ or model_cache.is_in_use()
     downloads_to_pod = model.revision is not None and not has_cache_volume
     needs = memory.estimate_pods(memory_inputs, downloads=downloads_to_pod)
@@ -284,6 +291,7 @@ def read(
         task_loader=task_loader,
         origin_task_hashes=origin_task_hashes,
         frozen=frozen,
+        reference=reference,
     )
     return plan.without_success_in(earlier.without_success) if earlier else plan
 

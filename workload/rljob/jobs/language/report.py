@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rljob.envs.base import Environment
+from rljob.envs.supervised import preview
 from rljob.jobs.base import JobDescription, Line
 from rljob.jobs.language import cache_room
 from rljob.jobs.language.plan import LanguagePlan
@@ -36,6 +37,9 @@ def headline(plan: LanguagePlan) -> str:
         method = "rollouts"
         ranks = ""
     step = f"{spec.algorithm.groups_per_step} tasks, {spec.algorithm.group_size} episodes each"
+    if spec.is_supervised:
+        step = f"{spec.algorithm.groups_per_step} rows"
+    engines = f"Engines: {spec.engines} ({resolved.engine})." if spec.has_engines else "No engine."
     work = f"{method}, {spec.steps} steps of {step}" if spec.steps else "one evaluation"
     adapter = ""
     if resolved.lora and plan.lora:
@@ -44,7 +48,7 @@ def headline(plan: LanguagePlan) -> str:
         adapter = f"\nLoRA of rank {plan.lora.rank} on {resolved.lora.layers} layers ({names}){origin}."
     return (
         f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {work}\n"
-        f"{ranks}Engines: {spec.engines} ({resolved.engine}).{adapter}{_tower_line(plan)}"
+        f"{ranks}{engines}{adapter}{_tower_line(plan)}"
     )
 
 
@@ -66,8 +70,13 @@ def describe(plan: LanguagePlan) -> JobDescription:
     lines = [Line(str(room))] if room else []
     for name, environment in plan.environments.items():
         report = environment.report(plan.checks[name], plan.splits[name], _common_report(environment, plan))
+        if (rows := plan.checks[name].trained_rows) is not None:
+            del report["promptTokens"]
+            report |= preview.report(rows, plan.splits[name])
         reports.append(report)
         lines += _common_lines(report)
+        if not environment.settings.has_rewards:
+            continue
         lines += [Line(f"  {text}") for text in environment.report_lines(report)]
     return JobDescription(reports, lines, {"engineCache": room.to_json()} if room else {})
 
@@ -120,6 +129,9 @@ def _common_lines(report: Json) -> Iterator[Line]:
         yield from map(Line, _task_lines(report))
     if "toolParser" in report:
         yield Line(f"  Tool calls are read by the parser {report['toolParser']}.")
+    if "trainedRows" in report:
+        yield from (Line(f"  {text}") for text in preview.report_lines(report))
+        return
     sample = report["sample"]
     yield Line("  The first task, as the model sees it:")
     yield Line("    " + _elide_middle(sample["rendered"].rstrip("\n")).replace("\n", "\n    "), "dim")
@@ -138,7 +150,8 @@ def _task_lines(report: Json) -> Iterator[str]:
         yield f"  The steps cover {epochs:,.{decimals}f} epochs of the training tasks."
     if report.get("unseenColumns"):
         yield f"  Columns that the model does not see: {_format_names(report['unseenColumns'])}"
-    yield "  Prompt tokens: median {p50}, 90% {p90}, 99% {p99}, longest {max}.".format(**report["promptTokens"])
+    if "promptTokens" in report:
+        yield "  Prompt tokens: median {p50}, 90% {p90}, 99% {p99}, longest {max}.".format(**report["promptTokens"])
 
 
 def _elide_middle(prompt: str) -> str:

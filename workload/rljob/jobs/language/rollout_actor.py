@@ -13,6 +13,7 @@ from rljob.jobs.language.engine_actor import EngineActor
 from rljob_api.reasons import Reason
 
 if TYPE_CHECKING:
+    from rljob.envs.tasks import Task
     from rljob.episodes import Episode, Reply, Trajectory
     from rljob.inference.classifier_engine import ClassifierInput, Logits
     from rljob.inference.engine import EpisodeRef, SampleRequest
@@ -31,6 +32,7 @@ class RolloutActor(Actor):
         super().__init__(context)
         self._worker: RolloutWorker | None = None
         self._running_groups: set[asyncio.Task[Any]] = set()
+        self._tokenising_thread = context.executor()
         self._replies = 0
         self._engine_ids: set[str] = set()
         self._releases: set[asyncio.Task[None]] = set()
@@ -85,6 +87,11 @@ class RolloutActor(Actor):
         task.add_done_callback(self._running_groups.discard)
         rollouts = await task
         return [rollout.episode for rollout in rollouts], to_trajectories(rollouts)
+
+    async def tokenise(self, tasks: Sequence[Task]) -> list[Trajectory]:
+        """Returns the rows of a supervised job's tasks. The event loop stays free for health checks meanwhile."""
+        assert self._worker
+        return await asyncio.wrap_future(self._tokenising_thread.submit(self._worker.tokenise, tasks))
 
     async def close(self) -> None:
         """Cancels the running groups, and lets the environments clean up."""

@@ -10,6 +10,7 @@ from rljob.envs.tasks import TaskSplits
 from rljob.jobs.base import Notice
 from rljob.jobs.inputs.workspace import Workspace
 from rljob.models.chat import ChatTokenizer
+from rljob.usercode.base import CodeLocation
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -36,7 +37,8 @@ class TaskLoader:
         `tool_tokens` has the result of `count_tool_tokens` for each environment with tools, by name.
         """
         splits_by_name = {}
-        for index, (name, environment) in enumerate(registry.create_all(spec).items()):
+        code = CodeLocation(self.workspace.code_folder(spec.code))  # Stored episodes may need the user's tool parser.
+        for index, (name, environment) in enumerate(registry.create_all(spec, code).items()):
             held_out_limit = self._held_out_limit(environment)
             shares_training_data = held_out_limit == NO_LIMIT and environment.shares_training_data()
             context = splitting.LoadContext(
@@ -50,6 +52,9 @@ class TaskLoader:
                 tool_tokens=tool_tokens.get(name, 0),
                 trains=spec.mode == "train" and environment.settings.weight > 0,
                 shared_limit=spec.evaluation.episodes if shares_training_data else None,
+                max_length=self.max_length,
+                locate_episodes=self.workspace.locate_episodes,
+                run_folders=self.workspace.run_folders,
             )
             splits_by_name[name] = environment.tasks(context, f"spec.environments[{index}]")
         return splits_by_name

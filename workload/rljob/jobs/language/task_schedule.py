@@ -8,7 +8,9 @@ from rljob.jobs.language import origin_tasks, resumed_tasks
 from rljob.jobs.language.dispatcher import InflightGroup
 from rljob.jobs.language.plan import LanguagePlan
 from rljob.rollout.staleness import StalenessWindow, state_for_environments
+from rljob.storage.backend import PendingFile
 from rljob.storage.checkpoints import Checkpoint
+from rljob.storage.layout import TRAINED_PROMPTS_FILE
 from rljob_api.base import Json
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,13 @@ class TaskSchedule:
         task_history = origin_tasks.checkpoint_state(self.splits, self._plan.origin_task_hashes)
         position = self._state_before_step or self.window.state()
         return position | training_tasks | task_history
+
+    def files(self) -> list[PendingFile]:
+        """Returns a checkpoint's files about tasks. Only an sft job has one, as its forks read other data."""
+        if not self._plan.spec.is_supervised:
+            return []
+        hashes = origin_tasks.trained_prompt_hashes(self.splits, self._plan.origin_task_hashes)
+        return [PendingFile.of(TRAINED_PROMPTS_FILE, hashes.astype("<i8").tobytes())]
 
     def restore_position(self, checkpoint: Checkpoint) -> None:
         """Continues each environment where the checkpoint left it, or from its first task if its data has changed."""

@@ -16,7 +16,7 @@ from rljob.jobs.language import gpu_sharing
 from rljob.storage.backend import CHUNK_BYTES
 
 if TYPE_CHECKING:
-    from rljob.episodes import Row, Trajectory
+    from rljob.episodes import LossSum, Row, Trajectory
     from rljob.models.files import Shapes
     from rljob.storage.export import ExportContents
     from rljob.training.messages import ExportPart, NetworkRole, StepStats, TrainerConfig, TrialMeasurement
@@ -111,6 +111,13 @@ class TrainerActor(DeviceActor):
     async def learn(self, step: int) -> StepStats:
         """Trains on the groups from the last `fetch_groups`."""
         return await self._run(self._rank.learn, self._groups, step)
+
+    async def measure_loss(self) -> LossSum:
+        """Returns the loss on the rows from the last `fetch_groups`, without training on them."""
+        return await self._run(self._rank.measure_loss, self._groups)
+
+    async def copy_policy_to_reference(self) -> None:
+        await self._run(self._rank.copy_policy_to_reference)
 
     async def gpu_memory(self) -> gpu_sharing.GpuMemory:
         """Measures the memory of this rank's GPU. It may be called before `start`."""

@@ -1,0 +1,1 @@
+"""Environments for supervised fine-tuning, whose tasks come with the replies to train on."""
