@@ -41,7 +41,22 @@ AGREE = ENGINES + "engine_and_trainer_agree_after_a_large_update"
 ENGINES_EXPERTS = (
     "tests/integration/test_routing_replay.py::test_the_trainer_picks_the_engines_experts_after_its_router_is_perturbed"
 )
+REWARD_MODELS = "tests/integration/test_reward_models.py::test_"
 BUGS = [
+    Bug(
+        "a reward model scores the padding of a batch",
+        "inference/classifier_engine.py",
+        "self._choose_pad_token(batch)),",
+        "self._choose_pad_token(batch) + (len(batch) > 2)),",
+        REWARD_MODELS + "batched_scores_equal_those_of_plain_transformers",
+    ),
+    Bug(
+        "a reward model reads only the start of a long reply",
+        "envs/dataset/hosted/classifier_inputs.py",
+        "for piece in pieces]",
+        "for piece in pieces[:1]]",
+        REWARD_MODELS + "a_reply_that_is_too_long_is_read_whole_and_gains_nothing",
+    ),
     Bug(
         "text is tokenised again",
         "envs/prompts.py",

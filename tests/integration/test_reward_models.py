@@ -11,13 +11,15 @@ import pytest
 import safetensors.torch
 import torch
 
-from rljob.envs.dataset.classifier_inputs import ClassifierEncoder
+from rljob.envs.dataset.hosted.classifier import ClassifierReward
+from rljob.envs.dataset.hosted.classifier_inputs import ClassifierEncoder
+from rljob.envs.dataset.scoring import Completion
 from rljob.inference.classifier_engine import ClassifierConfig, ClassifierEngine, ClassifierInput
 from rljob.jobs.language import local_hosting, report
 from rljob.models import classifier
 from rljob.models.files import ModelFiles
 from rljob_api.errors import Refusal
-from tests.support import jobs, needs, reward_models, runs, tiny
+from tests.support import jobs, needs, reward_models, runs, tiny, vision
 from tests.support.reward_models import conversation, make_classifier, plain_logits
 
 PROMPT = tiny.tasks()[0]["prompt"]
@@ -218,6 +220,20 @@ def test_a_template_that_takes_only_user_and_assistant_still_gets_everything(pre
     assert text == "<s><turn>uSYSTEM\n\nUSER</s><turn>aASSISTANT\n\nTOOL\n\nASSISTANT</s>"
 
 
+def test_every_turn_of_an_episode_with_tools_is_read_without_its_thinking(preflight, decoder):
+    plan = preflight(decoder)
+    task = plan.splits["sums"].all_tasks[0]
+    turns = [("assistant", "<think>Hm.</think>A call"), ("tool", "A result"), ("assistant", "<think>So.</think>1")]
+    added = [{"role": role, "content": content} for role, content in turns]
+    unread = {"role": "tool", "content": "A result that the policy had no room for"}
+    reward = ClassifierReward(plan.spec.environments[0].dataset.rewards[0], "classifier")
+    with local_hosting.hosting(plan.frozen.values(), loaded=plan.frozen) as models:
+        reward.connect(models["reward-rm"])
+        [result] = asyncio.run(reward.score(task, [Completion([*task.messages, *added, unread], "context")], {}))
+    expected = plain_logits(decoder, PROMPT, ["A call</s><turn>tA result</s><turn>a1"])
+    assert result.score == pytest.approx(expected.item(), abs=1e-4)
+
+
 def test_a_model_whose_head_would_be_random_is_refused(preflight, decoder, tiny_model, tmp_path):
     with pytest.raises(Refusal, match="is a causal language model, whose score head would be random"):
         preflight(tiny_model)
@@ -268,6 +284,20 @@ def test_the_preflight_probes_a_small_classifier_and_loads_no_large_one(check, p
     assert check.scored()[0].parts == {"math": 1}
     assert any("classifier was not tried" in line.text for line in report.describe(plan).lines)
     assert preflight(decoder).checks
+
+
+def test_a_prompt_with_images_is_refused_unless_they_are_ignored(check, decoder):
+    rows = [{"prompt": f"Question {number}", "images": []} for number in range(40)]
+    rows[23] = {"prompt": "<image>What?", "images": [vision.picture(0).to_data_url()]}
+    path = check.rows("a.jsonl", rows)
+    changes = {
+        "model": {"name": str(vision.save(check.folder / "sighted"))},
+        "rewardModels": [{"id": "rm", "name": str(decoder)}],
+    }
+    with pytest.raises(Refusal, match=r"reward classifier reads only text, and the prompt of .* has images"):
+        check(jobs.environment(path=path, rewards=[CLASSIFIER]), **changes)
+    [result] = check.score(jobs.environment(path=path, rewards=[configured(ignoreImages=True)]), ("1", 23), **changes)
+    assert result.reward == pytest.approx(plain_logits(decoder, "<image>What?", ["1"]).item(), abs=1e-4)
 
 
 def test_a_score_that_is_not_a_number_is_a_fault(score, decoder, tmp_path):

@@ -21,8 +21,7 @@ MIN_BF16_PARAMETERS = 500_000_000
 def is_classifier(files: ModelFiles) -> bool:
     """Returns whether the model's config says that it was saved as a sequence classifier."""
     config = preparation.read_config(files.published())
-    names = [*(config.get("architectures") or ()), *config.get("auto_map", ())]
-    saved_as = names[0] if names else ""
+    saved_as: str = next(iter(config.get("architectures") or ()), "")
     own_class = config.get("auto_map", {}).get("AutoModelForSequenceClassification", "")
     return saved_as.endswith("ForSequenceClassification") or own_class.endswith(f".{saved_as}")
 

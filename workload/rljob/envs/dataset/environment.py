@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from rljob.envs.base import CheckContext, Environment, EnvironmentCheck
 from rljob.envs.conversation import PROMPT_TOO_LONG, Conversation, Sampler
-from rljob.envs.dataset import first_rules, hosted_rewards, loading, reward_checks, reward_report, sources
+from rljob.envs.dataset import first_rules, loading, reward_checks, reward_report, sources
+from rljob.envs.dataset.hosted.base import HostedReward
+from rljob.envs.dataset.hosted.choice import create_hosted_reward
 from rljob.envs.dataset.reward_checks import RewardCheck
 from rljob.envs.dataset.scoring import Completion, Scorer
 from rljob.envs.dataset.tools import Toolbox
@@ -65,11 +68,11 @@ class DatasetEnvironment(Environment):
         return Scorer(self.dataset, self.code, parse_duration(self.spec.timeouts.call), sandboxes, self._hosted_rewards)
 
     @cached_property
-    def _hosted_rewards(self) -> dict[str, hosted_rewards.HostedReward]:
+    def _hosted_rewards(self) -> dict[str, HostedReward]:
         """The rewards that name a model, by their labels."""
         timeout = parse_duration(self.spec.timeouts.call)
         return {
-            label: hosted_rewards.create(reward, label, self.code, timeout)
+            label: create_hosted_reward(reward, label, self.code, timeout)
             for reward, label in zip(self.dataset.rewards, self.dataset.reward_labels, strict=True)
             if reward.model
         }
@@ -154,6 +157,7 @@ class DatasetEnvironment(Environment):
 
     async def check(self, context: CheckContext) -> EnvironmentCheck:
         await self.open(context.chat)
+        self._refuse_unread_images(context)
         rewards = await reward_checks.check_rewards(self.scorer, context.splits, context.chat, context.location)
         rewards.report(context.notice, context.already_accepted)
         task = context.splits.all_tasks[0]
@@ -167,6 +171,14 @@ class DatasetEnvironment(Environment):
             tool_parser=self._call_reader.parser_name if self._call_reader else None,
             rewards=rewards,
         )
+
+    def _refuse_unread_images(self, context: CheckContext) -> None:
+        """Refuses a hosted model that would score replies to prompts whose images it cannot see."""
+        blind = [reward for reward in self._hosted_rewards.values() if not reward.ignores_images]
+        if blind and context.chat.has_rendered_images:
+            tasks = itertools.chain(context.splits.all_tasks, context.splits.separate_held_out)
+            if error := next(filter(None, map(blind[0].image_error, tasks)), None):
+                raise context.location.refusal(Reason.INVALID_REWARD, f"reward {blind[0].label} ", error)
 
     def _warn_if_too_long_for_models(self, rewards: RewardCheck, context: CheckContext) -> None:
         tasks = {probe.task.id: probe.task for probe in rewards.probes}.values()

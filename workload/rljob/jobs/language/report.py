@@ -22,7 +22,7 @@ FILE_USES = {"train": "Trained on", "heldOut": "Held out from", "ignored": "Igno
 
 
 def headline(plan: LanguagePlan) -> str:
-    """Returns a line each about the job's model and work, its trainer and engines, and any adapter or tower."""
+    """Returns a line each about the job's model, its trainer and engines, and any adapter, tower or reward model."""
     spec = plan.spec
     resolved = plan.resolved
     if spec.ranks:
@@ -48,8 +48,21 @@ def headline(plan: LanguagePlan) -> str:
         adapter = f"\nLoRA of rank {plan.lora.rank} on {resolved.lora.layers} layers ({names}){origin}."
     return (
         f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {work}\n"
-        f"{ranks}{engines}{adapter}{_tower_line(plan)}"
+        f"{ranks}{engines}{adapter}{_tower_line(plan)}{_reward_model_lines(plan)}"
     )
+
+
+def _reward_model_lines(plan: LanguagePlan) -> str:
+    lines = []
+    for model in plan.frozen.values():
+        source = model.source
+        if source.role == "reward" and source.hosting:
+            kind = "Classifier" if model.is_classifier else "Judge"
+            lines.append(
+                f"\n{kind} {source.settings.name} ({model.shape.parameters / 1e6:,.1f}M parameters, "
+                f"{model.max_length:,} tokens). Copies: {source.hosting.copies} ({model.engine})."
+            )
+    return "".join(lines)
 
 
 def _tower_line(plan: LanguagePlan) -> str:
