@@ -1983,6 +1983,167 @@ spec:
                         - rule: '!has(self.advantage) || !has(self.advantage.kl) || (has(self.name) ? self.name : ''grpo'')
                             in [''reinforcePlusPlus'', ''ppo'']'
                           message: advantage.kl applies only to reinforcePlusPlus, ppo
+                      teacher:
+                        description: 'The model that the policy learns from, with `algorithm.name: distill` or `algorithm.advantage.teacherWeight`.
+                          It must have the policy''s vocabulary. A loss function can also ask for its log-probabilities.'
+                        properties:
+                          name:
+                            description: A Hugging Face Hub ID or a folder. The model must have safetensors weights.
+                            minLength: 1
+                            type: string
+                          revision:
+                            minLength: 1
+                            type: string
+                            description: A branch, tag or commit on the Hub. It is resolved when the run starts, and the run
+                              stays on that commit.
+                          trustRemoteCode:
+                            description: Whether to run Python code that is distributed with the model.
+                            type: boolean
+                            default: false
+                          inference:
+                            description: Gives the teacher inference engines in pods of its own, for a model that is too large
+                              to sit beside the policy. By default the trainer's ranks hold the teacher.
+                            properties:
+                              resources:
+                                description: The CPU, memory and other resources of each pod.
+                                properties:
+                                  requests:
+                                    description: The resources that each pod reserves, as in a container spec.
+                                    type: object
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                                      anyOf:
+                                      - type: integer
+                                      - type: string
+                                      x-kubernetes-int-or-string: true
+                                  limits:
+                                    description: The maximum resources that each pod may use, as in a container spec.
+                                    type: object
+                                    additionalProperties:
+                                      minimum: 0
+                                      pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?$
+                                      anyOf:
+                                      - type: integer
+                                      - type: string
+                                      x-kubernetes-int-or-string: true
+                                type: object
+                                x-kubernetes-validations:
+                                - rule: '!(has(self.requests) && ''nvidia.com/gpu'' in self.requests) && !(has(self.limits)
+                                    && ''nvidia.com/gpu'' in self.limits)'
+                                  message: 'request GPUs with the field gpus: GPUs in resources would be reserved but not
+                                    used'
+                              pod:
+                                description: Settings for these pods, which are merged over `spec.pod`.
+                                properties:
+                                  image:
+                                    minLength: 1
+                                    type: string
+                                    description: The container image, which must have rljob installed. Defaults to the image
+                                      set in the Helm chart.
+                                  imagePullSecrets:
+                                    description: Secrets for pulling the image, as in a Pod spec.
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    type: array
+                                  env:
+                                    description: Environment variables, as in a container spec.
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    type: array
+                                  envFrom:
+                                    description: ConfigMaps and Secrets to read environment variables from, as in a container
+                                      spec.
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    type: array
+                                  volumes:
+                                    description: Additional volumes, as in a Pod spec.
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    type: array
+                                  volumeMounts:
+                                    description: Additional volume mounts, as in a container spec.
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    type: array
+                                  nodeSelector:
+                                    description: Labels that the pod's node must have, as in a Pod spec.
+                                    type: object
+                                    additionalProperties:
+                                      type: string
+                                  tolerations:
+                                    description: The pod's tolerations, as in a Pod spec.
+                                    items:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    type: array
+                                  serviceAccountName:
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                    type: string
+                                    description: The pod's ServiceAccount, as in a Pod spec. Its Kubernetes API token is not
+                                      mounted, unless `template` sets automountServiceAccountToken.
+                                  template:
+                                    description: A pod template for all other settings, which is merged over the fields above.
+                                      The job's container is named `main`. It cannot change a pod's name, namespace, owners
+                                      or restartPolicy, or the operator's rljob.dev labels.
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                type: object
+                              replicas:
+                                description: The number of pods. A local run starts the processes that these pods would run.
+                                maximum: 4096
+                                minimum: 1
+                                type: integer
+                                default: 1
+                              gpus:
+                                description: The number of GPUs in each pod.
+                                maximum: 128
+                                minimum: 0
+                                type: integer
+                                default: 0
+                              engine:
+                                enum:
+                                - vllm
+                                - transformers
+                                type: string
+                                description: The inference engine. Defaults to `vllm` where vLLM can run, and otherwise to
+                                  `transformers`. A classifier always runs in transformers.
+                              tensorParallel:
+                                description: The number of GPUs that each copy of the model is sharded across. Above 1 it
+                                  needs vLLM.
+                                maximum: 128
+                                minimum: 1
+                                type: integer
+                                default: 1
+                              gpuMemoryUtilization:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: The fraction of each GPU's memory that vLLM uses. Defaults to 0.85.
+                                minimum: 0
+                              engineArgs:
+                                type: object
+                                description: Additional arguments for the vLLM engine, as in `spec.inference.engineArgs`.
+                                x-kubernetes-preserve-unknown-fields: true
+                            type: object
+                            x-kubernetes-validations:
+                            - rule: self.tensorParallel <= 1 || (self.gpus > 0 && self.gpus % self.tensorParallel == 0)
+                              message: tensorParallel must divide gpus, as an engine's GPUs are all in one pod
+                            - rule: '!has(self.gpuMemoryUtilization) || self.gpus > 0'
+                              message: gpuMemoryUtilization applies only with gpus
+                            - rule: '!has(self.engine) || self.engine == ''vllm'' || (self.tensorParallel == 1 && !has(self.gpuMemoryUtilization)
+                                && !has(self.engineArgs))'
+                              message: tensorParallel, gpuMemoryUtilization and engineArgs apply only to the vllm engine
+                        required:
+                        - name
+                        type: object
                       sampling:
                         description: Settings for sampling replies during training. Only the end-of-sequence tokens are taken
                           from the model's generation_config.json.
@@ -2350,7 +2511,8 @@ spec:
                                 minimum: 1
                                 type: integer
                                 description: The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 with `expertParallel`
-                                  or on several ranks for a model with over 3 billion parameters, and otherwise to 2.
+                                  or on several ranks that hold a model or teacher with over 3 billion parameters, and otherwise
+                                  to 2.
                               offload:
                                 description: Whether the optimizer keeps its state in host memory and runs its steps on the
                                   CPU.
@@ -2966,6 +3128,8 @@ spec:
                       message: model applies only to a job without an entrypoint
                     - rule: '!(has(self.modelCache)) || !has(self.entrypoint)'
                       message: modelCache applies only to a job without an entrypoint
+                    - rule: '!(has(self.teacher)) || !has(self.entrypoint)'
+                      message: teacher applies only to a job without an entrypoint
                     - rule: '!(has(self.rewardModels)) || !has(self.entrypoint)'
                       message: rewardModels applies only to a job without an entrypoint
                     - rule: '!(has(self.network)) || !has(self.entrypoint)'
@@ -3031,6 +3195,9 @@ spec:
                     - rule: '!(has(self.modelCache)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))'
                       message: modelCache applies only to a language model
+                    - rule: '!(has(self.teacher)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
+                        || has(e.pettingzoo)))'
+                      message: teacher applies only to a language model
                     - rule: '!(has(self.rewardModels)) || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium)
                         || has(e.pettingzoo)))'
                       message: rewardModels applies only to a language model
@@ -3097,6 +3264,9 @@ spec:
                     - rule: '!(has(self.algorithm) && has(self.algorithm.advantage) && has(self.algorithm.advantage.kl)) ||
                         !(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
                       message: algorithm.advantage.kl applies only to a language model
+                    - rule: '!(has(self.algorithm) && has(self.algorithm.advantage) && has(self.algorithm.advantage.teacherWeight))
+                        || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
+                      message: algorithm.advantage.teacherWeight applies only to a language model
                     - rule: '!(has(self.algorithm) && has(self.algorithm.advantage) && has(self.algorithm.advantage.keepShare))
                         || !(has(self.environments) && self.environments.exists(e, has(e.gymnasium) || has(e.pettingzoo)))'
                       message: algorithm.advantage.keepShare applies only to a language model
@@ -3145,6 +3315,16 @@ spec:
                     - rule: '!(has(self.evaluation) && has(self.evaluation.video)) || !(has(self.environments) && self.environments.exists(e,
                         has(e.dataset) || has(e.text) || has(e.agent) || has(e.episodes)))'
                       message: evaluation.video applies only to gymnasium and pettingzoo environments
+                    - rule: self.mode != 'train' || (has(self.from) && has(self.from.resume) && self.from.resume) || has(self.teacher)
+                        || !(has(self.algorithm) && (has(self.algorithm.name) && self.algorithm.name == 'distill' || has(self.algorithm.advantage)
+                        && has(self.algorithm.advantage.teacherWeight)))
+                      message: 'algorithm.name distill and algorithm.advantage.teacherWeight need a teacher: set teacher.name'
+                    - rule: '!has(self.teacher) || (has(self.from) && has(self.from.resume) && self.from.resume) || (has(self.algorithm)
+                        && (has(self.algorithm.name) && self.algorithm.name == ''distill'' || has(self.algorithm.advantage)
+                        && has(self.algorithm.advantage.teacherWeight))) || (has(self.algorithm) && has(self.algorithm.loss)
+                        && has(self.algorithm.loss.function))'
+                      message: 'nothing uses teacher: set algorithm.name to distill, or set algorithm.advantage.teacherWeight
+                        to add the teacher to the rewards'
                     - rule: '!has(self.environments) || (has(self.from) && has(self.from.resume) && self.from.resume) || (has(self.algorithm)
                         && has(self.algorithm.name) && self.algorithm.name in [''sft'', ''distill'']) || self.environments.all(e,
                         !has(e.dataset) || has(e.dataset.rewards))'

@@ -405,6 +405,8 @@ class Resolved(ApiModel):
     """
     tool_tokens: list[int] = Field(default_factory=list)
     """The number of tokens that tool definitions add to each environment's prompts, if any environment has tools."""
+    loss_arguments: list[str] = Field(default_factory=list, exclude_if=operator.not_)
+    """Those of `token_ids`, `teacher_log_probs` and `reference_log_probs` that `algorithm.loss.function` takes."""
     origin: CheckpointRef | None = None
     """The checkpoint that `spec.from` resolved to."""
     image: str | None = None

@@ -1,18 +1,32 @@
 """On-policy distillation in the real trainer, against the plain formula in plain torch."""
 
+import asyncio
+import contextlib
 import dataclasses
+import os
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from rljob import machine
 from rljob.algorithms import distillation
 from rljob.algorithms.distribution import Distribution
 from rljob.episodes import Row, Trajectory
+from rljob.inference import replicas
+from rljob.inference.engine import EngineConfig, EngineLost
+from rljob.inference.replicas import HostedModel, Replica
+from rljob.inference.transformers_engine import TransformersEngine
+from rljob.inference.vllm_engine import VllmEngine
 from rljob.models import lora as adapters
 from rljob.models.files import ModelFiles
+from rljob.models.frozen import FrozenPlan
+from rljob.rollout.teacher_scores import TeacherClient
+from rljob_api.reasons import Reason
 from rljob_api.spec import LoraSpec
-from tests.support import reference, teachers
+from tests.support import families, needs, reference, teachers, vision
+from tests.support.ranks import LOOPBACK
 from tests.support.recipes import algorithm
 from tests.support.teachers import own_log_p
 
@@ -25,7 +39,7 @@ UNCLIPPED = {"gradient_clipping": 0.0}
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     """A teacher of another family and width than the pupil, with embeddings that are padded to a larger size."""
-    return teachers.make_random(tmp_path_factory.mktemp("teacher"), "qwen3", vocab_size=320)
+    return teachers.make_random(tmp_path_factory.mktemp("teacher"), "qwen3", vocab_size=320, head_dim=32)
 
 
 def config(pupil, teacher, recipe=None, distribution=None, lora=None, **settings):
@@ -192,3 +206,64 @@ def test_a_users_loss_gets_the_ids_the_teacher_and_the_reference(ranks, tiny_mod
     ]
     second = {name: moment - 0.9 * first[name] for name, moment in ranks(2).gradient().items()}
     reference.assert_close(second, gradient_of(model, torch.cat(losses).mean()))
+
+
+def scored_by_engine(kind, files, batch):
+    """Returns the batch as a rollout worker sends it on, after the teacher's engine has lost the first request."""
+    if kind == "vllm":
+        needs.vllm()
+    lost = []
+
+    async def score():
+        engine = (VllmEngine if kind == "vllm" else TransformersEngine)(EngineConfig(files, 192))
+
+        async def lose_one(request):
+            if not lost:
+                lost.append(request)
+                raise EngineLost(Reason.WORKER_LOST, "An engine is gone.")
+            return await engine.score(request)
+
+        hosted = HostedModel(FrozenPlan(None, files, None, 192, kind), [Replica(None, None, lose_one)])
+        with contextlib.closing(engine), mock.patch.object(replicas, "RETRY_SECONDS", 0.01):
+            return await TeacherClient(hosted).score(batch)
+
+    with mock.patch.dict(os.environ):
+        machine.use_interface_of(LOOPBACK)
+        return asyncio.run(score())
+
+
+ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.long)]
+
+
+@pytest.mark.parametrize("kind", ENGINES)
+def test_a_teacher_on_engines_gives_the_same_gradient(ranks, tiny_model, teacher, kind):
+    batch = episodes(tiny_model)
+    ranks(2).start(config(tiny_model, teacher=None))
+    ranks(2).learn(scored_by_engine(kind, ModelFiles(str(teacher)), batch))
+    reference.assert_close(ranks(2).gradient(), plain_formula(reference.load(tiny_model), teacher, batch)[0])
+
+
+@pytest.mark.parametrize("place", ["ranks", *ENGINES])
+def test_the_teacher_sees_each_rows_own_image(ranks, tmp_path, place):
+    pupil = vision.save(tmp_path / "pupil")
+    teacher = vision.save(tmp_path / "teacher", num_hidden_layers=3)
+    models = [families.load(folder) for folder in (pupil, teacher)]
+    reply = (70, 71, 72)
+    batch, log_ratios = [], []
+    for seed in (1, 2):
+        messages = [vision.ask("Look.", vision.picture(seed), "What is it?")]
+        prompt = vision.prompt_of(pupil, messages)
+        row = Row.with_sampled_suffix([*prompt.tokens, *reply], len(reply), prompt.images)
+        batch.append(Trajectory("a", (row,), (len(reply),), (0.0,)))
+        inputs = vision.plain_inputs(pupil, messages)
+        log_pi, log_q = (vision.plain_log_probabilities(model, inputs, reply) for model in models)
+        log_ratios.append((log_pi - log_q).mean().item())
+    assert abs(log_ratios[0] - log_ratios[1]) > 0.02
+
+    settings = dataclasses.replace(config(pupil, None, zero=3), model=vision.files(pupil), max_length=192)
+    if place == "ranks":
+        settings = dataclasses.replace(settings, teacher=vision.files(teacher))
+    else:
+        batch = scored_by_engine(place, vision.files(teacher), batch)
+    ranks(2).start(settings)
+    assert ranks(2).learn(batch)["teacherKl"] == pytest.approx(np.mean(log_ratios), abs=1e-3)

@@ -64,6 +64,13 @@ def hosting(reward=None, **settings):
 INVALID = [
     (ENTRYPOINT | {"model": {"name": "m"}}, "model applies only to a job without an entrypoint"),
     (ENTRYPOINT | {"trainer": {"deepspeed": {}}}, "deepspeed applies only to a job without an entrypoint"),
+    (ENTRYPOINT | {"teacher": {"name": "t"}}, "teacher applies only to a job without an entrypoint"),
+    (CARTPOLE | {"teacher": {"name": "t"}}, "teacher applies only to a language model"),
+    ({"algorithm": {"name": "distill"}}, "need a teacher"),
+    ({"algorithm": {"advantage": {"teacherWeight": 0.5}}}, "need a teacher"),
+    ({"teacher": {"name": "t"}}, "nothing uses teacher"),
+    ({"teacher": {"name": "t"}, "algorithm": {"name": "distill", "maxRefills": 2}}, "does not learn from rewards"),
+    ({"teacher": {"name": "t"}, "algorithm": {"name": "distill", "advantage": {"baseline": "none"}}}, "applies only"),
     (ENTRYPOINT | {"mode": "evaluate"}, "remove mode"),
     (ENTRYPOINT | {"sandboxes": {"max": 4}}, "entrypoint with a sandbox"),
     (NO_MODEL | {"entrypoint": {"command": []}}, "command"),
@@ -228,6 +235,8 @@ INVALID = [
 ]
 # Changes to SMALLEST that both the CLI and the API server must accept.
 VALID = [
+    {"teacher": {"name": "t"}, "algorithm": {"name": "distill", "groupSize": 1, "groupsPerStep": 1}},
+    {"teacher": {"name": "t", "inference": {"gpus": 2}}, "algorithm": {"advantage": {"teacherWeight": 0.5}}},
     SFT | {"trainer": {"gpus": 8}, "algorithm": {"name": "sft", "groupsPerStep": 1, "loss": {"average": "episode"}}},
     SFT | {"environments": [environment(completionColumn="a")], "inference": {"gpus": 1}, "sampling": {"topK": 9}},
     SFT | {"environments": [{"name": "a", "episodes": {"job": "a", "minReward": 0.5, "maxPerTask": 2}}]},

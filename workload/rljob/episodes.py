@@ -191,6 +191,13 @@ class Episode:
     """What the agent did to the tests' machinery in this episode, if anything."""
     findings: Sequence["RewardFinding"] = ()
     """The doubts about rewards that this episode carries to the driver. They may concern other tasks and steps."""
+    without_reward: bool = False
+    """Whether the episode is no fault, but its environment has no rewards. `reward` is then 0, and is not reported."""
+
+    @property
+    def reported_reward(self) -> float | None:
+        """The reward that users see. None for a fault, and in an environment without rewards."""
+        return None if self.without_reward else self.reward
 
     def to_json(self) -> Json:
         return {
@@ -198,7 +205,8 @@ class Episode:
             "task": self.task,
             **({} if self.row_id is None else {"rowId": self.row_id}),
             **({} if self.reference is None else {"reference": self.reference}),
-            "reward": self.reward,
+            "reward": self.reported_reward,
+            **({"withoutReward": True} if self.without_reward else {}),
             "rewards": self.parts,
             "stopReason": self.stop_reason,
             "tokens": self.tokens,

@@ -11,6 +11,7 @@ IMMUTABLE_PARTS = (
     "network",
     "environments",
     "algorithm",
+    "teacher",
     "sampling",
     "code",
     "entrypoint",
@@ -34,6 +35,7 @@ TUNABLE_FIELDS = (
     "algorithm.schedule",
     "algorithm.maxStaleness",
     "model.lora.merge",
+    "teacher.inference",
     "model.readsImages",
     *(f"rewardModels[].{name}" for name in HOSTING_FIELDS),
     "environments[].weight",
@@ -53,6 +55,7 @@ TUNABLE_FIELDS = (
 # Fields that give the location of files. They can be edited, because the preflight compares the files by content.
 LOCATION_FIELDS = (
     "model.name",
+    "teacher.name",
     "rewardModels[].name",
     "code.path",
     "environments[].dataset.path",

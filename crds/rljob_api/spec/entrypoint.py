@@ -17,6 +17,7 @@ BUILTIN_TRAINER_FIELDS = (
     "from",
     "model",
     "modelCache",
+    "teacher",
     "rewardModels",
     "network",
     "environments",

@@ -21,6 +21,8 @@ from rljob_api.spec.model_cache import ModelCacheSpec
 from rljob_api.spec.origin import FromSpec
 from rljob_api.spec.pods import InferenceSpec, PodSettings, RoleSpec, StorageSpec, TrainerSpec, WorkersSpec
 from rljob_api.spec.sandboxes import SandboxesSpec
+from rljob_api.spec.teacher import TeacherSpec
+from rljob_api.spec.teacher import rules as teacher_rules
 from rljob_api.spec.tracking import TrackingSpec
 from rljob_api.spec.traits import JobTraits
 
@@ -104,6 +106,10 @@ class RLJobSpec(StrictModel):
     """
     algorithm: AlgorithmSpec = Field(default_factory=AlgorithmSpec)
     """The learning algorithm and its hyperparameters."""
+    teacher: TeacherSpec | None = None
+    """The model that the policy learns from, with `algorithm.name: distill` or `algorithm.advantage.teacherWeight`. It
+    must have the policy's vocabulary. A loss function can also ask for its log-probabilities.
+    """
     sampling: SamplingSpec = Field(default_factory=SamplingSpec)
     """Settings for sampling replies during training. Only the end-of-sequence tokens are taken from the model's
     generation_config.json.
@@ -198,6 +204,7 @@ class RLJobSpec(StrictModel):
             lambda self: bool(self.from_ or self.entrypoint or self.environments),
         ),
         *kinds.rules(),
+        *teacher_rules(),
         *supervised.rules(),
         *frozen.rules(),
         ValidationRule(
@@ -355,6 +362,8 @@ class RLJobSpec(StrictModel):
             field = f"spec.rewardModels[{index}]"
             key = frozen.reward_model_key(model.id)
             models.append(FrozenModel(key, "reward", field, model, model, field, model.max_length))
+        if self.teacher and self.mode == "train":
+            models.append(self.teacher.as_frozen_model)
         return models
 
     @property

@@ -8,6 +8,7 @@ from rljob_api.base import ValidationRule
 LANGUAGE_ONLY_FIELDS = (
     "model",
     "modelCache",
+    "teacher",
     "rewardModels",
     "sampling",
     "inference",
@@ -30,6 +31,7 @@ LANGUAGE_ONLY_FIELDS = (
     "algorithm.advantage.turnGamma",
     "algorithm.advantage.biLevel",
     "algorithm.advantage.kl",
+    "algorithm.advantage.teacherWeight",
     "algorithm.advantage.keepShare",
     "algorithm.advantage.function",
     "algorithm.advantage.config",

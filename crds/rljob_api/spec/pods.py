@@ -101,7 +101,7 @@ class DeepSpeedSpec(StrictModel):
 
     zero: int | None = Field(None, ge=1, le=3)
     """The ZeRO stage. Defaults to 1 on a single rank without offload, to 3 with `expertParallel` or on several ranks
-    for a model with over 3 billion parameters, and otherwise to 2.
+    that hold a model or teacher with over 3 billion parameters, and otherwise to 2.
     """
     offload: bool = False
     """Whether the optimizer keeps its state in host memory and runs its steps on the CPU."""

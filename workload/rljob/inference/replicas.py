@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from rljob.episodes import Reply
 from rljob.inference.classifier_engine import ClassifierInput, Logits
-from rljob.inference.engine import EngineLost, SampleRequest
+from rljob.inference.engine import EngineLost, SampleRequest, ScoreRequest
 from rljob.models.frozen import FrozenPlan
 
 RETRY_SECONDS = 1
@@ -23,6 +23,7 @@ class Replica:
 
     generate: Callable[[SampleRequest], Awaitable[Reply]]
     classify: Callable[[Sequence[ClassifierInput]], Awaitable[list[Logits]]]
+    score: Callable[[ScoreRequest], Awaitable[list[float]]]
 
 
 class HostedModel:
@@ -51,6 +52,10 @@ class HostedModel:
     async def classify(self, inputs: Sequence[ClassifierInput]) -> list[Logits]:
         """Returns a sequence classifier's logits for each input."""
         return await self._call(lambda replica: replica.classify(inputs))
+
+    async def score(self, request: ScoreRequest) -> list[float]:
+        """Returns a causal language model's log-probabilities of given tokens."""
+        return await self._call(lambda replica: replica.score(request))
 
     async def _call(self, call: Callable[[Replica], Awaitable[Result]]) -> Result:
         while True:

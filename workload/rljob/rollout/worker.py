@@ -11,13 +11,14 @@ from rljob.envs.conversation import Sampler
 from rljob.envs.errors import EnvironmentLocation
 from rljob.envs.supervised.demonstrations import Demonstration, TooLong, to_trajectory
 from rljob.envs.tasks import Task
-from rljob.episodes import Rollout, Trajectory
+from rljob.episodes import Rollout, Trajectory, to_trajectories
 from rljob.inference.engine import Decoding
 from rljob.inference.replicas import HostedModel
 from rljob.models.chat import ChatTokenizer
 from rljob.models.files import ModelFiles
 from rljob.models.frozen import FrozenPlan
 from rljob.rollout.engine_router import EngineClient, EngineRouter
+from rljob.rollout.teacher_scores import TeacherClient
 from rljob.sandboxes.broker import BrokerAddress
 from rljob.sandboxes.client import SandboxClient
 from rljob.usercode.bundle import CodeBundle
@@ -25,6 +26,7 @@ from rljob_api import redaction
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec
+from rljob_api.spec.teacher import TEACHER_KEY
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class GroupRequest:
     seed: int
     steps_done: int = 0
     """The number of completed training steps, which reward functions may read."""
+    for_training: bool = False
+    """Whether the trainer will get the group's trajectories, which a teacher's engines must then score."""
 
 
 class RolloutWorker:
@@ -65,6 +69,7 @@ class RolloutWorker:
         self._config = config
         self.engines = EngineRouter(engines, config.worker_id)
         self.hosted = {key: HostedModel(plan) for key, plan in config.hosted.items()}
+        self._teacher = TeacherClient(self.hosted[TEACHER_KEY]) if TEACHER_KEY in self.hosted else None
         self._code_folder = tempfile.TemporaryDirectory(prefix="rljob-code-")
         code = config.bundle.install(Path(self._code_folder.name))
         self._chat = ChatTokenizer(config.model.without_weights(), config.spec.model, config.model.reads_images)
@@ -108,6 +113,11 @@ class RolloutWorker:
                 raise Refusal(Reason.PROMPTS_TOO_LONG, message) from None
             trajectories.append(to_trajectory(task.environment, rows))
         return trajectories
+
+    async def to_trajectories(self, group: GroupRequest, rollouts: Sequence[Rollout]) -> list[Trajectory]:
+        """Returns the group's training data, with the scores of a teacher that has engines of its own."""
+        trajectories = to_trajectories(rollouts)
+        return await self._teacher.score(trajectories) if self._teacher and group.for_training else trajectories
 
     async def close(self) -> None:
         for environment in self._environments.values():

@@ -122,7 +122,7 @@ def _compute_metrics(groups: Groups, has_tokens: bool) -> Json:
     scored = [episode for episode in episodes if episode.reward is not None]
     reward_names = dict.fromkeys(name for episode in scored for name in episode.parts)
     metrics = {
-        "reward": mean_of_present(episode.reward for episode in scored),
+        "reward": mean_of_present(episode.reported_reward for episode in scored),
         "rewards": {name: mean_of_present(episode.parts.get(name) for episode in scored) for name in reward_names},
         "scored": len(scored),
         "faulted": len(episodes) - len(scored),

@@ -157,18 +157,23 @@ class DatasetEnvironment(Environment):
 
     async def check(self, context: CheckContext) -> EnvironmentCheck:
         await self.open(context.chat)
+        task = context.splits.all_tasks[0]
+        rendered = context.chat.render(task.messages, self.tools.schemas)
+        tool_parser = self._call_reader.parser_name if self._call_reader else None
+        if not self.dataset.rewards:
+            refuse_rendered_prompt(task, context)
+            return EnvironmentCheck(task.messages, rendered, tool_parser=tool_parser)
         self._refuse_unread_images(context)
         rewards = await reward_checks.check_rewards(self.scorer, context.splits, context.chat, context.location)
         rewards.report(context.notice, context.already_accepted)
-        task = context.splits.all_tasks[0]
         self._warn_if_answer_cannot_fit(task, context)
         self._warn_if_too_long_for_models(rewards, context)
         refuse_rendered_prompt(task, context)
         return DatasetCheck(
             task.messages,
-            context.chat.render(task.messages, self.tools.schemas),
+            rendered,
             rewards_decide_success=not rewards.pays_only_for_form,
-            tool_parser=self._call_reader.parser_name if self._call_reader else None,
+            tool_parser=tool_parser,
             rewards=rewards,
         )
 
@@ -205,7 +210,7 @@ class DatasetEnvironment(Environment):
             "whyNoSuccess": self.why_no_success(),
             "replies": {},
         }
-        if isinstance(check, DatasetCheck):  # The check is skipped where its sandboxes cannot run.
+        if isinstance(check, DatasetCheck):  # There is none without rewards, or where its sandboxes cannot run.
             report["sample"] = common["sample"] | reward_report.reference_scores(check.rewards, splits.all_tasks[0])
             report["replies"] = reward_report.mean_scores(check.rewards)
             if untried := check.rewards.skipped_labels:
@@ -213,6 +218,8 @@ class DatasetEnvironment(Environment):
         return report
 
     def report_lines(self, report: Json) -> list[str]:
+        if not self.dataset.rewards:
+            return ["It has no rewards, so it is not evaluated."]
         lines = reward_report.table(report["replies"]) if report["replies"] else []
         for label in report.get("untried", ()):
             lines.append(f"The reward {label} was not tried, as that would load its model. rljob score does.")
@@ -226,6 +233,8 @@ class DatasetEnvironment(Environment):
     def why_no_success(self) -> str | None:
         if self.dataset.success_labels:
             return None
+        if not self.dataset.rewards:
+            return "it has no rewards."
         if any(reward.checks_answer and reward.success is None for reward in self.dataset.rewards):
             cause = "several of its rewards check the answer"
         else:

@@ -105,6 +105,7 @@ class CombinedScore:
     success_is_stated: bool = False
     lost: bool = False
     logged: Sequence[tuple[str, float]] = ()
+    without_reward: bool = False
 
 
 class Reward(Protocol):
@@ -289,6 +290,8 @@ class Scorer:
 
     async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[CombinedScore]:
         """Scores a group. Batch functions receive `trainer_state` as they would from TRL."""
+        if not self.functions:
+            return [CombinedScore(reward=0.0, parts={}, without_reward=True)] * len(completions)
         results_by_function = await asyncio.gather(
             *(function.score(task, completions, trainer_state) for function in self.functions)
         )

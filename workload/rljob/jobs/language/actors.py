@@ -242,6 +242,8 @@ class LanguageActors:
             gpu=spec.trainer.gpus > 0,
             threads=threads,
             code=plan.bundle if runs_user_code else None,
+            loss_reads_reference=plan.memory_inputs.loss_reads_reference,
+            teacher=plan.teacher.files if plan.teacher and not plan.teacher.source.hosting else None,
             warm_reference=plan.reference is not None,
         )
 

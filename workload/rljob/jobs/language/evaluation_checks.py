@@ -49,3 +49,21 @@ def require_varied_samples(spec: LanguageSpec, environments: Sequence[Environmen
                 f"Environment {environment.name} is evaluated at temperature 0, where all samples of a task are "
                 "identical. Remove samples, or raise the temperature.",
             )
+
+
+def require_rewards_for_distill(spec: LanguageSpec) -> None:
+    """Refuses evaluation settings of a distillation job that could not take effect, for lack of rewards."""
+    if spec.algorithm.name != "distill":
+        return
+    for environment in spec.environments:
+        is_meant_for_evaluation = environment.evaluation or (environment.dataset and environment.dataset.eval_path)
+        if is_meant_for_evaluation and not environment.has_rewards:
+            raise Refusal(
+                Reason.INVALID_SPEC,
+                f"Environment {environment.name} has no rewards to evaluate with. "
+                "Give it some, or remove its evaluation and evalPath.",
+            )
+    has_rewards = any(environment.has_rewards for environment in spec.environments)
+    if not has_rewards and (spec.mode == "evaluate" or spec.evaluation.every):
+        field = "spec.evaluation.every" if spec.mode == "train" else "mode evaluate"
+        raise Refusal(Reason.INVALID_SPEC, f"{field} needs an environment with rewards to evaluate with.")

@@ -133,10 +133,11 @@ def _min_host_bytes(inputs: MemoryInputs) -> float:
 
 
 def _trainer_advice(inputs: MemoryInputs, gpu_bytes: int, dtype_bytes: int) -> str:
+    about_teacher = " To give the teacher GPUs of its own, set spec.teacher.inference." if inputs.teacher_shape else ""
     for changed, changes in _gpu_saving_suggestions(inputs):
         if changed.rank_memory(dtype_bytes).device + GPU_OVERHEAD <= gpu_bytes:
-            return f"It would fit with {changes}."
-    return "Give the engines GPUs of their own, or lower maxLength."
+            return f"It would fit with {changes}.{about_teacher}"
+    return f"Give the engines GPUs of their own, or lower maxLength.{about_teacher}"
 
 
 def _engine_advice(inputs: MemoryInputs, gpu_bytes: int, dtype_bytes: int) -> str:

@@ -80,7 +80,9 @@ def _read(source: FrozenModel, base: Path, policy_length: int, commit: str | Non
         FileLayout(model_files, model_files.shapes())
     shape = replace(shape_of(model), dequantised=method is not None)
     max_length = _max_length(source, positions.context_length(model.config), policy_length)
-    return FrozenPlan(source, model_files, shape, max_length, _choose_engine(source, shape))
+    if overrides := positions.one_rope_table(model.config, max_length):
+        model_files = replace(model_files, overrides=(overrides,))
+    return FrozenPlan(source, model_files, shape, max_length, choose_engine(source, shape))
 
 
 def _read_classifier(source: FrozenModel, model_files: files.ModelFiles, policy_length: int) -> FrozenPlan:
@@ -116,12 +118,11 @@ def _max_length(source: FrozenModel, context: int | None, policy_length: int) ->
             Reason.INVALID_SPEC,
             f"{source.field}.maxLength is {source.max_length}, but the model reads only {context} tokens.",
         )
-    # An engine that scores a whole episode must still have room to sample one token.
-    default = 2 * policy_length + EXTRA_REWARD_TOKENS if source.role == "reward" else policy_length + 1
+    default = 2 * policy_length + EXTRA_REWARD_TOKENS if source.role == "reward" else policy_length
     return source.max_length or min(default, context or default)
 
 
-def _choose_engine(source: FrozenModel, shape: ModelShape) -> Literal["vllm", "transformers"] | None:
+def choose_engine(source: FrozenModel, shape: ModelShape) -> Literal["vllm", "transformers"] | None:
     hosting = source.hosting
     if hosting is None:
         return None

@@ -152,13 +152,15 @@ class LanguageJob:
             self._policy_version += 1
         self._optimizer_steps = stats.optimizer_steps
         is_informative = has_mixed_outcomes if self._algorithm.max_refills else has_signal
-        return {
+        metrics = {
             **stats.metrics,
             **self._take_group_counts(groups),
             "staleness": statistics.fmean(staleness or [0]),
             "maxStaleness": max(staleness, default=0),
-            "noSignalShare": 1 - statistics.fmean(map(is_informative, groups)),
         }
+        if self._algorithm.name != "distill":  # Its signal does not come from differences between rewards.
+            metrics["noSignalShare"] = 1 - statistics.fmean(map(is_informative, groups))
+        return metrics
 
     def publish(self, step: int) -> None:
         """Sends the new weights to the engines. If staleness is allowed, it also starts more groups at once.
@@ -254,7 +256,9 @@ class LanguageJob:
         seed = seeds.derive(self._spec.seed, "train", *task_ref)
         task = self._tasks.mixture.task(task_ref)
         self._held_out_names.discard((task.environment, task.id))
-        request = GroupRequest(task, self._algorithm.group_size, self._training_decoding, seed, steps_done)
+        request = GroupRequest(
+            task, self._algorithm.group_size, self._training_decoding, seed, steps_done, for_training=True
+        )
         return self._dispatcher.start(request)
 
     def _record_finding(self, finding: RewardFinding) -> None:

@@ -23,6 +23,7 @@ from rljob_api.base import Json
 from rljob_api.errors import Refusal, validate
 from rljob_api.reasons import Reason
 from rljob_api.spec import LanguageSpec, RLJobSpec
+from rljob_api.spec.teacher import TEACHER_KEY
 from rljob_api.status import Resolved, RLJobStatus
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
 
     def complete(self, spec: RLJobSpec, origin: Checkpoint | None, scratch: Path) -> LanguageSpec:
         completed = fork.inherit(spec, origin, scratch, _inherited_model)
+        if origin and spec.from_ and spec.from_.resume:
+            completed |= _resumed_teacher(completed, origin)
         language_spec = validate(LanguageSpec, completed, "spec")
         lora = language_spec.model.lora
         if language_spec.mode == "rollout" and lora and lora.adapter:
@@ -119,7 +122,9 @@ class LanguageKind(training.TrainingKind[LanguageSpec, "LanguagePlan"]):
 
         environments = plan.environments.values()
         changes = [change for environment in environments for change in environment.changes_since_first_rules()]
-        traits = EpisodeTraits(reports_loss=plan.spec.is_supervised, changes_since_first_rules=changes)
+        has_rewards = any(settings.has_rewards for settings in plan.spec.environments if settings.weight)
+        reports_loss = plan.spec.is_supervised or (plan.spec.mode == "train" and not has_rewards)
+        traits = EpisodeTraits(reports_loss=reports_loss, changes_since_first_rules=changes)
         recorder = training.open_recorder(plan, plan.bundle, traits, context)
         return training.TrainingRun(plan.spec, recorder, context, create_job)
 
@@ -140,3 +145,23 @@ def _inherited_model(written: Json, origin: Checkpoint) -> Json:
     if commit and model["name"] == origin_model["name"] and not sets_revision:
         model = model | {"revision": commit}
     return {"model": model}
+
+
+def _resumed_teacher(completed: Json, origin: Checkpoint) -> Json:
+    """Returns the `teacher` field of a job with from.resume, if it has one, pinned to the commit that the origin used.
+
+    The origin's teacher is not inherited if it has engines, which the operator would not know of, or brings code.
+    """
+    origin_teacher = origin.manifest.spec.get("teacher")
+    if not origin_teacher:
+        return {}
+    same_algorithm = completed["algorithm"]["name"] == origin.manifest.spec["algorithm"]["name"]
+    can_inherit = same_algorithm and not (origin_teacher.get("inference") or origin_teacher.get("trustRemoteCode"))
+    teacher = completed.get("teacher") or (origin_teacher if can_inherit else None)
+    if not teacher:
+        return {}
+    commit = origin.manifest.resolved.frozen_models[TEACHER_KEY].revision
+    sets_revision = "revision" in completed.get("teacher", {})
+    if commit and teacher["name"] == origin_teacher["name"] and not sets_revision:
+        teacher = teacher | {"revision": commit}
+    return {"teacher": teacher}

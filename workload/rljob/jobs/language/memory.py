@@ -54,6 +54,10 @@ class MemoryInputs:
     """The number of devices that each engine is split across."""
     adapter_parameters: float
     """The number of parameters in one LoRA adapter, or 0 without LoRA."""
+    teacher_shape: ModelShape | None = None
+    """The dimensions of a teacher that the trainer's ranks hold."""
+    loss_reads_reference: bool = False
+    """Whether the user's loss function asks for the reference model's log-probabilities."""
     warm_reference: bool = False
     """Whether the reference model is an sft checkpoint, and so a copy of its own even with a new adapter."""
 
@@ -61,6 +65,11 @@ class MemoryInputs:
     def trained_networks(self) -> int:
         """The number of networks that are trained: the policy, and any critic."""
         return 2 if self.spec.full_algorithm.critic else 1
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether training needs the reference model's log-probabilities."""
+        return self.spec.algorithm.needs_reference or self.loss_reads_reference
 
     @property
     def trained_parameters(self) -> int:
@@ -107,6 +116,16 @@ class MemoryInputs:
         gradients = 0 if self.adapter_parameters else 1
         return (weights + gradients) * dtype_bytes * self.model_shape.layer_expert_parameters / group_size
 
+    def teacher_pass_bytes(self, dtype_bytes: int) -> float:
+        """Returns the peak size of a pass of the teacher, in which only one layer's activations exist at a time."""
+        shape = self.teacher_shape
+        if shape is None:
+            return 0
+        tokens = max(self.max_length, self.backend_settings.micro_batch_tokens)
+        activations = tokens * (3 * shape.width + 3 * shape.inner_width + 2 * shape.routed_width)
+        is_sharded = self.backend_settings.zero == 3 and self.ranks > 1
+        return dtype_bytes * (activations + (shape.layer_expert_parameters if is_sharded else 0))
+
     def rank_memory(self, dtype_bytes: int) -> MemoryUse:
         """Returns the memory that one trainer rank needs, without overheads."""
         parameters = self.model_shape.parameters
@@ -117,12 +136,11 @@ class MemoryInputs:
         model_copies = self.trained_networks
         lora = self.spec.model.lora
         # With a new adapter, the policy without it serves as the reference model.
-        if self.spec.algorithm.needs_reference and (
-            not self.adapter_parameters or (lora and lora.adapter) or self.warm_reference
-        ):
+        if self.needs_reference and (not self.adapter_parameters or (lora and lora.adapter) or self.warm_reference):
             model_copies += 1
 
-        weights = model_copies * dtype_bytes * parameters / weight_shards
+        teacher_parameters = self.teacher_shape.parameters if self.teacher_shape else 0
+        weights = dtype_bytes * (model_copies * parameters + teacher_parameters) / weight_shards
         gradients = FP32_BYTES * self.trained_parameters / gradient_shards
         optimizer = OPTIMIZER_BYTES * self.trained_parameters / self.ranks
         activations = self.activation_bytes(dtype_bytes)
@@ -134,7 +152,8 @@ class MemoryInputs:
             # For each parameter the host holds that state (12 bytes), and copies of the gradient (4) and of the new
             # weight (2). ZeRO-3 takes 2 bytes more.
             offloaded = (20 if zero == 3 else 18) * self.trained_parameters / self.ranks
-        while_training = persistent + activations + self.gathered_expert_bytes(dtype_bytes)
+        policy_pass = activations + self.gathered_expert_bytes(dtype_bytes)
+        while_training = persistent + max(policy_pass, self.teacher_pass_bytes(dtype_bytes))
         if not self._shares_gpus:
             return MemoryUse(device=while_training, host=offloaded)
 
@@ -235,15 +254,21 @@ class MemoryInputs:
         # vLLM has its cache in two processes. A rank has one for each network.
         caches = 2 if group.role == "inference" or self.spec.colocated else 0
         if group.role == "trainer":
-            caches += self.trained_networks + self.spec.algorithm.needs_reference
+            caches += self.trained_networks + self.needs_reference + bool(self.teacher_shape)
         return max(group.gpus, 1) * caches * image_reader.CACHE_BYTES
 
     def _loading_bytes(self, group: WorkerGroup, dtype_bytes: int) -> int:
         """Returns the host memory that a GPU pod takes to load the model. Memory-mapped weights take none."""
-        copies = 1 if self.model_shape.dequantised else 0
-        if group.role == "trainer" and self.model_shape.copied:
-            copies = 1 if self.backend_settings.zero == 3 else group.gpus
-        return copies * dtype_bytes * self.model_shape.parameters
+
+        def loading_bytes(shape: ModelShape) -> int:
+            copies = 1 if shape.dequantised else 0
+            if group.role == "trainer" and shape.copied:
+                copies = 1 if self.backend_settings.zero == 3 else group.gpus
+            return copies * dtype_bytes * shape.parameters
+
+        # The trainer loads a teacher once the policy has left the host.
+        teacher_bytes = loading_bytes(self.teacher_shape) if self.teacher_shape and group.role == "trainer" else 0
+        return max(loading_bytes(self.model_shape), teacher_bytes)
 
 
 def estimate_pods(inputs: MemoryInputs, downloads: bool) -> dict[str, ResourceEstimate]:

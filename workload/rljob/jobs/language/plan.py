@@ -27,6 +27,8 @@ from rljob.jobs.language import (
     origin_tasks,
     resuming,
     sequence_checks,
+    teacher_checks,
+    teacher_tower,
     warm_start,
 )
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
@@ -45,10 +47,11 @@ from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
 from rljob_api.sandboxes import SandboxTemplate
 from rljob_api.spec import EnvironmentSpec, LanguageSpec, LoraSpec, SamplingSpec, supervised
+from rljob_api.spec.teacher import TEACHER_KEY
 from rljob_api.status import CheckpointRef, Resolved
 
 DEFAULT_MAX_NEW_TOKENS = 1024
-# A model with more parameters than this is trained with ZeRO-3 by default, if it has several ranks.
+# Several ranks use ZeRO-3 by default if they hold a model with more parameters than this.
 ZERO_3_MIN_PARAMETERS = 3_000_000_000
 
 
@@ -99,6 +102,10 @@ class LanguagePlan:
         return self.model_plan.adapter.settings if self.model_plan.adapter else None
 
     @property
+    def teacher(self) -> FrozenPlan | None:
+        return self.frozen.get(TEACHER_KEY)
+
+    @property
     def sends_over_nccl(self) -> bool:
         """Whether the weights reach the engines over NCCL, and not gloo.
 
@@ -124,6 +131,7 @@ class LanguagePlan:
             del section["pod"]
         for reward_model in spec.get("rewardModels", ()):
             del reward_model["pod"]
+        spec.get("teacher", {}).get("inference", {}).pop("pod", None)
         spec["environments"] = [environment.stored_settings() for environment in self.environments.values()]
         del spec["evaluation"]["video"]
         # The stored spec must stay valid, and these fields are refused where they do not apply, even if empty.
@@ -178,6 +186,7 @@ def read(
     earlier: Resolved | None,
     origin: Checkpoint | None,
     tools: Mapping[str, Sequence[Json]] | None = None,
+    loss_arguments: Sequence[str] | None = None,
     reads_images: bool = False,
 ) -> LanguagePlan:
     """Reads the model's configuration, the tokenizer and the tasks, and returns the plan. It loads no weights.
@@ -191,12 +200,11 @@ def read(
             edition of `rljob.envs.rules`, and lists `paused` and `without_success`. None in a new run's preflight.
         origin: The checkpoint that spec.from names.
         tools: Each environment's tool schemas, by name. If None, their length in tokens is taken from `earlier`.
+        loss_arguments: The value of `Resolved.loss_arguments`. If None, it is taken from `earlier`.
         reads_images: Whether an environment is known to give images, even if its tasks have none.
     """
-    stored_lora = earlier.lora if earlier else None
-    if origin and not stored_lora:
-        stored_lora = model_plan.stored_lora(origin.manifest)
-    planned_model = model_plan.read(spec.model, workspace.base, notice, earlier, stored_lora)
+    planned_model, frozen = _read_models(spec, workspace, notice, earlier, origin)
+    teacher = frozen.get(TEACHER_KEY)
     model = planned_model.files
     model_shape = planned_model.shape
     expert_checks.require_spreadable(spec.trainer, model_shape)
@@ -217,6 +225,8 @@ def read(
             "The model has no chat template, so messages are joined as plain text. spec.model.chatTemplate sets one."
         )
 
+    if loss_arguments is None:
+        loss_arguments = earlier.loss_arguments if earlier else []
     if tools is not None:
         tool_tokens = [count_tool_tokens(chat, tools.get(environment.name, ())) for environment in spec.environments]
     else:
@@ -239,10 +249,13 @@ def read(
         planned_model = model_plan.with_tower(planned_model, spec.model)
         model_shape = planned_model.shape
         image_checks.require_supported(spec, model_shape)
+        if teacher:
+            teacher = frozen[TEACHER_KEY] = teacher_tower.with_tower(teacher, planned_model)
     engine = _choose_engine(spec, planned_model, notice) if spec.has_engines else None
-    frozen = frozen_plan.read_all(spec, workspace.base, max_length, earlier)
-    reference = warm_start.find_reference(origin) if spec.mode == "train" and spec.algorithm.needs_reference else None
-    memory_inputs = replace(make_memory_inputs(spec, model_shape, max_length), warm_reference=reference is not None)
+    teacher_shape = teacher.shape if teacher and not teacher.source.hosting else None
+    memory_inputs = make_memory_inputs(spec, model_shape, max_length, teacher_shape, loss_arguments)
+    reference = warm_start.find_reference(origin) if spec.mode == "train" and memory_inputs.needs_reference else None
+    memory_inputs = replace(memory_inputs, warm_reference=reference is not None)
     has_cache_volume = "HF_HOME" in os.environ or "HF_HUB_CACHE" in os.environ or model_cache.is_in_use()
     downloads_to_pod = model.revision is not None and not has_cache_volume
     needs = memory.estimate_pods(memory_inputs, downloads=downloads_to_pod)
@@ -265,6 +278,7 @@ def read(
         rules=rules,
         paused=paused,
         tool_tokens=tool_tokens if any(tool_tokens) else [],
+        loss_arguments=list(loss_arguments),
         origin=CheckpointRef(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
     )
 
@@ -296,16 +310,42 @@ def read(
     return plan.without_success_in(earlier.without_success) if earlier else plan
 
 
-def make_memory_inputs(spec: LanguageSpec, model_shape: ModelShape, max_length: int) -> memory.MemoryInputs:
+def _read_models(
+    spec: LanguageSpec, workspace: Workspace, notice: Notice, earlier: Resolved | None, origin: Checkpoint | None
+) -> tuple[model_plan.ModelPlan, dict[str, FrozenPlan]]:
+    """Returns the plans of the policy and of the frozen models. A teacher's context limits the default maxLength."""
+    stored_lora = earlier.lora if earlier else None
+    if origin and not stored_lora:
+        stored_lora = model_plan.stored_lora(origin.manifest)
+    policy = model_plan.read(spec.model, workspace.base, notice, earlier, stored_lora)
+    frozen = frozen_plan.read_all(spec, workspace.base, policy.max_length, earlier)
+    if teacher := frozen.get(TEACHER_KEY):
+        if teacher.max_length < policy.max_length and not spec.model.max_length:
+            within_teacher = spec.model.updated(max_length=teacher.max_length)
+            policy = model_plan.read(within_teacher, workspace.base, lambda text: None, earlier, stored_lora)
+        teacher_checks.check(spec, teacher, policy.chat, policy.max_length, (lambda text: None) if earlier else notice)
+    return policy, frozen
+
+
+def make_memory_inputs(
+    spec: LanguageSpec,
+    model_shape: ModelShape,
+    max_length: int,
+    teacher_shape: ModelShape | None = None,
+    loss_arguments: Sequence[str] = (),
+) -> memory.MemoryInputs:
     """Resolves the trainer's defaults, and returns all that the memory estimate depends on."""
+    largest_parameters = max(model_shape.parameters, teacher_shape.parameters if teacher_shape else 0)
     return memory.MemoryInputs(
         spec=spec,
         model_shape=model_shape,
-        backend_settings=_resolve_backend_settings(spec, model_shape, max_length),
+        backend_settings=_resolve_backend_settings(spec, largest_parameters, max_length),
         max_length=max_length,
         ranks=spec.trainer.ranks,
         tensor_parallel=spec.inference.tensor_parallel,
         adapter_parameters=model_shape.adapter_parameters,
+        teacher_shape=teacher_shape,
+        loss_reads_reference="reference_log_probs" in loss_arguments,
     )
 
 
@@ -318,7 +358,7 @@ def _choose_engine(spec: LanguageSpec, model: model_plan.ModelPlan, notice: Noti
     return engine
 
 
-def _resolve_backend_settings(spec: LanguageSpec, model_shape: ModelShape, max_length: int) -> BackendSettings:
+def _resolve_backend_settings(spec: LanguageSpec, largest_parameters: int, max_length: int) -> BackendSettings:
     trainer = spec.trainer
     has_gpus = trainer.gpus > 0
     micro_batch_tokens = trainer.micro_batch_tokens or (8192 if has_gpus else 1024)
@@ -326,7 +366,7 @@ def _resolve_backend_settings(spec: LanguageSpec, model_shape: ModelShape, max_l
     if gradient_checkpointing is None:
         gradient_checkpointing = has_gpus or max(micro_batch_tokens, max_length) > 2048
     return BackendSettings(
-        zero=trainer.deepspeed.zero or _default_zero_stage(spec, model_shape),
+        zero=trainer.deepspeed.zero or _default_zero_stage(spec, largest_parameters),
         offload=trainer.deepspeed.offload,
         config=redaction.resolve_config(trainer.deepspeed.config),
         micro_batch_tokens=micro_batch_tokens,
@@ -336,11 +376,11 @@ def _resolve_backend_settings(spec: LanguageSpec, model_shape: ModelShape, max_l
     )
 
 
-def _default_zero_stage(spec: LanguageSpec, model_shape: ModelShape) -> int:
+def _default_zero_stage(spec: LanguageSpec, largest_parameters: int) -> int:
     if spec.trainer.spreads_experts:
         return 3
     if spec.trainer.ranks > 1:
-        return 3 if model_shape.parameters > ZERO_3_MIN_PARAMETERS else 2
+        return 3 if largest_parameters > ZERO_3_MIN_PARAMETERS else 2
     # One rank has nothing to shard, and ZeRO-2 would still copy every pass's gradient through its buckets.
     return 2 if spec.trainer.deepspeed.offload else 1
 

@@ -21,6 +21,7 @@ from rljob.jobs.language import (
     frozen_memory,
     local_hosting,
     resuming,
+    teacher_checks,
 )
 from rljob.jobs.language.plan import LanguagePlan, read
 from rljob.runs import spec_diff
@@ -42,6 +43,7 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
     notice = inputs.notice
     if previous is None:
         evaluation_checks.check_metric(spec)
+    evaluation_checks.require_rewards_for_distill(spec)
     unchanged = resuming.unchanged_environments(previous, spec, inputs.bundle.digest) if previous else set()
     earlier = resuming.carry_over_resolved(previous, spec, unchanged) if previous else None
     rules = earlier.rules if earlier else CURRENT_RULES
@@ -58,9 +60,10 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
         for name, environment in environments.items():
             stack.push_async_callback(environment.close)
             tools[name] = await environment.import_code(locations[name])
-        await _check_algorithm_functions(spec, code, search_path_hint)
+        loss_arguments = await _check_algorithm_functions(spec, code, search_path_hint)
+        teacher_checks.require_use(spec, loss_arguments)
 
-        plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools)
+        plan = read(spec, workspace, notice, inputs.bundle, earlier, inputs.origin, tools, loss_arguments)
         plan = _check_resources(plan, notice)
         for routing_warning in fit_checks.routing_warnings(plan.memory_inputs):
             notice(routing_warning)
@@ -86,7 +89,17 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
             checks[name] = await _check_environment(environment, context, workspace)
         if plan.chat.has_rendered_images and not plan.model.reads_images:
             # Only an environment's first observation has shown this. The user has had all notices already.
-            plan = read(spec, workspace, _no_notice, inputs.bundle, earlier, inputs.origin, tools, reads_images=True)
+            plan = read(
+                spec,
+                workspace,
+                _no_notice,
+                inputs.bundle,
+                earlier,
+                inputs.origin,
+                tools,
+                loss_arguments,
+                reads_images=True,
+            )
             plan = _check_resources(plan, _no_notice)
         # An unchanged environment keeps the result of the preflight that accepted it.
         without_success = [name for name in checks if not checks[name].rewards_decide_success and name not in unchanged]
@@ -122,8 +135,12 @@ def _start_sandboxes(spec: LanguageSpec, inputs: JobInputs, stack: contextlib.As
     return stack.enter_context(contextlib.closing(SandboxClient(sandbox_broker.address)))
 
 
-async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, search_path_hint: str) -> None:
-    """Calls the user's advantage and loss functions on synthetic episodes, and refuses the job if either fails."""
+async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, search_path_hint: str) -> list[str]:
+    """Calls the user's advantage and loss functions on synthetic episodes, and refuses the job if either fails.
+
+    Returns the value of `Resolved.loss_arguments`.
+    """
+    results = {}
     timeout = max(parse_duration(spec.timeouts.call), MIN_IMPORT_SECONDS)
     for name, settings in (("advantage", spec.algorithm.advantage), ("loss", spec.algorithm.loss)):
         if not settings.function:
@@ -131,13 +148,14 @@ async def _check_algorithm_functions(spec: LanguageSpec, code: CodeLocation, sea
         adapter = f"rljob.training.plugins:Users{name.title()}"
         pool = UserCodePool(settings.function, adapter, {"config": settings.config}, code, 1, timeout)
         try:
-            await pool.call("probe", timeout)
+            results[name] = await pool.call("probe", timeout)
         except UserCodeError as error:
             hint = f" {search_path_hint}" if error.kind == "NoSuchModule" else ""
             message = f"spec.algorithm.{name}.function {settings.function} {error}{hint}."
             raise Refusal(Reason.INVALID_FUNCTION, message) from None
         finally:
             pool.close()
+    return list(results.get("loss", ()))
 
 
 async def _check_environment(environment: Environment, context: CheckContext, workspace: Workspace) -> EnvironmentCheck:

@@ -22,7 +22,7 @@ FILE_USES = {"train": "Trained on", "heldOut": "Held out from", "ignored": "Igno
 
 
 def headline(plan: LanguagePlan) -> str:
-    """Returns a line each about the job's model, its trainer and engines, and any adapter, tower or reward model."""
+    """Returns a line each about the job's model, its trainer and engines, and any adapter, tower or frozen model."""
     spec = plan.spec
     resolved = plan.resolved
     if spec.ranks:
@@ -48,8 +48,17 @@ def headline(plan: LanguagePlan) -> str:
         adapter = f"\nLoRA of rank {plan.lora.rank} on {resolved.lora.layers} layers ({names}){origin}."
     return (
         f"{spec.model.name} ({resolved.parameters / 1e6:,.1f}M parameters): {work}\n"
-        f"{ranks}{engines}{adapter}{_tower_line(plan)}{_reward_model_lines(plan)}"
+        f"{ranks}{engines}{adapter}{_tower_line(plan)}{_teacher_line(plan)}{_reward_model_lines(plan)}"
     )
+
+
+def _teacher_line(plan: LanguagePlan) -> str:
+    teacher = plan.teacher
+    if teacher is None:
+        return ""
+    hosting = teacher.source.hosting
+    place = f". Engines: {hosting.copies} ({teacher.engine})" if hosting else ", in the trainer's ranks"
+    return f"\nTeacher {teacher.source.settings.name} ({teacher.shape.parameters / 1e6:,.1f}M parameters){place}."
 
 
 def _reward_model_lines(plan: LanguagePlan) -> str:

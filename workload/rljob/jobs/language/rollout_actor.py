@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from rljob.envs.tasks import Task
     from rljob.episodes import Episode, Reply, Trajectory
     from rljob.inference.classifier_engine import ClassifierInput, Logits
-    from rljob.inference.engine import EpisodeRef, SampleRequest
+    from rljob.inference.engine import EpisodeRef, SampleRequest, ScoreRequest
     from rljob.rollout.engine_router import EngineClient
     from rljob.rollout.worker import GroupRequest, RolloutConfig, RolloutWorker
 
@@ -68,7 +68,11 @@ class RolloutActor(Actor):
         assert self._worker
         for key, actors in actors_by_key.items():
             replicas = [
-                Replica(functools.partial(self._generate, actor), functools.partial(self._classify, actor))
+                Replica(
+                    functools.partial(self._generate, actor),
+                    functools.partial(self._classify, actor),
+                    functools.partial(self._score, actor),
+                )
                 for actor in actors
             ]
             self._worker.hosted[key].replace(replicas)
@@ -79,14 +83,17 @@ class RolloutActor(Actor):
         Returns each `Episode` (messages and reward) for the driver, and each `Trajectory` (token rows) for the trainer.
         A fault has no trajectory, so the second list may be shorter.
         """
-        from rljob.episodes import to_trajectories
+        worker = self._worker
+        assert worker
 
-        assert self._worker
-        task = asyncio.create_task(self._worker.run_group(group))
+        async def run() -> tuple[list[Episode], list[Trajectory]]:
+            rollouts = await worker.run_group(group)
+            return [rollout.episode for rollout in rollouts], await worker.to_trajectories(group, rollouts)
+
+        task = asyncio.create_task(run())
         self._running_groups.add(task)
         task.add_done_callback(self._running_groups.discard)
-        rollouts = await task
-        return [rollout.episode for rollout in rollouts], to_trajectories(rollouts)
+        return await task
 
     async def tokenise(self, tasks: Sequence[Task]) -> list[Trajectory]:
         """Returns the rows of a supervised job's tasks. The event loop stays free for health checks meanwhile."""
@@ -129,6 +136,11 @@ class RolloutActor(Actor):
         logits = await _engine_result(actor.call(ClassifierActor.classify, inputs))
         self._replies += 1
         return logits
+
+    async def _score(self, engine: Handle[EngineActor], request: ScoreRequest) -> list[float]:
+        scores = await _engine_result(engine.call(EngineActor.score, request))
+        self._replies += 1
+        return scores
 
     async def _admit(self, engine: Handle[EngineActor], episode: EpisodeRef) -> None:
         await _engine_result(engine.call(EngineActor.admit, episode))

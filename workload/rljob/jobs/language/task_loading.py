@@ -75,9 +75,11 @@ class TaskLoader:
         """Returns the maximum number of tasks to hold out: the environment's evaluation.episodes, or else the job's.
 
         A benchmark (weight 0) with a finite number of tasks ignores the job's limit, unless that is 0 or the run is
-        under edition 1 of the rules.
+        under edition 1 of the rules. Distillation has nothing to measure on the tasks of a dataset without rewards.
         """
         settings = environment.settings
+        if environment.spec.algorithm.name == "distill" and not settings.has_rewards:
+            return 0
         if settings.evaluation and settings.evaluation.episodes is not None:
             return settings.evaluation.episodes
         default = environment.spec.evaluation.episodes
