@@ -8,12 +8,14 @@ import pytest
 from playwright.sync_api import expect
 
 from rljob import images
-from rljob.episodes import Episode
+from rljob.episodes import Episode, LossSum
+from rljob.runs.training_recorder import METRIC_BY_PHASE, TrainingRecorder
 from rljob.storage import episode_images
+from rljob.storage.folder import RunFolder, RunRecord
 from rljob_cli.jobs.runs import RunReader, open_folder
 from rljob_cli.report import images as report_images
 from rljob_cli.report import page as report
-from tests.support import browser, folders, needs, recorders, runs
+from tests.support import browser, folders, jobs, needs, recorders, runs
 from tests.support.s3 import BUCKET
 
 MARKUP = '</script><img src="x" onerror="alert(1)"><script>alert(2)</script><!-- &amp; 日本語 \U0001f600'
@@ -193,3 +195,19 @@ def test_what_cannot_be_reported_is_refused_by_name(tmp_path):
         done = runs.rljob("report", *arguments, cwd=tmp_path)
         assert (done.returncode, phrase in done.stderr, "Traceback" in done.stderr) == (2, True, False), done.stderr
     assert len(runs.lines(good / "metrics.jsonl")) == 2
+
+
+def test_a_supervised_run_shows_its_training_and_held_out_loss(show, tmp_path):
+    spec = jobs.spec(**jobs.SFT, evaluation={"metric": "loss"})
+    folder = RunFolder(tmp_path / "run", "run")
+    folder.claim(1)
+    recorder = TrainingRecorder(spec, RunRecord(name="sft", spec=spec.to_json(), resolved=jobs.RESOLVED), folder, dict)
+    recorder.open()
+    recorder.record_evaluation(0, [], {"chats": LossSum(30.0, 10)})
+    for step in (1, 2):
+        metrics = recorder.record_evaluation(step, [], {"chats": LossSum(20.0 / step, 10)})
+        recorder.record_step(step, [], metrics | {"loss": 2.5 / step}, dict.fromkeys(METRIC_BY_PHASE, 1.0))
+    page = show(tmp_path / "run")
+    expect(page.locator("table").first).to_contain_text("loss 3 → loss 1")
+    expect(page.locator("#loss")).to_contain_text("held out")
+    assert page.locator("#reward").count() == 0

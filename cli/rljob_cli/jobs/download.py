@@ -14,6 +14,7 @@ from rljob.storage.layout import (
     ENTRYPOINT_FOLDER,
     EVALUATIONS_FILE,
     EXPORT_FOLDER,
+    IMITATED_FOLDER,
     LOCK_FILE,
     MANIFEST_FILE,
     METRICS_FILE,
@@ -55,6 +56,8 @@ def copy_run(run: RunReader, path: Path, with_episodes: bool, checkpoint_name: s
     immutable_folders = []
     if with_episodes:
         immutable_folders += [episode_files.FOLDER, SUSPECTS_FOLDER]
+    if checkpoint:  # An sft run resumes only with its copy of another run's episodes.
+        immutable_folders.append(IMITATED_FOLDER)
     if exported:
         immutable_folders.append(EXPORT_FOLDER)
     immutable_files: dict[str, int] = {}

@@ -4,6 +4,7 @@
 const runs = JSON.parse(document.getElementById("runs").textContent);
 for (const [path, url] of runs.flatMap((run) => Object.entries(run.images))) imageUrls.set(path, url);
 const hasSeveralRuns = runs.length > 1;
+const hasLosses = runs.some((run) => run.spec.algorithm?.name === "sft");
 const LARGE_LAYOUT = { ...DEFAULT_LAYOUT, width: 580, height: 250 };
 const FULL_WIDTH_LAYOUT = { ...DEFAULT_LAYOUT, width: 1180, height: 300 };
 const PHASE_LABELS = { sampleSeconds: "sampling", learnSeconds: "learning", sendSeconds: "sending weights" };
@@ -59,7 +60,8 @@ function metricLines(path, { withHeldOut = false } = {}) {
   ]);
 }
 
-function formatHeldOut({ reward, faulted, lost = 0 }) {
+function formatHeldOut({ reward, loss, faulted, lost = 0 }) {
+  if (reward == null) return `loss ${formatNumber(loss)}`;
   const unscored = faulted || lost ? ` (${formatCount(faulted)} faulted, ${formatCount(lost)} lost)` : "";
   return formatNumber(reward) + unscored;
 }
@@ -93,7 +95,7 @@ function overviewRow(run) {
 
 // Returns a table with a row for each run, followed by the messages of the runs' statuses and true conditions.
 function overview() {
-  const headings = ["Run", "Phase", "Step", "Held-out reward", "pass@k", "Best", "Episodes", "Restarts", "Algorithm", "Model"];
+  const headings = ["Run", "Phase", "Step", hasLosses ? "Held-out" : "Held-out reward", "pass@k", "Best", "Episodes", "Restarts", "Algorithm", "Model"];
   const notes = runs.flatMap((run) => {
     const trueConditions = (run.status.conditions ?? []).filter((condition) => condition.status === "True");
     const messages = [run.status.message, ...trueConditions.map((condition) => condition.message)].filter(Boolean);
@@ -117,9 +119,22 @@ function rewardCharts() {
   const pathsAndTitles = [
     ["reward", environments.length === 1 ? `Reward in ${environments[0][1]}` : "Reward in all environments"],
   ];
-  if (environments.length > 1) pathsAndTitles.push(...environments.map(([path, name]) => [path, `Reward in ${name}`]));
+  const hasOverallReward = metricsMatching(/^reward$/).length > 0;
+  if (environments.length > 1 || !hasOverallReward) {
+    pathsAndTitles.push(...environments.map(([path, name]) => [path, `Reward in ${name}`]));
+  }
   pathsAndTitles.push(...chartedPassAtKPaths().map((path) => [path, path]));
   if (rewardParts.length > 1) pathsAndTitles.push(...rewardParts.map(([path, label]) => [path, `The part ${label}`]));
+  const layout = pathsAndTitles.length > 1 ? LARGE_LAYOUT : FULL_WIDTH_LAYOUT;
+  return html("div", { class: "charts large" },
+    pathsAndTitles.map(([path, title]) => chart(title, metricLines(path, { withHeldOut: true }), layout)));
+}
+
+// Returns the charts of supervised runs' training and held-out loss, with each environment's if there are several.
+function lossCharts() {
+  const environments = metricsMatching(/^environments\/([^/]+)\/loss$/);
+  const pathsAndTitles = [["loss", "Loss"]];
+  if (environments.length > 1) pathsAndTitles.push(...environments.map(([path, name]) => [path, `Loss in ${name}`]));
   const layout = pathsAndTitles.length > 1 ? LARGE_LAYOUT : FULL_WIDTH_LAYOUT;
   return html("div", { class: "charts large" },
     pathsAndTitles.map(([path, title]) => chart(title, metricLines(path, { withHeldOut: true }), layout)));
@@ -225,13 +240,17 @@ function settingsTables() {
   ];
 }
 
-// Returns the section with the curve that a run is judged by.
-function leadingSection() {
+// Returns the sections with the curves that a run is judged by.
+function leadingSections() {
   const isTrainedOn = (path) => runs.some((run) => run.trained[path]?.length);
   const hasRewards = isTrainedOn("reward") || runs.some((run) => run.heldOut.reward?.length);
-  if (hasRewards || !isTrainedOn("teacherKl")) return section("Reward", rewardCharts());
+  if (hasLosses) {
+    const hasAnyReward = metricsMatching(/(^|\/)reward$/).length > 0;
+    return [section("Loss", lossCharts()), ...(hasAnyReward ? [section("Reward", rewardCharts())] : [])];
+  }
+  if (hasRewards || !isTrainedOn("teacherKl")) return [section("Reward", rewardCharts())];
   const divergence = chart(METRIC_TITLES.teacherKl, metricLines("teacherKl"), FULL_WIDTH_LAYOUT);
-  return section("Distillation", html("div", { class: "charts large" }, divergence));
+  return [section("Distillation", html("div", { class: "charts large" }, divergence))];
 }
 
 const auditedRuns = runs.filter((run) => run.findings.count > 0);
@@ -239,7 +258,7 @@ document.title = hasSeveralRuns ? `${runs.length} runs` : runs[0].name;
 document.querySelector("main").replaceChildren(
   html("h1", {}, document.title),
   ...overview(),
-  leadingSection(),
+  ...leadingSections(),
   ...(auditedRuns.length ? [section("Suspect tasks", auditedRuns.map(auditFindings))] : []),
   section("Episodes", episodeBrowser(runs)),
   section("Training", trainingCharts()),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rljob.envs import registry
 from rljob.envs.dataset import reward_checks
 from rljob.envs.dataset.environment import DatasetEnvironment
 from rljob.envs.dataset.scoring import CombinedScore, Completion, Scorer
@@ -75,7 +76,7 @@ def score(
             notice=notice,
             rules=CURRENT_RULES,
         )
-        splits = DatasetEnvironment(settings, spec).tasks(context, field)
+        splits = registry.create(settings, spec).tasks(context, field)
         task_count = len(splits.all_tasks) + len(splits.separate_held_out)
         for reply in replies:
             if not 0 <= reply.task < task_count:
