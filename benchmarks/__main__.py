@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import comparison
 
-GPU_BENCHMARKS = ("grpo", "trainer", "rollouts", "turns")
+GPU_BENCHMARKS = ("grpo", "trainer", "rollouts", "turns", "sft")
 BENCHMARKS = (
     *GPU_BENCHMARKS,
     "asynchrony",
