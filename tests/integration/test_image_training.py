@@ -142,6 +142,7 @@ def long(*values):
         long("Gemma 3", "trained", {"zero": 3, "sequence_parallel": 2}, []),
         long("Qwen3.5", "frozen", {"zero": 3}, [NOT_SHARED]),
         long("Qwen3.5", "trained", {"zero": 1, "micro_batch_tokens": 64}, [NOT_SHARED]),
+        long("Qwen3.5-MoE", "frozen", {"zero": 3, "expert_parallel": 2}, [NOT_SHARED]),
         long("Gemma 4", "frozen", {"zero": 2}, [NOT_CHUNKED]),
         long("SmolVLM", "frozen", {"zero": 3, "micro_batch_tokens": 64}, []),
         long("SmolVLM", "trained", {"zero": 2, "micro_batch_tokens": 64}, []),
@@ -160,6 +161,16 @@ def test_a_step_on_two_ranks_has_the_models_own_gradient(ranks, folder_of, famil
     # One rank has an image and the other only text, and then neither has any.
     assert ranks(2).learn([batch[0], batch[-1]], step=2)["gradientNorm"] > 0
     assert ranks(2).learn([batch[-1]], step=3)["gradientNorm"] > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("family", "zero"), [("Llama 4", 2), ("Llama 4", 3), ("Gemma 3", 1)])
+def test_bf16_only_rounds_what_a_tower_computes(ranks, folder_of, family, zero):
+    """Llama 4's tower has a complex buffer, which a careless cast would ruin."""
+    folder = folder_of(family)
+    batch, _ = batch_and_gradient(folder)
+    ranks(2).start(config_of(folder, zero=zero, bf16=True))
+    assert ranks(2).learn(batch)["mismatch"] < 0.01
 
 
 @pytest.mark.long

@@ -2,6 +2,8 @@
 
 import numpy as np
 import PIL.Image
+import pyarrow
+import pyarrow.parquet
 import torch
 import transformers
 from tokenizers import AddedToken
@@ -166,3 +168,25 @@ def prompt_of(folder, messages):
     """Returns the `ModelInput` for a reply to the messages."""
     chat = ChatTokenizer(folder, ModelSpec(name="tiny"))
     return chat.to_input(chat.render(messages), images_of(messages))
+
+
+def write_verl_parquet(path, images, answers, question):
+    """Writes a task for each image, with the columns that verl's datasets have."""
+    rows = [
+        {
+            "data_source": "pictures",
+            "prompt": [{"role": "user", "content": f"<image>{question}"}],
+            "images": [{"bytes": image.data, "path": None}],
+            "reward_model": {"style": "rule", "ground_truth": answer},
+            "extra_info": {"index": index},
+        }
+        for index, (image, answer) in enumerate(zip(images, answers, strict=True))
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path
+
+
+def coloured(colour, rng, size=(64, 64)):
+    """Returns an `Image` of one RGB colour, with noise that makes each a different one."""
+    pixels = np.add(colour, rng.normal(0, 12, (size[1], size[0], 3))).clip(0, 255)
+    return Image.from_pil(PIL.Image.fromarray(pixels.astype(np.uint8)))

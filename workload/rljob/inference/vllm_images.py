@@ -18,6 +18,8 @@ from rljob.models.image_processor import ImageProcessor
 from rljob_api.errors import Failure
 from rljob_api.reasons import Reason
 
+MAX_REMEMBERED_IMAGES = 4096
+
 
 class VllmImages:
     """Processes images through vLLM's cache, which sends an image's pixels to vLLM's core once for all requests."""
@@ -42,6 +44,8 @@ class VllmImages:
             with contextlib.suppress(ValueError):  # The cache has dropped one of the images.
                 processed = await self._process(images, self._cached)
         processed = processed or await self._process(images, ())
+        if len(self._cached) > MAX_REMEMBERED_IMAGES:
+            self.forget()
         self._cached.update(image.digest for image in images)
 
         ranges = []

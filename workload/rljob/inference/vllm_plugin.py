@@ -21,6 +21,7 @@ def plug_in() -> None:
         if multiprocessing.parent_process():
             keep_cpu_experts_with_lora()
             allow_seeds_in_cpu_chunked_prefill()
+            keep_pixels_of_cached_images()
         if multiprocessing.current_process().name.startswith("EngineCore"):
             threading.Thread(target=_exit_with_parent, daemon=True).start()
 
@@ -61,6 +62,24 @@ def keep_cpu_experts_with_lora() -> None:
         return select_backend(moe_config, **options)
 
     method.select_unquantized_moe_backend = select_without_lora
+
+
+def keep_pixels_of_cached_images() -> None:
+    """Makes vLLM give its older model runner the pixels of an image even if the prefix cache already covers it.
+
+    That runner is not sent them again when a weight update clears the cache, and the core then exits with an error.
+    """
+    from vllm.v1.core.sched.output import NewRequestData
+
+    from_request = NewRequestData.from_request
+
+    def from_request_with_pixels(request: Any, *args: Any, **kwargs: Any) -> Any:
+        data = from_request(request, *args, **kwargs)
+        if data.prefill_token_ids is None:  # Only the newer runner gets these, and it gets a resumed request anew.
+            data.mm_features = request.mm_features
+        return data
+
+    NewRequestData.from_request = staticmethod(from_request_with_pixels)
 
 
 def allow_seeds_in_cpu_chunked_prefill() -> None:

@@ -36,6 +36,9 @@ class WorkerReceiver(WeightTransferEngine):  # type: ignore[misc]
         silenced = ["RotaryEmbedding: "]
         if getattr(self.model_config.hf_text_config, "tie_word_embeddings", False):
             silenced.append("ParallelLMHead: ")
+        multimodal = self.model_config.multimodal_config
+        if multimodal and multimodal.get_limit_per_prompt("image"):
+            silenced.append("Failed to load weights")  # It names a frozen tower's layers only by their classes.
         logging.getLogger(finalize_layerwise_reload.__module__).addFilter(
             lambda record: not any(layer in record.getMessage() for layer in silenced)
         )

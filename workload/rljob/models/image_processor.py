@@ -11,7 +11,7 @@ import numpy as np
 import PIL.Image
 import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoProcessor
+from transformers import AutoConfig
 
 from rljob.images import Image
 from rljob_api.errors import Refusal
@@ -46,7 +46,10 @@ class ImageProcessor:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         try:
-            self.processor: Any = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            # Only this attribute imports the processors, which would slow every job on text.
+            self.processor: Any = transformers.AutoProcessor.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
             self.token_id: int = config.image_token_id
             """The id of the image token."""
             self.placeholder = str(self.processor.image_token)

@@ -89,7 +89,7 @@ class ImageReader:
         # The model would take a sampled image token for part of an image, so only its embedding layer gets to see it.
         in_image_BT = torch.from_numpy(is_image_BT).to(input_BT.device)
         self._strays = ((input_BT == self.processor.token_id) & ~in_image_BT, in_image_BT)
-        stand_in = structure.setting(self._trunk.config, "pad_token_id") or 0
+        stand_in = structure.size(self._trunk.config, "pad_token_id") or 0
         return {"input_ids": input_BT.masked_fill(self._strays[0], stand_in), "mm_encoder_outputs": {"image": selected}}
 
     def token_types(self, sources_BTS: Sources, device: torch.device) -> dict[str, Tensor]:
