@@ -20,6 +20,7 @@ BENCHMARKS = (
     "start",
     "ceiling",
     "learning",
+    "images",
     "seeds",
     "reward_model",
     "data_memory",

@@ -376,6 +376,27 @@ BUGS = [
         CHEATS + "[git]",
     ),
     Bug(
+        "rows share a prefix across different images",
+        "episodes.py",
+        "^= int(placed.image.digest[:16], 16) >> 1",
+        "^= 0",
+        "tests/integration/test_image_training.py::test_rows_that_differ_only_in_their_image_each_get_their_own_log_probabilities",
+    ),
+    Bug(
+        "a turn is merged into a row with other images",
+        "episodes.py",
+        "if placed.start < earlier.length) == earlier.images",
+        "if placed.start < earlier.length) is not None",
+        "tests/integration/test_image_prompts.py::test_a_turn_continues_another_only_if_it_has_the_same_images",
+    ),
+    Bug(
+        "an engine keeps the features of a tower's earlier weights",
+        "inference/transformers_engine.py",
+        "if self._images and self._tower_changes:",
+        "if False:",
+        "tests/integration/test_image_jobs.py::test_a_family_trains_on_images_and_its_export_sees[Qwen3.5-trainTower-transformers]",
+    ),
+    Bug(
         "the experts' gradient is averaged over only the ranks that hold the same ones",
         "training/backends/deepspeed/expert_parallel.py",
         'EXPERT_PLACEMENT = "autoep_expert"',
