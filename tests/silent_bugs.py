@@ -397,6 +397,20 @@ BUGS = [
         "tests/integration/test_image_jobs.py::test_a_family_trains_on_images_and_its_export_sees[Qwen3.5-trainTower-transformers]",
     ),
     Bug(
+        "sft trains on replies that the data marks as context",
+        "envs/supervised/demonstrations.py",
+        "if index not in self.trained:",
+        'if message["role"] != "assistant":',
+        "tests/integration/test_sft_data.py::test_the_usual_layouts_are_read",
+    ),
+    Bug(
+        "the KL reference after sft is the untrained model",
+        "jobs/language/job.py",
+        "self._supervisor.wait(self._actors.call_ranks(TrainerActor.copy_policy_to_reference))",
+        "pass",
+        "tests/integration/test_sft_jobs.py::test_sft_learns_resumes_exactly_and_leads_into_rl",
+    ),
+    Bug(
         "the experts' gradient is averaged over only the ranks that hold the same ones",
         "training/backends/deepspeed/expert_parallel.py",
         'EXPERT_PLACEMENT = "autoep_expert"',

@@ -6,6 +6,8 @@ import signal
 import subprocess
 from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,7 +17,7 @@ from rljob.jobs.inputs.workspace import Workspace
 from rljob.jobs.language.supervised_job import SupervisedJob
 from rljob_api.errors import Failure, Refusal
 from rljob_api.reasons import Reason
-from tests.support import jobs, runs, supervised, tiny
+from tests.support import families, jobs, reward_models, runs, supervised, tiny, vision
 
 TRANSFORMERS = {"engine": "transformers"}
 
@@ -133,6 +135,54 @@ def test_rollout_then_sft_is_rejection_sampling_and_rl_follows(tmp_path, tiny_mo
 
     following = runs.status(run(tmp_path, "rl", rl_spec(tmp_path / "continued", tasks, steps=2)))
     assert following["phase"] == "Succeeded" and following["evaluation"]["first"]["reward"] > before + 0.3
+
+
+@pytest.mark.long
+def test_sft_on_images_has_the_loss_that_transformers_computes(tmp_path, in_fp32):
+    model = vision.save(tmp_path / "model")
+    pictures = [vision.picture(seed) for seed in range(2)]
+    rows = [
+        {"images": [{"bytes": picture.data}], "prompt": "<image>Which?", "completion": name}
+        for picture, name in zip(pictures, "AB", strict=True)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "data.parquet")
+    spec = supervised.spec(model, supervised.environment("data.parquet"), steps=40, evaluation={"episodes": 0})
+    spec["model"]["maxLength"] = 128
+    spec["algorithm"]["groupsPerStep"] = 2
+    folder = run(tmp_path, "run", spec)
+
+    @torch.no_grad()
+    def loss(model_folder):
+        loaded, tokenizer = families.load(model_folder), AutoTokenizer.from_pretrained(model_folder)
+        log_probabilities = [
+            vision.plain_log_probabilities(
+                loaded,
+                vision.plain_inputs(model_folder, [vision.ask(picture, "Which?")]),
+                tokenizer.encode(f"{name}<|im_end|>"),
+            )
+            for picture, name in zip(pictures, "AB", strict=True)
+        ]
+        return -torch.cat(log_probabilities).mean().item()
+
+    assert runs.lines(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(loss(model), rel=1e-4)
+    # Only the picture tells the two rows apart, so a blind model cannot get below ln(2) / 2.
+    assert loss(folder / "export") < 0.25
+
+
+@pytest.mark.long
+def test_a_reward_model_scores_the_evaluations_of_sft(tmp_path, tiny_model):
+    data = supervised.write_conversations(tmp_path / "chats.jsonl")
+    classifier = reward_models.make_trained_classifier(tmp_path / "classifier")
+    spec = supervised.spec(
+        tiny_model,
+        supervised.environment(data, rewards=[{"name": "classifier", "model": "rm"}]),
+        steps=30,
+        rewardModels=[{"id": "rm", "name": str(classifier)}],
+        sampling={"maxNewTokens": 3},
+        inference=TRANSFORMERS,
+    )
+    evaluation = runs.status(run(tmp_path, "run", spec))["evaluation"]
+    assert evaluation["last"]["reward"] > evaluation["first"]["reward"] + 0.3
 
 
 @pytest.mark.long
