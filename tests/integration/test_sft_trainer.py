@@ -104,12 +104,20 @@ def test_each_row_can_have_the_same_weight(ranks, long_context_model, batch):
     assert ranks(1).learn(batch)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def take_a_turn(trainer):
+    """Leaves the device to a colocated engine, and comes back."""
+    trainer.call("offload", False)
+    trainer.call("onload")
+
+
 @pytest.mark.parametrize(("zero", "lora"), [(3, None), (2, LoraSpec.model_validate({"targetModules": ["v_proj"]}))])
 def test_the_reference_can_take_the_policys_weights(ranks, tiny_model, zero, lora):
     episodes = reference.episodes(tiny_model, [1, -1, 2])
     recipe = algorithm(advantage={"baseline": "none"}, loss={"kl": 0.1}, learningRate=1e-2)
     ranks(2).start(dataclasses.replace(reference.config(tiny_model, recipe, lora, zero=zero), warm_reference=True))
     assert [ranks(2).learn(episodes)["kl"] > 1e-4 for _ in range(2)] == [False, True]
+    take_a_turn(ranks(2))
     ranks(2).call("copy_policy_to_reference")
+    take_a_turn(ranks(2))
     assert ranks(2).learn(episodes)["kl"] < 1e-8
     assert ranks(2).learn(episodes)["kl"] > 1e-4, "the reference must not follow the policy"

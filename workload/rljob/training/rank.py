@@ -62,6 +62,7 @@ class TrainerRank:
         self._device = self._backend.device()
         self._sender: WeightBroadcast | HandoverSender | None = None
         self._cpu_offload = CpuOffload(self._device)
+        self._frozen_revision = 0
 
         algorithm = config.algorithm
         linear_attention.enable_kernels(True)
@@ -159,6 +160,7 @@ class TrainerRank:
         for name, parameter in parameters.trainable(self._policy.network).items():
             source = self._backend.local_tensors(parameter)[0]
             self._backend.local_tensors(targets[name])[0].data.copy_(source)
+        self._frozen_revision += 1  # Otherwise the next onload would bring back the old weights.
 
     def offload(self, keep_weights: bool) -> int:
         """Frees the device for a colocated engine, and returns how many bytes it had to copy to the host for that.
@@ -170,7 +172,7 @@ class TrainerRank:
         for trainer in self._all_trainers():
             sharded = trainer.sharded
             copied_bytes += self._cpu_offload.offload(sharded.state_tensors(), sharded.revision, keep)
-            copied_bytes += self._cpu_offload.offload(sharded.frozen_tensors(), revision=0, keep=keep)
+            copied_bytes += self._cpu_offload.offload(sharded.frozen_tensors(), self._frozen_revision, keep)
             self._cpu_offload.discard(sharded.gradient_tensors())
         gpu.release_cached_memory()
         return copied_bytes
