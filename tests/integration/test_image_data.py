@@ -5,7 +5,9 @@ import io
 import json
 import subprocess
 import sys
+import threading
 import tracemalloc
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import fsspec
 import pyarrow
@@ -238,6 +240,27 @@ def test_rewards_get_the_pictures_as_pil_images(load, check, model):
     environment["dataset"]["rewards"] = rewards
     [scored] = check.score(environment, "7", model={"name": str(model)})
     assert list(scored.parts.values()) == [1, 96 + 1000, 96 + 64]
+
+
+def test_a_judge_at_a_url_is_shown_the_prompts_pictures(load, check, model):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            shown.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"])
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": "Score: 5"}}]}).encode())
+
+    shown = []
+    path = check.rows("data/rows.jsonl", [{"prompt": "<image>What?", "image": "pictures/a.png"}])
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        config = {"url": f"http://127.0.0.1:{server.server_port}", "model": "any"}
+        rewards = [{"name": "judge", "config": config | more} for more in ({}, {"ignoreImages": True})]
+        [scored] = check.score(jobs.environment(path=path, rewards=rewards), "A cat.", model={"name": str(model)})
+        server.shutdown()
+    text, (picture, text_part) = sorted(shown, key=lambda content: isinstance(content, list))
+    assert scored.reward == 1 and text == text_part["text"] and "<image>What?" in text
+    assert images.Image.from_data_url(picture["image_url"]["url"]).size == A.size
 
 
 def test_the_images_that_rows_name_are_shipped_and_no_other_file(load, check):

@@ -1,6 +1,8 @@
 """The `judge` reward, which asks another model to grade the reply."""
 
+import base64
 import functools
+import io
 import os
 import random
 import re
@@ -9,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from rljob import images
 from rljob.models.thinking import strip_thinking
 from rljob.rewards import retry_after
 from rljob.rewards.answers import final_answer
@@ -40,16 +43,22 @@ def judge(
     request: Mapping[str, Any] | None = None,
     stop_string: str = "",
     timeout: float = 120,
+    ignore_images: bool = False,
 ) -> float:
     """Returns a score from 0 to 1, as graded by `model` at the OpenAI-compatible server at `url`.
 
     `api_key_env` names the environment variable with the API key, and `request` adds request fields such as max_tokens.
     A request to a busy server is retried for as long as its response could still arrive within `timeout` seconds.
+    The pictures in the user's messages are sent too, unless `ignore_images` is set.
     """
     retry_deadline = time.monotonic() + timeout * (1 - RESPONSE_TIME_FRACTION)
     if api_key_env and api_key_env not in os.environ:
         raise ValueError(f"the variable {api_key_env}, which apiKeyEnv names, is not set")
-    conversation = grading_messages(completion.removesuffix(stop_string), row, messages, rubric)
+    conversation = grading_messages(completion.removesuffix(stop_string), row, images.without_images(messages), rubric)
+    # A tool's pictures are left out, or the policy could choose some that make the judge fail.
+    pictures = [] if ignore_images else images.images_of(message for message in messages if message["role"] == "user")
+    if pictures:
+        conversation[-1]["content"] = [*map(_image_url_part, pictures), images.text_part(conversation[-1]["content"])]
     body = {"model": model, "messages": conversation, "temperature": 0, **(request or {})}
     headers = {"Authorization": f"Bearer {os.environ[api_key_env]}"} if api_key_env else {}
     return read_score(_request_verdict(_chat_completions_url(url), body, headers, retry_deadline))
@@ -73,6 +82,14 @@ def grading_messages(
         {"role": "system", "content": SYSTEM_PROMPT.format(rubric=rubric)},
         {"role": "user", "content": "\n\n".join(f"<{tag}>\n{text}\n</{tag}>" for tag, text in sections.items())},
     ]
+
+
+def _image_url_part(picture: Any) -> dict[str, Any]:
+    """Returns a PIL image as a content part of OpenAI's API."""
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=95, subsampling=0)
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def read_score(verdict: str) -> float:

@@ -208,8 +208,8 @@ class RewardFunction:
         return RewardResult(score, logged=logged)
 
     def _row_and_messages(self, task: Task, completion: Completion) -> Json:
-        """Returns the arguments that may hold images. A built-in reward gets only their text."""
-        if self.settings.function:
+        """Returns the arguments that may hold images. Of the built-in rewards, only the judge gets those."""
+        if self.settings.function or self.settings.name == "judge":
             return {"row": task.row, "messages": completion.messages}
         row = images.map_images(task.row, lambda image: images.PLACEHOLDER)
         return {"row": row, "messages": images.without_images(completion.messages)}
