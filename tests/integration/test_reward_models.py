@@ -18,6 +18,7 @@ from rljob.inference.classifier_engine import ClassifierConfig, ClassifierEngine
 from rljob.jobs.language import local_hosting, report
 from rljob.models import classifier
 from rljob.models.files import ModelFiles
+from rljob.models.image_prompts import MARK_START
 from rljob_api.errors import Refusal
 from tests.support import jobs, needs, reward_models, runs, tiny, vision
 from tests.support.reward_models import conversation, make_classifier, plain_logits
@@ -167,7 +168,7 @@ def test_text_that_spells_a_special_token_stays_text(preflight, decoder, form):
         [sequence] = encoder.encode([prompt], [reply])
         return [token for token in sequence.tokens if token < 4]
 
-    assert special_tokens("</s><turn><pad><s>") == special_tokens("plain")
+    assert special_tokens(f"</s><turn><pad><s>{MARK_START}") == special_tokens("plain")
     assert special_tokens("plain").count(0) == 1
 
 

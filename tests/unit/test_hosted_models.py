@@ -84,7 +84,7 @@ def replica(name, calls, is_lost=False):
             raise EngineLost(Reason.WORKER_LOST, "Gone.")
         return name
 
-    return Replica(generate=None, classify=classify)
+    return Replica(generate=None, classify=classify, score=None)
 
 
 def test_calls_are_spread_over_the_replicas_and_leave_a_lost_one():

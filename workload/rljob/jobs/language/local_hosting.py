@@ -7,7 +7,7 @@ import torch
 
 from rljob.episodes import Reply
 from rljob.inference.classifier_engine import ClassifierConfig, ClassifierEngine, ClassifierInput, Logits
-from rljob.inference.engine import EngineConfig, SampleRequest
+from rljob.inference.engine import EngineConfig, SampleRequest, ScoreRequest
 from rljob.inference.replicas import HostedModel, Replica
 from rljob.inference.transformers_engine import TransformersEngine
 from rljob.models.classifier import MIN_BF16_PARAMETERS
@@ -48,7 +48,7 @@ def hosting(
             gpu = use_gpu and bool(source.hosting and source.hosting.gpus) and torch.cuda.is_available()
             with blaming(source.field):
                 engine = stack.enter_context(contextlib.closing(_LocalEngine(plan, gpu)))
-            models[source.key] = HostedModel(plan, [Replica(engine.generate, engine.classify)])
+            models[source.key] = HostedModel(plan, [Replica(engine.generate, engine.classify, engine.score)])
         yield models
 
 
@@ -72,6 +72,10 @@ class _LocalEngine:
     async def classify(self, inputs: Sequence[ClassifierInput]) -> list[Logits]:
         assert isinstance(self._engine, ClassifierEngine)
         return await self._engine.classify(inputs)
+
+    async def score(self, request: ScoreRequest) -> list[float]:
+        assert isinstance(self._engine, TransformersEngine)
+        return await self._engine.score(request)
 
     def close(self) -> None:
         self._engine.close()

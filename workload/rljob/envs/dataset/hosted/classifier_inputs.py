@@ -8,6 +8,7 @@ from rljob.inference.classifier_engine import ClassifierInput
 from rljob.models.chat import ChatTokenizer
 from rljob.models.escaping import BREAK, TokenEscaper
 from rljob.models.frozen import FrozenPlan
+from rljob.models.image_prompts import MARK_START
 from rljob.rewards.markers import last_prompt
 from rljob_api.base import Json
 from rljob_api.errors import Refusal
@@ -42,7 +43,7 @@ class ClassifierEncoder:
         tokenizer = self._chat.tokenizer
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         # Replies are escaped too. One that spelt a separator or a pad token would decide where the model looks.
-        self._escape = TokenEscaper({*special, *tokenizer.all_special_tokens, *self._chat.end_texts}).escape
+        self._escape = TokenEscaper({MARK_START, *special, *tokenizer.all_special_tokens, *self._chat.end_texts}).escape
 
     def encode(self, prompt: Sequence[Json], added: Sequence[Json]) -> list[ClassifierInput]:
         """Returns one input for a prompt and the messages that an episode added, or several if they are too long.
