@@ -36,21 +36,32 @@ def namespace(cluster):
 
 
 @pytest.fixture
-def tiny_spec(namespace, tiny_model):
+def tiny_spec(namespace, tiny_model, with_models):
     """The spec of a job that runs on any cluster, because its tiny model and its tasks are in ConfigMaps."""
-    namespace.kubectl("create", "configmap", "tiny", f"--from-file={tiny_model}")
     namespace.kubectl("create", "configmap", "tasks", f"--from-literal=tasks.jsonl={tiny.tasks_text()}")
     return tiny.spec(
-        "/tiny", "/tasks/tasks.jsonl", pod=_mount_config_map("tiny"), driver={"pod": _mount_config_map("tasks")}
+        "/tiny", "/tasks/tasks.jsonl", pod=with_models(tiny=tiny_model), driver={"pod": _mount_config_maps("tasks")}
     )
 
 
-def _mount_config_map(name):
-    """Returns pod settings that mount a ConfigMap at /NAME."""
+def _mount_config_maps(*names):
+    """Returns pod settings that mount each ConfigMap at /NAME."""
     return {
-        "volumes": [{"name": name, "configMap": {"name": name}}],
-        "volumeMounts": [{"name": name, "mountPath": f"/{name}"}],
+        "volumes": [{"name": name, "configMap": {"name": name}} for name in names],
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in names],
     }
+
+
+@pytest.fixture
+def with_models(namespace):
+    """A function that puts folders of tiny models into ConfigMaps. It returns pod settings that mount each at /NAME."""
+
+    def mount(**folders):
+        for name, folder in folders.items():
+            namespace.kubectl("create", "configmap", name, f"--from-file={folder}")
+        return _mount_config_maps(*folders)
+
+    return mount
 
 
 @pytest.fixture

@@ -111,8 +111,8 @@ def test_a_job_that_loses_a_pod_ends_as_one_in_one_process_does(
 ):
     changes = {"steps": 24, "checkpoint": {"every": 1}, "inference": {"engine": "transformers"}}
     namespace.apply(jobs.manifest(tiny_spec | changes))
-    namespace.wait("test", lambda row: row["PHASE"] == "Running" and "checkpoint" in namespace.status("test"))
-    namespace.kubectl("delete", "pod", "-l", f"rljob.dev/role={role}", "--grace-period=1", "--wait=false")
+    namespace.wait_for_checkpoint("test")
+    namespace.kill("test", role)
     row = namespace.wait("test", lambda row: row["PHASE"] == "Succeeded")[-1]
     assert (row["STEP"], row["RESTARTS"]) == ("24/24", str(restarts))
 

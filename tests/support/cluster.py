@@ -348,6 +348,15 @@ class Namespace:
         until(reached, f"job {job}", seconds, pause=1)
         return rows
 
+    def wait_for_checkpoint(self, job):
+        """Waits until the job is running, and has a checkpoint to resume from."""
+        self.wait(job, lambda row: row["PHASE"] == "Running" and "checkpoint" in self.status(job))
+
+    def kill(self, job, role):
+        """Deletes the job's pods of that role, with next to no grace period."""
+        selector = f"rljob.dev/job={job},rljob.dev/role={role}"
+        self.kubectl("delete", "pod", "-l", selector, "--grace-period=1", "--wait=false")
+
     def patch(self, job, **changes):
         """Merges `changes` into the job's spec, and waits until the operator has seen the edit."""
         patch = json.dumps({"spec": changes})
