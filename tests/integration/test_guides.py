@@ -58,15 +58,16 @@ def test_the_guides_data_set_game_and_functions_train_together(reader, tmp_path)
     assert line["gradientNorm"] > 0
 
 
-@pytest.mark.parametrize("name", ["from-verl", "from-roll", "from-trl"])
+@pytest.mark.parametrize("name", ["from-verl", "from-roll", "from-trl", "from-prime-rl"])
 def test_a_manifest_from_another_project_runs_at_a_small_size(reader, tmp_path, long_context_model, monkeypatch, name):
     verl, roll = needs.shared("data/verl/gsm8k_test.parquet"), needs.shared("data/roll/math_benchmarks_120.jsonl")
     for subject in ("gsm8k", "math"):
         (tmp_path / "data" / subject).mkdir(parents=True)
         split_parquet(verl, tmp_path / "data" / subject)
     rows = roll.read_text().splitlines(keepends=True)
-    (tmp_path / "data/math_deepmath_deal.jsonl").write_text("".join(rows[4:]))
-    (tmp_path / "data/math_benchmarks.jsonl").write_text("".join(rows[:4]))
+    for training, held_out in (("math_deepmath_deal", "math_benchmarks"), ("sanity", "aime2024")):
+        (tmp_path / f"data/{training}.jsonl").write_text("".join(rows[4:]))
+        (tmp_path / f"data/{held_out}.jsonl").write_text("".join(rows[:4]))
     (tmp_path / "job.yaml").write_text(code_block("docs/switching.md", "yaml", name))
     small = {
         "steps": 2,

@@ -93,8 +93,8 @@ def test_a_planted_mistake_is_found(text, check, phrase):
 
 def test_each_project_that_one_may_come_from_has_a_table_and_a_manifest():
     page = Page.read(ROOT / "docs/switching.md")
-    assert {"verl", "ROLL", "TRL", "RLJob"} <= {column for _, column in page.spans}
-    assert [yaml_text.load_documents(block)[0]["kind"] for block in page.blocks("yaml")] == ["RLJob"] * 3
+    assert {"verl", "ROLL", "TRL", "prime-rl", "RLJob"} <= {column for _, column in page.spans}
+    assert [yaml_text.load_documents(block)[0]["kind"] for block in page.blocks("yaml")] == ["RLJob"] * 4
 
 
 def test_every_reason_is_explained():
