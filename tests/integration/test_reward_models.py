@@ -15,6 +15,7 @@ from rljob.envs.dataset.hosted.classifier import ClassifierReward
 from rljob.envs.dataset.hosted.classifier_inputs import ClassifierEncoder
 from rljob.envs.dataset.scoring import Completion
 from rljob.inference.classifier_engine import ClassifierConfig, ClassifierEngine, ClassifierInput
+from rljob.inference.transformers_engine import TransformersEngine
 from rljob.jobs.language import local_hosting, report
 from rljob.models import classifier
 from rljob.models.files import ModelFiles
@@ -299,6 +300,34 @@ def test_a_prompt_with_images_is_refused_unless_they_are_ignored(check, decoder)
         check(jobs.environment(path=path, rewards=[CLASSIFIER]), **changes)
     [result] = check.score(jobs.environment(path=path, rewards=[configured(ignoreImages=True)]), ("1", 23), **changes)
     assert result.reward == pytest.approx(plain_logits(decoder, "<image>What?", ["1"]).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("ignores", [False, True])
+def test_a_judge_that_sees_is_shown_the_prompts_pictures(check, monkeypatch, ignores):
+    generate = TransformersEngine.generate
+    shown = []
+
+    async def generate_and_record(engine, request):
+        reply = await generate(engine, request)
+        shown.append(([placed.image for placed in request.prompt.images], reply.log_probabilities))
+        return reply
+
+    monkeypatch.setattr(TransformersEngine, "generate", generate_and_record)
+    pictures = [vision.picture(seed) for seed in range(2)]
+    path = check.rows("a.jsonl", [{"prompt": "<image>What?", "images": [one.to_data_url()]} for one in pictures])
+    sighted = str(vision.save(check.folder / "sighted", max_position_embeddings=1024))
+    reward = JUDGE | {
+        "onError": 0.0,
+        "success": False,
+        "config": {"request": {"max_tokens": 2}, "ignoreImages": ignores},
+    }
+    environment = jobs.environment(path=path, rewards=[reward])
+    changes = {"model": {"name": sighted}, "rewardModels": [{"id": "rm", "name": sighted}]}
+    assert check(environment, evaluation={"episodes": 0}, **changes).frozen["reward-rm"].files.reads_images
+    check.score(environment, ("A cat.", 0), ("A cat.", 1), **changes)
+    (first_images, first_reply), (second_images, second_reply) = shown
+    assert {*first_images, *second_images} == (set() if ignores else set(pictures))
+    assert (first_reply == second_reply) == ignores
 
 
 def test_a_score_that_is_not_a_number_is_a_fault(score, decoder, tmp_path):

@@ -96,7 +96,7 @@ def _read_reward_models(spec: LanguageSpec, settings: EnvironmentSpec, base: Pat
     if not keys:
         return {}
     policy_length = model_plan.read(spec.model, base, lambda _: None, None, None).max_length
-    plans = frozen_plan.read_all(spec, base, policy_length, None)
+    plans = frozen_plan.with_judges_towers(frozen_plan.read_all(spec, base, policy_length, None))
     return {key: plans[key] for key in keys}
 
 

@@ -179,7 +179,7 @@ class DatasetEnvironment(Environment):
 
     def _refuse_unread_images(self, context: CheckContext) -> None:
         """Refuses a hosted model that would score replies to prompts whose images it cannot see."""
-        blind = [reward for reward in self._hosted_rewards.values() if not reward.ignores_images]
+        blind = [reward for reward in self._hosted_rewards.values() if not reward.accepts_images]
         if blind and context.chat.has_rendered_images:
             tasks = itertools.chain(context.splits.all_tasks, context.splits.separate_held_out)
             if error := next(filter(None, map(blind[0].image_error, tasks)), None):

@@ -25,7 +25,8 @@ def device_bytes(plan: FrozenPlan, dtype_bytes: int) -> float:
     shape = plan.shape
     if not plan.is_classifier:
         kv_cache = shape.cache.elements(plan.max_length, hosting.tensor_parallel)
-        return dtype_bytes * (shape.parameters / hosting.tensor_parallel + kv_cache)
+        encoding = shape.tower.encoding_elements if shape.tower else 0
+        return dtype_bytes * (shape.parameters / hosting.tensor_parallel + kv_cache + encoding)
     if not (hosting.gpus and shape.parameters >= MIN_BF16_PARAMETERS):
         dtype_bytes = FP32_BYTES
     # Without a backward pass, only one layer's activations exist at a time.

@@ -249,6 +249,7 @@ def read(
         planned_model = model_plan.with_tower(planned_model, spec.model)
         model_shape = planned_model.shape
         image_checks.require_supported(spec, model_shape)
+        frozen = frozen_plan.with_judges_towers(frozen)
         if teacher:
             teacher = frozen[TEACHER_KEY] = teacher_tower.with_tower(teacher, planned_model)
     engine = _choose_engine(spec, planned_model, notice) if spec.has_engines else None

@@ -24,8 +24,8 @@ class HostedReward(ABC):
     """A `Reward` that needs a hosted model. `check` may be called at once, and `score` only after `connect`."""
 
     inputs: RewardInputs = "unknown"
-    ignores_images: bool
-    """Whether a reply may be scored without the images of its prompt. `connect` sets it."""
+    accepts_images: bool
+    """Whether the model sees a prompt's images, or may score replies without them. `connect` sets it."""
 
     def __init__(self, reward: RewardSpec, label: str) -> None:
         self.settings = reward
@@ -48,7 +48,7 @@ class HostedReward(ABC):
 
     def image_error(self, task: Task) -> UserCodeError | None:
         """Returns the error for a prompt with images. A tool's cause none, or calling it would avoid a low score."""
-        if self.ignores_images or not images.images_of(task.messages):
+        if self.accepts_images or not images.images_of(task.messages):
             return None
         return misuse(
             f"reads only text, and the prompt of {task.id} has images. If replies can be scored without them, "

@@ -54,7 +54,7 @@ class ClassifierReward(HostedReward):
             "multi_label_classification",
         )
         self._encoder = ClassifierEncoder(plan, self._options.format)
-        self.ignores_images = self._options.ignore_images or self._encoder.format == "reply"
+        self.accepts_images = self._options.ignore_images or self._encoder.format == "reply"
         if self._encoder.format == "chat" and not self._encoder.has_template:
             raise misuse(f"has format: chat, and {plan.source.settings.name} has no chat template")
         self._encoder.prompt_tokens([{"role": "user", "content": "?"}])  # The first call may change the tokenizer.
@@ -138,7 +138,7 @@ class FunctionOfClassifier(HostedReward):
 
     def connect(self, model: HostedModel) -> None:
         self._classifier.connect(model)
-        self.ignores_images = self._classifier.ignores_images
+        self.accepts_images = self._classifier.accepts_images
 
     async def score(self, task: Task, completions: Sequence[Completion], trainer_state: Json) -> list[RewardResult]:
         results = await self._classifier.score(task, completions, trainer_state)

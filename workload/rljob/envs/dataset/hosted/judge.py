@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import ConfigDict, Field
 
-from rljob import seeds
+from rljob import images, seeds
 from rljob.algorithms.distribution import Distribution
 from rljob.envs.dataset.hosted.base import HostedReward, as_text, misuse, validated
 from rljob.envs.dataset.hosted.classifier_inputs import load_chat
@@ -56,7 +56,8 @@ class HostedJudge(HostedReward):
             raise misuse(f"needs a model that writes text, and {name} is a sequence classifier. Use name: classifier")
         self._model = model
         self._options = self._read_settings()
-        self.ignores_images = self._options.ignore_images
+        self._shows_images = plan.files.reads_images and not self._options.ignore_images
+        self.accepts_images = self._shows_images or self._options.ignore_images
         request = self._options.request
         self._chat = load_chat(plan, request.chat_template_kwargs)
         if not self._chat.has_template:
@@ -99,8 +100,8 @@ class HostedJudge(HostedReward):
             return RewardResult(float(self.settings.weight < 0), logged=self._too_long_metric(True))
         if not self._model.is_loaded:
             return RewardResult(skipped=True)
-        seed = seeds.derive(self._options.request.seed, *prompt)
-        reply = await self._model.generate(SampleRequest(ModelInput(tuple(prompt)), self._decoding, seed))
+        seed = seeds.derive(self._options.request.seed, *prompt.tokens)
+        reply = await self._model.generate(SampleRequest(prompt, self._decoding, seed))
         try:
             score = judging.read_score(self._chat.split_reply(self._chat.decode(reply.tokens))[1])
         except ValueError as error:
@@ -108,12 +109,16 @@ class HostedJudge(HostedReward):
             return self._error_result(f"got no verdict: {error}{advice}")
         return RewardResult(score, logged=self._too_long_metric(False))
 
-    def _prompt(self, task: Task, messages: Sequence[Json], reply: str) -> list[int]:
+    def _prompt(self, task: Task, messages: Sequence[Json], reply: str) -> ModelInput:
         text_messages = [as_text(message) for message in messages]
         system, user = judging.grading_messages(reply, task.row, text_messages, self._options.rubric)
+        # A tool's pictures are left out, or the policy could choose some that leave no room for a verdict.
+        asked = (message for message in task.messages if message["role"] == "user")
+        pictures = images.images_of(asked) if self._shows_images else []
+        content = images.join_content([*pictures, user["content"]])
         try:
-            return self._chat.encode(self._chat.render([system, user]))
+            rendered = self._chat.render([system, user | {"content": content}])
         except Refusal:  # Some templates, such as Gemma 2's, take no system message.
-            return self._chat.encode(
-                self._chat.render([user | {"content": f"{system['content']}\n\n{user['content']}"}])
-            )
+            content = images.join_content([f"{system['content']}\n\n", content])
+            rendered = self._chat.render([user | {"content": content}])
+        return self._chat.to_input(rendered, pictures)
