@@ -411,6 +411,13 @@ BUGS = [
         "tests/integration/test_sft_jobs.py::test_sft_learns_resumes_exactly_and_leads_into_rl",
     ),
     Bug(
+        "the KL reference after sft goes back to the untrained model at a colocated turn",
+        "training/rank.py",
+        "self._frozen_revision += 1",
+        "pass",
+        "tests/integration/test_sft_trainer.py::test_the_reference_can_take_the_policys_weights",
+    ),
+    Bug(
         "the experts' gradient is averaged over only the ranks that hold the same ones",
         "training/backends/deepspeed/expert_parallel.py",
         'EXPERT_PLACEMENT = "autoep_expert"',

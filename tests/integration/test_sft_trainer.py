@@ -82,8 +82,8 @@ def config(folder, recipe, **settings):
     ("size", "settings"),
     [
         (1, {"zero": 1, "micro_batch_tokens": 4096}),
-        (2, {"zero": 3, "micro_batch_tokens": 1}),
-        (2, {"zero": 2, "sequence_parallel": 2}),
+        pytest.param(2, {"zero": 3, "micro_batch_tokens": 1}, marks=pytest.mark.long),
+        pytest.param(2, {"zero": 2, "sequence_parallel": 2}, marks=pytest.mark.long),
     ],
 )
 def test_the_gradient_is_that_of_trls_sft_trainer(ranks, long_context_model, batch, trl_step, size, settings):
