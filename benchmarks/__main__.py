@@ -22,6 +22,7 @@ BENCHMARKS = (
     "learning",
     "images",
     "seeds",
+    "distillation",
     "reward_model",
     "data_memory",
     "trainer_memory",

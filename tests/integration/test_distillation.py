@@ -232,10 +232,7 @@ def scored_by_engine(kind, files, batch):
         return asyncio.run(score())
 
 
-ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.long)]
-
-
-@pytest.mark.parametrize("kind", ENGINES)
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=pytest.mark.long)])
 def test_a_teacher_on_engines_gives_the_same_gradient(ranks, tiny_model, teacher, kind):
     batch = episodes(tiny_model)
     ranks(2).start(config(tiny_model, teacher=None))
@@ -243,7 +240,8 @@ def test_a_teacher_on_engines_gives_the_same_gradient(ranks, tiny_model, teacher
     reference.assert_close(ranks(2).gradient(), plain_formula(reference.load(tiny_model), teacher, batch)[0])
 
 
-@pytest.mark.parametrize("place", ["ranks", *ENGINES])
+@pytest.mark.long
+@pytest.mark.parametrize("place", ["ranks", "transformers", "vllm"])
 def test_the_teacher_sees_each_rows_own_image(ranks, tmp_path, place):
     pupil = vision.save(tmp_path / "pupil")
     teacher = vision.save(tmp_path / "teacher", num_hidden_layers=3)

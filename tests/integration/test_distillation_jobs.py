@@ -128,8 +128,9 @@ def run_in_process(spec, output):
 
 def test_a_job_without_rewards_learns_and_reports_its_divergence(tiny_model, teacher, tmp_path):
     """The same job with the teacher on an engine must take the same first steps."""
-    (tmp_path / "prompts.txt").write_text("".join(task["prompt"] + "\n" for task in tiny.tasks()))
-    prompts = [{"name": "letters", "dataset": {"path": str(tmp_path / "prompts.txt")}}]
+    lines = (json.dumps({"prompt": task["prompt"]}) + "\n" for task in tiny.tasks())
+    (tmp_path / "prompts.jsonl").write_text("".join(lines))
+    prompts = [{"name": "letters", "dataset": {"path": str(tmp_path / "prompts.jsonl")}}]
     spec = teachers.spec(tiny_model, teacher, "", environments=prompts, evaluation={}, steps=12)
     status, metrics = run_in_process(spec, tmp_path / "ranks")
 
