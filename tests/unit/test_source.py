@@ -13,7 +13,7 @@ KIND_QUESTION = re.compile(
 )
 # The kinds themselves, and the places that declare or pick one.
 KNOWS_KINDS = re.compile(
-    r"workload/rljob/(jobs/(language|gym|entrypoint)/|jobs/registry|gym/|envs/(dataset|text|agent)/)"
+    r"workload/rljob/(jobs/(language|gym|entrypoint)/|jobs/registry|gym/|envs/(dataset|supervised|text|agent)/)"
     r"|workload/rljob/driver/score_replies"  # `rljob score` serves only datasets.
     r"|crds/rljob_api/(spec/|worker_groups)"
 )
