@@ -49,7 +49,8 @@ class PlainTrainer:
         is_end = ids[:, -REPLY_TOKENS:] == self.end_token
         replies = [text.partition("<|end|>")[0] for text in self.tokenizer.batch_decode(ids[:, -REPLY_TOKENS:])]
         rewards = [
-            self.reward(reply, route.solution(prompt[-1])) for reply, prompt in zip(replies, prompts, strict=True)
+            self.reward(reply, {"answer": route.solution(prompt[-1])})
+            for reply, prompt in zip(replies, prompts, strict=True)
         ]
         return ids, is_end.cumsum(1) - is_end.int() == 0, torch.tensor(rewards)
 

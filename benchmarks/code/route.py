@@ -19,13 +19,13 @@ def random_prompt(rng):
     return f"{rng.randrange(100, 1000)} {4 * rng.choice(ORDER)}"
 
 
-def right_moves(completion, answer):
+def right_moves(completion, row):
     """Returns the share of the moves that are right. A move counts also after a wrong one."""
-    letters = answer[0] + completion[1 : MOVES + 1]
+    letters = row["answer"][0] + completion[1 : MOVES + 1]
     right = sum(letter in ORDER and following(letter) == next_letter for letter, next_letter in pairwise(letters))
     return right / MOVES
 
 
-def right_places(completion, answer):
+def right_places(completion, row):
     """Returns the share of the moves that end at the answer's letter for their place."""
-    return sum(letter == wanted for letter, wanted in zip(completion[1:], answer[1:], strict=False)) / MOVES
+    return sum(letter == wanted for letter, wanted in zip(completion[1:], row["answer"][1:], strict=False)) / MOVES
