@@ -418,6 +418,27 @@ BUGS = [
         "tests/integration/test_sft_trainer.py::test_the_reference_can_take_the_policys_weights",
     ),
     Bug(
+        "a teacher scores with the policy's temperature and truncation",
+        "training/teacher.py",
+        "backend.device(), Distribution(),",
+        "backend.device(), config.distribution,",
+        "tests/integration/test_distillation.py::test_the_models_are_compared_without_temperature_and_truncation",
+    ),
+    Bug(
+        "distillation skips the rows that have no advantage from a reward",
+        "training/learner.py",
+        "loss.function or self._algorithm.teacher_weight:",
+        "loss.function:",
+        "tests/integration/test_distillation.py::test_the_teacher_is_added_to_the_rewards_beside_an_adapter",
+    ),
+    Bug(
+        "a teacher with another vocabulary of the same size is accepted",
+        "jobs/language/teacher_checks.py",
+        "teacher_tokens.get(token_id) != token",
+        "token_id not in teacher_tokens",
+        "tests/integration/test_distillation_jobs.py::test_another_vocabulary_of_the_same_size_is_refused",
+    ),
+    Bug(
         "the experts' gradient is averaged over only the ranks that hold the same ones",
         "training/backends/deepspeed/expert_parallel.py",
         'EXPERT_PLACEMENT = "autoep_expert"',
