@@ -1,5 +1,6 @@
 """`rljob report`, in a real Chromium."""
 
+import dataclasses
 import json
 import shutil
 
@@ -67,6 +68,21 @@ def test_a_group_stands_side_by_side_and_what_the_model_wrote_stays_text(show, t
     expect(page.locator("article").first).to_contain_text("assistant · reward 0.75")
     expect(page.locator("#faults td pre")).to_have_text(f"env.py:3 raised {MARKUP}")
     assert page.locator("img").count() == 0
+
+
+def test_a_run_without_rewards_leads_with_its_divergence_and_has_no_faults(show, tmp_path):
+    recorder = recorders.start_attempt(tmp_path / "run", 1, steps=3)
+    group = [dataclasses.replace(folders.episode("sums", "task", 0.0, ["left"]), parts={}, without_reward=True)]
+    for step in (1, 2, 3):
+        recorder.record_episodes(step, [group])
+        recorder.record_step(step, [group], {"teacherKl": 1 / step}, recorders.TIMINGS)
+    page = show(tmp_path / "run")
+    expect(page.locator("h2").first).to_have_text("Distillation")
+    expect(page.locator(".charts.large")).to_contain_text("KL from the teacher")
+    expect(page.locator("article header b")).to_have_text("no reward")
+    expect(page.locator(".detail mark.trained")).to_have_text("left")
+    page.select_option("[name=kind]", "with faults")
+    expect(page.locator(".tally").first).not_to_contain_text("Groups: 3")
 
 
 WIDE, TALL, LOST = (images.Image.from_pil(PIL.Image.new("RGB", size)) for size in ((1536, 100), (20, 30), (5, 5)))

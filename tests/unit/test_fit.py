@@ -1,5 +1,6 @@
 """Estimates from a model's configuration, which needs no weights."""
 
+import dataclasses
 import re
 
 import pytest
@@ -132,3 +133,15 @@ def test_a_local_run_is_judged_by_its_machine(job):
     with pytest.raises(Refusal, match=r"room for 5.0 GiB"):
         fit_checks.require_fit_on_this_machine(job({}), 96 * GIB, 5 * GIB)
     fit_checks.require_fit_on_this_machine(job({}), 96 * GIB, 50 * GIB)
+
+
+def test_a_teacher_in_the_ranks_adds_its_weights_and_can_call_for_zero_3(job):
+    def with_teacher(**trainer):
+        alone = job(trainer=trainer, inference={"gpus": 1})
+        small = dataclasses.replace(alone.model_shape, parameters=10**9)
+        return [plan.make_memory_inputs(alone.spec, small, 4096, teacher) for teacher in (None, alone.model_shape)]
+
+    for zero, bytes_per_parameter in {2: 2, 3: 2 / 8}.items():
+        without, held = (inputs.rank_memory(2).device for inputs in with_teacher(gpus=8, deepspeed={"zero": zero}))
+        assert (held - without) / 7.616e9 == pytest.approx(bytes_per_parameter, abs=0.01)
+    assert [inputs.backend_settings.zero for inputs in with_teacher(gpus=8)] == [2, 3]
