@@ -79,7 +79,7 @@ def test_a_teachers_shorter_context_lowers_the_default_and_refuses_more(check_te
 def test_errors_name_the_teacher_and_an_evaluation_needs_rewards(check_teacher, teacher, tasks):
     with pytest.raises(Refusal, match=r"spec\.teacher\.name: there is no folder"):
         check_teacher("./missing")
-    with pytest.raises(Refusal, match="letters has no rewards to evaluate with"):
+    with pytest.raises(Refusal, match="letters, evalPath needs rewards to evaluate with"):
         check_teacher(teacher, {"evalPath": tasks})
     with pytest.raises(Refusal, match=r"spec\.evaluation\.every needs an environment with rewards"):
         check_teacher(teacher, evaluation={"every": 2})

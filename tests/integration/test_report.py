@@ -81,6 +81,7 @@ def test_a_run_without_rewards_leads_with_its_divergence_and_has_no_faults(show,
     expect(page.locator(".charts.large")).to_contain_text("KL from the teacher")
     expect(page.locator("article header b")).to_have_text("no reward")
     expect(page.locator(".detail mark.trained")).to_have_text("left")
+    expect(page.locator(".tally").first).to_have_text("Groups: 3.")
     page.select_option("[name=kind]", "with faults")
     expect(page.locator(".tally").first).not_to_contain_text("Groups: 3")
 

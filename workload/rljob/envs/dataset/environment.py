@@ -161,6 +161,8 @@ class DatasetEnvironment(Environment):
         rendered = context.chat.render(task.messages, self.tools.schemas)
         tool_parser = self._call_reader.parser_name if self._call_reader else None
         if not self.dataset.rewards:
+            if self.dataset.eval_path:
+                raise context.location.refusal(Reason.INVALID_SPEC, "evalPath needs rewards to evaluate with")
             refuse_rendered_prompt(task, context)
             return EnvironmentCheck(task.messages, rendered, tool_parser=tool_parser)
         self._refuse_unread_images(context)

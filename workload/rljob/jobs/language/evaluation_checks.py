@@ -56,12 +56,11 @@ def require_rewards_for_distill(spec: LanguageSpec) -> None:
     if spec.algorithm.name != "distill":
         return
     for environment in spec.environments:
-        is_meant_for_evaluation = environment.evaluation or (environment.dataset and environment.dataset.eval_path)
-        if is_meant_for_evaluation and not environment.has_rewards:
+        if environment.evaluation and not environment.has_rewards:
             raise Refusal(
                 Reason.INVALID_SPEC,
                 f"Environment {environment.name} has no rewards to evaluate with. "
-                "Give it some, or remove its evaluation and evalPath.",
+                "Give it some, or remove its evaluation.",
             )
     has_rewards = any(environment.has_rewards for environment in spec.environments)
     if not has_rewards and (spec.mode == "evaluate" or spec.evaluation.every):

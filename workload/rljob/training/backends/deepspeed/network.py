@@ -45,7 +45,7 @@ class DeepSpeedNetwork:
 
     def backward(self, loss: Tensor) -> None:
         if self._optimizer is None:
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             self.abandon_pass()  # No optimizer releases the parameters that the pass has gathered.
             return
         # "gas" is the number of gradient accumulation steps.
