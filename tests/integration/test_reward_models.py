@@ -425,6 +425,27 @@ def test_a_model_that_fails_is_replaced_and_no_episode_suffers(tmp_path, tiny_mo
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("kind", ["evaluate", "sft", "teacher"])
+def test_other_kinds_of_job_are_scored_by_a_classifier(tmp_path, tiny_model, decoder, tasks, kind):
+    spec = job_with(tiny_model, decoder, tasks, hosting={"replicas": 2}, steps=2, rollout={"replicas": 2})
+    if kind == "evaluate":
+        spec["mode"] = "evaluate"
+    elif kind == "sft":
+        spec["algorithm"] = {"name": "sft"}
+        spec["environments"][0]["dataset"]["completionColumn"] = "answer"
+    else:
+        spec["algorithm"] |= {"advantage": {"teacherWeight": 0.5}}
+        spec["teacher"] = {"name": str(tiny_model), "inference": {"engine": "transformers"}}
+        spec["model"]["lora"] = {"rank": 4}
+    assert runs.in_process(jobs.write(tmp_path, spec), tmp_path / "run")["phase"] == "Succeeded"
+    episodes = [episode for episode in runs.lines(max(tmp_path.glob("run/episodes/eval-*"))) if episode.get("rewards")]
+    assert len(episodes) == 48
+    for episode in episodes[:4]:
+        prompt, reply = (message["content"] for message in episode["messages"])
+        assert episode["reward"] == pytest.approx(plain_logits(decoder, prompt, [reply]).item(), abs=1e-3)
+
+
+@pytest.mark.long
 def test_a_job_on_ray_learns_from_a_classifier_that_is_killed_midway(tmp_path, tiny_model, trained, tasks):
     output = tmp_path / "run"
     spec = job_with(tiny_model, trained, tasks, algorithm=tiny.STABLE_ALGORITHM, steps=20)
