@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -183,7 +182,8 @@ class DatasetEnvironment(Environment):
         """Refuses a hosted model that would score replies to prompts whose images it cannot see."""
         blind = [reward for reward in self._hosted_rewards.values() if not reward.accepts_images]
         if blind and context.chat.has_rendered_images:
-            tasks = itertools.chain(context.splits.all_tasks, context.splits.separate_held_out)
+            task_lists = (context.splits.all_tasks, context.splits.separate_held_out)
+            tasks = (task_list[index] for task_list in task_lists for index in range(len(task_list)))
             if error := next(filter(None, map(blind[0].image_error, tasks)), None):
                 raise context.location.refusal(Reason.INVALID_REWARD, f"reward {blind[0].label} ", error)
 
