@@ -21,7 +21,7 @@ from tests.support import jobs, runs, tiny
 SEEDS = (0, 1, 2)
 PRETRAINING_STEPS = 400
 TASKS = 4000
-DISTILL = {"name": "distill", "groupSize": 8, "groupsPerStep": 4, "learningRate": 1e-3}
+DISTILL = {"name": "distill", "groupSize": 4, "groupsPerStep": 4, "learningRate": 1e-3}
 GRPO = {"name": "grpo", "groupSize": 8, "groupsPerStep": 16, "learningRate": 1e-3}
 # A run is extended by this many steps at a time, until it reaches the teacher or its limit of tokens.
 STEPS_AT_A_TIME = 40

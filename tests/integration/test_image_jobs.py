@@ -105,13 +105,14 @@ def test_a_family_trains_on_images_and_its_export_sees(tmp_path, name, settings,
 
 @pytest.mark.long
 @pytest.mark.usefixtures("in_fp32")
-def test_a_late_image_ends_a_job_without_the_tower_and_the_named_field_resumes_it(tmp_path):
+def test_a_late_image_is_seen_by_default_and_ends_a_job_without_the_tower(tmp_path):
     source, run = vision.save(tmp_path / "source", "Qwen3.5"), tmp_path / "run"
     file = write_job(tmp_path, source, shown=[2])
     with pytest.raises(Refusal, match=r"Set spec\.model\.readsImages to true"):
-        runs.in_process(file, run)
+        runs.in_process(file, run, "spec.model.readsImages=false")
     assert runs.status(run)["phase"] == "Failed"
-    assert runs.in_process(file, run, "spec.model.readsImages=true")["phase"] == "Succeeded"
+    assert runs.in_process(file, run)["phase"] == "Succeeded"
+    assert list(run.glob("episodes/images/*.png"))
 
 
 @pytest.mark.long

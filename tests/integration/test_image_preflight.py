@@ -6,7 +6,7 @@ import pytest
 
 from rljob.inference import choice
 from rljob.jobs.inputs import fork
-from rljob.jobs.language import report
+from rljob.jobs.language import model_plan, report, towers
 from rljob.models.image_processor import ImageProcessor
 from rljob_api.errors import Refusal
 from rljob_api.spec import ModelSpec
@@ -32,6 +32,16 @@ def plan_for(check):
     return run
 
 
+@pytest.fixture(scope="module")
+def seeing_folder(tmp_path_factory):
+    return vision.save(tmp_path_factory.mktemp("seeing"), "Qwen3.5")
+
+
+@pytest.fixture
+def seeing_plan(seeing_folder):
+    return model_plan.read(ModelSpec(name=str(seeing_folder)), seeing_folder, pytest.fail, None, None)
+
+
 def test_the_tower_is_loaded_only_for_images_and_counts_in_the_estimate(plan_for):
     text = plan_for(sizes=())
     frozen = plan_for()
@@ -48,6 +58,42 @@ def test_the_tower_is_loaded_only_for_images_and_counts_in_the_estimate(plan_for
     assert without < with_frozen < with_trained
     assert "frozen. An image's tokens: 16 at 256x256, 15 at 1920x1080." in report.headline(frozen)
     assert "[image of 96x64 pixels, 6 tokens]" in report.describe(frozen).environments[0]["sample"]["rendered"]
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"text": {"id": "frozenlake"}}, False),
+        ({"text": {"id": "frozenlake", "config": {"pictures": True}}}, True),
+        ({"text": {"class": "mine:Env"}}, True),
+        ({"text": {"openenv": {"image": "games:1"}}}, True),
+        ({"dataset": {"path": "a.jsonl", "rewards": [{"name": "exact"}], "tools": ["mine:plot"]}}, True),
+        ({"agent": {"tasks": {"path": "tasks"}}}, False),
+        ({"agent": {"tasks": {"path": "tasks"}, "command": ["my-agent"]}}, True),
+    ],
+)
+def test_the_tower_is_loaded_wherever_an_image_could_come_later(seeing_plan, environment, expected):
+    spec = jobs.spec(model={"name": seeing_plan.files.name}, environments=[{"name": "mine"} | environment])
+    policy, _ = towers.with_towers_if_needed(spec, seeing_plan, {}, pytest.fail)
+    assert policy.files.reads_images == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "cause"),
+    [
+        ({"readsImages": False}, {}, None),
+        ({}, {"inference": {"engineArgs": {"language_model_only": True}}}, "remove language_model_only"),
+        ({"maxLength": 8}, {}, "make images smaller"),
+    ],
+)
+def test_a_job_that_may_never_see_an_image_can_do_without_the_tower(tmp_path, seeing_folder, model, changes, cause):
+    environments = [{"name": "mine", "text": {"class": "mine:Env"}}]
+    spec = jobs.spec(model={"name": str(seeing_folder)} | model, environments=environments, sampling={}, **changes)
+    notices = []
+    policy = model_plan.read(spec.model, tmp_path, notices.append, None, None)
+    policy, _ = towers.with_towers_if_needed(spec, policy, {}, notices.append)
+    assert not (policy.files.reads_images or policy.chat.takes_images)
+    assert [cause in notice for notice in notices] == ([True] if cause else [])
 
 
 def test_images_count_towards_max_length_as_the_processor_is_told_to_size_them(plan_for):

@@ -78,7 +78,7 @@ def play(check, model):
     check.write("code/mine.py", CODE)
 
     def run(environment, *scripts):
-        plan = check(environment, model={"name": str(model), "readsImages": True}, sampling={"maxNewTokens": 100})
+        plan = check(environment, model={"name": str(model)}, sampling={"maxNewTokens": 100})
 
         async def episode(script):
             async with agents.scripted_worker(plan, lambda _: plan.chat.encode(next(script) + END)) as group:

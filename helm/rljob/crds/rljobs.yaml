@@ -1536,8 +1536,8 @@ spec:
                   readsImages:
                     type: boolean
                     description: Whether to load the model's vision tower, so that prompts can have images. By default it
-                      is loaded if the preflight sees an image, in the data or in a first observation. Set it if only a tool,
-                      an agent or a later observation brings one.
+                      is loaded if the data has an image, or if a tool, an agent or an environment of your own could bring
+                      one. Set it to false to save that memory.
                   trainTower:
                     type: boolean
                     description: Whether to train the vision tower and its projector too. By default they are frozen.

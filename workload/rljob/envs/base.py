@@ -92,6 +92,11 @@ class Environment(ABC):
         return False
 
     @property
+    def may_give_images(self) -> bool:
+        """Whether an episode may show the model an image that is not in its task."""
+        return False
+
+    @property
     def tool_schemas(self) -> Sequence[Json]:
         """The tools that every prompt shows. They are known once the environment is open."""
         return ()

@@ -89,8 +89,8 @@ class ChatTokenizer:
         if not self._has_tower:
             raise Refusal(
                 Reason.INVALID_PROMPT,
-                "A prompt has an image, and the job has not loaded the model's vision tower, because its preflight "
-                "saw none. Set spec.model.readsImages to true. The run then goes on from its last checkpoint.",
+                "A prompt has an image, and the job has not loaded the model's vision tower. "
+                "Set spec.model.readsImages to true. A run then goes on from its last checkpoint.",
             )
         return ImagePrompts(ImageProcessor(self._folder, self._model.trust_remote_code))
 

@@ -102,7 +102,7 @@ class ImageReader:
         """Returns a sequence's positions, with the axes T and A. The model must have `has_position_axes`."""
         layouts = [self.processor.layout(one.image.size).grids for one in placed]
         grids = {name: torch.cat([layout[name] for layout in layouts]) for name in (layouts[0] if layouts else ())}
-        input_BT = torch.from_numpy(tokens_T).long()[None]
+        input_BT = torch.tensor(tokens_T, dtype=torch.long)[None]
         types_BT = torch.from_numpy(sources_TS[:, 0] != NO_IMAGE).long()[None]
         positions_ABT, _ = self._trunk.get_rope_index(input_ids=input_BT, mm_token_type_ids=types_BT, **grids)
         return np.asarray(positions_ABT[:, 0].T)

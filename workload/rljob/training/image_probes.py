@@ -47,7 +47,7 @@ def verify(trainer: Trainer) -> Iterator[str]:
         raise Failure(
             Reason.MODEL_MISMATCH,
             "The trainer cannot compute a row with an image as this model's own code does. Use another model, or "
-            "train this one on text.",
+            "train this one on text with spec.model.readsImages: false.",
         )
 
 

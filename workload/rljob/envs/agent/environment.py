@@ -31,6 +31,10 @@ class AgentEnvironment(Environment):
         assert self.settings.agent
         return self.settings.agent
 
+    @property
+    def may_give_images(self) -> bool:
+        return bool(self.agent.command)
+
     def tasks(self, context: LoadContext, field: str) -> TaskSplits:
         return loading.load(self.settings, self.agent, f"{field}.agent", context)
 

@@ -57,6 +57,10 @@ class DatasetEnvironment(Environment):
         return not self.dataset.tools
 
     @property
+    def may_give_images(self) -> bool:
+        return bool(self.dataset.tools)
+
+    @property
     def tool_schemas(self) -> Sequence[Json]:
         return self.tools.schemas
 

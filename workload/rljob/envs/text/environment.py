@@ -36,6 +36,10 @@ class TextEnvironment(Environment):
         assert self.settings.text
         return self.settings.text
 
+    @property
+    def may_give_images(self) -> bool:
+        return self.text.id is None or bool(self.text.config.get("pictures"))
+
     @cached_property
     def instances(self) -> ProcessTextEnv | SandboxedTextEnv:
         """Provides an instance of the user's class for each episode, in a child process or in a sandbox."""

@@ -36,6 +36,10 @@ class ModelPlan:
     adapter: lora.Adapter | None
     resolved_lora: ResolvedLora | None
 
+    @property
+    def adapts_experts(self) -> bool:
+        return bool(self.adapter and self.adapter.experts)
+
 
 def read(
     settings: ModelSpec, base: Path, notice: Notice, earlier: Resolved | None, stored_lora: ResolvedLora | None

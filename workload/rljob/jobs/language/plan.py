@@ -21,14 +21,13 @@ from rljob.jobs.language import (
     expert_checks,
     frozen_memory,
     frozen_plan,
-    image_checks,
     memory,
     model_plan,
     origin_tasks,
     resuming,
     sequence_checks,
     teacher_checks,
-    teacher_tower,
+    towers,
     warm_start,
 )
 from rljob.jobs.language.task_loading import TaskLoader, count_tool_tokens
@@ -187,7 +186,6 @@ def read(
     origin: Checkpoint | None,
     tools: Mapping[str, Sequence[Json]] | None = None,
     loss_arguments: Sequence[str] | None = None,
-    reads_images: bool = False,
 ) -> LanguagePlan:
     """Reads the model's configuration, the tokenizer and the tasks, and returns the plan. It loads no weights.
 
@@ -201,10 +199,8 @@ def read(
         origin: The checkpoint that spec.from names.
         tools: Each environment's tool schemas, by name. If None, their length in tokens is taken from `earlier`.
         loss_arguments: The value of `Resolved.loss_arguments`. If None, it is taken from `earlier`.
-        reads_images: Whether an environment is known to give images, even if its tasks have none.
     """
     planned_model, frozen = _read_models(spec, workspace, notice, earlier, origin)
-    teacher = frozen.get(TEACHER_KEY)
     model = planned_model.files
     model_shape = planned_model.shape
     expert_checks.require_spreadable(spec.trainer, model_shape)
@@ -244,14 +240,11 @@ def read(
         origin, loaded_splits, only_evaluates=spec.mode == "evaluate", notice=notice
     )
 
-    had_tower = earlier is not None and earlier.reads_images and spec.model.reads_images is None
-    if reads_images or had_tower or spec.model.image_fields or chat.has_rendered_images:
-        planned_model = model_plan.with_tower(planned_model, spec.model)
-        model_shape = planned_model.shape
-        image_checks.require_supported(spec, model_shape)
-        frozen = frozen_plan.with_judges_towers(frozen)
-        if teacher:
-            teacher = frozen[TEACHER_KEY] = teacher_tower.with_tower(teacher, planned_model)
+    # The user was told of these decisions when the run started.
+    notice_once: Notice = (lambda text: None) if earlier else notice
+    planned_model, frozen = towers.with_towers_if_needed(spec, planned_model, frozen, notice_once)
+    model_shape = planned_model.shape
+    teacher = frozen.get(TEACHER_KEY)
     engine = _choose_engine(spec, planned_model, notice) if spec.has_engines else None
     teacher_shape = teacher.shape if teacher and not teacher.source.hosting else None
     memory_inputs = make_memory_inputs(spec, model_shape, max_length, teacher_shape, loss_arguments)
@@ -283,8 +276,7 @@ def read(
         origin=CheckpointRef(step=origin.step, uri=origin.manifest.state["uri"]) if origin else None,
     )
 
-    # Which tasks are left out of training was decided when the run started, and the user was told then.
-    splits = splitting.exclude_held_out_from_training(unfiltered_splits, (lambda text: None) if earlier else notice)
+    splits = splitting.exclude_held_out_from_training(unfiltered_splits, notice_once)
     # A commit on the Hub already pins the tokenizer, so only a local model's files need a fingerprint.
     tokenizer_folder = None if model.revision else model.published()
     code_folder = workspace.code_folder(spec.code)
@@ -351,10 +343,9 @@ def make_memory_inputs(
 
 
 def _choose_engine(spec: LanguageSpec, model: model_plan.ModelPlan, notice: Notice) -> Literal["vllm", "transformers"]:
-    adapts_experts = bool(model.adapter and model.adapter.experts)
-    engine = choice.choose_engine(spec, model.shape, adapts_experts)
+    engine = choice.choose_engine(spec, model.shape, model.adapts_experts)
     if engine != "vllm" and spec.engines_have_gpus and not spec.inference.engine:
-        obstacle = choice.why_not_vllm(True, model.shape, adapts_experts)
+        obstacle = choice.why_not_vllm(True, model.shape, model.adapts_experts)
         notice(f"Sampling with transformers, which is slow on a GPU, because {obstacle}")
     return engine
 

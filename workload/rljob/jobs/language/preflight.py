@@ -87,20 +87,6 @@ async def check(spec: LanguageSpec, inputs: JobInputs, previous: PreviousRun | N
                 already_accepted=name in unchanged,
             )
             checks[name] = await _check_environment(environment, context, workspace)
-        if plan.chat.has_rendered_images and not plan.model.reads_images:
-            # Only an environment's first observation has shown this. The user has had all notices already.
-            plan = read(
-                spec,
-                workspace,
-                _no_notice,
-                inputs.bundle,
-                earlier,
-                inputs.origin,
-                tools,
-                loss_arguments,
-                reads_images=True,
-            )
-            plan = _check_resources(plan, _no_notice)
         # An unchanged environment keeps the result of the preflight that accepted it.
         without_success = [name for name in checks if not checks[name].rewards_decide_success and name not in unchanged]
         plan = plan.without_success_in([*plan.resolved.without_success, *without_success])
@@ -114,10 +100,6 @@ def _check_resources(plan: LanguagePlan, notice: Notice) -> LanguagePlan:
     fit_checks.require_fit_in_pods(plan.memory_inputs, plan.resolved.needs)
     frozen_memory.require_fit_in_pods(plan.spec, plan.frozen.values(), plan.resolved.needs)
     return plan
-
-
-def _no_notice(text: str) -> None:
-    pass
 
 
 def _start_sandboxes(spec: LanguageSpec, inputs: JobInputs, stack: contextlib.AsyncExitStack) -> SandboxClient | None:

@@ -65,6 +65,10 @@ class OpenEnvEnvironment(Environment):
         return self.settings.text
 
     @property
+    def may_give_images(self) -> bool:
+        return True
+
+    @property
     def server(self) -> OpenEnvSpec:
         assert self.text.openenv
         return self.text.openenv
