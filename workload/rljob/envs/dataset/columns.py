@@ -64,6 +64,7 @@ CONTEXT_COLUMNS = (
     "documents",
     "article",
     "paragraph",
+    "history",
     "input",
     "instruction",
 )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from rljob.envs.dataset.columns import PROMPT_COLUMNS, TOOL_COLUMNS, ColumnMapping
+from rljob.envs.dataset.columns import PROMPT_COLUMNS, TOOL_COLUMNS, ColumnMapping, names_in_template
 from rljob.envs.dataset.row_values import BadRow, find_column, get_cell, is_empty
 from rljob.envs.supervised.demonstrations import Demonstration
 from rljob.envs.supervised.messages import TRAINED, is_conversation, read_conversation, read_tools
@@ -19,6 +19,8 @@ CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 COMPLETION_COLUMNS = ("completion", "response", "output", "reply", "solution", "extra_info.answer", "answer", "target")
 # Alpaca's layout has the prompt in two parts, of which the second is often empty.
 ALPACA_COLUMNS = ("instruction", "input")
+# LLaMA-Factory adds the earlier turns to that layout, as pairs of a prompt and a reply.
+HISTORY_COLUMN = "history"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class DemonstrationColumns:
     completion_column: str | None
     """None if the conversation has its replies."""
     tools_column: str | None
+    reads_history: bool
     prompts: ColumnMapping
     """Completes a prompt as it would be for RL, and finds the answer for the rewards."""
 
@@ -50,14 +53,20 @@ class DemonstrationColumns:
         # Replies that are sampled for the rewards can call only the tools in dataset.tools.
         if tools_column and (dataset.tools or not dataset.rewards):
             ignored.append(tools_column)
+        is_history_withheld = HISTORY_COLUMN in (*ignored, *names_in_template(dataset.prompt_template or ""))
+        reads_history = not (is_history_withheld or is_conversation(get_cell(row, prompt_column or "")))
+        if reads_history:
+            ignored.append(HISTORY_COLUMN)
         settings = dataset.updated(prompt_column=prompt_column, ignore_columns=[*ignored, completion_column or ""])
-        return cls(prompt_column, completion_column, tools_column, ColumnMapping.detect(settings, row, field))
+        prompts = ColumnMapping.detect(settings, row, field)
+        return cls(prompt_column, completion_column, tools_column, reads_history, prompts)
 
     def demonstration(self, row: Json, end_texts: Sequence[str]) -> Demonstration | None:
         """Returns the row's conversation up to its last reply to train on, or None if it has no such reply.
 
         A reply that already ends with one of the model's `end_texts` loses it, because the template adds its own.
         """
+        self._refuse_undesirable(row)
         prompt = self._prompt(row)
         completion = self._completion(row)
         if self.prompt_column and not any(message["role"] == "user" for message in prompt):
@@ -78,6 +87,9 @@ class DemonstrationColumns:
             messages = [*self.prompts.messages(row | {self.prompt_column or "": written[:length]}), *written[length:]]
 
         first_question = next(index for index, message in enumerate(messages) if message["role"] == "user")
+        if self.reads_history:
+            after_examples = first_question + 2 * len(self.prompts.dataset.examples)
+            messages[after_examples:after_examples] = _read_history(row.get(HISTORY_COLUMN))
         marked = [index for index, message in enumerate(messages) if message.pop(TRAINED, False)]
         trained = [index for index in marked if index > first_question]  # A greeting has no prompt to follow.
         for index in trained:
@@ -86,6 +98,15 @@ class DemonstrationColumns:
             return None
         tools = read_tools(row.get(self.tools_column), self.tools_column) if self.tools_column else []
         return Demonstration(messages, trained, tools, _template_args(row))
+
+    def _refuse_undesirable(self, row: Json) -> None:
+        """Refuses a row that TRL's layout of unpaired preferences marks as a reply to avoid."""
+        is_ignored = "label" in (self.prompts.dataset.ignore_columns or ())
+        if self.completion_column == "completion" and str(row.get("label")).lower() == "false" and not is_ignored:
+            raise BadRow(
+                "has the label false, which in preference data marks a completion to avoid. Remove such rows, "
+                f"or to train on them list label in {self.prompts.field}.ignoreColumns"
+            )
 
     def _has_plain_prompt(self, row: Json) -> bool:
         """Whether a template makes the user's message from the row's columns, none of which is a conversation."""
@@ -120,6 +141,24 @@ def _text(cell: object, column: str) -> str:
     if isinstance(cell, dict) or (isinstance(cell, list) and (len(cell) > 1 or isinstance(cell[0], dict))):
         raise BadRow(f"has neither text nor a list of messages in the column {column!r}")
     return cell if isinstance(cell, str) else as_text(cell)
+
+
+def _read_history(cell: object) -> list[Json]:
+    """Returns the earlier turns in a cell of pairs. Their replies are trained too, as in LLaMA-Factory."""
+    pairs = cells.parse_structured(cell)
+    if is_empty(pairs):
+        return []
+    if not (isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs)):
+        raise BadRow(
+            f"has something other than pairs of a prompt and a reply in the column {HISTORY_COLUMN!r}. "
+            "Show it with promptTemplate, or list it in ignoreColumns"
+        )
+    messages = [
+        {"role": role, "content": _text(text, HISTORY_COLUMN)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+    return read_conversation(messages, HISTORY_COLUMN, trained=True)
 
 
 def _length_without_last_replies(messages: Sequence[Json]) -> int:
