@@ -37,5 +37,5 @@ def test_a_job_is_submitted_with_its_image_files_and_survives_a_kill(namespace, 
     metrics = runs.lines(copy / "metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(1, STEPS + 1))
     assert metrics[-1]["gradientNorm"] > 0 and max(line["mismatch"] for line in metrics) < 0.01
-    stored = sorted(path.read_bytes() for path in copy.glob("episodes/images/*"))
+    stored = sorted(path.read_bytes() for path in copy.glob("episodes/images/*.png"))
     assert stored == sorted(picture.data for picture in pictures)
