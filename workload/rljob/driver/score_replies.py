@@ -18,7 +18,7 @@ from rljob.envs.splitting import LoadContext
 from rljob.envs.tasks import Task, TaskSplits
 from rljob.jobs.inputs import fork
 from rljob.jobs.inputs.workspace import Workspace
-from rljob.jobs.language import frozen_plan, local_hosting, model_plan
+from rljob.jobs.language import frozen_plan, frozen_towers, local_hosting, model_plan
 from rljob.jobs.registry import kind_of
 from rljob.models import files
 from rljob.models.chat import ChatTokenizer
@@ -96,7 +96,7 @@ def _read_reward_models(spec: LanguageSpec, settings: EnvironmentSpec, base: Pat
     if not keys:
         return {}
     policy_length = model_plan.read(spec.model, base, lambda _: None, None, None).max_length
-    plans = frozen_plan.with_judges_towers(frozen_plan.read_all(spec, base, policy_length, None))
+    plans = frozen_towers.with_judges_towers(frozen_plan.read_all(spec, base, policy_length, None))
     return {key: plans[key] for key in keys}
 
 

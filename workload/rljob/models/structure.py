@@ -1,5 +1,6 @@
 """Finds a transformers model's backbone, its layers' settings, and the towers for images or sound that text skips."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,11 @@ def backbone(model: Any) -> Any:
         return model.base_model
     # Llama 4's `base_model_prefix` names the attribute of its multimodal class only.
     return getattr(model, "model", model)
+
+
+def takes_encoded_images(model: Any) -> bool:
+    """Returns whether the model can be given its tower's output in the place of pixels."""
+    return "mm_encoder_outputs" in inspect.signature(backbone(model).forward).parameters
 
 
 def tower_prefixes(model: Any) -> tuple[str, ...]:

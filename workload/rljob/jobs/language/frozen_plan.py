@@ -1,21 +1,17 @@
 """Resolves a job's frozen models without loading any weights: their files, commits, lengths and engines."""
 
 import hashlib
-import inspect
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from rljob.inference import choice
-from rljob.models import classifier, files, network, positions, preparation, quantization, structure
+from rljob.models import classifier, files, network, positions, preparation, quantization
 from rljob.models.file_layout import FileLayout
 from rljob.models.frozen import FrozenPlan, blaming
-from rljob.models.image_processor import ImageProcessor, has_vision
 from rljob.models.shape import ModelShape, shape_of
 from rljob.models.tokenizer import load_tokenizer
-from rljob.models.tower_shape import tower_shape_of
 from rljob.runs import input_files
 from rljob_api.errors import Refusal
 from rljob_api.reasons import Reason
@@ -41,28 +37,6 @@ def read_all(spec: RLJobSpec, base: Path, policy_length: int, earlier: Resolved 
         with blaming(source.field):
             plans[source.key] = _read(source, base, policy_length, _pinned_commit(source, earlier))
     return plans
-
-
-def with_judges_towers(plans: Mapping[str, FrozenPlan]) -> dict[str, FrozenPlan]:
-    """Returns the plans for a job that has images, in which each judge that can see them loads its vision tower."""
-    return {key: _with_tower(plan) if _may_judge_images(plan) else plan for key, plan in plans.items()}
-
-
-def _may_judge_images(plan: FrozenPlan) -> bool:
-    return plan.source.role == "reward" and not plan.is_classifier and has_vision(plan.config)
-
-
-def _with_tower(plan: FrozenPlan) -> FrozenPlan:
-    """Returns a judge's plan with its tower, or as it is if the engines cannot give this model an image."""
-    model_files = replace(plan.files, tower="frozen")
-    with blaming(plan.source.field):
-        model = network.build_on_meta(model_files.without_weights(), model_files.trust_remote_code, model_files.tower)
-        if "mm_encoder_outputs" not in inspect.signature(structure.backbone(model).forward).parameters:
-            return plan
-        processor = ImageProcessor(model_files.without_weights(), model_files.trust_remote_code)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    shape = replace(plan.shape, parameters=parameters, tower=tower_shape_of(model, processor, plan.max_length))
-    return replace(plan, files=model_files, shape=shape, engine=choose_engine(plan.source, shape))
 
 
 def resolved(plan: FrozenPlan) -> ResolvedFrozenModel:

@@ -1,7 +1,6 @@
 """Checks that a model, and the job's settings for it, can work with images."""
 
 import difflib
-import inspect
 from typing import Any
 
 from rljob.images import image_part, text_part
@@ -33,8 +32,7 @@ def require_vision(settings: ModelSpec, chat: ChatTokenizer) -> None:
 
 def require_readable(model: Any, settings: ModelSpec, chat: ChatTokenizer, max_length: int) -> None:
     """Refuses a model whose code or template cannot take an image, and a context that has no room for one."""
-    trunk = structure.backbone(model)
-    if "mm_encoder_outputs" not in inspect.signature(trunk.forward).parameters:
+    if not structure.takes_encoded_images(model):
         raise Refusal(
             Reason.INVALID_MODEL,
             f"spec.model.name: {type(model).__name__} does not take encoded images as mm_encoder_outputs, which "

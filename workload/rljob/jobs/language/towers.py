@@ -6,7 +6,7 @@ from dataclasses import replace
 from rljob.envs import registry
 from rljob.inference import choice
 from rljob.jobs.base import Notice
-from rljob.jobs.language import frozen_plan, image_checks, model_plan, teacher_tower
+from rljob.jobs.language import frozen_towers, image_checks, model_plan
 from rljob.jobs.language.model_plan import ModelPlan
 from rljob.models.chat import ChatTokenizer
 from rljob.models.frozen import FrozenPlan
@@ -43,7 +43,7 @@ def _with_towers(spec: LanguageSpec, policy: ModelPlan, frozen: Mapping[str, Fro
     image_checks.require_supported(spec, policy.shape)
     if spec.has_engines:
         choice.choose_engine(spec, policy.shape, policy.adapts_experts)  # It refuses an engine that cannot see.
-    frozen = frozen_plan.with_judges_towers(frozen)
+    frozen = frozen_towers.with_judges_towers(frozen)
     if teacher := frozen.get(TEACHER_KEY):
-        frozen[TEACHER_KEY] = teacher_tower.with_tower(teacher, policy)
+        frozen[TEACHER_KEY] = frozen_towers.with_teachers_tower(teacher, policy)
     return policy, frozen

@@ -1,6 +1,6 @@
-"""Gives the teacher its vision tower, in a job that reads images."""
+"""Gives the teacher and the judges their vision towers, in a job that reads images."""
 
-import inspect
+from collections.abc import Mapping
 from dataclasses import replace
 
 from rljob.jobs.language import frozen_plan, image_checks
@@ -16,10 +16,18 @@ from rljob_api.reasons import Reason
 COMPARED_SIZES = ((16, 16), SAMPLE_SIZE, (300, 700), (2400, 1800))
 
 
-def with_tower(teacher: FrozenPlan, policy: ModelPlan) -> FrozenPlan:
+def with_judges_towers(plans: Mapping[str, FrozenPlan]) -> dict[str, FrozenPlan]:
+    """Returns the plans for a job that has images, in which each judge that can see them loads its vision tower."""
+    judges = {key: plan for key, plan in plans.items() if plan.source.role == "reward" and not plan.is_classifier}
+    return dict(plans) | {key: _with_tower(plan) or plan for key, plan in judges.items()}
+
+
+def with_teachers_tower(teacher: FrozenPlan, policy: ModelPlan) -> FrozenPlan:
     """Returns the teacher's plan with its tower. Refuses a teacher that cannot read images from the policy's tokens."""
-    if not has_vision(teacher.config):
-        raise _refusal("reads only text, and the job has images. Choose a teacher that sees images.")
+    files = replace(teacher.files, processor_overrides=policy.files.processor_overrides)
+    seeing = _with_tower(replace(teacher, files=files))
+    if seeing is None:
+        raise _refusal("reads only text, or takes no mm_encoder_outputs. For images, choose a teacher that sees them.")
     hosting = teacher.source.hosting
     engine_args = (hosting.engine_args if hosting else None) or {}
     if reserved := sorted(engine_args.keys() & image_checks.RESERVED_ENGINE_ARGUMENTS):
@@ -27,19 +35,30 @@ def with_tower(teacher: FrozenPlan, policy: ModelPlan) -> FrozenPlan:
             Reason.INVALID_SPEC,
             f"spec.teacher.inference.engineArgs: remove {reserved[0]}, as the teacher reads images as the policy does.",
         )
-    files = replace(teacher.files, tower="frozen", processor_overrides=policy.files.processor_overrides)
-    with blaming(teacher.source.field):
-        model = network.build_on_meta(files.without_weights(), files.trust_remote_code, files.tower)
-        processor = ImageProcessor(files.without_weights(), files.trust_remote_code)
-    if "mm_encoder_outputs" not in inspect.signature(structure.backbone(model).forward).parameters:
-        raise _refusal("does not take encoded images as mm_encoder_outputs. Choose another teacher.")
-    _require_same_layouts(processor, policy.chat.image_prompts.processor)
+    _require_same_layouts(_load_processor(seeing), policy.chat.image_prompts.processor)
+    return seeing
+
+
+def _with_tower(plan: FrozenPlan) -> FrozenPlan | None:
+    """Returns the plan with the model's tower, or None if the model cannot be given an image."""
+    if not has_vision(plan.config):
+        return None
+    plan = replace(plan, files=replace(plan.files, tower="frozen"))
+    with blaming(plan.source.field):
+        model = network.build_on_meta(plan.files.without_weights(), plan.files.trust_remote_code, plan.files.tower)
+    if not structure.takes_encoded_images(model):
+        return None
     shape = replace(
-        teacher.shape,
+        plan.shape,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        tower=tower_shape_of(model, processor, policy.max_length),
+        tower=tower_shape_of(model, _load_processor(plan), plan.max_length),
     )
-    return replace(teacher, files=files, shape=shape, engine=frozen_plan.choose_engine(teacher.source, shape))
+    return replace(plan, shape=shape, engine=frozen_plan.choose_engine(plan.source, shape))
+
+
+def _load_processor(plan: FrozenPlan) -> ImageProcessor:
+    with blaming(plan.source.field):
+        return ImageProcessor(plan.files.without_weights(), plan.files.trust_remote_code)
 
 
 def _require_same_layouts(teacher: ImageProcessor, policy: ImageProcessor) -> None:
