@@ -429,7 +429,7 @@ BUGS = [
         "training/learner.py",
         "loss.function or self._algorithm.teacher_weight:",
         "loss.function:",
-        "tests/integration/test_distillation.py::test_the_teacher_is_added_to_the_rewards_beside_an_adapter",
+        "tests/integration/test_distillation.py::test_distill_has_the_gradient_of_the_plain_formula",
     ),
     Bug(
         "a teacher with another vocabulary of the same size is accepted",

@@ -8,13 +8,13 @@ pytestmark = pytest.mark.long
 
 
 def test_the_example_goes_from_sft_to_rl_to_an_export(namespace, hub_cache, tmp_path):
-    namespace.submit(needs.ROOT / "examples/sft.yaml", f"--set=spec.pod={hub_cache}")
+    namespace.submit(needs.ROOT / "examples/warm-start.yaml", f"--set=spec.pod={hub_cache}")
     row = namespace.wait("warm-start", lambda row: row["PHASE"] == "Succeeded")[-1]
     warm = namespace.status("warm-start")
     assert warm["evaluation"]["last"]["loss"] < warm["evaluation"]["first"]["loss"] / 2
     assert float(row["EVAL-LOSS"]) == pytest.approx(warm["evaluation"]["last"]["loss"], abs=1e-3)
 
-    namespace.submit(needs.ROOT / "examples/sft-then-rl.yaml", f"--set=spec.pod={hub_cache}")
+    namespace.submit(needs.ROOT / "examples/after-warm-start.yaml", f"--set=spec.pod={hub_cache}")
     namespace.wait("after-warm-start", lambda row: row["PHASE"] == "Succeeded")
     namespace.rljob("download", "after-warm-start", "--output", copy := tmp_path / "copy")
     status = runs.status(copy)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 import subprocess
 
 import psutil
@@ -76,11 +77,12 @@ def test_a_teachers_shorter_context_lowers_the_default_and_refuses_more(check_te
         check_teacher(teacher, model={"maxLength": 64})
 
 
-def test_errors_name_the_teacher_and_an_evaluation_needs_rewards(check_teacher, teacher, tasks):
+def test_errors_name_the_teacher_and_an_evaluation_needs_rewards(check, check_teacher, teacher):
     with pytest.raises(Refusal, match=r"spec\.teacher\.name: there is no folder"):
         check_teacher("./missing")
+    check.write("held-out.jsonl", json.dumps({"prompt": "another task"}))
     with pytest.raises(Refusal, match="letters, evalPath needs rewards to evaluate with"):
-        check_teacher(teacher, {"evalPath": tasks})
+        check_teacher(teacher, {"evalPath": "held-out.jsonl"})
     with pytest.raises(Refusal, match=r"spec\.evaluation\.every needs an environment with rewards"):
         check_teacher(teacher, evaluation={"every": 2})
 
@@ -127,21 +129,24 @@ def run_in_process(spec, output):
 
 
 def test_a_job_without_rewards_learns_and_reports_its_divergence(tiny_model, teacher, tmp_path):
-    """The same job with the teacher on an engine must take the same first steps."""
+    """The same job with the teacher on an engine must take the same first steps.
+
+    The divergence can stay level for 20 steps before it falls, as it does with the formula in plain PyTorch.
+    """
     lines = (json.dumps({"prompt": task["prompt"]}) + "\n" for task in tiny.tasks())
     (tmp_path / "prompts.jsonl").write_text("".join(lines))
     prompts = [{"name": "letters", "dataset": {"path": str(tmp_path / "prompts.jsonl")}}]
-    spec = teachers.spec(tiny_model, teacher, "", environments=prompts, evaluation={}, steps=12)
+    spec = teachers.spec(tiny_model, teacher, "", environments=prompts, evaluation={}, steps=40)
     status, metrics = run_in_process(spec, tmp_path / "ranks")
 
-    assert metrics[-1]["teacherKl"] < metrics[0]["teacherKl"] / 2
+    assert statistics.mean(line["teacherKl"] for line in metrics[-5:]) < metrics[0]["teacherKl"] / 2
     assert status["loss"] == pytest.approx(metrics[-1]["teacherKl"], rel=0.02)
     assert "reward" not in status and "evaluation" not in status
     assert not any(condition["type"] == "FlatReward" for condition in status["conditions"])
     assert all((line["reward"], line["faulted"], line["rowsTrained"]) == (None, 0, 96) for line in metrics)
-    episode = runs.lines(tmp_path / "ranks/episodes/train-00000012.jsonl")[0] | {"step": 12, "split": "train"}
+    episode = runs.lines(tmp_path / "ranks/episodes/train-00000040.jsonl")[0] | {"step": 40, "split": "train"}
     assert episode["reward"] is None
-    assert not episodes.EpisodeFilter(only_faults=True).matches(episode)
+    assert not episodes.EpisodeFilter(range(40, 41), only_faults=True).matches(episode)
 
     spec |= {"steps": 2, "teacher": spec["teacher"] | {"inference": TRANSFORMERS}}
     _, on_engine = run_in_process(spec, tmp_path / "engine")

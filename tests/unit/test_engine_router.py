@@ -85,7 +85,8 @@ def test_a_release_that_a_broken_connection_loses_is_sent_again(monkeypatch):
             received.set()
 
         received = asyncio.Event()
-        [client] = rollout_actor.RolloutActor(None)._clients([SimpleNamespace(id="engine", call=call)])
+        actor = rollout_actor.RolloutActor(SimpleNamespace(executor=lambda: None))
+        [client] = actor._clients([SimpleNamespace(id="engine", call=call)])
         client.release("episode")
         await asyncio.wait_for(received.wait(), 10)
 

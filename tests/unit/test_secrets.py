@@ -7,6 +7,7 @@ import pytest
 
 from rljob.envs.dataset.scoring import ADAPTER
 from rljob.envs.dataset.sources import redact_url
+from rljob.usercode import content
 from rljob.usercode.base import CodeLocation, UserCodeError
 from rljob.usercode.pool import UserCodePool
 from rljob_api import credentials, variables
@@ -159,7 +160,7 @@ def test_a_process_of_users_code_gets_the_variable_and_hides_it(tmp_path, monkey
     async def score():
         pool = UserCodePool("mine:score", ADAPTER, settings, CodeLocation(tmp_path), 1, 60)
         try:
-            await pool.call("score", 60, row={}, completion="")
+            await pool.call("score", 60, packed=content.pack({"row": {}}), completion="")
         finally:
             pool.close()
 

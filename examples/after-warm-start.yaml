@@ -1,10 +1,11 @@
-# Goes on with RL from the checkpoint of sft.yaml, which is also the reference for the KL term, and exports the model.
+# Goes on with RL from the checkpoint of warm-start.yaml, and exports the model. That checkpoint is also the reference
+# for the KL term.
 #
 #   On this machine:
-#     rljob run examples/sft-then-rl.yaml --set "spec.from={path: $PWD/runs/warm-start}"
+#     rljob run examples/after-warm-start.yaml --set "spec.from={path: $PWD/runs/warm-start}"
 #   On a cluster:
 #     kubectl wait rljob/warm-start --for=condition=Complete --timeout=30m
-#     kubectl apply -f examples/sft-then-rl.yaml
+#     kubectl apply -f examples/after-warm-start.yaml
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata:

@@ -1,8 +1,8 @@
 # Teaches a 135M model a task's format by supervised fine-tuning. It needs no GPU, no engine and no files.
-# sft-then-rl.yaml goes on from it with RL.
+# after-warm-start.yaml goes on from it with RL.
 #
-#   rljob run examples/sft.yaml --output runs/warm-start     on this machine
-#   kubectl apply -f examples/sft.yaml                       on a cluster
+#   rljob run examples/warm-start.yaml --output runs/warm-start     on this machine
+#   kubectl apply -f examples/warm-start.yaml                       on a cluster
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
 metadata:
