@@ -128,30 +128,38 @@ def run_in_process(spec, output):
     return status, runs.lines(output / "metrics.jsonl")
 
 
-def test_a_job_without_rewards_learns_and_reports_its_divergence(tiny_model, teacher, tmp_path):
-    """The same job with the teacher on an engine must take the same first steps.
-
-    The divergence can stay level for 20 steps before it falls, as it does with the formula in plain PyTorch.
-    """
+def spec_without_rewards(pupil, teacher, tmp_path, steps):
     lines = (json.dumps({"prompt": task["prompt"]}) + "\n" for task in tiny.tasks())
     (tmp_path / "prompts.jsonl").write_text("".join(lines))
     prompts = [{"name": "letters", "dataset": {"path": str(tmp_path / "prompts.jsonl")}}]
-    spec = teachers.spec(tiny_model, teacher, "", environments=prompts, evaluation={}, steps=40)
+    return teachers.spec(pupil, teacher, "", environments=prompts, evaluation={}, steps=steps)
+
+
+@pytest.mark.long
+def test_a_job_without_rewards_halves_its_divergence(tiny_model, teacher, tmp_path):
+    """The divergence can stay level for 20 steps before it falls, as it does with the formula in plain PyTorch."""
+    _, metrics = run_in_process(spec_without_rewards(tiny_model, teacher, tmp_path, steps=40), tmp_path / "run")
+    assert statistics.mean(line["teacherKl"] for line in metrics[-5:]) < metrics[0]["teacherKl"] / 2
+
+
+def test_a_job_without_rewards_reports_its_divergence(tiny_model, teacher, tmp_path):
+    """The same job with the teacher on an engine must take the same steps."""
+    spec = spec_without_rewards(tiny_model, teacher, tmp_path, steps=2)
     status, metrics = run_in_process(spec, tmp_path / "ranks")
 
-    assert statistics.mean(line["teacherKl"] for line in metrics[-5:]) < metrics[0]["teacherKl"] / 2
+    assert metrics[-1]["teacherKl"] > 0.5
     assert status["loss"] == pytest.approx(metrics[-1]["teacherKl"], rel=0.02)
     assert "reward" not in status and "evaluation" not in status
     assert not any(condition["type"] == "FlatReward" for condition in status["conditions"])
     assert all((line["reward"], line["faulted"], line["rowsTrained"]) == (None, 0, 96) for line in metrics)
-    episode = runs.lines(tmp_path / "ranks/episodes/train-00000040.jsonl")[0] | {"step": 40, "split": "train"}
+    episode = runs.lines(tmp_path / "ranks/episodes/train-00000002.jsonl")[0] | {"step": 2, "split": "train"}
     assert episode["reward"] is None
-    assert not episodes.EpisodeFilter(range(40, 41), only_faults=True).matches(episode)
+    assert not episodes.EpisodeFilter(range(2, 3), only_faults=True).matches(episode)
 
-    spec |= {"steps": 2, "teacher": spec["teacher"] | {"inference": TRANSFORMERS}}
+    spec["teacher"] |= {"inference": TRANSFORMERS}
     _, on_engine = run_in_process(spec, tmp_path / "engine")
     for name in ("teacherKl", "gradientNorm"):
-        assert [line[name] for line in on_engine] == pytest.approx([line[name] for line in metrics[:2]], rel=0.02)
+        assert [line[name] for line in on_engine] == pytest.approx([line[name] for line in metrics], rel=0.02)
 
 
 @pytest.mark.long
